@@ -1,0 +1,25 @@
+#include "backends/backend.h"
+
+#include <algorithm>
+
+namespace nybble {
+
+PackedWeight Backend::pack(const HostWeight& weight, Layout layout, void* destination,
+                           Workspace scratch) {
+  write_layout(weight, layout, destination, scratch);
+  PackedWeight packed{weight.desc, layout, destination, {}, 0.0F};
+  for (const WeightPart& part : weight.parts) {
+    packed.multipliers.push_back(part.multiplier);
+    packed.input_scale = std::max(packed.input_scale, part.input_scale);
+  }
+  return packed;
+}
+
+const Launcher* Backend::find_launcher(std::string_view name) const {
+  for (const NamedLauncher& launcher : launchers()) {
+    if (launcher.name == name) return &launcher.launch;
+  }
+  return nullptr;
+}
+
+}  // namespace nybble

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "backends/backend.h"
+
+namespace nybble {
+
+struct OpenedBackend {
+  std::unique_ptr<Backend> backend;
+  std::string note;  // why "auto" chose the CPU, if it did
+};
+
+// `device` is auto, cpu, cuda[:N] or hip[:N]. GPU libraries are looked for beside the program.
+// `cpu_threads` of 0 uses every core that this process may run on.
+OpenedBackend open_backend(std::string_view device, int cpu_threads = 0);
+
+}  // namespace nybble

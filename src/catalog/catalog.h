@@ -1,0 +1,92 @@
+// Every kernel's declaration, as host data that is built whether or not its back end is.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/device.h"
+#include "core/weight.h"
+#include "ops/ops.h"
+
+namespace nybble {
+
+// An operation with everything that is fixed when the model loads. Only its op's fields are set.
+struct Problem {
+  Op op = Op::linear;
+  WeightDesc weight;                         // embed, linear
+  LinearOutput output = LinearOutput::bf16;  // linear
+  AttentionShape attention;                  // rope_cache, attention
+  DeltaShape delta;                          // gated_delta
+  int cols = 0;                              // norm, swiglu; the vocabulary for sample
+
+  bool operator==(const Problem&) const = default;
+};
+
+// The largest launch that a workspace must serve.
+struct LaunchSize {
+  int rows = 1;       // in all
+  int sequences = 1;  // attention, gated_delta
+  int context = 1;    // attention: the most tokens of one sequence
+};
+
+enum class MatrixUnit : uint8_t { none, fp4, fp8, bf16, fp16, int8 };
+
+inline constexpr int kAnyRows = std::numeric_limits<int>::max();
+
+// Wherever a kernel is chosen by `rows`, attention and gated_delta count the rows of the longest
+// sequence (Batch::longest), and the other operations count all rows.
+struct KernelInfo {
+  std::string_view name;  // unique among the kernels of its device kind
+  std::string_view summary;
+  Op op = Op::linear;
+  DeviceKind device = DeviceKind::cpu;
+  Features needs = 0;
+  size_t shared_bytes = 0;       // per block, at least
+  Layout layout = Layout::none;  // that it reads, for embed and linear
+  MatrixUnit matrix_unit = MatrixUnit::none;
+  int activation_bits = 16;
+  int min_rows = 1;
+  int max_rows = kAnyRows;
+  // Why it cannot serve this format or shape, if it cannot. Null serves all.
+  std::optional<std::string> (*declines)(const Problem&) = nullptr;
+  // Enough for every launch up to that size. Null needs none.
+  size_t (*workspace_bytes)(const Problem&, const LaunchSize&, const DeviceInfo&) = nullptr;
+  // Estimated microseconds; the cheapest candidate wins. Null marks the plain kernel of an
+  // operation, which serves only where no other does.
+  double (*cost)(const Problem&, int rows, const DeviceInfo&) = nullptr;
+};
+
+std::span<const KernelInfo> cpu_kernels();
+std::span<const KernelInfo> cuda_kernels();
+std::span<const KernelInfo> kernels_for(DeviceKind device);
+
+// Why a candidate is not used.
+struct Refusal {
+  enum class Cause : uint8_t {
+    device,      // the device lacks something
+    checkpoint,  // the format, shape or declared precision does not allow it
+    build,       // this build lacks it
+    rows,        // it is not written for this many rows
+    slower,
+    self_check,  // it failed its check on this device
+  };
+  Cause cause;
+  std::string reason;
+};
+
+// What stops `kernel` from computing `problem` on `device`, at any precision and row count.
+std::optional<Refusal> refusal(const KernelInfo& kernel, const Problem& problem,
+                               const DeviceInfo& device);
+
+size_t workspace_bytes(const KernelInfo& kernel, const Problem& problem, const LaunchSize& size,
+                       const DeviceInfo& device);
+
+std::string_view op_name(Op op);
+std::string_view matrix_unit_name(MatrixUnit unit);
+
+}  // namespace nybble

@@ -1,0 +1,74 @@
+// A loaded model and the thread that runs it. Every method may be called from any thread.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "backends/backend.h"
+#include "checkpoint/model_config.h"
+#include "engine/options.h"
+#include "engine/request.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace nybble {
+
+// What a step cannot avoid, for comparing a speed with the device's limits.
+struct ModelWork {
+  size_t weight_bytes_per_step = 0;     // as stored, without the embedding table
+  size_t state_bytes_per_sequence = 0;  // recurrent state, read and written again
+  size_t kv_bytes_per_token = 0;
+  double bf16_flops_per_token = 0;  // prefill's linear layers, by the matrix unit that they use
+  double fp8_flops_per_token = 0;
+  double attention_flops_per_pair = 0;  // for one query token and one token that it attends to
+};
+
+struct EngineInfo {
+  DeviceInfo device;
+  ModelConfig config;
+  GenerationDefaults generation_defaults;
+  int max_model_len = 0;
+  int max_num_seqs = 0;
+  int max_num_batched_tokens = 0;
+  size_t kv_cache_tokens = 0;
+  size_t resident_weight_bytes = 0;  // on the device
+  size_t stored_weight_bytes = 0;    // the same tensors in the checkpoint
+  ModelWork work;
+};
+
+using RequestId = uint64_t;
+
+// Runs on the engine thread, so it must be quick and must not throw.
+using UpdateHandler = std::function<void(Update)>;
+
+class Engine {
+ public:
+  // Returns when the engine is ready, having logged its plan.
+  explicit Engine(const EngineOptions& options);
+  // Ends unfinished requests with an error.
+  ~Engine();
+
+  const EngineInfo& info() const;
+  const Tokenizer* tokenizer() const;         // null only with dummy weights
+  const ChatTemplate* chat_template() const;  // null when the checkpoint has none
+
+  // Throws an Error that names the field if `request` cannot be served.
+  void validate(const Request& request) const;
+  // Validates and queues.
+  RequestId submit(Request request, UpdateHandler on_update);
+  // Frees the request's resources. An update that is already on its way may still arrive.
+  void cancel(RequestId id);
+
+  int unfinished_requests() const;
+  // False once the device has failed.
+  bool healthy() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace nybble

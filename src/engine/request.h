@@ -1,0 +1,68 @@
+// What goes into the engine and what comes out of it.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/numbers.h"
+
+namespace nybble {
+
+struct SamplingParams {
+  float temperature = 1.0F;  // 0 is greedy
+  float top_p = 1.0F;
+  int top_k = 0;  // 0 or -1 keeps all
+  float min_p = 0.0F;
+  std::optional<uint64_t> seed;
+  float presence_penalty = 0.0F;    // output tokens only
+  float frequency_penalty = 0.0F;   // output tokens only
+  float repetition_penalty = 1.0F;  // prompt and output tokens
+  std::map<Token, float> logit_bias;
+
+  std::optional<int> max_tokens;  // unset runs to the end of the context; 0 only scores the prompt
+  int min_tokens = 0;
+  std::vector<std::string> stop;
+  std::vector<Token> stop_token_ids;
+  bool include_stop_str_in_output = false;
+  bool ignore_eos = false;
+  bool skip_special_tokens = true;
+
+  // How many of the likeliest tokens to report beside each output token, and each prompt token.
+  std::optional<int> logprobs;
+  std::optional<int> prompt_logprobs;
+};
+
+struct Request {
+  std::vector<Token> prompt;
+  SamplingParams params;
+};
+
+struct ScoredToken {
+  Token token;
+  float logprob;
+};
+
+struct TokenLogprobs {
+  ScoredToken chosen;
+  int rank;
+  std::vector<ScoredToken> top;  // likeliest first
+};
+
+enum class FinishReason : uint8_t { none, stop, length, error };
+
+// What a request has produced since its last update.
+struct Update {
+  std::vector<Token> tokens;  // an end token is included here, though not in `text`
+  std::string text;           // whole characters; what may begin a stop string is held back
+  std::vector<TokenLogprobs> logprobs;         // one per token, if asked for
+  std::vector<TokenLogprobs> prompt_logprobs;  // in the first update: from the second token on
+  FinishReason finish = FinishReason::none;    // set in the last update
+  std::optional<std::string> stop_string;      // the one that ended the request
+  std::optional<Token> stop_token;             // likewise, one of stop_token_ids
+  std::string error;
+};
+
+}  // namespace nybble

@@ -1,0 +1,64 @@
+// What the sample operation does with one row of logits:
+//
+//  1. If top_count >= 0, reports log-probabilities from the logits as they came.
+//  2. If scored_token >= 0, that is the token, and the remaining steps are skipped.
+//  3. Applies the row's edits.
+//  4. At temperature 0, takes the largest logit.
+//  5. Otherwise divides by the temperature and keeps, in turn: tokens at least min_p times as
+//     likely as the best; the top_k likeliest; the likeliest whose share of what is left first
+//     reaches top_p. Tokens tied with the last one kept are kept too. It takes the one with the
+//     largest logit + gumbel_noise(seed, token).
+//
+// The lowest id wins a tie, and a NaN logit never wins.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/numbers.h"
+
+namespace nybble {
+
+inline constexpr int kMaxTopLogprobs = 20;
+
+struct SampleSettings {
+  uint64_t seed = 0;  // differs for every position of a sequence
+  float temperature = 0.0F;
+  float top_p = 1.0F;
+  float min_p = 0.0F;
+  int32_t top_k = 0;       // 0 keeps all
+  int32_t top_count = -1;  // likeliest tokens to report, up to kMaxTopLogprobs and the vocabulary
+  Token scored_token = -1;
+  int32_t first_edit = 0;
+  int32_t edit_count = 0;
+};
+
+// logit = (logit > 0 ? logit / repetition : logit * repetition) + bias. At most one per token and
+// row. A bias of minus infinity bans the token.
+struct LogitEdit {
+  Token token;
+  float repetition;
+  float bias;
+};
+
+struct SampleResult {
+  Token token;  // -1 when the row holds a NaN or plus infinity, or no finite logit is left
+  // Set when top_count >= 0. A token's logprob equals its entry in top_logprobs, bit for bit.
+  float logprob;
+  int32_t rank;  // 1 + the number of larger logits
+  Token top_tokens[kMaxTopLogprobs];
+  float top_logprobs[kMaxTopLogprobs];
+};
+
+NYBBLE_ANYWHERE float edited_logit(float logit, const LogitEdit& edit) {
+  return (logit > 0 ? logit / edit.repetition : logit * edit.repetition) + edit.bias;
+}
+
+// The winners are the draws nearest 0 below, where a float has bits to spare; drawing near 1 would
+// cut off the tail that lets an unlikely token win.
+NYBBLE_ANYWHERE float gumbel_noise(uint64_t seed, Token token) {
+  const auto draw = static_cast<float>((mix_bits(seed, token) >> 24) + 1);
+  return -logf(-log1pf(-draw * 0x1.fffffep-41F));
+}
+
+}  // namespace nybble
