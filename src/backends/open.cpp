@@ -1,0 +1,80 @@
+#include "backends/open.h"
+
+#include <dlfcn.h>
+
+#include <charconv>
+#include <filesystem>
+
+#include "backends/cpu/cpu_backend.h"
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+constexpr std::string_view kGpuKinds[] = {"cuda", "hip"};
+
+std::filesystem::path library_path(std::string_view kind) {
+  std::error_code ignored;
+  return std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() /
+         format_text("libnybble_{}.so", kind);
+}
+
+bool is_built(std::string_view kind) {
+  std::error_code ignored;
+  return std::filesystem::exists(library_path(kind), ignored);
+}
+
+// The library stays loaded, since GPU runtimes keep threads and exit handlers in it.
+std::unique_ptr<Backend> open_gpu(std::string_view kind, int index, std::string& reason) {
+  const std::filesystem::path path = library_path(kind);
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = library != nullptr ? dlsym(library, "nybble_open_backend") : nullptr;
+  if (entry == nullptr) {
+    const char* cause = dlerror();
+    reason = format_text("cannot load {}: {}", path.filename().string(),
+                         cause != nullptr ? cause : "it has no entry point");
+    return nullptr;
+  }
+  return std::unique_ptr<Backend>(reinterpret_cast<OpenBackend*>(entry)(index, &reason));
+}
+
+OpenedBackend open_best(int cpu_threads) {
+  std::string note;
+  for (const std::string_view kind : kGpuKinds) {
+    if (!is_built(kind)) continue;
+    std::string reason;
+    if (auto backend = open_gpu(kind, 0, reason)) return {std::move(backend), ""};
+    note += format_text("{}{}: {}", note.empty() ? "" : "; ", kind, reason);
+  }
+  return {cpu::open(cpu_threads), note.empty() ? "this build has no GPU back end" : note};
+}
+
+// The N of "kind" or "kind:N", or a negative number if `device` is neither.
+int device_index(std::string_view device, std::string_view kind) {
+  if (device == kind) return 0;
+  if (!device.starts_with(std::string(kind) + ':')) return -1;
+  int index = -1;
+  const char* end = device.data() + device.size();
+  return std::from_chars(device.data() + kind.size() + 1, end, index).ptr == end ? index : -1;
+}
+
+}  // namespace
+
+OpenedBackend open_backend(std::string_view device, int cpu_threads) {
+  if (device == "auto") return open_best(cpu_threads);
+  if (device == "cpu") return {cpu::open(cpu_threads), ""};
+  for (const std::string_view kind : kGpuKinds) {
+    const int index = device_index(device, kind);
+    if (index < 0) continue;
+    if (!is_built(kind)) {
+      fail("cannot use device '{}': {} does not exist. Build that back end, or use --device cpu",
+           device, library_path(kind).string());
+    }
+    std::string reason;
+    if (auto backend = open_gpu(kind, index, reason)) return {std::move(backend), ""};
+    fail("cannot use device '{}': {}. To run without it, use --device cpu", device, reason);
+  }
+  fail("unknown device '{}': use auto, cpu, cuda[:N] or hip[:N]", device);
+}
+
+}  // namespace nybble

@@ -1,0 +1,1 @@
+nybble_layer(ops nybble_core)

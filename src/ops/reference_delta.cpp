@@ -1,0 +1,176 @@
+// The gated delta rule, one token at a time.
+#include <array>
+#include <cmath>
+#include <deque>
+#include <numeric>
+
+#include "ops/reference.h"
+
+namespace nybble::reference {
+namespace {
+
+constexpr int kDim = kDeltaHeadDim;
+using Vector = std::array<double, kDim>;
+
+double dot(const Vector& a, const Vector& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+// silu of the convolution of one head's channels, at row `i` of a sequence.
+Vector convolve(const GatedDeltaArgs& args, const SequenceSpan& sequence, int i, int column) {
+  const Bf16* ring =
+      args.conv_state + size_t{1} * sequence.state_slot * args.shape.conv_slot_elements();
+  Vector sum{};
+  for (int tap = 0; tap < kConvWidth; ++tap) {
+    const int source = i + tap - (kConvWidth - 1);
+    if (sequence.past + source < 0) continue;
+    const Bf16* raw = source >= 0
+                          ? args.qkvz + size_t{1} * (sequence.first_row + source) * args.stride
+                          : ring + (sequence.past + source) % kConvWidth * args.shape.channels();
+    for (int c = 0; c < kDim; ++c) {
+      sum[c] += double{args.conv_weight[(column + c) * kConvWidth + tap]} *
+                to_float(raw[column + c]);
+    }
+  }
+  for (double& value : sum) value = silu(value);
+  return sum;
+}
+
+Vector with_length(Vector x, double length) {
+  const double factor = length / std::sqrt(dot(x, x) + 1e-6);
+  for (double& value : x) value *= factor;
+  return x;
+}
+
+// S^T x
+Vector read_state(const std::vector<Vector>& state, const Vector& x) {
+  Vector out{};
+  for (int i = 0; i < kDim; ++i) {
+    for (int j = 0; j < kDim; ++j) out[j] += state[i][j] * x[i];
+  }
+  return out;
+}
+
+// The squared spreads of one head. Each token adds k * delta^T to the state, and delta is a
+// difference whose terms may be far larger than itself; `energy` is the sum of their squares.
+class Spreads {
+ public:
+  explicit Spreads(const std::vector<Vector>& state) : state_(kDim) {
+    for (int i = 0; i < kDim; ++i) {
+      for (int j = 0; j < kDim; ++j) column_[j] += state_[i][j] = state[i][j] * state[i][j];
+    }
+  }
+
+  void add_token(double decay, const Vector& key, const Vector& energy) {
+    const double fade = decay * decay;
+    for (int i = 0; i < kDim; ++i) {
+      const double square = key[i] * key[i];
+      for (int j = 0; j < kDim; ++j) state_[i][j] = fade * state_[i][j] + square * energy[j];
+    }
+    for (int j = 0; j < kDim; ++j) column_[j] = fade * column_[j] + energy[j];
+    for (Update& update : recent_) update.fade *= fade;
+    recent_.push_back({key, energy, 1});
+    if (recent_.size() > kChunk) recent_.pop_front();
+  }
+
+  // Later updates mix a column's errors over its rows, hence the second term.
+  double of_state(int i, int j) const { return state_[i][j] + column_[j] / kDim; }
+
+  // A query meets old errors at a random angle, and those of its own chunk along their keys.
+  Vector of_output(const Vector& query) const {
+    const double mean_square = dot(query, query) / kDim;
+    Vector out;
+    for (int j = 0; j < kDim; ++j) out[j] = mean_square * column_[j];
+    for (const Update& update : recent_) {
+      const double share = update.fade * std::pow(dot(query, update.key), 2);
+      for (int j = 0; j < kDim; ++j) out[j] += share * update.energy[j];
+    }
+    return out;
+  }
+
+ private:
+  static constexpr size_t kChunk = 64;
+  struct Update {
+    Vector key;
+    Vector energy;
+    double fade;
+  };
+  std::vector<Vector> state_;
+  Vector column_{};
+  std::deque<Update> recent_;
+};
+
+void write_output(const GatedDeltaArgs& args, const Vector& o, const Vector& squared_spread,
+                  const Bf16* z, Sum* out) {
+  const double rms = std::sqrt(dot(o, o) / kDim + args.epsilon);
+  const double mean_spread =
+      std::accumulate(squared_spread.begin(), squared_spread.end(), 0.0) / kDim;
+  for (int j = 0; j < kDim; ++j) {
+    const double factor = args.norm_weight[j] * silu(to_float(z[j])) / rms;
+    const double through_rms = std::pow(o[j] / rms, 2) * mean_spread;
+    out[j] = {factor * o[j], std::abs(factor) * std::sqrt(squared_spread[j] + through_rms)};
+  }
+}
+
+void run_head(const GatedDeltaArgs& args, int index, int head, DeltaResult& result) {
+  const DeltaShape& shape = args.shape;
+  const SequenceSpan& sequence = args.batch.sequences[index];
+  const int key_head = head / (shape.value_heads / shape.key_heads);
+
+  std::vector<Vector> state(kDim);
+  if (sequence.past > 0) {
+    const float* stored =
+        args.state + (size_t{1} * sequence.state_slot * shape.value_heads + head) * kDim * kDim;
+    for (int at = 0; at < kDim * kDim; ++at) state[at / kDim][at % kDim] = stored[at];
+  }
+  Spreads spreads(state);
+
+  for (int t = 0; t < sequence.rows; ++t) {
+    const size_t row = sequence.first_row + t;
+    const Vector q = with_length(convolve(args, sequence, t, key_head * kDim), 1 / std::sqrt(kDim));
+    const Vector k =
+        with_length(convolve(args, sequence, t, shape.key_column() + key_head * kDim), 1);
+    const Vector v = convolve(args, sequence, t, shape.value_column() + head * kDim);
+    const double a = double{args.ab[row * args.ab_stride + head]} + args.dt_bias[head];
+    const double softplus = std::max(a, 0.0) + std::log1p(std::exp(-std::abs(a)));
+    const double decay = std::exp(args.decay_rate[head] * softplus);
+    const double beta = sigmoid(args.ab[row * args.ab_stride + shape.value_heads + head]);
+
+    const Vector recalled = read_state(state, k);
+    // silu flattens small values, whose errors are then those of a larger input.
+    const double least_energy = dot(v, v) / kDim / 16;
+    Vector delta;
+    Vector energy;
+    for (int j = 0; j < kDim; ++j) {
+      delta[j] = beta * (v[j] - decay * recalled[j]);
+      energy[j] = beta * beta * (v[j] * v[j] + std::pow(decay * recalled[j], 2) + least_energy);
+    }
+    for (int i = 0; i < kDim; ++i) {
+      for (int j = 0; j < kDim; ++j) state[i][j] = decay * state[i][j] + k[i] * delta[j];
+    }
+    spreads.add_token(decay, k, energy);
+
+    write_output(args, read_state(state, q), spreads.of_output(q),
+                 args.qkvz + row * args.stride + shape.channels() + head * kDim,
+                 &result.out[((row - args.batch.first_row) * shape.value_heads + head) * kDim]);
+  }
+
+  Sum* out = &result.state[(size_t{1} * index * shape.value_heads + head) * kDim * kDim];
+  for (int i = 0; i < kDim; ++i) {
+    for (int j = 0; j < kDim; ++j) *out++ = {state[i][j], std::sqrt(spreads.of_state(i, j))};
+  }
+}
+
+}  // namespace
+
+DeltaResult gated_delta(const GatedDeltaArgs& args) {
+  DeltaResult result;
+  result.out.resize(size_t{1} * args.batch.rows * args.shape.value_heads * kDim);
+  result.state.resize(size_t{1} * args.batch.count * args.shape.state_slot_elements());
+  for (int index = 0; index < args.batch.count; ++index) {
+    for (int head = 0; head < args.shape.value_heads; ++head) run_head(args, index, head, result);
+  }
+  return result;
+}
+
+}  // namespace nybble::reference

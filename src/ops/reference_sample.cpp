@@ -1,0 +1,112 @@
+// The steps of ops/sampling.h, by sorting.
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+
+#include "ops/reference.h"
+
+namespace nybble::reference {
+namespace {
+
+std::span<const float> raw_logits(const SampleArgs& args, int row) {
+  return {args.logits + size_t{1} * row * args.stride, static_cast<size_t>(args.vocab)};
+}
+
+Token choose(std::span<const float> logits, const SampleSettings& settings) {
+  const auto best = std::max_element(logits.begin(), logits.end());
+  if (!std::isfinite(*best)) return -1;
+  if (settings.temperature == 0) return static_cast<Token>(best - logits.begin());
+
+  const double lowest = lowest_kept_logit(logits, settings);
+  Token winner = -1;
+  double winning_score = -HUGE_VAL;
+  for (Token token = 0; token < std::ssize(logits); ++token) {
+    if (logits[token] < lowest) continue;
+    const double score = noisy_score(logits[token], token, settings);
+    if (score > winning_score) {
+      winner = token;
+      winning_score = score;
+    }
+  }
+  return winner;
+}
+
+}  // namespace
+
+std::vector<float> edited_logits(const SampleArgs& args, int row) {
+  const std::span<const float> raw = raw_logits(args, row);
+  std::vector<float> logits(raw.begin(), raw.end());
+  for (int i = 0; i < args.settings[row].edit_count; ++i) {
+    const LogitEdit& edit = args.edits[args.settings[row].first_edit + i];
+    logits[edit.token] = edited_logit(logits[edit.token], edit);
+  }
+  return logits;
+}
+
+double lowest_kept_logit(std::span<const float> logits, const SampleSettings& settings) {
+  std::vector<float> kept(logits.begin(), logits.end());
+  std::sort(kept.begin(), kept.end(), std::greater());
+  const double best = kept.front();
+  const auto likelihood = [&](double logit) {
+    return std::exp((logit - best) / settings.temperature);
+  };
+
+  while (kept.size() > 1 && likelihood(kept.back()) < settings.min_p) kept.pop_back();
+  if (settings.top_k > 0 && settings.top_k < std::ssize(kept)) {
+    while (kept.back() < kept[settings.top_k - 1]) kept.pop_back();
+  }
+  if (settings.top_p >= 1) return kept.back();
+
+  double total = 0;
+  for (const float logit : kept) total += likelihood(logit);
+  double reached = 0;
+  for (const float logit : kept) {
+    reached += likelihood(logit);
+    if (reached >= settings.top_p * total) return logit;
+  }
+  return kept.back();
+}
+
+double noisy_score(float logit, Token token, const SampleSettings& settings) {
+  return double{logit} / settings.temperature + gumbel_noise(settings.seed, token);
+}
+
+double log_normalizer(const SampleArgs& args, int row) {
+  const std::span<const float> logits = raw_logits(args, row);
+  const double best = *std::max_element(logits.begin(), logits.end());
+  double total = 0;
+  for (const float logit : logits) total += std::exp(logit - best);
+  return best + std::log(total);
+}
+
+SampleResult sample(const SampleArgs& args, int row) {
+  const SampleSettings& settings = args.settings[row];
+  const std::span<const float> logits = raw_logits(args, row);
+  SampleResult result{.token = -1};
+  if (!std::all_of(logits.begin(), logits.end(), [](float x) { return x < HUGE_VALF; })) {
+    return result;
+  }
+  result.token = settings.scored_token >= 0 ? settings.scored_token
+                                            : choose(edited_logits(args, row), settings);
+  if (result.token < 0 || settings.top_count < 0) return result;
+
+  const double normalizer = log_normalizer(args, row);
+  const float chosen = logits[result.token];
+  result.logprob = static_cast<float>(chosen - normalizer);
+  result.rank = 1 + static_cast<int32_t>(std::count_if(logits.begin(), logits.end(),
+                                                       [&](float x) { return x > chosen; }));
+  std::vector<Token> order(args.vocab);
+  std::iota(order.begin(), order.end(), 0);
+  const int count = std::min({settings.top_count, kMaxTopLogprobs, args.vocab});
+  std::partial_sort(order.begin(), order.begin() + count, order.end(), [&](Token a, Token b) {
+    return logits[a] != logits[b] ? logits[a] > logits[b] : a < b;
+  });
+  for (int i = 0; i < count; ++i) {
+    result.top_tokens[i] = order[i];
+    result.top_logprobs[i] = static_cast<float>(logits[order[i]] - normalizer);
+  }
+  return result;
+}
+
+}  // namespace nybble::reference
