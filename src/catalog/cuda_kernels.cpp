@@ -1,9 +1,194 @@
+// The CUDA kernels. Costs are fitted to an H100 (bench/kernel_bench.cpp); only their order matters.
+#include <algorithm>
+
 #include "catalog/catalog.h"
+#include "catalog/cuda_geometry.h"
 #include "catalog/layouts.h"
+#include "core/error.h"
 
 namespace nybble {
+namespace {
 
-std::span<const KernelInfo> cuda_kernels() { return {}; }
-size_t gpu_tiles_bytes(const WeightDesc& desc) { return desc.stored_bytes(); }
+using Reason = std::optional<std::string>;
+
+constexpr double kBytesPerMicrosecond = 2.9e6;
+constexpr double kLaunchMicroseconds = 4;
+
+double flops(const Problem& problem, int rows) {
+  return 2.0 * rows * problem.weight.rows() * problem.weight.cols;
+}
+
+double read_time(const Problem& problem) {
+  return static_cast<double>(problem.weight.stored_bytes()) / kBytesPerMicrosecond;
+}
+
+double wgmma_cost(const Problem& problem, int rows, const DeviceInfo&) {
+  const int padded = round_up(rows, WgmmaBlock::for_rows(rows).tokens);
+  return kLaunchMicroseconds + std::max(read_time(problem), flops(problem, padded) / 600e6);
+}
+
+size_t wgmma_workspace(const Problem&, const LaunchSize& size, const DeviceInfo& device) {
+  return WgmmaBlock::for_rows(size.rows).partial_sum_bytes(device.processors);
+}
+
+template <bool kFp8>
+double cublas_cost(const Problem& problem, int rows, const DeviceInfo&) {
+  const WeightDesc& weight = problem.weight;
+  const double unpacked_time = flops(problem, 1) / (kFp8 ? 2 : 1) / kBytesPerMicrosecond;
+  const double product_time = flops(problem, round_up(rows, 128)) / (kFp8 ? 1300e6 : 680e6);
+  const double activation_bytes =
+      1.0 * rows * ((kFp8 ? 3 * weight.cols : 0) + (weight.gated ? 6 * weight.outputs() : 0));
+  return 3 * kLaunchMicroseconds * static_cast<double>(weight.part_rows.size()) +
+         read_time(problem) + unpacked_time + std::max(unpacked_time, product_time) +
+         activation_bytes / kBytesPerMicrosecond;
+}
+
+template <bool kFp8>
+size_t cublas_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
+  return CublasScratch(problem.weight, size.rows, kFp8).bytes;
+}
+
+Reason cublas_declines(const Problem& problem) {
+  const auto ragged = [](int size) { return size % 16 != 0; };
+  const WeightDesc& weight = problem.weight;
+  if (ragged(weight.cols) ||
+      std::any_of(weight.part_rows.begin(), weight.part_rows.end(), ragged)) {
+    return "the weight's sides are not multiples of 16";
+  }
+  return std::nullopt;
+}
+
+Reason cublas_fp8_declines(const Problem& problem) {
+  if (problem.weight.format != kFp8Weights) {
+    return format_text("it takes FP8 weights with an input scale, and these are {}",
+                       format_name(problem.weight.format));
+  }
+  return cublas_declines(problem);
+}
+
+Reason head_size_declines(const Problem& problem) {
+  const int size = problem.attention.head_dim;
+  if (size == 64 || size == 128 || size == 256) return std::nullopt;
+  return format_text("it takes heads of 64, 128 or 256, and these have {}", size);
+}
+
+size_t decode_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device) {
+  return DecodeSplits::bytes(problem.attention, size.sequences, device.processors);
+}
+
+size_t delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
+  return DeltaScratch(problem.delta, size.rows, std::min(size.sequences, size.rows)).bytes;
+}
+
+size_t sample_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
+  return sample_scratch_bytes(size.rows, problem.cols);
+}
+
+template <int kFixed, int kPerRow = 0>
+double linear_in_rows(const Problem&, int rows, const DeviceInfo&) {
+  return kFixed + 1.0 * kPerRow * rows;
+}
+
+constexpr DeviceKind kCuda = DeviceKind::cuda;
+
+constexpr KernelInfo kKernels[] = {
+    {.name = "embed",
+     .summary = "gathers rows from the packed table",
+     .op = Op::embed,
+     .device = kCuda,
+     .layout = Layout::gpu_tiles},
+    {.name = "norm", .summary = "a block per row", .op = Op::norm, .device = kCuda},
+    {.name = "swiglu", .summary = "element by element", .op = Op::swiglu, .device = kCuda},
+    {.name = "rope_cache", .summary = "a wave per head", .op = Op::rope_cache, .device = kCuda},
+    {.name = "sample",
+     .summary = "a block per row, with no sort",
+     .op = Op::sample,
+     .device = kCuda,
+     .workspace_bytes = sample_workspace},
+
+    {.name = "linear_plain",
+     .summary = "FP32 multiply-adds on the packed weights",
+     .op = Op::linear,
+     .device = kCuda,
+     .layout = Layout::gpu_tiles},
+    {.name = "linear_wgmma",
+     .summary = "streams the packed weights and decodes them in registers for wgmma",
+     .op = Op::linear,
+     .device = kCuda,
+     .needs = kWgmma | kTma,
+     .shared_bytes = 200 << 10,
+     .layout = Layout::gpu_tiles,
+     .matrix_unit = MatrixUnit::bf16,
+     .workspace_bytes = wgmma_workspace,
+     .cost = wgmma_cost},
+    {.name = "linear_cublaslt_bf16",
+     .summary = "widens a slab of weights into the workspace for cuBLASLt",
+     .op = Op::linear,
+     .device = kCuda,
+     .needs = kMmaSync,
+     .layout = Layout::gpu_tiles,
+     .matrix_unit = MatrixUnit::bf16,
+     .min_rows = 9,
+     .declines = cublas_declines,
+     .workspace_bytes = cublas_workspace<false>,
+     .cost = cublas_cost<false>},
+    {.name = "linear_cublaslt_fp8",
+     .summary = "quantizes the input with the checkpoint's scale for cuBLASLt's FP8 product",
+     .op = Op::linear,
+     .device = kCuda,
+     .needs = kFp8Units,
+     .layout = Layout::gpu_tiles,
+     .matrix_unit = MatrixUnit::fp8,
+     .activation_bits = 8,
+     .min_rows = 9,
+     .declines = cublas_fp8_declines,
+     .workspace_bytes = cublas_workspace<true>,
+     .cost = cublas_cost<true>},
+
+    {.name = "attention_plain",
+     .summary = "a wave per query and head, in FP32",
+     .op = Op::attention,
+     .device = kCuda},
+    {.name = "attention_decode",
+     .summary = "splits the context, and reads the cache straight into mma operands",
+     .op = Op::attention,
+     .device = kCuda,
+     .needs = kMmaSync,
+     .matrix_unit = MatrixUnit::bf16,
+     .max_rows = 1,
+     .declines = head_size_declines,
+     .workspace_bytes = decode_workspace,
+     .cost = linear_in_rows<10>},
+    {.name = "attention_wgmma",
+     .summary = "flash attention over the pages, with one loading and two computing warpgroups",
+     .op = Op::attention,
+     .device = kCuda,
+     .needs = kWgmma,
+     .shared_bytes = 193 << 10,
+     .matrix_unit = MatrixUnit::bf16,
+     .declines = head_size_declines,
+     .cost = linear_in_rows<30>},
+
+    {.name = "gated_delta_recurrent",
+     .summary = "convolution, recurrence and gated norm in one kernel, token by token",
+     .op = Op::gated_delta,
+     .device = kCuda,
+     .cost = linear_in_rows<4, 2>},
+    {.name = "gated_delta_chunked",
+     .summary = "solves chunks of 64 tokens in parallel, then scans them with the state on chip",
+     .op = Op::gated_delta,
+     .device = kCuda,
+     .needs = kMmaSync,
+     .shared_bytes = 85 << 10,
+     .matrix_unit = MatrixUnit::bf16,
+     .workspace_bytes = delta_workspace,
+     .cost = linear_in_rows<30>},
+};
+
+}  // namespace
+
+std::span<const KernelInfo> cuda_kernels() { return kKernels; }
+
+size_t gpu_tiles_bytes(const WeightDesc& desc) { return TileGrid(desc).bytes(); }
 
 }  // namespace nybble

@@ -1,0 +1,115 @@
+// How the CUDA kernels divide their work and their workspace. The declarations size the workspace
+// with these functions, and the launchers cut it up with the same ones.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "catalog/gpu_tiles.h"
+#include "ops/ops.h"
+
+namespace nybble {
+
+// Hands out aligned offsets into a workspace.
+class Carver {
+ public:
+  size_t take(size_t bytes) {
+    const size_t offset = used_;
+    used_ += round_up(bytes, 256);
+    return offset;
+  }
+  size_t used() const { return used_; }
+
+ private:
+  size_t used_ = 0;
+};
+
+// linear_wgmma: the block that one multiprocessor computes at a time.
+struct WgmmaBlock {
+  int tokens;
+  int row_tiles;
+
+  static WgmmaBlock for_rows(int rows) {
+    if (rows <= 32) return {rows <= 8 ? 8 : rows <= 16 ? 16 : 32, 1};
+    return {rows <= 64 ? 64 : 128, 2};
+  }
+  // A multiprocessor shares at most two blocks with others.
+  size_t partial_sum_bytes(int processors) const {
+    return sizeof(float) * 2 * processors * row_tiles * kTileRows * tokens;
+  }
+};
+
+// linear_cublaslt_*: a slab of the weight's rows is unpacked, used, and overwritten by the next.
+struct CublasScratch {
+  static constexpr size_t kLibraryBytes = size_t{32} << 20;  // cuBLAS's advice for Hopper
+  static constexpr size_t kSlabBytes = size_t{192} << 20;
+
+  int slab_rows;
+  size_t library, slab, x8, up, bytes;
+
+  CublasScratch(const WeightDesc& desc, int rows, bool fp8) {
+    const size_t row_bytes = size_t{fp8 ? 1U : 2U} * desc.cols;
+    slab_rows = std::min(*std::max_element(desc.part_rows.begin(), desc.part_rows.end()),
+                         static_cast<int>(kSlabBytes / row_bytes / kTileRows * kTileRows));
+    Carver carver;
+    library = carver.take(kLibraryBytes);
+    slab = carver.take(slab_rows * row_bytes);
+    x8 = carver.take(fp8 ? rows * row_bytes : 0);
+    up = carver.take(desc.gated ? sizeof(Bf16) * rows * slab_rows : 0);
+    bytes = carver.used();
+  }
+};
+
+// attention_decode: a block serves up to 8 query heads of one KV head over a split of the context.
+struct DecodeSplits {
+  static constexpr int kHeads = 8;
+  static constexpr int kMost = 64;
+  static constexpr int kLeast = 4;  // so that one long sequence among short ones is still shared
+  static constexpr int kBlocksPerProcessor = 4;
+
+  static int head_blocks(const AttentionShape& shape) {
+    return shape.kv_heads * ceil_div(shape.query_heads / shape.kv_heads, kHeads);
+  }
+  static int count(const AttentionShape& shape, int sequences, int processors) {
+    const int wanted = kBlocksPerProcessor * processors / (sequences * head_blocks(shape));
+    return std::clamp(wanted, kLeast, kMost);
+  }
+  // A split leaves, for each head, its unnormalized output, its largest score and its sum.
+  NYBBLE_ANYWHERE static int partial_floats(int head_dim) { return head_dim + 4; }
+  static size_t bytes(const AttentionShape& shape, int sequences, int processors) {
+    const int splits =
+        std::max(kLeast * sequences, kBlocksPerProcessor * processors / head_blocks(shape));
+    return sizeof(float) * splits * shape.query_heads * partial_floats(shape.head_dim);
+  }
+};
+
+// gated_delta_chunked: what the solve leaves for the scan, for one chunk and value head.
+inline constexpr int kDeltaChunk = 64;
+struct alignas(16) ChunkFactors {
+  // Lower triangles, as the ten 16x16 blocks on and below the diagonal.
+  static constexpr int kTriangle = 10 * 16 * 16;
+  Bf16 solve[kTriangle];           // (I + A)^-1 * diag(beta)
+  Bf16 mix[kTriangle];             // decay from j to i, times q_i . k_j
+  float from_start[kDeltaChunk];   // decay from the chunk's start through token i
+  float until_end[kDeltaChunk];    // decay after token i to the chunk's end
+};
+
+struct DeltaScratch {
+  int chunks;  // at most
+  size_t convolved, factors, bytes;
+
+  DeltaScratch(const DeltaShape& shape, int rows, int sequences)
+      : chunks((rows - sequences) / kDeltaChunk + sequences) {
+    Carver carver;
+    convolved = carver.take(sizeof(Bf16) * rows * shape.channels());
+    factors = carver.take(sizeof(ChunkFactors) * chunks * shape.value_heads);
+    bytes = carver.used();
+  }
+};
+
+// sample: a copy of each row that has edits.
+inline size_t sample_scratch_bytes(int rows, int vocab) {
+  return sizeof(float) * rows * round_up(vocab, 4);
+}
+
+}  // namespace nybble
