@@ -1,0 +1,1 @@
+nybble_layer(checkpoint nybble_core)

@@ -1,0 +1,132 @@
+#include "checkpoint/checkpoint.h"
+
+#include <algorithm>
+#include <map>
+
+#include "checkpoint/config_files.h"
+#include "checkpoint/dummy.h"
+#include "checkpoint/formats/reader.h"
+#include "checkpoint/quantize.h"
+#include "checkpoint/tensor_values.h"
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+constexpr const char* kHeadWeight = "lm_head.weight";
+
+class StoredCheckpoint final : public Checkpoint {
+ public:
+  StoredCheckpoint(const std::filesystem::path& folder, ConfigFiles files, bool quantize)
+      : files_(std::move(files)), store_(folder), quantize_(quantize) {
+    files_.prefix = store_.has_prefix(kNestedPrefix) ? kNestedPrefix : kFlatPrefix;
+    if (files_.model.tied_head && has_own_head()) files_.model.tied_head = false;
+  }
+
+  const ModelConfig& config() const override { return files_.model; }
+  const GenerationDefaults& generation_defaults() const override { return files_.generation; }
+  const std::string& prefix() const override { return files_.prefix; }
+  bool declares_fp8_cache() const override { return files_.quantization.cache == CacheFormat::fp8; }
+
+  WeightFormat describe_matrix(const std::string& module, int rows, int cols) override {
+    const StoredMatrix matrix = stored_matrix(module, rows, cols);
+    const WeightFormat format = reader_for(matrix).describe(matrix);
+    return quantize_ && suits_nvfp4(module, format, cols) ? kNvfp4A16Weights : format;
+  }
+
+  WeightPart read_matrix(const std::string& module, int rows, int cols) override {
+    const StoredMatrix matrix = stored_matrix(module, rows, cols);
+    const FormatReader& reader = reader_for(matrix);
+    const WeightFormat format = reader.describe(matrix);
+    WeightPart part = reader.read(matrix, format);
+    if (!quantize_ || !suits_nvfp4(module, format, cols)) return part;
+    return quantize_to_nvfp4(part, format.element, rows, cols);
+  }
+
+  std::vector<float> read_floats(const std::string& name,
+                                 std::initializer_list<int> shape) override {
+    const Tensor& tensor = store_.use(name);
+    expect_shape(tensor, {shape.begin(), shape.end()});
+    return finite_floats(tensor);
+  }
+
+  std::optional<KvScales> read_kv_scales(const std::string& module) override {
+    const std::string key = module + ".k_proj.k_scale";
+    const std::string value = module + ".v_proj.v_scale";
+    const bool stored = store_.find(key) != nullptr || store_.find(value) != nullptr;
+    if (!stored || files_.quantization.cache == CacheFormat::other) return std::nullopt;
+    return KvScales{activation_scale_of(store_.use(key)), activation_scale_of(store_.use(value))};
+  }
+
+  std::vector<SkippedTensors> account_for_tensors() const override {
+    std::map<std::string, int> counts;
+    std::vector<std::string_view> unknown;
+    for (const std::string_view name : store_.unused()) {
+      const char* reason = reason_to_skip(name);
+      if (reason != nullptr) {
+        ++counts[reason];
+      } else {
+        unknown.push_back(name);
+      }
+    }
+    if (!unknown.empty()) {
+      fail(
+          "the checkpoint has tensor {}{}, for which {} has no use; the weights do not match "
+          "config.json, or need a feature that is not supported",
+          unknown[0], unknown.size() > 1 ? format_text(" and {} more", unknown.size() - 1) : "",
+          files_.model.architecture);
+    }
+    std::vector<SkippedTensors> skipped;
+    skipped.reserve(counts.size());
+    for (const auto& [reason, count] : counts) skipped.push_back({reason, count});
+    return skipped;
+  }
+
+ private:
+  StoredMatrix stored_matrix(const std::string& module, int rows, int cols) {
+    return {store_, module, rows, cols, files_.quantization.declared_format(module)};
+  }
+
+  // A stored head that is no copy of the embedding, such as a quantized one, overrules a config
+  // that ties them. transformers does the same.
+  bool has_own_head() const {
+    const Tensor* head = store_.find(kHeadWeight);
+    const Tensor* embedding = store_.find(files_.prefix + "embed_tokens.weight");
+    if (head == nullptr || embedding == nullptr) return false;
+    const auto pages = lease_pages({*head, *embedding});
+    return head->dtype != embedding->dtype || head->shape != embedding->shape ||
+           !std::equal(head->bytes.begin(), head->bytes.end(), embedding->bytes.begin());
+  }
+
+  // Null if there is none. Were a tensor's module unknown, its weight would still be refused.
+  const char* reason_to_skip(std::string_view name) const {
+    if (name.starts_with("model.visual.") || name.starts_with("visual.")) {
+      return "vision tower: images are not served";
+    }
+    if (name.starts_with("mtp.") || name.starts_with("model.mtp.")) {
+      return "MTP layer: speculative decoding is not used";
+    }
+    if (name == kHeadWeight && files_.model.tied_head) return "tied head: a copy of the embedding";
+    if (name.ends_with(".rotary_emb.inv_freq")) return "rotary table: computed from the config";
+    if (name.ends_with(".input_scale")) return "input scale: the layer takes 16-bit activations";
+    if (name.ends_with(".k_proj.k_scale") || name.ends_with(".v_proj.v_scale")) {
+      return "KV scale: the cache is not in the format that it was calibrated for";
+    }
+    return nullptr;
+  }
+
+  ConfigFiles files_;
+  TensorStore store_;
+  bool quantize_;
+};
+
+}  // namespace
+
+std::unique_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& folder,
+                                            const CheckpointOptions& options) {
+  ConfigFiles files = read_config_files(folder);
+  if (options.dummy) return make_dummy_checkpoint(std::move(files), options.quantize_nvfp4);
+  return std::make_unique<StoredCheckpoint>(folder, std::move(files), options.quantize_nvfp4);
+}
+
+}  // namespace nybble

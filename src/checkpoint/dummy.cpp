@@ -1,0 +1,149 @@
+#include "checkpoint/dummy.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numbers>
+#include <numeric>
+
+#include "checkpoint/quantize.h"
+#include "checkpoint/random_pool.h"
+#include "core/numbers.h"
+
+namespace nybble {
+namespace {
+
+// Weights are normal, as trained ones nearly are: a device's power draw, and so its clock, depends
+// on how its operands' bits vary.
+constexpr float kWeightDeviation = 0.02F;
+// The spread of the stored elements, as an exporter's scales would leave it.
+constexpr float kE4m3Deviation = 64;
+constexpr float kE2m1Deviation = 2.9F;
+constexpr float kTypicalBlockScale = 96;
+// What the input scales are calibrated for. Activations here have a deviation of 1 to 3.
+constexpr float kLargestActivation = 96;
+
+float uniform(uint64_t seed, uint64_t index) {
+  return (static_cast<float>(mix_bits(seed, index) >> 41) + 0.5F) * 0x1p-23F;
+}
+
+float normal(uint64_t index) {
+  return std::sqrt(-2 * std::log(uniform(1, index))) *
+         std::cos(2 * std::numbers::pi_v<float> * uniform(2, index));
+}
+
+// Of a weight-sized value: nothing here overflows.
+uint16_t f16_bits(float value) {
+  const uint32_t magnitude = (float_bits(std::abs(value) * 0x1p-112F) + 0x1000) >> 13;
+  return magnitude | (value < 0 ? 0x8000 : 0);
+}
+
+// 16-bit words of `bits`-wide encodings of normal values. Each word has its negation beside it, so
+// that the mean is exactly zero and long rows add up no offset.
+std::vector<uint16_t> normal_samples(int bits, uint16_t (*encode)(float)) {
+  std::vector<uint16_t> words(RandomPool::kSamples);
+  for (size_t i = 0; i < words.size(); ++i) {
+    for (int shift = 0; shift < 16; shift += bits) {
+      const float value = normal(i / 2 * 16 + shift);
+      words[i] |= encode(i % 2 == 0 ? value : -value) << shift;
+    }
+  }
+  return words;
+}
+
+uint16_t encode_bf16(float value) { return to_bf16(value * kWeightDeviation).bits; }
+uint16_t encode_f16(float value) { return f16_bits(value * kWeightDeviation); }
+uint16_t encode_e4m3(float value) { return to_e4m3(value * kE4m3Deviation); }
+uint16_t encode_e2m1(float value) { return to_e2m1(value * kE2m1Deviation); }
+uint16_t encode_scale(float value) { return to_e4m3(kTypicalBlockScale * std::exp(value / 4)); }
+
+uint64_t seed_of(const std::string& name) {
+  return std::accumulate(name.begin(), name.end(), uint64_t{0}, mix_bits);
+}
+
+// `share` is uniform from 0 to 1.
+float small_tensor_value(std::string_view name, Family family, float share) {
+  const float centred = 2 * share - 1;
+  if (name.ends_with("conv1d.weight")) return 0.5F * centred;
+  // The delta rule's state decays by about exp(A_log) * softplus(dt_bias) a token: 0.001 to 1.6.
+  if (name.ends_with("A_log")) return std::log(1 + 15 * share);
+  if (name.ends_with("dt_bias")) return std::log(std::expm1(1e-3F * std::pow(100.0F, share)));
+  const bool stored_less_one = family == Family::qwen3_5 && !name.ends_with("attn.norm.weight");
+  return (stored_less_one ? 0.0F : 1.0F) + 0.1F * centred;
+}
+
+class DummyCheckpoint final : public Checkpoint {
+ public:
+  DummyCheckpoint(ConfigFiles files, bool quantize)
+      : files_(std::move(files)), quantize_(quantize) {
+    if (files_.quantization.per_module.contains("lm_head")) files_.model.tied_head = false;
+  }
+
+  const ModelConfig& config() const override { return files_.model; }
+  const GenerationDefaults& generation_defaults() const override { return files_.generation; }
+  const std::string& prefix() const override { return files_.prefix; }
+  bool declares_fp8_cache() const override { return files_.quantization.cache == CacheFormat::fp8; }
+
+  WeightFormat describe_matrix(const std::string& module, int /*rows*/, int cols) override {
+    WeightFormat format =
+        files_.quantization.declared_format(module).value_or(files_.unquantized_format);
+    if (format.group_size != 0 && cols % format.group_size != 0) format = files_.unquantized_format;
+    return quantize_ && suits_nvfp4(module, format, cols) ? kNvfp4A16Weights : format;
+  }
+
+  WeightPart read_matrix(const std::string& module, int rows, int cols) override {
+    const WeightFormat format = describe_matrix(module, rows, cols);
+    const uint64_t seed = seed_of(module);
+    const auto values =
+        pool_of(format.element).take(rows * value_bytes_per_row(format, cols), seed);
+    WeightPart part{.values = values.get(), .owner = values};
+    if (format.element == Element::e4m3) {
+      part.multiplier = kWeightDeviation / kE4m3Deviation;
+      part.input_scale = kLargestActivation / kE4m3Max;
+    } else if (format.element == Element::e2m1) {
+      const auto scales = scales_.take(rows * scale_bytes_per_row(format, cols), seed);
+      part.scales = scales.get();
+      part.multiplier = kWeightDeviation / (kE2m1Deviation * kTypicalBlockScale);
+      part.input_scale = kLargestActivation / (kE4m3Max * kE2m1Max);
+      part.owner = std::make_shared<std::pair<decltype(values), decltype(scales)>>(values, scales);
+    }
+    return part;
+  }
+
+  std::vector<float> read_floats(const std::string& name,
+                                 std::initializer_list<int> shape) override {
+    std::vector<float> values(
+        std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies<>()));
+    const uint64_t seed = seed_of(name);
+    for (size_t i = 0; i < values.size(); ++i) {
+      values[i] = small_tensor_value(name, files_.model.family, uniform(seed, i));
+    }
+    return values;
+  }
+
+  std::optional<KvScales> read_kv_scales(const std::string& /*module*/) override { return {}; }
+  std::vector<SkippedTensors> account_for_tensors() const override { return {}; }
+
+ private:
+  RandomPool& pool_of(Element element) {
+    if (element == Element::e2m1) return e2m1_;
+    if (element == Element::e4m3) return e4m3_;
+    return element == Element::f16 ? f16_ : bf16_;
+  }
+
+  ConfigFiles files_;
+  bool quantize_;
+  RandomPool e2m1_{normal_samples(4, encode_e2m1), 251};
+  RandomPool e4m3_{normal_samples(8, encode_e4m3), 257};
+  RandomPool bf16_{normal_samples(16, encode_bf16), 263};
+  RandomPool f16_{normal_samples(16, encode_f16), 269};
+  RandomPool scales_{normal_samples(8, encode_scale), 67};
+};
+
+}  // namespace
+
+std::unique_ptr<Checkpoint> make_dummy_checkpoint(ConfigFiles files, bool quantize_nvfp4) {
+  return std::make_unique<DummyCheckpoint>(std::move(files), quantize_nvfp4);
+}
+
+}  // namespace nybble

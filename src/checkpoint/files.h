@@ -1,0 +1,57 @@
+// Files and mappings that close themselves, and whose failures are Errors that name the path.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string_view>
+
+namespace nybble {
+
+using Bytes = std::span<const uint8_t>;
+
+// Follows links, and never throws.
+bool path_exists(const std::filesystem::path& path);
+
+// Throws "cannot <action> <path>: <what errno says>".
+[[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path);
+
+class File {
+ public:
+  File(const std::filesystem::path& path, int open_flags);
+  File(int descriptor, std::filesystem::path name);  // takes over the result of a system call
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  int descriptor() const { return descriptor_; }
+  size_t size() const;  // throws unless it is a regular file
+  void write(std::string_view bytes) const;
+  void truncate(size_t size) const;
+  void flush() const;
+
+ private:
+  int descriptor_;
+  std::filesystem::path path_;
+};
+
+// A whole file, read-only.
+class MappedFile {
+ public:
+  explicit MappedFile(const std::filesystem::path& path);
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile();
+
+  Bytes bytes() const { return bytes_; }
+  std::string_view text() const;
+
+  // Takes the pages wholly inside `range` out of this process. They stay in the page cache and
+  // come back if they are read again.
+  void drop_pages(Bytes range) const;
+
+ private:
+  Bytes bytes_;
+};
+
+}  // namespace nybble

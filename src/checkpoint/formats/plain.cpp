@@ -1,0 +1,45 @@
+// Unquantized weights: `weight` [rows, cols] in BF16, FP16, or FP32 that is narrowed to BF16.
+#include "checkpoint/formats/reader.h"
+#include "checkpoint/tensor_values.h"
+#include "core/error.h"
+#include "core/numbers.h"
+
+namespace nybble {
+namespace {
+
+bool recognizes(const StoredMatrix& matrix) {
+  const Tensor* weight = matrix.find("weight");
+  return weight != nullptr && weight->is_float();
+}
+
+// Exclusion lists have gaps, so this holds whatever the configs declare.
+WeightFormat describe(const StoredMatrix& matrix) {
+  const Tensor& weight = matrix.use("weight");
+  if (const Tensor* scale = matrix.find("weight_scale")) {
+    fail("tensor {} is {}, yet has the scale {}; the checkpoint was exported or converted badly",
+         weight.name, weight.dtype_name, scale->name);
+  }
+  expect_shape(weight, {matrix.rows, matrix.cols});
+  return weight.dtype == Dtype::f16 ? kF16Weights : kBf16Weights;
+}
+
+WeightPart read(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
+  const Tensor& weight = matrix.use("weight");
+  WeightPart part{.values = weight.bytes.data(), .owner = lease_pages({weight})};
+  expect_finite(weight);
+  if (weight.dtype != Dtype::f32) return part;
+
+  auto narrowed = std::make_shared<std::vector<Bf16>>(weight.bytes.size() / sizeof(float));
+  std::vector<float> row(matrix.cols);
+  for (size_t first = 0; first < narrowed->size(); first += row.size()) {
+    widen(weight, first, row);
+    for (size_t k = 0; k < row.size(); ++k) (*narrowed)[first + k] = to_bf16(row[k]);
+  }
+  return {.values = reinterpret_cast<const uint8_t*>(narrowed->data()), .owner = narrowed};
+}
+
+}  // namespace
+
+const FormatReader kPlainReader{recognizes, describe, read};
+
+}  // namespace nybble

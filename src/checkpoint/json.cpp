@@ -1,0 +1,150 @@
+#include "checkpoint/json.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/files.h"
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+void check_depth(std::string_view text, const std::string& source) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '"') in_string = !in_string;
+    if (in_string) {
+      if (c == '\\') ++i;
+      continue;
+    }
+    depth += static_cast<int>(c == '[' || c == '{') - static_cast<int>(c == ']' || c == '}');
+    if (depth > kMaxJsonDepth) fail("{} nests deeper than {} levels", source, kMaxJsonDepth);
+  }
+}
+
+std::string describe(const nlohmann::json* value) {
+  constexpr size_t kShownCharacters = 120;
+  if (value == nullptr) return "missing";
+  const std::string text = value->dump(-1, ' ', /*ensure_ascii=*/true);
+  return text.size() <= kShownCharacters ? text : text.substr(0, kShownCharacters) + "...";
+}
+
+}  // namespace
+
+struct Json::Document {
+  std::string source;
+  nlohmann::json root;
+};
+
+Json Json::parse(std::string_view text, const std::string& source) {
+  if (text.size() > kMaxJsonBytes) {
+    fail("{} has {} bytes; the limit is {}", source, text.size(), kMaxJsonBytes);
+  }
+  check_depth(text, source);
+  Json json;
+  try {
+    json.document_ = std::make_shared<Document>(Document{source, nlohmann::json::parse(text)});
+  } catch (const nlohmann::json::exception& error) {
+    const std::string_view what = error.what();  // "[id] place - cause; last read: raw bytes"
+    const size_t start = what.find("] ") + 2;
+    fail("{} is not valid JSON: {}", source, what.substr(start, what.find("; last read") - start));
+  }
+  json.value_ = &json.document_->root;
+  if (!json.is_object()) fail("{} must hold a JSON object, not {}", source, describe(json.value_));
+  return json;
+}
+
+Json Json::read_if_exists(const std::filesystem::path& file) {
+  if (!path_exists(file)) return {};
+  return parse(MappedFile(file).text(), file.string());
+}
+
+bool Json::is_object() const { return present() && value_->is_object(); }
+bool Json::is_array() const { return present() && value_->is_array(); }
+
+Json Json::child(const nlohmann::json* value, std::string path) const {
+  Json json;
+  json.document_ = document_;
+  json.value_ = value != nullptr && !value->is_null() ? value : nullptr;
+  json.path_ = std::move(path);
+  return json;
+}
+
+Json Json::operator[](const std::string& key) const {
+  const nlohmann::json* found = nullptr;
+  if (present()) {
+    if (!is_object()) refuse("but must be an object");
+    if (const auto entry = value_->find(key); entry != value_->end()) found = &*entry;
+  }
+  return child(found, path_.empty() ? key : path_ + "." + key);
+}
+
+std::vector<Json> Json::items() const {
+  std::vector<Json> items;
+  if (!present()) return items;
+  if (!is_array()) refuse("but must be a list");
+  for (const nlohmann::json& item : *value_) {
+    items.push_back(child(&item, format_text("{}[{}]", path_, items.size())));
+  }
+  return items;
+}
+
+std::vector<std::pair<std::string, Json>> Json::members() const {
+  std::vector<std::pair<std::string, Json>> members;
+  if (!present()) return members;
+  if (!is_object()) refuse("but must be an object");
+  for (auto member = value_->begin(); member != value_->end(); ++member) {
+    members.emplace_back(member.key(), (*this)[member.key()]);
+  }
+  return members;
+}
+
+std::string Json::text() const {
+  if (!present() || !value_->is_string()) refuse("but must be a string");
+  return value_->get<std::string>();
+}
+
+int64_t Json::integer(int64_t lowest, int64_t highest) const {
+  // A double is exact in every range that we accept, and 8192.0 does occur for 8192.
+  const double value = present() && value_->is_number() ? value_->get<double>() : NAN;
+  if (value != std::floor(value) || value < static_cast<double>(lowest) ||
+      value > static_cast<double>(highest)) {
+    refuse(format_text("but must be a whole number from {} to {}", lowest, highest));
+  }
+  return static_cast<int64_t>(value);
+}
+
+double Json::number(double lowest, double highest) const {
+  const double value = present() && value_->is_number() ? value_->get<double>() : NAN;
+  if (!(value >= lowest && value <= highest)) {
+    refuse(format_text("but must be a number from {} to {}", lowest, highest));
+  }
+  return value;
+}
+
+std::string Json::text_or(const std::string& fallback) const {
+  return present() ? text() : fallback;
+}
+
+int Json::integer_or(int fallback, int lowest, int highest) const {
+  return present() ? static_cast<int>(integer(lowest, highest)) : fallback;
+}
+
+double Json::number_or(double fallback, double lowest, double highest) const {
+  return present() ? number(lowest, highest) : fallback;
+}
+
+bool Json::boolean_or(bool fallback) const {
+  if (!present()) return fallback;
+  if (!value_->is_boolean()) refuse("but must be true or false");
+  return value_->get<bool>();
+}
+
+void Json::refuse(std::string_view complaint) const {
+  fail("{}: {} is {}, {}", document_ ? document_->source : "JSON", path_, describe(value_),
+       complaint);
+}
+
+}  // namespace nybble

@@ -1,0 +1,32 @@
+// What a checkpoint's configs declare about its quantization. The tensors have the last word on a
+// module's format; this adds the activation precision, and stands in for them when there are none.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/json.h"
+#include "core/weight.h"
+
+namespace nybble {
+
+enum class CacheFormat : uint8_t { unquantized, fp8, other };
+
+// Module names are kept as "model.layers.N...", whichever prefix the checkpoint uses.
+struct QuantConfig {
+  std::optional<WeightFormat> uniform;                 // of every module that is not excluded
+  std::optional<std::vector<std::string>> exclusions;  // shell globs
+  std::map<std::string, WeightFormat> per_module;      // MIXED_PRECISION
+  CacheFormat cache = CacheFormat::unquantized;
+
+  // Nothing for a module that is declared unquantized.
+  std::optional<WeightFormat> declared_format(const std::string& module) const;
+};
+
+// Throws for an exporter or an algorithm that has no reader. `config` is config.json.
+QuantConfig read_quant_config(const std::filesystem::path& folder, const Json& config);
+
+}  // namespace nybble

@@ -1,0 +1,152 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "checkpoint/json.h"
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr size_t kLengthBytes = 8;
+constexpr int64_t kMaxTensorBytes = int64_t{1} << 48;
+
+struct DtypeInfo {
+  std::string_view name;
+  int bytes;
+  Dtype dtype = Dtype::other;
+};
+
+constexpr DtypeInfo kDtypes[] = {{"BF16", 2, Dtype::bf16},
+                                 {"F32", 4, Dtype::f32},
+                                 {"F8_E4M3", 1, Dtype::e4m3},
+                                 {"U8", 1, Dtype::u8},
+                                 {"F16", 2, Dtype::f16},
+                                 {"F64", 8},
+                                 {"F8_E5M2", 1},
+                                 {"F8_E8M0", 1},
+                                 {"BOOL", 1},
+                                 {"I8", 1},
+                                 {"I16", 2},
+                                 {"U16", 2},
+                                 {"I32", 4},
+                                 {"U32", 4},
+                                 {"I64", 8},
+                                 {"U64", 8}};
+
+const DtypeInfo& dtype_of(const Json& name) {
+  const std::string text = name.text();
+  for (const DtypeInfo& info : kDtypes) {
+    if (info.name == text) return info;
+  }
+  name.refuse("which is not a supported data type");
+}
+
+std::string_view header_of(Bytes file, const std::string& source) {
+  const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
+  if (text.starts_with("version https://git-lfs")) {
+    fail("{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder", source);
+  }
+  if (text.starts_with("GGUF")) {
+    fail("{} is a GGUF file, which is not supported; use a safetensors checkpoint", source);
+  }
+  if (file.size() < kLengthBytes) {
+    fail("{} is truncated: it has only {} bytes; download it again", source, file.size());
+  }
+  uint64_t length = 0;
+  std::memcpy(&length, file.data(), kLengthBytes);
+  if (length > kMaxJsonBytes) {
+    fail("{} is not a safetensors file: it claims a header of {} bytes, and the limit is {}",
+         source, length, kMaxJsonBytes);
+  }
+  if (length > file.size() - kLengthBytes) {
+    fail("{} is truncated: it has {} bytes, but its header alone needs {}; download it again",
+         source, file.size(), length + kLengthBytes);
+  }
+  return text.substr(kLengthBytes, length);
+}
+
+Tensor parse_tensor(const std::string& name, const Json& entry, Bytes data,
+                    const std::string& source) {
+  const DtypeInfo& type = dtype_of(entry["dtype"]);
+  Tensor tensor{name, type.dtype, type.name};
+
+  const Json shape = entry["shape"];
+  if (!shape.present()) shape.refuse("but must be a list");
+  int64_t size = type.bytes;
+  for (const Json& extent : shape.items()) {
+    tensor.shape.push_back(extent.integer(0, kMaxTensorBytes));
+    if (__builtin_mul_overflow(size, tensor.shape.back(), &size)) {
+      shape.refuse("which is larger than any file");
+    }
+  }
+
+  const std::vector<Json> offsets = entry["data_offsets"].items();
+  if (offsets.size() != 2) entry["data_offsets"].refuse("but must be two numbers");
+  const int64_t begin = offsets[0].integer(0, kMaxTensorBytes);
+  const int64_t end = offsets[1].integer(begin, kMaxTensorBytes);
+  if (static_cast<size_t>(end) > data.size()) {
+    fail(
+        "{} is truncated or its header is damaged: the offsets [{}, {}] of tensor {} run past the "
+        "end of the file, which has {} bytes of data; download it again",
+        source, begin, end, name, data.size());
+  }
+  if (end - begin != size) {
+    fail("{} is damaged: tensor {} is {} with shape {}, which needs {} bytes, but has {}", source,
+         name, type.name, shape_text(tensor.shape), size, end - begin);
+  }
+  tensor.bytes = data.subspan(begin, size);
+  return tensor;
+}
+
+// The format allows no byte that belongs to two tensors, or to none.
+void check_coverage(std::vector<Tensor>& tensors, Bytes data, const std::string& source) {
+  std::sort(tensors.begin(), tensors.end(), [](const Tensor& a, const Tensor& b) {
+    return std::pair(a.bytes.data(), a.bytes.size()) < std::pair(b.bytes.data(), b.bytes.size());
+  });
+  size_t covered = 0;
+  for (const Tensor& tensor : tensors) {
+    const size_t begin = tensor.bytes.data() - data.data();
+    if (begin != covered) {
+      fail("{} is damaged: tensor {} starts at byte {}, which {} the data that ends at {}", source,
+           tensor.name, begin, begin < covered ? "overlaps" : "leaves a gap after", covered);
+    }
+    covered += tensor.bytes.size();
+  }
+  if (covered != data.size()) {
+    fail("{} is damaged: {} bytes follow its last tensor; download it again", source,
+         data.size() - covered);
+  }
+}
+
+}  // namespace
+
+std::string shape_text(std::span<const int64_t> shape) {
+  std::string text;
+  for (const int64_t extent : shape) text += (text.empty() ? "" : ", ") + std::to_string(extent);
+  return "[" + text + "]";
+}
+
+std::vector<Tensor> parse_safetensors(Bytes file, const std::string& source) {
+  const std::string_view header = header_of(file, source);
+  const Bytes data = file.subspan(kLengthBytes + header.size());
+  std::vector<Tensor> tensors;
+  for (const auto& [name, entry] : Json::parse(header, "the header of " + source).members()) {
+    if (name != "__metadata__") tensors.push_back(parse_tensor(name, entry, data, source));
+  }
+  check_coverage(tensors, data, source);
+  return tensors;
+}
+
+std::vector<Tensor> map_safetensors(const std::filesystem::path& path) {
+  const auto file = std::make_shared<const MappedFile>(path);
+  std::vector<Tensor> tensors = parse_safetensors(file->bytes(), path.string());
+  for (Tensor& tensor : tensors) tensor.file = file;
+  return tensors;
+}
+
+}  // namespace nybble

@@ -1,0 +1,45 @@
+// The tensors of all of a checkpoint's shards, and a record of which have been accounted for.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/json.h"
+#include "checkpoint/safetensors.h"
+
+namespace nybble {
+
+inline constexpr const char* kSingleShard = "model.safetensors";
+inline constexpr const char* kShardIndex = "model.safetensors.index.json";
+
+// The files that an index names. Throws for a name that could lead out of the folder.
+std::set<std::string> shards_in_index(const Json& index);
+
+// Safe to use from several threads.
+class TensorStore {
+ public:
+  explicit TensorStore(const std::filesystem::path& folder);
+
+  const Tensor* find(std::string_view name) const;
+  bool has_prefix(std::string_view prefix) const;
+
+  // Marks a tensor as used. Throws if it is missing.
+  const Tensor& use(const std::string& name);
+  std::vector<std::string_view> unused() const;
+
+ private:
+  void add_shard(const std::filesystem::path& path);
+  void add_indexed_shards(const Json& index);
+
+  std::filesystem::path folder_;
+  std::map<std::string, Tensor, std::less<>> tensors_;
+  mutable std::mutex mutex_;
+  std::set<const Tensor*> used_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,153 @@
+#include "checkpoint/tensor_values.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "checkpoint/parallel.h"
+#include "core/error.h"
+#include "core/numbers.h"
+
+namespace nybble {
+namespace {
+
+constexpr size_t kScanChunkBytes = size_t{4} << 20;
+constexpr int kScanThreads = 8;  // More only queue for memory and page tables.
+
+// Finds bad elements many at a time. An element is not finite when all the bits of `field` are set,
+// which is when adding `carry` to them reaches the sign bit.
+struct BadElementTest {
+  size_t element_bytes;
+  uint64_t field;
+  uint64_t carry;
+  uint64_t sign;
+  uint64_t forbidden = 0;  // sign bits, where negative elements are bad too
+
+  template <class Words>
+  Words flags(Words words) const {
+    return (((words & field) + carry) & sign) | (words & forbidden);
+  }
+};
+
+BadElementTest not_finite(Dtype dtype) {
+  constexpr uint64_t k8 = 0x0101010101010101;
+  constexpr uint64_t k16 = 0x0001000100010001;
+  constexpr uint64_t k32 = 0x0000000100000001;
+  if (dtype == Dtype::e4m3) return {1, 0x7F * k8, k8, 0x80 * k8};
+  if (dtype == Dtype::bf16) return {2, 0x7F80 * k16, 0x80 * k16, 0x8000 * k16};
+  if (dtype == Dtype::f16) return {2, 0x7C00 * k16, 0x400 * k16, 0x8000 * k16};
+  return {4, 0x7F800000 * k32, 0x800000 * k32, 0x80000000 * k32};
+}
+
+bool has_bad_element(Bytes bytes, const BadElementTest& test) {
+  using Words = uint64_t __attribute__((vector_size(16)));
+  const size_t whole = bytes.size() / sizeof(Words) * sizeof(Words);
+  Words tail{};
+  std::memcpy(&tail, bytes.data() + whole, bytes.size() - whole);
+  Words flags = test.flags(tail);
+#pragma GCC unroll 4
+  for (size_t offset = 0; offset < whole; offset += sizeof(Words)) {
+    Words words;
+    std::memcpy(&words, bytes.data() + offset, sizeof words);
+    flags |= test.flags(words);
+  }
+  return (flags[0] | flags[1]) != 0;
+}
+
+[[noreturn]] void refuse_value(const Tensor& tensor, float value, const std::string& place) {
+  fail("tensor {} holds {}{}; the checkpoint is damaged or was exported badly", tensor.name,
+       std::isnan(value)   ? "NaN"
+       : std::isinf(value) ? "infinity"
+                           : format_text("the invalid scale {}", value),
+       place);
+}
+
+void scan(const Tensor& tensor, const BadElementTest& test) {
+  const size_t chunks = ceil_div(tensor.bytes.size(), kScanChunkBytes);
+  run_in_parallel(chunks, std::min(usable_cores(), kScanThreads), [&](size_t chunk) {
+    size_t offset = chunk * kScanChunkBytes;
+    const size_t size = std::min(kScanChunkBytes, tensor.bytes.size() - offset);
+    if (!has_bad_element(tensor.bytes.subspan(offset, size), test)) return;
+    while (!has_bad_element(tensor.bytes.subspan(offset, test.element_bytes), test)) {
+      offset += test.element_bytes;
+    }
+    const size_t index = offset / test.element_bytes;
+    float value = e4m3_to_float(tensor.bytes[offset]);
+    if (tensor.is_float()) widen(tensor, index, {&value, 1});
+    refuse_value(tensor, value, tensor.shape.empty() ? "" : format_text(" at element {}", index));
+  });
+}
+
+}  // namespace
+
+void expect_shape(const Tensor& tensor, const std::vector<int64_t>& shape) {
+  if (tensor.shape != shape) {
+    fail("tensor {} has shape {}, but config.json implies {}", tensor.name,
+         shape_text(tensor.shape), shape_text(shape));
+  }
+}
+
+void expect_float(const Tensor& tensor) {
+  if (!tensor.is_float()) {
+    fail("tensor {} is {}, but must be BF16, F16 or F32", tensor.name, tensor.dtype_name);
+  }
+}
+
+void expect_scalar(const Tensor& tensor) {
+  expect_float(tensor);
+  if (!tensor.shape.empty() && tensor.shape != std::vector<int64_t>{1}) {
+    fail("tensor {} has shape {}, but must be one number: only per-tensor scales are supported",
+         tensor.name, shape_text(tensor.shape));
+  }
+}
+
+void expect_finite(const Tensor& tensor) { scan(tensor, not_finite(tensor.dtype)); }
+
+void expect_valid_block_scales(const Tensor& tensor) {
+  BadElementTest test = not_finite(Dtype::e4m3);
+  test.forbidden = test.sign;
+  scan(tensor, test);
+}
+
+void widen(const Tensor& tensor, size_t first, std::span<float> out) {
+  if (tensor.dtype == Dtype::f32) {
+    std::memcpy(out.data(), tensor.bytes.data() + first * sizeof(float), out.size_bytes());
+    return;
+  }
+  for (size_t i = 0; i < out.size(); ++i) {
+    uint16_t bits = 0;
+    std::memcpy(&bits, tensor.bytes.data() + (first + i) * sizeof bits, sizeof bits);
+    out[i] = tensor.dtype == Dtype::bf16 ? to_float(Bf16{bits}) : f16_to_float(bits);
+  }
+}
+
+std::vector<float> finite_floats(const Tensor& tensor) {
+  expect_float(tensor);
+  expect_finite(tensor);
+  std::vector<float> values(tensor.bytes.size() / (tensor.dtype == Dtype::f32 ? 4 : 2));
+  widen(tensor, 0, values);
+  return values;
+}
+
+float weight_scale_of(const Tensor& tensor) {
+  expect_scalar(tensor);
+  const float scale = finite_floats(tensor)[0];
+  if (scale < 0) refuse_value(tensor, scale, "");
+  return scale;
+}
+
+float activation_scale_of(const Tensor& tensor) {
+  const float scale = weight_scale_of(tensor);
+  if (!std::isnormal(scale)) refuse_value(tensor, scale, "");
+  return scale;
+}
+
+std::shared_ptr<const void> lease_pages(std::vector<Tensor> tensors) {
+  const auto release = [](const std::vector<Tensor>* leased) {
+    for (const Tensor& tensor : *leased) tensor.file->drop_pages(tensor.bytes);
+    delete leased;
+  };
+  return {new std::vector<Tensor>(std::move(tensors)), release};
+}
+
+}  // namespace nybble

@@ -1,0 +1,30 @@
+// Checks and conversions of one tensor. Each throws an Error that names it.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "checkpoint/safetensors.h"
+
+namespace nybble {
+
+void expect_shape(const Tensor& tensor, const std::vector<int64_t>& shape);
+void expect_float(const Tensor& tensor);
+void expect_scalar(const Tensor& tensor);  // a float of shape [] or [1]
+
+// These two read the whole tensor, at the speed of memory.
+void expect_finite(const Tensor& tensor);
+void expect_valid_block_scales(const Tensor& tensor);  // E4M3: neither NaN nor negative
+
+// Widens elements `first` to `first + out.size()` of a float tensor.
+void widen(const Tensor& tensor, size_t first, std::span<float> out);
+std::vector<float> finite_floats(const Tensor& tensor);
+
+// A weight's scale is zero if the weight is. The scale of an activation divides, so it cannot be.
+float weight_scale_of(const Tensor& tensor);
+float activation_scale_of(const Tensor& tensor);
+
+// Keeps the tensors mapped, and drops their pages from the process when the last copy goes.
+std::shared_ptr<const void> lease_pages(std::vector<Tensor> tensors);
+
+}  // namespace nybble
