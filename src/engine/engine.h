@@ -19,7 +19,7 @@ namespace nybble {
 // What a step cannot avoid, for comparing a speed with the device's limits.
 struct ModelWork {
   size_t weight_bytes_per_step = 0;     // as stored, without the embedding table
-  size_t state_bytes_per_sequence = 0;  // recurrent state, read and written again
+  size_t state_bytes_per_sequence = 0;  // its size; a step reads it and writes it again
   size_t kv_bytes_per_token = 0;
   double bf16_flops_per_token = 0;  // prefill's linear layers, by the matrix unit that they use
   double fp8_flops_per_token = 0;
@@ -48,6 +48,8 @@ class Engine {
  public:
   // Returns when the engine is ready, having logged its plan.
   explicit Engine(const EngineOptions& options);
+  // The same on the caller's back end, in place of options.device.
+  Engine(const EngineOptions& options, std::unique_ptr<Backend> backend);
   // Ends unfinished requests with an error.
   ~Engine();
 
@@ -57,9 +59,9 @@ class Engine {
 
   // Throws an Error that names the field if `request` cannot be served.
   void validate(const Request& request) const;
-  // Validates and queues.
+  // Validates and queues. Throws if the engine is not healthy.
   RequestId submit(Request request, UpdateHandler on_update);
-  // Frees the request's resources. An update that is already on its way may still arrive.
+  // Frees the request's resources, with no last update. One that is on its way may still arrive.
   void cancel(RequestId id);
 
   int unfinished_requests() const;

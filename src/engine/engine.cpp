@@ -1,0 +1,199 @@
+#include "engine/engine.h"
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "core/log.h"
+#include "engine/loaded_model.h"
+#include "engine/validation.h"
+
+namespace nybble {
+
+class Engine::Impl {
+ public:
+  Impl(const EngineOptions& options, std::unique_ptr<Backend> backend)
+      : model_(load_model(options, std::move(backend))),
+        scheduler_(model_.limits),
+        thread_([this] { serve(); }) {}
+
+  ~Impl() {
+    {
+      const std::lock_guard lock(mutex_);
+      stopping_ = true;
+    }
+    wake_.notify_one();
+    thread_.join();
+  }
+
+  const LoadedModel& model() const { return model_; }
+  int unfinished() const { return unfinished_; }
+
+  bool healthy() const {
+    const std::lock_guard lock(mutex_);
+    return failure_.empty();
+  }
+
+  RequestId submit(Request request, UpdateHandler on_update) {
+    const RequestId id = next_id_++;
+    auto job = std::make_shared<Job>(
+        Job{Generation(id, std::move(request), model_.context), std::move(on_update)});
+    {
+      const std::lock_guard lock(mutex_);
+      if (!failure_.empty()) throw Error(failure_);
+      submitted_.push_back(std::move(job));
+      ++unfinished_;
+    }
+    wake_.notify_one();
+    return id;
+  }
+
+  // Needs no wake-up: the engine thread is awake as long as it has a request.
+  void cancel(RequestId id) {
+    const std::lock_guard lock(mutex_);
+    if (unfinished_ > 0) cancelled_.push_back(id);
+  }
+
+ private:
+  struct Job {
+    Generation generation;
+    UpdateHandler on_update;
+  };
+
+  void serve() {
+    std::string reason = "the engine is shutting down";
+    try {
+      model_.backend->bind_thread();
+      while (take_mail()) step();
+    } catch (const std::exception& error) {
+      reason = format_text("the engine has failed: {}", error.what());
+      log_line(LogLevel::error, reason);
+    }
+    end_all(reason);
+    // The thread that drives the device also frees it.
+    model_.executor.reset();
+    model_.backend.reset();
+  }
+
+  // Waits until there is work. Returns false when it is time to stop.
+  bool take_mail() {
+    if (jobs_.empty()) deliver();
+    std::unique_lock lock(mutex_);
+    wake_.wait(lock, [&] { return stopping_ || !jobs_.empty() || !submitted_.empty(); });
+    if (stopping_) return false;
+    read_mail(std::move(lock));
+    return true;
+  }
+
+  void read_mail(std::unique_lock<std::mutex> lock) {
+    for (std::shared_ptr<Job>& job : submitted_) {
+      Sequence& sequence = job->generation.sequence();
+      scheduler_.add(sequence);
+      jobs_.emplace(sequence.id, std::move(job));
+    }
+    submitted_.clear();
+    const std::vector<RequestId> cancelled = std::exchange(cancelled_, {});
+    lock.unlock();  // Destroying a handler may call the engine.
+    for (const RequestId id : cancelled) {
+      if (jobs_.contains(id)) retire(id);
+    }
+  }
+
+  void step() {
+    const std::span<const Chunk> chunks = scheduler_.schedule();
+    if (chunks.empty()) return;
+    inputs_.clear();
+    for (const Chunk& chunk : chunks) {
+      jobs_.at(chunk.sequence->id)->generation.add_to(inputs_, chunk.rows);
+    }
+    // A replay returns at once, so the last step's updates can go out while the device works.
+    Executor& executor = *model_.executor;
+    if (!executor.has_graph_for(inputs_)) deliver();
+    executor.launch(inputs_);
+    deliver();
+
+    std::span<const SampleResult> results = executor.results();
+    for (const Chunk& chunk : chunks) {
+      const RequestId id = chunk.sequence->id;
+      std::optional<Update> update = jobs_.at(id)->generation.accept(chunk.rows, results);
+      if (update) post(id, std::move(*update));
+    }
+  }
+
+  void post(RequestId id, Update update) {
+    const bool last = update.finish != FinishReason::none;
+    outbox_.emplace_back(jobs_.at(id), std::move(update));
+    if (last) retire(id);
+  }
+
+  void retire(RequestId id) {
+    scheduler_.remove(jobs_.at(id)->generation.sequence());
+    jobs_.erase(id);
+    --unfinished_;
+  }
+
+  // No lock is held, so a handler may call the engine.
+  void deliver() noexcept {
+    for (auto& [job, update] : outbox_) job->on_update(std::move(update));
+    outbox_.clear();
+  }
+
+  void end_all(const std::string& reason) {
+    std::unique_lock lock(mutex_);
+    failure_ = reason;
+    read_mail(std::move(lock));
+    while (!jobs_.empty()) {
+      post(jobs_.begin()->first, {.finish = FinishReason::error, .error = reason});
+    }
+    deliver();
+  }
+
+  LoadedModel model_;
+  std::atomic<RequestId> next_id_ = 1;
+  std::atomic<int> unfinished_ = 0;
+
+  mutable std::mutex mutex_;  // guards this block
+  std::condition_variable wake_;
+  std::vector<std::shared_ptr<Job>> submitted_;
+  std::vector<RequestId> cancelled_;
+  std::string failure_;
+  bool stopping_ = false;
+
+  // The engine thread's.
+  Scheduler scheduler_;
+  std::unordered_map<RequestId, std::shared_ptr<Job>> jobs_;
+  std::vector<std::pair<std::shared_ptr<Job>, Update>> outbox_;
+  StepInputs inputs_;
+
+  std::thread thread_;
+};
+
+Engine::Engine(const EngineOptions& options) : Engine(options, nullptr) {}
+
+Engine::Engine(const EngineOptions& options, std::unique_ptr<Backend> backend)
+    : impl_(std::make_unique<Impl>(options, std::move(backend))) {}
+
+Engine::~Engine() = default;
+
+const EngineInfo& Engine::info() const { return impl_->model().info; }
+const Tokenizer* Engine::tokenizer() const { return impl_->model().tokenizer.get(); }
+const ChatTemplate* Engine::chat_template() const { return impl_->model().chat_template.get(); }
+
+void Engine::validate(const Request& request) const {
+  validate_request(request, info().config.vocab, info().max_model_len);
+}
+
+RequestId Engine::submit(Request request, UpdateHandler on_update) {
+  validate(request);
+  return impl_->submit(std::move(request), std::move(on_update));
+}
+
+void Engine::cancel(RequestId id) { impl_->cancel(id); }
+int Engine::unfinished_requests() const { return impl_->unfinished(); }
+bool Engine::healthy() const { return impl_->healthy(); }
+
+}  // namespace nybble

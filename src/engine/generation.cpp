@@ -1,0 +1,127 @@
+#include "engine/generation.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/error.h"
+#include "engine/validation.h"
+
+namespace nybble {
+namespace {
+
+// Dividing by less could overflow a logit, and would pick the best token anyway.
+constexpr float kLeastTemperature = 1e-5F;
+
+TokenLogprobs logprobs_of(const SampleResult& result, int top_count) {
+  TokenLogprobs logprobs{{result.token, result.logprob}, result.rank, {}};
+  for (int i = 0; i < top_count; ++i) {
+    logprobs.top.push_back({result.top_tokens[i], result.top_logprobs[i]});
+  }
+  return logprobs;
+}
+
+Update non_finite_logits(int position) {
+  return {.finish = FinishReason::error,
+          .error = format_text("no token can be chosen after position {}: the logits are not "
+                               "finite, or the request bans every token",
+                               position)};
+}
+
+}  // namespace
+
+Generation::Generation(uint64_t id, Request request, const GenerationContext& context)
+    : tokenizer_(context.tokenizer),
+      prompt_size_(static_cast<int>(request.prompt.size())),
+      max_tokens_(output_limit(request, context.max_model_len)),
+      edits_(request.params, request.prompt),
+      params_(std::move(request.params)),
+      text_(params_.stop, params_.include_stop_str_in_output),
+      sequence_{id, std::move(request.prompt)},
+      settings_{.seed = params_.seed ? mix_bits(*params_.seed, 0) : mix_bits(~context.seed, id),
+                .temperature = params_.temperature < kLeastTemperature ? 0.0F : params_.temperature,
+                .top_p = params_.top_p,
+                .min_p = params_.min_p,
+                .top_k = params_.top_k > 0 && params_.top_k < context.vocab ? params_.top_k : 0,
+                .top_count = params_.logprobs.value_or(-1)},
+      stop_tokens_(params_.stop_token_ids.begin(), params_.stop_token_ids.end()) {
+  if (!params_.ignore_eos) end_tokens_.insert(context.end_tokens.begin(), context.end_tokens.end());
+  if (params_.min_tokens > 0) ban_ending_tokens(true);
+  sequence_.edit_count = static_cast<int>(edits_.edits().size());
+}
+
+void Generation::add_to(StepInputs& inputs, int rows) {
+  const int first = sequence_.computed;
+  inputs.add_sequence(std::span(sequence_.tokens).subspan(first, rows), first, sequence_.slot,
+                      sequence_.pages);
+  if (params_.prompt_logprobs) {
+    rows_to_score_ = std::max(0, std::min(first + rows, prompt_size_ - 1) - scored_);
+    for (int position = scored_; position < scored_ + rows_to_score_; ++position) {
+      inputs.add_logit_row(position - first, {.top_count = *params_.prompt_logprobs,
+                                              .scored_token = sequence_.tokens[position + 1]});
+    }
+  }
+  if (rows == sequence_.uncomputed() && max_tokens_ > 0) {
+    SampleSettings settings = settings_;
+    settings.seed = mix_bits(settings_.seed, sequence_.tokens.size());
+    inputs.add_logit_row(rows - 1, settings, edits_.edits());
+  }
+}
+
+std::optional<Update> Generation::accept(int rows, std::span<const SampleResult>& results) {
+  sequence_.computed += rows;
+  const bool samples = sequence_.uncomputed() == 0 && max_tokens_ > 0;
+  const std::span<const SampleResult> own = results.first(rows_to_score_ + (samples ? 1 : 0));
+  results = results.subspan(own.size());
+
+  for (const SampleResult& result : own.first(rows_to_score_)) {
+    if (result.token < 0) return non_finite_logits(scored_);
+    prompt_logprobs_.push_back(logprobs_of(result, *params_.prompt_logprobs));
+    ++scored_;
+  }
+  if (sequence_.uncomputed() > 0) return std::nullopt;
+  if (samples && own.back().token < 0) return non_finite_logits(sequence_.computed - 1);
+
+  Update update{.prompt_logprobs = std::exchange(prompt_logprobs_, {})};
+  if (samples) accept_token(own.back(), update);
+  if (update.finish == FinishReason::none && output_count() == max_tokens_) {
+    update.finish = FinishReason::length;
+  }
+  if (update.finish != FinishReason::none) update.text += text_.finish();
+  return update;
+}
+
+void Generation::accept_token(const SampleResult& result, Update& update) {
+  const Token token = result.token;
+  sequence_.tokens.push_back(token);
+  update.tokens.push_back(token);
+  if (params_.logprobs) update.logprobs.push_back(logprobs_of(result, *params_.logprobs));
+
+  if (end_tokens_.contains(token)) {
+    update.finish = FinishReason::stop;
+  } else if (stop_tokens_.contains(token)) {
+    update.finish = FinishReason::stop;
+    update.stop_token = token;
+    if (params_.include_stop_str_in_output) update.text = text_.push(bytes_of(token), false);
+  } else {
+    update.text = text_.push(bytes_of(token), output_count() > params_.min_tokens);
+    update.stop_string = text_.stop_string();
+    if (update.stop_string) update.finish = FinishReason::stop;
+  }
+
+  edits_.add_output(token);
+  if (output_count() == params_.min_tokens) ban_ending_tokens(false);
+  sequence_.edit_count = static_cast<int>(edits_.edits().size());
+}
+
+void Generation::ban_ending_tokens(bool banned) {
+  for (const Token token : end_tokens_) edits_.set_banned(token, banned);
+  for (const Token token : stop_tokens_) edits_.set_banned(token, banned);
+}
+
+std::string_view Generation::bytes_of(Token token) const {
+  if (tokenizer_ == nullptr) return {};
+  if (params_.skip_special_tokens && tokenizer_->is_special(token)) return {};
+  return tokenizer_->bytes_of(token);
+}
+
+}  // namespace nybble

@@ -1,0 +1,123 @@
+#include "engine/loaded_model.h"
+
+#include <algorithm>
+#include <chrono>
+#include <filesystem>
+#include <future>
+#include <utility>
+
+#include "backends/open.h"
+#include "checkpoint/hub.h"
+#include "core/log.h"
+
+namespace nybble {
+namespace {
+
+struct TextTools {
+  std::unique_ptr<Tokenizer> tokenizer;
+  std::unique_ptr<ChatTemplate> chat_template;
+  std::optional<Token> eos;
+};
+
+TextTools load_text_tools(const EngineOptions& options, const std::filesystem::path& folder) {
+  TextTools tools;
+  const SpecialTokens special = read_special_tokens(folder);
+  const std::filesystem::path file = folder / "tokenizer.json";
+  if (std::filesystem::exists(file)) {
+    tools.tokenizer = std::make_unique<Tokenizer>(file);
+    if (!special.eos.empty()) tools.eos = tools.tokenizer->find(special.eos);
+  } else if (!options.dummy_weights || !options.tokenizer.empty()) {
+    fail("{} does not exist: name a folder or a Hub id that has one with --tokenizer",
+         file.string());
+  }
+
+  if (!options.chat_template.empty()) {
+    tools.chat_template = std::make_unique<ChatTemplate>(options.chat_template, special);
+    return tools;
+  }
+  try {
+    if (const auto source = read_chat_template(folder)) {
+      tools.chat_template = std::make_unique<ChatTemplate>(*source, special);
+    }
+  } catch (const Error& error) {
+    log_warning("chat is off until --chat-template replaces the checkpoint's template: {}",
+                error.what());
+  }
+  return tools;
+}
+
+// With dummy weights, the tokenizer may be another model's and its ids out of range.
+std::vector<Token> end_tokens(std::vector<Token> tokens, std::optional<Token> eos, int vocab) {
+  if (eos && std::find(tokens.begin(), tokens.end(), *eos) == tokens.end()) tokens.push_back(*eos);
+  std::erase_if(tokens, [&](Token token) { return token < 0 || token >= vocab; });
+  return tokens;
+}
+
+void log_findings(const ResidentModel& model) {
+  for (const SkippedTensors& skipped : model.skipped_tensors()) {
+    log_info("skipped {} tensor{} ({})", skipped.count, skipped.count == 1 ? "" : "s",
+             skipped.reason);
+  }
+  if (model.unscaled_caches() > 0) {
+    log_info(
+        "the checkpoint has no KV-cache scales for {} of its layers, so the FP8 cache uses 1.0; "
+        "--kv-cache-dtype bfloat16 needs none",
+        model.unscaled_caches());
+  }
+}
+
+}  // namespace
+
+LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> backend) {
+  const auto folder = resolve_model(options.model, {options.revision, !options.dummy_weights});
+  const auto text_folder =
+      options.tokenizer.empty() ? folder : resolve_model(options.tokenizer, {.weights = false});
+  const auto start = std::chrono::steady_clock::now();
+  // A large tokenizer takes as long to parse as a GPU takes to open.
+  auto text_tools =
+      std::async(std::launch::async, [&] { return load_text_tools(options, text_folder); });
+
+  const auto checkpoint = open_checkpoint(folder, {options.dummy_weights, options.quantize_nvfp4});
+  Blueprint blueprint(*checkpoint, cache_type(options, *checkpoint));
+  Decoder decoder = describe_model(blueprint);
+
+  LoadedModel model{.backend = std::move(backend)};
+  std::string note;
+  if (model.backend == nullptr) {
+    OpenedBackend opened = open_backend(options.device, options.cpu_threads);
+    model.backend = std::move(opened.backend);
+    if (!opened.note.empty()) note = "; " + opened.note;
+  }
+  EngineInfo& info = model.info;
+  info.device = model.backend->device();
+  info.config = checkpoint->config();
+  log_info("{}{} on {} ({}, {} {}){}", info.config.architecture,
+           options.dummy_weights ? " with dummy weights" : "", info.device.name,
+           info.device.architecture, info.device.processors,
+           info.device.kind == DeviceKind::cpu ? "threads" : "multiprocessors", note);
+
+  const Plan plan = make_checked_plan(blueprint.needs(), *model.backend, options);
+  describe_plan(blueprint.needs(), plan, info);
+  log_plan(blueprint.needs(), plan);
+
+  TextTools tools = text_tools.get();
+  model.tokenizer = std::move(tools.tokenizer);
+  model.chat_template = std::move(tools.chat_template);
+  info.generation_defaults = checkpoint->generation_defaults();
+  std::vector<Token>& ends = info.generation_defaults.end_tokens;
+  ends = end_tokens(ends, tools.eos, info.config.vocab);
+  model.context = {model.tokenizer.get(), ends, info.config.vocab, info.max_model_len,
+                   options.seed};
+  model.limits = {info.max_num_seqs, info.max_num_batched_tokens, plan.memory.pages,
+                  plan.memory.max_edits};
+
+  model.executor = std::make_unique<Executor>(*model.backend, blueprint, std::move(decoder), plan);
+  log_findings(model.executor->model());
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  const int graphs = model.executor->graph_count();
+  log_info("model ready in {:.2f} s{}", elapsed.count(),
+           graphs > 0 ? format_text(", with decode graphs for {} batch sizes", graphs) : "");
+  return model;
+}
+
+}  // namespace nybble

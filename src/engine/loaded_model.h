@@ -1,0 +1,28 @@
+// Start-up: everything between a model's name and a device that is ready to run steps.
+#pragma once
+
+#include <memory>
+
+#include "backends/backend.h"
+#include "engine/engine.h"
+#include "engine/executor.h"
+#include "engine/generation.h"
+#include "engine/options.h"
+#include "engine/scheduler.h"
+
+namespace nybble {
+
+struct LoadedModel {
+  EngineInfo info;
+  std::unique_ptr<Tokenizer> tokenizer;
+  std::unique_ptr<ChatTemplate> chat_template;
+  GenerationContext context;
+  SchedulerLimits limits;
+  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Executor> executor;
+};
+
+// A null `backend` opens options.device.
+LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> backend);
+
+}  // namespace nybble

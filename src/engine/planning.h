@@ -1,0 +1,40 @@
+// From options to a plan. The engine and `nybble explain` both come through here.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backends/backend.h"
+#include "checkpoint/checkpoint.h"
+#include "engine/engine.h"
+#include "engine/options.h"
+#include "plan/memory.h"
+#include "plan/selector.h"
+
+namespace nybble {
+
+struct Plan {
+  std::vector<Selection> selections;  // one per operation
+  MemoryPlan memory;
+};
+
+KvType cache_type(const EngineOptions& options, const Checkpoint& checkpoint);
+
+// For a full build.
+SelectionRules selection_rules(const EngineOptions& options, const DeviceInfo& device);
+// For the kernels that this back end has.
+SelectionRules selection_rules(const EngineOptions& options, const Backend& backend);
+
+// The result may lack kernels, or not fit.
+Plan make_plan(const ModelNeeds& needs, const SelectionRules& rules, const MemorySupply& supply,
+               const EngineOptions& options);
+
+// A plan that fits, and whose kernels have all passed their self-check on the device. Throws if
+// there is none.
+Plan make_checked_plan(const ModelNeeds& needs, Backend& backend, const EngineOptions& options);
+
+// Fills in the sizes and the work.
+void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info);
+void log_plan(const ModelNeeds& needs, const Plan& plan);
+
+}  // namespace nybble

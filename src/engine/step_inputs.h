@@ -1,0 +1,56 @@
+// Gathers a step's inputs on the host, and packs them for one upload.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "models/step.h"
+#include "ops/sampling.h"
+
+namespace nybble {
+
+// Where a step's inputs lie once they are uploaded.
+struct DeviceStep {
+  Step step;
+  int logit_rows = 0;
+  const int32_t* gather = nullptr;           // [logit_rows]: rows of the step
+  const SampleSettings* settings = nullptr;  // [logit_rows]
+  const LogitEdit* edits = nullptr;
+};
+
+class StepInputs {
+ public:
+  void clear();
+
+  // Sequences of one token must come first. `pages` covers at least `past` + those tokens.
+  void add_sequence(std::span<const Token> tokens, int past, int state_slot,
+                    std::span<const int32_t> pages);
+  // Asks for logits for a row of the sequence that was added last.
+  void add_logit_row(int row, const SampleSettings& settings,
+                     std::span<const LogitEdit> edits = {});
+
+  int rows() const { return static_cast<int>(tokens_.size()); }
+  int logit_rows() const { return static_cast<int>(gather_.size()); }
+  // One row per sequence, and logits for each.
+  bool is_pure_decode() const { return prefills_.empty() && logit_rows() == rows(); }
+
+  // Fills `image` with the bytes to upload to `device`. Pure decode steps with equal row counts
+  // give equal results whatever their contexts and edits, so one graph serves them all.
+  DeviceStep pack(const std::byte* device, std::vector<std::byte>& image);
+
+ private:
+  std::vector<Token> tokens_;
+  std::vector<int32_t> positions_;
+  std::vector<int32_t> cache_slots_;
+  std::vector<SequenceSpan> decodes_;
+  std::vector<SequenceSpan> prefills_;
+  std::vector<int32_t> pages_;
+  std::vector<int32_t> gather_;
+  std::vector<SampleSettings> settings_;
+  std::vector<LogitEdit> edits_;
+  int last_first_row_ = 0;
+};
+
+}  // namespace nybble

@@ -1,0 +1,96 @@
+#include "engine/validation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <string_view>
+#include <utility>
+
+#include "core/error.h"
+#include "ops/sampling.h"
+#include "text/utf8.h"
+
+namespace nybble {
+namespace {
+
+// A NaN fails it too.
+template <class T>
+void check_range(std::string_view field, T value, T low, T high) {
+  if (value >= low && value <= high) return;
+  fail("{} must be between {} and {}, not {}", field, low, high, value);
+}
+
+void check_token(std::string_view field, Token token, int vocab) {
+  if (token >= 0 && token < vocab) return;
+  fail("{} has the token id {}, and this model's ids are 0 to {}", field, token, vocab - 1);
+}
+
+void check_lengths(const Request& request, int max_model_len) {
+  const SamplingParams& params = request.params;
+  if (request.prompt.empty()) fail("prompt is empty: it needs at least one token");
+  if (params.max_tokens.value_or(0) < 0) {
+    fail("max_tokens must be 0 or more, not {}", *params.max_tokens);
+  }
+  // Clients look for these three phrases, and shorten the conversation when they find them.
+  const size_t output = params.max_tokens.value_or(1);
+  if (std::cmp_greater(request.prompt.size() + output, max_model_len)) {
+    fail(
+        "This model's maximum context length is {} tokens. You requested {} output tokens and the "
+        "prompt contains at least {} input tokens. Shorten the prompt or lower max_tokens.",
+        max_model_len, output, request.prompt.size());
+  }
+  const int limit = output_limit(request, max_model_len);
+  if (params.min_tokens < 0 || params.min_tokens > limit) {
+    fail("min_tokens must be between 0 and the {} tokens that may be generated, not {}", limit,
+         params.min_tokens);
+  }
+}
+
+void check_sampling(const SamplingParams& params, int vocab) {
+  if (!std::isfinite(params.temperature) || params.temperature < 0) {
+    fail("temperature must be a finite number, 0 or more, not {}", params.temperature);
+  }
+  if (!(params.top_p > 0 && params.top_p <= 1)) {
+    fail("top_p must be above 0 and at most 1, not {}", params.top_p);
+  }
+  if (params.top_k < -1) fail("top_k must be positive, or 0 to keep all, not {}", params.top_k);
+  check_range("min_p", params.min_p, 0.0F, 1.0F);
+  check_range("presence_penalty", params.presence_penalty, -2.0F, 2.0F);
+  check_range("frequency_penalty", params.frequency_penalty, -2.0F, 2.0F);
+  if (!std::isfinite(params.repetition_penalty) || params.repetition_penalty <= 0) {
+    fail("repetition_penalty must be a finite number above 0, not {}", params.repetition_penalty);
+  }
+  for (const auto& [token, bias] : params.logit_bias) {
+    check_token("logit_bias", token, vocab);
+    if (std::isnan(bias)) fail("logit_bias for the token id {} is not a number", token);
+  }
+  const int most_logprobs = std::min(kMaxTopLogprobs, vocab);
+  check_range("logprobs", params.logprobs.value_or(0), 0, most_logprobs);
+  check_range("prompt_logprobs", params.prompt_logprobs.value_or(0), 0, most_logprobs);
+}
+
+void check_stops(const SamplingParams& params, int vocab) {
+  if (params.stop.size() > kMaxStopStrings) {
+    fail("stop has {} strings, and the limit is {}", params.stop.size(), kMaxStopStrings);
+  }
+  for (const std::string& stop : params.stop) {
+    check_range("stop: a string's length in bytes", stop.size(), size_t{1}, kMaxStopStringBytes);
+    if (to_valid_utf8(stop) != stop) fail("stop has a string that is not valid UTF-8");
+  }
+  for (const Token token : params.stop_token_ids) check_token("stop_token_ids", token, vocab);
+}
+
+}  // namespace
+
+void validate_request(const Request& request, int vocab, int max_model_len) {
+  check_lengths(request, max_model_len);
+  for (const Token token : request.prompt) check_token("prompt", token, vocab);
+  check_sampling(request.params, vocab);
+  check_stops(request.params, vocab);
+}
+
+int output_limit(const Request& request, int max_model_len) {
+  return request.params.max_tokens.value_or(max_model_len -
+                                            static_cast<int>(request.prompt.size()));
+}
+
+}  // namespace nybble

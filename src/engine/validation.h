@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstddef>
+
+#include "engine/request.h"
+
+namespace nybble {
+
+inline constexpr size_t kMaxStopStrings = 128;
+inline constexpr size_t kMaxStopStringBytes = 1024;
+
+// Throws an Error that names the field if `request` cannot be served.
+void validate_request(const Request& request, int vocab, int max_model_len);
+
+// max_tokens, or else the rest of the context.
+int output_limit(const Request& request, int max_model_len);
+
+}  // namespace nybble

@@ -1,0 +1,60 @@
+#include "models/blueprint.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace nybble {
+namespace {
+
+template <class Id, class Item>
+Id append(std::vector<Item>& items, Item item) {
+  items.push_back(std::move(item));
+  return static_cast<Id>(items.size() - 1);
+}
+
+}  // namespace
+
+Blueprint::Blueprint(Checkpoint& checkpoint, KvType kv_type) : checkpoint_(&checkpoint) {
+  needs_.activation_bytes_per_row.resize(kBufferCount);
+  needs_.kv_type = kv_type;
+  needs_.vocab = config().vocab;
+  needs_.max_positions = config().max_positions;
+}
+
+OpId Blueprint::add_operation(Operation operation) {
+  for (Operation& known : needs_.operations) {
+    if (known.name != operation.name || known.problem != operation.problem) continue;
+    ++known.count;
+    return static_cast<OpId>(&known - needs_.operations.data());
+  }
+  return append<OpId>(needs_.operations, std::move(operation));
+}
+
+MatrixId Blueprint::add_matrix(MatrixSource source) {
+  return append<MatrixId>(matrices_, std::move(source));
+}
+
+VectorId Blueprint::add_vector(size_t size, VectorSource source) {
+  needs_.vector_bytes.push_back(size * sizeof(float));
+  return append<VectorId>(vectors_, std::move(source));
+}
+
+CacheId Blueprint::add_cache(std::string module, size_t elements_per_page) {
+  const size_t bytes = elements_per_page * (needs_.kv_type == KvType::bf16 ? sizeof(Bf16) : 1);
+  needs_.cache_bytes_per_page.insert(needs_.cache_bytes_per_page.end(), {bytes, bytes});
+  return append<CacheId>(cache_modules_, std::move(module));
+}
+
+StateId Blueprint::add_state(size_t bytes_per_slot) {
+  return append<StateId>(needs_.state_bytes_per_slot, bytes_per_slot);
+}
+
+int Blueprint::reserve(Buffer buffer, int cols) {
+  const int stride = round_up(cols, kStrideMultiple);
+  const bool wide = buffer == Buffer::residual || buffer == Buffer::gates;
+  size_t& bytes = needs_.activation_bytes_per_row[static_cast<int>(buffer)];
+  bytes = std::max(bytes, stride * (wide ? sizeof(float) : sizeof(Bf16)));
+  return stride;
+}
+
+}  // namespace nybble

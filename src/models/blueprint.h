@@ -1,0 +1,69 @@
+// Collects what a model's layers need, from the checkpoint's headers alone. The layers keep the ids
+// that it hands out, and a ResidentModel later turns those into device memory and kernels.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "plan/needs.h"
+
+namespace nybble {
+
+enum class OpId : int {};
+enum class MatrixId : int {};
+enum class VectorId : int {};
+enum class CacheId : int {};
+enum class StateId : int {};
+
+// The activations of a step. All layers share them.
+enum class Buffer : uint8_t {
+  residual,   // FP32
+  normed,     // BF16: the input of a mixer, an MLP or the head
+  projected,  // BF16: what their first projection gives
+  mixed,      // BF16: what a mixer gives its output projection
+  gates,      // FP32: the delta rule's a and b
+};
+inline constexpr int kBufferCount = 5;
+
+struct MatrixSource {
+  OpId reader;                       // whose problem describes it
+  std::vector<std::string> modules;  // one per part
+};
+
+using VectorSource = std::function<std::vector<float>(Checkpoint&)>;
+
+class Blueprint {
+ public:
+  Blueprint(Checkpoint& checkpoint, KvType kv_type);
+
+  Checkpoint& checkpoint() const { return *checkpoint_; }
+  const ModelConfig& config() const { return checkpoint_->config(); }
+
+  // Operations with the same name and problem get the same id.
+  OpId add_operation(Operation operation);
+  MatrixId add_matrix(MatrixSource source);
+  VectorId add_vector(size_t size, VectorSource source);
+  // The keys and values of the attention module of that name.
+  CacheId add_cache(std::string module, size_t elements_per_page);
+  StateId add_state(size_t bytes_per_slot);
+  // Makes room in `buffer` for rows of `cols` elements, and returns their stride.
+  int reserve(Buffer buffer, int cols);
+
+  const ModelNeeds& needs() const { return needs_; }
+  const std::vector<MatrixSource>& matrices() const { return matrices_; }
+  const std::vector<VectorSource>& vectors() const { return vectors_; }
+  const std::vector<std::string>& cache_modules() const { return cache_modules_; }
+
+ private:
+  Checkpoint* checkpoint_;
+  ModelNeeds needs_;
+  std::vector<MatrixSource> matrices_;
+  std::vector<VectorSource> vectors_;
+  std::vector<std::string> cache_modules_;
+};
+
+}  // namespace nybble

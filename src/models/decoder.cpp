@@ -1,0 +1,92 @@
+#include "models/decoder.h"
+
+#include <stdexcept>
+
+#include "core/error.h"
+
+namespace nybble {
+
+Decoder::Decoder(Blueprint& blueprint, NormScale norm_scale, const MakeMixer& make_mixer)
+    : stride_(blueprint.reserve(Buffer::residual, blueprint.config().hidden)),
+      embedding_(
+          add_table(blueprint, {blueprint.checkpoint().prefix(), "embed_tokens"}, Op::embed)),
+      blocks_(add_blocks(blueprint, norm_scale, make_mixer)),
+      final_norm_(blueprint, {blueprint.checkpoint().prefix(), "norm"}, norm_scale,
+                  RowScope::logits),
+      head_(add_head(blueprint, embedding_)),
+      sample_(blueprint.add_operation(
+          {"sample", {.op = Op::sample, .cols = blueprint.config().vocab}, RowScope::logits})) {}
+
+// A matrix with a row for each token.
+Decoder::Matrix Decoder::add_table(Blueprint& blueprint, const ModulePath& path, Op op) {
+  const ModelConfig& config = blueprint.config();
+  const WeightFormat format =
+      blueprint.checkpoint().describe_matrix(path.full(), config.vocab, config.hidden);
+  Operation operation{path.name, {op, {format, config.hidden, {config.vocab}}}};
+  if (op == Op::linear) {
+    operation.problem.output = LinearOutput::f32;
+    operation.scope = RowScope::logits;
+  }
+  const OpId id = blueprint.add_operation(operation);
+  return {id, blueprint.add_matrix({id, {path.full()}})};
+}
+
+std::vector<Decoder::Block> Decoder::add_blocks(Blueprint& blueprint, NormScale norm_scale,
+                                                const MakeMixer& make_mixer) {
+  std::vector<Block> blocks;
+  for (int layer = 0; layer < std::ssize(blueprint.config().layers); ++layer) {
+    const std::string prefix = format_text("{}layers.{}.", blueprint.checkpoint().prefix(), layer);
+    const size_t known_operations = blueprint.needs().operations.size();
+    blocks.push_back({RmsNorm(blueprint, {prefix, "input_layernorm"}, norm_scale),
+                      make_mixer(layer, prefix),
+                      RmsNorm(blueprint, {prefix, "post_attention_layernorm"}, norm_scale),
+                      Mlp(blueprint, {prefix, "mlp"})});
+    blocks.back().distinct = blueprint.needs().operations.size() > known_operations;
+  }
+  return blocks;
+}
+
+Decoder::Matrix Decoder::add_head(Blueprint& blueprint, const Matrix& embedding) {
+  if (!blueprint.config().tied_head) return add_table(blueprint, {"", "lm_head"}, Op::linear);
+  const int owner = static_cast<int>(embedding.operation);
+  const WeightDesc table = blueprint.needs().operations[owner].problem.weight;
+  return {blueprint.add_operation(
+              {"lm_head", {Op::linear, table, LinearOutput::f32}, RowScope::logits, owner}),
+          embedding.id};
+}
+
+void Decoder::forward(const ResidentModel& model, const Step& step, Blocks blocks) const {
+  model.run(embedding_.operation, step.rows,
+            EmbedArgs{model.matrix(embedding_.id), step.tokens, step.rows,
+                      model.buffer<float>(Buffer::residual), stride_});
+  for (const Block& block : blocks_) {
+    if (blocks == Blocks::distinct && !block.distinct) continue;
+    block.input_norm.forward(model, step.rows);
+    std::visit([&](const auto& mixer) { mixer.forward(model, step); }, block.mixer);
+    block.mlp_norm.forward(model, step.rows);
+    block.mlp.forward(model, step.rows);
+  }
+}
+
+void Decoder::sample(const ResidentModel& model, const int32_t* gather,
+                     const SampleArgs& args) const {
+  final_norm_.forward(model, args.rows, gather);
+  model.run(head_.operation, args.rows,
+            LinearArgs{model.matrix(head_.id), model.buffer<Bf16>(Buffer::normed), stride_,
+                       args.rows, LinearOutput::f32, args.logits, args.stride});
+  model.run(sample_, args.rows, args);
+}
+
+Decoder describe_model(Blueprint& blueprint) {
+  switch (blueprint.config().family) {
+    case Family::llama:
+      return describe_llama(blueprint);
+    case Family::qwen3:
+      return describe_qwen3(blueprint);
+    case Family::qwen3_5:
+      return describe_qwen3_5(blueprint);
+  }
+  throw std::logic_error("a model family has no description");
+}
+
+}  // namespace nybble

@@ -1,0 +1,66 @@
+// A decoder-only language model: an embedding, pre-norm blocks, a final norm and a head.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "models/layers.h"
+
+namespace nybble {
+
+using MixerLayer = std::variant<Attention, GatedDeltaNet>;
+
+class Decoder {
+ public:
+  // Describes the mixer of a layer, given the layer's index and its prefix, "model.layers.3.".
+  using MakeMixer = std::function<MixerLayer(int layer, const std::string& prefix)>;
+
+  enum class Blocks : uint8_t {
+    all,
+    distinct,  // only those with an operation that no earlier block has: enough for a warm-up
+  };
+
+  Decoder(Blueprint& blueprint, NormScale norm_scale, const MakeMixer& make_mixer);
+
+  // Leaves each row's hidden state in the residual, and updates the cache and the state.
+  void forward(const ResidentModel& model, const Step& step, Blocks blocks = Blocks::all) const;
+  // Computes args.logits for rows gather[0, args.rows) of the last forward pass, and samples.
+  void sample(const ResidentModel& model, const int32_t* gather, const SampleArgs& args) const;
+
+ private:
+  struct Matrix {
+    OpId operation;
+    MatrixId id;
+  };
+  struct Block {
+    RmsNorm input_norm;
+    MixerLayer mixer;
+    RmsNorm mlp_norm;
+    Mlp mlp;
+    bool distinct = false;
+  };
+  static Matrix add_table(Blueprint& blueprint, const ModulePath& path, Op op);
+  static std::vector<Block> add_blocks(Blueprint& blueprint, NormScale norm_scale,
+                                       const MakeMixer& make_mixer);
+  static Matrix add_head(Blueprint& blueprint, const Matrix& embedding);
+
+  int stride_;
+  Matrix embedding_;
+  std::vector<Block> blocks_;
+  RmsNorm final_norm_;
+  Matrix head_;
+  OpId sample_;
+};
+
+// Each family has a file of its own.
+Decoder describe_llama(Blueprint& blueprint);
+Decoder describe_qwen3(Blueprint& blueprint);
+Decoder describe_qwen3_5(Blueprint& blueprint);
+
+// The model of the blueprint's checkpoint. Reads no tensor.
+Decoder describe_model(Blueprint& blueprint);
+
+}  // namespace nybble

@@ -1,0 +1,245 @@
+#include "models/layers.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <utility>
+
+namespace nybble {
+namespace {
+
+VectorId add_norm_weight(Blueprint& blueprint, const ModulePath& path, int size, NormScale scale) {
+  return blueprint.add_vector(size,
+                              [tensor = path.full() + ".weight", size, scale](Checkpoint& from) {
+                                std::vector<float> weight = from.read_floats(tensor, {size});
+                                if (scale == NormScale::one_plus) {
+                                  for (float& value : weight) value += 1.0F;
+                                }
+                                return weight;
+                              });
+}
+
+LinearOutput output_kind(Buffer buffer) {
+  if (buffer == Buffer::residual) return LinearOutput::add_f32;
+  return buffer == Buffer::gates ? LinearOutput::f32 : LinearOutput::bf16;
+}
+
+Projection output_projection(Blueprint& blueprint, const ModulePath& owner, std::string name,
+                             Buffer input, int cols) {
+  return {blueprint,
+          owner,
+          {{{std::move(name), blueprint.config().hidden}}, input, cols, Buffer::residual}};
+}
+
+Projection input_projection(Blueprint& blueprint, const ModulePath& owner,
+                            std::vector<ProjectionPart> parts, Buffer output = Buffer::projected,
+                            bool gated = false) {
+  return {blueprint,
+          owner,
+          {std::move(parts), Buffer::normed, blueprint.config().hidden, output, gated}};
+}
+
+AttentionShape attention_shape(const Blueprint& blueprint) {
+  const ModelConfig& config = blueprint.config();
+  return {config.query_heads, config.kv_heads,        config.head_dim,
+          config.rotary_dim,  config.gated_attention, blueprint.needs().kv_type};
+}
+
+}  // namespace
+
+RmsNorm::RmsNorm(Blueprint& blueprint, const ModulePath& path, NormScale scale, RowScope scope)
+    : cols_(blueprint.config().hidden),
+      stride_(blueprint.reserve(Buffer::normed, cols_)),
+      epsilon_(blueprint.config().norm_epsilon),
+      operation_(blueprint.add_operation({path.name, {.op = Op::norm, .cols = cols_}, scope})),
+      weight_(add_norm_weight(blueprint, path, cols_, scale)) {}
+
+void RmsNorm::forward(const ResidentModel& model, int rows, const int32_t* gather) const {
+  model.run(operation_, rows,
+            NormArgs{model.buffer<float>(Buffer::residual), gather, model.vector(weight_), epsilon_,
+                     rows, cols_, model.buffer<Bf16>(Buffer::normed), stride_});
+}
+
+Projection::Projection(Blueprint& blueprint, const ModulePath& owner, const Spec& spec)
+    : input_(spec.input), output_(spec.output), in_stride_(blueprint.reserve(input_, spec.cols)) {
+  struct Fused {
+    std::string name;
+    WeightDesc desc;
+    std::vector<std::string> modules;
+  };
+  std::vector<Fused> matrices;
+  for (const ProjectionPart& part : spec.parts) {
+    const ModulePath path = owner / part.name;
+    const WeightFormat format =
+        blueprint.checkpoint().describe_matrix(path.full(), part.rows, spec.cols);
+    if (matrices.empty() || matrices.back().desc.format != format) {
+      matrices.push_back({path.name, {format, spec.cols, {}, spec.gated}, {}});
+    } else {
+      matrices.back().name += "+" + part.name;
+    }
+    matrices.back().desc.part_rows.push_back(part.rows);
+    matrices.back().modules.push_back(path.full());
+  }
+  int column = 0;
+  for (Fused& matrix : matrices) {
+    const OpId operation =
+        blueprint.add_operation({matrix.name, {Op::linear, matrix.desc, output_kind(output_)}});
+    pieces_.push_back(
+        {operation, blueprint.add_matrix({operation, std::move(matrix.modules)}), column});
+    column += matrix.desc.outputs();
+  }
+  out_stride_ = blueprint.reserve(output_, column);
+}
+
+void Projection::forward(const ResidentModel& model, int rows) const {
+  const LinearOutput kind = output_kind(output_);
+  const size_t element_bytes = kind == LinearOutput::bf16 ? sizeof(Bf16) : sizeof(float);
+  for (const Piece& piece : pieces_) {
+    std::byte* out = model.buffer<std::byte>(output_) + piece.first_column * element_bytes;
+    model.run(piece.operation, rows,
+              LinearArgs{model.matrix(piece.matrix), model.buffer<Bf16>(input_), in_stride_, rows,
+                         kind, out, out_stride_});
+  }
+}
+
+Mlp::Mlp(Blueprint& blueprint, const ModulePath& path) : width_(blueprint.config().mlp_width) {
+  const ProjectionPart gate{"gate_proj", width_};
+  const ProjectionPart up{"up_proj", width_};
+  const auto format_of = [&](const ProjectionPart& part) {
+    return blueprint.checkpoint().describe_matrix((path / part.name).full(), width_,
+                                                  blueprint.config().hidden);
+  };
+  if (format_of(gate) == format_of(up)) {
+    gate_and_up_.push_back(
+        input_projection(blueprint, path, {gate, up}, Buffer::projected, /*gated=*/true));
+  } else {
+    gate_and_up_.push_back(input_projection(blueprint, path, {gate}));
+    gate_and_up_.push_back(input_projection(blueprint, path, {up}, Buffer::mixed));
+    swiglu_ = blueprint.add_operation({(path / "swiglu").name, {.op = Op::swiglu, .cols = width_}});
+  }
+  down_ = output_projection(blueprint, path, "down_proj", Buffer::projected, width_);
+}
+
+void Mlp::forward(const ResidentModel& model, int rows) const {
+  for (const Projection& projection : gate_and_up_) projection.forward(model, rows);
+  if (swiglu_) {
+    auto* gate = model.buffer<Bf16>(Buffer::projected);
+    model.run(*swiglu_, rows,
+              SwigluArgs{gate, model.buffer<Bf16>(Buffer::mixed), gate, rows, width_,
+                         gate_and_up_.front().stride()});
+  }
+  down_->forward(model, rows);
+}
+
+Attention::Attention(Blueprint& blueprint, const ModulePath& path, VectorId frequencies,
+                     std::optional<NormScale> head_norm)
+    : shape_(attention_shape(blueprint)),
+      epsilon_(blueprint.config().norm_epsilon),
+      frequencies_(frequencies),
+      qkv_(input_projection(blueprint, path,
+                            {{"q_proj", shape_.key_column()},
+                             {"k_proj", shape_.kv_heads * shape_.head_dim},
+                             {"v_proj", shape_.kv_heads * shape_.head_dim}})),
+      rope_cache_(blueprint.add_operation(
+          {(path / "rope_cache").name, {.op = Op::rope_cache, .attention = shape_}})),
+      attention_(blueprint.add_operation({(path / "attention").name,
+                                          {.op = Op::attention, .attention = shape_},
+                                          RowScope::sequence})),
+      out_(output_projection(blueprint, path, "o_proj", Buffer::mixed,
+                             shape_.query_heads * shape_.head_dim)),
+      cache_(blueprint.add_cache(path.full(), shape_.page_elements())) {
+  if (head_norm) {
+    query_norm_ = add_norm_weight(blueprint, path / "q_norm", shape_.head_dim, *head_norm);
+    key_norm_ = add_norm_weight(blueprint, path / "k_norm", shape_.head_dim, *head_norm);
+  }
+}
+
+void Attention::forward(const ResidentModel& model, const Step& step) const {
+  auto* qkv = model.buffer<Bf16>(Buffer::projected);
+  const KvCache& cache = model.cache(cache_);
+  qkv_.forward(model, step.rows);
+  model.run(
+      rope_cache_, step.rows,
+      RopeCacheArgs{shape_, qkv, qkv_.stride(), step.rows, step.positions, step.cache_slots,
+                    model.vector(frequencies_), query_norm_ ? model.vector(*query_norm_) : nullptr,
+                    key_norm_ ? model.vector(*key_norm_) : nullptr, epsilon_, cache});
+  for (const Batch& batch : {step.decodes, step.prefills}) {
+    if (batch.count == 0) continue;
+    model.run(attention_, batch.longest,
+              AttentionArgs{shape_, batch, qkv, qkv_.stride(), cache,
+                            model.buffer<Bf16>(Buffer::mixed), out_.input_stride()});
+  }
+  out_.forward(model, step.rows);
+}
+
+GatedDeltaNet::GatedDeltaNet(Blueprint& blueprint, const ModulePath& path)
+    : shape_{blueprint.config().delta_key_heads, blueprint.config().delta_value_heads},
+      epsilon_(blueprint.config().norm_epsilon),
+      ab_(input_projection(blueprint, path,
+                           {{"in_proj_a", shape_.value_heads}, {"in_proj_b", shape_.value_heads}},
+                           Buffer::gates)),
+      qkvz_(input_projection(
+          blueprint, path,
+          {{"in_proj_qkv", shape_.channels()}, {"in_proj_z", shape_.value_heads * kDeltaHeadDim}})),
+      delta_rule_(blueprint.add_operation({(path / "gated_delta").name,
+                                           {.op = Op::gated_delta, .delta = shape_},
+                                           RowScope::sequence})),
+      out_(output_projection(blueprint, path, "out_proj", Buffer::mixed,
+                             shape_.value_heads * kDeltaHeadDim)),
+      norm_weight_(add_norm_weight(blueprint, path / "norm", kDeltaHeadDim, NormScale::plain)),
+      conv_state_(blueprint.add_state(shape_.conv_slot_elements() * sizeof(Bf16))),
+      state_(blueprint.add_state(shape_.state_slot_elements() * sizeof(float))) {
+  const std::string module = path.full();
+  const int channels = shape_.channels();
+  const int heads = shape_.value_heads;
+  conv_weight_ = blueprint.add_vector(channels * kConvWidth, [=](Checkpoint& from) {
+    return from.read_floats(module + ".conv1d.weight", {channels, 1, kConvWidth});
+  });
+  decay_rate_ = blueprint.add_vector(heads, [=](Checkpoint& from) {
+    std::vector<float> rates = from.read_floats(module + ".A_log", {heads});
+    for (float& rate : rates) rate = -std::exp(rate);
+    return rates;
+  });
+  dt_bias_ = blueprint.add_vector(
+      heads, [=](Checkpoint& from) { return from.read_floats(module + ".dt_bias", {heads}); });
+}
+
+void GatedDeltaNet::forward(const ResidentModel& model, const Step& step) const {
+  ab_.forward(model, step.rows);
+  qkvz_.forward(model, step.rows);
+  for (const Batch& batch : {step.decodes, step.prefills}) {
+    if (batch.count == 0) continue;
+    model.run(delta_rule_, batch.longest,
+              GatedDeltaArgs{shape_, batch, model.buffer<Bf16>(Buffer::projected), qkvz_.stride(),
+                             model.buffer<float>(Buffer::gates), ab_.stride(),
+                             model.vector(conv_weight_), model.vector(decay_rate_),
+                             model.vector(dt_bias_), model.vector(norm_weight_), epsilon_,
+                             model.state<Bf16>(conv_state_), model.state<float>(state_),
+                             model.buffer<Bf16>(Buffer::mixed), out_.input_stride()});
+  }
+  out_.forward(model, step.rows);
+}
+
+std::vector<float> rope_frequencies(const ModelConfig& config) {
+  std::vector<float> frequencies(config.rotary_dim / 2);
+  for (int pair = 0; pair < config.rotary_dim / 2; ++pair) {
+    double frequency = std::pow(config.rope_theta, -2.0 * pair / config.rotary_dim);
+    if (const auto& llama3 = config.llama3_rope) {
+      // Pairs that turn often within the original context stay; slow ones are stretched.
+      const double turns = llama3->original_positions * frequency / (2 * std::numbers::pi);
+      const double low = llama3->low_frequency_factor;
+      const double high = llama3->high_frequency_factor;
+      const double kept = turns >= high ? 1 : turns <= low ? 0 : (turns - low) / (high - low);
+      frequency *= kept + (1 - kept) / llama3->factor;
+    }
+    frequencies[pair] = static_cast<float>(frequency);
+  }
+  return frequencies;
+}
+
+VectorId add_rope_frequencies(Blueprint& blueprint) {
+  return blueprint.add_vector(blueprint.config().rotary_dim / 2,
+                              [](Checkpoint& from) { return rope_frequencies(from.config()); });
+}
+
+}  // namespace nybble

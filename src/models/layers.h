@@ -1,0 +1,135 @@
+// The layers that the families share. Constructing one describes it; `forward` launches it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/blueprint.h"
+#include "models/resident.h"
+#include "models/step.h"
+
+namespace nybble {
+
+// Where a module lies: `parent` + `name` is its name in the checkpoint, and `name` alone, which
+// leaves out the layer's number, is its name in a plan.
+struct ModulePath {
+  std::string parent;  // "model.layers.3."
+  std::string name;    // "self_attn"
+
+  std::string full() const { return parent + name; }
+  ModulePath operator/(const std::string& child) const { return {parent, name + "." + child}; }
+};
+
+// How a checkpoint stores the weight of an RMS norm.
+enum class NormScale : uint8_t { plain, one_plus };
+
+// Buffer::normed = the norm of Buffer::residual.
+class RmsNorm {
+ public:
+  RmsNorm(Blueprint& blueprint, const ModulePath& path, NormScale scale,
+          RowScope scope = RowScope::step);
+  // `gather` lists the rows of the residual to take, or is null.
+  void forward(const ResidentModel& model, int rows, const int32_t* gather = nullptr) const;
+
+ private:
+  int cols_;
+  int stride_;
+  float epsilon_;
+  OpId operation_;
+  VectorId weight_;
+};
+
+struct ProjectionPart {
+  std::string name;  // "q_proj"
+  int rows;
+};
+
+// Linear layers that read one input and write adjacent columns. Neighbours of equal format run as
+// one matrix.
+class Projection {
+ public:
+  struct Spec {
+    std::vector<ProjectionPart> parts;
+    Buffer input;
+    int cols;
+    Buffer output;       // Buffer::residual is added to
+    bool gated = false;  // two parts of equal format, joined as silu(first) * second
+  };
+  Projection(Blueprint& blueprint, const ModulePath& owner, const Spec& spec);
+  void forward(const ResidentModel& model, int rows) const;
+  int input_stride() const { return in_stride_; }
+  int stride() const { return out_stride_; }
+
+ private:
+  struct Piece {
+    OpId operation;
+    MatrixId matrix;
+    int first_column;
+  };
+  Buffer input_;
+  Buffer output_;
+  int in_stride_;
+  int out_stride_;
+  std::vector<Piece> pieces_;
+};
+
+// The layers below read Buffer::normed and add their result to Buffer::residual.
+
+class Mlp {
+ public:
+  Mlp(Blueprint& blueprint, const ModulePath& path);
+  void forward(const ResidentModel& model, int rows) const;
+
+ private:
+  int width_;
+  std::vector<Projection> gate_and_up_;  // one if they are fused
+  std::optional<OpId> swiglu_;           // if they are not
+  std::optional<Projection> down_;
+};
+
+class Attention {
+ public:
+  // `frequencies` comes from add_rope_frequencies. `head_norm` is set if queries and keys have
+  // norms.
+  Attention(Blueprint& blueprint, const ModulePath& path, VectorId frequencies,
+            std::optional<NormScale> head_norm);
+  void forward(const ResidentModel& model, const Step& step) const;
+
+ private:
+  AttentionShape shape_;
+  float epsilon_;
+  VectorId frequencies_;
+  Projection qkv_;
+  OpId rope_cache_;
+  OpId attention_;
+  Projection out_;
+  CacheId cache_;
+  std::optional<VectorId> query_norm_;
+  std::optional<VectorId> key_norm_;
+};
+
+class GatedDeltaNet {
+ public:
+  GatedDeltaNet(Blueprint& blueprint, const ModulePath& path);
+  void forward(const ResidentModel& model, const Step& step) const;
+
+ private:
+  DeltaShape shape_;
+  float epsilon_;
+  Projection ab_;
+  Projection qkvz_;
+  OpId delta_rule_;
+  Projection out_;
+  VectorId conv_weight_;
+  VectorId decay_rate_;
+  VectorId dt_bias_;
+  VectorId norm_weight_;
+  StateId conv_state_;
+  StateId state_;
+};
+
+std::vector<float> rope_frequencies(const ModelConfig& config);
+VectorId add_rope_frequencies(Blueprint& blueprint);
+
+}  // namespace nybble

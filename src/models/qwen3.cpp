@@ -1,0 +1,13 @@
+// Qwen3, dense: attention in every layer, with a norm on each query and key head.
+#include "models/decoder.h"
+
+namespace nybble {
+
+Decoder describe_qwen3(Blueprint& blueprint) {
+  const VectorId frequencies = add_rope_frequencies(blueprint);
+  return {blueprint, NormScale::plain, [&](int /*layer*/, const std::string& prefix) {
+            return Attention(blueprint, {prefix, "self_attn"}, frequencies, NormScale::plain);
+          }};
+}
+
+}  // namespace nybble

@@ -1,0 +1,17 @@
+// Qwen3.5 and 3.6, dense: Gated DeltaNet layers between gated attention layers. Every norm but the
+// delta rule's own scales by 1 + w. For text, its three rotary axes coincide in ordinary RoPE.
+#include "models/decoder.h"
+
+namespace nybble {
+
+Decoder describe_qwen3_5(Blueprint& blueprint) {
+  const VectorId frequencies = add_rope_frequencies(blueprint);
+  return {blueprint, NormScale::one_plus, [&](int layer, const std::string& prefix) -> MixerLayer {
+            if (blueprint.config().layers[layer] == Mixer::gated_delta) {
+              return GatedDeltaNet(blueprint, {prefix, "linear_attn"});
+            }
+            return Attention(blueprint, {prefix, "self_attn"}, frequencies, NormScale::one_plus);
+          }};
+}
+
+}  // namespace nybble

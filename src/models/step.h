@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/numbers.h"
+#include "ops/batch.h"
+
+namespace nybble {
+
+// The inputs of one forward pass. The pointers are device memory.
+struct Step {
+  int rows = 0;
+  const Token* tokens = nullptr;         // [rows]
+  const int32_t* positions = nullptr;    // [rows]
+  const int32_t* cache_slots = nullptr;  // [rows]
+  Batch decodes;                         // the sequences of one row, which come first
+  Batch prefills;                        // the others; either run may be empty
+};
+
+}  // namespace nybble

@@ -1,0 +1,1 @@
+nybble_layer(plan nybble_catalog)

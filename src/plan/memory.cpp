@@ -1,0 +1,432 @@
+#include "plan/memory.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <set>
+#include <utility>
+
+#include "catalog/layouts.h"
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+constexpr size_t kMiB = size_t{1} << 20;
+constexpr size_t kGiB = size_t{1} << 30;
+
+constexpr int kMostSequences = 1 << 14;
+constexpr int kMostBatchedTokens = 1 << 20;
+// A cache slot is page * kPageTokens + offset in 32 bits, and one page is spare.
+constexpr size_t kMostPages = std::numeric_limits<int32_t>::max() / kPageTokens - 1;
+
+// What a GPU driver takes for a context, before any kernel is loaded.
+constexpr size_t kContextBytes = 512 * kMiB;
+// Left free on a GPU whatever the flags, since the driver allocates in large granules.
+constexpr size_t kGpuMarginBytes = 256 * kMiB;
+constexpr size_t kBytesPerGraph = 2 * kMiB;
+constexpr size_t kGraphBytesPerLaunch = 8192;
+// The RAM belongs to other programs too, so by default the cache and the state each stop here.
+constexpr size_t kCpuPoolBytes = 2 * kGiB;
+// Defaults give up concurrency and step size before they give a context shorter than this.
+constexpr int kWantedContext = 8192;
+constexpr int kFewestDefaultTokens = 256;
+constexpr int kEditsPerSequence = 4096;
+// The arrays of a step's inputs; each may need padding to its alignment.
+constexpr size_t kStepArrays = 10;
+
+struct Sizes {
+  int context;
+  int sequences;
+  int tokens;
+};
+
+size_t aligned(size_t bytes) { return round_up(bytes, kBufferAlignment); }
+
+size_t buffers_bytes(const std::vector<size_t>& unit_bytes, size_t units) {
+  size_t sum = 0;
+  for (const size_t bytes : unit_bytes) sum += aligned(bytes * units);
+  return sum;
+}
+
+// The largest value in [low, high] that passes, if passing only gets harder as values grow.
+template <class Test>
+std::optional<int> largest_passing(int low, int high, const Test& passes) {
+  if (low > high || !passes(low)) return std::nullopt;
+  while (low < high) {
+    const int middle = low + (high - low + 1) / 2;
+    if (passes(middle)) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
+// The same ladder as the selector's, so that padding seldom moves a batch to another kernel.
+std::vector<int> graph_sizes(int sequences) {
+  std::vector<int> sizes = row_ladder(sequences - 1);
+  sizes.push_back(sequences);
+  return sizes;
+}
+
+void check_request(const MemoryRequest& request, const ModelNeeds& needs) {
+  const auto check = [](std::string_view flag, std::optional<int> value, int most) {
+    if (value && (*value < 1 || *value > most)) {
+      fail("{} must be between 1 and {}, not {}", flag, most, *value);
+    }
+  };
+  if (request.max_model_len > needs.max_positions) {
+    fail("--max-model-len {} is more than the model's {} positions (max_position_embeddings)",
+         *request.max_model_len, needs.max_positions);
+  }
+  check("--max-model-len", request.max_model_len, needs.max_positions);
+  check("--max-num-seqs", request.max_num_seqs, kMostSequences);
+  check("--max-num-batched-tokens", request.max_num_batched_tokens, kMostBatchedTokens);
+  if (!(request.utilization > 0 && request.utilization <= 1)) {
+    fail("--gpu-memory-utilization must be above 0 and at most 1, not {}", request.utilization);
+  }
+}
+
+struct Planner {
+  ModelNeeds needs;
+  std::span<const Selection> selections;
+  const DeviceInfo& device;
+  MemorySupply supply;
+  MemoryRequest request;
+
+  bool on_cpu() const { return device.kind == DeviceKind::cpu; }
+  size_t page_bytes() const {
+    return std::accumulate(needs.cache_bytes_per_page.begin(), needs.cache_bytes_per_page.end(),
+                           size_t{0});
+  }
+  size_t pages_in(size_t bytes) const {
+    return page_bytes() == 0 ? kMostPages : std::min(bytes / page_bytes(), kMostPages);
+  }
+  size_t available() const {
+    const size_t margin = on_cpu() ? 0 : std::min(kGpuMarginBytes, supply.free_bytes);
+    return supply.free_bytes - margin + supply.driver_bytes;
+  }
+  size_t budget() const {
+    if (request.kv_cache_bytes) return available();
+    const double share = request.utilization * static_cast<double>(device.memory_bytes);
+    return std::min(available(), static_cast<size_t>(share));
+  }
+
+  size_t weight_bytes() const {
+    size_t sum = buffers_bytes(needs.vector_bytes, 1);
+    for (size_t index = 0; index < selections.size(); ++index) {
+      const Operation& operation = needs.operations[index];
+      if (!operation.owns_weight()) continue;
+      const WeightDesc& desc = operation.problem.weight;
+      const Layout layout = selections[index].layout;
+      sum += operation.count *
+             aligned(layout == Layout::none ? desc.stored_bytes() : packed_bytes(layout, desc));
+    }
+    return sum;
+  }
+
+  size_t largest_workspace(const MemoryPlan& plan) const {
+    size_t largest = 0;
+    for (size_t index = 0; index < selections.size(); ++index) {
+      const Operation& operation = needs.operations[index];
+      const int limit = plan.row_limit(operation.scope);
+      largest = std::max(largest, pack_scratch_bytes(selections[index].layout));
+      for (const KernelChoice& choice : selections[index].choices) {
+        if (choice.min_rows > limit) break;
+        int64_t rows = std::min(choice.max_rows, limit);
+        if (operation.scope == RowScope::sequence) {
+          rows = std::min<int64_t>(rows * plan.max_num_seqs, plan.max_num_batched_tokens);
+        }
+        const LaunchSize size{static_cast<int>(rows), plan.max_num_seqs, plan.max_model_len};
+        largest =
+            std::max(largest, workspace_bytes(*choice.kernel, operation.problem, size, device));
+      }
+    }
+    return aligned(largest);
+  }
+
+  size_t graph_bytes(const MemoryPlan& plan) const {
+    if (on_cpu()) return 0;
+    size_t launches = 0;
+    for (const Operation& operation : needs.operations) launches += operation.count;
+    return plan.graph_sizes.size() * (kBytesPerGraph + launches * kGraphBytesPerLaunch);
+  }
+
+  void set_pages(MemoryPlan& plan, size_t pages) const {
+    plan.pages = static_cast<int>(pages);
+    plan.bytes.cache = buffers_bytes(needs.cache_bytes_per_page, plan.allocated_pages());
+  }
+
+  // With the cache that the flags demand, or else the least one that holds a full context.
+  MemoryPlan lay_out(const Sizes& sizes) const {
+    MemoryPlan plan;
+    plan.budget_bytes = budget();
+    plan.max_model_len = sizes.context;
+    plan.max_num_seqs = std::min(sizes.sequences, sizes.tokens);
+    plan.max_num_batched_tokens = static_cast<int>(
+        std::min<int64_t>(sizes.tokens, int64_t{plan.max_num_seqs} * sizes.context));
+    plan.logit_rows = round_up(plan.max_num_seqs, kLogitRowMultiple);
+    plan.max_edits = needs.vocab + plan.max_num_seqs * std::min(needs.vocab, kEditsPerSequence);
+    if (request.graphs) plan.graph_sizes = graph_sizes(plan.max_num_seqs);
+    const bool pads = request.graphs && std::cmp_less(plan.graph_sizes.size(), plan.max_num_seqs);
+    plan.allocated_slots = plan.max_num_seqs + (pads ? 1 : 0);
+
+    const size_t rows = plan.max_num_batched_tokens;
+    const size_t context_pages = ceil_div(size_t{1} * sizes.context, kPageTokens);
+    MemoryRegions& bytes = plan.bytes;
+    bytes.weights = weight_bytes();
+    bytes.workspace = largest_workspace(plan);
+    bytes.activations = buffers_bytes(needs.activation_bytes_per_row, rows);
+    // Each row has a token, a position, a cache slot and, if it needs logits, an index.
+    bytes.step_inputs =
+        aligned(rows * (4 * sizeof(int32_t) + sizeof(SampleSettings)) +
+                plan.max_num_seqs * (sizeof(SequenceSpan) + context_pages * sizeof(int32_t)) +
+                plan.max_edits * sizeof(LogitEdit) + kStepArrays * kBufferAlignment);
+    bytes.results = aligned(rows * sizeof(SampleResult));
+    bytes.logits =
+        aligned(plan.row_limit(RowScope::logits) * sizeof(float) * logits_stride(needs.vocab));
+    bytes.state = buffers_bytes(needs.state_bytes_per_slot, plan.allocated_slots);
+    bytes.graphs = graph_bytes(plan);
+    bytes.driver = supply.driver_bytes;
+    set_pages(plan, request.kv_cache_bytes ? pages_in(*request.kv_cache_bytes) : context_pages);
+    return plan;
+  }
+
+  static bool holds_context(const MemoryPlan& plan) {
+    return std::cmp_greater_equal(plan.cache_tokens(), plan.max_model_len);
+  }
+  static bool fits(const MemoryPlan& plan) {
+    return plan.bytes.total() <= plan.budget_bytes && holds_context(plan);
+  }
+
+  // What the state and the cache can share. Only for a plan that fits.
+  static size_t pool_room(const MemoryPlan& plan) {
+    return plan.budget_bytes - plan.bytes.total() + plan.bytes.state + plan.bytes.cache;
+  }
+
+  // The longest default context, whatever else is in memory.
+  int context_limit() const {
+    size_t pages = kMostPages;
+    if (request.kv_cache_bytes) {
+      pages = pages_in(*request.kv_cache_bytes);
+    } else if (on_cpu()) {
+      pages = pages_in(kCpuPoolBytes);
+    }
+    return static_cast<int>(
+        std::min<size_t>(std::max<size_t>(pages, 1) * kPageTokens, needs.max_positions));
+  }
+
+  std::optional<int> longest_context(Sizes sizes) const {
+    const int limit = context_limit();
+    const auto context_of = [&](int pages) {
+      return static_cast<int>(std::min<int64_t>(int64_t{pages} * kPageTokens, limit));
+    };
+    const auto pages = largest_passing(1, (limit - 1) / kPageTokens + 1, [&](int count) {
+      sizes.context = context_of(count);
+      return fits(lay_out(sizes));
+    });
+    return pages ? std::optional(context_of(*pages)) : std::nullopt;
+  }
+
+  // The first sizes that fit, from the roomiest defaults down; failing that, the smallest.
+  Sizes batch_sizes() const {
+    const bool large = device.memory_bytes >= 60 * kGiB;
+    const int most_sequences = on_cpu() ? 16 : large ? 256 : 64;
+    const int most_tokens = on_cpu() ? 512 : large ? 8192 : 2048;
+    const int least_tokens = request.max_num_seqs.value_or(1);
+    const std::vector<int> ladder =
+        request.max_num_seqs ? std::vector{*request.max_num_seqs} : row_ladder(most_sequences);
+    Sizes sizes{request.max_model_len.value_or(std::min(context_limit(), kWantedContext)), 0,
+                request.max_num_batched_tokens.value_or(std::max(most_tokens, least_tokens))};
+    for (;; sizes.tokens /= 2) {
+      for (auto sequences = ladder.rbegin(); sequences != ladder.rend(); ++sequences) {
+        sizes.sequences = *sequences;
+        const MemoryPlan plan = lay_out(sizes);
+        if (!fits(plan)) continue;
+        // Slots are of no use without cache for their sequences, so the state gets half at most.
+        const size_t state_limit =
+            std::min(pool_room(plan) / 2, on_cpu() ? kCpuPoolBytes : SIZE_MAX);
+        if (plan.bytes.state <= state_limit || sizes.sequences == ladder.front()) return sizes;
+      }
+      if (request.max_num_batched_tokens ||
+          sizes.tokens / 2 < std::max(kFewestDefaultTokens, least_tokens)) {
+        return sizes;
+      }
+    }
+  }
+
+  // The plan that fits, or the smallest one that the flags allow.
+  MemoryPlan best_plan() const {
+    Sizes sizes = batch_sizes();
+    if (!request.max_model_len) {
+      sizes.context = longest_context(sizes).value_or(std::min(context_limit(), kPageTokens));
+    }
+    MemoryPlan plan = lay_out(sizes);
+    if (fits(plan) && !request.kv_cache_bytes) {
+      const size_t rounding = needs.cache_bytes_per_page.size() * kBufferAlignment;
+      const size_t left = plan.budget_bytes - plan.bytes.total();
+      const size_t least = plan.pages;
+      size_t pages = least + pages_in(left - std::min(left, rounding));
+      if (on_cpu()) pages = std::min(pages, std::max(least, pages_in(kCpuPoolBytes)));
+      set_pages(plan, std::min({pages, least * plan.max_num_seqs, kMostPages}));
+    }
+    return plan;
+  }
+
+  template <class Change>
+  bool fits_after(const Change& change) const {
+    Planner other = *this;
+    change(other);
+    return fits(other.best_plan());
+  }
+
+  // Changes of one flag each, every one of which has been planned and found to fit.
+  std::vector<std::string> remedies(const MemoryPlan& refused) const {
+    std::vector<std::string> found;
+    const auto lower = [&](std::string_view flag, std::optional<int> MemoryRequest::*field) {
+      const auto value = largest_passing(1, (request.*field).value_or(0), [&](int tried) {
+        return fits_after([&](Planner& other) { other.request.*field = tried; });
+      });
+      if (value) found.push_back(format_text("{} {}", flag, *value));
+    };
+    lower("--max-model-len", &MemoryRequest::max_model_len);
+    lower("--max-num-seqs", &MemoryRequest::max_num_seqs);
+    lower("--max-num-batched-tokens", &MemoryRequest::max_num_batched_tokens);
+
+    if (needs.kv_type == KvType::bf16 && fits_after([](Planner& other) {
+          for (size_t& bytes : other.needs.cache_bytes_per_page) bytes /= 2;
+        })) {
+      found.emplace_back("--kv-cache-dtype fp8");
+    }
+    if (request.kv_cache_bytes) {
+      const size_t bytes = page_bytes() * ceil_div(size_t{1} * refused.max_model_len, kPageTokens);
+      if (!holds_context(refused) &&
+          fits_after([&](Planner& other) { other.request.kv_cache_bytes = bytes; })) {
+        found.push_back(format_text("--kv-cache-memory-bytes {}", bytes));
+      } else if (fits_after([](Planner& other) { other.request.kv_cache_bytes.reset(); })) {
+        found.emplace_back("no --kv-cache-memory-bytes");
+      }
+    } else {
+      const double share = std::ceil(100.0 * static_cast<double>(refused.bytes.total()) /
+                                     static_cast<double>(device.memory_bytes)) /
+                           100;
+      if (share <= 1 && fits_after([&](Planner& other) { other.request.utilization = share; })) {
+        found.push_back(format_text("--gpu-memory-utilization {:.2f}", share));
+      }
+    }
+    return found;
+  }
+
+  std::string advice(const MemoryPlan& refused) const {
+    std::string flags;
+    for (const std::string& remedy : remedies(refused)) {
+      flags += (flags.empty() ? "" : ", or ") + remedy;
+    }
+    if (!flags.empty()) return "It would fit with " + flags;
+
+    for (const double share : {request.utilization, 1.0}) {
+      Planner defaults = *this;
+      defaults.request = {{}, {}, {}, share, {}, request.graphs};
+      const MemoryPlan plan = defaults.best_plan();
+      if (!fits(plan)) continue;
+      return format_text(
+          "It would fit with --max-model-len {} --max-num-seqs {} --max-num-batched-tokens {} "
+          "--gpu-memory-utilization {}{}",
+          plan.max_model_len, plan.max_num_seqs, plan.max_num_batched_tokens, share,
+          request.kv_cache_bytes ? " and no --kv-cache-memory-bytes" : "");
+    }
+    return "No sizing flag makes it fit: free some memory, or use a smaller or more quantized "
+           "checkpoint";
+  }
+
+  std::string refusal_text(const MemoryPlan& plan) const {
+    if (!holds_context(plan)) {
+      return format_text(
+          "--kv-cache-memory-bytes {} holds {} tokens, and one full context is {}. {}",
+          request.kv_cache_bytes.value_or(0), plan.cache_tokens(), plan.max_model_len,
+          advice(plan));
+    }
+    const std::string limit =
+        plan.budget_bytes < available()
+            ? format_text("--gpu-memory-utilization {} of {}", request.utilization,
+                          size_text(device.memory_bytes))
+            : format_text("what is free of {}", size_text(device.memory_bytes));
+    return format_text(
+        "not enough memory on {}: a context of {} tokens and {} sequence{} need {} ({}), and the "
+        "budget is {} ({}). {}",
+        device.name, plan.max_model_len, plan.max_num_seqs, plan.max_num_seqs == 1 ? "" : "s",
+        size_text(plan.bytes.total()), regions_text(plan.bytes), size_text(plan.budget_bytes),
+        limit, advice(plan));
+  }
+};
+
+}  // namespace
+
+MemorySupply measured_supply(const DeviceInfo& device, size_t free_at_start, size_t free_now) {
+  if (device.kind == DeviceKind::cpu) return {free_now, 0};
+  const size_t growth = free_at_start - std::min(free_at_start, free_now);
+  const size_t used = device.memory_bytes - std::min(device.memory_bytes, free_now);
+  return {free_now, std::min(kContextBytes + growth, used)};
+}
+
+MemorySupply idle_supply(const DeviceInfo& device) {
+  const size_t free = device.memory_bytes - std::min(device.memory_bytes, kContextBytes);
+  return measured_supply(device, free, free);
+}
+
+int MemoryPlan::row_limit(RowScope scope) const {
+  if (scope == RowScope::step) return max_num_batched_tokens;
+  return std::min(max_num_batched_tokens, scope == RowScope::logits ? logit_rows : max_model_len);
+}
+
+MemoryPlan plan_memory(const ModelNeeds& needs, std::span<const Selection> selections,
+                       const DeviceInfo& device, const MemorySupply& supply,
+                       const MemoryRequest& request) {
+  check_request(request, needs);
+  const Planner planner{needs, selections, device, supply, request};
+  MemoryPlan plan = planner.best_plan();
+  if (!Planner::fits(plan)) plan.refusal = planner.refusal_text(plan);
+  return plan;
+}
+
+std::vector<int> warm_up_rows(const ModelNeeds& needs, std::span<const Selection> selections,
+                              const DeviceInfo& device, const MemoryPlan& plan) {
+  std::set<int> rows;
+  for (size_t index = 0; index < selections.size(); ++index) {
+    const int limit = plan.row_limit(needs.operations[index].scope);
+    for (const KernelChoice& choice : selections[index].up_to(limit)) rows.insert(choice.min_rows);
+  }
+  // A GPU loads code on first use, and one launcher may pick among several kernels by size.
+  if (device.kind != DeviceKind::cpu) {
+    for (const int count : row_ladder(plan.max_num_batched_tokens)) rows.insert(count);
+    rows.insert(plan.max_num_batched_tokens);
+  }
+  return {rows.begin(), rows.end()};
+}
+
+std::string size_text(size_t bytes) {
+  const auto value = static_cast<double>(bytes);
+  if (bytes >= kGiB) return format_text("{:.2f} GiB", value / kGiB);
+  if (bytes >= kMiB) return format_text("{:.1f} MiB", value / kMiB);
+  return format_text("{} KiB", ceil_div(bytes, 1024));
+}
+
+std::string regions_text(const MemoryRegions& bytes) {
+  const std::pair<std::string_view, size_t> regions[] = {{"weights", bytes.weights},
+                                                         {"workspace", bytes.workspace},
+                                                         {"step buffers", bytes.step_buffers()},
+                                                         {"graphs", bytes.graphs},
+                                                         {"driver", bytes.driver},
+                                                         {"recurrent state", bytes.state},
+                                                         {"KV cache", bytes.cache}};
+  std::string text;
+  for (const auto& [name, size] : regions) {
+    if (size > 0) text += format_text("{}{} {}", text.empty() ? "" : ", ", name, size_text(size));
+  }
+  return text;
+}
+
+}  // namespace nybble

@@ -1,0 +1,342 @@
+#include "plan/selector.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+using Cause = Refusal::Cause;
+
+// Costs are compared up to here, and the winner keeps every larger launch.
+constexpr int kLargestComparedRows = 32768;
+// In microseconds: finite, so that layouts can be compared, and beyond any estimate.
+constexpr double kPlainCost = 1e30;
+
+// Row counts that no kernel's limits divide. Costs are compared once per band, not per row count,
+// so that the steps in a cost model cannot shred the plan.
+struct Band {
+  int first;
+  int last;
+  int compared_rows() const { return last == kAnyRows ? first : last; }
+};
+
+bool covers(const KernelInfo& kernel, const Band& band) {
+  return kernel.min_rows <= band.first && band.last <= kernel.max_rows;
+}
+
+std::string rows_served(const KernelInfo& kernel) {
+  if (kernel.max_rows == kAnyRows) {
+    return format_text("it is written for {} rows or more", kernel.min_rows);
+  }
+  if (kernel.max_rows == 1) return "it is written for 1 row";
+  return format_text("it is written for {} to {} rows", kernel.min_rows, kernel.max_rows);
+}
+
+std::string rows_text(int rows) { return format_text("{} row{}", rows, rows == 1 ? "" : "s"); }
+
+std::optional<Rejection> precision_rejection(const KernelInfo& kernel, const Problem& problem,
+                                             const SelectionRules& rules) {
+  const bool linear = problem.op == Op::linear;
+  const bool by_flag = linear && rules.activation_bits.has_value();
+  const int declared = linear ? problem.weight.format.activation_bits : 16;
+  const int floor = by_flag ? *rules.activation_bits : declared;
+  if (kernel.activation_bits >= floor) return std::nullopt;
+  std::string reason =
+      format_text("it rounds activations to {} bits, and ", kernel.activation_bits);
+  if (by_flag) {
+    reason += format_text("--activation-bits is {}", floor);
+  } else if (linear) {
+    reason += format_text("the checkpoint declares {} for this layer", floor);
+  } else {
+    reason += "only linear layers may";
+  }
+  return Rejection{&kernel, {Cause::checkpoint, std::move(reason)}, by_flag};
+}
+
+// What rules a kernel out at every row count. The cause that is hardest to change comes first.
+std::optional<Rejection> rejection(const KernelInfo& kernel, const Problem& problem,
+                                   const SelectionRules& rules) {
+  if (auto refused = refusal(kernel, problem, rules.device)) {
+    return Rejection{&kernel, std::move(*refused)};
+  }
+  if (rules.built && !rules.built->contains(kernel.name)) {
+    return Rejection{
+        &kernel,
+        {Cause::build, format_text("this build lacks it for {}", rules.device.architecture)}};
+  }
+  if (const auto failed = rules.failed.find(kernel.name); failed != rules.failed.end()) {
+    return Rejection{&kernel, {Cause::self_check, "it failed its self-check: " + failed->second}};
+  }
+  return precision_rejection(kernel, problem, rules);
+}
+
+// The candidates for one problem.
+class Contest {
+ public:
+  Contest(const Problem& problem, const SelectionRules& rules) : problem_(problem), rules_(rules) {
+    for (const KernelInfo& kernel : rules.catalog) {
+      if (kernel.op != problem.op) continue;
+      if (auto rejected = rejection(kernel, problem, rules)) {
+        excluded_.push_back(std::move(*rejected));
+      } else {
+        eligible_.push_back(&kernel);
+      }
+    }
+    std::vector<int> ends = row_ladder(kLargestComparedRows);
+    ends.push_back(kAnyRows);
+    for (const KernelInfo* kernel : eligible_) {
+      if (kernel->min_rows > 1) ends.push_back(kernel->min_rows - 1);
+      ends.push_back(kernel->max_rows);
+    }
+    for (const int last : std::set<int>(ends.begin(), ends.end())) {
+      bands_.push_back({bands_.empty() ? 1 : bands_.back().last + 1, last});
+    }
+  }
+
+  const std::vector<const KernelInfo*>& eligible() const { return eligible_; }
+
+  // Lower is better, and infinite when the layout leaves a band unserved. Logarithms weigh a factor
+  // of two in decode like a factor of two in prefill.
+  double score(Layout layout) const {
+    double sum = 0;
+    for (const Band& band : bands_) {
+      const KernelInfo* best = winner(layout, band);
+      if (best == nullptr) return std::numeric_limits<double>::infinity();
+      sum += is_forced(*best) ? -kPlainCost : std::log(std::max(cost(*best, band), 1e-6));
+    }
+    return sum;
+  }
+
+  Selection selection(Layout layout) const {
+    Selection result{layout, {}, {}};
+    for (auto first = bands_.begin(); first != bands_.end();) {
+      const KernelInfo* best = winner(layout, *first);
+      const auto end = std::find_if(first, bands_.end(),
+                                    [&](const Band& band) { return winner(layout, band) != best; });
+      result.choices.push_back(choice(*best, {first, end}));
+      first = end;
+    }
+    return result;
+  }
+
+  Selection no_selection() const {
+    Selection result{Layout::none, {}, excluded_};
+    for (const KernelInfo* kernel : eligible_) {
+      const bool all_rows = covers(*kernel, {1, kAnyRows});
+      result.unserved.push_back(
+          {kernel, all_rows ? Refusal{Cause::build, "no kernel reads its layout for the tied layer"}
+                            : Refusal{Cause::rows, rows_served(*kernel)}});
+    }
+    return result;
+  }
+
+ private:
+  bool is_forced(const KernelInfo& kernel) const { return rules_.forced.contains(kernel.name); }
+
+  double cost(const KernelInfo& kernel, const Band& band) const {
+    if (kernel.cost == nullptr) return kPlainCost;
+    return kernel.cost(problem_, band.compared_rows(), rules_.device);
+  }
+
+  const KernelInfo* winner(Layout layout, const Band& band) const {
+    const auto rank = [&](const KernelInfo& kernel) {
+      return std::pair(!is_forced(kernel), cost(kernel, band));
+    };
+    const KernelInfo* best = nullptr;
+    for (const KernelInfo* kernel : eligible_) {
+      if (kernel->layout != layout || !covers(*kernel, band)) continue;
+      if (best == nullptr || rank(*kernel) < rank(*best)) best = kernel;
+    }
+    return best;
+  }
+
+  Rejection why_it_lost(const KernelInfo& loser, const KernelInfo& best,
+                        std::span<const Band> bands) const {
+    const auto band = std::find_if(bands.begin(), bands.end(),
+                                   [&](const Band& each) { return covers(loser, each); });
+    if (band == bands.end()) return {&loser, {Cause::rows, rows_served(loser)}};
+    if (is_forced(best)) {
+      return {&loser, {Cause::slower, format_text("--kernel forces {}", best.name)}, true};
+    }
+    if (loser.layout != best.layout) {
+      return {&loser,
+              {Cause::slower, "it reads another layout, which serves all row counts less well"}};
+    }
+    if (loser.cost == nullptr) return {&loser, {Cause::slower, "it is the plain fallback"}};
+    return {&loser,
+            {Cause::slower,
+             format_text("an estimated {:.1f} us against {:.1f} at {}", cost(loser, *band),
+                         cost(best, *band), rows_text(band->compared_rows()))}};
+  }
+
+  KernelChoice choice(const KernelInfo& best, std::span<const Band> bands) const {
+    KernelChoice result{&best, bands.front().first, bands.back().last, {}, excluded_};
+    bool contested = false;
+    for (const KernelInfo* kernel : eligible_) {
+      if (kernel == &best) continue;
+      result.rejected.push_back(why_it_lost(*kernel, best, bands));
+      contested |= result.rejected.back().refusal.cause == Cause::slower;
+    }
+    if (is_forced(best)) {
+      result.reason = "forced by --kernel";
+    } else if (best.cost == nullptr) {
+      result.reason = "the plain kernel, since no tuned one can serve here";
+    } else if (contested) {
+      result.reason =
+          format_text("the fastest, at an estimated {:.1f} us for {}", cost(best, bands.front()),
+                      rows_text(bands.front().compared_rows()));
+    } else {
+      result.reason = "the only kernel that can serve here";
+    }
+    return result;
+  }
+
+  const Problem& problem_;
+  const SelectionRules& rules_;
+  std::vector<const KernelInfo*> eligible_;
+  std::vector<Rejection> excluded_;
+  std::vector<Band> bands_;
+};
+
+void require_forced_kernel(std::string_view name, const ModelNeeds& needs,
+                           std::span<const Selection> selections) {
+  std::string reason = "this model has no such operation";
+  const auto note = [&](const Operation& operation, const std::vector<Rejection>& rejections) {
+    for (const Rejection& rejected : rejections) {
+      if (rejected.kernel->name != name) continue;
+      reason = format_text("for {}, {}", operation.name, rejected.refusal.reason);
+    }
+  };
+  for (size_t index = 0; index < selections.size(); ++index) {
+    note(needs.operations[index], selections[index].unserved);
+    for (const KernelChoice& choice : selections[index].choices) {
+      if (choice.kernel->name == name) return;
+      note(needs.operations[index], choice.rejected);
+    }
+  }
+  fail("--kernel cannot force {}: {}", name, reason);
+}
+
+}  // namespace
+
+std::string_view Rejection::cause_name() const {
+  constexpr std::string_view kNames[] = {"device", "checkpoint", "build",
+                                         "rows",   "slower",     "self-check"};
+  return by_flag ? "flag" : kNames[static_cast<int>(refusal.cause)];
+}
+
+const KernelInfo& Selection::kernel_for(int rows) const {
+  for (const KernelChoice& choice : choices) {
+    if (rows <= choice.max_rows) return *choice.kernel;
+  }
+  fail("no kernel was selected for {} rows", rows);
+}
+
+std::vector<KernelChoice> Selection::up_to(int rows) const {
+  std::vector<KernelChoice> result;
+  for (const KernelChoice& choice : choices) {
+    if (choice.min_rows > rows) break;
+    result.push_back(choice);
+    result.back().max_rows = std::min(choice.max_rows, rows);
+  }
+  return result;
+}
+
+std::vector<Selection> select_kernels(std::span<const Problem> problems,
+                                      const SelectionRules& rules) {
+  std::vector<Contest> contests;
+  contests.reserve(problems.size());
+  for (const Problem& problem : problems) contests.emplace_back(problem, rules);
+
+  std::optional<Layout> layout;
+  double best_score = std::numeric_limits<double>::infinity();
+  for (const KernelInfo* kernel : contests.front().eligible()) {
+    double score = 0;
+    for (const Contest& contest : contests) score += contest.score(kernel->layout);
+    if (score < best_score) {
+      best_score = score;
+      layout = kernel->layout;
+    }
+  }
+  std::vector<Selection> selections;
+  selections.reserve(contests.size());
+  for (const Contest& contest : contests) {
+    selections.push_back(layout ? contest.selection(*layout) : contest.no_selection());
+  }
+  return selections;
+}
+
+std::vector<Selection> select_kernels(const ModelNeeds& needs, const SelectionRules& rules) {
+  const std::vector<Operation>& operations = needs.operations;
+  const int count = static_cast<int>(operations.size());
+  std::vector<Selection> selections(count);
+  for (int owner = 0; owner < count; ++owner) {
+    if (operations[owner].tied_to) continue;
+    std::vector<int> readers;
+    std::vector<Problem> problems;
+    for (int index = owner; index < count; ++index) {
+      if (operations[index].tied_to.value_or(index) != owner) continue;
+      readers.push_back(index);
+      problems.push_back(operations[index].problem);
+    }
+    std::vector<Selection> selected = select_kernels(problems, rules);
+    for (size_t i = 0; i < readers.size(); ++i) selections[readers[i]] = std::move(selected[i]);
+  }
+  for (const std::string& name : rules.forced) require_forced_kernel(name, needs, selections);
+  return selections;
+}
+
+void require_kernels(const ModelNeeds& needs, std::span<const Selection> selections) {
+  for (size_t index = 0; index < selections.size(); ++index) {
+    if (!selections[index].choices.empty()) continue;
+    std::string reasons;
+    for (const Rejection& rejected : selections[index].unserved) {
+      reasons += format_text("{}: {}; ", rejected.kernel->name, rejected.refusal.reason);
+    }
+    fail("no kernel can compute {} at every row count: {}try another --device",
+         needs.operations[index].name, reasons.empty() ? "none is written; " : reasons);
+  }
+}
+
+KernelNames parse_forced_kernels(std::span<const std::string> flags,
+                                 std::span<const KernelInfo> catalog) {
+  KernelNames names;
+  for (const std::string& flag : flags) {
+    const size_t equals = flag.find('=');
+    if (equals == std::string::npos) fail("--kernel takes OP=NAME, not '{}'", flag);
+    const std::string op = flag.substr(0, equals);
+    const std::string name = flag.substr(equals + 1);
+    std::set<std::string_view> ops;
+    std::set<std::string_view> kernels;
+    for (const KernelInfo& kernel : catalog) {
+      ops.insert(op_name(kernel.op));
+      if (op_name(kernel.op) == op) kernels.insert(kernel.name);
+    }
+    if (!kernels.contains(name)) {
+      std::string known;
+      for (const std::string_view each : kernels.empty() ? ops : kernels) {
+        known += format_text("{}{}", known.empty() ? "" : ", ", each);
+      }
+      fail("--kernel {}: this device has no such {}; it has {}", flag,
+           kernels.empty() ? "operation" : "kernel", known.empty() ? "none" : known);
+    }
+    names.insert(name);
+  }
+  return names;
+}
+
+std::vector<int> row_ladder(int limit) {
+  std::vector<int> ladder;
+  for (int64_t rows = 1; rows <= limit; rows *= 2) {
+    ladder.push_back(static_cast<int>(rows));
+    if (rows >= 16 && rows * 3 / 2 <= limit) ladder.push_back(static_cast<int>(rows * 3 / 2));
+  }
+  return ladder;
+}
+
+}  // namespace nybble
