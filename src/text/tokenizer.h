@@ -18,7 +18,8 @@ class Tokenizer {
   explicit Tokenizer(const std::filesystem::path& tokenizer_json);
   ~Tokenizer();
 
-  // `add_special_tokens` applies the post-processor, which adds Llama's BOS.
+  // `add_special_tokens` applies the post-processor, which adds Llama's BOS. Broken characters in
+  // `text` are read as U+FFFD.
   std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
   // Valid UTF-8: broken characters become U+FFFD.
   std::string decode(std::span<const Token> tokens, bool skip_special_tokens) const;
@@ -26,6 +27,7 @@ class Tokenizer {
   // Empty for an id that has no token.
   std::string_view bytes_of(Token token) const;
   bool is_special(Token token) const;
+  // By its text in tokenizer.json, such as "<|im_end|>".
   std::optional<Token> find(std::string_view token_text) const;
   int size() const;  // 1 + the largest id
 

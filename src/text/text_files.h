@@ -1,0 +1,20 @@
+// Reading the text files that sit beside a checkpoint's weights.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+
+#include <filesystem>
+#include <string>
+
+namespace nybble {
+
+// Without a leading byte order mark.
+std::string read_text_file(const std::filesystem::path& path);
+
+// The JSON object in a file, or an empty one when there is no such file.
+nlohmann::json read_optional_object(const std::filesystem::path& path);
+
+// object[key], or null when it is absent or `object` is no object.
+const nlohmann::json& member(const nlohmann::json& object, const char* key);
+
+}  // namespace nybble
