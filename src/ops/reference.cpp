@@ -44,8 +44,8 @@ std::vector<double> widen(const Bf16* values, int count) {
 }
 
 void rope_head(const RopeCacheArgs& args, int row, int column, const float* weight, Sum* out) {
-  std::vector<double> x = widen(args.qkv + size_t{1} * row * args.stride + column,
-                                args.shape.head_dim);
+  std::vector<double> x =
+      widen(args.qkv + size_t{1} * row * args.stride + column, args.shape.head_dim);
   if (weight != nullptr) rms_normalize(x, weight, args.epsilon);
   for (size_t i = 0; i < x.size(); ++i) out[i] = {x[i], std::abs(x[i])};
 

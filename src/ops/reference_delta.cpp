@@ -28,8 +28,8 @@ Vector convolve(const GatedDeltaArgs& args, const SequenceSpan& sequence, int i,
                           ? args.qkvz + size_t{1} * (sequence.first_row + source) * args.stride
                           : ring + (sequence.past + source) % kConvWidth * args.shape.channels();
     for (int c = 0; c < kDim; ++c) {
-      sum[c] += double{args.conv_weight[(column + c) * kConvWidth + tap]} *
-                to_float(raw[column + c]);
+      sum[c] +=
+          double{args.conv_weight[(column + c) * kConvWidth + tap]} * to_float(raw[column + c]);
     }
   }
   for (double& value : sum) value = silu(value);

@@ -1,0 +1,1 @@
+nybble_layer(conformance nybble_backend nybble_ops)

@@ -1,0 +1,223 @@
+#include <algorithm>
+#include <cmath>
+
+#include "conformance/cases.h"
+#include "conformance/weights.h"
+#include "core/error.h"
+#include "ops/reference.h"
+
+namespace nybble::conformance {
+namespace {
+
+// x repeats after this many rows, which makes the reference cheap. No tile size is a multiple of
+// this prime, so a kernel that takes the wrong row is still caught.
+constexpr int kDistinctRows = 37;
+
+// A few outliers, as real activations have. None is so near the middle of two E4M3 numbers that
+// the way in which a kernel divides by the scale could decide its code.
+std::vector<float> random_input(int rows, int cols, float input_scale, Random& random) {
+  std::vector<float> x(size_t{1} * rows * cols);
+  for (float& value : x) {
+    do {
+      value = to_float(to_bf16(random.normal() * (random.below(256) == 0 ? 8.0F : 1.0F)));
+    } while (to_e4m3(value / input_scale * (1 - 0x1p-20F)) !=
+             to_e4m3(value / input_scale * (1 + 0x1p-20F)));
+  }
+  return x;
+}
+
+// Each row picks one column of the weight, with a factor that its activations hold exactly.
+std::vector<float> one_hot_input(int rows, int cols, Activations activations) {
+  std::vector<float> x(size_t{1} * rows * cols);
+  for (int row = 0; row < rows; ++row) {
+    x[row * cols + (7 * row + rows) % cols] = activations == Activations::int8_groups ? 127 : 2;
+  }
+  return x;
+}
+
+double product_error(const reference::Sum& y, const WeightDesc& desc, const Precision& precision) {
+  // No partial sum strays much further than this from zero.
+  const double partial_sum = std::abs(y.value) + 2 * y.spread;
+  const double depth = desc.cols;
+  // Tensor cores truncate their FP32 sum after every 16 terms, so those errors add up; the
+  // constant covers a short sum whose terms are each truncated, and the multipliers.
+  double error = (depth / 16 + 16) * 0x1p-23 * partial_sum;
+  // FP8 units keep about 14 bits: of the sum after every 32 terms, and of each term beside it.
+  if (precision.activations == Activations::e4m3) {
+    error += (depth / 64 + 2 * std::sqrt(depth)) * 0x1p-13 * partial_sum;
+  }
+  // BF16 holds the weights of every other format exactly.
+  if (desc.format.element == Element::f16) {
+    error += kRoundingDeviations * precision.operand * y.spread;
+  }
+  return error;
+}
+
+struct LinearSpec {
+  Problem problem;
+  int rows;
+  int first_column = 0;     // of `out` in a wider matrix
+  bool every_code = false;  // one-hot rows on every_code_weight, with no tolerance at all
+};
+
+void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
+                    const Precision& precision) {
+  const WeightDesc& desc = spec.problem.weight;
+  const LinearOutput output = spec.problem.output;
+  trial.weight = spec.every_code ? every_code_weight(desc.format) : random_weight(desc, random);
+  float input_scale = 0;
+  for (const WeightPart& part : trial.weight.parts) {
+    input_scale = std::max(input_scale, part.input_scale);
+  }
+
+  // With a scale of 1 the division is exact, and ties are fair game.
+  const int distinct = std::min(spec.rows, kDistinctRows);
+  const std::vector<float> input =
+      spec.every_code
+          ? one_hot_input(distinct, desc.cols, precision.activations)
+          : random_input(distinct, desc.cols, input_scale == 1 ? 0.99F : input_scale, random);
+  const std::vector<reference::Sum> y = reference::linear(
+      trial.weight, quantize_activations(input, precision.activations, input_scale));
+
+  Buffer& x = trial.add_matrix("x", Type::bf16, spec.rows, desc.cols, 8 * random.below(3));
+  Buffer& out =
+      trial.add_matrix("out", output == LinearOutput::bf16 ? Type::bf16 : Type::f32, spec.rows,
+                       spec.first_column + desc.outputs(), 8 * random.below(2));
+  const int outputs = desc.outputs();
+  for (int row = 0; row < spec.rows; ++row) {
+    const size_t source = row % distinct;
+    for (int k = 0; k < desc.cols; ++k) x.set(row, k, input[source * desc.cols + k]);
+    const reference::Sum* sums = &y[source * desc.rows()];
+    for (int n = 0; n < outputs; ++n) {
+      const int column = spec.first_column + n;
+      const double value = sums[n].value;
+      const double error = product_error(sums[n], desc, precision);
+      if (spec.every_code) {
+        out.expect_exactly(row, column, static_cast<float>(value));
+      } else if (desc.gated) {
+        const reference::Sum& up = sums[outputs + n];
+        out.expect(row, column, reference::silu(value) * up.value,
+                   swiglu_error(
+                       value, error + precision.operand * std::abs(value), up.value,
+                       product_error(up, desc, precision) + precision.operand * std::abs(up.value),
+                       precision));
+      } else if (output == LinearOutput::add_f32) {
+        const float before = random.normal();
+        out.set(row, column, before);
+        out.expect(row, column, before + value, error + 0x1p-21 * std::abs(before));
+      } else {
+        out.expect(row, column, value, error);
+      }
+    }
+  }
+
+  const int offset = spec.first_column * (output == LinearOutput::bf16 ? 2 : 4);
+  trial.size.rows = spec.rows;
+  trial.args = [&x, &out, rows = spec.rows, output, offset](const Addresses& at) {
+    uint8_t* matrix = at(out);
+    return LinearArgs{at.weight, at(x), x.stride(), rows, output, matrix + offset, out.stride()};
+  };
+}
+
+Case make_case(const LinearSpec& spec, bool quick) {
+  constexpr std::string_view kOutputs[] = {"bf16", "f32", "add"};
+  return {format_text("{}{}-r{}-{}{}", spec.every_code ? "codes-" : "",
+                      weight_name(spec.problem.weight), spec.rows,
+                      kOutputs[static_cast<int>(spec.problem.output)],
+                      spec.first_column != 0 ? format_text("@{}", spec.first_column) : ""),
+          spec.problem, spec.rows, quick, std::bind_front(prepare_linear, spec)};
+}
+
+struct Shape {
+  std::vector<int> part_rows;
+  int cols;
+  bool gated = false;
+};
+
+Problem linear_problem(const WeightFormat& format, const Shape& shape, int output) {
+  const int multiple = format.element == Element::e2m1 ? kNvfp4Group : 8;
+  return {.op = Op::linear,
+          .weight = {format, round_up(shape.cols, multiple), shape.part_rows, shape.gated},
+          .output = shape.gated ? LinearOutput::bf16 : static_cast<LinearOutput>(output % 3)};
+}
+
+// Every row count meets whole tiles, gated and not, and takes its turn at three odd shapes.
+void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int turn) {
+  const Shape odd_shapes[] = {
+      {{1}, 16},
+      {{4, 4}, 528},
+      {{48, 48}, 5120},
+      {{528}, 576},
+      {{1000}, 520},
+      {{40, 40}, 8, true},
+      {{264, 264}, 576, true},
+      {{200, 24, 7}, 72},
+      {{5, 5}, 1048, true},
+      {{576, 192, 192}, 576},
+      {{130}, 2056},
+  };
+  for (const int rows : {1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 300, 700}) {
+    const bool quick = format != kNvfp4Weights && (rows == 1 || rows == 9 || rows == 17 ||
+                                                   rows == 33 || rows == 65 || rows == 129);
+    ++turn;
+    cases.push_back(
+        make_case({linear_problem(format, {{256, 128, 128}, 1024}, turn), rows}, false));
+    cases.push_back(make_case({linear_problem(format, {{128, 128}, 512, true}, 0), rows}, quick));
+    for (int i = 0; i < 3; ++i) {
+      const Shape& shape = odd_shapes[(3 * turn + i) % std::size(odd_shapes)];
+      const Problem problem = linear_problem(format, shape, turn + i);
+      const bool small = problem.weight.rows() * problem.weight.cols < 300'000;
+      cases.push_back(make_case({problem, rows, i == 0 ? 3 : 0}, quick && small));
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<double> quantize_activations(const std::vector<float>& x, Activations activations,
+                                         float input_scale) {
+  std::vector<double> seen(x.begin(), x.end());
+  if (activations == Activations::e4m3) {
+    for (size_t i = 0; i < x.size(); ++i) {
+      seen[i] = double{e4m3_to_float(to_e4m3(x[i] * (1 / input_scale)))} * input_scale;
+    }
+  } else if (activations == Activations::int8_groups) {
+    for (size_t first = 0; first < x.size(); first += kNvfp4Group) {
+      const size_t end = std::min(first + kNvfp4Group, x.size());
+      float largest = 0;
+      for (size_t i = first; i < end; ++i) largest = std::max(largest, std::abs(x[i]));
+      for (size_t i = first; i < end && largest > 0; ++i) {
+        seen[i] = double{std::nearbyint(x[i] * (127 / largest))} * largest / 127;
+      }
+    }
+  }
+  return seen;
+}
+
+Case linear_case(const Problem& problem, int rows) { return make_case({problem, rows}, true); }
+
+void add_linear_cases(std::vector<Case>& cases) {
+  int turn = 0;
+  for (const WeightFormat& format : kEveryFormat) {
+    const Problem codes{.weight = every_code_desc(format), .output = LinearOutput::f32};
+    for (const int rows : {1, 8, 16, 32, 64, 128, 300}) {
+      cases.push_back(make_case({codes, rows, 0, true}, rows == 8 && format != kNvfp4Weights));
+    }
+    add_row_sweep(cases, format, ++turn);
+  }
+
+  // Enough work for every multiprocessor of a large GPU, split along N, along K and along the rows.
+  for (const WeightFormat& format : {kNvfp4A16Weights, kFp8Weights, kBf16Weights}) {
+    const auto add = [&](const Shape& shape, int rows) {
+      cases.push_back(make_case({linear_problem(format, shape, ++turn), rows}, false));
+    };
+    add({{20000}, 1024}, 1);
+    add({{9984, 9984}, 1024, true}, 12);
+    for (const int rows : {1, 5, 16, 24, 48, 100}) add({{256}, 17408}, rows);
+    add({{2560}, 4096}, 3);
+    add({{4096, 512, 512}, 512}, 700);
+    add({{640, 640}, 1280, true}, 1100);
+  }
+}
+
+}  // namespace nybble::conformance
