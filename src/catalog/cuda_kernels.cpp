@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "catalog/catalog.h"
-#include "catalog/cuda_geometry.h"
+#include "catalog/gpu_geometry.h"
 #include "catalog/layouts.h"
 #include "core/error.h"
 

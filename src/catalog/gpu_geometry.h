@@ -1,4 +1,4 @@
-// How the CUDA kernels divide their work and their workspace. The declarations size the workspace
+// How the GPU kernels divide their work and their workspace. The declarations size the workspace
 // with these functions, and the launchers cut it up with the same ones.
 #pragma once
 
