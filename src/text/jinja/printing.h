@@ -1,0 +1,31 @@
+// Values as text, exactly as Python writes them.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "text/jinja/value.h"
+
+namespace nybble::jinja {
+
+std::string to_text(const Value& value);  // str()
+std::string to_repr(const Value& value);
+Value to_string_value(const Value& value);  // A string stays as it is, markup included.
+Value to_markup(const Value& value);        // Escapes HTML, unless it is markup already.
+
+struct JsonStyle {
+  bool ensure_ascii = false;
+  std::optional<std::string> indent;
+  std::string item_separator = ", ";
+  std::string key_separator = ": ";
+  bool sort_keys = false;
+};
+std::string to_json(const Value& value, const JsonStyle& style);  // json.dumps()
+
+// pattern % values, with %s, %r, %d, %f and their widths.
+std::string format_percent(std::string_view pattern, const Items& values);
+// pattern.format(...), with {}, {0} and {name}.
+std::string format_braces(std::string_view pattern, const Arguments& arguments);
+
+}  // namespace nybble::jinja
