@@ -1,1 +1,7 @@
-nybble_layer(checkpoint nybble_core)
+nybble_layer(checkpoint nybble_core ${CMAKE_DL_LIBS})
+
+# Headers only: the system's libcurl is loaded at run time, with the system's certificates.
+find_path(CURL_INCLUDE_DIR curl/curl.h REQUIRED)
+find_path(BOOST_HASH2_INCLUDE_DIR boost/hash2/sha2.hpp REQUIRED)
+target_include_directories(nybble_checkpoint SYSTEM PRIVATE ${CURL_INCLUDE_DIR}
+                                                            ${BOOST_HASH2_INCLUDE_DIR})

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <span>
+#include <string>
 #include <string_view>
 
 namespace nybble {
@@ -12,6 +13,9 @@ using Bytes = std::span<const uint8_t>;
 
 // Follows links, and never throws.
 bool path_exists(const std::filesystem::path& path);
+
+// Without a byte-order mark, or white space at either end.
+std::string trimmed(std::string_view text);
 
 // Throws "cannot <action> <path>: <what errno says>".
 [[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path);

@@ -1,0 +1,198 @@
+#include "checkpoint/hub/http.h"
+
+#include <curl/curl.h>
+#include <dlfcn.h>
+
+#include <cctype>
+#include <exception>
+#include <memory>
+
+#include "checkpoint/files.h"
+
+namespace nybble {
+namespace {
+
+constexpr int kMaxRedirects = 10;
+constexpr long kConnectSeconds = 10;
+constexpr long kStallSeconds = 60;
+constexpr long kBufferBytes = 512 << 10;
+
+void* open_library() {
+  for (const char* name : {"libcurl.so.4", "libcurl-gnutls.so.4"}) {
+    if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return library;
+  }
+  throw NetworkError("libcurl.so.4 is not installed; install curl, or give a model's folder");
+}
+
+struct Curl {
+  void* library = open_library();
+
+  template <class Function>
+  Function* load(const char* name) const {
+    void* symbol = dlsym(library, name);
+    if (symbol == nullptr) throw NetworkError(format_text("libcurl has no {}; update it", name));
+    return reinterpret_cast<Function*>(symbol);
+  }
+
+#define NYBBLE_CURL(name) decltype(&curl_##name) name = load<decltype(curl_##name)>("curl_" #name)
+  NYBBLE_CURL(global_init);
+  NYBBLE_CURL(easy_init);
+  NYBBLE_CURL(easy_cleanup);
+  NYBBLE_CURL(easy_setopt);
+  NYBBLE_CURL(easy_perform);
+  NYBBLE_CURL(easy_getinfo);
+  NYBBLE_CURL(easy_strerror);
+  NYBBLE_CURL(slist_append);
+  NYBBLE_CURL(slist_free_all);
+#undef NYBBLE_CURL
+
+  Curl() { global_init(CURL_GLOBAL_DEFAULT); }
+};
+
+const Curl& curl() {
+  static const Curl kCurl;
+  return kCurl;
+}
+
+// "https://host:port"
+std::string origin_of(const std::string& url) {
+  return url.substr(0, url.find_first_of("/?#", url.find("://") + 3));
+}
+
+// One request and its answer.
+class Exchange {
+ public:
+  Exchange(const HubSettings& settings, const HttpRequest& request, const std::string& url)
+      : request_(request) {
+    if (!handle_) throw NetworkError("libcurl could not start a transfer");
+    if (!settings.token.empty() && origin_of(url) == origin_of(settings.endpoint)) {
+      headers_.reset(
+          curl().slist_append(nullptr, ("Authorization: Bearer " + settings.token).c_str()));
+    }
+    set(CURLOPT_URL, url.c_str());
+    set(CURLOPT_HTTPHEADER, headers_.get());
+    set(CURLOPT_USERAGENT, "nybble");
+    set(CURLOPT_NOBODY, request.receive ? 0L : 1L);
+    if (request.first_byte > 0) set(CURLOPT_RANGE, format_text("{}-", request.first_byte).c_str());
+    if (!settings.certificates.empty()) set(CURLOPT_CAINFO, settings.certificates.c_str());
+    set(CURLOPT_NOSIGNAL, 1L);
+    set(CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
+    set(CURLOPT_LOW_SPEED_LIMIT, 1L);
+    set(CURLOPT_LOW_SPEED_TIME, kStallSeconds);
+    set(CURLOPT_BUFFERSIZE, kBufferBytes);
+    set(CURLOPT_ERRORBUFFER, error_);
+    set(CURLOPT_HEADERFUNCTION, &callback<&Exchange::on_header>);
+    set(CURLOPT_HEADERDATA, this);
+    set(CURLOPT_WRITEFUNCTION, &callback<&Exchange::on_body>);
+    set(CURLOPT_WRITEDATA, this);
+  }
+
+  HttpResponse perform() {
+    const CURLcode result = curl().easy_perform(handle_.get());
+    if (failure_) std::rethrow_exception(failure_);
+    if (result != CURLE_OK)
+      throw NetworkError(*error_ != '\0' ? error_ : curl().easy_strerror(result));
+    response_.status = info<long>(CURLINFO_RESPONSE_CODE);
+    return response_;
+  }
+
+  // Absolute; empty if the answer was no redirect.
+  std::string redirect() const {
+    const char* url = info<char*>(CURLINFO_REDIRECT_URL);
+    return url != nullptr ? url : "";
+  }
+
+ private:
+  template <class Value>
+  void set(CURLoption option, Value value) {
+    (curl().easy_setopt)(handle_.get(), option, value);
+  }
+
+  template <class Value>
+  Value info(CURLINFO which) const {
+    Value value{};
+    (curl().easy_getinfo)(handle_.get(), which, &value);
+    return value;
+  }
+
+  // An exception must not pass through libcurl's frames.
+  template <void (Exchange::*Handler)(std::string_view)>
+  static size_t callback(char* data, size_t /*one*/, size_t size, void* pointer) {
+    auto* self = static_cast<Exchange*>(pointer);
+    try {
+      (self->*Handler)({data, size});
+      return size;
+    } catch (...) {
+      self->failure_ = std::current_exception();
+      return size + 1;
+    }
+  }
+
+  void on_header(std::string_view line) {
+    if (line.starts_with("HTTP/")) response_.headers.clear();  // Those were a proxy's.
+    const size_t colon = line.find(':');
+    if (colon == line.npos) return;
+    std::string name(line.substr(0, colon));
+    for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+    response_.headers[name] = trimmed(line.substr(colon + 1));
+  }
+
+  void on_body(std::string_view bytes) {
+    const long status = info<long>(CURLINFO_RESPONSE_CODE);
+    if (status == 200 || status == 206) request_.receive(status, bytes);
+  }
+
+  const HttpRequest& request_;
+  HttpResponse response_;
+  std::exception_ptr failure_;
+  char error_[CURL_ERROR_SIZE] = {};
+  std::unique_ptr<curl_slist, decltype(Curl::slist_free_all)> headers_{nullptr,
+                                                                       curl().slist_free_all};
+  std::unique_ptr<CURL, decltype(Curl::easy_cleanup)> handle_{curl().easy_init(),
+                                                              curl().easy_cleanup};
+};
+
+}  // namespace
+
+std::string HttpResponse::header(const std::string& name) const {
+  const auto found = headers.find(name);
+  return found != headers.end() ? found->second : "";
+}
+
+HttpResponse send(const HubSettings& settings, const HttpRequest& request) {
+  std::string url = settings.endpoint + request.path;
+  std::map<std::string, std::string> kept;
+  for (int redirects = 0; redirects <= kMaxRedirects; ++redirects) {
+    Exchange exchange(settings, request, url);
+    HttpResponse response = exchange.perform();
+    if (response.status == 408 || response.status == 429 || response.status >= 500) {
+      throw NetworkError(format_text("the server answered with status {}", response.status));
+    }
+    for (const auto& [name, value] : response.headers) {
+      if (name.starts_with("x-")) kept.emplace(name, value);
+    }
+    const std::string next = exchange.redirect();
+    if (next.empty() || (!request.receive && kept.contains("x-linked-size"))) {
+      for (const auto& [name, value] : kept) response.headers[name] = value;
+      return response;
+    }
+    const bool stays_plain = url.starts_with("http://") && next.starts_with("http://");
+    if (!stays_plain && !next.starts_with("https://")) {
+      fail("{} redirects to {}, which is refused: it is not HTTPS", origin_of(url),
+           origin_of(next));
+    }
+    url = next;
+  }
+  fail("{} redirects more than {} times", settings.endpoint + request.path, kMaxRedirects);
+}
+
+std::string url_escape(std::string_view segment) {
+  std::string escaped;
+  for (const unsigned char c : segment) {
+    const bool plain = c < 0x80 && (std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.');
+    escaped += plain ? std::string(1, static_cast<char>(c)) : format_text("%{:02X}", c);
+  }
+  return escaped;
+}
+
+}  // namespace nybble

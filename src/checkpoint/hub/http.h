@@ -1,0 +1,43 @@
+// HTTP through the system's libcurl, which is loaded only when a request is made.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/hub/settings.h"
+#include "core/error.h"
+
+namespace nybble {
+
+// The Hub gave no answer, or one that says to try later.
+class NetworkError : public Error {
+ public:
+  using Error::Error;
+};
+
+struct HttpResponse {
+  long status = 0;
+  std::map<std::string, std::string> headers;  // by lower-case name
+
+  std::string header(const std::string& name) const;  // empty if it is absent
+};
+
+struct HttpRequest {
+  std::string path;  // on the endpoint, already escaped
+  uint64_t first_byte = 0;
+  // Gets the body of a 200 or 206 answer, piece by piece. Without it the request is a HEAD.
+  std::function<void(long status, std::string_view bytes)> receive;
+};
+
+// Follows redirects, and sends the token to the endpoint's own origin only. The Hub describes a
+// file in the X- headers of the redirect to it, so those are kept, and a HEAD stops at one that
+// gives the file's size.
+HttpResponse send(const HubSettings& settings, const HttpRequest& request);
+
+// Percent-encodes one segment of a path.
+std::string url_escape(std::string_view segment);
+
+}  // namespace nybble

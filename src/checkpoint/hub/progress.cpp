@@ -1,0 +1,62 @@
+#include "checkpoint/hub/progress.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "core/log.h"
+
+namespace nybble {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int kBarWidth = 24;
+
+std::string size_text(double bytes) {
+  return bytes >= 1e9 ? format_text("{:.2f} GB", bytes / 1e9)
+                      : format_text("{:.1f} MB", bytes / 1e6);
+}
+
+}  // namespace
+
+Progress::Progress(std::string label, uint64_t total_bytes)
+    : label_(std::move(label)), total_(total_bytes), terminal_(isatty(STDERR_FILENO) != 0) {
+  log_info("downloading {} ({})", label_, size_text(total_));
+}
+
+Progress::~Progress() {
+  if (terminal_ && shown_ != start_) std::fputs("\r\x1B[K", stderr);
+}
+
+void Progress::advance(uint64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  done_ += bytes;
+  received_ += bytes;
+  if (Clock::now() - shown_ < (terminal_ ? 100ms : 15s)) return;
+  shown_ = Clock::now();
+  show();
+}
+
+void Progress::skip(int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  done_ += bytes;
+}
+
+void Progress::show() const {
+  const double share = std::min(1.0, static_cast<double>(done_) / std::max<uint64_t>(total_, 1));
+  const double speed = received_ / std::chrono::duration<double>(shown_ - start_).count();
+  const auto seconds = static_cast<int64_t>((1 - share) * total_ / std::max(speed, 1.0));
+  const std::string figures =
+      format_text("{:3.0f}% of {}, {}/s, {}:{:02} left", 100 * share, size_text(total_),
+                  size_text(speed), seconds / 60, seconds % 60);
+  if (terminal_) {
+    const std::string bar(static_cast<size_t>(share * kBarWidth), '#');
+    std::fputs(format_text("\r[{:<{}}] {}\x1B[K", bar, kBarWidth, figures).c_str(), stderr);
+  } else {
+    log_info("downloading {}: {}", label_, figures);
+  }
+}
+
+}  // namespace nybble

@@ -1,0 +1,66 @@
+#include "checkpoint/hub/settings.h"
+
+#include <strings.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "checkpoint/files.h"
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The first of these variables that is not empty.
+std::string variable(std::initializer_list<const char*> names, const std::string& fallback = "") {
+  for (const char* name : names) {
+    const char* value = std::getenv(name);
+    if (value != nullptr && *value != '\0') return value;
+  }
+  return fallback;
+}
+
+fs::path path_variable(std::initializer_list<const char*> names, const fs::path& fallback) {
+  const std::string path = variable(names, fallback);
+  return path.starts_with("~/") ? variable({"HOME"}, ".") + path.substr(1) : path;
+}
+
+bool is_true(const std::string& value) {
+  const auto spellings = {"1", "on", "yes", "true"};
+  return std::any_of(spellings.begin(), spellings.end(),
+                     [&](const char* word) { return strcasecmp(value.c_str(), word) == 0; });
+}
+
+std::string read_token(const fs::path& file) {
+  std::string token = trimmed(variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}));
+  const bool from_file = token.empty() && path_exists(file);
+  if (from_file) token = trimmed(MappedFile(file).text());
+  if (std::any_of(token.begin(), token.end(),
+                  [](unsigned char c) { return c <= ' ' || c > '~'; })) {
+    fail("{} holds more than a token: it has spaces, several lines or other than ASCII",
+         from_file ? file.string() : "HF_TOKEN");
+  }
+  return token;
+}
+
+}  // namespace
+
+HubSettings read_hub_settings() {
+  const fs::path caches = path_variable({"XDG_CACHE_HOME"}, "~/.cache");
+  const fs::path home = path_variable({"HF_HOME"}, caches / "huggingface");
+  HubSettings settings;
+  settings.endpoint = variable({"HF_ENDPOINT"}, "https://huggingface.co");
+  while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
+  if (!settings.endpoint.starts_with("https://") && !settings.endpoint.starts_with("http://")) {
+    fail("HF_ENDPOINT is \"{}\", but must start with https:// or http://", settings.endpoint);
+  }
+  settings.token = read_token(path_variable({"HF_TOKEN_PATH"}, home / "token"));
+  settings.cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub");
+  settings.certificates = variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"});
+  settings.offline = is_true(variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
+  return settings;
+}
+
+}  // namespace nybble
