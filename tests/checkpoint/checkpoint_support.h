@@ -1,0 +1,162 @@
+// Writes small checkpoints, good and bad, and reads weights back as floats.
+#pragma once
+
+#include <cstring>
+#include <fstream>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "support/test_support.h"
+
+namespace nybble::testing {
+
+namespace fs = std::filesystem;
+
+template <class... Fragments>
+auto Mentions(Fragments... fragments) {
+  return ::testing::AllOf(::testing::HasSubstr(fragments)...);
+}
+
+inline void write_file(const fs::path& path, const std::string& content) {
+  fs::create_directories(path.parent_path());
+  std::ofstream(path, std::ios::binary) << content;
+}
+
+inline std::string read_file(const fs::path& path) {
+  std::ifstream in(path, std::ios::binary);
+  return {std::istreambuf_iterator<char>(in), {}};
+}
+
+using Fields = std::map<std::string, std::string>;  // each value is JSON text
+
+inline std::string json_object(const Fields& fields) {
+  std::string text;
+  for (const auto& [key, value] : fields) {
+    text += format_text("{}\"{}\": {}", text.empty() ? "" : ", ", key, value);
+  }
+  return "{" + text + "}";
+}
+
+inline std::string small_config(Fields changes = {}) {
+  changes.insert({{"model_type", R"("llama")"},
+                  {"vocab_size", "100"},
+                  {"hidden_size", "64"},
+                  {"intermediate_size", "96"},
+                  {"num_hidden_layers", "4"},
+                  {"num_attention_heads", "2"}});
+  return json_object(changes);
+}
+
+struct RawTensor {
+  std::string dtype;
+  std::string shape;
+  std::string bytes;
+};
+using RawTensors = std::map<std::string, RawTensor>;
+
+template <class T>
+std::string bytes_of(const std::vector<T>& values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(T)};
+}
+
+inline RawTensor scalar(float value) { return {"F32", "[]", bytes_of<float>({value})}; }
+
+inline std::string safetensors(const std::string& header, const std::string& data) {
+  return bytes_of<uint64_t>({header.size()}) + header + data;
+}
+
+inline std::string safetensors(const RawTensors& tensors) {
+  Fields header{{"__metadata__", R"({"format": "pt"})"}};
+  std::string data;
+  for (const auto& [name, tensor] : tensors) {
+    header[name] =
+        format_text(R"({{"dtype": "{}", "shape": {}, "data_offsets": [{}, {}]}})", tensor.dtype,
+                    tensor.shape, data.size(), data.size() + tensor.bytes.size());
+    data += tensor.bytes;
+  }
+  return safetensors(json_object(header), data);
+}
+
+class CheckpointFolder : public ::testing::Test {
+ protected:
+  void write(const std::string& name, const std::string& content) const {
+    write_file(folder_ / name, content);
+  }
+
+  std::unique_ptr<Checkpoint> open_with(const RawTensors& tensors, const Fields& config = {},
+                                        const CheckpointOptions& options = {}) const {
+    write("config.json", small_config(config));
+    write("model.safetensors", safetensors(tensors));
+    return open_checkpoint(folder_, options);
+  }
+
+  TempDir temp_;
+  fs::path folder_ = temp_.path() / "mon modèle";
+};
+
+// Multiplies in the order that Model Optimizer does, so that the results can be equal.
+inline std::vector<float> dequantize(const WeightPart& part, Element element, size_t count) {
+  std::vector<float> weights(count);
+  for (size_t i = 0; i < count; ++i) {
+    if (element == Element::e2m1) {
+      weights[i] = e2m1_to_float(part.values[i / 2] >> i % 2 * 4 & 15) *
+                   (e4m3_to_float(part.scales[i / kNvfp4Group]) * part.multiplier);
+    } else if (element == Element::e4m3) {
+      weights[i] = e4m3_to_float(part.values[i]) * part.multiplier;
+    } else {
+      const auto bits = static_cast<uint16_t>(part.values[2 * i] | part.values[2 * i + 1] << 8);
+      weights[i] = element == Element::f16 ? f16_to_float(bits) : to_float(Bf16{bits});
+    }
+  }
+  return weights;
+}
+
+struct MatrixShape {
+  std::string module;
+  int rows;
+  int cols;
+};
+
+inline std::vector<MatrixShape> matrices_of(const Checkpoint& checkpoint) {
+  const ModelConfig& model = checkpoint.config();
+  const int hidden = model.hidden;
+  const int queries = model.query_heads * model.head_dim;
+  const int values = model.delta_value_heads * 128;
+  std::vector<MatrixShape> all{{checkpoint.prefix() + "embed_tokens", model.vocab, hidden}};
+  if (!model.tied_head) all.push_back({"lm_head", model.vocab, hidden});
+  for (size_t layer = 0; layer < model.layers.size(); ++layer) {
+    const auto add = [&](const char* name, int rows, int cols) {
+      all.push_back({format_text("{}layers.{}.{}", checkpoint.prefix(), layer, name), rows, cols});
+    };
+    add("mlp.gate_proj", model.mlp_width, hidden);
+    add("mlp.up_proj", model.mlp_width, hidden);
+    add("mlp.down_proj", hidden, model.mlp_width);
+    if (model.layers[layer] == Mixer::attention) {
+      add("self_attn.q_proj", queries * (model.gated_attention ? 2 : 1), hidden);
+      add("self_attn.k_proj", model.kv_heads * model.head_dim, hidden);
+      add("self_attn.v_proj", model.kv_heads * model.head_dim, hidden);
+      add("self_attn.o_proj", hidden, queries);
+    } else {
+      add("linear_attn.in_proj_qkv", 2 * model.delta_key_heads * 128 + values, hidden);
+      add("linear_attn.in_proj_z", values, hidden);
+      add("linear_attn.in_proj_a", model.delta_value_heads, hidden);
+      add("linear_attn.in_proj_b", model.delta_value_heads, hidden);
+      add("linear_attn.out_proj", hidden, values);
+    }
+  }
+  return all;
+}
+
+using FormatCounts = std::map<std::string, int>;
+
+inline FormatCounts count_formats(Checkpoint& checkpoint) {
+  FormatCounts counts;
+  for (const auto& [module, rows, cols] : matrices_of(checkpoint)) {
+    ++counts[format_name(checkpoint.describe_matrix(module, rows, cols))];
+  }
+  return counts;
+}
+
+}  // namespace nybble::testing

@@ -1,0 +1,96 @@
+#include <cmath>
+#include <numeric>
+
+#include "checkpoint_support.h"
+
+namespace nybble::testing {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::Each;
+using ::testing::FloatNear;
+using ::testing::Gt;
+using ::testing::Lt;
+
+std::unique_ptr<Checkpoint> open_real_config(const std::string& name) {
+  return open_checkpoint(test_data() / "checkpoint-configs" / name, {.dummy = true});
+}
+
+TEST(RealConfigs, DummyWeightsHaveTheRealFormats) {
+  REQUIRE_TEST_DATA();
+  const std::map<std::string, FormatCounts> models{
+      {"nvidia--Qwen3.6-27B-NVFP4", {{"FP8 W8A8", 208}, {"NVFP4 W4A16", 193}, {"BF16", 97}}},
+      {"nvidia--Llama-3.1-70B-Instruct-FP8", {{"FP8 W8A8", 560}, {"BF16", 2}}},
+      {"Qwen--Qwen3-32B-FP8-Static-PerTensor", {{"FP8 W8A8", 448}, {"BF16", 2}}},
+      {"Qwen--Qwen3.5-27B", {{"BF16", 498}}},
+      {"Qwen--Qwen3-0.6B", {{"BF16", 197}}},
+      {"Qwen--Qwen3-8B", {{"BF16", 254}}},
+      {"meta-llama--Llama-3.1-8B-Instruct", {{"BF16", 226}}},
+      {"meta-llama--Meta-Llama-3.1-70B", {{"BF16", 562}}}};
+  for (const auto& [name, formats] : models) {
+    EXPECT_EQ(count_formats(*open_real_config(name)), formats) << name;
+  }
+}
+
+TEST(RealConfigs, EveryDummyMatrixOfTheReferenceModelIsReadableToItsEnd) {
+  REQUIRE_TEST_DATA();
+  const auto checkpoint = open_real_config("nvidia--Qwen3.6-27B-NVFP4");
+  for (const auto& [module, rows, cols] : matrices_of(*checkpoint)) {
+    const WeightFormat format = checkpoint->describe_matrix(module, rows, cols);
+    WeightPart last_row = checkpoint->read_matrix(module, rows, cols);
+    last_row.values += (rows - 1) * value_bytes_per_row(format, cols);
+    last_row.scales += (rows - 1) * scale_bytes_per_row(format, cols);
+    const std::vector<float> row = dequantize(last_row, format.element, cols);
+    EXPECT_NEAR(std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0) / cols),
+                0.02, 0.003)
+        << module;
+  }
+}
+
+class Dummy : public CheckpointFolder {
+ protected:
+  std::unique_ptr<Checkpoint> open_dummy(const Fields& config, bool quantize = false) {
+    write("config.json", small_config(config));
+    return open_checkpoint(folder_, {.dummy = true, .quantize_nvfp4 = quantize});
+  }
+};
+
+TEST_F(Dummy, WeightsAreCentredRepeatableAndDifferentForEachModule) {
+  constexpr int kSide = 256;
+  const std::map<Element, Fields> configs{
+      {Element::bf16, {}},
+      {Element::f16, {{"torch_dtype", R"("float16")"}}},
+      {Element::e4m3, {{"quantization_config", R"({"quant_algo": "FP8"})"}}},
+      {Element::e2m1, {{"quantization_config", R"({"quant_algo": "NVFP4"})"}}}};
+  for (const auto& config : configs) {
+    const auto checkpoint = open_dummy(config.second);
+    ASSERT_EQ(checkpoint->describe_matrix("a", kSide, kSide).element, config.first);
+    const auto read = [&](const char* module) {
+      return dequantize(checkpoint->read_matrix(module, kSide, kSide), config.first, kSide * kSide);
+    };
+    const std::vector<float> a = read("a");
+    EXPECT_NEAR(std::accumulate(a.begin(), a.end(), 0.0) / a.size(), 0, 4 * 0.02 / kSide);
+    EXPECT_NEAR(std::sqrt(std::inner_product(a.begin(), a.end(), a.begin(), 0.0)) / kSide, 0.02,
+                0.002);
+    EXPECT_TRUE(a == read("a"));
+    EXPECT_FALSE(a == read("b"));
+  }
+}
+
+TEST_F(Dummy, SmallTensorsSuitTheFamily) {
+  EXPECT_THAT(open_dummy({})->read_floats("model.norm.weight", {64}), Each(FloatNear(1, 0.11F)));
+  const auto hybrid = open_dummy({{"model_type", R"("qwen3_5_text")"}});
+  EXPECT_THAT(hybrid->read_floats("self_attn.q_norm.weight", {64}), Each(FloatNear(0, 0.11F)));
+  EXPECT_THAT(hybrid->read_floats("linear_attn.norm.weight", {64}), Each(FloatNear(1, 0.11F)));
+  EXPECT_THAT(hybrid->read_floats("linear_attn.dt_bias", {64}), Each(AllOf(Gt(-7), Lt(-2))));
+  EXPECT_EQ(hybrid->read_floats("linear_attn.conv1d.weight", {10, 1, 4}).size(), 40U);
+}
+
+TEST_F(Dummy, QuantizingLeavesTheEmbeddingTheHeadTheGatesAndOddWidths) {
+  const auto checkpoint =
+      open_dummy({{"model_type", R"("qwen3_5_text")"}, {"intermediate_size", "100"}}, true);
+  EXPECT_EQ(count_formats(*checkpoint), (FormatCounts{{"NVFP4 W4A16", 21}, {"BF16", 2 + 6 + 4}}));
+}
+
+}  // namespace
+}  // namespace nybble::testing

@@ -1,0 +1,244 @@
+#include <boost/crc.hpp>
+#include <cmath>
+
+#include "checkpoint/json.h"
+#include "checkpoint/parallel.h"
+#include "checkpoint_support.h"
+
+namespace nybble::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::FieldsAre;
+using ::testing::HasSubstr;
+
+TEST(Fixtures, WeightsEqualThoseOfModelOptimizersDequantizer) {
+  const std::map<std::string, FormatCounts> fixtures{
+      {"llama-nvfp4", {{"NVFP4 W4A4", 14}, {"BF16", 2}}},
+      {"llama-tied-fp16", {{"FP16", 15}}},
+      {"qwen3-fp8", {{"FP8 W8A8", 14}, {"BF16", 2}}},
+      {"qwen3-tied-nvfp4", {{"NVFP4 W4A4", 14}, {"BF16", 1}}}};
+  for (const auto& [name, formats] : fixtures) {
+    const fs::path folder = source_dir() / "tests/fixtures" / name;
+    const auto checkpoint = open_checkpoint(folder);
+    EXPECT_EQ(count_formats(*checkpoint), formats) << name;
+    const bool fp8_cache = name == "llama-nvfp4";
+    EXPECT_EQ(checkpoint->declares_fp8_cache(), fp8_cache);
+    EXPECT_EQ(checkpoint->read_kv_scales("model.layers.1.self_attn").has_value(), fp8_cache);
+
+    const Json expected = Json::read_if_exists(folder / "dequantized.json");
+    const std::vector<MatrixShape> matrices = matrices_of(*checkpoint);
+    run_in_parallel(matrices.size(), 4, [&](size_t i) {
+      const auto& [module, rows, cols] = matrices[i];
+      const WeightPart part = checkpoint->read_matrix(module, rows, cols);
+      const Element element = checkpoint->describe_matrix(module, rows, cols).element;
+      std::vector<float> weights = dequantize(part, element, rows * cols);
+      for (float& weight : weights) weight += 0.0F;  // -0 becomes 0
+      boost::crc_32_type crc;
+      crc.process_bytes(weights.data(), weights.size() * sizeof(float));
+      EXPECT_EQ(crc.checksum(), expected[module]["crc32"].integer(0, UINT32_MAX)) << module;
+      EXPECT_EQ(part.input_scale, expected[module]["input_scale"].number_or(1, 0, 1)) << module;
+    });
+  }
+}
+
+TEST(Sample, HasTheMixedFormatsOfTheReferenceModel) {
+  REQUIRE_TEST_DATA();
+  const auto checkpoint = open_checkpoint(sample_checkpoint());
+  EXPECT_EQ(checkpoint->prefix(), "model.language_model.");
+  EXPECT_EQ(count_formats(*checkpoint),
+            (FormatCounts{{"FP8 W8A8", 13}, {"NVFP4 W4A16", 13}, {"BF16", 7}}));
+  EXPECT_TRUE(checkpoint->declares_fp8_cache());
+  EXPECT_FALSE(checkpoint->read_kv_scales("model.language_model.layers.3.self_attn"));
+}
+
+// Its matrices are the module "m" of shape [2, 32].
+class Formats : public CheckpointFolder {
+ protected:
+  static Fields declaring(const std::string& algorithm) {
+    return {{"quantization_config", R"({"quant_algo": ")" + algorithm + R"("})"}};
+  }
+  static RawTensors fp8(RawTensors changes = {}) {
+    changes.insert({{"m.weight", {"F8_E4M3", "[2, 32]", std::string(64, '\xFE')}},
+                    {"m.weight_scale", scalar(0.5F)},
+                    {"m.input_scale", scalar(3)}});
+    return changes;
+  }
+  static RawTensors nvfp4(RawTensors changes = {}) {
+    changes.insert({{"m.weight", {"U8", "[2, 16]", std::string(32, '\xFF')}},
+                    {"m.weight_scale", {"F8_E4M3", "[2, 2]", {'\0', '\x01', '\x38', '\x7E'}}},
+                    {"m.weight_scale_2", {"BF16", "[1]", bytes_of<Bf16>({to_bf16(0.25F)})}},
+                    {"m.input_scale", scalar(3)}});
+    return changes;
+  }
+  static RawTensors without(RawTensors tensors, const std::string& name) {
+    tensors.erase(name);
+    return tensors;
+  }
+  std::string format_of(const RawTensors& tensors, const Fields& config) {
+    return format_name(open_with(tensors, config)->describe_matrix("m", 2, 32));
+  }
+  std::string error(const RawTensors& tensors, const std::string& algorithm) {
+    return error_of([&] { open_with(tensors, declaring(algorithm))->read_matrix("m", 2, 32); });
+  }
+};
+
+TEST_F(Formats, ActivationsNarrowOnlyWhenDeclaredAndCalibrated) {
+  EXPECT_EQ(format_of(nvfp4(), declaring("NVFP4")), "NVFP4 W4A4");
+  EXPECT_EQ(format_of(nvfp4(), declaring("W4A16_NVFP4")), "NVFP4 W4A16");
+  EXPECT_EQ(format_of(nvfp4(), {}), "NVFP4 W4A16");
+  EXPECT_EQ(format_of(without(nvfp4(), "m.input_scale"), declaring("NVFP4")), "NVFP4 W4A16");
+  EXPECT_EQ(format_of(fp8(), declaring("FP8")), "FP8 W8A8");
+  EXPECT_EQ(format_of(without(fp8(), "m.input_scale"), declaring("FP8")), "FP8 W8A16");
+  EXPECT_EQ(format_of({{"m.weight", {"F16", "[2, 32]", std::string(128, 0)}}}, declaring("FP8")),
+            "FP16");
+}
+
+TEST_F(Formats, APartOutlivesItsCheckpointAndKeepsZeroAndSubnormalScales) {
+  const WeightPart part = open_with(nvfp4(), declaring("NVFP4"))->read_matrix("m", 2, 32);
+  const std::vector<float> weights = dequantize(part, Element::e2m1, 64);
+  EXPECT_THAT((std::vector{weights[0], weights[16], weights[32], weights[63]}),
+              ElementsAre(0, -1.5F / 512, -1.5F, -672));
+  EXPECT_EQ(part.input_scale, 3);
+}
+
+TEST_F(Formats, Fp32IsNarrowedToBf16) {
+  const auto checkpoint =
+      open_with({{"m.weight", {"F32", "[2, 1]", bytes_of<float>({1.005F, -3})}}});
+  EXPECT_EQ(checkpoint->describe_matrix("m", 2, 1), kBf16Weights);
+  EXPECT_THAT(dequantize(checkpoint->read_matrix("m", 2, 1), Element::bf16, 2),
+              ElementsAre(1.0078125F, -3));
+}
+
+TEST_F(Formats, MissingTensorsAndWrongShapesAreNamed) {
+  for (const std::string name : {"m.weight", "m.weight_scale", "m.weight_scale_2"}) {
+    EXPECT_THAT(error(without(nvfp4(), name), "NVFP4"), Mentions(name + " is missing"));
+  }
+  EXPECT_THAT(error(fp8({{"m.weight", {"F8_E4M3", "[32, 2]", std::string(64, 0)}}}), "FP8"),
+              Mentions("m.weight", "[32, 2]", "[2, 32]"));
+  EXPECT_THAT(error(nvfp4({{"m.weight_scale", {"F8_E4M3", "[2, 1]", "88"}}}), "NVFP4"),
+              Mentions("m.weight_scale", "[2, 1]", "[2, 2]"));
+  EXPECT_THAT(error(fp8({{"m.weight_scale", {"F32", "[2]", std::string(8, 0)}}}), "FP8"),
+              Mentions("m.weight_scale", "per-tensor"));
+  EXPECT_THAT(error_of([&] {
+                open_with({{"n", scalar(1)}})->read_floats("n", {4});
+              }),
+              Mentions("tensor n", "[4]"));
+}
+
+TEST_F(Formats, BadScalesAreNamed) {
+  const std::pair<float, const char*> bad[] = {{NAN, "NaN"}, {INFINITY, "infinity"}, {-2, "-2"}};
+  for (const auto& [value, text] : bad) {
+    EXPECT_THAT(error(nvfp4({{"m.weight_scale_2", scalar(value)}}), "NVFP4"),
+                Mentions("m.weight_scale_2", text));
+    for (const char* name : {"m.weight_scale", "m.input_scale"}) {
+      EXPECT_THAT(error(fp8({{name, scalar(value)}}), "FP8"), Mentions(name, text));
+    }
+  }
+  EXPECT_THAT(error(fp8({{"m.input_scale", scalar(0)}}), "FP8"), Mentions("invalid scale 0"));
+  EXPECT_THAT(error(nvfp4({{"m.weight_scale", {"F8_E4M3", "[2, 2]", "888\x7F"}}}), "NVFP4"),
+              Mentions("m.weight_scale", "NaN at element 3"));
+  EXPECT_THAT(error(nvfp4({{"m.weight_scale", {"F8_E4M3", "[2, 2]", "888\xB8"}}}), "NVFP4"),
+              Mentions("m.weight_scale", "-1"));
+}
+
+TEST_F(Formats, OneBadElementIsFoundAnywhereInALargeMatrix) {
+  constexpr int kCount = (5 << 20) + 3;
+  const struct {
+    const char* dtype;
+    std::string largest;
+    std::string bad;
+    const char* text;
+  } types[] = {{"F8_E4M3", "\xFE", "\xFF", "NaN"},
+               {"BF16", "\x7F\xFF", "\x80\x7F", "infinity"},
+               {"F16", "\xFF\xFB", "\x01\x7C", "NaN"}};
+  for (const auto& type : types) {
+    const size_t size = type.bad.size();
+    std::string good = type.largest;
+    while (good.size() < kCount * size) good += good;
+    good.resize(kCount * size);
+    for (const int index : {0, (4 << 20) + 13, kCount - 1}) {
+      RawTensors tensors{{"m.weight", {type.dtype, format_text("[1, {}]", kCount), good}}};
+      tensors["m.weight"].bytes.replace(index * size, size, type.bad);
+      if (size == 1) tensors["m.weight_scale"] = scalar(1);
+      EXPECT_THAT(error_of([&] { open_with(tensors)->read_matrix("m", 1, kCount); }),
+                  Mentions("m.weight", format_text("{} at element {};", type.text, index)));
+    }
+  }
+}
+
+TEST_F(Formats, OtherFormatsAreNamed) {
+  const Fields cases{{"m.qweight", "GPTQ"},
+                     {"m.weight_packed", "compressed-tensors"},
+                     {"m.weight_scale_inv", "block FP8"},
+                     {"m.pre_quant_scale", "AWQ"},
+                     {"m.bias", "biases"}};
+  for (const auto& [name, format] : cases) {
+    EXPECT_THAT(error(nvfp4({{name, scalar(1)}}), "NVFP4"), Mentions(name, format));
+  }
+  EXPECT_THAT(error(fp8({{"m.weight", {"I8", "[2, 32]", std::string(64, 0)}}}), "FP8"),
+              Mentions("m.weight is I8"));
+  EXPECT_THAT(error(fp8({{"m.weight", {"BF16", "[2, 32]", std::string(128, 0)}}}), "FP8"),
+              Mentions("m.weight is BF16", "m.weight_scale"));
+  EXPECT_THAT(error(nvfp4({{"m.weight_scale", {"U8", "[2, 1]", "xx"}}}), "NVFP4"),
+              Mentions("m.weight_scale is U8"));
+  EXPECT_THAT(error(fp8(), "NVFP4"), Mentions("declares NVFP4", "F8_E4M3"));
+}
+
+TEST_F(Formats, KvScalesComeInPairs) {
+  const RawTensors pair{{"a.k_proj.k_scale", scalar(2)}, {"a.v_proj.v_scale", scalar(3)}};
+  EXPECT_THAT(open_with(pair)->read_kv_scales("a"), ::testing::Optional(FieldsAre(2, 3)));
+  EXPECT_THAT(error_of([&] { open_with(without(pair, "a.v_proj.v_scale"))->read_kv_scales("a"); }),
+              Mentions("a.v_proj.v_scale is missing"));
+  const char* fp4_cache = R"({"quant_algo": "NVFP4", "kv_cache_scheme": "NVFP4"})";
+  EXPECT_FALSE(open_with(pair, {{"quantization_config", fp4_cache}})->read_kv_scales("a"));
+}
+
+TEST_F(Formats, EveryTensorIsUsedOrSkippedForAReason) {
+  RawTensors tensors = nvfp4({{"model.visual.a", scalar(1)},
+                              {"model.visual.b", scalar(1)},
+                              {"mtp.fc.weight", scalar(1)},
+                              {"model.rotary_emb.inv_freq", scalar(1)}});
+  const auto account = [&] {
+    const auto checkpoint = open_with(tensors, declaring("W4A16_NVFP4"));
+    checkpoint->describe_matrix("m", 2, 32);
+    return checkpoint->account_for_tensors();
+  };
+  EXPECT_THAT(account(), ::testing::UnorderedElementsAre(FieldsAre(HasSubstr("vision"), 2),
+                                                         FieldsAre(HasSubstr("MTP"), 1),
+                                                         FieldsAre(HasSubstr("rotary"), 1),
+                                                         FieldsAre(HasSubstr("input scale"), 1)));
+  tensors["model.layers.9.mlp.up_proj.weight"] = scalar(1);
+  EXPECT_THAT(error_of(account), Mentions("model.layers.9.mlp.up_proj.weight", "no use"));
+}
+
+TEST_F(Formats, AStoredHeadIsTiedOnlyIfItCopiesTheEmbedding) {
+  const Fields tied{{"tie_word_embeddings", "true"}};
+  RawTensors tensors{{"model.embed_tokens.weight", {"BF16", "[1, 1]", "ab"}},
+                     {"lm_head.weight", {"BF16", "[1, 1]", "ac"}}};
+  EXPECT_FALSE(open_with(tensors, tied)->config().tied_head);
+  tensors["lm_head.weight"].bytes = "ab";
+  const auto checkpoint = open_with(tensors, tied);
+  checkpoint->describe_matrix("model.embed_tokens", 1, 1);
+  EXPECT_THAT(checkpoint->account_for_tensors(), ElementsAre(FieldsAre(HasSubstr("tied"), 1)));
+}
+
+size_t resident_bytes() {
+  size_t mapped = 0;
+  size_t resident = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident;
+  return resident * sysconf(_SC_PAGESIZE);
+}
+
+TEST_F(Formats, ReleasingAPartDropsItsPages) {
+  const auto checkpoint =
+      open_with({{"m.weight", {"BF16", "[4096, 2048]", std::string(16 << 20, 1)}}});
+  WeightPart part = checkpoint->read_matrix("m", 4096, 2048);
+  const size_t held = resident_bytes();
+  part = {};
+  EXPECT_LT(resident_bytes() + (12 << 20), held);
+  EXPECT_EQ(checkpoint->read_matrix("m", 4096, 2048).values[8 << 20], 1);
+}
+
+}  // namespace
+}  // namespace nybble::testing
