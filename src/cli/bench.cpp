@@ -1,0 +1,254 @@
+// nybble bench
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <random>
+
+#include "backends/open.h"
+#include "cli/command.h"
+#include "cli/engine_flags.h"
+#include "cli/flag_values.h"
+#include "cli/output.h"
+#include "cli/speed.h"
+#include "cli/update_queue.h"
+#include "server/json.h"
+
+namespace nybble::cli {
+namespace {
+
+using server::Json;
+
+constexpr int kPrefillRuns = 3;
+
+struct Workload {
+  int prompt_tokens;
+  std::vector<int> sequences;
+  int context;
+  int decode_windows;
+};
+
+Workload default_workload(DeviceKind kind) {
+  if (kind == DeviceKind::cpu) return {512, {1}, 128, 5};
+  return {8192, {1, 32}, 1024, 11};
+}
+
+struct Speed {
+  double tokens_per_second;
+  double limit;
+
+  double percent() const { return 100 * tokens_per_second / limit; }
+};
+
+// Times requests of random tokens, through the same engine that serves.
+class Stopwatch {
+ public:
+  Stopwatch(Engine& engine, const DeviceLimits& limits, int decode_windows, uint64_t seed)
+      : engine_(engine),
+        info_(engine.info()),
+        limits_(limits),
+        decode_windows_(decode_windows),
+        random_(seed) {}
+
+  Speed prefill(int prompt_tokens) {
+    generate(1, prompt_tokens, 1);
+    std::vector<double> seconds(kPrefillRuns);
+    for (double& taken : seconds) taken = generate(1, prompt_tokens, 1).back().seconds;
+    return {prompt_tokens / median(seconds),
+            prefill_limit(info_.work, limits_, prompt_tokens, info_.max_num_batched_tokens)};
+  }
+
+  Speed decode(int sequences, int context) {
+    const auto events = generate(sequences, context, output_tokens(sequences, context));
+    const auto steady = steady_decode(events, sequences);
+    if (!steady) {
+      fail(
+          "{} sequences of {} tokens never decoded together, in a cache of {} tokens; lower "
+          "--sequences or --context",
+          sequences, context, info_.kv_cache_tokens);
+    }
+    return {steady->tokens_per_second,
+            decode_limit(info_.work, limits_, sequences, context + steady->generated)};
+  }
+
+  // Enough for the warm-up and the timed windows, after the steps in which the first sequences
+  // decode while the last still prefill.
+  int output_tokens(int sequences, int context) const {
+    const int64_t step = std::max(info_.max_num_batched_tokens - sequences, 1);
+    const int64_t head_start = int64_t{sequences - 1} * context / step + 2;
+    return std::min<int64_t>(head_start + (1 + decode_windows_) * kStepsPerWindow + 1, kLargestInt);
+  }
+
+ private:
+  // Times count from the first submission.
+  std::vector<TokenEvent> generate(int sequences, int prompt_tokens, int output_tokens) {
+    std::vector<Request> requests(sequences);
+    for (auto& [prompt, params] : requests) {
+      prompt.resize(prompt_tokens);
+      for (Token& token : prompt) token = static_cast<Token>(random_() % info_.config.vocab);
+      params = {.temperature = 0, .max_tokens = output_tokens, .ignore_eos = true};
+    }
+    UpdateQueue queue;
+    const auto start = Clock::now();
+    for (int index = 0; index < sequences; ++index) {
+      engine_.submit(std::move(requests[index]), queue.handler(index));
+    }
+    std::vector<TokenEvent> events;
+    for (int finished = 0; finished < sequences;) {
+      const auto arrival = queue.next();
+      if (!arrival) continue;
+      events.push_back({arrival->sequence, seconds_between(start, arrival->time),
+                        arrival->update.tokens.size()});
+      if (arrival->update.finish != FinishReason::none) ++finished;
+    }
+    return events;
+  }
+
+  Engine& engine_;
+  const EngineInfo& info_;
+  DeviceLimits limits_;
+  int decode_windows_;
+  std::mt19937_64 random_;
+};
+
+// Prints a table line by line, or one JSON object at the end.
+class Report {
+ public:
+  Report(bool json, const std::string& model, const EngineInfo& info, const DeviceLimits& limits,
+         double ready_seconds)
+      : as_json_(json),
+        json_{{"version", version()},
+              {"model", model},
+              {"device", info.device.name},
+              {"architecture", info.device.architecture},
+              {"processors", info.device.processors},
+              {"limits",
+               {{"read_bytes_per_second", limits.read_bytes_per_second},
+                {"bf16_flops", limits.bf16_flops},
+                {"fp8_flops", limits.fp8_flops}}},
+              {"resident_weight_bytes", info.resident_weight_bytes},
+              {"stored_weight_bytes", info.stored_weight_bytes},
+              {"ready_seconds", ready_seconds}} {
+    if (as_json_) return;
+    const auto resident = static_cast<double>(info.resident_weight_bytes);
+    const auto stored = static_cast<double>(info.stored_weight_bytes);
+    print_line("Model    {}", model);
+    print_line("Device   {}", describe_device(info.device));
+    print_line("Limits   {:.1f} GB/s read, {:.4g} TFLOP/s{}", limits.read_bytes_per_second / 1e9,
+               limits.bf16_flops / 1e12,
+               limits.fp8_flops > 0
+                   ? format_text(" in BF16, {:.4g} in FP8", limits.fp8_flops / 1e12)
+                   : "");
+    print_line("Weights  {} resident, {} stored ({:+.1f}%)", describe_bytes(resident),
+               describe_bytes(stored), 100 * (resident / stored - 1));
+    print_line("Ready    {:.2f} s\n", ready_seconds);
+    print_line("{:<36} {:>10} {:>10} {:>9}", "", "tokens/s", "limit", "of limit");
+  }
+
+  void add(const char* kind, Json row, const std::string& label, const Speed& speed) {
+    row["tokens_per_second"] = speed.tokens_per_second;
+    row["limit_tokens_per_second"] = speed.limit;
+    row["percent_of_limit"] = speed.percent();
+    json_[kind].push_back(std::move(row));
+    if (as_json_) return;
+    print_line("{:<8} {:<27} {:>10.1f} {:>10.1f} {:>8.1f}%", kind, label, speed.tokens_per_second,
+               speed.limit, speed.percent());
+  }
+
+  void finish() const {
+    if (as_json_) print_line("{}", server::json_text(json_));
+  }
+
+ private:
+  bool as_json_;
+  Json json_;
+};
+
+class Bench : public Command {
+ public:
+  Bench() : Command("bench", "Measure prefill and decode speed beside the device's limits") {}
+
+  std::vector<Flag> flags() override {
+    using Value = const std::string&;
+    return engine_flags_.after({
+        {"--prompt-tokens", "N,...", "Prompt lengths (default 8192 on a GPU, 512 on the CPU)",
+         [this](Value value) { prompt_tokens_ = parse_counts(value); }},
+        {"--sequences", "N,...", "Decoding at once (default 1,32 on a GPU, 1 on the CPU)",
+         [this](Value value) { sequences_ = parse_counts(value); }},
+        {"--context", "N", "Their prompts' length (default 1024 on a GPU, 128 on the CPU)",
+         [this](Value value) { context_ = parse_count(value); }},
+        json_flag(json_),
+    });
+  }
+
+  int run() override {
+    EngineOptions options = engine_flags_.options();
+    if (!options.max_num_seqs && !sequences_.empty()) {
+      options.max_num_seqs = *std::max_element(sequences_.begin(), sequences_.end());
+    }
+    const DeviceLimits limits =
+        open_backend(options.device, options.cpu_threads).backend->measure_limits();
+    const auto start = Clock::now();
+    Engine engine(options);
+    const double ready_seconds = seconds_between(start, Clock::now());
+
+    const Workload defaults = default_workload(engine.info().device.kind);
+    Stopwatch stopwatch(engine, limits, defaults.decode_windows, options.seed);
+    const int context = settle_workload(defaults, engine.info(), stopwatch);
+    Report report(json_, options.model, engine.info(), limits, ready_seconds);
+    // Decode goes first: a GPU's clocks stay low for a while after heavy matrix work.
+    for (const int count : sequences_) {
+      report.add("decode", {{"sequences", count}, {"context", context}},
+                 format_text("{} x {} tokens", count, context), stopwatch.decode(count, context));
+    }
+    for (const int tokens : prompt_tokens_) {
+      report.add("prefill", {{"prompt_tokens", tokens}}, format_text("{} tokens", tokens),
+                 stopwatch.prefill(tokens));
+    }
+    report.finish();
+    return 0;
+  }
+
+ private:
+  // Defaults shrink to fit the engine, and what the user asked for must fit. Returns the context.
+  int settle_workload(const Workload& defaults, const EngineInfo& info,
+                      const Stopwatch& stopwatch) {
+    if (prompt_tokens_.empty()) {
+      prompt_tokens_ = {std::min(defaults.prompt_tokens, info.max_model_len - 1)};
+    }
+    for (const int tokens : prompt_tokens_) {
+      if (tokens < info.max_model_len) continue;
+      fail("--prompt-tokens {} must be below --max-model-len, which is {}", tokens,
+           info.max_model_len);
+    }
+    if (sequences_.empty()) {
+      for (const int count : defaults.sequences) {
+        sequences_.push_back(std::min(count, info.max_num_seqs));
+      }
+      sequences_.erase(std::unique(sequences_.begin(), sequences_.end()), sequences_.end());
+    }
+    const int most = *std::max_element(sequences_.begin(), sequences_.end());
+    if (most > info.max_num_seqs) {
+      fail("--sequences {} is above --max-num-seqs, which is {}", most, info.max_num_seqs);
+    }
+    const int output = stopwatch.output_tokens(most, context_.value_or(defaults.context));
+    const int room = info.max_model_len - output;
+    const int context = context_.value_or(std::clamp(room, 1, defaults.context));
+    if (context > room) {
+      fail("--context {} and {} output tokens exceed --max-model-len, which is {}", context, output,
+           info.max_model_len);
+    }
+    return context;
+  }
+
+  EngineFlags engine_flags_;
+  std::vector<int> prompt_tokens_;
+  std::vector<int> sequences_;
+  std::optional<int> context_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> bench_command() { return std::make_unique<Bench>(); }
+
+}  // namespace nybble::cli

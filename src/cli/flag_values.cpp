@@ -1,0 +1,89 @@
+#include "cli/flag_values.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <optional>
+#include <utility>
+
+#include "core/error.h"
+
+namespace nybble::cli {
+namespace {
+
+template <class Number>
+std::optional<Number> read_all(std::string_view text) {
+  Number value{};
+  const char* end = text.data() + text.size();
+  const auto result = std::from_chars(text.data(), end, value);
+  if (result.ec != std::errc() || result.ptr != end) return std::nullopt;
+  return value;
+}
+
+}  // namespace
+
+int64_t parse_integer(std::string_view text, int64_t lowest, int64_t highest) {
+  const auto value = read_all<int64_t>(text);
+  if (!value || *value < lowest || *value > highest) {
+    fail("must be an integer from {} to {}, not '{}'", lowest, highest, text);
+  }
+  return *value;
+}
+
+double parse_number(std::string_view text, double lowest, double highest) {
+  const auto value = read_all<double>(text);
+  if (!value || !(*value >= lowest && *value <= highest)) {
+    fail("must be a number from {} to {}, not '{}'", lowest, highest, text);
+  }
+  return *value;
+}
+
+int64_t parse_count(std::string_view text, int64_t highest) {
+  constexpr std::string_view kSuffixes = "kmgtKMGT";
+  const size_t suffix = text.empty() ? std::string_view::npos : kSuffixes.find(text.back());
+  double count = 0;
+  if (suffix == std::string_view::npos) {
+    count = static_cast<double>(read_all<int64_t>(text).value_or(0));
+  } else {
+    const double unit = std::pow(suffix < 4 ? 1000 : 1024, suffix % 4 + 1);
+    count = std::round(read_all<double>(text.substr(0, text.size() - 1)).value_or(0) * unit);
+  }
+  if (!(count >= 1 && count <= static_cast<double>(highest))) {
+    fail("must be a count from 1 to {}, such as 4096, 32K or 32k, not '{}'", highest, text);
+  }
+  return static_cast<int64_t>(count);
+}
+
+std::vector<int> parse_counts(std::string_view text) {
+  std::vector<int> counts;
+  for (size_t start = 0; start <= text.size();) {
+    const size_t end = std::min(text.find(',', start), text.size());
+    counts.push_back(static_cast<int>(parse_count(text.substr(start, end - start))));
+    start = end + 1;
+  }
+  return counts;
+}
+
+void require_one_of(std::string_view text, std::initializer_list<std::string_view> choices) {
+  if (std::find(choices.begin(), choices.end(), text) != choices.end()) return;
+  std::string listed;
+  for (const std::string_view& choice : choices) {
+    if (!listed.empty()) listed += &choice + 1 == choices.end() ? " or " : ", ";
+    listed += choice;
+  }
+  fail("must be {}, not '{}'", listed, text);
+}
+
+Flag text_flag(std::string names, std::string value_name, std::string help, std::string& target) {
+  return {std::move(names), std::move(value_name), std::move(help),
+          [&target](const std::string& value) { target = value; }};
+}
+
+Flag switch_flag(std::string names, std::string help, bool& target) {
+  return {std::move(names), "", std::move(help),
+          [&target](const std::string& value) { target = value == "true"; }, Flag::Takes::nothing};
+}
+
+Flag json_flag(bool& target) { return switch_flag("--json", "Print the report as JSON", target); }
+
+}  // namespace nybble::cli

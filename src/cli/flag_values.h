@@ -1,0 +1,30 @@
+// Parsers for the values of flags. Each throws an Error of the form "must be X, not 'Y'".
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <limits>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cli/command.h"
+
+namespace nybble::cli {
+
+inline constexpr int kLargestInt = std::numeric_limits<int>::max();
+
+int64_t parse_integer(std::string_view text, int64_t lowest, int64_t highest = kLargestInt);
+double parse_number(std::string_view text, double lowest, double highest);
+// A positive count as vLLM reads it: 32K is 32768, 32k is 32000, 1.5m is 1500000; also G and T.
+int64_t parse_count(std::string_view text, int64_t highest = kLargestInt);
+// Such counts, separated by commas.
+std::vector<int> parse_counts(std::string_view text);
+void require_one_of(std::string_view text, std::initializer_list<std::string_view> choices);
+
+// The commonest kinds of flag. `target` must outlive the flag.
+Flag text_flag(std::string names, std::string value_name, std::string help, std::string& target);
+Flag switch_flag(std::string names, std::string help, bool& target);
+Flag json_flag(bool& target);
+
+}  // namespace nybble::cli

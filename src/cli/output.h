@@ -1,0 +1,32 @@
+// Results go to standard output, and everything else to standard error.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "core/device.h"
+#include "core/error.h"
+
+namespace nybble::cli {
+
+std::string_view version();
+
+// Writes to standard output at once. Throws if that fails.
+void print_text(std::string_view text);
+// Writes to standard error.
+void print_note(std::string_view text);
+
+template <class... Args>
+void print_line(fmt::format_string<Args...> pattern, Args&&... args) {
+  print_text(format_erased(pattern, fmt::make_format_args(args...)) + '\n');
+}
+
+// "NVIDIA H200 (sm_90, 132 multiprocessors, 140.4 GiB)"
+std::string describe_device(const DeviceInfo& device);
+// "21.9 GB"
+std::string describe_bytes(double bytes);
+
+// Without the control characters by which a model's output could command a terminal.
+std::string safe_for_terminal(std::string_view text);
+
+}  // namespace nybble::cli

@@ -1,0 +1,80 @@
+#include "cli/speed.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace nybble::cli {
+namespace {
+
+double matrix_seconds(const ModelWork& work, const DeviceLimits& limits, double tokens,
+                      double pairs) {
+  const double fp8_rate = limits.fp8_flops > 0 ? limits.fp8_flops : limits.bf16_flops;
+  return (tokens * work.bf16_flops_per_token + pairs * work.attention_flops_per_pair) /
+             limits.bf16_flops +
+         tokens * work.fp8_flops_per_token / fp8_rate;
+}
+
+}  // namespace
+
+double median(std::vector<double> values) {
+  std::sort(values.begin(), values.end());
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+double prefill_limit(const ModelWork& work, const DeviceLimits& limits, int prompt_tokens,
+                     int tokens_per_step) {
+  const double tokens = prompt_tokens;
+  const double bytes =
+      std::ceil(tokens / tokens_per_step) * static_cast<double>(work.weight_bytes_per_step);
+  return tokens / std::max(bytes / limits.read_bytes_per_second,
+                           matrix_seconds(work, limits, tokens, tokens * (tokens + 1) / 2));
+}
+
+double decode_limit(const ModelWork& work, const DeviceLimits& limits, int sequences,
+                    double context) {
+  // The state is read and written again.
+  const double sequence_bytes = 2 * static_cast<double>(work.state_bytes_per_sequence) +
+                                static_cast<double>(work.kv_bytes_per_token) * context;
+  const double bytes = static_cast<double>(work.weight_bytes_per_step) + sequences * sequence_bytes;
+  return sequences / std::max(bytes / limits.read_bytes_per_second,
+                              matrix_seconds(work, limits, sequences, sequences * context));
+}
+
+std::optional<SteadyDecode> steady_decode(std::span<const TokenEvent> events, size_t sequences) {
+  // The sequence that is the last to start is the clock: each of its updates ends a step.
+  std::vector<size_t> generated(sequences);
+  size_t started = 0;
+  size_t next = 0;
+  while (next < events.size() && started < sequences) {
+    const TokenEvent& event = events[next++];
+    if (generated[event.sequence] == 0 && event.tokens > 0) ++started;
+    generated[event.sequence] += event.tokens;
+  }
+  if (started < sequences) return std::nullopt;
+  const size_t clock = events[next - 1].sequence;
+
+  std::vector<double> rates;
+  double generated_sum = 0;
+  bool warm = false;
+  double window_start = events[next - 1].seconds;
+  double tokens = 0;
+  std::vector<int> updates(sequences);
+  for (const TokenEvent& event : events.subspan(next)) {
+    generated[event.sequence] += event.tokens;
+    tokens += static_cast<double>(event.tokens);
+    if (++updates[event.sequence] < kStepsPerWindow || event.sequence != clock) continue;
+    if (warm && *std::min_element(updates.begin(), updates.end()) >= kStepsPerWindow) {
+      rates.push_back(tokens / (event.seconds - window_start));
+      generated_sum += std::accumulate(generated.begin(), generated.end(), 0.0) - tokens / 2;
+    }
+    warm = true;
+    window_start = event.seconds;
+    tokens = 0;
+    std::fill(updates.begin(), updates.end(), 0);
+  }
+  if (rates.empty()) return std::nullopt;
+  return SteadyDecode{median(rates), generated_sum / static_cast<double>(rates.size() * sequences)};
+}
+
+}  // namespace nybble::cli

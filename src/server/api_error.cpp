@@ -1,0 +1,43 @@
+#include "server/api_error.h"
+
+#include "server/json.h"
+
+namespace nybble::server {
+namespace {
+
+const char* type_of(int status) {
+  switch (status) {
+    case 401:
+      return "AuthenticationError";
+    case 404:
+      return "NotFoundError";
+    case 503:
+      return "ServiceUnavailableError";
+    default:
+      return status < 500 ? "BadRequestError" : "InternalServerError";
+  }
+}
+
+}  // namespace
+
+ApiError stopping_error() { return {503, "the server is stopping"}; }
+
+std::string error_body(const ApiError& error) {
+  return format_text(R"({{"error":{{"message":{},"type":"{}","param":{},"code":{}}}}})",
+                     json_string(error.what()), type_of(error.status()),
+                     error.param().empty() ? "null" : json_string(error.param()), error.status());
+}
+
+HttpResponse error_response(const ApiError& error) {
+  HttpResponse response = json_response(error_body(error));
+  response.status = error.status();
+  if (error.status() == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  if (error.status() == 503) response.headers.emplace_back("Retry-After", "1");
+  return response;
+}
+
+HttpResponse json_response(std::string body) {
+  return {.headers = {{"Content-Type", "application/json"}}, .body = std::move(body)};
+}
+
+}  // namespace nybble::server

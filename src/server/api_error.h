@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "core/error.h"
+#include "server/http.h"
+
+namespace nybble::server {
+
+// An Error with its HTTP status, and the request's field at fault if there is one.
+class ApiError : public Error {
+ public:
+  ApiError(int status, const std::string& message, std::string param = {})
+      : Error(message), status_(status), param_(std::move(param)) {}
+
+  int status() const { return status_; }
+  const std::string& param() const { return param_; }
+
+ private:
+  int status_;
+  std::string param_;
+};
+
+ApiError stopping_error();
+
+// {"error": {"message", "type", "param", "code"}}
+std::string error_body(const ApiError& error);
+HttpResponse error_response(const ApiError& error);
+HttpResponse json_response(std::string body);
+
+}  // namespace nybble::server

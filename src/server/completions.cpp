@@ -1,0 +1,181 @@
+// POST /v1/completions
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "engine/validation.h"
+#include "ops/sampling.h"
+#include "server/openai_writer.h"
+#include "server/routes.h"
+#include "server/sampling_fields.h"
+#include "text/utf8.h"
+
+namespace nybble::server {
+namespace {
+
+constexpr int kDefaultMaxTokens = 16;
+
+size_t count_characters(std::string_view text) {
+  return std::count_if(text.begin(), text.end(), [](char byte) { return (byte & 0xC0) != 0x80; });
+}
+
+// Follows a text token by token, to give each its offset in characters.
+struct TextCursor {
+  Utf8Stream stream;
+  size_t characters = 0;
+  size_t bytes = 0;
+
+  void advance(std::string_view token_bytes) {
+    characters += count_characters(stream.push(token_bytes));
+    bytes += token_bytes.size();
+  }
+};
+
+// The parallel lists of a choice's `logprobs`.
+struct LogprobLists {
+  Json tokens = Json::array();
+  Json token_logprobs = Json::array();
+  Json top_logprobs = Json::array();
+  Json text_offset = Json::array();
+};
+
+class CompletionWriter : public OpenAiWriter {
+ public:
+  CompletionWriter(const ServedModel& model, const ReplyOptions& options,
+                   const std::vector<Request>& prompts, std::vector<std::string> echoes)
+      : OpenAiWriter({"cmpl", "text_completion", "text_completion"}, model, options, prompts),
+        tokenizer_(model.tokenizer),
+        logprobs_(prompts.front().params.logprobs),
+        skip_special_tokens_(prompts.front().params.skip_special_tokens),
+        echoes_(std::move(echoes)),
+        cursors_(prompts.size() * options.n) {}
+
+ private:
+  void fill(Json& /*reply*/, Json& choice, size_t index, const Update& update,
+            bool first) override {
+    const bool echo = first && options().echo;
+    choice["text"] = echo ? echo_of(index) + update.text : update.text;
+    if (first && options().return_token_ids) choice["prompt_token_ids"] = prompt_of(index);
+    if (options().prompt_logprobs) choice["prompt_logprobs"] = prompt_logprobs(update);
+    if (!logprobs_) return;
+
+    LogprobLists lists;
+    if (echo) add_prompt(lists, index, update);
+    for (const TokenLogprobs& scores : update.logprobs) {
+      const Token token = scores.chosen.token;
+      add(lists, token, &scores, cursors_[index].characters);
+      if (!(skip_special_tokens_ && is_special(token))) cursors_[index].advance(bytes_of(token));
+    }
+    choice["logprobs"] = {{"tokens", std::move(lists.tokens)},
+                          {"token_logprobs", std::move(lists.token_logprobs)},
+                          {"top_logprobs", std::move(lists.top_logprobs)},
+                          {"text_offset", std::move(lists.text_offset)}};
+  }
+
+  void add_prompt(LogprobLists& lists, size_t index, const Update& update) {
+    const std::vector<Token>& prompt = prompt_of(index);
+    const std::string_view text = echo_of(index);
+    TextCursor cursor;
+    for (size_t position = 0; position < prompt.size(); ++position) {
+      const Token token = prompt[position];
+      add(lists, token, position == 0 ? nullptr : &update.prompt_logprobs.at(position - 1),
+          cursor.characters);
+      // A BOS that the tokenizer added is not in the text.
+      const bool added = position == 0 && is_special(token) && !text.starts_with(bytes_of(token));
+      if (!added) cursor.advance(bytes_of(token));
+    }
+    cursors_[index].characters = count_characters(text);
+  }
+
+  void add(LogprobLists& lists, Token token, const TokenLogprobs* scores, size_t offset) const {
+    Json logprob;
+    Json top;
+    if (scores != nullptr) {
+      logprob = finite_logprob(scores->chosen.logprob);
+      for (const ScoredToken& scored : likeliest(*scores, logprobs_.value_or(0))) {
+        top.emplace(label(scored.token), finite_logprob(scored.logprob));
+      }
+      top.emplace(label(token), Json(logprob));
+    }
+    lists.tokens.push_back(label(token));
+    lists.token_logprobs.push_back(std::move(logprob));
+    lists.top_logprobs.push_back(std::move(top));
+    lists.text_offset.push_back(offset);
+  }
+
+  // Labels are the keys of top_logprobs, so tokens without a text of their own must still differ.
+  std::string label(Token token) const {
+    const std::string_view bytes = bytes_of(token);
+    if (bytes.empty()) return format_text("token_id:{}", token);
+    if (std::string text = to_valid_utf8(bytes); text == bytes) return text;
+    std::string escaped = "bytes:";
+    for (const char byte : bytes) escaped += format_text("\\x{:02x}", static_cast<uint8_t>(byte));
+    return escaped;
+  }
+
+  bool is_special(Token token) const {
+    return tokenizer_ != nullptr && tokenizer_->is_special(token);
+  }
+  const std::string& echo_of(size_t choice) const { return echoes_[choice / options().n]; }
+
+  const Tokenizer* tokenizer_;
+  std::optional<int> logprobs_;
+  bool skip_special_tokens_;
+  std::vector<std::string> echoes_;  // by prompt
+  std::vector<TextCursor> cursors_;  // by choice
+};
+
+// One field for each prompt: a string or a list of token ids.
+std::vector<Field> split_prompts(const Field& prompt) {
+  if (prompt.required().is_text()) return {prompt};
+  if (!prompt.is_list() || prompt.size() == 0) {
+    prompt.must_be("a string, a list of token ids, or a list of either");
+  }
+  if (!prompt.at(0).is_text() && !prompt.at(0).is_list()) return {prompt};
+  if (prompt.size() > kMaxChoices) {
+    prompt.reject(format_text("may hold {} prompts at most", kMaxChoices));
+  }
+  std::vector<Field> prompts;
+  for (size_t index = 0; index < prompt.size(); ++index) prompts.push_back(prompt.at(index));
+  return prompts;
+}
+
+}  // namespace
+
+GenerationJob read_completion(const Field& body, const ServedModel& model) {
+  refuse_unsupported(body);
+  const ReplyOptions options = read_reply_options(body);
+  const bool add_special_tokens = body["add_special_tokens"].boolean(true);
+  SamplingParams params = read_sampling(body, model);
+  params.max_tokens = body["max_tokens"].integer(0, std::numeric_limits<int>::max());
+  params.logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
+  if (options.echo) params.prompt_logprobs = std::max(params.prompt_logprobs, params.logprobs);
+
+  std::vector<Request> prompts;
+  std::vector<std::string> echoes;
+  for (const Field& field : split_prompts(body["prompt"])) {
+    std::vector<Token> tokens = field.is_text() ? model.required_tokenizer().encode(
+                                                      field.required_text(), add_special_tokens)
+                                                : field.tokens(model.vocab);
+    if (tokens.empty()) field.reject("is empty; it needs at least one token");
+    const size_t given = tokens.size();
+    truncate_prompt(tokens, body, params.max_tokens, model.max_model_len);
+
+    std::string& echo = echoes.emplace_back();
+    if (options.echo && model.tokenizer != nullptr) {
+      const bool as_given = field.is_text() && tokens.size() == given;
+      echo = as_given ? field.required_text() : model.tokenizer->decode(tokens, false);
+    }
+    const int room = std::max(model.max_model_len - static_cast<int>(tokens.size()), 1);
+    prompts.push_back({std::move(tokens), params});
+    prompts.back().params.max_tokens =
+        params.max_tokens.value_or(std::min(std::max(kDefaultMaxTokens, params.min_tokens), room));
+    validate_request(prompts.back(), model.vocab, model.max_model_len);
+  }
+  return {expand_choices(prompts, options.n), options.stream,
+          std::make_unique<CompletionWriter>(model, options, prompts, std::move(echoes))};
+}
+
+}  // namespace nybble::server

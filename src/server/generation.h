@@ -1,0 +1,38 @@
+// Carries a request's choices through the engine and back to the client, in any API's format.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "server/api_error.h"
+#include "server/http.h"
+
+namespace nybble::server {
+
+// One API's way of writing a reply. Calls never overlap.
+class ReplyWriter {
+ public:
+  virtual ~ReplyWriter() = default;
+
+  // An unstreamed reply, from each choice's updates joined into one.
+  virtual std::string whole(const std::vector<Update>& choices) = 0;
+
+  // A streamed one, as server-sent events: any number of `events`, then `closing` or `failure`.
+  virtual std::string events(size_t choice, const Update& update) = 0;
+  virtual std::string closing() = 0;
+  virtual std::string failure(const ApiError& error) = 0;
+};
+
+struct GenerationJob {
+  std::vector<Request> choices;
+  bool stream = false;
+  std::unique_ptr<ReplyWriter> writer;
+};
+
+// Submits the choices. Destroying the reply cancels those that have not finished.
+std::unique_ptr<Reply> start_generation(Engine& engine, GenerationJob generation, Wake wake);
+
+}  // namespace nybble::server

@@ -1,0 +1,88 @@
+// An asynchronous HTTP/1.1 server that knows nothing of what it serves.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace nybble::server {
+
+struct HttpLimits {
+  size_t header_bytes = size_t{64} << 10;
+  size_t body_bytes = size_t{32} << 20;
+  size_t total_body_bytes = size_t{1} << 30;  // of all requests that are arriving or being parsed
+  size_t connections = 8192;
+  std::chrono::milliseconds header_time = std::chrono::seconds(75);  // idle time included
+  std::chrono::milliseconds body_time = std::chrono::seconds(120);
+  std::chrono::milliseconds write_stall = std::chrono::seconds(60);
+  std::chrono::milliseconds stop_grace = std::chrono::seconds(3);
+};
+
+struct HttpRequest {
+  std::string method;
+  std::string path;  // without the query
+  std::string authorization;
+  std::string body;
+};
+
+// A response, or a piece of one. Only the first piece's status and headers count.
+struct HttpResponse {
+  int status = 200;
+  std::vector<std::pair<std::string, std::string>> headers;
+  std::string body;
+  bool more = false;  // further pieces follow
+};
+
+// A response that may come later, and in pieces. It is polled only when the client has taken the
+// last piece, and destroyed as soon as the client leaves. Calls to it never overlap.
+class Reply {
+ public:
+  virtual ~Reply() = default;
+  // Having returned nothing, it must call its Wake when there is something.
+  virtual std::optional<HttpResponse> poll() = 0;
+  // The server is stopping: the next poll should end the response.
+  virtual void interrupt() {}
+};
+
+// Quick, and safe on any thread for as long as its Reply lives.
+using Wake = std::function<void()>;
+
+std::unique_ptr<Reply> reply_now(HttpResponse response);
+
+// Called from several threads at once.
+class HttpService {
+ public:
+  virtual ~HttpService() = default;
+  // May refuse a request before its body is read.
+  virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;
+  // A request with a body is handled on a worker thread, and may take its time. Must not throw.
+  virtual std::unique_ptr<Reply> handle(const HttpRequest& request, Wake wake) = 0;
+};
+
+class HttpServer {
+ public:
+  // Takes the port, or throws. Port 0 picks a free one.
+  HttpServer(const std::string& host, int port, const HttpLimits& limits = {});
+  ~HttpServer();
+
+  int port() const;
+  std::string url() const;
+
+  // From now on SIGINT and SIGTERM call stop().
+  void stop_on_signals();
+  // Serves until stop(), and returns when every Reply is gone.
+  void run(HttpService& service);
+  // Safe on any thread.
+  void stop();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace nybble::server

@@ -1,0 +1,44 @@
+// The routes that run no model: /tokenize, /detokenize and /v1/models.
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+
+#include "server/messages.h"
+#include "server/routes.h"
+
+namespace nybble::server {
+
+std::string tokenize(const Field& body, const ServedModel& model) {
+  if (body["prompt"].present() == body["messages"].present()) {
+    body["prompt"].reject("or messages is required, and only one of them");
+  }
+  const std::vector<Token> tokens =
+      body["messages"].present()
+          ? tokenize_chat(body, model)
+          : model.required_tokenizer().encode(body["prompt"].required_text(),
+                                              body["add_special_tokens"].boolean(true));
+  return json_text(
+      {{"count", tokens.size()}, {"max_model_len", model.max_model_len}, {"tokens", tokens}});
+}
+
+std::string detokenize(const Field& body, const ServedModel& model) {
+  const Tokenizer* tokenizer = model.tokenizer;
+  const int ids = std::max(model.vocab, tokenizer != nullptr ? tokenizer->size() : 0);
+  const std::vector<Token> tokens = body["tokens"].required().tokens(ids);
+  return json_text({{"prompt", tokenizer != nullptr ? tokenizer->decode(tokens, false) : ""}});
+}
+
+std::string list_models(const ServedModel& model, int64_t created) {
+  Json reply = {{"object", "list"}};
+  for (const std::string& name : model.names) {
+    reply["data"].push_back({{"id", name},
+                             {"object", "model"},
+                             {"created", created},
+                             {"owned_by", "nybble"},
+                             {"root", model.root},
+                             {"max_model_len", model.max_model_len}});
+  }
+  return json_text(reply);
+}
+
+}  // namespace nybble::server

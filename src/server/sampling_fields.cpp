@@ -1,0 +1,154 @@
+#include "server/sampling_fields.h"
+
+#include <algorithm>
+#include <charconv>
+#include <limits>
+
+#include "core/error.h"
+#include "ops/sampling.h"
+
+namespace nybble::server {
+namespace {
+
+constexpr int kLargestInt = std::numeric_limits<int>::max();
+// Dividing by less could overflow, and picks the greedy token anyway.
+constexpr float kLowestTemperature = 1e-5F;
+
+constexpr const char* kUnsupportedFields[] = {"structured_outputs", "guided_json",
+                                              "guided_regex",       "guided_choice",
+                                              "guided_grammar",     "structural_tag",
+                                              "allowed_token_ids",  "bad_words",
+                                              "use_beam_search",    "logits_processors",
+                                              "prompt_embeds",      "suffix",
+                                              "functions",          "audio",
+                                              "web_search_options", "thinking_token_budget"};
+
+std::vector<std::string> read_stops(const Field& field) {
+  std::vector<std::string> stops;
+  if (field.is_text()) {
+    if (!field.unused()) stops.push_back(field.required_text());
+    return stops;
+  }
+  for (size_t index = 0; index < field.size(); ++index) {
+    stops.push_back(field.at(index).required_text());
+  }
+  return stops;
+}
+
+std::map<Token, float> read_logit_bias(const Field& field, int vocab) {
+  std::map<Token, float> biases;
+  for (const std::string& key : field.keys()) {
+    Token token = -1;
+    const char* end = key.data() + key.size();
+    if (std::from_chars(key.data(), end, token).ptr != end || token < 0 || token >= vocab) {
+      field.reject(format_text("has the key {}, which is not a token id from 0 to {}",
+                               json_string(abridged(key)), vocab - 1));
+    }
+    biases[token] = field[key].number(-100, 100).value_or(0.0F);
+  }
+  return biases;
+}
+
+}  // namespace
+
+SamplingParams default_sampling(const GenerationDefaults& defaults) {
+  SamplingParams params;
+  params.temperature = defaults.temperature.value_or(params.temperature);
+  params.top_p = defaults.top_p.value_or(params.top_p);
+  params.top_k = defaults.top_k.value_or(params.top_k);
+  params.min_p = defaults.min_p.value_or(params.min_p);
+  params.repetition_penalty = defaults.repetition_penalty.value_or(params.repetition_penalty);
+  return params;
+}
+
+SamplingParams read_sampling(const Field& body, const ServedModel& model) {
+  SamplingParams params = default_sampling(model.defaults);
+  const auto read = [&](const char* name, float& value, double lowest, double highest) {
+    value = body[name].number(lowest, highest).value_or(value);
+  };
+  read("temperature", params.temperature, 0, 100);
+  read("top_p", params.top_p, 0, 1);
+  read("min_p", params.min_p, 0, 1);
+  read("presence_penalty", params.presence_penalty, -2, 2);
+  read("frequency_penalty", params.frequency_penalty, -2, 2);
+  read("repetition_penalty", params.repetition_penalty, 0.01, 100);
+  if (params.temperature < kLowestTemperature) params.temperature = 0;
+  if (params.top_p == 0) body["top_p"].must_be("above 0");
+  params.top_k = body["top_k"].integer(-1, kLargestInt).value_or(params.top_k);
+  params.seed = body["seed"].integer(std::numeric_limits<int64_t>::min(),
+                                     std::numeric_limits<int64_t>::max());
+  params.logit_bias = read_logit_bias(body["logit_bias"], model.vocab);
+
+  params.min_tokens = body["min_tokens"].integer(0, model.max_model_len).value_or(0);
+  params.stop = read_stops(body["stop"]);
+  if (body["stop_token_ids"].size() > kMaxStopTokens) {
+    body["stop_token_ids"].reject(format_text("may hold {} ids at most", kMaxStopTokens));
+  }
+  params.stop_token_ids = body["stop_token_ids"].tokens(model.vocab);
+  params.include_stop_str_in_output = body["include_stop_str_in_output"].boolean(false);
+  params.ignore_eos = body["ignore_eos"].boolean(false);
+  params.skip_special_tokens = body["skip_special_tokens"].boolean(true);
+  params.prompt_logprobs = body["prompt_logprobs"].integer(0, kMaxTopLogprobs);
+  return params;
+}
+
+void refuse_unsupported(const Field& body) {
+  for (const char* name : kUnsupportedFields) {
+    if (!body[name].unused()) body[name].reject("is not supported; leave it out");
+  }
+  const Field format = body["response_format"];
+  if (format.present() && format["type"].required_text() != "text") {
+    format.reject(format_text("of type {} is not supported; only \"text\" is",
+                              json_string(abridged(format["type"].required_text()))));
+  }
+  const Field choice = body["tool_choice"];
+  if (choice.present() &&
+      !(choice.is_text() && (choice.text() == "auto" || choice.text() == "none"))) {
+    choice.reject(R"(must be "auto" or "none": required and named tool calls are not supported)");
+  }
+  if (!body["include_reasoning"].boolean(true)) {
+    body["include_reasoning"].reject("cannot be false: thinking is not separated from the answer");
+  }
+  if (body["best_of"].integer(1, kLargestInt) >
+      body["n"].integer(1, kMaxChoicesPerPrompt).value_or(1)) {
+    body["best_of"].reject("above n is not supported");
+  }
+}
+
+void truncate_prompt(std::vector<Token>& prompt, const Field& body, std::optional<int> max_tokens,
+                     int max_model_len) {
+  const Field field = body["truncate_prompt_tokens"];
+  const auto limit = field.integer(-1, kLargestInt);
+  if (!limit) return;
+  if (*limit == 0) field.must_be("positive, or -1 for what fits");
+  const int64_t kept = *limit == -1 ? std::max(max_model_len - max_tokens.value_or(1), 1) : *limit;
+  if (std::ssize(prompt) > kept) prompt.erase(prompt.begin(), prompt.end() - kept);
+}
+
+std::vector<Request> expand_choices(const std::vector<Request>& prompts, int n) {
+  size_t tokens = 0;
+  size_t logprobs = 0;
+  for (const auto& [prompt, params] : prompts) {
+    tokens += n * prompt.size();
+    if (params.prompt_logprobs) logprobs += n * prompt.size() * (*params.prompt_logprobs + 1);
+  }
+  const auto check = [](size_t count, size_t limit, const char* things) {
+    if (count <= limit) return;
+    fail("the request's prompts and n make {} {}, and the limit is {}; split it", count, things,
+         limit);
+  };
+  check(prompts.size() * n, kMaxChoices, "choices");
+  check(tokens, kMaxRequestTokens, "prompt tokens");
+  check(logprobs, kMaxPromptLogprobs, "prompt log-probabilities");
+
+  std::vector<Request> choices;
+  for (const Request& prompt : prompts) {
+    for (int sample = 0; sample < n; ++sample) {
+      auto& seed = choices.emplace_back(prompt).params.seed;
+      if (seed) *seed += sample;
+    }
+  }
+  return choices;
+}
+
+}  // namespace nybble::server

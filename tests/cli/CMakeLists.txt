@@ -1,0 +1,1 @@
+nybble_test(cli nybble_cli)

@@ -1,0 +1,1 @@
+nybble_test(server nybble_server)
