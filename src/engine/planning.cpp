@@ -77,6 +77,7 @@ SelectionRules selection_rules(const EngineOptions& options, const Backend& back
 Plan make_plan(const ModelNeeds& needs, const SelectionRules& rules, const MemorySupply& supply,
                const EngineOptions& options) {
   Plan plan{select_kernels(needs, rules), {}};
+  require_forced_kernels(needs, plan.selections, rules);
   plan.memory =
       plan_memory(needs, plan.selections, rules.device, supply,
                   {options.max_model_len, options.max_num_seqs, options.max_num_batched_tokens,

@@ -414,16 +414,15 @@ std::string size_text(size_t bytes) {
   return format_text("{} KiB", ceil_div(bytes, 1024));
 }
 
+std::vector<std::pair<std::string_view, size_t>> MemoryRegions::by_name() const {
+  return {{"weights", weights}, {"workspace", workspace}, {"step buffers", step_buffers()},
+          {"graphs", graphs},   {"driver", driver},       {"recurrent state", state},
+          {"KV cache", cache}};
+}
+
 std::string regions_text(const MemoryRegions& bytes) {
-  const std::pair<std::string_view, size_t> regions[] = {{"weights", bytes.weights},
-                                                         {"workspace", bytes.workspace},
-                                                         {"step buffers", bytes.step_buffers()},
-                                                         {"graphs", bytes.graphs},
-                                                         {"driver", bytes.driver},
-                                                         {"recurrent state", bytes.state},
-                                                         {"KV cache", bytes.cache}};
   std::string text;
-  for (const auto& [name, size] : regions) {
+  for (const auto& [name, size] : bytes.by_name()) {
     if (size > 0) text += format_text("{}{} {}", text.empty() ? "" : ", ", name, size_text(size));
   }
   return text;

@@ -5,6 +5,8 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "plan/needs.h"
@@ -53,6 +55,8 @@ struct MemoryRegions {
   size_t step_buffers() const { return activations + step_inputs + results + logits; }
   size_t arena() const { return weights + workspace + step_buffers() + state + cache; }
   size_t total() const { return arena() + graphs + driver; }
+  // These add up to the total.
+  std::vector<std::pair<std::string_view, size_t>> by_name() const;
 };
 
 struct MemoryPlan {

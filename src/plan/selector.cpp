@@ -43,8 +43,7 @@ std::optional<Rejection> precision_rejection(const KernelInfo& kernel, const Pro
                                              const SelectionRules& rules) {
   const bool linear = problem.op == Op::linear;
   const bool by_flag = linear && rules.activation_bits.has_value();
-  const int declared = linear ? problem.weight.format.activation_bits : 16;
-  const int floor = by_flag ? *rules.activation_bits : declared;
+  const int floor = activation_floor(problem, rules);
   if (kernel.activation_bits >= floor) return std::nullopt;
   std::string reason =
       format_text("it rounds activations to {} bits, and ", kernel.activation_bits);
@@ -224,6 +223,11 @@ void require_forced_kernel(std::string_view name, const ModelNeeds& needs,
 
 }  // namespace
 
+int activation_floor(const Problem& problem, const SelectionRules& rules) {
+  if (problem.op != Op::linear) return 16;
+  return rules.activation_bits.value_or(problem.weight.format.activation_bits);
+}
+
 std::string_view Rejection::cause_name() const {
   constexpr std::string_view kNames[] = {"device", "checkpoint", "build",
                                          "rows",   "slower",     "self-check"};
@@ -287,8 +291,12 @@ std::vector<Selection> select_kernels(const ModelNeeds& needs, const SelectionRu
     std::vector<Selection> selected = select_kernels(problems, rules);
     for (size_t i = 0; i < readers.size(); ++i) selections[readers[i]] = std::move(selected[i]);
   }
-  for (const std::string& name : rules.forced) require_forced_kernel(name, needs, selections);
   return selections;
+}
+
+void require_forced_kernels(const ModelNeeds& needs, std::span<const Selection> selections,
+                            const SelectionRules& rules) {
+  for (const std::string& name : rules.forced) require_forced_kernel(name, needs, selections);
 }
 
 void require_kernels(const ModelNeeds& needs, std::span<const Selection> selections) {

@@ -26,6 +26,9 @@ struct SelectionRules {
   std::map<std::string, std::string, std::less<>> failed;  // name -> what its self-check found
 };
 
+// The fewest bits to which a kernel may round this problem's activations.
+int activation_floor(const Problem& problem, const SelectionRules& rules);
+
 struct Rejection {
   const KernelInfo* kernel;
   Refusal refusal;
@@ -58,9 +61,12 @@ struct Selection {
 std::vector<Selection> select_kernels(std::span<const Problem> problems,
                                       const SelectionRules& rules);
 
-// One selection for each operation. Throws if a forced kernel can serve none of them.
+// One selection for each operation.
 std::vector<Selection> select_kernels(const ModelNeeds& needs, const SelectionRules& rules);
 
+// Throws, with its reason, if a forced kernel serves no operation.
+void require_forced_kernels(const ModelNeeds& needs, std::span<const Selection> selections,
+                            const SelectionRules& rules);
 // Throws, with every candidate's reason, if an operation is left without a kernel.
 void require_kernels(const ModelNeeds& needs, std::span<const Selection> selections);
 

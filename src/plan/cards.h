@@ -1,0 +1,16 @@
+// Cards that a plan can be made for without their being present.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "core/device.h"
+
+namespace nybble {
+
+// "rtx3090", "h100" and so on.
+std::vector<std::string_view> card_names();
+std::optional<DeviceInfo> find_card(std::string_view name);
+
+}  // namespace nybble

@@ -1,0 +1,1 @@
+nybble_test(engine nybble_engine)

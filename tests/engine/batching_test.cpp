@@ -1,0 +1,152 @@
+// A request's results do not depend on what else the engine is doing.
+#include <set>
+
+#include "engine/harness.h"
+
+namespace nybble::testing {
+namespace {
+
+using ::testing::ElementsAre;
+
+// Greedy and seeded, with and without edits and scoring, on both sides of a page boundary.
+std::vector<Request> mixed_requests() {
+  std::vector<Request> requests;
+  for (const int length : {1, 2, 5, 61, 64, 65, 130, 17, 63, 40, 120}) {
+    const int index = static_cast<int>(requests.size());
+    SamplingParams& params =
+        requests.emplace_back(greedy(random_prompt(length, index), 6 + 5 * (index % 4))).params;
+    if (index % 2 == 1) {
+      params.temperature = 0.9F;
+      params.top_k = 50;
+      params.seed = index;
+    }
+    if (index % 3 == 0) params.prompt_logprobs = 1;
+    if (index % 3 == 1) params.repetition_penalty = 1.3F;
+    if (index % 4 == 2) params.frequency_penalty = 0.7F;
+  }
+  return requests;
+}
+
+class Batching : public ::testing::Test {
+ protected:
+  void expect_as_alone(Engine& engine) {
+    const std::vector<Request> requests = mixed_requests();
+    EngineOptions plain = model_.options();
+    plain.kv_type = options_.kv_type;
+    Engine alone(plain);
+    const std::vector<Update> results = run_together(engine, requests);
+    for (size_t i = 0; i < requests.size(); ++i) {
+      SCOPED_TRACE(i);
+      EXPECT_EQ(results[i].tokens.size(), *requests[i].params.max_tokens);
+      expect_identical(results[i], run(alone, requests[i]));
+    }
+    EXPECT_EQ(engine.unfinished_requests(), 0);
+  }
+
+  TinyHybrid model_;
+  EngineOptions options_ = model_.options();
+};
+
+TEST_F(Batching, InOneBatch) {
+  Engine engine(options_, std::make_unique<WrappedBackend>());
+  expect_as_alone(engine);
+}
+
+TEST_F(Batching, InSmallChunksWithAnFp8Cache) {
+  options_.kv_type = KvType::e4m3;
+  for (const int tokens : {1, 7}) {
+    options_.max_num_batched_tokens = tokens;
+    Engine engine(options_, std::make_unique<WrappedBackend>());
+    expect_as_alone(engine);
+  }
+}
+
+TEST_F(Batching, UnderPreemption) {
+  std::vector<Request> requests;
+  for (int i = 0; i < 3; ++i) {
+    SamplingParams& params = requests.emplace_back(greedy(random_prompt(50, i), 100)).params;
+    params.temperature = 1;
+    params.seed = i;
+    params.presence_penalty = 1;
+    params.prompt_logprobs = 0;
+  }
+  Engine alone(options_);
+  options_.kv_cache_bytes = 5 * kPageTokens * alone.info().work.kv_bytes_per_token;
+  options_.max_num_batched_tokens = 48;
+  auto backend = std::make_unique<WrappedBackend>(true);
+  WrappedBackend& watched = *backend;
+  Engine engine(options_, std::move(backend));
+  ASSERT_EQ(engine.info().kv_cache_tokens, 5 * kPageTokens);
+  int rows = 0;
+  watched.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
+    if (const auto* embed = std::get_if<EmbedArgs>(&args)) {
+      rows += embed->rows - std::count(embed->tokens, embed->tokens + embed->rows, 0);
+    }
+    launch();
+  };
+  const std::vector<Update> results = run_together(engine, requests);
+  EXPECT_GT(rows, 3 * 150 + 50) << "nothing was recomputed";
+  for (int i = 0; i < 3; ++i) expect_identical(results[i], run(alone, requests[i]));
+}
+
+TEST_F(Batching, ThroughPaddedGraphs) {
+  options_.max_num_seqs = 11;
+  auto backend = std::make_unique<WrappedBackend>(true);
+  WrappedBackend& watched = *backend;
+  Engine engine(options_, std::move(backend));
+  EXPECT_THAT(watched.captured_rows, ElementsAre(1, 2, 4, 8, 11));
+
+  std::set<int> padded_sizes;
+  watched.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
+    if (const auto* delta = std::get_if<GatedDeltaArgs>(&args)) {
+      const Batch& batch = delta->batch;
+      if (batch.sequences[batch.count - 1].state_slot == 11) padded_sizes.insert(batch.count);
+    }
+    launch();
+  };
+  const int allocations = watched.allocations;
+  expect_as_alone(engine);
+  EXPECT_GE(padded_sizes.size(), 2);
+  EXPECT_EQ(watched.allocations, allocations);
+}
+
+TEST_F(Batching, ADecodeStepIsOneSmallUploadOneReplayAndOneDownload) {
+  auto backend = std::make_unique<WrappedBackend>(true);
+  WrappedBackend& watched = *backend;
+  Engine engine(options_, std::move(backend));
+  watched.uploads = watched.downloads = watched.replays = watched.eager_launches = 0;
+  watched.uploaded_bytes = 0;
+  run(engine, greedy({5}, 100));
+  EXPECT_EQ(watched.uploads, 100);
+  EXPECT_EQ(watched.replays, 100);
+  EXPECT_EQ(watched.downloads, 100);
+  EXPECT_EQ(watched.eager_launches, 0);
+  EXPECT_LT(watched.uploaded_bytes, 100 * 2048);
+}
+
+TEST_F(Batching, EagerModeCapturesNothing) {
+  options_.graphs = false;
+  auto backend = std::make_unique<WrappedBackend>(true);
+  const WrappedBackend& watched = *backend;
+  const Engine engine(options_, std::move(backend));
+  EXPECT_THAT(watched.captured_rows, ElementsAre());
+}
+
+TEST_F(Batching, OnlyRowsThatNeedLogitsReachTheHeadAndScoringIsSliced) {
+  auto backend = std::make_unique<WrappedBackend>();
+  WrappedBackend& watched = *backend;
+  Engine engine(options_, std::move(backend));
+  std::vector<int> sampled;
+  watched.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
+    if (const auto* sample = std::get_if<SampleArgs>(&args)) sampled.push_back(sample->rows);
+    launch();
+  };
+  Request request = greedy(random_prompt(150, 1), 1);
+  run(engine, request);
+  request.params.prompt_logprobs = 0;
+  run(engine, request);
+  EXPECT_THAT(sampled, ElementsAre(1, 64, 64, 22));
+}
+
+}  // namespace
+}  // namespace nybble::testing

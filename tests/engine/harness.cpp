@@ -1,0 +1,181 @@
+#include "engine/harness.h"
+
+#include <fstream>
+#include <utility>
+
+#include "backends/open.h"
+#include "core/log.h"
+
+namespace nybble::testing {
+namespace {
+
+template <class T>
+void extend(std::vector<T>& all, const std::vector<T>& more) {
+  all.insert(all.end(), more.begin(), more.end());
+}
+
+std::vector<int64_t> flattened(const std::vector<TokenLogprobs>& logprobs) {
+  std::vector<int64_t> bits;
+  for (const TokenLogprobs& entry : logprobs) {
+    extend(bits, {entry.chosen.token, float_bits(entry.chosen.logprob), entry.rank});
+    for (const ScoredToken& top : entry.top) extend(bits, {top.token, float_bits(top.logprob)});
+  }
+  return bits;
+}
+
+struct RecordedGraph : Graph {
+  std::vector<std::function<void()>> launches;
+  std::atomic<int>* replays = nullptr;
+
+  void replay() override {
+    ++*replays;
+    for (const auto& launch : launches) launch();
+  }
+};
+
+}  // namespace
+
+Pending start(Engine& engine, Request request) {
+  const auto promise = std::make_shared<std::promise<Update>>();
+  std::future<Update> result = promise->get_future();
+  const auto on_update = [promise, all = Update()](Update update) mutable {
+    extend(all.tokens, update.tokens);
+    extend(all.logprobs, update.logprobs);
+    extend(all.prompt_logprobs, update.prompt_logprobs);
+    all.text += update.text;
+    if (update.finish == FinishReason::none) return;
+    all.finish = update.finish;
+    all.stop_string = std::move(update.stop_string);
+    all.stop_token = update.stop_token;
+    all.error = std::move(update.error);
+    promise->set_value(all);
+  };
+  return {engine.submit(std::move(request), on_update), std::move(result)};
+}
+
+Update run(Engine& engine, Request request) {
+  return start(engine, std::move(request)).result.get();
+}
+
+std::vector<Update> run_together(Engine& engine, const std::vector<Request>& requests) {
+  // Submitting from a handler holds the engine still until all of them are queued.
+  std::promise<std::vector<Pending>> started;
+  engine.submit(greedy({1}, 0), [&](const Update&) {
+    std::vector<Pending> all;
+    all.reserve(requests.size());
+    for (const Request& request : requests) all.push_back(start(engine, request));
+    started.set_value(std::move(all));
+  });
+  std::vector<Update> results;
+  for (Pending& pending : started.get_future().get()) results.push_back(pending.result.get());
+  return results;
+}
+
+Request greedy(std::vector<Token> prompt, int max_tokens) {
+  return {std::move(prompt),
+          {.temperature = 0, .max_tokens = max_tokens, .ignore_eos = true, .logprobs = 2}};
+}
+
+std::vector<Token> random_prompt(int length, uint64_t seed) {
+  std::vector<Token> prompt(length);
+  for (int i = 0; i < length; ++i) prompt[i] = 1 + mix_bits(seed, i) % (TinyHybrid::kVocab - 2);
+  return prompt;
+}
+
+void expect_identical(const Update& actual, const Update& expected) {
+  EXPECT_EQ(actual.error, "");
+  EXPECT_EQ(actual.finish, expected.finish);
+  EXPECT_EQ(actual.tokens, expected.tokens);
+  EXPECT_EQ(flattened(actual.logprobs), flattened(expected.logprobs));
+  EXPECT_EQ(flattened(actual.prompt_logprobs), flattened(expected.prompt_logprobs));
+}
+
+EngineOptions options_for(const std::filesystem::path& folder) {
+  set_log_level(LogLevel::error);
+  return {.model = folder.string(), .device = "cpu", .cpu_threads = 1, .max_model_len = 256};
+}
+
+std::filesystem::path fixture(const std::string& name) {
+  return source_dir() / "tests/fixtures" / name;
+}
+
+TinyHybrid::TinyHybrid() {
+  std::ofstream(folder_.path() / "config.json") << R"({
+    "architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5",
+    "tie_word_embeddings": false,
+    "text_config": {
+      "model_type": "qwen3_5_text", "vocab_size": 203, "eos_token_id": 7, "hidden_size": 48,
+      "intermediate_size": 80, "num_hidden_layers": 4, "max_position_embeddings": 512,
+      "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
+      "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "attn_output_gate": true,
+      "linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 128,
+      "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4, "rms_norm_eps": 1e-6,
+      "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    }})";
+}
+
+EngineOptions TinyHybrid::options() const {
+  EngineOptions options = options_for(folder_.path());
+  options.dummy_weights = true;
+  return options;
+}
+
+WrappedBackend::WrappedBackend(bool has_graphs)
+    : cpu_(open_backend("cpu", 1).backend), has_graphs_(has_graphs) {
+  device_info = cpu_->device();
+  free = cpu_->free_bytes();
+  for (const NamedLauncher& inner : cpu_->launchers()) {
+    launchers_.push_back({inner.name, [this, &inner](const OpArgs& args, Workspace workspace) {
+                            auto launch = [this, &inner, args, workspace] {
+                              const auto kernel = [&] { inner.launch(args, workspace); };
+                              intercept ? intercept(inner.name, args, kernel) : kernel();
+                            };
+                            if (recording_ == nullptr) {
+                              ++eager_launches;
+                              launch();
+                              return;
+                            }
+                            const auto* embed = std::get_if<EmbedArgs>(&args);
+                            if (embed != nullptr) captured_rows.push_back(embed->rows);
+                            recording_->emplace_back(std::move(launch));
+                          }});
+  }
+}
+
+// All ones is a NaN in every number format, so a read of unwritten memory shows.
+DeviceMemory WrappedBackend::allocate(size_t bytes) {
+  ++allocations;
+  DeviceMemory memory = cpu_->allocate(bytes);
+  cpu_->fill(memory.get(), 0xFF, bytes);
+  return memory;
+}
+
+void WrappedBackend::upload(void* device, const void* host, size_t bytes) {
+  EXPECT_EQ(recording_, nullptr) << "a capture holds launches only";
+  ++uploads;
+  uploaded_bytes += bytes;
+  cpu_->upload(device, host, bytes);
+}
+
+void WrappedBackend::download(void* host, const void* device, size_t bytes) {
+  EXPECT_EQ(recording_, nullptr) << "a capture holds launches only";
+  ++downloads;
+  cpu_->download(host, device, bytes);
+}
+
+std::unique_ptr<Graph> WrappedBackend::capture(const std::function<void()>& work) {
+  if (!has_graphs_) return nullptr;
+  auto graph = std::make_unique<RecordedGraph>();
+  graph->replays = &replays;
+  recording_ = &graph->launches;
+  work();
+  recording_ = nullptr;
+  return graph;
+}
+
+void WrappedBackend::write_layout(const HostWeight& weight, Layout layout, void* destination,
+                                  Workspace scratch) {
+  cpu_->pack(weight, layout, destination, scratch);
+}
+
+}  // namespace nybble::testing

@@ -1,0 +1,90 @@
+// Drives an engine synchronously, and wraps the CPU back end to watch or disturb it.
+#pragma once
+
+#include <atomic>
+#include <filesystem>
+#include <functional>
+#include <future>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "support/test_support.h"
+
+namespace nybble::testing {
+
+// All of a request's updates as one.
+struct Pending {
+  RequestId id;
+  std::future<Update> result;
+};
+Pending start(Engine& engine, Request request);
+Update run(Engine& engine, Request request);
+std::vector<Update> run_together(Engine& engine, const std::vector<Request>& requests);
+
+// Ignores end tokens and reports log-probabilities.
+Request greedy(std::vector<Token> prompt, int max_tokens);
+std::vector<Token> random_prompt(int length, uint64_t seed);
+
+// Tokens and every reported log-probability, bit for bit.
+void expect_identical(const Update& actual, const Update& expected);
+
+// One thread, and small sizes.
+EngineOptions options_for(const std::filesystem::path& folder);
+std::filesystem::path fixture(const std::string& name);
+
+// A config.json alone: two Gated DeltaNet layers and two attention layers.
+class TinyHybrid {
+ public:
+  static constexpr int kVocab = 203;
+  static constexpr Token kEndToken = 7;
+  TinyHybrid();
+  EngineOptions options() const;
+
+ private:
+  TempDir folder_;
+};
+
+class WrappedBackend : public Backend {
+ public:
+  // Called for each launch, in a replay too, in place of the kernel.
+  using Interceptor = std::function<void(std::string_view name, const OpArgs& args,
+                                         const std::function<void()>& launch)>;
+
+  // A graph holds copies of the launches' arguments, as a GPU's does.
+  explicit WrappedBackend(bool has_graphs = false);
+
+  Interceptor intercept;
+  DeviceInfo device_info;
+  size_t free = 0;
+  std::atomic<int> allocations = 0;
+  std::atomic<int> uploads = 0;
+  std::atomic<size_t> uploaded_bytes = 0;
+  std::atomic<int> downloads = 0;
+  std::atomic<int> eager_launches = 0;
+  std::atomic<int> replays = 0;
+  std::vector<int> captured_rows;
+
+  const DeviceInfo& device() const override { return device_info; }
+  size_t free_bytes() override { return free; }
+  DeviceMemory allocate(size_t bytes) override;
+  void upload(void* device, const void* host, size_t bytes) override;
+  void download(void* host, const void* device, size_t bytes) override;
+  void fill(void* device, int byte, size_t bytes) override { cpu_->fill(device, byte, bytes); }
+  void synchronize() override {}
+  const std::vector<NamedLauncher>& launchers() const override { return launchers_; }
+  std::unique_ptr<Graph> capture(const std::function<void()>& work) override;
+  DeviceLimits measure_limits() override { return cpu_->measure_limits(); }
+
+ private:
+  void write_layout(const HostWeight& weight, Layout layout, void* destination,
+                    Workspace scratch) override;
+
+  std::unique_ptr<Backend> cpu_;
+  bool has_graphs_;
+  std::vector<NamedLauncher> launchers_;
+  std::vector<std::function<void()>>* recording_ = nullptr;
+};
+
+}  // namespace nybble::testing

@@ -1,0 +1,1 @@
+nybble_test(plan nybble_plan)

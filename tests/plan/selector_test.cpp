@@ -1,0 +1,153 @@
+#include "plan/selector.h"
+
+#include "plan/advice.h"
+#include "plan/cards.h"
+#include "support/test_support.h"
+
+namespace nybble {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using testing::error_of;
+using ::testing::HasSubstr;
+
+template <int kFixed, int kPerRow>
+double cost(const Problem&, int rows, const DeviceInfo&) {
+  return kFixed + 1.0 * kPerRow * rows;
+}
+
+constexpr Layout kTiles = Layout::gpu_tiles;
+constexpr Layout kPanels = Layout::cpu_panels;
+
+constexpr KernelInfo kCatalog[] = {
+    {.name = "plain", .layout = kTiles},
+    {.name = "few", .needs = kWgmma, .layout = kTiles, .max_rows = 20, .cost = cost<1, 4>},
+    {.name = "many", .layout = kTiles, .min_rows = 9, .cost = cost<70, 2>},
+    {.name = "eight_bit", .layout = kTiles, .activation_bits = 8, .cost = cost<200, 1>},
+    {.name = "other_layout", .layout = kPanels, .cost = cost<100, 50>},
+    {.name = "embed", .op = Op::embed, .layout = kPanels},
+};
+
+Problem linear(const WeightFormat& format) { return {Op::linear, {format, 64, {32}}}; }
+
+class Selector : public ::testing::Test {
+ protected:
+  Selection select(const WeightFormat& format = kBf16Weights) const {
+    return select_kernels(std::array{linear(format)}, rules_).front();
+  }
+  static std::vector<std::string> ranges(const Selection& selection) {
+    std::vector<std::string> result;
+    for (const KernelChoice& choice : selection.up_to(999)) {
+      result.push_back(
+          format_text("{} {}-{}", choice.kernel->name, choice.min_rows, choice.max_rows));
+    }
+    return result;
+  }
+  static std::string why_not(const KernelChoice& choice, std::string_view name) {
+    for (const Rejection& rejected : choice.rejected) {
+      if (rejected.kernel->name != name) continue;
+      return format_text("{}: {}", rejected.cause_name(), rejected.refusal.reason);
+    }
+    return "(not listed)";
+  }
+
+  SelectionRules rules_{*find_card("h100"), kCatalog};
+  ModelNeeds needs_{.operations = {{"up_proj", linear(kBf16Weights)}}};
+  MemoryPlan memory_{.max_num_batched_tokens = 999};
+};
+
+TEST_F(Selector, TheCheapestKernelWinsEachRangeAndTheOthersSayWhyNot) {
+  const Selection selection = select();
+  ASSERT_THAT(ranges(selection), ElementsAre("few 1-20", "many 21-999"));
+  EXPECT_EQ(why_not(selection.choices[0], "many"),
+            "slower: an estimated 102.0 us against 65.0 at 16 rows");
+  EXPECT_EQ(why_not(selection.choices[1], "few"), "rows: it is written for 1 to 20 rows");
+  EXPECT_THAT(why_not(selection.choices[1], "other_layout"), HasSubstr("another layout"));
+  EXPECT_THAT(why_not(selection.choices[1], "eight_bit"), HasSubstr("checkpoint: it rounds"));
+}
+
+TEST_F(Selector, ActivationBitsFollowTheLayerUnlessAFlagOverridesIt) {
+  EXPECT_THAT(ranges(select(kFp8Weights)),
+              ElementsAre("few 1-20", "many 21-128", "eight_bit 129-999"));
+  rules_.activation_bits = 16;
+  EXPECT_THAT(why_not(select(kFp8Weights).choices[1], "eight_bit"),
+              AllOf(HasSubstr("flag: "), HasSubstr("--activation-bits is 16")));
+  rules_.activation_bits = 8;
+  EXPECT_EQ(select().kernel_for(500).name, "eight_bit");
+}
+
+TEST_F(Selector, TheFlagThatUnlocksAFasterKernelIsNamed) {
+  const std::vector<Unlock> unlocks = find_unlocks(needs_, rules_, memory_);
+  ASSERT_EQ(unlocks.size(), 1);
+  EXPECT_EQ(unlocks[0].flag, "--activation-bits 8");
+  EXPECT_EQ(unlocks[0].kernel->name, "eight_bit");
+  EXPECT_EQ(unlocks[0].min_rows, 129);
+  memory_.max_num_batched_tokens = 128;
+  EXPECT_TRUE(find_unlocks(needs_, rules_, memory_).empty());
+}
+
+TEST_F(Selector, DeviceBuildAndSelfCheckAreToldApart) {
+  rules_.device = *find_card("rtx5090");
+  rules_.built = {{"plain", "few", "eight_bit"}};
+  rules_.failed = {{"eight_bit", "3 wrong"}};
+  const Selection selection = select(kFp8Weights);
+  ASSERT_THAT(ranges(selection), ElementsAre("plain 1-999"));
+  const KernelChoice& choice = selection.choices[0];
+  EXPECT_THAT(why_not(choice, "few"), AllOf(HasSubstr("device: "), HasSubstr("no wgmma")));
+  EXPECT_THAT(why_not(choice, "many"), HasSubstr("build: "));
+  EXPECT_THAT(why_not(choice, "eight_bit"), AllOf(HasSubstr("self-check: "), HasSubstr("3 wrong")));
+}
+
+TEST_F(Selector, ATiedHeadTakesTheLayoutThatTheEmbeddingCanRead) {
+  needs_.operations = {{"embed", {Op::embed, linear(kBf16Weights).weight}},
+                       {"lm_head", linear(kBf16Weights), RowScope::logits, 0}};
+  const std::vector<Selection> selections = select_kernels(needs_, rules_);
+  EXPECT_EQ(selections[0].layout, kPanels);
+  EXPECT_THAT(ranges(selections[1]), ElementsAre("other_layout 1-999"));
+}
+
+TEST_F(Selector, AForcedKernelWinsWhereItCanServeOrFailsWithItsReason) {
+  rules_.forced = parse_forced_kernels(std::array<std::string, 1>{"linear=many"}, kCatalog);
+  EXPECT_THAT(ranges(select()), ElementsAre("few 1-8", "many 9-999"));
+  EXPECT_THAT(why_not(select().choices[1], "few"), HasSubstr("flag: --kernel"));
+  rules_.forced = {"other_layout"};
+  EXPECT_THAT(ranges(select()), ElementsAre("other_layout 1-999"));
+  rules_.forced = {"eight_bit"};
+  EXPECT_THAT(
+      error_of([&] { require_forced_kernels(needs_, select_kernels(needs_, rules_), rules_); }),
+      HasSubstr("cannot force eight_bit: for up_proj, it rounds activations to 8 bits"));
+}
+
+TEST_F(Selector, UnknownNamesListTheKnownOnes) {
+  const auto error = [](std::string flag) {
+    return error_of([&] { parse_forced_kernels(std::array{flag}, kCatalog); });
+  };
+  EXPECT_THAT(error("linear=embed"), HasSubstr("plain"));
+  EXPECT_THAT(error("gemm=few"), HasSubstr("embed, linear"));
+  EXPECT_THAT(error("few"), HasSubstr("OP=NAME"));
+}
+
+TEST_F(Selector, AnUncoveredRowRangeIsAnErrorWithEveryReason) {
+  rules_.built = {{"few"}};
+  EXPECT_THAT(error_of([&] { require_kernels(needs_, select_kernels(needs_, rules_)); }),
+              AllOf(HasSubstr("up_proj"), HasSubstr("few: it is written for 1 to 20 rows"),
+                    HasSubstr("plain: this build lacks it")));
+}
+
+TEST_F(Selector, KernelsThatAreNotWrittenAreOwnedUpTo) {
+  needs_.operations[0].problem = linear(kNvfp4A16Weights);
+  const auto notes = [&](std::string_view card, std::span<const KernelInfo> catalog) {
+    const SelectionRules rules{*find_card(card), catalog};
+    return missing_kernels(needs_, select_kernels(needs_, rules), rules, memory_);
+  };
+  const auto one_layout = std::span(kCatalog).first(3);
+  EXPECT_THAT(notes("h100", one_layout), ElementsAre());
+  EXPECT_THAT(notes("rtx5090", one_layout),
+              ElementsAre(HasSubstr("has FP4 matrix units, but no kernel"),
+                          HasSubstr("no tuned linear kernel")));
+  EXPECT_THAT(notes("mi300x", {}), ElementsAre(HasSubstr("No kernels are written yet")));
+}
+
+}  // namespace
+}  // namespace nybble
