@@ -1,0 +1,90 @@
+"""Starts the real program on 127.0.0.1."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import openai
+
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAM = ROOT / os.environ.get("NYBBLE_BUILD_DIR", "build") / "nybble"
+# At these settings results do not depend on the batch, so tests can compare them exactly.
+EXACT = "--device cpu --threads 1 --activation-bits 16 --kv-cache-dtype bfloat16".split()
+PATIENCE = 120  # seconds; only a failing test waits this long
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    def __init__(self, process, log_path):
+        self.process = process
+        self.log = log_path.read_text
+        self.port = int(eventually(self._ready)[1])
+        self.client = self.client_with_key("key")
+
+    def _ready(self):
+        assert self.process.poll() is None, self.log()
+        return re.search(r"ready at http://127\.0\.0\.1:(\d+)\n", self.log())
+
+    def client_with_key(self, key):
+        return openai.OpenAI(
+            base_url=f"http://127.0.0.1:{self.port}/v1",
+            api_key=key,
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def complete(self, prompt, extra=None, **fields):
+        fields = {"model": "sample", "temperature": 0, **fields}
+        return self.client.completions.create(prompt=prompt, extra_body=extra, **fields)
+
+    def chat(self, messages, extra=None, **fields):
+        fields = {"model": "sample", "temperature": 0, "max_tokens": 12, **fields}
+        return self.client.chat.completions.create(messages=messages, extra_body=extra, **fields)
+
+    def request(self, path, body=None):
+        """A GET, or a POST of bytes or JSON. Returns the status, the JSON and the headers."""
+        if body is not None and not isinstance(body, bytes):
+            body = json.dumps(body).encode()
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        with contextlib.closing(connection):
+            connection.request("GET" if body is None else "POST", path, body)
+            response = connection.getresponse()
+            return response.status, json.loads(response.read() or "null"), response.headers
+
+    def post_without_reading(self, path, body):
+        data = json.dumps(body).encode()
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+        head = f"POST {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n"
+        connection.sendall(head.encode() + data)
+        return connection
+
+
+@contextlib.contextmanager
+def running_server(model, *flags):
+    command = [PROGRAM, "serve", model, "--port", "0", "--served-model-name", "sample", "alias"]
+    environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen([*command, *EXACT, *flags], stderr=log, env=environment)
+        try:
+            server = Server(process, Path(log.name))
+            yield server
+            process.terminate()
+            assert process.wait(PATIENCE) == 0, server.log()
+        finally:
+            process.kill()
+            process.wait()

@@ -1,0 +1,109 @@
+"""`nybble run`, `bench` and `selftest`."""
+
+import json
+import re
+import shutil
+import struct
+
+import pytest
+
+GREEDY = ["--temperature", "0", "--max-tokens", "12", "--max-model-len", "512"]
+SMALL_BENCH = ["--prompt-tokens", "16,40", "--sequences", "1,3", "--context", "8"]
+
+
+@pytest.fixture
+def copy(sample, tmp_path):
+    return shutil.copytree(sample, tmp_path / "copy", copy_function=shutil.copyfile)
+
+
+def answer(server, *turns):
+    roles = ("user", "assistant")
+    messages = [{"role": roles[index % 2], "content": turn} for index, turn in enumerate(turns)]
+    return server.chat(messages).choices[0].message.content
+
+
+def test_version_and_usage(nybble):
+    assert re.fullmatch(r"nybble \d+\.\d+\.\d+\n", nybble("--version").stdout)
+    assert "--max-model-len" in nybble("serve", "--help").stdout
+    assert nybble("dance").returncode == 2
+
+
+def test_run_prints_the_answer_and_nothing_else(nybble, sample, server):
+    result = nybble("run", sample, "-p", "Why?", *GREEDY)
+    assert (result.returncode, result.stdout) == (0, answer(server, "Why?") + "\n")
+    raw = nybble("run", sample, "-p", "Why?", "--raw", *GREEDY)
+    assert raw.stdout == server.complete("Why?", max_tokens=12).choices[0].text + "\n"
+
+
+def test_run_chats_with_a_memory(nybble, sample, server):
+    result = nybble("run", sample, *GREEDY, stdin="\ufeffWhy?\r\n\r\nHow?\n/clear\nHow?")
+    first = answer(server, "Why?")
+    answers = [first, answer(server, "Why?", first, "How?"), answer(server, "How?")]
+    assert (result.returncode, result.stdout) == (0, "\n".join(answers) + "\n")
+
+
+def test_a_truncated_shard_is_named(nybble, copy):
+    shard = copy / "model-00002-of-00003.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1000])
+    result = nybble("run", copy, "-p", "Why?")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert shard.name in result.stderr
+    assert "truncated" in result.stderr
+
+
+def test_bench_reports_speeds_beside_limits(nybble, sample):
+    result = nybble("bench", sample, "--json", "--max-model-len", "256", *SMALL_BENCH)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert [row["prompt_tokens"] for row in report["prefill"]] == [16, 40]
+    assert [row["sequences"] for row in report["decode"]] == [1, 3]
+    for row in report["prefill"] + report["decode"]:
+        share = row["tokens_per_second"] / row["limit_tokens_per_second"]
+        assert row["percent_of_limit"] == pytest.approx(100 * share)
+        assert share > 0
+    on_disk = sum(shard.stat().st_size for shard in sample.glob("*.safetensors"))
+    assert 0.8 * on_disk < report["stored_weight_bytes"] < on_disk
+
+
+def test_bench_defaults_shrink_to_fit_but_requests_do_not(nybble, sample):
+    result = nybble("bench", sample, "--max-model-len", "100")
+    assert re.search(r"prefill +99 tokens .*%", result.stdout), result.stderr
+    result = nybble("bench", sample, "--max-model-len", "100", "--prompt-tokens", "100")
+    assert result.returncode == 1
+    assert "--prompt-tokens 100" in result.stderr
+
+
+def test_logits_that_are_not_finite_fail_the_request(nybble, start_server, copy):
+    name = "model.language_model.norm.weight"
+    index = json.loads((copy / "model.safetensors.index.json").read_text())
+    shard = copy / index["weight_map"][name]
+    data = bytearray(shard.read_bytes())
+    (header_size,) = struct.unpack_from("<Q", data)
+    offsets = json.loads(data[8 : 8 + header_size])[name]["data_offsets"]
+    start, end = (8 + header_size + offset for offset in offsets)
+    data[start:end] = b"\x7f\x7f" * ((end - start) // 2)  # the largest BF16
+    shard.write_bytes(data)
+
+    result = nybble("bench", copy, "--max-model-len", "256", *SMALL_BENCH)
+    assert result.returncode == 1
+    assert "a request failed" in result.stderr
+    broken = start_server(copy, "--max-model-len", "256")
+    status, reply, _ = broken.request("/v1/completions", {"prompt": [1]})
+    assert (status, reply["error"]["type"]) == (500, "InternalServerError")
+
+
+def test_selftest_reports_each_kernel(nybble):
+    flags = ["--device", "cpu", "--quick", "--filter", "norm"]
+    report = json.loads(nybble("selftest", *flags, "--json").stdout)
+    assert report["passed"] == sum(kernel["cases"] for kernel in report["kernels"]) > 0
+    result = nybble("selftest", *flags)
+    assert result.returncode == 0
+    assert report["device"] in result.stdout
+    for kernel in report["kernels"]:
+        assert re.search(rf"ok +{kernel['name']} +{kernel['cases']}/", result.stdout)
+
+
+def test_selftest_fails_when_nothing_matches(nybble):
+    result = nybble("selftest", "--device", "cpu", "--filter", "no-such-kernel")
+    assert result.returncode == 1
+    assert "no-such-kernel" in result.stderr
