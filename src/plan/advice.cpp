@@ -16,8 +16,8 @@ std::string accuracy_cost(int bits) {
       bits, bits == 8 ? 3 : 10);
 }
 
-// Tuned kernels exist for this operation, and each one declined for want of a device feature or of
-// a version for these rows.
+// The plain kernel runs where another card has a tuned one, and not because of this build, a failed
+// check or a flag.
 bool awaits_a_kernel(const KernelChoice& choice) {
   const auto needs_other_card = [](const Rejection& rejected) {
     return rejected.refusal.cause == Refusal::Cause::device;

@@ -183,6 +183,8 @@ class Contest {
     }
     if (is_forced(best)) {
       result.reason = "forced by --kernel";
+    } else if (result.rejected.empty()) {
+      result.reason = "the only kernel of this operation";
     } else if (best.cost == nullptr) {
       result.reason = "the plain kernel, since no tuned one can serve here";
     } else if (contested) {
