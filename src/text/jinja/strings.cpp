@@ -62,9 +62,11 @@ void append_upper(std::string& result, char32_t code, bool title) {
     parts[0] = letter;
     count = 1;
   }
-  append_utf8(result, title ? utf8proc_totitle(parts[0]) : utf8proc_toupper(parts[0]));
-  for (int i = 1; i < count; ++i) {
-    append_utf8(result, title ? parts[i] : utf8proc_toupper(parts[i]));
+  bool has_capital = false;
+  for (int i = 0; i < count; ++i) {
+    const auto capital = title ? utf8proc_totitle(parts[i]) : utf8proc_toupper(parts[i]);
+    append_utf8(result, title && has_capital ? parts[i] : capital);
+    has_capital |= capital != parts[i];
   }
 }
 
