@@ -1,5 +1,53 @@
-list(PREPEND CMAKE_PREFIX_PATH ${PROJECT_SOURCE_DIR}/.deps)
+# Fills .deps/ with the packages pinned in deps.txt. No other part of the CMake build downloads.
+
+option(NYBBLE_DOWNLOAD_DEPS "Download the pinned dependencies into .deps/" ON)
+
+function(nybble_install_deps prefix pins)
+  message(STATUS "Downloading the packages in deps.txt into ${prefix}")
+  find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+  set(scripts ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
+  set(venv ${PROJECT_BINARY_DIR}/deps-installer)
+
+  macro(run_or_advise advice)
+    execute_process(COMMAND ${ARGN} RESULT_VARIABLE failed)
+    if(failed)
+      message(FATAL_ERROR "${advice} To use libraries of your own, set NYBBLE_DOWNLOAD_DEPS=OFF.")
+    endif()
+  endmacro()
+  run_or_advise("Python cannot make a virtual environment. On Debian, install python3-venv."
+                ${Python3_EXECUTABLE} -m venv --clear ${venv})
+  run_or_advise("Cannot install py-rattler from PyPI. Check the network."
+                ${venv}/bin/pip install -q --disable-pip-version-check
+                -r ${scripts}/requirements.txt)
+  file(REMOVE_RECURSE ${prefix})
+  run_or_advise("Cannot install the packages in deps.txt from conda-forge. Check the network."
+                ${venv}/bin/python ${scripts}/install_deps.py ${prefix} ${pins})
+
+  # Only their headers are used. On the library path, this libcurl would hide the system's.
+  file(GLOB unused ${prefix}/lib/libcurl* ${prefix}/lib/libspdlog*)
+  file(REMOVE_RECURSE ${unused} ${venv})
+endfunction()
+
+# The stamp is written last, so an interrupted download starts again.
+function(nybble_update_deps prefix)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/deps.txt)
+  file(STRINGS ${PROJECT_SOURCE_DIR}/deps.txt pins REGEX "^[^#]")
+  file(LOCK ${prefix}.lock GUARD FUNCTION)  # Build folders share the prefix.
+  set(installed "")
+  if(EXISTS ${prefix}/stamp)
+    file(READ ${prefix}/stamp installed)
+  endif()
+  if(NOT "${installed}" STREQUAL "${pins}")
+    nybble_install_deps(${prefix} "${pins}")
+    file(WRITE ${prefix}/stamp "${pins}")
+  endif()
+endfunction()
+
+if(NYBBLE_DOWNLOAD_DEPS)
+  nybble_update_deps(${PROJECT_SOURCE_DIR}/.deps)
+  list(PREPEND CMAKE_PREFIX_PATH ${PROJECT_SOURCE_DIR}/.deps)
+endif()
 
 find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
+find_package(fmt 11 REQUIRED)
 find_package(nlohmann_json REQUIRED)

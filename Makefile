@@ -1,0 +1,82 @@
+# Short names for the CMake build and the checks. docs/development.md lists targets and variables.
+
+BUILD ?= build
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+CMAKE_FLAGS ?=
+NVCC ?= $(firstword $(CUDACXX) $(shell command -v nvcc) /usr/local/cuda/bin/nvcc)
+CUDA_ARCHITECTURES ?= $(shell sh cmake/detect_cuda.sh '$(NVCC)')
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= Explain in three sentences why the sky is blue.
+
+ALL_CUDA_ARCHITECTURES := 80;89;90a;100;120f
+SOURCES = $(shell find src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+PYTHON := $(if $(VENV),$(VENV)/bin/python,python3)
+PYTEST := NYBBLE_BUILD_DIR='$(abspath $(BUILD))' $(PYTHON) -m pytest
+TEST_TOOLS := $(if $(VENV),$(VENV)/test-tools)
+ORACLE_TOOLS := $(if $(VENV),$(VENV)/oracle-tools)
+MAKEFLAGS += --no-print-directory
+
+# $(call configure,FOLDER,CUDA_ARCHITECTURES). A folder keeps the generator that it started with.
+configure = CUDACXX='$(NVCC)' cmake -S . -B '$(1)' -DNYBBLE_CUDA_ARCHITECTURES='$(2)' \
+  $(if $(wildcard $(1)/CMakeCache.txt),,$(if $(shell command -v ninja),-G Ninja)) $(CMAKE_FLAGS)
+compile = cmake --build '$(1)' --parallel $(JOBS) --target $(2)
+# One shell word, whatever quotes and dollar signs the variable holds.
+quoted = '$(subst ','\'',$(value $(1)))'
+
+.PHONY: nybble configure everything run test test-oracle test-gpu all-targets lint format
+.NOTPARALLEL:
+unexport MODEL PROMPT
+
+nybble: configure
+	$(call compile,$(BUILD),nybble)
+
+configure:
+	$(call configure,$(BUILD),$(CUDA_ARCHITECTURES))
+
+everything: configure
+	$(call compile,$(BUILD),all)
+
+run: nybble
+	'$(BUILD)/nybble' run $(call quoted,MODEL) --quantize nvfp4 -p $(call quoted,PROMPT)
+
+test: everything $(TEST_TOOLS)
+	ctest --test-dir '$(BUILD)' --output-on-failure --no-tests=error --exclude-regex '^cuda$$'
+	$(PYTEST) tests --ignore tests/oracle
+
+test-oracle: nybble $(ORACLE_TOOLS)
+	$(PYTEST) tests/oracle
+
+test-gpu: everything $(ORACLE_TOOLS)
+	'$(BUILD)/nybble' selftest --device cuda
+	'$(BUILD)/cuda_test'
+	$(PYTEST) tests -m gpu
+
+all-targets:
+	$(call configure,$(BUILD)/all-targets,$(ALL_CUDA_ARCHITECTURES))
+	$(call compile,$(BUILD)/all-targets,nybble_cuda)
+
+# clang-tidy cannot read nvcc's command lines, so it gets those of a CPU-only build.
+lint: $(TEST_TOOLS)
+	@clang-format --dry-run --Werror $(SOURCES)
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy
+	$(call configure,$(BUILD)/lint,)
+	@printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p '$(BUILD)/lint'
+
+format: $(TEST_TOOLS)
+	@clang-format -i $(SOURCES)
+	$(PYTHON) -m ruff check --select I --fix
+	$(PYTHON) -m ruff format
+
+ifneq ($(VENV),)
+$(TEST_TOOLS): tests/requirements.txt cmake/requirements.txt
+	python3 -m venv '$(VENV)'
+	$(PYTHON) -m pip install -q --disable-pip-version-check -r $<
+	touch '$@'
+
+$(ORACLE_TOOLS): tests/oracle/requirements.txt $(TEST_TOOLS)
+	$(PYTHON) -m pip install -q --disable-pip-version-check -r $<
+	touch '$@'
+endif

@@ -1,0 +1,33 @@
+"""Usage: install_deps.py PREFIX PIN...
+
+Installs exactly the pinned conda-forge packages. What they depend on is left out, because it would
+put a second C++ runtime on the program's library path.
+"""
+
+import asyncio
+import sys
+
+from rattler import Gateway, Platform, RepoDataRecord, install
+
+
+async def find_package(gateway: Gateway, pin: str) -> RepoDataRecord:
+    platforms = [Platform.current(), Platform("noarch")]
+    name, version, build = pin.split("=")
+    if str(platforms[0]) != "linux-64":
+        build = "*"  # Each platform names its builds differently.
+    spec = f"{name} =={version} {build}"
+    found = await gateway.query(["conda-forge"], platforms, [spec], recursive=False)
+    records = [record for records in found for record in records]
+    if not records:
+        sys.exit(f"conda-forge has no package {pin} for {platforms[0]}")
+    return min(records, key=lambda record: record.build_number)
+
+
+async def main(prefix: str, pins: list[str]) -> None:
+    gateway = Gateway()
+    records = [await find_package(gateway, pin) for pin in pins]
+    await install(records, prefix, show_progress=False)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1], sys.argv[2:]))

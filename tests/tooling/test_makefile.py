@@ -1,0 +1,45 @@
+"""The commands that `make` would run, with stand-ins for nvidia-smi and nvcc."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def dry_run(folder, *arguments, gpus="", toolkit="13.0"):
+    for name, output in [("nvidia-smi", gpus), ("nvcc", toolkit and f"tools, release {toolkit},")]:
+        (folder / name).write_text(f"#!/bin/sh\necho '{output}'\n")
+        (folder / name).chmod(0o755)
+    environment = {"PATH": f"{folder}:{os.environ['PATH']}"}
+    command = ["make", "--dry-run", *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return shlex.split(done.stdout), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("gpus", "toolkit", "architectures", "warning"),
+    [
+        ("9.0", "13.0", "90a", ""),
+        ("12.1\n8.6\n12.0\n10.0", "13.0", "86;100;120f", ""),
+        ("", "13.0", "", ""),
+        ("No devices were found", "13.0", "", ""),
+        ("7.5\n8.9", "12.8", "89", "Ampere or newer"),
+        ("12.0", "12.8", "", "needs nvcc 12.9"),
+        ("9.0", "", "", "Install the CUDA toolkit"),
+    ],
+)
+def test_builds_for_the_gpus_that_are_present(tmp_path, gpus, toolkit, architectures, warning):
+    words, errors = dry_run(tmp_path, gpus=gpus, toolkit=toolkit)
+    assert f"-DNYBBLE_CUDA_ARCHITECTURES={architectures}" in words
+    assert warning in errors if warning else not errors
+
+
+def test_the_prompt_stays_text(tmp_path):
+    prompt = """What's "$(HOME)" times `$5`; and $(error why)?"""
+    words, _ = dry_run(tmp_path, "run", f"PROMPT={prompt}", "MODEL=my models/a")
+    assert words[-6:] == ["run", "my models/a", "--quantize", "nvfp4", "-p", prompt]
