@@ -2,8 +2,8 @@
 //
 // Rows are padded to 128 and columns to 128 with zeros. A gated weight alternates 8 gate rows with
 // their 8 up rows, so that one thread ends up with both. Tiles of 128 rows by 64 columns follow one
-// another along a row of tiles, so a run of k is one contiguous copy. One float per row, the
-// multiplier of its part, follows the last tile.
+// another along a row of tiles, so a run of k is one contiguous copy. One float per row follows the
+// last tile: the multiplier of its part, times the power of two that decoding leaves out.
 //
 // A tile is 8 strips of 16 rows. A strip is 4 steps of 16 columns, each stored as the A operand of
 // a 16x16 matrix instruction: lane 4g + t holds rows g and g + 8 at k = 2t, 2t + 1, 2t + 8 and

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "backends/backend.h"
+#include "backends/cuda/cublas.h"
+
+namespace nybble::gpu {
+
+// Times a kernel that only reads, and cuBLASLt's products of 8192^3, all on random data.
+DeviceLimits measure_limits(Backend& backend, const Queue& queue, Cublas& cublas);
+
+}  // namespace nybble::gpu

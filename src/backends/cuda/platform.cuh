@@ -1,0 +1,159 @@
+// backends/gpu/platform.h for CUDA.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <type_traits>
+
+#include "backends/cuda/check.h"
+#include "core/numbers.h"
+
+#define NYBBLE_DEVICE __device__ __forceinline__
+#define NYBBLE_PRAGMA(words) _Pragma(#words)
+#define NYBBLE_UNROLL NYBBLE_PRAGMA(unroll)
+#define NYBBLE_UNROLL_BY(count) NYBBLE_PRAGMA(unroll count)
+
+namespace nybble::gpu {
+
+inline constexpr int kWaveLanes = 32;
+
+NYBBLE_DEVICE int thread_index() { return threadIdx.x; }
+NYBBLE_DEVICE int block_x() { return blockIdx.x; }
+NYBBLE_DEVICE int block_y() { return blockIdx.y; }
+NYBBLE_DEVICE void block_sync() { __syncthreads(); }
+
+template <class T>
+NYBBLE_DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(~0U, value, lane);
+}
+
+template <class T>
+NYBBLE_DEVICE T shuffle_xor(T value, int mask) {
+  return __shfl_xor_sync(~0U, value, mask);
+}
+
+NYBBLE_DEVICE uint32_t shared_add(uint32_t* address, uint32_t value) {
+  return atomicAdd(address, value);
+}
+
+NYBBLE_DEVICE void add_in_place(float* address, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(address)), "f"(value));
+}
+
+NYBBLE_DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+NYBBLE_DEVICE uint32_t pack_bf16x2(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+NYBBLE_DEVICE uint32_t pack_e4m3x2(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return to_e4m3(low) | to_e4m3(high) << 8;
+#endif
+}
+
+NYBBLE_DEVICE uint32_t multiply_bf16x2(uint32_t a, uint32_t b) {
+  uint32_t product;
+#if __CUDA_ARCH__ >= 900
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+#else
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+#endif
+  return product;
+}
+
+// Written as moves, which the assembler folds into the operand of a packed multiply.
+template <int kHalf>
+NYBBLE_DEVICE uint32_t join_halves(uint32_t a, uint32_t b) {
+  uint16_t halves[2][2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0][0]), "=h"(halves[0][1]) : "r"(a));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[1][0]), "=h"(halves[1][1]) : "r"(b));
+  uint32_t joined;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(joined) : "h"(halves[0][kHalf]), "h"(halves[1][kHalf]));
+  return joined;
+}
+
+NYBBLE_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t picks) {
+  return __byte_perm(a, b, picks);
+}
+
+template <int kHalf>
+NYBBLE_DEVICE uint32_t sign_extend_bytes(uint32_t word) {
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(kHalf == 0 ? 0x9180 : 0xB3A2));
+  return pair;
+}
+
+NYBBLE_DEVICE float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+NYBBLE_DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
+
+struct Queue {
+  cudaStream_t stream = nullptr;
+  int device = 0;
+  int processors = 0;
+  bool overlaps = false;  // a kernel may start before the one before it ends
+  // For kernels whose blocks meet at the end: kCountersPerProcessor each, and zero between kernels.
+  uint32_t* counters = nullptr;
+  static constexpr int kCountersPerProcessor = 16;
+};
+
+template <class Kernel>
+constexpr int blocks_per_processor() {
+  if constexpr (requires { Kernel::kBlocksPerProcessor; }) return Kernel::kBlocksPerProcessor;
+  return 1;
+}
+
+template <class Kernel, int kBlocks = blocks_per_processor<Kernel>()>
+__global__ void __launch_bounds__(Kernel::kThreads, kBlocks)
+    run(const __grid_constant__ Kernel kernel) {
+  extern __shared__ __align__(1024) uint8_t shared_memory[];
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  kernel(*reinterpret_cast<typename Kernel::Shared*>(shared_memory));
+}
+
+template <class Kernel>
+void launch(const Queue& queue, Grid grid, const Kernel& kernel) {
+  using Shared = typename Kernel::Shared;
+  constexpr int kSharedBytes = std::is_empty_v<Shared> ? 0 : sizeof(Shared);
+
+  static std::atomic<uint64_t> configured_devices;
+  if (const uint64_t bit = uint64_t{1} << queue.device; (configured_devices & bit) == 0) {
+    check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kSharedBytes),
+          "reserve a kernel's shared memory");
+    // Kernels share a multiprocessor only if they split its memory between L1 and shared alike.
+    if (queue.overlaps && !getenv("NYB_NOCARVE")) {
+      check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                 cudaSharedmemCarveoutMaxShared),
+            "configure a kernel");
+    }
+    configured_devices |= bit;
+  }
+
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(grid.x, grid.y), dim3(Kernel::kThreads), kSharedBytes,
+                                  queue.stream,         &overlap,               queue.overlaps};
+  check(cudaLaunchKernelEx(&config, run<Kernel>, kernel), "launch a kernel");
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,267 @@
+// Attention for one new token per sequence.
+//
+// The products are transposed, S^T = K Q^T and O^T = V^T P^T, so that 16 cached tokens fill the A
+// operand and the query heads of one KV head lie on the 8 columns. The order of a head's elements
+// is free as long as both operands follow it, so the cache goes from global memory to the operands
+// in 16-byte loads, with no stop in shared memory.
+#include "backends/cuda/sm80/instructions.h"
+#include "backends/cuda/sm80/kernels.h"
+#include "backends/gpu/kv_cache.h"
+#include "catalog/gpu_geometry.h"
+
+namespace nybble::gpu {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kWarpTokens = kPageTokens / kWarps;
+constexpr int kHeads = DecodeSplits::kHeads;
+
+// The grid is fixed when a graph is captured, so each block works out here how many of the splits
+// a context needs.
+struct Splits {
+  int count;  // in the grid, per sequence
+  float* partials;
+
+  NYBBLE_DEVICE int pages_each(int context) const {
+    return ceil_div(ceil_div(context, kPageTokens), count);
+  }
+  NYBBLE_DEVICE int used(int context) const {
+    return ceil_div(context, pages_each(context) * kPageTokens);
+  }
+  NYBBLE_DEVICE float* partial(const AttentionShape& shape, int sequence, int head,
+                               int split) const {
+    return row_of(partials, (sequence * shape.query_heads + head) * count + split,
+                  DecodeSplits::partial_floats(shape.head_dim));
+  }
+};
+
+template <int kDim, KvType kType>
+struct DecodeKernel {
+  static constexpr int kThreads = kWarps * 32;
+  static constexpr int kBlocksPerProcessor = 2;
+  using Octet = CachedOctet<kType>;
+  struct Shared {
+    Words4 queries[kDim / 32][32];  // B operands, by lane
+    float outputs[kWarps][kHeads][kDim + 1];
+    float best[kWarps][kHeads];
+    float total[kWarps][kHeads];
+  };
+
+  AttentionArgs args;
+  Splits splits;
+
+  // A warp's running softmax. A lane has heads 2t and 2t + 1, and tile 4c + j of `outputs` has
+  // elements 64c + 8g + 2j in its upper rows and the next element in its lower ones.
+  struct Running {
+    Floats4 outputs[kDim / 16] = {};
+    float best[2] = {-INFINITY, -INFINITY};
+    float total[2] = {};
+  };
+
+  // Takes in `valid` tokens, at most 16. The last one stands in for those past it, with no weight.
+  NYBBLE_DEVICE void attend(const Shared& shared, size_t offset, int valid, float scale,
+                            Running& running) const {
+    const int lane = thread_index() % 32;
+    const int g = lane / 4;
+    const int t = lane % 4;
+    const auto token_offset = [&](int token) { return offset + lesser(token, valid - 1) * kDim; };
+
+    Octet keys[kDim / 32][2];
+    Octet values[kDim / 64][4];
+    NYBBLE_UNROLL
+    for (int i = 0; i < kDim / 16; ++i) {
+      keys[i / 2][i % 2] =
+          Octet::fetch(args.cache.keys, token_offset(g + i % 2 * 8) + i / 2 * 32 + t * 8);
+    }
+    NYBBLE_UNROLL
+    for (int i = 0; i < kDim / 16; ++i) {
+      const int token = 2 * t + i % 2 + i % 4 / 2 * 8;
+      values[i / 4][i % 4] =
+          Octet::fetch(args.cache.values, token_offset(token) + i / 4 * 64 + g * 8);
+    }
+
+    Floats4 halves[2] = {};
+    NYBBLE_UNROLL
+    for (int c = 0; c < kDim / 32; ++c) {
+      const Words4 query = shared.queries[c][lane];
+      const Words4 first = keys[c][0].as_bf16();
+      const Words4 second = keys[c][1].as_bf16();
+      mma_bf16(halves[0], {{first[0], second[0], first[1], second[1]}}, query[0], query[1]);
+      mma_bf16(halves[1], {{first[2], second[2], first[3], second[3]}}, query[2], query[3]);
+    }
+
+    Floats4 weights;
+    float shrink[2];
+    NYBBLE_UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const float first = (halves[0][h] + halves[1][h]) * scale;
+      const float second = (halves[0][h + 2] + halves[1][h + 2]) * scale;
+      float best = fmaxf(running.best[h], fmaxf(first, second));
+      NYBBLE_UNROLL
+      for (int mask = 4; mask < 32; mask *= 2) best = fmaxf(best, shuffle_xor(best, mask));
+      shrink[h] = fast_exp2(running.best[h] - best);
+      weights[h] = g < valid ? fast_exp2(first - best) : 0.0F;
+      weights[h + 2] = g + 8 < valid ? fast_exp2(second - best) : 0.0F;
+      running.best[h] = best;
+      running.total[h] = running.total[h] * shrink[h] + weights[h] + weights[h + 2];
+    }
+    const uint32_t b0 = transpose_8x8(pack_bf16x2(weights[0], weights[1]));
+    const uint32_t b1 = transpose_8x8(pack_bf16x2(weights[2], weights[3]));
+
+    NYBBLE_UNROLL
+    for (int c = 0; c < kDim / 64; ++c) {
+      const Words4 v[4] = {values[c][0].as_bf16(), values[c][1].as_bf16(), values[c][2].as_bf16(),
+                           values[c][3].as_bf16()};
+      NYBBLE_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        Floats4& sums = running.outputs[4 * c + j];
+        NYBBLE_UNROLL
+        for (int i = 0; i < 4; ++i) sums[i] *= shrink[i % 2];
+        mma_bf16(sums,
+                 {{join_halves<0>(v[0][j], v[1][j]), join_halves<1>(v[0][j], v[1][j]),
+                   join_halves<0>(v[2][j], v[3][j]), join_halves<1>(v[2][j], v[3][j])}},
+                 b0, b1);
+      }
+    }
+  }
+
+  NYBBLE_DEVICE static void publish(Shared& shared, const Running& running) {
+    const int warp = thread_index() / 32;
+    const int g = thread_index() % 32 / 4;
+    const int t = thread_index() % 4;
+    NYBBLE_UNROLL
+    for (int h = 0; h < 2; ++h) {
+      float total = running.total[h];
+      for (int mask = 4; mask < 32; mask *= 2) total += shuffle_xor(total, mask);
+      if (g == 0) {
+        shared.best[warp][2 * t + h] = running.best[h];
+        shared.total[warp][2 * t + h] = total;
+      }
+      NYBBLE_UNROLL
+      for (int tile = 0; tile < kDim / 16; ++tile) {
+        float* pair = shared.outputs[warp][2 * t + h] + tile / 4 * 64 + g * 8 + tile % 4 * 2;
+        pair[0] = running.outputs[tile][h];
+        pair[1] = running.outputs[tile][h + 2];
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const AttentionShape& shape = args.shape;
+    const int warp = thread_index() / 32;
+    const int lane = thread_index() % 32;
+    const int group = shape.query_heads / shape.kv_heads;
+    const int split = block_x() % splits.count;
+    const int kv_head = block_x() / splits.count % shape.kv_heads;
+    const int first_in_group = block_x() / splits.count / shape.kv_heads * kHeads;
+    const int first_head = kv_head * group + first_in_group;
+    const int heads = lesser(kHeads, group - first_in_group);
+
+    const SequenceSpan sequence = args.batch.sequences[block_y()];
+    const int context = sequence.past + 1;
+    const int first_page = split * splits.pages_each(context);
+    const int end_page =
+        lesser(first_page + splits.pages_each(context), ceil_div(context, kPageTokens));
+    const int32_t* pages = args.batch.pages + sequence.first_page;
+    int page = first_page < end_page ? pages[first_page] : 0;
+    wait_for_inputs();
+    if (first_page >= end_page) return;
+
+    const Bf16* query = query_of(args, sequence.first_row, first_head + lesser(lane / 4, heads - 1));
+    for (int c = warp; c < kDim / 32; c += kWarps) {
+      shared.queries[c][lane] = load<Words4>(query + c * 32 + lane % 4 * 8);
+    }
+    block_sync();
+
+    Running running;
+    const float scale = score_scale(args);
+    for (int index = first_page; index < end_page; ++index) {
+      const int valid = context - index * kPageTokens - warp * kWarpTokens;
+      if (valid <= 0) break;
+      const size_t offset = cache_offset(shape, page, kv_head, warp * kWarpTokens);
+      page = pages[lesser(index + 1, end_page - 1)];
+      attend(shared, offset, lesser(valid, kWarpTokens), scale, running);
+    }
+    publish(shared, running);
+    block_sync();
+
+    // Merge the warps.
+    for (int head = warp; head < heads; head += kWarps) {
+      float best = -INFINITY;
+      for (const auto& bests : shared.best) best = fmaxf(best, bests[head]);
+      float shares[kWarps];
+      float total = 0;
+      NYBBLE_UNROLL
+      for (int w = 0; w < kWarps; ++w) {
+        shares[w] = fast_exp2(shared.best[w][head] - best);
+        total += shares[w] * shared.total[w][head];
+      }
+      float* partial = splits.partial(shape, block_y(), first_head + head, split);
+      for (int i = lane; i < kDim; i += 32) {
+        float sum = 0;
+        NYBBLE_UNROLL
+        for (int w = 0; w < kWarps; ++w) sum += shares[w] * shared.outputs[w][head][i];
+        partial[i] = sum;
+      }
+      if (lane == 0) store(partial + kDim, Floats2{{best, total}});
+    }
+  }
+};
+
+// Merges the splits: a block per head and sequence, a thread per element.
+struct MergeKernel {
+  static constexpr int kThreads = kMaxHeadDim;
+  using Shared = NoShared;
+
+  AttentionArgs args;
+  Splits splits;
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    const SequenceSpan sequence = args.batch.sequences[block_y()];
+    const int used = splits.used(sequence.past + 1);
+    const int dim = args.shape.head_dim;
+    wait_for_inputs();
+    if (thread_index() >= dim) return;
+
+    constexpr int kAtOnce = 16;  // so that the loads overlap
+    float best = -INFINITY;
+    float total = 0;
+    float sum = 0;
+    for (int first = 0; first < used; first += kAtOnce) {
+      Floats2 stats[kAtOnce];
+      float values[kAtOnce];
+      float new_best = best;
+      NYBBLE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float* partial =
+            splits.partial(args.shape, block_y(), block_x(), lesser(first + i, used - 1));
+        stats[i] = load<Floats2>(partial + dim);
+        values[i] = partial[thread_index()];
+        new_best = fmaxf(new_best, stats[i][0]);
+      }
+      total *= fast_exp2(best - new_best);
+      sum *= fast_exp2(best - new_best);
+      best = new_best;
+      NYBBLE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float share = first + i < used ? fast_exp2(stats[i][0] - best) : 0.0F;
+        total += share * stats[i][1];
+        sum += share * values[i];
+      }
+    }
+    write_attention(args, sequence.first_row, block_x(), thread_index(), sum / total);
+  }
+};
+
+}  // namespace
+
+void attention_decode(const Queue& queue, const AttentionArgs& args, Workspace workspace) {
+  const Splits splits{DecodeSplits::count(args.shape, args.batch.count, queue.processors),
+                      static_cast<float*>(workspace.data)};
+  launch_for_head<DecodeKernel>(
+      queue, {splits.count * DecodeSplits::head_blocks(args.shape), args.batch.count}, args.shape,
+      args, splits);
+  launch(queue, {args.shape.query_heads, args.batch.count}, MergeKernel{args, splits});
+}
+
+}  // namespace nybble::gpu

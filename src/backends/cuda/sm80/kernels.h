@@ -1,0 +1,16 @@
+// The launchers of the kernels for Ampere and later.
+#pragma once
+
+#include "backends/gpu/kernels.h"
+
+namespace nybble::gpu {
+
+void attention_decode(const Queue& queue, const AttentionArgs& args, Workspace workspace);
+void gated_delta_chunked(const Queue& queue, const GatedDeltaArgs& args, Workspace workspace);
+
+inline std::vector<NamedLauncher> sm80_launchers(const Queue& queue) {
+  return {bind("attention_decode", queue, attention_decode),
+          bind("gated_delta_chunked", queue, gated_delta_chunked)};
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,296 @@
+// Causal attention for prefill on Hopper.
+//
+// A block takes 128 queries of one sequence and KV head, where a query is a token and one head of
+// the group, so the whole group shares each page. One warpgroup loads the pages, widening an FP8
+// cache on the way, and two compute 64 queries each; while one does its softmax, the other has the
+// tensor cores.
+#include "backends/cuda/sm90/kernels.h"
+#include "backends/cuda/sm90/pipeline.cuh"
+#include "backends/cuda/sm90/wgmma.cuh"
+#include "backends/gpu/kv_cache.h"
+
+namespace nybble::gpu {
+namespace {
+
+constexpr int kGroupQueries = 64;
+constexpr int kBlockQueries = 2 * kGroupQueries;
+static_assert(kPageTokens == kGroupQueries);
+
+template <int kDim, KvType kType>
+struct PrefillKernel {
+  static constexpr int kThreads = 3 * kWarpgroup;
+  static constexpr int kTiles = kDim / 64;
+  static constexpr int kOctets = kPageTokens * kDim / 8 / kWarpgroup;  // of a page, per thread
+  static constexpr int kStages = 4;                                    // keys and values in turn
+  using Octet = CachedOctet<kType>;
+
+  // 64 queries or tokens by a whole head.
+  struct HeadRows {
+    SwizzledTile<kPageTokens> tiles[kTiles];
+
+    // A warpgroup moves it in kOctets rounds.
+    NYBBLE_DEVICE static int row(int round) {
+      return round * (kWarpgroup * 8 / kDim) + thread_index() % kWarpgroup / (kDim / 8);
+    }
+    NYBBLE_DEVICE static int column() { return thread_index() % (kDim / 8) * 8; }
+    NYBBLE_DEVICE Words4* mine(int round) {
+      return tiles[column() / 64].at(row(round), column() % 64 / 8);
+    }
+  };
+  struct Shared {
+    HeadRows queries[2];
+    HeadRows stages[kStages];
+    Barrier full[kStages];
+    Barrier empty[kStages];
+  };
+
+  AttentionArgs args;
+  int tiles;  // in the grid
+
+  struct Work {
+    SequenceSpan sequence;
+    int kv_head;
+    int group;  // heads per KV head
+    int first_query;
+
+    NYBBLE_DEVICE int queries() const { return sequence.rows * group; }
+    // Queries past the sequence's end repeat its last token.
+    NYBBLE_DEVICE int token(int query) const { return lesser(query / group, sequence.rows - 1); }
+    NYBBLE_DEVICE int head(int query) const { return kv_head * group + query % group; }
+    NYBBLE_DEVICE int position(int query) const { return sequence.past + token(query); }
+    NYBBLE_DEVICE int context() const { return position(first_query + kBlockQueries - 1) + 1; }
+  };
+
+  // Load 2p is the keys of page p, and load 2p + 1 its values. The last token stands in for those
+  // past the context, which may never have been written.
+  NYBBLE_DEVICE void produce(Shared& shared, const Work& work) const {
+    const int context = work.context();
+    const int loads = 2 * ceil_div(context, kPageTokens);
+    const auto start_of = [&](int load) {
+      load = lesser(load, loads - 1);
+      const int page = args.batch.pages[work.sequence.first_page + load / 2];
+      return Octet::address(load % 2 == 0 ? args.cache.keys : args.cache.values,
+                            cache_offset(args.shape, page, work.kv_head, 0) + HeadRows::column());
+    };
+    const auto source = [&](const uint8_t* start, int load, int round) {
+      const int last = context - 1 - lesser(load, loads - 1) / 2 * kPageTokens;
+      return start + lesser(HeadRows::row(round), last) * (kDim * Octet::kElementBytes);
+    };
+    const auto publish = [&](int load) {
+      fence_for_async_readers();
+      shared.full[load % kStages].arrive();
+    };
+    const auto await_stage = [&](int load) -> HeadRows& {
+      shared.empty[load % kStages].wait(load / kStages % 2 ^ 1);
+      return shared.stages[load % kStages];
+    };
+
+    if constexpr (Octet::kFp8) {
+      // Each half of the registers is refilled for the next load as soon as it has been widened.
+      Octet held[kOctets];
+      const uint8_t* start = start_of(0);
+      NYBBLE_UNROLL
+      for (int i = 0; i < kOctets; ++i) held[i] = load<Octet>(source(start, 0, i));
+      start = start_of(1);
+      for (int index = 0; index < loads; ++index) {
+        const uint8_t* later = start_of(index + 2);
+        HeadRows& stage = await_stage(index);
+        NYBBLE_UNROLL
+        for (int first = 0; first < kOctets; first += kOctets / 2) {
+          NYBBLE_UNROLL
+          for (int i = first; i < first + kOctets / 2; ++i) *stage.mine(i) = held[i].as_bf16();
+          if (first > 0) publish(index);
+          NYBBLE_UNROLL
+          for (int i = first; i < first + kOctets / 2; ++i) {
+            held[i] = load<Octet>(source(start, index + 1, i));
+          }
+        }
+        start = later;
+      }
+    } else {
+      for (int index = 0; index < loads; ++index) {
+        const uint8_t* start = start_of(index);
+        HeadRows& stage = await_stage(index);
+        NYBBLE_UNROLL
+        for (int i = 0; i < kOctets; ++i) copy_async(stage.mine(i), source(start, index, i));
+        commit_copies();
+        await_copies<1>();
+        if (index > 0) publish(index - 1);
+      }
+      await_copies<0>();
+      publish(loads - 1);
+    }
+  }
+
+  // A lane has queries g and g + 8 of its warp's 16.
+  struct Running {
+    Floats4 outputs[kTiles][8] = {};
+    float best[2] = {-INFINITY, -INFINITY};
+    float total[2] = {};
+
+    // Turns scores into weights, and shrinks what came before to match.
+    NYBBLE_DEVICE void weigh(Floats4 (&scores)[8], float scale) {
+      NYBBLE_UNROLL
+      for (int h = 0; h < 2; ++h) {
+        float top = best[h];
+        NYBBLE_UNROLL
+        for (const Floats4& tile : scores) top = fmaxf(top, fmaxf(tile[2 * h], tile[2 * h + 1]));
+        top = fmaxf(top, shuffle_xor(top, 1));
+        top = fmaxf(top, shuffle_xor(top, 2));
+        const float shrink = fast_exp2((best[h] - top) * scale);
+        best[h] = top;
+        total[h] *= shrink;
+        NYBBLE_UNROLL
+        for (int i = 0; i < 16; ++i) {
+          float& score = scores[i / 2][2 * h + i % 2];
+          score = fast_exp2(score * scale - top * scale);
+          total[h] += score;
+        }
+        if (__any_sync(~0U, shrink != 1.0F)) {
+          NYBBLE_UNROLL
+          for (int i = 0; i < kTiles * 16; ++i) outputs[i / 16][i / 2 % 8][2 * h + i % 2] *= shrink;
+        }
+      }
+    }
+  };
+
+  NYBBLE_DEVICE void write(const Work& work, int first_query, const Running& running) const {
+    NYBBLE_UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const float scale = value_scale(args.shape, args.cache) / lane_sum<4>(running.total[h]);
+      const int query = first_query + 8 * h;
+      if (query >= work.queries()) continue;
+      const int row = work.sequence.first_row + work.token(query);
+      const int first = thread_index() % 4 * 2;
+      const Bf16* gates = query_of(args, row, work.head(query)) + kDim + first;
+      Bf16* out = row_of(args.out, row, args.out_stride) + work.head(query) * kDim + first;
+      uint32_t gate_pairs[kDim / 8] = {};
+      if (args.shape.gated) {
+        NYBBLE_UNROLL
+        for (int n = 0; n < kDim / 8; ++n) gate_pairs[n] = load<uint32_t>(gates + 8 * n);
+      }
+      NYBBLE_UNROLL
+      for (int n = 0; n < kDim / 8; ++n) {
+        float low = running.outputs[n / 8][n % 8][2 * h] * scale;
+        float high = running.outputs[n / 8][n % 8][2 * h + 1] * scale;
+        if (args.shape.gated) {
+          low *= sigmoid(low_bf16(gate_pairs[n]));
+          high *= sigmoid(high_bf16(gate_pairs[n]));
+        }
+        store(out + 8 * n, pack_bf16x2(low, high));
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void consume(Shared& shared, const Work& work, int group) const {
+    const int lane = thread_index() % 32;
+    const int group_query = work.first_query + group * kGroupQueries;
+    HeadRows& queries = shared.queries[group];
+    for (int i = 0; i < kOctets; ++i) {
+      const int query = group_query + HeadRows::row(i);
+      const int row = work.sequence.first_row + work.token(query);
+      copy_async(queries.mine(i), query_of(args, row, work.head(query)) + HeadRows::column());
+    }
+    commit_copies();
+    await_copies<0>();
+    fence_for_async_readers();
+    group_sync(1 + group, kWarpgroup);
+
+    const int my_query = group_query + thread_index() % kWarpgroup / 32 * 16 + lane / 4;
+    const int positions[2] = {work.position(my_query), work.position(my_query + 8)};
+    const int unmasked_pages = (work.position(group_query) + 1) / kPageTokens;
+    const int pages = ceil_div(work.context(), kPageTokens);
+    const float scale = score_scale(args);
+    Running running;
+    RingCursor<kStages> ring;
+    const auto next_stage = [&] {
+      const TileSlices slices(shared.stages[ring.stage].tiles);
+      shared.full[ring.stage].wait(ring.parity);
+      return slices;
+    };
+    const auto finish_stage = [&] {
+      wgmma_commit();
+      wgmma_await<0>();
+      if (lane == 0) shared.empty[ring.stage].arrive();
+      ring.advance();
+    };
+
+    for (int page = 0; page < pages; ++page) {
+      Floats4 scores[8];
+      const TileSlices query_slices(queries.tiles);
+      const auto keys = next_stage();
+      wgmma_begin();
+      wgmma_shared<false>(scores, query_slices.columns(0, 0), keys.columns(0, 0));
+      NYBBLE_UNROLL
+      for (int k = 1; k < kDim / 16; ++k) {
+        wgmma_shared<true>(scores, query_slices.columns(k / 4, k % 4),
+                           keys.columns(k / 4, k % 4));
+      }
+      finish_stage();
+      pin(scores);
+
+      if (page >= unmasked_pages) {
+        NYBBLE_UNROLL
+        for (int i = 0; i < 32; ++i) {
+          const int token = page * kPageTokens + i / 4 * 8 + lane % 4 * 2 + i % 2;
+          if (token > positions[i % 4 / 2]) scores[i / 4][i % 4] = -INFINITY;
+        }
+      }
+      running.weigh(scores, scale);
+      Words4 weights[4];
+      NYBBLE_UNROLL
+      for (int k = 0; k < 4; ++k) weights[k] = sums_to_operand(scores[2 * k], scores[2 * k + 1]);
+
+      const auto values = next_stage();
+      pin(weights);
+      NYBBLE_UNROLL
+      for (auto& tile : running.outputs) pin(tile);
+      wgmma_begin();
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4 * kTiles; ++i) {
+        wgmma<true>(running.outputs[i % kTiles], weights[i / kTiles],
+                    values.rows(i % kTiles, i / kTiles));
+      }
+      finish_stage();
+      NYBBLE_UNROLL
+      for (auto& tile : running.outputs) pin(tile);
+    }
+    write(work, my_query, running);
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    if (thread_index() < kStages) {
+      shared.full[thread_index()].init(kWarpgroup);
+      shared.empty[thread_index()].init(2 * kWarpgroup / 32);
+    }
+    block_sync();
+
+    // Later tiles see more pages, so they go first.
+    const int kv_heads = args.shape.kv_heads;
+    const int heads = args.shape.query_heads / kv_heads;
+    const SequenceTile tile =
+        find_tile(args.batch, tiles - 1 - block_x() / kv_heads, kBlockQueries, heads);
+    wait_for_inputs();
+    if (tile.index < 0) return;
+    const Work work{tile.sequence, block_x() % kv_heads, heads, tile.index * kBlockQueries};
+
+    if (const int group = shuffle(thread_index() / kWarpgroup, 0); group == 2) {
+      shrink_registers<72>();
+      produce(shared, work);
+    } else {
+      grow_registers<216>();
+      consume(shared, work, group);
+    }
+  }
+};
+
+}  // namespace
+
+void attention_wgmma(const Queue& queue, const AttentionArgs& args, Workspace /*workspace*/) {
+  const AttentionShape& shape = args.shape;
+  const int queries = args.batch.rows * (shape.query_heads / shape.kv_heads);
+  const int tiles = (queries - args.batch.count) / kBlockQueries + args.batch.count;
+  launch_for_head<PrefillKernel>(queue, {tiles * shape.kv_heads}, shape, args, tiles);
+}
+
+}  // namespace nybble::gpu

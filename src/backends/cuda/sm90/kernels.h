@@ -1,0 +1,16 @@
+// The launchers of the kernels for Hopper alone.
+#pragma once
+
+#include "backends/gpu/kernels.h"
+
+namespace nybble::gpu {
+
+void linear_wgmma(const Queue& queue, const LinearArgs& args, Workspace workspace);
+void attention_wgmma(const Queue& queue, const AttentionArgs& args, Workspace workspace);
+
+inline std::vector<NamedLauncher> sm90_launchers(const Queue& queue) {
+  return {bind("linear_wgmma", queue, linear_wgmma),
+          bind("attention_wgmma", queue, attention_wgmma)};
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,324 @@
+// The linear layer on Hopper, for every weight format and any number of rows.
+//
+// The product is transposed: weights are the A operand, decoded in registers, and tokens lie on N,
+// which wgmma takes in steps of 8. One thread streams packed tiles and activations into a ring in
+// shared memory, and two warpgroups each multiply 64 of a tile's rows. There is one block per
+// multiprocessor, and stream_k.h evens out their work. Pieces of a block are added in a fixed order,
+// so a launch gives the same bits every time.
+//
+// Up to 32 rows, a block takes under half of a multiprocessor. The next layer's block then starts
+// beside it and fills its ring, which keeps memory busy between kernels.
+#include <cudaTypedefs.h>
+
+#include "backends/cuda/sm90/kernels.h"
+#include "backends/cuda/sm90/pipeline.cuh"
+#include "backends/cuda/sm90/wgmma.cuh"
+#include "backends/gpu/linear_output.h"
+#include "backends/gpu/stream_k.h"
+#include "backends/gpu/tile_codec.h"
+#include "catalog/gpu_geometry.h"
+
+namespace nybble::gpu {
+namespace {
+
+constexpr int kConsumerWarps = kTileStrips;
+
+// Blocks that run at the same time cover up to this many blocks of tokens, and so few enough rows
+// of both operands for L2 to hold what they share.
+constexpr int kBandTokenBlocks = 16;
+
+struct LinearPlan {
+  CUtensorMap x;  // boxes of 64 columns by a block's tokens
+  Tiles weight;
+  OutputWriter writer;
+  StreamK stream_k;
+  int row_blocks;
+  int token_blocks;
+  Floats4* partials;
+  uint32_t* counters;
+  int l2_steps;
+};
+
+// A stage is two tiles: one after the other in k if kRowTiles is 1, else one above the other.
+template <Element kElement, int kTokens, int kRowTiles>
+struct LinearKernel : LinearPlan {
+  static constexpr int kColTiles = 2 / kRowTiles;
+  static constexpr int kTileBytes = tile_bytes(kElement);
+  static constexpr bool kSharesProcessor = kTokens <= 32;
+  static constexpr bool kMovesRegisters = kRowTiles * kTokens > 128;
+  static constexpr int kThreads = kConsumerWarps * 32 + (kMovesRegisters ? kWarpgroup : 32);
+  static constexpr int kBlocksPerProcessor = kSharesProcessor ? 3 : 1;  // two, and a small kernel
+
+  struct Stage {
+    SwizzledTile<kTokens> x[kColTiles];
+    alignas(128) uint8_t tiles[2][kTileBytes];
+  };
+  static constexpr int kStages = ((kSharesProcessor ? 104 : 199) << 10) / sizeof(Stage);
+  struct Shared {
+    Stage stages[kStages];
+    Barrier full[kStages];
+    Barrier empty[kStages];
+  };
+  using Sums = Floats4[kRowTiles][kTokens / 8];
+
+  struct Corner {
+    int row_tile;
+    int token;
+  };
+
+  NYBBLE_DEVICE Corner corner_of(int block) const {
+    if (token_blocks == 1) return {block * kRowTiles, 0};
+    const int first = block / (kBandTokenBlocks * row_blocks) * kBandTokenBlocks;
+    const int width = lesser(kBandTokenBlocks, token_blocks - first);
+    const int in_band = block - first * row_blocks;
+    return {in_band / width * kRowTiles, (first + in_band % width) * kTokens};
+  }
+
+  // Calls visit(corner, step) for this block's steps in order, until it returns false.
+  template <class Visit>
+  NYBBLE_DEVICE void for_each_step(Visit&& visit) const {
+    Piece piece;
+    for (PieceWalk walk(stream_k, block_x()); walk.next(piece);) {
+      const Corner corner = corner_of(piece.block);
+      for (int step = piece.begin; step < piece.end; ++step) {
+        if (!visit(corner, step)) return;
+      }
+    }
+  }
+
+  // With an odd number of row tiles, the last block reads its first tile twice and drops the copy.
+  NYBBLE_DEVICE const uint8_t* tile_of(const Corner& corner, int step, int index) const {
+    return weight.tile(lesser(corner.row_tile + index % kRowTiles, weight.grid.row_tiles - 1),
+                       step * kColTiles + index % kColTiles);
+  }
+
+  NYBBLE_DEVICE void produce(Shared& shared) const {
+    const uint64_t policy = l2_policy(token_blocks == 1);
+    const auto copy_weights = [&](int stage, const Corner& corner, int step) {
+      shared.full[stage].arrive_expecting(kColTiles * sizeof(SwizzledTile<kTokens>) +
+                                          2 * kTileBytes);
+      NYBBLE_UNROLL
+      for (int i = 0; i < kRowTiles; ++i) {
+        bulk_copy(shared.stages[stage].tiles[i], tile_of(corner, step, i), kColTiles * kTileBytes,
+                  shared.full[stage], policy);
+      }
+    };
+
+    prefetch_map(x);
+    int count = 0;
+    for_each_step([&](const Corner& corner, int step) {
+      if (count < kStages) {
+        copy_weights(count, corner, step);
+      } else {
+        for (int i = 0; i < kRowTiles; ++i) {
+          prefetch_to_l2(tile_of(corner, step, i), kColTiles * kTileBytes);
+        }
+      }
+      return ++count < kStages + l2_steps;
+    });
+    wait_for_inputs();
+
+    RingCursor<kStages> ring;
+    count = 0;
+    for_each_step([&](const Corner& corner, int step) {
+      if (count++ >= kStages) {
+        shared.empty[ring.stage].wait(ring.parity ^ 1);
+        copy_weights(ring.stage, corner, step);
+      }
+      NYBBLE_UNROLL
+      for (int i = 0; i < kColTiles; ++i) {
+        tensor_copy(&shared.stages[ring.stage].x[i], x, (step * kColTiles + i) * kTileCols,
+                    corner.token, shared.full[ring.stage]);
+      }
+      ring.advance();
+      return true;
+    });
+  }
+
+  // Each tile is decoded while the one before it is multiplied.
+  NYBBLE_DEVICE static void multiply(Shared& shared, RingCursor<kStages>& ring, int steps,
+                                     Sums& sums) {
+    const int warp = thread_index() / 32;
+    const int lane = thread_index() % 32;
+    int in_use = 0;
+    Words4 operands[2][kTileSteps];
+    for (int step = 0; step < steps; ++step) {
+      Stage& stage = shared.stages[ring.stage];
+      const TileSlices inputs(stage.x);
+      shared.full[ring.stage].wait(ring.parity);
+      const LaneStrip<kElement> strips[2] = {
+          LaneStrip<kElement>::fetch(stage.tiles[0], warp, lane),
+          LaneStrip<kElement>::fetch(stage.tiles[1], warp, lane)};
+      NYBBLE_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        NYBBLE_UNROLL
+        for (int k = 0; k < kTileSteps; ++k) operands[i][k] = strips[i].fragment(k);
+        pin(operands[i]);
+        wgmma_begin();
+        NYBBLE_UNROLL
+        for (int k = 0; k < kTileSteps; ++k) {
+          wgmma(sums[i % kRowTiles], operands[i][k], inputs.columns(i % kColTiles, k));
+        }
+        wgmma_commit();
+        wgmma_await<1>();
+        if (i == 0 && step > 0 && lane == 0) shared.empty[in_use].arrive();
+      }
+      in_use = ring.stage;
+      ring.advance();
+    }
+    wgmma_await<0>();
+    if (lane == 0) shared.empty[in_use].arrive();
+    NYBBLE_UNROLL
+    for (auto& tile : sums) pin(tile);
+  }
+
+  // Leaves this warp's piece of a block in the workspace. Returns true, with the whole sum, in the
+  // warp that leaves the last piece.
+  NYBBLE_DEVICE bool add_pieces(int block, Sums& sums) const {
+    constexpr int kVectors = kRowTiles * kTokens / 8;
+    const auto vector = [&](int i) -> Floats4& {
+      return sums[i / (kTokens / 8)][i % (kTokens / 8)];
+    };
+    const auto piece_of = [&](int worker) {
+      return partials + stream_k.slot(worker, block) * kVectors * kConsumerWarps * 32 +
+             thread_index();
+    };
+    const int first = stream_k.first_owner(block);
+    const int last = stream_k.last_owner(block);
+
+    Floats4* mine = piece_of(block_x());
+    NYBBLE_UNROLL
+    for (int i = 0; i < kVectors; ++i) mine[i * kConsumerWarps * 32] = vector(i);
+    if (!arrives_last(counters + block * kConsumerWarps + thread_index() / 32, last - first + 1)) {
+      return false;
+    }
+
+    NYBBLE_UNROLL
+    for (int i = 0; i < kVectors; ++i) vector(i) = {};
+    constexpr int kAtOnce = kVectors < 8 ? 8 / kVectors : 1;  // so that the loads overlap
+    for (int worker = first; worker <= last; worker += kAtOnce) {
+      NYBBLE_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) {
+        const Floats4* piece = piece_of(lesser(worker + n, last));
+        NYBBLE_UNROLL
+        for (int i = 0; i < kVectors; ++i) {
+          const Floats4 values = load_from_l2(piece + i * kConsumerWarps * 32);
+          NYBBLE_UNROLL
+          for (int j = 0; j < 4; ++j) vector(i)[j] += worker + n <= last ? values[j] : 0.0F;
+        }
+      }
+    }
+    return true;
+  }
+
+  NYBBLE_DEVICE void consume(Shared& shared) const {
+    const int strip_row = thread_index() / 32 * kStripRows + thread_index() % 32 / 4;
+    wait_for_inputs();
+    RingCursor<kStages> ring;
+    Piece piece;
+    for (PieceWalk walk(stream_k, block_x()); walk.next(piece);) {
+      const Corner corner = corner_of(piece.block);
+      float multipliers[kRowTiles][2];
+      NYBBLE_UNROLL
+      for (int i = 0; i < kRowTiles * 2; ++i) {
+        const int row_tile = lesser(corner.row_tile + i / 2, weight.grid.row_tiles - 1);
+        multipliers[i / 2][i % 2] = weight.multiplier(row_tile * kTileRows + strip_row + i % 2 * 8);
+      }
+
+      Sums sums = {};
+      NYBBLE_UNROLL
+      for (auto& tile : sums) pin(tile);
+      multiply(shared, ring, piece.end - piece.begin, sums);
+      if (piece.end - piece.begin < stream_k.depth && !add_pieces(piece.block, sums)) continue;
+
+      NYBBLE_UNROLL
+      for (int i = 0; i < kRowTiles; ++i) {
+        writer.write_strip(corner.token + thread_index() % 4 * 2,
+                           (corner.row_tile + i) * kTileRows + strip_row, sums[i], multipliers[i]);
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    if (thread_index() < kStages) {
+      shared.full[thread_index()].init(1);
+      shared.empty[thread_index()].init(kConsumerWarps);
+      fence_for_async_readers();
+    }
+    block_sync();
+
+    if (shuffle(thread_index() / 32, 0) >= kConsumerWarps) {
+      if constexpr (kMovesRegisters) shrink_registers<40>();
+      if (thread_index() == kConsumerWarps * 32) produce(shared);
+    } else {
+      if constexpr (kMovesRegisters) grow_registers<232>();
+      consume(shared);
+    }
+  }
+};
+
+CUtensorMap map_input(const LinearArgs& args, int box_rows) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "find cuTensorMapEncodeTiled");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(args.weight->desc.cols),
+                              static_cast<cuuint64_t>(args.rows)};
+  const cuuint64_t pitch = sizeof(Bf16) * args.x_stride;
+  const cuuint32_t box[] = {kTileCols, static_cast<cuuint32_t>(box_rows)};
+  const cuuint32_t every_element[] = {1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<Bf16*>(args.x), sizes, &pitch,
+             box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    fail("CUDA cannot describe a {} x {} input to the copy engine (error {})", args.rows, sizes[0],
+         static_cast<int>(status));
+  }
+  return map;
+}
+
+int knob(const char* name, int fallback) { return getenv(name) ? atoi(getenv(name)) : fallback; }
+
+template <Element kElement, int kTokens, int kRowTiles>
+void launch_blocks(const Queue& queue, const LinearArgs& args, Workspace workspace) {
+  using Kernel = LinearKernel<kElement, kTokens, kRowTiles>;
+  static_assert(2 * kConsumerWarps <= Queue::kCountersPerProcessor);
+  const Tiles weight(*args.weight);
+  const int row_blocks = ceil_div(weight.grid.row_tiles, kRowTiles);
+  const int token_blocks = ceil_div(args.rows, kTokens);
+  const StreamK stream_k(row_blocks * token_blocks, weight.grid.col_tiles / Kernel::kColTiles,
+                         queue.processors, knob("NYB_PIECES", std::max(7, 128 / kTokens)));
+  launch(queue, {stream_k.workers},
+         Kernel{{map_input(args, kTokens), weight, OutputWriter(args), stream_k, row_blocks,
+                 token_blocks, static_cast<Floats4*>(workspace.data), queue.counters,
+                 knob("NYB_L2KB", 0) * 1024 / (2 * Kernel::kTileBytes)}});
+}
+
+}  // namespace
+
+void linear_wgmma(const Queue& queue, const LinearArgs& args, Workspace workspace) {
+  with_element(tile_element(args.weight->desc.format.element), [&](auto element) {
+    constexpr Element kElement = decltype(element)::kValue;
+    switch (WgmmaBlock::for_rows(args.rows).tokens) {
+      case 8:
+        return launch_blocks<kElement, 8, 1>(queue, args, workspace);
+      case 16:
+        return launch_blocks<kElement, 16, 1>(queue, args, workspace);
+      case 32:
+        return launch_blocks<kElement, 32, 1>(queue, args, workspace);
+      case 64:
+        if (knob("NYB_DEEP", 0)) return launch_blocks<kElement, 64, 1>(queue, args, workspace);
+        return launch_blocks<kElement, 64, 2>(queue, args, workspace);
+      default:
+        if (knob("NYB_DEEP", 0)) return launch_blocks<kElement, 128, 1>(queue, args, workspace);
+        return launch_blocks<kElement, 128, 2>(queue, args, workspace);
+    }
+  });
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,66 @@
+// The last step of every linear kernel: true sums become the layer's output.
+#pragma once
+
+#include "backends/gpu/common.h"
+#include "ops/ops.h"
+
+namespace nybble::gpu {
+
+struct OutputWriter {
+  void* out;
+  int stride;
+  int tokens;
+  int outputs;
+  LinearOutput type;
+  bool gated;
+
+  explicit OutputWriter(const LinearArgs& args)
+      : out(args.out),
+        stride(args.out_stride),
+        tokens(args.rows),
+        outputs(args.weight->desc.outputs()),
+        type(args.output),
+        gated(args.weight->desc.gated) {}
+
+  // One lane's tiles of sums. Tile n has tokens first_token + 8n and the next, for packed row `row`,
+  // one of the first 8 of its strip, and then for row + 8. Padding is dropped.
+  template <int kTiles>
+  NYBBLE_DEVICE void write_strip(int first_token, int row, const Floats4 (&sums)[kTiles],
+                                 const float (&multipliers)[2]) const {
+    const auto value = [&](int n, int half) {
+      return sums[n / 2][half * 2 + n % 2] * multipliers[half];
+    };
+    // Calls put(address, n) for each token n of this lane.
+    const auto for_column = [&](auto* matrix, int column, auto&& put) {
+      if (column >= outputs) return;
+      auto* first = row_of(matrix, first_token, stride) + column;
+      NYBBLE_UNROLL
+      for (int n = 0; n < kTiles * 2; ++n) {
+        if (const int token = n / 2 * 8 + n % 2; first_token + token < tokens) {
+          put(first + token * stride, n);
+        }
+      }
+    };
+
+    if (gated) {
+      return for_column(static_cast<Bf16*>(out), row / 16 * 8 + row % 8, [&](Bf16* at, int n) {
+        *at = round_bf16(silu(value(n, 0)) * value(n, 1));
+      });
+    }
+    NYBBLE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (type == LinearOutput::bf16) {
+        for_column(static_cast<Bf16*>(out), row + 8 * half,
+                   [&](Bf16* at, int n) { *at = round_bf16(value(n, half)); });
+      } else if (type == LinearOutput::f32) {
+        for_column(static_cast<float*>(out), row + 8 * half,
+                   [&](float* at, int n) { *at = value(n, half); });
+      } else {
+        for_column(static_cast<float*>(out), row + 8 * half,
+                   [&](float* at, int n) { add_in_place(at, value(n, half)); });
+      }
+    }
+  }
+};
+
+}  // namespace nybble::gpu

@@ -1,0 +1,138 @@
+// Operations on one row of activations at a time: the norm, the gated activation, FP8 rounding.
+#include "backends/gpu/common.h"
+#include "backends/gpu/kernels.h"
+
+namespace nybble::gpu {
+namespace {
+
+// The first 6144 columns stay in registers between the two passes.
+struct NormKernel {
+  static constexpr int kThreads = 256;
+  static constexpr int kHeld = 6;
+  static constexpr int kBlocksPerProcessor = 3;
+  struct Shared {
+    float wave_sums[kThreads / kWaveLanes];
+  };
+
+  NormArgs args;
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const int held_cols = lesser(args.cols / 4, kHeld * kThreads) * 4;
+    const auto column = [](int i) { return (i * kThreads + thread_index()) * 4; };
+    Floats4 weights[kHeld] = {};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      if (column(i) < held_cols) weights[i] = load<Floats4>(args.weight + column(i));
+    }
+    wait_for_inputs();
+
+    const int source = args.gather != nullptr ? args.gather[block_x()] : block_x();
+    const float* x = row_of(args.residual, source, args.stride);
+    Floats4 values[kHeld] = {};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      if (column(i) < held_cols) values[i] = load<Floats4>(x + column(i));
+    }
+    float squares = 0;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeld * 4; ++i) squares += values[i / 4][i % 4] * values[i / 4][i % 4];
+    for (int col = held_cols + thread_index(); col < args.cols; col += kThreads) {
+      squares += x[col] * x[col];
+    }
+
+    squares = lane_sum(squares);
+    if (thread_index() % kWaveLanes == 0) shared.wave_sums[thread_index() / kWaveLanes] = squares;
+    block_sync();
+    squares = 0;
+    for (const float sum : shared.wave_sums) squares += sum;
+    const float scale = inverse_sqrt(squares / static_cast<float>(args.cols) + args.epsilon);
+
+    Bf16* out = row_of(args.out, block_x(), args.stride);
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      if (column(i) >= held_cols) break;
+      const auto scaled = [&](int j) { return values[i][j] * scale * weights[i][j]; };
+      store(out + column(i),
+            Words2{{pack_bf16x2(scaled(0), scaled(1)), pack_bf16x2(scaled(2), scaled(3))}});
+    }
+    for (int col = held_cols + thread_index(); col < args.cols; col += kThreads) {
+      out[col] = round_bf16(x[col] * scale * args.weight[col]);
+    }
+  }
+};
+
+struct SwigluKernel {
+  static constexpr int kThreads = 256;
+  using Shared = NoShared;
+
+  SwigluArgs args;
+  int up_stride;
+  int vector_cols;  // leading columns that may move eight at a time
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    wait_for_inputs();
+    const Bf16* gate = row_of(args.gate, block_x(), args.stride);
+    const Bf16* up = row_of(args.up, block_x(), up_stride);
+    Bf16* out = row_of(args.out, block_x(), args.stride);
+    for (int col = thread_index() * 8; col < vector_cols; col += kThreads * 8) {
+      const auto gates = load<Words4>(gate + col);
+      const auto ups = load<Words4>(up + col);
+      float products[8];
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8; ++i) products[i] = silu(bf16_at(gates, i)) * bf16_at(ups, i);
+      store(out + col, pack_bf16x8(products));
+    }
+    for (int col = vector_cols + thread_index(); col < args.cols; col += kThreads) {
+      out[col] = round_bf16(silu(to_float(gate[col])) * to_float(up[col]));
+    }
+  }
+};
+
+struct QuantizeKernel {
+  static constexpr int kThreads = 128;
+  using Shared = NoShared;
+
+  const Bf16* x;
+  int stride;
+  int cols;
+  float inverse_scale;
+  uint8_t* out;
+
+  NYBBLE_DEVICE uint32_t quantize_pair(uint32_t pair) const {
+    return pack_e4m3x2(low_bf16(pair) * inverse_scale, high_bf16(pair) * inverse_scale);
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    wait_for_inputs();
+    for (int col = thread_index() * 8; col < cols; col += kThreads * 8) {
+      const auto pairs = load<Words4>(row_of(x, block_x(), stride) + col);
+      store(row_of(out, block_x(), cols) + col,
+            Words2{{quantize_pair(pairs[0]) | quantize_pair(pairs[1]) << 16,
+                    quantize_pair(pairs[2]) | quantize_pair(pairs[3]) << 16}});
+    }
+  }
+};
+
+}  // namespace
+
+void norm(const Queue& queue, const NormArgs& args, Workspace /*workspace*/) {
+  launch(queue, {args.rows}, NormKernel{args});
+}
+
+void swiglu_strided(const Queue& queue, const SwigluArgs& args, int up_stride) {
+  const bool aligned = is_vector_aligned(args.gate) && is_vector_aligned(args.up) &&
+                       is_vector_aligned(args.out);
+  launch(queue, {args.rows}, SwigluKernel{args, up_stride, aligned ? args.cols / 8 * 8 : 0});
+}
+
+void swiglu(const Queue& queue, const SwigluArgs& args, Workspace /*workspace*/) {
+  swiglu_strided(queue, args, args.stride);
+}
+
+void quantize_input(const Queue& queue, const LinearArgs& args, uint8_t* out) {
+  launch(queue, {args.rows},
+         QuantizeKernel{args.x, args.x_stride, args.weight->desc.cols,
+                        1.0F / args.weight->input_scale, out});
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,86 @@
+// Shares the blocks of a matrix product out evenly among workers. A block is `depth` steps of k.
+//
+// Blocks go round-robin, whole, so that the workers move through k together and share operands in
+// L2. The blocks that would leave a last round part empty are laid end to end instead and cut into
+// equal runs. Those come first, so that adding up their pieces overlaps with the rest.
+#pragma once
+
+#include <algorithm>
+
+#include "core/numbers.h"
+
+namespace nybble::gpu {
+
+struct Piece {
+  int block;
+  int begin;  // steps
+  int end;
+};
+
+struct StreamK {
+  int blocks;
+  int depth;
+  int workers;
+  int cut_blocks;   // blocks [0, cut_blocks) are cut
+  int cut_workers;  // among workers [0, cut_workers)
+
+  // `most_pieces` is about how many pieces a block may fall into: one worker adds them all up.
+  StreamK(int blocks, int depth, int processors, int most_pieces) : blocks(blocks), depth(depth) {
+    constexpr int kLeastSteps = 2;
+    cut_blocks = blocks % processors;
+    if (blocks > processors && cut_blocks != 0 && cut_blocks * most_pieces < processors) {
+      cut_blocks += processors;
+    }
+    cut_workers = std::min({processors, cut_blocks * most_pieces,
+                            std::max(cut_blocks, cut_blocks * depth / kLeastSteps)});
+    workers = blocks > cut_blocks ? processors : cut_workers;
+  }
+
+  // The first step of a worker's run, counted through the cut blocks.
+  NYBBLE_ANYWHERE int run_begin(int worker) const {
+    return worker * cut_blocks * depth / cut_workers;
+  }
+  NYBBLE_ANYWHERE int owner(int step) const {
+    return ((step + 1) * cut_workers - 1) / (cut_blocks * depth);
+  }
+  NYBBLE_ANYWHERE int first_owner(int block) const { return owner(block * depth); }
+  NYBBLE_ANYWHERE int last_owner(int block) const { return owner((block + 1) * depth - 1); }
+  // Only the first and the last piece of a run can be part of a block, so a worker has two slots.
+  NYBBLE_ANYWHERE int slot(int worker, int block) const {
+    return 2 * worker + (run_begin(worker) < block * depth ? 1 : 0);
+  }
+};
+
+// One worker's pieces, in order.
+class PieceWalk {
+ public:
+  NYBBLE_ANYWHERE PieceWalk(const StreamK& plan, int worker)
+      : plan_(plan), whole_(plan.cut_blocks + worker) {
+    if (worker < plan.cut_workers) {
+      step_ = plan.run_begin(worker);
+      run_end_ = plan.run_begin(worker + 1);
+    }
+  }
+
+  NYBBLE_ANYWHERE bool next(Piece& piece) {
+    if (step_ < run_end_) {
+      piece.block = step_ / plan_.depth;
+      piece.begin = step_ % plan_.depth;
+      const int wanted = piece.begin + run_end_ - step_;
+      piece.end = wanted < plan_.depth ? wanted : plan_.depth;
+      step_ += piece.end - piece.begin;
+      return true;
+    }
+    piece = {whole_, 0, plan_.depth};
+    whole_ += plan_.workers;
+    return piece.block < plan_.blocks;
+  }
+
+ private:
+  const StreamK& plan_;
+  int whole_;
+  int step_ = 0;
+  int run_end_ = 0;
+};
+
+}  // namespace nybble::gpu

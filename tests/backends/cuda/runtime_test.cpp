@@ -1,0 +1,77 @@
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "backends/open.h"
+#include "catalog/catalog.h"
+#include "support/test_support.h"
+
+namespace nybble {
+namespace {
+
+using ::testing::HasSubstr;
+using testing::error_of;
+
+class Cuda : public ::testing::Test {
+ protected:
+  std::unique_ptr<Backend> backend = open_backend("cuda").backend;
+};
+
+TEST_F(Cuda, LaunchersAreTheCatalogsKernelsForThisDevice) {
+  std::vector<std::string_view> declared;
+  for (const KernelInfo& kernel : cuda_kernels()) {
+    if ((kernel.needs & ~backend->device().features) == 0) declared.push_back(kernel.name);
+  }
+  std::vector<std::string_view> launched;
+  for (const NamedLauncher& launcher : backend->launchers()) launched.push_back(launcher.name);
+  EXPECT_THAT(launched, ::testing::UnorderedElementsAreArray(declared));
+}
+
+TEST_F(Cuda, CopiesSpanSeveralStagingBuffers) {
+  std::vector<uint32_t> sent(25'000'003);
+  std::iota(sent.begin(), sent.end(), 1U);
+  const size_t bytes = sizeof(uint32_t) * sent.size();
+  const DeviceMemory memory = backend->allocate(bytes);
+  backend->upload(memory.get(), sent.data(), bytes);
+  std::vector<uint32_t> received(sent.size());
+  backend->download(received.data(), memory.get(), bytes);
+  EXPECT_TRUE(sent == received);
+}
+
+// Each launch reads what the one before it wrote, while the launches overlap.
+TEST_F(Cuda, AGraphRunsDependentLaunchesInOrderAndOnlyWhenReplayed) {
+  constexpr int kRows = 64;
+  constexpr int kCols = 4096;
+  constexpr int kLaunches = 30;
+  std::vector<Bf16> values(kRows * kCols, to_bf16(1.0F));
+  const size_t bytes = sizeof(Bf16) * values.size();
+  const DeviceMemory product = backend->allocate(bytes);
+  const DeviceMemory gate = backend->allocate(bytes);
+  backend->upload(product.get(), values.data(), bytes);
+  backend->upload(gate.get(), std::vector(values.size(), to_bf16(16.0F)).data(), bytes);
+
+  auto* in_place = reinterpret_cast<Bf16*>(product.get());
+  const SwigluArgs times_16{reinterpret_cast<Bf16*>(gate.get()), in_place, in_place, kRows, kCols,
+                            kCols};
+  const auto graph = backend->capture([&] {
+    for (int i = 0; i < kLaunches; ++i) (*backend->find_launcher("swiglu"))(times_16, {});
+  });
+  graph->replay();
+  backend->download(values.data(), product.get(), bytes);
+  EXPECT_TRUE(std::all_of(values.begin(), values.end(),
+                          [](Bf16 value) { return to_float(value) == 0x1p120F; }));
+}
+
+TEST_F(Cuda, GoesOnAfterAFailedAllocationOrCapture) {
+  EXPECT_THAT(error_of([&] { backend->allocate(size_t{1} << 42); }),
+              HasSubstr("--gpu-memory-utilization"));
+  EXPECT_EQ(error_of([&] { backend->capture([] { fail("stopped"); }); }), "stopped");
+  EXPECT_NO_THROW(backend->synchronize());
+}
+
+TEST(CudaOpening, NamesAMissingDevice) {
+  EXPECT_THAT(error_of([] { open_backend("cuda:63"); }), HasSubstr("no CUDA device 63"));
+}
+
+}  // namespace
+}  // namespace nybble

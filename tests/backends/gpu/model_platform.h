@@ -1,0 +1,102 @@
+// backends/gpu/platform.h for the host: a block's threads are fibers, in waves of NYBBLE_MODEL_LANES.
+// This checks indexing, arithmetic and barriers. It says nothing of speed or of memory ordering.
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <memory>
+
+#include "core/numbers.h"
+
+#define NYBBLE_DEVICE inline
+#define NYBBLE_UNROLL
+#define NYBBLE_UNROLL_BY(count)
+
+namespace nybble::gpu {
+
+inline constexpr int kWaveLanes = NYBBLE_MODEL_LANES;
+
+int thread_index();
+int block_x();
+int block_y();
+void block_sync();
+
+// Every lane of the wave hands in a message and sees them all, until its next exchange.
+using Message = std::array<uint32_t, 6>;
+const Message* exchange(const Message& mine);
+
+// Throws if the threads wait for one another for ever.
+void run_block(int x, int y, int threads, const std::function<void()>& thread);
+
+template <class T>
+T shuffle(T value, int lane) {
+  static_assert(sizeof(T) == sizeof(uint32_t));
+  Message mine{};
+  std::memcpy(mine.data(), &value, sizeof value);
+  std::memcpy(&value, exchange(mine)[lane].data(), sizeof value);
+  return value;
+}
+
+template <class T>
+T shuffle_xor(T value, int mask) {
+  return shuffle(value, thread_index() % kWaveLanes ^ mask);
+}
+
+inline uint32_t shared_add(uint32_t* address, uint32_t value) {
+  return (*address += value) - value;
+}
+inline void add_in_place(float* address, float value) { *address += value; }
+inline void wait_for_inputs() {}
+
+inline uint32_t pack_bf16x2(float low, float high) {
+  return to_bf16(low).bits | uint32_t{to_bf16(high).bits} << 16;
+}
+inline uint32_t pack_e4m3x2(float low, float high) { return to_e4m3(low) | to_e4m3(high) << 8; }
+
+inline uint32_t multiply_bf16x2(uint32_t a, uint32_t b) {
+  return pack_bf16x2(bits_float(a << 16) * bits_float(b << 16),
+                     bits_float(a & 0xFFFF0000) * bits_float(b & 0xFFFF0000));
+}
+
+inline uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t picks) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) {
+    word |= ((uint64_t{b} << 32 | a) >> (picks >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+  }
+  return word;
+}
+
+template <int kHalf>
+uint32_t join_halves(uint32_t a, uint32_t b) {
+  return permute_bytes(a, b, kHalf == 0 ? 0x5410 : 0x7632);
+}
+
+template <int kHalf>
+uint32_t sign_extend_bytes(uint32_t word) {
+  const auto extended = [&](int byte) -> uint32_t {
+    return static_cast<uint16_t>(static_cast<int8_t>(word >> 8 * byte));
+  };
+  return extended(2 * kHalf) | extended(2 * kHalf + 1) << 16;
+}
+
+inline float fast_exp2(float x) { return std::exp2(x); }
+inline float fast_divide(float a, float b) { return a / b; }
+
+struct Queue {
+  int processors = 4;
+};
+
+template <class Kernel>
+void launch(const Queue& /*queue*/, Grid grid, const Kernel& kernel) {
+  const auto shared = std::make_unique<typename Kernel::Shared>();
+  for (int y = 0; y < grid.y; ++y) {
+    for (int x = 0; x < grid.x; ++x) {
+      std::memset(static_cast<void*>(shared.get()), 0xFF, sizeof *shared);  // NaN in any format
+      run_block(x, y, Kernel::kThreads, [&] { kernel(*shared); });
+    }
+  }
+}
+
+}  // namespace nybble::gpu

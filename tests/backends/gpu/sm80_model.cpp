@@ -1,0 +1,87 @@
+// The instructions of backends/cuda/sm80/instructions.h, from the layouts in the PTX manual.
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include "backends/cuda/sm80/instructions.h"
+
+namespace nybble::gpu {
+namespace {
+
+int g() { return thread_index() % 32 / 4; }
+int t() { return thread_index() % 4; }
+uint32_t half_of(uint32_t pair, int half) { return pair >> 16 * half & 0xFFFF; }
+
+// Element (row, col) of matrix `index`, whose rows the lanes have named.
+uint32_t matrix_element(const Message* rows, int index, int row, int col) {
+  return half_of(rows[8 * index + row][col / 2], col % 2);
+}
+
+const Message* exchange_rows(const void* row) {
+  Message mine{};
+  std::memcpy(mine.data(), row, 16);
+  return exchange(mine);
+}
+
+// Copies land as late as they may, so that a missing wait shows.
+struct Copy {
+  void* shared;
+  const void* global;
+};
+struct PendingCopies {
+  std::vector<Copy> open;
+  std::deque<std::vector<Copy>> committed;
+};
+PendingCopies pending[1024];
+
+}  // namespace
+
+void mma_bf16(Floats4& sums, const Words4& a, uint32_t b0, uint32_t b1) {
+  const Message* lanes = exchange({a[0], a[1], a[2], a[3], b0, b1});
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 16; ++k) {
+      const uint32_t left = lanes[4 * g() + k % 8 / 2][i / 2 + k / 8 * 2];
+      const uint32_t right = lanes[4 * (2 * t() + i % 2) + k % 8 / 2][4 + k / 8];
+      sums[i] += low_bf16(half_of(left, k % 2)) * low_bf16(half_of(right, k % 2));
+    }
+  }
+}
+
+uint32_t transpose_8x8(uint32_t pair) {
+  const Message* lanes = exchange({pair});
+  const auto from_row = [&](int row) { return half_of(lanes[4 * row + g() / 2][0], g() % 2); };
+  return from_row(2 * t()) | from_row(2 * t() + 1) << 16;
+}
+
+Words4 load_matrices(const void* row) {
+  const Message* rows = exchange_rows(row);
+  return {{rows[g()][t()], rows[8 + g()][t()], rows[16 + g()][t()], rows[24 + g()][t()]}};
+}
+
+Words4 load_matrices_transposed(const void* row) {
+  const Message* rows = exchange_rows(row);
+  Words4 words{};
+  for (int i = 0; i < 4; ++i) {
+    words[i] = matrix_element(rows, i, 2 * t(), g()) | matrix_element(rows, i, 2 * t() + 1, g())
+                                                           << 16;
+  }
+  return words;
+}
+
+void copy_async(void* shared, const void* global) {
+  pending[thread_index()].open.push_back({shared, global});
+}
+
+void commit_copies() {
+  PendingCopies& mine = pending[thread_index()];
+  mine.committed.push_back(std::exchange(mine.open, {}));
+}
+
+void await_copies_but(int groups) {
+  auto& committed = pending[thread_index()].committed;
+  for (; static_cast<int>(committed.size()) > groups; committed.pop_front()) {
+    for (const Copy& copy : committed.front()) std::memcpy(copy.shared, copy.global, 16);
+  }
+}
+
+}  // namespace nybble::gpu

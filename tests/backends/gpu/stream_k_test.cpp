@@ -1,0 +1,53 @@
+#include "backends/gpu/stream_k.h"
+
+#include <random>
+#include <set>
+#include <vector>
+
+#include "support/test_support.h"
+
+namespace nybble::gpu {
+namespace {
+
+// Every step is done once, and whoever adds up a block finds exactly the pieces that were left.
+void check_plan(const StreamK& plan, int processors) {
+  ASSERT_LE(plan.workers, processors);
+  ASSERT_LT(plan.cut_blocks, 2 * processors);
+  std::vector<int> next_step(plan.blocks);
+  std::vector<std::vector<int>> sharers(plan.blocks);
+  std::set<int> slots;
+  for (int worker = 0; worker < plan.workers; ++worker) {
+    Piece piece{};
+    for (PieceWalk walk(plan, worker); walk.next(piece);) {
+      ASSERT_EQ(piece.begin, next_step[piece.block]);
+      ASSERT_LT(piece.begin, piece.end);
+      next_step[piece.block] = piece.end;
+      if (piece.end - piece.begin == plan.depth) continue;
+      ASSERT_LT(piece.block, plan.cut_blocks);
+      ASSERT_TRUE(slots.insert(plan.slot(worker, piece.block)).second);
+      sharers[piece.block].push_back(worker);
+    }
+  }
+  for (int block = 0; block < plan.blocks; ++block) {
+    ASSERT_EQ(next_step[block], plan.depth);
+    if (sharers[block].empty()) continue;
+    ASSERT_EQ(sharers[block].front(), plan.first_owner(block));
+    ASSERT_EQ(sharers[block].back(), plan.last_owner(block));
+    ASSERT_EQ(sharers[block].size(), plan.last_owner(block) - plan.first_owner(block) + 1);
+  }
+}
+
+TEST(StreamK, CoversEveryStepOnce) {
+  std::mt19937 random(7);
+  const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
+  for (int trial = 0; trial < 2000 && !HasFailure(); ++trial) {
+    const int processors = up_to(170);
+    const int blocks = up_to(up_to(600));
+    const int depth = up_to(up_to(450));
+    SCOPED_TRACE(format_text("{} blocks of {} on {}", blocks, depth, processors));
+    check_plan(StreamK(blocks, depth, processors, up_to(16)), processors);
+  }
+}
+
+}  // namespace
+}  // namespace nybble::gpu
