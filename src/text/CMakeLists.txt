@@ -2,6 +2,8 @@ find_path(PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
 find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
 find_path(UTF8PROC_INCLUDE_DIR utf8proc.h REQUIRED)
 find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
+find_path(BOOST_UNORDERED_INCLUDE_DIR boost/unordered/unordered_flat_map.hpp REQUIRED)
 
 nybble_layer(text nybble_core ${PCRE2_LIBRARY} ${UTF8PROC_LIBRARY})
-target_include_directories(nybble_text SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR} ${UTF8PROC_INCLUDE_DIR})
+target_include_directories(nybble_text SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR} ${UTF8PROC_INCLUDE_DIR}
+                                                      ${BOOST_UNORDERED_INCLUDE_DIR})

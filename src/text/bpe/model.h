@@ -2,12 +2,13 @@
 // where each byte stands as one printable character (a space is U+0120).
 #pragma once
 
+#include <boost/unordered/unordered_flat_map.hpp>
+
 #include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -43,8 +44,8 @@ class Model {
 
   const Merge* find_merge(Token left, Token right) const;
 
-  std::unordered_map<std::string, Token> ids_;
-  std::unordered_map<uint64_t, Merge> merges_;
+  boost::unordered_flat_map<std::string, Token> ids_;
+  boost::unordered_flat_map<uint64_t, Merge> merges_;
   std::array<Token, 256> byte_tokens_{};
   bool ignore_merges_;
 };

@@ -59,6 +59,21 @@ class Output {
   MemoryCharge charge_{0};
 };
 
+void add_argument(Arguments& arguments, const std::string& keyword, const Value& value) {
+  if (keyword.empty()) {
+    arguments.positional.push_back(value);
+  } else if (keyword == "*") {
+    for (const Value& item : value.iterate()) arguments.positional.push_back(item);
+    check_item_count(arguments.positional.size());
+  } else if (keyword == "**") {
+    for (const auto& [name, item] : value.entries())
+      arguments.named.emplace_back(name.text(), item);
+    check_item_count(arguments.named.size());
+  } else {
+    arguments.named.emplace_back(keyword, value);
+  }
+}
+
 enum class Flow { kNext, kBreak, kContinue };
 
 class Evaluator {
@@ -311,14 +326,8 @@ class Evaluator {
   // The operands after the first.
   Arguments arguments_of(const Expression& call, Scope& scope) {
     Arguments arguments;
-    const size_t first_named = call.operands.size() - call.keywords.size();
-    for (size_t i = 1; i < call.operands.size(); ++i) {
-      Value value = evaluate(call.operands[i], scope);
-      if (i < first_named) {
-        arguments.positional.push_back(std::move(value));
-      } else {
-        arguments.named.emplace_back(call.keywords[i - first_named], std::move(value));
-      }
+    for (size_t i = 0; i < call.keywords.size(); ++i) {
+      add_argument(arguments, call.keywords[i], evaluate(call.operands[i + 1], scope));
     }
     return arguments;
   }

@@ -212,6 +212,7 @@ Expression ExpressionParser::test(Expression subject) {
   if (skip("(")) {
     arguments(result);
   } else if (sees_operand && !sees("else") && !sees("or") && !sees("and")) {
+    result.keywords.emplace_back();
     add_operand(result, postfixed(primary()));  // as in `n is divisibleby 3`
   }
   if (negated) return node(Kind::kNot, std::move(result));
@@ -248,13 +249,16 @@ Expression ExpressionParser::subscript(Expression subject) {
 // Reads up to and including the closing bracket.
 void ExpressionParser::arguments(Expression& call) {
   while (!sees(")")) {
-    if (sees("*") || sees("**")) fail("passing arguments with * or ** is not supported");
-    if (sees("=", 1)) {
-      call.keywords.push_back(take_name());
+    std::string keyword;
+    if (sees("*") || sees("**")) {
+      keyword = take().spelling;
+    } else if (sees("=", 1)) {
+      keyword = take_name();
       take();
-    } else if (!call.keywords.empty()) {
+    } else if (!call.keywords.empty() && !call.keywords.back().empty()) {
       fail("an argument without a name follows the argument '{}'", call.keywords.back());
     }
+    call.keywords.push_back(std::move(keyword));
     add_operand(call, expression());
     if (!skip(",")) break;
   }

@@ -8,7 +8,7 @@ namespace nybble::jinja {
 constexpr size_t kMaxSourceBytes = 1 << 20;
 constexpr int kMaxSyntaxDepth = 100;       // brackets and blocks inside each other
 constexpr int kMaxExpressionHeight = 500;  // a + b + c + ... counts each operator
-constexpr int kMaxEvaluationDepth = 1500;  // a recursive macro takes about 5 a call
+constexpr int kMaxEvaluationDepth = 1500;  // a recursive macro takes 3 or more a call
 constexpr int kMaxValueDepth = 256;        // lists and dicts inside each other
 constexpr size_t kMaxSteps = 100'000'000;  // one expression, one item, or kBytesPerStep of text
 constexpr size_t kBytesPerStep = 64;

@@ -36,7 +36,7 @@ struct Expression {
   Kind kind = Kind::kLiteral;
   Value value;
   std::vector<Expression> operands;
-  std::vector<std::string> keywords;  // the names of the last arguments
+  std::vector<std::string> keywords;  // per argument: its name, "*", "**" or nothing
   std::vector<BinaryOperator> operators;
   int height = 1;
 };
