@@ -24,7 +24,7 @@ struct Flag {
   // Throws an Error that says what the value must be. The flag's name is added to it.
   std::function<void(const std::string& value)> set;
   Takes takes = Takes::value;
-  std::string group = "Options";  // a heading in --help
+  std::string group = "OPTIONS";  // a heading in --help
 };
 
 class Command {

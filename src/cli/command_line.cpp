@@ -24,7 +24,8 @@ void add_flag(CLI::App& app, const Flag& flag) {
   };
   if (flag.takes == Flag::Takes::nothing) {
     const auto set_switch = [set](int64_t count) { set(count > 0 ? "true" : "false"); };
-    app.add_flag_function(flag.names, set_switch, flag.help)->take_last()->group(flag.group);
+    CLI::Option* option = app.add_flag_function(flag.names, set_switch, flag.help);
+    option->take_last()->group(flag.group);
     return;
   }
   const auto set_each = [set](const CLI::results_t& values) {
@@ -62,6 +63,7 @@ int run_command_line(const std::vector<std::string>& arguments,
   app.set_version_flag("--version", format_text("nybble {}", version()));
   app.require_subcommand(0, 1);
   app.get_formatter()->column_width(36);
+  app.get_formatter()->enable_default_flag_values(false);
   for (const auto& command : commands) {
     CLI::App* parser = app.add_subcommand(command->name(), command->summary());
     for (const Flag& flag : command->flags()) add_flag(*parser, flag);

@@ -31,7 +31,7 @@ std::string file_or_template(const std::string& value) {
 
 std::vector<Flag> model_flags(EngineOptions& options) {
   return {
-      text_flag("MODEL,--model", "MODEL", "A folder or a Hugging Face id", options.model),
+      text_flag("MODEL,--model", "NAME", "A folder or a Hugging Face id", options.model),
       text_flag("--revision", "NAME", "A branch, tag or commit on the Hub", options.revision),
       text_flag("--tokenizer", "MODEL", "Take the tokenizer from there", options.tokenizer),
       {"--chat-template", "FILE", "A Jinja template, or its file, to replace the model's",
@@ -139,14 +139,14 @@ std::vector<Flag> device_flags(EngineOptions& options) {
 }
 
 std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
-  add_group(own, "Model", model_flags(options_));
-  add_group(own, "Model",
+  add_group(own, "MODEL", model_flags(options_));
+  add_group(own, "MODEL",
             {{"--served-model-name", "NAME", "The names that requests may give as their model",
               [this](Value value) { served_names_.push_back(value); }, Flag::Takes::list}});
-  add_group(own, "Device", device_flags(options_));
-  add_group(own, "Device", kernel_flags(options_));
-  add_group(own, "Sizes", size_flags(options_));
-  add_group(own, "Accepted as in vLLM", compatibility_flags());
+  add_group(own, "DEVICE", device_flags(options_));
+  add_group(own, "DEVICE", kernel_flags(options_));
+  add_group(own, "SIZES", size_flags(options_));
+  add_group(own, "ACCEPTED AS IN VLLM", compatibility_flags());
   return own;
 }
 

@@ -3,32 +3,47 @@
 #include <nlohmann/json.hpp>
 
 #include <cmath>
+#include <map>
 
 #include "server/api_error.h"
 
 namespace nybble::server {
 namespace {
 
-// A first pass that builds nothing, so that a hostile text is refused before it costs much.
-class LimitCheck final : public nlohmann::json_sax<Json> {
+// Builds a value within the limits, in linear time. Json::parse would search an object for each new
+// key, and copy all that the object holds whenever it grows.
+class Builder final : public nlohmann::json_sax<Json> {
  public:
-  explicit LimitCheck(const std::string& what) : what_(what) {}
+  Builder(const std::string& what, Json& result) : what_(what), result_(result) {}
 
-  bool null() override { return count(); }
-  bool boolean(bool /*value*/) override { return count(); }
-  bool number_integer(int64_t /*value*/) override { return count(); }
-  bool number_unsigned(uint64_t /*value*/) override { return count(); }
-  bool number_float(double /*value*/, const std::string& /*text*/) override { return count(); }
-  bool string(std::string& /*value*/) override { return count(); }
-  bool binary(binary_t& /*value*/) override { return count(); }
+  bool null() override { return add(nullptr); }
+  bool boolean(bool value) override { return add(value); }
+  bool number_integer(int64_t value) override { return add(value); }
+  bool number_unsigned(uint64_t value) override { return add(value); }
+  bool number_float(double value, const std::string& /*text*/) override { return add(value); }
+  bool string(std::string& value) override { return add(std::move(value)); }
+  bool binary(binary_t& /*value*/) override { return false; }  // Text has none.
   bool start_object(size_t /*size*/) override { return enter(); }
   bool start_array(size_t /*size*/) override { return enter(); }
-  bool end_object() override { return leave(); }
-  bool end_array() override { return leave(); }
+  bool end_array() override { return add(leave().values); }
 
-  bool key(std::string& /*key*/) override {
-    if (++keys_.back() > kMaxJsonKeys) exceeds(kMaxJsonKeys, "keys in one object");
+  bool key(std::string& key) override {
+    Open& open = open_.back();
+    open.next = open.positions.try_emplace(std::move(key), open.values.size()).first->second;
+    if (open.positions.size() > kMaxJsonKeys) exceeds(kMaxJsonKeys, "keys in one object");
     return true;
+  }
+
+  bool end_object() override {
+    Open open = leave();
+    std::vector<const std::string*> keys(open.values.size());
+    for (const auto& [key, position] : open.positions) keys[position] = &key;
+    Json::object_t object;
+    object.reserve(keys.size());
+    for (size_t index = 0; index < keys.size(); ++index) {
+      object.emplace_back(*keys[index], std::move(open.values[index]));
+    }
+    return add(std::move(object));
   }
 
   bool parse_error(size_t /*position*/, const std::string& /*token*/,
@@ -39,29 +54,45 @@ class LimitCheck final : public nlohmann::json_sax<Json> {
   }
 
  private:
+  // A list or an object whose end is still to come.
+  struct Open {
+    Json::array_t values;
+    std::map<std::string, size_t> positions;  // of each key's value; the last value of a key wins
+    size_t next = 0;
+  };
+
   [[noreturn]] void exceeds(size_t limit, std::string_view things) const {
     throw ApiError(400, format_text("{} has more than {} {}", what_, limit, things));
   }
 
-  bool count() {
-    if (++values_ > kMaxJsonValues) exceeds(kMaxJsonValues, "values");
+  bool add(Json value) {
+    if (++count_ > kMaxJsonValues) exceeds(kMaxJsonValues, "values");
+    if (open_.empty()) {
+      result_ = std::move(value);
+      return true;
+    }
+    Open& open = open_.back();
+    if (open.next == open.values.size()) open.values.emplace_back();
+    open.values[open.next++] = std::move(value);
     return true;
   }
 
   bool enter() {
-    if (keys_.size() == kMaxJsonDepth) exceeds(kMaxJsonDepth, "levels of nesting");
-    keys_.push_back(0);
-    return count();
-  }
-
-  bool leave() {
-    keys_.pop_back();
+    if (open_.size() == kMaxJsonDepth) exceeds(kMaxJsonDepth, "levels of nesting");
+    open_.emplace_back();
     return true;
   }
 
+  Open leave() {
+    Open open = std::move(open_.back());
+    open_.pop_back();
+    return open;
+  }
+
   const std::string& what_;
-  std::vector<size_t> keys_;  // so far, in each open object or list
-  size_t values_ = 0;
+  Json& result_;
+  std::vector<Open> open_;
+  size_t count_ = 0;
 };
 
 std::string describe(const Json& value) {
@@ -85,9 +116,9 @@ std::optional<int64_t> whole_number(const Json& value) {
 }  // namespace
 
 Json parse_json_object(std::string_view text, const std::string& what) {
-  LimitCheck check(what);
-  Json::sax_parse(text, &check);
-  Json value = Json::parse(text);
+  Json value;
+  Builder builder(what, value);
+  Json::sax_parse(text, &builder);
   if (!value.is_object()) {
     throw ApiError(400, format_text("{} must be a JSON object, not {}", what, describe(value)));
   }

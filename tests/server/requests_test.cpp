@@ -34,7 +34,14 @@ std::string render(const std::string& source, const std::string& fields) {
                                    .part_separator = part_separator(chat_template)});
 }
 
-TEST(Json, LimitsAreCheckedBeforeAnythingIsBuilt) {
+TEST(Json, BuildsWhatTheLibraryBuilds) {
+  const char* text =
+      R"({"z": [1, -2, 2.5, [], [[null]], {}], "a": {"y": true, "b": "\u00e9", "y": [0]},
+                         "z": {"k": 18446744073709551615}, "m": [{"b": 1, "a": []}, ""]})";
+  EXPECT_EQ(parse_json_object(text, "it").dump(), Json::parse(text).dump());
+}
+
+TEST(Json, HasLimits) {
   const auto nested = [](size_t depth) {
     return R"({"a":)" + std::string(depth - 1, '[') + std::string(depth - 1, ']') + "}";
   };
