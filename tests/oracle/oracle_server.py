@@ -1,0 +1,106 @@
+"""Runs `nybble serve` on the loopback address, and asks it for tokens and log-probabilities."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+PROGRAM = Path(os.environ.get("NYBBLE_BUILD_DIR", ROOT / "build")) / "nybble"
+# The device of the tests that are marked `gpu`. With "cpu" they can be debugged anywhere.
+GPU = os.environ.get("NYBBLE_ORACLE_DEVICE", "cuda")
+SIXTEEN_BITS = ("--activation-bits", "16", "--kv-cache-dtype", "bfloat16")
+TIMEOUT_SECONDS = 600 if GPU == "cpu" else 120
+
+
+@dataclass
+class Scored:
+    """A sequence, with the server's log-probabilities of its last len(logprobs) tokens."""
+
+    ids: list[int]
+    prompt_length: int
+    logprobs: list[float]
+
+
+class Client:
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}"
+        self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def is_ready(self):
+        with contextlib.suppress(OSError), self.opener.open(self.url + "/health", timeout=5):
+            return True
+        return False
+
+    def choices(self, route, **fields):
+        request = urllib.request.Request(
+            self.url + route, json.dumps(fields).encode(), {"Content-Type": "application/json"}
+        )
+        try:
+            with self.opener.open(request, timeout=TIMEOUT_SECONDS) as response:
+                return sorted(json.load(response)["choices"], key=lambda choice: choice["index"])
+        except urllib.error.HTTPError as error:
+            raise AssertionError(f"{route}: {error.code} {error.read().decode()}") from None
+
+    def score(self, ids):
+        (choice,) = self.choices(
+            "/v1/completions", prompt=ids, echo=True, logprobs=1, max_tokens=1, temperature=0
+        )
+        logprobs = choice["logprobs"]["token_logprobs"]
+        assert len(logprobs) == len(ids) + 1
+        return Scored(ids, len(ids), logprobs[1:-1])
+
+    def generate(self, prompts, count, temperature):
+        """The prompts go in one request, so that they are decoded together."""
+        choices = self.choices(
+            "/v1/completions",
+            prompt=prompts,
+            max_tokens=count,
+            temperature=temperature,
+            seed=1,
+            logprobs=1,
+            ignore_eos=True,
+            return_token_ids=True,
+        )
+        results = []
+        for prompt, choice in zip(prompts, choices, strict=True):
+            tokens, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+            assert len(tokens) == len(logprobs) == count
+            results.append(Scored(prompt + tokens, len(prompt), logprobs))
+        return results
+
+    def answer(self, question):
+        messages = [{"role": "user", "content": question}]
+        (choice,) = self.choices(
+            "/v1/chat/completions", messages=messages, max_tokens=40, temperature=0
+        )
+        return choice["message"]["content"]
+
+
+@contextlib.contextmanager
+def serve(model, device, *flags):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    client = Client(port)
+    command = [PROGRAM, "serve", model, "--device", device, "--port", str(port), *flags]
+    with subprocess.Popen(command) as process:
+        try:
+            deadline = time.monotonic() + TIMEOUT_SECONDS
+            while not client.is_ready():
+                assert process.poll() is None, f"the server exited with {process.returncode}"
+                assert time.monotonic() < deadline, "the server did not become ready"
+                time.sleep(0.1)
+            yield client
+        finally:
+            process.kill()
+
+
+def mean_difference(ours, theirs):
+    return sum(abs(a - b) for a, b in zip(ours, theirs, strict=True)) / len(ours)

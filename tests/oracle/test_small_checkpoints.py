@@ -1,0 +1,43 @@
+"""The sample and the fixtures give, on the GPU, what transformers and the CPU give."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from oracle_server import GPU, ROOT, SIXTEEN_BITS, mean_difference, serve
+
+pytestmark = pytest.mark.gpu
+
+FIXTURES = sorted(path.parent for path in ROOT.glob("tests/fixtures/*/expected.json"))
+
+
+def check(model, expected_file, bound):
+    expected = json.loads(expected_file.read_text())
+    ids = expected["ids"]
+    with serve(model, GPU, *SIXTEEN_BITS) as gpu:
+        prefill = gpu.score(ids)
+        decoded = gpu.generate([ids[:5], ids[:33], ids[:70]], 64, temperature=1)
+    with serve(model, "cpu", *SIXTEEN_BITS) as cpu:
+        cpu_prefill = cpu.score(ids).logprobs
+        cpu_decoded = [p for one in decoded for p in cpu.score(one.ids).logprobs[-64:]]
+
+    errors = {
+        "prefill to transformers": mean_difference(prefill.logprobs, expected["logprobs"]),
+        "prefill to the CPU": mean_difference(prefill.logprobs, cpu_prefill),
+        "decode to the CPU": mean_difference([p for d in decoded for p in d.logprobs], cpu_decoded),
+    }
+    print(model.name, ", ".join(f"{name} {error:.4f}" for name, error in errors.items()))
+    assert all(error <= bound for error in errors.values()), errors
+
+
+def test_the_sample():
+    if not os.environ.get("NYBBLE_TEST_DATA"):
+        pytest.skip("NYBBLE_TEST_DATA is not set")
+    sample = Path(os.environ["NYBBLE_TEST_DATA"]) / "sample-checkpoint"
+    check(sample / "qwen35-modelopt-mixed", sample / "expected.json", bound=0.03)
+
+
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_a_fixture(fixture):
+    check(fixture, fixture / "expected.json", bound=0.04)
