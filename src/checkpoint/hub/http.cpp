@@ -24,27 +24,33 @@ void* open_library() {
   throw NetworkError("libcurl.so.4 is not installed; install curl, or give a model's folder");
 }
 
+struct Symbol {
+  void* address;
+
+  template <class Function>
+  operator Function*() const {
+    return reinterpret_cast<Function*>(address);
+  }
+};
+
 struct Curl {
   void* library = open_library();
 
-  template <class Function>
-  Function* load(const char* name) const {
-    void* symbol = dlsym(library, name);
-    if (symbol == nullptr) throw NetworkError(format_text("libcurl has no {}; update it", name));
-    return reinterpret_cast<Function*>(symbol);
+  Symbol symbol(const char* name) const {
+    void* address = dlsym(library, name);
+    if (address == nullptr) throw NetworkError(format_text("libcurl has no {}; update it", name));
+    return {address};
   }
 
-#define NYBBLE_CURL(name) decltype(&curl_##name) name = load<decltype(curl_##name)>("curl_" #name)
-  NYBBLE_CURL(global_init);
-  NYBBLE_CURL(easy_init);
-  NYBBLE_CURL(easy_cleanup);
-  NYBBLE_CURL(easy_setopt);
-  NYBBLE_CURL(easy_perform);
-  NYBBLE_CURL(easy_getinfo);
-  NYBBLE_CURL(easy_strerror);
-  NYBBLE_CURL(slist_append);
-  NYBBLE_CURL(slist_free_all);
-#undef NYBBLE_CURL
+  decltype(&curl_global_init) global_init = symbol("curl_global_init");
+  decltype(&curl_easy_init) easy_init = symbol("curl_easy_init");
+  decltype(&curl_easy_cleanup) easy_cleanup = symbol("curl_easy_cleanup");
+  decltype(&curl_easy_setopt) easy_setopt = symbol("curl_easy_setopt");
+  decltype(&curl_easy_perform) easy_perform = symbol("curl_easy_perform");
+  decltype(&curl_easy_getinfo) easy_getinfo = symbol("curl_easy_getinfo");
+  decltype(&curl_easy_strerror) easy_strerror = symbol("curl_easy_strerror");
+  decltype(&curl_slist_append) slist_append = symbol("curl_slist_append");
+  decltype(&curl_slist_free_all) slist_free_all = symbol("curl_slist_free_all");
 
   Curl() { global_init(CURL_GLOBAL_DEFAULT); }
 };
