@@ -1,7 +1,8 @@
 # libnybble_cuda.so, which the program loads at run time.
 
-list(TRANSFORM NYBBLE_CUDA_ARCHITECTURES APPEND -real OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+set(CMAKE_CUDA_ARCHITECTURES 80)  # Older CMake rejects a name like 120f, but only in this step.
 enable_language(CUDA)
+list(TRANSFORM NYBBLE_CUDA_ARCHITECTURES APPEND -real OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
 find_package(CUDAToolkit 12.8 REQUIRED)
 
 set(CMAKE_CUDA_STANDARD 20)
