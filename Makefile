@@ -10,7 +10,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
 
 ALL_CUDA_ARCHITECTURES := 80;89;90a;100;120f
-SOURCES = $(shell find src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+SOURCES = $(shell find src tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PYTHON := $(if $(VENV),$(VENV)/bin/python,python3)
 PYTEST := NYBBLE_BUILD_DIR='$(abspath $(BUILD))' $(PYTHON) -m pytest
 TEST_TOOLS := $(if $(VENV),$(VENV)/test-tools)
@@ -41,7 +41,7 @@ run: nybble
 	'$(BUILD)/nybble' run $(call quoted,MODEL) --quantize nvfp4 -p $(call quoted,PROMPT)
 
 test: everything $(TEST_TOOLS)
-	ctest --test-dir '$(BUILD)' --output-on-failure --no-tests=error --exclude-regex '^cuda$$'
+	ctest --test-dir '$(BUILD)' --output-on-failure --no-tests=error
 	$(PYTEST) tests --ignore tests/oracle
 
 test-oracle: nybble $(ORACLE_TOOLS)
