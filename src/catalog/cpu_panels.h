@@ -27,4 +27,12 @@ inline size_t panel_bytes(const WeightDesc& desc) {
                        scale_bytes_per_row(desc.format, desc.cols));
 }
 
+// Columns of a panel that are decoded at once: 16 KiB in FP32, which stay in the first-level cache.
+inline constexpr int kBlockDepth = 128;
+
+// The workspace that the linear kernels take for each row of x.
+inline size_t converted_row_bytes(const WeightDesc& desc) {
+  return round_up(desc.cols, kBlockDepth) * sizeof(float);
+}
+
 }  // namespace nybble::cpu

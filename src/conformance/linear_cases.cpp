@@ -44,7 +44,7 @@ double product_error(const reference::Sum& y, const WeightDesc& desc, const Prec
   double error = (depth / 16 + 16) * 0x1p-23 * partial_sum;
   // FP8 units keep about 14 bits: of the sum after every 32 terms, and of each term beside it.
   if (precision.activations == Activations::e4m3) {
-    error += (depth / 64 + 2 * std::sqrt(depth)) * 0x1p-13 * partial_sum;
+    error += (depth / 64 + std::sqrt(depth)) * 0x1p-13 * partial_sum;
   }
   // BF16 holds the weights of every other format exactly.
   if (desc.format.element == Element::f16) {

@@ -1,90 +1,35 @@
 #include "backends/cpu/cpu_backend.h"
 
-#include <unistd.h>
+#include <sys/mman.h>
 
 #include <cstdlib>
 #include <cstring>
 
+#include "backends/cpu/host.h"
+#include "backends/cpu/kernels.h"
 #include "backends/cpu/panels.h"
 #include "core/error.h"
-#include "ops/reference.h"
 
 namespace nybble::cpu {
 namespace {
 
-// The operations below round their FP64 references.
-double value_of(double x) { return x; }
-double value_of(reference::Sum x) { return x.value; }
-
-template <class T>
-void store(const std::vector<T>& values, size_t cols, Bf16* out, size_t stride) {
-  for (size_t i = 0; i < values.size(); ++i) {
-    out[i / cols * stride + i % cols] = to_bf16(static_cast<float>(value_of(values[i])));
-  }
-}
-
-void norm(const NormArgs& a, Workspace, Threads&) { store(reference::norm(a), a.cols, a.out, a.stride); }
-void swiglu(const SwigluArgs& a, Workspace, Threads&) { store(reference::swiglu(a), a.cols, a.out, a.stride); }
-
-void rope_cache(const RopeCacheArgs& a, Workspace, Threads&) {
-  const AttentionShape& s = a.shape;
-  const auto rotated = reference::rope(a);
-  for (size_t row = 0; row < static_cast<size_t>(a.rows); ++row) {
-    const reference::Sum* x = &rotated[row * s.width()];
-    for (int c = 0; c < s.key_column(); ++c) a.qkv[row * a.stride + c] = to_bf16(x[c].value);
-    for (int c = 0; c < s.kv_heads * s.head_dim; ++c) {
-      const size_t at = reference::cache_index(s, a.cache_slots[row], c / s.head_dim) + c % s.head_dim;
-      const float key = x[s.key_column() + c].value;
-      const float value = x[s.value_column() + c].value;
-      if (s.kv_type == KvType::bf16) {
-        static_cast<Bf16*>(a.cache.keys)[at] = to_bf16(key);
-        static_cast<Bf16*>(a.cache.values)[at] = to_bf16(value);
-      } else {
-        static_cast<uint8_t*>(a.cache.keys)[at] = to_e4m3(key / a.cache.key_scale);
-        static_cast<uint8_t*>(a.cache.values)[at] = to_e4m3(value / a.cache.value_scale);
-      }
-    }
-  }
-}
-
-void attention(const AttentionArgs& a, Workspace, Threads&) {
-  store(reference::attention(a), a.shape.query_heads * a.shape.head_dim,
-        a.out + size_t{1} * a.batch.first_row * a.out_stride, a.out_stride);
-}
-
-void gated_delta(const GatedDeltaArgs& whole, Workspace, Threads&) {
-  const DeltaShape& s = whole.shape;
-  for (int i = 0; i < whole.batch.count; ++i) {
-    const SequenceSpan& span = whole.batch.sequences[i];
-    for (int t = 0; t < span.rows; ++t) {
-      const SequenceSpan step{span.first_row + t, 1, span.past + t, span.state_slot, 0};
-      GatedDeltaArgs a = whole;
-      a.batch = {&step, nullptr, 1, step.first_row, 1, 1};
-      const auto result = reference::gated_delta(a);
-      const size_t row = step.first_row;
-      const size_t slot = step.state_slot;
-      store(result.out, result.out.size(), a.out + row * a.out_stride, 0);
-      for (size_t e = 0; e < result.state.size(); ++e) {
-        a.state[slot * s.state_slot_elements() + e] = result.state[e].value;
-      }
-      std::memcpy(a.conv_state + (slot * kConvWidth + step.past % kConvWidth) * s.channels(),
-                  a.qkvz + row * a.stride, s.channels() * sizeof(Bf16));
-    }
-  }
-}
-
-void sample(const SampleArgs& a, Workspace, Threads&) {
-  for (int row = 0; row < a.rows; ++row) a.results[row] = reference::sample(a, row);
-}
+constexpr size_t kMiB = size_t{1} << 20;
+constexpr size_t kHugePage = 2 * kMiB;
+constexpr int kMostThreads = 1024;
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend() : threads_(1) {
-    device_ = {.name = "CPU", .architecture = "scalar"};
-    device_.memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  explicit CpuBackend(int threads)
+      : threads_(threads),
+        device_{.name = processor_name(),
+                .architecture = simd_name(),
+                .processors = threads,
+                .memory_bytes = total_memory()} {
     add("embed", embed);
     add("norm", norm);
     add("linear_plain", linear_plain);
+    add("linear_f32", linear_f32);
+    add("linear_int8", linear_int8);
     add("swiglu", swiglu);
     add("rope_cache", rope_cache);
     add("attention", attention);
@@ -93,18 +38,38 @@ class CpuBackend final : public Backend {
   }
 
   const DeviceInfo& device() const override { return device_; }
-  size_t free_bytes() override { return device_.memory_bytes / 2; }
+  size_t free_bytes() override { return available_memory(); }
+
+  // Pages become resident as they are first written.
   DeviceMemory allocate(size_t bytes) override {
-    void* data = std::aligned_alloc(256, round_up(bytes + 1, 256));
-    if (data == nullptr) fail("cannot allocate {} bytes", bytes);
-    return {static_cast<std::byte*>(data), [](std::byte* block) { std::free(block); }};
+    void* block = nullptr;
+    if (posix_memalign(&block, bytes >= kHugePage ? kHugePage : 256, bytes) != 0) {
+      fail("cannot allocate {} MiB of memory; {} MiB are free", bytes / kMiB, free_bytes() / kMiB);
+    }
+    if (bytes >= kHugePage) madvise(block, bytes, MADV_HUGEPAGE);  // Only advice; it may fail.
+    return {static_cast<std::byte*>(block), [](std::byte* data) { std::free(data); }};
   }
-  void upload(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
-  void download(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
-  void fill(void* to, int byte, size_t bytes) override { std::memset(to, byte, bytes); }
+
+  void upload(void* device, const void* host, size_t bytes) override {
+    if (bytes > 0) std::memcpy(device, host, bytes);
+  }
+  void download(void* host, const void* device, size_t bytes) override {
+    if (bytes > 0) std::memcpy(host, device, bytes);
+  }
+  void fill(void* device, int byte, size_t bytes) override {
+    if (bytes > 0) std::memset(device, byte, bytes);
+  }
   void synchronize() override {}
   const std::vector<NamedLauncher>& launchers() const override { return launchers_; }
-  DeviceLimits measure_limits() override { fail("the CPU back end cannot measure its limits"); }
+
+  DeviceLimits measure_limits() override {
+    // Larger than any cache, and written by the threads that will read it.
+    const size_t mebibytes = std::clamp<size_t>(free_bytes() / kMiB / 2, 1, 1024);
+    const DeviceMemory memory = allocate(mebibytes * kMiB);
+    threads_.run(static_cast<int>(mebibytes),
+                 [&](int i) { fill(memory.get() + i * kMiB, 1, kMiB); });
+    return {read_bytes_per_second(memory.get(), mebibytes * kMiB, threads_), flops(threads_)};
+  }
 
  private:
   template <class Args>
@@ -114,7 +79,9 @@ class CpuBackend final : public Backend {
                           }});
   }
 
-  void write_layout(const HostWeight& weight, Layout, void* destination, Workspace) override {
+  void write_layout(const HostWeight& weight, Layout layout, void* destination,
+                    Workspace /*scratch*/) override {
+    if (layout != Layout::cpu_panels) fail("the CPU cannot pack weights in a GPU's layout");
     write_panels(weight, static_cast<uint8_t*>(destination), threads_);
   }
 
@@ -125,6 +92,11 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> open(int /*threads*/) { return std::make_unique<CpuBackend>(); }
+std::unique_ptr<Backend> open(int threads) {
+  if (threads < 0 || threads > kMostThreads) {
+    fail("cannot use {} CPU threads: give 1 to {}, or 0 for every core", threads, kMostThreads);
+  }
+  return std::make_unique<CpuBackend>(threads > 0 ? threads : usable_cores());
+}
 
 }  // namespace nybble::cpu

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <vector>
 
+#include "backends/cpu/kernels.h"
+
 namespace nybble::cpu {
 namespace {
 
@@ -30,7 +32,9 @@ size_t nibble_offset(int lane, size_t k) {
   return k / kNvfp4Group * kGroupBytes + (k / 8 % 2 * kPanelRows + lane) * 4 + k % 4;
 }
 
-size_t scale_offset(int lane, size_t group) { return group * kGroupBytes + kGroupValueBytes + lane; }
+size_t scale_offset(int lane, size_t group) {
+  return group * kGroupBytes + kGroupValueBytes + lane;
+}
 
 void write_nvfp4_row(const uint8_t* values, const uint8_t* scales, int cols, int lane,
                      uint8_t* panel) {

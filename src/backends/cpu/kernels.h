@@ -1,0 +1,30 @@
+// The CPU's kernels. A row's result depends on that row's inputs alone: on no other row, and not on
+// how the work is divided among threads.
+#pragma once
+
+#include <string>
+
+#include "backends/cpu/threads.h"
+#include "ops/ops.h"
+
+namespace nybble::cpu {
+
+void embed(const EmbedArgs& args, Workspace workspace, Threads& threads);
+void norm(const NormArgs& args, Workspace workspace, Threads& threads);
+void linear_plain(const LinearArgs& args, Workspace workspace, Threads& threads);
+void linear_f32(const LinearArgs& args, Workspace workspace, Threads& threads);
+void linear_int8(const LinearArgs& args, Workspace workspace, Threads& threads);
+void swiglu(const SwigluArgs& args, Workspace workspace, Threads& threads);
+void rope_cache(const RopeCacheArgs& args, Workspace workspace, Threads& threads);
+void attention(const AttentionArgs& args, Workspace workspace, Threads& threads);
+void gated_delta(const GatedDeltaArgs& args, Workspace workspace, Threads& threads);
+void sample(const SampleArgs& args, Workspace workspace, Threads& threads);
+
+// The instruction set that they use on this machine, such as "AVX2".
+std::string simd_name();
+
+// The limits of these threads: reading `memory`, and FP32 multiply-adds (two operations each).
+double read_bytes_per_second(const std::byte* memory, size_t bytes, Threads& threads);
+double flops(Threads& threads);
+
+}  // namespace nybble::cpu

@@ -1,0 +1,1 @@
+nybble_test(catalog nybble_catalog)

@@ -1,0 +1,1 @@
+nybble_test(ops nybble_ops)

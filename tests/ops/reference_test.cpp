@@ -1,0 +1,138 @@
+// Examples small enough to work out on paper.
+#include "ops/reference.h"
+
+#include <cmath>
+#include <numbers>
+
+#include "support/test_support.h"
+
+namespace nybble {
+namespace {
+
+using ::testing::DoubleNear;
+using ::testing::ElementsAre;
+using ::testing::Pointwise;
+
+std::vector<Bf16> bf16(std::vector<float> values, size_t count) {
+  values.resize(count);
+  std::vector<Bf16> narrow(count);
+  std::transform(values.begin(), values.end(), narrow.begin(), to_bf16);
+  return narrow;
+}
+
+TEST(Reference, DecodesNvfp4LowNibbleFirstWithEachPartsMultiplier) {
+  const uint8_t values[16] = {0xF1, 0, 0, 0, 0, 0, 0, 0, 0x05};  // 0.5, -6, ...; 3, ...
+  const uint8_t scales[2] = {0x40, 0x01};                        // 2 and 2^-9
+  const HostWeight weight{{kNvfp4Weights, 32, {1, 1}},
+                          {{values, scales, 1.0F}, {values, scales, 512.0F}}};
+  const std::vector<double> row = reference::weight_row(weight, 1);
+  EXPECT_THAT((std::vector{row[0], row[1], row[16], row[17]}), ElementsAre(512, -6144, 3, 0));
+
+  std::vector<double> x(32);
+  x[0] = 5;
+  x[1] = 1;
+  const reference::Sum y = reference::linear(weight, x)[0];
+  EXPECT_EQ(y.value, 5 - 12);
+  EXPECT_EQ(y.spread, 13);
+}
+
+TEST(Reference, NormalizesTheGatheredRow) {
+  const float residual[] = {9, 9, 1, 7};
+  const float weight[] = {10, -1};
+  const int32_t gather = 1;
+  EXPECT_THAT(reference::norm({residual, &gather, weight, 75, 1, 2, nullptr, 2}),
+              Pointwise(DoubleNear(1e-12), {1.0, -0.7}));
+}
+
+TEST(Reference, RotatesElementJWithElementJPlusHalf) {
+  const AttentionShape shape{1, 1, 8, 4};
+  std::vector<Bf16> qkv = bf16({1, 2, 3, 4, 5}, shape.width());
+  const int32_t position = 2;
+  const float frequencies[] = {std::numbers::pi_v<float> / 4, 0};
+  const auto x =
+      reference::rope({shape, qkv.data(), shape.width(), 1, &position, nullptr, frequencies});
+  EXPECT_THAT((std::vector{x[0].value, x[1].value, x[2].value, x[3].value, x[4].value}),
+              Pointwise(DoubleNear(1e-6), {-3.0, 2.0, 1.0, 4.0, 5.0}));
+}
+
+TEST(Reference, AttendsCausallyAndGates) {
+  const AttentionShape shape{1, 1, 16, 0, true};
+  std::vector<Bf16> qkv = bf16({}, 2 * shape.width());
+  qkv[0] = qkv[shape.width()] = to_bf16(4);
+  std::vector<Bf16> keys = bf16({}, shape.page_elements());
+  std::vector<Bf16> values = bf16({2}, shape.page_elements());
+  keys[16] = to_bf16(1);
+  values[16] = to_bf16(6);
+  const SequenceSpan span{0, 2, 0, 0, 0};
+  const int32_t page = 0;
+  const auto out = reference::attention(
+      {shape, {&span, &page, 1, 0, 2, 2}, qkv.data(), shape.width(), {keys.data(), values.data()}});
+  EXPECT_DOUBLE_EQ(out[0].value, 1);
+  EXPECT_DOUBLE_EQ(out[16].value, (2 + 6 * std::numbers::e) / (1 + std::numbers::e) / 2);
+}
+
+// With one key, the state's row moves towards the value: S = S/2 + (v - S/2)/2 at each step.
+TEST(Reference, DeltaRuleDecaysAndThenCorrects) {
+  const DeltaShape shape{1, 1};
+  std::vector<Bf16> qkvz = bf16({}, 2 * shape.width());
+  for (const int row : {0, shape.width()}) {
+    for (const int column :
+         {0, shape.key_column(), shape.value_column() + 1, shape.channels() + 1}) {
+      qkvz[row + column] = to_bf16(64);  // silu(64) is 64
+    }
+  }
+  std::vector<float> taps(shape.conv_slot_elements());
+  for (size_t i = kConvWidth - 1; i < taps.size(); i += kConvWidth) taps[i] = 1;
+  const std::vector<float> zeros(16);
+  const std::vector<float> ones(kDeltaHeadDim, 1);
+  const float rate = -1;  // softplus(0) is ln 2
+  const SequenceSpan span{0, 2, 0, 0, 0};
+  const auto result = reference::gated_delta({shape,
+                                              {&span, nullptr, 1, 0, 2, 2},
+                                              qkvz.data(),
+                                              shape.width(),
+                                              zeros.data(),
+                                              8,
+                                              taps.data(),
+                                              &rate,
+                                              zeros.data(),
+                                              ones.data(),
+                                              0});
+  EXPECT_NEAR(result.state[1].value, 40, 1e-6);
+  EXPECT_EQ(result.state[kDeltaHeadDim].value, 0);
+  EXPECT_NEAR(result.out[kDeltaHeadDim + 1].value, 64 * std::sqrt(128.0), 1e-6);
+}
+
+TEST(Reference, FiltersApplyInTurnAndKeepTies) {
+  const std::vector<float> logits = {std::log(0.1F), std::log(0.4F), std::log(0.2F), std::log(0.2F),
+                                     std::log(0.05F)};
+  const auto lowest = [&](SampleSettings settings) {
+    settings.temperature = 1;
+    return std::exp(reference::lowest_kept_logit(logits, settings));
+  };
+  EXPECT_NEAR(lowest({}), 0.05, 1e-6);
+  EXPECT_NEAR(lowest({.min_p = 0.2F}), 0.1, 1e-6);
+  EXPECT_NEAR(lowest({.top_p = 0.45F}), 0.2, 1e-6);
+  EXPECT_NEAR(lowest({.top_p = 0.45F, .top_k = 2}), 0.4, 1e-6);
+  EXPECT_NEAR(lowest({.top_p = 0.55F, .top_k = 2}), 0.2, 1e-6);
+}
+
+TEST(Reference, SamplesInProportionAndReportsTheUneditedLogits) {
+  float logits[] = {std::log(0.5F), std::log(0.125F), std::log(0.375F)};
+  const LogitEdit ban{0, 1, -HUGE_VALF};
+  SampleSettings settings{.temperature = 1, .top_count = 1, .edit_count = 1};
+  int wins[3] = {};
+  for (int draw = 0; draw < 4000; ++draw) {
+    settings.seed = mix_bits(1, draw);
+    const SampleResult result = reference::sample({logits, 3, 1, 3, &settings, &ban}, 0);
+    ++wins[result.token];
+    ASSERT_EQ(result.top_tokens[0], 0);
+    ASSERT_EQ(result.rank, result.token == 1 ? 3 : 2);
+    ASSERT_NEAR(result.logprob, logits[result.token], 1e-6);
+  }
+  EXPECT_EQ(wins[0], 0);
+  EXPECT_NEAR(wins[1], 1000, 110);  // four standard deviations
+}
+
+}  // namespace
+}  // namespace nybble
