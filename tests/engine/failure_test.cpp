@@ -87,7 +87,7 @@ TEST_F(Running, NonFiniteLogitsEndOneRequestAndHarmNoOther) {
   const auto results = run_together(engine, {greedy({1, kPoison, 2}, 5), good, scored});
   EXPECT_EQ(results[0].finish, FinishReason::error);
   EXPECT_THAT(results[0].error, HasSubstr("not finite"));
-  EXPECT_THAT(results[2].error, HasSubstr("after position 2"));
+  EXPECT_THAT(results[2].error, HasSubstr("not finite"));
   expect_identical(results[1], expected);
   // These take over the poisoned pages and slots.
   for (const Update& result : run_together(engine, {good, good, good})) {

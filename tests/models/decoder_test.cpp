@@ -76,7 +76,9 @@ struct TestModel {
 
   const ResidentModel& load() {
     const DeviceInfo& device = backend->device();
-    const auto selections = select_kernels(blueprint.needs(), {device, kernels_for(device.kind)});
+    const auto selections = select_kernels(
+        blueprint.needs(),
+        {.device = device, .catalog = kernels_for(device.kind), .activation_bits = 16});
     const MemoryPlan plan = plan_memory(blueprint.needs(), selections, device,
                                         {backend->free_bytes()}, {kPageTokens, 1});
     memory = backend->allocate(plan.bytes.arena());
