@@ -6,7 +6,7 @@ may be 1.5 times that in the mean, and 3 times in the worst token: both are samp
 rounding noise, and a maximum varies more from sample to sample than a mean.
 
 FP8 noise is large enough to hide a small mistake, so the same is done with 16-bit flags against
-transformers in plain BF16, which gives bounds about ten times tighter.
+transformers in plain BF16, which gives bounds about five times tighter.
 
 The same test runs at toy size on the CPU. NYBBLE_ORACLE_SIZE=toy also shrinks the GPU's.
 """
@@ -41,7 +41,9 @@ def random_tokens(size, count):
 def make_checkpoint(folder, size, device):
     """Returns the tensors in host memory, since the server is about to take all of the device's."""
     tensors = checkpoint.RandomTensors(size, device)
-    scales = calibrate(size, tensors, checkpoint.dequantize(tensors), random_tokens(size, 1000))
+    weights = checkpoint.dequantize(tensors)
+    free_device_memory()  # Else cuBLAS's lasting workspace may pin one of the large freed blocks.
+    scales = calibrate(size, tensors, weights, random_tokens(size, 1000))
     tensors.update({module + ".input_scale": scale for module, scale in scales.items()})
     on_host = {name: tensor.cpu() for name, tensor in tensors.items()}
     checkpoint.write_checkpoint(folder, size, on_host)
