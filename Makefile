@@ -37,8 +37,9 @@ configure:
 everything: configure
 	$(call compile,$(BUILD),all)
 
+# So small a model can repeat itself to the end of its context, hence the limit.
 run: nybble
-	'$(BUILD)/nybble' run $(call quoted,MODEL) --quantize nvfp4 -p $(call quoted,PROMPT)
+	'$(BUILD)/nybble' run $(call quoted,MODEL) --quantize nvfp4 --max-tokens 256 -p $(call quoted,PROMPT)
 
 test: everything $(TEST_TOOLS)
 	ctest --test-dir '$(BUILD)' --output-on-failure --no-tests=error

@@ -42,4 +42,5 @@ def test_builds_for_the_gpus_that_are_present(tmp_path, gpus, toolkit, architect
 def test_the_prompt_stays_text(tmp_path):
     prompt = """What's "$(HOME)" times `$5`; and $(error why)?"""
     words, _ = dry_run(tmp_path, "run", f"PROMPT={prompt}", "MODEL=my models/a")
-    assert words[-6:] == ["run", "my models/a", "--quantize", "nvfp4", "-p", prompt]
+    assert words[words.index("run") + 1] == "my models/a"
+    assert words[-2:] == ["-p", prompt]
