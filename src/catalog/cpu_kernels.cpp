@@ -44,7 +44,7 @@ constexpr KernelInfo kKernels[] = {
      .declines = unless_in_panels},
     {.name = "norm", .summary = "RMS norm", .op = Op::norm},
     {.name = "linear_plain",
-     .summary = "scalar products, one weight row at a time",
+     .summary = "plain loops, with no special instruction",
      .op = Op::linear,
      .layout = Layout::cpu_panels,
      .declines = unless_in_panels},

@@ -22,7 +22,7 @@ struct Findings {
   double worst_error = 0;
   std::string detail;
 
-  void add(const std::string& fault) { detail += (detail.empty() ? "" : "; ") + fault; }
+  void add(const std::string& fault) { detail.append(detail.empty() ? "" : "; ").append(fault); }
 };
 
 // A matrix that starts as poison. The kernel must leave every element as it is, unless it has an

@@ -213,7 +213,8 @@ void add_linear_cases(std::vector<Case>& cases) {
     };
     add({{20000}, 1024}, 1);
     add({{9984, 9984}, 1024, true}, 12);
-    for (const int rows : {1, 5, 16, 24, 48, 100}) add({{256}, 17408}, rows);
+    for (const int rows : {1, 13, 24, 100}) add({{256}, 17408}, rows);
+    add({{256}, 8192}, 48);
     add({{2560}, 4096}, 3);
     add({{4096, 512, 512}, 512}, 700);
     add({{640, 640}, 1280, true}, 1100);

@@ -63,7 +63,8 @@ class PartBuilder {
 std::string weight_name(const WeightDesc& desc) {
   constexpr std::string_view kElements[] = {"nvfp4", "fp8", "bf16", "fp16"};
   std::string parts;
-  for (const int rows : desc.part_rows) parts += (parts.empty() ? "" : "+") + std::to_string(rows);
+  for (const int rows : desc.part_rows)
+    parts += format_text("{}{}", parts.empty() ? "" : "+", rows);
   return format_text("{}{}-n{}-k{}{}", kElements[static_cast<int>(desc.format.element)],
                      desc.format == kNvfp4A16Weights ? "a16" : "", parts, desc.cols,
                      desc.gated ? "-gated" : "");

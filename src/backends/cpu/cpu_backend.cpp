@@ -63,8 +63,9 @@ class CpuBackend final : public Backend {
   const std::vector<NamedLauncher>& launchers() const override { return launchers_; }
 
   DeviceLimits measure_limits() override {
-    // Larger than any cache, and written by the threads that will read it.
-    const size_t mebibytes = std::clamp<size_t>(free_bytes() / kMiB / 2, 1, 1024);
+    // Larger than the caches, and written by the threads that will read it.
+    const size_t wanted = std::clamp(64 * threads_.count(), 256, 2048);
+    const size_t mebibytes = std::clamp<size_t>(free_bytes() / kMiB / 2, 1, wanted);
     const DeviceMemory memory = allocate(mebibytes * kMiB);
     threads_.run(static_cast<int>(mebibytes),
                  [&](int i) { fill(memory.get() + i * kMiB, 1, kMiB); });

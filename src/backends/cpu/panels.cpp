@@ -1,5 +1,6 @@
 #include "backends/cpu/panels.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <vector>
@@ -58,42 +59,51 @@ void write_plain_row(const uint8_t* values, size_t cols, int lane, uint8_t* pane
   }
 }
 
-// One row's elements times their group scales, without the multiplier.
-void read_row(const PackedWeight& weight, int panel_index, int lane, float* out) {
-  const auto* panel =
-      static_cast<const uint8_t*>(weight.data) + panel_index * panel_bytes(weight.desc);
-  const auto* wide = reinterpret_cast<const uint16_t*>(panel);
-  for (size_t k = 0; k < static_cast<size_t>(weight.desc.cols); ++k) {
-    switch (weight.desc.format.element) {
-      case Element::e2m1:
-        out[k] = e2m1_to_float(panel[nibble_offset(lane, k)] >> (k & 4) & 15) *
-                 e4m3_to_float(panel[scale_offset(lane, k / kNvfp4Group)]);
-        break;
-      case Element::e4m3:
-        out[k] = e4m3_to_float(panel[k * kPanelRows + lane]);
-        break;
-      case Element::bf16:
-        out[k] = to_float(Bf16{wide[k * kPanelRows + lane]});
-        break;
-      case Element::f16:
-        out[k] = f16_to_float(wide[k * kPanelRows + lane]);
-        break;
-    }
-  }
+const uint8_t* panel_data(const PackedWeight& weight, int panel) {
+  return static_cast<const uint8_t*>(weight.data) + panel * panel_bytes(weight.desc);
 }
 
-// One column of x * W^T, for every row of x.
-std::vector<float> multiply_lane(const LinearArgs& args, int panel, int lane) {
-  const PackedWeight& weight = *args.weight;
-  std::vector<float> w(weight.desc.cols);
-  read_row(weight, panel, lane, w.data());
-  std::vector<float> y(args.rows);
-  for (size_t row = 0; row < y.size(); ++row) {
-    float sum = 0;
-    for (size_t k = 0; k < w.size(); ++k) sum += w[k] * to_float(args.x[row * args.x_stride + k]);
-    y[row] = sum * weight.multipliers[source_of(weight.desc, panel, lane).part];
+// An element times its group's scale, without the multiplier.
+float element_at(Element element, const uint8_t* panel, int lane, size_t k) {
+  if (element == Element::e2m1) {
+    return e2m1_to_float(panel[nibble_offset(lane, k)] >> (k & 4) & 15) *
+           e4m3_to_float(panel[scale_offset(lane, k / kNvfp4Group)]);
   }
-  return y;
+  if (element == Element::e4m3) return e4m3_to_float(panel[k * kPanelRows + lane]);
+  const uint16_t bits = reinterpret_cast<const uint16_t*>(panel)[k * kPanelRows + lane];
+  return element == Element::bf16 ? to_float(Bf16{bits}) : f16_to_float(bits);
+}
+
+using PanelSums = std::array<float, kPanelRows>;
+
+// One panel's columns of x * W^T, without the multipliers.
+std::vector<PanelSums> multiply_panel(const LinearArgs& args, const uint8_t* panel) {
+  const WeightDesc& desc = args.weight->desc;
+  std::vector<PanelSums> sums(args.rows);
+  std::array<PanelSums, 8> weights;
+  for (int first = 0; first < desc.cols; first += weights.size()) {
+    for (size_t k = 0; k < weights.size(); ++k) {
+      for (int lane = 0; lane < kPanelRows; ++lane) {
+        weights[k][lane] = element_at(desc.format.element, panel, lane, first + k);
+      }
+    }
+    for (size_t row = 0; row < sums.size(); ++row) {
+      PanelSums sum = sums[row];
+      for (size_t k = 0; k < weights.size(); ++k) {
+        const float x = to_float(args.x[row * args.x_stride + first + k]);
+#pragma GCC unroll 32
+        for (int lane = 0; lane < kPanelRows; ++lane) sum[lane] += weights[k][lane] * x;
+      }
+      sums[row] = sum;
+    }
+  }
+  return sums;
+}
+
+void write_output(const LinearArgs& args, size_t at, float y) {
+  if (args.output == LinearOutput::bf16) static_cast<Bf16*>(args.out)[at] = to_bf16(y);
+  if (args.output == LinearOutput::f32) static_cast<float*>(args.out)[at] = y;
+  if (args.output == LinearOutput::add_f32) static_cast<float*>(args.out)[at] += y;
 }
 
 }  // namespace
@@ -135,31 +145,29 @@ std::array<float, kPanelRows> panel_multipliers(const PackedWeight& weight, int 
 }
 
 void embed(const EmbedArgs& args, Workspace /*workspace*/, Threads& threads) {
-  threads.run(args.rows, [&](int row) {
-    float* out = args.residual + size_t{1} * row * args.stride;
-    read_row(*args.table, args.tokens[row] / kPanelRows, args.tokens[row] % kPanelRows, out);
-    for (int k = 0; k < args.table->desc.cols; ++k) out[k] *= args.table->multipliers[0];
+  const PackedWeight& table = *args.table;
+  threads.run(args.rows, [&](size_t row) {
+    const uint8_t* panel = panel_data(table, args.tokens[row] / kPanelRows);
+    for (int k = 0; k < table.desc.cols; ++k) {
+      args.residual[row * args.stride + k] =
+          element_at(table.desc.format.element, panel, args.tokens[row] % kPanelRows, k) *
+          table.multipliers[0];
+    }
   });
 }
 
 void linear_plain(const LinearArgs& args, Workspace /*workspace*/, Threads& threads) {
   const WeightDesc& desc = args.weight->desc;
-  const int per_panel = desc.gated ? kGatedRows : kPanelRows;
-  threads.run(desc.outputs(), [&](int column) {
-    const int panel = column / per_panel;
-    std::vector<float> y = multiply_lane(args, panel, column % per_panel);
-    if (desc.gated) {
-      const std::vector<float> up = multiply_lane(args, panel, column % per_panel + kGatedRows);
-      for (size_t row = 0; row < y.size(); ++row) y[row] *= up[row] / (1 + std::exp(-y[row]));
-    }
-    for (size_t row = 0; row < y.size(); ++row) {
-      const size_t at = row * args.out_stride + column;
-      if (args.output == LinearOutput::bf16) {
-        static_cast<Bf16*>(args.out)[at] = to_bf16(y[row]);
-      } else if (args.output == LinearOutput::f32) {
-        static_cast<float*>(args.out)[at] = y[row];
-      } else {
-        static_cast<float*>(args.out)[at] += y[row];
+  const int width = desc.gated ? kGatedRows : kPanelRows;
+  threads.run(panel_count(desc), [&](int panel) {
+    const std::vector<PanelSums> sums = multiply_panel(args, panel_data(*args.weight, panel));
+    const std::array<float, kPanelRows> multipliers = panel_multipliers(*args.weight, panel);
+    for (size_t row = 0; row < sums.size(); ++row) {
+      const auto product = [&](int lane) { return sums[row][lane] * multipliers[lane]; };
+      for (int lane = 0; lane < std::min(width, desc.outputs() - panel * width); ++lane) {
+        float y = product(lane);
+        if (desc.gated) y *= product(kGatedRows + lane) / (1 + std::exp(-y));
+        write_output(args, row * args.out_stride + panel * width + lane, y);
       }
     }
   });

@@ -40,6 +40,7 @@ TEST(CpuKernels, PassTheQuickSuiteOnEachOlderInstructionSet) {
     }
   }
   hwy::SetSupportedTargetsForTest(0);
+  EXPECT_EQ(checked.contains("SSE2"), HWY_ARCH_X86 != 0);
 }
 
 }  // namespace
