@@ -49,6 +49,7 @@ class Command {
 // One file each, and one line in main.cpp.
 std::unique_ptr<Command> serve_command();
 std::unique_ptr<Command> run_command();
+std::unique_ptr<Command> explain_command();
 std::unique_ptr<Command> bench_command();
 std::unique_ptr<Command> selftest_command();
 

@@ -8,10 +8,11 @@
 namespace nybble {
 namespace {
 
-// The errors are those of rounding normally distributed activations.
+// The errors are those of normally distributed activations in per-token FP8 and in NVFP4.
 std::string accuracy_cost(int bits) {
   return format_text(
-      "activations are rounded to {} bits: about {}% error in the layer's output, against 0.2% at "
+      "activations are rounded to {} bits: up to about {}% error in the layer's output, against "
+      "0.2% at "
       "16 bits",
       bits, bits == 8 ? 3 : 10);
 }

@@ -1,0 +1,296 @@
+// nybble explain
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "backends/open.h"
+#include "checkpoint/hub.h"
+#include "cli/command.h"
+#include "cli/engine_flags.h"
+#include "cli/flag_values.h"
+#include "cli/output.h"
+#include "core/log.h"
+#include "engine/planning.h"
+#include "models/decoder.h"
+#include "plan/advice.h"
+#include "plan/cards.h"
+#include "server/json.h"
+
+namespace nybble::cli {
+namespace {
+
+using server::Json;
+
+struct Explanation {
+  std::string architecture;
+  DeviceInfo device;
+  bool present = true;
+  ModelNeeds needs;
+  Plan plan;
+  std::vector<Unlock> unlocks;
+  std::vector<std::string> notes;
+
+  std::vector<KernelChoice> choices(int operation) const {
+    const RowScope scope = needs.operations[operation].scope;
+    return plan.selections[operation].up_to(plan.memory.row_limit(scope));
+  }
+};
+
+ModelNeeds describe(const std::filesystem::path& folder, const EngineOptions& options, bool dummy,
+                    std::string& architecture) {
+  const auto checkpoint = open_checkpoint(folder, {dummy, options.quantize_nvfp4});
+  Blueprint blueprint(*checkpoint, cache_type(options, *checkpoint));
+  describe_model(blueprint);
+  architecture = checkpoint->config().architecture;
+  return blueprint.needs();
+}
+
+// The tensors' headers overrule the configs when serving, so they are used here too if present.
+void describe_checkpoint(const EngineOptions& options, Explanation& result) {
+  const auto folder = resolve_model(options.model, {options.revision, /*weights=*/false});
+  result.needs = describe(folder, options, /*dummy=*/true, result.architecture);
+  const auto is_shard = [](const auto& file) { return file.path().extension() == ".safetensors"; };
+  const std::filesystem::directory_iterator files(folder);
+  if (options.dummy_weights || std::none_of(begin(files), end(files), is_shard)) return;
+  try {
+    result.needs = describe(folder, options, /*dummy=*/false, result.architecture);
+  } catch (const Error& error) {
+    result.notes.push_back(
+        format_text("This plan is from the config files, because the weights cannot be used: {}",
+                    error.what()));
+  }
+}
+
+std::string card_list() {
+  std::string list;
+  for (const std::string_view name : card_names()) {
+    list += format_text("{}{}", list.empty() ? "" : ", ", name);
+  }
+  return list;
+}
+
+Explanation explain(const EngineOptions& options) {
+  Explanation result;
+  describe_checkpoint(options, result);
+  SelectionRules rules;
+  MemorySupply supply;
+  if (const auto card = find_card(options.device)) {
+    result.present = false;
+    rules = selection_rules(options, *card);
+    supply = idle_supply(*card);
+  } else {
+    const std::string kind = options.device.substr(0, options.device.find(':'));
+    if (kind != "auto" && kind != "cpu" && kind != "cuda" && kind != "hip") {
+      fail("--device must be auto, cpu, cuda[:N], hip[:N] or one of these cards, not '{}': {}",
+           options.device, card_list());
+    }
+    const OpenedBackend opened = open_backend(options.device, options.cpu_threads);
+    if (!opened.note.empty()) result.notes.push_back(opened.note);
+    rules = selection_rules(options, *opened.backend);
+    const size_t free = opened.backend->free_bytes();
+    supply = measured_supply(rules.device, free, free);
+  }
+  result.device = rules.device;
+  result.plan = make_plan(result.needs, rules, supply, options);
+  const auto& [selections, memory] = result.plan;
+  result.unlocks = find_unlocks(result.needs, rules, memory);
+  for (std::string& note : missing_kernels(result.needs, selections, rules, memory)) {
+    result.notes.push_back(std::move(note));
+  }
+  return result;
+}
+
+// Of the weight, or of the cache. Empty for an operation that has neither.
+std::string format_of(const Operation& operation) {
+  const Problem& problem = operation.problem;
+  if (operation.has_weight()) return format_name(problem.weight.format);
+  if (problem.op != Op::attention && problem.op != Op::rope_cache) return {};
+  return problem.attention.kv_type == KvType::bf16 ? "BF16 cache" : "FP8 cache";
+}
+
+std::string rows_text(int first, int last) {
+  if (first != last) return format_text("{}-{} rows", first, last);
+  return format_text("{} row{}", first, first == 1 ? "" : "s");
+}
+
+void print_rejections(const std::vector<Rejection>& rejections) {
+  for (const Rejection& rejected : rejections) {
+    print_line("      not {} [{}]: {}", rejected.kernel->name, rejected.cause_name(),
+               rejected.refusal.reason);
+  }
+}
+
+void print_operation(const Explanation& explanation, int index) {
+  const Operation& operation = explanation.needs.operations[index];
+  const WeightDesc& weight = operation.problem.weight;
+  std::string heading = operation.name;
+  if (operation.count > 1) heading += format_text(" ({} layers)", operation.count);
+  if (const std::string format = format_of(operation); !format.empty()) heading += ": " + format;
+  if (operation.has_weight()) heading += format_text(", {} x {}", weight.rows(), weight.cols);
+  if (operation.tied_to) heading += ", shared with the embedding";
+  print_line("{}", heading);
+
+  const Selection& selection = explanation.plan.selections[index];
+  if (selection.choices.empty()) {
+    print_line("  no kernel");
+    print_rejections(selection.unserved);
+  }
+  for (const KernelChoice& choice : explanation.choices(index)) {
+    const KernelInfo& kernel = *choice.kernel;
+    const std::string unit = kernel.matrix_unit == MatrixUnit::none
+                                 ? "no matrix unit"
+                                 : format_text("{} units", matrix_unit_name(kernel.matrix_unit));
+    print_line("  {}: {} ({}, {}-bit activations): {}", rows_text(choice.min_rows, choice.max_rows),
+               kernel.name, unit, kernel.activation_bits, choice.reason);
+    print_rejections(choice.rejected);
+  }
+  for (const Unlock& unlock : explanation.unlocks) {
+    if (unlock.operation != index) continue;
+    print_line("  {} would run {} on the faster {}; {}", unlock.flag,
+               rows_text(unlock.min_rows, unlock.max_rows), unlock.kernel->name,
+               unlock.accuracy_cost);
+  }
+}
+
+void print_memory(const MemoryPlan& memory, KvType kv_type) {
+  print_line("\nMemory");
+  for (const auto& [name, bytes] : memory.bytes.by_name()) {
+    print_line("  {:<18}{:>12}", name, size_text(bytes));
+  }
+  print_line("  {:<18}{:>12} of a budget of {}", "planned", size_text(memory.bytes.total()),
+             size_text(memory.budget_bytes));
+  if (!memory.refusal.empty()) {
+    print_line("\nIt does not fit: {}", memory.refusal);
+    return;
+  }
+  print_line("\nA context of {} tokens, {} sequence{} at once and {} tokens a step.",
+             memory.max_model_len, memory.max_num_seqs, memory.max_num_seqs == 1 ? "" : "s",
+             memory.max_num_batched_tokens);
+  print_line("The {} KV cache holds {} tokens, or {:.1f} full contexts.",
+             kv_type == KvType::bf16 ? "BF16" : "FP8", memory.cache_tokens(),
+             static_cast<double>(memory.cache_tokens()) / memory.max_model_len);
+}
+
+void print_report(const Explanation& explanation) {
+  print_line("{} on {}{}", safe_for_terminal(explanation.architecture),
+             describe_device(explanation.device),
+             explanation.present ? "" : ", planned as for a full build on an idle card");
+  for (const std::string& note : explanation.notes) print_line("{}", safe_for_terminal(note));
+  print_line("");
+  for (int index = 0; index < std::ssize(explanation.needs.operations); ++index) {
+    print_operation(explanation, index);
+  }
+  print_memory(explanation.plan.memory, explanation.needs.kv_type);
+}
+
+Json rejections_json(const std::vector<Rejection>& rejections) {
+  Json list = Json::array();
+  for (const Rejection& rejected : rejections) {
+    list.push_back({{"name", rejected.kernel->name},
+                    {"cause", rejected.cause_name()},
+                    {"reason", rejected.refusal.reason}});
+  }
+  return list;
+}
+
+Json operation_json(const Explanation& explanation, int index) {
+  const Operation& operation = explanation.needs.operations[index];
+  const std::string format = format_of(operation);
+  Json layer = {{"name", operation.name},   {"op", op_name(operation.problem.op)},
+                {"count", operation.count}, {"format", format.empty() ? "none" : format},
+                {"kernels", Json::array()}, {"unlocks", Json::array()}};
+  for (const KernelChoice& choice : explanation.choices(index)) {
+    layer["kernels"].push_back({{"name", choice.kernel->name},
+                                {"min_rows", choice.min_rows},
+                                {"max_rows", choice.max_rows},
+                                {"matrix_unit", matrix_unit_name(choice.kernel->matrix_unit)},
+                                {"activation_bits", choice.kernel->activation_bits},
+                                {"reason", choice.reason},
+                                {"rejected", rejections_json(choice.rejected)}});
+  }
+  if (layer["kernels"].empty()) {
+    layer["rejected"] = rejections_json(explanation.plan.selections[index].unserved);
+  }
+  for (const Unlock& unlock : explanation.unlocks) {
+    if (unlock.operation != index) continue;
+    layer["unlocks"].push_back({{"flag", unlock.flag},
+                                {"kernel", unlock.kernel->name},
+                                {"min_rows", unlock.min_rows},
+                                {"max_rows", unlock.max_rows},
+                                {"accuracy_cost", unlock.accuracy_cost}});
+  }
+  return layer;
+}
+
+Json memory_json(const MemoryPlan& memory) {
+  const MemoryRegions& bytes = memory.bytes;
+  return {{"planned_bytes", bytes.total()},
+          {"budget_bytes", memory.budget_bytes},
+          {"fits", memory.refusal.empty()},
+          {"refusal", memory.refusal.empty() ? Json() : Json(memory.refusal)},
+          {"weights_bytes", bytes.weights},
+          {"workspace_bytes", bytes.workspace},
+          {"step_buffers_bytes", bytes.step_buffers()},
+          {"graphs_bytes", bytes.graphs},
+          {"driver_bytes", bytes.driver},
+          {"recurrent_state_bytes", bytes.state},
+          {"kv_cache_bytes", bytes.cache},
+          {"kv_cache_tokens", memory.cache_tokens()},
+          {"max_model_len", memory.max_model_len},
+          {"max_num_seqs", memory.max_num_seqs},
+          {"max_num_batched_tokens", memory.max_num_batched_tokens}};
+}
+
+void print_json(const Explanation& explanation) {
+  const DeviceInfo& device = explanation.device;
+  Json report = {{"architecture", explanation.architecture},
+                 {"device",
+                  {{"name", device.name},
+                   {"architecture", device.architecture},
+                   {"memory_bytes", device.memory_bytes},
+                   {"present", explanation.present}}},
+                 {"notes", explanation.notes},
+                 {"layers", Json::array()},
+                 {"memory", memory_json(explanation.plan.memory)}};
+  for (int index = 0; index < std::ssize(explanation.needs.operations); ++index) {
+    report["layers"].push_back(operation_json(explanation, index));
+  }
+  print_line("{}", server::json_text(report));
+}
+
+class Explain : public Command {
+ public:
+  Explain() : Command("explain", "Show which kernels would run and why, and where memory goes") {}
+
+  std::vector<Flag> flags() override {
+    std::vector<Flag> flags = engine_.after({json_flag(json_)});
+    for (Flag& flag : flags) {
+      if (flag.names == "--device") flag.help += ", or a card that is not here: " + card_list();
+    }
+    // The rest of a serve line is parsed as serve parses it, and has no bearing on the plan.
+    for (Flag& flag : serve_->flags()) {
+      const auto is_same = [&](const Flag& own) { return own.names == flag.names; };
+      if (std::any_of(flags.begin(), flags.end(), is_same)) continue;
+      flags.emplace_back(std::move(flag)).group = "ACCEPTED AS IN SERVE";
+    }
+    return flags;
+  }
+
+  // A plan that does not fit is still an answer, so it does not change the exit status.
+  int run() override {
+    (json_ ? print_json : print_report)(explain(engine_.options()));
+    return 0;
+  }
+
+ private:
+  EngineFlags engine_;
+  std::unique_ptr<Command> serve_ = serve_command();
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> explain_command() { return std::make_unique<Explain>(); }
+
+}  // namespace nybble::cli

@@ -1,0 +1,98 @@
+#include <nlohmann/json.hpp>
+
+#include <set>
+
+#include "cli/command.h"
+#include "engine/engine.h"
+#include "plan/cards.h"
+#include "support/test_support.h"
+
+namespace nybble::cli {
+namespace {
+
+using nlohmann::json;
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+std::string small_model() { return testing::source_dir() / "tests/fixtures/qwen3-fp8"; }
+std::string large_config() {
+  return testing::test_data() / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4";
+}
+
+// What it prints, or its log if it fails.
+std::string explain(std::vector<std::string> arguments) {
+  arguments.insert(arguments.begin(), "explain");
+  std::vector<std::unique_ptr<Command>> commands;
+  commands.push_back(explain_command());
+  ::testing::internal::CaptureStdout();
+  ::testing::internal::CaptureStderr();
+  const int status = run_command_line(arguments, commands);
+  const std::string output = ::testing::internal::GetCapturedStdout();
+  const std::string log = ::testing::internal::GetCapturedStderr();
+  return status == 0 ? output : "failed: " + log;
+}
+
+TEST(Explain, GivesThePlanThatTheEngineRuns) {
+  const json memory =
+      json::parse(explain({small_model(), "--json", "--device", "cpu", "--max-num-seqs", "3",
+                           "--port", "1", "--host", "127.0.0.1"}))["memory"];
+  const Engine engine({.model = small_model(), .device = "cpu", .max_num_seqs = 3});
+  EXPECT_EQ(memory["weights_bytes"], engine.info().resident_weight_bytes);
+  EXPECT_EQ(memory["max_model_len"], engine.info().max_model_len);
+  EXPECT_EQ(memory["kv_cache_tokens"], engine.info().kv_cache_tokens);
+  EXPECT_EQ(memory["max_num_seqs"], 3);
+}
+
+TEST(Explain, PlansTheReferenceModelForEveryCardFromItsConfigs) {
+  REQUIRE_TEST_DATA();
+  for (const std::string_view card : card_names()) {
+    SCOPED_TRACE(card);
+    const json report =
+        json::parse(explain({large_config(), "--json", "--device", std::string(card)}));
+    const json& memory = report["memory"];
+    EXPECT_EQ(memory["fits"], true);
+    EXPECT_LE(memory["planned_bytes"], memory["budget_bytes"]);
+    // 17.61 GB that a decode step reads, and 2.54 GB of embedding.
+    EXPECT_NEAR(memory["weights_bytes"], 20.15e9, 0.2e9);
+    std::set<std::string> formats;
+    for (const json& layer : report["layers"]) {
+      if (layer["op"] == "linear") formats.insert(layer["format"]);
+      EXPECT_EQ(layer["kernels"].empty(), card.starts_with("mi"));
+      int next_row = 1;
+      for (const json& kernel : layer["kernels"]) {
+        EXPECT_EQ(kernel.at("min_rows"), next_row);
+        next_row = kernel.at("max_rows").get<int>() + 1;
+        EXPECT_NE(kernel.at("reason"), "");
+        EXPECT_GE(kernel.at("activation_bits"), layer["format"] == "FP8 W8A8" ? 8 : 16);
+      }
+    }
+    EXPECT_THAT(formats, ::testing::ElementsAre("BF16", "FP8 W8A8", "NVFP4 W4A16"));
+  }
+}
+
+TEST(Explain, NeverBlamesACardForAKernelThatIsNotWritten) {
+  REQUIRE_TEST_DATA();
+  EXPECT_THAT(explain({large_config(), "--device", "rtx5090"}),
+              AllOf(HasSubstr("has FP4 matrix units, but no kernel"), Not(HasSubstr("has no FP"))));
+  EXPECT_THAT(explain({large_config(), "--device", "mi300x"}),
+              HasSubstr("No kernels are written yet"));
+}
+
+TEST(Explain, NamesTheFlagsThatWouldHelp) {
+  REQUIRE_TEST_DATA();
+  EXPECT_THAT(explain({large_config(), "--device", "h100", "--activation-bits", "16"}),
+              AllOf(HasSubstr("[flag]"), HasSubstr("--activation-bits 8 would run")));
+  EXPECT_THAT(explain({large_config(), "--device", "rtx4090", "--max-model-len", "256K"}),
+              AllOf(HasSubstr("It does not fit"), HasSubstr("would fit with --max-model-len")));
+}
+
+TEST(Explain, FailsWithTheReason) {
+  EXPECT_THAT(explain({small_model(), "--device", "a100", "--kernel", "linear=linear_wgmma"}),
+              AllOf(HasSubstr("failed: "), HasSubstr("has no wgmma")));
+  EXPECT_THAT(explain({small_model(), "--device", "rtx9090"}),
+              AllOf(HasSubstr("failed: "), HasSubstr("rtx5090")));
+}
+
+}  // namespace
+}  // namespace nybble::cli
