@@ -16,13 +16,20 @@ namespace {
 
 const char* target_name() { return hwy::TargetName(HWY_TARGET); }
 
+// Several streams at once keep more reads in flight than one does.
 void read_floats(const float* values, size_t count) {
-  constexpr int kStep = 64;
-  constexpr int kPrefetchFloats = 512;
+  constexpr int kStreams = 4;
+  constexpr int kLineFloats = 16;
+  const size_t length = count / kStreams;
   Floats bits = hn::Zero(kF32);
-  for (const float* at = values; at + kStep <= values + count; at += kStep) {
-    NYBBLE_UNROLL for (int i = 0; i < kStep; i += 16) hwy::Prefetch(at + kPrefetchFloats + i);
-    NYBBLE_UNROLL for (int i = 0; i < kStep; i += kLanes) bits = hn::Xor(bits, load(at + i));
+  for (const float* at = values; at < values + length; at += kLineFloats) {
+    NYBBLE_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+      const float* line = at + stream * length;
+      hwy::Prefetch(line + 16 * kLineFloats);
+      NYBBLE_UNROLL for (int i = 0; i < kLineFloats; i += kLanes) {
+        bits = hn::Xor(bits, load(line + i));
+      }
+    }
   }
   hwy::PreventElision(hn::ReduceSum(kF32, bits));
 }
