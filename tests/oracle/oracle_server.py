@@ -8,8 +8,10 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, Any
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("NYBBLE_BUILD_DIR", ROOT / "build")) / "nybble"
@@ -29,16 +31,24 @@ class Scored:
 
 
 class Client:
-    def __init__(self, port):
+    def __init__(self, process: "subprocess.Popen[bytes]", port: int) -> None:
+        self.process = process
         self.url = f"http://127.0.0.1:{port}"
         self.opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def is_ready(self):
+    def is_ready(self) -> bool:
         with contextlib.suppress(OSError), self.opener.open(self.url + "/health", timeout=5):
             return True
         return False
 
-    def choices(self, route, **fields):
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while not self.is_ready():
+            assert self.process.poll() is None, f"the server exited with {self.process.returncode}"
+            assert time.monotonic() < deadline, "the server did not become ready"
+            time.sleep(0.01)
+
+    def choices(self, route: str, **fields: Any) -> list[Any]:
         request = urllib.request.Request(
             self.url + route, json.dumps(fields).encode(), {"Content-Type": "application/json"}
         )
@@ -48,7 +58,7 @@ class Client:
         except urllib.error.HTTPError as error:
             raise AssertionError(f"{route}: {error.code} {error.read().decode()}") from None
 
-    def score(self, ids):
+    def score(self, ids: list[int]) -> Scored:
         (choice,) = self.choices(
             "/v1/completions", prompt=ids, echo=True, logprobs=1, max_tokens=1, temperature=0
         )
@@ -56,7 +66,7 @@ class Client:
         assert len(logprobs) == len(ids) + 1
         return Scored(ids, len(ids), logprobs[1:-1])
 
-    def generate(self, prompts, count, temperature):
+    def generate(self, prompts: list[list[int]], count: int, temperature: float) -> list[Scored]:
         """The prompts go in one request, so that they are decoded together."""
         choices = self.choices(
             "/v1/completions",
@@ -75,32 +85,38 @@ class Client:
             results.append(Scored(prompt + tokens, len(prompt), logprobs))
         return results
 
-    def answer(self, question):
+    def answer(self, question: str) -> str:
         messages = [{"role": "user", "content": question}]
         (choice,) = self.choices(
             "/v1/chat/completions", messages=messages, max_tokens=40, temperature=0
         )
-        return choice["message"]["content"]
+        return str(choice["message"]["content"])
 
 
 @contextlib.contextmanager
-def serve(model, device, *flags):
+def launch(
+    model: Path | str, device: str, *flags: str, log: IO[str] | None = None
+) -> Iterator[Client]:
+    """Does not wait for the server to be ready."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    client = Client(port)
-    command = [PROGRAM, "serve", model, "--device", device, "--port", str(port), *flags]
-    with subprocess.Popen(command) as process:
+    command = [str(PROGRAM), "serve", str(model), "--device", device, "--port", str(port), *flags]
+    with subprocess.Popen(command, stderr=log) as process:
         try:
-            deadline = time.monotonic() + TIMEOUT_SECONDS
-            while not client.is_ready():
-                assert process.poll() is None, f"the server exited with {process.returncode}"
-                assert time.monotonic() < deadline, "the server did not become ready"
-                time.sleep(0.1)
-            yield client
+            yield Client(process, port)
         finally:
             process.kill()
 
 
-def mean_difference(ours, theirs):
+@contextlib.contextmanager
+def serve(
+    model: Path | str, device: str, *flags: str, log: IO[str] | None = None
+) -> Iterator[Client]:
+    with launch(model, device, *flags, log=log) as client:
+        client.wait_until_ready()
+        yield client
+
+
+def mean_difference(ours: list[float], theirs: list[float]) -> float:
     return sum(abs(a - b) for a, b in zip(ours, theirs, strict=True)) / len(ours)
