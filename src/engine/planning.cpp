@@ -86,7 +86,7 @@ Plan make_plan(const ModelNeeds& needs, const SelectionRules& rules, const Memor
 }
 
 // The last round checks nothing new, so its cache is sized after every kernel has run once and the
-// driver has taken what they need.
+// driver has taken what they need. So are the flag values that a refusal offers.
 Plan make_checked_plan(const ModelNeeds& needs, Backend& backend, const EngineOptions& options) {
   SelectionRules rules = selection_rules(options, backend);
   const size_t free_at_start = backend.free_bytes();
@@ -95,8 +95,11 @@ Plan make_checked_plan(const ModelNeeds& needs, Backend& backend, const EngineOp
     const MemorySupply supply = measured_supply(rules.device, free_at_start, backend.free_bytes());
     Plan plan = make_plan(needs, rules, supply, options);
     require_kernels(needs, plan.selections);
-    if (!plan.memory.refusal.empty()) throw Error(plan.memory.refusal);
-    if (!check_new_kernels(needs, plan, backend, checked, rules)) return plan;
+    const MemoryPlan& memory = plan.memory;
+    const bool hopeless = memory.bytes.weights + memory.bytes.driver > memory.budget_bytes;
+    if (!hopeless && check_new_kernels(needs, plan, backend, checked, rules)) continue;
+    if (!memory.refusal.empty()) throw Error(memory.refusal);
+    return plan;
   }
 }
 
