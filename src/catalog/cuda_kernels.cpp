@@ -22,9 +22,18 @@ double read_time(const Problem& problem) {
   return static_cast<double>(problem.weight.stored_bytes()) / kBytesPerMicrosecond;
 }
 
+double vector_cost(const Problem& problem, int, const DeviceInfo&) {
+  return kLaunchMicroseconds / 2 + read_time(problem);
+}
+
+Reason vector_declines(const Problem& problem) {
+  if (problem.weight.cols % kStepCols == 0) return std::nullopt;
+  return "the weight's width is not a multiple of 16";
+}
+
 double wgmma_cost(const Problem& problem, int rows, const DeviceInfo&) {
   const int padded = round_up(rows, WgmmaBlock::for_rows(rows).tokens);
-  return kLaunchMicroseconds + std::max(read_time(problem), flops(problem, padded) / 600e6);
+  return kLaunchMicroseconds + std::max(read_time(problem), flops(problem, padded) / 690e6);
 }
 
 size_t wgmma_workspace(const Problem&, const LaunchSize& size, const DeviceInfo& device) {
@@ -111,12 +120,22 @@ constexpr KernelInfo kKernels[] = {
      .op = Op::linear,
      .device = kCuda,
      .layout = Layout::gpu_tiles},
+    {.name = "linear_vector",
+     .summary = "reads the packed weights straight into mma operands, and scales the sums",
+     .op = Op::linear,
+     .device = kCuda,
+     .needs = kMmaSync,
+     .layout = Layout::gpu_tiles,
+     .matrix_unit = MatrixUnit::bf16,
+     .max_rows = 2,
+     .declines = vector_declines,
+     .cost = vector_cost},
     {.name = "linear_wgmma",
      .summary = "streams the packed weights and decodes them in registers for wgmma",
      .op = Op::linear,
      .device = kCuda,
      .needs = kWgmma | kTma,
-     .shared_bytes = 200 << 10,
+     .shared_bytes = 209 << 10,
      .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = wgmma_workspace,
@@ -164,7 +183,7 @@ constexpr KernelInfo kKernels[] = {
      .op = Op::attention,
      .device = kCuda,
      .needs = kWgmma,
-     .shared_bytes = 193 << 10,
+     .shared_bytes = 225 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .declines = head_size_declines,
      .cost = linear_in_rows<30>},

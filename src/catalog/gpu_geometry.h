@@ -30,12 +30,16 @@ struct WgmmaBlock {
   int row_tiles;
 
   static WgmmaBlock for_rows(int rows) {
-    if (rows <= 32) return {rows <= 8 ? 8 : rows <= 16 ? 16 : 32, 1};
-    return {rows <= 64 ? 64 : 128, 2};
+    if (rows > 256) return {128, 2};  // half the activation traffic for each product
+    int tokens = 8;
+    while (tokens < std::min(rows, 128)) tokens *= 2;
+    return {tokens, 1};
   }
-  // A multiprocessor shares at most two blocks with others.
+  // With few tokens, decoding the weights is the work, and it needs more warps than a block has.
+  constexpr int per_processor() const { return tokens <= 32 ? 2 : 1; }
+  // A worker leaves pieces of at most two blocks.
   size_t partial_sum_bytes(int processors) const {
-    return sizeof(float) * 2 * processors * row_tiles * kTileRows * tokens;
+    return sizeof(float) * 2 * processors * per_processor() * row_tiles * kTileRows * tokens;
   }
 };
 
@@ -43,9 +47,11 @@ struct WgmmaBlock {
 struct CublasScratch {
   static constexpr size_t kLibraryBytes = size_t{32} << 20;  // cuBLAS's advice for Hopper
   static constexpr size_t kSlabBytes = size_t{192} << 20;
+  static constexpr int kRealignedCols =
+      128;  // at a time, of an output that cuBLASLt cannot address
 
   int slab_rows;
-  size_t library, slab, x8, up, bytes;
+  size_t library, slab, x8, realigned, up, bytes;
 
   CublasScratch(const WeightDesc& desc, int rows, bool fp8) {
     const size_t row_bytes = size_t{fp8 ? 1U : 2U} * desc.cols;
@@ -55,6 +61,7 @@ struct CublasScratch {
     library = carver.take(kLibraryBytes);
     slab = carver.take(slab_rows * row_bytes);
     x8 = carver.take(fp8 ? rows * row_bytes : 0);
+    realigned = carver.take(sizeof(float) * rows * kRealignedCols);
     up = carver.take(desc.gated ? sizeof(Bf16) * rows * slab_rows : 0);
     bytes = carver.used();
   }
@@ -64,8 +71,8 @@ struct CublasScratch {
 struct DecodeSplits {
   static constexpr int kHeads = 8;
   static constexpr int kMost = 64;
-  static constexpr int kLeast = 4;  // so that one long sequence among short ones is still shared
-  static constexpr int kBlocksPerProcessor = 4;
+  static constexpr int kLeast = 2;  // so that one long sequence among short ones is still shared
+  static constexpr int kBlocksPerProcessor = 2;
 
   static int head_blocks(const AttentionShape& shape) {
     return shape.kv_heads * ceil_div(shape.query_heads / shape.kv_heads, kHeads);
@@ -88,10 +95,10 @@ inline constexpr int kDeltaChunk = 64;
 struct alignas(16) ChunkFactors {
   // Lower triangles, as the ten 16x16 blocks on and below the diagonal.
   static constexpr int kTriangle = 10 * 16 * 16;
-  Bf16 solve[kTriangle];           // (I + A)^-1 * diag(beta)
-  Bf16 mix[kTriangle];             // decay from j to i, times q_i . k_j
-  float from_start[kDeltaChunk];   // decay from the chunk's start through token i
-  float until_end[kDeltaChunk];    // decay after token i to the chunk's end
+  Bf16 solve[kTriangle];          // (I + A)^-1 * diag(beta)
+  Bf16 mix[kTriangle];            // decay from j to i, times q_i . k_j
+  float from_start[kDeltaChunk];  // decay from the chunk's start through token i
+  float until_end[kDeltaChunk];   // decay after token i to the chunk's end
 };
 
 struct DeltaScratch {

@@ -28,6 +28,7 @@ struct DeviceInfo {
   int processors = 1;  // multiprocessors, or CPU threads in use
   size_t shared_bytes_per_block = 0;
   size_t memory_bytes = 0;
+  std::string driver;  // its version, with those of the libraries that hold kernels; empty on a CPU
 };
 
 // The features of an NVIDIA compute capability, given as 10 * major + minor.

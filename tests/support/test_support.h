@@ -23,9 +23,8 @@ inline std::filesystem::path sample_checkpoint() {
   return test_data() / "sample-checkpoint/qwen35-modelopt-mixed";
 }
 
-#define REQUIRE_TEST_DATA()                   \
-  if (::nybble::testing::test_data().empty()) \
-  GTEST_SKIP() << "NYBBLE_TEST_DATA is not set"
+#define REQUIRE_TEST_DATA() \
+  if (::nybble::testing::test_data().empty()) GTEST_SKIP() << "NYBBLE_TEST_DATA is not set"
 
 // The message of the Error that `action` throws.
 template <class Action>

@@ -15,7 +15,6 @@ namespace nybble::gpu {
 struct ProductShape {
   bool fp8;
   LinearOutput output;
-  int tokens;
   int outputs;
   int depth;
   int x_stride;
@@ -32,8 +31,8 @@ class Cublas {
   ~Cublas();
 
   // Every pointer is a multiple of 16 bytes.
-  void multiply(const ProductShape& shape, float alpha, const void* weight, const void* x,
-                void* out, Workspace workspace);
+  void multiply(const ProductShape& shape, int tokens, float alpha, const void* weight,
+                const void* x, void* out, Workspace workspace);
 
   // The kernels linear_cublaslt_bf16 and linear_cublaslt_fp8.
   void linear(const LinearArgs& args, Workspace workspace, bool fp8);

@@ -82,7 +82,7 @@ DeviceLimits measure_limits(Backend& backend, const Queue& queue, Cublas& cublas
   };
   const auto product_flops = [&](bool fp8) {
     return 2.0 * kSide * kSide * kSide / seconds_for(backend, 8, [&] {
-             cublas.multiply({fp8, LinearOutput::bf16, kSide, kSide, kSide, kSide, kSide}, 1.0F,
+             cublas.multiply({fp8, LinearOutput::bf16, kSide, kSide, kSide, kSide}, kSide, 1.0F,
                              base, base + kMatrixBytes, base + 2 * kMatrixBytes,
                              {base + 3 * kMatrixBytes, CublasScratch::kLibraryBytes});
            });
@@ -90,11 +90,9 @@ DeviceLimits measure_limits(Backend& backend, const Queue& queue, Cublas& cublas
 
   DeviceLimits limits;
   randomize(false);
-  Queue alone = queue;  // with the whole of L1 for its loads
-  alone.overlaps = false;
   limits.read_bytes_per_second =
       static_cast<double>(bytes) / seconds_for(backend, 8, [&] {
-        launch(alone, {static_cast<int>(bytes / ReadKernel::kBlockBytes)},
+        launch(queue, {static_cast<int>(bytes / ReadKernel::kBlockBytes)},
                ReadKernel{reinterpret_cast<Words4*>(base)});
       });
   limits.bf16_flops = product_flops(false);

@@ -110,7 +110,7 @@ struct Queue {
   bool overlaps = false;  // a kernel may start before the one before it ends
   // For kernels whose blocks meet at the end: kCountersPerProcessor each, and zero between kernels.
   uint32_t* counters = nullptr;
-  static constexpr int kCountersPerProcessor = 16;
+  static constexpr int kCountersPerProcessor = 32;
 };
 
 template <class Kernel>
@@ -132,27 +132,22 @@ __global__ void __launch_bounds__(Kernel::kThreads, kBlocks)
 template <class Kernel>
 void launch(const Queue& queue, Grid grid, const Kernel& kernel) {
   using Shared = typename Kernel::Shared;
-  constexpr int kSharedBytes = std::is_empty_v<Shared> ? 0 : sizeof(Shared);
+  constexpr size_t kSharedBytes = std::is_empty_v<Shared> ? 0 : sizeof(Shared);
 
   static std::atomic<uint64_t> configured_devices;
   if (const uint64_t bit = uint64_t{1} << queue.device; (configured_devices & bit) == 0) {
     check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                kSharedBytes),
           "reserve a kernel's shared memory");
-    // Kernels share a multiprocessor only if they split its memory between L1 and shared alike.
-    if (queue.overlaps && !getenv("NYB_NOCARVE")) {
-      check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributePreferredSharedMemoryCarveout,
-                                 cudaSharedmemCarveoutMaxShared),
-            "configure a kernel");
-    }
     configured_devices |= bit;
   }
 
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(grid.x, grid.y), dim3(Kernel::kThreads), kSharedBytes,
-                                  queue.stream,         &overlap,               queue.overlaps};
+  const cudaLaunchConfig_t config{
+      dim3(grid.x, grid.y), dim3(Kernel::kThreads), kSharedBytes, queue.stream, &overlap,
+      queue.overlaps};
   check(cudaLaunchKernelEx(&config, run<Kernel>, kernel), "launch a kernel");
 }
 

@@ -91,16 +91,20 @@ DeviceInfo select_device(int index) {
   }
   if (cudaFuncAttributes attributes{}; cudaFuncGetAttributes(&attributes, probe) != cudaSuccess) {
     cudaGetLastError();
-    fail("this build has code for {} and {} is sm_{}; run make on this machine", NYBBLE_CUDA_TARGETS,
-         properties.name, capability);
+    fail("this build has code for {} and {} is sm_{}; run make on this machine",
+         NYBBLE_CUDA_TARGETS, properties.name, capability);
   }
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "name the driver");
   return {DeviceKind::cuda,
           properties.name,
           format_text("sm_{}", capability),
           cuda_features(capability),
           properties.multiProcessorCount,
           properties.sharedMemPerBlockOptin,
-          properties.totalGlobalMem};
+          properties.totalGlobalMem,
+          format_text("CUDA {}.{}, cuBLASLt {}", driver / 1000, driver % 1000 / 10,
+                      cublasLtGetVersion())};
 }
 
 class CudaBackend final : public Backend {
@@ -110,7 +114,7 @@ class CudaBackend final : public Backend {
     stream_.reset(queue_.stream);
     queue_.device = index;
     queue_.processors = device_.processors;
-    queue_.overlaps = (device_.features & kTma) != 0 && !getenv("NYB_NOPDL");  // both came with Hopper
+    queue_.overlaps = (device_.features & kTma) != 0;  // both came with Hopper
     const size_t counter_bytes =
         sizeof(uint32_t) * Queue::kCountersPerProcessor * device_.processors;
     counters_ = allocate(counter_bytes);
@@ -142,9 +146,10 @@ class CudaBackend final : public Backend {
     const cudaError_t status = cudaMalloc(&memory, bytes);
     if (status == cudaErrorMemoryAllocation) {
       cudaGetLastError();
-      fail("{} cannot allocate {} MiB with {} MiB free; lower --gpu-memory-utilization, or stop "
-           "other programs that use it",
-           device_.name, bytes >> 20, free_bytes() >> 20);
+      fail(
+          "{} cannot allocate {} MiB with {} MiB free; lower --gpu-memory-utilization, or stop "
+          "other programs that use it",
+          device_.name, bytes >> 20, free_bytes() >> 20);
     }
     check(status, "allocate memory");
     return {static_cast<std::byte*>(memory), [](std::byte* pointer) { cudaFree(pointer); }};
@@ -179,8 +184,7 @@ class CudaBackend final : public Backend {
   void synchronize() override { check(cudaStreamSynchronize(queue_.stream), "finish its work"); }
 
   std::unique_ptr<Graph> capture(const std::function<void()>& work) override {
-    check(cudaStreamBeginCapture(queue_.stream, cudaStreamCaptureModeThreadLocal),
-          "start a graph");
+    check(cudaStreamBeginCapture(queue_.stream, cudaStreamCaptureModeThreadLocal), "start a graph");
     std::exception_ptr failure;
     try {
       work();

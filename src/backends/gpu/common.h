@@ -51,7 +51,9 @@ NYBBLE_ANYWHERE int greater(int a, int b) { return a > b ? a : b; }
 
 NYBBLE_DEVICE float low_bf16(uint32_t pair) { return bits_float(pair << 16); }
 NYBBLE_DEVICE float high_bf16(uint32_t pair) { return bits_float(pair & 0xFFFF0000); }
-NYBBLE_DEVICE Bf16 round_bf16(float value) { return {static_cast<uint16_t>(pack_bf16x2(value, 0))}; }
+NYBBLE_DEVICE Bf16 round_bf16(float value) {
+  return {static_cast<uint16_t>(pack_bf16x2(value, 0))};
+}
 
 // Element `index` of eight BF16 values.
 NYBBLE_DEVICE float bf16_at(const Words4& values, int index) {
@@ -63,11 +65,17 @@ NYBBLE_DEVICE Words4 pack_bf16x8(const float (&values)[8]) {
            pack_bf16x2(values[4], values[5]), pack_bf16x2(values[6], values[7])}};
 }
 
-// Two of a word's four E4M3 values as BF16, exactly. With sign and magnitude moved into place they
+// Two of a word's four E4M3 values with sign and magnitude moved into BF16's places, where they
 // read as value * 2^-120, subnormals included.
 template <int kHalf>
+NYBBLE_DEVICE uint32_t place_e4m3x2(uint32_t word) {
+  return sign_extend_bytes<kHalf>(word) << 4 & 0x87F087F0;
+}
+
+// The same at their true value.
+template <int kHalf>
 NYBBLE_DEVICE uint32_t widen_e4m3x2(uint32_t word) {
-  return multiply_bf16x2(sign_extend_bytes<kHalf>(word) << 4 & 0x87F087F0, 0x7B807B80);
+  return multiply_bf16x2(place_e4m3x2<kHalf>(word), 0x7B807B80);
 }
 
 NYBBLE_DEVICE Words4 widen_e4m3x8(const Words2& bytes) {

@@ -22,8 +22,8 @@ struct OutputWriter {
         type(args.output),
         gated(args.weight->desc.gated) {}
 
-  // One lane's tiles of sums. Tile n has tokens first_token + 8n and the next, for packed row `row`,
-  // one of the first 8 of its strip, and then for row + 8. Padding is dropped.
+  // One lane's tiles of sums. Tile n has tokens first_token + 8n and the next, for packed row
+  // `row`, one of the first 8 of its strip, and then for row + 8. Padding is dropped.
   template <int kTiles>
   NYBBLE_DEVICE void write_strip(int first_token, int row, const Floats4 (&sums)[kTiles],
                                  const float (&multipliers)[2]) const {

@@ -10,7 +10,7 @@ struct RopeCacheKernel {
   static constexpr int kHeads = 8;
   static constexpr int kThreads = kHeads * 32;
   struct Shared {
-    float heads[kHeads][8][33];  // element i is at [i % 8][i / 8], clear of bank conflicts
+    float heads[kHeads][8][33];      // element i is at [i % 8][i / 8], clear of bank conflicts
     Floats2 turns[kMaxHeadDim / 2];  // cosine and sine
   };
 

@@ -120,8 +120,8 @@ void norm(const Queue& queue, const NormArgs& args, Workspace /*workspace*/) {
 }
 
 void swiglu_strided(const Queue& queue, const SwigluArgs& args, int up_stride) {
-  const bool aligned = is_vector_aligned(args.gate) && is_vector_aligned(args.up) &&
-                       is_vector_aligned(args.out);
+  const bool aligned =
+      is_vector_aligned(args.gate) && is_vector_aligned(args.up) && is_vector_aligned(args.out);
   launch(queue, {args.rows}, SwigluKernel{args, up_stride, aligned ? args.cols / 8 * 8 : 0});
 }
 

@@ -59,8 +59,8 @@ struct UnpackKernel {
       Words4 lanes;  // lane t has k = 2t and 2t + 1 in its low half, and k + 8 in its high half
       NYBBLE_UNROLL
       for (int t = 0; t < 4; ++t) {
-        const int offset = step_offset<kElement>(row % kTileRows / kStripRows, row % 8 * 4 + t,
-                                                 step % kTileSteps);
+        const int offset =
+            step_offset<kElement>(row % kTileRows / kStripRows, row % 8 * 4 + t, step % kTileSteps);
         lanes[t] = load<uint32_t>(tile + offset + row % kStripRows / 8 * 4);
       }
       store(row_of(static_cast<uint8_t*>(out), index, cols) + step * kStepCols,

@@ -9,8 +9,8 @@
 namespace nybble {
 namespace {
 
-using ::testing::HasSubstr;
 using testing::error_of;
+using ::testing::HasSubstr;
 
 class Cuda : public ::testing::Test {
  protected:
@@ -51,8 +51,8 @@ TEST_F(Cuda, AGraphRunsDependentLaunchesInOrderAndOnlyWhenReplayed) {
   backend->upload(gate.get(), std::vector(values.size(), to_bf16(16.0F)).data(), bytes);
 
   auto* in_place = reinterpret_cast<Bf16*>(product.get());
-  const SwigluArgs times_16{reinterpret_cast<Bf16*>(gate.get()), in_place, in_place, kRows, kCols,
-                            kCols};
+  const SwigluArgs times_16{
+      reinterpret_cast<Bf16*>(gate.get()), in_place, in_place, kRows, kCols, kCols};
   const auto graph = backend->capture([&] {
     for (int i = 0; i < kLaunches; ++i) (*backend->find_launcher("swiglu"))(times_16, {});
   });

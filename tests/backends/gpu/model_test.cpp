@@ -49,7 +49,7 @@ class ModelBackend final : public Backend {
   }
 
   Queue queue_;
-  DeviceInfo device_{DeviceKind::cuda,  "software model", "host",          kMmaSync,
+  DeviceInfo device_{DeviceKind::cuda,  "software model", "host",         kMmaSync,
                      queue_.processors, 99 << 10,         size_t{1} << 32};
   std::vector<NamedLauncher> launchers_;
 };
@@ -69,7 +69,7 @@ TEST_P(OnTheModel, Conforms) {
 const char* const kKernels[] = {"embed",      "norm",   "swiglu",          "linear_plain",
                                 "rope_cache", "sample", "attention_plain", "gated_delta_recurrent"};
 #else
-const char* const kKernels[] = {"attention_decode", "gated_delta_chunked"};
+const char* const kKernels[] = {"linear_vector", "attention_decode", "gated_delta_chunked"};
 #endif
 
 INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(kKernels),

@@ -40,6 +40,9 @@ struct DecodeKernel {
   static constexpr int kThreads = kWarps * 32;
   static constexpr int kBlocksPerProcessor = 2;
   using Octet = CachedOctet<kType>;
+  // A lane reads runs of octets, long enough that a warp's load asks L2 for whole 128-byte lines.
+  static constexpr int kKeyRun = Octet::kFp8 && kDim > 64 ? 4 : 2;
+  static constexpr int kValueRun = Octet::kFp8 && kDim > 64 ? 2 : 1;
   struct Shared {
     Words4 queries[kDim / 32][32];  // B operands, by lane
     float outputs[kWarps][kHeads][kDim + 1];
@@ -50,8 +53,29 @@ struct DecodeKernel {
   AttentionArgs args;
   Splits splits;
 
+  // The first element of a lane's octet c of a key or query, and of a value.
+  NYBBLE_DEVICE static int key_element(int c) {
+    return ((c / kKeyRun * 4 + thread_index() % 4) * kKeyRun + c % kKeyRun) * 8;
+  }
+  NYBBLE_DEVICE static int value_element(int c) {
+    return ((c / kValueRun * 8 + thread_index() % 32 / 4) * kValueRun + c % kValueRun) * 8;
+  }
+
+  template <int kRun, int kCount, class ElementOf>
+  NYBBLE_DEVICE static void fetch_token(const void* cache, size_t offset, ElementOf element_of,
+                                        Octet (&octets)[kCount]) {
+    constexpr int kAtOnce = Octet::kFp8 && kRun > 1 ? 2 : 1;
+    NYBBLE_UNROLL
+    for (int c = 0; c < kCount; c += kAtOnce) {
+      const auto loaded =
+          load<Vector<Octet, kAtOnce>>(Octet::address(cache, offset + element_of(c)));
+      NYBBLE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) octets[c + i] = loaded[i];
+    }
+  }
+
   // A warp's running softmax. A lane has heads 2t and 2t + 1, and tile 4c + j of `outputs` has
-  // elements 64c + 8g + 2j in its upper rows and the next element in its lower ones.
+  // element value_element(c) + 2j in its upper rows and the next element in its lower ones.
   struct Running {
     Floats4 outputs[kDim / 16] = {};
     float best[2] = {-INFINITY, -INFINITY};
@@ -66,26 +90,24 @@ struct DecodeKernel {
     const int t = lane % 4;
     const auto token_offset = [&](int token) { return offset + lesser(token, valid - 1) * kDim; };
 
-    Octet keys[kDim / 32][2];
-    Octet values[kDim / 64][4];
+    Octet keys[2][kDim / 32];
+    Octet values[4][kDim / 64];
     NYBBLE_UNROLL
-    for (int i = 0; i < kDim / 16; ++i) {
-      keys[i / 2][i % 2] =
-          Octet::fetch(args.cache.keys, token_offset(g + i % 2 * 8) + i / 2 * 32 + t * 8);
+    for (int i = 0; i < 2; ++i) {
+      fetch_token<kKeyRun>(args.cache.keys, token_offset(g + 8 * i), key_element, keys[i]);
     }
     NYBBLE_UNROLL
-    for (int i = 0; i < kDim / 16; ++i) {
-      const int token = 2 * t + i % 2 + i % 4 / 2 * 8;
-      values[i / 4][i % 4] =
-          Octet::fetch(args.cache.values, token_offset(token) + i / 4 * 64 + g * 8);
+    for (int i = 0; i < 4; ++i) {
+      fetch_token<kValueRun>(args.cache.values, token_offset(2 * t + i % 2 + i / 2 * 8),
+                             value_element, values[i]);
     }
 
     Floats4 halves[2] = {};
     NYBBLE_UNROLL
     for (int c = 0; c < kDim / 32; ++c) {
       const Words4 query = shared.queries[c][lane];
-      const Words4 first = keys[c][0].as_bf16();
-      const Words4 second = keys[c][1].as_bf16();
+      const Words4 first = keys[0][c].as_bf16();
+      const Words4 second = keys[1][c].as_bf16();
       mma_bf16(halves[0], {{first[0], second[0], first[1], second[1]}}, query[0], query[1]);
       mma_bf16(halves[1], {{first[2], second[2], first[3], second[3]}}, query[2], query[3]);
     }
@@ -110,8 +132,8 @@ struct DecodeKernel {
 
     NYBBLE_UNROLL
     for (int c = 0; c < kDim / 64; ++c) {
-      const Words4 v[4] = {values[c][0].as_bf16(), values[c][1].as_bf16(), values[c][2].as_bf16(),
-                           values[c][3].as_bf16()};
+      const Words4 v[4] = {values[0][c].as_bf16(), values[1][c].as_bf16(), values[2][c].as_bf16(),
+                           values[3][c].as_bf16()};
       NYBBLE_UNROLL
       for (int j = 0; j < 4; ++j) {
         Floats4& sums = running.outputs[4 * c + j];
@@ -139,7 +161,7 @@ struct DecodeKernel {
       }
       NYBBLE_UNROLL
       for (int tile = 0; tile < kDim / 16; ++tile) {
-        float* pair = shared.outputs[warp][2 * t + h] + tile / 4 * 64 + g * 8 + tile % 4 * 2;
+        float* pair = shared.outputs[warp][2 * t + h] + value_element(tile / 4) + tile % 4 * 2;
         pair[0] = running.outputs[tile][h];
         pair[1] = running.outputs[tile][h + 2];
       }
@@ -163,13 +185,26 @@ struct DecodeKernel {
     const int end_page =
         lesser(first_page + splits.pages_each(context), ceil_div(context, kPageTokens));
     const int32_t* pages = args.batch.pages + sequence.first_page;
-    int page = first_page < end_page ? pages[first_page] : 0;
+    const auto offset_of = [&](int index) {
+      return cache_offset(shape, pages[lesser(index, end_page - 1)], kv_head, warp * kWarpTokens);
+    };
+    // Memory works on the next page while this one is multiplied.
+    const auto prefetch = [&](int index, size_t offset) {
+      if (index >= end_page) return;
+      constexpr int kBytes = kWarpTokens * kDim * Octet::kElementBytes;
+      warp_prefetch(Octet::address(args.cache.keys, offset), kBytes);
+      warp_prefetch(Octet::address(args.cache.values, offset), kBytes);
+    };
+    size_t offset = offset_of(first_page);
+    size_t next_offset = offset_of(first_page + 1);
+    prefetch(first_page, offset);
     wait_for_inputs();
     if (first_page >= end_page) return;
 
-    const Bf16* query = query_of(args, sequence.first_row, first_head + lesser(lane / 4, heads - 1));
+    const Bf16* query =
+        query_of(args, sequence.first_row, first_head + lesser(lane / 4, heads - 1));
     for (int c = warp; c < kDim / 32; c += kWarps) {
-      shared.queries[c][lane] = load<Words4>(query + c * 32 + lane % 4 * 8);
+      shared.queries[c][lane] = load<Words4>(query + key_element(c));
     }
     block_sync();
 
@@ -178,9 +213,11 @@ struct DecodeKernel {
     for (int index = first_page; index < end_page; ++index) {
       const int valid = context - index * kPageTokens - warp * kWarpTokens;
       if (valid <= 0) break;
-      const size_t offset = cache_offset(shape, page, kv_head, warp * kWarpTokens);
-      page = pages[lesser(index + 1, end_page - 1)];
+      prefetch(index + 1, next_offset);
+      const size_t later_offset = offset_of(index + 2);
       attend(shared, offset, lesser(valid, kWarpTokens), scale, running);
+      offset = next_offset;
+      next_offset = later_offset;
     }
     publish(shared, running);
     block_sync();

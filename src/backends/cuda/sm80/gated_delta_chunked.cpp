@@ -20,8 +20,8 @@ constexpr int kChunk = kDeltaChunk;
 constexpr int kDim = kDeltaHeadDim;
 constexpr int kBlocks = kChunk / 16;
 
-// Where element (i, j) lies in a triangle of ChunkFactors. Rows 4 to 7 of every 8 swap their halves,
-// to keep matrix loads clear of bank conflicts.
+// Where element (i, j) lies in a triangle of ChunkFactors. Rows 4 to 7 of every 8 swap their
+// halves, to keep matrix loads clear of bank conflicts.
 NYBBLE_DEVICE int triangle_index(int i, int j) {
   const int block = i / 16 * (i / 16 + 1) / 2 + j / 16;
   return block * 256 + i % 16 * 16 + (j % 16 ^ (i & 4) * 2);
@@ -35,7 +35,7 @@ struct HeadChunk {
 
   // Rows past the sequence's end repeat its last one. Their beta is 0, so they change nothing.
   NYBBLE_DEVICE void copy_from(const Bf16* source, int stride, int valid, int threads) {
-    for (int i = thread_index(); i < kChunk * kDim / 8; i += threads) {
+    for (int i = thread_index() % threads; i < kChunk * kDim / 8; i += threads) {
       const int token = i / (kDim / 8);
       const int octet = i % (kDim / 8);
       copy_async(at(token, octet), row_of(source, lesser(token, valid - 1), stride) + octet * 8);
@@ -179,10 +179,12 @@ struct SolveKernel : ChunkedArgs {
 
 // A block per sequence and half of a value head. Everything is transposed, so that a warp owns 16
 // value indices outright: its rows of S^T stay in registers, each product's sums are the next one's
-// A operand, and warps never exchange results.
+// A operand, and warps never exchange results. Four more warps only load.
 struct ScanKernel : ChunkedArgs {
-  static constexpr int kThreads = 128;
-  static constexpr int kBlocksPerHead = kDim / (kThreads / 32 * 16);
+  static constexpr int kWarps = 4;
+  static constexpr int kLoaders = kWarps * 32;
+  static constexpr int kThreads = kWarps * 32 + kLoaders;
+  static constexpr int kBlocksPerHead = kDim / (kWarps * 16);
   struct Stage {
     HeadChunk queries;
     HeadChunk keys;
@@ -199,25 +201,39 @@ struct ScanKernel : ChunkedArgs {
 
   NYBBLE_DEVICE static int head() { return block_x() / kBlocksPerHead; }
   NYBBLE_DEVICE static int first_value() {
-    return (block_x() % kBlocksPerHead * (kThreads / 32) + thread_index() / 32) * 16;
+    return (block_x() % kBlocksPerHead * kWarps + thread_index() / 32) * 16;
   }
 
-  NYBBLE_DEVICE void fetch(const SequenceSpan& sequence, int chunk, const ChunkFactors& source,
-                           Stage& stage, Values& values) const {
+  // Meets the other warps once per chunk, when the chunk has landed and the one before is done.
+  NYBBLE_DEVICE void load_chunks(Shared& shared, const SequenceSpan& sequence) const {
+    const ChunkFactors* source = factors + head();
+    for (int i = 0; i < block_y(); ++i) {
+      source += ceil_div(args.batch.sequences[i].rows, kChunk) * args.shape.value_heads;
+    }
+    for (int chunk = 0; chunk * kChunk < sequence.rows; ++chunk) {
+      Stage& stage = shared.stages[chunk % 2];
+      const int valid = lesser(kChunk, sequence.rows - chunk * kChunk);
+      const Bf16* queries = chunk_start(sequence, chunk) + head() / heads_per_key() * kDim;
+      const Bf16* keys = queries + args.shape.key_column();
+      stage.queries.copy_from(queries, args.shape.channels(), valid, kLoaders);
+      stage.keys.copy_from(keys, args.shape.channels(), valid, kLoaders);
+      constexpr int kPieces = sizeof(ChunkFactors) / sizeof(Words4);
+      for (int i = thread_index() % kLoaders; i < kPieces; i += kLoaders) {
+        copy_async(reinterpret_cast<Words4*>(&stage.factors) + i,
+                   reinterpret_cast<const Words4*>(source) + i);
+      }
+      source += args.shape.value_heads;
+      commit_copies();
+      await_copies<0>();
+      block_sync();
+    }
+  }
+
+  NYBBLE_DEVICE void fetch_values(const SequenceSpan& sequence, int chunk, Values& values) const {
     const int valid = lesser(kChunk, sequence.rows - chunk * kChunk);
     const int stride = args.shape.channels();
-    const Bf16* start = chunk_start(sequence, chunk);
-    const Bf16* queries = start + head() / heads_per_key() * kDim;
-    stage.queries.copy_from(queries, stride, valid, kThreads);
-    stage.keys.copy_from(queries + args.shape.key_column(), stride, valid, kThreads);
-    for (int i = thread_index(); i < static_cast<int>(sizeof source / 16); i += kThreads) {
-      copy_async(reinterpret_cast<Words4*>(&stage.factors) + i,
-                 reinterpret_cast<const Words4*>(&source) + i);
-    }
-    commit_copies();
-
-    const Bf16* mine =
-        start + args.shape.value_column() + head() * kDim + first_value() + thread_index() % 4 * 2;
+    const Bf16* mine = chunk_start(sequence, chunk) + args.shape.value_column() + head() * kDim +
+                       first_value() + thread_index() % 4 * 2;
     NYBBLE_UNROLL
     for (int n = 0; n < kChunk / 8; ++n) {
       const Bf16* row = row_of(mine, lesser(n * 8 + thread_index() % 32 / 4, valid - 1), stride);
@@ -303,21 +319,15 @@ struct ScanKernel : ChunkedArgs {
     const SequenceSpan sequence = args.batch.sequences[block_y()];
     const int g = thread_index() % 32 / 4;
     const int t = thread_index() % 4;
-    int chunks_before = 0;
-    for (int i = 0; i < block_y(); ++i) {
-      chunks_before += ceil_div(args.batch.sequences[i].rows, kChunk);
-    }
-    const auto factors_of = [&](int chunk) -> const ChunkFactors& {
-      return row_of(factors, chunks_before + chunk, args.shape.value_heads)[head()];
-    };
     float* stored = head_state(args, sequence, head()) + 2 * t * kDim + first_value() + g;
     const auto stored_at = [&](int i) -> float& {
       return stored[(i / 4 * 8 + i % 2) * kDim + i % 4 / 2 * 8];
     };
     wait_for_inputs();
+    if (thread_index() >= kWarps * 32) return load_chunks(shared, sequence);
 
     Values next_values;
-    fetch(sequence, 0, factors_of(0), shared.stages[0], next_values);
+    fetch_values(sequence, 0, next_values);
     ByKey state = {};
     if (sequence.past > 0) {
       NYBBLE_UNROLL
@@ -330,11 +340,8 @@ struct ScanKernel : ChunkedArgs {
       for (int i = 0; i < kChunk / 4; ++i) {
         values[i / 2][i % 2] = transpose_8x8(next_values[i / 2][i % 2]);
       }
-      await_copies<0>();
+      if ((chunk + 1) * kChunk < sequence.rows) fetch_values(sequence, chunk + 1, next_values);
       block_sync();
-      if (const int next = chunk + 1; next * kChunk < sequence.rows) {
-        fetch(sequence, next, factors_of(next), shared.stages[next % 2], next_values);
-      }
 
       ByToken outputs = {};
       advance(shared.stages[chunk % 2], values, state, outputs);

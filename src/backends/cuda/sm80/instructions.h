@@ -19,6 +19,11 @@ Words4 load_matrices(const void* row);
 Words4 load_matrices_transposed(const void* row);
 void copy_async(void* shared, const void* global);
 void commit_copies();
+template <class T>
+T load_once(const void* global) {
+  return load<T>(global);
+}
+inline void warp_prefetch(const void* /*global*/, int /*bytes*/) {}
 void await_copies_but(int groups);
 template <int kGroups>
 void await_copies() {
@@ -63,6 +68,36 @@ NYBBLE_DEVICE Words4 load_matrices_transposed(const void* row) {
                : "r"(shared_address(row))
                : "memory");
   return words;
+}
+
+// For data that no kernel writes and that is not needed again: it takes no room in L1.
+template <class T>
+NYBBLE_DEVICE T load_once(const void* global) {
+  T words;
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(__cvta_generic_to_global(global)));
+  } else {
+    asm volatile("ld.global.nc.L1::no_allocate.b32 %0, [%1];"
+                 : "=r"(words)
+                 : "l"(__cvta_generic_to_global(global)));
+  }
+  return words;
+}
+
+// The warp asks L2 for a range. This is safe before the range is written.
+NYBBLE_DEVICE void warp_prefetch(const void* global, int bytes) {
+  const size_t start = __cvta_generic_to_global(global);
+#if __CUDA_ARCH__ >= 900
+  if (thread_index() % 32 == 0) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+  }
+#else
+  for (int offset = thread_index() % 32 * 64; offset < bytes; offset += 32 * 64) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + offset));
+  }
+#endif
 }
 
 // 16 bytes.

@@ -40,6 +40,8 @@ struct PrefillKernel {
   struct Shared {
     HeadRows queries[2];
     HeadRows stages[kStages];
+    // Two loads of an FP8 cache before they are widened. A thread reads what it copied.
+    Words4 landing[2][Octet::kFp8 ? kOctets / 2 : 1][kWarpgroup];
     Barrier full[kStages];
     Barrier empty[kStages];
   };
@@ -66,15 +68,13 @@ struct PrefillKernel {
   NYBBLE_DEVICE void produce(Shared& shared, const Work& work) const {
     const int context = work.context();
     const int loads = 2 * ceil_div(context, kPageTokens);
-    const auto start_of = [&](int load) {
-      load = lesser(load, loads - 1);
-      const int page = args.batch.pages[work.sequence.first_page + load / 2];
-      return Octet::address(load % 2 == 0 ? args.cache.keys : args.cache.values,
-                            cache_offset(args.shape, page, work.kv_head, 0) + HeadRows::column());
-    };
-    const auto source = [&](const uint8_t* start, int load, int round) {
-      const int last = context - 1 - lesser(load, loads - 1) / 2 * kPageTokens;
-      return start + lesser(HeadRows::row(round), last) * (kDim * Octet::kElementBytes);
+    const auto source = [&](int load, int column) {
+      const int page = args.batch.pages[work.sequence.first_page + lesser(load, loads - 1) / 2];
+      const uint8_t* start =
+          Octet::address(load % 2 == 0 ? args.cache.keys : args.cache.values,
+                         cache_offset(args.shape, page, work.kv_head, 0) + column);
+      const int last = context - 1 - load / 2 * kPageTokens;
+      return [=](int row) { return start + lesser(row, last) * (kDim * Octet::kElementBytes); };
     };
     const auto publish = [&](int load) {
       fence_for_async_readers();
@@ -86,33 +86,46 @@ struct PrefillKernel {
     };
 
     if constexpr (Octet::kFp8) {
-      // Each half of the registers is refilled for the next load as soon as it has been widened.
-      Octet held[kOctets];
-      const uint8_t* start = start_of(0);
-      NYBBLE_UNROLL
-      for (int i = 0; i < kOctets; ++i) held[i] = load<Octet>(source(start, 0, i));
-      start = start_of(1);
-      for (int index = 0; index < loads; ++index) {
-        const uint8_t* later = start_of(index + 2);
-        HeadRows& stage = await_stage(index);
-        NYBBLE_UNROLL
-        for (int first = 0; first < kOctets; first += kOctets / 2) {
+      // A thread takes 16 elements at a time. Half of the threads store the second 8 first, to stay
+      // clear of bank conflicts.
+      const int thread = thread_index() % kWarpgroup;
+      const int column = thread % (kDim / 16) * 16;
+      const bool swapped = (thread & 4) != 0 && kDim > 64;
+      const auto row = [&](int round) { return (round * kWarpgroup + thread) / (kDim / 16); };
+      const auto request = [&](int load, const auto& rows) {
+        if (load < loads) {
           NYBBLE_UNROLL
-          for (int i = first; i < first + kOctets / 2; ++i) *stage.mine(i) = held[i].as_bf16();
-          if (first > 0) publish(index);
-          NYBBLE_UNROLL
-          for (int i = first; i < first + kOctets / 2; ++i) {
-            held[i] = load<Octet>(source(start, index + 1, i));
+          for (int i = 0; i < kOctets / 2; ++i) {
+            copy_async(&shared.landing[load % 2][i][thread], rows(row(i)));
           }
         }
-        start = later;
+        commit_copies();
+      };
+      request(0, source(0, column));
+      request(1, source(1, column));
+      for (int index = 0; index < loads; ++index) {
+        const auto later = source(index + 2, column);
+        await_copies<1>();
+        Words4 held[kOctets / 2];
+        NYBBLE_UNROLL
+        for (int i = 0; i < kOctets / 2; ++i) held[i] = shared.landing[index % 2][i][thread];
+        auto& tile = await_stage(index).tiles[column / 64];
+        NYBBLE_UNROLL
+        for (int i = 0; i < kOctets; ++i) {
+          const Words4& bytes = held[i / 2];
+          const bool second = (i % 2 == 1) != swapped;
+          *tile.at(row(i / 2), column % 64 / 8 + second) =
+              widen_e4m3x8({{second ? bytes[2] : bytes[0], second ? bytes[3] : bytes[1]}});
+        }
+        publish(index);
+        request(index + 2, later);
       }
     } else {
       for (int index = 0; index < loads; ++index) {
-        const uint8_t* start = start_of(index);
+        const auto rows = source(index, HeadRows::column());
         HeadRows& stage = await_stage(index);
         NYBBLE_UNROLL
-        for (int i = 0; i < kOctets; ++i) copy_async(stage.mine(i), source(start, index, i));
+        for (int i = 0; i < kOctets; ++i) copy_async(stage.mine(i), rows(HeadRows::row(i)));
         commit_copies();
         await_copies<1>();
         if (index > 0) publish(index - 1);
@@ -202,7 +215,7 @@ struct PrefillKernel {
     const int pages = ceil_div(work.context(), kPageTokens);
     const float scale = score_scale(args);
     Running running;
-    RingCursor<kStages> ring;
+    RingCursor ring{kStages};
     const auto next_stage = [&] {
       const TileSlices slices(shared.stages[ring.stage].tiles);
       shared.full[ring.stage].wait(ring.parity);
@@ -223,8 +236,7 @@ struct PrefillKernel {
       wgmma_shared<false>(scores, query_slices.columns(0, 0), keys.columns(0, 0));
       NYBBLE_UNROLL
       for (int k = 1; k < kDim / 16; ++k) {
-        wgmma_shared<true>(scores, query_slices.columns(k / 4, k % 4),
-                           keys.columns(k / 4, k % 4));
+        wgmma_shared<true>(scores, query_slices.columns(k / 4, k % 4), keys.columns(k / 4, k % 4));
       }
       finish_stage();
       pin(scores);

@@ -2,12 +2,9 @@
 //
 // The product is transposed: weights are the A operand, decoded in registers, and tokens lie on N,
 // which wgmma takes in steps of 8. One thread streams packed tiles and activations into a ring in
-// shared memory, and two warpgroups each multiply 64 of a tile's rows. There is one block per
-// multiprocessor, and stream_k.h evens out their work. Pieces of a block are added in a fixed order,
-// so a launch gives the same bits every time.
-//
-// Up to 32 rows, a block takes under half of a multiprocessor. The next layer's block then starts
-// beside it and fills its ring, which keeps memory busy between kernels.
+// shared memory, and two warpgroups each multiply 64 of a tile's rows. The grid is one block per
+// multiprocessor, or two up to 32 rows, and stream_k.h evens out their work. Pieces of a block are
+// added in a fixed order, so a launch gives the same bits every time.
 #include <cudaTypedefs.h>
 
 #include "backends/cuda/sm90/kernels.h"
@@ -36,7 +33,6 @@ struct LinearPlan {
   int token_blocks;
   Floats4* partials;
   uint32_t* counters;
-  int l2_steps;
 };
 
 // A stage is two tiles: one after the other in k if kRowTiles is 1, else one above the other.
@@ -44,16 +40,18 @@ template <Element kElement, int kTokens, int kRowTiles>
 struct LinearKernel : LinearPlan {
   static constexpr int kColTiles = 2 / kRowTiles;
   static constexpr int kTileBytes = tile_bytes(kElement);
-  static constexpr bool kSharesProcessor = kTokens <= 32;
+  static constexpr WgmmaBlock kBlock{kTokens, kRowTiles};
   static constexpr bool kMovesRegisters = kRowTiles * kTokens > 128;
   static constexpr int kThreads = kConsumerWarps * 32 + (kMovesRegisters ? kWarpgroup : 32);
-  static constexpr int kBlocksPerProcessor = kSharesProcessor ? 3 : 1;  // two, and a small kernel
+  static constexpr int kBlocksPerProcessor = kBlock.per_processor();
 
   struct Stage {
     SwizzledTile<kTokens> x[kColTiles];
     alignas(128) uint8_t tiles[2][kTileBytes];
   };
-  static constexpr int kStages = ((kSharesProcessor ? 104 : 199) << 10) / sizeof(Stage);
+  // Blocks fill a multiprocessor's shared memory exactly. With room to spare, blocks that start
+  // early would pile up on the multiprocessors that happen to be free first.
+  static constexpr int kStages = (208 << 10) / kBlock.per_processor() / sizeof(Stage);
   struct Shared {
     Stage stages[kStages];
     Barrier full[kStages];
@@ -107,18 +105,12 @@ struct LinearKernel : LinearPlan {
     prefetch_map(x);
     int count = 0;
     for_each_step([&](const Corner& corner, int step) {
-      if (count < kStages) {
-        copy_weights(count, corner, step);
-      } else {
-        for (int i = 0; i < kRowTiles; ++i) {
-          prefetch_to_l2(tile_of(corner, step, i), kColTiles * kTileBytes);
-        }
-      }
-      return ++count < kStages + l2_steps;
+      copy_weights(count, corner, step);
+      return ++count < kStages;
     });
     wait_for_inputs();
 
-    RingCursor<kStages> ring;
+    RingCursor ring{kStages};
     count = 0;
     for_each_step([&](const Corner& corner, int step) {
       if (count++ >= kStages) {
@@ -136,8 +128,7 @@ struct LinearKernel : LinearPlan {
   }
 
   // Each tile is decoded while the one before it is multiplied.
-  NYBBLE_DEVICE static void multiply(Shared& shared, RingCursor<kStages>& ring, int steps,
-                                     Sums& sums) {
+  NYBBLE_DEVICE static void multiply(Shared& shared, RingCursor& ring, int steps, Sums& sums) {
     const int warp = thread_index() / 32;
     const int lane = thread_index() % 32;
     int in_use = 0;
@@ -146,11 +137,17 @@ struct LinearKernel : LinearPlan {
       Stage& stage = shared.stages[ring.stage];
       const TileSlices inputs(stage.x);
       shared.full[ring.stage].wait(ring.parity);
-      const LaneStrip<kElement> strips[2] = {
-          LaneStrip<kElement>::fetch(stage.tiles[0], warp, lane),
-          LaneStrip<kElement>::fetch(stage.tiles[1], warp, lane)};
+      // Operand registers are free only after the await, so nothing may be decoded before it. Words
+      // that are the operands as they stand cannot even be fetched.
+      constexpr bool kFetchAhead = kElement != Element::bf16;
+      LaneStrip<kElement> strips[2];
       NYBBLE_UNROLL
       for (int i = 0; i < 2; ++i) {
+        if (i == 0 || !kFetchAhead)
+          strips[i] = LaneStrip<kElement>::fetch(stage.tiles[i], warp, lane);
+        if (i == 0 && kFetchAhead)
+          strips[1] = LaneStrip<kElement>::fetch(stage.tiles[1], warp, lane);
+        pin(strips[i].chunks);
         NYBBLE_UNROLL
         for (int k = 0; k < kTileSteps; ++k) operands[i][k] = strips[i].fragment(k);
         pin(operands[i]);
@@ -170,6 +167,33 @@ struct LinearKernel : LinearPlan {
     if (lane == 0) shared.empty[in_use].arrive();
     NYBBLE_UNROLL
     for (auto& tile : sums) pin(tile);
+  }
+
+  // With 8 tokens the tensor cores are nearly idle, and mma.sync spares the warps wgmma's waits.
+  NYBBLE_DEVICE static void multiply_by_warp(Shared& shared, RingCursor& ring, int steps,
+                                             Sums& sums) {
+    const int warp = thread_index() / 32;
+    const int lane = thread_index() % 32;
+    Floats4 second_chain = {};
+    for (int step = 0; step < steps; ++step) {
+      Stage& stage = shared.stages[ring.stage];
+      shared.full[ring.stage].wait(ring.parity);
+      const LaneStrip<kElement> strips[2] = {
+          LaneStrip<kElement>::fetch(stage.tiles[0], warp, lane),
+          LaneStrip<kElement>::fetch(stage.tiles[1], warp, lane)};
+      NYBBLE_UNROLL
+      for (int pair = 0; pair < kTileSteps; ++pair) {
+        const int tile = pair / 2;
+        const int k = pair % 2 * 2;
+        const Words4 b = load_matrices(stage.x[tile].at(lane % 8, 2 * k + lane / 8));
+        mma_bf16(sums[0][0], strips[tile].fragment(k), b[0], b[1]);
+        mma_bf16(second_chain, strips[tile].fragment(k + 1), b[2], b[3]);
+      }
+      if (lane == 0) shared.empty[ring.stage].arrive();
+      ring.advance();
+    }
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4; ++i) sums[0][0][i] += second_chain[i];
   }
 
   // Leaves this warp's piece of a block in the workspace. Returns true, with the whole sum, in the
@@ -214,7 +238,7 @@ struct LinearKernel : LinearPlan {
   NYBBLE_DEVICE void consume(Shared& shared) const {
     const int strip_row = thread_index() / 32 * kStripRows + thread_index() % 32 / 4;
     wait_for_inputs();
-    RingCursor<kStages> ring;
+    RingCursor ring{kStages};
     Piece piece;
     for (PieceWalk walk(stream_k, block_x()); walk.next(piece);) {
       const Corner corner = corner_of(piece.block);
@@ -228,7 +252,11 @@ struct LinearKernel : LinearPlan {
       Sums sums = {};
       NYBBLE_UNROLL
       for (auto& tile : sums) pin(tile);
-      multiply(shared, ring, piece.end - piece.begin, sums);
+      if constexpr (kTokens == 8) {
+        multiply_by_warp(shared, ring, piece.end - piece.begin, sums);
+      } else {
+        multiply(shared, ring, piece.end - piece.begin, sums);
+      }
       if (piece.end - piece.begin < stream_k.depth && !add_pieces(piece.block, sums)) continue;
 
       NYBBLE_UNROLL
@@ -282,21 +310,19 @@ CUtensorMap map_input(const LinearArgs& args, int box_rows) {
   return map;
 }
 
-int knob(const char* name, int fallback) { return getenv(name) ? atoi(getenv(name)) : fallback; }
-
 template <Element kElement, int kTokens, int kRowTiles>
 void launch_blocks(const Queue& queue, const LinearArgs& args, Workspace workspace) {
   using Kernel = LinearKernel<kElement, kTokens, kRowTiles>;
-  static_assert(2 * kConsumerWarps <= Queue::kCountersPerProcessor);
+  static_assert(2 * Kernel::kBlocksPerProcessor * kConsumerWarps <= Queue::kCountersPerProcessor);
+  constexpr int kMostPieces = std::max(7, 128 / kTokens);
   const Tiles weight(*args.weight);
   const int row_blocks = ceil_div(weight.grid.row_tiles, kRowTiles);
   const int token_blocks = ceil_div(args.rows, kTokens);
   const StreamK stream_k(row_blocks * token_blocks, weight.grid.col_tiles / Kernel::kColTiles,
-                         queue.processors, knob("NYB_PIECES", std::max(7, 128 / kTokens)));
+                         queue.processors * Kernel::kBlocksPerProcessor, kMostPieces);
   launch(queue, {stream_k.workers},
          Kernel{{map_input(args, kTokens), weight, OutputWriter(args), stream_k, row_blocks,
-                 token_blocks, static_cast<Floats4*>(workspace.data), queue.counters,
-                 knob("NYB_L2KB", 0) * 1024 / (2 * Kernel::kTileBytes)}});
+                 token_blocks, static_cast<Floats4*>(workspace.data), queue.counters}});
 }
 
 }  // namespace
@@ -304,7 +330,8 @@ void launch_blocks(const Queue& queue, const LinearArgs& args, Workspace workspa
 void linear_wgmma(const Queue& queue, const LinearArgs& args, Workspace workspace) {
   with_element(tile_element(args.weight->desc.format.element), [&](auto element) {
     constexpr Element kElement = decltype(element)::kValue;
-    switch (WgmmaBlock::for_rows(args.rows).tokens) {
+    const WgmmaBlock block = WgmmaBlock::for_rows(args.rows);
+    switch (block.tokens) {
       case 8:
         return launch_blocks<kElement, 8, 1>(queue, args, workspace);
       case 16:
@@ -312,10 +339,9 @@ void linear_wgmma(const Queue& queue, const LinearArgs& args, Workspace workspac
       case 32:
         return launch_blocks<kElement, 32, 1>(queue, args, workspace);
       case 64:
-        if (knob("NYB_DEEP", 0)) return launch_blocks<kElement, 64, 1>(queue, args, workspace);
-        return launch_blocks<kElement, 64, 2>(queue, args, workspace);
+        return launch_blocks<kElement, 64, 1>(queue, args, workspace);
       default:
-        if (knob("NYB_DEEP", 0)) return launch_blocks<kElement, 128, 1>(queue, args, workspace);
+        if (block.row_tiles == 1) return launch_blocks<kElement, 128, 1>(queue, args, workspace);
         return launch_blocks<kElement, 128, 2>(queue, args, workspace);
     }
   });

@@ -41,13 +41,13 @@ class Barrier {
 };
 
 // A position in a ring of stages.
-template <int kStages>
 struct RingCursor {
+  int stages;
   int stage = 0;
   int parity = 0;
 
   NYBBLE_DEVICE void advance() {
-    if (++stage == kStages) {
+    if (++stage == stages) {
       stage = 0;
       parity ^= 1;
     }
@@ -73,11 +73,6 @@ NYBBLE_DEVICE void bulk_copy(void* shared, const void* global, int bytes, Barrie
       "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
       "l"(__cvta_generic_to_global(global)), "r"(bytes), "r"(barrier.address()), "l"(policy)
       : "memory");
-}
-
-NYBBLE_DEVICE void prefetch_to_l2(const void* global, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(global)),
-               "r"(bytes));
 }
 
 // One box of a matrix. What lies outside the matrix arrives as zeros.

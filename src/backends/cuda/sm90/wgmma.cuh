@@ -75,16 +75,18 @@ NYBBLE_DEVICE void pin(Words4 (&operands)[kCount]) {
 #define NYBBLE_LIST_8 "%0, %1, %2, %3"
 #define NYBBLE_LIST_16 NYBBLE_LIST_8 ", %4, %5, %6, %7"
 #define NYBBLE_LIST_32 NYBBLE_LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define NYBBLE_LIST_64 \
-  NYBBLE_LIST_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NYBBLE_LIST_64                                                                \
+  NYBBLE_LIST_32                                                                      \
+      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
+      "%31"
 #define NYBBLE_LIST_128                                                                \
   NYBBLE_LIST_64                                                                       \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NYBBLE_WGMMA(n, inputs)                                                              \
+#define NYBBLE_WGMMA(n, inputs)                                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" NYBBLE_LIST_##n \
-               "}, " inputs ";"                                                              \
-               : NYBBLE_SUMS_##n(0)                                                          \
+               "}, " inputs ";"                                                             \
+               : NYBBLE_SUMS_##n(0)                                                         \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kRowsAreK ? 1 : 0))
 
 // sums += A * B, with A in registers. `b` comes from TileSlices::rows if kRowsAreK, else from
