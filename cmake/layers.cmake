@@ -7,6 +7,9 @@ if(NYBBLE_CCACHE)
 endif()
 
 set(NYBBLE_WARNINGS -Wall -Wextra -Wno-missing-field-initializers)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  list(APPEND NYBBLE_WARNINGS -Wno-restrict)  # It misfires inside std::string.
+endif()
 if(NYBBLE_WERROR)
   list(APPEND NYBBLE_WARNINGS -Werror)
 endif()
