@@ -21,7 +21,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 include(cmake/deps.cmake)
 include(cmake/layers.cmake)
 
-foreach(layer core ops checkpoint catalog backends conformance plan text models engine server cli)
+foreach(layer core ops checkpoint catalog backends conformance timing plan text models engine
+              server cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
     add_subdirectory(src/${layer})
   endif()

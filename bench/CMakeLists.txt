@@ -1,2 +1,2 @@
 add_executable(kernel_bench kernel_bench.cpp)
-target_link_libraries(kernel_bench PRIVATE nybble_backends)
+target_link_libraries(kernel_bench PRIVATE nybble_backends nybble_timing)

@@ -12,10 +12,11 @@ namespace nybble {
 namespace {
 
 constexpr std::string_view kGpuKinds[] = {"cuda", "hip"};
+constexpr const char* kProgram = "/proc/self/exe";
 
 std::filesystem::path library_path(std::string_view kind) {
   std::error_code ignored;
-  return std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() /
+  return std::filesystem::read_symlink(kProgram, ignored).parent_path() /
          format_text("libnybble_{}.so", kind);
 }
 
@@ -75,6 +76,11 @@ OpenedBackend open_backend(std::string_view device, int cpu_threads) {
     fail("cannot use device '{}': {}. To run without it, use --device cpu", device, reason);
   }
   fail("unknown device '{}': use auto, cpu, cuda[:N] or hip[:N]", device);
+}
+
+std::vector<std::filesystem::path> program_files(DeviceKind kind) {
+  if (kind == DeviceKind::cpu) return {kProgram};
+  return {kProgram, library_path(kind == DeviceKind::cuda ? "cuda" : "hip")};
 }
 
 }  // namespace nybble

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "backends/backend.h"
 
@@ -16,5 +18,8 @@ struct OpenedBackend {
 // `device` is auto, cpu, cuda[:N] or hip[:N]. GPU libraries are looked for beside the program.
 // `cpu_threads` of 0 uses every core that this process may run on.
 OpenedBackend open_backend(std::string_view device, int cpu_threads = 0);
+
+// The files that hold our code for such a device: this program and, for a GPU, its library.
+std::vector<std::filesystem::path> program_files(DeviceKind kind);
 
 }  // namespace nybble

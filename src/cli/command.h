@@ -51,6 +51,7 @@ std::unique_ptr<Command> serve_command();
 std::unique_ptr<Command> run_command();
 std::unique_ptr<Command> explain_command();
 std::unique_ptr<Command> bench_command();
+std::unique_ptr<Command> tune_command();
 std::unique_ptr<Command> selftest_command();
 
 // Parses `arguments`, which leave out the program's name, and runs the command that they name.

@@ -1,5 +1,6 @@
 #include "cli/engine_flags.h"
 
+#include <cstdlib>
 #include <filesystem>
 #include <limits>
 #include <utility>
@@ -29,6 +30,15 @@ std::string file_or_template(const std::string& value) {
   return value;
 }
 
+// Empty where there is no home.
+std::string cache_folder() {
+  const char* cache = std::getenv("XDG_CACHE_HOME");
+  if (cache != nullptr && *cache == '/') return std::filesystem::path(cache) / "nybble";
+  const char* home = std::getenv("HOME");
+  if (home != nullptr && *home != '\0') return std::filesystem::path(home) / ".cache/nybble";
+  return {};
+}
+
 std::vector<Flag> model_flags(EngineOptions& options) {
   return {
       text_flag("MODEL,--model", "NAME", "A folder or a Hugging Face id", options.model),
@@ -46,7 +56,7 @@ std::vector<Flag> model_flags(EngineOptions& options) {
          require_one_of(value, {"nvfp4"});
          options.quantize_nvfp4 = true;
        }},
-      {"--seed", "N", "Seeds dummy weights, and requests that have no seed (default 0)",
+      {"--seed", "N", "Seeds the requests that have no seed (default 0)",
        [&](Value value) {
          options.seed = parse_integer(value, 0, std::numeric_limits<int64_t>::max());
        }},
@@ -139,6 +149,7 @@ std::vector<Flag> device_flags(EngineOptions& options) {
 }
 
 std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
+  options_.tuning_folder = cache_folder();
   add_group(own, "MODEL", model_flags(options_));
   add_group(own, "MODEL",
             {{"--served-model-name", "NAME", "The names that requests may give as their model",

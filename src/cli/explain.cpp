@@ -2,17 +2,15 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "backends/open.h"
-#include "checkpoint/hub.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
 #include "cli/flag_values.h"
+#include "cli/model_needs.h"
 #include "cli/output.h"
 #include "core/log.h"
 #include "engine/planning.h"
-#include "models/decoder.h"
 #include "plan/advice.h"
 #include "plan/cards.h"
 #include "server/json.h"
@@ -37,31 +35,6 @@ struct Explanation {
   }
 };
 
-ModelNeeds describe(const std::filesystem::path& folder, const EngineOptions& options, bool dummy,
-                    std::string& architecture) {
-  const auto checkpoint = open_checkpoint(folder, {dummy, options.quantize_nvfp4});
-  Blueprint blueprint(*checkpoint, cache_type(options, *checkpoint));
-  describe_model(blueprint);
-  architecture = checkpoint->config().architecture;
-  return blueprint.needs();
-}
-
-// The tensors' headers overrule the configs when serving, so they are used here too if present.
-void describe_checkpoint(const EngineOptions& options, Explanation& result) {
-  const auto folder = resolve_model(options.model, {options.revision, /*weights=*/false});
-  result.needs = describe(folder, options, /*dummy=*/true, result.architecture);
-  const auto is_shard = [](const auto& file) { return file.path().extension() == ".safetensors"; };
-  const std::filesystem::directory_iterator files(folder);
-  if (options.dummy_weights || std::none_of(begin(files), end(files), is_shard)) return;
-  try {
-    result.needs = describe(folder, options, /*dummy=*/false, result.architecture);
-  } catch (const Error& error) {
-    result.notes.push_back(
-        format_text("This plan is from the config files, because the weights cannot be used: {}",
-                    error.what()));
-  }
-}
-
 std::string card_list() {
   std::string list;
   for (const std::string_view name : card_names()) {
@@ -71,8 +44,9 @@ std::string card_list() {
 }
 
 Explanation explain(const EngineOptions& options) {
-  Explanation result;
-  describe_checkpoint(options, result);
+  DescribedModel model = describe_checkpoint(options);
+  Explanation result{.architecture = model.architecture, .needs = std::move(model.needs)};
+  if (!model.note.empty()) result.notes.push_back(model.note);
   SelectionRules rules;
   MemorySupply supply;
   if (const auto card = find_card(options.device)) {
@@ -107,11 +81,6 @@ std::string format_of(const Operation& operation) {
   if (operation.has_weight()) return format_name(problem.weight.format);
   if (problem.op != Op::attention && problem.op != Op::rope_cache) return {};
   return problem.attention.kv_type == KvType::bf16 ? "BF16 cache" : "FP8 cache";
-}
-
-std::string rows_text(int first, int last) {
-  if (first != last) return format_text("{}-{} rows", first, last);
-  return format_text("{} row{}", first, first == 1 ? "" : "s");
 }
 
 void print_rejections(const std::vector<Rejection>& rejections) {

@@ -96,7 +96,8 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
            info.device.architecture, info.device.processors,
            info.device.kind == DeviceKind::cpu ? "threads" : "multiprocessors", note);
 
-  const Plan plan = make_checked_plan(blueprint.needs(), *model.backend, options);
+  SelectionRules rules = selection_rules(options, *model.backend);
+  const Plan plan = make_checked_plan(blueprint.needs(), *model.backend, options, rules);
   describe_plan(blueprint.needs(), plan, info);
   log_plan(blueprint.needs(), plan);
 

@@ -24,6 +24,7 @@ struct EngineOptions {
   std::optional<int> activation_bits;       // unset follows the checkpoint, layer by layer
   std::optional<KvType> kv_type;            // unset follows the checkpoint
   std::vector<std::string> forced_kernels;  // each OP=NAME
+  std::string tuning_folder;                // where `nybble tune` writes; empty uses no times
   bool graphs = true;
 
   std::optional<int> max_model_len;

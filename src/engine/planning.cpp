@@ -4,8 +4,10 @@
 #include <numeric>
 #include <utility>
 
+#include "checkpoint/files.h"
 #include "conformance/conformance.h"
 #include "core/log.h"
+#include "engine/tuning_file.h"
 
 namespace nybble {
 namespace {
@@ -71,6 +73,11 @@ SelectionRules selection_rules(const EngineOptions& options, const Backend& back
   SelectionRules rules = selection_rules(options, backend.device());
   rules.built.emplace();
   for (const NamedLauncher& launcher : backend.launchers()) rules.built->emplace(launcher.name);
+  const std::filesystem::path file = tuning_path(options.tuning_folder, rules.device);
+  if (!options.tuning_folder.empty() && path_exists(file)) {
+    rules.timings = read_tuning_file(file, tuning_key(rules.device));
+    if (!rules.timings.empty()) log_info("using the kernel times in {}", file.string());
+  }
   return rules;
 }
 
@@ -87,8 +94,8 @@ Plan make_plan(const ModelNeeds& needs, const SelectionRules& rules, const Memor
 
 // The last round checks nothing new, so its cache is sized after every kernel has run once and the
 // driver has taken what they need. So are the flag values that a refusal offers.
-Plan make_checked_plan(const ModelNeeds& needs, Backend& backend, const EngineOptions& options) {
-  SelectionRules rules = selection_rules(options, backend);
+Plan make_checked_plan(const ModelNeeds& needs, Backend& backend, const EngineOptions& options,
+                       SelectionRules& rules) {
   const size_t free_at_start = backend.free_bytes();
   CheckedKernels checked;
   while (true) {

@@ -22,7 +22,7 @@ KvType cache_type(const EngineOptions& options, const Checkpoint& checkpoint);
 
 // For a full build.
 SelectionRules selection_rules(const EngineOptions& options, const DeviceInfo& device);
-// For the kernels that this back end has.
+// For the kernels that this back end has, with the times that were measured on it, if any.
 SelectionRules selection_rules(const EngineOptions& options, const Backend& backend);
 
 // The result may lack kernels, or not fit.
@@ -30,8 +30,9 @@ Plan make_plan(const ModelNeeds& needs, const SelectionRules& rules, const Memor
                const EngineOptions& options);
 
 // A plan that fits, and whose kernels have all passed their self-check on the device. Throws if
-// there is none.
-Plan make_checked_plan(const ModelNeeds& needs, Backend& backend, const EngineOptions& options);
+// there is none. The kernels that fail are added to `rules`.
+Plan make_checked_plan(const ModelNeeds& needs, Backend& backend, const EngineOptions& options,
+                       SelectionRules& rules);
 
 // Fills in the sizes and the work.
 void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info);

@@ -136,13 +136,9 @@ struct Planner {
       largest = std::max(largest, pack_scratch_bytes(selections[index].layout));
       for (const KernelChoice& choice : selections[index].choices) {
         if (choice.min_rows > limit) break;
-        int64_t rows = std::min(choice.max_rows, limit);
-        if (operation.scope == RowScope::sequence) {
-          rows = std::min<int64_t>(rows * plan.max_num_seqs, plan.max_num_batched_tokens);
-        }
-        const LaunchSize size{static_cast<int>(rows), plan.max_num_seqs, plan.max_model_len};
+        const int rows = std::min(choice.max_rows, limit);
         largest =
-            std::max(largest, workspace_bytes(*choice.kernel, operation.problem, size, device));
+            std::max(largest, planned_workspace(*choice.kernel, operation, rows, plan, device));
       }
     }
     return aligned(largest);
@@ -390,6 +386,16 @@ MemoryPlan plan_memory(const ModelNeeds& needs, std::span<const Selection> selec
   MemoryPlan plan = planner.best_plan();
   if (!Planner::fits(plan)) plan.refusal = planner.refusal_text(plan);
   return plan;
+}
+
+size_t planned_workspace(const KernelInfo& kernel, const Operation& operation, int rows,
+                         const MemoryPlan& plan, const DeviceInfo& device) {
+  if (operation.scope == RowScope::sequence) {
+    rows = static_cast<int>(
+        std::min<int64_t>(int64_t{rows} * plan.max_num_seqs, plan.max_num_batched_tokens));
+  }
+  return workspace_bytes(kernel, operation.problem, {rows, plan.max_num_seqs, plan.max_model_len},
+                         device);
 }
 
 std::vector<int> warm_up_rows(const ModelNeeds& needs, std::span<const Selection> selections,

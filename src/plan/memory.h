@@ -88,6 +88,10 @@ MemoryPlan plan_memory(const ModelNeeds& needs, std::span<const Selection> selec
                        const DeviceInfo& device, const MemorySupply& supply,
                        const MemoryRequest& request);
 
+// What `kernel` needs to serve up to `rows` rows of this operation, at the plan's sizes.
+size_t planned_workspace(const KernelInfo& kernel, const Operation& operation, int rows,
+                         const MemoryPlan& plan, const DeviceInfo& device);
+
 // Row counts that between them launch every chosen kernel.
 std::vector<int> warm_up_rows(const ModelNeeds& needs, std::span<const Selection> selections,
                               const DeviceInfo& device, const MemoryPlan& plan);

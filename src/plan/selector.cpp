@@ -22,6 +22,9 @@ constexpr double kPlainCost = 1e30;
 struct Band {
   int first;
   int last;
+  int timed_rows = 0;
+  std::map<const KernelInfo*, double> times;  // measured at timed_rows, of kernels that can serve
+
   int compared_rows() const { return last == kAnyRows ? first : last; }
 };
 
@@ -36,8 +39,6 @@ std::string rows_served(const KernelInfo& kernel) {
   if (kernel.max_rows == 1) return "it is written for 1 row";
   return format_text("it is written for {} to {} rows", kernel.min_rows, kernel.max_rows);
 }
-
-std::string rows_text(int rows) { return format_text("{} row{}", rows, rows == 1 ? "" : "s"); }
 
 std::optional<Rejection> precision_rejection(const KernelInfo& kernel, const Problem& problem,
                                              const SelectionRules& rules) {
@@ -55,23 +56,6 @@ std::optional<Rejection> precision_rejection(const KernelInfo& kernel, const Pro
     reason += "only linear layers may";
   }
   return Rejection{&kernel, {Cause::checkpoint, std::move(reason)}, by_flag};
-}
-
-// What rules a kernel out at every row count. The cause that is hardest to change comes first.
-std::optional<Rejection> rejection(const KernelInfo& kernel, const Problem& problem,
-                                   const SelectionRules& rules) {
-  if (auto refused = refusal(kernel, problem, rules.device)) {
-    return Rejection{&kernel, std::move(*refused)};
-  }
-  if (rules.built && !rules.built->contains(kernel.name)) {
-    return Rejection{
-        &kernel,
-        {Cause::build, format_text("this build lacks it for {}", rules.device.architecture)}};
-  }
-  if (const auto failed = rules.failed.find(kernel.name); failed != rules.failed.end()) {
-    return Rejection{&kernel, {Cause::self_check, "it failed its self-check: " + failed->second}};
-  }
-  return precision_rejection(kernel, problem, rules);
 }
 
 // The candidates for one problem.
@@ -95,8 +79,12 @@ class Contest {
     for (const int last : std::set<int>(ends.begin(), ends.end())) {
       bands_.push_back({bands_.empty() ? 1 : bands_.back().last + 1, last});
     }
+    const auto measured = rules.timings.find(problem_key(problem));
+    if (measured == rules.timings.end()) return;
+    for (Band& band : bands_) add_times(measured->second, band);
   }
 
+  const std::vector<Band>& bands() const { return bands_; }
   const std::vector<const KernelInfo*>& eligible() const { return eligible_; }
 
   // Lower is better, and infinite when the layout leaves a band unserved. Logarithms weigh a factor
@@ -104,7 +92,7 @@ class Contest {
   double score(Layout layout) const {
     double sum = 0;
     for (const Band& band : bands_) {
-      const KernelInfo* best = winner(layout, band);
+      const KernelInfo* best = built_in(layout, band);
       if (best == nullptr) return std::numeric_limits<double>::infinity();
       sum += is_forced(*best) ? -kPlainCost : std::log(std::max(cost(*best, band), 1e-6));
     }
@@ -142,7 +130,19 @@ class Contest {
     return kernel.cost(problem_, band.compared_rows(), rules_.device);
   }
 
-  const KernelInfo* winner(Layout layout, const Band& band) const {
+  void add_times(const ProblemTimes& measured, Band& band) const {
+    const auto above = measured.upper_bound(band.last);
+    if (above == measured.begin() || std::prev(above)->first < band.first) return;
+    const auto& [rows, times] = *std::prev(above);
+    band.timed_rows = rows;
+    for (const KernelInfo* kernel : eligible_) {
+      const auto time = times.find(kernel->name);
+      if (time != times.end() && covers(*kernel, band)) band.times[kernel] = time->second;
+    }
+  }
+
+  // By the estimates.
+  const KernelInfo* built_in(Layout layout, const Band& band) const {
     const auto rank = [&](const KernelInfo& kernel) {
       return std::pair(!is_forced(kernel), cost(kernel, band));
     };
@@ -152,6 +152,20 @@ class Contest {
       if (best == nullptr || rank(*kernel) < rank(*best)) best = kernel;
     }
     return best;
+  }
+
+  // A time cannot be compared with an estimate, so only a kernel that was timed can be overtaken.
+  const KernelInfo* winner(Layout layout, const Band& band) const {
+    const KernelInfo* best = built_in(layout, band);
+    if (!band.times.contains(best) || is_forced(*best)) return best;
+    for (const auto& [kernel, time] : band.times) {
+      if (kernel->layout == layout && time < band.times.at(best)) best = kernel;
+    }
+    return best;
+  }
+
+  bool is_decided_by_times(Layout layout, const Band& band) const {
+    return band.times.size() > 1 && band.times.contains(built_in(layout, band));
   }
 
   Rejection why_it_lost(const KernelInfo& loser, const KernelInfo& best,
@@ -165,6 +179,17 @@ class Contest {
     if (loser.layout != best.layout) {
       return {&loser,
               {Cause::slower, "it reads another layout, which serves all row counts less well"}};
+    }
+    if (is_decided_by_times(best.layout, *band)) {
+      const std::string rows = rows_text(band->timed_rows);
+      return {&loser,
+              {Cause::slower,
+               band->times.contains(&loser)
+                   ? format_text("a measured {:.1f} us against {:.1f} at {}",
+                                 band->times.at(&loser), band->times.at(&best), rows)
+                   : format_text(
+                         "it was not timed at {}, and is estimated to be slower than one that was",
+                         rows)}};
     }
     if (loser.cost == nullptr) return {&loser, {Cause::slower, "it is the plain fallback"}};
     return {&loser,
@@ -185,6 +210,10 @@ class Contest {
       result.reason = "forced by --kernel";
     } else if (result.rejected.empty()) {
       result.reason = "the only kernel of this operation";
+    } else if (is_decided_by_times(best.layout, bands.front())) {
+      result.reason =
+          format_text("the fastest, at a measured {:.1f} us for {}", bands.front().times.at(&best),
+                      rows_text(bands.front().timed_rows));
     } else if (best.cost == nullptr) {
       result.reason = "the plain kernel, since no tuned one can serve here";
     } else if (contested) {
@@ -228,6 +257,22 @@ void require_forced_kernel(std::string_view name, const ModelNeeds& needs,
 int activation_floor(const Problem& problem, const SelectionRules& rules) {
   if (problem.op != Op::linear) return 16;
   return rules.activation_bits.value_or(problem.weight.format.activation_bits);
+}
+
+std::optional<Rejection> rejection(const KernelInfo& kernel, const Problem& problem,
+                                   const SelectionRules& rules) {
+  if (auto refused = refusal(kernel, problem, rules.device)) {
+    return Rejection{&kernel, std::move(*refused)};
+  }
+  if (rules.built && !rules.built->contains(kernel.name)) {
+    return Rejection{
+        &kernel,
+        {Cause::build, format_text("this build lacks it for {}", rules.device.architecture)}};
+  }
+  if (const auto failed = rules.failed.find(kernel.name); failed != rules.failed.end()) {
+    return Rejection{&kernel, {Cause::self_check, "it failed its self-check: " + failed->second}};
+  }
+  return precision_rejection(kernel, problem, rules);
 }
 
 std::string_view Rejection::cause_name() const {
@@ -347,6 +392,21 @@ std::vector<int> row_ladder(int limit) {
     if (rows >= 16 && rows * 3 / 2 <= limit) ladder.push_back(static_cast<int>(rows * 3 / 2));
   }
   return ladder;
+}
+
+std::vector<int> compared_rows(const Problem& problem, const SelectionRules& rules, int limit) {
+  const Contest contest(problem, rules);
+  std::vector<int> rows;
+  for (const Band& band : contest.bands()) {
+    if (band.first <= limit) rows.push_back(std::min(band.last, limit));
+  }
+  return rows;
+}
+
+std::string rows_text(int rows) { return format_text("{} row{}", rows, rows == 1 ? "" : "s"); }
+
+std::string rows_text(int first, int last) {
+  return first == last ? rows_text(first) : format_text("{}-{} rows", first, last);
 }
 
 }  // namespace nybble

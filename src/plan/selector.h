@@ -12,6 +12,7 @@
 
 #include "catalog/catalog.h"
 #include "plan/needs.h"
+#include "plan/timings.h"
 
 namespace nybble {
 
@@ -24,6 +25,7 @@ struct SelectionRules {
   std::optional<int> activation_bits;                      // unset follows each layer's declaration
   KernelNames forced;                                      // these win wherever they can serve
   std::map<std::string, std::string, std::less<>> failed;  // name -> what its self-check found
+  Timings timings;                                         // these overrule the estimates
 };
 
 // The fewest bits to which a kernel may round this problem's activations.
@@ -37,6 +39,10 @@ struct Rejection {
   // "device", "checkpoint", "build", "rows", "slower", "self-check" or "flag".
   std::string_view cause_name() const;
 };
+
+// What rules a kernel out at every row count. The cause that is hardest to change comes first.
+std::optional<Rejection> rejection(const KernelInfo& kernel, const Problem& problem,
+                                   const SelectionRules& rules);
 
 struct KernelChoice {
   const KernelInfo* kernel;
@@ -76,5 +82,11 @@ KernelNames parse_forced_kernels(std::span<const std::string> flags,
 
 // 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128 and so on, up to `limit`.
 std::vector<int> row_ladder(int limit);
+// The row counts at which the candidates are compared: the ladder, their own limits, and `limit`.
+std::vector<int> compared_rows(const Problem& problem, const SelectionRules& rules, int limit);
+
+// "1 row", "8 rows" or "9-16 rows".
+std::string rows_text(int rows);
+std::string rows_text(int first, int last);
 
 }  // namespace nybble

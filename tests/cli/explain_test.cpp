@@ -1,7 +1,9 @@
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <set>
 
+#include "catalog/catalog.h"
 #include "cli/command.h"
 #include "engine/engine.h"
 #include "plan/cards.h"
@@ -73,8 +75,14 @@ TEST(Explain, PlansTheReferenceModelForEveryCardFromItsConfigs) {
 
 TEST(Explain, NeverBlamesACardForAKernelThatIsNotWritten) {
   REQUIRE_TEST_DATA();
-  EXPECT_THAT(explain({large_config(), "--device", "rtx5090"}),
-              AllOf(HasSubstr("has FP4 matrix units, but no kernel"), Not(HasSubstr("has no FP"))));
+  const std::string report = explain({large_config(), "--device", "rtx5090"});
+  EXPECT_THAT(report, AllOf(HasSubstr("NVFP4"), Not(HasSubstr("has no FP"))));
+  const std::span<const KernelInfo> catalog = cuda_kernels();
+  const Features features = find_card("rtx5090").value_or(DeviceInfo{}).features;
+  const bool written = std::any_of(catalog.begin(), catalog.end(), [&](const KernelInfo& kernel) {
+    return kernel.matrix_unit == MatrixUnit::fp4 && (kernel.needs & ~features) == 0;
+  });
+  EXPECT_EQ(report.find("has FP4 matrix units, but no kernel") == std::string::npos, written);
   EXPECT_THAT(explain({large_config(), "--device", "mi300x"}),
               HasSubstr("No kernels are written yet"));
 }
@@ -88,7 +96,13 @@ TEST(Explain, NamesTheFlagsThatWouldHelp) {
 }
 
 TEST(Explain, FailsWithTheReason) {
-  EXPECT_THAT(explain({small_model(), "--device", "a100", "--kernel", "linear=linear_wgmma"}),
+  const std::span<const KernelInfo> catalog = cuda_kernels();
+  const auto hopper = std::find_if(catalog.begin(), catalog.end(), [](const KernelInfo& kernel) {
+    return (kernel.needs & kWgmma) != 0;
+  });
+  ASSERT_NE(hopper, catalog.end());
+  const std::string forced = format_text("{}={}", op_name(hopper->op), hopper->name);
+  EXPECT_THAT(explain({small_model(), "--device", "a100", "--kernel", forced}),
               AllOf(HasSubstr("failed: "), HasSubstr("has no wgmma")));
   EXPECT_THAT(explain({small_model(), "--device", "rtx9090"}),
               AllOf(HasSubstr("failed: "), HasSubstr("rtx5090")));

@@ -1,4 +1,4 @@
-"""`nybble run`, `bench` and `selftest`."""
+"""`nybble run`, `bench`, `tune` and `selftest`."""
 
 import json
 import re
@@ -107,3 +107,45 @@ def test_selftest_fails_when_nothing_matches(nybble):
     result = nybble("selftest", "--device", "cpu", "--filter", "no-such-kernel")
     assert result.returncode == 1
     assert "no-such-kernel" in result.stderr
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    return tmp_path / "nybble"
+
+
+def test_what_tune_measures_is_used_until_it_is_damaged(nybble, sample, cache):
+    flags = [sample, "--device", "cpu", "--threads", "1", "--max-num-batched-tokens", "4"]
+    assert "measured" not in nybble("explain", *flags).stdout
+    assert "Worst ratio" in nybble("tune", *flags).stdout
+    report = json.loads(nybble("tune", *flags, "--json").stdout)
+    (file,) = cache.iterdir()
+    assert report["file"] == str(file)
+    results = [result for problem in report["problems"] for result in problem["results"]]
+    assert {result["rows"] for result in results} == {1, 2, 4}
+    assert report["worst_ratio"] == max(result["ratio"] for result in results)
+    assert "the fastest, at a measured" in nybble("explain", *flags).stdout
+
+    # The file decides: here it says that the plain kernel is the fastest.
+    content = json.loads(file.read_text())
+    for problem in content["microseconds"].values():
+        for times in problem.values():
+            times["linear_plain"] = 0.01
+    file.write_text(json.dumps(content))
+    run = ["run", *flags, "-p", "Why?", *GREEDY]
+    tuned = nybble(*run)
+    assert "on linear_plain" in tuned.stderr
+
+    file.write_text(json.dumps(content)[:-20])
+    untuned = nybble(*run)
+    assert (untuned.returncode, untuned.stdout) == (0, tuned.stdout)
+    assert untuned.stderr.count(str(file)) == 1
+    assert "linear_plain" not in untuned.stderr
+
+
+def test_tune_says_at_once_that_it_cannot_write(nybble, sample, cache):
+    cache.write_text("not a folder")
+    result = nybble("tune", sample)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert str(cache) in result.stderr and "XDG_CACHE_HOME" in result.stderr

@@ -182,14 +182,34 @@ TEST_F(BrokenKernel, WithNoReplacementTheEngineDoesNotStart) {
       AllOf(HasSubstr("no kernel can compute"), HasSubstr("norm: it failed its self-check")));
 }
 
-TEST_F(Running, WhatCannotFitIsRefusedBeforeAnyKernelRuns) {
-  backend_.free = 3 << 20;
-  options_.max_num_seqs = 64;
+TEST_F(Running, WeightsThatCannotFitAreRefusedBeforeAnyKernelRuns) {
+  backend_.free = 64 << 10;
   backend_.intercept = [](std::string_view name, const OpArgs&, const auto&) {
     ADD_FAILURE() << name << " was launched";
   };
   EXPECT_THAT(error_of([&] { start_engine(); }),
-              AllOf(HasSubstr("not enough memory"), HasSubstr("would fit with --max-num-seqs")));
+              AllOf(HasSubstr("not enough memory"), HasSubstr("No sizing flag makes it fit")));
+}
+
+TEST(Refusal, TheValueThatItOffersAllowsForWhatLoadingTheKernelsTakes) {
+  const TinyHybrid model;
+  EngineOptions options = model.options();
+  const auto start_engine = [&] {
+    auto backend = std::make_unique<WrappedBackend>();
+    backend->free = 5 << 20;
+    backend->intercept = [&free = backend->free](std::string_view, const OpArgs&,
+                                                 const auto& launch) {
+      free = 3 << 20;
+      launch();
+    };
+    const Engine engine(options, std::move(backend));
+  };
+  options.max_num_seqs = 64;
+  const std::string refusal = error_of(start_engine);
+  const std::string advice = "would fit with --max-num-seqs ";
+  ASSERT_THAT(refusal, AllOf(HasSubstr("not enough memory"), HasSubstr(advice)));
+  options.max_num_seqs = std::stoi(refusal.substr(refusal.find(advice) + advice.size()));
+  EXPECT_EQ(error_of(start_engine), "(no error)");
 }
 
 class BadCheckpoint : public ::testing::Test {

@@ -14,7 +14,7 @@ ROWS = [
     ["server/"],
     ["engine/"],
     ["models/", "text/"],
-    ["plan/", "conformance/"],
+    ["plan/", "conformance/", "timing/"],
     ["backends/open."],
     ["backends/cpu/", "backends/cuda/"],
     ["backends/gpu/"],

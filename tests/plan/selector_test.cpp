@@ -67,6 +67,40 @@ TEST_F(Selector, TheCheapestKernelWinsEachRangeAndTheOthersSayWhyNot) {
   EXPECT_THAT(why_not(selection.choices[1], "eight_bit"), HasSubstr("checkpoint: it rounds"));
 }
 
+TEST_F(Selector, MeasuredTimesOverruleTheEstimatesWhereTheyExist) {
+  rules_.timings["linear BF16 32x64 bf16"] = {
+      {16, {{"few", 9}, {"many", 7}, {"eight_bit", 1}, {"other_layout", 1}, {"retired", 1}}},
+      {20, {{"few", 9}, {"many", 11}}},
+      {900, {{"many", 50}, {"plain", 40}}}};
+  const Selection selection = select();
+  ASSERT_THAT(ranges(selection),
+              ElementsAre("few 1-8", "many 9-16", "few 17-20", "many 21-768", "plain 769-999"));
+  EXPECT_THAT(selection.choices[0].reason, HasSubstr("estimated"));
+  EXPECT_EQ(selection.choices[1].reason, "the fastest, at a measured 7.0 us for 16 rows");
+  EXPECT_EQ(why_not(selection.choices[1], "few"),
+            "slower: a measured 9.0 us against 7.0 at 16 rows");
+  EXPECT_THAT(why_not(selection.choices[1], "plain"), HasSubstr("not timed at 16 rows"));
+  EXPECT_THAT(ranges(select(kF16Weights)), ElementsAre("few 1-20", "many 21-999"));
+}
+
+TEST_F(Selector, TimesOverruleNeitherAFlagNorASelfCheckNorAKernelThatWasNotTimed) {
+  rules_.timings["linear BF16 32x64 bf16"] = {{16, {{"few", 9}, {"many", 7}}},
+                                              {512, {{"many", 2}, {"plain", 1}}}};
+  rules_.activation_bits = 8;
+  EXPECT_EQ(select().kernel_for(512).name, "eight_bit");
+  rules_.forced = {"few"};
+  EXPECT_EQ(select().kernel_for(16).name, "few");
+  rules_.forced.clear();
+  EXPECT_EQ(select().kernel_for(16).name, "many");
+  rules_.failed.emplace("many", "wrong");
+  EXPECT_EQ(select().kernel_for(16).name, "few");
+}
+
+TEST_F(Selector, KernelsAreComparedOnTheLadderAndAtTheirLimits) {
+  EXPECT_THAT(compared_rows(linear(kBf16Weights), rules_, 40),
+              ElementsAre(1, 2, 4, 8, 16, 20, 24, 32, 40));
+}
+
 TEST_F(Selector, ActivationBitsFollowTheLayerUnlessAFlagOverridesIt) {
   EXPECT_THAT(ranges(select(kFp8Weights)),
               ElementsAre("few 1-20", "many 21-128", "eight_bit 129-999"));

@@ -1,0 +1,152 @@
+// nybble tune
+#include <unistd.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <chrono>
+#include <filesystem>
+#include <utility>
+
+#include "backends/open.h"
+#include "cli/command.h"
+#include "cli/engine_flags.h"
+#include "cli/flag_values.h"
+#include "cli/model_needs.h"
+#include "cli/output.h"
+#include "core/log.h"
+#include "engine/tuner.h"
+#include "engine/tuning_file.h"
+#include "server/json.h"
+
+namespace nybble::cli {
+namespace {
+
+using server::Json;
+
+struct Worst {
+  double ratio = 1;
+  std::string place;  // empty if the built-in choice is the fastest everywhere
+};
+
+Worst worst_of(const std::vector<TunedProblem>& problems) {
+  Worst worst;
+  for (const TunedProblem& problem : problems) {
+    for (const Heat& heat : problem.heats) {
+      if (heat.ratio() <= worst.ratio) continue;
+      worst = {heat.ratio(), format_text("{} at {}", problem.layers.front(), rows_text(heat.rows))};
+    }
+  }
+  return worst;
+}
+
+// A kernel that is skipped at several row counts in a row gets one line, with the first reason.
+void print_skipped(const std::vector<Heat>& heats) {
+  for (auto first = heats.begin(); first != heats.end(); ++first) {
+    for (const auto& skip : first->skipped) {
+      const auto skips = [&](const Heat& heat) { return heat.skipped.contains(skip.first); };
+      if (first != heats.begin() && skips(first[-1])) continue;
+      const int last = std::find_if_not(first, heats.end(), skips)[-1].rows;
+      print_line("  skipped {} at {}: {}", skip.first, rows_text(first->rows, last), skip.second);
+    }
+  }
+}
+
+void print_problem(const TunedProblem& problem) {
+  std::string layers;
+  for (const std::string& layer : problem.layers) layers += (layers.empty() ? "" : ", ") + layer;
+  print_line("\n{}: {}", layers, problem.key);
+  print_line("{:>7}  {:<22}{:>10}  {:<22}{:>10}{:>7}  {}", "rows", "built-in", "us", "tuned", "us",
+             "ratio", "others");
+  for (const Heat& heat : problem.heats) {
+    const std::string& tuned = heat.fastest();
+    std::string others;
+    for (const auto& [name, time] : heat.times) {
+      if (name != heat.built_in && name != tuned) others += format_text("  {} {:.1f}", name, time);
+    }
+    print_line("{:>7}  {:<22}{:>10.1f}  {:<22}{:>10.1f}{:>7.3f}{}", heat.rows, heat.built_in,
+               heat.times.at(heat.built_in), tuned, heat.times.at(tuned), heat.ratio(), others);
+  }
+  print_skipped(problem.heats);
+}
+
+Json problem_json(const TunedProblem& problem) {
+  Json heats = Json::array();
+  for (const Heat& heat : problem.heats) {
+    heats.push_back({{"rows", heat.rows},
+                     {"built_in", heat.built_in},
+                     {"tuned", heat.fastest()},
+                     {"ratio", heat.ratio()},
+                     {"microseconds", heat.times},
+                     {"skipped", heat.skipped}});
+  }
+  return {{"problem", problem.key}, {"layers", problem.layers}, {"results", heats}};
+}
+
+// So that a folder which cannot be written is reported before the timing, not after it.
+void prepare_folder(const std::string& folder) {
+  if (folder.empty()) fail("there is nowhere to keep the times: set HOME or XDG_CACHE_HOME");
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (!error && access(folder.c_str(), W_OK) != 0) error = {errno, std::generic_category()};
+  if (error) {
+    fail("cannot write in {}: {}; set XDG_CACHE_HOME to another folder", folder, error.message());
+  }
+}
+
+class Tune : public Command {
+ public:
+  Tune() : Command("tune", "Time the candidate kernels on this device, and remember the fastest") {}
+
+  std::vector<Flag> flags() override { return engine_.after({json_flag(json_)}); }
+
+  int run() override {
+    const auto start = std::chrono::steady_clock::now();
+    EngineOptions options = engine_.options();
+    const std::string folder = std::exchange(options.tuning_folder, {});  // Old times play no part.
+    prepare_folder(folder);
+    const DescribedModel model = describe_checkpoint(options);
+    const OpenedBackend opened = open_backend(options.device, options.cpu_threads);
+    for (const std::string& note : {model.note, opened.note}) {
+      if (!note.empty()) log_info("{}", note);
+    }
+    if (!options.forced_kernels.empty()) log_info("--kernel changes nothing: all are timed");
+    const DeviceInfo& device = opened.backend->device();
+    const TuningKey key = tuning_key(device);  // now, in case a build replaces the files meanwhile
+    if (!json_)
+      print_line("{} on {}", safe_for_terminal(model.architecture), describe_device(device));
+
+    const std::vector<TunedProblem> problems =
+        tune(model.needs, *opened.backend, options, selection_rules(options, *opened.backend),
+             [&](const TunedProblem& problem) {
+               if (!json_) print_problem(problem);
+             });
+    const std::string path = tuning_path(folder, device);
+    update_tuning_file(path, key, timings_of(problems));
+
+    const Worst worst = worst_of(problems);
+    if (json_) {
+      Json report = {{"device", key.device},
+                     {"file", path},
+                     {"worst_ratio", worst.ratio},
+                     {"problems", Json::array()}};
+      for (const TunedProblem& each : problems) report["problems"].push_back(problem_json(each));
+      print_line("{}", server::json_text(report));
+      return 0;
+    }
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    print_line("\nWorst ratio of built-in to tuned: {:.3f}{}", worst.ratio,
+               worst.place.empty() ? "" : ", for " + worst.place);
+    print_line("Wrote {} after {:.1f} s", path, elapsed.count());
+    return 0;
+  }
+
+ private:
+  EngineFlags engine_;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> tune_command() { return std::make_unique<Tune>(); }
+
+}  // namespace nybble::cli

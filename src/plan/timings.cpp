@@ -1,0 +1,45 @@
+#include "plan/timings.h"
+
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+std::string weight_key(const WeightDesc& weight) {
+  std::string rows;
+  for (const int part : weight.part_rows)
+    rows += format_text("{}{}", rows.empty() ? "" : "+", part);
+  return format_text("{} {}x{}{}", format_name(weight.format), rows, weight.cols,
+                     weight.gated ? " gated" : "");
+}
+
+std::string attention_key(const AttentionShape& shape) {
+  return format_text("{}/{}x{}{} {}", shape.query_heads, shape.kv_heads, shape.head_dim,
+                     shape.gated ? " gated" : "", shape.kv_type == KvType::bf16 ? "bf16" : "fp8");
+}
+
+std::string shape_key(const Problem& problem) {
+  constexpr std::string_view kOutputs[] = {"bf16", "f32", "add_f32"};
+  switch (problem.op) {
+    case Op::embed:
+      return weight_key(problem.weight);
+    case Op::linear:
+      return format_text("{} {}", weight_key(problem.weight),
+                         kOutputs[static_cast<int>(problem.output)]);
+    case Op::rope_cache:
+    case Op::attention:
+      return attention_key(problem.attention);
+    case Op::gated_delta:
+      return format_text("{}/{}", problem.delta.key_heads, problem.delta.value_heads);
+    default:
+      return std::to_string(problem.cols);
+  }
+}
+
+}  // namespace
+
+std::string problem_key(const Problem& problem) {
+  return format_text("{} {}", op_name(problem.op), shape_key(problem));
+}
+
+}  // namespace nybble
