@@ -15,6 +15,7 @@ PYTHON := $(if $(VENV),$(VENV)/bin/python,python3)
 PYTEST := NYBBLE_BUILD_DIR='$(abspath $(BUILD))' $(PYTHON) -m pytest
 TEST_TOOLS := $(if $(VENV),$(VENV)/test-tools)
 ORACLE_TOOLS := $(if $(VENV),$(VENV)/oracle-tools)
+SANITIZER := '$(dir $(NVCC))compute-sanitizer' --error-exitcode 1
 MAKEFLAGS += --no-print-directory
 
 # $(call configure,FOLDER,CUDA_ARCHITECTURES). A folder keeps the generator that it started with.
@@ -50,6 +51,8 @@ test-oracle: nybble $(ORACLE_TOOLS)
 
 test-gpu: everything $(ORACLE_TOOLS)
 	'$(BUILD)/nybble' selftest --device cuda
+	$(SANITIZER) --tool memcheck '$(BUILD)/nybble' selftest --device cuda --quick
+	$(SANITIZER) --tool racecheck '$(BUILD)/nybble' selftest --device cuda --quick
 	'$(BUILD)/cuda_test'
 	$(PYTEST) tests -m gpu
 

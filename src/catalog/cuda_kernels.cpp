@@ -1,4 +1,4 @@
-// The CUDA kernels. Costs are fitted to an H100 (bench/kernel_bench.cpp); only their order matters.
+// The CUDA kernels. Costs are fitted to an H200 (bench/kernel_bench.cpp); only their order matters.
 #include <algorithm>
 
 #include "catalog/catalog.h"
@@ -11,7 +11,7 @@ namespace {
 
 using Reason = std::optional<std::string>;
 
-constexpr double kBytesPerMicrosecond = 2.9e6;
+constexpr double kBytesPerMicrosecond = 3.9e6;
 constexpr double kLaunchMicroseconds = 4;
 
 double flops(const Problem& problem, int rows) {
@@ -32,8 +32,10 @@ Reason vector_declines(const Problem& problem) {
 }
 
 double wgmma_cost(const Problem& problem, int rows, const DeviceInfo&) {
-  const int padded = round_up(rows, WgmmaBlock::for_rows(rows).tokens);
-  return kLaunchMicroseconds + std::max(read_time(problem), flops(problem, padded) / 690e6);
+  const int tokens = WgmmaBlock::for_rows(rows).tokens;
+  const double adding_pieces = 6.0 * tokens / 128;
+  return kLaunchMicroseconds + adding_pieces +
+         std::max(read_time(problem), flops(problem, round_up(rows, tokens)) / 640e6);
 }
 
 size_t wgmma_workspace(const Problem&, const LaunchSize& size, const DeviceInfo& device) {
@@ -44,11 +46,11 @@ template <bool kFp8>
 double cublas_cost(const Problem& problem, int rows, const DeviceInfo&) {
   const WeightDesc& weight = problem.weight;
   const double unpacked_time = flops(problem, 1) / (kFp8 ? 2 : 1) / kBytesPerMicrosecond;
-  const double product_time = flops(problem, round_up(rows, 128)) / (kFp8 ? 1300e6 : 680e6);
+  const double product_time = flops(problem, round_up(rows, 128)) / (kFp8 ? 1350e6 : 720e6);
   const double activation_bytes =
       1.0 * rows * ((kFp8 ? 3 * weight.cols : 0) + (weight.gated ? 6 * weight.outputs() : 0));
-  return 3 * kLaunchMicroseconds * static_cast<double>(weight.part_rows.size()) +
-         read_time(problem) + unpacked_time + std::max(unpacked_time, product_time) +
+  const double launches = 15.0 * static_cast<double>(weight.part_rows.size()) - 5;
+  return launches + read_time(problem) + unpacked_time + std::max(unpacked_time, product_time) +
          activation_bytes / kBytesPerMicrosecond;
 }
 
@@ -192,7 +194,7 @@ constexpr KernelInfo kKernels[] = {
      .summary = "convolution, recurrence and gated norm in one kernel, token by token",
      .op = Op::gated_delta,
      .device = kCuda,
-     .cost = linear_in_rows<4, 2>},
+     .cost = linear_in_rows<2, 2>},
     {.name = "gated_delta_chunked",
      .summary = "solves chunks of 64 tokens in parallel, then scans them with the state on chip",
      .op = Op::gated_delta,
@@ -201,7 +203,7 @@ constexpr KernelInfo kKernels[] = {
      .shared_bytes = 85 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
-     .cost = linear_in_rows<30>},
+     .cost = linear_in_rows<28>},
 };
 
 }  // namespace

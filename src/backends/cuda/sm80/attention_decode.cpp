@@ -188,16 +188,7 @@ struct DecodeKernel {
     const auto offset_of = [&](int index) {
       return cache_offset(shape, pages[lesser(index, end_page - 1)], kv_head, warp * kWarpTokens);
     };
-    // Memory works on the next page while this one is multiplied.
-    const auto prefetch = [&](int index, size_t offset) {
-      if (index >= end_page) return;
-      constexpr int kBytes = kWarpTokens * kDim * Octet::kElementBytes;
-      warp_prefetch(Octet::address(args.cache.keys, offset), kBytes);
-      warp_prefetch(Octet::address(args.cache.values, offset), kBytes);
-    };
     size_t offset = offset_of(first_page);
-    size_t next_offset = offset_of(first_page + 1);
-    prefetch(first_page, offset);
     wait_for_inputs();
     if (first_page >= end_page) return;
 
@@ -213,11 +204,9 @@ struct DecodeKernel {
     for (int index = first_page; index < end_page; ++index) {
       const int valid = context - index * kPageTokens - warp * kWarpTokens;
       if (valid <= 0) break;
-      prefetch(index + 1, next_offset);
-      const size_t later_offset = offset_of(index + 2);
+      const size_t next_offset = offset_of(index + 1);
       attend(shared, offset, lesser(valid, kWarpTokens), scale, running);
       offset = next_offset;
-      next_offset = later_offset;
     }
     publish(shared, running);
     block_sync();

@@ -23,7 +23,6 @@ template <class T>
 T load_once(const void* global) {
   return load<T>(global);
 }
-inline void warp_prefetch(const void* /*global*/, int /*bytes*/) {}
 void await_copies_but(int groups);
 template <int kGroups>
 void await_copies() {
@@ -84,20 +83,6 @@ NYBBLE_DEVICE T load_once(const void* global) {
                  : "l"(__cvta_generic_to_global(global)));
   }
   return words;
-}
-
-// The warp asks L2 for a range. This is safe before the range is written.
-NYBBLE_DEVICE void warp_prefetch(const void* global, int bytes) {
-  const size_t start = __cvta_generic_to_global(global);
-#if __CUDA_ARCH__ >= 900
-  if (thread_index() % 32 == 0) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-  }
-#else
-  for (int offset = thread_index() % 32 * 64; offset < bytes; offset += 32 * 64) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + offset));
-  }
-#endif
 }
 
 // 16 bytes.

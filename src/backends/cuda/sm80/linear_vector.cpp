@@ -1,14 +1,11 @@
 // The linear layer for one or two rows, where all that counts is reading the weights.
 //
 // A block owns strips of 16 rows outright, and its warps share out k, so nothing passes between
-// blocks. Weights go from global memory straight to registers, a batch of tiles ahead.
+// blocks. Weights go from global memory straight to registers.
 //
 // Two tokens would leave six of the instruction's eight columns empty. Instead, column 2s + token
 // takes step s of a tile and is zero in the other steps. A tile's four scale groups then come out
 // as separate sums, and are scaled there: a quarter of the multiplies that scaling weights takes.
-#include <algorithm>
-#include <type_traits>
-
 #include "backends/cuda/sm80/instructions.h"
 #include "backends/cuda/sm80/kernels.h"
 #include "backends/gpu/linear_output.h"
@@ -17,6 +14,7 @@
 namespace nybble::gpu {
 namespace {
 
+// Each warp keeps kBatches batches of kBatch tiles in flight, and a multiprocessor holds kBlocks.
 template <Element kElement, int kWarps, int kBatch, int kBatches, int kBlocks>
 struct VectorKernel {
   static constexpr int kThreads = kWarps * 32;
@@ -202,23 +200,31 @@ struct VectorKernel {
   }
 };
 
-template <Element kElement>
-using TunedKernel =
-    std::conditional_t<kElement == Element::bf16, VectorKernel<kElement, 16, 3, 1, 1>,
-                       VectorKernel<kElement, 8, kElement == Element::e2m1 ? 5 : 4, 1, 3>>;
+template <class Kernel>
+void launch_strips(const Queue& queue, const LinearArgs& args) {
+  const WeightDesc& desc = args.weight->desc;
+  const int strips = ceil_div(desc.outputs(), desc.gated ? 8 : kStripRows);
+  // The fewest blocks that need no more rounds than a full device would: they then end together.
+  const int rounds = ceil_div(strips, queue.processors * Kernel::kBlocksPerProcessor);
+  const int blocks = ceil_div(strips, rounds);
+  launch(queue, {blocks},
+         Kernel{Tiles(*args.weight), strips, blocks, desc.cols, args.x, args.x_stride,
+                OutputWriter(args)});
+}
 
 }  // namespace
 
 void linear_vector(const Queue& queue, const LinearArgs& args, Workspace /*workspace*/) {
-  const WeightDesc& desc = args.weight->desc;
-  const int strips = ceil_div(desc.outputs(), desc.gated ? 8 : kStripRows);
-  with_element(tile_element(desc.format.element), [&](auto element) {
-    using Kernel = TunedKernel<decltype(element)::kValue>;
-    const int blocks = std::min(strips, queue.processors * Kernel::kBlocksPerProcessor);
-    launch(queue, {blocks},
-           Kernel{Tiles(*args.weight), strips, blocks, desc.cols, args.x, args.x_stride,
-                  OutputWriter(args)});
-  });
+  // The shapes that gave Qwen3.6-27B its fastest decode step on an H200. NVFP4's decoding keeps the
+  // integer units busy, so it prefers small blocks, which spend less time at their barrier.
+  switch (tile_element(args.weight->desc.format.element)) {
+    case Element::e2m1:
+      return launch_strips<VectorKernel<Element::e2m1, 4, 5, 2, 3>>(queue, args);
+    case Element::e4m3:
+      return launch_strips<VectorKernel<Element::e4m3, 16, 2, 2, 1>>(queue, args);
+    default:
+      return launch_strips<VectorKernel<Element::bf16, 16, 3, 1, 1>>(queue, args);
+  }
 }
 
 }  // namespace nybble::gpu

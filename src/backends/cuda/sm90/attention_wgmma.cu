@@ -215,7 +215,7 @@ struct PrefillKernel {
     const int pages = ceil_div(work.context(), kPageTokens);
     const float scale = score_scale(args);
     Running running;
-    RingCursor ring{kStages};
+    RingCursor<kStages> ring;
     const auto next_stage = [&] {
       const TileSlices slices(shared.stages[ring.stage].tiles);
       shared.full[ring.stage].wait(ring.parity);

@@ -110,7 +110,7 @@ struct LinearKernel : LinearPlan {
     });
     wait_for_inputs();
 
-    RingCursor ring{kStages};
+    RingCursor<kStages> ring;
     count = 0;
     for_each_step([&](const Corner& corner, int step) {
       if (count++ >= kStages) {
@@ -127,10 +127,13 @@ struct LinearKernel : LinearPlan {
     });
   }
 
+  NYBBLE_DEVICE static LaneStrip<kElement> fetch_strip(const Stage& stage, int tile) {
+    return LaneStrip<kElement>::fetch(stage.tiles[tile], thread_index() / 32, thread_index() % 32);
+  }
+
   // Each tile is decoded while the one before it is multiplied.
-  NYBBLE_DEVICE static void multiply(Shared& shared, RingCursor& ring, int steps, Sums& sums) {
-    const int warp = thread_index() / 32;
-    const int lane = thread_index() % 32;
+  NYBBLE_DEVICE static void multiply(Shared& shared, RingCursor<kStages>& ring, int steps,
+                                     Sums& sums) {
     int in_use = 0;
     Words4 operands[2][kTileSteps];
     for (int step = 0; step < steps; ++step) {
@@ -141,12 +144,13 @@ struct LinearKernel : LinearPlan {
       // that are the operands as they stand cannot even be fetched.
       constexpr bool kFetchAhead = kElement != Element::bf16;
       LaneStrip<kElement> strips[2];
+      if constexpr (kFetchAhead) {
+        strips[0] = fetch_strip(stage, 0);
+        strips[1] = fetch_strip(stage, 1);
+      }
       NYBBLE_UNROLL
       for (int i = 0; i < 2; ++i) {
-        if (i == 0 || !kFetchAhead)
-          strips[i] = LaneStrip<kElement>::fetch(stage.tiles[i], warp, lane);
-        if (i == 0 && kFetchAhead)
-          strips[1] = LaneStrip<kElement>::fetch(stage.tiles[1], warp, lane);
+        if constexpr (!kFetchAhead) strips[i] = fetch_strip(stage, i);
         pin(strips[i].chunks);
         NYBBLE_UNROLL
         for (int k = 0; k < kTileSteps; ++k) operands[i][k] = strips[i].fragment(k);
@@ -158,29 +162,26 @@ struct LinearKernel : LinearPlan {
         }
         wgmma_commit();
         wgmma_await<1>();
-        if (i == 0 && step > 0 && lane == 0) shared.empty[in_use].arrive();
+        if (i == 0 && step > 0) shared.empty[in_use].arrive();
       }
       in_use = ring.stage;
       ring.advance();
     }
     wgmma_await<0>();
-    if (lane == 0) shared.empty[in_use].arrive();
+    shared.empty[in_use].arrive();
     NYBBLE_UNROLL
     for (auto& tile : sums) pin(tile);
   }
 
   // With 8 tokens the tensor cores are nearly idle, and mma.sync spares the warps wgmma's waits.
-  NYBBLE_DEVICE static void multiply_by_warp(Shared& shared, RingCursor& ring, int steps,
+  NYBBLE_DEVICE static void multiply_by_warp(Shared& shared, RingCursor<kStages>& ring, int steps,
                                              Sums& sums) {
-    const int warp = thread_index() / 32;
     const int lane = thread_index() % 32;
     Floats4 second_chain = {};
     for (int step = 0; step < steps; ++step) {
       Stage& stage = shared.stages[ring.stage];
       shared.full[ring.stage].wait(ring.parity);
-      const LaneStrip<kElement> strips[2] = {
-          LaneStrip<kElement>::fetch(stage.tiles[0], warp, lane),
-          LaneStrip<kElement>::fetch(stage.tiles[1], warp, lane)};
+      const LaneStrip<kElement> strips[2] = {fetch_strip(stage, 0), fetch_strip(stage, 1)};
       NYBBLE_UNROLL
       for (int pair = 0; pair < kTileSteps; ++pair) {
         const int tile = pair / 2;
@@ -189,7 +190,7 @@ struct LinearKernel : LinearPlan {
         mma_bf16(sums[0][0], strips[tile].fragment(k), b[0], b[1]);
         mma_bf16(second_chain, strips[tile].fragment(k + 1), b[2], b[3]);
       }
-      if (lane == 0) shared.empty[ring.stage].arrive();
+      shared.empty[ring.stage].arrive();
       ring.advance();
     }
     NYBBLE_UNROLL
@@ -238,7 +239,7 @@ struct LinearKernel : LinearPlan {
   NYBBLE_DEVICE void consume(Shared& shared) const {
     const int strip_row = thread_index() / 32 * kStripRows + thread_index() % 32 / 4;
     wait_for_inputs();
-    RingCursor ring{kStages};
+    RingCursor<kStages> ring;
     Piece piece;
     for (PieceWalk walk(stream_k, block_x()); walk.next(piece);) {
       const Corner corner = corner_of(piece.block);
@@ -270,7 +271,7 @@ struct LinearKernel : LinearPlan {
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     if (thread_index() < kStages) {
       shared.full[thread_index()].init(1);
-      shared.empty[thread_index()].init(kConsumerWarps);
+      shared.empty[thread_index()].init(kConsumerWarps * 32);
       fence_for_async_readers();
     }
     block_sync();
@@ -341,7 +342,9 @@ void linear_wgmma(const Queue& queue, const LinearArgs& args, Workspace workspac
       case 64:
         return launch_blocks<kElement, 64, 1>(queue, args, workspace);
       default:
-        if (block.row_tiles == 1) return launch_blocks<kElement, 128, 1>(queue, args, workspace);
+        if (block.row_tiles == 1 || TileGrid(args.weight->desc).row_tiles == 1) {
+          return launch_blocks<kElement, 128, 1>(queue, args, workspace);
+        }
         return launch_blocks<kElement, 128, 2>(queue, args, workspace);
     }
   });

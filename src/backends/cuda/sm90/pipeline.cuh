@@ -41,13 +41,13 @@ class Barrier {
 };
 
 // A position in a ring of stages.
+template <int kStages>
 struct RingCursor {
-  int stages;
   int stage = 0;
   int parity = 0;
 
   NYBBLE_DEVICE void advance() {
-    if (++stage == stages) {
+    if (++stage == kStages) {
       stage = 0;
       parity ^= 1;
     }

@@ -75,10 +75,10 @@ NYBBLE_DEVICE void pin(Words4 (&operands)[kCount]) {
 #define NYBBLE_LIST_8 "%0, %1, %2, %3"
 #define NYBBLE_LIST_16 NYBBLE_LIST_8 ", %4, %5, %6, %7"
 #define NYBBLE_LIST_32 NYBBLE_LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define NYBBLE_LIST_64                                                                \
-  NYBBLE_LIST_32                                                                      \
-      ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
-      "%31"
+#define NYBBLE_LIST_64                                                            \
+  NYBBLE_LIST_32                                                                  \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
+  "%31"
 #define NYBBLE_LIST_128                                                                \
   NYBBLE_LIST_64                                                                       \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
