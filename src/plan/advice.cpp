@@ -12,8 +12,7 @@ namespace {
 std::string accuracy_cost(int bits) {
   return format_text(
       "activations are rounded to {} bits: up to about {}% error in the layer's output, against "
-      "0.2% at "
-      "16 bits",
+      "0.2% at 16 bits",
       bits, bits == 8 ? 3 : 10);
 }
 

@@ -19,7 +19,7 @@ set(CMAKE_CUDA_FLAGS_RELEASE "")
 add_library(nybble_cuda_settings INTERFACE)
 target_compile_options(nybble_cuda_settings INTERFACE ${flags})
 target_compile_definitions(nybble_cuda_settings INTERFACE
-                           NYBBLE_GPU_PLATFORM=<backends/cuda/platform.cuh>)
+                           NYBBLE_GPU_PLATFORM="backends/cuda/platform.cuh")
 target_link_libraries(nybble_cuda_settings INTERFACE nybble_backend)
 
 # The .cpp kernels also build for the host, where the tests run them on a software model.

@@ -6,7 +6,7 @@ function(nybble_model_test lanes)
   set(name gpu_model${lanes})
   add_executable(${name}_test model_test.cpp fibers.cpp ${ARGN})
   target_compile_definitions(${name}_test PRIVATE NYBBLE_MODEL_LANES=${lanes}
-                             NYBBLE_GPU_PLATFORM=<backends/gpu/model_platform.h>)
+                             NYBBLE_GPU_PLATFORM="backends/gpu/model_platform.h")
   # A fortified longjmp refuses to change stacks.
   target_compile_options(${name}_test PRIVATE -fno-strict-aliasing -U_FORTIFY_SOURCE)
   target_link_libraries(${name}_test PRIVATE nybble_test_support nybble_conformance)
