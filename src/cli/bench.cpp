@@ -82,10 +82,11 @@ class Stopwatch {
   // Times count from the first submission.
   std::vector<TokenEvent> generate(int sequences, int prompt_tokens, int output_tokens) {
     std::vector<Request> requests(sequences);
-    for (auto& [prompt, params] : requests) {
-      prompt.resize(prompt_tokens);
-      for (Token& token : prompt) token = static_cast<Token>(random_() % info_.config.vocab);
-      params = {.temperature = 0, .max_tokens = output_tokens, .ignore_eos = true};
+    for (Request& request : requests) {
+      request.prompt.resize(prompt_tokens);
+      for (Token& token : request.prompt)
+        token = static_cast<Token>(random_() % info_.config.vocab);
+      request.params = {.temperature = 0, .max_tokens = output_tokens, .ignore_eos = true};
     }
     UpdateQueue queue;
     const auto start = Clock::now();

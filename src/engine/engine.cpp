@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -38,6 +39,16 @@ class Engine::Impl {
     return failure_.empty();
   }
 
+  EngineStats stats() const {
+    const std::lock_guard lock(mutex_);
+    EngineStats stats = stats_;
+    stats.waiting += static_cast<int>(submitted_.size());
+    if (stats.running + stats_.waiting > 0) {
+      stats.stalled_seconds = std::chrono::duration<double>(Clock::now() - stats_time_).count();
+    }
+    return stats;
+  }
+
   RequestId submit(Request request, UpdateHandler on_update) {
     const RequestId id = next_id_++;
     auto job = std::make_shared<Job>(
@@ -59,6 +70,8 @@ class Engine::Impl {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   struct Job {
     Generation generation;
     UpdateHandler on_update;
@@ -81,7 +94,10 @@ class Engine::Impl {
 
   // Waits until there is work. Returns false when it is time to stop.
   bool take_mail() {
-    if (jobs_.empty()) deliver();
+    if (jobs_.empty()) {
+      publish_stats();
+      deliver();
+    }
     std::unique_lock lock(mutex_);
     wake_.wait(lock, [&] { return stopping_ || !jobs_.empty() || !submitted_.empty(); });
     if (stopping_) return false;
@@ -105,6 +121,7 @@ class Engine::Impl {
 
   void step() {
     const std::span<const Chunk> chunks = scheduler_.schedule();
+    publish_stats();
     if (chunks.empty()) return;
     inputs_.clear();
     for (const Chunk& chunk : chunks) {
@@ -122,6 +139,19 @@ class Engine::Impl {
       std::optional<Update> update = jobs_.at(id)->generation.accept(chunk.rows, results);
       if (update) post(id, std::move(*update));
     }
+  }
+
+  void publish_stats() {
+    const SchedulerLimits& limits = model_.limits;
+    const std::lock_guard lock(mutex_);
+    stats_ = {.running = limits.sequences - scheduler_.free_slots(),
+              .pages = limits.pages,
+              .used_pages = limits.pages - scheduler_.free_pages(),
+              .state_slots = limits.sequences,
+              .used_state_slots = limits.sequences - scheduler_.free_slots(),
+              .preemptions = scheduler_.preemptions()};
+    stats_.waiting = static_cast<int>(jobs_.size()) - stats_.running;
+    stats_time_ = Clock::now();
   }
 
   void post(RequestId id, Update update) {
@@ -162,6 +192,8 @@ class Engine::Impl {
   std::vector<RequestId> cancelled_;
   std::string failure_;
   bool stopping_ = false;
+  EngineStats stats_;
+  Clock::time_point stats_time_;
 
   // The engine thread's.
   Scheduler scheduler_;
@@ -194,6 +226,7 @@ RequestId Engine::submit(Request request, UpdateHandler on_update) {
 
 void Engine::cancel(RequestId id) { impl_->cancel(id); }
 int Engine::unfinished_requests() const { return impl_->unfinished(); }
+EngineStats Engine::stats() const { return impl_->stats(); }
 bool Engine::healthy() const { return impl_->healthy(); }
 
 }  // namespace nybble

@@ -39,6 +39,20 @@ struct EngineInfo {
   ModelWork work;
 };
 
+// As of the last step. Pages and slots that only the prefix cache holds count as unused.
+struct EngineStats {
+  int running = 0;
+  int waiting = 0;
+  int pages = 0;
+  int used_pages = 0;
+  int state_slots = 0;
+  int used_state_slots = 0;
+  int64_t preemptions = 0;
+  double stalled_seconds = 0;  // how long the step in progress has taken; 0 when idle
+};
+
+class GrammarCompiler;
+
 using RequestId = uint64_t;
 
 // Runs on the engine thread, so it must be quick and must not throw.
@@ -56,6 +70,7 @@ class Engine {
   const EngineInfo& info() const;
   const Tokenizer* tokenizer() const;         // null only with dummy weights
   const ChatTemplate* chat_template() const;  // null when the checkpoint has none
+  const GrammarCompiler* grammars() const;    // null without a tokenizer
 
   // Throws an Error that names the field if `request` cannot be served.
   void validate(const Request& request) const;
@@ -65,6 +80,7 @@ class Engine {
   void cancel(RequestId id);
 
   int unfinished_requests() const;
+  EngineStats stats() const;
   // False once the device has failed.
   bool healthy() const;
 

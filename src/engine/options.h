@@ -26,6 +26,7 @@ struct EngineOptions {
   std::vector<std::string> forced_kernels;  // each OP=NAME
   std::string tuning_folder;                // where `nybble tune` writes; empty uses no times
   bool graphs = true;
+  bool prefix_caching = true;
 
   std::optional<int> max_model_len;
   std::optional<int> max_num_seqs;

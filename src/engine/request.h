@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -35,9 +36,22 @@ struct SamplingParams {
   std::optional<int> prompt_logprobs;
 };
 
+class Grammar;
+
+// A model may reason before it answers: from `open`, if that is its first token, up to `close`.
+struct Thinking {
+  Token open = 0;
+  Token close = 0;
+  bool begun = false;         // the prompt has opened it already
+  std::optional<int> budget;  // after this many tokens of reasoning, `close` is forced
+};
+
 struct Request {
   std::vector<Token> prompt;
   SamplingParams params;
+  std::shared_ptr<const Grammar> grammar;  // what the output must match, after any reasoning
+  std::optional<Thinking> thinking;
+  std::string cache_salt;  // only requests with the same salt share cached prefixes
 };
 
 struct ScoredToken {
@@ -59,6 +73,9 @@ struct Update {
   std::string text;           // whole characters; what may begin a stop string is held back
   std::vector<TokenLogprobs> logprobs;         // one per token, if asked for
   std::vector<TokenLogprobs> prompt_logprobs;  // in the first update: from the second token on
+  int cached_tokens = 0;                       // in the first update: of the prompt
+  double queue_seconds = 0;                    // in the first update: the wait for a first step
+  int reasoning_tokens = 0;                    // of `tokens`, if the request has `thinking`
   FinishReason finish = FinishReason::none;    // set in the last update
   std::optional<std::string> stop_string;      // the one that ended the request
   std::optional<Token> stop_token;             // likewise, one of stop_token_ids

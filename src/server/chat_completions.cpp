@@ -86,7 +86,8 @@ GenerationJob read_chat_completion(const Field& body, const ServedModel& model) 
   refuse_unsupported(body);
   const ReplyOptions options = read_reply_options(body);
   std::vector<Request> prompts(1);
-  auto& [prompt, params] = prompts.front();
+  std::vector<Token>& prompt = prompts.front().prompt;
+  SamplingParams& params = prompts.front().params;
   params = read_sampling(body, model);
   params.logprobs = read_logprobs(body);
   const Field limit =

@@ -128,9 +128,10 @@ void truncate_prompt(std::vector<Token>& prompt, const Field& body, std::optiona
 std::vector<Request> expand_choices(const std::vector<Request>& prompts, int n) {
   size_t tokens = 0;
   size_t logprobs = 0;
-  for (const auto& [prompt, params] : prompts) {
-    tokens += n * prompt.size();
-    if (params.prompt_logprobs) logprobs += n * prompt.size() * (*params.prompt_logprobs + 1);
+  for (const Request& request : prompts) {
+    const size_t own = n * request.prompt.size();
+    tokens += own;
+    if (request.params.prompt_logprobs) logprobs += own * (*request.params.prompt_logprobs + 1);
   }
   const auto check = [](size_t count, size_t limit, const char* things) {
     if (count <= limit) return;
