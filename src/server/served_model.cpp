@@ -1,5 +1,7 @@
 #include "server/served_model.h"
 
+#include <nlohmann/json.hpp>
+
 #include <utility>
 
 #include "core/error.h"
@@ -16,12 +18,20 @@ const Tokenizer& ServedModel::required_tokenizer() const {
   return *tokenizer;
 }
 
-ServedModel served_model(const Engine& engine, std::string root, std::vector<std::string> names) {
+void check_chat_options(const ChatOptions& chat) {
+  if (!chat.default_template_kwargs.empty()) {
+    parse_json_object(chat.default_template_kwargs, "--default-chat-template-kwargs");
+  }
+}
+
+ServedModel served_model(const Engine& engine, std::string root, std::vector<std::string> names,
+                         const ChatOptions& chat) {
   if (names.empty()) names.push_back(root);
   ServedModel model{.names = std::move(names),
                     .root = std::move(root),
                     .tokenizer = engine.tokenizer(),
                     .chat_template = engine.chat_template(),
+                    .default_template_kwargs = chat.default_template_kwargs,
                     .defaults = engine.info().generation_defaults,
                     .vocab = engine.info().config.vocab,
                     .max_model_len = engine.info().max_model_len};

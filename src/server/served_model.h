@@ -7,6 +7,17 @@
 
 namespace nybble::server {
 
+// How chats are written into prompts and read out of replies.
+struct ChatOptions {
+  // A parser's name. Empty picks one from the chat template, and "none" turns parsing off.
+  std::string reasoning_parser;
+  std::string tool_call_parser;
+  std::string default_template_kwargs;  // a JSON object, or empty
+};
+
+// Throws for an unknown parser or malformed variables. Needs no model.
+void check_chat_options(const ChatOptions& chat);
+
 // What reading a request and writing its reply need to know, so that neither needs an engine.
 struct ServedModel {
   std::vector<std::string> names;  // accepted as `model`; replies carry the first
@@ -14,6 +25,7 @@ struct ServedModel {
   const Tokenizer* tokenizer = nullptr;
   const ChatTemplate* chat_template = nullptr;
   std::string part_separator = "\n";  // between the text parts of a message
+  std::string default_template_kwargs;
   GenerationDefaults defaults;
   int vocab = 0;
   int max_model_len = 0;
@@ -23,6 +35,7 @@ struct ServedModel {
 };
 
 // With no `names`, the model goes by `root`.
-ServedModel served_model(const Engine& engine, std::string root, std::vector<std::string> names);
+ServedModel served_model(const Engine& engine, std::string root, std::vector<std::string> names,
+                         const ChatOptions& chat = {});
 
 }  // namespace nybble::server
