@@ -38,7 +38,7 @@ class Serve : public Command {
          },
          Flag::Takes::list},
         {"--max-num-queued-reqs", "N", "Waiting and running, beyond which 503 (default 4096)",
-         [this](const std::string& value) { api_.max_unfinished = parse_count(value); }},
+         [this](const std::string& value) { api_.admission.max_unfinished = parse_count(value); }},
     });
   }
 

@@ -14,14 +14,19 @@
 namespace nybble::server {
 
 Api::Api(Engine& engine, ServedModel model, ApiOptions options)
-    : engine_(engine), model_(std::move(model)), options_(std::move(options)) {
+    : model_(std::move(model)),
+      options_(std::move(options)),
+      metrics_(model_.names.front(), engine.info(), options_.prefix_caching),
+      admission_(engine, metrics_, options_.admission) {
   const auto generating = [this](auto read) {
-    return [this, read](const Field& body, const Wake& wake) {
-      return admit(read(body, model_), wake);
+    return [this, read](const HttpRequest& request, const Field& body, const Wake& wake) {
+      GenerationJob generation = read(body, model_);
+      generation.arrival = request.arrival;
+      return admission_.admit(std::move(generation), body, wake);
     };
   };
   const auto answering = [this](auto answer) {
-    return [this, answer](const Field& body, const Wake& /*wake*/) {
+    return [this, answer](const HttpRequest&, const Field& body, const Wake&) {
       return reply_now(json_response(answer(body, model_)));
     };
   };
@@ -29,9 +34,12 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
                                                      const ServedModel& served) {
     return list_models(served, created);
   };
-  const auto health = [this](const Field& /*body*/, const Wake& /*wake*/) {
-    check_health();
+  const auto health = [this](const HttpRequest&, const Field&, const Wake&) {
+    admission_.check_health();
     return reply_now({});
+  };
+  const auto metrics = [this, &engine](const HttpRequest&, const Field&, const Wake&) {
+    return reply_now(metrics_.report(engine.stats()));
   };
   routes_ = {
       {"POST", "/v1/chat/completions", generating(read_chat_completion)},
@@ -40,13 +48,19 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
       {"POST", "/detokenize", answering(detokenize)},
       {"GET", "/v1/models", answering(models)},
       {.method = "GET", .path = "/health", .serve = health, .needs_key = false},
+      {.method = "GET", .path = "/metrics", .serve = metrics, .needs_key = false},
   };
 }
 
+HttpHeaders Api::common_headers(const HttpRequest& request) {
+  return cors_headers(request, options_.cors);
+}
+
 std::optional<HttpResponse> Api::screen(const HttpRequest& request) {
+  if (auto answer = answer_preflight(request, options_.cors)) return answer;
   const Route* route = find_route(request.path);
   const bool open = options_.keys.empty() || (route != nullptr && !route->needs_key);
-  if (!open && !authorizes(request.authorization, options_.keys)) {
+  if (!open && !authorizes(request, options_.keys)) {
     return error_response({401, "the API key is missing or wrong; send Authorization: Bearer KEY"});
   }
   if (route == nullptr) {
@@ -59,6 +73,7 @@ std::optional<HttpResponse> Api::screen(const HttpRequest& request) {
     response.headers.emplace_back("Allow", route->method);
     return response;
   }
+  if (draining_ && request.path != "/metrics") return error_response(stopping_error());
   return std::nullopt;
 }
 
@@ -69,7 +84,7 @@ std::unique_ptr<Reply> Api::handle(const HttpRequest& request, Wake wake) {
                           : Json::object();
     const Field body(json);
     check_model_name(body["model"]);
-    return find_route(request.path)->serve(body, wake);
+    return find_route(request.path)->serve(request, body, wake);
   } catch (const ApiError& error) {
     return reply_now(error_response(error));
   } catch (const Error& error) {
@@ -93,25 +108,6 @@ void Api::check_model_name(const Field& name) const {
                  format_text("the model {} does not exist; this server has {}",
                              json_string(abridged(wanted)), json_string(model_.names.front())),
                  "model");
-}
-
-void Api::check_health() const {
-  if (!engine_.healthy()) throw ApiError(503, "the device has failed; restart the server");
-}
-
-std::unique_ptr<Reply> Api::admit(GenerationJob generation, const Wake& wake) {
-  check_health();
-  const auto choices = static_cast<int>(generation.choices.size());
-  if (choices > options_.max_unfinished) {
-    fail("the request makes {} choices, and --max-num-queued-reqs is {}; split it", choices,
-         options_.max_unfinished);
-  }
-  const std::lock_guard lock(admission_);
-  if (engine_.unfinished_requests() > options_.max_unfinished - choices) {
-    throw ApiError(503, format_text("the queue of {} requests is full; try again shortly",
-                                    options_.max_unfinished));
-  }
-  return start_generation(engine_, std::move(generation), wake);
 }
 
 }  // namespace nybble::server

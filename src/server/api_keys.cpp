@@ -2,7 +2,7 @@
 
 #include <strings.h>
 
-#include <algorithm>
+#include <string_view>
 
 namespace nybble::server {
 namespace {
@@ -16,18 +16,23 @@ bool equal_in_constant_time(std::string_view given, std::string_view key) {
   return difference == 0;
 }
 
+std::string_view bearer_token(std::string_view header) {
+  constexpr std::string_view kScheme = "Bearer ";
+  const bool bearer = header.size() >= kScheme.size() &&
+                      strncasecmp(header.data(), kScheme.data(), kScheme.size()) == 0;
+  return bearer ? header.substr(kScheme.size()) : std::string_view();
+}
+
 }  // namespace
 
-bool authorizes(std::string_view header, std::span<const std::string> keys) {
-  constexpr std::string_view kScheme = "Bearer ";
-  if (header.size() < kScheme.size() ||
-      strncasecmp(header.data(), kScheme.data(), kScheme.size()) != 0) {
-    return false;
+bool authorizes(const HttpRequest& request, std::span<const std::string> keys) {
+  const std::string_view token = bearer_token(request.authorization);
+  bool found = false;
+  for (const std::string& key : keys) {
+    found |= equal_in_constant_time(token, key);
+    found |= equal_in_constant_time(request.api_key, key);
   }
-  header.remove_prefix(kScheme.size());
-  return std::count_if(keys.begin(), keys.end(), [&](const std::string& key) {
-           return equal_in_constant_time(header, key);
-         }) > 0;
+  return found;
 }
 
 }  // namespace nybble::server

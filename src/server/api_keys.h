@@ -2,12 +2,13 @@
 
 #include <span>
 #include <string>
-#include <string_view>
+
+#include "server/http.h"
 
 namespace nybble::server {
 
-// Whether an Authorization header is "Bearer KEY" for one of `keys`. The time taken depends on the
-// header's length and the number of keys, and not on what the keys hold.
-bool authorizes(std::string_view header, std::span<const std::string> keys);
+// Whether the request has one of `keys`, as a bearer token or in X-Api-Key. The time taken depends
+// on the headers' lengths and the number of keys, and not on what the keys hold.
+bool authorizes(const HttpRequest& request, std::span<const std::string> keys);
 
 }  // namespace nybble::server

@@ -40,12 +40,14 @@ class GenerationReply : public Reply {
     }
   }
 
-  void submit(Request request) {
+  void submit(Request request, const Metrics& metrics,
+              std::chrono::steady_clock::time_point arrival) {
+    UpdateHandler handler = metrics.recording(
+        request.prompt.size(), arrival, [mailbox = mailbox_, choice = ids_.size()](Update update) {
+          mailbox->put(choice, std::move(update));
+        });
     totals_.emplace_back();
-    ids_.push_back(engine_.submit(std::move(request),
-                                  [mailbox = mailbox_, choice = ids_.size()](Update update) {
-                                    mailbox->put(choice, std::move(update));
-                                  }));
+    ids_.push_back(engine_.submit(std::move(request), std::move(handler)));
   }
 
   std::optional<HttpResponse> poll() override {
@@ -99,10 +101,13 @@ class GenerationReply : public Reply {
 
 }  // namespace
 
-std::unique_ptr<Reply> start_generation(Engine& engine, GenerationJob generation, Wake wake) {
+std::unique_ptr<Reply> start_generation(Engine& engine, const Metrics& metrics,
+                                        GenerationJob generation, Wake wake) {
   auto reply = std::make_unique<GenerationReply>(engine, std::move(generation.writer),
                                                  generation.stream, std::move(wake));
-  for (Request& request : generation.choices) reply->submit(std::move(request));
+  for (Request& request : generation.choices) {
+    reply->submit(std::move(request), metrics, generation.arrival);
+  }
   return reply;
 }
 

@@ -1,6 +1,7 @@
 // Carries a request's choices through the engine and back to the client, in any API's format.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <string>
@@ -9,6 +10,7 @@
 #include "engine/engine.h"
 #include "server/api_error.h"
 #include "server/http.h"
+#include "server/metrics.h"
 
 namespace nybble::server {
 
@@ -30,9 +32,11 @@ struct GenerationJob {
   std::vector<Request> choices;
   bool stream = false;
   std::unique_ptr<ReplyWriter> writer;
+  std::chrono::steady_clock::time_point arrival;  // of the request; the API sets it
 };
 
 // Submits the choices. Destroying the reply cancels those that have not finished.
-std::unique_ptr<Reply> start_generation(Engine& engine, GenerationJob generation, Wake wake);
+std::unique_ptr<Reply> start_generation(Engine& engine, const Metrics& metrics,
+                                        GenerationJob generation, Wake wake);
 
 }  // namespace nybble::server

@@ -51,11 +51,13 @@ struct Shared {
   asio::io_context io;
   asio::thread_pool workers{kWorkerThreads};
   std::atomic<size_t> body_bytes = 0;
+  std::atomic<bool> draining = false;
   std::atomic<bool> stopping = false;
 
   std::mutex mutex;
-  std::condition_variable changed;  // `stopping` was set, or a connection closed
+  std::condition_variable changed;  // a flag was set, or a connection or the last request ended
   std::unordered_set<std::shared_ptr<Connection>> connections;
+  size_t requests = 0;  // that passed the screen, and whose reply is not yet written
 };
 
 // Reads a request, writes its reply, and repeats. Every method runs on the socket's strand.
@@ -95,6 +97,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     timer_.cancel();
     error_code ignored;
     socket_.close(ignored);
+    set_in_progress(false);
     const std::lock_guard lock(shared_.mutex);
     shared_.connections.erase(shared_from_this());
     shared_.changed.notify_all();
@@ -108,6 +111,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
     return [self = shared_from_this(), method](error_code error, size_t bytes = 0) {
       if (self->phase_ != Phase::closed) (*self.*method)(error, bytes);
     };
+  }
+
+  void set_in_progress(bool value) {
+    if (std::exchange(in_progress_, value) == value) return;
+    const std::lock_guard lock(shared_.mutex);
+    shared_.requests += value ? 1 : -1;
+    if (shared_.draining && shared_.requests == 0) shared_.changed.notify_all();
   }
 
   // Deadlines.
@@ -131,6 +141,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void read_header() {
     phase_ = Phase::reading;
     head_sent_ = head_only_ = false;
+    common_headers_.clear();
     parser_.emplace();
     parser_->header_limit(shared_.limits.header_bytes);
     parser_->body_limit(shared_.limits.body_bytes);
@@ -140,7 +151,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void on_header(error_code error, size_t /*bytes*/) {
     if (phase_ != Phase::reading) return;
-    if (error) return on_read_error(error);
+    if (error && error != http::error::body_limit) return on_read_error(error);
     const auto& head = parser_->get();
     const std::string_view target = head.target();
     head_only_ = head.method() == http::verb::head;
@@ -148,8 +159,16 @@ class Connection : public std::enable_shared_from_this<Connection> {
     keep_alive_ = chunked_ && parser_->keep_alive();
     request_ = {.method = head_only_ ? "GET" : std::string(head.method_string()),
                 .path = std::string(target.substr(0, target.find('?'))),
-                .authorization = std::string(head[http::field::authorization])};
+                .authorization = std::string(head[http::field::authorization]),
+                .api_key = std::string(head["x-api-key"]),
+                .origin = std::string(head[http::field::origin]),
+                .preflight_method = std::string(head["access-control-request-method"]),
+                .preflight_headers = std::string(head["access-control-request-headers"])};
+    common_headers_ = shared_.service->common_headers(request_);
+    if (error) return on_read_error(error);
+    set_in_progress(true);  // Before the screen, or a drain could end between the two.
     if (auto refusal = shared_.service->screen(request_)) {
+      set_in_progress(false);
       keep_alive_ = keep_alive_ && parser_->is_done();
       return begin_reply(reply_now(std::move(*refusal)));
     }
@@ -202,6 +221,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     phase_ = Phase::replying;
     allow_any_time();
     request_.body = std::move(parser_->get().body());
+    request_.arrival = Clock::now();
     Wake wake = [strand = socket_.get_executor(), weak = weak_from_this()] {
       asio::post(strand, [weak] {
         if (const auto self = weak.lock()) self->pump();
@@ -276,12 +296,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (!std::exchange(head_sent_, true)) {
       const std::string_view reason = http::obsolete_reason(http::int_to_status(piece.status));
       bytes = format_text("HTTP/1.1 {} {}\r\n", piece.status, reason);
-      for (const auto& [name, value] : piece.headers) {
+      common_headers_.insert(common_headers_.end(), piece.headers.begin(), piece.headers.end());
+      for (const auto& [name, value] : common_headers_) {
         bytes += format_text("{}: {}\r\n", name, value);
       }
       if (!streamed) bytes += format_text("Content-Length: {}\r\n", piece.body.size());
       if (streamed && chunked_) bytes += "Transfer-Encoding: chunked\r\n";
-      if (!keep_alive_ || shared_.stopping) bytes += "Connection: close\r\n";
+      keep_alive_ = keep_alive_ && !shared_.draining && !shared_.stopping;
+      if (!keep_alive_) bytes += "Connection: close\r\n";
       bytes += "\r\n";
     }
     if (head_only_) return bytes;
@@ -314,6 +336,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void end_reply() {
+    set_in_progress(false);
     if (shared_.stopping) return close();
     if (keep_alive_) return read_header();
     // Closing with unread input would reset the connection, and could cost the client the reply.
@@ -339,6 +362,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::optional<http::request_parser<http::string_body>> parser_;
   HttpRequest request_;
   size_t held_bytes_ = 0;  // this connection's part of Shared::body_bytes
+  HttpHeaders common_headers_;
+  bool in_progress_ = false;  // counted in Shared::requests
   bool keep_alive_ = false;
   bool chunked_ = false;
   bool head_only_ = false;
@@ -391,9 +416,7 @@ class HttpServer::Impl {
   void stop_on_signals() {
     signals_.add(SIGINT);
     signals_.add(SIGTERM);
-    signals_.async_wait([this](error_code error, int /*signal*/) {
-      if (!error) stop();
-    });
+    await_signal();
   }
 
   void run(HttpService& service) {
@@ -404,12 +427,14 @@ class HttpServer::Impl {
     for (auto& thread : threads) thread = std::jthread([this] { shared_.io.run(); });
 
     std::unique_lock lock(shared_.mutex);
-    shared_.changed.wait(lock, [this] { return shared_.stopping.load(); });
+    shared_.changed.wait(lock, [this] { return shared_.draining || shared_.stopping; });
+    if (!shared_.stopping) finish_requests(lock);
+    shared_.stopping = true;
     asio::post(strand_, [this] {
       error_code ignored;
       acceptor_.close(ignored);
       signals_.cancel(ignored);
-      signals_.clear(ignored);  // A second signal ends the program at once.
+      signals_.clear(ignored);  // A further signal ends the program at once.
     });
     const auto all_closed = [this] { return shared_.connections.empty(); };
     for (const auto& connection : shared_.connections) connection->post(&Connection::stop);
@@ -421,13 +446,34 @@ class HttpServer::Impl {
     work.reset();
   }
 
-  void stop() {
+  void drain() { raise(shared_.draining); }
+  void stop() { raise(shared_.stopping); }
+
+ private:
+  void raise(std::atomic<bool>& flag) {
     const std::lock_guard lock(shared_.mutex);
-    shared_.stopping = true;
+    flag = true;
     shared_.changed.notify_all();
   }
 
- private:
+  void await_signal() {
+    signals_.async_wait([this](error_code error, int signal) {
+      if (error) return;
+      if (signal != SIGTERM || shared_.draining) return stop();
+      await_signal();
+      drain();
+    });
+  }
+
+  void finish_requests(std::unique_lock<std::mutex>& lock) {
+    shared_.service->drain();
+    log_info("draining: {} in progress may take {:g} s more; another signal stops at once",
+             shared_.requests == 1 ? "1 request" : format_text("{} requests", shared_.requests),
+             std::chrono::duration<double>(shared_.limits.drain_time).count());
+    shared_.changed.wait_for(lock, shared_.limits.drain_time,
+                             [this] { return shared_.stopping || shared_.requests == 0; });
+  }
+
   void accept() {
     if (shared_.stopping) return;
     acceptor_.async_accept(asio::make_strand(shared_.io), [this](error_code error, Socket socket) {
@@ -473,6 +519,8 @@ std::string HttpServer::url() const {
 void HttpServer::stop_on_signals() { impl_->stop_on_signals(); }
 
 void HttpServer::run(HttpService& service) { impl_->run(service); }
+
+void HttpServer::drain() { impl_->drain(); }
 
 void HttpServer::stop() { impl_->stop(); }
 

@@ -20,6 +20,7 @@ struct HttpLimits {
   std::chrono::milliseconds header_time = std::chrono::seconds(75);  // idle time included
   std::chrono::milliseconds body_time = std::chrono::seconds(120);
   std::chrono::milliseconds write_stall = std::chrono::seconds(60);
+  std::chrono::milliseconds drain_time = std::chrono::seconds(25);
   std::chrono::milliseconds stop_grace = std::chrono::seconds(3);
 };
 
@@ -27,13 +28,20 @@ struct HttpRequest {
   std::string method;
   std::string path;  // without the query
   std::string authorization;
+  std::string api_key;  // X-Api-Key
+  std::string origin;
+  std::string preflight_method;   // Access-Control-Request-Method
+  std::string preflight_headers;  // Access-Control-Request-Headers
   std::string body;
+  std::chrono::steady_clock::time_point arrival;  // of the body's last byte
 };
+
+using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
 
 // A response, or a piece of one. Only the first piece's status and headers count.
 struct HttpResponse {
   int status = 200;
-  std::vector<std::pair<std::string, std::string>> headers;
+  HttpHeaders headers;
   std::string body;
   bool more = false;  // further pieces follow
 };
@@ -58,6 +66,10 @@ std::unique_ptr<Reply> reply_now(HttpResponse response);
 class HttpService {
  public:
   virtual ~HttpService() = default;
+  // For whichever response the request gets, from this service or from the server.
+  virtual HttpHeaders common_headers(const HttpRequest& /*request*/) { return {}; }
+  // The server will stop when no request is left, so screen() should refuse new work.
+  virtual void drain() {}
   // May refuse a request before its body is read.
   virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;
   // A request with a body is handled on a worker thread, and may take its time. Must not throw.
@@ -73,11 +85,13 @@ class HttpServer {
   int port() const;
   std::string url() const;
 
-  // From now on SIGINT and SIGTERM call stop().
+  // From now on SIGTERM calls drain(), and SIGINT or a second SIGTERM calls stop().
   void stop_on_signals();
   // Serves until stop(), and returns when every Reply is gone.
   void run(HttpService& service);
-  // Safe on any thread.
+  // Stops once no request is in progress, or after `drain_time`. Safe on any thread.
+  void drain();
+  // Interrupts the requests in progress. Safe on any thread.
   void stop();
 
  private:

@@ -1,0 +1,51 @@
+// The operator's say over generating requests: whether the engine takes them, and within what.
+#pragma once
+
+#include <cstddef>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "engine/engine.h"
+#include "ops/sampling.h"
+#include "server/generation.h"
+#include "server/json.h"
+#include "server/metrics.h"
+
+namespace nybble::server {
+
+struct AdmissionOptions {
+  int max_unfinished = 4096;  // choices that wait or run
+  size_t max_queued_tokens = std::numeric_limits<size_t>::max();
+  int max_logprobs = kMaxTopLogprobs;
+  std::optional<int> max_new_tokens;    // cuts every output
+  float presence_penalty = 0;           // for a request that gives none
+  float frequency_penalty = 0;          // likewise
+  std::optional<double> stall_seconds;  // unset takes longest_step_seconds()
+};
+
+// A step that takes longer has hung.
+double longest_step_seconds(const EngineInfo& info);
+
+// Every method may be called from any thread.
+class Admission {
+ public:
+  Admission(Engine& engine, const Metrics& metrics, const AdmissionOptions& options);
+
+  // Throws a 503 if the engine has failed or makes no progress.
+  void check_health() const;
+  // Starts all of the choices that were read from `body`, or throws and starts none.
+  std::unique_ptr<Reply> admit(GenerationJob generation, const Field& body, const Wake& wake);
+
+ private:
+  void apply_options(Request& request, const Field& body) const;
+  void check_room(int choices) const;
+
+  Engine& engine_;
+  const Metrics& metrics_;
+  const AdmissionOptions options_;
+  std::mutex mutex_;  // held from the check for room until the room is taken
+};
+
+}  // namespace nybble::server
