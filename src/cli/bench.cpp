@@ -183,6 +183,7 @@ class Bench : public Command {
 
   int run() override {
     EngineOptions options = engine_flags_.options();
+    options.prefix_caching = false;  // Every prompt token is to be computed.
     if (!options.max_num_seqs && !sequences_.empty()) {
       options.max_num_seqs = *std::max_element(sequences_.begin(), sequences_.end());
     }

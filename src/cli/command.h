@@ -12,10 +12,12 @@ namespace nybble::cli {
 
 struct Flag {
   enum class Takes : uint8_t {
-    nothing,   // `set` gets "true", or "false" for a name that is declared as !--no-x
-    value,     // the last one given counts
-    repeated,  // one value each time, and `set` gets them all in turn
-    list,      // the same, with any number of values each time
+    nothing,    // `set` gets "true", or "false" for a name that is declared as !--no-x
+    value,      // the last one given counts
+    object,     // the same for a JSON object, whose members may also come as --flag.key=value
+    json_list,  // the same for a JSON list
+    repeated,   // one value each time, and `set` gets them all in turn
+    list,       // the same, with any number of values each time
   };
 
   std::string names;  // "-p,--prompt"; a name without dashes is positional
@@ -24,7 +26,7 @@ struct Flag {
   // Throws an Error that says what the value must be. The flag's name is added to it.
   std::function<void(const std::string& value)> set;
   Takes takes = Takes::value;
-  std::string group = "OPTIONS";  // a heading in --help
+  std::string group = "OPTIONS";  // a heading in --help; empty hides the flag
 };
 
 class Command {

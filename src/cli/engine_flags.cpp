@@ -1,11 +1,13 @@
 #include "cli/engine_flags.h"
 
+#include <cctype>
 #include <cstdlib>
 #include <filesystem>
 #include <limits>
 #include <utility>
 
 #include "cli/flag_values.h"
+#include "cli/vllm_flags.h"
 #include "core/log.h"
 #include "text/text_files.h"
 
@@ -16,10 +18,6 @@ using Value = const std::string&;
 
 constexpr int kMaxThreads = 1024;
 constexpr int64_t kMaxCacheBytes = int64_t{1} << 50;
-
-void add_group(std::vector<Flag>& flags, const char* heading, std::vector<Flag> group) {
-  for (Flag& flag : group) flags.emplace_back(std::move(flag)).group = heading;
-}
 
 std::string file_or_template(const std::string& value) {
   std::error_code error;
@@ -48,7 +46,8 @@ std::vector<Flag> model_flags(EngineOptions& options) {
        [&](Value value) { options.chat_template = file_or_template(value); }},
       {"--load-format", "NAME", "auto, or dummy for random weights",
        [&](Value value) {
-         require_one_of(value, {"auto", "safetensors", "fastsafetensors", "dummy"});
+         require_one_of(value, {"auto", "safetensors", "fastsafetensors", "runai_streamer",
+                                "instanttensor", "dummy"});
          options.dummy_weights = value == "dummy";
        }},
       {"--quantize", "nvfp4", "Quantize a 16-bit checkpoint while it loads",
@@ -81,8 +80,7 @@ std::vector<Flag> kernel_flags(EngineOptions& options) {
          options.forced_kernels.push_back(value);
        },
        Flag::Takes::repeated},
-      {"--enforce-eager,!--no-enforce-eager", "", "Capture no graphs",
-       [&](Value value) { options.graphs = value != "true"; }, Flag::Takes::nothing},
+      boolean_flag("--enforce-eager", "Capture no graphs", [&](bool on) { options.graphs = !on; }),
   };
 }
 
@@ -100,41 +98,40 @@ std::vector<Flag> size_flags(EngineOptions& options) {
        [&](Value value) { options.gpu_memory_utilization = parse_number(value, 0.001, 1); }},
       {"--kv-cache-memory-bytes", "N", "The cache's exact size, such as 8G",
        [&](Value value) { options.kv_cache_bytes = parse_count(value, kMaxCacheBytes); }},
+      boolean_flag("--enable-prefix-caching", "Reuse what prompts share (default on)",
+                   [&](bool on) { options.prefix_caching = on; }),
   };
 }
 
-// These set nothing. Each either holds already or is refused.
-std::vector<Flag> compatibility_flags() {
+Flag variable_flag(const char* name, const char* variable) {
+  return {name, "", "", [variable](Value value) { setenv(variable, value.c_str(), 1); }};
+}
+
+void set_dtype(Value value) {
+  require_one_of(value, {"auto", "bfloat16", "float16", "half"});
+  if (value == "auto" || value == "bfloat16") return;
+  log_warning(
+      "--dtype {} runs as bfloat16, which has more range and three bits less precision; sums are "
+      "FP32",
+      value);
+}
+
+void set_log_level_named(std::string name) {
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  require_one_of(name, {"debug", "info", "warning", "error", "critical"});
+  set_log_level(name == "debug"     ? LogLevel::debug
+                : name == "info"    ? LogLevel::info
+                : name == "warning" ? LogLevel::warning
+                                    : LogLevel::error);
+}
+
+std::vector<Flag> rare_flags(EngineOptions& options) {
   return {
-      {"--dtype", "TYPE", "auto or bfloat16",
-       [](Value value) {
-         require_one_of(value, {"auto", "bfloat16"});
-       }},
-      {"--tensor-parallel-size", "1", "Also -tp",
-       [](Value value) {
-         if (value != "1") fail("must be 1, not '{}': a model runs on one device", value);
-       }},
-      {"--speculative-config", "none", "Speculative decoding is off",
-       [](Value value) {
-         if (value != "none") fail("must be none: speculative decoding is not supported");
-       }},
-      {"-q,--quantization", "NAME", "A hint; the checkpoint decides",
-       [](Value value) {
-         log_info("--quantization {} changes nothing: the checkpoint gives its own format", value);
-       }},
-      {"--block-size", "N", "Changes nothing",
-       [](Value value) {
-         log_info("--block-size {} changes nothing: the kernels fix the size of cache blocks",
-                  parse_count(value));
-       }},
-      {"--enable-chunked-prefill,!--no-enable-chunked-prefill", "", "Changes nothing",
-       [](Value value) {
-         log_info(
-             "--{}enable-chunked-prefill changes nothing: a prompt that exceeds a step is "
-             "always split",
-             value == "true" ? "" : "no-");
-       },
-       Flag::Takes::nothing},
+      text_flag("--tokenizer-revision", "", "", options.tokenizer_revision),
+      variable_flag("--download-dir", "HF_HUB_CACHE"),
+      variable_flag("--hf-token", "HF_TOKEN"),
+      {"--dtype", "", "", set_dtype},
+      {"--log-level", "", "", set_log_level_named},
   };
 }
 
@@ -157,7 +154,8 @@ std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
   add_group(own, "DEVICE", device_flags(options_));
   add_group(own, "DEVICE", kernel_flags(options_));
   add_group(own, "SIZES", size_flags(options_));
-  add_group(own, "ACCEPTED AS IN VLLM", compatibility_flags());
+  add_group(own, "", rare_flags(options_));
+  add_group(own, "", vllm_engine_flags());
   return own;
 }
 

@@ -246,7 +246,7 @@ class Explain : public Command {
     for (Flag& flag : serve_->flags()) {
       const auto is_same = [&](const Flag& own) { return own.names == flag.names; };
       if (std::any_of(flags.begin(), flags.end(), is_same)) continue;
-      flags.emplace_back(std::move(flag)).group = "ACCEPTED AS IN SERVE";
+      flags.push_back(hidden(std::move(flag)));
     }
     return flags;
   }

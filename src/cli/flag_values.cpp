@@ -1,6 +1,7 @@
 #include "cli/flag_values.h"
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <optional>
@@ -56,10 +57,8 @@ int64_t parse_count(std::string_view text, int64_t highest) {
 
 std::vector<int> parse_counts(std::string_view text) {
   std::vector<int> counts;
-  for (size_t start = 0; start <= text.size();) {
-    const size_t end = std::min(text.find(',', start), text.size());
-    counts.push_back(static_cast<int>(parse_count(text.substr(start, end - start))));
-    start = end + 1;
+  for (const std::string& part : split(text, ',')) {
+    counts.push_back(static_cast<int>(parse_count(part)));
   }
   return counts;
 }
@@ -74,6 +73,24 @@ void require_one_of(std::string_view text, std::initializer_list<std::string_vie
   fail("must be {}, not '{}'", listed, text);
 }
 
+std::optional<bool> read_boolean(std::string_view text) {
+  std::string word;
+  for (const unsigned char letter : text) word += static_cast<char>(std::tolower(letter));
+  if (word == "true" || word == "yes" || word == "on") return true;
+  if (word == "false" || word == "no" || word == "off") return false;
+  return std::nullopt;
+}
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (size_t start = 0; start <= text.size();) {
+    const size_t end = std::min(text.find(separator, start), text.size());
+    parts.emplace_back(text.substr(start, end - start));
+    start = end + 1;
+  }
+  return parts;
+}
+
 Flag text_flag(std::string names, std::string value_name, std::string help, std::string& target) {
   return {std::move(names), std::move(value_name), std::move(help),
           [&target](const std::string& value) { target = value; }};
@@ -85,5 +102,21 @@ Flag switch_flag(std::string names, std::string help, bool& target) {
 }
 
 Flag json_flag(bool& target) { return switch_flag("--json", "Print the report as JSON", target); }
+
+Flag boolean_flag(const std::string& names, std::string help, std::function<void(bool)> set) {
+  return {format_text("{},!--no-{}", names, names.substr(names.rfind("--") + 2)), "",
+          std::move(help),
+          [set = std::move(set)](const std::string& value) { set(value == "true"); },
+          Flag::Takes::nothing};
+}
+
+Flag hidden(Flag flag) {
+  flag.group.clear();
+  return flag;
+}
+
+void add_group(std::vector<Flag>& flags, const char* heading, std::vector<Flag> group) {
+  for (Flag& flag : group) flags.emplace_back(std::move(flag)).group = heading;
+}
 
 }  // namespace nybble::cli

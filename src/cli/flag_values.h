@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <limits>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -21,10 +22,20 @@ int64_t parse_count(std::string_view text, int64_t highest = kLargestInt);
 // Such counts, separated by commas.
 std::vector<int> parse_counts(std::string_view text);
 void require_one_of(std::string_view text, std::initializer_list<std::string_view> choices);
+// YAML's words for true and false, in any case. Nothing for other text.
+std::optional<bool> read_boolean(std::string_view text);
+// Keeps empty parts.
+std::vector<std::string> split(std::string_view text, char separator);
 
 // The commonest kinds of flag. `target` must outlive the flag.
 Flag text_flag(std::string names, std::string value_name, std::string help, std::string& target);
 Flag switch_flag(std::string names, std::string help, bool& target);
 Flag json_flag(bool& target);
+// A switch that also has the form --no-x. The last of `names` is the long one.
+Flag boolean_flag(const std::string& names, std::string help, std::function<void(bool)> set);
+
+// Left out of --help.
+Flag hidden(Flag flag);
+void add_group(std::vector<Flag>& flags, const char* heading, std::vector<Flag> group);
 
 }  // namespace nybble::cli

@@ -19,6 +19,14 @@ struct TextTools {
   std::optional<Token> eos;
 };
 
+std::filesystem::path tokenizer_folder(const EngineOptions& options,
+                                       const std::filesystem::path& model_folder) {
+  if (options.tokenizer.empty() && options.tokenizer_revision.empty()) return model_folder;
+  HubOptions hub{.weights = false};
+  if (!options.tokenizer_revision.empty()) hub.revision = options.tokenizer_revision;
+  return resolve_model(options.tokenizer.empty() ? options.model : options.tokenizer, hub);
+}
+
 TextTools load_text_tools(const EngineOptions& options, const std::filesystem::path& folder) {
   TextTools tools;
   const SpecialTokens special = read_special_tokens(folder);
@@ -70,8 +78,7 @@ void log_findings(const ResidentModel& model) {
 
 LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> backend) {
   const auto folder = resolve_model(options.model, {options.revision, !options.dummy_weights});
-  const auto text_folder =
-      options.tokenizer.empty() ? folder : resolve_model(options.tokenizer, {.weights = false});
+  const auto text_folder = tokenizer_folder(options, folder);
   const auto start = std::chrono::steady_clock::now();
   // A large tokenizer takes as long to parse as a GPU takes to open.
   auto text_tools =

@@ -14,8 +14,9 @@ namespace nybble {
 struct EngineOptions {
   std::string model;  // a folder or a Hub id
   std::string revision = "main";
-  std::string tokenizer;      // a folder or a Hub id, where it is not the model's own
-  std::string chat_template;  // Jinja source that replaces the checkpoint's
+  std::string tokenizer;           // a folder or a Hub id, where it is not the model's own
+  std::string tokenizer_revision;  // empty takes the model's, or "main" of another id
+  std::string chat_template;       // Jinja source that replaces the checkpoint's
   bool dummy_weights = false;
   bool quantize_nvfp4 = false;
 

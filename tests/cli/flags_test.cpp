@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <fstream>
+#include <set>
 #include <sstream>
 
 #include "cli/engine_flags.h"
@@ -17,12 +19,16 @@ struct Parsed {
   std::string messages;
   EngineOptions options;
   std::vector<std::string> names;
+  std::string object;
 };
 
 class Probe : public Command {
  public:
   explicit Probe(Parsed& parsed) : Command("probe", ""), parsed_(parsed) {}
-  std::vector<Flag> flags() override { return flags_.after({}); }
+  std::vector<Flag> flags() override {
+    const auto set = [this](const std::string& value) { parsed_.object = value; };
+    return flags_.after({{"--an-object", "", "", set, Flag::Takes::object}});
+  }
   int run() override {
     parsed_.options = flags_.options();
     parsed_.names = flags_.served_names();
@@ -72,7 +78,7 @@ TEST(Flags, AVllmLineWorks) {
   EXPECT_EQ(parsed.options.gpu_memory_utilization, 0.88);
   EXPECT_FALSE(parsed.options.graphs);
   EXPECT_THAT(parsed.names, ElementsAre("a_b", "c"));
-  EXPECT_THAT(parsed.messages, HasSubstr("--block-size 16 changes nothing"));
+  EXPECT_THAT(parsed.messages, HasSubstr("--block-size changes nothing"));
 }
 
 TEST(Flags, OurOwnFlagsAndOtherSpellingsWork) {
@@ -93,12 +99,109 @@ TEST(Flags, WhatCannotBeKeptIsRefusedByName) {
   for (const std::string flag :
        {"--tensor-parallel-size 2", R"(--speculative-config {"method":"mtp"})", "--dtype float32",
         "--kv-cache-dtype fp8_e5m2", "--gpu-memory-utilization 1.5", "--max-model-len lots",
-        "--chat-template missing.jinja", "--kernel linear", "--enable-lora "}) {
+        "--chat-template missing.jinja", "--kernel linear", "--enable-lora ",
+        "--lora-modules a=b c=d", "--hf-overrides {\"a\":1}", "--pipeline-parallel-size 2",
+        "--max-num-seqs --enforce-eager"}) {
     const Parsed parsed = parse("m " + flag);
     EXPECT_EQ(parsed.status, 2) << flag;
     EXPECT_THAT(parsed.messages, HasSubstr(flag.substr(0, flag.find(' '))));
   }
   EXPECT_THAT(parse("").messages, HasSubstr("MODEL is missing"));
+}
+
+TEST(Flags, WhatAsksForNothingPassesWithALineAtMost) {
+  EXPECT_EQ(parse("m -pp 1 -dp=1 --no-enable-lora --cpu-offload-gb 0 --hf-overrides {}").messages,
+            "");
+  for (const char* flag : {"-O3", "-O 2", "-cc.mode=0 -cc.cudagraph_mode NONE", "-qfp8", "-ep",
+                           "--cudagraph_capture_sizes 1 2 4", "--no-async-scheduling",
+                           "--dtype half", "--trust_remote_code"}) {
+    const Parsed parsed = parse(std::string("m ") + flag);
+    EXPECT_EQ(parsed.status, 0) << parsed.messages;
+    EXPECT_EQ(std::count(parsed.messages.begin(), parsed.messages.end(), '\n'), 1) << flag;
+  }
+}
+
+TEST(Flags, NoTwoFlagsShareAName) {
+  std::set<std::string> names;
+  for (const Flag& flag : serve_command()->flags()) {
+    for (const std::string& name : split(flag.names, ',')) {
+      EXPECT_TRUE(names.insert(name.substr(name.starts_with('!') ? 1 : 0)).second) << name;
+    }
+  }
+}
+
+TEST(Flags, DottedKeysBuildAnObject) {
+  EXPECT_EQ(parse(R"(m --an-object {"a":1} --an_object.b_c.d=0.5 --an-object.b_c.e False )"
+                  "--an-object.f+=x,y --an-object.f+ z --an-object.g=a=b --an-object.h [1]")
+                .object,
+            R"({"a":1,"b_c":{"d":0.5,"e":false},"f":["x","y","z"],"g":"a=b","h":[1]})");
+  EXPECT_THAT(parse("m --an-object.=1").messages, HasSubstr("--an-object must be followed by"));
+  EXPECT_THAT(parse("m --seed.a=1").messages, HasSubstr("--seed is not JSON"));
+}
+
+TEST(Flags, AValueIsNeverReadAsAFlag) {
+  EXPECT_EQ(parse("m --revision -tp").options.revision, "-tp");
+  EXPECT_EQ(parse("m --revision=--max_num_seqs").options.revision, "--max_num_seqs");
+  EXPECT_EQ(parse("m --revision=").options.revision, "");
+}
+
+TEST(Flags, AMistypedFlagGetsASuggestion) {
+  EXPECT_THAT(parse("m --max-modle-len 4").messages, HasSubstr("did you mean --max-model-len?"));
+  EXPECT_THAT(parse("m --gpu-memory=1").messages, HasSubstr("mean --gpu-memory-utilization?"));
+  const Parsed parsed = parse("m --dance");
+  EXPECT_EQ(parsed.status, 2);
+  EXPECT_THAT(parsed.messages, HasSubstr("there is no flag --dance; see --help"));
+}
+
+Parsed parse_config(const std::string& text, const std::string& line = "") {
+  const testing::TempDir folder;
+  const auto path = folder.path() / "serve.yaml";
+  std::ofstream(path) << text;
+  return parse("--config " + path.string() + " " + line);
+}
+
+TEST(Config, SuppliesWhatTheCommandLineDoesNot) {
+  const std::string text =
+      "\xEF\xBB\xBF# A comment\r\n---\r\nmodel: org/a\r\nrevision: 0123\r\nmax_model_len: '32K'\r\n"
+      "seed:\r\nenable-prefix-caching: No\r\nno-enforce-eager: false\r\n"
+      "served-model-name:\r\n  - a\r\n  - 7\r\n"
+      "an-object:\r\n  a: {b: [1, '2', off, x, ~]}\r\nan-object.c: 1.5\r\n";
+  Parsed parsed = parse_config(text);
+  ASSERT_EQ(parsed.status, 0) << parsed.messages;
+  EXPECT_EQ(parsed.options.model, "org/a");
+  EXPECT_EQ(parsed.options.revision, "0123");
+  EXPECT_EQ(parsed.options.max_model_len, 32768);
+  EXPECT_FALSE(parsed.options.prefix_caching || parsed.options.graphs);
+  EXPECT_THAT(parsed.names, ElementsAre("a", "7"));
+  EXPECT_EQ(parsed.object, R"({"a":{"b":[1,"2",false,"x",null]},"c":1.5})");
+
+  parsed = parse_config(text, "b --enable-prefix-caching --served-model-name c --max-model-len -1");
+  EXPECT_EQ(parsed.options.model, "b");
+  EXPECT_EQ(parsed.options.max_model_len, std::nullopt);
+  EXPECT_TRUE(parsed.options.prefix_caching);
+  EXPECT_THAT(parsed.names, ElementsAre("c"));
+  EXPECT_EQ(parse_config("# Nothing\n", "m").status, 0);
+}
+
+TEST(Config, AMistakeIsNamedWithItsLine) {
+  const std::pair<const char*, const char*> cases[] = {
+      {"model: m\nseed: many", "serve.yaml line 2: --seed must be an integer"},
+      {"model: m\nseeed: 1", "line 2: there is no flag --seeed; did you mean --seed?"},
+      {"tensor-parallel-size: 2", "line 1: --tensor-parallel-size cannot be '2'"},
+      {"enforce-eager: maybe", "--enforce-eager must be true or false"},
+      {"model: [a, b]", "--model takes one value"},
+      {"model: m\n\tseed: 1", "line 2 is not valid YAML"},
+      {"--seed 1", "line 1: expected lines such as"},
+      {"seed: 1\n---\nseed: 2", "a second document"},
+      {"an-object: &a {b: *a}", "levels of nesting"},
+      {"config: other.yaml", "cannot name another"},
+      {"model: caf\xE9 a", "save it as UTF-8"}};
+  for (const auto& [text, message] : cases) {
+    const Parsed parsed = parse_config(text);
+    EXPECT_EQ(parsed.status, 2) << text;
+    EXPECT_THAT(parsed.messages, HasSubstr(message));
+  }
+  EXPECT_THAT(parse("m --config missing.yaml").messages, HasSubstr("cannot read missing.yaml"));
 }
 
 TEST(Flags, AChatTemplateIsAFileOrText) {

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = ROOT / os.environ.get("NYBBLE_BUILD_DIR", "build") / "nybble"
@@ -56,15 +57,35 @@ class Server:
         fields = {"model": "sample", "temperature": 0, "max_tokens": 12, **fields}
         return self.client.chat.completions.create(messages=messages, extra_body=extra, **fields)
 
-    def request(self, path, body=None):
-        """A GET, or a POST of bytes or JSON. Returns the status, the JSON and the headers."""
+    def request(self, path, body=None, headers=(), method=None):
+        """A GET, or a POST of bytes or JSON. Returns the status, JSON or text, and the headers."""
         if body is not None and not isinstance(body, bytes):
             body = json.dumps(body).encode()
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
         with contextlib.closing(connection):
-            connection.request("GET" if body is None else "POST", path, body)
+            method = method or ("GET" if body is None else "POST")
+            connection.request(method, path, body, dict(headers))
             response = connection.getresponse()
-            return response.status, json.loads(response.read() or "null"), response.headers
+            data = response.read()
+            is_text = response.headers.get("Content-Type", "").startswith("text/")
+            reply = data.decode() if is_text else json.loads(data or "null")
+            return response.status, reply, response.headers
+
+    def samples(self):
+        families = text_string_to_metric_families(self.request("/metrics")[1])
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        named = [sample for sample in self.samples() if sample.name == name]
+        (value,) = [sample.value for sample in named if labels.items() <= sample.labels.items()]
+        return value
+
+    def wait_until_idle(self):
+        """Until no request is left, and every page and state slot has been returned."""
+        gauges = {"vllm:num_requests_running", "vllm:num_requests_waiting"}
+        gauges |= {"vllm:kv_cache_usage_perc", "nybble:state_slots_used"}
+        gauges |= {"nybble:queued_prompt_tokens"}
+        eventually(lambda: gauges <= {sample.name for sample in self.samples() if not sample.value})
 
     def post_without_reading(self, path, body):
         data = json.dumps(body).encode()
@@ -76,7 +97,9 @@ class Server:
 
 @contextlib.contextmanager
 def running_server(model, *flags):
-    command = [PROGRAM, "serve", model, "--port", "0", "--served-model-name", "sample", "alias"]
+    command = [PROGRAM, "serve", model, "--port", "0"]
+    if "--served-model-name" not in flags:
+        command += ["--served-model-name", "sample", "alias"]
     environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen([*command, *EXACT, *flags], stderr=log, env=environment)

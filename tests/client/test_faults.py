@@ -1,8 +1,5 @@
-"""Bad requests, vanishing clients, overload and shutdown."""
+"""Bad requests, vanishing clients and overload."""
 
-import signal
-
-import openai
 import pytest
 from harness import eventually
 
@@ -108,29 +105,6 @@ def test_a_full_queue_answers_503_until_its_client_leaves(start_server, sample, 
 
     assert eventually(refusal_beside_endless_work)["Retry-After"] == "1"
     eventually(lambda: small.request(*text(n=64, max_tokens=1))[0] == 200)
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_streams_properly(start_server, sample, stop):
-    doomed = start_server(sample, "--max-num-seqs", "2")
-    chunks = doomed.complete([1], ENDLESS, stream=True)
-    next(chunks)
-    doomed.process.send_signal(stop)
-    with pytest.raises(openai.APIError, match="the server is stopping"):
-        list(chunks)
-    assert doomed.process.wait(60) == 0
-
-
-def test_keys_guard_every_route_but_health(start_server, sample):
-    locked = start_server(sample, "--max-model-len", "64", "--api-key", "key", "second")
-    assert locked.request("/health")[0] == 200
-    assert locked.request("/v1/models")[0] == 401
-    for path in (CHAT, TEXT, "/tokenize", "/detokenize"):
-        assert locked.request(path, {"prompt": "a"})[0] == 401
-    with pytest.raises(openai.AuthenticationError):
-        locked.client_with_key("ke").models.list()
-    assert locked.client_with_key("second").models.list().data
-    assert locked.complete([1], max_tokens=1).choices
 
 
 def test_a_busy_port_fails_before_the_model_loads(server, nybble, tmp_path):

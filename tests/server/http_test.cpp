@@ -26,6 +26,13 @@ class Service : public HttpService {
   std::counting_semaphore<> begun{0};
   std::counting_semaphore<> ended{0};
   std::counting_semaphore<> slow_may_end{0};
+  std::counting_semaphore<> draining{0};
+
+  HttpHeaders common_headers(const HttpRequest& request) override {
+    return request.origin.empty() ? HttpHeaders{} : HttpHeaders{{"Seen", request.origin}};
+  }
+
+  void drain() override { draining.release(); }
 
   std::optional<HttpResponse> screen(const HttpRequest& request) override {
     if (request.path == "/refused") return HttpResponse{.status = 401};
@@ -114,7 +121,7 @@ class Http : public ::testing::Test {
   }
   void TearDown() override {
     server_->stop();
-    thread_.join();
+    if (thread_.joinable()) thread_.join();
   }
   Client send(const std::string& bytes) const { return {server_->port(), bytes}; }
 
@@ -223,6 +230,38 @@ TEST_F(Http, StoppingEndsRepliesAndClosesIdleConnections) {
   server_->stop();
   EXPECT_THAT(waiting.read(), StartsWith("HTTP/1.1 503"));
   EXPECT_EQ(idle.read(), "");
+}
+
+TEST_F(Http, ADrainWaitsForRequestsButNotForIdleConnections) {
+  start({.drain_time = 1h});
+  const Client idle = send("");
+  {
+    const Client slow = send(post("/slow", "late"));
+    ASSERT_TRUE(service_.begun.try_acquire_for(kPatience));
+    server_->drain();
+    ASSERT_TRUE(service_.draining.try_acquire_for(kPatience));
+    EXPECT_THAT(send("GET /refused HTTP/1.1\r\n\r\n").read(), HasSubstr("Connection: close"));
+    service_.slow_may_end.release();
+    EXPECT_THAT(slow.read(), EndsWith("late"));
+  }
+  thread_.join();
+}
+
+TEST_F(Http, ADrainThatRunsOutOfTimeEndsTheReplies) {
+  start({.drain_time = 50ms});
+  const Client waiting = send(post("/silent", "x"));
+  ASSERT_TRUE(service_.begun.try_acquire_for(kPatience));
+  server_->drain();
+  EXPECT_THAT(waiting.read(), StartsWith("HTTP/1.1 503"));
+}
+
+TEST_F(Http, CommonHeadersReachOnlyTheirOwnRequestsResponse) {
+  start({.body_bytes = 8});
+  const Client client = send(post("/", "one", "Origin: a\r\n") + post("/", "two") +
+                             post("/", "far too long", "Origin: b\r\n"));
+  EXPECT_THAT(client.read("one"), HasSubstr("Seen: a"));
+  EXPECT_THAT(client.read("two"), ::testing::Not(HasSubstr("Seen")));
+  EXPECT_THAT(client.read(), ::testing::AllOf(StartsWith("HTTP/1.1 413"), HasSubstr("Seen: b")));
 }
 
 TEST_F(Http, ABusyPortFailsAtOnce) {

@@ -1,0 +1,205 @@
+#include "cli/vllm_flags.h"
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "cli/arguments.h"
+#include "cli/flag_values.h"
+#include "core/log.h"
+#include "server/json.h"
+
+namespace nybble::cli {
+namespace {
+
+// Flags that share a reason. A flag is written as its names, then "?" if it is a switch, "{}" if it
+// takes a JSON object or "..." if it takes a list. A refused flag may end in "=A|B": the values
+// that ask for nothing, and so pass.
+struct Group {
+  const char* reason;
+  const char* flags;
+};
+
+constexpr Group kIgnoredForEngine[] = {
+    {"the checkpoint gives its own format; --quantize nvfp4 quantizes a 16-bit one",
+     "-q,--quantization --allow-deprecated-quantization?"},
+    {"the fastest kernels are chosen for the device; nybble explain lists them",
+     "--attention-backend -ac,--attention-config{} --linear-backend --moe-backend --mamba-backend "
+     "--gdn-prefill-backend --kda-prefill-backend --kda-decode-backend --mamba-ssu-algorithm "
+     "--kernel-config{} --ir-op-priority{} --enable-flashinfer-autotune? --disable-cascade-attn? "
+     "--model-impl --performance-mode --use-fp64-gumbel?"},
+    {"nothing is compiled at run time, and the plan picks the graphs",
+     "-cc,--compilation-config{} -O,--optimization-level --cudagraph-capture-sizes... "
+     "--cuda-graph-sizes... --max-cudagraph-capture-size --max-seq-len-to-capture "
+     "--jit-monitor-mode --jit-monitor-verbose?"},
+    {"a prompt that exceeds a step is always split", "--enable-chunked-prefill?"},
+    {"it tunes vLLM's scheduler",
+     "--async-scheduling? --long-prefill-token-threshold --long-prefill-token-threshold-adaptive? "
+     "--max-num-partial-prefills --max-long-partial-prefills --max-num-scheduled-tokens "
+     "--num-scheduler-steps --scheduler-reserve-full-isl? --prefill-schedule-interval --watermark "
+     "--stream-interval --swap-space --preemption-mode"},
+    {"the kernels and the memory plan lay out the caches",
+     "--block-size --mamba-block-size --mamba-cache-mode --prefix-caching-hash-algo "
+     "--prefix-match-unit --prefix-cache-retention-interval --disable-hybrid-kv-cache-manager? "
+     "--enable-mamba-shared-prefix-checkpoint? --kv-sharing-fast-prefill? --use-replayssm? "
+     "--replayssm-buffer-len --enable-cumem-allocator? --disable-sliding-window?"},
+    {"the recurrent state is kept in FP32",
+     "--mamba-cache-dtype --mamba-ssm-cache-dtype --enable-mamba-cache-stochastic-rounding? "
+     "--mamba-cache-philox-rounds"},
+    {"the cache's scales are the checkpoint's, or else 1.0", "--calculate-kv-scales?"},
+    {"it tunes how vLLM loads a model",
+     "--safetensors-load-strategy --safetensors-prefetch-num-threads "
+     "--safetensors-prefetch-block-size --model-loader-extra-config{} --ignore-patterns... "
+     "--use-tqdm-on-load? --max-parallel-loading-workers --pt-load-map-location"},
+    {"a checkpoint's code never runs", "--trust-remote-code? --code-revision"},
+    {"only text is served, and media in a request is refused",
+     "--language-model-only? --limit-mm-per-prompt{} --skip-mm-profiling? --mm-processor-kwargs{} "
+     "--mm-processor-cache-gb --mm-processor-cache-type --mm-shm-cache-max-object-size-mb "
+     "--mm-encoder-tp-mode --mm-encoder-attn-backend --media-io-kwargs{} --interleave-mm-strings? "
+     "--allowed-local-media-path --allowed-media-domains... --disable-chunked-mm-input? "
+     "--disable-mm-preprocessor-cache? --video-pruning-rate"},
+    {"a model runs in one process, on one device",
+     "--distributed-executor-backend --disable-custom-all-reduce? -ep,--enable-expert-parallel? "
+     "--all2all-backend --enable-eplb? --eplb-config{} --enable-dbo? --master-addr --master-port "
+     "--distributed-timeout-seconds --numa-bind?"},
+    {"it configures vLLM's own log and statistics",
+     "--disable-log-stats? --aggregate-engine-logging? --logging-config{} --log-config-file "
+     "--enable-logging-iteration-details? --show-hidden-metrics-for-version --kv-cache-metrics? "
+     "--cudagraph-metrics? --enable-mfu-metrics? --fail-on-environ-validation?"},
+};
+
+constexpr Group kRefusedForEngine[] = {
+    {"a model runs on one device; start a server on each, behind a router",
+     "-tp,--tensor-parallel-size=1 -pp,--pipeline-parallel-size=1 -dp,--data-parallel-size=1 "
+     "-dpl,--data-parallel-size-local=1 -dpn,--data-parallel-rank=0 -dpa,--data-parallel-address "
+     "-dpr,--data-parallel-start-rank=0 -dpp,--data-parallel-rpc-port --nnodes=1 --node-rank=0 "
+     "--data-parallel-hybrid-lb? --data-parallel-external-lb? "
+     "-dcp,--decode-context-parallel-size=1 -pcp,--prefill-context-parallel-size=1"},
+    {"name the device with --device cuda:N", "--device-ids"},
+    {"there is no speculative decoding; leave it out, and the answers are the same",
+     "-sc,--speculative-config{}=none|None|null|{} --spec-method --spec-model --spec-tokens "
+     "--speculative-model --num-speculative-tokens"},
+    {"merge the LoRA adapter into the checkpoint, and serve that",
+     "--enable-lora? --lora-modules... --max-loras --max-lora-rank --max-cpu-loras --lora-dtype "
+     "--fully-sharded-loras? --lora-target-modules..."},
+    {"weights and caches stay on the device; leave it out, and see what fits with nybble explain",
+     "--cpu-offload-gb=0|0.0 --offload-backend=auto --offload-group-size=0 --kv-offloading-size=0 "
+     "--kv-offloading-backend --enable-sleep-mode?"},
+    {"the cache is not shared with other processes; leave it out, and route by prompt",
+     "--kv-transfer-config{} --kv-events-config{} --ec-transfer-config{}"},
+    {"give the cache's size with --kv-cache-memory-bytes", "--num-gpu-blocks-override"},
+    {"every layer's cache has one type; see --kv-cache-dtype", "--kv-cache-dtype-skip-layers..."},
+    {"make the change in a copy of the checkpoint's config.json",
+     "--hf-overrides{}={} --hf-config-path --rope-scaling{} --rope-theta --quantization-config{}"},
+    {"use a checkpoint with config.json and tokenizer.json",
+     "--config-format=auto|hf --tokenizer-mode=auto|hf|slow --skip-tokenizer-init?"},
+    {"only generation from tokens is served; leave it out",
+     "--runner=auto|generate --task=auto|generate --convert=auto|none --pooler-config{} "
+     "--enable-prompt-embeds? --enable-mm-embeds? --enable-return-routed-experts? "
+     "--watermark-config{}"},
+    {"log-probabilities are the model's own; leave it out", "--logprobs-mode=raw_logprobs"},
+    {"requests start in order of arrival; leave it out", "--scheduling-policy=fcfs"},
+    {"Python plug-ins cannot run; leave it out",
+     "--logits-processors... --worker-cls=auto --worker-extension-cls --scheduler-cls "
+     "--io-processor-plugin --additional-config{}={}"},
+    {"there is no tracing; leave it out, and read /metrics",
+     "--otlp-traces-endpoint --collect-detailed-traces... --profiler-config{}"},
+};
+
+constexpr Group kIgnoredForServer[] = {
+    {"tool calls are always allowed", "--enable-auto-tool-choice?"},
+    {"the reasoning parser decides", "--enable-reasoning? --reasoning-config{}"},
+    {"cached tokens are always reported", "--enable-prompt-tokens-details?"},
+    {"the route is always there", "--enable-tokenizer-info-endpoint?"},
+    {"the chat template decides", "--chat-template-content-format"},
+    {"structured output always runs on xgrammar",
+     "--structured-outputs-config{} --guided-decoding-backend "
+     "--guided-decoding-disable-any-whitespace?"},
+    {"requests are not logged",
+     "--enable-log-requests? --disable-log-requests? --enable-log-outputs? --enable-log-deltas? "
+     "--max-log-len --uvicorn-log-level --disable-uvicorn-access-log? "
+     "--disable-access-log-for-endpoints --log-error-stack?"},
+    {"it tunes vLLM's Python server",
+     "-asc,--api-server-count --renderer-num-workers --disable-frontend-multiprocessing? "
+     "--disable-fastapi-docs? --enable-offline-docs? --h11-max-incomplete-event-size "
+     "--h11-max-header-count --enable-server-load-tracking?"},
+};
+
+constexpr Group kRefusedForServer[] = {
+    {"there is no TLS; put a proxy that has it in front of the server",
+     "--ssl-keyfile --ssl-certfile --ssl-ca-certs --ssl-cert-reqs=0 --ssl-ciphers "
+     "--enable-ssl-refresh?"},
+    {"the server speaks HTTP over TCP; use --host and --port", "--uds --grpc-port --headless?"},
+    {"have the proxy strip the prefix, and leave it out", "--root-path=|/"},
+    {"Python plug-ins cannot run; leave it out",
+     "--middleware --tool-parser-plugin --reasoning-parser-plugin --tool-server"},
+    {"a request's template never runs; give one with --chat-template",
+     "--trust-request-chat-template?"},
+    {"have requests send stream_options.include_usage", "--enable-force-include-usage?"},
+    {"have requests send return_token_ids", "--return-tokens-as-token-ids?"},
+    {"have such requests send no tools", "--exclude-tools-when-tool-choice-none?"},
+    {"replies have one form; leave it out",
+     "--response-role=assistant --enable-request-id-headers? --enable-per-request-metrics? "
+     "--sse-keep-alive-interval=0"},
+};
+
+Flag declare(std::string_view written) {
+  using Takes = Flag::Takes;
+  const std::string names(written.substr(0, written.find_first_of("?{.=")));
+  const std::string_view mark = written.substr(names.size());
+  if (mark.starts_with('?')) return hidden(boolean_flag(names, "", nullptr));
+  const Takes takes = mark.starts_with('{')   ? Takes::object
+                      : mark.starts_with('.') ? Takes::list
+                                              : Takes::value;
+  return hidden({.names = names, .takes = takes});
+}
+
+Flag ignored(std::string_view written, const char* reason) {
+  Flag flag = declare(written);
+  // A list's values come one by one, and get one line.
+  flag.set = [name = main_name(flag), reason, is_switch = flag.takes == Flag::Takes::nothing,
+              logged = false](const std::string& value) mutable {
+    if (std::exchange(logged, true)) return;
+    log_info("--{}{} changes nothing: {}", is_switch && value == "false" ? "no-" : "",
+             name.substr(2), reason);
+  };
+  return flag;
+}
+
+Flag refused(std::string_view written, const char* reason) {
+  Flag flag = declare(written);
+  const bool is_switch = flag.takes == Flag::Takes::nothing;
+  std::vector<std::string> harmless;
+  if (is_switch) harmless = {"false"};
+  if (const size_t equals = written.find('='); equals != std::string_view::npos) {
+    harmless = split(written.substr(equals + 1), '|');
+  }
+  flag.set = [reason, harmless, is_switch](const std::string& value) {
+    if (std::find(harmless.begin(), harmless.end(), value) != harmless.end()) return;
+    if (is_switch || harmless.empty()) fail("is not supported: {}", reason);
+    fail("cannot be '{}': {}", server::abridged(value), reason);
+  };
+  return flag;
+}
+
+std::vector<Flag> flags_of(std::span<const Group> ignored_groups,
+                           std::span<const Group> refused_groups) {
+  std::vector<Flag> flags;
+  const auto add = [&](std::span<const Group> groups, auto make) {
+    for (const Group& group : groups) {
+      for (const std::string& flag : split(group.flags, ' ')) {
+        flags.push_back(make(flag, group.reason));
+      }
+    }
+  };
+  add(refused_groups, refused);
+  add(ignored_groups, ignored);
+  return flags;
+}
+
+}  // namespace
+
+std::vector<Flag> vllm_engine_flags() { return flags_of(kIgnoredForEngine, kRefusedForEngine); }
+std::vector<Flag> vllm_server_flags() { return flags_of(kIgnoredForServer, kRefusedForServer); }
+
+}  // namespace nybble::cli

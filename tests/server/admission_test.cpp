@@ -1,0 +1,66 @@
+#include "server/admission.h"
+
+#include <semaphore>
+#include <thread>
+
+#include "support/test_support.h"
+
+namespace nybble::server {
+namespace {
+
+using namespace std::chrono_literals;
+using ::testing::HasSubstr;
+
+bool is_healthy(const Admission& admission) {
+  try {
+    admission.check_health();
+    return true;
+  } catch (const ApiError& error) {
+    EXPECT_EQ(error.status(), 503);
+    EXPECT_THAT(error.what(), HasSubstr("no progress"));
+    return false;
+  }
+}
+
+bool becomes(const Admission& admission, bool healthy) {
+  const auto deadline = std::chrono::steady_clock::now() + 30s;
+  while (is_healthy(admission) != healthy) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(5ms);
+  }
+  return true;
+}
+
+TEST(Health, FollowsTheEnginesProgress) {
+  std::counting_semaphore<> may_go_on{0};
+  Engine engine({.model = NYBBLE_SOURCE_DIR "/tests/fixtures/llama-nvfp4",
+                 .device = "cpu",
+                 .cpu_threads = 1,
+                 .max_model_len = 64,
+                 .max_num_seqs = 1});
+  const Metrics metrics("model", engine.info(), false);
+  const Admission admission(engine, metrics, {.stall_seconds = 0.02});
+  std::this_thread::sleep_for(50ms);
+  EXPECT_TRUE(is_healthy(admission)) << "idleness is no stall";
+
+  // A handler runs on the engine thread, so this one hangs it.
+  engine.submit({{1}, {.max_tokens = 8, .ignore_eos = true}},
+                [&](const Update& /*update*/) { may_go_on.acquire(); });
+  EXPECT_TRUE(becomes(admission, false));
+  may_go_on.release(8);
+  EXPECT_TRUE(becomes(admission, true));
+}
+
+TEST(Health, ALargeModelsStepOnFewCoresIsNoStall) {
+  EngineInfo info{.max_model_len = 32768, .max_num_batched_tokens = 512};
+  info.work.bf16_flops_per_token = 2 * 27e9;
+  info.device.processors = 2;
+  info.device.kind = DeviceKind::cpu;
+  const double at_ten_gigaflops = 512 * 2 * 27e9 / 10e9;
+  EXPECT_GT(longest_step_seconds(info), at_ten_gigaflops);
+  info.device.kind = DeviceKind::cuda;
+  EXPECT_EQ(longest_step_seconds(info), 60);
+}
+
+}  // namespace
+}  // namespace nybble::server
