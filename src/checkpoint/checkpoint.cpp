@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <mutex>
 
 #include "checkpoint/config_files.h"
 #include "checkpoint/dummy.h"
@@ -40,7 +41,8 @@ class StoredCheckpoint final : public Checkpoint {
     const WeightFormat format = reader.describe(matrix);
     WeightPart part = reader.read(matrix, format);
     if (!quantize_ || !suits_nvfp4(module, format, cols)) return part;
-    return quantize_to_nvfp4(part, format.element, rows, cols);
+    const WideWeights weights{std::move(part), format.element, static_cast<size_t>(rows) * cols};
+    return quantize_to_nvfp4(weights, largest_fused_weight(module));
   }
 
   std::vector<float> read_floats(const std::string& name,
@@ -87,6 +89,27 @@ class StoredCheckpoint final : public Checkpoint {
     return {store_, module, rows, cols, files_.quantization.declared_format(module)};
   }
 
+  // Of the unquantized matrices that are fused with `module`. Each is searched only once.
+  float largest_fused_weight(const std::string& module) {
+    const std::vector<std::string> modules = fused_modules(module);
+    std::unique_lock lock(mutex_);
+    FusedWeights& fused = fused_weights_[modules.front()];
+    lock.unlock();
+    const std::lock_guard search(fused.mutex);
+    if (fused.largest) return *fused.largest;
+    float largest = 0;
+    for (const std::string& name : modules) {
+      const Tensor* weight = store_.find(name + ".weight");
+      if (weight == nullptr || !weight->is_float() || weight->shape.size() != 2) continue;
+      const StoredMatrix matrix = stored_matrix(name, weight->shape[0], weight->shape[1]);
+      const WeightFormat format = kPlainReader.describe(matrix);
+      const size_t count = weight->shape[0] * weight->shape[1];
+      largest = std::max(
+          largest, largest_weight({kPlainReader.read(matrix, format), format.element, count}));
+    }
+    return *(fused.largest = largest);
+  }
+
   // A stored head that is no copy of the embedding, such as a quantized one, overrules a config
   // that ties them. transformers does the same.
   bool has_own_head() const {
@@ -100,12 +123,7 @@ class StoredCheckpoint final : public Checkpoint {
 
   // Null if there is none. Were a tensor's module unknown, its weight would still be refused.
   const char* reason_to_skip(std::string_view name) const {
-    if (name.starts_with("model.visual.") || name.starts_with("visual.")) {
-      return "vision tower: images are not served";
-    }
-    if (name.starts_with("mtp.") || name.starts_with("model.mtp.")) {
-      return "MTP layer: speculative decoding is not used";
-    }
+    if (const UnservedPart* part = unserved_part(name)) return part->reason;
     if (name == kHeadWeight && files_.model.tied_head) return "tied head: a copy of the embedding";
     if (name.ends_with(".rotary_emb.inv_freq")) return "rotary table: computed from the config";
     if (name.ends_with(".input_scale")) return "input scale: the layer takes 16-bit activations";
@@ -115,12 +133,32 @@ class StoredCheckpoint final : public Checkpoint {
     return nullptr;
   }
 
+  struct FusedWeights {
+    std::mutex mutex;
+    std::optional<float> largest;
+  };
+
   ConfigFiles files_;
   TensorStore store_;
   bool quantize_;
+  std::mutex mutex_;  // guards the map below, but not its entries
+  std::map<std::string, FusedWeights> fused_weights_;
 };
 
 }  // namespace
+
+const UnservedPart* unserved_part(std::string_view tensor) {
+  constexpr const char* kVision = "vision tower: images are not served";
+  constexpr const char* kMtp = "MTP layer: speculative decoding is not used";
+  static constexpr UnservedPart kParts[] = {
+      {"model.visual", kVision}, {"visual", kVision}, {"model.mtp", kMtp}, {"mtp", kMtp}};
+  for (const UnservedPart& part : kParts) {
+    if (tensor.starts_with(part.module) && tensor.substr(part.module.size()).starts_with('.')) {
+      return &part;
+    }
+  }
+  return nullptr;
+}
 
 std::unique_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& folder,
                                             const CheckpointOptions& options) {

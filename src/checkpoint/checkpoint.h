@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/model_config.h"
@@ -30,6 +31,13 @@ struct SkippedTensors {
   std::string reason;  // "vision tower: images are not served"
   int count;
 };
+
+// A tree of modules that a checkpoint may hold, and that no model here runs.
+struct UnservedPart {
+  std::string_view module;  // "model.visual"
+  const char* reason;
+};
+const UnservedPart* unserved_part(std::string_view tensor);  // null if it is in none
 
 // Names are the checkpoint's own, in full: prefix() + "layers.0.mlp.up_proj", or "lm_head".
 // A missing tensor, a wrong shape or a bad value throws an Error that names it.

@@ -18,10 +18,14 @@ bool path_exists(const std::filesystem::path& path) {
   return std::filesystem::exists(path, ignored);
 }
 
-std::string trimmed(std::string_view text) {
+std::string_view without_bom(std::string_view text) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  return text.starts_with(kByteOrderMark) ? text.substr(kByteOrderMark.size()) : text;
+}
+
+std::string trimmed(std::string_view text) {
   constexpr std::string_view kSpace = " \t\r\n";
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
+  text = without_bom(text);
   const size_t begin = text.find_first_not_of(kSpace);
   if (begin == text.npos) return {};
   return std::string(text.substr(begin, text.find_last_not_of(kSpace) + 1 - begin));
@@ -57,6 +61,10 @@ void File::write(std::string_view bytes) const {
   }
 }
 
+void File::seek(size_t offset) const {
+  if (lseek(descriptor_, static_cast<off_t>(offset), SEEK_SET) < 0) fail_with_errno("seek", path_);
+}
+
 void File::truncate(size_t size) const {
   if (ftruncate(descriptor_, static_cast<off_t>(size)) != 0) fail_with_errno("resize", path_);
 }
@@ -76,10 +84,6 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
 
 MappedFile::~MappedFile() {
   if (!bytes_.empty()) munmap(const_cast<uint8_t*>(bytes_.data()), bytes_.size());
-}
-
-std::string_view MappedFile::text() const {
-  return {reinterpret_cast<const char*>(bytes_.data()), bytes_.size()};
 }
 
 void MappedFile::drop_pages(Bytes range) const {

@@ -20,6 +20,13 @@ std::string trimmed(std::string_view text);
 // Throws "cannot <action> <path>: <what errno says>".
 [[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path);
 
+// Without a byte-order mark.
+std::string_view without_bom(std::string_view text);
+
+inline std::string_view as_text(Bytes bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
 class File {
  public:
   File(const std::filesystem::path& path, int open_flags);
@@ -31,6 +38,7 @@ class File {
   int descriptor() const { return descriptor_; }
   size_t size() const;  // throws unless it is a regular file
   void write(std::string_view bytes) const;
+  void seek(size_t offset) const;
   void truncate(size_t size) const;
   void flush() const;
 
@@ -48,7 +56,7 @@ class MappedFile {
   ~MappedFile();
 
   Bytes bytes() const { return bytes_; }
-  std::string_view text() const;
+  std::string_view text() const { return as_text(bytes_); }
 
   // Takes the pages wholly inside `range` out of this process. They stay in the page cache and
   // come back if they are read again.

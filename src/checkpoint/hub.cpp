@@ -50,6 +50,7 @@ fs::path fetch_snapshot(const std::string& model, const HubOptions& options,
   repository.fetch({"config.json", "generation_config.json", "hf_quant_config.json",
                     "quantize_config.json", "tokenizer.json", "tokenizer_config.json",
                     "special_tokens_map.json", "chat_template.jinja", "chat_template.json"});
+  repository.fetch(options.extra_files);
   if (options.weights) {
     read_config_files(snapshot);  // Refuses an unsupported model before its gigabytes arrive.
     repository.fetch({kSingleShard});

@@ -19,7 +19,7 @@ namespace {
 constexpr int kCodesBelow = 2;
 constexpr int kCodesAbove = 7;
 constexpr int kLargestScaleCode = 0x7E;
-// The matrix's largest block starts at this scale, not at 448, so that it can search upward too.
+// The largest block starts at this scale, not at 448, so that it can search upward too.
 constexpr float kLargestPlainScale = 256;
 constexpr size_t kBlocksPerTask = 4096;
 
@@ -89,6 +89,20 @@ void pack_block(const Block& block, float scale, uint8_t* packed) {
   for (int i = 0; i < kNvfp4Group / 2; ++i) packed[i] = codes[2 * i] | codes[2 * i + 1] << 4;
 }
 
+size_t task_count(const WideWeights& weights) {
+  return ceil_div(weights.count / kNvfp4Group, kBlocksPerTask);
+}
+
+template <class Visit>
+void for_each_block(const WideWeights& weights, const Visit& visit) {
+  run_in_parallel(task_count(weights), usable_cores(), [&](size_t task) {
+    const size_t end = std::min(weights.count / kNvfp4Group, (task + 1) * kBlocksPerTask);
+    for (size_t index = task * kBlocksPerTask; index < end; ++index) {
+      visit(index, load_block(weights.part.values, weights.element, index));
+    }
+  });
+}
+
 }  // namespace
 
 bool suits_nvfp4(std::string_view module, const WeightFormat& format, int cols) {
@@ -98,30 +112,35 @@ bool suits_nvfp4(std::string_view module, const WeightFormat& format, int cols) 
   return wide && in_decoder && !delta_gate && cols % kNvfp4Group == 0;
 }
 
-WeightPart quantize_to_nvfp4(const WeightPart& source, Element element, int rows, int cols) {
-  const size_t blocks = static_cast<size_t>(rows) * cols / kNvfp4Group;
-  const size_t tasks = ceil_div(blocks, kBlocksPerTask);
-  const auto for_each_block = [&](auto&& visit) {
-    run_in_parallel(tasks, usable_cores(), [&](size_t task) {
-      const size_t end = std::min(blocks, (task + 1) * kBlocksPerTask);
-      for (size_t index = task * kBlocksPerTask; index < end; ++index) {
-        visit(task, index, load_block(source.values, element, index));
-      }
-    });
-  };
+std::vector<std::string> fused_modules(const std::string& module) {
+  const size_t dot = module.rfind('.') + 1;
+  using Names = std::vector<std::string>;
+  for (Names names : {Names{"q_proj", "k_proj", "v_proj"}, Names{"gate_proj", "up_proj"},
+                      Names{"in_proj_qkv", "in_proj_z"}}) {
+    if (std::find(names.begin(), names.end(), module.substr(dot)) == names.end()) continue;
+    for (std::string& name : names) name.insert(0, module, 0, dot);
+    return names;
+  }
+  return {module};
+}
 
-  std::vector<float> largest(tasks);
-  for_each_block([&](size_t task, size_t /*index*/, const Block& block) {
-    if (const float size = largest_size(block); size > largest[task]) largest[task] = size;
+float largest_weight(const WideWeights& weights) {
+  std::vector<float> largest(task_count(weights));
+  for_each_block(weights, [&](size_t index, const Block& block) {
+    float& of_task = largest[index / kBlocksPerTask];
+    if (const float size = largest_size(block); size > of_task) of_task = size;
   });
-  const float multiplier = std::max(
-      *std::max_element(largest.begin(), largest.end()) / (kE2m1Max * kLargestPlainScale), FLT_MIN);
+  return largest.empty() ? 0 : *std::max_element(largest.begin(), largest.end());
+}
 
+WeightPart quantize_to_nvfp4(const WideWeights& source, float largest) {
   constexpr size_t kPackedBytes = kNvfp4Group / 2;
+  const float multiplier = std::max(largest / (kE2m1Max * kLargestPlainScale), FLT_MIN);
+  const size_t blocks = source.count / kNvfp4Group;
   const auto bytes = std::make_shared<std::vector<uint8_t>>(blocks * (kPackedBytes + 1));
   uint8_t* values = bytes->data();
   uint8_t* scales = values + blocks * kPackedBytes;
-  for_each_block([&](size_t /*task*/, size_t index, Block block) {
+  for_each_block(source, [&](size_t index, Block block) {
     for (float& value : block) value /= multiplier;
     scales[index] = best_scale_code(block);
     pack_block(block, e4m3_to_float(scales[index]), values + index * kPackedBytes);

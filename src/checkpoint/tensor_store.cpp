@@ -60,9 +60,12 @@ TensorStore::TensorStore(const fs::path& folder) : folder_(folder) {
 }
 
 void TensorStore::add_shard(const fs::path& path) {
+  std::vector<const Tensor*>& shard = shards_.emplace_back();
   for (Tensor& tensor : map_safetensors(path)) {
     const std::string name = tensor.name;
-    if (!tensors_.emplace(name, std::move(tensor)).second) {
+    const auto [entry, added] = tensors_.emplace(name, std::move(tensor));
+    shard.push_back(&entry->second);
+    if (!added) {
       fail("tensor {} is in {} and in another shard too; remove the files of other checkpoints",
            name, path.string());
     }

@@ -27,6 +27,8 @@ class TensorStore {
 
   const Tensor* find(std::string_view name) const;
   bool has_prefix(std::string_view prefix) const;
+  // The tensors of each file, in the order of their data.
+  const std::vector<std::vector<const Tensor*>>& shards() const { return shards_; }
 
   // Marks a tensor as used. Throws if it is missing.
   const Tensor& use(const std::string& name);
@@ -38,6 +40,7 @@ class TensorStore {
 
   std::filesystem::path folder_;
   std::map<std::string, Tensor, std::less<>> tensors_;
+  std::vector<std::vector<const Tensor*>> shards_;
   mutable std::mutex mutex_;
   std::set<const Tensor*> used_;
 };

@@ -55,6 +55,8 @@ std::unique_ptr<Command> explain_command();
 std::unique_ptr<Command> bench_command();
 std::unique_ptr<Command> tune_command();
 std::unique_ptr<Command> selftest_command();
+std::unique_ptr<Command> eval_command();
+std::unique_ptr<Command> quantize_command();
 
 // Parses `arguments`, which leave out the program's name, and runs the command that they name.
 // Returns the command's status, 1 if it throws, or 2 for a wrong command line.

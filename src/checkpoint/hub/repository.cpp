@@ -93,7 +93,7 @@ void Repository::fetch(const std::vector<std::string>& names) const {
   for (const RemoteFile& file : found) total += file.size;
   const std::string what =
       found.size() == 1 ? found[0].name : format_text("{} files", found.size());
-  Progress progress(format_text("{} of {}", what, model_), total);
+  Progress progress(format_text("downloading {} of {}", what, model_), total);
   run_in_parallel(found.size(), kConnections, [&](size_t i) {
     const RemoteFile& file = found[i];
     const auto lock = cache_.lock_blob(file.etag);

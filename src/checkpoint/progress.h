@@ -7,24 +7,28 @@
 
 namespace nybble {
 
-// Shows a download on standard error: a bar on a terminal, else a log line now and then.
+// Shows a long task on standard error: a bar on a terminal, else a log line now and then.
 // Safe to use from several threads.
 class Progress {
  public:
-  Progress(std::string label, uint64_t total_bytes);
+  enum class Unit : uint8_t { bytes, tokens };
+
+  Progress(std::string label, uint64_t total, Unit unit = Unit::bytes);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
 
-  void advance(uint64_t bytes);  // that have just arrived
-  void skip(int64_t bytes);      // that were there before; negative for those thrown away
+  void advance(uint64_t amount);  // that has just been done
+  void skip(int64_t amount);      // that was done before; negative for what is thrown away
 
  private:
   using Clock = std::chrono::steady_clock;
+  std::string amount_text(double amount) const;
   void show() const;
 
   std::string label_;
   uint64_t total_;
+  Unit unit_;
   bool terminal_;
   std::mutex mutex_;
   uint64_t done_ = 0;

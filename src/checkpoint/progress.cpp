@@ -1,4 +1,4 @@
-#include "checkpoint/hub/progress.h"
+#include "checkpoint/progress.h"
 
 #include <unistd.h>
 
@@ -14,34 +14,35 @@ using namespace std::chrono_literals;
 
 constexpr int kBarWidth = 24;
 
-std::string size_text(double bytes) {
-  return bytes >= 1e9 ? format_text("{:.2f} GB", bytes / 1e9)
-                      : format_text("{:.1f} MB", bytes / 1e6);
-}
-
 }  // namespace
 
-Progress::Progress(std::string label, uint64_t total_bytes)
-    : label_(std::move(label)), total_(total_bytes), terminal_(isatty(STDERR_FILENO) != 0) {
-  log_info("downloading {} ({})", label_, size_text(total_));
+Progress::Progress(std::string label, uint64_t total, Unit unit)
+    : label_(std::move(label)), total_(total), unit_(unit), terminal_(isatty(STDERR_FILENO) != 0) {
+  log_info("{} ({})", label_, amount_text(total_));
 }
 
 Progress::~Progress() {
   if (terminal_ && shown_ != start_) std::fputs("\r\x1B[K", stderr);
 }
 
-void Progress::advance(uint64_t bytes) {
+void Progress::advance(uint64_t amount) {
   const std::lock_guard lock(mutex_);
-  done_ += bytes;
-  received_ += bytes;
+  done_ += amount;
+  received_ += amount;
   if (Clock::now() - shown_ < (terminal_ ? 100ms : 15s)) return;
   shown_ = Clock::now();
   show();
 }
 
-void Progress::skip(int64_t bytes) {
+void Progress::skip(int64_t amount) {
   const std::lock_guard lock(mutex_);
-  done_ += bytes;
+  done_ += amount;
+}
+
+std::string Progress::amount_text(double amount) const {
+  if (unit_ == Unit::tokens) return format_text("{:.0f} tokens", amount);
+  return amount >= 1e9 ? format_text("{:.2f} GB", amount / 1e9)
+                       : format_text("{:.1f} MB", amount / 1e6);
 }
 
 void Progress::show() const {
@@ -49,13 +50,13 @@ void Progress::show() const {
   const double speed = received_ / std::chrono::duration<double>(shown_ - start_).count();
   const auto seconds = static_cast<int64_t>((1 - share) * total_ / std::max(speed, 1.0));
   const std::string figures =
-      format_text("{:3.0f}% of {}, {}/s, {}:{:02} left", 100 * share, size_text(total_),
-                  size_text(speed), seconds / 60, seconds % 60);
+      format_text("{:3.0f}% of {}, {}/s, {}:{:02} left", 100 * share, amount_text(total_),
+                  amount_text(speed), seconds / 60, seconds % 60);
   if (terminal_) {
     const std::string bar(static_cast<size_t>(share * kBarWidth), '#');
     std::fputs(format_text("\r[{:<{}}] {}\x1B[K", bar, kBarWidth, figures).c_str(), stderr);
   } else {
-    log_info("downloading {}: {}", label_, figures);
+    log_info("{}: {}", label_, figures);
   }
 }
 

@@ -1,0 +1,81 @@
+#include "checkpoint/export/metadata.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/error.h"
+#include "core/numbers.h"
+#include "core/weight.h"
+
+namespace nybble {
+namespace {
+
+using nlohmann::json;
+
+constexpr size_t kAlignment = 8;
+constexpr const char* kAlgorithm = "W4A16_NVFP4";
+constexpr const char* kModelOptVersion = "0.49.0";  // whose format this is
+
+std::string file_text(const json& value) { return value.dump(2) + "\n"; }
+
+}  // namespace
+
+ShardLayout lay_out_shard(std::string name, std::vector<TensorHeader> tensors) {
+  // The format allows no padding, so sizes that would spoil the alignment of others come last.
+  std::stable_sort(tensors.begin(), tensors.end(), [](const auto& a, const auto& b) {
+    return std::gcd(a.bytes, kAlignment) > std::gcd(b.bytes, kAlignment);
+  });
+  ShardLayout shard{std::move(name)};
+  json header = {{"__metadata__", {{"format", "pt"}}}};
+  for (const TensorHeader& tensor : tensors) {
+    const size_t begin = shard.offsets[tensor.name] = shard.data_bytes;
+    shard.data_bytes += tensor.bytes;
+    header[tensor.name] = {{"dtype", tensor.dtype},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {begin, shard.data_bytes}}};
+  }
+  std::string text = header.dump();
+  const uint64_t length = round_up(text.size(), kAlignment);
+  text.resize(length, ' ');
+  shard.header = std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+  for (auto& [tensor, offset] : shard.offsets) offset += shard.header.size();
+  return shard;
+}
+
+std::string shard_index_text(const std::vector<ShardLayout>& shards) {
+  json weight_map = json::object();
+  size_t total = 0;
+  for (const ShardLayout& shard : shards) {
+    for (const auto& [tensor, offset] : shard.offsets) weight_map[tensor] = shard.name;
+    total += shard.data_bytes;
+  }
+  return file_text({{"metadata", {{"total_size", total}}}, {"weight_map", weight_map}});
+}
+
+Nvfp4Configs nvfp4_configs(std::string_view config, const std::set<std::string>& excluded,
+                           std::string_view version) {
+  // Other engines know the format by the producer's name, so the true writer is in its version.
+  const json producer = {{"name", "modelopt"},
+                         {"version", format_text("{}+nybble.{}", kModelOptVersion, version)}};
+  const json own = {{"quant_algo", kAlgorithm},
+                    {"kv_cache_quant_algo", nullptr},
+                    {"group_size", kNvfp4Group},
+                    {"exclude_modules", excluded}};
+  const json weights = {
+      {"dynamic", false}, {"num_bits", 4}, {"type", "float"}, {"group_size", kNvfp4Group}};
+  const json group = {{"weights", weights}, {"targets", json::array({"Linear"})}};
+
+  json model = json::parse(config);
+  if (const auto text = model.find("text_config"); text != model.end() && text->is_object()) {
+    text->erase("quantization_config");
+  }
+  model["quantization_config"] = {
+      {"quant_method", "modelopt"}, {"quant_algo", kAlgorithm},
+      {"group_size", kNvfp4Group},  {"config_groups", {{"group_0", group}}},
+      {"ignore", excluded},         {"producer", producer}};
+  return {file_text({{"producer", producer}, {"quantization", own}}), file_text(model)};
+}
+
+}  // namespace nybble

@@ -1,0 +1,157 @@
+#include "checkpoint/export/nvfp4_export.h"
+
+#include <algorithm>
+#include <set>
+
+#include "checkpoint/export/metadata.h"
+#include "checkpoint/progress.h"
+#include "checkpoint/tensor_store.h"
+#include "checkpoint/tensor_values.h"
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kWeight = ".weight";
+
+std::string module_of(const Tensor& weight) {
+  return weight.name.substr(0, weight.name.size() - kWeight.size());
+}
+
+// The packed values, the block scales and the multiplier.
+std::vector<TensorHeader> nvfp4_headers(const Tensor& weight) {
+  const int64_t rows = weight.shape[0];
+  const int64_t cols = weight.shape[1];
+  const auto count = static_cast<size_t>(rows * cols);
+  return {{weight.name, "U8", {rows, cols / 2}, count / 2},
+          {weight.name + "_scale", "F8_E4M3", {rows, cols / kNvfp4Group}, count / kNvfp4Group},
+          {weight.name + "_scale_2", "F32", {}, sizeof(float)}};
+}
+
+// Each shard of the source becomes one shard, so all headers are known before a weight is read.
+class Nvfp4Export {
+ public:
+  Nvfp4Export(Checkpoint& checkpoint, const fs::path& source)
+      : checkpoint_(checkpoint), store_(source) {
+    const size_t count = store_.shards().size();
+    for (const std::vector<const Tensor*>& tensors : store_.shards()) {
+      std::vector<TensorHeader> headers;
+      for (const Tensor* tensor : tensors) {
+        for (TensorHeader& header : plan_tensor(*tensor)) headers.push_back(std::move(header));
+        summary_.source_bytes += tensor->bytes.size();
+      }
+      const std::string name =
+          format_text("model-{:05}-of-{:05}.safetensors", shards_.size() + 1, count);
+      shards_.push_back(lay_out_shard(count == 1 ? kSingleShard : name, std::move(headers)));
+      summary_.written_bytes += shards_.back().data_bytes;
+    }
+    summary_.quantized_matrices = static_cast<int>(quantized_.size());
+  }
+
+  const ExportSummary& summary() const { return summary_; }
+  const std::set<std::string>& excluded() const { return excluded_; }
+
+  void write_shards(OutputFolder& out, const std::function<void()>& may_stop) const {
+    Progress progress(format_text("quantizing {} matrices", quantized_.size()),
+                      summary_.source_bytes);
+    for (size_t index = 0; index < shards_.size(); ++index) {
+      const ShardLayout& shard = shards_[index];
+      const auto file = out.create(shard.name);
+      file->write(shard.header);
+      for (const Tensor* tensor : store_.shards()[index]) {
+        may_stop();
+        write_tensor(*tensor, shard, *file);
+        progress.advance(tensor->bytes.size());
+      }
+      file->flush();
+    }
+    if (shards_.size() > 1) out.write(kShardIndex, shard_index_text(shards_));
+  }
+
+ private:
+  // What a tensor becomes. vLLM takes a linear layer for quantized unless it is excluded.
+  std::vector<TensorHeader> plan_tensor(const Tensor& tensor) {
+    if (const UnservedPart* part = unserved_part(tensor.name)) {
+      excluded_.insert(std::string(part->module) + "*");
+    } else if (!tensor.is_float() || tensor.name.ends_with("_scale")) {
+      fail("the checkpoint is quantized already: it has the {} tensor {}; give the 16-bit original",
+           tensor.dtype_name, tensor.name);
+    } else if (tensor.name.ends_with(kWeight) && tensor.shape.size() > 1) {
+      const std::string module = module_of(tensor);
+      if (tensor.shape.size() == 2 &&
+          checkpoint_.describe_matrix(module, tensor.shape[0], tensor.shape[1]).element ==
+              Element::e2m1) {
+        quantized_.insert(&tensor);
+        return nvfp4_headers(tensor);
+      }
+      excluded_.insert(module);
+    }
+    return {{tensor.name, tensor.dtype_name, tensor.shape, tensor.bytes.size()}};
+  }
+
+  void write_tensor(const Tensor& tensor, const ShardLayout& shard, const File& file) const {
+    const auto write = [&](const std::string& name, const void* data, size_t bytes) {
+      file.seek(shard.offsets.at(name));
+      file.write({static_cast<const char*>(data), bytes});
+    };
+    if (!quantized_.contains(&tensor)) {
+      const auto pages = lease_pages({tensor});
+      if (unserved_part(tensor.name) == nullptr) expect_finite(tensor);
+      write(tensor.name, tensor.bytes.data(), tensor.bytes.size());
+      return;
+    }
+    const WeightPart part =
+        checkpoint_.read_matrix(module_of(tensor), tensor.shape[0], tensor.shape[1]);
+    const std::vector<TensorHeader> headers = nvfp4_headers(tensor);
+    write(headers[0].name, part.values, headers[0].bytes);
+    write(headers[1].name, part.scales, headers[1].bytes);
+    write(headers[2].name, &part.multiplier, headers[2].bytes);
+  }
+
+  Checkpoint& checkpoint_;
+  TensorStore store_;
+  std::vector<ShardLayout> shards_;
+  std::set<const Tensor*> quantized_;
+  std::set<std::string> excluded_{"lm_head"};  // A tied head has no tensor to put it here.
+  ExportSummary summary_;
+};
+
+}  // namespace
+
+const std::vector<std::string>& companion_files() {
+  // clang-format off
+  static const std::vector<std::string> names{
+      "generation_config.json", "chat_template.jinja", "chat_template.json",
+      "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+      "vocab.json", "merges.txt", "tokenizer.model",
+      "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json",
+      "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "USE_POLICY.md"};
+  // clang-format on
+  return names;
+}
+
+ExportSummary export_nvfp4(Checkpoint& checkpoint, const fs::path& source, OutputFolder& out,
+                           std::string_view version, const std::function<void()>& may_stop) {
+  const Nvfp4Export plan(checkpoint, source);
+  if (plan.summary().quantized_matrices == 0) {
+    fail("{} has no layer to quantize: NVFP4 needs widths that are multiples of {}",
+         source.string(), kNvfp4Group);
+  }
+  out.expect_room(plan.summary().written_bytes);
+  // Python's JSON parser refuses a byte-order mark, and a template would print it.
+  for (const std::string& name : companion_files()) {
+    if (path_exists(source / name)) out.write(name, without_bom(MappedFile(source / name).text()));
+  }
+  plan.write_shards(out, may_stop);
+  const Nvfp4Configs configs =
+      nvfp4_configs(MappedFile(source / "config.json").text(), plan.excluded(), version);
+  out.write("hf_quant_config.json", configs.hf_quant_config);
+  out.write("config.json", configs.config);
+  may_stop();
+  out.finish();
+  return plan.summary();
+}
+
+}  // namespace nybble

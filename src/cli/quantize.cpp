@@ -1,0 +1,78 @@
+// nybble quantize
+#include <csignal>
+
+#include "checkpoint/export/nvfp4_export.h"
+#include "checkpoint/hub.h"
+#include "cli/checked_checkpoint.h"
+#include "cli/command.h"
+#include "cli/flag_values.h"
+#include "cli/output.h"
+#include "core/log.h"
+
+namespace nybble::cli {
+namespace {
+
+volatile std::sig_atomic_t stop_signal = 0;
+
+// From now on a signal ends the export at the next tensor, which lets it clean up.
+void defer_signals() {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP}) {
+    const auto previous = std::signal(number, [](int received) { stop_signal = received; });
+    if (previous == SIG_IGN) std::signal(number, SIG_IGN);  // as under nohup
+  }
+  std::signal(SIGXFSZ,
+              SIG_IGN);  // A limit on file sizes then fails the write, as a full disk does.
+}
+
+class Quantize : public Command {
+ public:
+  Quantize() : Command("quantize", "Write an NVFP4 checkpoint from a 16-bit one") {}
+
+  std::vector<Flag> flags() override {
+    return {text_flag("MODEL", "NAME", "A folder or a Hugging Face id", model_),
+            text_flag("OUT", "FOLDER", "A new or empty folder", out_),
+            text_flag("--revision", "NAME", "A branch, tag or commit on the Hub", revision_)};
+  }
+
+  int run() override {
+    if (model_.empty() || out_.empty()) {
+      fail("{} is missing; use nybble quantize MODEL OUT", model_.empty() ? "MODEL" : "OUT");
+    }
+    try {
+      quantize();
+    } catch (const Error& error) {
+      if (stop_signal == 0) throw;
+      log_line(LogLevel::error, error.what());
+      return 128 + stop_signal;
+    }
+    return 0;
+  }
+
+ private:
+  void quantize() const {
+    OutputFolder out(out_);  // first, so that a folder which is taken costs no download
+    const auto source =
+        resolve_model(model_, {.revision = revision_, .extra_files = companion_files()});
+    const auto checkpoint = open_checked_checkpoint(source, {.quantize_nvfp4 = true});
+    if (!path_exists(source / "tokenizer.json")) {
+      log_warning("{} has no tokenizer.json, so {} will need --tokenizer", model_, out_);
+    }
+    defer_signals();
+    const ExportSummary summary = export_nvfp4(*checkpoint, source, out, version(), [&] {
+      if (stop_signal != 0) fail("interrupted; nothing was kept in {}", out_);
+    });
+    print_line("Wrote {}: {} matrices in NVFP4, {} in place of {}", safe_for_terminal(out_),
+               summary.quantized_matrices, describe_bytes(summary.written_bytes),
+               describe_bytes(summary.source_bytes));
+  }
+
+  std::string model_;
+  std::string out_;
+  std::string revision_ = "main";
+};
+
+}  // namespace
+
+std::unique_ptr<Command> quantize_command() { return std::make_unique<Quantize>(); }
+
+}  // namespace nybble::cli
