@@ -42,7 +42,8 @@ void add_flag(CLI::App& app, const Flag& flag, std::set<std::string>& given) {
     return;
   }
   const auto set_each = [set](const CLI::results_t& values) {
-    for (const std::string& value : values) set(value);
+    const bool marked = values == CLI::results_t{"{}", "%%"};  // as no empty list, by CLI11
+    for (const std::string& value : std::span(values).first(marked ? 1 : values.size())) set(value);
     return true;
   };
   CLI::Option* option = app.add_option(ordinary_names(flag), set_each, flag.help);

@@ -172,10 +172,10 @@ TEST(Messages, TemplateArgumentsOverrideReasoningEffort) {
 
 TEST(ApiKeys, OnlyAWholeKeyAuthorizes) {
   const std::vector<std::string> keys = {"ab", "other"};
-  EXPECT_TRUE(authorizes("Bearer ab", keys));
-  EXPECT_TRUE(authorizes("bearer other", keys));
+  EXPECT_TRUE(authorizes({.authorization = "Bearer ab"}, keys));
+  EXPECT_TRUE(authorizes({.authorization = "bearer other"}, keys));
   for (const char* header : {"", "ab", "Bearer ", "Bearer a", "Bearer abab", "Bearer AB"}) {
-    EXPECT_FALSE(authorizes(header, keys)) << header;
+    EXPECT_FALSE(authorizes({.authorization = header}, keys)) << header;
   }
 }
 
