@@ -156,7 +156,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
     const std::string_view target = head.target();
     head_only_ = head.method() == http::verb::head;
     chunked_ = head.version() >= 11;
-    keep_alive_ = chunked_ && parser_->keep_alive();
     request_ = {.method = head_only_ ? "GET" : std::string(head.method_string()),
                 .path = std::string(target.substr(0, target.find('?'))),
                 .authorization = std::string(head[http::field::authorization]),
@@ -166,6 +165,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
                 .preflight_headers = std::string(head["access-control-request-headers"])};
     common_headers_ = shared_.service->common_headers(request_);
     if (error) return on_read_error(error);
+    keep_alive_ = chunked_ && parser_->keep_alive();
     set_in_progress(true);  // Before the screen, or a drain could end between the two.
     if (auto refusal = shared_.service->screen(request_)) {
       set_in_progress(false);
