@@ -1,4 +1,5 @@
-# Fills .deps/ with the packages pinned in deps.txt. No other part of the CMake build downloads.
+# Fills .deps/ with the packages pinned in deps.txt and cmake/sources.txt. No other part of the CMake
+# build downloads.
 
 option(NYBBLE_DOWNLOAD_DEPS "Download the pinned dependencies into .deps/" ON)
 
@@ -22,6 +23,13 @@ function(nybble_install_deps prefix pins)
   file(REMOVE_RECURSE ${prefix})
   run_or_advise("Cannot install the packages in deps.txt from conda-forge. Check the network."
                 ${venv}/bin/python ${scripts}/install_deps.py ${prefix} ${pins})
+  run_or_advise("Cannot download the packages in cmake/sources.txt from PyPI. Check the network."
+                ${venv}/bin/pip download -q --disable-pip-version-check --no-deps
+                --no-binary xgrammar -r ${scripts}/sources.txt -d ${venv}/sources)
+  file(GLOB archive ${venv}/sources/xgrammar-*.tar.gz)
+  file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${prefix}/src)
+  file(GLOB unpacked ${prefix}/src/xgrammar-*)
+  file(RENAME ${unpacked} ${prefix}/src/xgrammar)
 
   # Only their headers are used. On the library path, this libcurl would hide the system's.
   file(GLOB unused ${prefix}/lib/libcurl* ${prefix}/lib/libspdlog*)
@@ -30,16 +38,19 @@ endfunction()
 
 # The stamp is written last, so an interrupted download starts again.
 function(nybble_update_deps prefix)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/deps.txt)
+  set(source_list ${PROJECT_SOURCE_DIR}/cmake/sources.txt)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/deps.txt
+                                                                 ${source_list})
   file(STRINGS ${PROJECT_SOURCE_DIR}/deps.txt pins REGEX "^[^#]")
+  file(STRINGS ${source_list} source_pins REGEX "^[^#]")
   file(LOCK ${prefix}.lock GUARD FUNCTION)  # Build folders share the prefix.
   set(installed "")
   if(EXISTS ${prefix}/stamp)
     file(READ ${prefix}/stamp installed)
   endif()
-  if(NOT "${installed}" STREQUAL "${pins}")
+  if(NOT "${installed}" STREQUAL "${pins};${source_pins}")
     nybble_install_deps(${prefix} "${pins}")
-    file(WRITE ${prefix}/stamp "${pins}")
+    file(WRITE ${prefix}/stamp "${pins};${source_pins}")
   endif()
 endfunction()
 

@@ -12,6 +12,9 @@
 
 namespace nybble {
 
+inline constexpr size_t kMaxGrammarBytes = size_t{1} << 20;
+inline constexpr int kMaxGrammarDepth = 128;
+
 struct GrammarSpec {
   enum class Kind : uint8_t {
     json_schema,
@@ -21,7 +24,6 @@ struct GrammarSpec {
   };
   Kind kind = Kind::json_schema;
   std::string source;
-  bool after_thinking = false;  // allows the blank line that models write after their reasoning
 };
 
 class Grammar;
