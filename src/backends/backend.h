@@ -53,6 +53,8 @@ class Backend {
   virtual void upload(void* device, const void* host, size_t bytes) = 0;
   // Waits for all earlier work.
   virtual void download(void* host, const void* device, size_t bytes) = 0;
+  // Within the device, between ranges that do not overlap.
+  virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void fill(void* device, int byte, size_t bytes) = 0;
   virtual void synchronize() = 0;
 

@@ -65,6 +65,19 @@ void add_edits(int row, int vocab, const Buffer& logits, std::vector<LogitEdit>&
   }
 }
 
+// Allows about half of the tokens, or a few, or none. Bits past the vocabulary are set.
+void add_mask(int row, int vocab, std::vector<uint32_t>& masks, Random& random) {
+  const size_t first = masks.size();
+  for (int word = 0; word < mask_words(vocab); ++word) {
+    masks.push_back(row % 3 == 0 ? static_cast<uint32_t>(random.bits()) : 0);
+  }
+  for (int count = row % 3 == 1 ? 4 : 0; count > 0; --count) {
+    const Token token = random.below(vocab);
+    masks[first + token / 32] |= 1U << token % 32;
+  }
+  if (vocab % 32 != 0) masks.back() |= ~0U << vocab % 32;
+}
+
 // Whether `token` wins for some outcome of the roundings at the filters' edges and in the scores.
 bool could_win(const SampleArgs& args, int row, Token token) {
   const SampleSettings& settings = args.settings[row];
@@ -147,12 +160,13 @@ void judge(const SampleArgs& args, const std::vector<SampleResult>& expected,
 }
 
 // With `broken`, the rows in turn hold a NaN, hold plus infinity, are all minus infinity, have
-// every token banned, and are sound.
+// every token banned, and are sound; and there are no masks for the rows that name one.
 void prepare_sample(int vocab, int rows, bool broken, Trial& trial, Random& random,
                     const Precision& /*precision*/) {
   Buffer& logits = trial.add_matrix("logits", Type::f32, rows, vocab, 1);
   std::vector<SampleSettings> row_settings;
-  std::vector<LogitEdit> edit_list = {{0, 1, NAN}};  // belongs to no row
+  std::vector<LogitEdit> edit_list = {{0, 1, NAN}};    // belongs to no row
+  std::vector<uint32_t> mask_list(mask_words(vocab));  // likewise
   for (int row = 0; row < rows; ++row) {
     SampleSettings settings = kSettings[row % (broken ? 3 : std::size(kSettings))];
     const auto kind = static_cast<RowKind>(row % static_cast<int>(RowKind::count));
@@ -167,20 +181,25 @@ void prepare_sample(int vocab, int rows, bool broken, Trial& trial, Random& rand
     for (Token token = 0; token < vocab; ++token) {
       if (damage == 2) logits.set(row, token, -HUGE_VALF);
       if (damage == 3) edit_list.push_back({token, 1, -HUGE_VALF});
-      logits.allow_anything(row, token);
     }
     if (kind == RowKind::edited && !broken) add_edits(row, vocab, logits, edit_list, random);
     settings.edit_count = static_cast<int32_t>(edit_list.size()) - settings.first_edit;
+    if (broken ? row % 10 == 9 : row % 5 == 2) {
+      settings.mask = static_cast<int32_t>(mask_list.size()) / mask_words(vocab);
+      add_mask(row / 5, vocab, mask_list, random);
+    }
     row_settings.push_back(settings);
   }
 
   Buffer& settings = trial.add_array("settings", row_settings);
   Buffer& edits = trial.add_array("edits", edit_list);
+  Buffer& masks = trial.add_array("masks", mask_list);
   Buffer& results = trial.add_array("results", std::vector(rows, SampleResult{-2, NAN, -2}));
   trial.size.rows = rows;
-  trial.args = [&, vocab, rows](const Addresses& at) {
-    return SampleArgs{at(logits),   logits.stride(), rows,       vocab,
-                      at(settings), at(edits),       at(results)};
+  trial.args = [&, vocab, rows, broken](const Addresses& at) {
+    SampleArgs args{at(logits), logits.stride(), rows, vocab, at(settings), at(edits), at(results)};
+    if (!broken) args.masks = at(masks);
+    return args;
   };
 
   const auto args = trial.on_host<SampleArgs>();

@@ -43,9 +43,7 @@ class Engine::Impl {
     const std::lock_guard lock(mutex_);
     EngineStats stats = stats_;
     stats.waiting += static_cast<int>(submitted_.size());
-    if (stats.running + stats_.waiting > 0) {
-      stats.stalled_seconds = std::chrono::duration<double>(Clock::now() - stats_time_).count();
-    }
+    if (stats_.running > 0) stats.stalled_seconds = seconds_since(stats_time_);
     return stats;
   }
 
@@ -72,9 +70,15 @@ class Engine::Impl {
  private:
   using Clock = std::chrono::steady_clock;
 
+  static double seconds_since(Clock::time_point start) {
+    return std::chrono::duration<double>(Clock::now() - start).count();
+  }
+
   struct Job {
     Generation generation;
     UpdateHandler on_update;
+    Clock::time_point submitted = Clock::now();
+    std::optional<double> queue_seconds;  // set by its first step, and sent with its first update
   };
 
   void serve() {
@@ -125,15 +129,23 @@ class Engine::Impl {
     if (chunks.empty()) return;
     inputs_.clear();
     for (const Chunk& chunk : chunks) {
-      jobs_.at(chunk.sequence->id)->generation.add_to(inputs_, chunk.rows);
+      Job& job = *jobs_.at(chunk.sequence->id);
+      if (!job.queue_seconds) job.queue_seconds = seconds_since(job.submitted);
+      job.generation.add_to(inputs_, chunk.rows);
     }
     // A replay returns at once, so the last step's updates can go out while the device works.
     Executor& executor = *model_.executor;
     if (!executor.has_graph_for(inputs_)) deliver();
+    executor.copy(scheduler_.take_copies());
     executor.launch(inputs_);
     deliver();
 
-    std::span<const SampleResult> results = executor.results();
+    const size_t words = mask_words(model_.context.vocab);
+    masks_.resize(inputs_.masks() * words);
+    for (const Chunk& chunk : chunks) {
+      jobs_.at(chunk.sequence->id)->generation.fill_mask(masks_, words);
+    }
+    std::span<const SampleResult> results = executor.finish(masks_);
     for (const Chunk& chunk : chunks) {
       const RequestId id = chunk.sequence->id;
       std::optional<Update> update = jobs_.at(id)->generation.accept(chunk.rows, results);
@@ -144,19 +156,21 @@ class Engine::Impl {
   void publish_stats() {
     const SchedulerLimits& limits = model_.limits;
     const std::lock_guard lock(mutex_);
-    stats_ = {.running = limits.sequences - scheduler_.free_slots(),
+    stats_ = {.running = scheduler_.running(),
+              .waiting = scheduler_.waiting(),
               .pages = limits.pages,
               .used_pages = limits.pages - scheduler_.free_pages(),
-              .state_slots = limits.sequences,
-              .used_state_slots = limits.sequences - scheduler_.free_slots(),
+              .state_slots = limits.slots(),
+              .used_state_slots = limits.slots() - scheduler_.free_slots(),
               .preemptions = scheduler_.preemptions()};
-    stats_.waiting = static_cast<int>(jobs_.size()) - stats_.running;
     stats_time_ = Clock::now();
   }
 
   void post(RequestId id, Update update) {
     const bool last = update.finish != FinishReason::none;
-    outbox_.emplace_back(jobs_.at(id), std::move(update));
+    const std::shared_ptr<Job>& job = jobs_.at(id);
+    update.queue_seconds = std::exchange(job->queue_seconds, 0.0).value_or(0);
+    outbox_.emplace_back(job, std::move(update));
     if (last) retire(id);
   }
 
@@ -200,6 +214,7 @@ class Engine::Impl {
   std::unordered_map<RequestId, std::shared_ptr<Job>> jobs_;
   std::vector<std::pair<std::shared_ptr<Job>, Update>> outbox_;
   StepInputs inputs_;
+  std::vector<uint32_t> masks_;
 
   std::thread thread_;
 };
@@ -214,6 +229,7 @@ Engine::~Engine() = default;
 const EngineInfo& Engine::info() const { return impl_->model().info; }
 const Tokenizer* Engine::tokenizer() const { return impl_->model().tokenizer.get(); }
 const ChatTemplate* Engine::chat_template() const { return impl_->model().chat_template.get(); }
+const GrammarCompiler* Engine::grammars() const { return impl_->model().grammars.get(); }
 
 void Engine::validate(const Request& request) const {
   validate_request(request, info().config.vocab, info().max_model_len);

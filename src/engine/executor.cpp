@@ -14,6 +14,7 @@ Executor::Executor(Backend& backend, const Blueprint& blueprint, Decoder decoder
       memory_(backend.allocate(plan_.bytes.arena())),
       arena_(memory_.get(), plan_.bytes.arena()),
       device_inputs_(arena_.take(plan_.bytes.step_inputs)),
+      device_masks_(reinterpret_cast<uint32_t*>(arena_.take(plan_.bytes.masks))),
       device_results_(reinterpret_cast<SampleResult*>(arena_.take(plan_.bytes.results))),
       logits_(reinterpret_cast<float*>(arena_.take(plan_.bytes.logits))),
       decoder_(std::move(decoder)),
@@ -23,6 +24,9 @@ Executor::Executor(Backend& backend, const Blueprint& blueprint, Decoder decoder
     warm_up(rows);
   }
   capture_graphs();
+  // A driver may set up its copies on first use, too.
+  model_.copy_page(backend_, 0, plan_.pages);
+  if (plan_.allocated_slots > 1) model_.copy_state(backend_, 0, 1);
   backend_.synchronize();
 }
 
@@ -30,19 +34,40 @@ bool Executor::has_graph_for(const StepInputs& inputs) const {
   return inputs.is_pure_decode() && graphs_.lower_bound(inputs.rows()) != graphs_.end();
 }
 
+void Executor::copy(std::span<const DeviceCopy> copies) const {
+  for (const auto& [kind, from, to] : copies) {
+    if (kind == DeviceCopy::Of::page) {
+      model_.copy_page(backend_, from, to);
+    } else {
+      model_.copy_state(backend_, from, to);
+    }
+  }
+}
+
 void Executor::launch(StepInputs& inputs) {
   results_.resize(inputs.logit_rows());
-  if (!has_graph_for(inputs)) {
-    run(upload(inputs), Decoder::Blocks::all);
+  replayed_ = has_graph_for(inputs);
+  if (!replayed_) {
+    launched_ = upload(inputs);
+    decoder_.forward(model_, launched_.step);
     return;
   }
   const auto& [rows, graph] = *graphs_.lower_bound(inputs.rows());
   pad(inputs, rows);
-  upload(inputs);
+  launched_ = upload(inputs);
   graph->replay();
 }
 
-std::span<const SampleResult> Executor::results() {
+// A graph samples without masks, so that the host can make them while the device works. Its logits
+// are one slice, and are still there.
+std::span<const SampleResult> Executor::finish(std::span<const uint32_t> masks) {
+  if (masks.size_bytes() > plan_.bytes.masks) throw std::logic_error("a step has too many masks");
+  if (!masks.empty()) backend_.upload(device_masks_, masks.data(), masks.size_bytes());
+  if (!replayed_) {
+    choose_tokens(launched_, device_masks_);
+  } else if (!masks.empty()) {
+    sample(launched_, 0, launched_.logit_rows, device_masks_);
+  }
   if (results_.empty()) {
     backend_.synchronize();
   } else {
@@ -62,12 +87,20 @@ DeviceStep Executor::upload(StepInputs& inputs) {
 
 void Executor::run(const DeviceStep& step, Decoder::Blocks blocks) const {
   decoder_.forward(model_, step.step, blocks);
+  choose_tokens(step, nullptr);
+}
+
+void Executor::choose_tokens(const DeviceStep& step, const uint32_t* masks) const {
   for (int first = 0; first < step.logit_rows; first += plan_.logit_rows) {
     const int rows = std::min(plan_.logit_rows, step.logit_rows - first);
-    decoder_.sample(model_, step.gather + first,
-                    {logits_, logits_stride(vocab_), rows, vocab_, step.settings + first,
-                     step.edits, device_results_ + first});
+    decoder_.compute_logits(model_, step.gather + first, rows, logits_, logits_stride(vocab_));
+    sample(step, first, rows, masks);
   }
+}
+
+void Executor::sample(const DeviceStep& step, int first, int rows, const uint32_t* masks) const {
+  decoder_.sample(model_, {logits_, logits_stride(vocab_), rows, vocab_, step.settings + first,
+                           step.edits, device_results_ + first, masks});
 }
 
 // Padding rows all write the same values to the spare page and slot, and read nothing older.

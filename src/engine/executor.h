@@ -9,6 +9,7 @@
 
 #include "backends/backend.h"
 #include "engine/planning.h"
+#include "engine/sequence_memory.h"
 #include "engine/step_inputs.h"
 #include "models/decoder.h"
 #include "plan/arena.h"
@@ -23,10 +24,12 @@ class Executor {
 
   // Whether `launch` would replay a graph, and so return at once.
   bool has_graph_for(const StepInputs& inputs) const;
+  void copy(std::span<const DeviceCopy> copies) const;
   // May pad `inputs`.
   void launch(StepInputs& inputs);
-  // Waits for the last launch. One result for each logit row that it was given.
-  std::span<const SampleResult> results();
+  // Completes the last launch, given the masks that it names, and waits for it. One result for each
+  // of its logit rows.
+  std::span<const SampleResult> finish(std::span<const uint32_t> masks);
 
   const ResidentModel& model() const { return model_; }
   int graph_count() const { return static_cast<int>(graphs_.size()); }
@@ -34,6 +37,8 @@ class Executor {
  private:
   DeviceStep upload(StepInputs& inputs);
   void run(const DeviceStep& step, Decoder::Blocks blocks) const;
+  void choose_tokens(const DeviceStep& step, const uint32_t* masks) const;
+  void sample(const DeviceStep& step, int first, int rows, const uint32_t* masks) const;
   void pad(StepInputs& inputs, int rows) const;
   void warm_up(int rows);
   void capture_graphs();
@@ -44,11 +49,14 @@ class Executor {
   DeviceMemory memory_;
   Arena arena_;
   std::byte* device_inputs_;
+  uint32_t* device_masks_;
   SampleResult* device_results_;
   float* logits_;
   Decoder decoder_;
   ResidentModel model_;
   std::map<int, std::unique_ptr<Graph>> graphs_;  // by rows
+  DeviceStep launched_;
+  bool replayed_ = false;
   std::vector<std::byte> image_;
   std::vector<SampleResult> results_;
 };

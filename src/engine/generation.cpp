@@ -20,11 +20,22 @@ TokenLogprobs logprobs_of(const SampleResult& result, int top_count) {
   return logprobs;
 }
 
-Update non_finite_logits(int position) {
-  return {.finish = FinishReason::error,
-          .error = format_text("no token can be chosen after position {}: the logits are not "
-                               "finite, or the request bans every token",
-                               position)};
+// Other conversations may share the first message, with its system prompt and tools. The next turn
+// shares all but the generation prompt, which templates rewrite after its last special token. Plain
+// text can be sent again or extended, and then only its last token is computed or may change.
+std::set<int> likely_prefixes(std::span<const Token> prompt, const GenerationContext& context) {
+  constexpr int kLongestGenerationPrompt = 32;
+  constexpr int kShortestSharedMessage = 64;
+  const auto size = static_cast<int>(prompt.size());
+  int last = size - 1;
+  for (int end = size - 1; end > std::max(0, size - kLongestGenerationPrompt); --end) {
+    if (context.tokenizer == nullptr || !context.tokenizer->is_special(prompt[end - 1])) continue;
+    last = end;
+    break;
+  }
+  const auto first = 1 + std::ranges::find_first_of(prompt, context.end_tokens) - prompt.begin();
+  if (first < kShortestSharedMessage || first + kLongestGenerationPrompt > size) return {last};
+  return {static_cast<int>(first), last};
 }
 
 }  // namespace
@@ -34,6 +45,7 @@ Generation::Generation(uint64_t id, Request request, const GenerationContext& co
       prompt_size_(static_cast<int>(request.prompt.size())),
       max_tokens_(output_limit(request, context.max_model_len)),
       edits_(request.params, request.prompt),
+      constraint_(request, context),
       params_(std::move(request.params)),
       text_(params_.stop, params_.include_stop_str_in_output),
       sequence_{id, std::move(request.prompt)},
@@ -44,7 +56,16 @@ Generation::Generation(uint64_t id, Request request, const GenerationContext& co
                 .top_k = params_.top_k > 0 && params_.top_k < context.vocab ? params_.top_k : 0,
                 .top_count = params_.logprobs.value_or(-1)},
       stop_tokens_(params_.stop_token_ids.begin(), params_.stop_token_ids.end()) {
-  if (!params_.ignore_eos) end_tokens_.insert(context.end_tokens.begin(), context.end_tokens.end());
+  sequence_.salt = std::move(request.cache_salt);
+  if (params_.prompt_logprobs) {
+    sequence_.reusable = 0;
+  } else {
+    sequence_.save_points = likely_prefixes(sequence_.tokens, context);
+  }
+  // Nothing can follow the end of a grammar.
+  if (!params_.ignore_eos || constraint_.has_grammar()) {
+    end_tokens_.insert(context.end_tokens.begin(), context.end_tokens.end());
+  }
   if (params_.min_tokens > 0) ban_ending_tokens(true);
   sequence_.edit_count = static_cast<int>(edits_.edits().size());
 }
@@ -60,11 +81,19 @@ void Generation::add_to(StepInputs& inputs, int rows) {
                                               .scored_token = sequence_.tokens[position + 1]});
     }
   }
+  mask_ = -1;
   if (rows == sequence_.uncomputed() && max_tokens_ > 0) {
+    if (constraint_.applies()) mask_ = inputs.add_mask();
     SampleSettings settings = settings_;
+    settings.mask = mask_;
     settings.seed = mix_bits(settings_.seed, sequence_.tokens.size());
     inputs.add_logit_row(rows - 1, settings, edits_.edits());
   }
+}
+
+void Generation::fill_mask(std::span<uint32_t> masks, size_t words) {
+  if (mask_ < 0) return;
+  constraint_.fill_mask(masks.subspan(mask_ * words, words), output_count() >= params_.min_tokens);
 }
 
 std::optional<Update> Generation::accept(int rows, std::span<const SampleResult>& results) {
@@ -74,14 +103,16 @@ std::optional<Update> Generation::accept(int rows, std::span<const SampleResult>
   results = results.subspan(own.size());
 
   for (const SampleResult& result : own.first(rows_to_score_)) {
-    if (result.token < 0) return non_finite_logits(scored_);
+    if (result.token < 0) return failure(scored_);
     prompt_logprobs_.push_back(logprobs_of(result, *params_.prompt_logprobs));
     ++scored_;
   }
+  sequence_.reusable = std::max(sequence_.reusable, sequence_.computed);
   if (sequence_.uncomputed() > 0) return std::nullopt;
-  if (samples && own.back().token < 0) return non_finite_logits(sequence_.computed - 1);
+  if (samples && own.back().token < 0) return failure(sequence_.computed - 1);
 
   Update update{.prompt_logprobs = std::exchange(prompt_logprobs_, {})};
+  if (output_count() == 0) update.cached_tokens = sequence_.reused.value_or(0);
   if (samples) accept_token(own.back(), update);
   if (update.finish == FinishReason::none && output_count() == max_tokens_) {
     update.finish = FinishReason::length;
@@ -90,10 +121,22 @@ std::optional<Update> Generation::accept(int rows, std::span<const SampleResult>
   return update;
 }
 
+Update Generation::failure(int position) {
+  if (!constraint_.failure().empty()) {
+    return {.finish = FinishReason::error, .error = constraint_.failure()};
+  }
+  sequence_.spoiled = true;
+  return {.finish = FinishReason::error,
+          .error = format_text("no token can be chosen after position {}: the logits are not "
+                               "finite, or the request bans every token",
+                               position)};
+}
+
 void Generation::accept_token(const SampleResult& result, Update& update) {
   const Token token = result.token;
   sequence_.tokens.push_back(token);
   update.tokens.push_back(token);
+  if (constraint_.accept(token)) ++update.reasoning_tokens;
   if (params_.logprobs) update.logprobs.push_back(logprobs_of(result, *params_.logprobs));
 
   if (end_tokens_.contains(token)) {
@@ -114,8 +157,9 @@ void Generation::accept_token(const SampleResult& result, Update& update) {
 }
 
 void Generation::ban_ending_tokens(bool banned) {
-  for (const Token token : end_tokens_) edits_.set_banned(token, banned);
   for (const Token token : stop_tokens_) edits_.set_banned(token, banned);
+  if (constraint_.has_grammar()) return;  // Its mask decides, since the grammar may be complete.
+  for (const Token token : end_tokens_) edits_.set_banned(token, banned);
 }
 
 std::string_view Generation::bytes_of(Token token) const {

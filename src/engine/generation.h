@@ -8,39 +8,34 @@
 #include <unordered_set>
 #include <vector>
 
+#include "engine/constraint.h"
+#include "engine/generation_context.h"
 #include "engine/logit_edits.h"
 #include "engine/output_text.h"
 #include "engine/request.h"
-#include "engine/scheduler.h"
+#include "engine/sequence.h"
 #include "engine/step_inputs.h"
-#include "text/tokenizer.h"
 
 namespace nybble {
 
-// What all requests share.
-struct GenerationContext {
-  const Tokenizer* tokenizer = nullptr;  // may be null
-  std::vector<Token> end_tokens;
-  int vocab = 0;
-  int max_model_len = 0;
-  uint64_t seed = 0;  // for requests that have none
-};
-
 class Generation {
  public:
-  // `request` has been validated.
+  // `request` has been validated, and `context` outlives this.
   Generation(uint64_t id, Request request, const GenerationContext& context);
 
   Sequence& sequence() { return sequence_; }
 
   // Adds the next `rows` uncomputed tokens.
   void add_to(StepInputs& inputs, int rows);
+  // Writes the mask that those rows named, if any, into the step's [masks, words].
+  void fill_mask(std::span<uint32_t> masks, size_t words);
   // Takes the results of those rows from the front of `results`. There is an update once the prompt
   // is through, and for each token after that.
   std::optional<Update> accept(int rows, std::span<const SampleResult>& results);
 
  private:
   int output_count() const { return static_cast<int>(sequence_.tokens.size()) - prompt_size_; }
+  Update failure(int position);
   void ban_ending_tokens(bool banned);
   void accept_token(const SampleResult& result, Update& update);
   std::string_view bytes_of(Token token) const;
@@ -49,6 +44,7 @@ class Generation {
   int prompt_size_;
   int max_tokens_;
   LogitEdits edits_;
+  Constraint constraint_;
   SamplingParams params_;
   OutputText text_;
   Sequence sequence_;
@@ -57,6 +53,7 @@ class Generation {
   std::unordered_set<Token> stop_tokens_;
   int scored_ = 0;         // prompt rows whose next token has been scored; a preemption keeps it
   int rows_to_score_ = 0;  // in the step that is running
+  int mask_ = -1;          // likewise
   std::vector<TokenLogprobs> prompt_logprobs_;
 };
 

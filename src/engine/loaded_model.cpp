@@ -61,6 +61,20 @@ std::vector<Token> end_tokens(std::vector<Token> tokens, std::optional<Token> eo
   return tokens;
 }
 
+std::map<Token, int> newline_tokens(const Tokenizer& tokenizer, int vocab) {
+  std::map<Token, int> found;
+  for (Token token = 0; token < vocab; ++token) {
+    const std::string_view bytes = tokenizer.bytes_of(token);
+    if (bytes == "\n" || bytes == "\n\n") found[token] = static_cast<int>(bytes.size());
+  }
+  return found;
+}
+
+PrefixReuse prefix_reuse(const EngineOptions& options, const ModelNeeds& needs) {
+  if (!options.prefix_caching) return PrefixReuse::none;
+  return needs.state_bytes_per_slot.empty() ? PrefixReuse::pages : PrefixReuse::pages_and_state;
+}
+
 void log_findings(const ResidentModel& model) {
   for (const SkippedTensors& skipped : model.skipped_tensors()) {
     log_info("skipped {} tensor{} ({})", skipped.count, skipped.count == 1 ? "" : "s",
@@ -116,8 +130,13 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   ends = end_tokens(ends, tools.eos, info.config.vocab);
   model.context = {model.tokenizer.get(), ends, info.config.vocab, info.max_model_len,
                    options.seed};
-  model.limits = {info.max_num_seqs, info.max_num_batched_tokens, plan.memory.pages,
-                  plan.memory.max_edits};
+  if (model.tokenizer) {
+    model.context.newline_tokens = newline_tokens(*model.tokenizer, info.config.vocab);
+    model.grammars = std::make_unique<GrammarCompiler>(*model.tokenizer, info.config.vocab, ends);
+  }
+  model.limits = {info.max_num_seqs,       info.max_num_batched_tokens,
+                  plan.memory.pages,       plan.memory.max_edits,
+                  plan.memory.spare_slots, prefix_reuse(options, blueprint.needs())};
 
   model.executor = std::make_unique<Executor>(*model.backend, blueprint, std::move(decoder), plan);
   log_findings(model.executor->model());

@@ -9,6 +9,7 @@
 #include "engine/generation.h"
 #include "engine/options.h"
 #include "engine/scheduler.h"
+#include "text/grammar.h"
 
 namespace nybble {
 
@@ -16,6 +17,7 @@ struct LoadedModel {
   EngineInfo info;
   std::unique_ptr<Tokenizer> tokenizer;
   std::unique_ptr<ChatTemplate> chat_template;
+  std::unique_ptr<GrammarCompiler> grammars;
   GenerationContext context;
   SchedulerLimits limits;
   std::unique_ptr<Backend> backend;

@@ -85,10 +85,10 @@ Plan make_plan(const ModelNeeds& needs, const SelectionRules& rules, const Memor
                const EngineOptions& options) {
   Plan plan{select_kernels(needs, rules), {}};
   require_forced_kernels(needs, plan.selections, rules);
-  plan.memory =
-      plan_memory(needs, plan.selections, rules.device, supply,
-                  {options.max_model_len, options.max_num_seqs, options.max_num_batched_tokens,
-                   options.gpu_memory_utilization, options.kv_cache_bytes, options.graphs});
+  plan.memory = plan_memory(needs, plan.selections, rules.device, supply,
+                            {options.max_model_len, options.max_num_seqs,
+                             options.max_num_batched_tokens, options.gpu_memory_utilization,
+                             options.kv_cache_bytes, options.graphs, options.prefix_caching});
   return plan;
 }
 

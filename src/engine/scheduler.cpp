@@ -1,25 +1,11 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
-#include <numeric>
-
-#include "ops/batch.h"
 
 namespace nybble {
-namespace {
 
-int missing_pages(const Sequence& sequence) {
-  return static_cast<int>(ceil_div(sequence.tokens.size(), kPageTokens) - sequence.pages.size());
-}
-
-}  // namespace
-
-// Both pools are stacks, so a lightly loaded engine keeps to the memory that it has touched.
 Scheduler::Scheduler(const SchedulerLimits& limits)
-    : limits_(limits), free_pages_(limits.pages), free_slots_(limits.sequences) {
-  std::iota(free_pages_.rbegin(), free_pages_.rend(), 0);
-  std::iota(free_slots_.rbegin(), free_slots_.rend(), 0);
-}
+    : limits_(limits), memory_(limits.pages, limits.slots(), limits.reuse) {}
 
 void Scheduler::add(Sequence& sequence) { waiting_.push_back(&sequence); }
 
@@ -29,10 +15,11 @@ void Scheduler::remove(Sequence& sequence) {
     return;
   }
   running_.erase(std::find(running_.begin(), running_.end(), &sequence));
-  release(sequence);
+  memory_.release(sequence);
 }
 
 std::span<const Chunk> Scheduler::schedule() {
+  for (Sequence* sequence : running_) memory_.publish(*sequence);
   grow_running();
 
   // Edits go by age. A sequence whose edits do not fit sits the step out.
@@ -47,7 +34,7 @@ std::span<const Chunk> Scheduler::schedule() {
     if (decodes) --tokens_left;
   }
   const auto take_rows = [&](const Sequence& sequence) {
-    const int rows = std::min(sequence.uncomputed(), tokens_left);
+    const int rows = std::min(memory_.row_limit(sequence), tokens_left);
     tokens_left -= rows;
     return rows;
   };
@@ -56,15 +43,12 @@ std::span<const Chunk> Scheduler::schedule() {
   }
   std::erase_if(chunks_, [](const Chunk& chunk) { return chunk.rows == 0; });
 
-  while (tokens_left > 0 && !waiting_.empty() && can_admit(*waiting_.front())) {
+  while (tokens_left > 0 && !waiting_.empty()) {
     Sequence& sequence = *waiting_.front();
     edits_left -= sequence.edit_count;
-    if (edits_left < 0 && sequence.edit_count > 0) break;
+    if ((edits_left < 0 && sequence.edit_count > 0) || !try_to_admit(sequence)) break;
     waiting_.pop_front();
     running_.push_back(&sequence);
-    sequence.slot = free_slots_.back();
-    free_slots_.pop_back();
-    take_pages(sequence);
     chunks_.push_back({&sequence, take_rows(sequence)});
   }
   std::partition(chunks_.begin(), chunks_.end(), [](const Chunk& each) { return each.rows == 1; });
@@ -73,36 +57,28 @@ std::span<const Chunk> Scheduler::schedule() {
 
 void Scheduler::grow_running() {
   for (size_t index = 0; index < running_.size();) {
-    if (missing_pages(*running_[index]) <= free_pages()) {
-      take_pages(*running_[index++]);
+    if (memory_.grow(*running_[index])) {
+      ++index;
       continue;
     }
     Sequence& youngest = *running_.back();
     running_.pop_back();
-    release(youngest);
-    youngest.computed = 0;
+    memory_.release(youngest);
     waiting_.push_front(&youngest);
     ++preemptions_;
   }
 }
 
-// A page is kept back for each running sequence, or a newcomer would soon be preempted again.
-bool Scheduler::can_admit(const Sequence& sequence) const {
-  return !free_slots_.empty() && missing_pages(sequence) + std::ssize(running_) <= free_pages();
-}
-
-void Scheduler::take_pages(Sequence& sequence) {
-  for (int missing = missing_pages(sequence); missing > 0; --missing) {
-    sequence.pages.push_back(free_pages_.back());
-    free_pages_.pop_back();
+bool Scheduler::try_to_admit(Sequence& sequence) {
+  if (running() == limits_.sequences) return false;
+  const SequenceMemory::Offer offer = memory_.offer_for(sequence);
+  // A page is kept back for each running sequence, or a newcomer would soon be preempted again.
+  if (offer.pages_needed + running() > free_pages()) return false;
+  for (const Sequence* leader : running_) {
+    if (memory_.should_wait(sequence, offer, *leader)) return false;
   }
-}
-
-void Scheduler::release(Sequence& sequence) {
-  free_pages_.insert(free_pages_.end(), sequence.pages.rbegin(), sequence.pages.rend());
-  sequence.pages.clear();
-  free_slots_.push_back(sequence.slot);
-  sequence.slot = -1;
+  memory_.admit(sequence, offer);
+  return true;
 }
 
 }  // namespace nybble

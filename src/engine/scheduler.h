@@ -1,8 +1,9 @@
-// Decides which tokens each step computes, and owns the cache pages and the state slots.
+// Decides which tokens each step computes.
 //
 // Sequences are served in order of arrival. One is admitted when there are pages for all the tokens
 // that it has, and then takes a page at a time. If none is free, the youngest gives up everything
-// and is recomputed later. So the oldest always advances, and every sequence becomes the oldest.
+// and resumes later from what is still cached. So the oldest always advances, and every sequence
+// becomes the oldest.
 #pragma once
 
 #include <cstdint>
@@ -10,22 +11,10 @@
 #include <span>
 #include <vector>
 
-#include "core/numbers.h"
+#include "engine/sequence.h"
+#include "engine/sequence_memory.h"
 
 namespace nybble {
-
-struct Sequence {
-  uint64_t id = 0;
-  std::vector<Token> tokens;  // the prompt, then the output so far
-  int computed = 0;           // leading tokens that are in the cache and the state
-  int edit_count = 0;         // LogitEdits that its next token needs
-
-  // The scheduler's.
-  std::vector<int32_t> pages;
-  int slot = -1;
-
-  int uncomputed() const { return static_cast<int>(tokens.size()) - computed; }
-};
 
 // The next `rows` uncomputed tokens of a sequence.
 struct Chunk {
@@ -35,10 +24,14 @@ struct Chunk {
 
 // Any one sequence must fit `pages` and `edits`, and `sequences` is at most `tokens`.
 struct SchedulerLimits {
-  int sequences = 0;  // and state slots
-  int tokens = 0;     // per step
+  int sequences = 0;
+  int tokens = 0;  // per step
   int pages = 0;
-  int edits = 0;  // per step
+  int edits = 0;        // per step
+  int spare_slots = 0;  // of state, beyond one for each sequence
+  PrefixReuse reuse = PrefixReuse::none;
+
+  int slots() const { return sequences + spare_slots; }
 };
 
 class Scheduler {
@@ -50,24 +43,25 @@ class Scheduler {
   void remove(Sequence& sequence);
 
   // The next step, one-row chunks first; empty only when there is no sequence. Before the next call
-  // the caller advances each chunk's `computed`, and extends or removes a sequence that is done.
+  // the caller makes the copies, runs the step, advances each chunk's `computed`, and extends or
+  // removes a sequence that is done.
   std::span<const Chunk> schedule();
+  std::vector<DeviceCopy> take_copies() { return memory_.take_copies(); }
 
-  int free_pages() const { return static_cast<int>(free_pages_.size()); }
-  int free_slots() const { return static_cast<int>(free_slots_.size()); }
+  int running() const { return static_cast<int>(running_.size()); }
+  int waiting() const { return static_cast<int>(waiting_.size()); }
+  int free_pages() const { return memory_.free_pages(); }
+  int free_slots() const { return memory_.free_slots(); }
   int64_t preemptions() const { return preemptions_; }
 
  private:
   void grow_running();
-  bool can_admit(const Sequence& sequence) const;
-  void take_pages(Sequence& sequence);
-  void release(Sequence& sequence);
+  bool try_to_admit(Sequence& sequence);
 
   SchedulerLimits limits_;
+  SequenceMemory memory_;
   std::vector<Sequence*> running_;  // oldest first
   std::deque<Sequence*> waiting_;   // the same, and all are younger than those
-  std::vector<int32_t> free_pages_;
-  std::vector<int> free_slots_;
   std::vector<Chunk> chunks_;
   int64_t preemptions_ = 0;
 };

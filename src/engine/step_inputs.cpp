@@ -45,6 +45,7 @@ void StepInputs::clear() {
   gather_.clear();
   settings_.clear();
   edits_.clear();
+  masks_ = 0;
 }
 
 void StepInputs::add_sequence(std::span<const Token> tokens, int past, int state_slot,

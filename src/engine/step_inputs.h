@@ -31,6 +31,10 @@ class StepInputs {
   void add_logit_row(int row, const SampleSettings& settings,
                      std::span<const LogitEdit> edits = {});
 
+  // Numbers a mask for SampleSettings. Masks are not packed: they follow while the step runs.
+  int add_mask() { return masks_++; }
+
+  int masks() const { return masks_; }
   int rows() const { return static_cast<int>(tokens_.size()); }
   int logit_rows() const { return static_cast<int>(gather_.size()); }
   // One row per sequence, and logits for each.
@@ -51,6 +55,7 @@ class StepInputs {
   std::vector<SampleSettings> settings_;
   std::vector<LogitEdit> edits_;
   int last_first_row_ = 0;
+  int masks_ = 0;
 };
 
 }  // namespace nybble

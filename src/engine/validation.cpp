@@ -86,6 +86,15 @@ void validate_request(const Request& request, int vocab, int max_model_len) {
   for (const Token token : request.prompt) check_token("prompt", token, vocab);
   check_sampling(request.params, vocab);
   check_stops(request.params, vocab);
+  check_range("cache_salt: its length in bytes", request.cache_salt.size(), size_t{0},
+              kMaxCacheSaltBytes);
+  if (const std::optional<Thinking>& thinking = request.thinking) {
+    check_token("the reasoning's opening tag", thinking->open, vocab);
+    check_token("the reasoning's closing tag", thinking->close, vocab);
+    if (thinking->budget.value_or(0) < 0) {
+      fail("thinking_token_budget must be 0 or more, not {}", *thinking->budget);
+    }
+  }
 }
 
 int output_limit(const Request& request, int max_model_len) {

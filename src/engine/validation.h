@@ -8,6 +8,7 @@ namespace nybble {
 
 inline constexpr size_t kMaxStopStrings = 128;
 inline constexpr size_t kMaxStopStringBytes = 1024;
+inline constexpr size_t kMaxCacheSaltBytes = 1024;
 
 // Throws an Error that names the field if `request` cannot be served.
 void validate_request(const Request& request, int vocab, int max_model_len);

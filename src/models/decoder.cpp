@@ -68,12 +68,15 @@ void Decoder::forward(const ResidentModel& model, const Step& step, Blocks block
   }
 }
 
-void Decoder::sample(const ResidentModel& model, const int32_t* gather,
-                     const SampleArgs& args) const {
-  final_norm_.forward(model, args.rows, gather);
-  model.run(head_.operation, args.rows,
-            LinearArgs{model.matrix(head_.id), model.buffer<Bf16>(Buffer::normed), stride_,
-                       args.rows, LinearOutput::f32, args.logits, args.stride});
+void Decoder::compute_logits(const ResidentModel& model, const int32_t* gather, int rows,
+                             float* logits, int stride) const {
+  final_norm_.forward(model, rows, gather);
+  model.run(head_.operation, rows,
+            LinearArgs{model.matrix(head_.id), model.buffer<Bf16>(Buffer::normed), stride_, rows,
+                       LinearOutput::f32, logits, stride});
+}
+
+void Decoder::sample(const ResidentModel& model, const SampleArgs& args) const {
   model.run(sample_, args.rows, args);
 }
 

@@ -27,8 +27,10 @@ class Decoder {
 
   // Leaves each row's hidden state in the residual, and updates the cache and the state.
   void forward(const ResidentModel& model, const Step& step, Blocks blocks = Blocks::all) const;
-  // Computes args.logits for rows gather[0, args.rows) of the last forward pass, and samples.
-  void sample(const ResidentModel& model, const int32_t* gather, const SampleArgs& args) const;
+  // For rows gather[0, rows) of the last forward pass.
+  void compute_logits(const ResidentModel& model, const int32_t* gather, int rows, float* logits,
+                      int stride) const;
+  void sample(const ResidentModel& model, const SampleArgs& args) const;
 
  private:
   struct Matrix {

@@ -35,7 +35,7 @@ ResidentModel::ResidentModel(const Blueprint& blueprint, std::span<const Selecti
     buffers_.push_back(arena.take(bytes * plan.max_num_batched_tokens));
   }
   for (const size_t bytes : needs.state_bytes_per_slot) {
-    states_.push_back(arena.take(bytes * plan.allocated_slots));
+    states_.push_back({arena.take(bytes * plan.allocated_slots), bytes});
   }
   place_caches(blueprint, plan.allocated_pages(), arena);
   load_vectors(blueprint, backend, arena);
@@ -49,6 +49,11 @@ void ResidentModel::run(OpId operation, int rows, const OpArgs& args) const {
   const RowRange* range = kernels_[static_cast<int>(operation)].data();
   while (rows > range->max_rows) ++range;  // The last range has no end.
   (*range->launcher)(args, workspace_);
+}
+
+void ResidentModel::copy(Backend& backend, std::span<const Pool> pools, int from, int to) {
+  for (const auto& [data, bytes] : pools)
+    backend.copy(data + to * bytes, data + from * bytes, bytes);
 }
 
 void ResidentModel::bind_kernels(std::span<const Selection> selections, const Backend& backend) {
@@ -65,11 +70,14 @@ void ResidentModel::bind_kernels(std::span<const Selection> selections, const Ba
 
 void ResidentModel::place_caches(const Blueprint& blueprint, int pages, Arena& arena) {
   const ModelNeeds& needs = blueprint.needs();
-  auto page_bytes = needs.cache_bytes_per_page.begin();
+  for (const size_t bytes : needs.cache_bytes_per_page) {
+    pages_.push_back({arena.take(bytes * pages), bytes});
+  }
+  auto pool = pages_.begin();
   for (const std::string& module : blueprint.cache_modules()) {
     KvCache& cache = caches_.emplace_back();
-    cache.keys = arena.take(*page_bytes++ * pages);
-    cache.values = arena.take(*page_bytes++ * pages);
+    cache.keys = pool++->data;
+    cache.values = pool++->data;
     const std::optional<KvScales> scales = blueprint.checkpoint().read_kv_scales(module);
     if (needs.kv_type != KvType::e4m3) continue;
     if (scales) {

@@ -23,12 +23,16 @@ class ResidentModel {
   // Launches the kernel that was chosen for that many rows.
   void run(OpId operation, int rows, const OpArgs& args) const;
 
+  // In every layer.
+  void copy_page(Backend& backend, int from, int to) const { copy(backend, pages_, from, to); }
+  void copy_state(Backend& backend, int from, int to) const { copy(backend, states_, from, to); }
+
   const PackedWeight* matrix(MatrixId id) const { return &matrices_[static_cast<int>(id)]; }
   const float* vector(VectorId id) const { return vectors_[static_cast<int>(id)]; }
   const KvCache& cache(CacheId id) const { return caches_[static_cast<int>(id)]; }
   template <class T>
   T* state(StateId id) const {
-    return static_cast<T*>(states_[static_cast<int>(id)]);
+    return reinterpret_cast<T*>(states_[static_cast<int>(id)].data);
   }
   template <class T>
   T* buffer(Buffer id) const {
@@ -45,6 +49,13 @@ class ResidentModel {
     const Launcher* launcher;
   };
 
+  // An array of pages or of slots.
+  struct Pool {
+    std::byte* data;
+    size_t item_bytes;
+  };
+
+  static void copy(Backend& backend, std::span<const Pool> pools, int from, int to);
   void bind_kernels(std::span<const Selection> selections, const Backend& backend);
   void place_caches(const Blueprint& blueprint, int pages, Arena& arena);
   void load_vectors(const Blueprint& blueprint, Backend& backend, Arena& arena);
@@ -56,7 +67,8 @@ class ResidentModel {
   std::vector<PackedWeight> matrices_;
   std::vector<const float*> vectors_;
   std::vector<KvCache> caches_;
-  std::vector<void*> states_;
+  std::vector<Pool> pages_;
+  std::vector<Pool> states_;
   std::vector<void*> buffers_;
   std::vector<SkippedTensors> skipped_tensors_;
   int unscaled_caches_ = 0;

@@ -168,15 +168,16 @@ struct GatedDeltaArgs {
   int out_stride;
 };
 
-// Picks or scores one token per row, as ops/sampling.h defines. Overwrites the logits.
+// Picks or scores one token per row, as ops/sampling.h defines.
 struct SampleArgs {
-  float* logits;  // [rows, vocab]
+  const float* logits;  // [rows, vocab]
   int stride;
   int rows;
   int vocab;
   const SampleSettings* settings;  // [rows]
   const LogitEdit* edits;
-  SampleResult* results;  // [rows]
+  SampleResult* results;            // [rows]
+  const uint32_t* masks = nullptr;  // [any, mask_words(vocab)]
 };
 
 // In the order of OpArgs.

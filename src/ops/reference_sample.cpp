@@ -41,6 +41,11 @@ std::vector<float> edited_logits(const SampleArgs& args, int row) {
     const LogitEdit& edit = args.edits[args.settings[row].first_edit + i];
     logits[edit.token] = edited_logit(logits[edit.token], edit);
   }
+  if (args.settings[row].mask < 0) return logits;
+  const uint32_t* mask = args.masks + size_t{1} * args.settings[row].mask * mask_words(args.vocab);
+  for (Token token = 0; token < args.vocab; ++token) {
+    if (!allows(mask, token)) logits[token] = -HUGE_VALF;
+  }
   return logits;
 }
 
@@ -84,6 +89,7 @@ SampleResult sample(const SampleArgs& args, int row) {
   const SampleSettings& settings = args.settings[row];
   const std::span<const float> logits = raw_logits(args, row);
   SampleResult result{.token = -1};
+  if (settings.mask >= 0 && args.masks == nullptr) return result;
   if (!std::all_of(logits.begin(), logits.end(), [](float x) { return x < HUGE_VALF; })) {
     return result;
   }

@@ -2,14 +2,15 @@
 //
 //  1. If top_count >= 0, reports log-probabilities from the logits as they came.
 //  2. If scored_token >= 0, that is the token, and the remaining steps are skipped.
-//  3. Applies the row's edits.
+//  3. Applies the row's edits, and bans the tokens that its mask leaves out.
 //  4. At temperature 0, takes the largest logit.
 //  5. Otherwise divides by the temperature and keeps, in turn: tokens at least min_p times as
 //     likely as the best; the top_k likeliest; the likeliest whose share of what is left first
 //     reaches top_p. Tokens tied with the last one kept are kept too. It takes the one with the
 //     largest logit + gumbel_noise(seed, token).
 //
-// The lowest id wins a tie, and a NaN logit never wins.
+// The lowest id wins a tie, and a NaN logit never wins. A launch with no masks gives a row that
+// names one the token -1, at no cost, and leaves its logits for a later launch.
 #pragma once
 
 #include <cmath>
@@ -31,6 +32,7 @@ struct SampleSettings {
   Token scored_token = -1;
   int32_t first_edit = 0;
   int32_t edit_count = 0;
+  int32_t mask = -1;  // a row of the masks
 };
 
 // logit = (logit > 0 ? logit / repetition : logit * repetition) + bias. At most one per token and
@@ -49,6 +51,12 @@ struct SampleResult {
   Token top_tokens[kMaxTopLogprobs];
   float top_logprobs[kMaxTopLogprobs];
 };
+
+// A mask allows token t if bit t % 32 of its word t / 32 is set.
+NYBBLE_ANYWHERE int mask_words(int vocab) { return (vocab + 31) / 32; }
+NYBBLE_ANYWHERE bool allows(const uint32_t* mask, Token token) {
+  return (mask[token / 32] >> token % 32 & 1) != 0;
+}
 
 NYBBLE_ANYWHERE float edited_logit(float logit, const LogitEdit& edit) {
   return (logit > 0 ? logit / edit.repetition : logit * edit.repetition) + edit.bias;

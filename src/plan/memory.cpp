@@ -33,6 +33,14 @@ constexpr size_t kCpuPoolBytes = 2 * kGiB;
 constexpr int kWantedContext = 8192;
 constexpr int kFewestDefaultTokens = 256;
 constexpr int kEditsPerSequence = 4096;
+// Slots for the prefix cache: enough for the end of a conversation if they fit at all, and more out
+// of a quarter of the memory that is left.
+constexpr int kWantedSpareSlots = 2;
+constexpr int kMostSpareSlots = 32;
+// Pages beyond a context for each sequence serve only the prefix cache. These bound them, so that a
+// small model does not take a whole device.
+constexpr int kCpuCachedContexts = 16;
+constexpr size_t kGpuCachedPages = (size_t{1} << 22) / kPageTokens;
 // The arrays of a step's inputs; each may need padding to its alignment.
 constexpr size_t kStepArrays = 10;
 
@@ -40,6 +48,7 @@ struct Sizes {
   int context;
   int sequences;
   int tokens;
+  int spare_slots = 0;
 };
 
 size_t aligned(size_t bytes) { return round_up(bytes, kBufferAlignment); }
@@ -168,7 +177,8 @@ struct Planner {
     plan.max_edits = needs.vocab + plan.max_num_seqs * std::min(needs.vocab, kEditsPerSequence);
     if (request.graphs) plan.graph_sizes = graph_sizes(plan.max_num_seqs);
     const bool pads = request.graphs && std::cmp_less(plan.graph_sizes.size(), plan.max_num_seqs);
-    plan.allocated_slots = plan.max_num_seqs + (pads ? 1 : 0);
+    plan.spare_slots = sizes.spare_slots;
+    plan.allocated_slots = plan.max_num_seqs + plan.spare_slots + (pads ? 1 : 0);
 
     const size_t rows = plan.max_num_batched_tokens;
     const size_t context_pages = ceil_div(size_t{1} * sizes.context, kPageTokens);
@@ -181,6 +191,7 @@ struct Planner {
         aligned(rows * (4 * sizeof(int32_t) + sizeof(SampleSettings)) +
                 plan.max_num_seqs * (sizeof(SequenceSpan) + context_pages * sizeof(int32_t)) +
                 plan.max_edits * sizeof(LogitEdit) + kStepArrays * kBufferAlignment);
+    bytes.masks = aligned(plan.max_num_seqs * sizeof(uint32_t) * mask_words(needs.vocab));
     bytes.results = aligned(rows * sizeof(SampleResult));
     bytes.logits =
         aligned(plan.row_limit(RowScope::logits) * sizeof(float) * logits_stride(needs.vocab));
@@ -254,12 +265,39 @@ struct Planner {
     }
   }
 
+  bool saves_state() const { return request.prefix_caching && !needs.state_bytes_per_slot.empty(); }
+
+  int default_context(Sizes sizes) const {
+    const std::optional<int> longest = longest_context(sizes);
+    if (!longest) return std::min(context_limit(), kPageTokens);
+    if (!saves_state()) return *longest;
+    sizes.spare_slots = kWantedSpareSlots;
+    return std::max(longest_context(sizes).value_or(0), std::min(*longest, kWantedContext));
+  }
+
+  int spare_slots(Sizes sizes) const {
+    const MemoryPlan bare = lay_out(sizes);
+    if (!saves_state() || !fits(bare)) return 0;
+    const size_t left = bare.budget_bytes - bare.bytes.total();
+    const size_t share = std::min(left, on_cpu() ? kCpuPoolBytes : SIZE_MAX) / 4;
+    return *largest_passing(0, kMostSpareSlots, [&](int slots) {
+      sizes.spare_slots = slots;
+      const size_t added = lay_out(sizes).bytes.state - bare.bytes.state;
+      return added <= (slots <= kWantedSpareSlots ? left : share);
+    });
+  }
+
+  size_t useful_pages(size_t context_pages, int sequences) const {
+    const size_t for_sequences = context_pages * sequences;
+    if (!request.prefix_caching) return for_sequences;
+    return std::max(for_sequences, on_cpu() ? context_pages * kCpuCachedContexts : kGpuCachedPages);
+  }
+
   // The plan that fits, or the smallest one that the flags allow.
   MemoryPlan best_plan() const {
     Sizes sizes = batch_sizes();
-    if (!request.max_model_len) {
-      sizes.context = longest_context(sizes).value_or(std::min(context_limit(), kPageTokens));
-    }
+    if (!request.max_model_len) sizes.context = default_context(sizes);
+    sizes.spare_slots = spare_slots(sizes);
     MemoryPlan plan = lay_out(sizes);
     if (fits(plan) && !request.kv_cache_bytes) {
       const size_t rounding = needs.cache_bytes_per_page.size() * kBufferAlignment;
@@ -267,7 +305,7 @@ struct Planner {
       const size_t least = plan.pages;
       size_t pages = least + pages_in(left - std::min(left, rounding));
       if (on_cpu()) pages = std::min(pages, std::max(least, pages_in(kCpuPoolBytes)));
-      set_pages(plan, std::min({pages, least * plan.max_num_seqs, kMostPages}));
+      set_pages(plan, std::min({pages, useful_pages(least, plan.max_num_seqs), kMostPages}));
     }
     return plan;
   }
@@ -325,7 +363,7 @@ struct Planner {
 
     for (const double share : {request.utilization, 1.0}) {
       Planner defaults = *this;
-      defaults.request = {{}, {}, {}, share, {}, request.graphs};
+      defaults.request = {{}, {}, {}, share, {}, request.graphs, request.prefix_caching};
       const MemoryPlan plan = defaults.best_plan();
       if (!fits(plan)) continue;
       return format_text(

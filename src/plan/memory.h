@@ -27,6 +27,7 @@ struct MemoryRequest {
   double utilization = 0.92;
   std::optional<size_t> kv_cache_bytes;  // replaces `utilization`
   bool graphs = true;
+  bool prefix_caching = false;
 };
 
 struct MemorySupply {
@@ -45,6 +46,7 @@ struct MemoryRegions {
   size_t workspace = 0;
   size_t activations = 0;
   size_t step_inputs = 0;
+  size_t masks = 0;
   size_t results = 0;
   size_t logits = 0;
   size_t state = 0;
@@ -52,7 +54,7 @@ struct MemoryRegions {
   size_t graphs = 0;
   size_t driver = 0;
 
-  size_t step_buffers() const { return activations + step_inputs + results + logits; }
+  size_t step_buffers() const { return activations + step_inputs + masks + results + logits; }
   size_t arena() const { return weights + workspace + step_buffers() + state + cache; }
   size_t total() const { return arena() + graphs + driver; }
   // These add up to the total.
@@ -66,9 +68,10 @@ struct MemoryPlan {
   int logit_rows = 0;  // in one slice
   int max_edits = 0;   // LogitEdits in one step; any one request fits
 
-  // Requests use pages [0, pages) and slots [0, max_num_seqs). The rows that pad a graph's batch
-  // use the page and the slot after those.
+  // Requests use pages [0, pages) and slots [0, max_num_seqs + spare_slots). The rows that pad a
+  // graph's batch use the page and the slot after those.
   int pages = 0;
+  int spare_slots = 0;  // for the prefix cache, which also has the slots that no sequence uses
   int allocated_slots = 0;
   int allocated_pages() const { return pages + 1; }
   std::vector<int> graph_sizes;  // ascending, up to max_num_seqs

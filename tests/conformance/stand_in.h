@@ -33,6 +33,7 @@ class StandIn final : public Backend {
   void download(void* to, const void* from, size_t bytes) override {
     cpu_->download(to, from, bytes);
   }
+  void copy(void* to, const void* from, size_t bytes) override { cpu_->copy(to, from, bytes); }
   void fill(void* to, int byte, size_t bytes) override { cpu_->fill(to, byte, bytes); }
   void synchronize() override {}
   const std::vector<NamedLauncher>& launchers() const override { return launchers_; }

@@ -91,6 +91,7 @@ TEST_F(Batching, UnderPreemption) {
 
 TEST_F(Batching, ThroughPaddedGraphs) {
   options_.max_num_seqs = 11;
+  options_.prefix_caching = false;  // so that the slot after those is the padding's
   auto backend = std::make_unique<WrappedBackend>(true);
   WrappedBackend& watched = *backend;
   Engine engine(options_, std::move(backend));

@@ -56,7 +56,7 @@ TEST_F(Running, CancellingFreesARequestInEveryPhase) {
     });
     int updates = 0;
     const auto count = [&](const Update&) { ++updates; };
-    const RequestId running = engine.submit(greedy(random_prompt(60, 1), 190), count);
+    const RequestId running = engine.submit(greedy(random_prompt(49, cancel_at), 190), count);
     const RequestId queued = engine.submit(greedy({1}, 200), count);
     ids.set_value({running, queued});
     expect_identical(run(engine, greedy({4, 5}, 3)), expected);

@@ -43,6 +43,8 @@ Pending start(Engine& engine, Request request) {
     extend(all.logprobs, update.logprobs);
     extend(all.prompt_logprobs, update.prompt_logprobs);
     all.text += update.text;
+    all.cached_tokens += update.cached_tokens;
+    all.reasoning_tokens += update.reasoning_tokens;
     if (update.finish == FinishReason::none) return;
     all.finish = update.finish;
     all.stop_string = std::move(update.stop_string);

@@ -71,6 +71,7 @@ class WrappedBackend : public Backend {
   DeviceMemory allocate(size_t bytes) override;
   void upload(void* device, const void* host, size_t bytes) override;
   void download(void* host, const void* device, size_t bytes) override;
+  void copy(void* to, const void* from, size_t bytes) override { cpu_->copy(to, from, bytes); }
   void fill(void* device, int byte, size_t bytes) override { cpu_->fill(device, byte, bytes); }
   void synchronize() override {}
   const std::vector<NamedLauncher>& launchers() const override { return launchers_; }

@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <array>
 #include <list>
 #include <map>
 #include <random>
@@ -52,50 +53,80 @@ TEST(Scheduler, TheYoungestIsPreemptedAndComesBackBeforeNewcomers) {
   EXPECT_THAT(step(scheduler), ElementsAre(Pair(2, kPageTokens + 1)));
 }
 
-// Stands in for the device: remembers who wrote each cache entry and state slot, and at what
-// position, so that reading a stolen page or a stale state shows.
+TEST(StatePool, ALongConversationKeepsItsEndAndSomeOfItsPast) {
+  StatePool pool(6);
+  const std::vector<Token> tokens(4000, 1);
+  for (int length = 100; length <= 4000; length += 100) {
+    pool.save(pool.take(), "", std::span(tokens).first(length));
+  }
+  EXPECT_EQ(pool.find("", tokens).tokens, 4000);
+  EXPECT_GT(pool.find("", std::span(tokens).first(3000)).tokens, 0);
+}
+
+// Stands in for the device: each cache entry and state slot holds a hash of the salt and the tokens
+// that led to it, so that reading a stolen page or a stale state shows.
 class Workload {
  public:
-  explicit Workload(unsigned seed) : random_(seed) {
+  Workload(unsigned seed, PrefixReuse reuse) : random_(seed) {
     limits_.sequences = between(1, 8);
     limits_.tokens = limits_.sequences + between(0, 100);
-    limits_.pages = between(3, 12);
+    limits_.pages = between(3, 16);
     limits_.edits = 10;
+    limits_.spare_slots = between(0, 3);
+    limits_.reuse = reuse;
+    cache_.resize(limits_.pages);
+    states_.resize(limits_.slots());
   }
 
-  int64_t run() {
+  int64_t preemptions = 0;
+  int64_t reused = 0;
+
+  void run() {
     Scheduler scheduler(limits_);
     for (int steps = 0; arrived_ < 40 || !live_.empty(); ++steps) {
       if (steps > 100000) throw std::runtime_error("the workload does not end");
       if (arrived_ < 40 && between(0, 5) == 0) scheduler.add(arrive());
       if (!live_.empty() && between(0, 200) == 0) {
-        retire(scheduler, *std::next(live_.begin(), between(0, live_.size() - 1)));
+        Sequence& leaver = *std::next(live_.begin(), between(0, live_.size() - 1));
+        leaver.spoiled = between(0, 1) == 0;
+        retire(scheduler, leaver);
       }
       const std::span<const Chunk> chunks = scheduler.schedule();
       check_ownership(scheduler);
       check_limits(chunks);
-      for (const Chunk& chunk : chunks) compute(scheduler, chunk);
+      for (const auto& [kind, from, to] : scheduler.take_copies()) {
+        if (kind == DeviceCopy::Of::page) cache_.at(to) = cache_.at(from);
+        if (kind == DeviceCopy::Of::state) states_.at(to) = states_.at(from);
+      }
+      for (const Chunk& chunk : chunks) compute(chunk);
+      for (const Chunk& chunk : chunks) extend_or_retire(scheduler, *chunk.sequence);
     }
     EXPECT_EQ(scheduler.free_pages(), limits_.pages);
-    EXPECT_EQ(scheduler.free_slots(), limits_.sequences);
-    return scheduler.preemptions();
+    EXPECT_EQ(scheduler.free_slots(), limits_.slots());
+    preemptions = scheduler.preemptions();
   }
 
  private:
-  using Mark = std::pair<uint64_t, int>;  // a sequence and a position
-
   int between(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
 
+  // Begins like the last sequence to leave, or like one that is still there.
   Sequence& arrive() {
     const int total = between(2, std::min(limits_.pages, 4) * kPageTokens);
-    Sequence& sequence = live_.emplace_back(sequence_of(++arrived_, between(1, total - 1)));
+    std::vector<Token> tokens = live_.empty() || between(0, 1) == 0 ? last_ : live_.back().tokens;
+    if (between(0, 2) == 0) tokens.resize(between(0, tokens.size()));
+    tokens.resize(between(1, total - 1), between(0, 2));
+    Sequence& sequence = live_.emplace_back(Sequence{++arrived_, std::move(tokens)});
     sequence.edit_count = between(0, 1) * between(0, limits_.edits);
+    sequence.salt = between(0, 4) == 0 ? "salt" : "";
+    sequence.save_points = {between(0, sequence.tokens.size() - 1)};
     final_size_[sequence.id] = total;
     return sequence;
   }
 
   void retire(Scheduler& scheduler, Sequence& sequence) {
     scheduler.remove(sequence);
+    reused += sequence.reused.value_or(0);
+    last_ = sequence.tokens;
     live_.remove_if([id = sequence.id](const Sequence& each) { return each.id == id; });
   }
 
@@ -103,14 +134,12 @@ class Workload {
     std::set<int> pages;
     std::set<int> slots;
     for (const Sequence& sequence : live_) {
-      for (const int page : sequence.pages) {
-        EXPECT_TRUE(page >= 0 && page < limits_.pages && pages.insert(page).second);
-      }
-      if (sequence.slot < 0) continue;
-      EXPECT_TRUE(sequence.slot < limits_.sequences && slots.insert(sequence.slot).second);
+      pages.insert(sequence.pages.begin(), sequence.pages.end());
+      EXPECT_TRUE(sequence.slot < 0 || slots.insert(sequence.slot).second);
     }
     EXPECT_EQ(pages.size() + scheduler.free_pages(), limits_.pages);
-    EXPECT_EQ(slots.size() + scheduler.free_slots(), limits_.sequences);
+    EXPECT_EQ(slots.size() + scheduler.free_slots(), limits_.slots());
+    EXPECT_LE(slots.size(), limits_.sequences);
   }
 
   void check_limits(std::span<const Chunk> chunks) const {
@@ -130,42 +159,55 @@ class Workload {
                                     [](const Chunk& chunk) { return chunk.rows == 1; }));
   }
 
-  void compute(Scheduler& scheduler, const Chunk& chunk) {
+  void compute(const Chunk& chunk) {
     Sequence& sequence = *chunk.sequence;
-    const int end = sequence.computed + chunk.rows;
-    if (sequence.computed > 0) {
-      EXPECT_EQ(states_[sequence.slot], Mark(sequence.id, sequence.computed));
-    }
-    states_[sequence.slot] = {sequence.id, end};
-    for (int first = 0; first < end; first += kPageTokens) {
-      Mark& page = cache_[sequence.pages.at(first / kPageTokens)];
-      if (first < sequence.computed) {
-        EXPECT_EQ(page, Mark(sequence.id, first));
+    uint64_t hash = sequence.salt.size();
+    int wrong = 0;
+    for (int position = 0; position < sequence.computed + chunk.rows; ++position) {
+      if (position == sequence.computed && position > 0 && limits_.reuse != PrefixReuse::pages) {
+        EXPECT_EQ(states_.at(sequence.slot), hash);
       }
-      page = {sequence.id, first};
+      hash = mix_bits(hash, sequence.tokens[position]);
+      uint64_t& entry =
+          cache_.at(sequence.pages.at(position / kPageTokens))[position % kPageTokens];
+      if (position < sequence.computed && entry != hash) ++wrong;
+      entry = hash;
     }
-    sequence.computed = end;
+    EXPECT_EQ(wrong, 0);
+    states_.at(sequence.slot) = hash;
+    sequence.computed += chunk.rows;
+  }
+
+  void extend_or_retire(Scheduler& scheduler, Sequence& sequence) {
     if (sequence.uncomputed() > 0) return;
-    sequence.tokens.push_back(0);
-    if (end + 1 == final_size_[sequence.id]) retire(scheduler, sequence);
+    sequence.tokens.push_back(between(0, 9) / 9);
+    if (sequence.computed + 1 == final_size_[sequence.id]) retire(scheduler, sequence);
   }
 
   std::mt19937 random_;
   SchedulerLimits limits_;
-  int arrived_ = 0;
+  uint64_t arrived_ = 0;
   std::list<Sequence> live_;  // oldest first
+  std::vector<Token> last_;
   std::map<uint64_t, int> final_size_;
-  std::map<int, Mark> cache_;
-  std::map<int, Mark> states_;
+  std::vector<std::array<uint64_t, kPageTokens>> cache_;
+  std::vector<uint64_t> states_;
 };
 
 TEST(Scheduler, KeepsItsInvariantsUnderRandomWorkloads) {
-  int64_t preemptions = 0;
-  for (unsigned seed = 0; seed < 25 && !HasFailure(); ++seed) {
-    SCOPED_TRACE(seed);
-    preemptions += Workload(seed).run();
+  for (const auto reuse : {PrefixReuse::none, PrefixReuse::pages, PrefixReuse::pages_and_state}) {
+    int64_t preemptions = 0;
+    int64_t reused = 0;
+    for (unsigned seed = 0; seed < 25 && !HasFailure(); ++seed) {
+      SCOPED_TRACE(seed);
+      Workload workload(seed, reuse);
+      workload.run();
+      preemptions += workload.preemptions;
+      reused += workload.reused;
+    }
+    EXPECT_GT(preemptions, 10);
+    EXPECT_EQ(reused > 1000, reuse != PrefixReuse::none) << reused;
   }
-  EXPECT_GT(preemptions, 10);
 }
 
 }  // namespace

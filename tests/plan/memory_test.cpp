@@ -87,6 +87,24 @@ TEST_F(Memory, GraphsStopAtMaxNumSeqsAndPaddingGetsASlot) {
   EXPECT_EQ(plan({.max_num_seqs = 2}).allocated_slots, 2);
 }
 
+TEST_F(Memory, ThePrefixCacheGetsSlotsAndPagesEvenBesideOneSequence) {
+  MemoryRequest request{.max_model_len = 4096, .max_num_seqs = 1};
+  const MemoryPlan bare = plan(request);
+  EXPECT_EQ(bare.spare_slots, 0);
+  request.prefix_caching = true;
+  const MemoryPlan caching = plan(request);
+  EXPECT_EQ(caching.allocated_slots, 33);
+  EXPECT_GT(caching.pages, 100 * bare.pages);
+
+  // With room for little else, a default context leaves two slots and a given one leaves none.
+  request.utilization = 1e-4 + 1.0 * bare.bytes.total() / device_.memory_bytes;
+  EXPECT_EQ(plan(request).refusal, "");
+  EXPECT_EQ(plan(request).spare_slots, 0);
+  request.utilization += 0.02;
+  request.max_model_len.reset();
+  EXPECT_EQ(plan(request).spare_slots, 2);
+}
+
 TEST_F(Memory, ATiedWeightIsCountedOnce) {
   const size_t before = plan({}).bytes.weights;
   needs_.operations.push_back({"head", needs_.operations[0].problem, RowScope::logits, 0});
@@ -138,6 +156,7 @@ TEST_F(Memory, APlanKeepsItsFlagsAndItsBudgetAndAdviceWorks) {
     SCOPED_TRACE(trial);
     use(card_names()[random() % card_names().size()]);
     MemoryRequest request{maybe(262144), maybe(400), maybe(30000), 0.5 + 0.01 * (random() % 51)};
+    request.prefix_caching = random() % 2 == 0;
     MemoryPlan result = plan(request);
     if (!result.refusal.empty()) {
       const auto remedy = follow_advice(request, result.refusal);

@@ -56,6 +56,7 @@ class CpuBackend final : public Backend {
   void download(void* host, const void* device, size_t bytes) override {
     if (bytes > 0) std::memcpy(host, device, bytes);
   }
+  void copy(void* to, const void* from, size_t bytes) override { upload(to, from, bytes); }
   void fill(void* device, int byte, size_t bytes) override {
     if (bytes > 0) std::memset(device, byte, bytes);
   }

@@ -138,19 +138,20 @@ Token choose(Logits logits, float best, const SampleSettings& settings) {
   return winner;
 }
 
-// Edits the logits only for as long as it takes, since the report needs them as they came.
-Token choose_edited(std::span<float> logits, const SampleSettings& settings,
-                    const LogitEdit* all_edits) {
-  const std::span edits(all_edits + settings.first_edit, settings.edit_count);
-  std::vector<float> saved;
-  for (const LogitEdit& edit : edits) {
-    saved.push_back(logits[edit.token]);
+// Edits a copy, since the report needs the logits as they came.
+Token choose_edited(Logits raw, const SampleSettings& settings, const SampleArgs& args) {
+  std::vector<float> logits(raw.begin(), raw.end());
+  for (const LogitEdit& edit : std::span(args.edits + settings.first_edit, settings.edit_count)) {
     logits[edit.token] = edited_logit(logits[edit.token], edit);
   }
+  if (settings.mask >= 0) {
+    const uint32_t* mask = args.masks + size_t{1} * settings.mask * mask_words(args.vocab);
+    for (Token token = 0; token < args.vocab; ++token) {
+      logits[token] = allows(mask, token) ? logits[token] : -HUGE_VALF;
+    }
+  }
   const float best = largest(logits);
-  const Token token = std::isfinite(best) ? choose(logits, best, settings) : -1;
-  for (size_t i = 0; i < edits.size(); ++i) logits[edits[i].token] = saved[i];
-  return token;
+  return std::isfinite(best) ? choose(logits, best, settings) : -1;
 }
 
 void report(Logits logits, float best, int top_count, SampleResult& result) {
@@ -176,13 +177,14 @@ SampleResult sample_row(const SampleArgs& args, size_t row) {
   const std::span logits(args.logits + row * args.stride, args.vocab);
   const SampleSettings& settings = args.settings[row];
   SampleResult result{.token = -1};
+  if (settings.mask >= 0 && args.masks == nullptr) return result;
   const float best = largest(logits);
   if (!std::isfinite(best)) return result;
 
   if (settings.scored_token >= 0) {
     result.token = settings.scored_token;
-  } else if (settings.edit_count > 0) {
-    result.token = choose_edited(logits, settings, args.edits);
+  } else if (settings.edit_count > 0 || settings.mask >= 0) {
+    result.token = choose_edited(logits, settings, args);
   } else {
     result.token = choose(logits, best, settings);
   }

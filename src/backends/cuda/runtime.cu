@@ -177,6 +177,10 @@ class CudaBackend final : public Backend {
     }
   }
 
+  void copy(void* to, const void* from, size_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, queue_.stream), "copy memory");
+  }
+
   void fill(void* device, int byte, size_t bytes) override {
     check(cudaMemsetAsync(device, byte, bytes, queue_.stream), "fill memory");
   }

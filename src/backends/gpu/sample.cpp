@@ -259,10 +259,15 @@ struct SampleKernel {
   NYBBLE_DEVICE Candidates apply_edits(const Candidates& raw,
                                        const SampleSettings& settings) const {
     float* edited = row_of(edited_rows, block_x(), round_up(args.vocab, 4));
-    raw.for_each([&](const Scored& item) { edited[item.token] = item.value; });
+    const uint32_t* mask =
+        settings.mask < 0 ? nullptr : row_of(args.masks, settings.mask, mask_words(args.vocab));
+    raw.for_each<2>([&](const Scored& item) {
+      edited[item.token] = mask == nullptr || allows(mask, item.token) ? item.value : -INFINITY;
+    });
     block_sync();
     for (int i = thread_index(); i < settings.edit_count; i += kThreads) {
       const LogitEdit edit = args.edits[settings.first_edit + i];
+      if (mask != nullptr && !allows(mask, edit.token)) continue;
       edited[edit.token] = edited_logit(edited[edit.token], edit);
     }
     block_sync();
@@ -272,6 +277,11 @@ struct SampleKernel {
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const SampleSettings settings = args.settings[block_x()];
     wait_for_inputs();
+    SampleResult& result = args.results[block_x()];
+    if (settings.mask >= 0 && args.masks == nullptr) {
+      if (thread_index() == 0) result.token = -1;
+      return;
+    }
     const Candidates raw{row_of(args.logits, block_x(), args.stride), args.vocab};
     Scored mine = raw.best();
     const Scored raw_best = block_best(shared, mine);
@@ -280,7 +290,7 @@ struct SampleKernel {
     if (is_finite(raw_best.value) && token < 0) {
       Candidates tokens = raw;
       Scored best = raw_best;
-      if (settings.edit_count > 0) {
+      if (settings.edit_count > 0 || settings.mask >= 0) {
         tokens = apply_edits(raw, settings);
         mine = tokens.best();
         best = block_best(shared, mine);
@@ -291,7 +301,6 @@ struct SampleKernel {
       }
     }
 
-    SampleResult& result = args.results[block_x()];
     if (thread_index() == 0) result.token = token;
     if (token >= 0 && settings.top_count >= 0) {
       report_logprobs(shared, raw, raw_best.value, token, settings.top_count, result);

@@ -33,6 +33,7 @@ class ModelBackend final : public Backend {
   void download(void* host, const void* device, size_t bytes) override {
     upload(host, device, bytes);
   }
+  void copy(void* to, const void* from, size_t bytes) override { upload(to, from, bytes); }
   void fill(void* device, int byte, size_t bytes) override { std::memset(device, byte, bytes); }
   void synchronize() override {}
   DeviceLimits measure_limits() override { fail("a software model has no speed"); }

@@ -1,0 +1,54 @@
+// Which tokens may come next in one output, given its grammar and its reasoning.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/generation_context.h"
+#include "engine/request.h"
+#include "text/grammar.h"
+
+namespace nybble {
+
+class Constraint {
+ public:
+  Constraint(const Request& request, const GenerationContext& context);
+
+  bool has_grammar() const { return matcher_ != nullptr; }
+  // Whether some tokens may not come next.
+  bool applies() const;
+  // As ops/sampling.h defines a mask. Without `may_end`, an end token is allowed only if no other
+  // is. After a failure nothing is allowed, and failure() says why.
+  void fill_mask(std::span<uint32_t> mask, bool may_end);
+  // Returns whether `token` is part of the reasoning, its tags included.
+  bool accept(Token token);
+
+  const std::string& failure() const { return failure_; }
+
+ private:
+  enum class Phase : uint8_t {
+    opening,  // the first token may begin the reasoning
+    reasoning,
+    blank_line,  // which models write between their reasoning and their answer
+    answer,
+  };
+
+  bool out_of_budget() const;
+  void fill_from_grammar(std::span<uint32_t> mask);
+
+  const GenerationContext& context_;
+  std::optional<Thinking> thinking_;
+  std::unique_ptr<GrammarMatcher> matcher_;
+  Phase phase_;
+  int reasoning_tokens_ = 0;
+  int newlines_left_ = 2;
+  std::vector<Token> unmatched_;  // the matcher's work waits until the device is busy
+  double seconds_left_;
+  std::string failure_;
+};
+
+}  // namespace nybble

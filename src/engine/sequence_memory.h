@@ -1,0 +1,71 @@
+// Gives sequences their cache pages and state slots, and with them the prefixes that others have
+// computed.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "engine/page_pool.h"
+#include "engine/sequence.h"
+#include "engine/state_pool.h"
+
+namespace nybble {
+
+enum class PrefixReuse : uint8_t {
+  none,
+  pages,            // from any token
+  pages_and_state,  // only from where recurrent state was saved
+};
+
+// The device makes these in order, before the next step.
+struct DeviceCopy {
+  enum class Of : uint8_t { page, state };
+  Of kind;
+  int from;
+  int to;
+};
+
+class SequenceMemory {
+ public:
+  SequenceMemory(int pages, int slots, PrefixReuse reuse);
+
+  // What a waiting sequence would get now.
+  struct Offer {
+    PagePool::Match match;
+    int state_slot = -1;
+    int tokens = 0;        // that it need not compute
+    int pages_needed = 0;  // by which free_pages() would fall
+  };
+  Offer offer_for(const Sequence& sequence) const;
+  // Whether `sequence` gains enough by waiting for tokens that `leader` has yet to compute.
+  bool should_wait(const Sequence& sequence, const Offer& offer, const Sequence& leader) const;
+  // Needs a free slot, and the offer's pages.
+  void admit(Sequence& sequence, const Offer& offer);
+
+  // Takes pages for all of a running sequence's tokens, or returns false.
+  bool grow(Sequence& sequence);
+  // The most rows that its next chunk may have: state can be saved only where a chunk ends.
+  int row_limit(const Sequence& sequence) const;
+  // Lets others find what it has computed.
+  void publish(Sequence& sequence);
+  // Leaves it with nothing computed.
+  void release(Sequence& sequence);
+
+  std::vector<DeviceCopy> take_copies() { return std::exchange(copies_, {}); }
+
+  // These count what only the prefix cache holds.
+  int free_pages() const { return pages_.available(); }
+  int free_slots() const { return states_.available(); }
+
+ private:
+  void publish_pages(Sequence& sequence);
+  void copy(DeviceCopy::Of kind, int from, int to);
+
+  PrefixReuse reuse_;
+  PagePool pages_;
+  StatePool states_;
+  std::vector<DeviceCopy> copies_;
+};
+
+}  // namespace nybble
