@@ -21,6 +21,26 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def write_zeros(path, shapes):
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name + ".weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with open(path, "wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(file.tell() + end)
+
+
+def header_of(path):
+    """With each tensor's offset from the start of the file."""
+    content = path.read_bytes()
+    (length,) = struct.unpack_from("<Q", content)
+    header = json.loads(content[8 : 8 + length])
+    assert header.pop("__metadata__") == {"format": "pt"}
+    return {name: (t["dtype"], 8 + length + t["data_offsets"][0]) for name, t in header.items()}
+
+
 @pytest.fixture
 def copy(tmp_path):
     return shutil.copytree(WIDE, tmp_path / "mon modèle")
@@ -38,14 +58,7 @@ def large(tmp_path_factory):
         shapes |= {f"{layer}{name}_layernorm": [width] for name in ("input", "post_attention")}
         shapes |= {f"{layer}self_attn.{name}_proj": [width, width] for name in "qkvo"}
         shapes |= {f"{layer}mlp.{name}_proj": [width, width] for name in ("gate", "up", "down")}
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        start, end = end, end + 2 * math.prod(shape)
-        header[name + ".weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    with open(folder / "model.safetensors", "wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + end)
+    write_zeros(folder / "model.safetensors", shapes)
     return folder
 
 
@@ -75,6 +88,19 @@ def test_the_result_computes_what_quantizing_while_loading_does(nybble, tmp_path
         "model.layers.0.mlp.down_proj",
         "model.layers.1.mlp.down_proj",
     ]
+
+
+def test_an_mtp_layer_is_kept_and_excluded_and_tensors_are_aligned(nybble, copy, tmp_path):
+    (copy / "model.safetensors").rename(copy / "main.safetensors")
+    shapes = {"mtp.norm": [3], "mtp.layers.0.mlp.up_proj": [16, 16]}
+    write_zeros(copy / "mtp.safetensors", shapes)
+    out = tmp_path / "out"
+    assert nybble("quantize", copy, out).returncode == 0
+    assert "mtp*" in json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
+    main, mtp = (header_of(out / f"model-0000{index}-of-00002.safetensors") for index in (1, 2))
+    assert [dtype for dtype, _ in mtp.values()] == ["BF16", "BF16"]
+    assert mtp["mtp.layers.0.mlp.up_proj.weight"][1] % 8 == 0
+    assert {offset % 4 for dtype, offset in main.values() if dtype == "F32"} == {0}
 
 
 def test_companions_are_copied_as_plain_files_without_a_byte_order_mark(nybble, copy, tmp_path):
@@ -117,18 +143,31 @@ def test_a_wrong_source_leaves_nothing(nybble, copy, tmp_path):
     assert "has no use" in refusal(copy)
 
 
-def test_a_failed_write_leaves_the_folder_as_it_was(tmp_path):
-    (tmp_path / ".gitattributes").write_text("mine")
+def failure_with_files_of_at_most_100_kb(model, out):
     result = subprocess.run(
-        [PROGRAM, "quantize", WIDE, tmp_path],
+        [PROGRAM, "quantize", model, out],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
         capture_output=True,
         text=True,
         timeout=PATIENCE,
         check=False,
     )
-    assert result.returncode == 1 and "cannot write" in result.stderr
+    assert result.returncode == 1
+    return result.stderr
+
+
+def test_a_failed_write_leaves_the_folder_as_it_was(tmp_path):
+    (tmp_path / ".gitattributes").write_text("mine")
+    assert "cannot write" in failure_with_files_of_at_most_100_kb(WIDE, tmp_path)
     assert contents(tmp_path) == {".gitattributes": b"mine"}
+
+
+def test_a_disk_without_room_is_reported_at_the_start(copy, tmp_path):
+    (copy / "model.safetensors").rename(copy / "main.safetensors")
+    write_zeros(copy / "sparse.safetensors", {"mtp.fc": [shutil.disk_usage(tmp_path).free]})
+    message = failure_with_files_of_at_most_100_kb(copy, tmp_path / "out")
+    (copy / "sparse.safetensors").unlink()
+    assert "MB free" in message and not (tmp_path / "out").exists()
 
 
 def test_an_interrupt_leaves_nothing(large, tmp_path):
