@@ -16,6 +16,13 @@ namespace {
 
 constexpr const char* kHeadWeight = "lm_head.weight";
 
+// After an attention module's name.
+constexpr std::pair<const char*, const char*> kKvScaleNames[] = {
+    {".k_proj.k_scale", ".v_proj.v_scale"},            // Model Optimizer
+    {".k_scale", ".v_scale"},                          // compressed-tensors
+    {".k_proj.output_scale", ".v_proj.output_scale"},  // its first releases
+    {".kv_scale", ".kv_scale"}};                       // one for both, from early FP8 exporters
+
 class StoredCheckpoint final : public Checkpoint {
  public:
   StoredCheckpoint(const std::filesystem::path& folder, ConfigFiles files, bool quantize)
@@ -53,11 +60,12 @@ class StoredCheckpoint final : public Checkpoint {
   }
 
   std::optional<KvScales> read_kv_scales(const std::string& module) override {
-    const std::string key = module + ".k_proj.k_scale";
-    const std::string value = module + ".v_proj.v_scale";
-    const bool stored = store_.find(key) != nullptr || store_.find(value) != nullptr;
-    if (!stored || files_.quantization.cache == CacheFormat::other) return std::nullopt;
-    return KvScales{activation_scale_of(store_.use(key)), activation_scale_of(store_.use(value))};
+    if (files_.quantization.cache == CacheFormat::other) return std::nullopt;
+    for (const auto& [key, value] : kKvScaleNames) {
+      if (store_.find(module + key) == nullptr && store_.find(module + value) == nullptr) continue;
+      return KvScales{divisor_of(store_.use(module + key)), divisor_of(store_.use(module + value))};
+    }
+    return std::nullopt;
   }
 
   std::vector<SkippedTensors> account_for_tensors() const override {
@@ -113,6 +121,7 @@ class StoredCheckpoint final : public Checkpoint {
   // A stored head that is no copy of the embedding, such as a quantized one, overrules a config
   // that ties them. transformers does the same.
   bool has_own_head() const {
+    if (store_.find("lm_head.weight_packed") != nullptr) return true;
     const Tensor* head = store_.find(kHeadWeight);
     const Tensor* embedding = store_.find(files_.prefix + "embed_tokens.weight");
     if (head == nullptr || embedding == nullptr) return false;
@@ -126,8 +135,11 @@ class StoredCheckpoint final : public Checkpoint {
     if (const UnservedPart* part = unserved_part(name)) return part->reason;
     if (name == kHeadWeight && files_.model.tied_head) return "tied head: a copy of the embedding";
     if (name.ends_with(".rotary_emb.inv_freq")) return "rotary table: computed from the config";
-    if (name.ends_with(".input_scale")) return "input scale: the layer takes 16-bit activations";
-    if (name.ends_with(".k_proj.k_scale") || name.ends_with(".v_proj.v_scale")) {
+    for (const char* scale : {".input_scale", ".input_global_scale", ".self_attn.q_scale"}) {
+      if (name.ends_with(scale)) return "input scale: the layer takes 16-bit activations";
+    }
+    for (const auto& [key, value] : kKvScaleNames) {
+      if (!name.ends_with(key) && !name.ends_with(value)) continue;
       return "KV scale: the cache is not in the format that it was calibrated for";
     }
     return nullptr;

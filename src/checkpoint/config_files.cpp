@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "checkpoint/files.h"
 #include "core/error.h"
 
 namespace nybble {
@@ -39,14 +40,26 @@ GenerationDefaults parse_generation(const Json& generation, const Json& config, 
   return defaults;
 }
 
+[[noreturn]] void refuse_folder(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+    if (entry.path().extension() != ".gguf") continue;
+    fail("{} is a GGUF file, which is not supported; use the model's safetensors checkpoint",
+         entry.path().string());
+  }
+  if (path_exists(folder / "snapshots")) {
+    fail("{} is a Hugging Face cache folder; give the model's id, or a folder inside snapshots/",
+         folder.string());
+  }
+  fail("{} has no config.json; give the folder of a Hugging Face checkpoint in safetensors",
+       folder.string());
+}
+
 }  // namespace
 
 ConfigFiles read_config_files(const std::filesystem::path& folder) {
   const Json config = Json::read_if_exists(folder / "config.json");
-  if (!config.present()) {
-    fail("{} has no config.json; give the folder of a Hugging Face checkpoint in safetensors",
-         folder.string());
-  }
+  if (!config.present()) refuse_folder(folder);
   ConfigFiles files;
   files.model = parse_model_config(config);
   files.quantization = read_quant_config(folder, config);

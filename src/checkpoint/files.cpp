@@ -18,6 +18,23 @@ bool path_exists(const std::filesystem::path& path) {
   return std::filesystem::exists(path, ignored);
 }
 
+bool exists_unless_broken(const std::filesystem::path& path) {
+  if (path_exists(path)) return true;
+  std::error_code error;
+  const std::filesystem::path target = std::filesystem::read_symlink(path, error);
+  if (error) return false;
+  fail(
+      "{} is a link to {}, which is not there; copy or mount a Hugging Face cache folder with its "
+      "blobs, or use `cp -rL`",
+      path.string(), target.string());
+}
+
+void refuse_lfs_pointer(std::string_view content, const std::string& source) {
+  if (content.starts_with("version https://git-lfs")) {
+    fail("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", source);
+  }
+}
+
 std::string_view without_bom(std::string_view text) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   return text.starts_with(kByteOrderMark) ? text.substr(kByteOrderMark.size()) : text;

@@ -14,6 +14,12 @@ using Bytes = std::span<const uint8_t>;
 // Follows links, and never throws.
 bool path_exists(const std::filesystem::path& path);
 
+// Throws for a link whose target is gone. Returns whether there is a file.
+bool exists_unless_broken(const std::filesystem::path& path);
+
+// Throws if `content` is what a clone without Git LFS has in place of a large file.
+void refuse_lfs_pointer(std::string_view content, const std::string& source);
+
 // Without a byte-order mark, or white space at either end.
 std::string trimmed(std::string_view text);
 

@@ -42,6 +42,7 @@ Json Json::parse(std::string_view text, const std::string& source) {
   if (text.size() > kMaxJsonBytes) {
     fail("{} has {} bytes; the limit is {}", source, text.size(), kMaxJsonBytes);
   }
+  refuse_lfs_pointer(text, source);
   check_depth(text, source);
   Json json;
   try {
@@ -57,7 +58,7 @@ Json Json::parse(std::string_view text, const std::string& source) {
 }
 
 Json Json::read_if_exists(const std::filesystem::path& file) {
-  if (!path_exists(file)) return {};
+  if (!exists_unless_broken(file)) return {};
   return parse(MappedFile(file).text(), file.string());
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "checkpoint/compressed_tensors_config.h"
 #include "checkpoint/files.h"
 #include "core/error.h"
 
@@ -12,7 +13,7 @@ namespace nybble {
 namespace {
 
 constexpr std::string_view kSupported =
-    "ModelOpt NVFP4, W4A16_NVFP4, FP8 or MIXED_PRECISION, or plain BF16 or FP16";
+    "NVFP4 or per-tensor FP8 from ModelOpt or llm-compressor, or in plain BF16 or FP16";
 
 [[noreturn]] void refuse_format(const Json& value) {
   value.refuse(format_text("which is not supported; use a checkpoint in {}", kSupported));
@@ -21,11 +22,6 @@ constexpr std::string_view kSupported =
 std::string upper_case(std::string text) {
   for (char& c : text) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
   return text;
-}
-
-std::string common_name(const std::string& module) {
-  constexpr std::string_view kNested = "model.language_model.";
-  return module.starts_with(kNested) ? "model." + module.substr(kNested.size()) : module;
 }
 
 // `scheme` is the whole block, or one entry of quantized_layers.
@@ -43,9 +39,17 @@ WeightFormat modelopt_format(const Json& scheme) {
 CacheFormat cache_format(const Json& scheme) {
   if (!scheme.present()) return CacheFormat::unquantized;
   const bool fp8 = scheme.is_object() ? scheme["num_bits"].integer_or(8, 1, 64) == 8 &&
-                                            scheme["type"].text_or("float") == "float"
+                                            scheme["type"].text_or("float") == "float" &&
+                                            scheme["strategy"].text_or("tensor") == "tensor"
                                       : upper_case(scheme.text()) == "FP8";
   return fp8 ? CacheFormat::fp8 : CacheFormat::other;
+}
+
+FormatRule exclusion(const std::string& shell_glob) {
+  return {[glob = common_name(shell_glob)](const std::string& module) {
+    return fnmatch(glob.c_str(), common_name(module).c_str(), 0) == 0 ||
+           fnmatch(glob.c_str(), module.c_str(), 0) == 0;
+  }};
 }
 
 // `own` is from hf_quant_config.json and `embedded` from config.json. Either may be absent; where
@@ -64,35 +68,48 @@ QuantConfig read_modelopt(const Json& own, const Json& embedded) {
     }
     return quant;
   }
-  quant.uniform = modelopt_format(block);
-  if (const Json globs = own["exclude_modules"].otherwise(embedded["ignore"]); globs.present()) {
-    quant.exclusions.emplace();
-    for (const Json& glob : globs.items()) quant.exclusions->push_back(common_name(glob.text()));
-  }
+  const Json globs = own["exclude_modules"].otherwise(embedded["ignore"]);
+  for (const Json& glob : globs.items()) quant.rules.push_back(exclusion(glob.text()));
+  if (!globs.present()) quant.rules.push_back(exclusion("lm_head"));  // the exporter's default
+  quant.rules.push_back(exclusion("*embed_tokens"));
+  quant.rules.push_back({[](const std::string&) { return true; }, modelopt_format(block)});
   return quant;
 }
 
 }  // namespace
 
+std::string common_name(const std::string& module) {
+  constexpr std::string_view kNested = "model.language_model.";
+  return module.starts_with(kNested) ? "model." + module.substr(kNested.size()) : module;
+}
+
 std::optional<WeightFormat> QuantConfig::declared_format(const std::string& module) const {
-  const std::string name = common_name(module);
-  if (const auto found = per_module.find(name); found != per_module.end()) return found->second;
-  if (name.ends_with("embed_tokens")) return std::nullopt;
-  if (!exclusions) return name == "lm_head" ? std::nullopt : uniform;  // the exporter's default
-  const bool excluded = std::any_of(exclusions->begin(), exclusions->end(), [&](const auto& glob) {
-    return fnmatch(glob.c_str(), name.c_str(), 0) == 0 ||
-           fnmatch(glob.c_str(), module.c_str(), 0) == 0;
-  });
-  return excluded ? std::nullopt : uniform;
+  if (const auto found = per_module.find(common_name(module)); found != per_module.end()) {
+    return found->second;
+  }
+  const auto rule = std::find_if(rules.begin(), rules.end(),
+                                 [&](const FormatRule& each) { return each.matches(module); });
+  return rule != rules.end() ? rule->format : std::nullopt;
 }
 
 QuantConfig read_quant_config(const std::filesystem::path& folder, const Json& config) {
-  const Json own = Json::read_if_exists(folder / "hf_quant_config.json");
   const Json embedded =
       config["quantization_config"].otherwise(config["text_config"]["quantization_config"]);
 
   const Json method = embedded["quant_method"];
-  if (!upper_case(method.text_or("modelopt")).starts_with("MODELOPT")) refuse_format(method);
+  const std::string exporter = upper_case(method.text_or("modelopt"));
+  if (exporter == "COMPRESSED-TENSORS" || exporter == "COMPRESSED_TENSORS") {
+    return {.rules = compressed_tensors_rules(embedded),
+            .cache = cache_format(embedded["kv_cache_scheme"])};
+  }
+  if (const Json block = embedded["weight_block_size"]; block.present()) {
+    block.refuse(format_text("but block FP8 is not supported; use a checkpoint in {}", kSupported));
+  }
+  if (!exporter.starts_with("MODELOPT")) refuse_format(method);
+
+  // Some config.json files hold a copy of the whole of hf_quant_config.json.
+  const Json own =
+      Json::read_if_exists(folder / "hf_quant_config.json").otherwise(embedded["quantization"]);
   if (!own.present() && !method.present() && !embedded["quant_algo"].present()) {
     if (!embedded["producer"].present() && !embedded.members().empty()) refuse_format(embedded);
     if (const auto gptq = folder / "quantize_config.json"; path_exists(gptq)) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -15,11 +16,18 @@ namespace nybble {
 
 enum class CacheFormat : uint8_t { unquantized, fp8, other };
 
-// Module names are kept as "model.layers.N...", whichever prefix the checkpoint uses.
+// As "model.layers.N...", whichever prefix the checkpoint uses.
+std::string common_name(const std::string& module);
+
+struct FormatRule {
+  using Test = std::function<bool(const std::string& module)>;
+  Test matches;
+  std::optional<WeightFormat> format;  // nothing leaves the module unquantized
+};
+
 struct QuantConfig {
-  std::optional<WeightFormat> uniform;                 // of every module that is not excluded
-  std::optional<std::vector<std::string>> exclusions;  // shell globs
-  std::map<std::string, WeightFormat> per_module;      // MIXED_PRECISION
+  std::map<std::string, WeightFormat> per_module;  // by common_name
+  std::vector<FormatRule> rules;                   // for other modules: the first that matches
   CacheFormat cache = CacheFormat::unquantized;
 
   // Nothing for a module that is declared unquantized.

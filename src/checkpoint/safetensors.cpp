@@ -48,9 +48,7 @@ const DtypeInfo& dtype_of(const Json& name) {
 
 std::string_view header_of(Bytes file, const std::string& source) {
   const std::string_view text = as_text(file);
-  if (text.starts_with("version https://git-lfs")) {
-    fail("{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder", source);
-  }
+  refuse_lfs_pointer(text, source);
   if (text.starts_with("GGUF")) {
     fail("{} is a GGUF file, which is not supported; use a safetensors checkpoint", source);
   }

@@ -1,6 +1,7 @@
 #include "checkpoint/tensor_store.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "core/error.h"
 
@@ -16,6 +17,25 @@ bool is_shard_name(std::string_view name) {
                       [](unsigned char c) { return c < ' ' || c == '/' || c == '\\'; });
 }
 
+// For a name such as model-00001-of-00003.safetensors, which says what the others are called.
+void expect_sibling_shards(const fs::path& shard) {
+  constexpr size_t kNumbering = std::string_view("-00001-of-00003").size();
+  const std::string stem = shard.stem();
+  if (stem.size() < kNumbering) return;
+  const std::string base = stem.substr(0, stem.size() - kNumbering);
+  const int count = std::atoi(stem.c_str() + stem.size() - 5);
+  if (!stem.ends_with(format_text("-of-{:05}", count))) return;
+  // Some exporters count from 0, and some of those stop short of the count.
+  const auto numbered = [&](int index) {
+    return shard.parent_path() / format_text("{}-{:05}-of-{:05}.safetensors", base, index, count);
+  };
+  const int last = path_exists(numbered(0)) ? count - 1 : count;
+  for (int index = 1; index <= last; ++index) {
+    if (exists_unless_broken(numbered(index))) continue;
+    fail("shard {} is missing; download it", numbered(index).string());
+  }
+}
+
 std::set<fs::path> unindexed_shards(const fs::path& folder) {
   std::set<fs::path> shards;
   std::string other_weights;
@@ -26,7 +46,10 @@ std::set<fs::path> unindexed_shards(const fs::path& folder) {
     if (path.extension() == ".gguf" || path.extension() == ".bin") other_weights = path.filename();
   }
   if (error) fail("cannot list {}: {}", folder.string(), error.message());
-  if (!shards.empty()) return shards;
+  if (!shards.empty()) {
+    expect_sibling_shards(*shards.begin());
+    return shards;
+  }
   if (!other_weights.empty()) {
     fail("{} holds {}, but GGUF and PyTorch files are not supported; use a safetensors checkpoint",
          folder.string(), other_weights);
@@ -50,7 +73,7 @@ std::set<std::string> shards_in_index(const Json& index) {
 }
 
 TensorStore::TensorStore(const fs::path& folder) : folder_(folder) {
-  if (path_exists(folder / kSingleShard)) {
+  if (exists_unless_broken(folder / kSingleShard)) {
     add_shard(folder / kSingleShard);
   } else if (const Json index = Json::read_if_exists(folder / kShardIndex); index.present()) {
     add_indexed_shards(index);
@@ -74,7 +97,7 @@ void TensorStore::add_shard(const fs::path& path) {
 
 void TensorStore::add_indexed_shards(const Json& index) {
   for (const std::string& shard : shards_in_index(index)) {
-    if (!path_exists(folder_ / shard)) {
+    if (!exists_unless_broken(folder_ / shard)) {
       fail("shard {} is missing, though {} lists it; download it", (folder_ / shard).string(),
            kShardIndex);
     }

@@ -136,7 +136,7 @@ float weight_scale_of(const Tensor& tensor) {
   return scale;
 }
 
-float activation_scale_of(const Tensor& tensor) {
+float divisor_of(const Tensor& tensor) {
   const float scale = weight_scale_of(tensor);
   if (!std::isnormal(scale)) refuse_value(tensor, scale, "");
   return scale;

@@ -20,9 +20,10 @@ void expect_valid_block_scales(const Tensor& tensor);  // E4M3: neither NaN nor 
 void widen(const Tensor& tensor, size_t first, std::span<float> out);
 std::vector<float> finite_floats(const Tensor& tensor);
 
-// A weight's scale is zero if the weight is. The scale of an activation divides, so it cannot be.
+// A weight's scale is zero if the weight is. A scale that divides, as an activation's does, cannot
+// be.
 float weight_scale_of(const Tensor& tensor);
-float activation_scale_of(const Tensor& tensor);
+float divisor_of(const Tensor& tensor);
 
 // Keeps the tensors mapped, and drops their pages from the process when the last copy goes.
 std::shared_ptr<const void> lease_pages(std::vector<Tensor> tensors);

@@ -6,7 +6,7 @@ find_path(BOOST_UNORDERED_INCLUDE_DIR boost/unordered/unordered_flat_map.hpp REQ
 
 include(${PROJECT_SOURCE_DIR}/cmake/xgrammar.cmake)
 
-nybble_layer(text nybble_core ${PCRE2_LIBRARY} ${UTF8PROC_LIBRARY})
+nybble_layer(text nybble_checkpoint ${PCRE2_LIBRARY} ${UTF8PROC_LIBRARY})
 target_link_libraries(nybble_text PRIVATE xgrammar)
 target_include_directories(nybble_text SYSTEM PRIVATE ${PCRE2_INCLUDE_DIR} ${UTF8PROC_INCLUDE_DIR}
                                                       ${BOOST_UNORDERED_INCLUDE_DIR})

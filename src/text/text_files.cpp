@@ -4,6 +4,7 @@
 
 #include <fstream>
 
+#include "checkpoint/files.h"
 #include "core/error.h"
 
 namespace nybble {
@@ -24,6 +25,7 @@ std::string read_text_file(const std::filesystem::path& path) {
   if (!std::ifstream(path, std::ios::binary).read(text.data(), std::ssize(text))) {
     fail("cannot read {}; check its permissions", path.string());
   }
+  refuse_lfs_pointer(text, path.string());
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   return text;
 }

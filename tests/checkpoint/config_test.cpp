@@ -97,7 +97,6 @@ TEST_F(Configs, MergeEndTokensFromFilesSavedOnWindows) {
 TEST_F(Configs, OtherQuantizationsAreRefusedByName) {
   const std::pair<const char*, const char*> cases[] = {
       {R"({"quant_method": "awq"})", "awq"},
-      {R"({"quant_method": "compressed-tensors"})", "compressed-tensors"},
       {R"({"load_in_4bit": true})", "load_in_4bit"},
       {R"({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"})", "NVFP4_AWQ"},
       {R"({"quant_algo": "NVFP4", "group_size": 32})", "group_size is 32"},
@@ -134,19 +133,49 @@ TEST(RealConfigs, TheReferenceModelIsRead) {
               ::testing::FieldsAre(248320, 5120, 17408, 24, 4, 256, 64, 16, 48, 262144, 1e7));
 }
 
-TEST(RealConfigs, TheUnsupportedOnesAreRefusedByName) {
+// Some folders hold only quantization settings, which are tried on Qwen3.5-27B, or only a template.
+TEST_F(Configs, EveryRealOneGivesItsFormatsOrIsRefusedByName) {
   REQUIRE_TEST_DATA();
-  const Fields cases{{"Qwen--Qwen3-32B-FP8", "fp8"},
-                     {"Qwen--Qwen3.5-35B-A3B", "mixture of experts"},
-                     {"RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic", "llama4"},
-                     {"TheBloke--Genz-70b-GPTQ", "gptq"},
-                     {"moonshotai--Kimi-K3", "Kimi"},
-                     {"nvidia--Qwen3-235B-A22B-NVFP4", "qwen3_moe"},
-                     {"openai--gpt-oss-20b", "gpt_oss"}};
-  for (const auto& bad : cases) {
-    EXPECT_THAT(
-        error_of([&] { read_config_files(test_data() / "checkpoint-configs" / bad.first); }),
-        Mentions(bad.second, "not supported"));
+  const std::map<std::string, FormatCounts> models{
+      {"nvidia--Qwen3.6-27B-NVFP4", {{"FP8 W8A8", 208}, {"NVFP4 W4A16", 193}, {"BF16", 97}}},
+      {"nvidia--Llama-3.1-70B-Instruct-FP8", {{"FP8 W8A8", 560}, {"BF16", 2}}},
+      {"Qwen--Qwen3-32B-FP8-Static-PerTensor", {{"FP8 W8A8", 448}, {"BF16", 2}}},
+      {"Qwen--Qwen3.5-27B", {{"BF16", 498}}},
+      {"Qwen--Qwen3-0.6B", {{"BF16", 197}}},
+      {"Qwen--Qwen3-8B", {{"BF16", 254}}},
+      {"meta-llama--Llama-3.1-8B-Instruct", {{"BF16", 226}}},
+      {"meta-llama--Meta-Llama-3.1-70B", {{"BF16", 562}}},
+      // Its shortened list ignores six of the model's modules, and the embedding is no Linear.
+      {"Kbenkhaled--Qwen3.5-27B-NVFP4", {{"NVFP4 W4A4", 491}, {"BF16", 7}}},
+      {"bg-digitalservices--Gemma-4-26B-A4B-it-NVFP4A16", {{"NVFP4 W4A4", 496}, {"BF16", 2}}}};
+  const Fields refusals{{"Qwen--Qwen3-32B-FP8", "block FP8"},
+                        {"Qwen--Qwen3.5-35B-A3B", "mixture of experts"},
+                        {"RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic", "llama4"},
+                        {"TheBloke--Genz-70b-GPTQ", "gptq"},
+                        {"moonshotai--Kimi-K2.5", "kimi_k25"},
+                        {"moonshotai--Kimi-K3", "Kimi"},
+                        {"nvidia--Qwen3-235B-A22B-NVFP4", "mixture of experts"},
+                        {"nvidia--Qwen3.5-122B-A10B-NVFP4", "mixture of experts"},
+                        {"nvidia--Qwen3.6-35B-A3B-NVFP4", "mixture of experts"},
+                        {"openai--gpt-oss-20b", "gpt_oss"},
+                        {"unsloth--Qwen3.8-27B-NVFP4", "float8 weights with a scale per channel"}};
+  const fs::path configs = test_data() / "checkpoint-configs";
+  const auto formats_of = [&](const std::string& name) {
+    const fs::path real = configs / name;
+    if (exists(real / "config.json")) return count_formats(*open_checkpoint(real, {.dummy = true}));
+    fs::remove_all(folder_);
+    std::string config = read_file(configs / "Qwen--Qwen3.5-27B/config.json");
+    if (const fs::path block = real / "quantization_config.trimmed.json"; exists(block)) {
+      config.insert(1, "\"quantization_config\": " + read_file(block) + ",");
+    } else {
+      write("hf_quant_config.json", read_file(real / "hf_quant_config.json"));
+    }
+    write("config.json", config);
+    return count_formats(*open_checkpoint(folder_, {.dummy = true}));
+  };
+  for (const auto& [name, formats] : models) EXPECT_EQ(formats_of(name), formats) << name;
+  for (const auto& bad : refusals) {
+    EXPECT_THAT(error_of([&] { formats_of(bad.first); }), Mentions(bad.second, "not supported"));
   }
 }
 

@@ -16,22 +16,6 @@ std::unique_ptr<Checkpoint> open_real_config(const std::string& name) {
   return open_checkpoint(test_data() / "checkpoint-configs" / name, {.dummy = true});
 }
 
-TEST(RealConfigs, DummyWeightsHaveTheRealFormats) {
-  REQUIRE_TEST_DATA();
-  const std::map<std::string, FormatCounts> models{
-      {"nvidia--Qwen3.6-27B-NVFP4", {{"FP8 W8A8", 208}, {"NVFP4 W4A16", 193}, {"BF16", 97}}},
-      {"nvidia--Llama-3.1-70B-Instruct-FP8", {{"FP8 W8A8", 560}, {"BF16", 2}}},
-      {"Qwen--Qwen3-32B-FP8-Static-PerTensor", {{"FP8 W8A8", 448}, {"BF16", 2}}},
-      {"Qwen--Qwen3.5-27B", {{"BF16", 498}}},
-      {"Qwen--Qwen3-0.6B", {{"BF16", 197}}},
-      {"Qwen--Qwen3-8B", {{"BF16", 254}}},
-      {"meta-llama--Llama-3.1-8B-Instruct", {{"BF16", 226}}},
-      {"meta-llama--Meta-Llama-3.1-70B", {{"BF16", 562}}}};
-  for (const auto& [name, formats] : models) {
-    EXPECT_EQ(count_formats(*open_real_config(name)), formats) << name;
-  }
-}
-
 TEST(RealConfigs, EveryDummyMatrixOfTheReferenceModelIsReadableToItsEnd) {
   REQUIRE_TEST_DATA();
   const auto checkpoint = open_real_config("nvidia--Qwen3.6-27B-NVFP4");

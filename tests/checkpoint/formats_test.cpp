@@ -169,7 +169,7 @@ TEST_F(Formats, OneBadElementIsFoundAnywhereInALargeMatrix) {
 
 TEST_F(Formats, OtherFormatsAreNamed) {
   const Fields cases{{"m.qweight", "GPTQ"},
-                     {"m.weight_packed", "compressed-tensors"},
+                     {"m.weight_shape", "compressed-tensors"},
                      {"m.weight_scale_inv", "block FP8"},
                      {"m.pre_quant_scale", "AWQ"},
                      {"m.bias", "biases"}};
@@ -192,6 +192,23 @@ TEST_F(Formats, KvScalesComeInPairs) {
               Mentions("a.v_proj.v_scale is missing"));
   const char* fp4_cache = R"({"quant_algo": "NVFP4", "kv_cache_scheme": "NVFP4"})";
   EXPECT_FALSE(open_with(pair, {{"quantization_config", fp4_cache}})->read_kv_scales("a"));
+}
+
+TEST_F(Formats, KvScalesAreReadUnderEachSpellingAndSkippedIfPerHead) {
+  const auto scales = [&](const RawTensors& tensors) {
+    return open_with(tensors)->read_kv_scales("a");
+  };
+  const RawTensors pair{{"a.k_scale", scalar(2)}, {"a.v_scale", scalar(3)}};
+  EXPECT_THAT(scales(pair), ::testing::Optional(FieldsAre(2, 3)));
+  EXPECT_THAT(scales({{"a.k_proj.output_scale", scalar(4)}, {"a.v_proj.output_scale", scalar(5)}}),
+              ::testing::Optional(FieldsAre(4, 5)));
+  EXPECT_THAT(scales({{"a.kv_scale", scalar(6)}}), ::testing::Optional(FieldsAre(6, 6)));
+
+  const auto per_head = open_with(pair, {{"quantization_config", R"({"quant_method":
+      "compressed-tensors", "kv_cache_scheme": {"type": "float", "strategy": "attn_head"}})"}});
+  EXPECT_FALSE(per_head->declares_fp8_cache());
+  EXPECT_FALSE(per_head->read_kv_scales("a"));
+  EXPECT_THAT(per_head->account_for_tensors(), ElementsAre(FieldsAre(HasSubstr("KV scale"), 2)));
 }
 
 TEST_F(Formats, EveryTensorIsUsedOrSkippedForAReason) {

@@ -142,7 +142,10 @@ ExportSummary export_nvfp4(Checkpoint& checkpoint, const fs::path& source, Outpu
   out.expect_room(plan.summary().written_bytes);
   // Python's JSON parser refuses a byte-order mark, and a template would print it.
   for (const std::string& name : companion_files()) {
-    if (path_exists(source / name)) out.write(name, without_bom(MappedFile(source / name).text()));
+    if (!exists_unless_broken(source / name)) continue;
+    const MappedFile file(source / name);
+    refuse_lfs_pointer(file.text(), source / name);
+    out.write(name, without_bom(file.text()));
   }
   plan.write_shards(out, may_stop);
   const Nvfp4Configs configs =

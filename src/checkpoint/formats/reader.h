@@ -36,8 +36,14 @@ struct FormatReader {
 };
 
 extern const FormatReader kPlainReader;
-extern const FormatReader kModelOptFp8Reader;
+extern const FormatReader kFp8Reader;
 extern const FormatReader kModelOptNvfp4Reader;
+extern const FormatReader kCompressedTensorsNvfp4Reader;
+
+// `format`, which `values` are stored in, with the precision of its activations. They are narrowed
+// only where the configs say so and the tensor `input_scale` exists: 16 bits suit any weights.
+WeightFormat with_activations(const StoredMatrix& matrix, WeightFormat format, const Tensor& values,
+                              const char* input_scale);
 
 // Throws, naming the format if it is known, when there is no reader for the matrix.
 const FormatReader& reader_for(const StoredMatrix& matrix);

@@ -1,0 +1,71 @@
+// NVFP4: values U8 [rows, cols / 2] times `weight_scale` E4M3 [rows, cols / 16], with one global
+// scale for the weights, and one for the activations if they were calibrated.
+#include "checkpoint/formats/reader.h"
+#include "checkpoint/tensor_values.h"
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+struct Spelling {
+  const char* values;
+  const char* global_scale;
+  const char* input_scale;
+  bool reciprocal;  // of both global scales
+};
+
+constexpr Spelling kModelOpt{"weight", "weight_scale_2", "input_scale", false};
+constexpr Spelling kCompressedTensors{"weight_packed", "weight_global_scale", "input_global_scale",
+                                      true};
+
+template <const Spelling& kNames>
+bool recognizes(const StoredMatrix& matrix) {
+  return matrix.has(kNames.values, Dtype::u8);
+}
+
+template <const Spelling& kNames>
+WeightFormat describe(const StoredMatrix& matrix) {
+  const Tensor& values = matrix.use(kNames.values);
+  const WeightFormat format = with_activations(matrix, kNvfp4Weights, values, kNames.input_scale);
+  const Tensor& scales = matrix.use("weight_scale");
+  if (scales.dtype != Dtype::e4m3) {
+    fail("tensor {} is {}, but NVFP4 block scales are F8_E4M3; no other 4-bit format is supported",
+         scales.name, scales.dtype_name);
+  }
+  if (matrix.cols % kNvfp4Group != 0) {
+    fail("{} is NVFP4, but config.json implies {} columns, which is no multiple of {}",
+         matrix.module, matrix.cols, kNvfp4Group);
+  }
+  expect_shape(values, {matrix.rows, matrix.cols / 2});
+  expect_shape(scales, {matrix.rows, matrix.cols / kNvfp4Group});
+  expect_scalar(matrix.use(kNames.global_scale));
+  return format;
+}
+
+template <const Spelling& kNames>
+WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
+  const Tensor& values = matrix.use(kNames.values);
+  const Tensor& scales = matrix.use("weight_scale");
+  const Tensor& global = matrix.use(kNames.global_scale);
+  expect_valid_block_scales(scales);
+  WeightPart part{
+      .values = values.bytes.data(),
+      .scales = scales.bytes.data(),
+      .multiplier = kNames.reciprocal ? 1 / divisor_of(global) : weight_scale_of(global),
+      .owner = lease_pages({values, scales})};
+  if (format.activation_bits < 16) {
+    const float stored = divisor_of(matrix.use(kNames.input_scale));
+    part.input_scale = kNames.reciprocal ? 1 / stored : stored;
+  }
+  return part;
+}
+
+template <const Spelling& kNames>
+constexpr FormatReader kReader{recognizes<kNames>, describe<kNames>, read<kNames>};
+
+}  // namespace
+
+const FormatReader kModelOptNvfp4Reader = kReader<kModelOpt>;
+const FormatReader kCompressedTensorsNvfp4Reader = kReader<kCompressedTensors>;
+
+}  // namespace nybble

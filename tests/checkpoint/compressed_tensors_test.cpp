@@ -1,0 +1,102 @@
+#include <cmath>
+
+#include "checkpoint/config_files.h"
+#include "checkpoint_support.h"
+
+namespace nybble::testing {
+namespace {
+
+TEST(Fixtures, WeightsAndScalesEqualThoseOfCompressedTensors) {
+  const std::map<std::string, FormatCounts> fixtures{
+      {"ct-nvfp4", {{"NVFP4 W4A4", 14}, {"BF16", 1}}},
+      {"ct-nvfp4a16", {{"NVFP4 W4A16", 14}, {"BF16", 1}}},
+      {"ct-fp8", {{"FP8 W8A8", 14}, {"BF16", 1}}},
+      {"ct-mixed", {{"NVFP4 W4A4", 3}, {"NVFP4 W4A16", 2}, {"FP8 W8A8", 8}, {"BF16", 3}}}};
+  for (const auto& [name, formats] : fixtures) {
+    SCOPED_TRACE(name);
+    const fs::path folder = source_dir() / "tests/fixtures" / name;
+    const auto checkpoint = open_checkpoint(folder);
+    EXPECT_EQ(count_formats(*checkpoint), formats);
+    EXPECT_EQ(count_formats(*open_checkpoint(folder, {.dummy = true})), formats);
+
+    const Json expected = Json::read_if_exists(folder / "dequantized.json");
+    for (const auto& [module, rows, cols] : matrices_of(*checkpoint)) {
+      const WeightPart part = checkpoint->read_matrix(module, rows, cols);
+      const Element element = checkpoint->describe_matrix(module, rows, cols).element;
+      const std::vector<float> weights = dequantize(part, element, rows * cols);
+      double sum = 0;
+      for (size_t i = 0; i < weights.size(); ++i) sum += weights[i] * std::cos(i);
+      EXPECT_NEAR(sum, expected[module]["sum"].number(-1e3, 1e3), 1e-5) << module;
+      EXPECT_FLOAT_EQ(part.input_scale, expected[module]["input_scale"].number_or(1, 0, 1));
+    }
+
+    const std::string attention = "model.layers.1.self_attn";
+    const KvScales scales = checkpoint->read_kv_scales(attention).value_or(KvScales{});
+    EXPECT_EQ(scales.key, expected[attention]["k_scale"].number_or(0, 0, 1));
+    EXPECT_EQ(scales.value, expected[attention]["v_scale"].number_or(0, 0, 1));
+    EXPECT_EQ(checkpoint->declares_fp8_cache(), name == "ct-nvfp4");
+  }
+}
+
+constexpr const char* kFp8 = R"({"type": "float", "num_bits": 8, "strategy": "tensor"})";
+constexpr const char* kNvfp4 =
+    R"({"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16})";
+
+class CompressedTensors : public CheckpointFolder {
+ protected:
+  static std::string group(const char* targets, const char* weights, const char* inputs = "null") {
+    return json_object({{"targets", targets}, {"weights", weights}, {"input_activations", inputs}});
+  }
+  std::string format_of(const std::string& module, const Fields& groups, Fields block = {}) const {
+    block.insert(
+        {{"quant_method", R"("compressed-tensors")"}, {"config_groups", json_object(groups)}});
+    write("config.json", small_config({{"quantization_config", json_object(block)}}));
+    return format_name(
+        read_config_files(folder_).quantization.declared_format(module).value_or(kBf16Weights));
+  }
+};
+
+TEST_F(CompressedTensors, IgnoresWinThenNamesThenSortedPatternsThenClasses) {
+  const Fields groups{{"a", group(R"(["Linear"])", kNvfp4)},
+                      {"b", group(R"(["re:.*mlp", "x.layers.named", "re:up"])", kNvfp4, kNvfp4)},
+                      {"c", group(R"(["re:.*layers"])", kFp8, kFp8)}};
+  const Fields expected{{"x.mlp", "NVFP4 W4A4"},          {"x.layers.mlp", "FP8 W8A8"},
+                        {"x.layers.named", "NVFP4 W4A4"}, {"x.up", "NVFP4 W4A16"},
+                        {"x.layers.0", "BF16"},           {"x.layers.0.child", "FP8 W8A8"},
+                        {"x.mlp.gate", "BF16"},           {"model.embed_tokens", "BF16"}};
+  for (const auto& [module, format] : expected) {
+    EXPECT_EQ(format_of(module, groups, {{"ignore", R"(["x.layers.0", "re:.*gate$"])"}}), format)
+        << module;
+  }
+}
+
+TEST_F(CompressedTensors, ActivationsThatNoKernelQuantizesAlikeStayAt16Bits) {
+  for (const char* inputs : {R"({"type": "float", "strategy": "token", "dynamic": true})",
+                             R"({"type": "float", "strategy": "tensor", "dynamic": true})",
+                             R"({"type": "int", "strategy": "tensor"})"}) {
+    EXPECT_EQ(format_of("m", {{"a", group(R"(["m"])", kFp8, inputs)}}), "FP8 W8A16") << inputs;
+  }
+}
+
+TEST_F(CompressedTensors, WhatHasNoKernelIsRefusedByName) {
+  const auto error = [&](const char* targets, const char* weights, const Fields& block = {}) {
+    return error_of([&] {
+      format_of(std::string(40, 'a'), {{"a", group(targets, weights)}}, block);
+    });
+  };
+  const std::pair<const char*, const char*> schemes[] = {
+      {R"({"num_bits": 4, "group_size": 128})", "int4 weights with a scale per group of 128"},
+      {R"({"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32})", "MXFP4"},
+      {R"({"type": "float", "strategy": "channel"})", "float8 weights with a scale per channel"},
+      {R"({"type": "float", "strategy": "block"})", "per block"},
+      {R"({"type": "float", "symmetric": false})", "zero points"}};
+  for (const auto& [weights, name] : schemes) EXPECT_THAT(error("[]", weights), Mentions(name));
+  EXPECT_THAT(error("[]", kFp8, {{"transform_config", R"({"u": 1})"}}), Mentions("transforms"));
+  EXPECT_THAT(error("[]", kFp8, {{"sparsity_config", R"({"format": "sparse-24-bitmask"})"}}),
+              Mentions("sparse weights"));
+  EXPECT_THAT(error(R"(["re:(q|k"])", kFp8), Mentions("(q|k", "no regular expression"));
+  EXPECT_THAT(error(R"(["re:(a|aa)+[bc]"])", kFp8), Mentions("over 100000 steps"));
+}
+
+}  // namespace
+}  // namespace nybble::testing

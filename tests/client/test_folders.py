@@ -1,0 +1,134 @@
+"""Checkpoint folders as people really have them give the same answer, or say what to do."""
+
+import json
+import shutil
+
+import pytest
+
+QUESTION = ["-p", "Why?", "--temperature", "0", "--max-tokens", "8", "--max-model-len", "256"]
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 1914268\n"
+SHARD = "model-00002-of-00003.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def folder(sample, tmp_path):
+    copy = tmp_path / "Mes modèles/Qwen (copie)"
+    copy.mkdir(parents=True)
+    for file in sample.iterdir():
+        shutil.copyfile(file, copy / file.name)
+    return copy
+
+
+def edit(file, change):
+    content = json.loads(file.read_text())
+    change(content)
+    file.write_text(json.dumps(content))
+
+
+def hub_cache(folder):
+    (folder / "blobs").mkdir()
+    snapshot = folder / "snapshots/0893e160"
+    snapshot.mkdir(parents=True)
+    for index, file in enumerate([path for path in folder.iterdir() if path.is_file()]):
+        file.rename(folder / f"blobs/{index}")
+        (snapshot / file.name).symlink_to(f"../../blobs/{index}")
+    return snapshot
+
+
+def saved_on_windows(folder):
+    for file in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
+        file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+
+
+def copied_by_macos(folder):
+    (folder / INDEX).unlink()
+    (folder / f"._{SHARD}").write_bytes(b"\x00\x05\x16\x07")
+
+
+def lower_case_algorithms(folder):
+    for file in (folder / "config.json", folder / "hf_quant_config.json"):
+        text = file.read_text()
+        for name in ('"MIXED_PRECISION"', '"W4A16_NVFP4"', '"FP8"'):
+            text = text.replace(name, name.lower())
+        file.write_text(text)
+
+
+def null_optional_keys(folder):
+    keys = "hidden_act", "attention_bias", "layer_types", "rope_scaling", "attn_output_gate"
+    edit(folder / "config.json", lambda config: config["text_config"].update(dict.fromkeys(keys)))
+    nulls = dict.fromkeys(["exclude_modules", "group_size", "kv_cache_quant_algo"])
+    edit(folder / "hf_quant_config.json", lambda config: config["quantization"].update(nulls))
+    edit(folder / "tokenizer_config.json", lambda config: config.update(chat_template=None))
+    (folder / "generation_config.json").unlink()
+
+
+def only_config_json(folder):
+    (folder / "hf_quant_config.json").unlink()
+
+
+def only_hf_quant_config(folder):
+    edit(folder / "config.json", lambda config: config.pop("quantization_config"))
+
+
+def hf_quant_config_inside_config_json(folder):
+    whole = json.loads((folder / "hf_quant_config.json").read_text())
+    edit(folder / "config.json", lambda config: config.update(quantization_config=whole))
+    only_config_json(folder)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        hub_cache,
+        saved_on_windows,
+        copied_by_macos,
+        lower_case_algorithms,
+        null_optional_keys,
+        only_config_json,
+        only_hf_quant_config,
+        hf_quant_config_inside_config_json,
+    ],
+)
+def test_the_plan_and_the_answer_are_the_same(nybble, sample, folder, change):
+    def behaviour(model):
+        plan = json.loads(nybble("explain", model, "--json", "--device", "h100").stdout)
+        answer = nybble("run", model, *QUESTION)
+        assert answer.returncode == 0, answer.stderr
+        return plan["layers"], plan["memory"], answer.stdout
+
+    assert behaviour(change(folder) or folder) == behaviour(sample)
+
+
+def refusal(nybble, model):
+    result = nybble("run", model, *QUESTION)
+    assert (result.returncode, result.stdout) == (1, "")
+    return result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("name", [SHARD, INDEX, "tokenizer.json"])
+def test_a_git_lfs_pointer_is_named(nybble, folder, name):
+    (folder / name).write_text(LFS_POINTER)
+    message = refusal(nybble, folder)
+    assert name in message and "git lfs pull" in message
+
+
+def test_a_missing_shard_is_named_with_or_without_the_index(nybble, folder):
+    for name in (SHARD, INDEX):
+        (folder / name).unlink()
+        assert f"{SHARD} is missing" in refusal(nybble, folder)
+
+
+def test_a_hub_cache_that_is_misnamed_or_has_lost_its_blobs_is_explained(nybble, folder):
+    snapshot = hub_cache(folder)
+    assert "inside snapshots/" in refusal(nybble, folder)
+    for name in (SHARD, "hf_quant_config.json", "config.json"):
+        (snapshot / name).resolve().unlink()
+        assert f"{name} is a link to" in refusal(nybble, snapshot)
+
+
+def test_gguf_is_named_as_a_file_and_in_a_folder(nybble, tmp_path):
+    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF\x03\x00\x00\x00")
+    for model in (tmp_path, tmp_path / "model-Q4_K_M.gguf"):
+        message = refusal(nybble, model)
+        assert "GGUF" in message and "safetensors" in message
