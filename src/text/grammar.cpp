@@ -4,17 +4,27 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <future>
+#include <list>
 #include <mutex>
 #include <optional>
 #include <thread>
 #include <utility>
 
 #include "core/log.h"
+#include "text/isolated.h"
 
-// The library's hooks for its errors and its warnings, both of which may quote a request.
-namespace xgrammar {
+namespace {
 
 constexpr size_t kLongestMessage = 400;
+
+// While a grammar compiles, the last thing that the library said it would ignore.
+thread_local std::string last_warning;
+
+}  // namespace
+
+// The library's hooks for its errors and its warnings.
+namespace xgrammar {
 
 // NOLINTNEXTLINE(readability-identifier-naming)
 [[noreturn]] void LogFatalImpl(const std::string& /*file*/, int /*line*/, const std::string& text) {
@@ -24,7 +34,7 @@ constexpr size_t kLongestMessage = 400;
 // NOLINTNEXTLINE(readability-identifier-naming)
 void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/,
                     const std::string& text) {
-  nybble::log_warning("grammar: {}", text.substr(0, kLongestMessage));
+  last_warning = text.substr(0, kLongestMessage);
 }
 
 }  // namespace xgrammar
@@ -37,13 +47,14 @@ using Json = nlohmann::ordered_json;
 // In a row, between the parts of a JSON value: a model that finds nothing better to say would
 // otherwise write blanks until max_tokens.
 constexpr int kMostWhitespace = 16;
-constexpr int64_t kCacheBytes = int64_t{256} << 20;
+constexpr size_t kCacheBytes = size_t{256} << 20;
+constexpr size_t kCachedGrammars = 256;
+constexpr IsolationLimits kTrialLimits{std::chrono::seconds(20), size_t{4} << 30};
 constexpr unsigned kMostThreads = 8;
 
 // A structural tag's formats nest, and each JSON schema among them has a bound of its own.
 std::string with_bounded_whitespace(const std::string& structural_tag) {
-  const auto bound = [](int depth, Json::parse_event_t event, Json& value) {
-    if (depth > kMaxGrammarDepth) fail("it is nested over {} deep", kMaxGrammarDepth);
+  const auto bound = [](int /*depth*/, Json::parse_event_t event, Json& value) {
     if (event != Json::parse_event_t::object_end || !value.contains("json_schema")) return true;
     const auto type = value.find("type");
     if (type != value.end() && (*type == "json_schema" || *type == "qwen_xml_parameter")) {
@@ -54,7 +65,7 @@ std::string with_bounded_whitespace(const std::string& structural_tag) {
   return Json::parse(structural_tag, bound).dump();
 }
 
-xgrammar::CompiledGrammar compile_with(xgrammar::GrammarCompiler& compiler,
+xgrammar::CompiledGrammar compile_with(xgrammar::GrammarCompiler compiler,
                                        const GrammarSpec& spec) {
   switch (spec.kind) {
     case GrammarSpec::Kind::json_schema:
@@ -67,6 +78,11 @@ xgrammar::CompiledGrammar compile_with(xgrammar::GrammarCompiler& compiler,
       return compiler.CompileStructuralTag(with_bounded_whitespace(spec.source));
   }
   throw std::logic_error("a grammar of no kind");
+}
+
+xgrammar::GrammarCompiler make_compiler(const xgrammar::TokenizerInfo& vocabulary) {
+  const unsigned threads = std::clamp(std::thread::hardware_concurrency() / 2, 1U, kMostThreads);
+  return {vocabulary, static_cast<int>(threads), true, kCacheBytes};
 }
 
 // Special tokens have no text there, so that no grammar allows them.
@@ -84,14 +100,67 @@ xgrammar::TokenizerInfo describe(const Tokenizer& tokenizer, int vocab,
 class Grammar {
  public:
   xgrammar::CompiledGrammar compiled;
+  size_t bytes = compiled.MemorySizeBytes();
 };
 
 struct GrammarCompiler::Parts {
+  using Result = std::shared_future<std::shared_ptr<const Grammar>>;
+  struct Recent {
+    GrammarSpec spec;
+    Result result;
+    size_t bytes = 0;  // 0 until it is compiled
+  };
+
   const Tokenizer& tokenizer;
   int vocab;
   std::vector<Token> end_tokens;
-  std::once_flag built;
+  std::once_flag described;
+  std::optional<xgrammar::TokenizerInfo> vocabulary;
   std::optional<xgrammar::GrammarCompiler> compiler;
+  std::mutex mutex;
+  std::list<Recent> recent;  // the latest first
+
+  // xgrammar recurses as deep as its input nests, and cannot be interrupted. So each grammar is
+  // first tried in a process of its own. Compiling it again is quicker than carrying it back.
+  std::shared_ptr<const Grammar> compile(const GrammarSpec& spec) {
+    std::call_once(described, [&] {
+      vocabulary = describe(tokenizer, vocab, end_tokens);
+      compiler = make_compiler(*vocabulary);
+    });
+    const auto trial = [&] {
+      const size_t bytes = compile_with(make_compiler(*vocabulary), spec).MemorySizeBytes();
+      if (bytes > kCacheBytes)
+        fail("it compiles to over {} MiB; make it simpler", kCacheBytes >> 20);
+    };
+    run_isolated(trial, kTrialLimits);
+    last_warning.clear();
+    auto grammar = std::make_shared<Grammar>(Grammar{compile_with(*compiler, spec)});
+    if (!last_warning.empty()) log_warning("in a grammar: {}", last_warning);
+    return grammar;
+  }
+
+  // Requests that arrive while a grammar compiles wait for the same result.
+  Result find_or_add(const GrammarSpec& spec) {
+    const std::lock_guard lock(mutex);
+    const auto found = std::ranges::find(recent, spec, &Recent::spec);
+    if (found != recent.end()) {
+      recent.splice(recent.begin(), recent, found);
+    } else {
+      recent.push_front({spec, std::async(std::launch::deferred, &Parts::compile, this, spec)});
+    }
+    return recent.front().result;
+  }
+
+  // A failure, which has no bytes, may have been for want of time and is not kept.
+  void settle(const GrammarSpec& spec, size_t bytes) {
+    const std::lock_guard lock(mutex);
+    size_t total = 0;
+    std::erase_if(recent, [&, count = size_t{0}](Recent& each) mutable {
+      if (each.spec == spec && (each.bytes = bytes) == 0) return true;
+      total += each.bytes;
+      return total > kCacheBytes || ++count > kCachedGrammars;
+    });
+  }
 };
 
 GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, int vocab,
@@ -101,20 +170,17 @@ GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, int vocab,
 GrammarCompiler::~GrammarCompiler() = default;
 
 std::shared_ptr<const Grammar> GrammarCompiler::compile(const GrammarSpec& spec) const {
-  Parts& parts = *parts_;
-  if (parts.end_tokens.empty()) fail("the model has no end token, so no grammar could end");
+  if (parts_->end_tokens.empty()) fail("the model has no end token, so no grammar could end");
   if (spec.source.size() > kMaxGrammarBytes) {
     fail("it has {} bytes, and the limit is {}", spec.source.size(), kMaxGrammarBytes);
   }
-  std::call_once(parts.built, [&] {
-    const unsigned threads = std::clamp(std::thread::hardware_concurrency() / 2, 1U, kMostThreads);
-    parts.compiler.emplace(describe(parts.tokenizer, parts.vocab, parts.end_tokens), threads, true,
-                           kCacheBytes);
-  });
   try {
-    return std::make_shared<Grammar>(Grammar{compile_with(*parts.compiler, spec)});
-  } catch (const std::exception& error) {
-    throw Error(error.what());
+    std::shared_ptr<const Grammar> grammar = parts_->find_or_add(spec).get();
+    parts_->settle(spec, spec.source.size() + grammar->bytes);
+    return grammar;
+  } catch (...) {
+    parts_->settle(spec, 0);
+    throw;
   }
 }
 

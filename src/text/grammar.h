@@ -13,7 +13,6 @@
 namespace nybble {
 
 inline constexpr size_t kMaxGrammarBytes = size_t{1} << 20;
-inline constexpr int kMaxGrammarDepth = 128;
 
 struct GrammarSpec {
   enum class Kind : uint8_t {
@@ -24,6 +23,8 @@ struct GrammarSpec {
   };
   Kind kind = Kind::json_schema;
   std::string source;
+
+  bool operator==(const GrammarSpec&) const = default;
 };
 
 class Grammar;

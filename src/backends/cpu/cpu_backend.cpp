@@ -46,8 +46,14 @@ class CpuBackend final : public Backend {
     if (posix_memalign(&block, bytes >= kHugePage ? kHugePage : 256, bytes) != 0) {
       fail("cannot allocate {} MiB of memory; {} MiB are free", bytes / kMiB, free_bytes() / kMiB);
     }
-    if (bytes >= kHugePage) madvise(block, bytes, MADV_HUGEPAGE);  // Only advice; it may fail.
-    return {static_cast<std::byte*>(block), [](std::byte* data) { std::free(data); }};
+    // Only advice; it may fail. After a fork, every page that a step writes would be copied.
+    const size_t advised = bytes / kHugePage * kHugePage;
+    madvise(block, advised, MADV_HUGEPAGE);
+    madvise(block, advised, MADV_DONTFORK);
+    return {static_cast<std::byte*>(block), [advised](std::byte* data) {
+              madvise(data, advised, MADV_DOFORK);
+              std::free(data);
+            }};
   }
 
   void upload(void* device, const void* host, size_t bytes) override {

@@ -1,0 +1,93 @@
+#include "text/isolated.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <csignal>
+#include <fstream>
+#include <new>
+#include <string>
+#include <system_error>
+
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+// The child's verdict is this or an error's message, in one write that a pipe keeps whole.
+constexpr std::string_view kPassed = "\n";
+
+size_t address_space_bytes() {
+  size_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  return pages * sysconf(_SC_PAGESIZE);
+}
+
+[[noreturn]] void be_child(const std::function<void()>& work, size_t memory_limit, int out) {
+  // A client's socket must close when the server closes it, and the server's signals are its own.
+  dup2(out, STDOUT_FILENO);
+  close(STDERR_FILENO);
+  syscall(SYS_close_range, STDERR_FILENO + 1, ~0U, 0);
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_IGN);
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  prctl(PR_SET_DUMPABLE, 0);
+  const rlimit memory{memory_limit, memory_limit};
+  setrlimit(RLIMIT_AS, &memory);
+
+  std::string verdict(kPassed);
+  try {
+    work();
+  } catch (const std::bad_alloc&) {
+    _exit(1);
+  } catch (const std::exception& error) {
+    verdict = std::string(error.what()).substr(0, PIPE_BUF);
+  }
+  _exit(write(STDOUT_FILENO, verdict.data(), verdict.size()) < 0 ? 1 : 0);
+}
+
+// Empty if the child died first.
+std::string await_verdict(int pipe, std::chrono::milliseconds time) {
+  const auto deadline = std::chrono::steady_clock::now() + time;
+  for (auto left = time; left.count() > 0;) {
+    pollfd ready{pipe, POLLIN, 0};
+    if (poll(&ready, 1, static_cast<int>(left.count())) > 0) {
+      std::array<char, PIPE_BUF> text{};
+      return {text.data(), static_cast<size_t>(std::max(read(pipe, text.data(), PIPE_BUF), 0L))};
+    }
+    left =
+        std::chrono::ceil<std::chrono::milliseconds>(deadline - std::chrono::steady_clock::now());
+  }
+  return format_text("it takes over {} s; make it simpler",
+                     std::chrono::duration<double>(time).count());
+}
+
+}  // namespace
+
+void run_isolated(const std::function<void()>& work, const IsolationLimits& limits) {
+  const size_t memory_limit = address_space_bytes() + limits.memory_bytes;
+  std::array<int, 2> pipe{};
+  if (pipe2(pipe.data(), O_CLOEXEC) != 0) throw std::system_error(errno, std::system_category());
+  const pid_t child = fork();
+  if (child == 0) be_child(work, memory_limit, pipe[1]);
+  const int fork_error = errno;
+  close(pipe[1]);
+  const std::string verdict = await_verdict(pipe[0], limits.time);
+  close(pipe[0]);
+  if (child < 0) throw std::system_error(fork_error, std::system_category(), "cannot fork");
+
+  kill(child, SIGKILL);
+  while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) continue;
+  if (verdict.empty()) fail("it is too large or too deeply nested; make it simpler");
+  if (verdict != kPassed) throw Error(verdict);
+}
+
+}  // namespace nybble
