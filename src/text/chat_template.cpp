@@ -82,11 +82,12 @@ struct ChatTemplate::Parts {
   jinja::Entries defaults;  // the variables that transformers always passes
 };
 
-ChatTemplate::ChatTemplate(std::string_view source, const SpecialTokens& special_tokens) {
+ChatTemplate::ChatTemplate(std::string_view source, const SpecialTokens& special_tokens)
+    : source_(to_valid_utf8(source)), special_tokens_(special_tokens) {
   auto parts = std::make_unique<Parts>();
   int line = 1;
   try {
-    parts->statements = jinja::parse(to_valid_utf8(source), line);
+    parts->statements = jinja::parse(source_, line);
   } catch (const Error& error) {
     fail("cannot read the chat template, line {}: {}", line, error.what());
   }

@@ -33,7 +33,12 @@ class ChatTemplate {
   // raise_exception and the template's own mistakes throw Error.
   std::string render(const nlohmann::ordered_json& variables) const;
 
+  const std::string& source() const { return source_; }
+  const SpecialTokens& special_tokens() const { return special_tokens_; }
+
  private:
+  std::string source_;
+  SpecialTokens special_tokens_;
   struct Parts;
   std::unique_ptr<const Parts> parts_;
 };

@@ -1,0 +1,54 @@
+// Reading text that arrives a byte at a time.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace nybble {
+
+inline constexpr std::string_view kBlanks = " \t\r\n";
+
+inline bool is_blank(char byte) { return kBlanks.find(byte) != std::string_view::npos; }
+inline bool is_blank(std::string_view text) {
+  return text.find_first_not_of(kBlanks) == std::string_view::npos;
+}
+
+inline std::string_view trimmed(std::string_view text) {
+  if (is_blank(text)) return {};
+  text.remove_prefix(text.find_first_not_of(kBlanks));
+  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
+}
+
+// Holds back what may be the start of a tag.
+class TagFinder {
+ public:
+  struct Step {
+    std::string text;  // now known to be no part of a tag
+    std::string tag;   // follows the text; empty unless this byte ends one
+  };
+
+  template <class Tags>
+  Step push(char byte, const Tags& tags) {
+    held_ += byte;
+    Step step;
+    while (!held_.empty()) {
+      bool may_match = false;
+      for (const std::string_view tag : tags) {
+        if (tag == held_) return {std::move(step.text), take()};
+        may_match = may_match || tag.starts_with(held_);
+      }
+      if (may_match) break;
+      step.text += held_.front();
+      held_.erase(0, 1);
+    }
+    return step;
+  }
+
+  std::string take() { return std::exchange(held_, {}); }
+
+ private:
+  std::string held_;
+};
+
+}  // namespace nybble

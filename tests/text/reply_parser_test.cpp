@@ -1,0 +1,287 @@
+#include "text/reply/reply_parser.h"
+
+#include <nlohmann/json.hpp>
+
+#include <random>
+#include <vector>
+
+#include "support/test_support.h"
+#include "text/chat_template.h"
+
+namespace nybble {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using Kind = ReplyPiece::Kind;
+
+const Json& tools() {
+  static const Json list = Json::parse(R"([{"type": "function", "function": {
+    "name": "f", "parameters": {"$defs": {"N": {"type": "integer"}, "L": {"$ref": "#/$defs/L"}},
+    "properties": {
+      "s": {"type": "string"}, "i": {"type": "integer"}, "x": {"type": "number"},
+      "b": {"type": "boolean"}, "o": {"type": "object"}, "a": {"type": "array"}, "any": {},
+      "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+      "either": {"type": ["string", "integer"]}, "ref": {"$ref": "#/$defs/N"},
+      "loop": {"$ref": "#/$defs/L"}, "lost": {"$ref": "#/a~"}, "pick": {"enum": ["1", 2]}}}}}])");
+  return list;
+}
+
+ReplyFormat format_of(const char* name, Reasoning reasoning = Reasoning::none) {
+  static const ToolSet set(tools());
+  return {reasoning, call_format_named(name), set};
+}
+
+ReplyPieces parse(const ReplyFormat& format, const std::vector<std::string>& chunks, bool cut) {
+  ReplyParser parser(format);
+  ReplyPieces all;
+  const auto add = [&](const ReplyPieces& pieces) {
+    for (const ReplyPiece& piece : pieces) {
+      EXPECT_EQ(to_valid_utf8(piece.text), piece.text);
+      add_piece(all, piece.kind, piece.text);
+    }
+  };
+  for (const std::string& chunk : chunks) add(parser.push(chunk));
+  add(parser.finish(cut));
+  return all;
+}
+
+// Such as: R[reasoning] C[content] name{arguments};
+std::string outline(const ReplyPieces& pieces) {
+  std::string text;
+  for (const auto& [kind, part] : pieces) {
+    if (kind == Kind::reasoning || kind == Kind::content) {
+      text += (kind == Kind::reasoning ? "R[" : "C[") + part + "]";
+    } else {
+      text += kind == Kind::call_end ? ";" : part;
+    }
+  }
+  return text;
+}
+
+using Cases = std::initializer_list<std::pair<std::string, std::string>>;
+
+void expect_outlines(const ReplyFormat& format, Cases cases, bool cut = false) {
+  for (const auto& [text, expected] : cases) {
+    EXPECT_EQ(outline(parse(format, {text}, cut)), expected) << text;
+  }
+}
+
+void expect_only_content(const ReplyFormat& format, const std::vector<std::string>& texts) {
+  for (const std::string& text : texts) expect_outlines(format, {{text, "C[" + text + "]"}});
+}
+
+std::string xml_call(const std::string& key, const std::string& value) {
+  return "<tool_call>\n<function=f>\n<parameter=" + key + ">\n" + value +
+         "\n</parameter>\n</function>\n</tool_call>";
+}
+
+TEST(ReplyParser, SeparatesReasoning) {
+  expect_outlines(format_of("", Reasoning::begun),
+                  {{"a\n\nb\n</think>\n\n c\n", "R[a\n\nb]C[ c\n]"},
+                   {"<think>\na</think>b", "R[a]C[b]"},
+                   {"\n</think>\n\nb</think>", "C[b</think>]"},
+                   {"a </thin", "R[a </thin]"},
+                   {"<thi", "R[<thi]"}});
+  expect_outlines(format_of("", Reasoning::possible), {{"<think>\na\n</think>b", "R[a]C[b]"}});
+  expect_only_content(format_of("", Reasoning::possible), {"<thi", "a<think>b</think>", "\na"});
+  expect_only_content(format_of(""), {"<think>a</think>" + xml_call("i", "1")});
+}
+
+TEST(ReplyParser, CallsInReasoningCountOnlyWhenNothingFollows) {
+  const ReplyFormat format = format_of("qwen3_coder", Reasoning::begun);
+  const std::string call = xml_call("i", "1");
+  expect_outlines(format, {{"a\n" + call, R"(R[a]f{"i": 1};)"},
+                           {call + "\n" + call + "\n</think>\n\n", R"(f{"i": 1};f{"i": 1};)"},
+                           {call + " no\n" + call, "R[" + call + " no]" + R"(f{"i": 1};)"},
+                           {call + "</think>" + call, "R[" + call + "]" + R"(f{"i": 1};)"},
+                           {"a <tool_call> b</think>c", "R[a <tool_call> b]C[c]"}});
+  expect_outlines(format, {{call, "R[" + call + "]"}}, true);
+}
+
+TEST(XmlCalls, ValuesAreTypedByTheSchema) {
+  const char* cases[][3] = {
+      {"s", "12", R"("12")"},
+      {"s", "\n  a\t\"\\\x01é\n", R"("\n  a\t\"\\\u0001é\n")"},
+      {"s", "", R"("")"},
+      {"s", "a</parameter>\n", R"("a</parameter>\n")"},
+      {"s", "</parameter> b\n<parameter=s>", R"("</parameter> b\n<parameter=s>")"},
+      {"i", " 123456789012345678901 ", "123456789012345678901"},
+      {"i", "many", R"("many")"},
+      {"x", "-1.5e3", "-1.5e3"},
+      {"b", "True", "true"},
+      {"o", R"({"k": [1]})", R"({"k": [1]})"},
+      {"a", "[1, ", R"("[1, ")"},
+      {"maybe", "null", "null"},
+      {"maybe", "nullable", R"("nullable")"},
+      {"maybe", "7", R"("7")"},
+      {"either", "7", "7"},
+      {"either", "7.5", R"("7.5")"},
+      {"ref", "7", "7"},
+      {"loop", "7", "7"},
+      {"lost", "seven", R"("seven")"},
+      {"pick", " 1", R"("1")"},
+      {"pick", "2", "2"},
+      {"any", "[false]", "[false]"},
+      {"undeclared", R"("q")", R"("\"q\"")"}};
+  for (const auto& [key, value, json] : cases) {
+    expect_outlines(format_of("qwen3_xml"),
+                    {{xml_call(key, value), format_text("f{{\"{}\": {}}};", key, json)}});
+  }
+}
+
+TEST(XmlCalls, SurviveMissingTags) {
+  expect_outlines(
+      format_of("qwen3_coder"),
+      {{"a\n\n<tool_call><function=g></function></tool_call>\nb ", "C[a]g{};C[\nb ]"},
+       {"<function=f>\n<parameter=i>1</parameter></function></tool_call>\n", R"(f{"i": 1};)"},
+       {"<tool_call><function=f><parameter=s>\na\n<parameter=i>\n1\n</function>\n</tool_call>",
+        R"(f{"s": "a", "i": 1};)"},
+       {"<tool_call><function=f><parameter=i>1</parameter></tool_call>", R"(f{"i": 1};)"},
+       {"<tool_call><function=f></function>\n<tool_call><function=g></function>", "f{};g{};"},
+       {"<tool_call>\n<tool_call><function=f><parameter=s>\na\n", R"(C[<tool_call>]f{"s": "a"};)"},
+       {"<function=f><parameter=s\nb", "f{};C[<parameter=s\nb]"}});
+}
+
+TEST(XmlCalls, LookalikesStayText) {
+  expect_only_content(format_of("qwen3_coder"),
+                      {"a < b <tool", "use <tool_call> tags </tool_call>\n", "<function=f> is one",
+                       "<function=g></function>", "<tool_call>\n<function=", "<parameter=s>"});
+}
+
+TEST(JsonCalls, Hermes) {
+  const std::string call = R"(<tool_call> {"name": "g", "arguments": {"s": "}</tool_call>\""}})";
+  const std::string parsed = R"(g{"s": "}</tool_call>\""};)";
+  expect_outlines(
+      format_of("hermes"),
+      {{"a\n" + call + "\n</tool_call>\n" + call, "C[a]" + parsed + parsed},
+       {R"(<tool_call>{"arguments": {"i": 1}, "name": "\u00e9"}</tool_call>b)", R"(é{"i":1};C[b])"},
+       {R"(<tool_call>{"name": "f", "arguments": "{\"i\": 1}"})", R"(f{"i": 1};)"},
+       {R"(<tool_call>{"name": "f"}</tool_call>)", "f{};"},
+       {R"(<tool_call>{"name": "f", "arguments": {"i": 1</tool_call>)", R"(f{"i": 1)"},
+       {"<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"\n\"}}", R"(f{"s": "\n"};)"}});
+  expect_only_content(format_of("hermes"),
+                      {"<tool_call>no</tool_call>", R"(<tool_call>{"name": 1}</tool_call>)",
+                       R"(<tool_call>{"name": "f", oops}</tool_call>)", R"(<tool_call> {"na)",
+                       R"(<tool_call>{"name": "f", "arguments": )" + std::string(99'999, '[')});
+}
+
+TEST(JsonCalls, Llama) {
+  const std::string call = R"({"name": "f", "parameters": {"i": 1}})";
+  expect_outlines(format_of("llama3_json"),
+                  {{call + "; " + call, R"(f{"i": 1};f{"i": 1};)"},
+                   {"a <|python_tag|>" + call, R"(C[a]f{"i": 1};)"},
+                   {R"( {"type": "function", "name": "f", "arguments": {}})", "f{};"},
+                   {"<|python_tag|>print(1)", "C[print(1)]"}});
+  expect_only_content(format_of("llama3_json"), {R"({"name": "Bo", "parameters": {}})",
+                                                 R"({"name": "f"})", "say " + call, " {a} "});
+}
+
+TEST(ReplyParser, ACutCallKeepsItsTextAndStaysUnfinished) {
+  expect_outlines(format_of("qwen3_coder"),
+                  {{"<function=f><parameter=s>\nab</par", R"(f{"s": "ab</par)"},
+                   {"<function=f><parameter=a>\n[1, 2", R"(f{"a": "[1, 2)"},
+                   {"<function=f><parameter=i>1</parameter>\n", R"(f{"i": 1)"},
+                   {"<function=f><parameter=ma", R"(f{"ma)"},
+                   {"<function=f></function>\n</tool", "f{};"}},
+                  true);
+  expect_outlines(format_of("hermes"),
+                  {{R"(<tool_call>{"name": "f", "arguments": {"s": "a)", R"(f{"s": "a)"}}, true);
+}
+
+TEST(ReplyParser, HoldsBackOnlyWhatIsUndecided) {
+  const char* cases[][3] = {
+      {"qwen3_coder", "<function=f><parameter=s>\n12\n", R"(f{"s": "12)"},
+      {"qwen3_coder", "<function=f><parameter=maybe>\nnum", R"(f{"maybe": "num)"},
+      {"hermes", R"(<tool_call>{"name": "f", "arguments": {"s": "a)", R"(f{"s": "a)"},
+      {"llama3_json", R"({"name": "Bo", "age": 4)", R"(C[{"name": "Bo", "age": 4])"}};
+  for (const auto& [name, text, expected] : cases) {
+    EXPECT_EQ(outline(ReplyParser(format_of(name)).push(text)), expected);
+  }
+}
+
+std::string random_text(std::mt19937& random, const std::vector<std::string>& parts, int most) {
+  std::string text;
+  for (size_t count = random() % most; count > 0; --count) text += parts[random() % parts.size()];
+  return text;
+}
+
+std::vector<std::string> random_chunks(std::mt19937& random, const std::string& text) {
+  std::vector<std::string> chunks;
+  const size_t longest = 1 + random() % 12;
+  for (size_t start = 0; start < text.size(); start += chunks.back().size()) {
+    chunks.push_back(text.substr(start, 1 + random() % longest));
+  }
+  return chunks;
+}
+
+TEST(ReplyParser, AnyChunkingGivesTheSameResultAndLosesNoText) {
+  // clang-format off
+  const std::vector<std::string> parts = {
+      "<think>", "</think>", "<tool_call>", "</tool_call>", "<function=f>", "</function>",
+      "<tool_call>\n<function=f>\n<parameter=s>\n", "<parameter=i>", "<parameter=maybe>",
+      "<parameter=", "\n</parameter>\n", "<|python_tag|>", R"({"name": "f", "parameters": {)",
+      R"(<tool_call>{"name": "f", "arguments": {"s": ")", "{", "}", "}}", "\"", "\\", ";", ":",
+      "<", "</", ">", "\n", " ", "null", "1", "🙂", "é", "\xE6\x9D", "§", "§"};
+  // clang-format on
+  const auto marks = [](const std::string& text) { return std::ranges::count(text, '\xA7'); };
+  std::mt19937 random(1);
+  int finished_calls = 0;
+  for (int trial = 0; trial < 6000; ++trial) {
+    const CallFormat& calls = call_formats()[trial % 3];
+    const ReplyFormat format = format_of(calls.name.data(), Reasoning(trial / 3 % 3));
+    const std::string text = random_text(random, parts, 24);
+    const bool cut = random() % 2 == 0;
+    const ReplyPieces whole = parse(format, {text}, cut);
+    ASSERT_EQ(parse(format, random_chunks(random, text), cut), whole) << text;
+    ASSERT_EQ(marks(outline(whole)), marks(text)) << text;
+    for (size_t index = 0; index < whole.size(); ++index) {
+      if (whole[index].kind != Kind::call_end) continue;
+      ++finished_calls;
+      if (calls.name == "qwen3_coder") {
+        ASSERT_TRUE(Json::accept(whole[index - 1].text)) << text;
+      }
+    }
+  }
+  EXPECT_GT(finished_calls, 200);
+}
+
+TEST(ReplyParser, ReadsBackWhatEachRealTemplateWrites) {
+  REQUIRE_TEST_DATA();
+  const char* models[][3] = {{"Qwen--Qwen3.6-27B", "qwen3_coder", "<|im_end|>"},
+                             {"Qwen--Qwen3.5-27B", "qwen3_coder", "<|im_end|>"},
+                             {"Qwen--Qwen3-8B", "hermes", "<|im_end|>"},
+                             {"meta-llama--Llama-3.1-8B-Instruct", "llama3_json", "<|eot_id|>"}};
+  const std::vector<std::string> parts = {"\n", " ", "\"", "\\",         "<",
+                                          "}",  "7", "東", "<tool_call>"};
+  std::mt19937 random(2);
+  for (const auto& [model, name, end] : models) {
+    const std::string source =
+        read_chat_template(testing::test_data() / "checkpoint-configs" / model).value_or("");
+    ASSERT_EQ(call_format_of(source), call_format_named(name)) << model;
+    const ChatTemplate chat_template(source, {});
+    Json variables = {{"messages", {{{"role", "user"}, {"content", "Go."}}}},
+                      {"tools", tools()},
+                      {"add_generation_prompt", true}};
+    const std::string prompt = chat_template.render(variables);
+    const ReplyFormat format =
+        format_of(name, prompt.ends_with("<think>\n") ? Reasoning::begun : Reasoning::possible);
+    variables["add_generation_prompt"] = false;
+    for (int trial = 0; trial < 50; ++trial) {
+      const Json arguments = {{"s", random_text(random, parts, 9)},
+                              {"b", random() % 2 == 0},
+                              {"x", random() / -64.0},
+                              {"o", {{"k", {random_text(random, parts, 9), nullptr}}}}};
+      const Json call = {{"function", {{"name", "f"}, {"arguments", arguments}}}};
+      variables["messages"][1] = {{"role", "assistant"}, {"content", ""}, {"tool_calls", {call}}};
+      const std::string turn = chat_template.render(variables).substr(prompt.size());
+      const ReplyPieces pieces =
+          parse(format, random_chunks(random, turn.substr(0, turn.rfind(end))), false);
+      ASSERT_EQ(pieces.size(), 3) << turn;
+      EXPECT_EQ(pieces[0].text, "f");
+      EXPECT_EQ(Json::parse(pieces[1].text), arguments) << turn;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace nybble
