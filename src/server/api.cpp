@@ -12,6 +12,14 @@
 #include "server/routes.h"
 
 namespace nybble::server {
+namespace {
+
+HttpResponse refusal(const HttpRequest& request, const ApiError& error) {
+  return error_response(
+      error, request.path.starts_with("/v1/messages") ? anthropic_error_body : error_body);
+}
+
+}  // namespace
 
 Api::Api(Engine& engine, ServedModel model, ApiOptions options)
     : model_(std::move(model)),
@@ -44,6 +52,10 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
   routes_ = {
       {"POST", "/v1/chat/completions", generating(read_chat_completion)},
       {"POST", "/v1/completions", generating(read_completion)},
+      {"POST", "/v1/responses", generating(read_response)},
+      {"POST", "/v1/messages", generating(read_anthropic_message)},
+      {"POST", "/v1/messages/count_tokens", answering(count_anthropic_tokens)},
+      {"GET", "/tokenizer_info", answering(tokenizer_info)},
       {"POST", "/tokenize", answering(tokenize)},
       {"POST", "/detokenize", answering(detokenize)},
       {"GET", "/v1/models", answering(models)},
@@ -61,19 +73,20 @@ std::optional<HttpResponse> Api::screen(const HttpRequest& request) {
   const Route* route = find_route(request.path);
   const bool open = options_.keys.empty() || (route != nullptr && !route->needs_key);
   if (!open && !authorizes(request, options_.keys)) {
-    return error_response({401, "the API key is missing or wrong; send Authorization: Bearer KEY"});
+    return refusal(request,
+                   {401, "the API key is missing or wrong; send Authorization: Bearer KEY"});
   }
   if (route == nullptr) {
-    return error_response({404, format_text("there is no route {}", abridged(request.path))});
+    return refusal(request, {404, format_text("there is no route {}", abridged(request.path))});
   }
   if (route->method != request.method) {
     HttpResponse response =
-        error_response({405, format_text("{} takes {}, not {}", route->path, route->method,
-                                         abridged(request.method))});
+        refusal(request, {405, format_text("{} takes {}, not {}", route->path, route->method,
+                                           abridged(request.method))});
     response.headers.emplace_back("Allow", route->method);
     return response;
   }
-  if (draining_ && request.path != "/metrics") return error_response(stopping_error());
+  if (draining_ && request.path != "/metrics") return refusal(request, stopping_error());
   return std::nullopt;
 }
 
@@ -86,12 +99,12 @@ std::unique_ptr<Reply> Api::handle(const HttpRequest& request, Wake wake) {
     check_model_name(body["model"]);
     return find_route(request.path)->serve(request, body, wake);
   } catch (const ApiError& error) {
-    return reply_now(error_response(error));
+    return reply_now(refusal(request, error));
   } catch (const Error& error) {
-    return reply_now(error_response({400, error.what()}));
+    return reply_now(refusal(request, {400, error.what()}));
   } catch (const std::exception& error) {
     log_line(LogLevel::error, format_text("{} failed: {}", request.path, error.what()));
-    return reply_now(error_response({500, error.what()}));
+    return reply_now(refusal(request, {500, error.what()}));
   }
 }
 

@@ -18,6 +18,19 @@ const char* type_of(int status) {
   }
 }
 
+const char* anthropic_type_of(int status) {
+  switch (status) {
+    case 401:
+      return "authentication_error";
+    case 404:
+      return "not_found_error";
+    case 503:
+      return "overloaded_error";
+    default:
+      return status < 500 ? "invalid_request_error" : "api_error";
+  }
+}
+
 }  // namespace
 
 ApiError stopping_error() { return {503, "the server is stopping"}; }
@@ -28,8 +41,13 @@ std::string error_body(const ApiError& error) {
                      error.param().empty() ? "null" : json_string(error.param()), error.status());
 }
 
-HttpResponse error_response(const ApiError& error) {
-  HttpResponse response = json_response(error_body(error));
+std::string anthropic_error_body(const ApiError& error) {
+  return format_text(R"({{"type":"error","error":{{"type":"{}","message":{}}}}})",
+                     anthropic_type_of(error.status()), json_string(error.what()));
+}
+
+HttpResponse error_response(const ApiError& error, ErrorFormat format) {
+  HttpResponse response = json_response(format(error));
   response.status = error.status();
   if (error.status() == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
   if (error.status() == 503) response.headers.emplace_back("Retry-After", "1");

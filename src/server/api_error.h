@@ -26,7 +26,11 @@ ApiError stopping_error();
 
 // {"error": {"message", "type", "param", "code"}}
 std::string error_body(const ApiError& error);
-HttpResponse error_response(const ApiError& error);
+// {"type": "error", "error": {"type", "message"}}
+std::string anthropic_error_body(const ApiError& error);
+using ErrorFormat = std::string (*)(const ApiError& error);
+
+HttpResponse error_response(const ApiError& error, ErrorFormat format = error_body);
 HttpResponse json_response(std::string body);
 
 }  // namespace nybble::server

@@ -1,11 +1,13 @@
 // POST /v1/chat/completions
 #include <nlohmann/json.hpp>
 
+#include <deque>
 #include <limits>
 #include <utility>
 
 #include "engine/validation.h"
 #include "ops/sampling.h"
+#include "server/chat.h"
 #include "server/messages.h"
 #include "server/openai_writer.h"
 #include "server/routes.h"
@@ -15,14 +17,19 @@
 namespace nybble::server {
 namespace {
 
+using Kind = ReplyPiece::Kind;
+
 class ChatWriter : public OpenAiWriter {
  public:
   ChatWriter(const ServedModel& model, const ReplyOptions& options,
-             const std::vector<Request>& prompts, std::string echo)
-      : OpenAiWriter({"chatcmpl", "chat.completion", "chat.completion.chunk"}, model, options,
+             const std::vector<Request>& prompts, const AnswerFormat& format, std::string echo)
+      : OpenAiWriter({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, model, options,
                      prompts),
         logprobs_(prompts.front().params.logprobs),
-        echo_(std::move(echo)) {}
+        named_call_(format.named_call),
+        echo_(std::move(echo)) {
+    for (int index = 0; index < options.n; ++index) answers_.emplace_back(format);
+  }
 
  private:
   Json opening(size_t index) const override {
@@ -33,16 +40,49 @@ class ChatWriter : public OpenAiWriter {
   }
 
   void fill(Json& reply, Json& choice, size_t index, const Update& update, bool first) override {
-    const std::string content = first ? echo_ + update.text : update.text;
-    if (options().stream) {
-      choice["delta"]["content"] = content;
-    } else {
-      choice["message"] = {{"role", "assistant"}, {"content", content}};
-    }
+    AnswerReader& answer = answers_[index];
+    const int earlier_calls = answer.calls();
+    ReplyPieces pieces = answer.read(update);
+    if (first && !echo_.empty()) pieces.insert(pieces.begin(), {Kind::content, echo_});
+    choice[options().stream ? "delta" : "message"] = message_of(pieces, earlier_calls);
+    // OpenAI and vLLM say "stop" after a call that the request named.
+    if (answer.awaits_results() && !named_call_) choice["finish_reason"] = "tool_calls";
     if (logprobs_) choice["logprobs"]["content"] = describe(update.logprobs, *logprobs_);
     if (!first || index > 0) return;
     if (options().return_token_ids) reply["prompt_token_ids"] = prompt_of(index);
     if (options().prompt_logprobs) reply["prompt_logprobs"] = prompt_logprobs(update);
+  }
+
+  // A whole message, or what a stream adds to one.
+  Json message_of(const ReplyPieces& pieces, int next_call) const {
+    std::string content;
+    std::string reasoning;
+    Json calls = Json::array();
+    for (const auto& [kind, text] : pieces) {
+      if (kind == Kind::content) {
+        content += text;
+      } else if (kind == Kind::reasoning) {
+        reasoning += text;
+      } else if (kind == Kind::call) {
+        calls.push_back({{"id", random_id("call_")},
+                         {"type", "function"},
+                         {"function", {{"name", text}, {"arguments", ""}}}});
+        if (options().stream) calls.back()["index"] = next_call++;
+      } else if (kind == Kind::arguments) {
+        if (calls.empty()) calls.push_back({{"index", next_call - 1}});
+        calls.back()["function"]["arguments"] = text;
+      }
+    }
+    Json message =
+        options().stream ? Json::object() : Json{{"role", "assistant"}, {"content", nullptr}};
+    if (!content.empty() || (reasoning.empty() && calls.empty())) message["content"] = content;
+    if (!reasoning.empty() || !options().stream) {
+      for (const char* name : {"reasoning", "reasoning_content"}) {
+        message[name] = reasoning.empty() ? Json() : Json(reasoning);
+      }
+    }
+    if (!calls.empty()) message["tool_calls"] = std::move(calls);
+    return message;
   }
 
   Json describe(const ScoredToken& scored) const {
@@ -64,7 +104,9 @@ class ChatWriter : public OpenAiWriter {
   }
 
   std::optional<int> logprobs_;
+  bool named_call_;
   std::string echo_;
+  std::deque<AnswerReader> answers_;  // by choice
 };
 
 std::optional<int> read_logprobs(const Field& body) {
@@ -83,23 +125,20 @@ std::string text_to_echo(const Field& body, const ServedModel& model) {
 }  // namespace
 
 GenerationJob read_chat_completion(const Field& body, const ServedModel& model) {
-  refuse_unsupported(body);
   const ReplyOptions options = read_reply_options(body);
-  std::vector<Request> prompts(1);
-  std::vector<Token>& prompt = prompts.front().prompt;
-  SamplingParams& params = prompts.front().params;
-  params = read_sampling(body, model);
+  Chat chat = read_chat(body, model);
+  SamplingParams& params = chat.request.params;
   params.logprobs = read_logprobs(body);
   const Field limit =
       body[body["max_completion_tokens"].present() ? "max_completion_tokens" : "max_tokens"];
   params.max_tokens = limit.integer(1, std::numeric_limits<int>::max());
-  prompt = tokenize_chat(body, model);
-  truncate_prompt(prompt, body, params.max_tokens, model.max_model_len);
-  validate_request(prompts.front(), model.vocab, model.max_model_len);
+  truncate_prompt(chat.request.prompt, body, params.max_tokens, model.max_model_len);
+  validate_request(chat.request, model.vocab, model.max_model_len);
 
+  const std::vector<Request> prompts = {std::move(chat.request)};
   std::string echo = options.echo ? text_to_echo(body, model) : "";
   return {expand_choices(prompts, options.n), options.stream,
-          std::make_unique<ChatWriter>(model, options, prompts, std::move(echo))};
+          std::make_unique<ChatWriter>(model, options, prompts, chat.answer, std::move(echo))};
 }
 
 }  // namespace nybble::server

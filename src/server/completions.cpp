@@ -7,6 +7,7 @@
 
 #include "engine/validation.h"
 #include "ops/sampling.h"
+#include "server/constraints.h"
 #include "server/openai_writer.h"
 #include "server/routes.h"
 #include "server/sampling_fields.h"
@@ -45,7 +46,7 @@ class CompletionWriter : public OpenAiWriter {
  public:
   CompletionWriter(const ServedModel& model, const ReplyOptions& options,
                    const std::vector<Request>& prompts, std::vector<std::string> echoes)
-      : OpenAiWriter({"cmpl", "text_completion", "text_completion"}, model, options, prompts),
+      : OpenAiWriter({"cmpl-", "text_completion", "text_completion"}, model, options, prompts),
         tokenizer_(model.tokenizer),
         logprobs_(prompts.front().params.logprobs),
         skip_special_tokens_(prompts.front().params.skip_special_tokens),
@@ -145,10 +146,11 @@ std::vector<Field> split_prompts(const Field& prompt) {
 }  // namespace
 
 GenerationJob read_completion(const Field& body, const ServedModel& model) {
-  refuse_unsupported(body);
   const ReplyOptions options = read_reply_options(body);
   const bool add_special_tokens = body["add_special_tokens"].boolean(true);
-  SamplingParams params = read_sampling(body, model);
+  Request common = read_request(body, model);
+  common.grammar = read_output_grammar(body, model);
+  SamplingParams& params = common.params;
   params.max_tokens = body["max_tokens"].integer(0, std::numeric_limits<int>::max());
   params.logprobs = body["logprobs"].integer(0, kMaxTopLogprobs);
   if (options.echo) params.prompt_logprobs = std::max(params.prompt_logprobs, params.logprobs);
@@ -169,7 +171,7 @@ GenerationJob read_completion(const Field& body, const ServedModel& model) {
       echo = as_given ? field.required_text() : model.tokenizer->decode(tokens, false);
     }
     const int room = std::max(model.max_model_len - static_cast<int>(tokens.size()), 1);
-    prompts.push_back({std::move(tokens), params});
+    prompts.emplace_back(common).prompt = std::move(tokens);
     prompts.back().params.max_tokens =
         params.max_tokens.value_or(std::min(std::max(kDefaultMaxTokens, params.min_tokens), room));
     validate_request(prompts.back(), model.vocab, model.max_model_len);

@@ -20,6 +20,8 @@ void join(Update& total, Update next) {
   append(total.logprobs, next.logprobs);
   append(total.prompt_logprobs, next.prompt_logprobs);
   total.text += next.text;
+  total.cached_tokens += next.cached_tokens;
+  total.reasoning_tokens += next.reasoning_tokens;
   total.finish = next.finish;
   total.stop_string = std::move(next.stop_string);
   total.stop_token = next.stop_token;
@@ -69,7 +71,7 @@ class GenerationReply : public Reply {
   bool done() const { return finished_ == ids_.size(); }
 
   std::optional<HttpResponse> whole_when_done(Mail& mail) {
-    if (mail.error) return error_response(*mail.error);
+    if (mail.error) return error_response(*mail.error, writer_->error_format());
     for (auto& [choice, update] : mail.updates) join(totals_[choice], std::move(update));
     if (!done()) return std::nullopt;
     return json_response(writer_->whole(totals_));

@@ -26,6 +26,9 @@ class ReplyWriter {
   virtual std::string events(size_t choice, const Update& update) = 0;
   virtual std::string closing() = 0;
   virtual std::string failure(const ApiError& error) = 0;
+
+  // Of an unstreamed reply that fails.
+  virtual ErrorFormat error_format() const { return error_body; }
 };
 
 struct GenerationJob {

@@ -153,6 +153,11 @@ const Field& Field::required() const {
   return *this;
 }
 
+const Json& Field::object() const {
+  if (!json().is_object()) must_be("an object");
+  return *value_;
+}
+
 Field Field::operator[](std::string_view name) const {
   std::string path = path_.empty() ? std::string(name) : format_text("{}.{}", path_, name);
   if (!present()) return {nullptr, std::move(path)};

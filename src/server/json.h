@@ -41,6 +41,7 @@ class Field {
   bool is_list() const;
   const std::string& path() const { return path_; }
   const Json& json() const { return *required().value_; }
+  const Json& object() const;
   const Field& required() const;
 
   // Of an object. An absent object has no members.

@@ -13,26 +13,14 @@ namespace {
 // space survives shows whether the template trims.
 constexpr std::string_view kEndMark = "NYBBLE_END_OF_MESSAGE ";
 
-std::string text_of(const Field& content, std::string_view separator) {
-  if (!content.present()) return {};
-  if (content.is_text()) return content.required_text();
-  if (!content.is_list()) content.must_be("a string or a list of parts");
-  std::string text;
-  for (size_t index = 0; index < content.size(); ++index) {
-    const Field part = content.at(index);
-    if (index > 0) text += separator;
-    if (part.is_text()) {
-      text += part.required_text();
-      continue;
-    }
-    const std::string type = part["type"].required_text();
-    if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal") {
-      part.reject(format_text("is of type {}, which is not supported; send only text",
-                              json_string(abridged(type))));
-    }
-    text += part[type == "refusal" ? "refusal" : "text"].required_text();
+// Empty if the template fails.
+std::optional<std::string> probe(const ChatTemplate& chat_template, std::string_view messages) {
+  try {
+    return chat_template.render(
+        parse_json_object(format_text(R"({{"messages": {}}})", messages), "a probe"));
+  } catch (const Error&) {
+    return std::nullopt;
   }
-  return text;
 }
 
 Json prepare_tool_call(const Field& call) {
@@ -42,8 +30,7 @@ Json prepare_tool_call(const Field& call) {
   if (arguments.unused()) {
     prepared["function"]["arguments"] = Json::object();
   } else if (arguments.is_text()) {
-    prepared["function"]["arguments"] =
-        parse_json_object(arguments.required_text(), arguments.path());
+    prepared["function"]["arguments"] = arguments_object(arguments.required_text());
   } else if (!arguments.json().is_object()) {
     arguments.must_be("a JSON object, or a string that holds one");
   }
@@ -79,18 +66,25 @@ Json prepare_tools(const Field& tools) {
     const Field tool = tools.at(index);
     if (tool["type"].text().value_or("function") != "function") tool["type"].must_be("function");
     tool["function"]["name"].required_text();
+    if (tool["function"]["parameters"].present()) tool["function"]["parameters"].object();
   }
   return tools.size() > 0 ? tools.json() : Json();
 }
 
 Json template_variables(const Field& body, const ServedModel& model) {
-  Json variables = {
-      {"messages", prepare_messages(body["messages"], model.part_separator)},
-      {"tools", prepare_tools(body["tools"])},
-      {"documents", body["documents"].size() > 0 ? body["documents"].json() : Json()}};
+  Json variables = model.default_template_kwargs.empty()
+                       ? Json::object()
+                       : parse_json_object(model.default_template_kwargs, "the default variables");
+  variables["tools"] = prepare_tools(body["tools"]);
+  variables["documents"] = body["documents"].size() > 0 ? body["documents"].json() : Json();
+  Json& messages = variables["messages"] = prepare_messages(body["messages"], model.part_separator);
+  // Moved to the front, they would spoil the cached prefix.
+  for (size_t index = 1; index < messages.size() && !model.late_system_messages; ++index) {
+    if (messages[index]["role"] == "system") messages[index]["role"] = "user";
+  }
   if (const auto effort = body["reasoning_effort"].text()) {
     variables["reasoning_effort"] = *effort;
-    if (*effort == "none") variables["enable_thinking"] = false;
+    variables["enable_thinking"] = *effort != "none";
   }
   const Field extras = body["chat_template_kwargs"];
   for (const std::string& name : extras.keys()) {
@@ -115,17 +109,45 @@ std::string cut_at_end_mark(std::string text) {
 }  // namespace
 
 std::string part_separator(const ChatTemplate& chat_template) {
-  const auto render = [&](std::string_view content) {
-    return chat_template.render(parse_json_object(
-        format_text(R"({{"messages": [{{"role": "user", "content": {}}}]}})", content), "a probe"));
-  };
+  const auto parts = probe(chat_template, R"([{"role": "user", "content":
+    [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}])");
+  return parts && parts == probe(chat_template, R"([{"role": "user", "content": "ab"}])") ? ""
+                                                                                          : "\n";
+}
+
+bool takes_late_system_messages(const ChatTemplate& chat_template) {
+  const auto text = probe(chat_template, R"([{"role": "user", "content": "a"},
+    {"role": "system", "content": "NYBBLE_PROBE"}])");
+  return text && text->find("NYBBLE_PROBE") != std::string::npos;
+}
+
+std::string text_of_part(const Field& part) {
+  if (part.is_text()) return part.required_text();
+  const std::string type = part["type"].required_text();
+  if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal") {
+    part.reject(format_text("is of type {}, which is not supported; send only text",
+                            json_string(abridged(type))));
+  }
+  return part[type == "refusal" ? "refusal" : "text"].required_text();
+}
+
+std::string text_of(const Field& content, std::string_view separator) {
+  if (!content.present()) return {};
+  if (content.is_text()) return content.required_text();
+  if (!content.is_list()) content.must_be("a string or a list of parts");
+  std::string text;
+  for (size_t index = 0; index < content.size(); ++index) {
+    if (index > 0) text += separator;
+    text += text_of_part(content.at(index));
+  }
+  return text;
+}
+
+Json arguments_object(const std::string& arguments) {
   try {
-    const bool joins =
-        render(R"([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}])") ==
-        render(R"("ab")");
-    return joins ? "" : "\n";
+    return parse_json_object(arguments, "arguments");
   } catch (const Error&) {
-    return "\n";  // The template takes only strings.
+    return {{"invalid_json", arguments}};
   }
 }
 

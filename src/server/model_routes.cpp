@@ -1,4 +1,4 @@
-// The routes that run no model: /tokenize, /detokenize and /v1/models.
+// The routes that run no model: /tokenize, /detokenize, /tokenizer_info and /v1/models.
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -26,6 +26,23 @@ std::string detokenize(const Field& body, const ServedModel& model) {
   const int ids = std::max(model.vocab, tokenizer != nullptr ? tokenizer->size() : 0);
   const std::vector<Token> tokens = body["tokens"].required().tokens(ids);
   return json_text({{"prompt", tokenizer != nullptr ? tokenizer->decode(tokens, false) : ""}});
+}
+
+std::string tokenizer_info(const Field& /*body*/, const ServedModel& model) {
+  const Tokenizer& tokenizer = model.required_tokenizer();
+  const ChatTemplate* chat_template = model.chat_template;
+  SpecialTokens special =
+      chat_template != nullptr ? chat_template->special_tokens() : SpecialTokens();
+  if (special.eos.empty() && !model.defaults.end_tokens.empty()) {
+    special.eos = tokenizer.bytes_of(model.defaults.end_tokens.front());
+  }
+  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
+  return json_text(
+      {{"bos_token", or_null(special.bos)},
+       {"eos_token", or_null(special.eos)},
+       {"pad_token", or_null(special.pad)},
+       {"unk_token", or_null(special.unk)},
+       {"chat_template", or_null(chat_template != nullptr ? chat_template->source() : "")}});
 }
 
 std::string list_models(const ServedModel& model, int64_t created) {

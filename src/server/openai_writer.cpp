@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <ctime>
-#include <random>
 #include <utility>
 
 #include "ops/sampling.h"
@@ -17,11 +16,6 @@ namespace {
 constexpr std::string_view kDone = "data: [DONE]\n\n";
 
 std::string data_event(const std::string& data) { return "data: " + data + "\n\n"; }
-
-std::string random_id(const char* prefix) {
-  thread_local std::random_device random;
-  return format_text("{}-{:08x}{:08x}{:08x}", prefix, random(), random(), random());
-}
 
 Json finish_reason(const Update& update) {
   if (update.finish == FinishReason::none) return nullptr;
@@ -70,7 +64,7 @@ OpenAiWriter::OpenAiWriter(const Names& names, const ServedModel& model,
       started_(prompts.size() * options.n) {
   for (const Request& request : prompts) {
     prompts_.push_back(request.prompt);
-    prompt_tokens_ += request.prompt.size();
+    usage_.prompt += request.prompt.size();
   }
 }
 
@@ -139,9 +133,11 @@ Json OpenAiWriter::envelope() const {
 }
 
 Json OpenAiWriter::usage() const {
-  return {{"prompt_tokens", prompt_tokens_},
-          {"completion_tokens", completion_tokens_},
-          {"total_tokens", prompt_tokens_ + completion_tokens_}};
+  return {{"prompt_tokens", usage_.prompt},
+          {"completion_tokens", usage_.output},
+          {"total_tokens", usage_.prompt + usage_.output},
+          {"prompt_tokens_details", {{"cached_tokens", usage_.cached}}},
+          {"completion_tokens_details", {{"reasoning_tokens", usage_.reasoning}}}};
 }
 
 void OpenAiWriter::add_choice(Json& reply, size_t index, const Update& update) {
@@ -153,7 +149,7 @@ void OpenAiWriter::add_choice(Json& reply, size_t index, const Update& update) {
   fill(reply, choice, index, update, !started_[index]);
   reply["choices"].push_back(std::move(choice));
   started_[index] = true;
-  completion_tokens_ += update.tokens.size();
+  usage_.add(update, index % options_.n == 0);
 }
 
 std::string OpenAiWriter::event(Json chunk) const {

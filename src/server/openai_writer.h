@@ -11,6 +11,7 @@
 #include "server/generation.h"
 #include "server/json.h"
 #include "server/served_model.h"
+#include "server/writing.h"
 
 namespace nybble::server {
 
@@ -75,8 +76,7 @@ class OpenAiWriter : public ReplyWriter {
   std::string id_;
   int64_t created_;
   std::vector<bool> started_;  // by choice
-  size_t prompt_tokens_ = 0;
-  size_t completion_tokens_ = 0;
+  Usage usage_;
 };
 
 }  // namespace nybble::server

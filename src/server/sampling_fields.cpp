@@ -14,14 +14,17 @@ constexpr int kLargestInt = std::numeric_limits<int>::max();
 // Dividing by less could overflow, and picks the greedy token anyway.
 constexpr float kLowestTemperature = 1e-5F;
 
-constexpr const char* kUnsupportedFields[] = {"structured_outputs", "guided_json",
-                                              "guided_regex",       "guided_choice",
-                                              "guided_grammar",     "structural_tag",
-                                              "allowed_token_ids",  "bad_words",
-                                              "use_beam_search",    "logits_processors",
-                                              "prompt_embeds",      "suffix",
-                                              "functions",          "audio",
-                                              "web_search_options", "thinking_token_budget"};
+constexpr const char* kUnsupportedFields[] = {"structural_tag",
+                                              "allowed_token_ids",
+                                              "bad_words",
+                                              "use_beam_search",
+                                              "logits_processors",
+                                              "prompt_embeds",
+                                              "suffix",
+                                              "functions",
+                                              "audio",
+                                              "web_search_options",
+                                              "multi_modal_data"};
 
 std::vector<std::string> read_stops(const Field& field) {
   std::vector<std::string> stops;
@@ -47,6 +50,20 @@ std::map<Token, float> read_logit_bias(const Field& field, int vocab) {
     biases[token] = field[key].number(-100, 100).value_or(0.0F);
   }
   return biases;
+}
+
+void refuse_unsupported(const Field& body) {
+  for (const char* name : kUnsupportedFields) {
+    if (!body[name].unused()) body[name].reject("is not supported; leave it out");
+  }
+  for (const char* kind : {"json", "regex", "choice", "grammar"}) {
+    const Field old = body[format_text("guided_{}", kind)];
+    if (!old.unused()) old.reject(format_text("is not supported; use structured_outputs.{}", kind));
+  }
+  if (body["best_of"].integer(1, kLargestInt) >
+      body["n"].integer(1, kMaxChoicesPerPrompt).value_or(1)) {
+    body["best_of"].reject("above n is not supported");
+  }
 }
 
 }  // namespace
@@ -92,27 +109,14 @@ SamplingParams read_sampling(const Field& body, const ServedModel& model) {
   return params;
 }
 
-void refuse_unsupported(const Field& body) {
-  for (const char* name : kUnsupportedFields) {
-    if (!body[name].unused()) body[name].reject("is not supported; leave it out");
+Request read_request(const Field& body, const ServedModel& model) {
+  refuse_unsupported(body);
+  Request request{.params = read_sampling(body, model),
+                  .cache_salt = body["cache_salt"].text().value_or("")};
+  if (request.cache_salt.size() > kMaxSaltBytes) {
+    body["cache_salt"].reject(format_text("may have {} bytes at most", kMaxSaltBytes));
   }
-  const Field format = body["response_format"];
-  if (format.present() && format["type"].required_text() != "text") {
-    format.reject(format_text("of type {} is not supported; only \"text\" is",
-                              json_string(abridged(format["type"].required_text()))));
-  }
-  const Field choice = body["tool_choice"];
-  if (choice.present() &&
-      !(choice.is_text() && (choice.text() == "auto" || choice.text() == "none"))) {
-    choice.reject(R"(must be "auto" or "none": required and named tool calls are not supported)");
-  }
-  if (!body["include_reasoning"].boolean(true)) {
-    body["include_reasoning"].reject("cannot be false: thinking is not separated from the answer");
-  }
-  if (body["best_of"].integer(1, kLargestInt) >
-      body["n"].integer(1, kMaxChoicesPerPrompt).value_or(1)) {
-    body["best_of"].reject("above n is not supported");
-  }
+  return request;
 }
 
 void truncate_prompt(std::vector<Token>& prompt, const Field& body, std::optional<int> max_tokens,

@@ -16,6 +16,7 @@ inline constexpr size_t kMaxChoices = 1024;
 inline constexpr size_t kMaxRequestTokens = size_t{1} << 24;   // in the prompts of all choices
 inline constexpr size_t kMaxPromptLogprobs = size_t{1} << 22;  // values in one reply
 inline constexpr size_t kMaxStopTokens = 128;
+inline constexpr size_t kMaxSaltBytes = 1024;
 
 // The checkpoint's defaults, and neutral values where it has none.
 SamplingParams default_sampling(const GenerationDefaults& defaults);
@@ -23,8 +24,9 @@ SamplingParams default_sampling(const GenerationDefaults& defaults);
 // Leaves max_tokens and logprobs, which each route spells in its own way.
 SamplingParams read_sampling(const Field& body, const ServedModel& model);
 
-// Throws for a field that asks for something which the server does not do.
-void refuse_unsupported(const Field& body);
+// How to sample and cache, with no prompt yet. Throws for a field that asks for something which
+// the server does not do.
+Request read_request(const Field& body, const ServedModel& model);
 
 // Applies truncate_prompt_tokens.
 void truncate_prompt(std::vector<Token>& prompt, const Field& body, std::optional<int> max_tokens,

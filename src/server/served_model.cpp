@@ -5,9 +5,17 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "server/messages.h"
+#include "text/reply/reply_parser.h"
 
 namespace nybble::server {
+namespace {
+
+constexpr std::string_view kOff = "none";
+constexpr std::string_view kReasoningParser = "qwen3";
+
+}  // namespace
 
 const Tokenizer& ServedModel::required_tokenizer() const {
   if (tokenizer == nullptr) {
@@ -19,9 +27,38 @@ const Tokenizer& ServedModel::required_tokenizer() const {
 }
 
 void check_chat_options(const ChatOptions& chat) {
+  const std::string& reasoning = chat.reasoning_parser;
+  if (!reasoning.empty() && reasoning != kOff && reasoning != kReasoningParser) {
+    fail("--reasoning-parser must be {} or {}, not {}", kReasoningParser, kOff,
+         json_string(reasoning));
+  }
+  const std::string& calls = chat.tool_call_parser;
+  if (!calls.empty() && calls != kOff && call_format_named(calls) == nullptr) {
+    std::string known;
+    for (const CallFormat& format : call_formats()) {
+      for (const std::string_view name : {format.name, format.alias}) {
+        if (!name.empty()) known += format_text("{}, ", name);
+      }
+    }
+    fail("--tool-call-parser must be {}or {}, not {}", known, kOff, json_string(calls));
+  }
   if (!chat.default_template_kwargs.empty()) {
     parse_json_object(chat.default_template_kwargs, "--default-chat-template-kwargs");
   }
+}
+
+void configure_chat(ServedModel& model, const ChatOptions& chat) {
+  check_chat_options(chat);
+  if (model.chat_template == nullptr) return;
+  const std::string& source = model.chat_template->source();
+  model.part_separator = part_separator(*model.chat_template);
+  model.late_system_messages = takes_late_system_messages(*model.chat_template);
+  model.parses_reasoning = chat.reasoning_parser.empty()
+                               ? source.find(kThinkClose) != std::string::npos
+                               : chat.reasoning_parser != kOff;
+  model.call_format = chat.tool_call_parser.empty() ? call_format_of(source)
+                                                    : call_format_named(chat.tool_call_parser);
+  model.default_template_kwargs = chat.default_template_kwargs;
 }
 
 ServedModel served_model(const Engine& engine, std::string root, std::vector<std::string> names,
@@ -31,11 +68,14 @@ ServedModel served_model(const Engine& engine, std::string root, std::vector<std
                     .root = std::move(root),
                     .tokenizer = engine.tokenizer(),
                     .chat_template = engine.chat_template(),
-                    .default_template_kwargs = chat.default_template_kwargs,
+                    .grammars = engine.grammars(),
                     .defaults = engine.info().generation_defaults,
                     .vocab = engine.info().config.vocab,
                     .max_model_len = engine.info().max_model_len};
-  if (model.chat_template != nullptr) model.part_separator = part_separator(*model.chat_template);
+  configure_chat(model, chat);
+  log_info("parsers: {} for reasoning, {} for tool calls",
+           model.parses_reasoning ? kReasoningParser : kOff,
+           model.call_format != nullptr ? model.call_format->name : kOff);
   return model;
 }
 

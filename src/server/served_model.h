@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "text/reply/call_format.h"
 
 namespace nybble::server {
 
@@ -24,7 +25,11 @@ struct ServedModel {
   std::string root;                // the folder or Hub id
   const Tokenizer* tokenizer = nullptr;
   const ChatTemplate* chat_template = nullptr;
+  const GrammarCompiler* grammars = nullptr;
   std::string part_separator = "\n";  // between the text parts of a message
+  bool late_system_messages = true;   // the template takes them after the first message
+  bool parses_reasoning = false;
+  const CallFormat* call_format = nullptr;
   std::string default_template_kwargs;
   GenerationDefaults defaults;
   int vocab = 0;
@@ -33,6 +38,9 @@ struct ServedModel {
   // Throws when there is none.
   const Tokenizer& required_tokenizer() const;
 };
+
+// Sets what follows from `model.chat_template` and the options.
+void configure_chat(ServedModel& model, const ChatOptions& chat);
 
 // With no `names`, the model goes by `root`.
 ServedModel served_model(const Engine& engine, std::string root, std::vector<std::string> names,

@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -47,6 +48,15 @@ class Server:
             max_retries=0,
             timeout=PATIENCE,
             http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def anthropic(self, key="key"):
+        return anthropic.Anthropic(
+            base_url=f"http://127.0.0.1:{self.port}",
+            api_key=key,
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=anthropic.DefaultHttpxClient(trust_env=False),
         )
 
     def complete(self, prompt, extra=None, **fields):

@@ -72,17 +72,18 @@ def test_text_survives_tokenize_and_detokenize(server, tokenizer, text):
 
 
 def test_chat_is_a_completion_of_the_rendered_prompt(server, render):
-    reply = server.chat(QUESTION, max_tokens=99, max_completion_tokens=7)
-    prompt = render(messages=QUESTION, add_generation_prompt=True)
+    reply = server.chat(QUESTION, max_tokens=99, max_completion_tokens=7, reasoning_effort="none")
+    prompt = render(messages=QUESTION, add_generation_prompt=True, enable_thinking=False)
     completion = server.complete(prompt, max_tokens=7)
     assert reply.object == "chat.completion"
     assert reply.choices[0].message.role == "assistant"
     assert reply.choices[0].message.content == completion.choices[0].text
-    assert reply.usage == completion.usage
+    assert reply.usage.total_tokens == completion.usage.total_tokens
 
 
 def test_streamed_equals_unstreamed(server):
     fields = {"n": 2, "seed": 5, "temperature": 1, "logprobs": True, "top_logprobs": 3}
+    fields["reasoning_effort"] = "none"
     whole = server.chat(QUESTION, **fields)
     usage = {"include_usage": True, "continuous_usage_stats": True}
     chunks = list(server.chat(QUESTION, stream=True, stream_options=usage, **fields))
@@ -99,6 +100,13 @@ def test_streamed_equals_unstreamed(server):
         assert all(len(score.top_logprobs) == 3 for score in scores)
         joined = b"".join(bytes(score.bytes) for score in scores)
         assert joined.decode(errors="replace") == choice.message.content
+
+
+def test_tokenizer_info_repeats_the_checkpoints_files(server, sample):
+    config = json.loads((sample / "tokenizer_config.json").read_text())
+    expected = {f"{name}_token": config.get(f"{name}_token") for name in "bos eos pad unk".split()}
+    expected["chat_template"] = (sample / "chat_template.jinja").read_text()
+    assert server.request("/tokenizer_info")[1] == expected
 
 
 def test_models_are_listed_and_answer_to_any_of_their_names(server):

@@ -2,12 +2,13 @@
 
 import pytest
 from harness import eventually
+from tool_use import chat_tool as tool
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
 USER = {"role": "user", "content": "Hello"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-BAD_CALL = {"function": {"name": "f", "arguments": "{oops"}}
+BAD_CALL = {"function": {"name": "f", "arguments": 4}}
 # Far more work than a test waits for, unless it is cancelled.
 ENDLESS = {"prompt": [1], "n": 64, "max_tokens": 65_000, "ignore_eos": True}
 
@@ -64,8 +65,22 @@ BAD_REQUESTS = [
     (chat(tools=[{"type": "function"}]), 400, "tools[0].function.name"),
     (chat(tool_choice="required"), 400, "tool_choice"),
     (chat(tool_choice={"type": "function", "function": {"name": "f"}}), 400, "tool_choice"),
-    (chat(response_format={"type": "json_object"}), 400, "response_format"),
-    (chat(structured_outputs={"regex": "a+"}), 400, "structured_outputs"),
+    (chat(tool_choice="any"), 400, "tool_choice must be"),
+    (chat(tools=[tool("a>b", {})], tool_choice="required"), 400, "function.name must be"),
+    (chat(tools=[tool("f", {"type": "nail"})], tool_choice="required"), 400, "tools cannot be"),
+    (chat(response_format={"type": "yaml"}), 400, "response_format.type"),
+    (chat(response_format={"type": "json_schema"}), 400, "json_schema.schema is required"),
+    (chat(structured_outputs={"regex": "(a"}), 400, "structured_outputs cannot be enforced"),
+    (chat(structured_outputs={"grammar": "a ::= b"}), 400, "cannot be enforced"),
+    (chat(structured_outputs={"regex": "a" * (2 << 20)}), 400, "the limit is 1048576"),
+    (chat(structured_outputs={"json": '{"items":' * 99}), 400, "64 levels"),
+    (chat(structured_outputs={"regex": "a", "choice": ["a"]}), 400, "only one"),
+    (chat(structured_outputs={"choice": []}), 400, "at least one string"),
+    (chat(guided_regex="a"), 400, "use structured_outputs.regex"),
+    (chat(thinking_token_budget=-2), 400, "thinking_token_budget"),
+    (text(cache_salt="a" * 1025), 400, "cache_salt"),
+    (text(prompt=[IMAGE]), 400, "prompt[0]"),
+    (("/tokenize", {"messages": [{"role": "user", "content": [IMAGE]}]}), 400, "image_url"),
     (chat(chat_template="{{ 1 }}"), 400, "chat_template"),
     (chat(chat_template_kwargs={"chat_template": "{{ 1 }}"}), 400, "chat_template"),
     (chat(top_logprobs=2), 400, "top_logprobs"),

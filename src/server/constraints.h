@@ -1,0 +1,28 @@
+// What a request demands of its output: a format, or calls to its tools.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "server/json.h"
+#include "server/served_model.h"
+
+namespace nybble::server {
+
+struct ToolChoice {
+  enum class Mode : uint8_t { none, automatic, required, named };
+  Mode mode = Mode::none;
+  std::string name;
+  bool parallel = true;
+  const CallFormat* format = nullptr;  // null when no calls are looked for
+};
+
+// The request's tools must have been checked.
+ToolChoice read_tool_choice(const Field& body, const ServedModel& model);
+
+// From response_format, structured_outputs and the tools. Null when the output is free.
+std::shared_ptr<const Grammar> read_output_grammar(const Field& body, const ServedModel& model,
+                                                   const ToolChoice& choice = {});
+
+}  // namespace nybble::server

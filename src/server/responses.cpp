@@ -1,0 +1,188 @@
+// POST /v1/responses
+#include <nlohmann/json.hpp>
+
+#include <ctime>
+#include <limits>
+#include <utility>
+
+#include "engine/validation.h"
+#include "server/block_writer.h"
+#include "server/messages.h"
+#include "server/responses_request.h"
+#include "server/routes.h"
+
+namespace nybble::server {
+namespace {
+
+using Kind = ReplyPiece::Kind;
+
+// What every form of the response says, much of it repeated from the request.
+Json fixed_fields(const Field& body, const ServedModel& model) {
+  Json fields = {{"id", random_id("resp_")},
+                 {"object", "response"},
+                 {"created_at", std::time(nullptr)},
+                 {"model", model.names.front()},
+                 {"store", false},
+                 {"tools", Json::array()},
+                 {"tool_choice", "auto"},
+                 {"parallel_tool_calls", true}};
+  for (const char* name :
+       {"tools", "tool_choice", "parallel_tool_calls", "instructions", "max_output_tokens",
+        "metadata", "reasoning", "temperature", "text", "top_p"}) {
+    if (body[name].present()) fields[name] = body[name].json();
+  }
+  return fields;
+}
+
+class ResponseWriter : public BlockWriter {
+ public:
+  ResponseWriter(const Chat& chat, bool stream, Json fixed, ResponseTools tools)
+      : BlockWriter(chat, stream), fixed_(std::move(fixed)), tools_(std::move(tools)) {}
+
+ private:
+  Json reply() const override {
+    const bool ended = ending().finish != FinishReason::none;
+    const bool cut = ending().finish == FinishReason::length;
+    Json response = fixed_;
+    response["status"] = !ended ? "in_progress" : cut ? "incomplete" : "completed";
+    response["error"] = nullptr;
+    response["incomplete_details"] = cut ? Json{{"reason", "max_output_tokens"}} : Json();
+    response["output"] = Json::array();
+    for (const Block& block : blocks()) response["output"].push_back(item_of(block, true));
+    response["usage"] = ended ? usage_fields() : Json();
+    return response;
+  }
+
+  void on_start() override {
+    notify("created", {{"response", reply()}});
+    notify("in_progress", {{"response", reply()}});
+  }
+
+  void on_open(const Block& block) override {
+    notify("output_item.added", {{"output_index", block.index}, {"item", item_of(block, false)}});
+    if (block.kind != Kind::call) notify(block, "content_part.added", {{"part", part_of(block)}});
+  }
+
+  void on_text(const Block& block, const std::string& text) override {
+    if (block.kind == Kind::reasoning) {
+      notify(block, "reasoning_text.delta", {{"delta", text}});
+    } else if (block.kind == Kind::content) {
+      notify(block, "output_text.delta", {{"delta", text}, {"logprobs", Json::array()}});
+    } else if (!tool_of(block).custom) {
+      notify(block, "function_call_arguments.delta", {{"delta", text}});
+    }
+  }
+
+  void on_close(const Block& block) override {
+    if (block.kind == Kind::reasoning) {
+      notify(block, "reasoning_text.done", {{"text", block.text}});
+    } else if (block.kind == Kind::content) {
+      notify(block, "output_text.done", {{"text", block.text}, {"logprobs", Json::array()}});
+    } else if (const ResponseTool tool = tool_of(block); tool.custom) {
+      notify(block, "custom_tool_call_input.delta", {{"delta", custom_input(block)}});
+      notify(block, "custom_tool_call_input.done", {{"input", custom_input(block)}});
+    } else {
+      notify(block, "function_call_arguments.done",
+             {{"name", tool.name}, {"arguments", block.text}});
+    }
+    if (block.kind != Kind::call) notify(block, "content_part.done", {{"part", part_of(block)}});
+    notify("output_item.done", {{"output_index", block.index}, {"item", item_of(block, true)}});
+  }
+
+  void on_end() override {
+    const Json response = reply();
+    notify(response["status"].get<std::string>(), {{"response", response}});
+  }
+
+  void on_failure(const ApiError& error) override {
+    Json response = reply();
+    response["status"] = "failed";
+    response["error"] = {{"code", "server_error"}, {"message", error.what()}};
+    notify("failed", {{"response", std::move(response)}});
+  }
+
+  void notify(const std::string& type, const Json& fields) {
+    Json event = {{"type", "response." + type}, {"sequence_number", sequence_++}};
+    event.update(fields);
+    send(event);
+  }
+
+  void notify(const Block& block, const std::string& type, Json fields) {
+    fields["item_id"] = item_id(block);
+    fields["output_index"] = block.index;
+    if (block.kind != Kind::call) fields["content_index"] = 0;
+    notify(type, fields);
+  }
+
+  static std::string item_id(const Block& block) {
+    if (block.kind == Kind::call) return "fc_" + block.id;
+    return (block.kind == Kind::reasoning ? "rs_" : "msg_") + block.id;
+  }
+
+  static Json part_of(const Block& block) {
+    if (block.kind == Kind::reasoning) return {{"type", "reasoning_text"}, {"text", block.text}};
+    return {{"type", "output_text"}, {"text", block.text}, {"annotations", Json::array()}};
+  }
+
+  // The arguments as they are, if the model did not write the one that it was asked for.
+  static std::string custom_input(const Block& block) {
+    const Json input = arguments_object(block.text).value("input", Json());
+    return input.is_string() ? input.get<std::string>() : block.text;
+  }
+
+  ResponseTool tool_of(const Block& block) const {
+    const auto tool = tools_.find(block.name);
+    return tool != tools_.end() ? tool->second : ResponseTool{block.name};
+  }
+
+  Json item_of(const Block& block, bool closed) const {
+    Json item = {{"id", item_id(block)},
+                 {"status", !closed       ? "in_progress"
+                            : block.whole ? "completed"
+                                          : "incomplete"}};
+    if (block.kind == Kind::call) {
+      const ResponseTool tool = tool_of(block);
+      item["type"] = tool.custom ? "custom_tool_call" : "function_call";
+      item["call_id"] = "call_" + block.id;
+      item["name"] = tool.name;
+      if (!tool.group.empty()) item["namespace"] = tool.group;
+      item[tool.custom ? "input" : "arguments"] = tool.custom ? custom_input(block) : block.text;
+      return item;
+    }
+    item.update(block.kind == Kind::reasoning
+                    ? Json{{"type", "reasoning"}, {"summary", Json::array()}}
+                    : Json{{"type", "message"}, {"role", "assistant"}});
+    item["content"] = closed ? Json::array({part_of(block)}) : Json::array();
+    return item;
+  }
+
+  Json usage_fields() const {
+    return {
+        {"input_tokens", usage().prompt},
+        {"input_tokens_details", {{"cached_tokens", usage().cached}, {"cache_write_tokens", 0}}},
+        {"output_tokens", usage().output},
+        {"output_tokens_details", {{"reasoning_tokens", usage().reasoning}}},
+        {"total_tokens", usage().prompt + usage().output}};
+  }
+
+  Json fixed_;
+  ResponseTools tools_;
+  int64_t sequence_ = 0;
+};
+
+}  // namespace
+
+GenerationJob read_response(const Field& body, const ServedModel& model) {
+  const bool stream = body["stream"].boolean(false);
+  ResponseTools tools;
+  Chat chat = read_chat(Field(response_as_chat(body, model, tools)), model);
+  chat.request.params.max_tokens =
+      body["max_output_tokens"].integer(1, std::numeric_limits<int>::max());
+  validate_request(chat.request, model.vocab, model.max_model_len);
+  return {
+      {chat.request},
+      stream,
+      std::make_unique<ResponseWriter>(chat, stream, fixed_fields(body, model), std::move(tools))};
+}
+
+}  // namespace nybble::server

@@ -1,0 +1,115 @@
+"""/v1/responses through the `openai` client, whose types check every event."""
+
+import json
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+from tool_use import THINK_BRIEFLY, WEATHER, WRITE, WRITTEN, qwen_call, saying, user
+
+EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
+TOOLS = [
+    {"type": "function", "name": "weather", "parameters": WEATHER, "strict": False},
+    {"type": "function", "name": "write", "parameters": WRITE, "strict": False},
+]
+
+
+def request(items, extra, **fields):
+    fields = {"tools": TOOLS, "temperature": 0, **fields}
+    return {"model": "sample", "input": items, "extra_body": extra, **fields}
+
+
+def streamed(server, fields):
+    events = list(server.client.responses.create(stream=True, **fields))
+    for number, event in enumerate(events):
+        assert EVENT.validate_python(event.to_dict()).sequence_number == number
+    response = events[-1].response
+    assert [e.item for e in events if e.type == "response.output_item.done"] == response.output
+    return response, events
+
+
+def without_ids(response):
+    return [item.model_dump(exclude={"id", "call_id"}) for item in response.output]
+
+
+def test_a_streamed_conversation_with_tools(server):
+    items = [user("Note this down.")]
+    fields = request(items, saying("On it.\n\n" + qwen_call("write", WRITTEN)))
+    first, events = streamed(server, fields)
+    reasoning, message, call = first.output
+    assert (first.status, first.output_text, call.name) == ("completed", "On it.", "write")
+    assert json.loads(call.arguments) == WRITTEN
+    texts = {"reasoning_text": reasoning.content[0].text, "output_text": message.content[0].text}
+    for kind, text in {**texts, "function_call_arguments": call.arguments}.items():
+        assert "".join(e.delta for e in events if e.type == f"response.{kind}.delta") == text
+    whole = Response.model_validate(server.client.responses.create(**fields).to_dict())
+    assert without_ids(whole) == without_ids(first)
+
+    items += [
+        *first.output,
+        {"type": "function_call_output", "call_id": call.call_id, "output": "1"},
+    ]
+    named = {"type": "function", "name": "weather"}
+    with server.client.responses.stream(
+        **request(items, THINK_BRIEFLY, tool_choice=named)
+    ) as stream:
+        second = stream.get_final_response()
+    jsonschema.validate(json.loads(second.output[-1].arguments), WEATHER)
+    assert 0 < second.usage.input_tokens_details.cached_tokens < second.usage.input_tokens
+    assert 0 < second.usage.output_tokens_details.reasoning_tokens < second.usage.output_tokens
+
+    call = second.output[-1]
+    items += [
+        *second.output,
+        {"type": "function_call_output", "call_id": call.call_id, "output": "2"},
+    ]
+    assert streamed(server, request(items, saying("Dry.")))[0].output_text == "Dry."
+
+
+def test_custom_tools_and_namespaces_are_called_in_their_own_form(server):
+    patch = "*** Begin Patch\n+ a\n*** End Patch\n"
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
+    tools = [
+        {"type": "web_search"},
+        {"type": "custom", "name": "patch", "format": grammar},
+        {"type": "namespace", "name": "files", "description": "Files", "tools": TOOLS[1:]},
+    ]
+    text = qwen_call("patch", {"input": patch}) + "\n" + qwen_call("files__write", {"text": "1"})
+    fields = request("Go.", saying(text), tools=tools, reasoning={"effort": "none"}, store=False)
+    custom, grouped = streamed(server, fields)[0].output
+    assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", patch)
+    assert (grouped.namespace, grouped.name, grouped.arguments) == (
+        "files",
+        "write",
+        '{"text": "1"}',
+    )
+
+
+def test_a_reply_that_is_cut_off_is_incomplete(server):
+    response, events = streamed(server, request("Go.", None, max_output_tokens=3))
+    assert events[-1].type == "response.incomplete"
+    assert response.incomplete_details.reason == "max_output_tokens"
+    assert [item.status for item in response.output] == ["incomplete"]
+
+
+IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id .* send the whole conversation"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, r"input\[0\] .* nothing is stored"),
+        ({"input": [user([IMAGE])]}, r"input\[0\].content\[0\] .*input_image"),
+        ({"input": [{"type": "function_call_output", "call_id": "1", "output": [IMAGE]}]}, "image"),
+        ({"input": []}, "input must be"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice.type"),
+        ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema is required"),
+        ({"max_output_tokens": 4000}, "maximum context length"),
+    ],
+)
+def test_a_bad_request_is_explained(server, fields, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        server.client.responses.create(**{**request("Go.", None), **fields})

@@ -1,0 +1,199 @@
+// Reading the three chat APIs' requests and writing their replies, with no engine.
+#include <nlohmann/json.hpp>
+
+#include <fstream>
+#include <memory>
+
+#include "server/routes.h"
+#include "support/test_support.h"
+#include "text/text_files.h"
+
+namespace nybble::server {
+namespace {
+
+using ::testing::EndsWith;
+using testing::error_of;
+using ::testing::HasSubstr;
+
+constexpr const char* kTools = R"("tools": [{"type": "function", "function": {"name": "f"}}])";
+constexpr const char* kQuestion = R"("messages": [{"role": "user", "content": "<think>"}])";
+
+class ChatApis : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    REQUIRE_TEST_DATA();
+    use_tokenizer(testing::sample_checkpoint() / "tokenizer.json");
+    use_template("Qwen--Qwen3.6-27B");
+  }
+
+  void use_tokenizer(const std::filesystem::path& path) {
+    tokenizer_ = std::make_unique<Tokenizer>(path);
+    model_.tokenizer = tokenizer_.get();
+  }
+
+  void use_template(const char* name, const ChatOptions& options = {}) {
+    const auto source = read_chat_template(testing::test_data() / "checkpoint-configs" / name);
+    template_ = std::make_unique<ChatTemplate>(source.value_or(""), SpecialTokens());
+    model_.chat_template = template_.get();
+    configure_chat(model_, options);
+  }
+
+  template <class Read>
+  GenerationJob job(Read read, const std::string& fields) const {
+    return read(Field(Json::parse("{" + fields + "}")), model_);
+  }
+
+  GenerationJob chat(const std::string& fields) const {
+    return job(read_chat_completion, format_text("{}, {}", kQuestion, fields));
+  }
+
+  template <class Read>
+  std::string prompt(Read read, const std::string& fields) const {
+    return tokenizer_->decode(job(read, fields).choices[0].prompt, false);
+  }
+
+  std::unique_ptr<Tokenizer> tokenizer_;
+  std::unique_ptr<ChatTemplate> template_;
+  ServedModel model_{.names = {"toy"}, .vocab = 1024, .max_model_len = 4096};
+};
+
+TEST(ChatOptions, AnUnknownParserIsRefusedWithTheKnownOnes) {
+  EXPECT_EQ(
+      error_of([] { check_chat_options({.tool_call_parser = "x"}); }),
+      R"(--tool-call-parser must be qwen3_coder, qwen3_xml, hermes, llama3_json, or none, not "x")");
+  EXPECT_THAT(error_of([] { check_chat_options({.reasoning_parser = "x"}); }), HasSubstr("qwen3"));
+  EXPECT_THAT(error_of([] { check_chat_options({.default_template_kwargs = "[]"}); }),
+              HasSubstr("must be a JSON object"));
+}
+
+TEST_F(ChatApis, ThinkingFollowsTheEndOfThePrompt) {
+  const auto state = [&](const std::string& fields) -> std::string {
+    const auto thinking = job(read_chat_completion, fields).choices[0].thinking;
+    return !thinking ? "none" : thinking->begun ? "begun" : "possible";
+  };
+  const std::string question = kQuestion;
+  const auto continuing = [](const char* text) {
+    return format_text(R"("continue_final_message": true, "messages": [{{"role": "user"}},
+                          {{"role": "assistant", "content": "{}"}}])",
+                       text);
+  };
+  EXPECT_EQ(state(question), "begun");
+  EXPECT_EQ(state(question + R"(, "reasoning_effort": "none")"), "none");
+  EXPECT_EQ(state(continuing("So")), "none");
+  EXPECT_EQ(state(continuing("<think>So")), "begun");
+  use_template("Qwen--Qwen3-8B");
+  EXPECT_EQ(state(question), "possible");
+  use_template("Qwen--Qwen3.6-27B", {.default_template_kwargs = R"({"enable_thinking": false})"});
+  EXPECT_EQ(state(question), "none");
+  EXPECT_EQ(state(question + R"(, "reasoning_effort": "low")"), "begun");
+  use_template("Qwen--Qwen3.6-27B", {.reasoning_parser = "none"});
+  EXPECT_EQ(state(question), "none");
+  EXPECT_THAT(error_of([&] { chat(R"("thinking_token_budget": 1)"); }),
+              HasSubstr("reasoning parser"));
+}
+
+TEST_F(ChatApis, ATagThatIsASpecialTokenIsReadAndOtherSpecialTokensStayHidden) {
+  std::string text = read_text_file(testing::sample_checkpoint() / "tokenizer.json");
+  const std::string old_name = "<|endoftext|>";
+  for (size_t at = 0; (at = text.find(old_name)) != std::string::npos;) {
+    text.replace(at, old_name.size(), kPythonTag);
+  }
+  const testing::TempDir folder;
+  std::ofstream(folder.path() / "tokenizer.json") << text;
+  use_tokenizer(folder.path() / "tokenizer.json");
+  use_template("meta-llama--Llama-3.1-8B-Instruct");
+  EXPECT_TRUE(chat(R"("n": 1)").choices[0].params.skip_special_tokens);
+
+  const GenerationJob generation = chat(kTools);
+  EXPECT_FALSE(generation.choices[0].params.skip_special_tokens);
+  const std::string said = R"(a<|im_start|>b<|python_tag|>{"name": "f", "parameters": {}})";
+  const Json message = Json::parse(
+      generation.writer->whole({{.tokens = tokenizer_->encode(said + "<|im_end|>", false),
+                                 .text = said,
+                                 .finish = FinishReason::stop}}))["choices"][0]["message"];
+  EXPECT_EQ(message["content"], "ab");
+  EXPECT_EQ(message["tool_calls"][0]["function"]["name"], "f");
+}
+
+TEST_F(ChatApis, OneConversationGivesOnePromptInEveryApi) {
+  const std::string expected = prompt(read_chat_completion, R"(
+    "tools": [{"type": "function", "function": {"name": "f", "description": "d", "parameters": {"type": "object"}}}],
+    "messages": [
+      {"role": "system", "content": "a\n\nb"}, {"role": "user", "content": "q"},
+      {"role": "assistant", "content": "t", "reasoning": "r", "tool_calls": [
+        {"function": {"name": "f", "arguments": "{\"z\": 1}"}}, {"function": {"name": "f"}}]},
+      {"role": "tool", "content": "one"}, {"role": "tool", "content": "two"},
+      {"role": "system", "content": "late"}],
+    "chat_template_kwargs": {"preserve_thinking": true})");
+  EXPECT_THAT(expected, HasSubstr("<think>\nr\n</think>\n\nt\n\n<tool_call>"));
+  EXPECT_THAT(expected, HasSubstr("</tool_response><|im_end|>\n<|im_start|>user\nlate<|im_end|>"));
+
+  EXPECT_EQ(prompt(read_response, R"(
+    "instructions": "a", "store": false, "include": ["reasoning.encrypted_content"],
+    "prompt_cache_key": "k", "text": {"verbosity": "low"}, "reasoning": null,
+    "tools": [{"type": "web_search"}, {"type": "function", "name": "f", "description": "d",
+               "strict": false, "parameters": {"type": "object"}}],
+    "input": [
+      {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "b"}]},
+      {"role": "user", "content": "q"},
+      {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "r"}], "encrypted_content": null},
+      {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "t"}]},
+      {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{\"z\": 1}"},
+      {"type": "function_call", "call_id": "2", "name": "f", "arguments": ""},
+      {"type": "function_call_output", "call_id": "1", "output": "one"},
+      {"type": "function_call_output", "call_id": "2", "output": [{"type": "input_text", "text": "two"}]},
+      {"role": "developer", "content": "late"}],
+    "chat_template_kwargs": {"preserve_thinking": true})"),
+            expected);
+
+  EXPECT_EQ(prompt(read_anthropic_message, R"(
+    "max_tokens": 64000, "metadata": {"user_id": "u"}, "thinking": {"type": "adaptive"},
+    "context_management": {"edits": []}, "output_config": {"effort": "high"},
+    "system": [{"type": "text", "text": "x-anthropic-billing-header: cch=1;"},
+               {"type": "text", "text": "a"},
+               {"type": "text", "text": "b", "cache_control": {"type": "ephemeral"}}],
+    "tools": [{"type": "web_search_20250305", "name": "web_search"},
+              {"name": "f", "description": "d", "input_schema": {"type": "object"}, "cache_control": {"type": "ephemeral"}}],
+    "messages": [
+      {"role": "user", "content": [{"type": "text", "text": "q"}]},
+      {"role": "assistant", "content": [
+        {"type": "thinking", "thinking": "r", "signature": "s"},
+        {"type": "redacted_thinking", "data": "x"}, {"type": "text", "text": "t"},
+        {"type": "tool_use", "id": "1", "name": "f", "input": {"z": 1}},
+        {"type": "tool_use", "id": "2", "name": "f", "input": {}}]},
+      {"role": "user", "content": [
+        {"type": "tool_result", "tool_use_id": "1", "content": "one"},
+        {"type": "tool_result", "tool_use_id": "2", "content": [{"type": "text", "text": "two"}]}]},
+      {"role": "system", "content": [{"type": "text", "text": "late"}]}],
+    "chat_template_kwargs": {"preserve_thinking": true})"),
+            expected);
+}
+
+TEST_F(ChatApis, AFinalAssistantMessageIsContinuedInAnthropicsApi) {
+  EXPECT_THAT(prompt(read_anthropic_message, R"("max_tokens": 1, "messages": [
+                {"role": "user", "content": "q"}, {"role": "assistant", "content": "So"}])"),
+              EndsWith("</think>\n\nSo"));
+}
+
+TEST_F(ChatApis, ALateSystemMessageStaysOneWhereTheTemplateAllows) {
+  use_template("Qwen--Qwen3-8B");
+  EXPECT_THAT(prompt(read_chat_completion,
+                     R"("messages": [{"role": "user"}, {"role": "system", "content": "late"}])"),
+              HasSubstr("<|im_start|>system\nlate"));
+}
+
+TEST_F(ChatApis, AStreamThatFailsEndsWithItsApisEvent) {
+  const auto failure = [&](auto read, const std::string& fields) {
+    return job(read, fields + R"(, "stream": true, "max_tokens": 1)")
+        .writer->failure({500, "lost"});
+  };
+  EXPECT_THAT(failure(read_anthropic_message, kQuestion),
+              EndsWith("event: error\ndata: "
+                       R"({"type":"error","error":{"type":"api_error","message":"lost"}})"
+                       "\n\n"));
+  EXPECT_THAT(failure(read_response, R"("input": "q")"),
+              AllOf(HasSubstr("event: response.failed\n"), HasSubstr(R"("message":"lost")")));
+}
+
+}  // namespace
+}  // namespace nybble::server
