@@ -20,8 +20,7 @@ void expect_valid_block_scales(const Tensor& tensor);  // E4M3: neither NaN nor 
 void widen(const Tensor& tensor, size_t first, std::span<float> out);
 std::vector<float> finite_floats(const Tensor& tensor);
 
-// A weight's scale is zero if the weight is. A scale that divides, as an activation's does, cannot
-// be.
+// A weight's scale is zero if the weight is. A scale that divides cannot be.
 float weight_scale_of(const Tensor& tensor);
 float divisor_of(const Tensor& tensor);
 

@@ -21,6 +21,7 @@ Distribution softmax(Distribution logits) {
 
 TokenLogprobs report(const Distribution& shares, Token chosen, size_t top) {
   std::vector<ScoredToken> all;
+  all.reserve(shares.size());
   for (Token token = 0; token < std::ssize(shares); ++token) {
     all.push_back({token, static_cast<float>(std::log(shares[token]))});
   }
