@@ -74,12 +74,24 @@ void add_message(Json& messages, const Field& message) {
   if (!reasoning.empty()) messages.back()["reasoning"] = reasoning;
 }
 
+bool is_hosted(std::string_view type) {
+  return type.starts_with("web_") || type.starts_with("code_execution") ||
+         type.starts_with("tool_search") || type.starts_with("advisor");
+}
+
 void add_tools(Json& chat, const Field& tools, const Field& choice) {
   for (size_t index = 0; index < tools.size(); ++index) {
     const Field tool = tools.at(index);
-    // The others, such as web search, are defined and run by Anthropic's own servers.
-    if (tool["type"].text().value_or("custom") != "custom") continue;
-    chat["tools"].push_back(function_tool(tool, tool["input_schema"].required()));
+    const std::string type = tool["type"].text().value_or("custom");
+    if (type == "custom") {
+      chat["tools"].push_back(function_tool(tool, tool["input_schema"].required()));
+    } else if (!is_hosted(type)) {
+      tool["type"].must_be("custom, with an input_schema, as this model knows no built-in tool");
+    }
+  }
+  // A model that is asked to search with no tool at all makes the results up.
+  if (tools.size() > 0 && !chat.contains("tools")) {
+    tools.reject("holds only tools that Anthropic's servers run, which are not available here");
   }
   if (!choice.present()) return;
   const std::string type = choice["type"].required_text();

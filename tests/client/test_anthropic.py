@@ -94,6 +94,8 @@ PICTURED = {"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}
         ({"max_tokens": None}, "invalid_request", "max_tokens is required"),
         ({"tools": [{"name": "f"}]}, "invalid_request", "tools[0].input_schema is required"),
         ({"tool_choice": {"type": "tool", "name": "g"}}, "invalid_request", "not among the tools"),
+        ({"tools": [{"type": "bash_20250124"}]}, "invalid_request", 'not "bash_20250124"'),
+        ({"tools": [{"type": "web_search_20250305"}]}, "invalid_request", "not available here"),
         ({"model": "other"}, "not_found", '"other" does not exist'),
     ],
 )

@@ -115,8 +115,8 @@ TEST_F(ChatApis, ATagThatIsASpecialTokenIsReadAndOtherSpecialTokensStayHidden) {
   EXPECT_EQ(message["tool_calls"][0]["function"]["name"], "f");
 }
 
-TEST_F(ChatApis, OneConversationGivesOnePromptInEveryApi) {
-  const std::string expected = prompt(read_chat_completion, R"(
+// One conversation, with the extra fields that Codex and Claude Code send.
+constexpr const char* kAsChat = R"(
     "tools": [{"type": "function", "function": {"name": "f", "description": "d", "parameters": {"type": "object"}}}],
     "messages": [
       {"role": "system", "content": "a\n\nb"}, {"role": "user", "content": "q"},
@@ -124,11 +124,8 @@ TEST_F(ChatApis, OneConversationGivesOnePromptInEveryApi) {
         {"function": {"name": "f", "arguments": "{\"z\": 1}"}}, {"function": {"name": "f"}}]},
       {"role": "tool", "content": "one"}, {"role": "tool", "content": "two"},
       {"role": "system", "content": "late"}],
-    "chat_template_kwargs": {"preserve_thinking": true})");
-  EXPECT_THAT(expected, HasSubstr("<think>\nr\n</think>\n\nt\n\n<tool_call>"));
-  EXPECT_THAT(expected, HasSubstr("</tool_response><|im_end|>\n<|im_start|>user\nlate<|im_end|>"));
-
-  EXPECT_EQ(prompt(read_response, R"(
+    "chat_template_kwargs": {"preserve_thinking": true})";
+constexpr const char* kAsResponse = R"(
     "instructions": "a", "store": false, "include": ["reasoning.encrypted_content"],
     "prompt_cache_key": "k", "text": {"verbosity": "low"}, "reasoning": null,
     "tools": [{"type": "web_search"}, {"type": "function", "name": "f", "description": "d",
@@ -143,10 +140,8 @@ TEST_F(ChatApis, OneConversationGivesOnePromptInEveryApi) {
       {"type": "function_call_output", "call_id": "1", "output": "one"},
       {"type": "function_call_output", "call_id": "2", "output": [{"type": "input_text", "text": "two"}]},
       {"role": "developer", "content": "late"}],
-    "chat_template_kwargs": {"preserve_thinking": true})"),
-            expected);
-
-  EXPECT_EQ(prompt(read_anthropic_message, R"(
+    "chat_template_kwargs": {"preserve_thinking": true})";
+constexpr const char* kAsMessage = R"(
     "max_tokens": 64000, "metadata": {"user_id": "u"}, "thinking": {"type": "adaptive"},
     "context_management": {"edits": []}, "output_config": {"effort": "high"},
     "system": [{"type": "text", "text": "x-anthropic-billing-header: cch=1;"},
@@ -165,8 +160,50 @@ TEST_F(ChatApis, OneConversationGivesOnePromptInEveryApi) {
         {"type": "tool_result", "tool_use_id": "1", "content": "one"},
         {"type": "tool_result", "tool_use_id": "2", "content": [{"type": "text", "text": "two"}]}]},
       {"role": "system", "content": [{"type": "text", "text": "late"}]}],
-    "chat_template_kwargs": {"preserve_thinking": true})"),
-            expected);
+    "chat_template_kwargs": {"preserve_thinking": true})";
+
+TEST_F(ChatApis, OneConversationGivesOnePromptInEveryApi) {
+  const std::string expected = prompt(read_chat_completion, kAsChat);
+  EXPECT_THAT(expected, HasSubstr("<think>\nr\n</think>\n\nt\n\n<tool_call>"));
+  EXPECT_THAT(expected, HasSubstr("</tool_response><|im_end|>\n<|im_start|>user\nlate<|im_end|>"));
+  EXPECT_EQ(prompt(read_response, kAsResponse), expected);
+  EXPECT_EQ(prompt(read_anthropic_message, kAsMessage), expected);
+}
+
+void list_values(Json& value, std::vector<Json*>& values) {
+  for (Json& part : value) {
+    values.push_back(&part);
+    if (part.is_structured()) list_values(part, values);
+  }
+}
+
+// Any other exception would reach the client as a 500.
+TEST_F(ChatApis, AWrongValueAnywhereIsServedOrExplained) {
+  const Json wrong = Json::parse(R"([null, true, -1, "", "x", [], [1], {}, {"type": 1}])");
+  const std::string said = "</think><function=f><parameter=z>1</parameter></function>";
+  int served = 0;
+  int refused = 0;
+  for (const auto& [read, fields] : {std::pair{&read_chat_completion, kAsChat},
+                                     {&read_response, kAsResponse},
+                                     {&read_anthropic_message, kAsMessage}}) {
+    Json body = Json::parse(format_text("{{{}}}", fields));
+    std::vector<Json*> values;
+    list_values(body, values);
+    for (Json* value : values) {
+      for (Json replacement : wrong) {
+        value->swap(replacement);
+        try {
+          read(Field(body), model_).writer->whole({{.text = said, .finish = FinishReason::stop}});
+          ++served;
+        } catch (const Error&) {
+          ++refused;
+        }
+        value->swap(replacement);
+      }
+    }
+  }
+  EXPECT_GT(served, 100);
+  EXPECT_GT(refused, 100);
 }
 
 TEST_F(ChatApis, AFinalAssistantMessageIsContinuedInAnthropicsApi) {
