@@ -19,7 +19,8 @@ def copy(sample, tmp_path):
 def answer(server, *turns):
     roles = ("user", "assistant")
     messages = [{"role": roles[index % 2], "content": turn} for index, turn in enumerate(turns)]
-    return server.chat(messages).choices[0].message.content
+    prompt = server.request("/tokenize", {"messages": messages})[1]["tokens"]
+    return server.complete(prompt, max_tokens=12).choices[0].text
 
 
 def test_version_and_usage(nybble):
