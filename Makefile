@@ -6,6 +6,7 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 NVCC ?= $(firstword $(CUDACXX) $(shell command -v nvcc) /usr/local/cuda/bin/nvcc)
 CUDA_ARCHITECTURES ?= $(shell sh cmake/detect_cuda.sh '$(NVCC)')
+SANITIZERS ?= address thread
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
 
@@ -15,7 +16,12 @@ PYTHON := $(if $(VENV),$(VENV)/bin/python,python3)
 PYTEST := NYBBLE_BUILD_DIR='$(abspath $(BUILD))' $(PYTHON) -m pytest
 TEST_TOOLS := $(if $(VENV),$(VENV)/test-tools)
 ORACLE_TOOLS := $(if $(VENV),$(VENV)/oracle-tools)
+ECOSYSTEM_TOOLS := $(if $(VENV),$(VENV)/ecosystem-tools)
 SANITIZER := '$(dir $(NVCC))compute-sanitizer' --error-exitcode 1
+# This machine's SIMD target is enough to check threads and memory, and compiles much sooner.
+SANITIZE_FLAGS := -O1 -g1 -fno-sanitize-recover=all -march=native -DHWY_COMPILE_ONLY_STATIC
+SANITIZED_TESTS := $(addprefix tests/client/test_,faults.py operations.py load.py)
+comma := ,
 MAKEFLAGS += --no-print-directory
 
 # $(call configure,FOLDER,CUDA_ARCHITECTURES). A folder keeps the generator that it started with.
@@ -25,7 +31,8 @@ compile = cmake --build '$(1)' --parallel $(JOBS) --target $(2)
 # One shell word, whatever quotes and dollar signs the variable holds.
 quoted = '$(subst ','\'',$(value $(1)))'
 
-.PHONY: nybble configure everything run test test-oracle test-gpu all-targets lint format
+.PHONY: nybble configure everything run test test-oracle test-ecosystem test-sanitizers test-gpu
+.PHONY: all-targets lint format
 .NOTPARALLEL:
 unexport MODEL PROMPT
 
@@ -44,17 +51,29 @@ run: nybble
 
 test: everything $(TEST_TOOLS)
 	ctest --test-dir '$(BUILD)' --output-on-failure --no-tests=error
-	$(PYTEST) tests --ignore tests/oracle
+	$(PYTEST) tests --ignore tests/oracle --ignore tests/ecosystem
 
 test-oracle: nybble $(ORACLE_TOOLS)
 	$(PYTEST) tests/oracle
+
+test-ecosystem: nybble $(ECOSYSTEM_TOOLS)
+	$(PYTEST) tests/ecosystem
+
+test-sanitizers: $(SANITIZERS:%=test-sanitizer-%)
+
+test-sanitizer-%: $(TEST_TOOLS)
+	$(call configure,$(BUILD)/$*,) -DCMAKE_BUILD_TYPE=Sanitize \
+	  -DCMAKE_CXX_FLAGS='$(SANITIZE_FLAGS) -fsanitize=$(subst address,address$(comma)undefined,$*)'
+	$(call compile,$(BUILD)/$*,nybble server_test engine_test)
+	ctest --test-dir '$(BUILD)/$*' --output-on-failure --no-tests=error -R '^(server|engine)$$'
+	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/$*' $(PYTHON) -m pytest $(SANITIZED_TESTS)
 
 test-gpu: everything $(ORACLE_TOOLS)
 	'$(BUILD)/nybble' selftest --device cuda
 	$(SANITIZER) --tool memcheck '$(BUILD)/nybble' selftest --device cuda --quick
 	$(SANITIZER) --tool racecheck '$(BUILD)/nybble' selftest --device cuda --quick
 	'$(BUILD)/cuda_test'
-	$(PYTEST) tests -m gpu
+	$(PYTEST) tests -m gpu --ignore tests/ecosystem
 
 all-targets:
 	$(call configure,$(BUILD)/all-targets,$(ALL_CUDA_ARCHITECTURES))
@@ -81,6 +100,10 @@ $(TEST_TOOLS): tests/requirements.txt cmake/requirements.txt
 	touch '$@'
 
 $(ORACLE_TOOLS): tests/oracle/requirements.txt $(TEST_TOOLS)
+	$(PYTHON) -m pip install -q --disable-pip-version-check -r $<
+	touch '$@'
+
+$(ECOSYSTEM_TOOLS): tests/ecosystem/requirements.txt $(ORACLE_TOOLS)
 	$(PYTHON) -m pip install -q --disable-pip-version-check -r $<
 	touch '$@'
 endif

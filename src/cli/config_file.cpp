@@ -77,7 +77,14 @@ class Reader {
     if (parser_.error == YAML_READER_ERROR) {
       fail("{}: {} at byte {}; save it as UTF-8", path_, parser_.problem, parser_.problem_offset);
     }
-    fail("{} line {} is not valid YAML: {}", path_, parser_.problem_mark.line + 1, parser_.problem);
+    fail("{} line {} is not valid YAML: {}{}", path_, parser_.problem_mark.line + 1,
+         parser_.problem, invisible_cause());
+  }
+
+  std::string_view invisible_cause() const {
+    const auto has = [&](const char* text) { return source_.find(text) != std::string::npos; };
+    if (has("\n\t") || has(" \t")) return "; indent with spaces, not tabs";
+    return has("\u00a0") ? "; replace the file's no-break spaces with ordinary ones" : "";
   }
 
   const yaml_node_t& node(int index) { return *yaml_document_get_node(&document_, index); }

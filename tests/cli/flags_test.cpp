@@ -191,6 +191,8 @@ TEST(Config, AMistakeIsNamedWithItsLine) {
       {"enforce-eager: maybe", "--enforce-eager must be true or false"},
       {"model: [a, b]", "--model takes one value"},
       {"model: m\n\tseed: 1", "line 2 is not valid YAML"},
+      {"an-object:\n\ta: 1", "not tabs"},
+      {"seed:\u00a01\nmodel: m", "no-break spaces"},
       {"--seed 1", "line 1: expected lines such as"},
       {"seed: 1\n---\nseed: 2", "a second document"},
       {"an-object: &a {b: *a}", "levels of nesting"},

@@ -93,14 +93,18 @@ class Client:
         return str(choice["message"]["content"])
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
 @contextlib.contextmanager
 def launch(
     model: Path | str, device: str, *flags: str, log: IO[str] | None = None
 ) -> Iterator[Client]:
     """Does not wait for the server to be ready."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     command = [str(PROGRAM), "serve", str(model), "--device", device, "--port", str(port), *flags]
     with subprocess.Popen(command, stderr=log) as process:
         try:
