@@ -1,6 +1,7 @@
 // The only file that includes Beast and Asio, which are slow to compile.
 #include "server/http.h"
 
+#include <poll.h>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
@@ -37,10 +38,17 @@ using Timer = asio::steady_timer::rebind_executor<Strand>::other;
 
 // Replies are formatted on the I/O threads; with several, a long one holds up no other stream.
 constexpr int kIoThreads = 4;
-constexpr int kWorkerThreads = 4;
 constexpr size_t kReadBytes = size_t{16} << 10;
 constexpr auto kLinger = std::chrono::seconds(5);
+constexpr auto kLongWait = std::chrono::milliseconds(200);
 constexpr auto kAcceptRetry = std::chrono::milliseconds(100);
+
+// Whether the client left while its request waited for a worker. A short wait does not count: some
+// clients close their sending half at once, and still read a reply that is ready.
+bool gave_up(int socket, const HttpRequest& request) {
+  pollfd watched{.fd = socket, .events = POLLRDHUP};
+  return Clock::now() - request.arrival > kLongWait && poll(&watched, 1, 0) > 0;
+}
 
 class Connection;
 
@@ -49,7 +57,7 @@ struct Shared {
   HttpLimits limits;
   HttpService* service = nullptr;
   asio::io_context io;
-  asio::thread_pool workers{kWorkerThreads};
+  asio::thread_pool workers{limits.workers};
   std::atomic<size_t> body_bytes = 0;
   std::atomic<bool> draining = false;
   std::atomic<bool> stopping = false;
@@ -231,7 +239,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
       return begin_reply(shared_.service->handle(request_, std::move(wake)));
     }
     asio::post(shared_.workers, [self = shared_from_this(), strand = socket_.get_executor(),
-                                 request = std::move(request_), wake = std::move(wake)] {
+                                 socket = socket_.native_handle(), request = std::move(request_),
+                                 wake = std::move(wake)] {
+      if (!self->shared_.stopping && gave_up(socket, request))
+        return self->post(&Connection::close);
       auto reply = self->shared_.stopping ? reply_now(error_response(stopping_error()))
                                           : self->shared_.service->handle(request, wake);
       asio::post(strand, [self, reply = std::move(reply)]() mutable {
@@ -394,8 +405,7 @@ std::unique_ptr<Reply> reply_now(HttpResponse response) {
 
 class HttpServer::Impl {
  public:
-  Impl(const std::string& host, int port, const HttpLimits& limits) {
-    shared_.limits = limits;
+  Impl(const std::string& host, int port, const HttpLimits& limits) : shared_{limits} {
     try {
       const Tcp::endpoint wanted = *Tcp::resolver(shared_.io)
                                         .resolve(host, std::to_string(port), Tcp::resolver::passive)

@@ -17,6 +17,7 @@ struct HttpLimits {
   size_t body_bytes = size_t{32} << 20;
   size_t total_body_bytes = size_t{1} << 30;  // of all requests that are arriving or being parsed
   size_t connections = 8192;
+  size_t workers = 8;  // bodies handled at once; one with a new grammar can take seconds
   std::chrono::milliseconds header_time = std::chrono::seconds(75);  // idle time included
   std::chrono::milliseconds body_time = std::chrono::seconds(120);
   std::chrono::milliseconds write_stall = std::chrono::seconds(60);

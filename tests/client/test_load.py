@@ -18,9 +18,10 @@ STREAMS = 500
 REQUESTS = 10_000
 CLIENTS = 48
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 4}
-# Some share a page of 64 tokens, for the prefix cache. Some need a second page as they decode.
-PROMPTS = [[*range(1, length), last] for length in (70, 63) for last in range(2)]
-PROMPTS += [[5, last] for last in range(44)]
+# Some share a page of 64 tokens, for the prefix cache.
+PROMPTS = [[*range(1, 70), last] for last in range(3)] + [[5, last] for last in range(29)]
+# Together these choices outgrow the cache of the mixed load, so some are preempted.
+OUTGROWING = {"prompt": list(range(100, 163)), "max_tokens": 150, "n": 6}
 RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
@@ -95,6 +96,7 @@ class Crowd:
     def __init__(self, server):
         self.port = server.port
         self.alone = answers_alone(server)
+        self.long_answer = run(greedy_tokens(self.port, **{**OUTGROWING, "n": 1}))
         self.random = random.Random(0)
 
     def generating_request(self, max_tokens):
@@ -116,6 +118,10 @@ class Crowd:
         index = self.random.randrange(len(PROMPTS))
         stream = self.random.choice([False, True])
         assert await greedy_tokens(self.port, PROMPTS[index], stream=stream) == self.alone[index]
+
+    async def outgrow_the_cache(self):
+        tokens = await greedy_tokens(self.port, **OUTGROWING)
+        assert tokens == self.long_answer * OUTGROWING["n"]
 
     async def generate(self):
         status, reply = await exchange(self.port, self.generating_request(3))
@@ -152,7 +158,9 @@ class Crowd:
 
     async def visit(self, count):
         kinds = [self.check_an_answer, self.generate, self.send_something_wrong, self.leave_early]
-        visits = iter(self.random.choices([*kinds, self.look], weights=[3, 2, 2, 2, 1], k=count))
+        plan = self.random.choices([*kinds, self.look], weights=[3, 2, 2, 2, 1], k=count)
+        plan[::500] = [self.outgrow_the_cache] * len(plan[::500])
+        visits = iter(plan)
 
         async def client():
             for visit in visits:
@@ -162,7 +170,6 @@ class Crowd:
 
 
 def test_10000_mixed_requests_leave_nothing_behind(start_server, sample):
-    # The cache is too small for the sequences, so some are preempted.
     sizes = ("--max-model-len", "256", "--max-num-seqs", "16", "--kv-cache-memory-bytes", "1M")
     server = start_server(sample, *sizes)
     process = Path(f"/proc/{server.process.pid}")

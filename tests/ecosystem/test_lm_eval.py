@@ -67,7 +67,12 @@ def test_scores_match_transformers(chat_model, start_tool, tmp_path):
         ours = evaluate("local-completions", f"model={chat_model},base_url={url}")
 
     rounding = mean_difference(rounded["logprobs"], theirs["logprobs"])
-    error = mean_difference(ours.pop("logprobs"), theirs.pop("logprobs"))
+    error = mean_difference(ours["logprobs"], theirs["logprobs"])
     print(f"mean error from FP32: ours {error:.4f}, transformers in BF16 {rounding:.4f}")
     assert error <= 1.5 * rounding
-    assert ours == theirs
+    assert (ours["right"], ours["greedy"]) == (theirs["right"], theirs["greedy"])
+
+    def other_texts(result):  # Rounding can flip a greedy token that is all but tied.
+        return sum(a != b for a, b in zip(result["texts"], theirs["texts"], strict=True))
+
+    assert other_texts(ours) <= max(other_texts(rounded), 1)

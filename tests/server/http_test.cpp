@@ -221,6 +221,18 @@ TEST_F(Http, ASlowHandlerHoldsUpNobodyElse) {
   EXPECT_THAT(slow.read("late"), EndsWith("late"));
 }
 
+TEST_F(Http, SkipsARequestWhoseClientLeftWhileItWaitedForAWorker) {
+  start({.workers = 1});
+  const Client slow = send(post("/slow", "late"));
+  ASSERT_TRUE(service_.begun.try_acquire_for(kPatience));
+  send(post("/silent", "x"));
+  std::this_thread::sleep_for(1s);
+  const Client patient = send(post("/", "served"));
+  service_.slow_may_end.release();
+  EXPECT_THAT(patient.read("served"), StartsWith("HTTP/1.1 200"));
+  EXPECT_FALSE(service_.begun.try_acquire());
+}
+
 TEST_F(Http, StoppingEndsRepliesAndClosesIdleConnections) {
   start();
   const Client idle = send(post("/", "x"));
