@@ -20,8 +20,9 @@ CLIENTS = 48
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 4}
 # Some share a page of 64 tokens, for the prefix cache.
 PROMPTS = [[*range(1, 70), last] for last in range(3)] + [[5, last] for last in range(29)]
-# Together these choices outgrow the cache of the mixed load, so some are preempted.
-OUTGROWING = {"prompt": list(range(100, 163)), "max_tokens": 150, "n": 6}
+# Together these outgrow the cache of the mixed load, so some are preempted.
+OUTGROWING = [[first, *range(100, 162)] for first in range(6)]
+LONG_ANSWER = 140
 RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
@@ -56,8 +57,8 @@ def run(coroutine):
     return asyncio.run(asyncio.wait_for(coroutine, 10 * PATIENCE))
 
 
-def answers_alone(server, **fields):
-    return [run(greedy_tokens(server.port, prompt, **fields)) for prompt in PROMPTS]
+def answers_alone(server, prompts=PROMPTS, **fields):
+    return [run(greedy_tokens(server.port, prompt, **fields)) for prompt in prompts]
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +97,7 @@ class Crowd:
     def __init__(self, server):
         self.port = server.port
         self.alone = answers_alone(server)
-        self.long_answer = run(greedy_tokens(self.port, **{**OUTGROWING, "n": 1}))
+        self.long_answers = answers_alone(server, OUTGROWING, max_tokens=LONG_ANSWER)
         self.random = random.Random(0)
 
     def generating_request(self, max_tokens):
@@ -120,8 +121,8 @@ class Crowd:
         assert await greedy_tokens(self.port, PROMPTS[index], stream=stream) == self.alone[index]
 
     async def outgrow_the_cache(self):
-        tokens = await greedy_tokens(self.port, **OUTGROWING)
-        assert tokens == self.long_answer * OUTGROWING["n"]
+        tokens = await greedy_tokens(self.port, OUTGROWING, max_tokens=LONG_ANSWER)
+        assert tokens == sum(self.long_answers, [])
 
     async def generate(self):
         status, reply = await exchange(self.port, self.generating_request(3))
