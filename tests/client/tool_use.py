@@ -7,10 +7,11 @@ WEATHER = {
     "type": "object",
     "properties": {
         "city": {"enum": ["Zürich", "東京", "7"]},
+        "gate": {"type": "string", "pattern": "^[a-c]{2}$"},
         "days": {"type": "integer", "minimum": 1, "maximum": 9},
         "units": {"anyOf": [{"$ref": "#/$defs/Units"}, {"type": "null"}]},
     },
-    "required": ["city", "days", "units"],
+    "required": ["city", "gate", "days", "units"],
     "additionalProperties": False,
     "$defs": {
         "Units": {

@@ -139,6 +139,7 @@ TEST(XmlCalls, SurviveMissingTags) {
        {"<tool_call><function=f><parameter=i>1</parameter></tool_call>", R"(f{"i": 1};)"},
        {"<tool_call><function=f></function>\n<tool_call><function=g></function>", "f{};g{};"},
        {"<tool_call>\n<tool_call><function=f><parameter=s>\na\n", R"(C[<tool_call>]f{"s": "a"};)"},
+       {"<function=f><parameter=s>  a \t</parameter></function>", R"(f{"s": " a "};)"},
        {"<function=f><parameter=s\nb", "f{};C[<parameter=s\nb]"}});
 }
 

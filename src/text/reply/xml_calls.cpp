@@ -8,6 +8,7 @@
 //   </function>
 //   </tool_call>
 //
+// One blank at each end of a value belongs to the tags, as it does in the grammar.
 // Models leave out tags now and then, so any one of them but <function= may be missing.
 #include <cstdint>
 #include <utility>
@@ -155,7 +156,8 @@ class XmlParser final : public CallParser {
     begin_call(tool_);
     write_arguments("{");
     first_key_ = true;
-    value_ends_ = {"</parameter>", "\n</parameter>", "\n</function>\n</tool_call>"};
+    value_ends_ = {std::string(kParameterClose), "\n</function>\n</tool_call>"};
+    for (const char blank : kBlanks) value_ends_.push_back(blank + std::string(kParameterClose));
     for (const std::string& key : tools_.parameters(tool_)) {
       value_ends_.push_back(unclosed_value_end(key));
     }
@@ -183,7 +185,7 @@ class XmlParser final : public CallParser {
 
   void add_to_value(std::string_view text) {
     if (text.empty()) return;
-    if (std::exchange(at_value_start_, false) && text.front() == '\n') text.remove_prefix(1);
+    if (std::exchange(at_value_start_, false) && is_blank(text.front())) text.remove_prefix(1);
     value_ += text;
     if (streaming_ || (value_.size() <= kBytesThatDecideAType && type_.is_string_from(value_))) {
       stream_value();
