@@ -4,8 +4,11 @@ import json
 import re
 import shutil
 import struct
+import subprocess
+import sys
 
 import pytest
+from harness import EXACT, PATIENCE, ROOT
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12", "--max-model-len", "512"]
 SMALL_BENCH = ["--prompt-tokens", "16,40", "--sequences", "1,3", "--context", "8"]
@@ -72,6 +75,15 @@ def test_bench_defaults_shrink_to_fit_but_requests_do_not(nybble, sample):
     result = nybble("bench", sample, "--max-model-len", "100", "--prompt-tokens", "100")
     assert result.returncode == 1
     assert "--prompt-tokens 100" in result.stderr
+
+
+def test_the_http_benchmark_makes_every_measurement(sample):
+    script = [sys.executable, ROOT / "bench/http_throughput.py", sample, *EXACT]
+    sizes = ["--streams", "2", "--context", "8", "--max-model-len", "512"]
+    command = [*script, *sizes, "--json-schema", "--cached-prefix", "256"]
+    output = subprocess.check_output(command, text=True, timeout=PATIENCE)
+    assert len(re.findall(r"decode, 2 x 8 tokens, .*: [\d.]+ tokens/s", output)) == 3
+    assert "cached_tokens [256, 256, 256, 256, 256]" in output
 
 
 def test_logits_that_are_not_finite_fail_the_request(nybble, start_server, copy):

@@ -23,6 +23,7 @@ PROMPTS = [[*range(1, 70), last] for last in range(3)] + [[5, last] for last in 
 # Together these outgrow the cache of the mixed load, so some are preempted.
 OUTGROWING = [[first, *range(100, 162)] for first in range(6)]
 LONG_ANSWER = 140
+PATTERNS = ["[a-z ]+", "[0-9]{2}", "yes|no"]
 RESET_ON_CLOSE = (socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
@@ -110,7 +111,11 @@ class Crowd:
                 (TEXT, {"prompt": prompt, "n": 2, "presence_penalty": 1, "top_k": 5}),
                 (TEXT, {"prompt": prompt, "echo": True, "logprobs": 3}),
                 (TEXT, {"prompt": "Once", "stop": ["never"], "logit_bias": {"7": 4}}),
+                (TEXT, {"prompt": prompt, "response_format": {"type": "json_object"}}),
+                (TEXT, {"prompt": prompt, "structured_outputs": {"regex": pick(PATTERNS)}}),
                 (CHAT, {"messages": messages}),
+                ("/v1/messages", {"model": "sample", "messages": messages}),
+                ("/v1/responses", {"input": messages, "max_output_tokens": max_tokens}),
             ]
         )
         return post(path, {**body, **fields})
@@ -136,6 +141,7 @@ class Crowd:
             post(TEXT, {"prompt": [[1], [99_999]]}),
             post(TEXT, {"prompt": [1], "max_tokens": 99_999}),
             post(CHAT, {"messages": [{"role": "system", "content": "The template throws."}]}),
+            post(TEXT, {"prompt": [1], "structured_outputs": {"json": 7}}),
             b"not HTTP\r\n\r\n",
         ]
         status, reply = await exchange(self.port, self.random.choice(wrong))

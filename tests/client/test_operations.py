@@ -42,6 +42,7 @@ def test_a_vllm_line_serves_and_explains(start_server, nybble, sample):
         (["--max-logprobs", "100"], "--max-logprobs must be an integer from 0 to 20"),
         (["--override-generation-config.top_p=7"], "top_p must be a number"),
         (["--generation-config", "nowhere"], "not 'nowhere'"),
+        (["--tool-call-parser", "unheard_of"], "--tool-call-parser must be"),
         (["--default-chat-template-kwargs", "[]"], "--default-chat-template-kwargs"),
     ],
 )
@@ -135,7 +136,8 @@ def test_metrics_agree_with_the_replies(start_server, sample):
     fields = {"prompt": list(range(1, 201)), "max_tokens": 5, "ignore_eos": True}
     usages = [counted.request(TEXT, fields)[1]["usage"] for _ in range(3)]
     assert counted.request(TEXT, {**fields, "max_tokens": 500})[0] == 400
-    cached = sum(usage.get("prompt_tokens_details", {}).get("cached_tokens", 0) for usage in usages)
+    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    assert cached > 0
     expected = {
         "prompt_tokens_total": 600,
         "generation_tokens_total": 15,
