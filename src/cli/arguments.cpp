@@ -93,6 +93,12 @@ std::string next_object(const Spelling& use, const std::string& before, const st
   }
 }
 
+bool switch_value(const Spelling& use, const std::string& text) {
+  const std::optional<bool> value = read_boolean(text);
+  if (!value) fail("{} must be true or false, not '{}'", use.name, abridged(text));
+  return *value;
+}
+
 bool is_flag(const std::string& argument) {
   return argument.size() > 1 && argument[0] == '-' &&
          (argument[1] == '-' || std::isalpha(static_cast<unsigned char>(argument[1])) != 0);
@@ -102,9 +108,7 @@ bool is_flag(const std::string& argument) {
 std::vector<std::string> values_of(const ConfigEntry& entry, const Spelling& use) {
   const Takes takes = use.flag->takes;
   if (takes == Takes::nothing) {
-    const std::optional<bool> value = read_boolean(entry.text);
-    if (!value) fail("{} must be true or false, not '{}'", use.name, abridged(entry.text));
-    return {*value != use.negated ? "true" : "false"};
+    return {switch_value(use, entry.text) != use.negated ? "true" : "false"};
   }
   if (entry.items && (takes == Takes::list || takes == Takes::repeated)) return *entry.items;
   if (entry.items && takes != Takes::json_list) fail("{} takes one value, not a list", use.name);
@@ -147,7 +151,8 @@ std::vector<std::string> plain_arguments(std::span<const std::string> arguments,
     }
     const Spelling use = spellings.find(name);
     if (use.flag->takes == Takes::nothing) {
-      plain.push_back(value ? use.name + '=' + *value : use.name);
+      const bool on = !value || switch_value(use, *value);
+      plain.push_back(on ? use.name : use.name + "=false");
       continue;
     }
     if (!value) {

@@ -92,6 +92,7 @@ TEST(Flags, OurOwnFlagsAndOtherSpellingsWork) {
   EXPECT_EQ(parsed.options.activation_bits, 16);
   EXPECT_TRUE(parsed.options.graphs && parsed.options.quantize_nvfp4 &&
               parsed.options.dummy_weights);
+  EXPECT_TRUE(parse("m --no-enable-prefix-caching=False").options.prefix_caching);
   EXPECT_EQ(parse("--kernel a=b m").options.model, "m");
 }
 
@@ -100,11 +101,11 @@ TEST(Flags, WhatCannotBeKeptIsRefusedByName) {
        {"--tensor-parallel-size 2", R"(--speculative-config {"method":"mtp"})", "--dtype float32",
         "--kv-cache-dtype fp8_e5m2", "--gpu-memory-utilization 1.5", "--max-model-len lots",
         "--chat-template missing.jinja", "--kernel linear", "--enable-lora ",
-        "--lora-modules a=b c=d", "--hf-overrides {\"a\":1}", "--pipeline-parallel-size 2",
-        "--max-num-seqs --enforce-eager"}) {
+        "--enforce-eager=maybe", "--lora-modules a=b c=d", "--hf-overrides {\"a\":1}",
+        "--pipeline-parallel-size 2", "--max-num-seqs --enforce-eager"}) {
     const Parsed parsed = parse("m " + flag);
     EXPECT_EQ(parsed.status, 2) << flag;
-    EXPECT_THAT(parsed.messages, HasSubstr(flag.substr(0, flag.find(' '))));
+    EXPECT_THAT(parsed.messages, HasSubstr(flag.substr(0, flag.find_first_of(" ="))));
   }
   EXPECT_THAT(parse("").messages, HasSubstr("MODEL is missing"));
 }
