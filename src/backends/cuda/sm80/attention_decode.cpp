@@ -43,6 +43,8 @@ struct DecodeKernel {
   // A lane reads runs of octets, long enough that a warp's load asks L2 for whole 128-byte lines.
   static constexpr int kKeyRun = Octet::kFp8 && kDim > 64 ? 4 : 2;
   static constexpr int kValueRun = Octet::kFp8 && kDim > 64 ? 2 : 1;
+  // As many as fit in the registers, so that one is widened while the next arrives.
+  static constexpr int kPagesInFlight = Octet::kFp8 || kDim < 256 ? 2 : 1;
   struct Shared {
     Words4 queries[kDim / 32][32];  // B operands, by lane
     float outputs[kWarps][kHeads][kDim + 1];
@@ -82,25 +84,34 @@ struct DecodeKernel {
     float total[2] = {};
   };
 
-  // Takes in `valid` tokens, at most 16. The last one stands in for those past it, with no weight.
-  NYBBLE_DEVICE void attend(const Shared& shared, size_t offset, int valid, float scale,
-                            Running& running) const {
-    const int lane = thread_index() % 32;
-    const int g = lane / 4;
-    const int t = lane % 4;
-    const auto token_offset = [&](int token) { return offset + lesser(token, valid - 1) * kDim; };
-
+  // A warp's 16 tokens of a page, of which `valid` exist. The last stands in for those past it.
+  struct Tokens {
     Octet keys[2][kDim / 32];
     Octet values[4][kDim / 64];
+  };
+
+  NYBBLE_DEVICE void fetch(size_t offset, int valid, Tokens& tokens) const {
+    if (valid <= 0) return;
+    const int g = thread_index() % 32 / 4;
+    const int t = thread_index() % 4;
+    const auto token_offset = [&](int token) { return offset + lesser(token, valid - 1) * kDim; };
     NYBBLE_UNROLL
     for (int i = 0; i < 2; ++i) {
-      fetch_token<kKeyRun>(args.cache.keys, token_offset(g + 8 * i), key_element, keys[i]);
+      fetch_token<kKeyRun>(args.cache.keys, token_offset(g + 8 * i), key_element, tokens.keys[i]);
     }
     NYBBLE_UNROLL
     for (int i = 0; i < 4; ++i) {
       fetch_token<kValueRun>(args.cache.values, token_offset(2 * t + i % 2 + i / 2 * 8),
-                             value_element, values[i]);
+                             value_element, tokens.values[i]);
     }
+  }
+
+  NYBBLE_DEVICE static void attend(const Shared& shared, const Tokens& tokens, int valid,
+                                   float scale, Running& running) {
+    const int lane = thread_index() % 32;
+    const int g = lane / 4;
+    const auto& keys = tokens.keys;
+    const auto& values = tokens.values;
 
     Floats4 halves[2] = {};
     NYBBLE_UNROLL
@@ -188,7 +199,20 @@ struct DecodeKernel {
     const auto offset_of = [&](int index) {
       return cache_offset(shape, pages[lesser(index, end_page - 1)], kv_head, warp * kWarpTokens);
     };
-    size_t offset = offset_of(first_page);
+    const auto valid_in = [&](int index) {
+      return index < end_page ? context - index * kPageTokens - warp * kWarpTokens : 0;
+    };
+
+    // Only the last page holds anything of this step's.
+    Tokens ring[kPagesInFlight] = {};
+    size_t offsets[kPagesInFlight];
+    NYBBLE_UNROLL
+    for (int i = 0; i < kPagesInFlight; ++i) offsets[i] = offset_of(first_page + i);
+    NYBBLE_UNROLL
+    for (int i = 0; i < kPagesInFlight; ++i) {
+      if ((first_page + i + 1) * kPageTokens >= context) wait_for_inputs();
+      fetch(offsets[i], valid_in(first_page + i), ring[i]);
+    }
     wait_for_inputs();
     if (first_page >= end_page) return;
 
@@ -201,12 +225,13 @@ struct DecodeKernel {
 
     Running running;
     const float scale = score_scale(args);
-    for (int index = first_page; index < end_page; ++index) {
-      const int valid = context - index * kPageTokens - warp * kWarpTokens;
-      if (valid <= 0) break;
-      const size_t next_offset = offset_of(index + 1);
-      attend(shared, offset, lesser(valid, kWarpTokens), scale, running);
-      offset = next_offset;
+    for (int index = first_page; valid_in(index) > 0;) {
+      NYBBLE_UNROLL
+      for (Tokens& tokens : ring) {
+        const size_t offset = offset_of(index + kPagesInFlight);
+        if (valid_in(index) > 0) attend(shared, tokens, valid_in(index), scale, running);
+        fetch(offset, valid_in(index++ + kPagesInFlight), tokens);
+      }
     }
     publish(shared, running);
     block_sync();
@@ -249,7 +274,7 @@ struct MergeKernel {
     wait_for_inputs();
     if (thread_index() >= dim) return;
 
-    constexpr int kAtOnce = 16;  // so that the loads overlap
+    constexpr int kAtOnce = 32;  // so that the loads overlap
     float best = -INFINITY;
     float total = 0;
     float sum = 0;
