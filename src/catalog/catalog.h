@@ -38,6 +38,11 @@ enum class MatrixUnit : uint8_t { none, fp4, fp8, bf16, fp16, int8 };
 
 inline constexpr int kAnyRows = std::numeric_limits<int>::max();
 
+// A kernel that requantizes takes each weight as E4M3(element * scale / this), and scales each
+// token's input by the power of two that gives its largest element this exponent.
+inline constexpr float kRequantizedWeightDivisor = 8;
+inline constexpr int kRequantizedInputExponent = 7;
+
 // Wherever a kernel is chosen by `rows`, attention and gated_delta count the rows of the longest
 // sequence (Batch::longest), and the other operations count all rows.
 struct KernelInfo {
@@ -50,6 +55,7 @@ struct KernelInfo {
   Layout layout = Layout::none;  // that it reads, for embed and linear
   MatrixUnit matrix_unit = MatrixUnit::none;
   int activation_bits = 16;
+  bool requantizes = false;  // rounds NVFP4 weights again, so only --activation-bits may allow it
   int min_rows = 1;
   int max_rows = kAnyRows;
   // Why it cannot serve this format or shape, if it cannot. Null serves all.

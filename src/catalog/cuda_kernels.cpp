@@ -77,6 +77,26 @@ Reason cublas_fp8_declines(const Problem& problem) {
   return cublas_declines(problem);
 }
 
+// Around the product, the weights, the input and the output each take a pass of their own.
+double requantized_cost(const Problem& problem, int rows, const DeviceInfo&) {
+  const WeightDesc& weight = problem.weight;
+  const double slab_time = flops(problem, 1) / 2 / kBytesPerMicrosecond;
+  const double product_time = flops(problem, round_up(rows, 128)) / 1300e6;
+  const double activation_bytes = rows * (3.0 * weight.cols + 4.0 * weight.rows());
+  return 20 + read_time(problem) + slab_time + std::max(slab_time, product_time) +
+         activation_bytes / kBytesPerMicrosecond;
+}
+
+size_t requantized_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
+  return RequantizedScratch(problem.weight, size.rows).bytes;
+}
+
+Reason requantized_declines(const Problem& problem) {
+  if (problem.weight.format.element == Element::e2m1) return std::nullopt;
+  return format_text("it takes NVFP4 weights, and these are {}",
+                     format_name(problem.weight.format));
+}
+
 Reason head_size_declines(const Problem& problem) {
   const int size = problem.attention.head_dim;
   if (size == 64 || size == 128 || size == 256) return std::nullopt;
@@ -165,6 +185,19 @@ constexpr KernelInfo kKernels[] = {
      .declines = cublas_fp8_declines,
      .workspace_bytes = cublas_workspace<true>,
      .cost = cublas_cost<true>},
+    {.name = "linear_cublaslt_requantized",
+     .summary = "rounds a slab of NVFP4 weights, and each token's input, to FP8 for cuBLASLt",
+     .op = Op::linear,
+     .device = kCuda,
+     .needs = kFp8Units,
+     .layout = Layout::gpu_tiles,
+     .matrix_unit = MatrixUnit::fp8,
+     .activation_bits = 8,
+     .requantizes = true,
+     .min_rows = 9,
+     .declines = requantized_declines,
+     .workspace_bytes = requantized_workspace,
+     .cost = requantized_cost},
 
     {.name = "attention_plain",
      .summary = "a wave per query and head, in FP32",
@@ -204,6 +237,15 @@ constexpr KernelInfo kKernels[] = {
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
      .cost = linear_in_rows<28>},
+    {.name = "gated_delta_wgmma",
+     .summary = "the chunked form, with the scan's products on warpgroups",
+     .op = Op::gated_delta,
+     .device = kCuda,
+     .needs = kWgmma,
+     .shared_bytes = 197 << 10,
+     .matrix_unit = MatrixUnit::bf16,
+     .workspace_bytes = delta_workspace,
+     .cost = linear_in_rows<27>},
 };
 
 }  // namespace

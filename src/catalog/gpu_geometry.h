@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 
+#include "catalog/catalog.h"
 #include "catalog/gpu_tiles.h"
 #include "ops/ops.h"
 
@@ -67,6 +68,33 @@ struct CublasScratch {
   }
 };
 
+// linear_cublaslt_requantized: likewise, in packed rows. The library's share comes first.
+struct RequantizedScratch {
+  static constexpr int kMostSlabRows = 160 * kTileRows;
+  static constexpr size_t kSlabBytes = size_t{128} << 20;
+
+  int depth;
+  int packed_rows;
+  int slab_rows;
+  size_t slab, x8, scales, products, bytes;
+
+  RequantizedScratch(const WeightDesc& desc, int rows)
+      : depth(round_up(desc.cols, kTileCols)),
+        packed_rows(desc.gated ? 2 * round_up(desc.outputs(), 8)
+                               : round_up(desc.rows(), kStripRows)) {
+    const int most = static_cast<int>(std::clamp<size_t>(kSlabBytes / depth, 1, kMostSlabRows));
+    slab_rows = std::min(
+        packed_rows, round_up(ceil_div(packed_rows, ceil_div(packed_rows, most)), 2 * kTileRows));
+    Carver carver;
+    carver.take(CublasScratch::kLibraryBytes);
+    slab = carver.take(size_t{1} * slab_rows * depth);
+    x8 = carver.take(size_t{1} * rows * depth);
+    scales = carver.take(sizeof(float) * rows);
+    products = carver.take(sizeof(Bf16) * rows * slab_rows);
+    bytes = carver.used();
+  }
+};
+
 // attention_decode: a block serves up to 8 query heads of one KV head over a split of the context.
 struct DecodeSplits {
   static constexpr int kHeads = 8;
@@ -90,7 +118,7 @@ struct DecodeSplits {
   }
 };
 
-// gated_delta_chunked: what the solve leaves for the scan, for one chunk and value head.
+// The chunked delta rule: what the solve leaves for the scan, for one chunk and value head.
 inline constexpr int kDeltaChunk = 64;
 struct alignas(16) ChunkFactors {
   // Lower triangles, as the ten 16x16 blocks on and below the diagonal.
@@ -101,15 +129,19 @@ struct alignas(16) ChunkFactors {
   float until_end[kDeltaChunk];   // decay after token i to the chunk's end
 };
 
+// A batch's chunks are taken a segment at a time, so a long prompt needs no more room.
 struct DeltaScratch {
+  static constexpr int kSegmentChunks = 64;  // 112 MiB for 16 and 48 heads
+
   int chunks;  // at most
   size_t convolved, factors, bytes;
 
   DeltaScratch(const DeltaShape& shape, int rows, int sequences)
       : chunks((rows - sequences) / kDeltaChunk + sequences) {
+    const size_t held = std::min(chunks, int{kSegmentChunks});
     Carver carver;
-    convolved = carver.take(sizeof(Bf16) * rows * shape.channels());
-    factors = carver.take(sizeof(ChunkFactors) * chunks * shape.value_heads);
+    convolved = carver.take(sizeof(Bf16) * held * kDeltaChunk * shape.channels());
+    factors = carver.take(sizeof(ChunkFactors) * held * shape.value_heads);
     bytes = carver.used();
   }
 };

@@ -115,8 +115,9 @@ void print_operation(const Explanation& explanation, int index) {
     const std::string unit = kernel.matrix_unit == MatrixUnit::none
                                  ? "no matrix unit"
                                  : format_text("{} units", matrix_unit_name(kernel.matrix_unit));
-    print_line("  {}: {} ({}, {}-bit activations): {}", rows_text(choice.min_rows, choice.max_rows),
-               kernel.name, unit, kernel.activation_bits, choice.reason);
+    print_line("  {}: {} ({}, {}-bit activations{}): {}",
+               rows_text(choice.min_rows, choice.max_rows), kernel.name, unit,
+               kernel.activation_bits, kernel.requantizes ? " and weights" : "", choice.reason);
     print_rejections(choice.rejected);
   }
   for (const Unlock& unlock : explanation.unlocks) {

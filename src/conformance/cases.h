@@ -14,6 +14,7 @@ namespace nybble::conformance {
 enum class Activations : uint8_t {
   bf16,
   e4m3,         // E4M3(x * (1 / input_scale))
+  requantized,  // E4M3 with a scale for each token, and the weights too: see catalog.h
   int8_groups,  // round(x * (127 / the largest size in its group of 16))
 };
 
@@ -36,9 +37,9 @@ inline constexpr double kRoundingDeviations = 3.5;
 double swiglu_error(double gate, double gate_error, double up, double up_error,
                     const Precision& precision);
 
-// `x`, a whole number of rows, as a kernel with these activations sees it.
-std::vector<double> quantize_activations(const std::vector<float>& x, Activations activations,
-                                         float input_scale);
+// `x`, a whole number of rows of `cols`, as a kernel with these activations sees it.
+std::vector<double> quantize_activations(const std::vector<float>& x, int cols,
+                                         Activations activations, float input_scale);
 
 struct Case {
   std::string name;  // also the seed

@@ -23,6 +23,7 @@ Precision precision_of(const KernelInfo& kernel) {
     precision.activations =
         kernel.matrix_unit == MatrixUnit::int8 ? Activations::int8_groups : Activations::e4m3;
   }
+  if (kernel.requantizes) precision.activations = Activations::requantized;
   return precision;
 }
 

@@ -151,6 +151,12 @@ void add_delta_cases(std::vector<Case>& cases) {
   }
   cases.push_back(make_delta({{1, 3}, long_one}, false));
   cases.push_back(make_delta({{1, 3}, long_one, true}, false));
+  // No history may be lost, where it fades slowest and the triangles are hardest to solve.
+  cases.push_back(make_delta({{1, 2}, {"prefill-32k", {{32768, 0}}}, true}, false));
+  // More chunks than a kernel may hold at once, with a sequence on both sides of the cut.
+  BatchSpec crowded{"crowded", {62, {2, 1}}};
+  crowded.sequences.insert(crowded.sequences.end(), {{200, 0}, {70, 3}});
+  cases.push_back(make_delta({{1, 1}, crowded}, false));
   cases.push_back(make_delta({{2, 6}, decode_batch(40, 300, 0)}, false));
   cases.push_back(make_delta({{16, 48}, decode_batch(4, 9, 0)}, false));
   cases.push_back(make_delta({{16, 48}, {"prefill-130", {{130, 70}}}}, false));

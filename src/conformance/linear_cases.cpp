@@ -43,9 +43,11 @@ double product_error(const reference::Sum& y, const WeightDesc& desc, const Prec
   // constant covers a short sum whose terms are each truncated, and the multipliers.
   double error = (depth / 16 + 16) * 0x1p-23 * partial_sum;
   // FP8 units keep about 14 bits: of the sum after every 32 terms, and of each term beside it.
-  if (precision.activations == Activations::e4m3) {
+  const bool requantized = precision.activations == Activations::requantized;
+  if (precision.activations == Activations::e4m3 || requantized) {
     error += (depth / 64 + std::sqrt(depth)) * 0x1p-13 * partial_sum;
   }
+  if (requantized) error += precision.operand * std::abs(y.value);  // stored before it is scaled
   // BF16 holds the weights of every other format exactly.
   if (desc.format.element == Element::f16) {
     error += kRoundingDeviations * precision.operand * y.spread;
@@ -77,7 +79,8 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
           ? one_hot_input(distinct, desc.cols, precision.activations)
           : random_input(distinct, desc.cols, input_scale == 1 ? 0.99F : input_scale, random);
   const std::vector<reference::Sum> y = reference::linear(
-      trial.weight, quantize_activations(input, precision.activations, input_scale));
+      precision.activations == Activations::requantized ? requantized(trial.weight) : trial.weight,
+      quantize_activations(input, desc.cols, precision.activations, input_scale));
 
   Buffer& x = trial.add_matrix("x", Type::bf16, spec.rows, desc.cols, 8 * random.below(3));
   Buffer& out =
@@ -174,12 +177,21 @@ void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int tur
 
 }  // namespace
 
-std::vector<double> quantize_activations(const std::vector<float>& x, Activations activations,
-                                         float input_scale) {
+std::vector<double> quantize_activations(const std::vector<float>& x, int cols,
+                                         Activations activations, float input_scale) {
   std::vector<double> seen(x.begin(), x.end());
   if (activations == Activations::e4m3) {
     for (size_t i = 0; i < x.size(); ++i) {
       seen[i] = double{e4m3_to_float(to_e4m3(x[i] * (1 / input_scale)))} * input_scale;
+    }
+  } else if (activations == Activations::requantized) {
+    for (size_t first = 0; first < x.size(); first += cols) {
+      float largest = 0x1p-100F;
+      for (size_t i = first; i < first + cols; ++i) largest = std::max(largest, std::abs(x[i]));
+      const float scale = std::ldexp(1.0F, std::ilogb(largest) - kRequantizedInputExponent);
+      for (size_t i = first; i < first + cols; ++i) {
+        seen[i] = e4m3_to_float(to_e4m3(x[i] / scale)) * scale;
+      }
     }
   } else if (activations == Activations::int8_groups) {
     for (size_t first = 0; first < x.size(); first += kNvfp4Group) {
@@ -212,6 +224,7 @@ void add_linear_cases(std::vector<Case>& cases) {
       cases.push_back(make_case({linear_problem(format, shape, ++turn), rows}, false));
     };
     add({{20000}, 1024}, 1);
+    add({{10504, 10504}, 80, true}, 20);
     add({{9984, 9984}, 1024, true}, 12);
     for (const int rows : {1, 13, 24, 100}) add({{256}, 17408}, rows);
     add({{256}, 8192}, 48);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "catalog/catalog.h"
 #include "core/error.h"
 
 namespace nybble::conformance {
@@ -87,6 +88,21 @@ HostWeight random_weight(const WeightDesc& desc, Random& random) {
     const float input_scale = desc.format.activation_bits < 16 ? random.uniform(0.015F, 0.03F) : 1;
     weight.parts.push_back(
         part.finish(gain / element_size / std::sqrt(static_cast<float>(desc.cols)), input_scale));
+  }
+  return weight;
+}
+
+HostWeight requantized(const HostWeight& nvfp4) {
+  HostWeight weight{nvfp4.desc, {}};
+  weight.desc.format = kFp8Weights;
+  for (const WeightPart& from : nvfp4.parts) {
+    PartBuilder part(weight.desc, weight.desc.part_rows[weight.parts.size()]);
+    for (size_t i = 0; i < part.values().size(); ++i) {
+      const float element = e2m1_to_float(from.values[i / 2] >> 4 * (i % 2) & 15);
+      part.set(i,
+               element * e4m3_to_float(from.scales[i / kNvfp4Group]) / kRequantizedWeightDivisor);
+    }
+    weight.parts.push_back(part.finish(from.multiplier * kRequantizedWeightDivisor, 1));
   }
   return weight;
 }

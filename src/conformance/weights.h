@@ -23,4 +23,7 @@ HostWeight random_weight(const WeightDesc& desc, Random& random);
 WeightDesc every_code_desc(const WeightFormat& format);
 HostWeight every_code_weight(const WeightFormat& format);
 
+// As a kernel that requantizes sees it.
+HostWeight requantized(const HostWeight& nvfp4);
+
 }  // namespace nybble::conformance

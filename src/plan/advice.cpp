@@ -9,11 +9,15 @@ namespace nybble {
 namespace {
 
 // The errors are those of normally distributed activations in per-token FP8 and in NVFP4.
-std::string accuracy_cost(int bits) {
+std::string accuracy_cost(const KernelInfo& kernel) {
+  const int bits = kernel.activation_bits;
   return format_text(
-      "activations are rounded to {} bits: up to about {}% error in the layer's output, against "
+      "activations{} are rounded to {} bits: up to about {}% error in the layer's output, against "
       "0.2% at 16 bits",
-      bits, bits == 8 ? 3 : 10);
+      kernel.requantizes ? " and weights" : "", bits,
+      bits < 8             ? 10
+      : kernel.requantizes ? 4
+                           : 3);
 }
 
 // The plain kernel runs where another card has a tuned one, and not because of this build, a failed
@@ -43,12 +47,13 @@ std::vector<Unlock> find_unlocks(const ModelNeeds& needs, const SelectionRules& 
     const std::vector<Selection> selections = select_kernels(needs, relaxed);
     for (int index = 0; index < std::ssize(selections); ++index) {
       const Operation& operation = needs.operations[index];
-      if (bits >= activation_floor(operation.problem, rules)) continue;
+      const bool lower = bits < activation_floor(operation.problem, rules);
       for (const KernelChoice& choice :
            selections[index].up_to(memory.row_limit(operation.scope))) {
         if (choice.kernel->activation_bits != bits) continue;
+        if (!lower && (!choice.kernel->requantizes || rules.activation_bits)) continue;
         unlocks.push_back({index, format_text("--activation-bits {}", bits), choice.kernel,
-                           choice.min_rows, choice.max_rows, accuracy_cost(bits)});
+                           choice.min_rows, choice.max_rows, accuracy_cost(*choice.kernel)});
       }
     }
   }

@@ -45,7 +45,11 @@ std::optional<Rejection> precision_rejection(const KernelInfo& kernel, const Pro
   const bool linear = problem.op == Op::linear;
   const bool by_flag = linear && rules.activation_bits.has_value();
   const int floor = activation_floor(problem, rules);
-  if (kernel.activation_bits >= floor) return std::nullopt;
+  if (kernel.activation_bits >= floor) {
+    if (!kernel.requantizes || by_flag) return std::nullopt;
+    return Rejection{
+        &kernel, {Cause::checkpoint, "it also rounds the weights, which needs --activation-bits"}};
+  }
   std::string reason =
       format_text("it rounds activations to {} bits, and ", kernel.activation_bits);
   if (by_flag) {

@@ -247,7 +247,8 @@ TEST(Activations, Int8GroupsLoseLessThanPerTokenFp8) {
       largest = std::max(largest, std::abs(value));
     }
     const auto squared_error = [&](conformance::Activations activations) {
-      const auto seen = conformance::quantize_activations(x, activations, largest / kE4m3Max);
+      const auto seen =
+          conformance::quantize_activations(x, x.size(), activations, largest / kE4m3Max);
       double sum = 0;
       for (size_t i = 0; i < x.size(); ++i) sum += std::pow(seen[i] - x[i], 2);
       return sum;

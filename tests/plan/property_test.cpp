@@ -74,7 +74,8 @@ void check_reason(const Rejection& rejected, const KernelChoice& choice, const P
       }
       break;
     case Cause::checkpoint:
-      EXPECT_TRUE(declines || kernel.activation_bits < floor);
+      EXPECT_TRUE(declines || kernel.activation_bits < floor ||
+                  (kernel.requantizes && !rules.activation_bits));
       break;
     case Cause::rows:
       EXPECT_FALSE(overlaps);
@@ -109,6 +110,7 @@ void check_selection(const Problem& problem, const SelectionRules& rules) {
     EXPECT_EQ(kernel.layout, selection.layout);
     EXPECT_TRUE(kernel.min_rows <= choice.min_rows && choice.max_rows <= kernel.max_rows);
     EXPECT_GE(kernel.activation_bits, floor);
+    EXPECT_TRUE(!kernel.requantizes || rules.activation_bits);
     EXPECT_FALSE(refusal(kernel, problem, rules.device));
     EXPECT_EQ(choice.rejected.size(), candidates - 1);
     for (const Rejection& each : choice.rejected) check_reason(each, choice, problem, rules, floor);

@@ -141,4 +141,12 @@ void Cublas::linear(const LinearArgs& args, Workspace workspace, bool fp8) {
   }
 }
 
+void Cublas::linear_requantized(const LinearArgs& args, Workspace workspace) {
+  gpu::linear_requantized(
+      queue_, args, workspace, [&](const Fp8ProductArgs& of, Workspace library) {
+        multiply({true, LinearOutput::bf16, of.outputs, of.depth, of.depth, of.outputs}, of.tokens,
+                 1, of.weight, of.x, of.out, library);
+      });
+}
+
 }  // namespace nybble::gpu

@@ -36,6 +36,8 @@ class Cublas {
 
   // The kernels linear_cublaslt_bf16 and linear_cublaslt_fp8.
   void linear(const LinearArgs& args, Workspace workspace, bool fp8);
+  // The kernel linear_cublaslt_requantized.
+  void linear_requantized(const LinearArgs& args, Workspace workspace);
 
  private:
   const Queue& queue_;

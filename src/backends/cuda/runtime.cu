@@ -127,7 +127,11 @@ class CudaBackend final : public Backend {
     if ((device_.features & kWgmma) != 0) add(sm90_launchers(queue_));
 #endif
     add({through_cublas("linear_cublaslt_bf16", false)});
-    if ((device_.features & kFp8Units) != 0) add({through_cublas("linear_cublaslt_fp8", true)});
+    if ((device_.features & kFp8Units) == 0) return;
+    add({through_cublas("linear_cublaslt_fp8", true),
+         {"linear_cublaslt_requantized", [this](const OpArgs& args, Workspace workspace) {
+            cublas_.linear_requantized(std::get<LinearArgs>(args), workspace);
+          }}});
   }
 
   const DeviceInfo& device() const override { return device_; }

@@ -43,8 +43,10 @@ NYBBLE_DEVICE float* head_state(const GatedDeltaArgs& args, const SequenceSpan& 
 
 // Steps of the chunked form that need no matrix instructions.
 
-// out [batch rows, channels] = the convolved and activated input, with q and k normalized.
-void convolve_chunks(const Queue& queue, const GatedDeltaArgs& args, int chunks, Bf16* out);
+// out [count, kDeltaChunk, channels] = the convolved and activated input, with q and k normalized,
+// of the batch's chunks from `first` on.
+void convolve_chunks(const Queue& queue, const GatedDeltaArgs& args, int first, int count,
+                     Bf16* out);
 // Moves each sequence's last inputs into its ring, once nothing needs the old ones.
 void update_conv_rings(const Queue& queue, const GatedDeltaArgs& args);
 // Applies the gated norm to args.out in place.

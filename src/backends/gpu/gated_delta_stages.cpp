@@ -15,11 +15,12 @@ struct ConvolveKernel {
   using Shared = NoShared;
 
   GatedDeltaArgs args;
+  int first_chunk;
   Bf16* out;
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     wait_for_inputs();
-    const auto [sequence, chunk] = find_tile(args.batch, block_y(), kDeltaChunk);
+    const auto [sequence, chunk] = find_tile(args.batch, first_chunk + block_y(), kDeltaChunk);
     if (chunk < 0) return;
     const int channel = block_x() * kDeltaHeadDim + thread_index() % kHeadThreads * 8;
     const int first = chunk * kDeltaChunk + thread_index() / kHeadThreads * kRun;
@@ -53,7 +54,7 @@ struct ConvolveKernel {
         for (float& value : values) value *= scale;
       }
       if (first + token < sequence.rows) {
-        const int row = sequence.first_row - args.batch.first_row + first + token;
+        const int row = (block_y() - chunk) * kDeltaChunk + first + token;
         store(row_of(out, row, args.shape.channels()) + channel, pack_bf16x8(values));
       }
     }
@@ -116,8 +117,9 @@ struct GateKernel {
 
 }  // namespace
 
-void convolve_chunks(const Queue& queue, const GatedDeltaArgs& args, int chunks, Bf16* out) {
-  launch(queue, {args.shape.channels() / kDeltaHeadDim, chunks}, ConvolveKernel{args, out});
+void convolve_chunks(const Queue& queue, const GatedDeltaArgs& args, int first, int count,
+                     Bf16* out) {
+  launch(queue, {args.shape.channels() / kDeltaHeadDim, count}, ConvolveKernel{args, first, out});
 }
 
 void update_conv_rings(const Queue& queue, const GatedDeltaArgs& args) {

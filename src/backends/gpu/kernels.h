@@ -1,6 +1,7 @@
 // The launchers of the portable kernels.
 #pragma once
 
+#include <functional>
 #include <string_view>
 #include <vector>
 
@@ -37,6 +38,21 @@ inline std::vector<NamedLauncher> portable_launchers(const Queue& queue) {
           bind("gated_delta_recurrent", queue, gated_delta_recurrent),
           bind("sample", queue, sample)};
 }
+
+// out [tokens, outputs] = x [tokens, depth] * weight [outputs, depth]^T, with no padding.
+struct Fp8ProductArgs {
+  int tokens;
+  int outputs;  // a multiple of 16
+  int depth;    // a multiple of 64
+  const uint8_t* x;
+  const uint8_t* weight;
+  Bf16* out;
+};
+using Fp8Product = std::function<void(const Fp8ProductArgs&, Workspace)>;
+
+// An NVFP4 layer through a library's FP8 product.
+void linear_requantized(const Queue& queue, const LinearArgs& args, Workspace workspace,
+                        const Fp8Product& multiply);
 
 // Steps of other launchers.
 

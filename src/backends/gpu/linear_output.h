@@ -61,6 +61,35 @@ struct OutputWriter {
       }
     }
   }
+
+  // Eight finished outputs of one token, from a multiple of 8 on, that no other thread writes.
+  NYBBLE_DEVICE void write_octet(int token, int column, const float (&values)[8],
+                                 bool aligned) const {
+    Bf16* halves = row_of(static_cast<Bf16*>(out), token, stride) + column;
+    float* floats = row_of(static_cast<float*>(out), token, stride) + column;
+    const bool adds = type == LinearOutput::add_f32;
+    if (!aligned || column + 8 > outputs) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        if (column + i >= outputs) break;
+        if (type == LinearOutput::bf16) {
+          halves[i] = round_bf16(values[i]);
+        } else {
+          floats[i] = adds ? floats[i] + values[i] : values[i];
+        }
+      }
+    } else if (type == LinearOutput::bf16) {
+      store(halves, pack_bf16x8(values));
+    } else {
+      Floats4 sums[2] = {};
+      NYBBLE_UNROLL
+      for (int i = 0; i < 2 && adds; ++i) sums[i] = load<Floats4>(floats + 4 * i);
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] += values[i];
+      store(floats, sums[0]);
+      store(floats + 4, sums[1]);
+    }
+  }
 };
 
 }  // namespace nybble::gpu

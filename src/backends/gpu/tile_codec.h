@@ -122,10 +122,11 @@ struct Tiles {
     return data + grid.tile_offset(row_tile, col_tile);
   }
 
-  // Turns sums over this row's decoded weights into true ones.
-  NYBBLE_DEVICE float multiplier(int row) const {
-    return load<float>(data + grid.multipliers_offset() + sizeof(float) * row);
+  // By row: what turns sums over its decoded weights into true ones.
+  NYBBLE_DEVICE const float* multipliers() const {
+    return reinterpret_cast<const float*>(data + grid.multipliers_offset());
   }
+  NYBBLE_DEVICE float multiplier(int row) const { return multipliers()[row]; }
 
   // Columns [16 * step, 16 * step + 16) of one row, decoded and in their natural order.
   template <Element kElement>

@@ -11,9 +11,26 @@
 namespace nybble::gpu {
 namespace {
 
+void plain_product(const Fp8ProductArgs& args, Workspace /*workspace*/) {
+  float numbers[256];
+  for (int code = 0; code < 256; ++code) numbers[code] = e4m3_to_float(code);
+  for (int token = 0; token < args.tokens; ++token) {
+    for (int n = 0; n < args.outputs; ++n) {
+      double sum = 0;
+      for (int k = 0; k < args.depth; ++k) {
+        sum += numbers[args.x[token * args.depth + k]] * numbers[args.weight[n * args.depth + k]];
+      }
+      args.out[token * args.outputs + n] = to_bf16(static_cast<float>(sum));
+    }
+  }
+}
+
 class ModelBackend final : public Backend {
  public:
   ModelBackend() : launchers_(portable_launchers(queue_)) {
+    launchers_.push_back({"linear_cublaslt_requantized", [this](const OpArgs& args, Workspace space) {
+      linear_requantized(queue_, std::get<LinearArgs>(args), space, plain_product);
+    }});
 #if NYBBLE_MODEL_LANES == 32
     for (NamedLauncher& launcher : sm80_launchers(queue_)) launchers_.push_back(launcher);
 #endif
@@ -50,7 +67,7 @@ class ModelBackend final : public Backend {
   }
 
   Queue queue_;
-  DeviceInfo device_{DeviceKind::cuda,  "software model", "host",         kMmaSync,
+  DeviceInfo device_{DeviceKind::cuda,  "software model", "host",         kMmaSync | kFp8Units,
                      queue_.processors, 99 << 10,         size_t{1} << 32};
   std::vector<NamedLauncher> launchers_;
 };
@@ -68,7 +85,7 @@ TEST_P(OnTheModel, Conforms) {
 // The portable kernels meet 32 lanes on real devices, so only the 64-lane model runs them.
 #if NYBBLE_MODEL_LANES == 64
 const char* const kKernels[] = {"embed",      "norm",   "swiglu",          "linear_plain",
-                                "rope_cache", "sample", "attention_plain", "gated_delta_recurrent"};
+                                "rope_cache", "sample", "attention_plain", "gated_delta_recurrent", "linear_cublaslt_requantized"};
 #else
 const char* const kKernels[] = {"linear_vector", "attention_decode", "gated_delta_chunked"};
 #endif

@@ -1,0 +1,191 @@
+// NVFP4 layers on FP8 matrix units, for long prompts. Weights and input are rounded to E4M3 in the
+// workspace, a library multiplies them, and a last pass applies the scales.
+//
+// Both operands keep each 64 columns in the order in which a tile holds them: byte 16t + 4s + i is
+// element i of lane t in step s. A product does not care, and the weights need no shuffling.
+#include "backends/gpu/kernels.h"
+#include "backends/gpu/linear_output.h"
+#include "backends/gpu/tile_codec.h"
+#include "catalog/gpu_geometry.h"
+
+namespace nybble::gpu {
+namespace {
+
+// From a decoded weight to its E4M3 form.
+constexpr float kWeightGain = decoded_factor(Element::e2m1) / kRequantizedWeightDivisor;
+
+NYBBLE_DEVICE uint32_t to_e4m3x4(uint32_t first_pair, uint32_t second_pair, float factor) {
+  return pack_e4m3x2(low_bf16(first_pair) * factor, high_bf16(first_pair) * factor) |
+         pack_e4m3x2(low_bf16(second_pair) * factor, high_bf16(second_pair) * factor) << 16;
+}
+
+// Among four neighbouring lanes, lane a's word b becomes lane b's word a.
+NYBBLE_DEVICE Words4 transpose_quad(Words4 words) {
+  NYBBLE_UNROLL
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = (thread_index() & bit) != 0;
+    NYBBLE_UNROLL
+    for (int low = 0; low < 4; ++low) {
+      if ((low & bit) != 0) continue;
+      const uint32_t got = shuffle_xor(upper ? words[low] : words[low + bit], bit);
+      words[low] = upper ? got : words[low];
+      words[low + bit] = upper ? words[low + bit] : got;
+    }
+  }
+  return words;
+}
+
+// A block per token, and a thread per step. The second pass finds the row in L2.
+struct RoundInputKernel {
+  static constexpr int kThreads = 256;
+  struct Shared {
+    uint32_t wave_largest[kThreads / kWaveLanes];
+  };
+
+  const Bf16* x;
+  int stride;
+  int cols;
+  int depth;
+  uint8_t* out;
+  float* scales;
+
+  NYBBLE_DEVICE static uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
+
+  // The biased exponent of the largest element.
+  NYBBLE_DEVICE int top_exponent(Shared& shared, const Bf16* row) const {
+    uint32_t largest = 0;
+    NYBBLE_UNROLL_BY(4)
+    for (int col = thread_index() * 8; col < cols; col += kThreads * 8) {
+      const auto pairs = load<Words4>(row + col);
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i) largest = larger(largest, larger(pairs[i] << 1, pairs[i] << 17));
+    }
+    for (int mask = kWaveLanes / 2; mask > 0; mask /= 2) {
+      largest = larger(largest, shuffle_xor(largest, mask));
+    }
+    if (thread_index() % kWaveLanes == 0)
+      shared.wave_largest[thread_index() / kWaveLanes] = largest;
+    block_sync();
+    for (const uint32_t each : shared.wave_largest) largest = larger(largest, each);
+    return static_cast<int>(largest >> 24);
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    wait_for_inputs();
+    const Bf16* row = row_of(x, block_x(), stride);
+    const int exponent = greater(top_exponent(shared, row) - kRequantizedInputExponent, 1);
+    if (thread_index() == 0) scales[block_x()] = bits_float(exponent << 23);
+    const float factor = bits_float((254 - exponent) << 23);
+
+    NYBBLE_UNROLL_BY(2)
+    for (int first = 0; first < depth; first += kThreads * kStepCols) {
+      const int col = first + thread_index() * kStepCols;
+      const Words4 low = col < cols ? load<Words4>(row + col) : Words4{};
+      const Words4 high = col < cols ? load<Words4>(row + col + 8) : Words4{};
+      Words4 lanes;
+      NYBBLE_UNROLL
+      for (int t = 0; t < 4; ++t) lanes[t] = to_e4m3x4(low[t], high[t], factor);
+      lanes = transpose_quad(lanes);
+      if (col < depth) store(row_of(out, block_x(), depth) + col, lanes);
+    }
+  }
+};
+
+// Each 32 threads take a strip of a tile.
+struct RoundWeightsKernel {
+  static constexpr int kThreads = 256;
+  static constexpr int kTiles = kThreads / 32;
+  using Shared = NoShared;
+
+  Tiles weight;
+  int first_strip;
+  int depth;
+  uint8_t* out;
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    const int lane = thread_index() % 32;
+    const int tile = block_x() * kTiles + thread_index() / 32;
+    const int strip = first_strip + block_y();
+    wait_for_inputs();
+    if (tile * kTileCols >= depth) return;
+    const auto packed = LaneStrip<Element::e2m1>::fetch(weight.tile(strip / kTileStrips, tile),
+                                                        strip % kTileStrips, lane);
+    Words4 rows[2];
+    NYBBLE_UNROLL
+    for (int step = 0; step < kTileSteps; ++step) {
+      const Words4 fragment = packed.fragment(step);
+      rows[0][step] = to_e4m3x4(fragment[0], fragment[2], kWeightGain);
+      rows[1][step] = to_e4m3x4(fragment[1], fragment[3], kWeightGain);
+    }
+    uint8_t* mine =
+        row_of(out, block_y() * kStripRows + lane / 4, depth) + tile * kTileCols + lane % 4 * 16;
+    store(mine, rows[0]);
+    store(row_of(mine, 8, depth), rows[1]);
+  }
+};
+
+// A thread per token and eight outputs.
+struct FinishKernel {
+  static constexpr int kThreads = 128;
+  using Shared = NoShared;
+
+  Tiles weight;
+  int first_row;  // of the packed weight
+  int count;      // packed rows, and columns of `products`
+  const Bf16* products;
+  const float* scales;
+  OutputWriter writer;
+  bool aligned;
+
+  NYBBLE_DEVICE void fetch(int column, float (&values)[8]) const {
+    const auto pairs = load<Words4>(row_of(products, block_x(), count) + column);
+    const float* first = weight.multipliers() + first_row + column;
+    const Floats4 multipliers[2] = {load<Floats4>(first), load<Floats4>(first + 4)};
+    const float scale = scales[block_x()] / kWeightGain;
+    NYBBLE_UNROLL
+    for (int i = 0; i < 8; ++i) values[i] = bf16_at(pairs, i) * multipliers[i / 4][i % 4] * scale;
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    wait_for_inputs();
+    const int column = (block_y() * kThreads + thread_index()) * (writer.gated ? 16 : 8);
+    if (column >= count) return;
+    float values[8];
+    fetch(column, values);
+    if (writer.gated) {
+      float ups[8];
+      fetch(column + 8, ups);
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8; ++i) values[i] = silu(values[i]) * ups[i];
+    }
+    writer.write_octet(block_x(), (first_row + column) / (writer.gated ? 2 : 1), values, aligned);
+  }
+};
+
+}  // namespace
+
+void linear_requantized(const Queue& queue, const LinearArgs& args, Workspace workspace,
+                        const Fp8Product& multiply) {
+  const WeightDesc& desc = args.weight->desc;
+  const Tiles weight(*args.weight);
+  const RequantizedScratch scratch(desc, args.rows);
+  const int depth = scratch.depth;
+  auto* slab = workspace_at<uint8_t>(workspace.data, scratch.slab);
+  auto* x8 = workspace_at<uint8_t>(workspace.data, scratch.x8);
+  auto* scales = workspace_at<float>(workspace.data, scratch.scales);
+  auto* products = workspace_at<Bf16>(workspace.data, scratch.products);
+  const Workspace library{workspace.data, CublasScratch::kLibraryBytes};
+
+  launch(queue, {args.rows}, RoundInputKernel{args.x, args.x_stride, desc.cols, depth, x8, scales});
+  for (int first = 0; first < scratch.packed_rows; first += scratch.slab_rows) {
+    const int count = lesser(scratch.slab_rows, scratch.packed_rows - first);
+    launch(queue, {ceil_div(depth / kTileCols, RoundWeightsKernel::kTiles), count / kStripRows},
+           RoundWeightsKernel{weight, first / kStripRows, depth, slab});
+    multiply({args.rows, count, depth, x8, slab, products}, library);
+    launch(queue, {args.rows, ceil_div(count / (desc.gated ? 16 : 8), FinishKernel::kThreads)},
+           FinishKernel{weight, first, count, products, scales, OutputWriter(args),
+                        is_vector_aligned(args.out)});
+  }
+}
+
+}  // namespace nybble::gpu
