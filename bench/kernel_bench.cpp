@@ -1,4 +1,5 @@
-// Times every candidate kernel on the shapes of Qwen3.6-27B, beside the device's measured limits.
+// Times every candidate kernel on the shapes of Qwen3.6-27B and of Llama-8B's MLP, beside the
+// device's measured limits.
 //
 //   build/kernel_bench [DEVICE] [REGEX]     runs the lines "kernel case" that REGEX finds
 //
@@ -126,6 +127,8 @@ void run_all(Bench& bench) {
       {"gate_up", {kNvfp4A16Weights, 5120, {17408, 17408}, true}, LinearOutput::bf16, 8192},
       {"down", {kNvfp4A16Weights, 17408, {5120}}, LinearOutput::add_f32, 8192},
       {"head", {kNvfp4A16Weights, 5120, {248320}}, LinearOutput::f32, 32},
+      {"llama_gate_up", {kNvfp4A16Weights, 4096, {14336, 14336}, true}, LinearOutput::bf16, 8192},
+      {"llama_down", {kNvfp4A16Weights, 14336, {4096}}, LinearOutput::add_f32, 8192},
       {"qkvz", {kFp8Weights, 5120, {10240, 6144}}, LinearOutput::bf16, 8192},
       {"out", {kFp8Weights, 6144, {5120}}, LinearOutput::add_f32, 8192},
       {"ab", {kBf16Weights, 5120, {48, 48}}, LinearOutput::f32, 8192}};
@@ -138,6 +141,7 @@ void run_all(Bench& bench) {
     bench.attention(type, 1, 1, 1023);
     bench.attention(type, 1, 1, 32767);
     bench.attention(type, 32, 1, 1023);
+    bench.attention(type, 1, 100, 16384);
     bench.attention(type, 1, 8192, 0);
   }
   bench.gated_delta(1, 1);

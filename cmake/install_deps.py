@@ -5,6 +5,7 @@ put a second C++ runtime on the program's library path.
 """
 
 import asyncio
+import os
 import sys
 
 from rattler import Gateway, Platform, RepoDataRecord, install
@@ -31,3 +32,4 @@ async def main(prefix: str, pins: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(main(sys.argv[1], sys.argv[2:]))
+    os._exit(0)  # rattler's threads are still running, and can crash Python's own shutdown.
