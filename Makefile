@@ -68,10 +68,11 @@ test-sanitizer-%: $(TEST_TOOLS)
 	ctest --test-dir '$(BUILD)/$*' --output-on-failure --no-tests=error -R '^(server|engine)$$'
 	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/$*' $(PYTHON) -m pytest $(SANITIZED_TESTS)
 
+# racecheck looks at our kernels alone: it reports hazards inside one of cuBLASLt's.
 test-gpu: everything $(ORACLE_TOOLS)
 	'$(BUILD)/nybble' selftest --device cuda
 	$(SANITIZER) --tool memcheck '$(BUILD)/nybble' selftest --device cuda --quick
-	$(SANITIZER) --tool racecheck '$(BUILD)/nybble' selftest --device cuda --quick
+	$(SANITIZER) --tool racecheck --kernel-name kns=nybble '$(BUILD)/nybble' selftest --device cuda --quick
 	'$(BUILD)/cuda_test'
 	$(PYTEST) tests -m gpu --ignore tests/ecosystem
 

@@ -31,6 +31,21 @@ Reason vector_declines(const Problem& problem) {
   return "the weight's width is not a multiple of 16";
 }
 
+// Every group of tokens reads the weights again, and every strip reads the input.
+double strips_cost(const Problem& problem, int rows, const DeviceInfo& device) {
+  const int blocks = count_strips(problem.weight) * ceil_div(rows, kStripTokens);
+  const double block_time = problem.weight.cols / 2400.0;
+  const double per_block = problem.weight.format.element == Element::e2m1 ? 1 : 1.4;
+  return 1.5 + std::max({1.45 * read_time(problem), block_time,
+                         block_time * per_block * blocks / device.processors});
+}
+
+Reason strips_declines(const Problem& problem) {
+  if (problem.weight.cols % 8 != 0) return "the weight's width is not a multiple of 8";
+  if (count_strips(problem.weight) > 65535) return "the weight has over a million rows";
+  return std::nullopt;
+}
+
 double wgmma_cost(const Problem& problem, int rows, const DeviceInfo&) {
   const int tokens = WgmmaBlock::for_rows(rows).tokens;
   const double adding_pieces = 6.0 * tokens / 128;
@@ -83,7 +98,7 @@ double requantized_cost(const Problem& problem, int rows, const DeviceInfo&) {
   const double slab_time = flops(problem, 1) / 2 / kBytesPerMicrosecond;
   const double product_time = flops(problem, round_up(rows, 128)) / 1300e6;
   const double activation_bytes = rows * (3.0 * weight.cols + 4.0 * weight.rows());
-  return 20 + read_time(problem) + slab_time + std::max(slab_time, product_time) +
+  return 20 + read_time(problem) + 2 * slab_time + std::max(slab_time, product_time) +
          activation_bytes / kBytesPerMicrosecond;
 }
 
@@ -152,6 +167,17 @@ constexpr KernelInfo kKernels[] = {
      .max_rows = 2,
      .declines = vector_declines,
      .cost = vector_cost},
+    {.name = "linear_strips",
+     .summary =
+         "a block per 16 weight rows and 8 tokens, with both read straight into mma operands",
+     .op = Op::linear,
+     .device = kCuda,
+     .needs = kMmaSync,
+     .layout = Layout::gpu_tiles,
+     .matrix_unit = MatrixUnit::bf16,
+     .max_rows = 1024,
+     .declines = strips_declines,
+     .cost = strips_cost},
     {.name = "linear_wgmma",
      .summary = "streams the packed weights and decodes them in registers for wgmma",
      .op = Op::linear,
@@ -236,7 +262,7 @@ constexpr KernelInfo kKernels[] = {
      .shared_bytes = 85 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
-     .cost = linear_in_rows<28>},
+     .cost = linear_in_rows<36>},
     {.name = "gated_delta_wgmma",
      .summary = "the chunked form, with the scan's products on warpgroups",
      .op = Op::gated_delta,
@@ -245,7 +271,7 @@ constexpr KernelInfo kKernels[] = {
      .shared_bytes = 197 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
-     .cost = linear_in_rows<27>},
+     .cost = linear_in_rows<35>},
 };
 
 }  // namespace

@@ -25,6 +25,9 @@ class Carver {
   size_t used_ = 0;
 };
 
+// linear_strips: the tokens of a block.
+inline constexpr int kStripTokens = 8;
+
 // linear_wgmma: the block that one multiprocessor computes at a time.
 struct WgmmaBlock {
   int tokens;
@@ -79,9 +82,7 @@ struct RequantizedScratch {
   size_t slab, x8, scales, products, bytes;
 
   RequantizedScratch(const WeightDesc& desc, int rows)
-      : depth(round_up(desc.cols, kTileCols)),
-        packed_rows(desc.gated ? 2 * round_up(desc.outputs(), 8)
-                               : round_up(desc.rows(), kStripRows)) {
+      : depth(round_up(desc.cols, kTileCols)), packed_rows(count_strips(desc) * kStripRows) {
     const int most = static_cast<int>(std::clamp<size_t>(kSlabBytes / depth, 1, kMostSlabRows));
     slab_rows = std::min(
         packed_rows, round_up(ceil_div(packed_rows, ceil_div(packed_rows, most)), 2 * kTileRows));

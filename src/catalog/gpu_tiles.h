@@ -42,6 +42,11 @@ NYBBLE_ANYWHERE constexpr int tile_bytes(Element element) {
   return tile_value_bytes(element) + (element == Element::e2m1 ? kTileRows * kTileSteps : 0);
 }
 
+// Those that hold any of the weight's rows.
+inline int count_strips(const WeightDesc& desc) {
+  return ceil_div(desc.outputs(), desc.gated ? 8 : kStripRows);
+}
+
 struct TileGrid {
   Element element;
   int row_tiles;

@@ -103,6 +103,8 @@ NYBBLE_DEVICE float fast_exp2(float x) {
 
 NYBBLE_DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
 
+NYBBLE_DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
+
 struct Queue {
   cudaStream_t stream = nullptr;
   int device = 0;

@@ -88,7 +88,6 @@ inline constexpr float kLog2E = 1.4426950408889634F;
 NYBBLE_DEVICE float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 NYBBLE_DEVICE float sigmoid(float x) { return fast_divide(1.0F, 1.0F + fast_exp(-x)); }
 NYBBLE_DEVICE float silu(float x) { return x * sigmoid(x); }
-NYBBLE_DEVICE float inverse_sqrt(float x) { return 1.0F / sqrtf(x); }
 
 // Over each aligned group of kLanes lanes.
 template <int kLanes = kWaveLanes>
@@ -96,6 +95,22 @@ NYBBLE_DEVICE float lane_sum(float value) {
   NYBBLE_UNROLL
   for (int mask = kLanes / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
   return value;
+}
+
+// Among four neighbouring lanes, lane a's word b becomes lane b's word a.
+NYBBLE_DEVICE Words4 transpose_quad(Words4 words) {
+  NYBBLE_UNROLL
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = (thread_index() & bit) != 0;
+    NYBBLE_UNROLL
+    for (int low = 0; low < 4; ++low) {
+      if ((low & bit) != 0) continue;
+      const uint32_t got = shuffle_xor(upper ? words[low] : words[low + bit], bit);
+      words[low] = upper ? got : words[low];
+      words[low + bit] = upper ? words[low + bit] : got;
+    }
+  }
+  return words;
 }
 
 // One of the tiles that the batch's sequences are cut into, counted through the batch.

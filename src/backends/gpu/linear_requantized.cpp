@@ -19,22 +19,6 @@ NYBBLE_DEVICE uint32_t to_e4m3x4(uint32_t first_pair, uint32_t second_pair, floa
          pack_e4m3x2(low_bf16(second_pair) * factor, high_bf16(second_pair) * factor) << 16;
 }
 
-// Among four neighbouring lanes, lane a's word b becomes lane b's word a.
-NYBBLE_DEVICE Words4 transpose_quad(Words4 words) {
-  NYBBLE_UNROLL
-  for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = (thread_index() & bit) != 0;
-    NYBBLE_UNROLL
-    for (int low = 0; low < 4; ++low) {
-      if ((low & bit) != 0) continue;
-      const uint32_t got = shuffle_xor(upper ? words[low] : words[low + bit], bit);
-      words[low] = upper ? got : words[low];
-      words[low + bit] = upper ? words[low + bit] : got;
-    }
-  }
-  return words;
-}
-
 // A block per token, and a thread per step. The second pass finds the row in L2.
 struct RoundInputKernel {
   static constexpr int kThreads = 256;

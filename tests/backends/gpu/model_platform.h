@@ -84,6 +84,7 @@ uint32_t sign_extend_bytes(uint32_t word) {
 
 inline float fast_exp2(float x) { return std::exp2(x); }
 inline float fast_divide(float a, float b) { return a / b; }
+inline float inverse_sqrt(float x) { return 1 / std::sqrt(x); }
 
 struct Queue {
   int processors = 4;

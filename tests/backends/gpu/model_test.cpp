@@ -28,9 +28,10 @@ void plain_product(const Fp8ProductArgs& args, Workspace /*workspace*/) {
 class ModelBackend final : public Backend {
  public:
   ModelBackend() : launchers_(portable_launchers(queue_)) {
-    launchers_.push_back({"linear_cublaslt_requantized", [this](const OpArgs& args, Workspace space) {
-      linear_requantized(queue_, std::get<LinearArgs>(args), space, plain_product);
-    }});
+    launchers_.push_back(
+        {"linear_cublaslt_requantized", [this](const OpArgs& args, Workspace space) {
+           linear_requantized(queue_, std::get<LinearArgs>(args), space, plain_product);
+         }});
 #if NYBBLE_MODEL_LANES == 32
     for (NamedLauncher& launcher : sm80_launchers(queue_)) launchers_.push_back(launcher);
 #endif
@@ -84,10 +85,18 @@ TEST_P(OnTheModel, Conforms) {
 
 // The portable kernels meet 32 lanes on real devices, so only the 64-lane model runs them.
 #if NYBBLE_MODEL_LANES == 64
-const char* const kKernels[] = {"embed",      "norm",   "swiglu",          "linear_plain",
-                                "rope_cache", "sample", "attention_plain", "gated_delta_recurrent", "linear_cublaslt_requantized"};
+const char* const kKernels[] = {"embed",
+                                "norm",
+                                "swiglu",
+                                "linear_plain",
+                                "rope_cache",
+                                "sample",
+                                "attention_plain",
+                                "gated_delta_recurrent",
+                                "linear_cublaslt_requantized"};
 #else
-const char* const kKernels[] = {"linear_vector", "attention_decode", "gated_delta_chunked"};
+const char* const kKernels[] = {"linear_vector", "linear_strips", "attention_decode",
+                                "gated_delta_chunked"};
 #endif
 
 INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(kKernels),

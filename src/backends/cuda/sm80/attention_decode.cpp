@@ -43,6 +43,10 @@ struct DecodeKernel {
   // A lane reads runs of octets, long enough that a warp's load asks L2 for whole 128-byte lines.
   static constexpr int kKeyRun = Octet::kFp8 && kDim > 64 ? 4 : 2;
   static constexpr int kValueRun = Octet::kFp8 && kDim > 64 ? 2 : 1;
+  // An FP8 cache enters the products with its bits only moved, at 2^-120 of its value. Raising the
+  // other operand keeps them clear of both ends of FP32's range.
+  static constexpr float kRaise = Octet::kFp8 ? 0x1p64F : 1.0F;
+  static constexpr float kRestore = Octet::kFp8 ? 0x1p56F : 1.0F;
   // As many as fit in the registers, so that one is widened while the next arrives.
   static constexpr int kPagesInFlight = Octet::kFp8 || kDim < 256 ? 2 : 1;
   struct Shared {
@@ -106,6 +110,15 @@ struct DecodeKernel {
     }
   }
 
+  NYBBLE_DEVICE static Words4 pairs_of(const Octet& octet) {
+    if constexpr (Octet::kFp8) {
+      return {{place_e4m3x2<0>(octet.bits[0]), place_e4m3x2<1>(octet.bits[0]),
+               place_e4m3x2<0>(octet.bits[1]), place_e4m3x2<1>(octet.bits[1])}};
+    } else {
+      return octet.bits;
+    }
+  }
+
   NYBBLE_DEVICE static void attend(const Shared& shared, const Tokens& tokens, int valid,
                                    float scale, Running& running) {
     const int lane = thread_index() % 32;
@@ -117,8 +130,8 @@ struct DecodeKernel {
     NYBBLE_UNROLL
     for (int c = 0; c < kDim / 32; ++c) {
       const Words4 query = shared.queries[c][lane];
-      const Words4 first = keys[0][c].as_bf16();
-      const Words4 second = keys[1][c].as_bf16();
+      const Words4 first = pairs_of(keys[0][c]);
+      const Words4 second = pairs_of(keys[1][c]);
       mma_bf16(halves[0], {{first[0], second[0], first[1], second[1]}}, query[0], query[1]);
       mma_bf16(halves[1], {{first[2], second[2], first[3], second[3]}}, query[2], query[3]);
     }
@@ -138,13 +151,13 @@ struct DecodeKernel {
       running.best[h] = best;
       running.total[h] = running.total[h] * shrink[h] + weights[h] + weights[h + 2];
     }
-    const uint32_t b0 = transpose_8x8(pack_bf16x2(weights[0], weights[1]));
-    const uint32_t b1 = transpose_8x8(pack_bf16x2(weights[2], weights[3]));
+    const uint32_t b0 = transpose_8x8(pack_bf16x2(weights[0] * kRaise, weights[1] * kRaise));
+    const uint32_t b1 = transpose_8x8(pack_bf16x2(weights[2] * kRaise, weights[3] * kRaise));
 
     NYBBLE_UNROLL
     for (int c = 0; c < kDim / 64; ++c) {
-      const Words4 v[4] = {values[0][c].as_bf16(), values[1][c].as_bf16(), values[2][c].as_bf16(),
-                           values[3][c].as_bf16()};
+      const Words4 v[4] = {pairs_of(values[0][c]), pairs_of(values[1][c]), pairs_of(values[2][c]),
+                           pairs_of(values[3][c])};
       NYBBLE_UNROLL
       for (int j = 0; j < 4; ++j) {
         Floats4& sums = running.outputs[4 * c + j];
@@ -219,12 +232,15 @@ struct DecodeKernel {
     const Bf16* query =
         query_of(args, sequence.first_row, first_head + lesser(lane / 4, heads - 1));
     for (int c = warp; c < kDim / 32; c += kWarps) {
-      shared.queries[c][lane] = load<Words4>(query + key_element(c));
+      auto pairs = load<Words4>(query + key_element(c));
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i) pairs[i] = multiply_bf16x2(pairs[i], pack_bf16x2(kRaise, kRaise));
+      shared.queries[c][lane] = pairs;
     }
     block_sync();
 
     Running running;
-    const float scale = score_scale(args);
+    const float scale = score_scale(args) * kRestore;
     for (int index = first_page; valid_in(index) > 0;) {
       NYBBLE_UNROLL
       for (Tokens& tokens : ring) {
@@ -252,14 +268,16 @@ struct DecodeKernel {
         float sum = 0;
         NYBBLE_UNROLL
         for (int w = 0; w < kWarps; ++w) sum += shares[w] * shared.outputs[w][head][i];
-        partial[i] = sum;
+        partial[i] = sum * kRestore;
       }
       if (lane == 0) store(partial + kDim, Floats2{{best, total}});
     }
   }
 };
 
-// Merges the splits: a block per head and sequence, a thread per element.
+// Merges the splits: a block per head and sequence, a thread per element. The loads of kAtOnce
+// splits overlap, at the price of their registers.
+template <int kAtOnce>
 struct MergeKernel {
   static constexpr int kThreads = kMaxHeadDim;
   using Shared = NoShared;
@@ -274,7 +292,6 @@ struct MergeKernel {
     wait_for_inputs();
     if (thread_index() >= dim) return;
 
-    constexpr int kAtOnce = 32;  // so that the loads overlap
     float best = -INFINITY;
     float total = 0;
     float sum = 0;
@@ -312,7 +329,9 @@ void attention_decode(const Queue& queue, const AttentionArgs& args, Workspace w
   launch_for_head<DecodeKernel>(
       queue, {splits.count * DecodeSplits::head_blocks(args.shape), args.batch.count}, args.shape,
       args, splits);
-  launch(queue, {args.shape.query_heads, args.batch.count}, MergeKernel{args, splits});
+  const Grid heads{args.shape.query_heads, args.batch.count};
+  if (splits.count <= 8) return launch(queue, heads, MergeKernel<4>{args, splits});
+  launch(queue, heads, MergeKernel<32>{args, splits});
 }
 
 }  // namespace nybble::gpu

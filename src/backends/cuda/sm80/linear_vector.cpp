@@ -203,7 +203,7 @@ struct VectorKernel {
 template <class Kernel>
 void launch_strips(const Queue& queue, const LinearArgs& args) {
   const WeightDesc& desc = args.weight->desc;
-  const int strips = ceil_div(desc.outputs(), desc.gated ? 8 : kStripRows);
+  const int strips = count_strips(desc);
   // The fewest blocks that need no more rounds than a full device would: they then end together.
   const int rounds = ceil_div(strips, queue.processors * Kernel::kBlocksPerProcessor);
   const int blocks = ceil_div(strips, rounds);
@@ -215,10 +215,15 @@ void launch_strips(const Queue& queue, const LinearArgs& args) {
 }  // namespace
 
 void linear_vector(const Queue& queue, const LinearArgs& args, Workspace /*workspace*/) {
+  const int cols = args.weight->desc.cols;
   // The shapes that gave Qwen3.6-27B its fastest decode step on an H200. NVFP4's decoding keeps the
   // integer units busy, so it prefers small blocks, which spend less time at their barrier.
   switch (tile_element(args.weight->desc.format.element)) {
     case Element::e2m1:
+      // A row's last batch takes as long as a whole one.
+      if (1.05 * round_up(cols, 16 * kTileCols) < round_up(cols, 20 * kTileCols)) {
+        return launch_strips<VectorKernel<Element::e2m1, 4, 4, 2, 3>>(queue, args);
+      }
       return launch_strips<VectorKernel<Element::e2m1, 4, 5, 2, 3>>(queue, args);
     case Element::e4m3:
       return launch_strips<VectorKernel<Element::e4m3, 16, 2, 2, 1>>(queue, args);
