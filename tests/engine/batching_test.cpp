@@ -11,7 +11,7 @@ using ::testing::ElementsAre;
 // Greedy and seeded, with and without edits and scoring, on both sides of a page boundary.
 std::vector<Request> mixed_requests() {
   std::vector<Request> requests;
-  for (const int length : {1, 2, 5, 61, 64, 65, 130, 17, 63, 40, 120}) {
+  for (const int length : {1, 2, 5, 61, 64, 65, 130, 17, 63, 40, 120, 3, 33, 128, 90, 18}) {
     const int index = static_cast<int>(requests.size());
     SamplingParams& params =
         requests.emplace_back(greedy(random_prompt(length, index), 6 + 5 * (index % 4))).params;

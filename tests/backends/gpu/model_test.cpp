@@ -96,7 +96,7 @@ const char* const kKernels[] = {"embed",
                                 "linear_cublaslt_requantized"};
 #else
 const char* const kKernels[] = {"linear_vector", "linear_strips", "attention_decode",
-                                "gated_delta_chunked"};
+                                "attention_mma", "gated_delta_chunked"};
 #endif
 
 INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(kKernels),

@@ -72,6 +72,8 @@ void copy_async(void* shared, const void* global) {
   pending[thread_index()].open.push_back({shared, global});
 }
 
+bool any_lane(bool holds) { return lane_sum(holds ? 1.0F : 0.0F) > 0; }
+
 void commit_copies() {
   PendingCopies& mine = pending[thread_index()];
   mine.committed.push_back(std::exchange(mine.open, {}));

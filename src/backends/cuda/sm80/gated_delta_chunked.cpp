@@ -1,45 +1,21 @@
 // The chunked delta rule (gated_delta_scan.h) on warp-level products: its solve, and a scan.
 #include "backends/cuda/sm80/gated_delta_scan.h"
 #include "backends/cuda/sm80/kernels.h"
+#include "backends/cuda/sm80/swizzled_rows.h"
 
 namespace nybble::gpu {
 namespace delta {
 namespace {
 
-// A chunk of one head's queries or keys in shared memory, swizzled by 16 bytes.
-struct HeadChunk {
-  Words4 octets[kChunk][kDim / 8];
-
-  NYBBLE_DEVICE Words4* at(int token, int octet) { return &octets[token][octet ^ token % 8]; }
-
+// A chunk of one head's queries or keys.
+struct HeadChunk : SwizzledRows<kChunk, kDim> {
   template <int kThreads>
   NYBBLE_DEVICE void copy_from(const Bf16* source, int stride, int valid) {
     for_each_octet<kThreads>(source, stride, valid, [&](int token, int octet, const Bf16* from) {
       copy_async(at(token, octet), from);
     });
   }
-
-  // 16 tokens by 16 elements, as an A operand.
-  NYBBLE_DEVICE Words4 rows_operand(int block, int step) {
-    const int lane = thread_index() % 32;
-    return load_matrices(at(block * 16 + lane % 16, step * 2 + lane / 16));
-  }
-  // The same as two B operands whose columns are tokens.
-  NYBBLE_DEVICE Words4 token_columns(int block, int step) {
-    const int lane = thread_index() % 32;
-    return load_matrices(at(block * 16 + lane / 16 * 8 + lane % 8, step * 2 + lane / 8 % 2));
-  }
-  // The same as two B operands whose columns are elements.
-  NYBBLE_DEVICE Words4 element_columns(int block, int step) {
-    const int lane = thread_index() % 32;
-    return load_matrices_transposed(at(block * 16 + lane % 16, step * 2 + lane / 16));
-  }
 };
-
-NYBBLE_DEVICE void mma_pair(Floats4* sums, const Words4& a, const Words4& b) {
-  mma_bf16(sums[0], a, b[0], b[1]);
-  mma_bf16(sums[1], a, b[2], b[3]);
-}
 
 // A block per key head and chunk. K K^T and Q K^T serve all value heads of the key head, and each
 // thread then solves for one column of one head's X, by forward substitution in FP32.

@@ -19,6 +19,7 @@ Words4 load_matrices(const void* row);
 Words4 load_matrices_transposed(const void* row);
 void copy_async(void* shared, const void* global);
 void commit_copies();
+bool any_lane(bool holds);
 template <class T>
 T load_once(const void* global) {
   return load<T>(global);
@@ -91,6 +92,8 @@ NYBBLE_DEVICE void copy_async(void* shared, const void* global) {
                "l"(__cvta_generic_to_global(global))
                : "memory");
 }
+
+NYBBLE_DEVICE bool any_lane(bool holds) { return __any_sync(~0U, holds); }
 
 NYBBLE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

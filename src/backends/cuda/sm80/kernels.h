@@ -8,11 +8,13 @@ namespace nybble::gpu {
 void linear_vector(const Queue& queue, const LinearArgs& args, Workspace workspace);
 void linear_strips(const Queue& queue, const LinearArgs& args, Workspace workspace);
 void attention_decode(const Queue& queue, const AttentionArgs& args, Workspace workspace);
+void attention_mma(const Queue& queue, const AttentionArgs& args, Workspace workspace);
 void gated_delta_chunked(const Queue& queue, const GatedDeltaArgs& args, Workspace workspace);
 
 inline std::vector<NamedLauncher> sm80_launchers(const Queue& queue) {
   return {bind("linear_vector", queue, linear_vector), bind("linear_strips", queue, linear_strips),
           bind("attention_decode", queue, attention_decode),
+          bind("attention_mma", queue, attention_mma),
           bind("gated_delta_chunked", queue, gated_delta_chunked)};
 }
 

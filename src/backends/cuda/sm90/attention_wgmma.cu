@@ -1,19 +1,18 @@
 // Causal attention for prefill on Hopper.
 //
-// A block takes 128 queries of one sequence and KV head, where a query is a token and one head of
-// the group, so the whole group shares each page. One warpgroup loads the pages, widening an FP8
-// cache on the way, and two compute 64 queries each; while one does its softmax, the other has the
-// tensor cores.
+// One warpgroup loads the pages, widening an FP8 cache on the way, and two compute 64 queries each;
+// while one does its softmax, the other has the tensor cores.
+#include "backends/cuda/sm80/attention_prefill.h"
 #include "backends/cuda/sm90/kernels.h"
 #include "backends/cuda/sm90/pipeline.cuh"
 #include "backends/cuda/sm90/wgmma.cuh"
-#include "backends/gpu/kv_cache.h"
 
 namespace nybble::gpu {
 namespace {
 
-constexpr int kGroupQueries = 64;
-constexpr int kBlockQueries = 2 * kGroupQueries;
+using namespace prefill;
+
+constexpr int kGroupQueries = kBlockQueries / 2;
 static_assert(kPageTokens == kGroupQueries);
 
 template <int kDim, KvType kType>
@@ -48,20 +47,6 @@ struct PrefillKernel {
 
   AttentionArgs args;
   int tiles;  // in the grid
-
-  struct Work {
-    SequenceSpan sequence;
-    int kv_head;
-    int group;  // heads per KV head
-    int first_query;
-
-    NYBBLE_DEVICE int queries() const { return sequence.rows * group; }
-    // Queries past the sequence's end repeat its last token.
-    NYBBLE_DEVICE int token(int query) const { return lesser(query / group, sequence.rows - 1); }
-    NYBBLE_DEVICE int head(int query) const { return kv_head * group + query % group; }
-    NYBBLE_DEVICE int position(int query) const { return sequence.past + token(query); }
-    NYBBLE_DEVICE int context() const { return position(first_query + kBlockQueries - 1) + 1; }
-  };
 
   // Load 2p is the keys of page p, and load 2p + 1 its values. The last token stands in for those
   // past the context, which may never have been written.
@@ -135,66 +120,6 @@ struct PrefillKernel {
     }
   }
 
-  // A lane has queries g and g + 8 of its warp's 16.
-  struct Running {
-    Floats4 outputs[kTiles][8] = {};
-    float best[2] = {-INFINITY, -INFINITY};
-    float total[2] = {};
-
-    // Turns scores into weights, and shrinks what came before to match.
-    NYBBLE_DEVICE void weigh(Floats4 (&scores)[8], float scale) {
-      NYBBLE_UNROLL
-      for (int h = 0; h < 2; ++h) {
-        float top = best[h];
-        NYBBLE_UNROLL
-        for (const Floats4& tile : scores) top = fmaxf(top, fmaxf(tile[2 * h], tile[2 * h + 1]));
-        top = fmaxf(top, shuffle_xor(top, 1));
-        top = fmaxf(top, shuffle_xor(top, 2));
-        const float shrink = fast_exp2((best[h] - top) * scale);
-        best[h] = top;
-        total[h] *= shrink;
-        NYBBLE_UNROLL
-        for (int i = 0; i < 16; ++i) {
-          float& score = scores[i / 2][2 * h + i % 2];
-          score = fast_exp2(score * scale - top * scale);
-          total[h] += score;
-        }
-        if (__any_sync(~0U, shrink != 1.0F)) {
-          NYBBLE_UNROLL
-          for (int i = 0; i < kTiles * 16; ++i) outputs[i / 16][i / 2 % 8][2 * h + i % 2] *= shrink;
-        }
-      }
-    }
-  };
-
-  NYBBLE_DEVICE void write(const Work& work, int first_query, const Running& running) const {
-    NYBBLE_UNROLL
-    for (int h = 0; h < 2; ++h) {
-      const float scale = value_scale(args.shape, args.cache) / lane_sum<4>(running.total[h]);
-      const int query = first_query + 8 * h;
-      if (query >= work.queries()) continue;
-      const int row = work.sequence.first_row + work.token(query);
-      const int first = thread_index() % 4 * 2;
-      const Bf16* gates = query_of(args, row, work.head(query)) + kDim + first;
-      Bf16* out = row_of(args.out, row, args.out_stride) + work.head(query) * kDim + first;
-      uint32_t gate_pairs[kDim / 8] = {};
-      if (args.shape.gated) {
-        NYBBLE_UNROLL
-        for (int n = 0; n < kDim / 8; ++n) gate_pairs[n] = load<uint32_t>(gates + 8 * n);
-      }
-      NYBBLE_UNROLL
-      for (int n = 0; n < kDim / 8; ++n) {
-        float low = running.outputs[n / 8][n % 8][2 * h] * scale;
-        float high = running.outputs[n / 8][n % 8][2 * h + 1] * scale;
-        if (args.shape.gated) {
-          low *= sigmoid(low_bf16(gate_pairs[n]));
-          high *= sigmoid(high_bf16(gate_pairs[n]));
-        }
-        store(out + 8 * n, pack_bf16x2(low, high));
-      }
-    }
-  }
-
   NYBBLE_DEVICE void consume(Shared& shared, const Work& work, int group) const {
     const int lane = thread_index() % 32;
     const int group_query = work.first_query + group * kGroupQueries;
@@ -214,7 +139,7 @@ struct PrefillKernel {
     const int unmasked_pages = (work.position(group_query) + 1) / kPageTokens;
     const int pages = ceil_div(work.context(), kPageTokens);
     const float scale = score_scale(args);
-    Running running;
+    Running<kDim> running;
     RingCursor<kStages> ring;
     const auto next_stage = [&] {
       const TileSlices slices(shared.stages[ring.stage].tiles);
@@ -241,13 +166,7 @@ struct PrefillKernel {
       finish_stage();
       pin(scores);
 
-      if (page >= unmasked_pages) {
-        NYBBLE_UNROLL
-        for (int i = 0; i < 32; ++i) {
-          const int token = page * kPageTokens + i / 4 * 8 + lane % 4 * 2 + i % 2;
-          if (token > positions[i % 4 / 2]) scores[i / 4][i % 4] = -INFINITY;
-        }
-      }
+      if (page >= unmasked_pages) mask_future(scores, page * kPageTokens, positions);
       running.weigh(scores, scale);
       Words4 weights[4];
       NYBBLE_UNROLL
@@ -267,7 +186,7 @@ struct PrefillKernel {
       NYBBLE_UNROLL
       for (auto& tile : running.outputs) pin(tile);
     }
-    write(work, my_query, running);
+    running.write(args, work, my_query);
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
@@ -277,14 +196,9 @@ struct PrefillKernel {
     }
     block_sync();
 
-    // Later tiles see more pages, so they go first.
-    const int kv_heads = args.shape.kv_heads;
-    const int heads = args.shape.query_heads / kv_heads;
-    const SequenceTile tile =
-        find_tile(args.batch, tiles - 1 - block_x() / kv_heads, kBlockQueries, heads);
+    const Work work = find_work(args, tiles);
     wait_for_inputs();
-    if (tile.index < 0) return;
-    const Work work{tile.sequence, block_x() % kv_heads, heads, tile.index * kBlockQueries};
+    if (work.first_query < 0) return;
 
     if (const int group = shuffle(thread_index() / kWarpgroup, 0); group == 2) {
       shrink_registers<72>();
@@ -299,10 +213,8 @@ struct PrefillKernel {
 }  // namespace
 
 void attention_wgmma(const Queue& queue, const AttentionArgs& args, Workspace /*workspace*/) {
-  const AttentionShape& shape = args.shape;
-  const int queries = args.batch.rows * (shape.query_heads / shape.kv_heads);
-  const int tiles = (queries - args.batch.count) / kBlockQueries + args.batch.count;
-  launch_for_head<PrefillKernel>(queue, {tiles * shape.kv_heads}, shape, args, tiles);
+  const int tiles = count_tiles(args);
+  launch_for_head<PrefillKernel>(queue, {tiles * args.shape.kv_heads}, args.shape, args, tiles);
 }
 
 }  // namespace nybble::gpu
