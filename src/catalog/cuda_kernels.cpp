@@ -58,10 +58,14 @@ size_t wgmma_workspace(const Problem&, const LaunchSize& size, const DeviceInfo&
 }
 
 template <bool kFp8>
-double cublas_cost(const Problem& problem, int rows, const DeviceInfo&) {
+double cublas_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   const WeightDesc& weight = problem.weight;
   const double unpacked_time = flops(problem, 1) / (kFp8 ? 2 : 1) / kBytesPerMicrosecond;
-  const double product_time = flops(problem, round_up(rows, 128)) / (kFp8 ? 1350e6 : 720e6);
+  // Tiles of 128 by 128 go to the multiprocessors in whole rounds.
+  const int64_t tiles = int64_t{ceil_div(rows, 128)} * ceil_div(weight.rows(), 128);
+  const double product_time = 2.0 * 128 * 128 * weight.cols *
+                              static_cast<double>(round_up(tiles, device.processors)) /
+                              (kFp8 ? 1350e6 : 720e6);
   const double activation_bytes =
       1.0 * rows * ((kFp8 ? 3 * weight.cols : 0) + (weight.gated ? 6 * weight.outputs() : 0));
   const double launches = 15.0 * static_cast<double>(weight.part_rows.size()) - 5;
@@ -271,7 +275,7 @@ constexpr KernelInfo kKernels[] = {
      .shared_bytes = 85 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
-     .cost = linear_in_rows<36>},
+     .cost = linear_in_rows<28>},
     {.name = "gated_delta_wgmma",
      .summary = "the chunked form, with the scan's products on warpgroups",
      .op = Op::gated_delta,
@@ -280,7 +284,7 @@ constexpr KernelInfo kKernels[] = {
      .shared_bytes = 197 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
-     .cost = linear_in_rows<35>},
+     .cost = linear_in_rows<27>},
 };
 
 }  // namespace

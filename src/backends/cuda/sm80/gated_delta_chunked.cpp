@@ -22,7 +22,7 @@ struct HeadChunk : SwizzledRows<kChunk, kDim> {
 struct SolveKernel : Segment {
   static constexpr int kHeadsAtOnce = 3;
   static constexpr int kThreads = kHeadsAtOnce * kChunk;
-  static constexpr int kBlocksPerProcessor = 3;
+  static constexpr int kBlocksPerProcessor = 2;  // a third would make the columns spill
   struct Shared {
     HeadChunk queries;
     HeadChunk keys;
