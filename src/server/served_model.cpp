@@ -14,6 +14,8 @@ namespace {
 
 constexpr std::string_view kOff = "none";
 constexpr std::string_view kReasoningParser = "qwen3";
+// Its tags are the same, and many command lines for Qwen3 name it.
+constexpr std::string_view kReasoningAlias = "deepseek_r1";
 
 }  // namespace
 
@@ -28,7 +30,8 @@ const Tokenizer& ServedModel::required_tokenizer() const {
 
 void check_chat_options(const ChatOptions& chat) {
   const std::string& reasoning = chat.reasoning_parser;
-  if (!reasoning.empty() && reasoning != kOff && reasoning != kReasoningParser) {
+  if (!reasoning.empty() && reasoning != kOff && reasoning != kReasoningParser &&
+      reasoning != kReasoningAlias) {
     fail("--reasoning-parser must be {} or {}, not {}", kReasoningParser, kOff,
          json_string(reasoning));
   }
