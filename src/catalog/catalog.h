@@ -18,11 +18,12 @@ namespace nybble {
 // An operation with everything that is fixed when the model loads. Only its op's fields are set.
 struct Problem {
   Op op = Op::linear;
-  WeightDesc weight;                         // embed, linear
+  WeightDesc weight;                         // embed, linear, expert_linear
   LinearOutput output = LinearOutput::bf16;  // linear
   AttentionShape attention;                  // rope_cache, attention
   DeltaShape delta;                          // gated_delta
-  int cols = 0;                              // norm, swiglu; the vocabulary for sample
+  int cols = 0;      // norm, swiglu, rearrange, combine; sample's vocabulary
+  RouteShape route;  // route, expert_linear, combine
 
   bool operator==(const Problem&) const = default;
 };
@@ -52,7 +53,7 @@ struct KernelInfo {
   DeviceKind device = DeviceKind::cpu;
   Features needs = 0;
   size_t shared_bytes = 0;       // per block, at least
-  Layout layout = Layout::none;  // that it reads, for embed and linear
+  Layout layout = Layout::none;  // of the weight that it reads
   MatrixUnit matrix_unit = MatrixUnit::none;
   int activation_bits = 16;
   bool requantizes = false;  // rounds NVFP4 weights again, so only --activation-bits may allow it
@@ -69,6 +70,7 @@ struct KernelInfo {
 
 std::span<const KernelInfo> cpu_kernels();
 std::span<const KernelInfo> cuda_kernels();
+std::span<const KernelInfo> hip_kernels();
 std::span<const KernelInfo> kernels_for(DeviceKind device);
 
 // Why a candidate is not used.

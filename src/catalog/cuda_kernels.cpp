@@ -3,7 +3,6 @@
 
 #include "catalog/catalog.h"
 #include "catalog/gpu_geometry.h"
-#include "catalog/layouts.h"
 #include "core/error.h"
 
 namespace nybble {
@@ -290,7 +289,5 @@ constexpr KernelInfo kKernels[] = {
 }  // namespace
 
 std::span<const KernelInfo> cuda_kernels() { return kKernels; }
-
-size_t gpu_tiles_bytes(const WeightDesc& desc) { return TileGrid(desc).bytes(); }
 
 }  // namespace nybble

@@ -8,15 +8,11 @@
 namespace nybble {
 
 size_t cpu_panels_bytes(const WeightDesc& desc);
-size_t gpu_tiles_bytes(const WeightDesc& desc);
-
-inline size_t packed_bytes(Layout layout, const WeightDesc& desc) {
-  return layout == Layout::cpu_panels ? cpu_panels_bytes(desc) : gpu_tiles_bytes(desc);
-}
+size_t packed_bytes(Layout layout, const WeightDesc& desc);
 
 // The scratch that Backend::pack needs.
 inline size_t pack_scratch_bytes(Layout layout) {
-  return layout == Layout::gpu_tiles ? size_t{64} << 20 : 0;
+  return layout == Layout::gpu_tiles || layout == Layout::cdna_tiles ? size_t{64} << 20 : 0;
 }
 
 }  // namespace nybble

@@ -27,6 +27,15 @@ struct KvScales {
   float value;
 };
 
+// A matrix that was read with its columns reordered or scaled takes x[sources[k]] * factors[k] as
+// its input k.
+struct InputMap {
+  std::vector<int32_t> sources;
+  std::vector<float> factors;
+
+  bool operator==(const InputMap&) const = default;
+};
+
 struct SkippedTensors {
   std::string reason;  // "vision tower: images are not served"
   int count;
@@ -51,9 +60,14 @@ class Checkpoint {
   virtual bool declares_fp8_cache() const = 0;
 
   // A matrix is a linear layer or the embedding, named by its module. describe_matrix checks it
-  // against the headers and reads no weights.
+  // against the headers and reads no weights. An expert's is named "...mlp.experts.7.up_proj" even
+  // where the checkpoint stacks them.
   virtual WeightFormat describe_matrix(const std::string& module, int rows, int cols) = 0;
   virtual WeightPart read_matrix(const std::string& module, int rows, int cols) = 0;
+  // Call after describe_matrix. Nothing for a matrix that takes its input as it is.
+  virtual std::optional<InputMap> read_input_map(const std::string& /*module*/, int /*cols*/) {
+    return std::nullopt;
+  }
   // A small unquantized tensor, named in full.
   virtual std::vector<float> read_floats(const std::string& tensor,
                                          std::initializer_list<int> shape) = 0;

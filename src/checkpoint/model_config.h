@@ -20,12 +20,23 @@ struct Llama3Rope {
   int original_positions;
 };
 
+// Every layer's MLP is a mixture of these, unless it is listed as dense.
+struct ExpertsConfig {
+  int routed = 0;
+  int chosen = 0;
+  int width = 0;
+  int shared_width = 0;  // 0 without a shared expert
+  bool renormalized = true;
+  std::vector<int> dense_layers;
+};
+
 struct ModelConfig {
   Family family = Family::llama;
   std::string architecture;  // as the config names it
   int vocab = 0;
   int hidden = 0;
-  int mlp_width = 0;
+  int mlp_width = 0;  // 0 if no layer has a dense MLP
+  std::optional<ExpertsConfig> experts;
   std::vector<Mixer> layers;
   int query_heads = 0;
   int kv_heads = 0;

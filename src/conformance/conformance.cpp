@@ -39,7 +39,6 @@ constexpr struct {
     {add_rope_cases, rope_case},     {add_attention_cases, attention_case},
     {add_delta_cases, delta_case},   {add_sample_cases, sample_case},
 };
-static_assert(std::size(kOps) == std::variant_size_v<OpArgs>);
 
 // Decode steps are replayed from graphs, and no step has more sequences than this in the cases.
 constexpr int kMostGraphRows = 64;

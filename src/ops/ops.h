@@ -13,6 +13,7 @@
 #include "core/numbers.h"
 #include "core/weight.h"
 #include "ops/batch.h"
+#include "ops/experts.h"
 #include "ops/sampling.h"
 
 namespace nybble {
@@ -65,6 +66,17 @@ struct SwigluArgs {
   int rows;
   int cols;
   int stride;
+};
+
+// out[r][k] = x[r][sources[k]] * factors[k], for a weight whose columns were reordered or scaled.
+struct RearrangeArgs {
+  const Bf16* x;
+  const int32_t* sources;  // [cols]
+  const float* factors;    // [cols]
+  Bf16* out;
+  int rows;
+  int cols;
+  int stride;  // of x and of out
 };
 
 enum class KvType : uint8_t { bf16, e4m3 };
@@ -181,10 +193,24 @@ struct SampleArgs {
 };
 
 // In the order of OpArgs.
-enum class Op : uint8_t { embed, norm, linear, swiglu, rope_cache, attention, gated_delta, sample };
+enum class Op : uint8_t {
+  embed,
+  norm,
+  linear,
+  swiglu,
+  rope_cache,
+  attention,
+  gated_delta,
+  sample,
+  rearrange,
+  route,
+  expert_linear,
+  combine
+};
 
 using OpArgs = std::variant<EmbedArgs, NormArgs, LinearArgs, SwigluArgs, RopeCacheArgs,
-                            AttentionArgs, GatedDeltaArgs, SampleArgs>;
+                            AttentionArgs, GatedDeltaArgs, SampleArgs, RearrangeArgs, RouteArgs,
+                            ExpertLinearArgs, CombineArgs>;
 
 // Scratch that belongs to one launch. It starts on a multiple of 256 bytes.
 struct Workspace {
