@@ -5,6 +5,8 @@ option(NYBBLE_TESTS "Build the tests" ON)
 option(NYBBLE_WERROR "Treat compiler warnings as errors" OFF)
 set(NYBBLE_CUDA_ARCHITECTURES "" CACHE STRING
     "CUDA targets, such as 90a or 80;90a;120f. Empty builds no CUDA back end")
+set(NYBBLE_HIP_ARCHITECTURES "" CACHE STRING
+    "HIP targets, such as gfx942 or gfx90a;gfx942;gfx950. Empty builds no HIP back end")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

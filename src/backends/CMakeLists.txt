@@ -18,3 +18,6 @@ target_compile_definitions(nybble_backends PRIVATE
 if(NYBBLE_CUDA_ARCHITECTURES)
   add_subdirectory(cuda)
 endif()
+if(NYBBLE_HIP_ARCHITECTURES)
+  add_subdirectory(hip)
+endif()

@@ -16,7 +16,7 @@ ROWS = [
     ["models/", "text/"],
     ["plan/", "conformance/", "timing/"],
     ["backends/open."],
-    ["backends/cpu/", "backends/cuda/"],
+    ["backends/cpu/", "backends/cuda/", "backends/hip/"],
     ["backends/gpu/"],
     ["backends/backend."],
     ["catalog/"],
@@ -32,7 +32,7 @@ def layer_of(path):
 
 
 def faults_in(src):
-    sources = [path for path in src.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")]
+    sources = [path for path in src.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh", ".hip")]
     assert sources
     for source in sorted(sources):
         name = source.relative_to(src).as_posix()

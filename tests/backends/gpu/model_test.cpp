@@ -1,10 +1,8 @@
 // The GPU kernels' own sources, on the software model, against the conformance suite.
-#include <algorithm>
-#include <new>
 #include <vector>
 
 #include "backends/cuda/sm80/kernels.h"
-#include "backends/gpu/pack.h"
+#include "backends/gpu/model_backend.h"
 #include "conformance/conformance.h"
 #include "support/test_support.h"
 
@@ -25,58 +23,24 @@ void plain_product(const Fp8ProductArgs& args, Workspace /*workspace*/) {
   }
 }
 
-class ModelBackend final : public Backend {
- public:
-  ModelBackend() : launchers_(portable_launchers(queue_)) {
-    launchers_.push_back(
-        {"linear_cublaslt_requantized", [this](const OpArgs& args, Workspace space) {
-           linear_requantized(queue_, std::get<LinearArgs>(args), space, plain_product);
-         }});
+std::vector<NamedLauncher> nvidia_launchers(const Queue& queue) {
+  std::vector<NamedLauncher> launchers = portable_launchers(queue);
+  launchers.push_back(
+      {"linear_cublaslt_requantized", [&queue](const OpArgs& args, Workspace space) {
+         linear_requantized(queue, std::get<LinearArgs>(args), space, plain_product);
+       }});
 #if NYBBLE_MODEL_LANES == 32
-    for (NamedLauncher& launcher : sm80_launchers(queue_)) launchers_.push_back(launcher);
+  for (NamedLauncher& launcher : sm80_launchers(queue)) launchers.push_back(launcher);
 #endif
-  }
-
-  const DeviceInfo& device() const override { return device_; }
-  const std::vector<NamedLauncher>& launchers() const override { return launchers_; }
-  size_t free_bytes() override { return device_.memory_bytes; }
-  DeviceMemory allocate(size_t bytes) override {
-    constexpr std::align_val_t kAlignment{256};
-    return {static_cast<std::byte*>(operator new(bytes, kAlignment)),
-            [=](std::byte* memory) { operator delete(memory, kAlignment); }};
-  }
-  void upload(void* device, const void* host, size_t bytes) override {
-    std::copy_n(static_cast<const char*>(host), bytes, static_cast<char*>(device));
-  }
-  void download(void* host, const void* device, size_t bytes) override {
-    upload(host, device, bytes);
-  }
-  void copy(void* to, const void* from, size_t bytes) override { upload(to, from, bytes); }
-  void fill(void* device, int byte, size_t bytes) override { std::memset(device, byte, bytes); }
-  void synchronize() override {}
-  DeviceLimits measure_limits() override { fail("a software model has no speed"); }
-
- private:
-  void write_layout(const HostWeight& weight, Layout /*layout*/, void* destination,
-                    Workspace scratch) override {
-    auto* staging = static_cast<uint8_t*>(scratch.data);
-    const size_t one_row_of_tiles = size_t{kTileRows} * (2 * weight.desc.cols + 4);
-    for (const Slab& slab : cut_slabs(weight.desc, one_row_of_tiles)) {
-      gather_slab(weight, slab, staging);
-      pack_slab(queue_, weight.desc, slab, staging, destination);
-    }
-  }
-
-  Queue queue_;
-  DeviceInfo device_{DeviceKind::cuda,  "software model", "host",         kMmaSync | kFp8Units,
-                     queue_.processors, 99 << 10,         size_t{1} << 32};
-  std::vector<NamedLauncher> launchers_;
-};
+  return launchers;
+}
 
 class OnTheModel : public ::testing::TestWithParam<const char*> {};
 
 TEST_P(OnTheModel, Conforms) {
-  ModelBackend backend;
+  ModelBackend backend({DeviceKind::cuda, "software model", "host", kMmaSync | kFp8Units, 4,
+                        99 << 10, size_t{1} << 32},
+                       nvidia_launchers, pack_slab);
   const ConformanceSummary summary = run_conformance(
       backend, {.filter = std::string(GetParam()) + "/", .quick = true},
       [](const CheckResult& result) { EXPECT_TRUE(result.passed) << describe(result); });

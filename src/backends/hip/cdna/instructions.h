@@ -1,0 +1,88 @@
+// The wave-level instructions of CDNA. With i = lane % 16 and q = lane / 16, a product has:
+//
+//   A (16 x 16), BF16 element e:  row i,       k = 4q + e
+//   B (16 x 16), BF16 element e:  column i,    k = 4q + e
+//   sums (16 x 16), element r:    row 4q + r,  column i
+//
+// So sums, once rounded, are the B operand of the next product, or the A operand transposed.
+//
+// Outside a HIP compiler these are only declared, and a software model defines them.
+#pragma once
+
+#include "backends/gpu/common.h"
+
+namespace nybble::gpu::cdna {
+
+#ifndef __HIP__
+
+void mfma_bf16(Floats4& sums, const Words2& a, const Words2& b);
+void mfma_fp8(Floats4& sums, const Words2& a, const Words2& b);
+uint32_t pick_bytes(uint32_t high, uint32_t low, uint32_t picks);
+inline Floats2 multiply_add(Floats2 a, Floats2 b, Floats2 c) {
+  return {{fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1])}};
+}
+template <class T>
+T load_once(const void* global) {
+  return load<T>(global);
+}
+int uniform(int value);
+bool any_lane(bool holds);
+inline void keep_order() {}
+
+#else
+
+template <class T, int kCount>
+using Native = T __attribute__((ext_vector_type(kCount)));
+
+// sums += A * B, by the whole wave. gfx90a reads and writes subnormals as zero.
+NYBBLE_DEVICE void mfma_bf16(Floats4& sums, const Words2& a, const Words2& b) {
+  sums = __builtin_bit_cast(
+      Floats4, __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(
+                   __builtin_bit_cast(Native<short, 4>, a), __builtin_bit_cast(Native<short, 4>, b),
+                   __builtin_bit_cast(Native<float, 4>, sums), 0, 0, 0));
+}
+
+// The same over k = 8q + e of 32 bytes of E4M3 FNUZ: bias 8, and 0x80 is NaN. Only gfx942 has it,
+// since gfx950 reads the same instruction's operands as OCP.
+NYBBLE_DEVICE void mfma_fp8([[maybe_unused]] Floats4& sums, [[maybe_unused]] const Words2& a,
+                            [[maybe_unused]] const Words2& b) {
+#ifdef __gfx942__
+  sums = __builtin_bit_cast(Floats4, __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(
+                                         __builtin_bit_cast(long, a), __builtin_bit_cast(long, b),
+                                         __builtin_bit_cast(Native<float, 4>, sums), 0, 0, 0));
+#else
+  __builtin_trap();
+#endif
+}
+
+// Each byte of `picks` names a byte: 0 to 3 of `low`, 4 to 7 of `high`, or 12 for zero.
+NYBBLE_DEVICE uint32_t pick_bytes(uint32_t high, uint32_t low, uint32_t picks) {
+  return __builtin_amdgcn_perm(high, low, picks);
+}
+
+// a * b + c, in one instruction for both.
+NYBBLE_DEVICE Floats2 multiply_add(Floats2 a, Floats2 b, Floats2 c) {
+  using Pair = Native<float, 2>;
+  return __builtin_bit_cast(
+      Floats2, __builtin_elementwise_fma(__builtin_bit_cast(Pair, a), __builtin_bit_cast(Pair, b),
+                                         __builtin_bit_cast(Pair, c)));
+}
+
+// For data that is not needed again: the caches give it up first.
+template <class T>
+NYBBLE_DEVICE T load_once(const void* global) {
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, Native<uint32_t, (sizeof(T) + 3) / 4>>;
+  return __builtin_bit_cast(T, __builtin_nontemporal_load(static_cast<const Bits*>(global)));
+}
+
+// Of a value that all lanes share. What is computed from the result stays in scalar registers.
+NYBBLE_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+NYBBLE_DEVICE bool any_lane(bool holds) { return __builtin_amdgcn_ballot_w64(holds) != 0; }
+
+// The compiler moves no instruction across this, so loads that are written early are issued early.
+NYBBLE_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+
+#endif
+
+}  // namespace nybble::gpu::cdna
