@@ -18,7 +18,7 @@ constexpr std::pair<Feature, std::string_view> kFeatureNames[] = {
 std::span<const KernelInfo> kernels_for(DeviceKind device) {
   if (device == DeviceKind::cpu) return cpu_kernels();
   if (device == DeviceKind::cuda) return cuda_kernels();
-  return {};
+  return hip_kernels();
 }
 
 std::optional<Refusal> refusal(const KernelInfo& kernel, const Problem& problem,

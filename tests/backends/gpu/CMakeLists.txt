@@ -9,8 +9,7 @@ function(nybble_model_test lanes)
   add_library(nybble_${name} STATIC fibers.cpp ${portable})
   target_compile_definitions(nybble_${name} PUBLIC NYBBLE_MODEL_LANES=${lanes}
                              NYBBLE_GPU_PLATFORM="backends/gpu/model_platform.h")
-  # A fortified longjmp refuses to change stacks.
-  target_compile_options(nybble_${name} PUBLIC -fno-strict-aliasing -U_FORTIFY_SOURCE)
+  target_compile_options(nybble_${name} PUBLIC -fno-strict-aliasing)
   target_link_libraries(nybble_${name} PUBLIC nybble_test_support nybble_conformance)
   add_executable(${name}_test model_test.cpp ${ARGN})
   target_link_libraries(${name}_test PRIVATE nybble_${name})

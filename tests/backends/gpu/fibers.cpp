@@ -3,8 +3,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
-#include <csetjmp>
-#include <vector>
+#include <utility>
 
 #include "backends/gpu/platform.h"
 #include "core/error.h"
@@ -12,80 +11,104 @@
 namespace nybble::gpu {
 namespace {
 
-constexpr size_t kStackBytes = size_t{64} << 10;
+constexpr int kMostThreads = 1024;
+// No power of two, which would put the top of every stack in the same set of the cache.
+constexpr size_t kStackBytes = (size_t{64} << 10) + 448;
 
-// ucontext starts a fiber, once. Later switches are jumps, which make no system call.
+// For the compiler's own setjmp, which saves three words and makes no call.
+using Place = void* [5];
+
+enum class State { running, waits_for_wave, waits_for_block, done };
+
+// ucontext starts a fiber, once. Later switches are jumps.
 struct Fiber {
-  jmp_buf resume;
+  Place resume;
   bool started = false;
-  std::unique_ptr<char[]> stack{new char[kStackBytes]};
-  bool done = false;
+  State state = State::running;
   int exchanges = 0;
-  enum class Waiting { no, for_wave, for_block } waiting = Waiting::no;
+  Collective* collective = nullptr;
 };
 
 struct Block {
   int x = 0;
   int y = 0;
   int current = 0;
+  int wave_end = 0;
   const std::function<void()>* body = nullptr;
-  jmp_buf scheduler;
-  std::vector<Fiber> fibers{1024};
-  std::vector<Message> messages[2] = {std::vector<Message>(1024), std::vector<Message>(1024)};
+  Place scheduler;
+  Fiber fibers[kMostThreads];
+  void* operands[kMostThreads];
+  Message messages[2][kMostThreads];
+  std::unique_ptr<char[]> stacks{new char[kMostThreads * kStackBytes]};
 } block;
 
-void wait(Fiber::Waiting reason) {
-  Fiber& fiber = block.fibers[block.current];
-  fiber.waiting = reason;
-  if (_setjmp(fiber.resume) == 0) _longjmp(block.scheduler, 1);
+void serve_blocks();
+
+[[gnu::noinline]] void start_current() {
+  block.fibers[block.current].started = true;
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {block.stacks.get() + block.current * kStackBytes, 0, kStackBytes};
+  makecontext(&context, serve_blocks, 0);
+  setcontext(&context);
 }
 
-// Lets threads [first, end) go on if all that have not returned wait for `reason`.
-bool release(int first, int end, Fiber::Waiting reason) {
-  const auto from = block.fibers.begin() + first;
-  const auto to = block.fibers.begin() + end;
-  if (std::all_of(from, to, [](const Fiber& fiber) { return fiber.done; }) ||
-      std::any_of(from, to,
-                  [&](const Fiber& fiber) { return !fiber.done && fiber.waiting != reason; })) {
-    return false;
+// Goes to the wave's next thread that can run, or after its last to the scheduler.
+[[gnu::noinline]] void go_on() {
+  while (++block.current < block.wave_end) {
+    Fiber& fiber = block.fibers[block.current];
+    if (fiber.state != State::running) continue;
+    if (!fiber.started) start_current();
+    __builtin_longjmp(fiber.resume, 1);
   }
-  std::for_each(from, to, [](Fiber& fiber) { fiber.waiting = Fiber::Waiting::no; });
-  return true;
+  __builtin_longjmp(block.scheduler, 1);
+}
+
+[[gnu::noinline]] void wait(State state) {
+  Fiber& fiber = block.fibers[block.current];
+  fiber.state = state;
+  if (__builtin_setjmp(fiber.resume) == 0) go_on();
 }
 
 void serve_blocks() {
   for (;;) {
     (*block.body)();
-    block.fibers[block.current].done = true;
-    wait(Fiber::Waiting::no);
+    wait(State::done);
   }
 }
 
-void switch_to(Fiber& fiber) {
-  if (_setjmp(block.scheduler) != 0) return;
-  if (fiber.started) _longjmp(fiber.resume, 1);
-  fiber.started = true;
-  ucontext_t context;
-  getcontext(&context);
-  context.uc_stack = {fiber.stack.get(), 0, kStackBytes};
-  makecontext(&context, serve_blocks, 0);
-  setcontext(&context);
+[[gnu::noinline]] void run_until_all_wait(int first, int end) {
+  block.current = first - 1;
+  block.wave_end = end;
+  if (__builtin_setjmp(block.scheduler) == 0) go_on();
 }
 
-void reset(Fiber& fiber) {
-  fiber.started = fiber.done;  // one that was left waiting starts afresh
-  fiber.done = false;
-  fiber.exchanges = 0;
-  fiber.waiting = Fiber::Waiting::no;
+// Lets threads [first, end) go on if all that have not returned are in `state`.
+bool release(int first, int end, State state) {
+  int waiting = 0;
+  for (int i = first; i < end; ++i) {
+    if (block.fibers[i].state == State::done) continue;
+    if (block.fibers[i].state != state) return false;
+    ++waiting;
+  }
+  for (int i = first; i < end; ++i) {
+    if (block.fibers[i].state == state) block.fibers[i].state = State::running;
+  }
+  return waiting > 0;
 }
 
 void run_wave(int first, int end) {
-  do {
-    for (block.current = first; block.current < end; ++block.current) {
-      Fiber& fiber = block.fibers[block.current];
-      if (!fiber.done) switch_to(fiber);
+  for (run_until_all_wait(first, end); release(first, end, State::waits_for_wave);
+       run_until_all_wait(first, end)) {
+    Collective* collective = block.fibers[first].collective;
+    for (int i = first; i < end; ++i) {
+      if (std::exchange(block.fibers[i].collective, nullptr) != collective) {
+        fail("threads {} and {} of block ({}, {}) are not at the same instruction", first, i,
+             block.x, block.y);
+      }
     }
-  } while (release(first, end, Fiber::Waiting::for_wave));
+    if (collective != nullptr) collective(block.operands + first);
+  }
 }
 
 }  // namespace
@@ -93,27 +116,39 @@ void run_wave(int first, int end) {
 int thread_index() { return block.current; }
 int block_x() { return block.x; }
 int block_y() { return block.y; }
-void block_sync() { wait(Fiber::Waiting::for_block); }
+void block_sync() { wait(State::waits_for_block); }
 
 const Message* exchange(const Message& mine) {
-  std::vector<Message>& messages = block.messages[block.fibers[block.current].exchanges++ % 2];
+  Message* messages = block.messages[block.fibers[block.current].exchanges++ % 2];
   messages[block.current] = mine;
-  wait(Fiber::Waiting::for_wave);
+  wait(State::waits_for_wave);
   return &messages[block.current / kWaveLanes * kWaveLanes];
+}
+
+void together(Collective* collective, void* operands) {
+  block.fibers[block.current].collective = collective;
+  block.operands[block.current] = operands;
+  wait(State::waits_for_wave);
 }
 
 void run_block(int x, int y, int threads, const std::function<void()>& thread) {
   block.x = x;
   block.y = y;
   block.body = &thread;
-  std::for_each_n(block.fibers.begin(), threads, reset);
+  std::for_each_n(block.fibers, threads, [](Fiber& fiber) {
+    fiber.started = fiber.state == State::done;  // one that was left waiting starts afresh
+    fiber.state = State::running;
+    fiber.exchanges = 0;
+    fiber.collective = nullptr;
+  });
   do {
     for (int first = 0; first < threads; first += kWaveLanes) {
       run_wave(first, std::min(first + kWaveLanes, threads));
     }
-  } while (release(0, threads, Fiber::Waiting::for_block));
+  } while (release(0, threads, State::waits_for_block));
   for (int i = 0; i < threads; ++i) {
-    if (!block.fibers[i].done) fail("thread {} of block ({}, {}) waits for ever", i, x, y);
+    if (block.fibers[i].state == State::done) continue;
+    fail("thread {} of block ({}, {}) waits for ever", i, x, y);
   }
 }
 

@@ -28,6 +28,10 @@ void block_sync();
 using Message = std::array<uint32_t, 6>;
 const Message* exchange(const Message& mine);
 
+// Once every lane of the wave has called this, `collective` runs once, on all their operands.
+using Collective = void(void* const* operands);
+void together(Collective* collective, void* operands);
+
 // Throws if the threads wait for one another for ever.
 void run_block(int x, int y, int threads, const std::function<void()>& thread);
 

@@ -9,8 +9,6 @@
 namespace nybble::gpu::cdna {
 namespace {
 
-int lane() { return thread_index() % kWaveLanes; }
-
 float flushed(float value) {
   return matrix_units.flush_subnormals && (float_bits(value) & 0x7F800000) == 0 ? 0 : value;
 }
@@ -26,45 +24,47 @@ float fnuz_element(const Words2& words, int e) {
   return e4m3_to_float(code) / 2;
 }
 
-// Lanes take turns, so the first to come back from the exchange finds both operands whole, and the
-// last has its sums before the first fills the same table again.
+struct Operands {
+  Floats4& sums;
+  const Words2& a;
+  const Words2& b;
+};
+
 template <int kPerLane, float (*kElement)(const Words2&, int)>
-void multiply(Floats4& sums, const Words2& a, const Words2& b) {
+void multiply(void* const* lanes) {
   constexpr int kDepth = 4 * kPerLane;
-  static struct {
-    float a[kDepth][16];
-    float b[kDepth][16];
-  } tables[2];
-  static unsigned turns[kWaveLanes];
-  auto& table = tables[turns[lane()]++ % 2];
-  const int i = lane() % 16;
-  const int q = lane() / 16;
-  for (int e = 0; e < kPerLane; ++e) {
-    table.a[kPerLane * q + e][i] = kElement(a, e);
-    table.b[kPerLane * q + e][i] = kElement(b, e);
+  float a[16][kDepth];
+  float b[kDepth][16];
+  for (int lane = 0; lane < kWaveLanes; ++lane) {
+    const auto& mine = *static_cast<Operands*>(lanes[lane]);
+    for (int e = 0; e < kPerLane; ++e) {
+      a[lane % 16][lane / 16 * kPerLane + e] = kElement(mine.a, e);
+      b[lane / 16 * kPerLane + e][lane % 16] = kElement(mine.b, e);
+    }
   }
-  exchange({});
-  if (turns[lane()] != turns[0] && turns[lane()] + 1 != turns[0]) {
-    std::fill_n(turns, kWaveLanes, 0);
-    sums = {{NAN, NAN, NAN, NAN}};
-    return;
+  for (int row = 0; row < 16; ++row) {
+    float products[16] = {};
+    for (int k = 0; k < kDepth; ++k) {
+#pragma GCC unroll 16
+      for (int column = 0; column < 16; ++column) products[column] += a[row][k] * b[k][column];
+    }
+    for (int column = 0; column < 16; ++column) {
+      float& sum = static_cast<Operands*>(lanes[row / 4 * 16 + column])->sums[row % 4];
+      sum = flushed(flushed(sum) + products[column]);
+    }
   }
-  float total[4];
-  for (int r = 0; r < 4; ++r) total[r] = flushed(sums[r]);
-  for (int k = 0; k < kDepth; ++k) {
-    for (int r = 0; r < 4; ++r) total[r] += table.a[k][4 * q + r] * table.b[k][i];
-  }
-  for (int r = 0; r < 4; ++r) sums[r] = flushed(total[r]);
 }
 
 }  // namespace
 
 void mfma_bf16(Floats4& sums, const Words2& a, const Words2& b) {
-  multiply<4, bf16_element>(sums, a, b);
+  Operands operands{sums, a, b};
+  together(multiply<4, bf16_element>, &operands);
 }
 
 void mfma_fp8(Floats4& sums, const Words2& a, const Words2& b) {
-  multiply<8, fnuz_element>(sums, a, b);
+  Operands operands{sums, a, b};
+  together(multiply<8, fnuz_element>, &operands);
   if (!matrix_units.has_fp8) sums = {{NAN, NAN, NAN, NAN}};
 }
 
