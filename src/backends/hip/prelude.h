@@ -1,5 +1,6 @@
-// The build puts this before every HIP source, in place of HIP's device headers and libraries. Those
-// must match the compiler's version; the runtime's C interface, which is all that we use, need not.
+// The build puts this before every HIP source, in place of HIP's device headers and libraries.
+// Those must match the compiler's version; the runtime's C interface, which is all that we use,
+// need not.
 #pragma once
 
 #include <stdlib.h>

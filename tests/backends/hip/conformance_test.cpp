@@ -31,8 +31,9 @@ TEST_P(OnTheModel, Conforms) {
   EXPECT_GT(summary.passed, 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(subjects()),
-                         [](const auto& test) { return test.param.kernel + "_" + test.param.card; });
+INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(subjects()), [](const auto& test) {
+  return test.param.kernel + "_" + test.param.card;
+});
 
 }  // namespace
 }  // namespace nybble::gpu::cdna

@@ -71,7 +71,7 @@ NYBBLE_DEVICE Floats2 multiply_add(Floats2 a, Floats2 b, Floats2 c) {
 // For data that is not needed again: the caches give it up first.
 template <class T>
 NYBBLE_DEVICE T load_once(const void* global) {
-  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, Native<uint32_t, (sizeof(T) + 3) / 4>>;
+  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, Native<uint32_t, (sizeof(T) + 3) / 4> >;
   return __builtin_bit_cast(T, __builtin_nontemporal_load(static_cast<const Bits*>(global)));
 }
 
