@@ -62,7 +62,6 @@ ConfigFiles read_config_files(const std::filesystem::path& folder) {
   if (!config.present()) refuse_folder(folder);
   ConfigFiles files;
   files.model = parse_model_config(config);
-  files.quantization = read_quant_config(folder, config);
   files.generation = parse_generation(Json::read_if_exists(folder / "generation_config.json"),
                                       config, files.model.vocab);
 
@@ -70,6 +69,7 @@ ConfigFiles read_config_files(const std::filesystem::path& folder) {
   files.prefix = text.present() ? kNestedPrefix : kFlatPrefix;
   const Json dtype = config["dtype"].otherwise(config["torch_dtype"]).otherwise(text["dtype"]);
   files.unquantized_format = dtype.text_or("") == "float16" ? kF16Weights : kBf16Weights;
+  files.quantization = read_quant_config(folder, config, files.unquantized_format);
   return files;
 }
 

@@ -5,12 +5,10 @@
 
 #include "checkpoint/json.h"
 #include "checkpoint/model_config.h"
+#include "checkpoint/module_names.h"
 #include "checkpoint/quant_config.h"
 
 namespace nybble {
-
-inline constexpr const char* kFlatPrefix = "model.";
-inline constexpr const char* kNestedPrefix = "model.language_model.";
 
 struct ConfigFiles {
   ModelConfig model;

@@ -6,6 +6,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "checkpoint/module_names.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/random_pool.h"
 #include "core/numbers.h"
@@ -19,7 +20,12 @@ constexpr float kWeightDeviation = 0.02F;
 // The spread of the stored elements, as an exporter's scales would leave it.
 constexpr float kE4m3Deviation = 64;
 constexpr float kE2m1Deviation = 2.9F;
+constexpr float kU4Deviation = 2.6F;
 constexpr float kTypicalBlockScale = 96;
+constexpr float kTypicalGroupScale = kWeightDeviation / kU4Deviation;
+// Random layers add much the same vector to every token, and a router that saw mostly that would
+// favour a few experts. An embedding this large keeps tokens apart through all the layers.
+constexpr float kRoutedEmbeddingDeviation = 32;
 // What the input scales are calibrated for. Activations here have a deviation of 1 to 3.
 constexpr float kLargestActivation = 96;
 
@@ -56,6 +62,16 @@ uint16_t encode_f16(float value) { return f16_bits(value * kWeightDeviation); }
 uint16_t encode_e4m3(float value) { return to_e4m3(value * kE4m3Deviation); }
 uint16_t encode_e2m1(float value) { return to_e2m1(value * kE2m1Deviation); }
 uint16_t encode_scale(float value) { return to_e4m3(kTypicalBlockScale * std::exp(value / 4)); }
+uint16_t encode_routed_embedding(float value) {
+  return to_bf16(value * kRoutedEmbeddingDeviation).bits;
+}
+uint16_t encode_u4(float value) {
+  return kSymmetricZero + std::clamp<long>(std::lround(value * kU4Deviation), -7, 7);
+}
+uint16_t encode_zero(float value) { return encode_u4(value / 4); }
+float group_scale(float value) { return kTypicalGroupScale * std::exp(value / 8); }
+uint16_t encode_bf16_scale(float value) { return to_bf16(group_scale(value)).bits; }
+uint16_t encode_f16_scale(float value) { return f16_bits(group_scale(value)); }
 
 uint64_t seed_of(const std::string& name) {
   return std::accumulate(name.begin(), name.end(), uint64_t{0}, mix_bits);
@@ -70,6 +86,12 @@ float small_tensor_value(std::string_view name, Family family, float share) {
   if (name.ends_with("dt_bias")) return std::log(std::expm1(1e-3F * std::pow(100.0F, share)));
   const bool stored_less_one = family == Family::qwen3_5 && !name.ends_with("attn.norm.weight");
   return (stored_less_one ? 0.0F : 1.0F) + 0.1F * centred;
+}
+
+// Exporters leave a layer of another width unquantized.
+int width_multiple(const WeightFormat& format) {
+  if (format.element == Element::u4) return kInt4GroupMultiple;
+  return format.element == Element::e2m1 ? kNvfp4Group * (format.from_mxfp4 ? 2 : 1) : 1;
 }
 
 class DummyCheckpoint final : public Checkpoint {
@@ -87,27 +109,40 @@ class DummyCheckpoint final : public Checkpoint {
   WeightFormat describe_matrix(const std::string& module, int /*rows*/, int cols) override {
     WeightFormat format =
         files_.quantization.declared_format(module).value_or(files_.unquantized_format);
-    if (format.group_size != 0 && cols % format.group_size != 0) format = files_.unquantized_format;
+    if (cols % width_multiple(format) != 0) format = files_.unquantized_format;
+    if (is_routed_embedding(module)) format = kBf16Weights;
     return quantize_ && suits_nvfp4(module, format, cols) ? kNvfp4A16Weights : format;
   }
 
   WeightPart read_matrix(const std::string& module, int rows, int cols) override {
     const WeightFormat format = describe_matrix(module, rows, cols);
     const uint64_t seed = seed_of(module);
-    const auto values =
-        pool_of(format.element).take(rows * value_bytes_per_row(format, cols), seed);
-    WeightPart part{.values = values.get(), .owner = values};
+    const auto held = std::make_shared<std::vector<std::shared_ptr<const uint8_t>>>();
+    const auto take = [&](RandomPool& pool, size_t row_bytes) {
+      return row_bytes == 0 ? nullptr : held->emplace_back(pool.take(rows * row_bytes, seed)).get();
+    };
+    RandomPool& values = is_routed_embedding(module) ? routed_embedding_ : pool_of(format.element);
+    WeightPart part{.values = take(values, value_bytes_per_row(format, cols)),
+                    .scales = take(pool_of(format.scale_type), scale_bytes_per_row(format, cols)),
+                    .owner = held,
+                    .zeros = take(zeros_, zero_bytes_per_row(format, cols))};
     if (format.element == Element::e4m3) {
-      part.multiplier = kWeightDeviation / kE4m3Deviation;
+      part.multiplier = (part.scales != nullptr ? kU4Deviation : kWeightDeviation) / kE4m3Deviation;
       part.input_scale = kLargestActivation / kE4m3Max;
     } else if (format.element == Element::e2m1) {
-      const auto scales = scales_.take(rows * scale_bytes_per_row(format, cols), seed);
-      part.scales = scales.get();
       part.multiplier = kWeightDeviation / (kE2m1Deviation * kTypicalBlockScale);
       part.input_scale = kLargestActivation / (kE4m3Max * kE2m1Max);
-      part.owner = std::make_shared<std::pair<decltype(values), decltype(scales)>>(values, scales);
     }
     return part;
+  }
+
+  std::optional<InputMap> read_input_map(const std::string& module, int cols) override {
+    const QuantConfig& quant = files_.quantization;
+    if (!quant.maps_inputs || !quant.declared_format(module)) return std::nullopt;
+    InputMap map{std::vector<int32_t>(cols), std::vector<float>(cols, 1)};
+    std::iota(map.sources.begin(), map.sources.end(), 0);
+    for (int k = 1; k < cols; ++k) std::swap(map.sources[k], map.sources[mix_bits(cols, k) % k]);
+    return map;
   }
 
   std::vector<float> read_floats(const std::string& name,
@@ -125,7 +160,18 @@ class DummyCheckpoint final : public Checkpoint {
   std::vector<SkippedTensors> account_for_tensors() const override { return {}; }
 
  private:
+  bool is_routed_embedding(std::string_view module) const {
+    return files_.model.experts && is_embedding(module);
+  }
+
+  // Two BF16 scales make an FP32 one of the same size.
+  RandomPool& pool_of(ScaleType type) {
+    if (type == ScaleType::e4m3) return scales_;
+    return type == ScaleType::f16 ? f16_scales_ : bf16_scales_;
+  }
+
   RandomPool& pool_of(Element element) {
+    if (element == Element::u4) return u4_;
     if (element == Element::e2m1) return e2m1_;
     if (element == Element::e4m3) return e4m3_;
     return element == Element::f16 ? f16_ : bf16_;
@@ -138,6 +184,11 @@ class DummyCheckpoint final : public Checkpoint {
   RandomPool bf16_{normal_samples(16, encode_bf16), 263};
   RandomPool f16_{normal_samples(16, encode_f16), 269};
   RandomPool scales_{normal_samples(8, encode_scale), 67};
+  RandomPool u4_{normal_samples(4, encode_u4), 241};
+  RandomPool bf16_scales_{normal_samples(16, encode_bf16_scale), 31};
+  RandomPool f16_scales_{normal_samples(16, encode_f16_scale), 37};
+  RandomPool zeros_{normal_samples(8, encode_zero), 17};
+  RandomPool routed_embedding_{normal_samples(16, encode_routed_embedding), 509};
 };
 
 }  // namespace

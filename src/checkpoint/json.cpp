@@ -64,6 +64,7 @@ Json Json::read_if_exists(const std::filesystem::path& file) {
 
 bool Json::is_object() const { return present() && value_->is_object(); }
 bool Json::is_array() const { return present() && value_->is_array(); }
+bool Json::is_text() const { return present() && value_->is_string(); }
 
 Json Json::child(const nlohmann::json* value, std::string path) const {
   Json json;

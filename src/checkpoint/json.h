@@ -28,6 +28,7 @@ class Json {
   bool present() const { return value_ != nullptr; }
   bool is_object() const;
   bool is_array() const;
+  bool is_text() const;
 
   Json operator[](const std::string& key) const;
   const Json& otherwise(const Json& other) const { return present() ? *this : other; }

@@ -16,6 +16,10 @@ constexpr int kMaxHeads = 1024;
 constexpr int kMaxHeadDim = 1024;
 constexpr int kMaxPositions = 1 << 27;
 
+// What the routing kernels hold, as in ops/experts.h.
+constexpr int kMaxExperts = 512;
+constexpr int kMaxChosen = 16;
+
 constexpr int kDeltaHeadSize = 128;
 constexpr int kDeltaConvWidth = 4;
 
@@ -27,13 +31,17 @@ struct FamilyTraits {
   int default_head_dim;  // 0 for hidden / heads
   int default_positions;
   double default_rotary_share;
+  bool has_experts = false;
 };
 
 constexpr FamilyTraits kFamilies[] = {
     {"llama", Family::llama, "LlamaForCausalLM", 0, 2048, 1},
     {"qwen3", Family::qwen3, "Qwen3ForCausalLM", 128, 32768, 1},
     {"qwen3_5", Family::qwen3_5, "Qwen3_5ForConditionalGeneration", 256, 32768, 0.25},
-    {"qwen3_5_text", Family::qwen3_5, "Qwen3_5ForCausalLM", 256, 32768, 0.25}};
+    {"qwen3_5_text", Family::qwen3_5, "Qwen3_5ForCausalLM", 256, 32768, 0.25},
+    {"qwen3_moe", Family::qwen3, "Qwen3MoeForCausalLM", 0, 32768, 1, true},
+    {"qwen3_5_moe", Family::qwen3_5, "Qwen3_5MoeForConditionalGeneration", 256, 32768, 0.25, true},
+    {"qwen3_5_moe_text", Family::qwen3_5, "Qwen3_5MoeForCausalLM", 256, 32768, 0.25, true}};
 
 int count(const Json& value, int highest) { return static_cast<int>(value.integer(1, highest)); }
 
@@ -48,11 +56,14 @@ const FamilyTraits& family_of(const Json& config, const std::string& architectur
   const auto* none = std::end(kFamilies);
   if (by_type != none && architecture.empty()) return *by_type;
   if (by_class != none && type.empty()) return *by_class;
-  if (by_type != none && by_class != none && by_type->family == by_class->family) return *by_type;
+  if (by_type != none && by_class != none && by_type->family == by_class->family &&
+      by_type->has_experts == by_class->has_experts) {
+    return *by_type;
+  }
   fail(
-      "config.json: the architecture \"{}\" with model_type \"{}\" is not supported{}; use a dense "
+      "config.json: the architecture \"{}\" with model_type \"{}\" is not supported; use a "
       "Llama, Qwen3, Qwen3.5 or Qwen3.6 model",
-      architecture, type, type.find("moe") != type.npos ? " (it is a mixture of experts)" : "");
+      architecture, type);
 }
 
 void refuse_unimplemented(const Json& text) {
@@ -63,11 +74,6 @@ void refuse_unimplemented(const Json& text) {
     const std::string activation = text[key].text_or("silu");
     if (activation != "silu" && activation != "swish") {
       text[key].refuse("but the only supported activation is silu");
-    }
-  }
-  for (const char* key : {"num_experts", "num_local_experts"}) {
-    if (text[key].integer_or(0, 0, kMaxWidth) > 0) {
-      text[key].refuse("but mixtures of experts are not supported");
     }
   }
   for (const char* key : {"rope_interleaved", "rope_traditional"}) {
@@ -181,6 +187,39 @@ void parse_delta(const Json& text, ModelConfig& model) {
   }
 }
 
+ExpertsConfig parse_experts(const Json& text, const Json& routed, const ModelConfig& model) {
+  const bool hybrid = model.family == Family::qwen3_5;
+  ExpertsConfig experts;
+  experts.routed = count(routed, kMaxExperts);
+  experts.chosen = count(text["num_experts_per_tok"], std::min(kMaxChosen, experts.routed));
+  experts.width = count(text["moe_intermediate_size"], kMaxWidth);
+  if (hybrid) experts.shared_width = count(text["shared_expert_intermediate_size"], kMaxWidth);
+  experts.renormalized = text["norm_topk_prob"].boolean_or(hybrid);
+
+  std::vector<bool> listed(kMaxLayers);
+  for (const Json& layer : text["mlp_only_layers"].items()) {
+    listed[layer.integer(0, kMaxLayers - 1)] = true;
+  }
+  const int step = text["decoder_sparse_step"].integer_or(1, 1, kMaxLayers);
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    if (listed[layer] || (layer + 1) % step != 0) experts.dense_layers.push_back(layer);
+  }
+  return experts;
+}
+
+void parse_mlps(const Json& text, const FamilyTraits& traits, ModelConfig& model) {
+  const Json routed = text[text["num_local_experts"].present() && !text["num_experts"].present()
+                               ? "num_local_experts"
+                               : "num_experts"];
+  if (traits.has_experts) {
+    model.experts = parse_experts(text, routed, model);
+    if (model.experts->dense_layers.empty()) return;
+  } else if (routed.integer_or(0, 0, kMaxWidth) > 0) {
+    routed.refuse(format_text("but {} has no experts", model.architecture));
+  }
+  model.mlp_width = count(text["intermediate_size"], kMaxWidth);
+}
+
 }  // namespace
 
 ModelConfig parse_model_config(const Json& config) {
@@ -194,8 +233,8 @@ ModelConfig parse_model_config(const Json& config) {
   refuse_unimplemented(text);
   model.vocab = count(text["vocab_size"], kMaxVocab);
   model.hidden = count(text["hidden_size"], kMaxWidth);
-  model.mlp_width = count(text["intermediate_size"], kMaxWidth);
   model.layers = parse_layers(text, model.family);
+  parse_mlps(text, traits, model);
   model.norm_epsilon = static_cast<float>(text["rms_norm_eps"].number_or(1e-6, 1e-30, 1));
   model.max_positions =
       text["max_position_embeddings"].integer_or(traits.default_positions, 1, kMaxPositions);

@@ -14,27 +14,40 @@
 
 namespace nybble {
 
+inline constexpr int kFp8Block = 128;  // rows and columns
+inline constexpr int kMxfp4Group = 32;
+inline constexpr WeightFormat kMxfp4Weights{.element = Element::e2m1,
+                                            .scale_type = ScaleType::e4m3,
+                                            .group_size = kNvfp4Group,
+                                            .from_mxfp4 = true};
+
 enum class CacheFormat : uint8_t { unquantized, fp8, other };
 
-// As "model.layers.N...", whichever prefix the checkpoint uses.
-std::string common_name(const std::string& module);
+struct ModuleName {
+  std::string own;
+  std::string common;  // see common_name
+};
 
 struct FormatRule {
-  using Test = std::function<bool(const std::string& module)>;
+  using Test = std::function<bool(const ModuleName&)>;
   Test matches;
   std::optional<WeightFormat> format;  // nothing leaves the module unquantized
 };
 
 struct QuantConfig {
-  std::map<std::string, WeightFormat> per_module;  // by common_name
-  std::vector<FormatRule> rules;                   // for other modules: the first that matches
+  // By common_name. A key that ends in "mlp.experts" covers all that layer's routed experts.
+  std::map<std::string, WeightFormat, std::less<>> per_module;
+  std::vector<FormatRule> rules;  // for other modules: the first that matches
   CacheFormat cache = CacheFormat::unquantized;
+  bool maps_inputs = false;  // quantized layers have their columns reordered or scaled
+  bool gptq_v2 = false;      // GPTQ's zero points are stored as they are, not less one
 
-  // Nothing for a module that is declared unquantized.
+  // Nothing for a module that is declared unquantized, and for a router.
   std::optional<WeightFormat> declared_format(const std::string& module) const;
 };
 
 // Throws for an exporter or an algorithm that has no reader. `config` is config.json.
-QuantConfig read_quant_config(const std::filesystem::path& folder, const Json& config);
+QuantConfig read_quant_config(const std::filesystem::path& folder, const Json& config,
+                              const WeightFormat& unquantized);
 
 }  // namespace nybble

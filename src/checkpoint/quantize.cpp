@@ -8,6 +8,7 @@
 #include <cstring>
 #include <vector>
 
+#include "checkpoint/module_names.h"
 #include "checkpoint/parallel.h"
 #include "core/numbers.h"
 
@@ -109,7 +110,7 @@ bool suits_nvfp4(std::string_view module, const WeightFormat& format, int cols) 
   const bool wide = format.element == Element::bf16 || format.element == Element::f16;
   const bool in_decoder = module.find(".layers.") != std::string_view::npos;
   const bool delta_gate = module.ends_with(".in_proj_a") || module.ends_with(".in_proj_b");
-  return wide && in_decoder && !delta_gate && cols % kNvfp4Group == 0;
+  return wide && in_decoder && !delta_gate && !is_router(module) && cols % kNvfp4Group == 0;
 }
 
 std::vector<std::string> fused_modules(const std::string& module) {

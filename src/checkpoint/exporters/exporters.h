@@ -1,0 +1,38 @@
+// Each exporter's way to declare its quantization. All throw for a scheme that has no reader.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "checkpoint/quant_config.h"
+
+namespace nybble {
+
+inline constexpr size_t kMaxPatterns = 4096;
+inline constexpr int kMaxPatternSteps = 100'000;  // for one pattern on one name
+
+// `own` is from hf_quant_config.json and `embedded` from config.json. Either may be absent.
+QuantConfig read_modelopt(const Json& own, const Json& embedded);
+// Its int4 scales have the model's data type.
+QuantConfig read_compressed_tensors(const Json& config, ScaleType int4_scales);
+QuantConfig read_awq(const Json& config);
+QuantConfig read_gptq(const Json& config);
+QuantConfig read_fp8(const Json& config);
+
+// What they share.
+
+[[noreturn]] void refuse_format(const Json& value);
+std::string upper_case(std::string text);
+// Of a name, or of an object in the style of compressed-tensors.
+CacheFormat cache_format(const Json& scheme);
+// As WeightFormat::group_size, where the config has -1 for whole rows.
+int int4_group_size(const Json& size, int fallback);
+void expect_fp8_block(const Json& shape);
+void expect_few_patterns(const Json& holder, size_t count);
+
+FormatRule::Test any_linear();  // The embedding is none.
+FormatRule::Test named(const std::vector<std::string>& names);
+// As Python's re.match: anchored at the start only. Errors name `source`.
+FormatRule::Test matching(const std::string& pattern, const Json& source);
+
+}  // namespace nybble
