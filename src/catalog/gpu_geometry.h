@@ -96,9 +96,10 @@ struct RequantizedScratch {
   }
 };
 
-// attention_decode: a block serves up to 8 query heads of one KV head over a split of the context.
-struct DecodeSplits {
-  static constexpr int kHeads = 8;
+// attention_decode: a block serves some query heads of one KV head over a split of the context.
+template <int kBlockHeads>
+struct ContextSplits {
+  static constexpr int kHeads = kBlockHeads;
   static constexpr int kMost = 64;
   static constexpr int kLeast = 2;  // so that one long sequence among short ones is still shared
   static constexpr int kBlocksPerProcessor = 2;
@@ -118,6 +119,8 @@ struct DecodeSplits {
     return sizeof(float) * splits * shape.query_heads * partial_floats(shape.head_dim);
   }
 };
+using DecodeSplits = ContextSplits<8>;
+using MfmaDecodeSplits = ContextSplits<16>;
 
 // The chunked delta rule: what the solve leaves for the scan, for one chunk and value head.
 inline constexpr int kDeltaChunk = 64;

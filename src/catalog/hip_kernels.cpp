@@ -1,13 +1,66 @@
-// The kernels of CDNA cards.
+// The kernels of CDNA cards. No card has timed them, so their costs only put them in order.
 #include <vector>
 
 #include "catalog/catalog.h"
+#include "catalog/gpu_geometry.h"
+#include "core/error.h"
 
 namespace nybble {
 namespace {
 
+std::optional<std::string> head_size_declines(const Problem& problem) {
+  const int size = problem.attention.head_dim;
+  if (size == 64 || size == 128 || size == 256) return std::nullopt;
+  return format_text("it takes heads of 64, 128 or 256, and these have {}", size);
+}
+
+size_t decode_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device) {
+  return MfmaDecodeSplits::bytes(problem.attention, size.sequences, device.processors);
+}
+
+size_t delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
+  return DeltaScratch(problem.delta, size.rows, std::min(size.sequences, size.rows)).bytes;
+}
+
+template <int kFixed, int kPerRow = 0>
+double linear_in_rows(const Problem&, int rows, const DeviceInfo&) {
+  return kFixed + 1.0 * kPerRow * rows;
+}
+
+constexpr KernelInfo kMixers[] = {
+    {.name = "attention_mfma_decode",
+     .summary = "splits the context, and reads the cache straight into MFMA operands",
+     .op = Op::attention,
+     .device = DeviceKind::hip,
+     .needs = kMfma,
+     .shared_bytes = 17 << 10,
+     .matrix_unit = MatrixUnit::bf16,
+     .max_rows = 1,
+     .declines = head_size_declines,
+     .workspace_bytes = decode_workspace,
+     .cost = linear_in_rows<10>},
+    {.name = "attention_mfma",
+     .summary = "flash attention a page at a time, with the next page on its way",
+     .op = Op::attention,
+     .device = DeviceKind::hip,
+     .needs = kMfma,
+     .shared_bytes = 64 << 10,
+     .matrix_unit = MatrixUnit::bf16,
+     .declines = head_size_declines,
+     .cost = linear_in_rows<60>},
+    {.name = "gated_delta_mfma",
+     .summary = "solves chunks of 64 tokens in parallel, then scans them with the state on chip",
+     .op = Op::gated_delta,
+     .device = DeviceKind::hip,
+     .needs = kMfma,
+     .shared_bytes = 59 << 10,
+     .matrix_unit = MatrixUnit::bf16,
+     .workspace_bytes = delta_workspace,
+     .cost = linear_in_rows<40>},
+};
+
 std::vector<KernelInfo> declare() {
-  std::vector<KernelInfo> kernels;
+  std::vector<KernelInfo> kernels(std::begin(kMixers), std::end(kMixers));
   for (KernelInfo kernel : cuda_kernels()) {
     kernel.device = DeviceKind::hip;
     if (kernel.needs == 0) kernels.push_back(kernel);

@@ -81,6 +81,8 @@ uint32_t pick_bytes(uint32_t high, uint32_t low, uint32_t picks) {
   return word;
 }
 
+uint32_t halve_shorts(uint32_t pair) { return (pair >> 1 & 0x7FFF7FFF) | (pair & 0x80008000); }
+
 int uniform(int value) { return shuffle(value, 0); }
 
 bool any_lane(bool holds) {

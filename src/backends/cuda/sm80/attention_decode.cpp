@@ -6,8 +6,7 @@
 // in 16-byte loads, with no stop in shared memory.
 #include "backends/cuda/sm80/instructions.h"
 #include "backends/cuda/sm80/kernels.h"
-#include "backends/gpu/kv_cache.h"
-#include "catalog/gpu_geometry.h"
+#include "backends/gpu/attention_splits.h"
 
 namespace nybble::gpu {
 namespace {
@@ -15,25 +14,6 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kWarpTokens = kPageTokens / kWarps;
 constexpr int kHeads = DecodeSplits::kHeads;
-
-// The grid is fixed when a graph is captured, so each block works out here how many of the splits
-// a context needs.
-struct Splits {
-  int count;  // in the grid, per sequence
-  float* partials;
-
-  NYBBLE_DEVICE int pages_each(int context) const {
-    return ceil_div(ceil_div(context, kPageTokens), count);
-  }
-  NYBBLE_DEVICE int used(int context) const {
-    return ceil_div(context, pages_each(context) * kPageTokens);
-  }
-  NYBBLE_DEVICE float* partial(const AttentionShape& shape, int sequence, int head,
-                               int split) const {
-    return row_of(partials, (sequence * shape.query_heads + head) * count + split,
-                  DecodeSplits::partial_floats(shape.head_dim));
-  }
-};
 
 template <int kDim, KvType kType>
 struct DecodeKernel {
@@ -275,52 +255,6 @@ struct DecodeKernel {
   }
 };
 
-// Merges the splits: a block per head and sequence, a thread per element. The loads of kAtOnce
-// splits overlap, at the price of their registers.
-template <int kAtOnce>
-struct MergeKernel {
-  static constexpr int kThreads = kMaxHeadDim;
-  using Shared = NoShared;
-
-  AttentionArgs args;
-  Splits splits;
-
-  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
-    const SequenceSpan sequence = args.batch.sequences[block_y()];
-    const int used = splits.used(sequence.past + 1);
-    const int dim = args.shape.head_dim;
-    wait_for_inputs();
-    if (thread_index() >= dim) return;
-
-    float best = -INFINITY;
-    float total = 0;
-    float sum = 0;
-    for (int first = 0; first < used; first += kAtOnce) {
-      Floats2 stats[kAtOnce];
-      float values[kAtOnce];
-      float new_best = best;
-      NYBBLE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        const float* partial =
-            splits.partial(args.shape, block_y(), block_x(), lesser(first + i, used - 1));
-        stats[i] = load<Floats2>(partial + dim);
-        values[i] = partial[thread_index()];
-        new_best = fmaxf(new_best, stats[i][0]);
-      }
-      total *= fast_exp2(best - new_best);
-      sum *= fast_exp2(best - new_best);
-      best = new_best;
-      NYBBLE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        const float share = first + i < used ? fast_exp2(stats[i][0] - best) : 0.0F;
-        total += share * stats[i][1];
-        sum += share * values[i];
-      }
-    }
-    write_attention(args, sequence.first_row, block_x(), thread_index(), sum / total);
-  }
-};
-
 }  // namespace
 
 void attention_decode(const Queue& queue, const AttentionArgs& args, Workspace workspace) {
@@ -329,9 +263,7 @@ void attention_decode(const Queue& queue, const AttentionArgs& args, Workspace w
   launch_for_head<DecodeKernel>(
       queue, {splits.count * DecodeSplits::head_blocks(args.shape), args.batch.count}, args.shape,
       args, splits);
-  const Grid heads{args.shape.query_heads, args.batch.count};
-  if (splits.count <= 8) return launch(queue, heads, MergeKernel<4>{args, splits});
-  launch(queue, heads, MergeKernel<32>{args, splits});
+  merge_splits(queue, args, splits);
 }
 
 }  // namespace nybble::gpu

@@ -29,6 +29,10 @@ struct SolveKernel : Segment {
     alignas(16) float products[2][kChunk][kChunk + 8];  // Q K^T, then K K^T
     float log_decays[kHeadsAtOnce][kChunk];
     Floats2 gates[kHeadsAtOnce][kChunk];  // G in base 2, and beta
+
+    NYBBLE_DEVICE const float& product(int which, int i, int j) const {
+      return products[which][i][j];
+    }
   };
 
   // The 20 blocks on and below the two diagonals, shared out among the warps.
@@ -51,33 +55,6 @@ struct SolveKernel : Segment {
               Floats2{{sums[n / 2][n % 2 * 2], sums[n / 2][n % 2 * 2 + 1]}});
       }
     }
-  }
-
-  NYBBLE_DEVICE static void solve_column(const Shared& shared, const Floats2* gates, int j,
-                                         ChunkFactors& out) {
-    const Floats2 mine = gates[j];
-    float x[kChunk] = {};
-    NYBBLE_UNROLL
-    for (int i = 0; i < kChunk; ++i) {
-      float sums[2] = {};
-      NYBBLE_UNROLL
-      for (int first = 0; first < i; first += 4) {
-        const auto row = load<Floats4>(&shared.products[1][i][first]);
-        NYBBLE_UNROLL
-        for (int n = 0; n < 4; ++n) {
-          if (first + n < i) sums[n % 2] += row[n] * x[first + n];
-        }
-      }
-      const Floats2 gate = gates[i];
-      x[i] = i == j ? 1.0F : -gate[1] * (sums[0] + sums[1]);
-      if (j / 16 <= i / 16) {
-        const float decay = j <= i ? fast_exp2(gate[0] - mine[0]) : 0.0F;
-        out.solve[triangle_index(i, j)] = round_bf16(x[i] * decay * mine[1]);
-        out.mix[triangle_index(i, j)] = round_bf16(shared.products[0][i][j] * decay);
-      }
-    }
-    out.from_start[j] = fast_exp2(mine[0]);
-    out.until_end[j] = fast_exp2(gates[kChunk - 1][0] - mine[0]);
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {

@@ -1,45 +1,10 @@
-// The gated delta rule in chunks of 64 tokens. With S the state at a chunk's start, G the running
-// sum of the log decays, and D[i][j] = exp(G_i - G_j) for j <= i:
-//
-//   X = (I + strictly_lower(diag(beta) K K^T))^-1
-//   U = (D o X) diag(beta) (V - diag(exp G) K S)
-//   O = diag(exp G) Q S + (D o Q K^T) U
-//   S' = exp(G_last) S + K^T diag(exp(G_last - G)) U
-//
-// The solve kernel makes the factors that do not involve S, for all chunks at once. The scan kernel
-// then walks through a sequence's chunks. No history is dropped, and S stays in FP32.
+// The scan of the chunked delta rule (backends/gpu/gated_delta_chunks.h) on tensor cores.
 #pragma once
 
 #include "backends/cuda/sm80/instructions.h"
-#include "backends/gpu/gated_delta.h"
-#include "catalog/gpu_geometry.h"
+#include "backends/gpu/gated_delta_chunks.h"
 
 namespace nybble::gpu::delta {
-
-inline constexpr int kChunk = kDeltaChunk;
-inline constexpr int kDim = kDeltaHeadDim;
-inline constexpr int kBlocks = kChunk / 16;
-
-// Where element (i, j) lies in a triangle of ChunkFactors. Rows 4 to 7 of every 8 swap their
-// halves, to keep matrix loads clear of bank conflicts.
-NYBBLE_DEVICE int triangle_index(int i, int j) {
-  const int block = i / 16 * (i / 16 + 1) / 2 + j / 16;
-  return block * 256 + i % 16 * 16 + (j % 16 ^ (i & 4) * 2);
-}
-
-// Chunks [first, first + count) of the batch, counted through its sequences.
-struct Segment {
-  GatedDeltaArgs args;
-  int first;
-  int count;
-  const Bf16* convolved;  // [count, kChunk, channels]
-  ChunkFactors* factors;  // [count, value head]
-
-  NYBBLE_DEVICE const Bf16* chunk_start(int index) const {
-    return row_of(convolved, index * kChunk, args.shape.channels());
-  }
-  NYBBLE_DEVICE int heads_per_key() const { return args.shape.value_heads / args.shape.key_heads; }
-};
 
 // Calls copy(token, octet, source) for this thread's share of a chunk of one head. Rows past the
 // sequence's end repeat its last one. Their beta is 0, so they change nothing.
@@ -108,29 +73,9 @@ struct ScanKernel : Segment {
     Stage stages[Stage::kCount];
   };
 
-  // The chunks [begin, end) of this block's sequence that lie in the segment.
-  struct Run {
-    SequenceSpan sequence;
-    int begin;
-    int end;
-    int offset;  // from a chunk of the sequence to its index in the segment
-
-    NYBBLE_DEVICE int valid(int chunk) const {
-      return lesser(kChunk, sequence.rows - chunk * kChunk);
-    }
-  };
-
   NYBBLE_DEVICE static int head() { return block_x() / kBlocksPerHead; }
   NYBBLE_DEVICE static int first_value() {
     return (block_x() % kBlocksPerHead * kScanWarps + thread_index() / 32) * 16;
-  }
-
-  NYBBLE_DEVICE Run find_run() const {
-    int offset = -first;
-    for (int i = 0; i < block_y(); ++i) offset += ceil_div(args.batch.sequences[i].rows, kChunk);
-    const SequenceSpan sequence = args.batch.sequences[block_y()];
-    return {sequence, greater(0, -offset), lesser(ceil_div(sequence.rows, kChunk), count - offset),
-            offset};
   }
 
   // Meets the other warps once per chunk, when the chunk has landed and the one before is done.
@@ -221,19 +166,11 @@ void solve_chunks(const Queue& queue, const Segment& segment);
 
 template <class Stage>
 void run_chunked(const Queue& queue, const GatedDeltaArgs& args, Workspace workspace) {
-  const DeltaScratch scratch(args.shape, args.batch.rows, args.batch.count);
-  Bf16* convolved = workspace_at<Bf16>(workspace.data, scratch.convolved);
-  const int each = ceil_div(scratch.chunks, ceil_div(scratch.chunks, DeltaScratch::kSegmentChunks));
-  for (int first = 0; first < scratch.chunks; first += each) {
-    const Segment segment{args, first, lesser(each, scratch.chunks - first), convolved,
-                          workspace_at<ChunkFactors>(workspace.data, scratch.factors)};
-    convolve_chunks(queue, args, first, segment.count, convolved);
+  run_segments(queue, args, workspace, [&](const Segment& segment) {
     solve_chunks(queue, segment);
     launch(queue, {args.shape.value_heads * ScanKernel<Stage>::kBlocksPerHead, args.batch.count},
            ScanKernel<Stage>{segment});
-  }
-  update_conv_rings(queue, args);
-  gate_outputs(queue, args);
+  });
 }
 
 }  // namespace nybble::gpu::delta

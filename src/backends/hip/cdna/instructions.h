@@ -25,6 +25,8 @@ template <class T>
 T load_once(const void* global) {
   return load<T>(global);
 }
+uint32_t halve_shorts(uint32_t pair);
+inline float low_f16(uint32_t pair) { return f16_to_float(static_cast<uint16_t>(pair)); }
 int uniform(int value);
 bool any_lane(bool holds);
 inline void keep_order() {}
@@ -73,6 +75,16 @@ template <class T>
 NYBBLE_DEVICE T load_once(const void* global) {
   using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, Native<uint32_t, (sizeof(T) + 3) / 4> >;
   return __builtin_bit_cast(T, __builtin_nontemporal_load(static_cast<const Bits*>(global)));
+}
+
+// Shifts two signed 16-bit integers right by one.
+NYBBLE_DEVICE uint32_t halve_shorts(uint32_t pair) {
+  return __builtin_bit_cast(uint32_t, __builtin_bit_cast(Native<short, 2>, pair) >> 1);
+}
+
+// Subnormals too, on every target.
+NYBBLE_DEVICE float low_f16(uint32_t pair) {
+  return __builtin_bit_cast(_Float16, static_cast<uint16_t>(pair));
 }
 
 // Of a value that all lanes share. What is computed from the result stays in scalar registers.

@@ -6,10 +6,18 @@
 
 namespace nybble::gpu::cdna {
 
+void attention_decode(const Queue& queue, const AttentionArgs& args, Workspace workspace);
+void attention_prefill(const Queue& queue, const AttentionArgs& args, Workspace workspace);
+void gated_delta_chunked(const Queue& queue, const GatedDeltaArgs& args, Workspace workspace);
+
 inline constexpr auto* kPackSlab = &gpu::pack_slab;
 
 inline std::vector<NamedLauncher> hip_launchers(const Queue& queue) {
-  return portable_launchers(queue);
+  std::vector<NamedLauncher> launchers = portable_launchers(queue);
+  launchers.insert(launchers.end(), {bind("attention_mfma_decode", queue, attention_decode),
+                                     bind("attention_mfma", queue, attention_prefill),
+                                     bind("gated_delta_mfma", queue, gated_delta_chunked)});
+  return launchers;
 }
 
 }  // namespace nybble::gpu::cdna
