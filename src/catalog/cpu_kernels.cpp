@@ -9,7 +9,7 @@ namespace {
 std::optional<std::string> unless_in_panels(const Problem& problem) {
   const WeightFormat& format = problem.weight.format;
   const bool fp4 = format.element == Element::e2m1;
-  if (format.group_size != (fp4 ? kNvfp4Group : 0)) {
+  if (format.scale_type != (fp4 ? ScaleType::e4m3 : ScaleType::none)) {
     return format_text("it does not read scales for groups of {}", format.group_size);
   }
   const int multiple = fp4 ? kNvfp4Group : 8;

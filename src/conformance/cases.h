@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,7 @@ struct Precision {
   double operand = 0;  // relative error of an intermediate value that is stored or multiplied
   double sigmoid = 0;  // absolute error of a sigmoid
   double angle = 0;    // relative error of a rotary angle
+  bool bf16_weights = false;  // rounds a wide group scale to BF16, and its product with an element
 
   bool operator==(const Precision&) const = default;
 };
@@ -41,6 +43,21 @@ double swiglu_error(double gate, double gate_error, double up, double up_error,
 std::vector<double> quantize_activations(const std::vector<float>& x, int cols,
                                          Activations activations, float input_scale);
 
+// The x of a product repeats after this many rows, which makes the reference cheap. No tile size is
+// a multiple of this prime, so a kernel that takes the wrong row is still caught.
+inline constexpr int kDistinctRows = 37;
+
+std::vector<float> random_input(int rows, int cols, float input_scale, Random& random);
+
+struct Bounded {
+  double value;
+  double error;
+};
+
+// A linear layer's outputs before they are rounded, as [rows of x, desc.outputs()].
+std::vector<Bounded> expected_outputs(const HostWeight& weight, std::span<const double> x,
+                                      const Precision& precision);
+
 struct Case {
   std::string name;  // also the seed
   Problem problem;
@@ -57,6 +74,10 @@ void add_rope_cases(std::vector<Case>& cases);
 void add_attention_cases(std::vector<Case>& cases);
 void add_delta_cases(std::vector<Case>& cases);
 void add_sample_cases(std::vector<Case>& cases);
+void add_rearrange_cases(std::vector<Case>& cases);
+void add_route_cases(std::vector<Case>& cases);
+void add_expert_cases(std::vector<Case>& cases);
+void add_combine_cases(std::vector<Case>& cases);
 
 // An ordinary case of this problem and row count, for the self-check.
 Case embed_case(const Problem& problem, int rows);
@@ -67,5 +88,9 @@ Case rope_case(const Problem& problem, int rows);
 Case attention_case(const Problem& problem, int rows);
 Case delta_case(const Problem& problem, int rows);
 Case sample_case(const Problem& problem, int rows);
+Case rearrange_case(const Problem& problem, int rows);
+Case route_case(const Problem& problem, int rows);
+Case expert_case(const Problem& problem, int rows);
+Case combine_case(const Problem& problem, int rows);
 
 }  // namespace nybble::conformance

@@ -15,7 +15,8 @@ namespace conformance {
 // On a GPU any intermediate may pass through BF16, as it does in transformers, and a sigmoid may
 // come from tanh.approx. The CPU stays in FP32, and its figure allows for thousands of steps.
 Precision precision_of(const KernelInfo& kernel) {
-  Precision precision{.operand = 0x1p-8, .sigmoid = 0x1p-11, .angle = 0x1p-23};
+  Precision precision{
+      .operand = 0x1p-8, .sigmoid = 0x1p-11, .angle = 0x1p-23, .bf16_weights = true};
   if (kernel.device == DeviceKind::cpu && kernel.matrix_unit != MatrixUnit::bf16) {
     precision = {.operand = 0x1p-15, .sigmoid = 0x1p-20};
   }
@@ -34,11 +35,14 @@ constexpr struct {
   void (*add_cases)(std::vector<Case>&);
   Case (*ordinary_case)(const Problem&, int rows);
 } kOps[] = {
-    {add_embed_cases, embed_case},   {add_norm_cases, norm_case},
-    {add_linear_cases, linear_case}, {add_swiglu_cases, swiglu_case},
-    {add_rope_cases, rope_case},     {add_attention_cases, attention_case},
-    {add_delta_cases, delta_case},   {add_sample_cases, sample_case},
+    {add_embed_cases, embed_case},         {add_norm_cases, norm_case},
+    {add_linear_cases, linear_case},       {add_swiglu_cases, swiglu_case},
+    {add_rope_cases, rope_case},           {add_attention_cases, attention_case},
+    {add_delta_cases, delta_case},         {add_sample_cases, sample_case},
+    {add_rearrange_cases, rearrange_case}, {add_route_cases, route_case},
+    {add_expert_cases, expert_case},       {add_combine_cases, combine_case},
 };
+static_assert(std::size(kOps) == std::variant_size_v<OpArgs>);
 
 // Decode steps are replayed from graphs, and no step has more sequences than this in the cases.
 constexpr int kMostGraphRows = 64;
@@ -122,7 +126,14 @@ Problem self_check_problem(const Problem& problem) {
   Problem small = problem;
   small.weight.cols = shrink(problem.weight.cols, 1280, 256);
   for (int& rows : small.weight.part_rows) rows = shrink(rows, 128, 128);
-  if (problem.op == Op::swiglu) small.cols = shrink(problem.cols, 1280, 256);
+  if (problem.op == Op::swiglu || problem.op == Op::rearrange || problem.op == Op::combine) {
+    small.cols = shrink(problem.cols, 1280, 256);
+  }
+  if (problem.op == Op::expert_linear) {
+    small.route.routed = std::min(problem.route.routed, 3);
+    small.route.chosen = std::min(problem.route.chosen, 2);
+    small.weight.experts = small.route.experts();
+  }
   if (problem.op == Op::sample) small.cols = shrink(problem.cols, 8192, 256);
   if (const AttentionShape& shape = problem.attention; shape.kv_heads > 2) {
     small.attention.kv_heads = 2;

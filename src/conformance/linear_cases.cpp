@@ -9,23 +9,6 @@
 namespace nybble::conformance {
 namespace {
 
-// x repeats after this many rows, which makes the reference cheap. No tile size is a multiple of
-// this prime, so a kernel that takes the wrong row is still caught.
-constexpr int kDistinctRows = 37;
-
-// A few outliers, as real activations have. None is so near the middle of two E4M3 numbers that
-// the way in which a kernel divides by the scale could decide its code.
-std::vector<float> random_input(int rows, int cols, float input_scale, Random& random) {
-  std::vector<float> x(size_t{1} * rows * cols);
-  for (float& value : x) {
-    do {
-      value = to_float(to_bf16(random.normal() * (random.below(256) == 0 ? 8.0F : 1.0F)));
-    } while (to_e4m3(value / input_scale * (1 - 0x1p-20F)) !=
-             to_e4m3(value / input_scale * (1 + 0x1p-20F)));
-  }
-  return x;
-}
-
 // Each row picks one column of the weight, with a factor that its activations hold exactly.
 std::vector<float> one_hot_input(int rows, int cols, Activations activations) {
   std::vector<float> x(size_t{1} * rows * cols);
@@ -48,6 +31,10 @@ double product_error(const reference::Sum& y, const WeightDesc& desc, const Prec
     error += (depth / 64 + std::sqrt(depth)) * 0x1p-13 * partial_sum;
   }
   if (requantized) error += precision.operand * std::abs(y.value);  // stored before it is scaled
+  // AMD's rounding of an element times its scale is within 0.63 of a unit rather than 0.5.
+  if (has_wide_scales(desc.format) && precision.bf16_weights) {
+    error += kRoundingDeviations * 1.26 * precision.operand * y.spread;
+  }
   // BF16 holds the weights of every other format exactly.
   if (desc.format.element == Element::f16) {
     error += kRoundingDeviations * precision.operand * y.spread;
@@ -78,9 +65,9 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
       spec.every_code
           ? one_hot_input(distinct, desc.cols, precision.activations)
           : random_input(distinct, desc.cols, input_scale == 1 ? 0.99F : input_scale, random);
-  const std::vector<reference::Sum> y = reference::linear(
+  const std::vector<Bounded> y = expected_outputs(
       precision.activations == Activations::requantized ? requantized(trial.weight) : trial.weight,
-      quantize_activations(input, desc.cols, precision.activations, input_scale));
+      quantize_activations(input, desc.cols, precision.activations, input_scale), precision);
 
   Buffer& x = trial.add_matrix("x", Type::bf16, spec.rows, desc.cols, 8 * random.below(3));
   Buffer& out =
@@ -90,20 +77,11 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
   for (int row = 0; row < spec.rows; ++row) {
     const size_t source = row % distinct;
     for (int k = 0; k < desc.cols; ++k) x.set(row, k, input[source * desc.cols + k]);
-    const reference::Sum* sums = &y[source * desc.rows()];
     for (int n = 0; n < outputs; ++n) {
       const int column = spec.first_column + n;
-      const double value = sums[n].value;
-      const double error = product_error(sums[n], desc, precision);
+      const auto [value, error] = y[source * outputs + n];
       if (spec.every_code) {
         out.expect_exactly(row, column, static_cast<float>(value));
-      } else if (desc.gated) {
-        const reference::Sum& up = sums[outputs + n];
-        out.expect(row, column, reference::silu(value) * up.value,
-                   swiglu_error(
-                       value, error + precision.operand * std::abs(value), up.value,
-                       product_error(up, desc, precision) + precision.operand * std::abs(up.value),
-                       precision));
       } else if (output == LinearOutput::add_f32) {
         const float before = random.normal();
         out.set(row, column, before);
@@ -138,15 +116,13 @@ struct Shape {
 };
 
 Problem linear_problem(const WeightFormat& format, const Shape& shape, int output) {
-  const int multiple = format.element == Element::e2m1 ? kNvfp4Group : 8;
   return {.op = Op::linear,
-          .weight = {format, round_up(shape.cols, multiple), shape.part_rows, shape.gated},
+          .weight = {format, valid_width(format, shape.cols), shape.part_rows, shape.gated},
           .output = shape.gated ? LinearOutput::bf16 : static_cast<LinearOutput>(output % 3)};
 }
 
-// Every row count meets whole tiles, gated and not, and takes its turn at three odd shapes.
-void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int turn) {
-  const Shape odd_shapes[] = {
+const std::vector<Shape>& odd_shapes() {
+  static const std::vector<Shape> shapes = {
       {{1}, 16},
       {{4, 4}, 528},
       {{48, 48}, 5120},
@@ -159,6 +135,11 @@ void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int tur
       {{576, 192, 192}, 576},
       {{130}, 2056},
   };
+  return shapes;
+}
+
+// Every row count meets whole tiles, gated and not, and takes its turn at three odd shapes.
+void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int turn) {
   for (const int rows : {1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 300, 700}) {
     const bool quick = format != kNvfp4Weights && (rows == 1 || rows == 9 || rows == 17 ||
                                                    rows == 33 || rows == 65 || rows == 129);
@@ -167,7 +148,7 @@ void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int tur
         make_case({linear_problem(format, {{256, 128, 128}, 1024}, turn), rows}, false));
     cases.push_back(make_case({linear_problem(format, {{128, 128}, 512, true}, 0), rows}, quick));
     for (int i = 0; i < 3; ++i) {
-      const Shape& shape = odd_shapes[(3 * turn + i) % std::size(odd_shapes)];
+      const Shape& shape = odd_shapes()[(3 * turn + i) % odd_shapes().size()];
       const Problem problem = linear_problem(format, shape, turn + i);
       const bool small = problem.weight.rows() * problem.weight.cols < 300'000;
       cases.push_back(make_case({problem, rows, i == 0 ? 3 : 0}, quick && small));
@@ -175,7 +156,87 @@ void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int tur
   }
 }
 
+// These formats share most of their code, so each takes a part of the sweep: at one row count in
+// each kernel's range, whole tiles (gated for every other format) and one odd shape.
+void add_scaled_cases(std::vector<Case>& cases) {
+  int turn = 0;
+  for (const WeightFormat& format : kScaledFormats) {
+    const bool common =
+        format == kAwqWeights || format == kInt4By32Weights || format == kBlockFp8Weights;
+    const Problem codes{.weight = every_code_desc(format), .output = LinearOutput::f32};
+    for (const int rows : {1, 8, 32, 300}) {
+      cases.push_back(make_case({codes, rows, 0, true}, common && rows == 8));
+    }
+    for (const int rows : {1, 3, 8, 13, 24, 48, 100, 129, 300}) {
+      const bool quick = common && (rows == 1 || rows == 24 || rows == 100);
+      ++turn;
+      const Shape whole =
+          turn % 2 == 0 ? Shape{{128, 128}, 512, true} : Shape{{256, 128, 128}, 1024};
+      cases.push_back(make_case({linear_problem(format, whole, turn / 2), rows}, false));
+      const Problem odd = linear_problem(format, odd_shapes()[turn % odd_shapes().size()], turn);
+      cases.push_back(make_case({odd, rows, turn % 4 == 0 ? 3 : 0}, false));
+      if (!quick) continue;
+      const Shape small = turn % 2 == 0 ? Shape{{72, 8}, 416} : Shape{{40, 40}, 288, true};
+      cases.push_back(make_case({linear_problem(format, small, turn / 2), rows}, true));
+    }
+  }
+
+  for (const WeightFormat& format : {kAwqWeights, kBlockFp8Weights}) {
+    const auto add = [&](const Shape& shape, int rows) {
+      cases.push_back(make_case({linear_problem(format, shape, ++turn), rows}, false));
+    };
+    add({{20000}, 512}, 1);
+    for (const int rows : {1, 13, 100}) add({{256}, 17408}, rows);
+    add({{2560}, 4096}, 3);
+    add({{640, 640}, 1280, true}, 1100);
+  }
+}
+
 }  // namespace
+
+// A few outliers, as real activations have. None is so near the middle of two E4M3 numbers that
+// the way in which a kernel divides by the scale could decide its code.
+std::vector<float> random_input(int rows, int cols, float input_scale, Random& random) {
+  std::vector<float> x(size_t{1} * rows * cols);
+  for (float& value : x) {
+    do {
+      value = to_float(to_bf16(random.normal() * (random.below(256) == 0 ? 8.0F : 1.0F)));
+    } while (to_e4m3(value / input_scale * (1 - 0x1p-20F)) !=
+             to_e4m3(value / input_scale * (1 + 0x1p-20F)));
+  }
+  return x;
+}
+
+std::vector<Bounded> expected_outputs(const HostWeight& weight, std::span<const double> x,
+                                      const Precision& precision) {
+  const WeightDesc& desc = weight.desc;
+  const std::vector<reference::Sum> sums = reference::linear(weight, x);
+  std::vector<Bounded> products(sums.size());
+  for (size_t i = 0; i < sums.size(); ++i) {
+    products[i] = {sums[i].value, product_error(sums[i], desc, precision)};
+  }
+  // A scale's rounding moves its whole group one way, so its effect is computed and not estimated.
+  const ScaleType scales = desc.format.scale_type;
+  if (precision.bf16_weights && (scales == ScaleType::f16 || scales == ScaleType::f32)) {
+    const std::vector<reference::Sum> moved = reference::linear(with_bf16_scales(weight), x);
+    for (size_t i = 0; i < sums.size(); ++i) {
+      products[i].error += std::abs(moved[i].value - sums[i].value);
+    }
+  }
+  if (!desc.gated) return products;
+
+  const size_t outputs = desc.outputs();
+  std::vector<Bounded> joined(products.size() / 2);
+  for (size_t i = 0; i < joined.size(); ++i) {
+    const Bounded& gate = products[i + i / outputs * outputs];
+    const Bounded& up = (&gate)[outputs];
+    joined[i] = {
+        reference::silu(gate.value) * up.value,
+        swiglu_error(gate.value, gate.error + precision.operand * std::abs(gate.value), up.value,
+                     up.error + precision.operand * std::abs(up.value), precision)};
+  }
+  return joined;
+}
 
 std::vector<double> quantize_activations(const std::vector<float>& x, int cols,
                                          Activations activations, float input_scale) {
@@ -232,6 +293,7 @@ void add_linear_cases(std::vector<Case>& cases) {
     add({{4096, 512, 512}, 512}, 700);
     add({{640, 640}, 1280, true}, 1100);
   }
+  add_scaled_cases(cases);
 }
 
 }  // namespace nybble::conformance

@@ -1,4 +1,4 @@
-// The cases of embed, norm and swiglu.
+// The cases of embed, norm, swiglu and rearrange.
 #include <algorithm>
 #include <cmath>
 
@@ -87,6 +87,22 @@ void prepare_swiglu(int cols, int rows, bool in_place, Trial& trial, Random& ran
   }
 }
 
+void prepare_rearrange(int cols, int rows, Trial& trial, Random& random,
+                       const Precision& /*precision*/) {
+  Buffer& x = trial.add_matrix("x", Type::bf16, rows, cols, 8);
+  for (int row = 0; row < rows; ++row) x.set_normal(row, cols, random);
+  Buffer& sources = trial.add_array("sources", random.permutation(cols));
+  Buffer& factors = trial.add_normal("factors", cols, random, 2, 1);
+  Buffer& out = trial.add_matrix("out", Type::bf16, rows, cols, 8);
+  trial.size.rows = rows;
+  trial.args = [&, cols, rows](const Addresses& at) {
+    return RearrangeArgs{at(x), at(sources), at(factors), at(out), rows, cols, out.stride()};
+  };
+
+  const std::vector<double> expected = reference::rearrange(trial.on_host<RearrangeArgs>());
+  for (size_t i = 0; i < expected.size(); ++i) out.expect(i / cols, i % cols, expected[i], 0);
+}
+
 Case make_embed(const WeightDesc& desc, int rows, bool every_code) {
   return {format_text("{}{}-r{}", every_code ? "codes-" : "", weight_name(desc), rows),
           {.op = Op::embed, .weight = desc},
@@ -129,6 +145,18 @@ Case embed_case(const Problem& problem, int rows) {
 }
 Case norm_case(const Problem& problem, int rows) { return make_norm(problem.cols, rows, rows > 1); }
 Case swiglu_case(const Problem& problem, int rows) { return make_swiglu(problem.cols, rows, true); }
+
+Case rearrange_case(const Problem& problem, int rows) {
+  return {format_text("c{}-r{}", problem.cols, rows), problem, rows, rows < 100,
+          std::bind_front(prepare_rearrange, problem.cols, rows)};
+}
+
+void add_rearrange_cases(std::vector<Case>& cases) {
+  for (const auto& [cols, rows] :
+       {std::pair{8, 1}, {1000, 7}, {17408, 1}, {28672, 3}, {1536, 300}}) {
+    cases.push_back(rearrange_case({.op = Op::rearrange, .cols = cols}, rows));
+  }
+}
 
 void add_embed_cases(std::vector<Case>& cases) {
   for (const WeightFormat& format : kEveryFormat) {

@@ -63,7 +63,7 @@ class Trial {
   }
 
   std::deque<Buffer> buffers;
-  HostWeight weight;  // for embed and linear
+  HostWeight weight;  // for embed, linear and expert_linear
   LaunchSize size;
   std::function<OpArgs(const Addresses&)> args;
 };

@@ -9,6 +9,7 @@ namespace {
 
 double element_at(Element element, const uint8_t* row, int k) {
   if (element == Element::e2m1) return e2m1_to_float(row[k / 2] >> 4 * (k % 2) & 15);
+  if (element == Element::u4) return row[k / 2] >> 4 * (k % 2) & 15;
   if (element == Element::e4m3) return e4m3_to_float(row[k]);
   const auto bits = static_cast<uint16_t>(row[2 * k] | row[2 * k + 1] << 8);
   return element == Element::bf16 ? to_float(Bf16{bits}) : f16_to_float(bits);
@@ -117,12 +118,18 @@ std::vector<double> weight_row(const HostWeight& weight, int row) {
   const WeightPart& part = weight.parts[index];
   const uint8_t* values = part.values + row * value_bytes_per_row(desc.format, desc.cols);
   const uint8_t* scales = part.scales + row * scale_bytes_per_row(desc.format, desc.cols);
+  const uint8_t* zeros = part.zeros + row * zero_bytes_per_row(desc.format, desc.cols);
 
+  const WeightFormat& format = desc.format;
+  const int group_size = format.group_size != 0 ? format.group_size : desc.cols;
   std::vector<double> wide(desc.cols);
-  for (int k = 0; k < desc.cols; ++k) {
-    wide[k] = element_at(desc.format.element, values, k) * part.multiplier;
-    if (desc.format.scale_type == ScaleType::e4m3) {
-      wide[k] *= e4m3_to_float(scales[k / desc.format.group_size]);
+  for (int group = 0; group * group_size < desc.cols; ++group) {
+    const double scale =
+        format.scale_type == ScaleType::none ? 1 : scale_at(format.scale_type, scales, group);
+    int zero = format.element == Element::u4 ? kSymmetricZero : 0;
+    if (format.zero_points) zero = zeros[group];
+    for (int k = group * group_size; k < std::min((group + 1) * group_size, desc.cols); ++k) {
+      wide[k] = (element_at(format.element, values, k) - zero) * scale * part.multiplier;
     }
   }
   return wide;
@@ -167,6 +174,17 @@ std::vector<double> swiglu(const SwigluArgs& args) {
   for (size_t row = 0; row < static_cast<size_t>(args.rows); ++row) {
     for (size_t at = row * args.stride; at < row * args.stride + args.cols; ++at) {
       out.push_back(silu(to_float(args.gate[at])) * to_float(args.up[at]));
+    }
+  }
+  return out;
+}
+
+std::vector<double> rearrange(const RearrangeArgs& args) {
+  std::vector<double> out;
+  for (size_t row = 0; row < static_cast<size_t>(args.rows); ++row) {
+    for (int k = 0; k < args.cols; ++k) {
+      out.push_back(double{args.factors[k]} *
+                    to_float(args.x[row * args.stride + args.sources[k]]));
     }
   }
   return out;

@@ -20,6 +20,8 @@ struct Sum {
 double sigmoid(double x);
 double silu(double x);
 
+HostWeight one_expert(const HostWeight& stack, int expert);
+
 // One row of W, counted through all parts.
 std::vector<double> weight_row(const HostWeight& weight, int row);
 
@@ -30,10 +32,32 @@ std::vector<double> embed(const HostWeight& table, std::span<const Token> tokens
 std::vector<double> norm(const NormArgs& args);
 
 // x * W^T for x of [rows, cols], as [rows, desc.rows()]. A gated weight gives gate, then up.
+// For one run of expert_linear, W is one_expert of the stack.
 std::vector<Sum> linear(const HostWeight& weight, std::span<const double> x);
 
 // [rows, cols]
 std::vector<double> swiglu(const SwigluArgs& args);
+
+// [rows, cols]
+std::vector<double> rearrange(const RearrangeArgs& args);
+
+// The expert and the share of each slot, as [rows, slots]. A logit that is no number comes last.
+struct Choices {
+  std::vector<int32_t> experts;
+  std::vector<double> shares;
+};
+Choices choose_experts(const RouteArgs& args);
+
+// The other outputs of `route`, from Choices::experts.
+struct Assignments {
+  std::vector<int32_t> places;
+  std::vector<int32_t> sources;
+  std::vector<ExpertRun> runs;
+};
+Assignments sort_assignments(const RouteShape& shape, std::span<const int32_t> experts);
+
+// The residual afterwards, as [rows, cols].
+std::vector<Sum> combine(const CombineArgs& args);
 
 // qkv with its queries and keys normalized and rotated, as [rows, shape.width()]. The cache takes
 // its keys and values from this.

@@ -216,7 +216,7 @@ TEST(Tolerances, AdmitTensorCoreProducts) {
     backend.install(kernel, [&](const OpArgs& args, Workspace) {
       model_linear(std::get<LinearArgs>(args), backend.last_weight(), fp8);
     });
-    expect_all_pass(backend, {.filter = fp8 ? "/fp8" : "/fp16"});
+    expect_all_pass(backend, {.filter = fp8 ? "/fp8-" : "/fp16"});
   }
 }
 
