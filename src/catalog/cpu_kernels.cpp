@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "catalog/catalog.h"
 #include "catalog/cpu_panels.h"
 #include "catalog/layouts.h"
@@ -8,20 +10,33 @@ namespace {
 
 std::optional<std::string> unless_in_panels(const Problem& problem) {
   const WeightFormat& format = problem.weight.format;
-  const bool fp4 = format.element == Element::e2m1;
-  if (format.scale_type != (fp4 ? ScaleType::e4m3 : ScaleType::none)) {
+  int multiple = format.element == Element::e2m1 ? kNvfp4Group : 8;
+  if (format.element == Element::u4) multiple = kInt4GroupMultiple;
+  if (format.element == Element::e2m1 ? format.group_size != kNvfp4Group
+                                      : format.group_size % multiple != 0) {
     return format_text("it does not read scales for groups of {}", format.group_size);
   }
-  const int multiple = fp4 ? kNvfp4Group : 8;
   if (problem.weight.cols % multiple != 0) {
     return format_text("{} columns are not a multiple of {}", problem.weight.cols, multiple);
   }
   return std::nullopt;
 }
 
-std::optional<std::string> unless_nvfp4(const Problem& problem) {
-  if (problem.weight.format.element != Element::e2m1) return "it reads only NVFP4 weights";
+std::optional<std::string> unless_table(const Problem& problem) {
+  if (!cpu::has_group_headers(problem.weight.format)) return unless_in_panels(problem);
+  return format_text("it does not read {} tables", format_name(problem.weight.format));
+}
+
+std::optional<std::string> unless_four_bits(const Problem& problem) {
+  const Element element = problem.weight.format.element;
+  if (element != Element::e2m1 && element != Element::u4) return "it reads only 4-bit weights";
   return unless_in_panels(problem);
+}
+
+size_t converted_wave(const Problem& problem, const LaunchSize& size,
+                      const DeviceInfo& /*device*/) {
+  return std::min(size.rows * problem.route.slots(), cpu::kWaveAssignments) *
+         cpu::converted_row_bytes(problem.weight);
 }
 
 size_t converted_input(const Problem& problem, const LaunchSize& size,
@@ -41,7 +56,7 @@ constexpr KernelInfo kKernels[] = {
      .summary = "gathers rows from the panels",
      .op = Op::embed,
      .layout = Layout::cpu_panels,
-     .declines = unless_in_panels},
+     .declines = unless_table},
     {.name = "norm", .summary = "RMS norm", .op = Op::norm},
     {.name = "linear_plain",
      .summary = "plain loops, with no special instruction",
@@ -56,12 +71,12 @@ constexpr KernelInfo kKernels[] = {
      .workspace_bytes = converted_input,
      .cost = linear_cost<10'000, 35'000>},
     {.name = "linear_int8",
-     .summary = "exact NVFP4 weights, activations in int8 groups of 16",
+     .summary = "exact 4-bit weights, activations in int8 groups of 16",
      .op = Op::linear,
      .layout = Layout::cpu_panels,
      .matrix_unit = MatrixUnit::int8,
      .activation_bits = 8,
-     .declines = unless_nvfp4,
+     .declines = unless_four_bits,
      .workspace_bytes = converted_input,
      .cost = linear_cost<42'000, 47'000>},
     {.name = "swiglu", .summary = "silu(gate) * up", .op = Op::swiglu},
@@ -71,6 +86,15 @@ constexpr KernelInfo kKernels[] = {
     {.name = "attention", .summary = "online softmax, a page at a time", .op = Op::attention},
     {.name = "gated_delta", .summary = "the recurrent form in FP32", .op = Op::gated_delta},
     {.name = "sample", .summary = "selection without sorting", .op = Op::sample},
+    {.name = "rearrange", .summary = "gathers and scales columns", .op = Op::rearrange},
+    {.name = "route", .summary = "top experts by insertion, and a counting sort", .op = Op::route},
+    {.name = "expert_f32",
+     .summary = "linear_f32 for each expert's tokens",
+     .op = Op::expert_linear,
+     .layout = Layout::cpu_panels,
+     .declines = unless_in_panels,
+     .workspace_bytes = converted_wave},
+    {.name = "combine", .summary = "adds the experts' shares in FP32", .op = Op::combine},
 };
 
 }  // namespace
@@ -78,7 +102,7 @@ constexpr KernelInfo kKernels[] = {
 std::span<const KernelInfo> cpu_kernels() { return kKernels; }
 
 size_t cpu_panels_bytes(const WeightDesc& desc) {
-  return cpu::panel_count(desc) * cpu::panel_bytes(desc);
+  return cpu::panel_bytes(desc) * cpu::panel_count(desc) * desc.experts;
 }
 
 }  // namespace nybble

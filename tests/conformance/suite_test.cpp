@@ -191,7 +191,8 @@ TEST(SelfCheck, PassesEveryCpuKernelAndFailsOneThatDoesNothing) {
                           .weight = {kNvfp4Weights, 5120, {17408}},
                           .attention = {24, 4, 256, 64, true},
                           .delta = {16, 48},
-                          .cols = 5120};
+                          .cols = 5120,
+                          .route = {256, 8, true}};
     StandIn backend;
     const CheckResult result = check_kernel(backend.cpu(), kernel, problem);
     EXPECT_TRUE(result.passed) << describe(result);

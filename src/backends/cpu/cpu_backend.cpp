@@ -35,6 +35,10 @@ class CpuBackend final : public Backend {
     add("attention", attention);
     add("gated_delta", gated_delta);
     add("sample", sample);
+    add("rearrange", rearrange);
+    add("route", route);
+    add("expert_f32", expert_f32);
+    add("combine", combine);
   }
 
   const DeviceInfo& device() const override { return device_; }

@@ -19,6 +19,10 @@ void rope_cache(const RopeCacheArgs& args, Workspace workspace, Threads& threads
 void attention(const AttentionArgs& args, Workspace workspace, Threads& threads);
 void gated_delta(const GatedDeltaArgs& args, Workspace workspace, Threads& threads);
 void sample(const SampleArgs& args, Workspace workspace, Threads& threads);
+void rearrange(const RearrangeArgs& args, Workspace workspace, Threads& threads);
+void route(const RouteArgs& args, Workspace workspace, Threads& threads);
+void expert_f32(const ExpertLinearArgs& args, Workspace workspace, Threads& threads);
+void combine(const CombineArgs& args, Workspace workspace, Threads& threads);
 
 // The instruction set that they use on this machine, such as "AVX2".
 std::string simd_name();

@@ -28,64 +28,124 @@ PartRow source_of(const WeightDesc& desc, int panel, int lane) {
   return {-1, 0};
 }
 
-// The byte of a panel that holds NVFP4 element k of a lane.
-size_t nibble_offset(int lane, size_t k) {
-  return k / kNvfp4Group * kGroupBytes + (k / 8 % 2 * kPanelRows + lane) * 4 + k % 4;
+// Columns are read and written this many at a time. They share a group in every format.
+constexpr int kOctet = 8;
+using Octet = std::array<float, kOctet>;
+
+// Where a panel's four bytes of NVFP4 columns [k, k + 8) of a lane start.
+size_t nvfp4_offset(int lane, size_t k) {
+  return k / kNvfp4Group * kGroupBytes + (k / kOctet % 2 * kPanelRows + lane) * 4;
 }
 
-size_t scale_offset(int lane, size_t group) {
+size_t nvfp4_scale_offset(int lane, size_t group) {
   return group * kGroupBytes + kGroupValueBytes + lane;
 }
 
+void write_nibbles(const uint8_t* in, uint8_t* out) {
+  for (int i = 0; i < 2; ++i) {
+    out[2 * i] = (in[i] & 0x0F) | in[i + 2] << 4;
+    out[2 * i + 1] = in[i] >> 4 | (in[i + 2] & 0xF0);
+  }
+}
+
+uint8_t read_nibble(const uint8_t* four, int i) { return four[i % 4] >> (i & 4) & 15; }
+
 void write_nvfp4_row(const uint8_t* values, const uint8_t* scales, int cols, int lane,
                      uint8_t* panel) {
-  for (int k = 0; k < cols; k += 8) {
-    const uint8_t* in = values + k / 2;
-    uint8_t* out = panel + nibble_offset(lane, k);
-    for (int i = 0; i < 2; ++i) {
-      out[2 * i] = (in[i] & 0x0F) | in[i + 2] << 4;
-      out[2 * i + 1] = in[i] >> 4 | (in[i + 2] & 0xF0);
+  for (int k = 0; k < cols; k += kOctet)
+    write_nibbles(values + k / 2, panel + nvfp4_offset(lane, k));
+  for (int group = 0; group < cols / kNvfp4Group; ++group) {
+    panel[nvfp4_scale_offset(lane, group)] = scales[group];
+  }
+}
+
+// Columns [first, end) of a row, to a panel's columns from `out` on.
+void write_columns(Element element, const uint8_t* values, size_t first, size_t end, int lane,
+                   uint8_t* out) {
+  if (element == Element::u4) {
+    for (size_t k = first; k < end; k += kOctet, out += 4 * kPanelRows) {
+      write_nibbles(values + k / 2, out + 4 * lane);
+    }
+  } else if (element == Element::e4m3) {
+    for (size_t k = first; k < end; ++k, out += kPanelRows) out[lane] = values[k];
+  } else {
+    for (size_t k = first; k < end; ++k, out += 2 * kPanelRows) {
+      std::memcpy(out + 2 * lane, values + 2 * k, 2);
     }
   }
-  for (int group = 0; group < cols / kNvfp4Group; ++group) {
-    panel[scale_offset(lane, group)] = scales[group];
+}
+
+void write_row(const WeightDesc& desc, const WeightPart& part, size_t row, int lane,
+               uint8_t* panel) {
+  const WeightFormat& format = desc.format;
+  const uint8_t* values = part.values + row * value_bytes_per_row(format, desc.cols);
+  const uint8_t* scales = part.scales + row * scale_bytes_per_row(format, desc.cols);
+  const uint8_t* zeros = part.zeros + row * zero_bytes_per_row(format, desc.cols);
+  if (format.element == Element::e2m1)
+    return write_nvfp4_row(values, scales, desc.cols, lane, panel);
+
+  const PanelGroups groups(desc);
+  const size_t width = groups.scale_bytes / kPanelRows;
+  for (int group = 0, k = 0; k < desc.cols; ++group, k += groups.size) {
+    std::copy_n(scales + group * width, width, panel + groups.scales(group) + lane * width);
+    if (format.zero_points) panel[groups.zeros(group) + lane] = zeros[group];
+    write_columns(format.element, values, k, std::min(k + groups.size, desc.cols), lane,
+                  panel + groups.values(group, k));
   }
 }
 
-template <size_t kBytes>
-void write_plain_row(const uint8_t* values, size_t cols, int lane, uint8_t* panel) {
-  for (size_t k = 0; k < cols; ++k) {
-    std::memcpy(panel + (k * kPanelRows + lane) * kBytes, values + k * kBytes, kBytes);
-  }
-}
+// Reads the elements of one panel times their scales, without the multipliers.
+class PanelReader {
+ public:
+  PanelReader(const PackedWeight& weight, int panel)
+      : format_(weight.desc.format),
+        groups_(weight.desc),
+        data_(static_cast<const uint8_t*>(weight.data) + panel * panel_bytes(weight.desc)) {}
 
-const uint8_t* panel_data(const PackedWeight& weight, int panel) {
-  return static_cast<const uint8_t*>(weight.data) + panel * panel_bytes(weight.desc);
-}
-
-// An element times its group's scale, without the multiplier.
-float element_at(Element element, const uint8_t* panel, int lane, size_t k) {
-  if (element == Element::e2m1) {
-    return e2m1_to_float(panel[nibble_offset(lane, k)] >> (k & 4) & 15) *
-           e4m3_to_float(panel[scale_offset(lane, k / kNvfp4Group)]);
+  Octet read(int lane, int k) const {
+    Octet octet;
+    const int group = k / groups_.size;
+    if (format_.element == Element::e2m1) {
+      const float scale = e4m3_to_float(data_[nvfp4_scale_offset(lane, group)]);
+      for (int i = 0; i < kOctet; ++i) {
+        octet[i] = e2m1_to_float(read_nibble(data_ + nvfp4_offset(lane, k), i)) * scale;
+      }
+      return octet;
+    }
+    const float scale = has_group_headers(format_)
+                            ? scale_at(format_.scale_type, data_ + groups_.scales(group), lane)
+                            : 1;
+    const int zero = format_.zero_points ? data_[groups_.zeros(group) + lane] : kSymmetricZero;
+    const uint8_t* columns = data_ + groups_.values(group, k);
+    for (int i = 0; i < kOctet; ++i) octet[i] = element(columns, lane, i, zero) * scale;
+    return octet;
   }
-  if (element == Element::e4m3) return e4m3_to_float(panel[k * kPanelRows + lane]);
-  const uint16_t bits = reinterpret_cast<const uint16_t*>(panel)[k * kPanelRows + lane];
-  return element == Element::bf16 ? to_float(Bf16{bits}) : f16_to_float(bits);
-}
+
+ private:
+  float element(const uint8_t* columns, int lane, int i, int zero) const {
+    if (format_.element == Element::u4) {
+      return static_cast<float>(read_nibble(columns + 4 * lane, i) - zero);
+    }
+    if (format_.element == Element::e4m3) return e4m3_to_float(columns[i * kPanelRows + lane]);
+    const uint16_t bits = reinterpret_cast<const uint16_t*>(columns)[i * kPanelRows + lane];
+    return format_.element == Element::bf16 ? to_float(Bf16{bits}) : f16_to_float(bits);
+  }
+
+  WeightFormat format_;
+  PanelGroups groups_;
+  const uint8_t* data_;
+};
 
 using PanelSums = std::array<float, kPanelRows>;
 
 // One panel's columns of x * W^T, without the multipliers.
-std::vector<PanelSums> multiply_panel(const LinearArgs& args, const uint8_t* panel) {
-  const WeightDesc& desc = args.weight->desc;
+std::vector<PanelSums> multiply_panel(const LinearArgs& args, const PanelReader& panel) {
   std::vector<PanelSums> sums(args.rows);
-  std::array<PanelSums, 8> weights;
-  for (int first = 0; first < desc.cols; first += weights.size()) {
-    for (size_t k = 0; k < weights.size(); ++k) {
-      for (int lane = 0; lane < kPanelRows; ++lane) {
-        weights[k][lane] = element_at(desc.format.element, panel, lane, first + k);
-      }
+  std::array<PanelSums, kOctet> weights;
+  for (int first = 0; first < args.weight->desc.cols; first += kOctet) {
+    for (int lane = 0; lane < kPanelRows; ++lane) {
+      const Octet octet = panel.read(lane, first);
+      for (int k = 0; k < kOctet; ++k) weights[k][lane] = octet[k];
     }
     for (size_t row = 0; row < sums.size(); ++row) {
       PanelSums sum = sums[row];
@@ -110,35 +170,27 @@ void write_output(const LinearArgs& args, size_t at, float y) {
 
 void write_panels(const HostWeight& weight, uint8_t* destination, Threads& threads) {
   const WeightDesc& desc = weight.desc;
-  const size_t value_bytes = value_bytes_per_row(desc.format, desc.cols);
-  const size_t scale_bytes = scale_bytes_per_row(desc.format, desc.cols);
-  threads.run(panel_count(desc), [&](int index) {
+  const int panels = panel_count(desc);
+  threads.run(desc.experts * panels, [&](int index) {
+    const WeightPart* parts = &weight.parts[index / panels * desc.part_rows.size()];
     uint8_t* panel = destination + index * panel_bytes(desc);
     std::memset(panel, 0, panel_bytes(desc));
     for (int lane = 0; lane < kPanelRows; ++lane) {
-      const auto [part, row] = source_of(desc, index, lane);
-      if (part < 0) continue;
-      const uint8_t* values = weight.parts[part].values + row * value_bytes;
-      if (desc.format.element == Element::e2m1) {
-        write_nvfp4_row(values, weight.parts[part].scales + row * scale_bytes, desc.cols, lane,
-                        panel);
-      } else if (desc.format.element == Element::e4m3) {
-        write_plain_row<1>(values, desc.cols, lane, panel);
-      } else {
-        write_plain_row<2>(values, desc.cols, lane, panel);
-      }
+      const auto [part, row] = source_of(desc, index % panels, lane);
+      if (part >= 0) write_row(desc, parts[part], row, lane, panel);
     }
   });
 }
 
-std::array<float, kPanelRows> panel_multipliers(const PackedWeight& weight, int panel) {
+std::array<float, kPanelRows> panel_multipliers(const PackedWeight& weight, int expert, int panel) {
+  const size_t parts = weight.desc.part_rows.size();
   std::array<float, kPanelRows> multipliers;
   int lane = 0;
   int part_end = -panel * kPanelRows;
-  for (size_t part = 0; part < weight.multipliers.size(); ++part) {
+  for (size_t part = 0; part < parts; ++part) {
     part_end += weight.desc.part_rows[part];
     const int end = weight.desc.gated ? lane + kGatedRows : std::min(part_end, kPanelRows);
-    while (lane < end) multipliers[lane++] = weight.multipliers[part];
+    while (lane < end) multipliers[lane++] = weight.multipliers[expert * parts + part];
   }
   while (lane < kPanelRows) multipliers[lane++] = 0;
   return multipliers;
@@ -147,11 +199,12 @@ std::array<float, kPanelRows> panel_multipliers(const PackedWeight& weight, int 
 void embed(const EmbedArgs& args, Workspace /*workspace*/, Threads& threads) {
   const PackedWeight& table = *args.table;
   threads.run(args.rows, [&](size_t row) {
-    const uint8_t* panel = panel_data(table, args.tokens[row] / kPanelRows);
-    for (int k = 0; k < table.desc.cols; ++k) {
-      args.residual[row * args.stride + k] =
-          element_at(table.desc.format.element, panel, args.tokens[row] % kPanelRows, k) *
-          table.multipliers[0];
+    const PanelReader panel(table, args.tokens[row] / kPanelRows);
+    float* out = args.residual + row * args.stride;
+    for (int k = 0; k < table.desc.cols; k += kOctet) {
+      for (const float value : panel.read(args.tokens[row] % kPanelRows, k)) {
+        *out++ = value * table.multipliers[0];
+      }
     }
   });
 }
@@ -160,8 +213,8 @@ void linear_plain(const LinearArgs& args, Workspace /*workspace*/, Threads& thre
   const WeightDesc& desc = args.weight->desc;
   const int width = desc.gated ? kGatedRows : kPanelRows;
   threads.run(panel_count(desc), [&](int panel) {
-    const std::vector<PanelSums> sums = multiply_panel(args, panel_data(*args.weight, panel));
-    const std::array<float, kPanelRows> multipliers = panel_multipliers(*args.weight, panel);
+    const std::vector<PanelSums> sums = multiply_panel(args, {*args.weight, panel});
+    const std::array<float, kPanelRows> multipliers = panel_multipliers(*args.weight, 0, panel);
     for (size_t row = 0; row < sums.size(); ++row) {
       const auto product = [&](int lane) { return sums[row][lane] * multipliers[lane]; };
       for (int lane = 0; lane < std::min(width, desc.outputs() - panel * width); ++lane) {

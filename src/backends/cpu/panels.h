@@ -12,6 +12,6 @@ namespace nybble::cpu {
 void write_panels(const HostWeight& weight, uint8_t* destination, Threads& threads);
 
 // The multiplier of each row of a panel.
-std::array<float, kPanelRows> panel_multipliers(const PackedWeight& weight, int panel);
+std::array<float, kPanelRows> panel_multipliers(const PackedWeight& weight, int expert, int panel);
 
 }  // namespace nybble::cpu

@@ -1,4 +1,5 @@
-// norm, swiglu and rope_cache.
+// norm, swiglu, rearrange, combine and rope_cache.
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -45,6 +46,43 @@ void swiglu(const SwigluArgs& args, Workspace /*workspace*/, Threads& threads) {
     for (size_t at = first * args.stride; at < end * args.stride; at += args.stride) {
       swiglu_row(args.gate + at, args.up + at, args.cols, args.out + at);
     }
+  });
+}
+
+void rearrange_row(const RearrangeArgs& args, size_t row) {
+  const Bf16* x = args.x + row * args.stride;
+  for (int k = 0; k < args.cols; k += kLanes) {
+    const int left = args.cols - k;
+    Bf16 gathered[kLanes] = {};
+    for (int i = 0; i < std::min(left, kLanes); ++i) gathered[i] = x[args.sources[k + i]];
+    store_up_to(hn::Mul(load(gathered), load_up_to(args.factors + k, left)),
+                args.out + row * args.stride + k, left);
+  }
+}
+
+void rearrange(const RearrangeArgs& args, Workspace /*workspace*/, Threads& threads) {
+  threads.run_ranges(args.rows, 2 * args.cols, [&](int first, int end) {
+    for (int row = first; row < end; ++row) rearrange_row(args, row);
+  });
+}
+
+void combine_row(const CombineArgs& args, size_t row) {
+  const size_t slots = args.shape.slots();
+  float* residual = args.residual + row * args.stride;
+  for (size_t slot = row * slots; slot < (row + 1) * slots; ++slot) {
+    const Floats share = splat(args.shares[slot]);
+    const Bf16* output = args.outputs + size_t{1} * args.places[slot] * args.stride;
+    for (int i = 0; i < args.cols; i += kLanes) {
+      const int left = args.cols - i;
+      store_up_to(hn::MulAdd(load_up_to(output + i, left), share, load_up_to(residual + i, left)),
+                  residual + i, left);
+    }
+  }
+}
+
+void combine(const CombineArgs& args, Workspace /*workspace*/, Threads& threads) {
+  threads.run_ranges(args.rows, args.shape.slots() * args.cols / 2, [&](int first, int end) {
+    for (int row = first; row < end; ++row) combine_row(args, row);
   });
 }
 
@@ -121,6 +159,8 @@ namespace nybble::cpu {
 
 NYBBLE_DISPATCH(norm, NormArgs)
 NYBBLE_DISPATCH(swiglu, SwigluArgs)
+NYBBLE_DISPATCH(rearrange, RearrangeArgs)
+NYBBLE_DISPATCH(combine, CombineArgs)
 NYBBLE_DISPATCH(rope_cache, RopeCacheArgs)
 
 }  // namespace nybble::cpu

@@ -49,14 +49,18 @@ HWY_INLINE Floats load(const hwy::float16_t* from) {
   return hn::PromoteTo(kF32, hn::LoadU(hn::Rebind<hwy::float16_t, FloatTag>(), from));
 }
 
-// E4M3 codes other than NaN, times `factor`. Shifted into an FP16, a code is 2^-8 of its value.
-HWY_INLINE Floats load(const uint8_t* from, float factor = 1) {
+// E4M3 codes other than NaN. Shifted into an FP16, a code is 2^-8 of its value.
+HWY_INLINE Floats load_e4m3_over_256(const uint8_t* from) {
   const hn::Rebind<int16_t, FloatTag> i16;
   const auto codes =
       hn::LoadU(hn::Rebind<int8_t, FloatTag>(), reinterpret_cast<const int8_t*>(from));
   const auto bits = hn::AndNot(hn::Set(i16, 0x4000), hn::ShiftLeft<7>(hn::PromoteTo(i16, codes)));
   const auto halves = hn::BitCast(hn::Rebind<hwy::float16_t, FloatTag>(), bits);
-  return hn::Mul(hn::PromoteTo(kF32, halves), splat(0x1p8F * factor));
+  return hn::PromoteTo(kF32, halves);
+}
+
+HWY_INLINE Floats load(const uint8_t* from, float factor = 1) {
+  return hn::Mul(load_e4m3_over_256(from), splat(0x1p8F * factor));
 }
 
 HWY_INLINE void store(Floats values, float* to) { hn::StoreU(values, kF32, to); }
