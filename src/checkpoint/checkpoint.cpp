@@ -39,6 +39,10 @@ class StoredCheckpoint final : public Checkpoint {
   WeightFormat describe_matrix(const std::string& module, int rows, int cols) override {
     const StoredMatrix matrix = stored_matrix(module, rows, cols);
     const WeightFormat format = reader_for(matrix).describe(matrix);
+    if (may_map_input(matrix)) {
+      const std::lock_guard lock(mutex_);
+      mapped_formats_.emplace(module, format);
+    }
     return quantize_ && suits_nvfp4(module, format, cols) ? kNvfp4A16Weights : format;
   }
 
@@ -49,7 +53,15 @@ class StoredCheckpoint final : public Checkpoint {
     WeightPart part = reader.read(matrix, format);
     if (!quantize_ || !suits_nvfp4(module, format, cols)) return part;
     const WideWeights weights{std::move(part), format.element, static_cast<size_t>(rows) * cols};
-    return quantize_to_nvfp4(weights, largest_fused_weight(module));
+    return quantize_to_nvfp4(weights, largest_fused_weight(matrix));
+  }
+
+  std::optional<InputMap> read_input_map(const std::string& module, int cols) override {
+    std::unique_lock lock(mutex_);
+    const auto found = mapped_formats_.find(module);
+    if (found == mapped_formats_.end()) return std::nullopt;
+    lock.unlock();
+    return input_map_of(stored_matrix(module, 0, cols), found->second);
   }
 
   std::vector<float> read_floats(const std::string& name,
@@ -94,12 +106,12 @@ class StoredCheckpoint final : public Checkpoint {
 
  private:
   StoredMatrix stored_matrix(const std::string& module, int rows, int cols) {
-    return {store_, module, rows, cols, files_.quantization.declared_format(module)};
+    return {store_, files_, module, rows, cols};
   }
 
-  // Of the unquantized matrices that are fused with `module`. Each is searched only once.
-  float largest_fused_weight(const std::string& module) {
-    const std::vector<std::string> modules = fused_modules(module);
+  // Of the unquantized matrices that are fused with `one`. Each is searched only once.
+  float largest_fused_weight(const StoredMatrix& one) {
+    const std::vector<std::string> modules = fused_modules(one.module);
     std::unique_lock lock(mutex_);
     FusedWeights& fused = fused_weights_[modules.front()];
     lock.unlock();
@@ -107,7 +119,8 @@ class StoredCheckpoint final : public Checkpoint {
     if (fused.largest) return *fused.largest;
     float largest = 0;
     for (const std::string& name : modules) {
-      const Tensor* weight = store_.find(name + ".weight");
+      const StoredMatrix alike = stored_matrix(name, one.rows, one.cols);
+      const Tensor* weight = alike.find("weight");
       if (weight == nullptr || !weight->is_float() || weight->shape.size() != 2) continue;
       const StoredMatrix matrix = stored_matrix(name, weight->shape[0], weight->shape[1]);
       const WeightFormat format = kPlainReader.describe(matrix);
@@ -121,7 +134,7 @@ class StoredCheckpoint final : public Checkpoint {
   // A stored head that is no copy of the embedding, such as a quantized one, overrules a config
   // that ties them. transformers does the same.
   bool has_own_head() const {
-    if (store_.find("lm_head.weight_packed") != nullptr) return true;
+    if (store_.find("lm_head.weight_packed") || store_.find("lm_head.qweight")) return true;
     const Tensor* head = store_.find(kHeadWeight);
     const Tensor* embedding = store_.find(files_.prefix + "embed_tokens.weight");
     if (head == nullptr || embedding == nullptr) return false;
@@ -135,7 +148,8 @@ class StoredCheckpoint final : public Checkpoint {
     if (const UnservedPart* part = unserved_part(name)) return part->reason;
     if (name == kHeadWeight && files_.model.tied_head) return "tied head: a copy of the embedding";
     if (name.ends_with(".rotary_emb.inv_freq")) return "rotary table: computed from the config";
-    for (const char* scale : {".input_scale", ".input_global_scale", ".self_attn.q_scale"}) {
+    for (const char* scale :
+         {".input_scale", ".input_global_scale", ".input_zero_point", ".self_attn.q_scale"}) {
       if (name.ends_with(scale)) return "input scale: the layer takes 16-bit activations";
     }
     for (const auto& [key, value] : kKvScaleNames) {
@@ -153,7 +167,8 @@ class StoredCheckpoint final : public Checkpoint {
   ConfigFiles files_;
   TensorStore store_;
   bool quantize_;
-  std::mutex mutex_;  // guards the map below, but not its entries
+  std::mutex mutex_;  // guards the maps below, but not their entries
+  std::map<std::string, WeightFormat> mapped_formats_;
   std::map<std::string, FusedWeights> fused_weights_;
 };
 

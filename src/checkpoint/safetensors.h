@@ -11,7 +11,7 @@
 
 namespace nybble {
 
-enum class Dtype : uint8_t { f32, bf16, f16, e4m3, u8, other };
+enum class Dtype : uint8_t { f32, bf16, f16, e4m3, u8, i32, other };
 
 struct Tensor {
   std::string name;

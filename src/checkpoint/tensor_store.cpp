@@ -121,15 +121,28 @@ bool TensorStore::has_prefix(std::string_view prefix) const {
   return found != tensors_.end() && found->first.starts_with(prefix);
 }
 
+std::vector<const Tensor*> TensorStore::starting_with(std::string_view prefix) const {
+  std::vector<const Tensor*> found;
+  for (auto entry = tensors_.lower_bound(prefix);
+       entry != tensors_.end() && entry->first.starts_with(prefix); ++entry) {
+    found.push_back(&entry->second);
+  }
+  return found;
+}
+
 const Tensor& TensorStore::use(const std::string& name) {
   const Tensor* tensor = find(name);
   if (tensor == nullptr) {
     fail("tensor {} is missing from {}; the weights are incomplete or do not match config.json",
          name, folder_.string());
   }
-  const std::lock_guard lock(mutex_);
-  used_.insert(tensor);
+  mark_used(*tensor);
   return *tensor;
+}
+
+void TensorStore::mark_used(const Tensor& tensor) {
+  const std::lock_guard lock(mutex_);
+  used_.insert(&tensor);
 }
 
 std::vector<std::string_view> TensorStore::unused() const {

@@ -7,6 +7,7 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 #include <vector>
 
 #include "checkpoint/json.h"
@@ -27,11 +28,13 @@ class TensorStore {
 
   const Tensor* find(std::string_view name) const;
   bool has_prefix(std::string_view prefix) const;
+  std::vector<const Tensor*> starting_with(std::string_view prefix) const;
   // The tensors of each file, in the order of their data.
   const std::vector<std::vector<const Tensor*>>& shards() const { return shards_; }
 
   // Marks a tensor as used. Throws if it is missing.
   const Tensor& use(const std::string& name);
+  void mark_used(const Tensor& tensor);
   std::vector<std::string_view> unused() const;
 
  private:
@@ -42,7 +45,7 @@ class TensorStore {
   std::map<std::string, Tensor, std::less<>> tensors_;
   std::vector<std::vector<const Tensor*>> shards_;
   mutable std::mutex mutex_;
-  std::set<const Tensor*> used_;
+  std::unordered_set<const Tensor*> used_;
 };
 
 }  // namespace nybble

@@ -6,7 +6,7 @@
 
 #include "checkpoint/parallel.h"
 #include "core/error.h"
-#include "core/numbers.h"
+#include "core/weight.h"
 
 namespace nybble {
 namespace {
@@ -14,8 +14,8 @@ namespace {
 constexpr size_t kScanChunkBytes = size_t{4} << 20;
 constexpr int kScanThreads = 8;  // More only queue for memory and page tables.
 
-// Finds bad elements many at a time. An element is not finite when all the bits of `field` are set,
-// which is when adding `carry` to them reaches the sign bit.
+// Finds bad elements many at a time. An element is bad when adding `carry` to its bits in `field`
+// reaches the sign bit.
 struct BadElementTest {
   size_t element_bytes;
   uint64_t field;
@@ -64,7 +64,8 @@ bool has_bad_element(Bytes bytes, const BadElementTest& test) {
 
 void scan(const Tensor& tensor, const BadElementTest& test) {
   const size_t chunks = ceil_div(tensor.bytes.size(), kScanChunkBytes);
-  run_in_parallel(chunks, std::min(usable_cores(), kScanThreads), [&](size_t chunk) {
+  const int threads = chunks > 1 ? std::min(usable_cores(), kScanThreads) : 1;
+  run_in_parallel(chunks, threads, [&](size_t chunk) {
     size_t offset = chunk * kScanChunkBytes;
     const size_t size = std::min(kScanChunkBytes, tensor.bytes.size() - offset);
     if (!has_bad_element(tensor.bytes.subspan(offset, size), test)) return;
@@ -74,11 +75,15 @@ void scan(const Tensor& tensor, const BadElementTest& test) {
     const size_t index = offset / test.element_bytes;
     float value = e4m3_to_float(tensor.bytes[offset]);
     if (tensor.is_float()) widen(tensor, index, {&value, 1});
-    refuse_value(tensor, value, tensor.shape.empty() ? "" : format_text(" at element {}", index));
+    refuse_element(tensor, value, index);
   });
 }
 
 }  // namespace
+
+void refuse_element(const Tensor& tensor, float value, size_t index) {
+  refuse_value(tensor, value, tensor.shape.empty() ? "" : format_text(" at element {}", index));
+}
 
 void expect_shape(const Tensor& tensor, const std::vector<int64_t>& shape) {
   if (tensor.shape != shape) {
@@ -96,8 +101,7 @@ void expect_float(const Tensor& tensor) {
 void expect_scalar(const Tensor& tensor) {
   expect_float(tensor);
   if (!tensor.shape.empty() && tensor.shape != std::vector<int64_t>{1}) {
-    fail("tensor {} has shape {}, but must be one number: only per-tensor scales are supported",
-         tensor.name, shape_text(tensor.shape));
+    fail("tensor {} has shape {}, but must be one number", tensor.name, shape_text(tensor.shape));
   }
 }
 
@@ -106,6 +110,17 @@ void expect_finite(const Tensor& tensor) { scan(tensor, not_finite(tensor.dtype)
 void expect_valid_block_scales(const Tensor& tensor) {
   BadElementTest test = not_finite(Dtype::e4m3);
   test.forbidden = test.sign;
+  scan(tensor, test);
+}
+
+void expect_small_scales(const Tensor& tensor) {
+  static_assert(kScaleLimit == 256);
+  const uint64_t limits = tensor.dtype == Dtype::f32   ? 0x4380000043800000
+                          : tensor.dtype == Dtype::f16 ? 0x5C005C005C005C00
+                                                       : 0x4380438043804380;
+  BadElementTest test = not_finite(tensor.dtype);
+  test.field = ~test.sign;
+  test.carry = test.sign - limits;
   scan(tensor, test);
 }
 

@@ -12,9 +12,12 @@ void expect_shape(const Tensor& tensor, const std::vector<int64_t>& shape);
 void expect_float(const Tensor& tensor);
 void expect_scalar(const Tensor& tensor);  // a float of shape [] or [1]
 
-// These two read the whole tensor, at the speed of memory.
+// These three read the whole tensor, at the speed of memory.
 void expect_finite(const Tensor& tensor);
 void expect_valid_block_scales(const Tensor& tensor);  // E4M3: neither NaN nor negative
+void expect_small_scales(const Tensor& tensor);        // floats, smaller in size than kScaleLimit
+
+[[noreturn]] void refuse_element(const Tensor& tensor, float value, size_t index);
 
 // Widens elements `first` to `first + out.size()` of a float tensor.
 void widen(const Tensor& tensor, size_t first, std::span<float> out);

@@ -1,9 +1,11 @@
 #include "checkpoint/export/nvfp4_export.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "checkpoint/export/metadata.h"
+#include "checkpoint/formats/stored_matrix.h"
 #include "checkpoint/progress.h"
 #include "checkpoint/tensor_store.h"
 #include "checkpoint/tensor_values.h"
@@ -16,18 +18,15 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kWeight = ".weight";
 
-std::string module_of(const Tensor& weight) {
-  return weight.name.substr(0, weight.name.size() - kWeight.size());
-}
-
 // The packed values, the block scales and the multiplier.
-std::vector<TensorHeader> nvfp4_headers(const Tensor& weight) {
-  const int64_t rows = weight.shape[0];
-  const int64_t cols = weight.shape[1];
+std::vector<TensorHeader> nvfp4_headers(const MatrixShape& matrix) {
+  const std::string name = matrix.module + std::string(kWeight);
+  const int64_t rows = matrix.rows;
+  const int64_t cols = matrix.cols;
   const auto count = static_cast<size_t>(rows * cols);
-  return {{weight.name, "U8", {rows, cols / 2}, count / 2},
-          {weight.name + "_scale", "F8_E4M3", {rows, cols / kNvfp4Group}, count / kNvfp4Group},
-          {weight.name + "_scale_2", "F32", {}, sizeof(float)}};
+  return {{name, "U8", {rows, cols / 2}, count / 2},
+          {name + "_scale", "F8_E4M3", {rows, cols / kNvfp4Group}, count / kNvfp4Group},
+          {name + "_scale_2", "F32", {}, sizeof(float)}};
 }
 
 // Each shard of the source becomes one shard, so all headers are known before a weight is read.
@@ -47,14 +46,13 @@ class Nvfp4Export {
       shards_.push_back(lay_out_shard(count == 1 ? kSingleShard : name, std::move(headers)));
       summary_.written_bytes += shards_.back().data_bytes;
     }
-    summary_.quantized_matrices = static_cast<int>(quantized_.size());
   }
 
   const ExportSummary& summary() const { return summary_; }
   const std::set<std::string>& excluded() const { return excluded_; }
 
   void write_shards(OutputFolder& out, const std::function<void()>& may_stop) const {
-    Progress progress(format_text("quantizing {} matrices", quantized_.size()),
+    Progress progress(format_text("quantizing {} matrices", summary_.quantized_matrices),
                       summary_.source_bytes);
     for (size_t index = 0; index < shards_.size(); ++index) {
       const ShardLayout& shard = shards_[index];
@@ -79,16 +77,33 @@ class Nvfp4Export {
       fail("the checkpoint is quantized already: it has the {} tensor {}; give the 16-bit original",
            tensor.dtype_name, tensor.name);
     } else if (tensor.name.ends_with(kWeight) && tensor.shape.size() > 1) {
-      const std::string module = module_of(tensor);
-      if (tensor.shape.size() == 2 &&
-          checkpoint_.describe_matrix(module, tensor.shape[0], tensor.shape[1]).element ==
-              Element::e2m1) {
-        quantized_.insert(&tensor);
-        return nvfp4_headers(tensor);
-      }
+      const std::string module = tensor.name.substr(0, tensor.name.size() - kWeight.size());
+      const MatrixShape matrix{module, static_cast<int>(tensor.shape[0]),
+                               static_cast<int>(tensor.shape[1])};
+      if (tensor.shape.size() == 2 && is_quantized(matrix)) return plan_matrices(tensor, {matrix});
       excluded_.insert(module);
+    } else if (const std::vector<MatrixShape> experts = stacked_matrices(tensor);
+               !experts.empty()) {
+      if (is_quantized(experts[0])) return plan_matrices(tensor, experts);
+      excluded_.insert(tensor.name);
     }
     return {{tensor.name, tensor.dtype_name, tensor.shape, tensor.bytes.size()}};
+  }
+
+  bool is_quantized(const MatrixShape& matrix) {
+    return checkpoint_.describe_matrix(matrix.module, matrix.rows, matrix.cols).element ==
+           Element::e2m1;
+  }
+
+  std::vector<TensorHeader> plan_matrices(const Tensor& tensor,
+                                          const std::vector<MatrixShape>& matrices) {
+    quantized_[&tensor] = matrices;
+    summary_.quantized_matrices += static_cast<int>(matrices.size());
+    std::vector<TensorHeader> headers;
+    for (const MatrixShape& matrix : matrices) {
+      for (TensorHeader& header : nvfp4_headers(matrix)) headers.push_back(std::move(header));
+    }
+    return headers;
   }
 
   void write_tensor(const Tensor& tensor, const ShardLayout& shard, const File& file) const {
@@ -102,18 +117,19 @@ class Nvfp4Export {
       write(tensor.name, tensor.bytes.data(), tensor.bytes.size());
       return;
     }
-    const WeightPart part =
-        checkpoint_.read_matrix(module_of(tensor), tensor.shape[0], tensor.shape[1]);
-    const std::vector<TensorHeader> headers = nvfp4_headers(tensor);
-    write(headers[0].name, part.values, headers[0].bytes);
-    write(headers[1].name, part.scales, headers[1].bytes);
-    write(headers[2].name, &part.multiplier, headers[2].bytes);
+    for (const MatrixShape& matrix : quantized_.at(&tensor)) {
+      const WeightPart part = checkpoint_.read_matrix(matrix.module, matrix.rows, matrix.cols);
+      const std::vector<TensorHeader> headers = nvfp4_headers(matrix);
+      write(headers[0].name, part.values, headers[0].bytes);
+      write(headers[1].name, part.scales, headers[1].bytes);
+      write(headers[2].name, &part.multiplier, headers[2].bytes);
+    }
   }
 
   Checkpoint& checkpoint_;
   TensorStore store_;
   std::vector<ShardLayout> shards_;
-  std::set<const Tensor*> quantized_;
+  std::map<const Tensor*, std::vector<MatrixShape>> quantized_;
   std::set<std::string> excluded_{"lm_head"};  // A tied head has no tensor to put it here.
   ExportSummary summary_;
 };

@@ -1,28 +1,66 @@
-// FP8, which Model Optimizer and compressed-tensors store alike: `weight` E4M3 [rows, cols] times
-// `weight_scale` [], with `input_scale` [] if the activations were calibrated.
+// FP8, which all exporters store alike: `weight` E4M3 [rows, cols] times `weight_scale`, which is
+// one number, one for each row, or one for each block. `weight_scale_inv` is another name for it,
+// and multiplies too. One scale comes with an `input_scale` if the activations were calibrated.
+#include <cstring>
+
 #include "checkpoint/formats/reader.h"
 #include "checkpoint/tensor_values.h"
+#include "core/error.h"
 
 namespace nybble {
 namespace {
 
+using Shape = std::vector<int64_t>;
+
 bool recognizes(const StoredMatrix& matrix) { return matrix.has("weight", Dtype::e4m3); }
+
+const Tensor& scales_of(const StoredMatrix& matrix) {
+  return matrix.use(matrix.find("weight_scale_inv") ? "weight_scale_inv" : "weight_scale");
+}
 
 WeightFormat describe(const StoredMatrix& matrix) {
   const Tensor& weight = matrix.use("weight");
-  const WeightFormat format = with_activations(matrix, kFp8Weights, weight, "input_scale");
+  expect_declared(matrix, kFp8Weights, weight);
   expect_shape(weight, {matrix.rows, matrix.cols});
-  expect_scalar(matrix.use("weight_scale"));
-  return format;
+  const Tensor& scales = scales_of(matrix);
+  expect_float(scales);
+  const Shape& shape = scales.shape;
+  if (shape.empty() || shape == Shape{1}) {
+    return with_activations(matrix, kFp8Weights, weight, "input_scale");
+  }
+  const Shape blocks{ceil_div(matrix.rows, kFp8Block), ceil_div(matrix.cols, kFp8Block)};
+  if (shape == blocks || shape == Shape{blocks[0], 1, blocks[1], 1}) {
+    return scaled_fp8_weights(kFp8Block);
+  }
+  if (shape != Shape{matrix.rows} && shape != Shape{matrix.rows, 1}) {
+    fail(
+        "tensor {} has shape {}, but FP8 needs one scale, one for each of {} rows, or {} for "
+        "blocks",
+        scales.name, shape_text(shape), matrix.rows, shape_text(blocks));
+  }
+  return scaled_fp8_weights(0);
 }
 
 WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
   const Tensor& weight = matrix.use("weight");
+  const Tensor& scales = scales_of(matrix);
   expect_finite(weight);
-  WeightPart part{.values = weight.bytes.data(),
-                  .multiplier = weight_scale_of(matrix.use("weight_scale")),
-                  .owner = lease_pages({weight})};
-  if (format.activation_bits < 16) part.input_scale = divisor_of(matrix.use("input_scale"));
+  WeightPart part{.values = weight.bytes.data(), .owner = lease_pages({weight})};
+  if (format.scale_type == ScaleType::none) {
+    part.multiplier = weight_scale_of(scales);
+    if (format.activation_bits < 16) part.input_scale = divisor_of(matrix.use("input_scale"));
+    return part;
+  }
+  expect_small_scales(scales);
+  const std::vector<float> stored = finite_floats(scales);
+  const size_t groups = groups_per_row(format, matrix.cols);
+  const size_t row_bytes = groups * sizeof(float);
+  uint8_t* by_row = add_buffer(part, matrix.rows * row_bytes);
+  part.scales = by_row;
+  for (int row = 0; row < matrix.rows; ++row) {
+    const int stored_row = format.group_size == 0 ? row : row / kFp8Block;
+    std::memcpy(by_row + row * row_bytes, &stored[stored_row * groups], row_bytes);
+  }
   return part;
 }
 

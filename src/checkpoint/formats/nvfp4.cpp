@@ -29,13 +29,9 @@ WeightFormat describe(const StoredMatrix& matrix) {
   const WeightFormat format = with_activations(matrix, kNvfp4Weights, values, kNames.input_scale);
   const Tensor& scales = matrix.use("weight_scale");
   if (scales.dtype != Dtype::e4m3) {
-    fail("tensor {} is {}, but NVFP4 block scales are F8_E4M3; no other 4-bit format is supported",
-         scales.name, scales.dtype_name);
+    fail("tensor {} is {}, but NVFP4 block scales are F8_E4M3", scales.name, scales.dtype_name);
   }
-  if (matrix.cols % kNvfp4Group != 0) {
-    fail("{} is NVFP4, but config.json implies {} columns, which is no multiple of {}",
-         matrix.module, matrix.cols, kNvfp4Group);
-  }
+  expect_width(matrix, "NVFP4", kNvfp4Group);
   expect_shape(values, {matrix.rows, matrix.cols / 2});
   expect_shape(scales, {matrix.rows, matrix.cols / kNvfp4Group});
   expect_scalar(matrix.use(kNames.global_scale));

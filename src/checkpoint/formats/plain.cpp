@@ -15,7 +15,9 @@ bool recognizes(const StoredMatrix& matrix) {
 // Exclusion lists have gaps, so this holds whatever the configs declare.
 WeightFormat describe(const StoredMatrix& matrix) {
   const Tensor& weight = matrix.use("weight");
-  if (const Tensor* scale = matrix.find("weight_scale")) {
+  for (const char* name : {"weight_scale", "weight_scale_inv"}) {
+    const Tensor* scale = matrix.find(name);
+    if (scale == nullptr) continue;
     fail("tensor {} is {}, yet has the scale {}; the checkpoint was exported or converted badly",
          weight.name, weight.dtype_name, scale->name);
   }

@@ -2,29 +2,13 @@
 // To add a format, write its reader and list it in reader.cpp.
 #pragma once
 
+#include <memory>
 #include <optional>
-#include <string>
 
-#include "checkpoint/tensor_store.h"
-#include "core/weight.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/formats/stored_matrix.h"
 
 namespace nybble {
-
-// The tensors of one linear layer or embedding, which is [rows, cols] once unpacked.
-struct StoredMatrix {
-  TensorStore& store;
-  const std::string& module;
-  int rows;
-  int cols;
-  std::optional<WeightFormat> declared;  // by the configs
-
-  const Tensor* find(const char* suffix) const { return store.find(module + "." + suffix); }
-  const Tensor& use(const char* suffix) const { return store.use(module + "." + suffix); }
-  bool has(const char* suffix, Dtype dtype) const {
-    const Tensor* tensor = find(suffix);
-    return tensor != nullptr && tensor->dtype == dtype;
-  }
-};
 
 struct FormatReader {
   // Goes by the names and data types of the tensors.
@@ -39,13 +23,29 @@ extern const FormatReader kPlainReader;
 extern const FormatReader kFp8Reader;
 extern const FormatReader kModelOptNvfp4Reader;
 extern const FormatReader kCompressedTensorsNvfp4Reader;
+extern const FormatReader kMxfp4Reader;
+extern const FormatReader kAwqReader;
+extern const FormatReader kGptqReader;
+extern const FormatReader kCompressedTensorsInt4Reader;
+extern const FormatReader kModelOptInt4Reader;
+
+// Throws, naming the format if it is known, when there is no reader for the matrix.
+const FormatReader& reader_for(const StoredMatrix& matrix);
+
+bool may_map_input(const StoredMatrix& matrix);  // by the names of its tensors
+// Only this marks the tensors that make a map as used, so a model cannot overlook them.
+std::optional<InputMap> input_map_of(const StoredMatrix& matrix, const WeightFormat& format);
+
+// Throws if the configs declare another type of element than `format`, which `values` are in.
+void expect_declared(const StoredMatrix& matrix, const WeightFormat& format, const Tensor& values);
+void expect_width(const StoredMatrix& matrix, const char* format, int multiple);
 
 // `format`, which `values` are stored in, with the precision of its activations. They are narrowed
 // only where the configs say so and the tensor `input_scale` exists: 16 bits suit any weights.
 WeightFormat with_activations(const StoredMatrix& matrix, WeightFormat format, const Tensor& values,
                               const char* input_scale);
 
-// Throws, naming the format if it is known, when there is no reader for the matrix.
-const FormatReader& reader_for(const StoredMatrix& matrix);
+// Uninitialized memory that `part` keeps alive from now on, with what it kept before.
+uint8_t* add_buffer(WeightPart& part, size_t bytes);
 
 }  // namespace nybble

@@ -1,0 +1,37 @@
+// Model Optimizer's W4A16_AWQ: `weight` U8 [rows / 2, cols] and `weight_scale` [rows, groups].
+#include "checkpoint/formats/int4.h"
+#include "checkpoint/formats/nibbles.h"
+#include "checkpoint/tensor_values.h"
+
+namespace nybble {
+namespace {
+
+bool recognizes(const StoredMatrix& matrix) {
+  const Tensor* scales = matrix.find("weight_scale");
+  return matrix.has("weight", Dtype::u8) && scales != nullptr && scales->is_float() &&
+         matrix.find("weight_scale_2") == nullptr;
+}
+
+WeightFormat describe(const StoredMatrix& matrix) {
+  const Tensor& values = matrix.use("weight");
+  expect_shape(values, {ceil_div(matrix.rows, 2), matrix.cols});
+  return describe_int4(matrix, values, matrix.use("weight_scale"), false, false);
+}
+
+WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
+  const Tensor& values = matrix.use("weight");
+  const Tensor& scales = matrix.use("weight_scale");
+  const auto pages = lease_pages({values});
+  expect_small_scales(scales);
+  WeightPart part{.scales = scales.bytes.data(), .owner = lease_pages({scales})};
+  uint8_t* rows = add_buffer(part, matrix.rows * value_bytes_per_row(format, matrix.cols));
+  unpack_row_pairs(values.bytes.data(), matrix.rows, matrix.cols, rows);
+  part.values = rows;
+  return part;
+}
+
+}  // namespace
+
+const FormatReader kModelOptInt4Reader{recognizes, describe, read};
+
+}  // namespace nybble

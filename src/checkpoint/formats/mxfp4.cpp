@@ -1,0 +1,93 @@
+// compressed-tensors' MXFP4: `weight_packed` U8 [rows, cols / 2] times 2 ^ (`weight_scale` - 127),
+// which is U8 [rows, cols / 32]. It is read as NVFP4, each scale becoming two.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "checkpoint/formats/reader.h"
+#include "checkpoint/tensor_values.h"
+#include "core/error.h"
+
+namespace nybble {
+namespace {
+
+constexpr int kBias = 127;
+constexpr int kNan = 255;
+constexpr size_t kBlockBytes = kMxfp4Group / 2;
+// The powers of two that E4M3 holds.
+constexpr int kHighestPower = 8;
+constexpr int kLowestPower = -9;
+
+bool recognizes(const StoredMatrix& matrix) {
+  return matrix.has("weight_packed", Dtype::u8) && matrix.has("weight_scale", Dtype::u8);
+}
+
+WeightFormat describe(const StoredMatrix& matrix) {
+  const Tensor& values = matrix.use("weight_packed");
+  expect_declared(matrix, kMxfp4Weights, values);
+  expect_width(matrix, "MXFP4", kMxfp4Group);
+  expect_shape(values, {matrix.rows, matrix.cols / 2});
+  expect_shape(matrix.use("weight_scale"), {matrix.rows, matrix.cols / kMxfp4Group});
+  return kMxfp4Weights;
+}
+
+bool is_zero_block(const Tensor& values, size_t block) {
+  const Bytes codes = values.bytes.subspan(block * kBlockBytes, kBlockBytes);
+  return std::all_of(codes.begin(), codes.end(), [](uint8_t two) { return (two & 0x77) == 0; });
+}
+
+// Exporters give a block of zeros any scale, so those do not count.
+int largest_exponent(const Tensor& values, const Tensor& scales) {
+  int largest = 1 + kHighestPower;  // The multiplier stays a normal number.
+  for (size_t block = 0; block < scales.bytes.size(); ++block) {
+    const int exponent = scales.bytes[block];
+    if (exponent <= largest || (exponent != kNan && is_zero_block(values, block))) continue;
+    const float scale = exponent == kNan ? NAN : std::ldexp(1.0F, exponent - kBias);
+    if (!(scale < kScaleLimit)) refuse_element(scales, scale, block);
+    largest = exponent;
+  }
+  return largest;
+}
+
+void shrink_block(uint8_t* codes, int octaves) {
+  const auto shrunk = [&](int code) { return to_e2m1(std::ldexp(e2m1_to_float(code), -octaves)); };
+  for (size_t i = 0; i < kBlockBytes; ++i) {
+    codes[i] = shrunk(codes[i] & 15) | shrunk(codes[i] >> 4) << 4;
+  }
+}
+
+WeightPart read(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
+  const Tensor& values = matrix.use("weight_packed");
+  const Tensor& scales = matrix.use("weight_scale");
+  const int unit = largest_exponent(values, scales) - kHighestPower;
+  const int lowest = unit + kLowestPower;
+  std::array<uint8_t, kNan + 1> code_of{};
+  for (int exponent = 0; exponent <= unit + kHighestPower; ++exponent) {
+    code_of[exponent] = to_e4m3(std::ldexp(1.0F, std::max(exponent, lowest) - unit));
+  }
+
+  WeightPart part{.values = values.bytes.data(),
+                  .multiplier = std::ldexp(1.0F, unit - kBias),
+                  .owner = lease_pages({values, scales})};
+  uint8_t* doubled = add_buffer(part, 2 * scales.bytes.size());
+  part.scales = doubled;
+  uint8_t* own_values = nullptr;
+  for (size_t block = 0; block < scales.bytes.size(); ++block) {
+    const int exponent = scales.bytes[block];
+    doubled[2 * block] = doubled[2 * block + 1] = code_of[exponent];
+    if (exponent >= lowest || is_zero_block(values, block)) continue;
+    if (own_values == nullptr) {
+      part.values = own_values = add_buffer(part, values.bytes.size());
+      std::memcpy(own_values, values.bytes.data(), values.bytes.size());
+    }
+    shrink_block(own_values + block * kBlockBytes, lowest - exponent);
+  }
+  return part;
+}
+
+}  // namespace
+
+const FormatReader kMxfp4Reader{recognizes, describe, read};
+
+}  // namespace nybble

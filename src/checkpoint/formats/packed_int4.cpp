@@ -1,0 +1,56 @@
+// compressed-tensors' int4: `weight_packed` I32 [rows, cols / 8], `weight_scale` [rows, groups],
+// `weight_shape`, and if it is asymmetric `weight_zero_point` I32 [rows / 8, groups].
+#include "checkpoint/formats/int4.h"
+#include "checkpoint/formats/nibbles.h"
+#include "checkpoint/tensor_values.h"
+
+namespace nybble {
+namespace {
+
+constexpr const char* kZeros = "weight_zero_point";
+
+bool recognizes(const StoredMatrix& matrix) { return matrix.has("weight_packed", Dtype::i32); }
+
+WeightFormat describe(const StoredMatrix& matrix) {
+  const Tensor& values = matrix.use("weight_packed");
+  const bool asymmetric =
+      matrix.find(kZeros) != nullptr || (matrix.declared && matrix.declared->zero_points);
+  const WeightFormat format =
+      describe_int4(matrix, values, matrix.use("weight_scale"), false, asymmetric);
+  expect_shape(values, {matrix.rows, matrix.cols / 8});
+  if (matrix.find("weight_shape") != nullptr) expect_shape(matrix.use("weight_shape"), {2});
+  if (asymmetric) {
+    expect_words(matrix.use(kZeros),
+                 {ceil_div(matrix.rows, 8), groups_per_row(format, matrix.cols)});
+  }
+  return format;
+}
+
+WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
+  const Tensor& values = matrix.use("weight_packed");
+  const Tensor& scales = matrix.use("weight_scale");
+  expect_small_scales(scales);
+  WeightPart part{.values = values.bytes.data(),
+                  .scales = scales.bytes.data(),
+                  .owner = lease_pages({values, scales})};
+  if (const std::vector<int32_t> order = column_order(matrix, format); !order.empty()) {
+    uint8_t* sorted = add_buffer(part, values.bytes.size());
+    reorder_columns(part.values, matrix.rows, order, sorted);
+    part.values = sorted;
+  }
+  if (format.zero_points) {
+    const Tensor& zeros = matrix.use(kZeros);
+    const auto pages = lease_pages({zeros});
+    const int groups = groups_per_row(format, matrix.cols);
+    unpack_zeros(matrix.rows, groups, part, [&](size_t block, size_t group) {
+      return word_at(zeros, block * groups + group);
+    });
+  }
+  return part;
+}
+
+}  // namespace
+
+const FormatReader kCompressedTensorsInt4Reader{recognizes, describe, read};
+
+}  // namespace nybble
