@@ -1,6 +1,7 @@
 // Writes small checkpoints, good and bad, and reads weights back as floats.
 #pragma once
 
+#include <algorithm>
 #include <cstring>
 #include <fstream>
 #include <map>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/formats/stored_matrix.h"
 #include "support/test_support.h"
 
 namespace nybble::testing {
@@ -47,6 +49,16 @@ inline std::string small_config(Fields changes = {}) {
                   {"num_hidden_layers", "4"},
                   {"num_attention_heads", "2"}});
   return json_object(changes);
+}
+
+inline const Fields kSmallExperts{{"model_type", R"("qwen3_moe")"},
+                                  {"num_experts", "3"},
+                                  {"num_experts_per_tok", "2"},
+                                  {"moe_intermediate_size", "32"}};
+
+inline Fields with(Fields base, Fields changes) {
+  changes.merge(base);
+  return changes;
 }
 
 struct RawTensor {
@@ -113,11 +125,31 @@ inline std::vector<float> dequantize(const WeightPart& part, Element element, si
   return weights;
 }
 
-struct MatrixShape {
-  std::string module;
-  int rows;
-  int cols;
-};
+// The matrix that multiplies the layer's own input, in any format.
+inline std::vector<float> read_weights(Checkpoint& checkpoint, const MatrixShape& matrix) {
+  const auto& [module, rows, cols] = matrix;
+  const WeightFormat format = checkpoint.describe_matrix(module, rows, cols);
+  const std::optional<InputMap> map = checkpoint.read_input_map(module, cols);
+  const WeightPart part = checkpoint.read_matrix(module, rows, cols);
+  const bool grouped = format.scale_type != ScaleType::none && format.element != Element::e2m1;
+  std::vector<float> weights(size_t{1} * rows * cols);
+  if (format.element != Element::u4) weights = dequantize(part, format.element, weights.size());
+  const int groups = groups_per_row(format, cols);
+  for (size_t i = 0; grouped && i < weights.size(); ++i) {
+    const size_t group = i / cols * groups + (groups == 1 ? 0 : i % cols / format.group_size);
+    if (format.element == Element::u4) {
+      const int zero = format.zero_points ? part.zeros[group] : kSymmetricZero;
+      weights[i] = part.multiplier * ((part.values[i / 2] >> i % 2 * 4 & 15) - zero);
+    }
+    weights[i] *= scale_at(format.scale_type, part.scales, group);
+  }
+  if (!map) return weights;
+  std::vector<float> unmapped(weights.size());
+  for (size_t i = 0; i < weights.size(); ++i) {
+    unmapped[i - i % cols + map->sources[i % cols]] = weights[i] * map->factors[i % cols];
+  }
+  return unmapped;
+}
 
 inline std::vector<MatrixShape> matrices_of(const Checkpoint& checkpoint) {
   const ModelConfig& model = checkpoint.config();
@@ -127,12 +159,28 @@ inline std::vector<MatrixShape> matrices_of(const Checkpoint& checkpoint) {
   std::vector<MatrixShape> all{{checkpoint.prefix() + "embed_tokens", model.vocab, hidden}};
   if (!model.tied_head) all.push_back({"lm_head", model.vocab, hidden});
   for (size_t layer = 0; layer < model.layers.size(); ++layer) {
-    const auto add = [&](const char* name, int rows, int cols) {
+    const auto add = [&](const std::string& name, int rows, int cols) {
       all.push_back({format_text("{}layers.{}.{}", checkpoint.prefix(), layer, name), rows, cols});
     };
-    add("mlp.gate_proj", model.mlp_width, hidden);
-    add("mlp.up_proj", model.mlp_width, hidden);
-    add("mlp.down_proj", hidden, model.mlp_width);
+    const auto add_mlp = [&](const std::string& name, int width) {
+      add(name + ".gate_proj", width, hidden);
+      add(name + ".up_proj", width, hidden);
+      add(name + ".down_proj", hidden, width);
+    };
+    const ExpertsConfig experts = model.experts.value_or(ExpertsConfig{});
+    const std::vector<int>& dense = experts.dense_layers;
+    if (!model.experts || std::find(dense.begin(), dense.end(), layer) != dense.end()) {
+      add_mlp("mlp", model.mlp_width);
+    } else {
+      add("mlp.gate", experts.routed, hidden);
+      for (int i = 0; i < experts.routed; ++i) {
+        add_mlp("mlp.experts." + std::to_string(i), experts.width);
+      }
+      if (experts.shared_width != 0) {
+        add("mlp.shared_expert_gate", 1, hidden);
+        add_mlp("mlp.shared_expert", experts.shared_width);
+      }
+    }
     if (model.layers[layer] == Mixer::attention) {
       add("self_attn.q_proj", queries * (model.gated_attention ? 2 : 1), hidden);
       add("self_attn.k_proj", model.kv_heads * model.head_dim, hidden);

@@ -85,10 +85,11 @@ TEST_F(CompressedTensors, WhatHasNoKernelIsRefusedByName) {
     });
   };
   const std::pair<const char*, const char*> schemes[] = {
-      {R"({"num_bits": 4, "group_size": 128})", "int4 weights with a scale per group of 128"},
-      {R"({"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32})", "MXFP4"},
-      {R"({"type": "float", "strategy": "channel"})", "float8 weights with a scale per channel"},
-      {R"({"type": "float", "strategy": "block"})", "per block"},
+      {R"({"num_bits": 8, "group_size": 128})", "int8 weights with a scale per group of 128"},
+      {R"({"num_bits": 4, "group_size": 16})", "no multiple of 32"},
+      {R"({"num_bits": 4, "strategy": "tensor"})", "int4 weights with a scale per tensor"},
+      {R"({"type": "float", "group_size": 32})", "float8 weights with a scale per group of 32"},
+      {R"({"type": "float", "strategy": "block", "block_structure": [64, 64]})", "128 by 128"},
       {R"({"type": "float", "symmetric": false})", "zero points"}};
   for (const auto& [weights, name] : schemes) EXPECT_THAT(error("[]", weights), Mentions(name));
   EXPECT_THAT(error("[]", kFp8, {{"transform_config", R"({"u": 1})"}}), Mentions("transforms"));

@@ -49,6 +49,23 @@ TEST(ModelConfig, ReadsATextOnlyHybrid) {
   EXPECT_TRUE(model.gated_attention);
 }
 
+TEST(ModelConfig, ReadsExperts) {
+  using ::testing::FieldsAre;
+  using ::testing::Optional;
+  const ModelConfig sparse = parse(with(
+      kSmallExperts,
+      {{"num_hidden_layers", "6"}, {"decoder_sparse_step", "2"}, {"mlp_only_layers", "[3, 9]"}}));
+  EXPECT_THAT(sparse.experts, Optional(FieldsAre(3, 2, 32, 0, false, ElementsAre(0, 2, 3, 4))));
+  EXPECT_EQ(sparse.mlp_width, 96);
+  const ModelConfig hybrid =
+      parse(with(kSmallExperts, {{"model_type", R"("qwen3_5_moe_text")"},
+                                 {"num_experts", "null"},
+                                 {"num_local_experts", "5"},
+                                 {"shared_expert_intermediate_size", "48"}}));
+  EXPECT_THAT(hybrid.experts, Optional(FieldsAre(5, 2, 32, 48, true, ElementsAre())));
+  EXPECT_EQ(hybrid.mlp_width, 0);
+}
+
 TEST(ModelConfig, RefusesByNameWhatItCannotCompute) {
   const std::pair<Fields, const char*> cases[] = {
       {{{"model_type", R"("mamba")"}}, "mamba"},
@@ -56,7 +73,12 @@ TEST(ModelConfig, RefusesByNameWhatItCannotCompute) {
       {{{"attention_bias", "true"}}, "attention_bias"},
       {{{"mlp_bias", "true"}}, "mlp_bias"},
       {{{"hidden_act", R"("gelu")"}}, "gelu"},
-      {{{"num_experts", "8"}}, "experts"},
+      {{{"num_experts", "8"}}, "has no experts"},
+      {with(kSmallExperts, {{"num_experts", "513"}}), "from 1 to 512"},
+      {with(kSmallExperts, {{"num_experts_per_tok", "4"}}), "from 1 to 3"},
+      {with(kSmallExperts, {{"num_experts", "64"}, {"num_experts_per_tok", "17"}}), "from 1 to 16"},
+      {with(kSmallExperts, {{"mlp_only_layers", "[-1]"}}), "mlp_only_layers[0] is -1"},
+      {with(kSmallExperts, {{"architectures", R"(["Qwen3ForCausalLM"])"}}), "qwen3_moe"},
       {{{"use_sliding_window", "true"}}, "sliding"},
       {{{"layer_types", R"(["sliding_attention"])"}}, "sliding_attention"},
       {{{"layer_types", R"(["full_attention"])"}}, "layer_types has 1"},
@@ -96,9 +118,14 @@ TEST_F(Configs, MergeEndTokensFromFilesSavedOnWindows) {
 
 TEST_F(Configs, OtherQuantizationsAreRefusedByName) {
   const std::pair<const char*, const char*> cases[] = {
-      {R"({"quant_method": "awq"})", "awq"},
+      {R"({"quant_method": "bitsandbytes"})", "bitsandbytes"},
+      {R"({"quant_method": "awq", "version": "GEMV"})", "GEMV"},
+      {R"({"quant_method": "awq", "w_bit": 3})", "w_bit is 3"},
+      {R"({"quant_method": "gptq", "checkpoint_format": "marlin"})", "marlin"},
+      {R"({"quant_method": "gptq", "dynamic": {"+:.*": {"bits": 8}}})", "bits is 8"},
+      {R"({"quant_method": "fp8", "fmt": "e5m2"})", "e5m2"},
       {R"({"load_in_4bit": true})", "load_in_4bit"},
-      {R"({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"})", "NVFP4_AWQ"},
+      {R"({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"})", "W4A8_AWQ"},
       {R"({"quant_algo": "NVFP4", "group_size": 32})", "group_size is 32"},
       {R"({"quant_algo": "MIXED_PRECISION"})", "quantized_layers"},
       {R"({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"x": {"quant_algo": "MXFP8"}}})",
@@ -108,8 +135,36 @@ TEST_F(Configs, OtherQuantizationsAreRefusedByName) {
     EXPECT_THAT(error_of([&] { read_config_files(folder_); }), Mentions(name));
   }
   write("config.json", small_config());
-  write("quantize_config.json", "{}");
-  EXPECT_THAT(error_of([&] { read_config_files(folder_); }), Mentions("GPTQ"));
+  write("quantize_config.json", R"({"bits": 2})");
+  EXPECT_THAT(error_of([&] { read_config_files(folder_); }), Mentions("GPTQ", "bits is 2"));
+}
+
+TEST_F(Configs, EachExporterSkipsModulesInItsOwnWay) {
+  const auto formats = [&](const char* block) {
+    write("config.json", small_config({{"quantization_config", block}}));
+    const QuantConfig quant = read_config_files(folder_).quantization;
+    std::vector<int> groups;
+    for (const std::string module :
+         {"0.mlp.gate_proj", "10.mlp.up_proj", "1.mlp.experts.2.up_proj"}) {
+      const auto format = quant.declared_format("model.language_model.layers." + module);
+      groups.push_back(format ? format->group_size : -1);
+    }
+    EXPECT_FALSE(quant.declared_format("model.layers.5.mlp.gate"));
+    EXPECT_FALSE(quant.declared_format("lm_head"));
+    return groups;
+  };
+  EXPECT_THAT(formats(R"({"quant_method": "awq", "q_group_size": 64,
+                          "modules_to_not_convert": ["model.layers.0.", "xper"]})"),
+              ElementsAre(-1, 64, -1));
+  EXPECT_THAT(formats(R"({"quant_method": "gptq", "group_size": -1,
+                          "dynamic": {"+:.*up_proj": {"group_size": 32}, "-:.*experts": {}}})"),
+              ElementsAre(0, 32, -1));
+  EXPECT_THAT(formats(R"({"quant_method": "fp8", "weight_block_size": [128, 128],
+                          "modules_to_not_convert": ["mlp.gate", "model.layers.1"]})"),
+              ElementsAre(128, 128, -1));
+  EXPECT_THAT(
+      formats(R"({"quant_algo": "NVFP4", "ignore": ["lm_head", "model.layers.1.mlp.experts"]})"),
+      ElementsAre(16, 16, -1));
 }
 
 TEST_F(Configs, ExclusionsAreGlobsOverTheWholeName) {
@@ -145,20 +200,23 @@ TEST_F(Configs, EveryRealOneGivesItsFormatsOrIsRefusedByName) {
       {"Qwen--Qwen3-8B", {{"BF16", 254}}},
       {"meta-llama--Llama-3.1-8B-Instruct", {{"BF16", 226}}},
       {"meta-llama--Meta-Llama-3.1-70B", {{"BF16", 562}}},
+      {"Qwen--Qwen3-32B-FP8", {{"FP8 W8A16 by 128", 448}, {"BF16", 2}}},
+      {"Qwen--Qwen3.5-35B-A3B", {{"BF16", 31112}}},
+      {"nvidia--Qwen3.6-35B-A3B-NVFP4",
+       {{"FP8 W8A8", 130}, {"NVFP4 W4A16", 40 * 257 * 3 + 1}, {"BF16", 1 + 60 + 80}}},
+      {"nvidia--Qwen3-235B-A22B-NVFP4", {{"NVFP4 W4A4", 94 * (4 + 128 * 3)}, {"BF16", 2 + 94}}},
+      {"nvidia--Qwen3.5-122B-A10B-NVFP4",
+       {{"NVFP4 W4A4", 48 * 256 * 3}, {"BF16", 2 + 48 * 5 + 36 * 5 + 12 * 4}}},
+      {"unsloth--Qwen3.8-27B-NVFP4",
+       {{"NVFP4 W4A4", 56 * 3}, {"FP8 W8A16 by row", 208 + 8 * 3 + 1}, {"BF16", 97}}},
       // Its shortened list ignores six of the model's modules, and the embedding is no Linear.
       {"Kbenkhaled--Qwen3.5-27B-NVFP4", {{"NVFP4 W4A4", 491}, {"BF16", 7}}},
       {"bg-digitalservices--Gemma-4-26B-A4B-it-NVFP4A16", {{"NVFP4 W4A4", 496}, {"BF16", 2}}}};
-  const Fields refusals{{"Qwen--Qwen3-32B-FP8", "block FP8"},
-                        {"Qwen--Qwen3.5-35B-A3B", "mixture of experts"},
-                        {"RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic", "llama4"},
-                        {"TheBloke--Genz-70b-GPTQ", "gptq"},
+  const Fields refusals{{"RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic", "llama4"},
+                        {"TheBloke--Genz-70b-GPTQ", "bits is 3"},
                         {"moonshotai--Kimi-K2.5", "kimi_k25"},
                         {"moonshotai--Kimi-K3", "Kimi"},
-                        {"nvidia--Qwen3-235B-A22B-NVFP4", "mixture of experts"},
-                        {"nvidia--Qwen3.5-122B-A10B-NVFP4", "mixture of experts"},
-                        {"nvidia--Qwen3.6-35B-A3B-NVFP4", "mixture of experts"},
-                        {"openai--gpt-oss-20b", "gpt_oss"},
-                        {"unsloth--Qwen3.8-27B-NVFP4", "float8 weights with a scale per channel"}};
+                        {"openai--gpt-oss-20b", "gpt_oss"}};
   const fs::path configs = test_data() / "checkpoint-configs";
   const auto formats_of = [&](const std::string& name) {
     const fs::path real = configs / name;
@@ -173,6 +231,14 @@ TEST_F(Configs, EveryRealOneGivesItsFormatsOrIsRefusedByName) {
     write("config.json", config);
     return count_formats(*open_checkpoint(folder_, {.dummy = true}));
   };
+  for (const auto& entry : fs::directory_iterator(configs)) {
+    const std::string name = entry.path().filename();
+    const bool only_template =
+        exists(entry.path() / "chat_template.jinja") && !exists(entry.path() / "config.json");
+    EXPECT_TRUE(!entry.is_directory() || only_template || models.contains(name) ||
+                refusals.contains(name))
+        << name;
+  }
   for (const auto& [name, formats] : models) EXPECT_EQ(formats_of(name), formats) << name;
   for (const auto& bad : refusals) {
     EXPECT_THAT(error_of([&] { formats_of(bad.first); }), Mentions(bad.second, "not supported"));

@@ -41,19 +41,38 @@ class Dummy : public CheckpointFolder {
 
 TEST_F(Dummy, WeightsAreCentredRepeatableAndDifferentForEachModule) {
   constexpr int kSide = 256;
-  const std::map<Element, Fields> configs{
-      {Element::bf16, {}},
-      {Element::f16, {{"torch_dtype", R"("float16")"}}},
-      {Element::e4m3, {{"quantization_config", R"({"quant_algo": "FP8"})"}}},
-      {Element::e2m1, {{"quantization_config", R"({"quant_algo": "NVFP4"})"}}}};
+  const auto declaring = [](const char* block) { return Fields{{"quantization_config", block}}; };
+  const auto grouping = [](const std::string& weights) {
+    const std::string group = json_object({{"targets", R"(["Linear"])"}, {"weights", weights}});
+    return Fields{
+        {"quantization_config", json_object({{"quant_method", R"("compressed-tensors")"},
+                                             {"config_groups", "{\"a\": " + group + "}"}})}};
+  };
+  const std::map<std::string, Fields> configs{
+      {"BF16", {}},
+      {"FP16", {{"torch_dtype", R"("float16")"}}},
+      {"FP8 W8A8", declaring(R"({"quant_algo": "FP8"})")},
+      {"FP8 W8A16 by row", declaring(R"({"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"})")},
+      {"FP8 W8A16 by 128",
+       declaring(R"({"quant_method": "fp8", "weight_block_size": [128, 128]})")},
+      {"NVFP4 W4A4", declaring(R"({"quant_algo": "NVFP4"})")},
+      {"MXFP4 W4A16", grouping(R"({"type": "float", "num_bits": 4, "group_size": 32})")},
+      {"INT4 W4A16 by 32", grouping(R"({"num_bits": 4, "group_size": 32})")},
+      {"INT4 W4A16 by 64",
+       declaring(R"({"quant_method": "gptq", "group_size": 64, "desc_act": true})")},
+      {"INT4 W4A16 by 128", declaring(R"({"quant_algo": "W4A16_AWQ"})")},
+      {"INT4 W4A16 by 128 with zero points", declaring(R"({"quant_method": "awq"})")}};
   for (const auto& config : configs) {
     const auto checkpoint = open_dummy(config.second);
-    ASSERT_EQ(checkpoint->describe_matrix("a", kSide, kSide).element, config.first);
+    SCOPED_TRACE(config.first);
+    ASSERT_EQ(format_name(checkpoint->describe_matrix("a", kSide, kSide)), config.first);
     const auto read = [&](const char* module) {
-      return dequantize(checkpoint->read_matrix(module, kSide, kSide), config.first, kSide * kSide);
+      return read_weights(*checkpoint, {module, kSide, kSide});
     };
     const std::vector<float> a = read("a");
-    EXPECT_NEAR(std::accumulate(a.begin(), a.end(), 0.0) / a.size(), 0, 4 * 0.02 / kSide);
+    // A zero point moves its whole group.
+    const double spread = config.first.ends_with("zero points") ? 0.07 : 0.02;
+    EXPECT_NEAR(std::accumulate(a.begin(), a.end(), 0.0) / a.size(), 0, 4 * spread / kSide);
     EXPECT_NEAR(std::sqrt(std::inner_product(a.begin(), a.end(), a.begin(), 0.0)) / kSide, 0.02,
                 0.002);
     EXPECT_TRUE(a == read("a"));
@@ -74,6 +93,8 @@ TEST_F(Dummy, QuantizingLeavesTheEmbeddingTheHeadTheGatesAndOddWidths) {
   const auto checkpoint =
       open_dummy({{"model_type", R"("qwen3_5_text")"}, {"intermediate_size", "100"}}, true);
   EXPECT_EQ(count_formats(*checkpoint), (FormatCounts{{"NVFP4 W4A16", 21}, {"BF16", 2 + 6 + 4}}));
+  EXPECT_EQ(count_formats(*open_dummy(kSmallExperts, true)),
+            (FormatCounts{{"NVFP4 W4A16", 4 * (4 + 9)}, {"BF16", 2 + 4}}));
 }
 
 }  // namespace

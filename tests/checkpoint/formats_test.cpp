@@ -1,5 +1,6 @@
 #include <boost/crc.hpp>
 #include <cmath>
+#include <numeric>
 
 #include "checkpoint/json.h"
 #include "checkpoint/parallel.h"
@@ -118,8 +119,8 @@ TEST_F(Formats, MissingTensorsAndWrongShapesAreNamed) {
               Mentions("m.weight", "[32, 2]", "[2, 32]"));
   EXPECT_THAT(error(nvfp4({{"m.weight_scale", {"F8_E4M3", "[2, 1]", "88"}}}), "NVFP4"),
               Mentions("m.weight_scale", "[2, 1]", "[2, 2]"));
-  EXPECT_THAT(error(fp8({{"m.weight_scale", {"F32", "[2]", std::string(8, 0)}}}), "FP8"),
-              Mentions("m.weight_scale", "per-tensor"));
+  EXPECT_THAT(error(fp8({{"m.weight_scale", {"F32", "[3]", std::string(12, 0)}}}), "FP8"),
+              Mentions("m.weight_scale", "[3]", "each of 2 rows"));
   EXPECT_THAT(error_of([&] {
                 open_with({{"n", scalar(1)}})->read_floats("n", {4});
               }),
@@ -168,14 +169,7 @@ TEST_F(Formats, OneBadElementIsFoundAnywhereInALargeMatrix) {
 }
 
 TEST_F(Formats, OtherFormatsAreNamed) {
-  const Fields cases{{"m.qweight", "GPTQ"},
-                     {"m.weight_shape", "compressed-tensors"},
-                     {"m.weight_scale_inv", "block FP8"},
-                     {"m.pre_quant_scale", "AWQ"},
-                     {"m.bias", "biases"}};
-  for (const auto& [name, format] : cases) {
-    EXPECT_THAT(error(nvfp4({{name, scalar(1)}}), "NVFP4"), Mentions(name, format));
-  }
+  EXPECT_THAT(error(nvfp4({{"m.bias", scalar(1)}}), "NVFP4"), Mentions("m.bias", "biases"));
   EXPECT_THAT(error(fp8({{"m.weight", {"I8", "[2, 32]", std::string(64, 0)}}}), "FP8"),
               Mentions("m.weight is I8"));
   EXPECT_THAT(error(fp8({{"m.weight", {"BF16", "[2, 32]", std::string(128, 0)}}}), "FP8"),
@@ -183,6 +177,79 @@ TEST_F(Formats, OtherFormatsAreNamed) {
   EXPECT_THAT(error(nvfp4({{"m.weight_scale", {"U8", "[2, 1]", "xx"}}}), "NVFP4"),
               Mentions("m.weight_scale is U8"));
   EXPECT_THAT(error(fp8(), "NVFP4"), Mentions("declares NVFP4", "F8_E4M3"));
+}
+
+TEST_F(Formats, Fp8BlocksAtTheEdgesAreShort) {
+  const std::vector<float> scales{1, -2, 3, 4, 0, 255};
+  const RawTensor ones{"F8_E4M3", "[130, 257]", std::string(130 * 257, '\x38')};
+  const auto checkpoint =
+      open_with({{"m.weight", ones}, {"m.weight_scale_inv", {"F32", "[2, 3]", bytes_of(scales)}}});
+  const std::vector<float> weights = read_weights(*checkpoint, {"m", 130, 257});
+  for (int i = 0; i < 130 * 257; ++i)
+    ASSERT_EQ(weights[i], scales[i / 257 / 128 * 3 + i % 257 / 128]);
+  EXPECT_THAT(error(fp8({{"m.weight_scale", {"F32", "[2]", bytes_of<float>({1, -256})}}}), "FP8"),
+              Mentions("m.weight_scale", "-256 at element 1"));
+}
+
+TEST_F(Formats, Mxfp4IsExactOverEighteenOctavesAndRoundsBelowThem) {
+  // Each row holds every code twice, but the last holds zeros.
+  const auto read = [&](const std::vector<uint8_t>& exponents) {
+    const int rows = static_cast<int>(exponents.size());
+    std::string codes;
+    for (int i = 0; i < 2 * (rows - 1); ++i) codes += "\x10\x32\x54\x76\x98\xBA\xDC\xFE";
+    codes += std::string(16, '\x80');
+    const auto checkpoint =
+        open_with({{"m.weight_packed", {"U8", format_text("[{}, 16]", rows), codes}},
+                   {"m.weight_scale", {"U8", format_text("[{}, 1]", rows), bytes_of(exponents)}}});
+    return read_weights(*checkpoint, {"m", rows, 32});
+  };
+  std::vector<uint8_t> exponents;
+  for (int octave = 0; octave < 19; ++octave) exponents.push_back(120 - octave);
+  exponents.push_back(254);
+  const std::vector<float> weights = read(exponents);
+  const float halved[] = {0, 0, 1, 2, 2, 3, 4, 6};
+  for (int i = 0; i < 20 * 32; ++i) {
+    float code = i / 32 == 19 ? 0 : e2m1_to_float(i % 16);
+    if (i / 32 == 18) code = std::copysign(halved[i % 8], code);
+    ASSERT_EQ(weights[i], std::ldexp(code, exponents[i / 32] - 127)) << i;
+  }
+  EXPECT_EQ(read({0, 0})[7], 6 * 0x1p-127F);
+  EXPECT_THAT(error_of([&] { read({1, 255}); }), Mentions("m.weight_scale", "NaN at element 1"));
+  EXPECT_THAT(error_of([&] { read({135, 1}); }), Mentions("m.weight_scale", "256 at element 0"));
+}
+
+TEST_F(Formats, InputFactorsCountAsUsedOnlyOnceTheyAreRead) {
+  const std::vector<float> factors(32, 3);
+  const auto checkpoint =
+      open_with(fp8({{"m.pre_quant_scale", {"F32", "[32]", bytes_of(factors)}}}));
+  checkpoint->describe_matrix("m", 2, 32);
+  EXPECT_THAT(error_of([&] { checkpoint->account_for_tensors(); }), Mentions("m.pre_quant_scale"));
+  EXPECT_THAT(read_weights(*checkpoint, {"m", 2, 32}), ::testing::Each(-448 * 0.5F * 3));
+  EXPECT_NO_THROW(checkpoint->account_for_tensors());
+}
+
+TEST_F(Formats, StackedExpertsAreServedOneByOne) {
+  std::vector<float> counting(3 * 4 * 16);
+  std::iota(counting.begin(), counting.end(), 0);
+  const std::string experts = "model.layers.0.mlp.experts.";
+  RawTensors tensors{{experts + "gate_up_proj", {"F32", "[3, 4, 16]", bytes_of(counting)}},
+                     {experts + "down_proj", {"F32", "[3, 16, 4]", bytes_of(counting)}}};
+  const auto read = [&](const char* name, int rows, int cols, bool quantize = false) {
+    return read_weights(*open_with(tensors, kSmallExperts, {.quantize_nvfp4 = quantize}),
+                        {experts + name, rows, cols});
+  };
+  const auto slice = [&](int first, int count) {
+    return std::vector(counting.begin() + first, counting.begin() + first + count);
+  };
+  EXPECT_EQ(read("1.gate_proj", 2, 16), slice(64, 32));
+  EXPECT_EQ(read("2.up_proj", 2, 16), slice(160, 32));
+  EXPECT_EQ(read("2.down_proj", 16, 4), slice(128, 64));
+  EXPECT_THAT(read("2.gate_proj", 2, 16, true),
+              ::testing::Pointwise(::testing::FloatNear(12), slice(128, 32)));
+  EXPECT_THAT(error_of([&] { read("3.up_proj", 2, 16); }), Mentions("3.up_proj.weight is missing"));
+  EXPECT_THAT(error_of([&] { read("0.up_proj", 8, 4); }), Mentions("[3, 4, 16]", "[3, 16, 4]"));
+  tensors[experts + "down_proj"] = {"F8_E4M3", "[3, 16, 4]", std::string(192, 0)};
+  EXPECT_THAT(error_of([&] { read("0.down_proj", 16, 4); }), Mentions("F8_E4M3", "in a stack"));
 }
 
 TEST_F(Formats, KvScalesComeInPairs) {
