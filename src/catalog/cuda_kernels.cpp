@@ -3,6 +3,7 @@
 
 #include "catalog/catalog.h"
 #include "catalog/gpu_geometry.h"
+#include "catalog/gpu_portable_kernels.h"
 #include "core/error.h"
 
 namespace nybble {
@@ -34,15 +35,44 @@ Reason vector_declines(const Problem& problem) {
 double strips_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   const int blocks = count_strips(problem.weight) * ceil_div(rows, kStripTokens);
   const double block_time = problem.weight.cols / 2400.0;
-  const double per_block = problem.weight.format.element == Element::e2m1 ? 1 : 1.4;
+  const double per_block = words_per_octet(tile_code(problem.weight.format)) == 1 ? 1 : 1.4;
   return 1.5 + std::max({1.45 * read_time(problem), block_time,
                          block_time * per_block * blocks / device.processors});
 }
 
 Reason strips_declines(const Problem& problem) {
-  if (problem.weight.cols % 8 != 0) return "the weight's width is not a multiple of 8";
   if (count_strips(problem.weight) > 65535) return "the weight has over a million rows";
-  return std::nullopt;
+  return ragged_width_declines(problem);
+}
+
+double expert_read_time(const Problem& problem) {
+  return read_time(problem) / problem.weight.experts;
+}
+
+double expert_strips_cost(const Problem& problem, int tokens, const DeviceInfo&) {
+  const ExpertLoad load = expert_load(problem, tokens);
+  const double passes = load.experts * std::max(1.0, (load.rows + 4) / kStripTokens);
+  return 3 + 1.6 * passes * expert_read_time(problem);
+}
+
+// A block takes its tiles one after another, however few blocks there are.
+double mma_time(const Problem& problem, double runs, double rows, const DeviceInfo& device) {
+  const double tiles = ceil_div(problem.weight.cols, kTileCols);
+  const double blocks = runs * count_row_tiles(problem.weight) / device.processors;
+  const double tile_time = 0.14 + 0.28 * std::min<double>(rows + 8, kRunRows) / kRunRows;
+  return kLaunchMicroseconds + std::max(1.5, blocks) * (tiles + 2) * tile_time;
+}
+
+double mma_cost(const Problem& problem, int rows, const DeviceInfo& device) {
+  return std::max(kLaunchMicroseconds + 1.3 * read_time(problem),
+                  mma_time(problem, ceil_div(rows, kRunRows), rows, device));
+}
+
+double expert_mma_cost(const Problem& problem, int tokens, const DeviceInfo& device) {
+  const ExpertLoad load = expert_load(problem, tokens);
+  const double runs = load.experts * std::max(1.0, load.rows / kRunRows);
+  return std::max(kLaunchMicroseconds + 1.3 * load.experts * expert_read_time(problem),
+                  mma_time(problem, runs, load.rows, device));
 }
 
 double wgmma_cost(const Problem& problem, int rows, const DeviceInfo&) {
@@ -88,10 +118,7 @@ Reason cublas_declines(const Problem& problem) {
 }
 
 Reason cublas_fp8_declines(const Problem& problem) {
-  if (problem.weight.format != kFp8Weights) {
-    return format_text("it takes FP8 weights with an input scale, and these are {}",
-                       format_name(problem.weight.format));
-  }
+  if (auto reason = static_fp8_declines(problem)) return reason;
   return cublas_declines(problem);
 }
 
@@ -115,51 +142,13 @@ Reason requantized_declines(const Problem& problem) {
                      format_name(problem.weight.format));
 }
 
-Reason head_size_declines(const Problem& problem) {
-  const int size = problem.attention.head_dim;
-  if (size == 64 || size == 128 || size == 256) return std::nullopt;
-  return format_text("it takes heads of 64, 128 or 256, and these have {}", size);
-}
-
 size_t decode_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device) {
   return DecodeSplits::bytes(problem.attention, size.sequences, device.processors);
-}
-
-size_t delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
-  return DeltaScratch(problem.delta, size.rows, std::min(size.sequences, size.rows)).bytes;
-}
-
-size_t sample_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
-  return sample_scratch_bytes(size.rows, problem.cols);
-}
-
-template <int kFixed, int kPerRow = 0>
-double linear_in_rows(const Problem&, int rows, const DeviceInfo&) {
-  return kFixed + 1.0 * kPerRow * rows;
 }
 
 constexpr DeviceKind kCuda = DeviceKind::cuda;
 
 constexpr KernelInfo kKernels[] = {
-    {.name = "embed",
-     .summary = "gathers rows from the packed table",
-     .op = Op::embed,
-     .device = kCuda,
-     .layout = Layout::gpu_tiles},
-    {.name = "norm", .summary = "a block per row", .op = Op::norm, .device = kCuda},
-    {.name = "swiglu", .summary = "element by element", .op = Op::swiglu, .device = kCuda},
-    {.name = "rope_cache", .summary = "a wave per head", .op = Op::rope_cache, .device = kCuda},
-    {.name = "sample",
-     .summary = "a block per row, with no sort",
-     .op = Op::sample,
-     .device = kCuda,
-     .workspace_bytes = sample_workspace},
-
-    {.name = "linear_plain",
-     .summary = "FP32 multiply-adds on the packed weights",
-     .op = Op::linear,
-     .device = kCuda,
-     .layout = Layout::gpu_tiles},
     {.name = "linear_vector",
      .summary = "reads the packed weights straight into mma operands, and scales the sums",
      .op = Op::linear,
@@ -181,6 +170,18 @@ constexpr KernelInfo kKernels[] = {
      .max_rows = 1024,
      .declines = strips_declines,
      .cost = strips_cost},
+    {.name = "linear_mma",
+     .summary =
+         "a block per 128 weight rows and 64 tokens, decoding the packed weights in registers",
+     .op = Op::linear,
+     .device = kCuda,
+     .needs = kMmaSync,
+     .shared_bytes = 72 << 10,
+     .layout = Layout::gpu_tiles,
+     .matrix_unit = MatrixUnit::bf16,
+     .min_rows = 9,
+     .declines = ragged_width_declines,
+     .cost = mma_cost},
     {.name = "linear_wgmma",
      .summary = "streams the packed weights and decodes them in registers for wgmma",
      .op = Op::linear,
@@ -228,10 +229,27 @@ constexpr KernelInfo kKernels[] = {
      .workspace_bytes = requantized_workspace,
      .cost = requantized_cost},
 
-    {.name = "attention_plain",
-     .summary = "a wave per query and head, in FP32",
-     .op = Op::attention,
-     .device = kCuda},
+    {.name = "expert_strips",
+     .summary = "reads each chosen expert's packed weights straight into mma operands",
+     .op = Op::expert_linear,
+     .device = kCuda,
+     .needs = kMmaSync,
+     .layout = Layout::gpu_tiles,
+     .matrix_unit = MatrixUnit::bf16,
+     .max_rows = 1024,
+     .declines = ragged_width_declines,
+     .cost = expert_strips_cost},
+    {.name = "expert_mma",
+     .summary = "a block per 128 weight rows and 64 of an expert's tokens, decoding in registers",
+     .op = Op::expert_linear,
+     .device = kCuda,
+     .needs = kMmaSync,
+     .shared_bytes = 72 << 10,
+     .layout = Layout::gpu_tiles,
+     .matrix_unit = MatrixUnit::bf16,
+     .declines = ragged_width_declines,
+     .cost = expert_mma_cost},
+
     {.name = "attention_decode",
      .summary = "splits the context, and reads the cache straight into mma operands",
      .op = Op::attention,
@@ -261,11 +279,6 @@ constexpr KernelInfo kKernels[] = {
      .declines = head_size_declines,
      .cost = linear_in_rows<30>},
 
-    {.name = "gated_delta_recurrent",
-     .summary = "convolution, recurrence and gated norm in one kernel, token by token",
-     .op = Op::gated_delta,
-     .device = kCuda,
-     .cost = linear_in_rows<2, 2>},
     {.name = "gated_delta_chunked",
      .summary = "solves chunks of 64 tokens in parallel, then scans them with the state on chip",
      .op = Op::gated_delta,
@@ -288,6 +301,13 @@ constexpr KernelInfo kKernels[] = {
 
 }  // namespace
 
-std::span<const KernelInfo> cuda_kernels() { return kKernels; }
+std::span<const KernelInfo> cuda_kernels() {
+  static const std::vector<KernelInfo> kernels = [] {
+    std::vector<KernelInfo> all = portable_kernels(kCuda);
+    all.insert(all.end(), std::begin(kKernels), std::end(kKernels));
+    return all;
+  }();
+  return kernels;
+}
 
 }  // namespace nybble

@@ -150,6 +150,12 @@ struct DeltaScratch {
   }
 };
 
+// route: for each chunk of tokens and each expert, a word with a bit for each token.
+inline constexpr int kRouteChunk = 32;
+inline size_t route_scratch_bytes(int rows, const RouteShape& shape) {
+  return sizeof(uint32_t) * ceil_div(rows, kRouteChunk) * shape.experts();
+}
+
 // sample: a copy of each row that has edits.
 inline size_t sample_scratch_bytes(int rows, int vocab) {
   return sizeof(float) * rows * round_up(vocab, 4);

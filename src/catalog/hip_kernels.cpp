@@ -1,30 +1,15 @@
 // The kernels of CDNA cards. No card has timed them, so their costs only put them in order.
 #include <vector>
 
-#include "catalog/catalog.h"
+#include "catalog/cdna_linear_kernels.h"
 #include "catalog/gpu_geometry.h"
-#include "core/error.h"
+#include "catalog/gpu_portable_kernels.h"
 
 namespace nybble {
 namespace {
 
-std::optional<std::string> head_size_declines(const Problem& problem) {
-  const int size = problem.attention.head_dim;
-  if (size == 64 || size == 128 || size == 256) return std::nullopt;
-  return format_text("it takes heads of 64, 128 or 256, and these have {}", size);
-}
-
 size_t decode_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device) {
   return MfmaDecodeSplits::bytes(problem.attention, size.sequences, device.processors);
-}
-
-size_t delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
-  return DeltaScratch(problem.delta, size.rows, std::min(size.sequences, size.rows)).bytes;
-}
-
-template <int kFixed, int kPerRow = 0>
-double linear_in_rows(const Problem&, int rows, const DeviceInfo&) {
-  return kFixed + 1.0 * kPerRow * rows;
 }
 
 constexpr KernelInfo kMixers[] = {
@@ -60,11 +45,9 @@ constexpr KernelInfo kMixers[] = {
 };
 
 std::vector<KernelInfo> declare() {
-  std::vector<KernelInfo> kernels(std::begin(kMixers), std::end(kMixers));
-  for (KernelInfo kernel : cuda_kernels()) {
-    kernel.device = DeviceKind::hip;
-    if (kernel.needs == 0) kernels.push_back(kernel);
-  }
+  std::vector<KernelInfo> kernels = portable_kernels(DeviceKind::hip);
+  for (const KernelInfo& kernel : cdna_linear_kernels()) kernels.push_back(kernel);
+  kernels.insert(kernels.end(), std::begin(kMixers), std::end(kMixers));
   return kernels;
 }
 

@@ -1,11 +1,15 @@
 #include "catalog/layouts.h"
 
+#include "catalog/cdna_tiles.h"
 #include "catalog/gpu_tiles.h"
 
 namespace nybble {
 
 size_t packed_bytes(Layout layout, const WeightDesc& desc) {
-  return layout == Layout::cpu_panels ? cpu_panels_bytes(desc) : TileGrid(desc).bytes();
+  if (layout == Layout::cpu_panels) return cpu_panels_bytes(desc);
+  const size_t multipliers = layout == Layout::cdna_tiles ? SliceGrid(desc).multipliers_offset
+                                                          : TileGrid(desc).multipliers_offset;
+  return multipliers + sizeof(float) * desc.experts * count_row_tiles(desc) * kTileRows;
 }
 
 }  // namespace nybble

@@ -23,7 +23,7 @@ target_compile_definitions(nybble_cuda_settings INTERFACE
 target_link_libraries(nybble_cuda_settings INTERFACE nybble_backend)
 
 # The .cpp kernels also build for the host, where the tests run them on a software model.
-file(GLOB sources CONFIGURE_DEPENDS *.cu sm80/*.cpp ../gpu/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cu sm80/*.cpp tiles/*.cpp ../gpu/*.cpp)
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CUDA)
 add_library(nybble_cuda MODULE ${sources})
 target_link_libraries(nybble_cuda PRIVATE nybble_cuda_settings CUDA::cublasLt)

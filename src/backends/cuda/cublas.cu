@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "backends/gpu/kernels.h"
-#include "backends/gpu/tile_codec.h"
+#include "backends/cuda/tiles/kernels.h"
+#include "backends/gpu/common.h"
 #include "catalog/gpu_geometry.h"
 
 namespace nybble::gpu {
@@ -98,10 +98,9 @@ void Cublas::linear(const LinearArgs& args, Workspace workspace, bool fp8) {
   if (fp8) quantize_input(queue_, args, x8);
 
   const auto multiply_slab = [&](int part, int first, int count, void* out, int out_stride) {
-    unpack_rows(queue_, weight, part, first, count, fp8, slab);
-    const float factor = fp8 ? weight.input_scale : decoded_factor(desc.format.element);
+    const float factor = unpack_rows(queue_, weight, part, first, count, fp8, slab);
     multiply({fp8, args.output, count, desc.cols, fp8 ? desc.cols : args.x_stride, out_stride},
-             args.rows, weight.multipliers[part] * factor, slab,
+             args.rows, fp8 ? factor * weight.input_scale : factor, slab,
              fp8 ? static_cast<const void*>(x8) : args.x, out, library);
   };
 

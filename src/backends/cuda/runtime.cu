@@ -122,6 +122,7 @@ class CudaBackend final : public Backend {
     queue_.counters = reinterpret_cast<uint32_t*>(counters_.get());
 
     add(portable_launchers(queue_));
+    add(tile_launchers(queue_));
     add(sm80_launchers(queue_));
 #ifdef NYBBLE_HAS_SM90
     if ((device_.features & kWgmma) != 0) add(sm90_launchers(queue_));

@@ -12,15 +12,17 @@ struct OutputWriter {
   int tokens;
   int outputs;
   LinearOutput type;
-  bool gated;
+  bool gated = false;
 
-  explicit OutputWriter(const LinearArgs& args)
-      : out(args.out),
-        stride(args.out_stride),
-        tokens(args.rows),
-        outputs(args.weight->desc.outputs()),
-        type(args.output),
-        gated(args.weight->desc.gated) {}
+  static OutputWriter of(const LinearArgs& args) {
+    const WeightDesc& desc = args.weight->desc;
+    return {args.out, args.out_stride, args.rows, desc.outputs(), args.output, desc.gated};
+  }
+
+  static OutputWriter of(const ExpertLinearArgs& args) {
+    return of(LinearArgs{args.weight, args.x, args.x_stride, args.rows * args.shape.slots(),
+                         LinearOutput::bf16, args.out, args.out_stride});
+  }
 
   // One lane's tiles of sums. Tile n has tokens first_token + 8n and the next, for packed row
   // `row`, one of the first 8 of its strip, and then for row + 8. Padding is dropped.
@@ -62,15 +64,16 @@ struct OutputWriter {
     }
   }
 
-  // Eight finished outputs of one token, from a multiple of 8 on, that no other thread writes.
-  NYBBLE_DEVICE void write_octet(int token, int column, const float (&values)[8],
-                                 bool aligned) const {
+  // 4 or 8 finished outputs of one token, from a multiple of that on, that no other thread writes.
+  template <int kCount>
+  NYBBLE_DEVICE void write_run(int token, int column, const float (&values)[kCount],
+                               bool aligned) const {
     Bf16* halves = row_of(static_cast<Bf16*>(out), token, stride) + column;
     float* floats = row_of(static_cast<float*>(out), token, stride) + column;
     const bool adds = type == LinearOutput::add_f32;
-    if (!aligned || column + 8 > outputs) {
+    if (!aligned || column + kCount > outputs) {
       NYBBLE_UNROLL
-      for (int i = 0; i < 8; ++i) {
+      for (int i = 0; i < kCount; ++i) {
         if (column + i >= outputs) break;
         if (type == LinearOutput::bf16) {
           halves[i] = round_bf16(values[i]);
@@ -79,15 +82,18 @@ struct OutputWriter {
         }
       }
     } else if (type == LinearOutput::bf16) {
-      store(halves, pack_bf16x8(values));
+      Vector<uint32_t, kCount / 2> pairs;
+      NYBBLE_UNROLL
+      for (int i = 0; i < kCount / 2; ++i) pairs[i] = pack_bf16x2(values[2 * i], values[2 * i + 1]);
+      store(halves, pairs);
     } else {
-      Floats4 sums[2] = {};
+      Floats4 sums[kCount / 4] = {};
       NYBBLE_UNROLL
-      for (int i = 0; i < 2 && adds; ++i) sums[i] = load<Floats4>(floats + 4 * i);
+      for (int i = 0; i < kCount / 4 && adds; ++i) sums[i] = load<Floats4>(floats + 4 * i);
       NYBBLE_UNROLL
-      for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] += values[i];
-      store(floats, sums[0]);
-      store(floats + 4, sums[1]);
+      for (int i = 0; i < kCount; ++i) sums[i / 4][i % 4] += values[i];
+      NYBBLE_UNROLL
+      for (int i = 0; i < kCount / 4; ++i) store(floats + 4 * i, sums[i]);
     }
   }
 };

@@ -1,4 +1,5 @@
-// Operations on one row of activations at a time: the norm, the gated activation, FP8 rounding.
+// Operations on one row of activations at a time: the norm, the gated activation, FP8 rounding,
+// and rearranging.
 #include "backends/gpu/common.h"
 #include "backends/gpu/kernels.h"
 
@@ -88,6 +89,23 @@ struct SwigluKernel {
   }
 };
 
+struct RearrangeKernel {
+  static constexpr int kThreads = 256;
+  using Shared = NoShared;
+
+  RearrangeArgs args;
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    const int col = lesser(block_y() * kThreads + thread_index(), args.cols - 1);
+    const int source = args.sources[col];
+    const float factor = args.factors[col];
+    wait_for_inputs();
+    if (block_y() * kThreads + thread_index() >= args.cols) return;
+    row_of(args.out, block_x(), args.stride)[col] =
+        round_bf16(to_float(row_of(args.x, block_x(), args.stride)[source]) * factor);
+  }
+};
+
 struct QuantizeKernel {
   static constexpr int kThreads = 128;
   using Shared = NoShared;
@@ -127,6 +145,10 @@ void swiglu_strided(const Queue& queue, const SwigluArgs& args, int up_stride) {
 
 void swiglu(const Queue& queue, const SwigluArgs& args, Workspace /*workspace*/) {
   swiglu_strided(queue, args, args.stride);
+}
+
+void rearrange(const Queue& queue, const RearrangeArgs& args, Workspace /*workspace*/) {
+  launch(queue, {args.rows, ceil_div(args.cols, RearrangeKernel::kThreads)}, RearrangeKernel{args});
 }
 
 void quantize_input(const Queue& queue, const LinearArgs& args, uint8_t* out) {

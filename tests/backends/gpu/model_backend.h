@@ -8,6 +8,7 @@
 
 #include "backends/backend.h"
 #include "backends/gpu/pack.h"
+#include "backends/gpu/platform.h"
 #include "core/error.h"
 
 namespace nybble::gpu {
@@ -15,7 +16,7 @@ namespace nybble::gpu {
 class ModelBackend : public Backend {
  public:
   using Launchers = std::vector<NamedLauncher>(const Queue&);
-  using PackSlab = decltype(pack_slab);
+  using PackSlab = void(const Queue&, const WeightDesc&, const Slab&, const uint8_t*, void*);
 
   ModelBackend(DeviceInfo device, Launchers* launchers, PackSlab* pack_slab)
       : device_(std::move(device)),

@@ -29,9 +29,8 @@ std::vector<NamedLauncher> nvidia_launchers(const Queue& queue) {
       {"linear_cublaslt_requantized", [&queue](const OpArgs& args, Workspace space) {
          linear_requantized(queue, std::get<LinearArgs>(args), space, plain_product);
        }});
-#if NYBBLE_MODEL_LANES == 32
+  for (NamedLauncher& launcher : tile_launchers(queue)) launchers.push_back(launcher);
   for (NamedLauncher& launcher : sm80_launchers(queue)) launchers.push_back(launcher);
-#endif
   return launchers;
 }
 
@@ -47,21 +46,20 @@ TEST_P(OnTheModel, Conforms) {
   EXPECT_GT(summary.passed, 0);
 }
 
-// The portable kernels meet 32 lanes on real devices, so only the 64-lane model runs them.
-#if NYBBLE_MODEL_LANES == 64
+// The 64-lane model runs the other portable kernels.
 const char* const kKernels[] = {"embed",
-                                "norm",
-                                "swiglu",
+                                "route",
                                 "linear_plain",
-                                "rope_cache",
-                                "sample",
-                                "attention_plain",
-                                "gated_delta_recurrent",
-                                "linear_cublaslt_requantized"};
-#else
-const char* const kKernels[] = {"linear_vector", "linear_strips", "attention_decode",
-                                "attention_mma", "gated_delta_chunked"};
-#endif
+                                "linear_vector",
+                                "linear_strips",
+                                "linear_mma",
+                                "linear_cublaslt_requantized",
+                                "expert_plain",
+                                "expert_strips",
+                                "expert_mma",
+                                "attention_decode",
+                                "attention_mma",
+                                "gated_delta_chunked"};
 
 INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(kKernels),
                          [](const auto& kernel) { return kernel.param; });

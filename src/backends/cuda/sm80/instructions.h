@@ -78,6 +78,10 @@ NYBBLE_DEVICE T load_once(const void* global) {
     asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(__cvta_generic_to_global(global)));
+  } else if constexpr (sizeof(T) == 8) {
+    asm volatile("ld.global.nc.L1::no_allocate.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(__cvta_generic_to_global(global)));
   } else {
     asm volatile("ld.global.nc.L1::no_allocate.b32 %0, [%1];"
                  : "=r"(words)

@@ -1,18 +1,25 @@
 // The launchers of the kernels for Ampere and later.
 #pragma once
 
-#include "backends/gpu/kernels.h"
+#include "backends/cuda/tiles/kernels.h"
 
 namespace nybble::gpu {
 
 void linear_vector(const Queue& queue, const LinearArgs& args, Workspace workspace);
 void linear_strips(const Queue& queue, const LinearArgs& args, Workspace workspace);
+void linear_mma(const Queue& queue, const LinearArgs& args, Workspace workspace);
+void expert_strips(const Queue& queue, const ExpertLinearArgs& args, Workspace workspace);
+void expert_mma(const Queue& queue, const ExpertLinearArgs& args, Workspace workspace);
 void attention_decode(const Queue& queue, const AttentionArgs& args, Workspace workspace);
 void attention_mma(const Queue& queue, const AttentionArgs& args, Workspace workspace);
 void gated_delta_chunked(const Queue& queue, const GatedDeltaArgs& args, Workspace workspace);
 
 inline std::vector<NamedLauncher> sm80_launchers(const Queue& queue) {
-  return {bind("linear_vector", queue, linear_vector), bind("linear_strips", queue, linear_strips),
+  return {bind("linear_vector", queue, linear_vector),
+          bind("linear_strips", queue, linear_strips),
+          bind("linear_mma", queue, linear_mma),
+          bind("expert_strips", queue, expert_strips),
+          bind("expert_mma", queue, expert_mma),
           bind("attention_decode", queue, attention_decode),
           bind("attention_mma", queue, attention_mma),
           bind("gated_delta_chunked", queue, gated_delta_chunked)};

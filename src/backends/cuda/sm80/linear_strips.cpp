@@ -1,18 +1,57 @@
-// The linear layer for a few rows, with no pipeline to fill and nothing passed between blocks.
+// Linear layers for a few rows, with no pipeline to fill and nothing passed between blocks.
 //
-// A block owns a strip of 16 weight rows and a group of tokens, and its warps share out k. Both
-// operands go from global memory to registers. Groups of one strip run together and meet in L2.
+// Warps share out the k of a strip of 16 weight rows, for 8 tokens at a time. Both operands go from
+// global memory to registers.
 #include "backends/cuda/sm80/instructions.h"
 #include "backends/cuda/sm80/kernels.h"
-#include "backends/gpu/linear_output.h"
-#include "backends/gpu/tile_codec.h"
+#include "backends/cuda/tiles/codec.h"
+#include "backends/gpu/token_runs.h"
 #include "catalog/gpu_geometry.h"
 
 namespace nybble::gpu {
 namespace {
 
-// A warp has kBatch tiles in flight.
-template <Element kElement, int kWarps, int kBatch>
+// One warp's share of a strip: tiles share, share + shares and so on, kBatch of them in flight.
+// `input` is the row of token lane / 4.
+template <TileCode kCode, int kBatch>
+NYBBLE_DEVICE Floats4 multiply_share(const Tiles& weight, int strip, int share, int shares,
+                                     const Bf16* input, int cols) {
+  const int lane = thread_index() % 32;
+  const int tiles = ceil_div(cols, kTileCols);
+  Floats4 sums[2] = {};
+  for (int first = share; first < tiles; first += kBatch * shares) {
+    LaneStrip<kCode> strips[kBatch];
+    NYBBLE_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const int tile = lesser(first + i * shares, tiles - 1);
+      strips[i] = LaneStrip<kCode>::fetch(weight.tile(strip / kTileStrips, tile),
+                                          strip % kTileStrips, lane);
+    }
+    if (first == share) wait_for_inputs();
+    // Lane 4g + t reads step t of token g, and the four then trade words.
+    Words4 inputs[kBatch][2];
+    NYBBLE_UNROLL
+    for (int i = 0; i < kBatch * 2; ++i) {
+      const int col = (first + i / 2 * shares) * kTileCols + lane % 4 * kStepCols + i % 2 * 8;
+      inputs[i / 2][i % 2] = col < cols ? load<Words4>(input + col) : Words4{};
+    }
+    NYBBLE_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const Words4 low = transpose_quad(inputs[i][0]);
+      const Words4 high = transpose_quad(inputs[i][1]);
+      NYBBLE_UNROLL
+      for (int step = 0; step < kTileSteps; ++step) {
+        mma_bf16(sums[step % 2], strips[i].fragment(step), low[step], high[step]);
+      }
+    }
+  }
+  NYBBLE_UNROLL
+  for (int i = 0; i < 4; ++i) sums[0][i] += sums[1][i];
+  return sums[0];
+}
+
+// A block owns a strip and a group of tokens. Groups of one strip run together and meet in L2.
+template <TileCode kCode, int kWarps, int kBatch>
 struct StripKernel {
   static constexpr int kThreads = kWarps * 32;
   static constexpr int kBlocksPerProcessor = 16 / kWarps;
@@ -31,42 +70,12 @@ struct StripKernel {
     const int lane = thread_index() % 32;
     const int strip = block_y();
     const int first_token = block_x() * kStripTokens;
-    const int tiles = ceil_div(cols, kTileCols);
-    // Lane 4g + t reads step t of token g, and the four then trade words.
     const Bf16* input = row_of(x, lesser(first_token + lane / 4, writer.tokens - 1), x_stride);
     const int row = strip * kStripRows + lane / 4;
     const float multipliers[2] = {weight.multiplier(row), weight.multiplier(row + 8)};
 
-    Floats4 sums[2] = {};
-    for (int first = warp; first < tiles; first += kBatch * kWarps) {
-      LaneStrip<kElement> strips[kBatch];
-      NYBBLE_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const int tile = lesser(first + i * kWarps, tiles - 1);
-        strips[i] = LaneStrip<kElement>::fetch(weight.tile(strip / kTileStrips, tile),
-                                               strip % kTileStrips, lane);
-      }
-      if (first == warp) wait_for_inputs();
-      Words4 inputs[kBatch][2];
-      NYBBLE_UNROLL
-      for (int i = 0; i < kBatch * 2; ++i) {
-        const int col = (first + i / 2 * kWarps) * kTileCols + lane % 4 * kStepCols + i % 2 * 8;
-        inputs[i / 2][i % 2] = col < cols ? load<Words4>(input + col) : Words4{};
-      }
-      NYBBLE_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const Words4 low = transpose_quad(inputs[i][0]);
-        const Words4 high = transpose_quad(inputs[i][1]);
-        NYBBLE_UNROLL
-        for (int step = 0; step < kTileSteps; ++step) {
-          mma_bf16(sums[step % 2], strips[i].fragment(step), low[step], high[step]);
-        }
-      }
-    }
-
-    NYBBLE_UNROLL
-    for (int i = 0; i < 4; ++i) sums[0][i] += sums[1][i];
-    shared.sums[warp][lane] = sums[0];
+    shared.sums[warp][lane] =
+        multiply_share<kCode, kBatch>(weight, strip, warp, kWarps, input, cols);
     block_sync();
     if (warp != 0) return;
     Floats4 total[1] = {};
@@ -80,20 +89,74 @@ template <class Kernel>
 void launch_strips(const Queue& queue, const LinearArgs& args) {
   const WeightDesc& desc = args.weight->desc;
   launch(queue, {ceil_div(args.rows, kStripTokens), count_strips(desc)},
-         Kernel{Tiles(*args.weight), desc.cols, args.x, args.x_stride, OutputWriter(args)});
+         Kernel{Tiles(*args.weight), desc.cols, args.x, args.x_stride, OutputWriter::of(args)});
 }
+
+// A block owns a run, and as many strips as leave each warp one batch: experts are often narrow.
+template <TileCode kCode>
+struct ExpertStripKernel {
+  static constexpr int kWarps = kTileStrips;
+  static constexpr int kThreads = kWarps * 32;
+  static constexpr int kBatch = kCode == TileCode::bf16 ? 2 : 4;
+  static constexpr int kBlocksPerProcessor = 2;
+  struct Shared {
+    Floats4 sums[kWarps][32];
+  };
+
+  Tiles weight;
+  TokenRuns tokens;
+  int shares;  // warps to a strip: a power of two
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const int warp = thread_index() / 32;
+    const int lane = thread_index() % 32;
+    const int strip = (block_x() * kWarps + warp) / shares;
+    const int share = warp % shares;
+    wait_for_inputs();
+    const ExpertRun run = tokens.run(block_y());
+    const int in_stack = weight.first_strip(run.expert) + strip;
+    const int row = in_stack * kStripRows + lane / 4;
+    const float multipliers[2] = {weight.multiplier(row), weight.multiplier(row + 8)};
+
+    for (int first = 0; first < run.rows; first += kStripTokens) {
+      if (first > 0) block_sync();
+      shared.sums[warp][lane] = multiply_share<kCode, kBatch>(
+          weight, in_stack, share, shares, tokens.input(run, first + lane / 4), tokens.cols);
+      block_sync();
+      if (share != 0) continue;
+      Floats4 total[1] = {};
+      for (int other = warp; other < warp + shares; ++other) {
+        const Floats4 partial = shared.sums[other][lane];
+        NYBBLE_UNROLL
+        for (int i = 0; i < 4; ++i) total[0][i] += partial[i];
+      }
+      tokens.writer_for(run).write_strip(run.first + first + lane % 4 * 2,
+                                         strip * kStripRows + lane / 4, total, multipliers);
+    }
+  }
+};
 
 }  // namespace
 
 void linear_strips(const Queue& queue, const LinearArgs& args, Workspace /*workspace*/) {
-  switch (tile_element(args.weight->desc.format.element)) {
-    case Element::e2m1:
-      return launch_strips<StripKernel<Element::e2m1, 4, 5>>(queue, args);
-    case Element::e4m3:
-      return launch_strips<StripKernel<Element::e4m3, 4, 4>>(queue, args);
-    default:
-      return launch_strips<StripKernel<Element::bf16, 16, 3>>(queue, args);
-  }
+  with_code(args.weight->desc.format, [&](auto code) {
+    constexpr TileCode kCode = decltype(code)::kValue;
+    constexpr bool kWide = kCode == TileCode::bf16;
+    constexpr int kBatch = kWide ? 3 : kCode == TileCode::e2m1 ? 5 : 4;
+    launch_strips<StripKernel<kCode, kWide ? 16 : 4, kBatch>>(queue, args);
+  });
+}
+
+void expert_strips(const Queue& queue, const ExpertLinearArgs& args, Workspace /*workspace*/) {
+  const WeightDesc& desc = args.weight->desc;
+  with_code(desc.format, [&](auto code) {
+    using Kernel = ExpertStripKernel<decltype(code)::kValue>;
+    int shares = 1;
+    while (shares < Kernel::kWarps && shares * Kernel::kBatch * kTileCols < desc.cols) shares *= 2;
+    const TokenRuns tokens(args, kRunRows);
+    launch(queue, {ceil_div(count_strips(desc) * shares, Kernel::kWarps), tokens.count},
+           Kernel{Tiles(*args.weight), tokens, shares});
+  });
 }
 
 }  // namespace nybble::gpu

@@ -5,27 +5,29 @@
 //
 // Two tokens would leave six of the instruction's eight columns empty. Instead, column 2s + token
 // takes step s of a tile and is zero in the other steps. A tile's four scale groups then come out
-// as separate sums, and are scaled there: a quarter of the multiplies that scaling weights takes.
+// as separate sums, and NVFP4's are scaled there: a quarter of the multiplies that scaling weights
+// takes.
 #include "backends/cuda/sm80/instructions.h"
 #include "backends/cuda/sm80/kernels.h"
+#include "backends/cuda/tiles/codec.h"
 #include "backends/gpu/linear_output.h"
-#include "backends/gpu/tile_codec.h"
 
 namespace nybble::gpu {
 namespace {
 
 // Each warp keeps kBatches batches of kBatch tiles in flight, and a multiprocessor holds kBlocks.
-template <Element kElement, int kWarps, int kBatch, int kBatches, int kBlocks>
+template <TileCode kCode, int kWarps, int kBatch, int kBatches, int kBlocks>
 struct VectorKernel {
   static constexpr int kThreads = kWarps * 32;
   static constexpr int kBlocksPerProcessor = kBlocks;
-  static constexpr int kWords = words_per_step(kElement);
-  // Weights meet the input with their bits only moved, at about 2^-120 of their value. Raising the
-  // input by 2^64 keeps the products clear of both ends of FP32's range.
-  static constexpr uint32_t kRaise = kElement == Element::bf16 ? 0x3F803F80 : 0x5F805F80;
-  static constexpr float kRestore = kElement == Element::e2m1   ? 0x1p-64F
-                                    : kElement == Element::e4m3 ? 0x1p56F
-                                                                : 1.0F;
+  static constexpr int kWords = words_per_octet(kCode);
+  static constexpr bool kMovesBits = kCode == TileCode::e2m1 || kCode == TileCode::e4m3;
+  // Such weights meet the input with their bits only moved, at about 2^-120 of their value. Raising
+  // the input by 2^64 keeps the products clear of both ends of FP32's range.
+  static constexpr uint32_t kRaise = kMovesBits ? 0x5F805F80 : 0x3F803F80;
+  static constexpr float kRestore = kCode == TileCode::e2m1   ? 0x1p-64F
+                                    : kCode == TileCode::e4m3 ? 0x1p56F
+                                                              : 1.0F;
   struct Shared {
     Floats4 sums[2][kWarps][32];
   };
@@ -39,8 +41,7 @@ struct VectorKernel {
   OutputWriter writer;
 
   struct Fetched {
-    Words4 chunks[kWords];
-    uint32_t scales;
+    LaneStrip<kCode> strip;  // for NVFP4, with only the scale word of this lane's step
     uint32_t input[2];
   };
 
@@ -54,7 +55,7 @@ struct VectorKernel {
     const Bf16* input;
   };
   static constexpr int kPitch = kWarps * kTileCols;
-  static constexpr int kPitchBytes = kWarps * tile_bytes(kElement);
+  static constexpr int kPitchBytes = kWarps * tile_bytes(kCode);
 
   NYBBLE_DEVICE static int first_col() {
     const int lane = thread_index() % 32;
@@ -66,8 +67,9 @@ struct VectorKernel {
     const uint8_t* tile = weight.tile(strip / kTileStrips, thread_index() / 32);
     return {static_cast<int>(strip),
             static_cast<int>(strip) < strips ? cols - first_col() : -kPitch,
-            tile + step_offset<kElement>(strip % kTileStrips, lane, 0),
-            tile + scales_offset(strip % kTileStrips, lane / 4) + lane % 4 / 2 * 4,
+            tile + step_offset<kCode>(strip % kTileStrips, lane, 0),
+            tile + scales_offset<kCode>(strip % kTileStrips, lane / 4) +
+                (kCode == TileCode::e2m1 ? lane % 4 / 2 * 4 : 0),
             row_of(x, lesser(lane / 4 % 2, writer.tokens - 1), x_stride) + first_col()};
   }
 
@@ -84,11 +86,13 @@ struct VectorKernel {
     if (at.cols_left + first_col() % kTileCols <= index * kPitch) return;
     NYBBLE_UNROLL
     for (int chunk = 0; chunk < kWords; ++chunk) {
-      into.chunks[chunk] =
+      into.strip.chunks[chunk] =
           load_once<Words4>(at.values + index * kPitchBytes + chunk * 32 * sizeof(Words4));
     }
-    if constexpr (kElement == Element::e2m1) {
-      into.scales = load_once<uint32_t>(at.scales + index * kPitchBytes);
+    if constexpr (kCode == TileCode::u4) {
+      into.strip.scales = load_once<Words2>(at.scales + index * kPitchBytes);
+    } else if constexpr (has_groups(kCode)) {
+      into.strip.scales[0] = load_once<uint32_t>(at.scales + index * kPitchBytes);
     }
   }
 
@@ -98,16 +102,16 @@ struct VectorKernel {
     into.input[1] = inside ? load<uint32_t>(at.input + index * kPitch + 8) : 0;
   }
 
-  NYBBLE_DEVICE static Words4 unscaled_fragment(const Fetched& tile, int step) {
-    if constexpr (kElement == Element::e2m1) {
+  NYBBLE_DEVICE static Words4 operand(const LaneStrip<kCode>& tile, int step) {
+    if constexpr (kCode == TileCode::e2m1) {
       return separate_e2m1(tile.chunks[0][step]);
-    } else if constexpr (kElement == Element::e4m3) {
+    } else if constexpr (kCode == TileCode::e4m3) {
       const uint32_t lower = tile.chunks[step / 2][step % 2 * 2];
       const uint32_t upper = tile.chunks[step / 2][step % 2 * 2 + 1];
       return {{place_e4m3x2<0>(lower), place_e4m3x2<0>(upper), place_e4m3x2<1>(lower),
                place_e4m3x2<1>(upper)}};
     } else {
-      return tile.chunks[step];
+      return tile.fragment(step);
     }
   }
 
@@ -117,14 +121,15 @@ struct VectorKernel {
     NYBBLE_UNROLL
     for (int step = 0; step < kTileSteps; ++step) {
       const uint32_t raise = thread_index() % 32 / 8 == step ? kRaise : 0;
-      mma_bf16(kElement == Element::e2m1 ? groups : sums, unscaled_fragment(tile, step),
+      mma_bf16(kCode == TileCode::e2m1 ? groups : sums, operand(tile.strip, step),
                multiply_bf16x2(tile.input[0], raise), multiply_bf16x2(tile.input[1], raise));
     }
-    if constexpr (kElement == Element::e2m1) {
+    if constexpr (kCode == TileCode::e2m1) {
       // As decode_scales does, but to FP32, for this lane's step.
       const uint32_t pick = 0x4055 | thread_index() % 2 << 8;
-      const float scales[2] = {bits_float(permute_bytes(tile.scales, 7, pick) << 4),
-                               bits_float(permute_bytes(tile.scales, 7, pick + 0x200) << 4)};
+      const float scales[2] = {
+          bits_float(permute_bytes(tile.strip.scales[0], 7, pick) << 4),
+          bits_float(permute_bytes(tile.strip.scales[0], 7, pick + 0x200) << 4)};
       NYBBLE_UNROLL
       for (int i = 0; i < 4; ++i) sums[i] += groups[i] * scales[i / 2];
     }
@@ -209,7 +214,7 @@ void launch_strips(const Queue& queue, const LinearArgs& args) {
   const int blocks = ceil_div(strips, rounds);
   launch(queue, {blocks},
          Kernel{Tiles(*args.weight), strips, blocks, desc.cols, args.x, args.x_stride,
-                OutputWriter(args)});
+                OutputWriter::of(args)});
 }
 
 }  // namespace
@@ -218,17 +223,21 @@ void linear_vector(const Queue& queue, const LinearArgs& args, Workspace /*works
   const int cols = args.weight->desc.cols;
   // The shapes that gave Qwen3.6-27B its fastest decode step on an H200. NVFP4's decoding keeps the
   // integer units busy, so it prefers small blocks, which spend less time at their barrier.
-  switch (tile_element(args.weight->desc.format.element)) {
-    case Element::e2m1:
+  switch (tile_code(args.weight->desc.format)) {
+    case TileCode::e2m1:
       // A row's last batch takes as long as a whole one.
       if (1.05 * round_up(cols, 16 * kTileCols) < round_up(cols, 20 * kTileCols)) {
-        return launch_strips<VectorKernel<Element::e2m1, 4, 4, 2, 3>>(queue, args);
+        return launch_strips<VectorKernel<TileCode::e2m1, 4, 4, 2, 3>>(queue, args);
       }
-      return launch_strips<VectorKernel<Element::e2m1, 4, 5, 2, 3>>(queue, args);
-    case Element::e4m3:
-      return launch_strips<VectorKernel<Element::e4m3, 16, 2, 2, 1>>(queue, args);
-    default:
-      return launch_strips<VectorKernel<Element::bf16, 16, 3, 1, 1>>(queue, args);
+      return launch_strips<VectorKernel<TileCode::e2m1, 4, 5, 2, 3>>(queue, args);
+    case TileCode::e4m3:
+      return launch_strips<VectorKernel<TileCode::e4m3, 16, 2, 2, 1>>(queue, args);
+    case TileCode::u4:
+      return launch_strips<VectorKernel<TileCode::u4, 4, 4, 2, 3>>(queue, args);
+    case TileCode::e4m3_groups:
+      return launch_strips<VectorKernel<TileCode::e4m3_groups, 16, 2, 2, 1>>(queue, args);
+    case TileCode::bf16:
+      return launch_strips<VectorKernel<TileCode::bf16, 16, 3, 1, 1>>(queue, args);
   }
 }
 

@@ -10,9 +10,9 @@
 #include "backends/cuda/sm90/kernels.h"
 #include "backends/cuda/sm90/pipeline.cuh"
 #include "backends/cuda/sm90/wgmma.cuh"
+#include "backends/cuda/tiles/codec.h"
 #include "backends/gpu/linear_output.h"
 #include "backends/gpu/stream_k.h"
-#include "backends/gpu/tile_codec.h"
 #include "catalog/gpu_geometry.h"
 
 namespace nybble::gpu {
@@ -36,10 +36,10 @@ struct LinearPlan {
 };
 
 // A stage is two tiles: one after the other in k if kRowTiles is 1, else one above the other.
-template <Element kElement, int kTokens, int kRowTiles>
+template <TileCode kCode, int kTokens, int kRowTiles>
 struct LinearKernel : LinearPlan {
   static constexpr int kColTiles = 2 / kRowTiles;
-  static constexpr int kTileBytes = tile_bytes(kElement);
+  static constexpr int kTileBytes = tile_bytes(kCode);
   static constexpr WgmmaBlock kBlock{kTokens, kRowTiles};
   static constexpr bool kMovesRegisters = kRowTiles * kTokens > 128;
   static constexpr int kThreads = kConsumerWarps * 32 + (kMovesRegisters ? kWarpgroup : 32);
@@ -127,8 +127,8 @@ struct LinearKernel : LinearPlan {
     });
   }
 
-  NYBBLE_DEVICE static LaneStrip<kElement> fetch_strip(const Stage& stage, int tile) {
-    return LaneStrip<kElement>::fetch(stage.tiles[tile], thread_index() / 32, thread_index() % 32);
+  NYBBLE_DEVICE static LaneStrip<kCode> fetch_strip(const Stage& stage, int tile) {
+    return LaneStrip<kCode>::fetch(stage.tiles[tile], thread_index() / 32, thread_index() % 32);
   }
 
   // Each tile is decoded while the one before it is multiplied.
@@ -142,8 +142,8 @@ struct LinearKernel : LinearPlan {
       shared.full[ring.stage].wait(ring.parity);
       // Operand registers are free only after the await, so nothing may be decoded before it. Words
       // that are the operands as they stand cannot even be fetched.
-      constexpr bool kFetchAhead = kElement != Element::bf16;
-      LaneStrip<kElement> strips[2];
+      constexpr bool kFetchAhead = kCode != TileCode::bf16;
+      LaneStrip<kCode> strips[2];
       if constexpr (kFetchAhead) {
         strips[0] = fetch_strip(stage, 0);
         strips[1] = fetch_strip(stage, 1);
@@ -181,7 +181,7 @@ struct LinearKernel : LinearPlan {
     for (int step = 0; step < steps; ++step) {
       Stage& stage = shared.stages[ring.stage];
       shared.full[ring.stage].wait(ring.parity);
-      const LaneStrip<kElement> strips[2] = {fetch_strip(stage, 0), fetch_strip(stage, 1)};
+      const LaneStrip<kCode> strips[2] = {fetch_strip(stage, 0), fetch_strip(stage, 1)};
       NYBBLE_UNROLL
       for (int pair = 0; pair < kTileSteps; ++pair) {
         const int tile = pair / 2;
@@ -311,9 +311,9 @@ CUtensorMap map_input(const LinearArgs& args, int box_rows) {
   return map;
 }
 
-template <Element kElement, int kTokens, int kRowTiles>
+template <TileCode kCode, int kTokens, int kRowTiles>
 void launch_blocks(const Queue& queue, const LinearArgs& args, Workspace workspace) {
-  using Kernel = LinearKernel<kElement, kTokens, kRowTiles>;
+  using Kernel = LinearKernel<kCode, kTokens, kRowTiles>;
   static_assert(2 * Kernel::kBlocksPerProcessor * kConsumerWarps <= Queue::kCountersPerProcessor);
   constexpr int kMostPieces = std::max(7, 128 / kTokens);
   const Tiles weight(*args.weight);
@@ -322,30 +322,30 @@ void launch_blocks(const Queue& queue, const LinearArgs& args, Workspace workspa
   const StreamK stream_k(row_blocks * token_blocks, weight.grid.col_tiles / Kernel::kColTiles,
                          queue.processors * Kernel::kBlocksPerProcessor, kMostPieces);
   launch(queue, {stream_k.workers},
-         Kernel{{map_input(args, kTokens), weight, OutputWriter(args), stream_k, row_blocks,
+         Kernel{{map_input(args, kTokens), weight, OutputWriter::of(args), stream_k, row_blocks,
                  token_blocks, static_cast<Floats4*>(workspace.data), queue.counters}});
 }
 
 }  // namespace
 
 void linear_wgmma(const Queue& queue, const LinearArgs& args, Workspace workspace) {
-  with_element(tile_element(args.weight->desc.format.element), [&](auto element) {
-    constexpr Element kElement = decltype(element)::kValue;
+  with_code(args.weight->desc.format, [&](auto code) {
+    constexpr TileCode kCode = decltype(code)::kValue;
     const WgmmaBlock block = WgmmaBlock::for_rows(args.rows);
     switch (block.tokens) {
       case 8:
-        return launch_blocks<kElement, 8, 1>(queue, args, workspace);
+        return launch_blocks<kCode, 8, 1>(queue, args, workspace);
       case 16:
-        return launch_blocks<kElement, 16, 1>(queue, args, workspace);
+        return launch_blocks<kCode, 16, 1>(queue, args, workspace);
       case 32:
-        return launch_blocks<kElement, 32, 1>(queue, args, workspace);
+        return launch_blocks<kCode, 32, 1>(queue, args, workspace);
       case 64:
-        return launch_blocks<kElement, 64, 1>(queue, args, workspace);
+        return launch_blocks<kCode, 64, 1>(queue, args, workspace);
       default:
         if (block.row_tiles == 1 || TileGrid(args.weight->desc).row_tiles == 1) {
-          return launch_blocks<kElement, 128, 1>(queue, args, workspace);
+          return launch_blocks<kCode, 128, 1>(queue, args, workspace);
         }
-        return launch_blocks<kElement, 128, 2>(queue, args, workspace);
+        return launch_blocks<kCode, 128, 2>(queue, args, workspace);
     }
   });
 }

@@ -28,6 +28,7 @@ T load_once(const void* global) {
 uint32_t halve_shorts(uint32_t pair);
 inline float low_f16(uint32_t pair) { return f16_to_float(static_cast<uint16_t>(pair)); }
 int uniform(int value);
+inline uint32_t opaque(uint32_t word) { return word; }
 bool any_lane(bool holds);
 inline void keep_order() {}
 
@@ -89,6 +90,13 @@ NYBBLE_DEVICE float low_f16(uint32_t pair) {
 
 // Of a value that all lanes share. What is computed from the result stays in scalar registers.
 NYBBLE_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+// Hides where a word came from. The compiler then converts its bytes as they are, in one
+// instruction.
+NYBBLE_DEVICE uint32_t opaque(uint32_t word) {
+  asm("" : "+v"(word));
+  return word;
+}
 
 NYBBLE_DEVICE bool any_lane(bool holds) { return __builtin_amdgcn_ballot_w64(holds) != 0; }
 

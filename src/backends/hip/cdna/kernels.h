@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/gpu/kernels.h"
-#include "backends/gpu/pack.h"
+#include "backends/hip/cdna/weights/kernels.h"
 
 namespace nybble::gpu::cdna {
 
@@ -10,10 +10,11 @@ void attention_decode(const Queue& queue, const AttentionArgs& args, Workspace w
 void attention_prefill(const Queue& queue, const AttentionArgs& args, Workspace workspace);
 void gated_delta_chunked(const Queue& queue, const GatedDeltaArgs& args, Workspace workspace);
 
-inline constexpr auto* kPackSlab = &gpu::pack_slab;
+inline constexpr auto* kPackSlab = &cdna::pack_slab;
 
 inline std::vector<NamedLauncher> hip_launchers(const Queue& queue) {
   std::vector<NamedLauncher> launchers = portable_launchers(queue);
+  for (NamedLauncher& launcher : weight_launchers(queue)) launchers.push_back(launcher);
   launchers.insert(launchers.end(), {bind("attention_mfma_decode", queue, attention_decode),
                                      bind("attention_mfma", queue, attention_prefill),
                                      bind("gated_delta_mfma", queue, gated_delta_chunked)});

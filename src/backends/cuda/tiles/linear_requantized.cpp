@@ -3,16 +3,16 @@
 //
 // Both operands keep each 64 columns in the order in which a tile holds them: byte 16t + 4s + i is
 // element i of lane t in step s. A product does not care, and the weights need no shuffling.
-#include "backends/gpu/kernels.h"
+#include "backends/cuda/tiles/codec.h"
+#include "backends/cuda/tiles/kernels.h"
 #include "backends/gpu/linear_output.h"
-#include "backends/gpu/tile_codec.h"
 #include "catalog/gpu_geometry.h"
 
 namespace nybble::gpu {
 namespace {
 
 // From a decoded weight to its E4M3 form.
-constexpr float kWeightGain = decoded_factor(Element::e2m1) / kRequantizedWeightDivisor;
+constexpr float kWeightGain = decoded_factor(TileCode::e2m1) / kRequantizedWeightDivisor;
 
 NYBBLE_DEVICE uint32_t to_e4m3x4(uint32_t first_pair, uint32_t second_pair, float factor) {
   return pack_e4m3x2(low_bf16(first_pair) * factor, high_bf16(first_pair) * factor) |
@@ -92,8 +92,8 @@ struct RoundWeightsKernel {
     const int strip = first_strip + block_y();
     wait_for_inputs();
     if (tile * kTileCols >= depth) return;
-    const auto packed = LaneStrip<Element::e2m1>::fetch(weight.tile(strip / kTileStrips, tile),
-                                                        strip % kTileStrips, lane);
+    const auto packed = LaneStrip<TileCode::e2m1>::fetch(weight.tile(strip / kTileStrips, tile),
+                                                         strip % kTileStrips, lane);
     Words4 rows[2];
     NYBBLE_UNROLL
     for (int step = 0; step < kTileSteps; ++step) {
@@ -142,7 +142,7 @@ struct FinishKernel {
       NYBBLE_UNROLL
       for (int i = 0; i < 8; ++i) values[i] = silu(values[i]) * ups[i];
     }
-    writer.write_octet(block_x(), (first_row + column) / (writer.gated ? 2 : 1), values, aligned);
+    writer.write_run(block_x(), (first_row + column) / (writer.gated ? 2 : 1), values, aligned);
   }
 };
 
@@ -167,7 +167,7 @@ void linear_requantized(const Queue& queue, const LinearArgs& args, Workspace wo
            RoundWeightsKernel{weight, first / kStripRows, depth, slab});
     multiply({args.rows, count, depth, x8, slab, products}, library);
     launch(queue, {args.rows, ceil_div(count / (desc.gated ? 16 : 8), FinishKernel::kThreads)},
-           FinishKernel{weight, first, count, products, scales, OutputWriter(args),
+           FinishKernel{weight, first, count, products, scales, OutputWriter::of(args),
                         is_vector_aligned(args.out)});
   }
 }
