@@ -28,7 +28,10 @@ T load_once(const void* global) {
 uint32_t halve_shorts(uint32_t pair);
 inline float low_f16(uint32_t pair) { return f16_to_float(static_cast<uint16_t>(pair)); }
 int uniform(int value);
-inline uint32_t opaque(uint32_t word) { return word; }
+template <class T>
+T opaque(T words) {
+  return words;
+}
 bool any_lane(bool holds);
 inline void keep_order() {}
 
@@ -96,6 +99,13 @@ NYBBLE_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(val
 NYBBLE_DEVICE uint32_t opaque(uint32_t word) {
   asm("" : "+v"(word));
   return word;
+}
+
+// The compiler then keeps the four in the registers that they were loaded to, with no early copy.
+NYBBLE_DEVICE Words4 opaque(const Words4& words) {
+  auto native = __builtin_bit_cast(Native<uint32_t, 4>, words);
+  asm("" : "+v"(native));
+  return __builtin_bit_cast(Words4, native);
 }
 
 NYBBLE_DEVICE bool any_lane(bool holds) { return __builtin_amdgcn_ballot_w64(holds) != 0; }

@@ -55,7 +55,7 @@ struct DirectKernel {
       NYBBLE_UNROLL
       for (int group = 0; group < kGroups; ++group) {
         multiply_vectors(sums[group * kStrips + i % kStrips], weights,
-                         slice.inputs[group][i / kStrips]);
+                         opaque(slice.inputs[group][i / kStrips]));
       }
     }
     keep_order();
