@@ -1,5 +1,5 @@
-// Times every candidate kernel on the shapes of Qwen3.6-27B and of Llama-8B's MLP, beside the
-// device's measured limits.
+// Times every candidate kernel on the shapes of Qwen3.6-27B, of Qwen3.6-35B-A3B's experts and of
+// Llama-8B's MLP, beside the device's measured limits.
 //
 //   build/kernel_bench [DEVICE] [REGEX]     runs the lines "kernel case" that REGEX finds
 //
@@ -13,6 +13,7 @@
 #include "backends/open.h"
 #include "catalog/catalog.h"
 #include "core/error.h"
+#include "plan/needs.h"
 #include "timing/stopwatch.h"
 #include "timing/workload.h"
 
@@ -20,6 +21,8 @@ namespace nybble {
 namespace {
 
 constexpr double kRunSeconds = 8e-3;
+constexpr WeightFormat kAwq = int4_weights(ScaleType::f16, 128, true);
+constexpr RouteShape kRoute{256, 8, true};
 
 struct Case {
   std::string name;
@@ -46,6 +49,27 @@ class Bench {
          {rows},
          static_cast<double>(desc.stored_bytes()),
          2.0 * rows * desc.rows() * desc.cols});
+  }
+
+  void experts(const std::string& name, WeightDesc desc, int rows) {
+    const double used = kRoute.routed * share_of_experts_used(kRoute, rows) + 1;
+    const double bytes = used * static_cast<double>(desc.stored_bytes());
+    desc.experts = kRoute.experts();
+    run({format_text("{} rows={}", name, rows),
+         {.op = Op::expert_linear, .weight = desc, .route = kRoute},
+         {rows},
+         bytes,
+         2.0 * rows * kRoute.slots() * desc.rows() * desc.cols});
+  }
+
+  void route_and_combine(int cols, int rows) {
+    const std::string name = format_text("rows={}", rows);
+    run({name, {.op = Op::route, .route = kRoute}, {rows}, 4.0 * rows * kRoute.experts(), 0});
+    run({name,
+         {.op = Op::combine, .cols = cols, .route = kRoute},
+         {rows},
+         (2.0 * kRoute.slots() + 8) * rows * cols,
+         0});
   }
 
   void attention(KvType type, int sequences, int rows, int past) {
@@ -90,7 +114,8 @@ class Bench {
       const std::string label = format_text("{} {}", kernel.name, work.name);
       const Launcher* launcher = backend_->find_launcher(kernel.name);
       // A plain kernel would take minutes over a long prompt.
-      const bool hopeless = kernel.matrix_unit == MatrixUnit::none && rows > 64;
+      const bool hopeless = kernel.matrix_unit == MatrixUnit::none && rows > 64 &&
+                            kernel.op != Op::route && kernel.op != Op::combine;
       if (kernel.op != work.problem.op || launcher == nullptr || hopeless ||
           rows < kernel.min_rows || rows > kernel.max_rows ||
           refusal(kernel, work.problem, device) || !std::regex_search(label, filter_)) {
@@ -131,11 +156,26 @@ void run_all(Bench& bench) {
       {"llama_down", {kNvfp4A16Weights, 14336, {4096}}, LinearOutput::add_f32, 8192},
       {"qkvz", {kFp8Weights, 5120, {10240, 6144}}, LinearOutput::bf16, 8192},
       {"out", {kFp8Weights, 6144, {5120}}, LinearOutput::add_f32, 8192},
+      {"awq_gate_up", {kAwq, 5120, {17408, 17408}, true}, LinearOutput::bf16, 8192},
+      {"awq_down", {kAwq, 17408, {5120}}, LinearOutput::add_f32, 8192},
+      {"int4_by_32_down",
+       {int4_weights(ScaleType::bf16, 32, false), 17408, {5120}},
+       LinearOutput::add_f32,
+       8192},
+      {"block_fp8_down", {scaled_fp8_weights(128), 17408, {5120}}, LinearOutput::add_f32, 8192},
+      {"router", {kBf16Weights, 2048, {256, 1}}, LinearOutput::f32, 8192},
       {"ab", {kBf16Weights, 5120, {48, 48}}, LinearOutput::f32, 8192}};
   for (const Layer& layer : layers) {
     for (const int rows : {1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192}) {
       if (rows <= layer.most_rows) bench.linear(layer.name, layer.desc, layer.output, rows);
     }
+  }
+  for (const int rows : {1, 8, 32, 128, 512, 2048, 8192}) {
+    for (const auto& [name, format] : {std::pair{"moe", kNvfp4A16Weights}, {"moe_awq", kAwq}}) {
+      bench.experts(format_text("{}_gate_up", name), {format, 2048, {512, 512}, true}, rows);
+      bench.experts(format_text("{}_down", name), {format, 512, {2048}}, rows);
+    }
+    bench.route_and_combine(2048, rows);
   }
   for (const KvType type : {KvType::bf16, KvType::e4m3}) {
     bench.attention(type, 1, 1, 1023);

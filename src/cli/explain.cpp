@@ -88,6 +88,13 @@ std::string format_of(const Operation& operation) {
   return problem.attention.kv_type == KvType::bf16 ? "BF16 cache" : "FP8 cache";
 }
 
+// Such as "8 of 256 experts and the shared one".
+std::string experts_text(const RouteShape& route) {
+  if (route.routed == 0) return "the shared expert";
+  return format_text("{} of {} experts{}", route.chosen, route.routed,
+                     route.shared ? " and the shared one" : "");
+}
+
 void print_rejections(const std::vector<Rejection>& rejections) {
   for (const Rejection& rejected : rejections) {
     print_line("      not {} [{}]: {}", rejected.kernel->name, rejected.cause_name(),
@@ -102,6 +109,9 @@ void print_operation(const Explanation& explanation, int index) {
   if (operation.count > 1) heading += format_text(" ({} layers)", operation.count);
   if (const std::string format = format_of(operation); !format.empty()) heading += ": " + format;
   if (operation.has_weight()) heading += format_text(", {} x {}", weight.rows(), weight.cols);
+  if (operation.problem.op == Op::expert_linear) {
+    heading += format_text(", {} for each token", experts_text(operation.problem.route));
+  }
   if (operation.tied_to) heading += ", shared with the embedding";
   print_line("{}", heading);
 
@@ -175,6 +185,10 @@ Json operation_json(const Explanation& explanation, int index) {
   Json layer = {{"name", operation.name},   {"op", op_name(operation.problem.op)},
                 {"count", operation.count}, {"format", format.empty() ? "none" : format},
                 {"kernels", Json::array()}, {"unlocks", Json::array()}};
+  if (const RouteShape& route = operation.problem.route; route.experts() > 0) {
+    layer["experts"] = {
+        {"routed", route.routed}, {"chosen", route.chosen}, {"shared", route.shared}};
+  }
   for (const KernelChoice& choice : explanation.choices(index)) {
     layer["kernels"].push_back({{"name", choice.kernel->name},
                                 {"min_rows", choice.min_rows},

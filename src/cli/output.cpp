@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <cstring>
 
+#include "plan/cards.h"
+
 namespace nybble::cli {
 
 std::string_view version() { return NYBBLE_VERSION; }
@@ -17,10 +19,8 @@ void print_text(std::string_view text) {
 void print_note(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); }
 
 std::string describe_device(const DeviceInfo& device) {
-  return format_text(
-      "{} ({}, {} {}{}, {:.1f} GiB)", device.name, device.architecture, device.processors,
-      device.kind == DeviceKind::cpu ? "thread" : "multiprocessor",
-      device.processors == 1 ? "" : "s", static_cast<double>(device.memory_bytes) / 0x1p30);
+  return format_text("{} ({}, {}, {:.1f} GiB)", device.name, device.architecture,
+                     processors_text(device), static_cast<double>(device.memory_bytes) / 0x1p30);
 }
 
 std::string describe_bytes(double bytes) {

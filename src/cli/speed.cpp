@@ -1,8 +1,9 @@
 #include "cli/speed.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
+
+#include "plan/needs.h"
 
 namespace nybble::cli {
 namespace {
@@ -15,6 +16,12 @@ double matrix_seconds(const ModelWork& work, const DeviceLimits& limits, double 
          tokens * work.fp8_flops_per_token / fp8_rate;
 }
 
+double weight_bytes(const ModelWork& work, int tokens) {
+  if (tokens == 0) return 0;
+  return static_cast<double>(work.weight_bytes_per_step) +
+         static_cast<double>(work.routed_expert_bytes) * share_of_experts_used(work.route, tokens);
+}
+
 }  // namespace
 
 double median(std::vector<double> values) {
@@ -25,8 +32,9 @@ double median(std::vector<double> values) {
 double prefill_limit(const ModelWork& work, const DeviceLimits& limits, int prompt_tokens,
                      int tokens_per_step) {
   const double tokens = prompt_tokens;
-  const double bytes =
-      std::ceil(tokens / tokens_per_step) * static_cast<double>(work.weight_bytes_per_step);
+  const int full_steps = prompt_tokens / tokens_per_step;
+  const double bytes = full_steps * weight_bytes(work, tokens_per_step) +
+                       weight_bytes(work, prompt_tokens % tokens_per_step);
   return tokens / std::max(bytes / limits.read_bytes_per_second,
                            matrix_seconds(work, limits, tokens, tokens * (tokens + 1) / 2));
 }
@@ -36,7 +44,7 @@ double decode_limit(const ModelWork& work, const DeviceLimits& limits, int seque
   // The state is read and written again.
   const double sequence_bytes = 2 * static_cast<double>(work.state_bytes_per_sequence) +
                                 static_cast<double>(work.kv_bytes_per_token) * context;
-  const double bytes = static_cast<double>(work.weight_bytes_per_step) + sequences * sequence_bytes;
+  const double bytes = weight_bytes(work, sequences) + sequences * sequence_bytes;
   return sequences / std::max(bytes / limits.read_bytes_per_second,
                               matrix_seconds(work, limits, sequences, sequences * context));
 }

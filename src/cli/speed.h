@@ -14,7 +14,8 @@ namespace nybble::cli {
 // `values` must not be empty.
 double median(std::vector<double> values);
 
-// Tokens per second, if a step took only the longer of its reads and its matrix work.
+// Tokens per second, if a step took only the longer of its reads and its matrix work. It reads
+// as many experts as tokens that choose evenly would.
 double prefill_limit(const ModelWork& work, const DeviceLimits& limits, int prompt_tokens,
                      int tokens_per_step);
 double decode_limit(const ModelWork& work, const DeviceLimits& limits, int sequences,

@@ -11,6 +11,7 @@
 #include "checkpoint/model_config.h"
 #include "engine/options.h"
 #include "engine/request.h"
+#include "ops/experts.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
@@ -18,12 +19,14 @@ namespace nybble {
 
 // What a step cannot avoid, for comparing a speed with the device's limits.
 struct ModelWork {
-  size_t weight_bytes_per_step = 0;     // as stored, without the embedding table
+  size_t weight_bytes_per_step = 0;     // as stored, without the embedding table and routed experts
   size_t state_bytes_per_sequence = 0;  // its size; a step reads it and writes it again
   size_t kv_bytes_per_token = 0;
   double bf16_flops_per_token = 0;  // prefill's linear layers, by the matrix unit that they use
   double fp8_flops_per_token = 0;
   double attention_flops_per_pair = 0;  // for one query token and one token that it attends to
+  size_t routed_expert_bytes = 0;       // a step reads those that its tokens choose
+  RouteShape route;
 };
 
 struct EngineInfo {

@@ -9,6 +9,7 @@
 #include "backends/open.h"
 #include "checkpoint/hub.h"
 #include "core/log.h"
+#include "plan/cards.h"
 
 namespace nybble {
 namespace {
@@ -112,10 +113,9 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   EngineInfo& info = model.info;
   info.device = model.backend->device();
   info.config = checkpoint->config();
-  log_info("{}{} on {} ({}, {} {}){}", info.config.architecture,
+  log_info("{}{} on {} ({}, {}){}", info.config.architecture,
            options.dummy_weights ? " with dummy weights" : "", info.device.name,
-           info.device.architecture, info.device.processors,
-           info.device.kind == DeviceKind::cpu ? "threads" : "multiprocessors", note);
+           info.device.architecture, processors_text(info.device), note);
 
   SelectionRules rules = selection_rules(options, *model.backend);
   const Plan plan = make_checked_plan(blueprint.needs(), *model.backend, options, rules);

@@ -133,13 +133,17 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
       work.attention_flops_per_pair +=
           4.0 * operation.count * problem.attention.query_heads * problem.attention.head_dim;
     }
-    if (problem.op != Op::linear) continue;
-    work.weight_bytes_per_step += bytes;
+    if (!operation.multiplies()) continue;
+    const size_t routed_bytes = bytes / problem.weight.experts * problem.route.routed;
+    if (routed_bytes > 0) work.route = problem.route;
+    work.routed_expert_bytes += routed_bytes;
+    work.weight_bytes_per_step += bytes - routed_bytes;
     if (operation.scope == RowScope::logits) continue;
+    const int matrices_per_token = problem.op == Op::linear ? 1 : problem.route.slots();
     const KernelInfo& kernel = plan.selections[index].kernel_for(memory.max_num_batched_tokens);
     (kernel.matrix_unit == MatrixUnit::fp8 ? work.fp8_flops_per_token
                                            : work.bf16_flops_per_token) +=
-        2.0 * operation.count * problem.weight.rows() * problem.weight.cols;
+        2.0 * operation.count * matrices_per_token * problem.weight.rows() * problem.weight.cols;
   }
 }
 
@@ -152,7 +156,7 @@ void log_plan(const ModelNeeds& needs, const Plan& plan) {
     const Operation& operation = needs.operations[index];
     std::string kernels =
         kernels_text(plan.selections[index].up_to(memory.row_limit(operation.scope)));
-    if (operation.problem.op != Op::linear) {
+    if (!operation.multiplies()) {
       if (std::find(others.begin(), others.end(), kernels) == others.end()) {
         others.push_back(std::move(kernels));
       }

@@ -1,6 +1,7 @@
 #include "models/blueprint.h"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 namespace nybble {
@@ -39,6 +40,13 @@ VectorId Blueprint::add_vector(size_t size, VectorSource source) {
   return append<VectorId>(vectors_, std::move(source));
 }
 
+// Vectors are only copied, so an index can travel in the bits of a float.
+VectorId Blueprint::add_indices(const std::vector<int32_t>& indices) {
+  std::vector<float> words(indices.size());
+  std::memcpy(words.data(), indices.data(), indices.size() * sizeof(int32_t));
+  return add_vector(indices.size(), [words = std::move(words)](Checkpoint&) { return words; });
+}
+
 CacheId Blueprint::add_cache(std::string module, size_t elements_per_page) {
   const size_t bytes = elements_per_page * (needs_.kv_type == KvType::bf16 ? sizeof(Bf16) : 1);
   needs_.cache_bytes_per_page.insert(needs_.cache_bytes_per_page.end(), {bytes, bytes});
@@ -49,12 +57,16 @@ StateId Blueprint::add_state(size_t bytes_per_slot) {
   return append<StateId>(needs_.state_bytes_per_slot, bytes_per_slot);
 }
 
-int Blueprint::reserve(Buffer buffer, int cols) {
+int Blueprint::reserve(Buffer buffer, int cols, int rows_per_token) {
   const int stride = round_up(cols, kStrideMultiple);
   const bool wide = buffer == Buffer::residual || buffer == Buffer::gates;
-  size_t& bytes = needs_.activation_bytes_per_row[static_cast<int>(buffer)];
-  bytes = std::max(bytes, stride * (wide ? sizeof(float) : sizeof(Bf16)));
+  reserve_bytes(buffer, (wide ? sizeof(float) : sizeof(Bf16)) * stride * rows_per_token);
   return stride;
+}
+
+void Blueprint::reserve_bytes(Buffer buffer, size_t bytes_per_token) {
+  size_t& bytes = needs_.activation_bytes_per_row[static_cast<int>(buffer)];
+  bytes = std::max(bytes, bytes_per_token);
 }
 
 }  // namespace nybble

@@ -1,5 +1,5 @@
-// Collects what a model's layers need, from the checkpoint's headers alone. The layers keep the ids
-// that it hands out, and a ResidentModel later turns those into device memory and kernels.
+// Collects what a model's layers need, from the checkpoint's headers and input maps. The layers
+// keep the ids that it hands out, and a ResidentModel turns those into device memory and kernels.
 #pragma once
 
 #include <cstddef>
@@ -21,17 +21,22 @@ enum class StateId : int {};
 
 // The activations of a step. All layers share them.
 enum class Buffer : uint8_t {
-  residual,   // FP32
-  normed,     // BF16: the input of a mixer, an MLP or the head
-  projected,  // BF16: what their first projection gives
-  mixed,      // BF16: what a mixer gives its output projection
-  gates,      // FP32: the delta rule's a and b
+  residual,    // FP32
+  normed,      // BF16: the input of a mixer, an MLP or the head
+  projected,   // BF16: what their first projection gives
+  mixed,       // BF16: what a mixer gives its output projection; the experts' outputs
+  gates,       // FP32: the delta rule's a and b; a router's logits
+  rearranged,  // BF16: the input of a matrix that has an InputMap
+  shares,      // This and the next three are the outputs of `route`.
+  places,
+  sources,
+  runs,
 };
-inline constexpr int kBufferCount = 5;
+inline constexpr int kBufferCount = 10;
 
 struct MatrixSource {
   OpId reader;                       // whose problem describes it
-  std::vector<std::string> modules;  // one per part
+  std::vector<std::string> modules;  // [expert][part]
 };
 
 using VectorSource = std::function<std::vector<float>(Checkpoint&)>;
@@ -47,11 +52,13 @@ class Blueprint {
   OpId add_operation(Operation operation);
   MatrixId add_matrix(MatrixSource source);
   VectorId add_vector(size_t size, VectorSource source);
+  VectorId add_indices(const std::vector<int32_t>& indices);
   // The keys and values of the attention module of that name.
   CacheId add_cache(std::string module, size_t elements_per_page);
   StateId add_state(size_t bytes_per_slot);
   // Makes room in `buffer` for rows of `cols` elements, and returns their stride.
-  int reserve(Buffer buffer, int cols);
+  int reserve(Buffer buffer, int cols, int rows_per_token = 1);
+  void reserve_bytes(Buffer buffer, size_t bytes_per_token);
 
   const ModelNeeds& needs() const { return needs_; }
   const std::vector<MatrixSource>& matrices() const { return matrices_; }

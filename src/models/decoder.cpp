@@ -1,10 +1,26 @@
 #include "models/decoder.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "core/error.h"
 
 namespace nybble {
+namespace {
+
+MlpLayer make_mlp(Blueprint& blueprint, int layer, const ModulePath& path) {
+  const std::optional<ExpertsConfig>& experts = blueprint.config().experts;
+  if (!experts || std::ranges::count(experts->dense_layers, layer) != 0)
+    return Mlp(blueprint, path);
+  return Mixture(blueprint, path, *experts);
+}
+
+std::optional<InputMap> head_map(Blueprint& blueprint) {
+  if (blueprint.config().tied_head) return std::nullopt;
+  return blueprint.checkpoint().read_input_map("lm_head", blueprint.config().hidden);
+}
+
+}  // namespace
 
 Decoder::Decoder(Blueprint& blueprint, NormScale norm_scale, const MakeMixer& make_mixer)
     : stride_(blueprint.reserve(Buffer::residual, blueprint.config().hidden)),
@@ -14,6 +30,7 @@ Decoder::Decoder(Blueprint& blueprint, NormScale norm_scale, const MakeMixer& ma
       final_norm_(blueprint, {blueprint.checkpoint().prefix(), "norm"}, norm_scale,
                   RowScope::logits),
       head_(add_head(blueprint, embedding_)),
+      head_input_(blueprint, "lm_head", Buffer::normed, head_map(blueprint), RowScope::logits),
       sample_(blueprint.add_operation(
           {"sample", {.op = Op::sample, .cols = blueprint.config().vocab}, RowScope::logits})) {}
 
@@ -26,6 +43,10 @@ Decoder::Matrix Decoder::add_table(Blueprint& blueprint, const ModulePath& path,
   if (op == Op::linear) {
     operation.problem.output = LinearOutput::f32;
     operation.scope = RowScope::logits;
+  } else if (blueprint.checkpoint().read_input_map(path.full(), config.hidden)) {
+    fail(
+        "{} has reordered or scaled columns, which an embedding cannot have; export it unquantized",
+        path.full());
   }
   const OpId id = blueprint.add_operation(operation);
   return {id, blueprint.add_matrix({id, {path.full()}})};
@@ -40,7 +61,7 @@ std::vector<Decoder::Block> Decoder::add_blocks(Blueprint& blueprint, NormScale 
     blocks.push_back({RmsNorm(blueprint, {prefix, "input_layernorm"}, norm_scale),
                       make_mixer(layer, prefix),
                       RmsNorm(blueprint, {prefix, "post_attention_layernorm"}, norm_scale),
-                      Mlp(blueprint, {prefix, "mlp"})});
+                      make_mlp(blueprint, layer, {prefix, "mlp"})});
     blocks.back().distinct = blueprint.needs().operations.size() > known_operations;
   }
   return blocks;
@@ -64,7 +85,7 @@ void Decoder::forward(const ResidentModel& model, const Step& step, Blocks block
     block.input_norm.forward(model, step.rows);
     std::visit([&](const auto& mixer) { mixer.forward(model, step); }, block.mixer);
     block.mlp_norm.forward(model, step.rows);
-    block.mlp.forward(model, step.rows);
+    std::visit([&](const auto& mlp) { mlp.forward(model, step.rows); }, block.mlp);
   }
 }
 
@@ -72,7 +93,7 @@ void Decoder::compute_logits(const ResidentModel& model, const int32_t* gather, 
                              float* logits, int stride) const {
   final_norm_.forward(model, rows, gather);
   model.run(head_.operation, rows,
-            LinearArgs{model.matrix(head_.id), model.buffer<Bf16>(Buffer::normed), stride_, rows,
+            LinearArgs{model.matrix(head_.id), head_input_.forward(model, rows), stride_, rows,
                        LinearOutput::f32, logits, stride});
 }
 

@@ -8,10 +8,12 @@
 #include <vector>
 
 #include "models/layers.h"
+#include "models/mixture.h"
 
 namespace nybble {
 
 using MixerLayer = std::variant<Attention, GatedDeltaNet>;
+using MlpLayer = std::variant<Mlp, Mixture>;
 
 class Decoder {
  public:
@@ -41,7 +43,7 @@ class Decoder {
     RmsNorm input_norm;
     MixerLayer mixer;
     RmsNorm mlp_norm;
-    Mlp mlp;
+    MlpLayer mlp;
     bool distinct = false;
   };
   static Matrix add_table(Blueprint& blueprint, const ModulePath& path, Op op);
@@ -54,6 +56,7 @@ class Decoder {
   std::vector<Block> blocks_;
   RmsNorm final_norm_;
   Matrix head_;
+  MatrixInput head_input_;
   OpId sample_;
 };
 
@@ -62,7 +65,7 @@ Decoder describe_llama(Blueprint& blueprint);
 Decoder describe_qwen3(Blueprint& blueprint);
 Decoder describe_qwen3_5(Blueprint& blueprint);
 
-// The model of the blueprint's checkpoint. Reads no tensor.
+// The model of the blueprint's checkpoint. Reads no weight.
 Decoder describe_model(Blueprint& blueprint);
 
 }  // namespace nybble

@@ -19,6 +19,20 @@ VectorId add_norm_weight(Blueprint& blueprint, const ModulePath& path, int size,
                               });
 }
 
+// Matrices fuse where this is equal.
+struct MatrixKind {
+  WeightFormat format;
+  std::optional<InputMap> map;
+
+  bool operator==(const MatrixKind&) const = default;
+};
+
+MatrixKind describe(Blueprint& blueprint, const ModulePath& path, int rows, int cols) {
+  Checkpoint& checkpoint = blueprint.checkpoint();
+  return {checkpoint.describe_matrix(path.full(), rows, cols),
+          checkpoint.read_input_map(path.full(), cols)};
+}
+
 LinearOutput output_kind(Buffer buffer) {
   if (buffer == Buffer::residual) return LinearOutput::add_f32;
   return buffer == Buffer::gates ? LinearOutput::f32 : LinearOutput::bf16;
@@ -60,20 +74,43 @@ void RmsNorm::forward(const ResidentModel& model, int rows, const int32_t* gathe
                      rows, cols_, model.buffer<Bf16>(Buffer::normed), stride_});
 }
 
+MatrixInput::MatrixInput(Blueprint& blueprint, const std::string& matrix_name, Buffer buffer,
+                         std::optional<InputMap> map, RowScope scope)
+    : buffer_(buffer) {
+  if (!map) return;
+  const auto cols = static_cast<int>(map->sources.size());
+  mapping_ = {blueprint.add_operation(
+                  {matrix_name + ".rearrange", {.op = Op::rearrange, .cols = cols}, scope}),
+              blueprint.add_indices(map->sources),
+              blueprint.add_vector(
+                  cols, [factors = std::move(map->factors)](Checkpoint&) { return factors; }),
+              cols, blueprint.reserve(Buffer::rearranged, cols)};
+}
+
+const Bf16* MatrixInput::forward(const ResidentModel& model, int rows) const {
+  const Bf16* x = model.buffer<Bf16>(buffer_);
+  if (!mapping_) return x;
+  auto* out = model.buffer<Bf16>(Buffer::rearranged);
+  model.run(mapping_->operation, rows,
+            RearrangeArgs{x, model.indices(mapping_->sources), model.vector(mapping_->factors), out,
+                          rows, mapping_->cols, mapping_->stride});
+  return out;
+}
+
 Projection::Projection(Blueprint& blueprint, const ModulePath& owner, const Spec& spec)
-    : input_(spec.input), output_(spec.output), in_stride_(blueprint.reserve(input_, spec.cols)) {
+    : output_(spec.output), in_stride_(blueprint.reserve(spec.input, spec.cols)) {
   struct Fused {
     std::string name;
+    MatrixKind kind;
     WeightDesc desc;
     std::vector<std::string> modules;
   };
   std::vector<Fused> matrices;
   for (const ProjectionPart& part : spec.parts) {
     const ModulePath path = owner / part.name;
-    const WeightFormat format =
-        blueprint.checkpoint().describe_matrix(path.full(), part.rows, spec.cols);
-    if (matrices.empty() || matrices.back().desc.format != format) {
-      matrices.push_back({path.name, {format, spec.cols, {}, spec.gated}, {}});
+    const MatrixKind kind = describe(blueprint, path, part.rows, spec.cols);
+    if (matrices.empty() || matrices.back().kind != kind) {
+      matrices.push_back({path.name, kind, {kind.format, spec.cols, {}, spec.gated}, {}});
     } else {
       matrices.back().name += "+" + part.name;
     }
@@ -82,10 +119,11 @@ Projection::Projection(Blueprint& blueprint, const ModulePath& owner, const Spec
   }
   int column = 0;
   for (Fused& matrix : matrices) {
+    const MatrixInput input(blueprint, matrix.name, spec.input, std::move(matrix.kind.map));
     const OpId operation =
         blueprint.add_operation({matrix.name, {Op::linear, matrix.desc, output_kind(output_)}});
     pieces_.push_back(
-        {operation, blueprint.add_matrix({operation, std::move(matrix.modules)}), column});
+        {input, operation, blueprint.add_matrix({operation, std::move(matrix.modules)}), column});
     column += matrix.desc.outputs();
   }
   out_stride_ = blueprint.reserve(output_, column);
@@ -97,19 +135,18 @@ void Projection::forward(const ResidentModel& model, int rows) const {
   for (const Piece& piece : pieces_) {
     std::byte* out = model.buffer<std::byte>(output_) + piece.first_column * element_bytes;
     model.run(piece.operation, rows,
-              LinearArgs{model.matrix(piece.matrix), model.buffer<Bf16>(input_), in_stride_, rows,
-                         kind, out, out_stride_});
+              LinearArgs{model.matrix(piece.matrix), piece.input.forward(model, rows), in_stride_,
+                         rows, kind, out, out_stride_});
   }
 }
 
 Mlp::Mlp(Blueprint& blueprint, const ModulePath& path) : width_(blueprint.config().mlp_width) {
   const ProjectionPart gate{"gate_proj", width_};
   const ProjectionPart up{"up_proj", width_};
-  const auto format_of = [&](const ProjectionPart& part) {
-    return blueprint.checkpoint().describe_matrix((path / part.name).full(), width_,
-                                                  blueprint.config().hidden);
+  const auto kind_of = [&](const ProjectionPart& part) {
+    return describe(blueprint, path / part.name, width_, blueprint.config().hidden);
   };
-  if (format_of(gate) == format_of(up)) {
+  if (kind_of(gate) == kind_of(up)) {
     gate_and_up_.push_back(
         input_projection(blueprint, path, {gate, up}, Buffer::projected, /*gated=*/true));
   } else {

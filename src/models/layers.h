@@ -40,13 +40,33 @@ class RmsNorm {
   VectorId weight_;
 };
 
+// What a matrix takes as its input: a buffer as it is, or through the matrix's InputMap.
+class MatrixInput {
+ public:
+  MatrixInput(Blueprint& blueprint, const std::string& matrix_name, Buffer buffer,
+              std::optional<InputMap> map, RowScope scope = RowScope::step);
+  // The result has the buffer's stride, and lasts until the next matrix asks for its input.
+  const Bf16* forward(const ResidentModel& model, int rows) const;
+
+ private:
+  struct Mapping {
+    OpId operation;
+    VectorId sources;
+    VectorId factors;
+    int cols;
+    int stride;
+  };
+  Buffer buffer_;
+  std::optional<Mapping> mapping_;
+};
+
 struct ProjectionPart {
   std::string name;  // "q_proj"
   int rows;
 };
 
-// Linear layers that read one input and write adjacent columns. Neighbours of equal format run as
-// one matrix.
+// Linear layers that read one input and write adjacent columns. Neighbours of equal format and
+// InputMap run as one matrix.
 class Projection {
  public:
   struct Spec {
@@ -54,7 +74,7 @@ class Projection {
     Buffer input;
     int cols;
     Buffer output;       // Buffer::residual is added to
-    bool gated = false;  // two parts of equal format, joined as silu(first) * second
+    bool gated = false;  // two such neighbours, joined as silu(first) * second
   };
   Projection(Blueprint& blueprint, const ModulePath& owner, const Spec& spec);
   void forward(const ResidentModel& model, int rows) const;
@@ -63,11 +83,11 @@ class Projection {
 
  private:
   struct Piece {
+    MatrixInput input;
     OpId operation;
     MatrixId matrix;
     int first_column;
   };
-  Buffer input_;
   Buffer output_;
   int in_stride_;
   int out_stride_;

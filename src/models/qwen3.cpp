@@ -1,4 +1,4 @@
-// Qwen3, dense: attention in every layer, with a norm on each query and key head.
+// Qwen3, dense or MoE: attention in every layer, with a norm on each query and key head.
 #include "models/decoder.h"
 
 namespace nybble {

@@ -1,5 +1,5 @@
-// Qwen3.5 and 3.6, dense: Gated DeltaNet layers between gated attention layers. Every norm but the
-// delta rule's own scales by 1 + w. For text, its three rotary axes coincide in ordinary RoPE.
+// Qwen3.5 and 3.6, dense or MoE: Gated DeltaNet layers between gated attention layers. Every norm
+// but the delta rule's own scales by 1 + w. For text, the three rotary axes coincide in plain RoPE.
 #include "models/decoder.h"
 
 namespace nybble {

@@ -4,23 +4,26 @@
 #include <deque>
 #include <future>
 #include <stdexcept>
-#include <thread>
 
 #include "catalog/layouts.h"
+#include "checkpoint/parallel.h"
 
 namespace nybble {
 namespace {
 
 // Reading may check, quantize or make up a matrix, so several are read while one is packed.
-constexpr unsigned kMostReaders = 8;
+constexpr int kMostReaders = 8;
 constexpr size_t kReadAheadBytes = size_t{1} << 30;
 
 HostWeight read_weight(Checkpoint& checkpoint, const WeightDesc& desc,
                        const std::vector<std::string>& modules) {
-  HostWeight weight{desc, {}};
-  for (size_t part = 0; part < modules.size(); ++part) {
-    weight.parts.push_back(checkpoint.read_matrix(modules[part], desc.part_rows[part], desc.cols));
-  }
+  HostWeight weight{desc, std::vector<WeightPart>(modules.size())};
+  // Few stacks of experts fit in kReadAheadBytes, so each has several readers of its own.
+  const int threads = std::min({desc.experts, usable_cores(), kMostReaders});
+  run_in_parallel(modules.size(), threads, [&](size_t part) {
+    const int rows = desc.part_rows[part % desc.part_rows.size()];
+    weight.parts[part] = checkpoint.read_matrix(modules[part], rows, desc.cols);
+  });
   return weight;
 }
 
@@ -106,7 +109,7 @@ void ResidentModel::load_matrices(const Blueprint& blueprint, std::span<const Se
   const auto desc_of = [&](const MatrixSource& source) -> const WeightDesc& {
     return blueprint.needs().operations[static_cast<int>(source.reader)].problem.weight;
   };
-  const size_t readers = std::clamp(std::thread::hardware_concurrency(), 2U, kMostReaders);
+  const size_t readers = std::clamp(usable_cores(), 2, kMostReaders);
   std::deque<std::future<HostWeight>> reads;
   size_t bytes_ahead = 0;
   auto unread = sources.begin();

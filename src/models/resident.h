@@ -29,6 +29,7 @@ class ResidentModel {
 
   const PackedWeight* matrix(MatrixId id) const { return &matrices_[static_cast<int>(id)]; }
   const float* vector(VectorId id) const { return vectors_[static_cast<int>(id)]; }
+  const int32_t* indices(VectorId id) const { return reinterpret_cast<const int32_t*>(vector(id)); }
   const KvCache& cache(CacheId id) const { return caches_[static_cast<int>(id)]; }
   template <class T>
   T* state(StateId id) const {

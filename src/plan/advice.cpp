@@ -89,6 +89,12 @@ std::vector<std::string> missing_kernels(const ModelNeeds& needs,
     notes.push_back(format_text(
         "{} has FP4 matrix units, but no kernel that uses them is written yet.", device.name));
   }
+  if (has_fp4_weights && device.kind != DeviceKind::cpu && (device.features & kFp4Units) == 0) {
+    notes.push_back(
+        format_text("{} has no FP4 matrix units. The weights stay packed in 4 bits, and the "
+                    "kernels decode them as they multiply.",
+                    device.name));
+  }
   for (const std::string_view op : plain_ops) {
     notes.push_back(
         format_text("For some row counts no tuned {} kernel is written yet for {}, and the slow "

@@ -24,7 +24,7 @@ std::vector<Unlock> find_unlocks(const ModelNeeds& needs, const SelectionRules& 
                                  const MemoryPlan& memory);
 
 // Sentences on what the device could do and no kernel does yet. They follow from the catalog, so
-// each goes away when its kernel is added.
+// each goes away when its kernel is added. One more says how a GPU without FP4 units runs FP4.
 std::vector<std::string> missing_kernels(const ModelNeeds& needs,
                                          std::span<const Selection> selections,
                                          const SelectionRules& rules, const MemoryPlan& memory);

@@ -1,6 +1,6 @@
 #include "plan/cards.h"
 
-#include <string>
+#include "core/error.h"
 
 namespace nybble {
 namespace {
@@ -54,6 +54,12 @@ std::optional<DeviceInfo> find_card(std::string_view name) {
                       static_cast<size_t>(card.memory_gib * 1024) << 20};
   }
   return std::nullopt;
+}
+
+std::string processors_text(const DeviceInfo& device) {
+  const char* unit = device.kind == kCuda ? "multiprocessor" : "thread";
+  return format_text("{} {}{}", device.processors, device.kind == kHip ? "compute unit" : unit,
+                     device.processors == 1 ? "" : "s");
 }
 
 }  // namespace nybble

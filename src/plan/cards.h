@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -12,5 +13,8 @@ namespace nybble {
 // "rtx3090", "h100" and so on.
 std::vector<std::string_view> card_names();
 std::optional<DeviceInfo> find_card(std::string_view name);
+
+// Such as "2 threads", "132 multiprocessors" or "304 compute units".
+std::string processors_text(const DeviceInfo& device);
 
 }  // namespace nybble

@@ -1,6 +1,7 @@
 // What a model asks of a device, as plain data.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -26,9 +27,16 @@ struct Operation {
   std::optional<int> tied_to;  // the earlier operation whose weight this one reads
   int count = 1;
 
-  bool has_weight() const { return problem.op == Op::embed || problem.op == Op::linear; }
+  bool multiplies() const { return problem.op == Op::linear || problem.op == Op::expert_linear; }
+  bool has_weight() const { return problem.op == Op::embed || multiplies(); }
   bool owns_weight() const { return has_weight() && !tied_to; }
 };
+
+// The share of the routed experts that at least one of that many tokens chooses, on average, if
+// they choose evenly.
+inline double share_of_experts_used(const RouteShape& shape, double tokens) {
+  return shape.routed == 0 ? 0 : 1 - std::pow(1 - 1.0 * shape.chosen / shape.routed, tokens);
+}
 
 // The lists hold one entry per buffer, because each buffer is aligned on its own.
 struct ModelNeeds {

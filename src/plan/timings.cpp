@@ -9,8 +9,15 @@ std::string weight_key(const WeightDesc& weight) {
   std::string rows;
   for (const int part : weight.part_rows)
     rows += format_text("{}{}", rows.empty() ? "" : "+", part);
-  return format_text("{} {}x{}{}", format_name(weight.format), rows, weight.cols,
+  constexpr std::string_view kScales[] = {"", "", " bf16", " f16", " f32"};
+  return format_text("{}{} {}x{}{}", format_name(weight.format),
+                     kScales[static_cast<int>(weight.format.scale_type)], rows, weight.cols,
                      weight.gated ? " gated" : "");
+}
+
+std::string route_key(const RouteShape& shape) {
+  return format_text("{}/{}{}{}", shape.chosen, shape.routed, shape.shared ? "+1" : "",
+                     shape.renormalized ? "" : " raw");
 }
 
 std::string attention_key(const AttentionShape& shape) {
@@ -31,6 +38,12 @@ std::string shape_key(const Problem& problem) {
       return attention_key(problem.attention);
     case Op::gated_delta:
       return format_text("{}/{}", problem.delta.key_heads, problem.delta.value_heads);
+    case Op::route:
+      return route_key(problem.route);
+    case Op::expert_linear:
+      return format_text("{} {}", weight_key(problem.weight), route_key(problem.route));
+    case Op::combine:
+      return format_text("{} {}", problem.cols, route_key(problem.route));
     default:
       return std::to_string(problem.cols);
   }

@@ -1,1 +1,1 @@
-nybble_layer(timing nybble_backend)
+nybble_layer(timing nybble_backend nybble_ops)

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "catalog/layouts.h"
+#include "ops/reference.h"
 
 namespace nybble {
 namespace {
@@ -25,6 +26,32 @@ std::vector<uint8_t> repeated_bytes(const std::vector<T>& values, size_t count) 
   bytes.reserve(count + block.size());
   while (bytes.size() < count) bytes.insert(bytes.end(), block.begin(), block.end());
   return bytes;
+}
+
+// From about 2^-7 to 2^-6.
+std::vector<uint8_t> wide_scales(const RandomValues& values, const WeightFormat& format,
+                                 size_t count) {
+  std::vector<uint8_t> bytes = repeated_bytes(values.e2m1_pairs, count);
+  const size_t width = scale_bytes_per_row(format, 1);
+  for (size_t top = width - 1; top < count; top += width) {
+    bytes[top] = format.scale_type == ScaleType::f16 ? 0x20 | (bytes[top] & 3) : 0x3C;
+  }
+  return bytes;
+}
+
+// [tokens, slots]
+std::vector<int32_t> even_choices(const RouteShape& shape, int tokens, std::mt19937& random) {
+  std::vector<int32_t> order(shape.routed);
+  std::iota(order.begin(), order.end(), 0);
+  std::vector<int32_t> experts;
+  for (int token = 0; token < tokens; ++token) {
+    for (int slot = 0; slot < shape.chosen; ++slot) {
+      std::swap(order[slot], order[slot + random() % (shape.routed - slot)]);
+      experts.push_back(order[slot]);
+    }
+    if (shape.shared) experts.push_back(shape.routed);
+  }
+  return experts;
 }
 
 int stride_of(int cols) { return round_up(cols, kStrideMultiple); }
@@ -49,12 +76,14 @@ struct Workload::Turn {
   size_t rows;  // in all
   Batch batch;
   const SampleSettings* settings;
+  Routing routing;
   size_t index;
   size_t next_ring = 0;
 };
 
 bool Workload::supports(Op op) {
-  return op == Op::linear || op == Op::attention || op == Op::gated_delta || op == Op::sample;
+  return op == Op::linear || op == Op::attention || op == Op::gated_delta || op == Op::sample ||
+         op == Op::route || op == Op::expert_linear || op == Op::combine;
 }
 
 Workload::Workload(Backend& backend, const RandomValues& values, Problem problem, Layout layout,
@@ -64,7 +93,7 @@ Workload::Workload(Backend& backend, const RandomValues& values, Problem problem
       problem_(std::move(problem)),
       rotated_bytes_(std::min(kRotatedBytes, backend.free_bytes() / 32)) {
   if (!supports(problem_.op)) throw std::logic_error("no workload is written for this operation");
-  if (problem_.op == Op::linear) pack_weights(layout);
+  if (!problem_.weight.part_rows.empty()) pack_weights(layout);
   turns(largest);  // This sizes the rings.
 }
 
@@ -73,13 +102,17 @@ std::vector<OpArgs> Workload::turns(const LaunchShape& shape) {
   const Batch batch = make_batch(shape);
   const SampleSettings* settings =
       problem_.op == Op::sample ? repeat(std::vector(rows, shape.sampling), rows) : nullptr;
+  const std::vector<Routing> routings = make_routings(static_cast<int>(rows));
   std::vector<OpArgs> turns;
   for (size_t index = 0; index < kTurns; ++index) {
-    Turn turn{shape, rows, batch, settings, index};
+    Turn turn{shape, rows, batch, settings, routings[index % routings.size()], index};
     turns.push_back(problem_.op == Op::linear        ? linear(turn)
                     : problem_.op == Op::attention   ? attention(turn)
                     : problem_.op == Op::gated_delta ? gated_delta(turn)
-                                                     : sample(turn));
+                    : problem_.op == Op::sample      ? sample(turn)
+                    : problem_.op == Op::route       ? route(turn)
+                    : problem_.op == Op::combine     ? combine(turn)
+                                                     : expert_linear(turn));
   }
   return turns;
 }
@@ -139,20 +172,54 @@ Batch Workload::make_batch(const LaunchShape& shape) {
   return {repeat(spans, spans.size()), repeat(table, table.size()), sequences, 0, rows, shape.rows};
 }
 
+// Few tokens read few experts, so each turn needs its own choice of them.
+std::vector<Workload::Routing> Workload::make_routings(int tokens) {
+  if (problem_.op != Op::expert_linear && problem_.op != Op::combine) return {{}};
+  const RouteShape& shape = problem_.route;
+  const size_t count = std::clamp(4 * kTurns / tokens, 1, kTurns);
+  // Of each routing, and a multiple of kAlignment bytes in each of the three arrays.
+  const size_t step = round_up(size_t{1} * tokens * shape.slots(), kAlignment / sizeof(int32_t));
+  std::mt19937 random(tokens);
+  reference::Assignments all;
+  const auto append = [step](auto& to, auto from) {
+    from.resize(step);
+    to.insert(to.end(), from.begin(), from.end());
+  };
+  for (size_t i = 0; i < count; ++i) {
+    const auto sorted = reference::sort_assignments(shape, even_choices(shape, tokens, random));
+    append(all.places, sorted.places);
+    append(all.sources, sorted.sources);
+    append(all.runs, sorted.runs);
+  }
+  const Routing first{repeat(all.places, count * step), repeat(all.sources, count * step),
+                      repeat(all.runs, count * step)};
+  std::vector<Routing> routings;
+  for (size_t at = 0; at < count * step; at += step) {
+    routings.push_back({first.places + at, first.sources + at, first.runs + at});
+  }
+  return routings;
+}
+
 void Workload::pack_weights(Layout layout) {
   const WeightDesc& desc = problem_.weight;
   const size_t rows = *std::max_element(desc.part_rows.begin(), desc.part_rows.end());
   const size_t value_bytes = rows * value_bytes_per_row(desc.format, desc.cols);
   const Element element = desc.format.element;
-  const std::vector<uint8_t> elements =
-      element == Element::e2m1   ? repeated_bytes(values_.e2m1_pairs, value_bytes)
-      : element == Element::e4m3 ? repeated_bytes(values_.e4m3, value_bytes)
-                                 : repeated_bytes(values_.halves, value_bytes);
-  const std::vector<uint8_t> scales =
-      repeated_bytes(values_.block_scales, rows * scale_bytes_per_row(desc.format, desc.cols));
-  const WeightPart part{elements.data(), scales.data(), /*multiplier=*/1e-4F,
-                        /*input_scale=*/0.02F};
-  const HostWeight weight{desc, std::vector(desc.part_rows.size(), part)};
+  const bool four_bits = element == Element::e2m1 || element == Element::u4;
+  const std::vector<uint8_t> elements = four_bits ? repeated_bytes(values_.e2m1_pairs, value_bytes)
+                                        : element == Element::e4m3
+                                            ? repeated_bytes(values_.e4m3, value_bytes)
+                                            : repeated_bytes(values_.halves, value_bytes);
+  const size_t scale_bytes = rows * scale_bytes_per_row(desc.format, desc.cols);
+  const std::vector<uint8_t> scales = element == Element::e2m1 || scale_bytes == 0
+                                          ? repeated_bytes(values_.block_scales, scale_bytes)
+                                          : wide_scales(values_, desc.format, scale_bytes);
+  std::vector<uint8_t> zeros =
+      repeated_bytes(values_.e2m1_pairs, rows * zero_bytes_per_row(desc.format, desc.cols));
+  for (uint8_t& zero : zeros) zero &= 15;
+  const WeightPart part{elements.data(),       scales.data(), /*multiplier=*/1e-4F,
+                        /*input_scale=*/0.02F, nullptr,       zeros.data()};
+  const HostWeight weight{desc, std::vector(desc.experts * desc.part_rows.size(), part)};
 
   const Workspace scratch{allocate(pack_scratch_bytes(layout)), pack_scratch_bytes(layout)};
   const size_t step = round_up(packed_bytes(layout, desc), kAlignment);
@@ -226,6 +293,52 @@ OpArgs Workload::sample(Turn& turn) {
                     turn.settings,
                     nullptr,
                     output<SampleResult>(turn, turn.rows)};
+}
+
+OpArgs Workload::route(Turn& turn) {
+  const RouteShape& shape = problem_.route;
+  const int stride = stride_of(shape.experts());
+  const auto tokens = static_cast<int>(turn.rows);
+  const size_t assignments = turn.rows * shape.slots();
+  return RouteArgs{shape,
+                   input(turn, values_.floats, turn.rows * stride),
+                   stride,
+                   tokens,
+                   output<float>(turn, assignments),
+                   output<int32_t>(turn, assignments),
+                   output<int32_t>(turn, assignments),
+                   output<ExpertRun>(turn, shape.runs(tokens))};
+}
+
+// As in a model, the gated weight gathers its input and the other does not.
+OpArgs Workload::expert_linear(Turn& turn) {
+  const WeightDesc& desc = problem_.weight;
+  const size_t assignments = turn.rows * problem_.route.slots();
+  const int x_stride = stride_of(desc.cols);
+  const int out_stride = stride_of(desc.outputs());
+  return ExpertLinearArgs{
+      problem_.route,
+      &weights_[turn.index % weights_.size()],
+      turn.routing.runs,
+      desc.gated ? turn.routing.sources : nullptr,
+      input(turn, values_.halves, (desc.gated ? turn.rows : assignments) * x_stride),
+      x_stride,
+      static_cast<int>(turn.rows),
+      output<Bf16>(turn, assignments * out_stride),
+      out_stride};
+}
+
+OpArgs Workload::combine(Turn& turn) {
+  const size_t assignments = turn.rows * problem_.route.slots();
+  const int stride = stride_of(problem_.cols);
+  return CombineArgs{problem_.route,
+                     input(turn, values_.floats, assignments),
+                     turn.routing.places,
+                     input(turn, values_.halves, assignments * stride),
+                     output<float>(turn, turn.rows * stride),
+                     static_cast<int>(turn.rows),
+                     problem_.cols,
+                     stride};
 }
 
 }  // namespace nybble

@@ -31,7 +31,7 @@ struct LaunchShape {
 };
 
 // Holds enough copies of one problem's data that launches which take turns over them find nothing
-// in a cache.
+// in a cache. Tokens choose their experts evenly.
 class Workload {
  public:
   static constexpr int kTurns = 128;
@@ -51,6 +51,11 @@ class Workload {
     std::byte* data;
     size_t bytes;
   };
+  struct Routing {
+    const int32_t* places;
+    const int32_t* sources;
+    const ExpertRun* runs;
+  };
   struct Turn;
 
   void pack_weights(Layout layout);
@@ -58,6 +63,9 @@ class Workload {
   OpArgs attention(Turn& turn);
   OpArgs gated_delta(Turn& turn);
   OpArgs sample(Turn& turn);
+  OpArgs route(Turn& turn);
+  OpArgs expert_linear(Turn& turn);
+  OpArgs combine(Turn& turn);
 
   size_t copies_of(size_t bytes) const;
   std::byte* allocate(size_t bytes);
@@ -71,6 +79,7 @@ class Workload {
   template <class T>
   T* next_stretch(Turn& turn, const std::vector<T>* values, size_t count);
   Batch make_batch(const LaunchShape& shape);
+  std::vector<Routing> make_routings(int tokens);
 
   Backend& backend_;
   const RandomValues& values_;
