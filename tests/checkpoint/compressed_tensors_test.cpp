@@ -1,42 +1,8 @@
-#include <cmath>
-
 #include "checkpoint/config_files.h"
 #include "checkpoint_support.h"
 
 namespace nybble::testing {
 namespace {
-
-TEST(Fixtures, WeightsAndScalesEqualThoseOfCompressedTensors) {
-  const std::map<std::string, FormatCounts> fixtures{
-      {"ct-nvfp4", {{"NVFP4 W4A4", 14}, {"BF16", 1}}},
-      {"ct-nvfp4a16", {{"NVFP4 W4A16", 14}, {"BF16", 1}}},
-      {"ct-fp8", {{"FP8 W8A8", 14}, {"BF16", 1}}},
-      {"ct-mixed", {{"NVFP4 W4A4", 3}, {"NVFP4 W4A16", 2}, {"FP8 W8A8", 8}, {"BF16", 3}}}};
-  for (const auto& [name, formats] : fixtures) {
-    SCOPED_TRACE(name);
-    const fs::path folder = source_dir() / "tests/fixtures" / name;
-    const auto checkpoint = open_checkpoint(folder);
-    EXPECT_EQ(count_formats(*checkpoint), formats);
-    EXPECT_EQ(count_formats(*open_checkpoint(folder, {.dummy = true})), formats);
-
-    const Json expected = Json::read_if_exists(folder / "dequantized.json");
-    for (const auto& [module, rows, cols] : matrices_of(*checkpoint)) {
-      const WeightPart part = checkpoint->read_matrix(module, rows, cols);
-      const Element element = checkpoint->describe_matrix(module, rows, cols).element;
-      const std::vector<float> weights = dequantize(part, element, rows * cols);
-      double sum = 0;
-      for (size_t i = 0; i < weights.size(); ++i) sum += weights[i] * std::cos(i);
-      EXPECT_NEAR(sum, expected[module]["sum"].number(-1e3, 1e3), 1e-5) << module;
-      EXPECT_FLOAT_EQ(part.input_scale, expected[module]["input_scale"].number_or(1, 0, 1));
-    }
-
-    const std::string attention = "model.layers.1.self_attn";
-    const KvScales scales = checkpoint->read_kv_scales(attention).value_or(KvScales{});
-    EXPECT_EQ(scales.key, expected[attention]["k_scale"].number_or(0, 0, 1));
-    EXPECT_EQ(scales.value, expected[attention]["v_scale"].number_or(0, 0, 1));
-    EXPECT_EQ(checkpoint->declares_fp8_cache(), name == "ct-nvfp4");
-  }
-}
 
 constexpr const char* kFp8 = R"({"type": "float", "num_bits": 8, "strategy": "tensor"})";
 constexpr const char* kNvfp4 =

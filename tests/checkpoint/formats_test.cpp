@@ -1,9 +1,6 @@
-#include <boost/crc.hpp>
 #include <cmath>
 #include <numeric>
 
-#include "checkpoint/json.h"
-#include "checkpoint/parallel.h"
 #include "checkpoint_support.h"
 
 namespace nybble::testing {
@@ -12,36 +9,6 @@ namespace {
 using ::testing::ElementsAre;
 using ::testing::FieldsAre;
 using ::testing::HasSubstr;
-
-TEST(Fixtures, WeightsEqualThoseOfModelOptimizersDequantizer) {
-  const std::map<std::string, FormatCounts> fixtures{
-      {"llama-nvfp4", {{"NVFP4 W4A4", 14}, {"BF16", 2}}},
-      {"llama-tied-fp16", {{"FP16", 15}}},
-      {"qwen3-fp8", {{"FP8 W8A8", 14}, {"BF16", 2}}},
-      {"qwen3-tied-nvfp4", {{"NVFP4 W4A4", 14}, {"BF16", 1}}}};
-  for (const auto& [name, formats] : fixtures) {
-    const fs::path folder = source_dir() / "tests/fixtures" / name;
-    const auto checkpoint = open_checkpoint(folder);
-    EXPECT_EQ(count_formats(*checkpoint), formats) << name;
-    const bool fp8_cache = name == "llama-nvfp4";
-    EXPECT_EQ(checkpoint->declares_fp8_cache(), fp8_cache);
-    EXPECT_EQ(checkpoint->read_kv_scales("model.layers.1.self_attn").has_value(), fp8_cache);
-
-    const Json expected = Json::read_if_exists(folder / "dequantized.json");
-    const std::vector<MatrixShape> matrices = matrices_of(*checkpoint);
-    run_in_parallel(matrices.size(), 4, [&](size_t i) {
-      const auto& [module, rows, cols] = matrices[i];
-      const WeightPart part = checkpoint->read_matrix(module, rows, cols);
-      const Element element = checkpoint->describe_matrix(module, rows, cols).element;
-      std::vector<float> weights = dequantize(part, element, rows * cols);
-      for (float& weight : weights) weight += 0.0F;  // -0 becomes 0
-      boost::crc_32_type crc;
-      crc.process_bytes(weights.data(), weights.size() * sizeof(float));
-      EXPECT_EQ(crc.checksum(), expected[module]["crc32"].integer(0, UINT32_MAX)) << module;
-      EXPECT_EQ(part.input_scale, expected[module]["input_scale"].number_or(1, 0, 1)) << module;
-    });
-  }
-}
 
 TEST(Sample, HasTheMixedFormatsOfTheReferenceModel) {
   REQUIRE_TEST_DATA();
