@@ -38,7 +38,7 @@ float normal(uint64_t index) {
          std::cos(2 * std::numbers::pi_v<float> * uniform(2, index));
 }
 
-// Of a weight-sized value: nothing here overflows.
+// Nothing here overflows.
 uint16_t f16_bits(float value) {
   const uint32_t magnitude = (float_bits(std::abs(value) * 0x1p-112F) + 0x1000) >> 13;
   return magnitude | (value < 0 ? 0x8000 : 0);
@@ -62,9 +62,8 @@ uint16_t encode_f16(float value) { return f16_bits(value * kWeightDeviation); }
 uint16_t encode_e4m3(float value) { return to_e4m3(value * kE4m3Deviation); }
 uint16_t encode_e2m1(float value) { return to_e2m1(value * kE2m1Deviation); }
 uint16_t encode_scale(float value) { return to_e4m3(kTypicalBlockScale * std::exp(value / 4)); }
-uint16_t encode_routed_embedding(float value) {
-  return to_bf16(value * kRoutedEmbeddingDeviation).bits;
-}
+uint16_t encode_large_bf16(float value) { return to_bf16(value * kRoutedEmbeddingDeviation).bits; }
+uint16_t encode_large_f16(float value) { return f16_bits(value * kRoutedEmbeddingDeviation); }
 uint16_t encode_u4(float value) {
   return kSymmetricZero + std::clamp<long>(std::lround(value * kU4Deviation), -7, 7);
 }
@@ -110,7 +109,7 @@ class DummyCheckpoint final : public Checkpoint {
     WeightFormat format =
         files_.quantization.declared_format(module).value_or(files_.unquantized_format);
     if (cols % width_multiple(format) != 0) format = files_.unquantized_format;
-    if (is_routed_embedding(module)) format = kBf16Weights;
+    if (is_routed_embedding(module)) format = files_.unquantized_format;
     return quantize_ && suits_nvfp4(module, format, cols) ? kNvfp4A16Weights : format;
   }
 
@@ -188,7 +187,10 @@ class DummyCheckpoint final : public Checkpoint {
   RandomPool bf16_scales_{normal_samples(16, encode_bf16_scale), 31};
   RandomPool f16_scales_{normal_samples(16, encode_f16_scale), 37};
   RandomPool zeros_{normal_samples(8, encode_zero), 17};
-  RandomPool routed_embedding_{normal_samples(16, encode_routed_embedding), 509};
+  RandomPool routed_embedding_{
+      normal_samples(
+          16, files_.unquantized_format == kF16Weights ? encode_large_f16 : encode_large_bf16),
+      509};
 };
 
 }  // namespace

@@ -48,8 +48,9 @@ fs::path fetch_snapshot(const std::string& model, const HubOptions& options,
   const Repository repository(settings, cache, model, options.revision);
   fs::path snapshot = cache.snapshot(repository.commit());
   repository.fetch({"config.json", "generation_config.json", "hf_quant_config.json",
-                    "quantize_config.json", "tokenizer.json", "tokenizer_config.json",
-                    "special_tokens_map.json", "chat_template.jinja", "chat_template.json"});
+                    "quantize_config.json", "quant_config.json", "tokenizer.json",
+                    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+                    "chat_template.json"});
   repository.fetch(options.extra_files);
   if (options.weights) {
     read_config_files(snapshot);  // Refuses an unsupported model before its gigabytes arrive.

@@ -25,10 +25,13 @@ WeightFormat describe(const StoredMatrix& matrix) {
   const Tensor& scales = scales_of(matrix);
   expect_float(scales);
   const Shape& shape = scales.shape;
-  if (shape.empty() || shape == Shape{1}) {
-    return with_activations(matrix, kFp8Weights, weight, "input_scale");
-  }
   const Shape blocks{ceil_div(matrix.rows, kFp8Block), ceil_div(matrix.cols, kFp8Block)};
+  if (shape.empty() || shape == Shape{1}) {
+    const bool one_block =
+        blocks == Shape{1, 1} && matrix.declared == scaled_fp8_weights(kFp8Block);
+    return one_block ? scaled_fp8_weights(kFp8Block)
+                     : with_activations(matrix, kFp8Weights, weight, "input_scale");
+  }
   if (shape == blocks || shape == Shape{blocks[0], 1, blocks[1], 1}) {
     return scaled_fp8_weights(kFp8Block);
   }
