@@ -1,7 +1,9 @@
 #include "backends/open.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
+#include <cerrno>
 #include <charconv>
 #include <filesystem>
 
@@ -25,8 +27,15 @@ bool is_built(std::string_view kind) {
   return std::filesystem::exists(library_path(kind), ignored);
 }
 
+// HIP's runtime reports all of these as "no device". Empty if nothing is amiss.
+std::string driver_fault(std::string_view kind) {
+  if (kind != "hip" || access("/dev/kfd", R_OK | W_OK) == 0) return "";
+  if (errno == ENOENT) return "there is no AMD GPU driver (/dev/kfd does not exist)";
+  return "this user may not open the AMD GPU driver, /dev/kfd; join its group, render or video";
+}
+
 // The library stays loaded, since GPU runtimes keep threads and exit handlers in it.
-std::unique_ptr<Backend> open_gpu(std::string_view kind, int index, std::string& reason) {
+std::unique_ptr<Backend> load_backend(std::string_view kind, int index, std::string& reason) {
   const std::filesystem::path path = library_path(kind);
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library != nullptr ? dlsym(library, "nybble_open_backend") : nullptr;
@@ -34,9 +43,18 @@ std::unique_ptr<Backend> open_gpu(std::string_view kind, int index, std::string&
     const char* cause = dlerror();
     reason = format_text("cannot load {}: {}", path.filename().string(),
                          cause != nullptr ? cause : "it has no entry point");
+    if (reason.find("libamdhip64") != std::string::npos) {
+      reason += "; install ROCm's runtime, or add its folder to LD_LIBRARY_PATH";
+    }
     return nullptr;
   }
   return std::unique_ptr<Backend>(reinterpret_cast<OpenBackend*>(entry)(index, &reason));
+}
+
+std::unique_ptr<Backend> open_gpu(std::string_view kind, int index, std::string& reason) {
+  std::unique_ptr<Backend> backend = load_backend(kind, index, reason);
+  if (const std::string fault = driver_fault(kind); !backend && !fault.empty()) reason = fault;
+  return backend;
 }
 
 OpenedBackend open_best(int cpu_threads) {
@@ -68,8 +86,9 @@ OpenedBackend open_backend(std::string_view device, int cpu_threads) {
     const int index = device_index(device, kind);
     if (index < 0) continue;
     if (!is_built(kind)) {
-      fail("cannot use device '{}': {} does not exist. Build that back end, or use --device cpu",
-           device, library_path(kind).string());
+      const std::string fault = driver_fault(kind);
+      fail("cannot use device '{}': {}{} does not exist. Build that back end, or use --device cpu",
+           device, fault.empty() ? "" : fault + ", and ", library_path(kind).string());
     }
     std::string reason;
     if (auto backend = open_gpu(kind, index, reason)) return {std::move(backend), ""};

@@ -9,6 +9,7 @@
 #include "backends/cuda/check.h"
 #include "core/numbers.h"
 
+#define NYBBLE_API(name) cuda##name
 #define NYBBLE_DEVICE __device__ __forceinline__
 #define NYBBLE_PRAGMA(words) _Pragma(#words)
 #define NYBBLE_UNROLL NYBBLE_PRAGMA(unroll)
@@ -94,6 +95,8 @@ NYBBLE_DEVICE uint32_t sign_extend_bytes(uint32_t word) {
   asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(kHalf == 0 ? 0x9180 : 0xB3A2));
   return pair;
 }
+
+NYBBLE_DEVICE int count_ones(uint64_t bits) { return __popcll(bits); }
 
 NYBBLE_DEVICE float fast_exp2(float x) {
   float power;

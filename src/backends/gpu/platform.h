@@ -11,7 +11,7 @@
 //   join_halves<half>(a, b)                            that half of a, then the same half of b
 //   permute_bytes(a, b, picks)                         each nibble picks one of a's and b's bytes
 //   sign_extend_bytes<half>(word)                      two bytes to two 16-bit integers
-//   fast_exp2(x), fast_divide(a, b), inverse_sqrt(x)
+//   fast_exp2(x), fast_divide(a, b), inverse_sqrt(x), count_ones(bits)
 //   Queue, launch(queue, grid, kernel)
 //
 // A kernel is a struct of its arguments with kThreads, a type Shared for its shared memory, and

@@ -6,6 +6,7 @@
 #include "backends/hip/check.h"
 #include "core/numbers.h"
 
+#define NYBBLE_API(name) hip##name
 #define NYBBLE_DEVICE __device__ inline __attribute__((always_inline))
 #define NYBBLE_PRAGMA(words) _Pragma(#words)
 #define NYBBLE_UNROLL NYBBLE_PRAGMA(unroll)
@@ -99,6 +100,8 @@ NYBBLE_DEVICE uint32_t multiply_bf16x2(uint32_t a, uint32_t b) {
   return pack_bf16x2(bits_float(a << 16) * bits_float(b << 16),
                      bits_float(a & 0xFFFF0000) * bits_float(b & 0xFFFF0000));
 }
+
+NYBBLE_DEVICE int count_ones(uint64_t bits) { return __builtin_popcountll(bits); }
 
 NYBBLE_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 NYBBLE_DEVICE float fast_divide(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }

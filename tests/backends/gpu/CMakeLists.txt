@@ -17,3 +17,13 @@ endforeach()
 add_executable(sm80_model_test model_test.cpp stream_k_test.cpp sm80_model.cpp ${sm80})
 target_link_libraries(sm80_model_test PRIVATE nybble_gpu_model32)
 add_test(NAME sm80_model COMMAND sm80_model_test)
+
+# These need a card, so `make test-gpu` runs them and ctest does not.
+foreach(device cuda hip)
+  if(TARGET nybble_${device})
+    add_executable(${device}_test runtime_test.cpp)
+    target_compile_definitions(${device}_test PRIVATE NYBBLE_TEST_DEVICE="${device}")
+    target_link_libraries(${device}_test PRIVATE nybble_test_support nybble_backends)
+    add_dependencies(${device}_test nybble_${device})
+  endif()
+endforeach()

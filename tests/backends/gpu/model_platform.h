@@ -86,6 +86,7 @@ uint32_t sign_extend_bytes(uint32_t word) {
   return extended(2 * kHalf) | extended(2 * kHalf + 1) << 16;
 }
 
+inline int count_ones(uint64_t bits) { return __builtin_popcountll(bits); }
 inline float fast_exp2(float x) { return std::exp2(x); }
 inline float fast_divide(float a, float b) { return a / b; }
 inline float inverse_sqrt(float x) { return 1 / std::sqrt(x); }

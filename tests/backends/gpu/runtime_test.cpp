@@ -1,3 +1,4 @@
+// The runtime of NYBBLE_TEST_DEVICE, cuda or hip, on a card.
 #include <algorithm>
 #include <numeric>
 #include <vector>
@@ -6,20 +7,24 @@
 #include "catalog/catalog.h"
 #include "support/test_support.h"
 
+#ifndef NYBBLE_TEST_DEVICE  // as when clang-tidy reads this file
+#define NYBBLE_TEST_DEVICE "cuda"
+#endif
+
 namespace nybble {
 namespace {
 
 using testing::error_of;
 using ::testing::HasSubstr;
 
-class Cuda : public ::testing::Test {
+class Gpu : public ::testing::Test {
  protected:
-  std::unique_ptr<Backend> backend = open_backend("cuda").backend;
+  std::unique_ptr<Backend> backend = open_backend(NYBBLE_TEST_DEVICE).backend;
 };
 
-TEST_F(Cuda, LaunchersAreTheCatalogsKernelsForThisDevice) {
+TEST_F(Gpu, LaunchersAreTheCatalogsKernelsForThisDevice) {
   std::vector<std::string_view> declared;
-  for (const KernelInfo& kernel : cuda_kernels()) {
+  for (const KernelInfo& kernel : kernels_for(backend->device().kind)) {
     if ((kernel.needs & ~backend->device().features) == 0) declared.push_back(kernel.name);
   }
   std::vector<std::string_view> launched;
@@ -27,7 +32,7 @@ TEST_F(Cuda, LaunchersAreTheCatalogsKernelsForThisDevice) {
   EXPECT_THAT(launched, ::testing::UnorderedElementsAreArray(declared));
 }
 
-TEST_F(Cuda, CopiesSpanSeveralStagingBuffers) {
+TEST_F(Gpu, CopiesSpanSeveralStagingBuffers) {
   std::vector<uint32_t> sent(25'000'003);
   std::iota(sent.begin(), sent.end(), 1U);
   const size_t bytes = sizeof(uint32_t) * sent.size();
@@ -39,7 +44,7 @@ TEST_F(Cuda, CopiesSpanSeveralStagingBuffers) {
 }
 
 // Each launch reads what the one before it wrote, while the launches overlap.
-TEST_F(Cuda, AGraphRunsDependentLaunchesInOrderAndOnlyWhenReplayed) {
+TEST_F(Gpu, AGraphRunsDependentLaunchesInOrderAndOnlyWhenReplayed) {
   constexpr int kRows = 64;
   constexpr int kCols = 4096;
   constexpr int kLaunches = 30;
@@ -62,15 +67,16 @@ TEST_F(Cuda, AGraphRunsDependentLaunchesInOrderAndOnlyWhenReplayed) {
                           [](Bf16 value) { return to_float(value) == 0x1p120F; }));
 }
 
-TEST_F(Cuda, GoesOnAfterAFailedAllocationOrCapture) {
+TEST_F(Gpu, GoesOnAfterAFailedAllocationOrCapture) {
   EXPECT_THAT(error_of([&] { backend->allocate(size_t{1} << 42); }),
               HasSubstr("--gpu-memory-utilization"));
   EXPECT_EQ(error_of([&] { backend->capture([] { fail("stopped"); }); }), "stopped");
   EXPECT_NO_THROW(backend->synchronize());
 }
 
-TEST(CudaOpening, NamesAMissingDevice) {
-  EXPECT_THAT(error_of([] { open_backend("cuda:63"); }), HasSubstr("no CUDA device 63"));
+TEST(GpuOpening, NamesAMissingDevice) {
+  EXPECT_THAT(error_of([] { open_backend(NYBBLE_TEST_DEVICE ":63"); }),
+              HasSubstr("device 63: this machine has"));
 }
 
 }  // namespace
