@@ -3,6 +3,7 @@
 #include "backends/cuda/measure_limits.h"
 #include "backends/cuda/sm80/kernels.h"
 #include "backends/cuda/sm90/kernels.h"
+#include "backends/cuda/tiles/kernels.h"
 #include "backends/gpu/stream_backend.h"
 
 namespace nybble::gpu {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "backends/gpu/platform.h"
 #include "catalog/gpu_rows.h"
 #include "core/weight.h"
 
@@ -29,5 +30,9 @@ struct Slab {
 std::vector<Slab> cut_slabs(const WeightDesc& desc, size_t staging_bytes);
 
 void gather_slab(const HostWeight& weight, const Slab& slab, uint8_t* host_staging);
+
+// A layout's kernel, which writes a staged slab to its place in the packed weight.
+using PackSlab = void(const Queue& queue, const WeightDesc& desc, const Slab& slab,
+                      const uint8_t* device_staging, void* destination);
 
 }  // namespace nybble::gpu

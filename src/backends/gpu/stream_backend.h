@@ -159,8 +159,6 @@ class StreamBackend : public Backend {
   }
 
  protected:
-  using PackSlab = decltype(pack_slab);
-
   // The calling thread has selected device `index`.
   StreamBackend(int index, DeviceInfo device, PackSlab* pack)
       : device_(std::move(device)), index_(index), pack_slab_(pack) {

@@ -34,7 +34,8 @@ struct Block {
   int y = 0;
   int current = 0;
   int wave_end = 0;
-  const std::function<void()>* body = nullptr;
+  const std::function<void(void*)>* body = nullptr;
+  void* shared = nullptr;
   Place scheduler;
   Fiber fibers[kMostThreads];
   void* operands[kMostThreads];
@@ -72,7 +73,7 @@ void serve_blocks();
 
 void serve_blocks() {
   for (;;) {
-    (*block.body)();
+    (*block.body)(block.shared);
     wait(State::done);
   }
 }
@@ -111,6 +112,26 @@ void run_wave(int first, int end) {
   }
 }
 
+void run_block(int x, int y, int threads) {
+  block.x = x;
+  block.y = y;
+  std::for_each_n(block.fibers, threads, [](Fiber& fiber) {
+    fiber.started = fiber.state == State::done;  // one that was left waiting starts afresh
+    fiber.state = State::running;
+    fiber.exchanges = 0;
+    fiber.collective = nullptr;
+  });
+  do {
+    for (int first = 0; first < threads; first += kWaveLanes) {
+      run_wave(first, std::min(first + kWaveLanes, threads));
+    }
+  } while (release(0, threads, State::waits_for_block));
+  for (int i = 0; i < threads; ++i) {
+    if (block.fibers[i].state == State::done) continue;
+    fail("thread {} of block ({}, {}) waits for ever", i, x, y);
+  }
+}
+
 }  // namespace
 
 int thread_index() { return block.current; }
@@ -131,24 +152,22 @@ void together(Collective* collective, void* operands) {
   wait(State::waits_for_wave);
 }
 
-void run_block(int x, int y, int threads, const std::function<void()>& thread) {
-  block.x = x;
-  block.y = y;
+void run_grid(const Queue& queue, Grid grid, int threads, size_t shared_bytes,
+              std::function<void(void*)> thread) {
+  if (grid.x < 1 || grid.y < 1 || grid.y > 65535) fail("a grid of {} by {}", grid.x, grid.y);
+  if (queue.recording != nullptr) {
+    queue.recording->emplace_back(
+        [=, thread = std::move(thread)] { run_grid({}, grid, threads, shared_bytes, thread); });
+    return;
+  }
+  std::vector<std::byte> shared(shared_bytes);
   block.body = &thread;
-  std::for_each_n(block.fibers, threads, [](Fiber& fiber) {
-    fiber.started = fiber.state == State::done;  // one that was left waiting starts afresh
-    fiber.state = State::running;
-    fiber.exchanges = 0;
-    fiber.collective = nullptr;
-  });
-  do {
-    for (int first = 0; first < threads; first += kWaveLanes) {
-      run_wave(first, std::min(first + kWaveLanes, threads));
+  block.shared = shared.data();
+  for (int y = 0; y < grid.y; ++y) {
+    for (int x = 0; x < grid.x; ++x) {
+      std::memset(shared.data(), 0xFF, shared_bytes);  // NaN in any format
+      run_block(x, y, threads);
     }
-  } while (release(0, threads, State::waits_for_block));
-  for (int i = 0; i < threads; ++i) {
-    if (block.fibers[i].state == State::done) continue;
-    fail("thread {} of block ({}, {}) waits for ever", i, x, y);
   }
 }
 

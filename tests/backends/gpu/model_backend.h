@@ -1,6 +1,8 @@
 // A device whose memory is the host's and whose kernels run on the software model.
 #pragma once
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <new>
 #include <utility>
@@ -16,13 +18,16 @@ namespace nybble::gpu {
 class ModelBackend : public Backend {
  public:
   using Launchers = std::vector<NamedLauncher>(const Queue&);
-  using PackSlab = void(const Queue&, const WeightDesc&, const Slab&, const uint8_t*, void*);
 
   ModelBackend(DeviceInfo device, Launchers* launchers, PackSlab* pack_slab)
       : device_(std::move(device)),
         queue_{device_.processors},
         launchers_(launchers(queue_)),
-        pack_slab_(pack_slab) {}
+        pack_slab_(pack_slab) {
+    // Every trial takes 64 MiB of scratch, and fresh pages would cost more than its kernels do.
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, 1 << 30);
+  }
 
   const DeviceInfo& device() const override { return device_; }
   const std::vector<NamedLauncher>& launchers() const override { return launchers_; }
@@ -41,9 +46,24 @@ class ModelBackend : public Backend {
   void copy(void* to, const void* from, size_t bytes) override { upload(to, from, bytes); }
   void fill(void* device, int byte, size_t bytes) override { std::memset(device, byte, bytes); }
   void synchronize() override {}
+  std::unique_ptr<Graph> capture(const std::function<void()>& work) override {
+    auto graph = std::make_unique<Recording>();
+    const std::unique_ptr<Queue, void (*)(Queue*)> ends(
+        &queue_, [](Queue* queue) { queue->recording = nullptr; });
+    queue_.recording = &graph->launches;
+    work();
+    return graph;
+  }
   DeviceLimits measure_limits() override { fail("a software model has no speed"); }
 
  private:
+  struct Recording : Graph {
+    std::vector<std::function<void()>> launches;
+    void replay() override {
+      for (const auto& launch : launches) launch();
+    }
+  };
+
   void write_layout(const HostWeight& weight, Layout /*layout*/, void* destination,
                     Workspace scratch) override {
     auto* staging = static_cast<uint8_t*>(scratch.data);

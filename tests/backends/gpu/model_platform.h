@@ -8,6 +8,7 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "core/numbers.h"
 
@@ -31,9 +32,6 @@ const Message* exchange(const Message& mine);
 // Once every lane of the wave has called this, `collective` runs once, on all their operands.
 using Collective = void(void* const* operands);
 void together(Collective* collective, void* operands);
-
-// Throws if the threads wait for one another for ever.
-void run_block(int x, int y, int threads, const std::function<void()>& thread);
 
 template <class T>
 T shuffle(T value, int lane) {
@@ -93,17 +91,18 @@ inline float inverse_sqrt(float x) { return 1 / std::sqrt(x); }
 
 struct Queue {
   int processors = 4;
+  std::vector<std::function<void()>>* recording = nullptr;  // while a graph is captured
 };
 
+// Throws if the threads wait for one another for ever.
+void run_grid(const Queue& queue, Grid grid, int threads, size_t shared_bytes,
+              std::function<void(void* shared)> thread);
+
 template <class Kernel>
-void launch(const Queue& /*queue*/, Grid grid, const Kernel& kernel) {
-  const auto shared = std::make_unique<typename Kernel::Shared>();
-  for (int y = 0; y < grid.y; ++y) {
-    for (int x = 0; x < grid.x; ++x) {
-      std::memset(static_cast<void*>(shared.get()), 0xFF, sizeof *shared);  // NaN in any format
-      run_block(x, y, Kernel::kThreads, [&] { kernel(*shared); });
-    }
-  }
+void launch(const Queue& queue, Grid grid, const Kernel& kernel) {
+  using Shared = typename Kernel::Shared;
+  run_grid(queue, grid, Kernel::kThreads, sizeof(Shared),
+           [kernel](void* shared) { kernel(*static_cast<Shared*>(shared)); });
 }
 
 }  // namespace nybble::gpu

@@ -65,11 +65,11 @@ INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(kKernels),
                          [](const auto& kernel) { return kernel.param; });
 
 TEST(Model, ReportsABarrierThatSomeThreadsNeverReach) {
-  const auto half_syncs = [] {
+  const auto half_syncs = [](void* /*shared*/) {
     if (thread_index() % 2 == 0) block_sync();
     shuffle(0, 0);
   };
-  EXPECT_THAT(testing::error_of([&] { run_block(0, 0, kWaveLanes, half_syncs); }),
+  EXPECT_THAT(testing::error_of([&] { run_grid({}, {}, kWaveLanes, 1, half_syncs); }),
               ::testing::HasSubstr("waits for ever"));
 }
 

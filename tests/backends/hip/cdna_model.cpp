@@ -1,7 +1,6 @@
 // The instructions of backends/hip/cdna/instructions.h, from the layouts in AMD's manuals.
 #include "backends/hip/cdna_model.h"
 
-#include "backends/gpu/model_backend.h"
 #include "backends/hip/cdna/instructions.h"
 #include "backends/hip/cdna/kernels.h"
 #include "plan/cards.h"
@@ -10,16 +9,17 @@ namespace nybble::gpu::cdna {
 namespace {
 
 float flushed(float value) {
-  return matrix_units.flush_subnormals && (float_bits(value) & 0x7F800000) == 0 ? 0 : value;
+  return arithmetic.flushes_products && (float_bits(value) & 0x7F800000) == 0 ? 0 : value;
 }
 
 float bf16_element(const Words2& words, int e) {
   return flushed(low_bf16(words[e / 2] >> 16 * (e % 2)));
 }
 
-float fnuz_element(const Words2& words, int e) {
+float fp8_element(const Words2& words, int e) {
   const auto code = static_cast<uint8_t>(words[e / 4] >> 8 * (e % 4));
-  if (code == 0x80) return NAN;
+  if (arithmetic.fp8 == Fp8Codes::ocp) return e4m3_to_float(code);
+  if (arithmetic.fp8 == Fp8Codes::none || code == 0x80) return NAN;
   if (e4m3_is_nan(code)) return code < 0x80 ? 240.0F : -240.0F;
   return e4m3_to_float(code) / 2;
 }
@@ -64,9 +64,10 @@ void mfma_bf16(Floats4& sums, const Words2& a, const Words2& b) {
 
 void mfma_fp8(Floats4& sums, const Words2& a, const Words2& b) {
   Operands operands{sums, a, b};
-  together(multiply<8, fnuz_element>, &operands);
-  if (!matrix_units.has_fp8) sums = {{NAN, NAN, NAN, NAN}};
+  together(multiply<8, fp8_element>, &operands);
 }
+
+float fp8_sum_factor() { return arithmetic.fp8 == Fp8Codes::fnuz ? 4 : 1; }
 
 uint32_t pick_bytes(uint32_t high, uint32_t low, uint32_t picks) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
@@ -90,12 +91,16 @@ bool any_lane(bool holds) {
   return std::any_of(lanes, lanes + kWaveLanes, [](const Message& vote) { return vote[0] != 0; });
 }
 
-std::unique_ptr<Backend> open_model(std::string_view card) {
+std::unique_ptr<Backend> open_model(std::string_view card, ModelBackend::Launchers* launchers) {
   const std::optional<DeviceInfo> device = find_card(card);
   if (!device) fail("there is no card '{}'", card);
-  matrix_units = {.flush_subnormals = device->architecture == "gfx90a",
-                  .has_fp8 = device->architecture == "gfx942"};
-  return std::make_unique<ModelBackend>(*device, hip_launchers, kPackSlab);
+  const bool cdna2 = device->architecture == "gfx90a";
+  arithmetic = {.flushes_products = cdna2, .fp8 = cdna2 ? Fp8Codes::none : Fp8Codes::fnuz};
+  return std::make_unique<ModelBackend>(*device, launchers, kPackSlab);
+}
+
+std::unique_ptr<Backend> open_model(std::string_view card) {
+  return open_model(card, hip_launchers);
 }
 
 }  // namespace nybble::gpu::cdna

@@ -4,18 +4,21 @@
 #include <memory>
 #include <string_view>
 
-#include "backends/backend.h"
+#include "backends/gpu/model_backend.h"
 
 namespace nybble::gpu::cdna {
 
-// How the matrix units behave.
-struct MatrixUnits {
-  bool flush_subnormals = false;  // in BF16 inputs and in sums, as gfx90a does
-  bool has_fp8 = false;
-};
-inline MatrixUnits matrix_units;
+enum class Fp8Codes { none, fnuz, ocp };
 
-// `card` is mi250 or mi300x. Sets matrix_units to that card's.
+// Where the targets differ.
+struct Arithmetic {
+  bool flushes_products = false;  // subnormal BF16 operands and sums are zero, as on gfx90a
+  Fp8Codes fp8 = Fp8Codes::none;
+};
+inline Arithmetic arithmetic;
+
+// `card` is mi250 or mi300x. Sets `arithmetic` to that card's.
 std::unique_ptr<Backend> open_model(std::string_view card);
+std::unique_ptr<Backend> open_model(std::string_view card, ModelBackend::Launchers* launchers);
 
 }  // namespace nybble::gpu::cdna

@@ -17,6 +17,7 @@ namespace nybble::gpu::cdna {
 
 void mfma_bf16(Floats4& sums, const Words2& a, const Words2& b);
 void mfma_fp8(Floats4& sums, const Words2& a, const Words2& b);
+float fp8_sum_factor();
 uint32_t pick_bytes(uint32_t high, uint32_t low, uint32_t picks);
 inline Floats2 multiply_add(Floats2 a, Floats2 b, Floats2 c) {
   return {{fmaf(a[0], b[0], c[0]), fmaf(a[1], b[1], c[1])}};
@@ -48,16 +49,25 @@ NYBBLE_DEVICE void mfma_bf16(Floats4& sums, const Words2& a, const Words2& b) {
                    __builtin_bit_cast(Native<float, 4>, sums), 0, 0, 0));
 }
 
-// The same over k = 8q + e of 32 bytes of E4M3 FNUZ: bias 8, and 0x80 is NaN. Only gfx942 has it,
-// since gfx950 reads the same instruction's operands as OCP.
+// The same over k = 8q + e of 32 bytes of E4M3, from gfx942 on. Neither may hold a negative zero.
 NYBBLE_DEVICE void mfma_fp8([[maybe_unused]] Floats4& sums, [[maybe_unused]] const Words2& a,
                             [[maybe_unused]] const Words2& b) {
-#ifdef __gfx942__
+#if defined(__gfx942__) || defined(__gfx950__)
   sums = __builtin_bit_cast(Floats4, __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(
                                          __builtin_bit_cast(long, a), __builtin_bit_cast(long, b),
                                          __builtin_bit_cast(Native<float, 4>, sums), 0, 0, 0));
 #else
   __builtin_trap();
+#endif
+}
+
+// What turns its sums into those of OCP codes. gfx942 reads FNUZ, where a code is worth half as
+// much and 0x80 is NaN. gfx950 reads OCP.
+NYBBLE_DEVICE float fp8_sum_factor() {
+#ifdef __gfx942__
+  return 4;
+#else
+  return 1;
 #endif
 }
 

@@ -9,7 +9,7 @@
 namespace nybble::gpu::cdna {
 namespace {
 
-// With kFp8, the input is E4M3 too, and both go to gfx942's FP8 units as they are. Those read FNUZ
+// With kFp8, the input is E4M3 too, and both go to the FP8 units as they are. gfx942's read FNUZ
 // codes: an OCP code there is half its value, and its negative zero is NaN.
 template <TileCode kCode, bool kFp8>
 struct TiledKernel {
@@ -139,7 +139,7 @@ struct TiledKernel {
     for (int i = 0; i < kStrips; ++i) {
       Floats4 multipliers = lane_multipliers(weight, in_stack + i);
       NYBBLE_UNROLL
-      for (int r = 0; r < 4 && kFp8; ++r) multipliers[r] *= 4 * input_scale;
+      for (int r = 0; r < 4 && kFp8; ++r) multipliers[r] *= fp8_sum_factor() * input_scale;
       NYBBLE_UNROLL
       for (int group = 0; group < kGroups; ++group) {
         write_sums(tokens.writer_for(run), run.first + 16 * group, strip + i, sums[i][group],

@@ -1,0 +1,62 @@
+// Whole models on the software model of each card, against transformers.
+#include <nlohmann/json.hpp>
+
+#include <fstream>
+
+#include "backends/hip/cdna_model.h"
+#include "engine/harness.h"
+
+namespace nybble::testing {
+namespace {
+
+using nlohmann::json;
+
+class EngineOnTheModel : public ::testing::TestWithParam<const char*> {
+ protected:
+  static Engine start(const std::filesystem::path& folder, std::optional<int> activation_bits) {
+    EngineOptions options = options_for(folder);
+    options.activation_bits = activation_bits;
+    options.max_num_seqs = 1;
+    options.max_num_batched_tokens = 128;
+    options.kv_cache_bytes = 4 << 20;
+    return {options, gpu::cdna::open_model(GetParam())};
+  }
+
+  // Over the first `tokens` of the expected passage.
+  static double mean_error(Engine& engine, const json& expected, int tokens) {
+    const std::vector<Token> ids = expected["ids"];
+    const std::vector<double> logprobs = expected["logprobs"];
+    Request request = greedy({ids.begin(), ids.begin() + tokens}, 0);
+    request.params.prompt_logprobs = 0;
+    const std::vector<TokenLogprobs> scores = run(engine, request).prompt_logprobs;
+    double sum = 0;
+    for (int i = 0; i + 1 < tokens; ++i) sum += std::abs(scores.at(i).chosen.logprob - logprobs[i]);
+    std::printf("  mean error %.4f\n", sum / (tokens - 1));
+    return sum / (tokens - 1);
+  }
+};
+
+// With the checkpoint's own precision: an FP8 cache and, on an MI300X, FP8 products where they pay.
+TEST_P(EngineOnTheModel, RunsTheSampleCheckpoint) {
+  REQUIRE_TEST_DATA();
+  const json expected = json::parse(std::ifstream(test_data() / "sample-checkpoint/expected.json"));
+  Engine engine = start(sample_checkpoint(), std::nullopt);
+  EXPECT_LT(mean_error(engine, expected, 70), 0.03);
+
+  const std::vector<Token> ids = expected["ids"];
+  std::vector<Token> continuation = expected["greedy_after_70"];
+  continuation.resize(4);
+  EXPECT_EQ(run(engine, greedy({ids.begin(), ids.begin() + 70}, 4)).tokens, continuation);
+}
+
+TEST_P(EngineOnTheModel, RunsLlamaInNvfp4) {
+  const auto folder = fixture("llama-nvfp4");
+  Engine engine = start(folder, 16);
+  EXPECT_LT(mean_error(engine, json::parse(std::ifstream(folder / "expected.json")), 70), 0.04);
+}
+
+INSTANTIATE_TEST_SUITE_P(Card, EngineOnTheModel, ::testing::Values("mi250", "mi300x"),
+                         [](const auto& card) { return card.param; });
+
+}  // namespace
+}  // namespace nybble::testing
