@@ -6,12 +6,18 @@ JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
 NVCC ?= $(firstword $(CUDACXX) $(shell command -v nvcc) /usr/local/cuda/bin/nvcc)
 CUDA_ARCHITECTURES ?= $(shell sh cmake/detect_cuda.sh '$(NVCC)')
+ifeq ($(origin HIP_ARCHITECTURES),undefined)
+HIP_ARCHITECTURES := $(shell sh cmake/detect_hip.sh)
+endif
+DEVICE ?= $(if $(CUDA_ARCHITECTURES),cuda,$(if $(HIP_ARCHITECTURES),hip,cuda))
+FUZZ_SECONDS ?= 600
 SANITIZERS ?= address thread
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
 
 ALL_CUDA_ARCHITECTURES := 80;89;90a;100;120f
-SOURCES = $(shell find src tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+ALL_HIP_ARCHITECTURES := gfx90a;gfx942;gfx950
+SOURCES = $(shell find src tests bench -regex '.*\.\(h\|cpp\|cu\|cuh\|hip\)')
 PYTHON := $(if $(VENV),$(VENV)/bin/python,python3)
 PYTEST := NYBBLE_BUILD_DIR='$(abspath $(BUILD))' $(PYTHON) -m pytest
 TEST_TOOLS := $(if $(VENV),$(VENV)/test-tools)
@@ -24,15 +30,16 @@ SANITIZED_TESTS := $(addprefix tests/client/test_,faults.py operations.py load.p
 comma := ,
 MAKEFLAGS += --no-print-directory
 
-# $(call configure,FOLDER,CUDA_ARCHITECTURES). A folder keeps the generator that it started with.
+# $(call configure,FOLDER,CUDA_ARCHITECTURES,HIP_ARCHITECTURES). A folder keeps its first generator.
 configure = CUDACXX='$(NVCC)' cmake -S . -B '$(1)' -DNYBBLE_CUDA_ARCHITECTURES='$(2)' \
+  -DNYBBLE_HIP_ARCHITECTURES='$(3)' \
   $(if $(wildcard $(1)/CMakeCache.txt),,$(if $(shell command -v ninja),-G Ninja)) $(CMAKE_FLAGS)
 compile = cmake --build '$(1)' --parallel $(JOBS) --target $(2)
 # One shell word, whatever quotes and dollar signs the variable holds.
 quoted = '$(subst ','\'',$(value $(1)))'
 
 .PHONY: nybble configure everything run test test-oracle test-ecosystem test-sanitizers test-gpu
-.PHONY: all-targets lint format
+.PHONY: test-gpu-cuda test-gpu-hip all-targets all-cuda-targets all-hip-targets fuzz lint format tools
 .NOTPARALLEL:
 unexport MODEL PROMPT
 
@@ -40,7 +47,7 @@ nybble: configure
 	$(call compile,$(BUILD),nybble)
 
 configure:
-	$(call configure,$(BUILD),$(CUDA_ARCHITECTURES))
+	$(call configure,$(BUILD),$(CUDA_ARCHITECTURES),$(HIP_ARCHITECTURES))
 
 everything: configure
 	$(call compile,$(BUILD),all)
@@ -50,8 +57,8 @@ run: nybble
 	'$(BUILD)/nybble' run $(call quoted,MODEL) --quantize nvfp4 --max-tokens 256 -p $(call quoted,PROMPT)
 
 test: everything $(TEST_TOOLS)
-	ctest --test-dir '$(BUILD)' --output-on-failure --no-tests=error
-	$(PYTEST) tests --ignore tests/oracle --ignore tests/ecosystem
+	ctest --test-dir '$(BUILD)' --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(PYTEST) tests --ignore tests/oracle --ignore tests/ecosystem --ignore tests/backends/hip
 
 test-oracle: nybble $(ORACLE_TOOLS)
 	$(PYTEST) tests/oracle
@@ -68,17 +75,36 @@ test-sanitizer-%: $(TEST_TOOLS)
 	ctest --test-dir '$(BUILD)/$*' --output-on-failure --no-tests=error -R '^(server|engine)$$'
 	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/$*' $(PYTHON) -m pytest $(SANITIZED_TESTS)
 
+test-gpu:
+	$(MAKE) test-gpu-$(DEVICE)
+
+# The Python tests marked gpu need CUDA's torch.
+test-gpu-hip: everything
+	'$(BUILD)/nybble' selftest --device hip
+	'$(BUILD)/hip_test'
+
 # racecheck looks at our kernels alone: it reports hazards inside one of cuBLASLt's.
-test-gpu: everything $(ORACLE_TOOLS)
+test-gpu-cuda: everything $(ORACLE_TOOLS)
 	'$(BUILD)/nybble' selftest --device cuda
 	$(SANITIZER) --tool memcheck '$(BUILD)/nybble' selftest --device cuda --quick
 	$(SANITIZER) --tool racecheck --kernel-name kns=nybble '$(BUILD)/nybble' selftest --device cuda --quick
 	'$(BUILD)/cuda_test'
 	$(PYTEST) tests -m gpu --ignore tests/ecosystem
 
-all-targets:
+all-targets: all-cuda-targets all-hip-targets
+
+all-hip-targets: $(TEST_TOOLS)
+	$(call configure,$(BUILD)/all-hip-targets,,$(ALL_HIP_ARCHITECTURES))
+	$(call compile,$(BUILD)/all-hip-targets,hip_host_test)
+	'$(BUILD)/all-hip-targets/hip_host_test'
+	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/all-hip-targets' $(PYTHON) -m pytest tests/backends/hip
+
+all-cuda-targets:
 	$(call configure,$(BUILD)/all-targets,$(ALL_CUDA_ARCHITECTURES))
 	$(call compile,$(BUILD)/all-targets,nybble_cuda)
+
+fuzz: configure
+	python3 tests/fuzz/fuzz.py --build '$(BUILD)/fuzz' --jobs $(JOBS) --seconds $(FUZZ_SECONDS)
 
 # clang-tidy cannot read nvcc's command lines, so it gets those of a CPU-only build.
 lint: $(TEST_TOOLS)
@@ -94,6 +120,8 @@ format: $(TEST_TOOLS)
 	$(PYTHON) -m ruff check --select I --fix
 	$(PYTHON) -m ruff format
 
+tools: $(ORACLE_TOOLS)
+
 ifneq ($(VENV),)
 $(TEST_TOOLS): tests/requirements.txt cmake/requirements.txt
 	python3 -m venv '$(VENV)'
@@ -101,7 +129,7 @@ $(TEST_TOOLS): tests/requirements.txt cmake/requirements.txt
 	touch '$@'
 
 $(ORACLE_TOOLS): tests/oracle/requirements.txt $(TEST_TOOLS)
-	$(PYTHON) -m pip install -q --disable-pip-version-check -r $<
+	$(PYTHON) -m pip install -q --no-compile --disable-pip-version-check -r $<
 	touch '$@'
 
 $(ECOSYSTEM_TOOLS): tests/ecosystem/requirements.txt $(ORACLE_TOOLS)

@@ -8,14 +8,15 @@ find_path(NYBBLE_HIP_INCLUDE_DIR hip/hip_runtime_api.h HINTS ${rocm} PATH_SUFFIX
 find_library(NYBBLE_HIP_LIBRARY amdhip64 HINTS ${rocm} PATH_SUFFIXES lib)
 if(NOT NYBBLE_HIP_COMPILER OR NOT NYBBLE_HIP_INCLUDE_DIR OR NOT NYBBLE_HIP_LIBRARY)
   message(FATAL_ERROR "The HIP back end needs ROCm, at ROCM_PATH or /opt/rocm. Debian's packages "
-                      "also serve: see docs/amd.md.")
+                      "also serve: see docs/amd.md. `make HIP_ARCHITECTURES=` builds without it.")
 endif()
 
 list(JOIN NYBBLE_HIP_ARCHITECTURES " " targets)
 list(TRANSFORM NYBBLE_HIP_ARCHITECTURES PREPEND --offload-arch= OUTPUT_VARIABLE offload)
 set(flags -x hip ${offload} -std=c++20 -O3 -fPIC -fvisibility=hidden -fno-strict-aliasing
           -nogpuinc -nogpulib -mcode-object-version=5 -fno-gpu-flush-denormals-to-zero
-          -Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${NYBBLE_WERROR}>:-Werror>
+          -Wall -Wextra -Wno-missing-field-initializers -Wno-pass-failed
+          $<$<BOOL:${NYBBLE_WERROR}>:-Werror>
           -I${PROJECT_SOURCE_DIR}/src -idirafter ${NYBBLE_HIP_INCLUDE_DIR}
           "-isystem$<JOIN:$<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>,$<SEMICOLON>-isystem>"
           -D__HIP_PLATFORM_AMD__ -include backends/hip/prelude.h

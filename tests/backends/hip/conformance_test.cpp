@@ -35,5 +35,14 @@ INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(subjects()), []
   return test.param.kernel + "_" + test.param.card;
 });
 
+TEST(Gfx950, ReadsTheSameFp8BytesAsOcpCodes) {
+  const auto backend = open_model("mi300x");
+  arithmetic.fp8 = Fp8Codes::ocp;
+  const ConformanceSummary summary = run_conformance(
+      *backend, {.filter = "linear_mfma_fp8/", .quick = true},
+      [](const CheckResult& result) { EXPECT_TRUE(result.passed) << describe(result); });
+  EXPECT_GT(summary.passed, 0);
+}
+
 }  // namespace
 }  // namespace nybble::gpu::cdna

@@ -13,9 +13,12 @@ using nlohmann::json;
 
 class EngineOnTheModel : public ::testing::TestWithParam<const char*> {
  protected:
-  static Engine start(const std::filesystem::path& folder, std::optional<int> activation_bits) {
+  static Engine start(const std::filesystem::path& folder, bool at_16_bits) {
     EngineOptions options = options_for(folder);
-    options.activation_bits = activation_bits;
+    if (at_16_bits) {
+      options.activation_bits = 16;
+      options.kv_type = KvType::bf16;
+    }
     options.max_num_seqs = 1;
     options.max_num_batched_tokens = 128;
     options.kv_cache_bytes = 4 << 20;
@@ -40,7 +43,7 @@ class EngineOnTheModel : public ::testing::TestWithParam<const char*> {
 TEST_P(EngineOnTheModel, RunsTheSampleCheckpoint) {
   REQUIRE_TEST_DATA();
   const json expected = json::parse(std::ifstream(test_data() / "sample-checkpoint/expected.json"));
-  Engine engine = start(sample_checkpoint(), std::nullopt);
+  Engine engine = start(sample_checkpoint(), false);
   EXPECT_LT(mean_error(engine, expected, 70), 0.03);
 
   const std::vector<Token> ids = expected["ids"];
@@ -51,7 +54,7 @@ TEST_P(EngineOnTheModel, RunsTheSampleCheckpoint) {
 
 TEST_P(EngineOnTheModel, RunsLlamaInNvfp4) {
   const auto folder = fixture("llama-nvfp4");
-  Engine engine = start(folder, 16);
+  Engine engine = start(folder, true);
   EXPECT_LT(mean_error(engine, json::parse(std::ifstream(folder / "expected.json")), 70), 0.04);
 }
 

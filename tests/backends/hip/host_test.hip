@@ -50,7 +50,7 @@ hipError_t hand_out(Handle* handle, size_t bytes = 1) {
 }
 
 hipError_t take_back(void* handle) {
-  drain();
+  EXPECT_EQ(drain(), hipSuccess);
   EXPECT_EQ(machine.held.erase(handle), 1U);
   operator delete(handle);
   return hipSuccess;
@@ -104,7 +104,7 @@ hipError_t hipGraphInstantiate(hipGraphExec_t* executable, hipGraph_t graph, hip
   return hipSuccess;
 }
 hipError_t hipGraphLaunch(hipGraphExec_t executable, hipStream_t) {
-  for (const auto& work : *reinterpret_cast<Work*>(executable)) enqueue(work);
+  for (const auto& work : *reinterpret_cast<Work*>(executable)) machine.stream.push_back(work);
   return hipSuccess;
 }
 hipError_t hipGraphDestroy(hipGraph_t graph) {

@@ -20,31 +20,43 @@ struct SimpleKernel {
   Slices weight;
   LinearArgs args;
 
+  // The lane of a slice that holds a row's 16 columns of a step.
+  static int holder(int row, int step) { return step % 8 / 2 * kStripRows + row; }
+
   void operator()(Shared& /*shared*/) const {
-    // Moving a code's bits into BF16's places, the usual way to decode it, leaves it about as
-    // small.
-    const float shrink = mistake == Mistake::subnormal_weights ? 0x1p-116F : 1;
-    const float grow = mistake == Mistake::subnormal_weights ? 0x1p58F : 1;
-    const int quarter = lane_quarter();
-    const int first_row = block_x() * kStripRows;
-    Floats4 sums{};
+    constexpr TileCode kCode = TileCode::e2m1;
+    // The usual way to decode moves a code's bits into BF16's places, where 0.5 is subnormal.
+    const float shrink = mistake == Mistake::subnormal_weights ? 0x1p-126F : 1;
+    const float grow = mistake == Mistake::subnormal_weights ? 0x1p63F : 1;
+    const int strip = block_x();
+    const int q = lane_quarter();
+    const auto row_of_sum = [&](int r) {
+      return mistake == Mistake::sum_lane ? 4 * r + q : 4 * q + r;
+    };
+    Floats4 totals{};
     for (int step = 0; step < args.weight->desc.cols / 16; ++step) {
-      Words4 halves[2];
-      weight.read_row<TileCode::e2m1>(first_row + lane_row(), step, halves);
-      Words2 a = load<Words2>(&halves[quarter / 2][quarter % 2 * 2]);
-      const int k = 16 * step + 4 * (mistake == Mistake::operand_lane ? quarter ^ 1 : quarter);
-      Words2 b = load<Words2>(row_of(args.x, block_y(), args.x_stride) + k);
-      for (int i = 0; i < 2; ++i) {
-        a[i] = multiply_bf16x2(a[i], pack_bf16x2(shrink, shrink));
-        b[i] = multiply_bf16x2(b[i], pack_bf16x2(grow, grow));
+      const auto word = load<uint32_t>(weight.values<kCode>(strip, step / 8) +
+                                       word_offset(holder(lane_row(), step), step % 2 * 2 + q / 2));
+      const Bf16* x = row_of(args.x, block_y(), args.x_stride) + 16 * step +
+                      4 * (mistake == Mistake::operand_lane ? q ^ 1 : q);
+      Floats4 a;
+      Floats4 b;
+      for (int e = 0; e < 4; ++e) {
+        a[e] = e2m1_to_float(word >> (8 * e + q % 2 * 4) & 15) * shrink;
+        b[e] = to_float(x[e]) * grow;
       }
-      mfma_bf16(sums, a, b);
+      Floats4 sums{};
+      mfma_bf16(sums, cut_to_operand(a), cut_to_operand(b));
+      for (int r = 0; r < 4; ++r) {
+        const uint8_t scale = weight.scales<kCode>(
+            strip, step / 8)[scales_offset(kCode, holder(row_of_sum(r), step)) + step % 2];
+        totals[r] += sums[r] / shrink / grow * e4m3_to_float(scale) / decoded_factor(kCode);
+      }
     }
     for (int r = 0; r < 4 && lane_row() == 0; ++r) {
-      const int row =
-          first_row + (mistake == Mistake::sum_lane ? 4 * r + quarter : 4 * quarter + r);
+      const int row = strip * kStripRows + row_of_sum(r);
       row_of(static_cast<float*>(args.out), block_y(), args.out_stride)[row] =
-          sums[r] / shrink / grow * weight.multiplier(row);
+          totals[r] * weight.multiplier(row);
     }
   }
 };
