@@ -72,11 +72,9 @@ Explanation explain(const EngineOptions& options) {
   for (std::string& note : missing_kernels(result.needs, selections, rules, memory)) {
     result.notes.push_back(std::move(note));
   }
-  if (!rules.catalog.empty()) {
-    result.notes.emplace_back(
-        "Estimated times only rank the kernels. They are not this device's speeds; nybble tune "
-        "measures those.");
-  }
+  result.notes.emplace_back(
+      "Estimated times only rank the kernels. They are not this device's speeds; nybble tune "
+      "measures those.");
   return result;
 }
 

@@ -64,13 +64,6 @@ std::vector<std::string> missing_kernels(const ModelNeeds& needs,
                                          std::span<const Selection> selections,
                                          const SelectionRules& rules, const MemoryPlan& memory) {
   const DeviceInfo& device = rules.device;
-  if (rules.catalog.empty()) {
-    return {
-        format_text("No kernels are written yet for {} ({}), so Nybble cannot run on it. The "
-                    "memory figures count the weights as the checkpoint stores them, and no "
-                    "workspace.",
-                    device.name, device.architecture)};
-  }
   std::set<std::string_view> plain_ops;
   bool has_fp4_weights = false;
   for (size_t index = 0; index < selections.size(); ++index) {

@@ -18,6 +18,9 @@ using ::testing::HasSubstr;
 using ::testing::Not;
 
 std::string small_model() { return testing::source_dir() / "tests/fixtures/qwen3-fp8"; }
+std::string config(const char* name) {
+  return testing::source_dir() / "tests/fixtures/configs" / name;
+}
 std::string large_config() {
   return testing::test_data() / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4";
 }
@@ -60,7 +63,7 @@ TEST(Explain, PlansTheReferenceModelForEveryCardFromItsConfigs) {
     std::set<std::string> formats;
     for (const json& layer : report["layers"]) {
       if (layer["op"] == "linear") formats.insert(layer["format"]);
-      EXPECT_EQ(layer["kernels"].empty(), card.starts_with("mi"));
+      EXPECT_FALSE(layer["kernels"].empty());
       int next_row = 1;
       for (const json& kernel : layer["kernels"]) {
         EXPECT_EQ(kernel.at("min_rows"), next_row);
@@ -83,8 +86,55 @@ TEST(Explain, NeverBlamesACardForAKernelThatIsNotWritten) {
     return kernel.matrix_unit == MatrixUnit::fp4 && (kernel.needs & ~features) == 0;
   });
   EXPECT_EQ(report.find("has FP4 matrix units, but no kernel") == std::string::npos, written);
-  EXPECT_THAT(explain({large_config(), "--device", "mi300x"}),
-              HasSubstr("No kernels are written yet"));
+}
+
+TEST(Explain, FitsLlama70bOnOneAmdDieWithItsWeightsPacked) {
+  for (const char* card : {"mi250", "mi300x"}) {
+    SCOPED_TRACE(card);
+    const json report =
+        json::parse(explain({config("llama-70b-nvfp4"), "--json", "--device", card}));
+    EXPECT_EQ(report["memory"]["fits"], true);
+    EXPECT_GE(report["memory"]["max_model_len"], 8192);
+    // 68.45 billion weights of 4.5 bits, and two BF16 tables of 2.10 GB.
+    EXPECT_NEAR(report["memory"]["weights_bytes"], 42.7e9, 0.3e9);
+    EXPECT_THAT(report["notes"].dump(),
+                AllOf(HasSubstr("has no FP4 matrix units"), HasSubstr("weights stay packed")));
+    for (const json& layer : report["layers"]) {
+      if (layer["op"] != "linear" && layer["op"] != "attention") continue;
+      ASSERT_FALSE(layer["kernels"].empty());
+      for (const json& kernel : layer["kernels"]) EXPECT_THAT(kernel["name"], HasSubstr("mfma"));
+    }
+  }
+}
+
+TEST(Explain, FitsTheAwqModelsOnAnRtx5090WithGraphsAndTunedKernels) {
+  for (const char* name : {"qwen3.5-27b-awq", "qwen3.5-35b-a3b-awq"}) {
+    SCOPED_TRACE(name);
+    const json report = json::parse(explain({config(name), "--json", "--device", "rtx5090"}));
+    EXPECT_EQ(report["memory"]["fits"], true);
+    EXPECT_GT(report["memory"]["graphs_bytes"], 0);
+    EXPECT_GE(report["memory"]["max_model_len"], 8192);
+    for (const json& layer : report["layers"]) {
+      ASSERT_FALSE(layer["kernels"].empty());
+      for (const json& kernel : layer["kernels"]) {
+        EXPECT_THAT(kernel["name"], Not(HasSubstr("plain"))) << layer["name"];
+      }
+    }
+  }
+}
+
+TEST(Explain, DescribesExperts) {
+  const std::string model = config("qwen3.5-35b-a3b-awq");
+  EXPECT_THAT(explain({model, "--device", "h100"}),
+              AllOf(HasSubstr("mlp.experts.down_proj (39 layers): INT4 W4A16 by 128 with zero "
+                              "points, 2048 x 512, 8 of 256 experts for each token"),
+                    HasSubstr("FP16, 2048 x 512, 8 of 256 experts and the shared one for each"),
+                    HasSubstr("mlp.shared_expert.down_proj (39 layers): FP16")));
+  const json layers = json::parse(explain({model, "--json", "--device", "cpu"}))["layers"];
+  const auto route = std::find_if(layers.begin(), layers.end(),
+                                  [](const json& layer) { return layer["op"] == "route"; });
+  ASSERT_NE(route, layers.end());
+  EXPECT_EQ(route->at("experts"), json({{"routed", 256}, {"chosen", 8}, {"shared", true}}));
 }
 
 TEST(Explain, NamesTheFlagsThatWouldHelp) {

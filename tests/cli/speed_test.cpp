@@ -32,6 +32,13 @@ TEST(Speed, PrefillCountsEachMatrixUnitAndCausalPairs) {
   EXPECT_DOUBLE_EQ(prefill_limit(work, kLimits, 4, 3), 4 / 8.0);  // two steps
 }
 
+TEST(Speed, AStepReadsOnlyTheExpertsThatItsTokensChoose) {
+  const ModelWork work{.weight_bytes_per_step = 100, .routed_expert_bytes = 1600, .route = {8, 2}};
+  EXPECT_DOUBLE_EQ(decode_limit(work, kLimits, 1, 0), 1 / 0.5);  // a quarter of them
+  EXPECT_DOUBLE_EQ(decode_limit(work, kLimits, 2, 0), 2 / 0.8);  // 9 in 16 stay unread
+  EXPECT_DOUBLE_EQ(prefill_limit(work, kLimits, 1001, 1000), 1001 / (1.7 + 0.5));
+}
+
 TEST(Speed, OnlyWarmStepsOfAllSequencesCount) {
   std::vector<TokenEvent> events;
   add_steps(events, 40, 2, 0.001);                 // The third still prefills.

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "conformance/cases.h"
+#include "conformance/weights.h"
 #include "stand_in.h"
 #include "support/test_support.h"
 #include "tensor_core_models.h"
@@ -69,6 +70,42 @@ TEST(Suite, CatchesOneWrongWeightOrScale) {
     };
     EXPECT_THAT(linear_fault(flip_bit), HasSubstr("of 4608 wrong"));
   }
+}
+
+TEST(Suite, CatchesOneWrongInt4ScaleZeroPointOrCode) {
+  for (const int offset : {1, 64 + 5, 96 + 1000}) {
+    const auto flip_bit = [&](LinearArgs args, auto launch) {
+      const uint8_t& byte = static_cast<const uint8_t*>(args.weight->data)[offset];
+      with_changed(byte, static_cast<uint8_t>(byte ^ 1), [&] { launch(args); });
+    };
+    EXPECT_THAT(linear_fault(flip_bit, "/int4g128z-f16-n256+128+128-k1024-r100-"),
+                HasSubstr(" wrong"));
+  }
+}
+
+TEST(Suite, CatchesARunThatGoesToAnotherExpert) {
+  const auto misroute = [](ExpertLinearArgs args, auto launch) {
+    with_changed(args.runs[1].expert, args.runs[0].expert, [&] { launch(args); });
+  };
+  EXPECT_THAT(run_faulty<ExpertLinearArgs>("expert_f32", "/bf16-n24+24-k288", misroute).detail,
+              HasSubstr(" wrong"));
+}
+
+TEST(Suite, CatchesARoutingThatBreaksATieWronglyOrRepeatsAnExpert) {
+  const auto favour_later = [](RouteArgs args, auto launch) {
+    std::vector<float> logits(args.logits, args.logits + args.rows * args.stride);
+    for (size_t i = 0; i < logits.size(); ++i) logits[i] += 1e-6F * (i % args.stride);
+    args.logits = logits.data();
+    launch(args);
+  };
+  EXPECT_THAT(run_faulty<RouteArgs>("route", "top8-r16-tied", favour_later).detail,
+              HasSubstr("places: "));
+  const auto repeat = [](RouteArgs args, auto launch) {
+    launch(args);
+    args.runs[1].expert = args.runs[0].expert;
+  };
+  EXPECT_THAT(run_faulty<RouteArgs>("route", "top8-r1-wild", repeat).detail,
+              HasSubstr("token 0 has a wrong expert"));
 }
 
 TEST(Suite, CatchesTheMultiplierOfAnotherPart) {
@@ -218,6 +255,19 @@ TEST(Tolerances, AdmitTensorCoreProducts) {
       model_linear(std::get<LinearArgs>(args), backend.last_weight(), fp8);
     });
     expect_all_pass(backend, {.filter = fp8 ? "/fp8-" : "/fp16"});
+  }
+}
+
+TEST(Tolerances, AdmitScalesAndScaledWeightsInBf16) {
+  KernelInfo kernel = as_gpu_kernel("linear_plain");
+  kernel.max_rows = 8;
+  StandIn backend;
+  backend.install(kernel, [&](const OpArgs& args, Workspace) {
+    model_linear(std::get<LinearArgs>(args), conformance::with_bf16_scales(backend.last_weight()),
+                 false);
+  });
+  for (const char* filter : {"int4g96", "int4row", "fp8row"}) {
+    expect_all_pass(backend, {.filter = filter});
   }
 }
 

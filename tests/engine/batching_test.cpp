@@ -32,6 +32,7 @@ class Batching : public ::testing::Test {
   void expect_as_alone(Engine& engine) {
     const std::vector<Request> requests = mixed_requests();
     EngineOptions plain = model_.options();
+    plain.model = options_.model;
     plain.kv_type = options_.kv_type;
     Engine alone(plain);
     const std::vector<Update> results = run_together(engine, requests);
@@ -59,6 +60,42 @@ TEST_F(Batching, InSmallChunksWithAnFp8Cache) {
     Engine engine(options_, std::make_unique<WrappedBackend>());
     expect_as_alone(engine);
   }
+}
+
+TEST_F(Batching, ExpertsInChunksAndThroughPaddedGraphs) {
+  const TinyHybrid mixture(/*experts=*/true);
+  options_ = mixture.options();
+  options_.max_num_seqs = 11;
+  for (const int tokens : {13, 512}) {
+    options_.max_num_batched_tokens = tokens;
+    Engine engine(options_, std::make_unique<WrappedBackend>(true));
+    expect_as_alone(engine);
+  }
+}
+
+TEST_F(Batching, ExpertsAreRoutedInsideTheGraph) {
+  const TinyHybrid mixture(/*experts=*/true);
+  auto backend = std::make_unique<WrappedBackend>(true);
+  WrappedBackend& watched = *backend;
+  Engine engine(mixture.options(), std::move(backend));
+  std::set<int> experts;
+  watched.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
+    launch();
+    if (const auto* route = std::get_if<RouteArgs>(&args)) experts.insert(route->runs[1].expert);
+  };
+  watched.downloads = watched.replays = watched.eager_launches = 0;
+  run(engine, greedy({5}, 20));
+  EXPECT_EQ(watched.replays, 20);
+  EXPECT_EQ(watched.downloads, 20);
+  EXPECT_EQ(watched.eager_launches, 0);
+  EXPECT_GT(experts.size(), 1);
+
+  // Four layers of experts, each with three BF16 matrices of 16 by 48.
+  const ModelWork& work = engine.info().work;
+  EXPECT_EQ(work.routed_expert_bytes, 4 * 12 * 3 * 16 * 48 * 2);
+  // The dense MLP is 80 wide. Here a token meets four experts of 16, and 13 rows of router.
+  EXPECT_EQ(Engine(options_).info().work.bf16_flops_per_token - work.bf16_flops_per_token,
+            4 * 2 * 48 * (3 * (80 - 4 * 16) - 13));
 }
 
 TEST_F(Batching, UnderPreemption) {

@@ -101,12 +101,20 @@ std::filesystem::path fixture(const std::string& name) {
   return source_dir() / "tests/fixtures" / name;
 }
 
-TinyHybrid::TinyHybrid() {
-  std::ofstream(folder_.path() / "config.json") << R"({
+TinyHybrid::TinyHybrid(bool experts) {
+  const char* dense_start = R"({
     "architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5",
     "tie_word_embeddings": false,
     "text_config": {
-      "model_type": "qwen3_5_text", "vocab_size": 203, "eos_token_id": 7, "hidden_size": 48,
+      "model_type": "qwen3_5_text",)";
+  const char* experts_start = R"({
+    "architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe",
+    "tie_word_embeddings": false,
+    "text_config": {
+      "model_type": "qwen3_5_moe_text", "num_experts": 12, "num_experts_per_tok": 3,
+      "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16,)";
+  std::ofstream(folder_.path() / "config.json") << (experts ? experts_start : dense_start) << R"(
+      "vocab_size": 203, "eos_token_id": 7, "hidden_size": 48,
       "intermediate_size": 80, "num_hidden_layers": 4, "max_position_embeddings": 512,
       "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
       "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32, "attn_output_gate": true,

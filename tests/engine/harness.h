@@ -39,7 +39,8 @@ class TinyHybrid {
  public:
   static constexpr int kVocab = 203;
   static constexpr Token kEndToken = 7;
-  TinyHybrid();
+  // With `experts`, 3 of 12 for each token and a shared one take the place of each MLP.
+  explicit TinyHybrid(bool experts = false);
   EngineOptions options() const;
 
  private:

@@ -138,6 +138,12 @@ TEST_F(PrefixCache, ChoicesOfOnePromptComputeItOnce) {
 
 TEST_F(PrefixCache, AHybridIsExactUnderPressure) { expect_exact_under_pressure(); }
 
+TEST_F(PrefixCache, AMixtureOfExpertsIsExactUnderPressure) {
+  const TinyHybrid mixture(/*experts=*/true);
+  options_ = mixture.options();
+  expect_exact_under_pressure();
+}
+
 TEST_F(PrefixCache, AttentionIsExactUnderPressure) {
   options_ = options_for(fixture("llama-nvfp4"));
   options_.kv_type = KvType::e4m3;

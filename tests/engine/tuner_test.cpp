@@ -136,6 +136,22 @@ TEST_F(Tuner, AKernelThatCannotLaunchAtOneSizeIsSkippedThere) {
   EXPECT_THAT(heats()[1].skipped, Contains(Pair("linear_plain", HasSubstr("too many threads"))));
 }
 
+TEST_F(Tuner, ExpertKernelsAreTimedOnChangingEvenRoutings) {
+  const RouteShape route{16, 2, true};
+  const WeightDesc stack{int4_weights(ScaleType::f16, 32, true), 64, {8, 8}, true, route.experts()};
+  needs_.operations = {{"experts", {.op = Op::expert_linear, .weight = stack, .route = route}}};
+  catalog_.push_back(kernel("expert_f32"));  // One candidate alone would not be timed.
+  std::set<int> experts;
+  backend_.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
+    launch();
+    const auto& linear = std::get<ExpertLinearArgs>(args);
+    if (linear.shape == route) experts.insert(linear.runs[0].expert);
+    EXPECT_TRUE(std::isfinite(to_float(*linear.out)));
+  };
+  EXPECT_THAT(heats().at(0).times, ElementsAre(Key("expert_f32")));
+  EXPECT_GT(experts.size(), 1);
+}
+
 TEST_F(Tuner, WorkloadsGiveEachTurnItsOwnDataAndFiniteResults) {
   const RandomValues values;
   for (const Operation& operation : needs_.operations) {

@@ -1,7 +1,9 @@
 // Accuracy against transformers is tested through the engine, in tests/engine.
 #include "models/decoder.h"
 
+#include <algorithm>
 #include <cmath>
+#include <fstream>
 #include <numeric>
 
 #include "backends/open.h"
@@ -10,15 +12,28 @@
 namespace nybble {
 namespace {
 
+using ::testing::AllOf;
 using ::testing::Contains;
+using ::testing::HasSubstr;
 using ::testing::IsSupersetOf;
 using ::testing::Not;
 
-// Counts reads, and declares another activation precision for some modules: their values stay, but
-// they no longer fuse with their neighbours.
+// Modules are named by their endings.
+struct Alterations {
+  // These get a format of another name. Their values stay, but they no longer fuse with others.
+  std::vector<std::string> renamed;
+  // The rows of these are halved and rotated by 16 columns, and an InputMap undoes that.
+  std::vector<std::string> rotated;
+};
+
+bool is_among(const std::string& module, const std::vector<std::string>& endings) {
+  return std::ranges::any_of(endings, [&](const auto& ending) { return module.ends_with(ending); });
+}
+
+// Counts reads, and alters some modules.
 class AlteredCheckpoint : public Checkpoint {
  public:
-  AlteredCheckpoint(std::unique_ptr<Checkpoint> inner, std::vector<std::string> altered)
+  AlteredCheckpoint(std::unique_ptr<Checkpoint> inner, Alterations altered)
       : inner_(std::move(inner)), altered_(std::move(altered)) {}
 
   std::atomic<int> reads = 0;
@@ -31,14 +46,33 @@ class AlteredCheckpoint : public Checkpoint {
   bool declares_fp8_cache() const override { return inner_->declares_fp8_cache(); }
   WeightFormat describe_matrix(const std::string& module, int rows, int cols) override {
     WeightFormat format = inner_->describe_matrix(module, rows, cols);
-    for (const std::string& suffix : altered_) {
-      if (module.ends_with(suffix)) format.activation_bits = format.activation_bits == 4 ? 16 : 4;
-    }
+    format.from_mxfp4 = is_among(module, altered_.renamed);
     return format;
   }
   WeightPart read_matrix(const std::string& module, int rows, int cols) override {
     ++reads;
-    return inner_->read_matrix(module, rows, cols);
+    WeightPart part = inner_->read_matrix(module, rows, cols);
+    if (!is_among(module, altered_.rotated)) return part;
+    const WeightFormat format = describe_matrix(module, rows, cols);
+    const auto arrays = std::make_shared<std::array<std::vector<uint8_t>, 2>>();
+    const auto rotate = [&](const uint8_t* from, auto bytes_of, std::vector<uint8_t>& to) {
+      const size_t row_bytes = bytes_of(format, cols);
+      to.resize(rows * row_bytes);
+      for (size_t at = 0; at < to.size(); at += row_bytes) {
+        std::rotate_copy(from + at, from + at + bytes_of(format, 16), from + at + row_bytes,
+                         &to[at]);
+      }
+      return to.data();
+    };
+    return {rotate(part.values, value_bytes_per_row, (*arrays)[0]),
+            rotate(part.scales, scale_bytes_per_row, (*arrays)[1]), part.multiplier / 2,
+            part.input_scale, arrays};
+  }
+  std::optional<InputMap> read_input_map(const std::string& module, int cols) override {
+    if (!is_among(module, altered_.rotated)) return inner_->read_input_map(module, cols);
+    InputMap map{{}, std::vector(cols, 2.0F)};
+    for (int k = 0; k < cols; ++k) map.sources.push_back((k + 16) % cols);
+    return map;
   }
   std::vector<float> read_floats(const std::string& name,
                                  std::initializer_list<int> shape) override {
@@ -57,14 +91,14 @@ class AlteredCheckpoint : public Checkpoint {
 
  private:
   std::unique_ptr<Checkpoint> inner_;
-  std::vector<std::string> altered_;
+  Alterations altered_;
 };
 
 // A model on the CPU, where device memory is host memory.
 struct TestModel {
-  explicit TestModel(const std::filesystem::path& folder, std::vector<std::string> altered = {},
-                     KvType kv_type = KvType::bf16)
-      : checkpoint(open_checkpoint(folder), std::move(altered)),
+  explicit TestModel(const std::filesystem::path& folder, Alterations altered = {},
+                     KvType kv_type = KvType::bf16, CheckpointOptions options = {})
+      : checkpoint(open_checkpoint(folder, options), std::move(altered)),
         blueprint(checkpoint, kv_type),
         decoder(describe_model(blueprint)) {}
 
@@ -96,6 +130,15 @@ struct TestModel {
     decoder.forward(load(), {kRows, ids, ids, ids, {}, {&span, ids, 1, 0, kRows, kRows}});
     const float* residual = resident->buffer<float>(Buffer::residual);
     return {residual, residual + kRows * blueprint.config().hidden};
+  }
+
+  // Of the first of those tokens.
+  std::vector<float> logits() {
+    hidden_states();
+    std::vector<float> row(logits_stride(blueprint.config().vocab));
+    const int32_t first = 0;
+    decoder.compute_logits(*resident, &first, 1, row.data(), static_cast<int>(row.size()));
+    return row;
   }
 
   AlteredCheckpoint checkpoint;
@@ -134,7 +177,7 @@ TEST(Decoder, ATiedHeadHasNoMatrixOfItsOwn) {
 }
 
 TEST(Decoder, UnfusedAttentionProjectionsGiveTheSameBits) {
-  TestModel split(fixture("llama-nvfp4"), {"q_proj"});
+  TestModel split(fixture("llama-nvfp4"), {.renamed = {"q_proj"}});
   EXPECT_THAT(split.operation_names(),
               IsSupersetOf({"self_attn.q_proj", "self_attn.k_proj+v_proj"}));
   EXPECT_EQ(split.hidden_states(), TestModel(fixture("llama-nvfp4")).hidden_states());
@@ -142,7 +185,7 @@ TEST(Decoder, UnfusedAttentionProjectionsGiveTheSameBits) {
 
 TEST(Decoder, UnfusedDeltaProjectionsGiveTheSameBits) {
   REQUIRE_TEST_DATA();
-  TestModel split(testing::sample_checkpoint(), {"in_proj_z", "in_proj_b"});
+  TestModel split(testing::sample_checkpoint(), {.renamed = {"in_proj_z", "in_proj_b"}});
   EXPECT_THAT(split.operation_names(),
               IsSupersetOf({"linear_attn.in_proj_z", "linear_attn.in_proj_b"}));
   EXPECT_EQ(split.hidden_states(), TestModel(testing::sample_checkpoint()).hidden_states());
@@ -150,11 +193,66 @@ TEST(Decoder, UnfusedDeltaProjectionsGiveTheSameBits) {
 
 // The gate and the up projection are each rounded to BF16, by up to 0.4%, before they are joined.
 TEST(Decoder, AnUnfusedMlpDiffersByRoundingAlone) {
-  TestModel split(fixture("llama-nvfp4"), {"up_proj"});
+  TestModel split(fixture("llama-nvfp4"), {.renamed = {"up_proj"}});
   EXPECT_THAT(split.operation_names(), Contains("mlp.swiglu"));
   EXPECT_LT(
       relative_difference(split.hidden_states(), TestModel(fixture("llama-nvfp4")).hidden_states()),
       0.02);
+}
+
+// The sums are taken in another order, which now and then rounds an activation the other way.
+TEST(Decoder, InputMapsAreAppliedAndOnlyEqualOnesFuse) {
+  TestModel mapped(fixture("llama-nvfp4"),
+                   {.rotated = {"k_proj", "v_proj", "up_proj", "down_proj", "lm_head"}});
+  EXPECT_THAT(mapped.operation_names(),
+              IsSupersetOf({"self_attn.q_proj", "self_attn.k_proj+v_proj.rearrange", "mlp.swiglu",
+                            "mlp.down_proj.rearrange", "lm_head.rearrange"}));
+  EXPECT_LT(relative_difference(mapped.logits(), TestModel(fixture("llama-nvfp4")).logits()), 0.02);
+
+  const TestModel paired(fixture("llama-nvfp4"), {.rotated = {"gate_proj", "up_proj"}});
+  EXPECT_THAT(paired.operation_names(), Contains("mlp.gate_proj+up_proj.rearrange"));
+  EXPECT_THAT(
+      testing::error_of([] { TestModel(fixture("llama-nvfp4"), {.rotated = {"embed_tokens"}}); }),
+      HasSubstr("embed_tokens has reordered or scaled columns"));
+}
+
+// Three layers on dummy weights, of which the second is dense.
+class Experts : public ::testing::Test {
+ protected:
+  Experts() {
+    std::ofstream(folder_.path() / "config.json") << R"({
+      "architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text",
+      "vocab_size": 40, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 3,
+      "layer_types": ["full_attention", "full_attention", "full_attention"], "mlp_only_layers": [1],
+      "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+      "shared_expert_intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1,
+      "head_dim": 32, "linear_num_key_heads": 1, "linear_num_value_heads": 1,
+      "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4,
+      "rms_norm_eps": 1e-6, "max_position_embeddings": 512, "rope_theta": 1e4})";
+  }
+  TestModel model(Alterations altered = {}) const {
+    return TestModel(folder_.path(), std::move(altered), KvType::bf16, {.dummy = true});
+  }
+
+  testing::TempDir folder_;
+};
+
+TEST_F(Experts, ASharedExpertJoinsTheStackOrGivesTheSameBitsOnItsOwn) {
+  TestModel together = model();
+  EXPECT_THAT(
+      together.operation_names(),
+      AllOf(IsSupersetOf({"mlp.gate+shared_expert_gate", "mlp.experts.down_proj", "mlp.down_proj"}),
+            Not(Contains("mlp.shared_expert.route"))));
+  TestModel apart = model({.renamed = {"shared_expert.down_proj", "shared_expert_gate"}});
+  EXPECT_THAT(apart.operation_names(), IsSupersetOf({"mlp.gate", "mlp.shared_expert.route"}));
+  EXPECT_EQ(apart.hidden_states(), together.hidden_states());
+}
+
+TEST_F(Experts, UnlikeOrMappedExpertsAreRefusedByName) {
+  EXPECT_THAT(testing::error_of([&] { model({.renamed = {"2.mlp.experts.4.up_proj"}}); }),
+              AllOf(HasSubstr("layers.2.mlp.experts.4.up_proj is "), HasSubstr("stored alike")));
+  EXPECT_THAT(testing::error_of([&] { model({.rotated = {"experts.3.down_proj"}}); }),
+              AllOf(HasSubstr("layers.0.mlp.experts.3.down_proj"), HasSubstr("act-order")));
 }
 
 TEST(Decoder, AnFp8CacheTakesTheCheckpointsScalesAndCountsLayersWithout) {

@@ -36,6 +36,43 @@ TEST(Reference, DecodesNvfp4LowNibbleFirstWithEachPartsMultiplier) {
   EXPECT_EQ(y.spread, 13);
 }
 
+TEST(Reference, DecodesInt4WithAZeroPointAndAShortLastGroup) {
+  uint8_t values[48] = {0xF1};
+  values[32] = 0x09;
+  const uint8_t scales[4] = {0x00, 0x40, 0x00, 0xB8};  // 2 and -0.5 in FP16
+  const uint8_t zeros[2] = {3, 15};
+  HostWeight weight{{int4_weights(ScaleType::f16, 64, true), 96, {1}},
+                    {{.values = values, .scales = scales, .zeros = zeros}}};
+  std::vector<double> row = reference::weight_row(weight, 0);
+  EXPECT_THAT((std::vector{row[0], row[1], row[63], row[64], row[95]}),
+              ElementsAre(-4, 24, -6, 3, 7.5));
+  weight.desc.format = int4_weights(ScaleType::f16, 0, false);
+  row = reference::weight_row(weight, 0);
+  EXPECT_THAT((std::vector{row[0], row[1], row[64]}), ElementsAre(-14, 14, 2));
+}
+
+TEST(Reference, RoutesToTheLargestLogitsAndSortsByExpert) {
+  const float ln3 = std::log(3.0F);
+  const float logits[] = {0, ln3, 0, 0, /* the second token: */ ln3, 0, ln3, ln3};
+  RouteShape shape{3, 2, true};
+  const reference::Choices choices = reference::choose_experts({shape, logits, 4, 2});
+  EXPECT_THAT(choices.experts, ElementsAre(1, 0, 3, 0, 2, 3));
+  EXPECT_THAT(choices.shares, Pointwise(DoubleNear(1e-7), {0.75, 0.25, 0.5, 0.5, 0.5, 0.75}));
+
+  const reference::Assignments sorted = reference::sort_assignments(shape, choices.experts);
+  EXPECT_THAT(sorted.places, ElementsAre(2, 0, 4, 1, 3, 5));
+  EXPECT_THAT(sorted.sources, ElementsAre(0, 1, 0, 1, 0, 1));
+  using ::testing::FieldsAre;
+  EXPECT_THAT(sorted.runs, ElementsAre(FieldsAre(0, 0, 2), FieldsAre(1, 2, 1), FieldsAre(2, 3, 1),
+                                       FieldsAre(3, 4, 2)));
+  EXPECT_THAT(reference::sort_assignments({2, 1}, std::vector(65, 1)).runs,
+              ElementsAre(FieldsAre(1, 0, 64), FieldsAre(1, 64, 1), FieldsAre(0, 0, 0)));
+
+  shape.renormalized = false;
+  EXPECT_THAT(reference::choose_experts({shape, logits, 4, 1}).shares,
+              Pointwise(DoubleNear(1e-7), {0.6, 0.2, 0.5}));
+}
+
 TEST(Reference, NormalizesTheGatheredRow) {
   const float residual[] = {9, 9, 1, 7};
   const float weight[] = {10, -1};

@@ -28,12 +28,32 @@ Problem random_problem(std::mt19937& random) {
     return std::uniform_int_distribution(low, high)(random);
   };
   const auto size = [&] { return between(0, 1) == 0 ? between(1, 700) : 128 * between(1, 300); };
-  Problem problem{between(0, 1) == 0 ? Op::linear : static_cast<Op>(between(0, 7))};
-  if (problem.op == Op::linear || problem.op == Op::embed) {
+  constexpr int kOps = std::variant_size_v<OpArgs>;
+  Problem problem{std::array{Op::linear, Op::linear, Op::expert_linear,
+                             static_cast<Op>(between(0, kOps - 1))}[std::min(between(0, 5), 3)]};
+  if (problem.op == Op::route || problem.op == Op::expert_linear || problem.op == Op::combine) {
+    const int routed = between(0, 3) == 0 ? 0 : between(1, kMostExperts);
+    problem.route = {routed, std::min(routed, between(1, kMostChosen)),
+                     routed == 0 || between(0, 1) == 0, between(0, 1) == 0};
+  }
+  if (problem.op == Op::linear || problem.op == Op::embed || problem.op == Op::expert_linear) {
     WeightDesc& weight = problem.weight;
-    weight.format = std::array{kBf16Weights, kF16Weights, kFp8Weights, kNvfp4Weights,
-                               kNvfp4A16Weights}[between(0, 4)];
-    weight.cols = round_up(size(), std::max(weight.format.group_size, kStrideMultiple));
+    const auto scale_type =
+        std::array{ScaleType::bf16, ScaleType::f16, ScaleType::f32}[between(0, 2)];
+    const WeightFormat int4 = int4_weights(scale_type, 32 * between(0, 8), between(0, 1) == 0);
+    weight.format = std::array{kBf16Weights,
+                               kF16Weights,
+                               kFp8Weights,
+                               kNvfp4Weights,
+                               kNvfp4A16Weights,
+                               int4,
+                               int4,
+                               scaled_fp8_weights(128 * between(0, 2))}[between(
+        0, problem.op == Op::embed ? 4 : 7)];
+    const Element element = weight.format.element;
+    const int multiple = element == Element::e2m1 ? kNvfp4Group : kStrideMultiple;
+    weight.cols = round_up(size(), element == Element::u4 ? kInt4GroupMultiple : multiple);
+    weight.experts = std::max(problem.route.experts(), 1);
     weight.part_rows = {size()};
     if (problem.op == Op::embed) return problem;
     weight.gated = between(0, 3) == 0;
@@ -41,6 +61,7 @@ Problem random_problem(std::mt19937& random) {
       weight.part_rows.push_back(weight.part_rows[0]);
       return problem;
     }
+    if (problem.op == Op::expert_linear) return problem;
     for (int more = between(0, 2); more > 0; --more) weight.part_rows.push_back(size());
     problem.output = static_cast<LinearOutput>(between(0, 2));
   } else if (problem.op == Op::attention || problem.op == Op::rope_cache) {
@@ -52,7 +73,7 @@ Problem random_problem(std::mt19937& random) {
   } else if (problem.op == Op::gated_delta) {
     problem.delta.key_heads = between(1, 16);
     problem.delta.value_heads = problem.delta.key_heads * between(1, 4);
-  } else {
+  } else if (problem.op != Op::route) {
     problem.cols = size();
   }
   return problem;
@@ -124,8 +145,7 @@ TEST(Catalog, EveryCaseHasAKernelAndEveryReasonIsTrue) {
   std::mt19937 random(3);
   for (const DeviceInfo& device : devices) {
     SelectionRules rules{device, kernels_for(device.kind)};
-    if (rules.catalog.empty()) continue;
-    for (int trial = 0; trial < 400 && !HasFailure(); ++trial) {
+    for (int trial = 0; trial < 800 && !HasFailure(); ++trial) {
       SCOPED_TRACE(format_text("{}, trial {}", device.name, trial));
       rules.activation_bits = std::array<std::optional<int>, 4>{std::nullopt, 16, 8, 4}[trial % 4];
       check_selection(random_problem(random), rules);

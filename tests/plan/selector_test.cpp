@@ -176,11 +176,31 @@ TEST_F(Selector, KernelsThatAreNotWrittenAreOwnedUpTo) {
     return missing_kernels(needs_, select_kernels(needs_, rules), rules, memory_);
   };
   const auto one_layout = std::span(kCatalog).first(3);
-  EXPECT_THAT(notes("h100", one_layout), ElementsAre());
+  EXPECT_THAT(notes("h100", one_layout), ElementsAre(HasSubstr("has no FP4 matrix units")));
   EXPECT_THAT(notes("rtx5090", one_layout),
               ElementsAre(HasSubstr("has FP4 matrix units, but no kernel"),
                           HasSubstr("no tuned linear kernel")));
-  EXPECT_THAT(notes("mi300x", {}), ElementsAre(HasSubstr("No kernels are written yet")));
+}
+
+TEST(ProblemKey, TellsScalesAndRoutesApart) {
+  std::set<std::string> keys;
+  for (const WeightFormat& format :
+       {int4_weights(ScaleType::f16, 128, true), int4_weights(ScaleType::bf16, 128, true),
+        int4_weights(ScaleType::f16, 128, false), int4_weights(ScaleType::f16, 32, true),
+        scaled_fp8_weights(0), scaled_fp8_weights(128), kFp8Weights}) {
+    keys.insert(problem_key({Op::linear, {format, 512, {64}}}));
+    for (const RouteShape& route :
+         {RouteShape{8, 2}, RouteShape{8, 2, true}, RouteShape{8, 4}, RouteShape{9, 2}}) {
+      keys.insert(problem_key({.op = Op::expert_linear,
+                               .weight = {format, 512, {64}, false, route.experts()},
+                               .route = route}));
+      keys.insert(problem_key({.op = Op::route, .route = route}));
+      keys.insert(problem_key({.op = Op::combine, .cols = 64, .route = route}));
+    }
+  }
+  EXPECT_EQ(keys.size(), 7 + 7 * 4 + 4 + 4);
+  EXPECT_THAT(keys, ::testing::Contains(
+                        "expert_linear INT4 W4A16 by 128 with zero points f16 64x512 2/8+1"));
 }
 
 }  // namespace

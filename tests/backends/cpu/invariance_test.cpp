@@ -50,14 +50,20 @@ void launch(Backend& backend, std::string_view kernel, const OpArgs& args,
   (*backend.find_launcher(kernel))(args, workspace);
 }
 
+std::vector<WeightFormat> all_formats() {
+  std::vector formats(std::begin(conformance::kEveryFormat), std::end(conformance::kEveryFormat));
+  for (const WeightFormat& format : conformance::kScaledFormats) formats.push_back(format);
+  return formats;
+}
+
 TEST(Invariance, Linear) {
   Random random("linear");
-  constexpr int kCols = 400;
+  constexpr int kCols = 416;
   constexpr int kOutputs = 72;
   const std::vector<Bf16> x = random_bf16(kRows * kCols, random);
   const auto cpu = open_backend("cpu", 1).backend;
   for (const KernelInfo& kernel : cpu_kernels()) {
-    for (const WeightFormat& format : conformance::kEveryFormat) {
+    for (const WeightFormat& format : all_formats()) {
       const Problem problem{Op::linear, {format, kCols, {kOutputs - 5, 5}}, LinearOutput::f32};
       if (kernel.op != Op::linear || kernel.cost == nullptr || refusal(kernel, problem, {}))
         continue;
@@ -75,6 +81,48 @@ TEST(Invariance, Linear) {
                {workspace.get(), bytes});
       });
     }
+  }
+}
+
+// All rows together have more assignments than expert_f32 takes at once.
+TEST(Invariance, Experts) {
+  Random random("experts");
+  constexpr int kCols = 160;
+  const RouteShape shape{12, 5, true};
+  const std::vector<Bf16> x = random_bf16(kRows * kCols, random);
+  const std::vector<float> logits = random_floats(kRows * shape.experts(), random);
+  const auto cpu = open_backend("cpu", 1).backend;
+  std::vector<float> shares(kRows * shape.slots());
+  std::vector<int32_t> places(shares.size());
+  std::vector<int32_t> sources(shares.size());
+  std::vector<ExpertRun> runs(shape.runs(kRows));
+  std::vector<Bf16> outputs(shares.size() * kCols);
+  const KernelInfo& kernel = *std::ranges::find(cpu_kernels(), "expert_f32", &KernelInfo::name);
+  for (const WeightFormat& format : all_formats()) {
+    SCOPED_TRACE(format_name(format));
+    const Problem problem{.op = Op::expert_linear,
+                          .weight = {format, kCols, {kCols, kCols}, true, shape.experts()},
+                          .route = shape};
+    const DeviceMemory memory = cpu->allocate(cpu_panels_bytes(problem.weight));
+    const PackedWeight weight = cpu->pack(conformance::random_weight(problem.weight, random),
+                                          Layout::cpu_panels, memory.get(), {});
+    const size_t bytes = workspace_bytes(kernel, problem, {kRows}, {});
+    const DeviceMemory workspace = cpu->allocate(bytes);
+    std::vector<float> out(kRows * kCols);
+    expect_same_bits(out, [&](Backend& backend, int first, int rows) {
+      std::fill_n(&out[first * kCols], rows * kCols, 1.0F);
+      launch(backend, "route",
+             RouteArgs{shape, &logits[first * shape.experts()], shape.experts(), rows,
+                       shares.data(), places.data(), sources.data(), runs.data()});
+      launch(backend, kernel.name,
+             ExpertLinearArgs{shape, &weight, runs.data(), sources.data(), &x[first * kCols], kCols,
+                              rows, outputs.data(), kCols},
+             {workspace.get(), bytes});
+      launch(backend, "combine",
+             CombineArgs{shape, shares.data(), places.data(), outputs.data(), &out[first * kCols],
+                         rows, kCols, kCols});
+    });
+    EXPECT_TRUE(std::ranges::all_of(out, [](float value) { return std::isfinite(value); }));
   }
 }
 
