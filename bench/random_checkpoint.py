@@ -1,4 +1,4 @@
-"""Writes a Qwen3.6 checkpoint of any size at the speed of a copy, for measuring how it loads.
+"""Writes a Qwen3.6 checkpoint, dense or MoE, at the speed of a copy, for measuring how it loads.
 
 The text model's tensors have the names, types and shapes of Model Optimizer's mixed format. Their
 bytes repeat a random block of valid values, scaled so that the logits stay finite.
@@ -7,6 +7,7 @@ bytes repeat a random block of valid values, scaled so that the logits stay fini
 import json
 import math
 import random
+import re
 import shutil
 import struct
 from collections.abc import Iterator
@@ -56,10 +57,12 @@ class Inventory:
         def scalar(name: str, value: float) -> Tensor:
             return Tensor(f"{module}.{name}", "F32", (), struct.pack("<f", value))
 
-        if module not in self.quantized:
+        # One entry covers all the experts of a layer.
+        entry = self.quantized.get(re.sub(r"\.experts\..*", ".experts", module))
+        if entry is None:
             yield self.bf16(module + ".weight", rows, cols)
             return
-        if self.quantized[module]["quant_algo"] == "FP8":
+        if entry["quant_algo"] == "FP8":
             yield Tensor(module + ".weight", "F8_E4M3", (rows, cols), self.e4m3)
             yield scalar("weight_scale", 1 / (100 * math.sqrt(cols)))
         else:
@@ -94,8 +97,22 @@ class Inventory:
         yield self.bf16(name + "A_log", heads)
         yield self.bf16(name + "dt_bias", heads)
 
+    def mlp(self, name: str, width: int) -> Iterator[Tensor]:
+        hidden = self.config["hidden_size"]
+        yield from self.matrix(name + "gate_proj", width, hidden)
+        yield from self.matrix(name + "up_proj", width, hidden)
+        yield from self.matrix(name + "down_proj", hidden, width)
+
+    def mixture(self, name: str) -> Iterator[Tensor]:
+        config = self.config
+        yield from self.matrix(name + "gate", config["num_experts"], config["hidden_size"])
+        yield from self.matrix(name + "shared_expert_gate", 1, config["hidden_size"])
+        yield from self.mlp(name + "shared_expert.", config["shared_expert_intermediate_size"])
+        for expert in range(config["num_experts"]):
+            yield from self.mlp(f"{name}experts.{expert}.", config["moe_intermediate_size"])
+
     def tensors(self) -> Iterator[Tensor]:
-        hidden, mlp = self.config["hidden_size"], self.config["intermediate_size"]
+        hidden = self.config["hidden_size"]
         yield self.bf16(PREFIX + "embed_tokens.weight", self.config["vocab_size"], hidden)
         for index, kind in enumerate(self.config["layer_types"]):
             layer = f"{PREFIX}layers.{index}."
@@ -105,9 +122,10 @@ class Inventory:
                 yield from self.attention(layer + "self_attn.")
             else:
                 yield from self.delta(layer + "linear_attn.")
-            yield from self.matrix(layer + "mlp.gate_proj", mlp, hidden)
-            yield from self.matrix(layer + "mlp.up_proj", mlp, hidden)
-            yield from self.matrix(layer + "mlp.down_proj", hidden, mlp)
+            if "num_experts" in self.config:
+                yield from self.mixture(layer + "mlp.")
+            else:
+                yield from self.mlp(layer + "mlp.", self.config["intermediate_size"])
         yield self.bf16(PREFIX + "norm.weight", hidden)
         yield from self.matrix("lm_head", self.config["vocab_size"], hidden)
 

@@ -72,14 +72,16 @@ TEST(Suite, CatchesOneWrongWeightOrScale) {
   }
 }
 
+// One code that is off by one hides in the rounding of a long sum, and shows in an exact case.
 TEST(Suite, CatchesOneWrongInt4ScaleZeroPointOrCode) {
-  for (const int offset : {1, 64 + 5, 96 + 1000}) {
-    const auto flip_bit = [&](LinearArgs args, auto launch) {
+  constexpr const char* kRandom = "/int4g128z-f16-n256+128+128-k1024-r100-";
+  constexpr const char* kExact = "/codes-int4g128z-f16-n256-k256-r8-";
+  for (const auto& [at, filter] : {std::pair{1, kRandom}, {64 + 5, kRandom}, {96 + 128, kExact}}) {
+    const auto flip_bit = [offset = at](LinearArgs args, auto launch) {
       const uint8_t& byte = static_cast<const uint8_t*>(args.weight->data)[offset];
       with_changed(byte, static_cast<uint8_t>(byte ^ 1), [&] { launch(args); });
     };
-    EXPECT_THAT(linear_fault(flip_bit, "/int4g128z-f16-n256+128+128-k1024-r100-"),
-                HasSubstr(" wrong"));
+    EXPECT_THAT(linear_fault(flip_bit, filter), HasSubstr(" wrong")) << at;
   }
 }
 
