@@ -10,7 +10,7 @@ namespace nybble {
 namespace {
 
 TEST(Catalog, DeclarationsAreComplete) {
-  for (const DeviceKind device : {DeviceKind::cpu, DeviceKind::cuda}) {
+  for (const DeviceKind device : {DeviceKind::cpu, DeviceKind::cuda, DeviceKind::hip}) {
     std::set<std::string_view> names;
     for (const KernelInfo& kernel : kernels_for(device)) {
       SCOPED_TRACE(kernel.name);
@@ -18,7 +18,8 @@ TEST(Catalog, DeclarationsAreComplete) {
       EXPECT_EQ(kernel.device, device);
       EXPECT_FALSE(kernel.summary.empty());
       EXPECT_LE(kernel.min_rows, kernel.max_rows);
-      EXPECT_EQ(kernel.layout != Layout::none, kernel.op == Op::embed || kernel.op == Op::linear);
+      EXPECT_EQ(kernel.layout != Layout::none, kernel.op == Op::embed || kernel.op == Op::linear ||
+                                                   kernel.op == Op::expert_linear);
     }
   }
 }
@@ -52,6 +53,8 @@ TEST(Catalog, PanelsAreNoLargerThanTheCheckpointForRealShapes) {
        {WeightDesc{kNvfp4Weights, 5120, {17408, 17408}, true},
         WeightDesc{kNvfp4Weights, 576, {576, 192, 192}},
         WeightDesc{kFp8Weights, 5120, {10240, 6144}}, WeightDesc{kBf16Weights, 5120, {48, 48}},
+        WeightDesc{int4_weights(ScaleType::bf16, 32, false), 2048, {512, 512}, true, 257},
+        WeightDesc{scaled_fp8_weights(128), 5120, {1024}},
         WeightDesc{kBf16Weights, 1024, {151936}}}) {
     EXPECT_EQ(cpu_panels_bytes(desc), desc.stored_bytes());
   }
