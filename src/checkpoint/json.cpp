@@ -88,7 +88,7 @@ std::vector<Json> Json::items() const {
   if (!present()) return items;
   if (!is_array()) refuse("but must be a list");
   for (const nlohmann::json& item : *value_) {
-    items.push_back(child(&item, format_text("{}[{}]", path_, items.size())));
+    items.push_back(child(&item, path_ + '[' + std::to_string(items.size()) + ']'));
   }
   return items;
 }
@@ -97,8 +97,9 @@ std::vector<std::pair<std::string, Json>> Json::members() const {
   std::vector<std::pair<std::string, Json>> members;
   if (!present()) return members;
   if (!is_object()) refuse("but must be an object");
-  for (auto member = value_->begin(); member != value_->end(); ++member) {
-    members.emplace_back(member.key(), (*this)[member.key()]);
+  members.reserve(value_->size());
+  for (const auto& [key, value] : value_->get_ref<const nlohmann::json::object_t&>()) {
+    members.emplace_back(key, child(&value, path_.empty() ? key : path_ + "." + key));
   }
   return members;
 }

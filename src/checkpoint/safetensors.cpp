@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "checkpoint/json.h"
+#include "checkpoint/plain_header.h"
 #include "core/error.h"
 
 namespace nybble {
@@ -38,12 +39,10 @@ constexpr DtypeInfo kDtypes[] = {{"BF16", 2, Dtype::bf16},
                                  {"I64", 8},
                                  {"U64", 8}};
 
-const DtypeInfo& dtype_of(const Json& name) {
-  const std::string text = name.text();
-  for (const DtypeInfo& info : kDtypes) {
-    if (info.name == text) return info;
-  }
-  name.refuse("which is not a supported data type");
+const DtypeInfo* find_dtype(std::string_view name) {
+  const auto* found = std::find_if(std::begin(kDtypes), std::end(kDtypes),
+                                   [&](const DtypeInfo& info) { return info.name == name; });
+  return found != std::end(kDtypes) ? found : nullptr;
 }
 
 std::string_view header_of(Bytes file, const std::string& source) {
@@ -68,25 +67,35 @@ std::string_view header_of(Bytes file, const std::string& source) {
   return text.substr(kLengthBytes, length);
 }
 
-Tensor parse_tensor(const std::string& name, const Json& entry, Bytes data,
-                    const std::string& source) {
-  const DtypeInfo& type = dtype_of(entry["dtype"]);
-  Tensor tensor{name, type.dtype, type.name};
+// The result points into `name`, and to a data type's name that lasts.
+PlainEntry checked_entry(std::string_view name, const Json& entry) {
+  const DtypeInfo* type = find_dtype(entry["dtype"].text());
+  if (type == nullptr) entry["dtype"].refuse("which is not a supported data type");
+  PlainEntry checked{name, type->name};
 
   const Json shape = entry["shape"];
   if (!shape.present()) shape.refuse("but must be a list");
-  int64_t size = type.bytes;
   for (const Json& extent : shape.items()) {
-    tensor.shape.push_back(extent.integer(0, kMaxTensorBytes));
-    if (__builtin_mul_overflow(size, tensor.shape.back(), &size)) {
-      shape.refuse("which is larger than any file");
-    }
+    checked.shape.push_back(extent.integer(0, kMaxTensorBytes));
   }
-
   const std::vector<Json> offsets = entry["data_offsets"].items();
   if (offsets.size() != 2) entry["data_offsets"].refuse("but must be two numbers");
   const int64_t begin = offsets[0].integer(0, kMaxTensorBytes);
-  const int64_t end = offsets[1].integer(begin, kMaxTensorBytes);
+  checked.offsets = {begin, offsets[1].integer(begin, kMaxTensorBytes)};
+  return checked;
+}
+
+Tensor make_tensor(PlainEntry entry, Bytes data, const std::string& source) {
+  const DtypeInfo& type = *find_dtype(entry.dtype);
+  const std::string_view name = entry.name;
+  Tensor tensor{std::string(name), type.dtype, type.name, std::move(entry.shape)};
+  int64_t size = type.bytes;
+  for (const int64_t extent : tensor.shape) {
+    if (!__builtin_mul_overflow(size, extent, &size)) continue;
+    fail("{} is damaged: the shape of tensor {} is larger than any file", source, name);
+  }
+  const int64_t begin = entry.offsets[0];
+  const int64_t end = entry.offsets[1];
   if (static_cast<size_t>(end) > data.size()) {
     fail(
         "{} is truncated or its header is damaged: the offsets [{}, {}] of tensor {} run past the "
@@ -133,8 +142,16 @@ std::vector<Tensor> parse_safetensors(Bytes file, const std::string& source) {
   const std::string_view header = header_of(file, source);
   const Bytes data = file.subspan(kLengthBytes + header.size());
   std::vector<Tensor> tensors;
-  for (const auto& [name, entry] : Json::parse(header, "the header of " + source).members()) {
-    if (name != "__metadata__") tensors.push_back(parse_tensor(name, entry, data, source));
+  auto plain = read_plain_header(header);
+  const auto is_known = [](const PlainEntry& entry) { return find_dtype(entry.dtype) != nullptr; };
+  if (plain && std::all_of(plain->begin(), plain->end(), is_known)) {
+    tensors.reserve(plain->size());
+    for (PlainEntry& entry : *plain) tensors.push_back(make_tensor(std::move(entry), data, source));
+  } else {
+    for (const auto& [name, entry] : Json::parse(header, "the header of " + source).members()) {
+      if (name == "__metadata__") continue;
+      tensors.push_back(make_tensor(checked_entry(name, entry), data, source));
+    }
   }
   check_coverage(tensors, data, source);
   return tensors;

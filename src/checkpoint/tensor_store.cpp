@@ -63,10 +63,9 @@ std::set<fs::path> unindexed_shards(const fs::path& folder) {
 std::set<std::string> shards_in_index(const Json& index) {
   std::set<std::string> shards;
   for (const auto& [tensor, shard] : index["weight_map"].members()) {
-    if (!is_shard_name(shard.text())) {
+    if (shards.insert(shard.text()).second && !is_shard_name(shard.text())) {
       shard.refuse("but must name a .safetensors file in the index's own folder");
     }
-    shards.insert(shard.text());
   }
   if (shards.empty()) index["weight_map"].refuse("but must give each tensor's file");
   return shards;

@@ -53,6 +53,23 @@ TEST(Safetensors, BadEntriesAreNamed) {
               Mentions("overlaps"));
 }
 
+TEST(Safetensors, AnySpellingOfAHeaderGivesTheSameTensors) {
+  for (
+      const char* header :
+      {R"({"w":{"dtype":"U8","shape":[2,4],"data_offsets":[0,8]}}   )",
+       R"({"w": {"data_offsets": [0, 8], "shape": [1], "shape": [2, 4], "dtype": "U8"}})",
+       R"({"\u0077": {"dtype": "U8", "shape": [2.0, 4], "data_offsets": [0, 8], "other": 1}})",
+       R"({"__metadata__": {"é": "\""}, "w": {"dtype": "U8", "shape": [2, 4], "data_offsets": [0, 8]}})"}) {
+    const std::vector<Tensor> tensors =
+        parse_safetensors(view(safetensors(header, "12345678")), "");
+    ASSERT_EQ(tensors.size(), 1U) << header;
+    EXPECT_EQ(tensors[0].name + shape_text(tensors[0].shape), "w[2, 4]") << header;
+  }
+  for (const char* shape : {"[08]", "[8,]", "[8 8]"}) {
+    EXPECT_THAT(error_with_entry(R"("U8")", shape, "[0, 8]"), Mentions("not valid JSON"));
+  }
+}
+
 TEST(Safetensors, OtherFilesAreNamed) {
   EXPECT_THAT(error_in("version https://git-lfs.github.com/spec/v1\n"), Mentions("git lfs pull"));
   EXPECT_THAT(error_in("GGUF and so on"), Mentions("GGUF"));

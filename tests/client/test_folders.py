@@ -2,6 +2,9 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -132,3 +135,10 @@ def test_gguf_is_named_as_a_file_and_in_a_folder(nybble, tmp_path):
     for model in (tmp_path, tmp_path / "model-Q4_K_M.gguf"):
         message = refusal(nybble, model)
         assert "GGUF" in message and "safetensors" in message
+
+
+def test_a_checkpoint_of_as_many_tensors_as_a_35b_mixture_answers(nybble, tmp_path):
+    script = Path(__file__).parents[1] / "fixtures/many_experts.py"
+    subprocess.run([sys.executable, script, tmp_path], check=True)
+    result = nybble("run", tmp_path, *QUESTION, "--max-num-seqs", "1")
+    assert result.returncode == 0 and result.stdout.strip(), result.stderr

@@ -159,3 +159,32 @@ def test_a_hybrid_is_written_as_model_optimizer_writes_it(tmp_path):
     assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in stored.values())
     for name, shard in index["weight_map"].items():
         assert name in safetensors.load_file(out / shard)
+
+
+def test_stacked_experts_are_written_as_model_optimizer_writes_them(tmp_path):
+    source, out, theirs = tmp_path / "source", tmp_path / "out", tmp_path / "theirs"
+    fixture = ROOT / "tests/fixtures/qwen35-moe-awq"
+    config = transformers.AutoConfig.from_pretrained(fixture)
+    del config.quantization_config
+    torch.manual_seed(0)
+    model = transformers.Qwen3_5MoeForConditionalGeneration(config).bfloat16().eval()
+    config.save_pretrained(source)
+    safetensors.save_file(model.state_dict(), source / "model.safetensors")
+    shutil.copy(fixture / "tokenizer.json", source)
+    nybble("quantize", source, out)
+    stored = tensors_of(out)
+
+    weights = dequantized(stored)
+    experts = model.model.language_model.layers[2].mlp.experts
+    gate, up = experts.gate_up_proj[4].chunk(2)
+    for name, weight in (("gate", gate), ("up", up), ("down", experts.down_proj[4])):
+        ours = weights[f"model.language_model.layers.2.mlp.experts.4.{name}_proj.weight"]
+        assert (ours - weight).norm() < 0.9 * (plainly_rounded(weight) - weight).norm()
+
+    ids = torch.randint(380, (100,)).tolist()
+    with serve(out, "cpu") as written, serve(source, "cpu", "--quantize", "nvfp4") as loaded:
+        assert written.score(ids).logprobs == loaded.score(ids).logprobs
+
+    mtq.quantize(model, mtq.W4A16_NVFP4_CFG, lambda calibrated: calibrated(torch.tensor([ids])))
+    export.export_hf_checkpoint(model, export_dir=theirs)
+    assert layout(stored) == layout(tensors_of(theirs))

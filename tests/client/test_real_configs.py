@@ -1,0 +1,85 @@
+"""The configs of real releases give a plan of the right size, or a refusal that names the cause."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+WRITTEN = Path(__file__).resolve().parents[1] / "fixtures/configs"
+GB = 1e9
+AWQ = "INT4 W4A16 by 128 with zero points"
+
+# The linear layers' formats, and the bytes of the text model: its published size less the vision
+# tower and the MTP layer, or its parameters at each format's bytes a weight.
+PLANS = {
+    "Qwen--Qwen3-0.6B": ({"BF16"}, 1.19),
+    "Qwen--Qwen3-8B": ({"BF16"}, 16.38),
+    "Qwen--Qwen3-32B-FP8": ({"BF16", "FP8 W8A16 by 128"}, 34.32),
+    "Qwen--Qwen3-32B-FP8-Static-PerTensor": ({"BF16", "FP8 W8A8"}, 34.32),
+    "Qwen--Qwen3.5-27B": ({"BF16"}, 53.79),
+    "Qwen--Qwen3.5-35B-A3B": ({"BF16"}, 69.32),
+    "meta-llama--Llama-3.1-8B-Instruct": ({"BF16"}, 16.06),
+    "meta-llama--Meta-Llama-3.1-70B": ({"BF16"}, 141.11),
+    "nvidia--Llama-3.1-70B-Instruct-FP8": ({"BF16", "FP8 W8A8"}, 72.66),
+    "nvidia--Qwen3-235B-A22B-NVFP4": ({"BF16", "NVFP4 W4A4"}, 134.10),
+    "nvidia--Qwen3.5-122B-A10B-NVFP4": ({"BF16", "NVFP4 W4A4"}, 77.52),
+    "nvidia--Qwen3.6-27B-NVFP4": ({"BF16", "FP8 W8A8", "NVFP4 W4A16"}, 20.15),
+    "nvidia--Qwen3.6-35B-A3B-NVFP4": ({"BF16", "FP8 W8A8", "NVFP4 W4A16"}, 20.83),
+}
+REFUSALS = {
+    "RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic": "llama4",
+    "TheBloke--Genz-70b-GPTQ": "bits is 3",
+    "moonshotai--Kimi-K2.5": "kimi_k25",
+    "moonshotai--Kimi-K3": "kimi_k3",
+    "openai--gpt-oss-20b": "gpt_oss",
+}
+
+
+@pytest.fixture
+def configs(sample):
+    return sample.parents[1] / "checkpoint-configs"
+
+
+def check_plan(nybble, folder, card, formats, gigabytes):
+    result = nybble("explain", folder, "--json", "--device", card)
+    plan = json.loads(result.stdout)
+    linears = [layer for layer in plan["layers"] if layer["op"].endswith("linear")]
+    assert {layer["format"] for layer in linears} == formats
+    assert all(layer["kernels"] for layer in plan["layers"])
+    memory = plan["memory"]
+    # On the device, an int4 group's scale and zero point take more than their 2.5 bytes on disk.
+    assert 0.995 < memory["weights_bytes"] / (gigabytes * GB) < (1.07 if AWQ in formats else 1.04)
+    assert memory["fits"] or memory["refusal"]
+    return memory
+
+
+def test_every_config_is_listed(configs):
+    assert {path.parent.name for path in configs.glob("*/config.json")} == {*PLANS, *REFUSALS}
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_a_supported_model_is_planned(nybble, configs, name):
+    memory = check_plan(nybble, configs / name, "h200", *PLANS[name])
+    assert memory["fits"] or PLANS[name][1] > 130
+
+
+@pytest.mark.parametrize("name", REFUSALS)
+def test_an_unsupported_model_is_refused_by_name(nybble, configs, name):
+    result = nybble("explain", configs / name, "--device", "h200")
+    assert result.returncode == 1
+    assert REFUSALS[name] in result.stderr and "not supported" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "formats", "gigabytes"),
+    [
+        ("qwen3.5-27b-awq", "rtx5090", {"FP16", AWQ}, 20.08),
+        ("qwen3.5-35b-a3b-awq", "rtx5090", {"FP16", AWQ}, 22.82),
+        ("llama-70b-nvfp4", "h100", {"BF16", "NVFP4 W4A4"}, 42.71),
+    ],
+)
+def test_a_four_bit_release_fits_its_card_with_graphs(nybble, name, card, formats, gigabytes):
+    memory = check_plan(nybble, WRITTEN / name, card, formats, gigabytes)
+    assert memory["fits"] and memory["planned_bytes"] <= memory["budget_bytes"]
+    assert memory["graphs_bytes"] > 0
+    assert memory["max_model_len"] >= 32768
