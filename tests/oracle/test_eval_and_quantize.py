@@ -185,6 +185,7 @@ def test_stacked_experts_are_written_as_model_optimizer_writes_them(tmp_path):
     with serve(out, "cpu") as written, serve(source, "cpu", "--quantize", "nvfp4") as loaded:
         assert written.score(ids).logprobs == loaded.score(ids).logprobs
 
+    model = type(model).from_pretrained(source, dtype=torch.bfloat16)
     mtq.quantize(model, mtq.W4A16_NVFP4_CFG, lambda calibrated: calibrated(torch.tensor([ids])))
     export.export_hf_checkpoint(model, export_dir=theirs)
     assert layout(stored) == layout(tensors_of(theirs))
