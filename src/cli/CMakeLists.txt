@@ -11,10 +11,10 @@ target_link_libraries(nybble_cli PUBLIC nybble_server nybble_conformance nybble_
 target_include_directories(nybble_cli SYSTEM PRIVATE ${YAML_INCLUDE_DIR})
 set_source_files_properties(output.cpp PROPERTIES
                             COMPILE_DEFINITIONS NYBBLE_VERSION="${PROJECT_VERSION}")
-# Parsing flags takes no time, and optimizing the parser takes most of a minute. None of these may
-# parse JSON: the linker could keep its unoptimized copy of that parser for the whole program.
-set_source_files_properties(command_line.cpp config_file.cpp generation_flags.cpp
-                            PROPERTIES COMPILE_OPTIONS -O0)
+# Parsing flags takes no time, and optimizing the parser takes most of a minute. Not -O0: the linker
+# would keep these files' copies of std::string and of the JSON parser for the whole program.
+set_source_files_properties(command_line.cpp config_file.cpp flag_json.cpp generation_flags.cpp
+                            PROPERTIES COMPILE_OPTIONS -Og)
 
 add_executable(nybble main.cpp)
 target_link_libraries(nybble PRIVATE nybble_cli)

@@ -41,11 +41,13 @@ size_t nvfp4_scale_offset(int lane, size_t group) {
   return group * kGroupBytes + kGroupValueBytes + lane;
 }
 
-void write_nibbles(const uint8_t* in, uint8_t* out) {
-  for (int i = 0; i < 2; ++i) {
-    out[2 * i] = (in[i] & 0x0F) | in[i + 2] << 4;
-    out[2 * i + 1] = in[i] >> 4 | (in[i + 2] & 0xF0);
-  }
+inline void write_nibbles(const uint8_t* in, uint8_t* out) {
+  const auto a_byte_each = [](const uint8_t* two) {
+    const uint32_t apart = two[0] | two[1] << 16;
+    return (apart | apart << 4) & 0x0F0F0F0F;
+  };
+  const uint32_t word = a_byte_each(in) | a_byte_each(in + 2) << 4;
+  std::memcpy(out, &word, sizeof word);
 }
 
 uint8_t read_nibble(const uint8_t* four, int i) { return four[i % 4] >> (i & 4) & 15; }
