@@ -87,14 +87,23 @@ void write_by_tiles(int rows, int cols, uint8_t* out, const Fill& fill) {
 // Sets `line` to the word that has columns sources[0] to sources[7], from words [cols / 8, stride].
 void gather_columns(const uint8_t* words, size_t stride, const int32_t* sources, int count,
                     Line& line) {
-  line = {};
+  std::array<size_t, 8> starts{};
+  std::array<int, 8> shifts{};
   for (int i = 0; i < 8; ++i) {
-    const size_t start = sources[i] / 8 * stride;
-    const int shift = sources[i] % 8 * 4;
-    for (int row = 0; row < count; row += kLanes) {
-      line[row / kLanes] |= (load(words, start + row, count - row) >> shift & 15) << 4 * i;
-    }
+    starts[i] = sources[i] / 8 * stride;
+    shifts[i] = sources[i] % 8 * 4;
   }
+  const auto gather = [&](int row, int available) __attribute__((always_inline)) {
+    Words gathered{};
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i) {
+      gathered |= (load(words, starts[i] + row, available) >> shifts[i] & 15) << 4 * i;
+    }
+    line[row / kLanes] = gathered;
+  };
+  int row = 0;
+  for (; row + kLanes <= count; row += kLanes) gather(row, kLanes);
+  if (row < count) gather(row, count - row);
 }
 
 // The low nibbles of eight bytes.
