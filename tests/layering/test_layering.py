@@ -32,7 +32,9 @@ def layer_of(path):
 
 
 def faults_in(src):
-    sources = [path for path in src.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh", ".hip")]
+    sources = [
+        path for path in src.rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh", ".hip")
+    ]
     assert sources
     for source in sorted(sources):
         name = source.relative_to(src).as_posix()

@@ -54,7 +54,8 @@ struct MergeKernel {
 void merge_splits(const Queue& queue, const AttentionArgs& args, const Splits& splits) {
   const Grid heads{args.shape.query_heads, args.batch.count};
   if (splits.count <= 8) return launch(queue, heads, MergeKernel<4>{args, splits});
-  launch(queue, heads, MergeKernel<32>{args, splits});
+  // CDNA has the scalar registers for 16.
+  launch(queue, heads, MergeKernel < kWaveLanes == 64 ? 16 : 32 > {args, splits});
 }
 
 }  // namespace nybble::gpu

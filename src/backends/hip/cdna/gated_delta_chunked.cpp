@@ -48,8 +48,8 @@ struct HeadTile {
   NYBBLE_DEVICE Words2 operator()(int step) const { return column_operand(octets, step); }
 };
 
-// A block per key head and chunk. K K^T and Q K^T serve all value heads of the key head, and each
-// wave then solves for one of them, with a column to a lane.
+// A block per chunk and up to four value heads of a key head. K K^T and Q K^T serve them all, and
+// each wave then solves for one of them, with a column to a lane.
 struct SolveKernel : Segment {
   static constexpr int kThreads = kWaves * kWaveLanes;
   static constexpr int kBlocksPerProcessor = 2;
@@ -62,10 +62,10 @@ struct SolveKernel : Segment {
     }
   };
 
-  NYBBLE_DEVICE void multiply(Shared& shared, const Tokens& tokens, int i) const {
-    const int key_column = args.shape.key_column() + block_x() * kDim;
+  NYBBLE_DEVICE void multiply(Shared& shared, const Tokens& tokens, int key_head, int i) const {
+    const int key_column = args.shape.key_column() + key_head * kDim;
     HeadTile rows[2];
-    rows[0].fetch(tokens, i, block_x() * kDim);
+    rows[0].fetch(tokens, i, key_head * kDim);
     rows[1].fetch(tokens, i, key_column);
     for (int j = 0; j <= i; ++j) {
       HeadTile columns;
@@ -96,22 +96,17 @@ struct SolveKernel : Segment {
     const int wave = wave_index();
     const int j = lane_index();
     const int valid = lesser(kChunk, sequence.rows - chunk * kChunk);
-    multiply(shared, {chunk_start(block_y()), args.shape.channels(), valid}, wave);
-
-    for (int done = 0; done < heads_per_key(); done += kWaves) {
-      const bool active = done + wave < heads_per_key();
-      const int head = block_x() * heads_per_key() + done + wave;
-      DeltaGates gates{};
-      if (active && j < valid) {
-        gates = delta_gates(args, sequence.first_row + chunk * kChunk + j, head);
-      }
-      shared.gates[wave][j] = {{running_sum(gates.log_decay * kLog2E), gates.beta}};
-      block_sync();
-      if (active) {
-        solve_column(shared, shared.gates[wave], j,
-                     row_of(factors, block_y(), args.shape.value_heads)[head]);
-      }
-    }
+    const int key_head = block_x() % args.shape.key_heads;
+    const int in_group = block_x() / args.shape.key_heads * kWaves + wave;
+    const int head = key_head * heads_per_key() + lesser(in_group, heads_per_key() - 1);
+    DeltaGates gates{};
+    if (j < valid) gates = delta_gates(args, sequence.first_row + chunk * kChunk + j, head);
+    shared.gates[wave][j] = {{running_sum(gates.log_decay * kLog2E), gates.beta}};
+    multiply(shared, {chunk_start(block_y()), args.shape.channels(), valid}, key_head, wave);
+    block_sync();
+    if (in_group >= heads_per_key()) return;
+    solve_column(shared, shared.gates[wave], j,
+                 row_of(factors, block_y(), args.shape.value_heads)[head]);
   }
 };
 
@@ -301,7 +296,8 @@ struct ScanKernel : Segment {
 
 void gated_delta_chunked(const Queue& queue, const GatedDeltaArgs& args, Workspace workspace) {
   run_segments(queue, args, workspace, [&](const Segment& segment) {
-    launch(queue, {args.shape.key_heads, segment.count}, SolveKernel{segment});
+    const int blocks_per_key = ceil_div(args.shape.value_heads / args.shape.key_heads, kWaves);
+    launch(queue, {args.shape.key_heads * blocks_per_key, segment.count}, SolveKernel{segment});
     launch(queue, {args.shape.value_heads * ScanKernel::kBlocksPerHead, args.batch.count},
            ScanKernel{segment});
   });

@@ -1,0 +1,57 @@
+"""What the compiler made of the HIP kernels. `make all-hip-targets` builds them and runs this."""
+
+import pytest
+from code_objects import BYTES_PER_WEIGHT, CARDS, Loop, decode_costs, read_kernels
+
+MFMA_KERNELS = ["Direct", "Tiled", "Decode", "Prefill", "Solve", "Scan"]
+# A little above what clang 22 gives, for the kernel with one strip to a wave on gfx90a.
+MOST_PER_WEIGHT = {"nvfp4": 2.8, "int4": 3.5, "fp8": 4.7, "scaled fp8": 4.9, "bf16": 1.0}
+
+
+@pytest.fixture(params=["gfx90a", "gfx942", "gfx950"])
+def kernels(request):
+    found = [kernel for kernel in read_kernels() if kernel.target == request.param]
+    assert found
+    assert {kernel.name for kernel in found} == {kernel.name for kernel in read_kernels()}
+    return found
+
+
+def test_no_kernel_spills_or_has_scratch(kernels):
+    for kernel in kernels:
+        for fact in ["private_segment_fixed_size", "vgpr_spill_count", "sgpr_spill_count"]:
+            assert kernel.facts[fact] == 0, (kernel.name, fact)
+        assert Loop(kernel.instructions).count("scratch_", "s_swappc") == 0, kernel.name
+
+
+def test_every_kernel_fits_the_card(kernels):
+    for kernel in kernels:
+        assert kernel.facts["wavefront_size"] == 64, kernel.name
+        assert kernel.facts["group_segment_fixed_size"] <= 64 << 10, kernel.name
+        assert kernel.facts["kernarg_segment_size"] <= 4096, kernel.name
+        waves_per_simd = -(-kernel.facts["max_flat_workgroup_size"] // 256)
+        assert kernel.facts["vgpr_count"] * waves_per_simd <= 512, kernel.name
+
+
+def test_vector_arithmetic_keeps_subnormals_as_the_model_does(kernels):
+    assert {kernel.float_mode for kernel in kernels} == {0xF0}
+
+
+@pytest.mark.parametrize("family", MFMA_KERNELS)
+def test_main_loops_have_products_and_wide_loads(kernels, family):
+    members = [kernel for kernel in kernels if kernel.name.startswith(f"{family}Kernel")]
+    if kernels[0].target == "gfx90a":  # It has no FP8 units, and never launches that kernel.
+        members = [kernel for kernel in members if "true" not in kernel.name]
+    assert members
+    for kernel in members:
+        assert kernel.main_loop.products >= 16, kernel.name
+        assert kernel.main_loop.count("global_load_dwordx4") > 0, kernel.name
+        assert kernel.main_loop.count("flat_") == 0, kernel.name
+
+
+@pytest.mark.parametrize("target", CARDS)
+def test_decoding_leaves_the_card_bound_by_memory(target):
+    costs = decode_costs(target)
+    assert {cost.format for cost in costs} == set(BYTES_PER_WEIGHT)
+    for cost in costs:
+        assert 0 < cost.vector_instructions <= MOST_PER_WEIGHT[cost.format], cost.kernel.name
+        assert cost.share_of_bandwidth(overlapped=True) > 1, cost.kernel.name
