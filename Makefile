@@ -11,6 +11,8 @@ HIP_ARCHITECTURES := $(shell sh cmake/detect_hip.sh)
 endif
 DEVICE ?= $(if $(CUDA_ARCHITECTURES),cuda,$(if $(HIP_ARCHITECTURES),hip,cuda))
 FUZZ_SECONDS ?= 600
+# Recent releases skip system headers, which saves more than half of the time.
+CLANG_TIDY ?= $(firstword $(shell command -v clang-tidy-22) clang-tidy)
 SANITIZERS ?= address thread
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
@@ -113,7 +115,7 @@ lint: $(TEST_TOOLS)
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
 	$(call configure,$(BUILD)/lint,)
-	@printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) clang-tidy --quiet -p '$(BUILD)/lint'
+	@printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p '$(BUILD)/lint'
 
 format: $(TEST_TOOLS)
 	@clang-format -i $(SOURCES)

@@ -17,10 +17,13 @@ set(flags -x hip ${offload} -std=c++20 -O3 -fPIC -fvisibility=hidden -fno-strict
           -nogpuinc -nogpulib -mcode-object-version=5 -fno-gpu-flush-denormals-to-zero
           -Wall -Wextra -Wno-missing-field-initializers -Wno-pass-failed
           $<$<BOOL:${NYBBLE_WERROR}>:-Werror>
-          -I${PROJECT_SOURCE_DIR}/src -idirafter ${NYBBLE_HIP_INCLUDE_DIR}
+          -I${PROJECT_SOURCE_DIR}/src
           "-isystem$<JOIN:$<TARGET_PROPERTY:fmt::fmt,INTERFACE_INCLUDE_DIRECTORIES>,$<SEMICOLON>-isystem>"
           -D__HIP_PLATFORM_AMD__ -include backends/hip/prelude.h
           -DNYBBLE_GPU_PLATFORM="backends/hip/platform.h")
+if(NOT NYBBLE_HIP_INCLUDE_DIR IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
+  list(APPEND flags -isystem${NYBBLE_HIP_INCLUDE_DIR})
+endif()
 
 # The .cpp kernels also build for the host, where the tests run them on a software model.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.hip cdna/*.cpp ../gpu/*.cpp)
