@@ -21,6 +21,7 @@ constexpr std::pair<const char*, const char*> kKvScaleNames[] = {
     {".k_proj.k_scale", ".v_proj.v_scale"},            // Model Optimizer
     {".k_scale", ".v_scale"},                          // compressed-tensors
     {".k_proj.output_scale", ".v_proj.output_scale"},  // its first releases
+    {".attn.k_scale", ".attn.v_scale"},                // as vLLM names them
     {".kv_scale", ".kv_scale"}};                       // one for both, from early FP8 exporters
 
 class StoredCheckpoint final : public Checkpoint {

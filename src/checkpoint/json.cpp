@@ -9,7 +9,16 @@
 namespace nybble {
 namespace {
 
-void check_depth(std::string_view text, const std::string& source) {
+std::string describe(const nlohmann::json* value) {
+  constexpr size_t kShownCharacters = 120;
+  if (value == nullptr) return "missing";
+  const std::string text = value->dump(-1, ' ', /*ensure_ascii=*/true);
+  return text.size() <= kShownCharacters ? text : text.substr(0, kShownCharacters) + "...";
+}
+
+}  // namespace
+
+void expect_shallow_json(std::string_view text, const std::string& source) {
   int depth = 0;
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
@@ -24,15 +33,6 @@ void check_depth(std::string_view text, const std::string& source) {
   }
 }
 
-std::string describe(const nlohmann::json* value) {
-  constexpr size_t kShownCharacters = 120;
-  if (value == nullptr) return "missing";
-  const std::string text = value->dump(-1, ' ', /*ensure_ascii=*/true);
-  return text.size() <= kShownCharacters ? text : text.substr(0, kShownCharacters) + "...";
-}
-
-}  // namespace
-
 struct Json::Document {
   std::string source;
   nlohmann::json root;
@@ -43,7 +43,7 @@ Json Json::parse(std::string_view text, const std::string& source) {
     fail("{} has {} bytes; the limit is {}", source, text.size(), kMaxJsonBytes);
   }
   refuse_lfs_pointer(text, source);
-  check_depth(text, source);
+  expect_shallow_json(text, source);
   Json json;
   try {
     json.document_ = std::make_shared<Document>(Document{source, nlohmann::json::parse(text)});

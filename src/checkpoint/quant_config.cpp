@@ -31,7 +31,8 @@ QuantConfig read_quant_config(const std::filesystem::path& folder, const Json& c
     return read_compressed_tensors(embedded, f16 ? ScaleType::f16 : ScaleType::bf16);
   }
   if (exporter == "AWQ") return read_awq(embedded);
-  if (exporter == "GPTQ") return read_gptq(embedded);
+  const auto gptq_file = [&] { return Json::read_if_exists(folder / "quantize_config.json"); };
+  if (exporter == "GPTQ") return read_gptq(embedded, gptq_file());
   if (exporter == "FP8") return read_fp8(embedded);
   if (!exporter.starts_with("MODELOPT")) refuse_format(method);
 
@@ -40,8 +41,7 @@ QuantConfig read_quant_config(const std::filesystem::path& folder, const Json& c
       Json::read_if_exists(folder / "hf_quant_config.json").otherwise(embedded["quantization"]);
   if (!own.present() && !method.present() && !embedded["quant_algo"].present()) {
     // Early AutoGPTQ and AutoAWQ exports say nothing in config.json.
-    const Json gptq = Json::read_if_exists(folder / "quantize_config.json");
-    if (gptq.present()) return read_gptq(gptq);
+    if (const Json gptq = gptq_file(); gptq.present()) return read_gptq(gptq, gptq);
     const Json awq = Json::read_if_exists(folder / "quant_config.json");
     if (awq.present()) return read_awq(awq);
     if (!embedded["producer"].present() && !embedded.members().empty()) refuse_format(embedded);

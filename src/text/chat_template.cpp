@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/files.h"
 #include "core/error.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/evaluator.h"
@@ -71,8 +72,7 @@ SpecialTokens read_special_tokens(const std::filesystem::path& folder) {
 
 std::optional<std::string> read_chat_template(const std::filesystem::path& folder) {
   const std::filesystem::path own_file = folder / "chat_template.jinja";
-  std::error_code ignored;
-  if (std::filesystem::exists(own_file, ignored)) return read_text_file(own_file);
+  if (exists_unless_broken(own_file)) return read_text_file(own_file);
   if (auto source = template_in(folder / "chat_template.json")) return source;
   return template_in(folder / "tokenizer_config.json");
 }

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "checkpoint/files.h"
+#include "checkpoint/json.h"
 #include "core/error.h"
 
 namespace nybble {
@@ -31,10 +32,11 @@ std::string read_text_file(const std::filesystem::path& path) {
 }
 
 nlohmann::json read_optional_object(const std::filesystem::path& path) {
-  std::error_code ignored;
-  if (!std::filesystem::exists(path, ignored)) return nlohmann::json::object();
+  if (!exists_unless_broken(path)) return nlohmann::json::object();
+  const std::string text = read_text_file(path);
+  expect_shallow_json(text, path.string());
   try {
-    nlohmann::json object = nlohmann::json::parse(read_text_file(path));
+    nlohmann::json object = nlohmann::json::parse(text);
     if (!object.is_object()) fail("{} holds {}, not an object", path.string(), object.type_name());
     return object;
   } catch (const nlohmann::json::exception& error) {

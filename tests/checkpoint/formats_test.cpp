@@ -236,6 +236,8 @@ TEST_F(Formats, KvScalesAreReadUnderEachSpellingAndSkippedIfPerHead) {
   EXPECT_THAT(scales(pair), ::testing::Optional(FieldsAre(2, 3)));
   EXPECT_THAT(scales({{"a.k_proj.output_scale", scalar(4)}, {"a.v_proj.output_scale", scalar(5)}}),
               ::testing::Optional(FieldsAre(4, 5)));
+  EXPECT_THAT(scales({{"a.attn.k_scale", scalar(7)}, {"a.attn.v_scale", scalar(8)}}),
+              ::testing::Optional(FieldsAre(7, 8)));
   EXPECT_THAT(scales({{"a.kv_scale", scalar(6)}}), ::testing::Optional(FieldsAre(6, 6)));
 
   const auto per_head = open_with(pair, {{"quantization_config", R"({"quant_method":

@@ -129,6 +129,12 @@ TEST_F(Int4, ColumnsOutOfOrderAreSortedByGroup) {
   EXPECT_THAT(error_of([&] { overlooked->account_for_tensors(); }), Mentions("m.g_idx"));
 }
 
+TEST_F(Int4, GptqsOwnConfigMayBeAloneInGivingTheVersionOrEverything) {
+  write("quantize_config.json", R"({"group_size": 64, "checkpoint_format": "gptq_v2"})");
+  expect_read(gptq(2), declaring("gptq"));
+  expect_read(gptq(2), {});
+}
+
 TEST_F(Int4, GptqIsSymmetricWhereTheConfigAndTheValuesAgree) {
   std::fill(zeros_.begin(), zeros_.end(), kSymmetricZero);
   EXPECT_EQ(expect_read(gptq(1), declaring("gptq")), "INT4 W4A16 by 64");

@@ -33,11 +33,11 @@ link_libraries(fmt::fmt nlohmann_json::nlohmann_json ${PCRE2_LIBRARY} ${UTF8PROC
 function(readers name)
   list(TRANSFORM ARGN PREPEND ${src}/)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
-  list(FILTER sources EXCLUDE REGEX "/(hub|progress)\\.cpp$")
+  list(REMOVE_ITEM sources ${src}/checkpoint/hub.cpp ${src}/checkpoint/progress.cpp)
   add_library(${name} STATIC ${sources})
 endfunction()
-readers(common core/error.cpp core/weight.cpp checkpoint/files.cpp text/text_files.cpp text/utf8.cpp
-        text/unicode.cpp)
+readers(common core/error.cpp core/weight.cpp checkpoint/files.cpp checkpoint/json.cpp
+        text/text_files.cpp text/utf8.cpp text/unicode.cpp)
 readers(checkpoint checkpoint/*.cpp checkpoint/exporters/*.cpp checkpoint/formats/*.cpp)
 readers(bpe text/tokenizer.cpp text/bpe/*.cpp)
 readers(jinja text/chat_template.cpp text/jinja/*.cpp)

@@ -77,6 +77,15 @@ TEST_F(TokenizerTest, AddsTheTokensThatOnlyTheConfigLists) {
   EXPECT_TRUE(tokenizer.is_special(11));
 }
 
+TEST_F(TokenizerTest, RefusesAConfigThatNestsDeeplyEvenInsideAKey) {
+  const std::string deep = std::string(500'000, '[') + std::string(500'000, ']');
+  for (const std::string& tokens : {deep, "{\"" + deep + "\": {}}"}) {
+    std::ofstream(folder_.path() / "tokenizer_config.json")
+        << "{\"added_tokens_decoder\": " << tokens << "}";
+    EXPECT_THAT(testing::error_of([&] { load(); }), HasSubstr("deeper than 64"));
+  }
+}
+
 TEST_F(TokenizerTest, ReadsAFileWithAByteOrderMark) {
   EXPECT_EQ(load(std::string("\xEF\xBB\xBF") + kTokenizerJson + "\r\n").size(), 10);
 }

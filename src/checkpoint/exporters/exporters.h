@@ -16,7 +16,8 @@ QuantConfig read_modelopt(const Json& own, const Json& embedded);
 // Its int4 scales have the model's data type.
 QuantConfig read_compressed_tensors(const Json& config, ScaleType int4_scales);
 QuantConfig read_awq(const Json& config);
-QuantConfig read_gptq(const Json& config);
+// `own` is quantize_config.json, which can be alone in giving the version.
+QuantConfig read_gptq(const Json& config, const Json& own);
 QuantConfig read_fp8(const Json& config);
 
 // What they share.

@@ -46,8 +46,9 @@ QuantConfig read_awq(const Json& config) {
                     {any_linear(), int4_weights(ScaleType::f16, group, true)}}};
 }
 
-QuantConfig read_gptq(const Json& config) {
-  const Json layout = config["checkpoint_format"].otherwise(config["format"]);
+QuantConfig read_gptq(const Json& config, const Json& own) {
+  const Json layout =
+      config["checkpoint_format"].otherwise(config["format"]).otherwise(own["checkpoint_format"]);
   const std::string version = upper_case(layout.text_or("gptq"));
   if (version != "GPTQ" && version != "GPTQ_V2") refuse_format(layout);
   if (config["is_marlin_format"].boolean_or(false)) refuse_format(config["is_marlin_format"]);

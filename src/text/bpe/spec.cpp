@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "checkpoint/json.h"
 #include "core/error.h"
 #include "text/text_files.h"
 
@@ -230,6 +231,7 @@ void read_added_tokens(const Json& listed, const Json& config, Spec& spec) {
 
   std::map<Token, const Json*> by_id;
   for (const auto& [id, token] : member(config, "added_tokens_decoder").items()) {
+    expect_shallow_json(id, "a key of added_tokens_decoder");
     by_id[to_id(Json::parse(id))] = &token;
   }
   for (const auto& [id, token] : by_id) add(*token);
