@@ -1,6 +1,7 @@
 // The kernels of an AMD card, from their own sources, against the conformance suite.
 #include "conformance/conformance.h"
 
+#include "backends/hip/cdna/kernels.h"
 #include "backends/hip/cdna_model.h"
 #include "support/test_support.h"
 
@@ -22,13 +23,18 @@ std::vector<Subject> subjects() {
   return all;
 }
 
+void expect_conformance(Backend& backend, const ConformanceOptions& options) {
+  const ConformanceSummary summary = run_conformance(
+      backend, options,
+      [](const CheckResult& result) { EXPECT_TRUE(result.passed) << describe(result); });
+  EXPECT_GT(summary.passed, 0) << options.filter;
+}
+
 class OnTheModel : public ::testing::TestWithParam<Subject> {};
 
 TEST_P(OnTheModel, Conforms) {
-  const ConformanceSummary summary = run_conformance(
-      *open_model(GetParam().card), {.filter = GetParam().kernel + "/", .quick = true},
-      [](const CheckResult& result) { EXPECT_TRUE(result.passed) << describe(result); });
-  EXPECT_GT(summary.passed, 0);
+  expect_conformance(*open_model(GetParam().card),
+                     {.filter = GetParam().kernel + "/", .quick = true});
 }
 
 INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(subjects()), [](const auto& test) {
@@ -38,10 +44,31 @@ INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(subjects()), []
 TEST(Gfx950, ReadsTheSameFp8BytesAsOcpCodes) {
   const auto backend = open_model("mi300x");
   arithmetic.fp8 = Fp8Codes::ocp;
-  const ConformanceSummary summary = run_conformance(
-      *backend, {.filter = "linear_mfma_fp8/", .quick = true},
-      [](const CheckResult& result) { EXPECT_TRUE(result.passed) << describe(result); });
-  EXPECT_GT(summary.passed, 0);
+  expect_conformance(*backend, {.filter = "linear_mfma_fp8/", .quick = true});
+}
+
+// No quick case has scores that make a softmax change its base.
+TEST(Attention, FollowsPeakedScores) {
+  const auto backend = open_model("mi250");
+  expect_conformance(*backend, {.filter = "attention_mfma/h2x4-d128-bf16-ragged-small-peaked"});
+  expect_conformance(*backend, {.filter = "attention_mfma/h2x4-d128-fp8-decode-1000+2-peaked"});
+  DeviceInfo few_splits = backend->device();
+  few_splits.processors = 2;
+  ModelBackend small(few_splits, hip_launchers, kPackSlab);
+  expect_conformance(small, {.filter = "attention_mfma_decode/h2x4-d128-fp8-decode-1000+2-peaked"});
+}
+
+TEST(Groups, MayHaveMoreHeadsThanABlockTakes) {
+  const auto backend = open_model("mi250");
+  int checked = 0;
+  for (const KernelInfo& kernel : hip_kernels()) {
+    if (kernel.name != "attention_mfma_decode" && kernel.name != "gated_delta_mfma") continue;
+    const CheckResult result = check_kernel(
+        *backend, kernel, {.op = kernel.op, .attention = {38, 2, 64, 64}, .delta = {2, 10}});
+    EXPECT_TRUE(result.passed) << describe(result);
+    ++checked;
+  }
+  EXPECT_EQ(checked, 2);
 }
 
 }  // namespace
