@@ -75,7 +75,7 @@ constexpr Group kRefusedForEngine[] = {
      "-dpr,--data-parallel-start-rank=0 -dpp,--data-parallel-rpc-port --nnodes=1 --node-rank=0 "
      "--data-parallel-hybrid-lb? --data-parallel-external-lb? "
      "-dcp,--decode-context-parallel-size=1 -pcp,--prefill-context-parallel-size=1"},
-    {"name the device with --device cuda:N", "--device-ids"},
+    {"name the device with --device cuda:N or hip:N", "--device-ids"},
     {"there is no speculative decoding; leave it out, and the answers are the same",
      "-sc,--speculative-config{}=none|None|null|{} --spec-method --spec-model --spec-tokens "
      "--speculative-model --num-speculative-tokens"},

@@ -33,6 +33,7 @@ class Batching : public ::testing::Test {
     const std::vector<Request> requests = mixed_requests();
     EngineOptions plain = model_.options();
     plain.model = options_.model;
+    plain.dummy_weights = options_.dummy_weights;
     plain.kv_type = options_.kv_type;
     Engine alone(plain);
     const std::vector<Update> results = run_together(engine, requests);
@@ -63,10 +64,9 @@ TEST_F(Batching, InSmallChunksWithAnFp8Cache) {
 }
 
 TEST_F(Batching, ExpertsInChunksAndThroughPaddedGraphs) {
-  const TinyHybrid mixture(/*experts=*/true);
-  options_ = mixture.options();
-  options_.max_num_seqs = 11;
-  for (const int tokens : {13, 512}) {
+  for (const auto& [name, tokens] : {std::pair{"qwen35-moe-awq", 13}, {"qwen3-moe-nvfp4", 512}}) {
+    options_ = options_for(fixture(name));
+    options_.max_num_seqs = 11;
     options_.max_num_batched_tokens = tokens;
     Engine engine(options_, std::make_unique<WrappedBackend>(true));
     expect_as_alone(engine);

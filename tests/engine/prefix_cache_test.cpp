@@ -139,8 +139,7 @@ TEST_F(PrefixCache, ChoicesOfOnePromptComputeItOnce) {
 TEST_F(PrefixCache, AHybridIsExactUnderPressure) { expect_exact_under_pressure(); }
 
 TEST_F(PrefixCache, AMixtureOfExpertsIsExactUnderPressure) {
-  const TinyHybrid mixture(/*experts=*/true);
-  options_ = mixture.options();
+  options_ = options_for(fixture("qwen35-moe-modelopt"));
   expect_exact_under_pressure();
 }
 
