@@ -2,11 +2,9 @@
 
 import json
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from random_checkpoint import write_checkpoint
 
 QUESTION = ["-p", "Why?", "--temperature", "0", "--max-tokens", "8", "--max-model-len", "256"]
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 1914268\n"
@@ -137,8 +135,17 @@ def test_gguf_is_named_as_a_file_and_in_a_folder(nybble, tmp_path):
         assert "GGUF" in message and "safetensors" in message
 
 
-def test_a_checkpoint_of_as_many_tensors_as_a_35b_mixture_answers(nybble, tmp_path):
-    script = Path(__file__).parents[1] / "fixtures/many_experts.py"
-    subprocess.run([sys.executable, script, tmp_path], check=True)
-    result = nybble("run", tmp_path, *QUESTION, "--max-num-seqs", "1")
-    assert result.returncode == 0 and result.stdout.strip(), result.stderr
+def test_the_124_000_tensors_of_the_35b_load(nybble, sample, tmp_path):
+    configs, folder = tmp_path / "configs", tmp_path / "checkpoint"
+    real = sample.parents[1] / "checkpoint-configs/nvidia--Qwen3.6-35B-A3B-NVFP4"
+    configs.mkdir()
+    for file in real.iterdir():
+        shutil.copyfile(file, configs / file.name)
+    tiny = dict.fromkeys(["hidden_size", "moe_intermediate_size"], 32) | {"vocab_size": 384}
+    tiny |= {"shared_expert_intermediate_size": 32, "num_attention_heads": 2}
+    tiny |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    edit(configs / "config.json", lambda config: config["text_config"].update(tiny))
+    write_checkpoint(configs, folder)
+    assert len(json.loads((folder / INDEX).read_text())["weight_map"]) > 124_000
+    result = nybble("run", folder, *QUESTION, "--max-num-seqs", "1")
+    assert result.returncode == 0 and result.stdout, result.stderr

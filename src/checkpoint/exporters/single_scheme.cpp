@@ -3,19 +3,22 @@
 
 #include "checkpoint/exporters/exporters.h"
 #include "checkpoint/module_names.h"
+#include "core/error.h"
 
 namespace nybble {
 namespace {
 
 void expect_four_bits(const Json& bits, const char* method) {
   if (bits.number_or(4, 0, 64) == 4) return;
-  bits.refuse(std::string("but ") + method + " is not supported with other than 4 bits");
+  bits.refuse(format_text("but {} is not supported with other than 4 bits", method));
 }
 
 // Puts `edge` around both an entry and a name, so that a dot asks for whole components.
 FormatRule skipping(const Json& list, const std::string& edge) {
   std::vector<std::string> parts;
-  for (const Json& entry : list.items()) parts.push_back(edge + common_name(entry.text()) + edge);
+  for (const Json& entry : list.items()) {
+    parts.push_back(format_text("{0}{1}{0}", edge, common_name(entry.text())));
+  }
   expect_few_patterns(list, parts.size());
   return {[parts, edge](const ModuleName& name) {
     const std::string both = edge + name.common + edge + '\n' + edge + name.own + edge;
