@@ -49,7 +49,7 @@ std::shared_ptr<const uint8_t> RandomPool::map_repeatedly(size_t size) const {
 std::shared_ptr<const uint8_t> RandomPool::take(size_t size, uint64_t seed) {
   std::call_once(filled_, [this] { fill(); });
   const size_t offset = seed % (period_bytes_ / kAlignment) * kAlignment;
-  const auto window = size <= kSharedWindowBytes ? shared_window_ : map_repeatedly(offset + size);
+  auto window = size <= kSharedWindowBytes ? shared_window_ : map_repeatedly(offset + size);
   return {window, window.get() + offset};
 }
 

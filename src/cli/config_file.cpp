@@ -128,7 +128,7 @@ class Reader {
       return object;
     }
     if (is_null(value)) return nullptr;
-    const std::string scalar = scalar_text(value);
+    std::string scalar = scalar_text(value);
     if (!is_plain(value)) return scalar;
     const std::optional<bool> boolean = read_boolean(scalar);
     return boolean ? Json(*boolean) : guess_value(scalar);

@@ -139,6 +139,7 @@ std::vector<Field> split_prompts(const Field& prompt) {
     prompt.reject(format_text("may hold {} prompts at most", kMaxChoices));
   }
   std::vector<Field> prompts;
+  prompts.reserve(prompt.size());
   for (size_t index = 0; index < prompt.size(); ++index) prompts.push_back(prompt.at(index));
   return prompts;
 }

@@ -89,6 +89,7 @@ NYBBLE_DEVICE Words4 decode_e4m3(const Words2& words, float scale) {
   NYBBLE_UNROLL
   for (int pair = 0; pair < 4; ++pair) {
     const auto value = [&](int i) {
+      // NOLINTNEXTLINE(bugprone-signed-char-misuse): the sign is meant to spread.
       const int byte = static_cast<int8_t>(words[pair / 2] >> 8 * (pair % 2 * 2 + i));
       return bits_float(static_cast<uint32_t>(byte) << 20 & 0x87F00000);
     };
