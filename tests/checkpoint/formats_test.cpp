@@ -170,9 +170,8 @@ TEST_F(Formats, Mxfp4IsExactOverEighteenOctavesAndRoundsBelowThem) {
                    {"m.weight_scale", {"U8", format_text("[{}, 1]", rows), bytes_of(exponents)}}});
     return read_weights(*checkpoint, {"m", rows, 32});
   };
-  std::vector<uint8_t> exponents;
-  for (int octave = 0; octave < 19; ++octave) exponents.push_back(120 - octave);
-  exponents.push_back(254);
+  std::vector<uint8_t> exponents(20, 254);
+  for (int octave = 0; octave < 19; ++octave) exponents[octave] = 120 - octave;
   const std::vector<float> weights = read(exponents);
   const float halved[] = {0, 0, 1, 2, 2, 3, 4, 6};
   for (int i = 0; i < 20 * 32; ++i) {
