@@ -41,7 +41,8 @@ compile = cmake --build '$(1)' --parallel $(JOBS) --target $(2)
 quoted = '$(subst ','\'',$(value $(1)))'
 
 .PHONY: nybble configure everything run test test-oracle test-ecosystem test-sanitizers test-gpu
-.PHONY: test-gpu-cuda test-gpu-hip all-targets all-cuda-targets all-hip-targets fuzz lint format tools
+.PHONY: test-gpu-cuda test-gpu-hip test-twins
+.PHONY: all-targets all-cuda-targets all-hip-targets fuzz lint format tools
 .NOTPARALLEL:
 unexport MODEL PROMPT
 
@@ -60,7 +61,7 @@ run: nybble
 
 test: everything $(TEST_TOOLS)
 	ctest --test-dir '$(BUILD)' --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(PYTEST) tests --ignore tests/oracle --ignore tests/ecosystem --ignore tests/backends/hip
+	$(PYTEST) tests --ignore tests/oracle --ignore tests/ecosystem --ignore tests/backends
 
 test-oracle: nybble $(ORACLE_TOOLS)
 	$(PYTEST) tests/oracle
@@ -91,7 +92,14 @@ test-gpu-cuda: everything $(ORACLE_TOOLS)
 	$(SANITIZER) --tool memcheck '$(BUILD)/nybble' selftest --device cuda --quick
 	$(SANITIZER) --tool racecheck --kernel-name kns=nybble '$(BUILD)/nybble' selftest --device cuda --quick
 	'$(BUILD)/cuda_test'
+	$(if $(filter 90a,$(subst ;, ,$(CUDA_ARCHITECTURES))),$(MAKE) test-twins)
 	$(PYTEST) tests -m gpu --ignore tests/ecosystem
+
+# Other NVIDIA cards' kernels and plans, on a Hopper card.
+test-twins: everything
+	'$(BUILD)/hopper_twins_test'
+	NYBBLE_QUICK=1 $(SANITIZER) --tool memcheck '$(BUILD)/hopper_twins_test' --gtest_filter='*Conforms*'
+	NYBBLE_QUICK=1 $(SANITIZER) --tool racecheck '$(BUILD)/hopper_twins_test' --gtest_filter='*Conforms*'
 
 all-targets: all-cuda-targets all-hip-targets
 
@@ -101,9 +109,10 @@ all-hip-targets: $(TEST_TOOLS)
 	'$(BUILD)/all-hip-targets/hip_host_test'
 	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/all-hip-targets' $(PYTHON) -m pytest tests/backends/hip
 
-all-cuda-targets:
+all-cuda-targets: $(TEST_TOOLS)
 	$(call configure,$(BUILD)/all-targets,$(ALL_CUDA_ARCHITECTURES))
 	$(call compile,$(BUILD)/all-targets,nybble_cuda)
+	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/all-targets' $(PYTHON) -m pytest tests/backends/cuda
 
 fuzz: configure
 	python3 tests/fuzz/fuzz.py --build '$(BUILD)/fuzz' --jobs $(JOBS) --seconds $(FUZZ_SECONDS)

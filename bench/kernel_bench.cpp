@@ -6,7 +6,7 @@
 // A figure is the median of 5 runs of launches in a row, in a graph where the device has them. The
 // launches take turns over enough copies of their data that L2 cannot hold it.
 #include <cstdio>
-#include <optional>
+#include <map>
 #include <regex>
 #include <vector>
 
@@ -108,7 +108,7 @@ class Bench {
     const DeviceInfo& device = backend_->device();
     const double read_seconds = work.bytes / limits_.read_bytes_per_second;
     const int rows = work.shape.rows;
-    std::optional<Workload> workload;
+    std::map<Layout, Workload> workloads;
 
     for (const KernelInfo& kernel : kernels_for(device.kind)) {
       const std::string label = format_text("{} {}", kernel.name, work.name);
@@ -121,8 +121,11 @@ class Bench {
           refusal(kernel, work.problem, device) || !std::regex_search(label, filter_)) {
         continue;
       }
-      if (!workload) workload.emplace(*backend_, values_, work.problem, kernel.layout, work.shape);
-      const std::vector<OpArgs> turns = workload->turns(work.shape);
+      const auto workload = workloads
+                                .try_emplace(kernel.layout, *backend_, values_, work.problem,
+                                             kernel.layout, work.shape)
+                                .first;
+      const std::vector<OpArgs> turns = workload->second.turns(work.shape);
       const size_t bytes = workspace_bytes(kernel, work.problem, work.shape.size(), device);
       const DeviceMemory workspace = backend_->allocate(bytes + 1);
       Stopwatch stopwatch(*backend_, *launcher, turns, {workspace.get(), bytes}, kRunSeconds);

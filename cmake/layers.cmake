@@ -26,6 +26,7 @@ endfunction()
 # nybble_test(NAME libraries...) builds NAME_test from the .cpp files in this folder.
 function(nybble_test name)
   file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  list(FILTER sources EXCLUDE REGEX /harness.cpp$)  # A library, for other folders' tests too.
   add_executable(${name}_test ${sources})
   target_compile_options(${name}_test PRIVATE -O0)  # Test bodies cost more to optimize than to run.
   target_link_libraries(${name}_test PRIVATE nybble_test_support ${ARGN})

@@ -8,9 +8,13 @@ namespace nybble {
 namespace {
 
 constexpr std::pair<Feature, std::string_view> kFeatureNames[] = {
-    {kMmaSync, "BF16 mma.sync instructions"}, {kWgmma, "wgmma instructions"},
-    {kTma, "bulk copy engine (TMA)"},         {kFp8Units, "FP8 matrix units"},
-    {kFp4Units, "FP4 matrix units"},          {kMfma, "MFMA instructions"},
+    {kMmaSync, "BF16 mma.sync instructions"},
+    {kWgmma, "wgmma instructions"},
+    {kTma, "bulk copy engine (TMA)"},
+    {kFp8Units, "FP8 matrix units"},
+    {kFp4Units, "FP4 matrix units"},
+    {kMfma, "MFMA instructions"},
+    {kScaledMma, "block-scaled mma.sync instructions"},
 };
 
 }  // namespace

@@ -44,6 +44,15 @@ inline constexpr int kAnyRows = std::numeric_limits<int>::max();
 inline constexpr float kRequantizedWeightDivisor = 8;
 inline constexpr int kRequantizedInputExponent = 7;
 
+// A kernel on FP4 units takes its input as a sum of NVFP4 terms, each of what the ones before it
+// leave. One scale serves them all: the checkpoint's input scale, for a single term in a dense
+// layer that declares 4 bits, and otherwise the power of two that gives the token's largest element
+// this exponent.
+inline constexpr int kFp4InputExponent = 10;
+constexpr int fp4_terms(int activation_bits) {
+  return activation_bits == 16 ? 3 : activation_bits / 4;
+}
+
 // Wherever a kernel is chosen by `rows`, attention and gated_delta count the rows of the longest
 // sequence (Batch::longest), and the other operations count all rows.
 struct KernelInfo {
@@ -57,6 +66,8 @@ struct KernelInfo {
   MatrixUnit matrix_unit = MatrixUnit::none;
   int activation_bits = 16;
   bool requantizes = false;  // rounds NVFP4 weights again, so only --activation-bits may allow it
+  bool rounds_products = false;  // to BF16, before it scales them
+  bool takes_norm = false;       // see LinearArgs::norm
   int min_rows = 1;
   int max_rows = kAnyRows;
   // Why it cannot serve this format or shape, if it cannot. Null serves all.

@@ -19,11 +19,6 @@ double strip_time(const Problem& problem, const DeviceInfo& device) {
   return ceil_div(problem.weight.cols, 16) * cycles / 1700;
 }
 
-// A dense layer is one expert with all the rows.
-ExpertLoad load_of(const Problem& problem, int rows) {
-  return problem.op == Op::linear ? ExpertLoad{1, 1.0 * rows} : expert_load(problem, rows);
-}
-
 double total_time(const Problem& problem, const ExpertLoad& load, double compute_time,
                   const DeviceInfo& device) {
   const double bytes =
@@ -34,7 +29,7 @@ double total_time(const Problem& problem, const ExpertLoad& load, double compute
 
 // Loading both operands for every product holds it to about half the matrix units' rate.
 double direct_cost(const Problem& problem, int rows, const DeviceInfo& device) {
-  const ExpertLoad load = load_of(problem, rows);
+  const ExpertLoad load = expert_load(problem, rows);
   const double groups = load.rows <= 16 ? 1 : 2 * std::ceil(load.rows / 32);
   const double tiles = load.experts * groups * count_strips(problem.weight) / device.processors;
   const double least_tiles = std::min(2.0, groups) * 2;
@@ -44,7 +39,7 @@ double direct_cost(const Problem& problem, int rows, const DeviceInfo& device) {
 
 template <bool kFp8>
 double tiled_cost(const Problem& problem, int rows, const DeviceInfo& device) {
-  const ExpertLoad load = load_of(problem, rows);
+  const ExpertLoad load = expert_load(problem, rows);
   const int strips = tiled_block_strips(tile_code(problem.weight.format));
   const double blocks = load.experts * std::ceil(load.rows / kRunRows) *
                         ceil_div(count_strips(problem.weight), strips);

@@ -1,7 +1,9 @@
-// The CUDA kernels. Costs are fitted to an H200 (bench/kernel_bench.cpp); only their order matters.
+// The CUDA kernels. Costs are fitted to an H200 (bench/kernel_bench.cpp), and scaled to other cards
+// by their published rates. Only their order matters.
 #include <algorithm>
 
-#include "catalog/catalog.h"
+#include "catalog/blackwell_kernels.h"
+#include "catalog/cuda_rates.h"
 #include "catalog/gpu_geometry.h"
 #include "catalog/gpu_portable_kernels.h"
 #include "core/error.h"
@@ -11,19 +13,8 @@ namespace {
 
 using Reason = std::optional<std::string>;
 
-constexpr double kBytesPerMicrosecond = 3.9e6;
-constexpr double kLaunchMicroseconds = 4;
-
-double flops(const Problem& problem, int rows) {
-  return 2.0 * rows * problem.weight.rows() * problem.weight.cols;
-}
-
-double read_time(const Problem& problem) {
-  return static_cast<double>(problem.weight.stored_bytes()) / kBytesPerMicrosecond;
-}
-
-double vector_cost(const Problem& problem, int, const DeviceInfo&) {
-  return kLaunchMicroseconds / 2 + read_time(problem);
+double vector_cost(const Problem& problem, int, const DeviceInfo& device) {
+  return kLaunchMicroseconds / 2 + read_time(problem, device);
 }
 
 Reason vector_declines(const Problem& problem) {
@@ -36,8 +27,9 @@ double strips_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   const int blocks = count_strips(problem.weight) * ceil_div(rows, kStripTokens);
   const double block_time = problem.weight.cols / 2400.0;
   const double per_block = words_per_octet(tile_code(problem.weight.format)) == 1 ? 1 : 1.4;
-  return 1.5 + std::max({1.45 * read_time(problem), block_time,
-                         block_time * per_block * blocks / device.processors});
+  return 1.5 + std::max({1.45 * read_time(problem, device), block_time,
+                         block_time * per_block * blocks / device.processors,
+                         flops(problem, round_up(rows, kStripTokens)) / rates(device).bf16});
 }
 
 Reason strips_declines(const Problem& problem) {
@@ -45,41 +37,39 @@ Reason strips_declines(const Problem& problem) {
   return ragged_width_declines(problem);
 }
 
-double expert_read_time(const Problem& problem) {
-  return read_time(problem) / problem.weight.experts;
-}
-
-double expert_strips_cost(const Problem& problem, int tokens, const DeviceInfo&) {
+double expert_strips_cost(const Problem& problem, int tokens, const DeviceInfo& device) {
   const ExpertLoad load = expert_load(problem, tokens);
   const double passes = load.experts * std::max(1.0, (load.rows + 4) / kStripTokens);
-  return 3 + 1.6 * passes * expert_read_time(problem);
+  return 3 + 1.6 * passes * read_time(problem, device);
 }
 
 // A block takes its tiles one after another, however few blocks there are.
 double mma_time(const Problem& problem, double runs, double rows, const DeviceInfo& device) {
   const double tiles = ceil_div(problem.weight.cols, kTileCols);
   const double blocks = runs * count_row_tiles(problem.weight) / device.processors;
-  const double tile_time = 0.14 + 0.28 * std::min<double>(rows + 8, kRunRows) / kRunRows;
+  const double tile_flops = 2.0 * kTileRows * kTileCols * std::min<double>(rows + 8, kRunRows);
+  const double tile_time =
+      0.14 + tile_flops / std::min(3.7e6, 1.5 * rates(device).bf16 / device.processors);
   return kLaunchMicroseconds + std::max(1.5, blocks) * (tiles + 2) * tile_time;
 }
 
 double mma_cost(const Problem& problem, int rows, const DeviceInfo& device) {
-  return std::max(kLaunchMicroseconds + 1.3 * read_time(problem),
+  return std::max(kLaunchMicroseconds + 1.3 * read_time(problem, device),
                   mma_time(problem, ceil_div(rows, kRunRows), rows, device));
 }
 
 double expert_mma_cost(const Problem& problem, int tokens, const DeviceInfo& device) {
   const ExpertLoad load = expert_load(problem, tokens);
   const double runs = load.experts * std::max(1.0, load.rows / kRunRows);
-  return std::max(kLaunchMicroseconds + 1.3 * load.experts * expert_read_time(problem),
+  return std::max(kLaunchMicroseconds + 1.3 * load.experts * read_time(problem, device),
                   mma_time(problem, runs, load.rows, device));
 }
 
-double wgmma_cost(const Problem& problem, int rows, const DeviceInfo&) {
+double wgmma_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   const int tokens = WgmmaBlock::for_rows(rows).tokens;
   const double adding_pieces = 6.0 * tokens / 128;
   return kLaunchMicroseconds + adding_pieces +
-         std::max(read_time(problem), flops(problem, round_up(rows, tokens)) / 640e6);
+         std::max(read_time(problem, device), flops(problem, round_up(rows, tokens)) / 640e6);
 }
 
 size_t wgmma_workspace(const Problem&, const LaunchSize& size, const DeviceInfo& device) {
@@ -89,17 +79,17 @@ size_t wgmma_workspace(const Problem&, const LaunchSize& size, const DeviceInfo&
 template <bool kFp8>
 double cublas_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   const WeightDesc& weight = problem.weight;
-  const double unpacked_time = flops(problem, 1) / (kFp8 ? 2 : 1) / kBytesPerMicrosecond;
+  const double unpacked_time = flops(problem, 1) / (kFp8 ? 2 : 1) / rates(device).bytes;
   // Tiles of 128 by 128 go to the multiprocessors in whole rounds.
   const int64_t tiles = int64_t{ceil_div(rows, 128)} * ceil_div(weight.rows(), 128);
   const double product_time = 2.0 * 128 * 128 * weight.cols *
                               static_cast<double>(round_up(tiles, device.processors)) /
-                              (kFp8 ? 1350e6 : 720e6);
+                              (kFp8 ? rates(device).fp8 : rates(device).bf16);
   const double activation_bytes =
       1.0 * rows * ((kFp8 ? 3 * weight.cols : 0) + (weight.gated ? 6 * weight.outputs() : 0));
   const double launches = 15.0 * static_cast<double>(weight.part_rows.size()) - 5;
-  return launches + read_time(problem) + unpacked_time + std::max(unpacked_time, product_time) +
-         activation_bytes / kBytesPerMicrosecond;
+  return launches + read_time(problem, device) + unpacked_time +
+         std::max(unpacked_time, product_time) + activation_bytes / rates(device).bytes;
 }
 
 template <bool kFp8>
@@ -123,23 +113,13 @@ Reason cublas_fp8_declines(const Problem& problem) {
 }
 
 // Around the product, the weights, the input and the output each take a pass of their own.
-double requantized_cost(const Problem& problem, int rows, const DeviceInfo&) {
+double requantized_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   const WeightDesc& weight = problem.weight;
-  const double slab_time = flops(problem, 1) / 2 / kBytesPerMicrosecond;
-  const double product_time = flops(problem, round_up(rows, 128)) / 1300e6;
+  const double slab_time = flops(problem, 1) / 2 / rates(device).bytes;
+  const double product_time = flops(problem, round_up(rows, 128)) / (0.96 * rates(device).fp8);
   const double activation_bytes = rows * (3.0 * weight.cols + 4.0 * weight.rows());
-  return 20 + read_time(problem) + 2 * slab_time + std::max(slab_time, product_time) +
-         activation_bytes / kBytesPerMicrosecond;
-}
-
-size_t requantized_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
-  return RequantizedScratch(problem.weight, size.rows).bytes;
-}
-
-Reason requantized_declines(const Problem& problem) {
-  if (problem.weight.format.element == Element::e2m1) return std::nullopt;
-  return format_text("it takes NVFP4 weights, and these are {}",
-                     format_name(problem.weight.format));
+  return 20 + read_time(problem, device) + 2 * slab_time + std::max(slab_time, product_time) +
+         activation_bytes / rates(device).bytes;
 }
 
 size_t decode_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device) {
@@ -224,8 +204,9 @@ constexpr KernelInfo kKernels[] = {
      .matrix_unit = MatrixUnit::fp8,
      .activation_bits = 8,
      .requantizes = true,
+     .rounds_products = true,
      .min_rows = 9,
-     .declines = requantized_declines,
+     .declines = nvfp4_declines,
      .workspace_bytes = requantized_workspace,
      .cost = requantized_cost},
 
@@ -305,6 +286,7 @@ std::span<const KernelInfo> cuda_kernels() {
   static const std::vector<KernelInfo> kernels = [] {
     std::vector<KernelInfo> all = portable_kernels(kCuda);
     all.insert(all.end(), std::begin(kKernels), std::end(kKernels));
+    for (const KernelInfo& kernel : blackwell_kernels()) all.push_back(kernel);
     return all;
   }();
   return kernels;

@@ -96,6 +96,29 @@ struct RequantizedScratch {
   }
 };
 
+// SM120's FP4 and FP8 kernels. The pieces of stream-K come last, since they depend on the device.
+inline constexpr size_t kScaledMmaSharedBytes = 97 << 10;
+struct ScaledMmaScratch {
+  // Of one term of 16 tokens by 64 columns.
+  static constexpr int term_bytes(bool fp8) { return fp8 ? 1024 : 576; }
+
+  size_t input, token_scales, partials;
+
+  // `rows` come in up to `runs` runs, each of which starts a group of 16.
+  ScaledMmaScratch(int cols, int rows, int runs, int terms, bool fp8) {
+    Carver carver;
+    input = carver.take(size_t{1} * (rows / 16 + runs) * ceil_div(cols, kTileCols) * terms *
+                        term_bytes(fp8));
+    token_scales = carver.take(sizeof(float) * rows);
+    partials = carver.used();
+  }
+
+  // A worker leaves pieces of at most two blocks, of `size` times 128 rows and 64 tokens.
+  size_t bytes(int size, int processors) const {
+    return partials + sizeof(float) * 2 * processors * size * size * kTileRows * kRunRows;
+  }
+};
+
 // attention_decode: a block serves some query heads of one KV head over a split of the context.
 template <int kBlockHeads>
 struct ContextSplits {

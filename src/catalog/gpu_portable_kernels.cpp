@@ -72,6 +72,16 @@ std::optional<std::string> static_fp8_declines(const Problem& problem) {
   return std::nullopt;
 }
 
+std::optional<std::string> nvfp4_declines(const Problem& problem) {
+  if (problem.weight.format.element == Element::e2m1) return std::nullopt;
+  return format_text("it takes NVFP4 weights, and these are {}",
+                     format_name(problem.weight.format));
+}
+
+size_t requantized_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
+  return RequantizedScratch(problem.weight, size.rows).bytes;
+}
+
 std::optional<std::string> head_size_declines(const Problem& problem) {
   const int size = problem.attention.head_dim;
   if (size == 64 || size == 128 || size == 256) return std::nullopt;
@@ -83,6 +93,7 @@ size_t delta_workspace(const Problem& problem, const LaunchSize& size, const Dev
 }
 
 ExpertLoad expert_load(const Problem& problem, int tokens) {
+  if (problem.op == Op::linear) return {1, 1.0 * tokens};
   const RouteShape& shape = problem.route;
   double experts = shape.shared ? 1 : 0;
   if (shape.routed > 0) {

@@ -20,6 +20,11 @@ std::optional<std::string> ragged_width_declines(const Problem& problem);
 // For kernels that take the checkpoint's FP8 weights and input scale as they are.
 std::optional<std::string> static_fp8_declines(const Problem& problem);
 
+// For kernels that take NVFP4 weights alone.
+std::optional<std::string> nvfp4_declines(const Problem& problem);
+// For a library's product of weights that are unpacked a slab at a time.
+size_t requantized_workspace(const Problem& problem, const LaunchSize& size,
+                             const DeviceInfo& device);
 // For attention on matrix units.
 std::optional<std::string> head_size_declines(const Problem& problem);
 // For the chunked delta rule.
@@ -30,6 +35,7 @@ struct ExpertLoad {
   double experts;
   double rows;
 };
+// A dense layer is one expert with all the rows.
 ExpertLoad expert_load(const Problem& problem, int tokens);
 
 }  // namespace nybble

@@ -1,4 +1,5 @@
-// The gpu_tiles weight layout, which every CUDA kernel shares. catalog/gpu_rows.h orders its rows.
+// The gpu_tiles weight layout, which CUDA kernels of all row counts share. catalog/gpu_rows.h
+// orders its rows.
 //
 // Columns are padded to 128 with zeros. Tiles of 128 rows by 64 columns follow one another along a
 // row of tiles, so a run of k is one contiguous copy.
@@ -7,6 +8,10 @@
 // matrix instruction: lane 4g + t holds rows g and g + 8 at k = 2t, 2t + 1, 2t + 8 and 2t + 9. That
 // is 1, 2 or 4 words a step, kept as [strip][16-byte chunk][lane]. Scales follow the values as
 // [strip][g][words]. backends/cuda/tiles/codec.h has the bits.
+//
+// The fp4_tiles layout has the same tiles, for NVFP4 weights that only FP4 units read. A strip is
+// the A operand of one 16x64 instruction: word r of lane 4g + t holds row g + 8 * (r % 2), from k =
+// 32 * (r / 2) + 8t. Codes and scales are the checkpoint's, the scales as [strip][row][4].
 #pragma once
 
 #include <cstddef>

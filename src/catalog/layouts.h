@@ -12,7 +12,7 @@ size_t packed_bytes(Layout layout, const WeightDesc& desc);
 
 // The scratch that Backend::pack needs.
 inline size_t pack_scratch_bytes(Layout layout) {
-  return layout == Layout::gpu_tiles || layout == Layout::cdna_tiles ? size_t{64} << 20 : 0;
+  return layout == Layout::none || layout == Layout::cpu_panels ? 0 : size_t{64} << 20;
 }
 
 }  // namespace nybble

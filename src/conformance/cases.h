@@ -7,17 +7,10 @@
 #include <vector>
 
 #include "catalog/catalog.h"
+#include "conformance/activations.h"
 #include "conformance/trial.h"
 
 namespace nybble::conformance {
-
-// What a linear kernel makes of x before it multiplies.
-enum class Activations : uint8_t {
-  bf16,
-  e4m3,         // E4M3(x * (1 / input_scale))
-  requantized,  // E4M3 with a scale for each token, and the weights too: see catalog.h
-  int8_groups,  // round(x * (127 / the largest size in its group of 16))
-};
 
 // The liberties that a kernel's declaration entitles it to.
 struct Precision {
@@ -26,6 +19,8 @@ struct Precision {
   double sigmoid = 0;  // absolute error of a sigmoid
   double angle = 0;    // relative error of a rotary angle
   bool bf16_weights = false;  // rounds a wide group scale to BF16, and its product with an element
+  bool rounds_products = false;
+  bool takes_norm = false;
 
   bool operator==(const Precision&) const = default;
 };
@@ -38,10 +33,6 @@ inline constexpr double kRoundingDeviations = 3.5;
 // The error of silu(gate) * up, given those of gate and up.
 double swiglu_error(double gate, double gate_error, double up, double up_error,
                     const Precision& precision);
-
-// `x`, a whole number of rows of `cols`, as a kernel with these activations sees it.
-std::vector<double> quantize_activations(const std::vector<float>& x, int cols,
-                                         Activations activations, float input_scale);
 
 // The x of a product repeats after this many rows, which makes the reference cheap. No tile size is
 // a multiple of this prime, so a kernel that takes the wrong row is still caught.

@@ -25,6 +25,13 @@ Precision precision_of(const KernelInfo& kernel) {
         kernel.matrix_unit == MatrixUnit::int8 ? Activations::int8_groups : Activations::e4m3;
   }
   if (kernel.requantizes) precision.activations = Activations::requantized;
+  if (kernel.matrix_unit == MatrixUnit::fp4) {
+    constexpr Activations kSums[] = {Activations::nvfp4, Activations::nvfp4_twice,
+                                     Activations::nvfp4_thrice};
+    precision.activations = kSums[fp4_terms(kernel.activation_bits) - 1];
+  }
+  precision.rounds_products = kernel.rounds_products;
+  precision.takes_norm = kernel.takes_norm;
   return precision;
 }
 

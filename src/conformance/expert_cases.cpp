@@ -177,6 +177,8 @@ void prepare_experts(const Routing& routing, const WeightDesc& desc, bool gather
   const int x_rows = gathers ? routing.rows : assignments;
   const std::vector<float> input =
       random_input(std::min(x_rows, kDistinctRows), desc.cols, 0.99F, random);
+  const std::vector<double> rounded =
+      quantize_activations(input, desc.cols, precision.activations, 0);
 
   Buffer& runs = trial.add_array("runs", sorted.runs);
   Buffer& sources = trial.add_array("sources", sorted.sources);
@@ -207,7 +209,7 @@ void prepare_experts(const Routing& routing, const WeightDesc& desc, bool gather
     for (int i = first; i < end; ++i) {
       if (seen_at[input_row(i)] >= 0) continue;
       seen_at[input_row(i)] = static_cast<int>(seen.size()) / desc.cols;
-      const auto row = input.begin() + input_row(i) * desc.cols;
+      const auto row = rounded.begin() + input_row(i) * desc.cols;
       seen.insert(seen.end(), row, row + desc.cols);
     }
     const std::vector<Bounded> y =

@@ -12,9 +12,10 @@ namespace {
 // Each row picks one column of the weight, with a factor that its activations hold exactly.
 std::vector<float> one_hot_input(int rows, int cols, Activations activations) {
   std::vector<float> x(size_t{1} * rows * cols);
-  for (int row = 0; row < rows; ++row) {
-    x[row * cols + (7 * row + rows) % cols] = activations == Activations::int8_groups ? 127 : 2;
-  }
+  const float factor = activations == Activations::int8_groups ? 127
+                       : count_terms(activations) > 0          ? 3
+                                                               : 2;
+  for (int row = 0; row < rows; ++row) x[row * cols + (7 * row + rows) % cols] = factor;
   return x;
 }
 
@@ -30,7 +31,7 @@ double product_error(const reference::Sum& y, const WeightDesc& desc, const Prec
   if (precision.activations == Activations::e4m3 || requantized) {
     error += (depth / 64 + std::sqrt(depth)) * 0x1p-13 * partial_sum;
   }
-  if (requantized) error += precision.operand * std::abs(y.value);  // stored before it is scaled
+  if (precision.rounds_products) error += precision.operand * std::abs(y.value);
   // AMD's rounding of an element times its scale is within 0.63 of a unit rather than 0.5.
   if (has_wide_scales(desc.format) && precision.bf16_weights) {
     error += kRoundingDeviations * 1.26 * precision.operand * y.spread;
@@ -40,6 +41,37 @@ double product_error(const reference::Sum& y, const WeightDesc& desc, const Prec
     error += kRoundingDeviations * precision.operand * y.spread;
   }
   return error;
+}
+
+// Makes `x` the output of a norm, whose exact result is `input`: no rounding is left in doubt.
+std::function<NormArgs(const Addresses&)> add_norm(Trial& trial, Buffer& x, int rows, int cols,
+                                                   const std::vector<float>& input,
+                                                   Random& random) {
+  constexpr float kEpsilon = 0.25F;
+  const int distinct = static_cast<int>(input.size()) / cols;
+  std::vector<float> weights(cols);
+  for (float& weight : weights) weight = random.uniform(1, 1.5F);
+  std::vector<double> squares(distinct);
+  for (size_t i = 0; i < input.size(); ++i) {
+    squares[i / cols] += std::pow(double{input[i]} / weights[i % cols], 2) / cols;
+  }
+  const double most = *std::max_element(squares.begin(), squares.end());
+  const float gain = std::exp2(std::ceil(std::log2(1.25 * most) / 2));
+  for (float& weight : weights) weight *= gain;
+
+  Buffer& weight = trial.add_array("norm weight", weights);
+  Buffer& residual = trial.add_matrix("residual", Type::f32, rows, cols, x.stride() - cols);
+  for (int row = 0; row < rows; ++row) {
+    const double rms = std::sqrt(kEpsilon / (1 - squares[row % distinct] / gain / gain));
+    for (int k = 0; k < cols; ++k) {
+      const float value = input[row % distinct * cols + k];
+      residual.set(row, k, static_cast<float>(rms * value / weights[k]));
+      x.expect_exactly(row, k, value);
+    }
+  }
+  return [&, rows, cols](const Addresses& at) {
+    return NormArgs{at(residual), nullptr, at(weight), kEpsilon, rows, cols, at(x), x.stride()};
+  };
 }
 
 struct LinearSpec {
@@ -67,16 +99,20 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
           : random_input(distinct, desc.cols, input_scale == 1 ? 0.99F : input_scale, random);
   const std::vector<Bounded> y = expected_outputs(
       precision.activations == Activations::requantized ? requantized(trial.weight) : trial.weight,
-      quantize_activations(input, desc.cols, precision.activations, input_scale), precision);
+      quantize_activations(input, desc.cols, precision.activations,
+                           desc.format.activation_bits < 16 ? input_scale : 0),
+      precision);
 
   Buffer& x = trial.add_matrix("x", Type::bf16, spec.rows, desc.cols, 8 * random.below(3));
   Buffer& out =
       trial.add_matrix("out", output == LinearOutput::bf16 ? Type::bf16 : Type::f32, spec.rows,
                        spec.first_column + desc.outputs(), 8 * random.below(2));
+  const bool normed = precision.takes_norm && spec.rows % 2 == 1;
+  const auto make_norm = normed ? add_norm(trial, x, spec.rows, desc.cols, input, random) : nullptr;
   const int outputs = desc.outputs();
   for (int row = 0; row < spec.rows; ++row) {
     const size_t source = row % distinct;
-    for (int k = 0; k < desc.cols; ++k) x.set(row, k, input[source * desc.cols + k]);
+    for (int k = 0; k < desc.cols && !normed; ++k) x.set(row, k, input[source * desc.cols + k]);
     for (int n = 0; n < outputs; ++n) {
       const int column = spec.first_column + n;
       const auto [value, error] = y[source * outputs + n];
@@ -94,9 +130,12 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
 
   const int offset = spec.first_column * (output == LinearOutput::bf16 ? 2 : 4);
   trial.size.rows = spec.rows;
-  trial.args = [&x, &out, rows = spec.rows, output, offset](const Addresses& at) {
+  trial.args = [&x, &out, rows = spec.rows, output, offset, make_norm,
+                norm = std::make_shared<NormArgs>()](const Addresses& at) {
     uint8_t* matrix = at(out);
-    return LinearArgs{at.weight, at(x), x.stride(), rows, output, matrix + offset, out.stride()};
+    if (make_norm) *norm = make_norm(at);
+    return LinearArgs{at.weight, at(x),           x.stride(),   rows,
+                      output,    matrix + offset, out.stride(), make_norm ? norm.get() : nullptr};
   };
 }
 
@@ -141,8 +180,10 @@ const std::vector<Shape>& odd_shapes() {
 // Every row count meets whole tiles, gated and not, and takes its turn at three odd shapes.
 void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int turn) {
   for (const int rows : {1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 300, 700}) {
-    const bool quick = format != kNvfp4Weights && (rows == 1 || rows == 9 || rows == 17 ||
-                                                   rows == 33 || rows == 65 || rows == 129);
+    // To most kernels, NVFP4 with an input scale is the format without.
+    const bool quick = format == kNvfp4Weights ? rows == 17 || rows == 32
+                                               : rows == 1 || rows == 9 || rows == 17 ||
+                                                     rows == 33 || rows == 65 || rows == 129;
     ++turn;
     cases.push_back(
         make_case({linear_problem(format, {{256, 128, 128}, 1024}, turn), rows}, false));
@@ -236,35 +277,6 @@ std::vector<Bounded> expected_outputs(const HostWeight& weight, std::span<const 
                      up.error + precision.operand * std::abs(up.value), precision)};
   }
   return joined;
-}
-
-std::vector<double> quantize_activations(const std::vector<float>& x, int cols,
-                                         Activations activations, float input_scale) {
-  std::vector<double> seen(x.begin(), x.end());
-  if (activations == Activations::e4m3) {
-    for (size_t i = 0; i < x.size(); ++i) {
-      seen[i] = double{e4m3_to_float(to_e4m3(x[i] * (1 / input_scale)))} * input_scale;
-    }
-  } else if (activations == Activations::requantized) {
-    for (size_t first = 0; first < x.size(); first += cols) {
-      float largest = 0x1p-100F;
-      for (size_t i = first; i < first + cols; ++i) largest = std::max(largest, std::abs(x[i]));
-      const float scale = std::ldexp(1.0F, std::ilogb(largest) - kRequantizedInputExponent);
-      for (size_t i = first; i < first + cols; ++i) {
-        seen[i] = e4m3_to_float(to_e4m3(x[i] / scale)) * scale;
-      }
-    }
-  } else if (activations == Activations::int8_groups) {
-    for (size_t first = 0; first < x.size(); first += kNvfp4Group) {
-      const size_t end = std::min(first + kNvfp4Group, x.size());
-      float largest = 0;
-      for (size_t i = first; i < end; ++i) largest = std::max(largest, std::abs(x[i]));
-      for (size_t i = first; i < end && largest > 0; ++i) {
-        seen[i] = double{std::nearbyint(x[i] * (127 / largest))} * largest / 127;
-      }
-    }
-  }
-  return seen;
 }
 
 Case linear_case(const Problem& problem, int rows) { return make_case({problem, rows}, true); }

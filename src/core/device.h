@@ -11,12 +11,13 @@ enum class DeviceKind : uint8_t { cpu, cuda, hip };
 
 // Kernels ask for features, never for "this architecture or later": SM120 is no superset of SM90.
 enum Feature : uint32_t {
-  kMmaSync = 1U << 0,   // NVIDIA's warp-level BF16 matrix instructions, ldmatrix and cp.async
-  kWgmma = 1U << 1,     // Hopper's warpgroup matrix instructions
-  kTma = 1U << 2,       // the bulk copy engine
-  kFp8Units = 1U << 3,  // matrix units for E4M3
-  kFp4Units = 1U << 4,  // block-scaled matrix units for NVFP4
-  kMfma = 1U << 5,      // CDNA's matrix instructions
+  kMmaSync = 1U << 0,    // NVIDIA's warp-level BF16 matrix instructions, ldmatrix and cp.async
+  kWgmma = 1U << 1,      // Hopper's warpgroup matrix instructions
+  kTma = 1U << 2,        // the bulk copy engine
+  kFp8Units = 1U << 3,   // matrix units for E4M3
+  kFp4Units = 1U << 4,   // block-scaled matrix units for NVFP4
+  kMfma = 1U << 5,       // CDNA's matrix instructions
+  kScaledMma = 1U << 6,  // SM120's warp-level block-scaled matrix instructions
 };
 using Features = uint32_t;
 
@@ -39,6 +40,7 @@ constexpr Features cuda_features(int capability) {
   if (capability >= 90) features |= kTma;
   if (capability == 90) features |= kWgmma;
   if (capability >= 100) features |= kFp4Units;
+  if (capability / 10 == 12) features |= kScaledMma;
   return features;
 }
 

@@ -102,7 +102,7 @@ struct HostWeight {
 };
 
 // How a weight lies in device memory. catalog/layouts.h gives the sizes.
-enum class Layout : uint8_t { none, cpu_panels, gpu_tiles, cdna_tiles };
+enum class Layout : uint8_t { none, cpu_panels, gpu_tiles, fp4_tiles, cdna_tiles };
 
 struct PackedWeight {
   WeightDesc desc;

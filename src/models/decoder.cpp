@@ -82,10 +82,9 @@ void Decoder::forward(const ResidentModel& model, const Step& step, Blocks block
                       model.buffer<float>(Buffer::residual), stride_});
   for (const Block& block : blocks_) {
     if (blocks == Blocks::distinct && !block.distinct) continue;
-    block.input_norm.forward(model, step.rows);
-    std::visit([&](const auto& mixer) { mixer.forward(model, step); }, block.mixer);
-    block.mlp_norm.forward(model, step.rows);
-    std::visit([&](const auto& mlp) { mlp.forward(model, step.rows); }, block.mlp);
+    std::visit([&](const auto& mixer) { mixer.forward(model, step, block.input_norm); },
+               block.mixer);
+    std::visit([&](const auto& mlp) { mlp.forward(model, step.rows, block.mlp_norm); }, block.mlp);
   }
 }
 

@@ -69,9 +69,13 @@ RmsNorm::RmsNorm(Blueprint& blueprint, const ModulePath& path, NormScale scale, 
       weight_(add_norm_weight(blueprint, path, cols_, scale)) {}
 
 void RmsNorm::forward(const ResidentModel& model, int rows, const int32_t* gather) const {
-  model.run(operation_, rows,
-            NormArgs{model.buffer<float>(Buffer::residual), gather, model.vector(weight_), epsilon_,
-                     rows, cols_, model.buffer<Bf16>(Buffer::normed), stride_});
+  model.run(operation_, rows, args(model, rows, gather));
+}
+
+NormArgs RmsNorm::args(const ResidentModel& model, int rows, const int32_t* gather) const {
+  return {
+      model.buffer<float>(Buffer::residual), gather, model.vector(weight_), epsilon_, rows, cols_,
+      model.buffer<Bf16>(Buffer::normed),    stride_};
 }
 
 MatrixInput::MatrixInput(Blueprint& blueprint, const std::string& matrix_name, Buffer buffer,
@@ -129,14 +133,23 @@ Projection::Projection(Blueprint& blueprint, const ModulePath& owner, const Spec
   out_stride_ = blueprint.reserve(output_, column);
 }
 
-void Projection::forward(const ResidentModel& model, int rows) const {
+bool Projection::takes_norm(const ResidentModel& model, int rows) const {
+  const Piece& first = pieces_.front();
+  return !first.input.is_mapped() && model.kernel(first.operation, rows).takes_norm;
+}
+
+void Projection::forward(const ResidentModel& model, int rows, const RmsNorm* norm) const {
+  const bool fused = norm != nullptr && takes_norm(model, rows);
+  const NormArgs fused_norm = fused ? norm->args(model, rows) : NormArgs{};
+  if (norm != nullptr && !fused) norm->forward(model, rows);
   const LinearOutput kind = output_kind(output_);
   const size_t element_bytes = kind == LinearOutput::bf16 ? sizeof(Bf16) : sizeof(float);
   for (const Piece& piece : pieces_) {
     std::byte* out = model.buffer<std::byte>(output_) + piece.first_column * element_bytes;
     model.run(piece.operation, rows,
               LinearArgs{model.matrix(piece.matrix), piece.input.forward(model, rows), in_stride_,
-                         rows, kind, out, out_stride_});
+                         rows, kind, out, out_stride_,
+                         fused && &piece == pieces_.data() ? &fused_norm : nullptr});
   }
 }
 
@@ -157,9 +170,10 @@ Mlp::Mlp(Blueprint& blueprint, const ModulePath& path) : width_(blueprint.config
   down_ = output_projection(blueprint, path, "down_proj", Buffer::projected, width_);
 }
 
-void Mlp::forward(const ResidentModel& model, int rows) const {
-  for (const Projection& projection : gate_and_up_) projection.forward(model, rows);
+void Mlp::forward(const ResidentModel& model, int rows, const RmsNorm& norm) const {
+  gate_and_up_.front().forward(model, rows, &norm);
   if (swiglu_) {
+    gate_and_up_.back().forward(model, rows);
     auto* gate = model.buffer<Bf16>(Buffer::projected);
     model.run(*swiglu_, rows,
               SwigluArgs{gate, model.buffer<Bf16>(Buffer::mixed), gate, rows, width_,
@@ -191,10 +205,10 @@ Attention::Attention(Blueprint& blueprint, const ModulePath& path, VectorId freq
   }
 }
 
-void Attention::forward(const ResidentModel& model, const Step& step) const {
+void Attention::forward(const ResidentModel& model, const Step& step, const RmsNorm& norm) const {
   auto* qkv = model.buffer<Bf16>(Buffer::projected);
   const KvCache& cache = model.cache(cache_);
-  qkv_.forward(model, step.rows);
+  qkv_.forward(model, step.rows, &norm);
   model.run(
       rope_cache_, step.rows,
       RopeCacheArgs{shape_, qkv, qkv_.stride(), step.rows, step.positions, step.cache_slots,
@@ -241,9 +255,11 @@ GatedDeltaNet::GatedDeltaNet(Blueprint& blueprint, const ModulePath& path)
       heads, [=](Checkpoint& from) { return from.read_floats(module + ".dt_bias", {heads}); });
 }
 
-void GatedDeltaNet::forward(const ResidentModel& model, const Step& step) const {
-  ab_.forward(model, step.rows);
-  qkvz_.forward(model, step.rows);
+void GatedDeltaNet::forward(const ResidentModel& model, const Step& step,
+                            const RmsNorm& norm) const {
+  const bool fused = qkvz_.takes_norm(model, step.rows);
+  (fused ? qkvz_ : ab_).forward(model, step.rows, &norm);
+  (fused ? ab_ : qkvz_).forward(model, step.rows);
   for (const Batch& batch : {step.decodes, step.prefills}) {
     if (batch.count == 0) continue;
     model.run(delta_rule_, batch.longest,

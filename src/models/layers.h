@@ -31,6 +31,7 @@ class RmsNorm {
           RowScope scope = RowScope::step);
   // `gather` lists the rows of the residual to take, or is null.
   void forward(const ResidentModel& model, int rows, const int32_t* gather = nullptr) const;
+  NormArgs args(const ResidentModel& model, int rows, const int32_t* gather = nullptr) const;
 
  private:
   int cols_;
@@ -47,6 +48,7 @@ class MatrixInput {
               std::optional<InputMap> map, RowScope scope = RowScope::step);
   // The result has the buffer's stride, and lasts until the next matrix asks for its input.
   const Bf16* forward(const ResidentModel& model, int rows) const;
+  bool is_mapped() const { return mapping_.has_value(); }
 
  private:
   struct Mapping {
@@ -77,7 +79,10 @@ class Projection {
     bool gated = false;  // two such neighbours, joined as silu(first) * second
   };
   Projection(Blueprint& blueprint, const ModulePath& owner, const Spec& spec);
-  void forward(const ResidentModel& model, int rows) const;
+  // With `norm`, its input is yet to be written, by that.
+  void forward(const ResidentModel& model, int rows, const RmsNorm* norm = nullptr) const;
+  // Whether its first kernel would compute that norm too.
+  bool takes_norm(const ResidentModel& model, int rows) const;
   int input_stride() const { return in_stride_; }
   int stride() const { return out_stride_; }
 
@@ -94,12 +99,12 @@ class Projection {
   std::vector<Piece> pieces_;
 };
 
-// The layers below read Buffer::normed and add their result to Buffer::residual.
+// The layers below take `norm` of Buffer::residual, and add their result to that buffer.
 
 class Mlp {
  public:
   Mlp(Blueprint& blueprint, const ModulePath& path);
-  void forward(const ResidentModel& model, int rows) const;
+  void forward(const ResidentModel& model, int rows, const RmsNorm& norm) const;
 
  private:
   int width_;
@@ -114,7 +119,7 @@ class Attention {
   // norms.
   Attention(Blueprint& blueprint, const ModulePath& path, VectorId frequencies,
             std::optional<NormScale> head_norm);
-  void forward(const ResidentModel& model, const Step& step) const;
+  void forward(const ResidentModel& model, const Step& step, const RmsNorm& norm) const;
 
  private:
   AttentionShape shape_;
@@ -132,7 +137,7 @@ class Attention {
 class GatedDeltaNet {
  public:
   GatedDeltaNet(Blueprint& blueprint, const ModulePath& path);
-  void forward(const ResidentModel& model, const Step& step) const;
+  void forward(const ResidentModel& model, const Step& step, const RmsNorm& norm) const;
 
  private:
   DeltaShape shape_;

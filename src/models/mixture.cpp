@@ -112,7 +112,7 @@ void Mixture::add_stack(Blueprint& blueprint, const ModulePath& path, const Rout
   stacks_.push_back(stack);
 }
 
-void Mixture::forward(const ResidentModel& model, int rows) const {
+void Mixture::forward(const ResidentModel& model, int rows, const RmsNorm& norm) const {
   auto* shares = model.buffer<float>(Buffer::shares);
   auto* places = model.buffer<int32_t>(Buffer::places);
   auto* sources = model.buffer<int32_t>(Buffer::sources);
@@ -121,7 +121,7 @@ void Mixture::forward(const ResidentModel& model, int rows) const {
   auto* outputs = model.buffer<Bf16>(Buffer::mixed);
   const int stride = router_.input_stride();  // of every matrix that is `hidden_` wide
 
-  router_.forward(model, rows);
+  router_.forward(model, rows, &norm);
   for (const Stack& stack : stacks_) {
     model.run(stack.route, rows,
               RouteArgs{stack.shape, model.buffer<float>(Buffer::gates) + stack.first_logit,

@@ -11,7 +11,7 @@ namespace nybble {
 class Mixture {
  public:
   Mixture(Blueprint& blueprint, const ModulePath& path, const ExpertsConfig& config);
-  void forward(const ResidentModel& model, int rows) const;
+  void forward(const ResidentModel& model, int rows, const RmsNorm& norm) const;
 
  private:
   // Experts of one width and format. A shared expert that differs from the others has its own.

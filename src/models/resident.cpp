@@ -49,9 +49,13 @@ ResidentModel::ResidentModel(const Blueprint& blueprint, std::span<const Selecti
 }
 
 void ResidentModel::run(OpId operation, int rows, const OpArgs& args) const {
-  const RowRange* range = kernels_[static_cast<int>(operation)].data();
-  while (rows > range->max_rows) ++range;  // The last range has no end.
-  (*range->launcher)(args, workspace_);
+  (*range(operation, rows).launcher)(args, workspace_);
+}
+
+const ResidentModel::RowRange& ResidentModel::range(OpId operation, int rows) const {
+  const RowRange* found = kernels_[static_cast<int>(operation)].data();
+  while (rows > found->max_rows) ++found;  // The last range has no end.
+  return *found;
 }
 
 void ResidentModel::copy(Backend& backend, std::span<const Pool> pools, int from, int to) {
@@ -66,7 +70,7 @@ void ResidentModel::bind_kernels(std::span<const Selection> selections, const Ba
     for (const KernelChoice& choice : selection.choices) {
       const Launcher* launcher = backend.find_launcher(choice.kernel->name);
       if (launcher == nullptr) throw std::logic_error("a chosen kernel has no launcher");
-      ranges.push_back({choice.max_rows, launcher});
+      ranges.push_back({choice.max_rows, choice.kernel, launcher});
     }
   }
 }

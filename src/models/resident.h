@@ -22,6 +22,9 @@ class ResidentModel {
 
   // Launches the kernel that was chosen for that many rows.
   void run(OpId operation, int rows, const OpArgs& args) const;
+  const KernelInfo& kernel(OpId operation, int rows) const {
+    return *range(operation, rows).kernel;
+  }
 
   // In every layer.
   void copy_page(Backend& backend, int from, int to) const { copy(backend, pages_, from, to); }
@@ -47,6 +50,7 @@ class ResidentModel {
  private:
   struct RowRange {
     int max_rows;
+    const KernelInfo* kernel;
     const Launcher* launcher;
   };
 
@@ -56,6 +60,7 @@ class ResidentModel {
     size_t item_bytes;
   };
 
+  const RowRange& range(OpId operation, int rows) const;
   static void copy(Backend& backend, std::span<const Pool> pools, int from, int to);
   void bind_kernels(std::span<const Selection> selections, const Backend& backend);
   void place_caches(const Blueprint& blueprint, int pages, Arena& arena);

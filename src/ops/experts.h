@@ -57,7 +57,7 @@ struct RouteArgs {
 };
 
 // For each sorted assignment i, out[i] = the linear layer of its expert, gated or not, on
-// x[sources ? sources[i] : i]. Activations have 16 bits whatever the checkpoint declares.
+// x[sources ? sources[i] : i]. The experts' input scales are not used.
 struct ExpertLinearArgs {
   RouteShape shape;
   const PackedWeight* weight;  // host pointer; a stack of shape.experts()

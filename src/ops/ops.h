@@ -56,6 +56,9 @@ struct LinearArgs {
   LinearOutput output;
   void* out;  // [rows, weight->desc.outputs()]; may start at any column of a wider matrix
   int out_stride;
+  // Host pointer, for kernels that declare takes_norm: x is yet to be written, by this norm, and
+  // the kernel does that too.
+  const NormArgs* norm = nullptr;
 };
 
 // out = silu(gate) * up, for a gate and an up projection that cannot be fused. `out` may be `gate`.

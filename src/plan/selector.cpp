@@ -28,6 +28,8 @@ struct Band {
   int compared_rows() const { return last == kAnyRows ? first : last; }
 };
 
+bool is_linear(Op op) { return op == Op::linear || op == Op::expert_linear; }
+
 bool covers(const KernelInfo& kernel, const Band& band) {
   return kernel.min_rows <= band.first && band.last <= kernel.max_rows;
 }
@@ -42,7 +44,7 @@ std::string rows_served(const KernelInfo& kernel) {
 
 std::optional<Rejection> precision_rejection(const KernelInfo& kernel, const Problem& problem,
                                              const SelectionRules& rules) {
-  const bool linear = problem.op == Op::linear;
+  const bool linear = is_linear(problem.op);
   const bool by_flag = linear && rules.activation_bits.has_value();
   const int floor = activation_floor(problem, rules);
   if (kernel.activation_bits >= floor) {
@@ -259,7 +261,7 @@ void require_forced_kernel(std::string_view name, const ModelNeeds& needs,
 }  // namespace
 
 int activation_floor(const Problem& problem, const SelectionRules& rules) {
-  if (problem.op != Op::linear) return 16;
+  if (!is_linear(problem.op)) return 16;
   return rules.activation_bits.value_or(problem.weight.format.activation_bits);
 }
 

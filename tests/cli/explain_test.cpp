@@ -76,16 +76,26 @@ TEST(Explain, PlansTheReferenceModelForEveryCardFromItsConfigs) {
   }
 }
 
-TEST(Explain, NeverBlamesACardForAKernelThatIsNotWritten) {
+TEST(Explain, PutsW4a16LayersOnTheFp4UnitsOfAnRtx5090) {
   REQUIRE_TEST_DATA();
-  const std::string report = explain({large_config(), "--device", "rtx5090"});
-  EXPECT_THAT(report, AllOf(HasSubstr("NVFP4"), Not(HasSubstr("has no FP"))));
-  const std::span<const KernelInfo> catalog = cuda_kernels();
-  const Features features = find_card("rtx5090").value_or(DeviceInfo{}).features;
-  const bool written = std::any_of(catalog.begin(), catalog.end(), [&](const KernelInfo& kernel) {
-    return kernel.matrix_unit == MatrixUnit::fp4 && (kernel.needs & ~features) == 0;
-  });
-  EXPECT_EQ(report.find("has FP4 matrix units, but no kernel") == std::string::npos, written);
+  for (const auto& [flag, bits] : {std::pair{"auto", 16}, {"8", 8}, {"4", 4}}) {
+    SCOPED_TRACE(flag);
+    const std::string text =
+        explain({large_config(), "--device", "rtx5090", "--json", "--activation-bits", flag,
+                 "--max-model-len", "32768", "--gpu-memory-utilization", "0.88"});
+    EXPECT_THAT(text, AllOf(Not(HasSubstr("has no FP")), Not(HasSubstr("is written yet"))));
+    const json report = json::parse(text);
+    EXPECT_TRUE(report["memory"]["fits"]);
+    int mlps = 0;
+    for (const json& layer : report["layers"]) {
+      if (!layer["name"].get<std::string>().starts_with("mlp.")) continue;
+      ++mlps;
+      EXPECT_EQ(layer["kernels"].back()["matrix_unit"], "fp4");
+      EXPECT_EQ(layer["kernels"].back()["activation_bits"], bits);
+    }
+    EXPECT_EQ(mlps, 2);
+  }
+  EXPECT_THAT(explain({large_config(), "--device", "h100"}), HasSubstr("has no FP4 matrix units"));
 }
 
 TEST(Explain, FitsLlama70bOnOneAmdDieWithItsWeightsPacked) {

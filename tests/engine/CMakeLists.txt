@@ -1,1 +1,5 @@
-nybble_test(engine nybble_engine)
+add_library(nybble_engine_harness STATIC harness.cpp)
+target_link_libraries(nybble_engine_harness PUBLIC nybble_test_support nybble_engine)
+target_compile_options(nybble_engine_harness PRIVATE -O0)
+
+nybble_test(engine nybble_engine_harness)

@@ -22,18 +22,7 @@ EngineOptions exact_options(const std::filesystem::path& folder) {
 
 double mean_error(const EngineOptions& options, const json& expected) {
   Engine engine(options);
-  Request request = greedy(expected["ids"], 0);
-  request.params.prompt_logprobs = 0;
-  const std::vector<TokenLogprobs> scores = run(engine, request).prompt_logprobs;
-  const std::vector<double> logprobs = expected["logprobs"];
-  EXPECT_EQ(scores.size(), logprobs.size());
-  double sum = 0;
-  for (size_t i = 0; i < logprobs.size(); ++i) {
-    sum += std::abs(scores.at(i).chosen.logprob - logprobs[i]);
-  }
-  const double mean = sum / static_cast<double>(logprobs.size());
-  std::printf("  mean error %.4f\n", mean);
-  return mean;
+  return mean_logprob_error(engine, expected["ids"], expected["logprobs"], std::ssize(expected["ids"]));
 }
 
 json sample_expectations() { return read_json(test_data() / "sample-checkpoint/expected.json"); }

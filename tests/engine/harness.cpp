@@ -84,6 +84,22 @@ std::vector<Token> random_prompt(int length, uint64_t seed) {
   return prompt;
 }
 
+double mean_logprob_error(Engine& engine, const std::vector<Token>& ids,
+                          const std::vector<double>& expected, ptrdiff_t tokens) {
+  Request request = greedy({ids.begin(), ids.begin() + tokens}, 0);
+  request.params.prompt_logprobs = 0;
+  const std::vector<TokenLogprobs> scores = run(engine, request).prompt_logprobs;
+  EXPECT_EQ(std::ssize(scores), tokens - 1);
+  double sum = 0;
+  for (size_t i = 0; i < scores.size(); ++i) {
+    EXPECT_EQ(scores[i].chosen.token, ids[i + 1]);
+    sum += std::abs(scores[i].chosen.logprob - expected.at(i));
+  }
+  const double mean = sum / static_cast<double>(tokens - 1);
+  std::printf("  mean error %.4f\n", mean);
+  return mean;
+}
+
 void expect_identical(const Update& actual, const Update& expected) {
   EXPECT_EQ(actual.error, "");
   EXPECT_EQ(actual.finish, expected.finish);

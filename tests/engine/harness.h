@@ -27,6 +27,10 @@ std::vector<Update> run_together(Engine& engine, const std::vector<Request>& req
 Request greedy(std::vector<Token> prompt, int max_tokens);
 std::vector<Token> random_prompt(int length, uint64_t seed);
 
+// Scores the first `tokens` of `ids`. expected[i] is the log-probability of token i + 1.
+double mean_logprob_error(Engine& engine, const std::vector<Token>& ids,
+                          const std::vector<double>& expected, ptrdiff_t tokens);
+
 // Tokens and every reported log-probability, bit for bit.
 void expect_identical(const Update& actual, const Update& expected);
 

@@ -50,15 +50,23 @@ Cublas::Cublas(const Queue& queue) : queue_(queue) {
 Cublas::~Cublas() { cublasLtDestroy(handle_); }
 
 void Cublas::multiply(const ProductShape& shape, int tokens, float alpha, const void* weight,
-                      const void* x, void* out, Workspace workspace) {
+                      const void* x, void* out, Workspace workspace, const BlockScales& scales) {
   cublasLtMatmulDescOpaque_t product;
   check_blas(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F),
              "describe a product");
-  const cublasOperation_t transposed = CUBLAS_OP_T;
-  check_blas(cublasLtMatmulDescSetAttribute(&product, CUBLASLT_MATMUL_DESC_TRANSA, &transposed,
-                                            sizeof transposed),
-             "describe a product");
-  const cudaDataType type = shape.fp8 ? CUDA_R_8F_E4M3 : CUDA_R_16BF;
+  const auto set = [&](cublasLtMatmulDescAttributes_t name, auto value) {
+    check_blas(cublasLtMatmulDescSetAttribute(&product, name, &value, sizeof value),
+               "describe a product");
+  };
+  set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+  cudaDataType type = shape.operands == Element::e4m3 ? CUDA_R_8F_E4M3 : CUDA_R_16BF;
+  if (shape.operands == Element::e2m1) {
+    type = CUDA_R_4F_E2M1;
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3);
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scales.weight);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scales.x);
+  }
   auto a = describe(type, shape.outputs, shape.depth, shape.depth);
   const auto describe_tokens = [&](int tokens) {
     return std::pair{describe(type, tokens, shape.depth, shape.x_stride),
@@ -99,7 +107,8 @@ void Cublas::linear(const LinearArgs& args, Workspace workspace, bool fp8) {
 
   const auto multiply_slab = [&](int part, int first, int count, void* out, int out_stride) {
     const float factor = unpack_rows(queue_, weight, part, first, count, fp8, slab);
-    multiply({fp8, args.output, count, desc.cols, fp8 ? desc.cols : args.x_stride, out_stride},
+    multiply({fp8 ? Element::e4m3 : Element::bf16, args.output, count, desc.cols,
+              fp8 ? desc.cols : args.x_stride, out_stride},
              args.rows, fp8 ? factor * weight.input_scale : factor, slab,
              fp8 ? static_cast<const void*>(x8) : args.x, out, library);
   };
@@ -140,12 +149,12 @@ void Cublas::linear(const LinearArgs& args, Workspace workspace, bool fp8) {
   }
 }
 
-void Cublas::linear_requantized(const LinearArgs& args, Workspace workspace) {
-  gpu::linear_requantized(
-      queue_, args, workspace, [&](const Fp8ProductArgs& of, Workspace library) {
-        multiply({true, LinearOutput::bf16, of.outputs, of.depth, of.depth, of.outputs}, of.tokens,
-                 1, of.weight, of.x, of.out, library);
-      });
+LibraryProduct Cublas::product() {
+  return [this](const LibraryProductArgs& of, Workspace library) {
+    const Element operands = of.x_scales != nullptr ? Element::e2m1 : Element::e4m3;
+    multiply({operands, LinearOutput::bf16, of.outputs, of.depth, of.depth, of.outputs}, of.tokens,
+             1, of.weight, of.x, of.out, library, {of.weight_scales, of.x_scales});
+  };
 }
 
 }  // namespace nybble::gpu

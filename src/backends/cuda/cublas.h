@@ -5,15 +5,14 @@
 
 #include <map>
 
-#include "backends/gpu/platform.h"
-#include "ops/ops.h"
+#include "backends/cuda/tiles/kernels.h"
 
 namespace nybble::gpu {
 
 // out[token][n] = alpha * sum over k of x[token][k] * weight[n][k]. Both operands are row-major,
-// and BF16 or E4M3 alike.
+// and of one element type.
 struct ProductShape {
-  bool fp8;
+  Element operands;
   LinearOutput output;
   int outputs;
   int depth;
@@ -21,6 +20,12 @@ struct ProductShape {
   int out_stride;
 
   auto operator<=>(const ProductShape&) const = default;
+};
+
+// Of E2M1 operands, as library_scale_offset() lays them out.
+struct BlockScales {
+  const void* weight = nullptr;
+  const void* x = nullptr;
 };
 
 class Cublas {
@@ -32,12 +37,12 @@ class Cublas {
 
   // Every pointer is a multiple of 16 bytes.
   void multiply(const ProductShape& shape, int tokens, float alpha, const void* weight,
-                const void* x, void* out, Workspace workspace);
+                const void* x, void* out, Workspace workspace, const BlockScales& scales = {});
 
   // The kernels linear_cublaslt_bf16 and linear_cublaslt_fp8.
   void linear(const LinearArgs& args, Workspace workspace, bool fp8);
-  // The kernel linear_cublaslt_requantized.
-  void linear_requantized(const LinearArgs& args, Workspace workspace);
+  // For the kernels linear_cublaslt_requantized and linear_cublaslt_fp4.
+  LibraryProduct product();
 
  private:
   const Queue& queue_;

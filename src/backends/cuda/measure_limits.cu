@@ -15,8 +15,9 @@ DeviceLimits measure_limits(Backend& backend, const Queue& queue, Cublas& cublas
   std::byte* base = memory.get();
   const auto product_flops = [&](bool fp8) {
     return 2.0 * kSide * kSide * kSide / seconds_for(backend, 8, [&] {
-             cublas.multiply({fp8, LinearOutput::bf16, kSide, kSide, kSide, kSide}, kSide, 1.0F,
-                             base, base + kMatrixBytes, base + 2 * kMatrixBytes,
+             cublas.multiply({fp8 ? Element::e4m3 : Element::bf16, LinearOutput::bf16, kSide, kSide,
+                              kSide, kSide},
+                             kSide, 1.0F, base, base + kMatrixBytes, base + 2 * kMatrixBytes,
                              {base + 3 * kMatrixBytes, CublasScratch::kLibraryBytes});
            });
   };

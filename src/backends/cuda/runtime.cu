@@ -1,26 +1,13 @@
-// The CUDA back end: its device and kernels, and the library's entry point.
-#include "backends/cuda/cublas.h"
+#include "backends/cuda/runtime.h"
+
 #include "backends/cuda/measure_limits.h"
+#include "backends/cuda/sm120/kernels.h"
 #include "backends/cuda/sm80/kernels.h"
 #include "backends/cuda/sm90/kernels.h"
 #include "backends/cuda/tiles/kernels.h"
-#include "backends/gpu/stream_backend.h"
 
 namespace nybble::gpu {
 namespace {
-
-struct CudaRuntime {
-  static cudaError_t allocate_pinned(void** memory, size_t bytes) {
-    return cudaMallocHost(memory, bytes);
-  }
-  static cudaError_t free_pinned(void* memory) { return cudaFreeHost(memory); }
-  static cudaError_t instantiate(cudaGraphExec_t* executable, cudaGraph_t graph) {
-    return cudaGraphInstantiate(executable, graph);
-  }
-  static cudaError_t upload(cudaGraphExec_t executable, cudaStream_t stream) {
-    return cudaGraphUpload(executable, stream);
-  }
-};
 
 __global__ void probe() {}
 
@@ -58,46 +45,42 @@ DeviceInfo select_device(int index) {
                       cublasLtGetVersion())};
 }
 
-class CudaBackend final : public StreamBackend<CudaRuntime> {
- public:
-  explicit CudaBackend(int index)
-      : StreamBackend(index, select_device(index), pack_slab), cublas_(queue_) {
-    queue_.device = index;
-    queue_.overlaps = (device_.features & kTma) != 0;  // both came with Hopper
-    const size_t counter_bytes =
-        sizeof(uint32_t) * Queue::kCountersPerProcessor * device_.processors;
-    counters_ = allocate(counter_bytes);
-    fill(counters_.get(), 0, counter_bytes);
-    queue_.counters = reinterpret_cast<uint32_t*>(counters_.get());
+}  // namespace
 
-    add(portable_launchers(queue_));
-    add(tile_launchers(queue_));
-    add(sm80_launchers(queue_));
-#ifdef NYBBLE_HAS_SM90
-    if ((device_.features & kWgmma) != 0) add(sm90_launchers(queue_));
-#endif
-    add({through_cublas("linear_cublaslt_bf16", false)});
-    if ((device_.features & kFp8Units) == 0) return;
-    add({through_cublas("linear_cublaslt_fp8", true),
-         {"linear_cublaslt_requantized", [this](const OpArgs& args, Workspace workspace) {
-            cublas_.linear_requantized(std::get<LinearArgs>(args), workspace);
-          }}});
-  }
+CudaBackend::CudaBackend(int index)
+    : StreamBackend(index, select_device(index), pack_slab), cublas_(queue_) {
+  queue_.device = index;
+  queue_.overlaps = (device_.features & kTma) != 0;  // both came with Hopper
+  const size_t counter_bytes = sizeof(uint32_t) * Queue::kCountersPerProcessor * device_.processors;
+  counters_ = allocate(counter_bytes);
+  fill(counters_.get(), 0, counter_bytes);
+  queue_.counters = reinterpret_cast<uint32_t*>(counters_.get());
 
-  DeviceLimits measure_limits() override { return gpu::measure_limits(*this, queue_, cublas_); }
-
- private:
-  NamedLauncher through_cublas(std::string_view name, bool fp8) {
+  const auto has = [this](Feature feature) { return (device_.features & feature) != 0; };
+  const auto through_cublas = [this](std::string_view name, bool fp8) -> NamedLauncher {
     return {name, [this, fp8](const OpArgs& args, Workspace workspace) {
               cublas_.linear(std::get<LinearArgs>(args), workspace, fp8);
             }};
+  };
+  add(portable_launchers(queue_));
+  add(tile_launchers(queue_));
+  add(sm80_launchers(queue_));
+  add({through_cublas("linear_cublaslt_bf16", false)});
+  if (has(kFp8Units)) {
+    add({through_cublas("linear_cublaslt_fp8", true),
+         library_launcher(queue_, false, cublas_.product())});
   }
+  if (has(kFp4Units)) add({library_launcher(queue_, true, cublas_.product())});
+#ifdef NYBBLE_HAS_SM90
+  if (has(kWgmma)) add(sm90_launchers(queue_));
+#endif
+#ifdef NYBBLE_HAS_SM120
+  if (has(kScaledMma)) add(sm120_launchers(queue_));
+#endif
+}
 
-  DeviceMemory counters_;
-  Cublas cublas_;
-};
+DeviceLimits CudaBackend::measure_limits() { return gpu::measure_limits(*this, queue_, cublas_); }
 
-}  // namespace
 }  // namespace nybble::gpu
 
 extern "C" __attribute__((visibility("default"))) nybble::Backend* nybble_open_backend(

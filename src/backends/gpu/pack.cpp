@@ -59,8 +59,11 @@ void gather_rows(const HostWeight& weight, const Slab& slab, int begin, int end,
 
 }  // namespace
 
-std::vector<Slab> cut_slabs(const WeightDesc& desc, size_t staging_bytes) {
-  Slab slab{0, kTileRows, value_bytes_per_row(desc.format, desc.cols),
+std::vector<Slab> cut_slabs(const WeightDesc& desc, Layout layout, size_t staging_bytes) {
+  Slab slab{layout,
+            0,
+            kTileRows,
+            value_bytes_per_row(desc.format, desc.cols),
             scale_bytes_per_row(desc.format, desc.cols),
             zero_bytes_per_row(desc.format, desc.cols)};
   const auto most_rows = static_cast<int>(staging_bytes / slab.bytes()) * kTileRows;

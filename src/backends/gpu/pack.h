@@ -14,6 +14,7 @@ namespace nybble::gpu {
 
 // Staged as [rows] multipliers, and then values, scales and zeros, each [rows, its pitch].
 struct Slab {
+  Layout layout;  // that it is bound for
   int first_row;
   int rows;  // whole tiles
   size_t value_pitch;
@@ -27,7 +28,7 @@ struct Slab {
 };
 
 // Slabs that cover the weight, none larger than `staging_bytes`.
-std::vector<Slab> cut_slabs(const WeightDesc& desc, size_t staging_bytes);
+std::vector<Slab> cut_slabs(const WeightDesc& desc, Layout layout, size_t staging_bytes);
 
 void gather_slab(const HostWeight& weight, const Slab& slab, uint8_t* host_staging);
 

@@ -21,14 +21,6 @@ NYBBLE_DEVICE float logit_of(uint32_t rank) {
   return bits_float(rank >> 31 != 0 ? rank & 0x7FFFFFFF : ~rank);
 }
 
-NYBBLE_DEVICE int count_bits(uint32_t word) {
-#ifdef __CUDACC__
-  return __popc(word);
-#else
-  return __builtin_popcount(word);
-#endif
-}
-
 struct RouteKernel {
   static constexpr int kThreads = 1024;
   static constexpr int kWaves = kThreads / kWaveLanes;
@@ -132,11 +124,11 @@ struct RouteKernel {
     int count = 0;
     int earlier = 0;
     if (chunks == 1) {
-      count = count_bits(shared.members[expert]);
+      count = count_ones(shared.members[expert]);
     } else if (expert < experts) {
       NYBBLE_UNROLL_BY(8)
       for (int chunk = 0; chunk < chunks; ++chunk) {
-        const int in_chunk = count_bits(members[chunk * experts + expert]);
+        const int in_chunk = count_ones(members[chunk * experts + expert]);
         count += in_chunk;
         earlier += chunk < block_x() ? in_chunk : 0;
       }
@@ -160,7 +152,7 @@ struct RouteKernel {
     const int token = thread_index() / args.shape.slots();
     const int chosen = shared.experts[thread_index()];
     const int place =
-        shared.starts[chosen] + count_bits(shared.members[chosen] & ((1U << token) - 1));
+        shared.starts[chosen] + count_ones(shared.members[chosen] & ((1U << token) - 1));
     chunk_places()[thread_index()] = place;
     args.sources[place] = block_x() * kRouteChunk + token;
   }

@@ -176,9 +176,10 @@ class StreamBackend : public Backend {
   Queue queue_;
 
  private:
-  void write_layout(const HostWeight& weight, Layout, void* destination,
+  void write_layout(const HostWeight& weight, Layout layout, void* destination,
                     Workspace scratch) override {
-    for (const Slab& slab : cut_slabs(weight.desc, std::min(kStagingBytes, scratch.bytes))) {
+    for (const Slab& slab :
+         cut_slabs(weight.desc, layout, std::min(kStagingBytes, scratch.bytes))) {
       Staging<Runtime>& staging = next_staging();
       gather_slab(weight, slab, staging.claim());
       staging.send(scratch.data, slab.bytes(), queue_.stream);

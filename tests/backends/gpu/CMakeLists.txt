@@ -2,7 +2,7 @@
 
 set(backends ${PROJECT_SOURCE_DIR}/src/backends)
 file(GLOB portable CONFIGURE_DEPENDS ${backends}/gpu/*.cpp)
-file(GLOB sm80 CONFIGURE_DEPENDS ${backends}/cuda/sm80/*.cpp ${backends}/cuda/tiles/*.cpp)
+file(GLOB_RECURSE nvidia CONFIGURE_DEPENDS ${backends}/cuda/*.cpp)
 
 foreach(lanes 32 64)
   set(name nybble_gpu_model${lanes})
@@ -13,10 +13,21 @@ foreach(lanes 32 64)
   target_link_libraries(${name} PUBLIC nybble_test_support nybble_conformance)
 endforeach()
 
+add_library(nybble_nvidia_model STATIC ${nvidia} sm80_model.cpp sm120_model.cpp
+            bulk_copies_model.cpp cards_on_model.cpp)
+target_link_libraries(nybble_nvidia_model PUBLIC nybble_gpu_model32)
+target_compile_definitions(nybble_nvidia_model PUBLIC
+                           NYBBLE_SM120_TWINS="backends/gpu/sm120_twins.h")
+
+add_library(nybble_cards_tests OBJECT cards_test.cpp)
+target_link_libraries(nybble_cards_tests PUBLIC nybble_engine_harness)
+target_compile_options(nybble_cards_tests PRIVATE -O0)
+
 # ../hip has the tests at 64 lanes.
-add_executable(sm80_model_test model_test.cpp stream_k_test.cpp sm80_model.cpp ${sm80})
-target_link_libraries(sm80_model_test PRIVATE nybble_gpu_model32)
-add_test(NAME sm80_model COMMAND sm80_model_test)
+add_executable(nvidia_model_test model_test.cpp stream_k_test.cpp twins_test.cpp)
+target_link_libraries(nvidia_model_test PRIVATE nybble_cards_tests nybble_nvidia_model)
+target_compile_options(nvidia_model_test PRIVATE -O0)
+add_test(NAME nvidia_model COMMAND nvidia_model_test)
 
 # These need a card, so `make test-gpu` runs them and ctest does not.
 foreach(device cuda hip)
@@ -27,3 +38,8 @@ foreach(device cuda hip)
     add_dependencies(${device}_test nybble_${device})
   endif()
 endforeach()
+get_property(twin_objects GLOBAL PROPERTY NYBBLE_TWIN_OBJECTS)
+if(twin_objects)
+  add_executable(hopper_twins_test)
+  target_link_libraries(hopper_twins_test PRIVATE nybble_cards_tests ${twin_objects})
+endif()

@@ -155,12 +155,16 @@ void together(Collective* collective, void* operands) {
 void run_grid(const Queue& queue, Grid grid, int threads, size_t shared_bytes,
               std::function<void(void*)> thread) {
   if (grid.x < 1 || grid.y < 1 || grid.y > 65535) fail("a grid of {} by {}", grid.x, grid.y);
+  if (shared_bytes > queue.shared_bytes) fail("a block of {} bytes of shared memory", shared_bytes);
   if (queue.recording != nullptr) {
     queue.recording->emplace_back(
         [=, thread = std::move(thread)] { run_grid({}, grid, threads, shared_bytes, thread); });
     return;
   }
-  std::vector<std::byte> shared(shared_bytes);
+  struct alignas(1024) Kibibyte {
+    std::byte bytes[1024];
+  };
+  std::vector<Kibibyte> shared(ceil_div(shared_bytes, 1024));
   block.body = &thread;
   block.shared = shared.data();
   for (int y = 0; y < grid.y; ++y) {

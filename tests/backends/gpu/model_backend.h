@@ -21,7 +21,8 @@ class ModelBackend : public Backend {
 
   ModelBackend(DeviceInfo device, Launchers* launchers, PackSlab* pack_slab)
       : device_(std::move(device)),
-        queue_{device_.processors},
+        counters_(32 * device_.processors),
+        queue_{device_.processors, device_.shared_bytes_per_block, counters_.data()},
         launchers_(launchers(queue_)),
         pack_slab_(pack_slab) {
     // Every trial takes 64 MiB of scratch, and fresh pages would cost more than its kernels do.
@@ -64,17 +65,18 @@ class ModelBackend : public Backend {
     }
   };
 
-  void write_layout(const HostWeight& weight, Layout /*layout*/, void* destination,
+  void write_layout(const HostWeight& weight, Layout layout, void* destination,
                     Workspace scratch) override {
     auto* staging = static_cast<uint8_t*>(scratch.data);
     const size_t one_row_of_tiles = size_t{kTileRows} * (2 * weight.desc.cols + 4);
-    for (const Slab& slab : cut_slabs(weight.desc, one_row_of_tiles)) {
+    for (const Slab& slab : cut_slabs(weight.desc, layout, one_row_of_tiles)) {
       gather_slab(weight, slab, staging);
       pack_slab_(queue_, weight.desc, slab, staging, destination);
     }
   }
 
   DeviceInfo device_;
+  std::vector<uint32_t> counters_;
   Queue queue_;
   std::vector<NamedLauncher> launchers_;
   PackSlab* pack_slab_;

@@ -91,6 +91,8 @@ inline float inverse_sqrt(float x) { return 1 / std::sqrt(x); }
 
 struct Queue {
   int processors = 4;
+  size_t shared_bytes = SIZE_MAX;  // that a block may have
+  uint32_t* counters = nullptr;
   std::vector<std::function<void()>>* recording = nullptr;  // while a graph is captured
 };
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/cuda/sm80/instructions.h"
+#include "backends/gpu/warp_product.h"
 
 namespace nybble::gpu {
 namespace {
@@ -23,6 +24,27 @@ const Message* exchange_rows(const void* row) {
   return exchange(mine);
 }
 
+struct Operands {
+  Floats4 sums;
+  Words4 a;
+  Words2 b;
+};
+
+void multiply(void* const* lanes) {
+  const auto lane = [&](int index) -> Operands& { return *static_cast<Operands*>(lanes[index]); };
+  float a[16][16];  // [k][row]
+  float b[16][8];
+  for (int k = 0; k < 16; ++k) {
+    for (int row = 0; row < 8; ++row) {
+      const Operands& holder = lane(4 * row + k % 8 / 2);
+      a[k][row] = low_bf16(half_of(holder.a[k / 8 * 2], k % 2));
+      a[k][row + 8] = low_bf16(half_of(holder.a[k / 8 * 2 + 1], k % 2));
+      b[k][row] = low_bf16(half_of(holder.b[k / 8], k % 2));
+    }
+  }
+  add_product(a, b, [&](int index) -> Floats4& { return lane(index).sums; });
+}
+
 // Copies land as late as they may, so that a missing wait shows.
 struct Copy {
   void* shared;
@@ -37,14 +59,9 @@ PendingCopies pending[1024];
 }  // namespace
 
 void mma_bf16(Floats4& sums, const Words4& a, uint32_t b0, uint32_t b1) {
-  const Message* lanes = exchange({a[0], a[1], a[2], a[3], b0, b1});
-  for (int i = 0; i < 4; ++i) {
-    for (int k = 0; k < 16; ++k) {
-      const uint32_t left = lanes[4 * g() + k % 8 / 2][i / 2 + k / 8 * 2];
-      const uint32_t right = lanes[4 * (2 * t() + i % 2) + k % 8 / 2][4 + k / 8];
-      sums[i] += low_bf16(half_of(left, k % 2)) * low_bf16(half_of(right, k % 2));
-    }
-  }
+  Operands operands{sums, a, {{b0, b1}}};
+  together(multiply, &operands);
+  sums = operands.sums;
 }
 
 uint32_t transpose_8x8(uint32_t pair) {

@@ -5,8 +5,8 @@ add_library(nybble_cdna_model STATIC cdna_model.cpp ${kernels})
 target_link_libraries(nybble_cdna_model PUBLIC nybble_gpu_model64 nybble_plan)
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
-add_executable(cdna_model_test ${tests} ../../engine/harness.cpp)
-target_link_libraries(cdna_model_test PRIVATE nybble_cdna_model nybble_engine)
+add_executable(cdna_model_test ${tests})
+target_link_libraries(cdna_model_test PRIVATE nybble_cdna_model nybble_engine_harness)
 target_compile_options(cdna_model_test PRIVATE -O0)
 add_test(NAME cdna_model COMMAND cdna_model_test)
 

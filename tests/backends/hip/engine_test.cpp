@@ -24,19 +24,6 @@ class EngineOnTheModel : public ::testing::TestWithParam<const char*> {
     options.kv_cache_bytes = 4 << 20;
     return {options, gpu::cdna::open_model(GetParam())};
   }
-
-  // Over the first `tokens` of the expected passage.
-  static double mean_error(Engine& engine, const json& expected, int tokens) {
-    const std::vector<Token> ids = expected["ids"];
-    const std::vector<double> logprobs = expected["logprobs"];
-    Request request = greedy({ids.begin(), ids.begin() + tokens}, 0);
-    request.params.prompt_logprobs = 0;
-    const std::vector<TokenLogprobs> scores = run(engine, request).prompt_logprobs;
-    double sum = 0;
-    for (int i = 0; i + 1 < tokens; ++i) sum += std::abs(scores.at(i).chosen.logprob - logprobs[i]);
-    std::printf("  mean error %.4f\n", sum / (tokens - 1));
-    return sum / (tokens - 1);
-  }
 };
 
 // With the checkpoint's own precision: an FP8 cache and, on an MI300X, FP8 products where they pay.
@@ -44,7 +31,7 @@ TEST_P(EngineOnTheModel, RunsTheSampleCheckpoint) {
   REQUIRE_TEST_DATA();
   const json expected = json::parse(std::ifstream(test_data() / "sample-checkpoint/expected.json"));
   Engine engine = start(sample_checkpoint(), false);
-  EXPECT_LT(mean_error(engine, expected, 70), 0.03);
+  EXPECT_LT(mean_logprob_error(engine, expected["ids"], expected["logprobs"], 70), 0.03);
 
   const std::vector<Token> ids = expected["ids"];
   std::vector<Token> continuation = expected["greedy_after_70"];
@@ -55,7 +42,8 @@ TEST_P(EngineOnTheModel, RunsTheSampleCheckpoint) {
 TEST_P(EngineOnTheModel, RunsLlamaInNvfp4) {
   const auto folder = fixture("llama-nvfp4");
   Engine engine = start(folder, true);
-  EXPECT_LT(mean_error(engine, json::parse(std::ifstream(folder / "expected.json")), 70), 0.04);
+  const json expected = json::parse(std::ifstream(folder / "expected.json"));
+  EXPECT_LT(mean_logprob_error(engine, expected["ids"], expected["logprobs"], 70), 0.04);
 }
 
 INSTANTIATE_TEST_SUITE_P(Card, EngineOnTheModel, ::testing::Values("mi250", "mi300x"),

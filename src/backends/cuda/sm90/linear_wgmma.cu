@@ -7,22 +7,19 @@
 // added in a fixed order, so a launch gives the same bits every time.
 #include <cudaTypedefs.h>
 
+#include "backends/cuda/piece_sums.h"
 #include "backends/cuda/sm90/kernels.h"
 #include "backends/cuda/sm90/pipeline.cuh"
 #include "backends/cuda/sm90/wgmma.cuh"
 #include "backends/cuda/tiles/codec.h"
 #include "backends/gpu/linear_output.h"
-#include "backends/gpu/stream_k.h"
 #include "catalog/gpu_geometry.h"
 
 namespace nybble::gpu {
 namespace {
 
 constexpr int kConsumerWarps = kTileStrips;
-
-// Blocks that run at the same time cover up to this many blocks of tokens, and so few enough rows
-// of both operands for L2 to hold what they share.
-constexpr int kBandTokenBlocks = 16;
+static_assert(kConsumerWarps == PieceSums::kWarps);
 
 struct LinearPlan {
   CUtensorMap x;  // boxes of 64 columns by a block's tokens
@@ -31,8 +28,7 @@ struct LinearPlan {
   StreamK stream_k;
   int row_blocks;
   int token_blocks;
-  Floats4* partials;
-  uint32_t* counters;
+  PieceSums pieces;
 };
 
 // A stage is two tiles: one after the other in k if kRowTiles is 1, else one above the other.
@@ -65,11 +61,8 @@ struct LinearKernel : LinearPlan {
   };
 
   NYBBLE_DEVICE Corner corner_of(int block) const {
-    if (token_blocks == 1) return {block * kRowTiles, 0};
-    const int first = block / (kBandTokenBlocks * row_blocks) * kBandTokenBlocks;
-    const int width = lesser(kBandTokenBlocks, token_blocks - first);
-    const int in_band = block - first * row_blocks;
-    return {in_band / width * kRowTiles, (first + in_band % width) * kTokens};
+    const BlockPlace place = place_in_bands(block, row_blocks, token_blocks);
+    return {place.row_block * kRowTiles, place.token_block * kTokens};
   }
 
   // Calls visit(corner, step) for this block's steps in order, until it returns false.
@@ -197,45 +190,6 @@ struct LinearKernel : LinearPlan {
     for (int i = 0; i < 4; ++i) sums[0][0][i] += second_chain[i];
   }
 
-  // Leaves this warp's piece of a block in the workspace. Returns true, with the whole sum, in the
-  // warp that leaves the last piece.
-  NYBBLE_DEVICE bool add_pieces(int block, Sums& sums) const {
-    constexpr int kVectors = kRowTiles * kTokens / 8;
-    const auto vector = [&](int i) -> Floats4& {
-      return sums[i / (kTokens / 8)][i % (kTokens / 8)];
-    };
-    const auto piece_of = [&](int worker) {
-      return partials + stream_k.slot(worker, block) * kVectors * kConsumerWarps * 32 +
-             thread_index();
-    };
-    const int first = stream_k.first_owner(block);
-    const int last = stream_k.last_owner(block);
-
-    Floats4* mine = piece_of(block_x());
-    NYBBLE_UNROLL
-    for (int i = 0; i < kVectors; ++i) mine[i * kConsumerWarps * 32] = vector(i);
-    if (!arrives_last(counters + block * kConsumerWarps + thread_index() / 32, last - first + 1)) {
-      return false;
-    }
-
-    NYBBLE_UNROLL
-    for (int i = 0; i < kVectors; ++i) vector(i) = {};
-    constexpr int kAtOnce = kVectors < 8 ? 8 / kVectors : 1;  // so that the loads overlap
-    for (int worker = first; worker <= last; worker += kAtOnce) {
-      NYBBLE_UNROLL
-      for (int n = 0; n < kAtOnce; ++n) {
-        const Floats4* piece = piece_of(lesser(worker + n, last));
-        NYBBLE_UNROLL
-        for (int i = 0; i < kVectors; ++i) {
-          const Floats4 values = load_from_l2(piece + i * kConsumerWarps * 32);
-          NYBBLE_UNROLL
-          for (int j = 0; j < 4; ++j) vector(i)[j] += worker + n <= last ? values[j] : 0.0F;
-        }
-      }
-    }
-    return true;
-  }
-
   NYBBLE_DEVICE void consume(Shared& shared) const {
     const int strip_row = thread_index() / 32 * kStripRows + thread_index() % 32 / 4;
     wait_for_inputs();
@@ -258,7 +212,8 @@ struct LinearKernel : LinearPlan {
       } else {
         multiply(shared, ring, piece.end - piece.begin, sums);
       }
-      if (piece.end - piece.begin < stream_k.depth && !add_pieces(piece.block, sums)) continue;
+      if (piece.end - piece.begin < stream_k.depth && !pieces.add(stream_k, piece.block, sums))
+        continue;
 
       NYBBLE_UNROLL
       for (int i = 0; i < kRowTiles; ++i) {
@@ -323,7 +278,7 @@ void launch_blocks(const Queue& queue, const LinearArgs& args, Workspace workspa
                          queue.processors * Kernel::kBlocksPerProcessor, kMostPieces);
   launch(queue, {stream_k.workers},
          Kernel{{map_input(args, kTokens), weight, OutputWriter::of(args), stream_k, row_blocks,
-                 token_blocks, static_cast<Floats4*>(workspace.data), queue.counters}});
+                 token_blocks, PieceSums(queue, workspace.data)}});
 }
 
 }  // namespace

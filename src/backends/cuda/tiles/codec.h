@@ -144,6 +144,10 @@ NYBBLE_DEVICE int scales_offset(int strip, int g) {
   return tile_value_bytes(kCode) + (strip * 8 + g) * 4 * scale_words(kCode);
 }
 
+NYBBLE_DEVICE int fp4_scales_offset(int strip, int row) {
+  return tile_value_bytes(TileCode::e2m1) + (strip * kStripRows + row) * kTileSteps;
+}
+
 // One lane's share of a strip: four steps, fetched with 16-byte loads.
 template <TileCode kCode>
 struct LaneStrip {

@@ -4,8 +4,8 @@
 // Both operands keep each 64 columns in the order in which a tile holds them: byte 16t + 4s + i is
 // element i of lane t in step s. A product does not care, and the weights need no shuffling.
 #include "backends/cuda/tiles/codec.h"
+#include "backends/cuda/tiles/input_coding.h"
 #include "backends/cuda/tiles/kernels.h"
-#include "backends/gpu/linear_output.h"
 #include "catalog/gpu_geometry.h"
 
 namespace nybble::gpu {
@@ -22,9 +22,7 @@ NYBBLE_DEVICE uint32_t to_e4m3x4(uint32_t first_pair, uint32_t second_pair, floa
 // A block per token, and a thread per step. The second pass finds the row in L2.
 struct RoundInputKernel {
   static constexpr int kThreads = 256;
-  struct Shared {
-    uint32_t wave_largest[kThreads / kWaveLanes];
-  };
+  using Shared = BlockRow<kThreads>;
 
   const Bf16* x;
   int stride;
@@ -33,32 +31,11 @@ struct RoundInputKernel {
   uint8_t* out;
   float* scales;
 
-  NYBBLE_DEVICE static uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
-
-  // The biased exponent of the largest element.
-  NYBBLE_DEVICE int top_exponent(Shared& shared, const Bf16* row) const {
-    uint32_t largest = 0;
-    NYBBLE_UNROLL_BY(4)
-    for (int col = thread_index() * 8; col < cols; col += kThreads * 8) {
-      const auto pairs = load<Words4>(row + col);
-      NYBBLE_UNROLL
-      for (int i = 0; i < 4; ++i) largest = larger(largest, larger(pairs[i] << 1, pairs[i] << 17));
-    }
-    for (int mask = kWaveLanes / 2; mask > 0; mask /= 2) {
-      largest = larger(largest, shuffle_xor(largest, mask));
-    }
-    if (thread_index() % kWaveLanes == 0)
-      shared.wave_largest[thread_index() / kWaveLanes] = largest;
-    block_sync();
-    for (const uint32_t each : shared.wave_largest) largest = larger(largest, each);
-    return static_cast<int>(largest >> 24);
-  }
-
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     wait_for_inputs();
     const Bf16* row = row_of(x, block_x(), stride);
-    const int exponent = greater(top_exponent(shared, row) - kRequantizedInputExponent, 1);
-    if (thread_index() == 0) scales[block_x()] = bits_float(exponent << 23);
+    const int exponent = greater(shared.top_exponent(row, cols) - kRequantizedInputExponent, 1);
+    if (thread_index() == 0) scales[block_x()] = bits_float(exponent << 23) / kWeightGain;
     const float factor = bits_float((254 - exponent) << 23);
 
     NYBBLE_UNROLL_BY(2)
@@ -108,48 +85,10 @@ struct RoundWeightsKernel {
   }
 };
 
-// A thread per token and eight outputs.
-struct FinishKernel {
-  static constexpr int kThreads = 128;
-  using Shared = NoShared;
-
-  Tiles weight;
-  int first_row;  // of the packed weight
-  int count;      // packed rows, and columns of `products`
-  const Bf16* products;
-  const float* scales;
-  OutputWriter writer;
-  bool aligned;
-
-  NYBBLE_DEVICE void fetch(int column, float (&values)[8]) const {
-    const auto pairs = load<Words4>(row_of(products, block_x(), count) + column);
-    const float* first = weight.multipliers() + first_row + column;
-    const Floats4 multipliers[2] = {load<Floats4>(first), load<Floats4>(first + 4)};
-    const float scale = scales[block_x()] / kWeightGain;
-    NYBBLE_UNROLL
-    for (int i = 0; i < 8; ++i) values[i] = bf16_at(pairs, i) * multipliers[i / 4][i % 4] * scale;
-  }
-
-  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
-    wait_for_inputs();
-    const int column = (block_y() * kThreads + thread_index()) * (writer.gated ? 16 : 8);
-    if (column >= count) return;
-    float values[8];
-    fetch(column, values);
-    if (writer.gated) {
-      float ups[8];
-      fetch(column + 8, ups);
-      NYBBLE_UNROLL
-      for (int i = 0; i < 8; ++i) values[i] = silu(values[i]) * ups[i];
-    }
-    writer.write_run(block_x(), (first_row + column) / (writer.gated ? 2 : 1), values, aligned);
-  }
-};
-
 }  // namespace
 
 void linear_requantized(const Queue& queue, const LinearArgs& args, Workspace workspace,
-                        const Fp8Product& multiply) {
+                        const LibraryProduct& multiply) {
   const WeightDesc& desc = args.weight->desc;
   const Tiles weight(*args.weight);
   const RequantizedScratch scratch(desc, args.rows);
@@ -166,9 +105,7 @@ void linear_requantized(const Queue& queue, const LinearArgs& args, Workspace wo
     launch(queue, {ceil_div(depth / kTileCols, RoundWeightsKernel::kTiles), count / kStripRows},
            RoundWeightsKernel{weight, first / kStripRows, depth, slab});
     multiply({args.rows, count, depth, x8, slab, products}, library);
-    launch(queue, {args.rows, ceil_div(count / (desc.gated ? 16 : 8), FinishKernel::kThreads)},
-           FinishKernel{weight, first, count, products, scales, OutputWriter::of(args),
-                        is_vector_aligned(args.out)});
+    finish_products(queue, args, first, count, products, scales);
   }
 }
 

@@ -1,4 +1,4 @@
-// Rearranges a staged slab into gpu_tiles.
+// Rearranges a staged slab into gpu_tiles or fp4_tiles.
 #include "backends/cuda/tiles/codec.h"
 #include "backends/cuda/tiles/kernels.h"
 
@@ -13,6 +13,7 @@ struct PackKernel {
 
   StagedRows staged;
   TileGrid grid;
+  bool for_fp4_units;
   uint8_t* packed;
 
   NYBBLE_DEVICE uint32_t pair(int row, int col, const Group& group) const {
@@ -31,14 +32,26 @@ struct PackKernel {
     }
   }
 
-  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
-    wait_for_inputs();
-    const int strip = thread_index() / 32;
-    const int lane = thread_index() % 32;
-    const int row = block_y() * kTileRows + strip * kStripRows + lane / 4;
-    uint8_t* tile =
-        packed + grid.tile_offset(staged.slab.first_row / kTileRows + block_y(), block_x());
+  // `row` is this lane's first, and `tile` its block's.
+  NYBBLE_DEVICE void pack_for_fp4_units(uint8_t* tile, int strip, int lane, int row) const {
+    Words4 words = {};
+    NYBBLE_UNROLL
+    for (int r = 0; r < 4; ++r) {
+      const int col = r / 2 * 32 + lane % 4 * 8;
+      const int first = block_x() * kTileCols + col;
+      const Group group = staged.group<kCode>(row + r % 2 * 8, first);
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        words[r] |= staged.element<kCode>(row + r % 2 * 8, first + i, group) << 4 * i;
+      }
+      if (lane % 2 == 0) {
+        tile[fp4_scales_offset(strip, lane / 4 + r % 2 * 8) + col / kNvfp4Group] = group.bits;
+      }
+    }
+    store(tile + step_offset<kCode>(strip, lane, 0), words);
+  }
 
+  NYBBLE_DEVICE void pack_for_bf16_units(uint8_t* tile, int strip, int lane, int row) const {
     // Backwards, so that a scale which several steps share is that of the first, not of padding.
     for (int step = kTileSteps - 1; step >= 0; --step) {
       const int col = block_x() * kTileCols + step * kStepCols + lane % 4 * 2;
@@ -48,6 +61,21 @@ struct PackKernel {
       for (int i = 0; i < 4; ++i) pairs[i] = pair(row + i % 2 * 8, col + i / 2 * 8, groups[i % 2]);
       store(tile + step_offset<kCode>(strip, lane, step), encode_step<kCode>(pairs));
       if (lane % 4 == 0) store_scales(tile + scales_offset<kCode>(strip, lane / 4), step, groups);
+    }
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    wait_for_inputs();
+    const int strip = thread_index() / 32;
+    const int lane = thread_index() % 32;
+    const int row = block_y() * kTileRows + strip * kStripRows + lane / 4;
+    uint8_t* tile =
+        packed + grid.tile_offset(staged.slab.first_row / kTileRows + block_y(), block_x());
+
+    if (kCode == TileCode::e2m1 && for_fp4_units) {
+      pack_for_fp4_units(tile, strip, lane, row);
+    } else {
+      pack_for_bf16_units(tile, strip, lane, row);
     }
 
     if (block_x() == 0 && thread_index() < kTileRows) {
@@ -67,6 +95,7 @@ void pack_slab(const Queue& queue, const WeightDesc& desc, const Slab& slab,
     launch(queue, {grid.col_tiles, slab.rows / kTileRows},
            PackKernel<decltype(code)::kValue>{{slab, device_staging, desc.format, desc.cols},
                                               grid,
+                                              slab.layout == Layout::fp4_tiles,
                                               static_cast<uint8_t*>(destination)});
   });
 }

@@ -1,0 +1,32 @@
+// The CUDA back end: its device and kernels.
+#pragma once
+
+#include "backends/cuda/cublas.h"
+#include "backends/gpu/stream_backend.h"
+
+namespace nybble::gpu {
+
+struct CudaRuntime {
+  static cudaError_t allocate_pinned(void** memory, size_t bytes) {
+    return cudaMallocHost(memory, bytes);
+  }
+  static cudaError_t free_pinned(void* memory) { return cudaFreeHost(memory); }
+  static cudaError_t instantiate(cudaGraphExec_t* executable, cudaGraph_t graph) {
+    return cudaGraphInstantiate(executable, graph);
+  }
+  static cudaError_t upload(cudaGraphExec_t executable, cudaStream_t stream) {
+    return cudaGraphUpload(executable, stream);
+  }
+};
+
+class CudaBackend : public StreamBackend<CudaRuntime> {
+ public:
+  explicit CudaBackend(int index);
+  DeviceLimits measure_limits() override;
+
+ private:
+  DeviceMemory counters_;
+  Cublas cublas_;
+};
+
+}  // namespace nybble::gpu

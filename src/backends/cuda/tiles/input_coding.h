@@ -1,0 +1,163 @@
+// Rounds a linear layer's input for FP4 or FP8 units, a block per token, as catalog.h describes.
+// The same kernel first computes the norm that gives the input, if there is one.
+#pragma once
+
+#include "backends/gpu/token_runs.h"
+#include "catalog/catalog.h"
+#include "catalog/gpu_rows.h"
+
+namespace nybble::gpu {
+
+// The shared memory of a block that works on one row.
+template <int kThreads>
+struct BlockRow {
+  uint32_t wave_largest[kThreads / kWaveLanes];
+  float wave_sums[kThreads / kWaveLanes];
+  int run;
+
+  NYBBLE_DEVICE static uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
+
+  // The biased exponent of the largest element. `cols` is a multiple of 8.
+  NYBBLE_DEVICE int top_exponent(const Bf16* row, int cols) {
+    uint32_t largest = 0;
+    NYBBLE_UNROLL_BY(4)
+    for (int col = thread_index() * 8; col < cols; col += kThreads * 8) {
+      const auto pairs = load<Words4>(row + col);
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i) largest = larger(largest, larger(pairs[i] << 1, pairs[i] << 17));
+    }
+    for (int mask = kWaveLanes / 2; mask > 0; mask /= 2) {
+      largest = larger(largest, shuffle_xor(largest, mask));
+    }
+    if (thread_index() % kWaveLanes == 0) wave_largest[thread_index() / kWaveLanes] = largest;
+    block_sync();
+    for (const uint32_t each : wave_largest) largest = larger(largest, each);
+    return static_cast<int>(largest >> 24);
+  }
+
+  // Writes the norm's row, for the whole block to read. Its width is a multiple of 4.
+  NYBBLE_DEVICE void normalize(const NormArgs& norm, int row) {
+    const float* x =
+        row_of(norm.residual, norm.gather != nullptr ? norm.gather[row] : row, norm.stride);
+    float squares = 0;
+    NYBBLE_UNROLL_BY(4)
+    for (int col = thread_index() * 4; col < norm.cols; col += kThreads * 4) {
+      for (const float value : load<Floats4>(x + col).items) squares += value * value;
+    }
+    squares = lane_sum(squares);
+    if (thread_index() % kWaveLanes == 0) wave_sums[thread_index() / kWaveLanes] = squares;
+    block_sync();
+    squares = 0;
+    for (const float sum : wave_sums) squares += sum;
+    const float scale = inverse_sqrt(squares / static_cast<float>(norm.cols) + norm.epsilon);
+    NYBBLE_UNROLL_BY(4)
+    for (int col = thread_index() * 4; col < norm.cols; col += kThreads * 4) {
+      const auto values = load<Floats4>(x + col);
+      const auto weights = load<Floats4>(norm.weight + col);
+      const auto scaled = [&](int i) { return values[i] * scale * weights[i]; };
+      store(row_of(norm.out, row, norm.stride) + col,
+            Words2{{pack_bf16x2(scaled(0), scaled(1)), pack_bf16x2(scaled(2), scaled(3))}});
+    }
+    block_sync();
+  }
+};
+
+struct Nvfp4Group {
+  Words2 codes;
+  uint8_t scale;
+};
+
+// Rounds 16 values, and leaves in them what the result lacks.
+NYBBLE_DEVICE Nvfp4Group take_nvfp4_term(float (&values)[kNvfp4Group]) {
+  float largest = 0;
+  NYBBLE_UNROLL
+  for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  Nvfp4Group group{{}, static_cast<uint8_t>(pack_e4m3x2(largest * (1 / kE2m1Max), 0))};
+  const float scale = e4m3_to_float(group.scale);
+  const float inverse = scale == 0 ? 0 : 1 / scale;
+  NYBBLE_UNROLL
+  for (int i = 0; i < kNvfp4Group; ++i) {
+    // Adding a number whose last place is E2M1's step at this size does the rounding.
+    const float size = fminf(fabsf(values[i] * inverse), kE2m1Max);
+    const float shift = bits_float((float_bits(fmaxf(size, 1)) & 0x7F800000) + (22 << 23));
+    const float rounded = (size + shift) - shift;
+    const uint32_t sign = float_bits(values[i]) & 0x80000000;
+    group.codes[i / 8] |= (float_bits(rounded * 0x1p-126F) >> 22 | sign >> 28) << i % 8 * 4;
+    values[i] -= bits_float(float_bits(rounded) | sign) * scale;
+  }
+  return group;
+}
+
+// Tokens are coded into slots, of which each run starts a new group of 16.
+NYBBLE_DEVICE int first_slot(const TokenRuns& tokens, const ExpertRun& run, int index) {
+  return tokens.runs == nullptr ? run.first : (run.first / 16 + index) * 16;
+}
+
+// Coder has `void operator()(int slot, int col, float (&values)[16]) const`, which rounds and
+// stores those scaled values of a token.
+template <class Coder>
+struct InputKernel {
+  static constexpr int kThreads = 256;
+  using Shared = BlockRow<kThreads>;
+
+  TokenRuns tokens;
+  NormArgs norm;      // or one with no residual
+  float input_scale;  // or 0, for a scale of each token's own
+  float gain;         // of the weights as the units see them, over those that multipliers expect
+  int depth;          // columns, with their padding
+  float* token_scales;
+  Coder coder;
+
+  NYBBLE_DEVICE void find_run(Shared& shared, int row) const {
+    for (int index = thread_index(); index < tokens.count; index += kThreads) {
+      const ExpertRun run = tokens.runs[index];
+      if (run.first <= row && row < run.first + run.rows) shared.run = index;
+    }
+    block_sync();
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    wait_for_inputs();
+    const int row = block_x();
+    int slot = row;
+    if (tokens.runs != nullptr) {
+      find_run(shared, row);
+      const ExpertRun run = tokens.runs[shared.run];
+      slot = first_slot(tokens, run, shared.run) + row - run.first;
+    }
+    if (norm.residual != nullptr) shared.normalize(norm, row);
+    const Bf16* x = tokens.input({0, row, 1}, 0);
+
+    float scale = input_scale;
+    bool finite = true;
+    if (scale == 0) {
+      const int exponent = shared.top_exponent(x, tokens.cols);
+      scale = bits_float(greater(exponent - kFp4InputExponent, 1) << 23);
+      finite = exponent != 0xFF;
+    }
+    if (thread_index() == 0) token_scales[row] = finite ? scale / gain : bits_float(0x7FC00000);
+
+    const float factor = 1 / scale;
+    for (int col = thread_index() * kStepCols; col < depth; col += kThreads * kStepCols) {
+      const Words4 halves[2] = {col < tokens.cols ? load<Words4>(x + col) : Words4{},
+                                col < tokens.cols ? load<Words4>(x + col + 8) : Words4{}};
+      float values[kStepCols];
+      NYBBLE_UNROLL
+      for (int i = 0; i < kStepCols; ++i) values[i] = bf16_at(halves[i / 8], i % 8) * factor;
+      coder(slot, col, values);
+    }
+  }
+};
+
+inline NormArgs norm_of(const LinearArgs& args) {
+  return args.norm != nullptr ? *args.norm : NormArgs{};
+}
+inline NormArgs norm_of(const ExpertLinearArgs& /*args*/) { return {}; }
+
+// For InputKernel::input_scale.
+inline float fp4_input_scale(const LinearArgs& args, int terms) {
+  return terms == 1 && args.weight->desc.format.activation_bits == 4 ? args.weight->input_scale : 0;
+}
+inline float fp4_input_scale(const ExpertLinearArgs& /*args*/, int /*terms*/) { return 0; }
+
+}  // namespace nybble::gpu

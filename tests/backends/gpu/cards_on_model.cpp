@@ -1,0 +1,29 @@
+#include "backends/cuda/sm120/kernels.h"
+#include "backends/cuda/sm80/kernels.h"
+#include "backends/gpu/cards.h"
+#include "backends/gpu/library_twin.h"
+#include "backends/gpu/model_backend.h"
+
+namespace nybble::gpu {
+namespace {
+
+std::vector<NamedLauncher> nvidia_launchers(const Queue& queue) {
+  std::vector<NamedLauncher> all = {library_launcher(queue, false, twins::library_product(queue)),
+                                    library_launcher(queue, true, twins::library_product(queue))};
+  for (const auto list : {portable_launchers, tile_launchers, sm80_launchers, sm120_launchers}) {
+    for (const NamedLauncher& launcher : list(queue)) all.push_back(launcher);
+  }
+  return all;
+}
+
+}  // namespace
+
+std::unique_ptr<Backend> open_as(const DeviceInfo& card) {
+  DeviceInfo device = card;
+  device.processors = 5;  // so that small cases have both whole blocks and cut ones
+  return std::make_unique<ModelBackend>(device, nvidia_launchers, pack_slab);
+}
+
+bool is_software_model() { return true; }
+
+}  // namespace nybble::gpu
