@@ -22,10 +22,11 @@ NYBBLE_DEVICE float logit_of(uint32_t rank) {
 }
 
 struct RouteKernel {
-  static constexpr int kThreads = 1024;
+  static constexpr int kThreads = 768;  // more would leave too few registers
   static constexpr int kWaves = kThreads / kWaveLanes;
   static constexpr int kHeld = kMostExperts / kWaveLanes;
   static_assert(kMostExperts < kThreads && kMostChosen < kWaveLanes);
+  static_assert(kRouteChunk * (kMostChosen + 1) <= kThreads);
   struct Shared {
     uint32_t members[kThreads];  // by expert, the chunk's tokens
     int starts[kThreads];        // by expert, the place of the chunk's first

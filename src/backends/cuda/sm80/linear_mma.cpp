@@ -15,7 +15,7 @@ struct MmaKernel {
   static constexpr int kStrips = 2;  // of a warp
   static constexpr int kThreads = kTileStrips / kStrips * 32;
   static constexpr int kBlocksPerProcessor = 3;
-  static constexpr int kStages = words_per_octet(kCode) == 1 ? 4 : 3;
+  static constexpr int kStages = 3;  // two blocks of 4- or 8-bit weights then fit a GeForce card
   static constexpr int kTileVectors = tile_bytes(kCode) / sizeof(Words4);
   static constexpr int kOctets = kTileCols / 8;
   static constexpr int kTokenPitch = kThreads / kOctets;
@@ -35,7 +35,7 @@ struct MmaKernel {
   TokenRuns tokens;
 
   NYBBLE_DEVICE void copy(Stage& stage, const uint8_t* tile, int col_tile, int rows,
-                          const Bf16* const (&inputs)[kCopiedTokens]) const {
+                          const int (&sources)[kCopiedTokens]) const {
     NYBBLE_UNROLL
     for (int first = 0; first < kTileVectors; first += kThreads) {
       const int index = first + thread_index();
@@ -47,7 +47,7 @@ struct MmaKernel {
     NYBBLE_UNROLL
     for (int i = 0; i < kCopiedTokens; ++i) {
       if (i * kTokenPitch >= rows) break;
-      copy_async(stage.x.at(i * kTokenPitch + thread_index() / kOctets, octet), inputs[i] + col);
+      copy_async(stage.x.at(i * kTokenPitch + thread_index() / kOctets, octet), row_of(tokens.x, sources[i], tokens.x_stride) + col);
     }
   }
 
@@ -78,17 +78,17 @@ struct MmaKernel {
     if (run.rows == 0) return;
     const int row_tile = run.expert * weight.grid.row_tiles + block_x();
     const int tiles = ceil_div(tokens.cols, kTileCols);
-    const Bf16* inputs[kCopiedTokens];
+    int sources[kCopiedTokens];
     NYBBLE_UNROLL
     for (int i = 0; i < kCopiedTokens; ++i) {
-      inputs[i] = tokens.input(run, i * kTokenPitch + thread_index() / kOctets);
+      sources[i] = tokens.source(run, i * kTokenPitch + thread_index() / kOctets);
     }
 
     const uint8_t* first_tile = weight.tile(row_tile, 0);
     const auto start_copy = [&](int tile) {
       if (tile < tiles) {
         copy(shared.stages[tile % kStages], first_tile + tile * tile_bytes(kCode), tile, run.rows,
-             inputs);
+             sources);
       }
       commit_copies();
     };
