@@ -17,7 +17,7 @@ namespace nybble::testing {
 namespace fs = std::filesystem;
 
 template <class... Fragments>
-auto Mentions(Fragments... fragments) {
+auto Mentions(const Fragments&... fragments) {
   return ::testing::AllOf(::testing::HasSubstr(fragments)...);
 }
 
