@@ -47,7 +47,8 @@ struct MmaKernel {
     NYBBLE_UNROLL
     for (int i = 0; i < kCopiedTokens; ++i) {
       if (i * kTokenPitch >= rows) break;
-      copy_async(stage.x.at(i * kTokenPitch + thread_index() / kOctets, octet), row_of(tokens.x, sources[i], tokens.x_stride) + col);
+      copy_async(stage.x.at(i * kTokenPitch + thread_index() / kOctets, octet),
+                 row_of(tokens.x, sources[i], tokens.x_stride) + col);
     }
   }
 

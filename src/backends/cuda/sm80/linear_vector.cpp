@@ -5,8 +5,8 @@
 //
 // Two tokens would leave six of the instruction's eight columns empty. Instead, column 2s + token
 // takes step s of a tile and is zero in the other steps. A tile's four scale groups then come out
-// as separate sums, and NVFP4's are scaled there: a quarter of the multiplies that scaling weights
-// takes.
+// as separate sums, and 4-bit weights are scaled there: a quarter of the multiplies that scaling
+// weights takes.
 #include "backends/cuda/sm80/instructions.h"
 #include "backends/cuda/sm80/kernels.h"
 #include "backends/cuda/tiles/codec.h"
@@ -105,6 +105,8 @@ struct VectorKernel {
   NYBBLE_DEVICE static Words4 operand(const LaneStrip<kCode>& tile, int step) {
     if constexpr (kCode == TileCode::e2m1) {
       return separate_e2m1(tile.chunks[0][step]);
+    } else if constexpr (kCode == TileCode::u4) {
+      return unscaled_int4(tile.chunks[0][step], tile.scales[step / 2]);
     } else if constexpr (kCode == TileCode::e4m3) {
       const uint32_t lower = tile.chunks[step / 2][step % 2 * 2];
       const uint32_t upper = tile.chunks[step / 2][step % 2 * 2 + 1];
@@ -121,7 +123,7 @@ struct VectorKernel {
     NYBBLE_UNROLL
     for (int step = 0; step < kTileSteps; ++step) {
       const uint32_t raise = thread_index() % 32 / 8 == step ? kRaise : 0;
-      mma_bf16(kCode == TileCode::e2m1 ? groups : sums, operand(tile.strip, step),
+      mma_bf16(kWords == 1 ? groups : sums, operand(tile.strip, step),
                multiply_bf16x2(tile.input[0], raise), multiply_bf16x2(tile.input[1], raise));
     }
     if constexpr (kCode == TileCode::e2m1) {
@@ -132,6 +134,12 @@ struct VectorKernel {
           bits_float(permute_bytes(tile.strip.scales[0], 7, pick + 0x200) << 4)};
       NYBBLE_UNROLL
       for (int i = 0; i < 4; ++i) sums[i] += groups[i] * scales[i / 2];
+    } else if constexpr (kCode == TileCode::u4) {
+      const uint32_t scales =
+          int4_scales(thread_index() % 4 < 2 ? tile.strip.scales[0] : tile.strip.scales[1]);
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i)
+        sums[i] += groups[i] * (i < 2 ? low_bf16(scales) : high_bf16(scales));
     }
   }
 

@@ -76,6 +76,21 @@ NYBBLE_DEVICE uint32_t decode_scales(uint32_t word, int step) {
 inline constexpr uint32_t kInt4Base = 0x43004300;
 inline constexpr uint32_t kInt4Bits = 0x000F000F;
 
+NYBBLE_DEVICE Words4 unscaled_int4(uint32_t word, uint32_t scales) {
+  const uint32_t zeros = masked_or(scales, kInt4Bits, kInt4Base | 0x80008000);
+  const uint32_t of_row[2] = {join_halves<0>(zeros, zeros), join_halves<1>(zeros, zeros)};
+  Words4 pairs;
+  NYBBLE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    pairs[i] = add_bf16x2(masked_or(word >> 4 * i, kInt4Bits, kInt4Base), of_row[i % 2]);
+  }
+  return pairs;
+}
+
+NYBBLE_DEVICE uint32_t int4_scales(uint32_t scales) {
+  return masked_or(scales >> 4, 0x0FFF0FFF, kInt4ScaleTop * 0x10001);
+}
+
 // The other codes' scale words have row g in the low half, and row g + 8 in the high one.
 NYBBLE_DEVICE int scale_word(TileCode code, int step) {
   return step * scale_words(code) / kTileSteps;
@@ -111,14 +126,7 @@ NYBBLE_DEVICE Words4 decode_step(const StepWords<kCode>& words, uint32_t scales,
   if constexpr (kCode == TileCode::e2m1) {
     return scale_rows(separate_e2m1(words[0]), decode_scales(scales, step));
   } else if constexpr (kCode == TileCode::u4) {
-    const uint32_t zeros = masked_or(scales, kInt4Bits, kInt4Base | 0x80008000);
-    const uint32_t of_row[2] = {join_halves<0>(zeros, zeros), join_halves<1>(zeros, zeros)};
-    Words4 pairs;
-    NYBBLE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      pairs[i] = add_bf16x2(masked_or(words[0] >> 4 * i, kInt4Bits, kInt4Base), of_row[i % 2]);
-    }
-    return scale_rows(pairs, masked_or(scales >> 4, 0x0FFF0FFF, kInt4ScaleTop * 0x10001));
+    return scale_rows(unscaled_int4(words[0], scales), int4_scales(scales));
   } else if constexpr (kCode == TileCode::e4m3) {
     return {{widen_e4m3x2<0>(words[0]), widen_e4m3x2<0>(words[1]), widen_e4m3x2<1>(words[0]),
              widen_e4m3x2<1>(words[1])}};
