@@ -22,7 +22,8 @@ EngineOptions exact_options(const std::filesystem::path& folder) {
 
 double mean_error(const EngineOptions& options, const json& expected) {
   Engine engine(options);
-  return mean_logprob_error(engine, expected["ids"], expected["logprobs"], std::ssize(expected["ids"]));
+  return mean_logprob_error(engine, expected["ids"], expected["logprobs"],
+                            std::ssize(expected["ids"]));
 }
 
 json sample_expectations() { return read_json(test_data() / "sample-checkpoint/expected.json"); }

@@ -119,7 +119,8 @@ void check_selection(const Problem& problem, const SelectionRules& rules) {
   const Selection selection = select_kernels(std::array{problem}, rules).front();
   ASSERT_FALSE(selection.choices.empty());
   const int declared = problem.weight.format.activation_bits;
-  const int floor = problem.op == Op::linear ? rules.activation_bits.value_or(declared) : 16;
+  const bool linear = problem.op == Op::linear || problem.op == Op::expert_linear;
+  const int floor = linear ? rules.activation_bits.value_or(declared) : 16;
   const auto candidates = std::count_if(rules.catalog.begin(), rules.catalog.end(),
                                         [&](const auto& each) { return each.op == problem.op; });
   int64_t next_row = 1;

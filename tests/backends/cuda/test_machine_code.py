@@ -16,7 +16,9 @@ HOT = "Vector|Strip|Mma|Linear|Product|Input|Decode|Attention|Prefill|Solve|Scan
 
 
 def cuobjdump(*arguments):
-    tool = next(file for file in files("nvidia-cuda-cuobjdump") if file.name == "cuobjdump").locate()
+    tool = next(
+        file for file in files("nvidia-cuda-cuobjdump") if file.name == "cuobjdump"
+    ).locate()
     environment = os.environ | {"NVDISASM_PATH": str(tool.parent)}
     return subprocess.check_output([tool, *arguments, LIBRARY], text=True, env=environment)
 

@@ -50,8 +50,14 @@ EngineOptions options_at(const std::filesystem::path& folder, std::optional<int>
   return options;
 }
 
-double error_under(std::string_view card, const EngineOptions& options, const json& expected) {
-  Engine engine(options, open_card(card));
+// Layers as small as these would never be given SM120's own kernels.
+Engine start_under(std::string_view card, EngineOptions options,
+                   std::vector<std::string> on_sm120) {
+  if (card == "rtx5090") options.forced_kernels = std::move(on_sm120);
+  return {options, open_card(card)};
+}
+
+double error_of(Engine engine, const json& expected) {
   const int tokens = gpu::is_software_model() ? 40 : static_cast<int>(expected["ids"].size());
   return mean_logprob_error(engine, expected["ids"], expected["logprobs"], tokens);
 }
@@ -61,10 +67,14 @@ class UnderThePlanOf : public ::testing::TestWithParam<const char*> {};
 TEST_P(UnderThePlanOf, TheSampleCheckpointGivesItsExpectedValues) {
   REQUIRE_TEST_DATA();
   const json expected = read_json(test_data() / "sample-checkpoint/expected.json");
-  EXPECT_LT(error_under(GetParam(), options_at(sample_checkpoint(), 16), expected), 0.03);
+  EXPECT_LT(error_of(start_under(GetParam(), options_at(sample_checkpoint(), 16),
+                                 {"linear=linear_fp4x3"}),
+                     expected),
+            0.03);
   if (gpu::is_software_model()) return;
 
-  Engine engine(options_at(sample_checkpoint(), std::nullopt), open_card(GetParam()));
+  Engine engine = start_under(GetParam(), options_at(sample_checkpoint(), std::nullopt),
+                              {"linear=linear_fp4x3", "linear=linear_fp8_mma"});
   const std::vector<Token> ids = expected["ids"];
   EXPECT_LT(mean_logprob_error(engine, ids, expected["logprobs"], std::ssize(ids)), 0.03);
   const std::vector<Token> continuation = expected["greedy_after_70"];
@@ -72,11 +82,18 @@ TEST_P(UnderThePlanOf, TheSampleCheckpointGivesItsExpectedValues) {
             continuation);
 }
 
-TEST_P(UnderThePlanOf, Int4AndExpertsGiveTheirExpectedValues) {
-  for (const char* name :
-       {"qwen35-moe-modelopt", "qwen35-moe-awq", "llama-nvfp4", "awq", "block-fp8"}) {
+TEST_P(UnderThePlanOf, TheFixturesGiveTheirExpectedValues) {
+  const std::pair<const char*, std::vector<std::string>> fixtures[] = {
+      {"qwen35-moe-modelopt", {"linear=linear_fp4x3", "expert_linear=expert_fp4x3"}},
+      {"llama-nvfp4", {"linear=linear_fp4x3"}},
+      {"qwen35-moe-awq", {}},
+      {"awq", {}},
+      {"block-fp8", {}}};
+  for (const auto& [name, on_sm120] : fixtures) {
     const json expected = read_json(fixture(name) / "expected.json");
-    EXPECT_LT(error_under(GetParam(), options_at(fixture(name), 16), expected), 0.04) << name;
+    EXPECT_LT(error_of(start_under(GetParam(), options_at(fixture(name), 16), on_sm120), expected),
+              0.04)
+        << name;
     if (gpu::is_software_model()) break;
   }
 }
