@@ -34,6 +34,10 @@ struct MmaKernel {
   Tiles weight;
   TokenRuns tokens;
 
+  NYBBLE_DEVICE int stacked_tile(const ExpertRun& run) const {
+    return run.expert * weight.grid.row_tiles + block_x();
+  }
+
   NYBBLE_DEVICE void copy(Stage& stage, const uint8_t* tile, int col_tile, int rows,
                           const int (&sources)[kCopiedTokens]) const {
     NYBBLE_UNROLL
@@ -73,11 +77,23 @@ struct MmaKernel {
     }
   }
 
+  // Reads its run again, which spares the main loop the registers.
+  NYBBLE_DEVICE void write(const Sums& sums) const {
+    const ExpertRun run = tokens.run(block_y());
+    const OutputWriter writer = tokens.writer_for(run);
+    NYBBLE_UNROLL
+    for (int i = 0; i < kStrips; ++i) {
+      const int row = (thread_index() / 32 * kStrips + i) * kStripRows + thread_index() % 32 / 4;
+      const float* multipliers = weight.multipliers() + stacked_tile(run) * kTileRows + row;
+      writer.write_strip(run.first + thread_index() % 4 * 2, block_x() * kTileRows + row, sums[i],
+                         {multipliers[0], multipliers[8]});
+    }
+  }
+
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     wait_for_inputs();
     const ExpertRun run = tokens.run(block_y());
     if (run.rows == 0) return;
-    const int row_tile = run.expert * weight.grid.row_tiles + block_x();
     const int tiles = ceil_div(tokens.cols, kTileCols);
     int sources[kCopiedTokens];
     NYBBLE_UNROLL
@@ -85,7 +101,7 @@ struct MmaKernel {
       sources[i] = tokens.source(run, i * kTokenPitch + thread_index() / kOctets);
     }
 
-    const uint8_t* first_tile = weight.tile(row_tile, 0);
+    const uint8_t* first_tile = weight.tile(stacked_tile(run), 0);
     const auto start_copy = [&](int tile) {
       if (tile < tiles) {
         copy(shared.stages[tile % kStages], first_tile + tile * tile_bytes(kCode), tile, run.rows,
@@ -107,14 +123,7 @@ struct MmaKernel {
       }
     }
 
-    const OutputWriter writer = tokens.writer_for(run);
-    NYBBLE_UNROLL
-    for (int i = 0; i < kStrips; ++i) {
-      const int row = (thread_index() / 32 * kStrips + i) * kStripRows + thread_index() % 32 / 4;
-      const float* multipliers = weight.multipliers() + row_tile * kTileRows + row;
-      writer.write_strip(run.first + thread_index() % 4 * 2, block_x() * kTileRows + row, sums[i],
-                         {multipliers[0], multipliers[8]});
-    }
+    write(sums);
   }
 };
 
