@@ -1,5 +1,6 @@
 #include "models/mixture.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.h"
@@ -7,7 +8,7 @@
 namespace nybble {
 namespace {
 
-// Experts take 16-bit activations whatever they declare.
+// A stack takes the widest activations that any of its experts declares.
 bool stacks_with(WeightFormat format, const WeightFormat& other) {
   format.activation_bits = other.activation_bits;
   return format == other;
@@ -30,6 +31,7 @@ struct Matrices {
           "checkpoint that quantizes all of them or none",
           module, format_name(format), modules.front(), format_name(desc.format));
     }
+    desc.format.activation_bits = std::max(desc.format.activation_bits, format.activation_bits);
     modules.push_back(std::move(module));
   }
 
