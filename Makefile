@@ -86,11 +86,12 @@ test-gpu-hip: everything
 	'$(BUILD)/nybble' selftest --device hip
 	'$(BUILD)/hip_test'
 
-# racecheck looks at our kernels alone: it reports hazards inside one of cuBLASLt's.
+# racecheck reports hazards inside one of cuBLASLt's kernels. With its own --kernel-name filter, the
+# first cuBLASLt launch ends in an internal error of the tool, so selftest leaves them out.
 test-gpu-cuda: everything $(ORACLE_TOOLS)
 	'$(BUILD)/nybble' selftest --device cuda
 	$(SANITIZER) --tool memcheck '$(BUILD)/nybble' selftest --device cuda --quick
-	$(SANITIZER) --tool racecheck --kernel-name kns=nybble '$(BUILD)/nybble' selftest --device cuda --quick
+	$(SANITIZER) --tool racecheck '$(BUILD)/nybble' selftest --device cuda --quick --exclude cublaslt
 	'$(BUILD)/cuda_test'
 	$(if $(filter 90a,$(subst ;, ,$(CUDA_ARCHITECTURES))),$(MAKE) test-twins)
 	$(PYTEST) tests -m gpu --ignore tests/ecosystem

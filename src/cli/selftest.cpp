@@ -76,6 +76,8 @@ class Selftest : public Command {
     std::vector<Flag> flags = device_flags(device_);
     flags.push_back(
         text_flag("--filter", "TEXT", "Only where KERNEL/CASE contains this", options_.filter));
+    flags.push_back(text_flag("--exclude", "TEXT", "Not the kernels whose names contain this",
+                              options_.excluded));
     flags.push_back(switch_flag("--quick", "Only the small cases", options_.quick));
     flags.push_back(json_flag(json_));
     return flags;

@@ -91,6 +91,8 @@ std::vector<const KernelInfo*> runnable_kernels(const Backend& backend,
   std::vector<const KernelInfo*> kernels;
   for (const KernelInfo& kernel :
        options.kernels.empty() ? kernels_for(device.kind) : options.kernels) {
+    if (!options.excluded.empty() && kernel.name.find(options.excluded) != std::string::npos)
+      continue;
     const bool fits = (kernel.needs & ~device.features) == 0 &&
                       kernel.shared_bytes <= device.shared_bytes_per_block;
     if (fits && backend.find_launcher(kernel.name) != nullptr) kernels.push_back(&kernel);

@@ -116,6 +116,18 @@ def test_selftest_reports_each_kernel(nybble):
         assert re.search(rf"ok +{kernel['name']} +{kernel['cases']}/", result.stdout)
 
 
+def test_selftest_leaves_out_excluded_kernels(nybble):
+    def kernels(*more):
+        flags = ["--device", "cpu", "--quick", "--filter", "/codes-fp8-", "--json", *more]
+        return {
+            kernel["name"] for kernel in json.loads(nybble("selftest", *flags).stdout)["kernels"]
+        }
+
+    every = kernels()
+    assert len(every) > 1
+    assert kernels("--exclude", "f32") == every - {"linear_f32"} != every
+
+
 def test_selftest_fails_when_nothing_matches(nybble):
     result = nybble("selftest", "--device", "cpu", "--filter", "no-such-kernel")
     assert result.returncode == 1
