@@ -34,7 +34,7 @@ def token_scale(x: torch.Tensor, exponent: int) -> torch.Tensor:
 
 def nvfp4_terms(terms: int, x: torch.Tensor) -> torch.Tensor:
     scale = token_scale(x, 10)
-    rest = (x / scale).unflatten(-1, (-1, 16))
+    rest = (x / scale).reshape(*x.shape[:-1], -1, 16)
     for _ in range(terms):
         block = to_e4m3(rest.abs().amax(-1, keepdim=True) / 6)
         rest = rest - to_e2m1(rest * (1 / block).nan_to_num(posinf=0)) * block

@@ -20,6 +20,7 @@ bool truly_lacks(const std::string& architecture, const std::string& what) {
   if (what.starts_with("bulk copy")) return !is_one_of("sm_90 sm_100 sm_120 sm_121 ");
   if (what.starts_with("FP8")) return !is_one_of("sm_89 sm_90 sm_100 sm_120 sm_121 gfx942 ");
   if (what.starts_with("FP4")) return !is_one_of("sm_100 sm_120 sm_121 ");
+  if (what.starts_with("block-scaled mma.sync")) return !is_one_of("sm_120 sm_121 ");
   return what.starts_with("MFMA") && !architecture.starts_with("gfx");
 }
 
