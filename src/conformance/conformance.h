@@ -37,10 +37,9 @@ struct ConformanceOptions {
   bool quick = false;  // only the small cases, for sanitizers and software models
   int threads = 0;     // for the references; 0 uses every core
   // The kernels to check. When empty, those of the catalog that the back end has launchers for.
-  std::span<const KernelInfo> kernels = {
-      std::string excluded;  // if set, leaves out the kernels whose names contain it
+  std::span<const KernelInfo> kernels = {};
+  std::string excluded = {};  // if set, leaves out the kernels whose names contain it
 };
-};  // namespace nybble
 
 struct ConformanceSummary {
   int passed = 0;
