@@ -103,6 +103,9 @@ void run_grid(const Queue& queue, Grid grid, int threads, size_t shared_bytes,
 template <class Kernel>
 void launch(const Queue& queue, Grid grid, const Kernel& kernel) {
   using Shared = typename Kernel::Shared;
+  if constexpr (requires { Kernel::kBlocksPerProcessor; }) {
+    static_assert(Kernel::kBlocksPerProcessor * Kernel::kThreads <= 2048, "no card holds so many");
+  }
   run_grid(queue, grid, Kernel::kThreads, sizeof(Shared),
            [kernel](void* shared) { kernel(*static_cast<Shared*>(shared)); });
 }
