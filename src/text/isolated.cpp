@@ -73,6 +73,10 @@ std::string await_verdict(int pipe, std::chrono::milliseconds time) {
 }  // namespace
 
 void run_isolated(const std::function<void()>& work, const IsolationLimits& limits) {
+#ifdef __SANITIZE_ADDRESS__
+  // Unlike glibc's, GCC 12's ASan allocator can stay locked in the child of a threaded process.
+  return work();
+#endif
   const size_t memory_limit = address_space_bytes() + limits.memory_bytes;
   std::array<int, 2> pipe{};
   if (pipe2(pipe.data(), O_CLOEXEC) != 0) throw std::system_error(errno, std::system_category());
