@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(nybble VERSION 0.1.0 LANGUAGES CXX)
 
 option(NYBBLE_TESTS "Build the tests" ON)
+option(NYBBLE_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(NYBBLE_WERROR "Treat compiler warnings as errors" OFF)
 set(NYBBLE_CUDA_ARCHITECTURES "" CACHE STRING
     "CUDA targets, such as 90a or 80;90a;120f. Empty builds no CUDA back end")
@@ -24,11 +25,12 @@ include(cmake/deps.cmake)
 include(cmake/layers.cmake)
 
 foreach(layer core ops checkpoint catalog backends conformance timing plan text models engine
-              server cli)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
-    add_subdirectory(src/${layer})
-  endif()
+              server cli library)
+  add_subdirectory(src/${layer})
 endforeach()
+if(NYBBLE_PYTHON)
+  add_subdirectory(src/python)
+endif()
 
 if(NYBBLE_TESTS)
   enable_testing()

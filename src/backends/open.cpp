@@ -1,6 +1,7 @@
 #include "backends/open.h"
 
 #include <dlfcn.h>
+#include <link.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -14,11 +15,24 @@ namespace nybble {
 namespace {
 
 constexpr std::string_view kGpuKinds[] = {"cuda", "hip"};
-constexpr const char* kProgram = "/proc/self/exe";
+
+// The file that holds this code: libnybble.so, or a program that was linked without it.
+std::filesystem::path find_own_file() {
+  Dl_info symbol{};
+  link_map* object = nullptr;
+  dladdr1(kGpuKinds, &symbol, reinterpret_cast<void**>(&object), RTLD_DL_LINKMAP);
+  const bool in_library = object != nullptr && *object->l_name != '\0';
+  if (!in_library) return "/proc/self/exe";
+  std::error_code ignored;
+  return std::filesystem::absolute(object->l_name, ignored);
+}
+
+// Found as the file loads, since its name may be relative to the working folder of that moment.
+const std::filesystem::path kOwnFile = find_own_file();
 
 std::filesystem::path library_path(std::string_view kind) {
   std::error_code ignored;
-  return std::filesystem::read_symlink(kProgram, ignored).parent_path() /
+  return std::filesystem::weakly_canonical(kOwnFile, ignored).parent_path() /
          format_text("libnybble_{}.so", kind);
 }
 
@@ -98,8 +112,8 @@ OpenedBackend open_backend(std::string_view device, int cpu_threads) {
 }
 
 std::vector<std::filesystem::path> program_files(DeviceKind kind) {
-  if (kind == DeviceKind::cpu) return {kProgram};
-  return {kProgram, library_path(kind == DeviceKind::cuda ? "cuda" : "hip")};
+  if (kind == DeviceKind::cpu) return {kOwnFile};
+  return {kOwnFile, library_path(kind == DeviceKind::cuda ? "cuda" : "hip")};
 }
 
 }  // namespace nybble

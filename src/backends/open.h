@@ -15,11 +15,12 @@ struct OpenedBackend {
   std::string note;  // why "auto" chose the CPU, if it did
 };
 
-// `device` is auto, cpu, cuda[:N] or hip[:N]. GPU libraries are looked for beside the program.
+// `device` is auto, cpu, cuda[:N] or hip[:N]. GPU libraries are looked for beside libnybble.so,
+// or beside a program that holds this code itself.
 // `cpu_threads` of 0 uses every core that this process may run on.
 OpenedBackend open_backend(std::string_view device, int cpu_threads = 0);
 
-// The files that hold our code for such a device: this program and, for a GPU, its library.
+// The files that hold our code for such a device: that file and, for a GPU, its library.
 std::vector<std::filesystem::path> program_files(DeviceKind kind);
 
 }  // namespace nybble

@@ -10,6 +10,8 @@ SRC = Path(__file__).resolve().parents[2] / "src"
 
 # Top to bottom. A file belongs to the longest entry that its path starts with.
 ROWS = [
+    ["python/"],
+    ["library/"],
     ["cli/"],
     ["server/"],
     ["engine/"],

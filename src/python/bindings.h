@@ -1,0 +1,10 @@
+// The parts of nybble._core, one file each. An Error that leaves one becomes a ValueError.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace nybble::python {
+
+namespace nb = nanobind;
+
+}  // namespace nybble::python

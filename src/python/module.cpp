@@ -1,0 +1,27 @@
+#include <exception>
+#include <string>
+
+#include "cli/output.h"
+#include "core/error.h"
+#include "python/bindings.h"
+#include "text/utf8.h"
+
+namespace nybble::python {
+namespace {
+
+void raise_value_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    PyErr_SetString(PyExc_ValueError, to_valid_utf8(error.what()).c_str());
+  }
+}
+
+}  // namespace
+}  // namespace nybble::python
+
+NB_MODULE(_core, module) {
+  using namespace nybble::python;
+  nb::register_exception_translator(raise_value_error);
+  module.attr("__version__") = std::string(nybble::cli::version()).c_str();
+}
