@@ -68,6 +68,7 @@ struct KernelInfo {
   bool requantizes = false;  // rounds NVFP4 weights again, so only --activation-bits may allow it
   bool rounds_products = false;  // to BF16, before it scales them
   bool takes_norm = false;       // see LinearArgs::norm
+  bool takes_next = false;       // see LinearArgs::next
   int min_rows = 1;
   int max_rows = kAnyRows;
   // Why it cannot serve this format or shape, if it cannot. Null serves all.

@@ -59,6 +59,10 @@ struct LinearArgs {
   // Host pointer, for kernels that declare takes_norm: x is yet to be written, by this norm, and
   // the kernel does that too.
   const NormArgs* norm = nullptr;
+  // Host pointer, for kernels that declare takes_next: another layer that the kernel serves, of as
+  // many rows, which it computes too. Its x is this x, or else `out`, which is then only scratch.
+  // The workspace suits either layer.
+  const LinearArgs* next = nullptr;
 };
 
 // out = silu(gate) * up, for a gate and an up projection that cannot be fused. `out` may be `gate`.
