@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -38,6 +40,14 @@ struct DeviceLimits {
 // Device memory, aligned to 256 bytes and uninitialized. It must not outlive its back end.
 using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
+// A GPU stream that another library owns.
+struct ForeignStream {
+  void* handle = nullptr;
+  // Backend::stream_state_bytes() of device memory that was zeroed before its first use. Work that
+  // may run at the same time must not share it.
+  void* state = nullptr;
+};
+
 // Failures throw Error.
 class Backend {
  public:
@@ -68,6 +78,13 @@ class Backend {
   // Records the launches that `work` makes, and nothing else, without running them. Returns null,
   // without calling `work`, on a device that has no graphs.
   virtual std::unique_ptr<Graph> capture(const std::function<void()>& /*work*/) { return nullptr; }
+
+  // Sends launches to that stream, or with none to the back end's own again. Ordering the two is
+  // the caller's task. A device without streams ignores this.
+  virtual void use_stream(std::optional<ForeignStream> /*stream*/) {}
+  virtual size_t stream_state_bytes() const { return 0; }
+  // Identifies the graph that a foreign stream is recording. 0 if it records none.
+  virtual uint64_t capture_id(void* /*handle*/) { return 0; }
 
   // Takes about a second, and may allocate up to 4 GiB, or what is free, for that time.
   virtual DeviceLimits measure_limits() = 0;

@@ -52,9 +52,9 @@ size_t workspace_bytes(const KernelInfo& kernel, const Problem& problem, const L
 }
 
 std::string_view op_name(Op op) {
-  constexpr std::string_view kNames[] = {"embed",      "norm",      "linear",        "swiglu",
-                                         "rope_cache", "attention", "gated_delta",   "sample",
-                                         "rearrange",  "route",     "expert_linear", "combine"};
+  constexpr std::string_view kNames[] = {
+      "embed",  "norm",      "linear", "swiglu",        "rope_cache", "attention",  "gated_delta",
+      "sample", "rearrange", "route",  "expert_linear", "combine",    "delta_rule", "solve_tril"};
   return kNames[static_cast<int>(op)];
 }
 

@@ -19,10 +19,10 @@ namespace nybble {
 struct Problem {
   Op op = Op::linear;
   WeightDesc weight;                         // embed, linear, expert_linear
-  LinearOutput output = LinearOutput::bf16;  // linear
+  LinearOutput output = LinearOutput::bf16;  // linear; solve_tril
   AttentionShape attention;                  // rope_cache, attention
-  DeltaShape delta;                          // gated_delta
-  int cols = 0;      // norm, swiglu, rearrange, combine; sample's vocabulary
+  DeltaShape delta;                          // gated_delta, delta_rule
+  int cols = 0;      // norm, swiglu, rearrange, combine; sample's vocabulary; solve_tril's size
   RouteShape route;  // route, expert_linear, combine
 
   bool operator==(const Problem&) const = default;
@@ -31,7 +31,7 @@ struct Problem {
 // The largest launch that a workspace must serve.
 struct LaunchSize {
   int rows = 1;       // in all
-  int sequences = 1;  // attention, gated_delta
+  int sequences = 1;  // attention, gated_delta, delta_rule
   int context = 1;    // attention: the most tokens of one sequence
 };
 
@@ -54,7 +54,7 @@ constexpr int fp4_terms(int activation_bits) {
 }
 
 // Wherever a kernel is chosen by `rows`, attention and gated_delta count the rows of the longest
-// sequence (Batch::longest), and the other operations count all rows.
+// sequence (Batch::longest), as do the operations on PackedSequences. The others count all rows.
 struct KernelInfo {
   std::string_view name;  // unique among the kernels of its device kind
   std::string_view summary;

@@ -95,6 +95,8 @@ constexpr KernelInfo kKernels[] = {
      .declines = unless_in_panels,
      .workspace_bytes = converted_wave},
     {.name = "combine", .summary = "adds the experts' shares in FP32", .op = Op::combine},
+    {.name = "delta_rule_recurrent", .summary = "token by token in FP32", .op = Op::delta_rule},
+    {.name = "solve_tril_plain", .summary = "forward substitution in FP32", .op = Op::solve_tril},
 };
 
 }  // namespace

@@ -53,6 +53,13 @@ std::vector<KernelInfo> portable_kernels(DeviceKind device) {
        .summary = "convolution, recurrence and gated norm in one kernel, token by token",
        .op = Op::gated_delta,
        .cost = linear_in_rows<2, 2>},
+      {.name = "delta_rule_recurrent",
+       .summary = "token by token in FP32, with the state in registers",
+       .op = Op::delta_rule,
+       .cost = linear_in_rows<2, 1>},
+      {.name = "solve_tril_plain",
+       .summary = "forward substitution in FP32, a thread per column",
+       .op = Op::solve_tril},
   };
   for (KernelInfo& kernel : kernels) kernel.device = device;
   return kernels;

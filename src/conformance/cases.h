@@ -30,6 +30,11 @@ Precision precision_of(const KernelInfo& kernel);
 // that is six standard deviations if every term were just above a power of two, and typically 8.
 inline constexpr double kRoundingDeviations = 3.5;
 
+// In the chunked delta rule a term meets about eight roundings to BF16: q, k and v after the
+// convolution and the norm, the inverted triangle, W, U, the state as an operand, and the scores.
+// The spreads count most terms twice already. tests/conformance holds a model of such a kernel.
+inline constexpr double kDeltaDeviations = 2 * kRoundingDeviations;
+
 // The error of silu(gate) * up, given those of gate and up.
 double swiglu_error(double gate, double gate_error, double up, double up_error,
                     const Precision& precision);
@@ -69,6 +74,8 @@ void add_rearrange_cases(std::vector<Case>& cases);
 void add_route_cases(std::vector<Case>& cases);
 void add_expert_cases(std::vector<Case>& cases);
 void add_combine_cases(std::vector<Case>& cases);
+void add_delta_rule_cases(std::vector<Case>& cases);
+void add_solve_tril_cases(std::vector<Case>& cases);
 
 // An ordinary case of this problem and row count, for the self-check.
 Case embed_case(const Problem& problem, int rows);
@@ -83,5 +90,7 @@ Case rearrange_case(const Problem& problem, int rows);
 Case route_case(const Problem& problem, int rows);
 Case expert_case(const Problem& problem, int rows);
 Case combine_case(const Problem& problem, int rows);
+Case delta_rule_case(const Problem& problem, int rows);
+Case solve_tril_case(const Problem& problem, int rows);
 
 }  // namespace nybble::conformance

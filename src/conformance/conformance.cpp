@@ -42,12 +42,20 @@ constexpr struct {
   void (*add_cases)(std::vector<Case>&);
   Case (*ordinary_case)(const Problem&, int rows);
 } kOps[] = {
-    {add_embed_cases, embed_case},         {add_norm_cases, norm_case},
-    {add_linear_cases, linear_case},       {add_swiglu_cases, swiglu_case},
-    {add_rope_cases, rope_case},           {add_attention_cases, attention_case},
-    {add_delta_cases, delta_case},         {add_sample_cases, sample_case},
-    {add_rearrange_cases, rearrange_case}, {add_route_cases, route_case},
-    {add_expert_cases, expert_case},       {add_combine_cases, combine_case},
+    {add_embed_cases, embed_case},
+    {add_norm_cases, norm_case},
+    {add_linear_cases, linear_case},
+    {add_swiglu_cases, swiglu_case},
+    {add_rope_cases, rope_case},
+    {add_attention_cases, attention_case},
+    {add_delta_cases, delta_case},
+    {add_sample_cases, sample_case},
+    {add_rearrange_cases, rearrange_case},
+    {add_route_cases, route_case},
+    {add_expert_cases, expert_case},
+    {add_combine_cases, combine_case},
+    {add_delta_rule_cases, delta_rule_case},
+    {add_solve_tril_cases, solve_tril_case},
 };
 static_assert(std::size(kOps) == std::variant_size_v<OpArgs>);
 

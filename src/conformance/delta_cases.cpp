@@ -9,11 +9,6 @@
 namespace nybble::conformance {
 namespace {
 
-// In the chunked form a term meets about eight roundings to BF16: q, k and v after the convolution
-// and the norm, the inverted triangle, W, U, the state as an operand, and the scores. The spreads
-// count most terms twice already. tests/conformance holds a model of such a kernel.
-constexpr double kDeltaDeviations = 2 * kRoundingDeviations;
-
 struct DeltaSpec {
   DeltaShape shape;
   BatchSpec batch;

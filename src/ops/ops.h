@@ -13,6 +13,7 @@
 #include "core/numbers.h"
 #include "core/weight.h"
 #include "ops/batch.h"
+#include "ops/delta_rule.h"
 #include "ops/experts.h"
 #include "ops/sampling.h"
 
@@ -212,12 +213,14 @@ enum class Op : uint8_t {
   rearrange,
   route,
   expert_linear,
-  combine
+  combine,
+  delta_rule,
+  solve_tril
 };
 
 using OpArgs = std::variant<EmbedArgs, NormArgs, LinearArgs, SwigluArgs, RopeCacheArgs,
                             AttentionArgs, GatedDeltaArgs, SampleArgs, RearrangeArgs, RouteArgs,
-                            ExpertLinearArgs, CombineArgs>;
+                            ExpertLinearArgs, CombineArgs, DeltaRuleArgs, SolveTrilArgs>;
 
 // Scratch that belongs to one launch. It starts on a multiple of 256 bytes.
 struct Workspace {

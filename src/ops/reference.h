@@ -74,6 +74,11 @@ struct DeltaResult {
   std::vector<Sum> state;  // [batch.count, state_slot_elements()], in the order of the sequences
 };
 DeltaResult gated_delta(const GatedDeltaArgs& args);
+// The same for sequences.rows rows, with the state in the layout that `args` asks for.
+DeltaResult delta_rule(const DeltaRuleArgs& args);
+
+// [sequences.rows, heads, size]
+std::vector<Sum> solve_tril(const SolveTrilArgs& args);
 
 // Step 3 of ops/sampling.h.
 std::vector<float> edited_logits(const SampleArgs& args, int row);

@@ -100,6 +100,31 @@ class Spreads {
   std::deque<Update> recent_;
 };
 
+struct Step {
+  const Vector& key;
+  const Vector& value;
+  double decay;
+  double beta;
+  double least_energy = 0;
+};
+
+void take_token(const Step& step, std::vector<Vector>& state, Spreads& spreads) {
+  const auto& [k, v, decay, beta, least_energy] = step;
+  const Vector recalled = read_state(state, k);
+  Vector delta;
+  Vector energy;
+  for (int j = 0; j < kDim; ++j) {
+    delta[j] = beta * (v[j] - decay * recalled[j]);
+    energy[j] = beta * beta * (v[j] * v[j] + std::pow(decay * recalled[j], 2) + least_energy);
+  }
+  for (int i = 0; i < kDim; ++i) {
+    for (int j = 0; j < kDim; ++j) state[i][j] = decay * state[i][j] + k[i] * delta[j];
+  }
+  spreads.add_token(decay, k, energy);
+}
+
+double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
+
 void write_output(const GatedDeltaArgs& args, const Vector& o, const Vector& squared_spread,
                   const Bf16* z, Sum* out) {
   const double rms = std::sqrt(dot(o, o) / kDim + args.epsilon);
@@ -132,24 +157,11 @@ void run_head(const GatedDeltaArgs& args, int index, int head, DeltaResult& resu
         with_length(convolve(args, sequence, t, shape.key_column() + key_head * kDim), 1);
     const Vector v = convolve(args, sequence, t, shape.value_column() + head * kDim);
     const double a = double{args.ab[row * args.ab_stride + head]} + args.dt_bias[head];
-    const double softplus = std::max(a, 0.0) + std::log1p(std::exp(-std::abs(a)));
-    const double decay = std::exp(args.decay_rate[head] * softplus);
+    const double decay = std::exp(args.decay_rate[head] * softplus(a));
     const double beta = sigmoid(args.ab[row * args.ab_stride + shape.value_heads + head]);
 
-    const Vector recalled = read_state(state, k);
     // silu flattens small values, whose errors are then those of a larger input.
-    const double least_energy = dot(v, v) / kDim / 16;
-    Vector delta;
-    Vector energy;
-    for (int j = 0; j < kDim; ++j) {
-      delta[j] = beta * (v[j] - decay * recalled[j]);
-      energy[j] = beta * beta * (v[j] * v[j] + std::pow(decay * recalled[j], 2) + least_energy);
-    }
-    for (int i = 0; i < kDim; ++i) {
-      for (int j = 0; j < kDim; ++j) state[i][j] = decay * state[i][j] + k[i] * delta[j];
-    }
-    spreads.add_token(decay, k, energy);
-
+    take_token({k, v, decay, beta, dot(v, v) / kDim / 16}, state, spreads);
     write_output(args, read_state(state, q), spreads.of_output(q),
                  args.qkvz + row * args.stride + shape.channels() + head * kDim,
                  &result.out[((row - args.batch.first_row) * shape.value_heads + head) * kDim]);
@@ -161,7 +173,63 @@ void run_head(const GatedDeltaArgs& args, int index, int head, DeltaResult& resu
   }
 }
 
+Vector read_head(const HeadVectors& vectors, size_t row, int head, bool normalized) {
+  Vector x;
+  for (int i = 0; i < kDim; ++i) {
+    x[i] = to_float(vectors.data[row * vectors.stride + head * kDim + i]);
+  }
+  return normalized ? with_length(x, 1) : x;
+}
+
+void run_head(const DeltaRuleArgs& args, int index, int head, DeltaResult& result) {
+  const int key_head = head / (args.value_heads / args.key_heads);
+  const auto stored = [&](int i, int j) {
+    return (size_t{1} * index * args.value_heads + head) * kDim * kDim +
+           (args.value_major ? j * kDim + i : i * kDim + j);
+  };
+  std::vector<Vector> state(kDim);
+  for (int at = 0; args.initial_state != nullptr && at < kDim * kDim; ++at) {
+    state[at / kDim][at % kDim] = args.initial_state[stored(at / kDim, at % kDim)];
+  }
+  Spreads spreads(state);
+
+  for (int row = args.sequences.start(index); row < args.sequences.start(index + 1); ++row) {
+    double g = args.g.at(row, head, 0);
+    if (args.a_log.data != nullptr) {
+      g = -std::exp(double{args.a_log.at(0, head, 0)}) * softplus(g + args.dt_bias.at(0, head, 0));
+    }
+    const double beta = args.beta.at(row, head, 1);
+    take_token(
+        {read_head(args.k, row, key_head, args.normalized), read_head(args.v, row, head, false),
+         std::exp(g), args.beta_range != 0 ? args.beta_range * sigmoid(beta) : beta},
+        state, spreads);
+    const Vector q = read_head(args.q, row, key_head, args.normalized);
+    const Vector o = read_state(state, q);
+    const Vector squared_spread = spreads.of_output(q);
+    for (int j = 0; j < kDim; ++j) {
+      result.out[(size_t{1} * row * args.value_heads + head) * kDim + j] = {
+          args.scale * o[j], std::abs(args.scale) * std::sqrt(squared_spread[j])};
+    }
+  }
+
+  for (int i = 0; i < kDim; ++i) {
+    for (int j = 0; j < kDim; ++j) {
+      result.state[stored(i, j)] = {state[i][j], std::sqrt(spreads.of_state(i, j))};
+    }
+  }
+}
+
 }  // namespace
+
+DeltaResult delta_rule(const DeltaRuleArgs& args) {
+  DeltaResult result;
+  result.out.resize(size_t{1} * args.sequences.rows * args.value_heads * kDim);
+  result.state.resize(size_t{1} * args.sequences.count * args.value_heads * kDim * kDim);
+  for (int index = 0; index < args.sequences.count; ++index) {
+    for (int head = 0; head < args.value_heads; ++head) run_head(args, index, head, result);
+  }
+  return result;
+}
 
 DeltaResult gated_delta(const GatedDeltaArgs& args) {
   DeltaResult result;

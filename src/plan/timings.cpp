@@ -37,6 +37,7 @@ std::string shape_key(const Problem& problem) {
     case Op::attention:
       return attention_key(problem.attention);
     case Op::gated_delta:
+    case Op::delta_rule:
       return format_text("{}/{}", problem.delta.key_heads, problem.delta.value_heads);
     case Op::route:
       return route_key(problem.route);

@@ -39,6 +39,8 @@ class CpuBackend final : public Backend {
     add("route", route);
     add("expert_f32", expert_f32);
     add("combine", combine);
+    add("delta_rule_recurrent", delta_rule_recurrent);
+    add("solve_tril_plain", solve_tril_plain);
   }
 
   const DeviceInfo& device() const override { return device_; }

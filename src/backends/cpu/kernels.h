@@ -23,6 +23,8 @@ void rearrange(const RearrangeArgs& args, Workspace workspace, Threads& threads)
 void route(const RouteArgs& args, Workspace workspace, Threads& threads);
 void expert_f32(const ExpertLinearArgs& args, Workspace workspace, Threads& threads);
 void combine(const CombineArgs& args, Workspace workspace, Threads& threads);
+void delta_rule_recurrent(const DeltaRuleArgs& args, Workspace workspace, Threads& threads);
+void solve_tril_plain(const SolveTrilArgs& args, Workspace workspace, Threads& threads);
 
 // The instruction set that they use on this machine, such as "AVX2".
 std::string simd_name();

@@ -51,7 +51,7 @@ CudaBackend::CudaBackend(int index)
     : StreamBackend(index, select_device(index), pack_slab), cublas_(queue_) {
   queue_.device = index;
   queue_.overlaps = (device_.features & kTma) != 0;  // both came with Hopper
-  const size_t counter_bytes = sizeof(uint32_t) * Queue::kCountersPerProcessor * device_.processors;
+  const size_t counter_bytes = CudaBackend::stream_state_bytes();
   counters_ = allocate(counter_bytes);
   fill(counters_.get(), 0, counter_bytes);
   queue_.counters = reinterpret_cast<uint32_t*>(counters_.get());
@@ -77,6 +77,23 @@ CudaBackend::CudaBackend(int index)
 #ifdef NYBBLE_HAS_SM120
   if (has(kScaledMma)) add(sm120_launchers(queue_));
 #endif
+}
+
+void CudaBackend::use_stream(std::optional<ForeignStream> stream) {
+  queue_.stream = stream ? static_cast<cudaStream_t>(stream->handle) : own_stream_;
+  queue_.counters = static_cast<uint32_t*>(stream ? stream->state : counters_.get());
+}
+
+size_t CudaBackend::stream_state_bytes() const {
+  return sizeof(uint32_t) * Queue::kCountersPerProcessor * device_.processors;
+}
+
+uint64_t CudaBackend::capture_id(void* handle) {
+  cudaStreamCaptureStatus status{};
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(handle), &status, &id),
+        "ask whether a stream is recording");
+  return status == cudaStreamCaptureStatusActive ? id + 1 : 0;
 }
 
 DeviceLimits CudaBackend::measure_limits() { return gpu::measure_limits(*this, queue_, cublas_); }

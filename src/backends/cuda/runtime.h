@@ -23,8 +23,12 @@ class CudaBackend : public StreamBackend<CudaRuntime> {
  public:
   explicit CudaBackend(int index);
   DeviceLimits measure_limits() override;
+  void use_stream(std::optional<ForeignStream> stream) override;
+  size_t stream_state_bytes() const override;
+  uint64_t capture_id(void* handle) override;
 
  private:
+  cudaStream_t own_stream_ = queue_.stream;
   DeviceMemory counters_;
   Cublas cublas_;
 };

@@ -18,6 +18,8 @@ void combine(const Queue& queue, const CombineArgs& args, Workspace workspace);
 void rope_cache(const Queue& queue, const RopeCacheArgs& args, Workspace workspace);
 void attention_plain(const Queue& queue, const AttentionArgs& args, Workspace workspace);
 void gated_delta_recurrent(const Queue& queue, const GatedDeltaArgs& args, Workspace workspace);
+void delta_rule_recurrent(const Queue& queue, const DeltaRuleArgs& args, Workspace workspace);
+void solve_tril_plain(const Queue& queue, const SolveTrilArgs& args, Workspace workspace);
 void sample(const Queue& queue, const SampleArgs& args, Workspace workspace);
 
 // `queue` must outlive the launcher.
@@ -38,6 +40,8 @@ inline std::vector<NamedLauncher> portable_launchers(const Queue& queue) {
           bind("rope_cache", queue, rope_cache),
           bind("attention_plain", queue, attention_plain),
           bind("gated_delta_recurrent", queue, gated_delta_recurrent),
+          bind("delta_rule_recurrent", queue, delta_rule_recurrent),
+          bind("solve_tril_plain", queue, solve_tril_plain),
           bind("sample", queue, sample)};
 }
 
