@@ -53,8 +53,10 @@ size_t workspace_bytes(const KernelInfo& kernel, const Problem& problem, const L
 
 std::string_view op_name(Op op) {
   constexpr std::string_view kNames[] = {
-      "embed",  "norm",      "linear", "swiglu",        "rope_cache", "attention",  "gated_delta",
-      "sample", "rearrange", "route",  "expert_linear", "combine",    "delta_rule", "solve_tril"};
+      "embed",         "norm",           "linear",     "swiglu",     "rope_cache",
+      "attention",     "gated_delta",    "sample",     "rearrange",  "route",
+      "expert_linear", "combine",        "delta_rule", "solve_tril", "gated_delta_verify",
+      "accept_drafts", "advance_drafts", "draft_input"};
   return kNames[static_cast<int>(op)];
 }
 

@@ -97,6 +97,14 @@ constexpr KernelInfo kKernels[] = {
     {.name = "combine", .summary = "adds the experts' shares in FP32", .op = Op::combine},
     {.name = "delta_rule_recurrent", .summary = "token by token in FP32", .op = Op::delta_rule},
     {.name = "solve_tril_plain", .summary = "forward substitution in FP32", .op = Op::solve_tril},
+    {.name = "gated_delta_verify",
+     .summary = "gated_delta on a copy of the state, with a log",
+     .op = Op::gated_delta_verify},
+    {.name = "accept_drafts", .summary = "compares drafts with samples", .op = Op::accept_drafts},
+    {.name = "advance_drafts",
+     .summary = "sets up the drafter's next pass",
+     .op = Op::advance_drafts},
+    {.name = "draft_input", .summary = "three RMS norms", .op = Op::draft_input},
 };
 
 }  // namespace

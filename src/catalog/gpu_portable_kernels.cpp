@@ -38,6 +38,13 @@ std::vector<KernelInfo> portable_kernels(DeviceKind device) {
        .op = Op::route,
        .workspace_bytes = route_workspace},
       {.name = "combine", .summary = "a thread per token and 8 columns", .op = Op::combine},
+      {.name = "gated_delta_verify",
+       .summary =
+           "applies the kept tokens, then runs and logs the drafts, with the state in registers",
+       .op = Op::gated_delta_verify},
+      {.name = "accept_drafts", .summary = "a thread per sequence", .op = Op::accept_drafts},
+      {.name = "advance_drafts", .summary = "a thread per sequence", .op = Op::advance_drafts},
+      {.name = "draft_input", .summary = "a block per half row", .op = Op::draft_input},
       {.name = "linear_plain",
        .summary = "FP32 multiply-adds on the packed weights",
        .op = Op::linear,

@@ -76,6 +76,10 @@ void add_expert_cases(std::vector<Case>& cases);
 void add_combine_cases(std::vector<Case>& cases);
 void add_delta_rule_cases(std::vector<Case>& cases);
 void add_solve_tril_cases(std::vector<Case>& cases);
+void add_verify_cases(std::vector<Case>& cases);
+void add_accept_cases(std::vector<Case>& cases);
+void add_advance_cases(std::vector<Case>& cases);
+void add_draft_input_cases(std::vector<Case>& cases);
 
 // An ordinary case of this problem and row count, for the self-check.
 Case embed_case(const Problem& problem, int rows);
@@ -92,5 +96,9 @@ Case expert_case(const Problem& problem, int rows);
 Case combine_case(const Problem& problem, int rows);
 Case delta_rule_case(const Problem& problem, int rows);
 Case solve_tril_case(const Problem& problem, int rows);
+Case verify_case(const Problem& problem, int rows);
+Case accept_case(const Problem& problem, int rows);
+Case advance_case(const Problem& problem, int rows);
+Case draft_input_case(const Problem& problem, int rows);
 
 }  // namespace nybble::conformance

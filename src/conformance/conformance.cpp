@@ -56,6 +56,10 @@ constexpr struct {
     {add_combine_cases, combine_case},
     {add_delta_rule_cases, delta_rule_case},
     {add_solve_tril_cases, solve_tril_case},
+    {add_verify_cases, verify_case},
+    {add_accept_cases, accept_case},
+    {add_advance_cases, advance_case},
+    {add_draft_input_cases, draft_input_case},
 };
 static_assert(std::size(kOps) == std::variant_size_v<OpArgs>);
 

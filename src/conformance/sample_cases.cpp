@@ -60,6 +60,7 @@ void add_edits(int row, int vocab, const Buffer& logits, std::vector<LogitEdit>&
     if (logits.get(row, token) > logits.get(row, best)) best = token;
   }
   edits.push_back({best, 1, -HUGE_VALF});
+  edits.push_back({vocab + 4096, 1, 100});  // as a draft from a part of the vocabulary gets
   for (Token token = 0; token < vocab; token += 1 + vocab / 300) {
     if (token != best) edits.push_back({token, random.uniform(0.6F, 2), 3 * random.normal()});
   }

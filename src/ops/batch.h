@@ -8,6 +8,10 @@ namespace nybble {
 // Tokens in a page of the KV cache.
 inline constexpr int kPageTokens = 64;
 
+// Tokens that a step may try for a sequence beyond its own. For attention they are spans of one row
+// that share a page table, so the step itself may have written that many positions before a row's.
+inline constexpr int kMostDrafts = 7;
+
 struct SequenceSpan {
   int32_t first_row;
   int32_t rows;        // at least 1

@@ -16,6 +16,7 @@
 #include "ops/delta_rule.h"
 #include "ops/experts.h"
 #include "ops/sampling.h"
+#include "ops/speculation.h"
 
 namespace nybble {
 
@@ -188,6 +189,30 @@ struct GatedDeltaArgs {
   int out_stride;
 };
 
+// What one token does to the state, S = decay * S + key * delta^T, as a row of floats.
+struct DeltaLogRow {
+  DeltaShape shape;
+
+  // Where a value head's begin.
+  NYBBLE_ANYWHERE int key(int head) const {
+    return head / (shape.value_heads / shape.key_heads) * kDeltaHeadDim;
+  }
+  NYBBLE_ANYWHERE int delta(int head) const { return shape.key_column() + head * kDeltaHeadDim; }
+  NYBBLE_ANYWHERE int decay(int head) const { return delta(shape.value_heads) + head; }
+  NYBBLE_ANYWHERE int width() const { return round_up(decay(shape.value_heads), kStrideMultiple); }
+};
+
+// gated_delta for rows that may yet be rejected. It first brings each slot up to date with the kept
+// tokens, and then gives the rows' outputs, but puts what they would do to the slot in the log. No
+// log row is both read and written.
+struct GatedDeltaVerifyArgs {
+  GatedDeltaArgs layer;           // its batch is not used
+  const VerifiedSpan* sequences;  // [count]
+  int count;
+  Bf16* inputs;    // [log row, channels]: for the ring
+  float* updates;  // [log row, DeltaLogRow::width()]
+};
+
 // Picks or scores one token per row, as ops/sampling.h defines.
 struct SampleArgs {
   const float* logits;  // [rows, vocab]
@@ -215,12 +240,17 @@ enum class Op : uint8_t {
   expert_linear,
   combine,
   delta_rule,
-  solve_tril
+  solve_tril,
+  gated_delta_verify,
+  accept_drafts,
+  advance_drafts,
+  draft_input,
 };
 
 using OpArgs = std::variant<EmbedArgs, NormArgs, LinearArgs, SwigluArgs, RopeCacheArgs,
                             AttentionArgs, GatedDeltaArgs, SampleArgs, RearrangeArgs, RouteArgs,
-                            ExpertLinearArgs, CombineArgs, DeltaRuleArgs, SolveTrilArgs>;
+                            ExpertLinearArgs, CombineArgs, DeltaRuleArgs, SolveTrilArgs,
+                            GatedDeltaVerifyArgs, AcceptArgs, AdvanceArgs, DraftInputArgs>;
 
 // Scratch that belongs to one launch. It starts on a multiple of 256 bytes.
 struct Workspace {

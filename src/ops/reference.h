@@ -72,6 +72,8 @@ std::vector<Sum> attention(const AttentionArgs& args);
 struct DeltaResult {
   std::vector<Sum> out;    // [batch.rows, value_heads * kDeltaHeadDim]
   std::vector<Sum> state;  // [batch.count, state_slot_elements()], in the order of the sequences
+  // [batch.rows, DeltaLogRow::width()], if no sequence has more rows than a step can verify.
+  std::vector<Sum> updates;
 };
 DeltaResult gated_delta(const GatedDeltaArgs& args);
 // The same for sequences.rows rows, with the state in the layout that `args` asks for.

@@ -108,7 +108,8 @@ struct Step {
   double least_energy = 0;
 };
 
-void take_token(const Step& step, std::vector<Vector>& state, Spreads& spreads) {
+// Returns the delta.
+Vector take_token(const Step& step, std::vector<Vector>& state, Spreads& spreads) {
   const auto& [k, v, decay, beta, least_energy] = step;
   const Vector recalled = read_state(state, k);
   Vector delta;
@@ -121,6 +122,7 @@ void take_token(const Step& step, std::vector<Vector>& state, Spreads& spreads) 
     for (int j = 0; j < kDim; ++j) state[i][j] = decay * state[i][j] + k[i] * delta[j];
   }
   spreads.add_token(decay, k, energy);
+  return delta;
 }
 
 double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
@@ -161,7 +163,17 @@ void run_head(const GatedDeltaArgs& args, int index, int head, DeltaResult& resu
     const double beta = sigmoid(args.ab[row * args.ab_stride + shape.value_heads + head]);
 
     // silu flattens small values, whose errors are then those of a larger input.
-    take_token({k, v, decay, beta, dot(v, v) / kDim / 16}, state, spreads);
+    const Vector delta = take_token({k, v, decay, beta, dot(v, v) / kDim / 16}, state, spreads);
+    if (!result.updates.empty()) {
+      const DeltaLogRow columns{shape};
+      Sum* logged = &result.updates[(row - args.batch.first_row) * columns.width()];
+      const Vector squared_spread = spreads.of_output(k);
+      logged[columns.decay(head)] = {decay, decay * (1 - args.decay_rate[head] * softplus(a))};
+      for (int i = 0; i < kDim; ++i) {
+        logged[columns.key(head) + i] = {k[i], std::sqrt(k[i] * k[i] + 1.0 / kDim)};
+        logged[columns.delta(head) + i] = {delta[i], std::sqrt(squared_spread[i])};
+      }
+    }
     write_output(args, read_state(state, q), spreads.of_output(q),
                  args.qkvz + row * args.stride + shape.channels() + head * kDim,
                  &result.out[((row - args.batch.first_row) * shape.value_heads + head) * kDim]);
@@ -235,6 +247,9 @@ DeltaResult gated_delta(const GatedDeltaArgs& args) {
   DeltaResult result;
   result.out.resize(size_t{1} * args.batch.rows * args.shape.value_heads * kDim);
   result.state.resize(size_t{1} * args.batch.count * args.shape.state_slot_elements());
+  if (args.batch.longest <= kMostDrafts + 1) {
+    result.updates.resize(size_t{1} * args.batch.rows * DeltaLogRow{args.shape}.width());
+  }
   for (int index = 0; index < args.batch.count; ++index) {
     for (int head = 0; head < args.shape.value_heads; ++head) run_head(args, index, head, result);
   }

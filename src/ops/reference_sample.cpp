@@ -39,7 +39,7 @@ std::vector<float> edited_logits(const SampleArgs& args, int row) {
   std::vector<float> logits(raw.begin(), raw.end());
   for (int i = 0; i < args.settings[row].edit_count; ++i) {
     const LogitEdit& edit = args.edits[args.settings[row].first_edit + i];
-    logits[edit.token] = edited_logit(logits[edit.token], edit);
+    if (edit.token < args.vocab) logits[edit.token] = edited_logit(logits[edit.token], edit);
   }
   if (args.settings[row].mask < 0) return logits;
   const uint32_t* mask = args.masks + size_t{1} * args.settings[row].mask * mask_words(args.vocab);

@@ -36,7 +36,7 @@ struct SampleSettings {
 };
 
 // logit = (logit > 0 ? logit / repetition : logit * repetition) + bias. At most one per token and
-// row. A bias of minus infinity bans the token.
+// row. A bias of minus infinity bans the token. A token beyond the vocabulary is passed over.
 struct LogitEdit {
   Token token;
   float repetition;

@@ -38,6 +38,7 @@ std::string shape_key(const Problem& problem) {
       return attention_key(problem.attention);
     case Op::gated_delta:
     case Op::delta_rule:
+    case Op::gated_delta_verify:
       return format_text("{}/{}", problem.delta.key_heads, problem.delta.value_heads);
     case Op::route:
       return route_key(problem.route);

@@ -71,7 +71,8 @@ Problem random_problem(std::mt19937& random) {
     problem.attention = {
         kv_heads * between(1, 16),    kv_heads,           head_dim,
         2 * between(1, head_dim / 2), between(0, 1) == 0, static_cast<KvType>(between(0, 1))};
-  } else if (problem.op == Op::gated_delta || problem.op == Op::delta_rule) {
+  } else if (problem.op == Op::gated_delta || problem.op == Op::delta_rule ||
+             problem.op == Op::gated_delta_verify) {
     problem.delta.key_heads = between(1, 16);
     problem.delta.value_heads = problem.delta.key_heads * between(1, 4);
   } else if (problem.op != Op::route) {

@@ -41,6 +41,10 @@ class CpuBackend final : public Backend {
     add("combine", combine);
     add("delta_rule_recurrent", delta_rule_recurrent);
     add("solve_tril_plain", solve_tril_plain);
+    add("gated_delta_verify", gated_delta_verify);
+    add("accept_drafts", accept_drafts);
+    add("advance_drafts", advance_drafts);
+    add("draft_input", draft_input);
   }
 
   const DeviceInfo& device() const override { return device_; }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <span>
+#include <utility>
 
 #include "backends/cpu/kernels.h"
 
@@ -74,6 +75,7 @@ struct Step {
   HWY_ALIGN float query[kDim];
   HWY_ALIGN float key[kDim];
   HWY_ALIGN float value[kDim];
+  HWY_ALIGN float delta[kDim];
   HWY_ALIGN float output[kDim];
   float decay;
   float beta;
@@ -85,6 +87,10 @@ constexpr int kStripVectors = HWY_MIN(4, 32 / kLanes);
 constexpr int kStripColumns = kStripVectors * kLanes;
 constexpr int kBlockSteps = 32;
 
+HWY_INLINE Floats updated_state(Floats old, Floats decay, Floats key, Floats delta) {
+  return hn::MulAdd(old, decay, hn::Mul(key, delta));
+}
+
 HWY_INLINE void update_strip(Step& step, int column, float* strip, int stride) {
   HWY_ALIGN float recalled[kStripColumns] = {};
   multiply_tile<1, kStripVectors>(step.key, 0, strip, stride, kDim, recalled, 0);
@@ -94,13 +100,14 @@ HWY_INLINE void update_strip(Step& step, int column, float* strip, int stride) {
   NYBBLE_UNROLL for (int v = 0; v < kStripVectors; ++v) {
     const Floats value = load(step.value + column + v * kLanes);
     delta[v] = hn::Mul(hn::NegMulAdd(decay, load(recalled + v * kLanes), value), splat(step.beta));
+    store(delta[v], step.delta + column + v * kLanes);
     sums[v] = hn::Zero(kF32);
   }
   for (int i = 0; i < kDim; ++i, strip += stride) {
     const Floats key = splat(step.key[i]);
     const Floats query = splat(step.query[i]);
     NYBBLE_UNROLL for (int v = 0; v < kStripVectors; ++v) {
-      const Floats updated = hn::MulAdd(load(strip + v * kLanes), decay, hn::Mul(key, delta[v]));
+      const Floats updated = updated_state(load(strip + v * kLanes), decay, key, delta[v]);
       store(updated, strip + v * kLanes);
       sums[v] = hn::MulAdd(query, updated, sums[v]);
     }
@@ -144,10 +151,14 @@ void write_output(const GatedDeltaArgs& args, size_t row, int head, const float*
   }
 }
 
-void run_head(const GatedDeltaArgs& args, const SequenceSpan& sequence, int head) {
+float* head_state(const GatedDeltaArgs& args, int slot, int head) {
+  return args.state + (size_t{1} * slot * args.shape.value_heads + head) * kDim * kDim;
+}
+
+// `log` is null, or has a row for each of the sequence's.
+void run_head(const GatedDeltaArgs& args, const SequenceSpan& sequence, int head, float* state,
+              float* log) {
   const DeltaShape& shape = args.shape;
-  float* state =
-      args.state + (size_t{1} * sequence.state_slot * shape.value_heads + head) * kDim * kDim;
   if (sequence.past == 0) std::fill_n(state, kDim * kDim, 0.0F);
   // In address order the state arrives much sooner than strip by strip.
   for (int at = 0; at < kDim * kDim; at += 16) __builtin_prefetch(state + at, 1, 2);
@@ -170,13 +181,23 @@ void run_head(const GatedDeltaArgs& args, const SequenceSpan& sequence, int head
     }
     update_state(std::span(steps, count), state);
     for (int t = 0; t < count; ++t) write_output(args, first_row + t, head, steps[t].output);
+    const DeltaLogRow columns{shape};
+    for (int t = 0; log != nullptr && t < count; ++t, log += columns.width()) {
+      const bool owns_key = head % (shape.value_heads / shape.key_heads) == 0;
+      if (owns_key) std::copy_n(steps[t].key, kDim, log + columns.key(head));
+      std::copy_n(steps[t].delta, kDim, log + columns.delta(head));
+      log[columns.decay(head)] = steps[t].decay;
+    }
   }
 }
 
 void gated_delta(const GatedDeltaArgs& args, Workspace /*workspace*/, Threads& threads) {
   const int heads = args.shape.value_heads;
-  threads.run(args.batch.count * heads,
-              [&](int task) { run_head(args, args.batch.sequences[task / heads], task % heads); });
+  threads.run(args.batch.count * heads, [&](int task) {
+    const SequenceSpan& sequence = args.batch.sequences[task / heads];
+    run_head(args, sequence, task % heads, head_state(args, sequence.state_slot, task % heads),
+             nullptr);
+  });
 
   // Heads share channels of the ring, so it is written once all have read it.
   for (const SequenceSpan& sequence : std::span(args.batch.sequences, args.batch.count)) {
@@ -188,6 +209,53 @@ void gated_delta(const GatedDeltaArgs& args, Workspace /*workspace*/, Threads& t
   }
 }
 
+SequenceSpan plain_span(const VerifiedSpan& sequence) {
+  return {sequence.first_row, sequence.rows, sequence.past, sequence.state_slot, 0};
+}
+
+// The kept tokens change the state by the very operations that gave their outputs.
+void verify_head(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence, int head) {
+  const DeltaLogRow columns{args.layer.shape};
+  const size_t width = columns.width();
+  float* state = head_state(args.layer, sequence.state_slot, head);
+  if (sequence.kept > 0 && sequence.past == sequence.kept) std::fill_n(state, kDim * kDim, 0.0F);
+  for (int i = 0; i < kDim; ++i) {
+    for (int t = 0; t < sequence.kept; ++t) {
+      const float* logged = args.updates + (sequence.kept_row + t) * width;
+      const Floats decay = splat(logged[columns.decay(head)]);
+      const Floats key = splat(logged[columns.key(head) + i]);
+      for (int j = 0; j < kDim; j += kLanes) {
+        float* elements = state + i * kDim + j;
+        store(updated_state(load(elements), decay, key, load(logged + columns.delta(head) + j)),
+              elements);
+      }
+    }
+  }
+  if (sequence.rows == 0) return;
+  HWY_ALIGN float tried[kDim * kDim];
+  std::copy_n(state, kDim * kDim, tried);
+  run_head(args.layer, plain_span(sequence), head, tried, args.updates + sequence.log_row * width);
+}
+
+void gated_delta_verify(const GatedDeltaVerifyArgs& args, Workspace /*workspace*/,
+                        Threads& threads) {
+  const GatedDeltaArgs& layer = args.layer;
+  const size_t channels = layer.shape.channels();
+  for (const VerifiedSpan& sequence : std::span(args.sequences, args.count)) {
+    for (int age = 1; age <= std::min(sequence.kept, kConvWidth - 1); ++age) {
+      std::copy_n(args.inputs + (sequence.kept_row + sequence.kept - age) * channels, channels,
+                  ring_row(layer, plain_span(sequence), sequence.past - age));
+    }
+    for (size_t t = 0; std::cmp_less(t, sequence.rows); ++t) {
+      std::copy_n(layer.qkvz + (sequence.first_row + t) * layer.stride, channels,
+                  args.inputs + (sequence.log_row + t) * channels);
+    }
+  }
+  const int heads = layer.shape.value_heads;
+  threads.run(args.count * heads,
+              [&](int task) { verify_head(args, args.sequences[task / heads], task % heads); });
+}
+
 }  // namespace
 }  // namespace nybble::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -196,6 +264,7 @@ HWY_AFTER_NAMESPACE();
 namespace nybble::cpu {
 
 NYBBLE_DISPATCH(gated_delta, GatedDeltaArgs)
+NYBBLE_DISPATCH(gated_delta_verify, GatedDeltaVerifyArgs)
 
 }  // namespace nybble::cpu
 #endif

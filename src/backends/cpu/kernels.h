@@ -25,6 +25,10 @@ void expert_f32(const ExpertLinearArgs& args, Workspace workspace, Threads& thre
 void combine(const CombineArgs& args, Workspace workspace, Threads& threads);
 void delta_rule_recurrent(const DeltaRuleArgs& args, Workspace workspace, Threads& threads);
 void solve_tril_plain(const SolveTrilArgs& args, Workspace workspace, Threads& threads);
+void gated_delta_verify(const GatedDeltaVerifyArgs& args, Workspace workspace, Threads& threads);
+void accept_drafts(const AcceptArgs& args, Workspace workspace, Threads& threads);
+void advance_drafts(const AdvanceArgs& args, Workspace workspace, Threads& threads);
+void draft_input(const DraftInputArgs& args, Workspace workspace, Threads& threads);
 
 // The instruction set that they use on this machine, such as "AVX2".
 std::string simd_name();

@@ -142,7 +142,7 @@ Token choose(Logits logits, float best, const SampleSettings& settings) {
 Token choose_edited(Logits raw, const SampleSettings& settings, const SampleArgs& args) {
   std::vector<float> logits(raw.begin(), raw.end());
   for (const LogitEdit& edit : std::span(args.edits + settings.first_edit, settings.edit_count)) {
-    logits[edit.token] = edited_logit(logits[edit.token], edit);
+    if (edit.token < args.vocab) logits[edit.token] = edited_logit(logits[edit.token], edit);
   }
   if (settings.mask >= 0) {
     const uint32_t* mask = args.masks + size_t{1} * settings.mask * mask_words(args.vocab);

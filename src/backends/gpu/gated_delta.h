@@ -21,10 +21,20 @@ NYBBLE_DEVICE DeltaGates delta_gates(const GatedDeltaArgs& args, int row, int he
   return {args.decay_rate[head] * softplus, sigmoid(ab[args.shape.value_heads + head])};
 }
 
+NYBBLE_DEVICE Bf16* ring_row(const GatedDeltaArgs& args, int slot, int position) {
+  return row_of(args.conv_state, slot * kConvWidth + position % kConvWidth, args.shape.channels());
+}
 NYBBLE_DEVICE Bf16* ring_row(const GatedDeltaArgs& args, const SequenceSpan& sequence,
                              int position) {
-  return row_of(args.conv_state, sequence.state_slot * kConvWidth + position % kConvWidth,
-                args.shape.channels());
+  return ring_row(args, sequence.state_slot, position);
+}
+
+// The first of this thread's two channels, where 192 threads share a value head's q, k and v.
+NYBBLE_DEVICE int conv_channel(const DeltaShape& shape, int head) {
+  const int part = thread_index() / (kDeltaHeadDim / 2);
+  const int part_head = part == 2 ? head : head / (shape.value_heads / shape.key_heads);
+  return part * shape.key_column() + part_head * kDeltaHeadDim +
+         thread_index() % (kDeltaHeadDim / 2) * 2;
 }
 
 // The convolution's input at token `index` of the sequence's new ones, which may be negative.
@@ -35,10 +45,22 @@ NYBBLE_DEVICE const Bf16* conv_input(const GatedDeltaArgs& args, const SequenceS
   return sequence.past + index >= 0 ? ring_row(args, sequence, sequence.past + index) : nullptr;
 }
 
+NYBBLE_DEVICE float* head_state(const GatedDeltaArgs& args, int slot, int head) {
+  return row_of(args.state, slot * args.shape.value_heads + head, kDeltaHeadDim * kDeltaHeadDim);
+}
 NYBBLE_DEVICE float* head_state(const GatedDeltaArgs& args, const SequenceSpan& sequence,
                                 int head) {
-  return row_of(args.state, sequence.state_slot * args.shape.value_heads + head,
-                kDeltaHeadDim * kDeltaHeadDim);
+  return head_state(args, sequence.state_slot, head);
+}
+
+// out * scale * weight * silu(z), in BF16.
+NYBBLE_DEVICE Words2 gate_quad(const Floats4& out, float scale, const Floats4& weight,
+                               const Words2& z) {
+  const auto pair = [&](int j) {
+    return pack_bf16x2(out[j] * scale * weight[j] * silu(low_bf16(z[j / 2])),
+                       out[j + 1] * scale * weight[j + 1] * silu(high_bf16(z[j / 2])));
+  };
+  return {{pair(0), pair(2)}};
 }
 
 // Steps of the chunked form that need no matrix instructions.

@@ -23,14 +23,6 @@ struct RecurrentKernel {
 
   GatedDeltaArgs args;
 
-  NYBBLE_DEVICE int conv_channel(int head) const {
-    const DeltaShape& shape = args.shape;
-    const int part = thread_index() / (kDeltaHeadDim / 2);
-    const int part_head = part == 2 ? head : head / (shape.value_heads / shape.key_heads);
-    return part * shape.key_column() + part_head * kDeltaHeadDim +
-           thread_index() % (kDeltaHeadDim / 2) * 2;
-  }
-
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const SequenceSpan sequence = args.batch.sequences[block_y()];
     const int head = block_x();
@@ -45,7 +37,7 @@ struct RecurrentKernel {
       for (int i = 0; i < kKeys; ++i) state[i] = load<Floats4>(stored + i * kDeltaHeadDim);
     }
     const bool convolves = thread_index() < kConvThreads;
-    const int channel = conv_channel(head);
+    const int channel = conv_channel(args.shape, head);
     Floats4 taps[2] = {};
     uint32_t window[kConvWidth] = {};  // pairs of inputs; the newest is last
     if (convolves) {
@@ -133,12 +125,8 @@ struct RecurrentKernel {
 
       const float scale = inverse_sqrt(lane_sum<32>(squares) / kDeltaHeadDim + args.epsilon);
       if (group == 0) {
-        const auto gated_pair = [&](int j) {
-          return pack_bf16x2(out[j] * scale * norm_weight[j] * silu(low_bf16(z[j / 2])),
-                             out[j + 1] * scale * norm_weight[j + 1] * silu(high_bf16(z[j / 2])));
-        };
         store(row_of(args.out, row, args.out_stride) + out_column,
-              Words2{{gated_pair(0), gated_pair(2)}});
+              gate_quad(out, scale, norm_weight, z));
       }
       if (index + 1 < sequence.rows) block_sync();
     }

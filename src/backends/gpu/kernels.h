@@ -21,6 +21,10 @@ void gated_delta_recurrent(const Queue& queue, const GatedDeltaArgs& args, Works
 void delta_rule_recurrent(const Queue& queue, const DeltaRuleArgs& args, Workspace workspace);
 void solve_tril_plain(const Queue& queue, const SolveTrilArgs& args, Workspace workspace);
 void sample(const Queue& queue, const SampleArgs& args, Workspace workspace);
+void gated_delta_verify(const Queue& queue, const GatedDeltaVerifyArgs& args, Workspace workspace);
+void accept_drafts(const Queue& queue, const AcceptArgs& args, Workspace workspace);
+void advance_drafts(const Queue& queue, const AdvanceArgs& args, Workspace workspace);
+void draft_input(const Queue& queue, const DraftInputArgs& args, Workspace workspace);
 
 // `queue` must outlive the launcher.
 template <class Args>
@@ -42,6 +46,10 @@ inline std::vector<NamedLauncher> portable_launchers(const Queue& queue) {
           bind("gated_delta_recurrent", queue, gated_delta_recurrent),
           bind("delta_rule_recurrent", queue, delta_rule_recurrent),
           bind("solve_tril_plain", queue, solve_tril_plain),
+          bind("gated_delta_verify", queue, gated_delta_verify),
+          bind("accept_drafts", queue, accept_drafts),
+          bind("advance_drafts", queue, advance_drafts),
+          bind("draft_input", queue, draft_input),
           bind("sample", queue, sample)};
 }
 

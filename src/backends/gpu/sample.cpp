@@ -267,7 +267,7 @@ struct SampleKernel {
     block_sync();
     for (int i = thread_index(); i < settings.edit_count; i += kThreads) {
       const LogitEdit edit = args.edits[settings.first_edit + i];
-      if (mask != nullptr && !allows(mask, edit.token)) continue;
+      if (edit.token >= args.vocab || (mask != nullptr && !allows(mask, edit.token))) continue;
       edited[edit.token] = edited_logit(edited[edit.token], edit);
     }
     block_sync();

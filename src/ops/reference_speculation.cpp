@@ -1,0 +1,100 @@
+#include "ops/reference_speculation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace nybble::reference {
+namespace {
+
+std::vector<double> normed(std::vector<double> x, const float* weight, double epsilon) {
+  const double squares = std::inner_product(x.begin(), x.end(), x.begin(), 0.0);
+  const double rms = std::sqrt(squares / static_cast<double>(x.size()) + epsilon);
+  for (size_t i = 0; i < x.size(); ++i) x[i] *= weight[i] / rms;
+  return x;
+}
+
+}  // namespace
+
+std::vector<double> draft_input(const DraftInputArgs& args) {
+  const auto row_at = [&](const float* matrix, size_t row) {
+    return std::vector<double>(matrix + row * args.stride, matrix + row * args.stride + args.cols);
+  };
+  std::vector<double> out;
+  for (int row = 0; row < args.rows; ++row) {
+    const std::vector<double> hidden =
+        normed(row_at(args.hidden, args.gather != nullptr ? args.gather[row] : row),
+               args.final_weight, args.epsilon);
+    for (const auto& half : {normed(row_at(args.embedded, row), args.token_weight, args.epsilon),
+                             normed(hidden, args.hidden_weight, args.epsilon)}) {
+      out.insert(out.end(), half.begin(), half.end());
+    }
+  }
+  return out;
+}
+
+void accept_drafts(const AcceptArgs& args) {
+  for (int i = 0; i < args.logit_rows; ++i) {
+    args.next_tokens[args.gather[i]] = std::max(args.results[i].token, 0);
+  }
+  for (int s = 0; s < args.count; ++s) {
+    const DecodingSpan& sequence = args.sequences[s];
+    const Token* drafts = args.tokens + sequence.first_row + 1;
+    const Token* rejected =
+        std::mismatch(drafts, drafts + sequence.rows - 1, args.results + sequence.first_row,
+                      [](Token draft, const SampleResult& sample) { return draft == sample.token; })
+            .first;
+    args.verdicts[s].accepted = static_cast<int32_t>(rejected - drafts);
+    args.verdicts[s].drafted = 0;
+    const int last = sequence.first_row + args.verdicts[s].accepted;
+    args.drafts.output_rows[s] = last;
+    args.drafts.positions[s] = args.positions[last];
+    SampleSettings& settings = args.drafts.settings[s] = args.settings[last];
+    settings.seed = mix_bits(sequence.seed, args.positions[last] + 2);
+    settings.mask = settings.top_count = -1;
+  }
+}
+
+void advance_drafts(const AdvanceArgs& args) {
+  const DraftRows& drafts = args.drafts;
+  for (int s = 0; s < args.count; ++s) {
+    const DecodingSpan& sequence = args.sequences[s];
+    Verdict& verdict = args.verdicts[s];
+    verdict.drafts[verdict.drafted++] = drafts.tokens[s] = std::max(args.results[s].token, 0);
+    const int position = ++drafts.positions[s];
+    drafts.spans[s] = {s, 1, std::min(position, sequence.room - 1), 0, sequence.first_page};
+    drafts.cache_slots[s] = args.spare_slot;
+    if (position < sequence.room) {
+      const int32_t page = args.pages[sequence.first_page + position / kPageTokens];
+      drafts.cache_slots[s] = page * kPageTokens + position % kPageTokens;
+    }
+    drafts.input_rows[s] = drafts.output_rows[s];
+    drafts.output_rows[s] = s;
+    drafts.settings[s].seed = mix_bits(sequence.seed, position + 2);
+  }
+}
+
+std::vector<Sum> state_with_kept(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence) {
+  const DeltaShape& shape = args.layer.shape;
+  const float* stored =
+      args.layer.state + size_t{1} * sequence.state_slot * shape.state_slot_elements();
+  const DeltaLogRow columns{shape};
+  std::vector<Sum> state(shape.state_slot_elements());
+  for (int at = 0; at < shape.state_slot_elements(); ++at) {
+    const int head = at / (kDeltaHeadDim * kDeltaHeadDim);
+    auto& [value, spread] = state[at];
+    if (sequence.past > sequence.kept) value = stored[at];
+    spread = std::abs(value);
+    for (int t = 0; t < sequence.kept; ++t) {
+      const float* row = args.updates + size_t{1} * (sequence.kept_row + t) * columns.width();
+      const double decay = row[columns.decay(head)];
+      const double term = double{row[columns.key(head) + at / kDeltaHeadDim % kDeltaHeadDim]} *
+                          row[columns.delta(head) + at % kDeltaHeadDim];
+      value = decay * value + term;
+      spread = std::hypot(decay * spread, term);
+    }
+  }
+  return state;
+}
+
+}  // namespace nybble::reference

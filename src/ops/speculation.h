@@ -1,0 +1,102 @@
+// The bookkeeping of speculative decoding. The rules at the top of ops/ops.h hold.
+//
+// A sequence's rows in a step are its last token and then its drafts. Every row is sampled as
+// usual, and a draft is accepted while it equals the sample before it.
+#pragma once
+
+#include <cstdint>
+
+#include "core/numbers.h"
+#include "ops/batch.h"
+#include "ops/sampling.h"
+
+namespace nybble {
+
+struct DecodingSpan {
+  uint64_t seed;  // the token at position p is sampled with mix_bits(seed, p)
+  int32_t first_row;
+  int32_t rows;        // from 1 to kMostDrafts + 1
+  int32_t first_page;  // as in SequenceSpan
+  int32_t room;        // positions that its page table covers; at least 1
+};
+
+struct Verdict {
+  int32_t accepted;  // of this step's drafts
+  int32_t drafted;   // for the next step
+  Token drafts[kMostDrafts];
+};
+
+// The inputs of the drafter's passes, which have one row for each sequence.
+struct DraftRows {
+  Token* tokens;
+  int32_t* positions;
+  int32_t* cache_slots;
+  SequenceSpan* spans;
+  int32_t* input_rows;   // where the pass before left each sequence's hidden state
+  int32_t* output_rows;  // where this one does
+  SampleSettings* settings;
+};
+
+// next_tokens[gather[i]] = results[i].token, or 0 in the place of -1. Then, for each sequence, with
+// `last` as the row of its last accepted token:
+//   its verdict is {last - first_row, 0}, and keeps its drafts
+//   drafts.output_rows = last;  drafts.positions = positions[last]
+//   drafts.settings = settings[last], with no mask or report, and the seed of that position + 2
+// If there are sequences, every row has logits, in order.
+struct AcceptArgs {
+  const DecodingSpan* sequences;  // [count]
+  int count;
+  const Token* tokens;       // [rows]
+  const int32_t* positions;  // [rows]
+  int logit_rows;
+  const int32_t* gather;           // [logit_rows]; no row twice
+  const SampleSettings* settings;  // [logit_rows]
+  const SampleResult* results;     // [logit_rows]
+  Token* next_tokens;              // [rows]
+  Verdict* verdicts;               // [count]
+  DraftRows drafts;                // [count]
+};
+
+// Appends results[s].token, or 0 in the place of -1, to each verdict's drafts, and sets `drafts` up
+// for a pass over that token at the next position p: its row is s, its seed that of p + 2, and
+// input_rows takes the old output_rows. Where p is not below `room`, the row writes to spare_slot
+// and attends as if at room - 1. A span's state_slot is 0.
+struct AdvanceArgs {
+  const DecodingSpan* sequences;  // [count]
+  int count;
+  const int32_t* pages;
+  int32_t spare_slot;
+  const SampleResult* results;  // [count]
+  Verdict* verdicts;            // [count]; each has fewer than kMostDrafts
+  DraftRows drafts;             // [count]
+};
+
+// The input of an MTP layer. With norm(w, x) as in NormArgs, and h = hidden[gather ? gather[r] :
+// r], out[r] = [norm(token_weight, embedded[r]) | norm(hidden_weight, norm(final_weight, h))].
+struct DraftInputArgs {
+  const float* embedded;  // [rows, cols]
+  const float* hidden;
+  const int32_t* gather;  // [rows] or null
+  int stride;             // of embedded and of hidden
+  const float* token_weight;
+  const float* final_weight;
+  const float* hidden_weight;
+  float epsilon;
+  int rows;
+  int cols;
+  Bf16* out;  // [rows, 2 * cols]
+  int out_stride;
+};
+
+// A sequence in gated_delta_verify. With no rows of either kind, it only pads a graph's batch.
+struct VerifiedSpan {
+  int32_t first_row;
+  int32_t rows;  // from 0 to kMostDrafts + 1
+  int32_t past;  // tokens before these, the kept ones included
+  int32_t state_slot;
+  int32_t log_row;   // where these rows are logged
+  int32_t kept_row;  // where an earlier launch logged the last `kept` tokens of the past
+  int32_t kept;      // from 0 to kMostDrafts + 1; the slot does not hold them yet
+};
+
+}  // namespace nybble
