@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 
 #include "core/log.h"
@@ -14,10 +15,18 @@ using namespace std::chrono_literals;
 
 constexpr int kBarWidth = 24;
 
+thread_local std::stop_token thread_stop;
+
 }  // namespace
 
+void stop_progress_on(std::stop_token stop) { thread_stop = std::move(stop); }
+
 Progress::Progress(std::string label, uint64_t total, Unit unit)
-    : label_(std::move(label)), total_(total), unit_(unit), terminal_(isatty(STDERR_FILENO) != 0) {
+    : label_(std::move(label)),
+      total_(total),
+      unit_(unit),
+      terminal_(isatty(STDERR_FILENO) != 0),
+      stop_(thread_stop) {
   log_info("{} ({})", label_, amount_text(total_));
 }
 
@@ -26,6 +35,7 @@ Progress::~Progress() {
 }
 
 void Progress::advance(uint64_t amount) {
+  if (stop_.stop_requested()) fail("{} was interrupted", label_);
   const std::lock_guard lock(mutex_);
   done_ += amount;
   received_ += amount;
@@ -41,6 +51,9 @@ void Progress::skip(int64_t amount) {
 
 std::string Progress::amount_text(double amount) const {
   if (unit_ == Unit::tokens) return format_text("{:.0f} tokens", amount);
+  if (unit_ == Unit::prompts)
+    return format_text("{:.{}f} prompt{}", amount, amount == std::floor(amount) ? 0 : 2,
+                       amount == 1 ? "" : "s");
   return amount >= 1e9 ? format_text("{:.2f} GB", amount / 1e9)
                        : format_text("{:.1f} MB", amount / 1e6);
 }
@@ -48,10 +61,11 @@ std::string Progress::amount_text(double amount) const {
 void Progress::show() const {
   const double share = std::min(1.0, static_cast<double>(done_) / std::max<uint64_t>(total_, 1));
   const double speed = received_ / std::chrono::duration<double>(shown_ - start_).count();
-  const auto seconds = static_cast<int64_t>((1 - share) * total_ / std::max(speed, 1.0));
-  const std::string figures =
-      format_text("{:3.0f}% of {}, {}/s, {}:{:02} left", 100 * share, amount_text(total_),
-                  amount_text(speed), seconds / 60, seconds % 60);
+  std::string figures = format_text("{:3.0f}% of {}", 100 * share, amount_text(total_));
+  if (received_ > 0) {
+    const auto seconds = static_cast<int64_t>((1 - share) * total_ / speed);
+    figures += format_text(", {}/s, {}:{:02} left", amount_text(speed), seconds / 60, seconds % 60);
+  }
   if (terminal_) {
     const std::string bar(static_cast<size_t>(share * kBarWidth), '#');
     std::fputs(format_text("\r[{:<{}}] {}\x1B[K", bar, kBarWidth, figures).c_str(), stderr);

@@ -3,15 +3,19 @@
 #include <chrono>
 #include <cstdint>
 #include <mutex>
+#include <stop_token>
 #include <string>
 
 namespace nybble {
+
+// Once `stop` is requested, each Progress that this thread has made since throws from advance().
+void stop_progress_on(std::stop_token stop);
 
 // Shows a long task on standard error: a bar on a terminal, else a log line now and then.
 // Safe to use from several threads.
 class Progress {
  public:
-  enum class Unit : uint8_t { bytes, tokens };
+  enum class Unit : uint8_t { bytes, tokens, prompts };
 
   Progress(std::string label, uint64_t total, Unit unit = Unit::bytes);
   Progress(const Progress&) = delete;
@@ -30,6 +34,7 @@ class Progress {
   uint64_t total_;
   Unit unit_;
   bool terminal_;
+  std::stop_token stop_;
   std::mutex mutex_;
   uint64_t done_ = 0;
   uint64_t received_ = 0;

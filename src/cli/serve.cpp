@@ -8,7 +8,7 @@
 #include "cli/engine_flags.h"
 #include "cli/flag_json.h"
 #include "cli/flag_values.h"
-#include "cli/generation_flags.h"
+#include "cli/request_flags.h"
 #include "cli/vllm_flags.h"
 #include "core/log.h"
 #include "engine/engine.h"
@@ -40,7 +40,7 @@ class Serve : public Command {
 
   std::vector<Flag> flags() override {
     std::vector<Flag> flags = server_flags();
-    add_group(flags, "REQUESTS", request_flags());
+    add_group(flags, "REQUESTS", request_flags(chat_, generation_flags_, api_.admission));
     add_group(flags, "", vllm_server_flags());
     return engine_flags_.after(std::move(flags));
   }
@@ -92,23 +92,6 @@ class Serve : public Command {
          [this](Value value) {
            const std::chrono::duration<double> time(parse_number(value, 0, kLongestDrainSeconds));
            limits_.drain_time = std::chrono::ceil<std::chrono::milliseconds>(time);
-         }},
-    };
-  }
-
-  std::vector<Flag> request_flags() {
-    return {
-        text_flag("--reasoning-parser", "NAME", "Or none (default: from the chat template)",
-                  chat_.reasoning_parser),
-        text_flag("--tool-call-parser", "NAME", "Or none (default: from the chat template)",
-                  chat_.tool_call_parser),
-        {"--default-chat-template-kwargs", "JSON", R"(Such as {"enable_thinking": false})",
-         [this](Value value) { chat_.default_template_kwargs = value; }, Flag::Takes::object},
-        generation_flags_.source_flag(),
-        generation_flags_.override_flag(),
-        {"--max-logprobs", "N", "The most that a request may ask for (default 20)",
-         [this](Value value) {
-           api_.admission.max_logprobs = parse_integer(value, 0, kMaxTopLogprobs);
          }},
     };
   }

@@ -7,6 +7,7 @@
 
 #include "catalog/layouts.h"
 #include "checkpoint/parallel.h"
+#include "checkpoint/progress.h"
 
 namespace nybble {
 namespace {
@@ -114,6 +115,9 @@ void ResidentModel::load_matrices(const Blueprint& blueprint, std::span<const Se
     return blueprint.needs().operations[static_cast<int>(source.reader)].problem.weight;
   };
   const size_t readers = std::clamp(usable_cores(), 2, kMostReaders);
+  size_t total_bytes = 0;
+  for (const MatrixSource& source : sources) total_bytes += desc_of(source).stored_bytes();
+  Progress progress("loading the weights", total_bytes);
   std::deque<std::future<HostWeight>> reads;
   size_t bytes_ahead = 0;
   auto unread = sources.begin();
@@ -132,6 +136,7 @@ void ResidentModel::load_matrices(const Blueprint& blueprint, std::span<const Se
     void* destination = arena.take(packed_bytes(layout, weight.desc));
     matrices_.push_back(backend.pack(weight, layout, destination, workspace_));
     bytes_ahead -= weight.desc.stored_bytes();
+    progress.advance(weight.desc.stored_bytes());
   }
 }
 

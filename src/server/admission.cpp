@@ -8,6 +8,14 @@
 
 namespace nybble::server {
 
+void check_logprobs(const SamplingParams& params, const AdmissionOptions& options) {
+  const int logprobs = std::max(params.logprobs.value_or(0), params.prompt_logprobs.value_or(0));
+  if (logprobs > options.max_logprobs) {
+    fail("the request asks for {} logprobs a token, and --max-logprobs is {}; ask for fewer",
+         logprobs, options.max_logprobs);
+  }
+}
+
 double longest_step_seconds(const EngineInfo& info) {
   constexpr double kPatience = 60;
   // Far below a core's rate, so that a throttled or shared one still passes.
@@ -47,11 +55,7 @@ std::unique_ptr<Reply> Admission::admit(GenerationJob generation, const Field& b
 
 void Admission::apply_options(Request& request, const Field& body) const {
   SamplingParams& params = request.params;
-  const int logprobs = std::max(params.logprobs.value_or(0), params.prompt_logprobs.value_or(0));
-  if (logprobs > options_.max_logprobs) {
-    fail("the request asks for {} logprobs a token, and --max-logprobs is {}; ask for fewer",
-         logprobs, options_.max_logprobs);
-  }
+  check_logprobs(params, options_);
   if (!body["presence_penalty"].present()) params.presence_penalty = options_.presence_penalty;
   if (!body["frequency_penalty"].present()) params.frequency_penalty = options_.frequency_penalty;
   const std::optional<int> cap = options_.max_new_tokens;

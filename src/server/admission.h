@@ -25,6 +25,9 @@ struct AdmissionOptions {
   std::optional<double> stall_seconds;  // unset takes longest_step_seconds()
 };
 
+// Throws if `params` asks for more than max_logprobs.
+void check_logprobs(const SamplingParams& params, const AdmissionOptions& options);
+
 // A step that takes longer has hung.
 double longest_step_seconds(const EngineInfo& info);
 

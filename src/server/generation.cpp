@@ -15,18 +15,6 @@ void append(std::vector<Item>& to, std::vector<Item>& from) {
   to.insert(to.end(), std::make_move_iterator(from.begin()), std::make_move_iterator(from.end()));
 }
 
-void join(Update& total, Update next) {
-  append(total.tokens, next.tokens);
-  append(total.logprobs, next.logprobs);
-  append(total.prompt_logprobs, next.prompt_logprobs);
-  total.text += next.text;
-  total.cached_tokens += next.cached_tokens;
-  total.reasoning_tokens += next.reasoning_tokens;
-  total.finish = next.finish;
-  total.stop_string = std::move(next.stop_string);
-  total.stop_token = next.stop_token;
-}
-
 class GenerationReply : public Reply {
  public:
   GenerationReply(Engine& engine, std::unique_ptr<ReplyWriter> writer, bool stream, Wake wake)
@@ -102,6 +90,18 @@ class GenerationReply : public Reply {
 };
 
 }  // namespace
+
+void join(Update& total, Update next) {
+  append(total.tokens, next.tokens);
+  append(total.logprobs, next.logprobs);
+  append(total.prompt_logprobs, next.prompt_logprobs);
+  total.text += next.text;
+  total.cached_tokens += next.cached_tokens;
+  total.reasoning_tokens += next.reasoning_tokens;
+  total.finish = next.finish;
+  total.stop_string = std::move(next.stop_string);
+  total.stop_token = next.stop_token;
+}
 
 std::unique_ptr<Reply> start_generation(Engine& engine, const Metrics& metrics,
                                         GenerationJob generation, Wake wake) {

@@ -1,0 +1,24 @@
+#include "cli/request_flags.h"
+
+#include "cli/flag_values.h"
+
+namespace nybble::cli {
+
+std::vector<Flag> request_flags(server::ChatOptions& chat, GenerationFlags& generation,
+                                server::AdmissionOptions& admission) {
+  using Value = const std::string&;
+  return {
+      text_flag("--reasoning-parser", "NAME", "Or none (default: from the chat template)",
+                chat.reasoning_parser),
+      text_flag("--tool-call-parser", "NAME", "Or none (default: from the chat template)",
+                chat.tool_call_parser),
+      {"--default-chat-template-kwargs", "JSON", R"(Such as {"enable_thinking": false})",
+       [&](Value value) { chat.default_template_kwargs = value; }, Flag::Takes::object},
+      generation.source_flag(),
+      generation.override_flag(),
+      {"--max-logprobs", "N", "The most that a request may ask for (default 20)",
+       [&](Value value) { admission.max_logprobs = parse_integer(value, 0, kMaxTopLogprobs); }},
+  };
+}
+
+}  // namespace nybble::cli
