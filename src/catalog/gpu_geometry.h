@@ -154,11 +154,14 @@ struct alignas(16) ChunkFactors {
   Bf16 mix[kTriangle];            // decay from j to i, times q_i . k_j
   float from_start[kDeltaChunk];  // decay from the chunk's start through token i
   float until_end[kDeltaChunk];   // decay after token i to the chunk's end
+  // On NVIDIA cards: from_start times what is left to scale k_i by, and q_i. until_end has k's too.
+  float keys_from_start[kDeltaChunk];
+  float queries_from_start[kDeltaChunk];
 };
 
 // A batch's chunks are taken a segment at a time, so a long prompt needs no more room.
 struct DeltaScratch {
-  static constexpr int kSegmentChunks = 64;  // 112 MiB for 16 and 48 heads
+  static constexpr int kSegmentChunks = 64;  // 113 MiB for 16 and 48 heads
 
   int chunks;  // at most
   size_t convolved, factors, bytes;
@@ -169,6 +172,26 @@ struct DeltaScratch {
     Carver carver;
     convolved = carver.take(sizeof(Bf16) * held * kDeltaChunk * shape.channels());
     factors = carver.take(sizeof(ChunkFactors) * held * shape.value_heads);
+    bytes = carver.used();
+  }
+};
+
+// The same for the bare rule, whose chunks are numbered as gpu::ChunkNumbers does.
+struct BareDeltaScratch {
+  static constexpr int kSegmentChunks = 128;  // 72 MiB for 48 heads
+
+  int chunks;  // of a segment
+  size_t factors, states[2], bytes;
+
+  BareDeltaScratch(const DeltaShape& shape, int rows, int sequences) {
+    const int all = ceil_div(rows, kDeltaChunk) + sequences - 1;
+    chunks = ceil_div(all, ceil_div(all, int{kSegmentChunks}));
+    Carver carver;
+    factors =
+        carver.take(sizeof(ChunkFactors) * std::min(all, int{kSegmentChunks}) * shape.value_heads);
+    for (size_t& state : states) {
+      state = carver.take(all > chunks ? sizeof(float) * shape.state_slot_elements() : 0);
+    }
     bytes = carver.used();
   }
 };

@@ -81,6 +81,13 @@ TensorStore::TensorStore(const fs::path& folder) : folder_(folder) {
   }
 }
 
+TensorStore::TensorStore(std::vector<Tensor> tensors, const std::string& source) : folder_(source) {
+  for (Tensor& tensor : tensors) {
+    std::string name = tensor.name;
+    tensors_.emplace(std::move(name), std::move(tensor));
+  }
+}
+
 void TensorStore::add_shard(const fs::path& path) {
   std::vector<const Tensor*>& shard = shards_.emplace_back();
   for (Tensor& tensor : map_safetensors(path)) {

@@ -25,6 +25,8 @@ std::set<std::string> shards_in_index(const Json& index);
 class TensorStore {
  public:
   explicit TensorStore(const std::filesystem::path& folder);
+  // Tensors that the caller keeps in memory. Errors name `source` in place of a folder.
+  TensorStore(std::vector<Tensor> tensors, const std::string& source);
 
   const Tensor* find(std::string_view name) const;
   bool has_prefix(std::string_view prefix) const;

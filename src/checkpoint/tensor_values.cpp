@@ -159,7 +159,9 @@ float divisor_of(const Tensor& tensor) {
 
 std::shared_ptr<const void> lease_pages(std::vector<Tensor> tensors) {
   const auto release = [](const std::vector<Tensor>* leased) {
-    for (const Tensor& tensor : *leased) tensor.file->drop_pages(tensor.bytes);
+    for (const Tensor& tensor : *leased) {
+      if (tensor.file != nullptr) tensor.file->drop_pages(tensor.bytes);
+    }
     delete leased;
   };
   return {new std::vector<Tensor>(std::move(tensors)), release};
