@@ -1,7 +1,9 @@
 // Times every candidate kernel on the shapes of Qwen3.6-27B, of Qwen3.6-35B-A3B's experts and of
 // Llama-8B's MLP, beside the device's measured limits.
 //
-//   build/kernel_bench [DEVICE] [REGEX]     runs the lines "kernel case" that REGEX finds
+//   build/kernel_bench [--json] [DEVICE] [REGEX]    runs the lines "kernel case" that REGEX finds
+//
+// --json prints an object on each line.
 //
 // A figure is the median of 5 runs of launches in a row, in a graph where the device has them. The
 // launches take turns over enough copies of their data that L2 cannot hold it.
@@ -34,10 +36,12 @@ struct Case {
 
 class Bench {
  public:
-  Bench(const std::string& device, const std::string& filter)
+  Bench(const std::string& device, const std::string& filter, bool json)
       : backend_(open_backend(device).backend),
         limits_(backend_->measure_limits()),
-        filter_(filter) {
+        filter_(filter),
+        json_(json) {
+    if (json) return;
     std::printf("%s: reads %.0f GB/s; %.0f TFLOP/s in BF16, %.0f in FP8\n",
                 backend_->device().name.c_str(), limits_.read_bytes_per_second / 1e9,
                 limits_.bf16_flops / 1e12, limits_.fp8_flops / 1e12);
@@ -132,8 +136,13 @@ class Bench {
       while (stopwatch.lap()) {
       }
       const double seconds = stopwatch.microseconds() / 1e6;
-      std::printf("%-48s %9.1f us %4.0f%% of the read limit %5.0f TFLOP/s\n", label.c_str(),
-                  seconds * 1e6, 100 * read_seconds / seconds, work.flops / seconds / 1e12);
+      const std::string line =
+          json_ ? format_text(R"({{"kernel": "{}", "case": "{}", "microseconds": {:.2f}}})",
+                              kernel.name, work.name, seconds * 1e6)
+                : format_text("{:<48} {:9.1f} us {:4.0f}% of the bandwidth {:5.0f} TFLOP/s", label,
+                              seconds * 1e6, 100 * read_seconds / seconds,
+                              work.flops / seconds / 1e12);
+      std::puts(line.c_str());
       std::fflush(stdout);
     }
   }
@@ -141,6 +150,7 @@ class Bench {
   std::unique_ptr<Backend> backend_;
   DeviceLimits limits_;
   std::regex filter_;
+  bool json_;
   RandomValues values_;
 };
 
@@ -158,9 +168,13 @@ void run_all(Bench& bench) {
       {"llama_gate_up", {kNvfp4A16Weights, 4096, {14336, 14336}, true}, LinearOutput::bf16, 8192},
       {"llama_down", {kNvfp4A16Weights, 14336, {4096}}, LinearOutput::add_f32, 8192},
       {"qkvz", {kFp8Weights, 5120, {10240, 6144}}, LinearOutput::bf16, 8192},
+      {"qkv", {kFp8Weights, 5120, {12288, 1024, 1024}}, LinearOutput::bf16, 8192},
       {"out", {kFp8Weights, 6144, {5120}}, LinearOutput::add_f32, 8192},
       {"awq_gate_up", {kAwq, 5120, {17408, 17408}, true}, LinearOutput::bf16, 8192},
       {"awq_down", {kAwq, 17408, {5120}}, LinearOutput::add_f32, 8192},
+      {"awq_head", {kAwq, 5120, {248320}}, LinearOutput::f32, 32},
+      {"awq_llama_gate_up", {kAwq, 4096, {14336, 14336}, true}, LinearOutput::bf16, 8192},
+      {"awq_llama_down", {kAwq, 14336, {4096}}, LinearOutput::add_f32, 8192},
       {"int4_by_32_down",
        {int4_weights(ScaleType::bf16, 32, false), 17408, {5120}},
        LinearOutput::add_f32,
@@ -169,7 +183,7 @@ void run_all(Bench& bench) {
       {"router", {kBf16Weights, 2048, {256, 1}}, LinearOutput::f32, 8192},
       {"ab", {kBf16Weights, 5120, {48, 48}}, LinearOutput::f32, 8192}};
   for (const Layer& layer : layers) {
-    for (const int rows : {1, 8, 16, 32, 64, 128, 256, 512, 2048, 8192}) {
+    for (const int rows : {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 2048, 8192}) {
       if (rows <= layer.most_rows) bench.linear(layer.name, layer.desc, layer.output, rows);
     }
   }
@@ -200,7 +214,9 @@ void run_all(Bench& bench) {
 }  // namespace nybble
 
 int main(int argc, char** argv) try {
-  nybble::Bench bench(argc > 1 ? argv[1] : "auto", argc > 2 ? argv[2] : "");
+  std::vector<std::string> words(argv + 1, argv + argc);
+  const bool json = std::erase(words, "--json") != 0;
+  nybble::Bench bench(words.empty() ? "auto" : words[0], words.size() > 1 ? words[1] : "", json);
   nybble::run_all(bench);
   return 0;
 } catch (const std::exception& error) {
