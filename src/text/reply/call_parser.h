@@ -58,6 +58,29 @@ class CallParser {
   bool after_call_ = false;
 };
 
+// One that moves through states, of which State::content is plain text.
+template <class State>
+class MarkupParser : public CallParser {
+ protected:
+  MarkupParser(ToolSet tools, State first, ReplyPieces& out)
+      : CallParser(out), tools_(std::move(tools)), state_(first) {}
+
+  void enter(State state) {
+    state_ = state;
+    held_.clear();
+  }
+
+  void give_up() {
+    write_content(held_);
+    enter(State::content);
+  }
+
+  ToolSet tools_;
+  TagFinder finder_;
+  State state_;
+  std::string held_;  // what is given back if the markup proves to be text
+};
+
 // Each parser adds to `out`, which must outlive it.
 std::unique_ptr<CallParser> qwen_xml_parser(const ToolSet& tools, ReplyPieces& out);
 std::unique_ptr<CallParser> hermes_parser(const ToolSet& tools, ReplyPieces& out);

@@ -36,14 +36,21 @@ struct Nesting {
   }
 };
 
-class JsonParser final : public CallParser {
+enum class State : uint8_t {
+  content,
+  opened,     // an object may follow
+  head,       // in an object that is not yet known to be a call
+  arguments,  // in those of a call that has been named, which pass straight through
+  tail,       // the call's closing brace may follow
+  closed,     // its closing tag may follow
+};
+
+class JsonParser final : public MarkupParser<State> {
  public:
   JsonParser(ToolSet tools, bool bare, ReplyPieces& out)
-      : CallParser(out),
-        tools_(std::move(tools)),
+      : MarkupParser(std::move(tools), bare ? State::opened : State::content, out),
         bare_(bare),
-        tags_(bare ? std::array{kPythonTag, kPythonTag} : std::array{kCallOpen, kCallClose}),
-        state_(bare ? State::opened : State::content) {}
+        tags_(bare ? std::array{kPythonTag, kPythonTag} : std::array{kCallOpen, kCallClose}) {}
 
   void push(char byte) override {
     if (state_ == State::head) return on_head(byte);
@@ -55,15 +62,6 @@ class JsonParser final : public CallParser {
   }
 
  private:
-  enum class State : uint8_t {
-    content,
-    opened,     // an object may follow
-    head,       // in an object that is not yet known to be a call
-    arguments,  // in those of a call that has been named, which pass straight through
-    tail,       // the call's closing brace may follow
-    closed,     // its closing tag may follow
-  };
-
   void on_text(char byte) {
     if (byte == '{' && (state_ == State::opened || (bare_ && state_ == State::closed))) {
       state_ = State::head;
@@ -161,22 +159,8 @@ class JsonParser final : public CallParser {
     return Json::parse(held_.substr(object_start_).append(ending), nullptr, false);
   }
 
-  void enter(State state) {
-    state_ = state;
-    held_.clear();
-  }
-
-  void give_up() {
-    write_content(held_);
-    enter(State::content);
-  }
-
-  ToolSet tools_;
   bool bare_;
   std::array<std::string_view, 2> tags_;
-  TagFinder finder_;
-  State state_;
-  std::string held_;  // what is given back if the markup proves to be text
   size_t object_start_ = 0;
   Nesting nesting_;
   bool at_arguments_ = false;  // the last key named them

@@ -31,9 +31,21 @@ std::string unclosed_value_end(std::string_view next_key) {
   return "\n" + std::string(kParameterOpen) + std::string(next_key) + ">";
 }
 
-class XmlParser final : public CallParser {
+enum class State : uint8_t {
+  content,
+  opened,       // after <tool_call>
+  name,         // after <function=
+  named,        // not a call until another of its tags follows
+  key,          // after <parameter=
+  value,        // after its key
+  after_value,  // after a </parameter>, which may yet prove to be part of the value
+  closed,       // after </function>
+};
+
+class XmlParser final : public MarkupParser<State> {
  public:
-  XmlParser(ToolSet tools, ReplyPieces& out) : CallParser(out), tools_(std::move(tools)) {}
+  XmlParser(ToolSet tools, ReplyPieces& out)
+      : MarkupParser(std::move(tools), State::content, out) {}
 
   void push(char byte) override {
     if (state_ == State::name || state_ == State::key) return on_name(byte);
@@ -45,17 +57,6 @@ class XmlParser final : public CallParser {
   }
 
  private:
-  enum class State : uint8_t {
-    content,
-    opened,       // after <tool_call>
-    name,         // after <function=
-    named,        // not a call until another of its tags follows
-    key,          // after <parameter=
-    value,        // after its key
-    after_value,  // after a </parameter>, which may yet prove to be part of the value
-    closed,       // after </function>
-  };
-
   void on_text(std::string_view text) {
     held_ += text;
     if (state_ == State::content || !is_blank(text)) give_up();
@@ -206,20 +207,6 @@ class XmlParser final : public CallParser {
     for (const char byte : text) push(byte);
   }
 
-  void enter(State state) {
-    state_ = state;
-    held_.clear();
-  }
-
-  void give_up() {
-    write_content(held_);
-    enter(State::content);
-  }
-
-  ToolSet tools_;
-  TagFinder finder_;
-  State state_ = State::content;
-  std::string held_;  // what is given back if the markup proves to be text
   std::string word_;  // the name or key being read
   std::string tool_;
   bool first_key_ = true;
