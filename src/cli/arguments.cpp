@@ -68,17 +68,10 @@ class Spellings {
 
  private:
   std::string advice(const std::string& name) const {
-    constexpr size_t kShortestPrefix = 5;
-    size_t least = 1 + std::min<size_t>(name.size() / 3, 4);
-    std::string nearest;
-    for (const auto& [known, spelling] : known_) {
-      const bool shortened = name.size() >= kShortestPrefix && known.starts_with(name);
-      const size_t distance = shortened ? 2 : edit_distance(name, known);
-      if (distance >= least) continue;
-      least = distance;
-      nearest = known;
-    }
-    return nearest.empty() ? "see --help" : format_text("did you mean {}?", nearest);
+    std::vector<std::string> names;
+    names.reserve(known_.size());
+    for (const auto& entry : known_) names.push_back(entry.first);
+    return suggestion(name, names);
   }
 
   std::map<std::string, Spelling> known_;
@@ -122,6 +115,20 @@ std::string main_name(const Flag& flag) {
   const auto is_long = [](const std::string& name) { return name.starts_with("--"); };
   const auto found = std::find_if(names.begin(), names.end(), is_long);
   return found == names.end() ? names.front() : *found;
+}
+
+std::string suggestion(const std::string& name, const std::vector<std::string>& known) {
+  constexpr size_t kShortestPrefix = 5;
+  size_t least = 1 + std::min<size_t>(name.size() / 3, 4);
+  std::string nearest;
+  for (const std::string& each : known) {
+    const bool shortened = name.size() >= kShortestPrefix && each.starts_with(name);
+    const size_t distance = shortened ? 2 : edit_distance(name, each);
+    if (distance >= least) continue;
+    least = distance;
+    nearest = each;
+  }
+  return nearest.empty() ? "see --help" : format_text("did you mean {}?", nearest);
 }
 
 std::vector<std::string> plain_arguments(std::span<const std::string> arguments,

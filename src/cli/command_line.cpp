@@ -7,8 +7,10 @@
 #include "cli/arguments.h"
 #include "cli/command.h"
 #include "cli/flag_values.h"
+#include "cli/help.h"
 #include "cli/output.h"
 #include "core/log.h"
+#include "server/json.h"
 
 namespace nybble::cli {
 namespace {
@@ -37,8 +39,7 @@ void add_flag(CLI::App& app, const Flag& flag, std::set<std::string>& given) {
   };
   if (flag.takes == Flag::Takes::nothing) {
     const auto set_switch = [set](int64_t count) { set(count > 0 ? "true" : "false"); };
-    CLI::Option* option = app.add_flag_function(ordinary_names(flag), set_switch, flag.help);
-    option->take_last()->group(flag.group);
+    app.add_flag_function(ordinary_names(flag), set_switch)->take_last();
     return;
   }
   const auto set_each = [set](const CLI::results_t& values) {
@@ -46,8 +47,7 @@ void add_flag(CLI::App& app, const Flag& flag, std::set<std::string>& given) {
     for (const std::string& value : std::span(values).first(marked ? 1 : values.size())) set(value);
     return true;
   };
-  CLI::Option* option = app.add_option(ordinary_names(flag), set_each, flag.help);
-  option->type_name(flag.value_name)->group(flag.group);
+  CLI::Option* option = app.add_option(ordinary_names(flag), set_each);
   if (flag.takes == Flag::Takes::repeated || flag.takes == Flag::Takes::list) {
     option->take_all();
   } else {
@@ -56,13 +56,39 @@ void add_flag(CLI::App& app, const Flag& flag, std::set<std::string>& given) {
   if (flag.takes == Flag::Takes::list) option->expected(1, -1)->allow_extra_args();
 }
 
-// `arguments` begin with the command's name.
-void set_flags(CLI::App& app, Command& command, const std::vector<std::string>& arguments) {
-  std::string config;
-  std::vector<Flag> flags = command.flags();
-  flags.push_back(text_flag("--config", "FILE", "A YAML file of further flags", config));
-  std::vector<std::string> plain = plain_arguments(std::span(arguments).subspan(1), flags);
+Flag config_flag(std::string& path) {
+  return text_flag("--config", "FILE", "A YAML file of further flags", path);
+}
 
+// Returns the status of a command line that names no command.
+int run_without_command(const std::vector<std::string>& arguments,
+                        const std::vector<std::unique_ptr<Command>>& commands) {
+  if (arguments.empty()) {
+    print_note(program_help(commands));
+    return kWrongUsage;
+  }
+  const std::string& first = arguments.front();
+  if (first == "--version") {
+    print_line("nybble {}", version());
+  } else if (first == "--help" || first == "-h" || first == "help") {
+    print_text(program_help(commands));
+  } else {
+    std::vector<std::string> known = {"--help", "--version"};
+    for (const auto& command : commands) known.push_back(command->name());
+    fail("there is no command {}; {}", server::abridged(first), suggestion(first, known));
+  }
+  return 0;
+}
+
+}  // namespace
+
+void parse_flags(std::vector<Flag> flags, std::span<const std::string> arguments) {
+  std::string config;
+  flags.push_back(config_flag(config));
+  std::vector<std::string> plain = plain_arguments(arguments, flags);
+
+  CLI::App app;
+  app.set_help_flag();
   std::set<std::string> given;
   for (const Flag& flag : flags) {
     // Declaring a flag takes time for each one before it, and there are hundreds of hidden ones.
@@ -70,48 +96,41 @@ void set_flags(CLI::App& app, Command& command, const std::vector<std::string>& 
       return flag.names.find(argument.substr(0, argument.find('='))) != std::string::npos;
     };
     if (flag.group.empty() && std::none_of(plain.begin(), plain.end(), is_used)) continue;
-    add_flag(*app.get_subcommand(command.name()), flag, given);
+    add_flag(app, flag, given);
   }
   std::reverse(plain.begin(), plain.end());
-  plain.push_back(command.name());
-  app.parse(plain);
+  try {
+    app.parse(plain);
+  } catch (const CLI::ParseError& error) {
+    fail("{}; see --help", error.what());
+  }
   if (given.contains("--config")) apply_config_file(config, flags, given);
 }
 
-}  // namespace
-
 int run_command_line(const std::vector<std::string>& arguments,
                      const std::vector<std::unique_ptr<Command>>& commands) {
-  CLI::App app("Runs 4-bit language models from their Hugging Face checkpoints.", "nybble");
-  app.set_version_flag("--version", format_text("nybble {}", version()));
-  app.require_subcommand(0, 1);
-  app.get_formatter()->column_width(36);
-  app.get_formatter()->enable_default_flag_values(false);
-  Command* chosen = nullptr;
-  for (const auto& command : commands) {
-    app.add_subcommand(command->name(), command->summary());
-    if (!arguments.empty() && arguments.front() == command->name()) chosen = command.get();
-  }
-
+  const auto named = std::ranges::find_if(commands, [&](const auto& command) {
+    return !arguments.empty() && arguments.front() == command->name();
+  });
+  int failure = kWrongUsage;
   try {
-    if (chosen == nullptr) {
-      app.parse(std::vector<std::string>(arguments.rbegin(), arguments.rend()));
-      print_note(app.help());
-      return kWrongUsage;
+    if (named == commands.end()) return run_without_command(arguments, commands);
+    Command& command = **named;
+    std::vector<Flag> flags = command.flags();
+    std::vector<Flag> listed = flags;
+    std::string config;
+    listed.push_back(config_flag(config));
+    const auto own = std::span(arguments).subspan(1);
+    if (plain_arguments(own, listed) == std::vector<std::string>{"--help"}) {
+      print_text(command_help(command, listed));
+      return 0;
     }
-    set_flags(app, *chosen, arguments);
-  } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kWrongUsage;
-  } catch (const Error& error) {
-    log_line(LogLevel::error, error.what());
-    return kWrongUsage;
-  }
-
-  try {
-    return chosen->run();
+    parse_flags(std::move(flags), own);
+    failure = kFailed;
+    return command.run();
   } catch (const std::exception& error) {
     log_line(LogLevel::error, error.what());
-    return kFailed;
+    return failure;
   }
 }
 
