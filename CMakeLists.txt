@@ -5,9 +5,10 @@ option(NYBBLE_TESTS "Build the tests" ON)
 option(NYBBLE_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(NYBBLE_WERROR "Treat compiler warnings as errors" OFF)
 set(NYBBLE_CUDA_ARCHITECTURES "" CACHE STRING
-    "CUDA targets, such as 90a or 80;90a;120f. Empty builds no CUDA back end")
+    "CUDA targets, such as 90a or 80;90a;120f, or native. Empty builds no CUDA back end")
 set(NYBBLE_HIP_ARCHITECTURES "" CACHE STRING
-    "HIP targets, such as gfx942 or gfx90a;gfx942;gfx950. Empty builds no HIP back end")
+    "HIP targets, such as gfx942 or gfx90a;gfx942;gfx950, or native. Empty builds no HIP back end")
+include(cmake/detect_gpus.cmake)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -31,6 +32,7 @@ endforeach()
 if(NYBBLE_PYTHON)
   add_subdirectory(src/python)
 endif()
+include(cmake/install.cmake)
 
 if(NYBBLE_TESTS)
   enable_testing()

@@ -19,7 +19,7 @@ PROMPT ?= Explain in three sentences why the sky is blue.
 
 ALL_CUDA_ARCHITECTURES := 80;89;90a;100;120f
 ALL_HIP_ARCHITECTURES := gfx90a;gfx942;gfx950
-SOURCES = $(shell find src tests bench -regex '.*\.\(h\|cpp\|cu\|cuh\|hip\)')
+SOURCES = $(shell find src include examples tests bench -regex '.*\.\(h\|cpp\|cu\|cuh\|hip\)')
 PYTHON := $(if $(VENV),$(VENV)/bin/python,python3)
 PYTEST := NYBBLE_BUILD_DIR='$(abspath $(BUILD))' $(PYTHON) -m pytest
 TEST_TOOLS := $(if $(VENV),$(VENV)/test-tools)
@@ -31,6 +31,10 @@ SANITIZE_FLAGS := -O1 -g1 -fno-sanitize-recover=all -march=native -DHWY_COMPILE_
 SANITIZED_TESTS := $(addprefix tests/client/test_,faults.py operations.py load.py)
 comma := ,
 MAKEFLAGS += --no-print-directory
+# With relative paths in ccache's keys, a build of another copy of the tree finds these objects.
+export CCACHE_BASEDIR ?= $(CURDIR)
+WITH_PYTHON := -DNYBBLE_PYTHON=ON \
+  -DPython_EXECUTABLE='$(if $(VENV),$(abspath $(PYTHON)),$(shell command -v python3))'
 
 # $(call configure,FOLDER,CUDA_ARCHITECTURES,HIP_ARCHITECTURES). A folder keeps its first generator.
 configure = CUDACXX='$(NVCC)' cmake -S . -B '$(1)' -DNYBBLE_CUDA_ARCHITECTURES='$(2)' \
@@ -41,7 +45,7 @@ compile = cmake --build '$(1)' --parallel $(JOBS) --target $(2)
 quoted = '$(subst ','\'',$(value $(1)))'
 
 .PHONY: nybble configure everything run test test-oracle test-ecosystem test-sanitizers test-gpu
-.PHONY: test-gpu-cuda test-gpu-hip test-twins
+.PHONY: python test-packages test-gpu-cuda test-gpu-hip test-twins
 .PHONY: all-targets all-cuda-targets all-hip-targets fuzz lint format tools
 .NOTPARALLEL:
 unexport MODEL PROMPT
@@ -55,13 +59,20 @@ configure:
 everything: configure
 	$(call compile,$(BUILD),all)
 
+python: $(TEST_TOOLS)
+	$(call configure,$(BUILD),$(CUDA_ARCHITECTURES),$(HIP_ARCHITECTURES)) $(WITH_PYTHON)
+	$(call compile,$(BUILD),nybble_python)
+
 # So small a model can repeat itself to the end of its context, hence the limit.
 run: nybble
 	'$(BUILD)/nybble' run $(call quoted,MODEL) --quantize nvfp4 --max-tokens 256 -p $(call quoted,PROMPT)
 
-test: everything $(TEST_TOOLS)
+test: python everything
 	ctest --test-dir '$(BUILD)' --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(PYTEST) tests --ignore tests/oracle --ignore tests/ecosystem --ignore tests/backends
+	$(PYTEST) tests $(addprefix --ignore tests/,oracle torch ecosystem backends packaging)
+
+test-packages: everything $(TEST_TOOLS)
+	$(PYTEST) tests/packaging
 
 test-oracle: nybble $(ORACLE_TOOLS)
 	$(PYTEST) tests/oracle
@@ -88,7 +99,7 @@ test-gpu-hip: everything
 
 # racecheck reports hazards inside one of cuBLASLt's kernels. With its own --kernel-name filter, the
 # first cuBLASLt launch ends in an internal error of the tool, so selftest leaves them out.
-test-gpu-cuda: everything $(ORACLE_TOOLS)
+test-gpu-cuda: python everything $(ORACLE_TOOLS)
 	'$(BUILD)/nybble' selftest --device cuda
 	$(SANITIZER) --tool memcheck '$(BUILD)/nybble' selftest --device cuda --quick
 	$(SANITIZER) --tool racecheck '$(BUILD)/nybble' selftest --device cuda --quick --exclude cublaslt
@@ -124,7 +135,7 @@ lint: $(TEST_TOOLS)
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
-	$(call configure,$(BUILD)/lint,)
+	$(call configure,$(BUILD)/lint,) $(WITH_PYTHON)
 	@printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p '$(BUILD)/lint'
 
 format: $(TEST_TOOLS)

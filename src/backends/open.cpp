@@ -57,6 +57,9 @@ std::unique_ptr<Backend> load_backend(std::string_view kind, int index, std::str
     const char* cause = dlerror();
     reason = format_text("cannot load {}: {}", path.filename().string(),
                          cause != nullptr ? cause : "it has no entry point");
+    if (reason.find("libcublasLt") != std::string::npos) {
+      reason += "; pip install nvidia-cublas, or add the CUDA toolkit's lib64 to LD_LIBRARY_PATH";
+    }
     if (reason.find("libamdhip64") != std::string::npos) {
       reason += "; install ROCm's runtime, or add its folder to LD_LIBRARY_PATH";
     }

@@ -15,8 +15,19 @@ endforeach()
 target_link_libraries(nybble_library PRIVATE ${layers})
 # A process may hold another xgrammar, as vLLM's does.
 target_link_options(nybble_library PRIVATE LINKER:--no-undefined,-Bsymbolic,--exclude-libs,ALL)
+target_compile_features(nybble_library INTERFACE cxx_std_17)
+
+# The program as it is installed. The one in the build folder's top holds all of its code itself.
+add_executable(nybble_program ../cli/main.cpp)
+set_target_properties(nybble_program PROPERTIES OUTPUT_NAME nybble
+                      RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(nybble_program PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(nybble_program PRIVATE nybble_library)
+
 foreach(kind cuda hip)
   if(TARGET nybble_${kind})
+    # It has copies of the lowest layers, whose globals must stay apart from the library's.
+    target_link_options(nybble_${kind} PRIVATE LINKER:-Bsymbolic)
     add_dependencies(nybble_library nybble_${kind})
   endif()
 endforeach()

@@ -1,11 +1,15 @@
 # nybble._core. The build folder's python/ holds the whole package, for PYTHONPATH.
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module
              OPTIONAL_COMPONENTS Development.SABIModule)
+if(NOT Python_FOUND)
+  message(FATAL_ERROR "The Python package needs Python's headers. On Debian, install python3-dev.")
+endif()
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir ERROR_QUIET
                 OUTPUT_VARIABLE nanobind_folder OUTPUT_STRIP_TRAILING_WHITESPACE)
 if(NOT nanobind_folder)
-  message(FATAL_ERROR "${Python_EXECUTABLE} has no nanobind. Install it, or set NYBBLE_PYTHON=OFF.")
+  message(FATAL_ERROR "${Python_EXECUTABLE} has no nanobind. Run `make python`, or set "
+                      "NYBBLE_PYTHON=OFF.")
 endif()
 set(nanobind_DIR ${nanobind_folder} CACHE PATH "" FORCE)  # pip builds in a new place each time.
 find_package(nanobind CONFIG REQUIRED)

@@ -7,4 +7,6 @@ namespace nybble::python {
 
 namespace nb = nanobind;
 
+void bind_model(nb::module_& module);
+
 }  // namespace nybble::python

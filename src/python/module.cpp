@@ -22,6 +22,8 @@ void raise_value_error(const std::exception_ptr& thrown, void* /*payload*/) {
 
 NB_MODULE(_core, module) {
   using namespace nybble::python;
+  nb::set_leak_warnings(false);  // A model may well live until the process ends.
   nb::register_exception_translator(raise_value_error);
   module.attr("__version__") = std::string(nybble::cli::version()).c_str();
+  bind_model(module);
 }

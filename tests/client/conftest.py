@@ -1,34 +1,13 @@
 import contextlib
-import json
-import os
 import subprocess
-from pathlib import Path
 
 import pytest
-import tokenizers
 from harness import EXACT, PATIENCE, PROGRAM, running_server
 
 
 def pytest_configure(config):
     # The client calls /v1/completions deprecated.
     config.addinivalue_line("filterwarnings", "ignore:deprecated:DeprecationWarning:harness")
-
-
-@pytest.fixture(scope="session")
-def sample():
-    if not os.environ.get("NYBBLE_TEST_DATA"):
-        pytest.skip("NYBBLE_TEST_DATA is not set")
-    return Path(os.environ["NYBBLE_TEST_DATA"]) / "sample-checkpoint/qwen35-modelopt-mixed"
-
-
-@pytest.fixture(scope="session")
-def expected(sample):
-    return json.loads((sample.parent / "expected.json").read_text())
-
-
-@pytest.fixture(scope="session")
-def tokenizer(sample):
-    return tokenizers.Tokenizer.from_file(str(sample / "tokenizer.json"))
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,18 @@
+"""The forms of a prompt."""
+
+from typing import TypedDict
+
+
+class _Salted(TypedDict, total=False):
+    cache_salt: str  # only prompts with the same salt share cached prefixes
+
+
+class TextPrompt(_Salted):
+    prompt: str
+
+
+class TokensPrompt(_Salted):
+    prompt_token_ids: list[int]
+
+
+PromptType = str | list[int] | TextPrompt | TokensPrompt

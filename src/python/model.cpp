@@ -1,0 +1,162 @@
+// What python/nybble/llm.py stands on. Work runs without the GIL, and looks for signals as it goes.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include <future>
+#include <memory>
+#include <thread>
+
+#include "checkpoint/progress.h"
+#include "library/offline.h"
+#include "python/bindings.h"
+#include "server/openai_writer.h"
+#include "server/sampling_fields.h"
+#include "text/utf8.h"
+
+namespace nybble::python {
+namespace {
+
+using library::OfflineModel;
+
+constexpr std::chrono::milliseconds kSignalTime{100};
+
+void check_signals() {
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) nb::raise_python_error();
+}
+
+// On a thread of its own, which leaves this one free for signals, and its current GPU as it is.
+std::unique_ptr<OfflineModel> load(const std::vector<std::string>& arguments) {
+  const nb::gil_scoped_release unlocked;
+  std::packaged_task<std::unique_ptr<OfflineModel>(std::stop_token)> task(
+      [&](std::stop_token stop) {
+        stop_progress_on(std::move(stop));
+        return std::make_unique<OfflineModel>(arguments);
+      });
+  auto loaded = task.get_future();
+  const std::jthread loader(std::move(task));
+  while (loaded.wait_for(kSignalTime) != std::future_status::ready) check_signals();
+  return loaded.get();
+}
+
+// For each position, tuples of a token, its logprob, rank and text: the chosen one, then the top.
+nb::object describe(const std::vector<TokenLogprobs>& positions, std::optional<int> count,
+                    const Tokenizer* tokenizer) {
+  if (!count) return nb::none();
+  const auto entry = [&](const ScoredToken& scored, int rank) {
+    std::optional<std::string> text;
+    if (tokenizer != nullptr) text = to_valid_utf8(tokenizer->bytes_of(scored.token));
+    return nb::make_tuple(scored.token, scored.logprob, rank, text);
+  };
+  nb::list described;
+  for (const TokenLogprobs& scores : positions) {
+    nb::list entries;
+    entries.append(entry(scores.chosen, scores.rank));
+    int rank = 0;
+    for (const ScoredToken& scored : server::likeliest(scores, *count)) {
+      entries.append(entry(scored, ++rank));
+    }
+    described.append(entries);
+  }
+  return described;
+}
+
+nb::dict describe(const library::Answer& answer, const Tokenizer* tokenizer) {
+  const SamplingParams& params = answer.request.params;
+  nb::list choices;
+  for (const Update& update : answer.choices) {
+    nb::dict choice;
+    choice["text"] = update.text;
+    choice["token_ids"] = update.tokens;
+    choice["logprobs"] = describe(update.logprobs, params.logprobs, tokenizer);
+    choice["finish_reason"] = update.finish == FinishReason::stop ? "stop" : "length";
+    choice["stop_reason"] =
+        update.stop_string ? nb::cast(update.stop_string) : nb::cast(update.stop_token);
+    choices.append(choice);
+  }
+  const Update& first = answer.choices.front();
+  nb::dict described;
+  described["prompt"] = answer.prompt;
+  described["prompt_token_ids"] = answer.request.prompt;
+  described["prompt_logprobs"] = describe(first.prompt_logprobs, params.prompt_logprobs, tokenizer);
+  described["num_cached_tokens"] = first.cached_tokens;
+  described["outputs"] = choices;
+  return described;
+}
+
+class Model {
+ public:
+  explicit Model(const std::vector<std::string>& arguments) : model_(load(arguments)) {}
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+  ~Model() {
+    // A forked child has none of the threads that the engine would wait for.
+    if (getpid() != process_) [[maybe_unused]]
+      const OfflineModel* left = model_.release();
+  }
+
+  nb::list generate(const std::vector<std::string>& bodies, bool show_progress,
+                    const std::optional<nb::callable>& on_progress) {
+    if (getpid() != process_) {
+      throw std::runtime_error(
+          "an LLM does not survive a fork; make it in the process that uses it");
+    }
+    std::vector<library::Answer> answers;
+    {
+      const nb::gil_scoped_release unlocked;
+      std::optional<Progress> progress;
+      if (show_progress) progress.emplace("generating", bodies.size(), Progress::Unit::prompts);
+      size_t reported = 0;
+      const auto tick = [&](size_t answered) {
+        check_signals();
+        const size_t more = answered - std::exchange(reported, answered);
+        if (progress) progress->advance(more);
+        if (!on_progress || more == 0) return;
+        const nb::gil_scoped_acquire gil;
+        (*on_progress)(more);
+      };
+      answers = model_->generate(bodies, {tick});
+    }
+    nb::list described;
+    for (const auto& answer : answers)
+      described.append(describe(answer, model_->model().tokenizer));
+    return described;
+  }
+
+  nb::dict default_sampling() const {
+    const SamplingParams params = server::default_sampling(model_->model().defaults);
+    const server::AdmissionOptions& admission = model_->admission();
+    nb::dict values;
+    values["temperature"] = params.temperature;
+    values["top_p"] = params.top_p;
+    values["top_k"] = params.top_k;
+    values["min_p"] = params.min_p;
+    values["repetition_penalty"] = params.repetition_penalty;
+    values["presence_penalty"] = admission.presence_penalty;
+    values["frequency_penalty"] = admission.frequency_penalty;
+    if (admission.max_new_tokens) values["max_tokens"] = *admission.max_new_tokens;
+    return values;
+  }
+
+ private:
+  std::unique_ptr<OfflineModel> model_;
+  pid_t process_ = getpid();
+};
+
+}  // namespace
+
+void bind_model(nb::module_& module) {
+  using nb::arg;
+  module.def(
+      "check_sampling", [](const std::string& body) { library::check_sampling(body); },
+      arg("body"));
+  nb::class_<Model>(module, "Model")
+      .def(nb::init<const std::vector<std::string>&>(), arg("arguments"))
+      .def("generate", &Model::generate, arg("bodies"), arg("show_progress"),
+           arg("on_progress").none())
+      .def("default_sampling", &Model::default_sampling);
+}
+
+}  // namespace nybble::python

@@ -1,0 +1,27 @@
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / os.environ.get("NYBBLE_BUILD_DIR", "build") / "python"))
+
+
+@pytest.fixture(scope="session")
+def sample():
+    if not os.environ.get("NYBBLE_TEST_DATA"):
+        pytest.skip("NYBBLE_TEST_DATA is not set")
+    return Path(os.environ["NYBBLE_TEST_DATA"]) / "sample-checkpoint/qwen35-modelopt-mixed"
+
+
+@pytest.fixture(scope="session")
+def expected(sample):
+    return json.loads((sample.parent / "expected.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def tokenizer(sample):
+    return tokenizers.Tokenizer.from_file(str(sample / "tokenizer.json"))
