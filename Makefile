@@ -45,7 +45,7 @@ compile = cmake --build '$(1)' --parallel $(JOBS) --target $(2)
 quoted = '$(subst ','\'',$(value $(1)))'
 
 .PHONY: nybble configure everything run test test-oracle test-ecosystem test-sanitizers test-gpu
-.PHONY: python test-packages test-gpu-cuda test-gpu-hip test-twins
+.PHONY: library python test-packages test-gpu-cuda test-gpu-hip test-twins
 .PHONY: all-targets all-cuda-targets all-hip-targets fuzz lint format tools
 .NOTPARALLEL:
 unexport MODEL PROMPT
@@ -59,6 +59,9 @@ configure:
 everything: configure
 	$(call compile,$(BUILD),all)
 
+library: configure
+	$(call compile,$(BUILD),nybble_program)
+
 python: $(TEST_TOOLS)
 	$(call configure,$(BUILD),$(CUDA_ARCHITECTURES),$(HIP_ARCHITECTURES)) $(WITH_PYTHON)
 	$(call compile,$(BUILD),nybble_python)
@@ -71,7 +74,7 @@ test: python everything
 	ctest --test-dir '$(BUILD)' --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(PYTEST) tests $(addprefix --ignore tests/,oracle torch ecosystem backends packaging)
 
-test-packages: everything $(TEST_TOOLS)
+test-packages: nybble library $(TEST_TOOLS)
 	$(PYTEST) tests/packaging
 
 test-oracle: nybble $(ORACLE_TOOLS)
