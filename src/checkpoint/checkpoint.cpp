@@ -35,6 +35,13 @@ class StoredCheckpoint final : public Checkpoint {
   const ModelConfig& config() const override { return files_.model; }
   const GenerationDefaults& generation_defaults() const override { return files_.generation; }
   const std::string& prefix() const override { return files_.prefix; }
+  // The tensors decide: exporters drop the layer and leave its count in the config.
+  std::string mtp_prefix() const override {
+    for (const std::string start : {"mtp.", "model.mtp."}) {
+      if (files_.model.family == Family::qwen3_5 && store_.has_prefix(start)) return start;
+    }
+    return {};
+  }
   bool declares_fp8_cache() const override { return files_.quantization.cache == CacheFormat::fp8; }
 
   WeightFormat describe_matrix(const std::string& module, int rows, int cols) override {
@@ -177,7 +184,7 @@ class StoredCheckpoint final : public Checkpoint {
 
 const UnservedPart* unserved_part(std::string_view tensor) {
   constexpr const char* kVision = "vision tower: images are not served";
-  constexpr const char* kMtp = "MTP layer: speculative decoding is not used";
+  constexpr const char* kMtp = "MTP layer: it does not draft";
   static constexpr UnservedPart kParts[] = {
       {"model.visual", kVision}, {"visual", kVision}, {"model.mtp", kMtp}, {"mtp", kMtp}};
   for (const UnservedPart& part : kParts) {

@@ -56,7 +56,8 @@ class Checkpoint {
 
   virtual const ModelConfig& config() const = 0;
   virtual const GenerationDefaults& generation_defaults() const = 0;
-  virtual const std::string& prefix() const = 0;  // "model." or "model.language_model."
+  virtual const std::string& prefix() const = 0;         // "model." or "model.language_model."
+  virtual std::string mtp_prefix() const { return {}; }  // "mtp.", or empty without that layer
   virtual bool declares_fp8_cache() const = 0;
 
   // A matrix is a linear layer or the embedding, named by its module. describe_matrix checks it

@@ -103,6 +103,7 @@ class DummyCheckpoint final : public Checkpoint {
   const ModelConfig& config() const override { return files_.model; }
   const GenerationDefaults& generation_defaults() const override { return files_.generation; }
   const std::string& prefix() const override { return files_.prefix; }
+  std::string mtp_prefix() const override { return files_.model.declares_mtp ? "mtp." : ""; }
   bool declares_fp8_cache() const override { return files_.quantization.cache == CacheFormat::fp8; }
 
   WeightFormat describe_matrix(const std::string& module, int /*rows*/, int cols) override {

@@ -242,7 +242,10 @@ ModelConfig parse_model_config(const Json& config) {
       config["tie_word_embeddings"].otherwise(text["tie_word_embeddings"]).boolean_or(false);
   parse_attention(text, traits, model);
   parse_rope(text, traits, model);
-  if (model.family == Family::qwen3_5) parse_delta(text, model);
+  if (model.family == Family::qwen3_5) {
+    parse_delta(text, model);
+    model.declares_mtp = text["mtp_num_hidden_layers"].integer_or(0, 0, kMaxLayers) > 0;
+  }
   return model;
 }
 

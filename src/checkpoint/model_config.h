@@ -50,6 +50,7 @@ struct ModelConfig {
   float norm_epsilon = 0;
   int max_positions = 0;
   bool tied_head = false;
+  bool declares_mtp = false;
 };
 
 // From generation_config.json. The end tokens of config.json are merged in.

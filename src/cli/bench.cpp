@@ -6,11 +6,14 @@
 
 #include "backends/open.h"
 #include "cli/command.h"
+#include "cli/draft_bench.h"
 #include "cli/engine_flags.h"
 #include "cli/flag_values.h"
+#include "cli/model_needs.h"
 #include "cli/output.h"
 #include "cli/speed.h"
 #include "cli/update_queue.h"
+#include "core/log.h"
 #include "server/json.h"
 
 namespace nybble::cli {
@@ -155,6 +158,40 @@ class Report {
                speed.limit, speed.percent());
   }
 
+  void begin_speculation(const EngineInfo& info, double ready_seconds) {
+    json_["speculation"] = {{"method", speculation_name(info.speculation)},
+                            {"most_drafts", info.most_drafts},
+                            {"ready_seconds", ready_seconds}};
+    if (as_json_) return;
+    print_line(
+        "\nThe speeds above are without speculation. With up to {} drafts from {} (ready in {:.2f} "
+        "s):\n",
+        info.most_drafts, speculation_name(info.speculation), ready_seconds);
+    print_line("{:<36} {:>10} {:>10} {:>9} {:>10} {:>12} {:>12}", "", "tokens/s", "of plain",
+               "step, ms", "of plain", "tokens/step", "accepted");
+  }
+
+  void add_speculative(const std::string& depth, const DecodeLoad& load, const DecodeRun& run,
+                       const DecodeRun& plain) {
+    const double speed_ratio = run.tokens_per_second / plain.tokens_per_second;
+    const double step_ratio = run.step_seconds / plain.step_seconds;
+    json_["speculation"]["decode"].push_back({{"depth", depth},
+                                              {"sequences", load.sequences},
+                                              {"context", load.context},
+                                              {"tokens_per_second", run.tokens_per_second},
+                                              {"speed_over_plain", speed_ratio},
+                                              {"step_seconds", run.step_seconds},
+                                              {"step_over_plain", step_ratio},
+                                              {"tokens_per_step", run.tokens_per_step},
+                                              {"draft_tokens", run.drafted},
+                                              {"accepted_tokens", run.accepted}});
+    if (as_json_) return;
+    print_line("{:<36} {:>10.1f} {:>10.3f} {:>9.2f} {:>10.3f} {:>12.2f} {:>12}",
+               format_text("{} x {}, {}", load.sequences, load.context, depth),
+               run.tokens_per_second, speed_ratio, run.step_seconds * 1e3, step_ratio,
+               run.tokens_per_step, format_text("{}/{}", run.accepted, run.drafted));
+  }
+
   void finish() const {
     if (as_json_) print_line("{}", server::json_text(json_));
   }
@@ -189,6 +226,30 @@ class Bench : public Command {
     }
     const DeviceLimits limits =
         open_backend(options.device, options.cpu_threads).backend->measure_limits();
+    const bool speculates = would_speculate(options);
+    if (speculates)
+      log_info("the model is timed without speculation, and then loaded again with it");
+    std::vector<PlainRun> runs;
+    Report report = time_plain(options, limits, speculates ? &runs : nullptr);
+    if (speculates) time_speculative(options, runs, report);
+    report.finish();
+    return 0;
+  }
+
+ private:
+  struct PlainRun {
+    DecodeLoad load;
+    DecodeRun run;
+  };
+
+  static bool would_speculate(const EngineOptions& options) {
+    return describe_checkpoint(options).designs.method() != Speculation::none;
+  }
+
+  // `runs`, unless it is null, gets what speculation is to be compared with.
+  Report time_plain(EngineOptions options, const DeviceLimits& limits,
+                    std::vector<PlainRun>* runs) {
+    options.speculation.method = Speculation::none;
     const auto start = Clock::now();
     Engine engine(options);
     const double ready_seconds = seconds_between(start, Clock::now());
@@ -201,16 +262,39 @@ class Bench : public Command {
     for (const int count : sequences_) {
       report.add("decode", {{"sequences", count}, {"context", context}},
                  format_text("{} x {} tokens", count, context), stopwatch.decode(count, context));
+      if (runs == nullptr) continue;
+      const DecodeLoad load{count, context, (1 + defaults.decode_windows) * kStepsPerWindow};
+      if (const auto run = time_decoding(engine, load, options.seed)) runs->push_back({load, *run});
     }
     for (const int tokens : prompt_tokens_) {
       report.add("prefill", {{"prompt_tokens", tokens}}, format_text("{} tokens", tokens),
                  stopwatch.prefill(tokens));
     }
-    report.finish();
-    return 0;
+    return report;
   }
 
- private:
+  // A second engine, so that the plain figures have none of a drafter's upkeep in them.
+  static void time_speculative(const EngineOptions& options, const std::vector<PlainRun>& runs,
+                               Report& report) {
+    const auto start = Clock::now();
+    Engine engine(options);
+    const EngineInfo& info = engine.info();
+    if (info.speculation == Speculation::none) return;
+    report.begin_speculation(info, seconds_between(start, Clock::now()));
+    for (const PlainRun& plain : runs) {
+      if (plain.load.sequences > info.max_num_seqs || plain.load.context >= info.max_model_len)
+        continue;
+      const auto add = [&](const std::string& depth, std::optional<FixedDrafts> fixed) {
+        const auto run = time_decoding(engine, plain.load, options.seed, fixed);
+        if (run) report.add_speculative(depth, plain.load, *run, plain.run);
+      };
+      add("as served", std::nullopt);
+      if (info.speculation != Speculation::mtp) continue;
+      add("all drafts", FixedDrafts{});
+      add("all drafts, whole head", FixedDrafts{.whole_vocabulary = true});
+    }
+  }
+
   // Defaults shrink to fit the engine, and what the user asked for must fit. Returns the context.
   int settle_workload(const Workload& defaults, const EngineInfo& info,
                       const Stopwatch& stopwatch) {

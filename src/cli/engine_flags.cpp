@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "cli/flag_values.h"
+#include "cli/speculation_flags.h"
 #include "cli/vllm_flags.h"
 #include "core/log.h"
 #include "text/text_files.h"
@@ -152,6 +153,8 @@ std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
   add_group(own, "MODEL",
             {{"--served-model-name", "NAME", "The names that requests may give as their model",
               [this](Value value) { served_names_.push_back(value); }, Flag::Takes::list}});
+  add_group(own, "MODEL", {speculation_flag(options_.speculation)});
+  add_group(own, "", speculation_shorthands(options_.speculation));
   add_group(own, "DEVICE", device_flags(options_));
   add_group(own, "DEVICE", kernel_flags(options_));
   add_group(own, "SIZES", size_flags(options_));

@@ -25,6 +25,8 @@ struct Explanation {
   DeviceInfo device;
   bool present = true;
   ModelNeeds needs;
+  Speculation speculation = Speculation::none;
+  std::string speculation_summary;
   Plan plan;
   std::vector<Unlock> unlocks;
   std::vector<std::string> notes;
@@ -45,7 +47,7 @@ std::string card_list() {
 
 Explanation explain(const EngineOptions& options) {
   DescribedModel model = describe_checkpoint(options);
-  Explanation result{.architecture = model.architecture, .needs = std::move(model.needs)};
+  Explanation result{.architecture = model.architecture()};
   if (!model.note.empty()) result.notes.push_back(model.note);
   SelectionRules rules;
   MemorySupply supply;
@@ -66,6 +68,10 @@ Explanation explain(const EngineOptions& options) {
     supply = measured_supply(rules.device, free, free);
   }
   result.device = rules.device;
+  model.designs.fit_to(rules, supply);
+  result.needs = model.needs();
+  result.speculation = model.designs.method();
+  result.speculation_summary = model.designs.summary();
   result.plan = make_plan(result.needs, rules, supply, options);
   const auto& [selections, memory] = result.plan;
   result.unlocks = find_unlocks(result.needs, rules, memory);
@@ -165,6 +171,7 @@ void print_report(const Explanation& explanation) {
     print_operation(explanation, index);
   }
   print_memory(explanation.plan.memory, explanation.needs.kv_type);
+  print_line("In this plan, {}.", safe_for_terminal(explanation.speculation_summary));
 }
 
 Json rejections_json(const std::vector<Rejection>& rejections) {
@@ -238,6 +245,10 @@ void print_json(const Explanation& explanation) {
                    {"memory_bytes", device.memory_bytes},
                    {"present", explanation.present}}},
                  {"notes", explanation.notes},
+                 {"speculation",
+                  {{"method", speculation_name(explanation.speculation)},
+                   {"most_drafts", explanation.needs.most_drafts},
+                   {"summary", explanation.speculation_summary}}},
                  {"layers", Json::array()},
                  {"memory", memory_json(explanation.plan.memory)}};
   for (int index = 0; index < std::ssize(explanation.needs.operations); ++index) {

@@ -3,15 +3,16 @@
 
 #include <string>
 
-#include "engine/options.h"
-#include "plan/needs.h"
+#include "engine/design.h"
 
 namespace nybble::cli {
 
 struct DescribedModel {
-  std::string architecture;
-  ModelNeeds needs;
+  ModelDesigns designs;
   std::string note;  // why weights that are present were passed over, if they were
+
+  const std::string& architecture() const { return designs.checkpoint().config().architecture; }
+  const ModelNeeds& needs() const { return designs.chosen().blueprint.needs(); }
 };
 
 // From the config files, and the tensors' headers if they are there. Downloads no weights.

@@ -104,7 +104,7 @@ class Tune : public Command {
     EngineOptions options = engine_.options();
     const std::string folder = std::exchange(options.tuning_folder, {});  // Old times play no part.
     prepare_folder(folder);
-    const DescribedModel model = describe_checkpoint(options);
+    DescribedModel model = describe_checkpoint(options);
     const OpenedBackend opened = open_backend(options.device, options.cpu_threads);
     for (const std::string& note : {model.note, opened.note}) {
       if (!note.empty()) log_info("{}", note);
@@ -113,13 +113,15 @@ class Tune : public Command {
     const DeviceInfo& device = opened.backend->device();
     const TuningKey key = tuning_key(device);  // now, in case a build replaces the files meanwhile
     if (!json_)
-      print_line("{} on {}", safe_for_terminal(model.architecture), describe_device(device));
+      print_line("{} on {}", safe_for_terminal(model.architecture()), describe_device(device));
 
+    const SelectionRules rules = selection_rules(options, *opened.backend);
+    const size_t free = opened.backend->free_bytes();
+    model.designs.fit_to(rules, measured_supply(device, free, free));
     const std::vector<TunedProblem> problems =
-        tune(model.needs, *opened.backend, options, selection_rules(options, *opened.backend),
-             [&](const TunedProblem& problem) {
-               if (!json_) print_problem(problem);
-             });
+        tune(model.needs(), *opened.backend, options, rules, [&](const TunedProblem& problem) {
+          if (!json_) print_problem(problem);
+        });
     const std::string path = tuning_path(folder, device);
     update_tuning_file(path, key, timings_of(problems));
 

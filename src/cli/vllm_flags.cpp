@@ -76,9 +76,6 @@ constexpr Group kRefusedForEngine[] = {
      "--data-parallel-hybrid-lb? --data-parallel-external-lb? "
      "-dcp,--decode-context-parallel-size=1 -pcp,--prefill-context-parallel-size=1"},
     {"name the device with --device cuda:N or hip:N", "--device-ids"},
-    {"there is no speculative decoding; leave it out, and the answers are the same",
-     "-sc,--speculative-config{}=none|None|null|{} --spec-method --spec-model --spec-tokens "
-     "--speculative-model --num-speculative-tokens"},
     {"merge the LoRA adapter into the checkpoint, and serve that",
      "--enable-lora? --lora-modules... --max-loras --max-lora-rank --max-cpu-loras --lora-dtype "
      "--fully-sharded-loras? --lora-target-modules..."},

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <ctime>
 #include <exception>
+#include <limits>
+#include <tuple>
 #include <utility>
 
 #include "core/error.h"
+#include "ops/sampling.h"
 
 namespace nybble {
 namespace {
@@ -69,11 +72,38 @@ void Constraint::fill_mask(std::span<uint32_t> mask, bool may_end) {
   }
 }
 
+void Constraint::fill_masks(std::span<uint32_t> masks, std::span<const Token> drafts,
+                            bool may_end) {
+  const size_t words = masks.size() / (drafts.size() + 1);
+  std::span<uint32_t> mask = masks.first(words);
+  fill_mask(mask, may_end);
+  std::ranges::fill(masks.subspan(words), 0);
+
+  const auto before = std::tuple(phase_, reasoning_tokens_, newlines_left_, unmatched_, failure_);
+  const int matched_before = matched_;
+  for (const Token draft : drafts) {
+    if (!allows(mask.data(), draft)) break;
+    accept(draft);
+    mask = {mask.data() + words, words};
+    fill_mask(mask, may_end);
+  }
+  std::tie(phase_, reasoning_tokens_, newlines_left_, unmatched_, failure_) = before;
+  if (matched_ > matched_before)
+    matcher_->roll_back(std::exchange(matched_, matched_before) - matched_before);
+}
+
+int Constraint::steady_tokens() const {
+  const bool may_reason = phase_ == Phase::opening || phase_ == Phase::reasoning;
+  if (has_grammar() || !may_reason || !thinking_->budget) return std::numeric_limits<int>::max();
+  return std::max(*thinking_->budget - reasoning_tokens_ - 1, 0);
+}
+
 void Constraint::fill_from_grammar(std::span<uint32_t> mask) {
   const double start = thread_seconds();
   try {
     for (const Token token : std::exchange(unmatched_, {})) {
       if (!matcher_->accept(token)) fail("it refuses the token {}, which it had allowed", token);
+      ++matched_;
     }
     matcher_->fill_mask(mask);
     seconds_left_ = std::min(seconds_left_ + kSecondsPerToken, kMostSeconds);

@@ -24,6 +24,11 @@ class Constraint {
   // As ops/sampling.h defines a mask. Without `may_end`, an end token is allowed only if no other
   // is. After a failure nothing is allowed, and failure() says why.
   void fill_mask(std::span<uint32_t> mask, bool may_end);
+  // The same for the next token and for the one after each draft, in [1 + drafts, words]. No draft
+  // is an end token. What follows one that is not allowed gets an empty mask.
+  void fill_masks(std::span<uint32_t> masks, std::span<const Token> drafts, bool may_end);
+  // How many tokens may come before applies() can change.
+  int steady_tokens() const;
   // Returns whether `token` is part of the reasoning, its tags included.
   bool accept(Token token);
 
@@ -47,6 +52,7 @@ class Constraint {
   int reasoning_tokens_ = 0;
   int newlines_left_ = 2;
   std::vector<Token> unmatched_;  // the matcher's work waits until the device is busy
+  int matched_ = 0;
   double seconds_left_;
   std::string failure_;
 };

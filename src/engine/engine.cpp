@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -20,6 +21,9 @@ class Engine::Impl {
   Impl(const EngineOptions& options, std::unique_ptr<Backend> backend)
       : model_(load_model(options, std::move(backend))),
         scheduler_(model_.limits),
+        speculator_(model_.speculation
+                        ? std::make_unique<Speculator>(*model_.speculation, scheduler_)
+                        : nullptr),
         thread_([this] { serve(); }) {}
 
   ~Impl() {
@@ -127,30 +131,41 @@ class Engine::Impl {
     const std::span<const Chunk> chunks = scheduler_.schedule();
     publish_stats();
     if (chunks.empty()) return;
-    inputs_.clear();
-    for (const Chunk& chunk : chunks) {
-      Job& job = *jobs_.at(chunk.sequence->id);
-      if (!job.queue_seconds) job.queue_seconds = seconds_since(job.submitted);
-      job.generation.add_to(inputs_, chunk.rows);
-    }
+    const std::vector<DeviceCopy> copies = scheduler_.take_copies();
+    gather_inputs(chunks, std::ranges::count(copies, DeviceCopy::Of::state, &DeviceCopy::kind) > 0);
     // A replay returns at once, so the last step's updates can go out while the device works.
     Executor& executor = *model_.executor;
     if (!executor.has_graph_for(inputs_)) deliver();
-    executor.copy(scheduler_.take_copies());
+    if (speculator_) executor.settle(speculator_->take_unsettled());
+    executor.copy(copies);
     executor.launch(inputs_);
     deliver();
 
     const size_t words = mask_words(model_.context.vocab);
     masks_.resize(inputs_.masks() * words);
-    for (const Chunk& chunk : chunks) {
-      jobs_.at(chunk.sequence->id)->generation.fill_mask(masks_, words);
+    for (Generation* generation : stepping_) generation->fill_mask(masks_, words);
+    auto [samples, verdicts] = executor.finish(masks_);
+    for (int index = 0; index < std::ssize(chunks); ++index) {
+      Generation& generation = *stepping_[index];
+      const int accepted = verdicts.empty() ? 0 : verdicts[index].accepted;
+      std::optional<Update> update = generation.accept(chunks[index].rows, accepted, samples);
+      if (!update) continue;
+      if (speculator_) speculator_->record(index, generation, *update, verdicts);
+      post(generation.sequence().id, std::move(*update));
     }
-    std::span<const SampleResult> results = executor.finish(masks_);
+  }
+
+  void gather_inputs(std::span<const Chunk> chunks, bool copies_state) {
+    inputs_.clear();
+    stepping_.clear();
     for (const Chunk& chunk : chunks) {
-      const RequestId id = chunk.sequence->id;
-      std::optional<Update> update = jobs_.at(id)->generation.accept(chunk.rows, results);
-      if (update) post(id, std::move(*update));
+      Job& job = *jobs_.at(chunk.sequence->id);
+      if (!job.queue_seconds) job.queue_seconds = seconds_since(job.submitted);
+      stepping_.push_back(&job.generation);
     }
+    if (speculator_ && speculator_->add_step(stepping_, copies_state, inputs_)) return;
+    for (size_t index = 0; index < chunks.size(); ++index)
+      stepping_[index]->add_to(inputs_, chunks[index].rows);
   }
 
   void publish_stats() {
@@ -162,7 +177,8 @@ class Engine::Impl {
               .used_pages = limits.pages - scheduler_.free_pages(),
               .state_slots = limits.slots(),
               .used_state_slots = limits.slots() - scheduler_.free_slots(),
-              .preemptions = scheduler_.preemptions()};
+              .preemptions = scheduler_.preemptions(),
+              .drafts = speculator_ ? speculator_->counts() : DraftCounts{}};
     stats_time_ = Clock::now();
   }
 
@@ -211,8 +227,10 @@ class Engine::Impl {
 
   // The engine thread's.
   Scheduler scheduler_;
+  std::unique_ptr<Speculator> speculator_;  // null without speculation
   std::unordered_map<RequestId, std::shared_ptr<Job>> jobs_;
   std::vector<std::pair<std::shared_ptr<Job>, Update>> outbox_;
+  std::vector<Generation*> stepping_;  // one for each chunk of the step
   StepInputs inputs_;
   std::vector<uint32_t> masks_;
 

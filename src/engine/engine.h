@@ -1,6 +1,7 @@
 // A loaded model and the thread that runs it. Every method may be called from any thread.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -40,6 +41,16 @@ struct EngineInfo {
   size_t resident_weight_bytes = 0;  // on the device
   size_t stored_weight_bytes = 0;    // the same tensors in the checkpoint
   ModelWork work;
+  Speculation speculation = Speculation::none;
+  int most_drafts = 0;
+};
+
+// Of the drafts that were verified.
+struct DraftCounts {
+  int64_t rounds = 0;  // one for each sequence that had any in a step
+  int64_t drafted = 0;
+  int64_t accepted = 0;
+  std::array<int64_t, kMostDrafts> accepted_at{};  // by their place in a round
 };
 
 // As of the last step. Pages and slots that only the prefix cache holds count as unused.
@@ -52,6 +63,7 @@ struct EngineStats {
   int used_state_slots = 0;
   int64_t preemptions = 0;
   double stalled_seconds = 0;  // how long the step in progress has taken; 0 when idle
+  DraftCounts drafts;
 };
 
 class GrammarCompiler;

@@ -1,37 +1,67 @@
 #include "engine/executor.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <stdexcept>
 #include <utility>
 
 namespace nybble {
 
-Executor::Executor(Backend& backend, const Blueprint& blueprint, Decoder decoder, const Plan& plan)
+Executor::Executor(Backend& backend, const ModelDesign& design, const Plan& plan)
     : backend_(backend),
       plan_(plan.memory),
-      vocab_(blueprint.needs().vocab),
+      vocab_(design.blueprint.needs().vocab),
       memory_(backend.allocate(plan_.bytes.arena())),
       arena_(memory_.get(), plan_.bytes.arena()),
       device_inputs_(arena_.take(plan_.bytes.step_inputs)),
       device_masks_(reinterpret_cast<uint32_t*>(arena_.take(plan_.bytes.masks))),
+      device_verdicts_(take<Verdict>(plan_.draft_rows())),
       device_results_(reinterpret_cast<SampleResult*>(arena_.take(plan_.bytes.results))),
       logits_(reinterpret_cast<float*>(arena_.take(plan_.bytes.logits))),
-      decoder_(std::move(decoder)),
-      model_(blueprint, plan.selections, plan_, backend, arena_) {
+      decoder_(design.decoder),
+      mtp_(design.mtp),
+      model_(design.blueprint, plan.selections, plan_, backend, arena_) {
+  const size_t count = plan_.draft_rows();
+  drafts_ = {take<Token>(count),         take<int32_t>(count), take<int32_t>(count),
+             take<SequenceSpan>(count),  take<int32_t>(count), take<int32_t>(count),
+             take<SampleSettings>(count)};
+  draft_results_ = take<SampleResult>(count);
   if (arena_.left() != 0) throw std::logic_error("the memory plan has a buffer that nothing uses");
-  for (const int rows : warm_up_rows(blueprint.needs(), plan.selections, backend.device(), plan_)) {
+  for (const int rows :
+       warm_up_rows(design.blueprint.needs(), plan.selections, backend.device(), plan_)) {
     warm_up(rows);
   }
-  capture_graphs();
+  capturing_ = true;
+  for (const int rows : plan_.graph_sizes) capturing_ = capturing_ && capture_step(rows, false);
+  for (const int rows : plan_.verified_sizes) capturing_ = capturing_ && capture_step(rows, true);
+  capturing_ = false;
   // A driver may set up its copies on first use, too.
   model_.copy_page(backend_, 0, plan_.pages);
   if (plan_.allocated_slots > 1) model_.copy_state(backend_, 0, 1);
   backend_.synchronize();
 }
 
+int Executor::graph_count() const {
+  return graphs_.empty() ? 0 : static_cast<int>(plan_.graph_sizes.size());
+}
+
 bool Executor::has_graph_for(const StepInputs& inputs) const {
-  return inputs.is_pure_decode() && graphs_.lower_bound(inputs.rows()) != graphs_.end();
+  return inputs.is_pure_decode() &&
+         graphs_.contains({Piece::step, inputs.verifies(), graph_rows(inputs)});
+}
+
+// The graph of a step that verifies has a span for every two rows.
+int Executor::graph_rows(const StepInputs& inputs) const {
+  if (!inputs.verifies()) return padded_to(plan_.graph_sizes, inputs.rows());
+  return padded_to(plan_.verified_sizes, std::max(inputs.rows(), 2 * inputs.decoding_count()));
+}
+
+void Executor::settle(std::span<const VerifiedSpan> sequences) {
+  if (sequences.empty() || plan_.bytes.log == 0) return;
+  backend_.upload(device_inputs_, sequences.data(), sequences.size_bytes());
+  decoder_.settle(model_, reinterpret_cast<const VerifiedSpan*>(device_inputs_),
+                  static_cast<int>(sequences.size()));
 }
 
 void Executor::copy(std::span<const DeviceCopy> copies) const {
@@ -46,38 +76,54 @@ void Executor::copy(std::span<const DeviceCopy> copies) const {
 
 void Executor::launch(StepInputs& inputs) {
   results_.resize(inputs.logit_rows());
+  drafting_ = inputs.drafting;
+  sequences_ = inputs.decoding_count();
   replayed_ = has_graph_for(inputs);
   if (!replayed_) {
     launched_ = upload(inputs);
     decoder_.forward(model_, launched_.step);
     return;
   }
-  const auto& [rows, graph] = *graphs_.lower_bound(inputs.rows());
+  const int rows = graph_rows(inputs);
   pad(inputs, rows);
   launched_ = upload(inputs);
-  graph->replay();
+  graphs_.at({Piece::step, inputs.verifies(), rows})->replay();
 }
 
 // A graph samples without masks, so that the host can make them while the device works. Its logits
 // are one slice, and are still there.
-std::span<const SampleResult> Executor::finish(std::span<const uint32_t> masks) {
+StepResults Executor::finish(std::span<const uint32_t> masks) {
   if (masks.size_bytes() > plan_.bytes.masks) throw std::logic_error("a step has too many masks");
   if (!masks.empty()) backend_.upload(device_masks_, masks.data(), masks.size_bytes());
   if (!replayed_) {
     choose_tokens(launched_, device_masks_);
   } else if (!masks.empty()) {
     sample(launched_, 0, launched_.logit_rows, device_masks_);
+    accept(launched_);
   }
+  draft(launched_, drafting_, replayed_ ? padded_to(plan_.graph_sizes, sequences_) : sequences_);
+
+  const size_t result_bytes = results_.size() * sizeof(SampleResult);
+  verdicts_.resize(mtp_ || launched_.step.verifies() ? sequences_ : 0);
   if (results_.empty()) {
     backend_.synchronize();
+  } else if (verdicts_.empty()) {
+    backend_.download(results_.data(), device_results_, result_bytes);
   } else {
-    backend_.download(results_.data(), device_results_, results_.size() * sizeof(SampleResult));
+    const size_t gap = round_up(plan_.draft_rows() * sizeof(Verdict), kBufferAlignment);
+    image_.resize(gap + result_bytes);
+    backend_.download(image_.data(), device_verdicts_, image_.size());
+    std::memcpy(verdicts_.data(), image_.data(), verdicts_.size() * sizeof(Verdict));
+    std::memcpy(results_.data(), &image_[gap], result_bytes);
   }
-  return results_;
+  return {results_, verdicts_};
 }
 
+// The drafter's graphs serve steps of any size, and so need the page tables at one place.
 DeviceStep Executor::upload(StepInputs& inputs) {
-  const DeviceStep step = inputs.pack(device_inputs_, image_);
+  const size_t tables =
+      mtp_ ? step_arrays_bytes(std::max(plan_.verified_rows, plan_.draft_rows())) : 0;
+  const DeviceStep step = inputs.pack(device_inputs_, {plan_.verified_rows > 0, tables}, image_);
   if (image_.size() > plan_.bytes.step_inputs || inputs.rows() > plan_.max_num_batched_tokens) {
     throw std::logic_error("a step is larger than the memory plan allows");
   }
@@ -96,6 +142,7 @@ void Executor::choose_tokens(const DeviceStep& step, const uint32_t* masks) cons
     decoder_.compute_logits(model_, step.gather + first, rows, logits_, logits_stride(vocab_));
     sample(step, first, rows, masks);
   }
+  accept(step);
 }
 
 void Executor::sample(const DeviceStep& step, int first, int rows, const uint32_t* masks) const {
@@ -103,13 +150,71 @@ void Executor::sample(const DeviceStep& step, int first, int rows, const uint32_
                            step.edits, device_results_ + first, masks});
 }
 
-// Padding rows all write the same values to the spare page and slot, and read nothing older.
+void Executor::accept(const DeviceStep& step) const {
+  if (step.logit_rows == 0 || (!mtp_ && !step.step.verifies())) return;
+  decoder_.accept(model_, {step.decoding, step.decoding_count, step.step.tokens,
+                           step.step.positions, step.logit_rows, step.gather, step.settings,
+                           device_results_, step.next_tokens, device_verdicts_, drafts_});
+}
+
+// The first pass takes every row of the step, since only the device knows which was accepted last.
+void Executor::draft(const DeviceStep& step, Drafting drafting, int sequences) {
+  if (!mtp_) return;
+  Step own = step.step;
+  own.tokens = step.next_tokens;
+  const Step next{sequences,
+                  drafts_.tokens,
+                  drafts_.positions,
+                  drafts_.cache_slots,
+                  {drafts_.spans, own.decodes.pages, sequences, 0, sequences, 1}};
+  play({Piece::draft_cache, own.verifies(), own.rows},
+       [&] { mtp_->write_cache(model_, decoder_, own); });
+  for (int pass = 0; pass < drafting.passes; ++pass) {
+    if (pass == 0) {
+      play({Piece::first_pass, own.verifies(), own.rows}, [&] { mtp_->complete(model_, own); });
+    } else {
+      play({Piece::next_pass, false, sequences}, [&] {
+        mtp_->write_cache(model_, decoder_, next, drafts_.input_rows);
+        mtp_->complete(model_, next);
+      });
+    }
+    const bool whole = drafting.whole_vocabulary;
+    play({whole ? Piece::whole_pick : Piece::short_pick, false, sequences},
+         [&] { pick(step, sequences, whole ? vocab_ : mtp_->short_vocab()); });
+  }
+}
+
+// A draft is sampled with the noise that will meet the model's own logits, so the two agree as
+// often as their distributions allow.
+void Executor::pick(const DeviceStep& step, int sequences, int vocab) const {
+  const int stride = logits_stride(vocab_);
+  mtp_->compute_logits(model_, decoder_, drafts_.output_rows, sequences, vocab, logits_, stride);
+  decoder_.sample(
+      model_, {logits_, stride, sequences, vocab, drafts_.settings, step.edits, draft_results_});
+  mtp_->advance(model_, {step.decoding, sequences, step.step.decodes.pages,
+                         plan_.pages * kPageTokens, draft_results_, device_verdicts_, drafts_});
+}
+
+void Executor::play(const GraphKey& key, const std::function<void()>& work) {
+  const auto graph = replayed_ ? graphs_.find(key) : graphs_.end();
+  if (graph != graphs_.end()) return graph->second->replay();
+  backend_.fill(device_masks_, 0, 1);  // No kernel starts ahead of a fill. The masks are spent.
+  work();
+  if (capturing_) graphs_[key] = backend_.capture(work);
+}
+
+// Padding rows all write to the spare page and slot, and read nothing older.
 void Executor::pad(StepInputs& inputs, int rows) const {
   const Token token = 0;
   const int32_t spare_page = plan_.pages;
   while (inputs.rows() < rows) {
     inputs.add_sequence({&token, 1}, 0, plan_.allocated_slots - 1, {&spare_page, 1});
     inputs.add_logit_row(0, {});
+  }
+  if (inputs.verifies()) {
+    inputs.pad_spans(padded_to(plan_.graph_sizes, std::min(rows / 2, plan_.max_num_seqs)));
+  } else {
+    inputs.pad_spans(mtp_ && rows <= plan_.draft_rows() ? rows : 0);
   }
 }
 
@@ -129,21 +234,40 @@ void Executor::warm_up(int rows) {
       inputs.add_logit_row(row, {});
     }
   }
-  run(upload(inputs), Decoder::Blocks::distinct);
+  const DeviceStep step = upload(inputs);
+  run(step, Decoder::Blocks::distinct);
+  draft(step, {}, 0);
+  // Without graphs, nothing else would have run the drafter's other kernels at this size.
+  if (!mtp_ || rows > plan_.verified_rows) return;
+  mtp_->complete(model_, step.step);
+  mtp_->compute_logits(model_, decoder_, step.gather, rows, mtp_->short_vocab(), logits_,
+                       logits_stride(vocab_));
 }
 
-void Executor::capture_graphs() {
-  for (const int rows : plan_.graph_sizes) {
-    StepInputs inputs;
-    pad(inputs, rows);
-    const DeviceStep step = upload(inputs);
-    // A launcher may set itself up on first use, which a capture must not see.
-    run(step, Decoder::Blocks::distinct);
-    std::unique_ptr<Graph> graph = backend_.capture([&] { run(step, Decoder::Blocks::all); });
-    if (graph == nullptr) return;
-    graph->replay();  // The first replay moves the graph to the device.
-    graphs_[rows] = std::move(graph);
+// Captures a step and every piece that may follow it. False on a device that has no graphs.
+bool Executor::capture_step(int rows, bool verifies) {
+  StepInputs inputs;
+  const VerifiedSpan idle{};
+  if (verifies) inputs.verify({&idle, 1});
+  pad(inputs, rows);
+  const DeviceStep step = upload(inputs);
+  // A launcher may set itself up on first use, which a capture must not see.
+  run(step, Decoder::Blocks::distinct);
+  std::unique_ptr<Graph> graph = backend_.capture([&] { run(step, Decoder::Blocks::all); });
+  if (graph == nullptr) return false;
+  graph->replay();  // The first replay moves the graph to the device.
+  graphs_[{Piece::step, verifies, rows}] = std::move(graph);
+
+  replayed_ = true;
+  const int sequences = step.decoding_count;
+  for (const bool whole_vocabulary : {false, true}) {
+    // The first use of a piece captures it, and the second is its first replay.
+    for (int use = 0; use < 2; ++use) {
+      accept(step);
+      draft(step, {sequences > 0 ? 2 : 0, whole_vocabulary}, sequences);
+    }
   }
+  return true;
 }
 
 }  // namespace nybble

@@ -1,47 +1,76 @@
-// Runs steps on the device: one upload, the launches or one graph replay, and one download.
+// Runs steps on the device: one upload, the launches or the replays of graphs, and one download.
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "backends/backend.h"
+#include "engine/design.h"
 #include "engine/planning.h"
 #include "engine/sequence_memory.h"
 #include "engine/step_inputs.h"
-#include "models/decoder.h"
 #include "plan/arena.h"
 
 namespace nybble {
+
+struct StepResults {
+  std::span<const SampleResult> samples;  // one for each logit row
+  std::span<const Verdict> verdicts;      // one for each decoding span; none if nothing speculated
+};
 
 class Executor {
  public:
   // Allocates the arena, reads the weights, warms up the kernels and captures the graphs. Nothing
   // allocates device memory after this.
-  Executor(Backend& backend, const Blueprint& blueprint, Decoder decoder, const Plan& plan);
+  Executor(Backend& backend, const ModelDesign& design, const Plan& plan);
 
   // Whether `launch` would replay a graph, and so return at once.
   bool has_graph_for(const StepInputs& inputs) const;
+  // Applies kept rows to the recurrent state.
+  void settle(std::span<const VerifiedSpan> sequences);
   void copy(std::span<const DeviceCopy> copies) const;
   // May pad `inputs`.
   void launch(StepInputs& inputs);
-  // Completes the last launch, given the masks that it names, and waits for it. One result for each
-  // of its logit rows.
-  std::span<const SampleResult> finish(std::span<const uint32_t> masks);
+  // Completes the last launch, given the masks that it names, and waits for it.
+  StepResults finish(std::span<const uint32_t> masks);
 
   const ResidentModel& model() const { return model_; }
-  int graph_count() const { return static_cast<int>(graphs_.size()); }
+  int graph_count() const;  // of plain steps
 
  private:
+  // The pieces of a step. A kernel may read a batch's description before the kernels ahead of it
+  // have ended, so a piece ends wherever one has written such a description.
+  enum class Piece : uint8_t {
+    step,         // the decoder, sampling and acceptance
+    draft_cache,  // the drafter's cache, for the step's rows
+    first_pass,   // the rest of its layer, for the same rows
+    short_pick,   // a draft for each sequence, from the short vocabulary
+    whole_pick,
+    next_pass,  // its whole layer, for those drafts
+  };
+  using GraphKey = std::tuple<Piece, bool, int>;  // whether the step verifies, and the rows
+
+  template <class T>
+  T* take(size_t count) {
+    return reinterpret_cast<T*>(arena_.take(count * sizeof(T)));
+  }
+  int graph_rows(const StepInputs& inputs) const;
   DeviceStep upload(StepInputs& inputs);
   void run(const DeviceStep& step, Decoder::Blocks blocks) const;
   void choose_tokens(const DeviceStep& step, const uint32_t* masks) const;
   void sample(const DeviceStep& step, int first, int rows, const uint32_t* masks) const;
+  void accept(const DeviceStep& step) const;
+  void draft(const DeviceStep& step, Drafting drafting, int sequences);
+  void pick(const DeviceStep& step, int sequences, int vocab) const;
+  void play(const GraphKey& key, const std::function<void()>& work);
   void pad(StepInputs& inputs, int rows) const;
   void warm_up(int rows);
-  void capture_graphs();
+  bool capture_step(int rows, bool verifies);
 
   Backend& backend_;
   MemoryPlan plan_;
@@ -50,14 +79,24 @@ class Executor {
   Arena arena_;
   std::byte* device_inputs_;
   uint32_t* device_masks_;
+  Verdict* device_verdicts_;  // The results follow, so that one download brings both.
   SampleResult* device_results_;
   float* logits_;
+  DraftRows drafts_{};
+  SampleResult* draft_results_ = nullptr;
   Decoder decoder_;
+  std::optional<Mtp> mtp_;
   ResidentModel model_;
-  std::map<int, std::unique_ptr<Graph>> graphs_;  // by rows
+  std::map<GraphKey, std::unique_ptr<Graph>> graphs_;
+  bool capturing_ = false;
+
+  // Of the last launch.
   DeviceStep launched_;
+  Drafting drafting_;
+  int sequences_ = 0;
   bool replayed_ = false;
   std::vector<std::byte> image_;
+  std::vector<Verdict> verdicts_;
   std::vector<SampleResult> results_;
 };
 

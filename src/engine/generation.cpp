@@ -55,7 +55,8 @@ Generation::Generation(uint64_t id, Request request, const GenerationContext& co
                 .min_p = params_.min_p,
                 .top_k = params_.top_k > 0 && params_.top_k < context.vocab ? params_.top_k : 0,
                 .top_count = params_.logprobs.value_or(-1)},
-      stop_tokens_(params_.stop_token_ids.begin(), params_.stop_token_ids.end()) {
+      stop_tokens_(params_.stop_token_ids.begin(), params_.stop_token_ids.end()),
+      fixed_drafts_(request.fixed_drafts) {
   sequence_.salt = std::move(request.cache_salt);
   if (params_.prompt_logprobs) {
     sequence_.reusable = 0;
@@ -73,7 +74,8 @@ Generation::Generation(uint64_t id, Request request, const GenerationContext& co
 void Generation::add_to(StepInputs& inputs, int rows) {
   const int first = sequence_.computed;
   inputs.add_sequence(std::span(sequence_.tokens).subspan(first, rows), first, sequence_.slot,
-                      sequence_.pages);
+                      sequence_.pages,
+                      rows < sequence_.uncomputed() ? sequence_.tokens[first + rows] : 0);
   if (params_.prompt_logprobs) {
     rows_to_score_ = std::max(0, std::min(first + rows, prompt_size_ - 1) - scored_);
     for (int position = scored_; position < scored_ + rows_to_score_; ++position) {
@@ -82,24 +84,58 @@ void Generation::add_to(StepInputs& inputs, int rows) {
     }
   }
   mask_ = -1;
+  tried_ = 0;
   if (rows == sequence_.uncomputed() && max_tokens_ > 0) {
-    if (constraint_.applies()) mask_ = inputs.add_mask();
-    SampleSettings settings = settings_;
-    settings.mask = mask_;
-    settings.seed = mix_bits(settings_.seed, sequence_.tokens.size());
-    inputs.add_logit_row(rows - 1, settings, edits_.edits());
+    inputs.add_logit_row(rows - 1, settings_at(sequence_.tokens.size(), inputs), edits_.edits());
   }
+}
+
+// Each row is sampled as the step would be that a plain engine runs after the drafts before it.
+void Generation::add_decoding(StepInputs& inputs, int drafts) {
+  std::vector<Token> tokens = {sequence_.tokens.back()};
+  tokens.insert(tokens.end(), drafts_.tokens.begin(), drafts_.tokens.begin() + drafts);
+  inputs.add_decoding(tokens, sequence_.computed, sequence_.slot, sequence_.pages, settings_.seed);
+  rows_to_score_ = 0;
+  mask_ = -1;
+  tried_ = drafts;
+  inputs.add_logit_row(0, settings_at(sequence_.tokens.size(), inputs), edits_.edits());
+  for (int row = 1; row <= drafts; ++row) {
+    inputs.add_logit_row(row, settings_at(sequence_.tokens.size() + row, inputs),
+                         edits_.edits_after(std::span(drafts_.tokens).first(row)));
+  }
+}
+
+SampleSettings Generation::settings_at(size_t position, StepInputs& inputs) {
+  SampleSettings settings = settings_;
+  settings.seed = mix_bits(settings_.seed, position);
+  if (constraint_.applies()) settings.mask = inputs.add_mask();
+  if (mask_ < 0) mask_ = settings.mask;
+  return settings;
+}
+
+// The rows of a step agree on whether the output may end and on whether there is a mask.
+int Generation::usable_drafts() const {
+  const auto ends = [&](Token token) { return end_tokens_.contains(token); };
+  auto count =
+      static_cast<int>(std::ranges::find_if(drafts_.tokens, ends) - drafts_.tokens.begin());
+  if (output_count() < params_.min_tokens)
+    count = std::min(count, params_.min_tokens - output_count() - 1);
+  return std::min({count, tokens_left() - 1, constraint_.steady_tokens()});
 }
 
 void Generation::fill_mask(std::span<uint32_t> masks, size_t words) {
   if (mask_ < 0) return;
-  constraint_.fill_mask(masks.subspan(mask_ * words, words), output_count() >= params_.min_tokens);
+  constraint_.fill_masks(masks.subspan(mask_ * words, (1 + tried_) * words),
+                         std::span(drafts_.tokens).first(tried_),
+                         output_count() >= params_.min_tokens);
 }
 
-std::optional<Update> Generation::accept(int rows, std::span<const SampleResult>& results) {
+std::optional<Update> Generation::accept(int rows, int accepted,
+                                         std::span<const SampleResult>& results) {
   sequence_.computed += rows;
   const bool samples = sequence_.uncomputed() == 0 && max_tokens_ > 0;
-  const std::span<const SampleResult> own = results.first(rows_to_score_ + (samples ? 1 : 0));
+  const std::span<const SampleResult> own =
+      results.first(rows_to_score_ + (samples ? 1 + tried_ : 0));
   results = results.subspan(own.size());
 
   for (const SampleResult& result : own.first(rows_to_score_)) {
@@ -109,11 +145,20 @@ std::optional<Update> Generation::accept(int rows, std::span<const SampleResult>
   }
   sequence_.reusable = std::max(sequence_.reusable, sequence_.computed);
   if (sequence_.uncomputed() > 0) return std::nullopt;
-  if (samples && own.back().token < 0) return failure(sequence_.computed - 1);
+  const std::span<const SampleResult> chosen = own.subspan(rows_to_score_);
+  if (samples && chosen.front().token < 0) return failure(sequence_.computed - 1);
 
   Update update{.prompt_logprobs = std::exchange(prompt_logprobs_, {})};
   if (output_count() == 0) update.cached_tokens = sequence_.reused.value_or(0);
-  if (samples) accept_token(own.back(), update);
+  if (samples) accept_token(chosen.front(), update);
+  // An accepted draft's row counts as computed only if the output goes on after it. One with no
+  // token is left for the next step, which then fails as it would have without drafts.
+  for (int row = 1;
+       row <= accepted && update.finish == FinishReason::none && chosen[row].token >= 0; ++row) {
+    ++sequence_.computed;
+    accept_token(chosen[row], update);
+  }
+  sequence_.reusable = std::max(sequence_.reusable, sequence_.computed);
   if (update.finish == FinishReason::none && output_count() == max_tokens_) {
     update.finish = FinishReason::length;
   }
@@ -144,9 +189,9 @@ void Generation::accept_token(const SampleResult& result, Update& update) {
   } else if (stop_tokens_.contains(token)) {
     update.finish = FinishReason::stop;
     update.stop_token = token;
-    if (params_.include_stop_str_in_output) update.text = text_.push(bytes_of(token), false);
+    if (params_.include_stop_str_in_output) update.text += text_.push(bytes_of(token), false);
   } else {
-    update.text = text_.push(bytes_of(token), output_count() > params_.min_tokens);
+    update.text += text_.push(bytes_of(token), output_count() > params_.min_tokens);
     update.stop_string = text_.stop_string();
     if (update.stop_string) update.finish = FinishReason::stop;
   }

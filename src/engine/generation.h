@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "engine/constraint.h"
+#include "engine/drafts.h"
 #include "engine/generation_context.h"
 #include "engine/logit_edits.h"
 #include "engine/output_text.h"
@@ -27,14 +28,24 @@ class Generation {
 
   // Adds the next `rows` uncomputed tokens.
   void add_to(StepInputs& inputs, int rows);
-  // Writes the mask that those rows named, if any, into the step's [masks, words].
+  // In the place of that, if is_decoding(): adds its last token and that many of its drafts.
+  void add_decoding(StepInputs& inputs, int drafts);
+  // Writes the masks that those rows named, if any, into the step's [masks, words].
   void fill_mask(std::span<uint32_t> masks, size_t words);
   // Takes the results of those rows from the front of `results`. There is an update once the prompt
-  // is through, and for each token after that.
-  std::optional<Update> accept(int rows, std::span<const SampleResult>& results);
+  // is through, and for each step after that. `accepted` counts drafts.
+  std::optional<Update> accept(int rows, int accepted, std::span<const SampleResult>& results);
+
+  bool is_decoding() const { return sequence_.uncomputed() == 1 && max_tokens_ > 0; }
+  int tokens_left() const { return max_tokens_ - output_count(); }
+  Drafts& drafts() { return drafts_; }
+  const std::optional<FixedDrafts>& fixed_drafts() const { return fixed_drafts_; }
+  // The leading drafts that one step can verify.
+  int usable_drafts() const;
 
  private:
   int output_count() const { return static_cast<int>(sequence_.tokens.size()) - prompt_size_; }
+  SampleSettings settings_at(size_t position, StepInputs& inputs);
   Update failure(int position);
   void ban_ending_tokens(bool banned);
   void accept_token(const SampleResult& result, Update& update);
@@ -53,7 +64,10 @@ class Generation {
   std::unordered_set<Token> stop_tokens_;
   int scored_ = 0;         // prompt rows whose next token has been scored; a preemption keeps it
   int rows_to_score_ = 0;  // in the step that is running
-  int mask_ = -1;          // likewise
+  int mask_ = -1;          // likewise: the first
+  int tried_ = 0;          // likewise: drafts
+  Drafts drafts_;
+  std::optional<FixedDrafts> fixed_drafts_;
   std::vector<TokenLogprobs> prompt_logprobs_;
 };
 

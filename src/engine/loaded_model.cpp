@@ -76,6 +76,20 @@ PrefixReuse prefix_reuse(const EngineOptions& options, const ModelNeeds& needs) 
   return needs.state_bytes_per_slot.empty() ? PrefixReuse::pages : PrefixReuse::pages_and_state;
 }
 
+// A default drafter never stops a model from starting.
+Plan plan_best_design(ModelDesigns& designs, Backend& backend, const EngineOptions& options) {
+  SelectionRules rules = selection_rules(options, backend);
+  const size_t free = backend.free_bytes();
+  designs.fit_to(rules, measured_supply(rules.device, free, free));
+  while (true) {
+    try {
+      return make_checked_plan(designs.chosen().blueprint.needs(), backend, options, rules);
+    } catch (const Error& error) {
+      if (!designs.give_up_default(format_text("with the MTP layer, {}", error.what()))) throw;
+    }
+  }
+}
+
 void log_findings(const ResidentModel& model) {
   for (const SkippedTensors& skipped : model.skipped_tensors()) {
     log_info("skipped {} tensor{} ({})", skipped.count, skipped.count == 1 ? "" : "s",
@@ -99,9 +113,7 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   auto text_tools =
       std::async(std::launch::async, [&] { return load_text_tools(options, text_folder); });
 
-  const auto checkpoint = open_checkpoint(folder, {options.dummy_weights, options.quantize_nvfp4});
-  Blueprint blueprint(*checkpoint, cache_type(options, *checkpoint));
-  Decoder decoder = describe_model(blueprint);
+  ModelDesigns designs(folder, options);
 
   LoadedModel model{.backend = std::move(backend)};
   std::string note;
@@ -112,20 +124,30 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   }
   EngineInfo& info = model.info;
   info.device = model.backend->device();
-  info.config = checkpoint->config();
+  info.config = designs.checkpoint().config();
   log_info("{}{} on {} ({}, {}){}", info.config.architecture,
            options.dummy_weights ? " with dummy weights" : "", info.device.name,
            info.device.architecture, processors_text(info.device), note);
 
-  SelectionRules rules = selection_rules(options, *model.backend);
-  const Plan plan = make_checked_plan(blueprint.needs(), *model.backend, options, rules);
+  const Plan plan = plan_best_design(designs, *model.backend, options);
+  const ModelDesign& design = designs.chosen();
+  const Blueprint& blueprint = design.blueprint;
   describe_plan(blueprint.needs(), plan, info);
   log_plan(blueprint.needs(), plan);
+  log_info("{}", designs.summary());
+  info.speculation = designs.method();
+  if (info.speculation != Speculation::none) {
+    model.speculation = {
+        options.speculation,
+        estimate_step_costs(blueprint.needs(), plan.selections, info.device, plan.memory),
+        design.mtp ? design.mtp->short_vocab() : info.config.vocab};
+    model.speculation->options.method = info.speculation;
+  }
 
   TextTools tools = text_tools.get();
   model.tokenizer = std::move(tools.tokenizer);
   model.chat_template = std::move(tools.chat_template);
-  info.generation_defaults = checkpoint->generation_defaults();
+  info.generation_defaults = designs.checkpoint().generation_defaults();
   std::vector<Token>& ends = info.generation_defaults.end_tokens;
   ends = end_tokens(ends, tools.eos, info.config.vocab);
   model.context = {model.tokenizer.get(), ends, info.config.vocab, info.max_model_len,
@@ -138,7 +160,7 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
                   plan.memory.pages,       plan.memory.max_edits,
                   plan.memory.spare_slots, prefix_reuse(options, blueprint.needs())};
 
-  model.executor = std::make_unique<Executor>(*model.backend, blueprint, std::move(decoder), plan);
+  model.executor = std::make_unique<Executor>(*model.backend, design, plan);
   log_findings(model.executor->model());
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   const int graphs = model.executor->graph_count();

@@ -9,6 +9,7 @@
 #include "engine/generation.h"
 #include "engine/options.h"
 #include "engine/scheduler.h"
+#include "engine/speculator.h"
 #include "text/grammar.h"
 
 namespace nybble {
@@ -20,6 +21,7 @@ struct LoadedModel {
   std::unique_ptr<GrammarCompiler> grammars;
   GenerationContext context;
   SchedulerLimits limits;
+  std::optional<SpeculationSetup> speculation;
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Executor> executor;
 };

@@ -28,7 +28,7 @@ LogitEdits::LogitEdits(const SamplingParams& params, std::span<const Token> prom
 }
 
 void LogitEdits::add_output(Token token) {
-  if (presence_ == 0 && frequency_ == 0 && repetition_ == 1) return;
+  if (!has_penalties()) return;
   Causes& causes = causes_of(token);
   ++causes.output_count;
   refresh(causes);
@@ -46,13 +46,32 @@ LogitEdits::Causes& LogitEdits::causes_of(Token token) {
   return entry->second;
 }
 
-void LogitEdits::refresh(const Causes& causes) {
-  LogitEdit& edit = edits_[causes.index];
+std::vector<LogitEdit> LogitEdits::edits_after(std::span<const Token> drafts) const {
+  std::vector<LogitEdit> edits = edits_;
+  if (!has_penalties()) return edits;
+  std::unordered_map<Token, Causes> changed;
+  for (const Token token : drafts) {
+    const auto known = causes_.find(token);
+    Causes& causes =
+        changed.try_emplace(token, known != causes_.end() ? known->second : Causes{edits.size()})
+            .first->second;
+    ++causes.output_count;
+    edits.resize(std::max(edits.size(), causes.index + 1));
+    edits[causes.index] = edit_for(token, causes);
+  }
+  return edits;
+}
+
+LogitEdit LogitEdits::edit_for(Token token, const Causes& causes) const {
   const bool in_output = causes.output_count > 0;
-  edit.repetition = causes.in_prompt || in_output ? repetition_ : 1.0F;
-  edit.bias = causes.bias - frequency_ * static_cast<float>(causes.output_count) -
-              (in_output ? presence_ : 0.0F);
-  if (causes.banned) edit.bias = -std::numeric_limits<float>::infinity();
+  const float bias = causes.bias - frequency_ * static_cast<float>(causes.output_count) -
+                     (in_output ? presence_ : 0.0F);
+  return {token, causes.in_prompt || in_output ? repetition_ : 1.0F,
+          causes.banned ? -std::numeric_limits<float>::infinity() : bias};
+}
+
+void LogitEdits::refresh(const Causes& causes) {
+  edits_[causes.index] = edit_for(edits_[causes.index].token, causes);
 }
 
 }  // namespace nybble

@@ -19,6 +19,8 @@ class LogitEdits {
   void set_banned(Token token, bool banned);
 
   std::span<const LogitEdit> edits() const { return edits_; }
+  // What they would be if the output went on with `drafts`.
+  std::vector<LogitEdit> edits_after(std::span<const Token> drafts) const;
 
  private:
   struct Causes {
@@ -29,6 +31,8 @@ class LogitEdits {
     bool banned = false;
   };
   Causes& causes_of(Token token);
+  bool has_penalties() const { return presence_ != 0 || frequency_ != 0 || repetition_ != 1; }
+  LogitEdit edit_for(Token token, const Causes& causes) const;
   void refresh(const Causes& causes);
 
   float presence_;

@@ -10,6 +10,26 @@
 
 namespace nybble {
 
+enum class Speculation : uint8_t {
+  automatic,  // mtp, if the checkpoint has that layer and the memory plan has room
+  none,
+  mtp,
+  ngram,
+};
+
+inline const char* speculation_name(Speculation method) {
+  constexpr const char* kNames[] = {"automatic", "none", "mtp", "ngram"};
+  return kNames[static_cast<int>(method)];
+}
+
+struct SpeculationOptions {
+  Speculation method = Speculation::automatic;
+  int drafts = 3;          // at most, for a sequence in a step
+  bool quantized = true;   // mtp: drafts with NVFP4 copies of 16-bit weights
+  int shortest_match = 3;  // ngram
+  int longest_match = 8;
+};
+
 // Unset values take a default that fits the device.
 struct EngineOptions {
   std::string model;  // a folder or a Hub id
@@ -28,6 +48,7 @@ struct EngineOptions {
   std::string tuning_folder;                // where `nybble tune` writes; empty uses no times
   bool graphs = true;
   bool prefix_caching = true;
+  SpeculationOptions speculation;
 
   std::optional<int> max_model_len;
   std::optional<int> max_num_seqs;

@@ -81,14 +81,17 @@ SelectionRules selection_rules(const EngineOptions& options, const Backend& back
   return rules;
 }
 
+MemoryRequest memory_request(const EngineOptions& options) {
+  return {options.max_model_len,          options.max_num_seqs,   options.max_num_batched_tokens,
+          options.gpu_memory_utilization, options.kv_cache_bytes, options.graphs,
+          options.prefix_caching};
+}
+
 Plan make_plan(const ModelNeeds& needs, const SelectionRules& rules, const MemorySupply& supply,
                const EngineOptions& options) {
   Plan plan{select_kernels(needs, rules), {}};
   require_forced_kernels(needs, plan.selections, rules);
-  plan.memory = plan_memory(needs, plan.selections, rules.device, supply,
-                            {options.max_model_len, options.max_num_seqs,
-                             options.max_num_batched_tokens, options.gpu_memory_utilization,
-                             options.kv_cache_bytes, options.graphs, options.prefix_caching});
+  plan.memory = plan_memory(needs, plan.selections, rules.device, supply, memory_request(options));
   return plan;
 }
 
@@ -115,6 +118,7 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
   info.max_model_len = memory.max_model_len;
   info.max_num_seqs = memory.max_num_seqs;
   info.max_num_batched_tokens = memory.max_num_batched_tokens;
+  info.most_drafts = needs.most_drafts;
   info.kv_cache_tokens = memory.cache_tokens();
   info.resident_weight_bytes = memory.bytes.weights;
   // Vectors are FP32 here and, as a rule, 16 bits in a checkpoint.
@@ -129,6 +133,7 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
     const Problem& problem = operation.problem;
     const size_t bytes = operation.count * problem.weight.stored_bytes();
     if (operation.owns_weight()) info.stored_weight_bytes += bytes;
+    if (operation.drafts) continue;
     if (problem.op == Op::attention) {
       work.attention_flops_per_pair +=
           4.0 * operation.count * problem.attention.query_heads * problem.attention.head_dim;

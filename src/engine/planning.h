@@ -25,6 +25,8 @@ SelectionRules selection_rules(const EngineOptions& options, const DeviceInfo& d
 // For the kernels that this back end has, with the times that were measured on it, if any.
 SelectionRules selection_rules(const EngineOptions& options, const Backend& backend);
 
+MemoryRequest memory_request(const EngineOptions& options);
+
 // The result may lack kernels, or not fit.
 Plan make_plan(const ModelNeeds& needs, const SelectionRules& rules, const MemorySupply& supply,
                const EngineOptions& options);

@@ -46,12 +46,18 @@ struct Thinking {
   std::optional<int> budget;  // after this many tokens of reasoning, `close` is forced
 };
 
+// For measurements: steps with such a request try every draft, whether or not that pays.
+struct FixedDrafts {
+  bool whole_vocabulary = false;
+};
+
 struct Request {
   std::vector<Token> prompt;
   SamplingParams params;
   std::shared_ptr<const Grammar> grammar;  // what the output must match, after any reasoning
   std::optional<Thinking> thinking;
   std::string cache_salt;  // only requests with the same salt share cached prefixes
+  std::optional<FixedDrafts> fixed_drafts;
 };
 
 struct ScoredToken {

@@ -55,6 +55,10 @@ std::span<const Chunk> Scheduler::schedule() {
   return chunks_;
 }
 
+void Scheduler::look_ahead(Sequence& sequence, int drafts) {
+  if (free_pages() > running()) memory_.grow(sequence, drafts);
+}
+
 void Scheduler::grow_running() {
   for (size_t index = 0; index < running_.size();) {
     if (memory_.grow(*running_[index])) {

@@ -47,7 +47,10 @@ class Scheduler {
   // removes a sequence that is done.
   std::span<const Chunk> schedule();
   std::vector<DeviceCopy> take_copies() { return memory_.take_copies(); }
+  // Gives a running sequence a page for that many drafts, unless pages are scarce.
+  void look_ahead(Sequence& sequence, int drafts);
 
+  const SchedulerLimits& limits() const { return limits_; }
   int running() const { return static_cast<int>(running_.size()); }
   int waiting() const { return static_cast<int>(waiting_.size()); }
   int free_pages() const { return memory_.free_pages(); }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/numbers.h"
+#include "ops/batch.h"
 
 namespace nybble {
 
@@ -30,6 +31,10 @@ struct Sequence {
   std::optional<int> reused;  // tokens that the cache had when it was first admitted
 
   int uncomputed() const { return static_cast<int>(tokens.size()) - computed; }
+  // In its pages, after its tokens.
+  int spare_positions() const {
+    return static_cast<int>(pages.size() * kPageTokens - tokens.size());
+  }
 };
 
 }  // namespace nybble

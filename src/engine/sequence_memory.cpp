@@ -24,8 +24,8 @@ std::span<const Token> computed_tokens(const Sequence& sequence) {
   return std::span(sequence.tokens).first(sequence.computed);
 }
 
-int pages_for(const Sequence& sequence) {
-  return static_cast<int>(ceil_div(sequence.tokens.size(), kPageTokens));
+int pages_for(const Sequence& sequence, int more = 0) {
+  return static_cast<int>(ceil_div(sequence.tokens.size() + more, kPageTokens));
 }
 
 void thin_out(std::set<int>& points, int resumed_at) {
@@ -93,8 +93,8 @@ void SequenceMemory::admit(Sequence& sequence, const Offer& offer) {
   thin_out(sequence.save_points, offer.tokens);
 }
 
-bool SequenceMemory::grow(Sequence& sequence) {
-  const int wanted = pages_for(sequence);
+bool SequenceMemory::grow(Sequence& sequence, int more) {
+  const int wanted = pages_for(sequence, more);
   if (wanted - std::ssize(sequence.pages) > free_pages()) return false;
   while (std::ssize(sequence.pages) < wanted) sequence.pages.push_back(pages_.take());
   return true;

@@ -43,8 +43,8 @@ class SequenceMemory {
   // Needs a free slot, and the offer's pages.
   void admit(Sequence& sequence, const Offer& offer);
 
-  // Takes pages for all of a running sequence's tokens, or returns false.
-  bool grow(Sequence& sequence);
+  // Takes pages for all of a running sequence's tokens, and `more`, or returns false.
+  bool grow(Sequence& sequence, int more = 0);
   // The most rows that its next chunk may have: state can be saved only where a chunk ends.
   int row_limit(const Sequence& sequence) const;
   // Lets others find what it has computed.

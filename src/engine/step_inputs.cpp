@@ -17,11 +17,10 @@ void write_at(size_t offset, const std::vector<T>& items, std::vector<std::byte>
 }
 
 template <class T>
-const T* append(const std::vector<T>& items, const std::byte* device,
-                std::vector<std::byte>& image) {
+T* append(const std::vector<T>& items, std::byte* device, std::vector<std::byte>& image) {
   const size_t offset = round_up(image.size(), kBufferAlignment);
   write_at(offset, items, image);
-  return reinterpret_cast<const T*>(device + offset);
+  return reinterpret_cast<T*>(device + offset);
 }
 
 Batch batch_of(const std::vector<SequenceSpan>& sequences, int first_row) {
@@ -36,6 +35,10 @@ Batch batch_of(const std::vector<SequenceSpan>& sequences, int first_row) {
 }  // namespace
 
 void StepInputs::clear() {
+  drafting = {};
+  decoding_.clear();
+  verified_.clear();
+  next_tokens_.clear();
   tokens_.clear();
   positions_.clear();
   cache_slots_.clear();
@@ -49,15 +52,46 @@ void StepInputs::clear() {
 }
 
 void StepInputs::add_sequence(std::span<const Token> tokens, int past, int state_slot,
-                              std::span<const int32_t> pages) {
+                              std::span<const int32_t> pages, Token next) {
   const int count = static_cast<int>(tokens.size());
   if (count == 1 && !prefills_.empty()) throw std::logic_error("a decode row follows a prefill");
   last_first_row_ = rows();
   (count == 1 ? decodes_ : prefills_)
       .push_back({last_first_row_, count, past, state_slot, static_cast<int32_t>(pages_.size())});
   pages_.insert(pages_.end(), pages.begin(), pages.begin() + ceil_div(past + count, kPageTokens));
+  add_rows(tokens, past, pages, next);
+}
+
+void StepInputs::add_decoding(std::span<const Token> tokens, int past, int state_slot,
+                              std::span<const int32_t> pages, uint64_t seed) {
+  const int count = static_cast<int>(tokens.size());
+  const auto first_page = static_cast<int32_t>(pages_.size());
+  last_first_row_ = rows();
+  decoding_.push_back(
+      {seed, last_first_row_, count, first_page, static_cast<int32_t>(pages.size() * kPageTokens)});
+  for (int row = 0; row < count; ++row) {
+    decodes_.push_back({last_first_row_ + row, 1, past + row, state_slot, first_page});
+  }
+  pages_.insert(pages_.end(), pages.begin(), pages.end());
+  add_rows(tokens, past, pages, 0);
+}
+
+void StepInputs::verify(std::span<const VerifiedSpan> sequences) {
+  verified_.assign(sequences.begin(), sequences.end());
+}
+
+// With room for one position, the drafter's rows read that of the first sequence and write none.
+void StepInputs::pad_spans(int count) {
+  decoding_.resize(count, {.rows = 1, .room = 1});
+  if (verifies()) verified_.resize(count);
+}
+
+void StepInputs::add_rows(std::span<const Token> tokens, int past, std::span<const int32_t> pages,
+                          Token next) {
   tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
-  for (int position = past; position < past + count; ++position) {
+  next_tokens_.insert(next_tokens_.end(), tokens.begin() + 1, tokens.end());
+  next_tokens_.push_back(next);
+  for (int position = past; position < past + std::ssize(tokens); ++position) {
     positions_.push_back(position);
     cache_slots_.push_back(pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
   }
@@ -72,14 +106,15 @@ void StepInputs::add_logit_row(int row, const SampleSettings& settings,
   edits_.insert(edits_.end(), edits.begin(), edits.end());
 }
 
-DeviceStep StepInputs::pack(const std::byte* device, std::vector<std::byte>& image) {
+DeviceStep StepInputs::pack(std::byte* device, const StepLayout& layout,
+                            std::vector<std::byte>& image) {
   // Page tables and edits both vary in length, yet a graph needs a fixed pointer to each. So they
   // share one: the edits come first, and the tables are reached through a larger first_page.
   const auto edit_words = static_cast<int32_t>(edits_.size() * sizeof(LogitEdit) / sizeof(int32_t));
-  const auto append_spans = [&](std::vector<SequenceSpan>& spans) {
-    for (SequenceSpan& span : spans) span.first_page += edit_words;
-    const SequenceSpan* where = append(spans, device, image);
-    for (SequenceSpan& span : spans) span.first_page -= edit_words;
+  const auto append_spans = [&](auto& spans) {
+    for (auto& span : spans) span.first_page += edit_words;
+    const auto* where = append(spans, device, image);
+    for (auto& span : spans) span.first_page -= edit_words;
     return where;
   };
 
@@ -87,6 +122,13 @@ DeviceStep StepInputs::pack(const std::byte* device, std::vector<std::byte>& ima
   DeviceStep result{.logit_rows = logit_rows()};
   Step& step = result.step;
   step.rows = rows();
+  if (layout.speculates) {
+    result.decoding = append_spans(decoding_);
+    result.decoding_count = decoding_count();
+    result.next_tokens = append(next_tokens_, device, image);
+    step.verified = append(verified_, device, image);
+    step.verified_count = static_cast<int>(verified_.size());
+  }
   step.tokens = append(tokens_, device, image);
   step.positions = append(positions_, device, image);
   step.cache_slots = append(cache_slots_, device, image);
@@ -96,6 +138,7 @@ DeviceStep StepInputs::pack(const std::byte* device, std::vector<std::byte>& ima
   step.prefills.sequences = append_spans(prefills_);
   result.gather = append(gather_, device, image);
   result.settings = append(settings_, device, image);
+  image.resize(std::max(image.size(), layout.tables));
   result.edits = append(edits_, device, image);
   write_at(image.size(), pages_, image);
   step.decodes.pages = step.prefills.pages = reinterpret_cast<const int32_t*>(result.edits);

@@ -18,6 +18,20 @@ struct DeviceStep {
   const int32_t* gather = nullptr;           // [logit_rows]: rows of the step
   const SampleSettings* settings = nullptr;  // [logit_rows]
   const LogitEdit* edits = nullptr;
+  const DecodingSpan* decoding = nullptr;  // [decoding_count]; at the same place in every step
+  int decoding_count = 0;
+  Token* next_tokens = nullptr;  // [rows]: those after the rows' own, where a prompt has them
+};
+
+// What the device drafts at the end of a step, for the next one.
+struct Drafting {
+  int passes = 0;
+  bool whole_vocabulary = false;
+};
+
+struct StepLayout {
+  bool speculates = false;
+  size_t tables = 0;  // the least offset of the edits and page tables
 };
 
 class StepInputs {
@@ -26,7 +40,15 @@ class StepInputs {
 
   // Sequences of one token must come first. `pages` covers at least `past` + those tokens.
   void add_sequence(std::span<const Token> tokens, int past, int state_slot,
-                    std::span<const int32_t> pages);
+                    std::span<const int32_t> pages, Token next = 0);
+  // A sequence's last token and its drafts, in a step that has only such sequences. The drafter may
+  // use all of `pages`.
+  void add_decoding(std::span<const Token> tokens, int past, int state_slot,
+                    std::span<const int32_t> pages, uint64_t seed);
+  // Needed if any of them has drafts: a span for each.
+  void verify(std::span<const VerifiedSpan> sequences);
+  // Makes that many spans of both those kinds. The new ones change nothing.
+  void pad_spans(int count);
   // Asks for logits for a row of the sequence that was added last.
   void add_logit_row(int row, const SampleSettings& settings,
                      std::span<const LogitEdit> edits = {});
@@ -37,14 +59,24 @@ class StepInputs {
   int masks() const { return masks_; }
   int rows() const { return static_cast<int>(tokens_.size()); }
   int logit_rows() const { return static_cast<int>(gather_.size()); }
-  // One row per sequence, and logits for each.
+  int decoding_count() const { return static_cast<int>(decoding_.size()); }
+  bool verifies() const { return !verified_.empty(); }
+  // One row per span, and logits for each.
   bool is_pure_decode() const { return prefills_.empty() && logit_rows() == rows(); }
 
   // Fills `image` with the bytes to upload to `device`. Pure decode steps with equal row counts
   // give equal results whatever their contexts and edits, so one graph serves them all.
-  DeviceStep pack(const std::byte* device, std::vector<std::byte>& image);
+  DeviceStep pack(std::byte* device, const StepLayout& layout, std::vector<std::byte>& image);
+
+  Drafting drafting;
 
  private:
+  void add_rows(std::span<const Token> tokens, int past, std::span<const int32_t> pages,
+                Token next);
+
+  std::vector<DecodingSpan> decoding_;
+  std::vector<VerifiedSpan> verified_;
+  std::vector<Token> next_tokens_;
   std::vector<Token> tokens_;
   std::vector<int32_t> positions_;
   std::vector<int32_t> cache_slots_;

@@ -28,6 +28,7 @@ OpId Blueprint::add_operation(Operation operation) {
     ++known.count;
     return static_cast<OpId>(&known - needs_.operations.data());
   }
+  operation.drafts = in_drafter_;
   return append<OpId>(needs_.operations, std::move(operation));
 }
 
@@ -55,6 +56,10 @@ CacheId Blueprint::add_cache(std::string module, size_t elements_per_page) {
 
 StateId Blueprint::add_state(size_t bytes_per_slot) {
   return append<StateId>(needs_.state_bytes_per_slot, bytes_per_slot);
+}
+
+LogId Blueprint::add_log(size_t bytes_per_row) {
+  return append<LogId>(needs_.log_bytes_per_row, bytes_per_row);
 }
 
 int Blueprint::reserve(Buffer buffer, int cols, int rows_per_token) {

@@ -18,6 +18,7 @@ enum class MatrixId : int {};
 enum class VectorId : int {};
 enum class CacheId : int {};
 enum class StateId : int {};
+enum class LogId : int {};
 
 // The activations of a step. All layers share them.
 enum class Buffer : uint8_t {
@@ -56,6 +57,10 @@ class Blueprint {
   // The keys and values of the attention module of that name.
   CacheId add_cache(std::string module, size_t elements_per_page);
   StateId add_state(size_t bytes_per_slot);
+  LogId add_log(size_t bytes_per_row);
+  void set_most_drafts(int drafts) { needs_.most_drafts = drafts; }
+  // The operations from here on are a drafter's.
+  void begin_drafter() { in_drafter_ = true; }
   // Makes room in `buffer` for rows of `cols` elements, and returns their stride.
   int reserve(Buffer buffer, int cols, int rows_per_token = 1);
   void reserve_bytes(Buffer buffer, size_t bytes_per_token);
@@ -68,6 +73,7 @@ class Blueprint {
  private:
   Checkpoint* checkpoint_;
   ModelNeeds needs_;
+  bool in_drafter_ = false;
   std::vector<MatrixSource> matrices_;
   std::vector<VectorSource> vectors_;
   std::vector<std::string> cache_modules_;

@@ -76,10 +76,13 @@ Decoder::Matrix Decoder::add_head(Blueprint& blueprint, const Matrix& embedding)
           embedding.id};
 }
 
-void Decoder::forward(const ResidentModel& model, const Step& step, Blocks blocks) const {
+void Decoder::embed(const ResidentModel& model, const Step& step, float* out) const {
   model.run(embedding_.operation, step.rows,
-            EmbedArgs{model.matrix(embedding_.id), step.tokens, step.rows,
-                      model.buffer<float>(Buffer::residual), stride_});
+            EmbedArgs{model.matrix(embedding_.id), step.tokens, step.rows, out, stride_});
+}
+
+void Decoder::forward(const ResidentModel& model, const Step& step, Blocks blocks) const {
+  embed(model, step, model.buffer<float>(Buffer::residual));
   for (const Block& block : blocks_) {
     if (blocks == Blocks::distinct && !block.distinct) continue;
     std::visit([&](const auto& mixer) { mixer.forward(model, step, block.input_norm); },
@@ -91,6 +94,10 @@ void Decoder::forward(const ResidentModel& model, const Step& step, Blocks block
 void Decoder::compute_logits(const ResidentModel& model, const int32_t* gather, int rows,
                              float* logits, int stride) const {
   final_norm_.forward(model, rows, gather);
+  apply_head(model, rows, logits, stride);
+}
+
+void Decoder::apply_head(const ResidentModel& model, int rows, float* logits, int stride) const {
   model.run(head_.operation, rows,
             LinearArgs{model.matrix(head_.id), head_input_.forward(model, rows), stride_, rows,
                        LinearOutput::f32, logits, stride});
@@ -98,6 +105,26 @@ void Decoder::compute_logits(const ResidentModel& model, const int32_t* gather, 
 
 void Decoder::sample(const ResidentModel& model, const SampleArgs& args) const {
   model.run(sample_, args.rows, args);
+}
+
+void Decoder::describe_verification(Blueprint& blueprint, int drafts) {
+  blueprint.set_most_drafts(drafts);
+  for (Block& block : blocks_) {
+    if (auto* mixer = std::get_if<GatedDeltaNet>(&block.mixer))
+      mixer->describe_verification(blueprint);
+  }
+  accept_ = blueprint.add_operation({"accept_drafts", {Op::accept_drafts}, RowScope::logits});
+}
+
+void Decoder::accept(const ResidentModel& model, const AcceptArgs& args) const {
+  model.run(accept_, args.logit_rows, args);
+}
+
+void Decoder::settle(const ResidentModel& model, const VerifiedSpan* sequences, int count) const {
+  for (const Block& block : blocks_) {
+    if (const auto* mixer = std::get_if<GatedDeltaNet>(&block.mixer))
+      mixer->verify(model, sequences, count);
+  }
 }
 
 Decoder describe_model(Blueprint& blueprint) {

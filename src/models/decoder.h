@@ -34,6 +34,17 @@ class Decoder {
                       int stride) const;
   void sample(const ResidentModel& model, const SampleArgs& args) const;
 
+  // Needed before a step may verify up to that many drafts for a sequence, and for the next two.
+  void describe_verification(Blueprint& blueprint, int drafts);
+  void accept(const ResidentModel& model, const AcceptArgs& args) const;
+  // Applies the kept rows of sequences that have no new ones to their recurrent state.
+  void settle(const ResidentModel& model, const VerifiedSpan* sequences, int count) const;
+
+  // The parts that a drafter shares. The head reads Buffer::normed.
+  void embed(const ResidentModel& model, const Step& step, float* out) const;
+  const RmsNorm& final_norm() const { return final_norm_; }
+  void apply_head(const ResidentModel& model, int rows, float* logits, int stride) const;
+
  private:
   struct Matrix {
     OpId operation;
@@ -58,6 +69,7 @@ class Decoder {
   Matrix head_;
   MatrixInput head_input_;
   OpId sample_;
+  OpId accept_{};
 };
 
 // Each family has a file of its own.

@@ -8,17 +8,6 @@
 namespace nybble {
 namespace {
 
-VectorId add_norm_weight(Blueprint& blueprint, const ModulePath& path, int size, NormScale scale) {
-  return blueprint.add_vector(size,
-                              [tensor = path.full() + ".weight", size, scale](Checkpoint& from) {
-                                std::vector<float> weight = from.read_floats(tensor, {size});
-                                if (scale == NormScale::one_plus) {
-                                  for (float& value : weight) value += 1.0F;
-                                }
-                                return weight;
-                              });
-}
-
 // Matrices fuse where this is equal.
 struct MatrixKind {
   WeightFormat format;
@@ -60,6 +49,17 @@ AttentionShape attention_shape(const Blueprint& blueprint) {
 }
 
 }  // namespace
+
+VectorId add_norm_weight(Blueprint& blueprint, const ModulePath& path, int size, NormScale scale) {
+  return blueprint.add_vector(size,
+                              [tensor = path.full() + ".weight", size, scale](Checkpoint& from) {
+                                std::vector<float> weight = from.read_floats(tensor, {size});
+                                if (scale == NormScale::one_plus) {
+                                  for (float& value : weight) value += 1.0F;
+                                }
+                                return weight;
+                              });
+}
 
 RmsNorm::RmsNorm(Blueprint& blueprint, const ModulePath& path, NormScale scale, RowScope scope)
     : cols_(blueprint.config().hidden),
@@ -206,6 +206,12 @@ Attention::Attention(Blueprint& blueprint, const ModulePath& path, VectorId freq
 }
 
 void Attention::forward(const ResidentModel& model, const Step& step, const RmsNorm& norm) const {
+  write_cache(model, step, norm);
+  attend(model, step);
+}
+
+void Attention::write_cache(const ResidentModel& model, const Step& step,
+                            const RmsNorm& norm) const {
   auto* qkv = model.buffer<Bf16>(Buffer::projected);
   const KvCache& cache = model.cache(cache_);
   qkv_.forward(model, step.rows, &norm);
@@ -214,17 +220,22 @@ void Attention::forward(const ResidentModel& model, const Step& step, const RmsN
       RopeCacheArgs{shape_, qkv, qkv_.stride(), step.rows, step.positions, step.cache_slots,
                     model.vector(frequencies_), query_norm_ ? model.vector(*query_norm_) : nullptr,
                     key_norm_ ? model.vector(*key_norm_) : nullptr, epsilon_, cache});
+}
+
+void Attention::attend(const ResidentModel& model, const Step& step) const {
   for (const Batch& batch : {step.decodes, step.prefills}) {
     if (batch.count == 0) continue;
-    model.run(attention_, batch.longest,
-              AttentionArgs{shape_, batch, qkv, qkv_.stride(), cache,
-                            model.buffer<Bf16>(Buffer::mixed), out_.input_stride()});
+    model.run(
+        attention_, batch.longest,
+        AttentionArgs{shape_, batch, model.buffer<Bf16>(Buffer::projected), qkv_.stride(),
+                      model.cache(cache_), model.buffer<Bf16>(Buffer::mixed), out_.input_stride()});
   }
   out_.forward(model, step.rows);
 }
 
 GatedDeltaNet::GatedDeltaNet(Blueprint& blueprint, const ModulePath& path)
-    : shape_{blueprint.config().delta_key_heads, blueprint.config().delta_value_heads},
+    : name_(path.name),
+      shape_{blueprint.config().delta_key_heads, blueprint.config().delta_value_heads},
       epsilon_(blueprint.config().norm_epsilon),
       ab_(input_projection(blueprint, path,
                            {{"in_proj_a", shape_.value_heads}, {"in_proj_b", shape_.value_heads}},
@@ -260,17 +271,48 @@ void GatedDeltaNet::forward(const ResidentModel& model, const Step& step,
   const bool fused = qkvz_.takes_norm(model, step.rows);
   (fused ? qkvz_ : ab_).forward(model, step.rows, &norm);
   (fused ? ab_ : qkvz_).forward(model, step.rows);
-  for (const Batch& batch : {step.decodes, step.prefills}) {
-    if (batch.count == 0) continue;
-    model.run(delta_rule_, batch.longest,
-              GatedDeltaArgs{shape_, batch, model.buffer<Bf16>(Buffer::projected), qkvz_.stride(),
-                             model.buffer<float>(Buffer::gates), ab_.stride(),
-                             model.vector(conv_weight_), model.vector(decay_rate_),
-                             model.vector(dt_bias_), model.vector(norm_weight_), epsilon_,
-                             model.state<Bf16>(conv_state_), model.state<float>(state_),
-                             model.buffer<Bf16>(Buffer::mixed), out_.input_stride()});
+  if (step.verifies()) {
+    verify(model, step.verified, step.verified_count);
+  } else {
+    for (const Batch& batch : {step.decodes, step.prefills}) {
+      if (batch.count > 0) model.run(delta_rule_, batch.longest, args(model, batch));
+    }
   }
   out_.forward(model, step.rows);
+}
+
+void GatedDeltaNet::describe_verification(Blueprint& blueprint) {
+  verification_ = {blueprint.add_operation({name_ + ".gated_delta_verify",
+                                            {.op = Op::gated_delta_verify, .delta = shape_},
+                                            RowScope::logits}),
+                   blueprint.add_log(shape_.channels() * sizeof(Bf16)),
+                   blueprint.add_log(DeltaLogRow{shape_}.width() * sizeof(float))};
+}
+
+void GatedDeltaNet::verify(const ResidentModel& model, const VerifiedSpan* sequences,
+                           int count) const {
+  model.run(
+      verification_.operation, count,
+      GatedDeltaVerifyArgs{args(model, {}), sequences, count, model.log<Bf16>(verification_.inputs),
+                           model.log<float>(verification_.updates)});
+}
+
+GatedDeltaArgs GatedDeltaNet::args(const ResidentModel& model, const Batch& batch) const {
+  return {shape_,
+          batch,
+          model.buffer<Bf16>(Buffer::projected),
+          qkvz_.stride(),
+          model.buffer<float>(Buffer::gates),
+          ab_.stride(),
+          model.vector(conv_weight_),
+          model.vector(decay_rate_),
+          model.vector(dt_bias_),
+          model.vector(norm_weight_),
+          epsilon_,
+          model.state<Bf16>(conv_state_),
+          model.state<float>(state_),
+          model.buffer<Bf16>(Buffer::mixed),
+          out_.input_stride()};
 }
 
 std::vector<float> rope_frequencies(const ModelConfig& config) {

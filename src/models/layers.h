@@ -24,6 +24,8 @@ struct ModulePath {
 // How a checkpoint stores the weight of an RMS norm.
 enum class NormScale : uint8_t { plain, one_plus };
 
+VectorId add_norm_weight(Blueprint& blueprint, const ModulePath& path, int size, NormScale scale);
+
 // Buffer::normed = the norm of Buffer::residual.
 class RmsNorm {
  public:
@@ -121,6 +123,10 @@ class Attention {
             std::optional<NormScale> head_norm);
   void forward(const ResidentModel& model, const Step& step, const RmsNorm& norm) const;
 
+  // Its two halves.
+  void write_cache(const ResidentModel& model, const Step& step, const RmsNorm& norm) const;
+  void attend(const ResidentModel& model, const Step& step) const;
+
  private:
   AttentionShape shape_;
   float epsilon_;
@@ -139,7 +145,20 @@ class GatedDeltaNet {
   GatedDeltaNet(Blueprint& blueprint, const ModulePath& path);
   void forward(const ResidentModel& model, const Step& step, const RmsNorm& norm) const;
 
+  // Needed before a step may verify drafts.
+  void describe_verification(Blueprint& blueprint);
+  // The delta rule alone, which for sequences with no rows only applies what they have kept.
+  void verify(const ResidentModel& model, const VerifiedSpan* sequences, int count) const;
+
  private:
+  struct Verification {
+    OpId operation;
+    LogId inputs;
+    LogId updates;
+  };
+  GatedDeltaArgs args(const ResidentModel& model, const Batch& batch) const;
+
+  std::string name_;
   DeltaShape shape_;
   float epsilon_;
   Projection ab_;
@@ -152,6 +171,7 @@ class GatedDeltaNet {
   VectorId norm_weight_;
   StateId conv_state_;
   StateId state_;
+  Verification verification_{};
 };
 
 std::vector<float> rope_frequencies(const ModelConfig& config);

@@ -41,6 +41,9 @@ ResidentModel::ResidentModel(const Blueprint& blueprint, std::span<const Selecti
   for (const size_t bytes : needs.state_bytes_per_slot) {
     states_.push_back({arena.take(bytes * plan.allocated_slots), bytes});
   }
+  for (const size_t bytes : needs.log_bytes_per_row) {
+    logs_.push_back(arena.take(bytes * 2 * plan.verified_rows));
+  }
   place_caches(blueprint, plan.allocated_pages(), arena);
   load_vectors(blueprint, backend, arena);
   // The matrices have been described, so a stray tensor is reported before the long read.

@@ -39,6 +39,10 @@ class ResidentModel {
     return reinterpret_cast<T*>(states_[static_cast<int>(id)].data);
   }
   template <class T>
+  T* log(LogId id) const {
+    return static_cast<T*>(logs_[static_cast<int>(id)]);
+  }
+  template <class T>
   T* buffer(Buffer id) const {
     return static_cast<T*>(buffers_[static_cast<int>(id)]);
   }
@@ -76,6 +80,7 @@ class ResidentModel {
   std::vector<Pool> pages_;
   std::vector<Pool> states_;
   std::vector<void*> buffers_;
+  std::vector<void*> logs_;
   std::vector<SkippedTensors> skipped_tensors_;
   int unscaled_caches_ = 0;
 };

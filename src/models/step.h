@@ -4,6 +4,7 @@
 
 #include "core/numbers.h"
 #include "ops/batch.h"
+#include "ops/speculation.h"
 
 namespace nybble {
 
@@ -15,6 +16,11 @@ struct Step {
   const int32_t* cache_slots = nullptr;  // [rows]
   Batch decodes;                         // the sequences of one row, which come first
   Batch prefills;                        // the others; either run may be empty
+
+  // In a step that verifies drafts, each row is a span of `decodes`, and these are the sequences.
+  const VerifiedSpan* verified = nullptr;
+  int verified_count = 0;
+  bool verifies() const { return verified_count > 0; }
 };
 
 }  // namespace nybble

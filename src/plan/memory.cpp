@@ -42,7 +42,10 @@ constexpr int kMostSpareSlots = 32;
 constexpr int kCpuCachedContexts = 16;
 constexpr size_t kGpuCachedPages = (size_t{1} << 22) / kPageTokens;
 // The arrays of a step's inputs; each may need padding to its alignment.
-constexpr size_t kStepArrays = 10;
+constexpr size_t kStepArrays = 13;
+// More rows than these cost their full arithmetic, so drafts would seldom pay for their log.
+constexpr int kMostVerifiedRows = 64;
+constexpr int kMostVerifiedRowsOnLargeGpus = 128;
 
 struct Sizes {
   int context;
@@ -107,6 +110,7 @@ struct Planner {
   MemoryRequest request;
 
   bool on_cpu() const { return device.kind == DeviceKind::cpu; }
+  bool is_large() const { return !on_cpu() && device.memory_bytes >= 60 * kGiB; }
   size_t page_bytes() const {
     return std::accumulate(needs.cache_bytes_per_page.begin(), needs.cache_bytes_per_page.end(),
                            size_t{0});
@@ -157,7 +161,23 @@ struct Planner {
     if (on_cpu()) return 0;
     size_t launches = 0;
     for (const Operation& operation : needs.operations) launches += operation.count;
-    return plan.graph_sizes.size() * (kBytesPerGraph + launches * kGraphBytesPerLaunch);
+    // The drafter's few small graphs for each size count as one more.
+    return (plan.graph_sizes.size() + plan.verified_sizes.size()) *
+           (kBytesPerGraph * (needs.has_drafter() ? 2 : 1) + launches * kGraphBytesPerLaunch);
+  }
+
+  void add_speculation(MemoryPlan& plan) const {
+    plan.verified_rows =
+        std::min({plan.max_num_seqs * (needs.most_drafts + 1), plan.max_num_batched_tokens,
+                  is_large() ? kMostVerifiedRowsOnLargeGpus : kMostVerifiedRows});
+    if (request.graphs) plan.verified_sizes = graph_sizes(plan.verified_rows);
+    std::erase(plan.verified_sizes, 1);
+    plan.bytes.log = buffers_bytes(needs.log_bytes_per_row, size_t{2} * plan.verified_rows);
+    constexpr size_t kIndex = sizeof(int32_t);
+    plan.bytes.drafts =
+        buffers_bytes({sizeof(Verdict), kIndex, kIndex, kIndex, sizeof(SequenceSpan), kIndex,
+                       kIndex, sizeof(SampleSettings), sizeof(SampleResult)},
+                      plan.draft_rows());
   }
 
   void set_pages(MemoryPlan& plan, size_t pages) const {
@@ -173,9 +193,10 @@ struct Planner {
     plan.max_num_seqs = std::min(sizes.sequences, sizes.tokens);
     plan.max_num_batched_tokens = static_cast<int>(
         std::min<int64_t>(sizes.tokens, int64_t{plan.max_num_seqs} * sizes.context));
-    plan.logit_rows = round_up(plan.max_num_seqs, kLogitRowMultiple);
     plan.max_edits = needs.vocab + plan.max_num_seqs * std::min(needs.vocab, kEditsPerSequence);
     if (request.graphs) plan.graph_sizes = graph_sizes(plan.max_num_seqs);
+    if (needs.most_drafts > 0) add_speculation(plan);
+    plan.logit_rows = round_up(plan.most_spans(), kLogitRowMultiple);
     const bool pads = request.graphs && std::cmp_less(plan.graph_sizes.size(), plan.max_num_seqs);
     plan.spare_slots = sizes.spare_slots;
     plan.allocated_slots = plan.max_num_seqs + plan.spare_slots + (pads ? 1 : 0);
@@ -186,12 +207,10 @@ struct Planner {
     bytes.weights = weight_bytes();
     bytes.workspace = largest_workspace(plan);
     bytes.activations = buffers_bytes(needs.activation_bytes_per_row, rows);
-    // Each row has a token, a position, a cache slot and, if it needs logits, an index.
     bytes.step_inputs =
-        aligned(rows * (4 * sizeof(int32_t) + sizeof(SampleSettings)) +
-                plan.max_num_seqs * (sizeof(SequenceSpan) + context_pages * sizeof(int32_t)) +
-                plan.max_edits * sizeof(LogitEdit) + kStepArrays * kBufferAlignment);
-    bytes.masks = aligned(plan.max_num_seqs * sizeof(uint32_t) * mask_words(needs.vocab));
+        aligned(step_arrays_bytes(rows) + plan.max_edits * sizeof(LogitEdit) +
+                (plan.max_num_seqs * context_pages + plan.verified_rows) * sizeof(int32_t));
+    bytes.masks = aligned(plan.most_spans() * sizeof(uint32_t) * mask_words(needs.vocab));
     bytes.results = aligned(rows * sizeof(SampleResult));
     bytes.logits =
         aligned(plan.row_limit(RowScope::logits) * sizeof(float) * logits_stride(needs.vocab));
@@ -240,7 +259,7 @@ struct Planner {
 
   // The first sizes that fit, from the roomiest defaults down; failing that, the smallest.
   Sizes batch_sizes() const {
-    const bool large = device.memory_bytes >= 60 * kGiB;
+    const bool large = is_large();
     const int most_sequences = on_cpu() ? 16 : large ? 256 : 64;
     const int most_tokens = on_cpu() ? 512 : large ? 8192 : 2048;
     const int least_tokens = request.max_num_seqs.value_or(1);
@@ -411,6 +430,22 @@ MemorySupply idle_supply(const DeviceInfo& device) {
   return measured_supply(device, free, free);
 }
 
+int padded_to(const std::vector<int>& sizes, int rows) {
+  const auto size = std::ranges::lower_bound(sizes, rows);
+  return size != sizes.end() ? *size : rows;
+}
+
+// A row has a token, the next one, a position, a cache slot and, if it needs logits, an index.
+size_t step_arrays_bytes(size_t rows) {
+  return aligned(rows * (5 * sizeof(int32_t) + sizeof(SampleSettings) + sizeof(SequenceSpan) +
+                         sizeof(DecodingSpan) + sizeof(VerifiedSpan))) +
+         kStepArrays * kBufferAlignment;
+}
+
+int MemoryPlan::draft_rows() const {
+  return drafting_sequences() == 0 ? 0 : padded_to(graph_sizes, drafting_sequences());
+}
+
 int MemoryPlan::row_limit(RowScope scope) const {
   if (scope == RowScope::step) return max_num_batched_tokens;
   return std::min(max_num_batched_tokens, scope == RowScope::logits ? logit_rows : max_model_len);
@@ -430,9 +465,9 @@ size_t planned_workspace(const KernelInfo& kernel, const Operation& operation, i
                          const MemoryPlan& plan, const DeviceInfo& device) {
   if (operation.scope == RowScope::sequence) {
     rows = static_cast<int>(
-        std::min<int64_t>(int64_t{rows} * plan.max_num_seqs, plan.max_num_batched_tokens));
+        std::min<int64_t>(int64_t{rows} * plan.most_spans(), plan.max_num_batched_tokens));
   }
-  return workspace_bytes(kernel, operation.problem, {rows, plan.max_num_seqs, plan.max_model_len},
+  return workspace_bytes(kernel, operation.problem, {rows, plan.most_spans(), plan.max_model_len},
                          device);
 }
 

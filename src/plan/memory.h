@@ -1,6 +1,7 @@
 // Where every byte of device memory goes, and the batch and context sizes that fit.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <optional>
 #include <span>
@@ -49,12 +50,16 @@ struct MemoryRegions {
   size_t masks = 0;
   size_t results = 0;
   size_t logits = 0;
+  size_t drafts = 0;  // verdicts, and the inputs and results of the drafter
+  size_t log = 0;     // of the rows that steps verify
   size_t state = 0;
   size_t cache = 0;
   size_t graphs = 0;
   size_t driver = 0;
 
-  size_t step_buffers() const { return activations + step_inputs + masks + results + logits; }
+  size_t step_buffers() const {
+    return activations + step_inputs + masks + results + logits + drafts + log;
+  }
   size_t arena() const { return weights + workspace + step_buffers() + state + cache; }
   size_t total() const { return arena() + graphs + driver; }
   // These add up to the total.
@@ -75,6 +80,14 @@ struct MemoryPlan {
   int allocated_slots = 0;
   int allocated_pages() const { return pages + 1; }
   std::vector<int> graph_sizes;  // ascending, up to max_num_seqs
+
+  // Of a step that verifies drafts, the sequences' own tokens included. 0 without speculation.
+  int verified_rows = 0;
+  std::vector<int> verified_sizes;  // of its graphs
+  int drafting_sequences() const { return std::min(max_num_seqs, verified_rows / 2); }
+  int draft_rows() const;  // that many, padded for a graph
+  // Each row that a step verifies has logits, a mask and a span of attention.
+  int most_spans() const { return std::max(max_num_seqs, verified_rows); }
 
   MemoryRegions bytes;
   size_t budget_bytes = 0;
@@ -98,6 +111,12 @@ size_t planned_workspace(const KernelInfo& kernel, const Operation& operation, i
 // Row counts that between them launch every chosen kernel.
 std::vector<int> warm_up_rows(const ModelNeeds& needs, std::span<const Selection> selections,
                               const DeviceInfo& device, const MemoryPlan& plan);
+
+// The first of the ascending `sizes` that holds `rows`, or else `rows`.
+int padded_to(const std::vector<int>& sizes, int rows);
+
+// At most, for a step's inputs before its edits and page tables.
+size_t step_arrays_bytes(size_t rows);
 
 inline int logits_stride(int vocab) { return round_up(vocab, kStrideMultiple); }
 

@@ -26,6 +26,7 @@ struct Operation {
   RowScope scope = RowScope::step;
   std::optional<int> tied_to;  // the earlier operation whose weight this one reads
   int count = 1;
+  bool drafts = false;  // it is the drafter's, and the output does not depend on it
 
   bool multiplies() const { return problem.op == Op::linear || problem.op == Op::expert_linear; }
   bool has_weight() const { return problem.op == Op::embed || multiplies(); }
@@ -45,9 +46,13 @@ struct ModelNeeds {
   std::vector<size_t> activation_bytes_per_row;
   std::vector<size_t> state_bytes_per_slot;
   std::vector<size_t> cache_bytes_per_page;
+  std::vector<size_t> log_bytes_per_row;  // for rows that may be rejected
   KvType kv_type = KvType::bf16;
   int vocab = 0;
   int max_positions = 0;
+  int most_drafts = 0;  // for a sequence in a step; 0 without speculation
+
+  bool has_drafter() const { return !operations.empty() && operations.back().drafts; }
 };
 
 }  // namespace nybble

@@ -76,6 +76,7 @@ struct Metrics::Series {
   prometheus::Registry registry;
   std::atomic<size_t> queued_prompt_tokens = 0;
   bool prefix_caching = false;
+  int most_drafts = 0;
 
   Counter& prompt_tokens = counter("vllm:prompt_tokens_total", "Prompt tokens, cached or not.");
   Counter& generation_tokens = counter("vllm:generation_tokens_total", "Tokens generated.");
@@ -177,6 +178,7 @@ class Metrics::Record {
 Metrics::Metrics(const std::string& model_name, const EngineInfo& info, bool prefix_caching)
     : series_(std::make_shared<Series>(model_name, info.max_model_len)) {
   series_->prefix_caching = prefix_caching;
+  series_->most_drafts = info.most_drafts;
   prometheus::BuildGauge()
       .Name("vllm:cache_config_info")
       .Help("The KV cache's shape, in the labels.")
@@ -223,6 +225,24 @@ HttpResponse Metrics::report(const EngineStats& stats) const {
   add("nybble:queued_prompt_tokens", "Prompt tokens of requests that have no output yet.",
       static_cast<double>(queued_prompt_tokens()));
   add("nybble:step_seconds", "How long the step in progress has taken.", stats.stalled_seconds);
+
+  const DraftCounts& drafts = stats.drafts;
+  add("vllm:spec_decode_num_drafts_total", "Times that a step verified a request's drafts.",
+      static_cast<double>(drafts.rounds));
+  add("vllm:spec_decode_num_draft_tokens_total", "Draft tokens verified.",
+      static_cast<double>(drafts.drafted));
+  add("vllm:spec_decode_num_accepted_tokens_total", "Draft tokens accepted.",
+      static_cast<double>(drafts.accepted));
+  if (series_->most_drafts > 0) {
+    add("vllm:spec_decode_num_accepted_tokens_per_pos_total",
+        "Draft tokens accepted, by their place among a step's.", 0);
+    std::vector<prometheus::ClientMetric>& places = families.back().metric;
+    places.resize(series_->most_drafts, places.front());
+    for (int place = 0; place < series_->most_drafts; ++place) {
+      places[place].label.push_back({"position", std::to_string(place)});
+      places[place].counter.value = static_cast<double>(drafts.accepted_at[place]);
+    }
+  }
 
   // vLLM's former names, which its production stack's router reads.
   const double hits = series_->cache_hits.Value();

@@ -201,4 +201,6 @@ void GrammarMatcher::fill_mask(std::span<uint32_t> mask) {
 
 bool GrammarMatcher::accept(Token token) { return parts_->matcher.AcceptToken(token); }
 
+void GrammarMatcher::roll_back(int tokens) { parts_->matcher.Rollback(tokens); }
+
 }  // namespace nybble

@@ -54,6 +54,8 @@ class GrammarMatcher {
   void fill_mask(std::span<uint32_t> mask);
   // False, with no change, if the grammar does not allow `token` here.
   bool accept(Token token);
+  // Takes back that many accepted tokens.
+  void roll_back(int tokens);
 
  private:
   struct Parts;

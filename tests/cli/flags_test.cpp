@@ -96,13 +96,30 @@ TEST(Flags, OurOwnFlagsAndOtherSpellingsWork) {
   EXPECT_EQ(parse("--kernel a=b m").options.model, "m");
 }
 
+TEST(Flags, SpeculationIsChosenAsInVllm) {
+  const auto chosen = [](const std::string& flags) {
+    const SpeculationOptions options = parse("m " + flags).options.speculation;
+    return format_text("{} {} {}-{}", speculation_name(options.method), options.drafts,
+                       options.shortest_match, options.longest_match);
+  };
+  EXPECT_EQ(chosen(""), "automatic 3 3-8");
+  EXPECT_EQ(chosen("-sc none"), "none 3 3-8");
+  EXPECT_EQ(chosen(R"(--speculative-config {"method":"qwen3_5_mtp","num_speculative_tokens":2})"),
+            "mtp 2 3-8");
+  EXPECT_EQ(chosen("-sc.method ngram -sc.prompt_lookup_max=2 -sc.num_speculative_tokens 10"),
+            "ngram 7 2-2");
+  EXPECT_EQ(chosen("--speculative-model [ngram] --num-speculative-tokens 5"), "ngram 5 3-8");
+}
+
 TEST(Flags, WhatCannotBeKeptIsRefusedByName) {
   for (const std::string flag :
-       {"--tensor-parallel-size 2", R"(--speculative-config {"method":"mtp"})", "--dtype float32",
-        "--kv-cache-dtype fp8_e5m2", "--gpu-memory-utilization 1.5", "--max-model-len lots",
-        "--chat-template missing.jinja", "--kernel linear", "--enable-lora ",
-        "--enforce-eager=maybe", "--lora-modules a=b c=d", "--hf-overrides {\"a\":1}",
-        "--pipeline-parallel-size 2", "--max-num-seqs --enforce-eager"}) {
+       {"--tensor-parallel-size 2", R"(--speculative-config {"method":"eagle3"})",
+        R"(--speculative-config {"model":"org/draft"})", R"(--speculative-config {"tree":1})",
+        "--spec-tokens 0", "--dtype float32", "--kv-cache-dtype fp8_e5m2",
+        "--gpu-memory-utilization 1.5", "--max-model-len lots", "--chat-template missing.jinja",
+        "--kernel linear", "--enable-lora ", "--enforce-eager=maybe", "--lora-modules a=b c=d",
+        "--hf-overrides {\"a\":1}", "--pipeline-parallel-size 2",
+        "--max-num-seqs --enforce-eager"}) {
     const Parsed parsed = parse("m " + flag);
     EXPECT_EQ(parsed.status, 2) << flag;
     EXPECT_THAT(parsed.messages, HasSubstr(flag.substr(0, flag.find_first_of(" ="))));

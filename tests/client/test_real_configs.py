@@ -41,7 +41,7 @@ def configs(sample):
 
 
 def check_plan(nybble, folder, card, formats, gigabytes):
-    result = nybble("explain", folder, "--json", "--device", card)
+    result = nybble("explain", folder, "--json", "--device", card, "-sc", "none")
     plan = json.loads(result.stdout)
     linears = [layer for layer in plan["layers"] if layer["op"].endswith("linear")]
     assert {layer["format"] for layer in linears} == formats

@@ -31,6 +31,7 @@ const char* const kKernels[] = {"embed",
                                 "expert_mma",
                                 "attention_decode",
                                 "attention_mma",
+                                "gated_delta_verify",
                                 "gated_delta_chunked"};
 
 INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(kKernels),

@@ -46,6 +46,17 @@ TEST_P(EngineOnTheModel, RunsLlamaInNvfp4) {
   EXPECT_LT(mean_logprob_error(engine, expected["ids"], expected["logprobs"], 70), 0.04);
 }
 
+TEST_P(EngineOnTheModel, VerifiesDraftsFromTheMtpLayer) {
+  const auto folder = fixture("mtp/dense");
+  const std::vector<Token> ids = json::parse(std::ifstream(folder / "expected.json"))["ids"];
+  Request request = greedy({ids.begin(), ids.begin() + 9}, 12);
+  request.fixed_drafts = {.whole_vocabulary = true};
+  Engine engine = start(folder, true);
+  Engine cpu(options_for(folder));
+  EXPECT_EQ(run(engine, request).tokens, run(cpu, request).tokens);
+  EXPECT_GT(engine.stats().drafts.accepted, 3);
+}
+
 INSTANTIATE_TEST_SUITE_P(Card, EngineOnTheModel, ::testing::Values("mi250", "mi300x"),
                          [](const auto& card) { return card.param; });
 

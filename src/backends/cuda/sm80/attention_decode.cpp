@@ -196,14 +196,14 @@ struct DecodeKernel {
       return index < end_page ? context - index * kPageTokens - warp * kWarpTokens : 0;
     };
 
-    // Only the last page holds anything of this step's.
+    // Only the last few positions can be this step's.
     Tokens ring[kPagesInFlight] = {};
     size_t offsets[kPagesInFlight];
     NYBBLE_UNROLL
     for (int i = 0; i < kPagesInFlight; ++i) offsets[i] = offset_of(first_page + i);
     NYBBLE_UNROLL
     for (int i = 0; i < kPagesInFlight; ++i) {
-      if ((first_page + i + 1) * kPageTokens >= context) wait_for_inputs();
+      if ((first_page + i + 1) * kPageTokens + kMostDrafts >= context) wait_for_inputs();
       fetch(offsets[i], valid_in(first_page + i), ring[i]);
     }
     wait_for_inputs();
