@@ -33,13 +33,23 @@ NYBBLE_DEVICE const Bf16* query_of(const AttentionArgs& args, int row, int head)
   return row_of(args.qkv, row, args.stride) + head * args.shape.query_pitch();
 }
 
-// Writes one element of a head's output, given in the cache's units.
+// The gate of one element of a head's output, if it has one.
+NYBBLE_DEVICE float output_gate(const AttentionArgs& args, int row, int head, int index) {
+  if (!args.shape.gated) return 0;
+  return to_float(query_of(args, row, head)[args.shape.head_dim + index]);
+}
+
+// Writes that element, given in the cache's units.
+NYBBLE_DEVICE void write_attention(const AttentionArgs& args, int row, int head, int index,
+                                   float value, float gate) {
+  value *= value_scale(args.shape, args.cache);
+  if (args.shape.gated) value *= sigmoid(gate);
+  row_of(args.out, row, args.out_stride)[head * args.shape.head_dim + index] = round_bf16(value);
+}
+
 NYBBLE_DEVICE void write_attention(const AttentionArgs& args, int row, int head, int index,
                                    float value) {
-  const AttentionShape& shape = args.shape;
-  value *= value_scale(shape, args.cache);
-  if (shape.gated) value *= sigmoid(to_float(query_of(args, row, head)[shape.head_dim + index]));
-  row_of(args.out, row, args.out_stride)[head * shape.head_dim + index] = round_bf16(value);
+  write_attention(args, row, head, index, value, output_gate(args, row, head, index));
 }
 
 // Eight consecutive cached elements.

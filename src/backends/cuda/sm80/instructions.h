@@ -20,6 +20,11 @@ Words4 load_matrices_transposed(const void* row);
 void copy_async(void* shared, const void* global);
 void commit_copies();
 bool any_lane(bool holds);
+template <int kFirst>
+uint32_t sign_extend_alternate(uint32_t word) {
+  return sign_extend_bytes<kFirst>(permute_bytes(word, 0, 0x3120));
+}
+inline void warp_sync() { any_lane(false); }
 template <class T>
 T load_once(const void* global) {
   return load<T>(global);
@@ -99,6 +104,15 @@ NYBBLE_DEVICE void copy_async(void* shared, const void* global) {
 
 NYBBLE_DEVICE bool any_lane(bool holds) { return __any_sync(~0U, holds); }
 
+// Bytes kFirst and kFirst + 2, to two 16-bit integers.
+template <int kFirst>
+NYBBLE_DEVICE uint32_t sign_extend_alternate(uint32_t word) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "n"(kFirst == 0 ? 0xA280 : 0xB391));
+  return word;
+}
+
+NYBBLE_DEVICE void warp_sync() { __syncwarp(); }
+
 NYBBLE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all of this thread's committed groups but the newest kGroups.
@@ -108,6 +122,12 @@ NYBBLE_DEVICE void await_copies() {
 }
 
 #endif
+
+// As place_e4m3x2, of bytes kFirst and kFirst + 2.
+template <int kFirst>
+NYBBLE_DEVICE uint32_t place_alternate_e4m3(uint32_t word) {
+  return sign_extend_alternate<kFirst>(word) << 4 & 0x87F087F0;
+}
 
 // Two neighbouring tiles of sums as the A operand of the next product.
 NYBBLE_DEVICE Words4 sums_to_operand(const Floats4& left, const Floats4& right) {
