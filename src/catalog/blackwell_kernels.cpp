@@ -58,6 +58,7 @@ constexpr KernelInfo fp4_kernel(Op op, std::string_view name) {
           .matrix_unit = MatrixUnit::fp4,
           .activation_bits = kBits,
           .takes_norm = op == Op::linear,
+          .takes_next = op == Op::linear && kTerms == 1,
           .declines = nvfp4_declines,
           .workspace_bytes = scaled_mma_workspace<kTerms, false>,
           .cost = scaled_mma_cost<kTerms, false>};
@@ -80,6 +81,7 @@ constexpr KernelInfo kKernels[] = {
      .matrix_unit = MatrixUnit::fp8,
      .activation_bits = 8,
      .takes_norm = true,
+     .takes_next = true,
      .min_rows = 9,
      .declines = static_fp8_declines,
      .workspace_bytes = scaled_mma_workspace<1, true>,

@@ -13,8 +13,13 @@ namespace {
 
 using Reason = std::optional<std::string>;
 
-double vector_cost(const Problem& problem, int, const DeviceInfo& device) {
-  return kLaunchMicroseconds / 2 + read_time(problem, device);
+double vector_cost(const Problem& problem, int rows, const DeviceInfo& device) {
+  if (!VectorBlock(problem.weight, rows, device.shared_bytes_per_block).fits()) {
+    return 100 * read_time(problem, device);  // so that another kernel takes it
+  }
+  // Nothing is multiplied until the whole input is on chip.
+  const double staging_time = problem.weight.cols * (2 + rows) / 3.0 / 8500;
+  return 1 + staging_time + read_time(problem, device);
 }
 
 Reason vector_declines(const Problem& problem) {
@@ -68,8 +73,12 @@ double expert_mma_cost(const Problem& problem, int tokens, const DeviceInfo& dev
 double wgmma_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   const int tokens = WgmmaBlock::for_rows(rows).tokens;
   const double adding_pieces = 6.0 * tokens / 128;
-  return kLaunchMicroseconds + adding_pieces +
-         std::max(read_time(problem, device), flops(problem, round_up(rows, tokens)) / 640e6);
+  const double decoding_time = flops(problem, 1) * (1 + tokens / 56.0) / 17.5e6;
+  // A block is cut into 8 pieces at most, and each is read by one multiprocessor.
+  const double piece_time = read_time(problem, device) / count_row_tiles(problem.weight) * 12;
+  return 2 + adding_pieces +
+         std::max({read_time(problem, device), tokens <= 64 ? decoding_time : 0, piece_time,
+                   flops(problem, round_up(rows, tokens)) / 690e6});
 }
 
 size_t wgmma_workspace(const Problem&, const LaunchSize& size, const DeviceInfo& device) {
@@ -130,12 +139,14 @@ constexpr DeviceKind kCuda = DeviceKind::cuda;
 
 constexpr KernelInfo kKernels[] = {
     {.name = "linear_vector",
-     .summary = "reads the packed weights straight into mma operands, and scales the sums",
+     .summary = "holds the input on chip, streams the packed weights past it, and scales the sums",
      .op = Op::linear,
      .device = kCuda,
      .needs = kMmaSync,
      .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::bf16,
+     .takes_norm = true,
+     .takes_next = true,
      .max_rows = 2,
      .declines = vector_declines,
      .cost = vector_cost},
@@ -232,10 +243,11 @@ constexpr KernelInfo kKernels[] = {
      .cost = expert_mma_cost},
 
     {.name = "attention_decode",
-     .summary = "splits the context, and reads the cache straight into mma operands",
+     .summary = "splits the context among blocks, whose warps each stream their own tokens",
      .op = Op::attention,
      .device = kCuda,
      .needs = kMmaSync,
+     .shared_bytes = 99 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .max_rows = 1,
      .declines = head_size_declines,

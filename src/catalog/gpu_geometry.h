@@ -25,6 +25,38 @@ class Carver {
   size_t used_ = 0;
 };
 
+// linear_vector: a block's shared memory is a ring for each warp that multiplies, then the input.
+struct VectorBlock {
+  static constexpr int kWarps = 16;
+  static constexpr int kLeastWarps = 4;
+  static constexpr int kFixedBytes = 128;
+
+  static NYBBLE_ANYWHERE constexpr int chunk_tiles(TileCode code) {
+    return 4 / words_per_octet(code);
+  }
+  // More in flight only delays the input, which queues behind it.
+  static NYBBLE_ANYWHERE constexpr int stages(TileCode code) {
+    return words_per_octet(code) == 1 ? 2 : 3;
+  }
+  static NYBBLE_ANYWHERE constexpr int ring_bytes(TileCode code) {
+    return stages(code) * chunk_tiles(code) * tile_bytes(code) / kTileStrips;
+  }
+
+  int depth;  // columns, with their padding
+  int pitch;  // bytes; the rows start in different banks
+  int warps;
+  size_t bytes;
+
+  VectorBlock(const WeightDesc& desc, int rows, size_t most_bytes)
+      : depth(round_up(desc.cols, 4 * kTileCols)), pitch(2 * depth + 32) {
+    const int ring = ring_bytes(gpu_tile_code(desc));
+    const int room = static_cast<int>(most_bytes) - kFixedBytes - rows * pitch;
+    warps = std::min(room / ring, int{kWarps});
+    bytes = std::max(warps, 0) * ring + rows * pitch;
+  }
+  bool fits() const { return warps >= kLeastWarps; }
+};
+
 // linear_strips: the tokens of a block.
 inline constexpr int kStripTokens = 8;
 
@@ -39,11 +71,9 @@ struct WgmmaBlock {
     while (tokens < std::min(rows, 128)) tokens *= 2;
     return {tokens, 1};
   }
-  // With few tokens, decoding the weights is the work, and it needs more warps than a block has.
-  constexpr int per_processor() const { return tokens <= 32 ? 2 : 1; }
-  // A worker leaves pieces of at most two blocks.
+  // A worker leaves pieces of at most two blocks. Smaller blocks use the queue's mailboxes.
   size_t partial_sum_bytes(int processors) const {
-    return sizeof(float) * 2 * processors * per_processor() * row_tiles * kTileRows * tokens;
+    return tokens < 128 ? 0 : sizeof(float) * 2 * processors * row_tiles * kTileRows * tokens;
   }
 };
 

@@ -20,6 +20,7 @@ inline constexpr int kStepCols = 16;
 enum class TileCode : uint8_t {
   e2m1,         // with an 8-bit scale for every 16
   u4,           // with 16 bits of scale and zero for every 32, however long the checkpoint's groups
+  u4_wide,      // the same for every 64; only gpu_tiles has it
   e4m3,         // as it is
   e4m3_groups,  // with a BF16 scale
   bf16,         // FP16 is rounded to this, the type of the activations that it meets
@@ -40,9 +41,13 @@ NYBBLE_ANYWHERE constexpr bool has_groups(TileCode code) {
   return code != TileCode::e4m3 && code != TileCode::bf16;
 }
 
+NYBBLE_ANYWHERE constexpr bool is_int4(TileCode code) {
+  return code == TileCode::u4 || code == TileCode::u4_wide;
+}
+
 // Words that hold eight weights.
 NYBBLE_ANYWHERE constexpr int words_per_octet(TileCode code) {
-  return code == TileCode::e2m1 || code == TileCode::u4 ? 1 : code == TileCode::bf16 ? 4 : 2;
+  return code == TileCode::e2m1 || is_int4(code) ? 1 : code == TileCode::bf16 ? 4 : 2;
 }
 
 // A decoded weight is short of its value by this factor.

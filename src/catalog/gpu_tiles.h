@@ -29,11 +29,18 @@ NYBBLE_ANYWHERE constexpr int tile_value_bytes(TileCode code) {
 
 // Of rows g and g + 8 in one tile.
 NYBBLE_ANYWHERE constexpr int scale_words(TileCode code) {
+  if (code == TileCode::u4_wide) return 1;
   return has_groups(code) ? 2 / words_per_octet(code) : 0;
 }
 
 NYBBLE_ANYWHERE constexpr int tile_bytes(TileCode code) {
   return tile_value_bytes(code) + kTileStrips * 8 * 4 * scale_words(code);
+}
+
+inline TileCode gpu_tile_code(const WeightDesc& desc) {
+  const TileCode code = tile_code(desc.format);
+  const bool wide = desc.format.group_size % kTileCols == 0 && desc.cols % kTileCols == 0;
+  return code == TileCode::u4 && wide ? TileCode::u4_wide : code;
 }
 
 struct TileGrid {
@@ -43,7 +50,7 @@ struct TileGrid {
   size_t multipliers_offset;
 
   explicit TileGrid(const WeightDesc& desc)
-      : code(tile_code(desc.format)),
+      : code(gpu_tile_code(desc)),
         row_tiles(count_row_tiles(desc)),
         col_tiles(2 * ceil_div(desc.cols, 2 * kTileCols)),
         multipliers_offset(tile_offset(desc.experts * row_tiles, 0)) {}

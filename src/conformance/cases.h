@@ -21,6 +21,7 @@ struct Precision {
   bool bf16_weights = false;  // rounds a wide group scale to BF16, and its product with an element
   bool rounds_products = false;
   bool takes_norm = false;
+  bool takes_next = false;
 
   bool operator==(const Precision&) const = default;
 };

@@ -32,6 +32,7 @@ Precision precision_of(const KernelInfo& kernel) {
   }
   precision.rounds_products = kernel.rounds_products;
   precision.takes_norm = kernel.takes_norm;
+  precision.takes_next = kernel.takes_next;
   return precision;
 }
 

@@ -81,6 +81,29 @@ struct LinearSpec {
   bool every_code = false;  // one-hot rows on every_code_weight, with no tolerance at all
 };
 
+// For LinearArgs::next. `input` is the first layer's, and the result lacks its x.
+std::function<LinearArgs(const Addresses&)> add_next(Trial& trial, int rows, bool chained,
+                                                     const std::vector<float>& input,
+                                                     Random& random, const Precision& precision) {
+  const WeightDesc& first = trial.weight.desc;
+  const WeightDesc desc = chained ? WeightDesc{first.format, first.outputs(), {40}}
+                                  : WeightDesc{kBf16Weights, first.cols, {9, 9}};
+  trial.next_weight = random_weight(desc, random);
+  Buffer& out = trial.add_matrix("next out", Type::f32, rows, desc.rows(), 0);
+  if (chained) trial.chained_output = &out;
+  const std::vector<Bounded> y =
+      chained ? std::vector<Bounded>(desc.rows(), {0, 1e30})
+              : expected_outputs(trial.next_weight, std::vector<double>(input.begin(), input.end()),
+                                 precision);
+  for (int i = 0; i < rows * desc.rows(); ++i) {
+    const auto [value, error] = y[i % y.size()];
+    out.expect(i / desc.rows(), i % desc.rows(), value, error);
+  }
+  return [&out, rows](const Addresses& at) {
+    return LinearArgs{at.next_weight, nullptr, 0, rows, LinearOutput::f32, at(out), out.stride()};
+  };
+}
+
 void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
                     const Precision& precision) {
   const WeightDesc& desc = spec.problem.weight;
@@ -107,7 +130,8 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
   Buffer& out =
       trial.add_matrix("out", output == LinearOutput::bf16 ? Type::bf16 : Type::f32, spec.rows,
                        spec.first_column + desc.outputs(), 8 * random.below(2));
-  const bool normed = precision.takes_norm && spec.rows % 2 == 1;
+  const bool normed =
+      precision.takes_norm && (spec.rows <= 2 ? random.below(2) : spec.rows % 2) == 1;
   const auto make_norm = normed ? add_norm(trial, x, spec.rows, desc.cols, input, random) : nullptr;
   const int outputs = desc.outputs();
   for (int row = 0; row < spec.rows; ++row) {
@@ -128,14 +152,35 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
     }
   }
 
+  // A gated layer feeds the next, and another shares its input with a BF16 one.
+  const bool chained = desc.gated && spec.first_column == 0 &&
+                       desc.outputs() == valid_width(desc.format, round_up(desc.outputs(), 16));
+  const bool paired = chained || precision.activations == Activations::bf16;
+  const auto make_next = precision.takes_next && paired
+                             ? add_next(trial, spec.rows, chained, input, random, precision)
+                             : nullptr;
+
   const int offset = spec.first_column * (output == LinearOutput::bf16 ? 2 : 4);
   trial.size.rows = spec.rows;
-  trial.args = [&x, &out, rows = spec.rows, output, offset, make_norm,
-                norm = std::make_shared<NormArgs>()](const Addresses& at) {
+  trial.args = [&x, &out, rows = spec.rows, output, offset, make_norm, make_next, chained,
+                norm = std::make_shared<NormArgs>(),
+                next = std::make_shared<LinearArgs>()](const Addresses& at) {
     uint8_t* matrix = at(out);
     if (make_norm) *norm = make_norm(at);
-    return LinearArgs{at.weight, at(x),           x.stride(),   rows,
-                      output,    matrix + offset, out.stride(), make_norm ? norm.get() : nullptr};
+    if (make_next) {
+      *next = make_next(at);
+      next->x = at(chained ? out : x);
+      next->x_stride = (chained ? out : x).stride();
+    }
+    return LinearArgs{at.weight,
+                      at(x),
+                      x.stride(),
+                      rows,
+                      output,
+                      matrix + offset,
+                      out.stride(),
+                      make_norm ? norm.get() : nullptr,
+                      make_next ? next.get() : nullptr};
   };
 }
 
@@ -304,6 +349,20 @@ void add_linear_cases(std::vector<Case>& cases) {
     add({{2560}, 4096}, 3);
     add({{4096, 512, 512}, 512}, 700);
     add({{640, 640}, 1280, true}, 1100);
+  }
+  // Pairs of layers: wide enough to leave processors to a narrow one, and with ragged groups.
+  for (const WeightFormat& format : {kNvfp4Weights, kFp8Weights}) {
+    for (const int rows : {1, 2}) {
+      cases.push_back(make_case({linear_problem(format, {{256}, 320}, 1), rows}, true));
+      cases.push_back(make_case({linear_problem(format, {{16384}, 640}, 0), rows}, false));
+    }
+    cases.push_back(make_case({linear_problem(format, {{144, 144}, 128, true}, 0), 75}, true));
+    cases.push_back(make_case({linear_problem(format, {{1360, 1360}, 2048, true}, 0), 300}, false));
+  }
+  // The input of the first nearly fills a GeForce card's shared memory, and the second's any
+  // card's.
+  for (const int cols : {17408, 57344}) {
+    cases.push_back(make_case({linear_problem(kNvfp4A16Weights, {{40}, cols}, 2), 2}, false));
   }
   add_scaled_cases(cases);
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <exception>
-#include <optional>
+#include <utility>
 
 #include "catalog/layouts.h"
 #include "core/error.h"
@@ -14,7 +14,7 @@ namespace {
 class Guarded {
  public:
   Guarded(Backend& backend, size_t bytes)
-      : backend_(backend), bytes_(bytes), memory_(backend.allocate(bytes + 2 * kGuardBytes)) {
+      : backend_(&backend), bytes_(bytes), memory_(backend.allocate(bytes + 2 * kGuardBytes)) {
     backend.fill(memory_.get(), kPoison, bytes + 2 * kGuardBytes);
   }
 
@@ -24,7 +24,7 @@ class Guarded {
   void check_guards(std::string_view name, Findings& findings) const {
     std::vector<uint8_t> band(kGuardBytes);
     for (const std::byte* start : {memory_.get(), data() + bytes_}) {
-      backend_.download(band.data(), start, kGuardBytes);
+      backend_->download(band.data(), start, kGuardBytes);
       const auto hit = std::find_if(band.begin(), band.end(), [](int x) { return x != kPoison; });
       if (hit == band.end()) continue;
       findings.add(format_text("{}: written at byte {}, outside its {}", name,
@@ -35,7 +35,7 @@ class Guarded {
  private:
   static constexpr size_t kGuardBytes = 4096;
 
-  Backend& backend_;
+  Backend* backend_;
   size_t bytes_;
   DeviceMemory memory_;
 };
@@ -49,29 +49,26 @@ class Staged {
         launcher_(backend.find_launcher(kernel.name)),
         workspace_(backend, workspace_bytes(kernel, problem, trial.size, backend.device())) {
     if (launcher_ == nullptr) fail("this build has no launcher for it");
-    Addresses addresses{.weight = &packed_};
+    if (!trial.next_weight.parts.empty()) {
+      const Problem next{.weight = trial.next_weight.desc};
+      const size_t bytes = workspace_bytes(kernel, next, trial.size, backend.device());
+      if (bytes > workspace_.as_workspace().bytes) workspace_ = Guarded(backend, bytes);
+    }
+    Addresses addresses{.weight = &packed_, .next_weight = &next_packed_};
     for (const Buffer& buffer : trial.buffers) {
       addresses.of_buffer[&buffer] = buffers_.emplace_back(backend, buffer.bytes().size()).data();
     }
-    if (!trial.weight.parts.empty()) {
-      weight_.emplace(backend, packed_bytes(kernel.layout, trial.weight.desc));
-      const Guarded scratch(backend, pack_scratch_bytes(kernel.layout));
-      packed_ = backend.pack(trial.weight, kernel.layout, weight_->data(), scratch.as_workspace());
-      backend.synchronize();
-    }
+    packed_ = pack(trial.weight, kernel.layout);
+    next_packed_ = pack(trial.next_weight, kernel.layout);
     args_ = trial.args(addresses);
   }
 
   // Returns the content of each buffer afterwards.
   std::vector<std::vector<uint8_t>> run(int workspace_byte, bool as_graph, Findings& findings) {
-    const Workspace workspace = workspace_.as_workspace();
-    if (workspace.bytes > 0) backend_.fill(workspace.data, workspace_byte, workspace.bytes);
-    for (size_t i = 0; i < buffers_.size(); ++i) {
-      const std::span<const uint8_t> before = trial_.buffers[i].bytes();
-      backend_.upload(buffers_[i].data(), before.data(), before.size());
-    }
-
-    const auto launch = [&] { (*launcher_)(args_, workspace); };
+    std::vector<uint8_t> one_by_one;
+    if (trial_.chained_output != nullptr) one_by_one = run_apart(findings);
+    reset(workspace_byte);
+    const auto launch = [&] { (*launcher_)(args_, workspace_.as_workspace()); };
     const std::unique_ptr<Graph> graph = as_graph ? backend_.capture(launch) : nullptr;
     graph ? graph->replay() : launch();
     backend_.synchronize();
@@ -79,24 +76,70 @@ class Staged {
     std::vector<std::vector<uint8_t>> contents;
     for (size_t i = 0; i < buffers_.size(); ++i) {
       const Buffer& buffer = trial_.buffers[i];
-      std::vector<uint8_t>& after = contents.emplace_back(buffer.bytes().size());
-      backend_.download(after.data(), buffers_[i].data(), after.size());
-      buffer.check(after, findings);
+      std::vector<uint8_t>& after = contents.emplace_back(download(i));
+      if (trial_.chained_output == nullptr) {
+        buffer.check(after, findings);
+      } else if (&buffer != trial_.chained_output) {
+        after.clear();
+      } else if (after != one_by_one) {
+        findings.add(format_text("{}: one launch gave other bits than two", buffer.name()));
+      }
       buffers_[i].check_guards(buffer.name(), findings);
     }
     workspace_.check_guards("workspace", findings);
-    if (weight_) weight_->check_guards("packed weight", findings);
+    for (const Guarded& weight : weights_) weight.check_guards("packed weight", findings);
     return contents;
   }
 
  private:
+  PackedWeight pack(const HostWeight& weight, Layout layout) {
+    if (weight.parts.empty()) return {};
+    std::byte* data = weights_.emplace_back(backend_, packed_bytes(layout, weight.desc)).data();
+    const Guarded scratch(backend_, pack_scratch_bytes(layout));
+    PackedWeight packed = backend_.pack(weight, layout, data, scratch.as_workspace());
+    backend_.synchronize();
+    return packed;
+  }
+
+  void reset(int workspace_byte) {
+    const Workspace workspace = workspace_.as_workspace();
+    if (workspace.bytes > 0) backend_.fill(workspace.data, workspace_byte, workspace.bytes);
+    for (size_t i = 0; i < buffers_.size(); ++i) {
+      const std::span<const uint8_t> before = trial_.buffers[i].bytes();
+      backend_.upload(buffers_[i].data(), before.data(), before.size());
+    }
+  }
+
+  std::vector<uint8_t> download(size_t buffer) const {
+    std::vector<uint8_t> content(trial_.buffers[buffer].bytes().size());
+    backend_.download(content.data(), buffers_[buffer].data(), content.size());
+    return content;
+  }
+
+  // Returns the chained output.
+  std::vector<uint8_t> run_apart(Findings& findings) {
+    reset(kPoison);
+    LinearArgs first = std::get<LinearArgs>(args_);
+    const LinearArgs second = *std::exchange(first.next, nullptr);
+    (*launcher_)(first, workspace_.as_workspace());
+    (*launcher_)(second, workspace_.as_workspace());
+    std::vector<uint8_t> output;
+    for (size_t i = 0; i < buffers_.size(); ++i) {
+      std::vector<uint8_t> after = download(i);
+      if (&trial_.buffers[i] == trial_.chained_output) output = after;
+      trial_.buffers[i].check(after, findings);
+    }
+    return output;
+  }
+
   Backend& backend_;
   const Trial& trial_;
   const Launcher* launcher_;
   Guarded workspace_;
   std::vector<Guarded> buffers_;
-  std::optional<Guarded> weight_;
+  std::vector<Guarded> weights_;
   PackedWeight packed_;
+  PackedWeight next_packed_;
   OpArgs args_;
 };
 

@@ -28,6 +28,7 @@ struct Addresses {
 
   std::map<const Buffer*, void*> of_buffer;
   const PackedWeight* weight = nullptr;
+  const PackedWeight* next_weight = nullptr;
 };
 
 class Trial {
@@ -63,7 +64,12 @@ class Trial {
   }
 
   std::deque<Buffer> buffers;
-  HostWeight weight;  // for embed, linear and expert_linear
+  HostWeight weight;       // for embed, linear and expert_linear
+  HostWeight next_weight;  // for LinearArgs::next
+  // Where that reads the first layer's output, its own. How a value between them rounds is anyone's
+  // guess, so the layers run one by one first, and must then give the same bits there as one
+  // launch.
+  const Buffer* chained_output = nullptr;
   LaunchSize size;
   std::function<OpArgs(const Addresses&)> args;
 };

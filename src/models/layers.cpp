@@ -133,24 +133,45 @@ Projection::Projection(Blueprint& blueprint, const ModulePath& owner, const Spec
   out_stride_ = blueprint.reserve(output_, column);
 }
 
+LinearArgs Projection::args(const ResidentModel& model, int rows, const Piece& piece) const {
+  const LinearOutput kind = output_kind(output_);
+  const size_t element_bytes = kind == LinearOutput::bf16 ? sizeof(Bf16) : sizeof(float);
+  return {model.matrix(piece.matrix),
+          piece.input.forward(model, rows),
+          in_stride_,
+          rows,
+          kind,
+          model.buffer<std::byte>(output_) + piece.first_column * element_bytes,
+          out_stride_};
+}
+
+const KernelInfo* Projection::sole_kernel(const ResidentModel& model, int rows) const {
+  if (pieces_.size() != 1 || pieces_[0].input.is_mapped()) return nullptr;
+  return &model.kernel(pieces_[0].operation, rows);
+}
+
 bool Projection::takes_norm(const ResidentModel& model, int rows) const {
   const Piece& first = pieces_.front();
   return !first.input.is_mapped() && model.kernel(first.operation, rows).takes_norm;
 }
 
-void Projection::forward(const ResidentModel& model, int rows, const RmsNorm* norm) const {
-  const bool fused = norm != nullptr && takes_norm(model, rows);
-  const NormArgs fused_norm = fused ? norm->args(model, rows) : NormArgs{};
-  if (norm != nullptr && !fused) norm->forward(model, rows);
-  const LinearOutput kind = output_kind(output_);
-  const size_t element_bytes = kind == LinearOutput::bf16 ? sizeof(Bf16) : sizeof(float);
+void Projection::forward(const ResidentModel& model, int rows, const RmsNorm* norm,
+                         const Projection* next) const {
+  const KernelInfo* kernel = sole_kernel(model, rows);
+  const bool with_norm = norm != nullptr && takes_norm(model, rows);
+  const bool with_next = next != nullptr && kernel != nullptr && kernel->takes_next &&
+                         next->sole_kernel(model, rows) == kernel;
+  const NormArgs norm_args = with_norm ? norm->args(model, rows) : NormArgs{};
+  const LinearArgs next_args = with_next ? next->args(model, rows, next->pieces_[0]) : LinearArgs{};
+
+  if (norm != nullptr && !with_norm) norm->forward(model, rows);
   for (const Piece& piece : pieces_) {
-    std::byte* out = model.buffer<std::byte>(output_) + piece.first_column * element_bytes;
-    model.run(piece.operation, rows,
-              LinearArgs{model.matrix(piece.matrix), piece.input.forward(model, rows), in_stride_,
-                         rows, kind, out, out_stride_,
-                         fused && &piece == pieces_.data() ? &fused_norm : nullptr});
+    LinearArgs launch = args(model, rows, piece);
+    if (with_norm && &piece == pieces_.data()) launch.norm = &norm_args;
+    if (with_next) launch.next = &next_args;
+    model.run(piece.operation, rows, launch);
   }
+  if (next != nullptr && !with_next) next->forward(model, rows);
 }
 
 Mlp::Mlp(Blueprint& blueprint, const ModulePath& path) : width_(blueprint.config().mlp_width) {
@@ -171,14 +192,12 @@ Mlp::Mlp(Blueprint& blueprint, const ModulePath& path) : width_(blueprint.config
 }
 
 void Mlp::forward(const ResidentModel& model, int rows, const RmsNorm& norm) const {
-  gate_and_up_.front().forward(model, rows, &norm);
-  if (swiglu_) {
-    gate_and_up_.back().forward(model, rows);
-    auto* gate = model.buffer<Bf16>(Buffer::projected);
-    model.run(*swiglu_, rows,
-              SwigluArgs{gate, model.buffer<Bf16>(Buffer::mixed), gate, rows, width_,
-                         gate_and_up_.front().stride()});
-  }
+  gate_and_up_.front().forward(model, rows, &norm, swiglu_ ? &gate_and_up_.back() : &*down_);
+  if (!swiglu_) return;
+  auto* gate = model.buffer<Bf16>(Buffer::projected);
+  model.run(*swiglu_, rows,
+            SwigluArgs{gate, model.buffer<Bf16>(Buffer::mixed), gate, rows, width_,
+                       gate_and_up_.front().stride()});
   down_->forward(model, rows);
 }
 
@@ -268,9 +287,9 @@ GatedDeltaNet::GatedDeltaNet(Blueprint& blueprint, const ModulePath& path)
 
 void GatedDeltaNet::forward(const ResidentModel& model, const Step& step,
                             const RmsNorm& norm) const {
+  // Apart, the narrow one goes first, so that the wide one fetches its weights meanwhile.
   const bool fused = qkvz_.takes_norm(model, step.rows);
-  (fused ? qkvz_ : ab_).forward(model, step.rows, &norm);
-  (fused ? ab_ : qkvz_).forward(model, step.rows);
+  (fused ? qkvz_ : ab_).forward(model, step.rows, &norm, fused ? &ab_ : &qkvz_);
   if (step.verifies()) {
     verify(model, step.verified, step.verified_count);
   } else {

@@ -81,8 +81,10 @@ class Projection {
     bool gated = false;  // two such neighbours, joined as silu(first) * second
   };
   Projection(Blueprint& blueprint, const ModulePath& owner, const Spec& spec);
-  // With `norm`, its input is yet to be written, by that.
-  void forward(const ResidentModel& model, int rows, const RmsNorm* norm = nullptr) const;
+  // With `norm`, its input is yet to be written, by that. `next` runs after it, in the same launch
+  // if their kernel can: it reads the same input, or else is the only reader of this output.
+  void forward(const ResidentModel& model, int rows, const RmsNorm* norm = nullptr,
+               const Projection* next = nullptr) const;
   // Whether its first kernel would compute that norm too.
   bool takes_norm(const ResidentModel& model, int rows) const;
   int input_stride() const { return in_stride_; }
@@ -95,6 +97,10 @@ class Projection {
     MatrixId matrix;
     int first_column;
   };
+  LinearArgs args(const ResidentModel& model, int rows, const Piece& piece) const;
+  // Null unless it is one matrix that reads its input as it is.
+  const KernelInfo* sole_kernel(const ResidentModel& model, int rows) const;
+
   Buffer output_;
   int in_stride_;
   int out_stride_;

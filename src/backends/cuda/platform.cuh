@@ -112,10 +112,14 @@ struct Queue {
   cudaStream_t stream = nullptr;
   int device = 0;
   int processors = 0;
-  bool overlaps = false;  // a kernel may start before the one before it ends
+  size_t shared_bytes = 0;  // that a block may have
+  bool overlaps = false;    // a kernel may start before the one before it ends
   // For kernels whose blocks meet at the end: kCountersPerProcessor each, and zero between kernels.
   uint32_t* counters = nullptr;
   static constexpr int kCountersPerProcessor = 32;
+  // On Hopper these follow the counters, and are zero between kernels too.
+  static constexpr int kMailboxBytesPerProcessor = 64 << 10;
+  void* mailboxes() const { return counters + kCountersPerProcessor * processors; }
 };
 
 template <class Kernel>
@@ -135,14 +139,14 @@ __global__ void __launch_bounds__(Kernel::kThreads, kBlocks)
 }
 
 template <class Kernel>
-void launch(const Queue& queue, Grid grid, const Kernel& kernel) {
+void launch(const Queue& queue, Grid grid, const Kernel& kernel, size_t more_shared = 0) {
   using Shared = typename Kernel::Shared;
-  constexpr size_t kSharedBytes = std::is_empty_v<Shared> ? 0 : sizeof(Shared);
+  const size_t shared_bytes = (std::is_empty_v<Shared> ? 0 : sizeof(Shared)) + more_shared;
 
   static std::atomic<uint64_t> configured_devices;
   if (const uint64_t bit = uint64_t{1} << queue.device; (configured_devices & bit) == 0) {
     check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kSharedBytes),
+                               more_shared != 0 ? queue.shared_bytes : shared_bytes),
           "reserve a kernel's shared memory");
     configured_devices |= bit;
   }
@@ -151,7 +155,7 @@ void launch(const Queue& queue, Grid grid, const Kernel& kernel) {
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{
-      dim3(grid.x, grid.y), dim3(Kernel::kThreads), kSharedBytes, queue.stream, &overlap,
+      dim3(grid.x, grid.y), dim3(Kernel::kThreads), shared_bytes, queue.stream, &overlap,
       queue.overlaps};
   check(cudaLaunchKernelEx(&config, run<Kernel>, kernel), "launch a kernel");
 }

@@ -50,6 +50,7 @@ DeviceInfo select_device(int index) {
 CudaBackend::CudaBackend(int index)
     : StreamBackend(index, select_device(index), pack_slab), cublas_(queue_) {
   queue_.device = index;
+  queue_.shared_bytes = device_.shared_bytes_per_block;
   queue_.overlaps = (device_.features & kTma) != 0;  // both came with Hopper
   const size_t counter_bytes = CudaBackend::stream_state_bytes();
   counters_ = allocate(counter_bytes);
@@ -85,7 +86,8 @@ void CudaBackend::use_stream(std::optional<ForeignStream> stream) {
 }
 
 size_t CudaBackend::stream_state_bytes() const {
-  return sizeof(uint32_t) * Queue::kCountersPerProcessor * device_.processors;
+  const size_t mailboxes = (device_.features & kWgmma) != 0 ? Queue::kMailboxBytesPerProcessor : 0;
+  return (sizeof(uint32_t) * Queue::kCountersPerProcessor + mailboxes) * device_.processors;
 }
 
 uint64_t CudaBackend::capture_id(void* handle) {

@@ -16,6 +16,7 @@
 //
 // A kernel is a struct of its arguments with kThreads, a type Shared for its shared memory, and
 // `void operator()(Shared&) const`. It may add kBlocksPerProcessor, to bound its registers.
+// NVIDIA's launch takes a count of further bytes, which follow Shared.
 //
 // A kernel may start while earlier ones still run. Until it calls wait_for_inputs(), which every
 // block must, it writes no device memory and reads only what no kernel of the same step writes

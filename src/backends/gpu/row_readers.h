@@ -1,7 +1,8 @@
 // The kernels that read a packed weight a row at a time, in any layout: the embedding, and the
 // linear layer with no matrix instructions, which is the fallback for every format and shape.
 //
-// A Weight has read_row<code>(row, step, halves), multiplier(row) and first_strip(expert).
+// A Weight has read_row<code>(row, step, halves), multiplier(row), first_strip(expert) and a static
+// with_code(desc, action).
 #pragma once
 
 #include "backends/gpu/kernels.h"
@@ -98,7 +99,7 @@ struct PlainLinearKernel {
 template <class Weight>
 void embed_from(const Queue& queue, const EmbedArgs& args, Workspace /*workspace*/) {
   const WeightDesc& desc = args.table->desc;
-  with_code(desc.format, [&](auto code) {
+  Weight::with_code(desc, [&](auto code) {
     using Kernel = EmbedKernel<Weight, decltype(code)::kValue>;
     launch(queue, {args.rows, ceil_div(desc.cols, kStepCols * Kernel::kThreads)},
            Kernel{args, Weight(*args.table), desc.cols});
@@ -109,7 +110,7 @@ void embed_from(const Queue& queue, const EmbedArgs& args, Workspace /*workspace
 template <class Weight, class Args>
 void multiply_plainly(const Queue& queue, const Args& args, Workspace /*workspace*/) {
   const WeightDesc& desc = args.weight->desc;
-  with_code(desc.format, [&](auto code) {
+  Weight::with_code(desc, [&](auto code) {
     using Kernel = PlainLinearKernel<Weight, decltype(code)::kValue>;
     const TokenRuns tokens(args, kRunRows);
     launch(queue, {count_strips(desc), tokens.count}, Kernel{Weight(*args.weight), tokens});

@@ -24,15 +24,16 @@ struct StreamK {
   int cut_blocks;   // blocks [0, cut_blocks) are cut
   int cut_workers;  // among workers [0, cut_workers)
 
-  // `most_pieces` is about how many pieces a block may fall into: one worker adds them all up.
+  // A block falls into at most `most_pieces`, which is 3 or more.
   StreamK(int blocks, int depth, int processors, int most_pieces) : blocks(blocks), depth(depth) {
     constexpr int kLeastSteps = 2;
     cut_blocks = blocks % processors;
-    if (blocks > processors && cut_blocks != 0 && cut_blocks * most_pieces < processors) {
-      cut_blocks += processors;
-    }
     cut_workers = std::min({processors, cut_blocks * most_pieces,
                             std::max(cut_blocks, cut_blocks * depth / kLeastSteps)});
+    // Runs that do not start with a block cut it once more.
+    if (cut_workers < cut_blocks * most_pieces) {
+      cut_workers = std::min(cut_workers, cut_blocks * (most_pieces - 1));
+    }
     workers = blocks > cut_blocks ? processors : cut_workers;
   }
 

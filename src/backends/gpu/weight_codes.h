@@ -18,6 +18,7 @@ void with_code(const WeightFormat& format, Action&& action) {
     case TileCode::e2m1:
       return action(CodeTag<TileCode::e2m1>{});
     case TileCode::u4:
+    case TileCode::u4_wide:
       return action(CodeTag<TileCode::u4>{});
     case TileCode::e4m3:
       return action(CodeTag<TileCode::e4m3>{});

@@ -12,7 +12,7 @@ class DisguisedBackend final : public CudaBackend {
     if (device_.architecture != "sm_90") fail("the twins need a Hopper card, not {}", device_.name);
     device_.architecture = card.architecture;
     device_.features = card.features;
-    device_.shared_bytes_per_block = card.shared_bytes_per_block;
+    queue_.shared_bytes = device_.shared_bytes_per_block = card.shared_bytes_per_block;
     queue_.overlaps = (card.features & kTma) != 0;
     add(sm120_launchers(queue_));
     add({library_launcher(queue_, true, twins::library_product(queue_))});

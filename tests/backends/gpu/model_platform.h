@@ -101,12 +101,12 @@ void run_grid(const Queue& queue, Grid grid, int threads, size_t shared_bytes,
               std::function<void(void* shared)> thread);
 
 template <class Kernel>
-void launch(const Queue& queue, Grid grid, const Kernel& kernel) {
+void launch(const Queue& queue, Grid grid, const Kernel& kernel, size_t more_shared = 0) {
   using Shared = typename Kernel::Shared;
   if constexpr (requires { Kernel::kBlocksPerProcessor; }) {
     static_assert(Kernel::kBlocksPerProcessor * Kernel::kThreads <= 2048, "no card holds so many");
   }
-  run_grid(queue, grid, Kernel::kThreads, sizeof(Shared),
+  run_grid(queue, grid, Kernel::kThreads, sizeof(Shared) + more_shared,
            [kernel](void* shared) { kernel(*static_cast<Shared*>(shared)); });
 }
 

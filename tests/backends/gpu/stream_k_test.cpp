@@ -10,7 +10,7 @@ namespace nybble::gpu {
 namespace {
 
 // Every step is done once, and whoever adds up a block finds exactly the pieces that were left.
-void check_plan(const StreamK& plan, int processors) {
+void check_plan(const StreamK& plan, int processors, int most_pieces) {
   ASSERT_LE(plan.workers, processors);
   ASSERT_LT(plan.cut_blocks, 2 * processors);
   std::vector<int> next_step(plan.blocks);
@@ -31,6 +31,12 @@ void check_plan(const StreamK& plan, int processors) {
   for (int block = 0; block < plan.blocks; ++block) {
     ASSERT_EQ(next_step[block], plan.depth);
     if (sharers[block].empty()) continue;
+    ASSERT_LE(sharers[block].size(), most_pieces);
+    // Mailboxes count so the workers whose runs end in the block.
+    const int end = (block + 1) * plan.depth;
+    ASSERT_EQ(std::ranges::count_if(sharers[block],
+                                    [&](int at) { return plan.run_begin(at + 1) <= end; }),
+              plan.owner(end) - plan.first_owner(block));
     ASSERT_EQ(sharers[block].front(), plan.first_owner(block));
     ASSERT_EQ(sharers[block].back(), plan.last_owner(block));
     ASSERT_EQ(sharers[block].size(), plan.last_owner(block) - plan.first_owner(block) + 1);
@@ -45,7 +51,8 @@ TEST(StreamK, CoversEveryStepOnce) {
     const int blocks = up_to(up_to(600));
     const int depth = up_to(up_to(450));
     SCOPED_TRACE(format_text("{} blocks of {} on {}", blocks, depth, processors));
-    check_plan(StreamK(blocks, depth, processors, up_to(16)), processors);
+    const int most_pieces = 2 + up_to(14);
+    check_plan(StreamK(blocks, depth, processors, most_pieces), processors, most_pieces);
   }
 }
 

@@ -4,55 +4,26 @@
 // weights already lie. The product then only copies: a ring of bulk copies feeds eight warps, which
 // decode nothing. All NVFP4 terms of the input meet the same weights, and add to the same sums.
 // There is one block per multiprocessor, and stream_k.h evens out their work.
+//
+// Where the next layer has a static scale, a gated product rounds its output for it straight away.
 #include "backends/cuda/bulk_copies.h"
 #include "backends/cuda/piece_sums.h"
+#include "backends/cuda/sm120/coded_input.h"
 #include "backends/cuda/sm120/instructions.h"
 #include "backends/cuda/sm120/kernels.h"
 #include "backends/cuda/tiles/codec.h"
-#include "backends/cuda/tiles/input_coding.h"
 #include "catalog/gpu_geometry.h"
 
 namespace nybble::gpu {
 namespace {
 
-constexpr int kScalesOffset = 16 * kTileCols / 2;
-
-// The coded input, as [group of 16 slots][tile of 64 columns][term]. An NVFP4 term is [16][t][2]
-// words and then [16] scale words. The one FP8 term is [16][t][step] words, in the weights' order.
 template <bool kFp8>
-struct CodedInput {
-  static constexpr int kTermBytes = ScaledMmaScratch::term_bytes(kFp8);
-
-  uint8_t* data;
-  int tiles;
-  int terms;
-
-  NYBBLE_DEVICE int tile_bytes() const { return terms * kTermBytes; }
-  NYBBLE_DEVICE uint8_t* at(int group, int tile) const {
-    return data + (static_cast<size_t>(group) * tiles + tile) * tile_bytes();
-  }
-
-  NYBBLE_DEVICE void operator()(int slot, int col, float (&values)[kStepCols]) const {
-    uint8_t* term = at(slot / 16, col / kTileCols);
-    const int token = slot % 16;
-    const int step = col % kTileCols / kStepCols;
-    if constexpr (kFp8) {
-      NYBBLE_UNROLL
-      for (int t = 0; t < 4; ++t) {
-        store(term + token * 64 + t * 16 + step * 4,
-              pack_e4m3x2(values[2 * t], values[2 * t + 1]) |
-                  pack_e4m3x2(values[2 * t + 8], values[2 * t + 9]) << 16);
-      }
-    } else {
-      for (int i = 0; i < terms; ++i, term += kTermBytes) {
-        const Nvfp4Group group = take_nvfp4_term(values);
-        uint8_t* words = term + token * 32 + step % 2 * 16 + step / 2 * 4;
-        store(words, group.codes[0]);
-        store(words + 8, group.codes[1]);
-        term[kScalesOffset + token * 4 + step] = group.scale;
-      }
-    }
-  }
+struct Operands {
+  CodedInput<kFp8> input;
+  const float* token_scales = nullptr;
+  float common_scale = 0;        // without those
+  CodedInput<kFp8> output = {};  // with data, the next layer's input takes the output's place
+  float output_factor = 0;
 };
 
 // A block is kSize rows of tiles by kSize * 64 tokens, and a warp kSize^2 strips by 64 tokens.
@@ -79,8 +50,7 @@ struct ProductKernel {
 
   Tiles weight;
   TokenRuns tokens;
-  Input input;
-  const float* token_scales;
+  Operands<kFp8> operands;
   StreamK stream_k;
   int row_blocks;
   PieceSums pieces;
@@ -130,7 +100,7 @@ struct ProductKernel {
     NYBBLE_DEVICE void copy_weights(int stage) const {
       if (thread_index() % 32 != 0) return;
       shared_.full[stage].arrive_expecting((warp() < kSize ? kTileBytes : 0) +
-                                           (group_ >= 0 ? kernel_.input.tile_bytes() : 0));
+                                           (group_ >= 0 ? kernel_.operands.input.tile_bytes() : 0));
       if (warp() >= kSize) return;
       bulk_copy(shared_.stages[stage].tiles[warp()], kernel_.weight.tile(row_tile_, step_),
                 kTileBytes, shared_.full[stage], l2_policy(kernel_.tokens.count == 1));
@@ -138,8 +108,8 @@ struct ProductKernel {
 
     NYBBLE_DEVICE void copy_inputs(int stage) const {
       if (thread_index() % 32 != 0 || group_ < 0) return;
-      bulk_copy(shared_.stages[stage].inputs[my_group()], kernel_.input.at(group_, step_),
-                kernel_.input.tile_bytes(), shared_.full[stage], l2_policy(false));
+      bulk_copy(shared_.stages[stage].inputs[my_group()], kernel_.operands.input.at(group_, step_),
+                kernel_.operands.input.tile_bytes(), shared_.full[stage], l2_policy(false));
     }
 
    private:
@@ -176,7 +146,7 @@ struct ProductKernel {
       }
     }
     NYBBLE_UNROLL_BY(1)
-    for (int term = 0; term < (kFp8 ? 1 : input.terms); ++term) {
+    for (int term = 0; term < (kFp8 ? 1 : operands.input.terms); ++term) {
       NYBBLE_UNROLL
       for (int n = 0; n < 2 * kWarpGroups; ++n) {
         if (kSize == 1 && n % 2 == 0 && n / 2 >= groups) break;
@@ -202,16 +172,47 @@ struct ProductKernel {
     }
   }
 
+  // Of a gated weight, a tile's 128 rows are 64 columns of the next input, and two strips a group.
+  // The values pass through BF16, and so get the codes that a kernel of their own would give them.
+  NYBBLE_DEVICE void code_output(const Block& block, int tile, const Sums& sums) const {
+    if (block.row_tile + tile >= operands.output.tiles) return;
+    const int strip = first_strip() % kTileStrips;
+    const float* multipliers = weight.multipliers() + stacked_tile(block, tile) * kTileRows +
+                               strip * kStripRows + thread_index() % 32 / 4;
+    NYBBLE_UNROLL
+    for (int part = 0; part < kStrips; ++part) {
+      const int first = part / 2 * 2;  // strip
+      Words4 pairs[2];
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        const Floats4& rows = sums[first + i / 4][part % 2 * 4 + i % 4];
+        const float* factors = multipliers + (first + i / 4) * kStripRows;
+        const auto gated = [&](int j) {
+          return silu(rows[j] * factors[0]) * (rows[j + 2] * factors[8]);
+        };
+        pairs[i / 4][i % 4] = pack_bf16x2(gated(0), gated(1));
+      }
+      operands.output.code_transposed(
+          block.run.first + first_group() * 16 + part % 2 * 32, block.run.first + block.run.rows,
+          (block.row_tile + tile) * kTileCols + (strip + first) * 8, pairs, operands.output_factor);
+    }
+  }
+
   NYBBLE_DEVICE void write(const Block& block, Sums& sums) const {
     const OutputWriter writer = tokens.writer_for(block.run);
     const int token = block.run.first + first_group() * 16 + thread_index() % 4 * 2;
     NYBBLE_UNROLL
     for (int n = 0; n < 4 * kWarpGroups; ++n) {
-      const float scale = token_scales[lesser(token + n / 2 * 8 + n % 2, writer.tokens - 1)];
+      const int at = lesser(token + n / 2 * 8 + n % 2, writer.tokens - 1);
+      const float scale =
+          operands.token_scales != nullptr ? operands.token_scales[at] : operands.common_scale;
       NYBBLE_UNROLL
       for (int i = 0; i < 2 * kStrips; ++i) sums[i / 2][n / 2][n % 2 + i % 2 * 2] *= scale;
     }
     const int tile = first_strip() / kTileStrips;
+    if constexpr (kSize == 2) {
+      if (operands.output.data != nullptr) return code_output(block, tile, sums);
+    }
     NYBBLE_UNROLL
     for (int i = 0; i < kStrips; ++i) {
       const int row = (first_strip() % kTileStrips + i) * kStripRows + thread_index() % 32 / 4;
@@ -265,48 +266,94 @@ struct ProductKernel {
 
 template <bool kFp8, int kSize>
 void launch_blocks(const Queue& queue, const PackedWeight& packed, const TokenRuns& tokens,
-                   const CodedInput<kFp8>& input, const float* token_scales, void* partials) {
+                   const Operands<kFp8>& operands, void* partials) {
   constexpr int kMostPieces = 8 / kSize;
   const Tiles weight(packed);
   const int row_blocks = ceil_div(weight.grid.row_tiles, kSize);
-  const StreamK stream_k(row_blocks * tokens.count, input.tiles, queue.processors, kMostPieces);
+  const StreamK stream_k(row_blocks * tokens.count, operands.input.tiles, queue.processors,
+                         kMostPieces);
   launch(queue, {stream_k.workers},
-         ProductKernel<kFp8, kSize>{weight, tokens, input, token_scales, stream_k, row_blocks,
+         ProductKernel<kFp8, kSize>{weight, tokens, operands, stream_k, row_blocks,
                                     PieceSums(queue, partials)});
 }
 
-// Args is LinearArgs or ExpertLinearArgs.
+// The checkpoint's, or 0 where each token gets its own.
+template <bool kFp8, class Args>
+float static_scale(const Args& args, int terms) {
+  return kFp8 ? args.weight->input_scale : fp4_input_scale(args, terms);
+}
+
+template <bool kFp8>
+CodedInput<kFp8> coded_input_at(void* data, const PackedWeight& weight, int terms) {
+  return {static_cast<uint8_t*>(data), ceil_div(weight.desc.cols, kTileCols), terms};
+}
+
+// Args is LinearArgs or ExpertLinearArgs. Rounds the input first, unless `operands` has it.
 template <bool kFp8, int kTerms, class Args>
-void multiply(const Queue& queue, const Args& args, Workspace workspace) {
+void multiply(const Queue& queue, const Args& args, Workspace workspace, Operands<kFp8> operands) {
   const PackedWeight& weight = *args.weight;
   const bool large = std::is_same_v<Args, LinearArgs> && args.rows > kRunRows;
   const TokenRuns tokens(args, (large ? 2 : 1) * kRunRows);
   const int rows = tokens.writer.tokens;
   const ScaledMmaScratch scratch(weight.desc.cols, rows, tokens.count, kTerms, kFp8);
-  const CodedInput<kFp8> input{workspace_at<uint8_t>(workspace.data, scratch.input),
-                               ceil_div(weight.desc.cols, kTileCols), kTerms};
-  auto* token_scales = workspace_at<float>(workspace.data, scratch.token_scales);
+  const float gain = decoded_factor(tile_code(weight.desc.format));
+  const float scale = static_scale<kFp8>(args, kTerms);
 
-  launch(queue, {rows},
-         InputKernel<CodedInput<kFp8>>{tokens, norm_of(args),
-                                       kFp8 ? weight.input_scale : fp4_input_scale(args, kTerms),
-                                       decoded_factor(tile_code(weight.desc.format)),
-                                       input.tiles * kTileCols, token_scales, input});
+  if (operands.input.data == nullptr) {
+    auto* token_scales = workspace_at<float>(workspace.data, scratch.token_scales);
+    operands.token_scales = token_scales;
+    operands.input =
+        coded_input_at<kFp8>(workspace_at<void>(workspace.data, scratch.input), weight, kTerms);
+    launch(queue, {rows},
+           InputKernel<CodedInput<kFp8>>{tokens, norm_of(args), scale, gain,
+                                         operands.input.tiles * kTileCols, token_scales,
+                                         operands.input});
+  }
+  operands.common_scale = scale / gain;
   (large ? launch_blocks<kFp8, 2>
-         : launch_blocks<kFp8, 1>)(queue, weight, tokens, input, token_scales,
+         : launch_blocks<kFp8, 1>)(queue, weight, tokens, operands,
                                    workspace_at<void>(workspace.data, scratch.partials));
+}
+
+template <int kTerms>
+void multiply_experts(const Queue& queue, const ExpertLinearArgs& args, Workspace workspace) {
+  multiply<false, kTerms>(queue, args, workspace, {});
+}
+
+// A scale of each token's own is known only once its whole row is. And in a small block, no warp
+// has all 16 outputs of a group.
+template <bool kFp8, int kTerms>
+bool codes_next_input(const LinearArgs& args) {
+  if (args.next == nullptr || args.next->x != args.out) return false;
+  const size_t coded_bytes = size_t{1} * ceil_div(args.rows, 16) * kTerms *
+                             ceil_div(args.next->weight->desc.cols, kTileCols) *
+                             CodedInput<kFp8>::kTermBytes;
+  return args.weight->desc.gated && args.rows > kRunRows &&
+         static_scale<kFp8>(*args.next, kTerms) != 0 &&
+         coded_bytes <= sizeof(Bf16) * args.rows * args.out_stride;
+}
+
+template <bool kFp8, int kTerms>
+void multiply_dense(const Queue& queue, const LinearArgs& args, Workspace workspace) {
+  Operands<kFp8> operands{};
+  if (codes_next_input<kFp8, kTerms>(args)) {
+    operands.output = coded_input_at<kFp8>(args.out, *args.next->weight, kTerms);
+    operands.output_factor = 1 / static_scale<kFp8>(*args.next, kTerms);
+  }
+  multiply<kFp8, kTerms>(queue, args, workspace, operands);
+  if (args.next != nullptr) multiply<kFp8, kTerms>(queue, *args.next, workspace, {operands.output});
 }
 
 }  // namespace
 
 std::vector<NamedLauncher> sm120_launchers(const Queue& queue) {
-  return {bind("linear_fp4x3", queue, multiply<false, 3, LinearArgs>),
-          bind("linear_fp4x2", queue, multiply<false, 2, LinearArgs>),
-          bind("linear_fp4x1", queue, multiply<false, 1, LinearArgs>),
-          bind("linear_fp8_mma", queue, multiply<true, 1, LinearArgs>),
-          bind("expert_fp4x3", queue, multiply<false, 3, ExpertLinearArgs>),
-          bind("expert_fp4x2", queue, multiply<false, 2, ExpertLinearArgs>),
-          bind("expert_fp4x1", queue, multiply<false, 1, ExpertLinearArgs>)};
+  return {bind("linear_fp4x3", queue, multiply_dense<false, 3>),
+          bind("linear_fp4x2", queue, multiply_dense<false, 2>),
+          bind("linear_fp4x1", queue, multiply_dense<false, 1>),
+          bind("linear_fp8_mma", queue, multiply_dense<true, 1>),
+          bind("expert_fp4x3", queue, multiply_experts<3>),
+          bind("expert_fp4x2", queue, multiply_experts<2>),
+          bind("expert_fp4x1", queue, multiply_experts<1>)};
 }
 
 }  // namespace nybble::gpu

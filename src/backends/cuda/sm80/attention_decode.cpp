@@ -234,18 +234,16 @@ struct DecodeKernel {
       if ((copier.index + 1) * kPageTokens + kMostDrafts >= context) wait_for_inputs();
       copier.copy_next(stage);
     };
-    start_copy(stages[0]);
-    start_copy(stages[1]);
+    NYBBLE_UNROLL
+    for (int stage = 0; stage < kStages - 1; ++stage) start_copy(stages[stage]);
     wait_for_inputs();
 
-    // The queries would queue behind a whole ring's copies.
     const Bf16* query =
         query_of(args, sequence.first_row, first_head + lesser(lane() / 4, heads - 1));
     Words2 queries[kSteps];
     NYBBLE_UNROLL
     for (int step = 0; step < kSteps; ++step) queries[step] = query_operand(query + 16 * step);
-    NYBBLE_UNROLL_BY(1)
-    for (int stage = 2; stage < kStages; ++stage) copier.copy_next(stages[stage]);
+    copier.copy_next(stages[kStages - 1]);
 
     int stage = 0;
     const auto with_next_stage = [&](auto&& use) {

@@ -128,7 +128,7 @@ struct MmaKernel {
 };
 
 void launch_runs(const Queue& queue, const PackedWeight& weight, const TokenRuns& tokens) {
-  with_code(weight.desc.format, [&](auto code) {
+  Tiles::with_code(weight.desc, [&](auto code) {
     launch(queue, {count_row_tiles(weight.desc), tokens.count},
            MmaKernel<decltype(code)::kValue>{Tiles(weight), tokens});
   });

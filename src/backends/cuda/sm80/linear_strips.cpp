@@ -139,7 +139,7 @@ struct ExpertStripKernel {
 }  // namespace
 
 void linear_strips(const Queue& queue, const LinearArgs& args, Workspace /*workspace*/) {
-  with_code(args.weight->desc.format, [&](auto code) {
+  Tiles::with_code(args.weight->desc, [&](auto code) {
     constexpr TileCode kCode = decltype(code)::kValue;
     constexpr bool kWide = kCode == TileCode::bf16;
     constexpr int kBatch = kWide ? 3 : kCode == TileCode::e2m1 ? 5 : 4;
@@ -149,7 +149,7 @@ void linear_strips(const Queue& queue, const LinearArgs& args, Workspace /*works
 
 void expert_strips(const Queue& queue, const ExpertLinearArgs& args, Workspace /*workspace*/) {
   const WeightDesc& desc = args.weight->desc;
-  with_code(desc.format, [&](auto code) {
+  Tiles::with_code(desc, [&](auto code) {
     using Kernel = ExpertStripKernel<decltype(code)::kValue>;
     int shares = 1;
     while (shares < Kernel::kWarps && shares * Kernel::kBatch * kTileCols < desc.cols) shares *= 2;

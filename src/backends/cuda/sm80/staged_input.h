@@ -70,7 +70,8 @@ struct StagedInput {
     using Step = Vector<float, 4>[kStepCols / 4];
     const auto fetch = [&](const float* row, Step& into) {
       NYBBLE_UNROLL
-      for (int i = 0; i < 4; ++i) into[i] = col < cols ? load<Floats4>(row + col + 4 * i) : Floats4{};
+      for (int i = 0; i < 4; ++i)
+        into[i] = col < cols ? load<Floats4>(row + col + 4 * i) : Floats4{};
     };
     Step weights;
     fetch(norm.weight, weights);
@@ -107,7 +108,8 @@ struct StagedInput {
       };
       Words4 halves[2];
       NYBBLE_UNROLL
-      for (int i = 0; i < 8; ++i) halves[i / 4][i % 4] = pack_bf16x2(scaled(2 * i), scaled(2 * i + 1));
+      for (int i = 0; i < 8; ++i)
+        halves[i / 4][i % 4] = pack_bf16x2(scaled(2 * i), scaled(2 * i + 1));
       put(row, thread_index(), halves[0], halves[1]);
       if (!writes || col >= cols) continue;
       store(row_of(norm.out, row, norm.stride) + col, halves[0]);

@@ -114,7 +114,8 @@ class VectorProduct {
 
   // The longer runs come first, which spreads them over the multiprocessor's schedulers.
   NYBBLE_DEVICE int run_begin(int warp) const {
-    return lesser(warp * shortest_run_ + lesser(warp, total_ - shortest_run_ * layer_.warps), total_);
+    return lesser(warp * shortest_run_ + lesser(warp, total_ - shortest_run_ * layer_.warps),
+                  total_);
   }
 
   NYBBLE_DEVICE void aim(int strip, int chunk) {
@@ -138,11 +139,13 @@ class VectorProduct {
       NYBBLE_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int tile = i / kWords;
-        copy_async(mine + i * kLoadBytes,
-                   (tile < 2 ? values_ : second_pair) + tile % 2 * tile_bytes(kCode) + i % kWords * kLoadBytes);
+        copy_async(mine + i * kLoadBytes, (tile < 2 ? values_ : second_pair) +
+                                              tile % 2 * tile_bytes(kCode) +
+                                              i % kWords * kLoadBytes);
       }
       if (const int byte = lane() * sizeof(Words4); byte < kTiles * kScaleBytes) {
-        copy_async(mine + 4 * kLoadBytes, (byte < 2 * kScaleBytes ? values_ : second_pair) + to_scales_);
+        copy_async(mine + 4 * kLoadBytes,
+                   (byte < 2 * kScaleBytes ? values_ : second_pair) + to_scales_);
       }
       values_ += kTiles * tile_bytes(kCode);
       if ((tiles_left_ -= kTiles) <= 0) aim(fetch_strip_ + layer_.blocks, 0);
@@ -201,7 +204,8 @@ class VectorProduct {
       if constexpr (kCode == TileCode::e2m1) {
         add_scaled(sums, groups, decode_scale(scales[0]), decode_scale(scales[1]));
       } else if constexpr (is_int4(kCode)) {
-        add_scaled(sums, groups, low_bf16(int4_scales(scales[0])), high_bf16(int4_scales(scales[0])));
+        add_scaled(sums, groups, low_bf16(int4_scales(scales[0])),
+                   high_bf16(int4_scales(scales[0])));
       }
     }
   }
@@ -211,7 +215,8 @@ class VectorProduct {
     NYBBLE_UNROLL
     for (int i = 0; i < 4; ++i) {
       NYBBLE_UNROLL
-      for (int mask = kTokens / 2; mask < 4; mask *= 2) total[0][i] += shuffle_xor(total[0][i], mask);
+      for (int mask = kTokens / 2; mask < 4; mask *= 2)
+        total[0][i] += shuffle_xor(total[0][i], mask);
       total[0][i] *= kRestore;
     }
     layer_.writer.write_strip(lane() % 4 * 2, strip * kStripRows + lane() / 4, total, multipliers);

@@ -43,7 +43,9 @@ struct Mailboxes {
     Words4* mine = at(slot, thread_index() / 32 * kVectors);
     NYBBLE_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      const auto word = [&](int j) { return float_bits(sums[i][j]) != 0 ? float_bits(sums[i][j]) : 0x80000000; };
+      const auto word = [&](int j) {
+        return float_bits(sums[i][j]) != 0 ? float_bits(sums[i][j]) : 0x80000000;
+      };
       asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(mine + i * 32),
                    "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)));
     }
@@ -105,7 +107,8 @@ struct Mailboxes {
       missing = false;
       NYBBLE_UNROLL
       for (int i = 0; i < kMostPieces; ++i) {
-        missing |= sources[i] != nullptr && min(min(got[i][0], got[i][1]), min(got[i][2], got[i][3])) == 0;
+        missing |=
+            sources[i] != nullptr && min(min(got[i][0], got[i][1]), min(got[i][2], got[i][3])) == 0;
       }
     }
     NYBBLE_UNROLL
@@ -115,7 +118,8 @@ struct Mailboxes {
     NYBBLE_UNROLL
     for (int i = 0; i < 2 * kMostPieces; ++i) {
       // A zero travels as -0, which the first addition makes +0 again.
-      pairs[i / 4][i % 4] = 0.0F + bits_float(got[i / 4 * 2][i % 4]) + bits_float(got[i / 4 * 2 + 1][i % 4]);
+      pairs[i / 4][i % 4] =
+          0.0F + bits_float(got[i / 4 * 2][i % 4]) + bits_float(got[i / 4 * 2 + 1][i % 4]);
     }
   }
 };

@@ -21,15 +21,14 @@ struct StageRing {
   }
 };
 
-template <TileCode kCode, int kTokens, int kRowTiles, int kColTiles, int kTeams>
+template <TileCode kCode, int kTokens, int kRowTiles, int kColTiles>
 struct TileProducts {
-  static constexpr int kTeamTiles = kRowTiles / kTeams;
-  static constexpr int kTiles = kTeamTiles * kColTiles;  // of a warp in a stage
+  static constexpr int kTiles = kRowTiles * kColTiles;
   struct Stage {
     SwizzledTile<kTokens> x[kColTiles];
     alignas(128) uint8_t tiles[kRowTiles][kColTiles][tile_bytes(kCode)];
   };
-  using Sums = Floats4[kTeamTiles][kTokens / 8];
+  using Sums = Floats4[kRowTiles][kTokens / 8];
 
   template <int kStages>
   NYBBLE_DEVICE static void multiply(StageRing<Stage, kStages>& ring, RingCursor<kStages>& at,
@@ -43,11 +42,8 @@ struct TileProducts {
 
  private:
   NYBBLE_DEVICE static LaneStrip<kCode> fetch_strip(const Stage& stage, int index) {
-    const int warp = thread_index() / 32;
-    const int team = kTeams > 1 ? warp / kTileStrips : 0;
-    return LaneStrip<kCode>::fetch(
-        stage.tiles[team * kTeamTiles + index % kTeamTiles][index / kTeamTiles],
-        warp - team * kTileStrips, thread_index() % 32);
+    return LaneStrip<kCode>::fetch(stage.tiles[index % kRowTiles][index / kRowTiles],
+                                   thread_index() / 32, thread_index() % 32);
   }
 
   // With two tiles to a stage, each is decoded while the one before it is multiplied. With more,
@@ -80,7 +76,7 @@ struct TileProducts {
         wgmma_begin();
         NYBBLE_UNROLL
         for (int k = 0; k < kTileSteps; ++k) {
-          wgmma(sums[i % kTeamTiles], decoded[k], inputs.columns(i / kTeamTiles, k));
+          wgmma(sums[i % kRowTiles], decoded[k], inputs.columns(i / kRowTiles, k));
         }
         wgmma_commit();
         wgmma_await<kPending>();
@@ -100,7 +96,7 @@ struct TileProducts {
   template <int kStages>
   NYBBLE_DEVICE static void multiply_by_warp(StageRing<Stage, kStages>& ring,
                                              RingCursor<kStages>& at, int steps, Floats4& sums) {
-    static_assert(kTeamTiles == 1);
+    static_assert(kRowTiles == 1);
     const int lane = thread_index() % 32;
     Floats4 second_chain = {};
     for (int step = 0; step < steps; ++step) {
@@ -122,7 +118,9 @@ struct TileProducts {
         Floats4 group = {};
         NYBBLE_UNROLL
         for (int k = 0; k < kTileSteps; ++k) {
-          mma_bf16(kScalesSums ? group : k % 2 == 0 ? sums : second_chain,
+          mma_bf16(kScalesSums  ? group
+                   : k % 2 == 0 ? sums
+                                : second_chain,
                    kScalesSums ? strips[i].unscaled(k) : strips[i].fragment(k),
                    inputs[i][k / 2][k % 2 * 2], inputs[i][k / 2][k % 2 * 2 + 1]);
         }

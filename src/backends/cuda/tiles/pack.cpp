@@ -91,7 +91,7 @@ struct PackKernel {
 void pack_slab(const Queue& queue, const WeightDesc& desc, const Slab& slab,
                const uint8_t* device_staging, void* destination) {
   const TileGrid grid(desc);
-  with_code(desc.format, [&](auto code) {
+  Tiles::with_code(desc, [&](auto code) {
     launch(queue, {grid.col_tiles, slab.rows / kTileRows},
            PackKernel<decltype(code)::kValue>{{slab, device_staging, desc.format, desc.cols},
                                               grid,

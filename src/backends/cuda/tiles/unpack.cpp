@@ -80,7 +80,7 @@ float unpack_rows(const Queue& queue, const PackedWeight& weight, int part, int 
   if (keep_fp8) {
     launch_unpack<UnpackKernel<TileCode::e4m3, true>>(queue, weight, part, first, count, out);
   } else {
-    with_code(format, [&](auto code) {
+    Tiles::with_code(weight.desc, [&](auto code) {
       launch_unpack<UnpackKernel<decltype(code)::kValue, false>>(queue, weight, part, first, count,
                                                                  out);
     });

@@ -133,6 +133,11 @@ struct Slices {
   explicit Slices(const PackedWeight& weight)
       : data(static_cast<const uint8_t*>(weight.data)), grid(weight.desc) {}
 
+  template <class Action>
+  static void with_code(const WeightDesc& desc, Action&& action) {
+    gpu::with_code(desc.format, action);
+  }
+
   NYBBLE_DEVICE int first_strip(int expert) const { return expert * grid.strips; }
 
   template <TileCode kCode>
