@@ -41,7 +41,7 @@ std::string row(std::string_view name, std::string_view text, int width) {
 
 // The first name and the long one, without the other spellings: "-p, --prompt TEXT".
 std::string label(const Flag& flag) {
-  const std::string first = split(flag.names, ',').front();
+  std::string first = split(flag.names, ',').front();
   if (!first.starts_with('-')) return first;
   std::string name = main_name(flag);
   if (flag.names.find('!') != std::string::npos) name.insert(2, "[no-]");
