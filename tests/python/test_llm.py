@@ -167,6 +167,13 @@ def test_the_generation_config_serves_a_call_without_params(sample):
     assert len(greedy[0].outputs[0].token_ids) == 6
 
 
+def test_speculation_changes_no_token(llm, sample):
+    drafting = LLM(sample, max_model_len=512, speculative_config={"method": "ngram"}, **EXACT)
+    prompts = [prompt * 5 for prompt in PROMPTS]
+    params = SamplingParams(temperature=0, max_tokens=40)
+    assert tokens_of(drafting.generate(prompts, params)) == tokens_of(llm.generate(prompts, params))
+
+
 def test_progress(llm, capfd):
     llm.generate(PROMPTS, GREEDY, use_tqdm=False)
     assert capfd.readouterr() == ("", "")
