@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import tokenizers
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / os.environ.get("NYBBLE_BUILD_DIR", "build") / "python"))
@@ -24,4 +23,6 @@ def expected(sample):
 
 @pytest.fixture(scope="session")
 def tokenizer(sample):
+    import tokenizers  # The kernels' tests run without it.
+
     return tokenizers.Tokenizer.from_file(str(sample / "tokenizer.json"))
