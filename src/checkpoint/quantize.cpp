@@ -23,6 +23,9 @@ constexpr int kLargestScaleCode = 0x7E;
 // The largest block starts at this scale, not at 448, so that it can search upward too.
 constexpr float kLargestPlainScale = 256;
 constexpr size_t kBlocksPerTask = 4096;
+// Experts are small and are read side by side, so starting threads for each could take longer than
+// its work.
+constexpr size_t kLeastTasksPerThread = 8;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
@@ -96,7 +99,9 @@ size_t task_count(const WideWeights& weights) {
 
 template <class Visit>
 void for_each_block(const WideWeights& weights, const Visit& visit) {
-  run_in_parallel(task_count(weights), usable_cores(), [&](size_t task) {
+  const size_t threads =
+      std::min<size_t>(usable_cores(), ceil_div(task_count(weights), kLeastTasksPerThread));
+  run_in_parallel(task_count(weights), static_cast<int>(threads), [&](size_t task) {
     const size_t end = std::min(weights.count / kNvfp4Group, (task + 1) * kBlocksPerTask);
     for (size_t index = task * kBlocksPerTask; index < end; ++index) {
       visit(index, load_block(weights.part.values, weights.element, index));

@@ -291,6 +291,7 @@ class Bench : public Command {
       add("as served", std::nullopt);
       if (info.speculation != Speculation::mtp) continue;
       add("all drafts", FixedDrafts{});
+      if (&plain != runs.data()) continue;
       add("all drafts, whole head", FixedDrafts{.whole_vocabulary = true});
     }
   }

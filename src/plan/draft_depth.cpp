@@ -1,6 +1,7 @@
 #include "plan/draft_depth.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 namespace nybble {
@@ -8,6 +9,9 @@ namespace {
 
 // The costs are estimates, so drafts must promise this much more than a plain step.
 constexpr double kLeastGain = 1.08;
+// The kernels' costs are flat over ranges of rows in which their times still grow. On an H200, a
+// step takes up to about this much more than they say for each doubling of its rows.
+constexpr double kExtraPerDoubling = 0.06;
 // What a GPU takes for an operation that declares no cost.
 constexpr double kSmallOperationMicroseconds = 2;
 // Of a processor, in a product whose kernel declares none either. It gains nothing from more rows.
@@ -115,8 +119,10 @@ std::vector<int> choose_depths(std::span<const DraftOffer> offers, const StepCos
     ++rows;
     deepest = std::max(deepest, ++depths[offer]);
     memory_time += offers[offer].context * costs.context;
-    const double time = costs.verified[costs.pads ? std::max(rows, 2 * sequences) : rows] +
-                        memory_time + deepest * pass_time;
+    const int padded = costs.pads ? std::max(rows, 2 * sequences) : rows;
+    const double time = (costs.verified[padded] + memory_time) *
+                            (1 + kExtraPerDoubling * std::log2(1.0 * padded / sequences)) +
+                        deepest * pass_time;
     if (!terms.forced && tokens / time <= best_rate) continue;
     best_rate = tokens / time;
     best = depths;
