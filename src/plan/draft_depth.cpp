@@ -9,9 +9,9 @@ namespace {
 
 // The costs are estimates, so drafts must promise this much more than a plain step.
 constexpr double kLeastGain = 1.08;
-// The kernels' costs are flat over ranges of rows in which their times still grow. On an H200, a
+// GPU kernels' costs are flat over ranges of rows in which their times still grow. On an H200, a
 // step takes up to about this much more than they say for each doubling of its rows.
-constexpr double kExtraPerDoubling = 0.06;
+constexpr double kExtraPerDoubling = 0.09;
 // What a GPU takes for an operation that declares no cost.
 constexpr double kSmallOperationMicroseconds = 2;
 // Of a processor, in a product whose kernel declares none either. It gains nothing from more rows.
@@ -63,6 +63,7 @@ StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection
                               const DeviceInfo& device, const MemoryPlan& plan) {
   const Estimator estimator{needs, selections, device};
   StepCosts costs{.pads = device.kind != DeviceKind::cpu && !plan.graph_sizes.empty()};
+  if (device.kind != DeviceKind::cpu) costs.per_doubling = kExtraPerDoubling;
   const std::vector<int> none;
   const std::vector<int>& sizes = costs.pads ? plan.graph_sizes : none;
   costs.plain = estimator.table(plan.drafting_sequences(), sizes, false);
@@ -121,7 +122,7 @@ std::vector<int> choose_depths(std::span<const DraftOffer> offers, const StepCos
     memory_time += offers[offer].context * costs.context;
     const int padded = costs.pads ? std::max(rows, 2 * sequences) : rows;
     const double time = (costs.verified[padded] + memory_time) *
-                            (1 + kExtraPerDoubling * std::log2(1.0 * padded / sequences)) +
+                            (1 + costs.per_doubling * std::log2(1.0 * padded / sequences)) +
                         deepest * pass_time;
     if (!terms.forced && tokens / time <= best_rate) continue;
     best_rate = tokens / time;

@@ -17,7 +17,8 @@ struct StepCosts {
   double whole_head = 0;         // more for a pass that scores the whole vocabulary
   double state = 0;              // to read and write one sequence's
   double context = 0;            // for one row to attend to one token
-  bool pads = false;             // steps are graphs, which have two rows or more for each sequence
+  double per_doubling = 0;  // a share that is added for each doubling of the rows of a plain step
+  bool pads = false;        // steps are graphs, which have two rows or more for each sequence
 };
 
 StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection> selections,

@@ -58,8 +58,10 @@ TEST(Explain, PlansTheReferenceModelForEveryCardFromItsConfigs) {
     const json& memory = report["memory"];
     EXPECT_EQ(memory["fits"], true);
     EXPECT_LE(memory["planned_bytes"], memory["budget_bytes"]);
-    // 17.61 GB that a decode step reads, and 2.54 GB of embedding.
-    EXPECT_NEAR(memory["weights_bytes"], 20.15e9, 0.2e9);
+    // 17.61 GB that a decode step reads, and 2.54 GB of embedding. The drafter has 425 million
+    // weights and two fifths of the head, at 4.5 bits.
+    EXPECT_EQ(report["speculation"]["method"], "mtp");
+    EXPECT_NEAR(memory["weights_bytes"], 20.15e9 + 0.525e9, 0.2e9);
     std::set<std::string> formats;
     for (const json& layer : report["layers"]) {
       if (layer["op"] == "linear") formats.insert(layer["format"]);

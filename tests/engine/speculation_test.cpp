@@ -85,7 +85,7 @@ class Speculating : public ::testing::TestWithParam<Drafter> {
       EXPECT_EQ(results[index].stop_string, expected.stop_string);
       EXPECT_EQ(results[index].reasoning_tokens, expected.reasoning_tokens);
     }
-    EXPECT_GT(engine().stats().drafts.drafted, GetParam().fixed ? drafted : 0);
+    EXPECT_TRUE(engine().stats().drafts.drafted > drafted || !GetParam().fixed);
     return results;
   }
 
