@@ -135,6 +135,15 @@ size_t decode_workspace(const Problem& problem, const LaunchSize& size, const De
   return DecodeSplits::bytes(problem.attention, size.sequences, device.processors);
 }
 
+size_t bare_delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
+  return BareDeltaScratch(problem.delta, size.rows, size.sequences).bytes;
+}
+
+Reason triangle_declines(const Problem& problem) {
+  if (problem.cols == kLargestTriangle) return std::nullopt;
+  return format_text("it takes chunks of {}, and these have {}", kLargestTriangle, problem.cols);
+}
+
 constexpr DeviceKind kCuda = DeviceKind::cuda;
 
 constexpr KernelInfo kKernels[] = {
@@ -277,7 +286,7 @@ constexpr KernelInfo kKernels[] = {
      .op = Op::gated_delta,
      .device = kCuda,
      .needs = kMmaSync,
-     .shared_bytes = 85 << 10,
+     .shared_bytes = 86 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
      .cost = linear_in_rows<28>},
@@ -290,6 +299,33 @@ constexpr KernelInfo kKernels[] = {
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
      .cost = linear_in_rows<27>},
+    {.name = "delta_rule_chunked",
+     .summary = "gated_delta_chunked without its convolution and norm",
+     .op = Op::delta_rule,
+     .device = kCuda,
+     .needs = kMmaSync,
+     .shared_bytes = 86 << 10,
+     .matrix_unit = MatrixUnit::bf16,
+     .workspace_bytes = bare_delta_workspace,
+     .cost = linear_in_rows<16>},
+    {.name = "delta_rule_wgmma",
+     .summary = "gated_delta_wgmma without its convolution and norm",
+     .op = Op::delta_rule,
+     .device = kCuda,
+     .needs = kWgmma,
+     .shared_bytes = 197 << 10,
+     .matrix_unit = MatrixUnit::bf16,
+     .workspace_bytes = bare_delta_workspace,
+     .cost = linear_in_rows<15>},
+    {.name = "solve_tril_mma",
+     .summary = "a warp per triangle: substitution on the diagonal, and split products below it",
+     .op = Op::solve_tril,
+     .device = kCuda,
+     .needs = kMmaSync,
+     .shared_bytes = 52 << 10,
+     .matrix_unit = MatrixUnit::bf16,
+     .declines = triangle_declines,
+     .cost = linear_in_rows<4>},
 };
 
 }  // namespace

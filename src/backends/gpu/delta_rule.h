@@ -32,14 +32,20 @@ struct ChunkNumbers {
   }
   int count() const { return ceil_div(sequences.rows, size) + sequences.count - 1; }
 
-  NYBBLE_DEVICE Chunk find(int number) const {
+  NYBBLE_DEVICE int sequence_of(int number) const {
     int low = 0;
     for (int high = sequences.count; high - low > 1;) {
       const int middle = (low + high) / 2;
       (first(middle) <= number ? low : high) = middle;
     }
-    const int done = (number - first(low)) * size;
-    return {sequences.start(low) + done, done < 0 ? 0 : lesser(size, sequences.length(low) - done)};
+    return low;
+  }
+
+  NYBBLE_DEVICE Chunk find(int number) const {
+    const int sequence = sequence_of(number);
+    const int done = (number - first(sequence)) * size;
+    return {sequences.start(sequence) + done,
+            done < 0 ? 0 : lesser(size, sequences.length(sequence) - done)};
   }
 };
 

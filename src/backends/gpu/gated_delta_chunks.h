@@ -60,37 +60,6 @@ struct Segment {
   }
 };
 
-// Column j of one head's factors, with X by forward substitution in FP32. shared.product(0, i, j)
-// is of Q K^T and product(1, i, j) of K K^T, in the 16x16 blocks on and below the diagonal. `gates`
-// has each token's G in base 2, and its beta.
-template <class Shared>
-NYBBLE_DEVICE void solve_column(const Shared& shared, const Floats2* gates, int j,
-                                ChunkFactors& out) {
-  const Floats2 mine = gates[j];
-  float x[kChunk] = {};
-  NYBBLE_UNROLL
-  for (int i = 0; i < kChunk; ++i) {
-    float sums[2] = {};
-    NYBBLE_UNROLL
-    for (int first = 0; first < i; first += 4) {
-      const auto row = load<Floats4>(&shared.product(1, i, first));
-      NYBBLE_UNROLL
-      for (int n = 0; n < 4; ++n) {
-        if (first + n < i) sums[n % 2] += row[n] * x[first + n];
-      }
-    }
-    const Floats2 gate = gates[i];
-    x[i] = i == j ? 1.0F : -gate[1] * (sums[0] + sums[1]);
-    if (j / 16 <= i / 16) {
-      const float decay = j <= i ? fast_exp2(gate[0] - mine[0]) : 0.0F;
-      out.solve[triangle_index(i, j)] = round_bf16(x[i] * decay * mine[1]);
-      out.mix[triangle_index(i, j)] = round_bf16(shared.product(0, i, j) * decay);
-    }
-  }
-  out.from_start[j] = fast_exp2(mine[0]);
-  out.until_end[j] = fast_exp2(gates[kChunk - 1][0] - mine[0]);
-}
-
 // The whole operation, around a target's solve and scan of each segment.
 template <class SolveAndScan>
 void run_segments(const Queue& queue, const GatedDeltaArgs& args, Workspace workspace,

@@ -32,7 +32,9 @@ const char* const kKernels[] = {"embed",
                                 "attention_decode",
                                 "attention_mma",
                                 "gated_delta_verify",
-                                "gated_delta_chunked"};
+                                "gated_delta_chunked",
+                                "delta_rule_chunked",
+                                "solve_tril_mma"};
 
 INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(kKernels),
                          [](const auto& kernel) { return kernel.param; });

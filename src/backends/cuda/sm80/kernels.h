@@ -13,6 +13,8 @@ void expert_mma(const Queue& queue, const ExpertLinearArgs& args, Workspace work
 void attention_decode(const Queue& queue, const AttentionArgs& args, Workspace workspace);
 void attention_mma(const Queue& queue, const AttentionArgs& args, Workspace workspace);
 void gated_delta_chunked(const Queue& queue, const GatedDeltaArgs& args, Workspace workspace);
+void delta_rule_chunked(const Queue& queue, const DeltaRuleArgs& args, Workspace workspace);
+void solve_tril_mma(const Queue& queue, const SolveTrilArgs& args, Workspace workspace);
 
 inline std::vector<NamedLauncher> sm80_launchers(const Queue& queue) {
   return {bind("linear_vector", queue, linear_vector),
@@ -22,7 +24,9 @@ inline std::vector<NamedLauncher> sm80_launchers(const Queue& queue) {
           bind("expert_mma", queue, expert_mma),
           bind("attention_decode", queue, attention_decode),
           bind("attention_mma", queue, attention_mma),
-          bind("gated_delta_chunked", queue, gated_delta_chunked)};
+          bind("gated_delta_chunked", queue, gated_delta_chunked),
+          bind("delta_rule_chunked", queue, delta_rule_chunked),
+          bind("solve_tril_mma", queue, solve_tril_mma)};
 }
 
 }  // namespace nybble::gpu

@@ -21,6 +21,8 @@ struct WarpgroupStage {
   SwizzledTile<kChunk> tiles[6];
   float from_start[kChunk];
   float until_end[kChunk];
+  float keys_from_start[kChunk];
+  float queries_from_start[kChunk];
 
   // Calls visit(row, octet, on or below the diagonal) for this loader's share of a triangle's tile.
   template <class Visit>
@@ -40,11 +42,11 @@ struct WarpgroupStage {
 
   NYBBLE_DEVICE static void publish() { fence_for_async_readers(); }
 
-  NYBBLE_DEVICE void request(const Bf16* queries, const Bf16* keys, int stride, int valid,
+  NYBBLE_DEVICE void request(const HeadRows& queries, const HeadRows& keys,
                              const ChunkFactors& factors) {
-    for_each_octet<kLoaders>(queries, stride, valid, [&](int token, int octet, const Bf16* query) {
-      copy_async(tiles[kQueries + octet / 8].at(token, octet % 8), query);
-      copy_async(tiles[kKeys + octet / 8].at(token, octet % 8), query + (keys - queries));
+    for_each_octet<kLoaders>([&](int token, int octet) {
+      copy_async(tiles[kQueries + octet / 8].at(token, octet % 8), queries.at(token, octet));
+      copy_async(tiles[kKeys + octet / 8].at(token, octet % 8), keys.at(token, octet));
     });
     for_triangle([&](int row, int octet, bool stored) {
       if (!stored) return;
@@ -54,14 +56,18 @@ struct WarpgroupStage {
     if (const int first = thread_index() % kLoaders * 4; first < kChunk) {
       copy_async(from_start + first, factors.from_start + first);
       copy_async(until_end + first, factors.until_end + first);
+      copy_async(keys_from_start + first, factors.keys_from_start + first);
+      copy_async(queries_from_start + first, factors.queries_from_start + first);
     }
   }
 
   // Wherever it can, a product runs while the result of the one before is worked on.
-  NYBBLE_DEVICE void advance(const Values& values, ByKey& state, ByToken& outputs) {
+  template <class Finish>
+  NYBBLE_DEVICE void advance(const Values& values, ByKey& state, Finish&& finish) {
     const TileSlices slices(tiles);
     Words4 before[2][kBlocks];
     ByToken errors = {};
+    ByToken outputs = {};
     NYBBLE_UNROLL
     for (int half = 0; half < 2; ++half) {
       to_operands(state[half], before[half]);
@@ -86,7 +92,7 @@ struct WarpgroupStage {
       wgmma(outputs, before[k / 4][k % 4], slices.columns(kQueries + k / 4, k % 4));
     }
     wgmma_commit();
-    scale_tokens(errors, from_start);
+    scale_tokens(errors, keys_from_start);
     subtract_from(values, errors);
     Words4 operands[kBlocks];
     to_operands(errors, operands);
@@ -100,7 +106,7 @@ struct WarpgroupStage {
 
     wgmma_await<1>();
     pin(outputs);
-    scale_tokens(outputs, from_start);
+    scale_tokens(outputs, queries_from_start);
     pin(outputs);
 
     wgmma_await<0>();
@@ -122,8 +128,10 @@ struct WarpgroupStage {
       wgmma<true>(state[i % 2], decayed[i / 2], slices.rows(kKeys + i % 2, i / 2));
     }
     wgmma_commit();
-    wgmma_await<0>();
+    wgmma_await<1>();
     pin(outputs);
+    finish(outputs);
+    wgmma_await<0>();
     pin(state[0]);
     pin(state[1]);
   }
@@ -133,6 +141,10 @@ struct WarpgroupStage {
 }  // namespace delta
 
 void gated_delta_wgmma(const Queue& queue, const GatedDeltaArgs& args, Workspace workspace) {
+  delta::run_chunked<delta::WarpgroupStage>(queue, args, workspace);
+}
+
+void delta_rule_wgmma(const Queue& queue, const DeltaRuleArgs& args, Workspace workspace) {
   delta::run_chunked<delta::WarpgroupStage>(queue, args, workspace);
 }
 

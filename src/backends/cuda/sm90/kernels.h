@@ -8,11 +8,13 @@ namespace nybble::gpu {
 void linear_wgmma(const Queue& queue, const LinearArgs& args, Workspace workspace);
 void attention_wgmma(const Queue& queue, const AttentionArgs& args, Workspace workspace);
 void gated_delta_wgmma(const Queue& queue, const GatedDeltaArgs& args, Workspace workspace);
+void delta_rule_wgmma(const Queue& queue, const DeltaRuleArgs& args, Workspace workspace);
 
 inline std::vector<NamedLauncher> sm90_launchers(const Queue& queue) {
   return {bind("linear_wgmma", queue, linear_wgmma),
           bind("attention_wgmma", queue, attention_wgmma),
-          bind("gated_delta_wgmma", queue, gated_delta_wgmma)};
+          bind("gated_delta_wgmma", queue, gated_delta_wgmma),
+          bind("delta_rule_wgmma", queue, delta_rule_wgmma)};
 }
 
 }  // namespace nybble::gpu
