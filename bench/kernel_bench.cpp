@@ -96,6 +96,20 @@ class Bench {
          {rows, sequences, 100},
          sequences * (8.0 * shape.state_slot_elements() + 2.0 * rows * width),
          0});
+    run({format_text("{}x{}", sequences, rows),
+         {.op = Op::delta_rule, .delta = shape},
+         {rows, sequences},
+         sequences * (8.0 * shape.state_slot_elements() + 2.0 * rows * shape.width()),
+         0});
+  }
+
+  // Ten sixteenths of the input are read.
+  void solve_tril(int rows) {
+    run({format_text("1x{}", rows),
+         {.op = Op::solve_tril, .delta = {16, 48}, .cols = kLargestTriangle},
+         {rows},
+         4.5 * rows * 48 * kLargestTriangle,
+         0});
   }
 
   void sample(const std::string& name, const SampleSettings& settings, int rows) {
@@ -204,6 +218,7 @@ void run_all(Bench& bench) {
   bench.gated_delta(1, 1);
   bench.gated_delta(32, 1);
   for (const int rows : {16, 512, 2048, 8192}) bench.gated_delta(1, rows);
+  bench.solve_tril(8192);
   bench.sample("greedy", {}, 1);
   bench.sample("plain", {.temperature = 1}, 1);
   bench.sample("top_k+top_p", {.temperature = 1, .top_p = 0.95F, .top_k = 20}, 1);

@@ -83,7 +83,8 @@ struct Workload::Turn {
 
 bool Workload::supports(Op op) {
   return op == Op::linear || op == Op::attention || op == Op::gated_delta || op == Op::sample ||
-         op == Op::route || op == Op::expert_linear || op == Op::combine;
+         op == Op::route || op == Op::expert_linear || op == Op::combine || op == Op::delta_rule ||
+         op == Op::solve_tril;
 }
 
 Workload::Workload(Backend& backend, const RandomValues& values, Problem problem, Layout layout,
@@ -109,6 +110,8 @@ std::vector<OpArgs> Workload::turns(const LaunchShape& shape) {
     turns.push_back(problem_.op == Op::linear        ? linear(turn)
                     : problem_.op == Op::attention   ? attention(turn)
                     : problem_.op == Op::gated_delta ? gated_delta(turn)
+                    : problem_.op == Op::delta_rule  ? delta_rule(turn)
+                    : problem_.op == Op::solve_tril  ? solve_tril(turn)
                     : problem_.op == Op::sample      ? sample(turn)
                     : problem_.op == Op::route       ? route(turn)
                     : problem_.op == Op::combine     ? combine(turn)
@@ -282,6 +285,43 @@ OpArgs Workload::gated_delta(Turn& turn) {
                         input(turn, values_.floats, slots * shape.state_slot_elements()),
                         output<Bf16>(turn, turn.rows * width),
                         width};
+}
+
+OpArgs Workload::delta_rule(Turn& turn) {
+  const DeltaShape& shape = problem_.delta;
+  const int heads = shape.value_heads;
+  const size_t state_elements = size_t{1} * turn.shape.sequences * shape.state_slot_elements();
+  const auto vectors = [&](int width) {
+    return HeadVectors{input(turn, values_.halves, turn.rows * width), width};
+  };
+  const auto scalars = [&](float value) {
+    return HeadScalars{input(turn, std::vector(size_t{1} << 14, value), turn.rows * heads), heads};
+  };
+  return DeltaRuleArgs{
+      .key_heads = shape.key_heads,
+      .value_heads = heads,
+      .sequences = {.count = turn.shape.sequences, .rows = static_cast<int>(turn.rows)},
+      .q = vectors(shape.key_column()),
+      .k = vectors(shape.key_column()),
+      .v = vectors(heads * kDeltaHeadDim),
+      .g = scalars(-0.05F),
+      .beta = scalars(0.5F),
+      .scale = 0.1F,
+      .normalized = true,
+      .initial_state = input(turn, values_.floats, state_elements),
+      .final_state = output<float>(turn, state_elements),
+      .out = output<Bf16>(turn, turn.rows * heads * kDeltaHeadDim)};
+}
+
+OpArgs Workload::solve_tril(Turn& turn) {
+  const size_t elements = turn.rows * problem_.delta.value_heads * problem_.cols;
+  const bool f32 = problem_.output == LinearOutput::f32;
+  return SolveTrilArgs{problem_.delta.value_heads,
+                       problem_.cols,
+                       {.count = turn.shape.sequences, .rows = static_cast<int>(turn.rows)},
+                       input(turn, values_.floats, elements),
+                       output<std::byte>(turn, elements * (f32 ? sizeof(float) : sizeof(Bf16))),
+                       f32};
 }
 
 OpArgs Workload::sample(Turn& turn) {

@@ -62,6 +62,8 @@ class Workload {
   OpArgs linear(Turn& turn);
   OpArgs attention(Turn& turn);
   OpArgs gated_delta(Turn& turn);
+  OpArgs delta_rule(Turn& turn);
+  OpArgs solve_tril(Turn& turn);
   OpArgs sample(Turn& turn);
   OpArgs route(Turn& turn);
   OpArgs expert_linear(Turn& turn);

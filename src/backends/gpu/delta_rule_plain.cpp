@@ -5,39 +5,57 @@
 namespace nybble::gpu {
 namespace {
 
-// Token by token, with the state in registers and no barrier. A thread has 16 key indices by 4
-// value indices, and eight neighbouring lanes have all the keys.
+// Token by token, with the state in registers and no barrier. 32 lanes hold 16 value indices of a
+// head: 4 across by 8 down, with four blocks of 4 by 4 each. Either layout then loads whole
+// sectors.
 struct BareRecurrentKernel {
   static constexpr int kThreads = 64;
   static constexpr int kKeys = 16;
-  static constexpr int kLanes = kDeltaHeadDim / kKeys;
-  static constexpr int kBlocksPerHead = kDeltaHeadDim / (kThreads / kLanes * 4);
+  static constexpr int kBlocksPerHead = kDeltaHeadDim / (kThreads / 2);
   using Shared = NoShared;
   using State = Floats4[kKeys];
 
   struct Token {
-    Words4 q[2];
-    Words4 k[2];
+    Words2 q[4];
+    Words2 k[4];
     Words2 v;
     DeltaGates gates;
   };
 
   DeltaRuleArgs args;
 
-  NYBBLE_DEVICE static int head() { return block_y() / kBlocksPerHead; }
-  NYBBLE_DEVICE static int first_key() { return thread_index() % kLanes * kKeys; }
+  // Neighbouring blocks of the grid read neighbouring memory.
+  NYBBLE_DEVICE int sequence() const { return block_x() / kBlocksPerHead / args.value_heads; }
+  NYBBLE_DEVICE int head() const { return block_x() / kBlocksPerHead % args.value_heads; }
+  NYBBLE_DEVICE static int key(int i) { return i / 4 * 32 + thread_index() % 32 / 4 * 4 + i % 4; }
   NYBBLE_DEVICE static int first_value() {
-    return (block_y() % kBlocksPerHead * kThreads + thread_index()) / kLanes * 4;
+    return (block_x() % kBlocksPerHead * kThreads + thread_index()) / 32 * 16 +
+           thread_index() % 4 * 4;
   }
 
-  // Of the thread's vector i in a stored state. Value-major ones hold transposed blocks of 4 by 4.
-  NYBBLE_DEVICE ptrdiff_t stored_at(int i) const {
-    const int row = args.value_major ? first_value() + i % 4 : first_key() + i;
-    const int column = args.value_major ? first_key() + i / 4 * 4 : first_value();
-    const ptrdiff_t matrix = static_cast<ptrdiff_t>(block_x()) * args.value_heads + head();
-    return (matrix * kDeltaHeadDim + row) * kDeltaHeadDim + column;
+  NYBBLE_DEVICE static float element(const Words2& four, int i) {
+    return i % 2 == 0 ? low_bf16(four[i / 2]) : high_bf16(four[i / 2]);
   }
 
+  NYBBLE_DEVICE static float sum_over_keys(float value) {
+    NYBBLE_UNROLL
+    for (int mask = 4; mask < 32; mask *= 2) value += shuffle_xor(value, mask);
+    return value;
+  }
+
+  // Calls visit(vector of `state`, its index in the stored states) for each.
+  template <class Visit>
+  NYBBLE_DEVICE void for_state(State& state, Visit&& visit) const {
+    const ptrdiff_t matrix =
+        static_cast<ptrdiff_t>(block_x() / kBlocksPerHead) * kDeltaHeadDim * kDeltaHeadDim;
+    const ptrdiff_t first = matrix + (args.value_major ? first_value() * kDeltaHeadDim + key(0)
+                                                       : key(0) * kDeltaHeadDim + first_value());
+    const int pitch = args.value_major ? 32 : 32 * kDeltaHeadDim;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kKeys; ++i) visit(state[i], first + i / 4 * pitch + i % 4 * kDeltaHeadDim);
+  }
+
+  // Each block of 4 by 4, to and from a value-major state.
   NYBBLE_DEVICE static void transpose(State& state) {
     NYBBLE_UNROLL
     for (int i = 0; i < kKeys; ++i) {
@@ -51,14 +69,17 @@ struct BareRecurrentKernel {
   }
 
   NYBBLE_DEVICE Token fetch(int row) const {
-    const int column = head() / (args.value_heads / args.key_heads) * kDeltaHeadDim + first_key();
-    const Bf16* q = row_of(args.q.data, row, args.q.stride) + column;
-    const Bf16* k = row_of(args.k.data, row, args.k.stride) + column;
-    const Bf16* v = row_of(args.v.data, row, args.v.stride) + head() * kDeltaHeadDim;
-    return {{load<Words4>(q), load<Words4>(q + 8)},
-            {load<Words4>(k), load<Words4>(k + 8)},
-            load<Words2>(v + first_value()),
-            delta_gates(args, row, head())};
+    const int column = head() / (args.value_heads / args.key_heads) * kDeltaHeadDim;
+    Token token;
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      token.q[i] = load<Words2>(row_of(args.q.data, row, args.q.stride) + column + key(4 * i));
+      token.k[i] = load<Words2>(row_of(args.k.data, row, args.k.stride) + column + key(4 * i));
+    }
+    token.v = load<Words2>(row_of(args.v.data, row, args.v.stride) + head() * kDeltaHeadDim +
+                           first_value());
+    token.gates = delta_gates(args, row, head());
+    return token;
   }
 
   // One pass over the old state, on q and k before their normalization, gives every product.
@@ -70,8 +91,8 @@ struct BareRecurrentKernel {
     float qk = 0;
     NYBBLE_UNROLL
     for (int i = 0; i < kKeys; ++i) {
-      const float q = bf16_at(token.q[i / 8], i % 8);
-      const float k = bf16_at(token.k[i / 8], i % 8);
+      const float q = element(token.q[i / 4], i % 4);
+      const float k = element(token.k[i / 4], i % 4);
       NYBBLE_UNROLL
       for (int j = 0; j < 4; ++j) {
         state_k[j] += state[i][j] * k;
@@ -81,23 +102,23 @@ struct BareRecurrentKernel {
       kk += k * k;
       qk += q * k;
     }
-    const float q_norm = inverse_sqrt(lane_sum<kLanes>(qq) + kL2Epsilon);
-    const float k_norm = inverse_sqrt(lane_sum<kLanes>(kk) + kL2Epsilon);
+    const float q_norm = inverse_sqrt(sum_over_keys(qq) + kL2Epsilon);
+    const float k_norm = inverse_sqrt(sum_over_keys(kk) + kL2Epsilon);
     const float q_scale = args.normalized ? args.scale * q_norm : args.scale;
     const float k_scale = args.normalized ? k_norm : 1.0F;
     const float decay = expf(token.gates.log_decay);
-    qk = lane_sum<kLanes>(qk);
+    qk = sum_over_keys(qk);
     Floats4 out;
     NYBBLE_UNROLL
     for (int j = 0; j < 4; ++j) {
-      const float value = j % 2 == 0 ? low_bf16(token.v[j / 2]) : high_bf16(token.v[j / 2]);
-      const float error = value - decay * k_scale * lane_sum<kLanes>(state_k[j]);
+      const float value = element(token.v, j);
+      const float error = value - decay * k_scale * sum_over_keys(state_k[j]);
       const float update = token.gates.beta * error * k_scale;
       NYBBLE_UNROLL
       for (int i = 0; i < kKeys; ++i) {
-        state[i][j] = decay * state[i][j] + bf16_at(token.k[i / 8], i % 8) * update;
+        state[i][j] = decay * state[i][j] + element(token.k[i / 4], i % 4) * update;
       }
-      out[j] = (decay * lane_sum<kLanes>(state_q[j]) + qk * update) * q_scale;
+      out[j] = (decay * sum_over_keys(state_q[j]) + qk * update) * q_scale;
     }
     return out;
   }
@@ -106,11 +127,12 @@ struct BareRecurrentKernel {
     wait_for_inputs();
     State state = {};
     if (args.initial_state != nullptr) {
-      NYBBLE_UNROLL
-      for (int i = 0; i < kKeys; ++i) state[i] = load<Floats4>(args.initial_state + stored_at(i));
+      for_state(state, [&](Floats4& mine, ptrdiff_t at) {
+        mine = load<Floats4>(args.initial_state + at);
+      });
     }
-    const int first = args.sequences.start(block_x());
-    const int end = args.sequences.start(block_x() + 1);
+    const int first = args.sequences.start(sequence());
+    const int end = args.sequences.start(sequence() + 1);
     Token next{};
     if (first < end) next = fetch(first);
     if (args.value_major) transpose(state);
@@ -119,7 +141,7 @@ struct BareRecurrentKernel {
       const Token token = next;
       if (row + 1 < end) next = fetch(row + 1);
       const Floats4 out = advance(token, state);
-      if (thread_index() % kLanes != 0) continue;
+      if (thread_index() % 32 >= 4) continue;
       store(row_of(args.out, row, args.value_heads * kDeltaHeadDim) + head() * kDeltaHeadDim +
                 first_value(),
             Words2{{pack_bf16x2(out[0], out[1]), pack_bf16x2(out[2], out[3])}});
@@ -127,8 +149,7 @@ struct BareRecurrentKernel {
 
     if (args.final_state == nullptr) return;
     if (args.value_major) transpose(state);
-    NYBBLE_UNROLL
-    for (int i = 0; i < kKeys; ++i) store(args.final_state + stored_at(i), state[i]);
+    for_state(state, [&](Floats4& mine, ptrdiff_t at) { store(args.final_state + at, mine); });
   }
 };
 
@@ -164,7 +185,7 @@ struct SubstitutionKernel {
 }  // namespace
 
 void delta_rule_recurrent(const Queue& queue, const DeltaRuleArgs& args, Workspace /*workspace*/) {
-  launch(queue, {args.sequences.count, args.value_heads * BareRecurrentKernel::kBlocksPerHead},
+  launch(queue, {args.sequences.count * args.value_heads * BareRecurrentKernel::kBlocksPerHead},
          BareRecurrentKernel{args});
 }
 
