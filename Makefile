@@ -25,6 +25,8 @@ PYTEST := NYBBLE_BUILD_DIR='$(abspath $(BUILD))' $(PYTHON) -m pytest
 TEST_TOOLS := $(if $(VENV),$(VENV)/test-tools)
 ORACLE_TOOLS := $(if $(VENV),$(VENV)/oracle-tools)
 ECOSYSTEM_TOOLS := $(if $(VENV),$(VENV)/ecosystem-tools)
+FLA_TOOLS := $(if $(VENV),$(VENV)/fla-tools)
+VLLM_TOOLS := $(if $(VENV),$(VENV)/vllm-tools)
 SANITIZER := '$(dir $(NVCC))compute-sanitizer' --error-exitcode 1
 # This machine's SIMD target is enough to check threads and memory, and compiles much sooner.
 SANITIZE_FLAGS := -O1 -g1 -fno-sanitize-recover=all -march=native -DHWY_COMPILE_ONLY_STATIC
@@ -45,7 +47,7 @@ compile = cmake --build '$(1)' --parallel $(JOBS) --target $(2)
 quoted = '$(subst ','\'',$(value $(1)))'
 
 .PHONY: nybble configure everything run test test-oracle test-ecosystem test-sanitizers test-gpu
-.PHONY: library python test-packages test-gpu-cuda test-gpu-hip test-twins
+.PHONY: library python test-packages test-gpu-cuda test-gpu-hip test-twins test-vllm
 .PHONY: all-targets all-cuda-targets all-hip-targets fuzz lint format tools
 .NOTPARALLEL:
 unexport MODEL PROMPT
@@ -72,13 +74,16 @@ run: nybble
 
 test: python everything
 	ctest --test-dir '$(BUILD)' --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(PYTEST) tests $(addprefix --ignore tests/,oracle torch ecosystem backends packaging)
+	$(PYTEST) tests $(addprefix --ignore tests/,oracle torch plugin ecosystem backends packaging)
 
 test-packages: nybble library $(TEST_TOOLS)
 	$(PYTEST) tests/packaging
 
-test-oracle: nybble $(ORACLE_TOOLS)
-	$(PYTEST) tests/oracle
+test-oracle: python nybble $(ORACLE_TOOLS)
+	$(PYTEST) tests/oracle tests/torch
+
+test-vllm: python $(VLLM_TOOLS)
+	NYBBLE_BUILD_DIR='$(abspath $(BUILD))' $(if $(VENV),$(VENV)/vllm/bin/python,python3) -m pytest tests/plugin
 
 test-ecosystem: nybble $(ECOSYSTEM_TOOLS)
 	$(PYTEST) tests/ecosystem
@@ -102,13 +107,14 @@ test-gpu-hip: everything
 
 # racecheck reports hazards inside one of cuBLASLt's kernels. With its own --kernel-name filter, the
 # first cuBLASLt launch ends in an internal error of the tool, so selftest leaves them out.
-test-gpu-cuda: python everything $(ORACLE_TOOLS)
+test-gpu-cuda: python everything $(ORACLE_TOOLS) $(FLA_TOOLS)
 	'$(BUILD)/nybble' selftest --device cuda
 	$(SANITIZER) --tool memcheck '$(BUILD)/nybble' selftest --device cuda --quick
 	$(SANITIZER) --tool racecheck '$(BUILD)/nybble' selftest --device cuda --quick --exclude cublaslt
 	'$(BUILD)/cuda_test'
 	$(if $(filter 90a,$(subst ;, ,$(CUDA_ARCHITECTURES))),$(MAKE) test-twins)
-	$(PYTEST) tests -m gpu --ignore tests/ecosystem
+	$(PYTEST) tests -m gpu $(addprefix --ignore tests/,ecosystem plugin torch)
+	PYTHONPATH='$(VENV)/fla' $(PYTEST) tests/torch -m gpu
 
 # Other NVIDIA cards' kernels and plans, on a Hopper card.
 test-twins: everything
@@ -156,6 +162,16 @@ $(TEST_TOOLS): tests/requirements.txt cmake/requirements.txt
 
 $(ORACLE_TOOLS): tests/oracle/requirements.txt $(TEST_TOOLS)
 	$(PYTHON) -m pip install -q --no-compile --disable-pip-version-check -r $<
+	touch '$@'
+
+# In a folder of its own, since transformers would take its kernels in place of the plain ones.
+$(FLA_TOOLS): tests/torch/requirements.txt $(ORACLE_TOOLS)
+	$(PYTHON) -m pip install -q --disable-pip-version-check --no-deps -U --target '$(VENV)/fla' -r $<
+	touch '$@'
+
+$(VLLM_TOOLS): tests/plugin/requirements.txt $(TEST_TOOLS)
+	$(PYTHON) -m venv '$(VENV)/vllm'
+	'$(VENV)/vllm/bin/python' -m pip install -q --no-compile --disable-pip-version-check -r $<
 	touch '$@'
 
 $(ECOSYSTEM_TOOLS): tests/ecosystem/requirements.txt $(ORACLE_TOOLS)

@@ -14,3 +14,59 @@ class Model:
         on_progress: Callable[[int], object] | None,
     ) -> list[dict[str, Any]]: ...
     def default_sampling(self) -> dict[str, Any]: ...
+
+# For nybble.ops. An `object` is a DLPack capsule, or None for an array that may be left out.
+
+class Launch:
+    @property
+    def kernel(self) -> str: ...
+    @property
+    def workspace_bytes(self) -> int: ...
+    def linear(
+        self,
+        place: tuple[int, object, object],
+        layer: Layer,
+        x: object,
+        out: object,
+        output: int,
+        /,
+    ) -> None: ...
+    def delta_rule(
+        self, place: tuple[int, object, object], starts: object, sequences: int, /, *rest: object
+    ) -> None: ...
+    def solve_tril(
+        self,
+        place: tuple[int, object, object],
+        starts: object,
+        sequences: int,
+        a: object,
+        out: object,
+        /,
+    ) -> None: ...
+
+class Kernels:
+    def for_size(self, rows: int, sequences: int, ragged: bool, /) -> Launch: ...
+
+class Layer:
+    @property
+    def format(self) -> str: ...
+    def for_rows(self, rows: int, output: int, /) -> Launch: ...
+
+class OpsDevice:
+    def __init__(self, name: str, cpu_threads: int, /) -> None: ...
+    @property
+    def stream_state_bytes(self) -> int: ...
+    def capture_id(self, stream: int, /) -> int: ...
+    def layer(
+        self,
+        tensors: list[list[tuple[str, str, list[int], object]]],
+        rows: list[int],
+        cols: int,
+        gated: bool,
+        activation_bits: int | None,
+        gptq_version: int,
+        allocate: object,
+        /,
+    ) -> Layer: ...
+    def delta_rule(self, key_heads: int, value_heads: int, recurrent: bool, /) -> Kernels: ...
+    def solve_tril(self, size: int, f32: bool, /) -> Kernels: ...

@@ -8,5 +8,6 @@ namespace nybble::python {
 namespace nb = nanobind;
 
 void bind_model(nb::module_& module);
+void bind_ops(nb::module_& module);
 
 }  // namespace nybble::python

@@ -26,4 +26,5 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(raise_value_error);
   module.attr("__version__") = std::string(nybble::cli::version()).c_str();
   bind_model(module);
+  bind_ops(module);
 }
