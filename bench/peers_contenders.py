@@ -125,7 +125,7 @@ def cublas(dtype: torch.dtype, case: Case) -> Call:
 def humming_layers(format: str, layer: Layer, size: int) -> Callable[[int], Any]:
     from humming.layer import HummingLayer
 
-    config = {
+    config: Any = {
         "nvfp4": {"quant_method": "modelopt", "quant_algo": "nvfp4"},
         "int4": {"quant_method": "awq", "bits": 4, "group_size": 128},
         "fp8": {"dtype": "float8e4m3"},

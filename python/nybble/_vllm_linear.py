@@ -18,7 +18,7 @@ from nybble import ops
 _layers: WeakValueDictionary[int, ops.Linear] = WeakValueDictionary()
 
 
-@torch.library.custom_op("nybble::linear", mutates_args=())
+@torch.library.custom_op("nybble::linear", mutates_args=())  # type: ignore[untyped-decorator]
 def _linear(x: torch.Tensor, packed: torch.Tensor, out_features: int) -> torch.Tensor:
     layer = _layers.get(packed.data_ptr())
     if layer is None:
@@ -26,7 +26,7 @@ def _linear(x: torch.Tensor, packed: torch.Tensor, out_features: int) -> torch.T
     return layer(x.contiguous()).contiguous()
 
 
-@_linear.register_fake
+@_linear.register_fake  # type: ignore[untyped-decorator]
 def _(x: torch.Tensor, packed: torch.Tensor, out_features: int) -> torch.Tensor:
     return x.new_empty((*x.shape[:-1], out_features))
 

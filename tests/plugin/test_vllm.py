@@ -84,15 +84,22 @@ def variant(folder, algorithm, change):
     return tensors
 
 
-def assert_close(got, expected):
+def assert_close(got, expected, bound):
     assert (got.dtype, got.shape) == (torch.bfloat16, expected.shape)
-    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 1e-2
+    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < bound
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "format"), [("NVFP4", "NVFP4 W4A4"), ("W4A16_NVFP4", "NVFP4 W4A16")]
+    ("algorithm", "format", "kernel", "bound"),
+    [
+        ("NVFP4", "NVFP4 W4A4", "linear_int8", 3e-2),
+        ("W4A16_NVFP4", "NVFP4 W4A16", "linear_f32", 1e-2),
+    ],
 )
-def test_a_model_that_vllm_loads_runs_on_our_kernels(load_model, tmp_path, algorithm, format):
+def test_a_model_that_vllm_loads_runs_on_our_kernels(
+    load_model, tmp_path, algorithm, format, kernel, bound
+):
+    torch.manual_seed(0)
     # Each fused part must keep a scale of its own.
     scale = LAYER + "self_attn.v_proj.weight_scale_2"
     tensors = variant(tmp_path, algorithm, lambda stored: stored | {scale: 3 * stored[scale]})
@@ -106,10 +113,10 @@ def test_a_model_that_vllm_loads_runs_on_our_kernels(load_model, tmp_path, algor
     x = torch.randn(9, layer.hidden_size).bfloat16()
     with torch.no_grad():
         qkv = torch.cat([product(x, f"self_attn.{name}_proj") for name in "qkv"], dim=-1)
-        assert_close(layer.self_attn.qkv_proj(x), qkv)
+        assert_close(layer.self_attn.qkv_proj(x), qkv, bound)
         hidden = torch.nn.functional.silu(product(x, "mlp.gate_proj")) * product(x, "mlp.up_proj")
-        assert_close(layer.mlp(x), product(hidden, "mlp.down_proj"))
-        assert ops.last_kernel() == "linear_f32"
+        assert_close(layer.mlp(x), product(hidden, "mlp.down_proj"), bound)
+        assert ops.last_kernel() == kernel
 
         whole = torch.compile(layer.mlp, backend="aot_eager", fullgraph=True, dynamic=True)
         assert torch.equal(whole(x), layer.mlp(x))

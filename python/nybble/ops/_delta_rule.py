@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 import torch
+from torch import Tensor
 
 from nybble import _core
 from nybble.ops._checks import as_rows, expect, expect_aligned, expect_at_most, expect_contiguous
 from nybble.ops._devices import capsule, open_device
-
-Tensor = torch.Tensor
 
 HEAD_DIM = 128
 MOST_HEADS = 1024
@@ -20,7 +19,7 @@ def _count_sequences(cu_seqlens: Tensor | None, tokens: Tensor) -> int:
     batch, length, heads = tokens.shape[:3]
     expect_at_most("heads", heads, MOST_HEADS)
     expect_at_most("tokens", batch * length, MOST_TOKENS)
-    count = batch
+    count: int = batch
     if cu_seqlens is not None:
         expect("cu_seqlens", cu_seqlens, [torch.int32, torch.int64], ["N + 1"], tokens.device)
         expect_contiguous("cu_seqlens", cu_seqlens)
