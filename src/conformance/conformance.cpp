@@ -156,6 +156,7 @@ Problem self_check_problem(const Problem& problem) {
     small.route.chosen = std::min(problem.route.chosen, 2);
     small.weight.experts = small.route.experts();
   }
+  if (problem.op == Op::solve_tril) small.cols = std::min(problem.cols, kLargestTriangle);
   if (problem.op == Op::sample) small.cols = shrink(problem.cols, 8192, 256);
   if (const AttentionShape& shape = problem.attention; shape.kv_heads > 2) {
     small.attention.kv_heads = 2;
