@@ -71,18 +71,18 @@ double expert_mma_cost(const Problem& problem, int tokens, const DeviceInfo& dev
 }
 
 double wgmma_cost(const Problem& problem, int rows, const DeviceInfo& device) {
-  const int tokens = WgmmaBlock::for_rows(rows).tokens;
+  const int tokens = wgmma_tokens(rows);
   const double adding_pieces = 6.0 * tokens / 128;
   const double decoding_time = flops(problem, 1) * (1 + tokens / 56.0) / 17.5e6;
   // A block is cut into 8 pieces at most, and each is read by one multiprocessor.
   const double piece_time = read_time(problem, device) / count_row_tiles(problem.weight) * 12;
   return 2 + adding_pieces +
          std::max({read_time(problem, device), tokens <= 64 ? decoding_time : 0, piece_time,
-                   flops(problem, round_up(rows, tokens)) / 690e6});
+                   flops(problem, round_up(rows, tokens)) / (tokens == 256 ? 770e6 : 690e6)});
 }
 
 size_t wgmma_workspace(const Problem&, const LaunchSize& size, const DeviceInfo& device) {
-  return WgmmaBlock::for_rows(size.rows).partial_sum_bytes(device.processors);
+  return wgmma_scratch_bytes(size.rows, device.processors);
 }
 
 template <bool kFp8>
@@ -211,6 +211,7 @@ constexpr KernelInfo kKernels[] = {
      .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::fp8,
      .activation_bits = 8,
+     .takes_norm = true,
      .min_rows = 9,
      .declines = cublas_fp8_declines,
      .workspace_bytes = cublas_workspace<true>,
@@ -225,6 +226,7 @@ constexpr KernelInfo kKernels[] = {
      .activation_bits = 8,
      .requantizes = true,
      .rounds_products = true,
+     .takes_norm = true,
      .min_rows = 9,
      .declines = nvfp4_declines,
      .workspace_bytes = requantized_workspace,

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 
 #include "catalog/catalog.h"
@@ -60,22 +61,18 @@ struct VectorBlock {
 // linear_strips: the tokens of a block.
 inline constexpr int kStripTokens = 8;
 
-// linear_wgmma: the block that one multiprocessor computes at a time.
-struct WgmmaBlock {
-  int tokens;
-  int row_tiles;
+// linear_wgmma: a block is a row of tiles by this many tokens. Each weight is decoded once for
+// them.
+inline int wgmma_tokens(int rows) {
+  if (rows > 256 && 8 * round_up(rows, 256) <= 9 * round_up(rows, 128)) return 256;
+  return std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))), 8, 128);
+}
 
-  static WgmmaBlock for_rows(int rows) {
-    if (rows > 256) return {128, 2};  // half the activation traffic for each product
-    int tokens = 8;
-    while (tokens < std::min(rows, 128)) tokens *= 2;
-    return {tokens, 1};
-  }
-  // A worker leaves pieces of at most two blocks. Smaller blocks use the queue's mailboxes.
-  size_t partial_sum_bytes(int processors) const {
-    return tokens < 128 ? 0 : sizeof(float) * 2 * processors * row_tiles * kTileRows * tokens;
-  }
-};
+// A worker leaves pieces of at most two blocks. Those of up to 64 tokens use the queue's mailboxes.
+inline size_t wgmma_scratch_bytes(int most_rows, int processors) {
+  const int tokens = most_rows > 256 ? 256 : most_rows > 64 ? 128 : 0;
+  return sizeof(float) * 2 * processors * kTileRows * tokens;
+}
 
 // linear_cublaslt_*: a slab of the weight's rows is unpacked, used, and overwritten by the next.
 struct CublasScratch {

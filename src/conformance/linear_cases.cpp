@@ -253,7 +253,7 @@ void add_scaled_cases(std::vector<Case>& cases) {
     for (const int rows : {1, 8, 32, 300}) {
       cases.push_back(make_case({codes, rows, 0, true}, common && rows == 8));
     }
-    for (const int rows : {1, 3, 8, 13, 24, 48, 100, 129, 300}) {
+    for (const int rows : {1, 3, 8, 13, 24, 48, 100, 129, 300, 450}) {
       const bool quick = common && (rows == 1 || rows == 24 || rows == 100);
       ++turn;
       const Shape whole =
@@ -330,7 +330,7 @@ void add_linear_cases(std::vector<Case>& cases) {
   int turn = 0;
   for (const WeightFormat& format : kEveryFormat) {
     const Problem codes{.weight = every_code_desc(format), .output = LinearOutput::f32};
-    for (const int rows : {1, 8, 16, 32, 64, 128, 300}) {
+    for (const int rows : {1, 8, 16, 32, 64, 128, 300, 512}) {
       cases.push_back(make_case({codes, rows, 0, true}, rows == 8 && format != kNvfp4Weights));
     }
     add_row_sweep(cases, format, ++turn);
@@ -346,9 +346,13 @@ void add_linear_cases(std::vector<Case>& cases) {
     add({{9984, 9984}, 1024, true}, 12);
     for (const int rows : {1, 13, 24, 100}) add({{256}, 17408}, rows);
     add({{256}, 8192}, 48);
+    add({{200}, 4096}, 500);
     add({{2560}, 4096}, 3);
     add({{4096, 512, 512}, 512}, 700);
     add({{640, 640}, 1280, true}, 1100);
+  }
+  for (const int rows : {5, 33}) {
+    cases.push_back(make_case({linear_problem(kNvfp4A16Weights, {{24}, 2176}, 2), rows}, true));
   }
   // Pairs of layers: wide enough to leave processors to a narrow one, and with ragged groups.
   for (const WeightFormat& format : {kNvfp4Weights, kFp8Weights}) {

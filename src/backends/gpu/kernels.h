@@ -58,7 +58,8 @@ inline std::vector<NamedLauncher> portable_launchers(const Queue& queue) {
 // swiglu, where `up` has a stride of its own.
 void swiglu_strided(const Queue& queue, const SwigluArgs& args, int up_stride);
 
-// out = E4M3(x / input_scale), row-major. The weight's width is a multiple of 16.
+// out = E4M3(x / input_scale), row-major, after args.norm if there is one. The weight's width is a
+// multiple of 16.
 void quantize_input(const Queue& queue, const LinearArgs& args, uint8_t* out);
 
 }  // namespace nybble::gpu

@@ -1,6 +1,6 @@
 // Operations on one row of activations at a time: the norm, the gated activation, FP8 rounding,
 // and rearranging.
-#include "backends/gpu/common.h"
+#include "backends/gpu/input_coding.h"
 #include "backends/gpu/kernels.h"
 
 namespace nybble::gpu {
@@ -106,28 +106,17 @@ struct RearrangeKernel {
   }
 };
 
-struct QuantizeKernel {
-  static constexpr int kThreads = 128;
-  using Shared = NoShared;
-
-  const Bf16* x;
-  int stride;
-  int cols;
-  float inverse_scale;
+struct RowMajorCoder {
   uint8_t* out;
+  int cols;
 
-  NYBBLE_DEVICE uint32_t quantize_pair(uint32_t pair) const {
-    return pack_e4m3x2(low_bf16(pair) * inverse_scale, high_bf16(pair) * inverse_scale);
-  }
-
-  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
-    wait_for_inputs();
-    for (int col = thread_index() * 8; col < cols; col += kThreads * 8) {
-      const auto pairs = load<Words4>(row_of(x, block_x(), stride) + col);
-      store(row_of(out, block_x(), cols) + col,
-            Words2{{quantize_pair(pairs[0]) | quantize_pair(pairs[1]) << 16,
-                    quantize_pair(pairs[2]) | quantize_pair(pairs[3]) << 16}});
+  NYBBLE_DEVICE void operator()(int token, int col, float (&values)[kStepCols]) const {
+    Words4 bytes = {};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kStepCols; i += 2) {
+      bytes[i / 4] |= pack_e4m3x2(values[i], values[i + 1]) << i % 4 * 8;
     }
+    store(row_of(out, token, cols) + col, bytes);
   }
 };
 
@@ -152,9 +141,15 @@ void rearrange(const Queue& queue, const RearrangeArgs& args, Workspace /*worksp
 }
 
 void quantize_input(const Queue& queue, const LinearArgs& args, uint8_t* out) {
+  const int cols = args.weight->desc.cols;
   launch(queue, {args.rows},
-         QuantizeKernel{args.x, args.x_stride, args.weight->desc.cols,
-                        1.0F / args.weight->input_scale, out});
+         InputKernel<RowMajorCoder>{TokenRuns(args, args.rows),
+                                    norm_of(args),
+                                    args.weight->input_scale,
+                                    1,
+                                    cols,
+                                    nullptr,
+                                    {out, cols}});
 }
 
 }  // namespace nybble::gpu

@@ -24,17 +24,20 @@ struct StreamK {
   int cut_blocks;   // blocks [0, cut_blocks) are cut
   int cut_workers;  // among workers [0, cut_workers)
 
-  // A block falls into at most `most_pieces`, which is 3 or more.
-  StreamK(int blocks, int depth, int processors, int most_pieces) : blocks(blocks), depth(depth) {
+  // A block falls into at most `most_pieces`, which is 3 or more. Adding them up takes as long as
+  // `adding_steps` do, so a round that is nearly full, or short, stays whole.
+  StreamK(int blocks, int depth, int processors, int most_pieces, int adding_steps = 0)
+      : blocks(blocks), depth(depth) {
     constexpr int kLeastSteps = 2;
     cut_blocks = blocks % processors;
+    if ((processors - cut_blocks) * depth < adding_steps * processors) cut_blocks = 0;
     cut_workers = std::min({processors, cut_blocks * most_pieces,
                             std::max(cut_blocks, cut_blocks * depth / kLeastSteps)});
     // Runs that do not start with a block cut it once more.
     if (cut_workers < cut_blocks * most_pieces) {
       cut_workers = std::min(cut_workers, cut_blocks * (most_pieces - 1));
     }
-    workers = blocks > cut_blocks ? processors : cut_workers;
+    workers = blocks > cut_blocks ? std::min(blocks, processors) : cut_workers;
   }
 
   // The first step of a worker's run, counted through the cut blocks.

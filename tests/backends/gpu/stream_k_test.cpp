@@ -12,7 +12,7 @@ namespace {
 // Every step is done once, and whoever adds up a block finds exactly the pieces that were left.
 void check_plan(const StreamK& plan, int processors, int most_pieces) {
   ASSERT_LE(plan.workers, processors);
-  ASSERT_LT(plan.cut_blocks, 2 * processors);
+  ASSERT_LT(plan.cut_blocks, processors);
   std::vector<int> next_step(plan.blocks);
   std::vector<std::vector<int>> sharers(plan.blocks);
   std::set<int> slots;
@@ -52,7 +52,8 @@ TEST(StreamK, CoversEveryStepOnce) {
     const int depth = up_to(up_to(450));
     SCOPED_TRACE(format_text("{} blocks of {} on {}", blocks, depth, processors));
     const int most_pieces = 2 + up_to(14);
-    check_plan(StreamK(blocks, depth, processors, most_pieces), processors, most_pieces);
+    check_plan(StreamK(blocks, depth, processors, most_pieces, up_to(17) - 1), processors,
+               most_pieces);
   }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/sm80/instructions.h"
-#include "backends/cuda/tiles/input_coding.h"
+#include "backends/gpu/input_coding.h"
 #include "catalog/gpu_geometry.h"
 
 namespace nybble::gpu {
@@ -31,9 +31,7 @@ struct CodedInput {
     if constexpr (kFp8) {
       NYBBLE_UNROLL
       for (int t = 0; t < 4; ++t) {
-        store(term + token * 64 + t * 16 + step * 4,
-              pack_e4m3x2(values[2 * t], values[2 * t + 1]) |
-                  pack_e4m3x2(values[2 * t + 8], values[2 * t + 9]) << 16);
+        store(term + token * 64 + t * 16 + step * 4, e4m3_operand(values, t));
       }
     } else {
       for (int i = 0; i < terms; ++i, term += kTermBytes) {

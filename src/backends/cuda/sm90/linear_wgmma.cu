@@ -23,65 +23,44 @@ struct LinearPlan {
   Tiles weight;
   OutputWriter writer;
   StreamK stream_k;
-  int row_blocks;
   int token_blocks;
   PieceSums pieces;
   Words4* mailboxes;
 };
 
-// A stage is kRowTiles by kColTiles tiles, and a multiprocessor holds kBlocks blocks.
-template <TileCode kCode, int kTokens, int kRowTiles, int kColTiles, int kBlocks = 1>
+// A stage is kTiles tiles of one row, and a multiprocessor holds kBlocks blocks.
+template <TileCode kCode, int kTokens, int kTiles, int kBlocks>
 struct LinearKernel : LinearPlan {
   static constexpr int kWarps = kTileStrips;  // that multiply
-  static constexpr bool kMovesRegisters = kRowTiles * kTokens > 128;
+  static constexpr bool kMovesRegisters = kTokens > 128;
   static constexpr int kThreads = kWarps * 32 + (kMovesRegisters ? kWarpgroup : 64);
   static constexpr int kBlocksPerProcessor = kBlocks;
-  using Products = TileProducts<kCode, kTokens, kRowTiles, kColTiles>;
+  using Products = TileProducts<kCode, kTokens, kTiles>;
   using Stage = typename Products::Stage;
-  using Sums = typename Products::Sums;
-  using Mail = Mailboxes<kWarps, kRowTiles * kTokens / 8>;
-  static constexpr bool kPosts = kTokens < 128;
+  using Mail = Mailboxes<kWarps, kTokens / 8>;
+  static constexpr bool kPosts = kTokens <= 64;
   static_assert(!kPosts || kBlocks * Mail::kWorkerBytes <= Queue::kMailboxBytesPerProcessor);
-  static_assert(kPosts ||
-                (kWarps == PieceSums::kWarps && 2 * kWarps <= Queue::kCountersPerProcessor));
+  static_assert(kWarps == PieceSums::kWarps && kWarps <= Queue::kCountersPerProcessor);
 
   // Blocks fill a multiprocessor's shared memory. With room to spare, blocks that start early would
   // pile up on the multiprocessors that happen to be free first.
   static constexpr int kStages = (220 << 10) / kBlocks / sizeof(Stage);
   using Shared = StageRing<Stage, kStages>;
 
-  struct Corner {
-    int row_tile;
-    int token;
-  };
-
-  static StreamK share_out(int blocks, const TileGrid& grid, int processors) {
-    // With few tokens, adding up pieces takes longer than a few idle workers would save.
-    const int most = processors * kBlocks;
-    const bool whole = kTokens <= 32 && blocks <= most && 6 * blocks >= 5 * most;
-    return {blocks, ceil_div(grid.col_tiles, kColTiles), whole ? blocks : most, Mail::kMostPieces};
+  NYBBLE_DEVICE BlockPlace place_of(int block) const {
+    return place_in_bands(block, weight.grid.row_tiles, token_blocks);
   }
 
-  NYBBLE_DEVICE Corner corner_of(int block) const {
-    const BlockPlace place = place_in_bands(block, row_blocks, token_blocks);
-    return {place.row_block * kRowTiles, place.token_block * kTokens};
-  }
-
-  // With an odd number of row tiles, the last block reads its first tile twice and drops the copy.
-  NYBBLE_DEVICE int row_tile_of(const Corner& corner, int index) const {
-    return lesser(corner.row_tile + index, weight.grid.row_tiles - 1);
-  }
-
-  // Calls fill(stage, corner, step) for this block's steps in order, as the stages come free.
+  // Calls fill(stage, place, step) for this block's steps in order, as the stages come free.
   template <class Fill>
   NYBBLE_DEVICE void fill_stages(Shared& shared, Fill&& fill) const {
     RingCursor<kStages> ring;
     Piece piece;
     for (PieceWalk walk(stream_k, block_x()); walk.next(piece);) {
-      const Corner corner = corner_of(piece.block);
+      const BlockPlace place = place_of(piece.block);
       for (int step = piece.begin; step < piece.end; ++step, ring.advance()) {
         shared.empty[ring.stage].wait(ring.parity ^ 1);
-        fill(ring.stage, corner, step);
+        fill(ring.stage, place, step);
       }
     }
   }
@@ -89,13 +68,12 @@ struct LinearKernel : LinearPlan {
   // Requests beyond those that keep the memory busy only queue, and the input and the last sums of
   // the kernel before queue behind them. So few are in flight, and fewer at first.
   NYBBLE_DEVICE void copy_weights(Shared& shared) const {
-    constexpr int kAtOnce = kColTiles > 1 ? 2 : 1;
     constexpr int kInFlight = std::max<int>(1, (36 << 10) / kBlocks / sizeof(Stage::tiles));
     const uint64_t policy = l2_policy(token_blocks == 1);
     RingCursor<kStages> oldest;
     int issued = 0;
     int flying = 0;
-    fill_stages(shared, [&](int stage, const Corner& corner, int step) {
+    fill_stages(shared, [&](int stage, const BlockPlace& place, int step) {
       if (flying >= lesser(kStages - 1, (issued++ < 3 * kInFlight ? 1 : 2) * kInFlight)) {
         shared.weights_in[oldest.stage].wait(oldest.parity);
         oldest.advance();
@@ -105,12 +83,10 @@ struct LinearKernel : LinearPlan {
       shared.weights_in[stage].arrive_expecting(sizeof(Stage::tiles));
       // Past the last column, the last tiles come again and meet zeros.
       NYBBLE_UNROLL
-      for (int i = 0; i < kRowTiles * kColTiles; i += kAtOnce) {
-        const int col_tile =
-            lesser(step * kColTiles + i % kColTiles, weight.grid.col_tiles - kAtOnce);
-        bulk_copy(shared.stages[stage].tiles[i / kColTiles][i % kColTiles],
-                  weight.tile(row_tile_of(corner, i / kColTiles), col_tile),
-                  kAtOnce * tile_bytes(kCode), shared.weights_in[stage], policy);
+      for (int i = 0; i < kTiles; i += 2) {
+        const int col_tile = lesser(step * kTiles + i, weight.grid.col_tiles - 2);
+        bulk_copy(shared.stages[stage].tiles[i], weight.tile(place.row_block, col_tile),
+                  2 * tile_bytes(kCode), shared.weights_in[stage], policy);
       }
     });
   }
@@ -118,67 +94,59 @@ struct LinearKernel : LinearPlan {
   NYBBLE_DEVICE void copy_inputs(Shared& shared) const {
     prefetch_map(x);
     wait_for_inputs();
-    fill_stages(shared, [&](int stage, const Corner& corner, int step) {
+    fill_stages(shared, [&](int stage, const BlockPlace& place, int step) {
       shared.inputs_in[stage].arrive_expecting(sizeof(Stage::x));
       NYBBLE_UNROLL
-      for (int i = 0; i < kColTiles; ++i) {
-        tensor_copy(&shared.stages[stage].x[i], x, (step * kColTiles + i) * kTileCols, corner.token,
-                    shared.inputs_in[stage]);
+      for (int i = 0; i < kTiles; ++i) {
+        tensor_copy(&shared.stages[stage].x[i], x, (step * kTiles + i) * kTileCols,
+                    place.token_block * kTokens, shared.inputs_in[stage]);
       }
     });
   }
 
   // The first of a lane's two rows.
-  NYBBLE_DEVICE static int row_in_tile(int warp, int tile) {
-    return tile * kTileRows + warp * kStripRows + thread_index() % 32 / 4;
+  NYBBLE_DEVICE static int first_row(const BlockPlace& place, int warp) {
+    return place.row_block * kTileRows + warp * kStripRows + thread_index() % 32 / 4;
   }
 
-  template <int kTiles>
-  NYBBLE_DEVICE void write(const Corner& corner, int row, int token,
-                           const Floats4 (&sums)[kTiles]) const {
-    writer.write_strip(corner.token + token + thread_index() % 4 * 2,
-                       corner.row_tile * kTileRows + row, sums, {1, 1});
+  template <int kCount>
+  NYBBLE_DEVICE void write(const BlockPlace& place, int warp, int token,
+                           const Floats4 (&sums)[kCount]) const {
+    writer.write_strip(place.token_block * kTokens + token + thread_index() % 4 * 2,
+                       first_row(place, warp), sums, {1, 1});
   }
 
   NYBBLE_DEVICE void compute(Shared& shared, RingCursor<kStages>& ring, const Piece& piece) const {
+    // Whatever can be known before the products is, since the kernel's end waits for the rest.
     const int warp = thread_index() / 32;
-    const Corner corner = corner_of(piece.block);
-    float multipliers[kRowTiles][2];
-    NYBBLE_UNROLL
-    for (int i = 0; i < kRowTiles * 2; ++i) {
-      multipliers[i / 2][i % 2] =
-          weight.multiplier(row_in_tile(warp, row_tile_of(corner, i / 2)) + i % 2 * 8);
-    }
+    const BlockPlace place = place_of(piece.block);
+    const float multipliers[2] = {weight.multiplier(first_row(place, warp)),
+                                  weight.multiplier(first_row(place, warp) + 8)};
     const bool cut = piece.end - piece.begin < stream_k.depth;
     const int slot = kPosts && cut ? stream_k.slot(block_x(), piece.block) : 0;
-    const auto share =
-        kPosts && cut ? typename Mail::Share(stream_k, piece.block) : typename Mail::Share();
+    using Share = typename Mail::Share;
+    const Share share = kPosts && cut ? Share(stream_k, piece.block) : Share();
 
-    Sums sums = {};
-    Products::multiply(shared, ring, piece.end - piece.begin, sums);
+    Floats4 sums[1][kTokens / 8] = {};
+    Products::multiply(shared, ring, piece.end - piece.begin, sums[0]);
     NYBBLE_UNROLL
-    for (int i = 0; i < kRowTiles * kTokens / 2; ++i) {
-      sums[i / (kTokens / 2)][i % (kTokens / 2) / 4][i % 4] *=
-          multipliers[i / (kTokens / 2)][i % 4 / 2];
-    }
+    for (int i = 0; i < kTokens / 2; ++i) sums[0][i / 4][i % 4] *= multipliers[i % 4 / 2];
 
     if constexpr (kPosts) {
       if (cut) {
         const Mail mail{mailboxes};
         mail.post(slot, sums[0]);
         return mail.collect(share, [&](int of_warp, int vector, const Floats4& sum) {
-          write<1>(corner, row_in_tile(of_warp, 0), vector * 8, {sum});
+          write<1>(place, of_warp, vector * 8, {sum});
         });
       }
     } else if (cut && !pieces.add(stream_k, piece.block, sums)) {
       return;
     }
-    NYBBLE_UNROLL
-    for (int i = 0; i < kRowTiles; ++i) write(corner, row_in_tile(warp, i), 0, sums[i]);
+    write(place, warp, 0, sums[0]);
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
-    static_assert(!kPosts || kRowTiles == 1);
     if (thread_index() < kStages) {
       shared.weights_in[thread_index()].init(1);
       shared.inputs_in[thread_index()].init(1);
@@ -226,28 +194,23 @@ CUtensorMap map_input(const LinearArgs& args, int box_rows) {
   return map;
 }
 
-template <TileCode kCode, int kTokens, int kRowTiles, int... kRest>
-void launch_blocks(const Queue& queue, const LinearArgs& args, Workspace workspace) {
-  using Kernel = LinearKernel<kCode, kTokens, kRowTiles, kRest...>;
-  const Tiles weight(*args.weight);
-  const int row_blocks = ceil_div(weight.grid.row_tiles, kRowTiles);
-  const int token_blocks = ceil_div(args.rows, kTokens);
-  const StreamK stream_k =
-      Kernel::share_out(row_blocks * token_blocks, weight.grid, queue.processors);
-  launch(queue, {stream_k.workers},
-         Kernel{{map_input(args, kTokens), weight, OutputWriter::of(args), stream_k, row_blocks,
-                 token_blocks, PieceSums(queue, workspace.data),
-                 static_cast<Words4*>(queue.mailboxes())}});
-}
-
-// With few tokens, decoding 4-bit weights is the work, and it needs sixteen warps.
 template <TileCode kCode, int kTokens>
-void launch_few(const Queue& queue, const LinearArgs& args, Workspace workspace) {
-  if constexpr (words_per_octet(kCode) > 1) {
-    launch_blocks<kCode, kTokens, 1, 8 / words_per_octet(kCode)>(queue, args, workspace);
-  } else {
-    launch_blocks<kCode, kTokens, 1, 4, 2>(queue, args, workspace);
-  }
+void launch_blocks(const Queue& queue, const LinearArgs& args, Workspace workspace) {
+  // With few tokens, decoding 4-bit weights is the work, and it needs sixteen warps.
+  constexpr bool kFew = kTokens <= 32;
+  constexpr int kTiles = kFew && kCode != TileCode::bf16 ? 4 : 2;
+  constexpr int kBlocks = kFew && words_per_octet(kCode) == 1 ? 2 : 1;
+  constexpr int kAddingSteps = kFew ? 4 : 12;
+  using Kernel = LinearKernel<kCode, kTokens, kTiles, kBlocks>;
+
+  const Tiles weight(*args.weight);
+  const int token_blocks = ceil_div(args.rows, kTokens);
+  const StreamK stream_k(weight.grid.row_tiles * token_blocks,
+                         ceil_div(weight.grid.col_tiles, kTiles), queue.processors * kBlocks,
+                         Kernel::Mail::kMostPieces, kAddingSteps);
+  launch(queue, {stream_k.workers},
+         Kernel{{map_input(args, kTokens), weight, OutputWriter::of(args), stream_k, token_blocks,
+                 PieceSums(queue, workspace.data), static_cast<Words4*>(queue.mailboxes())}});
 }
 
 }  // namespace
@@ -255,21 +218,19 @@ void launch_few(const Queue& queue, const LinearArgs& args, Workspace workspace)
 void linear_wgmma(const Queue& queue, const LinearArgs& args, Workspace workspace) {
   Tiles::with_code(args.weight->desc, [&](auto code) {
     constexpr TileCode kCode = decltype(code)::kValue;
-    const WgmmaBlock block = WgmmaBlock::for_rows(args.rows);
-    switch (block.tokens) {
+    switch (wgmma_tokens(args.rows)) {
       case 8:
-        return launch_few<kCode, 8>(queue, args, workspace);
+        return launch_blocks<kCode, 8>(queue, args, workspace);
       case 16:
-        return launch_few<kCode, 16>(queue, args, workspace);
+        return launch_blocks<kCode, 16>(queue, args, workspace);
       case 32:
-        return launch_few<kCode, 32>(queue, args, workspace);
+        return launch_blocks<kCode, 32>(queue, args, workspace);
       case 64:
-        return launch_blocks<kCode, 64, 1, 2>(queue, args, workspace);
+        return launch_blocks<kCode, 64>(queue, args, workspace);
+      case 128:
+        return launch_blocks<kCode, 128>(queue, args, workspace);
       default:
-        if (block.row_tiles == 1 || TileGrid(args.weight->desc).row_tiles == 1) {
-          return launch_blocks<kCode, 128, 1, 2>(queue, args, workspace);
-        }
-        return launch_blocks<kCode, 128, 2, 1>(queue, args, workspace);
+        return launch_blocks<kCode, 256>(queue, args, workspace);
     }
   });
 }

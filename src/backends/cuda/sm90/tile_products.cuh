@@ -21,20 +21,19 @@ struct StageRing {
   }
 };
 
-template <TileCode kCode, int kTokens, int kRowTiles, int kColTiles>
+template <TileCode kCode, int kTokens, int kTiles>
 struct TileProducts {
-  static constexpr int kTiles = kRowTiles * kColTiles;
   struct Stage {
-    SwizzledTile<kTokens> x[kColTiles];
-    alignas(128) uint8_t tiles[kRowTiles][kColTiles][tile_bytes(kCode)];
+    SwizzledTile<kTokens> x[kTiles];
+    alignas(128) uint8_t tiles[kTiles][tile_bytes(kCode)];
   };
-  using Sums = Floats4[kRowTiles][kTokens / 8];
+  using Sums = Floats4[kTokens / 8];
 
   template <int kStages>
   NYBBLE_DEVICE static void multiply(StageRing<Stage, kStages>& ring, RingCursor<kStages>& at,
                                      int steps, Sums& sums) {
     if constexpr (kTokens == 8) {
-      multiply_by_warp(ring, at, steps, sums[0][0]);
+      multiply_by_warp(ring, at, steps, sums[0]);
     } else {
       multiply_by_warpgroup(ring, at, steps, sums);
     }
@@ -42,8 +41,7 @@ struct TileProducts {
 
  private:
   NYBBLE_DEVICE static LaneStrip<kCode> fetch_strip(const Stage& stage, int index) {
-    return LaneStrip<kCode>::fetch(stage.tiles[index % kRowTiles][index / kRowTiles],
-                                   thread_index() / 32, thread_index() % 32);
+    return LaneStrip<kCode>::fetch(stage.tiles[index], thread_index() / 32, thread_index() % 32);
   }
 
   // With two tiles to a stage, each is decoded while the one before it is multiplied. With more,
@@ -57,8 +55,7 @@ struct TileProducts {
     constexpr bool kFetchAhead = kCode != TileCode::bf16;
     int in_use = 0;
     Words4 operands[kPending + 1][kTileSteps];
-    NYBBLE_UNROLL
-    for (auto& tile : sums) pin(tile);
+    pin(sums);
     for (int step = 0; step < steps; ++step) {
       const TileSlices inputs(ring.stages[at.stage].x);
       const Stage& stage = ring.await(at);
@@ -76,7 +73,7 @@ struct TileProducts {
         wgmma_begin();
         NYBBLE_UNROLL
         for (int k = 0; k < kTileSteps; ++k) {
-          wgmma(sums[i % kRowTiles], decoded[k], inputs.columns(i / kRowTiles, k));
+          wgmma(sums, decoded[k], inputs.columns(i, k));
         }
         wgmma_commit();
         wgmma_await<kPending>();
@@ -88,15 +85,13 @@ struct TileProducts {
     }
     wgmma_await<0>();
     if constexpr (kPending != 0) ring.empty[in_use].arrive();
-    NYBBLE_UNROLL
-    for (auto& tile : sums) pin(tile);
+    pin(sums);
   }
 
   // With 8 tokens the tensor cores are nearly idle, and mma.sync spares the warps wgmma's waits.
   template <int kStages>
   NYBBLE_DEVICE static void multiply_by_warp(StageRing<Stage, kStages>& ring,
                                              RingCursor<kStages>& at, int steps, Floats4& sums) {
-    static_assert(kRowTiles == 1);
     const int lane = thread_index() % 32;
     Floats4 second_chain = {};
     for (int step = 0; step < steps; ++step) {

@@ -72,6 +72,7 @@ NYBBLE_DEVICE void pin(Words4 (&operands)[kCount]) {
 #define NYBBLE_SUMS_32(i) NYBBLE_SUMS_16(i), NYBBLE_SUMS_16(i + 2)
 #define NYBBLE_SUMS_64(i) NYBBLE_SUMS_32(i), NYBBLE_SUMS_32(i + 4)
 #define NYBBLE_SUMS_128(i) NYBBLE_SUMS_64(i), NYBBLE_SUMS_64(i + 8)
+#define NYBBLE_SUMS_256(i) NYBBLE_SUMS_128(i), NYBBLE_SUMS_128(i + 16)
 #define NYBBLE_LIST_8 "%0, %1, %2, %3"
 #define NYBBLE_LIST_16 NYBBLE_LIST_8 ", %4, %5, %6, %7"
 #define NYBBLE_LIST_32 NYBBLE_LIST_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -83,6 +84,13 @@ NYBBLE_DEVICE void pin(Words4 (&operands)[kCount]) {
   NYBBLE_LIST_64                                                                       \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NYBBLE_LIST_256                                                                \
+  NYBBLE_LIST_128                                                                      \
+      ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76"              \
+      ", %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89"              \
+      ", %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102"           \
+      ", %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115" \
+      ", %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define NYBBLE_WGMMA(n, inputs)                                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" NYBBLE_LIST_##n \
                "}, " inputs ";"                                                             \
@@ -101,9 +109,11 @@ NYBBLE_DEVICE void wgmma(Floats4 (&sums)[kTiles], const Words4& a, uint64_t b) {
     NYBBLE_WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21");
   } else if constexpr (kTiles == 8) {
     NYBBLE_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37");
-  } else {
-    static_assert(kTiles == 16);
+  } else if constexpr (kTiles == 16) {
     NYBBLE_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69");
+  } else {
+    static_assert(kTiles == 32);
+    NYBBLE_WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, %133");
   }
 }
 

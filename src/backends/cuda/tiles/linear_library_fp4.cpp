@@ -1,8 +1,8 @@
 // NVFP4 layers with 4-bit activations through a library's block-scaled product. A slab of weights
 // goes back to row-major codes in the workspace, exactly, and a last pass applies the scales.
 #include "backends/cuda/tiles/codec.h"
-#include "backends/cuda/tiles/input_coding.h"
 #include "backends/cuda/tiles/kernels.h"
+#include "backends/gpu/input_coding.h"
 #include "catalog/gpu_geometry.h"
 
 namespace nybble::gpu {

@@ -4,8 +4,8 @@
 // Both operands keep each 64 columns in the order in which a tile holds them: byte 16t + 4s + i is
 // element i of lane t in step s. A product does not care, and the weights need no shuffling.
 #include "backends/cuda/tiles/codec.h"
-#include "backends/cuda/tiles/input_coding.h"
 #include "backends/cuda/tiles/kernels.h"
+#include "backends/gpu/input_coding.h"
 #include "catalog/gpu_geometry.h"
 
 namespace nybble::gpu {
@@ -19,36 +19,16 @@ NYBBLE_DEVICE uint32_t to_e4m3x4(uint32_t first_pair, uint32_t second_pair, floa
          pack_e4m3x2(low_bf16(second_pair) * factor, high_bf16(second_pair) * factor) << 16;
 }
 
-// A block per token, and a thread per step. The second pass finds the row in L2.
-struct RoundInputKernel {
-  static constexpr int kThreads = 256;
-  using Shared = BlockRow<kThreads>;
-
-  const Bf16* x;
-  int stride;
-  int cols;
-  int depth;
+struct TileOrderCoder {
   uint8_t* out;
-  float* scales;
+  int depth;
 
-  NYBBLE_DEVICE void operator()(Shared& shared) const {
-    wait_for_inputs();
-    const Bf16* row = row_of(x, block_x(), stride);
-    const int exponent = greater(shared.top_exponent(row, cols) - kRequantizedInputExponent, 1);
-    if (thread_index() == 0) scales[block_x()] = bits_float(exponent << 23) / kWeightGain;
-    const float factor = bits_float((254 - exponent) << 23);
-
-    NYBBLE_UNROLL_BY(2)
-    for (int first = 0; first < depth; first += kThreads * kStepCols) {
-      const int col = first + thread_index() * kStepCols;
-      const Words4 low = col < cols ? load<Words4>(row + col) : Words4{};
-      const Words4 high = col < cols ? load<Words4>(row + col + 8) : Words4{};
-      Words4 lanes;
-      NYBBLE_UNROLL
-      for (int t = 0; t < 4; ++t) lanes[t] = to_e4m3x4(low[t], high[t], factor);
-      lanes = transpose_quad(lanes);
-      if (col < depth) store(row_of(out, block_x(), depth) + col, lanes);
-    }
+  NYBBLE_DEVICE void operator()(int token, int col, float (&values)[kStepCols]) const {
+    Words4 lanes;
+    NYBBLE_UNROLL
+    for (int t = 0; t < 4; ++t) lanes[t] = e4m3_operand(values, t);
+    lanes = transpose_quad(lanes);
+    if (col < depth) store(row_of(out, token, depth) + col, lanes);
   }
 };
 
@@ -99,7 +79,15 @@ void linear_requantized(const Queue& queue, const LinearArgs& args, Workspace wo
   auto* products = workspace_at<Bf16>(workspace.data, scratch.products);
   const Workspace library{workspace.data, CublasScratch::kLibraryBytes};
 
-  launch(queue, {args.rows}, RoundInputKernel{args.x, args.x_stride, desc.cols, depth, x8, scales});
+  launch(queue, {args.rows},
+         InputKernel<TileOrderCoder, true>{TokenRuns(args, args.rows),
+                                           norm_of(args),
+                                           0,
+                                           kWeightGain,
+                                           depth,
+                                           scales,
+                                           {x8, depth},
+                                           kRequantizedInputExponent});
   for (int first = 0; first < scratch.packed_rows; first += scratch.slab_rows) {
     const int count = lesser(scratch.slab_rows, scratch.packed_rows - first);
     launch(queue, {ceil_div(depth / kTileCols, RoundWeightsKernel::kTiles), count / kStripRows},

@@ -62,6 +62,12 @@ struct BlockRow {
   }
 };
 
+// Lane t's four elements of a step, in E4M3.
+NYBBLE_DEVICE uint32_t e4m3_operand(const float (&values)[kStepCols], int t) {
+  return pack_e4m3x2(values[2 * t], values[2 * t + 1]) |
+         pack_e4m3x2(values[2 * t + 8], values[2 * t + 9]) << 16;
+}
+
 struct Nvfp4Group {
   Words2 codes;
   uint8_t scale;
@@ -94,8 +100,8 @@ NYBBLE_DEVICE int first_slot(const TokenRuns& tokens, const ExpertRun& run, int 
 }
 
 // Coder has `void operator()(int slot, int col, float (&values)[16]) const`, which rounds and
-// stores those scaled values of a token.
-template <class Coder>
+// stores those scaled values of a token. With kWholeWarps it is called past `depth` too.
+template <class Coder, bool kWholeWarps = false>
 struct InputKernel {
   static constexpr int kThreads = 256;
   using Shared = BlockRow<kThreads>;
@@ -107,6 +113,7 @@ struct InputKernel {
   int depth;          // columns, with their padding
   float* token_scales;
   Coder coder;
+  int top_exponent = kFp4InputExponent;  // of a token that has its own scale
 
   NYBBLE_DEVICE void find_run(Shared& shared, int row) const {
     for (int index = thread_index(); index < tokens.count; index += kThreads) {
@@ -132,13 +139,17 @@ struct InputKernel {
     bool finite = true;
     if (scale == 0) {
       const int exponent = shared.top_exponent(x, tokens.cols);
-      scale = bits_float(greater(exponent - kFp4InputExponent, 1) << 23);
+      scale = bits_float(greater(exponent - top_exponent, 1) << 23);
       finite = exponent != 0xFF;
     }
-    if (thread_index() == 0) token_scales[row] = finite ? scale / gain : bits_float(0x7FC00000);
+    if (thread_index() == 0 && token_scales != nullptr) {
+      token_scales[row] = finite ? scale / gain : bits_float(0x7FC00000);
+    }
 
     const float factor = 1 / scale;
-    for (int col = thread_index() * kStepCols; col < depth; col += kThreads * kStepCols) {
+    const int end = kWholeWarps ? round_up(depth, 32 * kStepCols) : depth;
+    NYBBLE_UNROLL_BY(2)
+    for (int col = thread_index() * kStepCols; col < end; col += kThreads * kStepCols) {
       const Words4 halves[2] = {col < tokens.cols ? load<Words4>(x + col) : Words4{},
                                 col < tokens.cols ? load<Words4>(x + col + 8) : Words4{}};
       float values[kStepCols];
