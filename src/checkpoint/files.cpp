@@ -40,14 +40,6 @@ std::string_view without_bom(std::string_view text) {
   return text.starts_with(kByteOrderMark) ? text.substr(kByteOrderMark.size()) : text;
 }
 
-std::string trimmed(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  text = without_bom(text);
-  const size_t begin = text.find_first_not_of(kSpace);
-  if (begin == text.npos) return {};
-  return std::string(text.substr(begin, text.find_last_not_of(kSpace) + 1 - begin));
-}
-
 void fail_with_errno(std::string_view action, const std::filesystem::path& path) {
   const std::string cause = std::generic_category().message(errno);
   fail("cannot {} {}: {}", action, path.string(), cause);

@@ -20,9 +20,6 @@ bool exists_unless_broken(const std::filesystem::path& path);
 // Throws if `content` is what a clone without Git LFS has in place of a large file.
 void refuse_lfs_pointer(std::string_view content, const std::string& source);
 
-// Without a byte-order mark, or white space at either end.
-std::string trimmed(std::string_view text);
-
 // Throws "cannot <action> <path>: <what errno says>".
 [[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path);
 

@@ -51,6 +51,7 @@ void Progress::skip(int64_t amount) {
 
 std::string Progress::amount_text(double amount) const {
   if (unit_ == Unit::tokens) return format_text("{:.0f} tokens", amount);
+  if (unit_ == Unit::cases) return format_text("{:.0f} cases", amount);
   if (unit_ == Unit::prompts)
     return format_text("{:.{}f} prompt{}", amount, amount == std::floor(amount) ? 0 : 2,
                        amount == 1 ? "" : "s");

@@ -15,7 +15,7 @@ void stop_progress_on(std::stop_token stop);
 // Safe to use from several threads.
 class Progress {
  public:
-  enum class Unit : uint8_t { bytes, tokens, prompts };
+  enum class Unit : uint8_t { bytes, tokens, prompts, cases };
 
   Progress(std::string label, uint64_t total, Unit unit = Unit::bytes);
   Progress(const Progress&) = delete;

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "backends/open.h"
+#include "checkpoint/progress.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
 #include "cli/flag_values.h"
@@ -90,12 +91,18 @@ class Selftest : public Command {
     if (!json_) print_line("nybble {} selftest\n{}", version(), describe_device(device));
 
     options_.threads = device_.cpu_threads;
+    std::optional<Progress> progress;
+    options_.on_start = [&](size_t checks) {
+      progress.emplace("checking the kernels", checks, Progress::Unit::cases);
+    };
     std::vector<KernelTally> tallies;
     const ConformanceSummary summary =
         run_conformance(*opened.backend, options_, [&](const CheckResult& result) {
           record(tallies, result);
+          if (progress) progress->advance(1);
           if (!result.passed) (json_ ? print_note : print_text)(describe(result) + '\n');
         });
+    progress.reset();
     if (tallies.empty()) fail("no kernel or case on this device matches '{}'", options_.filter);
     if (json_) {
       print_json(device, tallies, summary);

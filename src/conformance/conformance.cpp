@@ -194,6 +194,9 @@ ConformanceSummary run_conformance(Backend& backend, const ConformanceOptions& o
   for (const auto& op : kOps) op.add_cases(cases);
   const std::vector<const KernelInfo*> kernels = runnable_kernels(backend, options);
   const std::vector<Job> jobs = list_jobs(cases, kernels, backend.device(), options);
+  size_t checks = 0;
+  for (const Job& job : jobs) checks += job.kernels.size();
+  if (options.on_start) options.on_start(checks);
 
   ConformanceSummary summary;
   const auto report = [&](const CheckResult& result) {

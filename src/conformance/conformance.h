@@ -39,6 +39,7 @@ struct ConformanceOptions {
   // The kernels to check. When empty, those of the catalog that the back end has launchers for.
   std::span<const KernelInfo> kernels = {};
   std::string excluded = {};  // if set, leaves out the kernels whose names contain it
+  std::function<void(size_t checks)> on_start = {};
 };
 
 struct ConformanceSummary {

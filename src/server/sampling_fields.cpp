@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "engine/validation.h"
 #include "ops/sampling.h"
 
 namespace nybble::server {
@@ -113,8 +114,8 @@ Request read_request(const Field& body, const ServedModel& model) {
   refuse_unsupported(body);
   Request request{.params = read_sampling(body, model),
                   .cache_salt = body["cache_salt"].text().value_or("")};
-  if (request.cache_salt.size() > kMaxSaltBytes) {
-    body["cache_salt"].reject(format_text("may have {} bytes at most", kMaxSaltBytes));
+  if (request.cache_salt.size() > kMaxCacheSaltBytes) {
+    body["cache_salt"].reject(format_text("may have {} bytes at most", kMaxCacheSaltBytes));
   }
   return request;
 }

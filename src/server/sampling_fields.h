@@ -16,7 +16,6 @@ inline constexpr size_t kMaxChoices = 1024;
 inline constexpr size_t kMaxRequestTokens = size_t{1} << 24;   // in the prompts of all choices
 inline constexpr size_t kMaxPromptLogprobs = size_t{1} << 22;  // values in one reply
 inline constexpr size_t kMaxStopTokens = 128;
-inline constexpr size_t kMaxSaltBytes = 1024;
 
 // The checkpoint's defaults, and neutral values where it has none.
 SamplingParams default_sampling(const GenerationDefaults& defaults);

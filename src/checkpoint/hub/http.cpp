@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "checkpoint/files.h"
+#include "core/blanks.h"
 
 namespace nybble {
 namespace {

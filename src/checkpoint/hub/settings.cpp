@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "checkpoint/files.h"
+#include "core/blanks.h"
 #include "core/error.h"
 
 namespace nybble {
@@ -34,9 +35,9 @@ bool is_true(const std::string& value) {
 }
 
 std::string read_token(const fs::path& file) {
-  std::string token = trimmed(variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}));
+  std::string token(trimmed(without_bom(variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}))));
   const bool from_file = token.empty() && path_exists(file);
-  if (from_file) token = trimmed(MappedFile(file).text());
+  if (from_file) token = trimmed(without_bom(MappedFile(file).text()));
   if (std::any_of(token.begin(), token.end(),
                   [](unsigned char c) { return c <= ' ' || c > '~'; })) {
     fail("{} holds more than a token: it has spaces, several lines or other than ASCII",
