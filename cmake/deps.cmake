@@ -29,6 +29,8 @@ function(nybble_install_deps prefix pins)
   file(GLOB archive ${venv}/sources/xgrammar-*.tar.gz)
   file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${prefix}/src)
   file(GLOB unpacked ${prefix}/src/xgrammar-*)
+  file(COPY ${unpacked}/LICENSE ${unpacked}/NOTICE ${unpacked}/3rdparty/picojson/picojson.h
+       DESTINATION ${prefix}/licences/xgrammar)  # picojson's is the top of its header.
   file(RENAME ${unpacked} ${prefix}/src/xgrammar)
 
   # Only their headers are used. On the library path, this libcurl would hide the system's.
@@ -48,7 +50,7 @@ function(nybble_update_deps prefix)
   if(EXISTS ${prefix}/stamp)
     file(READ ${prefix}/stamp installed)
   endif()
-  if(NOT "${installed}" STREQUAL "${pins};${source_pins}")
+  if(NOT "${installed}" STREQUAL "${pins};${source_pins}" OR NOT EXISTS ${prefix}/licences)
     nybble_install_deps(${prefix} "${pins}")
     file(WRITE ${prefix}/stamp "${pins};${source_pins}")
   endif()

@@ -1,7 +1,7 @@
 # An installed tree can be moved, and needs neither this checkout nor .deps:
 #
 #   bin/nybble                 lib/libnybble.so, libnybble_cuda.so, libnybble_hip.so
-#   include/nybble/            lib/nybble/: the shared libraries that came from .deps
+#   include/nybble/            lib/nybble/: the shared libraries that came from .deps, and licences
 #   lib/cmake/nybble/
 #
 # The component `python` is the package's folder, with its own bin/ and lib/.
@@ -41,6 +41,9 @@ function(nybble_install_dependencies folder)
         file(INSTALL ${file} DESTINATION ${folder} TYPE FILE RENAME ${soname})
       endif()
     endforeach()]] ${ARGN})
+  if(NYBBLE_DOWNLOAD_DEPS)
+    install(DIRECTORY .deps/licences DESTINATION ${folder} ${ARGN} PATTERN gtest EXCLUDE)
+  endif()
 endfunction()
 
 install(TARGETS nybble_program DESTINATION bin)

@@ -5,8 +5,11 @@ put a second C++ runtime on the program's library path.
 """
 
 import asyncio
+import json
 import os
+import shutil
 import sys
+from pathlib import Path
 
 from rattler import Gateway, Platform, RepoDataRecord, install
 
@@ -24,10 +27,18 @@ async def find_package(gateway: Gateway, pin: str) -> RepoDataRecord:
     return min(records, key=lambda record: record.build_number)
 
 
+def keep_licences(prefix: Path) -> None:
+    for record in (prefix / "conda-meta").glob("*.json"):
+        package = json.loads(record.read_text())
+        texts = Path(package["extracted_package_dir"], "info/licenses")
+        shutil.copytree(texts, prefix / "licences" / package["name"])
+
+
 async def main(prefix: str, pins: list[str]) -> None:
     gateway = Gateway()
     records = [await find_package(gateway, pin) for pin in pins]
     await install(records, prefix, show_progress=False)
+    keep_licences(Path(prefix))
 
 
 if __name__ == "__main__":

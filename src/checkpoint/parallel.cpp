@@ -1,7 +1,5 @@
 #include "checkpoint/parallel.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <exception>
@@ -9,12 +7,6 @@
 #include <vector>
 
 namespace nybble {
-
-int usable_cores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-}
 
 void run_in_parallel(size_t count, int threads, const std::function<void(size_t)>& task) {
   std::atomic<size_t> next = 0;

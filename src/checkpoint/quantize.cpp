@@ -10,6 +10,7 @@
 
 #include "checkpoint/module_names.h"
 #include "checkpoint/parallel.h"
+#include "core/host.h"
 #include "core/numbers.h"
 
 namespace nybble {

@@ -6,6 +6,7 @@
 
 #include "checkpoint/parallel.h"
 #include "core/error.h"
+#include "core/host.h"
 #include "core/weight.h"
 
 namespace nybble {

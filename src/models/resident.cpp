@@ -8,6 +8,7 @@
 #include "catalog/layouts.h"
 #include "checkpoint/parallel.h"
 #include "checkpoint/progress.h"
+#include "core/host.h"
 
 namespace nybble {
 namespace {

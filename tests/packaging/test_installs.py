@@ -37,6 +37,7 @@ def assert_stands_alone(folder):
     """No program or library in it loads one from the checkout, or looks there."""
     files = [path for path in folder.rglob("*") if ".so" in path.suffixes or path.match("bin/*")]
     assert len(files) > 2
+    assert (folder / "lib/nybble/licences/fmt/LICENSE").is_file()
     for file in files:
         for report in (run("ldd", file).stdout, run("readelf", "-d", file).stdout):
             assert not re.search(rf"not found|\.deps|{re.escape(str(BUILD))}", report), file

@@ -5,10 +5,10 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "backends/cpu/host.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/panels.h"
 #include "core/error.h"
+#include "core/host.h"
 
 namespace nybble::cpu {
 namespace {

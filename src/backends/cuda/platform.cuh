@@ -138,18 +138,23 @@ __global__ void __launch_bounds__(Kernel::kThreads, kBlocks)
   kernel(*reinterpret_cast<typename Kernel::Shared*>(shared_memory));
 }
 
+// The driver takes device memory for a kernel's code now, if it has not yet.
+template <class Kernel>
+void prepare(const Queue& queue, size_t most_shared = sizeof(typename Kernel::Shared)) {
+  static std::atomic<uint64_t> prepared_devices;
+  if (const uint64_t bit = uint64_t{1} << queue.device; (prepared_devices & bit) == 0) {
+    check(
+        cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared),
+        "reserve a kernel's shared memory");
+    prepared_devices |= bit;
+  }
+}
+
 template <class Kernel>
 void launch(const Queue& queue, Grid grid, const Kernel& kernel, size_t more_shared = 0) {
   using Shared = typename Kernel::Shared;
   const size_t shared_bytes = (std::is_empty_v<Shared> ? 0 : sizeof(Shared)) + more_shared;
-
-  static std::atomic<uint64_t> configured_devices;
-  if (const uint64_t bit = uint64_t{1} << queue.device; (configured_devices & bit) == 0) {
-    check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               more_shared != 0 ? queue.shared_bytes : shared_bytes),
-          "reserve a kernel's shared memory");
-    configured_devices |= bit;
-  }
+  prepare<Kernel>(queue, more_shared != 0 ? queue.shared_bytes : shared_bytes);
 
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -3,9 +3,9 @@
 #include <fstream>
 #include <thread>
 
-#include "backends/cpu/host.h"
 #include "backends/cpu/threads.h"
 #include "backends/open.h"
+#include "core/host.h"
 #include "support/test_support.h"
 
 namespace nybble {
@@ -57,16 +57,16 @@ TEST(Host, KeepsWithinAContainersLimits) {
   write("proc/cpuinfo", "processor\t: 0\nmodel name\t: Some CPU  \n");
   write("proc/meminfo", "MemTotal:  8000 kB\nMemFree: 10 kB\nMemAvailable:  6000 kB\n");
   write("sys/fs/cgroup/memory.max", "max\n");
-  EXPECT_EQ(cpu::processor_name(root.path()), "Some CPU");
-  EXPECT_EQ(cpu::total_memory(root.path()), 8000 * 1024);
-  EXPECT_EQ(cpu::available_memory(root.path()), 6000 * 1024);
+  EXPECT_EQ(processor_name(root.path()), "Some CPU");
+  EXPECT_EQ(total_memory(root.path()), 8000 * 1024);
+  EXPECT_EQ(available_memory(root.path()), 6000 * 1024);
 
   write("sys/fs/cgroup/memory.max", "5000000\n");
   write("sys/fs/cgroup/memory.stat", "anon_thp 7\nanon 1000000\nfile 3000000\n");
   write("sys/fs/cgroup/cpu.max", "50000 100000\n");
-  EXPECT_EQ(cpu::total_memory(root.path()), 5000000);
-  EXPECT_EQ(cpu::available_memory(root.path()), 4000000);
-  EXPECT_EQ(cpu::usable_cores(root.path()), 1);
+  EXPECT_EQ(total_memory(root.path()), 5000000);
+  EXPECT_EQ(available_memory(root.path()), 4000000);
+  EXPECT_EQ(usable_cores(root.path()), 1);
 }
 
 TEST(Threads, RunEachTaskOnceWhetherWorkersSpinOrSleep) {

@@ -202,6 +202,9 @@ void launch_blocks(const Queue& queue, const LinearArgs& args, Workspace workspa
   constexpr int kBlocks = kFew && words_per_octet(kCode) == 1 ? 2 : 1;
   constexpr int kAddingSteps = kFew ? 4 : 12;
   using Kernel = LinearKernel<kCode, kTokens, kTiles, kBlocks>;
+  // These two take turns as the rows grow, so a warm-up may meet only one.
+  if constexpr (kTokens >= 128)
+    prepare<LinearKernel<kCode, 128 + 256 - kTokens, kTiles, kBlocks>>(queue);
 
   const Tiles weight(*args.weight);
   const int token_blocks = ceil_div(args.rows, kTokens);

@@ -1,4 +1,4 @@
-#include "backends/cpu/host.h"
+#include "core/host.h"
 
 #include <sched.h>
 #include <unistd.h>
@@ -10,7 +10,7 @@
 #include <sstream>
 #include <thread>
 
-namespace nybble::cpu {
+namespace nybble {
 namespace {
 
 namespace fs = std::filesystem;
@@ -73,4 +73,4 @@ size_t available_memory(const fs::path& root) {
                   limit - std::min(used, limit));
 }
 
-}  // namespace nybble::cpu
+}  // namespace nybble

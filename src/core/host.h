@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <string>
 
-namespace nybble::cpu {
+namespace nybble {
 
 // Each reads /proc and /sys under `root`.
 std::string processor_name(const std::filesystem::path& root = "/");
@@ -14,4 +14,4 @@ size_t total_memory(const std::filesystem::path& root = "/");
 // The page cache counts as available, so a mapped checkpoint does not reduce this.
 size_t available_memory(const std::filesystem::path& root = "/");
 
-}  // namespace nybble::cpu
+}  // namespace nybble
