@@ -13,13 +13,19 @@ namespace {
 
 using Reason = std::optional<std::string>;
 
+bool is_4_bit(const Problem& problem) {
+  return words_per_octet(tile_code(problem.weight.format)) == 1;
+}
+
 double vector_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   if (!VectorBlock(problem.weight, rows, device.shared_bytes_per_block).fits()) {
     return 100 * read_time(problem, device);  // so that another kernel takes it
   }
   // Nothing is multiplied until the whole input is on chip.
   const double staging_time = problem.weight.cols * (2 + rows) / 3.0 / 8500;
-  return 1 + staging_time + read_time(problem, device);
+  // At Hopper's bandwidth, decoding leaves its warps little time to issue their own copies.
+  const bool busy = is_4_bit(problem) && (device.features & kWgmma) != 0;
+  return 1 + staging_time + (busy ? 1.06 : 1) * read_time(problem, device);
 }
 
 Reason vector_declines(const Problem& problem) {
@@ -31,7 +37,7 @@ Reason vector_declines(const Problem& problem) {
 double strips_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   const int blocks = count_strips(problem.weight) * ceil_div(rows, kStripTokens);
   const double block_time = problem.weight.cols / 2400.0;
-  const double per_block = words_per_octet(tile_code(problem.weight.format)) == 1 ? 1 : 1.4;
+  const double per_block = is_4_bit(problem) ? 1 : 1.4;
   return 1.5 + std::max({1.45 * read_time(problem, device), block_time,
                          block_time * per_block * blocks / device.processors,
                          flops(problem, round_up(rows, kStripTokens)) / rates(device).bf16});
@@ -71,14 +77,15 @@ double expert_mma_cost(const Problem& problem, int tokens, const DeviceInfo& dev
 }
 
 double wgmma_cost(const Problem& problem, int rows, const DeviceInfo& device) {
-  const int tokens = wgmma_tokens(rows);
+  const int tokens = wgmma_tokens(problem.weight, rows);
   const double adding_pieces = 6.0 * tokens / 128;
-  const double decoding_time = flops(problem, 1) * (1 + tokens / 56.0) / 17.5e6;
+  const double decoding_time = tokens <= 64 ? flops(problem, 1 + tokens / 56.0) / 17.5e6 : 0;
   // A block is cut into 8 pieces at most, and each is read by one multiprocessor.
   const double piece_time = read_time(problem, device) / count_row_tiles(problem.weight) * 12;
+  const double rate = tokens == 256 && is_4_bit(problem) ? 770e6 : 670e6;
   return 2 + adding_pieces +
-         std::max({read_time(problem, device), tokens <= 64 ? decoding_time : 0, piece_time,
-                   flops(problem, round_up(rows, tokens)) / (tokens == 256 ? 770e6 : 690e6)});
+         std::max({read_time(problem, device), decoding_time, piece_time,
+                   flops(problem, round_up(rows, tokens)) / rate});
 }
 
 size_t wgmma_workspace(const Problem&, const LaunchSize& size, const DeviceInfo& device) {

@@ -35,10 +35,9 @@ struct VectorBlock {
   static NYBBLE_ANYWHERE constexpr int chunk_tiles(TileCode code) {
     return 4 / words_per_octet(code);
   }
-  // More in flight only delays the input, which queues behind it.
-  static NYBBLE_ANYWHERE constexpr int stages(TileCode code) {
-    return words_per_octet(code) == 1 ? 2 : 3;
-  }
+  // More in flight only delays the input, which queues behind it. But BF16 layers are mostly so
+  // narrow that they can be fetched whole before it comes.
+  static NYBBLE_ANYWHERE constexpr int stages(TileCode code) { return words_per_octet(code) + 1; }
   static NYBBLE_ANYWHERE constexpr int ring_bytes(TileCode code) {
     return stages(code) * chunk_tiles(code) * tile_bytes(code) / kTileStrips;
   }
@@ -63,8 +62,9 @@ inline constexpr int kStripTokens = 8;
 
 // linear_wgmma: a block is a row of tiles by this many tokens. Each weight is decoded once for
 // them.
-inline int wgmma_tokens(int rows) {
-  if (rows > 256 && 8 * round_up(rows, 256) <= 9 * round_up(rows, 128)) return 256;
+inline int wgmma_tokens(const WeightDesc& desc, int rows) {
+  const bool narrow = count_row_tiles(desc) < 4;
+  if (!narrow && rows > 256 && 8 * round_up(rows, 256) <= 9 * round_up(rows, 128)) return 256;
   return std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))), 8, 128);
 }
 

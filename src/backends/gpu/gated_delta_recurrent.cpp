@@ -7,6 +7,7 @@ namespace {
 
 // A block per sequence and value head, with the head's state in registers: each group of 32 threads
 // holds 16 key indices, and each thread 4 value indices of those.
+template <bool kOneRow>
 struct RecurrentKernel {
   static constexpr int kThreads = 256;
   static constexpr int kBlocksPerProcessor = 2;
@@ -22,6 +23,19 @@ struct RecurrentKernel {
   };
 
   GatedDeltaArgs args;
+  int lead;  // blocks
+
+  // A block's loads and stores take turns, so it also starts the loads of a block that is yet to
+  // run.
+  NYBBLE_DEVICE void prefetch_later_state() const {
+    const int later = block_y() * args.shape.value_heads + block_x() + lead;
+    if (later / args.shape.value_heads >= args.batch.count) return;
+    const float* state = head_state(args, args.batch.sequences[later / args.shape.value_heads],
+                                    later % args.shape.value_heads);
+    for (int at = thread_index() * 32; at < kDeltaHeadDim * kDeltaHeadDim; at += kThreads * 32) {
+      prefetch(state + at);
+    }
+  }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const SequenceSpan sequence = args.batch.sequences[block_y()];
@@ -50,9 +64,11 @@ struct RecurrentKernel {
       }
     }
     const auto norm_weight = load<Floats4>(args.norm_weight + lane * 4);
+    if constexpr (kOneRow) prefetch_later_state();
     wait_for_inputs();
 
-    for (int index = 0; index < sequence.rows; ++index) {
+    const int rows = kOneRow ? 1 : sequence.rows;
+    for (int index = 0; index < rows; ++index) {
       const int row = sequence.first_row + index;
       const Bf16* input = row_of(args.qkvz, row, args.stride);
       const int out_column = head * kDeltaHeadDim + lane * 4;
@@ -68,7 +84,7 @@ struct RecurrentKernel {
         }
         store(&shared.qkv[0][0] + thread_index() * 2, Floats2{{silu(sums[0]), silu(sums[1])}});
         // Heads that share a key head write the same bits here.
-        if (args.batch.longest == 1) {
+        if constexpr (kOneRow) {
           store(ring_row(args, sequence, sequence.past) + channel, window[kConvWidth - 1]);
         }
       } else if (thread_index() == kConvThreads) {
@@ -128,7 +144,7 @@ struct RecurrentKernel {
         store(row_of(args.out, row, args.out_stride) + out_column,
               gate_quad(out, scale, norm_weight, z));
       }
-      if (index + 1 < sequence.rows) block_sync();
+      if (index + 1 < rows) block_sync();
     }
 
     NYBBLE_UNROLL
@@ -140,8 +156,11 @@ struct RecurrentKernel {
 
 void gated_delta_recurrent(const Queue& queue, const GatedDeltaArgs& args,
                            Workspace /*workspace*/) {
-  launch(queue, {args.shape.value_heads, args.batch.count}, RecurrentKernel{args});
-  if (args.batch.longest > 1) update_conv_rings(queue, args);
+  const Grid heads{args.shape.value_heads, args.batch.count};
+  if (args.batch.longest == 1)
+    return launch(queue, heads, RecurrentKernel<true>{args, queue.processors});
+  launch(queue, heads, RecurrentKernel<false>{args, 0});
+  update_conv_rings(queue, args);
 }
 
 }  // namespace nybble::gpu

@@ -5,6 +5,7 @@
 //   shuffle(value, lane), shuffle_xor(value, mask)     on 32-bit values, by the whole wave
 //   shared_add(address, value)                         atomic; returns the old value
 //   add_in_place(address, value)                       *address += value, without awaiting the load
+//   prefetch(address)                                  may bring its 128 bytes to L2
 //   wait_for_inputs()                                  see below
 //   pack_bf16x2(low, high), multiply_bf16x2(a, b)      the product honours subnormals
 //   pack_e4m3x2(low, high)                             saturating

@@ -62,6 +62,8 @@ NYBBLE_DEVICE void add_in_place([[maybe_unused]] float* address, [[maybe_unused]
 #endif
 }
 
+NYBBLE_DEVICE void prefetch(const void* /*address*/) {}
+
 // A stream runs one kernel at a time.
 NYBBLE_DEVICE void wait_for_inputs() {}
 

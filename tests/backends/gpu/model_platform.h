@@ -51,6 +51,7 @@ inline uint32_t shared_add(uint32_t* address, uint32_t value) {
   return (*address += value) - value;
 }
 inline void add_in_place(float* address, float value) { *address += value; }
+inline void prefetch(const void* /*address*/) {}
 inline void wait_for_inputs() {}
 
 inline uint32_t pack_bf16x2(float low, float high) {

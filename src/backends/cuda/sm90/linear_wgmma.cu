@@ -221,7 +221,7 @@ void launch_blocks(const Queue& queue, const LinearArgs& args, Workspace workspa
 void linear_wgmma(const Queue& queue, const LinearArgs& args, Workspace workspace) {
   Tiles::with_code(args.weight->desc, [&](auto code) {
     constexpr TileCode kCode = decltype(code)::kValue;
-    switch (wgmma_tokens(args.rows)) {
+    switch (wgmma_tokens(args.weight->desc, args.rows)) {
       case 8:
         return launch_blocks<kCode, 8>(queue, args, workspace);
       case 16:
