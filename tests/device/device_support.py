@@ -21,9 +21,9 @@ DUMMY = ("--load-format", "dummy")
 
 
 class Model:
-    def __init__(self):
-        if small := os.environ.get("NYBBLE_DEVICE_MODEL"):
-            self.folder = Path(small)
+    def __init__(self, folder=None):
+        if other := os.environ.get("NYBBLE_DEVICE_MODEL", folder):
+            self.folder = Path(other)
         elif data := os.environ.get("NYBBLE_TEST_DATA"):
             self.folder = Path(data) / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4"
         else:

@@ -17,7 +17,7 @@ from device_support import (
     serve_with_log,
     skip_on_cpu,
 )
-from oracle_server import GPU, PROGRAM
+from oracle_server import GPU, PROGRAM, ROOT
 
 pytestmark = pytest.mark.gpu
 
@@ -138,3 +138,20 @@ def test_the_plan_is_within_two_percent_of_what_is_used(observed):
     skip_on_cpu()
     assert logged == pytest.approx(used, rel=0.02)
     assert observed.explained_bytes == pytest.approx(used, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-27b-awq", "qwen3.5-35b-a3b-awq"])
+def test_the_awq_models_serve_with_graphs_in_an_rtx_5090s_memory(name):
+    model = Model(ROOT / "tests/fixtures/configs" / name)
+    context = min(SCORED, model.positions)
+    with (
+        holding_all_but(LEFT_FREE),
+        serve_with_log(model.folder, *DUMMY, "--max-model-len", str(context)) as (client, log),
+    ):
+        ready = free_bytes()
+        with ThreadPoolExecutor(8) as pool:
+            lengths = spread_lengths(12, context - 32)
+            list(pool.map(lambda n: complete(client, model.tokens(n), 16, n), lengths))
+        skip_on_cpu()
+        assert free_bytes() == ready
+        assert "with decode graphs" in log
