@@ -37,7 +37,7 @@ class StoredCheckpoint final : public Checkpoint {
   const std::string& prefix() const override { return files_.prefix; }
   // The tensors decide: exporters drop the layer and leave its count in the config.
   std::string mtp_prefix() const override {
-    for (const std::string start : {"mtp.", "model.mtp."}) {
+    for (const char* start : {"mtp.", "model.mtp."}) {
       if (files_.model.family == Family::qwen3_5 && store_.has_prefix(start)) return start;
     }
     return {};

@@ -78,6 +78,7 @@ std::vector<TokenLogprobs> score(EngineOptions options, const Windows& windows, 
                                  const char* role) {
   options.max_model_len = options.max_model_len.value_or(windows.front().size());
   options.prefix_caching = false;
+  options.speculation.method = Speculation::none;  // Nothing is generated.
   Engine engine(options);
   Progress progress(format_text("scoring the text with the {}", role), scored_tokens(windows),
                     Progress::Unit::tokens);

@@ -9,6 +9,7 @@ namespace {
 // While drafts do not pay, one is still made this often, and again while it is right. It is only
 // compared with the token that comes. That is how a request finds out that they would pay again.
 constexpr int kProbePeriod = 8;
+constexpr double kMostProbingShare = 0.015;  // of the time; a dear drafter is tried less often
 constexpr double kBestAcceptance = 0.95;
 // Where more of the recent tokens lie beyond the short vocabulary, drafts take the whole.
 constexpr double kMostRareShare = 0.125;
@@ -87,7 +88,10 @@ int Speculator::choose_passes(std::span<Generation* const> step, const DraftTerm
   const int passes = deepest();
   const bool promising =
       std::ranges::all_of(step, [](Generation* each) { return each->drafts().last_was_right(); });
-  if (passes == 0 && !promising && ++steps_without_drafts_ < kProbePeriod) return 0;
+  const double pass_share =
+      setup_.costs.pass(step.size(), terms.whole_vocabulary) / setup_.costs.plain[step.size()];
+  const double period = std::max<double>(kProbePeriod, pass_share / kMostProbingShare);
+  if (passes == 0 && !promising && ++steps_without_drafts_ < period) return 0;
   steps_without_drafts_ = 0;
   if (passes > 0) return passes;
   for (DraftOffer& offer : offers) offer.acceptance = kBestAcceptance;

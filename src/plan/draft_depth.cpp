@@ -109,7 +109,7 @@ std::vector<int> choose_depths(std::span<const DraftOffer> offers, const StepCos
   double best_rate = kLeastGain * sequences / (costs.plain[sequences] + memory_time);
   // To return to plain steps will take a pass over the state. A few steps share that.
   if (terms.begins) memory_time += sequences * costs.state / 2;
-  const double pass_time = costs.draft[sequences] + (terms.whole_vocabulary ? costs.whole_head : 0);
+  const double pass_time = costs.pass(sequences, terms.whole_vocabulary);
   std::vector<int> depths(sequences);
   std::vector<int> best = depths;
   double tokens = sequences;

@@ -19,6 +19,10 @@ struct StepCosts {
   double context = 0;            // for one row to attend to one token
   double per_doubling = 0;  // a share that is added for each doubling of the rows of a plain step
   bool pads = false;        // steps are graphs, which have two rows or more for each sequence
+
+  double pass(size_t sequences, bool whole_vocabulary) const {
+    return draft[sequences] + (whole_vocabulary ? whole_head : 0);
+  }
 };
 
 StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection> selections,
