@@ -16,7 +16,7 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
 struct On27B {
-  On27B(const char* card, EngineOptions options)
+  On27B(const char* card, const EngineOptions& options)
       : designs(test_data() / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4", options) {
     const SelectionRules rules = selection_rules(options, find_card(card).value_or(DeviceInfo{}));
     designs.fit_to(rules, idle_supply(rules.device));
