@@ -17,17 +17,6 @@ bool is_4_bit(const Problem& problem) {
   return words_per_octet(tile_code(problem.weight.format)) == 1;
 }
 
-double vector_cost(const Problem& problem, int rows, const DeviceInfo& device) {
-  if (!VectorBlock(problem.weight, rows, device.shared_bytes_per_block).fits()) {
-    return 100 * read_time(problem, device);  // so that another kernel takes it
-  }
-  // Nothing is multiplied until the whole input is on chip.
-  const double staging_time = problem.weight.cols * (2 + rows) / 3.0 / 8500;
-  // At Hopper's bandwidth, decoding leaves its warps little time to issue their own copies.
-  const bool busy = is_4_bit(problem) && (device.features & kWgmma) != 0;
-  return 1 + staging_time + (busy ? 1.06 : 1) * read_time(problem, device);
-}
-
 Reason vector_declines(const Problem& problem) {
   if (problem.weight.cols % kStepCols == 0) return std::nullopt;
   return "the weight's width is not a multiple of 16";
@@ -41,6 +30,17 @@ double strips_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   return 1.5 + std::max({1.45 * read_time(problem, device), block_time,
                          block_time * per_block * blocks / device.processors,
                          flops(problem, round_up(rows, kStripTokens)) / rates(device).bf16});
+}
+
+double vector_cost(const Problem& problem, int rows, const DeviceInfo& device) {
+  if (!VectorBlock(problem.weight, rows, device.shared_bytes_per_block).fits()) {
+    return 0.1 + strips_cost(problem, rows, device);  // which it would call
+  }
+  // Nothing is multiplied until the whole input is on chip.
+  const double staging_time = problem.weight.cols * (2 + rows) / 3.0 / 8500;
+  // At Hopper's bandwidth, decoding leaves its warps little time to issue their own copies.
+  const bool busy = is_4_bit(problem) && (device.features & kWgmma) != 0;
+  return 1 + staging_time + (busy ? 1.06 : 1) * read_time(problem, device);
 }
 
 Reason strips_declines(const Problem& problem) {
@@ -163,7 +163,7 @@ constexpr KernelInfo kKernels[] = {
      .matrix_unit = MatrixUnit::bf16,
      .takes_norm = true,
      .takes_next = true,
-     .max_rows = 2,
+     .max_rows = 4,
      .declines = vector_declines,
      .cost = vector_cost},
     {.name = "linear_strips",

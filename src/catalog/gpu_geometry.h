@@ -51,7 +51,9 @@ struct VectorBlock {
       : depth(round_up(desc.cols, 4 * kTileCols)), pitch(2 * depth + 32) {
     const int ring = ring_bytes(gpu_tile_code(desc));
     const int room = static_cast<int>(most_bytes) - kFixedBytes - rows * pitch;
-    warps = std::min(room / ring, int{kWarps});
+    // NVFP4's four scale groups leave two of the instruction's columns to each.
+    const bool has_columns = desc.format.element != Element::e2m1 || rows <= 2;
+    warps = has_columns ? std::min(room / ring, int{kWarps}) : 0;
     bytes = std::max(warps, 0) * ring + rows * pitch;
   }
   bool fits() const { return warps >= kLeastWarps; }

@@ -356,7 +356,7 @@ void add_linear_cases(std::vector<Case>& cases) {
   }
   // Pairs of layers: wide enough to leave processors to a narrow one, and with ragged groups.
   for (const WeightFormat& format : {kNvfp4Weights, kFp8Weights}) {
-    for (const int rows : {1, 2}) {
+    for (const int rows : {1, 2, 3, 4}) {
       cases.push_back(make_case({linear_problem(format, {{256}, 320}, 1), rows}, true));
       cases.push_back(make_case({linear_problem(format, {{16384}, 640}, 0), rows}, false));
     }

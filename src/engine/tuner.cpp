@@ -84,7 +84,7 @@ struct Tuner {
   // The candidates run lap about, so that a drifting clock treats them alike.
   Heat run_heat(const Operation& operation, const KernelInfo& built_in, int rows,
                 std::span<const OpArgs> turns, const std::vector<Candidate>& candidates) const {
-    Heat heat{rows, std::string(built_in.name)};
+    Heat heat{rows, std::string(built_in.name), head_start_microseconds(built_in)};
     std::list<std::pair<std::string, Stopwatch>> running;
     for (const Candidate& candidate : candidates) {
       if (!serves(*candidate.kernel, rows)) continue;
@@ -156,11 +156,8 @@ struct Tuner {
 
 // As in the selector, the built-in choice wins a tie.
 const std::string& Heat::fastest() const {
-  auto best = times.find(built_in);
-  for (auto entry = times.begin(); entry != times.end(); ++entry) {
-    if (entry->second < best->second) best = entry;
-  }
-  return best->first;
+  const auto best = std::ranges::min_element(times, {}, &KernelTimes::value_type::second);
+  return best->second < times.at(built_in) - head_start ? best->first : built_in;
 }
 
 double Heat::ratio() const { return times.at(built_in) / times.at(fastest()); }

@@ -13,7 +13,8 @@ namespace nybble {
 // One problem at one row count.
 struct Heat {
   int rows = 0;
-  std::string built_in;  // always timed
+  std::string built_in;   // always timed
+  double head_start = 0;  // its microseconds
   KernelTimes times;
   std::map<std::string, std::string> skipped;  // name -> why
 

@@ -164,8 +164,11 @@ class Contest {
   const KernelInfo* winner(Layout layout, const Band& band) const {
     const KernelInfo* best = built_in(layout, band);
     if (!band.times.contains(best) || is_forced(*best)) return best;
+    double to_beat = band.times.at(best) - head_start_microseconds(*best);
     for (const auto& [kernel, time] : band.times) {
-      if (kernel->layout == layout && time < band.times.at(best)) best = kernel;
+      if (kernel->layout != layout || time >= to_beat) continue;
+      best = kernel;
+      to_beat = time;
     }
     return best;
   }

@@ -83,6 +83,16 @@ TEST_F(Selector, MeasuredTimesOverruleTheEstimatesWhereTheyExist) {
   EXPECT_THAT(ranges(select(kF16Weights)), ElementsAre("few 1-20", "many 21-999"));
 }
 
+TEST_F(Selector, AKernelThatSavesTheNormsLaunchYieldsOnlyToAClearlyFasterOne) {
+  KernelInfo catalog[] = {kCatalog[1], kCatalog[2]};
+  catalog[0].takes_norm = true;
+  rules_.catalog = catalog;
+  rules_.timings["linear BF16 32x64 bf16"] = {{16, {{"few", 9}, {"many", 8}}}};
+  EXPECT_EQ(select().kernel_for(16).name, "few");
+  rules_.timings["linear BF16 32x64 bf16"] = {{16, {{"few", 9}, {"many", 7}}}};
+  EXPECT_EQ(select().kernel_for(16).name, "many");
+}
+
 TEST_F(Selector, TimesOverruleNeitherAFlagNorASelfCheckNorAKernelThatWasNotTimed) {
   rules_.timings["linear BF16 32x64 bf16"] = {{16, {{"few", 9}, {"many", 7}}},
                                               {512, {{"many", 2}, {"plain", 1}}}};

@@ -1,4 +1,4 @@
-// The linear layer for one or two rows, where all that counts is reading the weights. There is a
+// The linear layer for up to four rows, where all that counts is reading the weights. There is a
 // block for each multiprocessor, which holds the whole input and may compute its norm.
 #include "backends/cuda/sm80/kernels.h"
 #include "backends/cuda/sm80/staged_input.h"
@@ -71,7 +71,8 @@ void linear_vector(const Queue& queue, const LinearArgs& args, Workspace workspa
   const WeightDesc& desc = args.weight->desc;
   const VectorBlock block(desc, args.rows, queue.shared_bytes);
   const VectorLayer layer = share_out(args, queue.processors, block);
-  const bool fuses_norm = args.norm != nullptr && block.fits() && block.depth <= Input::kNormCols;
+  const bool fuses_norm = args.norm != nullptr && block.fits() && args.rows <= Input::kNormRows &&
+                          block.depth <= Input::kNormCols;
   const bool fuses_next = block.fits() && fits_beside(queue, args, layer);
   if (args.norm != nullptr && !fuses_norm) norm(queue, *args.norm, workspace);
 
