@@ -14,6 +14,8 @@ constexpr int kMostSequences = 1 << 14;
 constexpr int kMostBatchedTokens = 1 << 20;
 // What a GPU driver takes for a context, before any kernel is loaded.
 constexpr size_t kContextBytes = 512 * kMiB;
+// What it may add while kernels load. More than this went to another program that started too.
+constexpr size_t kMostGrowth = 4 * kGiB;
 // The arrays of a step's inputs; each may need padding to its alignment.
 constexpr size_t kStepArrays = 13;
 
@@ -39,7 +41,7 @@ void check_request(const MemoryRequest& request, const ModelNeeds& needs) {
 
 MemorySupply measured_supply(const DeviceInfo& device, size_t free_at_start, size_t free_now) {
   if (device.kind == DeviceKind::cpu) return {free_now, 0};
-  const size_t growth = free_at_start - std::min(free_at_start, free_now);
+  const size_t growth = std::min(free_at_start - std::min(free_at_start, free_now), kMostGrowth);
   const size_t used = device.memory_bytes - std::min(device.memory_bytes, free_now);
   return {free_now, std::min(kContextBytes + growth, used)};
 }

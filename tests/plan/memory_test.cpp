@@ -64,6 +64,12 @@ TEST_F(Memory, DefaultsFitEveryCardThatHoldsTheWeights) {
   }
 }
 
+TEST_F(Memory, AProgramThatStartsAtTheSameTimeIsNotChargedToTheBudget) {
+  device_.memory_bytes = 140 * kGiB;
+  supply_ = measured_supply(device_, 139 * kGiB, 30 * kGiB);
+  EXPECT_EQ(plan({.max_model_len = 32768, .utilization = 0.3}).refusal, "");
+}
+
 TEST_F(Memory, OnlyWhatIsReallyFreeIsUsed) {
   supply_ = measured_supply(device_, 30 * kGiB, 29 * kGiB);
   const MemoryPlan result = plan({.max_model_len = 32768});
