@@ -36,9 +36,8 @@ double vector_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   if (!VectorBlock(problem.weight, rows, device.shared_bytes_per_block).fits()) {
     return 0.1 + strips_cost(problem, rows, device);  // which it would call
   }
-  // Nothing is multiplied until the whole input is on chip. The figure for one row is fitted to
-  // whole decode steps, where this kernel does better than it does alone.
-  const double staging_time = problem.weight.cols * (rows == 1 ? 0.85 : 2 + rows) / 25500;
+  // Nothing is multiplied until the whole input is on chip.
+  const double staging_time = problem.weight.cols * (2.0 + rows) / 25500;
   // At Hopper's bandwidth, decoding leaves its warps little time to issue their own copies.
   const bool busy = is_4_bit(problem) && (device.features & kWgmma) != 0;
   return 1 + staging_time + (busy ? 1.01 : 1) * read_time(problem, device);
@@ -83,7 +82,7 @@ double wgmma_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   const double decoding_time = tokens <= 64 ? flops(problem, 1 + tokens / 56.0) / 17.5e6 : 0;
   // A block is cut into 8 pieces at most, and each is read by one multiprocessor.
   const double piece_time = read_time(problem, device) / count_row_tiles(problem.weight) * 12;
-  const double rate = tokens == 256 && is_4_bit(problem) ? 770e6 : 670e6;
+  const double rate = tokens < 256 ? 670e6 : is_4_bit(problem) ? 770e6 : 570e6;
   return 2 + adding_pieces +
          std::max({read_time(problem, device), decoding_time, piece_time,
                    flops(problem, round_up(rows, tokens)) / rate});

@@ -76,8 +76,8 @@ TEST(DraftDepth, FollowsTheAcceptanceTheBatchAndTheContext) {
     EXPECT_THAT(model.depths(32, 0.1), Each(0));
     EXPECT_LT(total(32, 0.7), 32 * total(1, 0.7));
     EXPECT_LT(total(8, 0.5, 200'000), total(8, 0.5));
-    EXPECT_THAT(choose_depths({{{3, 0.01, 9}, {3, 0.9, 9}}}, model.costs, {}),
-                ElementsAre(::testing::_, 3));
+    EXPECT_THAT(choose_depths({{{2, 0.01, 9}, {2, 0.9, 9}}}, model.costs, {}),
+                ElementsAre(::testing::_, 2));
   }
 }
 

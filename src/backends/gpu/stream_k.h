@@ -62,11 +62,10 @@ struct BlockPlace {
 
 // Blocks that run at the same time cover a band of blocks of tokens, and so few enough rows of both
 // operands for L2 to hold what they share.
-NYBBLE_ANYWHERE BlockPlace place_in_bands(int block, int row_blocks, int token_blocks) {
-  constexpr int kBand = 16;
+NYBBLE_ANYWHERE BlockPlace place_in_bands(int block, int row_blocks, int token_blocks, int band) {
   if (token_blocks == 1) return {block, 0};
-  const int first = block / (kBand * row_blocks) * kBand;
-  const int width = token_blocks - first < kBand ? token_blocks - first : kBand;
+  const int first = block / (band * row_blocks) * band;
+  const int width = token_blocks - first < band ? token_blocks - first : band;
   const int in_band = block - first * row_blocks;
   return {in_band / width, first + in_band % width};
 }

@@ -62,7 +62,7 @@ struct ProductKernel {
   };
 
   NYBBLE_DEVICE Block locate(int block) const {
-    const BlockPlace place = place_in_bands(block, row_blocks, tokens.count);
+    const BlockPlace place = place_in_bands(block, row_blocks, tokens.count, 16);
     const ExpertRun run = tokens.run(place.token_block);
     return {run, first_slot(tokens, run, place.token_block) / 16, place.row_block * kSize};
   }

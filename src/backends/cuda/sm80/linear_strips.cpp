@@ -27,15 +27,7 @@ NYBBLE_DEVICE Floats4 multiply_share(const Tiles& weight, int strip, int share, 
       strips[i] = LaneStrip<kCode>::fetch(weight.tile(strip / kTileStrips, tile),
                                           strip % kTileStrips, lane);
     }
-    if (first == share) {
-      // A narrow BF16 layer is all latency, and has time to spare only now.
-      for (int i = kBatch; i < 2 * kBatch && kCode == TileCode::bf16; ++i) {
-        const uint8_t* tile =
-            weight.tile(strip / kTileStrips, lesser(first + i * shares, tiles - 1));
-        prefetch(tile + step_offset<kCode>(strip % kTileStrips, 0, 0) + lane * 64);
-      }
-      wait_for_inputs();
-    }
+    if (first == share) wait_for_inputs();
     // Lane 4g + t reads step t of token g, and the four then trade words.
     Words4 inputs[kBatch][2];
     NYBBLE_UNROLL

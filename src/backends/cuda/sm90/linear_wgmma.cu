@@ -48,7 +48,8 @@ struct LinearKernel : LinearPlan {
   using Shared = StageRing<Stage, kStages>;
 
   NYBBLE_DEVICE BlockPlace place_of(int block) const {
-    return place_in_bands(block, weight.grid.row_tiles, token_blocks);
+    // A band's input stays in L2 while all the weights pass it.
+    return place_in_bands(block, weight.grid.row_tiles, token_blocks, kTokens == 256 ? 4 : 16);
   }
 
   // Calls fill(stage, place, step) for this block's steps in order, as the stages come free.
@@ -208,8 +209,11 @@ void launch_blocks(const Queue& queue, const LinearArgs& args, Workspace workspa
 
   const Tiles weight(*args.weight);
   const int token_blocks = ceil_div(args.rows, kTokens);
-  const StreamK stream_k(weight.grid.row_tiles * token_blocks,
-                         ceil_div(weight.grid.col_tiles, kTiles), queue.processors * kBlocks,
+  const int blocks = weight.grid.row_tiles * token_blocks;
+  // Runs that start with a block leave fewer pieces, which pays where most workers still get one.
+  int workers = queue.processors * kBlocks;
+  if (kFew && kBlocks == 1 && 10 * (workers % blocks) < workers) workers -= workers % blocks;
+  const StreamK stream_k(blocks, ceil_div(weight.grid.col_tiles, kTiles), workers,
                          Kernel::Mail::kMostPieces, kAddingSteps);
   launch(queue, {stream_k.workers},
          Kernel{{map_input(args, kTokens), weight, OutputWriter::of(args), stream_k, token_blocks,
