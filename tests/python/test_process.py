@@ -17,6 +17,8 @@ from nybble import LLM, SamplingParams
 ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 120  # seconds; only a failing test waits this long
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(nybble.__file__).parents[1])}
+# A job in the background starts with Ctrl-C ignored.
+AS_IN_A_TERMINAL = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
 OPENING = """
 import sys
 from nybble import LLM, SamplingParams
@@ -31,7 +33,7 @@ def start():
     started = []
 
     def start(script, *arguments, stderr=subprocess.PIPE):
-        command = [sys.executable, "-c", script, *arguments]
+        command = [sys.executable, "-c", AS_IN_A_TERMINAL + script, *arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": stderr, "text": True}
         started.append(subprocess.Popen(command, env=ENVIRONMENT, **pipes))
         return started[-1]
