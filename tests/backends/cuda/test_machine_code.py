@@ -49,7 +49,7 @@ def test_no_hot_kernel_spills(target):
 
 def test_sm120_products_use_block_scaled_instructions_and_bulk_copies():
     kernels = [name for name in stack_bytes()["sm_120"] if "ProductKernel" in name]
-    assert len(kernels) == 4
+    assert len(kernels) == 6
     listing = cuobjdump("-sass", "-fun", ",".join(kernels))
     for kernel in kernels:
         code = listing.split(f"Function : {kernel}")[1].split("Function : ")[0]

@@ -11,7 +11,8 @@ from pathlib import Path
 
 BUILD = Path(os.environ.get("NYBBLE_BUILD_DIR", "build"))
 BUNDLE = b"__CLANG_OFFLOAD_BUNDLE__"
-# As they lie in memory, in the order of TileCode.
+TILE_CODES = ["nvfp4", "int4", "wide int4", "fp8", "scaled fp8", "bf16"]
+# As they lie in memory.
 BYTES_PER_WEIGHT = {"nvfp4": 9 / 16, "int4": 9 / 16, "fp8": 1, "scaled fp8": 65 / 64, "bf16": 2}
 
 
@@ -152,7 +153,7 @@ class DecodeCost:
 
     @property
     def format(self) -> str:
-        return list(BYTES_PER_WEIGHT)[self.kernel.parameters[0]]
+        return TILE_CODES[self.kernel.parameters[0]]
 
     @property
     def vector_instructions(self) -> float:

@@ -20,14 +20,17 @@ namespace {
 template <bool kFp8>
 struct Operands {
   CodedInput<kFp8> input;
-  const float* token_scales = nullptr;
-  float common_scale = 0;        // without those
-  CodedInput<kFp8> output = {};  // with data, the next layer's input takes the output's place
-  float output_factor = 0;
+  const float* token_scales;
+  // With data, the next layer's input and its tokens' scales take the output's place.
+  CodedInput<kFp8> output;
+  float* output_scales;
+  float output_scale;
+  float output_factor;
 };
 
 // A block is kSize rows of tiles by kSize * 64 tokens, and a warp kSize^2 strips by 64 tokens.
-template <bool kFp8, int kSize>
+// kCodes writes Operands::output.
+template <bool kFp8, int kSize, bool kCodes = false>
 struct ProductKernel {
   static constexpr int kThreads = PieceSums::kThreads;
   static constexpr TileCode kCode = kFp8 ? TileCode::e4m3 : TileCode::e2m1;
@@ -204,15 +207,12 @@ struct ProductKernel {
     NYBBLE_UNROLL
     for (int n = 0; n < 4 * kWarpGroups; ++n) {
       const int at = lesser(token + n / 2 * 8 + n % 2, writer.tokens - 1);
-      const float scale =
-          operands.token_scales != nullptr ? operands.token_scales[at] : operands.common_scale;
+      const float scale = operands.token_scales[at];
       NYBBLE_UNROLL
       for (int i = 0; i < 2 * kStrips; ++i) sums[i / 2][n / 2][n % 2 + i % 2 * 2] *= scale;
     }
     const int tile = first_strip() / kTileStrips;
-    if constexpr (kSize == 2) {
-      if (operands.output.data != nullptr) return code_output(block, tile, sums);
-    }
+    if constexpr (kCodes) return code_output(block, tile, sums);
     NYBBLE_UNROLL
     for (int i = 0; i < kStrips; ++i) {
       const int row = (first_strip() % kTileStrips + i) * kStripRows + thread_index() % 32 / 4;
@@ -234,6 +234,10 @@ struct ProductKernel {
     Copier early(*this, shared);
     for (int stage = 0; stage < kStages && early.advance(); ++stage) early.copy_weights(stage);
     wait_for_inputs();
+    for (int token = block_x() * kThreads + thread_index(); kCodes && token < tokens.writer.tokens;
+         token += stream_k.workers * kThreads) {
+      operands.output_scales[token] = operands.output_scale;
+    }
     Copier ahead(*this, shared);
     for (int stage = 0; stage < kStages && ahead.advance(); ++stage) ahead.copy_inputs(stage);
     block_sync();
@@ -264,7 +268,7 @@ struct ProductKernel {
   }
 };
 
-template <bool kFp8, int kSize>
+template <bool kFp8, int kSize, bool kCodes = false>
 void launch_blocks(const Queue& queue, const PackedWeight& packed, const TokenRuns& tokens,
                    const Operands<kFp8>& operands, void* partials) {
   constexpr int kMostPieces = 8 / kSize;
@@ -273,8 +277,8 @@ void launch_blocks(const Queue& queue, const PackedWeight& packed, const TokenRu
   const StreamK stream_k(row_blocks * tokens.count, operands.input.tiles, queue.processors,
                          kMostPieces);
   launch(queue, {stream_k.workers},
-         ProductKernel<kFp8, kSize>{weight, tokens, operands, stream_k, row_blocks,
-                                    PieceSums(queue, partials)});
+         ProductKernel<kFp8, kSize, kCodes>{weight, tokens, operands, stream_k, row_blocks,
+                                            PieceSums(queue, partials)});
 }
 
 // The checkpoint's, or 0 where each token gets its own.
@@ -309,10 +313,10 @@ void multiply(const Queue& queue, const Args& args, Workspace workspace, Operand
                                          operands.input.tiles * kTileCols, token_scales,
                                          operands.input});
   }
-  operands.common_scale = scale / gain;
-  (large ? launch_blocks<kFp8, 2>
-         : launch_blocks<kFp8, 1>)(queue, weight, tokens, operands,
-                                   workspace_at<void>(workspace.data, scratch.partials));
+  (operands.output.data != nullptr ? launch_blocks<kFp8, 2, true>
+   : large                         ? launch_blocks<kFp8, 2>
+                                   : launch_blocks<kFp8, 1>)(queue, weight, tokens, operands,
+                                     workspace_at<void>(workspace.data, scratch.partials));
 }
 
 template <int kTerms>
@@ -323,25 +327,27 @@ void multiply_experts(const Queue& queue, const ExpertLinearArgs& args, Workspac
 // A scale of each token's own is known only once its whole row is. And in a small block, no warp
 // has all 16 outputs of a group.
 template <bool kFp8, int kTerms>
-bool codes_next_input(const LinearArgs& args) {
-  if (args.next == nullptr || args.next->x != args.out) return false;
-  const size_t coded_bytes = size_t{1} * ceil_div(args.rows, 16) * kTerms *
-                             ceil_div(args.next->weight->desc.cols, kTileCols) *
-                             CodedInput<kFp8>::kTermBytes;
-  return args.weight->desc.gated && args.rows > kRunRows &&
-         static_scale<kFp8>(*args.next, kTerms) != 0 &&
-         coded_bytes <= sizeof(Bf16) * args.rows * args.out_stride;
+Operands<kFp8> coding_for_next(const LinearArgs& args) {
+  if (args.next == nullptr || args.next->x != args.out) return {};
+  const PackedWeight& weight = *args.next->weight;
+  const float scale = static_scale<kFp8>(*args.next, kTerms);
+  const ScaledMmaScratch room(weight.desc.cols, args.rows, 1, kTerms, kFp8);
+  if (!args.weight->desc.gated || args.rows <= kRunRows || scale == 0 ||
+      room.partials > sizeof(Bf16) * args.rows * args.out_stride) {
+    return {};
+  }
+  return {.output = coded_input_at<kFp8>(args.out, weight, kTerms),
+          .output_scales = workspace_at<float>(args.out, room.token_scales),
+          .output_scale = scale / decoded_factor(tile_code(weight.desc.format)),
+          .output_factor = 1 / scale};
 }
 
 template <bool kFp8, int kTerms>
 void multiply_dense(const Queue& queue, const LinearArgs& args, Workspace workspace) {
-  Operands<kFp8> operands{};
-  if (codes_next_input<kFp8, kTerms>(args)) {
-    operands.output = coded_input_at<kFp8>(args.out, *args.next->weight, kTerms);
-    operands.output_factor = 1 / static_scale<kFp8>(*args.next, kTerms);
-  }
+  const Operands<kFp8> operands = coding_for_next<kFp8, kTerms>(args);
   multiply<kFp8, kTerms>(queue, args, workspace, operands);
-  if (args.next != nullptr) multiply<kFp8, kTerms>(queue, *args.next, workspace, {operands.output});
+  if (args.next == nullptr) return;
+  multiply<kFp8, kTerms>(queue, *args.next, workspace, {operands.output, operands.output_scales});
 }
 
 }  // namespace
