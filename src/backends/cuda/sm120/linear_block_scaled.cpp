@@ -212,13 +212,17 @@ struct ProductKernel {
       for (int i = 0; i < 2 * kStrips; ++i) sums[i / 2][n / 2][n % 2 + i % 2 * 2] *= scale;
     }
     const int tile = first_strip() / kTileStrips;
-    if constexpr (kCodes) return code_output(block, tile, sums);
-    NYBBLE_UNROLL
-    for (int i = 0; i < kStrips; ++i) {
-      const int row = (first_strip() % kTileStrips + i) * kStripRows + thread_index() % 32 / 4;
-      const float* multipliers = weight.multipliers() + stacked_tile(block, tile) * kTileRows + row;
-      writer.write_strip(token, (block.row_tile + tile) * kTileRows + row, sums[i],
-                         {multipliers[0], multipliers[8]});
+    if constexpr (kCodes) {
+      code_output(block, tile, sums);
+    } else {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kStrips; ++i) {
+        const int row = (first_strip() % kTileStrips + i) * kStripRows + thread_index() % 32 / 4;
+        const float* multipliers =
+            weight.multipliers() + stacked_tile(block, tile) * kTileRows + row;
+        writer.write_strip(token, (block.row_tile + tile) * kTileRows + row, sums[i],
+                           {multipliers[0], multipliers[8]});
+      }
     }
   }
 
