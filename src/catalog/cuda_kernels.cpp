@@ -36,8 +36,10 @@ double vector_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   if (!VectorBlock(problem.weight, rows, device.shared_bytes_per_block).fits()) {
     return 0.1 + strips_cost(problem, rows, device);  // which it would call
   }
-  // Nothing is multiplied until the whole input is on chip.
-  const double staging_time = problem.weight.cols * (2.0 + rows) / 25500;
+  // Nothing is multiplied until the whole input is on chip. The figure for one row is fitted to
+  // whole decode steps, where this kernel does better than it does alone: Llama-70B loses 7%
+  // without it.
+  const double staging_time = problem.weight.cols * (rows == 1 ? 0.85 : 2 + rows) / 25500;
   // At Hopper's bandwidth, decoding leaves its warps little time to issue their own copies.
   const bool busy = is_4_bit(problem) && (device.features & kWgmma) != 0;
   return 1 + staging_time + (busy ? 1.01 : 1) * read_time(problem, device);
