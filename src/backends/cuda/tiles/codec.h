@@ -16,7 +16,7 @@ NYBBLE_DEVICE uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
   return c;
 }
 
-// A constant that stays in its register. The assembler would build a literal anew for each use.
+// Stays in its register, where a literal would be built anew for each use. No grid has a z.
 NYBBLE_DEVICE uint32_t held(uint32_t constant) { return constant + blockIdx.z; }
 
 #else
