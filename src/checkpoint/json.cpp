@@ -33,6 +33,21 @@ void expect_shallow_json(std::string_view text, const std::string& source) {
   }
 }
 
+nlohmann::json parse_shallow_object(std::string_view text, const std::string& source) {
+  expect_shallow_json(text, source);
+  nlohmann::json root;
+  try {
+    root = nlohmann::json::parse(text);
+  } catch (const nlohmann::json::exception& error) {
+    const std::string_view what = error.what();  // "[id] place - cause; last read: raw bytes"
+    const size_t start = what.find("] ") + 2;
+    fail("{} is not valid JSON ({}); mend it or download it again", source,
+         what.substr(start, what.find("; last read") - start));
+  }
+  if (!root.is_object()) fail("{} must hold a JSON object, not {}", source, describe(&root));
+  return root;
+}
+
 struct Json::Document {
   std::string source;
   nlohmann::json root;
@@ -43,17 +58,9 @@ Json Json::parse(std::string_view text, const std::string& source) {
     fail("{} has {} bytes; the limit is {}", source, text.size(), kMaxJsonBytes);
   }
   refuse_lfs_pointer(text, source);
-  expect_shallow_json(text, source);
   Json json;
-  try {
-    json.document_ = std::make_shared<Document>(Document{source, nlohmann::json::parse(text)});
-  } catch (const nlohmann::json::exception& error) {
-    const std::string_view what = error.what();  // "[id] place - cause; last read: raw bytes"
-    const size_t start = what.find("] ") + 2;
-    fail("{} is not valid JSON: {}", source, what.substr(start, what.find("; last read") - start));
-  }
+  json.document_ = std::make_shared<Document>(Document{source, parse_shallow_object(text, source)});
   json.value_ = &json.document_->root;
-  if (!json.is_object()) fail("{} must hold a JSON object, not {}", source, describe(json.value_));
   return json;
 }
 

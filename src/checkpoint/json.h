@@ -17,6 +17,8 @@ inline constexpr int kMaxJsonDepth = 64;
 
 // Copying, comparing or printing a parsed value recurses, so check its text first.
 void expect_shallow_json(std::string_view text, const std::string& source);
+// After that check. Errors name `source`.
+nlohmann::json parse_shallow_object(std::string_view text, const std::string& source);
 
 // A key that is absent and one that is null are the same: not present. An accessor with no
 // fallback throws for those, and every accessor throws for a value of another type.

@@ -19,6 +19,11 @@ thread_local std::stop_token thread_stop;
 
 }  // namespace
 
+std::string describe_bytes(double bytes) {
+  return bytes >= 1e9 ? format_text("{:.2f} GB", bytes / 1e9)
+                      : format_text("{:.2f} MB", bytes / 1e6);
+}
+
 void stop_progress_on(std::stop_token stop) { thread_stop = std::move(stop); }
 
 Progress::Progress(std::string label, uint64_t total, Unit unit)
@@ -55,8 +60,7 @@ std::string Progress::amount_text(double amount) const {
   if (unit_ == Unit::prompts)
     return format_text("{:.{}f} prompt{}", amount, amount == std::floor(amount) ? 0 : 2,
                        amount == 1 ? "" : "s");
-  return amount >= 1e9 ? format_text("{:.2f} GB", amount / 1e9)
-                       : format_text("{:.1f} MB", amount / 1e6);
+  return describe_bytes(amount);
 }
 
 void Progress::show() const {

@@ -8,6 +8,9 @@
 
 namespace nybble {
 
+// "21.92 GB"
+std::string describe_bytes(double bytes);
+
 // Once `stop` is requested, each Progress that this thread has made since throws from advance().
 void stop_progress_on(std::stop_token stop);
 

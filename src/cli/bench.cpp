@@ -5,6 +5,7 @@
 #include <random>
 
 #include "backends/open.h"
+#include "checkpoint/progress.h"
 #include "cli/command.h"
 #include "cli/draft_bench.h"
 #include "cli/engine_flags.h"

@@ -3,17 +3,15 @@
 
 #include <cstdint>
 #include <initializer_list>
-#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "cli/command.h"
+#include "core/numbers.h"
 
 namespace nybble::cli {
-
-inline constexpr int kLargestInt = std::numeric_limits<int>::max();
 
 int64_t parse_integer(std::string_view text, int64_t lowest, int64_t highest = kLargestInt);
 double parse_number(std::string_view text, double lowest, double highest);

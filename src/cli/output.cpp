@@ -23,11 +23,6 @@ std::string describe_device(const DeviceInfo& device) {
                      processors_text(device), static_cast<double>(device.memory_bytes) / 0x1p30);
 }
 
-std::string describe_bytes(double bytes) {
-  return bytes >= 1e9 ? format_text("{:.2f} GB", bytes / 1e9)
-                      : format_text("{:.2f} MB", bytes / 1e6);
-}
-
 std::string safe_for_terminal(std::string_view text) {
   std::string safe;
   for (const char letter : text) {

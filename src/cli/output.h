@@ -23,8 +23,6 @@ void print_line(fmt::format_string<Args...> pattern, Args&&... args) {
 
 // "NVIDIA H200 (sm_90, 132 multiprocessors, 140.4 GiB)"
 std::string describe_device(const DeviceInfo& device);
-// "21.9 GB"
-std::string describe_bytes(double bytes);
 
 // Without the control characters by which a model's output could command a terminal.
 std::string safe_for_terminal(std::string_view text);

@@ -3,6 +3,7 @@
 
 #include "checkpoint/export/nvfp4_export.h"
 #include "checkpoint/hub.h"
+#include "checkpoint/progress.h"
 #include "cli/checked_checkpoint.h"
 #include "cli/command.h"
 #include "cli/flag_values.h"

@@ -14,6 +14,8 @@ namespace nybble {
 
 using Token = int32_t;
 
+inline constexpr int kLargestInt = INT32_MAX;
+
 template <class T, class U>
 NYBBLE_ANYWHERE constexpr T ceil_div(T value, U divisor) {
   return (value + static_cast<T>(divisor) - 1) / static_cast<T>(divisor);

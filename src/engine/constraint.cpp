@@ -27,6 +27,10 @@ double thread_seconds() {
 void allow(std::span<uint32_t> mask, Token token) { mask[token / 32] |= 1U << token % 32; }
 void ban(std::span<uint32_t> mask, Token token) { mask[token / 32] &= ~(1U << token % 32); }
 
+bool allows_none(std::span<const uint32_t> mask) {
+  return std::ranges::all_of(mask, [](uint32_t word) { return word == 0; });
+}
+
 }  // namespace
 
 Constraint::Constraint(const Request& request, const GenerationContext& context)
@@ -67,9 +71,7 @@ void Constraint::fill_mask(std::span<uint32_t> mask, bool may_end) {
   if (may_end) return;
   std::vector<uint32_t> others(mask.begin(), mask.end());
   for (const Token token : context_.end_tokens) ban(others, token);
-  if (std::ranges::any_of(others, [](uint32_t word) { return word != 0; })) {
-    std::ranges::copy(others, mask.begin());
-  }
+  if (!allows_none(others)) std::ranges::copy(others, mask.begin());
 }
 
 void Constraint::fill_masks(std::span<uint32_t> masks, std::span<const Token> drafts,
@@ -106,6 +108,7 @@ void Constraint::fill_from_grammar(std::span<uint32_t> mask) {
       ++matched_;
     }
     matcher_->fill_mask(mask);
+    if (allows_none(mask)) fail("no token can continue the answer; check that some text fits it");
     seconds_left_ = std::min(seconds_left_ + kSecondsPerToken, kMostSeconds);
     seconds_left_ -= thread_seconds() - start;
     if (seconds_left_ < 0) {

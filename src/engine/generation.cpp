@@ -168,7 +168,8 @@ std::optional<Update> Generation::accept(int rows, int accepted,
 
 Update Generation::failure(int position) {
   if (!constraint_.failure().empty()) {
-    return {.finish = FinishReason::error, .error = constraint_.failure()};
+    return {
+        .finish = FinishReason::error, .error = constraint_.failure(), .request_at_fault = true};
   }
   sequence_.spoiled = true;
   return {.finish = FinishReason::error,

@@ -8,6 +8,7 @@
 #include "conformance/conformance.h"
 #include "core/log.h"
 #include "engine/tuning_file.h"
+#include "plan/forced_kernels.h"
 
 namespace nybble {
 namespace {

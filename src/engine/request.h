@@ -86,6 +86,10 @@ struct Update {
   std::optional<std::string> stop_string;      // the one that ended the request
   std::optional<Token> stop_token;             // likewise, one of stop_token_ids
   std::string error;
+  bool request_at_fault = false;  // for the error, rather than the engine
 };
+
+// Adds a request's next update to its earlier ones.
+void join(Update& total, Update next);
 
 }  // namespace nybble

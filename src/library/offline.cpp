@@ -19,7 +19,6 @@
 namespace nybble::library {
 namespace {
 
-using cli::kLargestInt;
 using server::Field;
 using server::ServedModel;
 
@@ -77,7 +76,7 @@ class Batch {
     if (!arrival) return;
     if (watcher.text && !arrival->update.text.empty()) watcher.text(arrival->update.text);
     const Choice& choice = choices_[arrival->sequence];
-    server::join(total_of(choice), std::move(arrival->update));
+    join(total_of(choice), std::move(arrival->update));
     if (std::ranges::all_of(answers_[choice.prompt].choices, is_finished)) ++answered_;
   }
 

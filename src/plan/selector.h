@@ -12,6 +12,7 @@
 
 #include "catalog/catalog.h"
 #include "plan/needs.h"
+#include "plan/row_counts.h"
 #include "plan/timings.h"
 
 namespace nybble {
@@ -70,23 +71,10 @@ std::vector<Selection> select_kernels(std::span<const Problem> problems,
 // One selection for each operation.
 std::vector<Selection> select_kernels(const ModelNeeds& needs, const SelectionRules& rules);
 
-// Throws, with its reason, if a forced kernel serves no operation.
-void require_forced_kernels(const ModelNeeds& needs, std::span<const Selection> selections,
-                            const SelectionRules& rules);
 // Throws, with every candidate's reason, if an operation is left without a kernel.
 void require_kernels(const ModelNeeds& needs, std::span<const Selection> selections);
 
-// Checks each OP=NAME against the catalog.
-KernelNames parse_forced_kernels(std::span<const std::string> flags,
-                                 std::span<const KernelInfo> catalog);
-
-// 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128 and so on, up to `limit`.
-std::vector<int> row_ladder(int limit);
 // The row counts at which the candidates are compared: the ladder, their own limits, and `limit`.
 std::vector<int> compared_rows(const Problem& problem, const SelectionRules& rules, int limit);
-
-// "1 row", "8 rows" or "9-16 rows".
-std::string rows_text(int rows);
-std::string rows_text(int first, int last);
 
 }  // namespace nybble

@@ -2,7 +2,6 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "engine/validation.h"
@@ -15,8 +14,6 @@ namespace nybble::server {
 namespace {
 
 using Kind = ReplyPiece::Kind;
-
-constexpr int kLargestInt = std::numeric_limits<int>::max();
 
 std::string system_text(const Field& system) {
   if (!system.is_list()) return system.text().value_or("");

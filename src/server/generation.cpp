@@ -1,6 +1,5 @@
 #include "server/generation.h"
 
-#include <iterator>
 #include <optional>
 #include <utility>
 
@@ -9,11 +8,6 @@
 
 namespace nybble::server {
 namespace {
-
-template <class Item>
-void append(std::vector<Item>& to, std::vector<Item>& from) {
-  to.insert(to.end(), std::make_move_iterator(from.begin()), std::make_move_iterator(from.end()));
-}
 
 class GenerationReply : public Reply {
  public:
@@ -90,18 +84,6 @@ class GenerationReply : public Reply {
 };
 
 }  // namespace
-
-void join(Update& total, Update next) {
-  append(total.tokens, next.tokens);
-  append(total.logprobs, next.logprobs);
-  append(total.prompt_logprobs, next.prompt_logprobs);
-  total.text += next.text;
-  total.cached_tokens += next.cached_tokens;
-  total.reasoning_tokens += next.reasoning_tokens;
-  total.finish = next.finish;
-  total.stop_string = std::move(next.stop_string);
-  total.stop_token = next.stop_token;
-}
 
 std::unique_ptr<Reply> start_generation(Engine& engine, const Metrics& metrics,
                                         GenerationJob generation, Wake wake) {

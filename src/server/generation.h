@@ -38,9 +38,6 @@ struct GenerationJob {
   std::chrono::steady_clock::time_point arrival;  // of the request; the API sets it
 };
 
-// Adds a choice's next update to its earlier ones.
-void join(Update& total, Update next);
-
 // Submits the choices. Destroying the reply cancels those that have not finished.
 std::unique_ptr<Reply> start_generation(Engine& engine, const Metrics& metrics,
                                         GenerationJob generation, Wake wake);

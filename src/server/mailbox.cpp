@@ -6,7 +6,9 @@ void Mailbox::put(size_t choice, Update update) {
   const std::lock_guard lock(mutex_);
   if (!wake_) return;
   if (mail_.updates.empty()) wake_();
-  if (update.finish == FinishReason::error) return close_locked({500, update.error});
+  if (update.finish == FinishReason::error) {
+    return close_locked({update.request_at_fault ? 400 : 500, update.error});
+  }
   mail_.tokens += update.tokens.size();
   mail_.updates.emplace_back(choice, std::move(update));
   if (mail_.tokens > kMaxUnreadTokens) {

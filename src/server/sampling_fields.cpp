@@ -11,7 +11,6 @@
 namespace nybble::server {
 namespace {
 
-constexpr int kLargestInt = std::numeric_limits<int>::max();
 // Dividing by less could overflow, and picks the greedy token anyway.
 constexpr float kLowestTemperature = 1e-5F;
 

@@ -33,15 +33,7 @@ std::string read_text_file(const std::filesystem::path& path) {
 
 nlohmann::json read_optional_object(const std::filesystem::path& path) {
   if (!exists_unless_broken(path)) return nlohmann::json::object();
-  const std::string text = read_text_file(path);
-  expect_shallow_json(text, path.string());
-  try {
-    nlohmann::json object = nlohmann::json::parse(text);
-    if (!object.is_object()) fail("{} holds {}, not an object", path.string(), object.type_name());
-    return object;
-  } catch (const nlohmann::json::exception& error) {
-    fail("{} is not valid JSON ({}); download it again", path.string(), error.what());
-  }
+  return parse_shallow_object(read_text_file(path), path.string());
 }
 
 const nlohmann::json& member(const nlohmann::json& object, const char* key) {

@@ -5,6 +5,7 @@ import re
 from typing import Literal
 
 import jsonschema
+import openai
 import pydantic
 import pytest
 from tool_use import THINK_BRIEFLY, WEATHER, chat_tool, user
@@ -110,3 +111,10 @@ def test_each_client_parses_its_own_kind_of_format(server):
     )
     for parsed in (chat.choices[0].message.parsed, response.output_parsed, message.parsed_output):
         assert isinstance(parsed, Verdict)
+
+
+def test_a_grammar_that_no_text_fits_is_the_requests_fault(server):
+    endless = {"structured_outputs": {"grammar": 'root ::= "a" never\nnever ::= never "b"'}}
+    with pytest.raises(openai.BadRequestError, match="no token can continue the answer"):
+        server.complete("Go.", endless, max_tokens=8)
+    assert server.complete("Go.", {}, max_tokens=1).usage.completion_tokens == 1

@@ -39,18 +39,8 @@ Pending start(Engine& engine, Request request) {
   const auto promise = std::make_shared<std::promise<Update>>();
   std::future<Update> result = promise->get_future();
   const auto on_update = [promise, all = Update()](Update update) mutable {
-    extend(all.tokens, update.tokens);
-    extend(all.logprobs, update.logprobs);
-    extend(all.prompt_logprobs, update.prompt_logprobs);
-    all.text += update.text;
-    all.cached_tokens += update.cached_tokens;
-    all.reasoning_tokens += update.reasoning_tokens;
-    if (update.finish == FinishReason::none) return;
-    all.finish = update.finish;
-    all.stop_string = std::move(update.stop_string);
-    all.stop_token = update.stop_token;
-    all.error = std::move(update.error);
-    promise->set_value(all);
+    join(all, std::move(update));
+    if (all.finish != FinishReason::none) promise->set_value(all);
   };
   return {engine.submit(std::move(request), on_update), std::move(result)};
 }

@@ -2,6 +2,7 @@
 
 #include "plan/advice.h"
 #include "plan/cards.h"
+#include "plan/forced_kernels.h"
 #include "support/test_support.h"
 
 namespace nybble {

@@ -1,0 +1,16 @@
+// The kernels that --kernel names.
+#pragma once
+
+#include "plan/selector.h"
+
+namespace nybble {
+
+// Checks each OP=NAME against the catalog.
+KernelNames parse_forced_kernels(std::span<const std::string> flags,
+                                 std::span<const KernelInfo> catalog);
+
+// Throws, with its reason, if a forced kernel serves no operation.
+void require_forced_kernels(const ModelNeeds& needs, std::span<const Selection> selections,
+                            const SelectionRules& rules);
+
+}  // namespace nybble
