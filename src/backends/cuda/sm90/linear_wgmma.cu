@@ -147,7 +147,8 @@ struct LinearKernel : LinearPlan {
     write(place, warp, 0, sums[0]);
   }
 
-  NYBBLE_DEVICE void operator()(Shared& shared) const {
+  NYBBLE_DEVICE void operator()(Shared& given) const {
+    Shared& shared = held_address(given);
     if (thread_index() < kStages) {
       shared.weights_in[thread_index()].init(1);
       shared.inputs_in[thread_index()].init(1);
@@ -165,7 +166,10 @@ struct LinearKernel : LinearPlan {
       wait_for_inputs();
       RingCursor<kStages> ring;
       Piece piece;
-      for (PieceWalk walk(stream_k, block_x()); walk.next(piece);) compute(shared, ring, piece);
+      for (PieceWalk walk(stream_k, block_x()); walk.next(piece);) {
+        compute(shared, ring, piece);
+        warp_sync();  // With this, the assembler keeps the ring's place in uniform registers.
+      }
     }
   }
 };

@@ -21,6 +21,13 @@ NYBBLE_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+// The same shared memory. Its address now stays in a uniform register, where the assembler would
+// otherwise read a special one again in each turn of a loop.
+template <class Shared>
+NYBBLE_DEVICE Shared& held_address(Shared& shared) {
+  return *static_cast<Shared*>(__cvta_shared_to_generic(shuffle(shared_address(&shared), 0)));
+}
+
 // A barrier among `threads` threads of the block. Id 0 is block_sync's.
 NYBBLE_DEVICE void group_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

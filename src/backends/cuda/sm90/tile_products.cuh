@@ -44,17 +44,20 @@ struct TileProducts {
     return LaneStrip<kCode>::fetch(stage.tiles[index], thread_index() / 32, thread_index() % 32);
   }
 
-  // With two tiles to a stage, each is decoded while the one before it is multiplied. With more,
-  // the assembler would not let them overlap, and other warps fill the waits.
+  // With two tiles to a stage, each is decoded while the one before it is multiplied. With four,
+  // the registers do not suffice for that: they go in pairs, and other warps fill the waits.
   template <int kStages>
   NYBBLE_DEVICE static void multiply_by_warpgroup(StageRing<Stage, kStages>& ring,
                                                   RingCursor<kStages>& at, int steps, Sums& sums) {
     constexpr int kPending = kTiles == 2 ? 1 : 0;
+    constexpr int kHalfTiles = kTiles / 2;
+    constexpr int kHalfSteps = kHalfTiles * kTileSteps;
     // Operand registers are free only after the await, so nothing may be decoded before it. Words
     // that are the operands as they stand cannot even be fetched.
     constexpr bool kFetchAhead = kCode != TileCode::bf16;
+    static_assert(kFetchAhead || kHalfTiles == 1);
     int in_use = 0;
-    Words4 operands[kPending + 1][kTileSteps];
+    Words4 operands[kPending + 1][kHalfSteps];
     pin(sums);
     for (int step = 0; step < steps; ++step) {
       const TileSlices inputs(ring.stages[at.stage].x);
@@ -63,21 +66,25 @@ struct TileProducts {
       NYBBLE_UNROLL
       for (int i = 0; i < kTiles && kFetchAhead; ++i) strips[i] = fetch_strip(stage, i);
       NYBBLE_UNROLL
-      for (int i = 0; i < kTiles; ++i) {
-        auto& decoded = operands[i % (kPending + 1)];
-        if constexpr (!kFetchAhead) strips[i] = fetch_strip(stage, i);
-        pin(strips[i].chunks);
+      for (int half = 0; half < 2; ++half) {
+        const int first = half * kHalfTiles;
+        auto& decoded = operands[half % (kPending + 1)];
+        if constexpr (!kFetchAhead) strips[first] = fetch_strip(stage, first);
         NYBBLE_UNROLL
-        for (int k = 0; k < kTileSteps; ++k) decoded[k] = strips[i].fragment(k);
+        for (int i = 0; i < kHalfTiles; ++i) pin(strips[first + i].chunks);
+        NYBBLE_UNROLL
+        for (int k = 0; k < kHalfSteps; ++k) {
+          decoded[k] = strips[first + k / kTileSteps].fragment(k % kTileSteps);
+        }
         pin(decoded);
         wgmma_begin();
         NYBBLE_UNROLL
-        for (int k = 0; k < kTileSteps; ++k) {
-          wgmma(sums, decoded[k], inputs.columns(i, k));
+        for (int k = 0; k < kHalfSteps; ++k) {
+          wgmma(sums, decoded[k], inputs.columns(first + k / kTileSteps, k % kTileSteps));
         }
         wgmma_commit();
         wgmma_await<kPending>();
-        if (kPending != 0 && i == 0 && step > 0) ring.empty[in_use].arrive();
+        if (kPending != 0 && half == 0 && step > 0) ring.empty[in_use].arrive();
       }
       in_use = at.stage;
       if constexpr (kPending == 0) ring.empty[in_use].arrive();

@@ -32,13 +32,10 @@ class TileSlices {
   NYBBLE_DEVICE uint64_t rows(int tile, int step) const { return describe(tile, step * 2048); }
 
  private:
+  // Added in 64 bits, a descriptor takes one instruction, and in halves it takes two or three.
   NYBBLE_DEVICE uint64_t describe(int tile, int bytes) const {
-    constexpr uint32_t kPitchAndSwizzle = 1024 >> 4 | 1U << 30;  // per 8 rows; by 128 bytes
-    uint64_t descriptor;
-    asm("mov.b64 %0, {%1, %2};"
-        : "=l"(descriptor)
-        : "r"(start_ + (tile * kRows * 128 + bytes) / 16), "n"(kPitchAndSwizzle));
-    return descriptor;
+    constexpr uint64_t kPitchAndSwizzle = 1024 >> 4 | 1U << 30;  // per 8 rows; by 128 bytes
+    return (kPitchAndSwizzle << 32 | start_) + (tile * kRows * 128 + bytes) / 16;
   }
 
   uint32_t start_;
