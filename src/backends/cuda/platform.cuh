@@ -34,6 +34,9 @@ NYBBLE_DEVICE T shuffle_xor(T value, int mask) {
   return __shfl_xor_sync(~0U, value, mask);
 }
 
+#define NYBBLE_HAS_WAVE_MAX
+NYBBLE_DEVICE uint32_t wave_max(uint32_t value) { return __reduce_max_sync(~0U, value); }
+
 NYBBLE_DEVICE uint32_t shared_add(uint32_t* address, uint32_t value) {
   return atomicAdd(address, value);
 }

@@ -97,6 +97,17 @@ NYBBLE_DEVICE float lane_sum(float value) {
   return value;
 }
 
+#ifndef NYBBLE_HAS_WAVE_MAX
+NYBBLE_DEVICE uint32_t wave_max(uint32_t value) {
+  NYBBLE_UNROLL
+  for (int mask = kWaveLanes / 2; mask > 0; mask /= 2) {
+    const uint32_t other = shuffle_xor(value, mask);
+    value = other > value ? other : value;
+  }
+  return value;
+}
+#endif
+
 // Among four neighbouring lanes, lane a's word b becomes lane b's word a.
 NYBBLE_DEVICE Words4 transpose_quad(Words4 words) {
   NYBBLE_UNROLL

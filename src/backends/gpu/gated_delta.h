@@ -14,11 +14,26 @@ struct DeltaGates {
   float beta;
 };
 
+// A value head's weights for its gates.
+struct HeadGates {
+  int head;
+  float dt_bias;
+  float decay_rate;
+
+  NYBBLE_DEVICE HeadGates(const GatedDeltaArgs& args, int head)
+      : head(head), dt_bias(args.dt_bias[head]), decay_rate(args.decay_rate[head]) {}
+
+  NYBBLE_DEVICE DeltaGates at(const GatedDeltaArgs& args, int row) const {
+    const float* ab = row_of(args.ab, row, args.ab_stride);
+    const float a = ab[head] + dt_bias;
+    const float b = ab[args.shape.value_heads + head];
+    const float softplus = fmaxf(a, 0.0F) + log1pf(expf(-fabsf(a)));
+    return {decay_rate * softplus, sigmoid(b)};
+  }
+};
+
 NYBBLE_DEVICE DeltaGates delta_gates(const GatedDeltaArgs& args, int row, int head) {
-  const float* ab = row_of(args.ab, row, args.ab_stride);
-  const float a = ab[head] + args.dt_bias[head];
-  const float softplus = fmaxf(a, 0.0F) + log1pf(expf(-fabsf(a)));
-  return {args.decay_rate[head] * softplus, sigmoid(ab[args.shape.value_heads + head])};
+  return HeadGates(args, head).at(args, row);
 }
 
 NYBBLE_DEVICE Bf16* ring_row(const GatedDeltaArgs& args, int slot, int position) {

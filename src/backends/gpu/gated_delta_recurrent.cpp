@@ -50,6 +50,7 @@ struct RecurrentKernel {
       NYBBLE_UNROLL
       for (int i = 0; i < kKeys; ++i) state[i] = load<Floats4>(stored + i * kDeltaHeadDim);
     }
+    const HeadGates gates(args, head);
     const bool convolves = thread_index() < kConvThreads;
     const int channel = conv_channel(args.shape, head);
     Floats4 taps[2] = {};
@@ -88,7 +89,7 @@ struct RecurrentKernel {
           store(ring_row(args, sequence, sequence.past) + channel, window[kConvWidth - 1]);
         }
       } else if (thread_index() == kConvThreads) {
-        shared.gates = delta_gates(args, row, head);
+        shared.gates = gates.at(args, row);
       }
       block_sync();
 

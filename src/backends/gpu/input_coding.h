@@ -2,6 +2,7 @@
 // The same kernel first computes the norm that gives the input, if there is one.
 #pragma once
 
+#include "backends/gpu/rms_norm.h"
 #include "backends/gpu/token_runs.h"
 #include "catalog/catalog.h"
 #include "catalog/gpu_rows.h"
@@ -12,13 +13,13 @@ namespace nybble::gpu {
 template <int kThreads>
 struct BlockRow {
   uint32_t wave_largest[kThreads / kWaveLanes];
-  float wave_sums[kThreads / kWaveLanes];
+  RowSquares<kThreads> row_squares;
   int run;
 
   NYBBLE_DEVICE static uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
 
   // The biased exponent of the largest element. `cols` is a multiple of 8.
-  NYBBLE_DEVICE int top_exponent(const Bf16* row, int cols) {
+  NYBBLE_DEVICE int largest_exponent(const Bf16* row, int cols) {
     uint32_t largest = 0;
     NYBBLE_UNROLL_BY(4)
     for (int col = thread_index() * 8; col < cols; col += kThreads * 8) {
@@ -26,9 +27,7 @@ struct BlockRow {
       NYBBLE_UNROLL
       for (int i = 0; i < 4; ++i) largest = larger(largest, larger(pairs[i] << 1, pairs[i] << 17));
     }
-    for (int mask = kWaveLanes / 2; mask > 0; mask /= 2) {
-      largest = larger(largest, shuffle_xor(largest, mask));
-    }
+    largest = wave_max(largest);
     if (thread_index() % kWaveLanes == 0) wave_largest[thread_index() / kWaveLanes] = largest;
     block_sync();
     for (const uint32_t each : wave_largest) largest = larger(largest, each);
@@ -37,26 +36,19 @@ struct BlockRow {
 
   // Writes the norm's row, for the whole block to read. Its width is a multiple of 4.
   NYBBLE_DEVICE void normalize(const NormArgs& norm, int row) {
-    const float* x =
-        row_of(norm.residual, norm.gather != nullptr ? norm.gather[row] : row, norm.stride);
+    const float* x = norm_input(norm, row);
     float squares = 0;
     NYBBLE_UNROLL_BY(4)
     for (int col = thread_index() * 4; col < norm.cols; col += kThreads * 4) {
       for (const float value : load<Floats4>(x + col).items) squares += value * value;
     }
-    squares = lane_sum(squares);
-    if (thread_index() % kWaveLanes == 0) wave_sums[thread_index() / kWaveLanes] = squares;
+    row_squares.add(squares);
     block_sync();
-    squares = 0;
-    for (const float sum : wave_sums) squares += sum;
-    const float scale = inverse_sqrt(squares / static_cast<float>(norm.cols) + norm.epsilon);
+    const float scale = row_squares.scale(norm);
     NYBBLE_UNROLL_BY(4)
     for (int col = thread_index() * 4; col < norm.cols; col += kThreads * 4) {
-      const auto values = load<Floats4>(x + col);
-      const auto weights = load<Floats4>(norm.weight + col);
-      const auto scaled = [&](int i) { return values[i] * scale * weights[i]; };
       store(row_of(norm.out, row, norm.stride) + col,
-            Words2{{pack_bf16x2(scaled(0), scaled(1)), pack_bf16x2(scaled(2), scaled(3))}});
+            normed_quad(load<Floats4>(x + col), scale, load<Floats4>(norm.weight + col)));
     }
     block_sync();
   }
@@ -138,7 +130,7 @@ struct InputKernel {
     float scale = input_scale;
     bool finite = true;
     if (scale == 0) {
-      const int exponent = shared.top_exponent(x, tokens.cols);
+      const int exponent = shared.largest_exponent(x, tokens.cols);
       scale = bits_float(greater(exponent - top_exponent, 1) << 23);
       finite = exponent != 0xFF;
     }

@@ -3,6 +3,7 @@
 //   NYBBLE_DEVICE, NYBBLE_UNROLL, NYBBLE_UNROLL_BY(count), kWaveLanes (32 or 64)
 //   thread_index(), block_x(), block_y(), block_sync()
 //   shuffle(value, lane), shuffle_xor(value, mask)     on 32-bit values, by the whole wave
+//   wave_max(word)                                     optional: see NYBBLE_HAS_WAVE_MAX
 //   shared_add(address, value)                         atomic; returns the old value
 //   add_in_place(address, value)                       *address += value, without awaiting the load
 //   prefetch(address)                                  may bring its 128 bytes to L2

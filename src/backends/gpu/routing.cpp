@@ -21,10 +21,28 @@ NYBBLE_DEVICE float logit_of(uint32_t rank) {
   return bits_float(rank >> 31 != 0 ? rank & 0x7FFFFFFF : ~rank);
 }
 
+struct Leader {
+  uint32_t rank;
+  int index;
+};
+
+// The first of the largest in ranks[kFirst, kFirst + kCount), by a knockout: a scan would be one
+// long chain.
+template <int kFirst, int kCount>
+NYBBLE_DEVICE Leader leader_of(const uint32_t* ranks) {
+  if constexpr (kCount == 1) {
+    return {ranks[kFirst], kFirst};
+  } else {
+    const Leader left = leader_of<kFirst, kCount / 2>(ranks);
+    const Leader right = leader_of<kFirst + kCount / 2, kCount / 2>(ranks);
+    return right.rank > left.rank ? right : left;
+  }
+}
+
 struct RouteKernel {
   static constexpr int kThreads = 768;  // more would leave too few registers
   static constexpr int kWaves = kThreads / kWaveLanes;
-  static constexpr int kHeld = kMostExperts / kWaveLanes;
+  static constexpr int kMostHeld = kMostExperts / kWaveLanes;
   static_assert(kMostExperts < kThreads && kMostChosen < kWaveLanes);
   static_assert(kRouteChunk * (kMostChosen + 1) <= kThreads);
   struct Shared {
@@ -41,6 +59,7 @@ struct RouteKernel {
   bool sorts;
 
   // By a wave. Lane s ends with slot s.
+  template <int kHeld>
   NYBBLE_DEVICE void choose(Shared& shared, int token) const {
     const RouteShape& shape = args.shape;
     const int lane = thread_index() % kWaveLanes;
@@ -56,21 +75,9 @@ struct RouteKernel {
     float my_logit = shape.shared ? logits[shape.routed] : 0;
 
     for (int slot = 0; slot < shape.chosen; ++slot) {
-      uint32_t best = ranks[0];
-      int expert = lane;
-      NYBBLE_UNROLL
-      for (int i = 1; i < kHeld; ++i) {
-        expert = ranks[i] > best ? i * kWaveLanes + lane : expert;
-        best = ranks[i] > best ? ranks[i] : best;
-      }
-      NYBBLE_UNROLL
-      for (int mask = kWaveLanes / 2; mask > 0; mask /= 2) {
-        const uint32_t other = shuffle_xor(best, mask);
-        const int other_expert = shuffle_xor(expert, mask);
-        const bool wins = other > best || (other == best && other_expert < expert);
-        best = wins ? other : best;
-        expert = wins ? other_expert : expert;
-      }
+      const Leader mine = leader_of<0, kHeld>(ranks);
+      const uint32_t best = wave_max(mine.rank);
+      const int expert = ~wave_max(mine.rank == best ? ~(mine.index * kWaveLanes + lane) : 0);
       NYBBLE_UNROLL
       for (int i = 0; i < kHeld; ++i) ranks[i] = expert == i * kWaveLanes + lane ? 0 : ranks[i];
       my_expert = lane == slot ? expert : my_expert;
@@ -111,7 +118,7 @@ struct RouteKernel {
     }
     block_sync();
     NYBBLE_UNROLL
-    for (int i = 0; i < 2 * (kHeld + 1); ++i) {
+    for (int i = 0; i < 2 * (kMostHeld + 1); ++i) {
       const int total = shared.wave_totals[i % 2][i / 2];
       before[i % 2] += i / 2 < wave ? total : 0;
       all[i % 2] += total;
@@ -172,7 +179,13 @@ struct RouteKernel {
     wait_for_inputs();
 
     if (chooses) {
-      for (int token = index / kWaveLanes; token < tokens; token += kWaves) choose(shared, token);
+      for (int token = index / kWaveLanes; token < tokens; token += kWaves) {
+        if (args.shape.routed <= kMostExperts / 2) {
+          choose<kMostHeld / 2>(shared, token);
+        } else {
+          choose<kMostHeld>(shared, token);
+        }
+      }
     } else {
       if (index < experts) shared.members[index] = members[block_x() * experts + index];
       if (index < assignments) shared.experts[index] = chunk_places()[index];
@@ -197,6 +210,8 @@ struct CombineKernel {
     const int col = (block_y() * kThreads + thread_index()) * 8;
     if (col >= args.cols) return;
     const int slots = args.shape.slots();
+    const float* residual = row_of(args.residual, block_x(), args.stride) + col;
+    const Floats4 before[2] = {load<Floats4>(residual), load<Floats4>(residual + 4)};
     float sums[8] = {};
     for (int first = 0; first < slots; first += kAtOnce) {
       NYBBLE_UNROLL
@@ -209,8 +224,9 @@ struct CombineKernel {
         for (int j = 0; j < 8; ++j) sums[j] += share * bf16_at(outputs, j);
       }
     }
-    const OutputWriter writer{args.residual, args.stride, args.rows, args.cols,
-                              LinearOutput::add_f32};
+    NYBBLE_UNROLL
+    for (int j = 0; j < 8; ++j) sums[j] += before[j / 4][j % 4];
+    const OutputWriter writer{args.residual, args.stride, args.rows, args.cols, LinearOutput::f32};
     writer.write_run(block_x(), col, sums, true);
   }
 };

@@ -11,9 +11,7 @@ struct NormKernel {
   static constexpr int kThreads = 256;
   static constexpr int kHeld = 6;
   static constexpr int kBlocksPerProcessor = 3;
-  struct Shared {
-    float wave_sums[kThreads / kWaveLanes];
-  };
+  using Shared = RowSquares<kThreads>;
 
   NormArgs args;
 
@@ -27,8 +25,7 @@ struct NormKernel {
     }
     wait_for_inputs();
 
-    const int source = args.gather != nullptr ? args.gather[block_x()] : block_x();
-    const float* x = row_of(args.residual, source, args.stride);
+    const float* x = norm_input(args, block_x());
     Floats4 values[kHeld] = {};
     NYBBLE_UNROLL
     for (int i = 0; i < kHeld; ++i) {
@@ -41,20 +38,15 @@ struct NormKernel {
       squares += x[col] * x[col];
     }
 
-    squares = lane_sum(squares);
-    if (thread_index() % kWaveLanes == 0) shared.wave_sums[thread_index() / kWaveLanes] = squares;
+    shared.add(squares);
     block_sync();
-    squares = 0;
-    for (const float sum : shared.wave_sums) squares += sum;
-    const float scale = inverse_sqrt(squares / static_cast<float>(args.cols) + args.epsilon);
+    const float scale = shared.scale(args);
 
     Bf16* out = row_of(args.out, block_x(), args.stride);
     NYBBLE_UNROLL
     for (int i = 0; i < kHeld; ++i) {
       if (column(i) >= held_cols) break;
-      const auto scaled = [&](int j) { return values[i][j] * scale * weights[i][j]; };
-      store(out + column(i),
-            Words2{{pack_bf16x2(scaled(0), scaled(1)), pack_bf16x2(scaled(2), scaled(3))}});
+      store(out + column(i), normed_quad(values[i], scale, weights[i]));
     }
     for (int col = held_cols + thread_index(); col < args.cols; col += kThreads) {
       out[col] = round_bf16(x[col] * scale * args.weight[col]);

@@ -25,10 +25,6 @@ uint32_t sign_extend_alternate(uint32_t word) {
   return sign_extend_bytes<kFirst>(permute_bytes(word, 0, 0x3120));
 }
 inline void warp_sync() { any_lane(false); }
-template <class T>
-T load_once(const void* global) {
-  return load<T>(global);
-}
 void await_copies_but(int groups);
 template <int kGroups>
 void await_copies() {
@@ -72,26 +68,6 @@ NYBBLE_DEVICE Words4 load_matrices_transposed(const void* row) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(row))
                : "memory");
-  return words;
-}
-
-// For data that no kernel writes and that is not needed again: it takes no room in L1.
-template <class T>
-NYBBLE_DEVICE T load_once(const void* global) {
-  T words;
-  if constexpr (sizeof(T) == 16) {
-    asm volatile("ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(__cvta_generic_to_global(global)));
-  } else if constexpr (sizeof(T) == 8) {
-    asm volatile("ld.global.nc.L1::no_allocate.v2.b32 {%0, %1}, [%2];"
-                 : "=r"(words[0]), "=r"(words[1])
-                 : "l"(__cvta_generic_to_global(global)));
-  } else {
-    asm volatile("ld.global.nc.L1::no_allocate.b32 %0, [%1];"
-                 : "=r"(words)
-                 : "l"(__cvta_generic_to_global(global)));
-  }
   return words;
 }
 

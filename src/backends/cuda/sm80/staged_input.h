@@ -3,7 +3,7 @@
 // Each 16 columns lie as [t][2] words, so that lane 4g + t reads a B operand with one load.
 #pragma once
 
-#include "backends/gpu/common.h"
+#include "backends/gpu/rms_norm.h"
 #include "catalog/gpu_rows.h"
 #include "ops/ops.h"
 
@@ -15,7 +15,7 @@ struct StagedInput {
   // The most that stage_normalized takes.
   static constexpr int kNormRows = 2;
   static constexpr int kNormCols = kThreads * kStepCols;
-  using WarpSums = float[kNormRows][kThreads / 32];
+  using WarpSums = RowSquares<kThreads>[kNormRows];
 
   uint8_t* data;
   int pitch;  // bytes
@@ -81,8 +81,7 @@ struct StagedInput {
     NYBBLE_UNROLL
     for (int row = 0; row < kNormRows; ++row) {
       if (row >= rows) break;
-      const int source = norm.gather != nullptr ? norm.gather[row] : row;
-      fetch(row_of(norm.residual, source, norm.stride), values[row]);
+      fetch(norm_input(norm, row), values[row]);
     }
     NYBBLE_UNROLL
     for (int row = 0; row < kNormRows; ++row) {
@@ -90,8 +89,7 @@ struct StagedInput {
       float squares = 0;
       NYBBLE_UNROLL
       for (int i = 0; i < 16; ++i) squares += values[row][i / 4][i % 4] * values[row][i / 4][i % 4];
-      squares = lane_sum(squares);
-      if (thread_index() % 32 == 0) sums[row][thread_index() / 32] = squares;
+      sums[row].add(squares);
     }
     block_sync();
     if (col >= depth) return;
@@ -99,17 +97,14 @@ struct StagedInput {
     NYBBLE_UNROLL
     for (int row = 0; row < kNormRows; ++row) {
       if (row >= rows) break;
-      float squares = 0;
-      NYBBLE_UNROLL
-      for (const float sum : sums[row]) squares += sum;
-      const float scale = inverse_sqrt(squares / static_cast<float>(cols) + norm.epsilon);
-      const auto scaled = [&](int i) {
-        return values[row][i / 4][i % 4] * scale * weights[i / 4][i % 4];
-      };
+      const float scale = sums[row].scale(norm);
       Words4 halves[2];
       NYBBLE_UNROLL
-      for (int i = 0; i < 8; ++i)
-        halves[i / 4][i % 4] = pack_bf16x2(scaled(2 * i), scaled(2 * i + 1));
+      for (int i = 0; i < 4; ++i) {
+        const Words2 quad = normed_quad(values[row][i], scale, weights[i]);
+        halves[i / 2][i % 2 * 2] = quad[0];
+        halves[i / 2][i % 2 * 2 + 1] = quad[1];
+      }
       put(row, thread_index(), halves[0], halves[1]);
       if (!writes || col >= cols) continue;
       store(row_of(norm.out, row, norm.stride) + col, halves[0]);
