@@ -24,11 +24,14 @@ CASE_SECONDS = 30
 
 
 def seconds_of(run: Any) -> float:
+    """By the device's clock, from an idle device: the launch counts, and Python's wait does not."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize()
-    start = time.perf_counter()
+    start.record()
     run()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
 
 
 def tensors_of(result: Any) -> tuple[torch.Tensor, ...]:
