@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <atomic>
 #include <type_traits>
 
@@ -135,6 +136,12 @@ constexpr int blocks_per_processor() {
   return 1;
 }
 
+template <class Kernel>
+constexpr bool spreads() {
+  if constexpr (requires { Kernel::kSpreads; }) return Kernel::kSpreads;
+  return false;
+}
+
 template <class Kernel, int kBlocks = blocks_per_processor<Kernel>()>
 __global__ void __launch_bounds__(Kernel::kThreads, kBlocks)
     run(const __grid_constant__ Kernel kernel) {
@@ -160,8 +167,13 @@ void prepare(const Queue& queue, size_t most_shared = sizeof(typename Kernel::Sh
 template <class Kernel>
 void launch(const Queue& queue, Grid grid, const Kernel& kernel, size_t more_shared = 0) {
   using Shared = typename Kernel::Shared;
-  const size_t shared_bytes = (std::is_empty_v<Shared> ? 0 : sizeof(Shared)) + more_shared;
-  prepare<Kernel>(queue, more_shared != 0 ? queue.shared_bytes : shared_bytes);
+  constexpr bool kSpreads = spreads<Kernel>();
+  size_t shared_bytes = (std::is_empty_v<Shared> ? 0 : sizeof(Shared)) + more_shared;
+  prepare<Kernel>(queue, more_shared != 0 || kSpreads ? queue.shared_bytes : shared_bytes);
+  // Blocks that start early would pile up on the multiprocessors that come free first.
+  if (kSpreads && queue.overlaps && grid.x * grid.y <= queue.processors) {
+    shared_bytes = std::max(shared_bytes, queue.shared_bytes / 2 + 1024);
+  }
 
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -11,6 +11,7 @@ template <bool kOneRow>
 struct RecurrentKernel {
   static constexpr int kThreads = 256;
   static constexpr int kBlocksPerProcessor = 2;
+  [[maybe_unused]] static constexpr bool kSpreads = true;
   static constexpr int kGroups = kThreads / 32;
   static constexpr int kKeys = kDeltaHeadDim / kGroups;
   static constexpr int kConvThreads = 3 * kDeltaHeadDim / 2;  // two channels each

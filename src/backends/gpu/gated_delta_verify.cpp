@@ -12,6 +12,7 @@ namespace {
 struct VerifyKernel {
   static constexpr int kThreads = 256;
   static constexpr int kBlocksPerProcessor = 2;
+  [[maybe_unused]] static constexpr bool kSpreads = true;
   static constexpr int kRows = kMostDrafts + 1;
   static constexpr int kKeyLanes = 8;
   static constexpr int kKeys = kDeltaHeadDim / kKeyLanes;

@@ -17,7 +17,8 @@
 //   Queue, launch(queue, grid, kernel)
 //
 // A kernel is a struct of its arguments with kThreads, a type Shared for its shared memory, and
-// `void operator()(Shared&) const`. It may add kBlocksPerProcessor, to bound its registers.
+// `void operator()(Shared&) const`. It may add kBlocksPerProcessor, to bound its registers,
+// and kSpreads, to have a multiprocessor for each block where there are enough.
 // NVIDIA's launch takes a count of further bytes, which follow Shared.
 //
 // A kernel may start while earlier ones still run. Until it calls wait_for_inputs(), which every
