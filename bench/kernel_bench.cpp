@@ -201,7 +201,7 @@ void run_all(Bench& bench) {
       if (rows <= layer.most_rows) bench.linear(layer.name, layer.desc, layer.output, rows);
     }
   }
-  for (const int rows : {1, 8, 32, 128, 512, 2048, 8192}) {
+  for (const int rows : {1, 4, 8, 32, 128, 512, 2048, 8192}) {
     for (const auto& [name, format] : {std::pair{"moe", kNvfp4A16Weights}, {"moe_awq", kAwq}}) {
       bench.experts(format_text("{}_gate_up", name), {format, 2048, {512, 512}, true}, rows);
       bench.experts(format_text("{}_down", name), {format, 512, {2048}}, rows);

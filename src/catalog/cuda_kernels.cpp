@@ -17,6 +17,11 @@ bool is_4_bit(const Problem& problem) {
   return words_per_octet(tile_code(problem.weight.format)) == 1;
 }
 
+// At Hopper's bandwidth, decoding takes about as long as reading.
+bool is_bound_by_decoding(const Problem& problem, const DeviceInfo& device) {
+  return is_4_bit(problem) && (device.features & kWgmma) != 0;
+}
+
 Reason vector_declines(const Problem& problem) {
   if (problem.weight.cols % kStepCols == 0) return std::nullopt;
   return "the weight's width is not a multiple of 16";
@@ -40,9 +45,10 @@ double vector_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   // whole decode steps, where this kernel does better than it does alone: Llama-70B loses 7%
   // without it.
   const double staging_time = problem.weight.cols * (rows == 1 ? 0.85 : 2 + rows) / 25500;
-  // At Hopper's bandwidth, decoding leaves its warps little time to issue their own copies.
-  const bool busy = is_4_bit(problem) && (device.features & kWgmma) != 0;
-  return 1 + staging_time + (busy ? 1.01 : 1) * read_time(problem, device);
+  // Decoding leaves its warps little time to issue their own copies. Up to 2 rows it makes up for
+  // that by computing the norm.
+  const double slowdown = !is_bound_by_decoding(problem, device) ? 1 : rows <= 2 ? 1.01 : 1.08;
+  return 1 + staging_time + slowdown * read_time(problem, device);
 }
 
 Reason strips_declines(const Problem& problem) {
@@ -74,7 +80,8 @@ double mma_cost(const Problem& problem, int rows, const DeviceInfo& device) {
 double expert_mma_cost(const Problem& problem, int tokens, const DeviceInfo& device) {
   const ExpertLoad load = expert_load(problem, tokens);
   const double runs = load.experts * std::max(1.0, load.rows / kRunRows);
-  return std::max(kLaunchMicroseconds + 1.3 * load.experts * read_time(problem, device),
+  const double slowdown = is_bound_by_decoding(problem, device) ? 2.2 : 1.3;
+  return std::max(kLaunchMicroseconds + slowdown * load.experts * read_time(problem, device),
                   mma_time(problem, runs, load.rows, device));
 }
 
@@ -246,6 +253,7 @@ constexpr KernelInfo kKernels[] = {
      .op = Op::expert_linear,
      .device = kCuda,
      .needs = kMmaSync,
+     .shared_bytes = 37 << 10,
      .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::bf16,
      .max_rows = 1024,

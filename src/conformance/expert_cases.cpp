@@ -341,6 +341,12 @@ void add_expert_cases(std::vector<Case>& cases) {
     for (const int rows : {5, 80}) add({kFew, rows}, format, shapes[turn % std::size(shapes)]);
   }
 
+  // More columns than a block stages at once.
+  for (const WeightFormat& format : {kNvfp4Weights, kInt4By32Weights, kFp8Weights, kBf16Weights}) {
+    add({{2, 1, true}, 11}, format, {{}, 2208, {12, 12}, true}, format == kNvfp4Weights);
+    add({kFew, 3}, format, {{}, 1056, {72, 72}, true});
+  }
+
   // As many experts as real models have, and then experts as large as theirs.
   for (const WeightFormat& format : {kNvfp4A16Weights, kAwqWeights}) {
     for (const int rows : {1, 32, 600}) {

@@ -5,7 +5,7 @@
 #include "backends/cuda/sm80/instructions.h"
 #include "backends/cuda/sm80/kernels.h"
 #include "backends/cuda/tiles/codec.h"
-#include "backends/gpu/token_runs.h"
+#include "backends/gpu/linear_output.h"
 #include "catalog/gpu_geometry.h"
 
 namespace nybble::gpu {
@@ -92,50 +92,6 @@ void launch_strips(const Queue& queue, const LinearArgs& args) {
          Kernel{Tiles(*args.weight), desc.cols, args.x, args.x_stride, OutputWriter::of(args)});
 }
 
-// A block owns a run, and as many strips as leave each warp one batch: experts are often narrow.
-template <TileCode kCode>
-struct ExpertStripKernel {
-  static constexpr int kWarps = kTileStrips;
-  static constexpr int kThreads = kWarps * 32;
-  static constexpr int kBatch = kCode == TileCode::bf16 ? 2 : 4;
-  static constexpr int kBlocksPerProcessor = 2;
-  struct Shared {
-    Floats4 sums[kWarps][32];
-  };
-
-  Tiles weight;
-  TokenRuns tokens;
-  int shares;  // warps to a strip: a power of two
-
-  NYBBLE_DEVICE void operator()(Shared& shared) const {
-    const int warp = thread_index() / 32;
-    const int lane = thread_index() % 32;
-    const int strip = (block_x() * kWarps + warp) / shares;
-    const int share = warp % shares;
-    wait_for_inputs();
-    const ExpertRun run = tokens.run(block_y());
-    const int in_stack = weight.first_strip(run.expert) + strip;
-    const int row = in_stack * kStripRows + lane / 4;
-    const float multipliers[2] = {weight.multiplier(row), weight.multiplier(row + 8)};
-
-    for (int first = 0; first < run.rows; first += kStripTokens) {
-      if (first > 0) block_sync();
-      shared.sums[warp][lane] = multiply_share<kCode, kBatch>(
-          weight, in_stack, share, shares, tokens.input(run, first + lane / 4), tokens.cols);
-      block_sync();
-      if (share != 0) continue;
-      Floats4 total[1] = {};
-      for (int other = warp; other < warp + shares; ++other) {
-        const Floats4 partial = shared.sums[other][lane];
-        NYBBLE_UNROLL
-        for (int i = 0; i < 4; ++i) total[0][i] += partial[i];
-      }
-      tokens.writer_for(run).write_strip(run.first + first + lane % 4 * 2,
-                                         strip * kStripRows + lane / 4, total, multipliers);
-    }
-  }
-};
-
 }  // namespace
 
 void linear_strips(const Queue& queue, const LinearArgs& args, Workspace /*workspace*/) {
@@ -144,18 +100,6 @@ void linear_strips(const Queue& queue, const LinearArgs& args, Workspace /*works
     constexpr bool kWide = kCode == TileCode::bf16;
     constexpr int kBatch = kWide ? 3 : kCode == TileCode::e2m1 ? 5 : 4;
     launch_strips<StripKernel<kCode, kWide ? 16 : 4, kBatch>>(queue, args);
-  });
-}
-
-void expert_strips(const Queue& queue, const ExpertLinearArgs& args, Workspace /*workspace*/) {
-  const WeightDesc& desc = args.weight->desc;
-  Tiles::with_code(desc, [&](auto code) {
-    using Kernel = ExpertStripKernel<decltype(code)::kValue>;
-    int shares = 1;
-    while (shares < Kernel::kWarps && shares * Kernel::kBatch * kTileCols < desc.cols) shares *= 2;
-    const TokenRuns tokens(args, kRunRows);
-    launch(queue, {ceil_div(count_strips(desc) * shares, Kernel::kWarps), tokens.count},
-           Kernel{Tiles(*args.weight), tokens, shares});
   });
 }
 
