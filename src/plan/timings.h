@@ -16,7 +16,7 @@ using Timings = std::map<std::string, ProblemTimes>;             // by problem_k
 // Kernels are timed alone. A built-in choice that would also compute a layer's norm saves a launch,
 // so it keeps its place unless another is faster by more than this.
 inline double head_start_microseconds(const KernelInfo& built_in) {
-  return built_in.takes_norm ? 1.5 : 0;
+  return built_in.takes_norm ? 2 : 0;
 }
 
 // Such as "linear NVFP4 W4A16 17408+17408x5120 gated bf16". It is part of the tuning file's format.
