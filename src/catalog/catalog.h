@@ -24,6 +24,8 @@ struct Problem {
   DeltaShape delta;                          // gated_delta, delta_rule
   int cols = 0;      // norm, swiglu, rearrange, combine; sample's vocabulary; solve_tril's size
   RouteShape route;  // route, expert_linear, combine
+  // linear: a narrow layer reads the same input, and a kernel may compute it in the same launch
+  bool shares_input = false;
 
   bool operator==(const Problem&) const = default;
 };

@@ -37,6 +37,16 @@ double strips_cost(const Problem& problem, int rows, const DeviceInfo& device) {
                          flops(problem, round_up(rows, kStripTokens)) / rates(device).bf16});
 }
 
+// On Hopper, linear_vector reads more slowly than linear_wgmma. It makes up for that by computing
+// the norm, up to 2 rows, and for FP8 weights by computing a narrow layer beside them.
+double vector_slowdown(const Problem& problem, int rows, const DeviceInfo& device) {
+  if ((device.features & kWgmma) == 0) return 1;
+  // Decoding leaves its warps little time to issue their own copies.
+  if (is_4_bit(problem)) return rows <= 2 ? 1.01 : 1.08;
+  const bool is_8_bit = words_per_octet(tile_code(problem.weight.format)) == 2;
+  return is_8_bit && rows > 2 && !problem.shares_input ? 1.04 : 1;
+}
+
 double vector_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   if (!VectorBlock(problem.weight, rows, device.shared_bytes_per_block).fits()) {
     return 0.1 + strips_cost(problem, rows, device);  // which it would call
@@ -45,10 +55,7 @@ double vector_cost(const Problem& problem, int rows, const DeviceInfo& device) {
   // whole decode steps, where this kernel does better than it does alone: Llama-70B loses 7%
   // without it.
   const double staging_time = problem.weight.cols * (rows == 1 ? 0.85 : 2 + rows) / 25500;
-  // Decoding leaves its warps little time to issue their own copies. Up to 2 rows it makes up for
-  // that by computing the norm.
-  const double slowdown = !is_bound_by_decoding(problem, device) ? 1 : rows <= 2 ? 1.01 : 1.08;
-  return 1 + staging_time + slowdown * read_time(problem, device);
+  return 1 + staging_time + vector_slowdown(problem, rows, device) * read_time(problem, device);
 }
 
 Reason strips_declines(const Problem& problem) {

@@ -124,8 +124,10 @@ Projection::Projection(Blueprint& blueprint, const ModulePath& owner, const Spec
   int column = 0;
   for (Fused& matrix : matrices) {
     const MatrixInput input(blueprint, matrix.name, spec.input, std::move(matrix.kind.map));
-    const OpId operation =
-        blueprint.add_operation({matrix.name, {Op::linear, matrix.desc, output_kind(output_)}});
+    const Problem problem{.weight = matrix.desc,
+                          .output = output_kind(output_),
+                          .shares_input = spec.shares_input && matrices.size() == 1};
+    const OpId operation = blueprint.add_operation({matrix.name, problem});
     pieces_.push_back(
         {input, operation, blueprint.add_matrix({operation, std::move(matrix.modules)}), column});
     column += matrix.desc.outputs();
@@ -259,9 +261,13 @@ GatedDeltaNet::GatedDeltaNet(Blueprint& blueprint, const ModulePath& path)
       ab_(input_projection(blueprint, path,
                            {{"in_proj_a", shape_.value_heads}, {"in_proj_b", shape_.value_heads}},
                            Buffer::gates)),
-      qkvz_(input_projection(
-          blueprint, path,
-          {{"in_proj_qkv", shape_.channels()}, {"in_proj_z", shape_.value_heads * kDeltaHeadDim}})),
+      qkvz_(blueprint, path,
+            {.parts = {{"in_proj_qkv", shape_.channels()},
+                       {"in_proj_z", shape_.value_heads * kDeltaHeadDim}},
+             .input = Buffer::normed,
+             .cols = blueprint.config().hidden,
+             .output = Buffer::projected,
+             .shares_input = true}),
       delta_rule_(blueprint.add_operation({(path / "gated_delta").name,
                                            {.op = Op::gated_delta, .delta = shape_},
                                            RowScope::sequence})),

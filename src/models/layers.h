@@ -77,8 +77,9 @@ class Projection {
     std::vector<ProjectionPart> parts;
     Buffer input;
     int cols;
-    Buffer output;       // Buffer::residual is added to
-    bool gated = false;  // two such neighbours, joined as silu(first) * second
+    Buffer output;              // Buffer::residual is added to
+    bool gated = false;         // two such neighbours, joined as silu(first) * second
+    bool shares_input = false;  // see Problem
   };
   Projection(Blueprint& blueprint, const ModulePath& owner, const Spec& spec);
   // With `norm`, its input is yet to be written, by that. `next` runs after it, in the same launch

@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "catalog/catalog.h"
@@ -76,6 +77,18 @@ TEST(Explain, PlansTheReferenceModelForEveryCardFromItsConfigs) {
     }
     EXPECT_THAT(formats, ::testing::ElementsAre("BF16", "FP8 W8A8", "NVFP4 W4A16"));
   }
+}
+
+TEST(Explain, KeepsFourRowsOnTheVectorKernelWhereItComputesTheGatesToo) {
+  REQUIRE_TEST_DATA();
+  const json report = json::parse(explain({large_config(), "--json", "--device", "h200"}));
+  std::map<std::string, int> most_rows;
+  for (const json& layer : report["layers"]) {
+    const json& first = layer["kernels"].front();
+    if (first["name"] == "linear_vector") most_rows[layer["name"]] = first["max_rows"];
+  }
+  EXPECT_EQ(most_rows["linear_attn.in_proj_qkv+in_proj_z"], 4);
+  EXPECT_EQ(most_rows["self_attn.q_proj+k_proj+v_proj"], 2);
 }
 
 TEST(Explain, PutsW4a16LayersOnTheFp4UnitsOfAnRtx5090) {
