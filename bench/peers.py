@@ -30,6 +30,7 @@ from peers_worker import Worker
 from plot_peers import draw_beside
 
 ROOT = Path(__file__).resolve().parents[1]
+KERNEL_BENCH = ROOT / "build/kernel_bench"
 PACKAGES = ("torch", "triton", "fla-core", "flashinfer-python", "humming-kernels")
 NATIVE_SECONDS = 300
 MOST_HELPERS = 12
@@ -151,7 +152,7 @@ def main() -> None:
     add("--only", type=re.compile, default="", help='a pattern for cases, such as "nvfp4 x 8,"')
     add("--json", type=Path, default=ROOT / "docs/plots/peers.json", help="plots go beside it")
     add("--merge", action="store_true", help="keep the file's other cases, each as it was timed")
-    add("--kernel-bench", type=Path, default=ROOT / "build/kernel_bench")
+    add("--kernel-bench", type=Path, default=KERNEL_BENCH)
     add("--warm-seconds", type=float, default=900, help="how long a library may compile")
     options = parser.parse_args()
     cases = [case for case in all_cases() if options.only.search(case.name)]
