@@ -88,9 +88,9 @@ TEST_F(Selector, AKernelThatSavesTheNormsLaunchYieldsOnlyToAClearlyFasterOne) {
   KernelInfo catalog[] = {kCatalog[1], kCatalog[2]};
   catalog[0].takes_norm = true;
   rules_.catalog = catalog;
-  rules_.timings["linear BF16 32x64 bf16"] = {{16, {{"few", 9}, {"many", 8}}}};
+  rules_.timings["linear BF16 32x64 bf16"] = {{16, {{"few", 9}, {"many", 7.1}}}};
   EXPECT_EQ(select().kernel_for(16).name, "few");
-  rules_.timings["linear BF16 32x64 bf16"] = {{16, {{"few", 9}, {"many", 7}}}};
+  rules_.timings["linear BF16 32x64 bf16"] = {{16, {{"few", 9}, {"many", 6.9}}}};
   EXPECT_EQ(select().kernel_for(16).name, "many");
 }
 
