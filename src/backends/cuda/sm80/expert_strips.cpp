@@ -23,6 +23,7 @@ struct ExpertStripKernel {
   struct Shared {
     Words4 x[kStripTokens][kMostSlabCols / 8 + 1];  // the rows start in different banks
     Floats4 sums[kWarps][32];
+    Floats4 multipliers[kWarps][kStripRows / 4];  // for want of registers
   };
 
   Tiles weight;
@@ -33,8 +34,14 @@ struct ExpertStripKernel {
   NYBBLE_DEVICE static int lane() { return thread_index() % 32; }
   NYBBLE_DEVICE int shares() const { return 1 << share_bits; }
   NYBBLE_DEVICE int first_tile() const { return (warp() & (shares() - 1)) * kBatch; }
+  NYBBLE_DEVICE int strip() const { return (block_x() * kWarps + warp()) >> share_bits; }
+  NYBBLE_DEVICE int strip_in_stack(const ExpertRun& run) const {
+    return weight.first_strip(run.expert) + strip();
+  }
+  // The shared expert is the last, and takes longest.
+  NYBBLE_DEVICE ExpertRun read_run() const { return tokens.runs[tokens.count - 1 - block_y()]; }
 
-  // By a warp.
+  // By a warp. The caller awaits the copies.
   NYBBLE_DEVICE void stage(Words4* into, const Bf16* input, int first_col) const {
     NYBBLE_UNROLL_BY(2)
     for (int octet = lane(); octet < shares() * kBatch * kTileCols / 8; octet += 32) {
@@ -44,8 +51,6 @@ struct ExpertStripKernel {
         into[octet] = {};
       }
     }
-    commit_copies();
-    await_copies<0>();
   }
 
   // This warp's share of a strip of the stack, for the run's tokens from `first` on.
@@ -53,7 +58,7 @@ struct ExpertStripKernel {
     const int count = lesser(kStripTokens, run.rows - first);
     const Bf16* input = tokens.input(run, first + warp());
     const Words4* x = shared.x[lesser(lane() % 8, count - 1)] + first_tile() * 8 + lane() / 8;
-    Floats4 sums[2] = {};
+    Floats4 sums = {};
     NYBBLE_UNROLL_BY(1)
     for (int slab = 0; slab < weight.grid.col_tiles; slab += shares() * kBatch) {
       const int column = slab + first_tile();
@@ -61,52 +66,59 @@ struct ExpertStripKernel {
       const uint8_t* tiles = weight.tile(strip / kTileStrips, column);
       NYBBLE_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        if (column + i / 2 * 2 >= weight.grid.col_tiles) continue;  // They come in pairs.
+        if (column + i / 2 * 2 >= weight.grid.col_tiles) break;  // They come in pairs.
         strips[i] =
             LaneStrip<kCode>::fetch(tiles + i * tile_bytes(kCode), strip % kTileStrips, lane());
       }
       if (slab > 0) block_sync();
       if (warp() < count) stage(shared.x[warp()], input, slab * kTileCols);
+      commit_copies();
+      await_copies<0>();
       block_sync();
 
       NYBBLE_UNROLL
       for (int i = 0; i < kBatch * 2; ++i) {
         const Words4 inputs = load_matrices(x + i * 4);
-        mma_bf16(sums[0], strips[i / 2].fragment(i % 2 * 2), inputs[0], inputs[1]);
-        mma_bf16(sums[1], strips[i / 2].fragment(i % 2 * 2 + 1), inputs[2], inputs[3]);
+        mma_bf16(sums, strips[i / 2].fragment(i % 2 * 2), inputs[0], inputs[1]);
+        mma_bf16(sums, strips[i / 2].fragment(i % 2 * 2 + 1), inputs[2], inputs[3]);
       }
     }
-    NYBBLE_UNROLL
-    for (int i = 0; i < 4; ++i) sums[0][i] += sums[1][i];
-    return sums[0];
+    return sums;
+  }
+
+  // By the first of a strip's warps.
+  NYBBLE_DEVICE void write(const Shared& shared, Floats4 sums, const ExpertRun& run,
+                           int first) const {
+    NYBBLE_UNROLL_BY(1)
+    for (int other = 1; other < shares(); ++other) {
+      const Floats4 partial = shared.sums[warp() + other][lane()];
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i) sums[i] += partial[i];
+    }
+    const auto multiplier = [&](int row) { return shared.multipliers[warp()][row / 4][row % 4]; };
+    const float multipliers[2] = {multiplier(lane() / 4), multiplier(lane() / 4 + 8)};
+    const Floats4 total[1] = {sums};
+    OutputWriter writer = tokens.writer_for(run);
+    writer.type = LinearOutput::bf16;  // as it is, but now the compiler knows
+    writer.write_strip(run.first + first + lane() % 4 * 2, strip() * kStripRows + lane() / 4, total,
+                       multipliers);
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
-    const int strip = (block_x() * kWarps + warp()) >> share_bits;
     wait_for_inputs();
-    // The shared expert is the last, and takes longest.
-    const ExpertRun run = tokens.runs[tokens.count - 1 - block_y()];
+    ExpertRun run = read_run();
     if (run.rows == 0) return;
-    const int in_stack = weight.first_strip(run.expert) + strip;
-    const int row = in_stack * kStripRows + lane() / 4;
-    const float multipliers[2] = {weight.multiplier(row), weight.multiplier(row + 8)};
-
+    if (lane() < kStripRows / 4) {
+      copy_async(&shared.multipliers[warp()][lane()],
+                 weight.multipliers() + (strip_in_stack(run) * kStripRows + lane() * 4));
+    }
     NYBBLE_UNROLL_BY(1)
     for (int first = 0; first < run.rows; first += kStripTokens) {
-      Floats4 total[1] = {multiply(shared, in_stack, run, first)};
-      shared.sums[warp()][lane()] = total[0];
+      const Floats4 sums = multiply(shared, strip_in_stack(run), run, first);
+      shared.sums[warp()][lane()] = sums;
       block_sync();
-      if (first_tile() != 0) continue;
-      NYBBLE_UNROLL_BY(1)
-      for (int other = 1; other < shares(); ++other) {
-        const Floats4 partial = shared.sums[warp() + other][lane()];
-        NYBBLE_UNROLL
-        for (int i = 0; i < 4; ++i) total[0][i] += partial[i];
-      }
-      OutputWriter writer = tokens.writer_for(run);
-      writer.type = LinearOutput::bf16;  // as it is, but now the compiler knows
-      writer.write_strip(run.first + first + lane() % 4 * 2, strip * kStripRows + lane() / 4, total,
-                         multipliers);
+      run = read_run();  // The weights left no registers for it.
+      if (first_tile() == 0) write(shared, sums, run, first);
     }
   }
 };
