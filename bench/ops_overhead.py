@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from peers import KERNEL_BENCH, time_native
+from peers import KERNEL_BENCH, NO_SUCH_CASE, light_first, time_native
 from peers_cases import OURS, OURS_NATIVE, Case, all_cases
 from peers_contenders import contenders
 from peers_worker import attempt
@@ -21,16 +21,20 @@ BOUND = 1.05
 
 
 def time_round(program: Path, cases: list[Case]) -> dict[str, float]:
-    """Each case's time from Python over its time from C++."""
+    """Each case's time from Python over its time from C++, if kernel_bench has that case."""
     with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
         records = {case.name: {"contenders": {OURS: attempt(OURS, case, True)}} for case in cases}
     time_native(program, cases, records)
     ratios = {}
     for name, record in records.items():
-        for contender, result in record["contenders"].items():
-            if "reason" in result:
-                raise SystemExit(f"{contender} did not run for {name}: {result['reason']}")
-        ratios[name] = record["contenders"][OURS]["us"] / record["contenders"][OURS_NATIVE]["us"]
+        results = record["contenders"]
+        failures = [result["reason"] for result in results.values() if "reason" in result]
+        if not failures:
+            ratios[name] = results[OURS]["us"] / results[OURS_NATIVE]["us"]
+        elif failures != [NO_SUCH_CASE]:
+            raise SystemExit(f"{name} did not run: {failures[0]}")
+    if not ratios:
+        raise SystemExit(f"{program} has none of these cases; widen --only")
     return ratios
 
 
@@ -44,7 +48,7 @@ def main() -> None:
     add("--kernel-bench", type=Path, default=KERNEL_BENCH)
     options = parser.parse_args()
     cases = [case for case in all_cases() if options.only.search(case.name)]
-    cases = [case for case in cases if OURS in contenders(case)]
+    cases = light_first([case for case in cases if OURS in contenders(case)])
     if not cases:
         parser.error(f"--only matches no case; they have names like '{all_cases()[0].name}'")
     if not torch.cuda.is_available():

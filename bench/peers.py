@@ -33,6 +33,7 @@ ROOT = Path(__file__).resolve().parents[1]
 KERNEL_BENCH = ROOT / "build/kernel_bench"
 PACKAGES = ("torch", "triton", "fla-core", "flashinfer-python", "humming-kernels")
 NATIVE_SECONDS = 300
+NO_SUCH_CASE = "it has no such case"
 MOST_HELPERS = 12
 
 
@@ -83,7 +84,7 @@ def start_workers(cases: list[Case], seconds: float, stack: ExitStack) -> dict[o
         helper.stop()
     if fla_cases:
         workers["FLA", None].start_warming(fla_cases)
-        workers["FLA", None].await_warm(deadline)
+        workers["FLA", None].await_warm(time.monotonic() + seconds)
     return workers
 
 
@@ -94,6 +95,11 @@ def same_work(name: str, case: Case) -> object:
     return (name, case.layer, case.rows) if name.startswith("cuBLAS") else (name, case)
 
 
+def light_first(cases: list[Case]) -> list[Case]:
+    """Heavy work lowers the clock for a while, and slows the next case by up to 18%."""
+    return sorted(cases, key=lambda case: (case.rows * (case.work == "linear"), str(case.layer)))
+
+
 def time_contenders(cases: list[Case], warm_seconds: float) -> Iterator[tuple[str, dict[str, Any]]]:
     with ExitStack() as stack:
         start = time.monotonic()
@@ -102,8 +108,7 @@ def time_contenders(cases: list[Case], warm_seconds: float) -> Iterator[tuple[st
 
         run = describe_run()
         known: dict[object, dict[str, Any]] = {}
-        # Heavy work lowers the clock for a while, so it comes last.
-        for case in sorted(cases, key=lambda c: (c.rows * (c.work == "linear"), str(c.layer))):
+        for case in light_first(cases):
             for name in contenders(case):
                 if same_work(name, case) not in known:
                     known[same_work(name, case)] = workers[worker_key(name, case)].time(case)
@@ -121,7 +126,7 @@ def time_native(program: Path, cases: list[Case], records: Records) -> None:
         if kernel:
             patterns[case.name] = f"{kernel} {case.native_name}"
     command = [str(program), "--json", "cuda", f"^({'|'.join(patterns.values())})$"]
-    figures, failure = [], "it has no such case"
+    figures, failure = [], NO_SUCH_CASE
     try:
         result = subprocess.run(command, capture_output=True, text=True, timeout=NATIVE_SECONDS)
         figures = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
@@ -167,7 +172,8 @@ def main() -> None:
     for name, record in time_contenders(cases, options.warm_seconds):
         records[name] = record
         write_records(options.json, records)
-    time_native(options.kernel_bench, cases, records)
+    if attention := [case for case in cases if OURS not in contenders(case)]:
+        time_native(options.kernel_bench, attention, records)
     write_records(options.json, records)
     draw_beside(options.json)
     print(report(records))

@@ -53,14 +53,6 @@ class Row:
             return ""
         return "floor met" if speed >= target.floor else "BELOW"
 
-    def over_native(self) -> list[float]:
-        """Each case's time from Python over its time from C++, where there are both."""
-        return [
-            times[OURS] / times[OURS_NATIVE]
-            for times in self.times
-            if OURS in times and OURS_NATIVE in times
-        ]
-
 
 def rows_of(records: Records) -> list[Row]:
     groups = defaultdict(list)
@@ -83,21 +75,11 @@ def figure(value: float | None) -> str:
 
 
 def report(records: Records) -> str:
-    layout = "{:24} {:>8} {:>6} {:12} {:>5} {:>5}  {:13} {:>9}  {}"
-    titles = (
-        "",
-        "us",
-        "speed",
-        "against",
-        "floor",
-        "aim",
-        "",
-        "Python/C++",
-        "our speed over peers'",
-    )
+    layout = "{:24} {:>8} {:>6} {:12} {:>5} {:>5}  {:13}  {}"
+    titles = ("", "us", "speed", "against", "floor", "aim", "", "our speed over peers'")
     lines = [layout.format(*titles)]
     for row in rows_of(records):
-        target, ratios = row.case.target, row.over_native()
+        target = row.case.target
         lines.append(
             layout.format(
                 row.case.group,
@@ -107,7 +89,6 @@ def report(records: Records) -> str:
                 figure(target.floor),
                 figure(target.aim),
                 row.verdict(),
-                f"{min(ratios):.2f}-{max(ratios):.2f}" if ratios else "-",
                 ", ".join(f"{name} {figure(row.speed(row.ours, name))}" for name in row.peers()),
             )
         )

@@ -101,6 +101,14 @@ def serve(name: str, part: tuple[int, int], pipe: Connection) -> None:
             pipe.send(results[0] if timed else {})
 
 
+def kill_session(leader: int) -> None:
+    """Ninja gives each compiler a process group of its own. Left running, they spoil the times."""
+    for pid in (int(entry) for entry in os.listdir("/proc") if entry.isdigit()):
+        with suppress(ProcessLookupError):
+            if os.getsid(pid) == leader:
+                os.killpg(os.getpgid(pid), signal.SIGKILL)
+
+
 class Worker:
     def __init__(self, name: str, part: tuple[int, int] = (0, 1)) -> None:
         # A fork would be quicker, but some libraries open the GPU as they are imported.
@@ -138,7 +146,6 @@ class Worker:
 
     def stop(self) -> None:
         if self._process.is_alive() and self._process.pid is not None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            kill_session(self._process.pid)
             self._process.kill()
         self._process.join()

@@ -103,7 +103,6 @@ def bars(rows: list[Row], title: str, device: str) -> str:
 
 def plots(records: Records) -> Iterator[tuple[str, str]]:
     rows = rows_of(records)
-    device = " and ".join(sorted({record["run"]["device"] for record in records.values()}))
     for name, starts, draw, title in (
         ("nvfp4", "nvfp4 x", curves, "NVFP4 weights, BF16 activations"),
         ("int4", "int4 x", curves, "Int4 weights in groups of 128, BF16 activations"),
@@ -113,7 +112,8 @@ def plots(records: Records) -> Iterator[tuple[str, str]]:
     ):
         chosen = [row for row in rows if row.case.group.startswith(starts)]
         if whole := [row for row in chosen if len(row.cases) == row.wanted]:
-            yield name, draw(whole, title, device)
+            devices = {records[case.name]["run"]["device"] for row in whole for case in row.cases}
+            yield name, draw(whole, title, " and ".join(sorted(devices)))
 
 
 def draw_beside(path: Path) -> None:
