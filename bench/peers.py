@@ -96,7 +96,7 @@ def same_work(name: str, case: Case) -> object:
 
 
 def light_first(cases: list[Case]) -> list[Case]:
-    """Heavy work lowers the clock for a while, and slows the next case by up to 18%."""
+    """Heavy work lowers the clock for a while, so it comes last."""
     return sorted(cases, key=lambda case: (case.rows * (case.work == "linear"), str(case.layer)))
 
 
