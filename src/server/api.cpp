@@ -9,6 +9,7 @@
 #include "core/log.h"
 #include "server/api_error.h"
 #include "server/api_keys.h"
+#include "server/constraints.h"
 #include "server/routes.h"
 
 namespace nybble::server {
@@ -19,16 +20,22 @@ HttpResponse refusal(const HttpRequest& request, const ApiError& error) {
       error, request.path.starts_with("/v1/messages") ? anthropic_error_body : error_body);
 }
 
+ServedModel hurried(ServedModel model) {
+  model.compiles_grammars = false;
+  return model;
+}
+
 }  // namespace
 
 Api::Api(Engine& engine, ServedModel model, ApiOptions options)
     : model_(std::move(model)),
+      hurried_model_(hurried(model_)),
       options_(std::move(options)),
       metrics_(model_.names.front(), engine.info(), options_.prefix_caching),
       admission_(engine, metrics_, options_.admission) {
   const auto generating = [this](auto read) {
     return [this, read](const HttpRequest& request, const Field& body, const Wake& wake) {
-      GenerationJob generation = read(body, model_);
+      GenerationJob generation = read(body, request.on_slow_worker ? model_ : hurried_model_);
       generation.arrival = request.arrival;
       return admission_.admit(std::move(generation), body, wake);
     };
@@ -98,6 +105,8 @@ std::unique_ptr<Reply> Api::handle(const HttpRequest& request, Wake wake) {
     const Field body(json);
     check_model_name(body["model"]);
     return find_route(request.path)->serve(request, body, wake);
+  } catch (const NewGrammar&) {
+    return nullptr;
   } catch (const ApiError& error) {
     return reply_now(refusal(request, error));
   } catch (const Error& error) {

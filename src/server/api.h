@@ -47,6 +47,7 @@ class Api : public HttpService {
   void check_model_name(const Field& name) const;
 
   const ServedModel model_;
+  const ServedModel hurried_model_;  // the same, but it compiles no grammar
   const ApiOptions options_;
   const Metrics metrics_;
   Admission admission_;

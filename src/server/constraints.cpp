@@ -136,6 +136,8 @@ GrammarSpec structural_tag(Json format) {
 std::shared_ptr<const Grammar> compile(const GrammarSpec& spec, const Field& origin,
                                        const ServedModel& model) {
   if (model.grammars == nullptr) origin.reject("needs a tokenizer; name one with --tokenizer");
+  if (auto known = model.grammars->find(spec)) return known;
+  if (!model.compiles_grammars) throw NewGrammar();
   try {
     return model.grammars->compile(spec);
   } catch (const Error& error) {

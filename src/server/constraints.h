@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <string>
 
@@ -9,6 +10,9 @@
 #include "server/served_model.h"
 
 namespace nybble::server {
+
+// The request must be read again, by a thread that has the time to compile its grammar.
+struct NewGrammar : std::exception {};
 
 struct ToolChoice {
   enum class Mode : uint8_t { none, automatic, required, named };

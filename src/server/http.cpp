@@ -86,6 +86,7 @@ class HttpServer::Impl {
     shared_.changed.wait(lock, all_closed);
     lock.unlock();
     shared_.workers.join();
+    shared_.slow_workers.join();
     work.reset();
   }
 

@@ -17,7 +17,8 @@ struct HttpLimits {
   size_t body_bytes = size_t{32} << 20;
   size_t total_body_bytes = size_t{1} << 30;  // of all requests that are arriving or being parsed
   size_t connections = 8192;
-  size_t workers = 8;  // bodies handled at once; one with a new grammar can take seconds
+  size_t workers = 8;       // bodies handled at once
+  size_t slow_workers = 8;  // and those that take seconds, for which the others must not wait
   std::chrono::milliseconds header_time = std::chrono::seconds(75);  // idle time included
   std::chrono::milliseconds body_time = std::chrono::seconds(120);
   std::chrono::milliseconds write_stall = std::chrono::seconds(60);
@@ -35,6 +36,7 @@ struct HttpRequest {
   std::string preflight_headers;  // Access-Control-Request-Headers
   std::string body;
   std::chrono::steady_clock::time_point arrival;  // of the body's last byte
+  bool on_slow_worker = false;
 };
 
 using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
@@ -73,7 +75,8 @@ class HttpService {
   virtual void drain() {}
   // May refuse a request before its body is read.
   virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;
-  // A request with a body is handled on a worker thread, and may take its time. Must not throw.
+  // A request with a body is handled on a worker thread. If that would take seconds, return null,
+  // and it comes once more on a slow worker. Must not throw.
   virtual std::unique_ptr<Reply> handle(const HttpRequest& request, Wake wake) = 0;
 };
 

@@ -211,14 +211,23 @@ class Connection : public HttpConnection, public std::enable_shared_from_this<Co
     if (request_.body.empty()) {
       return begin_reply(shared_.service->handle(request_, std::move(wake)));
     }
-    asio::post(shared_.workers, [self = shared_from_this(), strand = socket_.get_executor(),
-                                 socket = socket_.native_handle(), request = std::move(request_),
-                                 wake = std::move(wake)] {
+    give_to_worker(std::move(request_), std::move(wake));
+  }
+
+  void give_to_worker(HttpRequest given, Wake wake) {
+    asio::thread_pool& pool = given.on_slow_worker ? shared_.slow_workers : shared_.workers;
+    asio::post(pool, [self = shared_from_this(), strand = socket_.get_executor(),
+                      socket = socket_.native_handle(), request = std::move(given),
+                      wake = std::move(wake)]() mutable {
       if (!self->shared_.stopping && gave_up(socket, request)) return self->post(Order::close);
       auto reply = self->shared_.stopping ? reply_now(error_response(stopping_error()))
                                           : self->shared_.service->handle(request, wake);
-      asio::post(strand, [self, reply = std::move(reply)]() mutable {
-        if (self->phase_ != Phase::closed) self->begin_reply(std::move(reply));
+      asio::post(strand, [self, reply = std::move(reply), request = std::move(request),
+                          wake = std::move(wake)]() mutable {
+        if (self->phase_ == Phase::closed) return;
+        if (reply) return self->begin_reply(std::move(reply));
+        request.on_slow_worker = true;
+        self->give_to_worker(std::move(request), std::move(wake));
       });
     });
   }

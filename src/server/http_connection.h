@@ -43,6 +43,7 @@ struct HttpShared {
   HttpService* service = nullptr;
   boost::asio::io_context io;
   boost::asio::thread_pool workers{limits.workers};
+  boost::asio::thread_pool slow_workers{limits.slow_workers};
   std::atomic<size_t> body_bytes = 0;
   std::atomic<bool> draining = false;
   std::atomic<bool> stopping = false;

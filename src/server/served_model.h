@@ -26,6 +26,7 @@ struct ServedModel {
   const Tokenizer* tokenizer = nullptr;
   const ChatTemplate* chat_template = nullptr;
   const GrammarCompiler* grammars = nullptr;
+  bool compiles_grammars = true;      // or else reading a new one throws NewGrammar
   std::string part_separator = "\n";  // between the text parts of a message
   bool late_system_messages = true;   // the template takes them after the first message
   bool parses_reasoning = false;

@@ -108,7 +108,7 @@ struct GrammarCompiler::Parts {
   struct Recent {
     GrammarSpec spec;
     Result result;
-    size_t bytes = 0;  // 0 until it is compiled
+    std::shared_ptr<const Grammar> compiled;  // null until `result` is known to be good
   };
 
   const Tokenizer& tokenizer;
@@ -151,13 +151,21 @@ struct GrammarCompiler::Parts {
     return recent.front().result;
   }
 
-  // A failure, which has no bytes, may have been for want of time and is not kept.
-  void settle(const GrammarSpec& spec, size_t bytes) {
+  std::shared_ptr<const Grammar> find_compiled(const GrammarSpec& spec) {
+    const std::lock_guard lock(mutex);
+    const auto found = std::ranges::find(recent, spec, &Recent::spec);
+    if (found == recent.end()) return nullptr;
+    recent.splice(recent.begin(), recent, found);
+    return found->compiled;
+  }
+
+  // A failure, which is null, may have been for want of time and is not kept.
+  void settle(const GrammarSpec& spec, const std::shared_ptr<const Grammar>& compiled) {
     const std::lock_guard lock(mutex);
     size_t total = 0;
     std::erase_if(recent, [&, count = size_t{0}](Recent& each) mutable {
-      if (each.spec == spec && (each.bytes = bytes) == 0) return true;
-      total += each.bytes;
+      if (each.spec == spec && (each.compiled = compiled) == nullptr) return true;
+      if (each.compiled) total += each.spec.source.size() + each.compiled->bytes;
       return total > kCacheBytes || ++count > kCachedGrammars;
     });
   }
@@ -176,12 +184,16 @@ std::shared_ptr<const Grammar> GrammarCompiler::compile(const GrammarSpec& spec)
   }
   try {
     std::shared_ptr<const Grammar> grammar = parts_->find_or_add(spec).get();
-    parts_->settle(spec, spec.source.size() + grammar->bytes);
+    parts_->settle(spec, grammar);
     return grammar;
   } catch (...) {
-    parts_->settle(spec, 0);
+    parts_->settle(spec, nullptr);
     throw;
   }
+}
+
+std::shared_ptr<const Grammar> GrammarCompiler::find(const GrammarSpec& spec) const {
+  return parts_->find_compiled(spec);
 }
 
 struct GrammarMatcher::Parts {

@@ -38,6 +38,8 @@ class GrammarCompiler {
 
   // May take seconds; recent results are kept. Throws an Error that says what is wrong with `spec`.
   std::shared_ptr<const Grammar> compile(const GrammarSpec& spec) const;
+  // A kept result, or null. Never waits for a compiler.
+  std::shared_ptr<const Grammar> find(const GrammarSpec& spec) const;
 
  private:
   struct Parts;

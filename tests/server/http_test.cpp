@@ -21,6 +21,7 @@ using ::testing::StartsWith;
 constexpr auto kPatience = 30s;  // Only a failing test waits this long.
 
 // /silent never answers, /flood never ends, /pieces streams "ab", and others echo the body.
+// /later is /slow, on a slow worker.
 class Service : public HttpService {
  public:
   std::counting_semaphore<> begun{0};
@@ -40,11 +41,13 @@ class Service : public HttpService {
   }
 
   std::unique_ptr<Reply> handle(const HttpRequest& request, Wake /*wake*/) override {
-    if (request.path == "/slow") {
+    if (request.path == "/later" && !request.on_slow_worker) return nullptr;
+    const bool slow = request.path == "/slow" || request.path == "/later";
+    if (slow) {
       begun.release();
       slow_may_end.acquire();
     }
-    if (request.path == "/" || request.path == "/slow") return reply_now({.body = request.body});
+    if (request.path == "/" || slow) return reply_now({.body = request.body});
     begun.release();
     return std::make_unique<Scripted>(request.path, ended);
   }
@@ -231,6 +234,18 @@ TEST_F(Http, SkipsARequestWhoseClientLeftWhileItWaitedForAWorker) {
   service_.slow_may_end.release();
   EXPECT_THAT(patient.read("served"), StartsWith("HTTP/1.1 200"));
   EXPECT_FALSE(service_.begun.try_acquire());
+}
+
+TEST_F(Http, RequestsThatWerePutOffDelayNoOthers) {
+  start({.workers = 1, .slow_workers = 1});
+  const Client first = send(post("/later", "first"));
+  ASSERT_TRUE(service_.begun.try_acquire_for(kPatience));
+  const Client second = send(post("/later", "second"));
+  EXPECT_THAT(send(post("/", "served")).read("served"), StartsWith("HTTP/1.1 200"));
+  EXPECT_FALSE(service_.begun.try_acquire());
+  service_.slow_may_end.release(2);
+  EXPECT_THAT(first.read("first"), StartsWith("HTTP/1.1 200"));
+  EXPECT_THAT(second.read("second"), StartsWith("HTTP/1.1 200"));
 }
 
 TEST_F(Http, StoppingEndsRepliesAndClosesIdleConnections) {

@@ -41,7 +41,10 @@ TEST_F(Grammars, AMaskHoldsTheTokensThatFitAndTheEndOnlyWhereItMay) {
 
 TEST_F(Grammars, TheSameSourceIsCompiledOnce) {
   const GrammarSpec spec{Kind::json_schema, R"({"type": "integer"})"};
-  EXPECT_EQ(compiler_.compile(spec), compiler_.compile(spec));
+  EXPECT_EQ(compiler_.find(spec), nullptr);
+  const auto grammar = compiler_.compile(spec);
+  EXPECT_EQ(compiler_.compile(spec), grammar);
+  EXPECT_EQ(compiler_.find(spec), grammar);
 }
 
 TEST_F(Grammars, MistakesAreNamed) {
