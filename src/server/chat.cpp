@@ -66,7 +66,7 @@ Chat read_chat(const Field& body, const ServedModel& model) {
   Request request = read_request(body, model);
   const std::string prompt = render_chat(body, model);
   const Tokenizer& tokenizer = model.required_tokenizer();
-  request.prompt = tokenizer.encode(prompt, body["add_special_tokens"].boolean(false));
+  const bool add_special_tokens = body["add_special_tokens"].boolean(false);
 
   const ToolChoice choice = read_tool_choice(body, model);
   AnswerFormat answer{.reply = {reasoning_after(prompt, body, model), choice.format},
@@ -80,6 +80,8 @@ Chat read_chat(const Field& body, const ServedModel& model) {
   }
   request.thinking = read_thinking(body, model, answer.reply.reasoning);
   request.grammar = read_output_grammar(body, model, choice);
+  // Last, since a new grammar makes the request start again.
+  request.prompt = tokenizer.encode(prompt, add_special_tokens);
   return {std::move(request), std::move(answer)};
 }
 

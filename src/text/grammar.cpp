@@ -139,13 +139,18 @@ struct GrammarCompiler::Parts {
     return grammar;
   }
 
+  // False if there is no such entry. The caller holds the mutex.
+  bool move_to_front(const GrammarSpec& spec) {
+    const auto found = std::ranges::find(recent, spec, &Recent::spec);
+    if (found == recent.end()) return false;
+    recent.splice(recent.begin(), recent, found);
+    return true;
+  }
+
   // Requests that arrive while a grammar compiles wait for the same result.
   Result find_or_add(const GrammarSpec& spec) {
     const std::lock_guard lock(mutex);
-    const auto found = std::ranges::find(recent, spec, &Recent::spec);
-    if (found != recent.end()) {
-      recent.splice(recent.begin(), recent, found);
-    } else {
+    if (!move_to_front(spec)) {
       recent.push_front({spec, std::async(std::launch::deferred, &Parts::compile, this, spec)});
     }
     return recent.front().result;
@@ -153,10 +158,7 @@ struct GrammarCompiler::Parts {
 
   std::shared_ptr<const Grammar> find_compiled(const GrammarSpec& spec) {
     const std::lock_guard lock(mutex);
-    const auto found = std::ranges::find(recent, spec, &Recent::spec);
-    if (found == recent.end()) return nullptr;
-    recent.splice(recent.begin(), recent, found);
-    return found->compiled;
+    return move_to_front(spec) ? recent.front().compiled : nullptr;
   }
 
   // A failure, which is null, may have been for want of time and is not kept.
