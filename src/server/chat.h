@@ -1,21 +1,12 @@
-// The request behind every chat API, read from the fields of a chat completion, and its answer.
+// The request behind every chat API, read from the fields of a chat completion.
 #pragma once
 
 #include "engine/request.h"
+#include "server/answer.h"
 #include "server/json.h"
 #include "server/served_model.h"
-#include "text/reply/reply_parser.h"
 
 namespace nybble::server {
-
-struct AnswerFormat {
-  ReplyFormat reply;
-  bool include_reasoning = true;
-  bool single_call = false;  // later ones are dropped
-  bool named_call = false;   // tool_choice names the tool
-  // Set when the engine writes special tokens only because the parser needs some of them.
-  const Tokenizer* hides_special_tokens = nullptr;
-};
 
 struct Chat {
   Request request;  // without max_tokens, and not yet validated
@@ -23,30 +14,5 @@ struct Chat {
 };
 
 Chat read_chat(const Field& body, const ServedModel& model);
-
-// Whether thinking_token_budget can be enforced.
-bool can_limit_thinking(const ServedModel& model);
-
-// Takes one choice's updates apart.
-class AnswerReader {
- public:
-  explicit AnswerReader(const AnswerFormat& format) : format_(format), parser_(format.reply) {}
-
-  ReplyPieces read(const Update& update);
-
-  int calls() const { return calls_; }
-  // The answer has ended, and holds calls that the client should run.
-  bool awaits_results() const { return awaits_results_; }
-
- private:
-  std::string visible_text(const Update& update) const;
-
-  AnswerFormat format_;
-  ReplyParser parser_;
-  int calls_ = 0;
-  bool dropping_calls_ = false;
-  bool in_call_ = false;
-  bool awaits_results_ = false;
-};
 
 }  // namespace nybble::server
