@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/numbers.h"
+#include "checkpoint/generation_defaults.h"
 
 namespace nybble {
 
@@ -51,16 +51,6 @@ struct ModelConfig {
   int max_positions = 0;
   bool tied_head = false;
   bool declares_mtp = false;
-};
-
-// From generation_config.json. The end tokens of config.json are merged in.
-struct GenerationDefaults {
-  std::vector<Token> end_tokens;
-  std::optional<float> temperature;
-  std::optional<float> top_p;
-  std::optional<int> top_k;
-  std::optional<float> min_p;
-  std::optional<float> repetition_penalty;
 };
 
 }  // namespace nybble
