@@ -19,8 +19,9 @@ bool path_exists(const std::filesystem::path& path) {
 }
 
 bool exists_unless_broken(const std::filesystem::path& path) {
-  if (path_exists(path)) return true;
   std::error_code error;
+  if (std::filesystem::is_regular_file(path, error)) return true;
+  if (path_exists(path)) fail("{} is not a regular file", path.string());
   const std::filesystem::path target = std::filesystem::read_symlink(path, error);
   if (error) return false;
   fail(
@@ -33,11 +34,6 @@ void refuse_lfs_pointer(std::string_view content, const std::string& source) {
   if (content.starts_with("version https://git-lfs")) {
     fail("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder", source);
   }
-}
-
-std::string_view without_bom(std::string_view text) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  return text.starts_with(kByteOrderMark) ? text.substr(kByteOrderMark.size()) : text;
 }
 
 void fail_with_errno(std::string_view action, const std::filesystem::path& path) {

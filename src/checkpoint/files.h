@@ -14,7 +14,7 @@ using Bytes = std::span<const uint8_t>;
 // Follows links, and never throws.
 bool path_exists(const std::filesystem::path& path);
 
-// Throws for a link whose target is gone. Returns whether there is a file.
+// Throws for a link whose target is gone, and for a folder or a pipe. Returns whether there is a file.
 bool exists_unless_broken(const std::filesystem::path& path);
 
 // Throws if `content` is what a clone without Git LFS has in place of a large file.
@@ -22,9 +22,6 @@ void refuse_lfs_pointer(std::string_view content, const std::string& source);
 
 // Throws "cannot <action> <path>: <what errno says>".
 [[noreturn]] void fail_with_errno(std::string_view action, const std::filesystem::path& path);
-
-// Without a byte-order mark.
-std::string_view without_bom(std::string_view text);
 
 inline std::string_view as_text(Bytes bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};

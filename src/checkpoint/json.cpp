@@ -1,9 +1,11 @@
 #include "checkpoint/json.h"
 
 #include <cmath>
+#include <cstring>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/files.h"
+#include "checkpoint/text_file.h"
 #include "core/error.h"
 
 namespace nybble {
@@ -12,32 +14,80 @@ namespace {
 std::string describe(const nlohmann::json* value) {
   constexpr size_t kShownCharacters = 120;
   if (value == nullptr) return "missing";
+  if (value->is_number_float() && !std::isfinite(value->get<double>())) {
+    return non_finite_name(value->get<double>());
+  }
   const std::string text = value->dump(-1, ' ', /*ensure_ascii=*/true);
   return text.size() <= kShownCharacters ? text : text.substr(0, kShownCharacters) + "...";
 }
 
+// Calls visit(i) for each byte outside the strings.
+template <class Visit>
+void visit_syntax(std::string_view text, const Visit& visit) {
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') {
+      in_string = !in_string;
+    } else if (!in_string) {
+      visit(i);
+    } else if (text[i] == '\\') {
+      ++i;
+    }
+  }
+}
+
+// The parser knows no such numbers, so each passes through it as a string: a NUL and its name.
+constexpr double kNonFinite[] = {-HUGE_VAL, HUGE_VAL, NAN};
+
+// Empty if the text has none.
+std::string quote_non_finite(std::string_view text) {
+  std::string quoted;
+  size_t copied = 0;
+  visit_syntax(text, [&](size_t i) {
+    for (const double number : kNonFinite) {
+      const char* name = non_finite_name(number);
+      if (text[i] != name[0] || i < copied || !text.substr(i).starts_with(name)) continue;
+      quoted += format_text(R"({}"\u0000{}")", text.substr(copied, i - copied), name);
+      copied = i + std::strlen(name);
+    }
+  });
+  if (copied > 0) quoted += text.substr(copied);
+  return quoted;
+}
+
+void unquote_non_finite(nlohmann::json& value) {
+  if (value.is_structured()) {
+    for (nlohmann::json& item : value) unquote_non_finite(item);
+  } else if (value.is_string()) {
+    for (const double number : kNonFinite) {
+      if (value == '\0' + std::string(non_finite_name(number))) value = number;
+    }
+  }
+}
+
 }  // namespace
+
+const char* non_finite_name(double number) {
+  if (std::isnan(number)) return "NaN";
+  return number > 0 ? "Infinity" : "-Infinity";
+}
 
 void expect_shallow_json(std::string_view text, const std::string& source) {
   int depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
+  visit_syntax(text, [&](size_t i) {
     const char c = text[i];
-    if (c == '"') in_string = !in_string;
-    if (in_string) {
-      if (c == '\\') ++i;
-      continue;
-    }
     depth += static_cast<int>(c == '[' || c == '{') - static_cast<int>(c == ']' || c == '}');
     if (depth > kMaxJsonDepth) fail("{} nests deeper than {} levels", source, kMaxJsonDepth);
-  }
+  });
 }
 
 nlohmann::json parse_shallow_object(std::string_view text, const std::string& source) {
   expect_shallow_json(text, source);
+  const std::string quoted = quote_non_finite(text);
   nlohmann::json root;
   try {
-    root = nlohmann::json::parse(text);
+    root = nlohmann::json::parse(quoted.empty() ? text : quoted);
+    if (!quoted.empty()) unquote_non_finite(root);
   } catch (const nlohmann::json::exception& error) {
     const std::string_view what = error.what();  // "[id] place - cause; last read: raw bytes"
     const size_t start = what.find("] ") + 2;
@@ -66,7 +116,7 @@ Json Json::parse(std::string_view text, const std::string& source) {
 
 Json Json::read_if_exists(const std::filesystem::path& file) {
   if (!exists_unless_broken(file)) return {};
-  return parse(MappedFile(file).text(), file.string());
+  return parse(read_text_file(file, kMaxJsonBytes), file.string());
 }
 
 bool Json::is_object() const { return present() && value_->is_object(); }

@@ -17,8 +17,10 @@ inline constexpr int kMaxJsonDepth = 64;
 
 // Copying, comparing or printing a parsed value recurses, so check its text first.
 void expect_shallow_json(std::string_view text, const std::string& source);
-// After that check. Errors name `source`.
+// After that check. Takes Infinity, -Infinity and NaN for numbers, as Python writes and reads them.
+// Errors name `source`.
 nlohmann::json parse_shallow_object(std::string_view text, const std::string& source);
+const char* non_finite_name(double number);  // one of those three
 
 // A key that is absent and one that is null are the same: not present. An accessor with no
 // fallback throws for those, and every accessor throws for a value of another type.

@@ -12,8 +12,7 @@ namespace nybble::cli {
 
 inline constexpr size_t kMaxTextBytes = size_t{64} << 20;
 
-// A file or a pipe in UTF-8, or in UTF-16 with a byte-order mark, as UTF-8 with "\n" for every line
-// ending. Throws for anything else, since a guessed encoding would give a wrong perplexity.
+// A file or a pipe, with "\n" for every line ending.
 std::string read_plain_text(const std::string& path);
 
 using Windows = std::vector<std::vector<Token>>;

@@ -5,6 +5,7 @@
 #include <csignal>
 #include <iostream>
 
+#include "checkpoint/text_file.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
 #include "cli/flag_values.h"
@@ -13,7 +14,6 @@
 #include "core/log.h"
 #include "server/messages.h"
 #include "server/sampling_fields.h"
-#include "text/utf8.h"
 
 namespace nybble::cli {
 namespace {
@@ -74,8 +74,8 @@ class Run : public Command {
   std::vector<Flag> flags() override {
     using Value = const std::string&;
     return engine_flags_.after({
-        {"-p,--prompt", "TEXT", "Answer this and exit", [this](Value value) { prompt_ = value; }},
-        {"--system", "TEXT", "The system message", [this](Value value) { say("system", value); }},
+        {"-p,--prompt", "TEXT", "Answer this and exit", [this](Value value) { prompt_ = checked_text(value, "the text"); }},
+        {"--system", "TEXT", "The system message", [this](Value value) { say("system", checked_text(value, "the text")); }},
         switch_flag("--raw", "Continue the text, without the chat template", raw_),
         {"--max-tokens", "N", "The longest answer (default: to the end of the context)",
          [this](Value value) { max_tokens_ = parse_count(value); }},
@@ -94,8 +94,15 @@ class Run : public Command {
     Engine engine(options);
     ServedModel model = server::served_model(engine, options.model, {});
     model.defaults.temperature = model.defaults.temperature.value_or(kChatTemperature);
+    if (!max_tokens_) max_tokens_ = model.defaults.max_new_tokens;
     if (model.tokenizer == nullptr) fail("the model has no tokenizer; name one with --tokenizer");
-    raw_ = raw_ || model.chat_template == nullptr;
+    if (!raw_ && model.chat_template == nullptr) {
+      log_warning(
+          "{} has no chat template to use, so your text is continued and not answered; name one "
+          "with --chat-template, or pass --raw for a base model",
+          options.model);
+      raw_ = true;
+    }
     if (raw_ && !body_["messages"].empty()) {
       fail("--system needs a chat template, and there is none in use; see --chat-template");
     }
@@ -113,14 +120,14 @@ class Run : public Command {
   }
 
   void say(const char* role, std::string_view content) {
-    body_["messages"].push_back({{"role", role}, {"content", to_valid_utf8(content)}});
+    body_["messages"].push_back({{"role", role}, {"content", content}});
   }
 
   void answer(Engine& engine, const ServedModel& model, const std::string& question) {
     say("user", question);
     const Field body(body_);
     Request request{
-        raw_ ? model.tokenizer->encode(to_valid_utf8(question), true) : tokenize_chat(body, model),
+        raw_ ? model.tokenizer->encode(question, true) : tokenize_chat(body, model),
         read_sampling(body, model)};
     const int room = model.max_model_len - static_cast<int>(request.prompt.size());
     if (room < 1) {
@@ -136,18 +143,21 @@ class Run : public Command {
     const bool terminal = isatty(STDIN_FILENO) != 0;
     if (terminal) print_note("Ctrl-C stops an answer, /clear starts afresh, Ctrl-D exits.\n");
     const Json opening = body_["messages"];
-    for (std::string line; read_line(line, terminal);) {
-      if (line == "/exit") break;
-      if (line == "/clear") {
-        body_["messages"] = opening;
-      } else if (!line.empty()) {
-        try {
+    size_t number = 0;
+    for (std::string bytes; read_line(bytes, terminal);) {
+      const size_t turns = body_["messages"].size();
+      try {
+        const std::string line(checked_text(bytes, "standard input", ++number));
+        if (line == "/exit") break;
+        if (line == "/clear") {
+          body_["messages"] = opening;
+        } else if (!line.empty()) {
           answer(engine, model, line);
-        } catch (const Error& error) {
-          if (!terminal || !engine.healthy()) throw;
-          log_line(LogLevel::error, error.what());
-          body_["messages"].erase(body_["messages"].size() - 1);
         }
+      } catch (const Error& error) {
+        if (!terminal || !engine.healthy()) throw;
+        log_line(LogLevel::error, error.what());
+        if (body_["messages"].size() > turns) body_["messages"].erase(turns);
       }
       if (!terminal && interrupted != 0) return kInterrupted;
     }
@@ -160,7 +170,6 @@ class Run : public Command {
       if (terminal) print_note("\n");
       return false;
     }
-    if (line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);
     if (line.ends_with('\r')) line.pop_back();
     return true;
   }

@@ -1,15 +1,13 @@
-// Reading the text files that sit beside a checkpoint's weights.
+// Reading the JSON files that sit beside a checkpoint's weights.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
 
 #include <filesystem>
-#include <string>
+
+#include "checkpoint/text_file.h"
 
 namespace nybble {
-
-// Without a leading byte order mark.
-std::string read_text_file(const std::filesystem::path& path);
 
 // The JSON object in a file, or an empty one when there is no such file.
 nlohmann::json read_optional_object(const std::filesystem::path& path);

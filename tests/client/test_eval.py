@@ -93,8 +93,7 @@ def test_the_table_says_what_the_divergence_is(evaluate):
 def test_text_reads_the_same_however_it_was_saved(report):
     clean = report(WIDE, text=LINES)
     windows = "\ufeff" + LINES.replace("\n", "\r\n")
-    for saved in [windows.encode(code) for code in ("utf-8", "utf-16-le", "utf-16-be")]:
-        assert report(WIDE, text=saved) == clean
+    assert report(WIDE, text=windows.encode()) == clean
     assert report(WIDE, text=LINES.replace("\n", "\r")) == clean
 
 
@@ -103,7 +102,7 @@ def test_text_reads_the_same_however_it_was_saved(report):
     [
         ("one\ndéjà vu".encode("cp1252"), [], "line 2 has the byte 0xE9"),
         ("no mark".encode("utf-16-le"), [], "line 1 has the byte 0x00"),
-        ("cut".encode("utf-16")[:-1], [], "not UTF-8"),
+        ("marked".encode("utf-16"), [], "line 1 has the byte 0xFF; save it as UTF-8"),
         ("", [], "gives 0 tokens"),
         (LINES, ["--window", "5000"], "the context holds 4096"),
         (LINES, ["--text", FIXTURES], "Is a directory"),

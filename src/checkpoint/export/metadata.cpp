@@ -3,8 +3,10 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
+#include "checkpoint/json.h"
 #include "core/error.h"
 #include "core/numbers.h"
 #include "core/weight.h"
@@ -19,6 +21,15 @@ constexpr const char* kAlgorithm = "W4A16_NVFP4";
 constexpr const char* kModelOptVersion = "0.49.0";  // whose format this is
 
 std::string file_text(const json& value) { return value.dump(2) + "\n"; }
+
+// As transformers writes them. They would otherwise become null.
+void spell_non_finite(json& value) {
+  if (value.is_structured()) {
+    for (json& item : value) spell_non_finite(item);
+  } else if (value.is_number_float() && !std::isfinite(value.get<double>())) {
+    value = {{"__float__", non_finite_name(value.get<double>())}};
+  }
+}
 
 }  // namespace
 
@@ -67,7 +78,8 @@ Nvfp4Configs nvfp4_configs(std::string_view config, const std::set<std::string>&
       {"dynamic", false}, {"num_bits", 4}, {"type", "float"}, {"group_size", kNvfp4Group}};
   const json group = {{"weights", weights}, {"targets", json::array({"Linear"})}};
 
-  json model = json::parse(config);
+  json model = parse_shallow_object(config, "config.json");
+  spell_non_finite(model);
   if (const auto text = model.find("text_config"); text != model.end() && text->is_object()) {
     text->erase("quantization_config");
   }

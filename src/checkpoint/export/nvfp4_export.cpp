@@ -9,6 +9,7 @@
 #include "checkpoint/progress.h"
 #include "checkpoint/tensor_store.h"
 #include "checkpoint/tensor_values.h"
+#include "checkpoint/text_file.h"
 #include "core/error.h"
 
 namespace nybble {
@@ -161,11 +162,12 @@ ExportSummary export_nvfp4(Checkpoint& checkpoint, const fs::path& source, Outpu
     if (!exists_unless_broken(source / name)) continue;
     const MappedFile file(source / name);
     refuse_lfs_pointer(file.text(), source / name);
-    out.write(name, without_bom(file.text()));
+    const bool parsed = name.ends_with(".json") || name.ends_with(".jinja") || name == "merges.txt";
+    out.write(name, parsed ? checked_text(file.text(), source / name) : file.text());
   }
   plan.write_shards(out, may_stop);
   const Nvfp4Configs configs =
-      nvfp4_configs(MappedFile(source / "config.json").text(), plan.excluded(), version);
+      nvfp4_configs(read_text_file(source / "config.json"), plan.excluded(), version);
   out.write("hf_quant_config.json", configs.hf_quant_config);
   out.write("config.json", configs.config);
   may_stop();

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstdio>
 
+#include "checkpoint/text_file.h"
 #include "core/blanks.h"
 #include "core/error.h"
 #include "core/log.h"
@@ -56,7 +57,7 @@ fs::path ModelCache::blob(const std::string& etag) const { return folder_ / "blo
 std::string ModelCache::commit_of(const std::string& revision) const {
   if (is_commit(revision)) return revision;
   const fs::path ref = folder_ / "refs" / revision;
-  const std::string commit(path_exists(ref) ? trimmed(without_bom(MappedFile(ref).text())) : "");
+  const std::string commit(path_exists(ref) ? trimmed(read_text_file(ref)) : "");
   return is_commit(commit) ? commit : "";
 }
 

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "checkpoint/files.h"
+#include "checkpoint/text_file.h"
 #include "core/blanks.h"
 #include "core/error.h"
 
@@ -35,9 +36,9 @@ bool is_true(const std::string& value) {
 }
 
 std::string read_token(const fs::path& file) {
-  std::string token(trimmed(without_bom(variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}))));
+  std::string token(trimmed(checked_text(variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}), "HF_TOKEN")));
   const bool from_file = token.empty() && path_exists(file);
-  if (from_file) token = trimmed(without_bom(MappedFile(file).text()));
+  if (from_file) token = trimmed(read_text_file(file));
   if (std::any_of(token.begin(), token.end(),
                   [](unsigned char c) { return c <= ' ' || c > '~'; })) {
     fail("{} holds more than a token: it has spaces, several lines or other than ASCII",
