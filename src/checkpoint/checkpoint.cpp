@@ -10,6 +10,7 @@
 #include "checkpoint/quantize.h"
 #include "checkpoint/tensor_values.h"
 #include "core/error.h"
+#include "core/log.h"
 
 namespace nybble {
 namespace {
@@ -23,6 +24,41 @@ constexpr std::pair<const char*, const char*> kKvScaleNames[] = {
     {".k_proj.output_scale", ".v_proj.output_scale"},  // its first releases
     {".attn.k_scale", ".attn.v_scale"},                // as vLLM names them
     {".kv_scale", ".kv_scale"}};                       // one for both, from early FP8 exporters
+
+constexpr const char* kKvZeroPoints[] = {".k_zero_point", ".v_zero_point"};
+constexpr const char* kInputScales[] = {".input_scale", ".input_global_scale"};
+// For queries, attention's probabilities and asymmetric inputs, none of which is quantized here.
+constexpr const char* kOtherInputScales[] = {".input_zero_point", ".q_scale",
+                                             ".q_zero_point",     ".q_proj.output_scale",
+                                             ".prob_scale",       ".prob_output_scale"};
+
+bool ends_with_any(std::string_view name, std::span<const char* const> endings) {
+  return std::any_of(endings.begin(), endings.end(),
+                     [&](const char* ending) { return name.ends_with(ending); });
+}
+
+bool is_kv_scale(std::string_view name) {
+  return std::any_of(std::begin(kKvScaleNames), std::end(kKvScaleNames), [&](const auto& pair) {
+    return name.ends_with(pair.first) || name.ends_with(pair.second);
+  });
+}
+
+bool is_all_zeros(const Tensor& tensor) {
+  return std::all_of(tensor.bytes.begin(), tensor.bytes.end(), [](uint8_t b) { return b == 0; });
+}
+
+// Merging an adapter often leaves its files behind, and the weights do not show whether it was.
+void check_for_adapter(const std::filesystem::path& folder, bool dummy) {
+  if (!path_exists(folder / kAdapterConfig)) return;
+  constexpr const char* kRemedy = "merge it into its base model with PEFT's merge_and_unload";
+  if (!path_exists(folder / "config.json") || (!dummy && find_shards(folder).names.empty())) {
+    fail("{} holds a LoRA adapter ({}) and no model, but adapters are not supported; {}",
+         folder.string(), kAdapterConfig, kRemedy);
+  }
+  if (dummy) return;
+  log_warning("the LoRA adapter of {} is not applied; if these weights do not include it yet, {}",
+              (folder / kAdapterConfig).string(), kRemedy);
+}
 
 class StoredCheckpoint final : public Checkpoint {
  public:
@@ -83,7 +119,10 @@ class StoredCheckpoint final : public Checkpoint {
     if (files_.quantization.cache == CacheFormat::other) return std::nullopt;
     for (const auto& [key, value] : kKvScaleNames) {
       if (store_.find(module + key) == nullptr && store_.find(module + value) == nullptr) continue;
-      return KvScales{divisor_of(store_.use(module + key)), divisor_of(store_.use(module + value))};
+      const auto key_scale = calibrated_scale(store_.use(module + key));
+      const auto value_scale = calibrated_scale(store_.use(module + value));
+      if (!key_scale || !value_scale || has_kv_zero_points(module)) return std::nullopt;
+      return KvScales{*key_scale, *value_scale};
     }
     return std::nullopt;
   }
@@ -106,6 +145,7 @@ class StoredCheckpoint final : public Checkpoint {
           unknown[0], unknown.size() > 1 ? format_text(" and {} more", unknown.size() - 1) : "",
           files_.model.architecture);
     }
+    std::call_once(warned_, [this] { warn_of_uncalibrated_scales(); });
     std::vector<SkippedTensors> skipped;
     skipped.reserve(counts.size());
     for (const auto& [reason, count] : counts) skipped.push_back({reason, count});
@@ -151,18 +191,41 @@ class StoredCheckpoint final : public Checkpoint {
            !std::equal(head->bytes.begin(), head->bytes.end(), embedding->bytes.begin());
   }
 
+  // The scales that go with them would clip a cache that has none.
+  bool has_kv_zero_points(const std::string& module) const {
+    return std::any_of(std::begin(kKvZeroPoints), std::end(kKvZeroPoints), [&](const char* name) {
+      const Tensor* zero_point = store_.find(module + name);
+      return zero_point != nullptr && !is_all_zeros(*zero_point);
+    });
+  }
+
+  void warn_of_uncalibrated_scales() const {
+    std::vector<const Tensor*> scales = store_.starting_with("");
+    std::erase_if(scales, [](const Tensor* tensor) {
+      const bool scalar = tensor->shape.empty() || tensor->shape == std::vector<int64_t>{1};
+      return !scalar || !tensor->is_float() ||
+             !(ends_with_any(tensor->name, kInputScales) || is_kv_scale(tensor->name)) ||
+             calibrated_scale(*tensor);
+    });
+    if (scales.empty()) return;
+    log_warning(
+        "calibration left no usable value in {}{}; each such layer runs as if it had no scale",
+        scales[0]->name, scales.size() > 1 ? format_text(" and {} more", scales.size() - 1) : "");
+  }
+
   // Null if there is none. Were a tensor's module unknown, its weight would still be refused.
   const char* reason_to_skip(std::string_view name) const {
     if (const UnservedPart* part = unserved_part(name)) return part->reason;
     if (name == kHeadWeight && files_.model.tied_head) return "tied head: a copy of the embedding";
     if (name.ends_with(".rotary_emb.inv_freq")) return "rotary table: computed from the config";
-    for (const char* scale :
-         {".input_scale", ".input_global_scale", ".input_zero_point", ".self_attn.q_scale"}) {
-      if (name.ends_with(scale)) return "input scale: the layer takes 16-bit activations";
+    if (ends_with_any(name, kInputScales) || ends_with_any(name, kOtherInputScales)) {
+      return "input scale: the layer takes 16-bit activations";
     }
-    for (const auto& [key, value] : kKvScaleNames) {
-      if (!name.ends_with(key) && !name.ends_with(value)) continue;
+    if (is_kv_scale(name) || ends_with_any(name, kKvZeroPoints)) {
       return "KV scale: the cache is not in the format that it was calibrated for";
+    }
+    if (name.ends_with(".weight_zero_point") && is_all_zeros(*store_.find(name))) {
+      return "zero point: it is zero";
     }
     return nullptr;
   }
@@ -175,6 +238,7 @@ class StoredCheckpoint final : public Checkpoint {
   ConfigFiles files_;
   TensorStore store_;
   bool quantize_;
+  mutable std::once_flag warned_;
   std::mutex mutex_;  // guards the maps below, but not their entries
   std::map<std::string, WeightFormat> mapped_formats_;
   std::map<std::string, FusedWeights> fused_weights_;
@@ -182,21 +246,9 @@ class StoredCheckpoint final : public Checkpoint {
 
 }  // namespace
 
-const UnservedPart* unserved_part(std::string_view tensor) {
-  constexpr const char* kVision = "vision tower: images are not served";
-  constexpr const char* kMtp = "MTP layer: it does not draft";
-  static constexpr UnservedPart kParts[] = {
-      {"model.visual", kVision}, {"visual", kVision}, {"model.mtp", kMtp}, {"mtp", kMtp}};
-  for (const UnservedPart& part : kParts) {
-    if (tensor.starts_with(part.module) && tensor.substr(part.module.size()).starts_with('.')) {
-      return &part;
-    }
-  }
-  return nullptr;
-}
-
 std::unique_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& folder,
                                             const CheckpointOptions& options) {
+  check_for_adapter(folder, options.dummy);
   ConfigFiles files = read_config_files(folder);
   if (options.dummy) return make_dummy_checkpoint(std::move(files), options.quantize_nvfp4);
   return std::make_unique<StoredCheckpoint>(folder, std::move(files), options.quantize_nvfp4);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "checkpoint/model_config.h"
+#include "checkpoint/module_names.h"
 #include "core/weight.h"
 
 namespace nybble {
@@ -41,14 +42,7 @@ struct SkippedTensors {
   int count;
 };
 
-// A tree of modules that a checkpoint may hold, and that no model here runs.
-struct UnservedPart {
-  std::string_view module;  // "model.visual"
-  const char* reason;
-};
-const UnservedPart* unserved_part(std::string_view tensor);  // null if it is in none
-
-// Names are the checkpoint's own, in full: prefix() + "layers.0.mlp.up_proj", or "lm_head".
+// Names are usual_names, in full: prefix() + "layers.0.mlp.up_proj", or "lm_head".
 // A missing tensor, a wrong shape or a bad value throws an Error that names it.
 class Checkpoint {
  public:
@@ -72,7 +66,8 @@ class Checkpoint {
   // A small unquantized tensor, named in full.
   virtual std::vector<float> read_floats(const std::string& tensor,
                                          std::initializer_list<int> shape) = 0;
-  // Of an attention module, such as prefix() + "layers.3.self_attn".
+  // Of an attention module, such as prefix() + "layers.3.self_attn". Nothing if it has none that
+  // can be used.
   virtual std::optional<KvScales> read_kv_scales(const std::string& module) = 0;
 
   // Call when every tensor that the model needs has been described or read. Returns what was left

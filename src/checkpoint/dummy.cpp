@@ -97,7 +97,10 @@ class DummyCheckpoint final : public Checkpoint {
  public:
   DummyCheckpoint(ConfigFiles files, bool quantize)
       : files_(std::move(files)), quantize_(quantize) {
-    if (files_.quantization.per_module.contains("lm_head")) files_.model.tied_head = false;
+    const QuantConfig& quant = files_.quantization;
+    if (quant.per_module.contains("lm_head") && quant.declared_format("lm_head")) {
+      files_.model.tied_head = false;
+    }
   }
 
   const ModelConfig& config() const override { return files_.model; }

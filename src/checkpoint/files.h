@@ -14,7 +14,8 @@ using Bytes = std::span<const uint8_t>;
 // Follows links, and never throws.
 bool path_exists(const std::filesystem::path& path);
 
-// Throws for a link whose target is gone, and for a folder or a pipe. Returns whether there is a file.
+// Throws for a link whose target is gone, and for a folder or a pipe. Returns whether there is a
+// file.
 bool exists_unless_broken(const std::filesystem::path& path);
 
 // Throws if `content` is what a clone without Git LFS has in place of a large file.

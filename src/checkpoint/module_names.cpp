@@ -1,12 +1,41 @@
 #include "checkpoint/module_names.h"
 
 #include <charconv>
+#include <utility>
 
 namespace nybble {
 
+std::string usual_name(std::string name) {
+  static constexpr std::pair<std::string_view, std::string_view> kMoves[] = {
+      {"language_model.model.", kNestedPrefix},
+      {"language_model.lm_head", "lm_head"},
+      {"language_model.mtp.", "mtp."},
+      {"model.language_model.mtp.", "mtp."},
+      {"model.language_model.visual.", "model.visual."}};
+  for (const auto& [from, to] : kMoves) {
+    if (name.starts_with(from)) name.replace(0, from.size(), to);
+  }
+  return name;
+}
+
 std::string common_name(const std::string& module) {
   constexpr std::string_view kNested = kNestedPrefix;
-  return module.starts_with(kNested) ? kFlatPrefix + module.substr(kNested.size()) : module;
+  std::string name = usual_name(module);
+  if (name.starts_with(kNested)) name.replace(0, kNested.size(), kFlatPrefix);
+  return name;
+}
+
+const UnservedPart* unserved_part(std::string_view tensor) {
+  constexpr const char* kVision = "vision tower: images are not served";
+  constexpr const char* kMtp = "MTP layer: it does not draft";
+  static constexpr UnservedPart kParts[] = {
+      {"model.visual", kVision}, {"visual", kVision}, {"model.mtp", kMtp}, {"mtp", kMtp}};
+  for (const UnservedPart& part : kParts) {
+    if (tensor.starts_with(part.module) && tensor.substr(part.module.size()).starts_with('.')) {
+      return &part;
+    }
+  }
+  return nullptr;
 }
 
 std::optional<ExpertName> expert_name(std::string_view module) {

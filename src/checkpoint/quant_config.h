@@ -28,25 +28,44 @@ struct ModuleName {
   std::string common;  // see common_name
 };
 
+// What a config says of some modules. A scheme that has no reader is refused only for a module that
+// is needed, so that one for the MTP layer or the vision tower leaves the decoder alone.
+class Declaration {
+ public:
+  Declaration() = default;  // unquantized
+  Declaration(const WeightFormat& format) : format_(format) {}
+  // The result of `parse`, or the Error that it throws.
+  static Declaration of(const std::function<std::optional<WeightFormat>()>& parse);
+
+  bool is_refused() const { return !refusal_.empty(); }
+  std::optional<WeightFormat> format() const;  // throws that Error
+
+ private:
+  std::optional<WeightFormat> format_;
+  std::string refusal_;
+};
+
 struct FormatRule {
   using Test = std::function<bool(const ModuleName&)>;
   Test matches;
-  std::optional<WeightFormat> format;  // nothing leaves the module unquantized
+  Declaration declared;
 };
 
 struct QuantConfig {
   // By common_name. A key that ends in "mlp.experts" covers all that layer's routed experts.
-  std::map<std::string, WeightFormat, std::less<>> per_module;
+  std::map<std::string, Declaration, std::less<>> per_module;
   std::vector<FormatRule> rules;  // for other modules: the first that matches
   CacheFormat cache = CacheFormat::unquantized;
   bool maps_inputs = false;  // quantized layers have their columns reordered or scaled
   bool gptq_v2 = false;      // GPTQ's zero points are stored as they are, not less one
 
-  // Nothing for a module that is declared unquantized, and for a router.
+  // Nothing for a module that is declared unquantized, and for a router. Throws for a scheme that
+  // has no reader.
   std::optional<WeightFormat> declared_format(const std::string& module) const;
 };
 
-// Throws for an exporter or an algorithm that has no reader. `config` is config.json.
+// Throws for an exporter that has no reader, or such a scheme in the decoder. `config` is
+// config.json.
 QuantConfig read_quant_config(const std::filesystem::path& folder, const Json& config,
                               const WeightFormat& unquantized);
 

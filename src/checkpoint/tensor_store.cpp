@@ -1,84 +1,37 @@
 #include "checkpoint/tensor_store.h"
 
 #include <algorithm>
-#include <cstdlib>
 
+#include "checkpoint/module_names.h"
+#include "checkpoint/unwritten.h"
 #include "core/error.h"
+#include "core/log.h"
 
 namespace nybble {
-namespace {
 
 namespace fs = std::filesystem;
 
-bool is_shard_name(std::string_view name) {
-  constexpr size_t kMaxNameBytes = 255;
-  return name.ends_with(".safetensors") && !name.starts_with('.') && name.size() <= kMaxNameBytes &&
-         std::none_of(name.begin(), name.end(),
-                      [](unsigned char c) { return c < ' ' || c == '/' || c == '\\'; });
-}
-
-// For a name such as model-00001-of-00003.safetensors, which says what the others are called.
-void expect_sibling_shards(const fs::path& shard) {
-  constexpr size_t kNumbering = std::string_view("-00001-of-00003").size();
-  const std::string stem = shard.stem();
-  if (stem.size() < kNumbering) return;
-  const std::string base = stem.substr(0, stem.size() - kNumbering);
-  const int count = std::atoi(stem.c_str() + stem.size() - 5);
-  if (!stem.ends_with(format_text("-of-{:05}", count))) return;
-  // Some exporters count from 0, and some of those stop short of the count.
-  const auto numbered = [&](int index) {
-    return shard.parent_path() / format_text("{}-{:05}-of-{:05}.safetensors", base, index, count);
-  };
-  const int last = path_exists(numbered(0)) ? count - 1 : count;
-  for (int index = 1; index <= last; ++index) {
-    if (exists_unless_broken(numbered(index))) continue;
-    fail("shard {} is missing; download it", numbered(index).string());
-  }
-}
-
-std::set<fs::path> unindexed_shards(const fs::path& folder) {
-  std::set<fs::path> shards;
-  std::string other_weights;
-  std::error_code error;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    const fs::path& path = entry.path();
-    if (is_shard_name(path.filename().string())) shards.insert(path);
-    if (path.extension() == ".gguf" || path.extension() == ".bin") other_weights = path.filename();
-  }
-  if (error) fail("cannot list {}: {}", folder.string(), error.message());
-  if (!shards.empty()) {
-    expect_sibling_shards(*shards.begin());
-    return shards;
-  }
-  if (!other_weights.empty()) {
-    fail("{} holds {}, but GGUF and PyTorch files are not supported; use a safetensors checkpoint",
-         folder.string(), other_weights);
-  }
-  fail("{} has no .safetensors file; download the weights, or use --load-format dummy",
-       folder.string());
-}
-
-}  // namespace
-
-std::set<std::string> shards_in_index(const Json& index) {
-  std::set<std::string> shards;
-  for (const auto& [tensor, shard] : index["weight_map"].members()) {
-    if (shards.insert(shard.text()).second && !is_shard_name(shard.text())) {
-      shard.refuse("but must name a .safetensors file in the index's own folder");
-    }
-  }
-  if (shards.empty()) index["weight_map"].refuse("but must give each tensor's file");
-  return shards;
-}
-
 TensorStore::TensorStore(const fs::path& folder) : folder_(folder) {
-  if (exists_unless_broken(folder / kSingleShard)) {
-    add_shard(folder / kSingleShard);
-  } else if (const Json index = Json::read_if_exists(folder / kShardIndex); index.present()) {
-    add_indexed_shards(index);
-  } else {
-    for (const fs::path& shard : unindexed_shards(folder)) add_shard(shard);
+  const ShardFiles files = find_shards(folder);
+  expect_shards(folder, files);
+  // With no index, the files beside model.safetensors may be more of the model, or anything else.
+  const bool has_strays = !files.index.present() && files.names.front() == kSingleShard;
+  std::vector<fs::path> paths;
+  for (const std::string& name : files.names) {
+    std::vector<Tensor> tensors = map_safetensors(folder / name);
+    for (Tensor& tensor : tensors) tensor.name = usual_name(std::move(tensor.name));
+    if (has_strays && name != kSingleShard && !extends_model(tensors)) {
+      log_warning("{} is left out: its tensors repeat those of {}, or are not the model's",
+                  (folder / name).string(), kSingleShard);
+      continue;
+    }
+    add_shard(paths.emplace_back(folder / name), std::move(tensors));
   }
+  expect_indexed_tensors(files.index);
+  const bool trained = std::any_of(tensors_.begin(), tensors_.end(), [](const auto& entry) {
+    return is_trained_matrix(entry.second);
+  });
+  for (size_t i = 0; i < paths.size(); ++i) expect_fully_written(paths[i], shards_[i], trained);
 }
 
 TensorStore::TensorStore(std::vector<Tensor> tensors, const std::string& source) : folder_(source) {
@@ -88,9 +41,18 @@ TensorStore::TensorStore(std::vector<Tensor> tensors, const std::string& source)
   }
 }
 
-void TensorStore::add_shard(const fs::path& path) {
+bool TensorStore::extends_model(const std::vector<Tensor>& tensors) const {
+  return std::all_of(tensors.begin(), tensors.end(), [&](const Tensor& tensor) {
+    const std::string& name = tensor.name;
+    return find(name) == nullptr &&
+           (name.starts_with(kFlatPrefix) || name.starts_with("lm_head.") ||
+            unserved_part(name) != nullptr);
+  });
+}
+
+void TensorStore::add_shard(const fs::path& path, std::vector<Tensor> tensors) {
   std::vector<const Tensor*>& shard = shards_.emplace_back();
-  for (Tensor& tensor : map_safetensors(path)) {
+  for (Tensor& tensor : tensors) {
     const std::string name = tensor.name;
     const auto [entry, added] = tensors_.emplace(name, std::move(tensor));
     shard.push_back(&entry->second);
@@ -101,19 +63,16 @@ void TensorStore::add_shard(const fs::path& path) {
   }
 }
 
-void TensorStore::add_indexed_shards(const Json& index) {
-  for (const std::string& shard : shards_in_index(index)) {
-    if (!exists_unless_broken(folder_ / shard)) {
-      fail("shard {} is missing, though {} lists it; download it", (folder_ / shard).string(),
-           kShardIndex);
-    }
-    add_shard(folder_ / shard);
-  }
-  for (const auto& [name, shard] : index["weight_map"].members()) {
-    if (find(name) == nullptr) {
-      fail("tensor {} is missing from {}, where {} puts it; download the checkpoint again", name,
-           (folder_ / shard.text()).string(), kShardIndex);
-    }
+// A missing scale or zero point would change the result in silence. But exporters keep the entries
+// of the parts that they drop, and of a head that they tie.
+void TensorStore::expect_indexed_tensors(const Json& index) const {
+  for (const auto& [listed, shard] : index["weight_map"].members()) {
+    const std::string name = usual_name(listed);
+    if (find(name) != nullptr || name == "lm_head.weight" || name.ends_with(".inv_freq")) continue;
+    const UnservedPart* part = unserved_part(name);
+    if (part != nullptr && !has_prefix(name.substr(0, name.rfind('.') + 1))) continue;
+    fail("tensor {} is missing from {}, where {} puts it; download the checkpoint again", listed,
+         (folder_ / shard.text()).string(), kShardIndex);
   }
 }
 

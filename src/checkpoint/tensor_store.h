@@ -4,24 +4,17 @@
 #include <functional>
 #include <map>
 #include <mutex>
-#include <set>
 #include <string>
 #include <string_view>
 #include <unordered_set>
 #include <vector>
 
-#include "checkpoint/json.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/shard_files.h"
 
 namespace nybble {
 
-inline constexpr const char* kSingleShard = "model.safetensors";
-inline constexpr const char* kShardIndex = "model.safetensors.index.json";
-
-// The files that an index names. Throws for a name that could lead out of the folder.
-std::set<std::string> shards_in_index(const Json& index);
-
-// Safe to use from several threads.
+// A folder's tensors go by their usual_name. Safe to use from several threads.
 class TensorStore {
  public:
   explicit TensorStore(const std::filesystem::path& folder);
@@ -40,8 +33,9 @@ class TensorStore {
   std::vector<std::string_view> unused() const;
 
  private:
-  void add_shard(const std::filesystem::path& path);
-  void add_indexed_shards(const Json& index);
+  bool extends_model(const std::vector<Tensor>& tensors) const;
+  void add_shard(const std::filesystem::path& path, std::vector<Tensor> tensors);
+  void expect_indexed_tensors(const Json& index) const;
 
   std::filesystem::path folder_;
   std::map<std::string, Tensor, std::less<>> tensors_;

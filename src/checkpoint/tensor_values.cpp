@@ -158,6 +158,14 @@ float divisor_of(const Tensor& tensor) {
   return scale;
 }
 
+std::optional<float> calibrated_scale(const Tensor& tensor) {
+  constexpr float kLargest = 1e9F;  // Real scales lie within about 1e5 of 1.
+  expect_scalar(tensor);
+  float scale = 0;
+  widen(tensor, 0, {&scale, 1});
+  return scale >= 1 / kLargest && scale <= kLargest ? std::optional(scale) : std::nullopt;
+}
+
 std::shared_ptr<const void> lease_pages(std::vector<Tensor> tensors) {
   const auto release = [](const std::vector<Tensor>* leased) {
     for (const Tensor& tensor : *leased) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "checkpoint/safetensors.h"
@@ -26,6 +27,10 @@ std::vector<float> finite_floats(const Tensor& tensor);
 // A weight's scale is zero if the weight is. A scale that divides cannot be.
 float weight_scale_of(const Tensor& tensor);
 float divisor_of(const Tensor& tensor);
+
+// A scale for activations or the KV cache, or its reciprocal. Nothing if calibration never saw
+// those values and left zero, infinity, NaN or a number close to one of them.
+std::optional<float> calibrated_scale(const Tensor& tensor);
 
 // Keeps the tensors mapped, and drops their pages from the process when the last copy goes.
 std::shared_ptr<const void> lease_pages(std::vector<Tensor> tensors);

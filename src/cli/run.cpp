@@ -74,8 +74,10 @@ class Run : public Command {
   std::vector<Flag> flags() override {
     using Value = const std::string&;
     return engine_flags_.after({
-        {"-p,--prompt", "TEXT", "Answer this and exit", [this](Value value) { prompt_ = checked_text(value, "the text"); }},
-        {"--system", "TEXT", "The system message", [this](Value value) { say("system", checked_text(value, "the text")); }},
+        {"-p,--prompt", "TEXT", "Answer this and exit",
+         [this](Value value) { prompt_ = checked_text(value, "the text"); }},
+        {"--system", "TEXT", "The system message",
+         [this](Value value) { say("system", checked_text(value, "the text")); }},
         switch_flag("--raw", "Continue the text, without the chat template", raw_),
         {"--max-tokens", "N", "The longest answer (default: to the end of the context)",
          [this](Value value) { max_tokens_ = parse_count(value); }},
@@ -126,9 +128,8 @@ class Run : public Command {
   void answer(Engine& engine, const ServedModel& model, const std::string& question) {
     say("user", question);
     const Field body(body_);
-    Request request{
-        raw_ ? model.tokenizer->encode(question, true) : tokenize_chat(body, model),
-        read_sampling(body, model)};
+    Request request{raw_ ? model.tokenizer->encode(question, true) : tokenize_chat(body, model),
+                    read_sampling(body, model)};
     const int room = model.max_model_len - static_cast<int>(request.prompt.size());
     if (room < 1) {
       fail("the prompt has {} tokens and the context holds {}; {}", request.prompt.size(),

@@ -57,7 +57,8 @@ TEST_F(CompressedTensors, WhatHasNoKernelIsRefusedByName) {
       {R"({"type": "float", "group_size": 32})", "float8 weights with a scale per group of 32"},
       {R"({"type": "float", "strategy": "block", "block_structure": [64, 64]})", "128 by 128"},
       {R"({"type": "float", "symmetric": false})", "zero points"}};
-  for (const auto& [weights, name] : schemes) EXPECT_THAT(error("[]", weights), Mentions(name));
+  for (const auto& [weights, name] : schemes)
+    EXPECT_THAT(error(R"(["Linear"])", weights), Mentions(name));
   EXPECT_THAT(error("[]", kFp8, {{"transform_config", R"({"u": 1})"}}), Mentions("transforms"));
   EXPECT_THAT(error("[]", kFp8, {{"sparsity_config", R"({"format": "sparse-24-bitmask"})"}}),
               Mentions("sparse weights"));

@@ -99,11 +99,11 @@ TEST_F(Formats, BadScalesAreNamed) {
   for (const auto& [value, text] : bad) {
     EXPECT_THAT(error(nvfp4({{"m.weight_scale_2", scalar(value)}}), "NVFP4"),
                 Mentions("m.weight_scale_2", text));
-    for (const char* name : {"m.weight_scale", "m.input_scale"}) {
-      EXPECT_THAT(error(fp8({{name, scalar(value)}}), "FP8"), Mentions(name, text));
-    }
+    EXPECT_THAT(error(fp8({{"m.weight_scale", scalar(value)}}), "FP8"),
+                Mentions("m.weight_scale", text));
+    EXPECT_EQ(format_of(fp8({{"m.input_scale", scalar(value)}}), declaring("FP8")), "FP8 W8A16");
   }
-  EXPECT_THAT(error(fp8({{"m.input_scale", scalar(0)}}), "FP8"), Mentions("invalid scale 0"));
+  EXPECT_EQ(format_of(fp8({{"m.input_scale", scalar(0)}}), declaring("FP8")), "FP8 W8A16");
   EXPECT_THAT(error(nvfp4({{"m.weight_scale", {"F8_E4M3", "[2, 2]", "888\x7F"}}}), "NVFP4"),
               Mentions("m.weight_scale", "NaN at element 3"));
   EXPECT_THAT(error(nvfp4({{"m.weight_scale", {"F8_E4M3", "[2, 2]", "888\xB8"}}}), "NVFP4"),

@@ -16,9 +16,10 @@ enum class Rank : uint8_t { ignored, name, pattern, module_class };
 class RankedRules {
  public:
   // No format ignores the targets.
-  void add(const Json& targets, const std::optional<WeightFormat>& format) {
+  void add(const Json& targets, const std::optional<Declaration>& format) {
     const auto add_rule = [&](Rank rank, const std::string& text, FormatRule::Test test) {
-      rules_.push_back({{format ? rank : Rank::ignored, text}, {std::move(test), format}});
+      rules_.push_back({{format ? rank : Rank::ignored, text},
+                        {std::move(test), format.value_or(Declaration())}});
     };
     std::vector<std::string> names;
     for (const Json& target : targets.items()) {
@@ -116,9 +117,10 @@ QuantConfig read_compressed_tensors(const Json& config, ScaleType int4_scales) {
   QuantConfig quant{.cache = cache_format(config["kv_cache_scheme"])};
   RankedRules rules;
   rules.add(config["ignore"], std::nullopt);
-  for (const auto& [name, group] : config["config_groups"].members()) {
+  for (const auto& entry : config["config_groups"].members()) {
+    const Json& group = entry.second;
     if (!group["weights"].present()) continue;  // It quantizes only activations.
-    rules.add(group["targets"], group_format(group, int4_scales));
+    rules.add(group["targets"], Declaration::of([&] { return group_format(group, int4_scales); }));
     quant.maps_inputs |= reorders_groups(group["weights"]["actorder"]);
   }
   quant.rules = rules.in_order();

@@ -16,7 +16,7 @@ namespace nybble {
 void refuse_format(const Json& value) {
   value.refuse(
       "which is not supported; use a checkpoint in NVFP4, MXFP4, int4 or FP8 from ModelOpt, "
-      "llm-compressor, AutoAWQ or GPTQ, or in plain BF16 or FP16");
+      "llm-compressor, AutoRound, AutoAWQ or GPTQ, or in plain BF16 or FP16");
 }
 
 std::string upper_case(std::string text) {
@@ -41,6 +41,11 @@ int int4_group_size(const Json& size, int fallback) {
                             kInt4GroupMultiple));
   }
   return group;
+}
+
+void expect_four_bits(const Json& bits, const char* method) {
+  if (bits.number_or(4, 0, 64) == 4) return;
+  bits.refuse(format_text("but {} is not supported with other than 4 bits", method));
 }
 
 void expect_fp8_block(const Json& shape) {

@@ -1,4 +1,4 @@
-// Each exporter's way to declare its quantization. All throw for a scheme that has no reader.
+// Each exporter's way to declare its quantization.
 #pragma once
 
 #include <string>
@@ -18,6 +18,7 @@ QuantConfig read_compressed_tensors(const Json& config, ScaleType int4_scales);
 QuantConfig read_awq(const Json& config);
 // `own` is quantize_config.json, which can be alone in giving the version.
 QuantConfig read_gptq(const Json& config, const Json& own);
+QuantConfig read_auto_round(const Json& config);
 QuantConfig read_fp8(const Json& config);
 
 // What they share.
@@ -28,6 +29,7 @@ std::string upper_case(std::string text);
 CacheFormat cache_format(const Json& scheme);
 // As WeightFormat::group_size, where the config has -1 for whole rows.
 int int4_group_size(const Json& size, int fallback);
+void expect_four_bits(const Json& bits, const char* method);
 void expect_fp8_block(const Json& shape);
 void expect_few_patterns(const Json& holder, size_t count);
 

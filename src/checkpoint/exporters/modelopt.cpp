@@ -13,8 +13,10 @@ constexpr const char* kWildcards = "*?[\\";
 WeightFormat format_of(const Json& scheme) {
   const std::string algorithm = upper_case(scheme["quant_algo"].text());
   if (algorithm == "FP8") return kFp8Weights;
+  if (algorithm == "W8A16_FP8") return {.element = Element::e4m3};
   if (algorithm == "FP8_PER_CHANNEL_PER_TOKEN") return scaled_fp8_weights(0);
-  if (algorithm == "FP8_PB_WO") return scaled_fp8_weights(kFp8Block);
+  if (algorithm == "FP8_PB_WO" || algorithm == "FP8_BLOCK_SCALES")
+    return scaled_fp8_weights(kFp8Block);
   if (algorithm == "W4A16_AWQ") {
     return int4_weights(ScaleType::f32, int4_group_size(scheme["group_size"], 128), false);
   }
@@ -50,8 +52,9 @@ QuantConfig read_modelopt(const Json& own, const Json& embedded) {
   if (algorithm == "MIXED_PRECISION") {
     const Json layers = block["quantized_layers"].otherwise(embedded["quantized_layers"]);
     if (!layers.present()) block["quantized_layers"].refuse("but MIXED_PRECISION needs it");
-    for (const auto& [module, scheme] : layers.members()) {
-      quant.per_module[common_name(module)] = format_of(scheme);
+    for (const auto& layer : layers.members()) {
+      quant.per_module[common_name(layer.first)] =
+          Declaration::of([&] { return format_of(layer.second); });
     }
     return quant;
   }

@@ -8,11 +8,6 @@
 namespace nybble {
 namespace {
 
-void expect_four_bits(const Json& bits, const char* method) {
-  if (bits.number_or(4, 0, 64) == 4) return;
-  bits.refuse(format_text("but {} is not supported with other than 4 bits", method));
-}
-
 // Puts `edge` around both an entry and a name, so that a dot asks for whole components.
 FormatRule skipping(const Json& list, const std::string& edge) {
   std::vector<std::string> parts;
@@ -67,10 +62,11 @@ QuantConfig read_gptq(const Json& config, const Json& own) {
   for (const auto& [key, changes] : entries) {
     if (key.starts_with("-:")) quant.rules.push_back({matching(key.substr(2), dynamic)});
   }
-  for (const auto& [key, changes] : entries) {
+  for (const auto& entry : entries) {
+    const std::string& key = entry.first;
     if (key.starts_with("-:")) continue;
     quant.rules.push_back({matching(key.substr(key.starts_with("+:") ? 2 : 0), dynamic),
-                           gptq_format(config, changes)});
+                           Declaration::of([&] { return gptq_format(config, entry.second); })});
   }
   quant.rules.push_back({any_linear(), format});
   return quant;

@@ -91,9 +91,11 @@ void expect_width(const StoredMatrix& matrix, const char* format, int multiple) 
 WeightFormat with_activations(const StoredMatrix& matrix, WeightFormat format, const Tensor& values,
                               const char* input_scale) {
   expect_declared(matrix, format, values);
-  const bool calibrated = matrix.declared && matrix.find(input_scale) != nullptr;
-  format.activation_bits = calibrated ? matrix.declared->activation_bits : 16;
-  if (format.activation_bits < 16) expect_scalar(matrix.use(input_scale));
+  const Tensor* scale = matrix.find(input_scale);
+  const int declared = matrix.declared ? matrix.declared->activation_bits : 16;
+  const bool narrow = declared < 16 && scale != nullptr && calibrated_scale(*scale);
+  format.activation_bits = narrow ? declared : 16;
+  if (narrow) matrix.use(input_scale);
   return format;
 }
 

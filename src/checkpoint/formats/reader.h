@@ -41,7 +41,7 @@ void expect_declared(const StoredMatrix& matrix, const WeightFormat& format, con
 void expect_width(const StoredMatrix& matrix, const char* format, int multiple);
 
 // `format`, which `values` are stored in, with the precision of its activations. They are narrowed
-// only where the configs say so and the tensor `input_scale` exists: 16 bits suit any weights.
+// only where the configs say so and the tensor `input_scale` is usable: 16 bits suit any weights.
 WeightFormat with_activations(const StoredMatrix& matrix, WeightFormat format, const Tensor& values,
                               const char* input_scale);
 

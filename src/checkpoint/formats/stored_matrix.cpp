@@ -12,6 +12,15 @@ namespace {
 constexpr std::string_view kGateUpStack = "gate_up_proj";
 constexpr std::string_view kDownStack = "down_proj";
 
+// Whatever a config says of 16-bit weights, they can be read.
+std::optional<WeightFormat> declared_unless_plain(const TensorStore& store,
+                                                  const QuantConfig& quant,
+                                                  const std::string& module) {
+  const Tensor* weight = store.find(module + ".weight");
+  const bool plain = weight != nullptr ? weight->is_float() : !store.has_prefix(module + '.');
+  return plain ? std::nullopt : quant.declared_format(module);
+}
+
 }  // namespace
 
 StoredMatrix::StoredMatrix(TensorStore& store, const ConfigFiles& files, std::string module,
@@ -20,7 +29,7 @@ StoredMatrix::StoredMatrix(TensorStore& store, const ConfigFiles& files, std::st
       rows(rows),
       cols(cols),
       quantization(files.quantization),
-      declared(quantization.declared_format(this->module)),
+      declared(declared_unless_plain(store, quantization, this->module)),
       store_(store),
       tensors_(store.starting_with(this->module + ".")) {
   const auto expert = expert_name(this->module);
