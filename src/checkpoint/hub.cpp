@@ -5,7 +5,7 @@
 
 #include "checkpoint/config_files.h"
 #include "checkpoint/hub/repository.h"
-#include "checkpoint/tensor_store.h"
+#include "checkpoint/shard_files.h"
 #include "core/log.h"
 
 namespace nybble {
@@ -13,75 +13,139 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Segments of letters, digits, '-', '_' and '.', joined by slashes: safe in a path and in a URL.
-bool is_plain_name(std::string_view name, int max_slashes) {
+// Safe in a path: no segment is empty or hidden, and so none is "..".
+bool is_relative_path(const std::string& name) {
   constexpr size_t kMaxBytes = 200;
-  const std::string framed = "/" + std::string(name) + "/";
+  const std::string framed = '/' + name + '/';
+  return name.size() <= kMaxBytes && framed.find("//") == framed.npos &&
+         framed.find("/.") == framed.npos;
+}
+
+bool is_model_id(const std::string& name) {
   const auto allowed = [](unsigned char c) {
     return std::isalnum(c) != 0 || c == '-' || c == '_' || c == '.' || c == '/';
   };
-  return name.size() <= kMaxBytes && std::all_of(name.begin(), name.end(), allowed) &&
-         std::count(name.begin(), name.end(), '/') <= max_slashes &&
-         framed.find("//") == framed.npos && framed.find("/.") == framed.npos;
+  return is_relative_path(name) && std::all_of(name.begin(), name.end(), allowed) &&
+         std::count(name.begin(), name.end(), '/') <= 1 && name.find("--") == name.npos;
 }
 
-std::vector<std::string> weight_files(const fs::path& snapshot) {
-  if (path_exists(snapshot / kSingleShard)) return {kSingleShard};
-  const Json index = Json::read_if_exists(snapshot / kShardIndex);
-  if (!index.present()) return {kSingleShard};
-  const std::set<std::string> shards = shards_in_index(index);
-  return {shards.begin(), shards.end()};
+// Of the characters that Git allows in a reference.
+bool is_revision(const std::string& name) {
+  return is_relative_path(name) && name.find_first_of("~^:?*[\\\x7F") == name.npos &&
+         std::none_of(name.begin(), name.end(), [](unsigned char c) { return c <= ' '; });
 }
 
 // Empty if the snapshot is complete. The weights come last, so they vouch for the optional files.
 std::string first_missing_file(const fs::path& snapshot, const HubOptions& options) {
   if (!path_exists(snapshot / "config.json")) return "config.json";
   if (!options.weights) return "";
-  for (const std::string& name : weight_files(snapshot)) {
+  const std::vector<std::string> shards = find_shards(snapshot).names;
+  for (const std::string& name : shards) {
     if (!path_exists(snapshot / name)) return name;
   }
-  return "";
+  return shards.empty() ? kSingleShard : "";
 }
 
-fs::path fetch_snapshot(const std::string& model, const HubOptions& options,
-                        const HubSettings& settings, const ModelCache& cache) {
-  const Repository repository(settings, cache, model, options.revision);
-  fs::path snapshot = cache.snapshot(repository.commit());
-  repository.fetch({"config.json", "generation_config.json", "hf_quant_config.json",
-                    "quantize_config.json", "quant_config.json", "tokenizer.json",
-                    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-                    "chat_template.json"});
-  repository.fetch(options.extra_files);
-  if (options.weights) {
-    read_config_files(snapshot);  // Refuses an unsupported model before its gigabytes arrive.
-    repository.fetch({kSingleShard});
-    if (!path_exists(snapshot / kSingleShard)) {
-      repository.fetch({kShardIndex});
-      repository.fetch(weight_files(snapshot));
+class Fetch {
+ public:
+  Fetch(const std::string& model, const HubOptions& options)
+      : model_(model),
+        options_(options),
+        settings_(read_hub_settings()),
+        cache_(settings_.cache, model),
+        cached_(cache_.commit_of(options.revision)) {
+    settings_.first_pause = options.first_pause;
+  }
+
+  fs::path snapshot() {
+    if (settings_.offline) return cached_snapshot("HF_HUB_OFFLINE is set");
+    std::string obstacle;
+    try {
+      return fetch_snapshot();
+    } catch (const HubRefusal& error) {
+      obstacle = error.what();
+    } catch (const HubError& error) {
+      obstacle = format_text("{} cannot be reached: {}", settings_.endpoint, error.what());
+    }
+    fs::path cached = cached_snapshot(obstacle);
+    log_warning("using the cached copy of {}, since {}", model_, obstacle);
+    return cached;
+  }
+
+ private:
+  fs::path fetch_snapshot() {
+    const bool complete =
+        !cached_.empty() && first_missing_file(cache_.snapshot(cached_), options_).empty();
+    Repository repository(settings_, cache_, model_, options_.revision, complete ? cached_ : "");
+    fs::path snapshot = cache_.snapshot(repository.commit());
+    fetch(repository,
+          {"config.json", "generation_config.json", "hf_quant_config.json", "quantize_config.json",
+           "quant_config.json", kAdapterConfig, "tokenizer.json", "tokenizer_config.json",
+           "special_tokens_map.json", "chat_template.jinja", "chat_template.json"});
+    for (const std::string& name : repository.fetch(options_.extra_files)) {
+      log_warning("{} lists {} in {}, but does not serve it", settings_.endpoint, name, model_);
+    }
+    if (options_.weights) {
+      read_config_files(snapshot);  // Refuses an unsupported model before its gigabytes arrive.
+      fetch_weights(repository, snapshot);
+    }
+    if (const std::string missing = first_missing_file(snapshot, options_); !missing.empty()) {
+      fail("{} has no {} at revision {}; use a complete checkpoint in safetensors", model_, missing,
+           options_.revision);
+    }
+    // A snapshot without weights must not take the place of one that has them.
+    if (options_.weights || cached_.empty()) record_commit(repository.commit());
+    return snapshot;
+  }
+
+  // The model would run without some of these files, and run wrongly.
+  void fetch(Repository& repository, const std::vector<std::string>& names) const {
+    const std::vector<std::string> withheld = repository.fetch(names);
+    if (withheld.empty()) return;
+    fail(
+        "{} lists {} in {}, but answers 404 for it; set HF_ENDPOINT to a mirror that has it, or "
+        "give a folder",
+        settings_.endpoint, withheld.front(), model_);
+  }
+
+  void fetch_weights(Repository& repository, const fs::path& snapshot) const {
+    fetch(repository, {kShardIndex});
+    if (const ShardFiles shards = find_shards(snapshot); shards.index.present()) {
+      const std::vector<std::string> withheld = repository.fetch(shards.names);
+      // What is missing now may be listed by a stale index, beside model.safetensors.
+      if (first_missing_file(snapshot, options_).empty() || !withheld.empty()) return;
+    }
+    if (path_exists(snapshot / kSingleShard)) return;
+    std::vector<std::string> others = shards_among(repository.files());
+    std::erase(others, kSingleShard);
+    fetch(repository, others);
+    fetch(repository, {kSingleShard});  // last, since it vouches for the others
+  }
+
+  void record_commit(const std::string& commit) const {
+    try {
+      cache_.record_commit(options_.revision, commit);
+    } catch (const Error& error) {  // A read-only cache that has the files is enough.
+      log_warning("{}", error.what());
     }
   }
-  if (const std::string missing = first_missing_file(snapshot, options); !missing.empty()) {
-    fail("{} has no {} at revision {}; use a complete checkpoint in safetensors", model, missing,
-         options.revision);
-  }
-  // A snapshot without weights must not take the place of one that has them.
-  if (options.weights || cache.commit_of(options.revision).empty()) {
-    cache.record_commit(options.revision, repository.commit());
-  }
-  return snapshot;
-}
 
-// `obstacle` says why the Hub is not used.
-fs::path cached_snapshot(const std::string& model, const HubOptions& options,
-                         const ModelCache& cache, const std::string& obstacle) {
-  const std::string commit = cache.commit_of(options.revision);
-  if (commit.empty()) {
-    fail("{} is no local folder and is not in the Hugging Face cache, and {}", model, obstacle);
+  // `obstacle` says why the Hub is not used.
+  fs::path cached_snapshot(const std::string& obstacle) const {
+    if (cached_.empty()) {
+      fail("{} is no local folder and is not in the Hugging Face cache, and {}", model_, obstacle);
+    }
+    const std::string missing = first_missing_file(cache_.snapshot(cached_), options_);
+    if (!missing.empty()) fail("the cached copy of {} lacks {}, and {}", model_, missing, obstacle);
+    return cache_.snapshot(cached_);
   }
-  const std::string missing = first_missing_file(cache.snapshot(commit), options);
-  if (!missing.empty()) fail("the cached copy of {} lacks {}, and {}", model, missing, obstacle);
-  return cache.snapshot(commit);
-}
+
+  const std::string& model_;
+  const HubOptions& options_;
+  HubSettings settings_;
+  ModelCache cache_;
+  std::string cached_;  // the commit that the cache has for the revision, or empty
+};
 
 }  // namespace
 
@@ -92,25 +156,13 @@ fs::path resolve_model(const std::string& model, const HubOptions& options) {
     fail("{} is a file{}; give the folder that holds config.json and the .safetensors files", model,
          model.ends_with(".gguf") ? ", and GGUF is not supported" : "");
   }
-  if (!is_plain_name(model, 1) || model.find("--") != model.npos) {
+  if (!is_model_id(model)) {
     fail("\"{}\" is neither a folder nor a Hugging Face id of the form owner/name", model);
   }
-  if (!is_plain_name(options.revision, 8)) {
+  if (!is_revision(options.revision)) {
     fail("the revision \"{}\" is not the name of a branch, a tag or a commit", options.revision);
   }
-
-  const HubSettings settings = read_hub_settings();
-  const ModelCache cache(settings.cache, model);
-  if (settings.offline) return cached_snapshot(model, options, cache, "HF_HUB_OFFLINE is set");
-  try {
-    return fetch_snapshot(model, options, settings, cache);
-  } catch (const NetworkError& error) {
-    const std::string obstacle =
-        format_text("{} cannot be reached: {}", settings.endpoint, error.what());
-    fs::path snapshot = cached_snapshot(model, options, cache, obstacle);
-    log_warning("using the cached copy of {}, since {}", model, obstacle);
-    return snapshot;
-  }
+  return Fetch(model, options).snapshot();
 }
 
 }  // namespace nybble

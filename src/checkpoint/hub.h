@@ -1,6 +1,7 @@
 // Finds a model's folder, downloading it into the standard Hugging Face cache if need be.
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <string>
 #include <vector>
@@ -10,7 +11,8 @@ namespace nybble {
 struct HubOptions {
   std::string revision = "main";
   bool weights = true;  // false fetches only the configs, the tokenizer and the chat template
-  std::vector<std::string> extra_files;  // fetched too, if the model has them
+  std::vector<std::string> extra_files;         // fetched too, if the model has them
+  std::chrono::milliseconds first_pause{1000};  // before a retry; later ones are longer
 };
 
 // `model` is a folder or a Hub id.

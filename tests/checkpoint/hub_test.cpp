@@ -35,7 +35,8 @@ class Hub : public ::testing::Test {
  protected:
   Hub() {
     for (const char* name : {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE",
-                             "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}) {
+                             "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE",
+                             "HF_HUB_DISABLE_IMPLICIT_TOKEN"}) {
       unsetenv(name);
     }
     setenv("HF_HOME", home_.path().c_str(), 1);
@@ -67,7 +68,10 @@ class Hub : public ::testing::Test {
     return reply;
   }
 
-  static fs::path resolve(const HubOptions& options = {}) { return resolve_model("a/b", options); }
+  static fs::path resolve(HubOptions options = {}) {
+    options.first_pause = {};
+    return resolve_model("a/b", options);
+  }
   static std::string error() {
     return error_of([] { resolve(); });
   }
@@ -168,6 +172,18 @@ TEST_F(Hub, FallsBackToTheCacheWhenTheHubIsDown) {
     every_answer_ = trouble;
     EXPECT_EQ(resolve(), snapshot);
   }
+}
+
+TEST_F(Hub, TriesAgainFiveTimesUnlessTheCacheHasTheModel) {
+  every_answer_ = Reply{503};
+  EXPECT_THAT(error(), Mentions("status 503"));
+  EXPECT_EQ(hub_.take_requests().size(), 6U);
+  every_answer_.reset();
+  resolve();
+  hub_.take_requests();
+  every_answer_ = Reply{503};
+  resolve();
+  EXPECT_EQ(hub_.take_requests().size(), 1U);
 }
 
 TEST_F(Hub, ResumesAfterEachBrokenConnection) {

@@ -89,7 +89,7 @@ void ModelCache::link(const std::string& commit, const std::string& name,
   if (path_exists(path)) return;
   create_parent(path);
   unlink(path.c_str());  // It may be a link whose blob is gone.
-  if (symlink(("../../blobs/" + etag).c_str(), path.c_str()) == 0) return;
+  if (symlink(blob(etag).lexically_relative(path.parent_path()).c_str(), path.c_str()) == 0) return;
   // Where there are no links, the snapshot holds the file itself.
   if (std::rename(blob(etag).c_str(), path.c_str()) != 0) fail_with_errno("create", path);
 }

@@ -5,18 +5,14 @@
 #include <boost/hash2/sha1.hpp>
 #include <boost/hash2/sha2.hpp>
 #include <cstdio>
-#include <thread>
 
 #include "checkpoint/hub/cache.h"
-#include "checkpoint/hub/http.h"
+#include "checkpoint/hub/retry.h"
 
 namespace nybble {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int kMaxFruitlessAttempts = 3;
-constexpr std::chrono::milliseconds kPause{250};
 
 class ContentHash {
  public:
@@ -59,17 +55,19 @@ class Transfer {
   // Returns whether the content is the right one. If it is not, it is thrown away.
   bool complete(const HubSettings& settings) {
     uint64_t furthest = size_;
-    for (int fruitless = 0; size_ < remote_.size;) {
+    Retries retries(settings, remote_.name);
+    while (size_ < remote_.size) {
       try {
         request_rest(settings);
-      } catch (const NetworkError& error) {
-        fruitless = size_ > furthest ? 0 : fruitless + 1;
+      } catch (const TransientError& error) {
+        const bool advanced = size_ > furthest;
         furthest = std::max(furthest, size_);
-        if (fruitless == kMaxFruitlessAttempts) {
-          throw NetworkError(format_text("{} stopped at byte {} of {}, where it will resume: {}",
-                                         remote_.name, size_, remote_.size, error.what()));
+        if (advanced) {
+          retries.reset();
+        } else if (!retries.wait_after(error)) {
+          throw HubError(format_text("{} stopped at byte {} of {}, where it will resume: {}",
+                                     remote_.name, size_, remote_.size, error.what()));
         }
-        std::this_thread::sleep_for(kPause * fruitless * fruitless);
       }
     }
     file_.flush();
@@ -87,10 +85,13 @@ class Transfer {
       append(bytes);
     };
     const long status = send(settings, {remote_.path, size_, receive}).status;
+    // A CDN refuses a signed address that has expired, and each request gets a new one.
+    if (status == 403) throw TransientError("the server answered with status 403");
     if (status != 200 && status != 206) {
-      fail("cannot download {}: the server answered with status {}", remote_.name, status);
+      throw HubError(
+          format_text("the server answered with status {} for {}", status, remote_.name));
     }
-    if (size_ < remote_.size) throw NetworkError("the answer ended early");
+    if (size_ < remote_.size) throw TransientError("the answer ended early");
   }
 
   void append(std::string_view bytes) {

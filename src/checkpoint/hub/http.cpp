@@ -3,7 +3,9 @@
 #include <curl/curl.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <exception>
 #include <memory>
 
@@ -15,14 +17,13 @@ namespace {
 
 constexpr int kMaxRedirects = 10;
 constexpr long kConnectSeconds = 10;
-constexpr long kStallSeconds = 60;
 constexpr long kBufferBytes = 512 << 10;
 
 void* open_library() {
   for (const char* name : {"libcurl.so.4", "libcurl-gnutls.so.4"}) {
     if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return library;
   }
-  throw NetworkError("libcurl.so.4 is not installed; install curl, or give a model's folder");
+  throw HubError("libcurl.so.4 is not installed; install curl, or give a model's folder");
 }
 
 struct Symbol {
@@ -39,7 +40,7 @@ struct Curl {
 
   Symbol symbol(const char* name) const {
     void* address = dlsym(library, name);
-    if (address == nullptr) throw NetworkError(format_text("libcurl has no {}; update it", name));
+    if (address == nullptr) throw HubError(format_text("libcurl has no {}; update it", name));
     return {address};
   }
 
@@ -66,12 +67,18 @@ std::string origin_of(const std::string& url) {
   return url.substr(0, url.find_first_of("/?#", url.find("://") + 3));
 }
 
+// No retry mends a certificate or an address.
+bool is_lasting(CURLcode failure) {
+  return failure == CURLE_PEER_FAILED_VERIFICATION || failure == CURLE_SSL_CACERT_BADFILE ||
+         failure == CURLE_URL_MALFORMAT || failure == CURLE_UNSUPPORTED_PROTOCOL;
+}
+
 // One request and its answer.
 class Exchange {
  public:
   Exchange(const HubSettings& settings, const HttpRequest& request, const std::string& url)
       : request_(request) {
-    if (!handle_) throw NetworkError("libcurl could not start a transfer");
+    if (!handle_) throw HubError("libcurl could not start a transfer");
     if (!settings.token.empty() && origin_of(url) == origin_of(settings.endpoint)) {
       headers_.reset(
           curl().slist_append(nullptr, ("Authorization: Bearer " + settings.token).c_str()));
@@ -84,8 +91,11 @@ class Exchange {
     if (!settings.certificates.empty()) set(CURLOPT_CAINFO, settings.certificates.c_str());
     set(CURLOPT_NOSIGNAL, 1L);
     set(CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
+    if (request.hurried) set(CURLOPT_TIMEOUT, settings.head_seconds);
     set(CURLOPT_LOW_SPEED_LIMIT, 1L);
-    set(CURLOPT_LOW_SPEED_TIME, kStallSeconds);
+    set(CURLOPT_LOW_SPEED_TIME, request.receive
+                                    ? settings.stall_seconds
+                                    : std::max(settings.stall_seconds, settings.head_seconds));
     set(CURLOPT_BUFFERSIZE, kBufferBytes);
     set(CURLOPT_ERRORBUFFER, error_);
     set(CURLOPT_HEADERFUNCTION, &callback<&Exchange::on_header>);
@@ -97,9 +107,20 @@ class Exchange {
   HttpResponse perform() {
     const CURLcode result = curl().easy_perform(handle_.get());
     if (failure_) std::rethrow_exception(failure_);
-    if (result != CURLE_OK)
-      throw NetworkError(*error_ != '\0' ? error_ : curl().easy_strerror(result));
-    response_.status = info<long>(CURLINFO_RESPONSE_CODE);
+    if (result != CURLE_OK) {
+      const std::string cause = *error_ != '\0' ? error_ : curl().easy_strerror(result);
+      if (is_lasting(result)) throw HubError(cause);
+      throw TransientError(cause);
+    }
+    const long status = response_.status = info<long>(CURLINFO_RESPONSE_CODE);
+    if (status == 408 || status == 429 || status >= 500) {
+      const std::chrono::seconds wait = asked_wait();
+      throw TransientError(
+          format_text(
+              "the server answered with status {}{}", status,
+              wait.count() > 0 ? format_text(" and asks for a wait of {} s", wait.count()) : ""),
+          wait);
+    }
     return response_;
   }
 
@@ -110,6 +131,20 @@ class Exchange {
   }
 
  private:
+  // The Hub sends `RateLimit: "resolvers";r=0;t=55`: no requests remain for 55 s, rounded down.
+  std::chrono::seconds asked_wait() const {
+    std::string limit = response_.header("ratelimit");
+    std::erase(limit, ' ');
+    constexpr std::string_view kExhausted = ";r=0;t=";
+    uint32_t reset = 0;
+    const size_t at = limit.find(kExhausted);
+    if (response_.status == 429 && at != limit.npos) {
+      std::from_chars(limit.data() + at + kExhausted.size(), limit.data() + limit.size(), reset);
+      return std::chrono::seconds(int64_t{reset} + 1);
+    }
+    return std::chrono::seconds(info<curl_off_t>(CURLINFO_RETRY_AFTER));
+  }
+
   template <class Value>
   void set(CURLoption option, Value value) {
     (curl().easy_setopt)(handle_.get(), option, value);
@@ -172,9 +207,6 @@ HttpResponse send(const HubSettings& settings, const HttpRequest& request) {
   for (int redirects = 0; redirects <= kMaxRedirects; ++redirects) {
     Exchange exchange(settings, request, url);
     HttpResponse response = exchange.perform();
-    if (response.status == 408 || response.status == 429 || response.status >= 500) {
-      throw NetworkError(format_text("the server answered with status {}", response.status));
-    }
     for (const auto& [name, value] : response.headers) {
       if (name.starts_with("x-")) kept.emplace(name, value);
     }

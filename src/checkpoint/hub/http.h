@@ -1,6 +1,7 @@
 // HTTP through the system's libcurl, which is loaded only when a request is made.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -12,10 +13,22 @@
 
 namespace nybble {
 
-// The Hub gave no answer, or one that says to try later.
-class NetworkError : public Error {
+// The Hub cannot be reached, or will not serve a model. A cached copy may stand in.
+class HubError : public Error {
  public:
   using Error::Error;
+};
+
+// There was no answer, or one that says to try later.
+class TransientError : public HubError {
+ public:
+  explicit TransientError(const std::string& message, std::chrono::seconds asked_wait = {})
+      : HubError(message), asked_wait_(asked_wait) {}
+
+  std::chrono::seconds asked_wait() const { return asked_wait_; }
+
+ private:
+  std::chrono::seconds asked_wait_;
 };
 
 struct HttpResponse {
@@ -30,6 +43,7 @@ struct HttpRequest {
   uint64_t first_byte = 0;
   // Gets the body of a 200 or 206 answer, piece by piece. Without it the request is a HEAD.
   std::function<void(long status, std::string_view bytes)> receive;
+  bool hurried = false;  // gives up after HubSettings::head_seconds of silence
 };
 
 // Follows redirects, and sends the token to the endpoint's own origin only. The Hub describes a

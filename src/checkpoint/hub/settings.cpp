@@ -35,8 +35,18 @@ bool is_true(const std::string& value) {
                      [&](const char* word) { return strcasecmp(value.c_str(), word) == 0; });
 }
 
+long seconds_variable(const char* name, long fallback) {
+  constexpr long kDay = 24L * 60 * 60;  // libcurl refuses much more.
+  const std::string text = variable({name}, "0");
+  char* end = nullptr;
+  const long seconds = std::strtol(text.c_str(), &end, 10);
+  if (*end != '\0' || seconds < 0) fail("{} is \"{}\", but must be whole seconds", name, text);
+  return seconds == 0 ? fallback : std::min(seconds, kDay);
+}
+
 std::string read_token(const fs::path& file) {
-  std::string token(trimmed(checked_text(variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}), "HF_TOKEN")));
+  std::string token(
+      trimmed(checked_text(variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}), "HF_TOKEN")));
   const bool from_file = token.empty() && path_exists(file);
   if (from_file) token = trimmed(read_text_file(file));
   if (std::any_of(token.begin(), token.end(),
@@ -58,10 +68,14 @@ HubSettings read_hub_settings() {
   if (!settings.endpoint.starts_with("https://") && !settings.endpoint.starts_with("http://")) {
     fail("HF_ENDPOINT is \"{}\", but must start with https:// or http://", settings.endpoint);
   }
-  settings.token = read_token(path_variable({"HF_TOKEN_PATH"}, home / "token"));
+  settings.withholds_token = is_true(variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"}));
+  if (!settings.withholds_token)
+    settings.token = read_token(path_variable({"HF_TOKEN_PATH"}, home / "token"));
   settings.cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub");
   settings.certificates = variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"});
   settings.offline = is_true(variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}));
+  settings.head_seconds = seconds_variable("HF_HUB_ETAG_TIMEOUT", settings.head_seconds);
+  settings.stall_seconds = seconds_variable("HF_HUB_DOWNLOAD_TIMEOUT", settings.stall_seconds);
   return settings;
 }
 
