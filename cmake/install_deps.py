@@ -15,8 +15,9 @@ from rattler import Gateway, Platform, RepoDataRecord, install
 
 
 async def find_package(gateway: Gateway, pin: str) -> RepoDataRecord:
-    platforms = [Platform.current(), Platform("noarch")]
-    name, version, build = pin.split("=")
+    platform, _, package = pin.rpartition("::")
+    platforms = [Platform(platform) if platform else Platform.current(), Platform("noarch")]
+    name, version, build = package.split("=")
     if str(platforms[0]) != "linux-64":
         build = "*"  # Each platform names its builds differently.
     spec = f"{name} =={version} {build}"

@@ -8,7 +8,7 @@ list(FILTER sources EXCLUDE REGEX "/tvm_ffi/[^/]*$")
 add_library(xgrammar STATIC ${sources})
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17)
 target_compile_options(xgrammar PRIVATE -w)
-# src/text/grammar.cpp receives its errors and warnings.
+# src/text/grammar/xgrammar.cpp receives its errors and warnings.
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 target_include_directories(
   xgrammar SYSTEM

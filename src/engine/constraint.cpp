@@ -36,7 +36,7 @@ bool allows_none(std::span<const uint32_t> mask) {
 Constraint::Constraint(const Request& request, const GenerationContext& context)
     : context_(context),
       thinking_(request.thinking),
-      matcher_(request.grammar ? std::make_unique<GrammarMatcher>(*request.grammar) : nullptr),
+      matcher_(request.grammar ? GrammarMatcher::make(request.grammar) : nullptr),
       phase_(!thinking_         ? Phase::answer
              : thinking_->begun ? Phase::reasoning
                                 : Phase::opening),

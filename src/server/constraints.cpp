@@ -2,11 +2,14 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 
 #include "core/error.h"
+#include "server/api_error.h"
 #include "text/grammar.h"
+#include "text/isolated.h"
 
 namespace nybble::server {
 namespace {
@@ -21,13 +24,16 @@ Json read_schema(const Field& schema) {
   return schema.object();
 }
 
-std::optional<Json> read_response_format(const Field& format) {
+std::optional<GrammarSpec> read_response_format(const Field& format) {
   if (format.unused()) return std::nullopt;
   const std::string type = format["type"].required_text();
   if (type == "text") return std::nullopt;
-  if (type == "json_object") return any_object();
-  if (type != "json_schema") format["type"].must_be("text, json_object or json_schema");
-  return read_schema(format["json_schema"]["schema"]);
+  if (type == "json_object") return {{Kind::json_schema, json_text(any_object())}};
+  if (type == "structural_tag") return {{Kind::structural_tag, json_text(format.object())}};
+  if (type != "json_schema") {
+    format["type"].must_be("text, json_object, json_schema or structural_tag");
+  }
+  return {{Kind::json_schema, json_text(read_schema(format["json_schema"]["schema"]))}};
 }
 
 // A JSON string is a string of EBNF too.
@@ -48,12 +54,14 @@ std::optional<GrammarSpec> read_structured_output(const Field& field, const std:
   if (kind == "grammar") return {{Kind::ebnf, field.required_text()}};
   if (field.unused()) return std::nullopt;
   if (kind == "json_object") return {{Kind::json_schema, json_text(any_object())}};
-  field.reject("is not supported; use json, json_object, regex, choice or grammar");
+  if (kind == "structural_tag") return {{Kind::structural_tag, json_text(read_schema(field))}};
+  field.reject("is not supported; use json, json_object, regex, choice, grammar or structural_tag");
 }
 
 std::optional<GrammarSpec> read_structured_outputs(const Field& outputs) {
   std::optional<GrammarSpec> spec;
   for (const std::string& kind : outputs.keys()) {
+    if (kind == "whitespace_pattern" || kind == "disable_any_whitespace") continue;
     auto next = read_structured_output(outputs[kind], kind);
     if (next && spec) outputs.reject("may hold only one constraint");
     if (next) spec = std::move(next);
@@ -63,73 +71,53 @@ std::optional<GrammarSpec> read_structured_outputs(const Field& outputs) {
 
 bool is_strict(const Field& tool) { return tool["function"]["strict"].boolean(false); }
 
-bool has_strict_tool(const Field& tools) {
-  for (size_t index = 0; index < tools.size(); ++index) {
-    if (is_strict(tools.at(index))) return true;
-  }
-  return false;
-}
-
-// What follows is in the JSON of xgrammar's structural tags.
-Json schema_format(Json schema, std::string_view style) {
-  Json format = {{"type", "json_schema"}, {"json_schema", std::move(schema)}, {"style", style}};
-  // More than the newline around a bare value would become part of it.
-  if (style != "json") format["max_whitespace_cnt"] = 1;
-  return format;
-}
-
-// One for each tool that may be called. A model that chooses to call is held only to the schemas
-// of strict tools.
-Json call_tags(const Field& tools, const ToolChoice& choice) {
-  const CallFormat& format = *choice.format;
-  Json tags = Json::array();
+// The tools that may be called, as schema/calls.h wants them. A model that chooses to call is held
+// only to the schemas of strict tools.
+Json callable_tools(const Field& tools, const ToolChoice& choice) {
+  Json callable = Json::object();
   for (size_t index = 0; index < tools.size(); ++index) {
     const Field function = tools.at(index)["function"];
     const std::string name = function["name"].required_text();
-    if (choice.mode == Mode::named && name != choice.name) continue;
+    if (choice.allowed && !choice.allowed->contains(name)) continue;
+    callable[name] = nullptr;
+    if (choice.mode == Mode::automatic && !is_strict(tools.at(index))) continue;
     if (name.empty() || name.size() > kLongestToolName || json_escaped(name) != name ||
         name.find_first_of("<> ") != std::string::npos) {
       function["name"].must_be(format_text(
           "1 to {} bytes with no blanks, quotes, backslashes or angle brackets", kLongestToolName));
     }
-    Json schema = any_object();
-    if (choice.mode != Mode::automatic || is_strict(tools.at(index))) {
-      schema = function["parameters"].unused()
-                   ? Json{{"type", "object"}, {"additionalProperties", false}}
-                   : function["parameters"].json();
-    }
-    tags.push_back({{"type", "tag"},
-                    {"begin", format_text("{}{}{}", format.before_name, name, format.after_name)},
-                    {"content", schema_format(std::move(schema), format.arguments_style)},
-                    {"end", format.after_arguments}});
+    callable[name] = function["parameters"].unused() ? Json{{"additionalProperties", false}}
+                                                     : function["parameters"].json();
   }
-  return tags;
+  return callable;
 }
 
-bool only_one_call(const ToolChoice& choice) {
-  return !choice.parallel || !choice.format->parallel || choice.mode == Mode::named;
+// `answer` is a schema for JSON that may take the place of the calls.
+std::optional<GrammarSpec> calls_grammar(const Field& tools, const ToolChoice& choice,
+                                         const std::optional<GrammarSpec>& answer) {
+  Json calls = {
+      {"format", choice.format->name},
+      {"tools", callable_tools(tools, choice)},
+      {"single", !choice.parallel || !choice.format->parallel || choice.mode == Mode::named},
+      {"text", choice.mode == Mode::automatic && !answer}};
+  if (choice.mode == Mode::automatic && answer) calls["answer"] = Json::parse(answer->source);
+  if (calls["text"] == true && !choice.allowed &&
+      std::ranges::all_of(calls["tools"], &Json::is_null)) {
+    return std::nullopt;
+  }
+  return {{Kind::tool_calls, json_text(calls)}};
 }
 
-Json only_calls(const Field& tools, const ToolChoice& choice) {
-  return {{"type", "tags_with_separator"},
-          {"tags", call_tags(tools, choice)},
-          {"separator", "\n"},
-          {"at_least_one", true},
-          {"stop_after_first", only_one_call(choice)}};
-}
-
-Json text_and_calls(const Field& tools, const ToolChoice& choice) {
-  const CallFormat& format = *choice.format;
-  const bool tagged = format.before_name.starts_with(format.open_tag);
-  return {{"type", "triggered_tags"},
-          {"triggers", Json::array({tagged ? format.open_tag : format.before_name})},
-          {"tags", call_tags(tools, choice)},
-          {"stop_after_first", only_one_call(choice)}};
-}
-
-GrammarSpec structural_tag(Json format) {
-  return {Kind::structural_tag,
-          json_text({{"type", "structural_tag"}, {"format", std::move(format)}})};
+std::string offered_name(const Field& name, const Field& tools) {
+  for (size_t index = 0; index < tools.size(); ++index) {
+    if (tools.at(index)["function"]["name"].text() == name.required_text()) {
+      return name.required_text();
+    }
+  }
+  throw ApiError(400,
+                 format_text("tool_choice names {}, which is not among the tools",
+                             json_string(abridged(name.required_text()))),
+                 "tool_choice");
 }
 
 // `origin` is the field to blame.
@@ -140,6 +128,9 @@ std::shared_ptr<const Grammar> compile(const GrammarSpec& spec, const Field& ori
   if (!model.compiles_grammars) throw NewGrammar();
   try {
     return model.grammars->compile(spec);
+  } catch (const Unavailable& error) {
+    throw ApiError(503, format_text("{} was not compiled: {}; try again shortly", origin.path(),
+                                    error.what()));
   } catch (const Error& error) {
     origin.reject(format_text("cannot be enforced: {}", error.what()));
   }
@@ -151,24 +142,28 @@ ToolChoice read_tool_choice(const Field& body, const ServedModel& model) {
   const Field field = body["tool_choice"];
   const Field tools = body["tools"];
   ToolChoice choice{.parallel = body["parallel_tool_calls"].boolean(true)};
-  if (field.present() && field.json().is_object()) {
-    if (field["type"].text().value_or("function") != "function") field["type"].must_be("function");
+  const bool is_object = field.present() && field.json().is_object();
+  const std::string type = is_object ? field["type"].text().value_or("function") : "";
+  const Field mode = type == "allowed_tools" ? field["allowed_tools"]["mode"] : field;
+  if (type == "allowed_tools") {
+    const Field allowed = field["allowed_tools"]["tools"].required();
+    choice.allowed.emplace();
+    for (size_t index = 0; index < allowed.size(); ++index) {
+      choice.allowed->insert(offered_name(allowed.at(index)["function"]["name"], tools));
+    }
+  } else if (is_object && type != "function") {
+    field["type"].must_be("function or allowed_tools");
+  }
+  const bool has_tools = choice.allowed ? !choice.allowed->empty() : tools.size() > 0;
+  if (type == "function") {
     choice.mode = Mode::named;
-    choice.name = field["function"]["name"].required_text();
-    bool offered = false;
-    for (size_t index = 0; index < tools.size(); ++index) {
-      offered = offered || tools.at(index)["function"]["name"].text() == choice.name;
-    }
-    if (!offered) {
-      field.reject(format_text("names {}, which is not among the tools",
-                               json_string(abridged(choice.name))));
-    }
-  } else if (const std::string mode = field.text().value_or("auto"); mode == "required") {
-    if (tools.size() == 0) field.reject("demands a call, and there are no tools");
+    choice.allowed = std::set{offered_name(field["function"]["name"], tools)};
+  } else if (const std::string text = mode.text().value_or("auto"); text == "required") {
+    if (!has_tools) field.reject("demands a call, and there are no tools");
     choice.mode = Mode::required;
-  } else if (mode != "auto" && mode != "none") {
-    field.must_be("none, auto, required or a function");
-  } else if (mode == "auto" && tools.size() > 0 && model.call_format != nullptr) {
+  } else if (text != "auto" && text != "none") {
+    mode.must_be("none, auto, required or a function");
+  } else if (text == "auto" && has_tools && model.call_format != nullptr) {
     choice.mode = Mode::automatic;
   }
   if (choice.mode == Mode::none) return choice;
@@ -184,24 +179,24 @@ std::shared_ptr<const Grammar> read_output_grammar(const Field& body, const Serv
   const Field format = body["response_format"];
   const Field tools = body["tools"];
   const bool must_call = choice.mode == Mode::required || choice.mode == Mode::named;
-  const bool may_call = choice.mode == Mode::automatic;
-  std::optional<Json> schema = read_response_format(format);
+  std::optional<GrammarSpec> spec = read_response_format(format);
+  const Field* origin = &format;
 
-  if (const auto spec = read_structured_outputs(outputs)) {
-    if (schema) outputs.reject("and response_format cannot both be set");
-    if (must_call) outputs.reject("cannot be set when tool_choice demands a call");
-    return compile(*spec, outputs, model);
+  if (auto own = read_structured_outputs(outputs)) {
+    if (spec) outputs.reject("and response_format cannot both be set");
+    spec = std::move(own);
+    origin = &outputs;
   }
-  if (must_call) return compile(structural_tag(only_calls(tools, choice)), tools, model);
-  if (schema && may_call) {
-    const Json either = Json::array({schema_format(*schema, "json"), only_calls(tools, choice)});
-    return compile(structural_tag({{"type", "or"}, {"elements", either}}), format, model);
+  const bool is_whole_answer = spec && (origin == &outputs || spec->kind != Kind::json_schema);
+  if (is_whole_answer && must_call) origin->reject("cannot be set when tool_choice demands a call");
+  if (!is_whole_answer && choice.mode != Mode::none) {
+    if (!spec || must_call) origin = &tools;
+    spec = calls_grammar(tools, choice, spec);
   }
-  if (schema) return compile({Kind::json_schema, json_text(*schema)}, format, model);
-  if (may_call && has_strict_tool(tools)) {
-    return compile(structural_tag(text_and_calls(tools, choice)), tools, model);
-  }
-  return nullptr;
+  if (!spec) return nullptr;
+  spec->whitespace_pattern = outputs["whitespace_pattern"].text();
+  spec->fixed_whitespace = outputs["disable_any_whitespace"].boolean(false);
+  return compile(*spec, *origin, model);
 }
 
 }  // namespace nybble::server

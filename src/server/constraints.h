@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 
 #include "server/json.h"
@@ -17,7 +19,7 @@ struct NewGrammar : std::exception {};
 struct ToolChoice {
   enum class Mode : uint8_t { none, automatic, required, named };
   Mode mode = Mode::none;
-  std::string name;
+  std::optional<std::set<std::string>> allowed;  // if only some tools may be called
   bool parallel = true;
   const CallFormat* format = nullptr;  // null when no calls are looked for
 };

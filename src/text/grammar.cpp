@@ -1,107 +1,105 @@
 #include "text/grammar.h"
 
-#include <xgrammar/xgrammar.h>
-#include <nlohmann/json.hpp>
+#include <malloc.h>
 
 #include <algorithm>
 #include <future>
 #include <list>
 #include <mutex>
-#include <optional>
-#include <thread>
+#include <stop_token>
 #include <utility>
 
 #include "core/log.h"
+#include "text/grammar/network_matcher.h"
+#include "text/grammar/xgrammar.h"
 #include "text/isolated.h"
-
-namespace {
-
-constexpr size_t kLongestMessage = 400;
-
-// While a grammar compiles, the last thing that the library said it would ignore.
-thread_local std::string last_warning;
-
-}  // namespace
-
-// The library's hooks for its errors and its warnings.
-namespace xgrammar {
-
-// NOLINTNEXTLINE(readability-identifier-naming)
-[[noreturn]] void LogFatalImpl(const std::string& /*file*/, int /*line*/, const std::string& text) {
-  throw nybble::Error(text.substr(0, kLongestMessage));
-}
-
-// NOLINTNEXTLINE(readability-identifier-naming)
-void LogMessageImpl(const std::string& /*file*/, int /*line*/, int /*level*/,
-                    const std::string& text) {
-  last_warning = text.substr(0, kLongestMessage);
-}
-
-}  // namespace xgrammar
+#include "text/schema/calls.h"
+#include "text/schema/structural_tag.h"
 
 namespace nybble {
-namespace {
-
-using Json = nlohmann::ordered_json;
-
-// In a row, between the parts of a JSON value: a model that finds nothing better to say would
-// otherwise write blanks until max_tokens.
-constexpr int kMostWhitespace = 16;
-constexpr size_t kCacheBytes = size_t{256} << 20;
-constexpr size_t kCachedGrammars = 256;
-constexpr IsolationLimits kTrialLimits{std::chrono::seconds(20), size_t{4} << 30};
-constexpr unsigned kMostThreads = 8;
-
-// A structural tag's formats nest, and each JSON schema among them has a bound of its own.
-std::string with_bounded_whitespace(const std::string& structural_tag) {
-  const auto bound = [](int /*depth*/, Json::parse_event_t event, Json& value) {
-    if (event != Json::parse_event_t::object_end || !value.contains("json_schema")) return true;
-    const auto type = value.find("type");
-    if (type != value.end() && (*type == "json_schema" || *type == "qwen_xml_parameter")) {
-      value.emplace("max_whitespace_cnt", kMostWhitespace);
-    }
-    return true;
-  };
-  return Json::parse(structural_tag, bound).dump();
-}
-
-xgrammar::CompiledGrammar compile_with(xgrammar::GrammarCompiler compiler,
-                                       const GrammarSpec& spec) {
-  switch (spec.kind) {
-    case GrammarSpec::Kind::json_schema:
-      return compiler.CompileJSONSchema(spec.source, true, {}, {}, true, kMostWhitespace);
-    case GrammarSpec::Kind::regex:
-      return compiler.CompileRegex(spec.source);
-    case GrammarSpec::Kind::ebnf:
-      return compiler.CompileGrammar(spec.source);
-    case GrammarSpec::Kind::structural_tag:
-      return compiler.CompileStructuralTag(with_bounded_whitespace(spec.source));
-  }
-  throw std::logic_error("a grammar of no kind");
-}
-
-xgrammar::GrammarCompiler make_compiler(const xgrammar::TokenizerInfo& vocabulary) {
-  const unsigned threads = std::clamp(std::thread::hardware_concurrency() / 2, 1U, kMostThreads);
-  return {vocabulary, static_cast<int>(threads), true, kCacheBytes};
-}
-
-// Special tokens have no text there, so that no grammar allows them.
-xgrammar::TokenizerInfo describe(const Tokenizer& tokenizer, int vocab,
-                                 const std::vector<Token>& end_tokens) {
-  std::vector<std::string> texts(vocab);
-  for (Token token = 0; token < vocab; ++token) {
-    if (!tokenizer.is_special(token)) texts[token] = tokenizer.bytes_of(token);
-  }
-  return {texts, xgrammar::VocabType::RAW, vocab, end_tokens};
-}
-
-}  // namespace
 
 class Grammar {
  public:
-  xgrammar::CompiledGrammar compiled;
-  size_t bytes = compiled.MemorySizeBytes();
+  grammar::MatcherMaker make_matcher;
+  schema::AnswerSchemas schemas;
+  size_t bytes = 0;
 };
+
+namespace {
+
+using Kind = GrammarSpec::Kind;
+
+constexpr size_t kCacheBytes = size_t{256} << 20;
+constexpr size_t kAliveBytes = 4 * kCacheBytes;
+constexpr size_t kCachedGrammars = 256;
+constexpr IsolationLimits kTrialLimits{.cpu_time = std::chrono::seconds(20),
+                                       .wall_time = std::chrono::seconds(120),
+                                       .memory_bytes = size_t{4} << 30};
+
+size_t heap_bytes() {
+  const struct mallinfo2 heap = mallinfo2();
+  return heap.uordblks + heap.hblkhd;
+}
+
+Grammar compile_network(const GrammarSpec& spec, const grammar::Tokens& tokens) {
+  const schema::Json source = schema::Json::parse(spec.source);
+  schema::GrammarBuilder builder(spec);
+  Grammar result;
+  if (spec.kind == Kind::tool_calls) {
+    result.schemas = schema::add_calls(source, builder);
+  } else if (spec.kind == Kind::structural_tag) {
+    schema::add_structural_tag(source, builder);
+  } else {
+    result.schemas.answer =
+        builder.value(grammar::kStart, source, schema::Syntax::json, "the schema");
+    builder.network().link(result.schemas.answer->to, grammar::kReturn);
+  }
+  // A tag may be a special token, and the model should write it as it was trained to.
+  std::vector<Token> tags;
+  for (Token token = 0; !builder.literals().empty() && token < tokens.vocab; ++token) {
+    if (!tokens.tokenizer.is_special(token)) continue;
+    if (builder.literals().find(tokens.tokenizer.bytes_of(token)) != std::string::npos) {
+      tags.push_back(token);
+    }
+  }
+  result.make_matcher = [network = builder.finish(), &tokens, tags] {
+    return grammar::match_network(network, tokens, tags);
+  };
+  return result;
+}
+
+// What is too costly to check passes if the grammar alone has made it valid.
+std::optional<std::string> fault_in(const schema::Part& part, std::string_view text) {
+  try {
+    return part.validator->fault(text);
+  } catch (const grammar::TooComplex& error) {
+    if (part.unenforced.empty()) return std::nullopt;
+    return format_text("cannot be checked against the schema's {}: {}", *part.unenforced.begin(),
+                       error.what());
+  }
+}
+
+}  // namespace
+
+std::optional<std::string> fault_in_answer(const Grammar& grammar, std::string_view text) {
+  return grammar.schemas.answer ? fault_in(*grammar.schemas.answer, text) : std::nullopt;
+}
+
+std::optional<std::string> fault_in_call(const Grammar& grammar, const std::string& tool,
+                                         std::string_view arguments) {
+  const auto found = grammar.schemas.tools.find(tool);
+  return found != grammar.schemas.tools.end() ? fault_in(found->second, arguments) : std::nullopt;
+}
+
+bool has_schemas(const Grammar& grammar) {
+  return grammar.schemas.answer || !grammar.schemas.tools.empty();
+}
+
+std::unique_ptr<GrammarMatcher> GrammarMatcher::make(std::shared_ptr<const Grammar> grammar) {
+  std::unique_ptr<GrammarMatcher> matcher = grammar->make_matcher();
+  matcher->grammar_ = std::move(grammar);
+  return matcher;
+}
 
 struct GrammarCompiler::Parts {
   using Result = std::shared_future<std::shared_ptr<const Grammar>>;
@@ -114,29 +112,56 @@ struct GrammarCompiler::Parts {
   const Tokenizer& tokenizer;
   int vocab;
   std::vector<Token> end_tokens;
-  std::once_flag described;
-  std::optional<xgrammar::TokenizerInfo> vocabulary;
-  std::optional<xgrammar::GrammarCompiler> compiler;
+  std::once_flag xgrammar_made;
+  std::optional<grammar::XGrammar> xgrammar;
+  std::once_flag tokens_made;
+  std::optional<grammar::Tokens> tokens;
+  std::stop_source stop;
   std::mutex mutex;
-  std::list<Recent> recent;  // the latest first
+  std::list<Recent> recent;                                            // the latest first
+  std::vector<std::pair<std::weak_ptr<const Grammar>, size_t>> alive;  // with their bytes
 
-  // xgrammar recurses as deep as its input nests, and cannot be interrupted. So each grammar is
-  // first tried in a process of its own. Compiling it again is quicker than carrying it back.
+  // A grammar can make its compiler overflow the stack, swell or take minutes. So each is first
+  // tried in a process of its own, which also tells its true size. Compiling it again is quicker
+  // than carrying it back.
   std::shared_ptr<const Grammar> compile(const GrammarSpec& spec) {
-    std::call_once(described, [&] {
-      vocabulary = describe(tokenizer, vocab, end_tokens);
-      compiler = make_compiler(*vocabulary);
-    });
-    const auto trial = [&] {
-      const size_t bytes = compile_with(make_compiler(*vocabulary), spec).MemorySizeBytes();
-      if (bytes > kCacheBytes)
-        fail("it compiles to over {} MiB; make it simpler", kCacheBytes >> 20);
+    const bool is_network = spec.kind != Kind::regex && spec.kind != Kind::ebnf;
+    if (is_network) {
+      std::call_once(tokens_made, [&] {
+        tokens.emplace(grammar::Tokens{tokenizer, vocab, end_tokens, {tokenizer, vocab}});
+      });
+    } else {
+      std::call_once(xgrammar_made, [&] { xgrammar.emplace(tokenizer, vocab, end_tokens); });
+    }
+    std::string warning;
+    const auto build = [&] {
+      return is_network ? compile_network(spec, *tokens)
+                        : Grammar{xgrammar->compile(spec, warning)};
     };
-    run_isolated(trial, kTrialLimits);
-    last_warning.clear();
-    auto grammar = std::make_shared<Grammar>(Grammar{compile_with(*compiler, spec)});
-    if (!last_warning.empty()) log_warning("in a grammar: {}", last_warning);
+    const auto trial = [&] {
+      const size_t before = heap_bytes();
+      const Grammar tried = build();
+      return std::max(heap_bytes(), before) - before;
+    };
+    const size_t bytes = run_isolated(trial, kTrialLimits, stop.get_token());
+    if (bytes > kCacheBytes) fail("it compiles to over {} MiB; make it simpler", kCacheBytes >> 20);
+    auto grammar = std::make_shared<Grammar>(build());
+    if (!warning.empty()) log_warning("in a grammar: {}", warning);
+    grammar->bytes = bytes;
+    admit(grammar);
     return grammar;
+  }
+
+  // Requests keep their grammars after the cache has dropped them.
+  void admit(const std::shared_ptr<const Grammar>& grammar) {
+    const std::lock_guard lock(mutex);
+    std::erase_if(alive, [](const auto& each) { return each.first.expired(); });
+    size_t total = grammar->bytes;
+    for (const auto& [other, bytes] : alive) total += bytes;
+    if (total > kAliveBytes) {
+      throw Unavailable(format_text("grammars in use fill their {} MiB", kAliveBytes >> 20));
+    }
+    alive.emplace_back(grammar, grammar->bytes);
   }
 
   // False if there is no such entry. The caller holds the mutex.
@@ -198,23 +223,6 @@ std::shared_ptr<const Grammar> GrammarCompiler::find(const GrammarSpec& spec) co
   return parts_->find_compiled(spec);
 }
 
-struct GrammarMatcher::Parts {
-  xgrammar::GrammarMatcher matcher;
-};
-
-GrammarMatcher::GrammarMatcher(const Grammar& grammar)
-    : parts_(new Parts{xgrammar::GrammarMatcher(grammar.compiled)}) {}
-
-GrammarMatcher::~GrammarMatcher() = default;
-
-void GrammarMatcher::fill_mask(std::span<uint32_t> mask) {
-  auto words = static_cast<int64_t>(mask.size());
-  DLTensor tensor{mask.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &words, nullptr, 0};
-  parts_->matcher.FillNextTokenBitmask(&tensor);
-}
-
-bool GrammarMatcher::accept(Token token) { return parts_->matcher.AcceptToken(token); }
-
-void GrammarMatcher::roll_back(int tokens) { parts_->matcher.Rollback(tokens); }
+void GrammarCompiler::interrupt() const { parts_->stop.request_stop(); }
 
 }  // namespace nybble

@@ -1,6 +1,8 @@
 #include "text/grammar.h"
 
 #include <cstdlib>
+#include <ctime>
+#include <random>
 #include <thread>
 
 #include "support/test_support.h"
@@ -25,17 +27,17 @@ class Grammars : public ::testing::Test {
 };
 
 TEST_F(Grammars, AMaskHoldsTheTokensThatFitAndTheEndOnlyWhereItMay) {
-  GrammarMatcher matcher(*compiler_.compile({Kind::regex, "[a-m]+"}));
+  const auto matcher = GrammarMatcher::make(compiler_.compile({Kind::regex, "[a-m]+"}));
   std::vector<uint32_t> mask((tokenizer_.size() + 2 + 31) / 32);
   for (const bool begun : {false, true}) {
-    matcher.fill_mask(mask);
+    matcher->fill_mask(mask);
     for (Token token = 0; token < tokenizer_.size() + 2; ++token) {
       const std::string_view text = tokenizer_.bytes_of(token);
       const bool fits = !text.empty() && text.find_first_not_of("abcdefghijklm") == text.npos;
       EXPECT_EQ((mask[token / 32] >> token % 32) & 1, token == end_ ? begun : fits) << token;
     }
-    EXPECT_FALSE(matcher.accept(*tokenizer_.find("z")));
-    EXPECT_TRUE(matcher.accept(*tokenizer_.find("a")));
+    EXPECT_FALSE(matcher->accept(*tokenizer_.find("z")));
+    EXPECT_TRUE(matcher->accept(*tokenizer_.find("a")));
   }
 }
 
@@ -56,19 +58,58 @@ TEST_F(Grammars, MistakesAreNamed) {
 }
 
 TEST_F(Grammars, OneThatOverflowsTheStackIsRefused) {
-  const std::string pattern = std::string(400000, '(') + "a" + std::string(400000, ')');
-  expect_refusal({Kind::json_schema, R"({"type": "string", "pattern": ")" + pattern + "\"}"},
-                 "too deeply nested");
+  const std::string nested = std::string(400000, '[') + std::string(400000, ']');
+  expect_refusal({Kind::json_schema, R"({"const": )" + nested + "}"}, "too deeply nested");
 }
 
-TEST(Isolation, WorkThatHangsOrDiesBecomesAnError) {
-  const auto failure = [](const std::function<void()>& work, int milliseconds) {
-    return [=] { run_isolated(work, {std::chrono::milliseconds(milliseconds), 1 << 28}); };
+// A mask takes short cuts inside strings, where accept() reads every byte.
+TEST_F(Grammars, ASchemasMaskHoldsTheTokensThatAreAccepted) {
+  const GrammarSpec spec{Kind::json_schema, R"({"type": "array", "minItems": 6, "prefixItems": [
+      {"type": "string", "minLength": 3, "maxLength": 9}, {"type": "string", "pattern": "a"},
+      {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "string", "pattern": "^[a-t ]+$"}]},
+      {"type": "object"}, {"items": {"type": "string", "maxLength": 4}, "uniqueItems": true}]})"};
+  std::mt19937 random(1);
+  std::vector<uint32_t> mask((tokenizer_.size() + 2 + 31) / 32);
+  for (int answer = 0; answer < 4; ++answer) {
+    const auto matcher = GrammarMatcher::make(compiler_.compile(spec));
+    for (int step = 0; step < 80; ++step) {
+      matcher->fill_mask(mask);
+      std::vector<Token> allowed;
+      for (Token token = 0; token < tokenizer_.size() + 2; ++token) {
+        const bool accepted = matcher->accept(token);
+        matcher->roll_back(accepted ? 1 : 0);
+        ASSERT_EQ((mask[token / 32] >> token % 32) & 1, accepted) << token;
+        if (accepted)
+          allowed.insert(allowed.end(), tokenizer_.bytes_of(token) == "\"" ? 60 : 1, token);
+      }
+      ASSERT_FALSE(allowed.empty());
+      const Token next = allowed[random() % allowed.size()];
+      if (next == end_) break;
+      matcher->accept(next);
+    }
+  }
+}
+
+TEST_F(Grammars, AnInterruptedCompilerIsUnavailable) {
+  compiler_.interrupt();
+  EXPECT_THROW(compiler_.compile({Kind::json_schema, "{}"}), Unavailable);
+}
+
+TEST(Isolation, WorkThatSpinsOrDiesIsAtFaultAndWorkThatWaitsIsNot) {
+  const auto trying = [](const std::function<void()>& work, int milliseconds) {
+    const auto counted = [=] { return (work(), size_t{7}); };
+    const std::chrono::milliseconds wall_time(milliseconds);
+    return [=] { return run_isolated(counted, {std::chrono::seconds(1), wall_time, 1 << 28}); };
   };
-  EXPECT_THAT(failure([] { std::this_thread::sleep_for(std::chrono::minutes(1)); }, 50),
-              ThrowsMessage<Error>(HasSubstr("over 0.05 s")));
-  EXPECT_THAT(failure(std::abort, 20000), ThrowsMessage<Error>(HasSubstr("too large")));
-  EXPECT_THAT(failure([] { fail("{}", std::string(1 << 29, 'x').back()); }, 20000),
+  const auto spin = [] {
+    while (std::clock() >= 0) continue;
+  };
+  EXPECT_EQ(trying([] {}, 60000)(), 7);
+  EXPECT_THROW(trying([] { std::this_thread::sleep_for(std::chrono::minutes(1)); }, 50)(),
+               Unavailable);
+  EXPECT_THAT(trying(spin, 60000), ThrowsMessage<Error>(HasSubstr("over 1 s of processor time")));
+  EXPECT_THAT(trying(std::abort, 60000), ThrowsMessage<Error>(HasSubstr("too large")));
+  EXPECT_THAT(trying([] { fail("{}", std::string(1 << 29, 'x').back()); }, 60000),
               ThrowsMessage<Error>(HasSubstr("too large")));
 }
 

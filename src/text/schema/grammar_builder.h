@@ -1,0 +1,52 @@
+// Builds a network from texts, patterns and JSON Schemas, with a validator for each schema.
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "text/grammar.h"
+#include "text/schema/rules.h"
+#include "text/schema/validator.h"
+
+namespace nybble::schema {
+
+// A schema that is part of a network.
+struct Part {
+  std::shared_ptr<const Validator> validator;
+  std::set<std::string> unenforced;  // keywords that the network's texts may break
+  grammar::Node to = grammar::kReturn;
+};
+
+enum class Syntax : uint8_t { json, json_object, parameters };
+
+// The functions that take `from` go on from that node, and return the one after what they add.
+class GrammarBuilder {
+ public:
+  // Takes the spacing of JSON from `spec`.
+  explicit GrammarBuilder(const GrammarSpec& spec);
+
+  grammar::Network& network() { return *network_; }
+  grammar::Node literal(grammar::Node from, std::string_view text);
+  // A text that `pattern` matches whole.
+  grammar::Node matching(grammar::Node from, std::string_view pattern);
+  // `name` says in an error which schema is meant.
+  Part value(grammar::Node from, const Json& schema, Syntax syntax, const std::string& name);
+
+  // Throws if no value fits one of the schemas.
+  std::shared_ptr<const grammar::Network> finish();
+  // All the literals, each followed by a NUL.
+  const std::string& literals() const { return literals_; }
+
+ private:
+  std::shared_ptr<grammar::Network> network_ = std::make_shared<grammar::Network>();
+  grammar::Patterns patterns_;
+  Spacing spacing_;
+  std::string literals_;
+  std::vector<std::pair<grammar::Node, std::string>> schemas_;  // where each begins, and its name
+};
+
+}  // namespace nybble::schema

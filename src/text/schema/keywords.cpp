@@ -1,0 +1,333 @@
+// What each keyword demands of a shape.
+#include <algorithm>
+#include <array>
+#include <iterator>
+
+#include "text/schema/normalizer.h"
+#include "text/schema/numbers.h"
+
+namespace nybble::schema {
+
+using grammar::Agreement;
+using grammar::kUnbounded;
+using grammar::Texts;
+using grammar::TooComplex;
+
+namespace {
+
+bool are_different_constants(const Json& a, const Json& b) {
+  const Json* one = keyword(a, "const");
+  const Json* other = keyword(b, "const");
+  return one != nullptr && other != nullptr && one->is_primitive() && *one != *other;
+}
+
+std::vector<std::string> keys_of(const Json* object) {
+  std::vector<std::string> keys;
+  if (object == nullptr) return keys;
+  for (const auto& [key, value] : object->items()) keys.push_back(key);
+  return keys;
+}
+
+}  // namespace
+
+std::optional<Type> type_of_keyword(std::string_view name) {
+  if (name.ends_with("imum") || name == "multipleOf") return Type::number;
+  if (name.ends_with("Length") || name == "pattern" || name == "format") return Type::string;
+  if (name.ends_with("tems") || name.ends_with("ontains")) return Type::array;
+  if (name.ends_with("roperties") || name.starts_with("dependent") || name == "required" ||
+      name == "propertyNames") {
+    return Type::object;
+  }
+  return std::nullopt;
+}
+
+Type type_of_value(const Json& value) {
+  if (value.is_null()) return Type::null;
+  if (value.is_boolean()) return Type::boolean;
+  if (value.is_number()) return Type::number;
+  if (value.is_string()) return Type::string;
+  return value.is_array() ? Type::array : Type::object;
+}
+
+bool lists_type(const Json& types, Type type, bool all) {
+  constexpr std::array kNames = {"null", "boolean", "number", "string", "array", "object"};
+  return std::ranges::any_of(types, [&](const Json& name) {
+    return name == kNames[static_cast<size_t>(type)] ||
+           (!all && type == Type::number && name == "integer");
+  });
+}
+
+bool Normalizer::apply(const Json& schema, Shape& shape, Agenda& agenda) {
+  if (schema.is_boolean()) return schema == true;
+  if (!agenda.applied.insert(&schema).second) return true;
+  // The type comes first: it ends most branches, and integers are quicker to narrow than numbers.
+  if (const Json* types = keyword(schema, "type")) {
+    if (!lists_type(*types, shape.type, false)) return false;
+    shape.typed = true;
+    if (!lists_type(*types, shape.type, true)) {
+      shape.texts = narrow_numbers(shape.texts, "type", "integer", true);
+    }
+  }
+  for (const auto& [name, value] : schema.items()) {
+    const std::optional<Type> own_type = type_of_keyword(name);
+    if (own_type) (own_type == shape.type ? shape.described : shape.other_type_described) = true;
+    if (own_type && own_type != shape.type) continue;
+
+    if (name == "$ref") {
+      if (!apply(document_.target(value), shape, agenda)) return false;
+    } else if (name == "allOf") {
+      for (const Json& part : value) {
+        if (!apply(part, shape, agenda)) return false;
+      }
+    } else if (name == "const" || name == "enum") {
+      if (!apply_values(value, name == "const", shape, agenda)) return false;
+    } else if (name.starts_with("unevaluated")) {
+      agenda.unevaluated.push_back(&schema);
+    } else if (!own_type || name.starts_with("dependent")) {
+      apply_combinator(name, schema, agenda);
+    } else if (name.starts_with("min") && name != "minimum" && name != "minContains") {
+      shape.min = std::max(shape.min, value.get<uint32_t>());
+    } else if (name.starts_with("max") && name != "maximum" && name != "maxContains") {
+      shape.max = std::min(shape.max, value.get<uint32_t>());
+    } else if (shape.type < Type::array) {
+      apply_scalar(name, value, shape);
+    } else {
+      apply_container(name, schema, shape);
+    }
+  }
+  return true;
+}
+
+bool Normalizer::apply_values(const Json& values, bool is_const, Shape& shape, Agenda& agenda) {
+  shape.typed = true;
+  if (shape.type < Type::array) {
+    const Texts listed = listed_scalars(values, is_const, shape.type);
+    if (listed->empty()) return false;
+    shape.texts = shape.texts == any_text_ ? listed : intersection(shape.texts, listed);
+    shape.listed = true;
+    return true;
+  }
+  if (is_const) {
+    return type_of_value(values) == shape.type && apply(schema_of_value(values), shape, agenda);
+  }
+  std::vector<const Json*> own;
+  for (const Json& value : values) {
+    if (type_of_value(value) == shape.type) own.push_back(&schema_of_value(value));
+  }
+  agenda.choices.push_back(
+      {"enum", own.size(), [own](size_t index) { return Terms{{own[index]}}; }});
+  return !own.empty();
+}
+
+void Normalizer::apply_combinator(const std::string& name, const Json& schema, Agenda& agenda) {
+  const Json& value = schema[name];
+  if (name == "not") {
+    agenda.denials.push_back(&value);
+  } else if (name == "anyOf" || name == "oneOf") {
+    const auto option = [&value, only = name == "oneOf"](size_t index) {
+      Terms terms = {{&value[index]}};
+      for (size_t other = 0; only && other < value.size(); ++other) {
+        if (other == index || are_different_constants(value[index], value[other])) continue;
+        terms.push_back({&value[other], true});
+      }
+      return terms;
+    };
+    agenda.choices.push_back({name, value.size(), option});
+  } else if (name == "if") {
+    agenda.choices.push_back({name, 2, [&](size_t index) {
+                                Terms terms = {{&value, index == 1}};
+                                const Json* outcome = keyword(schema, index == 0 ? "then" : "else");
+                                if (outcome != nullptr) terms.push_back({outcome});
+                                return terms;
+                              }});
+  } else if (name.starts_with("dependent")) {
+    for (const auto& [key, needs] : value.items()) {
+      const Json* present = &schema_requiring(Json::array({key}));
+      const Json* needed = needs.is_array() ? &schema_requiring(needs) : &needs;
+      agenda.choices.push_back(
+          {name, 2, [=](size_t index) {
+             return index == 0 ? Terms{{present, true}} : Terms{{present}, {needed}};
+           }});
+    }
+  }
+}
+
+void Normalizer::apply_scalar(const std::string& name, const Json& value, Shape& shape) {
+  try {
+    if (shape.type == Type::number) {
+      shape.texts = narrow_numbers(shape.texts, name, value, true);
+      return;
+    }
+    const auto [texts, min, max] = patterns_.bounded(value);
+    shape.texts = shape.texts == any_text_ ? texts : intersection(shape.texts, texts);
+    shape.min = std::max(shape.min, min);
+    shape.max = std::min(shape.max, max);
+  } catch (const TooComplex&) {
+    leave_unenforced(name);
+  }
+}
+
+void Normalizer::apply_container(const std::string& name, const Json& schema, Shape& shape) {
+  const Json& value = schema[name];
+  const auto offer = [&](const Texts& names) {
+    shape.offered_names = shape.offered_names ? union_of(shape.offered_names, names) : names;
+  };
+  if (name == "prefixItems") {
+    for (size_t position = 0; position < value.size(); ++position) {
+      add_term(shape.own_item(position), {&value[position]});
+    }
+  } else if (name == "items") {
+    const Json* prefix = keyword(schema, "prefixItems");
+    const size_t first = prefix != nullptr ? prefix->size() : 0;
+    if (first > 0) shape.own_item(first - 1);
+    for (size_t position = first; position < shape.prefix.size(); ++position) {
+      add_term(shape.prefix[position], {&value});
+    }
+    add_term(shape.rest, {&value});
+  } else if (name == "contains") {
+    shape.contains.push_back(
+        {{&value}, schema.value("minContains", 1U), schema.value("maxContains", kUnbounded)});
+  } else if (name == "uniqueItems") {
+    shape.unique = true;
+  } else if (name == "required") {
+    for (const Json& key : value) shape.property(key).required = true;
+  } else if (name == "properties") {
+    for (const auto& [key, own] : value.items()) add_term(shape.declare(key).value, {&own});
+    offer(grammar::no_text());
+  } else if (shape.type == Type::object) {
+    for (const NameRule& rule : name_rules(name, schema)) {
+      shape.rules.push_back(rule);
+      if (*rule.value.schema != false) offer(rule.names);
+    }
+  }
+}
+
+// Only the subschemas that this branch has applied count as having evaluated anything.
+void Normalizer::apply_unevaluated(const Json& schema, const Agenda& agenda, Shape& shape) {
+  const bool is_array = shape.type == Type::array;
+  const char* name = is_array ? "unevaluatedItems" : "unevaluatedProperties";
+  size_t items = 0;
+  Texts names = any_text_;
+  std::set<const Json*> seen;
+  for (std::vector<const Json*> work = {&schema}; !work.empty();) {
+    const Json& part = *work.back();
+    work.pop_back();
+    if (!agenda.applied.contains(&part) || !seen.insert(&part).second) continue;
+    if (part.contains(is_array ? "items" : "additionalProperties")) return;
+    if (&part != &schema && part.contains(name)) return;
+    if (const Json* prefix = keyword(part, "prefixItems")) items = std::max(items, prefix->size());
+    names = difference(names, grammar::listed_texts(keys_of(keyword(part, "properties"))));
+    if (const Json* patterns = keyword(part, "patternProperties")) {
+      names = difference(names, names_matching(*patterns));
+    }
+    std::ranges::copy(document_.in_place(part), std::back_inserter(work));
+  }
+  const Term rest{&schema[name]};
+  if (is_array) {
+    shape.own_item(items);
+    for (; items < shape.prefix.size(); ++items) add_term(shape.prefix[items], rest);
+    add_term(shape.rest, rest);
+  } else {
+    shape.rules.push_back({names, rest});
+    if (*rest.schema != false) shape.offered_names = any_text_;
+  }
+}
+
+Texts Normalizer::listed_scalars(const Json& values, bool is_const, Type type) {
+  Texts& known = listed_[{&values, type}];
+  if (known != nullptr) return known;
+  std::vector<std::string> texts;
+  for (const Json& value : is_const ? Json::array({values}) : values) {
+    if (type_of_value(value) != type) continue;
+    texts.push_back(value.is_string()   ? value.get<std::string>()
+                    : value.is_number() ? number_text(value)
+                                        : value.dump());
+  }
+  return known = grammar::listed_texts(texts);
+}
+
+// A schema that allows this array or object alone.
+const Json& Normalizer::schema_of_value(const Json& value) {
+  Json& schema = values_as_schemas_[&value];
+  if (!schema.is_null()) return schema;
+  schema = {{"type", {value.type_name()}}};
+  if (value.is_array()) {
+    schema.update({{"minItems", value.size()}, {"maxItems", value.size()}});
+    for (const Json& item : value) schema["prefixItems"].push_back({{"const", item}});
+    return schema;
+  }
+  schema["additionalProperties"] = false;
+  for (const auto& [key, member] : value.items()) {
+    schema["properties"][key] = {{"const", member}};
+    schema["required"].push_back(key);
+  }
+  return schema;
+}
+
+const Json& Normalizer::schema_requiring(const Json& names) {
+  return requirements_.try_emplace(names.dump(), Json{{"required", names}}).first->second;
+}
+
+// The names that surely match one of the keys of a patternProperties.
+Texts Normalizer::names_matching(const Json& patterns) {
+  Texts names = grammar::no_text();
+  for (const std::string& pattern : keys_of(&patterns)) {
+    try {
+      names = union_of(names, patterns_.matching(pattern));
+    } catch (const TooComplex&) {
+      return any_text_;
+    }
+  }
+  return names;
+}
+
+const std::vector<NameRule>& Normalizer::name_rules(const std::string& name, const Json& schema) {
+  const Json& value = schema[name];
+  if (const auto found = name_rules_.find(&value); found != name_rules_.end()) return found->second;
+  std::vector<NameRule> rules;
+  if (name == "additionalProperties") {
+    Texts names = complement(grammar::listed_texts(keys_of(keyword(schema, "properties"))));
+    if (const Json* patterns = keyword(schema, "patternProperties")) {
+      names = difference(names, names_matching(*patterns));
+    }
+    rules.push_back({names, {&value}});
+  } else if (name == "patternProperties") {
+    for (const auto& [pattern, own] : value.items()) {
+      try {
+        rules.push_back({patterns_.matching(pattern, Agreement::some_engine), {&own}});
+      } catch (const TooComplex&) {
+        leave_unenforced(name);
+        rules.push_back({any_text_, {&own}});
+      }
+    }
+  } else {
+    try {
+      Texts refused = any_text_;
+      for (const Shape& shape : shapes_of_type(Type::string, {{&value}}, false)) {
+        const Texts lengths = grammar::texts_of_length(shape.min, shape.max);
+        refused = difference(refused, intersection(shape.texts, lengths));
+      }
+      rules.push_back({refused, {&kFalse}});
+    } catch (const TooComplex&) {
+      leave_unenforced(name);
+    }
+  }
+  return name_rules_[&value] = std::move(rules);
+}
+
+// Those of `numbers` that meet the keyword, or that break it. Many properties share their bounds.
+Texts Normalizer::narrow_numbers(const Texts& numbers, const std::string& name, const Json& value,
+                                 bool wanted) {
+  Texts& known = numbers_[{numbers, format_text("{} {} {}", name, value.dump(), wanted)}];
+  if (known != nullptr) return known;
+  if (name == "type") {
+    return known = wanted ? intersection(numbers, any_integer(patterns_))
+                          : multiples(numbers, 1, false);
+  }
+  if (name == "multipleOf") return known = multiples(numbers, value, wanted);
+  int sides = name == "const" ? 0 : name.ends_with("inimum") ? kAbove : kBelow;
+  if (!name.starts_with("exclusive")) sides |= kEqual;
+  return known = compared(numbers, value, wanted ? sides : (kBelow | kEqual | kAbove) ^ sides);
+}
+
+}  // namespace nybble::schema
