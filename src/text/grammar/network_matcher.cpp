@@ -5,6 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "core/error.h"
+
 namespace nybble::grammar {
 namespace {
 
@@ -41,6 +43,12 @@ class NetworkMatcher : public GrammarMatcher {
     };
     for (const Token tag : tags_) set(tag, look_ahead(tag) != Parser::kDead);
     for (const Token end : tokens_.end_tokens) set(end, parser_.accepts(state));
+    if (network_->has_distinct_texts() && std::ranges::count(mask, 0U) == std::ssize(mask)) {
+      fail(
+          "no token is left; the values under a uniqueItems have run out, or the answer nests over "
+          "{} deep",
+          kMaxDepth);
+    }
     if (visited > kCheapWalk) masks_[state].assign(mask.begin(), mask.end());
   }
 

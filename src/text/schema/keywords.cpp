@@ -224,7 +224,7 @@ void Normalizer::apply_unevaluated(const Json& schema, const Agenda& agenda, Sha
   }
   const Term rest{&schema[name]};
   if (is_array) {
-    shape.own_item(items);
+    if (items > 0) shape.own_item(items - 1);
     for (; items < shape.prefix.size(); ++items) add_term(shape.prefix[items], rest);
     add_term(shape.rest, rest);
   } else {

@@ -181,12 +181,16 @@ Node Rules::separator(Node from, std::string_view mark) {
 bool Rules::keep_items_distinct(Shape& shape) {
   if (shape.max < 2) return false;
   normalizer_.leave_unenforced("uniqueItems");
-  if (!shape.prefix.empty()) return true;
   size_t texts = 0;
   for (const Shape& own : normalizer_.shapes(shape.rest)) {
     texts += own.type < Type::array ? lexeme_of(own).count(kManyTexts) : kManyTexts;
   }
-  if (texts < kManyTexts) shape.max = std::min<uint32_t>(shape.max, texts);
+  if (texts < kManyTexts) {
+    // The first items may have used some of them up, unless the bound on the length says otherwise.
+    const size_t first = shape.prefix.size();
+    const size_t sure = std::max({texts, first, std::min<size_t>(shape.min, first + texts)});
+    shape.max = std::min<size_t>(shape.max, sure);
+  }
   return true;
 }
 
