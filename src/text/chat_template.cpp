@@ -16,7 +16,14 @@ namespace {
 
 using jinja::Value;
 
-Value to_value(const nlohmann::ordered_json& json, int depth) {
+// Templates build tokens from roles, as in '<|' + role + '|>'.
+bool is_role(const std::string& key, const nlohmann::ordered_json& value, int depth) {
+  constexpr int kMessageDepth = 2;
+  return depth == kMessageDepth && key == "role" &&
+         (value == "system" || value == "user" || value == "assistant" || value == "tool");
+}
+
+Value to_value(const nlohmann::ordered_json& json, bool trusted, int depth) {
   if (depth > jinja::kMaxValueDepth) {
     fail("the chat template's input nests deeper than {} levels", jinja::kMaxValueDepth);
   }
@@ -24,16 +31,22 @@ Value to_value(const nlohmann::ordered_json& json, int depth) {
   if (json.is_number_unsigned()) return jinja::Integer{json.get<uint64_t>()};
   if (json.is_number_integer()) return jinja::Integer{json.get<int64_t>()};
   if (json.is_number_float()) return json.get<double>();
-  if (json.is_string()) return to_valid_utf8(json.get_ref<const std::string&>());
+  if (json.is_binary()) {
+    return Value::long_integer({json.get_binary().begin(), json.get_binary().end()});
+  }
+  if (json.is_string()) {
+    return MarkedText(to_valid_utf8(json.get_ref<const std::string&>()), trusted);
+  }
   if (json.is_array()) {
     jinja::Items items;
-    for (const auto& item : json) items.push_back(to_value(item, depth + 1));
+    for (const auto& item : json) items.push_back(to_value(item, trusted, depth + 1));
     return items;
   }
   if (!json.is_object()) return Value::none();
   jinja::Entries entries;
   for (const auto& [key, item] : json.items()) {
-    entries.emplace_back(to_valid_utf8(key), to_value(item, depth + 1));
+    entries.emplace_back(to_valid_utf8(key),
+                         to_value(item, trusted || is_role(key, item, depth), depth + 1));
   }
   return entries;
 }
@@ -45,8 +58,7 @@ std::string text_of_token(const nlohmann::json& token) {
 }
 
 // "chat_template" is one template, or a list of {name, template}.
-std::optional<std::string> template_in(const std::filesystem::path& file) {
-  const nlohmann::json config = read_optional_object(file);
+std::optional<std::string> template_in(const nlohmann::json& config, const std::string& name) {
   const nlohmann::json& entry = member(config, "chat_template");
   if (entry.is_null()) return std::nullopt;
   if (entry.is_string()) return entry.get<std::string>();
@@ -54,8 +66,24 @@ std::optional<std::string> template_in(const std::filesystem::path& file) {
     const nlohmann::json& source = member(named, "template");
     if (member(named, "name") == "default" && source.is_string()) return source.get<std::string>();
   }
-  fail("chat_template in {} is neither a string nor a list with one named 'default'",
-       file.string());
+  fail("chat_template in {} is neither a string nor a list with one named 'default'", name);
+}
+
+std::optional<std::string> template_in(const std::filesystem::path& file) {
+  return template_in(read_optional_object(file), file.string());
+}
+
+// A template that fails here may only want other variables, and says so in each request.
+bool drops_user_text(const ChatTemplate& chat_template) {
+  constexpr const char* kText = "5550123";
+  const nlohmann::ordered_json message = {{"role", "user"}, {"content", kText}};
+  try {
+    const std::string prompt = chat_template.render(
+        {{"messages", nlohmann::ordered_json::array({message})}, {"add_generation_prompt", true}});
+    return prompt.find(kText) == std::string::npos;
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 }  // namespace
@@ -93,7 +121,7 @@ ChatTemplate::ChatTemplate(std::string_view source, const SpecialTokens& special
   }
   parts->defaults = {{"tools", Value::none()}, {"documents", Value::none()}};
   const auto define = [&](const char* name, const std::string& text) {
-    if (!text.empty()) parts->defaults.emplace_back(name, to_valid_utf8(text));
+    if (!text.empty()) parts->defaults.emplace_back(name, Value::trusted(to_valid_utf8(text)));
   };
   define("bos_token", special_tokens.bos);
   define("eos_token", special_tokens.eos);
@@ -105,9 +133,15 @@ ChatTemplate::ChatTemplate(std::string_view source, const SpecialTokens& special
 ChatTemplate::~ChatTemplate() = default;
 
 std::string ChatTemplate::render(const nlohmann::ordered_json& variables) const {
-  const Value given = to_value(variables, 0);
+  return render_marked(variables, nlohmann::ordered_json::object()).text();
+}
+
+MarkedText ChatTemplate::render_marked(const nlohmann::ordered_json& variables,
+                                       const nlohmann::ordered_json& trusted) const {
   jinja::Entries all = parts_->defaults;
-  all.insert(all.end(), given.entries().begin(), given.entries().end());
+  for (const Value& given : {to_value(trusted, true, 0), to_value(variables, false, 0)}) {
+    all.insert(all.end(), given.entries().begin(), given.entries().end());
+  }
   int line = 1;
   try {
     return jinja::render(parts_->statements, all, line);
@@ -116,6 +150,19 @@ std::string ChatTemplate::render(const nlohmann::ordered_json& variables) const 
   } catch (const Error& error) {
     fail("the chat template fails on this conversation, line {}: {}", line, error.what());
   }
+}
+
+std::unique_ptr<ChatTemplate> load_chat_template(const std::string& text,
+                                                 const SpecialTokens& special_tokens) {
+  const nlohmann::json wrapper = nlohmann::json::parse(text, nullptr, false);
+  auto chat_template = std::make_unique<ChatTemplate>(
+      template_in(wrapper, "the template's JSON").value_or(text), special_tokens);
+  if (drops_user_text(*chat_template)) {
+    fail(
+        "the chat template leaves the user's message out of the prompt; it must print the "
+        "content of `messages`");
+  }
+  return chat_template;
 }
 
 }  // namespace nybble

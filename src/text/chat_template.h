@@ -10,6 +10,8 @@
 #include <string>
 #include <string_view>
 
+#include "text/marked_text.h"
+
 namespace nybble {
 
 // From tokenizer_config.json or special_tokens_map.json. Empty where the files name none.
@@ -30,8 +32,13 @@ class ChatTemplate {
   ~ChatTemplate();
 
   // `variables` is an object with messages, add_generation_prompt and any others, such as tools.
+  // A binary value holds the digits of an integer that is too long for 64 bits.
   // raise_exception and the template's own mistakes throw Error.
   std::string render(const nlohmann::ordered_json& variables) const;
+  // The same, with what the template wrote marked as trusted. So are the messages' roles, and the
+  // strings in `trusted`: an object of further variables, which `variables` may override.
+  MarkedText render_marked(const nlohmann::ordered_json& variables,
+                           const nlohmann::ordered_json& trusted) const;
 
   const std::string& source() const { return source_; }
   const SpecialTokens& special_tokens() const { return special_tokens_; }
@@ -42,5 +49,10 @@ class ChatTemplate {
   struct Parts;
   std::unique_ptr<const Parts> parts_;
 };
+
+// A template to chat with, from Jinja source or from the text of a chat_template.json. Throws for
+// one that leaves the user's message out of the prompt.
+std::unique_ptr<ChatTemplate> load_chat_template(const std::string& text,
+                                                 const SpecialTokens& special_tokens);
 
 }  // namespace nybble

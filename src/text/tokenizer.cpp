@@ -14,12 +14,19 @@ namespace {
 
 constexpr size_t kMaxTextBytes = 256 << 20;  // Keeps positions within an int after normalization.
 
+// Some checkpoints, such as DeepSeek's, do not flag the tokens that open a turn as special.
+bool looks_like_control(std::string_view text) {
+  return (text.starts_with("<|") && text.ends_with("|>")) ||
+         (text.starts_with("<\uFF5C") && text.ends_with("\uFF5C>"));
+}
+
 }  // namespace
 
 struct Tokenizer::Parts {
   struct Entry {
     std::string bytes;
     bool special = false;
+    bool control = false;
   };
 
   explicit Parts(bpe::Spec spec)
@@ -32,7 +39,8 @@ struct Tokenizer::Parts {
       fail("unk_token is not supported; Nybble reads byte-level BPE, which needs none");
     }
     entries.reserve(spec.model.vocabulary.size() + spec.added_tokens.size());
-    for (const auto& [spelling, id] : spec.model.vocabulary) define(id, spelling, false);
+    for (const auto& [spelling, id] : spec.model.vocabulary)
+      define(id, {bpe::bytes_of_spelling(spelling)});
 
     // Like `tokenizers`, number new tokens in order after the vocabulary, whatever the file says.
     Token next_id = model.size();
@@ -40,15 +48,19 @@ struct Tokenizer::Parts {
       token.id = model.find(token.content).value_or(next_id);
       next_id = std::max(next_id, token.id + 1);
       added_ids[token.content] = token.id;
+      added_texts[token.id] = token.content;
       if (token.normalized && nfc) token.content = to_nfc(token.content);
-      define(token.id, token.content, token.special);
+      token.control = token.special || looks_like_control(token.content);
+      define(token.id, {bpe::bytes_of_spelling(token.content), token.special, token.control});
       (token.normalized ? normalized_tokens : raw_tokens).add(token);
+      if (token.control || !token.normalized) chat_tokens.add(token);
     }
   }
 
-  void define(Token id, std::string_view spelling, bool special) {
+  void define(Token id, Entry entry) {
     if (id >= std::ssize(entries)) entries.resize(id + 1);
-    entries[id] = {bpe::bytes_of_spelling(spelling), special};
+    longest_token = std::max(longest_token, entry.bytes.size());
+    entries[id] = std::move(entry);
   }
 
   const Entry& entry(Token id) const {
@@ -56,23 +68,63 @@ struct Tokenizer::Parts {
     return id >= 0 && id < std::ssize(entries) ? entries[id] : none;
   }
 
-  void encode(std::string_view text, std::vector<Token>& tokens) const {
-    const bpe::PieceSink merge = [&](std::string_view word) { model.encode(word, tokens); };
+  void check_size(size_t bytes, size_t earlier_tokens, size_t limit) const {
+    if (bytes > kMaxTextBytes) {
+      fail("cannot tokenize {} bytes at once; the limit is {}", bytes, kMaxTextBytes);
+    }
+    const size_t at_least = earlier_tokens + bytes / longest_token;
+    if (at_least > limit) throw TooManyTokens(at_least);
+  }
+
+  // A vocabulary may hold a control token too, and merges may lead to it.
+  void spell_out_control_tokens(std::vector<Token>& tokens, size_t first) const {
+    for (size_t at = tokens.size(); at-- > first;) {
+      const Entry& found = entry(tokens[at]);
+      if (!found.control) continue;
+      std::vector<Token> bytes;
+      for (const char& byte : found.bytes) model.encode({&byte, 1}, bytes);
+      const auto place = tokens.erase(tokens.begin() + static_cast<ptrdiff_t>(at));
+      tokens.insert(place, bytes.begin(), bytes.end());
+    }
+  }
+
+  // `chat` holds `text`, or is null for a text in which every token counts.
+  std::vector<Token> encode(std::string_view text, const MarkedText* chat, bool add_special_tokens,
+                            size_t limit) const {
+    std::vector<Token> tokens = add_special_tokens ? prefix : std::vector<Token>();
+    const bpe::PieceSink merge = [&](std::string_view word) {
+      const size_t first = tokens.size();
+      if (limit != SIZE_MAX) check_size(word.size(), first, limit);
+      model.encode(word, tokens);
+      if (chat != nullptr) spell_out_control_tokens(tokens, first);
+    };
     const bpe::PieceSink cut = [&](std::string_view plain) { pre_tokenizer.split(plain, merge); };
-    raw_tokens.split(text, tokens, [&](std::string_view raw) {
-      normalized_tokens.split(nfc ? std::string_view(to_nfc(raw)) : raw, tokens, cut);
-    });
+    const bpe::ControlFilter trusted = [&](std::string_view found) {
+      return chat == nullptr || chat->is_trusted(found);
+    };
+    const bpe::ControlFilter outside_chat = [&](std::string_view) { return chat == nullptr; };
+    (chat != nullptr ? chat_tokens : raw_tokens)
+        .split(text, tokens, trusted, [&](std::string_view raw) {
+          normalized_tokens.split(nfc ? std::string_view(to_nfc(raw)) : raw, tokens, outside_chat,
+                                  cut);
+        });
+    if (add_special_tokens) tokens.insert(tokens.end(), suffix.begin(), suffix.end());
+    return tokens;
   }
 
   bool nfc;
   bpe::AddedTokenFinder raw_tokens;
   bpe::AddedTokenFinder normalized_tokens;
+  // The raw tokens and all control tokens, since a chat's marks do not survive normalization.
+  bpe::AddedTokenFinder chat_tokens;
   bpe::PreTokenizer pre_tokenizer;
   bpe::Model model;
   std::vector<Token> prefix;
   std::vector<Token> suffix;
   std::unordered_map<std::string, Token> added_ids;
+  std::unordered_map<Token, std::string> added_texts;
   std::vector<Entry> entries;  // by id
+  size_t longest_token = 1;    // in bytes
 };
 
 Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json) {
@@ -87,15 +139,16 @@ Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json) {
 
 Tokenizer::~Tokenizer() = default;
 
-std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
-  if (text.size() > kMaxTextBytes) {
-    fail("cannot tokenize {} bytes at once; the limit is {}", text.size(), kMaxTextBytes);
-  }
-  std::vector<Token> tokens;
-  if (add_special_tokens) tokens = parts_->prefix;
-  parts_->encode(to_valid_utf8(text), tokens);
-  if (add_special_tokens) tokens.insert(tokens.end(), parts_->suffix.begin(), parts_->suffix.end());
-  return tokens;
+std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens,
+                                     size_t limit) const {
+  parts_->check_size(text.size(), 0, limit);
+  return parts_->encode(to_valid_utf8(text), nullptr, add_special_tokens, limit);
+}
+
+std::vector<Token> Tokenizer::encode_chat(const MarkedText& chat, bool add_special_tokens,
+                                          size_t limit) const {
+  parts_->check_size(chat.size(), 0, limit);
+  return parts_->encode(chat.text(), &chat, add_special_tokens, limit);
 }
 
 std::string Tokenizer::decode(std::span<const Token> tokens, bool skip_special_tokens) const {
@@ -114,6 +167,12 @@ std::optional<Token> Tokenizer::find(std::string_view token_text) const {
   const std::string spelling(token_text);
   const auto added = parts_->added_ids.find(spelling);
   return added != parts_->added_ids.end() ? added->second : parts_->model.find(spelling);
+}
+
+std::string Tokenizer::spelling_of(Token token) const {
+  const auto added = parts_->added_texts.find(token);
+  return added != parts_->added_texts.end() ? added->second
+                                            : bpe::spelling_of_bytes(bytes_of(token));
 }
 
 int Tokenizer::size() const { return static_cast<int>(parts_->entries.size()); }

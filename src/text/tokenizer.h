@@ -1,6 +1,8 @@
 // Byte-level BPE, as a tokenizer.json describes it. Safe to share between threads.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -9,9 +11,23 @@
 #include <string_view>
 #include <vector>
 
+#include "core/error.h"
 #include "core/numbers.h"
+#include "text/marked_text.h"
 
 namespace nybble {
+
+// A text has more tokens than its caller has any use for.
+class TooManyTokens : public Error {
+ public:
+  explicit TooManyTokens(size_t at_least)
+      : Error(format_text("the text has at least {} tokens", at_least)), at_least_(at_least) {}
+
+  size_t at_least() const { return at_least_; }
+
+ private:
+  size_t at_least_;
+};
 
 class Tokenizer {
  public:
@@ -19,8 +35,14 @@ class Tokenizer {
   ~Tokenizer();
 
   // `add_special_tokens` applies the post-processor, which adds Llama's BOS. Broken characters in
-  // `text` are read as U+FFFD.
-  std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
+  // `text` are read as U+FFFD. It gives up with TooManyTokens once the text's size, or the
+  // tokens so far, show that there are more than `limit`.
+  std::vector<Token> encode(std::string_view text, bool add_special_tokens,
+                            size_t limit = SIZE_MAX) const;
+  // The same for a rendered chat, which is valid UTF-8. Only trusted text becomes a control token:
+  // an added token that is special, or is written <|like this|>.
+  std::vector<Token> encode_chat(const MarkedText& chat, bool add_special_tokens,
+                                 size_t limit = SIZE_MAX) const;
   // Valid UTF-8: broken characters become U+FFFD.
   std::string decode(std::span<const Token> tokens, bool skip_special_tokens) const;
 
@@ -29,6 +51,8 @@ class Tokenizer {
   bool is_special(Token token) const;
   // By its text in tokenizer.json, such as "<|im_end|>".
   std::optional<Token> find(std::string_view token_text) const;
+  // The reverse of `find`. Empty for an id that has no token.
+  std::string spelling_of(Token token) const;
   int size() const;  // 1 + the largest id
 
  private:

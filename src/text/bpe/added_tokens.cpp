@@ -26,23 +26,26 @@ void AddedTokenFinder::add(const AddedToken& token) {
   tokens_.push_back(token);
 }
 
-const AddedToken* AddedTokenFinder::longest_at_front(std::string_view text) const {
+const AddedToken* AddedTokenFinder::longest_at_front(std::string_view text,
+                                                     const ControlFilter& allowed) const {
   const AddedToken* longest = nullptr;
   const Node* node = trie_.data();
   for (const char byte : text) {
     const auto child = node->children.find(byte);
     if (child == node->children.end()) break;
     node = &trie_[child->second];
-    if (node->token >= 0) longest = &tokens_[node->token];
+    if (node->token < 0) continue;
+    const AddedToken& token = tokens_[node->token];
+    if (!token.control || allowed(text.substr(0, token.content.size()))) longest = &token;
   }
   return longest;
 }
 
 void AddedTokenFinder::split(std::string_view text, std::vector<Token>& tokens,
-                             const PieceSink& between) const {
+                             const ControlFilter& allowed, const PieceSink& between) const {
   size_t done = 0;  // Past `at` when the last token swallowed the white space after it.
   for (size_t at = 0; at < text.size() && !tokens_.empty();) {
-    const AddedToken* token = longest_at_front(text.substr(at));
+    const AddedToken* token = longest_at_front(text.substr(at), allowed);
     if (token == nullptr) {
       ++at;
       continue;

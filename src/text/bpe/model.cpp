@@ -28,14 +28,6 @@ struct Alphabet {
 };
 constexpr Alphabet kAlphabet;
 
-std::string spell(std::string_view bytes) {
-  std::string spelling;
-  for (const char byte : bytes) {
-    append_utf8(spelling, kAlphabet.letter_of_byte[static_cast<uint8_t>(byte)]);
-  }
-  return spelling;
-}
-
 uint64_t pack(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
 
 // A word being merged is a linked list. A symbol that was merged into its left neighbour is kNone.
@@ -61,11 +53,20 @@ std::string bytes_of_spelling(std::string_view spelling) {
   return bytes;
 }
 
+std::string spelling_of_bytes(std::string_view bytes) {
+  std::string spelling;
+  for (const char byte : bytes) {
+    append_utf8(spelling, kAlphabet.letter_of_byte[static_cast<uint8_t>(byte)]);
+  }
+  return spelling;
+}
+
 Model::Model(const ModelSpec& spec)
     : ids_(spec.vocabulary.begin(), spec.vocabulary.end(), spec.vocabulary.size()),
       ignore_merges_(spec.ignore_merges) {
   for (int byte = 0; byte < 256; ++byte) {
-    byte_tokens_[byte] = find(spell(std::string(1, static_cast<char>(byte)))).value_or(kNone);
+    byte_tokens_[byte] =
+        find(spelling_of_bytes(std::string(1, static_cast<char>(byte)))).value_or(kNone);
   }
   merges_.reserve(spec.merges.size());
   uint32_t rank = 0;
@@ -97,7 +98,7 @@ const Model::Merge* Model::find_merge(Token left, Token right) const {
 }
 
 void Model::encode(std::string_view word, std::vector<Token>& tokens) const {
-  if (const auto whole = ignore_merges_ ? find(spell(word)) : std::nullopt) {
+  if (const auto whole = ignore_merges_ ? find(spelling_of_bytes(word)) : std::nullopt) {
     tokens.push_back(*whole);
     return;
   }

@@ -19,6 +19,8 @@ namespace nybble::bpe {
 // A spelling with a character that stands for no byte is taken literally.
 std::string bytes_of_spelling(std::string_view spelling);
 
+std::string spelling_of_bytes(std::string_view bytes);
+
 struct ModelSpec {
   std::vector<std::pair<std::string, Token>> vocabulary;
   std::vector<std::pair<std::string, std::string>> merges;  // best first

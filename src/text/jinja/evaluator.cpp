@@ -49,13 +49,13 @@ class Namespace : public Object {
 class Output {
  public:
   void write(const Value& value) {
-    append(text_, to_string_value(value).text());
-    charge_.resize(text_.size());
+    append(text_, to_string_value(value).marked());
+    charge_.resize(text_.memory_bytes());
   }
-  std::string take() { return std::move(text_); }
+  MarkedText take() { return std::move(text_); }
 
  private:
-  std::string text_;
+  MarkedText text_;
   MemoryCharge charge_{0};
 };
 
@@ -357,7 +357,7 @@ class Evaluator {
 
 }  // namespace
 
-std::string render(const Block& statements, const Entries& variables, int& line) {
+MarkedText render(const Block& statements, const Entries& variables, int& line) {
   const Budget budget;
   Evaluator evaluator(line);
   const auto scope = std::make_shared<Scope>(nullptr);

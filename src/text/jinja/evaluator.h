@@ -8,6 +8,6 @@ namespace nybble::jinja {
 
 // Runs a template. Of two variables with one name, the later wins.
 // `line` follows the work, so that it says where an Error arose.
-std::string render(const Block& statements, const Entries& variables, int& line);
+MarkedText render(const Block& statements, const Entries& variables, int& line);
 
 }  // namespace nybble::jinja

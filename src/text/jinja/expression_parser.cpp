@@ -295,7 +295,7 @@ Expression ExpressionParser::primary() {
   if (!peek().value.is_string()) return literal(take().value);
   std::string text;  // Strings side by side are one string.
   while (peek().value.is_string()) text += take().value.text();
-  return literal(std::move(text));
+  return literal(Value::trusted(std::move(text)));
 }
 
 }  // namespace nybble::jinja

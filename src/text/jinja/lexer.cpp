@@ -17,7 +17,9 @@ bool is_ascii_digit(char32_t code) { return code >= '0' && code <= '9'; }
 bool is_name_part(char32_t code) { return code == '_' || is_letter(code) || is_digit(code); }
 
 std::string normalize_newlines(std::string_view source) {
-  std::string text = replace(replace(source, "\r\n", "\n"), "\r", "\n");
+  const MarkedText newline("\n");
+  std::string text =
+      replace(replace(MarkedText(std::string(source)), "\r\n", newline), "\r", newline).text();
   if (text.ends_with('\n')) text.pop_back();
   return text;
 }
@@ -99,7 +101,7 @@ class Lexer {
         text = text.substr(0, last_line);
       }
     }
-    if (!text.empty()) emit(Kind::kText, "text", text);
+    if (!text.empty()) emit(Kind::kText, "text", Value::trusted(std::string(text)));
   }
 
   // Takes `closer` if it is next, with its sign and the white space that it removes.

@@ -112,13 +112,13 @@ Value reverse(Self self, Args /*args*/) {
 }
 
 Value join(Self self, Args args) {
-  const std::string separator = to_text(args.get(0, "d", ""));
+  const Value separator = to_string_value(args.get(0, "d", ""));
   const Value path = args.get(1, "attribute");
   const Items items = self.iterate();
-  std::string result;
+  MarkedText result;
   for (const Value& item : items) {
-    if (&item != items.data()) append(result, separator);
-    append(result, to_text(follow(item, path)));
+    if (&item != items.data()) append(result, separator.marked());
+    append(result, to_string_value(follow(item, path)).marked());
   }
   return result;
 }

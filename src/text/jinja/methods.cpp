@@ -19,25 +19,32 @@ std::optional<std::string_view> optional_text(Args args, std::string_view name) 
   return value->text();
 }
 
-Value to_list(const Pieces& pieces) { return Items(pieces.begin(), pieces.end()); }
+Value parts_of(Self self, const Pieces& pieces) {
+  Items parts;
+  for (const std::string_view piece : pieces) parts.push_back(self.part(piece));
+  return parts;
+}
 
 template <Ends ends>
 Value strip_method(Self self, Args args) {
-  return Value(strip(self.text(), ends, optional_text(args, "chars")))
+  return self.part(strip(self.text(), ends, optional_text(args, "chars")))
       .with_markup(self.is_markup());
 }
 
 template <Ends from>
 Value split_method(Self self, Args args) {
   const int64_t max_splits = to_index(args.get(1, "maxsplit", -1));
-  return to_list(split(self.text(), optional_text(args, "sep"), max_splits, from));
+  return parts_of(self, split(self.text(), optional_text(args, "sep"), max_splits, from));
 }
 
 template <Ends from>
 Value partition(Self self, Args args) {
   const Value& separator = args.required(0, "sep");
   const Pieces sides = split(self.text(), separator.text(), 1, from);
-  if (sides.size() == 2) return {Items{sides[0], separator, sides[1]}, Type::kTuple};
+  if (sides.size() == 2) {
+    const std::string_view found(sides[0].data() + sides[0].size(), separator.text().size());
+    return {Items{self.part(sides[0]), self.part(found), self.part(sides[1])}, Type::kTuple};
+  }
   return {from == Ends::kLeft ? Items{self, "", ""} : Items{"", "", self}, Type::kTuple};
 }
 
@@ -63,10 +70,10 @@ Value affix_method(Self self, Args args) {
 
 template <Ends end>
 Value remove_affix(Self self, Args args) {
-  const std::string& text = self.text();
+  const std::string_view text = self.text();
   const std::string& affix = args.required(0, "affix").text();
   if (!has_affix<end>(text, affix)) return self;
-  return text.substr(end == Ends::kLeft ? affix.size() : 0, text.size() - affix.size());
+  return self.part(text.substr(end == Ends::kLeft ? affix.size() : 0, text.size() - affix.size()));
 }
 
 template <auto search>
@@ -93,17 +100,17 @@ Value count_in_string(Self self, Args args) {
 }
 
 Value join(Self self, Args args) {
-  std::string result;
+  MarkedText result;
   const Items items = args.required(0, "iterable").iterate();
   for (const Value& item : items) {
-    if (&item != items.data()) append(result, self.text());
-    append(result, item.text());
+    if (&item != items.data()) append(result, self.marked());
+    append(result, item.marked());
   }
   return result;
 }
 
 Value replace_method(Self self, Args args) {
-  return replace(self.text(), args.required(0, "old").text(), args.required(1, "new").text(),
+  return replace(self.marked(), args.required(0, "old").text(), args.required(1, "new").marked(),
                  to_index(args.get(2, "count", -1)));
 }
 
@@ -117,13 +124,18 @@ Value of_text(Self self, Args /*args*/) {
   return function(self.text());
 }
 
+template <auto change>
+Value in_case(Self self, Args /*args*/) {
+  return self.derived(change(self.text()));
+}
+
 const BuiltinTable& string_methods() {
   static const BuiltinTable methods = {
-      {"capitalize", of_text<capitalize>},
+      {"capitalize", in_case<capitalize>},
       {"count", count_in_string},
       {"endswith", affix_method<Ends::kRight>},
       {"find", find_method_of_string<find_text>},
-      {"format", [](Self self, Args args) -> Value { return format_braces(self.text(), args); }},
+      {"format", [](Self self, Args args) -> Value { return format_braces(self.marked(), args); }},
       {"index", index_in_string},
       {"isalpha", consists_of<is_letter>},
       {"isdigit", consists_of<is_digit>},
@@ -131,7 +143,7 @@ const BuiltinTable& string_methods() {
       {"isspace", consists_of<is_space>},
       {"isupper", of_text<is_upper>},
       {"join", join},
-      {"lower", of_text<to_lower>},
+      {"lower", in_case<to_lower>},
       {"lstrip", strip_method<Ends::kLeft>},
       {"partition", partition<Ends::kLeft>},
       {"removeprefix", remove_affix<Ends::kLeft>},
@@ -144,12 +156,12 @@ const BuiltinTable& string_methods() {
       {"split", split_method<Ends::kLeft>},
       {"splitlines",
        [](Self self, Args args) {
-         return to_list(split_lines(self.text(), args.get(0, "keepends").is_true()));
+         return parts_of(self, split_lines(self.text(), args.get(0, "keepends").is_true()));
        }},
       {"startswith", affix_method<Ends::kLeft>},
       {"strip", strip_method<Ends::kBoth>},
-      {"title", of_text<to_title>},
-      {"upper", of_text<to_upper>},
+      {"title", in_case<to_title>},
+      {"upper", in_case<to_upper>},
   };
   return methods;
 }

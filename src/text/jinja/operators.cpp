@@ -38,7 +38,7 @@ double divisor_of(const Value& value) {
 
 Value repeated(const Value& sequence, const Value& count) {
   const size_t times = std::max<int64_t>(to_index(count), 0);
-  if (sequence.is_string()) return repeat(sequence.text(), times);
+  if (sequence.is_string()) return sequence.derived(repeat(sequence.text(), times));
   const Items& items = sequence.items();
   const size_t size = std::min(times, kMaxItems + 1) * items.size();
   check_item_count(size);
@@ -62,7 +62,7 @@ Value subtract(const Value& a, const Value& b) {
 // The remainder takes the sign of the divisor.
 Value modulo(const Value& a, const Value& b) {
   if (a.is_string()) {
-    return format_percent(a.text(), b.type() == Type::kTuple ? b.items() : Items(1, b));
+    return format_percent(a.marked(), b.type() == Type::kTuple ? b.items() : Items(1, b));
   }
   const double divisor = divisor_of(b);
   if (both_integral(a, b)) return (a.integer() % b.integer() + b.integer()) % b.integer();
@@ -91,8 +91,8 @@ Value power(const Value& a, const Value& b) {
 }
 
 Value concatenate(const Value& a, const Value& b) {
-  std::string text = to_text(a);
-  append(text, to_string_value(b).text());
+  MarkedText text = to_string_value(a).marked();
+  append(text, to_string_value(b).marked());
   return text;
 }
 
@@ -114,7 +114,7 @@ std::optional<Value> find_item(const Value& object, const Value& key) {
   if (index < 0 || index >= size) return std::nullopt;
   if (!object.is_string()) return object.items()[index];
   std::string_view rest = skip_chars(object.text(), index);
-  return take_char(rest);
+  return object.part(take_char(rest));
 }
 
 }  // namespace
@@ -231,7 +231,8 @@ Value get_slice(const Value& object, const Value& start, const Value& stop, cons
 
   if (object.is_string() && stride == 1) {
     const std::string_view from = skip_chars(object.text(), first);
-    return from.substr(0, from.size() - skip_chars(from, std::max(end, first) - first).size());
+    const std::string_view after = skip_chars(from, std::max(end, first) - first);
+    return object.part(from.substr(0, from.size() - after.size()));
   }
   const Value list = object.is_string() ? object.iterate() : object;
   Items picked;
@@ -239,8 +240,8 @@ Value get_slice(const Value& object, const Value& start, const Value& stop, cons
     picked.push_back(list.items()[i]);
   }
   if (!object.is_string()) return {std::move(picked), object.type()};
-  std::string text;
-  for (const Value& character : picked) text += character.text();
+  MarkedText text;
+  for (const Value& character : picked) append(text, character.marked());
   return text;
 }
 

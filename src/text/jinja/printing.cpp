@@ -66,7 +66,7 @@ void append_repr(std::string& out, const Value& value) {
     case Type::kInteger:
       return append(out, format_text("{}", value.integer()));
     case Type::kFloat:
-      return append(out, float_repr(value.real()));
+      return append(out, value.digits() != nullptr ? *value.digits() : float_repr(value.real()));
     case Type::kString:
       return append_string_repr(out, value.text());
     case Type::kList:
@@ -180,27 +180,31 @@ bool take_prefix(std::string_view& text, char prefix) {
 }
 
 // Removes one conversion, such as "-5s" or ".2f", from the front of `pattern` and applies it.
-std::string take_conversion(std::string_view& pattern, const Value& value) {
+MarkedText take_conversion(std::string_view& pattern, const Value& value) {
   const bool left_aligned = take_prefix(pattern, '-');
   const bool zero_filled = take_prefix(pattern, '0');
   const size_t width = take_number(pattern).value_or(0);
   const auto precision = take_prefix(pattern, '.') ? take_number(pattern) : std::nullopt;
   const std::string_view letter = pattern.empty() ? "" : take_char(pattern);
 
-  std::string text;
+  Value text;
   if (letter == "f") {
     text = format_text("{:.{}f}", value.real(), precision.value_or(6));
   } else if ((letter == "s" || letter == "r") && !precision) {
-    text = letter == "s" ? to_text(value) : to_repr(value);
+    text = letter == "s" ? to_string_value(value) : Value(to_repr(value));
   } else if ((letter == "d" || letter == "i") && !precision) {
-    text = to_repr(truncate_to_integer(value));
+    text = to_string_value(truncate_to_integer(value));
   } else {
     fail("this use of the conversion %{} is not supported", letter);
   }
-  const size_t padding = width - std::min(width, count_chars(text));
-  if (left_aligned) return text.append(padding, ' ');
-  if (!zero_filled || letter == "s" || letter == "r") return text.insert(0, padding, ' ');
-  return text.insert(text.starts_with('-') ? 1 : 0, padding, '0');
+  const std::string_view whole = text.text();
+  const bool zeros = zero_filled && !left_aligned && letter != "s" && letter != "r";
+  const size_t sign = zeros && whole.starts_with('-') ? 1 : 0;
+  const size_t padding_at = left_aligned ? whole.size() : sign;
+  MarkedText padded = text.marked().part(whole.substr(0, padding_at));
+  padded.append(std::string(width - std::min(width, text.length()), zeros ? '0' : ' '), true);
+  padded.append(text.marked(), whole.substr(padding_at));
+  return padded;
 }
 
 }  // namespace
@@ -216,7 +220,9 @@ std::string to_repr(const Value& value) {
   return text;
 }
 
-Value to_string_value(const Value& value) { return value.is_string() ? value : to_text(value); }
+Value to_string_value(const Value& value) {
+  return value.is_string() ? value : MarkedText(to_text(value), value.type() == Type::kInteger);
+}
 
 Value to_markup(const Value& value) {
   return value.is_markup() ? value : Value(escape_html(to_text(value))).with_markup(true);
@@ -228,13 +234,14 @@ std::string to_json(const Value& value, const JsonStyle& style) {
   return writer.take();
 }
 
-std::string format_percent(std::string_view pattern, const Items& values) {
-  std::string result;
+MarkedText format_percent(const MarkedText& format, const Items& values) {
+  std::string_view pattern = format.text();
+  MarkedText result;
   size_t used = 0;
   while (!pattern.empty()) {
     Budget::spend_steps(1);
     if (!take_prefix(pattern, '%') || pattern.starts_with('%')) {
-      append(result, take_char(pattern));
+      append(result, format, take_char(pattern));
     } else if (used < values.size()) {
       append(result, take_conversion(pattern, values[used++]));
     } else {
@@ -245,14 +252,15 @@ std::string format_percent(std::string_view pattern, const Items& values) {
   return result;
 }
 
-std::string format_braces(std::string_view pattern, const Arguments& arguments) {
-  std::string result;
+MarkedText format_braces(const MarkedText& format, const Arguments& arguments) {
+  std::string_view pattern = format.text();
+  MarkedText result;
   size_t next_position = 0;
   while (!pattern.empty()) {
     Budget::spend_steps(1);
     const std::string_view character = take_char(pattern);
     if ((character != "{" && character != "}") || take_prefix(pattern, character[0])) {
-      append(result, character);
+      append(result, format, character);
       continue;
     }
     const size_t close = pattern.find('}');
@@ -263,7 +271,8 @@ std::string format_braces(std::string_view pattern, const Arguments& arguments) 
 
     std::string_view rest = field;
     const size_t position = field.empty() ? next_position++ : take_number(rest).value_or(0);
-    append(result, to_text(arguments.required(rest.empty() ? position : SIZE_MAX, field)));
+    const Value& argument = arguments.required(rest.empty() ? position : SIZE_MAX, field);
+    append(result, to_string_value(argument).marked());
   }
   return result;
 }

@@ -11,8 +11,10 @@ namespace nybble::jinja {
 
 std::string to_text(const Value& value);  // str()
 std::string to_repr(const Value& value);
-Value to_string_value(const Value& value);  // A string stays as it is, markup included.
-Value to_markup(const Value& value);        // Escapes HTML, unless it is markup already.
+// A string stays as it is, with its marks and markup. An integer is trusted, as templates number
+// their tokens.
+Value to_string_value(const Value& value);
+Value to_markup(const Value& value);  // Escapes HTML, unless it is markup already.
 
 struct JsonStyle {
   bool ensure_ascii = false;
@@ -23,9 +25,9 @@ struct JsonStyle {
 };
 std::string to_json(const Value& value, const JsonStyle& style);  // json.dumps()
 
-// pattern % values, with %s, %r, %d, %f and their widths.
-std::string format_percent(std::string_view pattern, const Items& values);
-// pattern.format(...), with {}, {0} and {name}.
-std::string format_braces(std::string_view pattern, const Arguments& arguments);
+// format % values, with %s, %r, %d, %f and their widths.
+MarkedText format_percent(const MarkedText& format, const Items& values);
+// format.format(...), with {}, {0} and {name}.
+MarkedText format_braces(const MarkedText& format, const Arguments& arguments);
 
 }  // namespace nybble::jinja

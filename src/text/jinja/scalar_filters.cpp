@@ -1,6 +1,7 @@
 // Filters on one string or number, or on a value of any type.
 #include <charconv>
 #include <cmath>
+#include <utility>
 
 #include "core/error.h"
 #include "text/jinja/builtins.h"
@@ -27,7 +28,8 @@ Value default_filter(Self self, Args args) {
 
 Value replace_filter(Self self, Args args) {
   const Value count = args.get(2, "count");
-  return replace(to_text(self), to_text(args.required(0, "old")), to_text(args.required(1, "new")),
+  return replace(to_string_value(self).marked(), to_text(args.required(0, "old")),
+                 to_string_value(args.required(1, "new")).marked(),
                  count.is_none() ? -1 : to_index(count));
 }
 
@@ -46,7 +48,7 @@ Value title_filter(Self self, Args /*args*/) {
     result += to_lower(rest.substr(0, rest.size() - after.size()));
     rest = after;
   }
-  return result;
+  return self.derived(std::move(result));
 }
 
 std::string indentation_of(const Value& width) {
@@ -54,17 +56,18 @@ std::string indentation_of(const Value& width) {
 }
 
 Value indent(Self self, Args args) {
-  const std::string indentation = indentation_of(args.get(0, "width", 4));
+  const MarkedText indentation(indentation_of(args.get(0, "width", 4)));
   const bool indents_blank_lines = args.get(2, "blank").is_true();
-  const std::string text = self.text() + "\n";
-  const Pieces lines = split_lines(text, false);
-  std::string result = args.get(1, "first").is_true() ? indentation : "";
+  MarkedText text = self.marked();
+  text.append("\n");
+  const Pieces lines = split_lines(text.text(), false);
+  MarkedText result = args.get(1, "first").is_true() ? indentation : MarkedText();
   for (const std::string_view& line : lines) {
     if (&line != lines.data()) {
-      append(result, "\n");
+      result.append("\n");
       if (indents_blank_lines || !line.empty()) append(result, indentation);
     }
-    append(result, line);
+    append(result, text, line);
   }
   return result;
 }
@@ -83,7 +86,7 @@ Value tojson(Self self, Args args) {
     style.item_separator = pair[0].text();
     style.key_separator = pair[1].text();
   }
-  return to_json(self, style);
+  return self.derived(to_json(self, style));
 }
 
 template <class Number, class... Base>
@@ -153,7 +156,7 @@ const BuiltinTable& scalar_filters() {
       {"float", float_filter},
       {"format",
        [](Self self, Args args) -> Value {
-         return format_percent(to_text(self), args.positional);
+         return format_percent(to_string_value(self).marked(), args.positional);
        }},
       {"indent", indent},
       {"int", int_filter},

@@ -128,6 +128,13 @@ void append(std::string& text, std::string_view more) {
   text += more;
 }
 
+void append(MarkedText& text, const MarkedText& source, std::string_view part) {
+  text.append(source, part);
+  check_text_size(text.memory_bytes());
+}
+
+void append(MarkedText& text, const MarkedText& more) { append(text, more, more.text()); }
+
 std::string repeat(std::string_view text, size_t times) {
   if (text.empty()) return {};
   check_text_size(std::min(times, kMaxTextBytes + 1) * text.size());
@@ -226,19 +233,20 @@ Pieces split_lines(std::string_view text, bool keep_ends) {
   return lines;
 }
 
-std::string replace(std::string_view text, std::string_view old_part, std::string_view new_part,
-                    int64_t count) {
-  std::string result;
+MarkedText replace(const MarkedText& source, std::string_view old_part, const MarkedText& new_part,
+                   int64_t count) {
+  std::string_view text = source.text();
+  MarkedText result;
   for (; count != 0; --count) {
     Budget::spend_steps(1);
     const auto before = take_piece(text, old_part, Ends::kLeft);
     if (!before) break;
-    append(result, *before);
+    append(result, source, *before);
     append(result, new_part);
     if (text.empty()) break;
-    if (old_part.empty()) append(result, take_char(text));
+    if (old_part.empty()) append(result, source, take_char(text));
   }
-  append(result, text);
+  append(result, source, text);
   return result;
 }
 
@@ -250,9 +258,9 @@ std::string to_title(std::string_view text) { return to_case(text, Case::kEachWo
 std::string escape_html(std::string_view text) {
   constexpr std::array<const char*, 2> kEntities[] = {
       {"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"'", "&#39;"}, {"\"", "&#34;"}};
-  std::string result(text);
-  for (const auto& entity : kEntities) result = replace(result, entity[0], entity[1]);
-  return result;
+  MarkedText result{std::string(text)};
+  for (const auto& entity : kEntities) result = replace(result, entity[0], MarkedText(entity[1]));
+  return result.text();
 }
 
 }  // namespace nybble::jinja

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "text/marked_text.h"
+
 namespace nybble::jinja {
 
 using Pieces = std::vector<std::string_view>;
@@ -14,6 +16,8 @@ enum class Ends { kLeft, kRight, kBoth };
 
 // Appends within the limit on the size of a text.
 void append(std::string& text, std::string_view more);
+void append(MarkedText& text, const MarkedText& source, std::string_view part);
+void append(MarkedText& text, const MarkedText& more);
 std::string repeat(std::string_view text, size_t times);
 
 size_t count_chars(std::string_view text);
@@ -36,8 +40,8 @@ std::string_view strip(std::string_view text, Ends ends,
 Pieces split(std::string_view text, std::optional<std::string_view> separator, int64_t max_splits,
              Ends from);
 Pieces split_lines(std::string_view text, bool keep_ends);
-std::string replace(std::string_view text, std::string_view old_part, std::string_view new_part,
-                    int64_t count = -1);
+MarkedText replace(const MarkedText& source, std::string_view old_part, const MarkedText& new_part,
+                   int64_t count = -1);
 
 std::string to_lower(std::string_view text);
 std::string to_upper(std::string_view text);

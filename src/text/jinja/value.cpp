@@ -1,6 +1,7 @@
 #include "text/jinja/value.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "core/error.h"
 #include "text/jinja/limits.h"
@@ -9,13 +10,18 @@
 namespace nybble::jinja {
 namespace {
 
+size_t bytes_in(const MarkedText& text) { return text.memory_bytes(); }
+
+template <class Element>
+size_t bytes_in(const std::vector<Element>& elements) {
+  return elements.size() * sizeof(Element);
+}
+
 template <class Content>
 struct Stored {
   static constexpr size_t kOverhead = 96;
 
-  explicit Stored(Content from)
-      : content(std::move(from)),
-        charge(kOverhead + content.size() * sizeof(typename Content::value_type)) {}
+  explicit Stored(Content from) : content(std::move(from)), charge(kOverhead + bytes_in(content)) {}
 
   Content content;
   MemoryCharge charge;
@@ -49,10 +55,10 @@ bool same_entries(const Value& left, const Value& right) {
 
 }  // namespace
 
-Value::Value(std::string text) : type_(Type::kString) {
+Value::Value(MarkedText text) : type_(Type::kString) {
   check_text_size(text.size());
-  Budget::spend_steps(1 + text.size() / kBytesPerStep);
-  storage_ = std::make_shared<Stored<std::string>>(std::move(text));
+  Budget::spend_steps(1 + text.memory_bytes() / kBytesPerStep);
+  storage_ = std::make_shared<Stored<MarkedText>>(std::move(text));
 }
 
 Value::Value(Items items, Type type) : type_(type) {
@@ -80,6 +86,12 @@ void Value::nest_above(const Value& child) {
 Value Value::none() {
   Value value;
   value.type_ = Type::kNone;
+  return value;
+}
+
+Value Value::long_integer(std::string digits) {
+  Value value(std::strtod(digits.c_str(), nullptr));
+  value.storage_ = Value(std::move(digits)).storage_;
   return value;
 }
 
@@ -115,7 +127,7 @@ const char* Value::type_name() const {
 
 void Value::fail_expected(std::string_view wanted) const {
   if (is_undefined() && storage_ != nullptr) {
-    fail("'{:.100}' is undefined", stored<std::string>(storage_).content);
+    fail("'{:.100}' is undefined", stored<MarkedText>(storage_).content.text());
   }
   fail("expected {}, but got {}", wanted, type_name());
 }
@@ -123,7 +135,7 @@ void Value::fail_expected(std::string_view wanted) const {
 bool Value::is_true() const {
   if (is_undefined() || is_none()) return false;
   if (is_number()) return real() != 0;
-  if (is_string()) return !stored<std::string>(storage_).content.empty();
+  if (is_string()) return stored<MarkedText>(storage_).content.size() > 0;
   return type_ == Type::kGenerator || type_ == Type::kObject || length() != 0;
 }
 
@@ -137,11 +149,25 @@ double Value::real() const {
   return is_integral() ? static_cast<double>(integer_) : real_;
 }
 
-const std::string& Value::text() const {
+const MarkedText& Value::marked() const {
   if (!is_string()) fail_expected("a string");
-  const std::string& text = stored<std::string>(storage_).content;
-  Budget::spend_steps(text.size() / kBytesPerStep);  // Whoever asks for a text may scan all of it.
+  const MarkedText& text = stored<MarkedText>(storage_).content;
+  // Whoever asks for a text may scan all of it.
+  Budget::spend_steps(text.memory_bytes() / kBytesPerStep);
   return text;
+}
+
+Value Value::part(std::string_view view) const {
+  return stored<MarkedText>(storage_).content.part(view);
+}
+
+Value Value::derived(std::string text) const {
+  return MarkedText(std::move(text), is_string() && marked().is_trusted());
+}
+
+const std::string* Value::digits() const {
+  if (type_ != Type::kFloat || storage_ == nullptr) return nullptr;
+  return &stored<MarkedText>(storage_).content.text();
 }
 
 const Items& Value::items() const {
@@ -164,7 +190,7 @@ Items Value::iterate(size_t limit) const {
   if (is_string()) {
     check_item_count(std::min(length(), limit));
     for (std::string_view rest = text(); !rest.empty() && result.size() < limit;) {
-      result.emplace_back(take_char(rest));
+      result.push_back(part(take_char(rest)));
     }
   } else if (is_dict()) {
     for (const auto& entry : entries()) result.push_back(entry.first);

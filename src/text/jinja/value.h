@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "text/marked_text.h"
+
 namespace nybble::jinja {
 
 using Integer = __int128;  // Holds both of JSON's 64-bit ranges. Overflow is an error.
@@ -44,13 +46,18 @@ class Value {
   Value(int value) : Value(Integer{value}) {}
   Value(size_t value) : Value(Integer{value}) {}
   Value(double value) : type_(Type::kFloat), real_(value) {}
-  Value(std::string text);
+  // A string is untrusted unless it is made from marked text.
+  Value(MarkedText text);
+  Value(std::string text) : Value(MarkedText(std::move(text))) {}
   Value(std::string_view text) : Value(std::string(text)) {}
   Value(const char* text) : Value(std::string(text)) {}
   Value(Items items, Type type = Type::kList);
   Value(Entries entries);
 
   static Value none();
+  static Value trusted(std::string text) { return MarkedText(std::move(text), true); }
+  // An integer of any length. It prints as its digits, and computes as a float.
+  static Value long_integer(std::string digits);
   static Value undefined(const Value& name);
   // `holds` is the most deeply nested value that the object keeps alive.
   static Value object(std::shared_ptr<Object> object, const Value& holds);
@@ -72,11 +79,19 @@ class Value {
   // Each throws Error for a value of another type.
   Integer integer() const;
   double real() const;
-  const std::string& text() const;
+  const std::string& text() const { return marked().text(); }
+  const MarkedText& marked() const;
   const Items& items() const;
   const Entries& entries() const;
   Object& object() const;
   [[noreturn]] void fail_expected(std::string_view wanted) const;
+
+  // Of a string: a view into text(), with its marks.
+  Value part(std::string_view view) const;
+  // Text computed from this value alone. It is trusted if this is a wholly trusted string.
+  Value derived(std::string text) const;
+  // Null unless this is a long_integer.
+  const std::string* digits() const;
 
   // What `for` walks: items, keys or characters. Reads up to `limit` items from a generator.
   Items iterate(size_t limit = SIZE_MAX) const;
