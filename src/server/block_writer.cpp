@@ -9,11 +9,14 @@ namespace nybble::server {
 using Kind = ReplyPiece::Kind;
 
 BlockWriter::BlockWriter(const Chat& chat, bool stream)
-    : stream_(stream), answer_(chat.answer), usage_{.prompt = chat.request.prompt.size()} {}
+    : stream_(stream),
+      prompt_text_(chat.prompt_text),
+      answer_(chat.answer),
+      usage_{.prompt = chat.request.prompt.size()} {}
 
 std::string BlockWriter::whole(const std::vector<Update>& choices) {
   events(0, choices.front());
-  return json_text(reply());
+  return json_text(reply_with_prompt());
 }
 
 std::string BlockWriter::events(size_t /*choice*/, const Update& update) {
@@ -36,6 +39,12 @@ std::string BlockWriter::failure(const ApiError& error) {
   start();
   on_failure(error);
   return std::exchange(unsent_, {});
+}
+
+Json BlockWriter::reply_with_prompt() const {
+  Json whole = reply();
+  if (prompt_text_) whole["prompt_text"] = *prompt_text_;
+  return whole;
 }
 
 void BlockWriter::send(const Json& event) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,6 +35,8 @@ class BlockWriter : public ReplyWriter {
  protected:
   // An unstreamed reply.
   virtual Json reply() const = 0;
+  // The same with prompt_text, if that was asked for. A stream starts with it.
+  Json reply_with_prompt() const;
   // These make a stream's events, by calling `send`.
   virtual void on_start() = 0;
   virtual void on_open(const Block& block) = 0;
@@ -57,6 +60,7 @@ class BlockWriter : public ReplyWriter {
   void close(bool whole);
 
   bool stream_;
+  std::optional<std::string> prompt_text_;
   AnswerReader answer_;
   std::vector<Block> blocks_;
   Usage usage_;

@@ -1,25 +1,33 @@
 #include "server/chat.h"
 
 #include <utility>
+#include <vector>
 
 #include "server/constraints.h"
 #include "server/messages.h"
+#include "server/prompt_tokens.h"
 #include "server/sampling_fields.h"
 
 namespace nybble::server {
 
-Chat read_chat(const Field& body, const ServedModel& model) {
+Chat read_chat(const Field& body, const ServedModel& model, std::optional<size_t> room) {
   Request request = read_request(body, model);
-  const std::string prompt = render_chat(body, model);
-  const Tokenizer& tokenizer = model.required_tokenizer();
-  const bool add_special_tokens = body["add_special_tokens"].boolean(false);
+  const MarkedText prompt = render_prompt(body, model, room);
 
   const ToolChoice choice = read_tool_choice(body, model);
-  AnswerFormat answer = read_answer_format(body, model, prompt, choice, request);
+  AnswerFormat answer = read_answer_format(body, model, prompt.text(), choice, request);
   request.grammar = read_output_grammar(body, model, choice);
   // Last, since a new grammar makes the request start again.
-  request.prompt = tokenizer.encode(prompt, add_special_tokens);
-  return {std::move(request), std::move(answer)};
+  std::vector<Token>& tokens = request.prompt;
+  tokens = room ? model.required_tokenizer().encode_chat(prompt, false)
+                : encode_chat_prompt(prompt, body, model);
+  if (room && tokens.size() > *room)
+    tokens.erase(tokens.begin(), tokens.end() - static_cast<ptrdiff_t>(*room));
+  Chat chat{std::move(request), std::move(answer)};
+  if (body["return_prompt_text"].boolean(false)) {
+    chat.prompt_text = model.required_tokenizer().decode(chat.request.prompt, false);
+  }
+  return chat;
 }
 
 }  // namespace nybble::server

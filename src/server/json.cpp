@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <map>
 
@@ -14,13 +16,17 @@ namespace {
 // key, and copy all that the object holds whenever it grows.
 class Builder final : public nlohmann::json_sax<Json> {
  public:
-  Builder(const std::string& what, Json& result) : what_(what), result_(result) {}
+  Builder(const std::string& what, bool exact, Json& result)
+      : what_(what), exact_(exact), result_(result) {}
 
   bool null() override { return add(nullptr); }
   bool boolean(bool value) override { return add(value); }
   bool number_integer(int64_t value) override { return add(value); }
   bool number_unsigned(uint64_t value) override { return add(value); }
-  bool number_float(double value, const std::string& /*text*/) override { return add(value); }
+  bool number_float(double value, const std::string& text) override {
+    const bool keeps_digits = (exact_ || in_messages_) && text.find_first_of(".eE") == text.npos;
+    return keeps_digits ? add(Json::binary({text.begin(), text.end()})) : add(value);
+  }
   bool string(std::string& value) override { return add(std::move(value)); }
   bool binary(binary_t& /*value*/) override { return false; }  // Text has none.
   bool start_object(size_t /*size*/) override { return enter(); }
@@ -28,6 +34,7 @@ class Builder final : public nlohmann::json_sax<Json> {
   bool end_array() override { return add(leave().values); }
 
   bool key(std::string& key) override {
+    if (open_.size() == 1) in_messages_ = key == "messages";
     Open& open = open_.back();
     open.next = open.positions.try_emplace(std::move(key), open.values.size()).first->second;
     if (open.positions.size() > kMaxJsonKeys) exceeds(kMaxJsonKeys, "keys in one object");
@@ -90,6 +97,8 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
   const std::string& what_;
+  bool exact_;
+  bool in_messages_ = false;
   Json& result_;
   std::vector<Open> open_;
   size_t count_ = 0;
@@ -100,8 +109,58 @@ std::string describe(const Json& value) {
   return value.is_object() ? "an object" : abridged(json_text(value));
 }
 
+// The UTF-16 code unit of an escape \uXXXX at the front of `text`, or else 0.
+uint32_t escaped_unit(std::string_view text) {
+  if (text.size() < 6 || !text.starts_with("\\u")) return 0;
+  uint32_t unit = 0;
+  const char* end = text.data() + 6;
+  return std::from_chars(text.data() + 2, end, unit, 16).ptr == end ? unit : 0;
+}
+
+// JavaScript writes a lone surrogate when it cuts a string inside an emoji. Empty if there is none.
+std::string without_lone_surrogates(std::string_view text) {
+  constexpr uint32_t kHigh = 0xD800 >> 10;
+  constexpr uint32_t kLow = 0xDC00 >> 10;
+  std::string repaired;
+  for (size_t at = 0; (at = text.find('\\', at)) != std::string_view::npos; at += 2) {
+    const uint32_t half = escaped_unit(text.substr(at)) >> 10;
+    if (half == kHigh && escaped_unit(text.substr(at + 6)) >> 10 == kLow) {
+      at += 6;
+    } else if (half == kHigh || half == kLow) {
+      if (repaired.empty()) repaired = text;
+      repaired.replace(at + 2, 4, "fffd");
+    }
+  }
+  return repaired;
+}
+
+Json parse_object(std::string_view text, const std::string& what, bool exact) {
+  Json value;
+  Builder builder(what, exact, value);
+  const std::string repaired = without_lone_surrogates(text);
+  Json::sax_parse(repaired.empty() ? text : std::string_view(repaired), &builder);
+  if (!value.is_object()) {
+    throw ApiError(400, format_text("{} must be a JSON object, not {}", what, describe(value)));
+  }
+  return value;
+}
+
+bool holds_digits(const Json& value) {
+  return value.is_structured() ? std::any_of(value.begin(), value.end(), holds_digits)
+                               : value.is_binary();
+}
+
+// The number that a string spells, or else null.
+Json spelled_number(const Json& text) {
+  constexpr size_t kLongest = 40;
+  const auto& spelling = text.get_ref<const std::string&>();
+  const Json value = spelling.size() <= kLongest ? Json::parse(spelling, nullptr, false) : Json();
+  return value.is_number() ? value : Json();
+}
+
 // 5.0 counts: some clients have only one kind of number.
 std::optional<int64_t> whole_number(const Json& value) {
+  if (value.is_string()) return whole_number(spelled_number(value));
   if (value.is_number_float()) {
     const auto real = value.get<double>();
     if (std::abs(real) > 0x1p53 || real != std::floor(real)) return std::nullopt;
@@ -116,17 +175,23 @@ std::optional<int64_t> whole_number(const Json& value) {
 }  // namespace
 
 Json parse_json_object(std::string_view text, const std::string& what) {
-  Json value;
-  Builder builder(what, value);
-  Json::sax_parse(text, &builder);
-  if (!value.is_object()) {
-    throw ApiError(400, format_text("{} must be a JSON object, not {}", what, describe(value)));
-  }
-  return value;
+  return parse_object(text, what, false);
+}
+
+Json parse_exact_json_object(std::string_view text, const std::string& what) {
+  return parse_object(text, what, true);
 }
 
 std::string json_text(const Json& value) {
-  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+  if (!holds_digits(value)) return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+  if (value.is_binary()) return {value.get_binary().begin(), value.get_binary().end()};
+  std::string members;
+  for (const auto& member : value.items()) {
+    if (!members.empty()) members += ',';
+    if (value.is_object()) members += json_string(member.key()) + ':';
+    members += json_text(member.value());
+  }
+  return value.is_object() ? '{' + members + '}' : '[' + members + ']';
 }
 
 std::string json_string(std::string_view text) { return json_text(Json(text)); }
@@ -184,8 +249,17 @@ Field Field::at(size_t index) const {
   return {&json().at(index), format_text("{}[{}]", path_, index)};
 }
 
+std::vector<Field> Field::items() const {
+  std::vector<Field> all;
+  all.reserve(size());
+  for (size_t index = 0; index < size(); ++index) all.push_back(at(index));
+  return all;
+}
+
 bool Field::boolean(bool fallback) const {
   if (!present()) return fallback;
+  if (*value_ == "true" || *value_ == "True") return true;
+  if (*value_ == "false" || *value_ == "False") return false;
   if (!value_->is_boolean()) must_be("true or false");
   return value_->get<bool>();
 }
@@ -201,10 +275,11 @@ std::optional<int64_t> Field::integer(int64_t lowest, int64_t highest) const {
 
 std::optional<float> Field::number(double lowest, double highest) const {
   if (!present()) return std::nullopt;
-  if (!value_->is_number() || value_->get<double>() < lowest || value_->get<double>() > highest) {
+  const Json value = is_text() ? spelled_number(*value_) : value_->is_number() ? *value_ : Json();
+  if (!value.is_number() || value.get<double>() < lowest || value.get<double>() > highest) {
     must_be(format_text("a number from {} to {}", lowest, highest));
   }
-  return value_->get<float>();
+  return value.get<float>();
 }
 
 std::optional<std::string> Field::text() const {

@@ -22,8 +22,12 @@ inline constexpr size_t kMaxJsonDepth = 64;
 inline constexpr size_t kMaxJsonKeys = 2048;  // in one object, whose keys are searched in turn
 inline constexpr size_t kMaxJsonValues = size_t{1} << 22;
 
-// `what` names the text in messages.
+// `what` names the text in messages. An escape for half a surrogate pair is read as U+FFFD.
+// Under the member `messages`, an integer that is too long for 64 bits keeps its digits, as a
+// binary value which json_text and the chat template print. Elsewhere it becomes a float.
 Json parse_json_object(std::string_view text, const std::string& what);
+// The same, with the digits of every integer kept.
+Json parse_exact_json_object(std::string_view text, const std::string& what);
 
 // Both replace broken UTF-8.
 std::string json_text(const Json& value);
@@ -50,7 +54,9 @@ class Field {
   // Of a list. An absent list is empty.
   size_t size() const;
   Field at(size_t index) const;
+  std::vector<Field> items() const;
 
+  // These three also read their value from a string, as vLLM does.
   bool boolean(bool fallback) const;
   std::optional<int64_t> integer(int64_t lowest, int64_t highest) const;
   std::optional<float> number(double lowest, double highest) const;

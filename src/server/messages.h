@@ -1,35 +1,31 @@
-// From a chat request to the text of its prompt.
+// From a chat request to its prompt.
 #pragma once
 
+#include <cstddef>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "server/history.h"
 #include "server/json.h"
 #include "server/served_model.h"
+#include "text/marked_text.h"
 
 namespace nybble::server {
 
-// What goes between a message's text parts: nothing if the template itself joins them so, else a
-// newline.
-std::string part_separator(const ChatTemplate& chat_template);
-
-bool takes_late_system_messages(const ChatTemplate& chat_template);
-
-// Refuses a part that is not text, such as an image.
-std::string text_of_part(const Field& part);
-// Of a string, or of a list of parts.
-std::string text_of(const Field& content, std::string_view separator);
-
-// A call's arguments as an object. What a model left unfinished or malformed is kept under one key.
-Json arguments_object(const std::string& arguments);
-
-// Messages in the form that templates expect: content is a string, developer is system, leading
-// system messages are one, and the arguments of past tool calls are objects.
-Json prepare_messages(const Field& messages, std::string_view separator);
-
-// Reads messages, tools, chat_template_kwargs and the other fields that shape the prompt.
+// Reads messages, tools, chat_template_kwargs and the other fields that shape the prompt. With
+// `room`, the oldest turns are dropped until the prompt has at most that many tokens, or until only
+// the system message and the last exchange are left.
+MarkedText render_prompt(const Field& body, const ServedModel& model,
+                         std::optional<size_t> room = {});
+// Only its text.
 std::string render_chat(const Field& body, const ServedModel& model);
+// Its tokens, however many.
 std::vector<Token> tokenize_chat(const Field& body, const ServedModel& model);
+
+// read_history and ContentReader::text, for a second look at messages whose prompt has been made.
+Json prepare_messages(const Field& messages, std::string_view separator);
+std::string text_of(const Field& content, std::string_view separator);
 
 }  // namespace nybble::server

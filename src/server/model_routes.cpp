@@ -17,8 +17,13 @@ std::string tokenize(const Field& body, const ServedModel& model) {
           ? tokenize_chat(body, model)
           : model.required_tokenizer().encode(body["prompt"].required_text(),
                                               body["add_special_tokens"].boolean(true));
-  return json_text(
-      {{"count", tokens.size()}, {"max_model_len", model.max_model_len}, {"tokens", tokens}});
+  Json reply = {
+      {"count", tokens.size()}, {"max_model_len", model.max_model_len}, {"tokens", tokens}};
+  if (body["return_token_strs"].boolean(false)) {
+    Json& spellings = reply["token_strs"] = Json::array();
+    for (const Token token : tokens) spellings.push_back(model.tokenizer->spelling_of(token));
+  }
+  return json_text(reply);
 }
 
 std::string detokenize(const Field& body, const ServedModel& model) {

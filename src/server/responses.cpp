@@ -1,8 +1,9 @@
 // POST /v1/responses
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <ctime>
-#include <limits>
+#include <optional>
 #include <utility>
 
 #include "engine/validation.h"
@@ -15,10 +16,11 @@ namespace nybble::server {
 namespace {
 
 using Kind = ReplyPiece::Kind;
+using ToolKind = ResponseTool::Kind;
 
 // What every form of the response says, much of it repeated from the request.
 Json fixed_fields(const Field& body, const ServedModel& model) {
-  Json fields = {{"id", random_id("resp_")},
+  Json fields = {{"id", body["request_id"].text().value_or(random_id("resp_"))},
                  {"object", "response"},
                  {"created_at", std::time(nullptr)},
                  {"model", model.names.front()},
@@ -27,11 +29,24 @@ Json fixed_fields(const Field& body, const ServedModel& model) {
                  {"tool_choice", "auto"},
                  {"parallel_tool_calls", true}};
   for (const char* name :
-       {"tools", "tool_choice", "parallel_tool_calls", "instructions", "max_output_tokens",
+       {"truncation", "tool_choice", "parallel_tool_calls", "instructions", "max_output_tokens",
         "metadata", "reasoning", "temperature", "text", "top_p"}) {
     if (body[name].present()) fields[name] = body[name].json();
   }
+  for (const Field& tool : body["tools"].items()) {
+    if (!is_hosted_tool(tool)) fields["tools"].push_back(tool.json());
+  }
   return fields;
+}
+
+// The tokens that the prompt may have, if the request lets it be cut. Without max_output_tokens, an
+// eighth of the context is kept for the answer.
+std::optional<size_t> room_for_prompt(const Field& body, std::optional<int> max_tokens,
+                                      const ServedModel& model) {
+  const std::string truncation = body["truncation"].text().value_or("disabled");
+  if (truncation == "disabled") return std::nullopt;
+  if (truncation != "auto") body["truncation"].must_be("auto or disabled");
+  return std::max(model.max_model_len - max_tokens.value_or((model.max_model_len + 7) / 8), 1);
 }
 
 class ResponseWriter : public BlockWriter {
@@ -54,7 +69,7 @@ class ResponseWriter : public BlockWriter {
   }
 
   void on_start() override {
-    notify("created", {{"response", reply()}});
+    notify("created", {{"response", reply_with_prompt()}});
     notify("in_progress", {{"response", reply()}});
   }
 
@@ -68,7 +83,7 @@ class ResponseWriter : public BlockWriter {
       notify(block, "reasoning_text.delta", {{"delta", text}});
     } else if (block.kind == Kind::content) {
       notify(block, "output_text.delta", {{"delta", text}, {"logprobs", Json::array()}});
-    } else if (!tool_of(block).custom) {
+    } else if (tool_of(block).kind == ToolKind::function) {
       notify(block, "function_call_arguments.delta", {{"delta", text}});
     }
   }
@@ -78,10 +93,10 @@ class ResponseWriter : public BlockWriter {
       notify(block, "reasoning_text.done", {{"text", block.text}});
     } else if (block.kind == Kind::content) {
       notify(block, "output_text.done", {{"text", block.text}, {"logprobs", Json::array()}});
-    } else if (const ResponseTool tool = tool_of(block); tool.custom) {
+    } else if (const ResponseTool tool = tool_of(block); tool.kind == ToolKind::custom) {
       notify(block, "custom_tool_call_input.delta", {{"delta", custom_input(block)}});
       notify(block, "custom_tool_call_input.done", {{"input", custom_input(block)}});
-    } else {
+    } else if (tool.kind == ToolKind::function) {
       notify(block, "function_call_arguments.done",
              {{"name", tool.name}, {"arguments", block.text}});
     }
@@ -142,11 +157,17 @@ class ResponseWriter : public BlockWriter {
                                           : "incomplete"}};
     if (block.kind == Kind::call) {
       const ResponseTool tool = tool_of(block);
-      item["type"] = tool.custom ? "custom_tool_call" : "function_call";
       item["call_id"] = "call_" + block.id;
+      if (tool.kind == ToolKind::search) {
+        item.update({{"type", "tool_search_call"}, {"execution", "client"}});
+        item["arguments"] = block.text.empty() ? Json::object() : arguments_object(block.text);
+        return item;
+      }
+      const bool custom = tool.kind == ToolKind::custom;
+      item["type"] = custom ? "custom_tool_call" : "function_call";
       item["name"] = tool.name;
       if (!tool.group.empty()) item["namespace"] = tool.group;
-      item[tool.custom ? "input" : "arguments"] = tool.custom ? custom_input(block) : block.text;
+      item[custom ? "input" : "arguments"] = custom ? custom_input(block) : block.text;
       return item;
     }
     item.update(block.kind == Kind::reasoning
@@ -175,9 +196,10 @@ class ResponseWriter : public BlockWriter {
 GenerationJob read_response(const Field& body, const ServedModel& model) {
   const bool stream = body["stream"].boolean(false);
   ResponseTools tools;
-  Chat chat = read_chat(Field(response_as_chat(body, model, tools)), model);
-  chat.request.params.max_tokens =
-      body["max_output_tokens"].integer(1, std::numeric_limits<int>::max());
+  const std::optional<int> max_tokens = body["max_output_tokens"].integer(1, kLargestInt);
+  const std::optional<size_t> room = room_for_prompt(body, max_tokens, model);
+  Chat chat = read_chat(Field(response_as_chat(body, model, tools)), model, room);
+  chat.request.params.max_tokens = max_tokens;
   validate_request(chat.request, model.vocab, model.max_model_len);
   return {
       {chat.request},

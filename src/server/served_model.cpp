@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
-#include "server/messages.h"
+#include "server/template_variables.h"
 #include "text/reply/reply_parser.h"
 
 namespace nybble::server {
@@ -45,8 +45,14 @@ void check_chat_options(const ChatOptions& chat) {
     }
     fail("--tool-call-parser must be {}or {}, not {}", known, kOff, json_string(calls));
   }
-  if (!chat.default_template_kwargs.empty()) {
-    parse_json_object(chat.default_template_kwargs, "--default-chat-template-kwargs");
+  read_default_variables(chat.default_template_kwargs);
+  read_effort_map(chat.reasoning_effort_map);
+  const std::string& effort = chat.disabled_thinking_effort;
+  if (effort != "auto" && (!is_effort(effort) || effort == "minimal")) {
+    fail(
+        "--anthropic-disabled-thinking-effort must be auto, none, low, medium, high, xhigh or max, "
+        "not {}",
+        json_string(effort));
   }
 }
 
@@ -55,13 +61,19 @@ void configure_chat(ServedModel& model, const ChatOptions& chat) {
   if (model.chat_template == nullptr) return;
   const std::string& source = model.chat_template->source();
   model.part_separator = part_separator(*model.chat_template);
-  model.late_system_messages = takes_late_system_messages(*model.chat_template);
+  model.traits =
+      probe_template(*model.chat_template, read_default_variables(chat.default_template_kwargs));
   model.parses_reasoning = chat.reasoning_parser.empty()
                                ? source.find(kThinkClose) != std::string::npos
                                : chat.reasoning_parser != kOff;
   model.call_format = chat.tool_call_parser.empty() ? call_format_of(source)
                                                     : call_format_named(chat.tool_call_parser);
   model.default_template_kwargs = chat.default_template_kwargs;
+  model.reasoning_effort_map = read_effort_map(chat.reasoning_effort_map);
+  model.disabled_thinking_effort = chat.disabled_thinking_effort != "auto"
+                                       ? chat.disabled_thinking_effort
+                                   : model.traits.can_stop_thinking ? "none"
+                                                                    : "low";
 }
 
 ServedModel served_model(const Engine& engine, std::string root, std::vector<std::string> names,

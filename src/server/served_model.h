@@ -1,9 +1,11 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
 #include "engine/engine.h"
+#include "server/template_traits.h"
 #include "text/reply/call_format.h"
 
 namespace nybble::server {
@@ -14,6 +16,8 @@ struct ChatOptions {
   std::string reasoning_parser;
   std::string tool_call_parser;
   std::string default_template_kwargs;  // a JSON object, or empty
+  std::string reasoning_effort_map;     // likewise, from a request's effort to the template's
+  std::string disabled_thinking_effort = "auto";  // for Anthropic's thinking.type "disabled"
 };
 
 // Throws for an unknown parser or malformed variables. Needs no model.
@@ -28,10 +32,12 @@ struct ServedModel {
   const GrammarCompiler* grammars = nullptr;
   bool compiles_grammars = true;      // or else reading a new one throws NewGrammar
   std::string part_separator = "\n";  // between the text parts of a message
-  bool late_system_messages = true;   // the template takes them after the first message
+  TemplateTraits traits;
   bool parses_reasoning = false;
   const CallFormat* call_format = nullptr;
   std::string default_template_kwargs;
+  std::map<std::string, std::string> reasoning_effort_map;
+  std::string disabled_thinking_effort = "none";
   GenerationDefaults defaults;
   int vocab = 0;
   int max_model_len = 0;

@@ -81,21 +81,31 @@ def test_max_tokens_may_exceed_the_context(server):
     assert server.anthropic().beta.messages.create(**fields).content[-1].text == "Yes"
 
 
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
-PICTURED = {"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}
+def test_no_tokens_may_be_asked_for_to_warm_the_cache(server):
+    client = server.anthropic()
+    messages = [user("Warm this up. " * 40)]
+    warmed = client.messages.create(**request(messages, max_tokens=0))
+    assert (warmed.content, warmed.stop_reason, warmed.usage.output_tokens) == ([], "max_tokens", 0)
+    assert streamed(client, request(messages, max_tokens=0)).usage.cache_read_input_tokens > 0
+
+
+CLEARING = {"edits": [{"type": "clear_tool_uses_20250919"}]}
 
 
 @pytest.mark.parametrize(
     ("fields", "kind", "message"),
     [
-        ({"messages": [user([IMAGE])]}, "invalid_request", 'content[0] is of type "image"'),
-        ({"messages": [user([PICTURED])]}, "invalid_request", 'content[0] is of type "image"'),
         ({"messages": [user("a " * 3000)]}, "invalid_request", "prompt is too long: "),
         ({"max_tokens": None}, "invalid_request", "max_tokens is required"),
         ({"tools": [{"name": "f"}]}, "invalid_request", "tools[0].input_schema is required"),
         ({"tool_choice": {"type": "tool", "name": "g"}}, "invalid_request", "not among the tools"),
         ({"tools": [{"type": "bash_20250124"}]}, "invalid_request", 'not "bash_20250124"'),
-        ({"tools": [{"type": "web_search_20250305"}]}, "invalid_request", "not available here"),
+        ({"messages": [user("a " * 3_000_000)]}, "invalid_request", "prompt is too long: "),
+        ({"thinking": {"type": "often"}}, "invalid_request", "thinking.type must be"),
+        ({"extra_body": {"bad_words": ["a"]}}, "invalid_request", "bad_words"),
+        ({"extra_body": {"compaction": {"type": "summarize"}}}, "invalid_request", "compaction"),
+        ({"extra_body": {"thread": {"previous_message_id": "1"}}}, "invalid_request", "thread"),
+        ({"extra_body": {"context_management": CLEARING}}, "invalid_request", "clear_tool_uses"),
         ({"model": "other"}, "not_found", '"other" does not exist'),
     ],
 )

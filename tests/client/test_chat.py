@@ -11,8 +11,8 @@ TOOLS = [
         "type": "function",
         "function": {
             "name": "météo",
-            "parameters": {"type": "object", "properties": {"zone": {}, "at": {"maximum": 1.5}}},
             "description": "<b>Weather</b>",
+            "parameters": {"type": "object", "properties": {"zone": {}, "at": {"maximum": 1.5}}},
         },
     }
 ]

@@ -94,7 +94,68 @@ def test_a_reply_that_is_cut_off_is_incomplete(server):
     assert [item.status for item in response.output] == ["incomplete"]
 
 
-IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+def test_a_client_searches_for_a_tool_and_the_prefix_stays(server):
+    search = {"type": "tool_search", "execution": "client", "parameters": WRITE}
+    items = [user("Find a tool.")]
+    text = qwen_call("tool_search", {"text": "weather"})
+    shown = {"return_prompt_text": True}
+    first, events = streamed(server, request(items, saying(text) | shown, tools=[search]))
+    call = first.output[-1]
+    assert (call.type, call.execution) == ("tool_search_call", "client")
+    assert call.arguments == {"text": "weather"}
+
+    found = {"type": "tool_search_output", "call_id": call.call_id, "tools": TOOLS[:1]}
+    items += [*first.output, found]
+    named = {"type": "function", "name": "weather"}
+    free = server.client.responses.create(
+        **request(items, shown, tools=[search], max_output_tokens=1)
+    )
+    assert free.prompt_text.startswith(events[0].response.prompt_text)
+    assert '"name":"weather"' in free.prompt_text
+    second, _ = streamed(server, request(items, THINK_BRIEFLY, tools=[search], tool_choice=named))
+    jsonschema.validate(json.loads(second.output[-1].arguments), WEATHER)
+
+
+def test_hosted_tools_are_left_out_logged_and_not_echoed(server):
+    kinds = ["web_search", "web_search_preview", "file_search", "mcp", "code_interpreter"]
+    hosted = [{"type": kind} for kind in [*kinds, "image_generation", "tool_search"]]
+    hosted.append({"type": "shell", "environment": {"type": "container_auto"}})
+    plain = server.client.responses.create(**request("Go.", None, max_output_tokens=1))
+    fields = request("Go.", None, tools=hosted + TOOLS, max_output_tokens=1)
+    response = server.client.responses.create(**fields)
+    assert response.usage.input_tokens == plain.usage.input_tokens
+    assert response.tools == plain.tools
+    assert all(f"the hosted tool {tool['type']} at" in server.log() for tool in hosted)
+
+
+def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(server):
+    items = []
+    for turn in range(40):
+        items += [user(f"Q{turn} " + "word " * 60), {"role": "assistant", "content": f"A{turn}."}]
+    items.append(user("Last."))
+    fields = request(items, {"return_prompt_text": True}, instructions="Be brief.")
+    fields |= {"max_output_tokens": 4}
+    with pytest.raises(openai.BadRequestError, match="maximum context length"):
+        server.client.responses.create(**fields)
+    cut = server.client.responses.create(truncation="auto", **fields)
+    assert 1800 < cut.usage.input_tokens <= 2044
+    assert all(text in cut.prompt_text for text in ["Be brief.", "weather", "A39.", "Last."])
+    assert "Q0 " not in cut.prompt_text
+    fields["input"] = "word " * 4000 + "Last."
+    assert "Last." in server.client.responses.create(truncation="auto", **fields).prompt_text
+
+
+def test_vllms_sampling_fields_are_honoured(server, tokenizer):
+    end = tokenizer.token_to_id("<|im_end|>")
+
+    def length(**extra):
+        response = server.client.responses.create(**request("Go.", extra, max_output_tokens=9))
+        return response.usage.output_tokens
+
+    assert length(logit_bias={end: 100}) == 1
+    assert length(logit_bias={end: 100}, min_tokens=5) == 6
+    assert length(logit_bias={40: 100}) == 9
+    assert length(logit_bias={40: 100}, stop_token_ids=[40]) == 1
 
 
 @pytest.mark.parametrize(
@@ -102,8 +163,15 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id .* send the whole conversation"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, r"input\[0\] .* nothing is stored"),
-        ({"input": [user([IMAGE])]}, r"input\[0\].content\[0\] .*input_image"),
-        ({"input": [{"type": "function_call_output", "call_id": "1", "output": [IMAGE]}]}, "image"),
+        ({"input": [user("a"), {"type": "compaction_trigger"}]}, "compaction_trigger"),
+        ({"include": ["message.output_text.logprobs"]}, "include has message.output_text.logprobs"),
+        ({"context_management": [{"type": "compaction"}]}, "context_management"),
+        ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+        ({"truncation": "left"}, "truncation must be"),
+        *[
+            ({"tools": [{"type": kind}]}, rf"tools\[0\].type .*{kind}")
+            for kind in ["shell", "local_shell", "apply_patch", "computer", "functoin"]
+        ],
         ({"input": []}, "input must be"),
         ({"tool_choice": {"type": "web_search"}}, "tool_choice.type"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema is required"),

@@ -165,7 +165,7 @@ constexpr const char* kAsMessage = R"(
 TEST_F(ChatApis, OneConversationGivesOnePromptInEveryApi) {
   const std::string expected = prompt(read_chat_completion, kAsChat);
   EXPECT_THAT(expected, HasSubstr("<think>\nr\n</think>\n\nt\n\n<tool_call>"));
-  EXPECT_THAT(expected, HasSubstr("</tool_response><|im_end|>\n<|im_start|>user\nlate<|im_end|>"));
+  EXPECT_THAT(expected, HasSubstr("two\n\n<system-reminder>\nlate\n</system-reminder>\n</tool_"));
   EXPECT_EQ(prompt(read_response, kAsResponse), expected);
   EXPECT_EQ(prompt(read_anthropic_message, kAsMessage), expected);
 }
