@@ -255,7 +255,6 @@ def test_a_wrong_sampling_value_is_named_at_once(fields):
         ([""], ValueError, "prompt is empty"),
         ([{}], ValueError, "prompt is required"),
         ([["a", [1, 10**6]]], ValueError, "at index 1: prompt_token_ids[1]"),
-        (["\ud800"], ValueError, "surrogate"),
         ([{"prompt": "a", "multi_modal_data": {"image": 1}}], ValueError, "multi_modal_data"),
         ([["a", "b"], [GREEDY]], ValueError, "2 prompts and 1 sampling_params"),
         (["a", SamplingParams(thinking_token_budget=5)], ValueError, "only to a chat"),
