@@ -14,6 +14,11 @@ namespace fs = std::filesystem;
 TensorStore::TensorStore(const fs::path& folder) : folder_(folder) {
   const ShardFiles files = find_shards(folder);
   expect_shards(folder, files);
+  if (path_exists(folder / kSingleShard) &&
+      std::find(files.names.begin(), files.names.end(), kSingleShard) == files.names.end()) {
+    log_warning("{} is left out: {} names other files", (folder / kSingleShard).string(),
+                kShardIndex);
+  }
   // With no index, the files beside model.safetensors may be more of the model, or anything else.
   const bool has_strays = !files.index.present() && files.names.front() == kSingleShard;
   std::vector<fs::path> paths;

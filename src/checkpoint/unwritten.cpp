@@ -66,18 +66,26 @@ bool holds_weights(const Tensor& tensor) {
   return tensor.name.ends_with("weight") || tensor.name.ends_with(".weight_packed");
 }
 
-bool holds_scales(const Tensor& tensor) { return tensor.name.find("scale") != std::string::npos; }
+// The values or the scales of a matrix that the model cannot do without.
+bool is_part_of_matrix(const Tensor& tensor) {
+  return tensor.shape.size() == 2 && unserved_part(tensor.name) == nullptr &&
+         (holds_weights(tensor) || tensor.name.find("scale") != std::string::npos);
+}
 
-bool is_layer_matrix(const Tensor& tensor) {
-  return tensor.shape.size() == 2 && holds_weights(tensor) &&
-         tensor.name.find(".layers.") != std::string::npos && unserved_part(tensor.name) == nullptr;
+bool is_in_layer(const Tensor& tensor) { return tensor.name.find(".layers.") != std::string::npos; }
+
+// An expert's three matrices count as one.
+std::string_view matrix_of(std::string_view tensor) {
+  const auto expert = expert_name(tensor);
+  return tensor.substr(0, expert ? tensor.size() - expert->projection.size() : tensor.rfind('.'));
 }
 
 // How a run of zeros begins in a tensor.
 enum class Start : uint8_t {
-  natural,   // at its edge, after values that no training made, or as the padding of a vocabulary
-  padding,   // perhaps: a small share of its rows or columns is zero
-  cut_short  // in the middle of its values
+  natural,        // at its edge, or after values that no training made
+  usual_padding,  // a few rows at the end of a vocabulary
+  rare_padding,   // up to a quarter of its rows or columns
+  cut_short       // in the middle of its values
 };
 
 Start start_in(const Tensor& tensor, Bytes zeros) {
@@ -95,9 +103,9 @@ Start start_in(const Tensor& tensor, Bytes zeros) {
   const bool within_row =
       rest_of_row >= kLongestChanceRun &&
       (kept < row || trailing_zeros(bytes.subspan(kept - row, rest_of_row)) < kLongestChanceRun);
-  if (within_row) return Start::cut_short;
-  if (tensor.name.find(".layers.") == std::string::npos) return Start::natural;
-  return tensor.shape.size() == 2 && lost > bytes.size() / 4 ? Start::cut_short : Start::padding;
+  if (within_row || (is_part_of_matrix(tensor) && lost > bytes.size() / 4)) return Start::cut_short;
+  return is_in_layer(tensor) || lost > bytes.size() / 16 ? Start::rare_padding
+                                                         : Start::usual_padding;
 }
 
 void check_run(const std::filesystem::path& path, std::span<const Tensor* const> tensors,
@@ -105,31 +113,22 @@ void check_run(const std::filesystem::path& path, std::span<const Tensor* const>
   const uint8_t* end = zeros.data() + zeros.size();
   const Tensor* first = nullptr;  // that the run reaches
   Start start = Start::natural;
-  int wiped = 0;                     // tensors of weights or scales that are all zeros
-  std::set<std::string_view> parts;  // the layer matrices among them; an expert counts once
-  bool served = false;
+  std::set<std::string_view> wiped;  // matrices whose values or scales are all zeros
   for (const Tensor* tensor : tensors) {
     const uint8_t* tensor_end = tensor->bytes.data() + tensor->bytes.size();
-    if (tensor->bytes.empty() || tensor_end <= zeros.data() || tensor->bytes.data() >= end)
-      continue;
+    if (tensor_end <= zeros.data() || tensor->bytes.data() >= end) continue;
     if (first == nullptr) first = tensor;
-    served |= unserved_part(tensor->name) == nullptr;
     if (tensor->bytes.data() < zeros.data()) {
       start = start_in(*tensor, zeros);
-    } else if (tensor_end <= end) {
-      wiped += static_cast<int>(holds_weights(*tensor) || holds_scales(*tensor));
-      if (!is_layer_matrix(*tensor)) continue;
-      const std::string_view name = tensor->name;
-      const auto expert = expert_name(name);
-      parts.insert(expert ? name.substr(0, name.size() - expert->projection.size()) : name);
+    } else if (tensor_end <= end && is_part_of_matrix(*tensor)) {
+      wiped.insert(matrix_of(tensor->name));
     }
   }
-  const bool impossible = start == Start::cut_short || (start == Start::padding && wiped > 0) ||
-                          (trained && parts.size() > 1);
-  if (!impossible && !(trained && wiped > 0)) return;
+  if (wiped.empty() && (start == Start::natural || start == Start::usual_padding)) return;
   const std::string finding = format_text("{} has {} bytes of zeros from tensor {} on",
                                           path.string(), zeros.size(), first->name);
-  if (impossible && served) {
+  if (start == Start::cut_short || (start != Start::natural && !wiped.empty()) ||
+      (trained && wiped.size() > 1)) {
     fail("{}, as an interrupted download or copy leaves; download it again", finding);
   }
   log_warning("{}; download it again if that was interrupted", finding);
@@ -138,7 +137,7 @@ void check_run(const std::filesystem::path& path, std::span<const Tensor* const>
 }  // namespace
 
 bool is_trained_matrix(const Tensor& tensor) {
-  if (!is_layer_matrix(tensor)) return false;
+  if (!is_part_of_matrix(tensor) || !holds_weights(tensor) || !is_in_layer(tensor)) return false;
   const auto pages = lease_pages({tensor});
   return is_varied(tensor.bytes.first(std::min(tensor.bytes.size(), kSampleBytes)));
 }

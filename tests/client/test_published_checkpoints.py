@@ -292,7 +292,7 @@ def test_a_lora_adapter_is_never_passed_over_in_silence(tmp_path):
 
 
 @pytest.mark.parametrize("share", [0.01, 0.1, 0.5, 0.9])
-@pytest.mark.parametrize("fixture", ["llama-tied-fp16", "llama-nvfp4", "gptq", "qwen35-moe-awq"])
+@pytest.mark.parametrize("fixture", ["llama-tied-fp16", "llama-nvfp4", "gptq", "ct-int4", MTP])
 def test_a_shard_with_a_zeroed_tail_is_refused(tmp_path, fixture, share):
     file = copy_fixture(fixture, tmp_path) / SINGLE
     size = file.stat().st_size
@@ -355,7 +355,7 @@ def pruned_expert(tensors):
             "llama-tied-fp16",
             lambda all: {n: t if "emb" in n else zeroed(t) for n, t in all.items()},
         ),
-        ("llama-tied-fp16", padded_rows("model.embed_tokens.weight", 128)),
+        ("llama-tied-fp16", padded_rows("model.embed_tokens.weight", 64)),
         ("llama-tied-fp16", padded_rows("model.layers.1.mlp.up_proj.weight", 8)),
         ("llama-tied-fp16", padded_columns),
         ("gptq", lambda all: last(all, {n: t for n, t in all.items() if n.endswith("bias")})),
