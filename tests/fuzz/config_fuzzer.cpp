@@ -1,6 +1,6 @@
 // The input is a checkpoint's config files and the index of its shards.
 #include "checkpoint/config_files.h"
-#include "checkpoint/tensor_store.h"
+#include "checkpoint/shard_files.h"
 #include "fuzz_target.h"
 
 namespace nybble::fuzzing {
@@ -11,7 +11,7 @@ void fuzz(std::string_view input) {
       input);
   allow_refusal([&] {
     for (const std::string& shard : shards_in_index(Json::parse(input, kShardIndex))) {
-      require((folder / shard).lexically_normal().parent_path() == folder);
+      require((folder / shard).lexically_normal().string().starts_with(folder.string() + "/"));
     }
   });
   const ConfigFiles files = read_config_files(folder);
