@@ -35,7 +35,9 @@ std::string_view checked_text(std::string_view bytes, const std::string& source,
 }
 
 std::string read_text_file(const std::filesystem::path& path, size_t max_bytes) {
-  const File file(path, O_RDONLY);
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) fail_with_errno("read", path);
+  const File file(descriptor, path);
   std::string bytes;
   std::array<char, 1 << 16> buffer;
   while (const ssize_t count = read(file.descriptor(), buffer.data(), buffer.size())) {
