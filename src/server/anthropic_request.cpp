@@ -45,7 +45,9 @@ class History {
     for (const Field& block : blocks_of(content)) {
       add_paragraph(text, without_billing_header(text_of_block(block)));
     }
-    if (!text.empty()) messages_.push_back(text_message("system", text));
+    if (text.empty()) return;
+    if (leading_system_ == messages_.size()) ++leading_system_;
+    messages_.push_back(text_message("system", text));
   }
 
   // Tool results become messages of their own, before the rest of the user's.
@@ -105,9 +107,7 @@ class History {
       reader_.omissions().add("a compaction with no readable summary", block);
       return false;
     }
-    const auto is_system = [](const Json& message) { return has_role(message, "system"); };
-    messages_.erase(std::find_if_not(messages_.begin(), messages_.end(), is_system),
-                    messages_.end());
+    messages_.get_ref<Json::array_t&>().resize(leading_system_);
     std::string text = "[Summary of the conversation so far]\n" + block["content"].required_text();
     for (const Field& change : block["tool_changes"].items()) {
       add_paragraph(text, text_of_block(change));
@@ -118,6 +118,7 @@ class History {
 
   const ContentReader& reader_;
   Json messages_ = Json::array();
+  size_t leading_system_ = 0;  // messages
 };
 
 // Sets the messages, and the effort if a system message names one.
@@ -175,8 +176,8 @@ void apply_context_edits(Json& chat, const Field& edits) {
     if (!edit["type"].required_text().starts_with("clear_thinking_")) {
       edit["type"].must_be("clear_thinking_20251015, as this server makes no other edits");
     }
-    keep_thinking(chat, edit["keep"]);
   }
+  if (edits.size() > 0) keep_thinking(chat, edits.at(edits.size() - 1)["keep"]);
 }
 
 void add_thinking(Json& chat, const Field& body, const ServedModel& model) {
@@ -220,12 +221,12 @@ Json anthropic_as_chat(const Field& body, const ServedModel& model) {
     chat["reasoning_effort"] = *effort;
   }
   Omissions omissions;
-  Json tools = read_anthropic_tools(body, omissions);
+  const ToolTable tools = read_anthropic_tools(body, omissions);
+  chat["tools"] = tools.offered();
   const auto is_hosted = [](const Field& tool) { return !tool["input_schema"].present(); };
   const bool lost_all_tools =
-      tools.is_null() && std::ranges::any_of(body["tools"].items(), is_hosted);
+      chat["tools"].is_null() && std::ranges::any_of(body["tools"].items(), is_hosted);
   add_messages(chat, body, ContentReader(tools, omissions), lost_all_tools);
-  chat["tools"] = std::move(tools);
   add_anthropic_tool_choice(chat, body["tool_choice"]);
   apply_context_edits(chat, body["context_management"]["edits"]);
   add_thinking(chat, body, model);

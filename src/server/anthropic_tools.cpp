@@ -3,12 +3,10 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 
-#include "server/prompt_tools.h"
 #include "server/translation.h"
 
 namespace nybble::server {
@@ -19,64 +17,44 @@ constexpr std::string_view kHostedTypes[] = {"web_search_", "web_fetch_",  "code
                                              "advisor_",    "mcp_toolset", "wait_",
                                              kHostedSearch};
 
-class ToolList {
- public:
-  explicit ToolList(Omissions& omissions) : omissions_(omissions) {}
-
-  void add(const Field& tool, bool deferred) {
-    const std::string type = tool["type"].text().value_or("custom");
-    if (std::ranges::any_of(kHostedTypes, [&](auto hosted) { return type.starts_with(hosted); })) {
-      search_is_missing_ = search_is_missing_ || type.starts_with(kHostedSearch);
-      return omissions_.add("the hosted tool " + type, tool);
-    }
-    if (type != "custom") {
-      tool["type"].must_be("custom, with an input_schema, as this model knows no built-in tool");
-    }
-    Json function =
-        function_tool(tool["name"].required_text(), tool, tool["input_schema"].required());
-    if (const Field examples = tool["input_examples"]; examples.size() > 0) {
-      add_to_description(function, "Examples of input: " + json_text(examples.json()));
-    }
-    add_tool(tools_, std::move(function), deferred);
+void add_tool(ToolTable& tools, const Field& tool, bool deferred, Omissions& omissions) {
+  const std::string type = tool["type"].text().value_or("custom");
+  if (std::ranges::any_of(kHostedTypes, [&](auto hosted) { return type.starts_with(hosted); })) {
+    if (type.starts_with(kHostedSearch)) tools.stop_deferring();
+    return omissions.add("the hosted tool " + type, tool);
   }
-
-  void apply(const Field& block) {
-    const std::string type = block["type"].required_text();
-    if (type == "compaction") {
-      for (const Field& change : block["tool_changes"].items()) apply(change);
-    } else if (type == "tool_addition" && block["tool"]["definition"].present()) {
-      add(block["tool"]["definition"], true);
-      removed_.erase(block["tool"]["definition"]["name"].text().value_or(""));
-    } else if (type == "tool_addition" || type == "tool_removal") {
-      if (block["tool"]["type"].required_text() != "tool_reference") return;
-      const std::string name = block["tool"]["name"].required_text();
-      if (type == "tool_removal") {
-        removed_.insert(name);
-      } else {
-        removed_.erase(name);
-      }
-    }
+  if (type != "custom") {
+    tool["type"].must_be("custom, with an input_schema, as this model knows no built-in tool");
   }
-
-  Json finish() {
-    for (const std::string& name : removed_) remove_tool(tools_, name);
-    if (search_is_missing_) stop_deferring(tools_);  // Nothing could find them.
-    return tools_.empty() ? Json() : std::move(tools_);
+  Json function =
+      function_tool(tool["name"].required_text(), tool, tool["input_schema"].required());
+  if (const Field examples = tool["input_examples"]; examples.size() > 0) {
+    add_to_description(function, "Examples of input: " + json_text(examples.json()));
   }
+  tools.define(std::move(function), deferred);
+}
 
- private:
-  Omissions& omissions_;
-  Json tools_;
-  std::set<std::string> removed_;
-  bool search_is_missing_ = false;
-};
+void apply_change(ToolTable& tools, const Field& block, Omissions& omissions) {
+  const std::string type = block["type"].required_text();
+  if (type == "compaction") {
+    for (const Field& change : block["tool_changes"].items())
+      apply_change(tools, change, omissions);
+  }
+  if (type != "tool_addition" && type != "tool_removal") return;
+  const Field tool = block["tool"];
+  if (tool["definition"].present()) {
+    add_tool(tools, tool["definition"], true, omissions);
+  } else if (tool["type"].required_text() == "tool_reference") {
+    tools.set_offered(tool["name"].required_text(), type == "tool_addition");
+  }
+}
 
 }  // namespace
 
-Json read_anthropic_tools(const Field& body, Omissions& omissions) {
-  ToolList tools(omissions);
+ToolTable read_anthropic_tools(const Field& body, Omissions& omissions) {
+  ToolTable tools;
   for (const Field& tool : body["tools"].items()) {
-    tools.add(tool, tool["defer_loading"].boolean(false));
+    add_tool(tools, tool, tool["defer_loading"].boolean(false), omissions);
   }
   for (const Field& server : body["mcp_servers"].items())
     omissions.add("a hosted MCP server", server);
@@ -84,10 +62,10 @@ Json read_anthropic_tools(const Field& body, Omissions& omissions) {
   for (const Field& message : body["messages"].items()) {
     if (!message["content"].is_list()) continue;
     for (const Field& block : message["content"].items()) {
-      if (!block.is_text()) tools.apply(block);
+      if (!block.is_text()) apply_change(tools, block, omissions);
     }
   }
-  return tools.finish();
+  return tools;
 }
 
 void add_anthropic_tool_choice(Json& chat, const Field& choice) {

@@ -3,12 +3,13 @@
 
 #include "server/content.h"
 #include "server/json.h"
+#include "server/prompt_tools.h"
 
 namespace nybble::server {
 
-// In a chat completion's form, as they stand after the history's additions and removals. Null if
-// there are none. Those that Anthropic's servers run are left out.
-Json read_anthropic_tools(const Field& body, Omissions& omissions);
+// As they stand after the history's additions and removals. Those that Anthropic's servers run are
+// left out.
+ToolTable read_anthropic_tools(const Field& body, Omissions& omissions);
 
 // Sets tool_choice and parallel_tool_calls.
 void add_anthropic_tool_choice(Json& chat, const Field& choice);

@@ -19,7 +19,8 @@ Chat read_chat(const Field& body, const ServedModel& model, std::optional<size_t
   request.grammar = read_output_grammar(body, model, choice);
   // Last, since a new grammar makes the request start again.
   std::vector<Token>& tokens = request.prompt;
-  tokens = room ? model.required_tokenizer().encode_chat(prompt, false)
+  tokens = room ? model.required_tokenizer().encode_chat(prompt,
+                                                         body["add_special_tokens"].boolean(false))
                 : encode_chat_prompt(prompt, body, model);
   if (room && tokens.size() > *room)
     tokens.erase(tokens.begin(), tokens.end() - static_cast<ptrdiff_t>(*room));

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "core/log.h"
-#include "server/prompt_tools.h"
 #include "text/utf8.h"
 
 namespace nybble::server {
@@ -120,9 +119,10 @@ std::string ContentReader::part(const Field& part) const {
 }
 
 std::string ContentReader::loaded_tool(const std::string& name) const {
-  const Json* tool = find_tool(tools_, name);
-  if (tool == nullptr || !is_deferred(Field(*tool))) return {};
-  return "This tool can now be called:\n" + json_text(tool_definition(Field(*tool)));
+  if (!tools_.is_offered(name) || !is_deferred(Field(*tools_.find(name)))) return {};
+  const std::string definition = json_text(tool_definition(Field(*tools_.find(name))));
+  tools_.count_expansion(definition.size());
+  return "This tool can now be called:\n" + definition;
 }
 
 std::string ContentReader::tool_reference(const std::string& name) const {

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "server/json.h"
+#include "server/prompt_tools.h"
 
 namespace nybble::server {
 
@@ -30,9 +31,9 @@ class Omissions {
 
 class ContentReader {
  public:
-  // `tools` is the request's list of tools in a chat completion's form, or null. It must outlive
-  // the reader.
-  ContentReader(const Json& tools, Omissions& omissions) : tools_(tools), omissions_(omissions) {}
+  // Both must outlive the reader.
+  ContentReader(const ToolTable& tools, Omissions& omissions)
+      : tools_(tools), omissions_(omissions) {}
 
   // Of a string, or of a list of parts.
   std::string text(const Field& content, std::string_view separator) const;
@@ -51,7 +52,7 @@ class ContentReader {
   std::string document(const Field& block) const;
   std::string file(const Field& part) const;
 
-  const Json& tools_;
+  const ToolTable& tools_;
   Omissions& omissions_;
 };
 

@@ -151,11 +151,12 @@ class ResultPairer {
 
  private:
   // A result for a call of an earlier round stays where it is, and says what it answers.
-  bool label_if_late(Json& result) const {
+  bool label_if_late(Json& result) {
     const auto call = earlier_.find(id_in(result, "tool_call_id"));
     if (call == earlier_.end()) return false;
     content_of(result).insert(0, format_text("[Result of the earlier call {}]\n",
                                              abridged(call_text(call->second), 400)));
+    earlier_.erase(call);
     return true;
   }
 

@@ -67,8 +67,11 @@ class Conversation {
     }
     Json tools = listed_tools(body);
     Omissions omissions;
-    const Json no_tools;
-    const ContentReader reader(tools.is_null() ? no_tools : body["tools"].json(), omissions);
+    ToolTable deferred;
+    for (const Field& tool : body["tools"].items()) {
+      if (is_deferred(tool)) deferred.define(tool.json(), true);
+    }
+    const ContentReader reader(deferred, omissions);
     history_ = read_history(body["messages"], reader, model.part_separator);
     if (model.chat_template == nullptr) {
       fail("the model has no chat template; give one with --chat-template, or use /v1/completions");
@@ -207,12 +210,12 @@ std::vector<Token> tokenize_chat(const Field& body, const ServedModel& model) {
 
 Json prepare_messages(const Field& messages, std::string_view separator) {
   Omissions logged_before;
-  return read_history(messages, ContentReader(Json(), logged_before), separator);
+  return read_history(messages, ContentReader(ToolTable(), logged_before), separator);
 }
 
 std::string text_of(const Field& content, std::string_view separator) {
   Omissions logged_before;
-  return ContentReader(Json(), logged_before).text(content, separator);
+  return ContentReader(ToolTable(), logged_before).text(content, separator);
 }
 
 }  // namespace nybble::server

@@ -1,21 +1,11 @@
 #include "server/prompt_tools.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <utility>
 
+#include "core/error.h"
+
 namespace nybble::server {
-namespace {
-
-template <class Tools>
-auto position_of(Tools& tools, const std::string& name) {
-  return std::find_if(tools.begin(), tools.end(), [&](const Json& tool) {
-    return tool.at("function").at("name").get_ref<const std::string&>() == name;
-  });
-}
-
-}  // namespace
 
 Json tool_definition(const Field& tool) {
   if (tool["type"].text().value_or("function") != "function") tool["type"].must_be("function");
@@ -48,28 +38,48 @@ Json listed_tools(const Field& body) {
   return listed;
 }
 
-const Json* find_tool(const Json& tools, const std::string& name) {
-  const auto found = position_of(tools, name);
-  return found != tools.end() ? &*found : nullptr;
+void ToolTable::define(Json tool, bool deferred) {
+  const std::string name = tool["function"]["name"].get<std::string>();
+  const auto [place, is_new] = positions_.try_emplace(name, tools_.size());
+  if (is_new) tools_.emplace_back();
+  Json& known = tools_[place->second];
+  if (is_new ? deferred : is_deferred(Field(known))) tool["defer_loading"] = true;
+  known = std::move(tool);
+  withdrawn_.erase(name);
 }
 
-void add_tool(Json& tools, Json tool, bool deferred) {
-  const auto known = position_of(tools, tool["function"]["name"].get<std::string>());
-  if (known != tools.end() ? is_deferred(Field(*known)) : deferred) tool["defer_loading"] = true;
-  if (known != tools.end()) {
-    *known = std::move(tool);
+void ToolTable::set_offered(const std::string& name, bool offered) {
+  if (offered) {
+    withdrawn_.erase(name);
   } else {
-    tools.push_back(std::move(tool));
+    withdrawn_.insert(name);
   }
 }
 
-void remove_tool(Json& tools, const std::string& name) {
-  const auto known = position_of(tools, name);
-  if (known != tools.end()) tools.erase(known);
+const Json* ToolTable::find(const std::string& name) const {
+  const auto place = positions_.find(name);
+  return place != positions_.end() ? &tools_[place->second] : nullptr;
 }
 
-void stop_deferring(Json& tools) {
-  for (Json& tool : tools) tool.erase("defer_loading");
+bool ToolTable::is_offered(const std::string& name) const {
+  return positions_.contains(name) && !withdrawn_.contains(name);
+}
+
+Json ToolTable::offered() const {
+  Json offered;
+  for (const Json& tool : tools_) {
+    if (!is_offered(tool["function"]["name"].get<std::string>())) continue;
+    offered.push_back(tool);
+    if (!defers_) offered.back().erase("defer_loading");
+  }
+  return offered;
+}
+
+void ToolTable::count_expansion(size_t bytes) const {
+  expanded_ += bytes;
+  if (expanded_ <= kMaxExpandedToolBytes) return;
+  fail("the request's namespaces and references to tools expand to more than {} bytes; send fewer",
+       kMaxExpandedToolBytes);
 }
 
 }  // namespace nybble::server

@@ -3,7 +3,6 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -87,7 +86,7 @@ std::string type_of(const Field& item) {
 class History {
  public:
   History(Json& chat, ResponseToolList& tools, Omissions& omissions, std::string_view separator)
-      : chat_(chat), tools_(tools), reader_(tools.defined(), omissions), separator_(separator) {}
+      : chat_(chat), tools_(tools), reader_(tools.table(), omissions), separator_(separator) {}
 
   void add_text(std::string_view role, const std::string& text) {
     if (role == "assistant") return add_paragraph(content_of(assistant_turn()), text);
@@ -192,7 +191,10 @@ class History {
     if (type != "tool_search_output") {
       return messages_.push_back(tool_result(id.value_or(""), output_text(item, type)));
     }
-    std::string text = references(add_tools(item["tools"], true));
+    std::string text;
+    for (const std::string& name : tools_.add_all(item["tools"], true)) {
+      add_paragraph(text, reader_.tool_reference(name));
+    }
     if (text.empty()) text = "No tool was found.";
     if (!id) return add_text("assistant", text);
     messages_.push_back(tool_result(*id, text));
@@ -212,32 +214,18 @@ class History {
   // Once the assistant has spoken, new tools are shown in place, which keeps the cached prefix.
   void add_update(const Field& item, const std::string& type) {
     add_settings(chat_, item);
-    const std::set<std::string> removed_before = tools_.removed();
-    const std::vector<std::string> names = type == "additional_tools"
-                                               ? add_tools(item["tools"], assistant_spoke_)
-                                               : tools_.update(item["tools"], assistant_spoke_);
-    std::string text = references(names);
-    for (const std::string& name : tools_.removed()) {
-      // The others leave the head of the prompt.
-      const Json* tool = find_tool(tools_.defined(), name);
-      if (removed_before.contains(name) || tool == nullptr || !is_deferred(Field(*tool))) continue;
+    const ResponseToolList::Changes changes =
+        type == "additional_tools"
+            ? ResponseToolList::Changes{tools_.add_all(item["tools"], assistant_spoke_)}
+            : tools_.update(item["tools"], assistant_spoke_);
+    std::string text;
+    for (const std::string& name : changes.added) add_paragraph(text, reader_.loaded_tool(name));
+    for (const std::string& name : changes.removed) {
+      if (!is_deferred(Field(*tools_.table().find(name)))) continue;  // It leaves the head.
       add_paragraph(text, format_text("The tool {} can no longer be called.", name));
     }
-    if (assistant_spoke_ && !text.empty()) add_text("system", text);
-  }
-
-  std::vector<std::string> add_tools(const Field& list, bool deferred) {
-    std::vector<std::string> names;
-    for (const Field& tool : list.items()) {
-      for (std::string& name : tools_.add(tool, deferred)) names.push_back(std::move(name));
-    }
-    return names;
-  }
-
-  std::string references(const std::vector<std::string>& names) const {
-    std::string text;
-    for (const std::string& name : names) add_paragraph(text, reader_.tool_reference(name));
-    return text;
+    const bool only_declares = type == "additional_tools" && !assistant_spoke_;
+    if (!only_declares && !text.empty()) add_text("system", text);
   }
 
   Json& chat_;
@@ -269,7 +257,7 @@ Json response_as_chat(const Field& body, const ServedModel& model, ResponseTools
   add_settings(chat, body);
   add_template_variables(chat, body, model, omissions);
   ResponseToolList list(omissions);
-  for (const Field& tool : body["tools"].items()) list.add(tool, false);
+  list.add_all(body["tools"], false);
 
   History history(chat, list, omissions, model.part_separator);
   if (!body["instructions"].unused())
@@ -284,10 +272,10 @@ Json response_as_chat(const Field& body, const ServedModel& model, ResponseTools
     for (const Field& item : items) history.add_item(item);
   }
   chat["messages"] = history.take();
-  chat["tools"] = list.offered();
+  chat["tools"] = list.table().offered();
   tools = list.forms();
   if (const Field choice = body["tool_choice"]; choice.present()) {
-    chat["tool_choice"] = response_tool_choice(choice, tools);
+    chat["tool_choice"] = list.choice(choice);
   }
   omissions.log();
   return chat;

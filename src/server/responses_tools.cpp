@@ -5,13 +5,13 @@
 #include <utility>
 
 #include "core/error.h"
-#include "server/prompt_tools.h"
 #include "server/translation.h"
 
 namespace nybble::server {
 namespace {
 
 using Kind = ResponseTool::Kind;
+using Names = ResponseToolList::Names;
 
 constexpr const char* kToolSearch = "tool_search";
 constexpr std::string_view kHostedTypes[] = {
@@ -33,47 +33,36 @@ Json custom_parameters(const Field& tool) {
           {"required", Json::array({"input"})}};
 }
 
-// The tools that a reference names: one, or all of a namespace.
-std::vector<std::string> referred_names(const Field& reference, const ResponseTools& tools) {
-  const std::string type = reference["type"].required_text();
-  if (type == "function" || type == "custom") return {called_name(reference)};
-  std::vector<std::string> names;
-  for (const auto& [name, tool] : tools) {
-    const bool in_group = type == "namespace" && tool.group == reference["name"].required_text();
-    if (in_group || (type == kToolSearch && tool.kind == Kind::search)) names.push_back(name);
-  }
-  return names;
-}
-
 Json named_function(const std::string& name) {
   return {{"type", "function"}, {"function", {{"name", name}}}};
 }
 
 }  // namespace
 
-std::vector<std::string> ResponseToolList::add(const Field& tool, bool deferred) {
-  const std::string type = tool["type"].required_text();
-  if (is_hosted_tool(tool)) {
-    search_is_missing_ = search_is_missing_ || type == kToolSearch;
-    omissions_.add("the hosted tool " + type, tool);
-    return {};
-  }
-  if (type != "namespace") return {add_function(tool, "", deferred)};
-  std::vector<std::string> names;
-  for (const Field& member : tool["tools"].items()) {
-    names.push_back(add_function(member, tool["name"].required_text(), deferred));
-  }
-  if (!names.empty() && !tool["description"].unused()) {  // Once is enough.
-    Json first = *find_tool(defined_, names.front());
-    add_to_description(first, format_text("About the {}__ tools: {}", tool["name"].required_text(),
-                                          tool["description"].required_text()));
-    add_tool(defined_, std::move(first), deferred);
-  }
+Names ResponseToolList::add_all(const Field& tools, bool deferred) {
+  Names names;
+  for (const Field& tool : tools.items()) add(tool, deferred, names);
   return names;
 }
 
+void ResponseToolList::add(const Field& tool, bool deferred, Names& names) {
+  const std::string type = tool["type"].required_text();
+  if (is_hosted_tool(tool)) {
+    if (type == kToolSearch) table_.stop_deferring();
+    return omissions_.add("the hosted tool " + type, tool);
+  }
+  if (type != "namespace") return names.push_back(add_function(tool, "", "", deferred));
+  const std::string group = tool["name"].required_text();
+  std::string about = tool["description"].text().value_or("");
+  if (!about.empty()) about = format_text("About the {}__ tools: {}", group, about);
+  for (const Field& member : tool["tools"].items()) {
+    table_.count_expansion(group.size());
+    names.push_back(add_function(member, group, std::exchange(about, ""), deferred));
+  }
+}
+
 std::string ResponseToolList::add_function(const Field& tool, const std::string& group,
-                                           bool deferred) {
+                                           const std::string& about, bool deferred) {
   const std::string type = tool["type"].required_text();
   if (type != "function" && type != "custom" && type != kToolSearch) {
     tool["type"].must_be(
@@ -83,44 +72,62 @@ std::string ResponseToolList::add_function(const Field& tool, const std::string&
                     : type == "custom" ? Kind::custom
                                        : Kind::search;
   const std::string own_name = kind == Kind::search ? kToolSearch : tool["name"].required_text();
-  const std::string name = full_name(group, own_name);
+  std::string name = full_name(group, own_name);
   const Json custom = kind == Kind::custom ? custom_parameters(tool) : Json();
   Json function =
       function_tool(name, tool, kind == Kind::custom ? Field(custom) : tool["parameters"]);
   if (const Field output = tool["output_schema"]; !output.unused()) {
     add_to_description(function, "The schema of its result: " + json_text(output.json()));
   }
-  add_tool(defined_, std::move(function), deferred || tool["defer_loading"].boolean(false));
+  if (!about.empty()) add_to_description(function, about);
+  table_.define(std::move(function), deferred || tool["defer_loading"].boolean(false));
   forms_[name] = {own_name, group, kind};
-  removed_.erase(name);
   return name;
 }
 
-std::vector<std::string> ResponseToolList::update(const Field& change, bool deferred) {
-  const Field replacement = change["replace"];
-  if (replacement.present()) {
-    for (const auto& [name, tool] : forms_) removed_.insert(name);
+Names ResponseToolList::all_names() const {
+  Names names;
+  for (const auto& [name, tool] : forms_) {
+    table_.count_expansion(sizeof(name) + name.size());
+    names.push_back(name);
   }
-  for (const Field& reference : change["remove"].items()) {
-    for (const std::string& name : referred_names(reference, forms_)) removed_.insert(name);
-  }
-  std::vector<std::string> added;
-  for (const Field& entry : (replacement.present() ? replacement : change["add"]).items()) {
-    const Field definition = entry["definition"];
-    for (std::string& name : definition.present() ? add(definition, deferred)
-                                                  : referred_names(entry["reference"], forms_)) {
-      removed_.erase(name);
-      added.push_back(std::move(name));
-    }
-  }
-  return added;
+  return names;
 }
 
-Json ResponseToolList::offered() const {
-  Json tools = defined_;
-  for (const std::string& name : removed_) remove_tool(tools, name);
-  if (search_is_missing_) stop_deferring(tools);  // Nothing could find them.
-  return tools.empty() ? Json() : tools;
+Names ResponseToolList::referred_names(const Field& reference) const {
+  const std::string type = reference["type"].required_text();
+  if (type == "function" || type == "custom") return {called_name(reference)};
+  if (type == kToolSearch && forms_.contains(type)) return {type};
+  if (type != "namespace") return {};
+  const std::string group = reference["name"].required_text();
+  Names names = all_names();
+  std::erase_if(names, [&](const std::string& name) { return forms_.at(name).group != group; });
+  return names;
+}
+
+ResponseToolList::Changes ResponseToolList::update(const Field& change, bool deferred) {
+  Changes changes;
+  const auto withdraw = [&](const Names& names) {
+    for (const std::string& name : names) {
+      if (table_.is_offered(name)) changes.removed.push_back(name);
+      table_.set_offered(name, false);
+    }
+  };
+  const Field replacement = change["replace"];
+  if (replacement.present()) withdraw(all_names());
+  for (const Field& reference : change["remove"].items()) withdraw(referred_names(reference));
+  for (const Field& entry : (replacement.present() ? replacement : change["add"]).items()) {
+    if (entry["definition"].present()) {
+      add(entry["definition"], deferred, changes.added);
+      continue;
+    }
+    for (const std::string& name : referred_names(entry["reference"])) {
+      table_.set_offered(name, true);
+      changes.added.push_back(name);
+    }
+  }
+  std::erase_if(changes.removed, [&](const std::string& name) { return table_.is_offered(name); });
+  return changes;
 }
 
 bool is_hosted_tool(const Field& tool) {
@@ -134,7 +141,7 @@ std::string called_name(const Field& call) {
   return full_name(call["namespace"].text().value_or(""), call["name"].required_text());
 }
 
-Json response_tool_choice(const Field& choice, const ResponseTools& tools) {
+Json ResponseToolList::choice(const Field& choice) const {
   if (choice.is_text()) return choice.json();
   const std::string type = choice["type"].required_text();
   if (type == "function" || type == "custom") return named_function(called_name(choice));
@@ -142,7 +149,7 @@ Json response_tool_choice(const Field& choice, const ResponseTools& tools) {
   const std::string mode = choice["mode"].required_text();
   Json allowed = Json::array();
   for (const Field& reference : choice["tools"].required().items()) {
-    for (const std::string& name : referred_names(reference, tools)) {
+    for (const std::string& name : referred_names(reference)) {
       allowed.push_back(named_function(name));
     }
   }

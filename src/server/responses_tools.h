@@ -2,16 +2,14 @@
 // own.
 #pragma once
 
-#include <nlohmann/json.hpp>
-
 #include <cstdint>
 #include <map>
-#include <set>
 #include <string>
 #include <vector>
 
 #include "server/content.h"
 #include "server/json.h"
+#include "server/prompt_tools.h"
 
 namespace nybble::server {
 
@@ -30,28 +28,36 @@ using ResponseTools = std::map<std::string, ResponseTool>;  // by the name that 
 // Collects the request's tools, and those that its history brings.
 class ResponseToolList {
  public:
+  using Names = std::vector<std::string>;  // as the model sees them
+  struct Changes {
+    Names added;
+    Names removed;
+  };
+
   explicit ResponseToolList(Omissions& omissions) : omissions_(omissions) {}
 
-  // A tool or a namespace. One that OpenAI's servers run is left out. Returns the model's names.
-  std::vector<std::string> add(const Field& tool, bool deferred);
-  // The `tools` of a configuration_update. Returns the names of the tools that it adds.
-  std::vector<std::string> update(const Field& change, bool deferred);
+  // A list of tools and namespaces. Those that OpenAI's servers run are left out.
+  Names add_all(const Field& tools, bool deferred);
+  // The `tools` of a configuration_update.
+  Changes update(const Field& change, bool deferred);
+  // A tool_choice, in a chat completion's form.
+  Json choice(const Field& choice) const;
 
-  // All that were ever defined, in a chat completion's form.
-  const Json& defined() const { return defined_; }
-  // Those that the model may call now, or null.
-  Json offered() const;
-  const std::set<std::string>& removed() const { return removed_; }
+  const ToolTable& table() const { return table_; }
   const ResponseTools& forms() const { return forms_; }
 
  private:
-  std::string add_function(const Field& tool, const std::string& group, bool deferred);
+  void add(const Field& tool, bool deferred, Names& names);
+  // Returns its name. `about` is added to its description.
+  std::string add_function(const Field& tool, const std::string& group, const std::string& about,
+                           bool deferred);
+  // The tools that a reference names: one, or all of a namespace.
+  Names referred_names(const Field& reference) const;
+  Names all_names() const;
 
   Omissions& omissions_;
-  Json defined_;
+  ToolTable table_;
   ResponseTools forms_;
-  std::set<std::string> removed_;
-  bool search_is_missing_ = false;
 };
 
 // Whether OpenAI's servers run a tool, as they do web search.
@@ -59,8 +65,5 @@ bool is_hosted_tool(const Field& tool);
 
 // The model's name for the tool that a call or a reference names.
 std::string called_name(const Field& call);
-
-// In a chat completion's form.
-Json response_tool_choice(const Field& choice, const ResponseTools& tools);
 
 }  // namespace nybble::server

@@ -75,6 +75,12 @@ TemplateVariables read_template_variables(const Field& body, const ServedModel& 
   set_variables(variables.given, body["chat_template_kwargs"]);
   if (variables.given.value(kEffort, Json()).is_string())
     fit_effort(variables, *model.chat_template);
+  // Like a role, a known level may be part of a token.
+  if (const Json effort = variables.given.value(kEffort, Json());
+      effort.is_string() && is_effort(effort.get<std::string>())) {
+    variables.trusted[kEffort] = effort;
+    variables.given.erase(kEffort);
+  }
   return variables;
 }
 

@@ -18,6 +18,7 @@ from prompts import (
     in_order,
     message_prompt,
     post,
+    refusal,
     response_prompt,
     result,
     system,
@@ -230,6 +231,13 @@ def test_deferred_tools_are_listed_when_only_a_hosted_search_could_find_them(ser
         {"type": "function", **DEFERRED},
     ]
     assert "Fetches." in response_prompt(server, "Go.", tools=tools)
+
+
+def test_references_cannot_expand_without_end(server):
+    tools = [READ, DEFERRED | {"description": "a" * 2**20}]
+    messages = after_use(*[{"type": "tool_reference", "tool_name": "fetch"}] * 5000)
+    body = {"messages": messages, "tools": tools}
+    assert "expand to more than" in refusal(server, "/v1/messages/count_tokens", body)
 
 
 def test_a_history_adds_and_removes_tools(server):

@@ -116,6 +116,14 @@ def test_a_client_searches_for_a_tool_and_the_prefix_stays(server):
     jsonschema.validate(json.loads(second.output[-1].arguments), WEATHER)
 
 
+def test_allowed_tools_limit_the_calls(server):
+    allowed = [{"type": "function", "name": "weather"}, {"type": "web_search"}]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}
+    fields = request("Go.", THINK_BRIEFLY, tool_choice=choice, parallel_tool_calls=False)
+    response = server.client.responses.create(**fields)
+    assert [item.name for item in response.output[1:]] == ["weather"]
+
+
 def test_hosted_tools_are_left_out_logged_and_not_echoed(server):
     kinds = ["web_search", "web_search_preview", "file_search", "mcp", "code_interpreter"]
     hosted = [{"type": kind} for kind in [*kinds, "image_generation", "tool_search"]]
