@@ -81,7 +81,9 @@ void Constraint::fill_masks(std::span<uint32_t> masks, std::span<const Token> dr
   fill_mask(mask, may_end);
   std::ranges::fill(masks.subspan(words), 0);
 
-  const auto before = std::tuple(phase_, reasoning_tokens_, newlines_left_, unmatched_, failure_);
+  auto state = std::tie(phase_, reasoning_tokens_, markdown_, reasoning_bytes_, newlines_left_,
+                        unmatched_, failure_);
+  const auto before = std::apply([](auto... values) { return std::tuple(values...); }, state);
   const int matched_before = matched_;
   for (const Token draft : drafts) {
     if (!allows(mask.data(), draft)) break;
@@ -89,7 +91,7 @@ void Constraint::fill_masks(std::span<uint32_t> masks, std::span<const Token> dr
     mask = {mask.data() + words, words};
     fill_mask(mask, may_end);
   }
-  std::tie(phase_, reasoning_tokens_, newlines_left_, unmatched_, failure_) = before;
+  state = before;
   if (matched_ > matched_before)
     matcher_->roll_back(std::exchange(matched_, matched_before) - matched_before);
 }
@@ -120,12 +122,21 @@ void Constraint::fill_from_grammar(std::span<uint32_t> mask) {
   }
 }
 
+// Takes each token of the reasoning.
+bool Constraint::starts_call(Token token) {
+  if (!has_grammar() || !thinking_->call_open || context_.tokenizer == nullptr) return false;
+  for (const char byte : context_.tokenizer->bytes_of(token)) {
+    markdown_.push(byte, reasoning_bytes_++);
+  }
+  return token == thinking_->call_open && !markdown_.seems_code();
+}
+
 bool Constraint::accept(Token token) {
   if (phase_ == Phase::opening && token == thinking_->open) {
     phase_ = Phase::reasoning;
     return true;
   }
-  if (phase_ == Phase::reasoning) {
+  if (phase_ == Phase::reasoning && !starts_call(token)) {
     ++reasoning_tokens_;
     if (token == thinking_->close) phase_ = Phase::blank_line;
     return true;

@@ -11,6 +11,7 @@
 #include "engine/generation_context.h"
 #include "engine/request.h"
 #include "text/grammar.h"
+#include "text/reply/markdown_code.h"
 
 namespace nybble {
 
@@ -43,6 +44,7 @@ class Constraint {
   };
 
   bool out_of_budget() const;
+  bool starts_call(Token token);
   void fill_from_grammar(std::span<uint32_t> mask);
 
   const GenerationContext& context_;
@@ -50,6 +52,8 @@ class Constraint {
   std::unique_ptr<GrammarMatcher> matcher_;
   Phase phase_;
   int reasoning_tokens_ = 0;
+  MarkdownCode markdown_;  // of the reasoning, if a call may end that
+  size_t reasoning_bytes_ = 0;
   int newlines_left_ = 2;
   std::vector<Token> unmatched_;  // the matcher's work waits until the device is busy
   int matched_ = 0;

@@ -47,6 +47,8 @@ Generation::Generation(uint64_t id, Request request, const GenerationContext& co
       edits_(request.params, request.prompt),
       constraint_(request, context),
       params_(std::move(request.params)),
+      thinking_(request.thinking),
+      splitter_(request.reasoning, thinking_.has_value()),
       text_(params_.stop, params_.include_stop_str_in_output),
       sequence_{id, std::move(request.prompt)},
       settings_{.seed = params_.seed ? mix_bits(*params_.seed, 0) : mix_bits(~context.seed, id),
@@ -162,7 +164,11 @@ std::optional<Update> Generation::accept(int rows, int accepted,
   if (update.finish == FinishReason::none && output_count() == max_tokens_) {
     update.finish = FinishReason::length;
   }
-  if (update.finish != FinishReason::none) update.text += text_.finish();
+  if (update.finish != FinishReason::none) {
+    splitter_.finish();
+    write_text(output_count() > params_.min_tokens && !update.stop_token, update);
+    update.text += text_.finish();
+  }
   return update;
 }
 
@@ -182,7 +188,9 @@ void Generation::accept_token(const SampleResult& result, Update& update) {
   const Token token = result.token;
   sequence_.tokens.push_back(token);
   update.tokens.push_back(token);
-  if (constraint_.accept(token)) ++update.reasoning_tokens;
+  const bool reasons = constraint_.accept(token);
+  if (reasons) ++update.reasoning_tokens;
+  if (thinking_ && (!reasons || token == thinking_->close)) splitter_.end_reasoning();
   if (params_.logprobs) update.logprobs.push_back(logprobs_of(result, *params_.logprobs));
 
   if (end_tokens_.contains(token)) {
@@ -190,16 +198,25 @@ void Generation::accept_token(const SampleResult& result, Update& update) {
   } else if (stop_tokens_.contains(token)) {
     update.finish = FinishReason::stop;
     update.stop_token = token;
-    if (params_.include_stop_str_in_output) update.text += text_.push(bytes_of(token), false);
+    if (params_.include_stop_str_in_output) splitter_.push(bytes_of(token));
   } else {
-    update.text += text_.push(bytes_of(token), output_count() > params_.min_tokens);
-    update.stop_string = text_.stop_string();
-    if (update.stop_string) update.finish = FinishReason::stop;
+    splitter_.push(bytes_of(token));
+    write_text(output_count() > params_.min_tokens, update);
   }
 
   edits_.add_output(token);
   if (output_count() == params_.min_tokens) ban_ending_tokens(false);
   sequence_.edit_count = static_cast<int>(edits_.edits().size());
+}
+
+void Generation::write_text(bool may_stop, Update& update) {
+  if (update.stop_string) return;
+  const auto [text, reasoning] = splitter_.take();
+  update.reasoning.add(reasoning);
+  update.text.append(text, 0, reasoning.total());
+  update.text += text_.push(std::string_view(text).substr(reasoning.total()), may_stop);
+  update.stop_string = text_.stop_string();
+  if (update.stop_string) update.finish = FinishReason::stop;
 }
 
 void Generation::ban_ending_tokens(bool banned) {

@@ -49,6 +49,7 @@ class Generation {
   Update failure(int position);
   void ban_ending_tokens(bool banned);
   void accept_token(const SampleResult& result, Update& update);
+  void write_text(bool may_stop, Update& update);
   std::string_view bytes_of(Token token) const;
 
   const Tokenizer* tokenizer_;
@@ -57,7 +58,9 @@ class Generation {
   LogitEdits edits_;
   Constraint constraint_;
   SamplingParams params_;
-  OutputText text_;
+  std::optional<Thinking> thinking_;
+  ReasoningSplitter splitter_;
+  OutputText text_;  // of the answer
   Sequence sequence_;
   SampleSettings settings_;
   std::unordered_set<Token> end_tokens_;

@@ -18,6 +18,7 @@ void join(Update& total, Update next) {
   append(total.logprobs, next.logprobs);
   append(total.prompt_logprobs, next.prompt_logprobs);
   total.text += next.text;
+  total.reasoning.add(next.reasoning);
   total.cached_tokens += next.cached_tokens;
   total.queue_seconds += next.queue_seconds;
   total.reasoning_tokens += next.reasoning_tokens;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/numbers.h"
+#include "text/reply/reasoning.h"
 
 namespace nybble {
 
@@ -44,6 +45,9 @@ struct Thinking {
   Token close = 0;
   bool begun = false;         // the prompt has opened it already
   std::optional<int> budget;  // after this many tokens of reasoning, `close` is forced
+  // If the grammar is one of tool calls, the token that opens a call. Outside Markdown code it ends
+  // the reasoning too, and is the grammar's first token.
+  std::optional<Token> call_open;
 };
 
 // For measurements: steps with such a request try every draft, whether or not that pays.
@@ -55,8 +59,9 @@ struct Request {
   std::vector<Token> prompt;
   SamplingParams params;
   std::shared_ptr<const Grammar> grammar;  // what the output must match, after any reasoning
-  std::optional<Thinking> thinking;
-  std::string cache_salt;  // only requests with the same salt share cached prefixes
+  Reasoning reasoning = Reasoning::none;   // stop strings apply only to what follows it
+  std::optional<Thinking> thinking;        // its tags, if they are tokens
+  std::string cache_salt;                  // only requests with the same salt share cached prefixes
   std::optional<FixedDrafts> fixed_drafts;
 };
 
@@ -77,6 +82,7 @@ enum class FinishReason : uint8_t { none, stop, length, error };
 struct Update {
   std::vector<Token> tokens;  // an end token is included here, though not in `text`
   std::string text;           // whole characters; what may begin a stop string is held back
+  ReasoningBytes reasoning;   // at the start of `text`, if the request has `reasoning`
   std::vector<TokenLogprobs> logprobs;         // one per token, if asked for
   std::vector<TokenLogprobs> prompt_logprobs;  // in the first update: from the second token on
   int cached_tokens = 0;                       // in the first update: of the prompt

@@ -18,7 +18,7 @@ using Kind = ReplyPiece::Kind;
 Reasoning reasoning_after(std::string_view prompt, const Field& body, const ServedModel& model) {
   if (!model.parses_reasoning) return Reasoning::none;
   if (trimmed(prompt).ends_with(kThinkOpen)) return Reasoning::begun;
-  if (trimmed(prompt).ends_with(kThinkClose)) return Reasoning::none;
+  if (trimmed(prompt).ends_with(kThinkClose)) return Reasoning::closed;
   if (!body["continue_final_message"].boolean(false)) return Reasoning::possible;
   const Field messages = body["messages"];
   const std::string turn = text_of(messages.at(messages.size() - 1)["content"], "");
@@ -36,26 +36,48 @@ std::optional<Thinking> read_thinking(const Field& body, const ServedModel& mode
   if (budget >= 0 && !can_limit_thinking(model)) {
     field.reject("needs a reasoning parser, and a model whose <think> tags are tokens");
   }
-  if (reasoning == Reasoning::none || !open || !close) return std::nullopt;
+  const bool may_reason = reasoning == Reasoning::possible || reasoning == Reasoning::begun;
+  if (!may_reason || !open || !close) return std::nullopt;
   return Thinking{.open = *open,
                   .close = *close,
                   .begun = reasoning == Reasoning::begun,
                   .budget = budget >= 0 ? std::optional(budget) : std::nullopt};
 }
 
-std::vector<std::string_view> tags_of(const ReplyFormat& format) {
+std::vector<std::string_view> tags_of(const AnswerFormat& format) {
   std::vector<std::string_view> tags;
-  if (format.reasoning != Reasoning::none) tags = {kThinkOpen, kThinkClose};
-  if (format.calls != nullptr)
-    tags.insert(tags.end(), {format.calls->open_tag, format.calls->close_tag});
+  if (format.has_reasoning) tags = {kThinkOpen, kThinkClose};
+  if (const CallFormat* calls = format.reply.calls) {
+    tags.insert(tags.end(), {calls->open_tag, calls->close_tag});
+  }
   return tags;
 }
 
-bool has_special_tags(const ReplyFormat& format, const Tokenizer& tokenizer) {
+bool has_special_tags(const AnswerFormat& format, const Tokenizer& tokenizer) {
   return std::ranges::any_of(tags_of(format), [&](std::string_view tag) {
     const auto token = tokenizer.find(tag);
     return token && tokenizer.is_special(*token);
   });
+}
+
+// The request has a grammar for its whole answer, in the place of one of calls.
+bool has_own_grammar(const Field& body) {
+  const Field outputs = body["structured_outputs"];
+  const Field format = body["response_format"];
+  const auto kinds = {"json", "json_object", "regex", "choice", "grammar", "structural_tag"};
+  return std::ranges::any_of(kinds, [&](const char* kind) { return !outputs[kind].unused(); }) ||
+         (!format.unused() && format["type"].text() == "structural_tag");
+}
+
+ReplyFormat read_reply_format(const Field& body, const ToolChoice& choice) {
+  if (choice.format == nullptr) return {};
+  if (has_own_grammar(body)) return {choice.format, ToolSet(body["tools"].json())};
+  const bool demanded = choice.mode != ToolChoice::Mode::automatic;
+  const Field format = body["response_format"];
+  return {.calls = choice.format,
+          .tools = ToolSet(body["tools"].json(),
+                           demanded ? ToolSet::Enforced::all : ToolSet::Enforced::strict),
+          .calls_or_content = !format.unused() && format["type"].text() != "text"};
 }
 
 }  // namespace
@@ -64,16 +86,21 @@ AnswerFormat read_answer_format(const Field& body, const ServedModel& model,
                                 std::string_view prompt, const ToolChoice& choice,
                                 Request& request) {
   const Tokenizer& tokenizer = model.required_tokenizer();
-  AnswerFormat answer{.reply = {reasoning_after(prompt, body, model), choice.format},
+  request.reasoning = reasoning_after(prompt, body, model);
+  AnswerFormat answer{.reply = read_reply_format(body, choice),
+                      .has_reasoning = request.reasoning != Reasoning::none,
                       .include_reasoning = body["include_reasoning"].boolean(true),
                       .single_call = !choice.parallel,
                       .named_call = choice.mode == ToolChoice::Mode::named};
-  if (choice.format != nullptr) answer.reply.tools = ToolSet(body["tools"].json());
-  if (request.params.skip_special_tokens && has_special_tags(answer.reply, tokenizer)) {
+  if (request.params.skip_special_tokens && has_special_tags(answer, tokenizer)) {
     request.params.skip_special_tokens = false;
     answer.hides_special_tokens = &tokenizer;
   }
-  request.thinking = read_thinking(body, model, answer.reply.reasoning);
+  request.thinking = read_thinking(body, model, request.reasoning);
+  if (request.thinking && choice.format != nullptr && !has_own_grammar(body) &&
+      choice.format->before_name.starts_with(choice.format->open_tag)) {
+    request.thinking->call_open = tokenizer.find(choice.format->open_tag);
+  }
   return answer;
 }
 
@@ -83,7 +110,12 @@ bool can_limit_thinking(const ServedModel& model) {
 }
 
 ReplyPieces AnswerReader::read(const Update& update) {
-  ReplyPieces parsed = parser_.push(visible_text(update));
+  const ReasoningBytes& bytes = update.reasoning;
+  ReplyPieces parsed =
+      parser_.push(visible(update.text.substr(bytes.opening, bytes.thoughts),
+                           std::span(update.tokens).first(update.reasoning_tokens)),
+                   visible(update.text.substr(bytes.total()),
+                           std::span(update.tokens).subspan(update.reasoning_tokens)));
   if (update.finish != FinishReason::none) {
     const bool cut = update.finish != FinishReason::stop || update.stop_string || update.stop_token;
     for (const auto& [kind, text] : parser_.finish(cut)) add_piece(parsed, kind, text);
@@ -106,13 +138,12 @@ ReplyPieces AnswerReader::read(const Update& update) {
   return pieces;
 }
 
-std::string AnswerReader::visible_text(const Update& update) const {
-  std::string text = update.text;
+std::string AnswerReader::visible(std::string text, std::span<const Token> tokens) const {
   const Tokenizer* tokenizer = format_.hides_special_tokens;
   if (tokenizer == nullptr) return text;
-  const std::vector<std::string_view> tags = tags_of(format_.reply);
+  const std::vector<std::string_view> tags = tags_of(format_);
   size_t position = 0;
-  for (const Token token : update.tokens) {
+  for (const Token token : tokens) {
     const std::string_view bytes = tokenizer->bytes_of(token);
     if (!tokenizer->is_special(token) || std::ranges::count(tags, bytes) > 0) continue;
     position = text.find(bytes, position);

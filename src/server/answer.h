@@ -1,6 +1,9 @@
 // How a chat's answer is to be read, and its reader.
 #pragma once
 
+#include <span>
+#include <string>
+
 #include "engine/request.h"
 #include "server/constraints.h"
 #include "server/json.h"
@@ -11,6 +14,7 @@ namespace nybble::server {
 
 struct AnswerFormat {
   ReplyFormat reply;
+  bool has_reasoning = false;
   bool include_reasoning = true;
   bool single_call = false;  // later ones are dropped
   bool named_call = false;   // tool_choice names the tool
@@ -39,7 +43,7 @@ class AnswerReader {
   bool awaits_results() const { return awaits_results_; }
 
  private:
-  std::string visible_text(const Update& update) const;
+  std::string visible(std::string text, std::span<const Token> tokens) const;
 
   AnswerFormat format_;
   ReplyParser parser_;

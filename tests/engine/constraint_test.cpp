@@ -3,7 +3,9 @@
 
 #include <regex>
 
+#include "engine/constraint.h"
 #include "engine/harness.h"
+#include "ops/sampling.h"
 #include "text/grammar.h"
 
 namespace nybble::testing {
@@ -88,6 +90,26 @@ TEST_P(Constrained, TheGrammarStartsAfterReasoningWhichEndsWithItsBudget) {
     EXPECT_EQ(result.tokens, expected);
     EXPECT_EQ(result.reasoning_tokens, begun ? 3 : 4);
   }
+}
+
+TEST_P(Constrained, DraftsThatStartACallOrCodeLeaveNoTrace) {
+  const Token call = token("[");
+  Request thinker = request({Kind::regex, R"(\[q)"}, 1);
+  thinker.thinking = {.open = token("<"), .close = token(">"), .begun = true, .call_open = call};
+  const GenerationContext context{.tokenizer = engine_.tokenizer()};
+  Constraint constraint(thinker, context);
+  const size_t words = (engine_.info().config.vocab + 31) / 32;
+  const auto allows_text_after = [&](const std::vector<Token>& drafts) {
+    std::vector<uint32_t> masks((1 + drafts.size()) * words);
+    constraint.fill_masks(masks, drafts, true);
+    return allows(&masks[drafts.size() * words], token("a"));
+  };
+  EXPECT_FALSE(allows_text_after({token("a"), call}));
+  EXPECT_TRUE(allows_text_after({token("`"), call}));
+  EXPECT_FALSE(allows_text_after({call}));
+  EXPECT_TRUE(constraint.accept(token("a")));
+  EXPECT_FALSE(constraint.accept(call));
+  EXPECT_FALSE(allows_text_after({}));
 }
 
 TEST_P(Constrained, ABudgetNeedsNoGrammar) {

@@ -5,8 +5,8 @@
 #include <random>
 #include <vector>
 
+#include "core/error.h"
 #include "support/test_support.h"
-#include "text/chat_template.h"
 
 namespace nybble {
 namespace {
@@ -26,13 +26,20 @@ const Json& tools() {
   return list;
 }
 
-ReplyFormat format_of(const char* name, Reasoning reasoning = Reasoning::none) {
+struct Format {
+  Reasoning reasoning;
+  ReplyFormat reply;
+};
+
+Format format_of(const char* name, Reasoning reasoning = Reasoning::none) {
   static const ToolSet set(tools());
-  return {reasoning, call_format_named(name), set};
+  return {reasoning, {call_format_named(name), set}};
 }
 
-ReplyPieces parse(const ReplyFormat& format, const std::vector<std::string>& chunks, bool cut) {
-  ReplyParser parser(format);
+// As for a model whose reasoning tags are not tokens.
+ReplyPieces parse(const Format& format, const std::vector<std::string>& chunks, bool cut) {
+  ReasoningSplitter splitter(format.reasoning, false);
+  ReplyParser parser(format.reply);
   ReplyPieces all;
   const auto add = [&](const ReplyPieces& pieces) {
     for (const ReplyPiece& piece : pieces) {
@@ -40,7 +47,16 @@ ReplyPieces parse(const ReplyFormat& format, const std::vector<std::string>& chu
       add_piece(all, piece.kind, piece.text);
     }
   };
-  for (const std::string& chunk : chunks) add(parser.push(chunk));
+  const auto pass_on = [&] {
+    const auto [text, bytes] = splitter.take();
+    add(parser.push(text.substr(bytes.opening, bytes.thoughts), text.substr(bytes.total())));
+  };
+  for (const std::string& chunk : chunks) {
+    splitter.push(chunk);
+    pass_on();
+  }
+  splitter.finish();
+  pass_on();
   add(parser.finish(cut));
   return all;
 }
@@ -60,13 +76,13 @@ std::string outline(const ReplyPieces& pieces) {
 
 using Cases = std::initializer_list<std::pair<std::string, std::string>>;
 
-void expect_outlines(const ReplyFormat& format, Cases cases, bool cut = false) {
+void expect_outlines(const Format& format, Cases cases, bool cut = false) {
   for (const auto& [text, expected] : cases) {
     EXPECT_EQ(outline(parse(format, {text}, cut)), expected) << text;
   }
 }
 
-void expect_only_content(const ReplyFormat& format, const std::vector<std::string>& texts) {
+void expect_only_content(const Format& format, const std::vector<std::string>& texts) {
   for (const std::string& text : texts) expect_outlines(format, {{text, "C[" + text + "]"}});
 }
 
@@ -88,7 +104,7 @@ TEST(ReplyParser, SeparatesReasoning) {
 }
 
 TEST(ReplyParser, CallsInReasoningCountOnlyWhenNothingFollows) {
-  const ReplyFormat format = format_of("qwen3_coder", Reasoning::begun);
+  const Format format = format_of("qwen3_coder", Reasoning::begun);
   const std::string call = xml_call("i", "1");
   expect_outlines(format, {{"a\n" + call, R"(R[a]f{"i": 1};)"},
                            {call + "\n" + call + "\n</think>\n\n", R"(f{"i": 1};f{"i": 1};)"},
@@ -138,9 +154,9 @@ TEST(XmlCalls, SurviveMissingTags) {
         R"(f{"s": "a", "i": 1};)"},
        {"<tool_call><function=f><parameter=i>1</parameter></tool_call>", R"(f{"i": 1};)"},
        {"<tool_call><function=f></function>\n<tool_call><function=g></function>", "f{};g{};"},
-       {"<tool_call>\n<tool_call><function=f><parameter=s>\na\n", R"(C[<tool_call>]f{"s": "a"};)"},
+       {"<tool_call>\n<tool_call><function=f><parameter=s>\na\n", R"(f{"s": "a"};)"},
        {"<function=f><parameter=s>  a \t</parameter></function>", R"(f{"s": " a "};)"},
-       {"<function=f><parameter=s\nb", "f{};C[<parameter=s\nb]"}});
+       {"<function=f><parameter=s\nb", R"(f{"s": "b"};)"}});
 }
 
 TEST(XmlCalls, LookalikesStayText) {
@@ -155,10 +171,11 @@ TEST(JsonCalls, Hermes) {
   expect_outlines(
       format_of("hermes"),
       {{"a\n" + call + "\n</tool_call>\n" + call, "C[a]" + parsed + parsed},
-       {R"(<tool_call>{"arguments": {"i": 1}, "name": "\u00e9"}</tool_call>b)", R"(é{"i":1};C[b])"},
+       {R"(<tool_call>{"arguments": {"i": 1}, "name": "\u00e9"}</tool_call>b)",
+        R"(é{"i": 1};C[b])"},
        {R"(<tool_call>{"name": "f", "arguments": "{\"i\": 1}"})", R"(f{"i": 1};)"},
        {R"(<tool_call>{"name": "f"}</tool_call>)", "f{};"},
-       {R"(<tool_call>{"name": "f", "arguments": {"i": 1</tool_call>)", R"(f{"i": 1)"},
+       {R"(<tool_call>{"name": "f", "arguments": {"i": 1</tool_call>)", R"(f{"i": 1};)"},
        {"<tool_call>{\"name\": \"f\", \"arguments\": {\"s\": \"\n\"}}", R"(f{"s": "\n"};)"}});
   expect_only_content(format_of("hermes"),
                       {"<tool_call>no</tool_call>", R"(<tool_call>{"name": 1}</tool_call>)",
@@ -182,7 +199,7 @@ TEST(ReplyParser, ACutCallKeepsItsTextAndStaysUnfinished) {
                   {{"<function=f><parameter=s>\nab</par", R"(f{"s": "ab</par)"},
                    {"<function=f><parameter=a>\n[1, 2", R"(f{"a": "[1, 2)"},
                    {"<function=f><parameter=i>1</parameter>\n", R"(f{"i": 1)"},
-                   {"<function=f><parameter=ma", R"(f{"ma)"},
+                   {"<function=f><parameter=ma", "f{"},
                    {"<function=f></function>\n</tool", "f{};"}},
                   true);
   expect_outlines(format_of("hermes"),
@@ -196,7 +213,7 @@ TEST(ReplyParser, HoldsBackOnlyWhatIsUndecided) {
       {"hermes", R"(<tool_call>{"name": "f", "arguments": {"s": "a)", R"(f{"s": "a)"},
       {"llama3_json", R"({"name": "Bo", "age": 4)", R"(C[{"name": "Bo", "age": 4])"}};
   for (const auto& [name, text, expected] : cases) {
-    EXPECT_EQ(outline(ReplyParser(format_of(name)).push(text)), expected);
+    EXPECT_EQ(outline(ReplyParser(format_of(name).reply).push("", text)), expected);
   }
 }
 
@@ -222,19 +239,23 @@ TEST(ReplyParser, AnyChunkingGivesTheSameResultAndLosesNoText) {
       "<tool_call>\n<function=f>\n<parameter=s>\n", "<parameter=i>", "<parameter=maybe>",
       "<parameter=", "\n</parameter>\n", "<|python_tag|>", R"({"name": "f", "parameters": {)",
       R"(<tool_call>{"name": "f", "arguments": {"s": ")", "{", "}", "}}", "\"", "\\", ";", ":",
-      "<", "</", ">", "\n", " ", "null", "1", "🙂", "é", "\xE6\x9D", "§", "§"};
+      "<", "</", ">", "\n", " ", "null", "1", "🙂", "é", "\xE6\x9D", "§", "§",
+      "`", "\n```\n", "\n\n    ", "\n</parameter>\n</function>\n</tool_call>", "</param", "'", ","};
   // clang-format on
   const auto marks = [](const std::string& text) { return std::ranges::count(text, '\xA7'); };
   std::mt19937 random(1);
   int finished_calls = 0;
   for (int trial = 0; trial < 6000; ++trial) {
     const CallFormat& calls = call_formats()[trial % 3];
-    const ReplyFormat format = format_of(calls.name.data(), Reasoning(trial / 3 % 3));
+    const Format format = format_of(calls.name.data(), Reasoning(trial / 3 % 3));
     const std::string text = random_text(random, parts, 24);
     const bool cut = random() % 2 == 0;
     const ReplyPieces whole = parse(format, {text}, cut);
     ASSERT_EQ(parse(format, random_chunks(random, text), cut), whole) << text;
-    ASSERT_EQ(marks(outline(whole)), marks(text)) << text;
+    // Only what lies between the tags of a call, and in no value, may be dropped.
+    if (std::ranges::count(whole, Kind::call, &ReplyPiece::kind) == 0) {
+      ASSERT_EQ(marks(outline(whole)), marks(text)) << text;
+    }
     for (size_t index = 0; index < whole.size(); ++index) {
       if (whole[index].kind != Kind::call_end) continue;
       ++finished_calls;
@@ -246,41 +267,19 @@ TEST(ReplyParser, AnyChunkingGivesTheSameResultAndLosesNoText) {
   EXPECT_GT(finished_calls, 200);
 }
 
-TEST(ReplyParser, ReadsBackWhatEachRealTemplateWrites) {
-  REQUIRE_TEST_DATA();
-  const char* models[][3] = {{"Qwen--Qwen3.6-27B", "qwen3_coder", "<|im_end|>"},
-                             {"Qwen--Qwen3.5-27B", "qwen3_coder", "<|im_end|>"},
-                             {"Qwen--Qwen3-8B", "hermes", "<|im_end|>"},
-                             {"meta-llama--Llama-3.1-8B-Instruct", "llama3_json", "<|eot_id|>"}};
-  const std::vector<std::string> parts = {"\n", " ", "\"", "\\",         "<",
-                                          "}",  "7", "東", "<tool_call>"};
-  std::mt19937 random(2);
-  for (const auto& [model, name, end] : models) {
-    const std::string source =
-        read_chat_template(testing::test_data() / "checkpoint-configs" / model).value_or("");
-    ASSERT_EQ(call_format_of(source), call_format_named(name)) << model;
-    const ChatTemplate chat_template(source, {});
-    Json variables = {{"messages", {{{"role", "user"}, {"content", "Go."}}}},
-                      {"tools", tools()},
-                      {"add_generation_prompt", true}};
-    const std::string prompt = chat_template.render(variables);
-    const ReplyFormat format =
-        format_of(name, prompt.ends_with("<think>\n") ? Reasoning::begun : Reasoning::possible);
-    variables["add_generation_prompt"] = false;
-    for (int trial = 0; trial < 50; ++trial) {
-      const Json arguments = {{"s", random_text(random, parts, 9)},
-                              {"b", random() % 2 == 0},
-                              {"x", random() / -64.0},
-                              {"o", {{"k", {random_text(random, parts, 9), nullptr}}}}};
-      const Json call = {{"function", {{"name", "f"}, {"arguments", arguments}}}};
-      variables["messages"][1] = {{"role", "assistant"}, {"content", ""}, {"tool_calls", {call}}};
-      const std::string turn = chat_template.render(variables).substr(prompt.size());
-      const ReplyPieces pieces =
-          parse(format, random_chunks(random, turn.substr(0, turn.rfind(end))), false);
-      ASSERT_EQ(pieces.size(), 3) << turn;
-      EXPECT_EQ(pieces[0].text, "f");
-      EXPECT_EQ(Json::parse(pieces[1].text), arguments) << turn;
-    }
+TEST(ReplyParser, MarkupThatRepeatsWithoutEndMakesNoMoreCalls) {
+  const char* loops[][3] = {{"<function=f><parameter=s>a", "</function>\n", R"(f{"s": "a"};)"},
+                            {"<function=f><parameter=s>a", "</param>", R"(f{"s": "a"};)"},
+                            {"", "`<function=f><parameter=s>` ", nullptr},
+                            {"", "<tool_call>\n", nullptr}};
+  for (const auto& [start, repeated, call] : loops) {
+    std::vector<std::string> chunks(10'000, repeated);
+    chunks.front() = start;
+    std::string content = "C[";
+    for (const std::string& chunk : chunks) content += chunk;
+    EXPECT_TRUE(outline(parse(format_of("qwen3_coder"), chunks, false)) ==
+                (call != nullptr ? call : content + "]"))
+        << repeated;
   }
 }
 

@@ -13,7 +13,7 @@ struct CallFormat {
   std::string_view name;  // for --tool-call-parser
   std::string_view alias;
   std::string_view template_mark;  // a chat template that holds this writes the format
-  std::unique_ptr<CallParser> (*parser)(const ToolSet& tools, ReplyPieces& out);
+  std::unique_ptr<CallParser> (*parser)(const CallStart& start);
   std::string_view open_tag;
   std::string_view close_tag;
 

@@ -1,8 +1,8 @@
-// Finds tool calls in an answer. What turns out to be no call is given back as content.
+// Reads one tool call, from a place in the text where one may start.
 #pragma once
 
+#include <cstdint>
 #include <memory>
-#include <string>
 #include <string_view>
 
 #include "text/reply/pieces.h"
@@ -16,74 +16,44 @@ inline constexpr std::string_view kCallClose = "</tool_call>";
 inline constexpr std::string_view kPythonTag = "<|python_tag|>";
 inline constexpr size_t kLongestToolName = 256;  // or parameter name, in a tag
 
+struct CallStart {
+  const ToolSet& tools;  // outlives the parser
+  size_t position;
+  bool leading;  // only blanks lie between it and the start of the text, or the call before
+  bool hasty;    // take the first likely end, rather than read on to rule out a later one
+};
+
 class CallParser {
  public:
+  enum class Result : uint8_t {
+    waiting,  // for more text
+    no_call,  // and nothing has been added to `out`
+    ended,    // with the text, if that cut the call off
+  };
+
   virtual ~CallParser() = default;
 
-  virtual void push(char byte) = 0;
-  // `cut`: the model did not choose to end here.
-  void finish(bool cut) {
-    release(cut);
-    if (!after_call_) add_piece(out_, ReplyPiece::Kind::content, blanks_);
-  }
+  // Reads on. `text` is the whole text so far.
+  virtual Result read(Lookahead& text, ReplyPieces& out) = 0;
+
+  // What lies before it has been read for good. After no_call, that is markup to drop.
+  size_t position() const { return position_; }
+  // Its closing tags leave no doubt about where it ended.
+  bool sound() const { return sound_; }
+  // The bytes that it looked at in vain for a better end.
+  size_t reread() const { return reread_; }
 
  protected:
-  explicit CallParser(ReplyPieces& out) : out_(out) {}
+  explicit CallParser(const CallStart& start) : start_(start), position_(start.position) {}
 
-  // Writes whatever is still held back.
-  virtual void release(bool cut) = 0;
-
-  // Blanks are dropped before a call, and after one that ends the reply.
-  void write_content(std::string_view text) {
-    for (const char byte : text) {
-      blanks_ += byte;
-      if (is_blank(byte)) continue;
-      add_piece(out_, ReplyPiece::Kind::content, std::exchange(blanks_, {}));
-      after_call_ = false;
-    }
-  }
-  void begin_call(std::string_view name) {
-    blanks_.clear();
-    after_call_ = true;
-    add_piece(out_, ReplyPiece::Kind::call, name);
-  }
-  void write_arguments(std::string_view json) {
-    add_piece(out_, ReplyPiece::Kind::arguments, json);
-  }
-  void end_call() { add_piece(out_, ReplyPiece::Kind::call_end); }
-
- private:
-  ReplyPieces& out_;
-  std::string blanks_;
-  bool after_call_ = false;
+  CallStart start_;
+  size_t position_;
+  bool sound_ = true;
+  size_t reread_ = 0;
 };
 
-// One that moves through states, of which State::content is plain text.
-template <class State>
-class MarkupParser : public CallParser {
- protected:
-  MarkupParser(ToolSet tools, State first, ReplyPieces& out)
-      : CallParser(out), tools_(std::move(tools)), state_(first) {}
-
-  void enter(State state) {
-    state_ = state;
-    held_.clear();
-  }
-
-  void give_up() {
-    write_content(held_);
-    enter(State::content);
-  }
-
-  ToolSet tools_;
-  TagFinder finder_;
-  State state_;
-  std::string held_;  // what is given back if the markup proves to be text
-};
-
-// Each parser adds to `out`, which must outlive it.
-std::unique_ptr<CallParser> qwen_xml_parser(const ToolSet& tools, ReplyPieces& out);
-std::unique_ptr<CallParser> hermes_parser(const ToolSet& tools, ReplyPieces& out);
-std::unique_ptr<CallParser> llama_json_parser(const ToolSet& tools, ReplyPieces& out);
+std::unique_ptr<CallParser> qwen_xml_parser(const CallStart& start);
+std::unique_ptr<CallParser> hermes_parser(const CallStart& start);
+std::unique_ptr<CallParser> llama_json_parser(const CallStart& start);
 
 }  // namespace nybble

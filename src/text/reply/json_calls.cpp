@@ -2,179 +2,155 @@
 // "parameters", and writes them bare, at the start of its answer or after <|python_tag|>.
 #include <nlohmann/json.hpp>
 
-#include <array>
 #include <cstdint>
-#include <utility>
+#include <optional>
+#include <string>
 
 #include "text/reply/call_parser.h"
+#include "text/reply/literals.h"
+#include "text/reply/tags.h"
 
 namespace nybble {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using Kind = ReplyPiece::Kind;
 
-constexpr int kDeepestHeldCall = 64;  // Writing JSON recurses.
+// These two move `at` past what they read.
+std::optional<std::string> read_json(Lookahead& text, size_t& at) {
+  LiteralReader reader(text.skip(at));
+  std::string json = reader.read(text);
+  if (!reader.complete() || !is_json(json)) return std::nullopt;
+  at = reader.position();
+  return json;
+}
 
-// Follows the strings and brackets of JSON, without checking it.
-struct Nesting {
-  int depth = 0;
-  bool in_string = false;
-  bool escaped = false;
+std::optional<std::string> string_in(const std::optional<std::string>& json) {
+  if (!json || !json->starts_with('"')) return std::nullopt;
+  return nlohmann::json::parse(*json).get<std::string>();
+}
 
-  void push(char byte) {
-    if (in_string) {
-      if (std::exchange(escaped, false)) return;
-      escaped = byte == '\\';
-      in_string = byte != '"';
-    } else if (byte == '"') {
-      in_string = true;
-    } else if (byte == '{' || byte == '[') {
-      ++depth;
-    } else if (byte == '}' || byte == ']') {
-      --depth;
-    }
-  }
-};
+std::optional<std::string> read_key(Lookahead& text, size_t& at) {
+  size_t end = at;
+  auto key = string_in(read_json(text, end));
+  end = text.skip(end);
+  if (!key || !text.is(end, ':')) return std::nullopt;
+  at = text.skip(end + 1);
+  return key;
+}
 
-enum class State : uint8_t {
-  content,
-  opened,     // an object may follow
-  head,       // in an object that is not yet known to be a call
-  arguments,  // in those of a call that has been named, which pass straight through
-  tail,       // the call's closing brace may follow
-  closed,     // its closing tag may follow
-};
-
-class JsonParser final : public MarkupParser<State> {
+class JsonParser final : public CallParser {
  public:
-  JsonParser(ToolSet tools, bool bare, ReplyPieces& out)
-      : MarkupParser(std::move(tools), bare ? State::opened : State::content, out),
-        bare_(bare),
-        tags_(bare ? std::array{kPythonTag, kPythonTag} : std::array{kCallOpen, kCallClose}) {}
+  JsonParser(const CallStart& start, bool bare) : CallParser(start), bare_(bare) {}
 
-  void push(char byte) override {
-    if (state_ == State::head) return on_head(byte);
-    if (state_ == State::arguments) return on_arguments(byte);
-    const TagFinder::Step step = finder_.push(byte, tags_);
-    // Text that was held back starts with '<', so only the newest byte can start an object.
-    for (const char passed : step.text) on_text(passed);
-    if (!step.tag.empty()) on_tag(step.tag);
+  Result read(Lookahead& text, ReplyPieces& out) override {
+    if (!named_ && !read_head(text, out)) {
+      // Llama's tag is a special token, and never text.
+      const bool tagged = bare_ && text.is(position_, kPythonTag);
+      if (text.starved()) return Result::waiting;
+      if (tagged) position_ += kPythonTag.size();
+      return Result::no_call;
+    }
+    if (arguments_) read_arguments(*arguments_, text, out);
+    if (!text.starved()) read_tail(text);
+    return text.starved() ? Result::waiting : Result::ended;
   }
 
  private:
-  void on_text(char byte) {
-    if (byte == '{' && (state_ == State::opened || (bare_ && state_ == State::closed))) {
-      state_ = State::head;
-      nesting_ = {};
-      object_start_ = held_.size();
-      tried_streaming_ = false;
-      on_head(byte);
-    } else if (byte == '}' && state_ == State::tail) {
-      enter(State::closed);
-    } else if (byte == ';' && bare_ && state_ == State::closed) {
-      enter(State::opened);
-    } else {
-      held_ += byte;
-      if (state_ == State::content || !is_blank(byte)) give_up();
-    }
-  }
+  // Up to the arguments, if those follow the name, and otherwise to the end of the object.
+  bool read_head(Lookahead& text, ReplyPieces& out) {
+    size_t at = skip_call_openers(text, position_);
+    if (bare_)
+      at = text.is(position_, kPythonTag) ? text.skip(position_ + kPythonTag.size()) : position_;
+    if ((at == position_ && !(bare_ && start_.leading)) || !text.is(at, '{')) return false;
 
-  void on_tag(std::string_view tag) {
-    if (tag == kCallClose && (state_ == State::tail || state_ == State::closed)) {
-      return enter(State::content);
-    }
-    give_up();
-    if (tag == kCallClose) return write_content(tag);
-    state_ = State::opened;
-    if (!bare_) held_ = tag;  // Llama's tag is a special token, and never text.
-  }
+    std::optional<std::string> name;
+    std::optional<std::string> arguments;
+    do {
+      const auto key = read_key(text, ++at);
+      const bool at_arguments = key == "arguments" || key == "parameters";
+      if (!key || (bare_ && !at_arguments && key != "name" && key != "type")) return false;
+      if (at_arguments && name && text.is(at, '{')) return begin(text, *name, at, {}, out);
+      const auto value = read_json(text, at);
+      if (!value) return false;
+      if (key == "name") name = string_in(value);
+      if (at_arguments) arguments = value;
+      at = text.skip(at);
+    } while (text.is(at, ','));
 
-  void on_head(char byte) {
-    if (!nesting_.in_string && byte == '<') {
-      give_up();
-      return push(byte);
-    }
-    nesting_.push(byte);
-    if (nesting_.depth == 0) {
-      held_ += byte;
-      return read_whole_call();
-    }
-    const bool structural = !nesting_.in_string && byte != '"';
-    const bool ends_key = structural && byte == ':' && nesting_.depth == 1;
-    if (ends_key) at_arguments_ = key_is("\"arguments\"") || key_is("\"parameters\"");
-    const bool foreign_key =
-        ends_key && !at_arguments_ && !key_is("\"name\"") && !key_is("\"type\"");
-    held_ += byte;
-    if ((bare_ && foreign_key) || nesting_.depth > kDeepestHeldCall) return give_up();
-    if (structural && byte == '{' && nesting_.depth == 2 && at_arguments_ &&
-        !std::exchange(tried_streaming_, true) && begin(parse_held("}}"))) {
-      write_arguments("{");
-      enter(State::arguments);
-    }
-  }
-
-  void on_arguments(char byte) {
-    // Models break lines inside strings, which JSON does not allow.
-    const bool raw_control =
-        nesting_.in_string && !nesting_.escaped && static_cast<unsigned char>(byte) < ' ';
-    if (!nesting_.in_string && byte == '<') {
-      enter(State::closed);
-      return push(byte);
-    }
-    write_arguments(raw_control ? json_escaped({&byte, 1}) : std::string(1, byte));
-    nesting_.push(byte);
-    if (nesting_.depth > 1) return;
-    end_call();
-    enter(State::tail);
-  }
-
-  // For a call whose arguments are absent, come before its name, or are inside a string.
-  void read_whole_call() {
-    const Json call = parse_held("");
-    if (!call.is_object()) return give_up();
-    Json arguments = call.value("arguments", call.value("parameters", Json()));
-    if (arguments.is_null() && !bare_) arguments = Json::object();
-    if (!(arguments.is_object() || arguments.is_string()) || !begin(call)) return give_up();
-    write_arguments(arguments.is_string() ? arguments.get<std::string>() : arguments.dump());
-    end_call();
-    enter(State::closed);
+    if (!bare_ && arguments.value_or("null") == "null") arguments = "{}";
+    if (auto inner = string_in(arguments))
+      arguments = literal_to_json(*inner).value_or(*inner);
+    else if (!arguments || !arguments->starts_with('{'))
+      return false;
+    const bool ends = text.is(at, '}') || (!bare_ && text.is(at, "</"));
+    return name && ends && begin(text, *name, at, arguments, out);
   }
 
   // With no tag to mark it, only a known name tells a call from an answer in JSON.
-  bool begin(const Json& call) {
-    if (!call.is_object() || !call.contains("name") || !call["name"].is_string()) return false;
-    const auto& name = call["name"].get_ref<const std::string&>();
-    if (name.empty() || (bare_ && !tools_.has(name))) return false;
-    begin_call(name);
+  bool begin(const Lookahead& text, const std::string& name, size_t at,
+             const std::optional<std::string>& arguments, ReplyPieces& out) {
+    if (text.starved() || name.empty() || (bare_ && !start_.tools.has(name))) return false;
+    named_ = true;
+    position_ = at;
+    add_piece(out, Kind::call, name);
+    if (arguments) {
+      add_piece(out, Kind::arguments, *arguments);
+      add_piece(out, Kind::call_end);
+    } else {
+      arguments_.emplace(at);
+    }
     return true;
   }
 
-  void release(bool /*cut*/) override {
-    if (state_ != State::tail && state_ != State::closed) write_content(held_ + finder_.take());
+  void read_arguments(LiteralReader& arguments, Lookahead& text, ReplyPieces& out) {
+    add_piece(out, Kind::arguments, arguments.read(text));
+    position_ = arguments.position();
+    if (text.starved()) return;
+    sound_ = arguments.complete();
+    // Only a closing tag shows that the model meant to end, and forgot its brackets.
+    const std::string closers = text.is(position_, "</") ? arguments.missing_closers() : "";
+    if (text.starved()) return;
+    add_piece(out, Kind::arguments, closers);
+    if (sound_ || !closers.empty()) add_piece(out, Kind::call_end);
+    arguments_.reset();
   }
 
-  bool key_is(std::string_view quoted) const { return trimmed(held_).ends_with(quoted); }
+  // The rest of the object, and whatever closers the model writes after it.
+  void read_tail(Lookahead& text) {
+    size_t end = position_;
+    size_t at = text.skip(end);
+    while (text.is(at, ',') && read_key(text, ++at) && read_json(text, at))
+      at = text.skip(end = at);
 
-  Json parse_held(std::string_view ending) const {
-    return Json::parse(held_.substr(object_start_).append(ending), nullptr, false);
+    bool closed = false;
+    for (at = text.skip(end); !text.ends(at); at = text.skip(end)) {
+      const auto tag = closing_tag(text, at);
+      if (tag && (!(bare_ || closed) || tag->resembles_markup())) {
+        end = tag->end;
+        closed = true;
+      } else if (!closed && std::string_view(bare_ ? "}],;" : "}],").find(text[at]) != kNowhere) {
+        end = at + 1;
+      } else {
+        if (text.ends_in(at, "</") || text.ends(skip_call_openers(text, at))) end = text.size();
+        break;
+      }
+    }
+    if (!text.starved()) position_ = end;
   }
 
   bool bare_;
-  std::array<std::string_view, 2> tags_;
-  size_t object_start_ = 0;
-  Nesting nesting_;
-  bool at_arguments_ = false;  // the last key named them
-  bool tried_streaming_ = false;
+  bool named_ = false;
+  std::optional<LiteralReader> arguments_;  // while they pass straight through
 };
 
 }  // namespace
 
-std::unique_ptr<CallParser> hermes_parser(const ToolSet& tools, ReplyPieces& out) {
-  return std::make_unique<JsonParser>(tools, false, out);
+std::unique_ptr<CallParser> hermes_parser(const CallStart& start) {
+  return std::make_unique<JsonParser>(start, false);
 }
 
-std::unique_ptr<CallParser> llama_json_parser(const ToolSet& tools, ReplyPieces& out) {
-  return std::make_unique<JsonParser>(tools, true, out);
+std::unique_ptr<CallParser> llama_json_parser(const CallStart& start) {
+  return std::make_unique<JsonParser>(start, true);
 }
 
 }  // namespace nybble

@@ -1,52 +1,47 @@
-// The tools that a request offers, and what their schemas say about a value written as bare text.
+// The tools that a request offers.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
 
+#include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "text/reply/literals.h"
+#include "text/reply/value_type.h"
+
 namespace nybble {
 
-// What one parameter's value may be.
-class ValueType {
- public:
-  // `schema` is a part of `root`, against which references resolve.
-  ValueType(const nlohmann::ordered_json& schema, const nlohmann::ordered_json& root);
-  // Allows anything.
-  ValueType() = default;
-
-  // True if every value that starts so is a string, to be taken as written.
-  bool is_string_from(std::string_view start) const;
-  // What fits no allowed type stays a string.
-  std::string to_json(std::string_view text) const;
-
- private:
-  void add(const nlohmann::ordered_json& schema, const nlohmann::ordered_json& root, int& budget);
-
-  unsigned kinds_ = ~0U;
-  std::vector<std::string> listed_strings_;  // by enum or const
+struct Argument {
+  std::string key;
+  std::vector<std::string> readings;  // as ValueType gives them
 };
 
 // Cheap to copy.
 class ToolSet {
  public:
-  // A list of {"function": {"name", "parameters"}}.
-  explicit ToolSet(const nlohmann::ordered_json& tools);
+  // The tools whose calls a grammar holds to their schemas.
+  enum class Enforced : uint8_t { none, strict, all };
+
+  // A list of {"function": {"name", "parameters", "strict"}}.
+  explicit ToolSet(const nlohmann::ordered_json& tools, Enforced enforced = Enforced::none);
   ToolSet();
 
+  std::span<const std::string> names() const;
   bool has(std::string_view tool) const;
+  bool is_enforced(std::string_view tool) const;
   std::vector<std::string> parameters(std::string_view tool) const;
   ValueType type_of(std::string_view tool, std::string_view parameter) const;
+  // The index of a reading for each argument, such that together they are valid if any are.
+  std::vector<size_t> choose_readings(std::string_view tool,
+                                      std::span<const Argument> arguments) const;
 
  private:
-  struct Schemas;
-  std::shared_ptr<const Schemas> schemas_;
+  struct Tools;
+  std::shared_ptr<const Tools> tools_;
 };
-
-// As it is written between the quotes of a JSON string. Takes parts of characters.
-std::string json_escaped(std::string_view text);
 
 }  // namespace nybble

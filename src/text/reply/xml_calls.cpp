@@ -8,221 +8,178 @@
 //   </function>
 //   </tool_call>
 //
-// One blank at each end of a value belongs to the tags, as it does in the grammar.
-// Models leave out tags now and then, so any one of them but <function= may be missing.
+// <tool_call> may be missing if the tool is known, and any closing tag may be missing, repeated or
+// misspelt.
+#include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "text/reply/call_parser.h"
+#include "text/reply/literals.h"
+#include "text/reply/xml_values.h"
 
 namespace nybble {
 namespace {
 
-constexpr std::string_view kFunctionOpen = "<function=";
-constexpr std::string_view kFunctionClose = "</function>";
-constexpr std::string_view kParameterOpen = "<parameter=";
-constexpr std::string_view kParameterClose = "</parameter>";
-constexpr std::string_view kTags[] = {kCallOpen, kCallClose, kFunctionOpen, kFunctionClose,
-                                      kParameterOpen};
+using Kind = ReplyPiece::Kind;
+using Next = Sequel::Next;
+using Fit = ValueScanner::Fit;
+
 constexpr size_t kBytesThatDecideAType = 32;
 
-std::string unclosed_value_end(std::string_view next_key) {
-  return "\n" + std::string(kParameterOpen) + std::string(next_key) + ">";
-}
-
-enum class State : uint8_t {
-  content,
-  opened,       // after <tool_call>
-  name,         // after <function=
-  named,        // not a call until another of its tags follows
-  key,          // after <parameter=
-  value,        // after its key
-  after_value,  // after a </parameter>, which may yet prove to be part of the value
-  closed,       // after </function>
-};
-
-class XmlParser final : public MarkupParser<State> {
+class XmlParser final : public CallParser {
  public:
-  XmlParser(ToolSet tools, ReplyPieces& out)
-      : MarkupParser(std::move(tools), State::content, out) {}
+  explicit XmlParser(const CallStart& start)
+      : CallParser(start), call_{.tools = start.tools, .hasty = start.hasty} {}
 
-  void push(char byte) override {
-    if (state_ == State::name || state_ == State::key) return on_name(byte);
-    if (state_ == State::value) return on_value(byte);
-    const TagFinder::Step step = finder_.push(byte, kTags);
-    if (state_ == State::after_value) return after_value(step);
-    on_text(step.text);
-    if (!step.tag.empty()) on_tag(step.tag);
+  Result read(Lookahead& text, ReplyPieces& out) override {
+    if (call_.name.empty() && !read_name(text, out)) {
+      return text.starved() ? Result::waiting : Result::no_call;
+    }
+    while (!ended_) {
+      if (scanner_) {
+        read_value(*scanner_, text, out);
+      } else {
+        read_sequel(text, out);
+      }
+      if (text.starved()) return Result::waiting;
+    }
+    return Result::ended;
   }
 
  private:
-  void on_text(std::string_view text) {
-    held_ += text;
-    if (state_ == State::content || !is_blank(text)) give_up();
+  bool read_name(Lookahead& text, ReplyPieces& out) {
+    const auto tag = call_head(text, position_, call_.tools);
+    if (!tag || text.starved()) return false;
+    call_.name = tag->name;
+    call_.keys = call_.tools.parameters(call_.name);
+    call_.exact = call_.tools.is_enforced(call_.name) &&
+                  text.between(position_, tag->end).starts_with("<tool_call>\n<function=");
+    position_ = tag->end;
+    add_piece(out, Kind::call, call_.name);
+    add_piece(out, Kind::arguments, "{");
+    return true;
   }
 
-  void on_tag(std::string_view tag) {
-    if (state_ == State::named && (tag == kParameterOpen || tag == kFunctionClose)) {
-      begin_function();
-      return on_inner_tag(tag);
+  // What follows the name or a value.
+  void read_sequel(Lookahead& text, ReplyPieces& out) {
+    const Sequel sequel = sequel_of(text, position_, call_, false);
+    const bool closed = sequel.closes_function || sequel.closes_call;
+    if (sequel.next == Next::key) {
+      text.ends(sequel.key.end);  // The scanner needs the next byte.
+      if (!text.starved()) begin_value(text, sequel.key);
+      return;
     }
-    if (state_ == State::closed && tag == kCallClose) return enter(State::content);
-    if (state_ != State::opened || tag != kFunctionOpen) give_up();
-    held_ += tag;
-    if (tag == kCallOpen) {
-      state_ = State::opened;
-    } else if (tag == kFunctionOpen) {
-      state_ = State::name;
-      word_.clear();
-    } else {
-      give_up();
-    }
+    const bool lost = sequel.next == Next::text && !closed && !call_.hasty;
+    const size_t resumed = lost ? next_own_tag(text, sequel.next_at) : kNowhere;
+    if (text.starved()) return;
+    position_ = resumed != kNowhere ? resumed : sequel.closers_end;
+    sound_ = sound_ && closed;
+    if (resumed != kNowhere) return;
+    write_undecided(out);
+    ended_ = true;
+    if (!closed && sequel.next == Next::end && text.cut()) return;
+    add_piece(out, Kind::arguments, "}");
+    add_piece(out, Kind::call_end);
   }
 
-  void on_inner_tag(std::string_view tag) {
-    if (tag == kParameterOpen) {
-      enter(State::key);
-      held_ = tag;
-      word_.clear();
-    } else {
-      end_function();
-      enter(tag == kFunctionClose ? State::closed : State::content);
+  // Text between the tags of one call belongs to no value, and is dropped.
+  size_t next_own_tag(Lookahead& text, size_t from) {
+    size_t at = from;
+    for (; (at = text.find(at, '<')) < text.size(); ++at) {
+      if (text.is(at, kCallOpen) || function_tag(text, at, {})) return kNowhere;
+      const auto closer = closing_tag(text, at);
+      if (closer ? closer->resembles_markup() : !!parameter_tag(text, at, {})) return at;
     }
+    return kNowhere;
   }
 
-  void on_name(char byte) {
-    if (byte == '\n' || byte == '<' || word_.size() == kLongestToolName) {
-      if (state_ == State::key) end_function();
-      give_up();
-      return push(byte);
-    }
-    held_ += byte;
-    if (byte != '>') {
-      word_ += byte;
-    } else if (state_ == State::key) {
-      begin_value();
-    } else {
-      tool_ = trimmed(word_);
-      state_ = State::named;
-      if (tool_.empty() || !(held_.starts_with(kCallOpen) || tools_.has(tool_))) give_up();
-    }
+  void begin_value(const Lookahead& text, const OpeningTag& key) {
+    key_ = key.name;
+    nameless_ = !key.whole && !key.known;
+    call_.given.insert(key_);
+    type_ = call_.tools.type_of(call_.name, key_);
+    written_ = scanner_.emplace(text, key.end, call_, key_, type_.may_be_string()).begin();
+    streaming_ = false;
   }
 
-  void on_value(char byte) {
-    const TagFinder::Step step = finder_.push(byte, value_ends_);
-    add_to_value(step.text);
-    if (step.tag.ends_with(kParameterClose)) {
-      enter(State::after_value);
-      value_end_ = step.tag;
-    } else if (!step.tag.empty()) {
-      enter(State::after_value);
-      value_end_.clear();
-      push_all(step.tag);
-    }
-  }
-
-  void after_value(const TagFinder::Step& step) {
-    held_ += step.text;
-    if (is_blank(step.text)) {
-      if (step.tag.empty()) return;
-      if (step.tag == kParameterOpen || step.tag == kFunctionClose || step.tag == kCallClose) {
-        end_value();
-        return on_inner_tag(step.tag);
+  void read_value(ValueScanner& scanner, Lookahead& text, ReplyPieces& out) {
+    const std::optional<ValueScanner::End> end = scanner.scan(text);
+    position_ = scanner.position();
+    if (text.starved()) {
+      const size_t settled = scanner.settled(text);
+      const std::string_view start = text.between(scanner.begin(), settled);
+      if (streaming_ || type_.is_string_from(start.substr(0, kBytesThatDecideAType))) {
+        stream(text, settled, out);
       }
+      return;
     }
-    const std::string rest = held_ + step.tag + finder_.take();
-    enter(State::value);
-    add_to_value(value_end_);
-    push_all(rest);
-  }
-
-  void release(bool cut) override {
-    const std::string rest = finder_.take();
-    if (state_ == State::value) {
-      if (cut || rest != "\n") add_to_value(rest);
-      if (cut) return stream_value();
+    if (!end && text.cut()) {
+      stream(text, text.size(), out);
+      ended_ = true;
+      return;
     }
-    if (state_ == State::value || state_ == State::after_value) {
-      end_value();
-      if (!cut) end_function();
-    } else if (state_ == State::key) {
-      write_key(word_);
-    } else if (state_ != State::closed) {
-      write_content(held_ + rest);
-    }
+    const size_t value_end = end ? end->value_end : scanner.end_before(text, text.size());
+    end_value(text, scanner.begin(), value_end, out);
+    sound_ = sound_ && end && end->own && end->fit >= Fit::ended;
+    position_ = end ? end->tag : text.size();
+    reread_ += scanner.position() - position_;
+    scanner_.reset();
   }
 
-  void begin_function() {
-    begin_call(tool_);
-    write_arguments("{");
-    first_key_ = true;
-    value_ends_ = {std::string(kParameterClose), "\n</function>\n</tool_call>"};
-    for (const char blank : kBlanks) value_ends_.push_back(blank + std::string(kParameterClose));
-    for (const std::string& key : tools_.parameters(tool_)) {
-      value_ends_.push_back(unclosed_value_end(key));
-    }
+  void stream(const Lookahead& text, size_t end, ReplyPieces& out) {
+    if (nameless_) return;
+    if (!std::exchange(streaming_, true)) write_argument(key_, "\"", out);
+    if (end <= written_) return;
+    add_piece(out, Kind::arguments, json_escaped(text.between(std::exchange(written_, end), end)));
   }
 
-  void end_function() {
-    write_arguments("}");
-    end_call();
-  }
-
-  void write_key(std::string_view key) {
-    write_arguments(std::exchange(first_key_, false) ? "\"" : ", \"");
-    write_arguments(json_escaped(key));
-  }
-
-  void begin_value() {
-    const std::string_view key = trimmed(word_);
-    write_key(key);
-    write_arguments("\": ");
-    type_ = tools_.type_of(tool_, key);
-    std::erase(value_ends_, unclosed_value_end(key));
-    at_value_start_ = true;
-    enter(State::value);
-  }
-
-  void add_to_value(std::string_view text) {
-    if (text.empty()) return;
-    if (std::exchange(at_value_start_, false) && is_blank(text.front())) text.remove_prefix(1);
-    value_ += text;
-    if (streaming_ || (value_.size() <= kBytesThatDecideAType && type_.is_string_from(value_))) {
-      stream_value();
+  void end_value(const Lookahead& text, size_t begin, size_t end, ReplyPieces& out) {
+    if (nameless_) return;
+    const Argument& argument =
+        arguments_.emplace_back(Argument{key_, type_.readings(text.between(begin, end))});
+    if (streaming_) {
+      stream(text, end, out);
+      add_piece(out, Kind::arguments, "\"");
+    } else if (argument.readings.size() == 1) {
+      write_argument(key_, argument.readings.front(), out);
     }
   }
 
-  void stream_value() {
-    if (!std::exchange(streaming_, true)) write_arguments("\"");
-    write_arguments(json_escaped(std::exchange(value_, {})));
+  // The other arguments may tell which reading of a value is meant, so these come last.
+  void write_undecided(ReplyPieces& out) {
+    const std::vector<size_t> choices = call_.tools.choose_readings(call_.name, arguments_);
+    for (size_t index = 0; index < arguments_.size(); ++index) {
+      const auto& [key, readings] = arguments_[index];
+      if (readings.size() > 1) write_argument(key, readings[choices[index]], out);
+    }
   }
 
-  void end_value() {
-    write_arguments(std::exchange(streaming_, false) ? "\"" : type_.to_json(value_));
-    value_.clear();
+  void write_argument(std::string_view key, std::string_view json, ReplyPieces& out) {
+    add_piece(out, Kind::arguments, std::exchange(first_key_, false) ? "\"" : ", \"");
+    add_piece(out, Kind::arguments, json_escaped(key) + "\": " + std::string(json));
   }
 
-  void push_all(std::string_view text) {
-    for (const char byte : text) push(byte);
-  }
-
-  std::string word_;  // the name or key being read
-  std::string tool_;
+  XmlCall call_;
+  std::vector<Argument> arguments_;
   bool first_key_ = true;
+  bool ended_ = false;
 
-  std::vector<std::string> value_ends_;
-  std::string value_end_;  // the one last seen
+  // Of the value being read.
+  std::optional<ValueScanner> scanner_;
+  std::string key_;
+  bool nameless_ = false;  // its opening tag is too broken to give a key, so it is dropped
   ValueType type_;
-  std::string value_;  // what has not been written of it
-  bool at_value_start_ = false;
   bool streaming_ = false;  // its opening quote has been written
+  size_t written_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<CallParser> qwen_xml_parser(const ToolSet& tools, ReplyPieces& out) {
-  return std::make_unique<XmlParser>(tools, out);
+std::unique_ptr<CallParser> qwen_xml_parser(const CallStart& start) {
+  return std::make_unique<XmlParser>(start);
 }
 
 }  // namespace nybble
