@@ -107,9 +107,8 @@ def start_recorder(port, exchanges):
             connection.request("POST", self.path, body, dict(self.headers))
             reply = connection.getresponse()
             data = reply.read()
-            exchanges.append(
-                {"request": json.loads(body), "status": reply.status, "reply": data.decode()}
-            )
+            exchange = {"path": self.path, "request": json.loads(body), "status": reply.status}
+            exchanges.append(exchange | {"reply": data.decode()})
             self.send_response(reply.status)
             self.send_header("Content-Type", reply.headers["Content-Type"])
             self.end_headers()

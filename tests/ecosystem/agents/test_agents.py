@@ -8,15 +8,28 @@ from pathlib import Path
 
 import pytest
 
+sys.path.insert(0, str(Path(__file__).parents[2] / "client"))
 
-def prompt_and_cached_tokens(stream):
+from harness import running_server
+from prompts import post
+
+
+def stream_usage(stream):
     events = [json.loads(line[6:]) for line in stream.splitlines() if line.startswith("data: ")]
-    if events[-1]["type"] == "response.completed":
-        usage = events[-1]["response"]["usage"]
+    return events[-1]["response"]["usage"] if "response" in events[-1] else events[-2]["usage"]
+
+
+def prompt_and_cached(usage):
+    if "input_tokens_details" in usage:
         return usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"]
-    usage = events[-2]["usage"]
     cached = usage["cache_read_input_tokens"]
     return usage["input_tokens"] + cached, cached
+
+
+def check_reuse(name, usages):
+    for (before, _), (prompt, cached) in itertools.pairwise(map(prompt_and_cached, usages)):
+        print(f"{name}: {cached} of {prompt} cached, {cached / before:.2%} of the prompt before")
+        assert cached >= 0.99 * before
 
 
 @pytest.mark.parametrize(
@@ -39,7 +52,12 @@ def test_a_tool_loop_is_served_from_the_cache(sample, tmp_path, agent, image, fo
     assert not any(text in history for text in ["unsupported call", "No such tool"])
     assert "image at " in session["log"]
 
-    counts = [prompt_and_cached_tokens(each["reply"]) for each in loop]
-    for (before, _), (prompt, cached) in itertools.pairwise(counts):
-        print(f"{agent}: {cached} of {prompt} cached, {cached / before:.2%} of the prompt before")
-        assert cached >= 0.99 * before
+    check_reuse(agent, [stream_usage(each["reply"]) for each in loop])
+
+    # A hybrid can go on only from a snapshot, and here its own output is not even sent back.
+    flags = ["--max-model-len", "32K", "--max-num-seqs", "1"]
+    with running_server(sample, *flags) as hybrid:
+        limit = "max_tokens" if agent == "claude" else "max_output_tokens"
+        short = {"model": "sample", "stream": False, limit: 4}
+        replies = [post(hybrid, each["path"], each["request"] | short) for each in loop]
+    check_reuse(f"{agent}, replayed on a hybrid", [reply["usage"] for reply in replies])
