@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -51,10 +52,10 @@ class Engine::Impl {
     return stats;
   }
 
-  RequestId submit(Request request, UpdateHandler on_update) {
+  RequestId submit(Request request, UpdateHandler on_update, std::optional<RequestId> sibling) {
     const RequestId id = next_id_++;
-    auto job = std::make_shared<Job>(
-        Job{Generation(id, std::move(request), model_.context), std::move(on_update)});
+    auto job = std::make_shared<Job>(Job{Generation(id, std::move(request), model_.context),
+                                         std::move(on_update), sibling.value_or(id)});
     {
       const std::lock_guard lock(mutex_);
       if (!failure_.empty()) throw Error(failure_);
@@ -81,6 +82,7 @@ class Engine::Impl {
   struct Job {
     Generation generation;
     UpdateHandler on_update;
+    RequestId group;
     Clock::time_point submitted = Clock::now();
     std::optional<double> queue_seconds;  // set by its first step, and sent with its first update
   };
@@ -116,7 +118,7 @@ class Engine::Impl {
   void read_mail(std::unique_lock<std::mutex> lock) {
     for (std::shared_ptr<Job>& job : submitted_) {
       Sequence& sequence = job->generation.sequence();
-      scheduler_.add(sequence);
+      scheduler_.add(sequence, job->group);
       jobs_.emplace(sequence.id, std::move(job));
     }
     submitted_.clear();
@@ -145,14 +147,18 @@ class Engine::Impl {
     masks_.resize(inputs_.masks() * words);
     for (Generation* generation : stepping_) generation->fill_mask(masks_, words);
     auto [samples, verdicts] = executor.finish(masks_);
+    unsigned computed = 0;
     for (int index = 0; index < std::ssize(chunks); ++index) {
       Generation& generation = *stepping_[index];
       const int accepted = verdicts.empty() ? 0 : verdicts[index].accepted;
+      computed += chunks[index].rows + accepted;
       std::optional<Update> update = generation.accept(chunks[index].rows, accepted, samples);
       if (!update) continue;
       if (speculator_) speculator_->record(index, generation, *update, verdicts);
       post(generation.sequence().id, std::move(*update));
     }
+    steps_.tokens += computed;
+    ++steps_.up_to_power[std::bit_width(computed - 1)];
   }
 
   void gather_inputs(std::span<const Chunk> chunks, bool copies_state) {
@@ -178,7 +184,8 @@ class Engine::Impl {
               .state_slots = limits.slots(),
               .used_state_slots = limits.slots() - scheduler_.free_slots(),
               .preemptions = scheduler_.preemptions(),
-              .drafts = speculator_ ? speculator_->counts() : DraftCounts{}};
+              .drafts = speculator_ ? speculator_->counts() : DraftCounts{},
+              .steps = steps_};
     stats_time_ = Clock::now();
   }
 
@@ -233,6 +240,7 @@ class Engine::Impl {
   std::vector<Generation*> stepping_;  // one for each chunk of the step
   StepInputs inputs_;
   std::vector<uint32_t> masks_;
+  StepSizes steps_;
 
   std::thread thread_;
 };
@@ -253,9 +261,10 @@ void Engine::validate(const Request& request) const {
   validate_request(request, info().config.vocab, info().max_model_len);
 }
 
-RequestId Engine::submit(Request request, UpdateHandler on_update) {
+RequestId Engine::submit(Request request, UpdateHandler on_update,
+                         std::optional<RequestId> sibling) {
   validate(request);
-  return impl_->submit(std::move(request), std::move(on_update));
+  return impl_->submit(std::move(request), std::move(on_update), sibling);
 }
 
 void Engine::cancel(RequestId id) { impl_->cancel(id); }

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "backends/backend.h"
@@ -53,6 +54,12 @@ struct DraftCounts {
   std::array<int64_t, kMostDrafts> accepted_at{};  // by their place in a round
 };
 
+// The tokens that steps computed, without drafts that were rejected.
+struct StepSizes {
+  int64_t tokens = 0;
+  std::array<int64_t, 32> up_to_power{};  // [i] counts steps of over 2^(i-1) tokens, up to 2^i
+};
+
 // As of the last step. Pages and slots that only the prefix cache holds count as unused.
 struct EngineStats {
   int running = 0;
@@ -64,6 +71,7 @@ struct EngineStats {
   int64_t preemptions = 0;
   double stalled_seconds = 0;  // how long the step in progress has taken; 0 when idle
   DraftCounts drafts;
+  StepSizes steps;
 };
 
 class GrammarCompiler;
@@ -89,8 +97,9 @@ class Engine {
 
   // Throws an Error that names the field if `request` cannot be served.
   void validate(const Request& request) const;
-  // Validates and queues. Throws if the engine is not healthy.
-  RequestId submit(Request request, UpdateHandler on_update);
+  // Validates and queues. Throws if the engine is not healthy. Requests that name one `sibling`
+  // share their turns with it, as the choices of one API request do.
+  RequestId submit(Request request, UpdateHandler on_update, std::optional<RequestId> sibling = {});
   // Frees the request's resources, with no last update. One that is on its way may still arrive.
   void cancel(RequestId id);
 

@@ -53,6 +53,31 @@ TEST(Scheduler, TheYoungestIsPreemptedAndComesBackBeforeNewcomers) {
   EXPECT_THAT(step(scheduler), ElementsAre(Pair(2, kPageTokens + 1)));
 }
 
+TEST(Scheduler, ALargeGroupGivesWayToARequestWithNoneRunning) {
+  Scheduler scheduler({.sequences = 2, .tokens = 10, .pages = 20});
+  std::array choices = {sequence_of(1, 1), sequence_of(2, 1), sequence_of(3, 1)};
+  for (Sequence& choice : choices) scheduler.add(choice, 1);
+  EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 1), Pair(2, 1)));
+  Sequence other = sequence_of(4, 1);
+  scheduler.add(other);
+  for (int steps = 0; steps < 3; ++steps) {
+    EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 1), Pair(4, 1)));
+  }
+  EXPECT_EQ(scheduler.preemptions(), 1);
+  scheduler.remove(other);
+  EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 1), Pair(2, 2)));
+}
+
+TEST(Scheduler, SmallGroupsRunTogetherInTheirOrder) {
+  Scheduler scheduler({.sequences = 32, .tokens = 64, .pages = 100});
+  std::list<Sequence> choices;
+  for (int id = 0; id < 80; ++id)
+    scheduler.add(choices.emplace_back(sequence_of(id, 1)), id / 2 * 2);
+  step(scheduler);
+  for (const auto& [id, rows] : step(scheduler)) EXPECT_LT(id, 32);
+  EXPECT_EQ(scheduler.preemptions(), 0);
+}
+
 TEST(StatePool, ALongConversationKeepsItsEndAndSomeOfItsPast) {
   StatePool pool(6);
   const std::vector<Token> tokens(4000, 1);
@@ -67,7 +92,7 @@ TEST(StatePool, ALongConversationKeepsItsEndAndSomeOfItsPast) {
 // that led to it, so that reading a stolen page or a stale state shows.
 class Workload {
  public:
-  Workload(unsigned seed, PrefixReuse reuse) : random_(seed) {
+  Workload(unsigned seed, PrefixReuse reuse) : random_(seed), grouped_(seed % 3 == 2) {
     limits_.sequences = between(1, 8);
     limits_.tokens = limits_.sequences + between(0, 100);
     limits_.pages = between(3, 16);
@@ -85,7 +110,10 @@ class Workload {
     Scheduler scheduler(limits_);
     for (int steps = 0; arrived_ < 40 || !live_.empty(); ++steps) {
       if (steps > 100000) throw std::runtime_error("the workload does not end");
-      if (arrived_ < 40 && between(0, 5) == 0) scheduler.add(arrive());
+      if (arrived_ < 40 && between(0, 5) == 0) {
+        Sequence& sequence = arrive();
+        scheduler.add(sequence, grouped_ ? sequence.id / 5 : sequence.id);
+      }
       if (!live_.empty() && between(0, 200) == 0) {
         Sequence& leaver = *std::next(live_.begin(), between(0, live_.size() - 1));
         leaver.spoiled = between(0, 1) == 0;
@@ -154,7 +182,7 @@ class Workload {
     }
     EXPECT_LE(rows, limits_.tokens);
     EXPECT_LE(edits, limits_.edits);
-    EXPECT_TRUE(oldest_runs);
+    EXPECT_TRUE(oldest_runs || (grouped_ && !chunks.empty()));
     EXPECT_TRUE(std::is_partitioned(chunks.begin(), chunks.end(),
                                     [](const Chunk& chunk) { return chunk.rows == 1; }));
   }
@@ -185,6 +213,7 @@ class Workload {
   }
 
   std::mt19937 random_;
+  bool grouped_;
   SchedulerLimits limits_;
   uint64_t arrived_ = 0;
   std::list<Sequence> live_;  // oldest first
