@@ -30,6 +30,13 @@ size_t edit_distance(std::string_view from, std::string_view to) {
   return row.back();
 }
 
+// Without any keys or value, and with dashes for underscores.
+std::string name_in(const std::string& written) {
+  std::string name = written.substr(0, written.find_first_of(".="));
+  std::ranges::replace(name, '_', '-');
+  return name;
+}
+
 // A flag as someone wrote it.
 struct Spelling {
   const Flag* flag;
@@ -53,11 +60,9 @@ class Spellings {
 
   Spelling find(const std::string& written) const {
     const size_t dot = written.find('.');
-    std::string name = written.substr(0, dot);
-    std::replace(name.begin(), name.end(), '_', '-');
+    const std::string name = name_in(written);
     const auto found = known_.find(name);
-    if (found == known_.end()) fail("there is no flag {}; {}", abridged(name), advice(name));
-    Spelling spelling = found->second;
+    Spelling spelling = found != known_.end() ? found->second : complete(name);
     if (dot == std::string::npos) return spelling;
     if (spelling.flag->takes != Takes::object) fail("{} is not JSON, so it has no keys", name);
     spelling.path = written.substr(dot + 1);
@@ -67,6 +72,23 @@ class Spellings {
   bool has(const std::string& name) const { return known_.contains(name); }
 
  private:
+  // As argparse does for vLLM: the start of a long name stands for it, if it begins no other.
+  Spelling complete(const std::string& start) const {
+    std::vector<Spelling> fits;
+    for (auto each = known_.lower_bound(start);
+         start.starts_with("--") && each != known_.end() && each->first.starts_with(start);
+         ++each) {
+      const auto is_same = [&](const Spelling& fit) { return fit.name == each->second.name; };
+      if (std::ranges::none_of(fits, is_same)) fits.push_back(each->second);
+    }
+    if (fits.empty()) fail("there is no flag {}; {}", abridged(start), advice(start));
+    if (fits.size() > 1) {
+      fail("{} begins several flags, such as {} and {}; write it out", start, fits[0].name,
+           fits[1].name);
+    }
+    return fits.front();
+  }
+
   std::string advice(const std::string& name) const {
     std::vector<std::string> names;
     names.reserve(known_.size());
@@ -102,6 +124,9 @@ std::vector<std::string> values_of(const ConfigEntry& entry, const Spelling& use
   const Takes takes = use.flag->takes;
   if (takes == Takes::nothing) {
     return {switch_value(use, entry.text) != use.negated ? "true" : "false"};
+  }
+  if (entry.items && takes == Takes::secrets) {
+    return entry.items->empty() ? std::vector<std::string>{""} : *entry.items;
   }
   if (entry.items && (takes == Takes::list || takes == Takes::repeated)) return *entry.items;
   if (entry.items && takes != Takes::json_list) fail("{} takes one value, not a list", use.name);
@@ -163,7 +188,7 @@ std::vector<std::string> plain_arguments(std::span<const std::string> arguments,
       continue;
     }
     if (!value) {
-      if (next == arguments.end() || (next->starts_with("--") && spellings.has(*next))) {
+      if (next == arguments.end() || (next->starts_with("--") && spellings.has(name_in(*next)))) {
         fail("{} needs a value", use.name);
       }
       value = *next++;
@@ -188,6 +213,7 @@ void apply_config_file(const std::string& path, const std::vector<Flag>& flags,
     try {
       const Spelling use =
           spellings.find(entry.key.starts_with('-') ? entry.key : "--" + entry.key);
+      if (entry.is_null && use.flag->takes != Takes::secrets) continue;
       if (use.name == "--config") fail("one --config file cannot name another");
       Setting& setting = settings[use.flag];
       setting = {entry.line, use.path ? std::vector{next_object(use, setting.values[0], entry.text)}

@@ -18,6 +18,7 @@ struct Flag {
     json_list,  // the same for a JSON list
     repeated,   // one value each time, and `set` gets them all in turn
     list,       // the same, with any number of values each time
+    secrets,    // a list, where a value that is left empty is passed on and not skipped
   };
 
   std::string names;  // "-p,--prompt"; a name without dashes is positional
@@ -28,6 +29,10 @@ struct Flag {
   Takes takes = Takes::value;
   std::string group = "OPTIONS";  // a heading in --help; empty hides the flag
 };
+
+inline bool takes_several(const Flag& flag) {
+  return flag.takes == Flag::Takes::list || flag.takes == Flag::Takes::secrets;
+}
 
 class Command {
  public:

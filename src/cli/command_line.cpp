@@ -48,12 +48,12 @@ void add_flag(CLI::App& app, const Flag& flag, std::set<std::string>& given) {
     return true;
   };
   CLI::Option* option = app.add_option(ordinary_names(flag), set_each);
-  if (flag.takes == Flag::Takes::repeated || flag.takes == Flag::Takes::list) {
+  if (flag.takes == Flag::Takes::repeated || takes_several(flag)) {
     option->take_all();
   } else {
     option->take_last();
   }
-  if (flag.takes == Flag::Takes::list) option->expected(1, -1)->allow_extra_args();
+  if (takes_several(flag)) option->expected(1, -1)->allow_extra_args();
 }
 
 Flag config_flag(std::string& path) {

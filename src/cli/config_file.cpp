@@ -63,7 +63,7 @@ class Reader {
       if (!entries.empty()) reject(*root, "a second document begins; keep only one");
       if (root->type != YAML_MAPPING_NODE) reject(*root, "expected lines such as 'port: 8000'");
       for (const yaml_node_pair_t& pair : pairs_of(*root)) {
-        if (!is_null(node(pair.value))) entries.push_back(entry(node(pair.key), node(pair.value)));
+        entries.push_back(entry(node(pair.key), node(pair.value)));
       }
     }
     return entries;
@@ -99,7 +99,7 @@ class Reader {
   }
 
   ConfigEntry entry(const yaml_node_t& key, const yaml_node_t& value) {
-    ConfigEntry entry{key_text(key), key.start_mark.line + 1, text(value)};
+    ConfigEntry entry{key_text(key), key.start_mark.line + 1, text(value), {}, is_null(value)};
     if (value.type != YAML_SEQUENCE_NODE) return entry;
     auto& items = entry.items.emplace();
     for (const int item : items_of(value)) items.push_back(text(node(item)));
@@ -107,6 +107,7 @@ class Reader {
   }
 
   std::string text(const yaml_node_t& value) {
+    if (is_null(value)) return {};
     return value.type == YAML_SCALAR_NODE ? scalar_text(value) : server::json_text(json(value, 0));
   }
 

@@ -13,9 +13,10 @@ struct ConfigEntry {
   size_t line = 0;
   std::string text;  // a scalar as it is written, or the JSON of a list or a mapping
   std::optional<std::vector<std::string>> items;  // of a list, likewise
+  bool is_null = false;                           // then `text` is empty, as a null item is
 };
 
-// In the file's order, without the keys whose value is null.
+// In the file's order.
 std::vector<ConfigEntry> read_config_file(const std::string& path);
 
 }  // namespace nybble::cli

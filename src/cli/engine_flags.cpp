@@ -1,15 +1,23 @@
 #include "cli/engine_flags.h"
 
+#include <strings.h>
+
 #include <cctype>
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
 #include <limits>
+#include <random>
 #include <utility>
 
+#include "checkpoint/files.h"
+#include "checkpoint/hub.h"
+#include "checkpoint/json.h"
 #include "cli/flag_values.h"
 #include "cli/speculation_flags.h"
 #include "cli/vllm_flags.h"
 #include "core/log.h"
+#include "server/json.h"
 #include "text/text_files.h"
 
 namespace nybble::cli {
@@ -38,6 +46,25 @@ std::string cache_folder() {
   return {};
 }
 
+// So that restarts and replicas do not repeat each other's samples.
+uint64_t random_seed() {
+  std::random_device device;
+  return std::uniform_int_distribution<uint64_t>()(device);
+}
+
+// vLLM would fetch the id from ModelScope, where it may name another owner's model.
+void refuse_modelscope(const std::string& name) {
+  const char* variable = std::getenv("VLLM_USE_MODELSCOPE");
+  if (variable == nullptr || (strcasecmp(variable, "true") != 0 && strcmp(variable, "1") != 0))
+    return;
+  std::error_code ignored;
+  if (name.empty() || std::filesystem::exists(name, ignored)) return;
+  fail(
+      "VLLM_USE_MODELSCOPE is not supported: download {0} with `modelscope download {0} "
+      "--local_dir FOLDER` and name the folder, or unset the variable to use Hugging Face",
+      name);
+}
+
 std::vector<Flag> model_flags(EngineOptions& options) {
   return {
       text_flag("MODEL,--model", "NAME", "A folder or a Hugging Face id", options.model),
@@ -56,7 +83,7 @@ std::vector<Flag> model_flags(EngineOptions& options) {
          require_one_of(value, {"nvfp4"});
          options.quantize_nvfp4 = true;
        }},
-      {"--seed", "N", "Seeds the requests that have no seed (default 0)",
+      {"--seed", "N", "Seeds the requests that have no seed (default: random)",
        [&](Value value) {
          options.seed = parse_integer(value, 0, std::numeric_limits<int64_t>::max());
        }},
@@ -72,6 +99,8 @@ std::vector<Flag> kernel_flags(EngineOptions& options) {
        }},
       {"--kv-cache-dtype", "TYPE", "auto, bfloat16 or fp8",
        [&](Value value) {
+         if (value == "fp8_e5m2")
+           fail("cannot be fp8_e5m2; fp8 has the same size and one more bit of precision");
          require_one_of(value, {"auto", "bfloat16", "fp8", "fp8_e4m3"});
          if (value != "auto") options.kv_type = value == "bfloat16" ? KvType::bf16 : KvType::e4m3;
        }},
@@ -105,8 +134,9 @@ std::vector<Flag> size_flags(EngineOptions& options) {
   };
 }
 
-Flag variable_flag(const char* name, const char* variable) {
-  return {name, "", "", [variable](Value value) { setenv(variable, value.c_str(), 1); }};
+void set_token(Value token) {
+  setenv("HF_TOKEN", token.c_str(), 1);
+  unsetenv("HF_HUB_DISABLE_IMPLICIT_TOKEN");  // This one is explicit.
 }
 
 void set_dtype(Value value) {
@@ -116,6 +146,41 @@ void set_dtype(Value value) {
       "--dtype {} runs as bfloat16, which has more range and three bits less precision; sums are "
       "FP32",
       value);
+}
+
+// As --activation-bits does, it gives the lowest precision that will do.
+Flag state_type_flag(const char* name) {
+  return {name, "", "", [name](Value value) {
+            require_one_of(value, {"auto", "float32", "float16", "bfloat16"});
+            if (value == "auto" || value == "float32") return;
+            log_warning("{} {} runs as float32, which is more exact and takes twice the memory",
+                        name, value);
+          }};
+}
+
+// A format that a checkpoint may have. vLLM's other names have it quantize a 16-bit one.
+void check_quantization_name(Value name) {
+  for (const char* format : {"awq", "gptq", "modelopt", "compressed", "auto", "moe_wna16", "inc",
+                             "fbgemm_fp8", "humming", "marlin"}) {
+    if (name.starts_with(format)) return;
+  }
+  if (name == "fp8" || name == "mxfp4" || name == "nvfp4" || name == "None") return;
+  fail(
+      "cannot be '{}': leave it out for a quantized checkpoint, and give --quantize nvfp4 for a "
+      "16-bit one",
+      server::abridged(name));
+}
+
+// These two names have vLLM quantize the checkpoint if it is a 16-bit one.
+void check_quantized(const EngineOptions& options, const std::string& name) {
+  if (name != "fp8" && name != "mxfp4") return;
+  const auto folder =
+      resolve_model(options.model, {.revision = options.revision, .weights = false});
+  if (Json::read_if_exists(folder / "config.json")["quantization_config"].present() ||
+      path_exists(folder / "hf_quant_config.json"))
+    return;
+  fail("--quantization {} cannot quantize a 16-bit checkpoint; give --quantize nvfp4 instead",
+       name);
 }
 
 void set_log_level_named(std::string name) {
@@ -130,9 +195,11 @@ void set_log_level_named(std::string name) {
 std::vector<Flag> rare_flags(EngineOptions& options) {
   return {
       text_flag("--tokenizer-revision", "", "", options.tokenizer_revision),
-      variable_flag("--download-dir", "HF_HUB_CACHE"),
-      variable_flag("--hf-token", "HF_TOKEN"),
+      {"--download-dir", "", "", [](Value value) { setenv("HF_HUB_CACHE", value.c_str(), 1); }},
+      {"--hf-token", "", "", set_token},
       {"--dtype", "", "", set_dtype},
+      state_type_flag("--mamba-cache-dtype"),
+      state_type_flag("--mamba-ssm-cache-dtype"),
       {"--log-level", "", "", set_log_level_named},
   };
 }
@@ -149,22 +216,39 @@ std::vector<Flag> device_flags(EngineOptions& options) {
 
 std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
   options_.tuning_folder = cache_folder();
+  options_.seed = default_seed_ ? *default_seed_ : random_seed();
   add_group(own, "MODEL", model_flags(options_));
   add_group(own, "MODEL",
             {{"--served-model-name", "NAME", "The names that requests may give as their model",
               [this](Value value) { served_names_.push_back(value); }, Flag::Takes::list}});
-  add_group(own, "MODEL", {speculation_flag(options_.speculation)});
-  add_group(own, "", speculation_shorthands(options_.speculation));
+  add_group(own, "MODEL", {speculation_flag(options_.speculation, draft_model_)});
+  add_group(own, "", speculation_shorthands(options_.speculation, draft_model_));
   add_group(own, "DEVICE", device_flags(options_));
   add_group(own, "DEVICE", kernel_flags(options_));
   add_group(own, "SIZES", size_flags(options_));
   add_group(own, "", rare_flags(options_));
+  add_group(own, "", {{"-q,--quantization", "", "", [this](Value value) {
+                         check_quantization_name(value);
+                         quantization_ = value;
+                         log_info(
+                             "--quantization changes nothing: the checkpoint gives its own format; "
+                             "--quantize nvfp4 quantizes a 16-bit one");
+                       }}});
   add_group(own, "", vllm_engine_flags());
   return own;
 }
 
 const EngineOptions& EngineFlags::options() const {
   if (options_.model.empty()) fail("MODEL is missing; name a folder or a Hugging Face id");
+  refuse_modelscope(options_.model);
+  refuse_modelscope(options_.tokenizer);
+  if (!draft_model_.empty() && draft_model_ != options_.model) {
+    fail(
+        "the speculative model must be mtp, ngram or the served model, not '{}': a separate draft "
+        "model cannot run",
+        server::abridged(draft_model_));
+  }
+  check_quantized(options_, std::exchange(quantization_, {}));
   return options_;
 }
 

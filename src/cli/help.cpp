@@ -47,8 +47,7 @@ std::string label(const Flag& flag) {
   if (flag.names.find('!') != std::string::npos) name.insert(2, "[no-]");
   if (!first.starts_with("--")) name = first + ", " + name;
   if (flag.value_name.empty()) return name;
-  return format_text("{} {}{}", name, flag.value_name,
-                     flag.takes == Flag::Takes::list ? "..." : "");
+  return format_text("{} {}{}", name, flag.value_name, takes_several(flag) ? "..." : "");
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <optional>
 #include <set>
 
 #include "cli/flag_json.h"
@@ -17,15 +18,26 @@ using Value = const std::string&;
 
 constexpr int kLongestMatch = 64;
 
+std::optional<Speculation> method_named(Value name) {
+  if (name == "ngram" || name == "ngram_gpu" || name == "[ngram]") return Speculation::ngram;
+  if (name == "mtp" || name == "qwen3_5_mtp" || name == "qwen3_next_mtp") return Speculation::mtp;
+  return std::nullopt;
+}
+
 void set_method(SpeculationOptions& options, Value name) {
-  if (name == "ngram" || name == "ngram_gpu" || name == "[ngram]") {
-    options.method = Speculation::ngram;
-  } else if (name == "mtp" || name == "qwen3_5_mtp" || name == "qwen3_next_mtp") {
-    options.method = Speculation::mtp;
-  } else {
+  const auto method = method_named(name);
+  if (!method) {
     fail("must be mtp or ngram, not '{}': a separate draft model cannot run",
          server::abridged(name));
   }
+  options.method = *method;
+}
+
+// A method, or the checkpoint whose MTP layer drafts.
+void set_model(SpeculationOptions& options, std::string& draft_model, Value name) {
+  if (method_named(name)) return set_method(options, name);
+  draft_model = name;
+  if (options.method == Speculation::automatic) options.method = Speculation::mtp;
 }
 
 void set_drafts(SpeculationOptions& options, Value text) {
@@ -34,7 +46,7 @@ void set_drafts(SpeculationOptions& options, Value text) {
   options.drafts = static_cast<int>(std::min<int64_t>(drafts, kMostDrafts));
 }
 
-void set_member(SpeculationOptions& options, Value key, Value value) {
+void set_member(SpeculationOptions& options, std::string& draft_model, Value key, Value value) {
   static const std::set<std::string> kTuning = {"attention_backend",
                                                 "disable_by_batch_size",
                                                 "disable_padded_drafter_batch",
@@ -43,9 +55,20 @@ void set_member(SpeculationOptions& options, Value key, Value value) {
                                                 "enforce_eager",
                                                 "max_model_len",
                                                 "moe_backend",
-                                                "use_local_argmax_reduction"};
-  if (key == "method" || key == "model") {
+                                                "use_local_argmax_reduction",
+                                                "draft_lm_head_quantization",
+                                                "draft_temperature_scale",
+                                                "enable_adaptive_verification",
+                                                "kv_cache_dtype",
+                                                "num_speculative_tokens_per_batch_size",
+                                                "prefill_context_kv_only",
+                                                "prefill_skip_draft_verification"};
+  if (key == "method") {
     set_method(options, value);
+  } else if (key == "model") {
+    set_model(options, draft_model, value);
+  } else if (key == "rejection_sample_method") {
+    require_one_of(value, {"standard", "block", "strict", "probabilistic"});  // These lose nothing.
   } else if (key == "num_speculative_tokens") {
     set_drafts(options, value);
   } else if (key == "prompt_lookup_min") {
@@ -64,7 +87,7 @@ void set_member(SpeculationOptions& options, Value key, Value value) {
   }
 }
 
-void set_config(SpeculationOptions& options, Value text) {
+void set_config(SpeculationOptions& options, std::string& draft_model, Value text) {
   if (text == "none" || text == "None" || text == "null") {
     options.method = Speculation::none;
     return;
@@ -73,7 +96,7 @@ void set_config(SpeculationOptions& options, Value text) {
   for (const auto& [key, value] : config.items()) {
     if (value.is_null()) continue;
     try {
-      set_member(options, key,
+      set_member(options, draft_model, key,
                  value.is_string() ? value.get<std::string>() : server::json_text(value));
     } catch (const Error& error) {
       fail("key '{}' {}", server::abridged(key), error.what());
@@ -87,16 +110,17 @@ void set_config(SpeculationOptions& options, Value text) {
 
 }  // namespace
 
-Flag speculation_flag(SpeculationOptions& options) {
+Flag speculation_flag(SpeculationOptions& options, std::string& draft_model) {
   return {"-sc,--speculative-config", "JSON",
           R"(none, or such as {"method":"ngram"} (default: MTP))",
-          [&](Value value) { set_config(options, value); }, Flag::Takes::object};
+          [&](Value value) { set_config(options, draft_model, value); }, Flag::Takes::object};
 }
 
-std::vector<Flag> speculation_shorthands(SpeculationOptions& options) {
+std::vector<Flag> speculation_shorthands(SpeculationOptions& options, std::string& draft_model) {
   return {
-      {"--spec-method,--spec-model,--speculative-model", "", "",
-       [&](Value value) { set_method(options, value); }},
+      {"--spec-method", "", "", [&](Value value) { set_method(options, value); }},
+      {"--spec-model,--speculative-model", "", "",
+       [&](Value value) { set_model(options, draft_model, value); }},
       {"--spec-tokens,--num-speculative-tokens", "", "",
        [&](Value value) { set_drafts(options, value); }},
   };

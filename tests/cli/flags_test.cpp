@@ -114,23 +114,23 @@ TEST(Flags, SpeculationIsChosenAsInVllm) {
 TEST(Flags, WhatCannotBeKeptIsRefusedByName) {
   for (const std::string flag :
        {"--tensor-parallel-size 2", R"(--speculative-config {"method":"eagle3"})",
-        R"(--speculative-config {"model":"org/draft"})", R"(--speculative-config {"tree":1})",
-        "--spec-tokens 0", "--dtype float32", "--kv-cache-dtype fp8_e5m2",
-        "--gpu-memory-utilization 1.5", "--max-model-len lots", "--chat-template missing.jinja",
-        "--kernel linear", "--enable-lora ", "--enforce-eager=maybe", "--lora-modules a=b c=d",
-        "--hf-overrides {\"a\":1}", "--pipeline-parallel-size 2",
-        "--max-num-seqs --enforce-eager"}) {
+        R"(--speculative-config {"tree":1})", "--spec-tokens 0", "--dtype float32",
+        "--kv-cache-dtype fp8_e5m2", "--gpu-memory-utilization 1.5", "--max-model-len lots",
+        "--chat-template missing.jinja", "--kernel linear", "--enable-lora ",
+        "--enforce-eager=maybe", "--lora-modules a=b c=d", "--hf-overrides {\"a\":1}",
+        "--pipeline-parallel-size 2", "--max-num-seqs --enforce-eager"}) {
     const Parsed parsed = parse("m " + flag);
     EXPECT_EQ(parsed.status, 2) << flag;
     EXPECT_THAT(parsed.messages, HasSubstr(flag.substr(0, flag.find_first_of(" ="))));
   }
+  EXPECT_THAT(parse("m -sc.model=org/draft").messages, HasSubstr("a separate draft model"));
   EXPECT_THAT(parse("").messages, HasSubstr("MODEL is missing"));
 }
 
 TEST(Flags, WhatAsksForNothingPassesWithALineAtMost) {
   EXPECT_EQ(parse("m -pp 1 -dp=1 --no-enable-lora --cpu-offload-gb 0 --hf-overrides {}").messages,
             "");
-  for (const char* flag : {"-O3", "-O 2", "-cc.mode=0 -cc.cudagraph_mode NONE", "-qfp8", "-ep",
+  for (const char* flag : {"-O3", "-O 2", "-cc.mode=0 -cc.cudagraph_mode NONE", "-qawq", "-ep",
                            "--cudagraph_capture_sizes 1 2 4", "--no-async-scheduling",
                            "--dtype half", "--trust_remote_code"}) {
     const Parsed parsed = parse(std::string("m ") + flag);
@@ -165,7 +165,7 @@ TEST(Flags, AValueIsNeverReadAsAFlag) {
 
 TEST(Flags, AMistypedFlagGetsASuggestion) {
   EXPECT_THAT(parse("m --max-modle-len 4").messages, HasSubstr("did you mean --max-model-len?"));
-  EXPECT_THAT(parse("m --gpu-memory=1").messages, HasSubstr("mean --gpu-memory-utilization?"));
+  EXPECT_EQ(parse("m --gpu-memory=1").options.gpu_memory_utilization, 1);
   const Parsed parsed = parse("m --dance");
   EXPECT_EQ(parsed.status, 2);
   EXPECT_THAT(parsed.messages, HasSubstr("there is no flag --dance; see --help"));

@@ -2,7 +2,7 @@ import contextlib
 import subprocess
 
 import pytest
-from harness import EXACT, PATIENCE, PROGRAM, running_server
+from harness import EXACT, PATIENCE, PROGRAM, TOY, running_server
 
 
 def pytest_configure(config):
@@ -13,6 +13,12 @@ def pytest_configure(config):
 @pytest.fixture(scope="session")
 def server(sample):
     with running_server(sample, "--max-model-len", "2K", "--max-num-seqs", "8") as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def toy():
+    with running_server(TOY, "--max-num-seqs", "8") as started:
         yield started
 
 

@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = ROOT / os.environ.get("NYBBLE_BUILD_DIR", "build") / "nybble"
+TOY = ROOT / "tests/fixtures/llama-nvfp4"
 # At these settings results do not depend on the batch, so tests can compare them exactly.
 EXACT = "--device cpu --threads 1 --activation-bits 16 --kv-cache-dtype bfloat16".split()
 PATIENCE = 120  # seconds; only a failing test waits this long
@@ -39,7 +40,7 @@ class Server:
 
     def _ready(self):
         assert self.process.poll() is None, self.log()
-        return re.search(r"ready at http://127\.0\.0\.1:(\d+)\n", self.log())
+        return re.search(r"ready at http://[\d.]+:(\d+)\n", self.log())
 
     def client_with_key(self, key):
         return openai.OpenAI(
@@ -94,7 +95,7 @@ class Server:
         """Until no request is left, and every page and state slot has been returned."""
         gauges = {"vllm:num_requests_running", "vllm:num_requests_waiting"}
         gauges |= {"vllm:kv_cache_usage_perc", "nybble:state_slots_used"}
-        gauges |= {"nybble:queued_prompt_tokens"}
+        gauges |= {"nybble:queued_prompt_tokens", "nybble:logprob_bytes"}
         eventually(lambda: gauges <= {sample.name for sample in self.samples() if not sample.value})
 
     def post_without_reading(self, path, body):
@@ -106,11 +107,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def running_server(model, *flags):
+def running_server(model, *flags, **variables):
     command = [PROGRAM, "serve", model, "--port", "0"]
     if "--served-model-name" not in flags:
         command += ["--served-model-name", "sample", "alias"]
     environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
+    environment |= variables
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen([*command, *EXACT, *flags], stderr=log, env=environment)
         try:
