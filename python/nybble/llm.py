@@ -122,7 +122,7 @@ def _prompt_fields(prompt: Any) -> _Fields:
 
 
 def _tokenization_fields(given: Mapping[str, Any] | None) -> _Fields:
-    names = ["add_special_tokens", "truncate_prompt_tokens"]
+    names = ["add_special_tokens", "truncate_prompt_tokens", "truncation_side"]
     return _only(given or {}, names, "tokenization_kwargs")
 
 

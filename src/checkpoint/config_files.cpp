@@ -2,12 +2,45 @@
 
 #include <algorithm>
 #include <climits>
+#include <set>
+#include <string_view>
 
 #include "checkpoint/files.h"
 #include "core/error.h"
+#include "core/log.h"
 
 namespace nybble {
 namespace {
+
+struct Number {
+  const char* key;
+  std::optional<float> GenerationDefaults::*member;
+  double lowest;
+  double highest;
+};
+
+constexpr Number kNumbers[] = {
+    {"temperature", &GenerationDefaults::temperature, 0, 100},
+    {"top_p", &GenerationDefaults::top_p, 1e-6, 1},
+    {"min_p", &GenerationDefaults::min_p, 0, 1},
+    {"repetition_penalty", &GenerationDefaults::repetition_penalty, 0.01, 100},
+    {"presence_penalty", &GenerationDefaults::presence_penalty, -2, 2},
+    {"frequency_penalty", &GenerationDefaults::frequency_penalty, -2, 2},
+};
+
+bool is_read(const std::string& key) {
+  return key == "top_k" || key == "max_new_tokens" || key == "skip_special_tokens" ||
+         key == "eos_token_id" ||
+         std::ranges::any_of(kNumbers, [&](const Number& number) { return key == number.key; });
+}
+
+// What transformers writes for itself.
+bool is_bookkeeping(const std::string& key) {
+  static const std::set<std::string_view> kKeys = {
+      "_from_model_config", "bos_token_id", "output_attentions",   "output_hidden_states",
+      "pad_token_id",       "use_cache",    "transformers_version"};
+  return kKeys.contains(key);
+}
 
 void add_end_tokens(const Json& ids, int vocab, std::vector<Token>& tokens) {
   if (!ids.present()) return;
@@ -20,23 +53,13 @@ void add_end_tokens(const Json& ids, int vocab, std::vector<Token>& tokens) {
   }
 }
 
-std::optional<float> optional_number(const Json& value, double lowest, double highest) {
-  if (!value.present()) return std::nullopt;
-  return static_cast<float>(value.number(lowest, highest));
-}
-
 GenerationDefaults parse_generation(const Json& generation, const Json& config, int vocab) {
   GenerationDefaults defaults;
   for (const Json& source : {generation, config, config["text_config"]}) {
     add_end_tokens(source["eos_token_id"], vocab, defaults.end_tokens);
   }
-  defaults.temperature = optional_number(generation["temperature"], 0, 100);
-  defaults.top_p = optional_number(generation["top_p"], 0, 1);
-  defaults.min_p = optional_number(generation["min_p"], 0, 1);
-  defaults.repetition_penalty = optional_number(generation["repetition_penalty"], 0.01, 100);
-  if (const Json top_k = generation["top_k"]; top_k.present()) {
-    defaults.top_k = std::max(0, top_k.integer_or(0, -1, INT_MAX));  // -1 and 0 both mean all.
-  }
+  read_generation_config(generation, defaults);
+  log_unread_keys(generation, "generation_config.json");
   return defaults;
 }
 
@@ -56,6 +79,33 @@ GenerationDefaults parse_generation(const Json& generation, const Json& config, 
 }
 
 }  // namespace
+
+void read_generation_config(const Json& config, GenerationDefaults& defaults) {
+  for (const auto& [key, member, lowest, highest] : kNumbers) {
+    if (const Json value = config[key]; value.present()) {
+      defaults.*member = static_cast<float>(value.number(lowest, highest));
+    }
+  }
+  if (const Json value = config["top_k"]; value.present()) {
+    defaults.top_k = std::max(0, value.integer_or(0, -1, INT_MAX));  // -1 and 0 both mean all.
+  }
+  if (const Json value = config["max_new_tokens"]; value.present()) {
+    defaults.max_new_tokens = value.integer_or(0, 1, INT_MAX);
+  }
+  if (const Json value = config["skip_special_tokens"]; value.present()) {
+    defaults.skip_special_tokens = value.boolean_or(true);
+  }
+}
+
+void log_unread_keys(const Json& config, const std::string& source) {
+  std::string keys;
+  for (const auto& [key, value] : config.members()) {
+    if (!value.present() || is_read(key) || is_bookkeeping(key)) continue;
+    if (key == "do_sample" && value.boolean_or(true)) continue;
+    keys += (keys.empty() ? "" : ", ") + key;
+  }
+  if (!keys.empty()) log_warning("{}: these are not read, as in vLLM: {:.400}", source, keys);
+}
 
 ConfigFiles read_config_files(const std::filesystem::path& folder) {
   const Json config = Json::read_if_exists(folder / "config.json");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 
 #include "checkpoint/json.h"
 #include "checkpoint/model_config.h"
@@ -21,6 +22,12 @@ struct ConfigFiles {
 
 // Throws for any setting that changes the mathematics in a way that is not implemented.
 ModelConfig parse_model_config(const Json& config);
+
+// Sets the values of a generation_config.json that vLLM reads, but not the end tokens. Throws for
+// one that is out of range.
+void read_generation_config(const Json& config, GenerationDefaults& defaults);
+// Warns of its other keys, such as do_sample, unless they ask for nothing. `source` names the file.
+void log_unread_keys(const Json& config, const std::string& source);
 
 ConfigFiles read_config_files(const std::filesystem::path& folder);
 

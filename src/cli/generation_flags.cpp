@@ -2,55 +2,33 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
+#include <climits>
 #include <filesystem>
 
+#include "checkpoint/config_files.h"
 #include "cli/flag_json.h"
-#include "cli/flag_values.h"
-#include "core/log.h"
-#include "text/text_files.h"
+#include "core/error.h"
 
 namespace nybble::cli {
 namespace {
 
-using server::AdmissionOptions;
-using server::Field;
-
-// Returns the keys that it does not know.
-std::vector<std::string> read_values(const std::string& text, GenerationDefaults& defaults,
-                                     AdmissionOptions& admission) {
-  const server::Json json = parse_object(text);
-  const Field object(json);
-  std::vector<std::string> unknown;
-  for (const std::string& key : object.keys()) {
-    const Field value = object[key];
-    if (key == "temperature") {
-      defaults.temperature = value.number(0, 100);
-    } else if (key == "top_p") {
-      defaults.top_p = value.number(1e-6, 1);
-    } else if (key == "top_k") {
-      defaults.top_k = value.integer(-1, kLargestInt);
-    } else if (key == "min_p") {
-      defaults.min_p = value.number(0, 1);
-    } else if (key == "repetition_penalty") {
-      defaults.repetition_penalty = value.number(0.01, 100);
-    } else if (key == "presence_penalty") {
-      admission.presence_penalty = value.number(-2, 2).value_or(0);
-    } else if (key == "frequency_penalty") {
-      admission.frequency_penalty = value.number(-2, 2).value_or(0);
-    } else if (key == "max_new_tokens") {
-      admission.max_new_tokens = value.integer(1, kLargestInt);
-    } else {
-      unknown.push_back(key);
-    }
-  }
-  return unknown;
+// Throws now for what apply() would throw for once the model has loaded.
+void try_values(const Json& config, const std::string& source) {
+  GenerationDefaults defaults;
+  read_generation_config(config, defaults);
+  log_unread_keys(config, source);
 }
 
-// Throws now for what apply() would throw for once the model has loaded.
-std::vector<std::string> try_values(const std::string& text) {
-  GenerationDefaults defaults;
-  AdmissionOptions admission;
-  return read_values(text, defaults, admission);
+// The engine has taken its end tokens from the checkpoint by now.
+void check_end_tokens(const Json& ids, const std::vector<Token>& end_tokens) {
+  if (!ids.present()) return;
+  for (const Json& id : ids.is_array() ? ids.items() : std::vector{ids}) {
+    if (std::ranges::count(end_tokens, id.integer(INT_MIN, INT_MAX)) > 0) continue;
+    id.refuse(
+        "which a flag cannot make an end token; add it to the checkpoint's own "
+        "generation_config.json, or send it in stop_token_ids");
+  }
 }
 
 }  // namespace
@@ -60,33 +38,32 @@ Flag GenerationFlags::source_flag() {
           [this](const std::string& value) {
             if (value == "auto") return;
             const auto file = std::filesystem::path(value) / "generation_config.json";
-            std::error_code ignored;
-            if (value != "vllm" && !std::filesystem::exists(file, ignored)) {
+            replacement_ = value == "vllm" ? Json::parse("{}", value) : Json::read_if_exists(file);
+            if (!replacement_.present()) {
               fail("must be auto, vllm or a folder with a generation_config.json, not '{}'", value);
             }
-            replacement_ = value == "vllm" ? "{}" : read_text_file(file);
-            try_values(replacement_);
+            try_values(replacement_, file);
           }};
 }
 
 Flag GenerationFlags::override_flag() {
   return {"--override-generation-config", "JSON", R"(On top of those: {"temperature": 0.6})",
           [this](const std::string& value) {
-            for (const std::string& key : try_values(value)) {
-              log_warning("--override-generation-config: {} has no default to set, and is ignored",
-                          server::json_string(key));
-            }
-            overrides_ = value;
+            parse_object(value);  // for its message
+            overrides_ = Json::parse(value, "value");
+            try_values(overrides_, "--override-generation-config");
           },
           Flag::Takes::object};
 }
 
-void GenerationFlags::apply(GenerationDefaults& defaults, AdmissionOptions& admission) const {
-  if (!replacement_.empty()) {
-    defaults = {.end_tokens = defaults.end_tokens};
-    read_values(replacement_, defaults, admission);
+void GenerationFlags::apply(GenerationDefaults& defaults,
+                            server::AdmissionOptions& admission) const {
+  if (replacement_.present()) defaults = {.end_tokens = defaults.end_tokens};
+  for (const Json& config : {replacement_, overrides_}) {
+    read_generation_config(config, defaults);
+    check_end_tokens(config["eos_token_id"], defaults.end_tokens);
   }
-  read_values(overrides_, defaults, admission);
+  if (overrides_["max_new_tokens"].present()) admission.max_new_tokens = defaults.max_new_tokens;
 }
 
 }  // namespace nybble::cli

@@ -1,9 +1,8 @@
 // --generation-config and --override-generation-config: the sampling of requests that give none.
 #pragma once
 
-#include <string>
-
-#include "checkpoint/model_config.h"
+#include "checkpoint/generation_defaults.h"
+#include "checkpoint/json.h"
 #include "cli/command.h"
 #include "server/admission.h"
 
@@ -14,13 +13,13 @@ class GenerationFlags {
   Flag source_flag();
   Flag override_flag();
 
-  // `defaults` are the checkpoint's on entry. Its end tokens always stay.
+  // `defaults` are the checkpoint's on entry. Its end tokens always stay. A max_new_tokens
+  // among the overrides also cuts the answers of requests that ask for more.
   void apply(GenerationDefaults& defaults, server::AdmissionOptions& admission) const;
 
  private:
-  // JSON objects.
-  std::string replacement_;  // empty keeps the checkpoint's
-  std::string overrides_ = "{}";
+  Json replacement_;  // absent keeps the checkpoint's
+  Json overrides_;
 };
 
 }  // namespace nybble::cli

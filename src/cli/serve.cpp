@@ -13,13 +13,15 @@
 #include "core/log.h"
 #include "engine/engine.h"
 #include "server/api.h"
+#include "server/api_keys.h"
 
 namespace nybble::cli {
 namespace {
 
 using Value = const std::string&;
 
-constexpr double kLongestDrainSeconds = 86'400;
+constexpr double kLongestSeconds = 86'400;
+constexpr int64_t kMostLogprobBytes = int64_t{1} << 50;
 
 // Each connection takes a file descriptor, and the usual soft limit is 1024.
 void raise_file_limit() {
@@ -29,9 +31,37 @@ void raise_file_limit() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-Flag list_flag(const char* name, const char* help, std::vector<std::string>& target) {
-  return {name, "JSON", help, [&target](Value value) { target = parse_texts(value); },
+Flag hidden_list_flag(const char* name, std::vector<std::string>& target) {
+  return hidden({name, "JSON", "", [&target](Value value) { target = parse_texts(value); },
+                 Flag::Takes::json_list});
+}
+
+// A JSON list, as vLLM's --allowed-origins takes, or names joined by commas.
+Flag patterns_flag(const char* name, const char* help, std::vector<std::string>& target,
+                   void (*check)(const std::string&)) {
+  return {name, "LIST", help,
+          [&target, check](Value value) {
+            target = value.starts_with('[') ? parse_texts(value) : split(value, ',');
+            for (const std::string& pattern : target) check(pattern);
+          },
           Flag::Takes::json_list};
+}
+
+Flag seconds_flag(const char* name, const char* help, std::chrono::milliseconds& target) {
+  return {name, "SECONDS", help, [&target](Value value) {
+            const std::chrono::duration<double> time(parse_number(value, 0, kLongestSeconds));
+            target = std::chrono::ceil<std::chrono::milliseconds>(time);
+          }};
+}
+
+std::vector<std::string> keys_from_environment() {
+  const char* key = std::getenv("VLLM_API_KEY");
+  if (key == nullptr) return {};
+  try {
+    return {server::checked_key(key)};
+  } catch (const Error& error) {
+    fail("VLLM_API_KEY {}", error.what());
+  }
 }
 
 class Serve : public Command {
@@ -48,19 +78,22 @@ class Serve : public Command {
   int run() override {
     const EngineOptions& options = engine_flags_.options();
     server::check_chat_options(chat_);
-    const char* key = std::getenv("VLLM_API_KEY");
-    if (api_.keys.empty() && key != nullptr && *key != '\0') api_.keys.emplace_back(key);
+    if (api_.keys.empty()) api_.keys = keys_from_environment();
     api_.prefix_caching = options.prefix_caching;
     raise_file_limit();
     std::signal(SIGPIPE, SIG_IGN);  // Whatever reads the log may leave.
 
     server::HttpServer http(host_, port_, limits_);
+    api_.pages.checks_host = http.on_loopback() || !api_.pages.hosts.empty();
+    api_.pages.hosts.push_back(host_);
     Engine engine(options);
     server::ServedModel model =
         server::served_model(engine, options.model, engine_flags_.served_names(), chat_);
+    if (joins_parts_) model.part_separator = "\n";
     generation_flags_.apply(model.defaults, api_.admission);
     server::Api api(engine, std::move(model), api_);
     http.stop_on_signals();
+    log_keys(http.on_loopback());
     log_info("ready at {}", http.url());
     http.run(api);
     log_info("stopped");
@@ -68,31 +101,50 @@ class Serve : public Command {
   }
 
  private:
+  void log_keys(bool on_loopback) const {
+    if (!api_.keys.empty()) {
+      log_info("requests need an API key ({} accepted)", api_.keys.size());
+    } else if (on_loopback) {
+      log_info("requests need no API key, and only this machine can reach the server");
+    } else {
+      log_warning(
+          "requests need no API key, so whoever can reach {} may use the server; see --api-key",
+          host_);
+    }
+  }
+
   std::vector<Flag> server_flags() {
     return {
         text_flag("--host", "HOST", "The address to listen on (default 127.0.0.1)", host_),
         {"--port", "N", "Default 8000; 0 picks a free one",
          [this](Value value) { port_ = parse_integer(value, 0, 65535); }},
         {"--api-key", "KEY", "Require one of these keys (default: $VLLM_API_KEY)",
-         [this](Value value) {
-           if (value.empty()) fail("must not be empty");
-           api_.keys.push_back(value);
-         },
-         Flag::Takes::list},
-        list_flag("--allowed-origins", R"(For web pages (default ["*"]))", api_.cors.origins),
-        hidden(list_flag("--allowed-methods", "", api_.cors.methods)),
-        hidden(list_flag("--allowed-headers", "", api_.cors.headers)),
+         [this](Value value) { api_.keys.push_back(server::checked_key(value)); },
+         Flag::Takes::secrets},
+        patterns_flag("--allowed-origins", "Web pages that may call, besides this machine's",
+                      api_.pages.origins, server::check_origin_pattern),
+        patterns_flag("--allowed-hosts", "Further names of the server, such as a proxy's",
+                      api_.pages.hosts, server::check_host_pattern),
+        hidden_list_flag("--allowed-methods", api_.cors.methods),
+        hidden_list_flag("--allowed-headers", api_.cors.headers),
         hidden(boolean_flag("--allow-credentials", "",
                             [this](bool on) { api_.cors.credentials = on; })),
         {"--max-num-queued-reqs", "N", "Waiting and running, beyond which 503 (default 4096)",
          [this](Value value) { api_.admission.max_unfinished = parse_count(value); }},
-        {"--max-num-queued-tokens", "N", "Prompt tokens not yet read, beyond which 503",
-         [this](Value value) { api_.admission.max_queued_tokens = parse_count(value); }},
-        {"--shutdown-timeout", "SECONDS", "For running requests, after SIGTERM (default 25)",
-         [this](Value value) {
-           const std::chrono::duration<double> time(parse_number(value, 0, kLongestDrainSeconds));
-           limits_.drain_time = std::chrono::ceil<std::chrono::milliseconds>(time);
-         }},
+        hidden({"--max-num-queued-tokens", "", "",
+                [this](Value value) { api_.admission.max_queued_tokens = parse_count(value); }}),
+        hidden({"--max-logprobs-bytes", "", "",
+                [this](Value value) {
+                  api_.admission.max_logprob_bytes = parse_count(value, kMostLogprobBytes);
+                }}),
+        hidden({"--chat-template-content-format", "", "",
+                [this](Value value) {
+                  require_one_of(value, {"auto", "openai", "string"});
+                  joins_parts_ = value == "string";
+                }}),
+        hidden(seconds_flag("--sse-keep-alive-interval", "", limits_.silence)),
+        seconds_flag("--shutdown-timeout", "For running requests, after SIGTERM (default 25)",
+                     limits_.drain_time),
     };
   }
 
@@ -100,6 +152,7 @@ class Serve : public Command {
   GenerationFlags generation_flags_;
   std::string host_ = "127.0.0.1";
   int port_ = 8000;
+  bool joins_parts_ = false;  // with newlines, whatever the chat template would do
   server::HttpLimits limits_;
   server::ChatOptions chat_;
   server::ApiOptions api_;

@@ -5,6 +5,7 @@
 
 #include "library/offline.h"
 #include "nybble/nybble.h"
+#include "server/json.h"
 
 namespace nybble {
 inline namespace v1 {
@@ -16,7 +17,6 @@ class LLM::Impl {
   explicit Impl(const std::vector<std::string>& arguments) : model_(arguments) {}
 
   Completion complete(Json body, const Sampling& sampling, const OnText& on_text) {
-    const server::AdmissionOptions& defaults = model_.admission();
     const auto set = [&](const char* name, const auto& value) {
       if (!value) return;
       // JSON would write it as null, which asks for the default.
@@ -26,11 +26,10 @@ class LLM::Impl {
     set("temperature", sampling.temperature);
     set("top_p", sampling.top_p);
     set("top_k", sampling.top_k);
-    set("max_tokens", sampling.max_tokens ? sampling.max_tokens : defaults.max_new_tokens);
+    set("max_tokens",
+        sampling.max_tokens ? sampling.max_tokens : model_.model().defaults.max_new_tokens);
     set("seed", sampling.seed);
     body["stop"] = sampling.stop;
-    body["presence_penalty"] = defaults.presence_penalty;
-    body["frequency_penalty"] = defaults.frequency_penalty;
 
     const std::string text = server::json_text(body);
     Update answer = std::move(model_.generate({&text, 1}, {.text = on_text})[0].choices[0]);

@@ -14,6 +14,7 @@
 #include "server/chat.h"
 #include "server/constraints.h"
 #include "server/messages.h"
+#include "server/prompt_tokens.h"
 #include "server/sampling_fields.h"
 
 namespace nybble::library {
@@ -44,10 +45,9 @@ Answer read_prompt(const Field& body, const ServedModel& model) {
   Answer answer{body["prompt"].text(), server::read_request(body, model)};
   answer.request.grammar = server::read_output_grammar(body, model);
   const Field ids = body["prompt_token_ids"];
-  answer.request.prompt =
-      ids.present() ? ids.tokens(model.vocab)
-                    : model.required_tokenizer().encode(body["prompt"].required_text(),
-                                                        body["add_special_tokens"].boolean(true));
+  answer.request.prompt = ids.present()
+                              ? ids.tokens(model.vocab)
+                              : server::encode_prompt(body["prompt"].required_text(), body, model);
   return answer;
 }
 
@@ -151,7 +151,10 @@ Answer OfflineModel::read(std::string_view text, std::vector<Request>& choices) 
   Request& request = answer.request;
   const int n = read_amounts(body, request.params);
   std::optional<int>& max_tokens = request.params.max_tokens;
-  server::truncate_prompt(request.prompt, body, max_tokens, model_.max_model_len);
+  const bool adds = !body["prompt_token_ids"].present() &&
+                    body["add_special_tokens"].boolean(!body["messages"].present());
+  server::truncate_prompt(request.prompt, body, max_tokens, model_.max_model_len,
+                          server::added_tokens(adds, model_));
   // Where the server refuses an answer that might not fit, this one ends with the context.
   if (max_tokens > std::max<int64_t>(model_.max_model_len - std::ssize(request.prompt), 0)) {
     max_tokens.reset();

@@ -43,7 +43,6 @@ class OfflineModel {
   std::vector<Answer> generate(std::span<const std::string> bodies, const Watcher& watcher);
 
   const server::ServedModel& model() const { return model_; }
-  const server::AdmissionOptions& admission() const { return admission_; }
 
  private:
   struct Settings;

@@ -126,17 +126,18 @@ class Model {
   }
 
   nb::dict default_sampling() const {
-    const SamplingParams params = server::default_sampling(model_->model().defaults);
-    const server::AdmissionOptions& admission = model_->admission();
+    const GenerationDefaults& defaults = model_->model().defaults;
+    const SamplingParams params = server::default_sampling(defaults);
     nb::dict values;
     values["temperature"] = params.temperature;
     values["top_p"] = params.top_p;
     values["top_k"] = params.top_k;
     values["min_p"] = params.min_p;
     values["repetition_penalty"] = params.repetition_penalty;
-    values["presence_penalty"] = admission.presence_penalty;
-    values["frequency_penalty"] = admission.frequency_penalty;
-    if (admission.max_new_tokens) values["max_tokens"] = *admission.max_new_tokens;
+    values["presence_penalty"] = params.presence_penalty;
+    values["frequency_penalty"] = params.frequency_penalty;
+    values["skip_special_tokens"] = params.skip_special_tokens;
+    if (defaults.max_new_tokens) values["max_tokens"] = *defaults.max_new_tokens;
     return values;
   }
 

@@ -28,8 +28,13 @@ double longest_step_seconds(const EngineInfo& info) {
          info.max_num_batched_tokens * token_flops / (info.device.processors * kFlopsPerThread);
 }
 
-Admission::Admission(Engine& engine, const Metrics& metrics, const AdmissionOptions& options)
-    : engine_(engine), metrics_(metrics), options_(options) {}
+Admission::Admission(Engine& engine, const Metrics& metrics, const AdmissionOptions& options,
+                     std::optional<int> default_max_tokens)
+    : engine_(engine),
+      metrics_(metrics),
+      options_(options),
+      default_max_tokens_(default_max_tokens),
+      logprobs_(options.max_logprob_bytes) {}
 
 void Admission::check_health() const {
   if (!engine_.healthy()) throw ApiError(503, "the device has failed; restart the server");
@@ -41,25 +46,27 @@ void Admission::check_health() const {
   }
 }
 
-std::unique_ptr<Reply> Admission::admit(GenerationJob generation, const Field& body,
-                                        const Wake& wake) {
+std::unique_ptr<Reply> Admission::admit(GenerationJob generation, const Wake& wake) {
   for (Request& request : generation.choices) {
-    apply_options(request, body);
+    apply_options(request);
     engine_.validate(request);
   }
   check_health();
   const std::lock_guard lock(mutex_);
   check_room(static_cast<int>(generation.choices.size()));
-  return start_generation(engine_, metrics_, std::move(generation), wake);
+  return start_generation(engine_, metrics_, logprobs_, std::move(generation), wake);
 }
 
-void Admission::apply_options(Request& request, const Field& body) const {
+void Admission::apply_options(Request& request) const {
   SamplingParams& params = request.params;
   check_logprobs(params, options_);
-  if (!body["presence_penalty"].present()) params.presence_penalty = options_.presence_penalty;
-  if (!body["frequency_penalty"].present()) params.frequency_penalty = options_.frequency_penalty;
-  const std::optional<int> cap = options_.max_new_tokens;
-  if (cap && output_limit(request, engine_.info().max_model_len) > *cap) params.max_tokens = cap;
+  const auto shorten_to = [&](int limit) {
+    if (output_limit(request, engine_.info().max_model_len) > limit) params.max_tokens = limit;
+  };
+  if (default_max_tokens_ && !params.max_tokens) {
+    shorten_to(std::max(*default_max_tokens_, params.min_tokens));
+  }
+  if (options_.max_new_tokens) shorten_to(*options_.max_new_tokens);
 }
 
 void Admission::check_room(int choices) const {

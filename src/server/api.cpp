@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <ctime>
+#include <new>
 #include <utility>
 
 #include "core/log.h"
@@ -14,6 +15,9 @@
 
 namespace nybble::server {
 namespace {
+
+// A page cannot read its refusal, so the log tells the operator. A page must not fill the log.
+constexpr size_t kLoggedRefusals = 16;
 
 HttpResponse refusal(const HttpRequest& request, const ApiError& error) {
   return error_response(
@@ -31,13 +35,19 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
     : model_(std::move(model)),
       hurried_model_(hurried(model_)),
       options_(std::move(options)),
+      pages_(options_.pages),
       metrics_(model_.names.front(), engine.info(), options_.prefix_caching),
-      admission_(engine, metrics_, options_.admission) {
+      admission_(engine, metrics_, options_.admission, model_.defaults.max_new_tokens) {
   const auto generating = [this](auto read) {
     return [this, read](const HttpRequest& request, const Field& body, const Wake& wake) {
       GenerationJob generation = read(body, request.on_slow_worker ? model_ : hurried_model_);
       generation.arrival = request.arrival;
-      return admission_.admit(std::move(generation), body, wake);
+      if (const auto key = find_key(request, options_.keys)) {
+        for (Request& choice : generation.choices) {
+          choice.cache_salt = salt_for_key(*key, choice.cache_salt);
+        }
+      }
+      return admission_.admit(std::move(generation), wake);
     };
   };
   const auto answering = [this](auto answer) {
@@ -54,7 +64,7 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
     return reply_now({});
   };
   const auto metrics = [this, &engine](const HttpRequest&, const Field&, const Wake&) {
-    return reply_now(metrics_.report(engine.stats()));
+    return reply_now(metrics_.report(engine.stats(), admission_.logprob_bytes()));
   };
   routes_ = {
       {"POST", "/v1/chat/completions", generating(read_chat_completion)},
@@ -72,14 +82,19 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
 }
 
 HttpHeaders Api::common_headers(const HttpRequest& request) {
-  return cors_headers(request, options_.cors);
+  if (pages_.refusal(request)) return {{"Vary", "Origin"}};
+  return cors_headers(request, options_.cors, pages_.allows_any_origin());
 }
 
 std::optional<HttpResponse> Api::screen(const HttpRequest& request) {
+  if (const auto error = pages_.refusal(request)) {
+    if (refused_pages_++ < kLoggedRefusals) log_warning("refused a request: {}", error->what());
+    return refusal(request, *error);
+  }
   if (auto answer = answer_preflight(request, options_.cors)) return answer;
   const Route* route = find_route(request.path);
   const bool open = options_.keys.empty() || (route != nullptr && !route->needs_key);
-  if (!open && !authorizes(request, options_.keys)) {
+  if (!open && !find_key(request, options_.keys)) {
     return refusal(request,
                    {401, "the API key is missing or wrong; send Authorization: Bearer KEY"});
   }
@@ -111,6 +126,8 @@ std::unique_ptr<Reply> Api::handle(const HttpRequest& request, Wake wake) {
     return reply_now(refusal(request, error));
   } catch (const Error& error) {
     return reply_now(refusal(request, {400, error.what()}));
+  } catch (const std::bad_alloc&) {
+    return reply_now(refusal(request, memory_error()));
   } catch (const std::exception& error) {
     log_line(LogLevel::error, format_text("{} failed: {}", request.path, error.what()));
     return reply_now(refusal(request, {500, error.what()}));

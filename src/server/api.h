@@ -14,12 +14,14 @@
 #include "server/http.h"
 #include "server/json.h"
 #include "server/metrics.h"
+#include "server/page_access.h"
 #include "server/served_model.h"
 
 namespace nybble::server {
 
 struct ApiOptions {
   std::vector<std::string> keys;  // none leaves the API open
+  PageAccessOptions pages;
   CorsOptions cors;
   AdmissionOptions admission;
   bool prefix_caching = true;  // whether the engine has it on
@@ -49,10 +51,12 @@ class Api : public HttpService {
   const ServedModel model_;
   const ServedModel hurried_model_;  // the same, but it compiles no grammar
   const ApiOptions options_;
+  const PageAccess pages_;
   const Metrics metrics_;
   Admission admission_;
   std::vector<Route> routes_;
   std::atomic<bool> draining_ = false;
+  std::atomic<size_t> refused_pages_ = 0;
 };
 
 }  // namespace nybble::server

@@ -9,6 +9,8 @@ const char* type_of(int status) {
   switch (status) {
     case 401:
       return "AuthenticationError";
+    case 403:
+      return "PermissionDeniedError";
     case 404:
       return "NotFoundError";
     case 503:
@@ -22,6 +24,8 @@ const char* anthropic_type_of(int status) {
   switch (status) {
     case 401:
       return "authentication_error";
+    case 403:
+      return "permission_error";
     case 404:
       return "not_found_error";
     case 503:
@@ -31,7 +35,11 @@ const char* anthropic_type_of(int status) {
   }
 }
 
+const ApiError kMemoryError(503, "the server is out of memory; try again shortly, or ask for less");
+
 }  // namespace
+
+const ApiError& memory_error() { return kMemoryError; }
 
 ApiError stopping_error() { return {503, "the server is stopping"}; }
 

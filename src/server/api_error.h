@@ -23,6 +23,8 @@ class ApiError : public Error {
 };
 
 ApiError stopping_error();
+// For a failed allocation. It makes none itself.
+const ApiError& memory_error();
 
 // {"error": {"message", "type", "param", "code"}}
 std::string error_body(const ApiError& error);

@@ -1,8 +1,13 @@
 #include "server/api_keys.h"
 
 #include <strings.h>
+#include <boost/hash2/sha2.hpp>
 
+#include <algorithm>
+#include <cctype>
 #include <string_view>
+
+#include "core/error.h"
 
 namespace nybble::server {
 namespace {
@@ -25,14 +30,35 @@ std::string_view bearer_token(std::string_view header) {
 
 }  // namespace
 
-bool authorizes(const HttpRequest& request, std::span<const std::string> keys) {
-  const std::string_view token = bearer_token(request.authorization);
-  bool found = false;
-  for (const std::string& key : keys) {
-    found |= equal_in_constant_time(token, key);
-    found |= equal_in_constant_time(request.api_key, key);
+std::string checked_key(const std::string& given) {
+  constexpr const char* kBlanks = " \t\r\n";
+  const size_t first = given.find_first_not_of(kBlanks);
+  if (first == std::string::npos) {
+    fail("must not be empty; give a key, or leave it out to let every client in");
+  }
+  std::string key = given.substr(first, given.find_last_not_of(kBlanks) + 1 - first);
+  if (std::ranges::any_of(key, [](unsigned char byte) { return std::iscntrl(byte) != 0; })) {
+    fail("must be one line without control characters; give several keys as a list");
+  }
+  return key;
+}
+
+std::optional<size_t> find_key(const HttpRequest& request, std::span<const std::string> keys) {
+  std::optional<size_t> found;
+  for (const std::string_view given :
+       {std::string_view(request.api_key), bearer_token(request.authorization)}) {
+    for (size_t index = 0; index < keys.size(); ++index) {
+      if (equal_in_constant_time(given, keys[index])) found = index;
+    }
   }
   return found;
+}
+
+// Hashed, so that the longest salt that a request may send stays within the engine's limit.
+std::string salt_for_key(size_t key, const std::string& cache_salt) {
+  boost::hash2::sha2_256 hash;
+  hash.update(cache_salt.data(), cache_salt.size());
+  return format_text("{}:{}", key, to_string(hash.result()));
 }
 
 }  // namespace nybble::server

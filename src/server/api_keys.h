@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -7,8 +9,14 @@
 
 namespace nybble::server {
 
-// Whether the request has one of `keys`, as a bearer token or in X-Api-Key. The time taken depends
+// `given` without the blanks around it. Throws if it is empty, or if no header could carry it.
+std::string checked_key(const std::string& given);
+
+// Which of `keys` the request has, as a bearer token or else in X-Api-Key. The time taken depends
 // on the headers' lengths and the number of keys, and not on what the keys hold.
-bool authorizes(const HttpRequest& request, std::span<const std::string> keys);
+std::optional<size_t> find_key(const HttpRequest& request, std::span<const std::string> keys);
+
+// A cache salt that no request with another key can have, whatever salt that one sends.
+std::string salt_for_key(size_t key, const std::string& cache_salt);
 
 }  // namespace nybble::server

@@ -22,12 +22,14 @@ using Kind = ReplyPiece::Kind;
 class ChatWriter : public OpenAiWriter {
  public:
   ChatWriter(const ServedModel& model, const ReplyOptions& options,
-             const std::vector<Request>& prompts, const AnswerFormat& format, std::string echo)
+             const std::vector<Request>& prompts, const AnswerFormat& format, std::string echo,
+             std::optional<std::string> prompt_text)
       : OpenAiWriter({"chatcmpl-", "chat.completion", "chat.completion.chunk"}, model, options,
                      prompts),
         logprobs_(prompts.front().params.logprobs),
         named_call_(format.named_call),
-        echo_(std::move(echo)) {
+        echo_(std::move(echo)),
+        prompt_text_(std::move(prompt_text)) {
     for (int index = 0; index < options.n; ++index) answers_.emplace_back(format);
   }
 
@@ -47,9 +49,14 @@ class ChatWriter : public OpenAiWriter {
     choice[options().stream ? "delta" : "message"] = message_of(pieces, earlier_calls);
     // OpenAI and vLLM say "stop" after a call that the request named.
     if (answer.awaits_results() && !named_call_) choice["finish_reason"] = "tool_calls";
-    if (logprobs_) choice["logprobs"]["content"] = describe(update.logprobs, *logprobs_);
+    if (logprobs_) {
+      choice["logprobs"]["content"] = lazy_list(update.logprobs.size(), [this, &update](size_t at) {
+        return describe(update.logprobs[at]);
+      });
+    }
     if (!first || index > 0) return;
     if (options().return_token_ids) reply["prompt_token_ids"] = prompt_of(index);
+    if (prompt_text_) reply["prompt_text"] = *prompt_text_;
     if (options().prompt_logprobs) reply["prompt_logprobs"] = prompt_logprobs(update);
   }
 
@@ -86,26 +93,26 @@ class ChatWriter : public OpenAiWriter {
   }
 
   Json describe(const ScoredToken& scored) const {
-    const std::string_view bytes = bytes_of(scored.token);
+    const std::string id = options().tokens_as_ids ? id_label(scored.token) : "";
+    const std::string_view bytes = id.empty() ? bytes_of(scored.token) : id;
     return {{"token", to_valid_utf8(bytes)},
             {"logprob", finite_logprob(scored.logprob)},
             {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
   }
 
-  Json describe(const std::vector<TokenLogprobs>& positions, int top_count) const {
-    Json content = Json::array();
-    for (const TokenLogprobs& scores : positions) {
-      Json top = Json::array();
-      for (const ScoredToken& scored : likeliest(scores, top_count))
-        top.push_back(describe(scored));
-      content.emplace_back(describe(scores.chosen))["top_logprobs"] = std::move(top);
+  Json describe(const TokenLogprobs& scores) const {
+    Json position = describe(scores.chosen);
+    Json& top = position["top_logprobs"] = Json::array();
+    for (const ScoredToken& scored : likeliest(scores, logprobs_.value_or(0))) {
+      top.push_back(describe(scored));
     }
-    return content;
+    return position;
   }
 
   std::optional<int> logprobs_;
   bool named_call_;
   std::string echo_;
+  std::optional<std::string> prompt_text_;
   std::deque<AnswerReader> answers_;  // by choice
 };
 
@@ -132,13 +139,15 @@ GenerationJob read_chat_completion(const Field& body, const ServedModel& model) 
   const Field limit =
       body[body["max_completion_tokens"].present() ? "max_completion_tokens" : "max_tokens"];
   params.max_tokens = limit.integer(1, std::numeric_limits<int>::max());
-  truncate_prompt(chat.request.prompt, body, params.max_tokens, model.max_model_len);
+  truncate_prompt(chat.request.prompt, body, params.max_tokens, model.max_model_len,
+                  added_tokens(body["add_special_tokens"].boolean(false), model));
   validate_request(chat.request, model.vocab, model.max_model_len);
 
   const std::vector<Request> prompts = {std::move(chat.request)};
   std::string echo = options.echo ? text_to_echo(body, model) : "";
   return {expand_choices(prompts, options.n), options.stream,
-          std::make_unique<ChatWriter>(model, options, prompts, chat.answer, std::move(echo))};
+          std::make_unique<ChatWriter>(model, options, prompts, chat.answer, std::move(echo),
+                                       std::move(chat.prompt_text))};
 }
 
 }  // namespace nybble::server

@@ -37,12 +37,11 @@ HttpResponse refusal(const char* flag, const std::string& item) {
 
 }  // namespace
 
-HttpHeaders cors_headers(const HttpRequest& request, const CorsOptions& options) {
+HttpHeaders cors_headers(const HttpRequest& request, const CorsOptions& options, bool any_origin) {
   if (request.origin.empty()) return {};
   HttpHeaders headers = {{"Vary", "Origin"}};
-  if (!allows(options.origins, request.origin)) return headers;
   // With credentials, a browser takes no wildcard.
-  const bool wildcard = allows(options.origins, "*") && !options.credentials;
+  const bool wildcard = any_origin && !options.credentials;
   headers.emplace_back("Access-Control-Allow-Origin", wildcard ? "*" : request.origin);
   headers.emplace_back("Access-Control-Expose-Headers", "Retry-After");
   if (options.credentials) headers.emplace_back("Access-Control-Allow-Credentials", "true");
@@ -53,7 +52,6 @@ std::optional<HttpResponse> answer_preflight(const HttpRequest& request,
                                              const CorsOptions& options) {
   const std::string& method = request.preflight_method;
   if (request.method != "OPTIONS" || request.origin.empty() || method.empty()) return std::nullopt;
-  if (!allows(options.origins, request.origin)) return refusal("--allowed-origins", request.origin);
   if (!allows(options.methods, method)) return refusal("--allowed-methods", method);
   for (const std::string& name : split_names(request.preflight_headers)) {
     if (!allows(kOrdinaryHeaders, name) && !allows(options.headers, name)) {

@@ -1,4 +1,4 @@
-// Which web pages a browser lets call the server.
+// What a browser must hear before it lets an allowed page read the server's replies.
 #pragma once
 
 #include <optional>
@@ -11,14 +11,13 @@ namespace nybble::server {
 
 // In each list, "*" allows all.
 struct CorsOptions {
-  std::vector<std::string> origins = {"*"};
   std::vector<std::string> methods = {"*"};
   std::vector<std::string> headers = {"*"};
   bool credentials = false;
 };
 
-// For every response to `request`, a preflight's included.
-HttpHeaders cors_headers(const HttpRequest& request, const CorsOptions& options);
+// For every response to a `request` that has passed PageAccess, a preflight's included.
+HttpHeaders cors_headers(const HttpRequest& request, const CorsOptions& options, bool any_origin);
 
 // Nothing unless `request` is a preflight.
 std::optional<HttpResponse> answer_preflight(const HttpRequest& request,

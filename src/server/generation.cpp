@@ -1,50 +1,88 @@
 #include "server/generation.h"
 
+#include <algorithm>
+#include <new>
 #include <optional>
 #include <utility>
 
 #include "core/log.h"
+#include "server/lazy_json.h"
 #include "server/mailbox.h"
 
 namespace nybble::server {
 namespace {
 
+// The engine holds a prompt's scores until they are complete, so they are charged at the start.
+// An output's are charged as they come, since most answers end well before their limit.
+void charge_at_start(LogprobAccount& account, const GenerationJob& job) {
+  size_t prompts = 0;
+  size_t outputs = 0;
+  for (const Request& request : job.choices) {
+    const SamplingParams& params = request.params;
+    if (params.prompt_logprobs) {
+      prompts += request.prompt.size() * logprob_bytes(*params.prompt_logprobs);
+    }
+    if (params.logprobs && !job.stream) {
+      outputs += params.max_tokens.value_or(params.min_tokens) * logprob_bytes(*params.logprobs);
+    }
+  }
+  account.check(prompts + outputs);
+  account.charge(prompts);
+}
+
 class GenerationReply : public Reply {
  public:
-  GenerationReply(Engine& engine, std::unique_ptr<ReplyWriter> writer, bool stream, Wake wake)
+  GenerationReply(Engine& engine, const Metrics& metrics, LogprobBudget& budget, bool stream,
+                  Wake wake)
       : engine_(engine),
-        writer_(std::move(writer)),
+        metrics_(metrics),
         stream_(stream),
-        mailbox_(std::make_shared<Mailbox>(std::move(wake))) {}
+        account_(budget),
+        mailbox_(std::make_shared<Mailbox>(std::move(wake), [this](const Update& update) {
+          account_.charge(output_bytes(update));
+        })) {}
 
   ~GenerationReply() override {
-    mailbox_->close(stopping_error());
+    mailbox_->discard();
     for (size_t choice = 0; choice < ids_.size(); ++choice) {
       if (totals_[choice].finish == FinishReason::none) engine_.cancel(ids_[choice]);
     }
   }
 
-  void submit(Request request, const Metrics& metrics,
-              std::chrono::steady_clock::time_point arrival) {
-    UpdateHandler handler = metrics.recording(
-        request.prompt.size(), arrival, [mailbox = mailbox_, choice = ids_.size()](Update update) {
-          mailbox->put(choice, std::move(update));
-        });
-    totals_.emplace_back();
-    ids_.push_back(engine_.submit(std::move(request), std::move(handler)));
+  void start(GenerationJob job) {
+    charge_at_start(account_, job);
+    writer_ = std::move(job.writer);
+    totals_.resize(job.choices.size());
+    lengths_.resize(job.choices.size());
+    ids_.reserve(job.choices.size());
+    for (Request& request : job.choices) {
+      UpdateHandler handler =
+          metrics_.recording(request.prompt.size(), job.arrival,
+                             [mailbox = mailbox_, choice = ids_.size()](Update update) {
+                               mailbox->put(choice, std::move(update));
+                             });
+      const auto sibling = ids_.empty() ? std::nullopt : std::optional(ids_.front());
+      ids_.push_back(engine_.submit(std::move(request), std::move(handler), sibling));
+    }
   }
 
   std::optional<HttpResponse> poll() override {
-    Mail mail = mailbox_->take();
-    for (const auto& [choice, update] : mail.updates) {
-      totals_[choice].finish = update.finish;
-      if (update.finish != FinishReason::none) ++finished_;
+    try {
+      return stream_ ? next_events() : next_of_whole();
+    } catch (const std::bad_alloc&) {
+      if (!stream_ && started_) throw;  // Half of a JSON text can only be cut off.
+      mailbox_->discard();
+      mail_.updates.clear();
+      for (Update& total : totals_) total = {.finish = total.finish};
+      if (!started_) return error_response(memory_error(), writer_->error_format());
+      // The blank line ends an event that was cut off.
+      return HttpResponse{.body = "\n\n" + writer_->failure(memory_error())};
     }
-    if (done()) mail.error.reset();
-    if (mail.error && mail.error->status() == 500) {
-      log_warning("a request failed: {}", mail.error->what());
-    }
-    return stream_ ? next_events(mail) : whole_when_done(mail);
+  }
+
+  std::optional<HttpResponse> keep_alive() override {
+    if (!stream_) return std::nullopt;
+    return HttpResponse{.body = writer_->keep_alive(), .more = true};
   }
 
   void interrupt() override { mailbox_->close(stopping_error()); }
@@ -52,18 +90,56 @@ class GenerationReply : public Reply {
  private:
   bool done() const { return finished_ == ids_.size(); }
 
-  std::optional<HttpResponse> whole_when_done(Mail& mail) {
-    if (mail.error) return error_response(*mail.error, writer_->error_format());
-    for (auto& [choice, update] : mail.updates) join(totals_[choice], std::move(update));
-    if (!done()) return std::nullopt;
-    return json_response(writer_->whole(totals_));
+  size_t output_bytes(const Update& update) const {
+    return logprob_bytes(update.logprobs) +
+           (stream_ && !update.logprobs.empty() ? kQueuedUpdateBytes : 0);
   }
 
-  std::optional<HttpResponse> next_events(const Mail& mail) {
-    HttpResponse piece{.more = !done() && !mail.error};
-    for (const auto& [choice, update] : mail.updates) piece.body += writer_->events(choice, update);
-    if (mail.error) piece.body += writer_->failure(*mail.error);
-    if (done()) piece.body += writer_->closing();
+  void collect_mail() {
+    mail_ = mailbox_->take();
+    for (const auto& [choice, update] : mail_.updates) {
+      totals_[choice].finish = update.finish;
+      lengths_[choice] += update.tokens.size();
+      if (update.finish != FinishReason::none) ++finished_;
+    }
+    if (done()) {
+      mail_.error.reset();
+      metrics_.count_longest_choice(std::ranges::max(lengths_));
+    }
+    if (mail_.error && mail_.error->status() == 500) {
+      log_warning("a request failed: {}", mail_.error->what());
+    }
+  }
+
+  std::optional<HttpResponse> next_of_whole() {
+    if (!started_) {
+      collect_mail();
+      if (mail_.error) return error_response(*mail_.error, writer_->error_format());
+      for (auto& [choice, update] : mail_.updates) join(totals_[choice], std::move(update));
+      mail_ = {};
+      if (!done()) return std::nullopt;
+    }
+    HttpResponse piece = json_response(started_ ? writer_->rest() : writer_->whole(totals_));
+    piece.more = writer_->has_rest();
+    started_ = true;
+    return piece;
+  }
+
+  // New mail is taken only when the last is written, so that the mailbox sees a reader fall behind.
+  std::optional<HttpResponse> next_events() {
+    HttpResponse piece{.more = true};
+    for (bool collected = false; piece.more && piece.body.size() < LazyJson::kPieceBytes;) {
+      if (!mail_.updates.empty()) {
+        piece.body += write_first_update();
+      } else if (done() || mail_.error) {
+        piece.body += mail_.error ? writer_->failure(*mail_.error) : writer_->closing();
+        piece.more = false;
+      } else if (std::exchange(collected, true)) {
+        break;
+      } else {
+        collect_mail();
+      }
+    }
     if (!std::exchange(started_, true)) {
       piece.headers = {{"Content-Type", "text/event-stream; charset=utf-8"},
                        {"Cache-Control", "no-cache"}};
@@ -73,12 +149,26 @@ class GenerationReply : public Reply {
     return piece;
   }
 
+  std::string write_first_update() {
+    const auto& [choice, update] = mail_.updates.front();
+    std::string text = writer_->has_rest() ? writer_->rest() : writer_->events(choice, update);
+    if (writer_->has_rest()) return text;
+    const size_t bytes = output_bytes(update) + logprob_bytes(update.prompt_logprobs);
+    mail_.updates.pop_front();
+    account_.release(bytes);
+    return text;
+  }
+
   Engine& engine_;
-  std::unique_ptr<ReplyWriter> writer_;
+  const Metrics& metrics_;
   bool stream_;
+  LogprobAccount account_;  // before what it counts, so that it is released last
+  std::unique_ptr<ReplyWriter> writer_;
   std::shared_ptr<Mailbox> mailbox_;
+  Mail mail_;  // taken, and not yet written
   std::vector<RequestId> ids_;
   std::vector<Update> totals_;  // of a stream, only the finish reasons
+  std::vector<size_t> lengths_;
   size_t finished_ = 0;
   bool started_ = false;
 };
@@ -86,12 +176,11 @@ class GenerationReply : public Reply {
 }  // namespace
 
 std::unique_ptr<Reply> start_generation(Engine& engine, const Metrics& metrics,
-                                        GenerationJob generation, Wake wake) {
-  auto reply = std::make_unique<GenerationReply>(engine, std::move(generation.writer),
-                                                 generation.stream, std::move(wake));
-  for (Request& request : generation.choices) {
-    reply->submit(std::move(request), metrics, generation.arrival);
-  }
+                                        LogprobBudget& budget, GenerationJob generation,
+                                        Wake wake) {
+  auto reply = std::make_unique<GenerationReply>(engine, metrics, budget, generation.stream,
+                                                 std::move(wake));
+  reply->start(std::move(generation));
   return reply;
 }
 

@@ -10,6 +10,7 @@
 #include "engine/engine.h"
 #include "server/api_error.h"
 #include "server/http.h"
+#include "server/logprob_budget.h"
 #include "server/metrics.h"
 
 namespace nybble::server {
@@ -27,6 +28,14 @@ class ReplyWriter {
   virtual std::string closing() = 0;
   virtual std::string failure(const ApiError& error) = 0;
 
+  // Between events, when a stream has been silent for a while.
+  virtual std::string keep_alive() { return ": keep-alive\n\n"; }
+
+  // `whole` and `events` may return only the start of a long text. Then `rest` gives the further
+  // pieces, and the updates stay where they are until the last.
+  virtual bool has_rest() const { return false; }
+  virtual std::string rest() { return {}; }
+
   // Of an unstreamed reply that fails.
   virtual ErrorFormat error_format() const { return error_body; }
 };
@@ -38,8 +47,9 @@ struct GenerationJob {
   std::chrono::steady_clock::time_point arrival;  // of the request; the API sets it
 };
 
-// Submits the choices. Destroying the reply cancels those that have not finished.
+// Submits the choices, or throws if their log-probabilities do not fit `budget`. Destroying the
+// reply cancels those that have not finished.
 std::unique_ptr<Reply> start_generation(Engine& engine, const Metrics& metrics,
-                                        GenerationJob generation, Wake wake);
+                                        LogprobBudget& budget, GenerationJob generation, Wake wake);
 
 }  // namespace nybble::server

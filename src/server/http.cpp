@@ -160,6 +160,12 @@ std::string HttpServer::url() const {
   return format_text("http://{}:{}", address.is_v6() ? "[" + host + "]" : host, port());
 }
 
+bool HttpServer::on_loopback() const {
+  const auto address = impl_->endpoint().address();
+  if (!address.is_v6() || !address.to_v6().is_v4_mapped()) return address.is_loopback();
+  return asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6()).is_loopback();
+}
+
 void HttpServer::stop_on_signals() { impl_->stop_on_signals(); }
 
 void HttpServer::run(HttpService& service) { impl_->run(service); }

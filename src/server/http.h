@@ -22,6 +22,7 @@ struct HttpLimits {
   std::chrono::milliseconds header_time = std::chrono::seconds(75);  // idle time included
   std::chrono::milliseconds body_time = std::chrono::seconds(120);
   std::chrono::milliseconds write_stall = std::chrono::seconds(60);
+  std::chrono::milliseconds silence = std::chrono::seconds(15);  // of a stream; 0 allows any
   std::chrono::milliseconds drain_time = std::chrono::seconds(25);
   std::chrono::milliseconds stop_grace = std::chrono::seconds(3);
 };
@@ -31,7 +32,10 @@ struct HttpRequest {
   std::string path;  // without the query
   std::string authorization;
   std::string api_key;  // X-Api-Key
+  std::string host;
   std::string origin;
+  std::string fetch_site;         // Sec-Fetch-Site
+  std::string fetch_mode;         // Sec-Fetch-Mode
   std::string preflight_method;   // Access-Control-Request-Method
   std::string preflight_headers;  // Access-Control-Request-Headers
   std::string body;
@@ -56,6 +60,8 @@ class Reply {
   virtual ~Reply() = default;
   // Having returned nothing, it must call its Wake when there is something.
   virtual std::optional<HttpResponse> poll() = 0;
+  // The next piece of a response that has begun, and has been silent for HttpLimits::silence.
+  virtual std::optional<HttpResponse> keep_alive() { return std::nullopt; }
   // The server is stopping: the next poll should end the response.
   virtual void interrupt() {}
 };
@@ -88,6 +94,8 @@ class HttpServer {
 
   int port() const;
   std::string url() const;
+  // Whether only this machine can reach it.
+  bool on_loopback() const;
 
   // From now on SIGTERM calls drain(), and SIGINT or a second SIGTERM calls stop().
   void stop_on_signals();

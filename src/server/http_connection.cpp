@@ -8,6 +8,8 @@
 #include <boost/beast/http/read.hpp>
 #include <boost/beast/http/string_body.hpp>
 
+#include <new>
+
 #include "core/log.h"
 #include "server/api_error.h"
 
@@ -28,6 +30,15 @@ constexpr auto kLongWait = std::chrono::milliseconds(200);
 bool gave_up(int socket, const HttpRequest& request) {
   pollfd watched{.fd = socket, .events = POLLRDHUP};
   return Clock::now() - request.arrival > kLongWait && poll(&watched, 1, 0) > 0;
+}
+
+// All of a header's lines, so that a second one cannot hide behind the first.
+std::string joined(const http::fields& head, http::field name) {
+  std::string values;
+  for (auto [line, end] = head.equal_range(name); line != end; ++line) {
+    values.append(values.empty() ? "" : ", ").append(line->value());
+  }
+  return values;
 }
 
 // Reads a request, writes its reply, and repeats. Every method runs on the socket's strand.
@@ -112,6 +123,7 @@ class Connection : public HttpConnection, public std::enable_shared_from_this<Co
 
   void on_deadline(error_code error, size_t /*bytes*/) {
     if (error || timer_.expiry() > Clock::now()) return;
+    if (reply_ && !writing_) return send(&Reply::keep_alive);
     if (phase_ != Phase::reading || writing_ || !parser_->got_some()) return close();
     socket_.cancel(error);
     refuse(408, "the request took too long to arrive");
@@ -141,7 +153,10 @@ class Connection : public HttpConnection, public std::enable_shared_from_this<Co
                 .path = std::string(target.substr(0, target.find('?'))),
                 .authorization = std::string(head[http::field::authorization]),
                 .api_key = std::string(head["x-api-key"]),
-                .origin = std::string(head[http::field::origin]),
+                .host = joined(head, http::field::host),
+                .origin = joined(head, http::field::origin),
+                .fetch_site = std::string(head["sec-fetch-site"]),
+                .fetch_mode = std::string(head["sec-fetch-mode"]),
                 .preflight_method = std::string(head["access-control-request-method"]),
                 .preflight_headers = std::string(head["access-control-request-headers"])};
     common_headers_ = shared_.service->common_headers(request_);
@@ -161,7 +176,13 @@ class Connection : public HttpConnection, public std::enable_shared_from_this<Co
 
   void begin_body() {
     allow(shared_.limits.body_time);
-    if (!parser_->is_done()) input_.reserve(kReadBytes);  // Beast reads what the buffer can hold.
+    try {
+      if (!parser_->is_done()) input_.reserve(kReadBytes);  // Beast reads what the buffer can hold.
+      // Beast would reserve it in a handler, where a failure ends the program.
+      parser_->get().body().reserve(parser_->content_length().value_or(0));
+    } catch (const std::bad_alloc&) {
+      return refuse(memory_error().status(), memory_error().what());
+    }
     on_body({}, 0);
   }
 
@@ -269,17 +290,30 @@ class Connection : public HttpConnection, public std::enable_shared_from_this<Co
   }
 
   void pump() {
-    if (!reply_ || writing_) return;
-    std::optional<HttpResponse> piece;
+    if (reply_ && !writing_) send(&Reply::poll);
+  }
+
+  void send(std::optional<HttpResponse> (Reply::*next_piece)()) {
+    std::string bytes;
     try {
-      piece = reply_->poll();
+      const std::optional<HttpResponse> piece = (*reply_.*next_piece)();
+      if (!piece) return limit_silence();
+      if (!piece->more) reply_.reset();
+      bytes = frame(*piece);
     } catch (const std::exception& error) {
       log_line(LogLevel::error, format_text("cannot write a reply: {}", error.what()));
-      return close();
+      if (head_sent_) return close();
+      reply_.reset();
+      return refuse(500, format_text("cannot write the reply: {}", error.what()));
     }
-    if (!piece) return;
-    if (!piece->more) reply_.reset();
-    write(frame(*piece), piece->more ? &Connection::pump : &Connection::end_reply);
+    write(std::move(bytes), reply_ ? &Connection::pump : &Connection::end_reply);
+  }
+
+  // Counts from the last write, which stopped the timer.
+  void limit_silence() {
+    const auto silence = shared_.limits.silence;
+    const bool stopped = timer_.expiry() == Clock::time_point::max();
+    if (head_sent_ && silence.count() > 0 && stopped) allow(silence);
   }
 
   std::string frame(const HttpResponse& piece) {

@@ -1,5 +1,7 @@
 #include "server/mailbox.h"
 
+#include <new>
+
 namespace nybble::server {
 
 void Mailbox::put(size_t choice, Update update) {
@@ -9,8 +11,15 @@ void Mailbox::put(size_t choice, Update update) {
   if (update.finish == FinishReason::error) {
     return close_locked({update.request_at_fault ? 400 : 500, update.error});
   }
-  mail_.tokens += update.tokens.size();
-  mail_.updates.emplace_back(choice, std::move(update));
+  try {
+    if (screen_) screen_(update);
+    mail_.tokens += update.tokens.size();
+    mail_.updates.emplace_back(choice, std::move(update));
+  } catch (const ApiError& error) {
+    return close_locked(error);
+  } catch (const std::bad_alloc&) {
+    return close_locked(memory_error());
+  }
   if (mail_.tokens > kMaxUnreadTokens) {
     close_locked({408, format_text("the client fell {} tokens behind", kMaxUnreadTokens)});
   }
@@ -19,6 +28,12 @@ void Mailbox::put(size_t choice, Update update) {
 void Mailbox::close(ApiError reason) {
   const std::lock_guard lock(mutex_);
   if (wake_) close_locked(std::move(reason));
+}
+
+void Mailbox::discard() {
+  const std::lock_guard lock(mutex_);
+  wake_ = nullptr;
+  mail_.updates.clear();
 }
 
 Mail Mailbox::take() {

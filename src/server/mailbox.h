@@ -2,10 +2,11 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
+#include <functional>
 #include <mutex>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "engine/request.h"
 #include "server/api_error.h"
@@ -17,19 +18,25 @@ namespace nybble::server {
 inline constexpr size_t kMaxUnreadTokens = size_t{1} << 17;
 
 struct Mail {
-  std::vector<std::pair<size_t, Update>> updates;  // each with its choice
+  std::deque<std::pair<size_t, Update>> updates;  // each with its choice
   size_t tokens = 0;
   std::optional<ApiError> error;  // comes after the updates, and ends the reply
 };
 
 class Mailbox {
  public:
+  // May refuse an update by throwing an ApiError, which closes the box.
+  using Screen = std::function<void(const Update&)>;
+
   // `wake` is called when an update finds the box empty.
-  explicit Mailbox(Wake wake) : wake_(std::move(wake)) {}
+  explicit Mailbox(Wake wake, Screen screen = {})
+      : wake_(std::move(wake)), screen_(std::move(screen)) {}
 
   void put(size_t choice, Update update);
-  // After this, updates are dropped and `wake` is not called.
+  // After this, updates are dropped and neither function is called.
   void close(ApiError reason);
+  // The same, for a reader that will not come back: it also drops what the box holds.
+  void discard();
   Mail take();
 
  private:
@@ -37,6 +44,7 @@ class Mailbox {
 
   std::mutex mutex_;
   Wake wake_;  // empty once closed
+  Screen screen_;
   Mail mail_;
 };
 

@@ -7,10 +7,14 @@
 #include <prometheus/text_serializer.h>
 
 #include <atomic>
+#include <cmath>
+#include <limits>
 #include <optional>
+#include <sstream>
 #include <utility>
 #include <vector>
 
+#include "core/error.h"
 #include "ops/batch.h"
 
 namespace nybble::server {
@@ -47,6 +51,36 @@ Buckets token_buckets(int max_model_len) {
 double seconds(Clock::duration time) { return std::chrono::duration<double>(time).count(); }
 
 double share(double part, double whole) { return whole > 0 ? part / whole : 0; }
+
+// vLLM's bounds are 1, and the powers of two from 8 to 16384.
+prometheus::ClientMetric::Histogram step_histogram(const StepSizes& steps) {
+  prometheus::ClientMetric::Histogram histogram{.sample_sum = static_cast<double>(steps.tokens)};
+  for (size_t power = 0; power < steps.up_to_power.size(); ++power) {
+    histogram.sample_count += steps.up_to_power[power];
+    if (power == 0 || (power >= 3 && power <= 14)) {
+      histogram.bucket.push_back({histogram.sample_count, static_cast<double>(1 << power)});
+    }
+  }
+  histogram.bucket.push_back({histogram.sample_count, std::numeric_limits<double>::infinity()});
+  return histogram;
+}
+
+// Queries compare labels as text, so bounds are spelled as by vLLM's client library: 1.0, 1e+06.
+std::string with_python_bounds(const std::string& report) {
+  constexpr std::string_view kLabel = ",le=\"";
+  std::istringstream lines(report);
+  std::string spelled;
+  for (std::string line; std::getline(lines, line); spelled += line + '\n') {
+    if (!line.substr(0, line.find('{')).ends_with("_bucket")) continue;
+    const size_t start = line.rfind(kLabel) + kLabel.size();
+    const size_t size = line.find('"', start) - start;
+    const double bound = std::stod(line.substr(start, size));
+    if (bound != std::floor(bound) || std::isinf(bound)) continue;
+    line.replace(start, size,
+                 bound < 1e6 ? format_text("{:.1f}", bound) : format_text("{:g}", bound));
+  }
+  return spelled;
+}
 
 }  // namespace
 
@@ -110,6 +144,8 @@ struct Metrics::Series {
       histogram("vllm:request_prompt_tokens", "The length of a prompt.", lengths);
   Histogram& output_length =
       histogram("vllm:request_generation_tokens", "The length of an output.", lengths);
+  Histogram& longest_choice = histogram("vllm:request_max_num_generation_tokens",
+                                        "The length of a request's longest choice.", lengths);
 };
 
 // One request. An update costs a reading of the clock, a counter and a histogram.
@@ -205,7 +241,11 @@ void Metrics::count_rejection(const std::string& reason) const {
   series_->rejections.Add({{"reason", reason}}).Increment();
 }
 
-HttpResponse Metrics::report(const EngineStats& stats) const {
+void Metrics::count_longest_choice(size_t tokens) const {
+  series_->longest_choice.Observe(static_cast<double>(tokens));
+}
+
+HttpResponse Metrics::report(const EngineStats& stats, size_t logprob_bytes) const {
   std::vector<MetricFamily> families = series_->registry.Collect();
   const auto add = [&](const std::string& name, const char* help, double value) {
     prometheus::ClientMetric metric;
@@ -225,6 +265,11 @@ HttpResponse Metrics::report(const EngineStats& stats) const {
   add("nybble:queued_prompt_tokens", "Prompt tokens of requests that have no output yet.",
       static_cast<double>(queued_prompt_tokens()));
   add("nybble:step_seconds", "How long the step in progress has taken.", stats.stalled_seconds);
+  add("nybble:logprob_bytes", "Memory held for log-probabilities that are not yet sent.",
+      static_cast<double>(logprob_bytes));
+  add("vllm:iteration_tokens_total", "Tokens that a step computed and kept.", 0);
+  families.back().type = MetricType::Histogram;
+  families.back().metric.front().histogram = step_histogram(stats.steps);
 
   const DraftCounts& drafts = stats.drafts;
   add("vllm:spec_decode_num_drafts_total", "Times that a step verified a request's drafts.",
@@ -253,7 +298,7 @@ HttpResponse Metrics::report(const EngineStats& stats) const {
   add("vllm:gpu_prefix_cache_hit_rate", "Hits over queries.", share(hits, queries));
 
   return {.headers = {{"Content-Type", "text/plain; version=0.0.4; charset=utf-8"}},
-          .body = prometheus::TextSerializer().Serialize(families)};
+          .body = with_python_bounds(prometheus::TextSerializer().Serialize(families))};
 }
 
 }  // namespace nybble::server

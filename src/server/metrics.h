@@ -23,8 +23,10 @@ class Metrics {
   // Of the recorded requests that have had no update yet.
   size_t queued_prompt_tokens() const;
   void count_rejection(const std::string& reason) const;
+  // Once for each finished request, whatever the number of its choices.
+  void count_longest_choice(size_t tokens) const;
 
-  HttpResponse report(const EngineStats& stats) const;
+  HttpResponse report(const EngineStats& stats, size_t logprob_bytes) const;
 
  private:
   struct Series;

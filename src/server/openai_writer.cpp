@@ -13,6 +13,7 @@
 namespace nybble::server {
 namespace {
 
+constexpr size_t kMaxRequestIdBytes = 1024;  // Every event repeats it.
 constexpr std::string_view kDone = "data: [DONE]\n\n";
 
 std::string data_event(const std::string& data) { return "data: " + data + "\n\n"; }
@@ -42,13 +43,20 @@ ReplyOptions read_reply_options(const Field& body) {
   options.return_token_ids = body["return_token_ids"].boolean(false);
   options.prompt_logprobs = body["prompt_logprobs"].integer(0, kMaxTopLogprobs);
   if (!options.stream && !stream_options.unused()) stream_options.reject("needs stream to be true");
-  if (options.stream && options.prompt_logprobs) {
-    body["prompt_logprobs"].reject("is not available when stream is true");
+  if (options.stream && options.prompt_logprobs > 0) {
+    body["prompt_logprobs"].reject("can only be 0 when stream is true");
+  }
+  options.tokens_as_ids = body["return_tokens_as_token_ids"].boolean(false);
+  options.request_id = body["request_id"].text();
+  if (options.request_id && options.request_id->size() > kMaxRequestIdBytes) {
+    body["request_id"].reject(format_text("may have {} bytes at most", kMaxRequestIdBytes));
   }
   return options;
 }
 
 float finite_logprob(float logprob) { return std::max(logprob, -9999.0F); }
+
+std::string id_label(Token token) { return format_text("token_id:{}", token); }
 
 std::span<const ScoredToken> likeliest(const TokenLogprobs& scores, int count) {
   return std::span(scores.top).first(std::min<size_t>(count, scores.top.size()));
@@ -59,7 +67,7 @@ OpenAiWriter::OpenAiWriter(const Names& names, const ServedModel& model,
     : names_(names),
       model_(model),
       options_(options),
-      id_(random_id(names.id_prefix)),
+      id_(options.request_id ? names.id_prefix + *options.request_id : random_id(names.id_prefix)),
       created_(std::time(nullptr)),
       started_(prompts.size() * options.n) {
   for (const Request& request : prompts) {
@@ -72,20 +80,21 @@ std::string OpenAiWriter::whole(const std::vector<Update>& choices) {
   Json reply = envelope();
   for (size_t index = 0; index < choices.size(); ++index) add_choice(reply, index, choices[index]);
   reply["usage"] = usage();
-  return json_text(reply);
+  text_.add(reply);
+  return text_.take();
 }
 
 // Nothing goes out before a choice's first token: clients time that by the first event.
 std::string OpenAiWriter::events(size_t choice, const Update& update) {
-  std::string text;
   if (Json first = started_[choice] ? Json() : opening(choice); !first.is_null()) {
     Json chunk = envelope();
     chunk["choices"].push_back(std::move(first));
-    text = event(std::move(chunk));
+    add_event(std::move(chunk));
   }
   Json chunk = envelope();
   add_choice(chunk, choice, update);
-  return text + event(std::move(chunk));
+  add_event(std::move(chunk));
+  return text_.take();
 }
 
 std::string OpenAiWriter::closing() {
@@ -105,10 +114,15 @@ std::string_view OpenAiWriter::bytes_of(Token token) const {
   return model_.tokenizer != nullptr ? model_.tokenizer->bytes_of(token) : std::string_view();
 }
 
-Json OpenAiWriter::prompt_logprobs(const Update& update) const {
-  Json positions = Json::array({nullptr});
-  for (const TokenLogprobs& scores : update.prompt_logprobs) {
-    Json& position = positions.emplace_back(Json::object());
+Json OpenAiWriter::lazy_list(size_t count, LazyJson::Item item) {
+  return text_.list(count, std::move(item));
+}
+
+Json OpenAiWriter::prompt_logprobs(const Update& update) {
+  return lazy_list(1 + update.prompt_logprobs.size(), [this, &update](size_t index) {
+    Json position;
+    if (index == 0) return position;
+    const TokenLogprobs& scores = update.prompt_logprobs[index - 1];
     const auto add = [&](const ScoredToken& scored, int rank) {
       position.emplace(std::to_string(scored.token),
                        Json{{"logprob", finite_logprob(scored.logprob)},
@@ -120,8 +134,8 @@ Json OpenAiWriter::prompt_logprobs(const Update& update) const {
     for (const ScoredToken& scored : likeliest(scores, options_.prompt_logprobs.value_or(0))) {
       add(scored, ++rank);
     }
-  }
-  return positions;
+    return position;
+  });
 }
 
 Json OpenAiWriter::envelope() const {
@@ -152,9 +166,11 @@ void OpenAiWriter::add_choice(Json& reply, size_t index, const Update& update) {
   usage_.add(update, index % options_.n == 0);
 }
 
-std::string OpenAiWriter::event(Json chunk) const {
+void OpenAiWriter::add_event(Json chunk) {
   if (options_.continuous_usage) chunk["usage"] = usage();
-  return data_event(json_text(chunk));
+  text_.add_text("data: ");
+  text_.add(chunk);
+  text_.add_text("\n\n");
 }
 
 }  // namespace nybble::server

@@ -10,6 +10,7 @@
 
 #include "server/generation.h"
 #include "server/json.h"
+#include "server/lazy_json.h"
 #include "server/served_model.h"
 #include "server/writing.h"
 
@@ -23,12 +24,17 @@ struct ReplyOptions {
   bool continuous_usage = false;
   bool echo = false;
   bool return_token_ids = false;
+  bool tokens_as_ids = false;  // in log-probabilities
   std::optional<int> prompt_logprobs;
+  std::optional<std::string> request_id;
 };
 ReplyOptions read_reply_options(const Field& body);
 
 // JSON has no infinity.
 float finite_logprob(float logprob);
+
+// How a token goes by its id.
+std::string id_label(Token token);
 
 // The likeliest `count` of what the engine reported.
 std::span<const ScoredToken> likeliest(const TokenLogprobs& scores, int count);
@@ -49,6 +55,8 @@ class OpenAiWriter : public ReplyWriter {
   std::string events(size_t choice, const Update& update) final;
   std::string closing() final;
   std::string failure(const ApiError& error) final;
+  bool has_rest() const final { return !text_.empty(); }
+  std::string rest() final { return text_.take(); }
 
  protected:
   // Adds the content of `update` to `choice`, or to the `reply` that will hold it.
@@ -60,14 +68,16 @@ class OpenAiWriter : public ReplyWriter {
   const std::vector<Token>& prompt_of(size_t choice) const { return prompts_[choice / options_.n]; }
   // Empty for an id that has no token.
   std::string_view bytes_of(Token token) const;
+  // Stands for a list whose items are made as the client reads them. They may refer to the update.
+  Json lazy_list(size_t count, LazyJson::Item item);
   // Null, and then for each position a map from token id to logprob, rank and text.
-  Json prompt_logprobs(const Update& update) const;
+  Json prompt_logprobs(const Update& update);
 
  private:
   Json envelope() const;
   Json usage() const;
   void add_choice(Json& reply, size_t index, const Update& update);
-  std::string event(Json chunk) const;
+  void add_event(Json chunk);
 
   Names names_;
   const ServedModel& model_;
@@ -77,6 +87,7 @@ class OpenAiWriter : public ReplyWriter {
   int64_t created_;
   std::vector<bool> started_;  // by choice
   Usage usage_;
+  LazyJson text_;  // not yet taken
 };
 
 }  // namespace nybble::server

@@ -24,7 +24,14 @@ constexpr const char* kUnsupportedFields[] = {"structural_tag",
                                               "functions",
                                               "audio",
                                               "web_search_options",
-                                              "multi_modal_data"};
+                                              "multi_modal_data",
+                                              "logprob_token_ids",
+                                              "watermarking",
+                                              "moderation",
+                                              "vllm_xargs",
+                                              "kv_transfer_params",
+                                              "ec_transfer_params",
+                                              "return_weight_versions"};
 
 std::vector<std::string> read_stops(const Field& field) {
   std::vector<std::string> stops;
@@ -47,16 +54,38 @@ std::map<Token, float> read_logit_bias(const Field& field, int vocab) {
       field.reject(format_text("has the key {}, which is not a token id from 0 to {}",
                                json_string(abridged(key)), vocab - 1));
     }
-    biases[token] = field[key].number(-100, 100).value_or(0.0F);
+    // The engine clamps it to 100 either way, as vLLM does.
+    constexpr double kLargest = std::numeric_limits<float>::max();
+    biases[token] = field[key].number(-kLargest, kLargest).value_or(0.0F);
   }
   return biases;
 }
 
+// Fields that pass only with a value that asks for nothing.
+void refuse_unsupported_values(const Field& body) {
+  const Field repetition = body["repetition_detection"];
+  if (repetition["max_pattern_size"].integer(0, kLargestInt) > 0) {
+    repetition.reject("is not supported; use max_tokens or a penalty");
+  }
+  if (body["verbosity"].text().value_or("medium") != "medium") {
+    body["verbosity"].reject("is not supported; ask for a length in the prompt");
+  }
+  const Field modalities = body["modalities"];
+  for (size_t index = 0; index < modalities.size(); ++index) {
+    if (modalities.at(index).required_text() != "text") modalities.at(index).must_be("text");
+  }
+  const Field call = body["function_call"];
+  if (!call.unused() && !(call.is_text() && (call.text() == "auto" || call.text() == "none"))) {
+    call.reject("is not supported; use tools and tool_choice");
+  }
+}
+
 void refuse_unsupported(const Field& body) {
+  refuse_unsupported_values(body);
   for (const char* name : kUnsupportedFields) {
     if (!body[name].unused()) body[name].reject("is not supported; leave it out");
   }
-  for (const char* kind : {"json", "regex", "choice", "grammar"}) {
+  for (const char* kind : {"json", "regex", "choice", "grammar", "whitespace_pattern"}) {
     const Field old = body[format_text("guided_{}", kind)];
     if (!old.unused()) old.reject(format_text("is not supported; use structured_outputs.{}", kind));
   }
@@ -75,6 +104,9 @@ SamplingParams default_sampling(const GenerationDefaults& defaults) {
   params.top_k = defaults.top_k.value_or(params.top_k);
   params.min_p = defaults.min_p.value_or(params.min_p);
   params.repetition_penalty = defaults.repetition_penalty.value_or(params.repetition_penalty);
+  params.presence_penalty = defaults.presence_penalty.value_or(params.presence_penalty);
+  params.frequency_penalty = defaults.frequency_penalty.value_or(params.frequency_penalty);
+  params.skip_special_tokens = defaults.skip_special_tokens.value_or(params.skip_special_tokens);
   return params;
 }
 
@@ -92,8 +124,9 @@ SamplingParams read_sampling(const Field& body, const ServedModel& model) {
   if (params.temperature < kLowestTemperature) params.temperature = 0;
   if (params.top_p == 0) body["top_p"].must_be("above 0");
   params.top_k = body["top_k"].integer(-1, kLargestInt).value_or(params.top_k);
-  params.seed = body["seed"].integer(std::numeric_limits<int64_t>::min(),
-                                     std::numeric_limits<int64_t>::max());
+  const auto seed = body["seed"].integer(std::numeric_limits<int64_t>::min(),
+                                         std::numeric_limits<int64_t>::max());
+  if (seed != -1) params.seed = seed;  // As in vLLM, -1 asks for none.
   params.logit_bias = read_logit_bias(body["logit_bias"], model.vocab);
 
   params.min_tokens = body["min_tokens"].integer(0, model.max_model_len).value_or(0);
@@ -104,7 +137,7 @@ SamplingParams read_sampling(const Field& body, const ServedModel& model) {
   params.stop_token_ids = body["stop_token_ids"].tokens(model.vocab);
   params.include_stop_str_in_output = body["include_stop_str_in_output"].boolean(false);
   params.ignore_eos = body["ignore_eos"].boolean(false);
-  params.skip_special_tokens = body["skip_special_tokens"].boolean(true);
+  params.skip_special_tokens = body["skip_special_tokens"].boolean(params.skip_special_tokens);
   params.prompt_logprobs = body["prompt_logprobs"].integer(0, kMaxTopLogprobs);
   return params;
 }
@@ -119,24 +152,31 @@ Request read_request(const Field& body, const ServedModel& model) {
   return request;
 }
 
+std::vector<Token> added_tokens(bool add_special_tokens, const ServedModel& model) {
+  return add_special_tokens ? model.required_tokenizer().encode("", true) : std::vector<Token>();
+}
+
 void truncate_prompt(std::vector<Token>& prompt, const Field& body, std::optional<int> max_tokens,
-                     int max_model_len) {
+                     int max_model_len, std::span<const Token> added) {
+  const std::string side = body["truncation_side"].text().value_or("left");
+  if (side != "left" && side != "right") body["truncation_side"].must_be("left or right");
   const Field field = body["truncate_prompt_tokens"];
   const auto limit = field.integer(-1, kLargestInt);
   if (!limit) return;
   if (*limit == 0) field.must_be("positive, or -1 for what fits");
   const int64_t kept = *limit == -1 ? std::max(max_model_len - max_tokens.value_or(1), 1) : *limit;
-  if (std::ssize(prompt) > kept) prompt.erase(prompt.begin(), prompt.end() - kept);
+  const int64_t excess = std::ssize(prompt) - kept;
+  if (excess <= 0) return;
+  if (std::ssize(added) > kept) added = {};
+  const int64_t leading = std::ranges::mismatch(added, prompt).in1 - added.begin();
+  const int64_t trailing = std::ssize(added) - leading;
+  const auto first = prompt.begin() + (side == "left" ? leading : kept - trailing);
+  prompt.erase(first, first + excess);
 }
 
 std::vector<Request> expand_choices(const std::vector<Request>& prompts, int n) {
   size_t tokens = 0;
-  size_t logprobs = 0;
-  for (const Request& request : prompts) {
-    const size_t own = n * request.prompt.size();
-    tokens += own;
-    if (request.params.prompt_logprobs) logprobs += own * (*request.params.prompt_logprobs + 1);
-  }
+  for (const Request& request : prompts) tokens += n * request.prompt.size();
   const auto check = [](size_t count, size_t limit, const char* things) {
     if (count <= limit) return;
     fail("the request's prompts and n make {} {}, and the limit is {}; split it", count, things,
@@ -144,7 +184,6 @@ std::vector<Request> expand_choices(const std::vector<Request>& prompts, int n) 
   };
   check(prompts.size() * n, kMaxChoices, "choices");
   check(tokens, kMaxRequestTokens, "prompt tokens");
-  check(logprobs, kMaxPromptLogprobs, "prompt log-probabilities");
 
   std::vector<Request> choices;
   for (const Request& prompt : prompts) {

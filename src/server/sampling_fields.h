@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "engine/request.h"
@@ -13,8 +14,7 @@ namespace nybble::server {
 
 inline constexpr int kMaxChoicesPerPrompt = 128;
 inline constexpr size_t kMaxChoices = 1024;
-inline constexpr size_t kMaxRequestTokens = size_t{1} << 24;   // in the prompts of all choices
-inline constexpr size_t kMaxPromptLogprobs = size_t{1} << 22;  // values in one reply
+inline constexpr size_t kMaxRequestTokens = size_t{1} << 24;  // in the prompts of all choices
 inline constexpr size_t kMaxStopTokens = 128;
 
 // The checkpoint's defaults, and neutral values where it has none.
@@ -27,9 +27,12 @@ SamplingParams read_sampling(const Field& body, const ServedModel& model);
 // the server does not do.
 Request read_request(const Field& body, const ServedModel& model);
 
-// Applies truncate_prompt_tokens.
+// What the tokenizer puts around a text, such as BOS, if it is asked to.
+std::vector<Token> added_tokens(bool add_special_tokens, const ServedModel& model);
+
+// Applies truncate_prompt_tokens and truncation_side. The `added` tokens stay if they fit.
 void truncate_prompt(std::vector<Token>& prompt, const Field& body, std::optional<int> max_tokens,
-                     int max_model_len);
+                     int max_model_len, std::span<const Token> added = {});
 
 // `n` requests for each prompt, in the order of the reply's choices.
 std::vector<Request> expand_choices(const std::vector<Request>& prompts, int n);

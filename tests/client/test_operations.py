@@ -1,4 +1,4 @@
-"""What an operator relies on: flags, keys, CORS, metrics, the queue's limits and the drain."""
+"""What an operator relies on: flags, keys, metrics, the queue's limits and the drain."""
 
 import json
 import shlex
@@ -7,7 +7,8 @@ import signal
 
 import openai
 import pytest
-from harness import PATIENCE, eventually
+from harness import PATIENCE, TOY, eventually
+from prometheus_client.utils import floatToGoString
 
 TEXT = "/v1/completions"
 SMALL = ("--max-model-len", "256")
@@ -38,9 +39,10 @@ def test_a_vllm_line_serves_and_explains(start_server, nybble, sample):
     ("flags", "message"),
     [
         (["--ssl-keyfile", "key.pem"], "--ssl-keyfile is not supported: there is no TLS"),
-        (["--allowed-origins", "*"], "--allowed-origins must be a JSON list"),
+        (["--allowed-origins", "https://a.example/"], "with no path or final slash"),
+        (["--allowed-hosts", "https://a.example"], "--allowed-hosts must list names"),
         (["--max-logprobs", "100"], "--max-logprobs must be an integer from 0 to 20"),
-        (["--override-generation-config.top_p=7"], "top_p must be a number"),
+        (["--override-generation-config.top_p=7"], "top_p is 7, but must be a number"),
         (["--generation-config", "nowhere"], "not 'nowhere'"),
         (["--tool-call-parser", "unheard_of"], "--tool-call-parser must be"),
         (["--default-chat-template-kwargs", "[]"], "--default-chat-template-kwargs"),
@@ -98,39 +100,6 @@ def test_keys_guard_every_route_but_health_and_metrics(start_server, sample):
     assert locked.complete([1], max_tokens=1).choices
 
 
-def preflight(server, origin, names="authorization, content-type"):
-    headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
-    headers["Access-Control-Request-Headers"] = names
-    return server.request(TEXT, headers=headers, method="OPTIONS")
-
-
-def test_any_page_may_call_by_default(server):
-    status, _, headers = preflight(server, "https://a.example")
-    assert (status, headers["Access-Control-Allow-Origin"]) == (200, "*")
-    assert headers["Access-Control-Allow-Headers"] == "authorization, content-type"
-    assert headers["Access-Control-Allow-Methods"] == "POST"
-    stream = {"prompt": [1], "max_tokens": 2, "stream": True}
-    headers = server.request(TEXT, stream, {"Origin": "https://a.example"})[2]
-    assert headers["Access-Control-Allow-Origin"] == "*"
-
-
-def test_only_listed_pages_may_call(start_server, sample, tmp_path):
-    ours, theirs = "https://a.example", "https://a.example.b.example"
-    config = tmp_path / "serve.yaml"
-    config.write_text(
-        f"api-key: key\nallowed-origins:\n  - {ours}\n"
-        "allowed-headers: [Authorization]\nallow-credentials: true\n"
-    )
-    narrow = start_server(sample, *SMALL, "--config", config)
-    assert preflight(narrow, ours)[0] == 200  # A browser sends no key with it.
-    assert preflight(narrow, ours, "x-other")[0] == preflight(narrow, theirs)[0] == 400
-    status, _, headers = narrow.request("/v1/models", headers={"Origin": ours})
-    assert (status, headers["Access-Control-Allow-Origin"]) == (401, ours)
-    assert (headers["Access-Control-Allow-Credentials"], headers["Vary"]) == ("true", "Origin")
-    headers = narrow.request("/health", headers={"Origin": theirs})[2]
-    assert "Access-Control-Allow-Origin" not in headers
-
-
 def test_metrics_agree_with_the_replies(start_server, sample):
     counted = start_server(sample, *SMALL)
     fields = {"prompt": list(range(1, 201)), "max_tokens": 5, "ignore_eos": True}
@@ -158,6 +127,29 @@ def test_metrics_agree_with_the_replies(start_server, sample):
         for name in ("time_to_first_token", "inter_token_latency", "e2e_request_latency")
     )
     assert 0 < first < whole == pytest.approx(first + between)
+
+
+def test_steps_and_longest_choices_are_counted(start_server):
+    counted = start_server(TOY, "--max-num-batched-tokens", "64", "--no-enable-prefix-caching")
+    counted.complete([1] * 70, {"ignore_eos": True}, max_tokens=5)
+    counted.wait_until_idle()
+    steps = "vllm:iteration_tokens_total"  # of 64, 6 and four times 1
+    buckets = [counted.metric(f"{steps}_bucket", le=le) for le in ("1.0", "8.0", "32.0", "+Inf")]
+    assert (buckets, counted.metric(f"{steps}_sum")) == ([4, 5, 5, 6], 74)
+    counted.complete([1], {"ignore_eos": True}, max_tokens=3, n=4)
+    longest = "vllm:request_max_num_generation_tokens"
+    assert (counted.metric(f"{longest}_count"), counted.metric(f"{longest}_sum")) == (2, 8)
+
+
+def test_bounds_are_spelled_as_by_vllms_client_library(start_server, tmp_path):
+    config = json.loads((TOY / "config.json").read_text()) | {"num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 20}))
+    long = start_server(
+        tmp_path, "--load-format", "dummy", "--max-model-len", "1m", "--max-num-seqs", "1"
+    )
+    bounds = {sample.labels["le"] for sample in long.samples() if "le" in sample.labels}
+    assert {"0.001", "1.0", "100000.0", "1e+06", "+Inf"} <= bounds
+    assert all(bound == floatToGoString(bound) for bound in bounds)
 
 
 def test_a_models_name_stays_text_in_a_label(start_server, sample):

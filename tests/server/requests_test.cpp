@@ -172,10 +172,10 @@ TEST(Messages, TemplateArgumentsOverrideReasoningEffort) {
 
 TEST(ApiKeys, OnlyAWholeKeyAuthorizes) {
   const std::vector<std::string> keys = {"ab", "other"};
-  EXPECT_TRUE(authorizes({.authorization = "Bearer ab"}, keys));
-  EXPECT_TRUE(authorizes({.authorization = "bearer other"}, keys));
+  EXPECT_TRUE(find_key({.authorization = "Bearer ab"}, keys));
+  EXPECT_TRUE(find_key({.authorization = "bearer other"}, keys));
   for (const char* header : {"", "ab", "Bearer ", "Bearer a", "Bearer abab", "Bearer AB"}) {
-    EXPECT_FALSE(authorizes({.authorization = header}, keys)) << header;
+    EXPECT_FALSE(find_key({.authorization = header}, keys)) << header;
   }
 }
 
