@@ -83,7 +83,8 @@ void Constraint::fill_masks(std::span<uint32_t> masks, std::span<const Token> dr
 
   auto state = std::tie(phase_, reasoning_tokens_, markdown_, reasoning_bytes_, newlines_left_,
                         unmatched_, failure_);
-  const auto before = std::apply([](auto... values) { return std::tuple(values...); }, state);
+  const auto before =
+      std::apply([](const auto&... values) { return std::tuple(values...); }, state);
   const int matched_before = matched_;
   for (const Token draft : drafts) {
     if (!allows(mask.data(), draft)) break;

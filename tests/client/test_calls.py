@@ -131,6 +131,7 @@ VALUES = [
     f"Call it so:\n{EXAMPLE}\n{qwen_call('put', {'text': EXAMPLE, 'path': 'b'})}\nThat is all.",
     "<parameter=path>\nb\n</parameter>",
     "Open it with <parameter=path>",
+    f"<parameter=a>\n{EXAMPLE} or {EXAMPLE}",
     "a" + TAIL,
     "a" + TAIL + "\nb",
     "a\n</function>",

@@ -111,7 +111,8 @@ void ValueScanner::read_tag(Lookahead& text) {
   } else if (const auto opener = parameter_tag(text, position_, call_.keys)) {
     read_opener(text, *opener);
   } else if (call_head(text, position_, call_.tools) && !text.starved()) {
-    moved_on_ = best_fit() > Fit::weak;
+    // One example may follow another.
+    moved_on_ = best_ && best_->fit > (best_->nested ? Fit::likely : Fit::weak);
     if (!text.is(position_, kCallOpen)) ++open_functions_;
   }
 }
