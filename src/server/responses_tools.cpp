@@ -88,7 +88,7 @@ std::string ResponseToolList::add_function(const Field& tool, const std::string&
 Names ResponseToolList::all_names() const {
   Names names;
   for (const auto& [name, tool] : forms_) {
-    table_.count_expansion(sizeof(name) + name.size());
+    table_.count_expansion(sizeof(std::string) + name.size());
     names.push_back(name);
   }
   return names;
