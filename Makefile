@@ -4,11 +4,23 @@ BUILD ?= build
 VENV ?= .venv
 JOBS ?= $(shell nproc)
 CMAKE_FLAGS ?=
-NVCC ?= $(firstword $(CUDACXX) $(shell command -v nvcc) /usr/local/cuda/bin/nvcc)
-CUDA_ARCHITECTURES ?= $(shell sh cmake/detect_cuda.sh '$(NVCC)')
+ifeq ($(origin NVCC),undefined)
+NVCC := $(shell sh cmake/find_nvcc.sh)
+endif
+ifeq ($(DEVICE),cpu)
+CUDA_ARCHITECTURES ?=
+HIP_ARCHITECTURES ?=
+endif
+# A GPU that cannot be built for stops the build, unless another can, or the user has chosen.
+ifeq ($(origin CUDA_ARCHITECTURES),undefined)
+CUDA_ARCHITECTURES := $(shell sh cmake/detect_cuda.sh '$(NVCC)')
+DETECTED := $(.SHELLSTATUS)
+endif
 ifeq ($(origin HIP_ARCHITECTURES),undefined)
 HIP_ARCHITECTURES := $(shell sh cmake/detect_hip.sh)
+DETECTED := $(if $(DETECTED),$(DETECTED) $(.SHELLSTATUS))
 endif
+UNUSABLE_GPU := $(if $(CUDA_ARCHITECTURES)$(HIP_ARCHITECTURES),,$(filter-out 0,$(DETECTED)))
 DEVICE ?= $(if $(CUDA_ARCHITECTURES),cuda,$(if $(HIP_ARCHITECTURES),hip,cuda))
 FUZZ_SECONDS ?= 600
 # Recent releases skip system headers, which saves more than half of the time.
@@ -42,6 +54,9 @@ WITH_PYTHON := -DNYBBLE_PYTHON=ON \
 configure = CUDACXX='$(NVCC)' cmake -S . -B '$(1)' -DNYBBLE_CUDA_ARCHITECTURES='$(2)' \
   -DNYBBLE_HIP_ARCHITECTURES='$(3)' \
   $(if $(wildcard $(1)/CMakeCache.txt),,$(if $(shell command -v ninja),-G Ninja)) $(CMAKE_FLAGS)
+configure_for_this_machine = $(if $(UNUSABLE_GPU),$(error This machine's GPU cannot be built for, \
+  as said above. To build for the CPU alone, add DEVICE=cpu)) \
+  $(call configure,$(BUILD),$(CUDA_ARCHITECTURES),$(HIP_ARCHITECTURES))
 compile = cmake --build '$(1)' --parallel $(JOBS) --target $(2)
 # One shell word, whatever quotes and dollar signs the variable holds.
 quoted = '$(subst ','\'',$(value $(1)))'
@@ -56,7 +71,7 @@ nybble: configure
 	$(call compile,$(BUILD),nybble)
 
 configure:
-	$(call configure,$(BUILD),$(CUDA_ARCHITECTURES),$(HIP_ARCHITECTURES))
+	$(configure_for_this_machine)
 
 everything: configure
 	$(call compile,$(BUILD),all)
@@ -65,12 +80,12 @@ library: configure
 	$(call compile,$(BUILD),nybble_program)
 
 python: $(TEST_TOOLS)
-	$(call configure,$(BUILD),$(CUDA_ARCHITECTURES),$(HIP_ARCHITECTURES)) $(WITH_PYTHON)
+	$(configure_for_this_machine) $(WITH_PYTHON)
 	$(call compile,$(BUILD),nybble_python)
 
 # So small a model can repeat itself to the end of its context, hence the limit.
 run: nybble
-	'$(BUILD)/nybble' run $(call quoted,MODEL) --quantize nvfp4 --max-tokens 256 -p $(call quoted,PROMPT)
+	'$(BUILD)/nybble' run $(call quoted,MODEL) --quantize nvfp4 --max-tokens 256 $(if $(filter cpu,$(DEVICE)),--device cpu) -p $(call quoted,PROMPT)
 
 test: python everything
 	ctest --test-dir '$(BUILD)' --parallel $(JOBS) --output-on-failure --no-tests=error
