@@ -256,6 +256,7 @@ struct ProductKernel {
       for (int step = piece.begin; step < piece.end; ++step) {
         shared.full[ring.stage].wait(ring.parity);
         multiply(shared.stages[ring.stage], groups, sums);
+        fence_for_async_readers();  // The stage is about to be refilled.
         block_sync();
         if (ahead.advance()) {
           ahead.copy_weights(ring.stage);

@@ -111,6 +111,8 @@ struct TileProducts {
         inputs[i][0] = load_matrices(stage.x[i].at(lane % 8, lane / 8));
         inputs[i][1] = load_matrices(stage.x[i].at(lane % 8, 4 + lane / 8));
       }
+      // An arrival does not wait for loads, so the copy engine could refill the stage under them.
+      fence_for_async_readers();
       ring.empty[at.stage].arrive();
       at.advance();
 
