@@ -3,7 +3,7 @@ target_link_libraries(nybble_backend PUBLIC nybble_catalog)
 
 find_package(hwy 1.4 REQUIRED CONFIG)
 file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cpp)
-add_library(nybble_backends STATIC open.cpp ${cpu_sources})
+add_library(nybble_backends STATIC open.cpp presence.cpp ${cpu_sources})
 target_link_libraries(nybble_backends PUBLIC nybble_backend
                       PRIVATE hwy::hwy ${CMAKE_DL_LIBS})
 # A multiply-add that the compiler fused in one loop and not in another would make a row's result

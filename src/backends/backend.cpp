@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/error.h"
+
 namespace nybble {
 
 PackedWeight Backend::pack(const HostWeight& weight, Layout layout, void* destination,
@@ -13,6 +15,19 @@ PackedWeight Backend::pack(const HostWeight& weight, Layout layout, void* destin
     packed.input_scale = std::max(packed.input_scale, part.input_scale);
   }
   return packed;
+}
+
+bool Backend::is_lost() {
+  // The first wait may only report, once, what an earlier launch left.
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    try {
+      synchronize();
+      return false;
+    } catch (const Error&) {
+      continue;
+    }
+  }
+  return true;
 }
 
 const Launcher* Backend::find_launcher(std::string_view name) const {

@@ -35,6 +35,7 @@ struct DeviceLimits {
   double read_bytes_per_second = 0;
   double bf16_flops = 0;  // on a CPU, the rate of the multiply-adds that its kernels use
   double fp8_flops = 0;   // 0 without FP8 units
+  double fp4_flops = 0;   // 0 without FP4 units
 };
 
 // Device memory, aligned to 256 bytes and uninitialized. It must not outlive its back end.
@@ -59,11 +60,13 @@ class Backend {
 
   virtual size_t free_bytes() = 0;
   virtual DeviceMemory allocate(size_t bytes) = 0;
+  // Host memory that `copy` can reach and kernels cannot.
+  virtual DeviceMemory allocate_on_host(size_t bytes) { return allocate(bytes); }
   // The source may be reused as soon as this returns.
   virtual void upload(void* device, const void* host, size_t bytes) = 0;
   // Waits for all earlier work.
   virtual void download(void* host, const void* device, size_t bytes) = 0;
-  // Within the device, between ranges that do not overlap.
+  // Between ranges that do not overlap, each from `allocate` or `allocate_on_host`.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void fill(void* device, int byte, size_t bytes) = 0;
   virtual void synchronize() = 0;
@@ -88,6 +91,9 @@ class Backend {
 
   // Takes about a second, and may allocate up to 4 GiB, or what is free, for that time.
   virtual DeviceLimits measure_limits() = 0;
+
+  // Call after a failure. Some, such as an illegal address, are sticky: every later call fails too.
+  bool is_lost();
 
   // Null when this build cannot run that kernel on this device.
   const Launcher* find_launcher(std::string_view name) const;

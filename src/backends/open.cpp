@@ -9,7 +9,8 @@
 #include <filesystem>
 
 #include "backends/cpu/cpu_backend.h"
-#include "core/error.h"
+#include "backends/presence.h"
+#include "core/log.h"
 
 namespace nybble {
 namespace {
@@ -74,13 +75,29 @@ std::unique_ptr<Backend> open_gpu(std::string_view kind, int index, std::string&
   return backend;
 }
 
+// The CPU is some hundred times slower, so it never takes a GPU's place in silence. If the machine
+// has a GPU with a driver and the build a back end for it, the user meant to use them.
 OpenedBackend open_best(int cpu_threads) {
   std::string note;
+  std::string refusal;
+  std::vector<std::string> warnings;
   for (const std::string_view kind : kGpuKinds) {
-    if (!is_built(kind)) continue;
-    std::string reason;
-    if (auto backend = open_gpu(kind, 0, reason)) return {std::move(backend), ""};
-    note += format_text("{}{}: {}", note.empty() ? "" : "; ", kind, reason);
+    std::string reason = "this build has no back end for it; build again on this machine";
+    if (is_built(kind)) {
+      if (auto backend = open_gpu(kind, 0, reason)) return {std::move(backend), ""};
+      note += format_text("{}{}: {}", note.empty() ? "" : "; ", kind, reason);
+    }
+    const GpuPresence presence = kind == "cuda" ? nvidia_presence() : amd_presence();
+    if (presence == GpuPresence::none) continue;
+    const std::string problem = format_text("this machine has an {} GPU that cannot be used: {}",
+                                            kind == "cuda" ? "NVIDIA" : "AMD", reason);
+    if (presence == GpuPresence::with_driver && is_built(kind) && refusal.empty())
+      refusal = problem;
+    warnings.push_back(problem);
+  }
+  if (!refusal.empty()) fail("{}. To run without it, use --device cpu", refusal);
+  for (const std::string& warning : warnings) {
+    log_warning("{}. Running on the CPU, which --device cpu does without this warning", warning);
   }
   return {cpu::open(cpu_threads), note.empty() ? "this build has no GPU back end" : note};
 }

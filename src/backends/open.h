@@ -17,6 +17,7 @@ struct OpenedBackend {
 
 // `device` is auto, cpu, cuda[:N] or hip[:N]. GPU libraries are looked for beside libnybble.so,
 // or beside a program that holds this code itself.
+// "auto" throws if there is a GPU with a driver, and the back end that was built cannot use it.
 // `cpu_threads` of 0 uses every core that this process may run on.
 OpenedBackend open_backend(std::string_view device, int cpu_threads = 0);
 

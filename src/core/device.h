@@ -30,6 +30,9 @@ struct DeviceInfo {
   size_t shared_bytes_per_block = 0;
   size_t memory_bytes = 0;
   std::string driver;  // its version, with those of the libraries that hold kernels; empty on a CPU
+  std::string compiler;  // of a GPU's kernels: "nvcc 13.0.88"
+  bool unified = false;  // a GPU whose memory is the system's RAM, as in a DGX Spark or an MI300A
+  bool drives_display = false;  // a desktop uses its memory too, or may, as Windows does under WSL2
 };
 
 // The features of an NVIDIA compute capability, given as 10 * major + minor.

@@ -18,7 +18,7 @@ ROWS = [
     ["models/", "text/"],
     ["plan/", "conformance/", "timing/"],
     ["backends/open."],
-    ["backends/cpu/", "backends/cuda/", "backends/hip/"],
+    ["backends/presence.", "backends/cpu/", "backends/cuda/", "backends/hip/"],
     ["backends/gpu/"],
     ["backends/backend."],
     ["catalog/"],

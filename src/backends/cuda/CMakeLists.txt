@@ -48,7 +48,7 @@ endif()
 set(sm120_targets ${CMAKE_CUDA_ARCHITECTURES})
 list(FILTER sm120_targets INCLUDE REGEX "^12[01][af]")
 if(sm120_targets)
-  nybble_cuda_objects(nybble_cuda_sm120 sm120/*.cpp)
+  nybble_cuda_objects(nybble_cuda_sm120 sm120/*.cpp sm120/*.cu)
   set_target_properties(nybble_cuda_sm120 PROPERTIES CUDA_ARCHITECTURES "${sm120_targets}")
   target_compile_options(nybble_cuda_sm120 PRIVATE --no-compress)  # for the check below
   list(APPEND objects nybble_cuda_sm120)

@@ -27,6 +27,10 @@ void bulk_copy(void* shared, const void* global, int bytes, Barrier& barrier, ui
 
 #else
 
+// A wait that lasts this many ticks of %globaltimer_hi, each 4.3 s, will never end. It traps, so
+// that the host gets an error in place of a hung card. Sound waits take up to one kernel's time.
+inline constexpr uint32_t kMostWaitTicks = 8;
+
 // A barrier in shared memory. A phase ends when its arrivals and its expected bytes have all come.
 class Barrier {
  public:
@@ -46,12 +50,22 @@ class Barrier {
   NYBBLE_DEVICE void wait(int parity) {
     asm volatile(
         "{\n"
-        ".reg .pred ended;\n"
+        ".reg .pred ended, early;\n"
+        ".reg .u32 deadline, now;\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+        "@ended bra done;\n"
+        "mov.u32 deadline, %%globaltimer_hi;\n"
+        "add.u32 deadline, deadline, %2;\n"
         "retry:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
-        "@!ended bra retry;\n"
+        "@ended bra done;\n"
+        "mov.u32 now, %%globaltimer_hi;\n"
+        "setp.lt.u32 early, now, deadline;\n"
+        "@early bra retry;\n"
+        "trap;\n"
+        "done:\n"
         "}" ::"r"(address()),
-        "r"(parity)
+        "r"(parity), "n"(kMostWaitTicks)
         : "memory");
   }
   NYBBLE_DEVICE uint32_t address() const { return shared_address(&state_); }
@@ -60,7 +74,21 @@ class Barrier {
   uint64_t state_;
 };
 
-// Makes this thread's writes to shared memory visible to wgmma and to the copy engine.
+// The same bound for a loop that polls global memory.
+class Deadline {
+ public:
+  NYBBLE_DEVICE void trap_if_past() {
+    uint32_t now;
+    asm volatile("mov.u32 %0, %%globaltimer_hi;" : "=r"(now));
+    if (tick_ == 0) tick_ = now + kMostWaitTicks;
+    if (now >= tick_) __trap();
+  }
+
+ private:
+  uint32_t tick_ = 0;  // set by the first call
+};
+
+// Orders this thread's reads and writes of shared memory before those of wgmma and the copy engine.
 NYBBLE_DEVICE void fence_for_async_readers() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

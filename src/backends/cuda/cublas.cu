@@ -9,8 +9,8 @@
 namespace nybble::gpu {
 namespace {
 
-// A weight shape keeps one kernel, chosen for this many tokens. The driver takes device memory when
-// it first loads a kernel, so a request must never meet one that the warm-up did not.
+// A weight shape keeps one kernel, chosen for this many tokens, for every count that it accepts.
+// The driver takes device memory when it first loads a kernel, so requests should meet no new one.
 constexpr int kTypicalTokens = 4096;
 
 void check_blas(cublasStatus_t status, const char* action) {
@@ -34,6 +34,8 @@ cublasLtMatmulPreferenceOpaque_t preferences(size_t workspace_bytes) {
                "limit a search");
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{workspace_bytes});
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, uint32_t{16});
+  set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, uint32_t{16});
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, uint32_t{16});
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, uint32_t{16});
   // No split K: its workspace would grow with the tokens, and its order of sums could vary.
@@ -74,9 +76,8 @@ void Cublas::multiply(const ProductShape& shape, int tokens, float alpha, const 
                               shape.outputs, shape.out_stride)};
   };
 
-  auto known = algorithms_.find(shape);
-  if (known == algorithms_.end()) {
-    auto [b, c] = describe_tokens(kTypicalTokens);
+  const auto choose_for = [&](int count) {
+    auto [b, c] = describe_tokens(count);
     auto wishes = preferences(workspace.bytes);
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
@@ -84,13 +85,21 @@ void Cublas::multiply(const ProductShape& shape, int tokens, float alpha, const 
                                               &found),
                "choose a kernel");
     if (found == 0) fail("cuBLASLt has no kernel for a {} x {} weight", shape.outputs, shape.depth);
-    known = algorithms_.emplace(shape, best.algo).first;
-  }
+    return best.algo;
+  };
+  if (!algorithms_.contains(shape)) algorithms_.emplace(shape, choose_for(kTypicalTokens));
 
   auto [b, c] = describe_tokens(tokens);
+  cublasLtMatmulAlgo_t algorithm = algorithms_.at(shape);
+  cublasLtMatmulHeuristicResult_t needs{};
+  if (cublasLtMatmulAlgoCheck(handle_, &product, &a, &b, &c, &c, &algorithm, &needs) !=
+          CUBLAS_STATUS_SUCCESS ||
+      needs.workspaceSize > workspace.bytes) {
+    algorithm = choose_for(tokens);
+  }
   const float beta = shape.output == LinearOutput::add_f32 ? 1.0F : 0.0F;
   check_blas(cublasLtMatmul(handle_, &product, &alpha, weight, &a, x, &b, &beta, out, &c, out, &c,
-                            &known->second, workspace.data, workspace.bytes, queue_.stream),
+                            &algorithm, workspace.data, workspace.bytes, queue_.stream),
              "multiply");
 }
 

@@ -30,6 +30,10 @@ DeviceLimits measure_limits(Backend& backend, const Queue& queue, Cublas& cublas
     randomize(queue, base, bytes, true);
     limits.fp8_flops = product_flops(true);
   }
+  // By NVIDIA's tables, a B200's FP4 rate is twice its FP8 rate, and a B300's three times.
+  if ((backend.device().features & kFp4Units) != 0) {
+    limits.fp4_flops = (backend.device().architecture == "sm_103" ? 3 : 2) * limits.fp8_flops;
+  }
   return limits;
 }
 

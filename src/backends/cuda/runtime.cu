@@ -11,11 +11,21 @@ namespace {
 
 __global__ void probe() {}
 
+std::string version_text(int version) {
+  return format_text("{}.{}", version / 1000, version % 1000 / 10);
+}
+
 DeviceInfo select_device(int index) {
+  int driver = 0;  // stays 0 if there is none
+  cudaDriverGetVersion(&driver);
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaErrorInsufficientDriver) {
-    fail("there is no NVIDIA driver, or it is too old for CUDA {}", CUDART_VERSION / 1000);
+    if (driver == 0) fail("there is no NVIDIA driver");
+    fail(
+        "the NVIDIA driver runs CUDA {} at most, and this build needs {}; update the driver, or "
+        "build with a CUDA toolkit that it runs, 12.8 or later",
+        version_text(driver), version_text(CUDART_VERSION));
   }
   check(status, "list the devices");
   if (index >= count) fail("there is no CUDA device {}: this machine has {}", index, count);
@@ -32,8 +42,10 @@ DeviceInfo select_device(int index) {
     fail("this build has code for {} and {} is sm_{}; run make on this machine",
          NYBBLE_CUDA_TARGETS, properties.name, capability);
   }
-  int driver = 0;
-  check(cudaDriverGetVersion(&driver), "name the driver");
+  // X11 arms the watchdog of a card that it draws on, also where Linux lists no connector.
+  int watchdog = 0;
+  check(cudaDeviceGetAttribute(&watchdog, cudaDevAttrKernelExecTimeout, index),
+        "describe the device");
   return {DeviceKind::cuda,
           properties.name,
           format_text("sm_{}", capability),
@@ -41,8 +53,12 @@ DeviceInfo select_device(int index) {
           properties.multiProcessorCount,
           properties.sharedMemPerBlockOptin,
           properties.totalGlobalMem,
-          format_text("CUDA {}.{}, cuBLASLt {}", driver / 1000, driver % 1000 / 10,
-                      cublasLtGetVersion())};
+          format_text("CUDA {}, cuBLASLt {}", version_text(driver), cublasLtGetVersion()),
+          format_text("nvcc {}.{}.{}", __CUDACC_VER_MAJOR__, __CUDACC_VER_MINOR__,
+                      __CUDACC_VER_BUILD__),
+          properties.integrated != 0,
+          watchdog != 0 ||
+              drives_display(properties.pciDomainID, properties.pciBusID, properties.pciDeviceID)};
 }
 
 }  // namespace
@@ -98,7 +114,13 @@ uint64_t CudaBackend::capture_id(void* handle) {
   return status == cudaStreamCaptureStatusActive ? id + 1 : 0;
 }
 
-DeviceLimits CudaBackend::measure_limits() { return gpu::measure_limits(*this, queue_, cublas_); }
+DeviceLimits CudaBackend::measure_limits() {
+  DeviceLimits limits = gpu::measure_limits(*this, queue_, cublas_);
+#ifdef NYBBLE_HAS_SM120
+  if ((device_.features & kScaledMma) != 0) measure_scaled_mma(*this, queue_, limits);
+#endif
+  return limits;
+}
 
 }  // namespace nybble::gpu
 

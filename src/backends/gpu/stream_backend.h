@@ -11,6 +11,7 @@
 
 #include "backends/backend.h"
 #include "backends/gpu/pack.h"
+#include "core/host.h"
 
 namespace nybble::gpu {
 
@@ -85,6 +86,8 @@ class StreamBackend : public Backend {
   void bind_thread() override { check(NYBBLE_API(SetDevice)(index_), "select the device"); }
 
   size_t free_bytes() override {
+    // There the driver reports Linux's MemFree, which counts the page cache as used.
+    if (device_.unified) return std::min(available_memory(), device_.memory_bytes);
     size_t free = 0;
     size_t total = 0;
     check(NYBBLE_API(MemGetInfo)(&free, &total), "measure its free memory");
@@ -104,6 +107,17 @@ class StreamBackend : public Backend {
     check(status, "allocate memory");
     return {static_cast<std::byte*>(memory),
             [](std::byte* pointer) { static_cast<void>(NYBBLE_API(Free)(pointer)); }};
+  }
+
+  DeviceMemory allocate_on_host(size_t bytes) override {
+    void* memory = nullptr;
+    if (Runtime::allocate_pinned(&memory, bytes) == NYBBLE_API(Success)) {
+      return {static_cast<std::byte*>(memory),
+              [](std::byte* pointer) { static_cast<void>(Runtime::free_pinned(pointer)); }};
+    }
+    // WSL2 limits page-locked memory. Copies to ordinary memory are only slower.
+    static_cast<void>(NYBBLE_API(GetLastError)());
+    return {new std::byte[bytes], [](std::byte* pointer) { delete[] pointer; }};
   }
 
   void upload(void* device, const void* host, size_t bytes) override {
@@ -129,7 +143,7 @@ class StreamBackend : public Backend {
   }
 
   void copy(void* to, const void* from, size_t bytes) override {
-    check(NYBBLE_API(MemcpyAsync)(to, from, bytes, NYBBLE_API(MemcpyDeviceToDevice), queue_.stream),
+    check(NYBBLE_API(MemcpyAsync)(to, from, bytes, NYBBLE_API(MemcpyDefault), queue_.stream),
           "copy memory");
   }
 

@@ -39,7 +39,10 @@ DeviceInfo describe_device(int index) {
           properties.multiProcessorCount,
           properties.sharedMemPerBlock,
           properties.totalGlobalMem,
-          format_text("HIP {}.{}", version / 10'000'000, version / 100'000 % 100)};
+          format_text("HIP {}.{}", version / 10'000'000, version / 100'000 % 100),
+          format_text("clang {}.{}.{}", __clang_major__, __clang_minor__, __clang_patchlevel__),
+          properties.integrated != 0,
+          drives_display(properties.pciDomainID, properties.pciBusID, properties.pciDeviceID)};
 }
 
 bool has_code_for(const DeviceInfo& device) {

@@ -69,6 +69,32 @@ TEST(Host, KeepsWithinAContainersLimits) {
   EXPECT_EQ(usable_cores(root.path()), 1);
 }
 
+TEST(Host, FindsGpusAndTheirDisplays) {
+  const testing::TempDir root;
+  const auto write = [&](const std::string& name, const std::string& text) {
+    std::filesystem::create_directories((root.path() / name).parent_path());
+    std::ofstream(root.path() / name) << text << '\n';
+  };
+  const std::string card = "sys/bus/pci/devices/0000:0a:00.0/";
+  write(card + "vendor", "0x10de");
+  write(card + "class", "0x040300");  // for sound
+  EXPECT_FALSE(visible_gpus(root.path()).nvidia);
+  write(card + "class", "0x030000");
+  EXPECT_TRUE(visible_gpus(root.path()).nvidia);
+  EXPECT_FALSE(visible_gpus(root.path()).amd);
+  write("dev/kfd", "");
+  EXPECT_TRUE(visible_gpus(root.path()).amd);
+
+  write(card + "drm/card1/dev", "226:1");
+  write(card + "drm/card1/card1-DP-1/status", "disconnected");
+  EXPECT_FALSE(drives_display(0, 10, 0, root.path()));
+  write(card + "drm/card1/card1-HDMI-A-1/status", "connected");
+  EXPECT_TRUE(drives_display(0, 10, 0, root.path()));
+  EXPECT_FALSE(drives_display(0, 11, 0, root.path()));
+  write("dev/dxg", "");
+  EXPECT_TRUE(drives_display(0, 11, 0, root.path()));
+}
+
 TEST(Threads, RunEachTaskOnceWhetherWorkersSpinOrSleep) {
   cpu::Threads threads(4);
   for (int round = 0; round < 3000; ++round) {

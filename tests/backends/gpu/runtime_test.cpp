@@ -1,11 +1,14 @@
 // The runtime of NYBBLE_TEST_DEVICE, cuda or hip, on a card.
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <set>
 #include <vector>
 
 #include "backends/open.h"
 #include "catalog/catalog.h"
 #include "support/test_support.h"
+#include "timing/workload.h"
 
 #ifndef NYBBLE_TEST_DEVICE  // as when clang-tidy reads this file
 #define NYBBLE_TEST_DEVICE "cuda"
@@ -43,6 +46,19 @@ TEST_F(Gpu, CopiesSpanSeveralStagingBuffers) {
   EXPECT_TRUE(sent == received);
 }
 
+TEST_F(Gpu, CopiesGoToHostMemoryAndBackInOrder) {
+  constexpr size_t kBytes = 10'000'000;
+  const DeviceMemory device = backend->allocate(kBytes);
+  const DeviceMemory host = backend->allocate_on_host(kBytes);
+  backend->fill(device.get(), 7, kBytes);
+  backend->copy(host.get(), device.get(), kBytes);
+  backend->fill(device.get(), 0, kBytes);
+  backend->copy(device.get(), host.get(), kBytes);
+  std::vector<uint8_t> received(kBytes);
+  backend->download(received.data(), device.get(), kBytes);
+  EXPECT_TRUE(received == std::vector<uint8_t>(kBytes, 7));
+}
+
 // Each launch reads what the one before it wrote, while the launches overlap.
 TEST_F(Gpu, AGraphRunsDependentLaunchesInOrderAndOnlyWhenReplayed) {
   constexpr int kRows = 64;
@@ -67,11 +83,50 @@ TEST_F(Gpu, AGraphRunsDependentLaunchesInOrderAndOnlyWhenReplayed) {
                           [](Bf16 value) { return to_float(value) == 0x1p120F; }));
 }
 
+// A stage of a pipeline that is refilled while it is still being read shows only now and then, and
+// only in a layer as wide as a large model's, which keeps every multiprocessor full.
+TEST_F(Gpu, AWideLayerGivesTheSameBitsEveryTime) {
+  const RandomValues values;
+  const DeviceInfo& device = backend->device();
+  for (const WeightFormat& format :
+       {kNvfp4A16Weights, int4_weights(ScaleType::f16, 128, true),
+        int4_weights(ScaleType::f16, 32, false), kFp8Weights, kBf16Weights}) {
+    const Problem problem{.weight = {format, 5120, {17408, 17408}, true}};
+    std::map<Layout, Workload> workloads;
+    for (const KernelInfo& kernel : kernels_for(device.kind)) {
+      const Launcher* launch = backend->find_launcher(kernel.name);
+      if (kernel.op != Op::linear || kernel.cost == nullptr || launch == nullptr ||
+          refusal(kernel, problem, device)) {
+        continue;
+      }
+      Workload& workload = workloads
+                               .try_emplace(kernel.layout, *backend, values, problem, kernel.layout,
+                                            LaunchShape{256})
+                               .first->second;
+      for (const int rows : {1, 2, 4, 8, 16, 32, 64, 128, 256}) {
+        if (rows < kernel.min_rows || rows > kernel.max_rows) continue;
+        const size_t bytes = workspace_bytes(kernel, problem, {rows}, device);
+        const DeviceMemory workspace = backend->allocate(bytes + 1);
+        const auto args = std::get<LinearArgs>(workload.turns({rows}).front());
+        std::set<std::string> outputs;
+        for (int repeat = 0; repeat < 50; ++repeat) {
+          (*launch)(args, {workspace.get(), bytes});
+          std::string output(sizeof(Bf16) * rows * args.out_stride, 0);
+          backend->download(output.data(), args.out, output.size());
+          outputs.insert(std::move(output));
+        }
+        EXPECT_EQ(outputs.size(), 1)
+            << kernel.name << ", " << format_name(format) << ", " << rows << " rows";
+      }
+    }
+  }
+}
+
 TEST_F(Gpu, GoesOnAfterAFailedAllocationOrCapture) {
   EXPECT_THAT(error_of([&] { backend->allocate(size_t{1} << 42); }),
               HasSubstr("--gpu-memory-utilization"));
   EXPECT_EQ(error_of([&] { backend->capture([] { fail("stopped"); }); }), "stopped");
-  EXPECT_NO_THROW(backend->synchronize());
+  EXPECT_FALSE(backend->is_lost());
 }
 
 TEST(GpuOpening, NamesAMissingDevice) {

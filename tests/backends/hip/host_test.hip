@@ -10,6 +10,7 @@
 
 #include "backends/backend.h"
 #include "catalog/catalog.h"
+#include "core/host.h"
 #include "support/test_support.h"
 
 namespace {
@@ -18,6 +19,7 @@ struct Card {
   std::string name;
   std::string target;
   int lanes = 64;
+  bool integrated = false;
 };
 
 using Work = std::vector<std::function<void()>>;
@@ -67,6 +69,8 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int index) {
   std::strcpy(properties->name, card.name.c_str());
   std::strcpy(properties->gcnArchName, card.target.c_str());
   properties->warpSize = card.lanes;
+  properties->integrated = card.integrated;
+  properties->totalGlobalMem = size_t{1} << 50;
   properties->multiProcessorCount = 104;
   properties->sharedMemPerBlock = 64 << 10;
   return hipSuccess;
@@ -164,6 +168,24 @@ TEST(Hip, SaysWhyItCannotUseACard) {
       EXPECT_THAT(error_of([&] { open({{"AMD Instinct", target}}); }), HasSubstr("run make"));
     }
   }
+}
+
+// The stand-in's runtime says that nothing is free, as a real one does when the page cache is full.
+TEST(Hip, UnifiedMemoryCountsThePageCacheAsFree) {
+  EXPECT_EQ(open({kInstinct})->free_bytes(), 0U);
+  const auto backend = open({{"MI300A", kInstinct.target, 64, true}});
+  EXPECT_TRUE(backend->device().unified);
+  EXPECT_GT(backend->free_bytes(), 0U);
+  EXPECT_LE(backend->free_bytes(), total_memory());
+}
+
+TEST(Hip, HostMemoryIsOrdinaryIfItCannotBeLocked) {
+  const auto backend = open({kInstinct});
+  const size_t held = machine.held.size();
+  const DeviceMemory locked = backend->allocate_on_host(1 << 20);
+  const DeviceMemory ordinary = backend->allocate_on_host((size_t{1} << 30) + 1);
+  EXPECT_NE(ordinary, nullptr);
+  EXPECT_EQ(machine.held.size(), held + 1);
 }
 
 TEST(Hip, CopiesSpanSeveralStagingBuffersAndEverythingIsGivenBack) {

@@ -6,6 +6,7 @@
 // The order of additions is fixed.
 #pragma once
 
+#include "backends/cuda/bulk_copies.h"
 #include "backends/gpu/common.h"
 #include "backends/gpu/stream_k.h"
 
@@ -95,6 +96,7 @@ struct Mailboxes {
   NYBBLE_DEVICE static void receive(Words4* const (&sources)[kMostPieces],
                                     Floats4 (&pairs)[kMostPieces / 2]) {
     Words4 got[kMostPieces] = {};
+    Deadline deadline;
     for (bool missing = true; missing;) {
       NYBBLE_UNROLL
       for (int i = 0; i < kMostPieces; ++i) {
@@ -110,6 +112,7 @@ struct Mailboxes {
         missing |=
             sources[i] != nullptr && min(min(got[i][0], got[i][1]), min(got[i][2], got[i][3])) == 0;
       }
+      if (missing) deadline.trap_if_past();
     }
     NYBBLE_UNROLL
     for (int i = 0; i < kMostPieces; ++i) {
