@@ -129,7 +129,8 @@ class Report {
               {"limits",
                {{"read_bytes_per_second", limits.read_bytes_per_second},
                 {"bf16_flops", limits.bf16_flops},
-                {"fp8_flops", limits.fp8_flops}}},
+                {"fp8_flops", limits.fp8_flops},
+                {"fp4_flops", limits.fp4_flops}}},
               {"resident_weight_bytes", info.resident_weight_bytes},
               {"stored_weight_bytes", info.stored_weight_bytes},
               {"ready_seconds", ready_seconds}} {
@@ -138,11 +139,11 @@ class Report {
     const auto stored = static_cast<double>(info.stored_weight_bytes);
     print_line("Model    {}", model);
     print_line("Device   {}", describe_device(info.device));
-    print_line("Limits   {:.1f} GB/s read, {:.4g} TFLOP/s{}", limits.read_bytes_per_second / 1e9,
-               limits.bf16_flops / 1e12,
-               limits.fp8_flops > 0
-                   ? format_text(" in BF16, {:.4g} in FP8", limits.fp8_flops / 1e12)
-                   : "");
+    print_line(
+        "Limits   {:.1f} GB/s read, {:.4g} TFLOP/s{}{}", limits.read_bytes_per_second / 1e9,
+        limits.bf16_flops / 1e12,
+        limits.fp8_flops > 0 ? format_text(" in BF16, {:.4g} in FP8", limits.fp8_flops / 1e12) : "",
+        limits.fp4_flops > 0 ? format_text(", {:.4g} in FP4", limits.fp4_flops / 1e12) : "");
     print_line("Weights  {} resident, {} stored ({:+.1f}%)", describe_bytes(resident),
                describe_bytes(stored), 100 * (resident / stored - 1));
     print_line("Ready    {:.2f} s\n", ready_seconds);

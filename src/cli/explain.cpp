@@ -142,7 +142,7 @@ void print_operation(const Explanation& explanation, int index) {
   }
 }
 
-void print_memory(const MemoryPlan& memory, KvType kv_type) {
+void print_memory(const MemoryPlan& memory, KvType kv_type, const DeviceInfo& device) {
   print_line("\nMemory");
   for (const auto& [name, bytes] : memory.bytes.by_name()) {
     print_line("  {:<18}{:>12}", name, size_text(bytes));
@@ -159,6 +159,10 @@ void print_memory(const MemoryPlan& memory, KvType kv_type) {
   print_line("The {} KV cache holds {} tokens, or {:.1f} full contexts.",
              kv_type == KvType::bf16 ? "BF16" : "FP8", memory.cache_tokens(),
              static_cast<double>(memory.cache_tokens()) / memory.max_model_len);
+  if (memory.snapshots() > 0) print_line("The prefix cache has {}.", snapshots_text(memory));
+  if (const std::string margin = margin_text(memory, device); !margin.empty()) {
+    print_line("The budget leaves at least {}.", margin);
+  }
 }
 
 void print_report(const Explanation& explanation) {
@@ -170,7 +174,7 @@ void print_report(const Explanation& explanation) {
   for (int index = 0; index < std::ssize(explanation.needs.operations); ++index) {
     print_operation(explanation, index);
   }
-  print_memory(explanation.plan.memory, explanation.needs.kv_type);
+  print_memory(explanation.plan.memory, explanation.needs.kv_type, explanation.device);
   print_line("In this plan, {}.", safe_for_terminal(explanation.speculation_summary));
 }
 
@@ -221,6 +225,7 @@ Json memory_json(const MemoryPlan& memory) {
   const MemoryRegions& bytes = memory.bytes;
   return {{"planned_bytes", bytes.total()},
           {"budget_bytes", memory.budget_bytes},
+          {"margin_bytes", memory.margin_bytes},
           {"fits", memory.refusal.empty()},
           {"refusal", memory.refusal.empty() ? Json() : Json(memory.refusal)},
           {"weights_bytes", bytes.weights},
@@ -231,6 +236,9 @@ Json memory_json(const MemoryPlan& memory) {
           {"recurrent_state_bytes", bytes.state},
           {"kv_cache_bytes", bytes.cache},
           {"kv_cache_tokens", memory.cache_tokens()},
+          {"snapshots", memory.snapshots()},
+          {"host_snapshots", memory.host_slots},
+          {"host_snapshots_bytes", memory.host_bytes},
           {"max_model_len", memory.max_model_len},
           {"max_num_seqs", memory.max_num_seqs},
           {"max_num_batched_tokens", memory.max_num_batched_tokens}};
@@ -243,6 +251,8 @@ void print_json(const Explanation& explanation) {
                   {{"name", device.name},
                    {"architecture", device.architecture},
                    {"memory_bytes", device.memory_bytes},
+                   {"unified_memory", device.unified},
+                   {"drives_display", device.drives_display},
                    {"present", explanation.present}}},
                  {"notes", explanation.notes},
                  {"speculation",

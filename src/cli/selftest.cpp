@@ -53,6 +53,8 @@ void print_json(const DeviceInfo& device, const std::vector<KernelTally>& tallie
   Json report = {{"version", version()},
                  {"device", device.name},
                  {"architecture", device.architecture},
+                 {"driver", device.driver},
+                 {"compiler", device.compiler},
                  {"passed", summary.passed},
                  {"failed", summary.failed}};
   for (const KernelTally& tally : tallies) {
@@ -89,6 +91,8 @@ class Selftest : public Command {
     const DeviceInfo& device = opened.backend->device();
     if (!opened.note.empty()) log_info("{}", opened.note);
     if (!json_) print_line("nybble {} selftest\n{}", version(), describe_device(device));
+    if (!json_ && !device.driver.empty())
+      print_line("{}, built by {}", device.driver, device.compiler);
 
     options_.threads = device_.cpu_threads;
     std::optional<Progress> progress;

@@ -11,9 +11,10 @@ namespace {
 double matrix_seconds(const ModelWork& work, const DeviceLimits& limits, double tokens,
                       double pairs) {
   const double fp8_rate = limits.fp8_flops > 0 ? limits.fp8_flops : limits.bf16_flops;
+  const double fp4_rate = limits.fp4_flops > 0 ? limits.fp4_flops : fp8_rate;
   return (tokens * work.bf16_flops_per_token + pairs * work.attention_flops_per_pair) /
              limits.bf16_flops +
-         tokens * work.fp8_flops_per_token / fp8_rate;
+         tokens * (work.fp8_flops_per_token / fp8_rate + work.fp4_flops_per_token / fp4_rate);
 }
 
 double weight_bytes(const ModelWork& work, int tokens) {

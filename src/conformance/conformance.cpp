@@ -6,6 +6,7 @@
 #include <set>
 #include <thread>
 
+#include "catalog/kernel_fault.h"
 #include "conformance/cases.h"
 #include "core/error.h"
 
@@ -220,7 +221,15 @@ ConformanceSummary run_conformance(Backend& backend, const ConformanceOptions& o
     pending.pop_front();
     const Repeat repeat = trial->size.rows <= kMostGraphRows ? Repeat::graph : Repeat::launch;
     for (const KernelInfo* kernel : job.kernels) {
-      report(check(backend, *kernel, *job.one, *trial, repeat));
+      try {
+        report(check(backend, *kernel, *job.one, *trial, repeat));
+      } catch (const KernelFault& fault) {
+        report({std::string(kernel->name), job.one->name, false, 0,
+                format_text(
+                    "{}. No more can be checked in this process; --exclude {} checks the others",
+                    fault.what(), kernel->name)});
+        return summary;
+      }
       checked.insert(kernel);
     }
   }

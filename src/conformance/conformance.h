@@ -26,7 +26,7 @@ std::string describe(const CheckResult& result);
 // The start-up self-check: runs `kernel` on a small input of `problem`'s kind (format, gating,
 // output type, head shape), in tens of milliseconds. It allocates device memory for that time, so
 // call it before the arena takes what is free. A kernel that is wrong, or that fails to launch,
-// gives a failed result and no exception.
+// gives a failed result. Only one that loses the device throws, a KernelFault.
 CheckResult check_kernel(Backend& backend, const KernelInfo& kernel, const Problem& problem);
 
 // `problem` with the sizes that check_kernel uses. Equal results need only one check per kernel.
@@ -48,7 +48,7 @@ struct ConformanceSummary {
 };
 
 // Runs every kernel on every seeded case that it declares it can serve, and goes on after a
-// failure. `on_result` is called on the calling thread, after each.
+// failure unless that loses the device. `on_result` is called on the calling thread, after each.
 ConformanceSummary run_conformance(Backend& backend, const ConformanceOptions& options,
                                    const std::function<void(const CheckResult&)>& on_result);
 

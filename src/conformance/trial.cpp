@@ -4,6 +4,7 @@
 #include <exception>
 #include <utility>
 
+#include "catalog/kernel_fault.h"
 #include "catalog/layouts.h"
 #include "core/error.h"
 
@@ -161,6 +162,7 @@ Findings run_trial(Backend& backend, const KernelInfo& kernel, const Problem& pr
       findings.add(format_text("{}: a second run gave other bits", trial.buffers[i].name()));
     }
   } catch (const std::exception& error) {
+    if (backend.is_lost()) throw KernelFault(kernel, error);
     findings.add(format_text("it did not run: {}", error.what()));
   }
   return findings;

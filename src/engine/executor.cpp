@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <set>
 #include <stdexcept>
 #include <utility>
+
+#include "core/log.h"
+#include "engine/arena_memory.h"
 
 namespace nybble {
 
@@ -12,7 +16,7 @@ Executor::Executor(Backend& backend, const ModelDesign& design, const Plan& plan
     : backend_(backend),
       plan_(plan.memory),
       vocab_(design.blueprint.needs().vocab),
-      memory_(backend.allocate(plan_.bytes.arena())),
+      memory_(allocate_arena(backend, plan_.bytes.arena())),
       arena_(memory_.get(), plan_.bytes.arena()),
       device_inputs_(arena_.take(plan_.bytes.step_inputs)),
       device_masks_(reinterpret_cast<uint32_t*>(arena_.take(plan_.bytes.masks))),
@@ -36,9 +40,15 @@ Executor::Executor(Backend& backend, const ModelDesign& design, const Plan& plan
   for (const int rows : plan_.graph_sizes) capturing_ = capturing_ && capture_step(rows, false);
   for (const int rows : plan_.verified_sizes) capturing_ = capturing_ && capture_step(rows, true);
   capturing_ = false;
+  if (!graphs_.empty()) check_graphs();
   // A driver may set up its copies on first use, too.
-  model_.copy_page(backend_, 0, plan_.pages);
-  if (plan_.allocated_slots > 1) model_.copy_state(backend_, 0, 1);
+  model_.copy_page(0, plan_.pages);
+  if (const int last = plan_.max_num_seqs + plan_.snapshots() - 1; last > 0) {
+    for (const int slot : {1, last}) {
+      model_.copy_state(0, slot);
+      model_.copy_state(slot, 0);
+    }
+  }
   backend_.synchronize();
 }
 
@@ -67,9 +77,9 @@ void Executor::settle(std::span<const VerifiedSpan> sequences) {
 void Executor::copy(std::span<const DeviceCopy> copies) const {
   for (const auto& [kind, from, to] : copies) {
     if (kind == DeviceCopy::Of::page) {
-      model_.copy_page(backend_, from, to);
+      model_.copy_page(from, to);
     } else {
-      model_.copy_state(backend_, from, to);
+      model_.copy_state(from, to);
     }
   }
 }
@@ -235,13 +245,16 @@ void Executor::warm_up(int rows) {
     }
   }
   const DeviceStep step = upload(inputs);
+  model_.watch_kernels(true);
   run(step, Decoder::Blocks::distinct);
   draft(step, {}, 0);
   // Without graphs, nothing else would have run the drafter's other kernels at this size.
-  if (!mtp_ || rows > plan_.verified_rows) return;
-  mtp_->complete(model_, step.step);
-  mtp_->compute_logits(model_, decoder_, step.gather, rows, mtp_->short_vocab(), logits_,
-                       logits_stride(vocab_));
+  if (mtp_ && rows <= plan_.verified_rows) {
+    mtp_->complete(model_, step.step);
+    mtp_->compute_logits(model_, decoder_, step.gather, rows, mtp_->short_vocab(), logits_,
+                         logits_stride(vocab_));
+  }
+  model_.watch_kernels(false);
 }
 
 // Captures a step and every piece that may follow it. False on a device that has no graphs.
@@ -252,7 +265,9 @@ bool Executor::capture_step(int rows, bool verifies) {
   pad(inputs, rows);
   const DeviceStep step = upload(inputs);
   // A launcher may set itself up on first use, which a capture must not see.
+  model_.watch_kernels(true);
   run(step, Decoder::Blocks::distinct);
+  model_.watch_kernels(false);
   std::unique_ptr<Graph> graph = backend_.capture([&] { run(step, Decoder::Blocks::all); });
   if (graph == nullptr) return false;
   graph->replay();  // The first replay moves the graph to the device.
@@ -268,6 +283,58 @@ bool Executor::capture_step(int rows, bool verifies) {
     }
   }
   return true;
+}
+
+// Two decode steps of that many new sequences, each with a slot and a page of its own.
+std::vector<SampleResult> Executor::decode_trial(int rows) {
+  std::vector<SampleResult> results;
+  for (int past = 0; past < std::min(2, plan_.max_model_len); ++past) {
+    StepInputs inputs;
+    for (int slot = 0; slot < rows; ++slot) {
+      const int32_t page = slot;
+      const auto token = static_cast<Token>(mix_bits(page, past) % vocab_);
+      inputs.add_sequence({&token, 1}, past, slot, {&page, 1});
+      inputs.add_logit_row(0, {.top_count = 0});
+    }
+    launch(inputs);
+    const std::span<const SampleResult> samples = finish({}).samples;
+    results.insert(results.end(), samples.begin(), samples.end());
+  }
+  return results;
+}
+
+// A graph launches the same kernels on the same numbers, so it must give the same bits. Some
+// drivers have been reported to replay graphs wrongly, in some processes only.
+void Executor::check_graphs() {
+  const auto same = [](const SampleResult& a, const SampleResult& b) {
+    return a.token == b.token && (a.token < 0 || a.logprob == b.logprob);
+  };
+  const int most =
+      *std::prev(std::ranges::upper_bound(plan_.graph_sizes, std::min(8, plan_.pages)));
+  for (const int rows : std::set{1, most}) {
+    const std::vector<SampleResult> replayed = decode_trial(rows);
+    auto graphs = std::exchange(graphs_, {});
+    const std::vector<SampleResult> eager = decode_trial(rows);
+    if (!std::ranges::equal(replayed, eager, same)) {
+      if (!std::ranges::equal(eager, decode_trial(rows), same)) {
+        fail(
+            "the same decode step of {} gave different results from run to run on {}, so a kernel "
+            "or the device is at fault. Please report this, with the output of nybble selftest; "
+            "--enforce-eager starts without this check",
+            rows == 1 ? "one sequence" : format_text("{} sequences", rows), backend_.device().name);
+      }
+      log_warning(
+          "a decode step gave other results from its graph than kernel by kernel, so graphs are "
+          "off, as with --enforce-eager; another version of the driver may mend that");
+      return;
+    }
+    graphs_ = std::move(graphs);
+  }
+  if (backend_.device().driver == "HIP 7.2") {
+    log_warning(
+        "ROCm 7.2.0 to 7.2.3 are reported to corrupt graph replays. These graphs passed their "
+        "check; if the output is garbled all the same, use --enforce-eager or another ROCm");
+  }
 }
 
 }  // namespace nybble

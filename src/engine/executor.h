@@ -25,8 +25,8 @@ struct StepResults {
 
 class Executor {
  public:
-  // Allocates the arena, reads the weights, warms up the kernels and captures the graphs. Nothing
-  // allocates device memory after this.
+  // Allocates the arena, reads the weights, warms up the kernels and captures and checks the
+  // graphs. Nothing allocates device memory after this.
   Executor(Backend& backend, const ModelDesign& design, const Plan& plan);
 
   // Whether `launch` would replay a graph, and so return at once.
@@ -71,6 +71,8 @@ class Executor {
   void pad(StepInputs& inputs, int rows) const;
   void warm_up(int rows);
   bool capture_step(int rows, bool verifies);
+  std::vector<SampleResult> decode_trial(int rows);
+  void check_graphs();
 
   Backend& backend_;
   MemoryPlan plan_;

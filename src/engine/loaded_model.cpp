@@ -7,9 +7,12 @@
 #include <utility>
 
 #include "backends/open.h"
+#include "catalog/kernel_fault.h"
 #include "checkpoint/hub.h"
+#include "core/host.h"
 #include "core/log.h"
 #include "plan/cards.h"
+#include "plan/forced_kernels.h"
 
 namespace nybble {
 namespace {
@@ -76,14 +79,25 @@ PrefixReuse prefix_reuse(const EngineOptions& options, const ModelNeeds& needs) 
   return needs.state_bytes_per_slot.empty() ? PrefixReuse::pages : PrefixReuse::pages_and_state;
 }
 
+[[noreturn]] void fail_with_way_round(const KernelFault& fault, const ModelNeeds& needs,
+                                      const SelectionRules& rules) {
+  const std::string flags = flags_to_avoid(fault.kernel(), needs, rules);
+  fail("{}. {}. Please report this, with the output of nybble selftest", fault.what(),
+       flags.empty()
+           ? "No other kernel can take its place, but --device cpu needs none of the GPU's"
+           : "To do without it, start again with " + flags);
+}
+
 // A default drafter never stops a model from starting.
-Plan plan_best_design(ModelDesigns& designs, Backend& backend, const EngineOptions& options) {
-  SelectionRules rules = selection_rules(options, backend);
+Plan plan_best_design(ModelDesigns& designs, Backend& backend, const EngineOptions& options,
+                      SelectionRules& rules) {
   const size_t free = backend.free_bytes();
   designs.fit_to(rules, measured_supply(rules.device, free, free));
   while (true) {
     try {
       return make_checked_plan(designs.chosen().blueprint.needs(), backend, options, rules);
+    } catch (const KernelFault& fault) {
+      fail_with_way_round(fault, designs.chosen().blueprint.needs(), rules);
     } catch (const Error& error) {
       if (!designs.give_up_default(format_text("with the MTP layer, {}", error.what()))) throw;
     }
@@ -95,11 +109,11 @@ void log_findings(const ResidentModel& model) {
     log_info("skipped {} tensor{} ({})", skipped.count, skipped.count == 1 ? "" : "s",
              skipped.reason);
   }
-  if (model.unscaled_caches() > 0) {
+  if (model.derived_scales() > 0) {
     log_info(
-        "the checkpoint has no KV-cache scales for {} of its layers, so the FP8 cache uses 1.0; "
-        "--kv-cache-dtype bfloat16 needs none",
-        model.unscaled_caches());
+        "the checkpoint has no KV-cache scales for {} of its layers, so the FP8 cache takes them "
+        "from bounds on the weights",
+        model.derived_scales());
   }
 }
 
@@ -129,11 +143,12 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
            options.dummy_weights ? " with dummy weights" : "", info.device.name,
            info.device.architecture, processors_text(info.device), note);
 
-  const Plan plan = plan_best_design(designs, *model.backend, options);
+  SelectionRules rules = selection_rules(options, *model.backend);
+  const Plan plan = plan_best_design(designs, *model.backend, options, rules);
   const ModelDesign& design = designs.chosen();
   const Blueprint& blueprint = design.blueprint;
   describe_plan(blueprint.needs(), plan, info);
-  log_plan(blueprint.needs(), plan);
+  log_plan(blueprint.needs(), plan, info.device);
   log_info("{}", designs.summary());
   info.speculation = designs.method();
   if (info.speculation != Speculation::none) {
@@ -158,9 +173,16 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   }
   model.limits = {info.max_num_seqs,       info.max_num_batched_tokens,
                   plan.memory.pages,       plan.memory.max_edits,
-                  plan.memory.spare_slots, prefix_reuse(options, blueprint.needs())};
+                  plan.memory.spare_slots, prefix_reuse(options, blueprint.needs()),
+                  plan.memory.host_slots};
 
-  model.executor = std::make_unique<Executor>(*model.backend, design, plan);
+  try {
+    model.executor = std::make_unique<Executor>(*model.backend, design, plan);
+  } catch (const KernelFault& fault) {
+    fail_with_way_round(fault, blueprint.needs(), rules);
+  }
+  // To CUDA programs that start later, this second copy of the weights would look like used memory.
+  if (info.device.unified) drop_from_page_cache(folder);
   log_findings(model.executor->model());
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   const int graphs = model.executor->graph_count();

@@ -147,13 +147,18 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
     if (operation.scope == RowScope::logits) continue;
     const int matrices_per_token = problem.op == Op::linear ? 1 : problem.route.slots();
     const KernelInfo& kernel = plan.selections[index].kernel_for(memory.max_num_batched_tokens);
-    (kernel.matrix_unit == MatrixUnit::fp8 ? work.fp8_flops_per_token
-                                           : work.bf16_flops_per_token) +=
+    const double flops =
         2.0 * operation.count * matrices_per_token * problem.weight.rows() * problem.weight.cols;
+    if (kernel.matrix_unit == MatrixUnit::fp4) {
+      work.fp4_flops_per_token += flops * fp4_terms(kernel.activation_bits);
+    } else {
+      (kernel.matrix_unit == MatrixUnit::fp8 ? work.fp8_flops_per_token
+                                             : work.bf16_flops_per_token) += flops;
+    }
   }
 }
 
-void log_plan(const ModelNeeds& needs, const Plan& plan) {
+void log_plan(const ModelNeeds& needs, const Plan& plan, const DeviceInfo& device) {
   const MemoryPlan& memory = plan.memory;
   // Linear layers of one format that run on the same kernels share a line; all else shares one.
   std::vector<std::pair<std::string, std::string>> groups;  // kernels, and who uses them
@@ -187,6 +192,10 @@ void log_plan(const ModelNeeds& needs, const Plan& plan) {
   log_info("context {} tokens, {} at once, {} tokens a step, {} KV cache of {} tokens",
            memory.max_model_len, memory.max_num_seqs, memory.max_num_batched_tokens,
            needs.kv_type == KvType::bf16 ? "BF16" : "FP8", memory.cache_tokens());
+  if (memory.snapshots() > 0) log_info("the prefix cache has {}", snapshots_text(memory));
+  if (const std::string margin = margin_text(memory, device); !margin.empty()) {
+    log_info("the budget leaves at least {}", margin);
+  }
 }
 
 }  // namespace nybble

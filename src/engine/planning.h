@@ -38,6 +38,6 @@ Plan make_checked_plan(const ModelNeeds& needs, Backend& backend, const EngineOp
 
 // Fills in the sizes and the work.
 void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info);
-void log_plan(const ModelNeeds& needs, const Plan& plan);
+void log_plan(const ModelNeeds& needs, const Plan& plan, const DeviceInfo& device);
 
 }  // namespace nybble

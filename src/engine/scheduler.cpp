@@ -5,7 +5,7 @@
 namespace nybble {
 
 Scheduler::Scheduler(const SchedulerLimits& limits)
-    : limits_(limits), memory_(limits.pages, limits.slots(), limits.reuse) {}
+    : limits_(limits), memory_(limits.pages, limits.slots(), limits.reuse, limits.host_slots) {}
 
 void Scheduler::add(Sequence& sequence, std::optional<uint64_t> group_id) {
   Group& group = groups_[group_ids_[&sequence] = group_id.value_or(sequence.id)];

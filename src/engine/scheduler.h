@@ -36,8 +36,9 @@ struct SchedulerLimits {
   int edits = 0;        // per step
   int spare_slots = 0;  // of state, beyond one for each sequence
   PrefixReuse reuse = PrefixReuse::none;
+  int host_slots = 0;  // in host memory, which only hold snapshots
 
-  int slots() const { return sequences + spare_slots; }
+  int slots() const { return sequences + spare_slots + host_slots; }
 };
 
 class Scheduler {

@@ -29,6 +29,7 @@ struct Sequence {
   int slot = -1;
   int published = 0;          // leading tokens that others can find in `pages`
   std::optional<int> reused;  // tokens that the cache had when it was first admitted
+  bool opens_turn = false;    // see StatePool
 
   int uncomputed() const { return static_cast<int>(tokens.size()) - computed; }
   // In its pages, after its tokens.

@@ -39,8 +39,8 @@ void thin_out(std::set<int>& points, int resumed_at) {
 
 }  // namespace
 
-SequenceMemory::SequenceMemory(int pages, int slots, PrefixReuse reuse)
-    : reuse_(reuse), pages_(pages), states_(slots) {}
+SequenceMemory::SequenceMemory(int pages, int slots, PrefixReuse reuse, int host_slots)
+    : reuse_(reuse), pages_(pages), states_(slots, host_slots) {}
 
 SequenceMemory::Offer SequenceMemory::offer_for(const Sequence& sequence) const {
   const std::span<const Token> tokens = reusable_tokens(sequence);
@@ -78,8 +78,14 @@ void SequenceMemory::admit(Sequence& sequence, const Offer& offer) {
     copy(DeviceCopy::Of::page, offer.match.pages[full_pages], sequence.pages[full_pages]);
   }
 
+  if (!sequence.reused) {
+    sequence.opens_turn =
+        states_.begin_prompt(sequence.salt, reusable_tokens(sequence), offer.tokens);
+  }
   if (offer.state_slot >= 0) states_.touch(offer.state_slot);
-  sequence.slot = states_.take();
+  const StatePool::Seat seat = states_.take_on_device(offer.state_slot);
+  sequence.slot = seat.slot;
+  if (seat.moved_to >= 0) copy(DeviceCopy::Of::state, seat.slot, seat.moved_to);
   if (offer.state_slot >= 0) copy(DeviceCopy::Of::state, offer.state_slot, sequence.slot);
 
   sequence.computed = offer.tokens;
@@ -108,10 +114,11 @@ int SequenceMemory::row_limit(const Sequence& sequence) const {
 
 void SequenceMemory::publish(Sequence& sequence) {
   publish_pages(sequence);
-  if (sequence.save_points.erase(sequence.computed) == 0 || free_slots() == 0) return;
-  const int slot = states_.take();
-  copy(DeviceCopy::Of::state, sequence.slot, slot);
-  states_.save(slot, sequence.salt, computed_tokens(sequence));
+  if (sequence.save_points.erase(sequence.computed) == 0) return;
+  const bool ends_prompt = sequence.save_points.empty();
+  const int slot = states_.save_prompt(sequence.salt, computed_tokens(sequence),
+                                       {ends_prompt, ends_prompt && sequence.opens_turn});
+  if (slot >= 0) copy(DeviceCopy::Of::state, sequence.slot, slot);
 }
 
 void SequenceMemory::release(Sequence& sequence) {

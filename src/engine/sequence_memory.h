@@ -28,7 +28,8 @@ struct DeviceCopy {
 
 class SequenceMemory {
  public:
-  SequenceMemory(int pages, int slots, PrefixReuse reuse);
+  // The last `host_slots` of the slots lie in host memory.
+  SequenceMemory(int pages, int slots, PrefixReuse reuse, int host_slots = 0);
 
   // What a waiting sequence would get now.
   struct Offer {
@@ -40,7 +41,7 @@ class SequenceMemory {
   Offer offer_for(const Sequence& sequence) const;
   // Whether `sequence` gains enough by waiting for tokens that `leader` has yet to compute.
   bool should_wait(const Sequence& sequence, const Offer& offer, const Sequence& leader) const;
-  // Needs a free slot, and the offer's pages.
+  // Needs a slot on the device that no sequence uses, and the offer's pages.
   void admit(Sequence& sequence, const Offer& offer);
 
   // Takes pages for all of a running sequence's tokens, and `more`, or returns false.

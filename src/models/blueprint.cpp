@@ -48,10 +48,10 @@ VectorId Blueprint::add_indices(const std::vector<int32_t>& indices) {
   return add_vector(indices.size(), [words = std::move(words)](Checkpoint&) { return words; });
 }
 
-CacheId Blueprint::add_cache(std::string module, size_t elements_per_page) {
+CacheId Blueprint::add_cache(CacheSource source, size_t elements_per_page) {
   const size_t bytes = elements_per_page * (needs_.kv_type == KvType::bf16 ? sizeof(Bf16) : 1);
   needs_.cache_bytes_per_page.insert(needs_.cache_bytes_per_page.end(), {bytes, bytes});
-  return append<CacheId>(cache_modules_, std::move(module));
+  return append<CacheId>(caches_, std::move(source));
 }
 
 StateId Blueprint::add_state(size_t bytes_per_slot) {

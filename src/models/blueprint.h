@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,13 @@ struct MatrixSource {
   std::vector<std::string> modules;  // [expert][part]
 };
 
+// An attention module, and the norms that bound its keys and values.
+struct CacheSource {
+  std::string module;
+  VectorId input_norm;
+  std::optional<VectorId> key_norm;
+};
+
 using VectorSource = std::function<std::vector<float>(Checkpoint&)>;
 
 class Blueprint {
@@ -54,8 +62,7 @@ class Blueprint {
   MatrixId add_matrix(MatrixSource source);
   VectorId add_vector(size_t size, VectorSource source);
   VectorId add_indices(const std::vector<int32_t>& indices);
-  // The keys and values of the attention module of that name.
-  CacheId add_cache(std::string module, size_t elements_per_page);
+  CacheId add_cache(CacheSource source, size_t elements_per_page);
   StateId add_state(size_t bytes_per_slot);
   LogId add_log(size_t bytes_per_row);
   void set_most_drafts(int drafts) { needs_.most_drafts = drafts; }
@@ -68,7 +75,7 @@ class Blueprint {
   const ModelNeeds& needs() const { return needs_; }
   const std::vector<MatrixSource>& matrices() const { return matrices_; }
   const std::vector<VectorSource>& vectors() const { return vectors_; }
-  const std::vector<std::string>& cache_modules() const { return cache_modules_; }
+  const std::vector<CacheSource>& caches() const { return caches_; }
 
  private:
   Checkpoint* checkpoint_;
@@ -76,7 +83,7 @@ class Blueprint {
   bool in_drafter_ = false;
   std::vector<MatrixSource> matrices_;
   std::vector<VectorSource> vectors_;
-  std::vector<std::string> cache_modules_;
+  std::vector<CacheSource> caches_;
 };
 
 }  // namespace nybble

@@ -58,8 +58,8 @@ std::vector<Decoder::Block> Decoder::add_blocks(Blueprint& blueprint, NormScale 
   for (int layer = 0; layer < std::ssize(blueprint.config().layers); ++layer) {
     const std::string prefix = format_text("{}layers.{}.", blueprint.checkpoint().prefix(), layer);
     const size_t known_operations = blueprint.needs().operations.size();
-    blocks.push_back({RmsNorm(blueprint, {prefix, "input_layernorm"}, norm_scale),
-                      make_mixer(layer, prefix),
+    const RmsNorm input_norm(blueprint, {prefix, "input_layernorm"}, norm_scale);
+    blocks.push_back({input_norm, make_mixer(layer, prefix, input_norm),
                       RmsNorm(blueprint, {prefix, "post_attention_layernorm"}, norm_scale),
                       make_mlp(blueprint, layer, {prefix, "mlp"})});
     blocks.back().distinct = blueprint.needs().operations.size() > known_operations;

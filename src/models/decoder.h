@@ -17,8 +17,10 @@ using MlpLayer = std::variant<Mlp, Mixture>;
 
 class Decoder {
  public:
-  // Describes the mixer of a layer, given the layer's index and its prefix, "model.layers.3.".
-  using MakeMixer = std::function<MixerLayer(int layer, const std::string& prefix)>;
+  // Describes the mixer of a layer, given the layer's index, its prefix, "model.layers.3.", and the
+  // norm of its input.
+  using MakeMixer =
+      std::function<MixerLayer(int layer, const std::string& prefix, const RmsNorm& norm)>;
 
   enum class Blocks : uint8_t {
     all,

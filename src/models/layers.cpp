@@ -203,8 +203,8 @@ void Mlp::forward(const ResidentModel& model, int rows, const RmsNorm& norm) con
   down_->forward(model, rows);
 }
 
-Attention::Attention(Blueprint& blueprint, const ModulePath& path, VectorId frequencies,
-                     std::optional<NormScale> head_norm)
+Attention::Attention(Blueprint& blueprint, const ModulePath& path, const RmsNorm& norm,
+                     VectorId frequencies, std::optional<NormScale> head_norm)
     : shape_(attention_shape(blueprint)),
       epsilon_(blueprint.config().norm_epsilon),
       frequencies_(frequencies),
@@ -218,12 +218,12 @@ Attention::Attention(Blueprint& blueprint, const ModulePath& path, VectorId freq
                                           {.op = Op::attention, .attention = shape_},
                                           RowScope::sequence})),
       out_(output_projection(blueprint, path, "o_proj", Buffer::mixed,
-                             shape_.query_heads * shape_.head_dim)),
-      cache_(blueprint.add_cache(path.full(), shape_.page_elements())) {
+                             shape_.query_heads * shape_.head_dim)) {
   if (head_norm) {
     query_norm_ = add_norm_weight(blueprint, path / "q_norm", shape_.head_dim, *head_norm);
     key_norm_ = add_norm_weight(blueprint, path / "k_norm", shape_.head_dim, *head_norm);
   }
+  cache_ = blueprint.add_cache({path.full(), norm.weight(), key_norm_}, shape_.page_elements());
 }
 
 void Attention::forward(const ResidentModel& model, const Step& step, const RmsNorm& norm) const {

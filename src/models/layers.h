@@ -34,6 +34,7 @@ class RmsNorm {
   // `gather` lists the rows of the residual to take, or is null.
   void forward(const ResidentModel& model, int rows, const int32_t* gather = nullptr) const;
   NormArgs args(const ResidentModel& model, int rows, const int32_t* gather = nullptr) const;
+  VectorId weight() const { return weight_; }
 
  private:
   int cols_;
@@ -124,9 +125,9 @@ class Mlp {
 
 class Attention {
  public:
-  // `frequencies` comes from add_rope_frequencies. `head_norm` is set if queries and keys have
-  // norms.
-  Attention(Blueprint& blueprint, const ModulePath& path, VectorId frequencies,
+  // `norm` is the one that `forward` will be given. `frequencies` comes from add_rope_frequencies.
+  // `head_norm` is set if queries and keys have norms.
+  Attention(Blueprint& blueprint, const ModulePath& path, const RmsNorm& norm, VectorId frequencies,
             std::optional<NormScale> head_norm);
   void forward(const ResidentModel& model, const Step& step, const RmsNorm& norm) const;
 
@@ -142,7 +143,7 @@ class Attention {
   OpId rope_cache_;
   OpId attention_;
   Projection out_;
-  CacheId cache_;
+  CacheId cache_{};
   std::optional<VectorId> query_norm_;
   std::optional<VectorId> key_norm_;
 };

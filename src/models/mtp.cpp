@@ -56,7 +56,7 @@ Mtp::Mtp(Blueprint& blueprint)
                                    NormScale::one_plus)),
       fc_(blueprint, path_of(blueprint, "fc"), Buffer::mixed, hidden_, 2 * hidden_, RowScope::step),
       input_norm_(blueprint, path_of(blueprint, "layers.0.input_layernorm"), NormScale::one_plus),
-      attention_(blueprint, path_of(blueprint, "layers.0.self_attn"),
+      attention_(blueprint, path_of(blueprint, "layers.0.self_attn"), input_norm_,
                  add_rope_frequencies(blueprint), NormScale::one_plus),
       mlp_norm_(blueprint, path_of(blueprint, "layers.0.post_attention_layernorm"),
                 NormScale::one_plus),

@@ -5,8 +5,9 @@ namespace nybble {
 
 Decoder describe_qwen3(Blueprint& blueprint) {
   const VectorId frequencies = add_rope_frequencies(blueprint);
-  return {blueprint, NormScale::plain, [&](int /*layer*/, const std::string& prefix) {
-            return Attention(blueprint, {prefix, "self_attn"}, frequencies, NormScale::plain);
+  return {blueprint, NormScale::plain,
+          [&](int /*layer*/, const std::string& prefix, const RmsNorm& norm) {
+            return Attention(blueprint, {prefix, "self_attn"}, norm, frequencies, NormScale::plain);
           }};
 }
 

@@ -6,12 +6,14 @@ namespace nybble {
 
 Decoder describe_qwen3_5(Blueprint& blueprint) {
   const VectorId frequencies = add_rope_frequencies(blueprint);
-  return {blueprint, NormScale::one_plus, [&](int layer, const std::string& prefix) -> MixerLayer {
-            if (blueprint.config().layers[layer] == Mixer::gated_delta) {
-              return GatedDeltaNet(blueprint, {prefix, "linear_attn"});
-            }
-            return Attention(blueprint, {prefix, "self_attn"}, frequencies, NormScale::one_plus);
-          }};
+  return {
+      blueprint, NormScale::one_plus,
+      [&](int layer, const std::string& prefix, const RmsNorm& norm) -> MixerLayer {
+        if (blueprint.config().layers[layer] == Mixer::gated_delta) {
+          return GatedDeltaNet(blueprint, {prefix, "linear_attn"});
+        }
+        return Attention(blueprint, {prefix, "self_attn"}, norm, frequencies, NormScale::one_plus);
+      }};
 }
 
 }  // namespace nybble

@@ -5,10 +5,12 @@
 #include <future>
 #include <stdexcept>
 
+#include "catalog/kernel_fault.h"
 #include "catalog/layouts.h"
 #include "checkpoint/parallel.h"
 #include "checkpoint/progress.h"
 #include "core/host.h"
+#include "models/kv_scales.h"
 
 namespace nybble {
 namespace {
@@ -33,28 +35,35 @@ HostWeight read_weight(Checkpoint& checkpoint, const WeightDesc& desc,
 
 ResidentModel::ResidentModel(const Blueprint& blueprint, std::span<const Selection> selections,
                              const MemoryPlan& plan, Backend& backend, Arena& arena)
-    : workspace_{arena.take(plan.bytes.workspace), plan.bytes.workspace} {
+    : backend_(backend),
+      workspace_{arena.take(plan.bytes.workspace), plan.bytes.workspace},
+      first_host_slot_(plan.max_num_seqs + plan.spare_slots) {
   const ModelNeeds& needs = blueprint.needs();
-  bind_kernels(selections, backend);
+  bind_kernels(selections);
   for (const size_t bytes : needs.activation_bytes_per_row) {
     buffers_.push_back(arena.take(bytes * plan.max_num_batched_tokens));
   }
-  for (const size_t bytes : needs.state_bytes_per_slot) {
-    states_.push_back({arena.take(bytes * plan.allocated_slots), bytes});
-  }
+  place_states(needs, plan, arena);
   for (const size_t bytes : needs.log_bytes_per_row) {
     logs_.push_back(arena.take(bytes * 2 * plan.verified_rows));
   }
   place_caches(blueprint, plan.allocated_pages(), arena);
-  load_vectors(blueprint, backend, arena);
+  load_vectors(blueprint, arena);
   // The matrices have been described, so a stray tensor is reported before the long read.
   skipped_tensors_ = blueprint.checkpoint().account_for_tensors();
-  load_matrices(blueprint, selections, backend, arena);
+  load_matrices(blueprint, selections, arena);
   backend.synchronize();
 }
 
 void ResidentModel::run(OpId operation, int rows, const OpArgs& args) const {
-  (*range(operation, rows).launcher)(args, workspace_);
+  const RowRange& chosen = range(operation, rows);
+  if (!watching_) return (*chosen.launcher)(args, workspace_);
+  try {
+    (*chosen.launcher)(args, workspace_);
+    backend_.synchronize();
+  } catch (const Error& error) {
+    throw KernelFault(*chosen.kernel, error);
+  }
 }
 
 const ResidentModel::RowRange& ResidentModel::range(OpId operation, int rows) const {
@@ -63,20 +72,41 @@ const ResidentModel::RowRange& ResidentModel::range(OpId operation, int rows) co
   return *found;
 }
 
-void ResidentModel::copy(Backend& backend, std::span<const Pool> pools, int from, int to) {
-  for (const auto& [data, bytes] : pools)
-    backend.copy(data + to * bytes, data + from * bytes, bytes);
+void ResidentModel::copy_page(int from, int to) const {
+  for (const Pool& pool : pages_) backend_.copy(pool.at(to), pool.at(from), pool.item_bytes);
 }
 
-void ResidentModel::bind_kernels(std::span<const Selection> selections, const Backend& backend) {
+void ResidentModel::copy_state(int from, int to) const {
+  for (size_t index = 0; index < states_.size(); ++index) {
+    const auto at = [&](int slot) {
+      return slot < first_host_slot_ ? states_[index].at(slot)
+                                     : host_states_[index].at(slot - first_host_slot_);
+    };
+    backend_.copy(at(to), at(from), states_[index].item_bytes);
+  }
+}
+
+void ResidentModel::bind_kernels(std::span<const Selection> selections) {
   for (const Selection& selection : selections) {
     if (selection.choices.empty()) throw std::logic_error("an operation has no kernel");
     std::vector<RowRange>& ranges = kernels_.emplace_back();
     for (const KernelChoice& choice : selection.choices) {
-      const Launcher* launcher = backend.find_launcher(choice.kernel->name);
+      const Launcher* launcher = backend_.find_launcher(choice.kernel->name);
       if (launcher == nullptr) throw std::logic_error("a chosen kernel has no launcher");
       ranges.push_back({choice.max_rows, choice.kernel, launcher});
     }
+  }
+}
+
+void ResidentModel::place_states(const ModelNeeds& needs, const MemoryPlan& plan, Arena& arena) {
+  for (const size_t bytes : needs.state_bytes_per_slot) {
+    states_.push_back({arena.take(bytes * plan.allocated_slots), bytes});
+  }
+  if (plan.host_slots == 0) return;
+  host_memory_ = backend_.allocate_on_host(plan.host_bytes);
+  Arena host(host_memory_.get(), plan.host_bytes);
+  for (const size_t bytes : needs.state_bytes_per_slot) {
+    host_states_.push_back({host.take(bytes * plan.host_slots), bytes});
   }
 }
 
@@ -86,34 +116,38 @@ void ResidentModel::place_caches(const Blueprint& blueprint, int pages, Arena& a
     pages_.push_back({arena.take(bytes * pages), bytes});
   }
   auto pool = pages_.begin();
-  for (const std::string& module : blueprint.cache_modules()) {
+  std::vector<CacheSource> unscaled;
+  std::vector<std::optional<KvScales>> stored;
+  for (const CacheSource& source : blueprint.caches()) {
     KvCache& cache = caches_.emplace_back();
     cache.keys = pool++->data;
     cache.values = pool++->data;
-    const std::optional<KvScales> scales = blueprint.checkpoint().read_kv_scales(module);
-    if (needs.kv_type != KvType::e4m3) continue;
-    if (scales) {
-      cache.key_scale = scales->key;
-      cache.value_scale = scales->value;
-    } else {
-      ++unscaled_caches_;
+    if (!stored.emplace_back(blueprint.checkpoint().read_kv_scales(source.module))) {
+      unscaled.push_back(source);
     }
+  }
+  if (needs.kv_type != KvType::e4m3) return;
+  const std::vector<KvScales> derived = derive_kv_scales(blueprint, unscaled);
+  for (size_t index = 0; index < caches_.size(); ++index) {
+    const KvScales scales = stored[index] ? *stored[index] : derived[derived_scales_++];
+    caches_[index].key_scale = scales.key;
+    caches_[index].value_scale = scales.value;
   }
 }
 
-void ResidentModel::load_vectors(const Blueprint& blueprint, Backend& backend, Arena& arena) {
+void ResidentModel::load_vectors(const Blueprint& blueprint, Arena& arena) {
   auto bytes = blueprint.needs().vector_bytes.begin();
   for (const VectorSource& source : blueprint.vectors()) {
     const std::vector<float> values = source(blueprint.checkpoint());
     if (values.size() * sizeof(float) != *bytes) throw std::logic_error("a vector changed size");
     void* device = arena.take(*bytes);
-    backend.upload(device, values.data(), *bytes++);
+    backend_.upload(device, values.data(), *bytes++);
     vectors_.push_back(static_cast<const float*>(device));
   }
 }
 
 void ResidentModel::load_matrices(const Blueprint& blueprint, std::span<const Selection> selections,
-                                  Backend& backend, Arena& arena) {
+                                  Arena& arena) {
   const std::vector<MatrixSource>& sources = blueprint.matrices();
   const auto desc_of = [&](const MatrixSource& source) -> const WeightDesc& {
     return blueprint.needs().operations[static_cast<int>(source.reader)].problem.weight;
@@ -138,7 +172,7 @@ void ResidentModel::load_matrices(const Blueprint& blueprint, std::span<const Se
     reads.pop_front();
     const Layout layout = selections[static_cast<int>(source.reader)].layout;
     void* destination = arena.take(packed_bytes(layout, weight.desc));
-    matrices_.push_back(backend.pack(weight, layout, destination, workspace_));
+    matrices_.push_back(backend_.pack(weight, layout, destination, workspace_));
     bytes_ahead -= weight.desc.stored_bytes();
     progress.advance(weight.desc.stored_bytes());
   }

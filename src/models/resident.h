@@ -26,9 +26,12 @@ class ResidentModel {
     return *range(operation, rows).kernel;
   }
 
-  // In every layer.
-  void copy_page(Backend& backend, int from, int to) const { copy(backend, pages_, from, to); }
-  void copy_state(Backend& backend, int from, int to) const { copy(backend, states_, from, to); }
+  // While this is on, `run` waits for each kernel, and throws a KernelFault for one that fails.
+  void watch_kernels(bool on) { watching_ = on; }
+
+  // In every layer. The plan's host slots are numbered on from the device's that requests use.
+  void copy_page(int from, int to) const;
+  void copy_state(int from, int to) const;
 
   const PackedWeight* matrix(MatrixId id) const { return &matrices_[static_cast<int>(id)]; }
   const float* vector(VectorId id) const { return vectors_[static_cast<int>(id)]; }
@@ -48,8 +51,8 @@ class ResidentModel {
   }
 
   const std::vector<SkippedTensors>& skipped_tensors() const { return skipped_tensors_; }
-  // Attention layers whose E4M3 cache uses scales of 1, because the checkpoint gives none.
-  int unscaled_caches() const { return unscaled_caches_; }
+  // Attention layers whose E4M3 cache has scales from the weights, as the checkpoint gives none.
+  int derived_scales() const { return derived_scales_; }
 
  private:
   struct RowRange {
@@ -62,16 +65,20 @@ class ResidentModel {
   struct Pool {
     std::byte* data;
     size_t item_bytes;
+
+    std::byte* at(int index) const { return data + index * item_bytes; }
   };
 
   const RowRange& range(OpId operation, int rows) const;
-  static void copy(Backend& backend, std::span<const Pool> pools, int from, int to);
-  void bind_kernels(std::span<const Selection> selections, const Backend& backend);
+  void bind_kernels(std::span<const Selection> selections);
+  void place_states(const ModelNeeds& needs, const MemoryPlan& plan, Arena& arena);
   void place_caches(const Blueprint& blueprint, int pages, Arena& arena);
-  void load_vectors(const Blueprint& blueprint, Backend& backend, Arena& arena);
+  void load_vectors(const Blueprint& blueprint, Arena& arena);
   void load_matrices(const Blueprint& blueprint, std::span<const Selection> selections,
-                     Backend& backend, Arena& arena);
+                     Arena& arena);
 
+  Backend& backend_;
+  bool watching_ = false;
   Workspace workspace_;
   std::vector<std::vector<RowRange>> kernels_;
   std::vector<PackedWeight> matrices_;
@@ -79,10 +86,13 @@ class ResidentModel {
   std::vector<KvCache> caches_;
   std::vector<Pool> pages_;
   std::vector<Pool> states_;
+  int first_host_slot_;
+  DeviceMemory host_memory_;
+  std::vector<Pool> host_states_;
   std::vector<void*> buffers_;
   std::vector<void*> logs_;
   std::vector<SkippedTensors> skipped_tensors_;
-  int unscaled_caches_ = 0;
+  int derived_scales_ = 0;
 };
 
 }  // namespace nybble

@@ -14,6 +14,7 @@ struct Card {
   int processors;
   size_t shared_kib;
   double memory_gib;  // roughly what the driver reports, which is a little under the nominal size
+  bool unified = false;
 };
 
 constexpr DeviceKind kCuda = DeviceKind::cuda;
@@ -24,7 +25,7 @@ constexpr Card kCards[] = {
     {"rtx4090", kCuda, "NVIDIA GeForce RTX 4090", "sm_89", cuda_features(89), 128, 99, 23.5},
     {"rtx5090", kCuda, "NVIDIA GeForce RTX 5090", "sm_120", cuda_features(120), 170, 99, 31.3},
     {"rtx-pro-6000", kCuda, "NVIDIA RTX PRO 6000", "sm_120", cuda_features(120), 188, 99, 94.9},
-    {"dgx-spark", kCuda, "NVIDIA DGX Spark", "sm_121", cuda_features(121), 48, 99, 119.6},
+    {"dgx-spark", kCuda, "NVIDIA DGX Spark", "sm_121", cuda_features(121), 48, 99, 119.6, true},
     {"a100", kCuda, "NVIDIA A100 80GB", "sm_80", cuda_features(80), 108, 163, 79.1},
     {"h100", kCuda, "NVIDIA H100 SXM", "sm_90", cuda_features(90), 132, 227, 79.1},
     {"h200", kCuda, "NVIDIA H200", "sm_90", cuda_features(90), 132, 227, 139.7},
@@ -45,13 +46,14 @@ std::vector<std::string_view> card_names() {
 std::optional<DeviceInfo> find_card(std::string_view name) {
   for (const Card& card : kCards) {
     if (card.key != name) continue;
-    return DeviceInfo{card.kind,
-                      std::string(card.name),
-                      std::string(card.architecture),
-                      card.features,
-                      card.processors,
-                      card.shared_kib << 10,
-                      static_cast<size_t>(card.memory_gib * 1024) << 20};
+    return DeviceInfo{.kind = card.kind,
+                      .name = std::string(card.name),
+                      .architecture = std::string(card.architecture),
+                      .features = card.features,
+                      .processors = card.processors,
+                      .shared_bytes_per_block = card.shared_kib << 10,
+                      .memory_bytes = static_cast<size_t>(card.memory_gib * 1024) << 20,
+                      .unified = card.unified};
   }
   return std::nullopt;
 }

@@ -1,5 +1,7 @@
 #include "plan/forced_kernels.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 
 namespace nybble {
@@ -56,6 +58,34 @@ KernelNames parse_forced_kernels(std::span<const std::string> flags,
 void require_forced_kernels(const ModelNeeds& needs, std::span<const Selection> selections,
                             const SelectionRules& rules) {
   for (const std::string& name : rules.forced) require_forced_kernel(name, needs, selections);
+}
+
+// Forces the kernels that would take its place, and then sees whether that is enough.
+std::string flags_to_avoid(const KernelInfo& avoided, const ModelNeeds& needs,
+                           SelectionRules rules) {
+  const std::vector<Selection> before = select_kernels(needs, rules);
+  SelectionRules without = rules;
+  without.failed.emplace(avoided.name, "");
+  const std::vector<Selection> after = select_kernels(needs, without);
+  rules.forced.erase(std::string(avoided.name));
+  for (size_t index = 0; index < before.size(); ++index) {
+    for (const KernelChoice& choice : before[index].choices) {
+      if (choice.kernel != &avoided) continue;
+      for (const KernelChoice& other : after[index].up_to(choice.max_rows)) {
+        if (other.max_rows >= choice.min_rows) rules.forced.emplace(other.kernel->name);
+      }
+    }
+  }
+  for (const Selection& selection : select_kernels(needs, rules)) {
+    if (std::ranges::count(selection.choices, &avoided, &KernelChoice::kernel) > 0) return {};
+  }
+  std::string flags;
+  for (const KernelInfo& kernel : rules.catalog) {
+    if (!rules.forced.contains(kernel.name)) continue;
+    flags +=
+        format_text("{}--kernel {}={}", flags.empty() ? "" : " ", op_name(kernel.op), kernel.name);
+  }
+  return flags;
 }
 
 }  // namespace nybble

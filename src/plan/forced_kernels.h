@@ -13,4 +13,8 @@ KernelNames parse_forced_kernels(std::span<const std::string> flags,
 void require_forced_kernels(const ModelNeeds& needs, std::span<const Selection> selections,
                             const SelectionRules& rules);
 
+// The --kernel flags under which the model runs without `avoided`. Empty if there are none.
+std::string flags_to_avoid(const KernelInfo& avoided, const ModelNeeds& needs,
+                           SelectionRules rules);
+
 }  // namespace nybble

@@ -20,12 +20,14 @@ inline constexpr size_t kBufferAlignment = 256;
 // per-row arrays aligned.
 inline constexpr int kLogitRowMultiple = 64;
 
+inline constexpr double kDefaultUtilization = 0.92;
+
 // The user's sizing flags. Unset values take a default that fits.
 struct MemoryRequest {
   std::optional<int> max_model_len;
   std::optional<int> max_num_seqs;
   std::optional<int> max_num_batched_tokens;
-  double utilization = 0.92;
+  double utilization = kDefaultUtilization;
   std::optional<size_t> kv_cache_bytes;  // replaces `utilization`
   bool graphs = true;
   bool prefix_caching = false;
@@ -78,6 +80,9 @@ struct MemoryPlan {
   int pages = 0;
   int spare_slots = 0;  // for the prefix cache, which also has the slots that no sequence uses
   int allocated_slots = 0;
+  int host_slots = 0;  // more for the prefix cache, in host memory and outside the budget
+  size_t host_bytes = 0;
+  int snapshots() const { return spare_slots + host_slots; }  // while every sequence runs
   int allocated_pages() const { return pages + 1; }
   std::vector<int> graph_sizes;  // ascending, up to max_num_seqs
 
@@ -91,6 +96,7 @@ struct MemoryPlan {
 
   MemoryRegions bytes;
   size_t budget_bytes = 0;
+  size_t margin_bytes = 0;  // of the free memory, which the budget leaves to others
   // Empty when the plan fits. Otherwise the numbers, and flag values that would fit.
   std::string refusal;
 
@@ -124,5 +130,9 @@ inline int logits_stride(int vocab) { return round_up(vocab, kStrideMultiple); }
 std::string size_text(size_t bytes);
 // Such as "weights 17.3 GiB, workspace 512 MiB, ...".
 std::string regions_text(const MemoryRegions& bytes);
+// Such as "2 snapshots of the recurrent state, 1 on the device and 1 in host memory (147.8 MiB)".
+std::string snapshots_text(const MemoryPlan& plan);
+// Such as "1.00 GiB for the desktop". Empty unless others share the device's memory.
+std::string margin_text(const MemoryPlan& plan, const DeviceInfo& device);
 
 }  // namespace nybble

@@ -19,6 +19,10 @@ inline constexpr size_t kMostPages = std::numeric_limits<int32_t>::max() / kPage
 
 // Left free on a GPU whatever the flags, since the driver allocates in large granules.
 inline constexpr size_t kGpuMarginBytes = 256 * kMiB;
+// A desktop's needs grow as windows open, and under WSL2 a full card spills to the host unasked.
+inline constexpr size_t kDesktopMarginBytes = kGiB;
+// A machine with unified memory can hang when that runs out. A small one keeps a seventh.
+inline constexpr size_t kUnifiedMarginBytes = 16 * kGiB;
 inline constexpr size_t kBytesPerGraph = 2 * kMiB;
 inline constexpr size_t kGraphBytesPerLaunch = 8192;
 // The RAM belongs to other programs too, so by default the cache and the state each stop here.
@@ -27,8 +31,8 @@ inline constexpr size_t kCpuPoolBytes = 2 * kGiB;
 inline constexpr int kWantedContext = 8192;
 inline constexpr int kFewestDefaultTokens = 256;
 inline constexpr int kEditsPerSequence = 4096;
-// Slots for the prefix cache: enough for the end of a conversation if they fit at all, and more out
-// of a quarter of the memory that is left.
+// Slots for the prefix cache: enough for a conversation's last user message and its end, in host
+// memory if the device has no room, and more out of a quarter of the memory that is left.
 inline constexpr int kWantedSpareSlots = 2;
 inline constexpr int kMostSpareSlots = 32;
 // Pages beyond a context for each sequence serve only the prefix cache. These bound them, so that a
@@ -84,7 +88,11 @@ struct Planner {
   MemoryRequest request;
 
   bool on_cpu() const { return device.kind == DeviceKind::cpu; }
-  bool is_large() const { return !on_cpu() && device.memory_bytes >= 60 * kGiB; }
+  bool is_large() const { return !on_cpu() && !device.unified && device.memory_bytes >= 60 * kGiB; }
+  // The most that the cache and the state each take by default, where they take the system's RAM.
+  size_t pool_limit() const {
+    return on_cpu() ? kCpuPoolBytes : device.unified ? device.memory_bytes / 8 : SIZE_MAX;
+  }
   size_t page_bytes() const {
     return std::accumulate(needs.cache_bytes_per_page.begin(), needs.cache_bytes_per_page.end(),
                            size_t{0});
@@ -92,9 +100,19 @@ struct Planner {
   size_t pages_in(size_t bytes) const {
     return page_bytes() == 0 ? kMostPages : std::min(bytes / page_bytes(), kMostPages);
   }
+  // A utilization above the default asks for some of the margin, and 1 for three quarters of it.
+  size_t margin() const {
+    if (on_cpu()) return 0;
+    const size_t usual = device.unified ? std::min(kUnifiedMarginBytes, device.memory_bytes / 7)
+                         : device.drives_display ? kDesktopMarginBytes
+                                                 : kGpuMarginBytes;
+    const double asked =
+        std::max(0.0, (request.utilization - kDefaultUtilization) / (1 - kDefaultUtilization));
+    const auto kept = static_cast<size_t>(static_cast<double>(usual) * (1 - 0.75 * asked));
+    return std::max(kept, kGpuMarginBytes);
+  }
   size_t available() const {
-    const size_t margin = on_cpu() ? 0 : std::min(kGpuMarginBytes, supply.free_bytes);
-    return supply.free_bytes - margin + supply.driver_bytes;
+    return supply.free_bytes - std::min(margin(), supply.free_bytes) + supply.driver_bytes;
   }
   size_t budget() const {
     if (request.kv_cache_bytes) return available();
@@ -163,6 +181,7 @@ struct Planner {
   MemoryPlan lay_out(const Sizes& sizes) const {
     MemoryPlan plan;
     plan.budget_bytes = budget();
+    plan.margin_bytes = margin();
     plan.max_model_len = sizes.context;
     plan.max_num_seqs = std::min(sizes.sequences, sizes.tokens);
     plan.max_num_batched_tokens = static_cast<int>(
@@ -174,6 +193,8 @@ struct Planner {
     const bool pads = request.graphs && std::cmp_less(plan.graph_sizes.size(), plan.max_num_seqs);
     plan.spare_slots = sizes.spare_slots;
     plan.allocated_slots = plan.max_num_seqs + plan.spare_slots + (pads ? 1 : 0);
+    if (saves_state()) plan.host_slots = std::max(0, kWantedSpareSlots - plan.spare_slots);
+    plan.host_bytes = buffers_bytes(needs.state_bytes_per_slot, plan.host_slots);
 
     const size_t rows = plan.max_num_batched_tokens;
     const size_t context_pages = ceil_div(size_t{1} * sizes.context, kPageTokens);
@@ -247,8 +268,7 @@ struct Planner {
         const MemoryPlan plan = lay_out(sizes);
         if (!fits(plan)) continue;
         // Slots are of no use without cache for their sequences, so the state gets half at most.
-        const size_t state_limit =
-            std::min(pool_room(plan) / 2, on_cpu() ? kCpuPoolBytes : SIZE_MAX);
+        const size_t state_limit = std::min(pool_room(plan) / 2, pool_limit());
         if (plan.bytes.state <= state_limit || sizes.sequences == ladder.front()) return sizes;
       }
       if (request.max_num_batched_tokens ||
@@ -272,7 +292,7 @@ struct Planner {
     const MemoryPlan bare = lay_out(sizes);
     if (!saves_state() || !fits(bare)) return 0;
     const size_t left = bare.budget_bytes - bare.bytes.total();
-    const size_t share = std::min(left, on_cpu() ? kCpuPoolBytes : SIZE_MAX) / 4;
+    const size_t share = std::min(left, pool_limit()) / 4;
     return *largest_passing(0, kMostSpareSlots, [&](int slots) {
       sizes.spare_slots = slots;
       const size_t added = lay_out(sizes).bytes.state - bare.bytes.state;
@@ -297,7 +317,7 @@ struct Planner {
       const size_t left = plan.budget_bytes - plan.bytes.total();
       const size_t least = plan.pages;
       size_t pages = least + pages_in(left - std::min(left, rounding));
-      if (on_cpu()) pages = std::min(pages, std::max(least, pages_in(kCpuPoolBytes)));
+      pages = std::min(pages, std::max(least, pages_in(pool_limit())));
       set_pages(plan, std::min({pages, useful_pages(least, plan.max_num_seqs), kMostPages}));
     }
     return plan;

@@ -1,6 +1,4 @@
 // A memory plan in words: its regions, and for one that does not fit, the flags that would mend it.
-#include <cmath>
-
 #include "core/error.h"
 #include "plan/memory_planner.h"
 
@@ -45,11 +43,13 @@ struct Adviser : Planner {
         found.emplace_back("no --kv-cache-memory-bytes");
       }
     } else {
-      const double share = std::ceil(100.0 * static_cast<double>(refused.bytes.total()) /
-                                     static_cast<double>(device.memory_bytes)) /
-                           100;
-      if (share <= 1 && fits_after([&](Planner& other) { other.request.utilization = share; })) {
+      // It may have to be more than the plan's share, to take from the margin too.
+      for (size_t percent = ceil_div(100 * refused.bytes.total(), device.memory_bytes);
+           percent <= 100; ++percent) {
+        const double share = static_cast<double>(percent) / 100;
+        if (!fits_after([&](Planner& other) { other.request.utilization = share; })) continue;
         found.push_back(format_text("--gpu-memory-utilization {:.2f}", share));
+        break;
       }
     }
     return found;
@@ -84,11 +84,13 @@ struct Adviser : Planner {
           request.kv_cache_bytes.value_or(0), plan.cache_tokens(), plan.max_model_len,
           advice(plan));
     }
+    const std::string margin = margin_text(plan, device);
     const std::string limit =
         plan.budget_bytes < available()
             ? format_text("--gpu-memory-utilization {} of {}", request.utilization,
                           size_text(device.memory_bytes))
-            : format_text("what is free of {}", size_text(device.memory_bytes));
+            : format_text("what is free of {}{}{}", size_text(device.memory_bytes),
+                          margin.empty() ? "" : ", less ", margin);
     return format_text(
         "not enough memory on {}: a context of {} tokens and {} sequence{} need {} ({}), and the "
         "budget is {} ({}). {}",
@@ -125,6 +127,22 @@ std::string regions_text(const MemoryRegions& bytes) {
     if (size > 0) text += format_text("{}{} {}", text.empty() ? "" : ", ", name, size_text(size));
   }
   return text;
+}
+
+std::string snapshots_text(const MemoryPlan& plan) {
+  const std::string in_host = format_text("in host memory ({})", size_text(plan.host_bytes));
+  const std::string where =
+      plan.host_slots == 0 ? "on the device"
+      : plan.spare_slots == 0
+          ? in_host
+          : format_text("{} on the device and {} {}", plan.spare_slots, plan.host_slots, in_host);
+  return format_text("{} snapshots of the recurrent state, {}", plan.snapshots(), where);
+}
+
+std::string margin_text(const MemoryPlan& plan, const DeviceInfo& device) {
+  if (!device.unified && !device.drives_display) return {};
+  return format_text("{} for the {}", size_text(plan.margin_bytes),
+                     device.unified ? "system, which shares this memory" : "desktop");
 }
 
 }  // namespace nybble

@@ -32,6 +32,12 @@ TEST(Speed, PrefillCountsEachMatrixUnitAndCausalPairs) {
   EXPECT_DOUBLE_EQ(prefill_limit(work, kLimits, 4, 3), 4 / 8.0);  // two steps
 }
 
+TEST(Speed, Fp4WorkRunsAtTheFp4Rate) {
+  DeviceLimits limits = kLimits;
+  limits.fp4_flops = 800;
+  EXPECT_DOUBLE_EQ(prefill_limit({.fp4_flops_per_token = 3 * 200}, limits, 4, 4), 4 / 3.0);
+}
+
 TEST(Speed, AStepReadsOnlyTheExpertsThatItsTokensChoose) {
   const ModelWork work{.weight_bytes_per_step = 100, .routed_expert_bytes = 1600, .route = {8, 2}};
   EXPECT_DOUBLE_EQ(decode_limit(work, kLimits, 1, 0), 1 / 0.5);  // a quarter of them

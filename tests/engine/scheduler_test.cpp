@@ -82,7 +82,7 @@ TEST(StatePool, ALongConversationKeepsItsEndAndSomeOfItsPast) {
   StatePool pool(6);
   const std::vector<Token> tokens(4000, 1);
   for (int length = 100; length <= 4000; length += 100) {
-    pool.save(pool.take(), "", std::span(tokens).first(length));
+    pool.save_prompt("", std::span(tokens).first(length), {.latest = true});
   }
   EXPECT_EQ(pool.find("", tokens).tokens, 4000);
   EXPECT_GT(pool.find("", std::span(tokens).first(3000)).tokens, 0);
@@ -98,6 +98,7 @@ class Workload {
     limits_.pages = between(3, 16);
     limits_.edits = 10;
     limits_.spare_slots = between(0, 3);
+    limits_.host_slots = between(0, 2);
     limits_.reuse = reuse;
     cache_.resize(limits_.pages);
     states_.resize(limits_.slots());
@@ -163,6 +164,7 @@ class Workload {
     std::set<int> slots;
     for (const Sequence& sequence : live_) {
       pages.insert(sequence.pages.begin(), sequence.pages.end());
+      EXPECT_LT(sequence.slot, limits_.slots() - limits_.host_slots);
       EXPECT_TRUE(sequence.slot < 0 || slots.insert(sequence.slot).second);
     }
     EXPECT_EQ(pages.size() + scheduler.free_pages(), limits_.pages);

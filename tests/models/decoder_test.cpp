@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "backends/open.h"
+#include "ops/reference.h"
 #include "support/test_support.h"
 
 namespace nybble {
@@ -257,14 +258,41 @@ TEST_F(Experts, UnlikeOrMappedExpertsAreRefusedByName) {
 
 TEST(Decoder, AnFp8CacheTakesTheCheckpointsScalesAndCountsLayersWithout) {
   TestModel unscaled(fixture("llama-nvfp4"), {}, KvType::e4m3);
-  EXPECT_EQ(unscaled.load().unscaled_caches(), unscaled.blueprint.config().layers.size());
+  EXPECT_EQ(unscaled.load().derived_scales(), unscaled.blueprint.config().layers.size());
 
   TestModel scaled(fixture("llama-nvfp4"), {}, KvType::e4m3);
   scaled.checkpoint.kv_scales = {0.25F, 0.5F};
   const ResidentModel& model = scaled.load();
-  EXPECT_EQ(model.unscaled_caches(), 0);
+  EXPECT_EQ(model.derived_scales(), 0);
   EXPECT_EQ(model.cache(CacheId{1}).key_scale, 0.25F);
   EXPECT_EQ(model.cache(CacheId{1}).value_scale, 0.5F);
+}
+
+// The residual that points along (row * norm weight) gives that row's largest possible output.
+TEST(Decoder, ADerivedScaleHoldsTheWorstInputAndWastesLittle) {
+  const auto checkpoint = open_checkpoint(fixture("llama-nvfp4"));
+  const ModelConfig& config = checkpoint->config();
+  const int rows = config.kv_heads * config.head_dim;
+  const int cols = config.hidden;
+  const std::string module = "model.layers.1.self_attn.v_proj";
+  const HostWeight weight{{checkpoint->describe_matrix(module, rows, cols), cols, {rows}},
+                          {checkpoint->read_matrix(module, rows, cols)}};
+  const std::vector<float> norm =
+      checkpoint->read_floats("model.layers.1.input_layernorm.weight", {cols});
+  double largest = 0;
+  for (int row = 0; row < rows; ++row) {
+    std::vector<double> x = reference::weight_row(weight, row);
+    for (int col = 0; col < cols; ++col) x[col] *= norm[col];
+    const double rms = std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / cols);
+    for (int col = 0; col < cols; ++col) x[col] *= norm[col] / rms;
+    largest = std::max(largest, reference::linear(weight, x)[row].value);
+  }
+  for (const Alterations& altered : {Alterations{}, Alterations{.rotated = {"v_proj"}}}) {
+    TestModel model(fixture("llama-nvfp4"), altered, KvType::e4m3);
+    const double reach = kE4m3Max * model.load().cache(CacheId{1}).value_scale;
+    EXPECT_GT(reach, largest);
+    EXPECT_LT(reach, 2.25 * largest);
+  }
 }
 
 }  // namespace

@@ -1,0 +1,162 @@
+"""First contact with a card, through the stand-ins of tests/backends/stand_in."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from harness import PATIENCE, PROGRAM, ROOT
+
+MODEL = ROOT / "tests/fixtures/mtp/dense"
+LARGE = ROOT / "tests/fixtures/configs/qwen3.5-27b-awq"
+RUN = ("run", MODEL, "-p", "When the fog lifts,", "--max-tokens", "20", "--temperature", "0")
+GIB = 2**30
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """Runs a copy of the program, which looks for its GPU's library beside itself."""
+    program = shutil.copy(PROGRAM, tmp_path)
+    stand_ins = PROGRAM.parent / "stand_in"
+    shutil.copy(stand_ins / "libstand_in_driver.so", tmp_path / "libcuda.so.1")
+
+    def run(*arguments, traits="", library="libstand_in_backend.so", **variables):
+        (tmp_path / "libnybble_cuda.so").unlink(missing_ok=True)
+        if library:
+            (tmp_path / "libnybble_cuda.so").symlink_to(stand_ins / library)
+        environment = {key: value for key, value in os.environ.items() if "VISIBLE" not in key}
+        environment |= {"STAND_IN": traits, "LD_LIBRARY_PATH": str(tmp_path), **variables}
+        command = [program, *arguments, "--threads", "1"]
+        return subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=PATIENCE
+        )
+
+    return run
+
+
+@pytest.fixture
+def answer(machine):
+    done = machine(*RUN, "--device", "cpu", traits="refuses")
+    assert done.returncode == 0 and "GPU" not in done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("command", [RUN, ("serve", MODEL), ("explain", MODEL), ("selftest",)])
+def test_a_gpu_that_its_back_end_cannot_use_is_an_error(machine, command):
+    done = machine(*command, traits="refuses")
+    assert done.returncode == 1
+    assert "the stand-in's reason" in done.stderr and "--device cpu" in done.stderr
+
+
+def test_so_is_a_back_end_that_does_not_load_or_a_driver_that_does_not_start(machine):
+    for done in (
+        machine(*RUN, library="libstand_in_driver.so"),
+        machine(*RUN, traits="refuses", STAND_IN_CUINIT="803"),
+    ):
+        assert done.returncode == 1 and "--device cpu" in done.stderr
+
+
+def test_a_build_for_the_cpu_warns_of_the_gpu(machine, answer):
+    done = machine(*RUN, library=None)
+    assert done.stdout == answer
+    assert re.search("warning.*NVIDIA GPU.*no back end.*--device cpu", done.stderr, re.IGNORECASE)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"STAND_IN_CUINIT": "100"}, {"STAND_IN_CUINIT": "34"}, {"CUDA_VISIBLE_DEVICES": ""}],
+)
+def test_without_a_gpu_the_cpu_runs(machine, answer, variables):
+    assert machine(*RUN, traits="refuses", **variables).stdout == answer
+
+
+@pytest.mark.parametrize("fault", ["faults-at-once", "faults-late"])
+def test_a_sticky_error_names_its_kernel_and_a_way_round_that_works(machine, fault):
+    serve = ("serve", MODEL, "--port", "0", "--max-num-seqs", "96")
+    done = machine(*serve, traits=fault)
+    assert done.returncode == 1
+    assert "linear_f32 stopped the device" in done.stderr and "illegal instruction" in done.stderr
+    assert "self-check" not in done.stderr
+    flags = re.search(r"start again with (.*?)\. ", done.stderr)[1].split()
+    bench = ("bench", MODEL, "--max-num-seqs", "96")
+    assert machine(*bench, *flags, traits=fault).returncode == 0
+
+
+def test_selftest_stops_at_a_sticky_error(machine):
+    done = machine("selftest", "--quick", "--json", "--filter", "linear", traits="faults-at-once")
+    report = json.loads(done.stdout)
+    assert done.returncode == 1 and report["failed"] == 1
+    (failed,) = [kernel for kernel in report["kernels"] if kernel["failures"]]
+    assert "--exclude linear_f32" in failed["failures"][0]["detail"]
+
+
+def test_an_error_that_is_not_sticky_only_changes_the_kernel(machine):
+    done = machine(*RUN, traits="fails-to-launch")
+    assert done.returncode == 0 and "linear_f32 failed its self-check" in done.stderr
+
+
+@pytest.mark.parametrize("traits", ["", "skips-in-graphs"])
+def test_graphs_that_replay_wrongly_are_not_used(machine, answer, traits):
+    done = machine(*RUN, traits=traits)
+    assert done.stdout == answer
+    assert ("graphs are off" in done.stderr) == bool(traits)
+
+
+def test_a_kernel_whose_results_vary_stops_the_start(machine):
+    done = machine(*RUN, traits="races")
+    assert done.returncode == 1 and "different results from run to run" in done.stderr
+
+
+def test_rocm_7_2_gets_a_warning_about_graphs(machine):
+    assert "ROCm 7.2" in machine(*RUN, traits="rocm-7.2").stderr
+    assert "ROCm 7.2" not in machine(*RUN, "--enforce-eager", traits="rocm-7.2").stderr
+
+
+@pytest.mark.parametrize("traits", ["display", "display spills"])
+def test_memory_that_lies_on_the_host_is_reported(machine, traits):
+    done = machine(*RUN, "--kv-cache-memory-bytes", str(300 << 20), traits=traits)
+    assert done.returncode == 0
+    assert ("256.0 MiB of the planned memory is as slow" in done.stderr) == ("spills" in traits)
+
+
+def test_a_desktop_keeps_a_margin(machine):
+    def left_free(traits, *flags):
+        model = ROOT / "tests/fixtures/llama-nvfp4"
+        memory = json.loads(machine("explain", model, "--json", *flags, traits=traits).stdout)[
+            "memory"
+        ]
+        return 20.5 * GIB - (memory["budget_bytes"] - memory["driver_bytes"])
+
+    assert left_free("rtx4090") == GIB / 4
+    assert left_free("rtx4090 display") == GIB
+    assert left_free("rtx4090 display", "--kv-cache-memory-bytes", "1000000000") == GIB
+    assert left_free("rtx4090 display", "--gpu-memory-utilization", "1") == GIB / 4
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        (LARGE, ()),
+        (LARGE, ("--gpu-memory-utilization", "0.9")),
+        (LARGE.with_name("llama-70b-nvfp4"), ()),
+        (ROOT / "tests/fixtures/llama-nvfp4", ()),
+    ],
+)
+def test_unified_memory_is_left_to_the_system(nybble, model, flags):
+    plan = json.loads(nybble("explain", model, "--json", "--device", "dgx-spark", *flags).stdout)
+    memory = plan["memory"]
+    assert plan["device"]["memory_bytes"] - memory["budget_bytes"] >= 16 * GIB
+    assert memory["planned_bytes"] - memory["weights_bytes"] < 48 * GIB
+    assert memory["max_num_seqs"] <= 64
+    config = json.loads((model / "config.json").read_text())
+    assert memory["max_model_len"] == config.get("text_config", config)["max_position_embeddings"]
+
+
+def test_a_refusal_names_the_utilization_that_takes_enough_of_the_margin(nybble):
+    line = ("explain", LARGE, "--json", "--device", "dgx-spark", "--max-num-seqs", "540")
+    refusal = json.loads(nybble(*line, "--max-model-len", "256K").stdout)["memory"]["refusal"]
+    assert "less 16.00 GiB for the system" in refusal
+    flag = re.search(r"--gpu-memory-utilization [\d.]+$", refusal)[0].split()
+    assert json.loads(nybble(*line, "--max-model-len", "256K", *flag).stdout)["memory"]["fits"]
