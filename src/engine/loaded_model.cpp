@@ -44,18 +44,27 @@ TextTools load_text_tools(const EngineOptions& options, const std::filesystem::p
   }
 
   if (!options.chat_template.empty()) {
-    tools.chat_template = std::make_unique<ChatTemplate>(options.chat_template, special);
+    tools.chat_template = load_chat_template(options.chat_template, special);
     return tools;
   }
   try {
     if (const auto source = read_chat_template(folder)) {
-      tools.chat_template = std::make_unique<ChatTemplate>(*source, special);
+      tools.chat_template = load_chat_template(*source, special);
     }
   } catch (const Error& error) {
     log_warning("chat is off until --chat-template replaces the checkpoint's template: {}",
                 error.what());
   }
   return tools;
+}
+
+// A model's vocabulary is padded, but by far less than this allows.
+void check_tokenizer_size(const Tokenizer& tokenizer, const std::string& flag, int vocab) {
+  if (vocab - tokenizer.size() <= std::max(1024, vocab / 8)) return;
+  const std::string sizes =
+      format_text("has {} tokens, and the model has {}", tokenizer.size(), vocab);
+  if (!flag.empty()) fail("--tokenizer {} {}; name the model's own tokenizer", flag, sizes);
+  log_warning("the checkpoint's tokenizer {}; the others are decoded as nothing", sizes);
 }
 
 // With dummy weights, the tokenizer may be another model's and its ids out of range.
@@ -160,6 +169,9 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   }
 
   TextTools tools = text_tools.get();
+  if (tools.tokenizer && !options.dummy_weights) {
+    check_tokenizer_size(*tools.tokenizer, options.tokenizer, info.config.vocab);
+  }
   model.tokenizer = std::move(tools.tokenizer);
   model.chat_template = std::move(tools.chat_template);
   info.generation_defaults = designs.checkpoint().generation_defaults();
