@@ -37,6 +37,7 @@ PYTEST := NYBBLE_BUILD_DIR='$(abspath $(BUILD))' $(PYTHON) -m pytest
 TEST_TOOLS := $(if $(VENV),$(VENV)/test-tools)
 ORACLE_TOOLS := $(if $(VENV),$(VENV)/oracle-tools)
 ECOSYSTEM_TOOLS := $(if $(VENV),$(VENV)/ecosystem-tools)
+AGENT_TOOLS := $(if $(VENV),$(VENV)/agent-tools)
 FLA_TOOLS := $(if $(VENV),$(VENV)/fla-tools)
 VLLM_TOOLS := $(if $(VENV),$(VENV)/vllm-tools)
 SANITIZER := '$(dir $(NVCC))compute-sanitizer' --error-exitcode 1
@@ -62,7 +63,7 @@ compile = cmake --build '$(1)' --parallel $(JOBS) --target $(2)
 quoted = '$(subst ','\'',$(value $(1)))'
 
 .PHONY: nybble configure everything run test test-oracle test-ecosystem test-sanitizers test-gpu
-.PHONY: library python test-packages test-gpu-cuda test-gpu-hip test-twins test-vllm
+.PHONY: library python test-packages test-gpu-cuda test-gpu-hip test-twins test-vllm test-agents
 .PHONY: all-targets all-cuda-targets all-hip-targets fuzz lint format tools
 .NOTPARALLEL:
 unexport MODEL PROMPT
@@ -101,7 +102,10 @@ test-vllm: python $(VLLM_TOOLS)
 	NYBBLE_BUILD_DIR='$(abspath $(BUILD))' $(if $(VENV),$(VENV)/vllm/bin/python,python3) -m pytest tests/plugin
 
 test-ecosystem: nybble $(ECOSYSTEM_TOOLS)
-	$(PYTEST) tests/ecosystem
+	$(PYTEST) tests/ecosystem --ignore tests/ecosystem/agents
+
+test-agents: nybble $(AGENT_TOOLS)
+	$(PYTEST) tests/ecosystem/agents
 
 test-sanitizers: $(SANITIZERS:%=test-sanitizer-%)
 
@@ -187,6 +191,10 @@ $(FLA_TOOLS): tests/torch/requirements.txt $(ORACLE_TOOLS)
 $(VLLM_TOOLS): tests/plugin/requirements.txt $(TEST_TOOLS)
 	$(PYTHON) -m venv '$(VENV)/vllm'
 	'$(VENV)/vllm/bin/python' -m pip install -q --no-compile --disable-pip-version-check -r $<
+	touch '$@'
+
+$(AGENT_TOOLS): tests/ecosystem/agents/requirements.txt $(TEST_TOOLS)
+	$(PYTHON) -m pip install -q --no-compile --disable-pip-version-check -r $<
 	touch '$@'
 
 $(ECOSYSTEM_TOOLS): tests/ecosystem/requirements.txt $(ORACLE_TOOLS)
