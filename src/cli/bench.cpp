@@ -329,7 +329,7 @@ class Bench : public Command {
     return context;
   }
 
-  EngineFlags engine_flags_;
+  EngineFlags engine_flags_{0};  // A fixed seed keeps its prompts the same.
   std::vector<int> prompt_tokens_;
   std::vector<int> sequences_;
   std::optional<int> context_;
