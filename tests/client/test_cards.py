@@ -43,7 +43,9 @@ def answer(machine):
     return done.stdout
 
 
-@pytest.mark.parametrize("command", [RUN, ("serve", MODEL), ("explain", MODEL), ("selftest",)])
+@pytest.mark.parametrize(
+    "command", [RUN, ("serve", MODEL, "--port", "0"), ("explain", MODEL), ("selftest",)]
+)
 def test_a_gpu_that_its_back_end_cannot_use_is_an_error(machine, command):
     done = machine(*command, traits="refuses")
     assert done.returncode == 1
