@@ -22,9 +22,9 @@ class Schemas:
 
     def __init__(self, random):
         self.random = random
+        self.references = []
 
     def document(self):
-        self.references = []
         definitions = {}
         for name in ["one", "two"][: self.random.choice([0, 0, 1, 2])]:
             definitions[name] = self.schema(1)
@@ -60,7 +60,9 @@ class Schemas:
                 return self.schema(depth)
             return self.keywords(kind, depth, 0.25)
 
-        name = self.random.choice(["anyOf", "anyOf", "oneOf", "oneOf", "allOf", "not", "if", "$ref"])
+        name = self.random.choice(
+            ["anyOf", "anyOf", "oneOf", "oneOf", "allOf", "not", "if", "$ref"]
+        )
         if name == "$ref":
             return {name: self.random.choice(self.references)} if self.references else {}
         if name == "if":
@@ -121,7 +123,7 @@ class Schemas:
 
 
 def _multiple_of(validator, step, value, schema):
-    """As the specification has it: jsonschema divides floats, and finds 0.07 no multiple of 0.01."""
+    """By the specification. jsonschema divides floats, and finds 0.07 no multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
         yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
 

@@ -67,6 +67,7 @@ TEST_F(Grammars, ASchemasMaskHoldsTheTokensThatAreAccepted) {
   const GrammarSpec spec{Kind::json_schema, R"({"type": "array", "minItems": 6, "prefixItems": [
       {"type": "string", "minLength": 3, "maxLength": 9}, {"type": "string", "pattern": "a"},
       {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "string", "pattern": "^[a-t ]+$"}]},
+      {"type": "string", "pattern": "^[^u-z]+$", "minLength": 2, "maxLength": 40},
       {"type": "object"}, {"items": {"type": "string", "maxLength": 4}, "uniqueItems": true}]})"};
   std::mt19937 random(1);
   std::vector<uint32_t> mask((tokenizer_.size() + 2 + 31) / 32);

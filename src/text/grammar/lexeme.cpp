@@ -59,6 +59,7 @@ void Lexeme::find_lengths() {
     queue.push_back(state);
   }
   for (; !queue.empty(); queue.pop_front()) {
+    longest_ending_ = row[queue.front()];
     for (const uint32_t state : before[queue.front()]) {
       if (row[state] != kUnbounded) continue;
       row[state] = row[queue.front()] + 1;
@@ -155,6 +156,13 @@ std::optional<uint32_t> Lexeme::room_for_plain_text(const Cursor& cursor) const 
   if (texts_.max == kUnbounded) return kUnbounded;
   if (plain_[cursor.state] == Plain::all_accepted) return texts_.max - cursor.length;
   return std::nullopt;
+}
+
+Cursor Lexeme::with_any_length(Cursor cursor, uint32_t characters) const {
+  if (texts_.max - cursor.length > characters + longest_ending_) {
+    cursor.length = std::min(cursor.length, texts_.min);
+  }
+  return cursor;
 }
 
 bool Lexeme::allows_one_of(const Cursor& cursor, char32_t first, char32_t last,

@@ -49,6 +49,9 @@ class Lexeme {
   bool complete(const Cursor& cursor) const;
   // If any plain characters may come next, how many of them may: kUnbounded, or an exact number.
   std::optional<uint32_t> room_for_plain_text(const Cursor& cursor) const;
+  // A cursor that allows the same next `characters`, and is the same for all that are far from the
+  // bounds on the length.
+  Cursor with_any_length(Cursor cursor, uint32_t characters) const;
 
  private:
   // What a state allows of the texts that are plain characters alone.
@@ -71,6 +74,7 @@ class Lexeme {
   // `cycle_start_` on, the rows repeat.
   std::vector<std::vector<uint32_t>> beyond_;
   size_t cycle_start_ = 0;
+  uint32_t longest_ending_ = 0;  // the largest of row 0
   std::vector<Plain> plain_;
 };
 

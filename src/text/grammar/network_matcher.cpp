@@ -1,7 +1,6 @@
 #include "text/grammar/network_matcher.h"
 
 #include <algorithm>
-#include <map>
 #include <string>
 #include <utility>
 
@@ -14,8 +13,6 @@ using State = Parser::State;
 
 // What a matcher has learned is dropped when it has grown by this much.
 constexpr size_t kMaxLearnedBytes = size_t{2} << 20;
-// A mask is kept if it took more trie nodes than this, which is some 50 microseconds.
-constexpr size_t kCheapWalk = 10'000;
 
 class NetworkMatcher : public GrammarMatcher {
  public:
@@ -32,11 +29,7 @@ class NetworkMatcher : public GrammarMatcher {
       masks_.clear();
     }
     const State state = states_.back();
-    if (const auto known = masks_.find(state); known != masks_.end()) {
-      std::ranges::copy(known->second, mask.begin());
-      return;
-    }
-    const size_t visited = tokens_.vocabulary.fill_mask(parser_, state, mask);
+    tokens_.vocabulary.fill_mask(parser_, state, masks_, mask);
     const auto set = [&](Token token, bool allowed) {
       const uint32_t bit = 1U << token % 32;
       mask[token / 32] = allowed ? mask[token / 32] | bit : mask[token / 32] & ~bit;
@@ -49,7 +42,6 @@ class NetworkMatcher : public GrammarMatcher {
           "{} deep",
           kMaxDepth);
     }
-    if (visited > kCheapWalk) masks_[state].assign(mask.begin(), mask.end());
   }
 
   bool accept(Token token) override {
@@ -99,7 +91,7 @@ class NetworkMatcher : public GrammarMatcher {
   std::vector<Token> tags_;
   Parser parser_;
   size_t kept_bytes_ = 0;
-  std::map<State, std::vector<uint32_t>> masks_;
+  Vocabulary::Masks masks_;
   std::string output_;
   std::vector<State> states_;  // before each of the last tokens, and now
   std::vector<size_t> sizes_;  // of the output, before each of them

@@ -35,10 +35,9 @@ struct Parser::Step {
 
 Parser::Parser(const Network& network) : network_(&network) { intern({}); }
 
-size_t Parser::hash(const Item& item) {
-  const auto& [state, length, bits, read, size] = item.cursor;
-  return boost::hash_value(
-      std::tuple(item.edge, item.taken.get(), state, length, bits, read, item.callers));
+size_t Parser::Item::hash() const {
+  return boost::hash_value(std::tuple(edge, taken.get(), cursor.state, cursor.length, cursor.bits,
+                                      cursor.read, callers));
 }
 
 Parser::State Parser::start() {
@@ -180,6 +179,15 @@ std::optional<uint32_t> Parser::room_for_plain_text(State state, uint32_t enough
     }
   }
   return exact || most >= enough ? std::optional(most) : std::nullopt;
+}
+
+Parser::State Parser::with_any_length(State state, uint32_t characters) {
+  Items items = states_[state];
+  for (Item& item : items.items) {
+    if (const Lexeme* own = item.lexeme())
+      item.cursor = own->with_any_length(item.cursor, characters);
+  }
+  return intern(std::move(items));
 }
 
 Parser Parser::compacted(std::span<State> kept) const {

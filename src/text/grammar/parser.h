@@ -43,6 +43,9 @@ class Parser {
   // kUnbounded, or at least `enough`, if all of interest may.
   std::optional<uint32_t> room_for_plain_text(State state, uint32_t enough) const;
 
+  // A state that allows the same next `characters`, and that recurs as a counted text grows.
+  State with_any_length(State state, uint32_t characters);
+
   size_t bytes() const { return bytes_; }
   // A parser that knows only `kept`, which is renumbered for it.
   Parser compacted(std::span<State> kept) const;
@@ -70,7 +73,8 @@ class Parser {
 
     const Lexeme* lexeme() const { return remaining ? remaining.get() : edge->lexeme; }
     bool operator==(const Item&) const = default;
-    friend size_t hash_value(const Item& item) { return hash(item); }
+    size_t hash() const;
+    friend size_t hash_value(const Item& item) { return item.hash(); }
   };
   struct Items {
     std::vector<Item> items;
@@ -86,7 +90,6 @@ class Parser {
   };
   struct Step;
 
-  static size_t hash(const Item& item);
   State learn(State state, uint8_t byte);
   State advance(State state, uint8_t byte, const std::string_view* output);
   void enter(const Network::Edge& edge, const Arrival& arrival, Step& step);

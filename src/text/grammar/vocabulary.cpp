@@ -11,6 +11,8 @@ namespace {
 // Longer tokens are few, and are walked with those that are not plain.
 constexpr uint32_t kLongestPlainToken = 24;
 constexpr size_t kLongestToken = 0xFFFF;
+// In trie nodes: some 50 microseconds.
+constexpr size_t kCheapWalk = 10'000;
 
 std::optional<uint32_t> plain_length(std::string_view bytes) {
   uint32_t length = 0;
@@ -86,15 +88,18 @@ size_t Vocabulary::walk(const Trie& trie, Parser& parser, Parser::State state,
   return visited;
 }
 
-size_t Vocabulary::fill_mask(Parser& parser, Parser::State state, std::span<uint32_t> mask) const {
+void Vocabulary::fill_mask(Parser& parser, Parser::State state, Masks& known,
+                           std::span<uint32_t> mask) const {
   std::ranges::fill(mask, 0);
-  size_t visited = 0;
   if (const auto room = parser.room_for_plain_text(state, kLongestPlainToken)) {
     std::ranges::copy(plain_up_to_[std::min(*room, kLongestPlainToken)], mask.begin());
-  } else {
-    visited = walk(plain_, parser, state, mask);
+  } else if (const Parser::State like = parser.with_any_length(state, kLongestPlainToken);
+             known.contains(like)) {
+    std::ranges::copy(known[like], mask.begin());
+  } else if (walk(plain_, parser, like, mask) > kCheapWalk) {
+    known[like].assign(mask.begin(), mask.end());
   }
-  return visited + walk(others_, parser, state, mask);
+  walk(others_, parser, state, mask);
 }
 
 }  // namespace nybble::grammar

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -16,9 +17,11 @@ class Vocabulary {
   // Special tokens are left out.
   Vocabulary(const Tokenizer& tokenizer, int size);
 
-  // Sets the bit of each token that may follow `state`, and clears the others. Returns the number
-  // of trie nodes that it visited.
-  size_t fill_mask(Parser& parser, Parser::State state, std::span<uint32_t> mask) const;
+  // The masks of plain tokens that took long to make, for the states of one parser.
+  using Masks = std::map<Parser::State, std::vector<uint32_t>>;
+
+  // Sets the bit of each token that may follow `state`, and clears the others.
+  void fill_mask(Parser& parser, Parser::State state, Masks& known, std::span<uint32_t> mask) const;
 
  private:
   // In preorder. Equal tokens have a last node each.
@@ -32,6 +35,7 @@ class Vocabulary {
   using Entries = std::vector<std::pair<std::string_view, Token>>;
 
   static Trie make_trie(const Entries& sorted);
+  // Returns the number of nodes that it visited.
   size_t walk(const Trie& trie, Parser& parser, Parser::State state,
               std::span<uint32_t> mask) const;
 

@@ -143,6 +143,10 @@ class Rewriter {
         add_assertion(name, field, *at.schema, result);
       }
     }
+    // OpenAPI's keyword, which pydantic writes. It cannot read a value that lacks that property.
+    const Json* discriminator = keyword(*at.schema, "discriminator");
+    const Json* tag = discriminator != nullptr ? keyword(*discriminator, "propertyName") : nullptr;
+    if (tag != nullptr && tag->is_string()) result["required"].push_back(*tag);
     return result;
   }
 

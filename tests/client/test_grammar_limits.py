@@ -1,0 +1,50 @@
+"""What new grammars cost the server."""
+
+import concurrent.futures
+import re
+import signal
+from pathlib import Path
+
+from harness import PATIENCE, ROOT, eventually
+from random_schemas import as_format
+
+MODEL = ROOT / "tests/fixtures/llama-nvfp4"
+
+
+def resident_mib(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024
+
+
+def complete(server, **fields):
+    return server.request("/v1/completions", {"prompt": [5], "max_tokens": 1, **fields})[:2]
+
+
+def test_memory_stops_growing_once_the_cache_of_grammars_is_full(start_server):
+    server = start_server(MODEL)
+    sizes = []
+    for count in range(1, 541):
+        names = [f"field_{count}_{index}" for index in range(40)]
+        schema = {"type": "object", "properties": dict.fromkeys(names, {"type": "string"})}
+        fields = {"response_format": as_format(schema)}
+        if count % 2:
+            fields = {"structured_outputs": {"choice": names}}
+        assert complete(server, **fields)[0] == 200
+        if count % 270 == 0:
+            sizes.append(resident_mib(server))
+    print(sizes)
+    assert sizes[1] - sizes[0] < 4
+
+
+def test_a_signal_ends_a_compile_with_a_503(start_server):
+    server = start_server(MODEL)
+    # Each pattern's automaton doubles with every character that it must remember.
+    slow = {"anyOf": [{"pattern": f"^{index}.*a[ab]{{15}}$"} for index in range(400)]}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        reply = pool.submit(complete, server, response_format=as_format(slow))
+        tasks = Path(f"/proc/{server.process.pid}/task")
+        eventually(lambda: any(path.read_text() for path in tasks.glob("*/children")))
+        server.process.send_signal(signal.SIGINT)
+        status, body = reply.result()
+    assert (status, "stopping" in body["error"]["message"]) == (503, True)
+    assert server.process.wait(PATIENCE) == 0
