@@ -17,8 +17,9 @@ class CompletionOutput:
     token_ids: list[int]  # with the end token, which the text leaves out
     cumulative_logprob: float | None  # None unless logprobs were asked for
     logprobs: list[dict[int, Logprob]] | None  # by position: the chosen token and the likeliest
-    finish_reason: str | None = None  # "stop" or "length"
-    stop_reason: int | str | None = None  # the stop string or token; None for the model's own end
+    finish_reason: str | None = None  # "stop", "length", or "error" if it breaks its schema
+    # The stop string or token, or the error's message. None for the model's own end.
+    stop_reason: int | str | None = None
 
     def finished(self) -> bool:
         return self.finish_reason is not None

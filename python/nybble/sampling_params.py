@@ -10,13 +10,16 @@ from ._encoding import to_json
 
 @dataclass
 class StructuredOutputsParams:
-    """What the output must match. Set one."""
+    """What the output must match. Set one of the first six."""
 
     json: str | dict[str, Any] | None = None  # a JSON schema
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None  # EBNF
     json_object: bool | None = None
+    structural_tag: str | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
 
     def __post_init__(self) -> None:
         if sum(value is not None for value in vars(self).values()) != 1:

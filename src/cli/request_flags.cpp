@@ -1,8 +1,19 @@
 #include "cli/request_flags.h"
 
 #include "cli/flag_values.h"
+#include "core/error.h"
 
 namespace nybble::cli {
+namespace {
+
+server::ToolStrictness parse_strictness(const std::string& level) {
+  if (level == "auto") return server::ToolStrictness::nothing;
+  if (level == "function") return server::ToolStrictness::names;
+  if (level == "parameter") return server::ToolStrictness::parameters;
+  fail("must be auto, function or parameter, not '{}'", level);
+}
+
+}  // namespace
 
 std::vector<Flag> request_flags(server::ChatOptions& chat, GenerationFlags& generation,
                                 server::AdmissionOptions& admission) {
@@ -12,6 +23,8 @@ std::vector<Flag> request_flags(server::ChatOptions& chat, GenerationFlags& gene
                 chat.reasoning_parser),
       text_flag("--tool-call-parser", "NAME", "Or none (default: from the chat template)",
                 chat.tool_call_parser),
+      hidden({"--tool-strict-level", "LEVEL", "",
+              [&](Value value) { chat.tool_strictness = parse_strictness(value); }}),
       {"--default-chat-template-kwargs", "JSON", R"(Such as {"enable_thinking": false})",
        [&](Value value) { chat.default_template_kwargs = value; }, Flag::Takes::object},
       {"--reasoning-effort-map", "JSON", R"(Renames a request's effort: {"high": "xhigh"})",

@@ -184,7 +184,6 @@ constexpr Group kRefusedForServer[] = {
      "--trust-request-chat-template?"},
     {"have requests send stream_options.include_usage", "--enable-force-include-usage?"},
     {"have requests send return_tokens_as_token_ids", "--return-tokens-as-token-ids?"},
-    {"have requests mark their tools as strict", "--tool-strict-level=auto"},
     {"have such requests send no tools", "--exclude-tools-when-tool-choice-none?"},
     {"replies have one form; leave it out",
      "--response-role=assistant --enable-request-id-headers? --enable-per-request-metrics? "

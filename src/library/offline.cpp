@@ -11,6 +11,8 @@
 #include "cli/flag_values.h"
 #include "cli/request_flags.h"
 #include "cli/update_queue.h"
+#include "core/log.h"
+#include "server/answer_check.h"
 #include "server/chat.h"
 #include "server/constraints.h"
 #include "server/messages.h"
@@ -34,8 +36,11 @@ int read_amounts(const Field& body, SamplingParams& params) {
 
 Answer read_conversation(const Field& body, const ServedModel& model) {
   server::Chat chat = server::read_chat(body, model);
-  if (chat.answer.hides_special_tokens != nullptr) chat.request.params.skip_special_tokens = true;
-  return {model.tokenizer->decode(chat.request.prompt, false), std::move(chat.request)};
+  if (std::exchange(chat.answer.hides_special_tokens, nullptr) != nullptr) {
+    chat.request.params.skip_special_tokens = true;
+  }
+  return {model.tokenizer->decode(chat.request.prompt, false), std::move(chat.request),
+          chat.answer};
 }
 
 Answer read_prompt(const Field& body, const ServedModel& model) {
@@ -77,6 +82,7 @@ class Batch {
     if (watcher.text && !arrival->update.text.empty()) watcher.text(arrival->update.text);
     const Choice& choice = choices_[arrival->sequence];
     join(total_of(choice), std::move(arrival->update));
+    if (is_finished(total_of(choice))) check(answers_[choice.prompt], total_of(choice));
     if (std::ranges::all_of(answers_[choice.prompt].choices, is_finished)) ++answered_;
   }
 
@@ -90,6 +96,16 @@ class Batch {
   };
 
   static bool is_finished(const Update& total) { return total.finish != FinishReason::none; }
+
+  // Nothing is thrown, since that would lose the batch's other answers.
+  static void check(const Answer& answer, Update& total) {
+    const auto check = server::AnswerCheck::of(answer.request, answer.format);
+    const auto fault = check ? check->read(total) : std::nullopt;
+    if (!fault) return;
+    log_warning("{}", *fault);
+    total.finish = FinishReason::error;
+    total.error = *fault;
+  }
 
   // The requests have been validated, so an Error is not the caller's fault.
   template <class Work>

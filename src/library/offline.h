@@ -11,6 +11,7 @@
 
 #include "engine/engine.h"
 #include "server/admission.h"
+#include "server/answer.h"
 #include "server/served_model.h"
 
 namespace nybble::library {
@@ -18,7 +19,9 @@ namespace nybble::library {
 struct Answer {
   std::optional<std::string> prompt;  // its text, after any chat template
   Request request;
-  std::vector<Update> choices;  // each with its updates joined
+  server::AnswerFormat format;
+  // Each with its updates joined. One that breaks its schema has ended with an error.
+  std::vector<Update> choices;
 };
 
 // Both run on the caller's thread. If one throws, the requests are cancelled.

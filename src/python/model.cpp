@@ -74,6 +74,10 @@ nb::dict describe(const library::Answer& answer, const Tokenizer* tokenizer) {
     choice["finish_reason"] = update.finish == FinishReason::stop ? "stop" : "length";
     choice["stop_reason"] =
         update.stop_string ? nb::cast(update.stop_string) : nb::cast(update.stop_token);
+    if (update.finish == FinishReason::error) {
+      choice["finish_reason"] = "error";
+      choice["stop_reason"] = update.error;
+    }
     choices.append(choice);
   }
   const Update& first = answer.choices.front();

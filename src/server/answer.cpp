@@ -60,23 +60,14 @@ bool has_special_tags(const AnswerFormat& format, const Tokenizer& tokenizer) {
   });
 }
 
-// The request has a grammar for its whole answer, in the place of one of calls.
-bool has_own_grammar(const Field& body) {
-  const Field outputs = body["structured_outputs"];
-  const Field format = body["response_format"];
-  const auto kinds = {"json", "json_object", "regex", "choice", "grammar", "structural_tag"};
-  return std::ranges::any_of(kinds, [&](const char* kind) { return !outputs[kind].unused(); }) ||
-         (!format.unused() && format["type"].text() == "structural_tag");
-}
-
 ReplyFormat read_reply_format(const Field& body, const ToolChoice& choice) {
   if (choice.format == nullptr) return {};
   if (has_own_grammar(body)) return {choice.format, ToolSet(body["tools"].json())};
-  const bool demanded = choice.mode != ToolChoice::Mode::automatic;
+  const bool all = choice.strictness == ToolStrictness::parameters;
   const Field format = body["response_format"];
   return {.calls = choice.format,
           .tools = ToolSet(body["tools"].json(),
-                           demanded ? ToolSet::Enforced::all : ToolSet::Enforced::strict),
+                           all ? ToolSet::Enforced::all : ToolSet::Enforced::strict),
           .calls_or_content = !format.unused() && format["type"].text() != "text"};
 }
 

@@ -132,7 +132,8 @@ GenerationJob read_anthropic_message(const Field& body, const ServedModel& model
   const int64_t room = model.max_model_len - std::ssize(chat.request.prompt);
   chat.request.params.max_tokens = std::min(max_tokens, room);
   validate_request(chat.request, model.vocab, model.max_model_len);
-  return {{chat.request}, stream, std::make_unique<MessageWriter>(chat, stream, model)};
+  return {
+      {chat.request}, stream, std::make_unique<MessageWriter>(chat, stream, model), chat.answer};
 }
 
 std::string count_anthropic_tokens(const Field& body, const ServedModel& model) {

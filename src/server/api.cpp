@@ -12,6 +12,7 @@
 #include "server/api_keys.h"
 #include "server/constraints.h"
 #include "server/routes.h"
+#include "text/grammar.h"
 
 namespace nybble::server {
 namespace {
@@ -79,6 +80,10 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
       {.method = "GET", .path = "/health", .serve = health, .needs_key = false},
       {.method = "GET", .path = "/metrics", .serve = metrics, .needs_key = false},
   };
+}
+
+void Api::stop() {
+  if (model_.grammars != nullptr) model_.grammars->interrupt();
 }
 
 HttpHeaders Api::common_headers(const HttpRequest& request) {

@@ -33,6 +33,7 @@ class Api : public HttpService {
 
   HttpHeaders common_headers(const HttpRequest& request) override;
   void drain() override { draining_ = true; }
+  void stop() override;
   std::optional<HttpResponse> screen(const HttpRequest& request) override;
   std::unique_ptr<Reply> handle(const HttpRequest& request, Wake wake) override;
 

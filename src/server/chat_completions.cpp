@@ -147,7 +147,8 @@ GenerationJob read_chat_completion(const Field& body, const ServedModel& model) 
   std::string echo = options.echo ? text_to_echo(body, model) : "";
   return {expand_choices(prompts, options.n), options.stream,
           std::make_unique<ChatWriter>(model, options, prompts, chat.answer, std::move(echo),
-                                       std::move(chat.prompt_text))};
+                                       std::move(chat.prompt_text)),
+          chat.answer};
 }
 
 }  // namespace nybble::server

@@ -71,8 +71,7 @@ std::optional<GrammarSpec> read_structured_outputs(const Field& outputs) {
 
 bool is_strict(const Field& tool) { return tool["function"]["strict"].boolean(false); }
 
-// The tools that may be called, as schema/calls.h wants them. A model that chooses to call is held
-// only to the schemas of strict tools.
+// The tools that may be called, as schema/calls.h wants them.
 Json callable_tools(const Field& tools, const ToolChoice& choice) {
   Json callable = Json::object();
   for (size_t index = 0; index < tools.size(); ++index) {
@@ -80,7 +79,7 @@ Json callable_tools(const Field& tools, const ToolChoice& choice) {
     const std::string name = function["name"].required_text();
     if (choice.allowed && !choice.allowed->contains(name)) continue;
     callable[name] = nullptr;
-    if (choice.mode == Mode::automatic && !is_strict(tools.at(index))) continue;
+    if (choice.strictness != ToolStrictness::parameters && !is_strict(tools.at(index))) continue;
     if (name.empty() || name.size() > kLongestToolName || json_escaped(name) != name ||
         name.find_first_of("<> ") != std::string::npos) {
       function["name"].must_be(format_text(
@@ -101,7 +100,7 @@ std::optional<GrammarSpec> calls_grammar(const Field& tools, const ToolChoice& c
       {"single", !choice.parallel || !choice.format->parallel || choice.mode == Mode::named},
       {"text", choice.mode == Mode::automatic && !answer}};
   if (choice.mode == Mode::automatic && answer) calls["answer"] = Json::parse(answer->source);
-  if (calls["text"] == true && !choice.allowed &&
+  if (calls["text"] == true && choice.strictness == ToolStrictness::nothing &&
       std::ranges::all_of(calls["tools"], &Json::is_null)) {
     return std::nullopt;
   }
@@ -167,10 +166,19 @@ ToolChoice read_tool_choice(const Field& body, const ServedModel& model) {
     choice.mode = Mode::automatic;
   }
   if (choice.mode == Mode::none) return choice;
+  choice.strictness = choice.mode != Mode::automatic ? ToolStrictness::parameters
+                      : choice.allowed ? std::max(model.tool_strictness, ToolStrictness::names)
+                                       : model.tool_strictness;
   // A grammar can make any model write bare JSON.
   choice.format =
       model.call_format != nullptr ? model.call_format : call_format_named("llama3_json");
   return choice;
+}
+
+bool has_own_grammar(const Field& body) {
+  const Field format = body["response_format"];
+  return read_structured_outputs(body["structured_outputs"]) ||
+         (!format.unused() && format["type"].text() == "structural_tag");
 }
 
 std::shared_ptr<const Grammar> read_output_grammar(const Field& body, const ServedModel& model,
@@ -187,7 +195,7 @@ std::shared_ptr<const Grammar> read_output_grammar(const Field& body, const Serv
     spec = std::move(own);
     origin = &outputs;
   }
-  const bool is_whole_answer = spec && (origin == &outputs || spec->kind != Kind::json_schema);
+  const bool is_whole_answer = has_own_grammar(body);
   if (is_whole_answer && must_call) origin->reject("cannot be set when tool_choice demands a call");
   if (!is_whole_answer && choice.mode != Mode::none) {
     if (!spec || must_call) origin = &tools;

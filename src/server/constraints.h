@@ -21,11 +21,15 @@ struct ToolChoice {
   Mode mode = Mode::none;
   std::optional<std::set<std::string>> allowed;  // if only some tools may be called
   bool parallel = true;
-  const CallFormat* format = nullptr;  // null when no calls are looked for
+  ToolStrictness strictness = ToolStrictness::nothing;  // what the mode and the server ask for
+  const CallFormat* format = nullptr;                   // null when no calls are looked for
 };
 
 // The request's tools must have been checked.
 ToolChoice read_tool_choice(const Field& body, const ServedModel& model);
+
+// The request has a grammar for its whole answer, in the place of one of calls.
+bool has_own_grammar(const Field& body);
 
 // From response_format, structured_outputs and the tools. Null when the output is free.
 std::shared_ptr<const Grammar> read_output_grammar(const Field& body, const ServedModel& model,

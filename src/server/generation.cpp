@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/log.h"
+#include "server/answer_check.h"
 #include "server/lazy_json.h"
 #include "server/mailbox.h"
 
@@ -56,6 +57,7 @@ class GenerationReply : public Reply {
     lengths_.resize(job.choices.size());
     ids_.reserve(job.choices.size());
     for (Request& request : job.choices) {
+      checks_.push_back(AnswerCheck::of(request, job.answer));
       UpdateHandler handler =
           metrics_.recording(request.prompt.size(), job.arrival,
                              [mailbox = mailbox_, choice = ids_.size()](Update update) {
@@ -95,8 +97,21 @@ class GenerationReply : public Reply {
            (stream_ && !update.logprobs.empty() ? kQueuedUpdateBytes : 0);
   }
 
+  // An update that would give the client an invalid value is replaced by an error.
+  void check_answers() {
+    for (auto next = mail_.updates.begin(); next != mail_.updates.end(); ++next) {
+      const auto& [choice, update] = *next;
+      const auto fault = checks_[choice] ? checks_[choice]->read(update) : std::nullopt;
+      if (!fault) continue;
+      mail_.updates.erase(next, mail_.updates.end());
+      mail_.error = ApiError(400, *fault);
+      return;
+    }
+  }
+
   void collect_mail() {
     mail_ = mailbox_->take();
+    check_answers();
     for (const auto& [choice, update] : mail_.updates) {
       totals_[choice].finish = update.finish;
       lengths_[choice] += update.tokens.size();
@@ -167,7 +182,8 @@ class GenerationReply : public Reply {
   std::shared_ptr<Mailbox> mailbox_;
   Mail mail_;  // taken, and not yet written
   std::vector<RequestId> ids_;
-  std::vector<Update> totals_;  // of a stream, only the finish reasons
+  std::vector<std::unique_ptr<AnswerCheck>> checks_;  // null without a schema
+  std::vector<Update> totals_;                        // of a stream, only the finish reasons
   std::vector<size_t> lengths_;
   size_t finished_ = 0;
   bool started_ = false;

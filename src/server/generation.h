@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "server/answer.h"
 #include "server/api_error.h"
 #include "server/http.h"
 #include "server/logprob_budget.h"
@@ -44,6 +45,7 @@ struct GenerationJob {
   std::vector<Request> choices;
   bool stream = false;
   std::unique_ptr<ReplyWriter> writer;
+  AnswerFormat answer;                            // of a chat
   std::chrono::steady_clock::time_point arrival;  // of the request; the API sets it
 };
 

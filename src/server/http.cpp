@@ -73,6 +73,7 @@ class HttpServer::Impl {
     shared_.changed.wait(lock, [this] { return shared_.draining || shared_.stopping; });
     if (!shared_.stopping) finish_requests(lock);
     shared_.stopping = true;
+    service.stop();
     asio::post(strand_, [this] {
       error_code ignored;
       acceptor_.close(ignored);

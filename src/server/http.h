@@ -79,6 +79,8 @@ class HttpService {
   virtual HttpHeaders common_headers(const HttpRequest& /*request*/) { return {}; }
   // The server will stop when no request is left, so screen() should refuse new work.
   virtual void drain() {}
+  // The server is stopping now, so handle() should give up slow work.
+  virtual void stop() {}
   // May refuse a request before its body is read.
   virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;
   // A request with a body is handled on a worker thread. If that would take seconds, return null,

@@ -204,7 +204,8 @@ GenerationJob read_response(const Field& body, const ServedModel& model) {
   return {
       {chat.request},
       stream,
-      std::make_unique<ResponseWriter>(chat, stream, fixed_fields(body, model), std::move(tools))};
+      std::make_unique<ResponseWriter>(chat, stream, fixed_fields(body, model), std::move(tools)),
+      chat.answer};
 }
 
 }  // namespace nybble::server

@@ -68,6 +68,7 @@ void configure_chat(ServedModel& model, const ChatOptions& chat) {
                                : chat.reasoning_parser != kOff;
   model.call_format = chat.tool_call_parser.empty() ? call_format_of(source)
                                                     : call_format_named(chat.tool_call_parser);
+  model.tool_strictness = chat.tool_strictness;
   model.default_template_kwargs = chat.default_template_kwargs;
   model.reasoning_effort_map = read_effort_map(chat.reasoning_effort_map);
   model.disabled_thinking_effort = chat.disabled_thinking_effort != "auto"

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <string>
 #include <vector>
@@ -10,11 +11,15 @@
 
 namespace nybble::server {
 
+// What is enforced of calls to tools that are not strict, when the model may choose to call.
+enum class ToolStrictness : uint8_t { nothing, names, parameters };
+
 // How chats are written into prompts and read out of replies.
 struct ChatOptions {
   // A parser's name. Empty picks one from the chat template, and "none" turns parsing off.
   std::string reasoning_parser;
   std::string tool_call_parser;
+  ToolStrictness tool_strictness = ToolStrictness::nothing;
   std::string default_template_kwargs;  // a JSON object, or empty
   std::string reasoning_effort_map;     // likewise, from a request's effort to the template's
   std::string disabled_thinking_effort = "auto";  // for Anthropic's thinking.type "disabled"
@@ -35,6 +40,7 @@ struct ServedModel {
   TemplateTraits traits;
   bool parses_reasoning = false;
   const CallFormat* call_format = nullptr;
+  ToolStrictness tool_strictness = ToolStrictness::nothing;
   std::string default_template_kwargs;
   std::map<std::string, std::string> reasoning_effort_map;
   std::string disabled_thinking_effort = "none";

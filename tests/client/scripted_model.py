@@ -95,6 +95,12 @@ class ScriptedModel:
         return self.tokenizer.token_to_id(_spelling(piece))
 
 
+def in_pieces(text):
+    """Up to three characters a token, so that tokens end inside escapes and span values."""
+    step = 3 if len(text) < 100 else len(text) // 7
+    return [text[start : start + step] for start in range(0, len(text), step)]
+
+
 def _spelling(piece):
     """A piece, of text or bytes, as the vocabulary has it."""
     if isinstance(piece, str) and re.fullmatch(r"\[script \d+\]", piece):

@@ -4,9 +4,9 @@ import json
 import random
 
 import pytest
-from harness import ROOT, running_server
+from harness import TOY, running_server
 from random_schemas import Schemas, is_valid
-from scripted_model import CHATML, ScriptedModel
+from scripted_model import CHATML, ScriptedModel, in_pieces
 from tool_use import chat_tool, qwen_call, user
 
 TEMPLATE = "{{ tools | tojson }}" + CHATML
@@ -52,7 +52,8 @@ WRITERS = {"qwen3_coder": qwen_call, "hermes": hermes_call}
 @pytest.fixture(scope="module", params=WRITERS)
 def setup(request, tmp_path_factory):
     call = WRITERS[request.param]
-    scripts = [call("send", arguments) for arguments in [*VALID, *INVALID, REPEATED]]
+    scripts = [call("send", arguments) for arguments in [*VALID, *INVALID]]
+    scripts.append(in_pieces(call("send", REPEATED)))
     scripts += [call("grep", arguments) for arguments in FREE] + [call("nope", {}), QUOTED]
     model = ScriptedModel(tmp_path_factory.mktemp("model"), scripts, TEMPLATE)
     flags = ["--max-model-len", "4K", "--tool-call-parser", request.param]
@@ -86,7 +87,8 @@ def test_a_strict_tool_leaves_the_others_and_the_text_free(setup):
 
 def test_a_call_that_breaks_its_schema_never_ends(setup):
     server, model, call, _ = setup
-    body = {"messages": [user(model.cue(call("send", REPEATED)))], "max_tokens": 99}
+    script = in_pieces(call("send", REPEATED))
+    body = {"messages": [user(model.cue(script))], "max_tokens": 99}
     status, reply, _ = server.request("/v1/chat/completions", {**body, "tools": STRICT})
     assert status == 400
     assert "call to send breaks the schema's uniqueItems at /rows" in reply["error"]["message"]
@@ -94,7 +96,7 @@ def test_a_call_that_breaks_its_schema_never_ends(setup):
     events = server.request("/v1/messages", {**body, "tools": tools, "stream": True})[1]
     assert "uniqueItems" in events
     assert "content_block_stop" not in events
-    assert calls_made(server, model, call("send", REPEATED), tools=LOOSE) == [REPEATED]
+    assert calls_made(server, model, script, tools=LOOSE) == [REPEATED]
 
 
 @pytest.mark.parametrize("mode", ["auto", "required"])
@@ -121,7 +123,7 @@ def test_the_strict_level_holds_tools_that_are_not_strict(setup, start_server, l
 def test_random_calls_in_qwens_format_parse_to_valid_arguments(start_server, tmp_path):
     (template := tmp_path / "template.jinja").write_text("{{ tools | length }}" + CHATML)
     flags = ["--chat-template", template, "--tool-call-parser", "qwen3_coder"]
-    server = start_server(ROOT / "tests/fixtures/llama-nvfp4", *flags)
+    server = start_server(TOY, *flags)
     marks = {"\n": 6, "<": 4, "/": 4, '"': 5, "]": 3, "}": 3, ",": 3}
     marks |= dict.fromkeys("parmet>", 1.5)
     tokens = {mark: server.request("/tokenize", {"prompt": mark})[1]["tokens"] for mark in marks}

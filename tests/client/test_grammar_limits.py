@@ -5,10 +5,8 @@ import re
 import signal
 from pathlib import Path
 
-from harness import PATIENCE, ROOT, eventually
+from harness import PATIENCE, TOY, eventually
 from random_schemas import as_format
-
-MODEL = ROOT / "tests/fixtures/llama-nvfp4"
 
 
 def resident_mib(server):
@@ -21,7 +19,7 @@ def complete(server, **fields):
 
 
 def test_memory_stops_growing_once_the_cache_of_grammars_is_full(start_server):
-    server = start_server(MODEL)
+    server = start_server(TOY)
     sizes = []
     for count in range(1, 541):
         names = [f"field_{count}_{index}" for index in range(40)]
@@ -37,7 +35,7 @@ def test_memory_stops_growing_once_the_cache_of_grammars_is_full(start_server):
 
 
 def test_a_signal_ends_a_compile_with_a_503(start_server):
-    server = start_server(MODEL)
+    server = start_server(TOY)
     # Each pattern's automaton doubles with every character that it must remember.
     slow = {"anyOf": [{"pattern": f"^{index}.*a[ab]{{15}}$"} for index in range(400)]}
     with concurrent.futures.ThreadPoolExecutor() as pool:

@@ -16,11 +16,10 @@ import jsonschema
 import pydantic
 import pytest
 import tokenizers
-from harness import ROOT, running_server
+from harness import TOY, running_server
 from pydantic import Field
 from random_schemas import NAMES, VALUES, Judge, Schemas, as_format, is_valid
 
-MODEL = ROOT / "tests/fixtures/llama-nvfp4"
 ZOD = json.loads((Path(__file__).parent / "schemas/zod.json").read_text())
 # Values that would show a refusal as unsatisfiable to be wrong.
 WITNESSES = [*VALUES, *([value] for value in VALUES), *({n: v} for n in NAMES for v in VALUES)]
@@ -29,10 +28,10 @@ WITNESSES = [*VALUES, *([value] for value in VALUES), *({n: v} for n in NAMES fo
 @pytest.fixture(scope="module")
 def write():
     """The status and reply of some answers. The bias makes strings and lists end, and escapes."""
-    tokenizer = tokenizers.Tokenizer.from_file(str(MODEL / "tokenizer.json"))
+    tokenizer = tokenizers.Tokenizer.from_file(str(TOY / "tokenizer.json"))
     marks = {'"': 5, "]": 3, "}": 3, ",": 3, "@": 2, ".": 1, "\\": 2}
     bias = {tokenizer.token_to_id(mark): value for mark, value in marks.items()}
-    with running_server(MODEL) as server:
+    with running_server(TOY) as server:
 
         def answers(schema, seed, n, max_tokens):
             body = {"prompt": [5], "seed": seed, "n": n, "max_tokens": max_tokens}

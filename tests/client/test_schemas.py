@@ -5,7 +5,7 @@ import json
 import pytest
 from harness import running_server
 from random_schemas import as_format, is_valid
-from scripted_model import ScriptedModel
+from scripted_model import ScriptedModel, in_pieces
 
 
 def string(**keywords):
@@ -127,12 +127,6 @@ CHECKED = [
 SPACINGS = ['{"a":1,"b":2}', '{"a": 1, "b": 2}', '{\n  "a": 1,\n  "b": 2\n}']
 TAGGED = ['So: <f>{"a": 1}</f> done', "No tag.", '<f>{"a": "x"}</f>']
 LONG = f'"{"word " * 20000}"'
-
-
-def in_pieces(text):
-    """Up to three characters a token, so that tokens end inside escapes and span values."""
-    step = 3 if len(text) < 100 else len(text) // 7
-    return [text[start : start + step] for start in range(0, len(text), step)]
 
 
 @pytest.fixture(scope="module")

@@ -152,6 +152,17 @@ def test_chat_offers_tools_and_continues_a_message(llm):
     assert result.prompt.endswith("Because")
 
 
+def test_an_answer_that_breaks_its_schema_is_an_error_and_loses_no_other(llm):
+    twins = {"items": {"const": {}}, "minItems": 2, "maxItems": 2}
+    params = [
+        SamplingParams(max_tokens=200, structured_outputs=StructuredOutputsParams(json=schema))
+        for schema in (twins | {"uniqueItems": True}, twins)
+    ]
+    bad, good = (output.outputs[0] for output in llm.generate(["A", "B"], params))
+    assert (bad.finish_reason, good.finish_reason) == ("error", "stop")
+    assert "uniqueItems" in bad.stop_reason
+
+
 def test_structured_output(llm):
     pattern = "[0-9]{3}-(yes|no)"
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex=pattern))

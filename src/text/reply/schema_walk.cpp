@@ -3,11 +3,11 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <charconv>
 #include <string>
 
 #include "core/error.h"
 #include "text/grammar/regex.h"
+#include "text/schema/document.h"
 
 namespace nybble {
 namespace {
@@ -20,19 +20,6 @@ constexpr int kMostVisits = 20'000;
 constexpr size_t kLongestPath = 200;
 
 Bits either(Bits one, Bits other) { return one && other ? *one | *other : one ? one : other; }
-
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t at = 0; at < text.size(); ++at) {
-    unsigned char byte = text[at];
-    if (byte == '%' && at + 2 < text.size()) {
-      std::from_chars(&text[at + 1], &text[at + 2] + 1, byte, 16);
-      at += 2;
-    }
-    decoded += static_cast<char>(byte);
-  }
-  return decoded;
-}
 
 // A pattern that is malformed, or takes too long, matches nothing.
 bool matches(std::string_view pattern, std::string_view name) {
@@ -99,7 +86,8 @@ const Json& SchemaWalk::referent(const Json& reference) {
   if (!reference.is_string()) return member(reference, "");
   const std::string_view address = reference.get_ref<const std::string&>();
   const size_t hash = std::min(address.find('#'), address.size());
-  const std::string fragment = percent_decoded(address.substr(std::min(hash + 1, address.size())));
+  const std::string fragment =
+      schema::percent_decoded(address.substr(std::min(hash + 1, address.size())));
   const Json* base = hash == 0 ? &root_ : find_named(root_, address.substr(0, hash));
   if (base != nullptr && !fragment.empty() && !fragment.starts_with('/')) {
     base = find_named(*base, fragment);

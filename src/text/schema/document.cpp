@@ -32,19 +32,6 @@ std::string brief(const Json& value) {
   return text.size() <= kQuotedBytes ? text : to_valid_utf8(text.substr(0, kQuotedBytes)) + "...";
 }
 
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t index = 0; index < text.size(); ++index) {
-    uint8_t byte = text[index];
-    const char* digits = text.data() + index + 1;
-    if (byte == '%' && index + 2 < text.size()) {
-      index += std::from_chars(digits, digits + 2, byte, 16).ptr - digits;
-    }
-    decoded += static_cast<char>(byte);
-  }
-  return decoded;
-}
-
 // A schema in the client's document.
 struct Source {
   const Json* schema;
@@ -299,6 +286,19 @@ void Document::refuse_cycles() const {
     return own;
   };
   for (const Json& definition : definitions_) height(definition, 0);
+}
+
+std::string percent_decoded(std::string_view text) {
+  std::string decoded;
+  for (size_t index = 0; index < text.size(); ++index) {
+    uint8_t byte = text[index];
+    const char* digits = text.data() + index + 1;
+    if (byte == '%' && index + 2 < text.size()) {
+      index += std::from_chars(digits, digits + 2, byte, 16).ptr - digits;
+    }
+    decoded += static_cast<char>(byte);
+  }
+  return decoded;
 }
 
 const Json* keyword(const Json& schema, std::string_view name) {

@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -30,6 +31,9 @@ class Document {
 
   std::vector<Json> definitions_;
 };
+
+// Of the fragment of a reference.
+std::string percent_decoded(std::string_view text);
 
 // Null if `schema` has no such keyword.
 const Json* keyword(const Json& schema, std::string_view name);

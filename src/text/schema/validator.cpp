@@ -160,6 +160,12 @@ class Visits {
   std::map<std::pair<const Json*, const Json*>, double> known_;
 };
 
+// A place holds the model's own keys, and may reach a log.
+std::string escaped(const std::string& text) {
+  const std::string quoted = Json(to_valid_utf8(text)).dump();
+  return quoted.substr(1, quoted.size() - 2);
+}
+
 // Of a choice that failed, the branch that went deepest says the most.
 const jsonschema::validation_message& cause_of(const jsonschema::validation_message& message) {
   const jsonschema::validation_message* best = &message;
@@ -205,7 +211,7 @@ std::optional<std::string> Validator::fault(std::string_view text) const {
     const bool is_integer = cause.schema_location().string().find(kInteger) != std::string::npos;
     const std::string place = cause.instance_location().string();
     first = format_text("breaks the schema's {} at {}", is_integer ? "type" : cause.keyword(),
-                        place.empty() ? "its root" : to_valid_utf8(place.substr(0, kQuotedBytes)));
+                        place.empty() ? "its root" : escaped(place.substr(0, kQuotedBytes)));
   });
   return first;
 }
