@@ -55,6 +55,9 @@ class MessageWriter : public BlockWriter {
     send({{"type", "content_block_stop"}, {"index", block.index}});
   }
 
+  // This may come before message_start, which has to wait for the count of cached tokens.
+  void on_silence() override { send({{"type", "ping"}}); }
+
   void on_end() override {
     send({{"type", "message_delta"}, {"delta", stop_fields()}, {"usage", usage_fields()}});
     send({{"type", "message_stop"}});

@@ -30,6 +30,11 @@ std::string BlockWriter::events(size_t /*choice*/, const Update& update) {
   return std::exchange(unsent_, {});
 }
 
+std::string BlockWriter::keep_alive() {
+  on_silence();
+  return std::exchange(unsent_, {});
+}
+
 std::string BlockWriter::closing() {
   on_end();
   return std::exchange(unsent_, {});

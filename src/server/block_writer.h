@@ -29,6 +29,7 @@ class BlockWriter : public ReplyWriter {
 
   std::string whole(const std::vector<Update>& choices) final;
   std::string events(size_t choice, const Update& update) final;
+  std::string keep_alive() final;
   std::string closing() final;
   std::string failure(const ApiError& error) final;
 
@@ -42,9 +43,12 @@ class BlockWriter : public ReplyWriter {
   virtual void on_open(const Block& block) = 0;
   virtual void on_text(const Block& block, const std::string& text) = 0;
   virtual void on_close(const Block& block) = 0;
+  virtual void on_silence() = 0;
   virtual void on_end() = 0;
   virtual void on_failure(const ApiError& error) = 0;
 
+  // Calls on_start, unless that has been done.
+  void start();
   // `event` is named by its `type`.
   void send(const Json& event);
 
@@ -55,7 +59,6 @@ class BlockWriter : public ReplyWriter {
   const Update& ending() const { return ending_; }
 
  private:
-  void start();
   void add(const ReplyPiece& piece);
   void close(bool whole);
 

@@ -104,6 +104,12 @@ class ResponseWriter : public BlockWriter {
     notify("output_item.done", {{"output_index", block.index}, {"item", item_of(block, true)}});
   }
 
+  // Codex's idle timeout counts events, and not comments.
+  void on_silence() override {
+    start();
+    notify("in_progress", {{"response", reply()}});
+  }
+
   void on_end() override {
     const Json response = reply();
     notify(response["status"].get<std::string>(), {{"response", response}});

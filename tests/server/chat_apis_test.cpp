@@ -219,6 +219,17 @@ TEST_F(ChatApis, ALateSystemMessageStaysOneWhereTheTemplateAllows) {
               HasSubstr("<|im_start|>system\nlate"));
 }
 
+TEST_F(ChatApis, ASilentStreamIsKeptAliveByItsApisEvent) {
+  const auto silence = [&](auto read, const std::string& fields) {
+    return job(read, fields + R"(, "stream": true, "max_tokens": 1)").writer->keep_alive();
+  };
+  EXPECT_EQ(silence(read_anthropic_message, kQuestion),
+            "event: ping\ndata: {\"type\":\"ping\"}\n\n");
+  EXPECT_THAT(silence(read_response, R"("input": "q")"),
+              AllOf(::testing::StartsWith("event: response.created\n"),
+                    HasSubstr("event: response.in_progress\n")));
+}
+
 TEST_F(ChatApis, AStreamThatFailsEndsWithItsApisEvent) {
   const auto failure = [&](auto read, const std::string& fields) {
     return job(read, fields + R"(, "stream": true, "max_tokens": 1)")
