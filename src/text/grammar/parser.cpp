@@ -8,6 +8,8 @@
 #include <tuple>
 #include <utility>
 
+#include "core/error.h"
+
 namespace nybble::grammar {
 namespace {
 
@@ -16,6 +18,8 @@ using Kind = Network::Edge::Kind;
 // Each distinct text costs an automaton of those before it. Past this many bytes of them, repeats
 // are left to the check of the finished answer.
 constexpr size_t kMaxTakenBytes = 2048;
+// One mask adds a few hundred states, and the matcher drops them between masks.
+constexpr size_t kMaxBytes = size_t{64} << 20;
 
 bool may_begin_with_plain_text(const Lexeme& lexeme, const Lexeme::Cursor& cursor) {
   if (cursor.read > 0) return true;
@@ -158,6 +162,7 @@ Parser::State Parser::intern(Items items) {
       return state;
   }
   bytes_ += 256 * sizeof(State) + items.items.capacity() * sizeof(Item) + 128;
+  if (bytes_ > kMaxBytes) fail("it has too many readings at once; make it less ambiguous");
   candidates.push_back(states_.size());
   states_.push_back(std::move(items));
   transitions_.resize(states_.size() * 256, kUnknown);
