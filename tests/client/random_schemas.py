@@ -1,7 +1,7 @@
 """Seeded random JSON Schemas, and the judge of their answers."""
 
 import json
-from fractions import Fraction
+from decimal import Decimal
 
 import jsonschema
 
@@ -122,17 +122,14 @@ class Schemas:
         return {}
 
 
-def _multiple_of(validator, step, value, schema):
-    """By the specification. jsonschema divides floats, and finds 0.07 no multiple of 0.01."""
-    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
-        yield jsonschema.ValidationError(f"{value} is not a multiple of {step}")
-
-
-Judge = jsonschema.validators.extend(jsonschema.Draft202012Validator, {"multipleOf": _multiple_of})
-
-
 def is_valid(schema, text):
-    return Judge(schema).is_valid(json.loads(text))
+    """By jsonschema. It finds 0.07 no multiple of 0.01 in floats, so that keyword gets decimals."""
+    judge = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    source = json.dumps(schema)
+    return any(
+        judge(json.loads(source, parse_float=number)).is_valid(json.loads(text, parse_float=number))
+        for number in ([float, Decimal] if "multipleOf" in source else [float])
+    )
 
 
 def as_format(schema):

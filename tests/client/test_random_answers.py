@@ -12,13 +12,12 @@ import uuid
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import jsonschema
 import pydantic
 import pytest
 import tokenizers
 from harness import TOY, running_server
 from pydantic import Field
-from random_schemas import NAMES, VALUES, Judge, Schemas, as_format, is_valid
+from random_schemas import NAMES, VALUES, Schemas, as_format, is_valid
 
 ZOD = json.loads((Path(__file__).parent / "schemas/zod.json").read_text())
 # Values that would show a refusal as unsatisfiable to be wrong.
@@ -59,7 +58,7 @@ def test_a_thousand_random_schemas(write):
             assert choice["finish_reason"] == "length" or is_valid(schema, choice["text"]), seed
         elif "no value fits" in reply["error"]["message"]:
             counts["unsatisfiable"] += 1
-            assert not any(map(Judge(schema).is_valid, WITNESSES)), seed
+            assert not any(is_valid(schema, json.dumps(value)) for value in WITNESSES), seed
         else:
             counts["error"] += 1
             assert re.search("breaks the schema's|uniqueItems", reply["error"]["message"]), seed
@@ -122,7 +121,5 @@ def test_zods_types(write, name):
     texts = finished(*write(schema, 1, 8, 600))
     if name.startswith("encodings"):  # Python's re has no \p{...}.
         schema = json.loads(re.sub(r'"\^\(\?=[^"]*"', r'"[^ -\\"a-z]"', json.dumps(schema)))
-    draft = jsonschema.validators.validator_for(schema)
-    judge = jsonschema.validators.extend(draft, {"multipleOf": Judge.VALIDATORS["multipleOf"]})
     for text in texts:
-        judge(schema).validate(json.loads(text))
+        assert is_valid(schema, text), text

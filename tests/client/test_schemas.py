@@ -58,6 +58,7 @@ CASES = [
     (number(minimum=0), "1.5e-12", "3.14159265358979", "6E+23", "-1e-9"),
     (number(multipleOf=0.01), "19.99", "0.07", "0.075", "3"),
     (INTEGER | {"minimum": 0.5, "maximum": 1e20}, "1", "0", "18446744073709551616", "1.5"),
+    (INTEGER | {"exclusiveMaximum": 2**64}, str(2**64 - 1), str(2**64)),
     (INTEGER | {"multipleOf": 1500, "maximum": 9000}, "4500", "-3000", "150", "10500"),
     (INTEGER | {"not": {"enum": [3, 4.0]}}, "3", "4", "34"),
     ({"oneOf": [number(), INTEGER]}, "1.5", "1", "1.0"),
@@ -170,6 +171,12 @@ def test_formats(server, model, name, good, bad):
     fields = {"response_format": as_format(string(format=name))}
     assert model.can_say(server, in_pieces(json.dumps(good)), **fields)
     assert not model.can_say(server, in_pieces(json.dumps(bad)), **fields)
+
+
+def test_a_hyphen_beside_a_class_is_a_hyphen_as_in_javascript(server, model):
+    fields = {"response_format": as_format(string(pattern=r"^[\w-.]+$"))}
+    assert model.can_say(server, in_pieces('"a-1.example.com"'), **fields)
+    assert not model.can_say(server, in_pieces('"a b"'), **fields)
 
 
 def test_a_long_string_is_checked_against_its_pattern(server, model):

@@ -22,16 +22,25 @@ constexpr std::string_view kNotBlanks =
     R"(\x00-\x08\x0E-\x1F\x21-\x9F\xA1-\u167F\u1681-\u1FFF\u200B-\u2027\u202A-\u202E\u2030-\u205E)"
     R"(\u2060-\u2FFF\u3001-\uFEFE\uFF00-\u{10FFFF})";
 
-// PCRE2 lacks the long name of the commonest category, and has its own \s, \v and \x{}.
+bool starts_with_class_escape(std::string_view pattern) {
+  return pattern.size() >= 2 && pattern[0] == '\\' &&
+         std::string_view("dDsSwW").find(pattern[1]) != std::string_view::npos;
+}
+
+// PCRE2 lacks the long name of the commonest category, has its own \s, \v and \x{}, and takes the
+// hyphen of [\w-.] for a range.
 std::string in_pcre_dialect(std::string_view pattern) {
   std::string translated;
   bool in_class = false;
-  while (!pattern.empty()) {
-    const std::string_view piece = pattern.substr(0, pattern.front() == '\\' ? 2 : 1);
+  for (std::string_view piece; !pattern.empty();) {
+    const bool after_class_escape = starts_with_class_escape(piece);
+    piece = pattern.substr(0, pattern.front() == '\\' ? 2 : 1);
     pattern.remove_prefix(piece.size());
     if (piece == "\\s" || piece == "\\S") {
       const std::string_view set = piece == "\\s" ? kBlanks : kNotBlanks;
       translated += in_class ? std::string(set) : format_text("[{}]", set);
+    } else if (piece == "-" && (after_class_escape || starts_with_class_escape(pattern))) {
+      translated += "\\-";
     } else if (piece == "\\v") {
       translated += "\\x0B";
     } else if (piece == "\\x" && pattern.starts_with('{')) {

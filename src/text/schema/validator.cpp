@@ -91,6 +91,13 @@ void adapt(Json& schema) {
     schema["pattern"] = Json(schema["format"]);
     schema.erase("format");
   }
+  // Out there, an integer just inside a bound is the same double as the bound.
+  for (const auto& [exclusive, inclusive] :
+       {std::pair("exclusiveMinimum", "minimum"), {"exclusiveMaximum", "maximum"}}) {
+    if (std::abs(schema.value(exclusive, 0.0)) < 0x1p53) continue;
+    schema["allOf"].push_back({{inclusive, Json(schema[exclusive])}});
+    schema.erase(exclusive);
+  }
   if (!schema.contains("type")) return;
   Json& types = schema["type"];
   const bool has_numbers = std::ranges::count(types, Json("number")) > 0;
@@ -166,6 +173,14 @@ std::string escaped(const std::string& text) {
   return quoted.substr(1, quoted.size() - 2);
 }
 
+// As the client's schema has it.
+std::string keyword_of(const jsonschema::validation_message& message) {
+  const std::string location = message.schema_location().string();
+  if (location.find(kInteger) != std::string::npos) return "type";
+  if (location.find("/dependentRequired") != std::string::npos) return "dependentRequired";
+  return message.keyword();
+}
+
 // Of a choice that failed, the branch that went deepest says the most.
 const jsonschema::validation_message& cause_of(const jsonschema::validation_message& message) {
   const jsonschema::validation_message* best = &message;
@@ -208,9 +223,8 @@ std::optional<std::string> Validator::fault(std::string_view text) const {
   compiled_->schema.validate(converted(value), [&](const jsonschema::validation_message& message) {
     if (first) return;
     const jsonschema::validation_message& cause = cause_of(message);
-    const bool is_integer = cause.schema_location().string().find(kInteger) != std::string::npos;
     const std::string place = cause.instance_location().string();
-    first = format_text("breaks the schema's {} at {}", is_integer ? "type" : cause.keyword(),
+    first = format_text("breaks the schema's {} at {}", keyword_of(cause),
                         place.empty() ? "its root" : escaped(place.substr(0, kQuotedBytes)));
   });
   return first;
