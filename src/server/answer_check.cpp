@@ -48,7 +48,7 @@ std::optional<std::string> AnswerCheck::end_call() {
   if (!tool) return std::nullopt;
   const auto fault = fault_in_call(*grammar_, *tool, std::exchange(arguments_, {}));
   if (!fault) return std::nullopt;
-  return format_text("the model's call to {} {}", *tool, *fault);
+  return format_text("the model's call to {} {}", json_string(*tool), *fault);
 }
 
 }  // namespace nybble::server

@@ -97,6 +97,7 @@ std::optional<GrammarSpec> calls_grammar(const Field& tools, const ToolChoice& c
   Json calls = {
       {"format", choice.format->name},
       {"tools", callable_tools(tools, choice)},
+      {"closed", choice.strictness != ToolStrictness::nothing},
       {"single", !choice.parallel || !choice.format->parallel || choice.mode == Mode::named},
       {"text", choice.mode == Mode::automatic && !answer}};
   if (choice.mode == Mode::automatic && answer) calls["answer"] = Json::parse(answer->source);

@@ -87,12 +87,15 @@ std::optional<std::string> fault_in_answer(const Grammar& grammar, std::string_v
 
 std::optional<std::string> fault_in_call(const Grammar& grammar, const std::string& tool,
                                          std::string_view arguments) {
+  const auto& callable = grammar.schemas.callable;
+  if (!callable.empty() && !callable.contains(tool)) return "is not to one of the allowed tools";
   const auto found = grammar.schemas.tools.find(tool);
   return found != grammar.schemas.tools.end() ? fault_in(found->second, arguments) : std::nullopt;
 }
 
 bool has_schemas(const Grammar& grammar) {
-  return grammar.schemas.answer || !grammar.schemas.tools.empty();
+  return grammar.schemas.answer || !grammar.schemas.tools.empty() ||
+         !grammar.schemas.callable.empty();
 }
 
 std::unique_ptr<GrammarMatcher> GrammarMatcher::make(std::shared_ptr<const Grammar> grammar) {

@@ -39,7 +39,8 @@ FREE = [
     {"text": "a", "-i": True, "file-type": "py"},
     {"text": 'x = "</parameter>"; y = "<tool_call>"', "undeclared": "z"},
 ]
-QUOTED = "A call starts with `<tool_call>`, or:\n```\n<tool_call>\n<function=NAME>\n```"
+QUOTED = "The tag <tool_call>, or `<tool_call>`:\n```\n<tool_call>\n<function=NAME>\n```"
+PYTHON_TRUE = qwen_call("grep", {"-i": "True"})
 
 
 def hermes_call(name, arguments):
@@ -55,6 +56,7 @@ def setup(request, tmp_path_factory):
     scripts = [call("send", arguments) for arguments in [*VALID, *INVALID]]
     scripts.append(in_pieces(call("send", REPEATED)))
     scripts += [call("grep", arguments) for arguments in FREE] + [call("nope", {}), QUOTED]
+    scripts += [in_pieces("A stray `.\n\n" + call("send", VALID[0])), PYTHON_TRUE]
     model = ScriptedModel(tmp_path_factory.mktemp("model"), scripts, TEMPLATE)
     flags = ["--max-model-len", "4K", "--tool-call-parser", request.param]
     with running_server(model.folder, *flags) as server:
@@ -64,6 +66,14 @@ def setup(request, tmp_path_factory):
 def calls_made(server, model, script, **fields):
     message = server.chat([user(model.cue(script))], max_tokens=99, **fields).choices[0].message
     return [json.loads(call.function.arguments) for call in message.tool_calls or []]
+
+
+def can_begin(server, model, script, **fields):
+    """Whether the opening tag and the rest of the call, which is one token, may be written."""
+    reply = server.chat(
+        [user(model.cue(script))], {"return_token_ids": True}, max_tokens=2, **fields
+    )
+    return reply.choices[0].token_ids == model.token_ids(script)[:2]
 
 
 @pytest.mark.parametrize("fields", [{"tools": STRICT}, {"tools": LOOSE, "tool_choice": "required"}])
@@ -91,7 +101,7 @@ def test_a_call_that_breaks_its_schema_never_ends(setup):
     body = {"messages": [user(model.cue(script))], "max_tokens": 99}
     status, reply, _ = server.request("/v1/chat/completions", {**body, "tools": STRICT})
     assert status == 400
-    assert "call to send breaks the schema's uniqueItems at /rows" in reply["error"]["message"]
+    assert "breaks the schema's uniqueItems at /rows" in reply["error"]["message"]
     tools = [{"name": "send", "input_schema": SEND, "strict": True}]
     events = server.request("/v1/messages", {**body, "tools": tools, "stream": True})[1]
     assert "uniqueItems" in events
@@ -105,8 +115,20 @@ def test_allowed_tools(setup, mode):
     allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "grep"}}]}
     fields = {"tools": LOOSE, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
     assert model.can_say(server, call("grep", FREE[0]), **fields)
-    assert not model.can_say(server, call("send", VALID[0]), **fields)
+    assert not can_begin(server, model, call("send", VALID[0]), **fields)
     assert model.can_say(server, QUOTED, **fields) == (mode == "auto")
+    if mode == "auto":  # The grammar takes this one for a quotation.
+        cue = model.cue(in_pieces("A stray `.\n\n" + call("send", VALID[0])))
+        status, reply, _ = server.request(
+            "/v1/chat/completions", {"messages": [user(cue)], **fields}
+        )
+        assert (status, "allowed tools" in reply["error"]["message"]) == (400, True)
+
+
+def test_a_bare_boolean_may_be_pythons(setup):
+    server, model, call, _ = setup
+    said = model.can_say(server, PYTHON_TRUE, tools=LOOSE, tool_choice="required")
+    assert said == (call is qwen_call)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +139,7 @@ def test_the_strict_level_holds_tools_that_are_not_strict(setup, start_server, l
     _, model, call, flags = setup
     server = start_server(model.folder, *flags, "--tool-strict-level", level)
     scripts = [call("nope", {}), call("send", INVALID[1])]
-    assert [model.can_say(server, script, tools=LOOSE) for script in scripts] == allowed
+    assert [can_begin(server, model, script, tools=LOOSE) for script in scripts] == allowed
 
 
 def test_random_calls_in_qwens_format_parse_to_valid_arguments(start_server, tmp_path):

@@ -49,7 +49,7 @@ def finished(status, reply):
 
 def test_a_thousand_random_schemas(write):
     counts = collections.Counter()
-    for seed in range(1000):
+    for seed in range(1200):
         schema = Schemas(random.Random(seed)).document()
         status, reply = write(schema, seed, 1, 200)
         if status == 200:
@@ -63,7 +63,7 @@ def test_a_thousand_random_schemas(write):
             counts["error"] += 1
             assert re.search("breaks the schema's|uniqueItems", reply["error"]["message"]), seed
     print(dict(counts))
-    assert counts["stop"] > 800
+    assert counts["stop"] > 1000
     assert counts["error"] < 0.02 * (counts["stop"] + counts["error"])
 
 

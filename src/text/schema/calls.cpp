@@ -10,7 +10,8 @@ using grammar::kStart;
 using grammar::Node;
 using grammar::regex_quoted;
 
-// Free text, up to the tag that begins a call. After an odd number of backticks the tag is likely a
+// Free text, up to a call. The opening tag alone begins one at the start of a line, and elsewhere
+// the text before a tool's name does. After an odd number of backticks even that is likely a
 // quotation, and only the whole opening of a tool with a schema ends the text.
 std::string prose_pattern(const CallFormat& format, const Json& tools) {
   const bool tagged = format.before_name.starts_with(format.open_tag);
@@ -18,7 +19,7 @@ std::string prose_pattern(const CallFormat& format, const Json& tools) {
   for (const auto& [name, schema] : tools.items()) {
     if (!schema.is_null()) names += "|" + regex_quoted(name);
   }
-  return format_text("((?!{})[^`]|`((?!{}({}){})[^`])*(`|$))*",
+  return format_text("(((?<=[^\n])|(?!{0}))(?!{1})[^`]|`((?!{1}({2}){3})[^`])*(`|$))*",
                      regex_quoted(tagged ? format.open_tag : format.before_name),
                      regex_quoted(format.before_name), names, regex_quoted(format.after_name));
 }
@@ -52,6 +53,7 @@ AnswerSchemas add_calls(const Json& spec, GrammarBuilder& builder) {
   const Syntax syntax = format.arguments_style == "json" ? Syntax::json_object : Syntax::parameters;
   for (const auto& [name, schema] : tools.items()) {
     const Node opened = builder.literal(named, format_text("{}{}", name, format.after_name));
+    if (spec["closed"] == true) schemas.callable.insert(name);
     if (schema.is_null()) {
       network.link(opened, free);
       continue;

@@ -178,12 +178,7 @@ void Normalizer::apply_container(const std::string& name, const Json& schema, Sh
     }
   } else if (name == "items") {
     const Json* prefix = keyword(schema, "prefixItems");
-    const size_t first = prefix != nullptr ? prefix->size() : 0;
-    if (first > 0) shape.own_item(first - 1);
-    for (size_t position = first; position < shape.prefix.size(); ++position) {
-      add_term(shape.prefix[position], {&value});
-    }
-    add_term(shape.rest, {&value});
+    shape.add_to_items(prefix != nullptr ? prefix->size() : 0, {&value});
   } else if (name == "contains") {
     shape.contains.push_back(
         {{&value}, schema.value("minContains", 1U), schema.value("maxContains", kUnbounded)});
@@ -202,34 +197,41 @@ void Normalizer::apply_container(const std::string& name, const Json& schema, Sh
   }
 }
 
-// Only the subschemas that this branch has applied count as having evaluated anything.
-void Normalizer::apply_unevaluated(const Json& schema, const Agenda& agenda, Shape& shape) {
-  const bool is_array = shape.type == Type::array;
+std::optional<Normalizer::Unevaluated> Normalizer::unevaluated(
+    const Json& schema, Type type, const std::set<const Json*>* applied) {
+  const bool is_array = type == Type::array;
   const char* name = is_array ? "unevaluatedItems" : "unevaluatedProperties";
-  size_t items = 0;
-  Texts names = any_text_;
+  Unevaluated left{.names = any_text_, .value = &schema[name]};
+  Json ways = Json::array();
   std::set<const Json*> seen;
   for (std::vector<const Json*> work = {&schema}; !work.empty();) {
     const Json& part = *work.back();
     work.pop_back();
-    if (!agenda.applied.contains(&part) || !seen.insert(&part).second) continue;
-    if (part.contains(is_array ? "items" : "additionalProperties")) return;
-    if (&part != &schema && part.contains(name)) return;
-    if (const Json* prefix = keyword(part, "prefixItems")) items = std::max(items, prefix->size());
-    names = difference(names, grammar::listed_texts(keys_of(keyword(part, "properties"))));
-    if (const Json* patterns = keyword(part, "patternProperties")) {
-      names = difference(names, names_matching(*patterns));
+    if ((applied != nullptr && !applied->contains(&part)) || !seen.insert(&part).second) continue;
+    if (part.contains(is_array ? "items" : "additionalProperties")) return std::nullopt;
+    if (&part != &schema && part.contains(name)) return std::nullopt;
+    if (const Json* prefix = keyword(part, "prefixItems")) {
+      left.from = std::max<uint32_t>(left.from, prefix->size());
     }
+    if (is_array && part.contains("contains")) ways.push_back(part["contains"]);
+    left.names =
+        difference(left.names, grammar::listed_texts(keys_of(keyword(part, "properties"))));
+    left.names = difference(left.names, names_matching(part, Agreement::every_engine));
     std::ranges::copy(document_.in_place(part), std::back_inserter(work));
   }
-  const Term rest{&schema[name]};
-  if (is_array) {
-    if (items > 0) shape.own_item(items - 1);
-    for (; items < shape.prefix.size(); ++items) add_term(shape.prefix[items], rest);
-    add_term(shape.rest, rest);
-  } else {
-    shape.rules.push_back({names, rest});
-    if (*rest.schema != false) shape.offered_names = any_text_;
+  if (ways.empty()) return left;
+  ways.push_back(*left.value);  // An item that a `contains` matches has been evaluated.
+  left.value = &kept({{"anyOf", ways}});
+  return left;
+}
+
+void Normalizer::apply_unevaluated(const Json& schema, const Agenda& agenda, Shape& shape) {
+  const auto left = unevaluated(schema, shape.type, &agenda.applied);
+  if (left && shape.type == Type::array) {
+    shape.add_to_items(left->from, {left->value});
+  } else if (left) {
+    shape.rules.push_back({left->names, {left->value}});
+    if (*left->value != false) shape.offered_names = any_text_;
   }
 }
 
@@ -264,16 +266,18 @@ const Json& Normalizer::schema_of_value(const Json& value) {
   return schema;
 }
 
-const Json& Normalizer::schema_requiring(const Json& names) {
-  return requirements_.try_emplace(names.dump(), Json{{"required", names}}).first->second;
+const Json& Normalizer::kept(const Json& schema) {
+  return kept_.try_emplace(schema.dump(), schema).first->second;
 }
 
-// The names that surely match one of the keys of a patternProperties.
-Texts Normalizer::names_matching(const Json& patterns) {
+const Json& Normalizer::schema_requiring(const Json& names) { return kept({{"required", names}}); }
+
+// The names that match one of the schema's patternProperties.
+Texts Normalizer::names_matching(const Json& schema, Agreement agreement) {
   Texts names = grammar::no_text();
-  for (const std::string& pattern : keys_of(&patterns)) {
+  for (const std::string& pattern : keys_of(keyword(schema, "patternProperties"))) {
     try {
-      names = union_of(names, patterns_.matching(pattern));
+      names = union_of(names, patterns_.matching(pattern, agreement));
     } catch (const TooComplex&) {
       return any_text_;
     }
@@ -286,11 +290,8 @@ const std::vector<NameRule>& Normalizer::name_rules(const std::string& name, con
   if (const auto found = name_rules_.find(&value); found != name_rules_.end()) return found->second;
   std::vector<NameRule> rules;
   if (name == "additionalProperties") {
-    Texts names = complement(grammar::listed_texts(keys_of(keyword(schema, "properties"))));
-    if (const Json* patterns = keyword(schema, "patternProperties")) {
-      names = difference(names, names_matching(*patterns));
-    }
-    rules.push_back({names, {&value}});
+    const Texts names = complement(grammar::listed_texts(keys_of(keyword(schema, "properties"))));
+    rules.push_back({difference(names, names_matching(schema, Agreement::every_engine)), {&value}});
   } else if (name == "patternProperties") {
     for (const auto& [pattern, own] : value.items()) {
       try {

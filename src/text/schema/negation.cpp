@@ -117,6 +117,21 @@ void Normalizer::deny_container(const std::string& name, const Json& schema, con
       add_term(property.value, {&own_schema, true});
     });
   };
+  const auto break_rule = [&](const Texts& ruled, const Json& own_schema) {
+    const Texts disputed = difference(names_matching(schema, grammar::Agreement::some_engine),
+                                      names_matching(schema, grammar::Agreement::every_engine));
+    const Texts names = difference(ruled, disputed);
+    for (const Property& property : shape.properties) {
+      if (names->contains(property.name)) break_property(property.name, own_schema);
+    }
+    // Or else there are other names, and all of them break it.
+    branch([&](Shape& own, Agenda& /*rest*/) {
+      const Texts unnamed = own.unnamed();
+      own.rules.push_back({difference(unnamed, names), {&kFalse}});
+      own.rules.push_back({unnamed, {&own_schema, true}});
+      own.min_unnamed = 1;
+    });
+  };
   if (name == "prefixItems") {
     for (uint32_t position = 0; position < value.size(); ++position) {
       branch([&](Shape& own, Agenda& /*rest*/) {
@@ -140,18 +155,13 @@ void Normalizer::deny_container(const std::string& name, const Json& schema, con
     for (const auto& [key, own] : value.items()) break_property(key, own);
   } else if (name == "additionalProperties" || name == "patternProperties" ||
              name == "propertyNames") {
-    for (const NameRule& rule : name_rules(name, schema)) {
-      for (const Property& property : shape.properties) {
-        if (rule.names->contains(property.name)) break_property(property.name, *rule.value.schema);
-      }
-      // Or else there are other names, and all of them break it.
-      branch([&](Shape& own, Agenda& /*rest*/) {
-        const Texts unnamed = own.unnamed();
-        own.rules.push_back({difference(unnamed, rule.names), {&kFalse}});
-        own.rules.push_back({unnamed, {rule.value.schema, true}});
-        own.min_unnamed = 1;
-      });
-    }
+    for (const NameRule& rule : name_rules(name, schema))
+      break_rule(rule.names, *rule.value.schema);
+  } else if (name.starts_with("unevaluated")) {
+    const auto left = unevaluated(schema, shape.type, nullptr);
+    if (left && shape.type == Type::array)
+      contain({.term = {left->value, true}, .from = left->from});
+    if (left && shape.type == Type::object) break_rule(left->names, *left->value);
   }
 }
 

@@ -47,6 +47,12 @@ class Normalizer {
     int choices_left = 0;
     int denials_left = 0;
   };
+  // The items from `from` on, or the properties of these names, must meet `value`.
+  struct Unevaluated {
+    uint32_t from = 0;
+    grammar::Texts names;
+    const Json* value;
+  };
   struct Search;
   using Change = std::function<void(Shape&, Agenda&)>;
   using Branch = std::function<void(const Change&)>;
@@ -67,12 +73,16 @@ class Normalizer {
   void apply_combinator(const std::string& name, const Json& schema, Agenda& agenda);
   void apply_scalar(const std::string& name, const Json& value, Shape& shape);
   void apply_container(const std::string& name, const Json& schema, Shape& shape);
+  // Of the subschemas, only those in `applied` count as evaluating, or all if it is null.
+  std::optional<Unevaluated> unevaluated(const Json& schema, Type type,
+                                         const std::set<const Json*>* applied);
   void apply_unevaluated(const Json& schema, const Agenda& agenda, Shape& shape);
   grammar::Texts listed_scalars(const Json& values, bool is_const, Type type);
   const Json& schema_of_value(const Json& value);
+  const Json& kept(const Json& schema);
   const Json& schema_requiring(const Json& names);
   const std::vector<NameRule>& name_rules(const std::string& name, const Json& schema);
-  grammar::Texts names_matching(const Json& patterns);
+  grammar::Texts names_matching(const Json& schema, grammar::Agreement agreement);
   grammar::Texts narrow_numbers(const grammar::Texts& numbers, const std::string& name,
                                 const Json& value, bool wanted);
 
@@ -95,7 +105,7 @@ class Normalizer {
   std::set<std::string> unenforced_;
   // What has been derived from a keyword's value, by its address.
   std::map<const Json*, Json> values_as_schemas_;
-  std::map<std::string, Json> requirements_;
+  std::map<std::string, Json> kept_;  // by their text
   std::map<const Json*, std::vector<NameRule>> name_rules_;
   std::map<std::pair<const Json*, Type>, grammar::Texts> listed_;
   std::map<std::pair<grammar::Texts, std::string>, grammar::Texts> numbers_;

@@ -133,6 +133,11 @@ void Rules::write_parameter_value(Node start, const std::vector<Shape>& shapes) 
   for (const Shape& own : shapes) {
     if (own.type != Type::string) {
       network_.link(shape(start, own), end);
+      // Qwen3.5's template shows booleans as Python does.
+      for (const auto& [json, python] : {std::pair("true", "True"), {"false", "False"}}) {
+        if (own.type != Type::boolean || !own.texts->contains(json)) continue;
+        network_.link(network_.literal(start, python), end);
+      }
       continue;
     }
     Texts texts = difference(own.texts, ambiguous);

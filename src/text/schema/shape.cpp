@@ -19,6 +19,12 @@ Terms& Shape::own_item(size_t position) {
   return prefix[position];
 }
 
+void Shape::add_to_items(size_t from, Term term) {
+  if (from > 0) own_item(from - 1);
+  for (; from < prefix.size(); ++from) add_term(prefix[from], term);
+  add_term(rest, term);
+}
+
 Property& Shape::property(const std::string& name) {
   const auto found = std::ranges::find(properties, name, &Property::name);
   return found != properties.end() ? *found : properties.emplace_back(Property{name});

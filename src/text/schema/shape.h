@@ -75,6 +75,7 @@ struct Shape {
   const Terms& item(size_t position) const;
   // Makes room in `prefix` if there is none.
   Terms& own_item(size_t position);
+  void add_to_items(size_t from, Term term);
   // Adds it if there is none.
   Property& property(const std::string& name);
   Property& declare(const std::string& name);

@@ -9,7 +9,7 @@ const Tree = z.object({
 });
 const types = {
   strings: z.object({ a: z.string().min(1), b: z.string().max(255), c: z.string().length(3) }),
-  affixes: z.object({ a: z.string().startsWith("x").endsWith("."), b: z.string().includes("@") }),
+  affixes: z.object({ a: z.string().startsWith("x").endsWith(".").max(9), b: z.string().includes("@") }),
   regex: z.object({ slug: z.string().regex(/^[a-z0-9-]+$/).min(3).max(8), low: z.string().lowercase() }),
   email: z.object({ to: z.email(), cc: z.array(z.email().max(40)).max(2) }),
   ids: z.object({ a: z.uuid(), b: z.uuidv4(), c: z.nanoid(), d: z.ulid(), e: z.cuid2(), f: z.guid() }),
