@@ -22,8 +22,9 @@ class StructuredOutputsParams:
     whitespace_pattern: str | None = None
 
     def __post_init__(self) -> None:
-        if sum(value is not None for value in vars(self).values()) != 1:
-            raise ValueError(f"set exactly one of {', '.join(vars(self))}")
+        kinds = [name for name in vars(self) if "whitespace" not in name]
+        if sum(getattr(self, name) is not None for name in kinds) != 1:
+            raise ValueError(f"set exactly one of {', '.join(kinds)}")
 
 
 @dataclass(kw_only=True)

@@ -116,7 +116,10 @@ Flag hidden(Flag flag) {
 }
 
 void add_group(std::vector<Flag>& flags, const char* heading, std::vector<Flag> group) {
-  for (Flag& flag : group) flags.emplace_back(std::move(flag)).group = heading;
+  for (Flag& flag : group) {
+    if (!flag.group.empty()) flag.group = heading;  // A hidden flag stays so.
+    flags.push_back(std::move(flag));
+  }
 }
 
 }  // namespace nybble::cli

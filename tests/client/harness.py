@@ -19,7 +19,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = ROOT / os.environ.get("NYBBLE_BUILD_DIR", "build") / "nybble"
 TOY = ROOT / "tests/fixtures/llama-nvfp4"
 # At these settings results do not depend on the batch, so tests can compare them exactly.
-EXACT = "--device cpu --threads 1 --activation-bits 16 --kv-cache-dtype bfloat16".split()
+UNSEEDED = "--device cpu --threads 1 --activation-bits 16 --kv-cache-dtype bfloat16".split()
+EXACT = [*UNSEEDED, "--seed", "0"]
 PATIENCE = 120  # seconds; only a failing test waits this long
 
 
@@ -107,14 +108,14 @@ class Server:
 
 
 @contextlib.contextmanager
-def running_server(model, *flags, **variables):
+def running_server(model, *flags, settings=EXACT, **variables):
     command = [PROGRAM, "serve", model, "--port", "0"]
     if "--served-model-name" not in flags:
         command += ["--served-model-name", "sample", "alias"]
     environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
     environment |= variables
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen([*command, *EXACT, *flags], stderr=log, env=environment)
+        process = subprocess.Popen([*command, *settings, *flags], stderr=log, env=environment)
         try:
             server = Server(process, Path(log.name))
             yield server

@@ -140,7 +140,7 @@ class Crowd:
             post(TEXT, self.random.randbytes(200)),
             post(TEXT, {"prompt": [[1], [99_999]]}),
             post(TEXT, {"prompt": [1], "max_tokens": 99_999}),
-            post(CHAT, {"messages": [{"role": "system", "content": "The template throws."}]}),
+            post(CHAT, {"messages": [{"role": "user", "content": 7}]}),
             post(TEXT, {"prompt": [1], "structured_outputs": {"json": 7}}),
             b"not HTTP\r\n\r\n",
         ]

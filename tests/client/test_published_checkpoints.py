@@ -30,7 +30,7 @@ EXPERT = "model.layers.0.mlp.experts.1.down_proj"
 
 
 def run(model, *flags, settings=EXACT):
-    command = [PROGRAM, "run", model, *settings, "--max-model-len", "256", *flags]
+    command = [PROGRAM, "run", model, *settings, "--seed", "0", "--max-model-len", "256", *flags]
     command += ["--raw", "-p", "When the fog lifts", "--temperature", "1", "--max-tokens", "32"]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
 

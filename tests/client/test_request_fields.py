@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import tokenizers
-from harness import TOY, running_server
+from harness import TOY, UNSEEDED, running_server
 
 TEXT = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -139,7 +139,7 @@ def test_lists_longer_than_a_piece_arrive_whole(toy):
 
 def test_unseeded_samples_differ_from_start_to_start():
     def sample(*flags):
-        with running_server(TOY, "--max-model-len", "64", *flags) as served:
+        with running_server(TOY, "--max-model-len", "64", *flags, settings=UNSEEDED) as served:
             return tokens_of(served, temperature=100, max_tokens=16, ignore_eos=True)
 
     assert sample() != sample()

@@ -12,6 +12,7 @@ from nybble.sampling_params import StructuredOutputsParams
 
 # At these settings results do not depend on the batch.
 EXACT = {"device": "cpu", "threads": 1, "activation_bits": 16, "kv_cache_dtype": "bfloat16"}
+EXACT["seed"] = 0
 GREEDY = SamplingParams(temperature=0, max_tokens=6)
 PROMPTS = ["The for statement", "A class", "If the block raised an error, then", "é"]
 QUESTION = [{"role": "user", "content": "Why?"}]
