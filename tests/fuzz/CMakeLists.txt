@@ -37,7 +37,7 @@ function(readers name)
   add_library(${name} STATIC ${sources})
 endfunction()
 readers(common core/*.cpp checkpoint/files.cpp checkpoint/json.cpp checkpoint/text_file.cpp
-        text/text_files.cpp text/utf8.cpp text/unicode.cpp)
+        text/marked_text.cpp text/text_files.cpp text/utf8.cpp text/unicode.cpp)
 readers(checkpoint checkpoint/*.cpp checkpoint/exporters/*.cpp checkpoint/formats/*.cpp)
 readers(bpe text/tokenizer.cpp text/bpe/*.cpp)
 readers(jinja text/chat_template.cpp text/jinja/*.cpp)
