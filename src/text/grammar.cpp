@@ -23,6 +23,7 @@ class Grammar {
   grammar::MatcherMaker make_matcher;
   schema::AnswerSchemas schemas;
   size_t bytes = 0;
+  std::string warning;
 };
 
 namespace {
@@ -32,6 +33,7 @@ using Kind = GrammarSpec::Kind;
 constexpr size_t kCacheBytes = size_t{256} << 20;
 constexpr size_t kAliveBytes = 4 * kCacheBytes;
 constexpr size_t kCachedGrammars = 256;
+constexpr std::chrono::milliseconds kStopCheck{50};
 constexpr IsolationLimits kTrialLimits{.cpu_time = std::chrono::seconds(20),
                                        .wall_time = std::chrono::seconds(120),
                                        .memory_bytes = size_t{4} << 30};
@@ -123,6 +125,7 @@ struct GrammarCompiler::Parts {
   std::mutex mutex;
   std::list<Recent> recent;                                            // the latest first
   std::vector<std::pair<std::weak_ptr<const Grammar>, size_t>> alive;  // with their bytes
+  std::vector<std::future<Grammar>> abandoned;  // last, since its end waits for them
 
   // A grammar can make its compiler overflow the stack, swell or take minutes. So each is first
   // tried in a process of its own, which also tells its true size. Compiling it again is quicker
@@ -136,10 +139,11 @@ struct GrammarCompiler::Parts {
     } else {
       std::call_once(xgrammar_made, [&] { xgrammar.emplace(tokenizer, vocab, end_tokens); });
     }
-    std::string warning;
-    const auto build = [&] {
-      return is_network ? compile_network(spec, *tokens)
-                        : Grammar{xgrammar->compile(spec, warning)};
+    const auto build = [this, spec, is_network] {
+      if (is_network) return compile_network(spec, *tokens);
+      Grammar built;
+      built.make_matcher = xgrammar->compile(spec, built.warning);
+      return built;
     };
     const auto trial = [&] {
       const size_t before = heap_bytes();
@@ -148,11 +152,22 @@ struct GrammarCompiler::Parts {
     };
     const size_t bytes = run_isolated(trial, kTrialLimits, stop.get_token());
     if (bytes > kCacheBytes) fail("it compiles to over {} MiB; make it simpler", kCacheBytes >> 20);
-    auto grammar = std::make_shared<Grammar>(build());
-    if (!warning.empty()) log_warning("in a grammar: {}", warning);
+    auto grammar = std::make_shared<Grammar>(await(std::async(std::launch::async, build)));
+    if (!grammar->warning.empty()) log_warning("in a grammar: {}", grammar->warning);
     grammar->bytes = bytes;
     admit(grammar);
     return grammar;
+  }
+
+  // A compile in this process cannot be interrupted, but its request need not wait for it.
+  Grammar await(std::future<Grammar> compiling) {
+    while (compiling.wait_for(kStopCheck) != std::future_status::ready) {
+      if (!stop.stop_requested()) continue;
+      const std::lock_guard lock(mutex);
+      abandoned.push_back(std::move(compiling));
+      throw Unavailable("the server is stopping");
+    }
+    return compiling.get();
   }
 
   // Requests keep their grammars after the cache has dropped them.

@@ -5,6 +5,7 @@ import re
 import signal
 from pathlib import Path
 
+import pytest
 from harness import PATIENCE, TOY, eventually
 from random_schemas import as_format
 
@@ -34,15 +35,20 @@ def test_memory_stops_growing_once_the_cache_of_grammars_is_full(start_server):
     assert sizes[1] - sizes[0] < 4
 
 
-def test_a_signal_ends_a_compile_with_a_503(start_server):
+@pytest.mark.parametrize("in_trial", [True, False])
+def test_a_signal_ends_a_compile_with_a_503(start_server, in_trial):
     server = start_server(TOY)
     # Each pattern's automaton doubles with every character that it must remember.
-    slow = {"anyOf": [{"pattern": f"^{index}.*a[ab]{{15}}$"} for index in range(400)]}
+    slow = {
+        "anyOf": [{"pattern": f"^{index}.*a[ab]{{15}}$"} for index in range(400 if in_trial else 2)]
+    }
     with concurrent.futures.ThreadPoolExecutor() as pool:
         reply = pool.submit(complete, server, response_format=as_format(slow))
         tasks = Path(f"/proc/{server.process.pid}/task")
-        eventually(lambda: any(path.read_text() for path in tasks.glob("*/children")))
+        children = [path / "children" for path in tasks.iterdir()]
+        eventually(lambda: any(path.read_text() for path in children))
+        eventually(lambda: in_trial or not any(path.read_text() for path in children))
         server.process.send_signal(signal.SIGINT)
         status, body = reply.result()
-    assert (status, "stopping" in body["error"]["message"]) == (503, True)
+    assert (status, "not compiled" in body["error"]["message"]) == (503, True)
     assert server.process.wait(PATIENCE) == 0
