@@ -90,7 +90,7 @@ run: nybble
 
 test: python everything
 	ctest --test-dir '$(BUILD)' --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(PYTEST) tests $(addprefix --ignore tests/,oracle torch plugin ecosystem backends packaging)
+	$(PYTEST) tests $(addprefix --ignore tests/,oracle torch plugin ecosystem kernels packaging)
 
 test-packages: nybble library $(TEST_TOOLS)
 	$(PYTEST) tests/packaging
@@ -147,12 +147,12 @@ all-hip-targets: $(TEST_TOOLS)
 	$(call configure,$(BUILD)/all-hip-targets,,$(ALL_HIP_ARCHITECTURES))
 	$(call compile,$(BUILD)/all-hip-targets,hip_host_test)
 	'$(BUILD)/all-hip-targets/hip_host_test'
-	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/all-hip-targets' $(PYTHON) -m pytest tests/backends/hip
+	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/all-hip-targets' $(PYTHON) -m pytest tests/kernels/hip
 
 all-cuda-targets: $(TEST_TOOLS)
 	$(call configure,$(BUILD)/all-targets,$(ALL_CUDA_ARCHITECTURES))
 	$(call compile,$(BUILD)/all-targets,nybble_cuda)
-	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/all-targets' $(PYTHON) -m pytest tests/backends/cuda
+	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/all-targets' $(PYTHON) -m pytest tests/kernels/cuda
 
 fuzz: configure
 	python3 tests/fuzz/fuzz.py --build '$(BUILD)/fuzz' --jobs $(JOBS) --seconds $(FUZZ_SECONDS)

@@ -1,4 +1,4 @@
 add_executable(kernel_bench kernel_bench.cpp)
-target_link_libraries(kernel_bench PRIVATE nybble_backends nybble_timing)
+target_link_libraries(kernel_bench PRIVATE nybble_kernels nybble_timing)
 add_executable(grammar_bench grammar_bench.cpp)
 target_link_libraries(grammar_bench PRIVATE nybble_text)

@@ -12,12 +12,12 @@
 #include <regex>
 #include <vector>
 
-#include "backends/open.h"
-#include "catalog/catalog.h"
-#include "core/error.h"
-#include "plan/needs.h"
-#include "timing/stopwatch.h"
-#include "timing/workload.h"
+#include "base/error.h"
+#include "graph/needs.h"
+#include "kernels/catalog/catalog.h"
+#include "kernels/open.h"
+#include "kernels/timing/stopwatch.h"
+#include "kernels/timing/workload.h"
 
 namespace nybble {
 namespace {
@@ -76,16 +76,17 @@ class Bench {
          0});
   }
 
-  void attention(KvType type, int sequences, int rows, int past) {
+  void attention(KvType type, int sequences, int rows, int context_len) {
     const AttentionShape shape{24, 4, 256, 64, true, type};
-    const int elements = sequences * ceil_div(past + rows, kPageTokens) * shape.page_elements();
+    const int elements =
+        sequences * ceil_div(context_len + rows, kKvBlockTokens) * shape.page_elements();
     const int width = shape.query_heads * shape.head_dim;
     run({format_text("{} {}x{} past={}", type == KvType::bf16 ? "bf16" : "fp8", sequences, rows,
-                     past),
+                     context_len),
          {.op = Op::attention, .attention = shape},
-         {rows, sequences, past},
+         {rows, sequences, context_len},
          (type == KvType::bf16 ? 4.0 : 2.0) * elements,
-         4.0 * sequences * rows * (past + (rows + 1) / 2.0) * width});
+         4.0 * sequences * rows * (context_len + (rows + 1) / 2.0) * width});
   }
 
   void gated_delta(int sequences, int rows) {
@@ -135,7 +136,7 @@ class Bench {
       const bool hopeless = kernel.matrix_unit == MatrixUnit::none && rows > 64 &&
                             kernel.op != Op::route && kernel.op != Op::combine;
       if (kernel.op != work.problem.op || launcher == nullptr || hopeless ||
-          rows < kernel.min_rows || rows > kernel.max_rows ||
+          rows < kernel.min_tokens || rows > kernel.max_tokens ||
           refusal(kernel, work.problem, device) || !std::regex_search(label, filter_)) {
         continue;
       }

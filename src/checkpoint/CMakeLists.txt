@@ -1,12 +1,10 @@
 find_path(PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
 find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
-find_path(UTF8PROC_INCLUDE_DIR utf8proc.h REQUIRED)
-find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
 
-nybble_layer(checkpoint nybble_core ${PCRE2_LIBRARY} ${UTF8PROC_LIBRARY} ${CMAKE_DL_LIBS})
+nybble_layer(checkpoint nybble_base ${PCRE2_LIBRARY} ${CMAKE_DL_LIBS})
 
 # Headers only: the system's libcurl is loaded at run time, with the system's certificates.
 find_path(CURL_INCLUDE_DIR curl/curl.h REQUIRED)
 find_path(BOOST_HASH2_INCLUDE_DIR boost/hash2/sha2.hpp REQUIRED)
 target_include_directories(nybble_checkpoint SYSTEM PRIVATE ${CURL_INCLUDE_DIR} ${PCRE2_INCLUDE_DIR}
-                                                            ${BOOST_HASH2_INCLUDE_DIR} ${UTF8PROC_INCLUDE_DIR})
+                                                            ${BOOST_HASH2_INCLUDE_DIR})

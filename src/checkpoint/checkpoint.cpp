@@ -4,13 +4,13 @@
 #include <map>
 #include <mutex>
 
+#include "base/error.h"
+#include "base/log.h"
 #include "checkpoint/config_files.h"
 #include "checkpoint/dummy.h"
 #include "checkpoint/formats/reader.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/tensor_values.h"
-#include "core/error.h"
-#include "core/log.h"
 
 namespace nybble {
 namespace {

@@ -9,9 +9,9 @@
 #include <string_view>
 #include <vector>
 
+#include "base/weight.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/module_names.h"
-#include "core/weight.h"
 
 namespace nybble {
 

@@ -5,9 +5,9 @@
 #include <set>
 #include <string_view>
 
-#include "checkpoint/files.h"
-#include "core/error.h"
-#include "core/log.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/log.h"
 
 namespace nybble {
 namespace {

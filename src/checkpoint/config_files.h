@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "checkpoint/json.h"
+#include "base/json.h"
 #include "checkpoint/model_config.h"
 #include "checkpoint/module_names.h"
 #include "checkpoint/quant_config.h"

@@ -6,10 +6,10 @@
 #include <numbers>
 #include <numeric>
 
+#include "base/numbers.h"
 #include "checkpoint/module_names.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/random_pool.h"
-#include "core/numbers.h"
 
 namespace nybble {
 namespace {
@@ -130,10 +130,11 @@ class DummyCheckpoint final : public Checkpoint {
                     .owner = held,
                     .zeros = take(zeros_, zero_bytes_per_row(format, cols))};
     if (format.element == Element::e4m3) {
-      part.multiplier = (part.scales != nullptr ? kU4Deviation : kWeightDeviation) / kE4m3Deviation;
+      part.global_scale =
+          (part.scales != nullptr ? kU4Deviation : kWeightDeviation) / kE4m3Deviation;
       part.input_scale = kLargestActivation / kE4m3Max;
     } else if (format.element == Element::e2m1) {
-      part.multiplier = kWeightDeviation / (kE2m1Deviation * kTypicalBlockScale);
+      part.global_scale = kWeightDeviation / (kE2m1Deviation * kTypicalBlockScale);
       part.input_scale = kLargestActivation / (kE4m3Max * kE2m1Max);
     }
     return part;

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/numbers.h"
+#include "base/numbers.h"
 
 namespace nybble {
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cctype>
 
+#include "base/log.h"
 #include "checkpoint/config_files.h"
 #include "checkpoint/hub/repository.h"
 #include "checkpoint/shard_files.h"
-#include "core/log.h"
 
 namespace nybble {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "checkpoint/config_files.h"
-#include "core/error.h"
 
 namespace nybble {
 namespace {

@@ -6,7 +6,7 @@
 namespace nybble {
 namespace {
 
-constexpr int kMostDigits = 14;
+constexpr int kMaxDigits = 14;
 
 // Each method returns whether the text goes on as it expects.
 class Scanner {
@@ -32,7 +32,7 @@ class Scanner {
       uint64_t value = 0;
       const char* end = std::from_chars(rest_.data(), rest_.data() + rest_.size(), value).ptr;
       const auto digits = end - rest_.data();
-      if (digits == 0 || digits > kMostDigits || (digits > 1 && rest_[0] == '0')) return false;
+      if (digits == 0 || digits > kMaxDigits || (digits > 1 && rest_[0] == '0')) return false;
       rest_.remove_prefix(digits);
       values.push_back(static_cast<int64_t>(value));
       return true;

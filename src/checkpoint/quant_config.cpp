@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "checkpoint/exporters/exporters.h"
 #include "checkpoint/module_names.h"
-#include "core/error.h"
 
 namespace nybble {
 namespace {

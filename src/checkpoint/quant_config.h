@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/json.h"
-#include "core/weight.h"
+#include "base/json.h"
+#include "base/weight.h"
 
 namespace nybble {
 

@@ -8,10 +8,10 @@
 #include <cstring>
 #include <vector>
 
+#include "base/host.h"
+#include "base/numbers.h"
+#include "base/parallel.h"
 #include "checkpoint/module_names.h"
-#include "checkpoint/parallel.h"
-#include "core/host.h"
-#include "core/numbers.h"
 
 namespace nybble {
 namespace {
@@ -26,7 +26,7 @@ constexpr float kLargestPlainScale = 256;
 constexpr size_t kBlocksPerTask = 4096;
 // Experts are small and are read side by side, so starting threads for each could take longer than
 // its work.
-constexpr size_t kLeastTasksPerThread = 8;
+constexpr size_t kMinTasksPerThread = 8;
 
 using Floats = float __attribute__((vector_size(16)));
 using Ints = int32_t __attribute__((vector_size(16)));
@@ -101,7 +101,7 @@ size_t task_count(const WideWeights& weights) {
 template <class Visit>
 void for_each_block(const WideWeights& weights, const Visit& visit) {
   const size_t threads =
-      std::min<size_t>(usable_cores(), ceil_div(task_count(weights), kLeastTasksPerThread));
+      std::min<size_t>(usable_cores(), ceil_div(task_count(weights), kMinTasksPerThread));
   run_in_parallel(task_count(weights), static_cast<int>(threads), [&](size_t task) {
     const size_t end = std::min(weights.count / kNvfp4Group, (task + 1) * kBlocksPerTask);
     for (size_t index = task * kBlocksPerTask; index < end; ++index) {
@@ -142,17 +142,17 @@ float largest_weight(const WideWeights& weights) {
 
 WeightPart quantize_to_nvfp4(const WideWeights& source, float largest) {
   constexpr size_t kPackedBytes = kNvfp4Group / 2;
-  const float multiplier = std::max(largest / (kE2m1Max * kLargestPlainScale), FLT_MIN);
+  const float global_scale = std::max(largest / (kE2m1Max * kLargestPlainScale), FLT_MIN);
   const size_t blocks = source.count / kNvfp4Group;
   const auto bytes = std::make_shared<std::vector<uint8_t>>(blocks * (kPackedBytes + 1));
   uint8_t* values = bytes->data();
   uint8_t* scales = values + blocks * kPackedBytes;
   for_each_block(source, [&](size_t index, Block block) {
-    for (float& value : block) value /= multiplier;
+    for (float& value : block) value /= global_scale;
     scales[index] = best_scale_code(block);
     pack_block(block, e4m3_to_float(scales[index]), values + index * kPackedBytes);
   });
-  return {.values = values, .scales = scales, .multiplier = multiplier, .owner = bytes};
+  return {.values = values, .scales = scales, .global_scale = global_scale, .owner = bytes};
 }
 
 }  // namespace nybble

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/weight.h"
+#include "base/weight.h"
 
 namespace nybble {
 

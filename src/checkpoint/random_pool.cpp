@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include "core/numbers.h"
+#include "base/numbers.h"
 
 namespace nybble {
 namespace {

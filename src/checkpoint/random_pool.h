@@ -6,7 +6,7 @@
 #include <mutex>
 #include <vector>
 
-#include "checkpoint/files.h"
+#include "base/files.h"
 
 namespace nybble {
 

@@ -4,9 +4,9 @@
 #include <bit>
 #include <cstring>
 
-#include "checkpoint/json.h"
+#include "base/error.h"
+#include "base/json.h"
 #include "checkpoint/plain_header.h"
-#include "core/error.h"
 
 namespace nybble {
 namespace {

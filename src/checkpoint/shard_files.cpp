@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "checkpoint/files.h"
-#include "core/error.h"
+#include "base/error.h"
+#include "base/files.h"
 
 namespace nybble {
 namespace {

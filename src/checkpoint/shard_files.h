@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/json.h"
+#include "base/json.h"
 
 namespace nybble {
 

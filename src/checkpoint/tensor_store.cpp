@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+#include "base/log.h"
 #include "checkpoint/module_names.h"
 #include "checkpoint/unwritten.h"
-#include "core/error.h"
-#include "core/log.h"
 
 namespace nybble {
 

@@ -4,10 +4,10 @@
 #include <cmath>
 #include <cstring>
 
-#include "checkpoint/parallel.h"
-#include "core/error.h"
-#include "core/host.h"
-#include "core/weight.h"
+#include "base/error.h"
+#include "base/host.h"
+#include "base/parallel.h"
+#include "base/weight.h"
 
 namespace nybble {
 namespace {

@@ -11,10 +11,10 @@
 #include <cstring>
 #include <set>
 
+#include "base/error.h"
+#include "base/log.h"
 #include "checkpoint/module_names.h"
 #include "checkpoint/tensor_values.h"
-#include "core/error.h"
-#include "core/log.h"
 
 namespace nybble {
 namespace {
@@ -23,7 +23,7 @@ constexpr size_t kPageBytes = 4096;
 constexpr size_t kSampleBytes = 64;
 // Trained weights do not hold this many zero bytes in a row by chance.
 constexpr size_t kLongestChanceRun = 16;
-constexpr int kMostHoles = 16;  // that are looked at
+constexpr int kMaxHoles = 16;  // that are looked at
 
 // Block scales, the least varied of trained values, take about ten values in a sample.
 bool is_varied(Bytes sample) {
@@ -155,7 +155,7 @@ void expect_fully_written(const std::filesystem::path& path, std::span<const Ten
   // Several connections leave gaps, which the file system knows as holes.
   const File file(path, O_RDONLY);
   off_t data = 0;
-  for (int holes = 0; holes < kMostHoles; ++holes) {
+  for (int holes = 0; holes < kMaxHoles; ++holes) {
     const off_t hole = lseek(file.descriptor(), data, SEEK_HOLE);
     data = hole < 0 ? hole : lseek(file.descriptor(), hole, SEEK_DATA);
     if (data < 0 || data >= std::ssize(whole)) break;

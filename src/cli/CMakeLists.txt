@@ -6,7 +6,7 @@ find_library(YAML_LIBRARY yaml REQUIRED)
 file(GLOB commands CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM commands ${CMAKE_CURRENT_SOURCE_DIR}/main.cpp)
 add_library(nybble_cli STATIC ${commands})
-target_link_libraries(nybble_cli PUBLIC nybble_server nybble_conformance nybble_backends
+target_link_libraries(nybble_cli PUBLIC nybble_server nybble_selftest nybble_kernels
                       PRIVATE CLI11::CLI11 ${YAML_LIBRARY})
 target_include_directories(nybble_cli SYSTEM PRIVATE ${YAML_INCLUDE_DIR})
 set_source_files_properties(output.cpp PROPERTIES

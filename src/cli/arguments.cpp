@@ -5,10 +5,10 @@
 #include <map>
 #include <numeric>
 
+#include "base/error.h"
 #include "cli/config_file.h"
 #include "cli/flag_json.h"
 #include "cli/flag_values.h"
-#include "core/error.h"
 
 namespace nybble::cli {
 namespace {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <random>
 
-#include "backends/open.h"
-#include "checkpoint/progress.h"
+#include "base/log.h"
+#include "base/progress.h"
 #include "cli/command.h"
 #include "cli/draft_bench.h"
 #include "cli/engine_flags.h"
@@ -14,7 +14,7 @@
 #include "cli/output.h"
 #include "cli/speed.h"
 #include "cli/update_queue.h"
-#include "core/log.h"
+#include "kernels/open.h"
 #include "server/json.h"
 
 namespace nybble::cli {
@@ -125,7 +125,7 @@ class Report {
               {"model", model},
               {"device", info.device.name},
               {"architecture", info.device.architecture},
-              {"processors", info.device.processors},
+              {"processors", info.device.num_sms},
               {"limits",
                {{"read_bytes_per_second", limits.read_bytes_per_second},
                 {"bf16_flops", limits.bf16_flops},
@@ -162,13 +162,13 @@ class Report {
 
   void begin_speculation(const EngineInfo& info, double ready_seconds) {
     json_["speculation"] = {{"method", speculation_name(info.speculation)},
-                            {"most_drafts", info.most_drafts},
+                            {"most_drafts", info.max_drafts},
                             {"ready_seconds", ready_seconds}};
     if (as_json_) return;
     print_line(
         "\nThe speeds above are without speculation. With up to {} drafts from {} (ready in {:.2f} "
         "s):\n",
-        info.most_drafts, speculation_name(info.speculation), ready_seconds);
+        info.max_drafts, speculation_name(info.speculation), ready_seconds);
     print_line("{:<36} {:>10} {:>10} {:>9} {:>10} {:>12} {:>12}", "", "tokens/s", "of plain",
                "step, ms", "of plain", "tokens/step", "accepted");
   }

@@ -4,12 +4,12 @@
 #include <algorithm>
 #include <set>
 
+#include "base/log.h"
 #include "cli/arguments.h"
 #include "cli/command.h"
 #include "cli/flag_values.h"
 #include "cli/help.h"
 #include "cli/output.h"
-#include "core/log.h"
 #include "server/json.h"
 
 namespace nybble::cli {

@@ -5,9 +5,9 @@
 
 #include <span>
 
+#include "base/error.h"
 #include "cli/flag_json.h"
 #include "cli/flag_values.h"
-#include "core/error.h"
 #include "text/text_files.h"
 
 namespace nybble::cli {

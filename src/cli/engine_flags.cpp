@@ -10,13 +10,13 @@
 #include <random>
 #include <utility>
 
-#include "checkpoint/files.h"
+#include "base/files.h"
+#include "base/json.h"
+#include "base/log.h"
 #include "checkpoint/hub.h"
-#include "checkpoint/json.h"
 #include "cli/flag_values.h"
 #include "cli/speculation_flags.h"
 #include "cli/vllm_flags.h"
-#include "core/log.h"
 #include "server/json.h"
 #include "text/text_files.h"
 

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <iterator>
 
-#include "checkpoint/files.h"
+#include "base/files.h"
+#include "base/progress.h"
 #include "checkpoint/hub.h"
-#include "checkpoint/progress.h"
 #include "cli/checked_checkpoint.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "checkpoint/text_file.h"
-#include "core/error.h"
+#include "base/error.h"
+#include "base/text_file.h"
 
 namespace nybble::cli {
 namespace {

@@ -3,16 +3,16 @@
 
 #include <algorithm>
 
-#include "backends/open.h"
+#include "base/log.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
 #include "cli/flag_values.h"
 #include "cli/model_needs.h"
 #include "cli/output.h"
-#include "core/log.h"
-#include "engine/planning.h"
-#include "plan/advice.h"
-#include "plan/cards.h"
+#include "engine/startup/advice.h"
+#include "engine/startup/planning.h"
+#include "kernels/catalog/named_gpus.h"
+#include "kernels/open.h"
 #include "server/json.h"
 
 namespace nybble::cli {
@@ -32,8 +32,8 @@ struct Explanation {
   std::vector<std::string> notes;
 
   std::vector<KernelChoice> choices(int operation) const {
-    const RowScope scope = needs.operations[operation].scope;
-    return plan.selections[operation].up_to(plan.memory.row_limit(scope));
+    const TokenScope scope = needs.operations[operation].scope;
+    return plan.selections[operation].up_to(plan.memory.token_limit(scope));
   }
 };
 
@@ -130,21 +130,21 @@ void print_operation(const Explanation& explanation, int index) {
                                  ? "no matrix unit"
                                  : format_text("{} units", matrix_unit_name(kernel.matrix_unit));
     print_line("  {}: {} ({}, {}-bit activations{}): {}",
-               rows_text(choice.min_rows, choice.max_rows), kernel.name, unit,
+               rows_text(choice.min_tokens, choice.max_tokens), kernel.name, unit,
                kernel.activation_bits, kernel.requantizes ? " and weights" : "", choice.reason);
     print_rejections(choice.rejected);
   }
   for (const Unlock& unlock : explanation.unlocks) {
     if (unlock.operation != index) continue;
     print_line("  {} would run {} on the faster {}; {}", unlock.flag,
-               rows_text(unlock.min_rows, unlock.max_rows), unlock.kernel->name,
+               rows_text(unlock.min_tokens, unlock.max_tokens), unlock.kernel->name,
                unlock.accuracy_cost);
   }
 }
 
 void print_memory(const MemoryPlan& memory, KvType kv_type, const DeviceInfo& device) {
   print_line("\nMemory");
-  for (const auto& [name, bytes] : memory.bytes.by_name()) {
+  for (const auto& [name, bytes] : named_regions(memory.bytes)) {
     print_line("  {:<18}{:>12}", name, size_text(bytes));
   }
   print_line("  {:<18}{:>12} of a budget of {}", "planned", size_text(memory.bytes.total()),
@@ -200,8 +200,8 @@ Json operation_json(const Explanation& explanation, int index) {
   }
   for (const KernelChoice& choice : explanation.choices(index)) {
     layer["kernels"].push_back({{"name", choice.kernel->name},
-                                {"min_rows", choice.min_rows},
-                                {"max_rows", choice.max_rows},
+                                {"min_rows", choice.min_tokens},
+                                {"max_rows", choice.max_tokens},
                                 {"matrix_unit", matrix_unit_name(choice.kernel->matrix_unit)},
                                 {"activation_bits", choice.kernel->activation_bits},
                                 {"reason", choice.reason},
@@ -214,8 +214,8 @@ Json operation_json(const Explanation& explanation, int index) {
     if (unlock.operation != index) continue;
     layer["unlocks"].push_back({{"flag", unlock.flag},
                                 {"kernel", unlock.kernel->name},
-                                {"min_rows", unlock.min_rows},
-                                {"max_rows", unlock.max_rows},
+                                {"min_rows", unlock.min_tokens},
+                                {"max_rows", unlock.max_tokens},
                                 {"accuracy_cost", unlock.accuracy_cost}});
   }
   return layer;
@@ -230,7 +230,7 @@ Json memory_json(const MemoryPlan& memory) {
           {"refusal", memory.refusal.empty() ? Json() : Json(memory.refusal)},
           {"weights_bytes", bytes.weights},
           {"workspace_bytes", bytes.workspace},
-          {"step_buffers_bytes", bytes.step_buffers()},
+          {"step_buffers_bytes", bytes.step_buffers},
           {"graphs_bytes", bytes.graphs},
           {"driver_bytes", bytes.driver},
           {"recurrent_state_bytes", bytes.state},
@@ -257,7 +257,7 @@ void print_json(const Explanation& explanation) {
                  {"notes", explanation.notes},
                  {"speculation",
                   {{"method", speculation_name(explanation.speculation)},
-                   {"most_drafts", explanation.needs.most_drafts},
+                   {"most_drafts", explanation.needs.max_drafts},
                    {"summary", explanation.speculation_summary}}},
                  {"layers", Json::array()},
                  {"memory", memory_json(explanation.plan.memory)}};

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "cli/flag_values.h"
-#include "core/error.h"
 
 namespace nybble::cli {
 

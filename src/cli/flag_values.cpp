@@ -7,7 +7,7 @@
 #include <optional>
 #include <utility>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace nybble::cli {
 namespace {

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/numbers.h"
 #include "cli/command.h"
-#include "core/numbers.h"
 
 namespace nybble::cli {
 

@@ -6,9 +6,9 @@
 #include <climits>
 #include <filesystem>
 
+#include "base/error.h"
 #include "checkpoint/config_files.h"
 #include "cli/flag_json.h"
-#include "core/error.h"
 
 namespace nybble::cli {
 namespace {

@@ -1,8 +1,8 @@
 // --generation-config and --override-generation-config: the sampling of requests that give none.
 #pragma once
 
+#include "base/json.h"
 #include "checkpoint/generation_defaults.h"
-#include "checkpoint/json.h"
 #include "cli/command.h"
 #include "server/admission.h"
 

@@ -4,9 +4,9 @@
 #include <string_view>
 #include <utility>
 
+#include "base/error.h"
 #include "cli/arguments.h"
 #include "cli/flag_values.h"
-#include "core/error.h"
 
 namespace nybble::cli {
 namespace {

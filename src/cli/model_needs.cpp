@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "base/error.h"
 #include "checkpoint/hub.h"
-#include "core/error.h"
 
 namespace nybble::cli {
 

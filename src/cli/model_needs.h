@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "engine/design.h"
+#include "engine/startup/design.h"
 
 namespace nybble::cli {
 

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "plan/cards.h"
+#include "kernels/catalog/named_gpus.h"
 
 namespace nybble::cli {
 

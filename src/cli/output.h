@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
-#include "core/device.h"
-#include "core/error.h"
+#include "base/error.h"
+#include "device/device_info.h"
 
 namespace nybble::cli {
 

@@ -1,14 +1,14 @@
 // nybble quantize
 #include <csignal>
 
+#include "base/log.h"
+#include "base/progress.h"
 #include "checkpoint/export/nvfp4_export.h"
 #include "checkpoint/hub.h"
-#include "checkpoint/progress.h"
 #include "cli/checked_checkpoint.h"
 #include "cli/command.h"
 #include "cli/flag_values.h"
 #include "cli/output.h"
-#include "core/log.h"
 
 namespace nybble::cli {
 namespace {

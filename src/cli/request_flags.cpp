@@ -1,7 +1,7 @@
 #include "cli/request_flags.h"
 
+#include "base/error.h"
 #include "cli/flag_values.h"
-#include "core/error.h"
 
 namespace nybble::cli {
 namespace {

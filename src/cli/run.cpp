@@ -5,13 +5,13 @@
 #include <csignal>
 #include <iostream>
 
-#include "checkpoint/text_file.h"
+#include "base/log.h"
+#include "base/text_file.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
 #include "cli/flag_values.h"
 #include "cli/output.h"
 #include "cli/update_queue.h"
-#include "core/log.h"
 #include "server/messages.h"
 #include "server/sampling_fields.h"
 

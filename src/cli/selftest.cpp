@@ -4,14 +4,14 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backends/open.h"
-#include "checkpoint/progress.h"
+#include "base/log.h"
+#include "base/progress.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
 #include "cli/flag_values.h"
 #include "cli/output.h"
-#include "conformance/conformance.h"
-#include "core/log.h"
+#include "kernels/open.h"
+#include "kernels/selftest/conformance.h"
 #include "server/json.h"
 
 namespace nybble::cli {

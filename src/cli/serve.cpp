@@ -4,13 +4,13 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "base/log.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
 #include "cli/flag_json.h"
 #include "cli/flag_values.h"
 #include "cli/request_flags.h"
 #include "cli/vllm_flags.h"
-#include "core/log.h"
 #include "engine/engine.h"
 #include "server/api.h"
 #include "server/api_keys.h"
@@ -21,7 +21,7 @@ namespace {
 using Value = const std::string&;
 
 constexpr double kLongestSeconds = 86'400;
-constexpr int64_t kMostLogprobBytes = int64_t{1} << 50;
+constexpr int64_t kMaxLogprobBytes = int64_t{1} << 50;
 
 // Each connection takes a file descriptor, and the usual soft limit is 1024.
 void raise_file_limit() {
@@ -135,7 +135,7 @@ class Serve : public Command {
                 [this](Value value) { api_.admission.max_queued_tokens = parse_count(value); }}),
         hidden({"--max-logprobs-bytes", "", "",
                 [this](Value value) {
-                  api_.admission.max_logprob_bytes = parse_count(value, kMostLogprobBytes);
+                  api_.admission.max_logprob_bytes = parse_count(value, kMaxLogprobBytes);
                 }}),
         hidden({"--chat-template-content-format", "", "",
                 [this](Value value) {

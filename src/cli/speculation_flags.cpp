@@ -6,10 +6,10 @@
 #include <optional>
 #include <set>
 
+#include "base/error.h"
+#include "base/log.h"
 #include "cli/flag_json.h"
 #include "cli/flag_values.h"
-#include "core/error.h"
-#include "core/log.h"
 
 namespace nybble::cli {
 namespace {
@@ -42,8 +42,8 @@ void set_model(SpeculationOptions& options, std::string& draft_model, Value name
 
 void set_drafts(SpeculationOptions& options, Value text) {
   const int64_t drafts = parse_integer(text, 1);
-  if (drafts > kMostDrafts) log_info("a step tries at most {} drafts, not {}", kMostDrafts, drafts);
-  options.drafts = static_cast<int>(std::min<int64_t>(drafts, kMostDrafts));
+  if (drafts > kMaxDrafts) log_info("a step tries at most {} drafts, not {}", kMaxDrafts, drafts);
+  options.drafts = static_cast<int>(std::min<int64_t>(drafts, kMaxDrafts));
 }
 
 void set_member(SpeculationOptions& options, std::string& draft_model, Value key, Value value) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "plan/needs.h"
+#include "graph/needs.h"
 
 namespace nybble::cli {
 namespace {

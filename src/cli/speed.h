@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/backend.h"
+#include "device/backend.h"
 #include "engine/engine.h"
 
 namespace nybble::cli {

@@ -7,15 +7,15 @@
 #include <filesystem>
 #include <utility>
 
-#include "backends/open.h"
+#include "base/log.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
 #include "cli/flag_values.h"
 #include "cli/model_needs.h"
 #include "cli/output.h"
-#include "core/log.h"
-#include "engine/tuner.h"
-#include "engine/tuning_file.h"
+#include "engine/startup/tuner.h"
+#include "engine/startup/tuning_file.h"
+#include "kernels/open.h"
 #include "server/json.h"
 
 namespace nybble::cli {

@@ -5,7 +5,7 @@
 #include <mutex>
 #include <utility>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace nybble::cli {
 
@@ -17,8 +17,8 @@ struct UpdateQueue::State {
 
 UpdateQueue::UpdateQueue() : state_(std::make_shared<State>()) {}
 
-UpdateHandler UpdateQueue::handler(size_t sequence) {
-  return [state = state_, sequence](Update update) {
+OutputHandler UpdateQueue::handler(size_t sequence) {
+  return [state = state_, sequence](RequestOutput update) {
     const std::lock_guard lock(state->mutex);
     state->arrivals.push_back({sequence, Clock::now(), std::move(update)});
     state->arrived.notify_one();

@@ -21,13 +21,13 @@ class UpdateQueue {
   struct Arrival {
     size_t sequence;
     Clock::time_point time;  // taken on the engine thread
-    Update update;
+    RequestOutput update;
   };
 
   UpdateQueue();
 
   // Marks its updates with `sequence`. It may outlive the queue.
-  UpdateHandler handler(size_t sequence = 0);
+  OutputHandler handler(size_t sequence = 0);
   // Waits a tenth of a second at most. An update with an error is thrown as an Error.
   std::optional<Arrival> next();
 

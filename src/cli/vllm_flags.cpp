@@ -6,10 +6,10 @@
 #include <string_view>
 #include <utility>
 
+#include "base/log.h"
 #include "cli/arguments.h"
 #include "cli/flag_json.h"
 #include "cli/flag_values.h"
-#include "core/log.h"
 #include "server/json.h"
 
 namespace nybble::cli {

@@ -1,1 +1,1 @@
-nybble_layer(engine nybble_models nybble_text nybble_backends nybble_conformance nybble_timing)
+nybble_layer(engine nybble_models nybble_cache nybble_text nybble_kernels nybble_selftest nybble_timing)

@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/log.h"
-#include "engine/loaded_model.h"
+#include "base/log.h"
+#include "engine/startup/loaded_model.h"
 #include "engine/validation.h"
 
 namespace nybble {
@@ -52,9 +52,9 @@ class Engine::Impl {
     return stats;
   }
 
-  RequestId submit(Request request, UpdateHandler on_update, std::optional<RequestId> sibling) {
+  RequestId submit(Request request, OutputHandler on_update, std::optional<RequestId> sibling) {
     const RequestId id = next_id_++;
-    auto job = std::make_shared<Job>(Job{Generation(id, std::move(request), model_.context),
+    auto job = std::make_shared<Job>(Job{RequestState(id, std::move(request), model_.context),
                                          std::move(on_update), sibling.value_or(id)});
     {
       const std::lock_guard lock(mutex_);
@@ -80,8 +80,8 @@ class Engine::Impl {
   }
 
   struct Job {
-    Generation generation;
-    UpdateHandler on_update;
+    RequestState generation;
+    OutputHandler on_update;
     RequestId group;
     Clock::time_point submitted = Clock::now();
     std::optional<double> queue_seconds;  // set by its first step, and sent with its first update
@@ -130,7 +130,7 @@ class Engine::Impl {
   }
 
   void step() {
-    const std::span<const Chunk> chunks = scheduler_.schedule();
+    const std::span<const ScheduledTokens> chunks = scheduler_.schedule();
     publish_stats();
     if (chunks.empty()) return;
     const std::vector<DeviceCopy> copies = scheduler_.take_copies();
@@ -145,26 +145,27 @@ class Engine::Impl {
 
     const size_t words = mask_words(model_.context.vocab);
     masks_.resize(inputs_.masks() * words);
-    for (Generation* generation : stepping_) generation->fill_mask(masks_, words);
-    auto [samples, verdicts] = executor.finish(masks_);
+    for (RequestState* generation : stepping_) generation->fill_mask(masks_, words);
+    auto [samples, accept_results] = executor.finish(masks_);
     unsigned computed = 0;
     for (int index = 0; index < std::ssize(chunks); ++index) {
-      Generation& generation = *stepping_[index];
-      const int accepted = verdicts.empty() ? 0 : verdicts[index].accepted;
+      RequestState& generation = *stepping_[index];
+      const int accepted = accept_results.empty() ? 0 : accept_results[index].accepted;
       computed += chunks[index].rows + accepted;
-      std::optional<Update> update = generation.accept(chunks[index].rows, accepted, samples);
+      std::optional<RequestOutput> update =
+          generation.accept(chunks[index].rows, accepted, samples);
       if (!update) continue;
-      if (speculator_) speculator_->record(index, generation, *update, verdicts);
+      if (speculator_) speculator_->record(index, generation, *update, accept_results);
       post(generation.sequence().id, std::move(*update));
     }
     steps_.tokens += computed;
     ++steps_.up_to_power[std::bit_width(computed - 1)];
   }
 
-  void gather_inputs(std::span<const Chunk> chunks, bool copies_state) {
+  void gather_inputs(std::span<const ScheduledTokens> chunks, bool copies_state) {
     inputs_.clear();
     stepping_.clear();
-    for (const Chunk& chunk : chunks) {
+    for (const ScheduledTokens& chunk : chunks) {
       Job& job = *jobs_.at(chunk.sequence->id);
       if (!job.queue_seconds) job.queue_seconds = seconds_since(job.submitted);
       stepping_.push_back(&job.generation);
@@ -189,7 +190,7 @@ class Engine::Impl {
     stats_time_ = Clock::now();
   }
 
-  void post(RequestId id, Update update) {
+  void post(RequestId id, RequestOutput update) {
     const bool last = update.finish != FinishReason::none;
     const std::shared_ptr<Job>& job = jobs_.at(id);
     update.queue_seconds = std::exchange(job->queue_seconds, 0.0).value_or(0);
@@ -236,8 +237,8 @@ class Engine::Impl {
   Scheduler scheduler_;
   std::unique_ptr<Speculator> speculator_;  // null without speculation
   std::unordered_map<RequestId, std::shared_ptr<Job>> jobs_;
-  std::vector<std::pair<std::shared_ptr<Job>, Update>> outbox_;
-  std::vector<Generation*> stepping_;  // one for each chunk of the step
+  std::vector<std::pair<std::shared_ptr<Job>, RequestOutput>> outbox_;
+  std::vector<RequestState*> stepping_;  // one for each chunk of the step
   StepInputs inputs_;
   std::vector<uint32_t> masks_;
   StepSizes steps_;
@@ -261,7 +262,7 @@ void Engine::validate(const Request& request) const {
   validate_request(request, info().config.vocab, info().max_model_len);
 }
 
-RequestId Engine::submit(Request request, UpdateHandler on_update,
+RequestId Engine::submit(Request request, OutputHandler on_update,
                          std::optional<RequestId> sibling) {
   validate(request);
   return impl_->submit(std::move(request), std::move(on_update), sibling);

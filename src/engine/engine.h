@@ -9,8 +9,8 @@
 #include <optional>
 #include <string>
 
-#include "backends/backend.h"
 #include "checkpoint/model_config.h"
+#include "device/backend.h"
 #include "engine/options.h"
 #include "engine/request.h"
 #include "ops/experts.h"
@@ -44,7 +44,7 @@ struct EngineInfo {
   size_t stored_weight_bytes = 0;    // the same tensors in the checkpoint
   ModelWork work;
   Speculation speculation = Speculation::none;
-  int most_drafts = 0;
+  int max_drafts = 0;
 };
 
 // Of the drafts that were verified.
@@ -52,7 +52,7 @@ struct DraftCounts {
   int64_t rounds = 0;  // one for each sequence that had any in a step
   int64_t drafted = 0;
   int64_t accepted = 0;
-  std::array<int64_t, kMostDrafts> accepted_at{};  // by their place in a round
+  std::array<int64_t, kMaxDrafts> accepted_at{};  // by their place in a round
 };
 
 // The tokens that steps computed, without drafts that were rejected.
@@ -80,7 +80,7 @@ class GrammarCompiler;
 using RequestId = uint64_t;
 
 // Runs on the engine thread, so it must be quick and must not throw.
-using UpdateHandler = std::function<void(Update)>;
+using OutputHandler = std::function<void(RequestOutput)>;
 
 class Engine {
  public:
@@ -100,7 +100,7 @@ class Engine {
   void validate(const Request& request) const;
   // Validates and queues. Throws if the engine is not healthy. Requests that name one `sibling`
   // share their turns with it, as the choices of one API request do.
-  RequestId submit(Request request, UpdateHandler on_update, std::optional<RequestId> sibling = {});
+  RequestId submit(Request request, OutputHandler on_update, std::optional<RequestId> sibling = {});
   // Frees the request's resources, with no last update. One that is on its way may still arrive.
   void cancel(RequestId id);
 

@@ -37,6 +37,7 @@ struct EngineOptions {
   std::string tokenizer;           // a folder or a Hub id, where it is not the model's own
   std::string tokenizer_revision;  // empty takes the model's, or "main" of another id
   std::string chat_template;       // Jinja source that replaces the checkpoint's
+  std::string hf_overrides;        // a JSON object that is merged over config.json
   bool dummy_weights = false;
   bool quantize_nvfp4 = false;
 

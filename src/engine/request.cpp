@@ -13,7 +13,7 @@ void append(std::vector<Item>& to, std::vector<Item>& from) {
 
 }  // namespace
 
-void join(Update& total, Update next) {
+void join(RequestOutput& total, RequestOutput next) {
   append(total.tokens, next.tokens);
   append(total.logprobs, next.logprobs);
   append(total.prompt_logprobs, next.prompt_logprobs);

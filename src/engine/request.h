@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/numbers.h"
+#include "base/numbers.h"
 #include "text/reply/reasoning.h"
 
 namespace nybble {
@@ -79,7 +79,7 @@ struct TokenLogprobs {
 enum class FinishReason : uint8_t { none, stop, length, error };
 
 // What a request has produced since its last update.
-struct Update {
+struct RequestOutput {
   std::vector<Token> tokens;  // an end token is included here, though not in `text`
   std::string text;           // whole characters; what may begin a stop string is held back
   ReasoningBytes reasoning;   // at the start of `text`, if the request has `reasoning`
@@ -96,6 +96,6 @@ struct Update {
 };
 
 // Adds a request's next update to its earlier ones.
-void join(Update& total, Update next);
+void join(RequestOutput& total, RequestOutput next);
 
 }  // namespace nybble

@@ -32,7 +32,7 @@ class LLM::Impl {
     body["stop"] = sampling.stop;
 
     const std::string text = server::json_text(body);
-    Update answer = std::move(model_.generate({&text, 1}, {.text = on_text})[0].choices[0]);
+    RequestOutput answer = std::move(model_.generate({&text, 1}, {.text = on_text})[0].choices[0]);
     return {std::move(answer.text), std::move(answer.tokens),
             answer.finish == FinishReason::length};
   }

@@ -6,12 +6,12 @@
 #include <stdexcept>
 #include <utility>
 
+#include "base/log.h"
 #include "cli/arguments.h"
 #include "cli/engine_flags.h"
 #include "cli/flag_values.h"
 #include "cli/request_flags.h"
 #include "cli/update_queue.h"
-#include "core/log.h"
 #include "server/answer_check.h"
 #include "server/chat.h"
 #include "server/constraints.h"
@@ -95,10 +95,10 @@ class Batch {
     size_t index;
   };
 
-  static bool is_finished(const Update& total) { return total.finish != FinishReason::none; }
+  static bool is_finished(const RequestOutput& total) { return total.finish != FinishReason::none; }
 
   // Nothing is thrown, since that would lose the batch's other answers.
-  static void check(const Answer& answer, Update& total) {
+  static void check(const Answer& answer, RequestOutput& total) {
     const auto check = server::AnswerCheck::of(answer.request, answer.format);
     const auto fault = check ? check->read(total) : std::nullopt;
     if (!fault) return;
@@ -117,7 +117,9 @@ class Batch {
     }
   }
 
-  Update& total_of(const Choice& choice) { return answers_[choice.prompt].choices[choice.index]; }
+  RequestOutput& total_of(const Choice& choice) {
+    return answers_[choice.prompt].choices[choice.index];
+  }
 
   Engine& engine_;
   std::vector<Answer>& answers_;

@@ -21,7 +21,7 @@ struct Answer {
   Request request;
   server::AnswerFormat format;
   // Each with its updates joined. One that breaks its schema has ended with an error.
-  std::vector<Update> choices;
+  std::vector<RequestOutput> choices;
 };
 
 // Both run on the caller's thread. If one throws, the requests are cancelled.

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "plan/needs.h"
+#include "graph/needs.h"
 
 namespace nybble {
 
@@ -65,7 +65,7 @@ class Blueprint {
   CacheId add_cache(CacheSource source, size_t elements_per_page);
   StateId add_state(size_t bytes_per_slot);
   LogId add_log(size_t bytes_per_row);
-  void set_most_drafts(int drafts) { needs_.most_drafts = drafts; }
+  void set_max_drafts(int drafts) { needs_.max_drafts = drafts; }
   // The operations from here on are a drafter's.
   void begin_drafter() { in_drafter_ = true; }
   // Makes room in `buffer` for rows of `cols` elements, and returns their stride.

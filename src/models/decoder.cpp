@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace nybble {
 namespace {
@@ -28,11 +28,11 @@ Decoder::Decoder(Blueprint& blueprint, NormScale norm_scale, const MakeMixer& ma
           add_table(blueprint, {blueprint.checkpoint().prefix(), "embed_tokens"}, Op::embed)),
       blocks_(add_blocks(blueprint, norm_scale, make_mixer)),
       final_norm_(blueprint, {blueprint.checkpoint().prefix(), "norm"}, norm_scale,
-                  RowScope::logits),
+                  TokenScope::logits),
       head_(add_head(blueprint, embedding_)),
-      head_input_(blueprint, "lm_head", Buffer::normed, head_map(blueprint), RowScope::logits),
+      head_input_(blueprint, "lm_head", Buffer::normed, head_map(blueprint), TokenScope::logits),
       sample_(blueprint.add_operation(
-          {"sample", {.op = Op::sample, .cols = blueprint.config().vocab}, RowScope::logits})) {}
+          {"sample", {.op = Op::sample, .cols = blueprint.config().vocab}, TokenScope::logits})) {}
 
 // A matrix with a row for each token.
 Decoder::Matrix Decoder::add_table(Blueprint& blueprint, const ModulePath& path, Op op) {
@@ -42,7 +42,7 @@ Decoder::Matrix Decoder::add_table(Blueprint& blueprint, const ModulePath& path,
   Operation operation{path.name, {op, {format, config.hidden, {config.vocab}}}};
   if (op == Op::linear) {
     operation.problem.output = LinearOutput::f32;
-    operation.scope = RowScope::logits;
+    operation.scope = TokenScope::logits;
   } else if (blueprint.checkpoint().read_input_map(path.full(), config.hidden)) {
     fail(
         "{} has reordered or scaled columns, which an embedding cannot have; export it unquantized",
@@ -72,7 +72,7 @@ Decoder::Matrix Decoder::add_head(Blueprint& blueprint, const Matrix& embedding)
   const int owner = static_cast<int>(embedding.operation);
   const WeightDesc table = blueprint.needs().operations[owner].problem.weight;
   return {blueprint.add_operation(
-              {"lm_head", {Op::linear, table, LinearOutput::f32}, RowScope::logits, owner}),
+              {"lm_head", {Op::linear, table, LinearOutput::f32}, TokenScope::logits, owner}),
           embedding.id};
 }
 
@@ -108,12 +108,12 @@ void Decoder::sample(const ResidentModel& model, const SampleArgs& args) const {
 }
 
 void Decoder::describe_verification(Blueprint& blueprint, int drafts) {
-  blueprint.set_most_drafts(drafts);
+  blueprint.set_max_drafts(drafts);
   for (Block& block : blocks_) {
     if (auto* mixer = std::get_if<GatedDeltaNet>(&block.mixer))
       mixer->describe_verification(blueprint);
   }
-  accept_ = blueprint.add_operation({"accept_drafts", {Op::accept_drafts}, RowScope::logits});
+  accept_ = blueprint.add_operation({"accept_drafts", {Op::accept_drafts}, TokenScope::logits});
 }
 
 void Decoder::accept(const ResidentModel& model, const AcceptArgs& args) const {

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "checkpoint/parallel.h"
-#include "core/host.h"
+#include "base/host.h"
+#include "base/parallel.h"
 #include "ops/reference.h"
 
 namespace nybble {

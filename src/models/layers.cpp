@@ -61,7 +61,7 @@ VectorId add_norm_weight(Blueprint& blueprint, const ModulePath& path, int size,
                               });
 }
 
-RmsNorm::RmsNorm(Blueprint& blueprint, const ModulePath& path, NormScale scale, RowScope scope)
+RmsNorm::RmsNorm(Blueprint& blueprint, const ModulePath& path, NormScale scale, TokenScope scope)
     : cols_(blueprint.config().hidden),
       stride_(blueprint.reserve(Buffer::normed, cols_)),
       epsilon_(blueprint.config().norm_epsilon),
@@ -79,7 +79,7 @@ NormArgs RmsNorm::args(const ResidentModel& model, int rows, const int32_t* gath
 }
 
 MatrixInput::MatrixInput(Blueprint& blueprint, const std::string& matrix_name, Buffer buffer,
-                         std::optional<InputMap> map, RowScope scope)
+                         std::optional<InputMap> map, TokenScope scope)
     : buffer_(buffer) {
   if (!map) return;
   const auto cols = static_cast<int>(map->sources.size());
@@ -216,7 +216,7 @@ Attention::Attention(Blueprint& blueprint, const ModulePath& path, const RmsNorm
           {(path / "rope_cache").name, {.op = Op::rope_cache, .attention = shape_}})),
       attention_(blueprint.add_operation({(path / "attention").name,
                                           {.op = Op::attention, .attention = shape_},
-                                          RowScope::sequence})),
+                                          TokenScope::sequence})),
       out_(output_projection(blueprint, path, "o_proj", Buffer::mixed,
                              shape_.query_heads * shape_.head_dim)) {
   if (head_norm) {
@@ -238,7 +238,7 @@ void Attention::write_cache(const ResidentModel& model, const Step& step,
   qkv_.forward(model, step.rows, &norm);
   model.run(
       rope_cache_, step.rows,
-      RopeCacheArgs{shape_, qkv, qkv_.stride(), step.rows, step.positions, step.cache_slots,
+      RopeCacheArgs{shape_, qkv, qkv_.stride(), step.rows, step.positions, step.slot_mapping,
                     model.vector(frequencies_), query_norm_ ? model.vector(*query_norm_) : nullptr,
                     key_norm_ ? model.vector(*key_norm_) : nullptr, epsilon_, cache});
 }
@@ -270,7 +270,7 @@ GatedDeltaNet::GatedDeltaNet(Blueprint& blueprint, const ModulePath& path)
              .shares_input = true}),
       delta_rule_(blueprint.add_operation({(path / "gated_delta").name,
                                            {.op = Op::gated_delta, .delta = shape_},
-                                           RowScope::sequence})),
+                                           TokenScope::sequence})),
       out_(output_projection(blueprint, path, "out_proj", Buffer::mixed,
                              shape_.value_heads * kDeltaHeadDim)),
       norm_weight_(add_norm_weight(blueprint, path / "norm", kDeltaHeadDim, NormScale::plain)),
@@ -309,7 +309,7 @@ void GatedDeltaNet::forward(const ResidentModel& model, const Step& step,
 void GatedDeltaNet::describe_verification(Blueprint& blueprint) {
   verification_ = {blueprint.add_operation({name_ + ".gated_delta_verify",
                                             {.op = Op::gated_delta_verify, .delta = shape_},
-                                            RowScope::logits}),
+                                            TokenScope::logits}),
                    blueprint.add_log(shape_.channels() * sizeof(Bf16)),
                    blueprint.add_log(DeltaLogRow{shape_}.width() * sizeof(float))};
 }

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "graph/step.h"
 #include "models/blueprint.h"
 #include "models/resident.h"
-#include "models/step.h"
 
 namespace nybble {
 
@@ -30,7 +30,7 @@ VectorId add_norm_weight(Blueprint& blueprint, const ModulePath& path, int size,
 class RmsNorm {
  public:
   RmsNorm(Blueprint& blueprint, const ModulePath& path, NormScale scale,
-          RowScope scope = RowScope::step);
+          TokenScope scope = TokenScope::step);
   // `gather` lists the rows of the residual to take, or is null.
   void forward(const ResidentModel& model, int rows, const int32_t* gather = nullptr) const;
   NormArgs args(const ResidentModel& model, int rows, const int32_t* gather = nullptr) const;
@@ -48,7 +48,7 @@ class RmsNorm {
 class MatrixInput {
  public:
   MatrixInput(Blueprint& blueprint, const std::string& matrix_name, Buffer buffer,
-              std::optional<InputMap> map, RowScope scope = RowScope::step);
+              std::optional<InputMap> map, TokenScope scope = TokenScope::step);
   // The result has the buffer's stride, and lasts until the next matrix asks for its input.
   const Bf16* forward(const ResidentModel& model, int rows) const;
   bool is_mapped() const { return mapping_.has_value(); }

@@ -16,7 +16,7 @@ ModulePath path_of(const Blueprint& blueprint, const std::string& name) {
 int short_vocab_of(int vocab) { return std::min(vocab, round_up(vocab * 2 / 5 + 1, 128)); }
 
 OpId add_matrix_operation(Blueprint& blueprint, const ModulePath& path, int rows, int cols,
-                          RowScope scope) {
+                          TokenScope scope) {
   const WeightFormat format = blueprint.checkpoint().describe_matrix(path.full(), rows, cols);
   return blueprint.add_operation(
       {path.name, {Op::linear, {format, cols, {rows}}, LinearOutput::f32}, scope});
@@ -31,7 +31,7 @@ MlpLayer make_mlp(Blueprint& blueprint, const ModulePath& path) {
 }  // namespace
 
 Mtp::Linear::Linear(Blueprint& blueprint, const ModulePath& path, Buffer from, int rows, int cols,
-                    RowScope scope)
+                    TokenScope scope)
     : stride(blueprint.reserve(from, cols)),
       operation(add_matrix_operation(blueprint, path, rows, cols, scope)),
       matrix(blueprint.add_matrix({operation, {path.full()}})),
@@ -47,25 +47,26 @@ void Mtp::Linear::forward(const ResidentModel& model, int rows, float* out, int 
 Mtp::Mtp(Blueprint& blueprint)
     : hidden_(blueprint.config().hidden),
       stride_(blueprint.reserve(Buffer::residual, hidden_)),
-      short_vocab_(short_vocab_of(blueprint.config().vocab)),
+      draft_vocab_(short_vocab_of(blueprint.config().vocab)),
       input_(blueprint.add_operation(
           {path_of(blueprint, "pre_fc_norm").name, {.op = Op::draft_input, .cols = hidden_}})),
       token_norm_(add_norm_weight(blueprint, path_of(blueprint, "pre_fc_norm_embedding"), hidden_,
                                   NormScale::one_plus)),
       hidden_norm_(add_norm_weight(blueprint, path_of(blueprint, "pre_fc_norm_hidden"), hidden_,
                                    NormScale::one_plus)),
-      fc_(blueprint, path_of(blueprint, "fc"), Buffer::mixed, hidden_, 2 * hidden_, RowScope::step),
+      fc_(blueprint, path_of(blueprint, "fc"), Buffer::mixed, hidden_, 2 * hidden_,
+          TokenScope::step),
       input_norm_(blueprint, path_of(blueprint, "layers.0.input_layernorm"), NormScale::one_plus),
       attention_(blueprint, path_of(blueprint, "layers.0.self_attn"), input_norm_,
                  add_rope_frequencies(blueprint), NormScale::one_plus),
       mlp_norm_(blueprint, path_of(blueprint, "layers.0.post_attention_layernorm"),
                 NormScale::one_plus),
       mlp_(make_mlp(blueprint, path_of(blueprint, "layers.0.mlp"))),
-      final_norm_(blueprint, path_of(blueprint, "norm"), NormScale::one_plus, RowScope::logits),
-      short_head_(blueprint, path_of(blueprint, kDraftHead), Buffer::normed, short_vocab_, hidden_,
-                  RowScope::logits),
+      final_norm_(blueprint, path_of(blueprint, "norm"), NormScale::one_plus, TokenScope::logits),
+      short_head_(blueprint, path_of(blueprint, kDraftHead), Buffer::normed, draft_vocab_, hidden_,
+                  TokenScope::logits),
       advance_(blueprint.add_operation(
-          {path_of(blueprint, "advance").name, {Op::advance_drafts}, RowScope::logits})) {
+          {path_of(blueprint, "advance").name, {Op::advance_drafts}, TokenScope::logits})) {
   blueprint.reserve_bytes(Buffer::projected, stride_ * sizeof(float));  // for the embeddings
 }
 
@@ -92,7 +93,7 @@ void Mtp::complete(const ResidentModel& model, const Step& step) const {
 void Mtp::compute_logits(const ResidentModel& model, const Decoder& decoder, const int32_t* gather,
                          int rows, int vocab, float* logits, int stride) const {
   final_norm_.forward(model, rows, gather);
-  if (vocab == short_vocab_) return short_head_.forward(model, rows, logits, stride);
+  if (vocab == draft_vocab_) return short_head_.forward(model, rows, logits, stride);
   decoder.apply_head(model, rows, logits, stride);
 }
 

@@ -19,20 +19,20 @@ class Mtp {
                    const int32_t* own_rows = nullptr) const;
   // The rest of the layer, right after that.
   void complete(const ResidentModel& model, const Step& step) const;
-  // For rows gather[0, rows) of the last pass. `vocab` is short_vocab() or the decoder's.
+  // For rows gather[0, rows) of the last pass. `vocab` is draft_vocab() or the decoder's.
   void compute_logits(const ResidentModel& model, const Decoder& decoder, const int32_t* gather,
                       int rows, int vocab, float* logits, int stride) const;
   void advance(const ResidentModel& model, const AdvanceArgs& args) const {
     model.run(advance_, args.count, args);
   }
 
-  int short_vocab() const { return short_vocab_; }
+  int draft_vocab() const { return draft_vocab_; }
 
  private:
   // A matrix that overwrites its FP32 output.
   struct Linear {
     Linear(Blueprint& blueprint, const ModulePath& path, Buffer from, int rows, int cols,
-           RowScope scope);
+           TokenScope scope);
     void forward(const ResidentModel& model, int rows, float* out, int out_stride) const;
 
     int stride;
@@ -43,7 +43,7 @@ class Mtp {
 
   int hidden_;
   int stride_;
-  int short_vocab_;
+  int draft_vocab_;
   OpId input_;
   VectorId token_norm_;
   VectorId hidden_norm_;

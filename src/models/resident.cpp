@@ -5,25 +5,25 @@
 #include <future>
 #include <stdexcept>
 
-#include "catalog/kernel_fault.h"
-#include "catalog/layouts.h"
-#include "checkpoint/parallel.h"
-#include "checkpoint/progress.h"
-#include "core/host.h"
+#include "base/host.h"
+#include "base/parallel.h"
+#include "base/progress.h"
+#include "kernels/catalog/kernel_fault.h"
+#include "kernels/catalog/layouts.h"
 #include "models/kv_scales.h"
 
 namespace nybble {
 namespace {
 
 // Reading may check, quantize or make up a matrix, so several are read while one is packed.
-constexpr int kMostReaders = 8;
+constexpr int kMaxReaders = 8;
 constexpr size_t kReadAheadBytes = size_t{1} << 30;
 
 HostWeight read_weight(Checkpoint& checkpoint, const WeightDesc& desc,
                        const std::vector<std::string>& modules) {
   HostWeight weight{desc, std::vector<WeightPart>(modules.size())};
   // Few stacks of experts fit in kReadAheadBytes, so each has several readers of its own.
-  const int threads = std::min({desc.experts, usable_cores(), kMostReaders});
+  const int threads = std::min({desc.experts, usable_cores(), kMaxReaders});
   run_in_parallel(modules.size(), threads, [&](size_t part) {
     const int rows = desc.part_rows[part % desc.part_rows.size()];
     weight.parts[part] = checkpoint.read_matrix(modules[part], rows, desc.cols);
@@ -34,20 +34,21 @@ HostWeight read_weight(Checkpoint& checkpoint, const WeightDesc& desc,
 }  // namespace
 
 ResidentModel::ResidentModel(const Blueprint& blueprint, std::span<const Selection> selections,
-                             const MemoryPlan& plan, Backend& backend, Arena& arena)
+                             const Limits& plan, size_t workspace_bytes, Backend& backend,
+                             Arena& arena)
     : backend_(backend),
-      workspace_{arena.take(plan.bytes.workspace), plan.bytes.workspace},
+      workspace_{arena.take(region::kWorkspace, workspace_bytes), workspace_bytes},
       first_host_slot_(plan.max_num_seqs + plan.spare_slots) {
   const ModelNeeds& needs = blueprint.needs();
   bind_kernels(selections);
   for (const size_t bytes : needs.activation_bytes_per_row) {
-    buffers_.push_back(arena.take(bytes * plan.max_num_batched_tokens));
+    buffers_.push_back(arena.take(region::kStepBuffers, bytes * plan.max_num_batched_tokens));
   }
   place_states(needs, plan, arena);
   for (const size_t bytes : needs.log_bytes_per_row) {
-    logs_.push_back(arena.take(bytes * 2 * plan.verified_rows));
+    logs_.push_back(arena.take(region::kStepBuffers, bytes * 2 * plan.verified_rows));
   }
-  place_caches(blueprint, plan.allocated_pages(), arena);
+  place_caches(blueprint, plan.allocated_kv_blocks(), arena);
   load_vectors(blueprint, arena);
   // The matrices have been described, so a stray tensor is reported before the long read.
   skipped_tensors_ = blueprint.checkpoint().account_for_tensors();
@@ -68,7 +69,7 @@ void ResidentModel::run(OpId operation, int rows, const OpArgs& args) const {
 
 const ResidentModel::RowRange& ResidentModel::range(OpId operation, int rows) const {
   const RowRange* found = kernels_[static_cast<int>(operation)].data();
-  while (rows > found->max_rows) ++found;  // The last range has no end.
+  while (rows > found->max_tokens) ++found;  // The last range has no end.
   return *found;
 }
 
@@ -93,27 +94,30 @@ void ResidentModel::bind_kernels(std::span<const Selection> selections) {
     for (const KernelChoice& choice : selection.choices) {
       const Launcher* launcher = backend_.find_launcher(choice.kernel->name);
       if (launcher == nullptr) throw std::logic_error("a chosen kernel has no launcher");
-      ranges.push_back({choice.max_rows, choice.kernel, launcher});
+      ranges.push_back({choice.max_tokens, choice.kernel, launcher});
     }
   }
 }
 
-void ResidentModel::place_states(const ModelNeeds& needs, const MemoryPlan& plan, Arena& arena) {
+void ResidentModel::place_states(const ModelNeeds& needs, const Limits& plan, Arena& arena) {
   for (const size_t bytes : needs.state_bytes_per_slot) {
-    states_.push_back({arena.take(bytes * plan.allocated_slots), bytes});
+    states_.push_back({arena.take(region::kState, bytes * plan.allocated_slots), bytes});
   }
   if (plan.host_slots == 0) return;
-  host_memory_ = backend_.allocate_on_host(plan.host_bytes);
-  Arena host(host_memory_.get(), plan.host_bytes);
+  Arena counter;
+  for (const size_t bytes : needs.state_bytes_per_slot)
+    counter.take(region::kState, bytes * plan.host_slots);
+  host_memory_ = backend_.allocate_on_host(counter.taken().state);
+  Arena host(host_memory_.get(), counter.taken().state);
   for (const size_t bytes : needs.state_bytes_per_slot) {
-    host_states_.push_back({host.take(bytes * plan.host_slots), bytes});
+    host_states_.push_back({host.take(region::kState, bytes * plan.host_slots), bytes});
   }
 }
 
 void ResidentModel::place_caches(const Blueprint& blueprint, int pages, Arena& arena) {
   const ModelNeeds& needs = blueprint.needs();
   for (const size_t bytes : needs.cache_bytes_per_page) {
-    pages_.push_back({arena.take(bytes * pages), bytes});
+    pages_.push_back({arena.take(region::kCache, bytes * pages), bytes});
   }
   auto pool = pages_.begin();
   std::vector<CacheSource> unscaled;
@@ -140,7 +144,7 @@ void ResidentModel::load_vectors(const Blueprint& blueprint, Arena& arena) {
   for (const VectorSource& source : blueprint.vectors()) {
     const std::vector<float> values = source(blueprint.checkpoint());
     if (values.size() * sizeof(float) != *bytes) throw std::logic_error("a vector changed size");
-    void* device = arena.take(*bytes);
+    void* device = arena.take(region::kWeights, *bytes);
     backend_.upload(device, values.data(), *bytes++);
     vectors_.push_back(static_cast<const float*>(device));
   }
@@ -152,7 +156,7 @@ void ResidentModel::load_matrices(const Blueprint& blueprint, std::span<const Se
   const auto desc_of = [&](const MatrixSource& source) -> const WeightDesc& {
     return blueprint.needs().operations[static_cast<int>(source.reader)].problem.weight;
   };
-  const size_t readers = std::clamp(usable_cores(), 2, kMostReaders);
+  const size_t readers = std::clamp(usable_cores(), 2, kMaxReaders);
   size_t total_bytes = 0;
   for (const MatrixSource& source : sources) total_bytes += desc_of(source).stored_bytes();
   Progress progress("loading the weights", total_bytes);
@@ -171,7 +175,7 @@ void ResidentModel::load_matrices(const Blueprint& blueprint, std::span<const Se
     const HostWeight weight = reads.front().get();
     reads.pop_front();
     const Layout layout = selections[static_cast<int>(source.reader)].layout;
-    void* destination = arena.take(packed_bytes(layout, weight.desc));
+    void* destination = arena.take(region::kWeights, packed_bytes(layout, weight.desc));
     matrices_.push_back(backend_.pack(weight, layout, destination, workspace_));
     bytes_ahead -= weight.desc.stored_bytes();
     progress.advance(weight.desc.stored_bytes());

@@ -5,11 +5,11 @@
 #include <span>
 #include <vector>
 
-#include "backends/backend.h"
+#include "device/backend.h"
+#include "graph/arena.h"
+#include "graph/limits.h"
+#include "graph/selector.h"
 #include "models/blueprint.h"
-#include "plan/arena.h"
-#include "plan/memory.h"
-#include "plan/selector.h"
 
 namespace nybble {
 
@@ -18,7 +18,7 @@ class ResidentModel {
   // Takes the workspace, weights, activations, state and cache from `arena`, and reads the weights
   // into it. `selections` has one entry for each operation of the blueprint.
   ResidentModel(const Blueprint& blueprint, std::span<const Selection> selections,
-                const MemoryPlan& plan, Backend& backend, Arena& arena);
+                const Limits& plan, size_t workspace_bytes, Backend& backend, Arena& arena);
 
   // Launches the kernel that was chosen for that many rows.
   void run(OpId operation, int rows, const OpArgs& args) const;
@@ -56,7 +56,7 @@ class ResidentModel {
 
  private:
   struct RowRange {
-    int max_rows;
+    int max_tokens;
     const KernelInfo* kernel;
     const Launcher* launcher;
   };
@@ -71,7 +71,7 @@ class ResidentModel {
 
   const RowRange& range(OpId operation, int rows) const;
   void bind_kernels(std::span<const Selection> selections);
-  void place_states(const ModelNeeds& needs, const MemoryPlan& plan, Arena& arena);
+  void place_states(const ModelNeeds& needs, const Limits& plan, Arena& arena);
   void place_caches(const Blueprint& blueprint, int pages, Arena& arena);
   void load_vectors(const Blueprint& blueprint, Arena& arena);
   void load_matrices(const Blueprint& blueprint, std::span<const Selection> selections,

@@ -1,1 +1,1 @@
-nybble_layer(ops nybble_core)
+nybble_layer(ops nybble_base)

@@ -6,18 +6,18 @@
 namespace nybble {
 
 // Tokens in a page of the KV cache.
-inline constexpr int kPageTokens = 64;
+inline constexpr int kKvBlockTokens = 64;
 
 // Tokens that a step may try for a sequence beyond its own. For attention they are spans of one row
 // that share a page table, so the step itself may have written that many positions before a row's.
-inline constexpr int kMostDrafts = 7;
+inline constexpr int kMaxDrafts = 7;
 
 struct SequenceSpan {
   int32_t first_row;
-  int32_t rows;        // at least 1
-  int32_t past;        // tokens before these. At 0, recurrent state counts as zero and is not read
-  int32_t state_slot;  // index into the recurrent-state pools
-  int32_t first_page;  // where this sequence's page table starts in Batch::pages
+  int32_t rows;         // at least 1
+  int32_t context_len;  // tokens before these. At 0, recurrent state counts as zero and is not read
+  int32_t state_index;  // index into the recurrent-state pools
+  int32_t table_offset;  // where this sequence's page table starts in Batch::pages
 };
 
 // A run of sequences that covers rows [first_row, first_row + rows) of the step. Row numbers are

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/numbers.h"
+#include "base/numbers.h"
 
 namespace nybble {
 

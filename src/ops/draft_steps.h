@@ -19,8 +19,8 @@ NYBBLE_ANYWHERE void accept_item(const AcceptArgs& args, int index) {
   const int end = sequence.first_row + sequence.rows;
   int last = sequence.first_row;
   while (last + 1 < end && args.results[last].token == args.tokens[last + 1]) ++last;
-  args.verdicts[index].accepted = last - sequence.first_row;
-  args.verdicts[index].drafted = 0;
+  args.accept_results[index].accepted = last - sequence.first_row;
+  args.accept_results[index].drafted = 0;
 
   SampleSettings settings = args.settings[last];
   settings.seed = mix_bits(sequence.seed, args.positions[last] + 2);
@@ -36,15 +36,16 @@ NYBBLE_ANYWHERE void advance_item(const AdvanceArgs& args, int index) {
   const DecodingSpan sequence = args.sequences[index];
   const Token token = token_or_zero(args.results[index]);
   const int position = drafts.positions[index] + 1;
-  const int past = position < sequence.room ? position : sequence.room - 1;
+  const int context_len = position < sequence.room ? position : sequence.room - 1;
   const int slot =
-      args.pages[sequence.first_page + past / kPageTokens] * kPageTokens + past % kPageTokens;
-  Verdict& verdict = args.verdicts[index];
+      args.pages[sequence.table_offset + context_len / kKvBlockTokens] * kKvBlockTokens +
+      context_len % kKvBlockTokens;
+  AcceptResult& verdict = args.accept_results[index];
   verdict.drafts[verdict.drafted++] = token;
   drafts.tokens[index] = token;
   drafts.positions[index] = position;
-  drafts.cache_slots[index] = past == position ? slot : args.spare_slot;
-  drafts.spans[index] = {index, 1, past, 0, sequence.first_page};
+  drafts.slot_mapping[index] = context_len == position ? slot : args.spare_slot;
+  drafts.spans[index] = {index, 1, context_len, 0, sequence.table_offset};
   drafts.input_rows[index] = drafts.output_rows[index];
   drafts.output_rows[index] = index;
   drafts.settings[index].seed = mix_bits(sequence.seed, position + 2);

@@ -7,13 +7,13 @@
 
 #include <cstdint>
 
-#include "core/numbers.h"
-#include "core/weight.h"
+#include "base/numbers.h"
+#include "base/weight.h"
 
 namespace nybble {
 
-inline constexpr int kMostExperts = 512;  // routed ones
-inline constexpr int kMostChosen = 16;
+inline constexpr int kMaxExperts = 512;  // routed ones
+inline constexpr int kMaxTopK = 16;
 inline constexpr int kRunRows = 64;
 
 struct RouteShape {

@@ -10,8 +10,8 @@
 #include <cstdint>
 #include <variant>
 
-#include "core/numbers.h"
-#include "core/weight.h"
+#include "base/numbers.h"
+#include "base/weight.h"
 #include "ops/batch.h"
 #include "ops/delta_rule.h"
 #include "ops/experts.h"
@@ -104,14 +104,14 @@ struct AttentionShape {
   NYBBLE_ANYWHERE int value_column() const { return key_column() + kv_heads * head_dim; }
   NYBBLE_ANYWHERE int width() const { return value_column() + kv_heads * head_dim; }
   // Elements of one page of keys, or of values.
-  NYBBLE_ANYWHERE int page_elements() const { return kv_heads * kPageTokens * head_dim; }
+  NYBBLE_ANYWHERE int page_elements() const { return kv_heads * kKvBlockTokens * head_dim; }
   bool operator==(const AttentionShape&) const = default;
 };
 inline constexpr int kMaxHeadDim = 256;
 
 // One layer's cache. An E4M3 cache holds key / key_scale and value / value_scale.
 struct KvCache {
-  void* keys;    // [page, kv_head, kPageTokens, head_dim]
+  void* keys;    // [page, kv_head, kKvBlockTokens, head_dim]
   void* values;  // the same
   float key_scale = 1.0F;
   float value_scale = 1.0F;
@@ -125,11 +125,11 @@ struct RopeCacheArgs {
   Bf16* qkv;  // [rows, shape.width()]
   int stride;
   int rows;
-  const int32_t* positions;    // [rows]
-  const int32_t* cache_slots;  // [rows]: page * kPageTokens + the offset in that page
-  const float* frequencies;    // [rotary_dim / 2]
-  const float* query_norm;     // [head_dim] or null
-  const float* key_norm;       // [head_dim] or null
+  const int32_t* positions;     // [rows]
+  const int32_t* slot_mapping;  // [rows]: page * kKvBlockTokens + the offset in that page
+  const float* frequencies;     // [rotary_dim / 2]
+  const float* query_norm;      // [head_dim] or null
+  const float* key_norm;        // [head_dim] or null
   float epsilon;
   KvCache cache;
 };

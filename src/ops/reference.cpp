@@ -66,10 +66,11 @@ void rope_head(const RopeCacheArgs& args, int row, int column, const float* weig
 std::vector<double> read_cache(const AttentionArgs& args, const SequenceSpan& sequence, int kv_head,
                                const void* cache, double scale) {
   const int dim = args.shape.head_dim;
-  std::vector<double> wide(size_t{1} * (sequence.past + sequence.rows) * dim);
-  for (int token = 0; token < sequence.past + sequence.rows; ++token) {
-    const int page = args.batch.pages[sequence.first_page + token / kPageTokens];
-    const size_t at = cache_index(args.shape, page * kPageTokens + token % kPageTokens, kv_head);
+  std::vector<double> wide(size_t{1} * (sequence.context_len + sequence.rows) * dim);
+  for (int token = 0; token < sequence.context_len + sequence.rows; ++token) {
+    const int page = args.batch.pages[sequence.table_offset + token / kKvBlockTokens];
+    const size_t at =
+        cache_index(args.shape, page * kKvBlockTokens + token % kKvBlockTokens, kv_head);
     for (int i = 0; i < dim; ++i) {
       wide[size_t{1} * token * dim + i] =
           args.shape.kv_type == KvType::bf16
@@ -129,7 +130,7 @@ std::vector<double> weight_row(const HostWeight& weight, int row) {
     int zero = format.element == Element::u4 ? kSymmetricZero : 0;
     if (format.zero_points) zero = zeros[group];
     for (int k = group * group_size; k < std::min((group + 1) * group_size, desc.cols); ++k) {
-      wide[k] = (element_at(format.element, values, k) - zero) * scale * part.multiplier;
+      wide[k] = (element_at(format.element, values, k) - zero) * scale * part.global_scale;
     }
   }
   return wide;
@@ -209,9 +210,9 @@ std::vector<Sum> rope(const RopeCacheArgs& args) {
 }
 
 size_t cache_index(const AttentionShape& shape, int cache_slot, int kv_head) {
-  const size_t page = cache_slot / kPageTokens;
+  const size_t page = cache_slot / kKvBlockTokens;
   return page * shape.page_elements() +
-         (kv_head * kPageTokens + cache_slot % kPageTokens) * shape.head_dim;
+         (kv_head * kKvBlockTokens + cache_slot % kKvBlockTokens) * shape.head_dim;
 }
 
 std::vector<Sum> attention(const AttentionArgs& args) {
@@ -228,7 +229,7 @@ std::vector<Sum> attention(const AttentionArgs& args) {
         for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
           const size_t at = (row - args.batch.first_row) * shape.query_heads + head;
           attend(shape, args.qkv + row * args.stride + head * shape.query_pitch(), keys.data(),
-                 values.data(), sequence.past + i + 1, &out[at * shape.head_dim]);
+                 values.data(), sequence.context_len + i + 1, &out[at * shape.head_dim]);
         }
       }
     }

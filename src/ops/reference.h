@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "core/weight.h"
+#include "base/weight.h"
 #include "ops/ops.h"
 
 namespace nybble::reference {

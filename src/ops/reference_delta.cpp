@@ -19,14 +19,14 @@ double dot(const Vector& a, const Vector& b) {
 // silu of the convolution of one head's channels, at row `i` of a sequence.
 Vector convolve(const GatedDeltaArgs& args, const SequenceSpan& sequence, int i, int column) {
   const Bf16* ring =
-      args.conv_state + size_t{1} * sequence.state_slot * args.shape.conv_slot_elements();
+      args.conv_state + size_t{1} * sequence.state_index * args.shape.conv_slot_elements();
   Vector sum{};
   for (int tap = 0; tap < kConvWidth; ++tap) {
     const int source = i + tap - (kConvWidth - 1);
-    if (sequence.past + source < 0) continue;
-    const Bf16* raw = source >= 0
-                          ? args.qkvz + size_t{1} * (sequence.first_row + source) * args.stride
-                          : ring + (sequence.past + source) % kConvWidth * args.shape.channels();
+    if (sequence.context_len + source < 0) continue;
+    const Bf16* raw =
+        source >= 0 ? args.qkvz + size_t{1} * (sequence.first_row + source) * args.stride
+                    : ring + (sequence.context_len + source) % kConvWidth * args.shape.channels();
     for (int c = 0; c < kDim; ++c) {
       sum[c] +=
           double{args.conv_weight[(column + c) * kConvWidth + tap]} * to_float(raw[column + c]);
@@ -68,7 +68,7 @@ class Spreads {
       for (int j = 0; j < kDim; ++j) state_[i][j] = fade * state_[i][j] + square * energy[j];
     }
     for (int j = 0; j < kDim; ++j) column_[j] = fade * column_[j] + energy[j];
-    for (Update& update : recent_) update.fade *= fade;
+    for (RequestOutput& update : recent_) update.fade *= fade;
     recent_.push_back({key, energy, 1});
     if (recent_.size() > kChunk) recent_.pop_front();
   }
@@ -81,7 +81,7 @@ class Spreads {
     const double mean_square = dot(query, query) / kDim;
     Vector out;
     for (int j = 0; j < kDim; ++j) out[j] = mean_square * column_[j];
-    for (const Update& update : recent_) {
+    for (const RequestOutput& update : recent_) {
       const double share = update.fade * std::pow(dot(query, update.key), 2);
       for (int j = 0; j < kDim; ++j) out[j] += share * update.energy[j];
     }
@@ -90,14 +90,14 @@ class Spreads {
 
  private:
   static constexpr size_t kChunk = 64;
-  struct Update {
+  struct RequestOutput {
     Vector key;
     Vector energy;
     double fade;
   };
   std::vector<Vector> state_;
   Vector column_{};
-  std::deque<Update> recent_;
+  std::deque<RequestOutput> recent_;
 };
 
 struct Step {
@@ -145,9 +145,9 @@ void run_head(const GatedDeltaArgs& args, int index, int head, DeltaResult& resu
   const int key_head = head / (shape.value_heads / shape.key_heads);
 
   std::vector<Vector> state(kDim);
-  if (sequence.past > 0) {
+  if (sequence.context_len > 0) {
     const float* stored =
-        args.state + (size_t{1} * sequence.state_slot * shape.value_heads + head) * kDim * kDim;
+        args.state + (size_t{1} * sequence.state_index * shape.value_heads + head) * kDim * kDim;
     for (int at = 0; at < kDim * kDim; ++at) state[at / kDim][at % kDim] = stored[at];
   }
   Spreads spreads(state);
@@ -247,7 +247,7 @@ DeltaResult gated_delta(const GatedDeltaArgs& args) {
   DeltaResult result;
   result.out.resize(size_t{1} * args.batch.rows * args.shape.value_heads * kDim);
   result.state.resize(size_t{1} * args.batch.count * args.shape.state_slot_elements());
-  if (args.batch.longest <= kMostDrafts + 1) {
+  if (args.batch.longest <= kMaxDrafts + 1) {
     result.updates.resize(size_t{1} * args.batch.rows * DeltaLogRow{args.shape}.width());
   }
   for (int index = 0; index < args.batch.count; ++index) {

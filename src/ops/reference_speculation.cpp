@@ -44,9 +44,9 @@ void accept_drafts(const AcceptArgs& args) {
         std::mismatch(drafts, drafts + sequence.rows - 1, args.results + sequence.first_row,
                       [](Token draft, const SampleResult& sample) { return draft == sample.token; })
             .first;
-    args.verdicts[s].accepted = static_cast<int32_t>(rejected - drafts);
-    args.verdicts[s].drafted = 0;
-    const int last = sequence.first_row + args.verdicts[s].accepted;
+    args.accept_results[s].accepted = static_cast<int32_t>(rejected - drafts);
+    args.accept_results[s].drafted = 0;
+    const int last = sequence.first_row + args.accept_results[s].accepted;
     args.drafts.output_rows[s] = last;
     args.drafts.positions[s] = args.positions[last];
     SampleSettings& settings = args.drafts.settings[s] = args.settings[last];
@@ -59,14 +59,14 @@ void advance_drafts(const AdvanceArgs& args) {
   const DraftRows& drafts = args.drafts;
   for (int s = 0; s < args.count; ++s) {
     const DecodingSpan& sequence = args.sequences[s];
-    Verdict& verdict = args.verdicts[s];
+    AcceptResult& verdict = args.accept_results[s];
     verdict.drafts[verdict.drafted++] = drafts.tokens[s] = std::max(args.results[s].token, 0);
     const int position = ++drafts.positions[s];
-    drafts.spans[s] = {s, 1, std::min(position, sequence.room - 1), 0, sequence.first_page};
-    drafts.cache_slots[s] = args.spare_slot;
+    drafts.spans[s] = {s, 1, std::min(position, sequence.room - 1), 0, sequence.table_offset};
+    drafts.slot_mapping[s] = args.spare_slot;
     if (position < sequence.room) {
-      const int32_t page = args.pages[sequence.first_page + position / kPageTokens];
-      drafts.cache_slots[s] = page * kPageTokens + position % kPageTokens;
+      const int32_t page = args.pages[sequence.table_offset + position / kKvBlockTokens];
+      drafts.slot_mapping[s] = page * kKvBlockTokens + position % kKvBlockTokens;
     }
     drafts.input_rows[s] = drafts.output_rows[s];
     drafts.output_rows[s] = s;
@@ -77,13 +77,13 @@ void advance_drafts(const AdvanceArgs& args) {
 std::vector<Sum> state_with_kept(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence) {
   const DeltaShape& shape = args.layer.shape;
   const float* stored =
-      args.layer.state + size_t{1} * sequence.state_slot * shape.state_slot_elements();
+      args.layer.state + size_t{1} * sequence.state_index * shape.state_slot_elements();
   const DeltaLogRow columns{shape};
   std::vector<Sum> state(shape.state_slot_elements());
   for (int at = 0; at < shape.state_slot_elements(); ++at) {
     const int head = at / (kDeltaHeadDim * kDeltaHeadDim);
     auto& [value, spread] = state[at];
-    if (sequence.past > sequence.kept) value = stored[at];
+    if (sequence.context_len > sequence.kept) value = stored[at];
     spread = std::abs(value);
     for (int t = 0; t < sequence.kept; ++t) {
       const float* row = args.updates + size_t{1} * (sequence.kept_row + t) * columns.width();

@@ -16,7 +16,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/numbers.h"
+#include "base/numbers.h"
 
 namespace nybble {
 

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "core/numbers.h"
+#include "base/numbers.h"
 #include "ops/batch.h"
 #include "ops/sampling.h"
 
@@ -15,22 +15,22 @@ namespace nybble {
 struct DecodingSpan {
   uint64_t seed;  // the token at position p is sampled with mix_bits(seed, p)
   int32_t first_row;
-  int32_t rows;        // from 1 to kMostDrafts + 1
-  int32_t first_page;  // as in SequenceSpan
-  int32_t room;        // positions that its page table covers; at least 1
+  int32_t rows;          // from 1 to kMaxDrafts + 1
+  int32_t table_offset;  // as in SequenceSpan
+  int32_t room;          // positions that its page table covers; at least 1
 };
 
-struct Verdict {
+struct AcceptResult {
   int32_t accepted;  // of this step's drafts
   int32_t drafted;   // for the next step
-  Token drafts[kMostDrafts];
+  Token drafts[kMaxDrafts];
 };
 
 // The inputs of the drafter's passes, which have one row for each sequence.
 struct DraftRows {
   Token* tokens;
   int32_t* positions;
-  int32_t* cache_slots;
+  int32_t* slot_mapping;
   SequenceSpan* spans;
   int32_t* input_rows;   // where the pass before left each sequence's hidden state
   int32_t* output_rows;  // where this one does
@@ -53,22 +53,22 @@ struct AcceptArgs {
   const SampleSettings* settings;  // [logit_rows]
   const SampleResult* results;     // [logit_rows]
   Token* next_tokens;              // [rows]
-  Verdict* verdicts;               // [count]
+  AcceptResult* accept_results;    // [count]
   DraftRows drafts;                // [count]
 };
 
 // Appends results[s].token, or 0 in the place of -1, to each verdict's drafts, and sets `drafts` up
 // for a pass over that token at the next position p: its row is s, its seed that of p + 2, and
 // input_rows takes the old output_rows. Where p is not below `room`, the row writes to spare_slot
-// and attends as if at room - 1. A span's state_slot is 0.
+// and attends as if at room - 1. A span's state_index is 0.
 struct AdvanceArgs {
   const DecodingSpan* sequences;  // [count]
   int count;
   const int32_t* pages;
   int32_t spare_slot;
-  const SampleResult* results;  // [count]
-  Verdict* verdicts;            // [count]; each has fewer than kMostDrafts
-  DraftRows drafts;             // [count]
+  const SampleResult* results;   // [count]
+  AcceptResult* accept_results;  // [count]; each has fewer than kMaxDrafts
+  DraftRows drafts;              // [count]
 };
 
 // The input of an MTP layer. With norm(w, x) as in NormArgs, and h = hidden[gather ? gather[r] :
@@ -91,12 +91,12 @@ struct DraftInputArgs {
 // A sequence in gated_delta_verify. With no rows of either kind, it only pads a graph's batch.
 struct VerifiedSpan {
   int32_t first_row;
-  int32_t rows;  // from 0 to kMostDrafts + 1
-  int32_t past;  // tokens before these, the kept ones included
-  int32_t state_slot;
+  int32_t rows;         // from 0 to kMaxDrafts + 1
+  int32_t context_len;  // tokens before these, the kept ones included
+  int32_t state_index;
   int32_t log_row;   // where these rows are logged
   int32_t kept_row;  // where an earlier launch logged the last `kept` tokens of the past
-  int32_t kept;      // from 0 to kMostDrafts + 1; the slot does not hold them yet
+  int32_t kept;      // from 0 to kMaxDrafts + 1; the slot does not hold them yet
 };
 
 }  // namespace nybble

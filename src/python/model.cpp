@@ -8,7 +8,7 @@
 #include <memory>
 #include <thread>
 
-#include "checkpoint/progress.h"
+#include "base/progress.h"
 #include "library/offline.h"
 #include "python/bindings.h"
 #include "server/openai_writer.h"
@@ -66,7 +66,7 @@ nb::object describe(const std::vector<TokenLogprobs>& positions, std::optional<i
 nb::dict describe(const library::Answer& answer, const Tokenizer* tokenizer) {
   const SamplingParams& params = answer.request.params;
   nb::list choices;
-  for (const Update& update : answer.choices) {
+  for (const RequestOutput& update : answer.choices) {
     nb::dict choice;
     choice["text"] = update.text;
     choice["token_ids"] = update.tokens;
@@ -80,7 +80,7 @@ nb::dict describe(const library::Answer& answer, const Tokenizer* tokenizer) {
     }
     choices.append(choice);
   }
-  const Update& first = answer.choices.front();
+  const RequestOutput& first = answer.choices.front();
   nb::dict described;
   described["prompt"] = answer.prompt;
   described["prompt_token_ids"] = answer.request.prompt;

@@ -1,8 +1,8 @@
 #include <exception>
 #include <string>
 
+#include "base/error.h"
 #include "cli/output.h"
-#include "core/error.h"
 #include "python/bindings.h"
 #include "text/utf8.h"
 

@@ -6,7 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "catalog/layouts.h"
+#include "kernels/catalog/layouts.h"
 #include "python/bindings.h"
 #include "python/ops_device.h"
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
-#include "backends/open.h"
-#include "catalog/layouts.h"
-#include "conformance/conformance.h"
-#include "core/error.h"
-#include "core/log.h"
-#include "engine/planning.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "engine/startup/planning.h"
+#include "kernels/catalog/layouts.h"
+#include "kernels/open.h"
+#include "kernels/selftest/conformance.h"
 
 namespace nybble::python {
 

@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "backends/backend.h"
 #include "checkpoint/safetensors.h"
-#include "plan/selector.h"
+#include "device/backend.h"
+#include "graph/selector.h"
 
 namespace nybble::python {
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/error.h"
 #include "checkpoint/formats/reader.h"
-#include "core/error.h"
 #include "python/ops_device.h"
 
 namespace nybble::python {

@@ -25,7 +25,7 @@ double longest_step_seconds(const EngineInfo& info) {
   const double token_flops = work.bf16_flops_per_token + work.fp8_flops_per_token +
                              work.attention_flops_per_pair * info.max_model_len;
   return kPatience +
-         info.max_num_batched_tokens * token_flops / (info.device.processors * kFlopsPerThread);
+         info.max_num_batched_tokens * token_flops / (info.device.num_sms * kFlopsPerThread);
 }
 
 Admission::Admission(Engine& engine, const Metrics& metrics, const AdmissionOptions& options,

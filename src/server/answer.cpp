@@ -100,7 +100,7 @@ bool can_limit_thinking(const ServedModel& model) {
          model.tokenizer->find(kThinkOpen) && model.tokenizer->find(kThinkClose);
 }
 
-ReplyPieces AnswerReader::read(const Update& update) {
+ReplyPieces AnswerReader::read(const RequestOutput& update) {
   const ReasoningBytes& bytes = update.reasoning;
   ReplyPieces parsed =
       parser_.push(visible(update.text.substr(bytes.opening, bytes.thoughts),

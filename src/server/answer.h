@@ -36,7 +36,7 @@ class AnswerReader {
  public:
   explicit AnswerReader(const AnswerFormat& format) : format_(format), parser_(format.reply) {}
 
-  ReplyPieces read(const Update& update);
+  ReplyPieces read(const RequestOutput& update);
 
   int calls() const { return calls_; }
   // The answer has ended, and holds calls that the client should run.

@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "core/blanks.h"
-#include "core/error.h"
+#include "base/blanks.h"
+#include "base/error.h"
 #include "text/grammar.h"
 
 namespace nybble::server {
@@ -11,7 +11,7 @@ namespace {
 
 using Kind = ReplyPiece::Kind;
 
-std::string with_remedy(const std::string& fault, const Update& update) {
+std::string with_remedy(const std::string& fault, const RequestOutput& update) {
   return format_text("{}; {}", fault,
                      update.stop_string || update.stop_token
                          ? "`stop` or `stop_token_ids` ended it early, so leave that out"
@@ -28,7 +28,7 @@ std::unique_ptr<AnswerCheck> AnswerCheck::of(const Request& request, const Answe
 AnswerCheck::AnswerCheck(std::shared_ptr<const Grammar> grammar, const AnswerFormat& format)
     : grammar_(std::move(grammar)), reader_(format) {}
 
-std::optional<std::string> AnswerCheck::read(const Update& update) {
+std::optional<std::string> AnswerCheck::read(const RequestOutput& update) {
   for (const auto& [kind, text] : reader_.read(update)) {
     if (kind == Kind::content) content_ += text;
     if (kind == Kind::arguments) arguments_ += text;

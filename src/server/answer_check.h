@@ -20,7 +20,7 @@ class AnswerCheck {
 
   // An error's message, if `update` finishes a call or an answer that breaks its schema. The client
   // must then not get that update, since some run a call as soon as it ends.
-  std::optional<std::string> read(const Update& update);
+  std::optional<std::string> read(const RequestOutput& update);
 
  private:
   std::optional<std::string> end_call();

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/blanks.h"
+#include "base/blanks.h"
 #include "server/answer.h"
 #include "server/anthropic_tools.h"
 #include "server/content.h"

@@ -7,7 +7,7 @@
 #include <new>
 #include <utility>
 
-#include "core/log.h"
+#include "base/log.h"
 #include "server/api_error.h"
 #include "server/api_keys.h"
 #include "server/constraints.h"

@@ -7,7 +7,7 @@
 #include <cctype>
 #include <string_view>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace nybble::server {
 namespace {

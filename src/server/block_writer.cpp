@@ -14,12 +14,12 @@ BlockWriter::BlockWriter(const Chat& chat, bool stream)
       answer_(chat.answer),
       usage_{.prompt = chat.request.prompt.size()} {}
 
-std::string BlockWriter::whole(const std::vector<Update>& choices) {
+std::string BlockWriter::whole(const std::vector<RequestOutput>& choices) {
   events(0, choices.front());
   return json_text(reply_with_prompt());
 }
 
-std::string BlockWriter::events(size_t /*choice*/, const Update& update) {
+std::string BlockWriter::events(size_t /*choice*/, const RequestOutput& update) {
   usage_.add(update, true);
   start();
   for (const ReplyPiece& piece : answer_.read(update)) add(piece);

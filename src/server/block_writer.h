@@ -27,8 +27,8 @@ class BlockWriter : public ReplyWriter {
  public:
   BlockWriter(const Chat& chat, bool stream);
 
-  std::string whole(const std::vector<Update>& choices) final;
-  std::string events(size_t choice, const Update& update) final;
+  std::string whole(const std::vector<RequestOutput>& choices) final;
+  std::string events(size_t choice, const RequestOutput& update) final;
   std::string keep_alive() final;
   std::string closing() final;
   std::string failure(const ApiError& error) final;
@@ -56,7 +56,7 @@ class BlockWriter : public ReplyWriter {
   const Usage& usage() const { return usage_; }
   const AnswerReader& answer() const { return answer_; }
   // Why the reply ended, once it has.
-  const Update& ending() const { return ending_; }
+  const RequestOutput& ending() const { return ending_; }
 
  private:
   void add(const ReplyPiece& piece);
@@ -67,7 +67,7 @@ class BlockWriter : public ReplyWriter {
   AnswerReader answer_;
   std::vector<Block> blocks_;
   Usage usage_;
-  Update ending_;
+  RequestOutput ending_;
   bool started_ = false;
   bool open_ = false;  // the last block
   std::string unsent_;

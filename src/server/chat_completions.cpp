@@ -41,7 +41,8 @@ class ChatWriter : public OpenAiWriter {
             {"finish_reason", nullptr}};
   }
 
-  void fill(Json& reply, Json& choice, size_t index, const Update& update, bool first) override {
+  void fill(Json& reply, Json& choice, size_t index, const RequestOutput& update,
+            bool first) override {
     AnswerReader& answer = answers_[index];
     const int earlier_calls = answer.calls();
     ReplyPieces pieces = answer.read(update);

@@ -49,7 +49,7 @@ class CompletionWriter : public OpenAiWriter {
         cursors_(prompts.size() * options.n) {}
 
  private:
-  void fill(Json& /*reply*/, Json& choice, size_t index, const Update& update,
+  void fill(Json& /*reply*/, Json& choice, size_t index, const RequestOutput& update,
             bool first) override {
     const bool echo = first && options().echo;
     choice["text"] = echo ? echo_of(index) + update.text : update.text;
@@ -59,7 +59,7 @@ class CompletionWriter : public OpenAiWriter {
   }
 
   // Four parallel lists, over `echoed` tokens of the prompt and then those of the update.
-  Json lists(size_t index, const Update& update, size_t echoed) {
+  Json lists(size_t index, const RequestOutput& update, size_t echoed) {
     const auto position_at = [this, index, &update, echoed](size_t at) -> Position {
       if (at >= echoed)
         return {update.logprobs[at - echoed].chosen.token, &update.logprobs[at - echoed]};

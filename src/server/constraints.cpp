@@ -6,7 +6,7 @@
 #include <optional>
 #include <utility>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "server/api_error.h"
 #include "text/grammar.h"
 #include "text/isolated.h"

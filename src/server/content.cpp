@@ -7,14 +7,14 @@
 #include <optional>
 #include <utility>
 
-#include "core/log.h"
+#include "base/log.h"
 #include "text/utf8.h"
 
 namespace nybble::server {
 namespace {
 
 constexpr std::string_view kOnlyText = "this model reads only text";
-constexpr size_t kMostKindsLogged = 16;
+constexpr size_t kMaxKindsLogged = 16;
 
 constexpr std::string_view kBookkeeping[] = {"type",   "id",     "call_id",       "tool_use_id",
                                              "status", "caller", "cache_control", "execution"};
@@ -73,7 +73,7 @@ std::string type_of(const Field& part) {
 }  // namespace
 
 void Omissions::add(std::string_view what, const Field& where) {
-  const bool full = kinds_.size() >= kMostKindsLogged && !kinds_.contains(what);
+  const bool full = kinds_.size() >= kMaxKindsLogged && !kinds_.contains(what);
   Places& places = kinds_[full ? "others" : abridged(what)];
   if (places.count++ == 0) places.first = where.path();
 }

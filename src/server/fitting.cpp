@@ -8,8 +8,8 @@
 #include <string_view>
 #include <utility>
 
-#include "core/blanks.h"
-#include "core/error.h"
+#include "base/blanks.h"
+#include "base/error.h"
 #include "server/content.h"
 #include "server/history.h"
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <utility>
 
-#include "core/log.h"
+#include "base/log.h"
 #include "server/answer_check.h"
 #include "server/lazy_json.h"
 #include "server/mailbox.h"
@@ -39,7 +39,7 @@ class GenerationReply : public Reply {
         metrics_(metrics),
         stream_(stream),
         account_(budget),
-        mailbox_(std::make_shared<Mailbox>(std::move(wake), [this](const Update& update) {
+        mailbox_(std::make_shared<Mailbox>(std::move(wake), [this](const RequestOutput& update) {
           account_.charge(output_bytes(update));
         })) {}
 
@@ -58,9 +58,9 @@ class GenerationReply : public Reply {
     ids_.reserve(job.choices.size());
     for (Request& request : job.choices) {
       checks_.push_back(AnswerCheck::of(request, job.answer));
-      UpdateHandler handler =
+      OutputHandler handler =
           metrics_.recording(request.prompt.size(), job.arrival,
-                             [mailbox = mailbox_, choice = ids_.size()](Update update) {
+                             [mailbox = mailbox_, choice = ids_.size()](RequestOutput update) {
                                mailbox->put(choice, std::move(update));
                              });
       const auto sibling = ids_.empty() ? std::nullopt : std::optional(ids_.front());
@@ -75,7 +75,7 @@ class GenerationReply : public Reply {
       if (!stream_ && started_) throw;  // Half of a JSON text can only be cut off.
       mailbox_->discard();
       mail_.updates.clear();
-      for (Update& total : totals_) total = {.finish = total.finish};
+      for (RequestOutput& total : totals_) total = {.finish = total.finish};
       if (!started_) return error_response(memory_error(), writer_->error_format());
       // The blank line ends an event that was cut off.
       return HttpResponse{.body = "\n\n" + writer_->failure(memory_error())};
@@ -92,7 +92,7 @@ class GenerationReply : public Reply {
  private:
   bool done() const { return finished_ == ids_.size(); }
 
-  size_t output_bytes(const Update& update) const {
+  size_t output_bytes(const RequestOutput& update) const {
     return logprob_bytes(update.logprobs) +
            (stream_ && !update.logprobs.empty() ? kQueuedUpdateBytes : 0);
   }
@@ -183,7 +183,7 @@ class GenerationReply : public Reply {
   Mail mail_;  // taken, and not yet written
   std::vector<RequestId> ids_;
   std::vector<std::unique_ptr<AnswerCheck>> checks_;  // null without a schema
-  std::vector<Update> totals_;                        // of a stream, only the finish reasons
+  std::vector<RequestOutput> totals_;                 // of a stream, only the finish reasons
   std::vector<size_t> lengths_;
   size_t finished_ = 0;
   bool started_ = false;

@@ -22,10 +22,10 @@ class ReplyWriter {
   virtual ~ReplyWriter() = default;
 
   // An unstreamed reply, from each choice's updates joined into one.
-  virtual std::string whole(const std::vector<Update>& choices) = 0;
+  virtual std::string whole(const std::vector<RequestOutput>& choices) = 0;
 
   // A streamed one, as server-sent events: any number of `events`, then `closing` or `failure`.
-  virtual std::string events(size_t choice, const Update& update) = 0;
+  virtual std::string events(size_t choice, const RequestOutput& update) = 0;
   virtual std::string closing() = 0;
   virtual std::string failure(const ApiError& error) = 0;
 

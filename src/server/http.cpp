@@ -7,7 +7,7 @@
 #include <csignal>
 #include <thread>
 
-#include "core/log.h"
+#include "base/log.h"
 #include "server/http_connection.h"
 
 namespace nybble::server {

@@ -10,7 +10,7 @@
 
 #include <new>
 
-#include "core/log.h"
+#include "base/log.h"
 #include "server/api_error.h"
 
 namespace nybble::server {

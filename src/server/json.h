@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/numbers.h"
+#include "base/numbers.h"
 
 namespace nybble::server {
 

@@ -10,7 +10,7 @@ namespace nybble::server {
 namespace {
 
 // Trimming walks the allocator's free lists, so it has to be worth that.
-constexpr size_t kLeastTrimmedBytes = size_t{8} << 20;
+constexpr size_t kMinTrimmedBytes = size_t{8} << 20;
 
 }  // namespace
 
@@ -38,7 +38,7 @@ void LogprobBudget::give_back(size_t bytes) {
   {
     const std::lock_guard lock(mutex_);
     used_ -= bytes;
-    if (peak_ - used_ < kLeastTrimmedBytes) return;
+    if (peak_ - used_ < kMinTrimmedBytes) return;
     peak_ = used_;
   }
   // Scores are many small blocks, whose pages glibc would keep.

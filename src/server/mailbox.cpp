@@ -4,7 +4,7 @@
 
 namespace nybble::server {
 
-void Mailbox::put(size_t choice, Update update) {
+void Mailbox::put(size_t choice, RequestOutput update) {
   const std::lock_guard lock(mutex_);
   if (!wake_) return;
   if (mail_.updates.empty()) wake_();

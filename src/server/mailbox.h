@@ -18,7 +18,7 @@ namespace nybble::server {
 inline constexpr size_t kMaxUnreadTokens = size_t{1} << 17;
 
 struct Mail {
-  std::deque<std::pair<size_t, Update>> updates;  // each with its choice
+  std::deque<std::pair<size_t, RequestOutput>> updates;  // each with its choice
   size_t tokens = 0;
   std::optional<ApiError> error;  // comes after the updates, and ends the reply
 };
@@ -26,13 +26,13 @@ struct Mail {
 class Mailbox {
  public:
   // May refuse an update by throwing an ApiError, which closes the box.
-  using Screen = std::function<void(const Update&)>;
+  using Screen = std::function<void(const RequestOutput&)>;
 
   // `wake` is called when an update finds the box empty.
   explicit Mailbox(Wake wake, Screen screen = {})
       : wake_(std::move(wake)), screen_(std::move(screen)) {}
 
-  void put(size_t choice, Update update);
+  void put(size_t choice, RequestOutput update);
   // After this, updates are dropped and neither function is called.
   void close(ApiError reason);
   // The same, for a reader that will not come back: it also drops what the box holds.

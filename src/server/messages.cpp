@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/log.h"
+#include "base/log.h"
 #include "server/api_error.h"
 #include "server/content.h"
 #include "server/fitting.h"

@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "ops/batch.h"
 
 namespace nybble::server {
@@ -110,7 +110,7 @@ struct Metrics::Series {
   prometheus::Registry registry;
   std::atomic<size_t> queued_prompt_tokens = 0;
   bool prefix_caching = false;
-  int most_drafts = 0;
+  int max_drafts = 0;
 
   Counter& prompt_tokens = counter("vllm:prompt_tokens_total", "Prompt tokens, cached or not.");
   Counter& generation_tokens = counter("vllm:generation_tokens_total", "Tokens generated.");
@@ -163,7 +163,7 @@ class Metrics::Record {
     if (!finished_) series_->aborted.Increment();
   }
 
-  void add(const Update& update) {
+  void add(const RequestOutput& update) {
     finished_ = update.finish != FinishReason::none;
     if (update.finish == FinishReason::error) return series_->failed.Increment();
     const Clock::time_point now = Clock::now();
@@ -179,7 +179,7 @@ class Metrics::Record {
   }
 
  private:
-  void begin(const Update& update, Clock::time_point now) {
+  void begin(const RequestOutput& update, Clock::time_point now) {
     first_ = now;
     series_->queued_prompt_tokens -= prompt_tokens_;
     series_->prompt_tokens.Increment(static_cast<double>(prompt_tokens_));
@@ -214,22 +214,22 @@ class Metrics::Record {
 Metrics::Metrics(const std::string& model_name, const EngineInfo& info, bool prefix_caching)
     : series_(std::make_shared<Series>(model_name, info.max_model_len)) {
   series_->prefix_caching = prefix_caching;
-  series_->most_drafts = info.most_drafts;
+  series_->max_drafts = info.max_drafts;
   prometheus::BuildGauge()
       .Name("vllm:cache_config_info")
       .Help("The KV cache's shape, in the labels.")
       .Register(series_->registry)
       .Add({{"engine", "0"},
-            {"block_size", std::to_string(kPageTokens)},
-            {"num_gpu_blocks", std::to_string(info.kv_cache_tokens / kPageTokens)},
+            {"block_size", std::to_string(kKvBlockTokens)},
+            {"num_gpu_blocks", std::to_string(info.kv_cache_tokens / kKvBlockTokens)},
             {"enable_prefix_caching", prefix_caching ? "True" : "False"}},
            1);
 }
 
-UpdateHandler Metrics::recording(size_t prompt_tokens, Clock::time_point arrival,
-                                 UpdateHandler next) const {
+OutputHandler Metrics::recording(size_t prompt_tokens, Clock::time_point arrival,
+                                 OutputHandler next) const {
   return [record = std::make_shared<Record>(series_, prompt_tokens, arrival),
-          next = std::move(next)](Update update) {
+          next = std::move(next)](RequestOutput update) {
     record->add(update);
     next(std::move(update));
   };
@@ -278,12 +278,12 @@ HttpResponse Metrics::report(const EngineStats& stats, size_t logprob_bytes) con
       static_cast<double>(drafts.drafted));
   add("vllm:spec_decode_num_accepted_tokens_total", "Draft tokens accepted.",
       static_cast<double>(drafts.accepted));
-  if (series_->most_drafts > 0) {
+  if (series_->max_drafts > 0) {
     add("vllm:spec_decode_num_accepted_tokens_per_pos_total",
         "Draft tokens accepted, by their place among a step's.", 0);
     std::vector<prometheus::ClientMetric>& places = families.back().metric;
-    places.resize(series_->most_drafts, places.front());
-    for (int place = 0; place < series_->most_drafts; ++place) {
+    places.resize(series_->max_drafts, places.front());
+    for (int place = 0; place < series_->max_drafts; ++place) {
       places[place].label.push_back({"position", std::to_string(place)});
       places[place].counter.value = static_cast<double>(drafts.accepted_at[place]);
     }

@@ -18,8 +18,8 @@ class Metrics {
 
   // A handler that records a request's updates and passes them to `next`. The request counts as
   // aborted if the handler is destroyed before the last one. It may outlive this object.
-  UpdateHandler recording(size_t prompt_tokens, std::chrono::steady_clock::time_point arrival,
-                          UpdateHandler next) const;
+  OutputHandler recording(size_t prompt_tokens, std::chrono::steady_clock::time_point arrival,
+                          OutputHandler next) const;
   // Of the recorded requests that have had no update yet.
   size_t queued_prompt_tokens() const;
   void count_rejection(const std::string& reason) const;

@@ -18,12 +18,12 @@ constexpr std::string_view kDone = "data: [DONE]\n\n";
 
 std::string data_event(const std::string& data) { return "data: " + data + "\n\n"; }
 
-Json finish_reason(const Update& update) {
+Json finish_reason(const RequestOutput& update) {
   if (update.finish == FinishReason::none) return nullptr;
   return update.finish == FinishReason::stop ? "stop" : "length";
 }
 
-Json stop_reason(const Update& update) {
+Json stop_reason(const RequestOutput& update) {
   if (update.stop_string) return *update.stop_string;
   if (update.stop_token) return *update.stop_token;
   return nullptr;
@@ -76,7 +76,7 @@ OpenAiWriter::OpenAiWriter(const Names& names, const ServedModel& model,
   }
 }
 
-std::string OpenAiWriter::whole(const std::vector<Update>& choices) {
+std::string OpenAiWriter::whole(const std::vector<RequestOutput>& choices) {
   Json reply = envelope();
   for (size_t index = 0; index < choices.size(); ++index) add_choice(reply, index, choices[index]);
   reply["usage"] = usage();
@@ -85,7 +85,7 @@ std::string OpenAiWriter::whole(const std::vector<Update>& choices) {
 }
 
 // Nothing goes out before a choice's first token: clients time that by the first event.
-std::string OpenAiWriter::events(size_t choice, const Update& update) {
+std::string OpenAiWriter::events(size_t choice, const RequestOutput& update) {
   if (Json first = started_[choice] ? Json() : opening(choice); !first.is_null()) {
     Json chunk = envelope();
     chunk["choices"].push_back(std::move(first));
@@ -118,7 +118,7 @@ Json OpenAiWriter::lazy_list(size_t count, LazyJson::Item item) {
   return text_.list(count, std::move(item));
 }
 
-Json OpenAiWriter::prompt_logprobs(const Update& update) {
+Json OpenAiWriter::prompt_logprobs(const RequestOutput& update) {
   return lazy_list(1 + update.prompt_logprobs.size(), [this, &update](size_t index) {
     Json position;
     if (index == 0) return position;
@@ -154,7 +154,7 @@ Json OpenAiWriter::usage() const {
           {"completion_tokens_details", {{"reasoning_tokens", usage_.reasoning}}}};
 }
 
-void OpenAiWriter::add_choice(Json& reply, size_t index, const Update& update) {
+void OpenAiWriter::add_choice(Json& reply, size_t index, const RequestOutput& update) {
   Json choice = {{"index", index},
                  {"logprobs", nullptr},
                  {"finish_reason", finish_reason(update)},

@@ -51,8 +51,8 @@ class OpenAiWriter : public ReplyWriter {
   OpenAiWriter(const Names& names, const ServedModel& model, const ReplyOptions& options,
                const std::vector<Request>& prompts);
 
-  std::string whole(const std::vector<Update>& choices) final;
-  std::string events(size_t choice, const Update& update) final;
+  std::string whole(const std::vector<RequestOutput>& choices) final;
+  std::string events(size_t choice, const RequestOutput& update) final;
   std::string closing() final;
   std::string failure(const ApiError& error) final;
   bool has_rest() const final { return !text_.empty(); }
@@ -60,7 +60,8 @@ class OpenAiWriter : public ReplyWriter {
 
  protected:
   // Adds the content of `update` to `choice`, or to the `reply` that will hold it.
-  virtual void fill(Json& reply, Json& choice, size_t index, const Update& update, bool first) = 0;
+  virtual void fill(Json& reply, Json& choice, size_t index, const RequestOutput& update,
+                    bool first) = 0;
   // The `choice` of an event that precedes a stream's content, or null.
   virtual Json opening(size_t index) const;
 
@@ -71,12 +72,12 @@ class OpenAiWriter : public ReplyWriter {
   // Stands for a list whose items are made as the client reads them. They may refer to the update.
   Json lazy_list(size_t count, LazyJson::Item item);
   // Null, and then for each position a map from token id to logprob, rank and text.
-  Json prompt_logprobs(const Update& update);
+  Json prompt_logprobs(const RequestOutput& update);
 
  private:
   Json envelope() const;
   Json usage() const;
-  void add_choice(Json& reply, size_t index, const Update& update);
+  void add_choice(Json& reply, size_t index, const RequestOutput& update);
   void add_event(Json chunk);
 
   Names names_;

@@ -8,9 +8,9 @@ namespace {
 
 // Up to this many tokens the count in the error is exact, as agents compact by it.
 size_t counting_limit(const Field& body, const ServedModel& model) {
-  constexpr size_t kLeast = size_t{1} << 16;
+  constexpr size_t kMin = size_t{1} << 16;
   if (body["truncate_prompt_tokens"].present()) return SIZE_MAX;
-  return std::max(kLeast, 2 * static_cast<size_t>(model.max_model_len));
+  return std::max(kMin, 2 * static_cast<size_t>(model.max_model_len));
 }
 
 template <class Encode>

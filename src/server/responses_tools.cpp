@@ -4,7 +4,7 @@
 #include <string_view>
 #include <utility>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "server/translation.h"
 
 namespace nybble::server {

@@ -4,7 +4,7 @@
 #include <charconv>
 #include <limits>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "engine/validation.h"
 #include "ops/sampling.h"
 

@@ -4,8 +4,8 @@
 
 #include <utility>
 
-#include "core/error.h"
-#include "core/log.h"
+#include "base/error.h"
+#include "base/log.h"
 #include "server/template_variables.h"
 #include "text/reply/reply_parser.h"
 

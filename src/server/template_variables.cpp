@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <vector>
 
-#include "core/log.h"
+#include "base/log.h"
 
 namespace nybble::server {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "engine/request.h"
 
 namespace nybble::server {
@@ -24,7 +24,7 @@ struct Usage {
   size_t reasoning = 0;  // of the output
 
   // A prompt counts once, however many choices it has.
-  void add(const Update& update, bool first_choice) {
+  void add(const RequestOutput& update, bool first_choice) {
     if (first_choice) cached += update.cached_tokens;
     output += update.tokens.size();
     reasoning += update.reasoning_tokens;

@@ -9,7 +9,7 @@
 #include <stop_token>
 #include <utility>
 
-#include "core/log.h"
+#include "base/log.h"
 #include "text/grammar/network_matcher.h"
 #include "text/grammar/xgrammar.h"
 #include "text/isolated.h"

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/numbers.h"
+#include "base/numbers.h"
 #include "text/tokenizer.h"
 
 namespace nybble {

@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/files.h"
-#include "checkpoint/json.h"
+#include "base/files.h"
+#include "base/json.h"
 
 namespace nybble {
 

@@ -5,7 +5,7 @@
 
 #include <filesystem>
 
-#include "checkpoint/text_file.h"
+#include "base/text_file.h"
 
 namespace nybble {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/bpe/spec.h"
 #include "text/text_files.h"
 #include "text/unicode.h"

@@ -114,9 +114,9 @@ inline std::vector<float> dequantize(const WeightPart& part, Element element, si
   for (size_t i = 0; i < count; ++i) {
     if (element == Element::e2m1) {
       weights[i] = e2m1_to_float(part.values[i / 2] >> i % 2 * 4 & 15) *
-                   (e4m3_to_float(part.scales[i / kNvfp4Group]) * part.multiplier);
+                   (e4m3_to_float(part.scales[i / kNvfp4Group]) * part.global_scale);
     } else if (element == Element::e4m3) {
-      weights[i] = e4m3_to_float(part.values[i]) * part.multiplier;
+      weights[i] = e4m3_to_float(part.values[i]) * part.global_scale;
     } else {
       const auto bits = static_cast<uint16_t>(part.values[2 * i] | part.values[2 * i + 1] << 8);
       weights[i] = element == Element::f16 ? f16_to_float(bits) : to_float(Bf16{bits});
@@ -139,7 +139,7 @@ inline std::vector<float> read_weights(Checkpoint& checkpoint, const MatrixShape
     const size_t group = i / cols * groups + (groups == 1 ? 0 : i % cols / format.group_size);
     if (format.element == Element::u4) {
       const int zero = format.zero_points ? part.zeros[group] : kSymmetricZero;
-      weights[i] = part.multiplier * ((part.values[i / 2] >> i % 2 * 4 & 15) - zero);
+      weights[i] = part.global_scale * ((part.values[i / 2] >> i % 2 * 4 & 15) - zero);
     }
     weights[i] *= scale_at(format.scale_type, part.scales, group);
   }

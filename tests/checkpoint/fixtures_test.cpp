@@ -2,8 +2,8 @@
 #include <boost/crc.hpp>
 #include <cmath>
 
-#include "checkpoint/json.h"
-#include "checkpoint/parallel.h"
+#include "base/json.h"
+#include "base/parallel.h"
 #include "checkpoint_support.h"
 
 namespace nybble::testing {

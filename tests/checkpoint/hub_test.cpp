@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "checkpoint/parallel.h"
+#include "base/parallel.h"
 #include "checkpoint_support.h"
 #include "loopback_server.h"
 

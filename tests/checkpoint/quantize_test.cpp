@@ -52,9 +52,9 @@ TEST_F(Quantize, BeatsPlainRoundingAndMatchesAnExhaustiveSearch) {
       largest = std::max(largest, std::abs(weights[i]));
     }
     const auto error_with = [&](int code) {
-      return block_error(&weights[first], e4m3_to_float(code) * part.multiplier);
+      return block_error(&weights[first], e4m3_to_float(code) * part.global_scale);
     };
-    plain += error_with(to_e4m3(largest / 6 / part.multiplier));
+    plain += error_with(to_e4m3(largest / 6 / part.global_scale));
     double least = INFINITY;
     for (int code = 1; code < 0x7F; ++code) least = std::min(least, error_with(code));
     best += least;

@@ -4,10 +4,10 @@
 #include <map>
 #include <set>
 
-#include "catalog/catalog.h"
 #include "cli/command.h"
 #include "engine/engine.h"
-#include "plan/cards.h"
+#include "kernels/catalog/catalog.h"
+#include "kernels/catalog/named_gpus.h"
 #include "support/test_support.h"
 
 namespace nybble::cli {

@@ -1,4 +1,4 @@
-"""First contact with a card, through the stand-ins of tests/backends/stand_in."""
+"""First contact with a card, through the stand-ins of tests/kernels/stand_in."""
 
 import json
 import os

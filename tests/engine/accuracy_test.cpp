@@ -46,7 +46,8 @@ TEST(SampleCheckpoint, ContinuesGreedilyAsTransformersDoes) {
   const std::vector<Token> ids = expected["ids"];
   const std::vector<Token> continuation = expected["greedy_after_70"];
   Engine engine(exact_options(sample_checkpoint()));
-  const Update result = run(engine, greedy({ids.begin(), ids.begin() + 70}, continuation.size()));
+  const RequestOutput result =
+      run(engine, greedy({ids.begin(), ids.begin() + 70}, continuation.size()));
   EXPECT_EQ(result.tokens, continuation);
   EXPECT_EQ(result.text, engine.tokenizer()->decode(continuation, true));
 }

@@ -36,7 +36,7 @@ class Batching : public ::testing::Test {
     plain.dummy_weights = options_.dummy_weights;
     plain.kv_type = options_.kv_type;
     Engine alone(plain);
-    const std::vector<Update> results = run_together(engine, requests);
+    const std::vector<RequestOutput> results = run_together(engine, requests);
     for (size_t i = 0; i < requests.size(); ++i) {
       SCOPED_TRACE(i);
       EXPECT_EQ(results[i].tokens.size(), *requests[i].params.max_tokens);
@@ -108,12 +108,12 @@ TEST_F(Batching, UnderPreemption) {
     params.prompt_logprobs = 0;
   }
   Engine alone(options_);
-  options_.kv_cache_bytes = 5 * kPageTokens * alone.info().work.kv_bytes_per_token;
+  options_.kv_cache_bytes = 5 * kKvBlockTokens * alone.info().work.kv_bytes_per_token;
   options_.max_num_batched_tokens = 48;
   auto backend = std::make_unique<WrappedBackend>(true);
   WrappedBackend& watched = *backend;
   Engine engine(options_, std::move(backend));
-  ASSERT_EQ(engine.info().kv_cache_tokens, 5 * kPageTokens);
+  ASSERT_EQ(engine.info().kv_cache_tokens, 5 * kKvBlockTokens);
   int rows = 0;
   watched.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
     if (const auto* embed = std::get_if<EmbedArgs>(&args)) {
@@ -121,7 +121,7 @@ TEST_F(Batching, UnderPreemption) {
     }
     launch();
   };
-  const std::vector<Update> results = run_together(engine, requests);
+  const std::vector<RequestOutput> results = run_together(engine, requests);
   EXPECT_GT(rows, 3 * 150 + 50) << "nothing was recomputed";
   for (int i = 0; i < 3; ++i) expect_identical(results[i], run(alone, requests[i]));
 }
@@ -138,7 +138,7 @@ TEST_F(Batching, ThroughPaddedGraphs) {
   watched.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
     if (const auto* delta = std::get_if<GatedDeltaArgs>(&args)) {
       const Batch& batch = delta->batch;
-      if (batch.sequences[batch.count - 1].state_slot == 11) padded_sizes.insert(batch.count);
+      if (batch.sequences[batch.count - 1].state_index == 11) padded_sizes.insert(batch.count);
     }
     launch();
   };

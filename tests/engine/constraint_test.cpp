@@ -3,8 +3,8 @@
 
 #include <regex>
 
-#include "engine/constraint.h"
 #include "engine/harness.h"
+#include "engine/sampling/constraint.h"
 #include "ops/sampling.h"
 #include "text/grammar.h"
 
@@ -39,7 +39,7 @@ TEST_P(Constrained, EachRequestOfABatchFollowsItsOwnGrammar) {
     requests.push_back(request({Kind::regex, patterns[seed % 4 % 3]}, seed));
     if (seed % 4 == 3) requests.back() = greedy(random_prompt(9, seed), 7);
   }
-  const std::vector<Update> results = run_together(engine_, requests);
+  const std::vector<RequestOutput> results = run_together(engine_, requests);
   for (size_t i = 0; i < results.size(); ++i) {
     SCOPED_TRACE(results[i].text);
     expect_identical(results[i], run(engine_, requests[i]));
@@ -59,7 +59,7 @@ TEST_P(Constrained, AModelThatPrefersBlanksStillEndsItsJson) {
        {GrammarSpec{Kind::json_schema, schema}, {Kind::structural_tag, tag}}) {
     Request blanks = request(spec, 1);
     blanks.params.logit_bias = {{token(" "), 100}};
-    const Update result = run(engine_, blanks);
+    const RequestOutput result = run(engine_, blanks);
     EXPECT_EQ(result.finish, FinishReason::stop);
     EXPECT_THAT(result.text, HasSubstr(std::string(16, ' ')));
     EXPECT_TRUE(nlohmann::json::parse(result.text).at("ok").is_boolean());
@@ -70,7 +70,7 @@ TEST_P(Constrained, AGrammarEndsDespiteMinTokensAndIgnoreEos) {
   Request long_one = request({Kind::ebnf, R"(root ::= "7" | "7" "q" "7")"}, 2);
   long_one.params.min_tokens = 20;
   long_one.params.ignore_eos = true;
-  const Update result = run(engine_, long_one);
+  const RequestOutput result = run(engine_, long_one);
   EXPECT_EQ(result.text, "7q7");
   EXPECT_EQ(result.finish, FinishReason::stop);
 }
@@ -86,7 +86,7 @@ TEST_P(Constrained, TheGrammarStartsAfterReasoningWhichEndsWithItsBudget) {
     thinker.thinking = {open, close, begun, 2};
     std::vector<Token> expected = {open, open, close, token("\n"), token("\n"), token("q"), end};
     if (!begun) expected.insert(expected.begin(), open);
-    const Update result = run(engine_, thinker);
+    const RequestOutput result = run(engine_, thinker);
     EXPECT_EQ(result.tokens, expected);
     EXPECT_EQ(result.reasoning_tokens, begun ? 3 : 4);
   }
@@ -96,7 +96,7 @@ TEST_P(Constrained, DraftsThatStartACallOrCodeLeaveNoTrace) {
   const Token call = token("[");
   Request thinker = request({Kind::regex, R"(\[q)"}, 1);
   thinker.thinking = {.open = token("<"), .close = token(">"), .begun = true, .call_open = call};
-  const GenerationContext context{.tokenizer = engine_.tokenizer()};
+  const RequestContext context{.tokenizer = engine_.tokenizer()};
   Constraint constraint(thinker, context);
   const size_t words = (engine_.info().config.vocab + 31) / 32;
   const auto allows_text_after = [&](const std::vector<Token>& drafts) {

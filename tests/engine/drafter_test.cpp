@@ -7,8 +7,8 @@
 #include <fstream>
 #include <numeric>
 
-#include "engine/drafts.h"
 #include "engine/harness.h"
+#include "engine/speculation/drafts.h"
 
 namespace nybble::testing {
 namespace {
@@ -58,7 +58,7 @@ struct PassageFollower {
       }
     }
     if (const auto* advance = std::get_if<AdvanceArgs>(&args)) {
-      const int pass = advance->verdicts->drafted;
+      const int pass = advance->accept_results->drafted;
       const int position = *advance->drafts.positions - pass;
       const std::vector<Token> tokens = expected["tokens"][position][pass];
       for (size_t i = 0; i < tokens.size(); ++i) {

@@ -4,9 +4,9 @@
 #include <set>
 #include <sstream>
 
-#include "catalog/catalog.h"
-#include "core/log.h"
+#include "base/log.h"
 #include "engine/harness.h"
+#include "kernels/catalog/catalog.h"
 
 namespace nybble::testing {
 namespace {
@@ -41,7 +41,7 @@ TEST_F(Running, CancellingFreesARequestInEveryPhase) {
   options_.max_num_seqs = 1;
   options_.max_num_batched_tokens = 16;
   Engine& engine = start_engine();
-  const Update expected = run(engine, greedy({4, 5}, 3));
+  const RequestOutput expected = run(engine, greedy({4, 5}, 3));
 
   // The first request takes four steps to prefill. The second is queued all the while.
   for (const int cancel_at : {2, 6}) {
@@ -55,7 +55,7 @@ TEST_F(Running, CancellingFreesARequestInEveryPhase) {
       engine.cancel(running);
     });
     int updates = 0;
-    const auto count = [&](const Update&) { ++updates; };
+    const auto count = [&](const RequestOutput&) { ++updates; };
     const RequestId running = engine.submit(greedy(random_prompt(49, cancel_at), 190), count);
     const RequestId queued = engine.submit(greedy({1}, 200), count);
     ids.set_value({running, queued});
@@ -80,7 +80,7 @@ TEST_F(Running, NonFiniteLogitsEndOneRequestAndHarmNoOther) {
   };
   Request good = greedy(random_prompt(9, 1), 5);
   good.params.logit_bias = {{kPoison, -100}};
-  const Update expected = run(engine, good);
+  const RequestOutput expected = run(engine, good);
   Request scored = greedy({1, 2, kPoison, 3, 4}, 0);
   scored.params.prompt_logprobs = 0;
 
@@ -90,7 +90,7 @@ TEST_F(Running, NonFiniteLogitsEndOneRequestAndHarmNoOther) {
   EXPECT_THAT(results[2].error, HasSubstr("not finite"));
   expect_identical(results[1], expected);
   // These take over the poisoned pages and slots.
-  for (const Update& result : run_together(engine, {good, good, good})) {
+  for (const RequestOutput& result : run_together(engine, {good, good, good})) {
     expect_identical(result, expected);
   }
   EXPECT_TRUE(engine.healthy());
@@ -102,7 +102,7 @@ TEST_F(Running, ADeviceErrorEndsEveryRequest) {
   on_step([](int step) {
     if (step == 4) fail("the device fell off the bus");
   });
-  for (const Update& result : run_together(engine, {greedy({1}, 50), greedy({2}, 50)})) {
+  for (const RequestOutput& result : run_together(engine, {greedy({1}, 50), greedy({2}, 50)})) {
     EXPECT_EQ(result.finish, FinishReason::error);
     EXPECT_THAT(result.error, HasSubstr("fell off the bus"));
   }

@@ -3,8 +3,8 @@
 #include <fstream>
 #include <utility>
 
-#include "backends/open.h"
-#include "core/log.h"
+#include "base/log.h"
+#include "kernels/open.h"
 
 namespace nybble::testing {
 namespace {
@@ -23,7 +23,7 @@ std::vector<int64_t> flattened(const std::vector<TokenLogprobs>& logprobs) {
   return bits;
 }
 
-struct RecordedGraph : Graph {
+struct RecordedGraph : CapturedGraph {
   std::vector<std::function<void()>> launches;
   std::atomic<int>* replays = nullptr;
 
@@ -36,29 +36,29 @@ struct RecordedGraph : Graph {
 }  // namespace
 
 Pending start(Engine& engine, Request request) {
-  const auto promise = std::make_shared<std::promise<Update>>();
-  std::future<Update> result = promise->get_future();
-  const auto on_update = [promise, all = Update()](Update update) mutable {
+  const auto promise = std::make_shared<std::promise<RequestOutput>>();
+  std::future<RequestOutput> result = promise->get_future();
+  const auto on_update = [promise, all = RequestOutput()](RequestOutput update) mutable {
     join(all, std::move(update));
     if (all.finish != FinishReason::none) promise->set_value(all);
   };
   return {engine.submit(std::move(request), on_update), std::move(result)};
 }
 
-Update run(Engine& engine, Request request) {
+RequestOutput run(Engine& engine, Request request) {
   return start(engine, std::move(request)).result.get();
 }
 
-std::vector<Update> run_together(Engine& engine, const std::vector<Request>& requests) {
+std::vector<RequestOutput> run_together(Engine& engine, const std::vector<Request>& requests) {
   // Submitting from a handler holds the engine still until all of them are queued.
   std::promise<std::vector<Pending>> started;
-  engine.submit(greedy({1}, 0), [&](const Update&) {
+  engine.submit(greedy({1}, 0), [&](const RequestOutput&) {
     std::vector<Pending> all;
     all.reserve(requests.size());
     for (const Request& request : requests) all.push_back(start(engine, request));
     started.set_value(std::move(all));
   });
-  std::vector<Update> results;
+  std::vector<RequestOutput> results;
   for (Pending& pending : started.get_future().get()) results.push_back(pending.result.get());
   return results;
 }
@@ -90,7 +90,7 @@ double mean_logprob_error(Engine& engine, const std::vector<Token>& ids,
   return mean;
 }
 
-void expect_identical(const Update& actual, const Update& expected) {
+void expect_identical(const RequestOutput& actual, const RequestOutput& expected) {
   EXPECT_EQ(actual.error, "");
   EXPECT_EQ(actual.finish, expected.finish);
   EXPECT_EQ(actual.tokens, expected.tokens);
@@ -179,7 +179,7 @@ void WrappedBackend::download(void* host, const void* device, size_t bytes) {
   cpu_->download(host, device, bytes);
 }
 
-std::unique_ptr<Graph> WrappedBackend::capture(const std::function<void()>& work) {
+std::unique_ptr<CapturedGraph> WrappedBackend::capture(const std::function<void()>& work) {
   if (!has_graphs_) return nullptr;
   auto graph = std::make_unique<RecordedGraph>();
   graph->replays = &replays;

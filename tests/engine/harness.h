@@ -17,11 +17,11 @@ namespace nybble::testing {
 // All of a request's updates as one.
 struct Pending {
   RequestId id;
-  std::future<Update> result;
+  std::future<RequestOutput> result;
 };
 Pending start(Engine& engine, Request request);
-Update run(Engine& engine, Request request);
-std::vector<Update> run_together(Engine& engine, const std::vector<Request>& requests);
+RequestOutput run(Engine& engine, Request request);
+std::vector<RequestOutput> run_together(Engine& engine, const std::vector<Request>& requests);
 
 // Ignores end tokens and reports log-probabilities.
 Request greedy(std::vector<Token> prompt, int max_tokens);
@@ -32,7 +32,7 @@ double mean_logprob_error(Engine& engine, const std::vector<Token>& ids,
                           const std::vector<double>& expected, ptrdiff_t tokens);
 
 // Tokens and every reported log-probability, bit for bit.
-void expect_identical(const Update& actual, const Update& expected);
+void expect_identical(const RequestOutput& actual, const RequestOutput& expected);
 
 // One thread, and small sizes.
 EngineOptions options_for(const std::filesystem::path& folder);
@@ -80,7 +80,7 @@ class WrappedBackend : public Backend {
   void fill(void* device, int byte, size_t bytes) override { cpu_->fill(device, byte, bytes); }
   void synchronize() override {}
   const std::vector<NamedLauncher>& launchers() const override { return launchers_; }
-  std::unique_ptr<Graph> capture(const std::function<void()>& work) override;
+  std::unique_ptr<CapturedGraph> capture(const std::function<void()>& work) override;
   DeviceLimits measure_limits() override { return cpu_->measure_limits(); }
 
  private:

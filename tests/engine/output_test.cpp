@@ -2,8 +2,8 @@
 #include <cmath>
 #include <random>
 
-#include "engine/logit_edits.h"
 #include "engine/output_text.h"
+#include "engine/sampling/logit_edits.h"
 #include "support/test_support.h"
 
 namespace nybble {

@@ -24,10 +24,10 @@ class PrefixCache : public ::testing::Test {
     engine_ = std::make_unique<Engine>(options_, std::make_unique<WrappedBackend>(true));
   }
 
-  std::vector<Update> checked(const std::vector<Request>& requests) {
-    std::vector<Update> results = run_together(*engine_, requests);
+  std::vector<RequestOutput> checked(const std::vector<Request>& requests) {
+    std::vector<RequestOutput> results = run_together(*engine_, requests);
     for (size_t i = 0; i < requests.size(); ++i) {
-      const Update expected = run(*plain_, requests[i]);
+      const RequestOutput expected = run(*plain_, requests[i]);
       EXPECT_EQ(expected.cached_tokens, 0);
       expect_identical(results[i], expected);
     }
@@ -38,7 +38,7 @@ class PrefixCache : public ::testing::Test {
 
   // Conversations that grow, fork and are cut short, a few at a time, in a cache of five pages.
   void expect_exact_under_pressure() {
-    options_.kv_cache_bytes = 5 * kPageTokens * Engine(options_).info().work.kv_bytes_per_token;
+    options_.kv_cache_bytes = 5 * kKvBlockTokens * Engine(options_).info().work.kv_bytes_per_token;
     options_.max_num_seqs = 3;
     options_.max_num_batched_tokens = 70;
     start_engines();
@@ -48,12 +48,14 @@ class PrefixCache : public ::testing::Test {
     for (int round = 0; round < 20 && !HasFailure(); ++round) {
       std::vector<Request> requests(1 + random() % 4);
       for (Request& request : requests) {
-        std::vector<Token> past = histories[histories.size() - 1 - random() % 3 % histories.size()];
-        if (past.size() > 130 || random() % 4 == 0) past.resize(random() % (past.size() / 2 + 1));
-        request =
-            greedy(joined(past, random_prompt(1 + random() % 40, random())), 1 + random() % 80);
+        std::vector<Token> context_len =
+            histories[histories.size() - 1 - random() % 3 % histories.size()];
+        if (context_len.size() > 130 || random() % 4 == 0)
+          context_len.resize(random() % (context_len.size() / 2 + 1));
+        request = greedy(joined(context_len, random_prompt(1 + random() % 40, random())),
+                         1 + random() % 80);
       }
-      const std::vector<Update> results = checked(requests);
+      const std::vector<RequestOutput> results = checked(requests);
       for (size_t i = 0; i < results.size(); ++i) {
         histories.push_back(joined(requests[i].prompt, results[i].tokens));
         total += results[i].cached_tokens;
@@ -84,7 +86,7 @@ TEST_F(PrefixCache, AttentionResumesFromAnyToken) {
 
 TEST_F(PrefixCache, AHybridResumesAfterAPromptAndAfterAnOutput) {
   start_engines();
-  const Update first = checked({greedy(shared_, 30)}).front();
+  const RequestOutput first = checked({greedy(shared_, 30)}).front();
   EXPECT_EQ(cached(shared_), 99);
   EXPECT_EQ(cached(joined(joined(shared_, first.tokens), {1, 2})), 129);
 }
@@ -132,7 +134,8 @@ TEST_F(PrefixCache, AScoredPromptIsComputed) {
 
 TEST_F(PrefixCache, ChoicesOfOnePromptComputeItOnce) {
   start_engines();
-  const std::vector<Update> results = checked(std::vector(4, greedy(joined(shared_, shared_), 3)));
+  const std::vector<RequestOutput> results =
+      checked(std::vector(4, greedy(joined(shared_, shared_), 3)));
   for (size_t i = 0; i < results.size(); ++i) EXPECT_EQ(results[i].cached_tokens, i == 0 ? 0 : 199);
 }
 

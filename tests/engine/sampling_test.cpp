@@ -28,7 +28,7 @@ class Sampling : public ::testing::Test {
 
 TEST_F(Sampling, DummyWeightsNeedNoTokenizer) {
   EXPECT_EQ(engine_.tokenizer(), nullptr);
-  const Update result = run(engine_, greedy({1, 2}, 3));
+  const RequestOutput result = run(engine_, greedy({1, 2}, 3));
   EXPECT_EQ(result.tokens.size(), 3);
   EXPECT_EQ(result.text, "");
   EXPECT_EQ(result.finish, FinishReason::length);
@@ -37,7 +37,7 @@ TEST_F(Sampling, DummyWeightsNeedNoTokenizer) {
 TEST_F(Sampling, EndTokensStopUnlessIgnoredOrTooEarly) {
   constexpr Token kEnd = TinyHybrid::kEndToken;
   Request request = forcing(kEnd, 5);
-  Update result = run(engine_, request);
+  RequestOutput result = run(engine_, request);
   EXPECT_THAT(result.tokens, ElementsAre(kEnd));
   EXPECT_EQ(result.finish, FinishReason::stop);
   EXPECT_EQ(result.stop_token, std::nullopt);
@@ -55,7 +55,7 @@ TEST_F(Sampling, EndTokensStopUnlessIgnoredOrTooEarly) {
 TEST_F(Sampling, AStopTokenIsReported) {
   Request request = forcing(30, 5);
   request.params.stop_token_ids = {30};
-  const Update result = run(engine_, request);
+  const RequestOutput result = run(engine_, request);
   EXPECT_THAT(result.tokens, ElementsAre(30));
   EXPECT_EQ(result.stop_token, 30);
 }
@@ -69,11 +69,11 @@ TEST_F(Sampling, WithoutMaxTokensItRunsToTheEndOfTheContext) {
 TEST_F(Sampling, ScoringAnOutputGivesTheLogprobsThatItCameWith) {
   Request request = greedy(random_prompt(9, 1), 8);
   request.params.frequency_penalty = 2;
-  const Update output = run(engine_, request);
+  const RequestOutput output = run(engine_, request);
   request.prompt.insert(request.prompt.end(), output.tokens.begin(), output.tokens.end());
   request.params.max_tokens = 0;
   request.params.prompt_logprobs = 2;
-  Update scored = run(engine_, request);
+  RequestOutput scored = run(engine_, request);
   ASSERT_EQ(scored.prompt_logprobs.size(), 16);
   EXPECT_THAT(scored.tokens, ElementsAre());
   scored.logprobs.assign(scored.prompt_logprobs.begin() + 8, scored.prompt_logprobs.end());
@@ -161,7 +161,7 @@ TEST(Text, AStopStringCutsTheTextAndMinTokensDelaysIt) {
   Request request = greedy({1, 2, 3}, 10);
   request.params.logit_bias = {{*engine.tokenizer()->find("a"), 100}};
   request.params.stop = {"b", "aaa"};
-  Update result = run(engine, request);
+  RequestOutput result = run(engine, request);
   EXPECT_EQ(result.tokens.size(), 3);
   EXPECT_EQ(result.text, "");
   EXPECT_EQ(result.stop_string, "aaa");

@@ -1,4 +1,4 @@
-#include "engine/scheduler.h"
+#include "engine/scheduler/scheduler.h"
 
 #include <algorithm>
 #include <array>
@@ -42,15 +42,15 @@ TEST(Scheduler, DecodesComeFirstAndPromptsShareWhatIsLeft) {
 
 TEST(Scheduler, TheYoungestIsPreemptedAndComesBackBeforeNewcomers) {
   Scheduler scheduler({.sequences = 2, .tokens = 512, .pages = 3});
-  Sequence older = sequence_of(1, kPageTokens);
-  Sequence younger = sequence_of(2, kPageTokens);
+  Sequence older = sequence_of(1, kKvBlockTokens);
+  Sequence younger = sequence_of(2, kKvBlockTokens);
   Sequence newcomer = sequence_of(3, 2);
   for (Sequence* sequence : {&older, &younger, &newcomer}) scheduler.add(*sequence);
   EXPECT_EQ(step(scheduler).size(), 2);
   EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 1)));
   EXPECT_EQ(scheduler.preemptions(), 1);
   scheduler.remove(older);
-  EXPECT_THAT(step(scheduler), ElementsAre(Pair(2, kPageTokens + 1)));
+  EXPECT_THAT(step(scheduler), ElementsAre(Pair(2, kKvBlockTokens + 1)));
 }
 
 TEST(Scheduler, ALargeGroupGivesWayToARequestWithNoneRunning) {
@@ -117,18 +117,18 @@ class Workload {
       }
       if (!live_.empty() && between(0, 200) == 0) {
         Sequence& leaver = *std::next(live_.begin(), between(0, live_.size() - 1));
-        leaver.spoiled = between(0, 1) == 0;
+        leaver.invalid = between(0, 1) == 0;
         retire(scheduler, leaver);
       }
-      const std::span<const Chunk> chunks = scheduler.schedule();
+      const std::span<const ScheduledTokens> chunks = scheduler.schedule();
       check_ownership(scheduler);
       check_limits(chunks);
       for (const auto& [kind, from, to] : scheduler.take_copies()) {
         if (kind == DeviceCopy::Of::page) cache_.at(to) = cache_.at(from);
         if (kind == DeviceCopy::Of::state) states_.at(to) = states_.at(from);
       }
-      for (const Chunk& chunk : chunks) compute(chunk);
-      for (const Chunk& chunk : chunks) extend_or_retire(scheduler, *chunk.sequence);
+      for (const ScheduledTokens& chunk : chunks) compute(chunk);
+      for (const ScheduledTokens& chunk : chunks) extend_or_retire(scheduler, *chunk.sequence);
     }
     EXPECT_EQ(scheduler.free_pages(), limits_.pages);
     EXPECT_EQ(scheduler.free_slots(), limits_.slots());
@@ -140,7 +140,7 @@ class Workload {
 
   // Begins like the last sequence to leave, or like one that is still there.
   Sequence& arrive() {
-    const int total = between(2, std::min(limits_.pages, 4) * kPageTokens);
+    const int total = between(2, std::min(limits_.pages, 4) * kKvBlockTokens);
     std::vector<Token> tokens = live_.empty() || between(0, 1) == 0 ? last_ : live_.back().tokens;
     if (between(0, 2) == 0) tokens.resize(between(0, tokens.size()));
     tokens.resize(between(1, total - 1), between(0, 2));
@@ -172,11 +172,11 @@ class Workload {
     EXPECT_LE(slots.size(), limits_.sequences);
   }
 
-  void check_limits(std::span<const Chunk> chunks) const {
+  void check_limits(std::span<const ScheduledTokens> chunks) const {
     int rows = 0;
     int edits = 0;
     bool oldest_runs = live_.empty();
-    for (const Chunk& chunk : chunks) {
+    for (const ScheduledTokens& chunk : chunks) {
       EXPECT_TRUE(chunk.rows >= 1 && chunk.rows <= chunk.sequence->uncomputed());
       rows += chunk.rows;
       edits += chunk.sequence->edit_count;
@@ -186,10 +186,10 @@ class Workload {
     EXPECT_LE(edits, limits_.edits);
     EXPECT_TRUE(oldest_runs || (grouped_ && !chunks.empty()));
     EXPECT_TRUE(std::is_partitioned(chunks.begin(), chunks.end(),
-                                    [](const Chunk& chunk) { return chunk.rows == 1; }));
+                                    [](const ScheduledTokens& chunk) { return chunk.rows == 1; }));
   }
 
-  void compute(const Chunk& chunk) {
+  void compute(const ScheduledTokens& chunk) {
     Sequence& sequence = *chunk.sequence;
     uint64_t hash = sequence.salt.size();
     int wrong = 0;
@@ -199,7 +199,7 @@ class Workload {
       }
       hash = mix_bits(hash, sequence.tokens[position]);
       uint64_t& entry =
-          cache_.at(sequence.pages.at(position / kPageTokens))[position % kPageTokens];
+          cache_.at(sequence.pages.at(position / kKvBlockTokens))[position % kKvBlockTokens];
       if (position < sequence.computed && entry != hash) ++wrong;
       entry = hash;
     }
@@ -221,7 +221,7 @@ class Workload {
   std::list<Sequence> live_;  // oldest first
   std::vector<Token> last_;
   std::map<uint64_t, int> final_size_;
-  std::vector<std::array<uint64_t, kPageTokens>> cache_;
+  std::vector<std::array<uint64_t, kKvBlockTokens>> cache_;
   std::vector<uint64_t> states_;
 };
 

@@ -74,12 +74,12 @@ class Speculating : public ::testing::TestWithParam<Drafter> {
     return request;
   }
 
-  std::vector<Update> expect_as_plain(const std::vector<Request>& requests) {
+  std::vector<RequestOutput> expect_as_plain(const std::vector<Request>& requests) {
     const int64_t drafted = engine().stats().drafts.drafted;
-    std::vector<Update> results = run_together(engine(), requests);
+    std::vector<RequestOutput> results = run_together(engine(), requests);
     for (size_t index = 0; index < requests.size(); ++index) {
       SCOPED_TRACE(index);
-      const Update expected = run(*plain_, requests[index]);
+      const RequestOutput expected = run(*plain_, requests[index]);
       expect_identical(results[index], expected);
       EXPECT_EQ(results[index].text, expected.text);
       EXPECT_EQ(results[index].stop_string, expected.stop_string);
@@ -109,7 +109,7 @@ INSTANTIATE_TEST_SUITE_P(With, Speculating, ::testing::ValuesIn(kDrafters),
 TEST_P(Speculating, ThousandsOfGreedyTokensAreTheSameThroughThePrefixCache) {
   std::vector<Request> turns = {request(0, 30, 397), request(40, 70, 402)};
   for (int turn = 0; turn < 3; ++turn) {
-    const std::vector<Update> results = expect_as_plain(turns);
+    const std::vector<RequestOutput> results = expect_as_plain(turns);
     for (size_t index = 0; index < turns.size(); ++index) {
       std::vector<Token>& prompt = turns[index].prompt;
       if (turn > 0) {
@@ -140,7 +140,7 @@ TEST_P(Speculating, SeededSamplesAreTheSameInACrowdThatComesAndGoes) {
 
 TEST_P(Speculating, PreemptedSequencesResumeAtTheirLastAcceptedToken) {
   options_.max_model_len = 320;
-  const size_t page_bytes = plain_->info().work.kv_bytes_per_token * kPageTokens;
+  const size_t page_bytes = plain_->info().work.kv_bytes_per_token * kKvBlockTokens;
   options_.kv_cache_bytes = 9 * page_bytes * (GetParam().method == Speculation::mtp ? 2 : 1);
   expect_as_plain(
       {request(0, 20, 300, 1), request(1, 30, 250, 1), request(2, 9, 280), request(4, 40, 200, 1)});
@@ -160,7 +160,7 @@ TEST_P(Speculating, AnOutputEndsAmongItsDraftsWhereItWouldWithout) {
   requests.push_back(request(4, 100, 600, 1));
   requests.back().params.stop_token_ids = {token(".")};
   requests.back().params.min_tokens = 33;
-  const std::vector<Update> results = expect_as_plain(requests);
+  const std::vector<RequestOutput> results = expect_as_plain(requests);
   EXPECT_EQ(results.back().stop_token, token("."));
 
   // What the cache kept is the state at the stop, and not that after the drafts.

@@ -36,7 +36,7 @@ function(readers name)
   list(REMOVE_ITEM sources ${src}/checkpoint/hub.cpp ${src}/checkpoint/progress.cpp)
   add_library(${name} STATIC ${sources})
 endfunction()
-readers(common core/*.cpp checkpoint/files.cpp checkpoint/json.cpp checkpoint/text_file.cpp
+readers(common base/*.cpp
         text/marked_text.cpp text/text_files.cpp text/utf8.cpp text/unicode.cpp)
 readers(checkpoint checkpoint/*.cpp checkpoint/exporters/*.cpp checkpoint/formats/*.cpp)
 readers(bpe text/tokenizer.cpp text/bpe/*.cpp)

@@ -11,7 +11,7 @@
 #include <initializer_list>
 #include <string_view>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace nybble::fuzzing {
 

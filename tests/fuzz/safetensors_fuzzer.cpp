@@ -4,8 +4,8 @@
 #include <cmath>
 #include <vector>
 
+#include "base/json.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/json.h"
 #include "checkpoint/plain_header.h"
 #include "checkpoint/safetensors.h"
 #include "fuzz_target.h"
@@ -16,7 +16,7 @@ namespace {
 constexpr int kRows = 8;
 constexpr int kCols = 64;
 
-// What core/weight.h promises. Copying the bytes lets ASan see that they exist.
+// What base/weight.h promises. Copying the bytes lets ASan see that they exist.
 void check(const WeightPart& part, const WeightFormat& format) {
   const auto copy = [](const uint8_t* bytes, size_t row_bytes) {
     return std::vector<uint8_t>(bytes, bytes + kRows * row_bytes);
@@ -30,7 +30,7 @@ void check(const WeightPart& part, const WeightFormat& format) {
   for (int i = 0; i < kRows * groups_per_row(format, kCols); ++i) {
     require(std::abs(scale_at(format.scale_type, part.scales, i)) < limit);
   }
-  require(std::isfinite(part.multiplier) && std::isfinite(part.input_scale));
+  require(std::isfinite(part.global_scale) && std::isfinite(part.input_scale));
 }
 
 // The quick reader takes only what the general one reads alike.

@@ -45,7 +45,7 @@ TEST(Health, FollowsTheEnginesProgress) {
 
   // A handler runs on the engine thread, so this one hangs it.
   engine.submit({{1}, {.max_tokens = 8, .ignore_eos = true}},
-                [&](const Update& /*update*/) { may_go_on.acquire(); });
+                [&](const RequestOutput& /*update*/) { may_go_on.acquire(); });
   EXPECT_TRUE(becomes(admission, false));
   may_go_on.release(8);
   EXPECT_TRUE(becomes(admission, true));
@@ -54,7 +54,7 @@ TEST(Health, FollowsTheEnginesProgress) {
 TEST(Health, ALargeModelsStepOnFewCoresIsNoStall) {
   EngineInfo info{.max_model_len = 32768, .max_num_batched_tokens = 512};
   info.work.bf16_flops_per_token = 2 * 27e9;
-  info.device.processors = 2;
+  info.device.num_sms = 2;
   info.device.kind = DeviceKind::cpu;
   const double at_ten_gigaflops = 512 * 2 * 27e9 / 10e9;
   EXPECT_GT(longest_step_seconds(info), at_ten_gigaflops);

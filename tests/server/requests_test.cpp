@@ -182,7 +182,7 @@ TEST(ApiKeys, OnlyAWholeKeyAuthorizes) {
 TEST(Mailbox, StopsGrowingWhenNobodyReads) {
   int wakes = 0;
   Mailbox mailbox([&] { ++wakes; });
-  const Update update{.tokens = std::vector<Token>(1024)};
+  const RequestOutput update{.tokens = std::vector<Token>(1024)};
   for (size_t sent = 0; sent < 3 * kMaxUnreadTokens; sent += 1024) mailbox.put(0, update);
   const Mail mail = mailbox.take();
   EXPECT_EQ(mail.tokens, kMaxUnreadTokens + 1024);

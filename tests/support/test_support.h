@@ -7,7 +7,7 @@
 #include <filesystem>
 #include <string>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace nybble::testing {
 

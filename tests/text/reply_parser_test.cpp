@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "support/test_support.h"
 
 namespace nybble {

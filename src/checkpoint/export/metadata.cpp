@@ -6,10 +6,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "checkpoint/json.h"
-#include "core/error.h"
-#include "core/numbers.h"
-#include "core/weight.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "base/numbers.h"
+#include "base/weight.h"
 
 namespace nybble {
 namespace {

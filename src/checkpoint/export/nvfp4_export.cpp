@@ -4,13 +4,13 @@
 #include <map>
 #include <set>
 
+#include "base/error.h"
+#include "base/progress.h"
+#include "base/text_file.h"
 #include "checkpoint/export/metadata.h"
 #include "checkpoint/formats/stored_matrix.h"
-#include "checkpoint/progress.h"
 #include "checkpoint/tensor_store.h"
 #include "checkpoint/tensor_values.h"
-#include "checkpoint/text_file.h"
-#include "core/error.h"
 
 namespace nybble {
 namespace {
@@ -123,7 +123,7 @@ class Nvfp4Export {
       const std::vector<TensorHeader> headers = nvfp4_headers(matrix);
       write(headers[0].name, part.values, headers[0].bytes);
       write(headers[1].name, part.scales, headers[1].bytes);
-      write(headers[2].name, &part.multiplier, headers[2].bytes);
+      write(headers[2].name, &part.global_scale, headers[2].bytes);
     }
   }
 

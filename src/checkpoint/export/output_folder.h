@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/files.h"
+#include "base/files.h"
 
 namespace nybble {
 

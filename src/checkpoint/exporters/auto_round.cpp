@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <sstream>
 
+#include "base/blanks.h"
 #include "checkpoint/exporters/exporters.h"
 #include "checkpoint/module_names.h"
-#include "core/blanks.h"
 
 namespace nybble {
 namespace {

@@ -1,9 +1,9 @@
 // The quantization_config that llm-compressor writes.
 #include <algorithm>
 
+#include "base/error.h"
 #include "checkpoint/exporters/exporters.h"
 #include "checkpoint/module_names.h"
-#include "core/error.h"
 
 namespace nybble {
 namespace {

@@ -8,8 +8,8 @@
 #include <new>
 #include <set>
 
+#include "base/error.h"
 #include "checkpoint/module_names.h"
-#include "core/error.h"
 
 namespace nybble {
 

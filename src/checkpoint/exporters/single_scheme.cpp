@@ -1,9 +1,9 @@
 // AutoAWQ, GPTQ and the `fp8` method: one scheme for the decoder, and a list of what is skipped.
 #include <algorithm>
 
+#include "base/error.h"
 #include "checkpoint/exporters/exporters.h"
 #include "checkpoint/module_names.h"
-#include "core/error.h"
 
 namespace nybble {
 namespace {

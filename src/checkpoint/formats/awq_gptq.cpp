@@ -2,10 +2,10 @@
 // `qzeros` I32 [groups, rows / 8], and `qweight` I32, [cols, rows / 8] or [cols / 8, rows].
 #include <algorithm>
 
+#include "base/error.h"
 #include "checkpoint/formats/int4.h"
 #include "checkpoint/formats/nibbles.h"
 #include "checkpoint/tensor_values.h"
-#include "core/error.h"
 
 namespace nybble {
 namespace {

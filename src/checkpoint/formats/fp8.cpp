@@ -3,9 +3,9 @@
 // and multiplies too. One scale comes with an `input_scale` if the activations were calibrated.
 #include <cstring>
 
+#include "base/error.h"
 #include "checkpoint/formats/reader.h"
 #include "checkpoint/tensor_values.h"
-#include "core/error.h"
 
 namespace nybble {
 namespace {
@@ -50,7 +50,7 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
   expect_finite(weight);
   WeightPart part{.values = weight.bytes.data(), .owner = lease_pages({weight})};
   if (format.scale_type == ScaleType::none) {
-    part.multiplier = weight_scale_of(scales);
+    part.global_scale = weight_scale_of(scales);
     if (format.activation_bits < 16) part.input_scale = divisor_of(matrix.use("input_scale"));
     return part;
   }

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "checkpoint/tensor_values.h"
-#include "core/error.h"
 
 namespace nybble {
 namespace {

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/error.h"
 #include "checkpoint/formats/reader.h"
 #include "checkpoint/tensor_values.h"
-#include "core/error.h"
 
 namespace nybble {
 namespace {
@@ -68,7 +68,7 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
   }
 
   WeightPart part{.values = values.bytes.data(),
-                  .multiplier = std::ldexp(1.0F, unit - kBias),
+                  .global_scale = std::ldexp(1.0F, unit - kBias),
                   .owner = lease_pages({values, scales})};
   uint8_t* doubled = add_buffer(part, 2 * scales.bytes.size());
   part.scales = doubled;

@@ -1,8 +1,8 @@
 // NVFP4: values U8 [rows, cols / 2] times `weight_scale` E4M3 [rows, cols / 16], with one global
 // scale for the weights, and one for the activations if they were calibrated.
+#include "base/error.h"
 #include "checkpoint/formats/reader.h"
 #include "checkpoint/tensor_values.h"
-#include "core/error.h"
 
 namespace nybble {
 namespace {
@@ -47,7 +47,7 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
   WeightPart part{
       .values = values.bytes.data(),
       .scales = scales.bytes.data(),
-      .multiplier = kNames.reciprocal ? 1 / divisor_of(global) : weight_scale_of(global),
+      .global_scale = kNames.reciprocal ? 1 / divisor_of(global) : weight_scale_of(global),
       .owner = lease_pages({values, scales})};
   if (format.activation_bits < 16) {
     const float stored = divisor_of(matrix.use(kNames.input_scale));

@@ -1,8 +1,8 @@
 // Unquantized weights: `weight` [rows, cols] in BF16, FP16, or FP32 that is narrowed to BF16.
+#include "base/error.h"
+#include "base/numbers.h"
 #include "checkpoint/formats/reader.h"
 #include "checkpoint/tensor_values.h"
-#include "core/error.h"
-#include "core/numbers.h"
 
 namespace nybble {
 namespace {

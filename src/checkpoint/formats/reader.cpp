@@ -7,9 +7,9 @@
 #include <new>
 #include <numeric>
 
+#include "base/error.h"
 #include "checkpoint/formats/int4.h"
 #include "checkpoint/tensor_values.h"
-#include "core/error.h"
 
 namespace nybble {
 namespace {

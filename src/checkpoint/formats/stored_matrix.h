@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "base/weight.h"
 #include "checkpoint/config_files.h"
 #include "checkpoint/tensor_store.h"
-#include "core/weight.h"
 
 namespace nybble {
 

@@ -8,10 +8,10 @@
 #include <cerrno>
 #include <cstdio>
 
-#include "checkpoint/text_file.h"
-#include "core/blanks.h"
-#include "core/error.h"
-#include "core/log.h"
+#include "base/blanks.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "base/text_file.h"
 
 namespace nybble {
 namespace {

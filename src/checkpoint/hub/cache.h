@@ -9,7 +9,7 @@
 #include <memory>
 #include <string>
 
-#include "checkpoint/files.h"
+#include "base/files.h"
 
 namespace nybble {
 

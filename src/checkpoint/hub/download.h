@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <string>
 
+#include "base/progress.h"
 #include "checkpoint/hub/settings.h"
-#include "checkpoint/progress.h"
 
 namespace nybble {
 

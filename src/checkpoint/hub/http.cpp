@@ -9,8 +9,8 @@
 #include <exception>
 #include <memory>
 
-#include "checkpoint/files.h"
-#include "core/blanks.h"
+#include "base/blanks.h"
+#include "base/files.h"
 
 namespace nybble {
 namespace {

@@ -8,8 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/error.h"
 #include "checkpoint/hub/settings.h"
-#include "core/error.h"
 
 namespace nybble {
 

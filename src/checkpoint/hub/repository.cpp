@@ -4,10 +4,10 @@
 #include <cctype>
 #include <charconv>
 
+#include "base/blanks.h"
+#include "base/json.h"
+#include "base/parallel.h"
 #include "checkpoint/hub/retry.h"
-#include "checkpoint/json.h"
-#include "checkpoint/parallel.h"
-#include "core/blanks.h"
 
 namespace nybble {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "core/log.h"
+#include "base/log.h"
 
 namespace nybble {
 namespace {

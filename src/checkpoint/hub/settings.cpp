@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "checkpoint/files.h"
-#include "checkpoint/text_file.h"
-#include "core/blanks.h"
-#include "core/error.h"
+#include "base/blanks.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "base/text_file.h"
 
 namespace nybble {
 namespace {

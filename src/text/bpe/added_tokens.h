@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/numbers.h"
+#include "base/numbers.h"
 #include "text/bpe/pattern.h"
 
 namespace nybble::bpe {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/utf8.h"
 
 namespace nybble::bpe {

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/numbers.h"
+#include "base/numbers.h"
 
 namespace nybble::bpe {
 

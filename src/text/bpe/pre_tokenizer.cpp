@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/unicode.h"
 #include "text/utf8.h"
 

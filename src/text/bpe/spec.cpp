@@ -5,8 +5,8 @@
 #include <map>
 #include <set>
 
-#include "checkpoint/json.h"
-#include "core/error.h"
+#include "base/error.h"
+#include "base/json.h"
 #include "text/text_files.h"
 
 namespace nybble::bpe {

@@ -8,7 +8,7 @@
 #include <tuple>
 #include <utility>
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace nybble::grammar {
 namespace {

@@ -6,7 +6,7 @@
 #include <array>
 #include <string>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/grammar/dfa.h"
 #include "text/utf8.h"
 

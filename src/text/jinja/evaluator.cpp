@@ -4,7 +4,7 @@
 #include <deque>
 #include <map>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/limits.h"
 #include "text/jinja/loop.h"

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/jinja/limits.h"
 
 namespace nybble::jinja {

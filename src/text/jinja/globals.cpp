@@ -1,7 +1,7 @@
 #include <array>
 #include <ctime>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/limits.h"
 #include "text/jinja/printing.h"

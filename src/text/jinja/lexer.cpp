@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/jinja/strings.h"
 #include "text/utf8.h"
 

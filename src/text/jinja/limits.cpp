@@ -1,6 +1,6 @@
 #include "text/jinja/limits.h"
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace nybble::jinja {
 namespace {

@@ -1,7 +1,7 @@
 // Filters on anything that a loop can walk.
 #include <algorithm>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/limits.h"
 #include "text/jinja/operators.h"

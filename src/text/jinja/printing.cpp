@@ -4,7 +4,7 @@
 #include <charconv>
 #include <cmath>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/jinja/limits.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/strings.h"

@@ -6,7 +6,7 @@
 #include <array>
 #include <cstring>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/jinja/limits.h"
 #include "text/unicode.h"
 #include "text/utf8.h"

@@ -1,5 +1,5 @@
 // Jinja's tests, as in `content is string`.
-#include "core/error.h"
+#include "base/error.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"

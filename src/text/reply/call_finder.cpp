@@ -12,7 +12,7 @@ using Kind = ReplyPiece::Kind;
 // that waits reads the undecided text again, so it is asked once that has grown by a share.
 constexpr size_t kRetryShare = 64;
 // After parsers have looked this far ahead in all, they are hasty.
-constexpr size_t kMostRereadBytes = size_t{4} << 20;
+constexpr size_t kMaxRereadBytes = size_t{4} << 20;
 
 }  // namespace
 
@@ -49,7 +49,7 @@ void CallFinder::read_byte(ReplyPieces& out) {
   read_markdown(byte);
   if (!held_.empty()) release(false, out);
   const bool in_code = markdown_.opened_at() != kNowhere;
-  const bool weary = reread_ > kMostRereadBytes;
+  const bool weary = reread_ > kMaxRereadBytes;
   if ((byte == '<' || byte == '{') && !markdown_.indented() && !(weary && in_code) &&
       (leading_ || scope_ != Scope::start)) {
     parser_ = format_.parser({tools_, position_, leading_, in_code || weary});

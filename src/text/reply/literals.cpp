@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/reply/call_parser.h"
 #include "text/utf8.h"
 

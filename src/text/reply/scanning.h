@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <string_view>
 
-#include "core/blanks.h"
+#include "base/blanks.h"
 
 namespace nybble {
 

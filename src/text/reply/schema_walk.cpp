@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <string>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/grammar/regex.h"
 #include "text/schema/document.h"
 
@@ -16,7 +16,7 @@ using Json = nlohmann::ordered_json;
 using Bits = SchemaWalk::Bits;
 
 // Far above any real schema. What lies beyond says nothing.
-constexpr int kMostVisits = 20'000;
+constexpr int kMaxVisits = 20'000;
 constexpr size_t kLongestPath = 200;
 
 Bits either(Bits one, Bits other) { return one && other ? *one | *other : one ? one : other; }
@@ -50,7 +50,7 @@ std::vector<const Json*> schemas_of_property(const Json& schema, std::string_vie
 }
 
 Bits SchemaWalk::fold(const Json& schema, const Visitor& visit, Bits unstated) {
-  if (!schema.is_object() || ++visits_ > kMostVisits || path_.size() == kLongestPath) return {};
+  if (!schema.is_object() || ++visits_ > kMaxVisits || path_.size() == kLongestPath) return {};
   if (std::ranges::count(path_, &schema) > 0) return {};
   path_.push_back(&schema);
   const auto part = [&](const Json& inner) { return fold(inner, visit, unstated); };
@@ -103,7 +103,7 @@ const Json& SchemaWalk::referent(const Json& reference) {
 
 // By its $anchor, or its $id, which may be an address that ends with the name.
 const Json* SchemaWalk::find_named(const Json& part, std::string_view reference) {
-  if (!part.is_structured() || ++visits_ > kMostVisits) return nullptr;
+  if (!part.is_structured() || ++visits_ > kMaxVisits) return nullptr;
   for (const char* keyword : {"$anchor", "$id"}) {
     const Json& value = member(part, keyword);
     if (!value.is_string()) continue;

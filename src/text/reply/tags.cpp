@@ -76,7 +76,7 @@ std::optional<ClosingTag> closing_tag(Lookahead& text, size_t at) {
 }
 
 size_t skip_call_openers(Lookahead& text, size_t at) {
-  for (int count = 0; count < kMostRepeats && text.is(at, kCallOpen); ++count) {
+  for (int count = 0; count < kMaxRepeats && text.is(at, kCallOpen); ++count) {
     at = text.skip(at + kCallOpen.size());
   }
   return at;

@@ -11,7 +11,7 @@
 namespace nybble {
 
 inline constexpr std::string_view kParameterClose = "</parameter>";
-inline constexpr int kMostRepeats = 16;  // of a tag, that one look ahead takes in
+inline constexpr int kMaxRepeats = 16;  // of a tag, that one look ahead takes in
 
 // <function=NAME> or <parameter=NAME>.
 struct OpeningTag {

@@ -6,7 +6,7 @@
 #include <map>
 #include <utility>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/reply/schema_walk.h"
 #include "text/schema/validator.h"
 
@@ -15,7 +15,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kMostCombinations = 64;
+constexpr int kMaxCombinations = 64;
 
 // Moves on to the next combination of readings. After the last, returns to the first, and false.
 bool advance(std::vector<size_t>& choices, std::span<const Argument> arguments) {
@@ -89,7 +89,7 @@ std::vector<size_t> ToolSet::choose_readings(std::string_view tool,
   try {
     const schema::Validator validator{schema::Document(tools_->named(tool).schema)};
     std::ranges::fill(choices, 0);
-    for (int tries = 0; tries < kMostCombinations; ++tries) {
+    for (int tries = 0; tries < kMaxCombinations; ++tries) {
       if (!validator.fault(object_of(arguments, choices))) return choices;
       if (!advance(choices, arguments)) break;
     }

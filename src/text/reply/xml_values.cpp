@@ -38,7 +38,7 @@ std::optional<OpeningTag> call_head(Lookahead& text, size_t at, const ToolSet& t
 Sequel sequel_of(Lookahead& text, size_t at, const XmlCall& call, bool values_may_end) {
   Sequel sequel{.closers_end = at, .next_at = text.skip(at)};
   for (int count = 0; const auto tag = closing_tag(text, sequel.next_at); ++count) {
-    if (values_may_end && count == kMostRepeats) {
+    if (values_may_end && count == kMaxRepeats) {
       sequel.next = Next::end;
       return sequel;
     }

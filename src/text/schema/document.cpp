@@ -10,7 +10,7 @@
 #include <string>
 #include <utility>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/grammar/dfa.h"
 #include "text/grammar/regex.h"
 #include "text/schema/formats.h"

@@ -1,6 +1,6 @@
 #include "text/schema/formats.h"
 
-#include "core/error.h"
+#include "base/error.h"
 
 namespace nybble::schema {
 namespace {

@@ -7,7 +7,7 @@
 #include <regex>
 #include <utility>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/grammar/dfa.h"
 #include "text/grammar/regex.h"
 #include "text/utf8.h"

@@ -4,7 +4,7 @@
 #include <iostream>
 #include <optional>
 
-#include "core/error.h"
+#include "base/error.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 #include "text/unicode.h"

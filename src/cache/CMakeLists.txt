@@ -1,0 +1,1 @@
+nybble_layer(cache nybble_graph)

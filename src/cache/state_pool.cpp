@@ -1,0 +1,175 @@
+#include "cache/state_pool.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+namespace nybble {
+namespace {
+
+// In saves and uses, of which a request makes about three.
+constexpr int kRecentAge = 12;
+// A prompt does not replace a recent one that is this many times as long. So an agent's short
+// request on the side, as for a title, leaves its conversation's states alone.
+constexpr size_t kMaxUnequalTrade = 16;
+constexpr size_t kMaxTraces = 256;
+constexpr size_t kTraceTokens = 64;
+
+}  // namespace
+
+StatePool::StatePool(int slots, int host_slots) : device_slots_(slots - host_slots), free_(slots) {
+  std::iota(free_.rbegin(), free_.rend(), 0);
+}
+
+// Prompts tend to begin alike, so they are compared from the end.
+StatePool::Saved StatePool::find(std::string_view salt, std::span<const Token> tokens) const {
+  Saved best;
+  for (const auto& [slot, entry] : saved_) {
+    const auto length = static_cast<int>(entry.tokens.size());
+    if (length <= best.tokens || length > std::ssize(tokens) || entry.salt != salt) continue;
+    if (std::equal(entry.tokens.rbegin(), entry.tokens.rend(), tokens.first(length).rbegin())) {
+      best = {slot, length};
+    }
+  }
+  return best;
+}
+
+void StatePool::touch(int slot) {
+  saved_.at(slot).last_used = ++clock_;
+  if (const int turn = turn_of(slot); turn >= 0) saved_.at(turn).last_used = clock_;
+}
+
+bool StatePool::begin_prompt(std::string_view salt, std::span<const Token> tokens, int resumed) {
+  const auto trace =
+      std::ranges::find_if(traces_, [&](const Trace& each) { return each.begins(salt, tokens); });
+  if (trace == traces_.end()) return true;
+  // A recent prompt has lost its state, so conversations are taking turns in too few slots. Each
+  // request needs its latest prompt, and only a user message needs the turn.
+  if (is_recent(trace->saved_at) && std::cmp_less(resumed, trace->length)) {
+    for (auto& [slot, entry] : saved_) entry.role.turn = false;
+  }
+  return false;
+}
+
+// If only a host slot can be had, a snapshot moves there from the device. The source is the best
+// one to move, since the sequence can then go on in its place.
+StatePool::Seat StatePool::take_on_device(int source) {
+  if (free_.empty()) forget(least_needed(is_on_host(source) ? source : -1));
+  const int slot = take_free();
+  if (!is_on_host(slot)) return {slot};
+  const int vacated = source >= 0 && !is_on_host(source) ? source : saved_.begin()->first;
+  move(vacated, slot);
+  return {vacated, slot};
+}
+
+void StatePool::release(int slot) { free_.push_back(slot); }
+
+void StatePool::save(int slot, std::string_view salt, std::span<const Token> tokens) {
+  const Saved nearest = find(salt, tokens);
+  if (nearest.tokens < std::ssize(tokens)) {
+    saved_[slot] = {std::string(salt), {tokens.begin(), tokens.end()}, nearest, ++clock_};
+    return;
+  }
+  if (nearest.slot >= 0) touch(nearest.slot);
+  release(slot);
+}
+
+int StatePool::save_prompt(std::string_view salt, std::span<const Token> tokens, Role role) {
+  const Saved nearest = find(salt, tokens);
+  if (role.latest) {
+    for (int at = nearest.slot; at >= 0; at = saved_.at(at).fallback.slot) {
+      saved_.at(at).role.latest = false;
+    }
+    std::erase_if(traces_, [&](const Trace& trace) { return trace.begins(salt, tokens); });
+    if (traces_.size() == kMaxTraces) traces_.pop_front();
+    const std::span<const Token> tail = tokens.last(std::min(tokens.size(), kTraceTokens));
+    traces_.push_back({std::string(salt), tokens.size(), {tail.begin(), tail.end()}, clock_});
+  }
+  if (nearest.tokens == std::ssize(tokens) && nearest.slot >= 0) {
+    touch(nearest.slot);
+    saved_.at(nearest.slot).role.latest |= role.latest;
+    return -1;
+  }
+  if (available() == 0) return -1;
+  if (free_.empty()) {
+    int victim = least_needed(-1);
+    // Another conversation that is going on needs its latest state more than this one its last.
+    if (const Entry& other = saved_.at(victim); other.role.latest && is_recent(other.last_used)) {
+      if (other.tokens.size() > kMaxUnequalTrade * tokens.size()) return -1;
+      if (nearest.slot >= 0 && !saved_.at(nearest.slot).role.turn) victim = nearest.slot;
+    }
+    forget(victim);
+  }
+  const int slot = take_free();
+  save(slot, salt, tokens);
+  saved_.at(slot).role = role;
+  return slot;
+}
+
+void StatePool::withdraw(std::string_view salt, std::span<const Token> tokens) {
+  for (int slot = 0; (slot = find(salt, tokens).slot) >= 0;) forget(slot);
+}
+
+bool StatePool::Trace::begins(std::string_view prompt_salt, std::span<const Token> prompt) const {
+  return length <= prompt.size() && salt == prompt_salt &&
+         std::ranges::equal(tail, prompt.first(length).last(tail.size()));
+}
+
+bool StatePool::is_recent(int64_t time) const { return clock_ - time < kRecentAge; }
+
+int StatePool::turn_of(int slot) const {
+  while (slot >= 0 && !saved_.at(slot).role.turn) slot = saved_.at(slot).fallback.slot;
+  return slot;
+}
+
+// The tokens that it spares, fading with age. So a long conversation thins out its old states, and
+// keeps a few from which to resume if its history is rewritten. A turn and a latest prompt count
+// all their tokens, so that they outlast the states before them.
+double StatePool::worth(const Entry& entry) const {
+  const auto age = static_cast<double>(clock_ - entry.last_used + 1);
+  const int known = entry.role.turn || entry.role.latest ? 0 : entry.fallback.tokens;
+  return static_cast<double>(std::ssize(entry.tokens) - known) / (age * age);
+}
+
+// A turn goes only after the later states that belong to it, since it can stand in for them and
+// they cannot for it.
+int StatePool::least_needed(int spared) const {
+  const auto least_of = [&](const auto& counts) {
+    const auto by_worth = [&](const auto& item) {
+      return item.first != spared && counts(item.first) ? worth(item.second) : HUGE_VAL;
+    };
+    const auto least = std::ranges::min_element(saved_, {}, by_worth);
+    return by_worth(*least) < HUGE_VAL ? least->first : -1;
+  };
+  const int least = least_of([](int /*slot*/) { return true; });
+  if (!saved_.at(least).role.turn) return least;
+  const int later = least_of([&](int slot) { return slot != least && turn_of(slot) == least; });
+  return later >= 0 ? later : least;
+}
+
+// On the device, if it can.
+int StatePool::take_free() {
+  const auto on_device =
+      std::find_if(free_.rbegin(), free_.rend(), [&](int slot) { return !is_on_host(slot); });
+  const int slot = on_device != free_.rend() ? *on_device : free_.back();
+  std::erase(free_, slot);
+  return slot;
+}
+
+void StatePool::forget(int slot) {
+  const Saved fallback = saved_.extract(slot).mapped().fallback;
+  for (auto& [other, entry] : saved_) {
+    if (entry.fallback.slot == slot) entry.fallback = fallback;
+  }
+  release(slot);
+}
+
+void StatePool::move(int from, int to) {
+  saved_[to] = std::move(saved_.extract(from).mapped());
+  for (auto& [slot, entry] : saved_) {
+    if (entry.fallback.slot == from) entry.fallback.slot = to;
+  }
+}
+
+}  // namespace nybble

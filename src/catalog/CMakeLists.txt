@@ -1,1 +1,0 @@
-nybble_layer(catalog nybble_core)

@@ -1,1 +1,0 @@
-nybble_layer(conformance nybble_backend nybble_ops)

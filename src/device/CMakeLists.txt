@@ -1,0 +1,1 @@
+nybble_layer(device nybble_base)

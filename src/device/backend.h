@@ -1,0 +1,112 @@
+// What the engine needs from a device. One thread drives a back end, and its work runs in order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/weight.h"
+#include "device/device_info.h"
+#include "ops/ops.h"
+
+namespace nybble {
+
+using Launcher = std::function<void(const OpArgs&, Workspace)>;
+
+struct NamedLauncher {
+  std::string_view name;  // a KernelInfo's
+  Launcher launch;
+};
+
+// Recorded launches. Replaying repeats them with the same arguments.
+class CapturedGraph {
+ public:
+  virtual ~CapturedGraph() = default;
+  virtual void replay() = 0;
+};
+
+// What a device reaches when it does nothing else.
+struct DeviceLimits {
+  double read_bytes_per_second = 0;
+  double bf16_flops = 0;  // on a CPU, the rate of the multiply-adds that its kernels use
+  double fp8_flops = 0;   // 0 without FP8 units
+  double fp4_flops = 0;   // 0 without FP4 units
+};
+
+// Device memory, aligned to 256 bytes and uninitialized. It must not outlive its back end.
+using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// A GPU stream that another library owns.
+struct ForeignStream {
+  void* handle = nullptr;
+  // Backend::stream_state_bytes() of device memory that was zeroed before its first use. Work that
+  // may run at the same time must not share it.
+  void* state = nullptr;
+};
+
+// Failures throw Error.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual const DeviceInfo& device() const = 0;
+  // Call before a thread other than the opening one first uses this back end.
+  virtual void bind_thread() {}
+
+  virtual size_t free_bytes() = 0;
+  virtual DeviceMemory allocate(size_t bytes) = 0;
+  // Host memory that `copy` can reach and kernels cannot.
+  virtual DeviceMemory allocate_on_host(size_t bytes) { return allocate(bytes); }
+  // The source may be reused as soon as this returns.
+  virtual void upload(void* device, const void* host, size_t bytes) = 0;
+  // Waits for all earlier work.
+  virtual void download(void* host, const void* device, size_t bytes) = 0;
+  // Between ranges that do not overlap, each from `allocate` or `allocate_on_host`.
+  virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  virtual void fill(void* device, int byte, size_t bytes) = 0;
+  virtual void synchronize() = 0;
+
+  // The kernels that this build can run on this device.
+  virtual const std::vector<NamedLauncher>& launchers() const = 0;
+
+  // Writes `weight` to `destination`, which holds packed_bytes(layout, weight.desc), with the help
+  // of pack_scratch_bytes(layout) of scratch. The host bytes are free when this returns.
+  PackedWeight pack(const HostWeight& weight, Layout layout, void* destination, Workspace scratch);
+
+  // Records the launches that `work` makes, and nothing else, without running them. Returns null,
+  // without calling `work`, on a device that has no graphs.
+  virtual std::unique_ptr<CapturedGraph> capture(const std::function<void()>& /*work*/) {
+    return nullptr;
+  }
+
+  // Sends launches to that stream, or with none to the back end's own again. Ordering the two is
+  // the caller's task. A device without streams ignores this.
+  virtual void use_stream(std::optional<ForeignStream> /*stream*/) {}
+  virtual size_t stream_state_bytes() const { return 0; }
+  // Identifies the graph that a foreign stream is recording. 0 if it records none.
+  virtual uint64_t capture_id(void* /*handle*/) { return 0; }
+
+  // Takes about a second, and may allocate up to 4 GiB, or what is free, for that time.
+  virtual DeviceLimits measure_limits() = 0;
+
+  // Call after a failure. Some, such as an illegal address, are sticky: every later call fails too.
+  bool is_lost();
+
+  // Null when this build cannot run that kernel on this device.
+  const Launcher* find_launcher(std::string_view name) const;
+
+ private:
+  virtual void write_layout(const HostWeight& weight, Layout layout, void* destination,
+                            Workspace scratch) = 0;
+};
+
+// A GPU back end is a library, libnybble_cuda.so, that exports one function of this type under the
+// name nybble_open_backend. It returns null, and says why, when it cannot drive that device.
+using OpenBackend = Backend*(int device_index, std::string* reason);
+
+}  // namespace nybble

@@ -1,0 +1,64 @@
+// Which tokens may come next in one output, given its grammar and its reasoning.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/request.h"
+#include "engine/request_context.h"
+#include "text/grammar.h"
+#include "text/reply/markdown_code.h"
+
+namespace nybble {
+
+class Constraint {
+ public:
+  Constraint(const Request& request, const RequestContext& context);
+
+  bool has_grammar() const { return matcher_ != nullptr; }
+  // Whether some tokens may not come next.
+  bool applies() const;
+  // As ops/sampling.h defines a mask. Without `may_end`, an end token is allowed only if no other
+  // is. After a failure nothing is allowed, and failure() says why.
+  void fill_mask(std::span<uint32_t> mask, bool may_end);
+  // The same for the next token and for the one after each draft, in [1 + drafts, words]. No draft
+  // is an end token. What follows one that is not allowed gets an empty mask.
+  void fill_masks(std::span<uint32_t> masks, std::span<const Token> drafts, bool may_end);
+  // How many tokens may come before applies() can change.
+  int steady_tokens() const;
+  // Returns whether `token` is part of the reasoning, its tags included.
+  bool accept(Token token);
+
+  const std::string& failure() const { return failure_; }
+
+ private:
+  enum class Phase : uint8_t {
+    opening,  // the first token may begin the reasoning
+    reasoning,
+    blank_line,  // which models write between their reasoning and their answer
+    answer,
+  };
+
+  bool out_of_budget() const;
+  bool starts_call(Token token);
+  void fill_from_grammar(std::span<uint32_t> mask);
+
+  const RequestContext& context_;
+  std::optional<Thinking> thinking_;
+  std::unique_ptr<GrammarMatcher> matcher_;
+  Phase phase_;
+  int reasoning_tokens_ = 0;
+  MarkdownCode markdown_;  // of the reasoning, if a call may end that
+  size_t reasoning_bytes_ = 0;
+  int newlines_left_ = 2;
+  std::vector<Token> unmatched_;  // the matcher's work waits until the device is busy
+  int matched_ = 0;
+  double seconds_left_;
+  std::string failure_;
+};
+
+}  // namespace nybble

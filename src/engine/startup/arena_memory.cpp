@@ -1,0 +1,46 @@
+#include "engine/startup/arena_memory.h"
+
+#include <chrono>
+
+#include "base/log.h"
+#include "engine/startup/memory_plan.h"
+
+namespace nybble {
+namespace {
+
+constexpr size_t kPieceBytes = size_t{256} << 20;
+// 16 lanes of PCIe 5.0 carry no more, and the memory of every card from Ampere on is faster.
+constexpr double kBusBytesPerSecond = 64e9;
+
+// The desktop may delay any one try.
+bool lies_on_device(Backend& backend, std::byte* piece) {
+  for (int attempt = 0; attempt < 3; ++attempt) {
+    const auto start = std::chrono::steady_clock::now();
+    backend.fill(piece, 0, kPieceBytes);
+    backend.synchronize();
+    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+    if (took.count() < kPieceBytes / kBusBytesPerSecond) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+DeviceMemory allocate_arena(Backend& backend, size_t bytes) {
+  DeviceMemory memory = backend.allocate(bytes);
+  const DeviceInfo& device = backend.device();
+  if (!device.drives_display || device.unified) return memory;
+  size_t slow_bytes = 0;
+  for (size_t end = bytes; end >= kPieceBytes; end -= kPieceBytes) {
+    if (!lies_on_device(backend, memory.get() + end - kPieceBytes)) slow_bytes += kPieceBytes;
+  }
+  if (slow_bytes > 0) {
+    log_warning(
+        "about {} of the planned memory is as slow as the host's, so the driver seems to have put "
+        "it there; lower --gpu-memory-utilization, or stop other programs that use {}",
+        size_text(slow_bytes), device.name);
+  }
+  return memory;
+}
+
+}  // namespace nybble

@@ -1,0 +1,32 @@
+// Start-up: everything between a model's name and a device that is ready to run steps.
+#pragma once
+
+#include <memory>
+
+#include "device/backend.h"
+#include "engine/engine.h"
+#include "engine/options.h"
+#include "engine/request_state.h"
+#include "engine/scheduler/scheduler.h"
+#include "engine/speculation/speculator.h"
+#include "engine/worker/executor.h"
+#include "text/grammar.h"
+
+namespace nybble {
+
+struct LoadedModel {
+  EngineInfo info;
+  std::unique_ptr<Tokenizer> tokenizer;
+  std::unique_ptr<ChatTemplate> chat_template;
+  std::unique_ptr<GrammarCompiler> grammars;
+  RequestContext context;
+  SchedulerLimits limits;
+  std::optional<SpeculationSetup> speculation;
+  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Executor> executor;
+};
+
+// A null `backend` opens options.device.
+LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> backend);
+
+}  // namespace nybble

@@ -1,0 +1,88 @@
+#include "engine/startup/memory_plan.h"
+
+#include <set>
+
+#include "base/error.h"
+#include "engine/startup/memory_planner.h"
+
+namespace nybble {
+namespace {
+
+using namespace memory;
+
+constexpr int kMaxSequences = 1 << 14;
+constexpr int kMaxBatchedTokens = 1 << 20;
+// What a GPU driver takes for a context, before any kernel is loaded.
+constexpr size_t kContextBytes = 512 * kMiB;
+// What it may add while kernels load. More than this went to another program that started too.
+constexpr size_t kMaxGrowth = 4 * kGiB;
+
+void check_request(const MemoryRequest& request, const ModelNeeds& needs) {
+  const auto check = [](std::string_view flag, std::optional<int> value, int most) {
+    if (value && (*value < 1 || *value > most)) {
+      fail("{} must be between 1 and {}, not {}", flag, most, *value);
+    }
+  };
+  if (request.max_model_len > needs.max_positions) {
+    fail("--max-model-len {} is more than the model's {} positions (max_position_embeddings)",
+         *request.max_model_len, needs.max_positions);
+  }
+  check("--max-model-len", request.max_model_len, needs.max_positions);
+  check("--max-num-seqs", request.max_num_seqs, kMaxSequences);
+  check("--max-num-batched-tokens", request.max_num_batched_tokens, kMaxBatchedTokens);
+  if (!(request.utilization > 0 && request.utilization <= 1)) {
+    fail("--gpu-memory-utilization must be above 0 and at most 1, not {}", request.utilization);
+  }
+}
+
+}  // namespace
+
+MemorySupply measured_supply(const DeviceInfo& device, size_t free_at_start, size_t free_now) {
+  if (device.kind == DeviceKind::cpu) return {free_now, 0};
+  const size_t growth = std::min(free_at_start - std::min(free_at_start, free_now), kMaxGrowth);
+  const size_t used = device.memory_bytes - std::min(device.memory_bytes, free_now);
+  return {free_now, std::min(kContextBytes + growth, used)};
+}
+
+MemorySupply idle_supply(const DeviceInfo& device) {
+  const size_t free = device.memory_bytes - std::min(device.memory_bytes, kContextBytes);
+  return measured_supply(device, free, free);
+}
+
+MemoryPlan plan_memory(const ModelNeeds& needs, std::span<const Selection> selections,
+                       const DeviceInfo& device, const MemorySupply& supply,
+                       const MemoryRequest& request) {
+  check_request(request, needs);
+  const Planner planner{needs, selections, device, supply, request};
+  MemoryPlan plan = planner.best_plan();
+  if (!Planner::fits(plan)) plan.refusal = refusal_text(planner, plan);
+  return plan;
+}
+
+size_t planned_workspace(const KernelInfo& kernel, const Operation& operation, int rows,
+                         const MemoryPlan& plan, const DeviceInfo& device) {
+  if (operation.scope == TokenScope::sequence) {
+    rows = static_cast<int>(
+        std::min<int64_t>(int64_t{rows} * plan.max_spans(), plan.max_num_batched_tokens));
+  }
+  return workspace_bytes(kernel, operation.problem, {rows, plan.max_spans(), plan.max_model_len},
+                         device);
+}
+
+std::vector<int> warm_up_rows(const ModelNeeds& needs, std::span<const Selection> selections,
+                              const DeviceInfo& device, const MemoryPlan& plan) {
+  std::set<int> rows;
+  for (size_t index = 0; index < selections.size(); ++index) {
+    const int limit = plan.token_limit(needs.operations[index].scope);
+    for (const KernelChoice& choice : selections[index].up_to(limit))
+      rows.insert(choice.min_tokens);
+  }
+  // A GPU loads code on first use, and one launcher may pick among several kernels by size.
+  if (device.kind != DeviceKind::cpu) {
+    for (const int count : token_buckets(plan.max_num_batched_tokens)) rows.insert(count);
+    rows.insert(plan.max_num_batched_tokens);
+  }
+  return {rows.begin(), rows.end()};
+}
+
+}  // namespace nybble

@@ -1,0 +1,77 @@
+// Where every byte of device memory goes, and the batch and context sizes that fit.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "graph/arena.h"
+#include "graph/limits.h"
+#include "graph/selector.h"
+
+namespace nybble {
+
+inline constexpr double kDefaultUtilization = 0.92;
+
+// The user's sizing flags. Unset values take a default that fits.
+struct MemoryRequest {
+  std::optional<int> max_model_len;
+  std::optional<int> max_num_seqs;
+  std::optional<int> max_num_batched_tokens;
+  double utilization = kDefaultUtilization;
+  std::optional<size_t> kv_cache_bytes;  // replaces `utilization`
+  bool graphs = true;
+  bool prefix_caching = false;
+};
+
+struct MemorySupply {
+  size_t free_bytes = 0;
+  size_t driver_bytes = 0;  // already taken for this process: context, modules and stacks
+};
+
+// From what was free when the device was opened and what is free now that its kernels have run.
+MemorySupply measured_supply(const DeviceInfo& device, size_t free_at_start, size_t free_now);
+// Of a device that is not present, and that nothing else uses.
+MemorySupply idle_supply(const DeviceInfo& device);
+
+struct MemoryPlan : Limits {
+  size_t host_bytes = 0;
+  MemoryRegions bytes;
+  size_t budget_bytes = 0;
+  size_t margin_bytes = 0;  // of the free memory, which the budget leaves to others
+  // Empty when the plan fits. Otherwise the numbers, and flag values that would fit.
+  std::string refusal;
+
+  size_t cache_tokens() const { return size_t{kKvBlockTokens} * kv_blocks; }
+};
+
+// Throws only if a flag's value is out of range.
+MemoryPlan plan_memory(const ModelNeeds& needs, std::span<const Selection> selections,
+                       const DeviceInfo& device, const MemorySupply& supply,
+                       const MemoryRequest& request);
+
+// What `kernel` needs to serve up to `rows` rows of this operation, at the plan's sizes.
+size_t planned_workspace(const KernelInfo& kernel, const Operation& operation, int rows,
+                         const MemoryPlan& plan, const DeviceInfo& device);
+
+// Row counts that between them launch every chosen kernel.
+std::vector<int> warm_up_rows(const ModelNeeds& needs, std::span<const Selection> selections,
+                              const DeviceInfo& device, const MemoryPlan& plan);
+
+// These add up to the total.
+std::vector<std::pair<std::string_view, size_t>> named_regions(const MemoryRegions& bytes);
+// Such as "17.3 GiB".
+std::string size_text(size_t bytes);
+// Such as "weights 17.3 GiB, workspace 512 MiB, ...".
+std::string regions_text(const MemoryRegions& bytes);
+// Such as "2 snapshots of the recurrent state, 1 on the device and 1 in host memory (147.8 MiB)".
+std::string snapshots_text(const MemoryPlan& plan);
+// Such as "1.00 GiB for the desktop". Empty unless others share the device's memory.
+std::string margin_text(const MemoryPlan& plan, const DeviceInfo& device);
+
+}  // namespace nybble

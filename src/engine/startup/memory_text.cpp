@@ -1,0 +1,153 @@
+// A memory plan in words: its regions, and for one that does not fit, the flags that would mend it.
+#include "base/error.h"
+#include "engine/startup/memory_planner.h"
+
+namespace nybble {
+namespace memory {
+namespace {
+
+struct Adviser : Planner {
+  const Planner& planner() const { return *this; }
+
+  template <class Change>
+  bool fits_after(const Change& change) const {
+    Planner other = planner();
+    change(other);
+    return fits(other.best_plan());
+  }
+
+  // Changes of one flag each, every one of which has been planned and found to fit.
+  std::vector<std::string> remedies(const MemoryPlan& refused) const {
+    std::vector<std::string> found;
+    const auto lower = [&](std::string_view flag, std::optional<int> MemoryRequest::*field) {
+      const auto value = largest_passing(1, (request.*field).value_or(0), [&](int tried) {
+        return fits_after([&](Planner& other) { other.request.*field = tried; });
+      });
+      if (value) found.push_back(format_text("{} {}", flag, *value));
+    };
+    lower("--max-model-len", &MemoryRequest::max_model_len);
+    lower("--max-num-seqs", &MemoryRequest::max_num_seqs);
+    lower("--max-num-batched-tokens", &MemoryRequest::max_num_batched_tokens);
+
+    if (needs.kv_type == KvType::bf16 && fits_after([](Planner& other) {
+          for (size_t& bytes : other.needs.cache_bytes_per_page) bytes /= 2;
+        })) {
+      found.emplace_back("--kv-cache-dtype fp8");
+    }
+    if (request.kv_cache_bytes) {
+      const size_t bytes =
+          page_bytes() * ceil_div(size_t{1} * refused.max_model_len, kKvBlockTokens);
+      if (!holds_context(refused) &&
+          fits_after([&](Planner& other) { other.request.kv_cache_bytes = bytes; })) {
+        found.push_back(format_text("--kv-cache-memory-bytes {}", bytes));
+      } else if (fits_after([](Planner& other) { other.request.kv_cache_bytes.reset(); })) {
+        found.emplace_back("no --kv-cache-memory-bytes");
+      }
+    } else {
+      // It may have to be more than the plan's share, to take from the margin too.
+      for (size_t percent = ceil_div(100 * refused.bytes.total(), device.memory_bytes);
+           percent <= 100; ++percent) {
+        const double share = static_cast<double>(percent) / 100;
+        if (!fits_after([&](Planner& other) { other.request.utilization = share; })) continue;
+        found.push_back(format_text("--gpu-memory-utilization {:.2f}", share));
+        break;
+      }
+    }
+    return found;
+  }
+
+  std::string advice(const MemoryPlan& refused) const {
+    std::string flags;
+    for (const std::string& remedy : remedies(refused)) {
+      flags += (flags.empty() ? "" : ", or ") + remedy;
+    }
+    if (!flags.empty()) return "It would fit with " + flags;
+
+    for (const double share : {request.utilization, 1.0}) {
+      Planner defaults = planner();
+      defaults.request = {{}, {}, {}, share, {}, request.graphs, request.prefix_caching};
+      const MemoryPlan plan = defaults.best_plan();
+      if (!fits(plan)) continue;
+      return format_text(
+          "It would fit with --max-model-len {} --max-num-seqs {} --max-num-batched-tokens {} "
+          "--gpu-memory-utilization {}{}",
+          plan.max_model_len, plan.max_num_seqs, plan.max_num_batched_tokens, share,
+          request.kv_cache_bytes ? " and no --kv-cache-memory-bytes" : "");
+    }
+    return "No sizing flag makes it fit: free some memory, or use a smaller or more quantized "
+           "checkpoint";
+  }
+
+  std::string refusal_text(const MemoryPlan& plan) const {
+    if (!holds_context(plan)) {
+      return format_text(
+          "--kv-cache-memory-bytes {} holds {} tokens, and one full context is {}. {}",
+          request.kv_cache_bytes.value_or(0), plan.cache_tokens(), plan.max_model_len,
+          advice(plan));
+    }
+    const std::string margin = margin_text(plan, device);
+    const std::string limit =
+        plan.budget_bytes < available()
+            ? format_text("--gpu-memory-utilization {} of {}", request.utilization,
+                          size_text(device.memory_bytes))
+            : format_text("what is free of {}{}{}", size_text(device.memory_bytes),
+                          margin.empty() ? "" : ", less ", margin);
+    return format_text(
+        "not enough memory on {}: a context of {} tokens and {} sequence{} need {} ({}), and the "
+        "budget is {} ({}). {}",
+        device.name, plan.max_model_len, plan.max_num_seqs, plan.max_num_seqs == 1 ? "" : "s",
+        size_text(plan.bytes.total()), regions_text(plan.bytes), size_text(plan.budget_bytes),
+        limit, advice(plan));
+  }
+};
+
+}  // namespace
+
+std::string refusal_text(const Planner& planner, const MemoryPlan& plan) {
+  return Adviser{planner}.refusal_text(plan);
+}
+
+}  // namespace memory
+
+std::string size_text(size_t bytes) {
+  const auto value = static_cast<double>(bytes);
+  if (bytes >= memory::kGiB) return format_text("{:.2f} GiB", value / memory::kGiB);
+  if (bytes >= memory::kMiB) return format_text("{:.1f} MiB", value / memory::kMiB);
+  return format_text("{} KiB", ceil_div(bytes, 1024));
+}
+
+std::vector<std::pair<std::string_view, size_t>> named_regions(const MemoryRegions& bytes) {
+  return {{"weights", bytes.weights},
+          {"workspace", bytes.workspace},
+          {"step buffers", bytes.step_buffers},
+          {"graphs", bytes.graphs},
+          {"driver", bytes.driver},
+          {"recurrent state", bytes.state},
+          {"KV cache", bytes.cache}};
+}
+
+std::string regions_text(const MemoryRegions& bytes) {
+  std::string text;
+  for (const auto& [name, size] : named_regions(bytes)) {
+    if (size > 0) text += format_text("{}{} {}", text.empty() ? "" : ", ", name, size_text(size));
+  }
+  return text;
+}
+
+std::string snapshots_text(const MemoryPlan& plan) {
+  const std::string in_host = format_text("in host memory ({})", size_text(plan.host_bytes));
+  const std::string where =
+      plan.host_slots == 0 ? "on the device"
+      : plan.spare_slots == 0
+          ? in_host
+          : format_text("{} on the device and {} {}", plan.spare_slots, plan.host_slots, in_host);
+  return format_text("{} snapshots of the recurrent state, {}", plan.snapshots(), where);
+}
+
+std::string margin_text(const MemoryPlan& plan, const DeviceInfo& device) {
+  if (!device.unified && !device.drives_display) return {};
+  return format_text("{} for the {}", size_text(plan.margin_bytes),
+                     device.unified ? "system, which shares this memory" : "desktop");
+}
+
+}  // namespace nybble

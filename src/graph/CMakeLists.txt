@@ -1,0 +1,1 @@
+nybble_layer(graph nybble_catalog)

@@ -1,0 +1,22 @@
+// What a layer keeps for each sequence from one step to the next.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace nybble {
+
+struct CacheSpec {
+  enum class Kind : uint8_t { full, window, recurrent };
+
+  Kind kind = Kind::full;
+  int window = 0;  // a token attends to itself and the window - 1 before it
+  // Of each of the layer's arrays, for one KV block or one state slot: keys and values, or the
+  // convolution's state and the delta rule's.
+  std::vector<size_t> bytes;
+
+  bool operator==(const CacheSpec&) const = default;
+};
+
+}  // namespace nybble

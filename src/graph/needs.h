@@ -1,0 +1,58 @@
+// What a model asks of a device, as plain data.
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/catalog/catalog.h"
+
+namespace nybble {
+
+// Which rows of a step an operation sees.
+enum class TokenScope : uint8_t {
+  step,      // all of them
+  sequence,  // all of them, but its kernel is chosen by the longest sequence
+  logits,    // one slice of the rows that need logits
+};
+
+// The layers that share a name and a problem, such as every "mlp.down_proj".
+struct Operation {
+  std::string name;
+  Problem problem;
+  TokenScope scope = TokenScope::step;
+  std::optional<int> tied_to;  // the earlier operation whose weight this one reads
+  int count = 1;
+  bool drafts = false;  // it is the drafter's, and the output does not depend on it
+
+  bool multiplies() const { return problem.op == Op::linear || problem.op == Op::expert_linear; }
+  bool has_weight() const { return problem.op == Op::embed || multiplies(); }
+  bool owns_weight() const { return has_weight() && !tied_to; }
+};
+
+// The share of the routed experts that at least one of that many tokens chooses, on average, if
+// they choose evenly.
+inline double share_of_experts_used(const RouteShape& shape, double tokens) {
+  return shape.routed == 0 ? 0 : 1 - std::pow(1 - 1.0 * shape.chosen / shape.routed, tokens);
+}
+
+// The lists hold one entry per buffer, because each buffer is aligned on its own.
+struct ModelNeeds {
+  std::vector<Operation> operations;
+  std::vector<size_t> vector_bytes;  // norm weights and the like
+  std::vector<size_t> activation_bytes_per_row;
+  std::vector<size_t> state_bytes_per_slot;
+  std::vector<size_t> cache_bytes_per_page;
+  std::vector<size_t> log_bytes_per_row;  // for rows that may be rejected
+  KvType kv_type = KvType::bf16;
+  int vocab = 0;
+  int max_positions = 0;
+  int max_drafts = 0;  // for a sequence in a step; 0 without speculation
+
+  bool has_drafter() const { return !operations.empty() && operations.back().drafts; }
+};
+
+}  // namespace nybble

@@ -1,0 +1,1 @@
+nybble_layer(catalog nybble_device)

@@ -1,0 +1,114 @@
+// Every kernel's declaration, as host data that is built whether or not its back end is.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/weight.h"
+#include "device/device_info.h"
+#include "ops/ops.h"
+
+namespace nybble {
+
+// An operation with everything that is fixed when the model loads. Only its op's fields are set.
+struct Problem {
+  Op op = Op::linear;
+  WeightDesc weight;                         // embed, linear, expert_linear
+  LinearOutput output = LinearOutput::bf16;  // linear; solve_tril
+  AttentionShape attention;                  // rope_cache, attention
+  DeltaShape delta;                          // gated_delta, delta_rule
+  int cols = 0;      // norm, swiglu, rearrange, combine; sample's vocabulary; solve_tril's size
+  RouteShape route;  // route, expert_linear, combine
+  // linear: a narrow layer reads the same input, and a kernel may compute it in the same launch
+  bool shares_input = false;
+
+  bool operator==(const Problem&) const = default;
+};
+
+// The largest launch that a workspace must serve.
+struct LaunchSize {
+  int rows = 1;       // in all
+  int sequences = 1;  // attention, gated_delta, delta_rule
+  int context = 1;    // attention: the most tokens of one sequence
+};
+
+enum class MatrixUnit : uint8_t { none, fp4, fp8, bf16, fp16, int8 };
+
+inline constexpr int kAnyTokens = std::numeric_limits<int>::max();
+
+// A kernel that requantizes takes each weight as E4M3(element * scale / this), and scales each
+// token's input by the power of two that gives its largest element this exponent.
+inline constexpr float kRequantizedWeightDivisor = 8;
+inline constexpr int kRequantizedInputExponent = 7;
+
+// A kernel on FP4 units takes its input as a sum of NVFP4 terms, each of what the ones before it
+// leave. One scale serves them all: the checkpoint's input scale, for a single term in a dense
+// layer that declares 4 bits, and otherwise the power of two that gives the token's largest element
+// this exponent.
+inline constexpr int kFp4InputExponent = 10;
+constexpr int fp4_terms(int activation_bits) {
+  return activation_bits == 16 ? 3 : activation_bits / 4;
+}
+
+// Wherever a kernel is chosen by `rows`, attention and gated_delta count the rows of the longest
+// sequence (Batch::longest), as do the operations on PackedSequences. The others count all rows.
+struct KernelInfo {
+  std::string_view name;  // unique among the kernels of its device kind
+  std::string_view summary;
+  Op op = Op::linear;
+  DeviceKind device = DeviceKind::cpu;
+  Features needs = 0;
+  size_t shared_bytes = 0;       // per block, at least
+  Layout layout = Layout::none;  // of the weight that it reads
+  MatrixUnit matrix_unit = MatrixUnit::none;
+  int activation_bits = 16;
+  bool requantizes = false;  // rounds NVFP4 weights again, so only --activation-bits may allow it
+  bool rounds_products = false;  // to BF16, before it scales them
+  bool takes_norm = false;       // see LinearArgs::norm
+  bool takes_next = false;       // see LinearArgs::next
+  int min_tokens = 1;
+  int max_tokens = kAnyTokens;
+  // Why it cannot serve this format or shape, if it cannot. Null serves all.
+  std::optional<std::string> (*declines)(const Problem&) = nullptr;
+  // Enough for every launch up to that size. Null needs none.
+  size_t (*workspace_bytes)(const Problem&, const LaunchSize&, const DeviceInfo&) = nullptr;
+  // Estimated microseconds; the cheapest candidate wins. Null marks the plain kernel of an
+  // operation, which serves only where no other does.
+  double (*cost)(const Problem&, int rows, const DeviceInfo&) = nullptr;
+};
+
+std::span<const KernelInfo> cpu_kernels();
+std::span<const KernelInfo> cuda_kernels();
+std::span<const KernelInfo> hip_kernels();
+std::span<const KernelInfo> kernels_for(DeviceKind device);
+
+// Why a candidate is not used.
+struct Refusal {
+  enum class Cause : uint8_t {
+    device,      // the device lacks something
+    checkpoint,  // the format, shape or declared precision does not allow it
+    build,       // this build lacks it
+    rows,        // it is not written for this many rows
+    slower,
+    self_check,  // it failed its check on this device
+  };
+  Cause cause;
+  std::string reason;
+};
+
+// What stops `kernel` from computing `problem` on `device`, at any precision and row count.
+std::optional<Refusal> refusal(const KernelInfo& kernel, const Problem& problem,
+                               const DeviceInfo& device);
+
+size_t workspace_bytes(const KernelInfo& kernel, const Problem& problem, const LaunchSize& size,
+                       const DeviceInfo& device);
+
+std::string_view op_name(Op op);
+std::string_view matrix_unit_name(MatrixUnit unit);
+
+}  // namespace nybble

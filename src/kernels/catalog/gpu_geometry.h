@@ -1,0 +1,239 @@
+// How the GPU kernels divide their work and their workspace. The declarations size the workspace
+// with these functions, and the launchers cut it up with the same ones.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstddef>
+
+#include "kernels/catalog/catalog.h"
+#include "kernels/catalog/gpu_tiles.h"
+#include "ops/ops.h"
+
+namespace nybble {
+
+// Hands out aligned offsets into a workspace.
+class Carver {
+ public:
+  size_t take(size_t bytes) {
+    const size_t offset = used_;
+    used_ += round_up(bytes, 256);
+    return offset;
+  }
+  size_t used() const { return used_; }
+
+ private:
+  size_t used_ = 0;
+};
+
+// linear_vector: a block's shared memory is a ring for each warp that multiplies, then the input.
+struct VectorBlock {
+  static constexpr int kWarps = 16;
+  static constexpr int kMinWarps = 4;
+  static constexpr int kFixedBytes = 128;
+
+  static NYBBLE_ANYWHERE constexpr int chunk_tiles(TileCode code) {
+    return 4 / words_per_octet(code);
+  }
+  // More in flight only delays the input, which queues behind it. But BF16 layers are mostly so
+  // narrow that they can be fetched whole before it comes.
+  static NYBBLE_ANYWHERE constexpr int stages(TileCode code) { return words_per_octet(code) + 1; }
+  static NYBBLE_ANYWHERE constexpr int ring_bytes(TileCode code) {
+    return stages(code) * chunk_tiles(code) * tile_bytes(code) / kTileStrips;
+  }
+
+  int depth;  // columns, with their padding
+  int pitch;  // bytes; the rows start in different banks
+  int warps;
+  size_t bytes;
+
+  VectorBlock(const WeightDesc& desc, int rows, size_t most_bytes)
+      : depth(round_up(desc.cols, 4 * kTileCols)), pitch(2 * depth + 32) {
+    const int ring = ring_bytes(gpu_tile_code(desc));
+    const int room = static_cast<int>(most_bytes) - kFixedBytes - rows * pitch;
+    // NVFP4's four scale groups leave two of the instruction's columns to each.
+    const bool has_columns = desc.format.element != Element::e2m1 || rows <= 2;
+    warps = has_columns ? std::min(room / ring, int{kWarps}) : 0;
+    bytes = std::max(warps, 0) * ring + rows * pitch;
+  }
+  bool fits() const { return warps >= kMinWarps; }
+};
+
+// linear_strips: the tokens of a block.
+inline constexpr int kStripTokens = 8;
+
+// linear_wgmma: a block is a row of tiles by this many tokens. Each weight is decoded once for
+// them.
+inline int wgmma_tokens(const WeightDesc& desc, int rows) {
+  const bool narrow = count_row_tiles(desc) < 4;
+  if (!narrow && rows > 256 && 8 * round_up(rows, 256) <= 9 * round_up(rows, 128)) return 256;
+  return std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))), 8, 128);
+}
+
+// A worker leaves pieces of at most two blocks. Those of up to 64 tokens use the queue's mailboxes.
+inline size_t wgmma_scratch_bytes(int most_rows, int num_sms) {
+  const int tokens = most_rows > 256 ? 256 : most_rows > 64 ? 128 : 0;
+  return sizeof(float) * 2 * num_sms * kTileRows * tokens;
+}
+
+// linear_cublaslt_*: a slab of the weight's rows is unpacked, used, and overwritten by the next.
+struct CublasScratch {
+  static constexpr size_t kLibraryBytes = size_t{32} << 20;  // cuBLAS's advice for Hopper
+  static constexpr size_t kSlabBytes = size_t{192} << 20;
+  static constexpr int kRealignedCols =
+      128;  // at a time, of an output that cuBLASLt cannot address
+
+  int slab_rows;
+  size_t library, slab, x8, realigned, up, bytes;
+
+  CublasScratch(const WeightDesc& desc, int rows, bool fp8) {
+    const size_t row_bytes = size_t{fp8 ? 1U : 2U} * desc.cols;
+    slab_rows = std::min(*std::max_element(desc.part_rows.begin(), desc.part_rows.end()),
+                         static_cast<int>(kSlabBytes / row_bytes / kTileRows * kTileRows));
+    Carver carver;
+    library = carver.take(kLibraryBytes);
+    slab = carver.take(slab_rows * row_bytes);
+    x8 = carver.take(fp8 ? rows * row_bytes : 0);
+    realigned = carver.take(sizeof(float) * rows * kRealignedCols);
+    up = carver.take(desc.gated ? sizeof(Bf16) * rows * slab_rows : 0);
+    bytes = carver.used();
+  }
+};
+
+// linear_cublaslt_requantized: likewise, in packed rows. The library's share comes first.
+struct RequantizedScratch {
+  static constexpr int kMaxSlabRows = 160 * kTileRows;
+  static constexpr size_t kSlabBytes = size_t{128} << 20;
+
+  int depth;
+  int packed_rows;
+  int slab_rows;
+  size_t slab, x8, scales, products, bytes;
+
+  RequantizedScratch(const WeightDesc& desc, int rows)
+      : depth(round_up(desc.cols, kTileCols)), packed_rows(count_strips(desc) * kStripRows) {
+    const int most = static_cast<int>(std::clamp<size_t>(kSlabBytes / depth, 1, kMaxSlabRows));
+    slab_rows = std::min(
+        packed_rows, round_up(ceil_div(packed_rows, ceil_div(packed_rows, most)), 2 * kTileRows));
+    Carver carver;
+    carver.take(CublasScratch::kLibraryBytes);
+    slab = carver.take(size_t{1} * slab_rows * depth);
+    x8 = carver.take(size_t{1} * rows * depth);
+    scales = carver.take(sizeof(float) * rows);
+    products = carver.take(sizeof(Bf16) * rows * slab_rows);
+    bytes = carver.used();
+  }
+};
+
+// SM120's FP4 and FP8 kernels. The pieces of stream-K come last, since they depend on the device.
+inline constexpr size_t kScaledMmaSharedBytes = 97 << 10;
+struct ScaledMmaScratch {
+  // Of one term of 16 tokens by 64 columns.
+  static constexpr int term_bytes(bool fp8) { return fp8 ? 1024 : 576; }
+
+  size_t input, token_scales, partials;
+
+  // `rows` come in up to `runs` runs, each of which starts a group of 16.
+  ScaledMmaScratch(int cols, int rows, int runs, int terms, bool fp8) {
+    Carver carver;
+    input = carver.take(size_t{1} * (rows / 16 + runs) * ceil_div(cols, kTileCols) * terms *
+                        term_bytes(fp8));
+    token_scales = carver.take(sizeof(float) * rows);
+    partials = carver.used();
+  }
+
+  // A worker leaves pieces of at most two blocks, of `size` times 128 rows and 64 tokens.
+  size_t bytes(int size, int num_sms) const {
+    return partials + sizeof(float) * 2 * num_sms * size * size * kTileRows * kRunRows;
+  }
+};
+
+// attention_decode: a block serves some query heads of one KV head over a split of the context.
+template <int kBlockHeads>
+struct ContextSplits {
+  static constexpr int kHeads = kBlockHeads;
+  static constexpr int kMax = 64;
+  static constexpr int kMin = 2;  // so that one long sequence among short ones is still shared
+  static constexpr int kBlocksPerProcessor = 2;
+
+  static int head_blocks(const AttentionShape& shape) {
+    return shape.kv_heads * ceil_div(shape.query_heads / shape.kv_heads, kHeads);
+  }
+  static int count(const AttentionShape& shape, int sequences, int num_sms) {
+    const int wanted = kBlocksPerProcessor * num_sms / (sequences * head_blocks(shape));
+    return std::clamp(wanted, kMin, kMax);
+  }
+  // A split leaves, for each head, its unnormalized output, its largest score and its sum.
+  NYBBLE_ANYWHERE static int partial_floats(int head_dim) { return head_dim + 4; }
+  static size_t bytes(const AttentionShape& shape, int sequences, int num_sms) {
+    const int splits =
+        std::max(kMin * sequences, kBlocksPerProcessor * num_sms / head_blocks(shape));
+    return sizeof(float) * splits * shape.query_heads * partial_floats(shape.head_dim);
+  }
+};
+using DecodeSplits = ContextSplits<8>;
+using MfmaDecodeSplits = ContextSplits<16>;
+
+// The chunked delta rule: what the solve leaves for the scan, for one chunk and value head.
+inline constexpr int kDeltaChunk = 64;
+struct alignas(16) ChunkFactors {
+  // Lower triangles, as the ten 16x16 blocks on and below the diagonal.
+  static constexpr int kTriangle = 10 * 16 * 16;
+  Bf16 solve[kTriangle];          // (I + A)^-1 * diag(beta)
+  Bf16 mix[kTriangle];            // decay from j to i, times q_i . k_j
+  float from_start[kDeltaChunk];  // decay from the chunk's start through token i
+  float until_end[kDeltaChunk];   // decay after token i to the chunk's end
+  // On NVIDIA cards: from_start times what is left to scale k_i by, and q_i. until_end has k's too.
+  float keys_from_start[kDeltaChunk];
+  float queries_from_start[kDeltaChunk];
+};
+
+// A batch's chunks are taken a segment at a time, so a long prompt needs no more room.
+struct DeltaScratch {
+  static constexpr int kSegmentChunks = 64;  // 113 MiB for 16 and 48 heads
+
+  int chunks;  // at most
+  size_t convolved, factors, bytes;
+
+  DeltaScratch(const DeltaShape& shape, int rows, int sequences)
+      : chunks((rows - sequences) / kDeltaChunk + sequences) {
+    const size_t held = std::min(chunks, int{kSegmentChunks});
+    Carver carver;
+    convolved = carver.take(sizeof(Bf16) * held * kDeltaChunk * shape.channels());
+    factors = carver.take(sizeof(ChunkFactors) * held * shape.value_heads);
+    bytes = carver.used();
+  }
+};
+
+// The same for the bare rule, whose chunks are numbered as gpu::ChunkNumbers does.
+struct BareDeltaScratch {
+  static constexpr int kSegmentChunks = 128;  // 72 MiB for 48 heads
+
+  int chunks;  // of a segment
+  size_t factors, states[2], bytes;
+
+  BareDeltaScratch(const DeltaShape& shape, int rows, int sequences) {
+    const int all = ceil_div(rows, kDeltaChunk) + sequences - 1;
+    chunks = ceil_div(all, ceil_div(all, int{kSegmentChunks}));
+    Carver carver;
+    factors =
+        carver.take(sizeof(ChunkFactors) * std::min(all, int{kSegmentChunks}) * shape.value_heads);
+    for (size_t& state : states) {
+      state = carver.take(all > chunks ? sizeof(float) * shape.state_slot_elements() : 0);
+    }
+    bytes = carver.used();
+  }
+};
+
+// route: for each chunk of tokens and each expert, a word with a bit for each token.
+inline constexpr int kRouteChunk = 32;
+inline size_t route_scratch_bytes(int rows, const RouteShape& shape) {
+  return sizeof(uint32_t) * ceil_div(rows, kRouteChunk) * shape.experts();
+}
+
+// sample: a copy of each row that has edits.
+inline size_t sample_scratch_bytes(int rows, int vocab) {
+  return sizeof(float) * rows * round_up(vocab, 4);
+}
+
+}  // namespace nybble

@@ -1,0 +1,41 @@
+// The declarations of the kernels that every GPU back end has, and pieces of its own kernels'.
+#pragma once
+
+#include <vector>
+
+#include "kernels/catalog/catalog.h"
+
+namespace nybble {
+
+std::vector<KernelInfo> portable_kernels(DeviceKind device);
+
+// A cost, for kernels whose order alone is known.
+template <int kFixed, int kPerRow = 0>
+double linear_in_rows(const Problem& /*problem*/, int rows, const DeviceInfo& /*device*/) {
+  return kFixed + 1.0 * kPerRow * rows;
+}
+
+// For kernels that read their input eight columns at a time.
+std::optional<std::string> ragged_width_declines(const Problem& problem);
+// For kernels that take the checkpoint's FP8 weights and input scale as they are.
+std::optional<std::string> static_fp8_declines(const Problem& problem);
+
+// For kernels that take NVFP4 weights alone.
+std::optional<std::string> nvfp4_declines(const Problem& problem);
+// For a library's product of weights that are unpacked a slab at a time.
+size_t requantized_workspace(const Problem& problem, const LaunchSize& size,
+                             const DeviceInfo& device);
+// For attention on matrix units.
+std::optional<std::string> head_size_declines(const Problem& problem);
+// For the chunked delta rule.
+size_t delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device);
+
+// If each token chooses its experts at random: how many it reaches, and the tokens of each.
+struct ExpertLoad {
+  double experts;
+  double rows;
+};
+// A dense layer is one expert with all the rows.
+ExpertLoad expert_load(const Problem& problem, int tokens);
+
+}  // namespace nybble

@@ -1,0 +1,15 @@
+#include "kernels/catalog/layouts.h"
+
+#include "kernels/catalog/cdna_tiles.h"
+#include "kernels/catalog/gpu_tiles.h"
+
+namespace nybble {
+
+size_t packed_bytes(Layout layout, const WeightDesc& desc) {
+  if (layout == Layout::cpu_panels) return cpu_panels_bytes(desc);
+  const size_t global_scales = layout == Layout::cdna_tiles ? SliceGrid(desc).multipliers_offset
+                                                            : TileGrid(desc).multipliers_offset;
+  return global_scales + sizeof(float) * desc.experts * count_row_tiles(desc) * kTileRows;
+}
+
+}  // namespace nybble

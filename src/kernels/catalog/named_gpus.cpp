@@ -1,0 +1,67 @@
+#include "kernels/catalog/named_gpus.h"
+
+#include "base/error.h"
+
+namespace nybble {
+namespace {
+
+struct Card {
+  std::string_view key;
+  DeviceKind kind;
+  std::string_view name;
+  std::string_view architecture;
+  Features features;
+  int num_sms;
+  size_t shared_kib;
+  double memory_gib;  // roughly what the driver reports, which is a little under the nominal size
+  bool unified = false;
+};
+
+constexpr DeviceKind kCuda = DeviceKind::cuda;
+constexpr DeviceKind kHip = DeviceKind::hip;
+
+constexpr Card kCards[] = {
+    {"rtx3090", kCuda, "NVIDIA GeForce RTX 3090", "sm_86", cuda_features(86), 82, 99, 23.5},
+    {"rtx4090", kCuda, "NVIDIA GeForce RTX 4090", "sm_89", cuda_features(89), 128, 99, 23.5},
+    {"rtx5090", kCuda, "NVIDIA GeForce RTX 5090", "sm_120", cuda_features(120), 170, 99, 31.3},
+    {"rtx-pro-6000", kCuda, "NVIDIA RTX PRO 6000", "sm_120", cuda_features(120), 188, 99, 94.9},
+    {"dgx-spark", kCuda, "NVIDIA DGX Spark", "sm_121", cuda_features(121), 48, 99, 119.6, true},
+    {"a100", kCuda, "NVIDIA A100 80GB", "sm_80", cuda_features(80), 108, 163, 79.1},
+    {"h100", kCuda, "NVIDIA H100 SXM", "sm_90", cuda_features(90), 132, 227, 79.1},
+    {"h200", kCuda, "NVIDIA H200", "sm_90", cuda_features(90), 132, 227, 139.7},
+    {"b200", kCuda, "NVIDIA B200", "sm_100", cuda_features(100), 148, 227, 178.3},
+    // Each of an MI250's two dies is a device of its own.
+    {"mi250", kHip, "AMD Instinct MI250 (one die)", "gfx90a", kMfma, 104, 64, 63.9},
+    {"mi300x", kHip, "AMD Instinct MI300X", "gfx942", kMfma | kFp8Units, 304, 64, 191.9},
+};
+
+}  // namespace
+
+std::vector<std::string_view> card_names() {
+  std::vector<std::string_view> names;
+  for (const Card& card : kCards) names.push_back(card.key);
+  return names;
+}
+
+std::optional<DeviceInfo> find_card(std::string_view name) {
+  for (const Card& card : kCards) {
+    if (card.key != name) continue;
+    return DeviceInfo{.kind = card.kind,
+                      .name = std::string(card.name),
+                      .architecture = std::string(card.architecture),
+                      .features = card.features,
+                      .num_sms = card.num_sms,
+                      .shared_bytes_per_block = card.shared_kib << 10,
+                      .memory_bytes = static_cast<size_t>(card.memory_gib * 1024) << 20,
+                      .unified = card.unified};
+  }
+  return std::nullopt;
+}
+
+std::string processors_text(const DeviceInfo& device) {
+  const char* unit = device.kind == kCuda ? "multiprocessor" : "thread";
+  return format_text("{} {}{}", device.num_sms, device.kind == kHip ? "compute unit" : unit,
+                     device.num_sms == 1 ? "" : "s");
+}
+
+}  // namespace nybble

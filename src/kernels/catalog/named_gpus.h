@@ -1,0 +1,20 @@
+// Cards that a plan can be made for without their being present.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "device/device_info.h"
+
+namespace nybble {
+
+// "rtx3090", "h100" and so on.
+std::vector<std::string_view> card_names();
+std::optional<DeviceInfo> find_card(std::string_view name);
+
+// Such as "2 threads", "132 multiprocessors" or "304 compute units".
+std::string processors_text(const DeviceInfo& device);
+
+}  // namespace nybble

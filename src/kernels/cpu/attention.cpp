@@ -1,0 +1,236 @@
+// Attention by online softmax. A task takes a block of the queries that share a KV head, and widens
+// each page once for all of them. A query's steps are the pages, wherever its chunk began.
+#include <algorithm>
+#include <cmath>
+#include <span>
+#include <vector>
+
+#include "kernels/cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/attention.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nybble::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int kBlockQueries = 48;
+constexpr int kTileKeys = 4;
+// Rows lie an odd number of cache lines apart, so that a column does not crowd one cache set.
+constexpr int pitch_of(int head_dim) { return (ceil_div(head_dim, 16) | 1) * 16; }
+constexpr int kMaxPitch = pitch_of(kMaxHeadDim);
+
+// A sequence's queries for one KV head are numbered row * group + the head's place in its group.
+struct Block {
+  const SequenceSpan* sequence;
+  int kv_head;
+  int first;
+  int count;
+};
+
+template <class Tag>
+HWY_INLINE hn::Vec128<float> add_quarters(Tag /*tag*/, hn::Vec<Tag> v) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    return v;
+  } else {
+    const hn::Half<Tag> half;
+    return add_quarters(half, hn::Add(hn::LowerHalf(half, v), hn::UpperHalf(half, v)));
+  }
+}
+
+HWY_INLINE Floats add_halves(Floats a, Floats b) {
+  return hn::Add(hn::InterleaveLower(kF32, a, b), hn::InterleaveUpper(kF32, a, b));
+}
+
+template <int kQueries>
+HWY_INLINE void score_tile(const float* queries, const float* keys, int pitch, int dim,
+                           float* scores) {
+  Floats sums[kQueries][kTileKeys];
+  NYBBLE_UNROLL for (auto& row : sums) {
+    NYBBLE_UNROLL for (Floats& sum : row) sum = hn::Zero(kF32);
+  }
+  for (int i = 0; i < dim; i += kLanes) {
+    Floats query[kQueries];
+    NYBBLE_UNROLL for (int q = 0; q < kQueries; ++q) query[q] = load(queries + q * pitch + i);
+    NYBBLE_UNROLL for (int k = 0; k < kTileKeys; ++k) {
+      const Floats key = load(keys + k * pitch + i);
+      NYBBLE_UNROLL for (int q = 0; q < kQueries; ++q) {
+        sums[q][k] = hn::MulAdd(query[q], key, sums[q][k]);
+      }
+    }
+  }
+  NYBBLE_UNROLL for (int q = 0; q < kQueries; ++q) {
+    const Floats four =
+        add_halves(add_halves(sums[q][0], sums[q][2]), add_halves(sums[q][1], sums[q][3]));
+    hn::StoreU(add_quarters(kF32, four), hn::Full128<float>(), scores + q * kKvBlockTokens);
+  }
+}
+
+class BlockAttention {
+ public:
+  BlockAttention(const AttentionArgs& args, const Block& block)
+      : args_(args),
+        block_(block),
+        group_(args.shape.query_heads / args.shape.kv_heads),
+        dim_(args.shape.head_dim),
+        pitch_(pitch_of(dim_)) {}
+
+  void run() {
+    for (int q = 0; q < block_.count; ++q) {
+      widen(query(q), dim_, queries_ + q * pitch_);
+      best_[q] = -HUGE_VALF;
+      total_[q] = 0;
+    }
+    std::fill_n(sums_, block_.count * pitch_, 0.0F);
+
+    const int context = position(block_.count - 1) + 1;
+    for (int first = 0; first < context; first += kKvBlockTokens) {
+      const size_t page = args_.batch.pages[block_.sequence->table_offset + first / kKvBlockTokens];
+      const size_t at = page * args_.shape.page_elements() + block_.kv_head * kKvBlockTokens * dim_;
+      const int tokens = std::min(kKvBlockTokens, context - first);
+      widen_page(args_.cache.keys, at, tokens, args_.cache.values);
+      score(tokens);
+      for (int q = 0; q < block_.count; ++q) weigh(q, position(q) + 1 - first);
+      widen_page(args_.cache.values, at, tokens, nullptr);
+      add_values(tokens);
+    }
+    for (int q = 0; q < block_.count; ++q) write_output(q);
+  }
+
+ private:
+  int position(int q) const { return block_.sequence->context_len + (block_.first + q) / group_; }
+  size_t row(int q) const { return block_.sequence->first_row + (block_.first + q) / group_; }
+  int head(int q) const { return block_.kv_head * group_ + (block_.first + q) % group_; }
+  const Bf16* query(int q) const {
+    return args_.qkv + row(q) * args_.stride + head(q) * args_.shape.query_pitch();
+  }
+  bool is_scaled() const { return args_.shape.kv_type == KvType::e4m3; }
+
+  // Meanwhile fetches the same entries of `next`, if there is one.
+  template <class T>
+  void widen_entries(const T* cache, size_t at, int tokens, const T* next) {
+    for (int token = 0; token < tokens; ++token, at += dim_) {
+      for (size_t i = 0; next != nullptr && i < size_t{1} * dim_; i += 64 / sizeof(T)) {
+        hwy::Prefetch(next + at + i);
+      }
+      widen(cache + at, dim_, page_ + token * pitch_);
+    }
+    std::fill(page_ + tokens * pitch_, page_ + round_up(tokens, kTileKeys) * pitch_, 0.0F);
+  }
+
+  void widen_page(const void* cache, size_t at, int tokens, const void* next) {
+    if (is_scaled()) {
+      widen_entries(static_cast<const uint8_t*>(cache), at, tokens,
+                    static_cast<const uint8_t*>(next));
+    } else {
+      widen_entries(static_cast<const Bf16*>(cache), at, tokens, static_cast<const Bf16*>(next));
+    }
+  }
+
+  void score(int tokens) {
+    for (int k = 0; k < tokens; k += kTileKeys) {
+      const float* keys = page_ + k * pitch_;
+      int q = 0;
+      for (; q + 3 <= block_.count; q += 3) {
+        score_tile<3>(queries_ + q * pitch_, keys, pitch_, dim_, scores_ + q * kKvBlockTokens + k);
+      }
+      for (; q < block_.count; ++q) {
+        score_tile<1>(queries_ + q * pitch_, keys, pitch_, dim_, scores_ + q * kKvBlockTokens + k);
+      }
+    }
+  }
+
+  // Turns a query's scores into weights. It sees the page's first `visible` tokens.
+  void weigh(int q, int visible) {
+    float* scores = scores_ + q * kKvBlockTokens;
+    std::fill(scores + std::clamp(visible, 0, kKvBlockTokens), scores + kKvBlockTokens, -HUGE_VALF);
+    Floats largest = splat(best_[q]);
+    for (int k = 0; k < kKvBlockTokens; k += kLanes) largest = hn::Max(largest, load(scores + k));
+    const float best = hn::ReduceMax(kF32, largest);
+    const float scale =
+        (is_scaled() ? args_.cache.key_scale : 1) / std::sqrt(static_cast<float>(dim_));
+
+    if (best > best_[q]) {
+      const float fade = std::exp((best_[q] - best) * scale);
+      float* sum = sums_ + q * pitch_;
+      for (int i = 0; i < dim_; i += kLanes) store(hn::Mul(load(sum + i), splat(fade)), sum + i);
+      total_[q] *= fade;
+      best_[q] = best;
+    }
+    Floats total = hn::Zero(kF32);
+    for (int k = 0; k < kKvBlockTokens; k += kLanes) {
+      const Floats weight =
+          exp_or_zero(hn::Mul(hn::Sub(load(scores + k), splat(best)), splat(scale)));
+      store(weight, scores + k);
+      total = hn::Add(total, weight);
+    }
+    total_[q] += hn::ReduceSum(kF32, total);
+  }
+
+  void add_values(int tokens) {
+    int i = 0;
+    for (; i + 2 * kLanes <= dim_; i += 2 * kLanes) {
+      multiply_rows<2>(block_.count, scores_, kKvBlockTokens, page_ + i, pitch_, tokens, sums_ + i,
+                       pitch_);
+    }
+    for (; i < dim_; i += kLanes) {
+      multiply_rows<1, 1>(block_.count, scores_, kKvBlockTokens, page_ + i, pitch_, tokens,
+                          sums_ + i, pitch_);
+    }
+  }
+
+  void write_output(int q) const {
+    const Floats factor = splat((is_scaled() ? args_.cache.value_scale : 1) / total_[q]);
+    Bf16* out = args_.out + row(q) * args_.out_stride + head(q) * dim_;
+    for (int i = 0; i < dim_; i += kLanes) {
+      Floats y = hn::Mul(load(sums_ + q * pitch_ + i), factor);
+      if (args_.shape.gated) y = times_sigmoid(y, load_up_to(query(q) + dim_ + i, dim_ - i));
+      store_up_to(y, out + i, dim_ - i);
+    }
+  }
+
+  const AttentionArgs& args_;
+  Block block_;
+  int group_;
+  int dim_;
+  int pitch_;
+  float best_[kBlockQueries];   // the largest score so far, unscaled
+  float total_[kBlockQueries];  // the sum of the weights, relative to that
+  alignas(64) float queries_[kBlockQueries * kMaxPitch];
+  alignas(64) float sums_[kBlockQueries * kMaxPitch];
+  alignas(64) float scores_[kBlockQueries * kKvBlockTokens];
+  alignas(64) float page_[kKvBlockTokens * kMaxPitch];
+};
+
+void attention(const AttentionArgs& args, Workspace /*workspace*/, Threads& threads) {
+  const AttentionShape& shape = args.shape;
+  const int size =
+      std::clamp(args.batch.rows * shape.query_heads / threads.count(), 1, kBlockQueries);
+  std::vector<Block> blocks;
+  for (const SequenceSpan& sequence : std::span(args.batch.sequences, args.batch.count)) {
+    const int queries = sequence.rows * (shape.query_heads / shape.kv_heads);
+    for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+      // Late queries have the most keys, so they start first.
+      for (int end = queries; end > 0; end -= size) {
+        blocks.push_back({&sequence, kv_head, std::max(0, end - size), std::min(end, size)});
+      }
+    }
+  }
+  threads.run(static_cast<int>(blocks.size()),
+              [&](int task) { BlockAttention(args, blocks[task]).run(); });
+}
+
+}  // namespace
+}  // namespace nybble::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace nybble::cpu {
+
+NYBBLE_DISPATCH(attention, AttentionArgs)
+
+}  // namespace nybble::cpu
+#endif

@@ -1,0 +1,271 @@
+// The gated delta rule in its recurrent form, a task for each sequence and value head. Without
+// matrix units the chunked form saves nothing, and this one gives the same bits for any chunking.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <span>
+#include <utility>
+
+#include "kernels/cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/gated_delta.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nybble::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int kDim = kDeltaHeadDim;
+
+Bf16* ring_row(const GatedDeltaArgs& args, const SequenceSpan& sequence, int position) {
+  return args.conv_state + size_t{1} * sequence.state_index * args.shape.conv_slot_elements() +
+         position % kConvWidth * args.shape.channels();
+}
+
+// The convolution and silu of one head's queries, keys or values.
+class Convolution {
+ public:
+  Convolution(const GatedDeltaArgs& args, const SequenceSpan& sequence, int column)
+      : args_(args), sequence_(sequence), column_(column) {
+    static_assert(kConvWidth == 4);
+    for (int c = 0; c < kDim; c += kLanes) {
+      Floats taps[kConvWidth];
+      hn::LoadInterleaved4(kF32, args.conv_weight + (column + c) * kConvWidth, taps[0], taps[1],
+                           taps[2], taps[3]);
+      for (int tap = 0; tap < kConvWidth; ++tap) store(taps[tap], taps_[tap] + c);
+    }
+  }
+
+  // At row `t` of the sequence.
+  void apply(int t, float* out) const {
+    const Bf16* inputs[kConvWidth];
+    for (int tap = 0; tap < kConvWidth; ++tap) inputs[tap] = input(t + tap - (kConvWidth - 1));
+    for (int c = 0; c < kDim; c += kLanes) {
+      Floats sum = hn::Zero(kF32);
+      NYBBLE_UNROLL for (int tap = 0; tap < kConvWidth; ++tap) {
+        sum = hn::MulAdd(load(taps_[tap] + c), load(inputs[tap] + c), sum);
+      }
+      store(silu(sum), out + c);
+    }
+  }
+
+ private:
+  const Bf16* input(int t) const {
+    static constexpr Bf16 kZeros[kDim] = {};
+    if (t >= 0) return args_.qkvz + size_t{1} * (sequence_.first_row + t) * args_.stride + column_;
+    if (sequence_.context_len + t < 0) return kZeros;
+    return ring_row(args_, sequence_, sequence_.context_len + t) + column_;
+  }
+
+  const GatedDeltaArgs& args_;
+  const SequenceSpan& sequence_;
+  int column_;
+  HWY_ALIGN float taps_[kConvWidth][kDim];
+};
+
+void set_length(float* x, float length) {
+  const Floats factor = splat(length / std::sqrt(square_sum(x, kDim) + 1e-6F));
+  for (int i = 0; i < kDim; i += kLanes) store(hn::Mul(load(x + i), factor), x + i);
+}
+
+struct Step {
+  HWY_ALIGN float query[kDim];
+  HWY_ALIGN float key[kDim];
+  HWY_ALIGN float value[kDim];
+  HWY_ALIGN float delta[kDim];
+  HWY_ALIGN float output[kDim];
+  float decay;
+  float beta;
+};
+
+// The state's columns are independent, so a strip of them takes many steps while it is in the
+// cache.
+constexpr int kStripVectors = HWY_MIN(4, 32 / kLanes);
+constexpr int kStripColumns = kStripVectors * kLanes;
+constexpr int kBlockSteps = 32;
+
+HWY_INLINE Floats updated_state(Floats old, Floats decay, Floats key, Floats delta) {
+  return hn::MulAdd(old, decay, hn::Mul(key, delta));
+}
+
+HWY_INLINE void update_strip(Step& step, int column, float* strip, int stride) {
+  HWY_ALIGN float recalled[kStripColumns] = {};
+  multiply_tile<1, kStripVectors>(step.key, 0, strip, stride, kDim, recalled, 0);
+  const Floats decay = splat(step.decay);
+  Floats delta[kStripVectors];
+  Floats sums[kStripVectors];
+  NYBBLE_UNROLL for (int v = 0; v < kStripVectors; ++v) {
+    const Floats value = load(step.value + column + v * kLanes);
+    delta[v] = hn::Mul(hn::NegMulAdd(decay, load(recalled + v * kLanes), value), splat(step.beta));
+    store(delta[v], step.delta + column + v * kLanes);
+    sums[v] = hn::Zero(kF32);
+  }
+  for (int i = 0; i < kDim; ++i, strip += stride) {
+    const Floats key = splat(step.key[i]);
+    const Floats query = splat(step.query[i]);
+    NYBBLE_UNROLL for (int v = 0; v < kStripVectors; ++v) {
+      const Floats updated = updated_state(load(strip + v * kLanes), decay, key, delta[v]);
+      store(updated, strip + v * kLanes);
+      sums[v] = hn::MulAdd(query, updated, sums[v]);
+    }
+  }
+  NYBBLE_UNROLL for (int v = 0; v < kStripVectors; ++v) {
+    store(sums[v], step.output + column + v * kLanes);
+  }
+}
+
+void update_state(std::span<Step> steps, float* state) {
+  for (int column = 0; column < kDim; column += kStripColumns) {
+    if (steps.size() == 1) {
+      update_strip(steps[0], column, state + column, kDim);
+      continue;
+    }
+    // Where they lie, a strip's rows fall into too few cache sets to stay there.
+    HWY_ALIGN float strip[kDim][kStripColumns];
+    for (int i = 0; i < kDim; ++i)
+      std::memcpy(strip[i], state + i * kDim + column, sizeof strip[i]);
+    for (Step& step : steps) update_strip(step, column, &strip[0][0], kStripColumns);
+    for (int i = 0; i < kDim; ++i)
+      std::memcpy(state + i * kDim + column, strip[i], sizeof strip[i]);
+  }
+}
+
+void set_gates(const GatedDeltaArgs& args, size_t row, int head, Step& step) {
+  const float* ab = args.ab + row * args.ab_stride + head;
+  const float a = ab[0] + args.dt_bias[head];
+  const float softplus = std::max(a, 0.0F) + std::log1p(std::exp(-std::abs(a)));
+  const float log_decay = args.decay_rate[head] * softplus;
+  step.decay = log_decay < -80 ? 0 : std::exp(log_decay);  // never subnormal, which is slow
+  step.beta = 1 / (1 + std::exp(-ab[args.shape.value_heads]));
+}
+
+void write_output(const GatedDeltaArgs& args, size_t row, int head, const float* o) {
+  const Floats factor = splat(inverse_rms(o, kDim, args.epsilon));
+  const Bf16* z = args.qkvz + row * args.stride + args.shape.channels() + head * kDim;
+  for (int i = 0; i < kDim; i += kLanes) {
+    const Floats normed = hn::Mul(hn::Mul(load(o + i), factor), load(args.norm_weight + i));
+    store(hn::Mul(normed, silu(load(z + i))), args.out + row * args.out_stride + head * kDim + i);
+  }
+}
+
+float* head_state(const GatedDeltaArgs& args, int slot, int head) {
+  return args.state + (size_t{1} * slot * args.shape.value_heads + head) * kDim * kDim;
+}
+
+// `log` is null, or has a row for each of the sequence's.
+void run_head(const GatedDeltaArgs& args, const SequenceSpan& sequence, int head, float* state,
+              float* log) {
+  const DeltaShape& shape = args.shape;
+  if (sequence.context_len == 0) std::fill_n(state, kDim * kDim, 0.0F);
+  // In address order the state arrives much sooner than strip by strip.
+  for (int at = 0; at < kDim * kDim; at += 16) __builtin_prefetch(state + at, 1, 2);
+
+  const int query_column = head / (shape.value_heads / shape.key_heads) * kDim;
+  const Convolution queries(args, sequence, query_column);
+  const Convolution keys(args, sequence, shape.key_column() + query_column);
+  const Convolution values(args, sequence, shape.value_column() + head * kDim);
+  Step steps[kBlockSteps];
+  for (int first = 0; first < sequence.rows; first += kBlockSteps) {
+    const int count = std::min(kBlockSteps, sequence.rows - first);
+    const size_t first_row = sequence.first_row + first;
+    for (int t = 0; t < count; ++t) {
+      queries.apply(first + t, steps[t].query);
+      keys.apply(first + t, steps[t].key);
+      values.apply(first + t, steps[t].value);
+      set_length(steps[t].query, 1 / std::sqrt(float{kDim}));
+      set_length(steps[t].key, 1);
+      set_gates(args, first_row + t, head, steps[t]);
+    }
+    update_state(std::span(steps, count), state);
+    for (int t = 0; t < count; ++t) write_output(args, first_row + t, head, steps[t].output);
+    const DeltaLogRow columns{shape};
+    for (int t = 0; log != nullptr && t < count; ++t, log += columns.width()) {
+      const bool owns_key = head % (shape.value_heads / shape.key_heads) == 0;
+      if (owns_key) std::copy_n(steps[t].key, kDim, log + columns.key(head));
+      std::copy_n(steps[t].delta, kDim, log + columns.delta(head));
+      log[columns.decay(head)] = steps[t].decay;
+    }
+  }
+}
+
+void gated_delta(const GatedDeltaArgs& args, Workspace /*workspace*/, Threads& threads) {
+  const int heads = args.shape.value_heads;
+  threads.run(args.batch.count * heads, [&](int task) {
+    const SequenceSpan& sequence = args.batch.sequences[task / heads];
+    run_head(args, sequence, task % heads, head_state(args, sequence.state_index, task % heads),
+             nullptr);
+  });
+
+  // Heads share channels of the ring, so it is written once all have read it.
+  for (const SequenceSpan& sequence : std::span(args.batch.sequences, args.batch.count)) {
+    for (int t = std::max(0, sequence.rows - kConvWidth); t < sequence.rows; ++t) {
+      std::memcpy(ring_row(args, sequence, sequence.context_len + t),
+                  args.qkvz + size_t{1} * (sequence.first_row + t) * args.stride,
+                  args.shape.channels() * sizeof(Bf16));
+    }
+  }
+}
+
+SequenceSpan plain_span(const VerifiedSpan& sequence) {
+  return {sequence.first_row, sequence.rows, sequence.context_len, sequence.state_index, 0};
+}
+
+// The kept tokens change the state by the very operations that gave their outputs.
+void verify_head(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence, int head) {
+  const DeltaLogRow columns{args.layer.shape};
+  const size_t width = columns.width();
+  float* state = head_state(args.layer, sequence.state_index, head);
+  if (sequence.kept > 0 && sequence.context_len == sequence.kept)
+    std::fill_n(state, kDim * kDim, 0.0F);
+  for (int i = 0; i < kDim; ++i) {
+    for (int t = 0; t < sequence.kept; ++t) {
+      const float* logged = args.updates + (sequence.kept_row + t) * width;
+      const Floats decay = splat(logged[columns.decay(head)]);
+      const Floats key = splat(logged[columns.key(head) + i]);
+      for (int j = 0; j < kDim; j += kLanes) {
+        float* elements = state + i * kDim + j;
+        store(updated_state(load(elements), decay, key, load(logged + columns.delta(head) + j)),
+              elements);
+      }
+    }
+  }
+  if (sequence.rows == 0) return;
+  HWY_ALIGN float tried[kDim * kDim];
+  std::copy_n(state, kDim * kDim, tried);
+  run_head(args.layer, plain_span(sequence), head, tried, args.updates + sequence.log_row * width);
+}
+
+void gated_delta_verify(const GatedDeltaVerifyArgs& args, Workspace /*workspace*/,
+                        Threads& threads) {
+  const GatedDeltaArgs& layer = args.layer;
+  const size_t channels = layer.shape.channels();
+  for (const VerifiedSpan& sequence : std::span(args.sequences, args.count)) {
+    for (int age = 1; age <= std::min(sequence.kept, kConvWidth - 1); ++age) {
+      std::copy_n(args.inputs + (sequence.kept_row + sequence.kept - age) * channels, channels,
+                  ring_row(layer, plain_span(sequence), sequence.context_len - age));
+    }
+    for (size_t t = 0; std::cmp_less(t, sequence.rows); ++t) {
+      std::copy_n(layer.qkvz + (sequence.first_row + t) * layer.stride, channels,
+                  args.inputs + (sequence.log_row + t) * channels);
+    }
+  }
+  const int heads = layer.shape.value_heads;
+  threads.run(args.count * heads,
+              [&](int task) { verify_head(args, args.sequences[task / heads], task % heads); });
+}
+
+}  // namespace
+}  // namespace nybble::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace nybble::cpu {
+
+NYBBLE_DISPATCH(gated_delta, GatedDeltaArgs)
+NYBBLE_DISPATCH(gated_delta_verify, GatedDeltaVerifyArgs)
+
+}  // namespace nybble::cpu
+#endif

@@ -1,0 +1,40 @@
+// The CPU's kernels. A row's result depends on that row's inputs alone: on no other row, and not on
+// how the work is divided among threads.
+#pragma once
+
+#include <string>
+
+#include "kernels/cpu/threads.h"
+#include "ops/ops.h"
+
+namespace nybble::cpu {
+
+void embed(const EmbedArgs& args, Workspace workspace, Threads& threads);
+void norm(const NormArgs& args, Workspace workspace, Threads& threads);
+void linear_plain(const LinearArgs& args, Workspace workspace, Threads& threads);
+void linear_f32(const LinearArgs& args, Workspace workspace, Threads& threads);
+void linear_int8(const LinearArgs& args, Workspace workspace, Threads& threads);
+void swiglu(const SwigluArgs& args, Workspace workspace, Threads& threads);
+void rope_cache(const RopeCacheArgs& args, Workspace workspace, Threads& threads);
+void attention(const AttentionArgs& args, Workspace workspace, Threads& threads);
+void gated_delta(const GatedDeltaArgs& args, Workspace workspace, Threads& threads);
+void sample(const SampleArgs& args, Workspace workspace, Threads& threads);
+void rearrange(const RearrangeArgs& args, Workspace workspace, Threads& threads);
+void route(const RouteArgs& args, Workspace workspace, Threads& threads);
+void expert_f32(const ExpertLinearArgs& args, Workspace workspace, Threads& threads);
+void combine(const CombineArgs& args, Workspace workspace, Threads& threads);
+void delta_rule_recurrent(const DeltaRuleArgs& args, Workspace workspace, Threads& threads);
+void solve_tril_plain(const SolveTrilArgs& args, Workspace workspace, Threads& threads);
+void gated_delta_verify(const GatedDeltaVerifyArgs& args, Workspace workspace, Threads& threads);
+void accept_drafts(const AcceptArgs& args, Workspace workspace, Threads& threads);
+void advance_drafts(const AdvanceArgs& args, Workspace workspace, Threads& threads);
+void draft_input(const DraftInputArgs& args, Workspace workspace, Threads& threads);
+
+// The instruction set that they use on this machine, such as "AVX2".
+std::string simd_name();
+
+// The limits of these threads: reading `memory`, and FP32 multiply-adds (two operations each).
+double read_bytes_per_second(const std::byte* memory, size_t bytes, Threads& threads);
+double flops(Threads& threads);
+
+}  // namespace nybble::cpu

@@ -1,0 +1,17 @@
+// Scalar access to the layout of kernels/catalog/cpu_panels.h.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "kernels/catalog/cpu_panels.h"
+#include "kernels/cpu/threads.h"
+
+namespace nybble::cpu {
+
+void write_panels(const HostWeight& weight, uint8_t* destination, Threads& threads);
+
+// The multiplier of each row of a panel.
+std::array<float, kPanelRows> panel_multipliers(const PackedWeight& weight, int expert, int panel);
+
+}  // namespace nybble::cpu

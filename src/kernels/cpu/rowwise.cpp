@@ -1,0 +1,167 @@
+// norm, swiglu, rearrange, combine and rope_cache.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "kernels/cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/rowwise.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nybble::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class T>
+void normalize(const float* x, int count, const float* weight, float epsilon, T* out) {
+  const Floats factor = splat(inverse_rms(x, count, epsilon));
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats scaled = hn::Mul(load_up_to(x + i, count - i), factor);
+    store_up_to(hn::Mul(scaled, load_up_to(weight + i, count - i)), out + i, count - i);
+  }
+}
+
+void norm(const NormArgs& args, Workspace /*workspace*/, Threads& threads) {
+  threads.run_ranges(args.rows, args.cols, [&](size_t first, size_t end) {
+    for (size_t row = first; row < end; ++row) {
+      const size_t source = args.gather != nullptr ? args.gather[row] : row;
+      normalize(args.residual + source * args.stride, args.cols, args.weight, args.epsilon,
+                args.out + row * args.stride);
+    }
+  });
+}
+
+void swiglu_row(const Bf16* gate, const Bf16* up, int cols, Bf16* out) {
+  for (int i = 0; i < cols; i += kLanes) {
+    const int left = cols - i;
+    store_up_to(hn::Mul(silu(load_up_to(gate + i, left)), load_up_to(up + i, left)), out + i, left);
+  }
+}
+
+void swiglu(const SwigluArgs& args, Workspace /*workspace*/, Threads& threads) {
+  threads.run_ranges(args.rows, 2 * args.cols, [&](size_t first, size_t end) {
+    for (size_t at = first * args.stride; at < end * args.stride; at += args.stride) {
+      swiglu_row(args.gate + at, args.up + at, args.cols, args.out + at);
+    }
+  });
+}
+
+void rearrange_row(const RearrangeArgs& args, size_t row) {
+  const Bf16* x = args.x + row * args.stride;
+  for (int k = 0; k < args.cols; k += kLanes) {
+    const int left = args.cols - k;
+    Bf16 gathered[kLanes] = {};
+    for (int i = 0; i < std::min(left, kLanes); ++i) gathered[i] = x[args.sources[k + i]];
+    store_up_to(hn::Mul(load(gathered), load_up_to(args.factors + k, left)),
+                args.out + row * args.stride + k, left);
+  }
+}
+
+void rearrange(const RearrangeArgs& args, Workspace /*workspace*/, Threads& threads) {
+  threads.run_ranges(args.rows, 2 * args.cols, [&](int first, int end) {
+    for (int row = first; row < end; ++row) rearrange_row(args, row);
+  });
+}
+
+void combine_row(const CombineArgs& args, size_t row) {
+  const size_t slots = args.shape.slots();
+  float* residual = args.residual + row * args.stride;
+  for (size_t slot = row * slots; slot < (row + 1) * slots; ++slot) {
+    const Floats share = splat(args.shares[slot]);
+    const Bf16* output = args.outputs + size_t{1} * args.places[slot] * args.stride;
+    for (int i = 0; i < args.cols; i += kLanes) {
+      const int left = args.cols - i;
+      store_up_to(hn::MulAdd(load_up_to(output + i, left), share, load_up_to(residual + i, left)),
+                  residual + i, left);
+    }
+  }
+}
+
+void combine(const CombineArgs& args, Workspace /*workspace*/, Threads& threads) {
+  threads.run_ranges(args.rows, args.shape.slots() * args.cols / 2, [&](int first, int end) {
+    for (int row = first; row < end; ++row) combine_row(args, row);
+  });
+}
+
+struct Rotation {
+  float cos[kMaxHeadDim / 2] = {};
+  float sin[kMaxHeadDim / 2] = {};
+};
+
+void rotate_head(const RopeCacheArgs& args, const Rotation& rotation, const Bf16* head,
+                 const float* weight, float* x) {
+  widen(head, args.shape.head_dim, x);
+  if (weight != nullptr) normalize(x, args.shape.head_dim, weight, args.epsilon, x);
+  const int half = args.shape.rotary_dim / 2;
+  for (int j = 0; j < half; j += kLanes) {
+    const Floats cos = load(rotation.cos + j);
+    const Floats sin = load(rotation.sin + j);
+    const Floats a = load_up_to(x + j, half - j);
+    const Floats b = load_up_to(x + half + j, half - j);
+    store_up_to(hn::NegMulAdd(b, sin, hn::Mul(a, cos)), x + j, half - j);
+    store_up_to(hn::MulAdd(a, sin, hn::Mul(b, cos)), x + half + j, half - j);
+  }
+}
+
+void narrow(const float* x, int count, Bf16* out) {
+  for (int i = 0; i < count; i += kLanes) store_up_to(load(x + i), out + i, count - i);
+}
+
+void write_cache(const AttentionShape& shape, const float* x, float scale, void* cache, size_t at) {
+  if (shape.kv_type == KvType::bf16)
+    return narrow(x, shape.head_dim, static_cast<Bf16*>(cache) + at);
+  for (int i = 0; i < shape.head_dim; ++i) {
+    static_cast<uint8_t*>(cache)[at + i] = to_e4m3(x[i] / scale);
+  }
+}
+
+void rope_row(const RopeCacheArgs& args, size_t row) {
+  const AttentionShape& shape = args.shape;
+  Rotation rotation;
+  for (int j = 0; j < shape.rotary_dim / 2; ++j) {
+    const float angle = static_cast<float>(args.positions[row]) * args.frequencies[j];
+    rotation.cos[j] = std::cos(angle);
+    rotation.sin[j] = std::sin(angle);
+  }
+
+  HWY_ALIGN float x[kMaxHeadDim];
+  Bf16* qkv = args.qkv + row * args.stride;
+  for (int column = 0; column < shape.key_column(); column += shape.query_pitch()) {
+    rotate_head(args, rotation, qkv + column, args.query_norm, x);
+    narrow(x, shape.head_dim, qkv + column);
+  }
+  const size_t slot = args.slot_mapping[row];
+  for (int head = 0; head < shape.kv_heads; ++head) {
+    const size_t at = slot / kKvBlockTokens * shape.page_elements() +
+                      (head * kKvBlockTokens + slot % kKvBlockTokens) * shape.head_dim;
+    rotate_head(args, rotation, qkv + shape.key_column() + head * shape.head_dim, args.key_norm, x);
+    write_cache(shape, x, args.cache.key_scale, args.cache.keys, at);
+    widen(qkv + shape.value_column() + head * shape.head_dim, shape.head_dim, x);
+    write_cache(shape, x, args.cache.value_scale, args.cache.values, at);
+  }
+}
+
+void rope_cache(const RopeCacheArgs& args, Workspace /*workspace*/, Threads& threads) {
+  threads.run_ranges(args.rows, 2 * args.shape.width(), [&](int first, int end) {
+    for (int row = first; row < end; ++row) rope_row(args, row);
+  });
+}
+
+}  // namespace
+}  // namespace nybble::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace nybble::cpu {
+
+NYBBLE_DISPATCH(norm, NormArgs)
+NYBBLE_DISPATCH(swiglu, SwigluArgs)
+NYBBLE_DISPATCH(rearrange, RearrangeArgs)
+NYBBLE_DISPATCH(combine, CombineArgs)
+NYBBLE_DISPATCH(rope_cache, RopeCacheArgs)
+
+}  // namespace nybble::cpu
+#endif

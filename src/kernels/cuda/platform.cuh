@@ -1,0 +1,187 @@
+// kernels/gpu/platform.h for CUDA.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <atomic>
+#include <type_traits>
+
+#include "base/numbers.h"
+#include "kernels/cuda/check.h"
+
+#define NYBBLE_API(name) cuda##name
+#define NYBBLE_DEVICE __device__ __forceinline__
+#define NYBBLE_PRAGMA(words) _Pragma(#words)
+#define NYBBLE_UNROLL NYBBLE_PRAGMA(unroll)
+#define NYBBLE_UNROLL_BY(count) NYBBLE_PRAGMA(unroll count)
+
+namespace nybble::gpu {
+
+inline constexpr int kWaveLanes = 32;
+
+NYBBLE_DEVICE int thread_index() { return threadIdx.x; }
+NYBBLE_DEVICE int block_x() { return blockIdx.x; }
+NYBBLE_DEVICE int block_y() { return blockIdx.y; }
+NYBBLE_DEVICE void block_sync() { __syncthreads(); }
+
+template <class T>
+NYBBLE_DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(~0U, value, lane);
+}
+
+template <class T>
+NYBBLE_DEVICE T shuffle_xor(T value, int mask) {
+  return __shfl_xor_sync(~0U, value, mask);
+}
+
+#define NYBBLE_HAS_WAVE_MAX
+NYBBLE_DEVICE uint32_t wave_max(uint32_t value) { return __reduce_max_sync(~0U, value); }
+
+NYBBLE_DEVICE uint32_t shared_add(uint32_t* address, uint32_t value) {
+  return atomicAdd(address, value);
+}
+
+NYBBLE_DEVICE void add_in_place(float* address, float value) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(__cvta_generic_to_global(address)), "f"(value));
+}
+
+NYBBLE_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
+NYBBLE_DEVICE void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+NYBBLE_DEVICE uint32_t pack_bf16x2(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+NYBBLE_DEVICE uint32_t pack_e4m3x2(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return to_e4m3(low) | to_e4m3(high) << 8;
+#endif
+}
+
+NYBBLE_DEVICE uint32_t multiply_bf16x2(uint32_t a, uint32_t b) {
+  uint32_t product;
+#if __CUDA_ARCH__ >= 900
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+#else
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+#endif
+  return product;
+}
+
+// Written as moves, which the assembler folds into the operand of a packed multiply.
+template <int kHalf>
+NYBBLE_DEVICE uint32_t join_halves(uint32_t a, uint32_t b) {
+  uint16_t halves[2][2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0][0]), "=h"(halves[0][1]) : "r"(a));
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[1][0]), "=h"(halves[1][1]) : "r"(b));
+  uint32_t joined;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(joined) : "h"(halves[0][kHalf]), "h"(halves[1][kHalf]));
+  return joined;
+}
+
+NYBBLE_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t picks) {
+  return __byte_perm(a, b, picks);
+}
+
+template <int kHalf>
+NYBBLE_DEVICE uint32_t sign_extend_bytes(uint32_t word) {
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(kHalf == 0 ? 0x9180 : 0xB3A2));
+  return pair;
+}
+
+NYBBLE_DEVICE int count_ones(uint64_t bits) { return __popcll(bits); }
+
+NYBBLE_DEVICE float fast_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+NYBBLE_DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
+
+NYBBLE_DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
+
+struct Stream {
+  cudaStream_t stream = nullptr;
+  int device = 0;
+  int num_sms = 0;
+  size_t shared_bytes = 0;  // that a block may have
+  bool overlaps = false;    // a kernel may start before the one before it ends
+  // For kernels whose blocks meet at the end: kCountersPerProcessor each, and zero between kernels.
+  uint32_t* counters = nullptr;
+  static constexpr int kCountersPerProcessor = 32;
+  // On Hopper these follow the counters, and are zero between kernels too.
+  static constexpr int kMailboxBytesPerProcessor = 64 << 10;
+  void* mailboxes() const { return counters + kCountersPerProcessor * num_sms; }
+};
+
+template <class Kernel>
+constexpr int blocks_per_processor() {
+  if constexpr (requires { Kernel::kBlocksPerProcessor; }) return Kernel::kBlocksPerProcessor;
+  return 1;
+}
+
+template <class Kernel>
+constexpr bool spreads() {
+  if constexpr (requires { Kernel::kSpreads; }) return Kernel::kSpreads;
+  return false;
+}
+
+template <class Kernel, int kBlocks = blocks_per_processor<Kernel>()>
+__global__ void __launch_bounds__(Kernel::kThreads, kBlocks)
+    run(const __grid_constant__ Kernel kernel) {
+  extern __shared__ __align__(1024) uint8_t shared_memory[];
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  kernel(*reinterpret_cast<typename Kernel::Shared*>(shared_memory));
+}
+
+// The driver takes device memory for a kernel's code now, if it has not yet.
+template <class Kernel>
+void prepare(const Stream& queue, size_t most_shared = sizeof(typename Kernel::Shared)) {
+  static std::atomic<uint64_t> prepared_devices;
+  if (const uint64_t bit = uint64_t{1} << queue.device; (prepared_devices & bit) == 0) {
+    check(
+        cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared),
+        "reserve a kernel's shared memory");
+    prepared_devices |= bit;
+  }
+}
+
+template <class Kernel>
+void launch(const Stream& queue, Grid grid, const Kernel& kernel, size_t more_shared = 0) {
+  using Shared = typename Kernel::Shared;
+  constexpr bool kSpreads = spreads<Kernel>();
+  size_t shared_bytes = (std::is_empty_v<Shared> ? 0 : sizeof(Shared)) + more_shared;
+  prepare<Kernel>(queue, more_shared != 0 || kSpreads ? queue.shared_bytes : shared_bytes);
+  // Blocks that start early would pile up on the multiprocessors that come free first.
+  if (kSpreads && queue.overlaps && grid.x * grid.y <= queue.num_sms) {
+    shared_bytes = std::max(shared_bytes, queue.shared_bytes / 2 + 1024);
+  }
+
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      dim3(grid.x, grid.y), dim3(Kernel::kThreads), shared_bytes, queue.stream, &overlap,
+      queue.overlaps};
+  check(cudaLaunchKernelEx(&config, run<Kernel>, kernel), "launch a kernel");
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,130 @@
+#include "kernels/cuda/runtime.h"
+
+#include "kernels/cuda/measure_limits.h"
+#include "kernels/cuda/sm120/kernels.h"
+#include "kernels/cuda/sm80/kernels.h"
+#include "kernels/cuda/sm90/kernels.h"
+#include "kernels/cuda/tiles/kernels.h"
+
+namespace nybble::gpu {
+namespace {
+
+__global__ void probe() {}
+
+std::string version_text(int version) {
+  return format_text("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+DeviceInfo select_device(int index) {
+  int driver = 0;  // stays 0 if there is none
+  cudaDriverGetVersion(&driver);
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    if (driver == 0) fail("there is no NVIDIA driver");
+    fail(
+        "the NVIDIA driver runs CUDA {} at most, and this build needs {}; update the driver, or "
+        "build with a CUDA toolkit that it runs, 12.8 or later",
+        version_text(driver), version_text(CUDART_VERSION));
+  }
+  check(status, "list the devices");
+  if (index >= count) fail("there is no CUDA device {}: this machine has {}", index, count);
+  check(cudaSetDevice(index), "select the device");
+
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "describe the device");
+  const int capability = 10 * properties.major + properties.minor;
+  if (capability < 80) {
+    fail("{} is sm_{}, and Nybble needs Ampere (sm_80) or later", properties.name, capability);
+  }
+  if (cudaFuncAttributes attributes{}; cudaFuncGetAttributes(&attributes, probe) != cudaSuccess) {
+    cudaGetLastError();
+    fail("this build has code for {} and {} is sm_{}; run make on this machine",
+         NYBBLE_CUDA_TARGETS, properties.name, capability);
+  }
+  // X11 arms the watchdog of a card that it draws on, also where Linux lists no connector.
+  int watchdog = 0;
+  check(cudaDeviceGetAttribute(&watchdog, cudaDevAttrKernelExecTimeout, index),
+        "describe the device");
+  return {DeviceKind::cuda,
+          properties.name,
+          format_text("sm_{}", capability),
+          cuda_features(capability),
+          properties.multiProcessorCount,
+          properties.sharedMemPerBlockOptin,
+          properties.totalGlobalMem,
+          format_text("CUDA {}, cuBLASLt {}", version_text(driver), cublasLtGetVersion()),
+          format_text("nvcc {}.{}.{}", __CUDACC_VER_MAJOR__, __CUDACC_VER_MINOR__,
+                      __CUDACC_VER_BUILD__),
+          properties.integrated != 0,
+          watchdog != 0 ||
+              drives_display(properties.pciDomainID, properties.pciBusID, properties.pciDeviceID)};
+}
+
+}  // namespace
+
+CudaBackend::CudaBackend(int index)
+    : StreamBackend(index, select_device(index), pack_slab), cublas_(queue_) {
+  queue_.device = index;
+  queue_.shared_bytes = device_.shared_bytes_per_block;
+  queue_.overlaps = (device_.features & kTma) != 0;  // both came with Hopper
+  const size_t counter_bytes = CudaBackend::stream_state_bytes();
+  counters_ = allocate(counter_bytes);
+  fill(counters_.get(), 0, counter_bytes);
+  queue_.counters = reinterpret_cast<uint32_t*>(counters_.get());
+
+  const auto has = [this](Feature feature) { return (device_.features & feature) != 0; };
+  const auto through_cublas = [this](std::string_view name, bool fp8) -> NamedLauncher {
+    return {name, [this, fp8](const OpArgs& args, Workspace workspace) {
+              cublas_.linear(std::get<LinearArgs>(args), workspace, fp8);
+            }};
+  };
+  add(portable_launchers(queue_));
+  add(tile_launchers(queue_));
+  add(sm80_launchers(queue_));
+  add({through_cublas("linear_cublaslt_bf16", false)});
+  if (has(kFp8Units)) {
+    add({through_cublas("linear_cublaslt_fp8", true),
+         library_launcher(queue_, false, cublas_.product())});
+  }
+  if (has(kFp4Units)) add({library_launcher(queue_, true, cublas_.product())});
+#ifdef NYBBLE_HAS_SM90
+  if (has(kWgmma)) add(sm90_launchers(queue_));
+#endif
+#ifdef NYBBLE_HAS_SM120
+  if (has(kScaledMma)) add(sm120_launchers(queue_));
+#endif
+}
+
+void CudaBackend::use_stream(std::optional<ForeignStream> stream) {
+  queue_.stream = stream ? static_cast<cudaStream_t>(stream->handle) : own_stream_;
+  queue_.counters = static_cast<uint32_t*>(stream ? stream->state : counters_.get());
+}
+
+size_t CudaBackend::stream_state_bytes() const {
+  const size_t mailboxes = (device_.features & kWgmma) != 0 ? Stream::kMailboxBytesPerProcessor : 0;
+  return (sizeof(uint32_t) * Stream::kCountersPerProcessor + mailboxes) * device_.num_sms;
+}
+
+uint64_t CudaBackend::capture_id(void* handle) {
+  cudaStreamCaptureStatus status{};
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(handle), &status, &id),
+        "ask whether a stream is recording");
+  return status == cudaStreamCaptureStatusActive ? id + 1 : 0;
+}
+
+DeviceLimits CudaBackend::measure_limits() {
+  DeviceLimits limits = gpu::measure_limits(*this, queue_, cublas_);
+#ifdef NYBBLE_HAS_SM120
+  if ((device_.features & kScaledMma) != 0) measure_scaled_mma(*this, queue_, limits);
+#endif
+  return limits;
+}
+
+}  // namespace nybble::gpu
+
+extern "C" __attribute__((visibility("default"))) nybble::Backend* nybble_open_backend(
+    int device_index, std::string* reason) {
+  return nybble::gpu::open_or_explain<nybble::gpu::CudaBackend>(device_index, reason);
+}

@@ -1,0 +1,282 @@
+// Attention for one new token per sequence.
+//
+// The products are transposed, S^T = K Q^T and O^T = V^T P^T, so that 16 cached tokens fill the A
+// operand and the query heads of one KV head lie on the 8 columns. Each warp takes 16 tokens of
+// every page, keys and values in turn, through a ring of its own. The warps meet only at the end.
+#include "kernels/cuda/sm80/instructions.h"
+#include "kernels/cuda/sm80/kernels.h"
+#include "kernels/gpu/attention_splits.h"
+
+namespace nybble::gpu {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kWarpTokens = kKvBlockTokens / kWarps;
+constexpr int kHeads = DecodeSplits::kHeads;
+
+template <int kDim, KvType kType>
+struct DecodeKernel {
+  static constexpr int kThreads = kWarps * 32;
+  static constexpr int kBlocksPerProcessor = DecodeSplits::kBlocksPerProcessor;
+  static constexpr bool kFp8 = kType == KvType::e4m3;
+  static constexpr int kPieces = kDim / (kFp8 ? 16 : 8);  // of 16 bytes, in a token
+  static constexpr int kSteps = kDim / 16;
+  static constexpr int kStages = kPieces > 16 ? 3 : 5;
+  // An FP8 cache enters the products with its bits only moved, at 2^-120 of its value. Raising the
+  // other operand keeps them clear of both ends of FP32's range.
+  static constexpr float kRaise = kFp8 ? 0x1p64F : 1.0F;
+  static constexpr float kRestore = kFp8 ? 0x1p56F : 1.0F;
+
+  using Stage = Words4[kWarpTokens][kPieces + 1];  // padded, so that tokens start in other banks
+  struct Result {
+    float outputs[kHeads][kDim + 4];
+    Floats2 stats[kHeads];  // the largest score, and the sum
+  };
+  struct Shared {
+    union {
+      Stage stages[kStages];
+      Result result;
+    } warps[kWarps];
+  };
+  static_assert(sizeof(Shared) <= 99 << 10, "the least that any card has");
+
+  AttentionArgs args;
+  Splits splits;
+
+  NYBBLE_DEVICE static int warp() { return thread_index() / 32; }
+  NYBBLE_DEVICE static int lane() { return thread_index() % 32; }
+
+  // A warp's walk over the keys and values of pages [index, end).
+  struct Copier {
+    const AttentionArgs& args;
+    const int32_t* pages;
+    int kv_head;
+    int context;
+    int index;
+    int end;
+    int page = pages[lesser(index, end - 1)];
+    bool values = false;
+
+    // How many of the warp's tokens exist. The last stands in for those past it.
+    NYBBLE_DEVICE int valid_in(int page_index) const {
+      return page_index < end ? context - page_index * kKvBlockTokens - warp() * kWarpTokens : 0;
+    }
+
+    NYBBLE_DEVICE void copy_next(Stage& stage) {
+      if (const int valid = valid_in(index); valid > 0) {
+        const uint8_t* first = CachedOctet<kType>::address(
+            values ? args.cache.values : args.cache.keys,
+            cache_offset(args.shape, page, kv_head, warp() * kWarpTokens));
+        const int piece = lane() % kPieces;
+        NYBBLE_UNROLL
+        for (int i = 0; i < kWarpTokens; i += 32 / kPieces) {
+          const int token = i + lane() / kPieces;
+          const unsigned offset = (lesser(token, valid - 1) * kPieces + piece) * sizeof(Words4);
+          copy_async(&stage[token][piece], first + offset);
+        }
+      }
+      commit_copies();
+      if (values) page = pages[lesser(++index, end - 1)];
+      values = !values;
+    }
+  };
+
+  // A warp's running softmax. A lane has heads 2t and 2t + 1.
+  struct Running {
+    Floats4 outputs[kSteps] = {};
+    float best[2] = {-INFINITY, -INFINITY};
+    float total[2] = {};
+  };
+
+  // The order of a step's elements is free as long as both operands follow it. In FP8, lane 4g + t
+  // has 4t to 4t + 3.
+  NYBBLE_DEVICE static Words2 query_operand(const Bf16* step) {
+    const Bf16* first = step + lane() % 4 * (kFp8 ? 4 : 2);
+    const uint32_t raise = pack_bf16x2(kRaise, kRaise);
+    return {{multiply_bf16x2(load<uint32_t>(first), raise),
+             multiply_bf16x2(load<uint32_t>(first + (kFp8 ? 2 : 8)), raise)}};
+  }
+
+  // Of tokens g and g + 8.
+  NYBBLE_DEVICE static Floats4 scores(const Stage& keys, const Words2 (&queries)[kSteps]) {
+    Floats4 chains[2] = {};
+    NYBBLE_UNROLL
+    for (int pair = 0; pair < kPieces / 2; ++pair) {
+      const Words4 words = load_matrices(&keys[lane() % 16][2 * pair + lane() / 16]);
+      if constexpr (kFp8) {
+        NYBBLE_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          const uint32_t lower = words[2 * i];
+          const uint32_t upper = words[2 * i + 1];
+          mma_bf16(chains[i],
+                   {{place_e4m3x2<0>(lower), place_e4m3x2<0>(upper), place_e4m3x2<1>(lower),
+                     place_e4m3x2<1>(upper)}},
+                   queries[2 * pair + i][0], queries[2 * pair + i][1]);
+        }
+      } else {
+        mma_bf16(chains[pair % 2], words, queries[pair][0], queries[pair][1]);
+      }
+    }
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4; ++i) chains[0][i] += chains[1][i];
+    return chains[0];
+  }
+
+  // Returns the tokens' weights as a B operand.
+  NYBBLE_DEVICE static Words2 weigh(const Floats4& scores, int valid, float scale,
+                                    Running& running) {
+    const int g = lane() / 4;
+    Floats4 weights;
+    float shrink[2];
+    NYBBLE_UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const float first = scores[h] * scale;
+      const float second = scores[h + 2] * scale;
+      float best = fmaxf(running.best[h], fmaxf(first, second));
+      NYBBLE_UNROLL
+      for (int mask = 4; mask < 32; mask *= 2) best = fmaxf(best, shuffle_xor(best, mask));
+      shrink[h] = fast_exp2(running.best[h] - best);
+      weights[h] = g < valid ? fast_exp2(first - best) : 0.0F;
+      weights[h + 2] = g + 8 < valid ? fast_exp2(second - best) : 0.0F;
+      running.best[h] = best;
+      running.total[h] = running.total[h] * shrink[h] + weights[h] + weights[h + 2];
+    }
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4 * kSteps; ++i) running.outputs[i / 4][i % 4] *= shrink[i % 2];
+    return {{transpose_8x8(pack_bf16x2(weights[0] * kRaise, weights[1] * kRaise)),
+             transpose_8x8(pack_bf16x2(weights[2] * kRaise, weights[3] * kRaise))}};
+  }
+
+  // Of a tile of outputs, the element in rows g and g + 8.
+  NYBBLE_DEVICE static int output_element(int upper) {
+    return kFp8 ? lane() / 4 * 2 + upper : lane() / 4 + 8 * upper;
+  }
+
+  NYBBLE_DEVICE static void add_values(const Stage& values, const Words2& weights,
+                                       Floats4 (&outputs)[kSteps]) {
+    NYBBLE_UNROLL
+    for (int pair = 0; pair < kPieces / 2; ++pair) {
+      const Words4 words = load_matrices_transposed(&values[lane() % 16][2 * pair + lane() / 16]);
+      if constexpr (kFp8) {
+        // A word is two elements of one token, then of the next.
+        NYBBLE_UNROLL
+        for (int i = 0; i < 2; ++i) {
+          const uint32_t early = words[2 * i];
+          const uint32_t late = words[2 * i + 1];
+          mma_bf16(outputs[2 * pair + i],
+                   {{place_alternate_e4m3<0>(early), place_alternate_e4m3<1>(early),
+                     place_alternate_e4m3<0>(late), place_alternate_e4m3<1>(late)}},
+                   weights[0], weights[1]);
+        }
+      } else {
+        mma_bf16(outputs[pair], {{words[0], words[2], words[1], words[3]}}, weights[0], weights[1]);
+      }
+    }
+  }
+
+  NYBBLE_DEVICE static void publish(const Running& running, Result& result) {
+    NYBBLE_UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const int head = lane() % 4 * 2 + h;
+      float total = running.total[h];
+      for (int mask = 4; mask < 32; mask *= 2) total += shuffle_xor(total, mask);
+      if (lane() < 4) result.stats[head] = {{running.best[h], total}};
+      NYBBLE_UNROLL
+      for (int i = 0; i < 2 * kSteps; ++i) {
+        result.outputs[head][i / 2 * 16 + output_element(i % 2)] =
+            running.outputs[i / 2][h + i % 2 * 2];
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void merge_warps(const Shared& shared, int first_head, int heads, int split) const {
+    for (int at = thread_index() * 4; at < heads * kDim; at += kThreads * 4) {
+      const int head = at / kDim;
+      float best = -INFINITY;
+      for (const auto& each : shared.warps) best = fmaxf(best, each.result.stats[head][0]);
+      float total = 0;
+      Floats4 sums = {};
+      NYBBLE_UNROLL
+      for (const auto& each : shared.warps) {
+        const float share = fast_exp2(each.result.stats[head][0] - best);
+        const auto values = load<Floats4>(&each.result.outputs[head][at % kDim]);
+        total += share * each.result.stats[head][1];
+        NYBBLE_UNROLL
+        for (int i = 0; i < 4; ++i) sums[i] += share * (values[i] * kRestore);
+      }
+      float* partial = splits.partial(args.shape, block_y(), first_head + head, split);
+      store(partial + at % kDim, sums);
+      if (at % kDim == 0) store(partial + kDim, Floats2{{best, total}});
+    }
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const AttentionShape& shape = args.shape;
+    const int group = shape.query_heads / shape.kv_heads;
+    const int split = block_x() % splits.count;
+    const int kv_head = block_x() / splits.count % shape.kv_heads;
+    const int first_in_group = block_x() / splits.count / shape.kv_heads * kHeads;
+    const int first_head = kv_head * group + first_in_group;
+    const int heads = lesser(kHeads, group - first_in_group);
+
+    const SequenceSpan sequence = args.batch.sequences[block_y()];
+    const int context = sequence.context_len + 1;
+    const int table_offset = split * splits.pages_each(context);
+    const int end_page =
+        lesser(table_offset + splits.pages_each(context), ceil_div(context, kKvBlockTokens));
+    if (table_offset >= end_page) return pdl_wait();
+
+    // This step writes the last token, and perhaps drafts before it.
+    Copier copier{args,    args.batch.pages + sequence.table_offset, kv_head, context, table_offset,
+                  end_page};
+    auto& stages = shared.warps[warp()].stages;
+    const auto start_copy = [&](Stage& stage) {
+      if ((copier.index + 1) * kKvBlockTokens + kMaxDrafts >= context) pdl_wait();
+      copier.copy_next(stage);
+    };
+    NYBBLE_UNROLL
+    for (int stage = 0; stage < kStages - 1; ++stage) start_copy(stages[stage]);
+    pdl_wait();
+
+    const Bf16* query =
+        query_of(args, sequence.first_row, first_head + lesser(lane() / 4, heads - 1));
+    Words2 queries[kSteps];
+    NYBBLE_UNROLL
+    for (int step = 0; step < kSteps; ++step) queries[step] = query_operand(query + 16 * step);
+    copier.copy_next(stages[kStages - 1]);
+
+    int stage = 0;
+    const auto with_next_stage = [&](auto&& use) {
+      await_copies<kStages - 1>();
+      warp_sync();
+      use(stages[stage]);
+      warp_sync();
+      copier.copy_next(stages[stage]);
+      stage = stage + 1 < kStages ? stage + 1 : 0;
+    };
+    Running running;
+    const float scale = score_scale(args) * kRestore;
+    for (int index = table_offset; copier.valid_in(index) > 0; ++index) {
+      Floats4 products;
+      with_next_stage([&](const Stage& keys) { products = scores(keys, queries); });
+      const Words2 weights = weigh(products, copier.valid_in(index), scale, running);
+      with_next_stage([&](const Stage& values) { add_values(values, weights, running.outputs); });
+    }
+    publish(running, shared.warps[warp()].result);
+    block_sync();
+    merge_warps(shared, first_head, heads, split);
+  }
+};
+
+}  // namespace
+
+void attention_decode(const Stream& queue, const AttentionArgs& args, Workspace workspace) {
+  const Splits splits{DecodeSplits::count(args.shape, args.batch.count, queue.num_sms),
+                      static_cast<float*>(workspace.data)};
+  launch_for_head<DecodeKernel>(
+      queue, {splits.count * DecodeSplits::head_blocks(args.shape), args.batch.count}, args.shape,
+      args, splits);
+  merge_splits(queue, args, splits);
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,116 @@
+// Causal attention for prefill on warp-level products, within the 99 KiB of a GeForce card.
+//
+// Each warp has 16 queries. Keys and values pass through registers, where an FP8 cache is widened:
+// the values arrive while the keys are multiplied, and the next keys while the values are.
+#include "kernels/cuda/sm80/attention_prefill.h"
+#include "kernels/cuda/sm80/kernels.h"
+#include "kernels/cuda/sm80/swizzled_rows.h"
+
+namespace nybble::gpu {
+namespace {
+
+using namespace prefill;
+
+template <int kDim, KvType kType>
+struct MmaPrefillKernel {
+  static constexpr int kThreads = kBlockQueries / 16 * 32;
+  static constexpr int kTokens = 32;
+  static constexpr int kRowsAtOnce = kThreads * 8 / kDim;
+  static_assert(kKvBlockTokens % kTokens == 0);
+  using Octet = CachedOctet<kType>;
+  using Fetched = Octet[kTokens / kRowsAtOnce];
+  struct Shared {
+    SwizzledRows<kBlockQueries, kDim> queries;
+    SwizzledRows<kTokens, kDim> keys;
+    SwizzledRows<kTokens, kDim> values;
+  };
+
+  AttentionArgs args;
+  int tiles;  // in the grid
+
+  NYBBLE_DEVICE static int my_row(int round) {
+    return round * kRowsAtOnce + thread_index() / (kDim / 8);
+  }
+  NYBBLE_DEVICE static int my_octet() { return thread_index() % (kDim / 8); }
+
+  // The last token stands in for those past the context, which may never have been written.
+  NYBBLE_DEVICE void fetch(const void* cache, const Work& work, int first, Fetched& into) const {
+    const int page = args.batch.pages[work.sequence.table_offset + first / kKvBlockTokens];
+    const size_t start = cache_offset(args.shape, page, work.kv_head, first % kKvBlockTokens);
+    const int last = work.context() - 1 - first;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
+      into[i] = Octet::fetch(cache, start + lesser(my_row(i), last) * kDim + my_octet() * 8);
+    }
+  }
+
+  NYBBLE_DEVICE static void publish(const Fetched& fetched, SwizzledRows<kTokens, kDim>& rows) {
+    NYBBLE_UNROLL
+    for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
+      *rows.at(my_row(i), my_octet()) = fetched[i].as_bf16();
+    }
+    block_sync();
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const Work work = find_work(args, tiles);
+    pdl_wait();
+    if (work.first_query < 0) return;
+
+    Fetched fetched;
+    fetch(args.cache.keys, work, 0, fetched);
+    for (int i = 0; i < kBlockQueries / kRowsAtOnce; ++i) {
+      const int query = work.first_query + my_row(i);
+      const Bf16* source =
+          query_of(args, work.sequence.first_row + work.token(query), work.head(query));
+      copy_async(shared.queries.at(my_row(i), my_octet()), source + my_octet() * 8);
+    }
+    commit_copies();
+    await_copies<0>();
+
+    const int warp = thread_index() / 32;
+    const int my_query = work.first_query + warp * 16 + thread_index() % 32 / 4;
+    const int positions[2] = {work.position(my_query), work.position(my_query + 8)};
+    const int unmasked = work.position(work.first_query) + 1;
+    const int context = work.context();
+    const float scale = score_scale(args);
+    Running<kDim> running;
+    for (int first = 0; first < context; first += kTokens) {
+      publish(fetched, shared.keys);
+      fetch(args.cache.values, work, first, fetched);
+      Floats4 scores[kTokens / 8] = {};
+      NYBBLE_UNROLL
+      for (int step = 0; step < kDim / 16; ++step) {
+        const Words4 queries = shared.queries.rows_operand(warp, step);
+        NYBBLE_UNROLL
+        for (int block = 0; block < kTokens / 16; ++block) {
+          mma_pair(&scores[2 * block], queries, shared.keys.token_columns(block, step));
+        }
+      }
+      if (first + kTokens > unmasked) mask_future(scores, first, positions);
+      running.weigh(scores, scale);
+
+      publish(fetched, shared.values);
+      if (first + kTokens < context) fetch(args.cache.keys, work, first + kTokens, fetched);
+      NYBBLE_UNROLL
+      for (int block = 0; block < kTokens / 16; ++block) {
+        const Words4 weights = sums_to_operand(scores[2 * block], scores[2 * block + 1]);
+        NYBBLE_UNROLL
+        for (int step = 0; step < kDim / 16; ++step) {
+          mma_pair(&running.outputs[step / 4][step % 4 * 2], weights,
+                   shared.values.element_columns(block, step));
+        }
+      }
+    }
+    running.write(args, work, my_query);
+  }
+};
+
+}  // namespace
+
+void attention_mma(const Stream& queue, const AttentionArgs& args, Workspace /*workspace*/) {
+  const int tiles = count_tiles(args);
+  launch_for_head<MmaPrefillKernel>(queue, {tiles * args.shape.kv_heads}, args.shape, args, tiles);
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,47 @@
+// What Hopper's pipelines use beyond bulk copies.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/cuda/bulk_copies.h"
+
+namespace nybble::gpu {
+
+// One box of a matrix. What lies outside the matrix arrives as zeros.
+NYBBLE_DEVICE void tensor_copy(void* shared, const CUtensorMap& map, int col, int row,
+                               Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(col), "r"(row), "r"(barrier.address())
+      : "memory");
+}
+
+NYBBLE_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// The same shared memory. Its address now stays in a uniform register, where the assembler would
+// otherwise read a special one again in each turn of a loop.
+template <class Shared>
+NYBBLE_DEVICE Shared& held_address(Shared& shared) {
+  return *static_cast<Shared*>(__cvta_shared_to_generic(shuffle(shared_address(&shared), 0)));
+}
+
+// A barrier among `threads` threads of the block. Id 0 is block_sync's.
+NYBBLE_DEVICE void group_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Moves registers between warpgroups.
+template <int kRegisters>
+NYBBLE_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+NYBBLE_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,86 @@
+#include "kernels/gpu/attention_splits.h"
+
+namespace nybble::gpu {
+namespace {
+
+// Merges the splits of some elements of one head and sequence. kGroups groups of threads share out
+// the splits, so that all the loads are in flight at once.
+template <int kGroups, int kEach>
+struct MergeKernel {
+  static constexpr int kThreads = kMaxHeadDim;
+  static constexpr int kElements = kThreads / kGroups;
+  struct Softmax {
+    float best = -INFINITY;
+    float total = 0;
+    float sum = 0;
+  };
+  struct Shared {
+    Softmax groups[kGroups][kElements];
+  };
+
+  AttentionArgs args;
+  Splits splits;
+
+  // The first `count` of them.
+  template <int kCount>
+  NYBBLE_DEVICE static Softmax merge(const Softmax (&parts)[kCount], int count) {
+    Softmax whole;
+    NYBBLE_UNROLL
+    for (const Softmax& part : parts) whole.best = fmaxf(whole.best, part.best);
+    NYBBLE_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const float share = i < count ? fast_exp2(parts[i].best - whole.best) : 0.0F;
+      whole.total += share * parts[i].total;
+      whole.sum += share * parts[i].sum;
+    }
+    return whole;
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const SequenceSpan sequence = args.batch.sequences[block_y()];
+    const int used = splits.used(sequence.context_len + 1);
+    const int dim = args.shape.head_dim;
+    const int head = block_x() % args.shape.query_heads;
+    const int group = thread_index() / kElements;
+    const int element = block_x() / args.shape.query_heads * kElements + thread_index() % kElements;
+    const int held = lesser(element, dim - 1);
+    pdl_wait();
+
+    const float gate = output_gate(args, sequence.first_row, head, held);
+    Softmax parts[kEach];
+    NYBBLE_UNROLL
+    for (int i = 0; i < kEach; ++i) {
+      const float* partial =
+          splits.partial(args.shape, block_y(), head, lesser(group * kEach + i, used - 1));
+      const auto stats = load<Floats2>(partial + dim);
+      parts[i] = {stats[0], stats[1], partial[held]};
+    }
+    Softmax whole = merge(parts, used - group * kEach);
+    if constexpr (kGroups > 1) {
+      shared.groups[group][thread_index() % kElements] = whole;
+      block_sync();
+      Softmax groups[kGroups];
+      NYBBLE_UNROLL
+      for (int i = 0; i < kGroups; ++i) groups[i] = shared.groups[i][thread_index() % kElements];
+      whole = merge(groups, kGroups);
+    }
+    if (group != 0 || element >= dim) return;
+    write_attention(args, sequence.first_row, head, element, whole.sum / whole.total, gate);
+  }
+};
+
+template <class Kernel>
+void launch_merge(const Stream& queue, const AttentionArgs& args, const Splits& splits) {
+  const int parts = ceil_div(args.shape.head_dim, Kernel::kElements);
+  launch(queue, {args.shape.query_heads * parts, args.batch.count}, Kernel{args, splits});
+}
+
+}  // namespace
+
+void merge_splits(const Stream& queue, const AttentionArgs& args, const Splits& splits) {
+  if (splits.count <= 4) return launch_merge<MergeKernel<1, 4>>(queue, args, splits);
+  if (splits.count <= 16) return launch_merge<MergeKernel<2, 8>>(queue, args, splits);
+  launch_merge<MergeKernel<8, DecodeSplits::kMax / 8>>(queue, args, splits);
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,41 @@
+// How the kernels for prefill attention divide their work. A block takes 128 queries of one
+// sequence and KV head, where a query is a token and one head of the group, so the group shares
+// each page.
+#pragma once
+
+#include "kernels/gpu/kv_cache.h"
+
+namespace nybble::gpu::prefill {
+
+inline constexpr int kBlockQueries = 128;
+
+struct Work {
+  SequenceSpan sequence;
+  int kv_head;
+  int group;  // heads per KV head
+  int first_query;
+
+  NYBBLE_DEVICE int queries() const { return sequence.rows * group; }
+  // Queries past the sequence's end repeat its last token.
+  NYBBLE_DEVICE int token(int query) const { return lesser(query / group, sequence.rows - 1); }
+  NYBBLE_DEVICE int head(int query) const { return kv_head * group + query % group; }
+  NYBBLE_DEVICE int position(int query) const { return sequence.context_len + token(query); }
+  NYBBLE_DEVICE int context() const { return position(first_query + kBlockQueries - 1) + 1; }
+};
+
+// At most; a block past the last one has a negative first_query.
+inline int count_tiles(const AttentionArgs& args) {
+  const int queries = args.batch.rows * (args.shape.query_heads / args.shape.kv_heads);
+  return (queries - args.batch.count) / kBlockQueries + args.batch.count;
+}
+
+// Later tiles see more pages, so they go first.
+NYBBLE_DEVICE Work find_work(const AttentionArgs& args, int tiles) {
+  const int kv_heads = args.shape.kv_heads;
+  const int heads = args.shape.query_heads / kv_heads;
+  const SequenceTile tile =
+      find_tile(args.batch, tiles - 1 - block_x() / kv_heads, kBlockQueries, heads);
+  return {tile.sequence, block_x() % kv_heads, heads, tile.index * kBlockQueries};
+}
+
+}  // namespace nybble::gpu::prefill

@@ -1,0 +1,96 @@
+// The small operations around a drafter.
+#include "kernels/gpu/common.h"
+#include "kernels/gpu/kernels.h"
+#include "ops/draft_steps.h"
+
+namespace nybble::gpu {
+namespace {
+
+constexpr int kItemThreads = 64;
+
+struct AcceptKernel {
+  static constexpr int kThreads = kItemThreads;
+  using Shared = NoShared;
+
+  AcceptArgs args;
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    pdl_wait();
+    accept_item(args, block_x() * kThreads + thread_index());
+  }
+};
+
+struct AdvanceKernel {
+  static constexpr int kThreads = kItemThreads;
+  using Shared = NoShared;
+
+  AdvanceArgs args;
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    const int index = block_x() * kThreads + thread_index();
+    pdl_wait();
+    if (index < args.count) advance_item(args, index);
+  }
+};
+
+// A block for each half of a row. Two norms in a row need only one pass: the second's sum of
+// squares is that of the weighted input, times the first's scale squared.
+struct DraftInputKernel {
+  static constexpr int kThreads = 512;
+  struct Shared {
+    Floats2 wave_sums[kThreads / kWaveLanes];
+  };
+
+  DraftInputArgs args;
+
+  NYBBLE_DEVICE float inverse_rms(float squares) const {
+    return inverse_sqrt(squares / static_cast<float>(args.cols) + args.epsilon);
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const bool twice = block_y() == 1;
+    const float* weight = twice ? args.final_weight : args.token_weight;
+    pdl_wait();
+    const int source = twice && args.gather != nullptr ? args.gather[block_x()] : block_x();
+    const float* x = row_of(twice ? args.hidden : args.embedded, source, args.stride);
+
+    Floats2 squares{};
+    NYBBLE_UNROLL_BY(4)
+    for (int col = thread_index(); col < args.cols; col += kThreads) {
+      const float weighted = x[col] * weight[col];
+      squares[0] += x[col] * x[col];
+      squares[1] += weighted * weighted;
+    }
+    squares = {{lane_sum(squares[0]), lane_sum(squares[1])}};
+    if (thread_index() % kWaveLanes == 0) shared.wave_sums[thread_index() / kWaveLanes] = squares;
+    block_sync();
+    squares = {};
+    for (const Floats2& sums : shared.wave_sums)
+      squares = {{squares[0] + sums[0], squares[1] + sums[1]}};
+    float scale = inverse_rms(squares[0]);
+    if (twice) scale *= inverse_rms(squares[1] * scale * scale);
+
+    Bf16* out = row_of(args.out, block_x(), args.out_stride) + block_y() * args.cols;
+    NYBBLE_UNROLL_BY(4)
+    for (int col = thread_index(); col < args.cols; col += kThreads) {
+      out[col] =
+          round_bf16(x[col] * weight[col] * scale * (twice ? args.hidden_weight[col] : 1.0F));
+    }
+  }
+};
+
+}  // namespace
+
+void accept_drafts(const Stream& queue, const AcceptArgs& args, Workspace /*workspace*/) {
+  launch(queue, {ceil_div(greater(args.count, args.logit_rows), kItemThreads)}, AcceptKernel{args});
+}
+
+void advance_drafts(const Stream& queue, const AdvanceArgs& args, Workspace /*workspace*/) {
+  launch(queue, {ceil_div(args.count, kItemThreads)}, AdvanceKernel{args});
+}
+
+void draft_input(const Stream& queue, const DraftInputArgs& args, Workspace /*workspace*/) {
+  launch(queue, {args.rows, 2}, DraftInputKernel{args});
+}
+
+}  // namespace nybble::gpu

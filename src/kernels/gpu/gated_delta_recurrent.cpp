@@ -1,0 +1,168 @@
+// The whole Gated DeltaNet mixer, token by token: the decode kernel, and the fallback for prefill.
+#include "kernels/gpu/gated_delta.h"
+#include "kernels/gpu/kernels.h"
+
+namespace nybble::gpu {
+namespace {
+
+// A block per sequence and value head, with the head's state in registers: each group of 32 threads
+// holds 16 key indices, and each thread 4 value indices of those.
+template <bool kOneRow>
+struct RecurrentKernel {
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocksPerProcessor = 2;
+  [[maybe_unused]] static constexpr bool kSpreads = true;
+  static constexpr int kGroups = kThreads / 32;
+  static constexpr int kKeys = kDeltaHeadDim / kGroups;
+  static constexpr int kConvThreads = 3 * kDeltaHeadDim / 2;  // two channels each
+  struct Shared {
+    alignas(16) float qkv[3][kDeltaHeadDim];
+    Floats4 state_k[kGroups][32];
+    Floats4 state_q[kGroups][32];
+    Floats4 products[kGroups];  // q.q, k.k, q.k
+    DeltaGates gates;
+  };
+
+  GatedDeltaArgs args;
+  int lead;  // blocks
+
+  // A block's loads and stores take turns, so it also starts the loads of a block that is yet to
+  // run.
+  NYBBLE_DEVICE void prefetch_later_state() const {
+    const int later = block_y() * args.shape.value_heads + block_x() + lead;
+    if (later / args.shape.value_heads >= args.batch.count) return;
+    const float* state = head_state(args, args.batch.sequences[later / args.shape.value_heads],
+                                    later % args.shape.value_heads);
+    for (int at = thread_index() * 32; at < kDeltaHeadDim * kDeltaHeadDim; at += kThreads * 32) {
+      prefetch(state + at);
+    }
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const SequenceSpan sequence = args.batch.sequences[block_y()];
+    const int head = block_x();
+    const int group = thread_index() / 32;
+    const int lane = thread_index() % 32;
+
+    // Fetch all that does not depend on this step while the projections finish.
+    float* stored = head_state(args, sequence, head) + group * kKeys * kDeltaHeadDim + lane * 4;
+    Floats4 state[kKeys] = {};
+    if (sequence.context_len > 0) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kKeys; ++i) state[i] = load<Floats4>(stored + i * kDeltaHeadDim);
+    }
+    const HeadGates gates(args, head);
+    const bool convolves = thread_index() < kConvThreads;
+    const int channel = conv_channel(args.shape, head);
+    Floats4 taps[2] = {};
+    uint32_t window[kConvWidth] = {};  // pairs of inputs; the newest is last
+    if (convolves) {
+      taps[0] = load<Floats4>(args.conv_weight + channel * kConvWidth);
+      taps[1] = load<Floats4>(args.conv_weight + (channel + 1) * kConvWidth);
+      NYBBLE_UNROLL
+      for (int i = 1; i < kConvWidth; ++i) {
+        const Bf16* input = conv_input(args, sequence, i - kConvWidth);
+        if (input != nullptr) window[i] = load<uint32_t>(input + channel);
+      }
+    }
+    const auto norm_weight = load<Floats4>(args.norm_weight + lane * 4);
+    if constexpr (kOneRow) prefetch_later_state();
+    pdl_wait();
+
+    const int rows = kOneRow ? 1 : sequence.rows;
+    for (int index = 0; index < rows; ++index) {
+      const int row = sequence.first_row + index;
+      const Bf16* input = row_of(args.qkvz, row, args.stride);
+      const int out_column = head * kDeltaHeadDim + lane * 4;
+      const auto z = load<Words2>(input + args.shape.channels() + out_column);
+
+      if (convolves) {
+        Floats2 sums{};
+        NYBBLE_UNROLL
+        for (int i = 0; i < kConvWidth; ++i) {
+          window[i] = i + 1 < kConvWidth ? window[i + 1] : load<uint32_t>(input + channel);
+          sums[0] += taps[0][i] * low_bf16(window[i]);
+          sums[1] += taps[1][i] * high_bf16(window[i]);
+        }
+        store(&shared.qkv[0][0] + thread_index() * 2, Floats2{{silu(sums[0]), silu(sums[1])}});
+        // Heads that share a key head write the same bits here.
+        if constexpr (kOneRow) {
+          store(ring_row(args, sequence, sequence.context_len) + channel, window[kConvWidth - 1]);
+        }
+      } else if (thread_index() == kConvThreads) {
+        shared.gates = gates.at(args, row);
+      }
+      block_sync();
+
+      // One pass over the old state, on q and k before their normalization, gives every product.
+      const float* q = shared.qkv[0] + group * kKeys;
+      const float* k = shared.qkv[1] + group * kKeys;
+      Floats4 state_k{};
+      Floats4 state_q{};
+      Floats4 products{};
+      NYBBLE_UNROLL
+      for (int i = 0; i < kKeys; ++i) {
+        NYBBLE_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          state_k[j] += state[i][j] * k[i];
+          state_q[j] += state[i][j] * q[i];
+        }
+        products[0] += q[i] * q[i];
+        products[1] += k[i] * k[i];
+        products[2] += q[i] * k[i];
+      }
+      shared.state_k[group][lane] = state_k;
+      shared.state_q[group][lane] = state_q;
+      if (lane == 0) shared.products[group] = products;
+      block_sync();
+
+      state_k = state_q = products = Floats4{};
+      NYBBLE_UNROLL_BY(2)
+      for (int other = 0; other < kGroups; ++other) {
+        NYBBLE_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          state_k[j] += shared.state_k[other][lane][j];
+          state_q[j] += shared.state_q[other][lane][j];
+          products[j] += shared.products[other][j];
+        }
+      }
+      const float q_scale = inverse_sqrt(products[0] + kL2Epsilon) * kQueryScale;
+      const float k_scale = inverse_sqrt(products[1] + kL2Epsilon);
+      const float decay = expf(shared.gates.log_decay);
+      Floats4 out;
+      float squares = 0;
+      NYBBLE_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        const float error = shared.qkv[2][lane * 4 + j] - decay * k_scale * state_k[j];
+        const float update = shared.gates.beta * error * k_scale;
+        NYBBLE_UNROLL
+        for (int i = 0; i < kKeys; ++i) state[i][j] = decay * state[i][j] + k[i] * update;
+        out[j] = (decay * state_q[j] + products[2] * update) * q_scale;
+        squares += out[j] * out[j];
+      }
+
+      const float scale = inverse_sqrt(lane_sum<32>(squares) / kDeltaHeadDim + args.epsilon);
+      if (group == 0) {
+        store(row_of(args.out, row, args.out_stride) + out_column,
+              gate_quad(out, scale, norm_weight, z));
+      }
+      if (index + 1 < rows) block_sync();
+    }
+
+    NYBBLE_UNROLL
+    for (int i = 0; i < kKeys; ++i) store(stored + i * kDeltaHeadDim, state[i]);
+  }
+};
+
+}  // namespace
+
+void gated_delta_recurrent(const Stream& queue, const GatedDeltaArgs& args,
+                           Workspace /*workspace*/) {
+  const Grid heads{args.shape.value_heads, args.batch.count};
+  if (args.batch.longest == 1)
+    return launch(queue, heads, RecurrentKernel<true>{args, queue.num_sms});
+  launch(queue, heads, RecurrentKernel<false>{args, 0});
+  update_conv_rings(queue, args);
+}
+
+}  // namespace nybble::gpu

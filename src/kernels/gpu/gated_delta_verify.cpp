@@ -1,0 +1,253 @@
+// The Gated DeltaNet mixer for rows that may be rejected. The state is read once and written once,
+// as in a plain decode step, however many rows there are.
+#include "kernels/gpu/gated_delta.h"
+#include "kernels/gpu/kernels.h"
+
+namespace nybble::gpu {
+namespace {
+
+// A block per sequence and value head, with the head's state in registers. Its columns do not
+// depend on each other, and eight neighbouring lanes hold four whole ones, so the recurrence needs
+// shuffles and no barrier.
+struct VerifyKernel {
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocksPerProcessor = 2;
+  [[maybe_unused]] static constexpr bool kSpreads = true;
+  static constexpr int kRows = kMaxDrafts + 1;
+  static constexpr int kKeyLanes = 8;
+  static constexpr int kKeys = kDeltaHeadDim / kKeyLanes;
+  static constexpr int kConvThreads = 3 * kDeltaHeadDim / 2;  // two channels each
+  static_assert(kRows == kThreads / 32, "each group of 32 threads looks after one row");
+  struct Shared {
+    Floats4 kept_keys[kRows][32];
+    Floats4 kept_deltas[kRows][32];
+    Floats4 qkv[kRows][3][32];  // before q and k are normalized
+    Floats4 outputs[kRows][32];
+    Floats2 squares[kRows][3];  // of each half of q, k and v
+    float kept_decays[kRows];
+    Floats2 gates[kRows];  // decay and beta
+  };
+  using State = Floats4[kKeys];
+
+  GatedDeltaVerifyArgs args;
+
+  // A lane's keys come in fours, 32 apart, so that eight lanes read 32 adjacent floats.
+  NYBBLE_DEVICE static int key_quad(int i) {
+    return i / 4 * kKeyLanes + thread_index() % kKeyLanes;
+  }
+  NYBBLE_DEVICE static int state_offset(int i) {
+    return (key_quad(i) * 4 + i % 4) * kDeltaHeadDim + thread_index() / kKeyLanes * 4;
+  }
+
+  NYBBLE_DEVICE static void update(State& state, float decay, const Floats4* key,
+                                   const Floats4& delta) {
+    NYBBLE_UNROLL
+    for (int i = 0; i < kKeys; ++i) {
+      const float k = key[key_quad(i)][i % 4];
+      NYBBLE_UNROLL
+      for (int j = 0; j < 4; ++j) state[i][j] = fmaf(k, delta[j], decay * state[i][j]);
+    }
+  }
+
+  // S^T x, in this thread's columns.
+  NYBBLE_DEVICE static Floats4 read(const State& state, const Floats4* x) {
+    Floats4 sums{};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kKeys; ++i) {
+      const float element = x[key_quad(i)][i % 4];
+      NYBBLE_UNROLL
+      for (int j = 0; j < 4; ++j) sums[j] += state[i][j] * element;
+    }
+    NYBBLE_UNROLL
+    for (int j = 0; j < 4; ++j) sums[j] = lane_sum<kKeyLanes>(sums[j]);
+    return sums;
+  }
+
+  NYBBLE_DEVICE static float inverse_length(const Floats2& squares) {
+    return inverse_sqrt(squares[0] + squares[1] + kL2Epsilon);
+  }
+
+  NYBBLE_DEVICE float* log_row(int row) const {
+    return row_of(args.updates, row, DeltaLogRow{args.layer.shape}.width());
+  }
+  NYBBLE_DEVICE Bf16* logged_input(int row) const {
+    return row_of(args.inputs, row, args.layer.shape.channels());
+  }
+
+  NYBBLE_DEVICE void apply_kept(Shared& shared, const VerifiedSpan& sequence, State& state) const {
+    const DeltaLogRow columns{args.layer.shape};
+    if (const int t = thread_index() / 32; t < sequence.kept) {
+      const int lane = thread_index() % 32;
+      const float* logged = log_row(sequence.kept_row + t);
+      shared.kept_keys[t][lane] = load<Floats4>(logged + columns.key(block_x()) + lane * 4);
+      shared.kept_deltas[t][lane] = load<Floats4>(logged + columns.delta(block_x()) + lane * 4);
+      if (lane == 0) shared.kept_decays[t] = logged[columns.decay(block_x())];
+    }
+    block_sync();
+    NYBBLE_UNROLL_BY(1)
+    for (int t = 0; t < sequence.kept; ++t) {
+      update(state, shared.kept_decays[t], shared.kept_keys[t],
+             shared.kept_deltas[t][thread_index() / kKeyLanes]);
+    }
+  }
+
+  // Two channels of the convolution.
+  struct Channels {
+    int first;
+    Floats4 taps[2];
+    uint32_t inputs[kConvWidth - 1 + kRows];  // those of the past, and then the rows'
+  };
+
+  NYBBLE_DEVICE void fetch_past(const VerifiedSpan& sequence, Channels& pair) const {
+    const GatedDeltaArgs& layer = args.layer;
+    pair.first = conv_channel(layer.shape, block_x());
+    pair.taps[0] = load<Floats4>(layer.conv_weight + pair.first * kConvWidth);
+    pair.taps[1] = load<Floats4>(layer.conv_weight + (pair.first + 1) * kConvWidth);
+    NYBBLE_UNROLL
+    for (int age = 1; age < kConvWidth; ++age) {
+      if (age > sequence.context_len) break;
+      const Bf16* input = age <= sequence.kept
+                              ? logged_input(sequence.kept_row + sequence.kept - age)
+                              : ring_row(layer, sequence.state_index, sequence.context_len - age);
+      pair.inputs[kConvWidth - 1 - age] = load<uint32_t>(input + pair.first);
+    }
+  }
+
+  // Heads that share a key head write the same bits to the ring and the log, in rows that none of
+  // them reads.
+  NYBBLE_DEVICE void convolve(Shared& shared, const VerifiedSpan& sequence, Channels& pair) const {
+    const GatedDeltaArgs& layer = args.layer;
+    uint32_t* rows = pair.inputs + kConvWidth - 1;
+    NYBBLE_UNROLL
+    for (int t = 0; t < kRows; ++t) {
+      if (t >= sequence.rows) break;
+      rows[t] =
+          load<uint32_t>(row_of(layer.qkvz, sequence.first_row + t, layer.stride) + pair.first);
+    }
+    NYBBLE_UNROLL
+    for (int age = 1; age < kConvWidth; ++age) {
+      if (age > sequence.kept) break;
+      store(ring_row(layer, sequence.state_index, sequence.context_len - age) + pair.first,
+            rows[-age]);
+    }
+    NYBBLE_UNROLL
+    for (int t = 0; t < kRows; ++t) {
+      if (t >= sequence.rows) break;
+      Floats2 sums{};
+      NYBBLE_UNROLL
+      for (int i = 0; i < kConvWidth; ++i) {
+        sums[0] += pair.taps[0][i] * low_bf16(pair.inputs[t + i]);
+        sums[1] += pair.taps[1][i] * high_bf16(pair.inputs[t + i]);
+      }
+      sums = {{silu(sums[0]), silu(sums[1])}};
+      store(reinterpret_cast<float*>(shared.qkv[t]) + thread_index() * 2, sums);
+      store(logged_input(sequence.log_row + t) + pair.first, rows[t]);
+      const float squares = lane_sum<32>(sums[0] * sums[0] + sums[1] * sums[1]);
+      if (thread_index() % 32 == 0)
+        shared.squares[t][thread_index() / 64][thread_index() / 32 % 2] = squares;
+    }
+  }
+
+  NYBBLE_DEVICE void recur(Shared& shared, const VerifiedSpan& sequence, State& state) const {
+    const int quad = thread_index() / kKeyLanes;
+    const int first_delta = DeltaLogRow{args.layer.shape}.delta(block_x()) + quad * 4;
+    NYBBLE_UNROLL_BY(1)
+    for (int t = 0; t < sequence.rows; ++t) {
+      const auto& [q, k, v] = shared.qkv[t];
+      const float decay = shared.gates[t][0];
+      const float k_scale = inverse_length(shared.squares[t][1]);
+      const Floats4 recalled = read(state, k);
+      Floats4 delta;
+      Floats4 scaled;
+      NYBBLE_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        delta[j] = shared.gates[t][1] * (v[quad][j] - decay * k_scale * recalled[j]);
+        scaled[j] = delta[j] * k_scale;
+      }
+      update(state, decay, k, scaled);
+      const Floats4 output = read(state, q);
+      if (thread_index() % kKeyLanes == 0) {
+        shared.outputs[t][quad] = output;
+        store(log_row(sequence.log_row + t) + first_delta, delta);
+      }
+    }
+  }
+
+  // The gated norm of this group's row, and the rest of its log.
+  NYBBLE_DEVICE void finish(const Shared& shared, const VerifiedSpan& sequence, const Words2& z,
+                            const Floats4& norm_weight) const {
+    const int t = lesser(thread_index() / 32, sequence.rows - 1);
+    const int lane = thread_index() % 32;
+    const float q_scale = inverse_length(shared.squares[t][0]) * kQueryScale;
+    const float k_scale = inverse_length(shared.squares[t][1]);
+    Floats4 out = shared.outputs[t][lane];
+    Floats4 key = shared.qkv[t][1][lane];
+    float squares = 0;
+    NYBBLE_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      out[j] *= q_scale;
+      key[j] *= k_scale;
+      squares += out[j] * out[j];
+    }
+    const float scale = inverse_sqrt(lane_sum<32>(squares) / kDeltaHeadDim + args.layer.epsilon);
+    if (thread_index() / 32 >= sequence.rows) return;
+    store(row_of(args.layer.out, sequence.first_row + t, args.layer.out_stride) +
+              block_x() * kDeltaHeadDim + lane * 4,
+          gate_quad(out, scale, norm_weight, z));
+    const DeltaLogRow columns{args.layer.shape};
+    float* logged = log_row(sequence.log_row + t);
+    store(logged + columns.key(block_x()) + lane * 4, key);
+    if (lane == 0) logged[columns.decay(block_x())] = shared.gates[t][0];
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const GatedDeltaArgs& layer = args.layer;
+    const VerifiedSpan sequence = args.sequences[block_y()];
+    if (sequence.rows + sequence.kept == 0) return pdl_wait();
+
+    // All that does not depend on this step happens while the projections finish.
+    float* stored = head_state(layer, sequence.state_index, block_x());
+    State state = {};
+    if (sequence.context_len > sequence.kept) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kKeys; ++i) state[i] = load<Floats4>(stored + state_offset(i));
+    }
+    const bool convolves = thread_index() < kConvThreads;
+    Channels pair{};
+    if (convolves) fetch_past(sequence, pair);
+    const int column = thread_index() % 32 * 4;
+    const auto norm_weight = load<Floats4>(layer.norm_weight + column);
+    apply_kept(shared, sequence, state);
+    pdl_wait();
+
+    Words2 z{};
+    if (const int t = thread_index() / 32; t < sequence.rows) {
+      z = load<Words2>(row_of(layer.qkvz, sequence.first_row + t, layer.stride) +
+                       layer.shape.channels() + block_x() * kDeltaHeadDim + column);
+    }
+    if (convolves) {
+      convolve(shared, sequence, pair);
+    } else if (const int t = thread_index() - kConvThreads; t < sequence.rows) {
+      const DeltaGates gates = delta_gates(layer, sequence.first_row + t, block_x());
+      shared.gates[t] = {{expf(gates.log_decay), gates.beta}};
+    }
+    if (sequence.kept > 0) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kKeys; ++i) store(stored + state_offset(i), state[i]);
+    }
+    if (sequence.rows == 0) return;
+    block_sync();
+    recur(shared, sequence, state);
+    block_sync();
+    finish(shared, sequence, z, norm_weight);
+  }
+};
+
+}  // namespace
+
+void gated_delta_verify(const Stream& queue, const GatedDeltaVerifyArgs& args,
+                        Workspace /*workspace*/) {
+  launch(queue, {args.layer.shape.value_heads, args.count}, VerifyKernel{args});
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,43 @@
+// All that a portable kernel may know of its platform. The build names the header that provides:
+//
+//   NYBBLE_DEVICE, NYBBLE_UNROLL, NYBBLE_UNROLL_BY(count), kWaveLanes (32 or 64)
+//   thread_index(), block_x(), block_y(), block_sync()
+//   shuffle(value, lane), shuffle_xor(value, mask)     on 32-bit values, by the whole wave
+//   wave_max(word)                                     optional: see NYBBLE_HAS_WAVE_MAX
+//   shared_add(address, value)                         atomic; returns the old value
+//   add_in_place(address, value)                       *address += value, without awaiting the load
+//   prefetch(address)                                  may bring its 128 bytes to L2
+//   pdl_wait()                                  see below
+//   pack_bf16x2(low, high), multiply_bf16x2(a, b)      the product honours subnormals
+//   pack_e4m3x2(low, high)                             saturating
+//   join_halves<half>(a, b)                            that half of a, then the same half of b
+//   permute_bytes(a, b, picks)                         each nibble picks one of a's and b's bytes
+//   sign_extend_bytes<half>(word)                      two bytes to two 16-bit integers
+//   fast_exp2(x), fast_divide(a, b), inverse_sqrt(x), count_ones(bits)
+//   Queue, launch(queue, grid, kernel)
+//
+// A kernel is a struct of its arguments with kThreads, a type Shared for its shared memory, and
+// `void operator()(Shared&) const`. It may add kBlocksPerProcessor, to bound its registers,
+// and kSpreads, to have a multiprocessor for each block where there are enough.
+// NVIDIA's launch takes a count of further bytes, which follow Shared.
+//
+// A kernel may start while earlier ones still run. Until it calls pdl_wait(), which every
+// block must, it writes no device memory and reads only what no kernel of the same step writes
+// before it: weights, the batch's description and its own recurrent state.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace nybble::gpu {
+
+struct Grid {
+  int x = 1;
+  int y = 1;
+};
+
+struct NoShared {};
+
+}  // namespace nybble::gpu
+
+#include NYBBLE_GPU_PLATFORM

@@ -1,0 +1,103 @@
+#include "kernels/gpu/kernels.h"
+#include "kernels/gpu/kv_cache.h"
+
+namespace nybble::gpu {
+namespace {
+
+// A block takes 8 heads of one row, counted through the queries, the keys and the values. Each head
+// has 32 threads, and each thread 8 elements.
+struct RopeCacheKernel {
+  static constexpr int kHeads = 8;
+  static constexpr int kThreads = kHeads * 32;
+  struct Shared {
+    float heads[kHeads][8][33];      // element i is at [i % 8][i / 8], clear of bank conflicts
+    Floats2 turns[kMaxHeadDim / 2];  // cosine and sine
+  };
+
+  RopeCacheArgs args;
+
+  NYBBLE_DEVICE void write_cache(void* cache, float scale, int kv_head, int first,
+                                 const float (&values)[8]) const {
+    const int slot = args.slot_mapping[block_x()];
+    const size_t offset =
+        cache_offset(args.shape, slot / kKvBlockTokens, kv_head, slot % kKvBlockTokens) + first;
+    if (args.shape.kv_type == KvType::bf16) {
+      return store(static_cast<Bf16*>(cache) + offset, pack_bf16x8(values));
+    }
+    const auto pair = [&](int i) { return pack_e4m3x2(values[i] / scale, values[i + 1] / scale); };
+    store(static_cast<uint8_t*>(cache) + offset,
+          Words2{{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16}});
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const AttentionShape& shape = args.shape;
+    const int half = shape.rotary_dim / 2;
+    if (thread_index() < half) {
+      const float angle =
+          static_cast<float>(args.positions[block_x()]) * args.frequencies[thread_index()];
+      Floats2 turn;
+      sincosf(angle, &turn[1], &turn[0]);
+      shared.turns[thread_index()] = turn;
+    }
+
+    const int head = block_y() * kHeads + thread_index() / 32;
+    const int key_head = head - shape.query_heads;
+    const int value_head = key_head - shape.kv_heads;
+    const int first = thread_index() % 32 * 8;
+    const bool active = value_head < shape.kv_heads && first < shape.head_dim;
+    const float* norm = key_head < 0 ? args.query_norm : value_head < 0 ? args.key_norm : nullptr;
+    float weights[8] = {};
+    if (active && norm != nullptr) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8; ++i) weights[i] = norm[first + i];
+    }
+    pdl_wait();
+
+    Bf16* source = row_of(args.qkv, block_x(), args.stride) + first +
+                   (key_head < 0 ? head * shape.query_pitch()
+                                 : shape.key_column() + key_head * shape.head_dim);
+    const Words4 packed = active ? load<Words4>(source) : Words4{};
+    float values[8];
+    float squares = 0;
+    NYBBLE_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      values[i] = bf16_at(packed, i);
+      squares += values[i] * values[i];
+    }
+    const float scale =
+        inverse_sqrt(lane_sum<32>(squares) / static_cast<float>(shape.head_dim) + args.epsilon);
+    auto& whole_head = shared.heads[thread_index() / 32];
+    NYBBLE_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      if (norm != nullptr) values[i] *= scale * weights[i];
+      whole_head[i][first / 8] = values[i];
+    }
+    block_sync();
+    if (!active) return;
+
+    if (value_head >= 0) {
+      return write_cache(args.cache.values, args.cache.value_scale, value_head, first, values);
+    }
+    NYBBLE_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const int index = first + i;
+      if (index >= shape.rotary_dim) continue;
+      const bool leading = index < half;
+      const int partner = leading ? index + half : index - half;
+      const Floats2 turn = shared.turns[leading ? index : partner];
+      values[i] = values[i] * turn[0] +
+                  whole_head[partner % 8][partner / 8] * (leading ? -turn[1] : turn[1]);
+    }
+    if (key_head < 0) return store(source, pack_bf16x8(values));
+    write_cache(args.cache.keys, args.cache.key_scale, key_head, first, values);
+  }
+};
+
+}  // namespace
+
+void rope_cache(const Stream& queue, const RopeCacheArgs& args, Workspace /*workspace*/) {
+  const int heads = args.shape.query_heads + 2 * args.shape.kv_heads;
+  launch(queue, {args.rows, ceil_div(heads, RopeCacheKernel::kHeads)}, RopeCacheKernel{args});
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,248 @@
+// Sends tokens to experts, and adds up what comes back.
+//
+// A block routes a chunk of 32 tokens, and notes each expert's tokens as the bits of a word.
+// Counting those bits sorts the assignments, with no atomics in device memory and in the same order
+// every time. One chunk, which most decode steps are, takes one launch, and more take two.
+#include "kernels/catalog/gpu_geometry.h"
+#include "kernels/gpu/kernels.h"
+#include "kernels/gpu/linear_output.h"
+
+namespace nybble::gpu {
+namespace {
+
+// Ordered as the numbers are, and never 0.
+NYBBLE_DEVICE uint32_t rank_of(float logit) {
+  const uint32_t bits = logit == 0 ? 0 : float_bits(logit);
+  const uint32_t rank = bits >> 31 != 0 ? ~bits : bits | 0x80000000;
+  return rank == 0 ? 1 : rank;
+}
+
+NYBBLE_DEVICE float logit_of(uint32_t rank) {
+  return bits_float(rank >> 31 != 0 ? rank & 0x7FFFFFFF : ~rank);
+}
+
+struct Leader {
+  uint32_t rank;
+  int index;
+};
+
+// The first of the largest in ranks[kFirst, kFirst + kCount), by a knockout: a scan would be one
+// long chain.
+template <int kFirst, int kCount>
+NYBBLE_DEVICE Leader leader_of(const uint32_t* ranks) {
+  if constexpr (kCount == 1) {
+    return {ranks[kFirst], kFirst};
+  } else {
+    const Leader left = leader_of<kFirst, kCount / 2>(ranks);
+    const Leader right = leader_of<kFirst + kCount / 2, kCount / 2>(ranks);
+    return right.rank > left.rank ? right : left;
+  }
+}
+
+struct RouteKernel {
+  static constexpr int kThreads = 768;  // more would leave too few registers
+  static constexpr int kWaves = kThreads / kWaveLanes;
+  static constexpr int kMaxHeld = kMaxExperts / kWaveLanes;
+  static_assert(kMaxExperts < kThreads && kMaxTopK < kWaveLanes);
+  static_assert(kRouteChunk * (kMaxTopK + 1) <= kThreads);
+  struct Shared {
+    uint32_t members[kThreads];  // by expert, the chunk's tokens
+    int starts[kThreads];        // by expert, the place of the chunk's first
+    int wave_totals[2][kWaves];
+    int experts[kRouteChunk * (kMaxTopK + 1)];  // [token, slot]
+  };
+
+  RouteArgs args;
+  uint32_t* members;  // [chunks, experts]. Between two launches, args.places holds the experts
+  int chunks;
+  bool chooses;
+  bool sorts;
+
+  // By a wave. Lane s ends with slot s.
+  template <int kHeld>
+  NYBBLE_DEVICE void choose(Shared& shared, int token) const {
+    const RouteShape& shape = args.shape;
+    const int lane = thread_index() % kWaveLanes;
+    const int row = block_x() * kRouteChunk + token;
+    const float* logits = row_of(args.logits, row, args.stride);
+    uint32_t ranks[kHeld];
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      const int expert = i * kWaveLanes + lane;
+      ranks[i] = expert < shape.routed ? rank_of(logits[expert]) : 0;
+    }
+    int my_expert = shape.routed;
+    float my_logit = shape.shared ? logits[shape.routed] : 0;
+
+    for (int slot = 0; slot < shape.chosen; ++slot) {
+      const Leader mine = leader_of<0, kHeld>(ranks);
+      const uint32_t best = wave_max(mine.rank);
+      const int expert = ~wave_max(mine.rank == best ? ~(mine.index * kWaveLanes + lane) : 0);
+      NYBBLE_UNROLL
+      for (int i = 0; i < kHeld; ++i) ranks[i] = expert == i * kWaveLanes + lane ? 0 : ranks[i];
+      my_expert = lane == slot ? expert : my_expert;
+      my_logit = lane == slot ? logit_of(best) : my_logit;
+    }
+
+    const float top = shuffle(my_logit, 0);
+    const float weight = lane < shape.chosen ? fast_exp(my_logit - top) : 0;
+    float total = weight;
+    if (!shape.renormalized) {
+      NYBBLE_UNROLL
+      for (const uint32_t rank : ranks) total += rank != 0 ? fast_exp(logit_of(rank) - top) : 0;
+    }
+    total = lane_sum(total);
+    if (lane >= shape.slots()) return;
+    args.shares[row * shape.slots() + lane] =
+        lane < shape.chosen ? weight / total : sigmoid(my_logit);
+    shared.experts[token * shape.slots() + lane] = my_expert;
+    shared_add(&shared.members[my_expert], 1U << token);
+  }
+
+  // The sums of `values` over the threads before this one, and over all.
+  NYBBLE_DEVICE static void scan(Shared& shared, const int (&values)[2], int (&before)[2],
+                                 int (&all)[2]) {
+    const int lane = thread_index() % kWaveLanes;
+    const int wave = thread_index() / kWaveLanes;
+    NYBBLE_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      int sum = values[i];
+      NYBBLE_UNROLL
+      for (int distance = 1; distance < kWaveLanes; distance *= 2) {
+        const int earlier = shuffle(sum, greater(lane - distance, 0));
+        sum += lane >= distance ? earlier : 0;
+      }
+      if (lane == kWaveLanes - 1) shared.wave_totals[i][wave] = sum;
+      before[i] = sum - values[i];
+      all[i] = 0;
+    }
+    block_sync();
+    NYBBLE_UNROLL
+    for (int i = 0; i < 2 * (kMaxHeld + 1); ++i) {
+      const int total = shared.wave_totals[i % 2][i / 2];
+      before[i % 2] += i / 2 < wave ? total : 0;
+      all[i % 2] += total;
+    }
+  }
+
+  // A thread per expert, and then one per assignment.
+  NYBBLE_DEVICE void sort(Shared& shared, int assignments) const {
+    const int expert = thread_index();
+    const int experts = args.shape.experts();
+    int count = 0;
+    int earlier = 0;
+    if (chunks == 1) {
+      count = count_ones(shared.members[expert]);
+    } else if (expert < experts) {
+      NYBBLE_UNROLL_BY(8)
+      for (int chunk = 0; chunk < chunks; ++chunk) {
+        const int in_chunk = count_ones(members[chunk * experts + expert]);
+        count += in_chunk;
+        earlier += chunk < block_x() ? in_chunk : 0;
+      }
+    }
+    int before[2];
+    int all[2];
+    scan(shared, {count, ceil_div(count, kRunRows)}, before, all);
+    shared.starts[expert] = before[0] + earlier;
+    if (block_x() == 0) {
+      ExpertRun* run = args.runs + before[1];
+      for (int done = 0; done < count; done += kRunRows) {
+        *run++ = {expert, before[0] + done, lesser(kRunRows, count - done)};
+      }
+      for (int i = all[1] + thread_index(); i < args.shape.runs(args.rows); i += kThreads) {
+        args.runs[i] = {};
+      }
+    }
+    block_sync();
+
+    if (thread_index() >= assignments) return;
+    const int token = thread_index() / args.shape.slots();
+    const int chosen = shared.experts[thread_index()];
+    const int place =
+        shared.starts[chosen] + count_ones(shared.members[chosen] & ((1U << token) - 1));
+    chunk_places()[thread_index()] = place;
+    args.sources[place] = block_x() * kRouteChunk + token;
+  }
+
+  NYBBLE_DEVICE int32_t* chunk_places() const {
+    return args.places + block_x() * kRouteChunk * args.shape.slots();
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const int tokens = lesser(kRouteChunk, args.rows - block_x() * kRouteChunk);
+    const int assignments = tokens * args.shape.slots();
+    const int index = thread_index();
+    const int experts = args.shape.experts();
+    shared.members[index] = 0;
+    block_sync();
+    pdl_wait();
+
+    if (chooses) {
+      for (int token = index / kWaveLanes; token < tokens; token += kWaves) {
+        if (args.shape.routed <= kMaxExperts / 2) {
+          choose<kMaxHeld / 2>(shared, token);
+        } else {
+          choose<kMaxHeld>(shared, token);
+        }
+      }
+    } else {
+      if (index < experts) shared.members[index] = members[block_x() * experts + index];
+      if (index < assignments) shared.experts[index] = chunk_places()[index];
+    }
+    block_sync();
+    if (sorts) return sort(shared, assignments);
+    if (index < experts) members[block_x() * experts + index] = shared.members[index];
+    if (index < assignments) chunk_places()[index] = shared.experts[index];
+  }
+};
+
+// A thread per token and eight columns.
+struct CombineKernel {
+  static constexpr int kThreads = 64;
+  static constexpr int kAtOnce = 9;  // slots whose loads overlap
+  using Shared = NoShared;
+
+  CombineArgs args;
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    pdl_wait();
+    const int col = (block_y() * kThreads + thread_index()) * 8;
+    if (col >= args.cols) return;
+    const int slots = args.shape.slots();
+    const float* residual = row_of(args.residual, block_x(), args.stride) + col;
+    const Floats4 before[2] = {load<Floats4>(residual), load<Floats4>(residual + 4)};
+    float sums[8] = {};
+    for (int first = 0; first < slots; first += kAtOnce) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int index = block_x() * slots + lesser(first + i, slots - 1);
+        const float share = first + i < slots ? args.shares[index] : 0;
+        const auto outputs =
+            load<Words4>(row_of(args.outputs, args.places[index], args.stride) + col);
+        NYBBLE_UNROLL
+        for (int j = 0; j < 8; ++j) sums[j] += share * bf16_at(outputs, j);
+      }
+    }
+    NYBBLE_UNROLL
+    for (int j = 0; j < 8; ++j) sums[j] += before[j / 4][j % 4];
+    const EpilogueWriter writer{args.residual, args.stride, args.rows, args.cols,
+                                LinearOutput::f32};
+    writer.write_run(block_x(), col, sums, true);
+  }
+};
+
+}  // namespace
+
+void route(const Stream& queue, const RouteArgs& args, Workspace workspace) {
+  const int chunks = ceil_div(args.rows, kRouteChunk);
+  auto* members = static_cast<uint32_t*>(workspace.data);
+  launch(queue, {chunks}, RouteKernel{args, members, chunks, true, chunks == 1});
+  if (chunks > 1) launch(queue, {chunks}, RouteKernel{args, members, chunks, false, true});
+}
+
+void combine(const Stream& queue, const CombineArgs& args, Workspace /*workspace*/) {
+  launch(queue, {args.rows, ceil_div(args.cols, 8 * CombineKernel::kThreads)}, CombineKernel{args});
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,147 @@
+// Operations on one row of activations at a time: the norm, the gated activation, FP8 rounding,
+// and rearranging.
+#include "kernels/gpu/input_coding.h"
+#include "kernels/gpu/kernels.h"
+
+namespace nybble::gpu {
+namespace {
+
+// The first 6144 columns stay in registers between the two passes.
+struct NormKernel {
+  static constexpr int kThreads = 256;
+  static constexpr int kHeld = 6;
+  static constexpr int kBlocksPerProcessor = 3;
+  using Shared = RowSquares<kThreads>;
+
+  NormArgs args;
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const int held_cols = lesser(args.cols / 4, kHeld * kThreads) * 4;
+    const auto column = [](int i) { return (i * kThreads + thread_index()) * 4; };
+    Floats4 weights[kHeld] = {};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      if (column(i) < held_cols) weights[i] = load<Floats4>(args.weight + column(i));
+    }
+    pdl_wait();
+
+    const float* x = norm_input(args, block_x());
+    Floats4 values[kHeld] = {};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      if (column(i) < held_cols) values[i] = load<Floats4>(x + column(i));
+    }
+    float squares = 0;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeld * 4; ++i) squares += values[i / 4][i % 4] * values[i / 4][i % 4];
+    for (int col = held_cols + thread_index(); col < args.cols; col += kThreads) {
+      squares += x[col] * x[col];
+    }
+
+    shared.add(squares);
+    block_sync();
+    const float scale = shared.scale(args);
+
+    Bf16* out = row_of(args.out, block_x(), args.stride);
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      if (column(i) >= held_cols) break;
+      store(out + column(i), normed_quad(values[i], scale, weights[i]));
+    }
+    for (int col = held_cols + thread_index(); col < args.cols; col += kThreads) {
+      out[col] = round_bf16(x[col] * scale * args.weight[col]);
+    }
+  }
+};
+
+struct SwigluKernel {
+  static constexpr int kThreads = 256;
+  using Shared = NoShared;
+
+  SwigluArgs args;
+  int up_stride;
+  int vector_cols;  // leading columns that may move eight at a time
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    pdl_wait();
+    const Bf16* gate = row_of(args.gate, block_x(), args.stride);
+    const Bf16* up = row_of(args.up, block_x(), up_stride);
+    Bf16* out = row_of(args.out, block_x(), args.stride);
+    for (int col = thread_index() * 8; col < vector_cols; col += kThreads * 8) {
+      const auto gates = load<Words4>(gate + col);
+      const auto ups = load<Words4>(up + col);
+      float products[8];
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8; ++i) products[i] = silu(bf16_at(gates, i)) * bf16_at(ups, i);
+      store(out + col, pack_bf16x8(products));
+    }
+    for (int col = vector_cols + thread_index(); col < args.cols; col += kThreads) {
+      out[col] = round_bf16(silu(to_float(gate[col])) * to_float(up[col]));
+    }
+  }
+};
+
+struct RearrangeKernel {
+  static constexpr int kThreads = 256;
+  using Shared = NoShared;
+
+  RearrangeArgs args;
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    const int col = lesser(block_y() * kThreads + thread_index(), args.cols - 1);
+    const int source = args.sources[col];
+    const float factor = args.factors[col];
+    pdl_wait();
+    if (block_y() * kThreads + thread_index() >= args.cols) return;
+    row_of(args.out, block_x(), args.stride)[col] =
+        round_bf16(to_float(row_of(args.x, block_x(), args.stride)[source]) * factor);
+  }
+};
+
+struct RowMajorCoder {
+  uint8_t* out;
+  int cols;
+
+  NYBBLE_DEVICE void operator()(int token, int col, float (&values)[kStepCols]) const {
+    Words4 bytes = {};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kStepCols; i += 2) {
+      bytes[i / 4] |= pack_e4m3x2(values[i], values[i + 1]) << i % 4 * 8;
+    }
+    store(row_of(out, token, cols) + col, bytes);
+  }
+};
+
+}  // namespace
+
+void norm(const Stream& queue, const NormArgs& args, Workspace /*workspace*/) {
+  launch(queue, {args.rows}, NormKernel{args});
+}
+
+void swiglu_strided(const Stream& queue, const SwigluArgs& args, int up_stride) {
+  const bool aligned =
+      is_vector_aligned(args.gate) && is_vector_aligned(args.up) && is_vector_aligned(args.out);
+  launch(queue, {args.rows}, SwigluKernel{args, up_stride, aligned ? args.cols / 8 * 8 : 0});
+}
+
+void swiglu(const Stream& queue, const SwigluArgs& args, Workspace /*workspace*/) {
+  swiglu_strided(queue, args, args.stride);
+}
+
+void rearrange(const Stream& queue, const RearrangeArgs& args, Workspace /*workspace*/) {
+  launch(queue, {args.rows, ceil_div(args.cols, RearrangeKernel::kThreads)}, RearrangeKernel{args});
+}
+
+void quantize_input(const Stream& queue, const LinearArgs& args, uint8_t* out) {
+  const int cols = args.weight->desc.cols;
+  launch(queue, {args.rows},
+         InputKernel<RowMajorCoder>{TokenRuns(args, args.rows),
+                                    norm_of(args),
+                                    args.weight->input_scale,
+                                    1,
+                                    cols,
+                                    nullptr,
+                                    {out, cols}});
+}
+
+}  // namespace nybble::gpu

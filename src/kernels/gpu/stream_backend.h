@@ -1,0 +1,227 @@
+// What the CUDA and HIP back ends share: one stream, its memory and its graphs.
+//
+// The two runtimes differ in a prefix, which the platform's NYBBLE_API(name) adds, and in the four
+// functions of a Runtime: allocate_pinned, free_pinned, and a graph's instantiate and upload.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <exception>
+#include <utility>
+
+#include "base/host.h"
+#include "device/backend.h"
+#include "kernels/gpu/pack.h"
+
+namespace nybble::gpu {
+
+template <auto kDestroy>
+struct Destroy {
+  template <class T>
+  void operator()(T* handle) const {
+    static_cast<void>(kDestroy(handle));
+  }
+};
+template <class Handle, auto kDestroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<kDestroy>>;
+
+inline constexpr size_t kStagingBytes = size_t{32} << 20;
+
+// Page-locked host memory that copies pass through.
+template <class Runtime>
+class Staging {
+ public:
+  Staging() {
+    void* memory = nullptr;
+    check(Runtime::allocate_pinned(&memory, kStagingBytes), "allocate page-locked host memory");
+    memory_.reset(memory);
+    NYBBLE_API(Event_t) event = nullptr;
+    check(NYBBLE_API(EventCreateWithFlags)(&event, NYBBLE_API(EventDisableTiming)),
+          "create an event");
+    sent_.reset(event);
+  }
+
+  // Waits until the last copy has left.
+  uint8_t* claim() {
+    check(NYBBLE_API(EventSynchronize)(sent_.get()), "finish a copy");
+    return static_cast<uint8_t*>(memory_.get());
+  }
+
+  void send(void* device, size_t bytes, NYBBLE_API(Stream_t) stream) {
+    check(NYBBLE_API(MemcpyAsync)(device, memory_.get(), bytes, NYBBLE_API(MemcpyHostToDevice),
+                                  stream),
+          "copy to the device");
+    check(NYBBLE_API(EventRecord)(sent_.get(), stream), "record an event");
+  }
+
+ private:
+  Owned<void*, Runtime::free_pinned> memory_;
+  Owned<NYBBLE_API(Event_t), NYBBLE_API(EventDestroy)> sent_;
+};
+
+template <class Runtime>
+class StreamGraph final : public CapturedGraph {
+ public:
+  StreamGraph(NYBBLE_API(Graph_t) graph, NYBBLE_API(Stream_t) stream) : stream_(stream) {
+    NYBBLE_API(GraphExec_t) executable = nullptr;
+    check(Runtime::instantiate(&executable, graph), "instantiate a graph");
+    executable_.reset(executable);
+    check(Runtime::upload(executable, stream), "upload a graph");
+  }
+
+  void replay() override {
+    check(NYBBLE_API(GraphLaunch)(executable_.get(), stream_), "launch a graph");
+  }
+
+ private:
+  NYBBLE_API(Stream_t) stream_;
+  Owned<NYBBLE_API(GraphExec_t), NYBBLE_API(GraphExecDestroy)> executable_;
+};
+
+template <class Runtime>
+class StreamBackend : public Backend {
+ public:
+  const DeviceInfo& device() const override { return device_; }
+  const std::vector<NamedLauncher>& launchers() const override { return launchers_; }
+  void bind_thread() override { check(NYBBLE_API(SetDevice)(index_), "select the device"); }
+
+  size_t free_bytes() override {
+    // There the driver reports Linux's MemFree, which counts the page cache as used.
+    if (device_.unified) return std::min(available_memory(), device_.memory_bytes);
+    size_t free = 0;
+    size_t total = 0;
+    check(NYBBLE_API(MemGetInfo)(&free, &total), "measure its free memory");
+    return free;
+  }
+
+  DeviceMemory allocate(size_t bytes) override {
+    void* memory = nullptr;
+    const auto status = NYBBLE_API(Malloc)(&memory, bytes);
+    if (status == NYBBLE_API(ErrorMemoryAllocation)) {
+      static_cast<void>(NYBBLE_API(GetLastError)());
+      fail(
+          "{} cannot allocate {} MiB with {} MiB free; lower --gpu-memory-utilization, or stop "
+          "other programs that use it",
+          device_.name, bytes >> 20, free_bytes() >> 20);
+    }
+    check(status, "allocate memory");
+    return {static_cast<std::byte*>(memory),
+            [](std::byte* pointer) { static_cast<void>(NYBBLE_API(Free)(pointer)); }};
+  }
+
+  DeviceMemory allocate_on_host(size_t bytes) override {
+    void* memory = nullptr;
+    if (Runtime::allocate_pinned(&memory, bytes) == NYBBLE_API(Success)) {
+      return {static_cast<std::byte*>(memory),
+              [](std::byte* pointer) { static_cast<void>(Runtime::free_pinned(pointer)); }};
+    }
+    // WSL2 limits page-locked memory. Copies to ordinary memory are only slower.
+    static_cast<void>(NYBBLE_API(GetLastError)());
+    return {new std::byte[bytes], [](std::byte* pointer) { delete[] pointer; }};
+  }
+
+  void upload(void* device, const void* host, size_t bytes) override {
+    for (size_t done = 0; done < bytes; done += kStagingBytes) {
+      const size_t count = std::min(kStagingBytes, bytes - done);
+      Staging<Runtime>& staging = next_staging();
+      std::memcpy(staging.claim(), static_cast<const uint8_t*>(host) + done, count);
+      staging.send(static_cast<uint8_t*>(device) + done, count, queue_.stream);
+    }
+  }
+
+  void download(void* host, const void* device, size_t bytes) override {
+    if (bytes == 0) return synchronize();
+    for (size_t done = 0; done < bytes; done += kStagingBytes) {
+      const size_t count = std::min(kStagingBytes, bytes - done);
+      uint8_t* staged = next_staging().claim();
+      check(NYBBLE_API(MemcpyAsync)(staged, static_cast<const uint8_t*>(device) + done, count,
+                                    NYBBLE_API(MemcpyDeviceToHost), queue_.stream),
+            "copy from the device");
+      synchronize();
+      std::memcpy(static_cast<uint8_t*>(host) + done, staged, count);
+    }
+  }
+
+  void copy(void* to, const void* from, size_t bytes) override {
+    check(NYBBLE_API(MemcpyAsync)(to, from, bytes, NYBBLE_API(MemcpyDefault), queue_.stream),
+          "copy memory");
+  }
+
+  void fill(void* device, int byte, size_t bytes) override {
+    check(NYBBLE_API(MemsetAsync)(device, byte, bytes, queue_.stream), "fill memory");
+  }
+
+  void synchronize() override {
+    check(NYBBLE_API(StreamSynchronize)(queue_.stream), "finish its work");
+  }
+
+  std::unique_ptr<CapturedGraph> capture(const std::function<void()>& work) override {
+    check(NYBBLE_API(StreamBeginCapture)(queue_.stream, NYBBLE_API(StreamCaptureModeThreadLocal)),
+          "start a graph");
+    std::exception_ptr failure;
+    try {
+      work();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    NYBBLE_API(Graph_t) graph = nullptr;
+    const auto status = NYBBLE_API(StreamEndCapture)(queue_.stream, &graph);
+    const Owned<NYBBLE_API(Graph_t), NYBBLE_API(GraphDestroy)> owner(graph);
+    if (failure) std::rethrow_exception(failure);
+    check(status, "finish a graph");
+    return std::make_unique<StreamGraph<Runtime>>(graph, queue_.stream);
+  }
+
+ protected:
+  // The calling thread has selected device `index`.
+  StreamBackend(int index, DeviceInfo device, PackSlab* pack)
+      : device_(std::move(device)), index_(index), pack_slab_(pack) {
+    check(NYBBLE_API(StreamCreateWithFlags)(&queue_.stream, NYBBLE_API(StreamNonBlocking)),
+          "create a stream");
+    stream_.reset(queue_.stream);
+    queue_.num_sms = device_.num_sms;
+  }
+
+  void add(const std::vector<NamedLauncher>& more) {
+    launchers_.insert(launchers_.end(), more.begin(), more.end());
+  }
+
+  DeviceInfo device_;
+  Stream queue_;
+
+ private:
+  void write_layout(const HostWeight& weight, Layout layout, void* destination,
+                    Workspace scratch) override {
+    for (const Slab& slab :
+         cut_slabs(weight.desc, layout, std::min(kStagingBytes, scratch.bytes))) {
+      Staging<Runtime>& staging = next_staging();
+      gather_slab(weight, slab, staging.claim());
+      staging.send(scratch.data, slab.bytes(), queue_.stream);
+      pack_slab_(queue_, weight.desc, slab, static_cast<const uint8_t*>(scratch.data), destination);
+    }
+    // Kernels fetch weights before they wait for earlier kernels, but never before a fill.
+    fill(scratch.data, 0, 1);
+  }
+
+  Staging<Runtime>& next_staging() { return staging_[++staging_turn_ % 2]; }
+
+  int index_;
+  PackSlab* pack_slab_;
+  Owned<NYBBLE_API(Stream_t), NYBBLE_API(StreamDestroy)> stream_;
+  Staging<Runtime> staging_[2];  // one fills while the other is copied
+  unsigned staging_turn_ = 0;
+  std::vector<NamedLauncher> launchers_;
+};
+
+// The body of a library's OpenBackend function.
+template <class Concrete>
+Backend* open_or_explain(int device_index, std::string* reason) {
+  try {
+    return new Concrete(device_index);
+  } catch (const std::exception& error) {
+    *reason = error.what();
+    return nullptr;
+  }
+}
+
+}  // namespace nybble::gpu

@@ -1,0 +1,171 @@
+// What the two attention kernels share.
+//
+// The products are transposed, S^T = K Q^T and O^T = V^T P^T. A lane then has one query, its scores
+// are the next product's operand as they lie, and the softmax seldom looks at another lane. The
+// order of a head's elements is free as long as both operands follow it, so it is the order in
+// which wide loads of the cache arrive.
+#pragma once
+
+#include "kernels/gpu/kv_cache.h"
+#include "kernels/hip/cdna/operands.h"
+
+namespace nybble::gpu::cdna {
+
+// 16 cached tokens as A operands.
+template <int kDim, KvType kType>
+struct CacheTile {
+  static constexpr bool kFp8 = kType == KvType::e4m3;
+  static constexpr int kElementBytes = kFp8 ? 1 : 2;
+  static constexpr float kRestore = kFp8 ? kE4m3Restore : 1;
+  static constexpr int kSteps = kDim / 16;  // products for the scores, and tiles of the output
+  // Elements in a load.
+  static constexpr int kKeyPiece = 16 / kElementBytes;
+  static constexpr int kValuePiece = kKeyPiece < kSteps ? kKeyPiece : kSteps;
+
+  // The first of this lane's four elements in a step.
+  NYBBLE_DEVICE static int key_element(int step) {
+    return (4 * step / kKeyPiece * 4 + lane_quarter()) * kKeyPiece + 4 * step % kKeyPiece;
+  }
+  NYBBLE_DEVICE static int value_element(int tile, int row) {
+    return (tile / kValuePiece * 16 + row) * kValuePiece + tile % kValuePiece;
+  }
+
+  // The tokens from `first` on. Token `last` stands in for those past it, which may be unwritten.
+  struct Place {
+    size_t page_offset;
+    int first;
+    int last;
+
+    template <class Piece>
+    NYBBLE_DEVICE Piece fetch(const void* cache, int token, int element) const {
+      const uint32_t within = lesser(first + token, last) * kDim + element;
+      return load<Piece>(CachedOctet<kType>::address(cache, page_offset) + within * kElementBytes);
+    }
+  };
+  NYBBLE_DEVICE static Place place(const AttentionArgs& args, const SequenceSpan& sequence,
+                                   int kv_head, int first, int last) {
+    const int page = lesser(first, last) / kKvBlockTokens;
+    return {cache_offset(args.shape, args.batch.pages[sequence.table_offset + page], kv_head, 0),
+            first - page * kKvBlockTokens, last - page * kKvBlockTokens};
+  }
+
+  struct Keys {
+    Words4 pieces[4 * kSteps / kKeyPiece];
+
+    NYBBLE_DEVICE void fetch(const KvCache& cache, const Place& place) {
+      NYBBLE_UNROLL
+      for (int step = 0; step < kSteps; step += kKeyPiece / 4) {
+        pieces[4 * step / kKeyPiece] =
+            place.template fetch<Words4>(cache.keys, lane_row(), key_element(step));
+      }
+    }
+    NYBBLE_DEVICE Words2 operand(int step) const {
+      if constexpr (kFp8) {
+        const uint32_t word = pieces[step / 4][step % 4];
+        return cut_to_operand({{reduced_e4m3(word, 0), reduced_e4m3(word, 1), reduced_e4m3(word, 2),
+                                reduced_e4m3(word, 3)}});
+      } else {
+        return {{pieces[step / 2][step % 2 * 2], pieces[step / 2][step % 2 * 2 + 1]}};
+      }
+    }
+  };
+
+  struct Values {
+    using Piece = Vector<uint32_t, kValuePiece * kElementBytes / 4>;
+    Piece pieces[kSteps / kValuePiece][4];
+
+    NYBBLE_DEVICE void fetch(const KvCache& cache, const Place& place) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4 * kSteps / kValuePiece; ++i) {
+        pieces[i / 4][i % 4] =
+            place.template fetch<Piece>(cache.values, 4 * lane_quarter() + i % 4,
+                                        value_element(i / 4 * kValuePiece, lane_row()));
+      }
+    }
+    NYBBLE_DEVICE Words2 operand(int tile) const {
+      const auto& tokens = pieces[tile / kValuePiece];
+      const int index = tile % kValuePiece;
+      if constexpr (kFp8) {
+        const auto of = [&](int e) { return reduced_e4m3(tokens[e][index / 4], index % 4); };
+        return cut_to_operand({{of(0), of(1), of(2), of(3)}});
+      } else {
+        return column_operand(tokens, index);
+      }
+    }
+  };
+
+  NYBBLE_DEVICE static void fetch_query(const Bf16* query, Words2 (&operands)[kSteps]) {
+    NYBBLE_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      operands[step] = load<Words2>(query + key_element(step));
+    }
+  }
+};
+
+// Hides the tokens after `last`, in tiles that start at token `first`.
+template <int kTiles>
+NYBBLE_DEVICE void mask_after(Floats4 (&scores)[kTiles], int first, int last) {
+  const int visible = last - first - 4 * lane_quarter();
+  NYBBLE_UNROLL
+  for (int i = 0; i < 4 * kTiles; ++i) {
+    if (i / 4 * 16 + i % 4 > visible) scores[i / 4][i % 4] = -INFINITY;
+  }
+}
+
+// The softmax of 16 queries, each on four lanes.
+template <int kDim>
+struct Running {
+  // Weights may grow to 2^kSlack before the outputs are shrunk, which makes that rare.
+  static constexpr float kSlack = 8;
+
+  Floats4 outputs[kDim / 16] = {};
+  float base = -INFINITY;  // the base-2 logit that has weight 1
+  float lane_total = 0;
+
+  // The first call has a visible token for every query.
+  template <int kTiles>
+  NYBBLE_DEVICE void weigh(const Floats4 (&scores)[kTiles], float scale,
+                           Words2 (&operands)[kTiles]) {
+    float top = scores[0][0];
+    NYBBLE_UNROLL
+    for (int i = 1; i < 4 * kTiles; ++i) top = fmaxf(top, scores[i / 4][i % 4]);
+    top *= scale;
+    if (any_lane(top > base + kSlack)) {
+      top = fmaxf(top, shuffle_xor(top, 16));
+      top = fmaxf(top, shuffle_xor(top, 32));
+      // A query keeps its base until it needs another, so its result depends on no other query.
+      rebase(top > base + kSlack ? top : base);
+    }
+    NYBBLE_UNROLL
+    for (int tile = 0; tile < kTiles; ++tile) {
+      Floats4 weights;
+      NYBBLE_UNROLL
+      for (int r = 0; r < 4; ++r) {
+        weights[r] = fast_exp2(scores[tile][r] * scale - base);
+        lane_total += weights[r];
+      }
+      operands[tile] = round_to_operand(weights);
+    }
+  }
+
+  NYBBLE_DEVICE void rebase(float higher) {
+    const float shrink = fast_exp2(base - higher);
+    base = higher;
+    lane_total *= shrink;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kDim / 4; ++i) outputs[i / 4][i % 4] *= shrink;
+  }
+
+  NYBBLE_DEVICE float total() const {
+    const float half = lane_total + shuffle_xor(lane_total, 16);
+    return half + shuffle_xor(half, 32);
+  }
+
+  // Four neighbouring elements, from value_element(tile, 4q + r) on. `tile` is a multiple of 4.
+  NYBBLE_DEVICE Floats4 neighbours(int tile, int r, float factor) const {
+    return {{outputs[tile][r] * factor, outputs[tile + 1][r] * factor,
+             outputs[tile + 2][r] * factor, outputs[tile + 3][r] * factor}};
+  }
+};
+
+}  // namespace nybble::gpu::cdna

@@ -1,0 +1,1 @@
+nybble_layer(selftest nybble_catalog nybble_ops)

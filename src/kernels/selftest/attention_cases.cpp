@@ -1,0 +1,259 @@
+// The cases of rope_cache and attention.
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "kernels/selftest/batches.h"
+#include "kernels/selftest/cases.h"
+#include "ops/reference.h"
+
+namespace nybble::conformance {
+namespace {
+
+// A cache as matrices with a row for each token of each head, so a fault's row gives its place.
+struct CacheBuffers {
+  CacheBuffers(const AttentionShape& shape, int pages, Trial& trial)
+      : shape(shape),
+        keys(add(trial, "keys", pages)),
+        values(add(trial, "values", pages)),
+        key_scale(shape.kv_type == KvType::e4m3 ? 0.023F : 1),
+        value_scale(shape.kv_type == KvType::e4m3 ? 0.011F : 1) {}
+
+  size_t row(int cache_slot, int kv_head) const {
+    return reference::cache_index(shape, cache_slot, kv_head) / shape.head_dim;
+  }
+  KvCache at(const Addresses& at) const { return {at(keys), at(values), key_scale, value_scale}; }
+
+  AttentionShape shape;
+  Buffer& keys;
+  Buffer& values;
+  float key_scale;
+  float value_scale;
+
+ private:
+  Buffer& add(Trial& trial, const char* name, int pages) const {
+    return trial.add_matrix(name, shape.kv_type == KvType::bf16 ? Type::bf16 : Type::e4m3,
+                            pages * shape.kv_heads * kKvBlockTokens, shape.head_dim, 0);
+  }
+};
+
+void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& qkv,
+                 const CacheBuffers& cache) {
+  const AttentionShape& shape = args.shape;
+  const int half = shape.rotary_dim / 2;
+  const std::vector<reference::Sum> rotated = reference::rope(args);
+  for (int row = 0; row < args.rows; ++row) {
+    const reference::Sum* x = &rotated[size_t{1} * row * shape.width()];
+    // Each of the two terms may be rounded after the norm, and again after its weight. An error in
+    // the angle, or in its sine and cosine, moves an element in proportion to its pair's length.
+    const auto error = [&](int head_column, int i) {
+      const reference::Sum* head = x + head_column;
+      const double rounding = 2 * std::sqrt(2.0) * precision.operand * head[i].spread;
+      if (i >= shape.rotary_dim) return rounding;
+      const double angle = double{args.frequencies[i % half]} * args.positions[row];
+      return rounding + (precision.angle * angle + 0x1p-18) *
+                            std::hypot(head[i % half].value, head[i % half + half].value);
+    };
+    for (int i = 0; i < shape.head_dim; ++i) {
+      for (int column = 0; column < shape.key_column(); column += shape.query_pitch()) {
+        qkv.expect(row, column + i, x[column + i].value, error(column, i));
+      }
+      for (int head = 0; head < shape.kv_heads; ++head) {
+        const int column = shape.key_column() + head * shape.head_dim;
+        const double key = x[column + i].value / cache.key_scale;
+        const double value =
+            x[shape.value_column() + head * shape.head_dim + i].value / cache.value_scale;
+        // On its way to E4M3 a key may pass through BF16.
+        const double narrowing = shape.kv_type == KvType::e4m3 ? precision.operand : 0;
+        const size_t entry = cache.row(args.slot_mapping[row], head);
+        cache.keys.expect(entry, i, key,
+                          error(column, i) / cache.key_scale + narrowing * std::abs(key));
+        cache.values.expect(entry, i, value, 0x1p-22 * std::abs(value));
+      }
+    }
+  }
+}
+
+void prepare_rope(const AttentionShape& shape, int rows, bool normed, Trial& trial, Random& random,
+                  const Precision& precision) {
+  const int pages = rows / kKvBlockTokens + 2;
+  const CacheBuffers cache(shape, pages, trial);
+  Buffer& qkv = trial.add_matrix("qkv", Type::bf16, rows, shape.width(), 8);
+  std::vector<int32_t> position_list(rows);
+  for (int row = 0; row < rows; ++row) {
+    // Some values saturate an E4M3 cache, and in every third row epsilon matters.
+    qkv.set_normal(row, shape.width(), random, row % 3 == 2 ? 0.003F : 2);
+    position_list[row] = row % 2 == 1 ? row / 2 : random.below(row % 4 == 0 ? 262144 : 4096);
+  }
+  std::vector<int32_t> slot_list = random.permutation(pages * kKvBlockTokens);
+  slot_list.resize(rows);
+  std::vector<float> frequency_list(shape.rotary_dim / 2);
+  for (size_t j = 0; j < frequency_list.size(); ++j) {
+    frequency_list[j] = std::pow(1e7F, -2.0F * static_cast<float>(j) / shape.rotary_dim);
+  }
+
+  Buffer& positions = trial.add_array("positions", position_list);
+  Buffer& slots = trial.add_array("cache_slots", slot_list);
+  Buffer& frequencies = trial.add_array("frequencies", frequency_list);
+  Buffer& query_norm = trial.add_normal("query_norm", shape.head_dim, random, 0.4F, 1);
+  Buffer& key_norm = trial.add_normal("key_norm", shape.head_dim, random, 0.4F, 1);
+  trial.size.rows = rows;
+  trial.args = [&, cache, rows, normed](const Addresses& at) {
+    RopeCacheArgs args{cache.shape,   at(qkv),   qkv.stride(),    rows,
+                       at(positions), at(slots), at(frequencies), at(query_norm),
+                       at(key_norm),  1e-5F,     cache.at(at)};
+    if (!normed) args.query_norm = args.key_norm = nullptr;
+    return args;
+  };
+  expect_rope(trial.on_host<RopeCacheArgs>(), precision, qkv, cache);
+}
+
+// `score_size` is the standard deviation of the scaled scores.
+void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float score_size,
+                       Trial& trial, Random& random, const Precision& precision) {
+  const StagedBatch batch(spec, trial, random);
+  const CacheBuffers cache(shape, batch.pages, trial);
+  const int outputs = shape.query_heads * shape.head_dim;
+  Buffer& qkv = trial.add_matrix("qkv", Type::bf16, batch.end_row() + 1, shape.width(), 8);
+  Buffer& out = trial.add_matrix("out", Type::bf16, batch.end_row() + 1, outputs, 8);
+
+  // The keys and values in qkv stay poisoned: attention reads those in the cache.
+  for (int row = spec.first_row; row < batch.end_row(); ++row) {
+    for (int column = 0; column < shape.key_column(); ++column) {
+      const bool is_gate = column % shape.query_pitch() >= shape.head_dim;
+      qkv.set(row, column, random.normal() * (is_gate ? 1.5F : score_size));
+    }
+  }
+  for (const SequenceSpan& span : batch.spans) {
+    for (int token = 0; token < span.context_len + span.rows; ++token) {
+      const int page = batch.page_tables[span.table_offset + token / kKvBlockTokens];
+      for (int head = 0; head < shape.kv_heads; ++head) {
+        const size_t entry = cache.row(page * kKvBlockTokens + token % kKvBlockTokens, head);
+        cache.keys.set_normal(entry, shape.head_dim, random, 1 / cache.key_scale);
+        cache.values.set_normal(entry, shape.head_dim, random, 1 / cache.value_scale);
+      }
+    }
+  }
+  trial.args = [&, batch, cache](const Addresses& at) {
+    return AttentionArgs{cache.shape,  batch.at(at), at(qkv),     qkv.stride(),
+                         cache.at(at), at(out),      out.stride()};
+  };
+
+  // Softmax weights are rounded as operands, and carry the FP32 error of scores of up to four
+  // deviations. Their sum may be that of the rounded ones, and a gated head may be rounded before
+  // its gate, whose sigmoid is approximate.
+  const double weight_error = precision.operand + 4 * score_size * 0x1p-20;
+  const std::vector<reference::Sum> expected = reference::attention(trial.on_host<AttentionArgs>());
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const size_t row = spec.first_row + i / outputs;
+    const size_t column = i % outputs;
+    double relative_error = weight_error;
+    if (shape.gated) {
+      const size_t gate = column + (column / shape.head_dim + 1) * shape.head_dim;
+      relative_error +=
+          precision.operand + precision.sigmoid / reference::sigmoid(qkv.get(row, gate));
+    }
+    const auto [value, spread] = expected[i];
+    out.expect(row, column, value,
+               kRoundingDeviations * weight_error * spread + relative_error * std::abs(value));
+  }
+}
+
+std::string shape_name(const AttentionShape& shape) {
+  return format_text("h{}x{}-d{}{}-{}", shape.kv_heads, shape.query_heads / shape.kv_heads,
+                     shape.head_dim, shape.gated ? "-gated" : "",
+                     shape.kv_type == KvType::bf16 ? "bf16" : "fp8");
+}
+
+Case make_rope(const AttentionShape& shape, int rows, bool normed) {
+  return {format_text("{}-rot{}-r{}{}", shape_name(shape), shape.rotary_dim, rows,
+                      normed ? "-normed" : ""),
+          {.op = Op::rope_cache, .attention = shape},
+          rows,
+          rows < 100,
+          std::bind_front(prepare_rope, shape, rows, normed)};
+}
+
+constexpr float kOrdinaryScores = 1.5F;
+// One or two keys decide, the running maximum moves often, and a plain exp would overflow.
+constexpr float kPeakedScores = 32;
+
+Case make_attention(const AttentionShape& shape, const BatchSpec& batch, bool quick,
+                    float score_size = kOrdinaryScores) {
+  return {format_text("{}-{}{}", shape_name(shape), batch.name,
+                      score_size == kPeakedScores ? "-peaked" : ""),
+          {.op = Op::attention, .attention = shape},
+          batch.longest(),
+          quick,
+          std::bind_front(prepare_attention, shape, batch, score_size)};
+}
+
+// Query heads, KV heads, head size, rotary size, gated; each with both cache types.
+std::vector<AttentionShape> every_shape() {
+  std::vector<AttentionShape> shapes;
+  for (AttentionShape shape : std::initializer_list<AttentionShape>{{6, 1, 256, 64, true},
+                                                                    {8, 2, 128, 128, false},
+                                                                    {9, 3, 64, 64, false},
+                                                                    {6, 2, 80, 20, true},
+                                                                    {16, 1, 64, 32, true},
+                                                                    {2, 2, 256, 256, false},
+                                                                    {3, 3, 128, 32, true},
+                                                                    {4, 2, 24, 24, false}}) {
+    shapes.push_back(shape);
+    shape.kv_type = KvType::e4m3;
+    shapes.push_back(shape);
+  }
+  return shapes;
+}
+
+constexpr AttentionShape kFullWidth{24, 4, 256, 64, true};
+
+}  // namespace
+
+Case rope_case(const Problem& problem, int rows) {
+  return make_rope(problem.attention, rows, rows > 1);
+}
+
+Case attention_case(const Problem& problem, int rows) {
+  return make_attention(problem.attention,
+                        {format_text("r{}", rows), {{1, rows == 1 ? 600 : 0}, {rows, 61}}, 1},
+                        true);
+}
+
+void add_rope_cases(std::vector<Case>& cases) {
+  for (const AttentionShape& shape : every_shape()) {
+    cases.push_back(make_rope(shape, 1, shape.gated));
+    cases.push_back(make_rope(shape, 9, !shape.gated));
+    cases.push_back(make_rope(shape, 130, shape.gated));
+  }
+  cases.push_back(make_rope(kFullWidth, 40, true));
+}
+
+void add_attention_cases(std::vector<Case>& cases) {
+  const BatchSpec edges{"decode-edges", {{1, 0}, {1, 62}, {1, 63}, {1, 64}, {1, 299}}, 3};
+  const BatchSpec uneven{"decode-1000+2", {{1, 999}, {1, 1}}};
+  const BatchSpec lone{"decode-5000", {{1, 4999}}};
+  const BatchSpec few{"ragged-short", {{2, 0}, {1, 70}, {7, 60}}, 2};
+  const BatchSpec small{"ragged-small", {{3, 0}, {67, 30}}, 1};
+  const BatchSpec ragged{"ragged", {{1, 200}, {64, 0}, {17, 120}, {65, 64}, {130, 37}}, 5};
+  int turn = 0;
+  for (const AttentionShape& shape : every_shape()) {
+    // The BF16 and E4M3 forms of a shape take turns at the costlier batches.
+    const bool first_half = (turn + turn / 2) % 2 == 0;
+    cases.push_back(make_attention(shape, edges, true));
+    cases.push_back(make_attention(shape, uneven, false, kPeakedScores));
+    cases.push_back(make_attention(shape, few, true));
+    cases.push_back(make_attention(shape, small, turn < 8 && first_half,
+                                   first_half ? kOrdinaryScores : kPeakedScores));
+    cases.push_back(make_attention(shape, first_half ? lone : decode_batch(40, 300, 0), false));
+    if (!first_half || turn < 4) cases.push_back(make_attention(shape, ragged, false));
+    ++turn;
+  }
+  cases.push_back(make_attention(kFullWidth, lone, false));
+  cases.push_back(make_attention(kFullWidth, decode_batch(40, 300, 1), false));
+  cases.push_back(make_attention(kFullWidth, small, false));
+  cases.push_back(make_attention({2, 1, 256, 64, true}, {"prefill-700", {{700, 0}}}, false));
+  cases.push_back(make_attention({4, 1, 128, 128}, {"prefill-late", {{40, 3000}}}, false));
+}
+
+}  // namespace nybble::conformance

@@ -1,0 +1,44 @@
+// Ragged batches for the attention and gated_delta cases.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/selftest/trial.h"
+
+namespace nybble::conformance {
+
+struct BatchSpec {
+  struct Sequence {
+    int rows;
+    int context_len;
+  };
+  std::string name;
+  std::vector<Sequence> sequences;
+  int first_row = 0;
+
+  int longest() const;
+};
+
+// `count` sequences of one row, whose pasts are 0, 1, 2 and then scattered below `past_limit`.
+BatchSpec decode_batch(int count, int past_limit, int first_row);
+
+// A batch in a trial's buffers. Pages and state slots are shuffled, and some belong to nobody.
+struct StagedBatch {
+  StagedBatch(const BatchSpec& spec, Trial& trial, Random& random);
+
+  Batch at(const Addresses& addresses) const;
+  int end_row() const { return batch_.first_row + batch_.rows; }
+
+  std::vector<SequenceSpan> spans;
+  std::vector<int32_t> page_tables;
+  int pages = 0;
+  int slots = 0;
+
+ private:
+  Batch batch_;
+  const Buffer* span_buffer_;
+  const Buffer* page_buffer_;
+};
+
+}  // namespace nybble::conformance

@@ -1,0 +1,244 @@
+#include "kernels/selftest/conformance.h"
+
+#include <algorithm>
+#include <deque>
+#include <future>
+#include <set>
+#include <thread>
+
+#include "base/error.h"
+#include "kernels/catalog/kernel_fault.h"
+#include "kernels/selftest/cases.h"
+
+namespace nybble {
+namespace conformance {
+
+// On a GPU any intermediate may pass through BF16, as it does in transformers, and a sigmoid may
+// come from tanh.approx. The CPU stays in FP32, and its figure allows for thousands of steps.
+Precision precision_of(const KernelInfo& kernel) {
+  Precision precision{
+      .operand = 0x1p-8, .sigmoid = 0x1p-11, .angle = 0x1p-23, .bf16_weights = true};
+  if (kernel.device == DeviceKind::cpu && kernel.matrix_unit != MatrixUnit::bf16) {
+    precision = {.operand = 0x1p-15, .sigmoid = 0x1p-20};
+  }
+  if (kernel.op == Op::linear && kernel.activation_bits == 8) {
+    precision.activations =
+        kernel.matrix_unit == MatrixUnit::int8 ? Activations::int8_groups : Activations::e4m3;
+  }
+  if (kernel.requantizes) precision.activations = Activations::requantized;
+  if (kernel.matrix_unit == MatrixUnit::fp4) {
+    constexpr Activations kSums[] = {Activations::nvfp4, Activations::nvfp4_twice,
+                                     Activations::nvfp4_thrice};
+    precision.activations = kSums[fp4_terms(kernel.activation_bits) - 1];
+  }
+  precision.rounds_products = kernel.rounds_products;
+  precision.takes_norm = kernel.takes_norm;
+  precision.takes_next = kernel.takes_next;
+  return precision;
+}
+
+namespace {
+
+// In the order of Op.
+constexpr struct {
+  void (*add_cases)(std::vector<Case>&);
+  Case (*ordinary_case)(const Problem&, int rows);
+} kOps[] = {
+    {add_embed_cases, embed_case},
+    {add_norm_cases, norm_case},
+    {add_linear_cases, linear_case},
+    {add_swiglu_cases, swiglu_case},
+    {add_rope_cases, rope_case},
+    {add_attention_cases, attention_case},
+    {add_delta_cases, delta_case},
+    {add_sample_cases, sample_case},
+    {add_rearrange_cases, rearrange_case},
+    {add_route_cases, route_case},
+    {add_expert_cases, expert_case},
+    {add_combine_cases, combine_case},
+    {add_delta_rule_cases, delta_rule_case},
+    {add_solve_tril_cases, solve_tril_case},
+    {add_verify_cases, verify_case},
+    {add_accept_cases, accept_case},
+    {add_advance_cases, advance_case},
+    {add_draft_input_cases, draft_input_case},
+};
+static_assert(std::size(kOps) == std::variant_size_v<OpArgs>);
+
+// Decode steps are replayed from graphs, and no step has more sequences than this in the cases.
+constexpr int kMaxGraphRows = 64;
+
+std::unique_ptr<Trial> prepare(const Case& one, const Precision& precision) {
+  auto trial = std::make_unique<Trial>();
+  Random random(one.name);
+  one.prepare(*trial, random, precision);
+  return trial;
+}
+
+CheckResult check(Backend& backend, const KernelInfo& kernel, const Case& one, const Trial& trial,
+                  Repeat repeat) {
+  const Findings findings = run_trial(backend, kernel, one.problem, trial, repeat);
+  return {std::string(kernel.name), one.name, findings.detail.empty(), findings.worst_error,
+          findings.detail};
+}
+
+// Keeps the remainder, on which a kernel's tails and refusals depend.
+int shrink(int size, int whole_part, int period) {
+  return std::min(size, whole_part + size % period);
+}
+
+// A case, and the kernels that share one preparation of it.
+struct Job {
+  const Case* one;
+  Precision precision;
+  std::vector<const KernelInfo*> kernels;
+};
+
+bool serves(const KernelInfo& kernel, const Case& one, const DeviceInfo& device) {
+  return kernel.op == one.problem.op && kernel.min_tokens <= one.rows &&
+         one.rows <= kernel.max_tokens && !refusal(kernel, one.problem, device);
+}
+
+std::vector<const KernelInfo*> runnable_kernels(const Backend& backend,
+                                                const ConformanceOptions& options) {
+  const DeviceInfo& device = backend.device();
+  std::vector<const KernelInfo*> kernels;
+  for (const KernelInfo& kernel :
+       options.kernels.empty() ? kernels_for(device.kind) : options.kernels) {
+    if (!options.excluded.empty() && kernel.name.find(options.excluded) != std::string::npos)
+      continue;
+    const bool fits = (kernel.needs & ~device.features) == 0 &&
+                      kernel.shared_bytes <= device.shared_bytes_per_block;
+    if (fits && backend.find_launcher(kernel.name) != nullptr) kernels.push_back(&kernel);
+  }
+  return kernels;
+}
+
+std::vector<Job> list_jobs(const std::vector<Case>& cases,
+                           const std::vector<const KernelInfo*>& kernels, const DeviceInfo& device,
+                           const ConformanceOptions& options) {
+  std::vector<Job> jobs;
+  for (const Case& one : cases) {
+    if (options.quick && !one.quick) continue;
+    for (const KernelInfo* kernel : kernels) {
+      const std::string name = format_text("{}/{}", kernel->name, one.name);
+      if (name.find(options.filter) == std::string::npos || !serves(*kernel, one, device)) continue;
+      const Precision precision = precision_of(*kernel);
+      auto job = std::find_if(jobs.begin(), jobs.end(), [&](const Job& other) {
+        return other.one == &one && other.precision == precision;
+      });
+      if (job == jobs.end()) job = jobs.insert(job, {&one, precision, {}});
+      job->kernels.push_back(kernel);
+    }
+  }
+  return jobs;
+}
+
+}  // namespace
+}  // namespace conformance
+
+using namespace conformance;
+
+std::string describe(const CheckResult& result) {
+  return format_text("{}  {}/{}  worst {:.3g}{}{}", result.passed ? "ok  " : "FAIL", result.kernel,
+                     result.case_name, result.worst_error, result.detail.empty() ? "" : "  ",
+                     result.detail);
+}
+
+Problem self_check_problem(const Problem& problem) {
+  Problem small = problem;
+  small.weight.cols = shrink(problem.weight.cols, 1280, 256);
+  for (int& rows : small.weight.part_rows) rows = shrink(rows, 128, 128);
+  if (problem.op == Op::swiglu || problem.op == Op::rearrange || problem.op == Op::combine) {
+    small.cols = shrink(problem.cols, 1280, 256);
+  }
+  if (problem.op == Op::expert_linear) {
+    small.route.routed = std::min(problem.route.routed, 3);
+    small.route.chosen = std::min(problem.route.chosen, 2);
+    small.weight.experts = small.route.experts();
+  }
+  if (problem.op == Op::solve_tril) small.cols = std::min(problem.cols, kLargestTriangle);
+  if (problem.op == Op::sample) small.cols = shrink(problem.cols, 8192, 256);
+  if (const AttentionShape& shape = problem.attention; shape.kv_heads > 2) {
+    small.attention.kv_heads = 2;
+    small.attention.query_heads = 2 * shape.query_heads / shape.kv_heads;
+  }
+  if (const DeltaShape& shape = problem.delta; shape.key_heads > 2) {
+    small.delta = {2, 2 * shape.value_heads / shape.key_heads};
+  }
+  return small;
+}
+
+CheckResult check_kernel(Backend& backend, const KernelInfo& kernel, const Problem& problem) {
+  if (const auto refused = refusal(kernel, problem, backend.device())) {
+    return {std::string(kernel.name), "self-check", false, 0, refused->reason};
+  }
+  Problem small = self_check_problem(problem);
+  if (refusal(kernel, small, backend.device())) small = problem;
+
+  // Its fewest rows, and enough more for a ragged second tile where it takes that many.
+  CheckResult result;
+  for (const int rows :
+       std::set{kernel.min_tokens, std::min(kernel.max_tokens, kernel.min_tokens + 66)}) {
+    const Case one = kOps[static_cast<int>(problem.op)].ordinary_case(small, rows);
+    const double earlier = result.worst_error;
+    result = check(backend, kernel, one, *prepare(one, precision_of(kernel)), Repeat::never);
+    result.worst_error = std::max(result.worst_error, earlier);
+    if (!result.passed) break;
+  }
+  return result;
+}
+
+ConformanceSummary run_conformance(Backend& backend, const ConformanceOptions& options,
+                                   const std::function<void(const CheckResult&)>& on_result) {
+  std::vector<Case> cases;
+  for (const auto& op : kOps) op.add_cases(cases);
+  const std::vector<const KernelInfo*> kernels = runnable_kernels(backend, options);
+  const std::vector<Job> jobs = list_jobs(cases, kernels, backend.device(), options);
+  size_t checks = 0;
+  for (const Job& job : jobs) checks += job.kernels.size();
+  if (options.on_start) options.on_start(checks);
+
+  ConformanceSummary summary;
+  const auto report = [&](const CheckResult& result) {
+    ++(result.passed ? summary.passed : summary.failed);
+    on_result(result);
+  };
+
+  // Other threads prepare the next few trials while this one runs kernels.
+  const size_t ahead = options.threads > 0
+                           ? options.threads
+                           : std::clamp(std::thread::hardware_concurrency(), 1U, 32U);
+  std::deque<std::future<std::unique_ptr<Trial>>> pending;
+  std::set<const KernelInfo*> checked;
+  auto next = jobs.begin();
+  for (const Job& job : jobs) {
+    for (; next != jobs.end() && pending.size() < ahead; ++next) {
+      pending.push_back(
+          std::async(std::launch::async, prepare, std::cref(*next->one), next->precision));
+    }
+    const std::unique_ptr<Trial> trial = pending.front().get();
+    pending.pop_front();
+    const Repeat repeat = trial->size.rows <= kMaxGraphRows ? Repeat::graph : Repeat::launch;
+    for (const KernelInfo* kernel : job.kernels) {
+      try {
+        report(check(backend, *kernel, *job.one, *trial, repeat));
+      } catch (const KernelFault& fault) {
+        report({std::string(kernel->name), job.one->name, false, 0,
+                format_text(
+                    "{}. No more can be checked in this process; --exclude {} checks the others",
+                    fault.what(), kernel->name)});
+        return summary;
+      }
+      checked.insert(kernel);
+    }
+  }
+
+  for (const KernelInfo* kernel : kernels) {
+    if (options.quick || !options.filter.empty() || checked.contains(kernel)) continue;
+    report({std::string(kernel->name), "any", false, 0, "it declines every case of the suite"});
+  }
+  return summary;
+}
+
+}  // namespace nybble

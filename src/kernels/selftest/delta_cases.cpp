@@ -1,0 +1,291 @@
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "kernels/selftest/batches.h"
+#include "kernels/selftest/cases.h"
+#include "ops/reference_speculation.h"
+
+namespace nybble::conformance {
+namespace {
+
+struct DeltaSpec {
+  DeltaShape shape;
+  BatchSpec batch;
+  bool parallel_keys = false;  // the triangular system is then at its worst
+};
+
+// Heads take turns: ordinary decay, almost none, and so fast that exp(-sum) overflows FP32.
+std::vector<float> decay_rates(int heads, Random& random) {
+  constexpr float kRates[] = {-0.1F, -2e-4F, -16};
+  std::vector<float> rates(heads);
+  for (int head = 0; head < heads; ++head) rates[head] = kRates[head % 3] * random.uniform(0.5F, 1);
+  return rates;
+}
+
+// Fills the inputs and the state of one sequence.
+void set_sequence(const DeltaSpec& spec, const SequenceSpan& span, Buffer& qkvz, Buffer& ab,
+                  Buffer& ring, Buffer& state, Random& random) {
+  const DeltaShape& shape = spec.shape;
+  std::vector<float> shared(shape.key_column());
+  for (float& value : shared) value = random.normal();
+  const auto set_row = [&](Buffer& buffer, size_t row, int cols) {
+    buffer.set_normal(row, cols, random);
+    for (int i = 0; spec.parallel_keys && i < shape.key_column(); ++i) {
+      buffer.set(row, i, shared[i] + 0.5F * random.normal());
+      buffer.set(row, shape.key_column() + i, shared[i] + 0.05F * random.normal());
+    }
+  };
+
+  for (int position = std::max(0, span.context_len - kConvWidth + 1); position < span.context_len;
+       ++position) {
+    set_row(ring, span.state_index * kConvWidth + position % kConvWidth, shape.channels());
+  }
+  for (int row = span.first_row; row < span.first_row + span.rows; ++row) {
+    set_row(qkvz, row, shape.width());
+    ab.set_normal(row, 2 * shape.value_heads, random, 1.5F);
+    if (row % 50 == 7) ab.set(row, random.below(shape.value_heads), 100);  // exp(a) overflows
+  }
+  const int state_rows = shape.value_heads * kDeltaHeadDim;
+  for (int i = 0; span.context_len > 0 && i < state_rows; ++i) {
+    state.set_normal(span.state_index * state_rows + i, kDeltaHeadDim, random, 0.1F);
+  }
+}
+
+// The next step reads the last three positions. The ring's other row is the kernel's business.
+void expect_ring(const SequenceSpan& span, int channels, const Buffer& qkvz, Buffer& ring) {
+  const int end = span.context_len + span.rows;
+  for (int age = 1; age <= kConvWidth; ++age) {
+    const int position = end - age;
+    const size_t row = span.state_index * kConvWidth + (position + kConvWidth) % kConvWidth;
+    for (int c = 0; c < channels; ++c) {
+      if (age == kConvWidth || position < 0) {
+        ring.allow_anything(row, c);
+      } else if (position >= span.context_len) {
+        ring.expect_exactly(row, c, qkvz.get(span.first_row + position - span.context_len, c));
+      }
+    }
+  }
+}
+
+// The buffers of one layer, with the inputs and the state of each sequence filled in.
+struct StagedLayer {
+  StagedLayer(const DeltaSpec& spec, Trial& trial, Random& random)
+      : shape(spec.shape),
+        outputs(shape.value_heads * kDeltaHeadDim),
+        batch(spec.batch, trial, random),
+        qkvz(trial.add_matrix("qkvz", Type::bf16, batch.end_row() + 1, shape.width(), 8)),
+        ab(trial.add_matrix("ab", Type::f32, batch.end_row() + 1, 2 * shape.value_heads, 1)),
+        conv(trial.add_normal("conv_weight", shape.conv_slot_elements(), random, 0.5F, 0)),
+        rate(trial.add_array("decay_rate", decay_rates(shape.value_heads, random))),
+        bias(trial.add_normal("dt_bias", shape.value_heads, random, 0.5F, 0)),
+        weight(trial.add_normal("norm_weight", kDeltaHeadDim, random, 0.3F, 1)),
+        ring(trial.add_matrix("conv_state", Type::bf16, batch.slots * kConvWidth, shape.channels(),
+                              0)),
+        state(trial.add_matrix("state", Type::f32, batch.slots * outputs, kDeltaHeadDim, 0)),
+        out(trial.add_matrix("out", Type::bf16, batch.end_row() + 1, outputs, 8)) {
+    for (const SequenceSpan& span : batch.spans)
+      set_sequence(spec, span, qkvz, ab, ring, state, random);
+  }
+
+  GatedDeltaArgs operator()(const Addresses& at) const {
+    return {shape,       batch.at(at), at(qkvz),  qkvz.stride(), at(ab),
+            ab.stride(), at(conv),     at(rate),  at(bias),      at(weight),
+            1e-5F,       at(ring),     at(state), at(out),       out.stride()};
+  }
+
+  void expect_outputs(int first_row, std::span<const reference::Sum> expected,
+                      const Precision& precision) const {
+    const double per_spread = kDeltaDeviations * precision.operand;
+    for (size_t i = 0; i < expected.size(); ++i) {
+      const size_t row = first_row + i / outputs;
+      const auto [value, spread] = expected[i];
+      // The norm's result and silu(z) may each be rounded, and the sigmoid in silu is approximate.
+      const double sigmoid = reference::sigmoid(qkvz.get(row, shape.channels() + i % outputs));
+      const double relative_error = 2 * precision.operand + precision.sigmoid / sigmoid;
+      out.expect(row, i % outputs, value, per_spread * spread + relative_error * std::abs(value));
+    }
+  }
+
+  void expect_state(int slot, const reference::Sum* element, double per_spread) const {
+    for (int i = 0; i < outputs; ++i) {
+      for (int j = 0; j < kDeltaHeadDim; ++j, ++element) {
+        state.expect(slot * outputs + i, j, element->value, per_spread * element->spread);
+      }
+    }
+  }
+
+  DeltaShape shape;
+  int outputs;
+  StagedBatch batch;
+  Buffer &qkvz, &ab, &conv, &rate, &bias, &weight, &ring, &state, &out;
+};
+
+void prepare_delta(const DeltaSpec& spec, Trial& trial, Random& random,
+                   const Precision& precision) {
+  const StagedLayer layer(spec, trial, random);
+  trial.args = layer;
+  const reference::DeltaResult expected = reference::gated_delta(trial.on_host<GatedDeltaArgs>());
+  layer.expect_outputs(spec.batch.first_row, expected.out, precision);
+  const reference::Sum* state = expected.state.data();
+  for (const SequenceSpan& span : layer.batch.spans) {
+    expect_ring(span, spec.shape.channels(), layer.qkvz, layer.ring);
+    layer.expect_state(span.state_index, state, kDeltaDeviations * precision.operand);
+    state += spec.shape.state_slot_elements();
+  }
+}
+
+// Rows to verify, and how many tokens of each sequence's past are only in the log.
+struct VerifySpec {
+  DeltaSpec rows;
+  std::vector<int> kept;
+};
+
+// Takes the kept tokens out of the ring, and makes up what they did to the state.
+void log_kept(const StagedLayer& layer, const VerifiedSpan& span, Buffer& inputs, Buffer& updates,
+              Random& random) {
+  const DeltaLogRow columns{layer.shape};
+  for (int t = 0; t < span.kept; ++t) {
+    updates.set_normal(span.kept_row + t, columns.decay(0), random, 0.2F);
+    for (int head = 0; head < layer.shape.value_heads; ++head) {
+      updates.set(span.kept_row + t, columns.decay(head), random.uniform(0.5F, 1));
+    }
+    inputs.set_normal(span.kept_row + t, layer.shape.channels(), random);
+  }
+  for (int age = 1; age <= kConvWidth && span.kept > 0; ++age) {
+    const int row =
+        span.state_index * kConvWidth + (span.context_len - age + kConvWidth) % kConvWidth;
+    for (int c = 0; c < layer.shape.channels(); ++c) {
+      if (age == kConvWidth || age > span.context_len) {
+        layer.ring.allow_anything(row, c);
+      } else if (age <= span.kept) {
+        inputs.set(span.kept_row + span.kept - age, c, layer.ring.get(row, c));
+        layer.ring.expect_exactly(row, c, layer.ring.get(row, c));
+        layer.ring.set(row, c, NAN);
+      }
+    }
+  }
+  for (int i = 0; span.context_len == span.kept && i < layer.outputs * kDeltaHeadDim; ++i) {
+    layer.state.set(span.state_index * layer.outputs + i / kDeltaHeadDim, i % kDeltaHeadDim, NAN);
+  }
+}
+
+void prepare_verify(const VerifySpec& spec, Trial& trial, Random& random,
+                    const Precision& precision) {
+  const StagedLayer layer(spec.rows, trial, random);
+  const DeltaShape& shape = layer.shape;
+  const int width = DeltaLogRow{shape}.width();
+  const int count = static_cast<int>(spec.kept.size());
+  constexpr int kEach = kMaxDrafts + 1;
+  Buffer& inputs = trial.add_matrix("inputs", Type::bf16, 2 * count * kEach, shape.channels(), 0);
+  Buffer& updates = trial.add_matrix("updates", Type::f32, 2 * count * kEach, width, 0);
+  const std::vector<int32_t> places = random.permutation(2 * count);
+  Buffer whole_ring = layer.ring;
+  std::vector<VerifiedSpan> spans;
+  for (int s = 0; s < count; ++s) {
+    const SequenceSpan& span = layer.batch.spans[s];
+    spans.push_back({span.first_row, span.rows, span.context_len, span.state_index,
+                     places[2 * s] * kEach, places[2 * s + 1] * kEach, spec.kept[s]});
+    log_kept(layer, spans.back(), inputs, updates, random);
+  }
+  Buffer& sequences = trial.add_array("verified", spans);
+  trial.args = [&, layer, count](const Addresses& at) {
+    return GatedDeltaVerifyArgs{layer(at), at(sequences), count, at(inputs), at(updates)};
+  };
+
+  const auto args = trial.on_host<GatedDeltaVerifyArgs>();
+  std::vector<float> whole_state(size_t{1} * layer.batch.slots * shape.state_slot_elements());
+  for (const VerifiedSpan& span : spans) {
+    const std::vector<reference::Sum> state = reference::state_with_kept(args, span);
+    if (span.kept > 0) layer.expect_state(span.state_index, state.data(), 0x1p-20);
+    std::ranges::transform(state, &whole_state[span.state_index * state.size()],
+                           [](const reference::Sum& sum) { return static_cast<float>(sum.value); });
+  }
+  GatedDeltaArgs plain = args.layer;
+  plain.state = whole_state.data();
+  plain.conv_state = reinterpret_cast<Bf16*>(whole_ring.bytes().data());
+  const reference::DeltaResult expected = reference::gated_delta(plain);
+  layer.expect_outputs(plain.batch.first_row, expected.out, precision);
+  const reference::Sum* update = expected.updates.data();
+  for (const VerifiedSpan& span : spans) {
+    for (int t = 0; t < span.rows; ++t, update += width) {
+      for (int c = 0; c < shape.channels(); ++c) {
+        inputs.expect_exactly(span.log_row + t, c, layer.qkvz.get(span.first_row + t, c));
+      }
+      // The log becomes the state, so no kernel may round it as it may an operand.
+      for (int i = 0; i < DeltaLogRow{shape}.decay(shape.value_heads); ++i) {
+        updates.expect(span.log_row + t, i, update[i].value, 0x1p-14 * update[i].spread);
+      }
+    }
+  }
+}
+
+Case make_verify(const VerifySpec& spec, bool quick) {
+  const DeltaShape& shape = spec.rows.shape;
+  return {format_text("h{}x{}-{}", shape.key_heads, shape.value_heads / shape.key_heads,
+                      spec.rows.batch.name),
+          {.op = Op::gated_delta_verify, .delta = shape},
+          1,
+          quick,
+          std::bind_front(prepare_verify, spec)};
+}
+
+Case make_delta(const DeltaSpec& spec, bool quick) {
+  return {format_text("h{}x{}-{}{}", spec.shape.key_heads,
+                      spec.shape.value_heads / spec.shape.key_heads, spec.batch.name,
+                      spec.parallel_keys ? "-parallel" : ""),
+          {.op = Op::gated_delta, .delta = spec.shape},
+          spec.batch.longest(),
+          quick,
+          std::bind_front(prepare_delta, spec)};
+}
+
+}  // namespace
+
+Case delta_case(const Problem& problem, int rows) {
+  return make_delta({problem.delta, {format_text("r{}", rows), {{1, 0}, {rows, 5}}, 1}}, true);
+}
+
+Case verify_case(const Problem& problem, int rows) {
+  const BatchSpec batch{format_text("r{}", rows), {{std::min(rows, kMaxDrafts + 1), 9}, {0, 5}}, 1};
+  return make_verify({{problem.delta, batch}, {2, 4}}, true);
+}
+
+void add_verify_cases(std::vector<Case>& cases) {
+  const BatchSpec ragged{"ragged", {{8, 0}, {1, 1}, {3, 2}, {0, 7}, {4, 70}, {0, 0}, {2, 9}}, 2};
+  for (const DeltaShape shape : {DeltaShape{3, 3}, DeltaShape{2, 4}, DeltaShape{1, 3}}) {
+    cases.push_back(make_verify({{shape, ragged}, {0, 1, 1, 3, 8, 0, 0}}, shape.key_heads == 1));
+    cases.push_back(make_verify({{shape, {"parallel", {{8, 30}}}, true}, {2}}, true));
+  }
+  cases.push_back(make_verify({{{16, 48}, {"three-drafts", {{4, 50}, {4, 51}}}}, {4, 1}}, false));
+}
+
+void add_delta_cases(std::vector<Case>& cases) {
+  const BatchSpec lone{"decode1", {{1, 5}}};
+  const BatchSpec few{"ragged-short", {{2, 0}, {3, 1}, {1, 2}, {2, 5}, {3, 0}, {1, 0}}, 2};
+  const BatchSpec small{"ragged-small", {{2, 1}, {65, 2}}, 1};
+  const BatchSpec ragged{"ragged", {{63, 0}, {1, 5}, {64, 1}, {3, 2}, {65, 5}, {200, 0}}, 3};
+  const BatchSpec whole{"prefill-128", {{128, 0}}};
+  const BatchSpec long_one{"prefill-1000", {{1000, 5}}};
+  for (const DeltaShape shape : {DeltaShape{3, 3}, DeltaShape{2, 4}, DeltaShape{1, 3}}) {
+    cases.push_back(make_delta({shape, lone}, true));
+    cases.push_back(make_delta({shape, decode_batch(6, 9, 3)}, true));
+    cases.push_back(make_delta({shape, few}, true));
+    cases.push_back(make_delta({shape, small}, shape.key_heads == 1));
+    cases.push_back(make_delta({shape, ragged}, false));
+    cases.push_back(make_delta({shape, whole, true}, false));
+  }
+  cases.push_back(make_delta({{1, 3}, long_one}, false));
+  cases.push_back(make_delta({{1, 3}, long_one, true}, false));
+  // No history may be lost, where it fades slowest and the triangles are hardest to solve.
+  cases.push_back(make_delta({{1, 2}, {"prefill-32k", {{32768, 0}}}, true}, false));
+  // More chunks than a kernel may hold at once, with a sequence on both sides of the cut.
+  BatchSpec crowded{"crowded", {62, {2, 1}}};
+  crowded.sequences.insert(crowded.sequences.end(), {{200, 0}, {70, 3}});
+  cases.push_back(make_delta({{1, 1}, crowded}, false));
+  cases.push_back(make_delta({{2, 6}, decode_batch(40, 300, 0)}, false));
+  cases.push_back(make_delta({{16, 48}, decode_batch(4, 9, 0)}, false));
+  cases.push_back(make_delta({{16, 48}, {"prefill-130", {{130, 70}}}}, false));
+}
+
+}  // namespace nybble::conformance

@@ -1,0 +1,1 @@
+nybble_layer(timing nybble_catalog nybble_ops)

@@ -1,0 +1,384 @@
+#include "kernels/timing/workload.h"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <span>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/catalog/layouts.h"
+#include "ops/reference.h"
+
+namespace nybble {
+namespace {
+
+constexpr size_t kRandomValues = 1'000'003;  // A prime keeps out of step with a matrix's rows.
+// For each array: twice the largest L2 of any GPU.
+constexpr size_t kRotatedBytes = size_t{256} << 20;
+constexpr size_t kAlignment = 256;
+constexpr float kE4m3Spread = 64;
+
+template <class T>
+std::vector<uint8_t> repeated_bytes(const std::vector<T>& values, size_t count) {
+  const std::span block(reinterpret_cast<const uint8_t*>(values.data()), sizeof(T) * values.size());
+  std::vector<uint8_t> bytes;
+  bytes.reserve(count + block.size());
+  while (bytes.size() < count) bytes.insert(bytes.end(), block.begin(), block.end());
+  return bytes;
+}
+
+// From about 2^-7 to 2^-6.
+std::vector<uint8_t> wide_scales(const RandomValues& values, const WeightFormat& format,
+                                 size_t count) {
+  std::vector<uint8_t> bytes = repeated_bytes(values.e2m1_pairs, count);
+  const size_t width = scale_bytes_per_row(format, 1);
+  for (size_t top = width - 1; top < count; top += width) {
+    bytes[top] = format.scale_type == ScaleType::f16 ? 0x20 | (bytes[top] & 3) : 0x3C;
+  }
+  return bytes;
+}
+
+// [tokens, slots]
+std::vector<int32_t> even_choices(const RouteShape& shape, int tokens, std::mt19937& random) {
+  std::vector<int32_t> order(shape.routed);
+  std::iota(order.begin(), order.end(), 0);
+  std::vector<int32_t> experts;
+  for (int token = 0; token < tokens; ++token) {
+    for (int slot = 0; slot < shape.chosen; ++slot) {
+      std::swap(order[slot], order[slot + random() % (shape.routed - slot)]);
+      experts.push_back(order[slot]);
+    }
+    if (shape.shared) experts.push_back(shape.routed);
+  }
+  return experts;
+}
+
+int stride_of(int cols) { return round_up(cols, kStrideMultiple); }
+
+}  // namespace
+
+RandomValues::RandomValues() {
+  std::mt19937 random(1);
+  std::normal_distribution<float> normal;
+  for (size_t i = 0; i < kRandomValues; ++i) {
+    const float value = normal(random);
+    floats.push_back(value);
+    halves.push_back(to_bf16(value));
+    e4m3.push_back(to_e4m3(value * kE4m3Spread));
+    e2m1_pairs.push_back(to_e2m1(value * 2) | to_e2m1(normal(random) * 2) << 4);
+    block_scales.push_back(to_e4m3(kE4m3Spread) + random() % 16);
+  }
+}
+
+struct Workload::Turn {
+  const LaunchShape& shape;
+  size_t rows;  // in all
+  Batch batch;
+  const SampleSettings* settings;
+  Routing routing;
+  size_t index;
+  size_t next_ring = 0;
+};
+
+bool Workload::supports(Op op) {
+  return op == Op::linear || op == Op::attention || op == Op::gated_delta || op == Op::sample ||
+         op == Op::route || op == Op::expert_linear || op == Op::combine || op == Op::delta_rule ||
+         op == Op::solve_tril;
+}
+
+Workload::Workload(Backend& backend, const RandomValues& values, Problem problem, Layout layout,
+                   const LaunchShape& largest)
+    : backend_(backend),
+      values_(values),
+      problem_(std::move(problem)),
+      rotated_bytes_(std::min(kRotatedBytes, backend.free_bytes() / 32)) {
+  if (!supports(problem_.op)) throw std::logic_error("no workload is written for this operation");
+  if (!problem_.weight.part_rows.empty()) pack_weights(layout);
+  turns(largest);  // This sizes the rings.
+}
+
+std::vector<OpArgs> Workload::turns(const LaunchShape& shape) {
+  const size_t rows = shape.size().rows;
+  const Batch batch = make_batch(shape);
+  const SampleSettings* settings =
+      problem_.op == Op::sample ? repeat(std::vector(rows, shape.sampling), rows) : nullptr;
+  const std::vector<Routing> routings = make_routings(static_cast<int>(rows));
+  std::vector<OpArgs> turns;
+  for (size_t index = 0; index < kTurns; ++index) {
+    Turn turn{shape, rows, batch, settings, routings[index % routings.size()], index};
+    turns.push_back(problem_.op == Op::linear        ? linear(turn)
+                    : problem_.op == Op::attention   ? attention(turn)
+                    : problem_.op == Op::gated_delta ? gated_delta(turn)
+                    : problem_.op == Op::delta_rule  ? delta_rule(turn)
+                    : problem_.op == Op::solve_tril  ? solve_tril(turn)
+                    : problem_.op == Op::sample      ? sample(turn)
+                    : problem_.op == Op::route       ? route(turn)
+                    : problem_.op == Op::combine     ? combine(turn)
+                                                     : expert_linear(turn));
+  }
+  return turns;
+}
+
+size_t Workload::copies_of(size_t bytes) const {
+  return std::min<size_t>(rotated_bytes_ / bytes + 1, kTurns);
+}
+
+std::byte* Workload::allocate(size_t bytes) {
+  return memory_.emplace_back(backend_.allocate(std::max<size_t>(bytes, 1))).get();
+}
+
+template <class T>
+T* Workload::repeat(const std::vector<T>& values, size_t count) {
+  auto* array = reinterpret_cast<T*>(allocate(sizeof(T) * count));
+  for (size_t done = 0; done < count; done += values.size()) {
+    backend_.upload(array + done, values.data(), sizeof(T) * std::min(values.size(), count - done));
+  }
+  return array;
+}
+
+template <class T>
+T* Workload::next_stretch(Turn& turn, const std::vector<T>* values, size_t count) {
+  const size_t step = round_up(sizeof(T) * count, kAlignment);
+  if (turn.next_ring == rings_.size()) {
+    const size_t bytes = step * copies_of(step);
+    std::byte* data = values != nullptr
+                          ? reinterpret_cast<std::byte*>(repeat(*values, bytes / sizeof(T)))
+                          : allocate(bytes);
+    if (values == nullptr) backend_.fill(data, 0, bytes);
+    rings_.push_back({data, bytes});
+  }
+  const Ring& ring = rings_[turn.next_ring++];
+  if (step > ring.bytes) throw std::logic_error("a launch is larger than its workload");
+  return reinterpret_cast<T*>(ring.data + turn.index % (ring.bytes / step) * step);
+}
+
+template <class T>
+T* Workload::input(Turn& turn, const std::vector<T>& values, size_t count) {
+  return next_stretch(turn, &values, count);
+}
+
+template <class T>
+T* Workload::output(Turn& turn, size_t count) {
+  return next_stretch<T>(turn, nullptr, count);
+}
+
+Batch Workload::make_batch(const LaunchShape& shape) {
+  const auto [rows, sequences, context] = shape.size();
+  const int pages = ceil_div(context, kKvBlockTokens);
+  std::vector<SequenceSpan> spans(sequences);
+  for (int i = 0; i < sequences; ++i) {
+    spans[i] = {i * shape.rows, shape.rows, shape.context_len, i, i * pages};
+  }
+  std::vector<int32_t> table(spans.size() * pages);
+  std::iota(table.begin(), table.end(), 0);
+  return {repeat(spans, spans.size()), repeat(table, table.size()), sequences, 0, rows, shape.rows};
+}
+
+// Few tokens read few experts, so each turn needs its own choice of them.
+std::vector<Workload::Routing> Workload::make_routings(int tokens) {
+  if (problem_.op != Op::expert_linear && problem_.op != Op::combine) return {{}};
+  const RouteShape& shape = problem_.route;
+  const size_t count = std::clamp(4 * kTurns / tokens, 1, kTurns);
+  // Of each routing, and a multiple of kAlignment bytes in each of the three arrays.
+  const size_t step = round_up(size_t{1} * tokens * shape.slots(), kAlignment / sizeof(int32_t));
+  std::mt19937 random(tokens);
+  reference::Assignments all;
+  const auto append = [step](auto& to, auto from) {
+    from.resize(step);
+    to.insert(to.end(), from.begin(), from.end());
+  };
+  for (size_t i = 0; i < count; ++i) {
+    const auto sorted = reference::sort_assignments(shape, even_choices(shape, tokens, random));
+    append(all.places, sorted.places);
+    append(all.sources, sorted.sources);
+    append(all.runs, sorted.runs);
+  }
+  const Routing first{repeat(all.places, count * step), repeat(all.sources, count * step),
+                      repeat(all.runs, count * step)};
+  std::vector<Routing> routings;
+  for (size_t at = 0; at < count * step; at += step) {
+    routings.push_back({first.places + at, first.sources + at, first.runs + at});
+  }
+  return routings;
+}
+
+void Workload::pack_weights(Layout layout) {
+  const WeightDesc& desc = problem_.weight;
+  const size_t rows = *std::max_element(desc.part_rows.begin(), desc.part_rows.end());
+  const size_t value_bytes = rows * value_bytes_per_row(desc.format, desc.cols);
+  const Element element = desc.format.element;
+  const bool four_bits = element == Element::e2m1 || element == Element::u4;
+  const std::vector<uint8_t> elements = four_bits ? repeated_bytes(values_.e2m1_pairs, value_bytes)
+                                        : element == Element::e4m3
+                                            ? repeated_bytes(values_.e4m3, value_bytes)
+                                            : repeated_bytes(values_.halves, value_bytes);
+  const size_t scale_bytes = rows * scale_bytes_per_row(desc.format, desc.cols);
+  const std::vector<uint8_t> scales = element == Element::e2m1 || scale_bytes == 0
+                                          ? repeated_bytes(values_.block_scales, scale_bytes)
+                                          : wide_scales(values_, desc.format, scale_bytes);
+  std::vector<uint8_t> zeros =
+      repeated_bytes(values_.e2m1_pairs, rows * zero_bytes_per_row(desc.format, desc.cols));
+  for (uint8_t& zero : zeros) zero &= 15;
+  const WeightPart part{elements.data(),       scales.data(), /*global_scale=*/1e-4F,
+                        /*input_scale=*/0.02F, nullptr,       zeros.data()};
+  const HostWeight weight{desc, std::vector(desc.experts * desc.part_rows.size(), part)};
+
+  const Workspace scratch{allocate(pack_scratch_bytes(layout)), pack_scratch_bytes(layout)};
+  const size_t step = round_up(packed_bytes(layout, desc), kAlignment);
+  const size_t copies = copies_of(step);
+  std::byte* data = allocate(copies * step);
+  for (size_t copy = 0; copy < copies; ++copy) {
+    weights_.push_back(backend_.pack(weight, layout, data + copy * step, scratch));
+  }
+}
+
+OpArgs Workload::linear(Turn& turn) {
+  const int x_stride = stride_of(problem_.weight.cols);
+  const int out_stride = stride_of(problem_.weight.outputs());
+  const size_t element_bytes = problem_.output == LinearOutput::bf16 ? sizeof(Bf16) : sizeof(float);
+  return LinearArgs{&weights_[turn.index % weights_.size()],
+                    input(turn, values_.halves, turn.rows * x_stride),
+                    x_stride,
+                    static_cast<int>(turn.rows),
+                    problem_.output,
+                    output<std::byte>(turn, turn.rows * out_stride * element_bytes),
+                    out_stride};
+}
+
+OpArgs Workload::attention(Turn& turn) {
+  const AttentionShape& shape = problem_.attention;
+  const size_t pages = ceil_div(turn.shape.size().context, kKvBlockTokens);
+  const size_t elements = turn.shape.sequences * pages * shape.page_elements();
+  const auto cache = [&]() -> void* {
+    if (shape.kv_type == KvType::bf16) return input(turn, values_.halves, elements);
+    return input(turn, values_.e4m3, elements);
+  };
+  const int width = shape.query_heads * shape.head_dim;
+  return AttentionArgs{shape,
+                       turn.batch,
+                       input(turn, values_.halves, turn.rows * shape.width()),
+                       shape.width(),
+                       {cache(), cache(), 1 / kE4m3Spread, 1 / kE4m3Spread},
+                       output<Bf16>(turn, turn.rows * width),
+                       width};
+}
+
+OpArgs Workload::gated_delta(Turn& turn) {
+  const DeltaShape& shape = problem_.delta;
+  const size_t slots = turn.shape.sequences;
+  const int ab_stride = stride_of(2 * shape.value_heads);
+  const int width = shape.value_heads * kDeltaHeadDim;
+  const std::vector<float> decay_rates(shape.value_heads, -0.05F);
+  return GatedDeltaArgs{shape,
+                        turn.batch,
+                        input(turn, values_.halves, turn.rows * shape.width()),
+                        shape.width(),
+                        input(turn, values_.floats, turn.rows * ab_stride),
+                        ab_stride,
+                        input(turn, values_.floats, shape.conv_slot_elements()),
+                        input(turn, decay_rates, shape.value_heads),
+                        input(turn, values_.floats, shape.value_heads),
+                        input(turn, values_.floats, kDeltaHeadDim),
+                        1e-6F,
+                        input(turn, values_.halves, slots * shape.conv_slot_elements()),
+                        input(turn, values_.floats, slots * shape.state_slot_elements()),
+                        output<Bf16>(turn, turn.rows * width),
+                        width};
+}
+
+OpArgs Workload::delta_rule(Turn& turn) {
+  const DeltaShape& shape = problem_.delta;
+  const int heads = shape.value_heads;
+  const size_t state_elements = size_t{1} * turn.shape.sequences * shape.state_slot_elements();
+  const auto vectors = [&](int width) {
+    return HeadVectors{input(turn, values_.halves, turn.rows * width), width};
+  };
+  const auto scalars = [&](float value) {
+    return HeadScalars{input(turn, std::vector(size_t{1} << 14, value), turn.rows * heads), heads};
+  };
+  return DeltaRuleArgs{
+      .key_heads = shape.key_heads,
+      .value_heads = heads,
+      .sequences = {.count = turn.shape.sequences, .rows = static_cast<int>(turn.rows)},
+      .q = vectors(shape.key_column()),
+      .k = vectors(shape.key_column()),
+      .v = vectors(heads * kDeltaHeadDim),
+      .g = scalars(-0.05F),
+      .beta = scalars(0.5F),
+      .scale = 0.1F,
+      .normalized = true,
+      .initial_state = input(turn, values_.floats, state_elements),
+      .final_state = output<float>(turn, state_elements),
+      .out = output<Bf16>(turn, turn.rows * heads * kDeltaHeadDim)};
+}
+
+OpArgs Workload::solve_tril(Turn& turn) {
+  const size_t elements = turn.rows * problem_.delta.value_heads * problem_.cols;
+  const bool f32 = problem_.output == LinearOutput::f32;
+  return SolveTrilArgs{problem_.delta.value_heads,
+                       problem_.cols,
+                       {.count = turn.shape.sequences, .rows = static_cast<int>(turn.rows)},
+                       input(turn, values_.floats, elements),
+                       output<std::byte>(turn, elements * (f32 ? sizeof(float) : sizeof(Bf16))),
+                       f32};
+}
+
+OpArgs Workload::sample(Turn& turn) {
+  const int stride = stride_of(problem_.cols);
+  return SampleArgs{input(turn, values_.floats, turn.rows * stride),
+                    stride,
+                    static_cast<int>(turn.rows),
+                    problem_.cols,
+                    turn.settings,
+                    nullptr,
+                    output<SampleResult>(turn, turn.rows)};
+}
+
+OpArgs Workload::route(Turn& turn) {
+  const RouteShape& shape = problem_.route;
+  const int stride = stride_of(shape.experts());
+  const auto tokens = static_cast<int>(turn.rows);
+  const size_t assignments = turn.rows * shape.slots();
+  return RouteArgs{shape,
+                   input(turn, values_.floats, turn.rows * stride),
+                   stride,
+                   tokens,
+                   output<float>(turn, assignments),
+                   output<int32_t>(turn, assignments),
+                   output<int32_t>(turn, assignments),
+                   output<ExpertRun>(turn, shape.runs(tokens))};
+}
+
+// As in a model, the gated weight gathers its input and the other does not.
+OpArgs Workload::expert_linear(Turn& turn) {
+  const WeightDesc& desc = problem_.weight;
+  const size_t assignments = turn.rows * problem_.route.slots();
+  const int x_stride = stride_of(desc.cols);
+  const int out_stride = stride_of(desc.outputs());
+  return ExpertLinearArgs{
+      problem_.route,
+      &weights_[turn.index % weights_.size()],
+      turn.routing.runs,
+      desc.gated ? turn.routing.sources : nullptr,
+      input(turn, values_.halves, (desc.gated ? turn.rows : assignments) * x_stride),
+      x_stride,
+      static_cast<int>(turn.rows),
+      output<Bf16>(turn, assignments * out_stride),
+      out_stride};
+}
+
+OpArgs Workload::combine(Turn& turn) {
+  const size_t assignments = turn.rows * problem_.route.slots();
+  const int stride = stride_of(problem_.cols);
+  return CombineArgs{problem_.route,
+                     input(turn, values_.floats, assignments),
+                     turn.routing.places,
+                     input(turn, values_.halves, assignments * stride),
+                     output<float>(turn, turn.rows * stride),
+                     static_cast<int>(turn.rows),
+                     problem_.cols,
+                     stride};
+}
+
+}  // namespace nybble

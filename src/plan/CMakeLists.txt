@@ -1,1 +1,0 @@
-nybble_layer(plan nybble_catalog)

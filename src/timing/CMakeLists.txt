@@ -1,1 +1,0 @@
-nybble_layer(timing nybble_backend nybble_ops)

@@ -1,2 +1,0 @@
-nybble_test(conformance nybble_conformance nybble_backends)
-set_source_files_properties(tensor_core_models.cpp PROPERTIES COMPILE_OPTIONS -O2)

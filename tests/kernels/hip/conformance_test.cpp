@@ -1,0 +1,75 @@
+// The kernels of an AMD card, from their own sources, against the conformance suite.
+#include "kernels/selftest/conformance.h"
+
+#include "kernels/hip/cdna/kernels.h"
+#include "kernels/hip/cdna_model.h"
+#include "support/test_support.h"
+
+namespace nybble::gpu::cdna {
+namespace {
+
+struct Subject {
+  std::string card;
+  std::string kernel;
+};
+
+// Only the matrix units differ between the cards.
+std::vector<Subject> subjects() {
+  std::vector<Subject> all;
+  for (const KernelInfo& kernel : hip_kernels()) {
+    if ((kernel.needs & kFp8Units) == 0) all.push_back({"mi250", std::string(kernel.name)});
+    if ((kernel.needs & kMfma) != 0) all.push_back({"mi300x", std::string(kernel.name)});
+  }
+  return all;
+}
+
+void expect_conformance(Backend& backend, const ConformanceOptions& options) {
+  const ConformanceSummary summary = run_conformance(
+      backend, options,
+      [](const CheckResult& result) { EXPECT_TRUE(result.passed) << describe(result); });
+  EXPECT_GT(summary.passed, 0) << options.filter;
+}
+
+class OnTheModel : public ::testing::TestWithParam<Subject> {};
+
+TEST_P(OnTheModel, Conforms) {
+  expect_conformance(*open_model(GetParam().card),
+                     {.filter = GetParam().kernel + "/", .quick = true});
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(subjects()), [](const auto& test) {
+  return test.param.kernel + "_" + test.param.card;
+});
+
+TEST(Gfx950, ReadsTheSameFp8BytesAsOcpCodes) {
+  const auto backend = open_model("mi300x");
+  arithmetic.fp8 = Fp8Codes::ocp;
+  expect_conformance(*backend, {.filter = "linear_mfma_fp8/", .quick = true});
+}
+
+// No quick case has scores that make a softmax change its base.
+TEST(Attention, FollowsPeakedScores) {
+  const auto backend = open_model("mi250");
+  expect_conformance(*backend, {.filter = "attention_mfma/h2x4-d128-bf16-ragged-small-peaked"});
+  expect_conformance(*backend, {.filter = "attention_mfma/h2x4-d128-fp8-decode-1000+2-peaked"});
+  DeviceInfo few_splits = backend->device();
+  few_splits.num_sms = 2;
+  ModelBackend small(few_splits, hip_launchers, kPackSlab);
+  expect_conformance(small, {.filter = "attention_mfma_decode/h2x4-d128-fp8-decode-1000+2-peaked"});
+}
+
+TEST(Groups, MayHaveMoreHeadsThanABlockTakes) {
+  const auto backend = open_model("mi250");
+  int checked = 0;
+  for (const KernelInfo& kernel : hip_kernels()) {
+    if (kernel.name != "attention_mfma_decode" && kernel.name != "gated_delta_mfma") continue;
+    const CheckResult result = check_kernel(
+        *backend, kernel, {.op = kernel.op, .attention = {38, 2, 64, 64}, .delta = {2, 10}});
+    EXPECT_TRUE(result.passed) << describe(result);
+    ++checked;
+  }
+  EXPECT_EQ(checked, 2);
+}
+
+}  // namespace
+}  // namespace nybble::gpu::cdna

@@ -1,0 +1,64 @@
+// Whole models on the software model of each card, against transformers.
+#include <nlohmann/json.hpp>
+
+#include <fstream>
+
+#include "engine/harness.h"
+#include "kernels/hip/cdna_model.h"
+
+namespace nybble::testing {
+namespace {
+
+using nlohmann::json;
+
+class EngineOnTheModel : public ::testing::TestWithParam<const char*> {
+ protected:
+  static Engine start(const std::filesystem::path& folder, bool at_16_bits) {
+    EngineOptions options = options_for(folder);
+    if (at_16_bits) {
+      options.activation_bits = 16;
+      options.kv_type = KvType::bf16;
+    }
+    options.max_num_seqs = 1;
+    options.max_num_batched_tokens = 128;
+    options.kv_cache_bytes = 4 << 20;
+    return {options, gpu::cdna::open_model(GetParam())};
+  }
+};
+
+// With the checkpoint's own precision: an FP8 cache and, on an MI300X, FP8 products where they pay.
+TEST_P(EngineOnTheModel, RunsTheSampleCheckpoint) {
+  REQUIRE_TEST_DATA();
+  const json expected = json::parse(std::ifstream(test_data() / "sample-checkpoint/expected.json"));
+  Engine engine = start(sample_checkpoint(), false);
+  EXPECT_LT(mean_logprob_error(engine, expected["ids"], expected["logprobs"], 70), 0.03);
+
+  const std::vector<Token> ids = expected["ids"];
+  std::vector<Token> continuation = expected["greedy_after_70"];
+  continuation.resize(4);
+  EXPECT_EQ(run(engine, greedy({ids.begin(), ids.begin() + 70}, 4)).tokens, continuation);
+}
+
+TEST_P(EngineOnTheModel, RunsLlamaInNvfp4) {
+  const auto folder = fixture("llama-nvfp4");
+  Engine engine = start(folder, true);
+  const json expected = json::parse(std::ifstream(folder / "expected.json"));
+  EXPECT_LT(mean_logprob_error(engine, expected["ids"], expected["logprobs"], 70), 0.04);
+}
+
+TEST_P(EngineOnTheModel, VerifiesDraftsFromTheMtpLayer) {
+  const auto folder = fixture("mtp/dense");
+  const std::vector<Token> ids = json::parse(std::ifstream(folder / "expected.json"))["ids"];
+  Request request = greedy({ids.begin(), ids.begin() + 9}, 12);
+  request.fixed_drafts = {.whole_vocabulary = true};
+  Engine engine = start(folder, true);
+  Engine cpu(options_for(folder));
+  EXPECT_EQ(run(engine, request).tokens, run(cpu, request).tokens);
+  EXPECT_GT(engine.stats().drafts.accepted, 3);
+}
+
+INSTANTIATE_TEST_SUITE_P(Card, EngineOnTheModel, ::testing::Values("mi250", "mi300x"),
+                         [](const auto& card) { return card.param; });
+
+}  // namespace
+}  // namespace nybble::testing

@@ -1,0 +1,126 @@
+// The model and the suite find the mistakes that an author without a card would make.
+#include "kernels/gpu/kernels.h"
+#include "kernels/hip/cdna/operands.h"
+#include "kernels/hip/cdna/weights/codec.h"
+#include "kernels/hip/cdna_model.h"
+#include "kernels/selftest/conformance.h"
+#include "support/test_support.h"
+
+namespace nybble::gpu::cdna {
+namespace {
+
+enum class Mistake { none, operand_lane, sum_lane, subnormal_weights };
+Mistake mistake;
+
+// A linear layer at its simplest: a wave per strip and token, on NVFP4 weights.
+struct SimpleKernel {
+  static constexpr int kThreads = kWaveLanes;
+  using Shared = NoShared;
+
+  Slices weight;
+  LinearArgs args;
+
+  // The lane of a slice that holds a row's 16 columns of a step.
+  static int holder(int row, int step) { return step % 8 / 2 * kStripRows + row; }
+
+  void operator()(Shared& /*shared*/) const {
+    constexpr TileCode kCode = TileCode::e2m1;
+    // The usual way to decode moves a code's bits into BF16's places, where 0.5 is subnormal.
+    const float shrink = mistake == Mistake::subnormal_weights ? 0x1p-126F : 1;
+    const float grow = mistake == Mistake::subnormal_weights ? 0x1p63F : 1;
+    const int strip = block_x();
+    const int q = lane_quarter();
+    const auto row_of_sum = [&](int r) {
+      return mistake == Mistake::sum_lane ? 4 * r + q : 4 * q + r;
+    };
+    Floats4 totals{};
+    for (int step = 0; step < args.weight->desc.cols / 16; ++step) {
+      const auto word = load<uint32_t>(weight.values<kCode>(strip, step / 8) +
+                                       word_offset(holder(lane_row(), step), step % 2 * 2 + q / 2));
+      const Bf16* x = row_of(args.x, block_y(), args.x_stride) + 16 * step +
+                      4 * (mistake == Mistake::operand_lane ? q ^ 1 : q);
+      Floats4 a;
+      Floats4 b;
+      for (int e = 0; e < 4; ++e) {
+        a[e] = e2m1_to_float(word >> (8 * e + q % 2 * 4) & 15) * shrink;
+        b[e] = to_float(x[e]) * grow;
+      }
+      Floats4 sums{};
+      mfma_bf16(sums, cut_to_operand(a), cut_to_operand(b));
+      for (int r = 0; r < 4; ++r) {
+        const uint8_t scale = weight.scales<kCode>(
+            strip, step / 8)[scales_offset(kCode, holder(row_of_sum(r), step)) + step % 2];
+        totals[r] += sums[r] / shrink / grow * e4m3_to_float(scale) / decoded_factor(kCode);
+      }
+    }
+    for (int r = 0; r < 4 && lane_row() == 0; ++r) {
+      const int row = strip * kStripRows + row_of_sum(r);
+      row_of(static_cast<float*>(args.out), block_y(), args.out_stride)[row] =
+          totals[r] * weight.global_scale(row);
+    }
+  }
+};
+
+void simple_linear(const Stream& queue, const LinearArgs& args, Workspace /*workspace*/) {
+  launch(queue, {args.weight->desc.rows() / kStripRows, args.rows},
+         SimpleKernel{Slices(*args.weight), args});
+}
+
+bool passes(Mistake made, std::string_view card) {
+  mistake = made;
+  const auto backend = open_model(
+      card, [](const Stream& queue) { return std::vector{bind("simple", queue, simple_linear)}; });
+  const CheckResult result =
+      check_kernel(*backend,
+                   {.name = "simple",
+                    .device = DeviceKind::hip,
+                    .layout = Layout::cdna_tiles,
+                    .matrix_unit = MatrixUnit::bf16,
+                    .max_tokens = 2},
+                   {.weight = {.format = kNvfp4A16Weights, .cols = 256, .part_rows = {32}},
+                    .output = LinearOutput::f32});
+  if (!result.passed) {
+    EXPECT_THAT(result.detail, ::testing::HasSubstr("wrong"));
+  }
+  return result.passed;
+}
+
+TEST(Suite, FailsAWrongLaneIndex) {
+  EXPECT_TRUE(passes(Mistake::none, "mi250"));
+  EXPECT_FALSE(passes(Mistake::operand_lane, "mi250"));
+  EXPECT_FALSE(passes(Mistake::sum_lane, "mi250"));
+}
+
+// It would fail too if the model flushed on the wrong card, on both or on neither.
+TEST(Suite, FailsSubnormalWeightsOnlyWhereTheyAreFlushed) {
+  EXPECT_TRUE(passes(Mistake::subnormal_weights, "mi300x"));
+  EXPECT_FALSE(passes(Mistake::subnormal_weights, "mi250"));
+}
+
+// The suite's caches hold too few subnormals for their loss to show.
+TEST(Fp8Cache, EveryCodeSurvivesAProductThatFlushes) {
+  arithmetic = {.flushes_products = true};
+  run_grid({}, {256}, kWaveLanes, 1, [](void* /*shared*/) {
+    const auto code = static_cast<uint8_t>(block_x());
+    const int byte = lane_row() % 4;
+    const uint32_t word = (0xA5C3E19FU & ~(0xFFU << 8 * byte)) | uint32_t{code} << 8 * byte;
+    Floats4 sums{};
+    mfma_bf16(sums, cut_to_operand({{lane_quarter() == 0 ? kE4m3Restore : 0}}),
+              cut_to_operand({{reduced_e4m3(word, byte)}}));
+    if (!e4m3_is_nan(code)) {
+      EXPECT_EQ(sums[0], e4m3_to_float(code)) << int{code};
+    }
+  });
+}
+
+TEST(Model, ReportsAProductThatSomeLanesSkip) {
+  const auto half_multiplies = [](void* /*shared*/) {
+    Floats4 sums{};
+    if (lane_index() < 32) mfma_bf16(sums, {}, {});
+  };
+  EXPECT_THAT(testing::error_of([&] { run_grid({}, {}, kWaveLanes, 1, half_multiplies); }),
+              ::testing::HasSubstr("not at the same instruction"));
+}
+
+}  // namespace
+}  // namespace nybble::gpu::cdna

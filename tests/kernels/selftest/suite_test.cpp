@@ -1,0 +1,315 @@
+// The suite must catch a kernel with one small fault, and pass one that only rounds.
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/selftest/cases.h"
+#include "kernels/selftest/weights.h"
+#include "stand_in.h"
+#include "support/test_support.h"
+#include "tensor_core_models.h"
+
+namespace nybble::testing {
+namespace {
+
+using ::testing::HasSubstr;
+
+const KernelInfo& cpu_kernel(std::string_view name) {
+  const auto kernels = cpu_kernels();
+  return *std::find_if(kernels.begin(), kernels.end(),
+                       [&](const KernelInfo& kernel) { return kernel.name == name; });
+}
+
+// Declared as a GPU's, a kernel gets the widest tolerances that the suite has.
+KernelInfo as_gpu_kernel(std::string_view name) {
+  KernelInfo kernel = cpu_kernel(name);
+  kernel.device = DeviceKind::cuda;
+  return kernel;
+}
+
+// Runs the cases that match `filter`, of which there must be one, with `faulty` in the place of a
+// CPU kernel. It is handed the arguments and a function that launches the real kernel.
+template <class Args, class Faulty>
+CheckResult run_faulty(std::string_view name, const std::string& filter, Faulty faulty) {
+  StandIn backend;
+  backend.install(as_gpu_kernel(name), [&](const OpArgs& args, Workspace workspace) {
+    faulty(std::get<Args>(args), [&](const Args& changed) {
+      (*backend.cpu().find_launcher(name))(changed, workspace);
+      return workspace;
+    });
+  });
+  const std::vector<CheckResult> results = backend.run({.filter = filter});
+  EXPECT_EQ(results.size(), 1) << filter;
+  CheckResult result = results.at(0);
+  EXPECT_EQ(result.passed, result.detail.empty());
+  return result;
+}
+
+template <class Faulty>
+std::string linear_fault(Faulty faulty,
+                         const std::string& filter = "/nvfp4a16-n256+128+128-k1024-r9-") {
+  return run_faulty<LinearArgs>("linear_f32", filter, faulty).detail;
+}
+
+// Launches with `element` changed, and then restores it.
+template <class T, class Launch>
+void with_changed(const T& element, T value, const Launch& launch) {
+  const T saved = std::exchange(const_cast<T&>(element), value);
+  launch();
+  const_cast<T&>(element) = saved;
+}
+
+TEST(Suite, PassesTheUnchangedKernel) {
+  EXPECT_EQ(linear_fault([](auto args, auto launch) { launch(args); }), "");
+}
+
+TEST(Suite, CatchesOneWrongWeightOrScale) {
+  for (const int offset : {1000, 288 * 5 + 256 + 3}) {
+    const auto flip_bit = [&](LinearArgs args, auto launch) {
+      const uint8_t& byte = static_cast<const uint8_t*>(args.weight->data)[offset];
+      with_changed(byte, static_cast<uint8_t>(byte ^ 1), [&] { launch(args); });
+    };
+    EXPECT_THAT(linear_fault(flip_bit), HasSubstr("of 4608 wrong"));
+  }
+}
+
+// One code that is off by one hides in the rounding of a long sum, and shows in an exact case.
+TEST(Suite, CatchesOneWrongInt4ScaleZeroPointOrCode) {
+  constexpr const char* kRandom = "/int4g128z-f16-n256+128+128-k1024-r100-";
+  constexpr const char* kExact = "/codes-int4g128z-f16-n256-k256-r8-";
+  for (const auto& [at, filter] : {std::pair{1, kRandom}, {64 + 5, kRandom}, {96 + 128, kExact}}) {
+    const auto flip_bit = [offset = at](LinearArgs args, auto launch) {
+      const uint8_t& byte = static_cast<const uint8_t*>(args.weight->data)[offset];
+      with_changed(byte, static_cast<uint8_t>(byte ^ 1), [&] { launch(args); });
+    };
+    EXPECT_THAT(linear_fault(flip_bit, filter), HasSubstr(" wrong")) << at;
+  }
+}
+
+TEST(Suite, CatchesARunThatGoesToAnotherExpert) {
+  const auto misroute = [](ExpertLinearArgs args, auto launch) {
+    with_changed(args.runs[1].expert, args.runs[0].expert, [&] { launch(args); });
+  };
+  EXPECT_THAT(run_faulty<ExpertLinearArgs>("expert_f32", "/bf16-n24+24-k288", misroute).detail,
+              HasSubstr(" wrong"));
+}
+
+TEST(Suite, CatchesARoutingThatBreaksATieWronglyOrRepeatsAnExpert) {
+  const auto favour_later = [](RouteArgs args, auto launch) {
+    std::vector<float> logits(args.logits, args.logits + args.rows * args.stride);
+    for (size_t i = 0; i < logits.size(); ++i) logits[i] += 1e-6F * (i % args.stride);
+    args.logits = logits.data();
+    launch(args);
+  };
+  EXPECT_THAT(run_faulty<RouteArgs>("route", "top8-r16-tied", favour_later).detail,
+              HasSubstr("places: "));
+  const auto repeat = [](RouteArgs args, auto launch) {
+    launch(args);
+    args.runs[1].expert = args.runs[0].expert;
+  };
+  EXPECT_THAT(run_faulty<RouteArgs>("route", "top8-r1-wild", repeat).detail,
+              HasSubstr("token 0 has a wrong expert"));
+}
+
+TEST(Suite, CatchesTheMultiplierOfAnotherPart) {
+  const auto share_multiplier = [](LinearArgs args, auto launch) {
+    PackedWeight weight = *args.weight;
+    weight.global_scales[2] = weight.global_scales[0];
+    args.weight = &weight;
+    launch(args);
+  };
+  EXPECT_THAT(linear_fault(share_multiplier), HasSubstr("columns 384..511"));
+}
+
+TEST(Suite, CatchesARowThatIsNotWritten) {
+  const auto skip_last_row = [](LinearArgs args, auto launch) {
+    --args.rows;
+    launch(args);
+  };
+  EXPECT_THAT(linear_fault(skip_last_row, "/fp8-n128+128-k512-gated-r9-"),
+              HasSubstr("128 of 1152 wrong (128 NaN) in rows 8..8"));
+}
+
+TEST(Suite, CatchesWritesToInputsGuardsAndPadding) {
+  EXPECT_THAT(linear_fault([](LinearArgs args, auto launch) {
+                launch(args);
+                const_cast<Bf16*>(args.x)[5] = {};
+              }),
+              HasSubstr("x: 1 written that must not be"));
+  EXPECT_THAT(linear_fault([](LinearArgs args, auto launch) {
+                const Workspace workspace = launch(args);
+                static_cast<char*>(workspace.data)[workspace.bytes] = 0;
+              }),
+              HasSubstr("workspace: written at byte"));
+  const auto write_padding = [](NormArgs args, auto launch) {
+    launch(args);
+    args.out[args.cols] = {};
+  };
+  EXPECT_THAT(run_faulty<NormArgs>("norm", "/c72-r1", write_padding).detail, HasSubstr("[0, 72]"));
+}
+
+TEST(Suite, CatchesBitsThatDifferBetweenRuns) {
+  int runs = 0;
+  const auto drift = [&](LinearArgs args, auto launch) {
+    launch(args);
+    *static_cast<uint8_t*>(args.out) ^= runs++;
+  };
+  EXPECT_THAT(linear_fault(drift, "/fp16-n256+128+128-k1024-r9-f32"), HasSubstr("other bits"));
+}
+
+TEST(Suite, CatchesOneMissingKeyAmongThousands) {
+  const auto drop_newest = [](AttentionArgs args, auto launch) {
+    const int32_t& context_len = args.batch.sequences[0].context_len;
+    with_changed(context_len, context_len - 1, [&] { launch(args); });
+  };
+  EXPECT_FALSE(
+      run_faulty<AttentionArgs>("attention", "h4x6-d256-gated-bf16-decode-5000", drop_newest)
+          .passed);
+}
+
+TEST(Suite, CatchesAPositionThatIsOffByOne) {
+  const auto shift = [](RopeCacheArgs args, auto launch) {
+    with_changed(args.positions[0], args.positions[0] + 1, [&] { launch(args); });
+  };
+  EXPECT_FALSE(run_faulty<RopeCacheArgs>("rope_cache", "h4x6-d256", shift).passed);
+}
+
+TEST(Suite, CatchesOneSkippedUpdateOfTheState) {
+  const auto skip = [](GatedDeltaArgs args, auto launch) {
+    const float& b = args.ab[900 * args.ab_stride + args.shape.value_heads + 1];
+    with_changed(b, -30.0F, [&] { launch(args); });
+  };
+  const CheckResult result = run_faulty<GatedDeltaArgs>("gated_delta", "1000-parallel", skip);
+  EXPECT_THAT(result.detail, HasSubstr("out: "));
+}
+
+TEST(Suite, CatchesANewSequenceThatReadsItsState) {
+  const auto keep_state = [](GatedDeltaArgs args, auto launch) {
+    with_changed(args.batch.sequences[0].context_len, 4, [&] { launch(args); });
+  };
+  const CheckResult result = run_faulty<GatedDeltaArgs>("gated_delta", "h1x3-decode6", keep_state);
+  EXPECT_THAT(result.detail, HasSubstr("state: 49152 of 294912 wrong (49152 NaN)"));
+}
+
+TEST(Suite, CatchesEachFilterOfTheSamplerWhenItIsALittleOff) {
+  using Change = void (*)(SampleSettings&);
+  for (const Change change : std::initializer_list<Change>{
+           [](SampleSettings& row) { row.top_k += row.top_k > 0 ? 1 : 0; },
+           [](SampleSettings& row) { row.top_p *= 1.05F; },
+           [](SampleSettings& row) { row.min_p *= 0.9F; },
+           [](SampleSettings& row) { row.temperature *= 1.05F; },
+           [](SampleSettings& row) { row.edit_count = 0; }}) {
+    const auto faulty = [&](SampleArgs args, auto launch) {
+      std::vector<SampleSettings> settings(args.settings, args.settings + args.rows);
+      std::for_each(settings.begin(), settings.end(), change);
+      args.settings = settings.data();
+      launch(args);
+    };
+    EXPECT_THAT(run_faulty<SampleArgs>("sample", "v1000-r408", faulty).detail, HasSubstr("token"));
+  }
+}
+
+TEST(Suite, GoesOnAfterALaunchFails) {
+  StandIn backend;
+  backend.install(cpu_kernel("swiglu"), [](auto&&...) { fail("no such luck"); });
+  const std::vector<CheckResult> results = backend.run({.quick = true});
+  ASSERT_GT(results.size(), 1);
+  EXPECT_EQ(describe(results[0]), "FAIL  swiglu/c8-r1  worst 0  it did not run: no such luck");
+}
+
+TEST(Suite, FailsAKernelThatNoCaseFits) {
+  KernelInfo kernel = cpu_kernel("swiglu");
+  kernel.min_tokens = 1'000'000;
+  StandIn backend;
+  backend.install(kernel, [](auto&&...) {});
+  EXPECT_THAT(backend.run({}).at(0).detail, HasSubstr("declines every case"));
+}
+
+TEST(SelfCheck, PassesEveryCpuKernelAndFailsOneThatDoesNothing) {
+  for (const KernelInfo& kernel : cpu_kernels()) {
+    const Problem problem{.op = kernel.op,
+                          .weight = {kNvfp4Weights, 5120, {17408}},
+                          .attention = {24, 4, 256, 64, true},
+                          .delta = {16, 48},
+                          .cols = 5120,
+                          .route = {256, 8, true}};
+    StandIn backend;
+    const CheckResult result = check_kernel(backend.cpu(), kernel, problem);
+    EXPECT_TRUE(result.passed) << describe(result);
+    EXPECT_THAT(check_kernel(backend, kernel, problem).detail, HasSubstr("no launcher"));
+    backend.install(kernel, [](auto&&...) {});
+    EXPECT_THAT(check_kernel(backend, kernel, problem).detail, HasSubstr("wrong"));
+  }
+}
+
+void expect_all_pass(StandIn& backend, const ConformanceOptions& options) {
+  const std::vector<CheckResult> results = backend.run(options);
+  EXPECT_FALSE(results.empty());
+  for (const CheckResult& result : results) EXPECT_TRUE(result.passed) << describe(result);
+}
+
+TEST(Tolerances, AdmitTensorCoreProducts) {
+  for (const bool fp8 : {false, true}) {
+    KernelInfo kernel = as_gpu_kernel("linear_plain");
+    kernel.activation_bits = fp8 ? 8 : 16;
+    kernel.max_tokens = 9;
+    StandIn backend;
+    backend.install(kernel, [&](const OpArgs& args, Workspace) {
+      model_linear(std::get<LinearArgs>(args), backend.last_weight(), fp8);
+    });
+    expect_all_pass(backend, {.filter = fp8 ? "/fp8-" : "/fp16"});
+  }
+}
+
+TEST(Tolerances, AdmitScalesAndScaledWeightsInBf16) {
+  KernelInfo kernel = as_gpu_kernel("linear_plain");
+  kernel.max_tokens = 8;
+  StandIn backend;
+  backend.install(kernel, [&](const OpArgs& args, Workspace) {
+    model_linear(std::get<LinearArgs>(args), conformance::with_bf16_scales(backend.last_weight()),
+                 false);
+  });
+  for (const char* filter : {"int4g96", "int4row", "fp8row"}) {
+    expect_all_pass(backend, {.filter = filter});
+  }
+}
+
+TEST(Tolerances, AdmitBf16SoftmaxWeights) {
+  StandIn backend;
+  backend.install(as_gpu_kernel("attention"), [](const OpArgs& args, Workspace) {
+    model_attention(std::get<AttentionArgs>(args));
+  });
+  expect_all_pass(backend, {.quick = true});
+}
+
+TEST(Tolerances, AdmitTheChunkedDeltaRule) {
+  StandIn backend;
+  backend.install(as_gpu_kernel("gated_delta"), [](const OpArgs& args, Workspace) {
+    model_gated_delta(std::get<GatedDeltaArgs>(args));
+  });
+  expect_all_pass(backend, {.filter = "h1x3"});
+}
+
+// What entitles the int8 kernel to declare 8 bits.
+TEST(Activations, Int8GroupsLoseLessThanPerTokenFp8) {
+  conformance::Random random("int8");
+  for (const float outlier : {1.0F, 10.0F, 100.0F, 10000.0F}) {
+    std::vector<float> x(4096);
+    float largest = 0;
+    for (float& value : x) {
+      value = random.normal() * (random.below(50) == 0 ? outlier : 1);
+      largest = std::max(largest, std::abs(value));
+    }
+    const auto squared_error = [&](conformance::Activations activations) {
+      const auto seen =
+          conformance::quantize_activations(x, x.size(), activations, largest / kE4m3Max);
+      double sum = 0;
+      for (size_t i = 0; i < x.size(); ++i) sum += std::pow(seen[i] - x[i], 2);
+      return sum;
+    };
+    EXPECT_LT(squared_error(conformance::Activations::int8_groups),
+              squared_error(conformance::Activations::e4m3) / 2);
+  }
+}
+
+}  // namespace
+}  // namespace nybble::testing

@@ -1,1 +1,0 @@
-nybble_test(models nybble_models nybble_backends)

@@ -1,1 +1,0 @@
-nybble_test(plan nybble_plan)

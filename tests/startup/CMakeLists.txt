@@ -1,0 +1,1 @@
+nybble_test(startup nybble_engine_harness)

@@ -1,0 +1,175 @@
+#include "engine/startup/tuner.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <set>
+#include <thread>
+
+#include "engine/harness.h"
+#include "kernels/timing/workload.h"
+#include "models/decoder.h"
+
+namespace nybble::testing {
+namespace {
+
+using ::testing::Contains;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::Key;
+using ::testing::Not;
+using ::testing::Pair;
+
+// A back end with graphs, and the CPU's catalog to tamper with.
+class Tuner : public ::testing::Test {
+ protected:
+  Tuner() {
+    options_.max_num_batched_tokens = 6;
+    const auto checkpoint = open_checkpoint(options_.model, {true, /*quantize_nvfp4=*/true});
+    Blueprint blueprint(*checkpoint, KvType::bf16);
+    describe_model(blueprint);
+    needs_ = blueprint.needs();
+    std::erase_if(needs_.operations, [](const Operation& operation) {
+      return operation.problem.op == Op::linear && operation.name != "mlp.down_proj";
+    });
+  }
+
+  SelectionRules rules() const {
+    SelectionRules rules = selection_rules(options_, backend_);
+    rules.catalog = catalog_;
+    return rules;
+  }
+  KernelInfo& kernel(std::string_view name) {
+    return *std::find_if(catalog_.begin(), catalog_.end(),
+                         [&](const KernelInfo& each) { return each.name == name; });
+  }
+  // By thousands of times the work of so small a layer.
+  void slow_down(std::string_view slow) {
+    backend_.intercept = [slow](std::string_view name, const OpArgs&, const auto& launch) {
+      if (name == slow) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      launch();
+    };
+  }
+  std::vector<Heat> heats() {
+    problems_ = tune(needs_, backend_, options_, rules(), [](const TunedProblem&) {});
+    EXPECT_EQ(problems_.size(), 1);
+    return problems_.at(0).heats;
+  }
+
+  TinyHybrid model_;
+  EngineOptions options_ = model_.options();
+  ModelNeeds needs_;
+  WrappedBackend backend_{/*has_graphs=*/true};
+  std::vector<KernelInfo> catalog_{cpu_kernels().begin(), cpu_kernels().end()};
+  std::vector<TunedProblem> problems_;
+};
+
+TEST_F(Tuner, TheSelectorFollowsWhatItFinds) {
+  options_.activation_bits = 8;
+  slow_down("linear_int8");
+  const std::vector<Heat> found = heats();
+  SelectionRules tuned = rules();
+  tuned.timings = timings_of(problems_);
+  const auto layer =
+      std::find_if(needs_.operations.begin(), needs_.operations.end(),
+                   [](const Operation& each) { return each.name == "mlp.down_proj"; });
+  const Selection selection = select_kernels(std::array{layer->problem}, tuned).front();
+  std::vector<int> rows;
+  for (const Heat& heat : found) {
+    rows.push_back(heat.rows);
+    EXPECT_EQ(heat.built_in, "linear_int8");
+    EXPECT_NE(heat.fastest(), "linear_int8");
+    EXPECT_GT(heat.ratio(), 1);
+    EXPECT_EQ(selection.kernel_for(heat.rows).name, heat.fastest());
+  }
+  EXPECT_THAT(rows, ElementsAre(1, 2, 4, 6));
+  EXPECT_GT(backend_.replays, 0);
+}
+
+TEST_F(Tuner, ItKeepsTheFloorOfActivationBits) {
+  options_.activation_bits = 16;
+  backend_.intercept = [](std::string_view name, const OpArgs&, const auto& launch) {
+    EXPECT_NE(name, "linear_int8");
+    launch();
+  };
+  EXPECT_THAT(heats()[0].skipped,
+              Contains(Pair("linear_int8", HasSubstr("--activation-bits is 16"))));
+}
+
+TEST_F(Tuner, WhatWouldNotFitTheWorkspaceIsSkipped) {
+  kernel("linear_plain").workspace_bytes = [](const Problem&, const LaunchSize& size,
+                                              const DeviceInfo&) -> size_t {
+    return size.rows > 1 ? 1 << 20 : 0;
+  };
+  const std::vector<Heat> found = heats();
+  EXPECT_THAT(found[0].times, Contains(Key("linear_plain")));
+  EXPECT_THAT(found[1].times, Not(Contains(Key("linear_plain"))));
+  EXPECT_THAT(found[1].skipped, Contains(Pair("linear_plain", HasSubstr("1.0 MiB of workspace"))));
+}
+
+TEST_F(Tuner, AHopelessKernelIsGivenUpUnlessItsEstimateCatchesUp) {
+  slow_down("linear_plain");
+  kernel("linear_plain").cost = [](const Problem&, int rows, const DeviceInfo&) {
+    return rows < 6 ? 1e6 : 1.5;
+  };
+  for (const char* name : {"linear_f32", "linear_int8"}) {
+    kernel(name).cost = [](const Problem&, int, const DeviceInfo&) { return 1.0; };
+  }
+  const std::vector<Heat> found = heats();
+  EXPECT_THAT(found[0].times, Contains(Key("linear_plain")));
+  EXPECT_THAT(found[2].skipped, Contains(Pair("linear_plain", HasSubstr("times as long"))));
+  EXPECT_THAT(found[3].times, Contains(Key("linear_plain")));
+}
+
+TEST_F(Tuner, AKernelThatIsFastBecauseItIsWrongIsNotTimed) {
+  backend_.intercept = [](std::string_view name, const OpArgs&, const auto& launch) {
+    if (name != "linear_plain") launch();
+  };
+  EXPECT_THAT(heats()[0].skipped, Contains(Pair("linear_plain", HasSubstr("self-check"))));
+}
+
+TEST_F(Tuner, AKernelThatCannotLaunchAtOneSizeIsSkippedThere) {
+  backend_.intercept = [](std::string_view name, const OpArgs& args, const auto& launch) {
+    if (name == "linear_plain" && std::get<LinearArgs>(args).rows == 2) fail("too many threads");
+    launch();
+  };
+  EXPECT_THAT(heats()[1].skipped, Contains(Pair("linear_plain", HasSubstr("too many threads"))));
+}
+
+TEST_F(Tuner, ExpertKernelsAreTimedOnChangingEvenRoutings) {
+  const RouteShape route{16, 2, true};
+  const WeightDesc stack{int4_weights(ScaleType::f16, 32, true), 64, {8, 8}, true, route.experts()};
+  needs_.operations = {{"experts", {.op = Op::expert_linear, .weight = stack, .route = route}}};
+  catalog_.push_back(kernel("expert_f32"));  // One candidate alone would not be timed.
+  std::set<int> experts;
+  backend_.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
+    launch();
+    const auto& linear = std::get<ExpertLinearArgs>(args);
+    if (linear.shape == route) experts.insert(linear.runs[0].expert);
+    EXPECT_TRUE(std::isfinite(to_float(*linear.out)));
+  };
+  EXPECT_THAT(heats().at(0).times, ElementsAre(Key("expert_f32")));
+  EXPECT_GT(experts.size(), 1);
+}
+
+TEST_F(Tuner, WorkloadsGiveEachTurnItsOwnDataAndFiniteResults) {
+  const RandomValues values;
+  for (const Operation& operation : needs_.operations) {
+    if (operation.problem.op != Op::attention && operation.problem.op != Op::gated_delta) continue;
+    Workload workload(backend_, values, operation.problem, Layout::none, {9, 2, 70});
+    const Launcher& launcher = *backend_.find_launcher(op_name(operation.problem.op));
+    std::set<const void*> memories;
+    for (const OpArgs& args : workload.turns({3, 2, 70})) {
+      launcher(args, {});
+      const auto* attention = std::get_if<AttentionArgs>(&args);
+      const auto* delta = std::get_if<GatedDeltaArgs>(&args);
+      memories.insert(attention != nullptr ? attention->cache.keys : delta->state);
+      const float result = to_float(*(attention != nullptr ? attention->out : delta->out));
+      EXPECT_TRUE(std::isnormal(result)) << operation.name << ": " << result;
+    }
+    EXPECT_EQ(memories.size(), Workload::kTurns);
+  }
+}
+
+}  // namespace
+}  // namespace nybble::testing

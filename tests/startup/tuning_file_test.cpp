@@ -1,0 +1,137 @@
+#include "engine/startup/tuning_file.h"
+
+#include <algorithm>
+#include <fstream>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "kernels/open.h"
+#include "support/test_support.h"
+
+namespace nybble {
+namespace {
+
+namespace fs = std::filesystem;
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+
+const Problem kAttention{.op = Op::attention, .attention = {24, 4, 256, 64, true, KvType::e4m3}};
+const Problem kDelta{.op = Op::gated_delta, .delta = {16, 48}};
+
+// What tuning_v1.json holds. That file must stay as it is, since users have files like it.
+Timings sample_timings() {
+  const Problem out{.weight = {kFp8Weights, 6144, {5120}}, .output = LinearOutput::add_f32};
+  const Problem gate_up{.weight = {kNvfp4A16Weights, 5120, {17408, 17408}, true}};
+  return {
+      {problem_key(kAttention), {{1, {{"attention_decode", 10}, {"attention_wgmma", 30}}}}},
+      {problem_key(kDelta), {{16, {{"gated_delta_chunked", 20}, {"gated_delta_recurrent", 25.5}}}}},
+      {problem_key(out),
+       {{2, {{"linear_wgmma", 15}}},
+        {1024, {{"linear_cublaslt_fp8", 80.25}, {"linear_wgmma", 100}}}}},
+      {problem_key(gate_up), {{8, {{"linear_wgmma", 40}}}}}};
+}
+
+class TuningFile : public ::testing::Test {
+ protected:
+  TuningFile() { set_log_level(LogLevel::warning); }
+
+  void write(const std::string& text) const { std::ofstream(path_) << text; }
+  std::string sample_with(const std::string& old, const std::string& replacement) const {
+    return std::string(sample_).replace(sample_.find(old), old.size(), replacement);
+  }
+  // The line that the log gets.
+  std::string ignored() const {
+    ::testing::internal::CaptureStderr();
+    const Timings timings = read_tuning_file(path_, key_);
+    std::string log = ::testing::internal::GetCapturedStderr();
+    EXPECT_TRUE(timings.empty());
+    EXPECT_EQ(std::count(log.begin(), log.end(), '\n'), 1) << log;
+    EXPECT_THAT(log, AllOf(HasSubstr(path_.string()), HasSubstr("nybble tune")));
+    return log;
+  }
+
+  testing::TempDir folder_;
+  fs::path path_ = folder_.path() / "tuning.json";
+  TuningKey key_{"Example GPU, sm_90, 132 multiprocessors", "13.0", "0123456789abcdef"};
+  std::string sample_{MappedFile(testing::source_dir() / "tests/startup/tuning_v1.json").text()};
+};
+
+TEST_F(TuningFile, VersionOneIsReadAndWritten) {
+  update_tuning_file(path_, key_, sample_timings());
+  EXPECT_EQ(MappedFile(path_).text(), sample_);
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder_.path()), {}), 1);
+  EXPECT_EQ(read_tuning_file(path_, key_), sample_timings());
+  write("\xEF\xBB\xBF" + sample_with("{\n", "{\r\n\"a later key\": 1,\r\n"));
+  EXPECT_EQ(read_tuning_file(path_, key_), sample_timings());
+}
+
+TEST_F(TuningFile, AStaleOneIsIgnoredWithOneLine) {
+  write(sample_with("Example", "Other"));
+  EXPECT_THAT(ignored(), HasSubstr("device is \"Other"));
+  write(sample_with("13.0", "12.8"));
+  EXPECT_THAT(ignored(), HasSubstr("driver is \"12.8\", and now \"13.0\""));
+  write(sample_with("0123", "3210"));
+  EXPECT_THAT(ignored(), HasSubstr("build is"));
+  write(sample_with("\"version\": 1", "\"version\": 2"));
+  EXPECT_THAT(ignored(), HasSubstr("version is 2"));
+}
+
+TEST_F(TuningFile, ADamagedOneIsIgnoredWithOneLine) {
+  for (size_t size = 0; size + 2 < sample_.size(); size += 37) {
+    write(sample_.substr(0, size));
+    ignored();
+  }
+  for (const auto& [old, replacement] : {std::pair{"80.25", "-1"},
+                                         {"80.25", "\"fast\""},
+                                         {"80.25", "1e999"},
+                                         {"\"1024\"", "\"0\""},
+                                         {"\"1024\"", "\"99999999999\""},
+                                         {"\"1024\"", "\"1k\\n\""},
+                                         {"microseconds", "seconds"}}) {
+    write(sample_with(old, replacement));
+    ignored();
+  }
+  fs::remove(path_);
+  fs::create_directory(path_);
+  ignored();
+}
+
+TEST_F(TuningFile, AnUpdateKeepsOtherProblemsUnlessTheyAreStale) {
+  const Timings update{{problem_key(kDelta), {{16, {{"a", 1}}}, {32, {{"b", 2}}}}}};
+  write(sample_);
+  update_tuning_file(path_, key_, update);
+  Timings expected = sample_timings();
+  expected[problem_key(kDelta)] = update.begin()->second;
+  EXPECT_EQ(read_tuning_file(path_, key_), expected);
+
+  key_.driver = "13.1";
+  update_tuning_file(path_, key_, update);
+  EXPECT_EQ(read_tuning_file(path_, key_), update);
+}
+
+TEST_F(TuningFile, AReaderOfTheOldFileIsNotDisturbedAndAFailureLeavesNothing) {
+  write(sample_);
+  const MappedFile old(path_);
+  update_tuning_file(path_, key_, {{"another", {{1, {{"a", 1}}}}}});
+  EXPECT_EQ(old.text(), sample_);
+
+  fs::remove(path_);
+  fs::create_directory(path_);
+  EXPECT_THAT(testing::error_of([&] { update_tuning_file(path_, key_, {}); }),
+              HasSubstr("cannot replace"));
+  EXPECT_EQ(std::distance(fs::directory_iterator(folder_.path()), {}), 1);
+}
+
+TEST_F(TuningFile, TheBuildKeyFollowsEveryFile) {
+  const std::array files{fs::path("/proc/self/exe"), path_};
+  write("a kernel");
+  const std::string before = fingerprint(files);
+  write("b kernel");
+  EXPECT_NE(fingerprint(files), before);
+  write("a kernel");
+  EXPECT_EQ(fingerprint(files), before);
+  EXPECT_EQ(program_files(DeviceKind::cuda).back().filename(), "libnybble_cuda.so");
+}
+
+}  // namespace
+}  // namespace nybble
