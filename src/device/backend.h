@@ -30,6 +30,16 @@ class CapturedGraph {
   virtual void replay() = 0;
 };
 
+// A point in a back end's work. This one is for back ends that finish each call before it returns.
+class Event {
+ public:
+  virtual ~Event() = default;
+  // Moves it to the end of the work that has been queued so far.
+  virtual void record() {}
+  // Returns when the work before it has run.
+  virtual void wait() {}
+};
+
 // What a device reaches when it does nothing else.
 struct DeviceLimits {
   double read_bytes_per_second = 0;
@@ -60,16 +70,25 @@ class Backend {
 
   virtual size_t free_bytes() = 0;
   virtual DeviceMemory allocate(size_t bytes) = 0;
-  // Host memory that `copy` can reach and kernels cannot.
+  // Pinned host memory, which `copy` can reach and kernels cannot.
   virtual DeviceMemory allocate_on_host(size_t bytes) { return allocate(bytes); }
-  // The source may be reused as soon as this returns.
+  // Queues a copy through pinned memory. The source may be reused as soon as this returns.
   virtual void upload(void* device, const void* host, size_t bytes) = 0;
   // Waits for all earlier work.
   virtual void download(void* host, const void* device, size_t bytes) = 0;
-  // Between ranges that do not overlap, each from `allocate` or `allocate_on_host`.
+  // Queues a copy between ranges that do not overlap, each from `allocate` or `allocate_on_host`.
+  // An Event says when the host may read the result.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void fill(void* device, int byte, size_t bytes) = 0;
   virtual void synchronize() = 0;
+
+  // Whether calls only queue their work, so that the host can run ahead of the device.
+  virtual bool is_asynchronous() const { return false; }
+  virtual std::unique_ptr<Event> make_event() { return std::make_unique<Event>(); }
+  // With PDL, a kernel reads weights and the description of its batch while earlier kernels still
+  // run. No launch after this reads anything until all before it have ended. Copies, fills and a
+  // graph's replay are ordered like that anyway. The host does not wait.
+  virtual void barrier() {}
 
   // The kernels that this build can run on this device.
   virtual const std::vector<NamedLauncher>& launchers() const = 0;

@@ -205,7 +205,7 @@ void Executor::pick(const DeviceStep& step, int sequences, int vocab) const {
 void Executor::play(const GraphKey& key, const std::function<void()>& work) {
   const auto graph = replayed_ ? graphs_.find(key) : graphs_.end();
   if (graph != graphs_.end()) return graph->second->replay();
-  backend_.fill(buffers_.masks, 0, 1);  // No kernel starts ahead of a fill. The masks are spent.
+  backend_.barrier();
   work();
   if (capturing_) graphs_[key] = backend_.capture(work);
 }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <type_traits>
+#include <utility>
 
 #include "base/numbers.h"
 #include "kernels/cuda/check.h"
@@ -120,8 +121,9 @@ struct Stream {
   cudaStream_t stream = nullptr;
   int device = 0;
   int num_sms = 0;
-  size_t shared_bytes = 0;  // that a block may have
-  bool overlaps = false;    // a kernel may start before the one before it ends
+  size_t shared_bytes = 0;             // that a block may have
+  bool overlaps = false;               // a kernel may start before the one before it ends
+  mutable bool after_barrier = false;  // but the next one may not
   // For kernels whose blocks meet at the end: kCountersPerProcessor each, and zero between kernels.
   uint32_t* counters = nullptr;
   static constexpr int kCountersPerProcessor = 32;
@@ -178,9 +180,12 @@ void launch(const Stream& queue, Grid grid, const Kernel& kernel, size_t more_sh
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      dim3(grid.x, grid.y), dim3(Kernel::kThreads), shared_bytes, queue.stream, &overlap,
-      queue.overlaps};
+  const cudaLaunchConfig_t config{dim3(grid.x, grid.y),
+                                  dim3(Kernel::kThreads),
+                                  shared_bytes,
+                                  queue.stream,
+                                  &overlap,
+                                  !std::exchange(queue.after_barrier, false) && queue.overlaps};
   check(cudaLaunchKernelEx(&config, run<Kernel>, kernel), "launch a kernel");
 }
 

@@ -22,6 +22,7 @@ struct CudaRuntime {
 class CudaBackend : public StreamBackend<CudaRuntime> {
  public:
   explicit CudaBackend(int index);
+  void barrier() override { queue_.after_barrier = true; }
   DeviceLimits measure_limits() override;
   void use_stream(std::optional<ForeignStream> stream) override;
   size_t stream_state_bytes() const override;

@@ -25,38 +25,55 @@ struct Destroy {
 template <class Handle, auto kDestroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<kDestroy>>;
 
-inline constexpr size_t kStagingBytes = size_t{32} << 20;
-
-// Page-locked host memory that copies pass through.
-template <class Runtime>
-class Staging {
+class StreamEvent final : public Event {
  public:
-  Staging() {
-    void* memory = nullptr;
-    check(Runtime::allocate_pinned(&memory, kStagingBytes), "allocate page-locked host memory");
-    memory_.reset(memory);
+  // `stream` must outlive this.
+  explicit StreamEvent(const Stream& stream) : stream_(stream) {
     NYBBLE_API(Event_t) event = nullptr;
     check(NYBBLE_API(EventCreateWithFlags)(&event, NYBBLE_API(EventDisableTiming)),
           "create an event");
-    sent_.reset(event);
+    event_.reset(event);
+  }
+
+  void record() override {
+    check(NYBBLE_API(EventRecord)(event_.get(), stream_.stream), "record an event");
+  }
+  void wait() override { check(NYBBLE_API(EventSynchronize)(event_.get()), "finish its work"); }
+
+ private:
+  const Stream& stream_;
+  Owned<NYBBLE_API(Event_t), NYBBLE_API(EventDestroy)> event_;
+};
+
+inline constexpr size_t kStagingBytes = size_t{32} << 20;
+
+// Pinned host memory that copies pass through.
+template <class Runtime>
+class Staging {
+ public:
+  explicit Staging(const Stream& stream) : stream_(stream), sent_(stream) {
+    void* memory = nullptr;
+    check(Runtime::allocate_pinned(&memory, kStagingBytes), "allocate page-locked host memory");
+    memory_.reset(memory);
   }
 
   // Waits until the last copy has left.
   uint8_t* claim() {
-    check(NYBBLE_API(EventSynchronize)(sent_.get()), "finish a copy");
+    sent_.wait();
     return static_cast<uint8_t*>(memory_.get());
   }
 
-  void send(void* device, size_t bytes, NYBBLE_API(Stream_t) stream) {
+  void send(void* device, size_t bytes) {
     check(NYBBLE_API(MemcpyAsync)(device, memory_.get(), bytes, NYBBLE_API(MemcpyHostToDevice),
-                                  stream),
+                                  stream_.stream),
           "copy to the device");
-    check(NYBBLE_API(EventRecord)(sent_.get(), stream), "record an event");
+    sent_.record();
   }
 
  private:
+  const Stream& stream_;
   Owned<void*, Runtime::free_pinned> memory_;
-  Owned<NYBBLE_API(Event_t), NYBBLE_API(EventDestroy)> sent_;
+  StreamEvent sent_;
 };
 
 template <class Runtime>
@@ -125,7 +142,7 @@ class StreamBackend : public Backend {
       const size_t count = std::min(kStagingBytes, bytes - done);
       Staging<Runtime>& staging = next_staging();
       std::memcpy(staging.claim(), static_cast<const uint8_t*>(host) + done, count);
-      staging.send(static_cast<uint8_t*>(device) + done, count, queue_.stream);
+      staging.send(static_cast<uint8_t*>(device) + done, count);
     }
   }
 
@@ -155,6 +172,9 @@ class StreamBackend : public Backend {
     check(NYBBLE_API(StreamSynchronize)(queue_.stream), "finish its work");
   }
 
+  bool is_asynchronous() const override { return true; }
+  std::unique_ptr<Event> make_event() override { return std::make_unique<StreamEvent>(queue_); }
+
   std::unique_ptr<CapturedGraph> capture(const std::function<void()>& work) override {
     check(NYBBLE_API(StreamBeginCapture)(queue_.stream, NYBBLE_API(StreamCaptureModeThreadLocal)),
           "start a graph");
@@ -167,6 +187,7 @@ class StreamBackend : public Backend {
     NYBBLE_API(Graph_t) graph = nullptr;
     const auto status = NYBBLE_API(StreamEndCapture)(queue_.stream, &graph);
     const Owned<NYBBLE_API(Graph_t), NYBBLE_API(GraphDestroy)> owner(graph);
+    barrier();  // A recorded launch may have used up the last one.
     if (failure) std::rethrow_exception(failure);
     check(status, "finish a graph");
     return std::make_unique<StreamGraph<Runtime>>(graph, queue_.stream);
@@ -196,11 +217,10 @@ class StreamBackend : public Backend {
          cut_slabs(weight.desc, layout, std::min(kStagingBytes, scratch.bytes))) {
       Staging<Runtime>& staging = next_staging();
       gather_slab(weight, slab, staging.claim());
-      staging.send(scratch.data, slab.bytes(), queue_.stream);
+      staging.send(scratch.data, slab.bytes());
       pack_slab_(queue_, weight.desc, slab, static_cast<const uint8_t*>(scratch.data), destination);
     }
-    // Kernels fetch weights before they wait for earlier kernels, but never before a fill.
-    fill(scratch.data, 0, 1);
+    barrier();
   }
 
   Staging<Runtime>& next_staging() { return staging_[++staging_turn_ % 2]; }
@@ -208,7 +228,8 @@ class StreamBackend : public Backend {
   int index_;
   PackSlab* pack_slab_;
   Owned<NYBBLE_API(Stream_t), NYBBLE_API(StreamDestroy)> stream_;
-  Staging<Runtime> staging_[2];  // one fills while the other is copied
+  // One fills while the other is copied.
+  Staging<Runtime> staging_[2] = {Staging<Runtime>(queue_), Staging<Runtime>(queue_)};
   unsigned staging_turn_ = 0;
   std::vector<NamedLauncher> launchers_;
 };
