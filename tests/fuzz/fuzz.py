@@ -1,4 +1,4 @@
-"""Builds the fuzzers with clang, and runs each under ASan and UBSan.
+"""Runs the fuzzers that `make fuzz` has built.
 
 What they learn is kept in the build folder, and so is the input of any finding.
 """
@@ -6,7 +6,6 @@ What they learn is kept in the build folder, and so is the input of any finding.
 import argparse
 import os
 import resource
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -15,14 +14,6 @@ from pathlib import Path
 from seeds import SEEDS
 
 HERE = Path(__file__).resolve().parent
-
-
-def build(folder: Path, target: str, jobs: int) -> None:
-    launcher = ["-DCMAKE_CXX_COMPILER_LAUNCHER=ccache"] if shutil.which("ccache") else []
-    configure = ["cmake", "-S", HERE, "-B", folder, "-DCMAKE_CXX_COMPILER=clang++", *launcher]
-    subprocess.run(configure, check=True)
-    compile_it = ["cmake", "--build", folder, "--target", f"{target}_fuzzer", "-j", str(jobs)]
-    subprocess.run(compile_it, check=True)
 
 
 def children_seconds() -> float:
@@ -47,14 +38,12 @@ def run(folder: Path, target: str, seconds: int) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", help=f"of {', '.join(SEEDS)}; the default is all")
-    parser.add_argument("--build", type=Path, default=HERE.parents[1] / "build/fuzz")
+    parser.add_argument("--build", type=Path, default=HERE.parents[1] / "build/fuzzers")
     parser.add_argument("--seconds", type=int, default=600, help="for each target")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="compilers run at once")
     arguments = parser.parse_args()
     if unknown := set(arguments.targets) - set(SEEDS):
         parser.error(f"there is no target {unknown.pop()}")
     for target in arguments.targets or SEEDS:
-        build(arguments.build, target, arguments.jobs)
         if run(arguments.build.resolve(), target, arguments.seconds) != 0:
             sys.exit(1)
 
