@@ -1,4 +1,4 @@
-# Short names for the CMake build and the checks. docs/development.md lists targets and variables.
+# Short names for the CMake build and the checks. docs/dev/development.md describes them.
 
 BUILD ?= build
 VENV ?= .venv
@@ -23,6 +23,7 @@ endif
 UNUSABLE_GPU := $(if $(CUDA_ARCHITECTURES)$(HIP_ARCHITECTURES),,$(filter-out 0,$(DETECTED)))
 DEVICE ?= $(if $(CUDA_ARCHITECTURES),cuda,$(if $(HIP_ARCHITECTURES),hip,cuda))
 FUZZ_SECONDS ?= 600
+FUZZ_CXX ?= $(firstword $(shell command -v clang++-22) clang++)
 # Recent releases skip system headers, which saves more than half of the time.
 CLANG_TIDY ?= $(firstword $(shell command -v clang-tidy-22) clang-tidy)
 SANITIZERS ?= address thread
@@ -39,10 +40,11 @@ ORACLE_TOOLS := $(if $(VENV),$(VENV)/oracle-tools)
 ECOSYSTEM_TOOLS := $(if $(VENV),$(VENV)/ecosystem-tools)
 AGENT_TOOLS := $(if $(VENV),$(VENV)/agent-tools)
 FLA_TOOLS := $(if $(VENV),$(VENV)/fla-tools)
-VLLM_TOOLS := $(if $(VENV),$(VENV)/vllm-tools)
 SANITIZER := '$(dir $(NVCC))compute-sanitizer' --error-exitcode 1
 # This machine's SIMD target is enough to check threads and memory, and compiles much sooner.
 SANITIZE_FLAGS := -O1 -g1 -fno-sanitize-recover=all -march=native -DHWY_COMPILE_ONLY_STATIC
+FUZZ_FLAGS := -fsanitize=fuzzer-no-link,address,undefined -D_GLIBCXX_ASSERTIONS \
+  -DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
 SANITIZED_TESTS := $(addprefix tests/client/test_,faults.py operations.py load.py)
 comma := ,
 MAKEFLAGS += --no-print-directory
@@ -63,8 +65,8 @@ compile = cmake --build '$(1)' --parallel $(JOBS) --target $(2)
 quoted = '$(subst ','\'',$(value $(1)))'
 
 .PHONY: nybble configure everything run test test-oracle test-ecosystem test-sanitizers test-gpu
-.PHONY: library python test-packages test-gpu-cuda test-gpu-hip test-twins test-vllm test-agents
-.PHONY: all-targets all-cuda-targets all-hip-targets fuzz lint format tools
+.PHONY: library python test-packages test-gpu-cuda test-gpu-hip test-twins test-agents
+.PHONY: all-targets all-cuda-targets all-hip-targets fuzz lint format tools check
 .NOTPARALLEL:
 unexport MODEL PROMPT
 
@@ -90,16 +92,16 @@ run: nybble
 
 test: python everything
 	ctest --test-dir '$(BUILD)' --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(PYTEST) tests $(addprefix --ignore tests/,oracle torch plugin ecosystem kernels packaging)
+	$(PYTEST) tests $(addprefix --ignore tests/,oracle torch ecosystem kernels packaging)
+
+check:
+	BUILD='$(BUILD)' .ci/run --all
 
 test-packages: nybble library $(TEST_TOOLS)
 	$(PYTEST) tests/packaging
 
 test-oracle: python nybble $(ORACLE_TOOLS)
 	$(PYTEST) tests/oracle tests/torch
-
-test-vllm: python $(VLLM_TOOLS)
-	NYBBLE_BUILD_DIR='$(abspath $(BUILD))' $(if $(VENV),$(VENV)/vllm/bin/python,python3) -m pytest tests/plugin
 
 test-ecosystem: nybble $(ECOSYSTEM_TOOLS)
 	$(PYTEST) tests/ecosystem --ignore tests/ecosystem/agents
@@ -132,7 +134,7 @@ test-gpu-cuda: python everything $(ORACLE_TOOLS) $(FLA_TOOLS)
 	$(SANITIZER) --tool racecheck '$(BUILD)/nybble' selftest --device cuda --quick --exclude cublaslt
 	'$(BUILD)/cuda_test'
 	$(if $(filter 90a,$(subst ;, ,$(CUDA_ARCHITECTURES))),$(MAKE) test-twins)
-	$(PYTEST) tests -m gpu $(addprefix --ignore tests/,ecosystem plugin torch)
+	$(PYTEST) tests -m gpu $(addprefix --ignore tests/,ecosystem torch)
 	PYTHONPATH='$(VENV)/fla' $(PYTEST) tests/torch -m gpu
 
 # Other NVIDIA cards' kernels and plans, on a Hopper card.
@@ -154,8 +156,11 @@ all-cuda-targets: $(TEST_TOOLS)
 	$(call compile,$(BUILD)/all-targets,nybble_cuda)
 	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/all-targets' $(PYTHON) -m pytest tests/kernels/cuda
 
-fuzz: configure
-	python3 tests/fuzz/fuzz.py --build '$(BUILD)/fuzz' --jobs $(JOBS) --seconds $(FUZZ_SECONDS)
+fuzz:
+	$(call configure,$(BUILD)/fuzzers,) -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_COMPILER='$(FUZZ_CXX)' \
+	  -DCMAKE_CXX_FLAGS='$(SANITIZE_FLAGS) $(FUZZ_FLAGS)'
+	$(call compile,$(BUILD)/fuzzers,fuzzers)
+	python3 tests/fuzz/fuzz.py --build '$(BUILD)/fuzzers' --seconds $(FUZZ_SECONDS)
 
 # clang-tidy cannot read nvcc's command lines, so it gets those of a CPU-only build.
 lint: $(TEST_TOOLS)
@@ -164,7 +169,7 @@ lint: $(TEST_TOOLS)
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
 	$(call configure,$(BUILD)/lint,) $(WITH_PYTHON)
-	@printf '%s\n' $(filter %.cpp,$(SOURCES)) | xargs -n 1 -P $(JOBS) $(CLANG_TIDY) --quiet -p '$(BUILD)/lint'
+	@$(PYTHON) cmake/tidy.py '$(CLANG_TIDY)' '$(BUILD)/lint' $(JOBS) $(filter %.cpp,$(SOURCES))
 
 format: $(TEST_TOOLS)
 	@clang-format -i $(SOURCES)
@@ -186,11 +191,6 @@ $(ORACLE_TOOLS): tests/oracle/requirements.txt $(TEST_TOOLS)
 # In a folder of its own, since transformers would take its kernels in place of the plain ones.
 $(FLA_TOOLS): tests/torch/requirements.txt $(ORACLE_TOOLS)
 	$(PYTHON) -m pip install -q --disable-pip-version-check --no-deps -U --target '$(VENV)/fla' -r $<
-	touch '$@'
-
-$(VLLM_TOOLS): tests/plugin/requirements.txt $(TEST_TOOLS)
-	$(PYTHON) -m venv '$(VENV)/vllm'
-	'$(VENV)/vllm/bin/python' -m pip install -q --no-compile --disable-pip-version-check -r $<
 	touch '$@'
 
 $(AGENT_TOOLS): tests/ecosystem/agents/requirements.txt $(TEST_TOOLS)

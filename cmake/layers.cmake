@@ -14,6 +14,11 @@ if(NYBBLE_WERROR)
   list(APPEND NYBBLE_WARNINGS -Werror)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${NYBBLE_WARNINGS}>")
+if(NYBBLE_UNITY)
+  # A unit includes its files by their whole paths. In __FILE__, those would keep ccache from finding
+  # the objects of another checkout.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>")
+endif()
 
 # nybble_layer(NAME libraries...) builds nybble_NAME from the .cpp files in and below this folder.
 function(nybble_layer name)

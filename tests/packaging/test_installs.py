@@ -70,23 +70,13 @@ def pip(tmp_path):
     return lambda *arguments: run(tmp_path / "venv/bin/pip", *arguments, **settings)
 
 
-def check_environment(venv):
-    run(venv / "bin/python", CHECK)
-    (package,) = venv.glob("lib/*/site-packages/nybble")
-    assert_stands_alone(package)
-
-
-def test_pip_installs_from_a_git_url(tmp_path, source, pip):
-    pip("install", "--no-cache-dir", f"git+{source.as_uri()}")
-    shutil.rmtree(source)
-    check_environment(tmp_path / "venv")
-
-
-def test_pip_installs_a_wheel_with_its_types(tmp_path, source, pip):
-    pip("wheel", "--wheel-dir", tmp_path, source)
+def test_pip_builds_a_typed_wheel_from_a_git_url(tmp_path, source, pip):
+    pip("wheel", "--no-cache-dir", "--wheel-dir", tmp_path, f"git+{source.as_uri()}")
     shutil.rmtree(source)
     pip("install", "--no-index", *tmp_path.glob("nybble-*.whl"))
-    check_environment(tmp_path / "venv")
+    run(tmp_path / "venv/bin/python", CHECK)
+    (package,) = tmp_path.glob("venv/lib/*/site-packages/nybble")
+    assert_stands_alone(package)
 
     (tmp_path / "use.py").write_text(
         "from nybble import LLM, SamplingParams\n"
