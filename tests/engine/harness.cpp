@@ -74,20 +74,21 @@ std::vector<Token> random_prompt(int length, uint64_t seed) {
   return prompt;
 }
 
-double mean_logprob_error(Engine& engine, const std::vector<Token>& ids,
-                          const std::vector<double>& expected, ptrdiff_t tokens) {
+LogprobError logprob_error(Engine& engine, const std::vector<Token>& ids,
+                           const std::vector<double>& expected, ptrdiff_t tokens) {
   Request request = greedy({ids.begin(), ids.begin() + tokens}, 0);
   request.params.prompt_logprobs = 0;
   const std::vector<TokenLogprobs> scores = run(engine, request).prompt_logprobs;
   EXPECT_EQ(std::ssize(scores), tokens - 1);
-  double sum = 0;
+  LogprobError error;
   for (size_t i = 0; i < scores.size(); ++i) {
     EXPECT_EQ(scores[i].chosen.token, ids[i + 1]);
-    sum += std::abs(scores[i].chosen.logprob - expected.at(i));
+    const double difference = std::abs(scores[i].chosen.logprob - expected.at(i));
+    error.mean += difference / static_cast<double>(tokens - 1);
+    error.worst = std::max(error.worst, difference);
   }
-  const double mean = sum / static_cast<double>(tokens - 1);
-  std::printf("  mean error %.4f\n", mean);
-  return mean;
+  std::printf("  mean error %.4f, worst %.3f\n", error.mean, error.worst);
+  return error;
 }
 
 void expect_identical(const RequestOutput& actual, const RequestOutput& expected) {

@@ -27,9 +27,14 @@ std::vector<RequestOutput> run_together(Engine& engine, const std::vector<Reques
 Request greedy(std::vector<Token> prompt, int max_tokens);
 std::vector<Token> random_prompt(int length, uint64_t seed);
 
+struct LogprobError {
+  double mean = 0;
+  double worst = 0;
+};
 // Scores the first `tokens` of `ids`. expected[i] is the log-probability of token i + 1.
-double mean_logprob_error(Engine& engine, const std::vector<Token>& ids,
-                          const std::vector<double>& expected, ptrdiff_t tokens);
+LogprobError logprob_error(Engine& engine, const std::vector<Token>& ids,
+                           const std::vector<double>& expected, ptrdiff_t tokens);
+inline double mean_logprob_error(auto&&... arguments) { return logprob_error(arguments...).mean; }
 
 // Tokens and every reported log-probability, bit for bit.
 void expect_identical(const RequestOutput& actual, const RequestOutput& expected);
