@@ -10,15 +10,21 @@ sys.path.insert(0, str(ROOT / os.environ.get("NYBBLE_BUILD_DIR", "build") / "pyt
 
 
 @pytest.fixture(scope="session")
-def sample():
+def published():
+    """The folder of published configs and chat templates."""
     if not os.environ.get("NYBBLE_TEST_DATA"):
         pytest.skip("NYBBLE_TEST_DATA is not set")
-    return Path(os.environ["NYBBLE_TEST_DATA"]) / "sample-checkpoint/qwen35-modelopt-mixed"
+    return Path(os.environ["NYBBLE_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def sample():
+    return ROOT / "tests/fixtures/sample"
 
 
 @pytest.fixture(scope="session")
 def expected(sample):
-    return json.loads((sample.parent / "expected.json").read_text())
+    return json.loads((sample / "expected.json").read_text())
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,6 @@ using ::testing::FieldsAre;
 using ::testing::HasSubstr;
 
 TEST(Sample, HasTheMixedFormatsOfTheReferenceModel) {
-  REQUIRE_TEST_DATA();
   const auto checkpoint = open_checkpoint(sample_checkpoint());
   EXPECT_EQ(checkpoint->prefix(), "model.language_model.");
   EXPECT_EQ(count_formats(*checkpoint),

@@ -17,6 +17,19 @@ def server(sample):
 
 
 @pytest.fixture(scope="session")
+def template_of(request, sample):
+    """The chat template of "sample", or of a published model."""
+
+    def read(name):
+        if name == "sample":
+            return (sample / "chat_template.jinja").read_text()
+        (file,) = request.getfixturevalue("published").glob(f"*-configs/{name}/chat_template.jinja")
+        return file.read_text()
+
+    return read
+
+
+@pytest.fixture(scope="session")
 def toy():
     with running_server(TOY, "--max-num-seqs", "8") as started:
         yield started

@@ -17,7 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = ROOT / os.environ.get("NYBBLE_BUILD_DIR", "build") / "nybble"
-TOY = ROOT / "tests/fixtures/llama-nvfp4"
+FIXTURES = ROOT / "tests/fixtures"
+TOY = FIXTURES / "llama-nvfp4"
 # At these settings results do not depend on the batch, so tests can compare them exactly.
 UNSEEDED = "--device cpu --threads 1 --activation-bits 16 --kv-cache-dtype bfloat16".split()
 EXACT = [*UNSEEDED, "--seed", "0"]
@@ -65,6 +66,11 @@ class Server:
         fields = {"model": "sample", "temperature": 0, **fields}
         return self.client.completions.create(prompt=prompt, extra_body=extra, **fields)
 
+    def score(self, ids):
+        """The log-probability of each token from the second on."""
+        reply = self.complete(ids, max_tokens=0, echo=True, logprobs=0)
+        return reply.choices[0].logprobs.token_logprobs[1:]
+
     def chat(self, messages, extra=None, **fields):
         fields = {"model": "sample", "temperature": 0, "max_tokens": 12, **fields}
         return self.client.chat.completions.create(messages=messages, extra_body=extra, **fields)
@@ -93,7 +99,7 @@ class Server:
         return value
 
     def wait_until_idle(self):
-        """Until no request is left, and every page and state slot has been returned."""
+        """Until no request is left, and every KV block and state slot has been returned."""
         gauges = {"vllm:num_requests_running", "vllm:num_requests_waiting"}
         gauges |= {"vllm:kv_cache_usage_perc", "nybble:state_slots_used"}
         gauges |= {"nybble:queued_prompt_tokens", "nybble:logprob_bytes"}

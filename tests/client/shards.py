@@ -4,15 +4,14 @@ import json
 import shutil
 import struct
 
-from harness import ROOT
+from harness import FIXTURES
 
-FIXTURES = ROOT / "tests/fixtures"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 
 def copy_fixture(name, folder):
-    return shutil.copytree(FIXTURES / name, folder / "model", copy_function=shutil.copyfile)
+    return shutil.copytree(FIXTURES / name, folder / "model")
 
 
 def edit_json(file, change):

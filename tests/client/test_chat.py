@@ -2,8 +2,8 @@
 
 import json
 
-import jinja2.sandbox
 import pytest
+from prompts import jinja
 
 QUESTION = [{"role": "user", "content": "What is a class?"}]
 TOOLS = [
@@ -30,10 +30,8 @@ def tool_turns(arguments):
 
 
 @pytest.fixture
-def render(sample):
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    environment.filters["tojson"] = lambda value: json.dumps(value, ensure_ascii=False)
-    return environment.from_string((sample / "chat_template.jinja").read_text()).render
+def render(template_of):
+    return jinja(template_of("sample"))
 
 
 @pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])

@@ -3,12 +3,12 @@
 import json
 import re
 import shutil
-import struct
 import subprocess
 import sys
 
 import pytest
 from harness import EXACT, PATIENCE, ROOT
+from shards import INDEX, read_shard, write_shard
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12", "--max-model-len", "512"]
 SMALL_BENCH = ["--prompt-tokens", "16,40", "--sequences", "1,3", "--context", "8"]
@@ -16,7 +16,7 @@ SMALL_BENCH = ["--prompt-tokens", "16,40", "--sequences", "1,3", "--context", "8
 
 @pytest.fixture
 def copy(sample, tmp_path):
-    return shutil.copytree(sample, tmp_path / "copy", copy_function=shutil.copyfile)
+    return shutil.copytree(sample, tmp_path / "copy")
 
 
 def answer(server, *turns):
@@ -88,14 +88,11 @@ def test_the_http_benchmark_makes_every_measurement(sample):
 
 def test_logits_that_are_not_finite_fail_the_request(nybble, start_server, copy):
     name = "model.language_model.norm.weight"
-    index = json.loads((copy / "model.safetensors.index.json").read_text())
+    index = json.loads((copy / INDEX).read_text())
     shard = copy / index["weight_map"][name]
-    data = bytearray(shard.read_bytes())
-    (header_size,) = struct.unpack_from("<Q", data)
-    offsets = json.loads(data[8 : 8 + header_size])[name]["data_offsets"]
-    start, end = (8 + header_size + offset for offset in offsets)
-    data[start:end] = b"\x7f\x7f" * ((end - start) // 2)  # the largest BF16
-    shard.write_bytes(data)
+    tensors = read_shard(shard)
+    dtype, shape, _ = tensors[name]
+    write_shard(shard, tensors | {name: (dtype, shape, b"\x7f\x7f" * shape[0])})  # the largest BF16
 
     result = nybble("bench", copy, "--max-model-len", "256", *SMALL_BENCH)
     assert result.returncode == 1

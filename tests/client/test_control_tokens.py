@@ -5,7 +5,7 @@ import random
 
 import pytest
 import tokenizers
-from harness import ROOT, running_server
+from harness import TOY, running_server
 from prompts import assistant, chat_tokens, jinja, post, result, system
 from scripted_model import CONTROL, ScriptedModel
 from tool_use import chat_tool, user
@@ -134,15 +134,14 @@ def test_a_clients_text_stays_text_whatever_the_template_does_to_it(contortionis
 
 
 def test_merges_do_not_lead_to_a_control_token(start_server, tmp_path):
-    fixture = ROOT / "tests/fixtures/llama-nvfp4"
-    spec = json.loads((fixture / "tokenizer.json").read_text())
+    spec = json.loads((TOY / "tokenizer.json").read_text())
     word, token = next(
         (w, t) for w, t in spec["model"]["vocab"].items() if w[1:].isalpha() and w.isascii()
     )
     spec["added_tokens"].append({**spec["added_tokens"][0], "id": token, "content": word})
     (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
     template = word + "{{ messages[0].content }}"
-    server = start_server(fixture, "--tokenizer", tmp_path, "--chat-template", template)
+    server = start_server(TOY, "--tokenizer", tmp_path, "--chat-template", template)
     tokens = chat_tokens(server, [user(word)])
     assert tokens.count(token) == 1
     assert post(server, "/detokenize", {"tokens": tokens})["prompt"] == word * 2

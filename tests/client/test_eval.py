@@ -5,9 +5,9 @@ import math
 import shutil
 
 import pytest
-from harness import ROOT
+from harness import FIXTURES
+from shards import edit_json
 
-FIXTURES = ROOT / "tests/fixtures"
 WIDE = FIXTURES / "llama-tied-fp16"
 EXPECTED = json.loads((WIDE / "expected.json").read_text())
 LINES = "Zoë waits at the pier.\nThe fog lifts at 7 \U0001f32b.\n\nThe goat comes too.\n"
@@ -35,9 +35,7 @@ def report(evaluate):
 
 def edit_tokenizer(folder, change):
     shutil.copytree(WIDE, folder)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    change(tokenizer)
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    edit_json(folder / "tokenizer.json", change)
     return folder
 
 

@@ -5,26 +5,16 @@ import shutil
 
 import pytest
 from random_checkpoint import write_checkpoint
+from shards import INDEX, edit_json
 
 QUESTION = ["-p", "Why?", "--temperature", "0", "--max-tokens", "8", "--max-model-len", "256"]
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 1914268\n"
 SHARD = "model-00002-of-00003.safetensors"
-INDEX = "model.safetensors.index.json"
 
 
 @pytest.fixture
 def folder(sample, tmp_path):
-    copy = tmp_path / "Mes modèles/Qwen (copie)"
-    copy.mkdir(parents=True)
-    for file in sample.iterdir():
-        shutil.copyfile(file, copy / file.name)
-    return copy
-
-
-def edit(file, change):
-    content = json.loads(file.read_text())
-    change(content)
-    file.write_text(json.dumps(content))
+    return shutil.copytree(sample, tmp_path / "Mes modèles/Qwen (copie)")
 
 
 def hub_cache(folder):
@@ -57,10 +47,12 @@ def lower_case_algorithms(folder):
 
 def null_optional_keys(folder):
     keys = "hidden_act", "attention_bias", "layer_types", "rope_scaling", "attn_output_gate"
-    edit(folder / "config.json", lambda config: config["text_config"].update(dict.fromkeys(keys)))
+    edit_json(
+        folder / "config.json", lambda config: config["text_config"].update(dict.fromkeys(keys))
+    )
     nulls = dict.fromkeys(["exclude_modules", "group_size", "kv_cache_quant_algo"])
-    edit(folder / "hf_quant_config.json", lambda config: config["quantization"].update(nulls))
-    edit(folder / "tokenizer_config.json", lambda config: config.update(chat_template=None))
+    edit_json(folder / "hf_quant_config.json", lambda config: config["quantization"].update(nulls))
+    edit_json(folder / "tokenizer_config.json", lambda config: config.update(chat_template=None))
     (folder / "generation_config.json").unlink()
 
 
@@ -69,12 +61,12 @@ def only_config_json(folder):
 
 
 def only_hf_quant_config(folder):
-    edit(folder / "config.json", lambda config: config.pop("quantization_config"))
+    edit_json(folder / "config.json", lambda config: config.pop("quantization_config"))
 
 
 def hf_quant_config_inside_config_json(folder):
     whole = json.loads((folder / "hf_quant_config.json").read_text())
-    edit(folder / "config.json", lambda config: config.update(quantization_config=whole))
+    edit_json(folder / "config.json", lambda config: config.update(quantization_config=whole))
     only_config_json(folder)
 
 
@@ -135,16 +127,16 @@ def test_gguf_is_named_as_a_file_and_in_a_folder(nybble, tmp_path):
         assert "GGUF" in message and "safetensors" in message
 
 
-def test_the_124_000_tensors_of_the_35b_load(nybble, sample, tmp_path):
+def test_the_124_000_tensors_of_the_35b_load(nybble, published, tmp_path):
     configs, folder = tmp_path / "configs", tmp_path / "checkpoint"
-    real = sample.parents[1] / "checkpoint-configs/nvidia--Qwen3.6-35B-A3B-NVFP4"
+    real = published / "checkpoint-configs/nvidia--Qwen3.6-35B-A3B-NVFP4"
     configs.mkdir()
     for file in real.iterdir():
         shutil.copyfile(file, configs / file.name)
     tiny = dict.fromkeys(["hidden_size", "moe_intermediate_size"], 32) | {"vocab_size": 384}
     tiny |= {"shared_expert_intermediate_size": 32, "num_attention_heads": 2}
     tiny |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
-    edit(configs / "config.json", lambda config: config["text_config"].update(tiny))
+    edit_json(configs / "config.json", lambda config: config["text_config"].update(tiny))
     write_checkpoint(configs, folder)
     assert len(json.loads((folder / INDEX).read_text())["weight_map"]) > 124_000
     result = nybble("run", folder, *QUESTION, "--max-num-seqs", "1")

@@ -5,13 +5,12 @@ values lie far above 448, or far below 2^-9, where E4M3 ends.
 """
 
 import json
-import shutil
 import struct
 
 import pytest
-from harness import ROOT
+from harness import FIXTURES
+from shards import copy_fixture, edit_shard
 
-FIXTURES = ROOT / "tests/fixtures"
 FP8 = ("--kv-cache-dtype", "fp8")
 FACTORS = [2**12, 2**-14]
 
@@ -33,28 +32,20 @@ THROUGH_THE_KEY_NORM = {
 
 
 def rescaled(fixture, folder, factor, powers):
-    shutil.copytree(fixture, folder)
-    data = bytearray((folder / "model.safetensors").read_bytes())
-    start = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:start])
-    for ending, power in powers.items():
-        tensors = [tensor for name, tensor in header.items() if name.endswith(ending)]
-        assert tensors, ending
-        for tensor in tensors:
-            size = {"BF16": 2, "F32": 4}[tensor["dtype"]]
-            for at in range(*(start + offset for offset in tensor["data_offsets"]), size):
-                (value,) = struct.unpack("<f", bytes(data[at : at + size]).rjust(4, b"\0"))
-                data[at : at + size] = struct.pack("<f", value * factor**power)[-size:]
-    (folder / "model.safetensors").write_bytes(data)
-    return folder
+    def scale(tensors):
+        for ending, power in powers.items():
+            names = [name for name in tensors if name.endswith(ending)]
+            assert names, ending
+            for name in names:
+                dtype, shape, data = tensors[name]
+                size = {"BF16": 2, "F32": 4}[dtype]
+                words = (data[at : at + size].rjust(4, b"\0") for at in range(0, len(data), size))
+                values = (struct.unpack("<f", word)[0] * factor**power for word in words)
+                tensors[name] = dtype, shape, b"".join(struct.pack("<f", v)[-size:] for v in values)
 
-
-def scores(server, ids):
-    return (
-        server.complete(ids, max_tokens=0, echo=True, logprobs=0)
-        .choices[0]
-        .logprobs.token_logprobs[1:]
-    )
+    copy = copy_fixture(fixture, folder)
+    edit_shard(copy, scale)
+    return copy
 
 
 @pytest.mark.parametrize(
@@ -68,12 +59,12 @@ def scores(server, ids):
 def test_the_size_of_keys_and_values_changes_nothing(start_server, tmp_path, name, powers):
     expected = json.loads((FIXTURES / name / "expected.json").read_text())
     server = start_server(FIXTURES / name, *FP8)
-    ordinary = scores(server, expected["ids"])
+    ordinary = server.score(expected["ids"])
     errors = [abs(a - b) for a, b in zip(ordinary, expected["logprobs"], strict=True)]
     assert sum(errors) / len(errors) < 0.1
     for factor in FACTORS:
-        folder = rescaled(FIXTURES / name, tmp_path / str(factor), factor, powers)
-        assert scores(start_server(folder, *FP8), expected["ids"]) == ordinary
+        folder = rescaled(name, tmp_path / str(factor), factor, powers)
+        assert start_server(folder, *FP8).score(expected["ids"]) == ordinary
 
 
 def test_nor_does_it_in_the_mtp_layer(start_server, tmp_path):
@@ -88,5 +79,5 @@ def test_nor_does_it_in_the_mtp_layer(start_server, tmp_path):
     assert ordinary[0] > 30
     for factor in FACTORS:
         powers = {"v_proj.weight": 1, "o_proj.weight": -1}
-        folder = rescaled(FIXTURES / "mtp/dense", tmp_path / str(factor), factor, powers)
+        folder = rescaled("mtp/dense", tmp_path / str(factor), factor, powers)
         assert drafts(folder) == ordinary

@@ -1,11 +1,11 @@
-"""How a chat's history is fitted to a template. The sample checkpoint has Qwen3.6's."""
+"""How a chat's history is fitted to a template."""
 
 import contextlib
 import itertools
 import json
 
 import pytest
-from harness import ROOT, running_server
+from harness import TOY, running_server
 from prompts import (
     assistant,
     calling,
@@ -23,21 +23,22 @@ from prompts import (
 from scripted_model import CHATML, ScriptedModel
 from tool_use import chat_tool, user
 
-FIXTURE = ROOT / "tests/fixtures/llama-nvfp4"
 SH = {"type": "object", "properties": {"cmd": {"type": "string", "description": "A command"}}}
 TOOLS = [{"type": "function", "function": {"name": "sh", "description": "Runs", "parameters": SH}}]
 LOOP = [user("Go."), calling("ls", reasoning="R1"), result("ls", "a.txt")]
-REAL = {
-    "qwen3": "checkpoint-configs/Qwen--Qwen3-8B",
-    "qwen3.6": "checkpoint-configs/Qwen--Qwen3.6-27B",
-    "qwen3.8": "next-configs/Qwen--Qwen3.8-27B",
-    "llama": "checkpoint-configs/meta-llama--Llama-3.1-8B-Instruct",
-    "gpt-oss": "next-configs/openai--gpt-oss-120b",
-    "gemma": "next-configs/nvidia--Gemma-4-31B-IT-NVFP4",
+IN_FILES = {
+    "sample": "sample",
+    "qwen3": "Qwen--Qwen3-8B",
+    "qwen3.6": "Qwen--Qwen3.6-27B",
+    "qwen3.8": "Qwen--Qwen3.8-27B",
+    "llama": "meta-llama--Llama-3.1-8B-Instruct",
+    "gpt-oss": "openai--gpt-oss-120b",
+    "gemma": "nvidia--Gemma-4-31B-IT-NVFP4",
 }
 MADE_UP = {
     "chatml": CHATML,
     "always thinks": "Effort {{ 'low' if reasoning_effort == 'low' else 'max' }}" + CHATML,
+    "efforts": "Effort {{ reasoning_effort if enable_thinking is not false }}" + CHATML,
     "alternating": """{% for m in messages %}
         {% if m.role != ['user', 'assistant'][loop.index0 % 2] %}
         {{ raise_exception('roles must alternate') }}{% endif %}
@@ -50,16 +51,13 @@ MADE_UP = {
 
 
 @pytest.fixture(scope="module")
-def serving(request, tmp_path_factory):
+def serving(template_of, tmp_path_factory):
     """A server for each template, started when it is first asked for."""
     servers = {}
 
     def serve(name, *flags):
         if (name, flags) not in servers:
-            source = MADE_UP.get(name)
-            if source is None:
-                data = request.getfixturevalue("sample").parents[1]
-                source = (data / REAL[name] / "chat_template.jinja").read_text()
+            source = MADE_UP.get(name) or template_of(IN_FILES[name])
             model = ScriptedModel(tmp_path_factory.mktemp("model"), [], source)
             started = running_server(model.folder, "--max-model-len", "4K", *flags)
             servers[name, flags] = stack.enter_context(started)
@@ -70,7 +68,7 @@ def serving(request, tmp_path_factory):
         yield serve
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", IN_FILES)
 def test_an_ordinary_chat_is_tokenized_as_transformers_does(serving, name):
     server = serving(name)
     messages = [system("Be brief."), user("Hi"), assistant("Hello."), *LOOP]
@@ -85,7 +83,7 @@ def test_an_ordinary_chat_is_tokenized_as_transformers_does(serving, name):
     assert actual == server.model.tokenizer.encode(text).ids
 
 
-@pytest.mark.parametrize("name", [*REAL, *MADE_UP])
+@pytest.mark.parametrize("name", [*IN_FILES, *MADE_UP])
 def test_any_order_of_turns_is_served_and_none_is_lost(serving, name):
     server = serving(name)
     turns = {
@@ -98,7 +96,11 @@ def test_any_order_of_turns_is_served_and_none_is_lost(serving, name):
             result(mark + "x", mark + "X"),
         ],
     }
-    tools = [] if name in ("chatml", "always thinks", "alternating") else [chat_tool("sh", SH)]
+    tools = (
+        []
+        if name in ("chatml", "always thinks", "efforts", "alternating")
+        else [chat_tool("sh", SH)]
+    )
     for length in (1, 2, 3):
         for kinds in itertools.product(turns, repeat=length):
             marks = [f"#{place}" for place in range(length)]
@@ -122,7 +124,7 @@ REMINDER = "<system-reminder>\n100 tokens left\n</system-reminder>"
         user(REMINDER),
     ],
 )
-@pytest.mark.parametrize("name", ["qwen3", "qwen3.6"])
+@pytest.mark.parametrize("name", ["sample", "qwen3", "qwen3.6"])
 def test_a_reminder_keeps_the_reasoning_of_its_loop(serving, name, reminder):
     server = serving(name)
     first = chat_prompt(server, [*LOOP, reminder])
@@ -218,11 +220,12 @@ def test_the_nearest_effort_that_the_template_takes_is_used(serving, asked, give
     assert message_prompt(server, [user("Go.")], output_config={"effort": asked}) == expected
 
 
-def test_flags_rename_efforts(serving):
+@pytest.mark.parametrize(("name", "low"), [("qwen3.8", "set to low"), ("efforts", "Effort low")])
+def test_flags_rename_efforts(serving, name, low):
     flags = ["--reasoning-effort-map", '{"max": "low"}']
-    server = serving("qwen3.8", *flags, "--anthropic-disabled-thinking-effort", "low")
-    assert "set to low" in chat_prompt(server, [user("Go.")], reasoning_effort="max")
-    assert "set to low" in message_prompt(server, [user("Go.")], thinking={"type": "disabled"})
+    server = serving(name, *flags, "--anthropic-disabled-thinking-effort", "low")
+    assert low in chat_prompt(server, [user("Go.")], reasoning_effort="max")
+    assert low in message_prompt(server, [user("Go.")], thinking={"type": "disabled"})
     always_thinks = serving("always thinks")
     prompt = message_prompt(always_thinks, [user("Go.")], thinking={"type": "disabled"})
     assert "Effort low" in prompt
@@ -238,7 +241,7 @@ def test_flags_rename_efforts(serving):
     ],
 )
 def test_a_bad_flag_stops_the_start(nybble, flag, value, message):
-    finished = nybble("serve", FIXTURE, flag, value)
+    finished = nybble("serve", TOY, flag, value)
     assert finished.returncode != 0
     assert message in finished.stderr
 

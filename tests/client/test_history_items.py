@@ -27,10 +27,10 @@ from scripted_model import ScriptedModel
 from tool_use import WRITE, user
 
 
-@pytest.fixture(scope="module")
-def server(sample, tmp_path_factory):
-    """Qwen3.6's template on a model that is quick to run."""
-    template = (sample / "chat_template.jinja").read_text()
+@pytest.fixture(scope="module", params=["sample", "Qwen--Qwen3.6-27B"])
+def server(request, template_of, tmp_path_factory):
+    """The template on a model that is quick to run."""
+    template = template_of(request.param)
     model = ScriptedModel(tmp_path_factory.mktemp("model"), [], template, corpus=template)
     with running_server(model.folder, "--max-model-len", "16K") as started:
         yield started

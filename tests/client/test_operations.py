@@ -57,7 +57,7 @@ def test_a_bad_flag_fails_before_the_model_is_sought(nybble, tmp_path, flags, me
 def test_sampling_defaults_are_the_checkpoints_unless_flags_say_otherwise(
     start_server, sample, server, tmp_path
 ):
-    copy = shutil.copytree(sample, tmp_path / "copy", copy_function=shutil.copyfile)
+    copy = shutil.copytree(sample, tmp_path / "copy")
     (copy / "generation_config.json").write_text('{"do_sample": true, "top_k": 2}')
 
     def tokens(source, **fields):

@@ -1,14 +1,13 @@
 """The layouts, configs and flaws of published checkpoints give a fixture's own results."""
 
 import functools
-import json
 import math
 import os
 import re
 import subprocess
 
 import pytest
-from harness import EXACT, PATIENCE, PROGRAM, running_server
+from harness import EXACT, PATIENCE, PROGRAM
 from shards import (
     FIXTURES,
     INDEX,
@@ -144,16 +143,6 @@ def test_an_index_may_list_a_dropped_mtp_layer_but_no_lost_scale(tmp_path):
         folder / INDEX, lambda index: index["weight_map"].update({lost: "weights.safetensors"})
     )
     assert f"{lost} is missing" in refusal(folder)
-
-
-@pytest.mark.parametrize("name", ["auto-round", "auto-round-asymmetric", "auto-round-awq"])
-def test_auto_round_gives_the_log_probabilities_of_transformers(name):
-    expected = json.loads((FIXTURES / name / "expected.json").read_text())
-    with running_server(FIXTURES / name, "--max-model-len", "512") as server:
-        reply = server.complete(expected["ids"], max_tokens=1, echo=True, logprobs=0)
-    got = reply.choices[0].logprobs.token_logprobs[1:-1]
-    errors = [abs(a - b) for a, b in zip(got, expected["logprobs"], strict=True)]
-    assert sum(errors) / len(errors) < 0.04
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,8 @@ REFUSALS = {
 
 
 @pytest.fixture
-def configs(sample):
-    return sample.parents[1] / "checkpoint-configs"
+def configs(published):
+    return published / "checkpoint-configs"
 
 
 def check_plan(nybble, folder, card, formats, gigabytes):

@@ -1,11 +1,11 @@
 """A field of vLLM's or OpenAI's that changes the answer is honoured, or refused by name."""
 
 import json
-import shutil
 
 import pytest
 import tokenizers
 from harness import TOY, UNSEEDED, running_server
+from shards import copy_fixture
 
 TEXT = "/v1/completions"
 CHAT = "/v1/chat/completions"
@@ -23,10 +23,6 @@ def reply_to(server, path=TEXT, **fields):
 
 def tokens_of(server, path=TEXT, **fields):
     return reply_to(server, path, return_token_ids=True, **fields)["choices"][0]["token_ids"]
-
-
-def copy_of_toy(folder):
-    return shutil.copytree(TOY, folder / "copy", copy_function=shutil.copyfile)
 
 
 @pytest.mark.parametrize("path", PROMPTS)
@@ -87,7 +83,7 @@ def test_a_reply_carries_the_requests_id_and_the_prompts_text(toy):
 
 
 def test_truncation_keeps_the_side_that_is_asked_for_and_the_added_tokens(start_server, tmp_path):
-    copy = copy_of_toy(tmp_path)
+    copy = copy_fixture(TOY, tmp_path)
     reference = tokenizers.Tokenizer.from_file(str(copy / "tokenizer.json"))
     special = [(name, reference.token_to_id(name)) for name in ("<|im_start|>", "<|im_end|>")]
     reference.post_processor = tokenizers.processors.TemplateProcessing(
@@ -156,7 +152,7 @@ CONFIG = {"temperature": 0, "presence_penalty": -2, "frequency_penalty": -2, "ma
 
 @pytest.mark.parametrize("by_flag", [False, True])
 def test_a_generation_config_is_read_the_same_wherever_it_is(start_server, toy, tmp_path, by_flag):
-    copy = copy_of_toy(tmp_path)
+    copy = copy_fixture(TOY, tmp_path)
     unread = {"do_sample": False, "num_beams": 4, "transformers_version": "5"}
     config = {**CONFIG, **unread, "skip_special_tokens": False, "eos_token_id": 383}
     (copy / "generation_config.json").write_text(json.dumps(config))
@@ -176,7 +172,7 @@ def test_a_generation_config_is_read_the_same_wherever_it_is(start_server, toy, 
 
 
 def test_run_reads_the_generation_config_too(nybble, toy, tmp_path):
-    copy = copy_of_toy(tmp_path)
+    copy = copy_fixture(TOY, tmp_path)
     (copy / "generation_config.json").write_text(json.dumps(CONFIG))
     wanted = reply_to(toy, CHAT, max_tokens=8, **CONFIG)["choices"][0]["message"]["content"]
     assert nybble("run", copy, "-p", "Hello").stdout == wanted + "\n"

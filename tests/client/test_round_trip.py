@@ -1,11 +1,11 @@
-"""Random arguments, written by each real template and cut into random tokens, parse back equal."""
+"""Random arguments, written by each template and cut into random tokens, parse back equal."""
 
 import json
 import random
 import re
 
-import jinja2.sandbox
 import pytest
+from prompts import jinja
 from replies import NO_THINKING, Reply, speaking
 from tool_use import chat_tool, qwen_call, user
 
@@ -84,13 +84,13 @@ def random_pieces(rng, text):
     return pieces
 
 
-def turn_of(template, calls):
+def turn_of(render, calls):
     """The assistant's turn, as transformers renders it."""
     calls = [{"function": {"name": "f", "arguments": arguments}} for arguments in calls]
     variables = {"tools": [chat_tool("f", SCHEMA)], "enable_thinking": False}
-    prompt = template.render(messages=[user("Go.")], add_generation_prompt=True, **variables)
+    prompt = render(messages=[user("Go.")], add_generation_prompt=True, **variables)
     turn = {"role": "assistant", "content": "", "tool_calls": calls}
-    text = template.render(messages=[user("Go."), turn], **variables)
+    text = render(messages=[user("Go."), turn], **variables)
     assert text.startswith(prompt)
     return text[len(prompt) : text.rindex("<|")]
 
@@ -98,23 +98,22 @@ def turn_of(template, calls):
 @pytest.mark.parametrize(
     ("model", "escapes", "most_calls"),
     [
+        ("sample", False, 2),
         ("Qwen--Qwen3.6-27B", False, 2),
         ("Qwen--Qwen3.5-27B", False, 2),
         ("Qwen--Qwen3-8B", True, 2),
         ("meta-llama--Llama-3.1-8B-Instruct", True, 1),
     ],
 )
-def test_arguments_parse_back(sample, tmp_path, model, escapes, most_calls):
-    source = (sample.parents[1] / "checkpoint-configs" / model / "chat_template.jinja").read_text()
-    jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-    jinja.filters["tojson"] = lambda value, **style: json.dumps(value, ensure_ascii=False, **style)
-    template = jinja.from_string(source)
+def test_arguments_parse_back(template_of, tmp_path, model, escapes, most_calls):
+    source = template_of(model)
+    render = jinja(source)
     rng = random.Random(model)
     trials = []
     while len(trials) < TRIALS:
         calls = [random_arguments(rng) for _ in range(rng.randint(1, most_calls))]
         if escapes or not has_second_reading(calls):
-            trials.append((calls, random_pieces(rng, turn_of(template, calls))))
+            trials.append((calls, random_pieces(rng, turn_of(render, calls))))
 
     scripts = [script for _, script in trials]
     corpus = source + json.dumps(SCHEMA)

@@ -2,10 +2,10 @@
 
 import json
 import random
-import shutil
 
 import pytest
-from harness import EXACT, ROOT
+from harness import EXACT
+from shards import copy_fixture, edit_json
 
 MTP = ("--speculative-config", '{"method":"qwen3_next_mtp","num_speculative_tokens":2}')
 END_OF_MESSAGE = 383
@@ -24,8 +24,8 @@ def memory_plan(nybble, *arguments):
         ("--device", "rtx5090", "--max-model-len", "262144", *MTP),
     ],
 )
-def test_a_full_card_has_its_snapshots_in_host_memory(nybble, sample, line):
-    model = sample.parents[1] / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4"
+def test_a_full_card_has_its_snapshots_in_host_memory(nybble, published, line):
+    model = published / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4"
     memory = memory_plan(nybble, model, *line)
     assert memory["fits"] and memory["snapshots"] == memory["host_snapshots"] == 2
     report = nybble("explain", model, *line).stdout
@@ -67,10 +67,9 @@ def converse(server, repeats_output):
 @pytest.fixture
 def tight(nybble, start_server, tmp_path):
     """Starts a server whose plan has no room for a snapshot."""
-    model = shutil.copytree(ROOT / "tests/fixtures/mtp/dense", tmp_path / "model")
-    config = json.loads((model / "config.json").read_text())
-    config["text_config"]["max_position_embeddings"] = 2**24
-    (model / "config.json").write_text(json.dumps(config))
+    model = copy_fixture("mtp/dense", tmp_path)
+    longer = {"max_position_embeddings": 2**24}
+    edit_json(model / "config.json", lambda config: config["text_config"].update(longer))
     total = json.loads(nybble("explain", model, *EXACT, "--json").stdout)["device"]["memory_bytes"]
 
     def start(sequences, *flags):

@@ -84,17 +84,29 @@ def test_a_call_that_is_cut_off_says_so_and_can_be_sent_back(server):
 
 
 @pytest.mark.parametrize(
-    ("template", "flags", "parsers"),
+    ("model", "flags", "parsers"),
     [
+        ("sample", [], "qwen3 for reasoning, qwen3_coder for"),
+        ("sample", ["--tool-call-parser", "hermes"], "qwen3 for reasoning, hermes for"),
         ("Qwen--Qwen3.6-27B", [], "qwen3 for reasoning, qwen3_coder for"),
         ("Qwen--Qwen3-8B", [], "qwen3 for reasoning, hermes for"),
-        ("meta-llama--Llama-3.1-8B-Instruct", [], "none for reasoning, llama3_json for"),
-        ("Qwen--Qwen3-8B", ["--tool-call-parser", "none"], "qwen3 for reasoning, none for"),
+        (
+            "meta-llama--Llama-3.1-8B-Instruct",
+            [],
+            "none for reasoning, llama3_json for",
+        ),
+        (
+            "Qwen--Qwen3-8B",
+            ["--tool-call-parser", "none"],
+            "qwen3 for reasoning, none for",
+        ),
     ],
 )
-def test_demanded_calls_follow_their_schemas(start_server, sample, template, flags, parsers):
-    path = sample.parents[1] / "checkpoint-configs" / template / "chat_template.jinja"
-    server = start_server(sample, "--max-model-len", "2K", "--chat-template", path, *flags)
+def test_demanded_calls_follow_their_schemas(
+    start_server, sample, template_of, model, flags, parsers
+):
+    flags = ["--chat-template", template_of(model), *flags]
+    server = start_server(sample, "--max-model-len", "2K", *flags)
     assert parsers in server.log()
     schemas = {"weather": WEATHER, "now": {"type": "object", "additionalProperties": False}}
     tools = [chat_tool("weather", WEATHER), {"type": "function", "function": {"name": "now"}}]

@@ -1,8 +1,6 @@
-"""The sample and the fixtures give, on the GPU, what transformers and the CPU give."""
+"""The fixtures give, on the GPU, what transformers and the CPU give."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 from oracle_server import GPU, ROOT, SIXTEEN_BITS, mean_difference, serve
@@ -12,8 +10,9 @@ pytestmark = pytest.mark.gpu
 FIXTURES = sorted(path.parent for path in ROOT.glob("tests/fixtures/*/expected.json"))
 
 
-def check(model, expected_file, bound):
-    expected = json.loads(expected_file.read_text())
+@pytest.mark.parametrize("model", FIXTURES, ids=lambda path: path.name)
+def test_a_fixture(model):
+    expected = json.loads((model / "expected.json").read_text())
     ids = expected["ids"]
     with serve(model, GPU, *SIXTEEN_BITS) as gpu:
         prefill = gpu.score(ids)
@@ -28,16 +27,5 @@ def check(model, expected_file, bound):
         "decode to the CPU": mean_difference([p for d in decoded for p in d.logprobs], cpu_decoded),
     }
     print(model.name, ", ".join(f"{name} {error:.4f}" for name, error in errors.items()))
+    bound = 0.03 if model.name == "sample" else 0.04
     assert all(error <= bound for error in errors.values()), errors
-
-
-def test_the_sample():
-    if not os.environ.get("NYBBLE_TEST_DATA"):
-        pytest.skip("NYBBLE_TEST_DATA is not set")
-    sample = Path(os.environ["NYBBLE_TEST_DATA"]) / "sample-checkpoint"
-    check(sample / "qwen35-modelopt-mixed", sample / "expected.json", bound=0.03)
-
-
-@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
-def test_a_fixture(fixture):
-    check(fixture, fixture / "expected.json", bound=0.04)

@@ -10,7 +10,7 @@ TOY = Path(__file__).resolve().parents[1] / "fixtures/llama-nvfp4"
 
 
 def test_a_call_without_params_follows_the_checkpoint(tmp_path):
-    copy = shutil.copytree(TOY, tmp_path / "copy", copy_function=shutil.copyfile)
+    copy = shutil.copytree(TOY, tmp_path / "copy")
     config = {"presence_penalty": 2, "frequency_penalty": 1, "skip_special_tokens": False}
     config["temperature"] = 0
     (copy / "generation_config.json").write_text(json.dumps(config | {"max_new_tokens": 8}))

@@ -17,13 +17,15 @@ using ::testing::HasSubstr;
 
 constexpr const char* kTools = R"("tools": [{"type": "function", "function": {"name": "f"}}])";
 constexpr const char* kQuestion = R"("messages": [{"role": "user", "content": "<think>"}])";
+constexpr const char* kPlainTemplate =
+    "{{ tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+    "{% endfor %}<|im_start|>assistant\n";
 
 class ChatApis : public ::testing::Test {
  protected:
   void SetUp() override {
-    REQUIRE_TEST_DATA();
     use_tokenizer(testing::sample_checkpoint() / "tokenizer.json");
-    use_template("Qwen--Qwen3.6-27B");
+    use_template(sample_template_);
   }
 
   void use_tokenizer(const std::filesystem::path& path) {
@@ -31,9 +33,8 @@ class ChatApis : public ::testing::Test {
     model_.tokenizer = tokenizer_.get();
   }
 
-  void use_template(const char* name, const ChatOptions& options = {}) {
-    const auto source = read_chat_template(testing::test_data() / "checkpoint-configs" / name);
-    template_ = std::make_unique<ChatTemplate>(source.value_or(""), SpecialTokens());
+  void use_template(const std::string& source, const ChatOptions& options = {}) {
+    template_ = std::make_unique<ChatTemplate>(source, SpecialTokens());
     model_.chat_template = template_.get();
     configure_chat(model_, options);
   }
@@ -52,6 +53,7 @@ class ChatApis : public ::testing::Test {
     return tokenizer_->decode(job(read, fields).choices[0].prompt, false);
   }
 
+  const std::string sample_template_ = read_chat_template(testing::sample_checkpoint()).value();
   std::unique_ptr<Tokenizer> tokenizer_;
   std::unique_ptr<ChatTemplate> template_;
   ServedModel model_{.names = {"toy"}, .vocab = 1024, .max_model_len = 4096};
@@ -81,12 +83,12 @@ TEST_F(ChatApis, ThinkingFollowsTheEndOfThePrompt) {
   EXPECT_EQ(state(question + R"(, "reasoning_effort": "none")"), "none");
   EXPECT_EQ(state(continuing("So")), "none");
   EXPECT_EQ(state(continuing("<think>So")), "begun");
-  use_template("Qwen--Qwen3-8B");
+  use_template(kPlainTemplate, {.reasoning_parser = "qwen3"});
   EXPECT_EQ(state(question), "possible");
-  use_template("Qwen--Qwen3.6-27B", {.default_template_kwargs = R"({"enable_thinking": false})"});
+  use_template(sample_template_, {.default_template_kwargs = R"({"enable_thinking": false})"});
   EXPECT_EQ(state(question), "none");
   EXPECT_EQ(state(question + R"(, "reasoning_effort": "low")"), "begun");
-  use_template("Qwen--Qwen3.6-27B", {.reasoning_parser = "none"});
+  use_template(sample_template_, {.reasoning_parser = "none"});
   EXPECT_EQ(state(question), "none");
   EXPECT_THAT(error_of([&] { chat(R"("thinking_token_budget": 1)"); }),
               HasSubstr("reasoning parser"));
@@ -101,7 +103,7 @@ TEST_F(ChatApis, ATagThatIsASpecialTokenIsReadAndOtherSpecialTokensStayHidden) {
   const testing::TempDir folder;
   std::ofstream(folder.path() / "tokenizer.json") << text;
   use_tokenizer(folder.path() / "tokenizer.json");
-  use_template("meta-llama--Llama-3.1-8B-Instruct");
+  use_template(kPlainTemplate, {.tool_call_parser = "llama3_json"});
   EXPECT_TRUE(chat(R"("n": 1)").choices[0].params.skip_special_tokens);
 
   const GenerationJob generation = chat(kTools);
@@ -213,7 +215,7 @@ TEST_F(ChatApis, AFinalAssistantMessageIsContinuedInAnthropicsApi) {
 }
 
 TEST_F(ChatApis, ALateSystemMessageStaysOneWhereTheTemplateAllows) {
-  use_template("Qwen--Qwen3-8B");
+  use_template(kPlainTemplate);
   EXPECT_THAT(prompt(read_chat_completion,
                      R"("messages": [{"role": "user"}, {"role": "system", "content": "late"}])"),
               HasSubstr("<|im_start|>system\nlate"));

@@ -185,7 +185,6 @@ TEST(Decoder, UnfusedAttentionProjectionsGiveTheSameBits) {
 }
 
 TEST(Decoder, UnfusedDeltaProjectionsGiveTheSameBits) {
-  REQUIRE_TEST_DATA();
   TestModel split(testing::sample_checkpoint(), {.renamed = {"in_proj_z", "in_proj_b"}});
   EXPECT_THAT(split.operation_names(),
               IsSupersetOf({"linear_attn.in_proj_z", "linear_attn.in_proj_b"}));

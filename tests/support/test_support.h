@@ -13,15 +13,14 @@ namespace nybble::testing {
 
 inline std::filesystem::path source_dir() { return NYBBLE_SOURCE_DIR; }
 
-// The folder of real configs, templates and the sample checkpoint. Empty when there is none.
+// The folder of published configs and chat templates. Empty when there is none.
 inline std::filesystem::path test_data() {
   const char* folder = std::getenv("NYBBLE_TEST_DATA");
   return folder != nullptr ? folder : "";
 }
 
-inline std::filesystem::path sample_checkpoint() {
-  return test_data() / "sample-checkpoint/qwen35-modelopt-mixed";
-}
+// A small trained Qwen3.5 in mixed formats, with a chat template and an expected.json.
+inline std::filesystem::path sample_checkpoint() { return source_dir() / "tests/fixtures/sample"; }
 
 #define REQUIRE_TEST_DATA() \
   if (::nybble::testing::test_data().empty()) GTEST_SKIP() << "NYBBLE_TEST_DATA is not set"

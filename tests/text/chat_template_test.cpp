@@ -85,7 +85,6 @@ TEST(ChatTemplate, LimitsWorkAndMemory) {
 }
 
 TEST(ChatTemplate, LimitsLeaveRoomForALongConversation) {
-  REQUIRE_TEST_DATA();
   const std::string content(1000, 'a');
   Json messages = Json::array();
   for (int i = 0; i < 20000; ++i) {

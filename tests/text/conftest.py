@@ -40,13 +40,6 @@ def driver():
 
 
 @pytest.fixture(scope="session")
-def test_data():
-    if not os.environ.get("NYBBLE_TEST_DATA"):
-        pytest.skip("NYBBLE_TEST_DATA is not set")
-    return Path(os.environ["NYBBLE_TEST_DATA"])
-
-
-@pytest.fixture(scope="session")
 def smollm2_file():
     def download(name):
         try:

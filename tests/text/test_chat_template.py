@@ -139,11 +139,15 @@ def compare_on_conversations(driver, source):
     assert 100 < rendered < 400, "the conversations should cover both prompts and errors"
 
 
-def test_real_templates(driver, test_data):
-    sources = {path.read_text() for path in test_data.glob("*/*/chat_template.jinja")}
+def test_real_templates(driver, published):
+    sources = {path.read_text() for path in published.glob("*/*/chat_template.jinja")}
     assert len(sources) >= 5
     for source in sorted(sources):
         compare_on_conversations(driver, source)
+
+
+def test_the_samples_template(driver, sample):
+    compare_on_conversations(driver, (sample / "chat_template.jinja").read_text())
 
 
 def test_smollm2_template(driver, smollm2_file):

@@ -85,8 +85,7 @@ def train(kind):
 )
 def tokenizer_file(request, tmp_path_factory):
     if request.param == "sample":
-        data = request.getfixturevalue("test_data")
-        return data / "sample-checkpoint/qwen35-modelopt-mixed/tokenizer.json"
+        return request.getfixturevalue("sample") / "tokenizer.json"
     if request.param == "smollm2":
         return request.getfixturevalue("smollm2_file")("tokenizer.json")
     path = tmp_path_factory.mktemp("trained") / "tokenizer.json"

@@ -36,9 +36,10 @@ def check_reuse(name, usages):
     ("agent", "image", "found"),
     [("claude", "image", "tool_reference"), ("codex", "input_image", "tool_search_output")],
 )
-def test_a_tool_loop_is_served_from_the_cache(sample, tmp_path, agent, image, found):
+def test_a_tool_loop_is_served_from_the_cache(published, sample, tmp_path, agent, image, found):
     script = Path(__file__).with_name("agent_session.py")
-    command = [sys.executable, script, agent, sample / "chat_template.jinja", tmp_path]
+    template = published / "checkpoint-configs/Qwen--Qwen3.6-27B/chat_template.jinja"
+    command = [sys.executable, script, agent, template, tmp_path]
     output = subprocess.check_output(["unshare", "--map-root-user", "--net", *command])
     session = json.loads(output)
     exchanges = session["exchanges"]
