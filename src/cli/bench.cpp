@@ -253,7 +253,9 @@ class Bench : public Command {
                     std::vector<PlainRun>* runs) {
     options.speculation.method = Speculation::none;
     const auto start = Clock::now();
-    Engine engine(options);
+    TextModel text;
+    const auto started = start_engine(options, engine_flags_.text(), text);
+    Engine& engine = *started;
     const double ready_seconds = seconds_between(start, Clock::now());
 
     const Workload defaults = default_workload(engine.info().device.kind);
@@ -266,7 +268,8 @@ class Bench : public Command {
                  format_text("{} x {} tokens", count, context), stopwatch.decode(count, context));
       if (runs == nullptr) continue;
       const DecodeLoad load{count, context, (1 + defaults.decode_windows) * kStepsPerWindow};
-      if (const auto run = time_decoding(engine, load, options.seed)) runs->push_back({load, *run});
+      if (const auto run = time_decoding(engine, text.tokenizer.get(), load, options.seed))
+        runs->push_back({load, *run});
     }
     for (const int tokens : prompt_tokens_) {
       report.add("prefill", {{"prompt_tokens", tokens}}, format_text("{} tokens", tokens),
@@ -276,10 +279,12 @@ class Bench : public Command {
   }
 
   // A second engine, so that the plain figures have none of a drafter's upkeep in them.
-  static void time_speculative(const EngineOptions& options, const std::vector<PlainRun>& runs,
-                               Report& report) {
+  void time_speculative(const EngineOptions& options, const std::vector<PlainRun>& runs,
+                        Report& report) {
     const auto start = Clock::now();
-    Engine engine(options);
+    TextModel text;
+    const auto started = start_engine(options, engine_flags_.text(), text);
+    Engine& engine = *started;
     const EngineInfo& info = engine.info();
     if (info.speculation == Speculation::none) return;
     report.begin_speculation(info, seconds_between(start, Clock::now()));
@@ -287,7 +292,8 @@ class Bench : public Command {
       if (plain.load.sequences > info.max_num_seqs || plain.load.context >= info.max_model_len)
         continue;
       const auto add = [&](const std::string& depth, std::optional<FixedDrafts> fixed) {
-        const auto run = time_decoding(engine, plain.load, options.seed, fixed);
+        const auto run =
+            time_decoding(engine, text.tokenizer.get(), plain.load, options.seed, fixed);
         if (run) report.add_speculative(depth, plain.load, *run, plain.run);
       };
       add("as served", std::nullopt);

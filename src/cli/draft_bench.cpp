@@ -7,6 +7,7 @@
 #include "cli/output.h"
 #include "cli/speed.h"
 #include "cli/update_queue.h"
+#include "text/tokenizer.h"
 
 namespace nybble::cli {
 namespace {
@@ -16,13 +17,14 @@ constexpr const char* kText =
     "\n\nA lighthouse keeper's day followed the lamp. At dawn he put it out, drew the curtains "
     "around the lens, and wrote the weather in the log. The rest of the morning went to";
 
-Request make_request(Engine& engine, int context, std::mt19937_64& random) {
+Request make_request(Engine& engine, const Tokenizer* tokenizer, int context,
+                     std::mt19937_64& random) {
   Request request{.params = {.temperature = 0, .ignore_eos = true}};
   const int vocab = engine.info().config.vocab;
   request.prompt.resize(context);
   for (Token& token : request.prompt) token = static_cast<Token>(random() % vocab);
-  if (engine.tokenizer() == nullptr) return request;
-  const std::vector<Token> text = engine.tokenizer()->encode(kText, false);
+  if (tokenizer == nullptr) return request;
+  const std::vector<Token> text = tokenizer->encode(kText, false);
   const auto count = std::min<ptrdiff_t>(std::ssize(text), context);
   std::transform(text.end() - count, text.end(), request.prompt.end() - count,
                  [&](Token token) { return token % vocab; });
@@ -31,14 +33,15 @@ Request make_request(Engine& engine, int context, std::mt19937_64& random) {
 
 }  // namespace
 
-std::optional<DecodeRun> time_decoding(Engine& engine, const DecodeLoad& load, uint64_t seed,
+std::optional<DecodeRun> time_decoding(Engine& engine, const Tokenizer* tokenizer,
+                                       const DecodeLoad& load, uint64_t seed,
                                        std::optional<FixedDrafts> fixed) {
   std::mt19937_64 random(seed);
   const DraftCounts before = engine.stats().drafts;
   UpdateQueue queue;
   std::vector<RequestId> ids;
   for (int index = 0; index < load.sequences; ++index) {
-    Request request = make_request(engine, load.context, random);
+    Request request = make_request(engine, tokenizer, load.context, random);
     request.fixed_drafts = fixed;
     ids.push_back(engine.submit(std::move(request), queue.handler(index)));
   }

@@ -65,13 +65,13 @@ void refuse_modelscope(const std::string& name) {
       name);
 }
 
-std::vector<Flag> model_flags(EngineOptions& options) {
+std::vector<Flag> model_flags(EngineOptions& options, TextOptions& text) {
   return {
       text_flag("MODEL,--model", "NAME", "A folder or a Hugging Face id", options.model),
       text_flag("--revision", "NAME", "A branch, tag or commit on the Hub", options.revision),
-      text_flag("--tokenizer", "MODEL", "Take the tokenizer from there", options.tokenizer),
+      text_flag("--tokenizer", "MODEL", "Take the tokenizer from there", text.tokenizer),
       {"--chat-template", "FILE", "A Jinja template, or its file, to replace the model's",
-       [&](Value value) { options.chat_template = file_or_template(value); }},
+       [&](Value value) { text.chat_template = file_or_template(value); }},
       {"--load-format", "NAME", "auto, or dummy for random weights",
        [&](Value value) {
          require_one_of(value, {"auto", "safetensors", "fastsafetensors", "runai_streamer",
@@ -192,9 +192,9 @@ void set_log_level_named(std::string name) {
                                     : LogLevel::error);
 }
 
-std::vector<Flag> rare_flags(EngineOptions& options) {
+std::vector<Flag> rare_flags(TextOptions& text) {
   return {
-      text_flag("--tokenizer-revision", "", "", options.tokenizer_revision),
+      text_flag("--tokenizer-revision", "", "", text.tokenizer_revision),
       {"--download-dir", "", "", [](Value value) { setenv("HF_HUB_CACHE", value.c_str(), 1); }},
       {"--hf-token", "", "", set_token},
       {"--dtype", "", "", set_dtype},
@@ -217,7 +217,7 @@ std::vector<Flag> device_flags(EngineOptions& options) {
 std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
   options_.tuning_folder = cache_folder();
   options_.seed = default_seed_ ? *default_seed_ : random_seed();
-  add_group(own, "MODEL", model_flags(options_));
+  add_group(own, "MODEL", model_flags(options_, text_));
   add_group(own, "MODEL",
             {{"--served-model-name", "NAME", "The names that requests may give as their model",
               [this](Value value) { served_names_.push_back(value); }, Flag::Takes::list}});
@@ -226,7 +226,7 @@ std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
   add_group(own, "DEVICE", device_flags(options_));
   add_group(own, "DEVICE", kernel_flags(options_));
   add_group(own, "SIZES", size_flags(options_));
-  add_group(own, "", rare_flags(options_));
+  add_group(own, "", rare_flags(text_));
   add_group(own, "", {{"-q,--quantization", "", "", [this](Value value) {
                          check_quantization_name(value);
                          quantization_ = value;
@@ -241,7 +241,7 @@ std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
 const EngineOptions& EngineFlags::options() const {
   if (options_.model.empty()) fail("MODEL is missing; name a folder or a Hugging Face id");
   refuse_modelscope(options_.model);
-  refuse_modelscope(options_.tokenizer);
+  refuse_modelscope(text_.tokenizer);
   if (!draft_model_.empty() && draft_model_ != options_.model) {
     fail(
         "the speculative model must be mtp, ngram or the served model, not '{}': a separate draft "

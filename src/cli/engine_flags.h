@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cli/command.h"
-#include "engine/options.h"
+#include "server/text_model.h"
 
 namespace nybble::cli {
 
@@ -22,12 +22,14 @@ class EngineFlags {
   // Throws if no model was named, or if a flag does not go with it.
   const EngineOptions& options() const;
 
+  const TextOptions& text() const { return text_; }
   // --served-model-name, which the other commands accept so that a serve line works with them.
   const std::vector<std::string>& served_names() const { return served_names_; }
 
  private:
   std::optional<uint64_t> default_seed_;
   EngineOptions options_;
+  TextOptions text_;
   std::vector<std::string> served_names_;
   std::string draft_model_;
   mutable std::string quantization_;  // until it has been checked, which may ask the Hub

@@ -28,19 +28,19 @@ constexpr int kDefaultWindow = 2048;
 
 // A model, checked as far as it can be without loading its weights.
 struct Subject {
-  explicit Subject(EngineOptions given) : options(std::move(given)) {
+  explicit Subject(EngineOptions given, const TextOptions& text) : options(std::move(given)) {
     auto folder = resolve_model(options.model, {options.revision, !options.dummy_weights});
     config = open_checked_checkpoint(folder, {options.dummy_weights})->config();
-    if (!options.tokenizer.empty()) folder = resolve_model(options.tokenizer, {.weights = false});
+    if (const auto other = other_tokenizer_folder(options, text); !other.empty()) folder = other;
     if (!path_exists(folder / "tokenizer.json")) {
       fail("{} has no tokenizer.json; name a model that has one with --tokenizer", folder.string());
     }
-    tokenizer = std::make_unique<Tokenizer>(folder / "tokenizer.json");
+    tokenizer = load_tokenizer(options, text, folder, config.vocab);
   }
 
   EngineOptions options;
   ModelConfig config;
-  std::unique_ptr<Tokenizer> tokenizer;
+  std::shared_ptr<const Tokenizer> tokenizer;
 };
 
 // The model, with the flags that change its results.
@@ -185,10 +185,10 @@ class Eval : public Command {
   int run() override {
     if (text_.empty()) fail("--text is missing; name a file of text to score");
     const std::string text = read_plain_text(text_);
-    const Subject model(engine_.options());
+    const Subject model(engine_.options(), engine_.text());
     std::optional<Subject> baseline;
     if (baseline_ || baseline_revision_ || quantize_baseline_) {
-      baseline.emplace(baseline_options(model.options));
+      baseline.emplace(baseline_options(model.options), engine_.text());
     }
     const Subject& other = baseline ? *baseline : model;
 

@@ -93,8 +93,10 @@ class Run : public Command {
   int run() override {
     EngineOptions options = engine_flags_.options();
     options.max_num_seqs = options.max_num_seqs.value_or(1);
-    Engine engine(options);
-    ServedModel model = server::served_model(engine, options.model, {});
+    TextModel text;
+    const auto started = start_engine(options, engine_flags_.text(), text);
+    Engine& engine = *started;
+    ServedModel model = server::served_model(text, options.model, {});
     model.defaults.temperature = model.defaults.temperature.value_or(kChatTemperature);
     if (!max_tokens_) max_tokens_ = model.defaults.max_new_tokens;
     if (model.tokenizer == nullptr) fail("the model has no tokenizer; name one with --tokenizer");

@@ -86,9 +86,11 @@ class Serve : public Command {
     server::HttpServer http(host_, port_, limits_);
     api_.pages.checks_host = http.on_loopback() || !api_.pages.hosts.empty();
     api_.pages.hosts.push_back(host_);
-    Engine engine(options);
+    TextModel text;
+    const auto started = start_engine(options, engine_flags_.text(), text);
+    Engine& engine = *started;
     server::ServedModel model =
-        server::served_model(engine, options.model, engine_flags_.served_names(), chat_);
+        server::served_model(text, options.model, engine_flags_.served_names(), chat_);
     if (joins_parts_) model.part_separator = "\n";
     generation_flags_.apply(model.defaults, api_.admission);
     server::Api api(engine, std::move(model), api_);

@@ -255,8 +255,6 @@ Engine::~Engine() = default;
 
 const EngineInfo& Engine::info() const { return impl_->model().info; }
 const Tokenizer* Engine::tokenizer() const { return impl_->model().tokenizer.get(); }
-const ChatTemplate* Engine::chat_template() const { return impl_->model().chat_template.get(); }
-const GrammarCompiler* Engine::grammars() const { return impl_->model().grammars.get(); }
 
 void Engine::validate(const Request& request) const {
   validate_request(request, info().config.vocab, info().max_model_len);

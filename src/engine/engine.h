@@ -14,7 +14,6 @@
 #include "engine/options.h"
 #include "engine/request.h"
 #include "ops/experts.h"
-#include "text/chat_template.h"
 #include "text/tokenizer.h"
 
 namespace nybble {
@@ -75,8 +74,6 @@ struct EngineStats {
   StepSizes steps;
 };
 
-class GrammarCompiler;
-
 using RequestId = uint64_t;
 
 // Runs on the engine thread, so it must be quick and must not throw.
@@ -92,9 +89,7 @@ class Engine {
   ~Engine();
 
   const EngineInfo& info() const;
-  const Tokenizer* tokenizer() const;         // null only with dummy weights
-  const ChatTemplate* chat_template() const;  // null when the checkpoint has none
-  const GrammarCompiler* grammars() const;    // null without a tokenizer
+  const Tokenizer* tokenizer() const;  // may be null
 
   // Throws an Error that names the field if `request` cannot be served.
   void validate(const Request& request) const;

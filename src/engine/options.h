@@ -2,6 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -30,14 +33,19 @@ struct SpeculationOptions {
   int longest_match = 8;
 };
 
+class Tokenizer;
+
+// Gives the tokenizer by which outputs become text, or null. It runs on a thread of its own while
+// the device opens, with the checkpoint's folder and the size of the model's vocabulary.
+using TokenizerLoader =
+    std::function<std::shared_ptr<const Tokenizer>(const std::filesystem::path& folder, int vocab)>;
+
 // Unset values take a default that fits the device.
 struct EngineOptions {
   std::string model;  // a folder or a Hub id
   std::string revision = "main";
-  std::string tokenizer;           // a folder or a Hub id, where it is not the model's own
-  std::string tokenizer_revision;  // empty takes the model's, or "main" of another id
-  std::string chat_template;       // Jinja source that replaces the checkpoint's
   std::string hf_overrides;        // a JSON object that is merged over config.json
+  TokenizerLoader load_tokenizer;  // without it, outputs have no text
   bool dummy_weights = false;
   bool quantize_nvfp4 = false;
 

@@ -155,8 +155,8 @@ OfflineModel::OfflineModel(const std::vector<std::string>& arguments)
     : OfflineModel(Settings(arguments)) {}
 
 OfflineModel::OfflineModel(const Settings& settings)
-    : engine_(settings.engine.options()),
-      model_(server::served_model(engine_, settings.engine.options().model, {}, settings.chat)),
+    : started_(start_engine(settings.engine.options(), settings.engine.text(), text_)),
+      model_(server::served_model(text_, settings.engine.options().model, {}, settings.chat)),
       admission_(settings.admission) {
   settings.generation.apply(model_.defaults, admission_);
 }

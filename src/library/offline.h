@@ -52,7 +52,9 @@ class OfflineModel {
   explicit OfflineModel(const Settings& settings);
   Answer read(std::string_view text, std::vector<Request>& choices) const;
 
-  Engine engine_;
+  TextModel text_;
+  std::unique_ptr<Engine> started_;
+  Engine& engine_ = *started_;
   server::ServedModel model_;
   server::AdmissionOptions admission_;
 };

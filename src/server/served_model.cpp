@@ -77,17 +77,17 @@ void configure_chat(ServedModel& model, const ChatOptions& chat) {
                                                                     : "low";
 }
 
-ServedModel served_model(const Engine& engine, std::string root, std::vector<std::string> names,
+ServedModel served_model(const TextModel& text, std::string root, std::vector<std::string> names,
                          const ChatOptions& chat) {
   if (names.empty()) names.push_back(root);
   ServedModel model{.names = std::move(names),
                     .root = std::move(root),
-                    .tokenizer = engine.tokenizer(),
-                    .chat_template = engine.chat_template(),
-                    .grammars = engine.grammars(),
-                    .defaults = engine.info().generation_defaults,
-                    .vocab = engine.info().config.vocab,
-                    .max_model_len = engine.info().max_model_len};
+                    .tokenizer = text.tokenizer.get(),
+                    .chat_template = text.chat_template.get(),
+                    .grammars = text.grammars.get(),
+                    .defaults = text.defaults,
+                    .vocab = text.vocab,
+                    .max_model_len = text.max_model_len};
   configure_chat(model, chat);
   log_info("parsers: {} for reasoning, {} for tool calls",
            model.parses_reasoning ? kReasoningParser : kOff,

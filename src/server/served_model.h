@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/engine.h"
 #include "server/template_traits.h"
+#include "server/text_model.h"
 #include "text/reply/call_format.h"
 
 namespace nybble::server {
@@ -56,7 +56,7 @@ struct ServedModel {
 void configure_chat(ServedModel& model, const ChatOptions& chat);
 
 // With no `names`, the model goes by `root`.
-ServedModel served_model(const Engine& engine, std::string root, std::vector<std::string> names,
+ServedModel served_model(const TextModel& text, std::string root, std::vector<std::string> names,
                          const ChatOptions& chat = {});
 
 }  // namespace nybble::server

@@ -51,12 +51,6 @@ Value to_value(const nlohmann::ordered_json& json, bool trusted, int depth) {
   return entries;
 }
 
-// A token is written as its text, or as an object with the text under "content".
-std::string text_of_token(const nlohmann::json& token) {
-  const nlohmann::json& text = token.is_object() ? member(token, "content") : token;
-  return text.is_string() ? text.get<std::string>() : "";
-}
-
 // "chat_template" is one template, or a list of {name, template}.
 std::optional<std::string> template_in(const nlohmann::json& config, const std::string& name) {
   const nlohmann::json& entry = member(config, "chat_template");
@@ -87,16 +81,6 @@ bool drops_user_text(const ChatTemplate& chat_template) {
 }
 
 }  // namespace
-
-SpecialTokens read_special_tokens(const std::filesystem::path& folder) {
-  const nlohmann::json config = read_optional_object(folder / "tokenizer_config.json");
-  const nlohmann::json map = read_optional_object(folder / "special_tokens_map.json");
-  const auto read = [&](const char* key) {
-    const std::string text = text_of_token(member(config, key));
-    return text.empty() ? text_of_token(member(map, key)) : text;
-  };
-  return {read("bos_token"), read("eos_token"), read("pad_token"), read("unk_token")};
-}
 
 std::optional<std::string> read_chat_template(const std::filesystem::path& folder) {
   const std::filesystem::path own_file = folder / "chat_template.jinja";

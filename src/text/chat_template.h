@@ -11,17 +11,9 @@
 #include <string_view>
 
 #include "text/marked_text.h"
+#include "text/tokenizer.h"
 
 namespace nybble {
-
-// From tokenizer_config.json or special_tokens_map.json. Empty where the files name none.
-struct SpecialTokens {
-  std::string bos;
-  std::string eos;
-  std::string pad;
-  std::string unk;
-};
-SpecialTokens read_special_tokens(const std::filesystem::path& folder);
 
 // From chat_template.jinja, chat_template.json or tokenizer_config.json.
 std::optional<std::string> read_chat_template(const std::filesystem::path& folder);

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "base/error.h"
+#include "base/json.h"
+#include "base/text_file.h"
 #include "text/bpe/spec.h"
-#include "text/text_files.h"
 #include "text/unicode.h"
 #include "text/utf8.h"
 
@@ -127,6 +127,19 @@ struct Tokenizer::Parts {
   size_t longest_token = 1;    // in bytes
 };
 
+SpecialTokens read_special_tokens(const std::filesystem::path& folder) {
+  const Json config = Json::read_if_exists(folder / "tokenizer_config.json");
+  const Json map = Json::read_if_exists(folder / "special_tokens_map.json");
+  const auto read = [&](const char* key) {
+    for (const Json& token : {config[key], map[key]}) {
+      const Json text = token.is_object() ? token["content"] : token;
+      if (text.is_text() && !text.text().empty()) return text.text();
+    }
+    return std::string();
+  };
+  return {read("bos_token"), read("eos_token"), read("pad_token"), read("unk_token")};
+}
+
 Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json) {
   const std::string text = read_text_file(tokenizer_json);
   try {
@@ -135,6 +148,7 @@ Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json) {
   } catch (const Error& error) {
     fail("cannot load {}: {}", tokenizer_json.string(), error.what());
   }
+  eos_ = find(read_special_tokens(tokenizer_json.parent_path()).eos);
 }
 
 Tokenizer::~Tokenizer() = default;

@@ -29,6 +29,16 @@ class TooManyTokens : public Error {
   size_t at_least_;
 };
 
+// From tokenizer_config.json or special_tokens_map.json. Empty where the files name none.
+struct SpecialTokens {
+  std::string bos;
+  std::string eos;
+  std::string pad;
+  std::string unk;
+};
+
+SpecialTokens read_special_tokens(const std::filesystem::path& folder);
+
 class Tokenizer {
  public:
   explicit Tokenizer(const std::filesystem::path& tokenizer_json);
@@ -53,11 +63,14 @@ class Tokenizer {
   std::optional<Token> find(std::string_view token_text) const;
   // The reverse of `find`. Empty for an id that has no token.
   std::string spelling_of(Token token) const;
+  // The eos_token of the files beside tokenizer.json.
+  std::optional<Token> eos() const { return eos_; }
   int size() const;  // 1 + the largest id
 
  private:
   struct Parts;
   std::unique_ptr<const Parts> parts_;
+  std::optional<Token> eos_;
 };
 
 }  // namespace nybble

@@ -18,6 +18,7 @@ struct Parsed {
   int status = 0;
   std::string messages;
   EngineOptions options;
+  TextOptions text;
   std::vector<std::string> names;
   std::string object;
 };
@@ -31,6 +32,7 @@ class Probe : public Command {
   }
   int run() override {
     parsed_.options = flags_.options();
+    parsed_.text = flags_.text();
     parsed_.names = flags_.served_names();
     return 0;
   }
@@ -228,8 +230,8 @@ TEST(Flags, AChatTemplateIsAFileOrText) {
   const testing::TempDir folder;
   const auto path = folder.path() / "chat.jinja";
   std::ofstream(path) << "\xEF\xBB\xBF{{ a }}";
-  EXPECT_EQ(parse("m --chat-template " + path.string()).options.chat_template, "{{ a }}");
-  EXPECT_EQ(parse("m --chat-template {{b}}").options.chat_template, "{{b}}");
+  EXPECT_EQ(parse("m --chat-template " + path.string()).text.chat_template, "{{ a }}");
+  EXPECT_EQ(parse("m --chat-template {{b}}").text.chat_template, "{{b}}");
 }
 
 TEST(Output, AModelCannotCommandTheTerminal) {

@@ -3,6 +3,7 @@
 
 #include <regex>
 
+#include "engine/fixture_text.h"
 #include "engine/harness.h"
 #include "engine/sampling/constraint.h"
 #include "ops/sampling.h"
@@ -20,12 +21,11 @@ class Constrained : public ::testing::TestWithParam<bool> {
   Request request(const GrammarSpec& spec, int seed) const {
     return {.prompt = random_prompt(5 + seed, seed),
             .params = {.temperature = 1.5F, .seed = seed, .logprobs = 1},
-            .grammar = engine_.grammars()->compile(spec)};
+            .grammar = text_.compile(engine_, spec)};
   }
-  Token token(std::string_view text) const {
-    return engine_.tokenizer()->encode(text, false).at(0);
-  }
+  Token token(std::string_view text) const { return text_.tokenizer.encode(text, false).at(0); }
 
+  FixtureText text_{fixture("llama-nvfp4")};
   Engine engine_{options_for(fixture("llama-nvfp4")), std::make_unique<WrappedBackend>(GetParam())};
 };
 
@@ -96,7 +96,7 @@ TEST_P(Constrained, DraftsThatStartACallOrCodeLeaveNoTrace) {
   const Token call = token("[");
   Request thinker = request({Kind::regex, R"(\[q)"}, 1);
   thinker.thinking = {.open = token("<"), .close = token(">"), .begun = true, .call_open = call};
-  const RequestContext context{.tokenizer = engine_.tokenizer()};
+  const RequestContext context{.tokenizer = &text_.tokenizer};
   Constraint constraint(thinker, context);
   const size_t words = (engine_.info().config.vocab + 31) / 32;
   const auto allows_text_after = [&](const std::vector<Token>& drafts) {

@@ -253,17 +253,5 @@ TEST_F(BadCheckpoint, UnusedLayer) {
   EXPECT_THAT(error(), HasSubstr("model.layers.1."));
 }
 
-TEST_F(BadCheckpoint, NoTokenizer) {
-  fs::remove(folder_.path() / "tokenizer.json");
-  EXPECT_THAT(error(), AllOf(HasSubstr("tokenizer.json"), HasSubstr("--tokenizer")));
-}
-
-TEST_F(BadCheckpoint, ABrokenChatTemplateLeavesCompletionsWorking) {
-  std::ofstream(folder_.path() / "chat_template.jinja") << "{% if %}";
-  Engine engine(options_for(folder_.path()));
-  EXPECT_EQ(engine.chat_template(), nullptr);
-  EXPECT_EQ(run(engine, greedy({1}, 2)).tokens.size(), 2);
-}
-
 }  // namespace
 }  // namespace nybble::testing

@@ -3,6 +3,7 @@
 #include <limits>
 #include <set>
 
+#include "engine/fixture_text.h"
 #include "engine/harness.h"
 
 namespace nybble::testing {
@@ -27,7 +28,6 @@ class Sampling : public ::testing::Test {
 };
 
 TEST_F(Sampling, DummyWeightsNeedNoTokenizer) {
-  EXPECT_EQ(engine_.tokenizer(), nullptr);
   const RequestOutput result = run(engine_, greedy({1, 2}, 3));
   EXPECT_EQ(result.tokens.size(), 3);
   EXPECT_EQ(result.text, "");
@@ -159,7 +159,7 @@ TEST_F(Sampling, BadRequestsNameTheirField) {
 TEST(Text, AStopStringCutsTheTextAndMinTokensDelaysIt) {
   Engine engine(options_for(fixture("llama-nvfp4")));
   Request request = greedy({1, 2, 3}, 10);
-  request.params.logit_bias = {{*engine.tokenizer()->find("a"), 100}};
+  request.params.logit_bias = {{*FixtureText(fixture("llama-nvfp4")).tokenizer.find("a"), 100}};
   request.params.stop = {"b", "aaa"};
   RequestOutput result = run(engine, request);
   EXPECT_EQ(result.tokens.size(), 3);
@@ -184,7 +184,7 @@ TEST(Text, SpecialTokensAreSkippedOnRequest) {
   request.params.logit_bias = {{end, 100}};
   EXPECT_EQ(run(engine, request).text, "");
   request.params.skip_special_tokens = false;
-  EXPECT_EQ(run(engine, request).text, engine.tokenizer()->bytes_of(end));
+  EXPECT_EQ(run(engine, request).text, FixtureText(fixture("llama-nvfp4")).tokenizer.bytes_of(end));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <fstream>
 
+#include "engine/fixture_text.h"
 #include "engine/harness.h"
 #include "text/grammar.h"
 
@@ -90,12 +91,13 @@ class Speculating : public ::testing::TestWithParam<Drafter> {
   }
 
   Token token(std::string_view text) const {
-    return plain_->tokenizer()->encode(text, false).at(0);
+    return fixture_text_.tokenizer.encode(text, false).at(0);
   }
 
   const std::filesystem::path folder_ = fixture(GetParam().model);
   const std::vector<Token> text_ =
       nlohmann::json::parse(std::ifstream(folder_ / "expected.json"))["ids"];
+  FixtureText fixture_text_{folder_};
   EngineOptions options_ = options_for(folder_);
   std::unique_ptr<Engine> plain_;
   std::unique_ptr<Engine> engine_;
@@ -189,7 +191,7 @@ TEST_P(Speculating, GrammarsAndThinkingBudgetsHoldInEachRow) {
   std::vector<Request> requests;
   for (int index = 0; index < 10; ++index) {
     Request& added = requests.emplace_back(request(index, 120, 200, index % 2 == 0 ? 0 : 1.2F));
-    if (index < 7) added.grammar = plain_->grammars()->compile(sentences);
+    if (index < 7) added.grammar = fixture_text_.compile(*plain_, sentences);
     if (index > 3) added.thinking = {token("<"), token(">"), true, 3 * index};
   }
   EXPECT_EQ(expect_as_plain(requests)[0].finish, FinishReason::stop);

@@ -6,12 +6,14 @@ namespace nybble::server {
 namespace {
 
 TEST(Api, OnlyANewGrammarNeedsASlowWorker) {
-  Engine engine({.model = NYBBLE_SOURCE_DIR "/tests/fixtures/llama-nvfp4",
-                 .device = "cpu",
-                 .cpu_threads = 1,
-                 .max_model_len = 64,
-                 .max_num_seqs = 1});
-  Api api(engine, served_model(engine, "toy", {}), {});
+  TextModel text;
+  const auto engine = start_engine({.model = NYBBLE_SOURCE_DIR "/tests/fixtures/llama-nvfp4",
+                                    .device = "cpu",
+                                    .cpu_threads = 1,
+                                    .max_model_len = 64,
+                                    .max_num_seqs = 1},
+                                   {}, text);
+  Api api(*engine, served_model(text, "toy", {}), {});
   const auto is_taken = [&](const char* constraint, bool on_slow_worker) {
     const HttpRequest request{
         .method = "POST",

@@ -17,56 +17,6 @@
 namespace nybble {
 namespace {
 
-struct TextTools {
-  std::unique_ptr<Tokenizer> tokenizer;
-  std::unique_ptr<ChatTemplate> chat_template;
-  std::optional<Token> eos;
-};
-
-std::filesystem::path tokenizer_folder(const EngineOptions& options,
-                                       const std::filesystem::path& model_folder) {
-  if (options.tokenizer.empty() && options.tokenizer_revision.empty()) return model_folder;
-  HubOptions hub{.weights = false};
-  if (!options.tokenizer_revision.empty()) hub.revision = options.tokenizer_revision;
-  return resolve_model(options.tokenizer.empty() ? options.model : options.tokenizer, hub);
-}
-
-TextTools load_text_tools(const EngineOptions& options, const std::filesystem::path& folder) {
-  TextTools tools;
-  const SpecialTokens special = read_special_tokens(folder);
-  const std::filesystem::path file = folder / "tokenizer.json";
-  if (std::filesystem::exists(file)) {
-    tools.tokenizer = std::make_unique<Tokenizer>(file);
-    if (!special.eos.empty()) tools.eos = tools.tokenizer->find(special.eos);
-  } else if (!options.dummy_weights || !options.tokenizer.empty()) {
-    fail("{} does not exist: name a folder or a Hub id that has one with --tokenizer",
-         file.string());
-  }
-
-  if (!options.chat_template.empty()) {
-    tools.chat_template = load_chat_template(options.chat_template, special);
-    return tools;
-  }
-  try {
-    if (const auto source = read_chat_template(folder)) {
-      tools.chat_template = load_chat_template(*source, special);
-    }
-  } catch (const Error& error) {
-    log_warning("chat is off until --chat-template replaces the checkpoint's template: {}",
-                error.what());
-  }
-  return tools;
-}
-
-// A model's vocabulary is padded, but by far less than this allows.
-void check_tokenizer_size(const Tokenizer& tokenizer, const std::string& flag, int vocab) {
-  if (vocab - tokenizer.size() <= std::max(1024, vocab / 8)) return;
-  const std::string sizes =
-      format_text("has {} tokens, and the model has {}", tokenizer.size(), vocab);
-  if (!flag.empty()) fail("--tokenizer {} {}; name the model's own tokenizer", flag, sizes);
-  log_warning("the checkpoint's tokenizer {}; the others are decoded as nothing", sizes);
-}
-
 // With dummy weights, the tokenizer may be another model's and its ids out of range.
 std::vector<Token> end_tokens(std::vector<Token> tokens, std::optional<Token> eos, int vocab) {
   if (eos && std::find(tokens.begin(), tokens.end(), *eos) == tokens.end()) tokens.push_back(*eos);
@@ -130,13 +80,14 @@ void log_findings(const ResidentModel& model) {
 
 LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> backend) {
   const auto folder = resolve_model(options.model, {options.revision, !options.dummy_weights});
-  const auto text_folder = tokenizer_folder(options, folder);
   const auto start = std::chrono::steady_clock::now();
-  // A large tokenizer takes as long to parse as a GPU takes to open.
-  auto text_tools =
-      std::async(std::launch::async, [&] { return load_text_tools(options, text_folder); });
-
   ModelDesigns designs(folder, options);
+  // A large tokenizer takes as long to parse as a GPU takes to open.
+  auto tokenizer = std::async(std::launch::async, [&, vocab = designs.checkpoint().config().vocab] {
+    if (options.load_tokenizer) return options.load_tokenizer(folder, vocab);
+    const auto file = folder / "tokenizer.json";
+    return exists(file) ? std::make_shared<const Tokenizer>(file) : nullptr;
+  });
 
   LoadedModel model{.backend = std::move(backend)};
   std::string note;
@@ -168,20 +119,15 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
     model.speculation->options.method = info.speculation;
   }
 
-  TextTools tools = text_tools.get();
-  if (tools.tokenizer && !options.dummy_weights) {
-    check_tokenizer_size(*tools.tokenizer, options.tokenizer, info.config.vocab);
-  }
-  model.tokenizer = std::move(tools.tokenizer);
-  model.chat_template = std::move(tools.chat_template);
+  model.tokenizer = tokenizer.get();
   info.generation_defaults = designs.checkpoint().generation_defaults();
   std::vector<Token>& ends = info.generation_defaults.end_tokens;
-  ends = end_tokens(ends, tools.eos, info.config.vocab);
+  ends =
+      end_tokens(ends, model.tokenizer ? model.tokenizer->eos() : std::nullopt, info.config.vocab);
   model.context = {model.tokenizer.get(), ends, info.config.vocab, info.max_model_len,
                    options.seed};
   if (model.tokenizer) {
     model.context.newline_tokens = newline_tokens(*model.tokenizer, info.config.vocab);
-    model.grammars = std::make_unique<GrammarCompiler>(*model.tokenizer, info.config.vocab, ends);
   }
   model.limits = {info.max_num_seqs,       info.max_num_batched_tokens,
                   plan.memory.kv_blocks,   plan.memory.max_edits,

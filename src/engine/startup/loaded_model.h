@@ -10,15 +10,13 @@
 #include "engine/scheduler/scheduler.h"
 #include "engine/speculation/speculator.h"
 #include "engine/worker/executor.h"
-#include "text/grammar.h"
+#include "text/tokenizer.h"
 
 namespace nybble {
 
 struct LoadedModel {
   EngineInfo info;
-  std::unique_ptr<Tokenizer> tokenizer;
-  std::unique_ptr<ChatTemplate> chat_template;
-  std::unique_ptr<GrammarCompiler> grammars;
+  std::shared_ptr<const Tokenizer> tokenizer;
   RequestContext context;
   SchedulerLimits limits;
   std::optional<SpeculationSetup> speculation;
