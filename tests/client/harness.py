@@ -44,23 +44,15 @@ class Server:
         assert self.process.poll() is None, self.log()
         return re.search(r"ready at http://[\d.]+:(\d+)\n", self.log())
 
+    def _sdk(self, sdk, kind, path, key):
+        url, direct = f"http://127.0.0.1:{self.port}{path}", sdk.DefaultHttpxClient(trust_env=False)
+        return kind(base_url=url, api_key=key, max_retries=0, timeout=PATIENCE, http_client=direct)
+
     def client_with_key(self, key):
-        return openai.OpenAI(
-            base_url=f"http://127.0.0.1:{self.port}/v1",
-            api_key=key,
-            max_retries=0,
-            timeout=PATIENCE,
-            http_client=openai.DefaultHttpxClient(trust_env=False),
-        )
+        return self._sdk(openai, openai.OpenAI, "/v1", key)
 
     def anthropic(self, key="key"):
-        return anthropic.Anthropic(
-            base_url=f"http://127.0.0.1:{self.port}",
-            api_key=key,
-            max_retries=0,
-            timeout=PATIENCE,
-            http_client=anthropic.DefaultHttpxClient(trust_env=False),
-        )
+        return self._sdk(anthropic, anthropic.Anthropic, "", key)
 
     def complete(self, prompt, extra=None, **fields):
         fields = {"model": "sample", "temperature": 0, **fields}

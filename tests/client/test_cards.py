@@ -1,4 +1,4 @@
-"""First contact with a card, through the stand-ins of tests/kernels/stand_in."""
+"""First contact with a GPU, through the stand-ins of tests/kernels/stand_in."""
 
 import json
 import os

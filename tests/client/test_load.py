@@ -18,7 +18,7 @@ STREAMS = 500
 REQUESTS = 10_000
 CLIENTS = 48
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 4}
-# Some share a page of 64 tokens, for the prefix cache.
+# Some share a KV block of 64 tokens, for the prefix cache.
 PROMPTS = [[*range(1, 70), last] for last in range(3)] + [[5, last] for last in range(29)]
 # Together these outgrow the cache of the mixed load, so some are preempted.
 OUTGROWING = [[first, *range(100, 162)] for first in range(6)]

@@ -40,8 +40,8 @@ def configs(published):
     return published / "checkpoint-configs"
 
 
-def check_plan(nybble, folder, card, formats, gigabytes):
-    result = nybble("explain", folder, "--json", "--device", card, "-sc", "none")
+def check_plan(nybble, folder, gpu, formats, gigabytes):
+    result = nybble("explain", folder, "--json", "--device", gpu, "-sc", "none")
     plan = json.loads(result.stdout)
     linears = [layer for layer in plan["layers"] if layer["op"].endswith("linear")]
     assert {layer["format"] for layer in linears} == formats
@@ -71,15 +71,15 @@ def test_an_unsupported_model_is_refused_by_name(nybble, configs, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "card", "formats", "gigabytes"),
+    ("name", "gpu", "formats", "gigabytes"),
     [
         ("qwen3.5-27b-awq", "rtx5090", {"FP16", AWQ}, 20.08),
         ("qwen3.5-35b-a3b-awq", "rtx5090", {"FP16", AWQ}, 22.82),
         ("llama-70b-nvfp4", "h100", {"BF16", "NVFP4 W4A4"}, 42.71),
     ],
 )
-def test_a_four_bit_release_fits_its_card_with_graphs(nybble, name, card, formats, gigabytes):
-    memory = check_plan(nybble, WRITTEN / name, card, formats, gigabytes)
+def test_a_four_bit_release_fits_its_gpu_with_graphs(nybble, name, gpu, formats, gigabytes):
+    memory = check_plan(nybble, WRITTEN / name, gpu, formats, gigabytes)
     assert memory["fits"] and memory["planned_bytes"] <= memory["budget_bytes"]
     assert memory["graphs_bytes"] > 0
     assert memory["max_model_len"] >= 32768

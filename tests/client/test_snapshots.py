@@ -24,7 +24,7 @@ def memory_plan(nybble, *arguments):
         ("--device", "rtx5090", "--max-model-len", "262144", *MTP),
     ],
 )
-def test_a_full_card_has_its_snapshots_in_host_memory(nybble, published, line):
+def test_a_full_gpu_has_its_snapshots_in_host_memory(nybble, published, line):
     model = published / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4"
     memory = memory_plan(nybble, model, *line)
     assert memory["fits"] and memory["snapshots"] == memory["host_snapshots"] == 2
