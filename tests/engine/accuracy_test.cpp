@@ -4,7 +4,7 @@
 //   mean, worst  Bounds on the error in log-probability: over all tokens, and at the worst one.
 //                They are about 1.25 and 1.5 times what this test prints.
 //   mutation     A small fault in what the fixture is for, which must break a bound. It is one of:
-//                  config         a JSON merge patch
+//                  config         a JSON merge patch of config.json, or of a variant's hf_overrides
 //                  tensor, add    steps in the last place, added to the first `count` elements or
 //                  all tensor, swap   two elements that change places
 #include <nlohmann/json.hpp>
@@ -16,6 +16,7 @@
 
 #include "checkpoint/safetensors.h"
 #include "engine/harness.h"
+#include "text/tokenizer.h"
 
 namespace nybble::testing {
 namespace {
@@ -62,17 +63,20 @@ class Accuracy : public ::testing::TestWithParam<std::string> {
   LogprobError error_after(const json& mutation) const {
     const json expected = read_json(fixture(GetParam()) / "expected.json");
     const TempDir copy;
-    fs::copy(fixture(GetParam()), copy.path());
-    json config = read_json(copy.path() / "config.json");
-    config.merge_patch(mutation.value("config", json::object()));
-    std::ofstream(copy.path() / "config.json") << config;
+    fs::copy(fixture(expected.value("model", GetParam())), copy.path());
     for (const auto& file : fs::directory_iterator(copy.path())) {
       if (file.path().extension() != ".safetensors") continue;
       for (const Tensor& tensor : map_safetensors(file)) {
         if (tensor.name == mutation.value("tensor", "")) mutate(tensor, file, mutation);
       }
     }
-    return error_with(exact_options(copy.path()), expected);
+    json overrides = expected.value("hf_overrides", json::object());
+    json config = read_json(copy.path() / "config.json");
+    (overrides.empty() ? config : overrides).merge_patch(mutation.value("config", json::object()));
+    std::ofstream(copy.path() / "config.json") << config;
+    EngineOptions options = exact_options(copy.path());
+    options.hf_overrides = overrides.dump();
+    return error_with(options, expected);
   }
 };
 
@@ -118,7 +122,8 @@ TEST(SampleCheckpoint, ContinuesGreedilyAsTransformersDoes) {
   const RequestOutput result =
       run(engine, greedy({ids.begin(), ids.begin() + 70}, continuation.size()));
   EXPECT_EQ(result.tokens, continuation);
-  EXPECT_EQ(result.text, engine.tokenizer()->decode(continuation, true));
+  const Tokenizer tokenizer(sample_checkpoint() / "tokenizer.json");
+  EXPECT_EQ(result.text, tokenizer.decode(continuation, true));
 }
 
 }  // namespace

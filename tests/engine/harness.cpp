@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "kernels/open.h"
+#include "text/tokenizer.h"
 
 namespace nybble::testing {
 namespace {
@@ -101,7 +102,15 @@ void expect_identical(const RequestOutput& actual, const RequestOutput& expected
 
 EngineOptions options_for(const std::filesystem::path& folder) {
   set_log_level(LogLevel::error);
-  return {.model = folder.string(), .device = "cpu", .cpu_threads = 1, .max_model_len = 256};
+  const auto load_tokenizer = [](const std::filesystem::path& own, int /*vocab*/) {
+    const auto file = own / "tokenizer.json";
+    return exists(file) ? std::make_shared<const Tokenizer>(file) : nullptr;
+  };
+  return {.model = folder.string(),
+          .load_tokenizer = load_tokenizer,
+          .device = "cpu",
+          .cpu_threads = 1,
+          .max_model_len = 256};
 }
 
 std::filesystem::path fixture(const std::string& name) {
