@@ -47,78 +47,79 @@ class Bench {
                 limits_.bf16_flops / 1e12, limits_.fp8_flops / 1e12);
   }
 
-  void linear(const std::string& name, const WeightDesc& desc, LinearOutput output, int rows) {
-    run({format_text("{} rows={}", name, rows),
-         {.weight = desc, .output = output},
-         {rows},
+  void linear(const std::string& name, const WeightDesc& desc, Epilogue output, int num_tokens) {
+    run({format_text("{} rows={}", name, num_tokens),
+         LinearProblem{desc, desc.interleaved ? kSwigluOutput : output},
+         {num_tokens},
          static_cast<double>(desc.stored_bytes()),
-         2.0 * rows * desc.rows() * desc.cols});
+         2.0 * num_tokens * desc.size_n() * desc.size_k});
   }
 
-  void experts(const std::string& name, WeightDesc desc, int rows) {
-    const double used = kRoute.routed * share_of_experts_used(kRoute, rows) + 1;
+  void experts(const std::string& name, WeightDesc desc, int num_tokens) {
+    const double used = kRoute.routed * share_of_experts_used(kRoute, num_tokens) + 1;
     const double bytes = used * static_cast<double>(desc.stored_bytes());
     desc.experts = kRoute.experts();
-    run({format_text("{} rows={}", name, rows),
-         {.op = Op::expert_linear, .weight = desc, .route = kRoute},
-         {rows},
+    run({format_text("{} rows={}", name, num_tokens),
+         ExpertLinearProblem{desc, kRoute,
+                             desc.interleaved ? Activation::swiglu : Activation::none},
+         {num_tokens},
          bytes,
-         2.0 * rows * kRoute.slots() * desc.rows() * desc.cols});
+         2.0 * num_tokens * kRoute.slots() * desc.size_n() * desc.size_k});
   }
 
-  void route_and_combine(int cols, int rows) {
-    const std::string name = format_text("rows={}", rows);
-    run({name, {.op = Op::route, .route = kRoute}, {rows}, 4.0 * rows * kRoute.experts(), 0});
+  void route_and_combine(int size_k, int num_tokens) {
+    const std::string name = format_text("rows={}", num_tokens);
+    run({name, RouteProblem{kRoute}, {num_tokens}, 4.0 * num_tokens * kRoute.experts(), 0});
     run({name,
-         {.op = Op::combine, .cols = cols, .route = kRoute},
-         {rows},
-         (2.0 * kRoute.slots() + 8) * rows * cols,
+         CombineProblem{size_k, kRoute},
+         {num_tokens},
+         (2.0 * kRoute.slots() + 8) * num_tokens * size_k,
          0});
   }
 
-  void attention(KvType type, int sequences, int rows, int context_len) {
+  void attention(KvFormat type, int sequences, int num_tokens, int context_len) {
     const AttentionShape shape{24, 4, 256, 64, true, type};
     const int elements =
-        sequences * ceil_div(context_len + rows, kKvBlockTokens) * shape.page_elements();
+        sequences * ceil_div(context_len + num_tokens, kKvBlockTokens) * shape.block_elements();
     const int width = shape.query_heads * shape.head_dim;
-    run({format_text("{} {}x{} past={}", type == KvType::bf16 ? "bf16" : "fp8", sequences, rows,
+    run({format_text("{} {}x{} past={}", type == kBf16Kv ? "bf16" : "fp8", sequences, num_tokens,
                      context_len),
-         {.op = Op::attention, .attention = shape},
-         {rows, sequences, context_len},
-         (type == KvType::bf16 ? 4.0 : 2.0) * elements,
-         4.0 * sequences * rows * (context_len + (rows + 1) / 2.0) * width});
+         AttentionProblem{shape},
+         {num_tokens, sequences, context_len},
+         (type == kBf16Kv ? 4.0 : 2.0) * elements,
+         4.0 * sequences * num_tokens * (context_len + (num_tokens + 1) / 2.0) * width});
   }
 
-  void gated_delta(int sequences, int rows) {
+  void gated_delta(int sequences, int num_tokens) {
     const DeltaShape shape{16, 48};
     const int width = shape.width() + shape.value_heads * kDeltaHeadDim;
-    run({format_text("{}x{}", sequences, rows),
-         {.op = Op::gated_delta, .delta = shape},
-         {rows, sequences, 100},
-         sequences * (8.0 * shape.state_slot_elements() + 2.0 * rows * width),
+    run({format_text("{}x{}", sequences, num_tokens),
+         GatedDeltaProblem{shape},
+         {num_tokens, sequences, 100},
+         sequences * (8.0 * shape.state_slot_elements() + 2.0 * num_tokens * width),
          0});
-    run({format_text("{}x{}", sequences, rows),
-         {.op = Op::delta_rule, .delta = shape},
-         {rows, sequences},
-         sequences * (8.0 * shape.state_slot_elements() + 2.0 * rows * shape.width()),
+    run({format_text("{}x{}", sequences, num_tokens),
+         DeltaRuleProblem{shape},
+         {num_tokens, sequences},
+         sequences * (8.0 * shape.state_slot_elements() + 2.0 * num_tokens * shape.width()),
          0});
   }
 
   // Ten sixteenths of the input are read.
-  void solve_tril(int rows) {
-    run({format_text("1x{}", rows),
-         {.op = Op::solve_tril, .delta = {16, 48}, .cols = kLargestTriangle},
-         {rows},
-         4.5 * rows * 48 * kLargestTriangle,
+  void solve_tril(int num_tokens) {
+    run({format_text("1x{}", num_tokens),
+         SolveTrilProblem{.heads = 48},
+         {num_tokens},
+         4.5 * num_tokens * 48 * kLargestTriangle,
          0});
   }
 
-  void sample(const std::string& name, const SampleSettings& settings, int rows) {
+  void sample(const std::string& name, const SampleSettings& settings, int num_tokens) {
     constexpr int kVocab = 248320;
-    run({format_text("{} rows={}", name, rows),
-         {.op = Op::sample, .cols = kVocab},
-         {.rows = rows, .sampling = settings},
-         4.0 * rows * kVocab,
+    run({format_text("{} rows={}", name, num_tokens),
+         SampleProblem{kVocab},
+         {.num_tokens = num_tokens, .sampling = settings},
+         4.0 * num_tokens * kVocab,
          0});
   }
 
@@ -126,17 +127,17 @@ class Bench {
   void run(const Case& work) {
     const DeviceInfo& device = backend_->device();
     const double read_seconds = work.bytes / limits_.read_bytes_per_second;
-    const int rows = work.shape.rows;
+    const int num_tokens = work.shape.num_tokens;
     std::map<Layout, Workload> workloads;
 
     for (const KernelInfo& kernel : kernels_for(device.kind)) {
       const std::string label = format_text("{} {}", kernel.name, work.name);
       const Launcher* launcher = backend_->find_launcher(kernel.name);
       // A plain kernel would take minutes over a long prompt.
-      const bool hopeless = kernel.matrix_unit == MatrixUnit::none && rows > 64 &&
-                            kernel.op != Op::route && kernel.op != Op::combine;
-      if (kernel.op != work.problem.op || launcher == nullptr || hopeless ||
-          rows < kernel.min_tokens || rows > kernel.max_tokens ||
+      const bool hopeless = kernel.matrix_unit == MatrixUnit::none && num_tokens > 64 &&
+                            kernel.op != RouteArgs::kOp && kernel.op != CombineArgs::kOp;
+      if (kernel.op != work.problem.op() || launcher == nullptr || hopeless ||
+          !serves(kernel, work.problem, num_tokens, device) ||
           refusal(kernel, work.problem, device) || !std::regex_search(label, filter_)) {
         continue;
       }
@@ -173,43 +174,44 @@ void run_all(Bench& bench) {
   struct Layer {
     const char* name;
     WeightDesc desc;
-    LinearOutput output;
-    int most_rows;
+    Epilogue output;
+    int max_tokens;
   };
   const Layer layers[] = {
-      {"gate_up", {kNvfp4A16Weights, 5120, {17408, 17408}, true}, LinearOutput::bf16, 8192},
-      {"down", {kNvfp4A16Weights, 17408, {5120}}, LinearOutput::add_f32, 8192},
-      {"head", {kNvfp4A16Weights, 5120, {248320}}, LinearOutput::f32, 32},
-      {"llama_gate_up", {kNvfp4A16Weights, 4096, {14336, 14336}, true}, LinearOutput::bf16, 8192},
-      {"llama_down", {kNvfp4A16Weights, 14336, {4096}}, LinearOutput::add_f32, 8192},
-      {"qkvz", {kFp8Weights, 5120, {10240, 6144}}, LinearOutput::bf16, 8192},
-      {"qkv", {kFp8Weights, 5120, {12288, 1024, 1024}}, LinearOutput::bf16, 8192},
-      {"out", {kFp8Weights, 6144, {5120}}, LinearOutput::add_f32, 8192},
-      {"awq_gate_up", {kAwq, 5120, {17408, 17408}, true}, LinearOutput::bf16, 8192},
-      {"awq_down", {kAwq, 17408, {5120}}, LinearOutput::add_f32, 8192},
-      {"awq_head", {kAwq, 5120, {248320}}, LinearOutput::f32, 32},
-      {"awq_llama_gate_up", {kAwq, 4096, {14336, 14336}, true}, LinearOutput::bf16, 8192},
-      {"awq_llama_down", {kAwq, 14336, {4096}}, LinearOutput::add_f32, 8192},
+      {"gate_up", {kNvfp4A16Weights, 5120, {17408, 17408}, true}, kBf16Output, 8192},
+      {"down", {kNvfp4A16Weights, 17408, {5120}}, kResidualAdd, 8192},
+      {"head", {kNvfp4A16Weights, 5120, {248320}}, kF32Output, 32},
+      {"llama_gate_up", {kNvfp4A16Weights, 4096, {14336, 14336}, true}, kBf16Output, 8192},
+      {"llama_down", {kNvfp4A16Weights, 14336, {4096}}, kResidualAdd, 8192},
+      {"qkvz", {kFp8Weights, 5120, {10240, 6144}}, kBf16Output, 8192},
+      {"qkv", {kFp8Weights, 5120, {12288, 1024, 1024}}, kBf16Output, 8192},
+      {"out", {kFp8Weights, 6144, {5120}}, kResidualAdd, 8192},
+      {"awq_gate_up", {kAwq, 5120, {17408, 17408}, true}, kBf16Output, 8192},
+      {"awq_down", {kAwq, 17408, {5120}}, kResidualAdd, 8192},
+      {"awq_head", {kAwq, 5120, {248320}}, kF32Output, 32},
+      {"awq_llama_gate_up", {kAwq, 4096, {14336, 14336}, true}, kBf16Output, 8192},
+      {"awq_llama_down", {kAwq, 14336, {4096}}, kResidualAdd, 8192},
       {"int4_by_32_down",
        {int4_weights(ScaleType::bf16, 32, false), 17408, {5120}},
-       LinearOutput::add_f32,
+       kResidualAdd,
        8192},
-      {"block_fp8_down", {scaled_fp8_weights(128), 17408, {5120}}, LinearOutput::add_f32, 8192},
-      {"router", {kBf16Weights, 2048, {256, 1}}, LinearOutput::f32, 8192},
-      {"ab", {kBf16Weights, 5120, {48, 48}}, LinearOutput::f32, 8192}};
+      {"block_fp8_down", {scaled_fp8_weights(128), 17408, {5120}}, kResidualAdd, 8192},
+      {"router", {kBf16Weights, 2048, {256, 1}}, kF32Output, 8192},
+      {"ab", {kBf16Weights, 5120, {48, 48}}, kF32Output, 8192}};
   for (const Layer& layer : layers) {
-    for (const int rows : {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 2048, 8192}) {
-      if (rows <= layer.most_rows) bench.linear(layer.name, layer.desc, layer.output, rows);
+    for (const int num_tokens : {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 2048, 8192}) {
+      if (num_tokens <= layer.max_tokens)
+        bench.linear(layer.name, layer.desc, layer.output, num_tokens);
     }
   }
-  for (const int rows : {1, 4, 8, 32, 128, 512, 2048, 8192}) {
+  for (const int num_tokens : {1, 4, 8, 32, 128, 512, 2048, 8192}) {
     for (const auto& [name, format] : {std::pair{"moe", kNvfp4A16Weights}, {"moe_awq", kAwq}}) {
-      bench.experts(format_text("{}_gate_up", name), {format, 2048, {512, 512}, true}, rows);
-      bench.experts(format_text("{}_down", name), {format, 512, {2048}}, rows);
+      bench.experts(format_text("{}_gate_up", name), {format, 2048, {512, 512}, true}, num_tokens);
+      bench.experts(format_text("{}_down", name), {format, 512, {2048}}, num_tokens);
     }
-    bench.route_and_combine(2048, rows);
+    bench.route_and_combine(2048, num_tokens);
   }
-  for (const KvType type : {KvType::bf16, KvType::e4m3}) {
+  for (const KvFormat type : {kBf16Kv, kFp8Kv}) {
     bench.attention(type, 1, 1, 1023);
     bench.attention(type, 1, 1, 32767);
     bench.attention(type, 32, 1, 1023);
@@ -218,7 +220,7 @@ void run_all(Bench& bench) {
   }
   bench.gated_delta(1, 1);
   bench.gated_delta(32, 1);
-  for (const int rows : {16, 512, 2048, 8192}) bench.gated_delta(1, rows);
+  for (const int num_tokens : {16, 512, 2048, 8192}) bench.gated_delta(1, num_tokens);
   bench.solve_tril(8192);
   bench.sample("greedy", {}, 1);
   bench.sample("plain", {.temperature = 1}, 1);

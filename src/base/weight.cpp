@@ -32,31 +32,39 @@ std::string format_name(const WeightFormat& format) {
   return {};
 }
 
-int groups_per_row(const WeightFormat& format, int cols) {
+int groups_per_row(const WeightFormat& format, int size_k) {
   if (format.scale_type == ScaleType::none) return 0;
-  return format.group_size == 0 ? 1 : ceil_div(cols, format.group_size);
+  return format.group_size == 0 ? 1 : ceil_div(size_k, format.group_size);
 }
 
-size_t value_bytes_per_row(const WeightFormat& format, int cols) {
-  if (format.element == Element::e2m1 || format.element == Element::u4) return ceil_div(cols, 2);
-  return size_t{format.element == Element::e4m3 ? 1U : 2U} * cols;
+size_t value_bytes_per_row(const WeightFormat& format, int size_k) {
+  if (format.element == Element::e2m1 || format.element == Element::u4) return ceil_div(size_k, 2);
+  return size_t{format.element == Element::e4m3 ? 1U : 2U} * size_k;
 }
 
-size_t scale_bytes_per_row(const WeightFormat& format, int cols) {
+size_t scale_bytes_per_row(const WeightFormat& format, int size_k) {
   constexpr size_t kBytes[] = {0, 1, 2, 2, 4};
-  return kBytes[static_cast<int>(format.scale_type)] * groups_per_row(format, cols);
+  return kBytes[static_cast<int>(format.scale_type)] * groups_per_row(format, size_k);
 }
 
-size_t zero_bytes_per_row(const WeightFormat& format, int cols) {
-  return format.zero_points ? groups_per_row(format, cols) : 0;
+size_t zero_bytes_per_row(const WeightFormat& format, int size_k) {
+  return format.zero_points ? groups_per_row(format, size_k) : 0;
 }
 
-int WeightDesc::rows() const { return std::accumulate(part_rows.begin(), part_rows.end(), 0); }
+int WeightDesc::size_n() const { return std::accumulate(part_sizes.begin(), part_sizes.end(), 0); }
+
+std::string WeightDesc::key() const {
+  std::string parts;
+  for (const int size : part_sizes) parts += format_text("{}{}", parts.empty() ? "" : "+", size);
+  constexpr std::string_view kScales[] = {"", "", " bf16", " f16", " f32"};
+  return format_text("{}{} {}x{}", format_name(format),
+                     kScales[static_cast<int>(format.scale_type)], parts, size_k);
+}
 
 size_t WeightDesc::stored_bytes() const {
-  const size_t all_rows = size_t{1} * experts * rows();
-  return all_rows * (value_bytes_per_row(format, cols) + scale_bytes_per_row(format, cols)) +
-         all_rows * zero_bytes_per_row(format, cols) / 2;
+  const size_t all_rows = size_t{1} * experts * size_n();
+  return all_rows * (value_bytes_per_row(format, size_k) + scale_bytes_per_row(format, size_k)) +
+         all_rows * zero_bytes_per_row(format, size_k) / 2;
 }
 
 }  // namespace nybble

@@ -55,10 +55,10 @@ constexpr WeightFormat scaled_fp8_weights(int group_size) {
 
 // Such as "NVFP4 W4A16" or "BF16".
 std::string format_name(const WeightFormat& format);
-int groups_per_row(const WeightFormat& format, int cols);  // 0 without scales
-size_t value_bytes_per_row(const WeightFormat& format, int cols);
-size_t scale_bytes_per_row(const WeightFormat& format, int cols);
-size_t zero_bytes_per_row(const WeightFormat& format, int cols);
+int groups_per_row(const WeightFormat& format, int size_k);  // 0 without scales
+size_t value_bytes_per_row(const WeightFormat& format, int size_k);
+size_t scale_bytes_per_row(const WeightFormat& format, int size_k);
+size_t zero_bytes_per_row(const WeightFormat& format, int size_k);
 
 // Scale `index` of an array that may be unaligned.
 NYBBLE_ANYWHERE float scale_at(ScaleType type, const uint8_t* scales, size_t index) {
@@ -71,17 +71,17 @@ NYBBLE_ANYWHERE float scale_at(ScaleType type, const uint8_t* scales, size_t ind
   return type == ScaleType::bf16 ? to_float(Bf16{half(index)}) : f16_to_float(half(index));
 }
 
-// A matrix [rows, cols] made of parts that share an input and a format, such as q, k and v.
+// A matrix [N, K] made of parts that share an input and a format, such as q, k and v.
 struct WeightDesc {
   WeightFormat format;
-  int cols = 0;
-  std::vector<int> part_rows;
-  bool gated = false;  // two equal parts, gate then up, that the layer joins as silu(gate) * up
-  int experts = 1;     // a stack of this many such matrices
+  int size_k = 0;
+  std::vector<int> part_sizes;  // the N of each part
+  bool interleaved = false;     // two equal parts, packed so that one thread has row n of both
+  int experts = 1;              // a stack of this many such matrices
 
-  int rows() const;  // of one expert
-  int outputs() const { return gated ? part_rows[0] : rows(); }
+  int size_n() const;           // of one expert
   size_t stored_bytes() const;  // of every expert, about as a checkpoint holds them
+  std::string key() const;      // such as "NVFP4 W4A16 17408+17408x5120"
   bool operator==(const WeightDesc&) const = default;
 };
 

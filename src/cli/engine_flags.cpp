@@ -102,7 +102,7 @@ std::vector<Flag> kernel_flags(EngineOptions& options) {
          if (value == "fp8_e5m2")
            fail("cannot be fp8_e5m2; fp8 has the same size and one more bit of precision");
          require_one_of(value, {"auto", "bfloat16", "fp8", "fp8_e4m3"});
-         if (value != "auto") options.kv_type = value == "bfloat16" ? KvType::bf16 : KvType::e4m3;
+         if (value != "auto") options.kv_format = value == "bfloat16" ? kBf16Kv : kFp8Kv;
        }},
       {"--kernel", "OP=NAME", "Force a kernel; may be repeated",
        [&](Value value) {

@@ -15,7 +15,7 @@
 #include "cli/flag_values.h"
 #include "cli/output.h"
 #include "cli/update_queue.h"
-#include "ops/sampling.h"
+#include "ops/sampling/sampling.h"
 #include "server/json.h"
 
 namespace nybble::cli {
@@ -51,8 +51,8 @@ std::string label_of(const EngineOptions& options) {
   if (options.quantize_nvfp4) label += " --quantize nvfp4";
   if (const auto bits = options.activation_bits)
     label += format_text(" --activation-bits {}", *bits);
-  if (const auto type = options.kv_type) {
-    label += *type == KvType::bf16 ? " --kv-cache-dtype bfloat16" : " --kv-cache-dtype fp8";
+  if (const auto type = options.kv_format) {
+    label += *type == kBf16Kv ? " --kv-cache-dtype bfloat16" : " --kv-cache-dtype fp8";
   }
   for (const std::string& kernel : options.forced_kernels) label += " --kernel " + kernel;
   return label;
@@ -229,7 +229,7 @@ class Eval : public Command {
     options.revision = baseline_revision_.value_or(options.revision);
     options.quantize_nvfp4 = quantize_baseline_;
     options.activation_bits = 16;
-    options.kv_type = KvType::bf16;
+    options.kv_format = kBf16Kv;
     options.forced_kernels.clear();
     return options;
   }

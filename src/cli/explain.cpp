@@ -87,15 +87,18 @@ Explanation explain(const EngineOptions& options) {
 // Of the weight, or of the cache. Empty for an operation that has neither.
 std::string format_of(const Operation& operation) {
   const Problem& problem = operation.problem;
-  if (operation.has_weight()) return format_name(problem.weight.format);
-  if (problem.op != Op::attention && problem.op != Op::rope_cache) return {};
-  return problem.attention.kv_type == KvType::bf16 ? "BF16 cache" : "FP8 cache";
+  if (operation.has_weight()) return format_name(problem.weight().format);
+  const auto cache = [](const AttentionShape& shape) {
+    return format_text("{} cache", shape.kv_format.name());
+  };
+  if (problem.is<AttentionProblem>()) return cache(problem.as<AttentionProblem>().shape);
+  return problem.is<RopeCacheProblem>() ? cache(problem.as<RopeCacheProblem>().shape) : "";
 }
 
 // Such as "8 of 256 experts and the shared one".
 std::string experts_text(const RouteShape& route) {
   if (route.routed == 0) return "the shared expert";
-  return format_text("{} of {} experts{}", route.chosen, route.routed,
+  return format_text("{} of {} experts{}", route.top_k, route.routed,
                      route.shared ? " and the shared one" : "");
 }
 
@@ -108,13 +111,13 @@ void print_rejections(const std::vector<Rejection>& rejections) {
 
 void print_operation(const Explanation& explanation, int index) {
   const Operation& operation = explanation.needs.operations[index];
-  const WeightDesc& weight = operation.problem.weight;
+  const WeightDesc& weight = operation.problem.weight();
   std::string heading = operation.name;
   if (operation.count > 1) heading += format_text(" ({} layers)", operation.count);
   if (const std::string format = format_of(operation); !format.empty()) heading += ": " + format;
-  if (operation.has_weight()) heading += format_text(", {} x {}", weight.rows(), weight.cols);
-  if (operation.problem.op == Op::expert_linear) {
-    heading += format_text(", {} for each token", experts_text(operation.problem.route));
+  if (operation.has_weight()) heading += format_text(", {} x {}", weight.size_n(), weight.size_k);
+  if (operation.problem.is<ExpertLinearProblem>()) {
+    heading += format_text(", {} for each token", experts_text(operation.problem.route()));
   }
   if (operation.tied_to) heading += ", shared with the embedding";
   print_line("{}", heading);
@@ -142,7 +145,7 @@ void print_operation(const Explanation& explanation, int index) {
   }
 }
 
-void print_memory(const MemoryPlan& memory, KvType kv_type, const DeviceInfo& device) {
+void print_memory(const MemoryPlan& memory, KvFormat kv_format, const DeviceInfo& device) {
   print_line("\nMemory");
   for (const auto& [name, bytes] : named_regions(memory.bytes)) {
     print_line("  {:<18}{:>12}", name, size_text(bytes));
@@ -156,8 +159,8 @@ void print_memory(const MemoryPlan& memory, KvType kv_type, const DeviceInfo& de
   print_line("\nA context of {} tokens, {} sequence{} at once and {} tokens a step.",
              memory.max_model_len, memory.max_num_seqs, memory.max_num_seqs == 1 ? "" : "s",
              memory.max_num_batched_tokens);
-  print_line("The {} KV cache holds {} tokens, or {:.1f} full contexts.",
-             kv_type == KvType::bf16 ? "BF16" : "FP8", memory.cache_tokens(),
+  print_line("The {} KV cache holds {} tokens, or {:.1f} full contexts.", kv_format.name(),
+             memory.cache_tokens(),
              static_cast<double>(memory.cache_tokens()) / memory.max_model_len);
   if (memory.snapshots() > 0) print_line("The prefix cache has {}.", snapshots_text(memory));
   if (const std::string margin = margin_text(memory, device); !margin.empty()) {
@@ -174,7 +177,7 @@ void print_report(const Explanation& explanation) {
   for (int index = 0; index < std::ssize(explanation.needs.operations); ++index) {
     print_operation(explanation, index);
   }
-  print_memory(explanation.plan.memory, explanation.needs.kv_type, explanation.device);
+  print_memory(explanation.plan.memory, explanation.needs.kv_format, explanation.device);
   print_line("In this plan, {}.", safe_for_terminal(explanation.speculation_summary));
 }
 
@@ -191,12 +194,12 @@ Json rejections_json(const std::vector<Rejection>& rejections) {
 Json operation_json(const Explanation& explanation, int index) {
   const Operation& operation = explanation.needs.operations[index];
   const std::string format = format_of(operation);
-  Json layer = {{"name", operation.name},   {"op", op_name(operation.problem.op)},
+  Json layer = {{"name", operation.name},   {"op", operation.problem.op()},
                 {"count", operation.count}, {"format", format.empty() ? "none" : format},
                 {"kernels", Json::array()}, {"unlocks", Json::array()}};
-  if (const RouteShape& route = operation.problem.route; route.experts() > 0) {
+  if (const RouteShape& route = operation.problem.route(); route.experts() > 0) {
     layer["experts"] = {
-        {"routed", route.routed}, {"chosen", route.chosen}, {"shared", route.shared}};
+        {"routed", route.routed}, {"chosen", route.top_k}, {"shared", route.shared}};
   }
   for (const KernelChoice& choice : explanation.choices(index)) {
     layer["kernels"].push_back({{"name", choice.kernel->name},

@@ -13,7 +13,7 @@
 #include "device/backend.h"
 #include "engine/options.h"
 #include "engine/request.h"
-#include "ops/experts.h"
+#include "ops/moe/moe.h"
 #include "text/tokenizer.h"
 
 namespace nybble {

@@ -52,7 +52,7 @@ struct EngineOptions {
   std::string device = "auto";
   int cpu_threads = 0;
   std::optional<int> activation_bits;       // unset follows the checkpoint, layer by layer
-  std::optional<KvType> kv_type;            // unset follows the checkpoint
+  std::optional<KvFormat> kv_format;        // unset follows the checkpoint
   std::vector<std::string> forced_kernels;  // each OP=NAME
   std::string tuning_folder;                // where `nybble tune` writes; empty uses no times
   bool graphs = true;

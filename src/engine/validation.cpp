@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "ops/sampling.h"
+#include "ops/sampling/sampling.h"
 #include "text/utf8.h"
 
 namespace nybble {

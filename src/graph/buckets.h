@@ -10,7 +10,7 @@ namespace nybble {
 std::vector<int> token_buckets(int limit);
 
 // "1 row", "8 rows" or "9-16 rows".
-std::string rows_text(int rows);
+std::string rows_text(int num_tokens);
 std::string rows_text(int first, int last);
 
 }  // namespace nybble

@@ -39,8 +39,8 @@ KernelNames parse_forced_kernels(std::span<const std::string> flags,
     std::set<std::string_view> ops;
     std::set<std::string_view> kernels;
     for (const KernelInfo& kernel : catalog) {
-      ops.insert(op_name(kernel.op));
-      if (op_name(kernel.op) == op) kernels.insert(kernel.name);
+      ops.insert(kernel.op);
+      if (kernel.op == op) kernels.insert(kernel.name);
     }
     if (!kernels.contains(name)) {
       std::string known;
@@ -82,8 +82,7 @@ std::string flags_to_avoid(const KernelInfo& avoided, const ModelNeeds& needs,
   std::string flags;
   for (const KernelInfo& kernel : rules.catalog) {
     if (!rules.forced.contains(kernel.name)) continue;
-    flags +=
-        format_text("{}--kernel {}={}", flags.empty() ? "" : " ", op_name(kernel.op), kernel.name);
+    flags += format_text("{}--kernel {}={}", flags.empty() ? "" : " ", kernel.op, kernel.name);
   }
   return flags;
 }

@@ -27,16 +27,20 @@ struct Operation {
   std::optional<int> tied_to;  // the earlier operation whose weight this one reads
   int count = 1;
   bool drafts = false;  // it is the drafter's, and the output does not depend on it
+  // Of a linear layer: the operations that its launch might compute too. See LinearArgs.
+  std::optional<int> norm;     // writes its input
+  std::optional<int> sibling;  // a narrow layer that reads the same input
+  std::optional<int> next;     // the layer that alone reads its output
 
-  bool multiplies() const { return problem.op == Op::linear || problem.op == Op::expert_linear; }
-  bool has_weight() const { return problem.op == Op::embed || multiplies(); }
+  bool multiplies() const { return problem.is_gemm(); }
+  bool has_weight() const { return problem.is<EmbedProblem>() || multiplies(); }
   bool owns_weight() const { return has_weight() && !tied_to; }
 };
 
 // The share of the routed experts that at least one of that many tokens chooses, on average, if
 // they choose evenly.
 inline double share_of_experts_used(const RouteShape& shape, double tokens) {
-  return shape.routed == 0 ? 0 : 1 - std::pow(1 - 1.0 * shape.chosen / shape.routed, tokens);
+  return shape.routed == 0 ? 0 : 1 - std::pow(1 - 1.0 * shape.top_k / shape.routed, tokens);
 }
 
 // The lists hold one entry per buffer, because each buffer is aligned on its own.
@@ -47,7 +51,7 @@ struct ModelNeeds {
   std::vector<size_t> state_bytes_per_slot;
   std::vector<size_t> cache_bytes_per_page;
   std::vector<size_t> log_bytes_per_row;  // for rows that may be rejected
-  KvType kv_type = KvType::bf16;
+  KvFormat kv_format = kBf16Kv;
   int vocab = 0;
   int max_positions = 0;
   int max_drafts = 0;  // for a sequence in a step; 0 without speculation

@@ -13,38 +13,42 @@ namespace {
 using Cause = Refusal::Cause;
 
 // Costs are compared up to here, and the winner keeps every larger launch.
-constexpr int kLargestComparedRows = 32768;
+constexpr int kMaxComparedTokens = 32768;
 // In microseconds: finite, so that layouts can be compared, and beyond any estimate.
-constexpr double kPlainCost = 1e30;
+constexpr double kFallbackCost = 1e30;
 
-// Row counts that no kernel's limits divide. Costs are compared once per band, not per row count,
+// Token counts that no kernel's limits divide. Costs are compared once per range, not per token,
 // so that the steps in a cost model cannot shred the plan.
-struct Band {
+struct TokenRange {
   int first;
   int last;
-  int timed_rows = 0;
-  std::map<const KernelInfo*, double> times;  // measured at timed_rows, of kernels that can serve
+  int max_fusions = 0;  // of any kernel that can serve
+  int timed_tokens = 0;
+  std::map<const KernelInfo*, double> times;  // measured at timed_tokens, of kernels that can serve
 
-  int compared_rows() const { return last == kAnyTokens ? first : last; }
+  int compared_tokens() const { return last == kAnyTokens ? first : last; }
 };
 
-bool is_linear(Op op) { return op == Op::linear || op == Op::expert_linear; }
+// A layer whose own kernels are already chosen, and which another's launch might compute.
+struct Partner {
+  const Problem* problem = nullptr;
+  const Selection* selection = nullptr;
 
-bool covers(const KernelInfo& kernel, const Band& band) {
-  return kernel.min_tokens <= band.first && band.last <= kernel.max_tokens;
-}
-
-std::string rows_served(const KernelInfo& kernel) {
-  if (kernel.max_tokens == kAnyTokens) {
-    return format_text("it is written for {} rows or more", kernel.min_tokens);
+  const LinearProblem* if_on(const KernelInfo& kernel, int num_tokens) const {
+    if (problem == nullptr || selection->choices.empty()) return nullptr;
+    return &selection->kernel_for(num_tokens) == &kernel ? &problem->as<LinearProblem>() : nullptr;
   }
-  if (kernel.max_tokens == 1) return "it is written for 1 row";
-  return format_text("it is written for {} to {} rows", kernel.min_tokens, kernel.max_tokens);
-}
+};
+
+struct Surroundings {
+  bool norm = false;
+  Partner sibling;
+  Partner next;
+};
 
 std::optional<Rejection> precision_rejection(const KernelInfo& kernel, const Problem& problem,
                                              const SelectionRules& rules) {
-  const bool linear = is_linear(problem.op);
+  const bool linear = problem.is_gemm();
   const bool by_flag = linear && rules.activation_bits.has_value();
   const int floor = activation_floor(problem, rules);
   if (kernel.activation_bits >= floor) {
@@ -67,50 +71,57 @@ std::optional<Rejection> precision_rejection(const KernelInfo& kernel, const Pro
 // The candidates for one problem.
 class Contest {
  public:
-  Contest(const Problem& problem, const SelectionRules& rules) : problem_(problem), rules_(rules) {
+  Contest(const Problem& problem, const SelectionRules& rules, const Surroundings& around = {})
+      : problem_(problem), rules_(rules), around_(around) {
     for (const KernelInfo& kernel : rules.catalog) {
-      if (kernel.op != problem.op) continue;
+      if (kernel.op != problem.op()) continue;
       if (auto rejected = rejection(kernel, problem, rules)) {
         excluded_.push_back(std::move(*rejected));
       } else {
         eligible_.push_back(&kernel);
       }
     }
-    std::vector<int> ends = token_buckets(kLargestComparedRows);
+    std::vector<int> ends = token_buckets(kMaxComparedTokens);
     ends.push_back(kAnyTokens);
     for (const KernelInfo* kernel : eligible_) {
       if (kernel->min_tokens > 1) ends.push_back(kernel->min_tokens - 1);
       ends.push_back(kernel->max_tokens);
     }
     for (const int last : std::set<int>(ends.begin(), ends.end())) {
-      bands_.push_back({bands_.empty() ? 1 : bands_.back().last + 1, last});
+      TokenRange range{ranges_.empty() ? 1 : ranges_.back().last + 1, last};
+      for (const KernelInfo* kernel : eligible_) {
+        if (!covers(*kernel, range)) continue;
+        range.max_fusions = std::max(range.max_fusions, fused(*kernel, range).count());
+      }
+      ranges_.push_back(range);
     }
-    const auto measured = rules.timings.find(problem_key(problem));
+    const auto measured = rules.timings.find(problem.key());
     if (measured == rules.timings.end()) return;
-    for (Band& band : bands_) add_times(measured->second, band);
+    for (TokenRange& range : ranges_) add_times(measured->second, range);
   }
 
-  const std::vector<Band>& bands() const { return bands_; }
+  const std::vector<TokenRange>& ranges() const { return ranges_; }
   const std::vector<const KernelInfo*>& eligible() const { return eligible_; }
 
-  // Lower is better, and infinite when the layout leaves a band unserved. Logarithms weigh a factor
-  // of two in decode like a factor of two in prefill.
+  // Lower is better, and infinite when the layout leaves a range unserved. Logarithms weigh a
+  // factor of two in decode like a factor of two in prefill.
   double score(Layout layout) const {
     double sum = 0;
-    for (const Band& band : bands_) {
-      const KernelInfo* best = built_in(layout, band);
+    for (const TokenRange& range : ranges_) {
+      const KernelInfo* best = built_in(layout, range);
       if (best == nullptr) return std::numeric_limits<double>::infinity();
-      sum += is_forced(*best) ? -kPlainCost : std::log(std::max(cost(*best, band), 1e-6));
+      sum += is_forced(*best) ? -kFallbackCost : std::log(std::max(cost(*best, range), 1e-6));
     }
     return sum;
   }
 
   Selection selection(Layout layout) const {
     Selection result{layout, {}, {}};
-    for (auto first = bands_.begin(); first != bands_.end();) {
+    for (auto first = ranges_.begin(); first != ranges_.end();) {
       const KernelInfo* best = winner(layout, *first);
-      const auto end = std::find_if(first, bands_.end(),
-                                    [&](const Band& band) { return winner(layout, band) != best; });
+      const auto end = std::find_if(first, ranges_.end(), [&](const TokenRange& range) {
+        return winner(layout, range) != best || fused(*best, range) != fused(*best, *first);
+      });
       result.choices.push_back(choice(*best, {first, end}));
       first = end;
     }
@@ -120,10 +131,11 @@ class Contest {
   Selection no_selection() const {
     Selection result{Layout::none, {}, excluded_};
     for (const KernelInfo* kernel : eligible_) {
-      const bool all_rows = covers(*kernel, {1, kAnyTokens});
+      const bool any_count = covers(*kernel, {1, kAnyTokens});
       result.unserved.push_back(
-          {kernel, all_rows ? Refusal{Cause::build, "no kernel reads its layout for the tied layer"}
-                            : Refusal{Cause::rows, rows_served(*kernel)}});
+          {kernel, any_count
+                       ? Refusal{Cause::build, "no kernel reads its layout for the tied layer"}
+                       : Refusal{Cause::tokens, tokens_served(*kernel)}});
     }
     return result;
   }
@@ -131,57 +143,92 @@ class Contest {
  private:
   bool is_forced(const KernelInfo& kernel) const { return rules_.forced.contains(kernel.name); }
 
-  double cost(const KernelInfo& kernel, const Band& band) const {
-    if (kernel.cost == nullptr) return kPlainCost;
-    return kernel.cost(problem_, band.compared_rows(), rules_.device);
+  bool covers(const KernelInfo& kernel, const TokenRange& range) const {
+    return serves(kernel, problem_, range.first, rules_.device) &&
+           serves(kernel, problem_, range.last, rules_.device);
   }
 
-  void add_times(const ProblemTimes& measured, Band& band) const {
-    const auto above = measured.upper_bound(band.last);
-    if (above == measured.begin() || std::prev(above)->first < band.first) return;
-    const auto& [rows, times] = *std::prev(above);
-    band.timed_rows = rows;
+  std::string tokens_served(const KernelInfo& kernel) const {
+    if (kernel.token_limit != nullptr) {
+      const int limit = kernel.token_limit(problem_, rules_.device);
+      if (limit < kernel.max_tokens) return "this layer leaves it room for " + rows_text(limit);
+    }
+    if (kernel.max_tokens == kAnyTokens) {
+      return format_text("it is written for {} rows or more", kernel.min_tokens);
+    }
+    if (kernel.max_tokens == 1) return "it is written for 1 row";
+    return format_text("it is written for {} to {} rows", kernel.min_tokens, kernel.max_tokens);
+  }
+
+  // What a kernel fuses at both ends of a range, it fuses in between.
+  Fusions fused(const KernelInfo& kernel, const TokenRange& range) const {
+    const auto at = [&](int num_tokens) {
+      const Neighbors neighbors{.norm = around_.norm,
+                                .sibling = around_.sibling.if_on(kernel, num_tokens),
+                                .next = around_.next.if_on(kernel, num_tokens)};
+      return fusions(kernel, problem_, neighbors, num_tokens, rules_.device);
+    };
+    const Fusions low = at(range.first);
+    const Fusions high = at(range.last);
+    return {low.norm && high.norm, low.sibling && high.sibling, low.next && high.next};
+  }
+
+  // The launch, and one for each neighbor that it leaves out but another kernel would fuse.
+  double with_parts(double microseconds, const KernelInfo& kernel, const TokenRange& range) const {
+    return microseconds +
+           kSavedLaunchMicroseconds * (range.max_fusions - fused(kernel, range).count());
+  }
+
+  double cost(const KernelInfo& kernel, const TokenRange& range) const {
+    if (kernel.cost == nullptr) return kFallbackCost;
+    return with_parts(kernel.cost(problem_, range.compared_tokens(), rules_.device), kernel, range);
+  }
+
+  void add_times(const ProblemTimes& measured, TokenRange& range) const {
+    const auto above = measured.upper_bound(range.last);
+    if (above == measured.begin() || std::prev(above)->first < range.first) return;
+    const auto& [num_tokens, times] = *std::prev(above);
+    range.timed_tokens = num_tokens;
     for (const KernelInfo* kernel : eligible_) {
       const auto time = times.find(kernel->name);
-      if (time != times.end() && covers(*kernel, band)) band.times[kernel] = time->second;
+      if (time != times.end() && covers(*kernel, range)) range.times[kernel] = time->second;
     }
   }
 
   // By the estimates.
-  const KernelInfo* built_in(Layout layout, const Band& band) const {
+  const KernelInfo* built_in(Layout layout, const TokenRange& range) const {
     const auto rank = [&](const KernelInfo& kernel) {
-      return std::pair(!is_forced(kernel), cost(kernel, band));
+      return std::pair(!is_forced(kernel), cost(kernel, range));
     };
     const KernelInfo* best = nullptr;
     for (const KernelInfo* kernel : eligible_) {
-      if (kernel->layout != layout || !covers(*kernel, band)) continue;
+      if (kernel->layout != layout || !covers(*kernel, range)) continue;
       if (best == nullptr || rank(*kernel) < rank(*best)) best = kernel;
     }
     return best;
   }
 
   // A time cannot be compared with an estimate, so only a kernel that was timed can be overtaken.
-  const KernelInfo* winner(Layout layout, const Band& band) const {
-    const KernelInfo* best = built_in(layout, band);
-    if (!band.times.contains(best) || is_forced(*best)) return best;
-    double to_beat = band.times.at(best) - head_start_microseconds(*best);
-    for (const auto& [kernel, time] : band.times) {
-      if (kernel->layout != layout || time >= to_beat) continue;
-      best = kernel;
-      to_beat = time;
+  const KernelInfo* winner(Layout layout, const TokenRange& range) const {
+    const KernelInfo* best = built_in(layout, range);
+    if (!range.times.contains(best) || is_forced(*best)) return best;
+    for (const auto& [kernel, time] : range.times) {
+      if (kernel->layout == layout &&
+          with_parts(time, *kernel, range) < with_parts(range.times.at(best), *best, range))
+        best = kernel;
     }
     return best;
   }
 
-  bool is_decided_by_times(Layout layout, const Band& band) const {
-    return band.times.size() > 1 && band.times.contains(built_in(layout, band));
+  bool is_decided_by_times(Layout layout, const TokenRange& range) const {
+    return range.times.size() > 1 && range.times.contains(built_in(layout, range));
   }
 
   Rejection why_it_lost(const KernelInfo& loser, const KernelInfo& best,
-                        std::span<const Band> bands) const {
-    const auto band = std::find_if(bands.begin(), bands.end(),
-                                   [&](const Band& each) { return covers(loser, each); });
-    if (band == bands.end()) return {&loser, {Cause::rows, rows_served(loser)}};
+                        std::span<const TokenRange> ranges) const {
+    const auto range = std::find_if(ranges.begin(), ranges.end(),
+                                    [&](const TokenRange& each) { return covers(loser, each); });
+    if (range == ranges.end()) return {&loser, {Cause::tokens, tokens_served(loser)}};
     if (is_forced(best)) {
       return {&loser, {Cause::slower, format_text("--kernel forces {}", best.name)}, true};
     }
@@ -189,46 +236,47 @@ class Contest {
       return {&loser,
               {Cause::slower, "it reads another layout, which serves all row counts less well"}};
     }
-    if (is_decided_by_times(best.layout, *band)) {
-      const std::string rows = rows_text(band->timed_rows);
+    if (is_decided_by_times(best.layout, *range)) {
+      const std::string num_tokens = rows_text(range->timed_tokens);
       return {&loser,
               {Cause::slower,
-               band->times.contains(&loser)
+               range->times.contains(&loser)
                    ? format_text("a measured {:.1f} us against {:.1f} at {}",
-                                 band->times.at(&loser), band->times.at(&best), rows)
+                                 range->times.at(&loser), range->times.at(&best), num_tokens)
                    : format_text(
                          "it was not timed at {}, and is estimated to be slower than one that was",
-                         rows)}};
+                         num_tokens)}};
     }
     if (loser.cost == nullptr) return {&loser, {Cause::slower, "it is the plain fallback"}};
     return {&loser,
             {Cause::slower,
-             format_text("an estimated {:.1f} us against {:.1f} at {}", cost(loser, *band),
-                         cost(best, *band), rows_text(band->compared_rows()))}};
+             format_text("an estimated {:.1f} us against {:.1f} at {}", cost(loser, *range),
+                         cost(best, *range), rows_text(range->compared_tokens()))}};
   }
 
-  KernelChoice choice(const KernelInfo& best, std::span<const Band> bands) const {
-    KernelChoice result{&best, bands.front().first, bands.back().last, {}, excluded_};
+  KernelChoice choice(const KernelInfo& best, std::span<const TokenRange> ranges) const {
+    KernelChoice result{&best,     ranges.front().first,       ranges.back().last, {},
+                        excluded_, fused(best, ranges.front())};
     bool contested = false;
     for (const KernelInfo* kernel : eligible_) {
       if (kernel == &best) continue;
-      result.rejected.push_back(why_it_lost(*kernel, best, bands));
+      result.rejected.push_back(why_it_lost(*kernel, best, ranges));
       contested |= result.rejected.back().refusal.cause == Cause::slower;
     }
     if (is_forced(best)) {
       result.reason = "forced by --kernel";
     } else if (result.rejected.empty()) {
       result.reason = "the only kernel of this operation";
-    } else if (is_decided_by_times(best.layout, bands.front())) {
+    } else if (is_decided_by_times(best.layout, ranges.front())) {
       result.reason =
-          format_text("the fastest, at a measured {:.1f} us for {}", bands.front().times.at(&best),
-                      rows_text(bands.front().timed_rows));
+          format_text("the fastest, at a measured {:.1f} us for {}", ranges.front().times.at(&best),
+                      rows_text(ranges.front().timed_tokens));
     } else if (best.cost == nullptr) {
       result.reason = "the plain kernel, since no tuned one can serve here";
     } else if (contested) {
       result.reason =
-          format_text("the fastest, at an estimated {:.1f} us for {}", cost(best, bands.front()),
-                      rows_text(bands.front().compared_rows()));
+          format_text("the fastest, at an estimated {:.1f} us for {}", cost(best, ranges.front()),
+                      rows_text(ranges.front().compared_tokens()));
     } else {
       result.reason = "the only kernel that can serve here";
     }
@@ -237,16 +285,36 @@ class Contest {
 
   const Problem& problem_;
   const SelectionRules& rules_;
+  Surroundings around_;
   std::vector<const KernelInfo*> eligible_;
   std::vector<Rejection> excluded_;
-  std::vector<Band> bands_;
+  std::vector<TokenRange> ranges_;
 };
+
+std::vector<Selection> select_with_one_layout(std::span<const Contest> contests) {
+  std::optional<Layout> layout;
+  double best_score = std::numeric_limits<double>::infinity();
+  for (const KernelInfo* kernel : contests.front().eligible()) {
+    double score = 0;
+    for (const Contest& contest : contests) score += contest.score(kernel->layout);
+    if (score < best_score) {
+      best_score = score;
+      layout = kernel->layout;
+    }
+  }
+  std::vector<Selection> selections;
+  selections.reserve(contests.size());
+  for (const Contest& contest : contests) {
+    selections.push_back(layout ? contest.selection(*layout) : contest.no_selection());
+  }
+  return selections;
+}
 
 }  // namespace
 
 int activation_floor(const Problem& problem, const SelectionRules& rules) {
-  if (!is_linear(problem.op)) return 16;
-  return rules.activation_bits.value_or(problem.weight.format.activation_bits);
+  if (!problem.is_gemm()) return 16;
+  return rules.activation_bits.value_or(problem.weight().format.activation_bits);
 }
 
 std::optional<Rejection> rejection(const KernelInfo& kernel, const Problem& problem,
@@ -271,19 +339,19 @@ std::string_view Rejection::cause_name() const {
   return by_flag ? "flag" : kNames[static_cast<int>(refusal.cause)];
 }
 
-const KernelInfo& Selection::kernel_for(int rows) const {
+const KernelChoice& Selection::choice_for(int num_tokens) const {
   for (const KernelChoice& choice : choices) {
-    if (rows <= choice.max_tokens) return *choice.kernel;
+    if (num_tokens <= choice.max_tokens) return choice;
   }
-  fail("no kernel was selected for {} rows", rows);
+  fail("no kernel was selected for {} rows", num_tokens);
 }
 
-std::vector<KernelChoice> Selection::up_to(int rows) const {
+std::vector<KernelChoice> Selection::up_to(int num_tokens) const {
   std::vector<KernelChoice> result;
   for (const KernelChoice& choice : choices) {
-    if (choice.min_tokens > rows) break;
-    result.push_back(choice);
-    result.back().max_tokens = std::min(choice.max_tokens, rows);
+    if (choice.min_tokens > num_tokens) break;
+    if (result.empty() || result.back().kernel != choice.kernel) result.push_back(choice);
+    result.back().max_tokens = std::min(choice.max_tokens, num_tokens);
   }
   return result;
 }
@@ -293,40 +361,34 @@ std::vector<Selection> select_kernels(std::span<const Problem> problems,
   std::vector<Contest> contests;
   contests.reserve(problems.size());
   for (const Problem& problem : problems) contests.emplace_back(problem, rules);
-
-  std::optional<Layout> layout;
-  double best_score = std::numeric_limits<double>::infinity();
-  for (const KernelInfo* kernel : contests.front().eligible()) {
-    double score = 0;
-    for (const Contest& contest : contests) score += contest.score(kernel->layout);
-    if (score < best_score) {
-      best_score = score;
-      layout = kernel->layout;
-    }
-  }
-  std::vector<Selection> selections;
-  selections.reserve(contests.size());
-  for (const Contest& contest : contests) {
-    selections.push_back(layout ? contest.selection(*layout) : contest.no_selection());
-  }
-  return selections;
+  return select_with_one_layout(contests);
 }
 
 std::vector<Selection> select_kernels(const ModelNeeds& needs, const SelectionRules& rules) {
   const std::vector<Operation>& operations = needs.operations;
   const int count = static_cast<int>(operations.size());
   std::vector<Selection> selections(count);
-  for (int owner = 0; owner < count; ++owner) {
-    if (operations[owner].tied_to) continue;
-    std::vector<int> readers;
-    std::vector<Problem> problems;
-    for (int index = owner; index < count; ++index) {
-      if (operations[index].tied_to.value_or(index) != owner) continue;
-      readers.push_back(index);
-      problems.push_back(operations[index].problem);
+  const auto partner = [&](std::optional<int> index) {
+    return index ? Partner{&operations[*index].problem, &selections[*index]} : Partner{};
+  };
+  // A layer that has a partner goes after it.
+  for (const bool partnered : {false, true}) {
+    for (int owner = 0; owner < count; ++owner) {
+      const Operation& first = operations[owner];
+      if (first.tied_to || (first.sibling || first.next) != partnered) continue;
+      std::vector<int> readers;
+      std::vector<Contest> contests;
+      for (int index = owner; index < count; ++index) {
+        const Operation& reader = operations[index];
+        if (reader.tied_to.value_or(index) != owner) continue;
+        readers.push_back(index);
+        contests.emplace_back(
+            reader.problem, rules,
+            Surroundings{reader.norm.has_value(), partner(reader.sibling), partner(reader.next)});
+      }
+      std::vector<Selection> selected = select_with_one_layout(contests);
+      for (size_t i = 0; i < readers.size(); ++i) selections[readers[i]] = std::move(selected[i]);
     }
-    std::vector<Selection> selected = select_kernels(problems, rules);
-    for (size_t i = 0; i < readers.size(); ++i) selections[readers[i]] = std::move(selected[i]);
   }
   return selections;
 }
@@ -345,11 +407,11 @@ void require_kernels(const ModelNeeds& needs, std::span<const Selection> selecti
 
 std::vector<int> compared_rows(const Problem& problem, const SelectionRules& rules, int limit) {
   const Contest contest(problem, rules);
-  std::vector<int> rows;
-  for (const Band& band : contest.bands()) {
-    if (band.first <= limit) rows.push_back(std::min(band.last, limit));
+  std::vector<int> num_tokens;
+  for (const TokenRange& range : contest.ranges()) {
+    if (range.first <= limit) num_tokens.push_back(std::min(range.last, limit));
   }
-  return rows;
+  return num_tokens;
 }
 
 }  // namespace nybble

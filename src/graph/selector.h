@@ -1,4 +1,5 @@
-// The one selector: which kernel computes each operation at each row count, and why no other does.
+// The one selector: which kernel computes each operation at each token count, and why no other
+// does.
 #pragma once
 
 #include <functional>
@@ -12,10 +13,18 @@
 
 #include "graph/buckets.h"
 #include "graph/needs.h"
-#include "graph/timings.h"
+
 #include "kernels/catalog/catalog.h"
 
 namespace nybble {
+
+// What `nybble tune` measured on one device.
+using KernelTimes = std::map<std::string, double, std::less<>>;  // name -> microseconds
+using ProblemTimes = std::map<int, KernelTimes>;                 // by token count
+using Timings = std::map<std::string, ProblemTimes>;             // by Problem::key()
+
+// Kernels are estimated and timed alone. Each launch that one saves by a fusion is worth this much.
+inline constexpr double kSavedLaunchMicroseconds = 2;
 
 using KernelNames = std::set<std::string, std::less<>>;
 
@@ -41,7 +50,7 @@ struct Rejection {
   std::string_view cause_name() const;
 };
 
-// What rules a kernel out at every row count. The cause that is hardest to change comes first.
+// What rules a kernel out at every token count. The cause that is hardest to change comes first.
 std::optional<Rejection> rejection(const KernelInfo& kernel, const Problem& problem,
                                    const SelectionRules& rules);
 
@@ -51,30 +60,39 @@ struct KernelChoice {
   int max_tokens;
   std::string reason;
   std::vector<Rejection> rejected;  // every other kernel of the operation
+  // The Operation's neighbors that it computes, all through this range. A sibling or a next layer
+  // is fused only where the same kernel is chosen for it too.
+  Fusions fusions;
+
+  double saved_microseconds() const { return kSavedLaunchMicroseconds * fusions.count(); }
 };
 
 struct Selection {
   Layout layout = Layout::none;
-  // Ascending, from 1 row to kAnyTokens. Empty when the kernels do not cover every row count.
+  // Ascending, from 1 token to kAnyTokens. Neighboring ones differ in their kernel or their
+  // fusions.
+  // Empty when the kernels do not cover every token count.
   std::vector<KernelChoice> choices;
   std::vector<Rejection> unserved;  // then, why not
 
-  const KernelInfo& kernel_for(int rows) const;
-  // The choices for 1 to `rows` rows.
-  std::vector<KernelChoice> up_to(int rows) const;
+  const KernelChoice& choice_for(int num_tokens) const;
+  const KernelInfo& kernel_for(int num_tokens) const { return *choice_for(num_tokens).kernel; }
+  // The kernels for 1 to `num_tokens` tokens. Choices that differ only in their fusions are joined.
+  std::vector<KernelChoice> up_to(int num_tokens) const;
 };
 
 // One selection for each problem. They read the same weight, if any, and so get the same layout.
 std::vector<Selection> select_kernels(std::span<const Problem> problems,
                                       const SelectionRules& rules);
 
-// One selection for each operation.
+// One selection for each operation, in which a fused launch is priced against its parts.
 std::vector<Selection> select_kernels(const ModelNeeds& needs, const SelectionRules& rules);
 
 // Throws, with every candidate's reason, if an operation is left without a kernel.
 void require_kernels(const ModelNeeds& needs, std::span<const Selection> selections);
 
-// The row counts at which the candidates are compared: the ladder, their own limits, and `limit`.
+// The token counts at which the candidates are compared: the buckets, their own limits, and
+// `limit`.
 std::vector<int> compared_rows(const Problem& problem, const SelectionRules& rules, int limit);
 
 }  // namespace nybble

@@ -4,7 +4,8 @@
 
 #include "base/numbers.h"
 #include "ops/batch.h"
-#include "ops/speculation.h"
+#include "ops/gated_delta/gated_delta.h"
+#include "ops/speculation/speculation.h"
 
 namespace nybble {
 

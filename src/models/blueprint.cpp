@@ -15,9 +15,9 @@ Id append(std::vector<Item>& items, Item item) {
 
 }  // namespace
 
-Blueprint::Blueprint(Checkpoint& checkpoint, KvType kv_type) : checkpoint_(&checkpoint) {
+Blueprint::Blueprint(Checkpoint& checkpoint, KvFormat kv_format) : checkpoint_(&checkpoint) {
   needs_.activation_bytes_per_row.resize(kBufferCount);
-  needs_.kv_type = kv_type;
+  needs_.kv_format = kv_format;
   needs_.vocab = config().vocab;
   needs_.max_positions = config().max_positions;
 }
@@ -48,8 +48,7 @@ VectorId Blueprint::add_indices(const std::vector<int32_t>& indices) {
   return add_vector(indices.size(), [words = std::move(words)](Checkpoint&) { return words; });
 }
 
-CacheId Blueprint::add_cache(CacheSource source, size_t elements_per_page) {
-  const size_t bytes = elements_per_page * (needs_.kv_type == KvType::bf16 ? sizeof(Bf16) : 1);
+CacheId Blueprint::add_cache(CacheSource source, size_t bytes) {
   needs_.cache_bytes_per_page.insert(needs_.cache_bytes_per_page.end(), {bytes, bytes});
   return append<CacheId>(caches_, std::move(source));
 }

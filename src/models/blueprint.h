@@ -52,17 +52,18 @@ using VectorSource = std::function<std::vector<float>(Checkpoint&)>;
 
 class Blueprint {
  public:
-  Blueprint(Checkpoint& checkpoint, KvType kv_type);
+  Blueprint(Checkpoint& checkpoint, KvFormat kv_format);
 
   Checkpoint& checkpoint() const { return *checkpoint_; }
   const ModelConfig& config() const { return checkpoint_->config(); }
 
   // Operations with the same name and problem get the same id.
   OpId add_operation(Operation operation);
+  Operation& operation(OpId id) { return needs_.operations[static_cast<int>(id)]; }
   MatrixId add_matrix(MatrixSource source);
   VectorId add_vector(size_t size, VectorSource source);
   VectorId add_indices(const std::vector<int32_t>& indices);
-  CacheId add_cache(CacheSource source, size_t elements_per_page);
+  CacheId add_cache(CacheSource source, size_t bytes);
   StateId add_state(size_t bytes_per_slot);
   LogId add_log(size_t bytes_per_row);
   void set_max_drafts(int drafts) { needs_.max_drafts = drafts; }
@@ -71,6 +72,8 @@ class Blueprint {
   // Makes room in `buffer` for rows of `cols` elements, and returns their stride.
   int reserve(Buffer buffer, int cols, int rows_per_token = 1);
   void reserve_bytes(Buffer buffer, size_t bytes_per_token);
+
+  std::optional<int> last_norm;
 
   const ModelNeeds& needs() const { return needs_; }
   const std::vector<MatrixSource>& matrices() const { return matrices_; }

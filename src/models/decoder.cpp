@@ -24,24 +24,24 @@ std::optional<InputMap> head_map(Blueprint& blueprint) {
 
 Decoder::Decoder(Blueprint& blueprint, NormScale norm_scale, const MakeMixer& make_mixer)
     : stride_(blueprint.reserve(Buffer::residual, blueprint.config().hidden)),
-      embedding_(
-          add_table(blueprint, {blueprint.checkpoint().prefix(), "embed_tokens"}, Op::embed)),
+      embedding_(add_table(blueprint, {blueprint.checkpoint().prefix(), "embed_tokens"}, false)),
       blocks_(add_blocks(blueprint, norm_scale, make_mixer)),
       final_norm_(blueprint, {blueprint.checkpoint().prefix(), "norm"}, norm_scale,
                   TokenScope::logits),
       head_(add_head(blueprint, embedding_)),
       head_input_(blueprint, "lm_head", Buffer::normed, head_map(blueprint), TokenScope::logits),
       sample_(blueprint.add_operation(
-          {"sample", {.op = Op::sample, .cols = blueprint.config().vocab}, TokenScope::logits})) {}
+          {"sample", SampleProblem{blueprint.config().vocab}, TokenScope::logits})) {}
 
 // A matrix with a row for each token.
-Decoder::Matrix Decoder::add_table(Blueprint& blueprint, const ModulePath& path, Op op) {
+Decoder::Matrix Decoder::add_table(Blueprint& blueprint, const ModulePath& path, bool head) {
   const ModelConfig& config = blueprint.config();
   const WeightFormat format =
       blueprint.checkpoint().describe_matrix(path.full(), config.vocab, config.hidden);
-  Operation operation{path.name, {op, {format, config.hidden, {config.vocab}}}};
-  if (op == Op::linear) {
-    operation.problem.output = LinearOutput::f32;
+  const WeightDesc table{format, config.hidden, {config.vocab}};
+  Operation operation{path.name, EmbedProblem{table}};
+  if (head) {
+    operation.problem = LinearProblem{table, kF32Output};
     operation.scope = TokenScope::logits;
   } else if (blueprint.checkpoint().read_input_map(path.full(), config.hidden)) {
     fail(
@@ -68,11 +68,11 @@ std::vector<Decoder::Block> Decoder::add_blocks(Blueprint& blueprint, NormScale 
 }
 
 Decoder::Matrix Decoder::add_head(Blueprint& blueprint, const Matrix& embedding) {
-  if (!blueprint.config().tied_head) return add_table(blueprint, {"", "lm_head"}, Op::linear);
+  if (!blueprint.config().tied_head) return add_table(blueprint, {"", "lm_head"}, true);
   const int owner = static_cast<int>(embedding.operation);
-  const WeightDesc table = blueprint.needs().operations[owner].problem.weight;
+  const WeightDesc table = blueprint.needs().operations[owner].problem.weight();
   return {blueprint.add_operation(
-              {"lm_head", {Op::linear, table, LinearOutput::f32}, TokenScope::logits, owner}),
+              {"lm_head", LinearProblem{table, kF32Output}, TokenScope::logits, owner}),
           embedding.id};
 }
 
@@ -100,11 +100,11 @@ void Decoder::compute_logits(const ResidentModel& model, const int32_t* gather, 
 void Decoder::apply_head(const ResidentModel& model, int rows, float* logits, int stride) const {
   model.run(head_.operation, rows,
             LinearArgs{model.matrix(head_.id), head_input_.forward(model, rows), stride_, rows,
-                       LinearOutput::f32, logits, stride});
+                       kF32Output, logits, stride});
 }
 
 void Decoder::sample(const ResidentModel& model, const SampleArgs& args) const {
-  model.run(sample_, args.rows, args);
+  model.run(sample_, args.num_tokens, args);
 }
 
 void Decoder::describe_verification(Blueprint& blueprint, int drafts) {
@@ -113,7 +113,7 @@ void Decoder::describe_verification(Blueprint& blueprint, int drafts) {
     if (auto* mixer = std::get_if<GatedDeltaNet>(&block.mixer))
       mixer->describe_verification(blueprint);
   }
-  accept_ = blueprint.add_operation({"accept_drafts", {Op::accept_drafts}, TokenScope::logits});
+  accept_ = blueprint.add_operation({"accept_drafts", AcceptProblem{}, TokenScope::logits});
 }
 
 void Decoder::accept(const ResidentModel& model, const AcceptArgs& args) const {

@@ -59,7 +59,7 @@ class Decoder {
     MlpLayer mlp;
     bool distinct = false;
   };
-  static Matrix add_table(Blueprint& blueprint, const ModulePath& path, Op op);
+  static Matrix add_table(Blueprint& blueprint, const ModulePath& path, bool head);
   static std::vector<Block> add_blocks(Blueprint& blueprint, NormScale norm_scale,
                                        const MakeMixer& make_mixer);
   static Matrix add_head(Blueprint& blueprint, const Matrix& embedding);

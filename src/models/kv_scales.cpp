@@ -6,7 +6,7 @@
 
 #include "base/host.h"
 #include "base/parallel.h"
-#include "ops/reference.h"
+#include "ops/ops.h"
 
 namespace nybble {
 namespace {
@@ -46,18 +46,18 @@ double normed_key_bound(const std::vector<float>& weight) {
 double output_bound(Checkpoint& checkpoint, const NormedProjection& projection) {
   const WeightDesc& desc = projection.desc;
   const HostWeight weight{desc,
-                          {checkpoint.read_matrix(projection.module, desc.rows(), desc.cols)}};
+                          {checkpoint.read_matrix(projection.module, desc.size_n(), desc.size_k)}};
   double most_squares = 0;
-  for (int row = 0; row < desc.rows(); ++row) {
+  for (int row = 0; row < desc.size_n(); ++row) {
     const std::vector<double> values = reference::weight_row(weight, row);
     double squares = 0;
-    for (int col = 0; col < desc.cols; ++col) {
+    for (int col = 0; col < desc.size_k; ++col) {
       const double term = values[col] * projection.gains[col];
       squares += term * term;
     }
     most_squares = std::max(most_squares, squares);
   }
-  return std::sqrt(most_squares * desc.cols);
+  return std::sqrt(most_squares * desc.size_k);
 }
 
 NormedProjection describe(const Blueprint& blueprint, const CacheSource& cache, const char* name,

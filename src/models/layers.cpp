@@ -22,9 +22,10 @@ MatrixKind describe(Blueprint& blueprint, const ModulePath& path, int rows, int 
           checkpoint.read_input_map(path.full(), cols)};
 }
 
-LinearOutput output_kind(Buffer buffer) {
-  if (buffer == Buffer::residual) return LinearOutput::add_f32;
-  return buffer == Buffer::gates ? LinearOutput::f32 : LinearOutput::bf16;
+Epilogue epilogue_of(Buffer buffer, const WeightDesc& desc) {
+  if (desc.interleaved) return kSwigluOutput;
+  if (buffer == Buffer::residual) return kResidualAdd;
+  return buffer == Buffer::gates ? kF32Output : kBf16Output;
 }
 
 Projection output_projection(Blueprint& blueprint, const ModulePath& owner, std::string name,
@@ -45,7 +46,7 @@ Projection input_projection(Blueprint& blueprint, const ModulePath& owner,
 AttentionShape attention_shape(const Blueprint& blueprint) {
   const ModelConfig& config = blueprint.config();
   return {config.query_heads, config.kv_heads,        config.head_dim,
-          config.rotary_dim,  config.gated_attention, blueprint.needs().kv_type};
+          config.rotary_dim,  config.gated_attention, blueprint.needs().kv_format};
 }
 
 }  // namespace
@@ -65,8 +66,10 @@ RmsNorm::RmsNorm(Blueprint& blueprint, const ModulePath& path, NormScale scale, 
     : cols_(blueprint.config().hidden),
       stride_(blueprint.reserve(Buffer::normed, cols_)),
       epsilon_(blueprint.config().norm_epsilon),
-      operation_(blueprint.add_operation({path.name, {.op = Op::norm, .cols = cols_}, scope})),
-      weight_(add_norm_weight(blueprint, path, cols_, scale)) {}
+      operation_(blueprint.add_operation({path.name, NormProblem{cols_}, scope})),
+      weight_(add_norm_weight(blueprint, path, cols_, scale)) {
+  blueprint.last_norm = static_cast<int>(operation_);
+}
 
 void RmsNorm::forward(const ResidentModel& model, int rows, const int32_t* gather) const {
   model.run(operation_, rows, args(model, rows, gather));
@@ -83,8 +86,7 @@ MatrixInput::MatrixInput(Blueprint& blueprint, const std::string& matrix_name, B
     : buffer_(buffer) {
   if (!map) return;
   const auto cols = static_cast<int>(map->sources.size());
-  mapping_ = {blueprint.add_operation(
-                  {matrix_name + ".rearrange", {.op = Op::rearrange, .cols = cols}, scope}),
+  mapping_ = {blueprint.add_operation({matrix_name + ".rearrange", RearrangeProblem{cols}, scope}),
               blueprint.add_indices(map->sources),
               blueprint.add_vector(
                   cols, [factors = std::move(map->factors)](Checkpoint&) { return factors; }),
@@ -118,26 +120,27 @@ Projection::Projection(Blueprint& blueprint, const ModulePath& owner, const Spec
     } else {
       matrices.back().name += "+" + part.name;
     }
-    matrices.back().desc.part_rows.push_back(part.rows);
+    matrices.back().desc.part_sizes.push_back(part.rows);
     matrices.back().modules.push_back(path.full());
   }
   int column = 0;
   for (Fused& matrix : matrices) {
     const MatrixInput input(blueprint, matrix.name, spec.input, std::move(matrix.kind.map));
-    const Problem problem{.weight = matrix.desc,
-                          .output = output_kind(output_),
-                          .shares_input = spec.shares_input && matrices.size() == 1};
-    const OpId operation = blueprint.add_operation({matrix.name, problem});
+    const Epilogue epilogue = epilogue_of(output_, matrix.desc);
+    Operation linear{matrix.name, LinearProblem{matrix.desc, epilogue}};
+    if (spec.input == Buffer::normed && pieces_.empty() && !input.is_mapped())
+      linear.norm = blueprint.last_norm;
+    const OpId operation = blueprint.add_operation(linear);
     pieces_.push_back(
         {input, operation, blueprint.add_matrix({operation, std::move(matrix.modules)}), column});
-    column += matrix.desc.outputs();
+    column += epilogue.outputs(matrix.desc);
   }
   out_stride_ = blueprint.reserve(output_, column);
 }
 
 LinearArgs Projection::args(const ResidentModel& model, int rows, const Piece& piece) const {
-  const LinearOutput kind = output_kind(output_);
-  const size_t element_bytes = kind == LinearOutput::bf16 ? sizeof(Bf16) : sizeof(float);
+  const Epilogue kind = epilogue_of(output_, model.matrix(piece.matrix)->desc);
+  const size_t element_bytes = kind.element_bytes();
   return {model.matrix(piece.matrix),
           piece.input.forward(model, rows),
           in_stride_,
@@ -147,22 +150,24 @@ LinearArgs Projection::args(const ResidentModel& model, int rows, const Piece& p
           out_stride_};
 }
 
-const KernelInfo* Projection::sole_kernel(const ResidentModel& model, int rows) const {
-  if (pieces_.size() != 1 || pieces_[0].input.is_mapped()) return nullptr;
-  return &model.kernel(pieces_[0].operation, rows);
+void Projection::link(Blueprint& blueprint, std::optional<int> Operation::*field,
+                      const Projection& other) const {
+  for (const Projection* each : {this, &other}) {
+    if (each->pieces_.size() != 1 || each->pieces_[0].input.is_mapped()) return;
+  }
+  std::optional<int>& linked = blueprint.operation(pieces_[0].operation).*field;
+  if (!linked) linked = static_cast<int>(other.pieces_[0].operation);
 }
 
-bool Projection::takes_norm(const ResidentModel& model, int rows) const {
-  const Piece& first = pieces_.front();
-  return !first.input.is_mapped() && model.kernel(first.operation, rows).takes_norm;
+Fusions Projection::fusions(const ResidentModel& model, int rows) const {
+  return model.fusions(pieces_.front().operation, rows);
 }
 
 void Projection::forward(const ResidentModel& model, int rows, const RmsNorm* norm,
                          const Projection* next) const {
-  const KernelInfo* kernel = sole_kernel(model, rows);
-  const bool with_norm = norm != nullptr && takes_norm(model, rows);
-  const bool with_next = next != nullptr && kernel != nullptr && kernel->takes_next &&
-                         next->sole_kernel(model, rows) == kernel;
+  const Fusions fused = fusions(model, rows);
+  const bool with_norm = norm != nullptr && fused.norm;
+  const bool with_next = next != nullptr && (fused.sibling || fused.next);
   const NormArgs norm_args = with_norm ? norm->args(model, rows) : NormArgs{};
   const LinearArgs next_args = with_next ? next->args(model, rows, next->pieces_[0]) : LinearArgs{};
 
@@ -170,7 +175,7 @@ void Projection::forward(const ResidentModel& model, int rows, const RmsNorm* no
   for (const Piece& piece : pieces_) {
     LinearArgs launch = args(model, rows, piece);
     if (with_norm && &piece == pieces_.data()) launch.norm = &norm_args;
-    if (with_next) launch.next = &next_args;
+    if (with_next) (fused.next ? launch.next : launch.sibling) = &next_args;
     model.run(piece.operation, rows, launch);
   }
   if (next != nullptr && !with_next) next->forward(model, rows);
@@ -188,9 +193,10 @@ Mlp::Mlp(Blueprint& blueprint, const ModulePath& path) : width_(blueprint.config
   } else {
     gate_and_up_.push_back(input_projection(blueprint, path, {gate}));
     gate_and_up_.push_back(input_projection(blueprint, path, {up}, Buffer::mixed));
-    swiglu_ = blueprint.add_operation({(path / "swiglu").name, {.op = Op::swiglu, .cols = width_}});
+    swiglu_ = blueprint.add_operation({(path / "swiglu").name, SwigluProblem{width_}});
   }
   down_ = output_projection(blueprint, path, "down_proj", Buffer::projected, width_);
+  if (!swiglu_) gate_and_up_.front().link(blueprint, &Operation::next, *down_);
 }
 
 void Mlp::forward(const ResidentModel& model, int rows, const RmsNorm& norm) const {
@@ -212,18 +218,16 @@ Attention::Attention(Blueprint& blueprint, const ModulePath& path, const RmsNorm
                             {{"q_proj", shape_.key_column()},
                              {"k_proj", shape_.kv_heads * shape_.head_dim},
                              {"v_proj", shape_.kv_heads * shape_.head_dim}})),
-      rope_cache_(blueprint.add_operation(
-          {(path / "rope_cache").name, {.op = Op::rope_cache, .attention = shape_}})),
-      attention_(blueprint.add_operation({(path / "attention").name,
-                                          {.op = Op::attention, .attention = shape_},
-                                          TokenScope::sequence})),
+      rope_cache_(blueprint.add_operation({(path / "rope_cache").name, RopeCacheProblem{shape_}})),
+      attention_(blueprint.add_operation(
+          {(path / "attention").name, AttentionProblem{shape_}, TokenScope::sequence})),
       out_(output_projection(blueprint, path, "o_proj", Buffer::mixed,
                              shape_.query_heads * shape_.head_dim)) {
   if (head_norm) {
     query_norm_ = add_norm_weight(blueprint, path / "q_norm", shape_.head_dim, *head_norm);
     key_norm_ = add_norm_weight(blueprint, path / "k_norm", shape_.head_dim, *head_norm);
   }
-  cache_ = blueprint.add_cache({path.full(), norm.weight(), key_norm_}, shape_.page_elements());
+  cache_ = blueprint.add_cache({path.full(), norm.weight(), key_norm_}, shape_.block_bytes());
 }
 
 void Attention::forward(const ResidentModel& model, const Step& step, const RmsNorm& norm) const {
@@ -247,7 +251,7 @@ void Attention::attend(const ResidentModel& model, const Step& step) const {
   for (const Batch& batch : {step.decodes, step.prefills}) {
     if (batch.count == 0) continue;
     model.run(
-        attention_, batch.longest,
+        attention_, batch.max_query_len,
         AttentionArgs{shape_, batch, model.buffer<Bf16>(Buffer::projected), qkv_.stride(),
                       model.cache(cache_), model.buffer<Bf16>(Buffer::mixed), out_.input_stride()});
   }
@@ -266,16 +270,15 @@ GatedDeltaNet::GatedDeltaNet(Blueprint& blueprint, const ModulePath& path)
                        {"in_proj_z", shape_.value_heads * kDeltaHeadDim}},
              .input = Buffer::normed,
              .cols = blueprint.config().hidden,
-             .output = Buffer::projected,
-             .shares_input = true}),
-      delta_rule_(blueprint.add_operation({(path / "gated_delta").name,
-                                           {.op = Op::gated_delta, .delta = shape_},
-                                           TokenScope::sequence})),
+             .output = Buffer::projected}),
+      delta_rule_(blueprint.add_operation(
+          {(path / "gated_delta").name, GatedDeltaProblem{shape_}, TokenScope::sequence})),
       out_(output_projection(blueprint, path, "out_proj", Buffer::mixed,
                              shape_.value_heads * kDeltaHeadDim)),
       norm_weight_(add_norm_weight(blueprint, path / "norm", kDeltaHeadDim, NormScale::plain)),
       conv_state_(blueprint.add_state(shape_.conv_slot_elements() * sizeof(Bf16))),
       state_(blueprint.add_state(shape_.state_slot_elements() * sizeof(float))) {
+  qkvz_.link(blueprint, &Operation::sibling, ab_);
   const std::string module = path.full();
   const int channels = shape_.channels();
   const int heads = shape_.value_heads;
@@ -294,13 +297,13 @@ GatedDeltaNet::GatedDeltaNet(Blueprint& blueprint, const ModulePath& path)
 void GatedDeltaNet::forward(const ResidentModel& model, const Step& step,
                             const RmsNorm& norm) const {
   // Apart, the narrow one goes first, so that the wide one fetches its weights meanwhile.
-  const bool fused = qkvz_.takes_norm(model, step.rows);
+  const bool fused = qkvz_.fusions(model, step.rows).count() > 0;
   (fused ? qkvz_ : ab_).forward(model, step.rows, &norm, fused ? &ab_ : &qkvz_);
   if (step.verifies()) {
     verify(model, step.verified, step.verified_count);
   } else {
     for (const Batch& batch : {step.decodes, step.prefills}) {
-      if (batch.count > 0) model.run(delta_rule_, batch.longest, args(model, batch));
+      if (batch.count > 0) model.run(delta_rule_, batch.max_query_len, args(model, batch));
     }
   }
   out_.forward(model, step.rows);
@@ -308,8 +311,7 @@ void GatedDeltaNet::forward(const ResidentModel& model, const Step& step,
 
 void GatedDeltaNet::describe_verification(Blueprint& blueprint) {
   verification_ = {blueprint.add_operation({name_ + ".gated_delta_verify",
-                                            {.op = Op::gated_delta_verify, .delta = shape_},
-                                            TokenScope::logits}),
+                                            GatedDeltaVerifyProblem{shape_}, TokenScope::logits}),
                    blueprint.add_log(shape_.channels() * sizeof(Bf16)),
                    blueprint.add_log(DeltaLogRow{shape_}.width() * sizeof(float))};
 }

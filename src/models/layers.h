@@ -78,17 +78,18 @@ class Projection {
     std::vector<ProjectionPart> parts;
     Buffer input;
     int cols;
-    Buffer output;              // Buffer::residual is added to
-    bool gated = false;         // two such neighbours, joined as silu(first) * second
-    bool shares_input = false;  // see Problem
+    Buffer output;       // Buffer::residual is added to
+    bool gated = false;  // two such neighbours, joined as silu(first) * second
   };
   Projection(Blueprint& blueprint, const ModulePath& owner, const Spec& spec);
   // With `norm`, its input is yet to be written, by that. `next` runs after it, in the same launch
   // if their kernel can: it reads the same input, or else is the only reader of this output.
   void forward(const ResidentModel& model, int rows, const RmsNorm* norm = nullptr,
                const Projection* next = nullptr) const;
-  // Whether its first kernel would compute that norm too.
-  bool takes_norm(const ResidentModel& model, int rows) const;
+
+  Fusions fusions(const ResidentModel& model, int rows) const;
+  void link(Blueprint& blueprint, std::optional<int> Operation::*field,
+            const Projection& other) const;
   int input_stride() const { return in_stride_; }
   int stride() const { return out_stride_; }
 
@@ -100,8 +101,6 @@ class Projection {
     int first_column;
   };
   LinearArgs args(const ResidentModel& model, int rows, const Piece& piece) const;
-  // Null unless it is one matrix that reads its input as it is.
-  const KernelInfo* sole_kernel(const ResidentModel& model, int rows) const;
 
   Buffer output_;
   int in_stride_;

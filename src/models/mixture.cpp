@@ -17,8 +17,8 @@ bool stacks_with(WeightFormat format, const WeightFormat& other) {
 // The matrices of one stack.
 struct Matrices {
   void add(Checkpoint& checkpoint, std::string module) {
-    const WeightFormat format = checkpoint.describe_matrix(module, desc.part_rows[0], desc.cols);
-    if (checkpoint.read_input_map(module, desc.cols)) {
+    const WeightFormat format = checkpoint.describe_matrix(module, desc.part_sizes[0], desc.size_k);
+    if (checkpoint.read_input_map(module, desc.size_k)) {
       fail(
           "{} has reordered or scaled columns (act-order or pre_quant_scale), which are not "
           "supported in experts; use a checkpoint that was quantized without them",
@@ -58,7 +58,7 @@ struct Mixture::Experts {
   }
 
   bool can_take(const Experts& other) const {
-    return down.desc.cols == other.down.desc.cols &&
+    return down.desc.size_k == other.down.desc.size_k &&
            stacks_with(gate_up.desc.format, other.gate_up.desc.format) &&
            stacks_with(down.desc.format, other.down.desc.format);
   }
@@ -94,21 +94,21 @@ void Mixture::add_stack(Blueprint& blueprint, const ModulePath& path, const Rout
   for (const Buffer buffer : {Buffer::shares, Buffer::places, Buffer::sources}) {
     blueprint.reserve_bytes(buffer, slots * sizeof(int32_t));
   }
-  blueprint.reserve_bytes(Buffer::runs, slots * sizeof(ExpertRun));
+  blueprint.reserve_bytes(Buffer::runs, slots * sizeof(ExpertTile));
   blueprint.reserve(Buffer::mixed, hidden_, slots);
 
   const auto add = [&](const std::string& name, Problem problem) {
-    problem.route = shape;
     return blueprint.add_operation({(path / name).name, std::move(problem)});
   };
   experts.gate_up.desc.experts = experts.down.desc.experts = shape.experts();
   Stack stack{shape,
               first_logit,
-              blueprint.reserve(Buffer::projected, experts.down.desc.cols, slots),
-              add("route", {Op::route}),
-              add("gate_proj+up_proj", {Op::expert_linear, experts.gate_up.desc}),
-              add("down_proj", {Op::expert_linear, experts.down.desc}),
-              add("combine", {.op = Op::combine, .cols = hidden_})};
+              blueprint.reserve(Buffer::projected, experts.down.desc.size_k, slots),
+              add("route", RouteProblem{shape}),
+              add("gate_proj+up_proj",
+                  ExpertLinearProblem{experts.gate_up.desc, shape, Activation::swiglu}),
+              add("down_proj", ExpertLinearProblem{experts.down.desc, shape}),
+              add("combine", CombineProblem{hidden_, shape})};
   stack.gate_up_matrix = blueprint.add_matrix({stack.gate_up, std::move(experts.gate_up.modules)});
   stack.down_matrix = blueprint.add_matrix({stack.down, std::move(experts.down.modules)});
   stacks_.push_back(stack);
@@ -118,7 +118,7 @@ void Mixture::forward(const ResidentModel& model, int rows, const RmsNorm& norm)
   auto* shares = model.buffer<float>(Buffer::shares);
   auto* places = model.buffer<int32_t>(Buffer::places);
   auto* sources = model.buffer<int32_t>(Buffer::sources);
-  auto* runs = model.buffer<ExpertRun>(Buffer::runs);
+  auto* runs = model.buffer<ExpertTile>(Buffer::runs);
   auto* inner = model.buffer<Bf16>(Buffer::projected);
   auto* outputs = model.buffer<Bf16>(Buffer::mixed);
   const int stride = router_.input_stride();  // of every matrix that is `hidden_` wide
@@ -130,11 +130,11 @@ void Mixture::forward(const ResidentModel& model, int rows, const RmsNorm& norm)
                         router_.stride(), rows, shares, places, sources, runs});
     model.run(stack.gate_up, rows,
               ExpertLinearArgs{stack.shape, model.matrix(stack.gate_up_matrix), runs, sources,
-                               model.buffer<Bf16>(Buffer::normed), stride, rows, inner,
-                               stack.inner_stride});
+                               model.buffer<Bf16>(Buffer::normed), stride, rows, Activation::swiglu,
+                               inner, stack.inner_stride});
     model.run(stack.down, rows,
               ExpertLinearArgs{stack.shape, model.matrix(stack.down_matrix), runs, nullptr, inner,
-                               stack.inner_stride, rows, outputs, stride});
+                               stack.inner_stride, rows, Activation::none, outputs, stride});
     model.run(stack.combine, rows,
               CombineArgs{stack.shape, shares, places, outputs,
                           model.buffer<float>(Buffer::residual), rows, hidden_, stride});

@@ -19,7 +19,7 @@ OpId add_matrix_operation(Blueprint& blueprint, const ModulePath& path, int rows
                           TokenScope scope) {
   const WeightFormat format = blueprint.checkpoint().describe_matrix(path.full(), rows, cols);
   return blueprint.add_operation(
-      {path.name, {Op::linear, {format, cols, {rows}}, LinearOutput::f32}, scope});
+      {path.name, LinearProblem{{format, cols, {rows}}, kF32Output}, scope});
 }
 
 MlpLayer make_mlp(Blueprint& blueprint, const ModulePath& path) {
@@ -40,8 +40,8 @@ Mtp::Linear::Linear(Blueprint& blueprint, const ModulePath& path, Buffer from, i
 
 void Mtp::Linear::forward(const ResidentModel& model, int rows, float* out, int out_stride) const {
   model.run(operation, rows,
-            LinearArgs{model.matrix(matrix), input.forward(model, rows), stride, rows,
-                       LinearOutput::f32, out, out_stride});
+            LinearArgs{model.matrix(matrix), input.forward(model, rows), stride, rows, kF32Output,
+                       out, out_stride});
 }
 
 Mtp::Mtp(Blueprint& blueprint)
@@ -49,7 +49,7 @@ Mtp::Mtp(Blueprint& blueprint)
       stride_(blueprint.reserve(Buffer::residual, hidden_)),
       draft_vocab_(short_vocab_of(blueprint.config().vocab)),
       input_(blueprint.add_operation(
-          {path_of(blueprint, "pre_fc_norm").name, {.op = Op::draft_input, .cols = hidden_}})),
+          {path_of(blueprint, "pre_fc_norm").name, DraftInputProblem{hidden_}})),
       token_norm_(add_norm_weight(blueprint, path_of(blueprint, "pre_fc_norm_embedding"), hidden_,
                                   NormScale::one_plus)),
       hidden_norm_(add_norm_weight(blueprint, path_of(blueprint, "pre_fc_norm_hidden"), hidden_,
@@ -66,7 +66,7 @@ Mtp::Mtp(Blueprint& blueprint)
       short_head_(blueprint, path_of(blueprint, kDraftHead), Buffer::normed, draft_vocab_, hidden_,
                   TokenScope::logits),
       advance_(blueprint.add_operation(
-          {path_of(blueprint, "advance").name, {Op::advance_drafts}, TokenScope::logits})) {
+          {path_of(blueprint, "advance").name, AdvanceProblem{}, TokenScope::logits})) {
   blueprint.reserve_bytes(Buffer::projected, stride_ * sizeof(float));  // for the embeddings
 }
 

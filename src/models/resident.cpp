@@ -25,8 +25,8 @@ HostWeight read_weight(Checkpoint& checkpoint, const WeightDesc& desc,
   // Few stacks of experts fit in kReadAheadBytes, so each has several readers of its own.
   const int threads = std::min({desc.experts, usable_cores(), kMaxReaders});
   run_in_parallel(modules.size(), threads, [&](size_t part) {
-    const int rows = desc.part_rows[part % desc.part_rows.size()];
-    weight.parts[part] = checkpoint.read_matrix(modules[part], rows, desc.cols);
+    const int rows = desc.part_sizes[part % desc.part_sizes.size()];
+    weight.parts[part] = checkpoint.read_matrix(modules[part], rows, desc.size_k);
   });
   return weight;
 }
@@ -94,7 +94,7 @@ void ResidentModel::bind_kernels(std::span<const Selection> selections) {
     for (const KernelChoice& choice : selection.choices) {
       const Launcher* launcher = backend_.find_launcher(choice.kernel->name);
       if (launcher == nullptr) throw std::logic_error("a chosen kernel has no launcher");
-      ranges.push_back({choice.max_tokens, choice.kernel, launcher});
+      ranges.push_back({choice.max_tokens, choice.kernel, launcher, choice.fusions});
     }
   }
 }
@@ -130,7 +130,7 @@ void ResidentModel::place_caches(const Blueprint& blueprint, int pages, Arena& a
       unscaled.push_back(source);
     }
   }
-  if (needs.kv_type != KvType::e4m3) return;
+  if (!needs.kv_format.is_scaled()) return;
   const std::vector<KvScales> derived = derive_kv_scales(blueprint, unscaled);
   for (size_t index = 0; index < caches_.size(); ++index) {
     const KvScales scales = stored[index] ? *stored[index] : derived[derived_scales_++];
@@ -154,7 +154,7 @@ void ResidentModel::load_matrices(const Blueprint& blueprint, std::span<const Se
                                   Arena& arena) {
   const std::vector<MatrixSource>& sources = blueprint.matrices();
   const auto desc_of = [&](const MatrixSource& source) -> const WeightDesc& {
-    return blueprint.needs().operations[static_cast<int>(source.reader)].problem.weight;
+    return blueprint.needs().operations[static_cast<int>(source.reader)].problem.weight();
   };
   const size_t readers = std::clamp(usable_cores(), 2, kMaxReaders);
   size_t total_bytes = 0;

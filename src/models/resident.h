@@ -22,9 +22,7 @@ class ResidentModel {
 
   // Launches the kernel that was chosen for that many rows.
   void run(OpId operation, int rows, const OpArgs& args) const;
-  const KernelInfo& kernel(OpId operation, int rows) const {
-    return *range(operation, rows).kernel;
-  }
+  const Fusions& fusions(OpId operation, int rows) const { return range(operation, rows).fusions; }
 
   // While this is on, `run` waits for each kernel, and throws a KernelFault for one that fails.
   void watch_kernels(bool on) { watching_ = on; }
@@ -59,6 +57,7 @@ class ResidentModel {
     int max_tokens;
     const KernelInfo* kernel;
     const Launcher* launcher;
+    Fusions fusions;
   };
 
   // An array of pages or of slots.

@@ -40,9 +40,9 @@ HeadScalars scalars_of(const Optional& array) {
   return {array->data(), row_stride(*array), array->itemsize() == sizeof(float)};
 }
 
-PackedSequences sequences_of(const Optional& starts, int count, const Array& rows) {
+PackedSequences sequences_of(const Optional& starts, int count, const Array& tokens) {
   return {data_of<void>(starts), starts && starts->itemsize() == sizeof(int64_t), count,
-          size_of(rows, 0)};
+          size_of(tokens, 0)};
 }
 
 // The kernel that one launch gets.
@@ -65,12 +65,12 @@ struct Kernels {
   Problem problem;
   Selection selection;
 
-  Launch for_size(int rows, int sequences, bool ragged) const {
+  Launch for_size(int num_tokens, int sequences, bool ragged) const {
     // longest() asks only whether there are starts.
-    const PackedSequences packed{ragged ? this : nullptr, false, sequences, rows};
+    const PackedSequences packed{ragged ? this : nullptr, false, sequences, num_tokens};
     const KernelInfo& kernel = selection.kernel_for(packed.longest());
     return {device, &kernel,
-            workspace_bytes(kernel, problem, {rows, sequences}, device->backend().device())};
+            workspace_bytes(kernel, problem, {num_tokens, sequences}, device->backend().device())};
   }
 };
 
@@ -81,7 +81,7 @@ Kernels select_one(OpsDevice& device, const Problem& problem, const std::string&
 
 struct Layer {
   PackedWeight weight;
-  std::vector<Kernels> by_output;  // in the order of LinearOutput
+  std::vector<Kernels> by_output;  // BF16, FP32 and added to FP32
 };
 
 Tensor tensor_of(const NamedBytes& named) {
@@ -94,19 +94,19 @@ Tensor tensor_of(const NamedBytes& named) {
 
 // `allocate` gives device memory that the caller keeps for as long as the layer.
 Layer make_layer(OpsDevice& device, const std::vector<std::vector<NamedBytes>>& tensors,
-                 const std::vector<int>& rows, int cols, bool gated,
+                 const std::vector<int>& part_sizes, int size_k, bool gated,
                  std::optional<int> activation_bits, int gptq_version,
                  const nb::callable& allocate) {
   std::vector<LoosePart> parts;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    parts.push_back({rows.at(i), {}});
+    parts.push_back({part_sizes.at(i), {}});
     for (const NamedBytes& named : tensors[i]) parts.back().tensors.push_back(tensor_of(named));
   }
-  const HostWeight weight = read_loose_weight(parts, cols, gated, gptq_version);
-  std::vector<Problem> problems{{.weight = weight.desc}};
+  const HostWeight weight = read_loose_weight(parts, size_k, gated, gptq_version);
+  std::vector<Problem> problems{LinearProblem{weight.desc, gated ? kSwigluOutput : kBf16Output}};
   if (!gated) {
-    problems.push_back({.weight = weight.desc, .output = LinearOutput::f32});
-    problems.push_back({.weight = weight.desc, .output = LinearOutput::add_f32});
+    problems.emplace_back(LinearProblem{weight.desc, kF32Output});
+    problems.emplace_back(LinearProblem{weight.desc, kResidualAdd});
   }
   const std::vector<Selection> selections = device.select(problems, activation_bits, "");
   const Layout layout = selections.front().layout;
@@ -121,7 +121,8 @@ Layer make_layer(OpsDevice& device, const std::vector<std::vector<NamedBytes>>& 
 void linear(const Launch& launch, const Place& place, const Layer& layer, const Array& x,
             const Array& out, int output) {
   launch.run(LinearArgs{&layer.weight, data_of<Bf16>(x), row_stride(x), size_of(x, 0),
-                        static_cast<LinearOutput>(output), out.data(), row_stride(out)},
+                        layer.by_output.at(output).problem.as<LinearProblem>().epilogue, out.data(),
+                        row_stride(out)},
              place);
 }
 
@@ -159,8 +160,8 @@ void bind_ops(nb::module_& module) {
   nb::class_<Layer>(module, "Layer")
       .def_prop_ro("format",
                    [](const Layer& layer) { return format_name(layer.weight.desc.format); })
-      .def("for_rows", [](const Layer& layer, int rows, int output) {
-        return layer.by_output.at(output).for_size(rows, 1, false);
+      .def("for_rows", [](const Layer& layer, int num_tokens, int output) {
+        return layer.by_output.at(output).for_size(num_tokens, 1, false);
       });
   nb::class_<OpsDevice>(module, "OpsDevice")
       .def(nb::init<const std::string&, int>())
@@ -174,12 +175,11 @@ void bind_ops(nb::module_& module) {
       .def("layer", make_layer)
       .def("delta_rule",
            [](OpsDevice& device, int key_heads, int value_heads, bool recurrent) {
-             return select_one(device, {.op = Op::delta_rule, .delta = {key_heads, value_heads}},
+             return select_one(device, DeltaRuleProblem{{key_heads, value_heads}},
                                recurrent ? "delta_rule_recurrent" : "");
            })
       .def("solve_tril", [](OpsDevice& device, int size, bool f32) {
-        const LinearOutput output = f32 ? LinearOutput::f32 : LinearOutput::bf16;
-        return select_one(device, {.op = Op::solve_tril, .output = output, .cols = size}, "");
+        return select_one(device, SolveTrilProblem{size, f32}, "");
       });
 }
 

@@ -40,7 +40,7 @@ std::vector<Selection> OpsDevice::select(const std::vector<Problem>& problems,
   if (!only.empty()) rules.built = KernelNames{only};
   ModelNeeds needs;
   for (const Problem& problem : problems) {
-    needs.operations.push_back({std::string(op_name(problem.op)), problem});
+    needs.operations.push_back({std::string(problem.op()), problem});
   }
   while (true) {
     rules.failed = failed_;

@@ -56,7 +56,7 @@ std::pair<WeightFormat, WeightPart> read_part(const LoosePart& part, const std::
 
 HostWeight read_loose_weight(const std::vector<LoosePart>& parts, int cols, bool gated,
                              int gptq_version) try {
-  HostWeight weight{{.cols = cols, .gated = gated}};
+  HostWeight weight{{.size_k = cols, .interleaved = gated}};
   for (const LoosePart& part : parts) {
     const size_t index = weight.parts.size();
     const std::string module = parts.size() == 1 ? "layer" : format_text("part{}", index);
@@ -66,7 +66,7 @@ HostWeight read_loose_weight(const std::vector<LoosePart>& parts, int cols, bool
            format_name(weight.desc.format), index, format_name(format));
     }
     weight.desc.format = format;
-    weight.desc.part_rows.push_back(part.rows);
+    weight.desc.part_sizes.push_back(part.rows);
     weight.parts.push_back(std::move(stored));
   }
   return weight;

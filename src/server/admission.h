@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "engine/engine.h"
-#include "ops/sampling.h"
+#include "ops/sampling/sampling.h"
 #include "server/generation.h"
 #include "server/logprob_budget.h"
 #include "server/metrics.h"

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "engine/validation.h"
-#include "ops/sampling.h"
+#include "ops/sampling/sampling.h"
 #include "server/chat.h"
 #include "server/messages.h"
 #include "server/openai_writer.h"

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "engine/validation.h"
-#include "ops/sampling.h"
+#include "ops/sampling/sampling.h"
 #include "server/constraints.h"
 #include "server/openai_writer.h"
 #include "server/prompt_tokens.h"

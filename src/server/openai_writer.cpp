@@ -6,7 +6,7 @@
 #include <ctime>
 #include <utility>
 
-#include "ops/sampling.h"
+#include "ops/sampling/sampling.h"
 #include "server/sampling_fields.h"
 #include "text/utf8.h"
 

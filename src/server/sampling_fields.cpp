@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "engine/validation.h"
-#include "ops/sampling.h"
+#include "ops/sampling/sampling.h"
 
 namespace nybble::server {
 namespace {

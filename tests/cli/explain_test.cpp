@@ -176,7 +176,7 @@ TEST(Explain, FailsWithTheReason) {
     return (kernel.needs & kWgmma) != 0;
   });
   ASSERT_NE(hopper, catalog.end());
-  const std::string forced = format_text("{}={}", op_name(hopper->op), hopper->name);
+  const std::string forced = format_text("{}={}", hopper->op, hopper->name);
   EXPECT_THAT(explain({small_model(), "--device", "a100", "--kernel", forced}),
               AllOf(HasSubstr("failed: "), HasSubstr("has no wgmma")));
   EXPECT_THAT(explain({small_model(), "--device", "rtx9090"}),

@@ -74,7 +74,7 @@ TEST(Flags, AVllmLineWorks) {
       "--served-model-name a_b c --speculative-config none --enforce-eager --block-size 16");
   ASSERT_EQ(parsed.status, 0) << parsed.messages;
   EXPECT_EQ(parsed.options.model, "org/my_model");
-  EXPECT_EQ(parsed.options.kv_type, KvType::e4m3);
+  EXPECT_EQ(parsed.options.kv_format, kFp8Kv);
   EXPECT_EQ(parsed.options.max_model_len, 32768);
   EXPECT_EQ(parsed.options.max_num_seqs, 1);
   EXPECT_EQ(parsed.options.gpu_memory_utilization, 0.88);

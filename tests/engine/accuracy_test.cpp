@@ -29,7 +29,7 @@ json read_json(const fs::path& path) { return json::parse(std::ifstream(path)); 
 EngineOptions exact_options(const fs::path& folder) {
   EngineOptions options = options_for(folder);
   options.activation_bits = 16;
-  options.kv_type = KvType::bf16;
+  options.kv_format = kBf16Kv;
   return options;
 }
 

@@ -34,7 +34,7 @@ class Batching : public ::testing::Test {
     EngineOptions plain = model_.options();
     plain.model = options_.model;
     plain.dummy_weights = options_.dummy_weights;
-    plain.kv_type = options_.kv_type;
+    plain.kv_format = options_.kv_format;
     Engine alone(plain);
     const std::vector<RequestOutput> results = run_together(engine, requests);
     for (size_t i = 0; i < requests.size(); ++i) {
@@ -55,7 +55,7 @@ TEST_F(Batching, InOneBatch) {
 }
 
 TEST_F(Batching, InSmallChunksWithAnFp8Cache) {
-  options_.kv_type = KvType::e4m3;
+  options_.kv_format = kFp8Kv;
   for (const int tokens : {1, 7}) {
     options_.max_num_batched_tokens = tokens;
     Engine engine(options_, std::make_unique<WrappedBackend>());
@@ -117,7 +117,7 @@ TEST_F(Batching, UnderPreemption) {
   int rows = 0;
   watched.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
     if (const auto* embed = std::get_if<EmbedArgs>(&args)) {
-      rows += embed->rows - std::count(embed->tokens, embed->tokens + embed->rows, 0);
+      rows += embed->num_tokens - std::count(embed->tokens, embed->tokens + embed->num_tokens, 0);
     }
     launch();
   };
@@ -176,7 +176,7 @@ TEST_F(Batching, OnlyRowsThatNeedLogitsReachTheHeadAndScoringIsSliced) {
   Engine engine(options_, std::move(backend));
   std::vector<int> sampled;
   watched.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
-    if (const auto* sample = std::get_if<SampleArgs>(&args)) sampled.push_back(sample->rows);
+    if (const auto* sample = std::get_if<SampleArgs>(&args)) sampled.push_back(sample->num_tokens);
     launch();
   };
   Request request = greedy(random_prompt(150, 1), 1);

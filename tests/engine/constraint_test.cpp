@@ -6,7 +6,7 @@
 #include "engine/fixture_text.h"
 #include "engine/harness.h"
 #include "engine/sampling/constraint.h"
-#include "ops/sampling.h"
+#include "ops/sampling/sampling.h"
 #include "text/grammar.h"
 
 namespace nybble::testing {

@@ -131,7 +131,7 @@ TEST(DraftDepth, FallsToZeroWhileDraftsFailAndComesBackWhenTheyDoNot) {
         }
         if (const auto* accept = std::get_if<AcceptArgs>(&args);
             accept != nullptr && accept->count > 0) {
-          verified[*accept->positions >= kTurn ? 1 : 0] += accept->sequences->rows - 1;
+          verified[*accept->positions >= kTurn ? 1 : 0] += accept->sequences->query_len - 1;
         }
         launch();
       });
@@ -149,7 +149,8 @@ double chi_square_of_ranks(bool takes_a_draft_that_is_likeliest) {
   const auto intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
     const auto* accept = std::get_if<AcceptArgs>(&args);
     if (accept == nullptr || accept->count == 0) return launch();
-    for (int row = 0; takes_a_draft_that_is_likeliest && row + 1 < accept->sequences->rows; ++row) {
+    for (int row = 0; takes_a_draft_that_is_likeliest && row + 1 < accept->sequences->query_len;
+         ++row) {
       const Token draft = accept->tokens[row + 1];
       if (accept->results[row].top_tokens[0] == draft) writable(accept->results[row]).token = draft;
     }

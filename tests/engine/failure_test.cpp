@@ -73,7 +73,7 @@ TEST_F(Running, NonFiniteLogitsEndOneRequestAndHarmNoOther) {
   backend_.intercept = [](std::string_view, const OpArgs& args, const auto& launch) {
     launch();
     const auto* embed = std::get_if<EmbedArgs>(&args);
-    for (int row = 0; embed != nullptr && row < embed->rows; ++row) {
+    for (int row = 0; embed != nullptr && row < embed->num_tokens; ++row) {
       if (embed->tokens[row] != kPoison) continue;
       embed->residual[row * embed->stride] = std::numeric_limits<float>::quiet_NaN();
     }
@@ -158,8 +158,8 @@ class BrokenKernel : public Running {
 
 TEST_F(BrokenKernel, OneWrongElementIsCaughtAndTheKernelReplaced) {
   break_tuned_linears([](const LinearArgs& args) {
-    const size_t last = size_t{1} * (args.rows - 1) * args.out_stride;
-    if (args.output == LinearOutput::bf16) {
+    const size_t last = size_t{1} * (args.num_tokens - 1) * args.out_stride;
+    if (!args.epilogue.is_f32()) {
       static_cast<Bf16*>(args.out)[last] = to_bf16(1e4F);
     } else {
       static_cast<float*>(args.out)[last] = 1e4F;

@@ -162,7 +162,7 @@ WrappedBackend::WrappedBackend(bool has_graphs)
                               return;
                             }
                             const auto* embed = std::get_if<EmbedArgs>(&args);
-                            if (embed != nullptr) captured_rows.push_back(embed->rows);
+                            if (embed != nullptr) captured_rows.push_back(embed->num_tokens);
                             recording_->emplace_back(std::move(launch));
                           }});
   }

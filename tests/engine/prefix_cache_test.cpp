@@ -148,7 +148,7 @@ TEST_F(PrefixCache, AMixtureOfExpertsIsExactUnderPressure) {
 
 TEST_F(PrefixCache, AttentionIsExactUnderPressure) {
   options_ = options_for(fixture("llama-nvfp4"));
-  options_.kv_type = KvType::e4m3;
+  options_.kv_format = kFp8Kv;
   expect_exact_under_pressure();
 }
 

@@ -36,7 +36,7 @@ class Speculating : public ::testing::TestWithParam<Drafter> {
  protected:
   Speculating() {
     options_.activation_bits = 16;
-    options_.kv_type = KvType::bf16;
+    options_.kv_format = kBf16Kv;
     options_.max_model_len = 1280;
     options_.max_num_seqs = 5;
     options_.max_num_batched_tokens = 64;

@@ -2,6 +2,7 @@
 
 #include "engine/startup/advice.h"
 #include "graph/forced_kernels.h"
+#include "kernels/catalog/gpu_portable_kernels.h"
 #include "kernels/catalog/named_gpus.h"
 #include "support/test_support.h"
 
@@ -27,10 +28,10 @@ constexpr KernelInfo kCatalog[] = {
     {.name = "many", .layout = kTiles, .min_tokens = 9, .cost = cost<70, 2>},
     {.name = "eight_bit", .layout = kTiles, .activation_bits = 8, .cost = cost<200, 1>},
     {.name = "other_layout", .layout = kPanels, .cost = cost<100, 50>},
-    {.name = "embed", .op = Op::embed, .layout = kPanels},
+    {.name = "embed", .op = EmbedArgs::kOp, .layout = kPanels},
 };
 
-Problem linear(const WeightFormat& format) { return {Op::linear, {format, 64, {32}}}; }
+Problem linear(const WeightFormat& format) { return LinearProblem{{format, 64, {32}}}; }
 
 class Selector : public ::testing::Test {
  protected:
@@ -84,14 +85,52 @@ TEST_F(Selector, MeasuredTimesOverruleTheEstimatesWhereTheyExist) {
   EXPECT_THAT(ranges(select(kF16Weights)), ElementsAre("few 1-20", "many 21-999"));
 }
 
-TEST_F(Selector, AKernelThatSavesTheNormsLaunchYieldsOnlyToAClearlyFasterOne) {
+TEST_F(Selector, AFusedLaunchIsPricedAgainstItsParts) {
   KernelInfo catalog[] = {kCatalog[1], kCatalog[2]};
-  catalog[0].takes_norm = true;
+  catalog[0].fuses = fuses_norm;
   rules_.catalog = catalog;
-  rules_.timings["linear BF16 32x64 bf16"] = {{16, {{"few", 9}, {"many", 7.1}}}};
-  EXPECT_EQ(select().kernel_for(16).name, "few");
-  rules_.timings["linear BF16 32x64 bf16"] = {{16, {{"few", 9}, {"many", 6.9}}}};
-  EXPECT_EQ(select().kernel_for(16).name, "many");
+  const auto winner_at = [&](double microseconds) {
+    rules_.timings["linear BF16 32x64 bf16"] = {{16, {{"few", 9}, {"many", microseconds}}}};
+    return select_kernels(needs_, rules_).front().kernel_for(16).name;
+  };
+  EXPECT_EQ(winner_at(8.9), "many");
+  needs_.operations[0].norm = 0;
+  EXPECT_EQ(winner_at(7.1), "few");
+  EXPECT_EQ(winner_at(6.9), "many");
+}
+
+// The mixer and the MLP of Qwen3.6-27B, with the MLP in W4A4.
+TEST(Fusions, AreThoseThatEachGpuCanDo) {
+  const ModelNeeds needs{
+      .operations = {
+          {"norm", NormProblem{5120}},
+          {.name = "qkvz",
+           .problem = LinearProblem{{kFp8Weights, 5120, {10240, 6144}}},
+           .norm = 0,
+           .sibling = 2},
+          {.name = "ab",
+           .problem = LinearProblem{{kBf16Weights, 5120, {48, 48}}, kF32Output},
+           .norm = 0},
+          {.name = "gate_up",
+           .problem = LinearProblem{{kNvfp4Weights, 5120, {17408, 17408}, true}, kSwigluOutput},
+           .norm = 0,
+           .next = 4},
+          {"down", LinearProblem{{kNvfp4Weights, 17408, {5120}}, kResidualAdd}}}};
+  const auto fused = [&](std::string_view gpu, int operation, int num_tokens,
+                         KernelNames forced = {}) {
+    const DeviceInfo device = *find_card(gpu);
+    const SelectionRules rules{
+        .device = device, .catalog = kernels_for(device.kind), .forced = std::move(forced)};
+    return select_kernels(needs, rules)[operation].choice_for(num_tokens).fusions;
+  };
+  EXPECT_EQ(fused("h100", 1, 2), (Fusions{.norm = true, .sibling = true}));
+  EXPECT_EQ(fused("h100", 1, 4), Fusions{.sibling = true});
+  EXPECT_EQ(fused("h100", 1, 32), Fusions{});
+  EXPECT_EQ(fused("h100", 1, 8192), Fusions{.norm = true});
+  EXPECT_EQ(fused("rtx5090", 3, 64, {"linear_fp4x1"}), Fusions{.norm = true});
+  EXPECT_EQ(fused("rtx5090", 3, 8192), (Fusions{.norm = true, .next = true}));
+  EXPECT_EQ(fused("rtx5090", 3, 8192, {"linear_fp4x3"}), Fusions{.norm = true});
+  EXPECT_EQ(fused("mi300x", 1, 1), Fusions{});
 }
 
 TEST_F(Selector, TimesOverruleNeitherAFlagNorASelfCheckNorAKernelThatWasNotTimed) {
@@ -107,7 +146,7 @@ TEST_F(Selector, TimesOverruleNeitherAFlagNorASelfCheckNorAKernelThatWasNotTimed
   EXPECT_EQ(select().kernel_for(16).name, "few");
 }
 
-TEST_F(Selector, KernelsAreComparedOnTheLadderAndAtTheirLimits) {
+TEST_F(Selector, KernelsAreComparedInTheBucketsAndAtTheirLimits) {
   EXPECT_THAT(compared_rows(linear(kBf16Weights), rules_, 40),
               ElementsAre(1, 2, 4, 8, 16, 20, 24, 32, 40));
 }
@@ -145,7 +184,7 @@ TEST_F(Selector, DeviceBuildAndSelfCheckAreToldApart) {
 }
 
 TEST_F(Selector, ATiedHeadTakesTheLayoutThatTheEmbeddingCanRead) {
-  needs_.operations = {{"embed", {Op::embed, linear(kBf16Weights).weight}},
+  needs_.operations = {{"embed", EmbedProblem{linear(kBf16Weights).weight()}},
                        {"lm_head", linear(kBf16Weights), TokenScope::logits, 0}};
   const std::vector<Selection> selections = select_kernels(needs_, rules_);
   EXPECT_EQ(selections[0].layout, kPanels);
@@ -199,14 +238,13 @@ TEST(ProblemKey, TellsScalesAndRoutesApart) {
        {int4_weights(ScaleType::f16, 128, true), int4_weights(ScaleType::bf16, 128, true),
         int4_weights(ScaleType::f16, 128, false), int4_weights(ScaleType::f16, 32, true),
         scaled_fp8_weights(0), scaled_fp8_weights(128), kFp8Weights}) {
-    keys.insert(problem_key({Op::linear, {format, 512, {64}}}));
+    keys.insert(Problem(LinearProblem{{format, 512, {64}}}).key());
     for (const RouteShape& route :
          {RouteShape{8, 2}, RouteShape{8, 2, true}, RouteShape{8, 4}, RouteShape{9, 2}}) {
-      keys.insert(problem_key({.op = Op::expert_linear,
-                               .weight = {format, 512, {64}, false, route.experts()},
-                               .route = route}));
-      keys.insert(problem_key({.op = Op::route, .route = route}));
-      keys.insert(problem_key({.op = Op::combine, .cols = 64, .route = route}));
+      keys.insert(
+          Problem(ExpertLinearProblem{{format, 512, {64}, false, route.experts()}, route}).key());
+      keys.insert(Problem(RouteProblem{route}).key());
+      keys.insert(Problem(CombineProblem{64, route}).key());
     }
   }
   EXPECT_EQ(keys.size(), 7 + 7 * 4 + 4 + 4);

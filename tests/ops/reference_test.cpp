@@ -1,5 +1,5 @@
 // Examples small enough to work out on paper.
-#include "ops/reference.h"
+#include "ops/ops.h"
 
 #include <cmath>
 #include <numbers>
@@ -57,14 +57,14 @@ TEST(Reference, RoutesToTheLargestLogitsAndSortsByExpert) {
   RouteShape shape{3, 2, true};
   const reference::Choices choices = reference::choose_experts({shape, logits, 4, 2});
   EXPECT_THAT(choices.experts, ElementsAre(1, 0, 3, 0, 2, 3));
-  EXPECT_THAT(choices.shares, Pointwise(DoubleNear(1e-7), {0.75, 0.25, 0.5, 0.5, 0.5, 0.75}));
+  EXPECT_THAT(choices.topk_weights, Pointwise(DoubleNear(1e-7), {0.75, 0.25, 0.5, 0.5, 0.5, 0.75}));
 
   const reference::Assignments sorted = reference::sort_assignments(shape, choices.experts);
-  EXPECT_THAT(sorted.places, ElementsAre(2, 0, 4, 1, 3, 5));
-  EXPECT_THAT(sorted.sources, ElementsAre(0, 1, 0, 1, 0, 1));
+  EXPECT_THAT(sorted.inverse_permutation, ElementsAre(2, 0, 4, 1, 3, 5));
+  EXPECT_THAT(sorted.sorted_token_ids, ElementsAre(0, 1, 0, 1, 0, 1));
   using ::testing::FieldsAre;
-  EXPECT_THAT(sorted.runs, ElementsAre(FieldsAre(0, 0, 2), FieldsAre(1, 2, 1), FieldsAre(2, 3, 1),
-                                       FieldsAre(3, 4, 2)));
+  EXPECT_THAT(sorted.expert_tiles, ElementsAre(FieldsAre(0, 0, 2), FieldsAre(1, 2, 1),
+                                               FieldsAre(2, 3, 1), FieldsAre(3, 4, 2)));
   EXPECT_THAT(reference::sort_assignments({2, 1}, std::vector(65, 1)).runs,
               ElementsAre(FieldsAre(1, 0, 64), FieldsAre(1, 64, 1), FieldsAre(0, 0, 0)));
 
@@ -96,8 +96,8 @@ TEST(Reference, AttendsCausallyAndGates) {
   const AttentionShape shape{1, 1, 16, 0, true};
   std::vector<Bf16> qkv = bf16({}, 2 * shape.width());
   qkv[0] = qkv[shape.width()] = to_bf16(4);
-  std::vector<Bf16> keys = bf16({}, shape.page_elements());
-  std::vector<Bf16> values = bf16({2}, shape.page_elements());
+  std::vector<Bf16> keys = bf16({}, shape.block_elements());
+  std::vector<Bf16> values = bf16({2}, shape.block_elements());
   keys[16] = to_bf16(1);
   values[16] = to_bf16(6);
   const SequenceSpan span{0, 2, 0, 0, 0};

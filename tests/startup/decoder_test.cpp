@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "kernels/open.h"
-#include "ops/reference.h"
+#include "ops/ops.h"
 #include "support/test_support.h"
 
 namespace nybble {
@@ -98,9 +98,9 @@ class AlteredCheckpoint : public Checkpoint {
 // A model on the CPU, where device memory is host memory.
 struct TestModel {
   explicit TestModel(const std::filesystem::path& folder, Alterations altered = {},
-                     KvType kv_type = KvType::bf16, CheckpointOptions options = {})
+                     KvFormat kv_format = kBf16Kv, CheckpointOptions options = {})
       : checkpoint(open_checkpoint(folder, options), std::move(altered)),
-        blueprint(checkpoint, kv_type),
+        blueprint(checkpoint, kv_format),
         decoder(describe_model(blueprint)) {}
 
   std::vector<std::string> operation_names() const {
@@ -231,7 +231,7 @@ class Experts : public ::testing::Test {
       "rms_norm_eps": 1e-6, "max_position_embeddings": 512, "rope_theta": 1e4})";
   }
   TestModel model(Alterations altered = {}) const {
-    return TestModel(folder_.path(), std::move(altered), KvType::bf16, {.dummy = true});
+    return TestModel(folder_.path(), std::move(altered), kBf16Kv, {.dummy = true});
   }
 
   testing::TempDir folder_;
@@ -256,10 +256,10 @@ TEST_F(Experts, UnlikeOrMappedExpertsAreRefusedByName) {
 }
 
 TEST(Decoder, AnFp8CacheTakesTheCheckpointsScalesAndCountsLayersWithout) {
-  TestModel unscaled(fixture("llama-nvfp4"), {}, KvType::e4m3);
+  TestModel unscaled(fixture("llama-nvfp4"), {}, kFp8Kv);
   EXPECT_EQ(unscaled.load().derived_scales(), unscaled.blueprint.config().layers.size());
 
-  TestModel scaled(fixture("llama-nvfp4"), {}, KvType::e4m3);
+  TestModel scaled(fixture("llama-nvfp4"), {}, kFp8Kv);
   scaled.checkpoint.kv_scales = {0.25F, 0.5F};
   const ResidentModel& model = scaled.load();
   EXPECT_EQ(model.derived_scales(), 0);
@@ -287,7 +287,7 @@ TEST(Decoder, ADerivedScaleHoldsTheWorstInputAndWastesLittle) {
     largest = std::max(largest, reference::linear(weight, x)[row].value);
   }
   for (const Alterations& altered : {Alterations{}, Alterations{.rotated = {"v_proj"}}}) {
-    TestModel model(fixture("llama-nvfp4"), altered, KvType::e4m3);
+    TestModel model(fixture("llama-nvfp4"), altered, kFp8Kv);
     const double reach = kE4m3Max * model.load().cache(CacheId{1}).value_scale;
     EXPECT_GT(reach, largest);
     EXPECT_LT(reach, 2.25 * largest);

@@ -18,16 +18,15 @@ constexpr size_t kGiB = size_t{1} << 30;
 // The sizes of Qwen3.6-27B: 19.8 GB of weights, 151 MB of state a sequence, 64 KiB of cache a
 // token.
 ModelNeeds large_hybrid() {
-  const Problem attention{.op = Op::attention, .attention = {24, 4, 256, 64, true}};
-  return {
-      .operations = {{"mlp", {Op::linear, {kNvfp4A16Weights, 5120, {34816}}}, {}, {}, 198},
-                     {"attention", attention, TokenScope::sequence, {}, 16},
-                     {"delta", {.op = Op::gated_delta, .delta = {16, 48}}, TokenScope::sequence}},
-      .activation_bytes_per_row = {20480, 10240, 34816, 12288},
-      .state_bytes_per_slot = std::vector<size_t>(48, 48 * 128 * 128 * 4),
-      .cache_bytes_per_page = std::vector<size_t>(32, 4 * 256 * 2 * kKvBlockTokens),
-      .vocab = 248320,
-      .max_positions = 262144};
+  const Problem attention = AttentionProblem{{24, 4, 256, 64, true}};
+  return {.operations = {{"mlp", LinearProblem{{kNvfp4A16Weights, 5120, {34816}}}, {}, {}, 198},
+                         {"attention", attention, TokenScope::sequence, {}, 16},
+                         {"delta", GatedDeltaProblem{{16, 48}}, TokenScope::sequence}},
+          .activation_bytes_per_row = {20480, 10240, 34816, 12288},
+          .state_bytes_per_slot = std::vector<size_t>(48, 48 * 128 * 128 * 4),
+          .cache_bytes_per_page = std::vector<size_t>(32, 4 * 256 * 2 * kKvBlockTokens),
+          .vocab = 248320,
+          .max_positions = 262144};
 }
 
 class Memory : public ::testing::Test {
@@ -153,7 +152,7 @@ std::optional<MemoryRequest> follow_advice(MemoryRequest request, const std::str
 }
 
 TEST_F(Memory, APlanKeepsItsFlagsAndItsBudgetAndAdviceWorks) {
-  needs_.kv_type = KvType::e4m3;
+  needs_.kv_format = kFp8Kv;
   std::mt19937 random(5);
   const auto maybe = [&](int most) {
     return random() % 2 == 0 ? std::optional<int>(1 + random() % most) : std::nullopt;

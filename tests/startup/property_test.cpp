@@ -24,69 +24,87 @@ bool truly_lacks(const std::string& architecture, const std::string& what) {
   return what.starts_with("MFMA") && !architecture.starts_with("gfx");
 }
 
-Problem random_problem(std::mt19937& random) {
-  const auto between = [&](int low, int high) {
-    return std::uniform_int_distribution(low, high)(random);
-  };
-  const auto size = [&] { return between(0, 1) == 0 ? between(1, 700) : 128 * between(1, 300); };
-  constexpr int kOps = std::variant_size_v<OpArgs>;
-  Problem problem{std::array{Op::linear, Op::linear, Op::expert_linear,
-                             static_cast<Op>(between(0, kOps - 1))}[std::min(between(0, 5), 3)]};
-  if (problem.op == Op::route || problem.op == Op::expert_linear || problem.op == Op::combine) {
-    const int routed = between(0, 3) == 0 ? 0 : between(1, kMaxExperts);
-    problem.route = {routed, std::min(routed, between(1, kMaxTopK)),
-                     routed == 0 || between(0, 1) == 0, between(0, 1) == 0};
+class RandomProblems {
+ public:
+  Problem next() {
+    std::vector<Problem> all;
+    Ops::for_each([&](auto problem) { all.emplace_back(filled(problem)); });
+    const int kind = between(0, 5);
+    if (kind < 2) return filled(LinearProblem{});
+    return kind == 2 ? filled(ExpertLinearProblem{}) : all[between(0, std::ssize(all) - 1)];
   }
-  if (problem.op == Op::linear || problem.op == Op::embed || problem.op == Op::expert_linear) {
-    WeightDesc& weight = problem.weight;
+
+ private:
+  int between(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
+  bool coin() { return between(0, 1) == 0; }
+  int size() { return coin() ? between(1, 700) : 128 * between(1, 300); }
+
+  template <class P>
+  Problem filled(P problem) {
+    if constexpr (requires { problem.width; }) problem.width = size();
+    if constexpr (requires { problem.size; }) problem.size = 16 << between(0, 2);
+    if constexpr (requires { problem.shape; }) fill(problem.shape);
+    if constexpr (requires { problem.route; }) fill(problem.route);
+    if constexpr (requires { problem.weight; })
+      fill(problem.weight, std::is_same_v<P, EmbedProblem>);
+    if constexpr (std::is_same_v<P, ExpertLinearProblem>) {
+      problem.weight.experts = problem.route.experts();
+      if (problem.weight.interleaved) problem.activation = Activation::swiglu;
+    } else if constexpr (std::is_same_v<P, LinearProblem>) {
+      problem.epilogue = problem.weight.interleaved
+                             ? kSwigluOutput
+                             : std::array{kBf16Output, kF32Output, kResidualAdd}[between(0, 2)];
+      problem.epilogue.bias = coin();
+    }
+    return problem;
+  }
+
+  void fill(RouteShape& route) {
+    const int routed = between(0, 3) == 0 ? 0 : between(1, kMaxExperts);
+    route = {routed, std::min(routed, between(1, kMaxTopK)), routed == 0 || coin(), coin()};
+  }
+
+  void fill(WeightDesc& weight, bool table) {
     const auto scale_type =
         std::array{ScaleType::bf16, ScaleType::f16, ScaleType::f32}[between(0, 2)];
-    const WeightFormat int4 = int4_weights(scale_type, 32 * between(0, 8), between(0, 1) == 0);
-    weight.format = std::array{kBf16Weights,
-                               kF16Weights,
-                               kFp8Weights,
-                               kNvfp4Weights,
-                               kNvfp4A16Weights,
-                               int4,
-                               int4,
-                               scaled_fp8_weights(128 * between(0, 2))}[between(
-        0, problem.op == Op::embed ? 4 : 7)];
+    const WeightFormat int4 = int4_weights(scale_type, 32 * between(0, 8), coin());
+    const WeightFormat scaled_fp8 = scaled_fp8_weights(128 * between(0, 2));
+    const std::array formats{kBf16Weights,     kF16Weights, kFp8Weights, kNvfp4Weights,
+                             kNvfp4A16Weights, int4,        int4,        scaled_fp8};
+    weight.format = formats[between(0, table ? 4 : 7)];
     const Element element = weight.format.element;
     const int multiple = element == Element::e2m1 ? kNvfp4Group : kStrideMultiple;
-    weight.cols = round_up(size(), element == Element::u4 ? kInt4GroupMultiple : multiple);
-    weight.experts = std::max(problem.route.experts(), 1);
-    weight.part_rows = {size()};
-    if (problem.op == Op::embed) return problem;
-    weight.gated = between(0, 3) == 0;
-    if (weight.gated) {
-      weight.part_rows.push_back(weight.part_rows[0]);
-      return problem;
-    }
-    if (problem.op == Op::expert_linear) return problem;
-    for (int more = between(0, 2); more > 0; --more) weight.part_rows.push_back(size());
-    problem.output = static_cast<LinearOutput>(between(0, 2));
-  } else if (problem.op == Op::attention || problem.op == Op::rope_cache) {
-    const int kv_heads = between(1, 8);
-    const int head_dim = between(0, 1) == 0 ? 8 * between(1, 32) : 64 << between(0, 2);
-    problem.attention = {
-        kv_heads * between(1, 16),    kv_heads,           head_dim,
-        2 * between(1, head_dim / 2), between(0, 1) == 0, static_cast<KvType>(between(0, 1))};
-  } else if (problem.op == Op::gated_delta || problem.op == Op::delta_rule ||
-             problem.op == Op::gated_delta_verify) {
-    problem.delta.key_heads = between(1, 16);
-    problem.delta.value_heads = problem.delta.key_heads * between(1, 4);
-  } else if (problem.op != Op::route) {
-    problem.cols = size();
+    weight.size_k = round_up(size(), element == Element::u4 ? kInt4GroupMultiple : multiple);
+    weight.interleaved = !table && between(0, 3) == 0;
+    weight.part_sizes.assign(weight.interleaved ? 2 : 1, size());
+    for (int more = between(0, 2); !table && !weight.interleaved && more > 0; --more)
+      weight.part_sizes.push_back(size());
   }
-  return problem;
-}
+
+  void fill(AttentionShape& shape) {
+    const int kv_heads = between(1, 8);
+    const int head_dim = coin() ? 8 * between(1, 32) : 64 << between(0, 2);
+    shape = {kv_heads * between(1, 16),    kv_heads, head_dim,
+             2 * between(1, head_dim / 2), coin(),   coin() ? kBf16Kv : kFp8Kv,
+             coin() ? 0 : size()};
+  }
+
+  void fill(DeltaShape& shape) {
+    shape.key_heads = between(1, 16);
+    shape.value_heads = shape.key_heads * between(1, 4);
+  }
+
+  std::mt19937 random_{3};
+};
 
 void check_reason(const Rejection& rejected, const KernelChoice& choice, const Problem& problem,
-                  const SelectionRules& rules, int floor) {
+                  const SelectionRules& rules, int floor, std::span<const int> compared) {
   const KernelInfo& kernel = *rejected.kernel;
   const std::string& reason = rejected.refusal.reason;
-  const bool overlaps =
-      kernel.min_tokens <= choice.max_tokens && choice.min_tokens <= kernel.max_tokens;
+  const bool overlaps = std::ranges::any_of(compared, [&](int num_tokens) {
+    return num_tokens >= choice.min_tokens && num_tokens <= choice.max_tokens &&
+           serves(kernel, problem, num_tokens, rules.device);
+  });
   const bool declines = kernel.declines != nullptr && kernel.declines(problem).has_value();
   SCOPED_TRACE(format_text("{}: {}", kernel.name, reason));
   switch (rejected.refusal.cause) {
@@ -101,7 +119,7 @@ void check_reason(const Rejection& rejected, const KernelChoice& choice, const P
       EXPECT_TRUE(declines || kernel.activation_bits < floor ||
                   (kernel.requantizes && !rules.activation_bits));
       break;
-    case Cause::rows:
+    case Cause::tokens:
       EXPECT_FALSE(overlaps);
       break;
     case Cause::slower:
@@ -121,24 +139,27 @@ void check_reason(const Rejection& rejected, const KernelChoice& choice, const P
 void check_selection(const Problem& problem, const SelectionRules& rules) {
   const Selection selection = select_kernels(std::array{problem}, rules).front();
   ASSERT_FALSE(selection.choices.empty());
-  const int declared = problem.weight.format.activation_bits;
-  const bool linear = problem.op == Op::linear || problem.op == Op::expert_linear;
+  const int declared = problem.weight().format.activation_bits;
+  const bool linear = problem.is<LinearProblem>() || problem.is<ExpertLinearProblem>();
   const int floor = linear ? rules.activation_bits.value_or(declared) : 16;
   const auto candidates = std::count_if(rules.catalog.begin(), rules.catalog.end(),
-                                        [&](const auto& each) { return each.op == problem.op; });
+                                        [&](const auto& each) { return each.op == problem.op(); });
+  const std::vector<int> compared = compared_rows(problem, rules, kAnyTokens);
   int64_t next_row = 1;
   for (const KernelChoice& choice : selection.choices) {
     const KernelInfo& kernel = *choice.kernel;
     EXPECT_EQ(choice.min_tokens, next_row);
     next_row = int64_t{choice.max_tokens} + 1;
-    EXPECT_EQ(kernel.op, problem.op);
+    EXPECT_EQ(kernel.op, problem.op());
     EXPECT_EQ(kernel.layout, selection.layout);
-    EXPECT_TRUE(kernel.min_tokens <= choice.min_tokens && choice.max_tokens <= kernel.max_tokens);
+    EXPECT_TRUE(serves(kernel, problem, choice.min_tokens, rules.device) &&
+                serves(kernel, problem, choice.max_tokens, rules.device));
     EXPECT_GE(kernel.activation_bits, floor);
     EXPECT_TRUE(!kernel.requantizes || rules.activation_bits);
     EXPECT_FALSE(refusal(kernel, problem, rules.device));
     EXPECT_EQ(choice.rejected.size(), candidates - 1);
-    for (const Rejection& each : choice.rejected) check_reason(each, choice, problem, rules, floor);
+    for (const Rejection& each : choice.rejected)
+      check_reason(each, choice, problem, rules, floor, compared);
   }
   EXPECT_GT(next_row, kAnyTokens);
 }
@@ -146,13 +167,13 @@ void check_selection(const Problem& problem, const SelectionRules& rules) {
 TEST(Catalog, EveryCaseHasAKernelAndEveryReasonIsTrue) {
   std::vector<DeviceInfo> devices = {{.name = "a CPU", .architecture = "AVX2", .num_sms = 8}};
   for (const std::string_view name : card_names()) devices.push_back(*find_card(name));
-  std::mt19937 random(3);
+  RandomProblems problems;
   for (const DeviceInfo& device : devices) {
     SelectionRules rules{device, kernels_for(device.kind)};
     for (int trial = 0; trial < 800 && !HasFailure(); ++trial) {
       SCOPED_TRACE(format_text("{}, trial {}", device.name, trial));
       rules.activation_bits = std::array<std::optional<int>, 4>{std::nullopt, 16, 8, 4}[trial % 4];
-      check_selection(random_problem(random), rules);
+      check_selection(problems.next(), rules);
     }
   }
 }

@@ -26,11 +26,11 @@ class Tuner : public ::testing::Test {
   Tuner() {
     options_.max_num_batched_tokens = 6;
     const auto checkpoint = open_checkpoint(options_.model, {true, /*quantize_nvfp4=*/true});
-    Blueprint blueprint(*checkpoint, KvType::bf16);
+    Blueprint blueprint(*checkpoint, kBf16Kv);
     describe_model(blueprint);
     needs_ = blueprint.needs();
     std::erase_if(needs_.operations, [](const Operation& operation) {
-      return operation.problem.op == Op::linear && operation.name != "mlp.down_proj";
+      return operation.problem.is<LinearProblem>() && operation.name != "mlp.down_proj";
     });
   }
 
@@ -139,7 +139,7 @@ TEST_F(Tuner, AKernelThatCannotLaunchAtOneSizeIsSkippedThere) {
 TEST_F(Tuner, ExpertKernelsAreTimedOnChangingEvenRoutings) {
   const RouteShape route{16, 2, true};
   const WeightDesc stack{int4_weights(ScaleType::f16, 32, true), 64, {8, 8}, true, route.experts()};
-  needs_.operations = {{"experts", {.op = Op::expert_linear, .weight = stack, .route = route}}};
+  needs_.operations = {{"experts", ExpertLinearProblem{stack, route, Activation::swiglu}}};
   catalog_.push_back(kernel("expert_f32"));  // One candidate alone would not be timed.
   std::set<int> experts;
   backend_.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
@@ -155,9 +155,10 @@ TEST_F(Tuner, ExpertKernelsAreTimedOnChangingEvenRoutings) {
 TEST_F(Tuner, WorkloadsGiveEachTurnItsOwnDataAndFiniteResults) {
   const RandomValues values;
   for (const Operation& operation : needs_.operations) {
-    if (operation.problem.op != Op::attention && operation.problem.op != Op::gated_delta) continue;
+    if (!operation.problem.is<AttentionProblem>() && !operation.problem.is<GatedDeltaProblem>())
+      continue;
     Workload workload(backend_, values, operation.problem, Layout::none, {9, 2, 70});
-    const Launcher& launcher = *backend_.find_launcher(op_name(operation.problem.op));
+    const Launcher& launcher = *backend_.find_launcher(operation.problem.op());
     std::set<const void*> memories;
     for (const OpArgs& args : workload.turns({3, 2, 70})) {
       launcher(args, {});

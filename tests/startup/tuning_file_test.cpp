@@ -15,20 +15,20 @@ namespace fs = std::filesystem;
 using ::testing::AllOf;
 using ::testing::HasSubstr;
 
-const Problem kAttention{.op = Op::attention, .attention = {24, 4, 256, 64, true, KvType::e4m3}};
-const Problem kDelta{.op = Op::gated_delta, .delta = {16, 48}};
+const Problem kAttention = AttentionProblem{{24, 4, 256, 64, true, kFp8Kv}};
+const Problem kDelta = GatedDeltaProblem{{16, 48}};
 
 // What tuning_v1.json holds. That file must stay as it is, since users have files like it.
 Timings sample_timings() {
-  const Problem out{.weight = {kFp8Weights, 6144, {5120}}, .output = LinearOutput::add_f32};
-  const Problem gate_up{.weight = {kNvfp4A16Weights, 5120, {17408, 17408}, true}};
-  return {
-      {problem_key(kAttention), {{1, {{"attention_decode", 10}, {"attention_wgmma", 30}}}}},
-      {problem_key(kDelta), {{16, {{"gated_delta_chunked", 20}, {"gated_delta_recurrent", 25.5}}}}},
-      {problem_key(out),
-       {{2, {{"linear_wgmma", 15}}},
-        {1024, {{"linear_cublaslt_fp8", 80.25}, {"linear_wgmma", 100}}}}},
-      {problem_key(gate_up), {{8, {{"linear_wgmma", 40}}}}}};
+  const Problem out = LinearProblem{{kFp8Weights, 6144, {5120}}, kResidualAdd};
+  const Problem gate_up =
+      LinearProblem{{kNvfp4A16Weights, 5120, {17408, 17408}, true}, kSwigluOutput};
+  return {{kAttention.key(), {{1, {{"attention_decode", 10}, {"attention_wgmma", 30}}}}},
+          {kDelta.key(), {{16, {{"gated_delta_chunked", 20}, {"gated_delta_recurrent", 25.5}}}}},
+          {out.key(),
+           {{2, {{"linear_wgmma", 15}}},
+            {1024, {{"linear_cublaslt_fp8", 80.25}, {"linear_wgmma", 100}}}}},
+          {gate_up.key(), {{8, {{"linear_wgmma", 40}}}}}};
 }
 
 class TuningFile : public ::testing::Test {
@@ -97,11 +97,11 @@ TEST_F(TuningFile, ADamagedOneIsIgnoredWithOneLine) {
 }
 
 TEST_F(TuningFile, AnUpdateKeepsOtherProblemsUnlessTheyAreStale) {
-  const Timings update{{problem_key(kDelta), {{16, {{"a", 1}}}, {32, {{"b", 2}}}}}};
+  const Timings update{{kDelta.key(), {{16, {{"a", 1}}}, {32, {{"b", 2}}}}}};
   write(sample_);
   update_tuning_file(path_, key_, update);
   Timings expected = sample_timings();
-  expected[problem_key(kDelta)] = update.begin()->second;
+  expected[kDelta.key()] = update.begin()->second;
   EXPECT_EQ(read_tuning_file(path_, key_), expected);
 
   key_.driver = "13.1";

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "ops/sampling.h"
+#include "ops/sampling/sampling.h"
 
 namespace nybble {
 namespace {

@@ -22,8 +22,8 @@ class Constraint {
   bool has_grammar() const { return matcher_ != nullptr; }
   // Whether some tokens may not come next.
   bool applies() const;
-  // As ops/sampling.h defines a mask. Without `may_end`, an end token is allowed only if no other
-  // is. After a failure nothing is allowed, and failure() says why.
+  // As ops/sampling/sampling.h defines a mask. Without `may_end`, an end token is allowed only if
+  // no other is. After a failure nothing is allowed, and failure() says why.
   void fill_mask(std::span<uint32_t> mask, bool may_end);
   // The same for the next token and for the one after each draft, in [1 + drafts, words]. No draft
   // is an end token. What follows one that is not allowed gets an empty mask.

@@ -30,8 +30,8 @@ struct Estimator {
     const Problem& problem = operation.problem;
     const KernelInfo& kernel = selections[index].kernel_for(rows);
     if (kernel.cost != nullptr) return kernel.cost(problem, rows, device);
-    return 1.0 * rows * std::max(problem.route.slots(), 1) * problem.weight.rows() *
-           problem.weight.cols / kPlainWeightsPerMicrosecond / device.num_sms;
+    return 1.0 * rows * std::max(problem.route().slots(), 1) * problem.weight().size_n() *
+           problem.weight().size_k / kPlainWeightsPerMicrosecond / device.num_sms;
   }
 
   double sum(int rows, bool drafter) const {
@@ -75,9 +75,9 @@ StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection
   double bytes_per_microsecond = 1;
   for (size_t index = 0; index < selections.size(); ++index) {
     const Operation& operation = needs.operations[index];
-    if (operation.problem.op != Op::linear) continue;
+    if (!operation.problem.is<LinearProblem>()) continue;
     const double time = estimator.one_launch(index, 1);
-    const auto bytes = static_cast<double>(operation.problem.weight.stored_bytes());
+    const auto bytes = static_cast<double>(operation.problem.weight().stored_bytes());
     bytes_per_microsecond = std::max(bytes_per_microsecond, bytes / time);
     if (operation.scope == TokenScope::logits && needs.has_drafter()) {
       costs.whole_head += operation.drafts ? -time : time;

@@ -117,7 +117,7 @@ void Speculator::log_rows(std::span<RequestState* const> step, bool copies_state
       unsettled_.erase(last);
     }
     spans_.push_back(span);
-    row += span.rows;
+    row += span.query_len;
   }
   inputs.verify(spans_);
 }

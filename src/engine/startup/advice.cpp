@@ -68,10 +68,10 @@ std::vector<std::string> missing_kernels(const ModelNeeds& needs,
   bool has_fp4_weights = false;
   for (size_t index = 0; index < selections.size(); ++index) {
     const Operation& operation = needs.operations[index];
-    has_fp4_weights |= operation.problem.weight.format.element == Element::e2m1;
+    has_fp4_weights |= operation.problem.weight().format.element == Element::e2m1;
     for (const KernelChoice& choice :
          selections[index].up_to(memory.token_limit(operation.scope))) {
-      if (awaits_a_kernel(choice)) plain_ops.insert(op_name(operation.problem.op));
+      if (awaits_a_kernel(choice)) plain_ops.insert(operation.problem.op());
     }
   }
   std::vector<std::string> notes;

@@ -126,7 +126,7 @@ struct Planner {
     for (size_t index = 0; index < selections.size(); ++index) {
       const Operation& operation = needs.operations[index];
       if (!operation.owns_weight()) continue;
-      const WeightDesc& desc = operation.problem.weight;
+      const WeightDesc& desc = operation.problem.weight();
       const Layout layout = selections[index].layout;
       sum += operation.count *
              aligned(layout == Layout::none ? desc.stored_bytes() : packed_bytes(layout, desc));

@@ -29,7 +29,7 @@ struct Adviser : Planner {
     lower("--max-num-seqs", &MemoryRequest::max_num_seqs);
     lower("--max-num-batched-tokens", &MemoryRequest::max_num_batched_tokens);
 
-    if (needs.kv_type == KvType::bf16 && fits_after([](Planner& other) {
+    if (needs.kv_format == kBf16Kv && fits_after([](Planner& other) {
           for (size_t& bytes : other.needs.cache_bytes_per_page) bytes /= 2;
         })) {
       found.emplace_back("--kv-cache-dtype fp8");

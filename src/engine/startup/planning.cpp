@@ -54,8 +54,8 @@ std::string kernels_text(const std::vector<KernelChoice>& choices) {
 
 }  // namespace
 
-KvType cache_type(const EngineOptions& options, const Checkpoint& checkpoint) {
-  return options.kv_type.value_or(checkpoint.declares_fp8_cache() ? KvType::e4m3 : KvType::bf16);
+KvFormat cache_type(const EngineOptions& options, const Checkpoint& checkpoint) {
+  return options.kv_format.value_or(checkpoint.declares_fp8_cache() ? kFp8Kv : kBf16Kv);
 }
 
 SelectionRules selection_rules(const EngineOptions& options, const DeviceInfo& device) {
@@ -132,23 +132,23 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
   for (size_t index = 0; index < plan.selections.size(); ++index) {
     const Operation& operation = needs.operations[index];
     const Problem& problem = operation.problem;
-    const size_t bytes = operation.count * problem.weight.stored_bytes();
+    const size_t bytes = operation.count * problem.weight().stored_bytes();
     if (operation.owns_weight()) info.stored_weight_bytes += bytes;
     if (operation.drafts) continue;
-    if (problem.op == Op::attention) {
-      work.attention_flops_per_pair +=
-          4.0 * operation.count * problem.attention.query_heads * problem.attention.head_dim;
+    if (problem.is<AttentionProblem>()) {
+      const AttentionShape& shape = problem.as<AttentionProblem>().shape;
+      work.attention_flops_per_pair += 4.0 * operation.count * shape.query_heads * shape.head_dim;
     }
     if (!operation.multiplies()) continue;
-    const size_t routed_bytes = bytes / problem.weight.experts * problem.route.routed;
-    if (routed_bytes > 0) work.route = problem.route;
+    const size_t routed_bytes = bytes / problem.weight().experts * problem.route().routed;
+    if (routed_bytes > 0) work.route = problem.route();
     work.routed_expert_bytes += routed_bytes;
     work.weight_bytes_per_step += bytes - routed_bytes;
     if (operation.scope == TokenScope::logits) continue;
-    const int matrices_per_token = problem.op == Op::linear ? 1 : problem.route.slots();
+    const int matrices_per_token = problem.is<LinearProblem>() ? 1 : problem.route().slots();
     const KernelInfo& kernel = plan.selections[index].kernel_for(memory.max_num_batched_tokens);
-    const double flops =
-        2.0 * operation.count * matrices_per_token * problem.weight.rows() * problem.weight.cols;
+    const double flops = 2.0 * operation.count * matrices_per_token * problem.weight().size_n() *
+                         problem.weight().size_k;
     if (kernel.matrix_unit == MatrixUnit::fp4) {
       work.fp4_flops_per_token += flops * fp4_terms(kernel.activation_bits);
     } else {
@@ -173,7 +173,7 @@ void log_plan(const ModelNeeds& needs, const Plan& plan, const DeviceInfo& devic
       }
       continue;
     }
-    kernels = format_text("{} on {}", format_name(operation.problem.weight.format), kernels);
+    kernels = format_text("{} on {}", format_name(operation.problem.weight().format), kernels);
     const auto group = std::find_if(groups.begin(), groups.end(),
                                     [&](const auto& each) { return each.first == kernels; });
     if (group == groups.end()) {
@@ -191,7 +191,7 @@ void log_plan(const ModelNeeds& needs, const Plan& plan, const DeviceInfo& devic
            size_text(memory.budget_bytes), regions_text(memory.bytes));
   log_info("context {} tokens, {} at once, {} tokens a step, {} KV cache of {} tokens",
            memory.max_model_len, memory.max_num_seqs, memory.max_num_batched_tokens,
-           needs.kv_type == KvType::bf16 ? "BF16" : "FP8", memory.cache_tokens());
+           needs.kv_format.name(), memory.cache_tokens());
   if (memory.snapshots() > 0) log_info("the prefix cache has {}", snapshots_text(memory));
   if (const std::string margin = margin_text(memory, device); !margin.empty()) {
     log_info("the budget leaves at least {}", margin);

@@ -18,7 +18,7 @@ struct Plan {
   MemoryPlan memory;
 };
 
-KvType cache_type(const EngineOptions& options, const Checkpoint& checkpoint);
+KvFormat cache_type(const EngineOptions& options, const Checkpoint& checkpoint);
 
 // For a full build.
 SelectionRules selection_rules(const EngineOptions& options, const DeviceInfo& device);

@@ -28,10 +28,6 @@ struct Candidate {
   std::string lagging;   // how far behind it was when last timed, if very far
 };
 
-bool serves(const KernelInfo& kernel, int rows) {
-  return kernel.min_tokens <= rows && rows <= kernel.max_tokens;
-}
-
 struct Tuner {
   Backend& backend;
   const SelectionRules& rules;
@@ -43,7 +39,7 @@ struct Tuner {
   std::vector<Candidate> candidates_for(const Problem& problem, Layout layout) const {
     std::vector<Candidate> candidates;
     for (const KernelInfo& kernel : rules.catalog) {
-      if (kernel.op != problem.op || backend.find_launcher(kernel.name) == nullptr ||
+      if (kernel.op != problem.op() || backend.find_launcher(kernel.name) == nullptr ||
           refusal(kernel, problem, rules.device)) {
         continue;
       }
@@ -82,12 +78,13 @@ struct Tuner {
   }
 
   // The candidates run lap about, so that a drifting clock treats them alike.
-  Heat run_heat(const Operation& operation, const KernelInfo& built_in, int rows,
+  Heat run_heat(const Operation& operation, const KernelChoice& choice, int rows,
                 std::span<const OpArgs> turns, const std::vector<Candidate>& candidates) const {
-    Heat heat{rows, std::string(built_in.name), head_start_microseconds(built_in)};
+    const KernelInfo& built_in = *choice.kernel;
+    Heat heat{rows, std::string(built_in.name), choice.saved_microseconds()};
     std::list<std::pair<std::string, Stopwatch>> running;
     for (const Candidate& candidate : candidates) {
-      if (!serves(*candidate.kernel, rows)) continue;
+      if (!serves(*candidate.kernel, operation.problem, rows, rules.device)) continue;
       const std::string name(candidate.kernel->name);
       if (std::string why = why_skip(candidate, built_in, operation, rows); !why.empty()) {
         heat.skipped[name] = std::move(why);
@@ -130,21 +127,21 @@ struct Tuner {
     const Problem& problem = operation.problem;
     std::vector<Candidate> candidates = candidates_for(problem, selection.layout);
     if (candidates.size() < 2) return {};
-    if (!Workload::supports(problem.op)) {
+    if (!Workload::supports(problem)) {
       log_info("{} keeps its built-in choice: tune cannot time this operation", operation.name);
       return {};
     }
     for (Candidate& candidate : candidates) check(candidate, problem);
 
     const auto shape_of = [&](int rows) {
-      return LaunchShape{.rows = rows,
+      return LaunchShape{.num_tokens = rows,
                          .context_len = std::clamp(memory.max_model_len - rows, 0, kPastTokens)};
     };
     const int limit = memory.token_limit(operation.scope);
     Workload workload(backend, values, problem, selection.layout, shape_of(limit));
     std::vector<Heat> heats;
     for (const int rows : compared_rows(problem, rules, limit)) {
-      heats.push_back(run_heat(operation, selection.kernel_for(rows), rows,
+      heats.push_back(run_heat(operation, selection.choice_for(rows), rows,
                                workload.turns(shape_of(rows)), candidates));
       note_laggards(heats.back(), candidates);
     }
@@ -177,7 +174,7 @@ std::vector<TunedProblem> tune(const ModelNeeds& needs, Backend& backend,
       return other.problem == operation->problem && other.scope == operation->scope;
     };
     if (std::any_of(operations.begin(), operation, is_alike)) continue;
-    TunedProblem tuned{.key = problem_key(operation->problem)};
+    TunedProblem tuned{.key = operation->problem.key()};
     for (const Operation& other : operations) {
       if (is_alike(other)) tuned.layers.push_back(other.name);
     }

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "device/device_info.h"
-#include "graph/timings.h"
+#include "graph/selector.h"
 
 namespace nybble {
 

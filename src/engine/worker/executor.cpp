@@ -171,7 +171,7 @@ void Executor::draft(const DeviceStep& step, Drafting drafting, int sequences) {
                   buffers_.drafts.tokens,
                   buffers_.drafts.positions,
                   buffers_.drafts.slot_mapping,
-                  {buffers_.drafts.spans, own.decodes.pages, sequences, 0, sequences, 1}};
+                  {buffers_.drafts.spans, own.decodes.block_tables, sequences, 0, sequences, 1}};
   play({Piece::draft_cache, own.verifies(), own.rows},
        [&] { mtp_->write_cache(model_, decoder_, own); });
   for (int pass = 0; pass < drafting.passes; ++pass) {
@@ -197,9 +197,9 @@ void Executor::pick(const DeviceStep& step, int sequences, int vocab) const {
                        buffers_.logits, stride);
   decoder_.sample(model_, {buffers_.logits, stride, sequences, vocab, buffers_.drafts.settings,
                            step.edits, buffers_.draft_results});
-  mtp_->advance(
-      model_, {step.decoding, sequences, step.step.decodes.pages, plan_.kv_blocks * kKvBlockTokens,
-               buffers_.draft_results, buffers_.accept_results, buffers_.drafts});
+  mtp_->advance(model_, {step.decoding, sequences, step.step.decodes.block_tables,
+                         plan_.kv_blocks * kKvBlockTokens, buffers_.draft_results,
+                         buffers_.accept_results, buffers_.drafts});
 }
 
 void Executor::play(const GraphKey& key, const std::function<void()>& work) {

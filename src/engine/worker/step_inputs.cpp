@@ -24,10 +24,10 @@ T* append(const std::vector<T>& items, std::byte* device, std::vector<std::byte>
 }
 
 Batch batch_of(const std::vector<SequenceSpan>& sequences, int first_row) {
-  Batch batch{.count = static_cast<int>(sequences.size()), .first_row = first_row};
+  Batch batch{.count = static_cast<int>(sequences.size()), .first_token = first_row};
   for (const SequenceSpan& sequence : sequences) {
-    batch.rows += sequence.rows;
-    batch.longest = std::max(batch.longest, sequence.rows);
+    batch.num_tokens += sequence.query_len;
+    batch.max_query_len = std::max(batch.max_query_len, sequence.query_len);
   }
   return batch;
 }
@@ -84,7 +84,7 @@ void StepInputs::verify(std::span<const VerifiedSpan> sequences) {
 
 // With room for one position, the drafter's rows read that of the first sequence and write none.
 void StepInputs::pad_spans(int count) {
-  decoding_.resize(count, {.rows = 1, .room = 1});
+  decoding_.resize(count, {.query_len = 1, .room = 1});
   if (verifies()) verified_.resize(count);
 }
 
@@ -137,14 +137,15 @@ DeviceStep StepInputs::pack(std::byte* device, const StepLayout& layout,
   step.slot_mapping = append(cache_slots_, device, image);
   step.decodes = batch_of(decodes_, 0);
   step.decodes.sequences = append_spans(decodes_);
-  step.prefills = batch_of(prefills_, step.decodes.rows);
+  step.prefills = batch_of(prefills_, step.decodes.num_tokens);
   step.prefills.sequences = append_spans(prefills_);
   result.gather = append(gather_, device, image);
   result.settings = append(settings_, device, image);
   image.resize(std::max(image.size(), layout.tables));
   result.edits = append(edits_, device, image);
   write_at(image.size(), pages_, image);
-  step.decodes.pages = step.prefills.pages = reinterpret_cast<const int32_t*>(result.edits);
+  step.decodes.block_tables = step.prefills.block_tables =
+      reinterpret_cast<const int32_t*>(result.edits);
   return result;
 }
 

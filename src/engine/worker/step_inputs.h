@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "graph/step.h"
-#include "ops/sampling.h"
+#include "ops/sampling/sampling.h"
 
 namespace nybble {
 

@@ -13,12 +13,13 @@ namespace {
 // Where reading the weights takes all the time, fewer terms cost the same, and the first kernel of
 // the list, which is the most accurate, wins.
 template <int kTerms, bool kFp8>
-double scaled_mma_cost(const Problem& problem, int rows, const DeviceInfo& device) {
-  const ExpertLoad load = expert_load(problem, rows);
+double scaled_mma_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
+  const ExpertLoad load = expert_load(problem, num_tokens);
   const Rates rate = rates(device);
-  const double tokens = round_up(static_cast<int>(load.rows), load.rows > kRunRows ? 128 : 16);
+  const double tokens =
+      round_up(static_cast<int>(load.num_tokens), load.num_tokens > kExpertTileTokens ? 128 : 16);
   const double product_time = kTerms * flops(problem, tokens) / (kFp8 ? rate.fp4 / 2 : rate.fp4);
-  const double coding_time = 3 * load.rows * problem.weight.cols / rate.bytes;
+  const double coding_time = 3 * load.num_tokens * problem.weight().size_k / rate.bytes;
   return kLaunchMicroseconds +
          load.experts * (coding_time + std::max(read_time(problem, device), product_time));
 }
@@ -26,25 +27,41 @@ double scaled_mma_cost(const Problem& problem, int rows, const DeviceInfo& devic
 template <int kTerms, bool kFp8>
 size_t scaled_mma_workspace(const Problem& problem, const LaunchSize& size,
                             const DeviceInfo& device) {
-  const bool dense = problem.op == Op::linear;
-  const ScaledMmaScratch scratch(
-      problem.weight.cols, size.rows * (dense ? 1 : problem.route.slots()),
-      dense ? ceil_div(size.rows, kRunRows) : problem.route.runs(size.rows), kTerms, kFp8);
-  return scratch.bytes(dense && size.rows > kRunRows ? 2 : 1, device.num_sms);
+  const bool dense = problem.is<LinearProblem>();
+  const ScaledMmaScratch scratch(problem.weight().size_k,
+                                 size.num_tokens * (dense ? 1 : problem.route().slots()),
+                                 dense ? ceil_div(size.num_tokens, kExpertTileTokens)
+                                       : problem.route().max_tiles(size.num_tokens),
+                                 kTerms, kFp8);
+  return scratch.bytes(dense && size.num_tokens > kExpertTileTokens ? 2 : 1, device.num_sms);
 }
 
 // Around the product, the weights, the input and the output each take a pass of their own.
-double library_cost(const Problem& problem, int rows, const DeviceInfo& device) {
-  const WeightDesc& weight = problem.weight;
+double library_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
+  const WeightDesc& weight = problem.weight();
   const Rates rate = rates(device);
   const double weight_time = read_time(problem, device);
   return 20 + 2 * weight_time +
-         std::max(weight_time, flops(problem, round_up(rows, 128)) / rate.fp4) +
-         rows * (3.0 * weight.cols + 4.0 * weight.rows()) / rate.bytes;
+         std::max(weight_time, flops(problem, round_up(num_tokens, 128)) / rate.fp4) +
+         num_tokens * (3.0 * weight.size_k + 4.0 * weight.size_n()) / rate.bytes;
+}
+
+// The epilogue can quantize only with a static scale, since a token's own needs its whole row, and
+// only in the large blocks, where a warp has all 16 outputs of a group. The result takes the place
+// of the BF16 output, in which it fits from two tiles of K on.
+Fusions fuses_norm_and_next(const LinearProblem& problem, const Neighbors& neighbors,
+                            int num_tokens, const DeviceInfo&) {
+  Fusions fusions{.norm = neighbors.norm};
+  if (neighbors.next == nullptr) return fusions;
+  const WeightDesc& next = neighbors.next->weight;
+  fusions.next = problem.epilogue == kSwigluOutput && num_tokens > kExpertTileTokens &&
+                 (next.format == kFp8Weights || next.format.activation_bits == 4) &&
+                 next.size_k >= 2 * kTileCols;
+  return fusions;
 }
 
 template <int kBits>
-constexpr KernelInfo fp4_kernel(Op op, std::string_view name) {
+constexpr KernelInfo fp4_kernel(std::string_view op, std::string_view name) {
   constexpr int kTerms = fp4_terms(kBits);
   return {.name = name,
           .summary = kTerms == 3   ? "takes the input as a sum of three NVFP4 terms, on FP4 units"
@@ -57,49 +74,49 @@ constexpr KernelInfo fp4_kernel(Op op, std::string_view name) {
           .layout = Layout::fp4_tiles,
           .matrix_unit = MatrixUnit::fp4,
           .activation_bits = kBits,
-          .takes_norm = op == Op::linear,
-          .takes_next = op == Op::linear && kTerms == 1,
+          .fuses = op != LinearArgs::kOp ? nullptr
+                   : kTerms == 1         ? fuses_norm_and_next
+                                         : fuses_norm,
           .declines = nvfp4_declines,
           .workspace_bytes = scaled_mma_workspace<kTerms, false>,
           .cost = scaled_mma_cost<kTerms, false>};
 }
 
 constexpr KernelInfo kKernels[] = {
-    fp4_kernel<16>(Op::linear, "linear_fp4x3"),
-    fp4_kernel<8>(Op::linear, "linear_fp4x2"),
-    fp4_kernel<4>(Op::linear, "linear_fp4x1"),
-    fp4_kernel<16>(Op::expert_linear, "expert_fp4x3"),
-    fp4_kernel<8>(Op::expert_linear, "expert_fp4x2"),
-    fp4_kernel<4>(Op::expert_linear, "expert_fp4x1"),
+    fp4_kernel<16>(LinearArgs::kOp, "linear_fp4x3"),
+    fp4_kernel<8>(LinearArgs::kOp, "linear_fp4x2"),
+    fp4_kernel<4>(LinearArgs::kOp, "linear_fp4x1"),
+    fp4_kernel<16>(ExpertLinearArgs::kOp, "expert_fp4x3"),
+    fp4_kernel<8>(ExpertLinearArgs::kOp, "expert_fp4x2"),
+    fp4_kernel<4>(ExpertLinearArgs::kOp, "expert_fp4x1"),
     {.name = "linear_fp8_mma",
      .summary = "quantizes the input with the checkpoint's scale, for FP8 units at their full rate",
-     .op = Op::linear,
+     .op = LinearArgs::kOp,
      .device = DeviceKind::cuda,
      .needs = kFp8Units | kScaledMma | kTma,
      .shared_bytes = kScaledMmaSharedBytes,
      .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::fp8,
      .activation_bits = 8,
-     .takes_norm = true,
-     .takes_next = true,
      .min_tokens = 9,
+     .fuses = fuses_norm_and_next,
      .declines = static_fp8_declines,
      .workspace_bytes = scaled_mma_workspace<1, true>,
      .cost = scaled_mma_cost<1, true>},
     {.name = "linear_cublaslt_fp4",
      .summary =
          "rounds the input to NVFP4, and unpacks a slab of weights for cuBLASLt's FP4 product",
-     .op = Op::linear,
+     .op = LinearArgs::kOp,
      .device = DeviceKind::cuda,
      .needs = kFp4Units,
      .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::fp4,
      .activation_bits = 4,
-     .rounds_products = true,
-     .takes_norm = true,
+     .rounds_accumulators = true,
      .min_tokens = 17,
+     .fuses = fuses_norm,
      .declines = nvfp4_declines,
-     .workspace_bytes = requantized_workspace,
+     .workspace_bytes = cublas_workspace<CublasOperands::fp4>,
      .cost = library_cost},
 };
 

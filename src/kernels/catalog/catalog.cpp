@@ -51,13 +51,16 @@ size_t workspace_bytes(const KernelInfo& kernel, const Problem& problem, const L
   return kernel.workspace_bytes != nullptr ? kernel.workspace_bytes(problem, size, device) : 0;
 }
 
-std::string_view op_name(Op op) {
-  constexpr std::string_view kNames[] = {
-      "embed",         "norm",           "linear",     "swiglu",     "rope_cache",
-      "attention",     "gated_delta",    "sample",     "rearrange",  "route",
-      "expert_linear", "combine",        "delta_rule", "solve_tril", "gated_delta_verify",
-      "accept_drafts", "advance_drafts", "draft_input"};
-  return kNames[static_cast<int>(op)];
+bool serves(const KernelInfo& kernel, const Problem& problem, int num_tokens,
+            const DeviceInfo& device) {
+  return kernel.min_tokens <= num_tokens && num_tokens <= kernel.max_tokens &&
+         (kernel.token_limit == nullptr || num_tokens <= kernel.token_limit(problem, device));
+}
+
+Fusions fusions(const KernelInfo& kernel, const Problem& problem, const Neighbors& neighbors,
+                int num_tokens, const DeviceInfo& device) {
+  if (kernel.fuses == nullptr) return {};
+  return kernel.fuses(problem.as<LinearProblem>(), neighbors, num_tokens, device);
 }
 
 std::string_view matrix_unit_name(MatrixUnit unit) {

@@ -15,26 +15,11 @@
 
 namespace nybble {
 
-// An operation with everything that is fixed when the model loads. Only its op's fields are set.
-struct Problem {
-  Op op = Op::linear;
-  WeightDesc weight;                         // embed, linear, expert_linear
-  LinearOutput output = LinearOutput::bf16;  // linear; solve_tril
-  AttentionShape attention;                  // rope_cache, attention
-  DeltaShape delta;                          // gated_delta, delta_rule
-  int cols = 0;      // norm, swiglu, rearrange, combine; sample's vocabulary; solve_tril's size
-  RouteShape route;  // route, expert_linear, combine
-  // linear: a narrow layer reads the same input, and a kernel may compute it in the same launch
-  bool shares_input = false;
-
-  bool operator==(const Problem&) const = default;
-};
-
 // The largest launch that a workspace must serve.
 struct LaunchSize {
-  int rows = 1;       // in all
-  int sequences = 1;  // attention, gated_delta, delta_rule
-  int context = 1;    // attention: the most tokens of one sequence
+  int num_tokens = 1;  // in all
+  int sequences = 1;   // attention, gated_delta, delta_rule
+  int context = 1;     // attention: the most tokens of one sequence
 };
 
 enum class MatrixUnit : uint8_t { none, fp4, fp8, bf16, fp16, int8 };
@@ -55,12 +40,29 @@ constexpr int fp4_terms(int activation_bits) {
   return activation_bits == 16 ? 3 : activation_bits / 4;
 }
 
-// Wherever a kernel is chosen by `rows`, attention and gated_delta count the rows of the longest
-// sequence (Batch::longest), as do the operations on PackedSequences. The others count all rows.
+// The operations next to a linear layer that its launch might compute too. See LinearArgs.
+struct Neighbors {
+  bool norm = false;
+  const LinearProblem* sibling = nullptr;
+  const LinearProblem* next = nullptr;
+};
+
+// Those that it does compute. Each saves a launch.
+struct Fusions {
+  bool norm = false;     // as a prologue
+  bool sibling = false;  // on SMs that would be idle
+  bool next = false;     // the epilogue quantizes that GEMM's input, and the same kernel runs it
+
+  int count() const { return int{norm} + int{sibling} + int{next}; }
+  bool operator==(const Fusions&) const = default;
+};
+
+// Where a kernel is chosen by `num_tokens`, the operations on a Batch or on PackedSequences count
+// the tokens of their longest sequence. The others count all tokens.
 struct KernelInfo {
   std::string_view name;  // unique among the kernels of its device kind
   std::string_view summary;
-  Op op = Op::linear;
+  std::string_view op = LinearArgs::kOp;
   DeviceKind device = DeviceKind::cpu;
   Features needs = 0;
   size_t shared_bytes = 0;       // per block, at least
@@ -68,18 +70,21 @@ struct KernelInfo {
   MatrixUnit matrix_unit = MatrixUnit::none;
   int activation_bits = 16;
   bool requantizes = false;  // rounds NVFP4 weights again, so only --activation-bits may allow it
-  bool rounds_products = false;  // to BF16, before it scales them
-  bool takes_norm = false;       // see LinearArgs::norm
-  bool takes_next = false;       // see LinearArgs::next
+  bool rounds_accumulators = false;  // to BF16, before it scales them
   int min_tokens = 1;
   int max_tokens = kAnyTokens;
+  // A limit below max_tokens that depends on the shape. Null sets none.
+  int (*token_limit)(const Problem&, const DeviceInfo&) = nullptr;
+  // Which of these neighbors it computes in the same launch. Null fuses none.
+  Fusions (*fuses)(const LinearProblem&, const Neighbors&, int num_tokens,
+                   const DeviceInfo&) = nullptr;
   // Why it cannot serve this format or shape, if it cannot. Null serves all.
   std::optional<std::string> (*declines)(const Problem&) = nullptr;
   // Enough for every launch up to that size. Null needs none.
   size_t (*workspace_bytes)(const Problem&, const LaunchSize&, const DeviceInfo&) = nullptr;
-  // Estimated microseconds; the cheapest candidate wins. Null marks the plain kernel of an
-  // operation, which serves only where no other does.
-  double (*cost)(const Problem&, int rows, const DeviceInfo&) = nullptr;
+  // Estimated microseconds, with nothing fused; the cheapest candidate wins. Null marks the
+  // fallback kernel of an operation, which serves only where no other does.
+  double (*cost)(const Problem&, int num_tokens, const DeviceInfo&) = nullptr;
 };
 
 std::span<const KernelInfo> cpu_kernels();
@@ -93,7 +98,7 @@ struct Refusal {
     device,      // the device lacks something
     checkpoint,  // the format, shape or declared precision does not allow it
     build,       // this build lacks it
-    rows,        // it is not written for this many rows
+    tokens,      // it is not written for this many tokens
     slower,
     self_check,  // it failed its check on this device
   };
@@ -101,14 +106,20 @@ struct Refusal {
   std::string reason;
 };
 
-// What stops `kernel` from computing `problem` on `device`, at any precision and row count.
+// What stops `kernel` from computing `problem` on `device`, at any precision and token count.
 std::optional<Refusal> refusal(const KernelInfo& kernel, const Problem& problem,
                                const DeviceInfo& device);
 
 size_t workspace_bytes(const KernelInfo& kernel, const Problem& problem, const LaunchSize& size,
                        const DeviceInfo& device);
 
-std::string_view op_name(Op op);
+// Whether it is written for that many tokens of this problem.
+bool serves(const KernelInfo& kernel, const Problem& problem, int num_tokens,
+            const DeviceInfo& device);
+
+Fusions fusions(const KernelInfo& kernel, const Problem& problem, const Neighbors& neighbors,
+                int num_tokens, const DeviceInfo& device);
+
 std::string_view matrix_unit_name(MatrixUnit unit);
 
 }  // namespace nybble

@@ -16,41 +16,41 @@ constexpr double kBytesPerMicrosecond = 13e3;
 // Microseconds in which a compute unit's matrix units multiply a strip by 16 tokens.
 double strip_time(const Problem& problem, const DeviceInfo& device) {
   const double cycles = device.architecture == "gfx90a" ? 8 : 4;
-  return ceil_div(problem.weight.cols, 16) * cycles / 1700;
+  return ceil_div(problem.weight().size_k, 16) * cycles / 1700;
 }
 
 double total_time(const Problem& problem, const ExpertLoad& load, double compute_time,
                   const DeviceInfo& device) {
-  const double bytes =
-      load.experts * static_cast<double>(problem.weight.stored_bytes()) / problem.weight.experts;
+  const double bytes = load.experts * static_cast<double>(problem.weight().stored_bytes()) /
+                       problem.weight().experts;
   return kLaunchMicroseconds +
          std::max(compute_time, bytes / kBytesPerMicrosecond / device.num_sms);
 }
 
 // Loading both operands for every product holds it to about half the matrix units' rate.
-double direct_cost(const Problem& problem, int rows, const DeviceInfo& device) {
-  const ExpertLoad load = expert_load(problem, rows);
-  const double groups = load.rows <= 16 ? 1 : 2 * std::ceil(load.rows / 32);
-  const double tiles = load.experts * groups * count_strips(problem.weight) / device.num_sms;
+double direct_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
+  const ExpertLoad load = expert_load(problem, num_tokens);
+  const double groups = load.num_tokens <= 16 ? 1 : 2 * std::ceil(load.num_tokens / 32);
+  const double tiles = load.experts * groups * count_strips(problem.weight()) / device.num_sms;
   const double least_tiles = std::min(2.0, groups) * 2;
   return total_time(problem, load, 2 * std::max(tiles, least_tiles) * strip_time(problem, device),
                     device);
 }
 
 template <bool kFp8>
-double tiled_cost(const Problem& problem, int rows, const DeviceInfo& device) {
-  const ExpertLoad load = expert_load(problem, rows);
-  const int strips = tiled_block_strips(tile_code(problem.weight.format));
-  const double blocks = load.experts * std::ceil(load.rows / kRunRows) *
-                        ceil_div(count_strips(problem.weight), strips);
-  const double tiles = std::max(1.0, blocks / device.num_sms) * strips * kRunRows / 16;
+double tiled_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
+  const ExpertLoad load = expert_load(problem, num_tokens);
+  const int strips = tiled_block_strips(tile_code(problem.weight().format));
+  const double blocks = load.experts * std::ceil(load.num_tokens / kExpertTileTokens) *
+                        ceil_div(count_strips(problem.weight()), strips);
+  const double tiles = std::max(1.0, blocks / device.num_sms) * strips * kExpertTileTokens / 16;
   return (kFp8 ? kLaunchMicroseconds : 0) +
          total_time(problem, load, (kFp8 ? 0.75 : 1.3) * tiles * strip_time(problem, device),
                     device);
 }
 
 size_t fp8_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
-  return size_t{1} * size.rows * problem.weight.cols;
+  return size_t{1} * size.num_tokens * problem.weight().size_k;
 }
 
 constexpr KernelInfo mfma_kernel(KernelInfo kernel) {
@@ -68,21 +68,21 @@ constexpr KernelInfo kKernels[] = {
     mfma_kernel(
         {.name = "linear_mfma_direct",
          .summary = "reads the packed weights straight into registers, and decodes them there",
-         .op = Op::linear,
+         .op = LinearArgs::kOp,
          .shared_bytes = kDirectSharedBytes,
          .declines = ragged_width_declines,
          .cost = direct_cost}),
     mfma_kernel(
         {.name = "linear_mfma_tiled",
          .summary = "decodes the packed weights in registers, once for 64 tokens in the LDS",
-         .op = Op::linear,
+         .op = LinearArgs::kOp,
          .shared_bytes = kTiledSharedBytes,
          .min_tokens = 17,
          .declines = ragged_width_declines,
          .cost = tiled_cost<false>}),
     mfma_kernel({.name = "linear_mfma_fp8",
                  .summary = "quantizes the input with the checkpoint's scale for the FP8 units",
-                 .op = Op::linear,
+                 .op = LinearArgs::kOp,
                  .needs = kFp8Units,
                  .shared_bytes = kTiledSharedBytes,
                  .matrix_unit = MatrixUnit::fp8,
@@ -93,14 +93,14 @@ constexpr KernelInfo kKernels[] = {
                  .cost = tiled_cost<true>}),
     mfma_kernel({.name = "expert_mfma_direct",
                  .summary = "reads each chosen expert's packed weights straight into registers",
-                 .op = Op::expert_linear,
+                 .op = ExpertLinearArgs::kOp,
                  .shared_bytes = kDirectSharedBytes,
                  .declines = ragged_width_declines,
                  .cost = direct_cost}),
     mfma_kernel(
         {.name = "expert_mfma_tiled",
          .summary = "decodes an expert's packed weights in registers, once for 64 of its tokens",
-         .op = Op::expert_linear,
+         .op = ExpertLinearArgs::kOp,
          .shared_bytes = kTiledSharedBytes,
          .declines = ragged_width_declines,
          .cost = tiled_cost<false>}),

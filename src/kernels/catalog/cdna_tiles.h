@@ -38,7 +38,7 @@ struct SliceGrid {
   size_t multipliers_offset;
 
   explicit SliceGrid(const WeightDesc& desc)
-      : strips(count_row_tiles(desc) * kTileStrips), slices(ceil_div(desc.cols, kSliceCols)) {
+      : strips(count_row_tiles(desc) * kTileStrips), slices(ceil_div(desc.size_k, kSliceCols)) {
     const TileCode code = tile_code(desc.format);
     const size_t all_slices = size_t{1} * desc.experts * strips * slices;
     scales_offset = all_slices * slice_value_bytes(code);

@@ -9,102 +9,106 @@ namespace nybble {
 namespace {
 
 std::optional<std::string> unless_in_panels(const Problem& problem) {
-  const WeightFormat& format = problem.weight.format;
+  const WeightFormat& format = problem.weight().format;
   int multiple = format.element == Element::e2m1 ? kNvfp4Group : 8;
   if (format.element == Element::u4) multiple = kInt4GroupMultiple;
   if (format.element == Element::e2m1 ? format.group_size != kNvfp4Group
                                       : format.group_size % multiple != 0) {
     return format_text("it does not read scales for groups of {}", format.group_size);
   }
-  if (problem.weight.cols % multiple != 0) {
-    return format_text("{} columns are not a multiple of {}", problem.weight.cols, multiple);
+  if (problem.weight().size_k % multiple != 0) {
+    return format_text("{} columns are not a multiple of {}", problem.weight().size_k, multiple);
   }
   return std::nullopt;
 }
 
 std::optional<std::string> unless_table(const Problem& problem) {
-  if (!cpu::has_group_headers(problem.weight.format)) return unless_in_panels(problem);
-  return format_text("it does not read {} tables", format_name(problem.weight.format));
+  if (!cpu::has_group_headers(problem.weight().format)) return unless_in_panels(problem);
+  return format_text("it does not read {} tables", format_name(problem.weight().format));
 }
 
 std::optional<std::string> unless_four_bits(const Problem& problem) {
-  const Element element = problem.weight.format.element;
+  const Element element = problem.weight().format.element;
   if (element != Element::e2m1 && element != Element::u4) return "it reads only 4-bit weights";
   return unless_in_panels(problem);
 }
 
 size_t converted_wave(const Problem& problem, const LaunchSize& size,
                       const DeviceInfo& /*device*/) {
-  return std::min(size.rows * problem.route.slots(), cpu::kWaveAssignments) *
-         cpu::converted_row_bytes(problem.weight);
+  return std::min(size.num_tokens * problem.route().slots(), cpu::kWaveAssignments) *
+         cpu::converted_row_bytes(problem.weight());
 }
 
 size_t converted_input(const Problem& problem, const LaunchSize& size,
                        const DeviceInfo& /*device*/) {
-  return size.rows * cpu::converted_row_bytes(problem.weight);
+  return size.num_tokens * cpu::converted_row_bytes(problem.weight());
 }
 
 // Microseconds, from the weights that a Zen 2 core decodes, and multiplies, in one.
 template <int kDecoded, int kMultiplied>
-double linear_cost(const Problem& problem, int rows, const DeviceInfo& device) {
-  const double weights = 1.0 * problem.weight.rows() * problem.weight.cols;
-  return weights * (1.0 / kDecoded + 1.0 * rows / kMultiplied) / device.num_sms;
+double linear_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
+  const double weights = 1.0 * problem.weight().size_n() * problem.weight().size_k;
+  return weights * (1.0 / kDecoded + 1.0 * num_tokens / kMultiplied) / device.num_sms;
 }
 
 constexpr KernelInfo kKernels[] = {
     {.name = "embed",
      .summary = "gathers rows from the panels",
-     .op = Op::embed,
+     .op = EmbedArgs::kOp,
      .layout = Layout::cpu_panels,
      .declines = unless_table},
-    {.name = "norm", .summary = "RMS norm", .op = Op::norm},
+    {.name = "norm", .summary = "RMS norm", .op = NormArgs::kOp},
     {.name = "linear_plain",
      .summary = "plain loops, with no special instruction",
-     .op = Op::linear,
+     .op = LinearArgs::kOp,
      .layout = Layout::cpu_panels,
      .declines = unless_in_panels},
     {.name = "linear_f32",
      .summary = "weights decoded exactly, FP32 multiply-adds",
-     .op = Op::linear,
+     .op = LinearArgs::kOp,
      .layout = Layout::cpu_panels,
      .declines = unless_in_panels,
      .workspace_bytes = converted_input,
      .cost = linear_cost<10'000, 35'000>},
     {.name = "linear_int8",
      .summary = "exact 4-bit weights, activations in int8 groups of 16",
-     .op = Op::linear,
+     .op = LinearArgs::kOp,
      .layout = Layout::cpu_panels,
      .matrix_unit = MatrixUnit::int8,
      .activation_bits = 8,
      .declines = unless_four_bits,
      .workspace_bytes = converted_input,
      .cost = linear_cost<42'000, 47'000>},
-    {.name = "swiglu", .summary = "silu(gate) * up", .op = Op::swiglu},
+    {.name = "swiglu", .summary = "silu(gate) * up", .op = SwigluArgs::kOp},
     {.name = "rope_cache",
      .summary = "head norms, rotation and the cache write",
-     .op = Op::rope_cache},
-    {.name = "attention", .summary = "online softmax, a page at a time", .op = Op::attention},
-    {.name = "gated_delta", .summary = "the recurrent form in FP32", .op = Op::gated_delta},
-    {.name = "sample", .summary = "selection without sorting", .op = Op::sample},
-    {.name = "rearrange", .summary = "gathers and scales columns", .op = Op::rearrange},
-    {.name = "route", .summary = "top experts by insertion, and a counting sort", .op = Op::route},
+     .op = RopeCacheArgs::kOp},
+    {.name = "attention", .summary = "online softmax, a page at a time", .op = AttentionArgs::kOp},
+    {.name = "gated_delta", .summary = "the recurrent form in FP32", .op = GatedDeltaArgs::kOp},
+    {.name = "sample", .summary = "selection without sorting", .op = SampleArgs::kOp},
+    {.name = "rearrange", .summary = "gathers and scales columns", .op = RearrangeArgs::kOp},
+    {.name = "route",
+     .summary = "top experts by insertion, and a counting sort",
+     .op = RouteArgs::kOp},
     {.name = "expert_f32",
      .summary = "linear_f32 for each expert's tokens",
-     .op = Op::expert_linear,
+     .op = ExpertLinearArgs::kOp,
      .layout = Layout::cpu_panels,
      .declines = unless_in_panels,
      .workspace_bytes = converted_wave},
-    {.name = "combine", .summary = "adds the experts' shares in FP32", .op = Op::combine},
-    {.name = "delta_rule_recurrent", .summary = "token by token in FP32", .op = Op::delta_rule},
-    {.name = "solve_tril_plain", .summary = "forward substitution in FP32", .op = Op::solve_tril},
+    {.name = "combine", .summary = "adds the experts' shares in FP32", .op = CombineArgs::kOp},
+    {.name = "delta_rule_recurrent", .summary = "token by token in FP32", .op = DeltaRuleArgs::kOp},
+    {.name = "solve_tril_plain",
+     .summary = "forward substitution in FP32",
+     .op = SolveTrilArgs::kOp},
     {.name = "gated_delta_verify",
      .summary = "gated_delta on a copy of the state, with a log",
-     .op = Op::gated_delta_verify},
-    {.name = "accept_drafts", .summary = "compares drafts with samples", .op = Op::accept_drafts},
+     .op = GatedDeltaVerifyArgs::kOp},
+    {.name = "accept_drafts", .summary = "compares drafts with samples", .op = AcceptArgs::kOp},
     {.name = "advance_drafts",
      .summary = "sets up the drafter's next pass",
-     .op = Op::advance_drafts},
-    {.name = "draft_input", .summary = "three RMS norms", .op = Op::draft_input},
+     .op = AdvanceArgs::kOp},
+    {.name = "draft_input", .summary = "three RMS norms", .op = DraftInputArgs::kOp},
 };
 
 }  // namespace

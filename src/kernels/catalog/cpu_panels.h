@@ -25,12 +25,12 @@ inline constexpr int kGatedRows = kPanelRows / 2;
 inline constexpr int kGroupValueBytes = kPanelRows * kNvfp4Group / 2;
 inline constexpr int kGroupBytes = kGroupValueBytes + kPanelRows;
 
-inline int panel_count(const WeightDesc& desc) { return ceil_div(desc.rows(), kPanelRows); }
+inline int panel_count(const WeightDesc& desc) { return ceil_div(desc.size_n(), kPanelRows); }
 
 inline size_t panel_bytes(const WeightDesc& desc) {
-  return kPanelRows *
-         (value_bytes_per_row(desc.format, desc.cols) +
-          scale_bytes_per_row(desc.format, desc.cols) + zero_bytes_per_row(desc.format, desc.cols));
+  return kPanelRows * (value_bytes_per_row(desc.format, desc.size_k) +
+                       scale_bytes_per_row(desc.format, desc.size_k) +
+                       zero_bytes_per_row(desc.format, desc.size_k));
 }
 
 inline bool has_group_headers(const WeightFormat& format) {
@@ -40,7 +40,7 @@ inline bool has_group_headers(const WeightFormat& format) {
 // Byte offsets in a panel. Without headers, a row is one group. Not for NVFP4.
 struct PanelGroups {
   explicit PanelGroups(const WeightDesc& desc)
-      : size(desc.format.group_size != 0 ? desc.format.group_size : desc.cols),
+      : size(desc.format.group_size != 0 ? desc.format.group_size : desc.size_k),
         scale_bytes(kPanelRows * scale_bytes_per_row(desc.format, 1)),
         header_bytes(scale_bytes + kPanelRows * zero_bytes_per_row(desc.format, 1)),
         column_bytes(value_bytes_per_row(desc.format, kPanelRows)) {}
@@ -61,7 +61,7 @@ inline constexpr int kBlockDepth = 128;
 
 // The workspace that the linear kernels take for each row of x.
 inline size_t converted_row_bytes(const WeightDesc& desc) {
-  return round_up(desc.cols, kBlockDepth) * sizeof(float);
+  return round_up(desc.size_k, kBlockDepth) * sizeof(float);
 }
 
 // expert_f32 converts and multiplies this many assignments at a time, which bounds its workspace.

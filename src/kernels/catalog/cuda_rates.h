@@ -1,7 +1,7 @@
-// What the cost models take an NVIDIA card to reach.
+// What the declarations of NVIDIA's kernels share, such as the rates that their costs assume.
 #pragma once
 
-#include "kernels/catalog/catalog.h"
+#include "kernels/catalog/gpu_geometry.h"
 
 namespace nybble {
 
@@ -28,13 +28,19 @@ inline Rates rates(const DeviceInfo& device) {
   return {3.9e6, 720e6, 1350e6, 0};
 }
 
+template <CublasOperands kOperands>
+size_t cublas_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
+  const auto& [weight, epilogue] = problem.as<LinearProblem>();
+  return CublasScratch(weight, epilogue, size.num_tokens, kOperands).bytes;
+}
+
 // Of one matrix of a stack.
-inline double flops(const Problem& problem, double rows) {
-  return 2.0 * rows * problem.weight.rows() * problem.weight.cols;
+inline double flops(const Problem& problem, double num_tokens) {
+  return 2.0 * num_tokens * problem.weight().size_n() * problem.weight().size_k;
 }
 
 inline double read_time(const Problem& problem, const DeviceInfo& device) {
-  return static_cast<double>(problem.weight.stored_bytes()) / problem.weight.experts /
+  return static_cast<double>(problem.weight().stored_bytes()) / problem.weight().experts /
          rates(device).bytes;
 }
 

@@ -31,6 +31,15 @@ struct VectorBlock {
   static constexpr int kWarps = 16;
   static constexpr int kMinWarps = 4;
   static constexpr int kFixedBytes = 128;
+  static constexpr int kMaxTokens = 4;
+  // The most that the norm prologue holds in registers.
+  static constexpr int kNormTokens = 2;
+  static constexpr int kNormWidth = kWarps * 32 * kStepCols;
+
+  // The fewest blocks that need no more rounds than all those SMs would, so that they end together.
+  static int count(const WeightDesc& desc, int num_sms) {
+    return ceil_div(count_strips(desc), ceil_div(count_strips(desc), num_sms));
+  }
 
   static NYBBLE_ANYWHERE constexpr int chunk_tiles(TileCode code) {
     return 4 / words_per_octet(code);
@@ -47,14 +56,14 @@ struct VectorBlock {
   int warps;
   size_t bytes;
 
-  VectorBlock(const WeightDesc& desc, int rows, size_t most_bytes)
-      : depth(round_up(desc.cols, 4 * kTileCols)), pitch(2 * depth + 32) {
+  VectorBlock(const WeightDesc& desc, int num_tokens, size_t most_bytes)
+      : depth(round_up(desc.size_k, 4 * kTileCols)), pitch(2 * depth + 32) {
     const int ring = ring_bytes(gpu_tile_code(desc));
-    const int room = static_cast<int>(most_bytes) - kFixedBytes - rows * pitch;
+    const int room = static_cast<int>(most_bytes) - kFixedBytes - num_tokens * pitch;
     // NVFP4's four scale groups leave two of the instruction's columns to each.
-    const bool has_columns = desc.format.element != Element::e2m1 || rows <= 2;
+    const bool has_columns = desc.format.element != Element::e2m1 || num_tokens <= 2;
     warps = has_columns ? std::min(room / ring, int{kWarps}) : 0;
-    bytes = std::max(warps, 0) * ring + rows * pitch;
+    bytes = std::max(warps, 0) * ring + num_tokens * pitch;
   }
   bool fits() const { return warps >= kMinWarps; }
 };
@@ -64,10 +73,11 @@ inline constexpr int kStripTokens = 8;
 
 // linear_wgmma: a block is a row of tiles by this many tokens. Each weight is decoded once for
 // them.
-inline int wgmma_tokens(const WeightDesc& desc, int rows) {
+inline int wgmma_tokens(const WeightDesc& desc, int num_tokens) {
   const bool narrow = count_row_tiles(desc) < 4;
-  if (!narrow && rows > 256 && 8 * round_up(rows, 256) <= 9 * round_up(rows, 128)) return 256;
-  return std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))), 8, 128);
+  if (!narrow && num_tokens > 256 && 8 * round_up(num_tokens, 256) <= 9 * round_up(num_tokens, 128))
+    return 256;
+  return std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(num_tokens))), 8, 128);
 }
 
 // A worker leaves pieces of at most two blocks. Those of up to 64 tokens use the queue's mailboxes.
@@ -76,51 +86,48 @@ inline size_t wgmma_scratch_bytes(int most_rows, int num_sms) {
   return sizeof(float) * 2 * num_sms * kTileRows * tokens;
 }
 
-// linear_cublaslt_*: a slab of the weight's rows is unpacked, used, and overwritten by the next.
+// What linear_cublaslt_* gives the library. The first two are the weights exactly, without padding.
+enum class CublasOperands : uint8_t { bf16, fp8, requantized, fp4 };
+
+// A chunk of the weight's rows is unpacked, multiplied, and overwritten by the next. Where the
+// library cannot apply the epilogue, its results are staged for a pass of our own.
 struct CublasScratch {
   static constexpr size_t kLibraryBytes = size_t{32} << 20;  // cuBLAS's advice for Hopper
-  static constexpr size_t kSlabBytes = size_t{192} << 20;
-  static constexpr int kRealignedCols =
-      128;  // at a time, of an output that cuBLASLt cannot address
 
-  int slab_rows;
-  size_t library, slab, x8, realigned, up, bytes;
-
-  CublasScratch(const WeightDesc& desc, int rows, bool fp8) {
-    const size_t row_bytes = size_t{fp8 ? 1U : 2U} * desc.cols;
-    slab_rows = std::min(*std::max_element(desc.part_rows.begin(), desc.part_rows.end()),
-                         static_cast<int>(kSlabBytes / row_bytes / kTileRows * kTileRows));
-    Carver carver;
-    library = carver.take(kLibraryBytes);
-    slab = carver.take(slab_rows * row_bytes);
-    x8 = carver.take(fp8 ? rows * row_bytes : 0);
-    realigned = carver.take(sizeof(float) * rows * kRealignedCols);
-    up = carver.take(desc.gated ? sizeof(Bf16) * rows * slab_rows : 0);
-    bytes = carver.used();
-  }
-};
-
-// linear_cublaslt_requantized: likewise, in packed rows. The library's share comes first.
-struct RequantizedScratch {
-  static constexpr int kMaxSlabRows = 160 * kTileRows;
-  static constexpr size_t kSlabBytes = size_t{128} << 20;
-
-  int depth;
+  bool always_stages;
+  bool stages_f32;  // BF16 halves the traffic, but would round a plain output twice
+  int size_k;       // with its padding
   int packed_rows;
-  int slab_rows;
-  size_t slab, x8, scales, products, bytes;
+  int chunk_rows;
+  int staged_rows;                                 // of a chunk that is staged
+  size_t weight, x, token_scales, staging, bytes;  // the library's workspace comes first
 
-  RequantizedScratch(const WeightDesc& desc, int rows)
-      : depth(round_up(desc.cols, kTileCols)), packed_rows(count_strips(desc) * kStripRows) {
-    const int most = static_cast<int>(std::clamp<size_t>(kSlabBytes / depth, 1, kMaxSlabRows));
-    slab_rows = std::min(
-        packed_rows, round_up(ceil_div(packed_rows, ceil_div(packed_rows, most)), 2 * kTileRows));
+  CublasScratch(const WeightDesc& desc, const Epilogue& epilogue, int num_tokens,
+                CublasOperands operands)
+      : always_stages(operands == CublasOperands::requantized || operands == CublasOperands::fp4),
+        stages_f32(!always_stages && (epilogue.bias || !epilogue.is_swiglu())),
+        size_k(always_stages ? round_up(desc.size_k, kTileCols) : desc.size_k),
+        packed_rows(count_strips(desc) * kStripRows) {
+    // With 16 rows or more, FP4 codes and their scales fit where FP8 would.
+    const size_t row_bytes = size_t{operands == CublasOperands::bf16 ? 2U : 1U} * size_k;
+    if (always_stages) {
+      const auto limit = std::clamp<size_t>((size_t{128} << 20) / row_bytes, 1, 160 * kTileRows);
+      const int chunks = ceil_div(packed_rows, static_cast<int>(limit));
+      chunk_rows = std::min(packed_rows, round_up(ceil_div(packed_rows, chunks), 2 * kTileRows));
+    } else {
+      chunk_rows =
+          std::min(*std::max_element(desc.part_sizes.begin(), desc.part_sizes.end()),
+                   static_cast<int>((size_t{192} << 20) / row_bytes / kTileRows * kTileRows));
+    }
+    // Without a bias, FP32 is staged only for an output that the library cannot address.
+    staged_rows = stages_f32 ? std::min(chunk_rows, epilogue.bias ? 4096 : 128) : chunk_rows;
+
     Carver carver;
-    carver.take(CublasScratch::kLibraryBytes);
-    slab = carver.take(size_t{1} * slab_rows * depth);
-    x8 = carver.take(size_t{1} * rows * depth);
-    scales = carver.take(sizeof(float) * rows);
-    products = carver.take(sizeof(Bf16) * rows * slab_rows);
+    carver.take(kLibraryBytes);
+    weight = carver.take(chunk_rows * row_bytes);
+    x = carver.take(operands == CublasOperands::bf16 ? 0 : num_tokens * row_bytes);
+    token_scales = carver.take(always_stages ? sizeof(float) * num_tokens : 0);
+    staging = carver.take((stages_f32 ? sizeof(float) : sizeof(Bf16)) * num_tokens * staged_rows);
     bytes = carver.used();
   }
 };
@@ -133,18 +140,18 @@ struct ScaledMmaScratch {
 
   size_t input, token_scales, partials;
 
-  // `rows` come in up to `runs` runs, each of which starts a group of 16.
-  ScaledMmaScratch(int cols, int rows, int runs, int terms, bool fp8) {
+  // `num_tokens` come in up to `runs` runs, each of which starts a group of 16.
+  ScaledMmaScratch(int size_k, int num_tokens, int runs, int terms, bool fp8) {
     Carver carver;
-    input = carver.take(size_t{1} * (rows / 16 + runs) * ceil_div(cols, kTileCols) * terms *
+    input = carver.take(size_t{1} * (num_tokens / 16 + runs) * ceil_div(size_k, kTileCols) * terms *
                         term_bytes(fp8));
-    token_scales = carver.take(sizeof(float) * rows);
+    token_scales = carver.take(sizeof(float) * num_tokens);
     partials = carver.used();
   }
 
   // A worker leaves pieces of at most two blocks, of `size` times 128 rows and 64 tokens.
   size_t bytes(int size, int num_sms) const {
-    return partials + sizeof(float) * 2 * num_sms * size * size * kTileRows * kRunRows;
+    return partials + sizeof(float) * 2 * num_sms * size * size * kTileRows * kExpertTileTokens;
   }
 };
 
@@ -195,8 +202,8 @@ struct DeltaScratch {
   int chunks;  // at most
   size_t convolved, factors, bytes;
 
-  DeltaScratch(const DeltaShape& shape, int rows, int sequences)
-      : chunks((rows - sequences) / kDeltaChunk + sequences) {
+  DeltaScratch(const DeltaShape& shape, int num_tokens, int sequences)
+      : chunks((num_tokens - sequences) / kDeltaChunk + sequences) {
     const size_t held = std::min(chunks, int{kSegmentChunks});
     Carver carver;
     convolved = carver.take(sizeof(Bf16) * held * kDeltaChunk * shape.channels());
@@ -212,8 +219,8 @@ struct BareDeltaScratch {
   int chunks;  // of a segment
   size_t factors, states[2], bytes;
 
-  BareDeltaScratch(const DeltaShape& shape, int rows, int sequences) {
-    const int all = ceil_div(rows, kDeltaChunk) + sequences - 1;
+  BareDeltaScratch(const DeltaShape& shape, int num_tokens, int sequences) {
+    const int all = ceil_div(num_tokens, kDeltaChunk) + sequences - 1;
     chunks = ceil_div(all, ceil_div(all, int{kSegmentChunks}));
     Carver carver;
     factors =
@@ -227,13 +234,13 @@ struct BareDeltaScratch {
 
 // route: for each chunk of tokens and each expert, a word with a bit for each token.
 inline constexpr int kRouteChunk = 32;
-inline size_t route_scratch_bytes(int rows, const RouteShape& shape) {
-  return sizeof(uint32_t) * ceil_div(rows, kRouteChunk) * shape.experts();
+inline size_t route_scratch_bytes(int num_tokens, const RouteShape& shape) {
+  return sizeof(uint32_t) * ceil_div(num_tokens, kRouteChunk) * shape.experts();
 }
 
 // sample: a copy of each row that has edits.
-inline size_t sample_scratch_bytes(int rows, int vocab) {
-  return sizeof(float) * rows * round_up(vocab, 4);
+inline size_t sample_scratch_bytes(int num_tokens, int vocab) {
+  return sizeof(float) * num_tokens * round_up(vocab, 4);
 }
 
 }  // namespace nybble

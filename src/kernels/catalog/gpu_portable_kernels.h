@@ -11,8 +11,8 @@ std::vector<KernelInfo> portable_kernels(DeviceKind device);
 
 // A cost, for kernels whose order alone is known.
 template <int kFixed, int kPerRow = 0>
-double linear_in_rows(const Problem& /*problem*/, int rows, const DeviceInfo& /*device*/) {
-  return kFixed + 1.0 * kPerRow * rows;
+double linear_in_rows(const Problem& /*problem*/, int num_tokens, const DeviceInfo& /*device*/) {
+  return kFixed + 1.0 * kPerRow * num_tokens;
 }
 
 // For kernels that read their input eight columns at a time.
@@ -22,9 +22,9 @@ std::optional<std::string> static_fp8_declines(const Problem& problem);
 
 // For kernels that take NVFP4 weights alone.
 std::optional<std::string> nvfp4_declines(const Problem& problem);
-// For a library's product of weights that are unpacked a slab at a time.
-size_t requantized_workspace(const Problem& problem, const LaunchSize& size,
-                             const DeviceInfo& device);
+// For kernels that quantize their input in a pass that can compute the norm first.
+Fusions fuses_norm(const LinearProblem& problem, const Neighbors& neighbors, int num_tokens,
+                   const DeviceInfo& device);
 // For attention on matrix units.
 std::optional<std::string> head_size_declines(const Problem& problem);
 // For the chunked delta rule.
@@ -33,7 +33,7 @@ size_t delta_workspace(const Problem& problem, const LaunchSize& size, const Dev
 // If each token chooses its experts at random: how many it reaches, and the tokens of each.
 struct ExpertLoad {
   double experts;
-  double rows;
+  double num_tokens;
 };
 // A dense layer is one expert with all the rows.
 ExpertLoad expert_load(const Problem& problem, int tokens);

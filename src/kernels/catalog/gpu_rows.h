@@ -56,15 +56,10 @@ NYBBLE_ANYWHERE constexpr float decoded_factor(TileCode code) {
 }
 
 // Those that hold any of one expert's rows.
-inline int count_strips(const WeightDesc& desc) {
-  return ceil_div(desc.outputs(), desc.gated ? 8 : kStripRows);
-}
+inline int count_strips(const WeightDesc& desc) { return ceil_div(desc.size_n(), kStripRows); }
 
 inline int count_row_tiles(const WeightDesc& desc) {
   return ceil_div(count_strips(desc), kTileStrips);
 }
-
-// Where output `index` of a gated weight keeps its gate row. Its up row is 8 further.
-NYBBLE_ANYWHERE int gate_row(int index) { return index / 8 * kStripRows + index % 8; }
 
 }  // namespace nybble

@@ -39,7 +39,7 @@ NYBBLE_ANYWHERE constexpr int tile_bytes(TileCode code) {
 
 inline TileCode gpu_tile_code(const WeightDesc& desc) {
   const TileCode code = tile_code(desc.format);
-  const bool wide = desc.format.group_size % kTileCols == 0 && desc.cols % kTileCols == 0;
+  const bool wide = desc.format.group_size % kTileCols == 0 && desc.size_k % kTileCols == 0;
   return code == TileCode::u4 && wide ? TileCode::u4_wide : code;
 }
 
@@ -52,7 +52,7 @@ struct TileGrid {
   explicit TileGrid(const WeightDesc& desc)
       : code(gpu_tile_code(desc)),
         row_tiles(count_row_tiles(desc)),
-        col_tiles(2 * ceil_div(desc.cols, 2 * kTileCols)),
+        col_tiles(2 * ceil_div(desc.size_k, 2 * kTileCols)),
         multipliers_offset(tile_offset(desc.experts * row_tiles, 0)) {}
 
   NYBBLE_ANYWHERE size_t tile_offset(int row_tile, int col_tile) const {

@@ -9,13 +9,14 @@ namespace nybble {
 namespace {
 
 size_t decode_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device) {
-  return MfmaDecodeSplits::bytes(problem.attention, size.sequences, device.num_sms);
+  return MfmaDecodeSplits::bytes(problem.as<AttentionProblem>().shape, size.sequences,
+                                 device.num_sms);
 }
 
 constexpr KernelInfo kMixers[] = {
     {.name = "attention_mfma_decode",
      .summary = "splits the context, and reads the cache straight into MFMA operands",
-     .op = Op::attention,
+     .op = AttentionArgs::kOp,
      .device = DeviceKind::hip,
      .needs = kMfma,
      .shared_bytes = 17 << 10,
@@ -26,7 +27,7 @@ constexpr KernelInfo kMixers[] = {
      .cost = linear_in_rows<10>},
     {.name = "attention_mfma",
      .summary = "flash attention a page at a time, with the next page on its way",
-     .op = Op::attention,
+     .op = AttentionArgs::kOp,
      .device = DeviceKind::hip,
      .needs = kMfma,
      .shared_bytes = 64 << 10,
@@ -35,7 +36,7 @@ constexpr KernelInfo kMixers[] = {
      .cost = linear_in_rows<60>},
     {.name = "gated_delta_mfma",
      .summary = "solves chunks of 64 tokens in parallel, then scans them with the state on chip",
-     .op = Op::gated_delta,
+     .op = GatedDeltaArgs::kOp,
      .device = DeviceKind::hip,
      .needs = kMfma,
      .shared_bytes = 59 << 10,

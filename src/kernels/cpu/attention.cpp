@@ -87,13 +87,18 @@ class BlockAttention {
     std::fill_n(sums_, block_.count * pitch_, 0.0F);
 
     const int context = position(block_.count - 1) + 1;
-    for (int first = 0; first < context; first += kKvBlockTokens) {
-      const size_t page = args_.batch.pages[block_.sequence->table_offset + first / kKvBlockTokens];
-      const size_t at = page * args_.shape.page_elements() + block_.kv_head * kKvBlockTokens * dim_;
+    const int start = args_.shape.window_start(position(0)) / kKvBlockTokens * kKvBlockTokens;
+    for (int first = start; first < context; first += kKvBlockTokens) {
+      const size_t page =
+          args_.batch.block_tables[block_.sequence->table_offset + first / kKvBlockTokens];
+      const size_t at =
+          page * args_.shape.block_elements() + block_.kv_head * kKvBlockTokens * dim_;
       const int tokens = std::min(kKvBlockTokens, context - first);
       widen_page(args_.cache.keys, at, tokens, args_.cache.values);
       score(tokens);
-      for (int q = 0; q < block_.count; ++q) weigh(q, position(q) + 1 - first);
+      for (int q = 0; q < block_.count; ++q) {
+        weigh(q, args_.shape.window_start(position(q)) - first, position(q) + 1 - first);
+      }
       widen_page(args_.cache.values, at, tokens, nullptr);
       add_values(tokens);
     }
@@ -102,12 +107,12 @@ class BlockAttention {
 
  private:
   int position(int q) const { return block_.sequence->context_len + (block_.first + q) / group_; }
-  size_t row(int q) const { return block_.sequence->first_row + (block_.first + q) / group_; }
+  size_t row(int q) const { return block_.sequence->first_token + (block_.first + q) / group_; }
   int head(int q) const { return block_.kv_head * group_ + (block_.first + q) % group_; }
   const Bf16* query(int q) const {
     return args_.qkv + row(q) * args_.stride + head(q) * args_.shape.query_pitch();
   }
-  bool is_scaled() const { return args_.shape.kv_type == KvType::e4m3; }
+  bool is_scaled() const { return args_.shape.kv_format.is_scaled(); }
 
   // Meanwhile fetches the same entries of `next`, if there is one.
   template <class T>
@@ -122,7 +127,7 @@ class BlockAttention {
   }
 
   void widen_page(const void* cache, size_t at, int tokens, const void* next) {
-    if (is_scaled()) {
+    if (args_.shape.kv_format.element == Element::e4m3) {
       widen_entries(static_cast<const uint8_t*>(cache), at, tokens,
                     static_cast<const uint8_t*>(next));
     } else {
@@ -143,15 +148,18 @@ class BlockAttention {
     }
   }
 
-  // Turns a query's scores into weights. It sees the page's first `visible` tokens.
-  void weigh(int q, int visible) {
+  // Turns a query's scores into weights. It sees tokens [begin, end) of the KV block.
+  void weigh(int q, int begin, int end) {
     float* scores = scores_ + q * kKvBlockTokens;
-    std::fill(scores + std::clamp(visible, 0, kKvBlockTokens), scores + kKvBlockTokens, -HUGE_VALF);
+    if (begin >= kKvBlockTokens) return std::fill(scores, scores + kKvBlockTokens, 0.0F);
+    std::fill(scores, scores + std::max(begin, 0), -HUGE_VALF);
+    std::fill(scores + std::clamp(end, 0, kKvBlockTokens), scores + kKvBlockTokens, -HUGE_VALF);
     Floats largest = splat(best_[q]);
     for (int k = 0; k < kKvBlockTokens; k += kLanes) largest = hn::Max(largest, load(scores + k));
     const float best = hn::ReduceMax(kF32, largest);
-    const float scale =
-        (is_scaled() ? args_.cache.key_scale : 1) / std::sqrt(static_cast<float>(dim_));
+    const float key_scale = is_scaled() ? args_.cache.key_scale : 1;
+    const float scale = args_.scale != 0 ? key_scale * args_.scale
+                                         : key_scale / std::sqrt(static_cast<float>(dim_));
 
     if (best > best_[q]) {
       const float fade = std::exp((best_[q] - best) * scale);
@@ -208,10 +216,10 @@ class BlockAttention {
 void attention(const AttentionArgs& args, Workspace /*workspace*/, Threads& threads) {
   const AttentionShape& shape = args.shape;
   const int size =
-      std::clamp(args.batch.rows * shape.query_heads / threads.count(), 1, kBlockQueries);
+      std::clamp(args.batch.num_tokens * shape.query_heads / threads.count(), 1, kBlockQueries);
   std::vector<Block> blocks;
   for (const SequenceSpan& sequence : std::span(args.batch.sequences, args.batch.count)) {
-    const int queries = sequence.rows * (shape.query_heads / shape.kv_heads);
+    const int queries = sequence.query_len * (shape.query_heads / shape.kv_heads);
     for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
       // Late queries have the most keys, so they start first.
       for (int end = queries; end > 0; end -= size) {

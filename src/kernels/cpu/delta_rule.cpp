@@ -1,5 +1,5 @@
 // The operations of ops/delta_rule.h in plain FP32 loops.
-#include "ops/delta_rule.h"
+#include "ops/standalone/delta_rule.h"
 
 #include <algorithm>
 #include <array>

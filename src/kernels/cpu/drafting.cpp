@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "kernels/cpu/kernels.h"
-#include "ops/draft_steps.h"
+#include "ops/speculation/draft_steps.h"
 
 namespace nybble::cpu {
 namespace {
@@ -13,10 +13,10 @@ void join_row(const DraftInputArgs& args, size_t row) {
   const float* hidden =
       args.hidden + (args.gather != nullptr ? args.gather[row] : row) * args.stride;
   const auto inverse_rms = [&](double squares) {
-    return 1 / std::sqrt(squares / args.cols + args.epsilon);
+    return 1 / std::sqrt(squares / args.width + args.epsilon);
   };
   double squares[3] = {};
-  for (int i = 0; i < args.cols; ++i) {
+  for (int i = 0; i < args.width; ++i) {
     const double weighted = double{hidden[i]} * args.final_weight[i];
     squares[0] += double{embedded[i]} * embedded[i];
     squares[1] += double{hidden[i]} * hidden[i];
@@ -27,9 +27,9 @@ void join_row(const DraftInputArgs& args, size_t row) {
   const auto hidden_scale =
       static_cast<float>(final_scale * inverse_rms(squares[2] * final_scale * final_scale));
   Bf16* out = args.out + row * args.out_stride;
-  for (int i = 0; i < args.cols; ++i) {
+  for (int i = 0; i < args.width; ++i) {
     out[i] = to_bf16(embedded[i] * token_scale * args.token_weight[i]);
-    out[args.cols + i] =
+    out[args.width + i] =
         to_bf16(hidden[i] * args.final_weight[i] * hidden_scale * args.hidden_weight[i]);
   }
 }
@@ -46,7 +46,7 @@ void advance_drafts(const AdvanceArgs& args, Workspace /*workspace*/, Threads& /
 }
 
 void draft_input(const DraftInputArgs& args, Workspace /*workspace*/, Threads& threads) {
-  threads.run(args.rows, [&](int row) { join_row(args, row); });
+  threads.run(args.num_tokens, [&](int row) { join_row(args, row); });
 }
 
 }  // namespace nybble::cpu

@@ -55,7 +55,8 @@ class Convolution {
  private:
   const Bf16* input(int t) const {
     static constexpr Bf16 kZeros[kDim] = {};
-    if (t >= 0) return args_.qkvz + size_t{1} * (sequence_.first_row + t) * args_.stride + column_;
+    if (t >= 0)
+      return args_.qkvz + size_t{1} * (sequence_.first_token + t) * args_.stride + column_;
     if (sequence_.context_len + t < 0) return kZeros;
     return ring_row(args_, sequence_, sequence_.context_len + t) + column_;
   }
@@ -168,9 +169,9 @@ void run_head(const GatedDeltaArgs& args, const SequenceSpan& sequence, int head
   const Convolution keys(args, sequence, shape.key_column() + query_column);
   const Convolution values(args, sequence, shape.value_column() + head * kDim);
   Step steps[kBlockSteps];
-  for (int first = 0; first < sequence.rows; first += kBlockSteps) {
-    const int count = std::min(kBlockSteps, sequence.rows - first);
-    const size_t first_row = sequence.first_row + first;
+  for (int first = 0; first < sequence.query_len; first += kBlockSteps) {
+    const int count = std::min(kBlockSteps, sequence.query_len - first);
+    const size_t first_row = sequence.first_token + first;
     for (int t = 0; t < count; ++t) {
       queries.apply(first + t, steps[t].query);
       keys.apply(first + t, steps[t].key);
@@ -201,16 +202,16 @@ void gated_delta(const GatedDeltaArgs& args, Workspace /*workspace*/, Threads& t
 
   // Heads share channels of the ring, so it is written once all have read it.
   for (const SequenceSpan& sequence : std::span(args.batch.sequences, args.batch.count)) {
-    for (int t = std::max(0, sequence.rows - kConvWidth); t < sequence.rows; ++t) {
+    for (int t = std::max(0, sequence.query_len - kConvWidth); t < sequence.query_len; ++t) {
       std::memcpy(ring_row(args, sequence, sequence.context_len + t),
-                  args.qkvz + size_t{1} * (sequence.first_row + t) * args.stride,
+                  args.qkvz + size_t{1} * (sequence.first_token + t) * args.stride,
                   args.shape.channels() * sizeof(Bf16));
     }
   }
 }
 
 SequenceSpan plain_span(const VerifiedSpan& sequence) {
-  return {sequence.first_row, sequence.rows, sequence.context_len, sequence.state_index, 0};
+  return {sequence.first_token, sequence.query_len, sequence.context_len, sequence.state_index, 0};
 }
 
 // The kept tokens change the state by the very operations that gave their outputs.
@@ -232,7 +233,7 @@ void verify_head(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence,
       }
     }
   }
-  if (sequence.rows == 0) return;
+  if (sequence.query_len == 0) return;
   HWY_ALIGN float tried[kDim * kDim];
   std::copy_n(state, kDim * kDim, tried);
   run_head(args.layer, plain_span(sequence), head, tried, args.updates + sequence.log_row * width);
@@ -247,8 +248,8 @@ void gated_delta_verify(const GatedDeltaVerifyArgs& args, Workspace /*workspace*
       std::copy_n(args.inputs + (sequence.kept_row + sequence.kept - age) * channels, channels,
                   ring_row(layer, plain_span(sequence), sequence.context_len - age));
     }
-    for (size_t t = 0; std::cmp_less(t, sequence.rows); ++t) {
-      std::copy_n(layer.qkvz + (sequence.first_row + t) * layer.stride, channels,
+    for (size_t t = 0; std::cmp_less(t, sequence.query_len); ++t) {
+      std::copy_n(layer.qkvz + (sequence.first_token + t) * layer.stride, channels,
                   args.inputs + (sequence.log_row + t) * channels);
     }
   }

@@ -19,10 +19,10 @@ namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
 // The converted x of a block is [cols / kBlockDepth][row][kBlockDepth].
-void convert_f32(const Bf16* x, int cols, int row, int rows, std::byte* block) {
+void convert_f32(const Bf16* x, int size_k, int row, int num_tokens, std::byte* block) {
   float* out = reinterpret_cast<float*>(block) + row * kBlockDepth;
-  for (int k = 0; k < cols; k += kBlockDepth) {
-    widen(x + k, std::min(kBlockDepth, cols - k), out + size_t{1} * k * rows);
+  for (int k = 0; k < size_k; k += kBlockDepth) {
+    widen(x + k, std::min(kBlockDepth, size_k - k), out + size_t{1} * k * num_tokens);
   }
 }
 
@@ -30,29 +30,29 @@ HWY_NOINLINE void multiply_one_row(const WeightDesc& desc, const uint8_t* panel,
                                    float* sums) {
   MultiplyRow sink{x, {}};
   NYBBLE_UNROLL for (Floats& sum : sink.sums) sum = hn::Zero(kF32);
-  decode(desc, panel, 0, desc.cols, sink);
+  decode(desc, panel, 0, desc.size_k, sink);
   NYBBLE_UNROLL for (int v = 0; v < kPanelVectors; ++v) store(sink.sums[v], sums + v * kLanes);
 }
 
-void multiply_f32(const WeightDesc& desc, const uint8_t* panel, const std::byte* block, int rows,
-                  float* sums) {
+void multiply_f32(const WeightDesc& desc, const uint8_t* panel, const std::byte* block,
+                  int num_tokens, float* sums) {
   const auto* x = reinterpret_cast<const float*>(block);
-  if (rows == 1) return multiply_one_row(desc, panel, x, sums);
+  if (num_tokens == 1) return multiply_one_row(desc, panel, x, sums);
 
   constexpr int kVectors = 2;
   HWY_ALIGN float weights[kBlockDepth * kPanelRows];
   const StoreWeights sink{weights};
-  for (int k = 0; k < desc.cols; k += kBlockDepth) {
-    const int depth = std::min(kBlockDepth, desc.cols - k);
+  for (int k = 0; k < desc.size_k; k += kBlockDepth) {
+    const int depth = std::min(kBlockDepth, desc.size_k - k);
     decode(desc, panel, k, depth, sink);
-    const float* columns = x + size_t{1} * k * rows;
-    if (rows == 2) {  // Only a whole panel gives two rows enough independent sums.
+    const float* columns = x + size_t{1} * k * num_tokens;
+    if (num_tokens == 2) {  // Only a whole panel gives two rows enough independent sums.
       multiply_tile<2, kPanelVectors>(columns, kBlockDepth, weights, kPanelRows, depth, sums,
                                       kPanelRows);
       continue;
     }
     for (int lane = 0; lane < kPanelRows; lane += kVectors * kLanes) {
-      multiply_rows<kVectors>(rows, columns, kBlockDepth, weights + lane, kPanelRows, depth,
+      multiply_rows<kVectors>(num_tokens, columns, kBlockDepth, weights + lane, kPanelRows, depth,
                               sums + lane, kPanelRows);
     }
   }
@@ -70,11 +70,11 @@ struct Int8Group {
 };
 static_assert(sizeof(Int8Group) <= kNvfp4Group * sizeof(float));
 
-void convert_int8(const Bf16* x, int cols, int row, int rows, std::byte* block) {
+void convert_int8(const Bf16* x, int size_k, int row, int num_tokens, std::byte* block) {
   constexpr int kVectors = kNvfp4Group / kLanes;
   const hn::Rebind<int8_t, FloatTag> i8;
   Int8Group* out = reinterpret_cast<Int8Group*>(block) + row;
-  for (int k = 0; k < cols; k += kNvfp4Group, out += rows) {
+  for (int k = 0; k < size_k; k += kNvfp4Group, out += num_tokens) {
     Floats values[kVectors];
     Floats sizes = splat(0x1p-100F);
     Floats nans = hn::Zero(kF32);  // An infinity or a NaN must reach the output.
@@ -143,8 +143,8 @@ struct Int4Columns {
 
 // The weights stay in registers while the rows pass, and the sums in the first-level cache.
 template <class Columns>
-HWY_INLINE void multiply_columns(const Columns& columns, const Int8Group* HWY_RESTRICT x, int rows,
-                                 float* HWY_RESTRICT sums) {
+HWY_INLINE void multiply_columns(const Columns& columns, const Int8Group* HWY_RESTRICT x,
+                                 int num_tokens, float* HWY_RESTRICT sums) {
   constexpr int kVectors = 2;
   NYBBLE_UNROLL for (int first = 0; first < kPanelVectors; first += kVectors) {
     Bytes weights[kVectors][4];
@@ -155,7 +155,7 @@ HWY_INLINE void multiply_columns(const Columns& columns, const Int8Group* HWY_RE
         weights[v][quad] = columns.weights(first + v, quad);
       }
     }
-    for (int row = 0; row < rows; ++row) {
+    for (int row = 0; row < num_tokens; ++row) {
       NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) {
         float* sum = sums + row * kPanelRows + (first + v) * kLanes;
         store(hn::MulAdd(dot_group(weights[v], x[row]), scales[v], load(sum)), sum);
@@ -165,59 +165,60 @@ HWY_INLINE void multiply_columns(const Columns& columns, const Int8Group* HWY_RE
 }
 
 HWY_INLINE void multiply_groups(const WeightDesc& desc, const uint8_t* HWY_RESTRICT panel,
-                                const Int8Group* HWY_RESTRICT x, int rows,
+                                const Int8Group* HWY_RESTRICT x, int num_tokens,
                                 float* HWY_RESTRICT sums) {
-  const int cols = desc.cols;
+  const int size_k = desc.size_k;
   if (desc.format.element == Element::e2m1) {
-    for (int k = 0; k < cols; k += kNvfp4Group, panel += kGroupBytes, x += rows) {
+    for (int k = 0; k < size_k; k += kNvfp4Group, panel += kGroupBytes, x += num_tokens) {
       prefetch_after(panel, kGroupBytes);
-      multiply_columns(Nvfp4Columns{panel}, x, rows, sums);
+      multiply_columns(Nvfp4Columns{panel}, x, num_tokens, sums);
     }
     return;
   }
   const PanelGroups groups(desc);
-  for (int group = 0, k = 0; k < cols; ++group) {
+  for (int group = 0, k = 0; k < size_k; ++group) {
     const GroupHeader header(desc.format, panel + groups.scales(group), panel + groups.zeros(group),
                              1, kWeightOffset);
     const uint8_t* values = panel + groups.values(group, k);
-    const int end = std::min(cols, k + groups.size);
-    for (; k < end; k += kNvfp4Group, values += kGroupValueBytes, x += rows) {
+    const int end = std::min(size_k, k + groups.size);
+    for (; k < end; k += kNvfp4Group, values += kGroupValueBytes, x += num_tokens) {
       prefetch_after(values, kGroupValueBytes);
-      multiply_columns(Int4Columns{values, header}, x, rows, sums);
+      multiply_columns(Int4Columns{values, header}, x, num_tokens, sums);
     }
   }
 }
 
-void multiply_int8(const WeightDesc& desc, const uint8_t* panel, const std::byte* block, int rows,
-                   float* sums) {
+void multiply_int8(const WeightDesc& desc, const uint8_t* panel, const std::byte* block,
+                   int num_tokens, float* sums) {
   const auto* x = reinterpret_cast<const Int8Group*>(block);
-  if (rows > 1) return multiply_groups(desc, panel, x, rows, sums);
+  if (num_tokens > 1) return multiply_groups(desc, panel, x, num_tokens, sums);
   // Compiled for one row, the loop keeps its sums in registers.
   HWY_ALIGN float row[kPanelRows] = {};
   multiply_groups(desc, panel, x, 1, row);
   std::copy_n(row, kPanelRows, sums);
 }
 
-void write_outputs(const LinearArgs& args, const ExpertRun& block, int panel, const float* sums) {
-  const WeightDesc& desc = args.weight->desc;
+void write_outputs(const LinearArgs& args, const ExpertTile& block, int panel, const float* sums) {
+  const Epilogue& epilogue = args.epilogue;
+  const std::array<float, kPanelRows> biases = panel_biases(args, panel);
   const std::array<float, kPanelRows> global_scales =
       panel_multipliers(*args.weight, block.expert, panel);
-  const int width = desc.gated ? kGatedRows : kPanelRows;
-  const int count = std::min(width, desc.outputs() - panel * width);
-  for (int row = 0; row < block.rows; ++row, sums += kPanelRows) {
+  const int width = epilogue.is_swiglu() ? kGatedRows : kPanelRows;
+  const int count = std::min(width, args.outputs() - panel * width);
+  for (int row = 0; row < block.num_tokens; ++row, sums += kPanelRows) {
+    const auto scaled = [&](int i) HWY_ATTR {
+      return hn::Add(hn::Mul(load(sums + i), load(&global_scales[i])), load(&biases[i]));
+    };
     for (int i = 0; i < count; i += kLanes) {
-      Floats y = hn::Mul(load(sums + i), load(&global_scales[i]));
-      if (desc.gated) {
-        y = hn::Mul(silu(y),
-                    hn::Mul(load(sums + kGatedRows + i), load(&global_scales[kGatedRows + i])));
-      }
+      Floats y = scaled(i);
+      if (epilogue.is_swiglu()) y = hn::Mul(silu(y), scaled(kGatedRows + i));
       const size_t at = size_t{1} * (block.first + row) * args.out_stride + panel * width + i;
-      if (args.output == LinearOutput::bf16) {
+      if (!epilogue.is_f32()) {
         store_up_to(y, static_cast<Bf16*>(args.out) + at, count - i);
         continue;
       }
       float* out = static_cast<float*>(args.out) + at;
-      if (args.output == LinearOutput::add_f32) y = hn::Add(y, load_up_to(out, count - i));
+      if (epilogue.accumulate) y = hn::Add(y, load_up_to(out, count - i));
       store_up_to(y, out, count - i);
     }
   }
@@ -225,7 +226,7 @@ void write_outputs(const LinearArgs& args, const ExpertRun& block, int panel, co
 
 // Rows that meet a panel together. Their sums and the decoded weights share the first-level cache.
 constexpr int kBlockRows = 96;
-static_assert(kRunRows <= kBlockRows);
+static_assert(kExpertTileTokens <= kBlockRows);
 
 struct Method {
   decltype(&convert_f32) convert;
@@ -234,23 +235,23 @@ struct Method {
 
 // Each block is a range of the output's rows, and follows the one before. Row i takes its input
 // from row sources[i] of x, or without sources from row i.
-void run_blocks(Method method, const LinearArgs& args, std::span<const ExpertRun> blocks,
+void run_blocks(Method method, const LinearArgs& args, std::span<const ExpertTile> blocks,
                 const int32_t* sources, Workspace workspace, Threads& threads) {
   const WeightDesc& desc = args.weight->desc;
-  const int first_row = blocks.front().first;
-  const int rows = blocks.back().first + blocks.back().rows - first_row;
-  const auto converted = [&](const ExpertRun& block) {
+  const int first_token = blocks.front().first;
+  const int num_tokens = blocks.back().first + blocks.back().num_tokens - first_token;
+  const auto converted = [&](const ExpertTile& block) {
     return static_cast<std::byte*>(workspace.data) +
-           (block.first - first_row) * converted_row_bytes(desc);
+           (block.first - first_token) * converted_row_bytes(desc);
   };
 
-  threads.run_ranges(rows, desc.cols / 2, [&](int first, int end) {
-    const ExpertRun* block = blocks.data();
-    for (int row = first_row + first; row < first_row + end; ++row) {
-      while (row >= block->first + block->rows) ++block;
+  threads.run_ranges(num_tokens, desc.size_k / 2, [&](int first, int end) {
+    const ExpertTile* block = blocks.data();
+    for (int row = first_token + first; row < first_token + end; ++row) {
+      while (row >= block->first + block->num_tokens) ++block;
       const size_t source = sources != nullptr ? sources[row] : row;
-      method.convert(args.x + source * args.x_stride, desc.cols, row - block->first, block->rows,
-                     converted(*block));
+      method.convert(args.x + source * args.x_stride, desc.size_k, row - block->first,
+                     block->num_tokens, converted(*block));
     }
   });
 
@@ -258,25 +259,26 @@ void run_blocks(Method method, const LinearArgs& args, std::span<const ExpertRun
   const int panels = panel_count(desc);
   const size_t bytes = panel_bytes(desc);
   const auto* data = static_cast<const uint8_t*>(args.weight->data);
-  threads.run_ranges(count * panels, 2 * desc.cols * (rows / count), [&](int first, int end) {
-    HWY_ALIGN float sums[kBlockRows * kPanelRows];
-    for (int item = first; item < end; ++item) {
-      const ExpertRun& block = blocks[item / panels];
-      const int panel = item % panels;
-      std::fill_n(sums, block.rows * kPanelRows, 0.0F);
-      method.multiply(desc, data + (block.expert * panels + panel) * bytes, converted(block),
-                      block.rows, sums);
-      write_outputs(args, block, panel, sums);
-    }
-  });
+  threads.run_ranges(count * panels, 2 * desc.size_k * (num_tokens / count),
+                     [&](int first, int end) {
+                       HWY_ALIGN float sums[kBlockRows * kPanelRows];
+                       for (int item = first; item < end; ++item) {
+                         const ExpertTile& block = blocks[item / panels];
+                         const int panel = item % panels;
+                         std::fill_n(sums, block.num_tokens * kPanelRows, 0.0F);
+                         method.multiply(desc, data + (block.expert * panels + panel) * bytes,
+                                         converted(block), block.num_tokens, sums);
+                         write_outputs(args, block, panel, sums);
+                       }
+                     });
 }
 
 void run_linear(Method method, const LinearArgs& args, Workspace workspace, Threads& threads) {
   // Even shares, of whole tiles.
-  const int block_rows = ceil_div(args.rows, ceil_div(args.rows, kBlockRows) * 12) * 12;
-  std::vector<ExpertRun> blocks;
-  for (int first = 0; first < args.rows; first += block_rows) {
-    blocks.push_back({0, first, std::min(block_rows, args.rows - first)});
+  const int block_rows = ceil_div(args.num_tokens, ceil_div(args.num_tokens, kBlockRows) * 12) * 12;
+  std::vector<ExpertTile> blocks;
+  for (int first = 0; first < args.num_tokens; first += block_rows) {
+    blocks.push_back({0, first, std::min(block_rows, args.num_tokens - first)});
   }
   run_blocks(method, args, blocks, nullptr, workspace, threads);
 }
@@ -290,15 +292,15 @@ void linear_int8(const LinearArgs& args, Workspace workspace, Threads& threads) 
 }
 
 void expert_f32(const ExpertLinearArgs& args, Workspace workspace, Threads& threads) {
-  const int assignments = args.rows * args.shape.slots();
-  const LinearArgs linear{args.weight,        args.x,   args.x_stride,  assignments,
-                          LinearOutput::bf16, args.out, args.out_stride};
-  const ExpertRun* run = args.runs;
+  const LinearArgs linear = args.as_dense();
+  const int assignments = linear.num_tokens;
+  const ExpertTile* run = args.expert_tiles;
   for (int done = 0; done < assignments;) {
-    const ExpertRun* wave = run;
+    const ExpertTile* wave = run;
     const int limit = done + kWaveAssignments;
-    while (done < assignments && done + run->rows <= limit) done += run++->rows;
-    run_blocks({convert_f32, multiply_f32}, linear, {wave, run}, args.sources, workspace, threads);
+    while (done < assignments && done + run->num_tokens <= limit) done += run++->num_tokens;
+    run_blocks({convert_f32, multiply_f32}, linear, {wave, run}, args.sorted_token_ids, workspace,
+               threads);
   }
 }
 

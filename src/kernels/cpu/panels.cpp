@@ -16,14 +16,14 @@ struct PartRow {
 };
 
 PartRow source_of(const WeightDesc& desc, int panel, int lane) {
-  if (desc.gated) {
+  if (desc.interleaved) {
     const int row = panel * kGatedRows + lane % kGatedRows;
-    return {row < desc.outputs() ? lane / kGatedRows : -1, static_cast<size_t>(row)};
+    return {row < desc.part_sizes[0] ? lane / kGatedRows : -1, static_cast<size_t>(row)};
   }
   int row = panel * kPanelRows + lane;
-  for (int part = 0; part < std::ssize(desc.part_rows); ++part) {
-    if (row < desc.part_rows[part]) return {part, static_cast<size_t>(row)};
-    row -= desc.part_rows[part];
+  for (int part = 0; part < std::ssize(desc.part_sizes); ++part) {
+    if (row < desc.part_sizes[part]) return {part, static_cast<size_t>(row)};
+    row -= desc.part_sizes[part];
   }
   return {-1, 0};
 }
@@ -52,11 +52,11 @@ inline void write_nibbles(const uint8_t* in, uint8_t* out) {
 
 uint8_t read_nibble(const uint8_t* four, int i) { return four[i % 4] >> (i & 4) & 15; }
 
-void write_nvfp4_row(const uint8_t* values, const uint8_t* scales, int cols, int lane,
+void write_nvfp4_row(const uint8_t* values, const uint8_t* scales, int size_k, int lane,
                      uint8_t* panel) {
-  for (int k = 0; k < cols; k += kOctet)
+  for (int k = 0; k < size_k; k += kOctet)
     write_nibbles(values + k / 2, panel + nvfp4_offset(lane, k));
-  for (int group = 0; group < cols / kNvfp4Group; ++group) {
+  for (int group = 0; group < size_k / kNvfp4Group; ++group) {
     panel[nvfp4_scale_offset(lane, group)] = scales[group];
   }
 }
@@ -80,18 +80,18 @@ void write_columns(Element element, const uint8_t* values, size_t first, size_t 
 void write_row(const WeightDesc& desc, const WeightPart& part, size_t row, int lane,
                uint8_t* panel) {
   const WeightFormat& format = desc.format;
-  const uint8_t* values = part.values + row * value_bytes_per_row(format, desc.cols);
-  const uint8_t* scales = part.scales + row * scale_bytes_per_row(format, desc.cols);
-  const uint8_t* zeros = part.zeros + row * zero_bytes_per_row(format, desc.cols);
+  const uint8_t* values = part.values + row * value_bytes_per_row(format, desc.size_k);
+  const uint8_t* scales = part.scales + row * scale_bytes_per_row(format, desc.size_k);
+  const uint8_t* zeros = part.zeros + row * zero_bytes_per_row(format, desc.size_k);
   if (format.element == Element::e2m1)
-    return write_nvfp4_row(values, scales, desc.cols, lane, panel);
+    return write_nvfp4_row(values, scales, desc.size_k, lane, panel);
 
   const PanelGroups groups(desc);
   const size_t width = groups.scale_bytes / kPanelRows;
-  for (int group = 0, k = 0; k < desc.cols; ++group, k += groups.size) {
+  for (int group = 0, k = 0; k < desc.size_k; ++group, k += groups.size) {
     std::copy_n(scales + group * width, width, panel + groups.scales(group) + lane * width);
     if (format.zero_points) panel[groups.zeros(group) + lane] = zeros[group];
-    write_columns(format.element, values, k, std::min(k + groups.size, desc.cols), lane,
+    write_columns(format.element, values, k, std::min(k + groups.size, desc.size_k), lane,
                   panel + groups.values(group, k));
   }
 }
@@ -142,9 +142,9 @@ using PanelSums = std::array<float, kPanelRows>;
 
 // One panel's columns of x * W^T, without the multipliers.
 std::vector<PanelSums> multiply_panel(const LinearArgs& args, const PanelReader& panel) {
-  std::vector<PanelSums> sums(args.rows);
+  std::vector<PanelSums> sums(args.num_tokens);
   std::array<PanelSums, kOctet> weights;
-  for (int first = 0; first < args.weight->desc.cols; first += kOctet) {
+  for (int first = 0; first < args.weight->desc.size_k; first += kOctet) {
     for (int lane = 0; lane < kPanelRows; ++lane) {
       const Octet octet = panel.read(lane, first);
       for (int k = 0; k < kOctet; ++k) weights[k][lane] = octet[k];
@@ -163,9 +163,12 @@ std::vector<PanelSums> multiply_panel(const LinearArgs& args, const PanelReader&
 }
 
 void write_output(const LinearArgs& args, size_t at, float y) {
-  if (args.output == LinearOutput::bf16) static_cast<Bf16*>(args.out)[at] = to_bf16(y);
-  if (args.output == LinearOutput::f32) static_cast<float*>(args.out)[at] = y;
-  if (args.output == LinearOutput::add_f32) static_cast<float*>(args.out)[at] += y;
+  if (!args.epilogue.is_f32()) {
+    static_cast<Bf16*>(args.out)[at] = to_bf16(y);
+  } else {
+    float& out = static_cast<float*>(args.out)[at];
+    out = args.epilogue.accumulate ? out + y : y;
+  }
 }
 
 }  // namespace
@@ -174,7 +177,7 @@ void write_panels(const HostWeight& weight, uint8_t* destination, Threads& threa
   const WeightDesc& desc = weight.desc;
   const int panels = panel_count(desc);
   threads.run(desc.experts * panels, [&](int index) {
-    const WeightPart* parts = &weight.parts[index / panels * desc.part_rows.size()];
+    const WeightPart* parts = &weight.parts[index / panels * desc.part_sizes.size()];
     uint8_t* panel = destination + index * panel_bytes(desc);
     std::memset(panel, 0, panel_bytes(desc));
     for (int lane = 0; lane < kPanelRows; ++lane) {
@@ -185,25 +188,38 @@ void write_panels(const HostWeight& weight, uint8_t* destination, Threads& threa
 }
 
 std::array<float, kPanelRows> panel_multipliers(const PackedWeight& weight, int expert, int panel) {
-  const size_t parts = weight.desc.part_rows.size();
+  const size_t parts = weight.desc.part_sizes.size();
   std::array<float, kPanelRows> global_scales;
   int lane = 0;
   int part_end = -panel * kPanelRows;
   for (size_t part = 0; part < parts; ++part) {
-    part_end += weight.desc.part_rows[part];
-    const int end = weight.desc.gated ? lane + kGatedRows : std::min(part_end, kPanelRows);
+    part_end += weight.desc.part_sizes[part];
+    const int end = weight.desc.interleaved ? lane + kGatedRows : std::min(part_end, kPanelRows);
     while (lane < end) global_scales[lane++] = weight.global_scales[expert * parts + part];
   }
   while (lane < kPanelRows) global_scales[lane++] = 0;
   return global_scales;
 }
 
+std::array<float, kPanelRows> panel_biases(const LinearArgs& args, int panel) {
+  std::array<float, kPanelRows> biases;
+  biases.fill(-0.0F);  // Adding this changes no bit, even of a zero.
+  const WeightDesc& desc = args.weight->desc;
+  for (int lane = 0; args.bias != nullptr && lane < kPanelRows; ++lane) {
+    const int row =
+        desc.interleaved ? panel * kGatedRows + lane % kGatedRows : panel * kPanelRows + lane;
+    if (row >= args.outputs()) continue;
+    biases[lane] = args.bias[row + (desc.interleaved ? lane / kGatedRows * args.outputs() : 0)];
+  }
+  return biases;
+}
+
 void embed(const EmbedArgs& args, Workspace /*workspace*/, Threads& threads) {
   const PackedWeight& table = *args.table;
-  threads.run(args.rows, [&](size_t row) {
+  threads.run(args.num_tokens, [&](size_t row) {
     const PanelReader panel(table, args.tokens[row] / kPanelRows);
     float* out = args.residual + row * args.stride;
-    for (int k = 0; k < table.desc.cols; k += kOctet) {
+    for (int k = 0; k < table.desc.size_k; k += kOctet) {
       for (const float value : panel.read(args.tokens[row] % kPanelRows, k)) {
         *out++ = value * table.global_scales[0];
       }
@@ -213,15 +229,18 @@ void embed(const EmbedArgs& args, Workspace /*workspace*/, Threads& threads) {
 
 void linear_plain(const LinearArgs& args, Workspace /*workspace*/, Threads& threads) {
   const WeightDesc& desc = args.weight->desc;
-  const int width = desc.gated ? kGatedRows : kPanelRows;
+  const int width = args.epilogue.is_swiglu() ? kGatedRows : kPanelRows;
   threads.run(panel_count(desc), [&](int panel) {
     const std::vector<PanelSums> sums = multiply_panel(args, {*args.weight, panel});
     const std::array<float, kPanelRows> global_scales = panel_multipliers(*args.weight, 0, panel);
+    const std::array<float, kPanelRows> biases = panel_biases(args, panel);
     for (size_t row = 0; row < sums.size(); ++row) {
-      const auto product = [&](int lane) { return sums[row][lane] * global_scales[lane]; };
-      for (int lane = 0; lane < std::min(width, desc.outputs() - panel * width); ++lane) {
+      const auto product = [&](int lane) {
+        return sums[row][lane] * global_scales[lane] + biases[lane];
+      };
+      for (int lane = 0; lane < std::min(width, args.outputs() - panel * width); ++lane) {
         float y = product(lane);
-        if (desc.gated) y *= product(kGatedRows + lane) / (1 + std::exp(-y));
+        if (args.epilogue.is_swiglu()) y *= product(kGatedRows + lane) / (1 + std::exp(-y));
         write_output(args, row * args.out_stride + panel * width + lane, y);
       }
     }

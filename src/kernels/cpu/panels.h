@@ -6,6 +6,7 @@
 
 #include "kernels/catalog/cpu_panels.h"
 #include "kernels/cpu/threads.h"
+#include "ops/linear/linear.h"
 
 namespace nybble::cpu {
 
@@ -13,5 +14,6 @@ void write_panels(const HostWeight& weight, uint8_t* destination, Threads& threa
 
 // The multiplier of each row of a panel.
 std::array<float, kPanelRows> panel_multipliers(const PackedWeight& weight, int expert, int panel);
+std::array<float, kPanelRows> panel_biases(const LinearArgs& args, int panel);
 
 }  // namespace nybble::cpu

@@ -11,8 +11,8 @@ void choose(const RouteShape& shape, const float* logits, int32_t* experts, floa
   // Until the softmax, `shares` holds the best logits so far, in order.
   for (int expert = 0; expert < shape.routed; ++expert) {
     const float logit = std::isnan(logits[expert]) ? -HUGE_VALF : logits[expert];
-    if (expert >= shape.chosen && logit <= shares[shape.chosen - 1]) continue;
-    int slot = std::min(expert, shape.chosen - 1);
+    if (expert >= shape.top_k && logit <= shares[shape.top_k - 1]) continue;
+    int slot = std::min(expert, shape.top_k - 1);
     for (; slot > 0 && shares[slot - 1] < logit; --slot) {
       shares[slot] = shares[slot - 1];
       experts[slot] = experts[slot - 1];
@@ -22,15 +22,15 @@ void choose(const RouteShape& shape, const float* logits, int32_t* experts, floa
   }
 
   const float* rivals = shape.renormalized ? shares : logits;
-  const float best = shape.chosen > 0 ? shares[0] : 0;
+  const float best = shape.top_k > 0 ? shares[0] : 0;
   float total = 0;
-  for (int i = 0; i < (shape.renormalized ? shape.chosen : shape.routed); ++i) {
+  for (int i = 0; i < (shape.renormalized ? shape.top_k : shape.routed); ++i) {
     total += std::exp(rivals[i] - best);
   }
-  for (int i = 0; i < shape.chosen; ++i) shares[i] = std::exp(shares[i] - best) / total;
+  for (int i = 0; i < shape.top_k; ++i) shares[i] = std::exp(shares[i] - best) / total;
   if (shape.shared) {
-    experts[shape.chosen] = shape.routed;
-    shares[shape.chosen] = 1 / (1 + std::exp(-logits[shape.routed]));
+    experts[shape.top_k] = shape.routed;
+    shares[shape.top_k] = 1 / (1 + std::exp(-logits[shape.routed]));
   }
 }
 
@@ -40,26 +40,26 @@ void route(const RouteArgs& args, Workspace /*workspace*/, Threads& threads) {
   const RouteShape& shape = args.shape;
   const int slots = shape.slots();
   // `places` holds each assignment's expert until the sort replaces it.
-  threads.run_ranges(args.rows, 8 * shape.experts(), [&](size_t first, size_t end) {
+  threads.run_ranges(args.num_tokens, 8 * shape.experts(), [&](size_t first, size_t end) {
     for (size_t row = first; row < end; ++row) {
-      choose(shape, args.logits + row * args.stride, args.places + row * slots,
-             args.shares + row * slots);
+      choose(shape, args.logits + row * args.stride, args.inverse_permutation + row * slots,
+             args.topk_weights + row * slots);
     }
   });
 
   std::array<int32_t, kMaxExperts + 2> starts{};
-  for (int i = 0; i < args.rows * slots; ++i) ++starts[args.places[i] + 1];
-  ExpertRun* run = args.runs;
+  for (int i = 0; i < args.num_tokens * slots; ++i) ++starts[args.inverse_permutation[i] + 1];
+  ExpertTile* run = args.expert_tiles;
   for (int expert = 0; expert < shape.experts(); ++expert) {
     const int end = starts[expert + 1] += starts[expert];
-    for (int first = starts[expert]; first < end; first += kRunRows) {
-      *run++ = {expert, first, std::min(kRunRows, end - first)};
+    for (int first = starts[expert]; first < end; first += kExpertTileTokens) {
+      *run++ = {expert, first, std::min(kExpertTileTokens, end - first)};
     }
   }
-  std::fill(run, args.runs + shape.runs(args.rows), ExpertRun{});
-  for (int i = 0; i < args.rows * slots; ++i) {
-    args.places[i] = starts[args.places[i]]++;
-    args.sources[args.places[i]] = i / slots;
+  std::fill(run, args.expert_tiles + shape.max_tiles(args.num_tokens), ExpertTile{});
+  for (int i = 0; i < args.num_tokens * slots; ++i) {
+    args.inverse_permutation[i] = starts[args.inverse_permutation[i]]++;
+    args.sorted_token_ids[args.inverse_permutation[i]] = i / slots;
   }
 }
 

@@ -25,34 +25,34 @@ void normalize(const float* x, int count, const float* weight, float epsilon, T*
 }
 
 void norm(const NormArgs& args, Workspace /*workspace*/, Threads& threads) {
-  threads.run_ranges(args.rows, args.cols, [&](size_t first, size_t end) {
+  threads.run_ranges(args.num_tokens, args.width, [&](size_t first, size_t end) {
     for (size_t row = first; row < end; ++row) {
       const size_t source = args.gather != nullptr ? args.gather[row] : row;
-      normalize(args.residual + source * args.stride, args.cols, args.weight, args.epsilon,
+      normalize(args.residual + source * args.stride, args.width, args.weight, args.epsilon,
                 args.out + row * args.stride);
     }
   });
 }
 
-void swiglu_row(const Bf16* gate, const Bf16* up, int cols, Bf16* out) {
-  for (int i = 0; i < cols; i += kLanes) {
-    const int left = cols - i;
+void swiglu_row(const Bf16* gate, const Bf16* up, int width, Bf16* out) {
+  for (int i = 0; i < width; i += kLanes) {
+    const int left = width - i;
     store_up_to(hn::Mul(silu(load_up_to(gate + i, left)), load_up_to(up + i, left)), out + i, left);
   }
 }
 
 void swiglu(const SwigluArgs& args, Workspace /*workspace*/, Threads& threads) {
-  threads.run_ranges(args.rows, 2 * args.cols, [&](size_t first, size_t end) {
+  threads.run_ranges(args.num_tokens, 2 * args.width, [&](size_t first, size_t end) {
     for (size_t at = first * args.stride; at < end * args.stride; at += args.stride) {
-      swiglu_row(args.gate + at, args.up + at, args.cols, args.out + at);
+      swiglu_row(args.gate + at, args.up + at, args.width, args.out + at);
     }
   });
 }
 
 void rearrange_row(const RearrangeArgs& args, size_t row) {
   const Bf16* x = args.x + row * args.stride;
-  for (int k = 0; k < args.cols; k += kLanes) {
-    const int left = args.cols - k;
+  for (int k = 0; k < args.width; k += kLanes) {
+    const int left = args.width - k;
     Bf16 gathered[kLanes] = {};
     for (int i = 0; i < std::min(left, kLanes); ++i) gathered[i] = x[args.sources[k + i]];
     store_up_to(hn::Mul(load(gathered), load_up_to(args.factors + k, left)),
@@ -61,7 +61,7 @@ void rearrange_row(const RearrangeArgs& args, size_t row) {
 }
 
 void rearrange(const RearrangeArgs& args, Workspace /*workspace*/, Threads& threads) {
-  threads.run_ranges(args.rows, 2 * args.cols, [&](int first, int end) {
+  threads.run_ranges(args.num_tokens, 2 * args.width, [&](int first, int end) {
     for (int row = first; row < end; ++row) rearrange_row(args, row);
   });
 }
@@ -70,10 +70,10 @@ void combine_row(const CombineArgs& args, size_t row) {
   const size_t slots = args.shape.slots();
   float* residual = args.residual + row * args.stride;
   for (size_t slot = row * slots; slot < (row + 1) * slots; ++slot) {
-    const Floats share = splat(args.shares[slot]);
-    const Bf16* output = args.outputs + size_t{1} * args.places[slot] * args.stride;
-    for (int i = 0; i < args.cols; i += kLanes) {
-      const int left = args.cols - i;
+    const Floats share = splat(args.topk_weights[slot]);
+    const Bf16* output = args.outputs + size_t{1} * args.inverse_permutation[slot] * args.stride;
+    for (int i = 0; i < args.width; i += kLanes) {
+      const int left = args.width - i;
       store_up_to(hn::MulAdd(load_up_to(output + i, left), share, load_up_to(residual + i, left)),
                   residual + i, left);
     }
@@ -81,7 +81,7 @@ void combine_row(const CombineArgs& args, size_t row) {
 }
 
 void combine(const CombineArgs& args, Workspace /*workspace*/, Threads& threads) {
-  threads.run_ranges(args.rows, args.shape.slots() * args.cols / 2, [&](int first, int end) {
+  threads.run_ranges(args.num_tokens, args.shape.slots() * args.width / 2, [&](int first, int end) {
     for (int row = first; row < end; ++row) combine_row(args, row);
   });
 }
@@ -111,7 +111,7 @@ void narrow(const float* x, int count, Bf16* out) {
 }
 
 void write_cache(const AttentionShape& shape, const float* x, float scale, void* cache, size_t at) {
-  if (shape.kv_type == KvType::bf16)
+  if (shape.kv_format.element == Element::bf16)
     return narrow(x, shape.head_dim, static_cast<Bf16*>(cache) + at);
   for (int i = 0; i < shape.head_dim; ++i) {
     static_cast<uint8_t*>(cache)[at + i] = to_e4m3(x[i] / scale);
@@ -123,8 +123,8 @@ void rope_row(const RopeCacheArgs& args, size_t row) {
   Rotation rotation;
   for (int j = 0; j < shape.rotary_dim / 2; ++j) {
     const float angle = static_cast<float>(args.positions[row]) * args.frequencies[j];
-    rotation.cos[j] = std::cos(angle);
-    rotation.sin[j] = std::sin(angle);
+    rotation.cos[j] = args.magnitude * std::cos(angle);
+    rotation.sin[j] = args.magnitude * std::sin(angle);
   }
 
   HWY_ALIGN float x[kMaxHeadDim];
@@ -135,7 +135,7 @@ void rope_row(const RopeCacheArgs& args, size_t row) {
   }
   const size_t slot = args.slot_mapping[row];
   for (int head = 0; head < shape.kv_heads; ++head) {
-    const size_t at = slot / kKvBlockTokens * shape.page_elements() +
+    const size_t at = slot / kKvBlockTokens * shape.block_elements() +
                       (head * kKvBlockTokens + slot % kKvBlockTokens) * shape.head_dim;
     rotate_head(args, rotation, qkv + shape.key_column() + head * shape.head_dim, args.key_norm, x);
     write_cache(shape, x, args.cache.key_scale, args.cache.keys, at);
@@ -145,7 +145,7 @@ void rope_row(const RopeCacheArgs& args, size_t row) {
 }
 
 void rope_cache(const RopeCacheArgs& args, Workspace /*workspace*/, Threads& threads) {
-  threads.run_ranges(args.rows, 2 * args.shape.width(), [&](int first, int end) {
+  threads.run_ranges(args.num_tokens, 2 * args.shape.width(), [&](int first, int end) {
     for (int row = first; row < end; ++row) rope_row(args, row);
   });
 }

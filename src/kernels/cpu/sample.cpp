@@ -194,7 +194,7 @@ SampleResult sample_row(const SampleArgs& args, size_t row) {
 }
 
 void sample(const SampleArgs& args, Workspace /*workspace*/, Threads& threads) {
-  threads.run(args.rows, [&](int row) { args.results[row] = sample_row(args, row); });
+  threads.run(args.num_tokens, [&](int row) { args.results[row] = sample_row(args, row); });
 }
 
 }  // namespace

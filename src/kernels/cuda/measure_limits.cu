@@ -15,10 +15,16 @@ DeviceLimits measure_limits(Backend& backend, const Stream& queue, Cublas& cubla
   std::byte* base = memory.get();
   const auto product_flops = [&](bool fp8) {
     return 2.0 * kSide * kSide * kSide / seconds_for(backend, 8, [&] {
-             cublas.multiply({fp8 ? Element::e4m3 : Element::bf16, LinearOutput::bf16, kSide, kSide,
-                              kSide, kSide},
-                             kSide, 1.0F, base, base + kMatrixBytes, base + 2 * kMatrixBytes,
-                             {base + 3 * kMatrixBytes, CublasScratch::kLibraryBytes});
+             cublas.gemm({.element = fp8 ? Element::e4m3 : Element::bf16,
+                          .size_m = kSide,
+                          .size_n = kSide,
+                          .size_k = kSide,
+                          .x = {base + kMatrixBytes, kSide},
+                          .weight = {base, kSide},
+                          .alpha = 1,
+                          .out = base + 2 * kMatrixBytes,
+                          .out_stride = kSide},
+                         {base + 3 * kMatrixBytes, CublasScratch::kLibraryBytes});
            });
   };
 

@@ -74,20 +74,16 @@ CudaBackend::CudaBackend(int index)
   queue_.counters = reinterpret_cast<uint32_t*>(counters_.get());
 
   const auto has = [this](Feature feature) { return (device_.features & feature) != 0; };
-  const auto through_cublas = [this](std::string_view name, bool fp8) -> NamedLauncher {
-    return {name, [this, fp8](const OpArgs& args, Workspace workspace) {
-              cublas_.linear(std::get<LinearArgs>(args), workspace, fp8);
-            }};
+  const auto add_cublaslt = [this](CublasOperands operands) {
+    add({cublaslt_launcher(queue_, operands, std::bind_front(&Cublas::gemm, &cublas_))});
   };
   add(portable_launchers(queue_));
   add(tile_launchers(queue_));
   add(sm80_launchers(queue_));
-  add({through_cublas("linear_cublaslt_bf16", false)});
-  if (has(kFp8Units)) {
-    add({through_cublas("linear_cublaslt_fp8", true),
-         library_launcher(queue_, false, cublas_.product())});
-  }
-  if (has(kFp4Units)) add({library_launcher(queue_, true, cublas_.product())});
+  add_cublaslt(CublasOperands::bf16);
+  if (has(kFp8Units)) add_cublaslt(CublasOperands::fp8);
+  if (has(kFp8Units)) add_cublaslt(CublasOperands::requantized);
+  if (has(kFp4Units)) add_cublaslt(CublasOperands::fp4);
 #ifdef NYBBLE_HAS_SM90
   if (has(kWgmma)) add(sm90_launchers(queue_));
 #endif

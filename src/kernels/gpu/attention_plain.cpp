@@ -6,7 +6,7 @@ namespace nybble::gpu {
 namespace {
 
 // A wave per query and head. Each lane scores a token of its own, then owns elements of the output.
-template <KvType kType>
+template <Element kType>
 struct PlainAttentionKernel {
   static constexpr int kThreads = kWaveLanes;
   struct Shared {
@@ -24,7 +24,7 @@ struct PlainAttentionKernel {
     const int head = block_y();
     const int kv_head = head / (shape.query_heads / shape.kv_heads);
     const auto [sequence, index] = find_tile(args.batch, block_x(), 1);
-    const int row = sequence.first_row + index;
+    const int row = sequence.first_token + index;
     const int visible = sequence.context_len + index + 1;
 
     for (int i = lane; i < shape.head_dim; i += kThreads) {
@@ -35,9 +35,9 @@ struct PlainAttentionKernel {
     float best = -INFINITY;
     float total = 0;
     float sums[8] = {};
-    for (int start = 0; start < visible; start += kThreads) {
+    for (int start = shape.window_start(visible - 1); start < visible; start += kThreads) {
       const int token = lesser(start + lane, visible - 1);
-      const int page = args.batch.pages[sequence.table_offset + token / kKvBlockTokens];
+      const int page = args.batch.block_tables[sequence.table_offset + token / kKvBlockTokens];
       const size_t offset = cache_offset(shape, page, kv_head, token % kKvBlockTokens);
       float score = 0;
       for (int first = 0; first < shape.head_dim; first += 8) {
@@ -79,11 +79,11 @@ struct PlainAttentionKernel {
 }  // namespace
 
 void attention_plain(const Stream& queue, const AttentionArgs& args, Workspace /*workspace*/) {
-  const Grid grid{args.batch.rows, args.shape.query_heads};
-  if (args.shape.kv_type == KvType::e4m3) {
-    launch(queue, grid, PlainAttentionKernel<KvType::e4m3>{args});
+  const Grid grid{args.batch.num_tokens, args.shape.query_heads};
+  if (args.shape.kv_format.element == Element::e4m3) {
+    launch(queue, grid, PlainAttentionKernel<Element::e4m3>{args});
   } else {
-    launch(queue, grid, PlainAttentionKernel<KvType::bf16>{args});
+    launch(queue, grid, PlainAttentionKernel<Element::bf16>{args});
   }
 }
 

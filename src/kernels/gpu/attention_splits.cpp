@@ -38,7 +38,7 @@ struct MergeKernel {
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const SequenceSpan sequence = args.batch.sequences[block_y()];
-    const int used = splits.used(sequence.context_len + 1);
+    const int used = splits.range(args.shape, sequence).used();
     const int dim = args.shape.head_dim;
     const int head = block_x() % args.shape.query_heads;
     const int group = thread_index() / kElements;
@@ -46,7 +46,7 @@ struct MergeKernel {
     const int held = lesser(element, dim - 1);
     pdl_wait();
 
-    const float gate = output_gate(args, sequence.first_row, head, held);
+    const float gate = output_gate(args, sequence.first_token, head, held);
     Softmax parts[kEach];
     NYBBLE_UNROLL
     for (int i = 0; i < kEach; ++i) {
@@ -65,7 +65,7 @@ struct MergeKernel {
       whole = merge(groups, kGroups);
     }
     if (group != 0 || element >= dim) return;
-    write_attention(args, sequence.first_row, head, element, whole.sum / whole.total, gate);
+    write_attention(args, sequence.first_token, head, element, whole.sum / whole.total, gate);
   }
 };
 

@@ -13,11 +13,19 @@ struct Splits {
   int count;  // in the grid, per sequence
   float* partials;
 
-  NYBBLE_DEVICE int pages_each(int context) const {
-    return ceil_div(ceil_div(context, kKvBlockTokens), count);
-  }
-  NYBBLE_DEVICE int used(int context) const {
-    return ceil_div(context, pages_each(context) * kKvBlockTokens);
+  // The positions that a sequence's query attends over, in splits of whole KV blocks.
+  struct Range {
+    int begin;
+    int end;
+    int tokens_each;
+
+    NYBBLE_DEVICE int used() const { return ceil_div(end - begin, tokens_each); }
+  };
+
+  NYBBLE_DEVICE Range range(const AttentionShape& shape, const SequenceSpan& sequence) const {
+    const int begin = window_block_start(shape, sequence.context_len);
+    const int end = sequence.context_len + 1;
+    return {begin, end, ceil_div(ceil_div(end - begin, kKvBlockTokens), count) * kKvBlockTokens};
   }
   NYBBLE_DEVICE float* partial(const AttentionShape& shape, int sequence, int head,
                                int split) const {

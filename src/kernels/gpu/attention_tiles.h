@@ -15,17 +15,21 @@ struct Work {
   int group;  // heads per KV head
   int first_query;
 
-  NYBBLE_DEVICE int queries() const { return sequence.rows * group; }
+  NYBBLE_DEVICE int queries() const { return sequence.query_len * group; }
   // Queries past the sequence's end repeat its last token.
-  NYBBLE_DEVICE int token(int query) const { return lesser(query / group, sequence.rows - 1); }
+  NYBBLE_DEVICE int token(int query) const { return lesser(query / group, sequence.query_len - 1); }
   NYBBLE_DEVICE int head(int query) const { return kv_head * group + query % group; }
   NYBBLE_DEVICE int position(int query) const { return sequence.context_len + token(query); }
   NYBBLE_DEVICE int context() const { return position(first_query + kBlockQueries - 1) + 1; }
+  // Where the first KV block that any of these queries sees begins.
+  NYBBLE_DEVICE int begin(const AttentionShape& shape) const {
+    return window_block_start(shape, position(first_query));
+  }
 };
 
 // At most; a block past the last one has a negative first_query.
 inline int count_tiles(const AttentionArgs& args) {
-  const int queries = args.batch.rows * (args.shape.query_heads / args.shape.kv_heads);
+  const int queries = args.batch.num_tokens * (args.shape.query_heads / args.shape.kv_heads);
   return (queries - args.batch.count) / kBlockQueries + args.batch.count;
 }
 

@@ -134,7 +134,7 @@ struct SequenceTile {
 NYBBLE_DEVICE SequenceTile find_tile(const Batch& batch, int tile, int tile_items,
                                      int items_per_row = 1) {
   for (int i = 0; i < batch.count; ++i) {
-    const int tiles = ceil_div(batch.sequences[i].rows * items_per_row, tile_items);
+    const int tiles = ceil_div(batch.sequences[i].query_len * items_per_row, tile_items);
     if (tile < tiles) return {batch.sequences[i], tile};
     tile -= tiles;
   }

@@ -30,7 +30,7 @@ struct ChunkNumbers {
   NYBBLE_ANYWHERE int first(int sequence) const {
     return sequences.start(sequence) / size + sequence;
   }
-  int count() const { return ceil_div(sequences.rows, size) + sequences.count - 1; }
+  int count() const { return ceil_div(sequences.num_tokens, size) + sequences.count - 1; }
 
   NYBBLE_DEVICE int sequence_of(int number) const {
     int low = 0;

@@ -1,7 +1,7 @@
 // The small operations around a drafter.
 #include "kernels/gpu/common.h"
 #include "kernels/gpu/kernels.h"
-#include "ops/draft_steps.h"
+#include "ops/speculation/draft_steps.h"
 
 namespace nybble::gpu {
 namespace {
@@ -44,7 +44,7 @@ struct DraftInputKernel {
   DraftInputArgs args;
 
   NYBBLE_DEVICE float inverse_rms(float squares) const {
-    return inverse_sqrt(squares / static_cast<float>(args.cols) + args.epsilon);
+    return inverse_sqrt(squares / static_cast<float>(args.width) + args.epsilon);
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
@@ -56,7 +56,7 @@ struct DraftInputKernel {
 
     Floats2 squares{};
     NYBBLE_UNROLL_BY(4)
-    for (int col = thread_index(); col < args.cols; col += kThreads) {
+    for (int col = thread_index(); col < args.width; col += kThreads) {
       const float weighted = x[col] * weight[col];
       squares[0] += x[col] * x[col];
       squares[1] += weighted * weighted;
@@ -70,9 +70,9 @@ struct DraftInputKernel {
     float scale = inverse_rms(squares[0]);
     if (twice) scale *= inverse_rms(squares[1] * scale * scale);
 
-    Bf16* out = row_of(args.out, block_x(), args.out_stride) + block_y() * args.cols;
+    Bf16* out = row_of(args.out, block_x(), args.out_stride) + block_y() * args.width;
     NYBBLE_UNROLL_BY(4)
-    for (int col = thread_index(); col < args.cols; col += kThreads) {
+    for (int col = thread_index(); col < args.width; col += kThreads) {
       out[col] =
           round_bf16(x[col] * weight[col] * scale * (twice ? args.hidden_weight[col] : 1.0F));
     }
@@ -90,7 +90,7 @@ void advance_drafts(const Stream& queue, const AdvanceArgs& args, Workspace /*wo
 }
 
 void draft_input(const Stream& queue, const DraftInputArgs& args, Workspace /*workspace*/) {
-  launch(queue, {args.rows, 2}, DraftInputKernel{args});
+  launch(queue, {args.num_tokens, 2}, DraftInputKernel{args});
 }
 
 }  // namespace nybble::gpu

@@ -56,7 +56,7 @@ NYBBLE_DEVICE int conv_channel(const DeltaShape& shape, int head) {
 // Null before the sequence's start.
 NYBBLE_DEVICE const Bf16* conv_input(const GatedDeltaArgs& args, const SequenceSpan& sequence,
                                      int index) {
-  if (index >= 0) return row_of(args.qkvz, sequence.first_row + index, args.stride);
+  if (index >= 0) return row_of(args.qkvz, sequence.first_token + index, args.stride);
   return sequence.context_len + index >= 0 ? ring_row(args, sequence, sequence.context_len + index)
                                            : nullptr;
 }

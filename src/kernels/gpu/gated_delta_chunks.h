@@ -47,16 +47,17 @@ struct Segment {
     int offset;  // from a chunk of the sequence to its index in the segment
 
     NYBBLE_DEVICE int valid(int chunk) const {
-      return lesser(kChunk, sequence.rows - chunk * kChunk);
+      return lesser(kChunk, sequence.query_len - chunk * kChunk);
     }
   };
 
   NYBBLE_DEVICE Run find_run() const {
     int offset = -first;
-    for (int i = 0; i < block_y(); ++i) offset += ceil_div(args.batch.sequences[i].rows, kChunk);
+    for (int i = 0; i < block_y(); ++i)
+      offset += ceil_div(args.batch.sequences[i].query_len, kChunk);
     const SequenceSpan sequence = args.batch.sequences[block_y()];
-    return {sequence, greater(0, -offset), lesser(ceil_div(sequence.rows, kChunk), count - offset),
-            offset};
+    return {sequence, greater(0, -offset),
+            lesser(ceil_div(sequence.query_len, kChunk), count - offset), offset};
   }
 };
 
@@ -64,7 +65,7 @@ struct Segment {
 template <class SolveAndScan>
 void run_segments(const Stream& queue, const GatedDeltaArgs& args, Workspace workspace,
                   const SolveAndScan& solve_and_scan) {
-  const DeltaScratch scratch(args.shape, args.batch.rows, args.batch.count);
+  const DeltaScratch scratch(args.shape, args.batch.num_tokens, args.batch.count);
   Bf16* convolved = workspace_at<Bf16>(workspace.data, scratch.convolved);
   const int each = ceil_div(scratch.chunks, ceil_div(scratch.chunks, DeltaScratch::kSegmentChunks));
   for (int first = 0; first < scratch.chunks; first += each) {

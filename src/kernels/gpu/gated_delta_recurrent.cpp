@@ -69,9 +69,9 @@ struct RecurrentKernel {
     if constexpr (kOneRow) prefetch_later_state();
     pdl_wait();
 
-    const int rows = kOneRow ? 1 : sequence.rows;
-    for (int index = 0; index < rows; ++index) {
-      const int row = sequence.first_row + index;
+    const int num_tokens = kOneRow ? 1 : sequence.query_len;
+    for (int index = 0; index < num_tokens; ++index) {
+      const int row = sequence.first_token + index;
       const Bf16* input = row_of(args.qkvz, row, args.stride);
       const int out_column = head * kDeltaHeadDim + lane * 4;
       const auto z = load<Words2>(input + args.shape.channels() + out_column);
@@ -146,7 +146,7 @@ struct RecurrentKernel {
         store(row_of(args.out, row, args.out_stride) + out_column,
               gate_quad(out, scale, norm_weight, z));
       }
-      if (index + 1 < rows) block_sync();
+      if (index + 1 < num_tokens) block_sync();
     }
 
     NYBBLE_UNROLL
@@ -159,7 +159,7 @@ struct RecurrentKernel {
 void gated_delta_recurrent(const Stream& queue, const GatedDeltaArgs& args,
                            Workspace /*workspace*/) {
   const Grid heads{args.shape.value_heads, args.batch.count};
-  if (args.batch.longest == 1)
+  if (args.batch.max_query_len == 1)
     return launch(queue, heads, RecurrentKernel<true>{args, queue.num_sms});
   launch(queue, heads, RecurrentKernel<false>{args, 0});
   update_conv_rings(queue, args);

@@ -28,7 +28,7 @@ struct ConvolveKernel {
     Words4 inputs[kRun + kConvWidth - 1] = {};
     NYBBLE_UNROLL
     for (int i = 0; i < kRun + kConvWidth - 1; ++i) {
-      const int index = lesser(first + i - (kConvWidth - 1), sequence.rows - 1);
+      const int index = lesser(first + i - (kConvWidth - 1), sequence.query_len - 1);
       const Bf16* input = conv_input(args, sequence, index);
       if (input != nullptr) inputs[i] = load<Words4>(input + channel);
     }
@@ -53,7 +53,7 @@ struct ConvolveKernel {
                             (block_x() < args.shape.key_heads ? kQueryScale : 1.0F);
         for (float& value : values) value *= scale;
       }
-      if (first + token < sequence.rows) {
+      if (first + token < sequence.query_len) {
         const int row = (block_y() - chunk) * kDeltaChunk + first + token;
         store(row_of(out, row, args.shape.channels()) + channel, pack_bf16x8(values));
       }
@@ -70,7 +70,7 @@ struct RingKernel {
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     pdl_wait();
     const SequenceSpan sequence = args.batch.sequences[block_y()];
-    const int index = sequence.rows - 1 - block_x();
+    const int index = sequence.query_len - 1 - block_x();
     if (index < 0) return;
     const Bf16* input = conv_input(args, sequence, index);
     Bf16* ring = ring_row(args, sequence, sequence.context_len + index);
@@ -90,7 +90,7 @@ struct GateKernel {
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     pdl_wait();
-    const int row = args.batch.first_row + block_x();
+    const int row = args.batch.first_token + block_x();
     const int head = block_y() * kHeads + thread_index() / kHeadThreads;
     const int first = thread_index() % kHeadThreads * 8;
     const bool active = head < args.shape.value_heads;
@@ -127,7 +127,7 @@ void update_conv_rings(const Stream& queue, const GatedDeltaArgs& args) {
 }
 
 void gate_outputs(const Stream& queue, const GatedDeltaArgs& args) {
-  launch(queue, {args.batch.rows, ceil_div(args.shape.value_heads, GateKernel::kHeads)},
+  launch(queue, {args.batch.num_tokens, ceil_div(args.shape.value_heads, GateKernel::kHeads)},
          GateKernel{args});
 }
 

@@ -120,9 +120,9 @@ struct VerifyKernel {
     uint32_t* rows = pair.inputs + kConvWidth - 1;
     NYBBLE_UNROLL
     for (int t = 0; t < kRows; ++t) {
-      if (t >= sequence.rows) break;
+      if (t >= sequence.query_len) break;
       rows[t] =
-          load<uint32_t>(row_of(layer.qkvz, sequence.first_row + t, layer.stride) + pair.first);
+          load<uint32_t>(row_of(layer.qkvz, sequence.first_token + t, layer.stride) + pair.first);
     }
     NYBBLE_UNROLL
     for (int age = 1; age < kConvWidth; ++age) {
@@ -132,7 +132,7 @@ struct VerifyKernel {
     }
     NYBBLE_UNROLL
     for (int t = 0; t < kRows; ++t) {
-      if (t >= sequence.rows) break;
+      if (t >= sequence.query_len) break;
       Floats2 sums{};
       NYBBLE_UNROLL
       for (int i = 0; i < kConvWidth; ++i) {
@@ -152,7 +152,7 @@ struct VerifyKernel {
     const int quad = thread_index() / kKeyLanes;
     const int first_delta = DeltaLogRow{args.layer.shape}.delta(block_x()) + quad * 4;
     NYBBLE_UNROLL_BY(1)
-    for (int t = 0; t < sequence.rows; ++t) {
+    for (int t = 0; t < sequence.query_len; ++t) {
       const auto& [q, k, v] = shared.qkv[t];
       const float decay = shared.gates[t][0];
       const float k_scale = inverse_length(shared.squares[t][1]);
@@ -176,7 +176,7 @@ struct VerifyKernel {
   // The gated norm of this group's row, and the rest of its log.
   NYBBLE_DEVICE void finish(const Shared& shared, const VerifiedSpan& sequence, const Words2& z,
                             const Floats4& norm_weight) const {
-    const int t = lesser(thread_index() / 32, sequence.rows - 1);
+    const int t = lesser(thread_index() / 32, sequence.query_len - 1);
     const int lane = thread_index() % 32;
     const float q_scale = inverse_length(shared.squares[t][0]) * kQueryScale;
     const float k_scale = inverse_length(shared.squares[t][1]);
@@ -190,8 +190,8 @@ struct VerifyKernel {
       squares += out[j] * out[j];
     }
     const float scale = inverse_sqrt(lane_sum<32>(squares) / kDeltaHeadDim + args.layer.epsilon);
-    if (thread_index() / 32 >= sequence.rows) return;
-    store(row_of(args.layer.out, sequence.first_row + t, args.layer.out_stride) +
+    if (thread_index() / 32 >= sequence.query_len) return;
+    store(row_of(args.layer.out, sequence.first_token + t, args.layer.out_stride) +
               block_x() * kDeltaHeadDim + lane * 4,
           gate_quad(out, scale, norm_weight, z));
     const DeltaLogRow columns{args.layer.shape};
@@ -203,7 +203,7 @@ struct VerifyKernel {
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const GatedDeltaArgs& layer = args.layer;
     const VerifiedSpan sequence = args.sequences[block_y()];
-    if (sequence.rows + sequence.kept == 0) return pdl_wait();
+    if (sequence.query_len + sequence.kept == 0) return pdl_wait();
 
     // All that does not depend on this step happens while the projections finish.
     float* stored = head_state(layer, sequence.state_index, block_x());
@@ -221,21 +221,21 @@ struct VerifyKernel {
     pdl_wait();
 
     Words2 z{};
-    if (const int t = thread_index() / 32; t < sequence.rows) {
-      z = load<Words2>(row_of(layer.qkvz, sequence.first_row + t, layer.stride) +
+    if (const int t = thread_index() / 32; t < sequence.query_len) {
+      z = load<Words2>(row_of(layer.qkvz, sequence.first_token + t, layer.stride) +
                        layer.shape.channels() + block_x() * kDeltaHeadDim + column);
     }
     if (convolves) {
       convolve(shared, sequence, pair);
-    } else if (const int t = thread_index() - kConvThreads; t < sequence.rows) {
-      const DeltaGates gates = delta_gates(layer, sequence.first_row + t, block_x());
+    } else if (const int t = thread_index() - kConvThreads; t < sequence.query_len) {
+      const DeltaGates gates = delta_gates(layer, sequence.first_token + t, block_x());
       shared.gates[t] = {{expf(gates.log_decay), gates.beta}};
     }
     if (sequence.kept > 0) {
       NYBBLE_UNROLL
       for (int i = 0; i < kKeys; ++i) store(stored + state_offset(i), state[i]);
     }
-    if (sequence.rows == 0) return;
+    if (sequence.query_len == 0) return;
     block_sync();
     recur(shared, sequence, state);
     block_sync();

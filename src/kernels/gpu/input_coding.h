@@ -18,11 +18,11 @@ struct BlockRow {
 
   NYBBLE_DEVICE static uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
 
-  // The biased exponent of the largest element. `cols` is a multiple of 8.
-  NYBBLE_DEVICE int largest_exponent(const Bf16* row, int cols) {
+  // The biased exponent of the largest element. `size_k` is a multiple of 8.
+  NYBBLE_DEVICE int largest_exponent(const Bf16* row, int size_k) {
     uint32_t largest = 0;
     NYBBLE_UNROLL_BY(4)
-    for (int col = thread_index() * 8; col < cols; col += kThreads * 8) {
+    for (int col = thread_index() * 8; col < size_k; col += kThreads * 8) {
       const auto pairs = load<Words4>(row + col);
       NYBBLE_UNROLL
       for (int i = 0; i < 4; ++i) largest = larger(largest, larger(pairs[i] << 1, pairs[i] << 17));
@@ -39,14 +39,14 @@ struct BlockRow {
     const float* x = norm_input(norm, row);
     float squares = 0;
     NYBBLE_UNROLL_BY(4)
-    for (int col = thread_index() * 4; col < norm.cols; col += kThreads * 4) {
+    for (int col = thread_index() * 4; col < norm.width; col += kThreads * 4) {
       for (const float value : load<Floats4>(x + col).items) squares += value * value;
     }
     row_squares.add(squares);
     block_sync();
     const float scale = row_squares.scale(norm);
     NYBBLE_UNROLL_BY(4)
-    for (int col = thread_index() * 4; col < norm.cols; col += kThreads * 4) {
+    for (int col = thread_index() * 4; col < norm.width; col += kThreads * 4) {
       store(row_of(norm.out, row, norm.stride) + col,
             normed_quad(load<Floats4>(x + col), scale, load<Floats4>(norm.weight + col)));
     }
@@ -87,7 +87,7 @@ NYBBLE_DEVICE Nvfp4Group take_nvfp4_term(float (&values)[kNvfp4Group]) {
 }
 
 // Tokens are coded into slots, of which each run starts a new group of 16.
-NYBBLE_DEVICE int first_slot(const TokenRuns& tokens, const ExpertRun& run, int index) {
+NYBBLE_DEVICE int first_slot(const TokenRuns& tokens, const ExpertTile& run, int index) {
   return tokens.runs == nullptr ? run.first : (run.first / 16 + index) * 16;
 }
 
@@ -109,8 +109,8 @@ struct InputKernel {
 
   NYBBLE_DEVICE void find_run(Shared& shared, int row) const {
     for (int index = thread_index(); index < tokens.count; index += kThreads) {
-      const ExpertRun run = tokens.runs[index];
-      if (run.first <= row && row < run.first + run.rows) shared.run = index;
+      const ExpertTile run = tokens.runs[index];
+      if (run.first <= row && row < run.first + run.num_tokens) shared.run = index;
     }
     block_sync();
   }
@@ -121,7 +121,7 @@ struct InputKernel {
     int slot = row;
     if (tokens.runs != nullptr) {
       find_run(shared, row);
-      const ExpertRun run = tokens.runs[shared.run];
+      const ExpertTile run = tokens.runs[shared.run];
       slot = first_slot(tokens, run, shared.run) + row - run.first;
     }
     if (norm.residual != nullptr) shared.normalize(norm, row);
@@ -130,7 +130,7 @@ struct InputKernel {
     float scale = input_scale;
     bool finite = true;
     if (scale == 0) {
-      const int exponent = shared.largest_exponent(x, tokens.cols);
+      const int exponent = shared.largest_exponent(x, tokens.size_k);
       scale = bits_float(greater(exponent - top_exponent, 1) << 23);
       finite = exponent != 0xFF;
     }
@@ -142,8 +142,8 @@ struct InputKernel {
     const int end = kWholeWarps ? round_up(depth, 32 * kStepCols) : depth;
     NYBBLE_UNROLL_BY(2)
     for (int col = thread_index() * kStepCols; col < end; col += kThreads * kStepCols) {
-      const Words4 halves[2] = {col < tokens.cols ? load<Words4>(x + col) : Words4{},
-                                col < tokens.cols ? load<Words4>(x + col + 8) : Words4{}};
+      const Words4 halves[2] = {col < tokens.size_k ? load<Words4>(x + col) : Words4{},
+                                col < tokens.size_k ? load<Words4>(x + col + 8) : Words4{}};
       float values[kStepCols];
       NYBBLE_UNROLL
       for (int i = 0; i < kStepCols; ++i) values[i] = bf16_at(halves[i / 8], i % 8) * factor;

@@ -53,11 +53,6 @@ inline std::vector<NamedLauncher> portable_launchers(const Stream& queue) {
           bind("sample", queue, sample)};
 }
 
-// Steps of other launchers.
-
-// swiglu, where `up` has a stride of its own.
-void swiglu_strided(const Stream& queue, const SwigluArgs& args, int up_stride);
-
 // out = E4M3(x / input_scale), row-major, after args.norm if there is one. The weight's width is a
 // multiple of 16.
 void quantize_input(const Stream& queue, const LinearArgs& args, uint8_t* out);

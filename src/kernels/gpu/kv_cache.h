@@ -16,17 +16,26 @@ NYBBLE_DEVICE size_t cache_offset(const AttentionShape& shape, int page, int kv_
 
 // The cache's scales, which a BF16 cache does not have.
 NYBBLE_DEVICE float key_scale(const AttentionShape& shape, const KvCache& cache) {
-  return shape.kv_type == KvType::e4m3 ? cache.key_scale : 1.0F;
+  return shape.kv_format.is_scaled() ? cache.key_scale : 1.0F;
 }
 
 NYBBLE_DEVICE float value_scale(const AttentionShape& shape, const KvCache& cache) {
-  return shape.kv_type == KvType::e4m3 ? cache.value_scale : 1.0F;
+  return shape.kv_format.is_scaled() ? cache.value_scale : 1.0F;
 }
 
 // Turns a query's product with a cached key into a base-2 logit.
 NYBBLE_DEVICE float score_scale(const AttentionArgs& args) {
   return kLog2E * key_scale(args.shape, args.cache) *
-         inverse_sqrt(static_cast<float>(args.shape.head_dim));
+         (args.scale != 0 ? args.scale : inverse_sqrt(static_cast<float>(args.shape.head_dim)));
+}
+
+// Where a running maximum of scores starts. It is finite, because a window may hide all the first
+// tokens that a query meets, and their weights must then be 0 and not NaN.
+inline constexpr float kNoScore = -0x1p100F;
+
+// The first position of the first KV block that a query at `position` sees.
+NYBBLE_DEVICE int window_block_start(const AttentionShape& shape, int position) {
+  return shape.window_start(position) / kKvBlockTokens * kKvBlockTokens;
 }
 
 NYBBLE_DEVICE const Bf16* query_of(const AttentionArgs& args, int row, int head) {
@@ -53,9 +62,9 @@ NYBBLE_DEVICE void write_attention(const AttentionArgs& args, int row, int head,
 }
 
 // Eight consecutive cached elements.
-template <KvType kType>
+template <Element kType>
 struct CachedOctet {
-  static constexpr bool kFp8 = kType == KvType::e4m3;
+  static constexpr bool kFp8 = kType == Element::e4m3;
   static constexpr int kElementBytes = kFp8 ? 1 : 2;
   std::conditional_t<kFp8, Words2, Words4> bits;
 
@@ -75,15 +84,15 @@ struct CachedOctet {
 };
 
 // Launches Kernel<head size, cache type>, for the head sizes that tensor-core kernels serve.
-template <template <int, KvType> class Kernel, class... Fields>
+template <template <int, Element> class Kernel, class... Fields>
 void launch_for_head(const Stream& queue, Grid grid, const AttentionShape& shape,
                      const Fields&... fields) {
   const auto for_size = [&](auto size) {
     constexpr int kSize = decltype(size)::value;
-    if (shape.kv_type == KvType::e4m3) {
-      launch(queue, grid, Kernel<kSize, KvType::e4m3>{fields...});
+    if (shape.kv_format.element == Element::e4m3) {
+      launch(queue, grid, Kernel<kSize, Element::e4m3>{fields...});
     } else {
-      launch(queue, grid, Kernel<kSize, KvType::bf16>{fields...});
+      launch(queue, grid, Kernel<kSize, Element::bf16>{fields...});
     }
   };
   if (shape.head_dim == 64) return for_size(std::integral_constant<int, 64>{});

@@ -1,4 +1,4 @@
-// The last step of every linear kernel: true sums become the layer's output.
+// The epilogue that all GEMM kernels share.
 #pragma once
 
 #include "kernels/gpu/common.h"
@@ -11,17 +11,19 @@ struct EpilogueWriter {
   int stride;
   int tokens;
   int outputs;
-  LinearOutput type;
-  bool gated = false;
+  Epilogue epilogue;
+  const float* bias = nullptr;
 
   static EpilogueWriter of(const LinearArgs& args) {
-    const WeightDesc& desc = args.weight->desc;
-    return {args.out, args.out_stride, args.rows, desc.outputs(), args.output, desc.gated};
+    return {args.out, args.out_stride, args.num_tokens, args.outputs(), args.epilogue, args.bias};
   }
 
-  static EpilogueWriter of(const ExpertLinearArgs& args) {
-    return of(LinearArgs{args.weight, args.x, args.x_stride, args.rows * args.shape.slots(),
-                         LinearOutput::bf16, args.out, args.out_stride});
+  // Of a row of the packed weight.
+  NYBBLE_DEVICE float bias_of(int row) const {
+    if (bias == nullptr) return 0;
+    const bool swiglu = epilogue.is_swiglu();
+    const int column = swiglu ? row / 16 * 8 + row % 8 : row;
+    return column < outputs ? bias[column + (swiglu ? row / 8 % 2 * outputs : 0)] : 0;
   }
 
   // One lane's tiles of sums. Tile n has tokens first_token + 8n and the next, for packed row
@@ -29,8 +31,9 @@ struct EpilogueWriter {
   template <int kTiles>
   NYBBLE_DEVICE void write_strip(int first_token, int row, const Floats4 (&sums)[kTiles],
                                  const float (&global_scales)[2]) const {
+    const float biases[2] = {bias_of(row), bias_of(row + 8)};
     const auto value = [&](int n, int half) {
-      return sums[n / 2][half * 2 + n % 2] * global_scales[half];
+      return sums[n / 2][half * 2 + n % 2] * global_scales[half] + biases[half];
     };
     // Calls put(address, n) for each token n of this lane.
     const auto for_column = [&](auto* matrix, int column, auto&& put) {
@@ -44,17 +47,17 @@ struct EpilogueWriter {
       }
     };
 
-    if (gated) {
+    if (epilogue.is_swiglu()) {
       return for_column(static_cast<Bf16*>(out), row / 16 * 8 + row % 8, [&](Bf16* at, int n) {
         *at = round_bf16(silu(value(n, 0)) * value(n, 1));
       });
     }
     NYBBLE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      if (type == LinearOutput::bf16) {
+      if (!epilogue.is_f32()) {
         for_column(static_cast<Bf16*>(out), row + 8 * half,
                    [&](Bf16* at, int n) { *at = round_bf16(value(n, half)); });
-      } else if (type == LinearOutput::f32) {
+      } else if (!epilogue.accumulate) {
         for_column(static_cast<float*>(out), row + 8 * half,
                    [&](float* at, int n) { *at = value(n, half); });
       } else {
@@ -70,18 +73,18 @@ struct EpilogueWriter {
                                bool aligned) const {
     Bf16* halves = row_of(static_cast<Bf16*>(out), token, stride) + column;
     float* floats = row_of(static_cast<float*>(out), token, stride) + column;
-    const bool adds = type == LinearOutput::add_f32;
+    const bool adds = epilogue.accumulate;
     if (!aligned || column + kCount > outputs) {
       NYBBLE_UNROLL
       for (int i = 0; i < kCount; ++i) {
         if (column + i >= outputs) break;
-        if (type == LinearOutput::bf16) {
+        if (!epilogue.is_f32()) {
           halves[i] = round_bf16(values[i]);
         } else {
           floats[i] = adds ? floats[i] + values[i] : values[i];
         }
       }
-    } else if (type == LinearOutput::bf16) {
+    } else if (!epilogue.is_f32()) {
       Vector<uint32_t, kCount / 2> pairs;
       NYBBLE_UNROLL
       for (int i = 0; i < kCount / 2; ++i) pairs[i] = pack_bf16x2(values[2 * i], values[2 * i + 1]);

@@ -17,15 +17,15 @@ struct SourceRow {
 SourceRow source_of(const HostWeight& weight, int packed_row) {
   const WeightDesc& desc = weight.desc;
   const int expert_rows = count_row_tiles(desc) * kTileRows;
-  const WeightPart* parts = &weight.parts[packed_row / expert_rows * desc.part_rows.size()];
+  const WeightPart* parts = &weight.parts[packed_row / expert_rows * desc.part_sizes.size()];
   packed_row %= expert_rows;
-  if (desc.gated) {
+  if (desc.interleaved) {
     const int row = packed_row / kStripRows * 8 + packed_row % 8;
-    return {row < desc.outputs() ? &parts[packed_row % kStripRows / 8] : nullptr, row};
+    return {row < desc.part_sizes[0] ? &parts[packed_row % kStripRows / 8] : nullptr, row};
   }
-  for (size_t part = 0; part < desc.part_rows.size(); ++part) {
-    if (packed_row < desc.part_rows[part]) return {&parts[part], packed_row};
-    packed_row -= desc.part_rows[part];
+  for (size_t part = 0; part < desc.part_sizes.size(); ++part) {
+    if (packed_row < desc.part_sizes[part]) return {&parts[part], packed_row};
+    packed_row -= desc.part_sizes[part];
   }
   return {nullptr, 0};
 }
@@ -63,12 +63,12 @@ std::vector<Slab> cut_slabs(const WeightDesc& desc, Layout layout, size_t stagin
   Slab slab{layout,
             0,
             kTileRows,
-            value_bytes_per_row(desc.format, desc.cols),
-            scale_bytes_per_row(desc.format, desc.cols),
-            zero_bytes_per_row(desc.format, desc.cols)};
+            value_bytes_per_row(desc.format, desc.size_k),
+            scale_bytes_per_row(desc.format, desc.size_k),
+            zero_bytes_per_row(desc.format, desc.size_k)};
   const auto most_rows = static_cast<int>(staging_bytes / slab.bytes()) * kTileRows;
   if (most_rows == 0) {
-    fail("a weight with {} columns is too wide for the GPU; use --device cpu", desc.cols);
+    fail("a weight with {} columns is too wide for the GPU; use --device cpu", desc.size_k);
   }
   std::vector<Slab> slabs;
   const int rows = desc.experts * count_row_tiles(desc) * kTileRows;

@@ -24,7 +24,7 @@ struct RowSquares {
     float squares = 0;
     NYBBLE_UNROLL
     for (const float sum : wave_sums) squares += sum;
-    return inverse_sqrt(squares / static_cast<float>(norm.cols) + norm.epsilon);
+    return inverse_sqrt(squares / static_cast<float>(norm.width) + norm.epsilon);
   }
 };
 

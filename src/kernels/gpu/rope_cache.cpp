@@ -21,7 +21,7 @@ struct RopeCacheKernel {
     const int slot = args.slot_mapping[block_x()];
     const size_t offset =
         cache_offset(args.shape, slot / kKvBlockTokens, kv_head, slot % kKvBlockTokens) + first;
-    if (args.shape.kv_type == KvType::bf16) {
+    if (args.shape.kv_format.element == Element::bf16) {
       return store(static_cast<Bf16*>(cache) + offset, pack_bf16x8(values));
     }
     const auto pair = [&](int i) { return pack_e4m3x2(values[i] / scale, values[i + 1] / scale); };
@@ -37,7 +37,7 @@ struct RopeCacheKernel {
           static_cast<float>(args.positions[block_x()]) * args.frequencies[thread_index()];
       Floats2 turn;
       sincosf(angle, &turn[1], &turn[0]);
-      shared.turns[thread_index()] = turn;
+      shared.turns[thread_index()] = {{args.magnitude * turn[0], args.magnitude * turn[1]}};
     }
 
     const int head = block_y() * kHeads + thread_index() / 32;
@@ -97,7 +97,7 @@ struct RopeCacheKernel {
 
 void rope_cache(const Stream& queue, const RopeCacheArgs& args, Workspace /*workspace*/) {
   const int heads = args.shape.query_heads + 2 * args.shape.kv_heads;
-  launch(queue, {args.rows, ceil_div(heads, RopeCacheKernel::kHeads)}, RopeCacheKernel{args});
+  launch(queue, {args.num_tokens, ceil_div(heads, RopeCacheKernel::kHeads)}, RopeCacheKernel{args});
 }
 
 }  // namespace nybble::gpu

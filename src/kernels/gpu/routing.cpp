@@ -74,7 +74,7 @@ struct RouteKernel {
     int my_expert = shape.routed;
     float my_logit = shape.shared ? logits[shape.routed] : 0;
 
-    for (int slot = 0; slot < shape.chosen; ++slot) {
+    for (int slot = 0; slot < shape.top_k; ++slot) {
       const Leader mine = leader_of<0, kHeld>(ranks);
       const uint32_t best = wave_max(mine.rank);
       const int expert = ~wave_max(mine.rank == best ? ~(mine.index * kWaveLanes + lane) : 0);
@@ -85,7 +85,7 @@ struct RouteKernel {
     }
 
     const float top = shuffle(my_logit, 0);
-    const float weight = lane < shape.chosen ? fast_exp(my_logit - top) : 0;
+    const float weight = lane < shape.top_k ? fast_exp(my_logit - top) : 0;
     float total = weight;
     if (!shape.renormalized) {
       NYBBLE_UNROLL
@@ -93,8 +93,8 @@ struct RouteKernel {
     }
     total = lane_sum(total);
     if (lane >= shape.slots()) return;
-    args.shares[row * shape.slots() + lane] =
-        lane < shape.chosen ? weight / total : sigmoid(my_logit);
+    args.topk_weights[row * shape.slots() + lane] =
+        lane < shape.top_k ? weight / total : sigmoid(my_logit);
     shared.experts[token * shape.slots() + lane] = my_expert;
     shared_add(&shared.members[my_expert], 1U << token);
   }
@@ -143,15 +143,16 @@ struct RouteKernel {
     }
     int before[2];
     int all[2];
-    scan(shared, {count, ceil_div(count, kRunRows)}, before, all);
+    scan(shared, {count, ceil_div(count, kExpertTileTokens)}, before, all);
     shared.starts[expert] = before[0] + earlier;
     if (block_x() == 0) {
-      ExpertRun* run = args.runs + before[1];
-      for (int done = 0; done < count; done += kRunRows) {
-        *run++ = {expert, before[0] + done, lesser(kRunRows, count - done)};
+      ExpertTile* run = args.expert_tiles + before[1];
+      for (int done = 0; done < count; done += kExpertTileTokens) {
+        *run++ = {expert, before[0] + done, lesser(kExpertTileTokens, count - done)};
       }
-      for (int i = all[1] + thread_index(); i < args.shape.runs(args.rows); i += kThreads) {
-        args.runs[i] = {};
+      for (int i = all[1] + thread_index(); i < args.shape.max_tiles(args.num_tokens);
+           i += kThreads) {
+        args.expert_tiles[i] = {};
       }
     }
     block_sync();
@@ -162,15 +163,15 @@ struct RouteKernel {
     const int place =
         shared.starts[chosen] + count_ones(shared.members[chosen] & ((1U << token) - 1));
     chunk_places()[thread_index()] = place;
-    args.sources[place] = block_x() * kRouteChunk + token;
+    args.sorted_token_ids[place] = block_x() * kRouteChunk + token;
   }
 
   NYBBLE_DEVICE int32_t* chunk_places() const {
-    return args.places + block_x() * kRouteChunk * args.shape.slots();
+    return args.inverse_permutation + block_x() * kRouteChunk * args.shape.slots();
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
-    const int tokens = lesser(kRouteChunk, args.rows - block_x() * kRouteChunk);
+    const int tokens = lesser(kRouteChunk, args.num_tokens - block_x() * kRouteChunk);
     const int assignments = tokens * args.shape.slots();
     const int index = thread_index();
     const int experts = args.shape.experts();
@@ -208,7 +209,7 @@ struct CombineKernel {
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     pdl_wait();
     const int col = (block_y() * kThreads + thread_index()) * 8;
-    if (col >= args.cols) return;
+    if (col >= args.width) return;
     const int slots = args.shape.slots();
     const float* residual = row_of(args.residual, block_x(), args.stride) + col;
     const Floats4 before[2] = {load<Floats4>(residual), load<Floats4>(residual + 4)};
@@ -217,17 +218,17 @@ struct CombineKernel {
       NYBBLE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         const int index = block_x() * slots + lesser(first + i, slots - 1);
-        const float share = first + i < slots ? args.shares[index] : 0;
+        const float share = first + i < slots ? args.topk_weights[index] : 0;
         const auto outputs =
-            load<Words4>(row_of(args.outputs, args.places[index], args.stride) + col);
+            load<Words4>(row_of(args.outputs, args.inverse_permutation[index], args.stride) + col);
         NYBBLE_UNROLL
         for (int j = 0; j < 8; ++j) sums[j] += share * bf16_at(outputs, j);
       }
     }
     NYBBLE_UNROLL
     for (int j = 0; j < 8; ++j) sums[j] += before[j / 4][j % 4];
-    const EpilogueWriter writer{args.residual, args.stride, args.rows, args.cols,
-                                LinearOutput::f32};
+    const EpilogueWriter writer{args.residual, args.stride, args.num_tokens, args.width,
+                                kF32Output};
     writer.write_run(block_x(), col, sums, true);
   }
 };
@@ -235,14 +236,15 @@ struct CombineKernel {
 }  // namespace
 
 void route(const Stream& queue, const RouteArgs& args, Workspace workspace) {
-  const int chunks = ceil_div(args.rows, kRouteChunk);
+  const int chunks = ceil_div(args.num_tokens, kRouteChunk);
   auto* members = static_cast<uint32_t*>(workspace.data);
   launch(queue, {chunks}, RouteKernel{args, members, chunks, true, chunks == 1});
   if (chunks > 1) launch(queue, {chunks}, RouteKernel{args, members, chunks, false, true});
 }
 
 void combine(const Stream& queue, const CombineArgs& args, Workspace /*workspace*/) {
-  launch(queue, {args.rows, ceil_div(args.cols, 8 * CombineKernel::kThreads)}, CombineKernel{args});
+  launch(queue, {args.num_tokens, ceil_div(args.width, 8 * CombineKernel::kThreads)},
+         CombineKernel{args});
 }
 
 }  // namespace nybble::gpu

@@ -18,12 +18,12 @@ struct EmbedKernel {
 
   EmbedArgs args;
   Weight table;
-  int cols;
+  int size_k;
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     pdl_wait();
     const int step = block_y() * kThreads + thread_index();
-    if (step * kStepCols >= cols) return;
+    if (step * kStepCols >= size_k) return;
     const Token token = args.tokens[block_x()];
     Words4 halves[2];
     table.template read_row<kCode>(token, step, halves);
@@ -31,7 +31,7 @@ struct EmbedKernel {
     float* out = row_of(args.residual, block_x(), args.stride) + step * kStepCols;
     NYBBLE_UNROLL
     for (int i = 0; i < kStepCols; ++i) {
-      if (step * kStepCols + i < cols) out[i] = bf16_at(halves[i / 8], i % 8) * global_scale;
+      if (step * kStepCols + i < size_k) out[i] = bf16_at(halves[i / 8], i % 8) * global_scale;
     }
   }
 };
@@ -51,22 +51,22 @@ struct PlainLinearKernel {
 
   NYBBLE_DEVICE void add_octet(const Words4& weights, const Bf16* input, int col,
                                float& sum) const {
-    if (col >= tokens.cols) return;
+    if (col >= tokens.size_k) return;
     const auto inputs = load<Words4>(input + col);
     NYBBLE_UNROLL
     for (int i = 0; i < 8; ++i) {
-      if (col + i < tokens.cols) sum += bf16_at(weights, i) * bf16_at(inputs, i);
+      if (col + i < tokens.size_k) sum += bf16_at(weights, i) * bf16_at(inputs, i);
     }
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     pdl_wait();
-    const ExpertRun run = tokens.run(block_y());
+    const ExpertTile run = tokens.run(block_y());
     const int in_strip = thread_index() / kShares;
     const int row = (weight.first_strip(run.expert) + block_x()) * kStripRows + in_strip;
-    for (int first = 0; first < run.rows; first += kTokens) {
+    for (int first = 0; first < run.num_tokens; first += kTokens) {
       float sums[kTokens] = {};
-      for (int step = thread_index() % kShares; step * kStepCols < tokens.cols; step += kShares) {
+      for (int step = thread_index() % kShares; step * kStepCols < tokens.size_k; step += kShares) {
         Words4 halves[2];
         weight.template read_row<kCode>(row, step, halves);
         NYBBLE_UNROLL
@@ -101,8 +101,8 @@ void embed_from(const Stream& queue, const EmbedArgs& args, Workspace /*workspac
   const WeightDesc& desc = args.table->desc;
   Weight::with_code(desc, [&](auto code) {
     using Kernel = EmbedKernel<Weight, decltype(code)::kValue>;
-    launch(queue, {args.rows, ceil_div(desc.cols, kStepCols * Kernel::kThreads)},
-           Kernel{args, Weight(*args.table), desc.cols});
+    launch(queue, {args.num_tokens, ceil_div(desc.size_k, kStepCols * Kernel::kThreads)},
+           Kernel{args, Weight(*args.table), desc.size_k});
   });
 }
 
@@ -112,7 +112,7 @@ void multiply_plainly(const Stream& queue, const Args& args, Workspace /*workspa
   const WeightDesc& desc = args.weight->desc;
   Weight::with_code(desc, [&](auto code) {
     using Kernel = PlainLinearKernel<Weight, decltype(code)::kValue>;
-    const TokenRuns tokens(args, kRunRows);
+    const TokenRuns tokens(args, kExpertTileTokens);
     launch(queue, {count_strips(desc), tokens.count}, Kernel{Weight(*args.weight), tokens});
   });
 }

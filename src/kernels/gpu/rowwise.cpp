@@ -16,7 +16,7 @@ struct NormKernel {
   NormArgs args;
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
-    const int held_cols = lesser(args.cols / 4, kHeld * kThreads) * 4;
+    const int held_cols = lesser(args.width / 4, kHeld * kThreads) * 4;
     const auto column = [](int i) { return (i * kThreads + thread_index()) * 4; };
     Floats4 weights[kHeld] = {};
     NYBBLE_UNROLL
@@ -34,7 +34,7 @@ struct NormKernel {
     float squares = 0;
     NYBBLE_UNROLL
     for (int i = 0; i < kHeld * 4; ++i) squares += values[i / 4][i % 4] * values[i / 4][i % 4];
-    for (int col = held_cols + thread_index(); col < args.cols; col += kThreads) {
+    for (int col = held_cols + thread_index(); col < args.width; col += kThreads) {
       squares += x[col] * x[col];
     }
 
@@ -48,7 +48,7 @@ struct NormKernel {
       if (column(i) >= held_cols) break;
       store(out + column(i), normed_quad(values[i], scale, weights[i]));
     }
-    for (int col = held_cols + thread_index(); col < args.cols; col += kThreads) {
+    for (int col = held_cols + thread_index(); col < args.width; col += kThreads) {
       out[col] = round_bf16(x[col] * scale * args.weight[col]);
     }
   }
@@ -59,13 +59,12 @@ struct SwigluKernel {
   using Shared = NoShared;
 
   SwigluArgs args;
-  int up_stride;
   int vector_cols;  // leading columns that may move eight at a time
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     pdl_wait();
     const Bf16* gate = row_of(args.gate, block_x(), args.stride);
-    const Bf16* up = row_of(args.up, block_x(), up_stride);
+    const Bf16* up = row_of(args.up, block_x(), args.stride);
     Bf16* out = row_of(args.out, block_x(), args.stride);
     for (int col = thread_index() * 8; col < vector_cols; col += kThreads * 8) {
       const auto gates = load<Words4>(gate + col);
@@ -75,7 +74,7 @@ struct SwigluKernel {
       for (int i = 0; i < 8; ++i) products[i] = silu(bf16_at(gates, i)) * bf16_at(ups, i);
       store(out + col, pack_bf16x8(products));
     }
-    for (int col = vector_cols + thread_index(); col < args.cols; col += kThreads) {
+    for (int col = vector_cols + thread_index(); col < args.width; col += kThreads) {
       out[col] = round_bf16(silu(to_float(gate[col])) * to_float(up[col]));
     }
   }
@@ -88,11 +87,11 @@ struct RearrangeKernel {
   RearrangeArgs args;
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
-    const int col = lesser(block_y() * kThreads + thread_index(), args.cols - 1);
+    const int col = lesser(block_y() * kThreads + thread_index(), args.width - 1);
     const int source = args.sources[col];
     const float factor = args.factors[col];
     pdl_wait();
-    if (block_y() * kThreads + thread_index() >= args.cols) return;
+    if (block_y() * kThreads + thread_index() >= args.width) return;
     row_of(args.out, block_x(), args.stride)[col] =
         round_bf16(to_float(row_of(args.x, block_x(), args.stride)[source]) * factor);
   }
@@ -100,7 +99,7 @@ struct RearrangeKernel {
 
 struct RowMajorCoder {
   uint8_t* out;
-  int cols;
+  int size_k;
 
   NYBBLE_DEVICE void operator()(int token, int col, float (&values)[kStepCols]) const {
     Words4 bytes = {};
@@ -108,40 +107,37 @@ struct RowMajorCoder {
     for (int i = 0; i < kStepCols; i += 2) {
       bytes[i / 4] |= pack_e4m3x2(values[i], values[i + 1]) << i % 4 * 8;
     }
-    store(row_of(out, token, cols) + col, bytes);
+    store(row_of(out, token, size_k) + col, bytes);
   }
 };
 
 }  // namespace
 
 void norm(const Stream& queue, const NormArgs& args, Workspace /*workspace*/) {
-  launch(queue, {args.rows}, NormKernel{args});
-}
-
-void swiglu_strided(const Stream& queue, const SwigluArgs& args, int up_stride) {
-  const bool aligned =
-      is_vector_aligned(args.gate) && is_vector_aligned(args.up) && is_vector_aligned(args.out);
-  launch(queue, {args.rows}, SwigluKernel{args, up_stride, aligned ? args.cols / 8 * 8 : 0});
+  launch(queue, {args.num_tokens}, NormKernel{args});
 }
 
 void swiglu(const Stream& queue, const SwigluArgs& args, Workspace /*workspace*/) {
-  swiglu_strided(queue, args, args.stride);
+  const bool aligned =
+      is_vector_aligned(args.gate) && is_vector_aligned(args.up) && is_vector_aligned(args.out);
+  launch(queue, {args.num_tokens}, SwigluKernel{args, aligned ? args.width / 8 * 8 : 0});
 }
 
 void rearrange(const Stream& queue, const RearrangeArgs& args, Workspace /*workspace*/) {
-  launch(queue, {args.rows, ceil_div(args.cols, RearrangeKernel::kThreads)}, RearrangeKernel{args});
+  launch(queue, {args.num_tokens, ceil_div(args.width, RearrangeKernel::kThreads)},
+         RearrangeKernel{args});
 }
 
 void quantize_input(const Stream& queue, const LinearArgs& args, uint8_t* out) {
-  const int cols = args.weight->desc.cols;
-  launch(queue, {args.rows},
-         InputKernel<RowMajorCoder>{TokenRuns(args, args.rows),
+  const int size_k = args.weight->desc.size_k;
+  launch(queue, {args.num_tokens},
+         InputKernel<RowMajorCoder>{TokenRuns(args, args.num_tokens),
                                     norm_of(args),
                                     args.weight->input_scale,
                                     1,
-                                    cols,
+                                    size_k,
                                     nullptr,
-                                    {out, cols}});
+                                    {out, size_k}});
 }
 
 }  // namespace nybble::gpu

@@ -1,4 +1,4 @@
-// Sampling as ops/sampling.h defines it, a block per row and with no sort.
+// Sampling as ops/sampling/sampling.h defines it, a block per row and with no sort.
 //
 // Each token gets an integer distance from the best one, and the top-k and top-p cuts are found by
 // three rounds of histograms over its digits. Sums that decide anything are integers, so the result
@@ -311,7 +311,7 @@ struct SampleKernel {
 }  // namespace
 
 void sample(const Stream& queue, const SampleArgs& args, Workspace workspace) {
-  launch(queue, {args.rows}, SampleKernel{args, static_cast<float*>(workspace.data)});
+  launch(queue, {args.num_tokens}, SampleKernel{args, static_cast<float*>(workspace.data)});
 }
 
 }  // namespace nybble::gpu

@@ -47,7 +47,7 @@ struct StagedRows {
   Slab slab;
   const uint8_t* bytes;
   WeightFormat format;
-  int cols;
+  int size_k;
 
   NYBBLE_DEVICE float global_scale(int row) const {
     return load<float>(bytes + sizeof(float) * row);
@@ -55,7 +55,7 @@ struct StagedRows {
 
   template <TileCode kCode>
   NYBBLE_DEVICE Group group(int row, int col) const {
-    if (!has_groups(kCode) || col >= cols) return {};
+    if (!has_groups(kCode) || col >= size_k) return {};
     const uint8_t* scales = bytes + slab.scales_offset() + row * slab.scale_pitch;
     if constexpr (kCode == TileCode::e2m1) {
       const uint32_t scale = scales[col / kNvfp4Group];
@@ -79,7 +79,7 @@ struct StagedRows {
   // Its 4, 8 or 16 bits. E4M3 loses its negative zero, which AMD's FP8 units would take for NaN.
   template <TileCode kCode>
   NYBBLE_DEVICE uint32_t element(int row, int col, const Group& group) const {
-    if (col >= cols) return 0;
+    if (col >= size_k) return 0;
     const uint8_t* values = bytes + slab.values_offset() + row * slab.value_pitch;
     if constexpr (words_per_octet(kCode) == 1) {
       return (values[col / 2] >> col % 2 * 4 ^ group.flip) & group.keep;

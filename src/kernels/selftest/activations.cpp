@@ -60,11 +60,11 @@ void round_row(std::span<const float> row, Activations activations, float input_
 
 }  // namespace
 
-std::vector<double> quantize_activations(const std::vector<float>& x, int cols,
+std::vector<double> quantize_activations(const std::vector<float>& x, int size_k,
                                          Activations activations, float input_scale) {
   std::vector<double> seen(x.begin(), x.end());
-  for (size_t first = 0; first < x.size(); first += cols) {
-    round_row(std::span(x).subspan(first, cols), activations, input_scale, &seen[first]);
+  for (size_t first = 0; first < x.size(); first += size_k) {
+    round_row(std::span(x).subspan(first, size_k), activations, input_scale, &seen[first]);
   }
   return seen;
 }

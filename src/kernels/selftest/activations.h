@@ -22,9 +22,9 @@ constexpr int count_terms(Activations activations) {
   return static_cast<int>(activations) - static_cast<int>(Activations::nvfp4) + 1;
 }
 
-// `x`, a whole number of rows of `cols`, as a kernel with these activations sees it.
+// `x`, a whole number of rows of `size_k`, as a kernel with these activations sees it.
 // `input_scale` is the checkpoint's, or 0 for NVFP4 terms where it has none.
-std::vector<double> quantize_activations(const std::vector<float>& x, int cols,
+std::vector<double> quantize_activations(const std::vector<float>& x, int size_k,
                                          Activations activations, float input_scale);
 
 }  // namespace nybble::conformance

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "kernels/selftest/batches.h"
 #include "kernels/selftest/cases.h"
-#include "ops/reference.h"
+#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {
@@ -16,8 +16,8 @@ struct CacheBuffers {
       : shape(shape),
         keys(add(trial, "keys", pages)),
         values(add(trial, "values", pages)),
-        key_scale(shape.kv_type == KvType::e4m3 ? 0.023F : 1),
-        value_scale(shape.kv_type == KvType::e4m3 ? 0.011F : 1) {}
+        key_scale(shape.kv_format.is_scaled() ? 0.023F : 1),
+        value_scale(shape.kv_format.is_scaled() ? 0.011F : 1) {}
 
   size_t row(int cache_slot, int kv_head) const {
     return reference::cache_index(shape, cache_slot, kv_head) / shape.head_dim;
@@ -32,7 +32,7 @@ struct CacheBuffers {
 
  private:
   Buffer& add(Trial& trial, const char* name, int pages) const {
-    return trial.add_matrix(name, shape.kv_type == KvType::bf16 ? Type::bf16 : Type::e4m3,
+    return trial.add_matrix(name, shape.kv_format == kBf16Kv ? Type::bf16 : Type::e4m3,
                             pages * shape.kv_heads * kKvBlockTokens, shape.head_dim, 0);
   }
 };
@@ -42,7 +42,7 @@ void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& 
   const AttentionShape& shape = args.shape;
   const int half = shape.rotary_dim / 2;
   const std::vector<reference::Sum> rotated = reference::rope(args);
-  for (int row = 0; row < args.rows; ++row) {
+  for (int row = 0; row < args.num_tokens; ++row) {
     const reference::Sum* x = &rotated[size_t{1} * row * shape.width()];
     // Each of the two terms may be rounded after the norm, and again after its weight. An error in
     // the angle, or in its sine and cosine, moves an element in proportion to its pair's length.
@@ -64,7 +64,7 @@ void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& 
         const double value =
             x[shape.value_column() + head * shape.head_dim + i].value / cache.value_scale;
         // On its way to E4M3 a key may pass through BF16.
-        const double narrowing = shape.kv_type == KvType::e4m3 ? precision.operand : 0;
+        const double narrowing = shape.kv_format.is_scaled() ? precision.operand : 0;
         const size_t entry = cache.row(args.slot_mapping[row], head);
         cache.keys.expect(entry, i, key,
                           error(column, i) / cache.key_scale + narrowing * std::abs(key));
@@ -74,19 +74,19 @@ void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& 
   }
 }
 
-void prepare_rope(const AttentionShape& shape, int rows, bool normed, Trial& trial, Random& random,
-                  const Precision& precision) {
-  const int pages = rows / kKvBlockTokens + 2;
+void prepare_rope(const AttentionShape& shape, int num_tokens, bool normed, float magnitude,
+                  Trial& trial, Random& random, const Precision& precision) {
+  const int pages = num_tokens / kKvBlockTokens + 2;
   const CacheBuffers cache(shape, pages, trial);
-  Buffer& qkv = trial.add_matrix("qkv", Type::bf16, rows, shape.width(), 8);
-  std::vector<int32_t> position_list(rows);
-  for (int row = 0; row < rows; ++row) {
+  Buffer& qkv = trial.add_matrix("qkv", Type::bf16, num_tokens, shape.width(), 8);
+  std::vector<int32_t> position_list(num_tokens);
+  for (int row = 0; row < num_tokens; ++row) {
     // Some values saturate an E4M3 cache, and in every third row epsilon matters.
     qkv.set_normal(row, shape.width(), random, row % 3 == 2 ? 0.003F : 2);
     position_list[row] = row % 2 == 1 ? row / 2 : random.below(row % 4 == 0 ? 262144 : 4096);
   }
   std::vector<int32_t> slot_list = random.permutation(pages * kKvBlockTokens);
-  slot_list.resize(rows);
+  slot_list.resize(num_tokens);
   std::vector<float> frequency_list(shape.rotary_dim / 2);
   for (size_t j = 0; j < frequency_list.size(); ++j) {
     frequency_list[j] = std::pow(1e7F, -2.0F * static_cast<float>(j) / shape.rotary_dim);
@@ -97,35 +97,36 @@ void prepare_rope(const AttentionShape& shape, int rows, bool normed, Trial& tri
   Buffer& frequencies = trial.add_array("frequencies", frequency_list);
   Buffer& query_norm = trial.add_normal("query_norm", shape.head_dim, random, 0.4F, 1);
   Buffer& key_norm = trial.add_normal("key_norm", shape.head_dim, random, 0.4F, 1);
-  trial.size.rows = rows;
-  trial.args = [&, cache, rows, normed](const Addresses& at) {
-    RopeCacheArgs args{cache.shape,   at(qkv),   qkv.stride(),    rows,
+  trial.size.num_tokens = num_tokens;
+  trial.args = [&, cache, num_tokens, normed, magnitude](const Addresses& at) {
+    RopeCacheArgs args{cache.shape,   at(qkv),   qkv.stride(),    num_tokens,
                        at(positions), at(slots), at(frequencies), at(query_norm),
-                       at(key_norm),  1e-5F,     cache.at(at)};
+                       at(key_norm),  1e-5F,     cache.at(at),    magnitude};
     if (!normed) args.query_norm = args.key_norm = nullptr;
     return args;
   };
   expect_rope(trial.on_host<RopeCacheArgs>(), precision, qkv, cache);
 }
 
-// `score_size` is the standard deviation of the scaled scores.
+// `score_size` is the standard deviation of the scaled scores, or more with a `scale`.
 void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float score_size,
-                       Trial& trial, Random& random, const Precision& precision) {
-  const StagedBatch batch(spec, trial, random);
+                       float scale, Trial& trial, Random& random, const Precision& precision) {
+  const StagedBatch batch(spec, trial, random, shape);
   const CacheBuffers cache(shape, batch.pages, trial);
   const int outputs = shape.query_heads * shape.head_dim;
   Buffer& qkv = trial.add_matrix("qkv", Type::bf16, batch.end_row() + 1, shape.width(), 8);
   Buffer& out = trial.add_matrix("out", Type::bf16, batch.end_row() + 1, outputs, 8);
 
   // The keys and values in qkv stay poisoned: attention reads those in the cache.
-  for (int row = spec.first_row; row < batch.end_row(); ++row) {
+  for (int row = spec.first_token; row < batch.end_row(); ++row) {
     for (int column = 0; column < shape.key_column(); ++column) {
       const bool is_gate = column % shape.query_pitch() >= shape.head_dim;
       qkv.set(row, column, random.normal() * (is_gate ? 1.5F : score_size));
     }
   }
   for (const SequenceSpan& span : batch.spans) {
-    for (int token = 0; token < span.context_len + span.rows; ++token) {
+    const int first = shape.window_start(span.context_len) / kKvBlockTokens * kKvBlockTokens;
+    for (int token = first; token < span.context_len + span.query_len; ++token) {
       const int page = batch.page_tables[span.table_offset + token / kKvBlockTokens];
       for (int head = 0; head < shape.kv_heads; ++head) {
         const size_t entry = cache.row(page * kKvBlockTokens + token % kKvBlockTokens, head);
@@ -134,9 +135,9 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
       }
     }
   }
-  trial.args = [&, batch, cache](const Addresses& at) {
-    return AttentionArgs{cache.shape,  batch.at(at), at(qkv),     qkv.stride(),
-                         cache.at(at), at(out),      out.stride()};
+  trial.args = [&, batch, cache, scale](const Addresses& at) {
+    return AttentionArgs{cache.shape,  batch.at(at), at(qkv),      qkv.stride(),
+                         cache.at(at), at(out),      out.stride(), scale};
   };
 
   // Softmax weights are rounded as operands, and carry the FP32 error of scores of up to four
@@ -145,7 +146,7 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
   const double weight_error = precision.operand + 4 * score_size * 0x1p-20;
   const std::vector<reference::Sum> expected = reference::attention(trial.on_host<AttentionArgs>());
   for (size_t i = 0; i < expected.size(); ++i) {
-    const size_t row = spec.first_row + i / outputs;
+    const size_t row = spec.first_token + i / outputs;
     const size_t column = i % outputs;
     double relative_error = weight_error;
     if (shape.gated) {
@@ -160,18 +161,17 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
 }
 
 std::string shape_name(const AttentionShape& shape) {
-  return format_text("h{}x{}-d{}{}-{}", shape.kv_heads, shape.query_heads / shape.kv_heads,
+  return format_text("h{}x{}-d{}{}-{}{}", shape.kv_heads, shape.query_heads / shape.kv_heads,
                      shape.head_dim, shape.gated ? "-gated" : "",
-                     shape.kv_type == KvType::bf16 ? "bf16" : "fp8");
+                     shape.kv_format == kBf16Kv ? "bf16" : "fp8",
+                     shape.window != 0 ? format_text("-w{}", shape.window) : "");
 }
 
-Case make_rope(const AttentionShape& shape, int rows, bool normed) {
-  return {format_text("{}-rot{}-r{}{}", shape_name(shape), shape.rotary_dim, rows,
-                      normed ? "-normed" : ""),
-          {.op = Op::rope_cache, .attention = shape},
-          rows,
-          rows < 100,
-          std::bind_front(prepare_rope, shape, rows, normed)};
+Case make_rope(const AttentionShape& shape, int num_tokens, bool normed, float magnitude = 1) {
+  return {format_text("{}-rot{}-r{}{}{}", shape_name(shape), shape.rotary_dim, num_tokens,
+                      normed ? "-normed" : "", magnitude != 1 ? "-yarn" : ""),
+          RopeCacheProblem{shape}, num_tokens, num_tokens < 100,
+          std::bind_front(prepare_rope, shape, num_tokens, normed, magnitude)};
 }
 
 constexpr float kOrdinaryScores = 1.5F;
@@ -179,13 +179,11 @@ constexpr float kOrdinaryScores = 1.5F;
 constexpr float kPeakedScores = 32;
 
 Case make_attention(const AttentionShape& shape, const BatchSpec& batch, bool quick,
-                    float score_size = kOrdinaryScores) {
-  return {format_text("{}-{}{}", shape_name(shape), batch.name,
-                      score_size == kPeakedScores ? "-peaked" : ""),
-          {.op = Op::attention, .attention = shape},
-          batch.longest(),
-          quick,
-          std::bind_front(prepare_attention, shape, batch, score_size)};
+                    float score_size = kOrdinaryScores, float scale = 0) {
+  return {format_text("{}-{}{}{}", shape_name(shape), batch.name,
+                      score_size == kPeakedScores ? "-peaked" : "", scale != 0 ? "-scaled" : ""),
+          AttentionProblem{shape}, batch.longest(), quick,
+          std::bind_front(prepare_attention, shape, batch, score_size, scale)};
 }
 
 // Query heads, KV heads, head size, rotary size, gated; each with both cache types.
@@ -200,36 +198,43 @@ std::vector<AttentionShape> every_shape() {
                                                                     {3, 3, 128, 32, true},
                                                                     {4, 2, 24, 24, false}}) {
     shapes.push_back(shape);
-    shape.kv_type = KvType::e4m3;
+    shape.kv_format = kFp8Kv;
     shapes.push_back(shape);
   }
   return shapes;
 }
 
+constexpr float kYarnMagnitude = 1.1386F;  // for a factor of 4
 constexpr AttentionShape kFullWidth{24, 4, 256, 64, true};
 
 }  // namespace
 
-Case rope_case(const Problem& problem, int rows) {
-  return make_rope(problem.attention, rows, rows > 1);
+template <>
+Case self_check_case(const RopeCacheProblem& problem, int num_tokens) {
+  return make_rope(problem.shape, num_tokens, num_tokens > 1, num_tokens > 1 ? kYarnMagnitude : 1);
 }
 
-Case attention_case(const Problem& problem, int rows) {
-  return make_attention(problem.attention,
-                        {format_text("r{}", rows), {{1, rows == 1 ? 600 : 0}, {rows, 61}}, 1},
-                        true);
+template <>
+Case self_check_case(const AttentionProblem& problem, int num_tokens) {
+  return make_attention(
+      problem.shape,
+      {format_text("r{}", num_tokens), {{1, num_tokens == 1 ? 600 : 0}, {num_tokens, 61}}, 1},
+      true);
 }
 
-void add_rope_cases(std::vector<Case>& cases) {
+template <>
+void add_cases<RopeCacheProblem>(std::vector<Case>& cases) {
   for (const AttentionShape& shape : every_shape()) {
     cases.push_back(make_rope(shape, 1, shape.gated));
     cases.push_back(make_rope(shape, 9, !shape.gated));
+    cases.push_back(make_rope(shape, 3, shape.gated, kYarnMagnitude));
     cases.push_back(make_rope(shape, 130, shape.gated));
   }
   cases.push_back(make_rope(kFullWidth, 40, true));
 }
 
-void add_attention_cases(std::vector<Case>& cases) {
+template <>
+void add_cases<AttentionProblem>(std::vector<Case>& cases) {
   const BatchSpec edges{"decode-edges", {{1, 0}, {1, 62}, {1, 63}, {1, 64}, {1, 299}}, 3};
   const BatchSpec uneven{"decode-1000+2", {{1, 999}, {1, 1}}};
   const BatchSpec lone{"decode-5000", {{1, 4999}}};
@@ -249,6 +254,26 @@ void add_attention_cases(std::vector<Case>& cases) {
     if (!first_half || turn < 4) cases.push_back(make_attention(shape, ragged, false));
     ++turn;
   }
+  // Windows that start at, before and after the edge of a KV block, in contexts that they cover or
+  // not.
+  const BatchSpec sliding{"sliding", {{1, 3}, {1, 126}, {1, 127}, {1, 128}, {1, 191}, {1, 700}}, 1};
+  const BatchSpec chunks{"sliding-chunks", {{3, 190}, {70, 120}}, 2};
+  constexpr int kWindows[] = {1, 5, 63, 64, 65, 100, 129};
+  for (AttentionShape shape : every_shape()) {
+    shape.window = kWindows[turn++ % std::size(kWindows)];
+    const bool quick = shape.query_heads <= 9;
+    cases.push_back(
+        make_attention(shape, sliding, quick, turn % 3 == 0 ? kPeakedScores : kOrdinaryScores));
+    cases.push_back(
+        make_attention(shape, chunks, quick && shape.query_heads * shape.head_dim <= 576));
+    cases.push_back(
+        make_attention(shape, ragged, false, turn % 3 == 1 ? kPeakedScores : kOrdinaryScores));
+    shape.window = 4096;
+    cases.push_back(
+        make_attention(shape, turn % 2 == 0 ? lone : few, turn % 4 == 1, kOrdinaryScores, 0.05F));
+  }
+  cases.push_back(
+      make_attention({4, 1, 128, 128, false, kBf16Kv, 300}, {"prefill-700", {{700, 0}}}, false));
   cases.push_back(make_attention(kFullWidth, lone, false));
   cases.push_back(make_attention(kFullWidth, decode_batch(40, 300, 1), false));
   cases.push_back(make_attention(kFullWidth, small, false));

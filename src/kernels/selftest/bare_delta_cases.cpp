@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "kernels/selftest/cases.h"
-#include "ops/reference.h"
+#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {
@@ -15,24 +15,24 @@ enum class Starts : uint8_t { none, narrow, wide };
 
 struct Lengths {
   std::string name;
-  std::vector<int> rows;
+  std::vector<int> query_lens;
   Starts starts = Starts::none;
 
-  int used() const { return std::accumulate(rows.begin(), rows.end(), 0); }
+  int used() const { return std::accumulate(query_lens.begin(), query_lens.end(), 0); }
   int total() const { return used() + (starts == Starts::none ? 0 : 2); }
-  int longest() const { return *std::max_element(rows.begin(), rows.end()); }
+  int longest() const { return *std::max_element(query_lens.begin(), query_lens.end()); }
 
   std::function<PackedSequences(const Addresses&)> stage(Trial& trial) const {
     std::vector<int32_t> narrow{0};
-    for (const int each : rows) narrow.push_back(narrow.back() + each);
+    for (const int each : query_lens) narrow.push_back(narrow.back() + each);
     const Buffer& buffer =
         starts == Starts::wide
             ? trial.add_array("starts", std::vector<int64_t>(narrow.begin(), narrow.end()))
             : trial.add_array("starts", narrow);
-    trial.size = {total(), static_cast<int>(rows.size())};
+    trial.size = {total(), static_cast<int>(query_lens.size())};
     return [&buffer, kind = starts, size = trial.size](const Addresses& at) {
       return PackedSequences{kind == Starts::none ? nullptr : at(buffer).address,
-                             kind == Starts::wide, size.sequences, size.rows};
+                             kind == Starts::wide, size.sequences, size.num_tokens};
     };
   }
 };
@@ -73,19 +73,19 @@ void set_tokens(const RuleSpec& spec, Buffer& q, Buffer& k, Buffer& v, Buffer& g
 void prepare_rule(const RuleSpec& spec, Trial& trial, Random& random, const Precision& precision) {
   const auto [key_heads, heads] = spec.shape;
   const auto sequences = spec.lengths.stage(trial);
-  const int rows = trial.size.rows;
+  const int num_tokens = trial.size.num_tokens;
   const int state_rows = trial.size.sequences * heads * kDim;
-  Buffer& q = trial.add_matrix("q", Type::bf16, rows, key_heads * kDim, 8);
-  Buffer& k = trial.add_matrix("k", Type::bf16, rows, key_heads * kDim, 16);
-  Buffer& v = trial.add_matrix("v", Type::bf16, rows, heads * kDim, 24);
-  Buffer& g = trial.add_matrix("g", spec.raw ? Type::bf16 : Type::f32, rows, heads, 1);
-  Buffer& beta = trial.add_matrix("beta", spec.raw ? Type::f32 : Type::bf16, rows, heads, 9);
+  Buffer& q = trial.add_matrix("q", Type::bf16, num_tokens, key_heads * kDim, 8);
+  Buffer& k = trial.add_matrix("k", Type::bf16, num_tokens, key_heads * kDim, 16);
+  Buffer& v = trial.add_matrix("v", Type::bf16, num_tokens, heads * kDim, 24);
+  Buffer& g = trial.add_matrix("g", spec.raw ? Type::bf16 : Type::f32, num_tokens, heads, 1);
+  Buffer& beta = trial.add_matrix("beta", spec.raw ? Type::f32 : Type::bf16, num_tokens, heads, 9);
   Buffer& a_log = trial.add_matrix("a_log", Type::f32, 1, heads, 0);
   Buffer& bias = trial.add_normal("dt_bias", heads, random, 0.5F, 0);
   Buffer& before = trial.add_matrix("initial_state", Type::f32, state_rows, kDim, 0);
   Buffer& after =
       spec.raw ? before : trial.add_matrix("final_state", Type::f32, state_rows, kDim, 0);
-  Buffer& out = trial.add_matrix("out", Type::bf16, rows, heads * kDim, 0);
+  Buffer& out = trial.add_matrix("out", Type::bf16, num_tokens, heads * kDim, 0);
   set_tokens(spec, q, k, v, g, beta, random);
   for (int head = 0; head < heads; ++head) a_log.set(0, head, std::log(decay_rate(head)));
   for (int i = 0; spec.reads_state && i < state_rows; ++i) before.set_normal(i, kDim, random, 0.1F);
@@ -130,23 +130,21 @@ Case make_rule(const RuleSpec& spec, bool quick) {
                       spec.raw ? "-raw" : "", spec.normalized ? "" : "-unnormalized",
                       spec.reads_state ? "" : "-fresh", spec.writes_state ? "" : "-forgotten",
                       spec.parallel_keys ? "-parallel" : ""),
-          {.op = Op::delta_rule, .delta = spec.shape},
-          spec.lengths.longest(),
-          quick,
+          DeltaRuleProblem{spec.shape}, spec.lengths.longest(), quick,
           std::bind_front(prepare_rule, spec)};
 }
 
 // Odd heads have what nearly parallel keys give: every element close to its row's beta.
-void prepare_tril(const Problem& problem, const Lengths& lengths, int heads, Trial& trial,
+void prepare_tril(const SolveTrilProblem& problem, const Lengths& lengths, int heads, Trial& trial,
                   Random& random, const Precision& /*precision*/) {
-  const int size = problem.cols;
-  const bool f32 = problem.output == LinearOutput::f32;
+  const int size = problem.size;
+  const bool f32 = problem.f32;
   const auto sequences = lengths.stage(trial);
   Buffer& a = trial.add_matrix("a", Type::f32, lengths.total(), heads * size, 0);
   Buffer& out =
       trial.add_matrix("out", f32 ? Type::f32 : Type::bf16, lengths.total(), heads * size, 0);
   int row = 0;
-  for (const int length : lengths.rows) {
+  for (const int length : lengths.query_lens) {
     for (int i = 0; i < length; ++i, ++row) {
       for (int head = 0; head < heads; ++head) {
         const float beta = random.uniform(0, 1);
@@ -170,28 +168,32 @@ void prepare_tril(const Problem& problem, const Lengths& lengths, int heads, Tri
   }
 }
 
-Case make_tril(const Problem& problem, const Lengths& lengths, int heads, bool quick) {
-  return {format_text("{}-{}-h{}-{}", problem.cols,
-                      problem.output == LinearOutput::f32 ? "f32" : "bf16", heads, lengths.name),
-          problem, lengths.longest(), quick,
-          std::bind_front(prepare_tril, problem, lengths, heads)};
+Case make_tril(const SolveTrilProblem& problem, const Lengths& lengths, int heads, bool quick) {
+  return {
+      format_text("{}-{}-h{}-{}", problem.size, problem.f32 ? "f32" : "bf16", heads, lengths.name),
+      problem, lengths.longest(), quick, std::bind_front(prepare_tril, problem, lengths, heads)};
 }
 
-Lengths ordinary(int rows) { return {format_text("r{}", rows), {1, rows}, Starts::wide}; }
+Lengths ordinary(int num_tokens) {
+  return {format_text("r{}", num_tokens), {1, num_tokens}, Starts::wide};
+}
 Lengths ragged() { return {"ragged", {63, 1, 0, 64, 3, 65, 200, 0}, Starts::wide}; }
 Lengths small() { return {"ragged-small", {2, 0, 81}, Starts::narrow}; }
 
 }  // namespace
 
-Case delta_rule_case(const Problem& problem, int rows) {
-  return make_rule({problem.delta, ordinary(rows)}, true);
+template <>
+Case self_check_case(const DeltaRuleProblem& problem, int num_tokens) {
+  return make_rule({problem.shape, ordinary(num_tokens)}, true);
 }
 
-Case solve_tril_case(const Problem& problem, int rows) {
-  return make_tril(problem, ordinary(rows), 2, true);
+template <>
+Case self_check_case(const SolveTrilProblem& problem, int num_tokens) {
+  return make_tril(problem, ordinary(num_tokens), 2, true);
 }
 
-void add_delta_rule_cases(std::vector<Case>& cases) {
+template <>
+void add_cases<DeltaRuleProblem>(std::vector<Case>& cases) {
   const auto add = [&](const RuleSpec& spec, bool quick) {
     cases.push_back(make_rule(spec, quick));
   };
@@ -211,16 +213,17 @@ void add_delta_rule_cases(std::vector<Case>& cases) {
   add({.shape = {1, 2}, .lengths = {"1x32k", {32768}}, .parallel_keys = true}, false);
   // More chunks than a kernel may hold at once, with a sequence on both sides of the cut.
   Lengths crowded{"crowded", std::vector(70, 2), Starts::narrow};
-  crowded.rows.push_back(300);
-  crowded.rows.resize(141, 1);
+  crowded.query_lens.push_back(300);
+  crowded.query_lens.resize(141, 1);
   add({{1, 1}, crowded}, false);
   add({.shape = {1, 1}, .lengths = crowded, .reads_state = false, .writes_state = false}, false);
 }
 
-void add_solve_tril_cases(std::vector<Case>& cases) {
+template <>
+void add_cases<SolveTrilProblem>(std::vector<Case>& cases) {
   for (const int size : {16, 32, kLargestTriangle}) {
-    for (const LinearOutput output : {LinearOutput::bf16, LinearOutput::f32}) {
-      const Problem problem{.op = Op::solve_tril, .output = output, .cols = size};
+    for (const bool f32 : {false, true}) {
+      const SolveTrilProblem problem{size, f32};
       cases.push_back(make_tril(problem, small(), 2, true));
       cases.push_back(make_tril(problem, {"2x70", {70, 70}}, 5, size == kLargestTriangle));
       cases.push_back(make_tril(problem, ragged(), 48, false));

@@ -10,25 +10,27 @@ namespace nybble::conformance {
 
 struct BatchSpec {
   struct Sequence {
-    int rows;
+    int query_len;
     int context_len;
   };
   std::string name;
   std::vector<Sequence> sequences;
-  int first_row = 0;
+  int first_token = 0;
 
   int longest() const;
 };
 
 // `count` sequences of one row, whose pasts are 0, 1, 2 and then scattered below `past_limit`.
-BatchSpec decode_batch(int count, int past_limit, int first_row);
+BatchSpec decode_batch(int count, int past_limit, int first_token);
 
 // A batch in a trial's buffers. Pages and state slots are shuffled, and some belong to nobody.
+// Table entries behind the window of `shape` name a KV block that holds only poison.
 struct StagedBatch {
-  StagedBatch(const BatchSpec& spec, Trial& trial, Random& random);
+  StagedBatch(const BatchSpec& spec, Trial& trial, Random& random,
+              const AttentionShape& shape = {});
 
   Batch at(const Addresses& addresses) const;
-  int end_row() const { return batch_.first_row + batch_.rows; }
+  int end_row() const { return batch_.first_token + batch_.num_tokens; }
 
   std::vector<SequenceSpan> spans;
   std::vector<int32_t> page_tables;

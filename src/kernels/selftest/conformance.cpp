@@ -12,16 +12,17 @@
 
 namespace nybble {
 namespace conformance {
+namespace {
 
 // On a GPU any intermediate may pass through BF16, as it does in transformers, and a sigmoid may
 // come from tanh.approx. The CPU stays in FP32, and its figure allows for thousands of steps.
-Precision precision_of(const KernelInfo& kernel) {
+Precision precision_of(const KernelInfo& kernel, const Case& one, const DeviceInfo& device) {
   Precision precision{
       .operand = 0x1p-8, .sigmoid = 0x1p-11, .angle = 0x1p-23, .bf16_weights = true};
   if (kernel.device == DeviceKind::cpu && kernel.matrix_unit != MatrixUnit::bf16) {
     precision = {.operand = 0x1p-15, .sigmoid = 0x1p-20};
   }
-  if (kernel.op == Op::linear && kernel.activation_bits == 8) {
+  if (kernel.op == LinearArgs::kOp && kernel.activation_bits == 8) {
     precision.activations =
         kernel.matrix_unit == MatrixUnit::int8 ? Activations::int8_groups : Activations::e4m3;
   }
@@ -31,39 +32,13 @@ Precision precision_of(const KernelInfo& kernel) {
                                      Activations::nvfp4_thrice};
     precision.activations = kSums[fp4_terms(kernel.activation_bits) - 1];
   }
-  precision.rounds_products = kernel.rounds_products;
-  precision.takes_norm = kernel.takes_norm;
-  precision.takes_next = kernel.takes_next;
+  precision.rounds_accumulators = kernel.rounds_accumulators;
+  const Neighbors neighbors{.norm = true,
+                            .sibling = one.sibling ? &*one.sibling : nullptr,
+                            .next = one.next ? &*one.next : nullptr};
+  precision.fusions = fusions(kernel, one.problem, neighbors, one.num_tokens, device);
   return precision;
 }
-
-namespace {
-
-// In the order of Op.
-constexpr struct {
-  void (*add_cases)(std::vector<Case>&);
-  Case (*ordinary_case)(const Problem&, int rows);
-} kOps[] = {
-    {add_embed_cases, embed_case},
-    {add_norm_cases, norm_case},
-    {add_linear_cases, linear_case},
-    {add_swiglu_cases, swiglu_case},
-    {add_rope_cases, rope_case},
-    {add_attention_cases, attention_case},
-    {add_delta_cases, delta_case},
-    {add_sample_cases, sample_case},
-    {add_rearrange_cases, rearrange_case},
-    {add_route_cases, route_case},
-    {add_expert_cases, expert_case},
-    {add_combine_cases, combine_case},
-    {add_delta_rule_cases, delta_rule_case},
-    {add_solve_tril_cases, solve_tril_case},
-    {add_verify_cases, verify_case},
-    {add_accept_cases, accept_case},
-    {add_advance_cases, advance_case},
-    {add_draft_input_cases, draft_input_case},
-};
-static_assert(std::size(kOps) == std::variant_size_v<OpArgs>);
 
 // Decode steps are replayed from graphs, and no step has more sequences than this in the cases.
 constexpr int kMaxGraphRows = 64;
@@ -87,6 +62,22 @@ int shrink(int size, int whole_part, int period) {
   return std::min(size, whole_part + size % period);
 }
 
+void shrink(WeightDesc& weight) {
+  weight.size_k = shrink(weight.size_k, 1280, 256);
+  for (int& size : weight.part_sizes) size = shrink(size, 128, 128);
+}
+
+void shrink(AttentionShape& shape) {
+  shape.window = shrink(shape.window, 32, 32);
+  if (shape.kv_heads <= 2) return;
+  shape.query_heads = 2 * shape.query_heads / shape.kv_heads;
+  shape.kv_heads = 2;
+}
+
+void shrink(DeltaShape& shape) {
+  if (shape.key_heads > 2) shape = {2, 2 * shape.value_heads / shape.key_heads};
+}
+
 // A case, and the kernels that share one preparation of it.
 struct Job {
   const Case* one;
@@ -94,9 +85,9 @@ struct Job {
   std::vector<const KernelInfo*> kernels;
 };
 
-bool serves(const KernelInfo& kernel, const Case& one, const DeviceInfo& device) {
-  return kernel.op == one.problem.op && kernel.min_tokens <= one.rows &&
-         one.rows <= kernel.max_tokens && !refusal(kernel, one.problem, device);
+bool takes(const KernelInfo& kernel, const Case& one, const DeviceInfo& device) {
+  return kernel.op == one.problem.op() && !refusal(kernel, one.problem, device) &&
+         serves(kernel, one.problem, one.num_tokens, device);
 }
 
 std::vector<const KernelInfo*> runnable_kernels(const Backend& backend,
@@ -122,8 +113,8 @@ std::vector<Job> list_jobs(const std::vector<Case>& cases,
     if (options.quick && !one.quick) continue;
     for (const KernelInfo* kernel : kernels) {
       const std::string name = format_text("{}/{}", kernel->name, one.name);
-      if (name.find(options.filter) == std::string::npos || !serves(*kernel, one, device)) continue;
-      const Precision precision = precision_of(*kernel);
+      if (name.find(options.filter) == std::string::npos || !takes(*kernel, one, device)) continue;
+      const Precision precision = precision_of(*kernel, one, device);
       auto job = std::find_if(jobs.begin(), jobs.end(), [&](const Job& other) {
         return other.one == &one && other.precision == precision;
       });
@@ -147,25 +138,19 @@ std::string describe(const CheckResult& result) {
 
 Problem self_check_problem(const Problem& problem) {
   Problem small = problem;
-  small.weight.cols = shrink(problem.weight.cols, 1280, 256);
-  for (int& rows : small.weight.part_rows) rows = shrink(rows, 128, 128);
-  if (problem.op == Op::swiglu || problem.op == Op::rearrange || problem.op == Op::combine) {
-    small.cols = shrink(problem.cols, 1280, 256);
-  }
-  if (problem.op == Op::expert_linear) {
-    small.route.routed = std::min(problem.route.routed, 3);
-    small.route.chosen = std::min(problem.route.chosen, 2);
-    small.weight.experts = small.route.experts();
-  }
-  if (problem.op == Op::solve_tril) small.cols = std::min(problem.cols, kLargestTriangle);
-  if (problem.op == Op::sample) small.cols = shrink(problem.cols, 8192, 256);
-  if (const AttentionShape& shape = problem.attention; shape.kv_heads > 2) {
-    small.attention.kv_heads = 2;
-    small.attention.query_heads = 2 * shape.query_heads / shape.kv_heads;
-  }
-  if (const DeltaShape& shape = problem.delta; shape.key_heads > 2) {
-    small.delta = {2, 2 * shape.value_heads / shape.key_heads};
-  }
+  std::visit(
+      []<class P>(P& each) {
+        if constexpr (requires { each.weight; }) shrink(each.weight);
+        if constexpr (requires { each.shape; }) shrink(each.shape);
+        if constexpr (std::is_same_v<P, SampleProblem>) {
+          each.width = shrink(each.width, 8192, 256);
+        } else if constexpr (std::is_same_v<P, ExpertLinearProblem>) {
+          each.route.routed = std::min(each.route.routed, 3);
+          each.route.top_k = std::min(each.route.top_k, 2);
+          each.weight.experts = each.route.experts();
+        }
+      },
+      small);
   return small;
 }
 
@@ -176,13 +161,18 @@ CheckResult check_kernel(Backend& backend, const KernelInfo& kernel, const Probl
   Problem small = self_check_problem(problem);
   if (refusal(kernel, small, backend.device())) small = problem;
 
-  // Its fewest rows, and enough more for a ragged second tile where it takes that many.
+  // Its fewest tokens, and enough more for a ragged second tile where it takes that many.
+  const int limit = kernel.token_limit != nullptr ? kernel.token_limit(small, backend.device())
+                                                  : kernel.max_tokens;
   CheckResult result;
-  for (const int rows :
-       std::set{kernel.min_tokens, std::min(kernel.max_tokens, kernel.min_tokens + 66)}) {
-    const Case one = kOps[static_cast<int>(problem.op)].ordinary_case(small, rows);
+  for (const int num_tokens :
+       std::set{kernel.min_tokens, std::clamp(limit, kernel.min_tokens, kernel.min_tokens + 66)}) {
+    const Case one =
+        std::visit([&](const auto& each) { return self_check_case(each, num_tokens); }, small);
+
     const double earlier = result.worst_error;
-    result = check(backend, kernel, one, *prepare(one, precision_of(kernel)), Repeat::never);
+    result = check(backend, kernel, one, *prepare(one, precision_of(kernel, one, backend.device())),
+                   Repeat::never);
     result.worst_error = std::max(result.worst_error, earlier);
     if (!result.passed) break;
   }
@@ -192,7 +182,7 @@ CheckResult check_kernel(Backend& backend, const KernelInfo& kernel, const Probl
 ConformanceSummary run_conformance(Backend& backend, const ConformanceOptions& options,
                                    const std::function<void(const CheckResult&)>& on_result) {
   std::vector<Case> cases;
-  for (const auto& op : kOps) op.add_cases(cases);
+  Ops::for_each([&]<class P>(const P& /*problem*/) { add_cases<P>(cases); });
   const std::vector<const KernelInfo*> kernels = runnable_kernels(backend, options);
   const std::vector<Job> jobs = list_jobs(cases, kernels, backend.device(), options);
   size_t checks = 0;
@@ -219,7 +209,7 @@ ConformanceSummary run_conformance(Backend& backend, const ConformanceOptions& o
     }
     const std::unique_ptr<Trial> trial = pending.front().get();
     pending.pop_front();
-    const Repeat repeat = trial->size.rows <= kMaxGraphRows ? Repeat::graph : Repeat::launch;
+    const Repeat repeat = trial->size.num_tokens <= kMaxGraphRows ? Repeat::graph : Repeat::launch;
     for (const KernelInfo* kernel : job.kernels) {
       try {
         report(check(backend, *kernel, *job.one, *trial, repeat));

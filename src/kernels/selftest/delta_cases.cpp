@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "kernels/selftest/batches.h"
 #include "kernels/selftest/cases.h"
-#include "ops/reference_speculation.h"
+#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {
@@ -41,7 +41,7 @@ void set_sequence(const DeltaSpec& spec, const SequenceSpan& span, Buffer& qkvz,
        ++position) {
     set_row(ring, span.state_index * kConvWidth + position % kConvWidth, shape.channels());
   }
-  for (int row = span.first_row; row < span.first_row + span.rows; ++row) {
+  for (int row = span.first_token; row < span.first_token + span.query_len; ++row) {
     set_row(qkvz, row, shape.width());
     ab.set_normal(row, 2 * shape.value_heads, random, 1.5F);
     if (row % 50 == 7) ab.set(row, random.below(shape.value_heads), 100);  // exp(a) overflows
@@ -54,7 +54,7 @@ void set_sequence(const DeltaSpec& spec, const SequenceSpan& span, Buffer& qkvz,
 
 // The next step reads the last three positions. The ring's other row is the kernel's business.
 void expect_ring(const SequenceSpan& span, int channels, const Buffer& qkvz, Buffer& ring) {
-  const int end = span.context_len + span.rows;
+  const int end = span.context_len + span.query_len;
   for (int age = 1; age <= kConvWidth; ++age) {
     const int position = end - age;
     const size_t row = span.state_index * kConvWidth + (position + kConvWidth) % kConvWidth;
@@ -62,7 +62,7 @@ void expect_ring(const SequenceSpan& span, int channels, const Buffer& qkvz, Buf
       if (age == kConvWidth || position < 0) {
         ring.allow_anything(row, c);
       } else if (position >= span.context_len) {
-        ring.expect_exactly(row, c, qkvz.get(span.first_row + position - span.context_len, c));
+        ring.expect_exactly(row, c, qkvz.get(span.first_token + position - span.context_len, c));
       }
     }
   }
@@ -126,7 +126,7 @@ void prepare_delta(const DeltaSpec& spec, Trial& trial, Random& random,
   const StagedLayer layer(spec, trial, random);
   trial.args = layer;
   const reference::DeltaResult expected = reference::gated_delta(trial.on_host<GatedDeltaArgs>());
-  layer.expect_outputs(spec.batch.first_row, expected.out, precision);
+  layer.expect_outputs(spec.batch.first_token, expected.out, precision);
   const reference::Sum* state = expected.state.data();
   for (const SequenceSpan& span : layer.batch.spans) {
     expect_ring(span, spec.shape.channels(), layer.qkvz, layer.ring);
@@ -137,7 +137,7 @@ void prepare_delta(const DeltaSpec& spec, Trial& trial, Random& random,
 
 // Rows to verify, and how many tokens of each sequence's past are only in the log.
 struct VerifySpec {
-  DeltaSpec rows;
+  DeltaSpec layer;
   std::vector<int> kept;
 };
 
@@ -172,7 +172,7 @@ void log_kept(const StagedLayer& layer, const VerifiedSpan& span, Buffer& inputs
 
 void prepare_verify(const VerifySpec& spec, Trial& trial, Random& random,
                     const Precision& precision) {
-  const StagedLayer layer(spec.rows, trial, random);
+  const StagedLayer layer(spec.layer, trial, random);
   const DeltaShape& shape = layer.shape;
   const int width = DeltaLogRow{shape}.width();
   const int count = static_cast<int>(spec.kept.size());
@@ -184,7 +184,7 @@ void prepare_verify(const VerifySpec& spec, Trial& trial, Random& random,
   std::vector<VerifiedSpan> spans;
   for (int s = 0; s < count; ++s) {
     const SequenceSpan& span = layer.batch.spans[s];
-    spans.push_back({span.first_row, span.rows, span.context_len, span.state_index,
+    spans.push_back({span.first_token, span.query_len, span.context_len, span.state_index,
                      places[2 * s] * kEach, places[2 * s + 1] * kEach, spec.kept[s]});
     log_kept(layer, spans.back(), inputs, updates, random);
   }
@@ -205,12 +205,12 @@ void prepare_verify(const VerifySpec& spec, Trial& trial, Random& random,
   plain.state = whole_state.data();
   plain.conv_state = reinterpret_cast<Bf16*>(whole_ring.bytes().data());
   const reference::DeltaResult expected = reference::gated_delta(plain);
-  layer.expect_outputs(plain.batch.first_row, expected.out, precision);
+  layer.expect_outputs(plain.batch.first_token, expected.out, precision);
   const reference::Sum* update = expected.updates.data();
   for (const VerifiedSpan& span : spans) {
-    for (int t = 0; t < span.rows; ++t, update += width) {
+    for (int t = 0; t < span.query_len; ++t, update += width) {
       for (int c = 0; c < shape.channels(); ++c) {
-        inputs.expect_exactly(span.log_row + t, c, layer.qkvz.get(span.first_row + t, c));
+        inputs.expect_exactly(span.log_row + t, c, layer.qkvz.get(span.first_token + t, c));
       }
       // The log becomes the state, so no kernel may round it as it may an operand.
       for (int i = 0; i < DeltaLogRow{shape}.decay(shape.value_heads); ++i) {
@@ -221,37 +221,37 @@ void prepare_verify(const VerifySpec& spec, Trial& trial, Random& random,
 }
 
 Case make_verify(const VerifySpec& spec, bool quick) {
-  const DeltaShape& shape = spec.rows.shape;
+  const DeltaShape& shape = spec.layer.shape;
   return {format_text("h{}x{}-{}", shape.key_heads, shape.value_heads / shape.key_heads,
-                      spec.rows.batch.name),
-          {.op = Op::gated_delta_verify, .delta = shape},
-          1,
-          quick,
-          std::bind_front(prepare_verify, spec)};
+                      spec.layer.batch.name),
+          GatedDeltaVerifyProblem{shape}, 1, quick, std::bind_front(prepare_verify, spec)};
 }
 
 Case make_delta(const DeltaSpec& spec, bool quick) {
   return {format_text("h{}x{}-{}{}", spec.shape.key_heads,
                       spec.shape.value_heads / spec.shape.key_heads, spec.batch.name,
                       spec.parallel_keys ? "-parallel" : ""),
-          {.op = Op::gated_delta, .delta = spec.shape},
-          spec.batch.longest(),
-          quick,
+          GatedDeltaProblem{spec.shape}, spec.batch.longest(), quick,
           std::bind_front(prepare_delta, spec)};
 }
 
 }  // namespace
 
-Case delta_case(const Problem& problem, int rows) {
-  return make_delta({problem.delta, {format_text("r{}", rows), {{1, 0}, {rows, 5}}, 1}}, true);
+template <>
+Case self_check_case(const GatedDeltaProblem& problem, int num_tokens) {
+  return make_delta({problem.shape, {format_text("r{}", num_tokens), {{1, 0}, {num_tokens, 5}}, 1}},
+                    true);
 }
 
-Case verify_case(const Problem& problem, int rows) {
-  const BatchSpec batch{format_text("r{}", rows), {{std::min(rows, kMaxDrafts + 1), 9}, {0, 5}}, 1};
-  return make_verify({{problem.delta, batch}, {2, 4}}, true);
+template <>
+Case self_check_case(const GatedDeltaVerifyProblem& problem, int num_tokens) {
+  const BatchSpec batch{
+      format_text("r{}", num_tokens), {{std::min(num_tokens, kMaxDrafts + 1), 9}, {0, 5}}, 1};
+  return make_verify({{problem.shape, batch}, {2, 4}}, true);
 }
 
-void add_verify_cases(std::vector<Case>& cases) {
+template <>
+void add_cases<GatedDeltaVerifyProblem>(std::vector<Case>& cases) {
   const BatchSpec ragged{"ragged", {{8, 0}, {1, 1}, {3, 2}, {0, 7}, {4, 70}, {0, 0}, {2, 9}}, 2};
   for (const DeltaShape shape : {DeltaShape{3, 3}, DeltaShape{2, 4}, DeltaShape{1, 3}}) {
     cases.push_back(make_verify({{shape, ragged}, {0, 1, 1, 3, 8, 0, 0}}, shape.key_heads == 1));
@@ -260,7 +260,8 @@ void add_verify_cases(std::vector<Case>& cases) {
   cases.push_back(make_verify({{{16, 48}, {"three-drafts", {{4, 50}, {4, 51}}}}, {4, 1}}, false));
 }
 
-void add_delta_cases(std::vector<Case>& cases) {
+template <>
+void add_cases<GatedDeltaProblem>(std::vector<Case>& cases) {
   const BatchSpec lone{"decode1", {{1, 5}}};
   const BatchSpec few{"ragged-short", {{2, 0}, {3, 1}, {1, 2}, {2, 5}, {3, 0}, {1, 0}}, 2};
   const BatchSpec small{"ragged-small", {{2, 1}, {65, 2}}, 1};

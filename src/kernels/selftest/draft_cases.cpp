@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "kernels/selftest/cases.h"
-#include "ops/reference_speculation.h"
+#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {
@@ -64,15 +64,15 @@ struct StagedDrafts {
 // With no sequences, only some rows have logits, as in a prompt.
 void prepare_accept(int count, Trial& trial, Random& random, const Precision& /*precision*/) {
   std::vector<DecodingSpan> spans;
-  int rows = 0;
+  int num_tokens = 0;
   for (int s = 0; s < count; ++s) {
-    spans.push_back({random.bits(), rows, kMaxDrafts + 1 - s % (kMaxDrafts + 1), 0, 1});
-    rows += spans.back().rows;
+    spans.push_back({random.bits(), num_tokens, kMaxDrafts + 1 - s % (kMaxDrafts + 1), 0, 1});
+    num_tokens += spans.back().query_len;
   }
-  const int logit_rows = count > 0 ? rows : 300;
-  std::vector<int32_t> gather = random.permutation(count > 0 ? rows : rows = 700);
+  const int logit_rows = count > 0 ? num_tokens : 300;
+  std::vector<int32_t> gather = random.permutation(count > 0 ? num_tokens : num_tokens = 700);
   if (count > 0) std::ranges::sort(gather);
-  const std::vector<Token> tokens = random_below(1000, rows + 1, random);
+  const std::vector<Token> tokens = random_below(1000, num_tokens + 1, random);
   std::vector<SampleSettings> settings;
   std::vector<SampleResult> results;
   for (int row = 0; row < logit_rows; ++row) {
@@ -82,11 +82,11 @@ void prepare_accept(int count, Trial& trial, Random& random, const Precision& /*
   }
   Buffer& sequences = trial.add_array("sequences", spans);
   Buffer& step_tokens = trial.add_array("tokens", tokens);
-  Buffer& positions = trial.add_array("positions", random_below(1 << 20, rows, random));
+  Buffer& positions = trial.add_array("positions", random_below(1 << 20, num_tokens, random));
   Buffer& gathered = trial.add_array("gather", gather);
   Buffer& step_settings = trial.add_array("settings", settings);
   Buffer& samples = trial.add_array("results", results);
-  Buffer& next = add_poisoned<Token>(trial, "next_tokens", rows);
+  Buffer& next = add_poisoned<Token>(trial, "next_tokens", num_tokens);
   Buffer& accept_results = add_poisoned<AcceptResult>(trial, "verdicts", count + 1);
   const StagedDrafts drafts(count + 1, trial, random);
   trial.args = [&, drafts, count, logit_rows](const Addresses& at) {
@@ -122,70 +122,71 @@ void prepare_advance(int count, Trial& trial, Random& random, const Precision& /
   expect_as(reference::advance_drafts, trial, drafts.settings);
 }
 
-void prepare_draft_input(int cols, int rows, Trial& trial, Random& random,
+void prepare_draft_input(int width, int num_tokens, Trial& trial, Random& random,
                          const Precision& precision) {
-  Buffer& embedded = trial.add_matrix("embedded", Type::f32, rows, cols, 8);
-  Buffer& hidden = trial.add_matrix("hidden", Type::f32, rows, cols, 8);
-  for (int row = 0; row < rows; ++row) {
+  Buffer& embedded = trial.add_matrix("embedded", Type::f32, num_tokens, width, 8);
+  Buffer& hidden = trial.add_matrix("hidden", Type::f32, num_tokens, width, 8);
+  for (int row = 0; row < num_tokens; ++row) {
     // Some rows are so small that epsilon counts.
-    embedded.set_normal(row, cols, random, row % 3 == 1 ? 1e-3F : 0.02F);
-    hidden.set_normal(row, cols, random, row % 3 == 2 ? 1e-3F : 30);
+    embedded.set_normal(row, width, random, row % 3 == 1 ? 1e-3F : 0.02F);
+    hidden.set_normal(row, width, random, row % 3 == 2 ? 1e-3F : 30);
   }
-  Buffer& gather = trial.add_array("gather", random_below(rows, rows, random));
-  Buffer& token_weight = trial.add_normal("token_weight", cols, random, 0.3F, 1);
-  Buffer& final_weight = trial.add_normal("final_weight", cols, random, 1, 2);
-  Buffer& hidden_weight = trial.add_normal("hidden_weight", cols, random, 0.3F, 1);
-  Buffer& out = trial.add_matrix("out", Type::bf16, rows, 2 * cols, 8);
-  trial.size.rows = rows;
-  trial.args = [&, cols, rows](const Addresses& at) {
-    DraftInputArgs args{at(embedded),
-                        at(hidden),
-                        at(gather),
-                        hidden.stride(),
-                        at(token_weight),
-                        at(final_weight),
-                        at(hidden_weight),
-                        1e-6F,
-                        rows,
-                        cols,
-                        at(out),
-                        out.stride()};
-    if (rows % 2 == 0) args.gather = nullptr;
+  Buffer& gather = trial.add_array("gather", random_below(num_tokens, num_tokens, random));
+  Buffer& token_weight = trial.add_normal("token_weight", width, random, 0.3F, 1);
+  Buffer& final_weight = trial.add_normal("final_weight", width, random, 1, 2);
+  Buffer& hidden_weight = trial.add_normal("hidden_weight", width, random, 0.3F, 1);
+  Buffer& out = trial.add_matrix("out", Type::bf16, num_tokens, 2 * width, 8);
+  trial.size.num_tokens = num_tokens;
+  trial.args = [&, width, num_tokens](const Addresses& at) {
+    DraftInputArgs args{
+        at(embedded),     at(hidden),        at(gather), hidden.stride(), at(token_weight),
+        at(final_weight), at(hidden_weight), 1e-6F,      num_tokens,      width,
+        at(out),          out.stride()};
+    if (num_tokens % 2 == 0) args.gather = nullptr;
     return args;
   };
   const std::vector<double> expected = reference::draft_input(trial.on_host<DraftInputArgs>());
   for (size_t i = 0; i < expected.size(); ++i) {
-    out.expect(i / cols / 2, i % (size_t{2} * cols), expected[i],
+    out.expect(i / width / 2, i % (size_t{2} * width), expected[i],
                precision.operand * std::abs(expected[i]));
   }
 }
 
 }  // namespace
 
-Case accept_case(const Problem& problem, int rows) {
-  return {format_text("s{}", rows), problem, 1, true, std::bind_front(prepare_accept, rows)};
+template <>
+Case self_check_case(const AcceptProblem& problem, int num_tokens) {
+  return {format_text("s{}", num_tokens), problem, 1, true,
+          std::bind_front(prepare_accept, num_tokens)};
 }
 
-Case advance_case(const Problem& problem, int rows) {
-  return {format_text("s{}", rows), problem, 1, true, std::bind_front(prepare_advance, rows)};
+template <>
+Case self_check_case(const AdvanceProblem& problem, int num_tokens) {
+  return {format_text("s{}", num_tokens), problem, 1, true,
+          std::bind_front(prepare_advance, num_tokens)};
 }
 
-Case draft_input_case(const Problem& problem, int rows) {
-  return {format_text("c{}-r{}", problem.cols, rows), problem, rows, rows < 100,
-          std::bind_front(prepare_draft_input, problem.cols, rows)};
+template <>
+Case self_check_case(const DraftInputProblem& problem, int num_tokens) {
+  return {format_text("c{}-r{}", problem.width, num_tokens), problem, num_tokens, num_tokens < 100,
+          std::bind_front(prepare_draft_input, problem.width, num_tokens)};
 }
 
-void add_accept_cases(std::vector<Case>& cases) {
-  for (const int count : {0, 1, 9, 300}) cases.push_back(accept_case({Op::accept_drafts}, count));
+template <>
+void add_cases<AcceptProblem>(std::vector<Case>& cases) {
+  for (const int count : {0, 1, 9, 300}) cases.push_back(self_check_case(AcceptProblem{}, count));
 }
 
-void add_advance_cases(std::vector<Case>& cases) {
-  for (const int count : {1, 9, 300}) cases.push_back(advance_case({Op::advance_drafts}, count));
+template <>
+void add_cases<AdvanceProblem>(std::vector<Case>& cases) {
+  for (const int count : {1, 9, 300}) cases.push_back(self_check_case(AdvanceProblem{}, count));
 }
 
-void add_draft_input_cases(std::vector<Case>& cases) {
-  for (const auto& [cols, rows] : {std::pair{8, 1}, {72, 7}, {5120, 4}, {8200, 3}, {1024, 301}}) {
-    cases.push_back(draft_input_case({.op = Op::draft_input, .cols = cols}, rows));
+template <>
+void add_cases<DraftInputProblem>(std::vector<Case>& cases) {
+  for (const auto& [width, num_tokens] :
+       {std::pair{8, 1}, {72, 7}, {5120, 4}, {8200, 3}, {1024, 301}}) {
+    cases.push_back(self_check_case(DraftInputProblem{width}, num_tokens));
   }
 }
 

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "kernels/selftest/cases.h"
 #include "kernels/selftest/weights.h"
-#include "ops/reference.h"
+#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {
@@ -30,13 +30,13 @@ constexpr RouteShape kSharedOnly{0, 0, true};
 
 struct Routing {
   RouteShape shape;
-  int rows;
+  int num_tokens;
   Pattern pattern = Pattern::even;
 
   std::string name() const {
     constexpr std::string_view kPatterns[] = {"", "-crowded", "-counted", "-tied", "-wild"};
-    return format_text("e{}{}-top{}{}-r{}{}", shape.routed, shape.shared ? "+1" : "", shape.chosen,
-                       shape.renormalized ? "" : "-raw", rows,
+    return format_text("e{}{}-top{}{}-r{}{}", shape.routed, shape.shared ? "+1" : "", shape.top_k,
+                       shape.renormalized ? "" : "-raw", num_tokens,
                        kPatterns[static_cast<int>(pattern)]);
   }
   bool is_wild(int row) const { return pattern == Pattern::wild && row % 2 == 0; }
@@ -50,8 +50,7 @@ float random_logit(const Routing& routing, int row, int expert, Random& random) 
   }
   if (expert == routing.shape.routed) return row % 7 == 6 ? 100 * logit : logit;
   if (routing.pattern == Pattern::tied) return row % 5 == 4 ? -1 : std::round(logit / 2) + 0.5F;
-  if (routing.pattern == Pattern::crowded &&
-      expert >= routing.shape.routed - routing.shape.chosen) {
+  if (routing.pattern == Pattern::crowded && expert >= routing.shape.routed - routing.shape.top_k) {
     return logit + 20;
   }
   return logit + (row % 5 == 3 ? -150.0F : 0) + (row % 5 == 4 ? 150.0F : 0);  // exp overflows
@@ -61,7 +60,7 @@ float random_logit(const Routing& routing, int row, int expert, Random& random) 
 std::vector<float> random_logits(const Routing& routing, Random& random) {
   const int experts = routing.shape.experts();
   std::vector<float> logits;
-  for (int row = 0; row < routing.rows; ++row) {
+  for (int row = 0; row < routing.num_tokens; ++row) {
     for (int e = 0; e < experts; ++e) logits.push_back(random_logit(routing, row, e, random));
   }
   if (routing.pattern == Pattern::counted) {
@@ -76,7 +75,7 @@ std::vector<float> random_logits(const Routing& routing, Random& random) {
 
 reference::Choices choose(const Routing& routing, const std::vector<float>& logits) {
   return reference::choose_experts(
-      {routing.shape, logits.data(), routing.shape.experts(), routing.rows});
+      {routing.shape, logits.data(), routing.shape.experts(), routing.num_tokens});
 }
 
 template <class T>
@@ -89,13 +88,15 @@ std::vector<T> read_array(std::span<const uint8_t> bytes) {
 // Takes the kernel's word for the experts of wild tokens, where they are routed ones and differ.
 void adopt_wild_choices(const Routing& routing, const reference::Assignments& got,
                         std::vector<int32_t>& experts, Findings& findings) {
-  for (int row = 0; row < routing.rows; ++row) {
+  for (int row = 0; row < routing.num_tokens; ++row) {
     const int first = row * routing.shape.slots();
-    for (int at = first; routing.is_wild(row) && at < first + routing.shape.chosen; ++at) {
-      const auto run = std::find_if(got.runs.begin(), got.runs.end(), [&](const ExpertRun& one) {
-        return one.first <= got.places[at] && got.places[at] < int64_t{one.first} + one.rows;
-      });
-      if (run == got.runs.end() || run->expert < 0 || run->expert >= routing.shape.routed ||
+    for (int at = first; routing.is_wild(row) && at < first + routing.shape.top_k; ++at) {
+      const auto run = std::find_if(
+          got.expert_tiles.begin(), got.expert_tiles.end(), [&](const ExpertTile& one) {
+            return one.first <= got.inverse_permutation[at] &&
+                   got.inverse_permutation[at] < int64_t{one.first} + one.num_tokens;
+          });
+      if (run == got.expert_tiles.end() || run->expert < 0 || run->expert >= routing.shape.routed ||
           std::count(&experts[first], &experts[at], run->expert) != 0) {
         return findings.add(format_text("token {} has a wrong expert in slot {}", row, at - first));
       }
@@ -112,55 +113,69 @@ void compare(std::string_view name, std::span<const int32_t> got, std::span<cons
                            mine - got.begin(), *mine, *theirs));
 }
 
-std::vector<int32_t> words_of(const std::vector<ExpertRun>& runs) {
+std::vector<int32_t> words_of(const std::vector<ExpertTile>& expert_tiles) {
   std::vector<int32_t> words;
-  for (const ExpertRun& run : runs) words.insert(words.end(), {run.expert, run.first, run.rows});
+  for (const ExpertTile& run : expert_tiles)
+    words.insert(words.end(), {run.expert, run.first, run.num_tokens});
   return words;
 }
 
 void prepare_route(const Routing& routing, Trial& trial, Random& random,
                    const Precision& precision) {
   const RouteShape& shape = routing.shape;
-  const int rows = routing.rows;
+  const int num_tokens = routing.num_tokens;
   const int slots = shape.slots();
-  const int first_column = rows % 2 == 1 ? 3 : 0;
+  const int first_column = num_tokens % 2 == 1 ? 3 : 0;
   const std::vector<float> values = random_logits(routing, random);
-  Buffer& logits = trial.add_matrix("logits", Type::f32, rows, first_column + shape.experts(), 1);
+  Buffer& logits =
+      trial.add_matrix("logits", Type::f32, num_tokens, first_column + shape.experts(), 1);
   for (size_t i = 0; i < values.size(); ++i) {
     logits.set(i / shape.experts(), first_column + i % shape.experts(), values[i]);
   }
-  Buffer& shares = trial.buffers.emplace_back("shares", Type::f32, rows, slots);
-  Buffer& places = trial.add_array("places", std::vector<int32_t>(rows * slots, -1));
-  Buffer& sources = trial.add_array("sources", std::vector<int32_t>(rows * slots, -1));
-  Buffer& runs = trial.add_array("runs", std::vector<ExpertRun>(shape.runs(rows), {-1, -1, -1}));
-  trial.size.rows = rows;
-  trial.args = [&, shape, rows, first_column](const Addresses& at) {
+  Buffer& topk_weights = trial.buffers.emplace_back("topk_weights", Type::f32, num_tokens, slots);
+  Buffer& inverse_permutation =
+      trial.add_array("inverse_permutation", std::vector<int32_t>(num_tokens * slots, -1));
+  Buffer& sorted_token_ids =
+      trial.add_array("sorted_token_ids", std::vector<int32_t>(num_tokens * slots, -1));
+  Buffer& expert_tiles = trial.add_array(
+      "expert_tiles", std::vector<ExpertTile>(shape.max_tiles(num_tokens), {-1, -1, -1}));
+  trial.size.num_tokens = num_tokens;
+  trial.args = [&, shape, num_tokens, first_column](const Addresses& at) {
     const float* matrix = at(logits);
-    return RouteArgs{shape,      matrix + first_column, logits.stride(), rows, at(shares),
-                     at(places), at(sources),           at(runs)};
+    return RouteArgs{shape,
+                     matrix + first_column,
+                     logits.stride(),
+                     num_tokens,
+                     at(topk_weights),
+                     at(inverse_permutation),
+                     at(sorted_token_ids),
+                     at(expert_tiles)};
   };
 
   const reference::Choices choices = choose(routing, values);
-  for (int i = 0; i < rows * slots; ++i) {
-    const double share = choices.shares[i];
+  for (int i = 0; i < num_tokens * slots; ++i) {
+    const double weight = choices.topk_weights[i];
     // An FP32 sum of up to kMaxExperts approximate exponentials.
-    const double error = i % slots == shape.chosen ? precision.sigmoid : 0x1p-15 * share;
-    routing.is_wild(i / slots) ? shares.allow_anything(i / slots, i % slots)
-                               : shares.expect(i / slots, i % slots, share, error);
+    const double error = i % slots == shape.top_k ? precision.sigmoid : 0x1p-15 * weight;
+    routing.is_wild(i / slots) ? topk_weights.allow_anything(i / slots, i % slots)
+                               : topk_weights.expect(i / slots, i % slots, weight, error);
   }
 
   // Buffers are judged in order, so the last judge sees all three.
   const auto got = std::make_shared<reference::Assignments>();
-  places.set_judge([got](auto after, Findings&) { got->places = read_array<int32_t>(after); });
-  sources.set_judge([got](auto after, Findings&) { got->sources = read_array<int32_t>(after); });
-  runs.set_judge([got, routing, chosen = choices.experts](auto after, Findings& findings) {
-    got->runs = read_array<ExpertRun>(after);
+  inverse_permutation.set_judge(
+      [got](auto after, Findings&) { got->inverse_permutation = read_array<int32_t>(after); });
+  sorted_token_ids.set_judge(
+      [got](auto after, Findings&) { got->sorted_token_ids = read_array<int32_t>(after); });
+  expert_tiles.set_judge([got, routing, chosen = choices.experts](auto after, Findings& findings) {
+    got->expert_tiles = read_array<ExpertTile>(after);
     std::vector<int32_t> experts = chosen;
     adopt_wild_choices(routing, *got, experts, findings);
     const reference::Assignments expected = reference::sort_assignments(routing.shape, experts);
-    compare("places", got->places, expected.places, findings);
-    compare("sources", got->sources, expected.sources, findings);
-    compare("runs", words_of(got->runs), words_of(expected.runs), findings);
+    compare("inverse_permutation", got->inverse_permutation, expected.inverse_permutation,
+            findings);
+    compare("sorted_token_ids", got->sorted_token_ids, expected.sorted_token_ids, findings);
+    compare("expert_tiles", words_of(got->expert_tiles), words_of(expected.expert_tiles), findings);
   });
 }
 
@@ -169,147 +184,158 @@ reference::Assignments random_assignments(const Routing& routing, Random& random
                                      choose(routing, random_logits(routing, random)).experts);
 }
 
+Activation activation_for(const WeightDesc& desc) {
+  return desc.interleaved ? Activation::swiglu : Activation::none;
+}
+
 void prepare_experts(const Routing& routing, const WeightDesc& desc, bool gathers, Trial& trial,
                      Random& random, const Precision& precision) {
   trial.weight = random_weight(desc, random);
   const reference::Assignments sorted = random_assignments(routing, random);
-  const int assignments = routing.rows * routing.shape.slots();
-  const int x_rows = gathers ? routing.rows : assignments;
+  const int assignments = routing.num_tokens * routing.shape.slots();
+  const Activation activation = activation_for(desc);
+  const int outputs = Epilogue{.activation = activation}.outputs(desc);
+  const int x_rows = gathers ? routing.num_tokens : assignments;
   const std::vector<float> input =
-      random_input(std::min(x_rows, kDistinctRows), desc.cols, 0.99F, random);
+      random_input(std::min(x_rows, kDistinctRows), desc.size_k, 0.99F, random);
   const std::vector<double> rounded =
-      quantize_activations(input, desc.cols, precision.activations, 0);
+      quantize_activations(input, desc.size_k, precision.activations, 0);
 
-  Buffer& runs = trial.add_array("runs", sorted.runs);
-  Buffer& sources = trial.add_array("sources", sorted.sources);
-  Buffer& x = trial.add_matrix("x", Type::bf16, x_rows, desc.cols, 8 * random.below(3));
-  Buffer& out =
-      trial.add_matrix("out", Type::bf16, assignments, desc.outputs(), 8 * random.below(2));
+  Buffer& expert_tiles = trial.add_array("expert_tiles", sorted.expert_tiles);
+  Buffer& sorted_token_ids = trial.add_array("sorted_token_ids", sorted.sorted_token_ids);
+  Buffer& x = trial.add_matrix("x", Type::bf16, x_rows, desc.size_k, 8 * random.below(3));
+  Buffer& out = trial.add_matrix("out", Type::bf16, assignments, outputs, 8 * random.below(2));
   for (int row = 0; row < x_rows; ++row) {
-    for (int k = 0; k < desc.cols; ++k) x.set(row, k, input[row % kDistinctRows * desc.cols + k]);
+    for (int k = 0; k < desc.size_k; ++k)
+      x.set(row, k, input[row % kDistinctRows * desc.size_k + k]);
   }
-  trial.size.rows = routing.rows;
-  trial.args = [&, routing, gathers](const Addresses& at) {
-    const int32_t* tokens = at(sources);
-    return ExpertLinearArgs{routing.shape, at.weight,  at(runs),     gathers ? tokens : nullptr,
-                            at(x),         x.stride(), routing.rows, at(out),
-                            out.stride()};
+  trial.size.num_tokens = routing.num_tokens;
+  trial.args = [&, routing, gathers, activation](const Addresses& at) {
+    const int32_t* tokens = at(sorted_token_ids);
+    return ExpertLinearArgs{
+        routing.shape, at.weight,   at(expert_tiles),   gathers ? tokens : nullptr,
+        at(x),         x.stride(),  routing.num_tokens, activation,
+        at(out),       out.stride()};
   };
 
-  for (auto run = sorted.runs.begin(); run != sorted.runs.end() && run->rows > 0;) {
+  for (auto run = sorted.expert_tiles.begin();
+       run != sorted.expert_tiles.end() && run->num_tokens > 0;) {
     const int expert = run->expert;
     const int first = run->first;
     int end = first;
-    for (; run != sorted.runs.end() && run->rows > 0 && run->expert == expert; ++run) {
-      end += run->rows;
+    for (; run != sorted.expert_tiles.end() && run->num_tokens > 0 && run->expert == expert;
+         ++run) {
+      end += run->num_tokens;
     }
-    const auto input_row = [&](int i) { return (gathers ? sorted.sources[i] : i) % kDistinctRows; };
+    const auto input_row = [&](int i) {
+      return (gathers ? sorted.sorted_token_ids[i] : i) % kDistinctRows;
+    };
     std::vector<int> seen_at(kDistinctRows, -1);
     std::vector<double> seen;
     for (int i = first; i < end; ++i) {
       if (seen_at[input_row(i)] >= 0) continue;
-      seen_at[input_row(i)] = static_cast<int>(seen.size()) / desc.cols;
-      const auto row = rounded.begin() + input_row(i) * desc.cols;
-      seen.insert(seen.end(), row, row + desc.cols);
+      seen_at[input_row(i)] = static_cast<int>(seen.size()) / desc.size_k;
+      const auto row = rounded.begin() + input_row(i) * desc.size_k;
+      seen.insert(seen.end(), row, row + desc.size_k);
     }
-    const std::vector<Bounded> y =
-        expected_outputs(reference::one_expert(trial.weight, expert), seen, precision);
+    const std::vector<Bounded> y = expected_outputs(reference::one_expert(trial.weight, expert),
+                                                    seen, {}, activation, precision);
     for (int i = first; i < end; ++i) {
-      const Bounded* row = &y[seen_at[input_row(i)] * desc.outputs()];
-      for (int n = 0; n < desc.outputs(); ++n) out.expect(i, n, row[n].value, row[n].error);
+      const Bounded* row = &y[seen_at[input_row(i)] * outputs];
+      for (int n = 0; n < outputs; ++n) out.expect(i, n, row[n].value, row[n].error);
     }
   }
 }
 
-void prepare_combine(const Routing& routing, int cols, Trial& trial, Random& random,
+void prepare_combine(const Routing& routing, int width, Trial& trial, Random& random,
                      const Precision& /*precision*/) {
-  const int rows = routing.rows;
-  const int assignments = rows * routing.shape.slots();
-  Buffer& shares = trial.add_normal("shares", assignments, random, 0.1F, 0.4F);
-  Buffer& places = trial.add_array("places", random_assignments(routing, random).places);
-  Buffer& outputs = trial.add_matrix("outputs", Type::bf16, assignments, cols, 8);
-  Buffer& residual = trial.add_matrix("residual", Type::f32, rows, cols, 8);
-  for (int row = 0; row < assignments; ++row) outputs.set_normal(row, cols, random);
-  for (int row = 0; row < rows; ++row) residual.set_normal(row, cols, random);
-  trial.size.rows = rows;
-  trial.args = [&, shape = routing.shape, rows, cols](const Addresses& at) {
-    return CombineArgs{shape,        at(shares), at(places), at(outputs),
-                       at(residual), rows,       cols,       residual.stride()};
+  const int num_tokens = routing.num_tokens;
+  const int assignments = num_tokens * routing.shape.slots();
+  Buffer& topk_weights = trial.add_normal("topk_weights", assignments, random, 0.1F, 0.4F);
+  Buffer& inverse_permutation = trial.add_array(
+      "inverse_permutation", random_assignments(routing, random).inverse_permutation);
+  Buffer& outputs = trial.add_matrix("outputs", Type::bf16, assignments, width, 8);
+  Buffer& residual = trial.add_matrix("residual", Type::f32, num_tokens, width, 8);
+  for (int row = 0; row < assignments; ++row) outputs.set_normal(row, width, random);
+  for (int row = 0; row < num_tokens; ++row) residual.set_normal(row, width, random);
+  trial.size.num_tokens = num_tokens;
+  trial.args = [&, shape = routing.shape, num_tokens, width](const Addresses& at) {
+    return CombineArgs{shape,       at(topk_weights), at(inverse_permutation),
+                       at(outputs), at(residual),     num_tokens,
+                       width,       residual.stride()};
   };
 
   // No partial sum of n terms exceeds sqrt(n) * spread, and each of n steps rounds twice at most.
   const double terms = routing.shape.slots() + 1;
   const std::vector<reference::Sum> expected = reference::combine(trial.on_host<CombineArgs>());
   for (size_t i = 0; i < expected.size(); ++i) {
-    residual.expect(i / cols, i % cols, expected[i].value,
+    residual.expect(i / width, i % width, expected[i].value,
                     terms * std::sqrt(terms) * 0x1p-23 * expected[i].spread);
   }
 }
 
 Case make_route(const Routing& routing, bool quick) {
-  return {routing.name(),
-          {.op = Op::route, .route = routing.shape},
-          routing.rows,
-          quick,
+  return {routing.name(), RouteProblem{routing.shape}, routing.num_tokens, quick,
           std::bind_front(prepare_route, routing)};
 }
 
 Case make_experts(const Routing& routing, WeightDesc desc, bool gathers, bool quick) {
-  desc.cols = valid_width(desc.format, desc.cols);
+  desc.size_k = valid_width(desc.format, desc.size_k);
   desc.experts = routing.shape.experts();
   return {format_text("{}-{}{}", weight_name(desc), routing.name(), gathers ? "-gather" : ""),
-          {.op = Op::expert_linear, .weight = desc, .route = routing.shape},
-          routing.rows,
-          quick,
+          ExpertLinearProblem{desc, routing.shape, activation_for(desc)}, routing.num_tokens, quick,
           std::bind_front(prepare_experts, routing, desc, gathers)};
 }
 
-Case make_combine(const Routing& routing, int cols, bool quick) {
-  return {format_text("c{}-{}", cols, routing.name()),
-          {.op = Op::combine, .cols = cols, .route = routing.shape},
-          routing.rows,
-          quick,
-          std::bind_front(prepare_combine, routing, cols)};
+Case make_combine(const Routing& routing, int width, bool quick) {
+  return {format_text("c{}-{}", width, routing.name()), CombineProblem{width, routing.shape},
+          routing.num_tokens, quick, std::bind_front(prepare_combine, routing, width)};
 }
 
 }  // namespace
 
-Case route_case(const Problem& problem, int rows) {
-  return make_route({problem.route, rows}, true);
+template <>
+Case self_check_case(const RouteProblem& problem, int num_tokens) {
+  return make_route({problem.route, num_tokens}, true);
 }
 
-Case expert_case(const Problem& problem, int rows) {
-  return make_experts({problem.route, rows}, problem.weight, problem.weight.gated, true);
+template <>
+Case self_check_case(const ExpertLinearProblem& problem, int num_tokens) {
+  return make_experts({problem.route, num_tokens}, problem.weight, problem.weight.interleaved,
+                      true);
 }
 
-Case combine_case(const Problem& problem, int rows) {
-  return make_combine({problem.route, rows}, problem.cols, true);
+template <>
+Case self_check_case(const CombineProblem& problem, int num_tokens) {
+  return make_combine({problem.route, num_tokens}, problem.width, true);
 }
 
-void add_route_cases(std::vector<Case>& cases) {
+template <>
+void add_cases<RouteProblem>(std::vector<Case>& cases) {
   const auto add = [&](const Routing& routing, bool quick = false) {
     cases.push_back(make_route(routing, quick));
   };
-  for (const int rows : {1, 2, 9, 32, 33, 64, 65, 300, 1025, 8192}) {
-    add({kLarge, rows}, rows == 1 || rows == 9);
+  for (const int num_tokens : {1, 2, 9, 32, 33, 64, 65, 300, 1025, 8192}) {
+    add({kLarge, num_tokens}, num_tokens == 1 || num_tokens == 9);
   }
   for (const RouteShape& shape :
        {kFew, kNoShared, kSharedOnly, RouteShape{1, 1}, RouteShape{128, 8}, RouteShape{3, 3, true},
         RouteShape{61, 5, true, false}, RouteShape{kMaxExperts, kMaxTopK, true}}) {
     const bool quick = shape == kNoShared || shape == kSharedOnly;
-    for (const int rows : {1, 7, 130}) add({shape, rows}, quick && rows != 1);
+    for (const int num_tokens : {1, 7, 130}) add({shape, num_tokens}, quick && num_tokens != 1);
   }
   add({kSharedOnly, 8192});
   add({kTopOne, kCountedTokens, Pattern::counted}, true);
   add({kTopOne, 200, Pattern::crowded});
   add({kLarge, 8192, Pattern::crowded});
   for (const Pattern pattern : {Pattern::crowded, Pattern::tied, Pattern::wild}) {
-    for (const int rows : {1, 16, 257}) add({kLarge, rows, pattern}, rows == 16);
+    for (const int num_tokens : {1, 16, 257}) add({kLarge, num_tokens, pattern}, num_tokens == 16);
     add({kNoShared, 70, pattern});
   }
 }
 
-void add_expert_cases(std::vector<Case>& cases) {
+template <>
+void add_cases<ExpertLinearProblem>(std::vector<Case>& cases) {
   const Routing routings[] = {{kFew, 1},
                               {kNoShared, 3},
                               {kFew, 9},
@@ -327,7 +353,7 @@ void add_expert_cases(std::vector<Case>& cases) {
                        bool quick = false) {
     desc.format = format;
     // A model gathers for its gated weights alone. Every fifth case does the opposite.
-    cases.push_back(make_experts(routing, desc, desc.gated != (++turn % 5 == 0), quick));
+    cases.push_back(make_experts(routing, desc, desc.interleaved != (++turn % 5 == 0), quick));
   };
 
   for (const WeightFormat& format : {kNvfp4Weights, kAwqWeights, kInt4By32Weights, kFp8Weights,
@@ -338,7 +364,8 @@ void add_expert_cases(std::vector<Case>& cases) {
   }
   for (const WeightFormat& format : {kF16Weights, kScaledFormats[2], kScaledFormats[3],
                                      kScaledFormats[4], scaled_fp8_weights(0)}) {
-    for (const int rows : {5, 80}) add({kFew, rows}, format, shapes[turn % std::size(shapes)]);
+    for (const int num_tokens : {5, 80})
+      add({kFew, num_tokens}, format, shapes[turn % std::size(shapes)]);
   }
 
   // More columns than a block stages at once.
@@ -349,18 +376,19 @@ void add_expert_cases(std::vector<Case>& cases) {
 
   // As many experts as real models have, and then experts as large as theirs.
   for (const WeightFormat& format : {kNvfp4A16Weights, kAwqWeights}) {
-    for (const int rows : {1, 32, 600}) {
-      add({kLarge, rows}, format, {{}, 128, {32, 32}, true});
-      add({kLarge, rows + 1}, format, {{}, 64, {128}});
+    for (const int num_tokens : {1, 32, 600}) {
+      add({kLarge, num_tokens}, format, {{}, 128, {32, 32}, true});
+      add({kLarge, num_tokens + 1}, format, {{}, 64, {128}});
     }
-    for (const int rows : {1, 70}) {
-      add({{3, 2, true}, rows}, format, {{}, 2048, {512, 512}, true});
-      add({{3, 2, true}, rows}, format, {{}, 512, {2048}});
+    for (const int num_tokens : {1, 70}) {
+      add({{3, 2, true}, num_tokens}, format, {{}, 2048, {512, 512}, true});
+      add({{3, 2, true}, num_tokens}, format, {{}, 512, {2048}});
     }
   }
 }
 
-void add_combine_cases(std::vector<Case>& cases) {
+template <>
+void add_cases<CombineProblem>(std::vector<Case>& cases) {
   cases.push_back(make_combine({kLarge, 1}, 2048, true));
   cases.push_back(make_combine({kLarge, 33}, 2056, false));
   cases.push_back(make_combine({kLarge, 8192}, 24, false));

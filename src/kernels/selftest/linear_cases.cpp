@@ -4,25 +4,26 @@
 #include "base/error.h"
 #include "kernels/selftest/cases.h"
 #include "kernels/selftest/weights.h"
-#include "ops/reference.h"
+#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {
 
 // Each row picks one column of the weight, with a factor that its activations hold exactly.
-std::vector<float> one_hot_input(int rows, int cols, Activations activations) {
-  std::vector<float> x(size_t{1} * rows * cols);
+std::vector<float> one_hot_input(int num_tokens, int size_k, Activations activations) {
+  std::vector<float> x(size_t{1} * num_tokens * size_k);
   const float factor = activations == Activations::int8_groups ? 127
                        : count_terms(activations) > 0          ? 3
                                                                : 2;
-  for (int row = 0; row < rows; ++row) x[row * cols + (7 * row + rows) % cols] = factor;
+  for (int row = 0; row < num_tokens; ++row)
+    x[row * size_k + (7 * row + num_tokens) % size_k] = factor;
   return x;
 }
 
 double product_error(const reference::Sum& y, const WeightDesc& desc, const Precision& precision) {
   // No partial sum strays much further than this from zero.
   const double partial_sum = std::abs(y.value) + 2 * y.spread;
-  const double depth = desc.cols;
+  const double depth = desc.size_k;
   // Tensor cores truncate their FP32 sum after every 16 terms, so those errors add up; the
   // constant covers a short sum whose terms are each truncated, and the multipliers.
   double error = (depth / 16 + 16) * 0x1p-23 * partial_sum;
@@ -31,7 +32,7 @@ double product_error(const reference::Sum& y, const WeightDesc& desc, const Prec
   if (precision.activations == Activations::e4m3 || requantized) {
     error += (depth / 64 + std::sqrt(depth)) * 0x1p-13 * partial_sum;
   }
-  if (precision.rounds_products) error += precision.operand * std::abs(y.value);
+  if (precision.rounds_accumulators) error += precision.operand * std::abs(y.value);
   // AMD's rounding of an element times its scale is within 0.63 of a unit rather than 0.5.
   if (has_wide_scales(desc.format) && precision.bf16_weights) {
     error += kRoundingDeviations * 1.26 * precision.operand * y.spread;
@@ -44,70 +45,85 @@ double product_error(const reference::Sum& y, const WeightDesc& desc, const Prec
 }
 
 // Makes `x` the output of a norm, whose exact result is `input`: no rounding is left in doubt.
-std::function<NormArgs(const Addresses&)> add_norm(Trial& trial, Buffer& x, int rows, int cols,
-                                                   const std::vector<float>& input,
+std::function<NormArgs(const Addresses&)> add_norm(Trial& trial, Buffer& x, int num_tokens,
+                                                   int size_k, const std::vector<float>& input,
                                                    Random& random) {
   constexpr float kEpsilon = 0.25F;
-  const int distinct = static_cast<int>(input.size()) / cols;
-  std::vector<float> weights(cols);
+  const int distinct = static_cast<int>(input.size()) / size_k;
+  std::vector<float> weights(size_k);
   for (float& weight : weights) weight = random.uniform(1, 1.5F);
   std::vector<double> squares(distinct);
   for (size_t i = 0; i < input.size(); ++i) {
-    squares[i / cols] += std::pow(double{input[i]} / weights[i % cols], 2) / cols;
+    squares[i / size_k] += std::pow(double{input[i]} / weights[i % size_k], 2) / size_k;
   }
   const double most = *std::max_element(squares.begin(), squares.end());
   const float gain = std::exp2(std::ceil(std::log2(1.25 * most) / 2));
   for (float& weight : weights) weight *= gain;
 
   Buffer& weight = trial.add_array("norm weight", weights);
-  Buffer& residual = trial.add_matrix("residual", Type::f32, rows, cols, x.stride() - cols);
-  for (int row = 0; row < rows; ++row) {
+  Buffer& residual =
+      trial.add_matrix("residual", Type::f32, num_tokens, size_k, x.stride() - size_k);
+  for (int row = 0; row < num_tokens; ++row) {
     const double rms = std::sqrt(kEpsilon / (1 - squares[row % distinct] / gain / gain));
-    for (int k = 0; k < cols; ++k) {
-      const float value = input[row % distinct * cols + k];
+    for (int k = 0; k < size_k; ++k) {
+      const float value = input[row % distinct * size_k + k];
       residual.set(row, k, static_cast<float>(rms * value / weights[k]));
       x.expect_exactly(row, k, value);
     }
   }
-  return [&, rows, cols](const Addresses& at) {
-    return NormArgs{at(residual), nullptr, at(weight), kEpsilon, rows, cols, at(x), x.stride()};
+  return [&, num_tokens, size_k](const Addresses& at) {
+    return NormArgs{at(residual), nullptr, at(weight), kEpsilon,
+                    num_tokens,   size_k,  at(x),      x.stride()};
   };
 }
 
 struct LinearSpec {
-  Problem problem;
-  int rows;
+  LinearProblem problem;
+  int num_tokens;
   int first_column = 0;     // of `out` in a wider matrix
   bool every_code = false;  // one-hot rows on every_code_weight, with no tolerance at all
 };
 
-// For LinearArgs::next. `input` is the first layer's, and the result lacks its x.
-std::function<LinearArgs(const Addresses&)> add_next(Trial& trial, int rows, bool chained,
-                                                     const std::vector<float>& input,
-                                                     Random& random, const Precision& precision) {
-  const WeightDesc& first = trial.weight.desc;
-  const WeightDesc desc = chained ? WeightDesc{first.format, first.outputs(), {40}}
-                                  : WeightDesc{kBf16Weights, first.cols, {9, 9}};
+LinearProblem sibling_of(const LinearProblem& problem) {
+  return {{kBf16Weights, problem.weight.size_k, {9, 9}}, kF32Output};
+}
+
+std::optional<LinearProblem> next_of(const LinearSpec& spec) {
+  const auto& [weight, epilogue] = spec.problem;
+  const int size_k = epilogue.outputs(weight);
+  if (spec.first_column != 0 || size_k != valid_width(weight.format, round_up(size_k, 16)))
+    return {};
+  return LinearProblem{{weight.format, size_k, {40}}, kF32Output};
+}
+
+// For LinearArgs::next if `chained`, and else for its sibling. `input` is the first layer's, and
+// the result lacks its x.
+std::function<LinearArgs(const Addresses&)> add_neighbor(Trial& trial, const WeightDesc& desc,
+                                                         int num_tokens, bool chained,
+                                                         const std::vector<float>& input,
+                                                         Random& random,
+                                                         const Precision& precision) {
   trial.next_weight = random_weight(desc, random);
-  Buffer& out = trial.add_matrix("next out", Type::f32, rows, desc.rows(), 0);
+  Buffer& out = trial.add_matrix("next out", Type::f32, num_tokens, desc.size_n(), 0);
   if (chained) trial.chained_output = &out;
   const std::vector<Bounded> y =
-      chained ? std::vector<Bounded>(desc.rows(), {0, 1e30})
+      chained ? std::vector<Bounded>(desc.size_n(), {0, 1e30})
               : expected_outputs(trial.next_weight, std::vector<double>(input.begin(), input.end()),
-                                 precision);
-  for (int i = 0; i < rows * desc.rows(); ++i) {
+                                 {}, Activation::none, precision);
+  for (int i = 0; i < num_tokens * desc.size_n(); ++i) {
     const auto [value, error] = y[i % y.size()];
-    out.expect(i / desc.rows(), i % desc.rows(), value, error);
+    out.expect(i / desc.size_n(), i % desc.size_n(), value, error);
   }
-  return [&out, rows](const Addresses& at) {
-    return LinearArgs{at.next_weight, nullptr, 0, rows, LinearOutput::f32, at(out), out.stride()};
+  return [&out, num_tokens](const Addresses& at) {
+    return LinearArgs{at.next_weight, nullptr, 0, num_tokens, kF32Output, at(out), out.stride()};
   };
 }
 
 void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
                     const Precision& precision) {
   const WeightDesc& desc = spec.problem.weight;
-  const LinearOutput output = spec.problem.output;
+  const Epilogue epilogue = spec.problem.epilogue;
+  const int outputs = epilogue.outputs(desc);
   trial.weight = spec.every_code ? every_code_weight(desc.format) : random_weight(desc, random);
   float input_scale = 0;
   for (const WeightPart& part : trial.weight.parts) {
@@ -115,34 +131,35 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
   }
 
   // With a scale of 1 the division is exact, and ties are fair game.
-  const int distinct = std::min(spec.rows, kDistinctRows);
+  const int distinct = std::min(spec.num_tokens, kDistinctRows);
   const std::vector<float> input =
       spec.every_code
-          ? one_hot_input(distinct, desc.cols, precision.activations)
-          : random_input(distinct, desc.cols, input_scale == 1 ? 0.99F : input_scale, random);
+          ? one_hot_input(distinct, desc.size_k, precision.activations)
+          : random_input(distinct, desc.size_k, input_scale == 1 ? 0.99F : input_scale, random);
+  std::vector<float> bias(epilogue.bias ? desc.size_n() : 0);
+  for (float& value : bias) value = random.normal();
   const std::vector<Bounded> y = expected_outputs(
       precision.activations == Activations::requantized ? requantized(trial.weight) : trial.weight,
-      quantize_activations(input, desc.cols, precision.activations,
+      quantize_activations(input, desc.size_k, precision.activations,
                            desc.format.activation_bits < 16 ? input_scale : 0),
-      precision);
+      bias, epilogue.activation, precision);
 
-  Buffer& x = trial.add_matrix("x", Type::bf16, spec.rows, desc.cols, 8 * random.below(3));
-  Buffer& out =
-      trial.add_matrix("out", output == LinearOutput::bf16 ? Type::bf16 : Type::f32, spec.rows,
-                       spec.first_column + desc.outputs(), 8 * random.below(2));
+  Buffer& x = trial.add_matrix("x", Type::bf16, spec.num_tokens, desc.size_k, 8 * random.below(3));
+  Buffer& out = trial.add_matrix("out", epilogue.is_f32() ? Type::f32 : Type::bf16, spec.num_tokens,
+                                 spec.first_column + outputs, 8 * random.below(2));
   const bool normed =
-      precision.takes_norm && (spec.rows <= 2 ? random.below(2) : spec.rows % 2) == 1;
-  const auto make_norm = normed ? add_norm(trial, x, spec.rows, desc.cols, input, random) : nullptr;
-  const int outputs = desc.outputs();
-  for (int row = 0; row < spec.rows; ++row) {
+      precision.fusions.norm && (spec.num_tokens <= 2 ? random.below(2) : spec.num_tokens % 2) == 1;
+  const auto make_norm =
+      normed ? add_norm(trial, x, spec.num_tokens, desc.size_k, input, random) : nullptr;
+  for (int row = 0; row < spec.num_tokens; ++row) {
     const size_t source = row % distinct;
-    for (int k = 0; k < desc.cols && !normed; ++k) x.set(row, k, input[source * desc.cols + k]);
+    for (int k = 0; k < desc.size_k && !normed; ++k) x.set(row, k, input[source * desc.size_k + k]);
     for (int n = 0; n < outputs; ++n) {
       const int column = spec.first_column + n;
       const auto [value, error] = y[source * outputs + n];
       if (spec.every_code) {
         out.expect_exactly(row, column, static_cast<float>(value));
-      } else if (output == LinearOutput::add_f32) {
+      } else if (epilogue.accumulate) {
         const float before = random.normal();
         out.set(row, column, before);
         out.expect(row, column, before + value, error + 0x1p-21 * std::abs(before));
@@ -152,57 +169,67 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
     }
   }
 
-  // A gated layer feeds the next, and another shares its input with a BF16 one.
-  const bool chained = desc.gated && spec.first_column == 0 &&
-                       desc.outputs() == valid_width(desc.format, round_up(desc.outputs(), 16));
-  const bool paired = chained || precision.activations == Activations::bf16;
-  const auto make_next = precision.takes_next && paired
-                             ? add_next(trial, spec.rows, chained, input, random, precision)
-                             : nullptr;
+  const bool chained = precision.fusions.next;
+  const auto make_neighbor = chained || precision.fusions.sibling
+                                 ? add_neighbor(trial,
+                                                (chained ? next_of(spec).value_or(LinearProblem{})
+                                                         : sibling_of(spec.problem))
+                                                    .weight,
+                                                spec.num_tokens, chained, input, random, precision)
+                                 : nullptr;
+  const Buffer* biases = epilogue.bias ? &trial.add_array("bias", bias) : nullptr;
 
-  const int offset = spec.first_column * (output == LinearOutput::bf16 ? 2 : 4);
-  trial.size.rows = spec.rows;
-  trial.args = [&x, &out, rows = spec.rows, output, offset, make_norm, make_next, chained,
+  trial.size.num_tokens = spec.num_tokens;
+  trial.args = [&x, &out, spec, biases, make_norm, make_neighbor, chained,
                 norm = std::make_shared<NormArgs>(),
-                next = std::make_shared<LinearArgs>()](const Addresses& at) {
+                neighbor = std::make_shared<LinearArgs>()](const Addresses& at) {
     uint8_t* matrix = at(out);
-    if (make_norm) *norm = make_norm(at);
-    if (make_next) {
-      *next = make_next(at);
-      next->x = at(chained ? out : x);
-      next->x_stride = (chained ? out : x).stride();
+    LinearArgs args{.weight = at.weight,
+                    .x = at(x),
+                    .x_stride = x.stride(),
+                    .num_tokens = spec.num_tokens,
+                    .epilogue = spec.problem.epilogue,
+                    .out = matrix + spec.first_column * spec.problem.epilogue.element_bytes(),
+                    .out_stride = out.stride()};
+    if (biases != nullptr) args.bias = at(*biases);
+    if (make_norm) args.norm = &(*norm = make_norm(at));
+    if (make_neighbor) {
+      *neighbor = make_neighbor(at);
+      neighbor->x = at(chained ? out : x);
+      neighbor->x_stride = (chained ? out : x).stride();
+      (chained ? args.next : args.sibling) = neighbor.get();
     }
-    return LinearArgs{at.weight,
-                      at(x),
-                      x.stride(),
-                      rows,
-                      output,
-                      matrix + offset,
-                      out.stride(),
-                      make_norm ? norm.get() : nullptr,
-                      make_next ? next.get() : nullptr};
+    return args;
   };
 }
 
 Case make_case(const LinearSpec& spec, bool quick) {
-  constexpr std::string_view kOutputs[] = {"bf16", "f32", "add"};
-  return {format_text("{}{}-r{}-{}{}", spec.every_code ? "codes-" : "",
-                      weight_name(spec.problem.weight), spec.rows,
-                      kOutputs[static_cast<int>(spec.problem.output)],
-                      spec.first_column != 0 ? format_text("@{}", spec.first_column) : ""),
-          spec.problem, spec.rows, quick, std::bind_front(prepare_linear, spec)};
+  const Epilogue& epilogue = spec.problem.epilogue;
+  return {.name = format_text("{}{}{}-r{}-{}{}", spec.every_code ? "codes-" : "",
+                              weight_name(spec.problem.weight), epilogue.bias ? "-bias" : "",
+                              spec.num_tokens,
+                              epilogue.accumulate ? "add"
+                              : epilogue.is_f32() ? "f32"
+                                                  : "bf16",
+                              spec.first_column != 0 ? format_text("@{}", spec.first_column) : ""),
+          .problem = spec.problem,
+          .num_tokens = spec.num_tokens,
+          .quick = quick,
+          .prepare = std::bind_front(prepare_linear, spec),
+          .sibling = sibling_of(spec.problem),
+          .next = next_of(spec)};
 }
 
 struct Shape {
-  std::vector<int> part_rows;
-  int cols;
+  std::vector<int> part_sizes;
+  int size_k;
   bool gated = false;
 };
 
-Problem linear_problem(const WeightFormat& format, const Shape& shape, int output) {
-  return {.op = Op::linear,
-          .weight = {format, valid_width(format, shape.cols), shape.part_rows, shape.gated},
-          .output = shape.gated ? LinearOutput::bf16 : static_cast<LinearOutput>(output % 3)};
+LinearProblem linear_problem(const WeightFormat& format, const Shape& shape, int output) {
+  constexpr Epilogue kOutputs[] = {kBf16Output, kF32Output, kResidualAdd};
+  return {{format, valid_width(format, shape.size_k), shape.part_sizes, shape.gated},
+          shape.gated ? kSwigluOutput : kOutputs[output % 3]};
 }
 
 const std::vector<Shape>& odd_shapes() {
@@ -224,20 +251,22 @@ const std::vector<Shape>& odd_shapes() {
 
 // Every row count meets whole tiles, gated and not, and takes its turn at three odd shapes.
 void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int turn) {
-  for (const int rows : {1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 300, 700}) {
+  for (const int num_tokens : {1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 300, 700}) {
     // To most kernels, NVFP4 with an input scale is the format without.
-    const bool quick = format == kNvfp4Weights ? rows == 17 || rows == 32
-                                               : rows == 1 || rows == 9 || rows == 17 ||
-                                                     rows == 33 || rows == 65 || rows == 129;
+    const bool quick = format == kNvfp4Weights
+                           ? num_tokens == 17 || num_tokens == 32
+                           : num_tokens == 1 || num_tokens == 9 || num_tokens == 17 ||
+                                 num_tokens == 33 || num_tokens == 65 || num_tokens == 129;
     ++turn;
     cases.push_back(
-        make_case({linear_problem(format, {{256, 128, 128}, 1024}, turn), rows}, false));
-    cases.push_back(make_case({linear_problem(format, {{128, 128}, 512, true}, 0), rows}, quick));
+        make_case({linear_problem(format, {{256, 128, 128}, 1024}, turn), num_tokens}, false));
+    cases.push_back(
+        make_case({linear_problem(format, {{128, 128}, 512, true}, 0), num_tokens}, quick));
     for (int i = 0; i < 3; ++i) {
       const Shape& shape = odd_shapes()[(3 * turn + i) % odd_shapes().size()];
-      const Problem problem = linear_problem(format, shape, turn + i);
-      const bool small = problem.weight.rows() * problem.weight.cols < 300'000;
-      cases.push_back(make_case({problem, rows, i == 0 ? 3 : 0}, quick && small));
+      const LinearProblem problem = linear_problem(format, shape, turn + i);
+      const bool small = problem.weight.size_n() * problem.weight.size_k < 300'000;
+      cases.push_back(make_case({problem, num_tokens, i == 0 ? 3 : 0}, quick && small));
     }
   }
 }
@@ -249,32 +278,49 @@ void add_scaled_cases(std::vector<Case>& cases) {
   for (const WeightFormat& format : kScaledFormats) {
     const bool common =
         format == kAwqWeights || format == kInt4By32Weights || format == kBlockFp8Weights;
-    const Problem codes{.weight = every_code_desc(format), .output = LinearOutput::f32};
-    for (const int rows : {1, 8, 32, 300}) {
-      cases.push_back(make_case({codes, rows, 0, true}, common && rows == 8));
+    const LinearProblem codes{every_code_desc(format), kF32Output};
+    for (const int num_tokens : {1, 8, 32, 300}) {
+      cases.push_back(make_case({codes, num_tokens, 0, true}, common && num_tokens == 8));
     }
-    for (const int rows : {1, 3, 8, 13, 24, 48, 100, 129, 300, 450}) {
-      const bool quick = common && (rows == 1 || rows == 24 || rows == 100);
+    for (const int num_tokens : {1, 3, 8, 13, 24, 48, 100, 129, 300, 450}) {
+      const bool quick = common && (num_tokens == 1 || num_tokens == 24 || num_tokens == 100);
       ++turn;
       const Shape whole =
           turn % 2 == 0 ? Shape{{128, 128}, 512, true} : Shape{{256, 128, 128}, 1024};
-      cases.push_back(make_case({linear_problem(format, whole, turn / 2), rows}, false));
-      const Problem odd = linear_problem(format, odd_shapes()[turn % odd_shapes().size()], turn);
-      cases.push_back(make_case({odd, rows, turn % 4 == 0 ? 3 : 0}, false));
+      cases.push_back(make_case({linear_problem(format, whole, turn / 2), num_tokens}, false));
+      const LinearProblem odd =
+          linear_problem(format, odd_shapes()[turn % odd_shapes().size()], turn);
+      cases.push_back(make_case({odd, num_tokens, turn % 4 == 0 ? 3 : 0}, false));
       if (!quick) continue;
       const Shape small = turn % 2 == 0 ? Shape{{72, 8}, 416} : Shape{{40, 40}, 288, true};
-      cases.push_back(make_case({linear_problem(format, small, turn / 2), rows}, true));
+      cases.push_back(make_case({linear_problem(format, small, turn / 2), num_tokens}, true));
     }
   }
 
   for (const WeightFormat& format : {kAwqWeights, kBlockFp8Weights}) {
-    const auto add = [&](const Shape& shape, int rows) {
-      cases.push_back(make_case({linear_problem(format, shape, ++turn), rows}, false));
+    const auto add = [&](const Shape& shape, int num_tokens) {
+      cases.push_back(make_case({linear_problem(format, shape, ++turn), num_tokens}, false));
     };
     add({{20000}, 512}, 1);
-    for (const int rows : {1, 13, 100}) add({{256}, 17408}, rows);
+    for (const int num_tokens : {1, 13, 100}) add({{256}, 17408}, num_tokens);
     add({{2560}, 4096}, 3);
     add({{640, 640}, 1280, true}, 1100);
+  }
+}
+
+// A bias meets each kind of output, at one token count in each kernel's range.
+void add_bias_cases(std::vector<Case>& cases) {
+  const Shape shapes[] = {{{96, 16, 16}, 256}, {{48, 48}, 128, true}, {{23, 7}, 96}, {{4112}, 512}};
+  int turn = 0;
+  for (const WeightFormat& format : {kNvfp4Weights, kFp8Weights, kBf16Weights, kAwqWeights}) {
+    for (const int num_tokens : {1, 2, 24, 70, 300}) {
+      for (const Shape& shape : shapes) {
+        LinearProblem problem = linear_problem(format, shape, ++turn);
+        problem.epilogue.bias = true;
+        const bool quick = (num_tokens == 2 || num_tokens == 24) && shape.size_k < 512;
+        cases.push_back(make_case({problem, num_tokens, turn % 5 == 0 ? 3 : 0}, quick));
+      }
+    }
   }
 }
 
@@ -282,8 +328,8 @@ void add_scaled_cases(std::vector<Case>& cases) {
 
 // A few outliers, as real activations have. None is so near the middle of two E4M3 numbers that
 // the way in which a kernel divides by the scale could decide its code.
-std::vector<float> random_input(int rows, int cols, float input_scale, Random& random) {
-  std::vector<float> x(size_t{1} * rows * cols);
+std::vector<float> random_input(int num_tokens, int size_k, float input_scale, Random& random) {
+  std::vector<float> x(size_t{1} * num_tokens * size_k);
   for (float& value : x) {
     do {
       value = to_float(to_bf16(random.normal() * (random.below(256) == 0 ? 8.0F : 1.0F)));
@@ -294,6 +340,7 @@ std::vector<float> random_input(int rows, int cols, float input_scale, Random& r
 }
 
 std::vector<Bounded> expected_outputs(const HostWeight& weight, std::span<const double> x,
+                                      std::span<const float> bias, Activation activation,
                                       const Precision& precision) {
   const WeightDesc& desc = weight.desc;
   const std::vector<reference::Sum> sums = reference::linear(weight, x);
@@ -309,9 +356,13 @@ std::vector<Bounded> expected_outputs(const HostWeight& weight, std::span<const 
       products[i].error += std::abs(moved[i].value - sums[i].value);
     }
   }
-  if (!desc.gated) return products;
+  for (size_t i = 0; !bias.empty() && i < products.size(); ++i) {
+    products[i].value += bias[i % bias.size()];
+    products[i].error += 0x1p-23 * std::abs(products[i].value);
+  }
+  if (activation == Activation::none) return products;
 
-  const size_t outputs = desc.outputs();
+  const size_t outputs = desc.size_n() / 2;
   std::vector<Bounded> joined(products.size() / 2);
   for (size_t i = 0; i < joined.size(); ++i) {
     const Bounded& gate = products[i + i / outputs * outputs];
@@ -324,51 +375,58 @@ std::vector<Bounded> expected_outputs(const HostWeight& weight, std::span<const 
   return joined;
 }
 
-Case linear_case(const Problem& problem, int rows) { return make_case({problem, rows}, true); }
+template <>
+Case self_check_case(const LinearProblem& problem, int num_tokens) {
+  return make_case({problem, num_tokens}, true);
+}
 
-void add_linear_cases(std::vector<Case>& cases) {
+template <>
+void add_cases<LinearProblem>(std::vector<Case>& cases) {
   int turn = 0;
   for (const WeightFormat& format : kEveryFormat) {
-    const Problem codes{.weight = every_code_desc(format), .output = LinearOutput::f32};
-    for (const int rows : {1, 8, 16, 32, 64, 128, 300, 512}) {
-      cases.push_back(make_case({codes, rows, 0, true}, rows == 8 && format != kNvfp4Weights));
+    const LinearProblem codes{every_code_desc(format), kF32Output};
+    for (const int num_tokens : {1, 8, 16, 32, 64, 128, 300, 512}) {
+      cases.push_back(
+          make_case({codes, num_tokens, 0, true}, num_tokens == 8 && format != kNvfp4Weights));
     }
     add_row_sweep(cases, format, ++turn);
   }
 
   // Enough work for every multiprocessor of a large GPU, split along N, along K and along the rows.
   for (const WeightFormat& format : {kNvfp4A16Weights, kFp8Weights, kBf16Weights}) {
-    const auto add = [&](const Shape& shape, int rows) {
-      cases.push_back(make_case({linear_problem(format, shape, ++turn), rows}, false));
+    const auto add = [&](const Shape& shape, int num_tokens) {
+      cases.push_back(make_case({linear_problem(format, shape, ++turn), num_tokens}, false));
     };
     add({{20000}, 1024}, 1);
     add({{10504, 10504}, 80, true}, 20);
     add({{9984, 9984}, 1024, true}, 12);
-    for (const int rows : {1, 13, 24, 100}) add({{256}, 17408}, rows);
+    for (const int num_tokens : {1, 13, 24, 100}) add({{256}, 17408}, num_tokens);
     add({{256}, 8192}, 48);
     add({{200}, 4096}, 500);
     add({{2560}, 4096}, 3);
     add({{4096, 512, 512}, 512}, 700);
     add({{640, 640}, 1280, true}, 1100);
   }
-  for (const int rows : {5, 33}) {
-    cases.push_back(make_case({linear_problem(kNvfp4A16Weights, {{24}, 2176}, 2), rows}, true));
+  for (const int num_tokens : {5, 33}) {
+    cases.push_back(
+        make_case({linear_problem(kNvfp4A16Weights, {{24}, 2176}, 2), num_tokens}, true));
   }
   // Pairs of layers: wide enough to leave processors to a narrow one, and with ragged groups.
   for (const WeightFormat& format : {kNvfp4Weights, kFp8Weights}) {
-    for (const int rows : {1, 2, 3, 4}) {
-      cases.push_back(make_case({linear_problem(format, {{256}, 320}, 1), rows}, true));
-      cases.push_back(make_case({linear_problem(format, {{16384}, 640}, 0), rows}, false));
+    for (const int num_tokens : {1, 2, 3, 4}) {
+      cases.push_back(make_case({linear_problem(format, {{256}, 320}, 1), num_tokens}, true));
+      cases.push_back(make_case({linear_problem(format, {{16384}, 640}, 0), num_tokens}, false));
     }
     cases.push_back(make_case({linear_problem(format, {{144, 144}, 128, true}, 0), 75}, true));
     cases.push_back(make_case({linear_problem(format, {{1360, 1360}, 2048, true}, 0), 300}, false));
   }
   // The input of the first nearly fills a GeForce card's shared memory, and the second's any
   // card's.
-  for (const int cols : {17408, 57344}) {
-    cases.push_back(make_case({linear_problem(kNvfp4A16Weights, {{40}, cols}, 2), 2}, false));
+  for (const int size_k : {17408, 57344}) {
+    cases.push_back(make_case({linear_problem(kNvfp4A16Weights, {{40}, size_k}, 2), 2}, false));
   }
   add_scaled_cases(cases);
+  add_bias_cases(cases);
 }
 
 }  // namespace nybble::conformance

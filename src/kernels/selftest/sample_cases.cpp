@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "kernels/selftest/cases.h"
-#include "ops/reference.h"
+#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {
@@ -146,7 +146,7 @@ void judge(const SampleArgs& args, const std::vector<SampleResult>& expected,
            std::span<uint8_t> after, Findings& findings) {
   int wrong = 0;
   std::string first;
-  for (int row = 0; row < args.rows; ++row) {
+  for (int row = 0; row < args.num_tokens; ++row) {
     SampleResult result;
     std::memcpy(&result, &after[row * sizeof result], sizeof result);
     const std::string fault = judge_row(args, row, expected[row], result, findings.worst_error);
@@ -157,18 +157,19 @@ void judge(const SampleArgs& args, const std::vector<SampleResult>& expected,
                          row, settings.temperature, settings.top_k, settings.top_p, settings.min_p,
                          settings.edit_count, fault);
   }
-  if (wrong > 0) findings.add(format_text("results: {} of {} wrong{}", wrong, args.rows, first));
+  if (wrong > 0)
+    findings.add(format_text("results: {} of {} wrong{}", wrong, args.num_tokens, first));
 }
 
 // With `broken`, the rows in turn hold a NaN, hold plus infinity, are all minus infinity, have
 // every token banned, and are sound; and there are no masks for the rows that name one.
-void prepare_sample(int vocab, int rows, bool broken, Trial& trial, Random& random,
+void prepare_sample(int vocab, int num_tokens, bool broken, Trial& trial, Random& random,
                     const Precision& /*precision*/) {
-  Buffer& logits = trial.add_matrix("logits", Type::f32, rows, vocab, 1);
+  Buffer& logits = trial.add_matrix("logits", Type::f32, num_tokens, vocab, 1);
   std::vector<SampleSettings> row_settings;
   std::vector<LogitEdit> edit_list = {{0, 1, NAN}};    // belongs to no row
   std::vector<uint32_t> mask_list(mask_words(vocab));  // likewise
-  for (int row = 0; row < rows; ++row) {
+  for (int row = 0; row < num_tokens; ++row) {
     SampleSettings settings = kSettings[row % (broken ? 3 : std::size(kSettings))];
     const auto kind = static_cast<RowKind>(row % static_cast<int>(RowKind::count));
     set_logits(kind, row, vocab, logits, random);
@@ -195,35 +196,36 @@ void prepare_sample(int vocab, int rows, bool broken, Trial& trial, Random& rand
   Buffer& settings = trial.add_array("settings", row_settings);
   Buffer& edits = trial.add_array("edits", edit_list);
   Buffer& masks = trial.add_array("masks", mask_list);
-  Buffer& results = trial.add_array("results", std::vector(rows, SampleResult{-2, NAN, -2}));
-  trial.size.rows = rows;
-  trial.args = [&, vocab, rows, broken](const Addresses& at) {
-    SampleArgs args{at(logits), logits.stride(), rows, vocab, at(settings), at(edits), at(results)};
+  Buffer& results = trial.add_array("results", std::vector(num_tokens, SampleResult{-2, NAN, -2}));
+  trial.size.num_tokens = num_tokens;
+  trial.args = [&, vocab, num_tokens, broken](const Addresses& at) {
+    SampleArgs args{at(logits),   logits.stride(), num_tokens, vocab,
+                    at(settings), at(edits),       at(results)};
     if (!broken) args.masks = at(masks);
     return args;
   };
 
   const auto args = trial.on_host<SampleArgs>();
-  std::vector<SampleResult> expected(rows);
-  for (int row = 0; row < rows; ++row) expected[row] = reference::sample(args, row);
+  std::vector<SampleResult> expected(num_tokens);
+  for (int row = 0; row < num_tokens; ++row) expected[row] = reference::sample(args, row);
   results.set_judge(std::bind_front(judge, args, expected));
 }
 
-Case make_sample(int vocab, int rows, bool broken, bool quick) {
-  return {format_text("v{}-r{}{}", vocab, rows, broken ? "-broken" : ""),
-          {.op = Op::sample, .cols = vocab},
-          rows,
-          quick,
-          std::bind_front(prepare_sample, vocab, rows, broken)};
+Case make_sample(int vocab, int num_tokens, bool broken, bool quick) {
+  return {format_text("v{}-r{}{}", vocab, num_tokens, broken ? "-broken" : ""),
+          SampleProblem{vocab}, num_tokens, quick,
+          std::bind_front(prepare_sample, vocab, num_tokens, broken)};
 }
 
 }  // namespace
 
-Case sample_case(const Problem& problem, int rows) {
-  return make_sample(problem.cols, rows, false, true);
+template <>
+Case self_check_case(const SampleProblem& problem, int num_tokens) {
+  return make_sample(problem.width, num_tokens, false, true);
 }
 
-void add_sample_cases(std::vector<Case>& cases) {
+template <>
+void add_cases<SampleProblem>(std::vector<Case>& cases) {
   constexpr int kEveryPair = std::size(kSettings) * static_cast<int>(RowKind::count);
   for (const int vocab : {7, 1000}) {
     cases.push_back(make_sample(vocab, 1, false, true));

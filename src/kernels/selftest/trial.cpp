@@ -51,7 +51,7 @@ class Staged {
         workspace_(backend, workspace_bytes(kernel, problem, trial.size, backend.device())) {
     if (launcher_ == nullptr) fail("this build has no launcher for it");
     if (!trial.next_weight.parts.empty()) {
-      const Problem next{.weight = trial.next_weight.desc};
+      const Problem next = LinearProblem{trial.next_weight.desc, kF32Output};
       const size_t bytes = workspace_bytes(kernel, next, trial.size, backend.device());
       if (bytes > workspace_.as_workspace().bytes) workspace_ = Guarded(backend, bytes);
     }

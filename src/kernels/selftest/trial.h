@@ -65,10 +65,9 @@ class Trial {
 
   std::deque<Buffer> buffers;
   HostWeight weight;       // for embed, linear and expert_linear
-  HostWeight next_weight;  // for LinearArgs::next
-  // Where that reads the first layer's output, its own. How a value between them rounds is anyone's
-  // guess, so the layers run one by one first, and must then give the same bits there as one
-  // launch.
+  HostWeight next_weight;  // for LinearArgs::sibling or next
+  // The output of LinearArgs::next. No reference can say how the values between the layers round,
+  // so the layers first run apart, and the fused launch must then give the same bits here.
   const Buffer* chained_output = nullptr;
   LaunchSize size;
   std::function<OpArgs(const Addresses&)> args;

@@ -35,10 +35,11 @@ class PartBuilder {
  public:
   PartBuilder(const WeightDesc& desc, size_t rows)
       : format_(desc.format),
-        value_bytes_(rows * value_bytes_per_row(desc.format, desc.cols)),
-        scale_bytes_(rows * scale_bytes_per_row(desc.format, desc.cols)),
+        value_bytes_(rows * value_bytes_per_row(desc.format, desc.size_k)),
+        scale_bytes_(rows * scale_bytes_per_row(desc.format, desc.size_k)),
         bytes_(std::make_shared<std::vector<uint8_t>>(
-            1 + value_bytes_ + scale_bytes_ + rows * zero_bytes_per_row(desc.format, desc.cols))) {}
+            1 + value_bytes_ + scale_bytes_ +
+            rows * zero_bytes_per_row(desc.format, desc.size_k))) {}
 
   std::span<uint8_t> values() { return std::span(*bytes_).subspan(1, value_bytes_); }
   std::span<uint8_t> scales() { return std::span(*bytes_).subspan(1 + value_bytes_, scale_bytes_); }
@@ -86,7 +87,7 @@ float fill_randomly(const WeightDesc& desc, size_t rows, PartBuilder& part, Rand
     for (uint8_t& zero : part.zeros()) zero = random.below(16);
     size = desc.format.zero_points ? 6.5F : 4.6F;
   } else {
-    for (size_t i = 0; i < rows * desc.cols; ++i) part.set(i, size * random.normal());
+    for (size_t i = 0; i < rows * desc.size_k; ++i) part.set(i, size * random.normal());
   }
   if (element == Element::e2m1) {
     for (uint8_t& scale : part.scales()) scale = 0x66 + random.below(25);  // 56 to 448
@@ -95,7 +96,7 @@ float fill_randomly(const WeightDesc& desc, size_t rows, PartBuilder& part, Rand
   if (!has_wide_scales(desc.format)) return size;
 
   const float usual = 0.02F / size;
-  for (size_t i = 0; i < rows * groups_per_row(desc.format, desc.cols); ++i) {
+  for (size_t i = 0; i < rows * groups_per_row(desc.format, desc.size_k); ++i) {
     const int kind = random.below(32);
     const float scale = usual * random.uniform(0.4F, 1.6F);
     part.set_wide_scale(i, kind == 0 ? 0 : (kind < 8 ? -scale : scale));
@@ -122,30 +123,30 @@ bool has_wide_scales(const WeightFormat& format) {
   return format.scale_type != ScaleType::none && format.scale_type != ScaleType::e4m3;
 }
 
-int valid_width(const WeightFormat& format, int cols) {
-  if (format.element == Element::u4) return round_up(cols, kInt4GroupMultiple);
-  return round_up(cols, format.element == Element::e2m1 ? kNvfp4Group : 8);
+int valid_width(const WeightFormat& format, int size_k) {
+  if (format.element == Element::u4) return round_up(size_k, kInt4GroupMultiple);
+  return round_up(size_k, format.element == Element::e2m1 ? kNvfp4Group : 8);
 }
 
 std::string weight_name(const WeightDesc& desc) {
   std::string parts;
-  for (const int rows : desc.part_rows)
+  for (const int rows : desc.part_sizes)
     parts += format_text("{}{}", parts.empty() ? "" : "+", rows);
-  return format_text("{}-n{}-k{}{}", short_name(desc.format), parts, desc.cols,
-                     desc.gated ? "-gated" : "");
+  return format_text("{}-n{}-k{}{}", short_name(desc.format), parts, desc.size_k,
+                     desc.interleaved ? "-gated" : "");
 }
 
 HostWeight random_weight(const WeightDesc& desc, Random& random) {
   HostWeight weight{desc, {}};
-  for (size_t index = 0; index < desc.experts * desc.part_rows.size(); ++index) {
-    const size_t rows = desc.part_rows[index % desc.part_rows.size()];
+  for (size_t index = 0; index < desc.experts * desc.part_sizes.size(); ++index) {
+    const size_t rows = desc.part_sizes[index % desc.part_sizes.size()];
     PartBuilder part(desc, rows);
     const float element_size = fill_randomly(desc, rows, part, random);
     const float gain = random.uniform(0.9F, 1.1F) * (index % 2 == 0 ? 1.5F : 0.7F);
     // The largest inputs saturate.
     const float input_scale = desc.format.activation_bits < 16 ? random.uniform(0.015F, 0.03F) : 1;
     weight.parts.push_back(
-        part.finish(gain / element_size / std::sqrt(static_cast<float>(desc.cols)), input_scale));
+        part.finish(gain / element_size / std::sqrt(static_cast<float>(desc.size_k)), input_scale));
   }
   return weight;
 }
@@ -155,11 +156,11 @@ HostWeight with_bf16_scales(const HostWeight& weight) {
   HostWeight rounded{desc, {}};
   rounded.desc.format.scale_type = ScaleType::bf16;
   for (const WeightPart& from : weight.parts) {
-    const size_t rows = desc.part_rows[rounded.parts.size()];
+    const size_t rows = desc.part_sizes[rounded.parts.size()];
     PartBuilder part(rounded.desc, rows);
     std::copy_n(from.values, part.values().size(), part.values().begin());
     std::copy_n(from.zeros, part.zeros().size(), part.zeros().begin());
-    for (size_t i = 0; i < rows * groups_per_row(desc.format, desc.cols); ++i) {
+    for (size_t i = 0; i < rows * groups_per_row(desc.format, desc.size_k); ++i) {
       part.set_wide_scale(i, scale_at(desc.format.scale_type, from.scales, i));
     }
     rounded.parts.push_back(part.finish(from.global_scale, from.input_scale));
@@ -171,7 +172,7 @@ HostWeight requantized(const HostWeight& nvfp4) {
   HostWeight weight{nvfp4.desc, {}};
   weight.desc.format = kFp8Weights;
   for (const WeightPart& from : nvfp4.parts) {
-    PartBuilder part(weight.desc, weight.desc.part_rows[weight.parts.size()]);
+    PartBuilder part(weight.desc, weight.desc.part_sizes[weight.parts.size()]);
     for (size_t i = 0; i < part.values().size(); ++i) {
       const float element = e2m1_to_float(from.values[i / 2] >> 4 * (i % 2) & 15);
       part.set(i,
@@ -188,10 +189,10 @@ WeightDesc every_code_desc(const WeightFormat& format) {
 
 HostWeight every_code_weight(const WeightFormat& format) {
   const WeightDesc desc = every_code_desc(format);
-  PartBuilder part(desc, desc.rows());
-  for (int n = 0; n < desc.rows(); ++n) {
-    for (int k = 0; k < desc.cols; ++k) {
-      const size_t index = n * desc.cols + k;
+  PartBuilder part(desc, desc.size_n());
+  for (int n = 0; n < desc.size_n(); ++n) {
+    for (int k = 0; k < desc.size_k; ++k) {
+      const size_t index = n * desc.size_k + k;
       if (format.element == Element::e2m1) {
         part.values()[index / 2] |= (n + k) % 16 << 4 * (k % 2);
         part.scales()[index / kNvfp4Group] = e4m3_number(n / 16 + 61 * (k / kNvfp4Group));
@@ -202,7 +203,7 @@ HostWeight every_code_weight(const WeightFormat& format) {
         part.set(index, shrink * e4m3_to_float(e4m3_number(n + 61 * k)));
       }
     }
-    const int groups = has_wide_scales(format) ? groups_per_row(format, desc.cols) : 0;
+    const int groups = has_wide_scales(format) ? groups_per_row(format, desc.size_k) : 0;
     for (int group = 0; group < groups; ++group) {
       const int exponent = (5 * n + n / 16 + 11 * group) % 32 - 24;
       part.set_wide_scale(n * groups + group, std::ldexp((n + group) % 3 == 0 ? -1 : 1, exponent));

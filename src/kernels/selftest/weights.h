@@ -25,8 +25,8 @@ inline constexpr WeightFormat kScaledFormats[] = {kAwqWeights,
 
 bool has_wide_scales(const WeightFormat& format);
 
-// The smallest width from `cols` up that the format can have.
-int valid_width(const WeightFormat& format, int cols);
+// The smallest width from `size_k` up that the format can have.
+int valid_width(const WeightFormat& format, int size_k);
 
 // Such as "nvfp4a16-n48+48-k528-gated" or "int4g128z-f16-n48-k512".
 std::string weight_name(const WeightDesc& desc);

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "kernels/catalog/layouts.h"
-#include "ops/reference.h"
+#include "ops/ops.h"
 
 namespace nybble {
 namespace {
@@ -45,7 +45,7 @@ std::vector<int32_t> even_choices(const RouteShape& shape, int tokens, std::mt19
   std::iota(order.begin(), order.end(), 0);
   std::vector<int32_t> experts;
   for (int token = 0; token < tokens; ++token) {
-    for (int slot = 0; slot < shape.chosen; ++slot) {
+    for (int slot = 0; slot < shape.top_k; ++slot) {
       std::swap(order[slot], order[slot + random() % (shape.routed - slot)]);
       experts.push_back(order[slot]);
     }
@@ -54,7 +54,7 @@ std::vector<int32_t> even_choices(const RouteShape& shape, int tokens, std::mt19
   return experts;
 }
 
-int stride_of(int cols) { return round_up(cols, kStrideMultiple); }
+int stride_of(int size_k) { return round_up(size_k, kStrideMultiple); }
 
 }  // namespace
 
@@ -73,7 +73,7 @@ RandomValues::RandomValues() {
 
 struct Workload::Turn {
   const LaunchShape& shape;
-  size_t rows;  // in all
+  size_t num_tokens;  // in all
   Batch batch;
   const SampleSettings* settings;
   Routing routing;
@@ -81,10 +81,12 @@ struct Workload::Turn {
   size_t next_ring = 0;
 };
 
-bool Workload::supports(Op op) {
-  return op == Op::linear || op == Op::attention || op == Op::gated_delta || op == Op::sample ||
-         op == Op::route || op == Op::expert_linear || op == Op::combine || op == Op::delta_rule ||
-         op == Op::solve_tril;
+bool Workload::supports(const Problem& problem) {
+  return std::visit(
+      []<class P>(const P& /*each*/) {
+        return requires(Workload & self, const P& each, Turn& turn) { self.args_for(each, turn); };
+      },
+      problem);
 }
 
 Workload::Workload(Backend& backend, const RandomValues& values, Problem problem, Layout layout,
@@ -93,29 +95,27 @@ Workload::Workload(Backend& backend, const RandomValues& values, Problem problem
       values_(values),
       problem_(std::move(problem)),
       rotated_bytes_(std::min(kRotatedBytes, backend.free_bytes() / 32)) {
-  if (!supports(problem_.op)) throw std::logic_error("no workload is written for this operation");
-  if (!problem_.weight.part_rows.empty()) pack_weights(layout);
+  if (!supports(problem_)) throw std::logic_error("no workload is written for this operation");
+  if (!problem_.weight().part_sizes.empty()) pack_weights(layout);
   turns(largest);  // This sizes the rings.
 }
 
 std::vector<OpArgs> Workload::turns(const LaunchShape& shape) {
-  const size_t rows = shape.size().rows;
+  const size_t num_tokens = shape.size().num_tokens;
   const Batch batch = make_batch(shape);
-  const SampleSettings* settings =
-      problem_.op == Op::sample ? repeat(std::vector(rows, shape.sampling), rows) : nullptr;
-  const std::vector<Routing> routings = make_routings(static_cast<int>(rows));
+  const SampleSettings* settings = problem_.is<SampleProblem>()
+                                       ? repeat(std::vector(num_tokens, shape.sampling), num_tokens)
+                                       : nullptr;
+  const std::vector<Routing> routings = make_routings(static_cast<int>(num_tokens));
   std::vector<OpArgs> turns;
   for (size_t index = 0; index < kTurns; ++index) {
-    Turn turn{shape, rows, batch, settings, routings[index % routings.size()], index};
-    turns.push_back(problem_.op == Op::linear        ? linear(turn)
-                    : problem_.op == Op::attention   ? attention(turn)
-                    : problem_.op == Op::gated_delta ? gated_delta(turn)
-                    : problem_.op == Op::delta_rule  ? delta_rule(turn)
-                    : problem_.op == Op::solve_tril  ? solve_tril(turn)
-                    : problem_.op == Op::sample      ? sample(turn)
-                    : problem_.op == Op::route       ? route(turn)
-                    : problem_.op == Op::combine     ? combine(turn)
-                                                     : expert_linear(turn));
+    Turn turn{shape, num_tokens, batch, settings, routings[index % routings.size()], index};
+    std::visit(
+        [&]<class P>(const P& each) {
+          if constexpr (requires { this->args_for(each, turn); })
+            turns.push_back(args_for(each, turn));
+        },
+        problem_);
   }
   return turns;
 }
@@ -164,21 +164,26 @@ T* Workload::output(Turn& turn, size_t count) {
 }
 
 Batch Workload::make_batch(const LaunchShape& shape) {
-  const auto [rows, sequences, context] = shape.size();
+  const auto [num_tokens, sequences, context] = shape.size();
   const int pages = ceil_div(context, kKvBlockTokens);
   std::vector<SequenceSpan> spans(sequences);
   for (int i = 0; i < sequences; ++i) {
-    spans[i] = {i * shape.rows, shape.rows, shape.context_len, i, i * pages};
+    spans[i] = {i * shape.num_tokens, shape.num_tokens, shape.context_len, i, i * pages};
   }
   std::vector<int32_t> table(spans.size() * pages);
   std::iota(table.begin(), table.end(), 0);
-  return {repeat(spans, spans.size()), repeat(table, table.size()), sequences, 0, rows, shape.rows};
+  return {repeat(spans, spans.size()),
+          repeat(table, table.size()),
+          sequences,
+          0,
+          num_tokens,
+          shape.num_tokens};
 }
 
 // Few tokens read few experts, so each turn needs its own choice of them.
 std::vector<Workload::Routing> Workload::make_routings(int tokens) {
-  if (problem_.op != Op::expert_linear && problem_.op != Op::combine) return {{}};
-  const RouteShape& shape = problem_.route;
+  if (!problem_.is<ExpertLinearProblem>() && !problem_.is<CombineProblem>()) return {{}};
+  const RouteShape& shape = problem_.route();
   const size_t count = std::clamp(4 * kTurns / tokens, 1, kTurns);
   // Of each routing, and a multiple of kAlignment bytes in each of the three arrays.
   const size_t step = round_up(size_t{1} * tokens * shape.slots(), kAlignment / sizeof(int32_t));
@@ -190,39 +195,41 @@ std::vector<Workload::Routing> Workload::make_routings(int tokens) {
   };
   for (size_t i = 0; i < count; ++i) {
     const auto sorted = reference::sort_assignments(shape, even_choices(shape, tokens, random));
-    append(all.places, sorted.places);
-    append(all.sources, sorted.sources);
-    append(all.runs, sorted.runs);
+    append(all.inverse_permutation, sorted.inverse_permutation);
+    append(all.sorted_token_ids, sorted.sorted_token_ids);
+    append(all.expert_tiles, sorted.expert_tiles);
   }
-  const Routing first{repeat(all.places, count * step), repeat(all.sources, count * step),
-                      repeat(all.runs, count * step)};
+  const Routing first{repeat(all.inverse_permutation, count * step),
+                      repeat(all.sorted_token_ids, count * step),
+                      repeat(all.expert_tiles, count * step)};
   std::vector<Routing> routings;
   for (size_t at = 0; at < count * step; at += step) {
-    routings.push_back({first.places + at, first.sources + at, first.runs + at});
+    routings.push_back(
+        {first.inverse_permutation + at, first.sorted_token_ids + at, first.expert_tiles + at});
   }
   return routings;
 }
 
 void Workload::pack_weights(Layout layout) {
-  const WeightDesc& desc = problem_.weight;
-  const size_t rows = *std::max_element(desc.part_rows.begin(), desc.part_rows.end());
-  const size_t value_bytes = rows * value_bytes_per_row(desc.format, desc.cols);
+  const WeightDesc& desc = problem_.weight();
+  const size_t rows = *std::max_element(desc.part_sizes.begin(), desc.part_sizes.end());
+  const size_t value_bytes = rows * value_bytes_per_row(desc.format, desc.size_k);
   const Element element = desc.format.element;
   const bool four_bits = element == Element::e2m1 || element == Element::u4;
   const std::vector<uint8_t> elements = four_bits ? repeated_bytes(values_.e2m1_pairs, value_bytes)
                                         : element == Element::e4m3
                                             ? repeated_bytes(values_.e4m3, value_bytes)
                                             : repeated_bytes(values_.halves, value_bytes);
-  const size_t scale_bytes = rows * scale_bytes_per_row(desc.format, desc.cols);
+  const size_t scale_bytes = rows * scale_bytes_per_row(desc.format, desc.size_k);
   const std::vector<uint8_t> scales = element == Element::e2m1 || scale_bytes == 0
                                           ? repeated_bytes(values_.block_scales, scale_bytes)
                                           : wide_scales(values_, desc.format, scale_bytes);
   std::vector<uint8_t> zeros =
-      repeated_bytes(values_.e2m1_pairs, rows * zero_bytes_per_row(desc.format, desc.cols));
+      repeated_bytes(values_.e2m1_pairs, rows * zero_bytes_per_row(desc.format, desc.size_k));
   for (uint8_t& zero : zeros) zero &= 15;
   const WeightPart part{elements.data(),       scales.data(), /*global_scale=*/1e-4F,
                         /*input_scale=*/0.02F, nullptr,       zeros.data()};
-  const HostWeight weight{desc, std::vector(desc.experts * desc.part_rows.size(), part)};
+  const HostWeight weight{desc, std::vector(desc.experts * desc.part_sizes.size(), part)};
 
   const Workspace scratch{allocate(pack_scratch_bytes(layout)), pack_scratch_bytes(layout)};
   const size_t step = round_up(packed_bytes(layout, desc), kAlignment);
@@ -233,48 +240,50 @@ void Workload::pack_weights(Layout layout) {
   }
 }
 
-OpArgs Workload::linear(Turn& turn) {
-  const int x_stride = stride_of(problem_.weight.cols);
-  const int out_stride = stride_of(problem_.weight.outputs());
-  const size_t element_bytes = problem_.output == LinearOutput::bf16 ? sizeof(Bf16) : sizeof(float);
-  return LinearArgs{&weights_[turn.index % weights_.size()],
-                    input(turn, values_.halves, turn.rows * x_stride),
-                    x_stride,
-                    static_cast<int>(turn.rows),
-                    problem_.output,
-                    output<std::byte>(turn, turn.rows * out_stride * element_bytes),
-                    out_stride};
+OpArgs Workload::args_for(const LinearProblem& problem, Turn& turn) {
+  const int x_stride = stride_of(problem.weight.size_k);
+  const int out_stride = stride_of(problem.epilogue.outputs(problem.weight));
+  const size_t element_bytes = problem.epilogue.element_bytes();
+  return LinearArgs{
+      &weights_[turn.index % weights_.size()],
+      input(turn, values_.halves, turn.num_tokens * x_stride),
+      x_stride,
+      static_cast<int>(turn.num_tokens),
+      problem.epilogue,
+      output<std::byte>(turn, turn.num_tokens * out_stride * element_bytes),
+      out_stride,
+      problem.epilogue.bias ? input(turn, values_.floats, problem.weight.size_n()) : nullptr};
 }
 
-OpArgs Workload::attention(Turn& turn) {
-  const AttentionShape& shape = problem_.attention;
+OpArgs Workload::args_for(const AttentionProblem& problem, Turn& turn) {
+  const AttentionShape& shape = problem.shape;
   const size_t pages = ceil_div(turn.shape.size().context, kKvBlockTokens);
-  const size_t elements = turn.shape.sequences * pages * shape.page_elements();
+  const size_t elements = turn.shape.sequences * pages * shape.block_elements();
   const auto cache = [&]() -> void* {
-    if (shape.kv_type == KvType::bf16) return input(turn, values_.halves, elements);
+    if (shape.kv_format.element == Element::bf16) return input(turn, values_.halves, elements);
     return input(turn, values_.e4m3, elements);
   };
   const int width = shape.query_heads * shape.head_dim;
   return AttentionArgs{shape,
                        turn.batch,
-                       input(turn, values_.halves, turn.rows * shape.width()),
+                       input(turn, values_.halves, turn.num_tokens * shape.width()),
                        shape.width(),
                        {cache(), cache(), 1 / kE4m3Spread, 1 / kE4m3Spread},
-                       output<Bf16>(turn, turn.rows * width),
+                       output<Bf16>(turn, turn.num_tokens * width),
                        width};
 }
 
-OpArgs Workload::gated_delta(Turn& turn) {
-  const DeltaShape& shape = problem_.delta;
+OpArgs Workload::args_for(const GatedDeltaProblem& problem, Turn& turn) {
+  const DeltaShape& shape = problem.shape;
   const size_t slots = turn.shape.sequences;
   const int ab_stride = stride_of(2 * shape.value_heads);
   const int width = shape.value_heads * kDeltaHeadDim;
   const std::vector<float> decay_rates(shape.value_heads, -0.05F);
   return GatedDeltaArgs{shape,
                         turn.batch,
-                        input(turn, values_.halves, turn.rows * shape.width()),
+                        input(turn, values_.halves, turn.num_tokens * shape.width()),
                         shape.width(),
-                        input(turn, values_.floats, turn.rows * ab_stride),
+                        input(turn, values_.floats, turn.num_tokens * ab_stride),
                         ab_stride,
                         input(turn, values_.floats, shape.conv_slot_elements()),
                         input(turn, decay_rates, shape.value_heads),
@@ -283,24 +292,25 @@ OpArgs Workload::gated_delta(Turn& turn) {
                         1e-6F,
                         input(turn, values_.halves, slots * shape.conv_slot_elements()),
                         input(turn, values_.floats, slots * shape.state_slot_elements()),
-                        output<Bf16>(turn, turn.rows * width),
+                        output<Bf16>(turn, turn.num_tokens * width),
                         width};
 }
 
-OpArgs Workload::delta_rule(Turn& turn) {
-  const DeltaShape& shape = problem_.delta;
+OpArgs Workload::args_for(const DeltaRuleProblem& problem, Turn& turn) {
+  const DeltaShape& shape = problem.shape;
   const int heads = shape.value_heads;
   const size_t state_elements = size_t{1} * turn.shape.sequences * shape.state_slot_elements();
   const auto vectors = [&](int width) {
-    return HeadVectors{input(turn, values_.halves, turn.rows * width), width};
+    return HeadVectors{input(turn, values_.halves, turn.num_tokens * width), width};
   };
   const auto scalars = [&](float value) {
-    return HeadScalars{input(turn, std::vector(size_t{1} << 14, value), turn.rows * heads), heads};
+    return HeadScalars{input(turn, std::vector(size_t{1} << 14, value), turn.num_tokens * heads),
+                       heads};
   };
   return DeltaRuleArgs{
       .key_heads = shape.key_heads,
       .value_heads = heads,
-      .sequences = {.count = turn.shape.sequences, .rows = static_cast<int>(turn.rows)},
+      .sequences = {.count = turn.shape.sequences, .num_tokens = static_cast<int>(turn.num_tokens)},
       .q = vectors(shape.key_column()),
       .k = vectors(shape.key_column()),
       .v = vectors(heads * kDeltaHeadDim),
@@ -310,74 +320,76 @@ OpArgs Workload::delta_rule(Turn& turn) {
       .normalized = true,
       .initial_state = input(turn, values_.floats, state_elements),
       .final_state = output<float>(turn, state_elements),
-      .out = output<Bf16>(turn, turn.rows * heads * kDeltaHeadDim)};
+      .out = output<Bf16>(turn, turn.num_tokens * heads * kDeltaHeadDim)};
 }
 
-OpArgs Workload::solve_tril(Turn& turn) {
-  const size_t elements = turn.rows * problem_.delta.value_heads * problem_.cols;
-  const bool f32 = problem_.output == LinearOutput::f32;
-  return SolveTrilArgs{problem_.delta.value_heads,
-                       problem_.cols,
-                       {.count = turn.shape.sequences, .rows = static_cast<int>(turn.rows)},
-                       input(turn, values_.floats, elements),
-                       output<std::byte>(turn, elements * (f32 ? sizeof(float) : sizeof(Bf16))),
-                       f32};
+OpArgs Workload::args_for(const SolveTrilProblem& problem, Turn& turn) {
+  const size_t elements = turn.num_tokens * problem.heads * problem.size;
+  const bool f32 = problem.f32;
+  return SolveTrilArgs{
+      problem.heads,
+      problem.size,
+      {.count = turn.shape.sequences, .num_tokens = static_cast<int>(turn.num_tokens)},
+      input(turn, values_.floats, elements),
+      output<std::byte>(turn, elements * (f32 ? sizeof(float) : sizeof(Bf16))),
+      f32};
 }
 
-OpArgs Workload::sample(Turn& turn) {
-  const int stride = stride_of(problem_.cols);
-  return SampleArgs{input(turn, values_.floats, turn.rows * stride),
+OpArgs Workload::args_for(const SampleProblem& problem, Turn& turn) {
+  const int stride = stride_of(problem.width);
+  return SampleArgs{input(turn, values_.floats, turn.num_tokens * stride),
                     stride,
-                    static_cast<int>(turn.rows),
-                    problem_.cols,
+                    static_cast<int>(turn.num_tokens),
+                    problem.width,
                     turn.settings,
                     nullptr,
-                    output<SampleResult>(turn, turn.rows)};
+                    output<SampleResult>(turn, turn.num_tokens)};
 }
 
-OpArgs Workload::route(Turn& turn) {
-  const RouteShape& shape = problem_.route;
+OpArgs Workload::args_for(const RouteProblem& problem, Turn& turn) {
+  const RouteShape& shape = problem.route;
   const int stride = stride_of(shape.experts());
-  const auto tokens = static_cast<int>(turn.rows);
-  const size_t assignments = turn.rows * shape.slots();
+  const auto tokens = static_cast<int>(turn.num_tokens);
+  const size_t assignments = turn.num_tokens * shape.slots();
   return RouteArgs{shape,
-                   input(turn, values_.floats, turn.rows * stride),
+                   input(turn, values_.floats, turn.num_tokens * stride),
                    stride,
                    tokens,
                    output<float>(turn, assignments),
                    output<int32_t>(turn, assignments),
                    output<int32_t>(turn, assignments),
-                   output<ExpertRun>(turn, shape.runs(tokens))};
+                   output<ExpertTile>(turn, shape.max_tiles(tokens))};
 }
 
 // As in a model, the gated weight gathers its input and the other does not.
-OpArgs Workload::expert_linear(Turn& turn) {
-  const WeightDesc& desc = problem_.weight;
-  const size_t assignments = turn.rows * problem_.route.slots();
-  const int x_stride = stride_of(desc.cols);
-  const int out_stride = stride_of(desc.outputs());
+OpArgs Workload::args_for(const ExpertLinearProblem& problem, Turn& turn) {
+  const WeightDesc& desc = problem.weight;
+  const size_t assignments = turn.num_tokens * problem.route.slots();
+  const int x_stride = stride_of(desc.size_k);
+  const int out_stride = stride_of(Epilogue{.activation = problem.activation}.outputs(desc));
   return ExpertLinearArgs{
-      problem_.route,
+      problem.route,
       &weights_[turn.index % weights_.size()],
-      turn.routing.runs,
-      desc.gated ? turn.routing.sources : nullptr,
-      input(turn, values_.halves, (desc.gated ? turn.rows : assignments) * x_stride),
+      turn.routing.expert_tiles,
+      desc.interleaved ? turn.routing.sorted_token_ids : nullptr,
+      input(turn, values_.halves, (desc.interleaved ? turn.num_tokens : assignments) * x_stride),
       x_stride,
-      static_cast<int>(turn.rows),
+      static_cast<int>(turn.num_tokens),
+      problem.activation,
       output<Bf16>(turn, assignments * out_stride),
       out_stride};
 }
 
-OpArgs Workload::combine(Turn& turn) {
-  const size_t assignments = turn.rows * problem_.route.slots();
-  const int stride = stride_of(problem_.cols);
-  return CombineArgs{problem_.route,
+OpArgs Workload::args_for(const CombineProblem& problem, Turn& turn) {
+  const size_t assignments = turn.num_tokens * problem.route.slots();
+  const int stride = stride_of(problem.width);
+  return CombineArgs{problem.route,
                      input(turn, values_.floats, assignments),
-                     turn.routing.places,
+                     turn.routing.inverse_permutation,
                      input(turn, values_.halves, assignments * stride),
-                     output<float>(turn, turn.rows * stride),
-                     static_cast<int>(turn.rows),
-                     problem_.cols,
+                     output<float>(turn, turn.num_tokens * stride),
+                     static_cast<int>(turn.num_tokens),
+                     problem.width,
                      stride};
 }
 

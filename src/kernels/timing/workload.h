@@ -22,12 +22,12 @@ struct RandomValues {
 };
 
 struct LaunchShape {
-  int rows = 1;             // of each sequence
+  int num_tokens = 1;       // of each sequence
   int sequences = 1;        // attention, gated_delta
   int context_len = 0;      // attention, gated_delta
   SampleSettings sampling;  // sample
 
-  LaunchSize size() const { return {rows * sequences, sequences, context_len + rows}; }
+  LaunchSize size() const { return {num_tokens * sequences, sequences, context_len + num_tokens}; }
 };
 
 // Holds enough copies of one problem's data that launches which take turns over them find nothing
@@ -35,7 +35,7 @@ struct LaunchShape {
 class Workload {
  public:
   static constexpr int kTurns = 128;
-  static bool supports(Op op);
+  static bool supports(const Problem& problem);
 
   // `values` must outlive this.
   Workload(Backend& backend, const RandomValues& values, Problem problem, Layout layout,
@@ -52,22 +52,23 @@ class Workload {
     size_t bytes;
   };
   struct Routing {
-    const int32_t* places;
-    const int32_t* sources;
-    const ExpertRun* runs;
+    const int32_t* inverse_permutation;
+    const int32_t* sorted_token_ids;
+    const ExpertTile* expert_tiles;
   };
   struct Turn;
 
   void pack_weights(Layout layout);
-  OpArgs linear(Turn& turn);
-  OpArgs attention(Turn& turn);
-  OpArgs gated_delta(Turn& turn);
-  OpArgs delta_rule(Turn& turn);
-  OpArgs solve_tril(Turn& turn);
-  OpArgs sample(Turn& turn);
-  OpArgs route(Turn& turn);
-  OpArgs expert_linear(Turn& turn);
-  OpArgs combine(Turn& turn);
+  // An operation can be timed if it has one of these.
+  OpArgs args_for(const LinearProblem& problem, Turn& turn);
+  OpArgs args_for(const AttentionProblem& problem, Turn& turn);
+  OpArgs args_for(const GatedDeltaProblem& problem, Turn& turn);
+  OpArgs args_for(const DeltaRuleProblem& problem, Turn& turn);
+  OpArgs args_for(const SolveTrilProblem& problem, Turn& turn);
+  OpArgs args_for(const SampleProblem& problem, Turn& turn);
+  OpArgs args_for(const RouteProblem& problem, Turn& turn);
+  OpArgs args_for(const ExpertLinearProblem& problem, Turn& turn);
+  OpArgs args_for(const CombineProblem& problem, Turn& turn);
 
   size_t copies_of(size_t bytes) const;
   std::byte* allocate(size_t bytes);

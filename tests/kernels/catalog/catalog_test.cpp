@@ -18,14 +18,15 @@ TEST(Catalog, DeclarationsAreComplete) {
       EXPECT_EQ(kernel.device, device);
       EXPECT_FALSE(kernel.summary.empty());
       EXPECT_LE(kernel.min_tokens, kernel.max_tokens);
-      EXPECT_EQ(kernel.layout != Layout::none, kernel.op == Op::embed || kernel.op == Op::linear ||
-                                                   kernel.op == Op::expert_linear);
+      EXPECT_EQ(kernel.layout != Layout::none, kernel.op == EmbedArgs::kOp ||
+                                                   kernel.op == LinearArgs::kOp ||
+                                                   kernel.op == ExpertLinearArgs::kOp);
     }
   }
 }
 
 TEST(Catalog, TheCpuHasAPlainKernelForEveryOperation) {
-  std::set<Op> served;
+  std::set<std::string_view> served;
   for (const KernelInfo& kernel : cpu_kernels()) {
     if (kernel.cost == nullptr && kernel.activation_bits == 16) served.insert(kernel.op);
   }
@@ -42,7 +43,7 @@ TEST(Catalog, ARefusalSaysWhatIsMissing) {
 TEST(Catalog, CpuKernelsDeclineAPartialGroup) {
   for (const KernelInfo& kernel : cpu_kernels()) {
     if (kernel.layout == Layout::none) continue;
-    const auto refused = refusal(kernel, {kernel.op, {kNvfp4Weights, 24, {8}}}, {});
+    const auto refused = refusal(kernel, LinearProblem{{kNvfp4Weights, 24, {8}}}, {});
     ASSERT_TRUE(refused);
     EXPECT_EQ(refused->reason, "24 columns are not a multiple of 16");
   }

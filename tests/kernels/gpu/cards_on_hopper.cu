@@ -15,7 +15,7 @@ class DisguisedBackend final : public CudaBackend {
     queue_.shared_bytes = device_.shared_bytes_per_block = card.shared_bytes_per_block;
     queue_.overlaps = (card.features & kTma) != 0;
     add(sm120_launchers(queue_));
-    add({library_launcher(queue_, true, twins::library_product(queue_))});
+    add({cublaslt_launcher(queue_, CublasOperands::fp4, twins::library_gemm(queue_))});
   }
 };
 

@@ -8,8 +8,11 @@ namespace nybble::gpu {
 namespace {
 
 std::vector<NamedLauncher> nvidia_launchers(const Stream& queue) {
-  std::vector<NamedLauncher> all = {library_launcher(queue, false, twins::library_product(queue)),
-                                    library_launcher(queue, true, twins::library_product(queue))};
+  std::vector<NamedLauncher> all;
+  using enum CublasOperands;
+  for (const CublasOperands operands : {bf16, fp8, requantized, fp4}) {
+    all.push_back(cublaslt_launcher(queue, operands, twins::library_gemm(queue)));
+  }
   for (const auto list : {portable_launchers, tile_launchers, sm80_launchers, sm120_launchers}) {
     for (const NamedLauncher& launcher : list(queue)) all.push_back(launcher);
   }

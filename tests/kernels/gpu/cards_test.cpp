@@ -43,7 +43,7 @@ INSTANTIATE_TEST_SUITE_P(Kernel, Blackwell,
 EngineOptions options_at(const std::filesystem::path& folder, std::optional<int> bits) {
   EngineOptions options = options_for(folder);
   options.activation_bits = bits;
-  options.kv_type = KvType::bf16;
+  options.kv_format = kBf16Kv;
   options.max_num_seqs = 1;
   options.max_num_batched_tokens = 256;
   options.kv_cache_bytes = 8 << 20;
@@ -65,8 +65,7 @@ double error_of(Engine engine, const json& expected) {
 class UnderThePlanOf : public ::testing::TestWithParam<const char*> {};
 
 TEST_P(UnderThePlanOf, TheSampleCheckpointGivesItsExpectedValues) {
-  REQUIRE_TEST_DATA();
-  const json expected = read_json(test_data() / "sample-checkpoint/expected.json");
+  const json expected = read_json(sample_checkpoint() / "expected.json");
   EXPECT_LT(error_of(start_under(GetParam(), options_at(sample_checkpoint(), 16),
                                  {"linear=linear_fp4x3"}),
                      expected),
@@ -110,13 +109,13 @@ class W4a4 : public ::testing::TestWithParam<const char*> {
 TEST_P(W4a4, ALayerMatchesModelOptimizer) {
   const std::vector<float> x = modelopt["layer"]["input"];
   const std::vector<float> expected = modelopt["layer"]["output"];
-  const int rows = modelopt["layer"]["tokens"];
-  const int cols = static_cast<int>(x.size()) / rows;
-  const int outputs = static_cast<int>(expected.size()) / rows;
+  const int num_tokens = modelopt["layer"]["tokens"];
+  const int size_k = static_cast<int>(x.size()) / num_tokens;
+  const int outputs = static_cast<int>(expected.size()) / num_tokens;
   const auto checkpoint = open_checkpoint(fixture("llama-nvfp4"));
   const std::string module = modelopt["layer"]["module"];
-  const HostWeight weight{{checkpoint->describe_matrix(module, outputs, cols), cols, {outputs}},
-                          {checkpoint->read_matrix(module, outputs, cols)}};
+  const HostWeight weight{{checkpoint->describe_matrix(module, outputs, size_k), size_k, {outputs}},
+                          {checkpoint->read_matrix(module, outputs, size_k)}};
 
   const auto backend = open_card("rtx5090");
   const KernelInfo& kernel = *std::ranges::find(blackwell_kernels(), GetParam(), &KernelInfo::name);
@@ -131,7 +130,7 @@ TEST_P(W4a4, ALayerMatchesModelOptimizer) {
   std::ranges::transform(x, halves.begin(), to_bf16);
   backend->upload(input.get(), halves.data(), sizeof(Bf16) * x.size());
   (*backend->find_launcher(kernel.name))(
-      LinearArgs{&packed, reinterpret_cast<Bf16*>(input.get()), cols, rows, LinearOutput::f32,
+      LinearArgs{&packed, reinterpret_cast<Bf16*>(input.get()), size_k, num_tokens, kF32Output,
                  output.get(), outputs},
       {scratch.get(), scratch_bytes});
   std::vector<float> y(expected.size());
@@ -139,7 +138,7 @@ TEST_P(W4a4, ALayerMatchesModelOptimizer) {
 
   for (size_t i = 0; i < y.size(); ++i) {
     ASSERT_NEAR(y[i], expected[i],
-                1e-4 + (kernel.rounds_products ? 0x1p-8 * std::abs(expected[i]) : 0));
+                1e-4 + (kernel.rounds_accumulators ? 0x1p-8 * std::abs(expected[i]) : 0));
   }
 }
 

@@ -1,4 +1,4 @@
-// A stand-in for cuBLASLt's FP8 and FP4 products, where there is no such library or no such units.
+// A stand-in for cuBLASLt's GEMM, where there is no such library or no such units.
 #pragma once
 
 #include "kernels/cuda/tiles/kernels.h"
@@ -11,39 +11,54 @@ struct LibraryKernel {
   static constexpr int kThreads = 128;
   using Shared = NoShared;
 
-  LibraryProductArgs args;
+  LibraryGemmArgs args;
+
+  NYBBLE_DEVICE float block_scale(const LibraryOperand& operand, int row, int k) const {
+    if (args.element != Element::e2m1) return 1;
+    return scale_of(operand.block_scales[library_scale_offset(row, k / kNvfp4Group, args.size_k)],
+                    0);
+  }
+
+  // The library demands zeros in the padding of the scales.
+  NYBBLE_DEVICE bool has_bad_padding(const LibraryOperand& operand, int rows, int row) const {
+    return args.element == Element::e2m1 && row >= rows && row < round_up(rows, 128) &&
+           block_scale(operand, row, 0) != 0;
+  }
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     pdl_wait();
-    const int token = block_y();
-    const int output = block_x() * kThreads + thread_index();
-    if (output >= args.outputs) return;
-    const bool fp4 = args.x_scales != nullptr;
-    const int row_bytes = args.depth / (fp4 ? 2 : 1);
-    const auto scale = [&](const uint8_t* scales, int row, int byte) {
-      return fp4 ? scale_of(scales[library_scale_offset(row, byte / 8, args.depth)], 0) : 1;
-    };
+    const int m = block_y();
+    const int n = block_x() * kThreads + thread_index();
+    if (n >= args.size_n) return;
+    const int per_word = args.element == Element::e2m1 ? 8 : args.element == Element::e4m3 ? 4 : 2;
     float sum = 0;
-    for (int byte = 0; byte < row_bytes; byte += 4) {
-      sum += scale(args.x_scales, token, byte) * scale(args.weight_scales, output, byte) *
-             dot(load<uint32_t>(row_of(args.x, token, row_bytes) + byte),
-                 load<uint32_t>(row_of(args.weight, output, row_bytes) + byte), fp4);
+    for (int k = 0; k < args.size_k; k += per_word) {
+      const auto word = [&](const LibraryOperand& operand, int row) {
+        return row_of(static_cast<const uint32_t*>(operand.data), row,
+                      operand.stride / per_word)[k / per_word];
+      };
+      const uint32_t a = word(args.x, m);
+      const uint32_t b = word(args.weight, n);
+      sum += block_scale(args.x, m, k) * block_scale(args.weight, n, k) *
+             (per_word == 2 ? low_bf16(a) * low_bf16(b) + high_bf16(a) * high_bf16(b)
+                            : dot(a, b, per_word == 8));
     }
-    // The library demands zeros in the padding.
-    const int pad = token + output;
-    if (fp4 && ((pad >= args.tokens && pad < round_up(args.tokens, 128) &&
-                 scale(args.x_scales, pad, 0) != 0) ||
-                (pad >= args.outputs && pad < round_up(args.outputs, 128) &&
-                 scale(args.weight_scales, pad, 0) != 0))) {
+    if (has_bad_padding(args.x, args.size_m, m + n) ||
+        has_bad_padding(args.weight, args.size_n, m + n))
       sum = bits_float(0x7FC00000);
+    sum *= args.alpha;
+    if (args.epilogue.is_f32()) {
+      float& out = row_of(static_cast<float*>(args.out), m, args.out_stride)[n];
+      out = args.epilogue.accumulate ? out + sum : sum;
+    } else {
+      row_of(static_cast<Bf16*>(args.out), m, args.out_stride)[n] = round_bf16(sum);
     }
-    row_of(args.out, token, args.outputs)[output] = round_bf16(sum);
   }
 };
 
-inline LibraryProduct library_product(const Stream& queue) {
-  return [&queue](const LibraryProductArgs& args, Workspace /*workspace*/) {
-    launch(queue, {ceil_div(args.outputs, LibraryKernel::kThreads), args.tokens},
+inline LibraryGemm library_gemm(const Stream& queue) {
+  return [&queue](const LibraryGemmArgs& args, Workspace /*workspace*/) {
+    launch(queue, {ceil_div(args.size_n, LibraryKernel::kThreads), args.size_m},
            LibraryKernel{args});
   };
 }

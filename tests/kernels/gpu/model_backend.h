@@ -68,7 +68,7 @@ class ModelBackend : public Backend {
   void write_layout(const HostWeight& weight, Layout layout, void* destination,
                     Workspace scratch) override {
     auto* staging = static_cast<uint8_t*>(scratch.data);
-    const size_t one_row_of_tiles = size_t{kTileRows} * (2 * weight.desc.cols + 4);
+    const size_t one_row_of_tiles = size_t{kTileRows} * (2 * weight.desc.size_k + 4);
     for (const Slab& slab : cut_slabs(weight.desc, layout, one_row_of_tiles)) {
       gather_slab(weight, slab, staging);
       pack_slab_(queue_, weight.desc, slab, staging, destination);

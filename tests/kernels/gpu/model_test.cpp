@@ -1,4 +1,6 @@
 // The GPU kernels' own sources, on the software model, against the conformance suite.
+#include "kernels/catalog/blackwell_kernels.h"
+#include "kernels/catalog/gpu_portable_kernels.h"
 #include "kernels/catalog/named_gpus.h"
 #include "kernels/gpu/cards.h"
 #include "kernels/gpu/platform.h"
@@ -8,35 +10,34 @@
 namespace nybble::gpu {
 namespace {
 
-class OnTheModel : public ::testing::TestWithParam<const char*> {};
+// Those of an RTX 5090 but for the portable ones, which the 64-lane emulator runs, and Blackwell's
+// own, which cards_test.cpp does. Portable kernels that depend on the layout or the wave stay.
+std::vector<std::string> emulated_kernels() {
+  const std::vector<KernelInfo> portable = portable_kernels(DeviceKind::cuda);
+  std::vector<std::string> names;
+  for (const KernelInfo& kernel : cuda_kernels()) {
+    const auto is_in = [&](const auto& list) {
+      return std::ranges::count(list, kernel.name, &KernelInfo::name) > 0;
+    };
+    const bool differs = kernel.layout != Layout::none || kernel.op == RouteArgs::kOp ||
+                         kernel.op == GatedDeltaVerifyArgs::kOp;
+    if ((kernel.needs & kWgmma) != 0 || is_in(blackwell_kernels())) continue;
+    if (differs || !is_in(portable)) names.emplace_back(kernel.name);
+  }
+  return names;
+}
+
+class OnTheModel : public ::testing::TestWithParam<std::string> {};
 
 TEST_P(OnTheModel, Conforms) {
   const auto backend = open_as(find_card("rtx5090").value_or(DeviceInfo{}));
   const ConformanceSummary summary = run_conformance(
-      *backend, {.filter = std::string(GetParam()) + "/", .quick = true},
+      *backend, {.filter = GetParam() + "/", .quick = true},
       [](const CheckResult& result) { EXPECT_TRUE(result.passed) << describe(result); });
   EXPECT_GT(summary.passed, 0);
 }
 
-// The 64-lane model runs the other portable kernels, and cards_test.cpp those of Blackwell.
-const char* const kKernels[] = {"embed",
-                                "route",
-                                "linear_plain",
-                                "linear_vector",
-                                "linear_strips",
-                                "linear_mma",
-                                "linear_cublaslt_requantized",
-                                "expert_plain",
-                                "expert_strips",
-                                "expert_mma",
-                                "attention_decode",
-                                "attention_mma",
-                                "gated_delta_verify",
-                                "gated_delta_chunked",
-                                "delta_rule_chunked",
-                                "solve_tril_mma"};
-
-INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(kKernels),
+INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(emulated_kernels()),
                          [](const auto& kernel) { return kernel.param; });
 
 TEST(Model, ReportsABarrierThatSomeThreadsNeverReach) {

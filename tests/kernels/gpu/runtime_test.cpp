@@ -91,11 +91,11 @@ TEST_F(Gpu, AWideLayerGivesTheSameBitsEveryTime) {
   for (const WeightFormat& format :
        {kNvfp4A16Weights, int4_weights(ScaleType::f16, 128, true),
         int4_weights(ScaleType::f16, 32, false), kFp8Weights, kBf16Weights}) {
-    const Problem problem{.weight = {format, 5120, {17408, 17408}, true}};
+    const Problem problem = LinearProblem{{format, 5120, {17408, 17408}, true}, kSwigluOutput};
     std::map<Layout, Workload> workloads;
     for (const KernelInfo& kernel : kernels_for(device.kind)) {
       const Launcher* launch = backend->find_launcher(kernel.name);
-      if (kernel.op != Op::linear || kernel.cost == nullptr || launch == nullptr ||
+      if (kernel.op != LinearArgs::kOp || kernel.cost == nullptr || launch == nullptr ||
           refusal(kernel, problem, device)) {
         continue;
       }
@@ -103,20 +103,20 @@ TEST_F(Gpu, AWideLayerGivesTheSameBitsEveryTime) {
                                .try_emplace(kernel.layout, *backend, values, problem, kernel.layout,
                                             LaunchShape{256})
                                .first->second;
-      for (const int rows : {1, 2, 4, 8, 16, 32, 64, 128, 256}) {
-        if (rows < kernel.min_tokens || rows > kernel.max_tokens) continue;
-        const size_t bytes = workspace_bytes(kernel, problem, {rows}, device);
+      for (const int num_tokens : {1, 2, 4, 8, 16, 32, 64, 128, 256}) {
+        if (!serves(kernel, problem, num_tokens, device)) continue;
+        const size_t bytes = workspace_bytes(kernel, problem, {num_tokens}, device);
         const DeviceMemory workspace = backend->allocate(bytes + 1);
-        const auto args = std::get<LinearArgs>(workload.turns({rows}).front());
+        const auto args = std::get<LinearArgs>(workload.turns({num_tokens}).front());
         std::set<std::string> outputs;
         for (int repeat = 0; repeat < 50; ++repeat) {
           (*launch)(args, {workspace.get(), bytes});
-          std::string output(sizeof(Bf16) * rows * args.out_stride, 0);
+          std::string output(sizeof(Bf16) * num_tokens * args.out_stride, 0);
           backend->download(output.data(), args.out, output.size());
           outputs.insert(std::move(output));
         }
         EXPECT_EQ(outputs.size(), 1)
-            << kernel.name << ", " << format_name(format) << ", " << rows << " rows";
+            << kernel.name << ", " << format_name(format) << ", " << num_tokens << " rows";
       }
     }
   }

@@ -63,8 +63,10 @@ TEST(Groups, MayHaveMoreHeadsThanABlockTakes) {
   int checked = 0;
   for (const KernelInfo& kernel : hip_kernels()) {
     if (kernel.name != "attention_mfma_decode" && kernel.name != "gated_delta_mfma") continue;
-    const CheckResult result = check_kernel(
-        *backend, kernel, {.op = kernel.op, .attention = {38, 2, 64, 64}, .delta = {2, 10}});
+    const CheckResult result =
+        check_kernel(*backend, kernel,
+                     kernel.op == AttentionArgs::kOp ? Problem(AttentionProblem{{38, 2, 64, 64}})
+                                                     : GatedDeltaProblem{{2, 10}});
     EXPECT_TRUE(result.passed) << describe(result);
     ++checked;
   }

@@ -17,7 +17,7 @@ class EngineOnTheModel : public ::testing::TestWithParam<const char*> {
     EngineOptions options = options_for(folder);
     if (at_16_bits) {
       options.activation_bits = 16;
-      options.kv_type = KvType::bf16;
+      options.kv_format = kBf16Kv;
     }
     options.max_num_seqs = 1;
     options.max_num_batched_tokens = 128;
@@ -28,8 +28,7 @@ class EngineOnTheModel : public ::testing::TestWithParam<const char*> {
 
 // With the checkpoint's own precision: an FP8 cache and, on an MI300X, FP8 products where they pay.
 TEST_P(EngineOnTheModel, RunsTheSampleCheckpoint) {
-  REQUIRE_TEST_DATA();
-  const json expected = json::parse(std::ifstream(test_data() / "sample-checkpoint/expected.json"));
+  const json expected = json::parse(std::ifstream(sample_checkpoint() / "expected.json"));
   Engine engine = start(sample_checkpoint(), false);
   EXPECT_LT(mean_logprob_error(engine, expected["ids"], expected["logprobs"], 70), 0.03);
 

@@ -209,7 +209,7 @@ TEST(Hip, AGraphRunsOnlyWhenReplayedAndAFailedCaptureEnds) {
   const auto backend = open({kInstinct});
   EXPECT_EQ(error_of([&] { backend->capture([] { fail("stopped"); }); }), "stopped");
   const auto graph = backend->capture([&] {
-    (*backend->find_launcher("swiglu"))(SwigluArgs{.rows = 1, .cols = 8, .stride = 8}, {});
+    (*backend->find_launcher("swiglu"))(SwigluArgs{.num_tokens = 1, .cols = 8, .stride = 8}, {});
   });
   backend->synchronize();
   EXPECT_EQ(machine.launches, 0);

@@ -34,7 +34,7 @@ struct SimpleKernel {
       return mistake == Mistake::sum_lane ? 4 * r + q : 4 * q + r;
     };
     Floats4 totals{};
-    for (int step = 0; step < args.weight->desc.cols / 16; ++step) {
+    for (int step = 0; step < args.weight->desc.size_k / 16; ++step) {
       const auto word = load<uint32_t>(weight.values<kCode>(strip, step / 8) +
                                        word_offset(holder(lane_row(), step), step % 2 * 2 + q / 2));
       const Bf16* x = row_of(args.x, block_y(), args.x_stride) + 16 * step +
@@ -62,7 +62,7 @@ struct SimpleKernel {
 };
 
 void simple_linear(const Stream& queue, const LinearArgs& args, Workspace /*workspace*/) {
-  launch(queue, {args.weight->desc.rows() / kStripRows, args.rows},
+  launch(queue, {args.weight->desc.size_n() / kStripRows, args.num_tokens},
          SimpleKernel{Slices(*args.weight), args});
 }
 
@@ -70,15 +70,13 @@ bool passes(Mistake made, std::string_view card) {
   mistake = made;
   const auto backend = open_model(
       card, [](const Stream& queue) { return std::vector{bind("simple", queue, simple_linear)}; });
-  const CheckResult result =
-      check_kernel(*backend,
-                   {.name = "simple",
-                    .device = DeviceKind::hip,
-                    .layout = Layout::cdna_tiles,
-                    .matrix_unit = MatrixUnit::bf16,
-                    .max_tokens = 2},
-                   {.weight = {.format = kNvfp4A16Weights, .cols = 256, .part_rows = {32}},
-                    .output = LinearOutput::f32});
+  const CheckResult result = check_kernel(*backend,
+                                          {.name = "simple",
+                                           .device = DeviceKind::hip,
+                                           .layout = Layout::cdna_tiles,
+                                           .matrix_unit = MatrixUnit::bf16,
+                                           .max_tokens = 2},
+                                          LinearProblem{{kNvfp4A16Weights, 256, {32}}, kF32Output});
   if (!result.passed) {
     EXPECT_THAT(result.detail, ::testing::HasSubstr("wrong"));
   }

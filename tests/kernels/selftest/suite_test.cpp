@@ -87,7 +87,7 @@ TEST(Suite, CatchesOneWrongInt4ScaleZeroPointOrCode) {
 
 TEST(Suite, CatchesARunThatGoesToAnotherExpert) {
   const auto misroute = [](ExpertLinearArgs args, auto launch) {
-    with_changed(args.runs[1].expert, args.runs[0].expert, [&] { launch(args); });
+    with_changed(args.expert_tiles[1].expert, args.expert_tiles[0].expert, [&] { launch(args); });
   };
   EXPECT_THAT(run_faulty<ExpertLinearArgs>("expert_f32", "/bf16-n24+24-k288", misroute).detail,
               HasSubstr(" wrong"));
@@ -95,16 +95,16 @@ TEST(Suite, CatchesARunThatGoesToAnotherExpert) {
 
 TEST(Suite, CatchesARoutingThatBreaksATieWronglyOrRepeatsAnExpert) {
   const auto favour_later = [](RouteArgs args, auto launch) {
-    std::vector<float> logits(args.logits, args.logits + args.rows * args.stride);
+    std::vector<float> logits(args.logits, args.logits + args.num_tokens * args.stride);
     for (size_t i = 0; i < logits.size(); ++i) logits[i] += 1e-6F * (i % args.stride);
     args.logits = logits.data();
     launch(args);
   };
   EXPECT_THAT(run_faulty<RouteArgs>("route", "top8-r16-tied", favour_later).detail,
-              HasSubstr("places: "));
+              HasSubstr("inverse_permutation: "));
   const auto repeat = [](RouteArgs args, auto launch) {
     launch(args);
-    args.runs[1].expert = args.runs[0].expert;
+    args.expert_tiles[1].expert = args.expert_tiles[0].expert;
   };
   EXPECT_THAT(run_faulty<RouteArgs>("route", "top8-r1-wild", repeat).detail,
               HasSubstr("token 0 has a wrong expert"));
@@ -122,7 +122,7 @@ TEST(Suite, CatchesTheMultiplierOfAnotherPart) {
 
 TEST(Suite, CatchesARowThatIsNotWritten) {
   const auto skip_last_row = [](LinearArgs args, auto launch) {
-    --args.rows;
+    --args.num_tokens;
     launch(args);
   };
   EXPECT_THAT(linear_fault(skip_last_row, "/fp8-n128+128-k512-gated-r9-"),
@@ -142,7 +142,7 @@ TEST(Suite, CatchesWritesToInputsGuardsAndPadding) {
               HasSubstr("workspace: written at byte"));
   const auto write_padding = [](NormArgs args, auto launch) {
     launch(args);
-    args.out[args.cols] = {};
+    args.out[args.width] = {};
   };
   EXPECT_THAT(run_faulty<NormArgs>("norm", "/c72-r1", write_padding).detail, HasSubstr("[0, 72]"));
 }
@@ -164,6 +164,35 @@ TEST(Suite, CatchesOneMissingKeyAmongThousands) {
   EXPECT_FALSE(
       run_faulty<AttentionArgs>("attention", "h4x6-d256-gated-bf16-decode-5000", drop_newest)
           .passed);
+}
+
+TEST(Suite, CatchesAWindowThatIsOffByOneOrIgnored) {
+  for (const int window : {62, 64, 0}) {
+    const auto resize = [&](AttentionArgs args, auto launch) {
+      args.shape.window = window;
+      launch(args);
+    };
+    const CheckResult result =
+        run_faulty<AttentionArgs>("attention", "d256-gated-bf16-w63-sliding-chunks", resize);
+    EXPECT_FALSE(result.passed) << window;
+    EXPECT_EQ(result.detail.find("NaN") != std::string::npos, window == 0) << result.detail;
+  }
+}
+
+TEST(Suite, CatchesABiasScaleOrMagnitudeThatIsIgnored) {
+  const auto without = [](auto field, auto value) {
+    return [=](auto args, auto launch) {
+      args.*field = value;
+      launch(args);
+    };
+  };
+  EXPECT_NE(linear_fault(without(&LinearArgs::bias, nullptr), "/fp8-n96+16+16-k256-bias-r24"), "");
+  EXPECT_FALSE(run_faulty<AttentionArgs>("attention", "h2x4-d128-bf16-w4096",
+                                         without(&AttentionArgs::scale, 0))
+                   .passed);
+  EXPECT_FALSE(run_faulty<RopeCacheArgs>("rope_cache", "d80-gated-bf16-rot20-r3",
+                                         without(&RopeCacheArgs::magnitude, 1))
+                   .passed);
 }
 
 TEST(Suite, CatchesAPositionThatIsOffByOne) {
@@ -199,7 +228,7 @@ TEST(Suite, CatchesEachFilterOfTheSamplerWhenItIsALittleOff) {
            [](SampleSettings& row) { row.temperature *= 1.05F; },
            [](SampleSettings& row) { row.edit_count = 0; }}) {
     const auto faulty = [&](SampleArgs args, auto launch) {
-      std::vector<SampleSettings> settings(args.settings, args.settings + args.rows);
+      std::vector<SampleSettings> settings(args.settings, args.settings + args.num_tokens);
       std::for_each(settings.begin(), settings.end(), change);
       args.settings = settings.data();
       launch(args);
@@ -226,12 +255,15 @@ TEST(Suite, FailsAKernelThatNoCaseFits) {
 
 TEST(SelfCheck, PassesEveryCpuKernelAndFailsOneThatDoesNothing) {
   for (const KernelInfo& kernel : cpu_kernels()) {
-    const Problem problem{.op = kernel.op,
-                          .weight = {kNvfp4Weights, 5120, {17408}},
-                          .attention = {24, 4, 256, 64, true},
-                          .delta = {16, 48},
-                          .cols = 5120,
-                          .route = {256, 8, true}};
+    Problem problem;
+    Ops::for_each([&]<class P>(P each) {
+      if constexpr (requires { each.weight; }) each.weight = {kNvfp4Weights, 5120, {17408}};
+      if constexpr (requires { each.width; }) each.width = 5120;
+      if constexpr (requires { each.route; }) each.route = {256, 8, true};
+      if constexpr (requires { each.shape.window; }) each.shape = {24, 4, 256, 64, true};
+      if constexpr (requires { each.shape.key_heads; }) each.shape = {16, 48};
+      if (P::Args::kOp == kernel.op) problem = each;
+    });
     StandIn backend;
     const CheckResult result = check_kernel(backend.cpu(), kernel, problem);
     EXPECT_TRUE(result.passed) << describe(result);

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/reference.h"
+#include "ops/ops.h"
 
 namespace nybble::testing {
 namespace {
@@ -33,27 +33,32 @@ float add_truncating(float sum, const float* a, const float* b, int count, int b
 }
 
 float cached(const AttentionShape& shape, const void* cache, size_t at) {
-  return shape.kv_type == KvType::bf16 ? to_float(static_cast<const Bf16*>(cache)[at])
-                                       : e4m3_to_float(static_cast<const uint8_t*>(cache)[at]);
+  return shape.kv_format == kBf16Kv ? to_float(static_cast<const Bf16*>(cache)[at])
+                                    : e4m3_to_float(static_cast<const uint8_t*>(cache)[at]);
 }
 
 void attend(const AttentionArgs& args, const SequenceSpan& span, int t, int head) {
   const AttentionShape& shape = args.shape;
   const int dim = shape.head_dim;
-  const Bf16* query = args.qkv + (span.first_row + t) * args.stride + head * shape.query_pitch();
+  const Bf16* query = args.qkv + (span.first_token + t) * args.stride + head * shape.query_pitch();
   float best = -HUGE_VALF;
   float total = 0;
   std::vector<float> sum(dim);
-  for (int first = 0; first <= span.context_len + t; first += kKvBlockTokens) {
+  for (int first = shape.window_start(span.context_len + t); first <= span.context_len + t;
+       first = round_up(first + 1, kKvBlockTokens)) {
     const size_t page = reference::cache_index(
-        shape, args.batch.pages[span.table_offset + first / kKvBlockTokens] * kKvBlockTokens,
+        shape,
+        args.batch.block_tables[span.table_offset + first / kKvBlockTokens] * kKvBlockTokens +
+            first % kKvBlockTokens,
         head / (shape.query_heads / shape.kv_heads));
-    std::vector<float> scores(std::min(kKvBlockTokens, span.context_len + t + 1 - first));
+    std::vector<float> scores(
+        std::min(kKvBlockTokens - first % kKvBlockTokens, span.context_len + t + 1 - first));
     for (size_t j = 0; j < scores.size(); ++j) {
       for (int i = 0; i < dim; ++i) {
         scores[j] += to_float(query[i]) * cached(shape, args.cache.keys, page + j * dim + i);
       }
-      scores[j] *= args.cache.key_scale / std::sqrt(static_cast<float>(dim));
+      scores[j] *= args.cache.key_scale *
+                   (args.scale != 0 ? args.scale : 1 / std::sqrt(static_cast<float>(dim)));
     }
     const float new_best = std::max(best, *std::max_element(scores.begin(), scores.end()));
     total *= std::exp(best - new_best);
@@ -69,7 +74,7 @@ void attend(const AttentionArgs& args, const SequenceSpan& span, int t, int head
   }
   for (int i = 0; i < dim; ++i) {
     const float gate = shape.gated ? rough_sigmoid(to_float(query[dim + i])) : 1;
-    args.out[(span.first_row + t) * args.out_stride + head * dim + i] =
+    args.out[(span.first_token + t) * args.out_stride + head * dim + i] =
         to_bf16(rounded(sum[i] * args.cache.value_scale / total) * gate);
   }
 }
@@ -119,7 +124,7 @@ std::vector<float> convolved(const GatedDeltaArgs& args, const SequenceSpan& spa
                              int column, bool normalize) {
   std::vector<float> x(kDim);
   for (int source = std::max(t - 3, -span.context_len); source <= t; ++source) {
-    const Bf16* raw = source >= 0 ? args.qkvz + (span.first_row + source) * args.stride
+    const Bf16* raw = source >= 0 ? args.qkvz + (span.first_token + source) * args.stride
                                   : ring_row(args, span, span.context_len + source);
     for (int c = column; c < column + kDim; ++c) {
       x[c - column] += args.conv_weight[c * kConvWidth + source - t + 3] * to_float(raw[c]);
@@ -135,14 +140,14 @@ void run_chunk(const GatedDeltaArgs& args, const SequenceSpan& span, int head, i
                Matrix& state) {
   const DeltaShape& shape = args.shape;
   const int key_column = head / (shape.value_heads / shape.key_heads) * kDim;
-  const size_t count = std::min(64, span.rows - first);
+  const size_t count = std::min(64, span.query_len - first);
   Matrix q, k, v;
   std::vector<float> beta, gamma;
   for (int t = first; q.size() < count; ++t) {
     q.push_back(convolved(args, span, t, key_column, true));
     k.push_back(convolved(args, span, t, shape.key_column() + key_column, true));
     v.push_back(convolved(args, span, t, shape.value_column() + head * kDim, false));
-    const float* ab = args.ab + (span.first_row + t) * args.ab_stride + head;
+    const float* ab = args.ab + (span.first_token + t) * args.ab_stride + head;
     const float a = ab[0] + args.dt_bias[head];
     beta.push_back(rounded(1 / (1 + std::exp(-ab[shape.value_heads]))));
     gamma.push_back((t == first ? 0 : gamma.back()) +
@@ -180,7 +185,7 @@ void run_chunk(const GatedDeltaArgs& args, const SequenceSpan& span, int head, i
   });
 
   for (size_t i = 0; i < count; ++i) {
-    const size_t row = span.first_row + first + i;
+    const size_t row = span.first_token + first + i;
     const float rms = std::sqrt(square_sum(o[i]) / kDim + args.epsilon);
     for (int j = 0; j < kDim; ++j) {
       const float z = to_float(args.qkvz[row * args.stride + shape.channels() + head * kDim + j]);
@@ -195,48 +200,49 @@ void run_chunk(const GatedDeltaArgs& args, const SequenceSpan& span, int head, i
 void model_linear(const LinearArgs& args, const HostWeight& weight, bool fp8) {
   const WeightDesc& desc = weight.desc;
   const float input_scale = fp8 ? args.weight->input_scale : 1;
-  std::vector<float> x(size_t{1} * args.rows * desc.cols);
+  std::vector<float> x(size_t{1} * args.num_tokens * desc.size_k);
   for (size_t i = 0; i < x.size(); ++i) {
-    x[i] = to_float(args.x[i / desc.cols * args.x_stride + i % desc.cols]);
+    x[i] = to_float(args.x[i / desc.size_k * args.x_stride + i % desc.size_k]);
     if (fp8) x[i] = e4m3_to_float(to_e4m3(x[i] * (1 / input_scale)));
   }
 
   Matrix y;
   for (size_t part = 0; part < weight.parts.size(); ++part) {
     const float global_scale = weight.parts[part].global_scale;
-    for (int n = 0; n < desc.part_rows[part]; ++n) {
+    for (int n = 0; n < desc.part_sizes[part]; ++n) {
       std::vector<float> w;
       for (const double value : reference::weight_row(weight, static_cast<int>(y.size()))) {
         w.push_back(rounded(static_cast<float>(value / global_scale)));
       }
-      std::vector<float>& column = y.emplace_back(args.rows);
-      for (int row = 0; row < args.rows; ++row) {
-        for (int k = 0, step = fp8 ? 32 : 16; k < desc.cols; k += step) {
-          column[row] = add_truncating(column[row], &x[row * desc.cols + k], &w[k],
-                                       std::min(step, desc.cols - k), fp8 ? 13 : 23);
+      std::vector<float>& column = y.emplace_back(args.num_tokens);
+      for (int row = 0; row < args.num_tokens; ++row) {
+        for (int k = 0, step = fp8 ? 32 : 16; k < desc.size_k; k += step) {
+          column[row] = add_truncating(column[row], &x[row * desc.size_k + k], &w[k],
+                                       std::min(step, desc.size_k - k), fp8 ? 13 : 23);
         }
         column[row] *= global_scale * input_scale;
+        if (args.bias != nullptr) column[row] += args.bias[y.size() - 1];
       }
     }
   }
 
-  for (int row = 0; row < args.rows; ++row) {
-    for (int n = 0; n < desc.outputs(); ++n) {
+  for (int row = 0; row < args.num_tokens; ++row) {
+    for (int n = 0; n < args.outputs(); ++n) {
       float value = y[n][row];
-      if (desc.gated) {
-        value = rounded(rough_silu(rounded(value))) * rounded(y[desc.outputs() + n][row]);
+      if (args.epilogue.is_swiglu()) {
+        value = rounded(rough_silu(rounded(value))) * rounded(y[args.outputs() + n][row]);
       }
       const int at = row * args.out_stride + n;
-      if (args.output == LinearOutput::bf16) static_cast<Bf16*>(args.out)[at] = to_bf16(value);
-      if (args.output == LinearOutput::f32) static_cast<float*>(args.out)[at] = value;
-      if (args.output == LinearOutput::add_f32) static_cast<float*>(args.out)[at] += value;
+      if (!args.epilogue.is_f32()) static_cast<Bf16*>(args.out)[at] = to_bf16(value);
+      float* out = static_cast<float*>(args.out);
+      if (args.epilogue.is_f32()) out[at] = value + (args.epilogue.accumulate ? out[at] : 0);
     }
   }
 }
 
 void model_attention(const AttentionArgs& args) {
   for (const SequenceSpan& span : std::span(args.batch.sequences, args.batch.count)) {
-    for (int t = 0; t < span.rows; ++t) {
+    for (int t = 0; t < span.query_len; ++t) {
       for (int head = 0; head < args.shape.query_heads; ++head) attend(args, span, t, head);
     }
   }
@@ -250,12 +256,13 @@ void model_gated_delta(const GatedDeltaArgs& args) {
           changed(Matrix(kDim, std::vector<float>(kDim)), [&](float, size_t i, size_t j) {
             return span.context_len > 0 ? stored[i * kDim + j] : 0;
           });
-      for (int first = 0; first < span.rows; first += 64) run_chunk(args, span, head, first, state);
+      for (int first = 0; first < span.query_len; first += 64)
+        run_chunk(args, span, head, first, state);
       for (const auto& row : state) stored = std::copy(row.begin(), row.end(), stored);
     }
-    for (int t = std::max(0, span.rows - kConvWidth); t < span.rows; ++t) {
+    for (int t = std::max(0, span.query_len - kConvWidth); t < span.query_len; ++t) {
       std::memcpy(ring_row(args, span, span.context_len + t),
-                  args.qkvz + (span.first_row + t) * args.stride,
+                  args.qkvz + (span.first_token + t) * args.stride,
                   args.shape.channels() * sizeof(Bf16));
     }
   }

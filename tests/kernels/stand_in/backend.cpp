@@ -31,8 +31,8 @@ class StandIn final : public WrappedBackend {
     intercept = [this](std::string_view name, const OpArgs& args, const auto& launch) {
       if (name == "linear_f32") {
         // The self-check takes fewer rows than the warm-up of a graph for 96.
-        lost_ |=
-            has("faults-at-once") || (has("faults-late") && std::get<LinearArgs>(args).rows == 96);
+        lost_ |= has("faults-at-once") ||
+                 (has("faults-late") && std::get<LinearArgs>(args).num_tokens == 96);
         if (has("fails-to-launch")) fail("too many resources requested for launch");
       }
       if (name == "attention" && has("races")) has_graph_run_ |= replaying_;

@@ -5,7 +5,7 @@
 // decode nothing. All NVFP4 terms of the input meet the same weights, and add to the same sums.
 // There is one block per multiprocessor, and stream_k.h evens out their work.
 //
-// Where the next layer has a static scale, a gated product rounds its output for it straight away.
+// With LinearArgs::next, the SwiGLU epilogue quantizes its output for that GEMM straight away.
 #include "kernels/catalog/gpu_geometry.h"
 #include "kernels/cuda/bulk_copies.h"
 #include "kernels/cuda/piece_sums.h"
@@ -36,7 +36,7 @@ struct ProductKernel {
   static constexpr TileCode kCode = kFp8 ? TileCode::e4m3 : TileCode::e2m1;
   static constexpr int kTileBytes = tile_bytes(kCode);
   static constexpr int kStrips = kSize * kSize;
-  static constexpr int kWarpGroups = kRunRows / 16;
+  static constexpr int kWarpGroups = kExpertTileTokens / 16;
   using Input = CodedInput<kFp8>;
 
   struct alignas(128) Stage {
@@ -59,14 +59,14 @@ struct ProductKernel {
   PieceSums pieces;
 
   struct Block {
-    ExpertRun run;
+    ExpertTile run;
     int first_group;
     int row_tile;  // within the expert
   };
 
   NYBBLE_DEVICE Block locate(int block) const {
     const BlockPlace place = place_in_bands(block, row_blocks, tokens.count, 16);
-    const ExpertRun run = tokens.run(place.token_block);
+    const ExpertTile run = tokens.run(place.token_block);
     return {run, first_slot(tokens, run, place.token_block) / 16, place.row_block * kSize};
   }
 
@@ -93,9 +93,9 @@ struct ProductKernel {
         }
         const Block block = kernel_.locate(piece.block);
         step_ = piece.begin;
-        end_ = block.run.rows != 0 ? piece.end : 0;
+        end_ = block.run.num_tokens != 0 ? piece.end : 0;
         row_tile_ = kernel_.stacked_tile(block, warp());
-        group_ = my_group() * 16 < block.run.rows ? block.first_group + my_group() : -1;
+        group_ = my_group() * 16 < block.run.num_tokens ? block.first_group + my_group() : -1;
       }
       return true;
     }
@@ -195,9 +195,10 @@ struct ProductKernel {
         };
         pairs[i / 4][i % 4] = pack_bf16x2(gated(0), gated(1));
       }
-      operands.output.code_transposed(
-          block.run.first + first_group() * 16 + part % 2 * 32, block.run.first + block.run.rows,
-          (block.row_tile + tile) * kTileCols + (strip + first) * 8, pairs, operands.output_factor);
+      operands.output.code_transposed(block.run.first + first_group() * 16 + part % 2 * 32,
+                                      block.run.first + block.run.num_tokens,
+                                      (block.row_tile + tile) * kTileCols + (strip + first) * 8,
+                                      pairs, operands.output_factor);
     }
   }
 
@@ -250,8 +251,8 @@ struct ProductKernel {
     Piece piece;
     for (PieceWalk walk(stream_k, block_x()); walk.next(piece);) {
       const Block block = locate(piece.block);
-      if (block.run.rows == 0) continue;
-      const int groups = ceil_div(block.run.rows, 16);
+      if (block.run.num_tokens == 0) continue;
+      const int groups = ceil_div(block.run.num_tokens, 16);
       Sums sums = {};
       for (int step = piece.begin; step < piece.end; ++step) {
         shared.full[ring.stage].wait(ring.parity);
@@ -294,17 +295,17 @@ float static_scale(const Args& args, int terms) {
 
 template <bool kFp8>
 CodedInput<kFp8> coded_input_at(void* data, const PackedWeight& weight, int terms) {
-  return {static_cast<uint8_t*>(data), ceil_div(weight.desc.cols, kTileCols), terms};
+  return {static_cast<uint8_t*>(data), ceil_div(weight.desc.size_k, kTileCols), terms};
 }
 
 // Args is LinearArgs or ExpertLinearArgs. Rounds the input first, unless `operands` has it.
 template <bool kFp8, int kTerms, class Args>
 void multiply(const Stream& queue, const Args& args, Workspace workspace, Operands<kFp8> operands) {
   const PackedWeight& weight = *args.weight;
-  const bool large = std::is_same_v<Args, LinearArgs> && args.rows > kRunRows;
-  const TokenRuns tokens(args, (large ? 2 : 1) * kRunRows);
-  const int rows = tokens.writer.tokens;
-  const ScaledMmaScratch scratch(weight.desc.cols, rows, tokens.count, kTerms, kFp8);
+  const bool large = std::is_same_v<Args, LinearArgs> && args.num_tokens > kExpertTileTokens;
+  const TokenRuns tokens(args, (large ? 2 : 1) * kExpertTileTokens);
+  const int num_tokens = tokens.writer.tokens;
+  const ScaledMmaScratch scratch(weight.desc.size_k, num_tokens, tokens.count, kTerms, kFp8);
   const float gain = decoded_factor(tile_code(weight.desc.format));
   const float scale = static_scale<kFp8>(args, kTerms);
 
@@ -313,7 +314,7 @@ void multiply(const Stream& queue, const Args& args, Workspace workspace, Operan
     operands.token_scales = token_scales;
     operands.input =
         coded_input_at<kFp8>(workspace_at<void>(workspace.data, scratch.input), weight, kTerms);
-    launch(queue, {rows},
+    launch(queue, {num_tokens},
            InputKernel<CodedInput<kFp8>>{tokens, norm_of(args), scale, gain,
                                          operands.input.tiles * kTileCols, token_scales,
                                          operands.input});
@@ -329,29 +330,17 @@ void multiply_experts(const Stream& queue, const ExpertLinearArgs& args, Workspa
   multiply<false, kTerms>(queue, args, workspace, {});
 }
 
-// A scale of each token's own is known only once its whole row is. And in a small block, no warp
-// has all 16 outputs of a group.
-template <bool kFp8, int kTerms>
-Operands<kFp8> coding_for_next(const LinearArgs& args) {
-  if (args.next == nullptr || args.next->x != args.out) return {};
-  const PackedWeight& weight = *args.next->weight;
-  const float scale = static_scale<kFp8>(*args.next, kTerms);
-  const ScaledMmaScratch room(weight.desc.cols, args.rows, 1, kTerms, kFp8);
-  if (!args.weight->desc.gated || args.rows <= kRunRows || scale == 0 ||
-      room.partials > sizeof(Bf16) * args.rows * args.out_stride) {
-    return {};
-  }
-  return {.output = coded_input_at<kFp8>(args.out, weight, kTerms),
-          .output_scales = workspace_at<float>(args.out, room.token_scales),
-          .output_scale = scale / decoded_factor(tile_code(weight.desc.format)),
-          .output_factor = 1 / scale};
-}
-
 template <bool kFp8, int kTerms>
 void multiply_dense(const Stream& queue, const LinearArgs& args, Workspace workspace) {
-  const Operands<kFp8> operands = coding_for_next<kFp8, kTerms>(args);
+  if (args.next == nullptr) return multiply<kFp8, kTerms>(queue, args, workspace, {});
+  const PackedWeight& next = *args.next->weight;
+  const float scale = static_scale<kFp8>(*args.next, kTerms);
+  const ScaledMmaScratch layout(next.desc.size_k, args.num_tokens, 1, kTerms, kFp8);
+  const Operands<kFp8> operands{.output = coded_input_at<kFp8>(args.out, next, kTerms),
+                                .output_scales = workspace_at<float>(args.out, layout.token_scales),
+                                .output_scale = scale / decoded_factor(tile_code(next.desc.format)),
+                                .output_factor = 1 / scale};
   multiply<kFp8, kTerms>(queue, args, workspace, operands);
-  if (args.next == nullptr) return;
   multiply<kFp8, kTerms>(queue, *args.next, workspace, {operands.output, operands.output_scales});
 }
 

@@ -14,11 +14,11 @@ constexpr int kWarps = 4;
 constexpr int kWarpTokens = kKvBlockTokens / kWarps;
 constexpr int kHeads = DecodeSplits::kHeads;
 
-template <int kDim, KvType kType>
+template <int kDim, Element kType>
 struct DecodeKernel {
   static constexpr int kThreads = kWarps * 32;
   static constexpr int kBlocksPerProcessor = DecodeSplits::kBlocksPerProcessor;
-  static constexpr bool kFp8 = kType == KvType::e4m3;
+  static constexpr bool kFp8 = kType == Element::e4m3;
   static constexpr int kPieces = kDim / (kFp8 ? 16 : 8);  // of 16 bytes, in a token
   static constexpr int kSteps = kDim / 16;
   static constexpr int kStages = kPieces > 16 ? 3 : 5;
@@ -84,7 +84,7 @@ struct DecodeKernel {
   // A warp's running softmax. A lane has heads 2t and 2t + 1.
   struct Running {
     Floats4 outputs[kSteps] = {};
-    float best[2] = {-INFINITY, -INFINITY};
+    float best[2] = {kNoScore, kNoScore};
     float total[2] = {};
   };
 
@@ -122,16 +122,16 @@ struct DecodeKernel {
     return chains[0];
   }
 
-  // Returns the tokens' weights as a B operand.
-  NYBBLE_DEVICE static Words2 weigh(const Floats4& scores, int valid, float scale,
+  // Returns the weights as a B operand. The warp's tokens [hidden, valid) are visible.
+  NYBBLE_DEVICE static Words2 weigh(const Floats4& scores, int hidden, int valid, float scale,
                                     Running& running) {
     const int g = lane() / 4;
     Floats4 weights;
     float shrink[2];
     NYBBLE_UNROLL
     for (int h = 0; h < 2; ++h) {
-      const float first = scores[h] * scale;
-      const float second = scores[h + 2] * scale;
+      const float first = g < hidden ? -INFINITY : scores[h] * scale;
+      const float second = g + 8 < hidden ? -INFINITY : scores[h + 2] * scale;
       float best = fmaxf(running.best[h], fmaxf(first, second));
       NYBBLE_UNROLL
       for (int mask = 4; mask < 32; mask *= 2) best = fmaxf(best, shuffle_xor(best, mask));
@@ -220,15 +220,17 @@ struct DecodeKernel {
     const int heads = lesser(kHeads, group - first_in_group);
 
     const SequenceSpan sequence = args.batch.sequences[block_y()];
-    const int context = sequence.context_len + 1;
-    const int table_offset = split * splits.pages_each(context);
-    const int end_page =
-        lesser(table_offset + splits.pages_each(context), ceil_div(context, kKvBlockTokens));
-    if (table_offset >= end_page) return pdl_wait();
+    const Splits::Range range = splits.range(shape, sequence);
+    const int context = range.end;
+    const int first_block = (range.begin + split * range.tokens_each) / kKvBlockTokens;
+    const int end_block =
+        lesser(first_block + range.tokens_each / kKvBlockTokens, ceil_div(context, kKvBlockTokens));
+    if (first_block >= end_block) return pdl_wait();
 
     // This step writes the last token, and perhaps drafts before it.
-    Copier copier{args,    args.batch.pages + sequence.table_offset, kv_head, context, table_offset,
-                  end_page};
+    Copier copier{args,        args.batch.block_tables + sequence.table_offset,
+                  kv_head,     context,
+                  first_block, end_block};
     auto& stages = shared.warps[warp()].stages;
     const auto start_copy = [&](Stage& stage) {
       if ((copier.index + 1) * kKvBlockTokens + kMaxDrafts >= context) pdl_wait();
@@ -239,7 +241,7 @@ struct DecodeKernel {
     pdl_wait();
 
     const Bf16* query =
-        query_of(args, sequence.first_row, first_head + lesser(lane() / 4, heads - 1));
+        query_of(args, sequence.first_token, first_head + lesser(lane() / 4, heads - 1));
     Words2 queries[kSteps];
     NYBBLE_UNROLL
     for (int step = 0; step < kSteps; ++step) queries[step] = query_operand(query + 16 * step);
@@ -256,10 +258,12 @@ struct DecodeKernel {
     };
     Running running;
     const float scale = score_scale(args) * kRestore;
-    for (int index = table_offset; copier.valid_in(index) > 0; ++index) {
+    const int window_start = shape.window_start(sequence.context_len) - warp() * kWarpTokens;
+    for (int index = first_block; copier.valid_in(index) > 0; ++index) {
       Floats4 products;
       with_next_stage([&](const Stage& keys) { products = scores(keys, queries); });
-      const Words2 weights = weigh(products, copier.valid_in(index), scale, running);
+      const Words2 weights = weigh(products, window_start - index * kKvBlockTokens,
+                                   copier.valid_in(index), scale, running);
       with_next_stage([&](const Stage& values) { add_values(values, weights, running.outputs); });
     }
     publish(running, shared.warps[warp()].result);

@@ -11,7 +11,7 @@ namespace {
 
 using namespace prefill;
 
-template <int kDim, KvType kType>
+template <int kDim, Element kType>
 struct MmaPrefillKernel {
   static constexpr int kThreads = kBlockQueries / 16 * 32;
   static constexpr int kTokens = 32;
@@ -35,7 +35,7 @@ struct MmaPrefillKernel {
 
   // The last token stands in for those past the context, which may never have been written.
   NYBBLE_DEVICE void fetch(const void* cache, const Work& work, int first, Fetched& into) const {
-    const int page = args.batch.pages[work.sequence.table_offset + first / kKvBlockTokens];
+    const int page = args.batch.block_tables[work.sequence.table_offset + first / kKvBlockTokens];
     const size_t start = cache_offset(args.shape, page, work.kv_head, first % kKvBlockTokens);
     const int last = work.context() - 1 - first;
     NYBBLE_UNROLL
@@ -58,11 +58,12 @@ struct MmaPrefillKernel {
     if (work.first_query < 0) return;
 
     Fetched fetched;
-    fetch(args.cache.keys, work, 0, fetched);
+    const int begin = work.begin(args.shape);
+    fetch(args.cache.keys, work, begin, fetched);
     for (int i = 0; i < kBlockQueries / kRowsAtOnce; ++i) {
       const int query = work.first_query + my_row(i);
       const Bf16* source =
-          query_of(args, work.sequence.first_row + work.token(query), work.head(query));
+          query_of(args, work.sequence.first_token + work.token(query), work.head(query));
       copy_async(shared.queries.at(my_row(i), my_octet()), source + my_octet() * 8);
     }
     commit_copies();
@@ -73,9 +74,10 @@ struct MmaPrefillKernel {
     const int positions[2] = {work.position(my_query), work.position(my_query + 8)};
     const int unmasked = work.position(work.first_query) + 1;
     const int context = work.context();
+    const int last_window_start = args.shape.window_start(context - 1);
     const float scale = score_scale(args);
     Running<kDim> running;
-    for (int first = 0; first < context; first += kTokens) {
+    for (int first = begin; first < context; first += kTokens) {
       publish(fetched, shared.keys);
       fetch(args.cache.values, work, first, fetched);
       Floats4 scores[kTokens / 8] = {};
@@ -87,7 +89,9 @@ struct MmaPrefillKernel {
           mma_pair(&scores[2 * block], queries, shared.keys.token_columns(block, step));
         }
       }
-      if (first + kTokens > unmasked) mask_future(scores, first, positions);
+      if (first + kTokens > unmasked || first < last_window_start) {
+        mask_scores(args.shape, scores, first, positions);
+      }
       running.weigh(scores, scale);
 
       publish(fetched, shared.values);

@@ -6,14 +6,17 @@
 
 namespace nybble::gpu::prefill {
 
-// Hides the tokens from `first_token` on that come after a lane's two queries.
+// Hides the tokens from `first_token` on that a lane's two queries do not see.
 template <int kCount>
-NYBBLE_DEVICE void mask_future(Floats4 (&scores)[kCount], int first_token,
-                               const int (&positions)[2]) {
+NYBBLE_DEVICE void mask_scores(const AttentionShape& shape, Floats4 (&scores)[kCount],
+                               int first_token, const int (&positions)[2]) {
+  const unsigned window = shape.window != 0 ? shape.window : 1U << 31;
   NYBBLE_UNROLL
   for (int i = 0; i < 4 * kCount; ++i) {
     const int token = first_token + i / 4 * 8 + thread_index() % 4 * 2 + i % 2;
-    if (token > positions[i % 4 / 2]) scores[i / 4][i % 4] = -INFINITY;
+    // A token after the query wraps around to a distance beyond any window.
+    const auto distance = static_cast<unsigned>(positions[i % 4 / 2] - token);
+    if (distance >= window) scores[i / 4][i % 4] = -INFINITY;
   }
 }
 
@@ -22,7 +25,7 @@ template <int kDim>
 struct Running {
   static constexpr int kTiles = kDim / 64;
   Floats4 outputs[kTiles][8] = {};
-  float best[2] = {-INFINITY, -INFINITY};
+  float best[2] = {kNoScore, kNoScore};
   float total[2] = {};
 
   // Turns scores into weights, and shrinks what came before to match.
@@ -57,7 +60,7 @@ struct Running {
       const float scale = value_scale(args.shape, args.cache) / lane_sum<4>(total[h]);
       const int query = first_query + 8 * h;
       if (query >= work.queries()) continue;
-      const int row = work.sequence.first_row + work.token(query);
+      const int row = work.sequence.first_token + work.token(query);
       const int first = thread_index() % 4 * 2;
       const Bf16* gates = query_of(args, row, work.head(query)) + kDim + first;
       Bf16* out = row_of(args.out, row, args.out_stride) + work.head(query) * kDim + first;

@@ -35,17 +35,17 @@ struct ExpertStripKernel {
   NYBBLE_DEVICE int shares() const { return 1 << share_bits; }
   NYBBLE_DEVICE int first_tile() const { return (warp() & (shares() - 1)) * kBatch; }
   NYBBLE_DEVICE int strip() const { return (block_x() * kWarps + warp()) >> share_bits; }
-  NYBBLE_DEVICE int strip_in_stack(const ExpertRun& run) const {
+  NYBBLE_DEVICE int strip_in_stack(const ExpertTile& run) const {
     return weight.first_strip(run.expert) + strip();
   }
   // The shared expert is the last, and takes longest.
-  NYBBLE_DEVICE ExpertRun read_run() const { return tokens.runs[tokens.count - 1 - block_y()]; }
+  NYBBLE_DEVICE ExpertTile read_run() const { return tokens.runs[tokens.count - 1 - block_y()]; }
 
   // By a warp. The caller awaits the copies.
   NYBBLE_DEVICE void stage(Words4* into, const Bf16* input, int first_col) const {
     NYBBLE_UNROLL_BY(2)
     for (int octet = lane(); octet < shares() * kBatch * kTileCols / 8; octet += 32) {
-      if (const int col = first_col + octet * 8; col < tokens.cols) {
+      if (const int col = first_col + octet * 8; col < tokens.size_k) {
         copy_async(into + octet, input + col);
       } else {
         into[octet] = {};
@@ -54,8 +54,9 @@ struct ExpertStripKernel {
   }
 
   // This warp's share of a strip of the stack, for the run's tokens from `first` on.
-  NYBBLE_DEVICE Floats4 multiply(Shared& shared, int strip, const ExpertRun& run, int first) const {
-    const int count = lesser(kStripTokens, run.rows - first);
+  NYBBLE_DEVICE Floats4 multiply(Shared& shared, int strip, const ExpertTile& run,
+                                 int first) const {
+    const int count = lesser(kStripTokens, run.num_tokens - first);
     const Bf16* input = tokens.input(run, first + warp());
     const Words4* x = shared.x[lesser(lane() % 8, count - 1)] + first_tile() * 8 + lane() / 8;
     Floats4 sums = {};
@@ -87,7 +88,7 @@ struct ExpertStripKernel {
   }
 
   // By the first of a strip's warps.
-  NYBBLE_DEVICE void write(const Shared& shared, Floats4 sums, const ExpertRun& run,
+  NYBBLE_DEVICE void write(const Shared& shared, Floats4 sums, const ExpertTile& run,
                            int first) const {
     NYBBLE_UNROLL_BY(1)
     for (int other = 1; other < shares(); ++other) {
@@ -101,21 +102,23 @@ struct ExpertStripKernel {
     const float global_scales[2] = {global_scale(lane() / 4), global_scale(lane() / 4 + 8)};
     const Floats4 total[1] = {sums};
     EpilogueWriter writer = tokens.writer_for(run);
-    writer.type = LinearOutput::bf16;  // as it is, but now the compiler knows
+    // These are so already, but now the compiler knows.
+    writer.epilogue.dtype = OutputType::bf16;
+    writer.bias = nullptr;
     writer.write_strip(run.first + first + lane() % 4 * 2, strip() * kStripRows + lane() / 4, total,
                        global_scales);
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     pdl_wait();
-    ExpertRun run = read_run();
-    if (run.rows == 0) return;
+    ExpertTile run = read_run();
+    if (run.num_tokens == 0) return;
     if (lane() < kStripRows / 4) {
       copy_async(&shared.global_scales[warp()][lane()],
                  weight.global_scales() + (strip_in_stack(run) * kStripRows + lane() * 4));
     }
     NYBBLE_UNROLL_BY(1)
-    for (int first = 0; first < run.rows; first += kStripTokens) {
+    for (int first = 0; first < run.num_tokens; first += kStripTokens) {
       const Floats4 sums = multiply(shared, strip_in_stack(run), run, first);
       shared.sums[warp()][lane()] = sums;
       block_sync();
@@ -132,9 +135,9 @@ void expert_strips(const Stream& queue, const ExpertLinearArgs& args, Workspace 
   Tiles::with_code(desc, [&](auto code) {
     using Kernel = ExpertStripKernel<decltype(code)::kValue>;
     const unsigned shares =
-        std::min(ceil_div(desc.cols, Kernel::kBatch * kTileCols), int{Kernel::kMaxShares});
+        std::min(ceil_div(desc.size_k, Kernel::kBatch * kTileCols), int{Kernel::kMaxShares});
     const int share_bits = static_cast<int>(std::bit_width(shares - 1));
-    const TokenRuns tokens(args, kRunRows);
+    const TokenRuns tokens(args, kExpertTileTokens);
     launch(queue, {ceil_div(count_strips(desc) << share_bits, Kernel::kWarps), tokens.count},
            Kernel{Tiles(*args.weight), tokens, share_bits});
   });

@@ -76,15 +76,15 @@ struct MixerSegment : Operands {
 
   NYBBLE_DEVICE Tokens find_chunk(int index) const {
     const auto [sequence, chunk] = find_tile(segment.args.batch, segment.first + index, kChunk);
-    return {sequence.first_row + chunk * kChunk, index * kChunk,
-            chunk < 0 ? 0 : lesser(kChunk, sequence.rows - chunk * kChunk)};
+    return {sequence.first_token + chunk * kChunk, index * kChunk,
+            chunk < 0 ? 0 : lesser(kChunk, sequence.query_len - chunk * kChunk)};
   }
 
   NYBBLE_DEVICE Walk find_walk(int head) const {
     const auto [sequence, begin, end, offset] = segment.find_run();
     float* state = begin < end ? head_state(segment.args, sequence, head) : nullptr;
-    return {{sequence.first_row, offset * kChunk, sequence.rows},    begin, end, offset,
-            sequence.context_len > 0 || begin > 0 ? state : nullptr, state};
+    return {{sequence.first_token, offset * kChunk, sequence.query_len}, begin, end, offset,
+            sequence.context_len > 0 || begin > 0 ? state : nullptr,     state};
   }
 };
 
@@ -139,7 +139,7 @@ template <class SolveAndScan>
 void for_each_segment(const Stream& /*queue*/, const DeltaRuleArgs& args, Workspace workspace,
                       const SolveAndScan& solve_and_scan) {
   const DeltaShape shape{args.key_heads, args.value_heads};
-  const BareDeltaScratch scratch(shape, args.sequences.rows, args.sequences.count);
+  const BareDeltaScratch scratch(shape, args.sequences.num_tokens, args.sequences.count);
   const int all = ChunkNumbers{args.sequences, kChunk}.count();
   for (int first = 0, turn = 0; first < all; first += scratch.chunks, turn ^= 1) {
     const int chunks = lesser(scratch.chunks, all - first);

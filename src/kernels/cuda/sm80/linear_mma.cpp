@@ -19,26 +19,26 @@ struct MmaKernel {
   static constexpr int kTileVectors = tile_bytes(kCode) / sizeof(Words4);
   static constexpr int kOctets = kTileCols / 8;
   static constexpr int kTokenPitch = kThreads / kOctets;
-  static constexpr int kCopiedTokens = kRunRows / kTokenPitch;  // by each thread
+  static constexpr int kCopiedTokens = kExpertTileTokens / kTokenPitch;  // by each thread
   static_assert(kTokenPitch == 16, "a thread's tokens are one in each group of 16");
 
   struct Stage {
-    SwizzledRows<kRunRows, kTileCols> x;
+    SwizzledRows<kExpertTileTokens, kTileCols> x;
     Words4 tile[kTileVectors];
   };
   struct Shared {
     Stage stages[kStages];
   };
-  using Sums = Floats4[kStrips][kRunRows / 8];
+  using Sums = Floats4[kStrips][kExpertTileTokens / 8];
 
   Tiles weight;
   TokenRuns tokens;
 
-  NYBBLE_DEVICE int stacked_tile(const ExpertRun& run) const {
+  NYBBLE_DEVICE int stacked_tile(const ExpertTile& run) const {
     return run.expert * weight.grid.row_tiles + block_x();
   }
 
-  NYBBLE_DEVICE void copy(Stage& stage, const uint8_t* tile, int col_tile, int rows,
+  NYBBLE_DEVICE void copy(Stage& stage, const uint8_t* tile, int col_tile, int num_tokens,
                           const int (&sources)[kCopiedTokens]) const {
     NYBBLE_UNROLL
     for (int first = 0; first < kTileVectors; first += kThreads) {
@@ -47,17 +47,17 @@ struct MmaKernel {
     }
     // Past the last column the weights are zero, and meet the last columns again.
     const int octet = thread_index() % kOctets;
-    const int col = lesser(col_tile * kTileCols + octet * 8, tokens.cols - 8);
+    const int col = lesser(col_tile * kTileCols + octet * 8, tokens.size_k - 8);
     NYBBLE_UNROLL
     for (int i = 0; i < kCopiedTokens; ++i) {
-      if (i * kTokenPitch >= rows) break;
+      if (i * kTokenPitch >= num_tokens) break;
       copy_async(stage.x.at(i * kTokenPitch + thread_index() / kOctets, octet),
                  row_of(tokens.x, sources[i], tokens.x_stride) + col);
     }
   }
 
   template <int kGroups>
-  NYBBLE_DEVICE static void multiply(Stage& stage, int rows, Sums& sums) {
+  NYBBLE_DEVICE static void multiply(Stage& stage, int num_tokens, Sums& sums) {
     LaneStrip<kCode> strips[kStrips];
     NYBBLE_UNROLL
     for (int i = 0; i < kStrips; ++i) {
@@ -69,7 +69,7 @@ struct MmaKernel {
       const Words4 fragments[kStrips] = {strips[0].fragment(step), strips[1].fragment(step)};
       NYBBLE_UNROLL
       for (int group = 0; group < kGroups; ++group) {
-        if (kGroups < kCopiedTokens && group * 16 >= rows) break;
+        if (kGroups < kCopiedTokens && group * 16 >= num_tokens) break;
         const Words4 columns = stage.x.token_columns(group, step);
         NYBBLE_UNROLL
         for (int i = 0; i < kStrips; ++i) mma_pair(&sums[i][2 * group], fragments[i], columns);
@@ -79,7 +79,7 @@ struct MmaKernel {
 
   // Reads its run again, which spares the main loop the registers.
   NYBBLE_DEVICE void write(const Sums& sums) const {
-    const ExpertRun run = tokens.run(block_y());
+    const ExpertTile run = tokens.run(block_y());
     const EpilogueWriter writer = tokens.writer_for(run);
     NYBBLE_UNROLL
     for (int i = 0; i < kStrips; ++i) {
@@ -92,9 +92,9 @@ struct MmaKernel {
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     pdl_wait();
-    const ExpertRun run = tokens.run(block_y());
-    if (run.rows == 0) return;
-    const int tiles = ceil_div(tokens.cols, kTileCols);
+    const ExpertTile run = tokens.run(block_y());
+    if (run.num_tokens == 0) return;
+    const int tiles = ceil_div(tokens.size_k, kTileCols);
     int sources[kCopiedTokens];
     NYBBLE_UNROLL
     for (int i = 0; i < kCopiedTokens; ++i) {
@@ -104,8 +104,8 @@ struct MmaKernel {
     const uint8_t* first_tile = weight.tile(stacked_tile(run), 0);
     const auto start_copy = [&](int tile) {
       if (tile < tiles) {
-        copy(shared.stages[tile % kStages], first_tile + tile * tile_bytes(kCode), tile, run.rows,
-             sources);
+        copy(shared.stages[tile % kStages], first_tile + tile * tile_bytes(kCode), tile,
+             run.num_tokens, sources);
       }
       commit_copies();
     };
@@ -116,10 +116,10 @@ struct MmaKernel {
       block_sync();
       start_copy(tile + kStages - 1);
       // A full run takes no branch between its products.
-      if (run.rows > kRunRows - 16) {
-        multiply<kCopiedTokens>(shared.stages[tile % kStages], run.rows, sums);
+      if (run.num_tokens > kExpertTileTokens - 16) {
+        multiply<kCopiedTokens>(shared.stages[tile % kStages], run.num_tokens, sums);
       } else {
-        multiply<kCopiedTokens - 1>(shared.stages[tile % kStages], run.rows, sums);
+        multiply<kCopiedTokens - 1>(shared.stages[tile % kStages], run.num_tokens, sums);
       }
     }
 
@@ -137,11 +137,11 @@ void launch_runs(const Stream& queue, const PackedWeight& weight, const TokenRun
 }  // namespace
 
 void linear_mma(const Stream& queue, const LinearArgs& args, Workspace /*workspace*/) {
-  launch_runs(queue, *args.weight, TokenRuns(args, kRunRows));
+  launch_runs(queue, *args.weight, TokenRuns(args, kExpertTileTokens));
 }
 
 void expert_mma(const Stream& queue, const ExpertLinearArgs& args, Workspace /*workspace*/) {
-  launch_runs(queue, *args.weight, TokenRuns(args, kRunRows));
+  launch_runs(queue, *args.weight, TokenRuns(args, kExpertTileTokens));
 }
 
 }  // namespace nybble::gpu

@@ -15,9 +15,9 @@ namespace {
 // `input` is the row of token lane / 4.
 template <TileCode kCode, int kBatch>
 NYBBLE_DEVICE Floats4 multiply_share(const Tiles& weight, int strip, int share, int shares,
-                                     const Bf16* input, int cols) {
+                                     const Bf16* input, int size_k) {
   const int lane = thread_index() % 32;
-  const int tiles = ceil_div(cols, kTileCols);
+  const int tiles = ceil_div(size_k, kTileCols);
   Floats4 sums[2] = {};
   for (int first = share; first < tiles; first += kBatch * shares) {
     LaneStrip<kCode> strips[kBatch];
@@ -33,7 +33,7 @@ NYBBLE_DEVICE Floats4 multiply_share(const Tiles& weight, int strip, int share, 
     NYBBLE_UNROLL
     for (int i = 0; i < kBatch * 2; ++i) {
       const int col = (first + i / 2 * shares) * kTileCols + lane % 4 * kStepCols + i % 2 * 8;
-      inputs[i / 2][i % 2] = col < cols ? load<Words4>(input + col) : Words4{};
+      inputs[i / 2][i % 2] = col < size_k ? load<Words4>(input + col) : Words4{};
     }
     NYBBLE_UNROLL
     for (int i = 0; i < kBatch; ++i) {
@@ -60,7 +60,7 @@ struct StripKernel {
   };
 
   Tiles weight;
-  int cols;
+  int size_k;
   const Bf16* x;
   int x_stride;
   EpilogueWriter writer;
@@ -75,7 +75,7 @@ struct StripKernel {
     const float global_scales[2] = {weight.global_scale(row), weight.global_scale(row + 8)};
 
     shared.sums[warp][lane] =
-        multiply_share<kCode, kBatch>(weight, strip, warp, kWarps, input, cols);
+        multiply_share<kCode, kBatch>(weight, strip, warp, kWarps, input, size_k);
     block_sync();
     if (warp != 0) return;
     Floats4 total[1] = {};
@@ -88,8 +88,8 @@ struct StripKernel {
 template <class Kernel>
 void launch_strips(const Stream& queue, const LinearArgs& args) {
   const WeightDesc& desc = args.weight->desc;
-  launch(queue, {ceil_div(args.rows, kStripTokens), count_strips(desc)},
-         Kernel{Tiles(*args.weight), desc.cols, args.x, args.x_stride, EpilogueWriter::of(args)});
+  launch(queue, {ceil_div(args.num_tokens, kStripTokens), count_strips(desc)},
+         Kernel{Tiles(*args.weight), desc.size_k, args.x, args.x_stride, EpilogueWriter::of(args)});
 }
 
 }  // namespace

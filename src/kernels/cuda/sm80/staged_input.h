@@ -3,7 +3,7 @@
 // Each 16 columns lie as [t][2] words, so that lane 4g + t reads a B operand with one load.
 #pragma once
 
-#include "kernels/catalog/gpu_rows.h"
+#include "kernels/catalog/gpu_geometry.h"
 #include "kernels/gpu/rms_norm.h"
 #include "ops/ops.h"
 
@@ -12,15 +12,14 @@ namespace nybble::gpu {
 template <int kThreads>
 struct StagedInput {
   static constexpr int kStepBytes = kStepCols * sizeof(Bf16);
-  // The most that stage_normalized takes.
-  static constexpr int kNormRows = 2;
-  static constexpr int kNormCols = kThreads * kStepCols;
+  static constexpr int kNormRows = VectorBlock::kNormTokens;
+  static_assert(kThreads * kStepCols == VectorBlock::kNormWidth);
   using WarpSums = RowSquares<kThreads>[kNormRows];
 
   uint8_t* data;
   int pitch;  // bytes
-  int rows;
-  int cols;        // a multiple of 16
+  int num_tokens;
+  int size_k;      // a multiple of 16
   int depth;       // columns, with the zeros that follow them
   uint32_t raise;  // a pair of BF16 factors
 
@@ -41,12 +40,12 @@ struct StagedInput {
     const int rows_on = kThreads / steps;
     const int steps_on = kThreads % steps;
     pdl_wait();
-    while (row < rows) {
+    while (row < num_tokens) {
       Words4 halves[kAtOnce][2] = {};
       int places[kAtOnce][2];
       NYBBLE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
-        if (row < rows && step * kStepCols < cols) {
+        if (row < num_tokens && step * kStepCols < size_k) {
           const Bf16* source = x + (row * stride + step * kStepCols);
           halves[i][0] = load<Words4>(source);
           halves[i][1] = load<Words4>(source + 8);
@@ -59,7 +58,7 @@ struct StagedInput {
       }
       NYBBLE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
-        if (places[i][0] < rows) put(places[i][0], places[i][1], halves[i][0], halves[i][1]);
+        if (places[i][0] < num_tokens) put(places[i][0], places[i][1], halves[i][0], halves[i][1]);
       }
     }
   }
@@ -71,7 +70,7 @@ struct StagedInput {
     const auto fetch = [&](const float* row, Step& into) {
       NYBBLE_UNROLL
       for (int i = 0; i < 4; ++i)
-        into[i] = col < cols ? load<Floats4>(row + col + 4 * i) : Floats4{};
+        into[i] = col < size_k ? load<Floats4>(row + col + 4 * i) : Floats4{};
     };
     Step weights;
     fetch(norm.weight, weights);
@@ -80,12 +79,12 @@ struct StagedInput {
     Step values[kNormRows];
     NYBBLE_UNROLL
     for (int row = 0; row < kNormRows; ++row) {
-      if (row >= rows) break;
+      if (row >= num_tokens) break;
       fetch(norm_input(norm, row), values[row]);
     }
     NYBBLE_UNROLL
     for (int row = 0; row < kNormRows; ++row) {
-      if (row >= rows) break;
+      if (row >= num_tokens) break;
       float squares = 0;
       NYBBLE_UNROLL
       for (int i = 0; i < 16; ++i) squares += values[row][i / 4][i % 4] * values[row][i / 4][i % 4];
@@ -96,7 +95,7 @@ struct StagedInput {
 
     NYBBLE_UNROLL
     for (int row = 0; row < kNormRows; ++row) {
-      if (row >= rows) break;
+      if (row >= num_tokens) break;
       const float scale = sums[row].scale(norm);
       Words4 halves[2];
       NYBBLE_UNROLL
@@ -106,7 +105,7 @@ struct StagedInput {
         halves[i / 2][i % 2 * 2 + 1] = quad[1];
       }
       put(row, thread_index(), halves[0], halves[1]);
-      if (!writes || col >= cols) continue;
+      if (!writes || col >= size_k) continue;
       store(row_of(norm.out, row, norm.stride) + col, halves[0]);
       store(row_of(norm.out, row, norm.stride) + col + 8, halves[1]);
     }

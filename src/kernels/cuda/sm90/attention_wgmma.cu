@@ -15,7 +15,7 @@ using namespace prefill;
 constexpr int kGroupQueries = kBlockQueries / 2;
 static_assert(kKvBlockTokens == kGroupQueries);
 
-template <int kDim, KvType kType>
+template <int kDim, Element kType>
 struct PrefillKernel {
   static constexpr int kThreads = 3 * kWarpgroup;
   static constexpr int kTiles = kDim / 64;
@@ -48,13 +48,16 @@ struct PrefillKernel {
   AttentionArgs args;
   int tiles;  // in the grid
 
-  // Load 2p is the keys of page p, and load 2p + 1 its values. The last token stands in for those
-  // past the context, which may never have been written.
+  // Load 2p is the keys of the window's KV block p, and load 2p + 1 its values. The last token
+  // stands in for those past the context, which may never have been written.
   NYBBLE_DEVICE void produce(Shared& shared, const Work& work) const {
-    const int context = work.context();
+    const int begin = work.begin(args.shape);
+    const int32_t* block_table =
+        args.batch.block_tables + work.sequence.table_offset + begin / kKvBlockTokens;
+    const int context = work.context() - begin;
     const int loads = 2 * ceil_div(context, kKvBlockTokens);
     const auto source = [&](int load, int column) {
-      const int page = args.batch.pages[work.sequence.table_offset + lesser(load, loads - 1) / 2];
+      const int page = block_table[lesser(load, loads - 1) / 2];
       const uint8_t* start =
           Octet::address(load % 2 == 0 ? args.cache.keys : args.cache.values,
                          cache_offset(args.shape, page, work.kv_head, 0) + column);
@@ -126,7 +129,7 @@ struct PrefillKernel {
     HeadRows& queries = shared.queries[group];
     for (int i = 0; i < kOctets; ++i) {
       const int query = group_query + HeadRows::row(i);
-      const int row = work.sequence.first_row + work.token(query);
+      const int row = work.sequence.first_token + work.token(query);
       copy_async(queries.mine(i), query_of(args, row, work.head(query)) + HeadRows::column());
     }
     commit_copies();
@@ -153,7 +156,8 @@ struct PrefillKernel {
       ring.advance();
     };
 
-    for (int page = 0; page < pages; ++page) {
+    const int last_window_start = args.shape.window_start(work.context() - 1);
+    for (int page = work.begin(args.shape) / kKvBlockTokens; page < pages; ++page) {
       Floats4 scores[8];
       const TileSlices query_slices(queries.tiles);
       const auto keys = next_stage();
@@ -166,7 +170,9 @@ struct PrefillKernel {
       finish_stage();
       pin(scores);
 
-      if (page >= unmasked_pages) mask_future(scores, page * kKvBlockTokens, positions);
+      if (page >= unmasked_pages || page * kKvBlockTokens < last_window_start) {
+        mask_scores(args.shape, scores, page * kKvBlockTokens, positions);
+      }
       running.weigh(scores, scale);
       Words4 weights[4];
       NYBBLE_UNROLL

@@ -182,8 +182,8 @@ CUtensorMap map_input(const LinearArgs& args, int box_rows) {
           "find cuTensorMapEncodeTiled");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(args.weight->desc.cols),
-                              static_cast<cuuint64_t>(args.rows)};
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(args.weight->desc.size_k),
+                              static_cast<cuuint64_t>(args.num_tokens)};
   const cuuint64_t pitch = sizeof(Bf16) * args.x_stride;
   const cuuint32_t box[] = {kTileCols, static_cast<cuuint32_t>(box_rows)};
   const cuuint32_t every_element[] = {1, 1};
@@ -193,8 +193,8 @@ CUtensorMap map_input(const LinearArgs& args, int box_rows) {
              box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
-    fail("CUDA cannot describe a {} x {} input to the copy engine (error {})", args.rows, sizes[0],
-         static_cast<int>(status));
+    fail("CUDA cannot describe a {} x {} input to the copy engine (error {})", args.num_tokens,
+         sizes[0], static_cast<int>(status));
   }
   return map;
 }
@@ -212,7 +212,7 @@ void launch_blocks(const Stream& queue, const LinearArgs& args, Workspace worksp
     prepare<LinearKernel<kCode, 128 + 256 - kTokens, kTiles, kBlocks>>(queue);
 
   const Tiles weight(*args.weight);
-  const int token_blocks = ceil_div(args.rows, kTokens);
+  const int token_blocks = ceil_div(args.num_tokens, kTokens);
   const int blocks = weight.grid.row_tiles * token_blocks;
   // Runs that start with a block leave fewer pieces, which pays where most workers still get one.
   int workers = queue.num_sms * kBlocks;
@@ -229,7 +229,7 @@ void launch_blocks(const Stream& queue, const LinearArgs& args, Workspace worksp
 void linear_wgmma(const Stream& queue, const LinearArgs& args, Workspace workspace) {
   Tiles::with_code(args.weight->desc, [&](auto code) {
     constexpr TileCode kCode = decltype(code)::kValue;
-    switch (wgmma_tokens(args.weight->desc, args.rows)) {
+    switch (wgmma_tokens(args.weight->desc, args.num_tokens)) {
       case 8:
         return launch_blocks<kCode, 8>(queue, args, workspace);
       case 16:

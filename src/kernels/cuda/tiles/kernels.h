@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "kernels/catalog/gpu_geometry.h"
 #include "kernels/gpu/kernels.h"
 #include "kernels/gpu/pack.h"
 
@@ -14,50 +15,52 @@ std::vector<NamedLauncher> tile_launchers(const Stream& queue);
 void pack_slab(const Stream& queue, const WeightDesc& desc, const Slab& slab,
                const uint8_t* device_staging, void* destination);
 
-// Writes rows [first, first + count) of one part, row-major: as E4M3 if `keep_fp8`, else as decoded
-// BF16. Returns the factor that they lack. The weight's width is a multiple of 16.
-float unpack_rows(const Stream& queue, const PackedWeight& weight, int part, int first, int count,
-                  bool keep_fp8, void* out);
-
-// out [tokens, outputs] = x [tokens, depth] * weight [outputs, depth]^T, with no padding.
-// The operands are E4M3, or E2M1 if they have scales.
-struct LibraryProductArgs {
-  int tokens;
-  int outputs;  // a multiple of 16
-  int depth;    // a multiple of 64
-  const uint8_t* x;
-  const uint8_t* weight;
-  Bf16* out;
-  const uint8_t* x_scales = nullptr;
-  const uint8_t* weight_scales = nullptr;
+// A row-major matrix. Only E2M1 has block scales, as library_scale_offset() lays them out.
+struct LibraryOperand {
+  const void* data;
+  int stride;
+  const uint8_t* block_scales = nullptr;
 };
-using LibraryProduct = std::function<void(const LibraryProductArgs&, Workspace)>;
 
-// An NVFP4 layer through a library's FP8 product.
-void linear_requantized(const Stream& queue, const LinearArgs& args, Workspace workspace,
-                        const LibraryProduct& multiply);
-// The same through its FP4 product.
-void linear_library_fp4(const Stream& queue, const LinearArgs& args, Workspace workspace,
-                        const LibraryProduct& multiply);
+// out [M, N] = alpha * x [M, K] * weight [N, K]^T. N and K are multiples of 16, and every pointer
+// is a multiple of 16 bytes.
+struct LibraryGemmArgs {
+  Element element;  // of both operands
+  int size_m;
+  int size_n;
+  int size_k;
+  LibraryOperand x;
+  LibraryOperand weight;
+  float alpha;
+  Epilogue epilogue;  // with no bias or activation
+  void* out;
+  int out_stride;
+};
+using LibraryGemm = std::function<void(const LibraryGemmArgs&, Workspace)>;
 
-// Those two, as linear_cublaslt_requantized and, on FP4 units, linear_cublaslt_fp4.
-inline NamedLauncher library_launcher(const Stream& queue, bool fp4,
-                                      const LibraryProduct& multiply) {
-  return {fp4 ? "linear_cublaslt_fp4" : "linear_cublaslt_requantized",
-          [&queue, fp4, multiply](const OpArgs& args, Workspace workspace) {
-            (fp4 ? linear_library_fp4 : linear_requantized)(queue, std::get<LinearArgs>(args),
-                                                            workspace, multiply);
-          }};
-}
+// One of the kernels linear_cublaslt_*. `queue` must outlive it.
+NamedLauncher cublaslt_launcher(const Stream& queue, CublasOperands operands,
+                                const LibraryGemm& gemm);
+
+// Rows [first, first + count) of a packed weight. Both are multiples of 16.
+struct PackedRows {
+  int first;
+  int count;
+  bool scaled = false;  // FP8 that is unpacked to BF16 takes its row's scale on the way
+};
+
+// These write their operand to `out`, with K padded to size_k. The first computes args.norm too.
+LibraryOperand quantize_for_library(const Stream& queue, const LinearArgs& args,
+                                    CublasOperands operands, int size_k, uint8_t* out,
+                                    float* token_scales);
+LibraryOperand unpack_for_library(const Stream& queue, const PackedWeight& weight,
+                                  CublasOperands operands, int size_k, const PackedRows& rows,
+                                  uint8_t* out);
 
 // cuBLASLt keeps block scales in tiles of 128 rows by 4 groups, and pads them with zeros.
 NYBBLE_ANYWHERE size_t library_scale_offset(int row, int group, int depth) {
   const size_t tile = static_cast<size_t>(row / 128) * (depth / 64) + group / 4;
   return 512 * tile + 16 * (row % 32) + 4 * (row % 128 / 32) + group % 4;
 }
-
-// Turns the products of packed rows [first_row, first_row + count) into the layer's output.
-void finish_products(const Stream& queue, const LinearArgs& args, int first_row, int count,
-                     const Bf16* products, const float* token_scales);
 
 }  // namespace nybble::gpu

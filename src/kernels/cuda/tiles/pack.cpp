@@ -93,7 +93,7 @@ void pack_slab(const Stream& queue, const WeightDesc& desc, const Slab& slab,
   const TileGrid grid(desc);
   Tiles::with_code(desc, [&](auto code) {
     launch(queue, {grid.col_tiles, slab.rows / kTileRows},
-           PackKernel<decltype(code)::kValue>{{slab, device_staging, desc.format, desc.cols},
+           PackKernel<decltype(code)::kValue>{{slab, device_staging, desc.format, desc.size_k},
                                               grid,
                                               slab.layout == Layout::fp4_tiles,
                                               static_cast<uint8_t*>(destination)});

@@ -12,9 +12,9 @@
 namespace nybble::gpu::cdna {
 
 // 16 cached tokens as A operands.
-template <int kDim, KvType kType>
+template <int kDim, Element kType>
 struct CacheTile {
-  static constexpr bool kFp8 = kType == KvType::e4m3;
+  static constexpr bool kFp8 = kType == Element::e4m3;
   static constexpr int kElementBytes = kFp8 ? 1 : 2;
   static constexpr float kRestore = kFp8 ? kE4m3Restore : 1;
   static constexpr int kSteps = kDim / 16;  // products for the scores, and tiles of the output
@@ -45,8 +45,9 @@ struct CacheTile {
   NYBBLE_DEVICE static Place place(const AttentionArgs& args, const SequenceSpan& sequence,
                                    int kv_head, int first, int last) {
     const int page = lesser(first, last) / kKvBlockTokens;
-    return {cache_offset(args.shape, args.batch.pages[sequence.table_offset + page], kv_head, 0),
-            first - page * kKvBlockTokens, last - page * kKvBlockTokens};
+    return {
+        cache_offset(args.shape, args.batch.block_tables[sequence.table_offset + page], kv_head, 0),
+        first - page * kKvBlockTokens, last - page * kKvBlockTokens};
   }
 
   struct Keys {
@@ -102,13 +103,15 @@ struct CacheTile {
   }
 };
 
-// Hides the tokens after `last`, in tiles that start at token `first`.
+// Hides all but tokens [begin, last], in tiles that start at token `first`.
 template <int kTiles>
-NYBBLE_DEVICE void mask_after(Floats4 (&scores)[kTiles], int first, int last) {
-  const int visible = last - first - 4 * lane_quarter();
+NYBBLE_DEVICE void mask_scores(Floats4 (&scores)[kTiles], int first, int begin, int last) {
+  const int offset = first + 4 * lane_quarter() - begin;
   NYBBLE_UNROLL
   for (int i = 0; i < 4 * kTiles; ++i) {
-    if (i / 4 * 16 + i % 4 > visible) scores[i / 4][i % 4] = -INFINITY;
+    // A token before `begin` wraps around to a large index.
+    const auto index = static_cast<unsigned>(offset + i / 4 * 16 + i % 4);
+    if (index > static_cast<unsigned>(last - begin)) scores[i / 4][i % 4] = -INFINITY;
   }
 }
 
@@ -119,10 +122,9 @@ struct Running {
   static constexpr float kSlack = 8;
 
   Floats4 outputs[kDim / 16] = {};
-  float base = -INFINITY;  // the base-2 logit that has weight 1
+  float base = kNoScore;  // the base-2 logit that has weight 1
   float lane_total = 0;
 
-  // The first call has a visible token for every query.
   template <int kTiles>
   NYBBLE_DEVICE void weigh(const Floats4 (&scores)[kTiles], float scale,
                            Words2 (&operands)[kTiles]) {

@@ -10,7 +10,7 @@ namespace {
 constexpr int kWaves = 4;
 constexpr int kHeads = MfmaDecodeSplits::kHeads;
 
-template <int kDim, KvType kType>
+template <int kDim, Element kType>
 struct DecodeKernel {
   static constexpr int kThreads = kWaves * kWaveLanes;
   static constexpr int kBlocksPerProcessor = MfmaDecodeSplits::kBlocksPerProcessor;
@@ -47,7 +47,7 @@ struct DecodeKernel {
     };
 
     Words2 query[Tile::kSteps];
-    Tile::fetch_query(query_of(args, sequence.first_row, head), query);
+    Tile::fetch_query(query_of(args, sequence.first_token, head), query);
     int first = begin + wave_index() * kWaveTokens;
     fetch(keys, place_of(first));
     fetch(values, place_of(first));
@@ -60,7 +60,7 @@ struct DecodeKernel {
         mfma_bf16(scores[i % kTiles], keys[i % kTiles].operand(i / kTiles), query[i / kTiles]);
       }
       fetch(keys, next);
-      mask_after(scores, first, last);
+      mask_scores(scores, first, args.shape.window_start(sequence.context_len), last);
       Words2 weights[kTiles];
       running.weigh(scores, scale, weights);
       NYBBLE_UNROLL
@@ -116,14 +116,14 @@ struct DecodeKernel {
     const int head = kv_head * group + lesser(in_group, group - 1);
 
     const SequenceSpan sequence = args.batch.sequences[block_y()];
-    const int context = sequence.context_len + 1;
-    const int tokens_each = splits.pages_each(context) * kKvBlockTokens;
-    const int begin = split * tokens_each;
+    const Splits::Range range = splits.range(shape, sequence);
+    const int begin = range.begin + split * range.tokens_each;
     pdl_wait();
-    if (begin >= context) return;
+    if (begin >= range.end) return;
 
     Running<kDim> running;
-    attend(sequence, kv_head, head, begin, lesser(begin + tokens_each, context) - 1, running);
+    attend(sequence, kv_head, head, begin, lesser(begin + range.tokens_each, range.end) - 1,
+           running);
     merge(shared, running,
           in_group < group ? splits.partial(shape, block_y(), head, split) : nullptr);
   }

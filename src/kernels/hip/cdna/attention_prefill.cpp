@@ -15,7 +15,7 @@ using namespace prefill;
 constexpr int kWaves = kKvBlockTokens / 16;
 constexpr int kColumns = kBlockQueries / kWaves / 16;  // tiles of queries in a wave
 
-template <int kDim, KvType kType>
+template <int kDim, Element kType>
 struct PrefillKernel {
   static constexpr int kThreads = kWaves * kWaveLanes;
   static constexpr int kBlocksPerProcessor = kDim < 256 ? 2 : 1;  // as many as the LDS holds
@@ -61,7 +61,7 @@ struct PrefillKernel {
   NYBBLE_DEVICE void write(const Running<kDim>& running, const Work& work, int query) const {
     const float factor = value_scale(args.shape, args.cache) * Tile::kRestore / running.total();
     if (query >= work.queries()) return;
-    const int row = work.sequence.first_row + work.token(query);
+    const int row = work.sequence.first_token + work.token(query);
     const Bf16* gates = query_of(args, row, work.head(query)) + kDim;
     Bf16* out = row_of(args.out, row, args.out_stride) + work.head(query) * kDim;
     const auto element = [](int i) {
@@ -103,18 +103,19 @@ struct PrefillKernel {
       const int query = first_query + 16 * c + lane_row();
       positions[c] = work.position(query);
       Tile::fetch_query(
-          query_of(args, work.sequence.first_row + work.token(query), work.head(query)),
+          query_of(args, work.sequence.first_token + work.token(query), work.head(query)),
           queries[c]);
     }
     typename Tile::Keys keys;
     typename Tile::Values values;
-    keys.fetch(args.cache, my_share(0));
-    values.fetch(args.cache, my_share(0));
+    const int begin = work.begin(args.shape);
+    keys.fetch(args.cache, my_share(begin));
+    values.fetch(args.cache, my_share(begin));
 
     const int unmasked = work.position(first_query) + 1;
     const float scale = score_scale(args) * Tile::kRestore;
     Running<kDim> running[kColumns];
-    for (int first = 0; first <= last; first += kKvBlockTokens) {
+    for (int first = begin; first <= last; first += kKvBlockTokens) {
       const auto next = my_share(first + kKvBlockTokens);
       stage(keys, shared.keys[wave], next);
       Floats4 scores[kColumns][kWaves] = {};
@@ -126,7 +127,9 @@ struct PrefillKernel {
       Words2 weights[kColumns][kWaves];
       NYBBLE_UNROLL
       for (int c = 0; c < kColumns; ++c) {
-        if (first + kKvBlockTokens > unmasked) mask_after(scores[c], first, positions[c]);
+        if (first + kKvBlockTokens > unmasked || first < args.shape.window_start(last)) {
+          mask_scores(scores[c], first, args.shape.window_start(positions[c]), positions[c]);
+        }
         running[c].weigh(scores[c], scale, weights[c]);
       }
 

@@ -126,12 +126,12 @@ struct SolveKernel : Segment {
     if (chunk < 0) return;
     const int wave = wave_index();
     const int j = lane_index();
-    const int valid = lesser(kChunk, sequence.rows - chunk * kChunk);
+    const int valid = lesser(kChunk, sequence.query_len - chunk * kChunk);
     const int key_head = block_x() % args.shape.key_heads;
     const int in_group = block_x() / args.shape.key_heads * kWaves + wave;
     const int head = key_head * heads_per_key() + lesser(in_group, heads_per_key() - 1);
     DeltaGates gates{};
-    if (j < valid) gates = delta_gates(args, sequence.first_row + chunk * kChunk + j, head);
+    if (j < valid) gates = delta_gates(args, sequence.first_token + chunk * kChunk + j, head);
     shared.gates[wave][j] = {{running_sum(gates.log_decay * kLog2E), gates.beta}};
     multiply(shared, {chunk_start(block_y()), args.shape.channels(), valid}, key_head, wave);
     block_sync();
@@ -279,7 +279,7 @@ struct ScanKernel : Segment {
   }
 
   NYBBLE_DEVICE void write(const Run& run, int chunk, int wave, const ByToken& outputs) const {
-    Bf16* out = row_of(args.out, run.sequence.first_row + chunk * kChunk, args.out_stride) +
+    Bf16* out = row_of(args.out, run.sequence.first_token + chunk * kChunk, args.out_stride) +
                 head() * kDim + first_value(wave) + 4 * lane_quarter();
     NYBBLE_UNROLL
     for (int t = 0; t < kBlocks; ++t) {

@@ -40,7 +40,7 @@ struct DirectKernel {
     const int first_col = slice * kSliceCols + thread_index() % kWaveLanes / 16 * kLaneCols;
     NYBBLE_UNROLL
     for (int i = 0; i < kGroups * kLaneOctets; ++i) {
-      const unsigned col = lesser(first_col + i % kLaneOctets * 8, tokens.cols - 8);
+      const unsigned col = lesser(first_col + i % kLaneOctets * 8, tokens.size_k - 8);
       loaded.inputs[i / kLaneOctets][i % kLaneOctets] = load<Words4>(inputs[i / kLaneOctets] + col);
     }
     keep_order();
@@ -85,14 +85,14 @@ struct DirectKernel {
     const int lane = thread_index() % kWaveLanes;
     const int share = wave & (shares - 1);
     const int strip = (block_y() * kWaves + wave) / shares * kStrips;
-    const ExpertRun run = tokens.run(block_x());
-    if (run.rows == 0) return;
+    const ExpertTile run = tokens.run(block_x());
+    if (run.num_tokens == 0) return;
     // Waves past the last strip repeat it, and their sums are dropped.
     const int in_stack =
         uniform(weight.first_strip(run.expert) + lesser(strip, weight.grid.strips - kStrips));
     shared.tables.fill();
 
-    for (int first = 0; first < run.rows; first += 16 * kGroups) {
+    for (int first = 0; first < run.num_tokens; first += 16 * kGroups) {
       Inputs inputs;
       NYBBLE_UNROLL
       for (int i = 0; i < kGroups; ++i) inputs[i] = tokens.input(run, first + 16 * i + lane % 16);
@@ -133,13 +133,13 @@ void launch_runs(const Stream& queue, const Args& args, int busy_runs) {
          Kernel{weight, tokens, shares});
 }
 
-// `rows` is what a run is likely to have, and `runs` how many are likely to have any.
+// `num_tokens` is what a run is likely to have, and `runs` how many are likely to have any.
 template <class Args>
-void launch_direct(const Stream& queue, const Args& args, int rows, int runs) {
+void launch_direct(const Stream& queue, const Args& args, int num_tokens, int runs) {
   const WeightDesc& desc = args.weight->desc;
   with_code(desc.format, [&](auto code) {
     constexpr TileCode kCode = decltype(code)::kValue;
-    if (rows > 16) return launch_runs<kCode, 2, 2>(queue, args, ceil_div(runs, 2));
+    if (num_tokens > 16) return launch_runs<kCode, 2, 2>(queue, args, ceil_div(runs, 2));
     // Inputs are most of a 4-bit strip's loads. A second strip shares them, if there are enough.
     if constexpr (words_per_octet(kCode) == 1) {
       if (count_strips(desc) * runs >= 4 * queue.num_sms) {
@@ -153,12 +153,12 @@ void launch_direct(const Stream& queue, const Args& args, int rows, int runs) {
 }  // namespace
 
 void linear_direct(const Stream& queue, const LinearArgs& args, Workspace /*workspace*/) {
-  launch_direct(queue, args, args.rows, ceil_div(args.rows, 16));
+  launch_direct(queue, args, args.num_tokens, ceil_div(args.num_tokens, 16));
 }
 
 void expert_direct(const Stream& queue, const ExpertLinearArgs& args, Workspace /*workspace*/) {
-  const int runs = args.shape.runs(args.rows);
-  launch_direct(queue, args, args.rows * args.shape.slots() / runs, runs);
+  const int runs = args.shape.max_tiles(args.num_tokens);
+  launch_direct(queue, args, args.num_tokens * args.shape.slots() / runs, runs);
 }
 
 }  // namespace nybble::gpu::cdna

@@ -17,7 +17,7 @@ struct TiledKernel {
   static constexpr int kThreads = kWaves * kWaveLanes;
   static constexpr int kBlocksPerProcessor = 2;
   static constexpr int kStrips = tiled_block_strips(kCode) / kWaves;
-  static constexpr int kGroups = kRunRows / 16;
+  static constexpr int kGroups = kExpertTileTokens / 16;
   static constexpr int kInputBytes = kFp8 ? 1 : 2;
   static constexpr int kVectors = kLaneCols * kInputBytes / sizeof(Words4);   // of a lane's inputs
   static constexpr int kCopies = kGroups * kVectors * kWaveLanes / kThreads;  // by each thread
@@ -54,7 +54,7 @@ struct TiledKernel {
     // Past the last column the weights are zero, and meet the last columns again.
     const unsigned byte = lesser(
         (slice * kSliceCols + copied_quarter() * kLaneCols) * kInputBytes + copied_vector() * 16,
-        tokens.cols * kInputBytes - 16);
+        tokens.size_k * kInputBytes - 16);
     NYBBLE_UNROLL
     for (int i = 0; i < kCopies; ++i) {
       copies[i] = load<Words4>(reinterpret_cast<const uint8_t*>(rows[i]) + byte);
@@ -109,8 +109,8 @@ struct TiledKernel {
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const int strip = (block_y() * kWaves + uniform(thread_index() / kWaveLanes)) * kStrips;
-    const ExpertRun run = tokens.run(block_x());
-    if (run.rows == 0) return;
+    const ExpertTile run = tokens.run(block_x());
+    if (run.num_tokens == 0) return;
     // Waves past the last strip repeat it, and their sums are dropped.
     const int in_stack =
         uniform(weight.first_strip(run.expert) + lesser(strip, weight.grid.strips - kStrips));
@@ -163,18 +163,18 @@ void launch_tiled(const Stream& queue, const PackedWeight& weight, const TokenRu
 }  // namespace
 
 void linear_tiled(const Stream& queue, const LinearArgs& args, Workspace /*workspace*/) {
-  launch_tiled(queue, *args.weight, TokenRuns(args, kRunRows));
+  launch_tiled(queue, *args.weight, TokenRuns(args, kExpertTileTokens));
 }
 
 void expert_tiled(const Stream& queue, const ExpertLinearArgs& args, Workspace /*workspace*/) {
-  launch_tiled(queue, *args.weight, TokenRuns(args, kRunRows));
+  launch_tiled(queue, *args.weight, TokenRuns(args, kExpertTileTokens));
 }
 
 void linear_tiled_fp8(const Stream& queue, const LinearArgs& args, Workspace workspace) {
   quantize_input(queue, args, static_cast<uint8_t*>(workspace.data));
-  TokenRuns tokens(args, kRunRows);
+  TokenRuns tokens(args, kExpertTileTokens);
   tokens.x = static_cast<const Bf16*>(workspace.data);
-  tokens.x_stride = tokens.cols / 2;  // as if each two bytes were one element
+  tokens.x_stride = tokens.size_k / 2;  // as if each two bytes were one element
   launch_runs<TileCode::e4m3, true>(queue, *args.weight, tokens);
 }
 

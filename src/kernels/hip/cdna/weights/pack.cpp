@@ -58,7 +58,7 @@ void pack_slab(const Stream& queue, const WeightDesc& desc, const Slab& slab,
   const SliceGrid grid(desc);
   with_code(desc.format, [&](auto code) {
     launch(queue, {grid.slices, slab.rows / kTileRows},
-           PackKernel<decltype(code)::kValue>{{slab, device_staging, desc.format, desc.cols},
+           PackKernel<decltype(code)::kValue>{{slab, device_staging, desc.format, desc.size_k},
                                               grid,
                                               static_cast<uint8_t*>(destination)});
   });

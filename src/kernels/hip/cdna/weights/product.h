@@ -31,12 +31,13 @@ NYBBLE_DEVICE void write_sums(const EpilogueWriter& writer, int first_token, int
   const int row = thread_index() % kWaveLanes / 16 * 4;
   float values[4];
   NYBBLE_UNROLL
-  for (int i = 0; i < 4; ++i) values[i] = sums[i] * global_scales[i];
-  if (writer.gated) {
+  for (int i = 0; i < 4; ++i)
+    values[i] = sums[i] * global_scales[i] + writer.bias_of(strip * kStripRows + row + i);
+  if (writer.epilogue.is_swiglu()) {
     NYBBLE_UNROLL
     for (float& value : values) value = silu(value) * shuffle_xor(value, 32);
   }
-  const int outputs = writer.gated ? 8 : kStripRows;
+  const int outputs = writer.epilogue.is_swiglu() ? 8 : kStripRows;
   if (token < writer.tokens && row < outputs) {
     writer.write_run(token, strip * outputs + row, values,
                      reinterpret_cast<uintptr_t>(writer.out) % sizeof(Words4) == 0);

@@ -1,21 +1,18 @@
-// The bookkeeping of speculative decoding. The rules at the top of ops/ops.h hold.
+// The bookkeeping of speculative decoding.
 //
 // A sequence's rows in a step are its last token and then its drafts. Every row is sampled as
 // usual, and a draft is accepted while it equals the sample before it.
 #pragma once
 
-#include <cstdint>
-
-#include "base/numbers.h"
 #include "ops/batch.h"
-#include "ops/sampling.h"
+#include "ops/sampling/sampling.h"
 
 namespace nybble {
 
 struct DecodingSpan {
   uint64_t seed;  // the token at position p is sampled with mix_bits(seed, p)
-  int32_t first_row;
-  int32_t rows;          // from 1 to kMaxDrafts + 1
+  int32_t first_token;
+  int32_t query_len;     // from 1 to kMaxDrafts + 1
   int32_t table_offset;  // as in SequenceSpan
   int32_t room;          // positions that its page table covers; at least 1
 };
@@ -39,11 +36,12 @@ struct DraftRows {
 
 // next_tokens[gather[i]] = results[i].token, or 0 in the place of -1. Then, for each sequence, with
 // `last` as the row of its last accepted token:
-//   its verdict is {last - first_row, 0}, and keeps its drafts
+//   its verdict is {last - first_token, 0}, and keeps its drafts
 //   drafts.output_rows = last;  drafts.positions = positions[last]
 //   drafts.settings = settings[last], with no mask or report, and the seed of that position + 2
 // If there are sequences, every row has logits, in order.
 struct AcceptArgs {
+  static constexpr std::string_view kOp = "accept_drafts";
   const DecodingSpan* sequences;  // [count]
   int count;
   const Token* tokens;       // [rows]
@@ -62,6 +60,7 @@ struct AcceptArgs {
 // input_rows takes the old output_rows. Where p is not below `room`, the row writes to spare_slot
 // and attends as if at room - 1. A span's state_index is 0.
 struct AdvanceArgs {
+  static constexpr std::string_view kOp = "advance_drafts";
   const DecodingSpan* sequences;  // [count]
   int count;
   const int32_t* pages;
@@ -74,7 +73,8 @@ struct AdvanceArgs {
 // The input of an MTP layer. With norm(w, x) as in NormArgs, and h = hidden[gather ? gather[r] :
 // r], out[r] = [norm(token_weight, embedded[r]) | norm(hidden_weight, norm(final_weight, h))].
 struct DraftInputArgs {
-  const float* embedded;  // [rows, cols]
+  static constexpr std::string_view kOp = "draft_input";
+  const float* embedded;  // [num_tokens, width]
   const float* hidden;
   const int32_t* gather;  // [rows] or null
   int stride;             // of embedded and of hidden
@@ -82,21 +82,22 @@ struct DraftInputArgs {
   const float* final_weight;
   const float* hidden_weight;
   float epsilon;
-  int rows;
-  int cols;
-  Bf16* out;  // [rows, 2 * cols]
+  int num_tokens;
+  int width;
+  Bf16* out;  // [num_tokens, 2 * width]
   int out_stride;
 };
 
-// A sequence in gated_delta_verify. With no rows of either kind, it only pads a graph's batch.
-struct VerifiedSpan {
-  int32_t first_row;
-  int32_t rows;         // from 0 to kMaxDrafts + 1
-  int32_t context_len;  // tokens before these, the kept ones included
-  int32_t state_index;
-  int32_t log_row;   // where these rows are logged
-  int32_t kept_row;  // where an earlier launch logged the last `kept` tokens of the past
-  int32_t kept;      // from 0 to kMaxDrafts + 1; the slot does not hold them yet
-};
+using AcceptProblem = WidthProblem<AcceptArgs>;
+using AdvanceProblem = WidthProblem<AdvanceArgs>;
+using DraftInputProblem = WidthProblem<DraftInputArgs>;
 
+namespace reference {
+
+std::vector<double> draft_input(const DraftInputArgs& args);
+// These two only move integers, and write their outputs as a kernel does.
+void accept_drafts(const AcceptArgs& args);
+void advance_drafts(const AdvanceArgs& args);
+
+}  // namespace reference
 }  // namespace nybble

@@ -1,10 +1,10 @@
-// The steps of ops/sampling.h, by sorting.
+// The steps of ops/sampling/sampling.h, by sorting.
 #include <algorithm>
 #include <cmath>
 #include <functional>
 #include <numeric>
 
-#include "ops/reference.h"
+#include "ops/sampling/sampling.h"
 
 namespace nybble::reference {
 namespace {

@@ -2,7 +2,7 @@
 // threads.
 #pragma once
 
-#include "ops/speculation.h"
+#include "ops/speculation/speculation.h"
 
 namespace nybble {
 
@@ -16,10 +16,10 @@ NYBBLE_ANYWHERE void accept_item(const AcceptArgs& args, int index) {
   }
   if (index >= args.count) return;
   const DecodingSpan sequence = args.sequences[index];
-  const int end = sequence.first_row + sequence.rows;
-  int last = sequence.first_row;
+  const int end = sequence.first_token + sequence.query_len;
+  int last = sequence.first_token;
   while (last + 1 < end && args.results[last].token == args.tokens[last + 1]) ++last;
-  args.accept_results[index].accepted = last - sequence.first_row;
+  args.accept_results[index].accepted = last - sequence.first_token;
   args.accept_results[index].drafted = 0;
 
   SampleSettings settings = args.settings[last];

@@ -2,27 +2,24 @@
 // them: they serve other libraries' tensors, whose buffers start on a multiple of 16 bytes only.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
-#include "base/numbers.h"
+#include "ops/gated_delta/gated_delta.h"
 
 namespace nybble {
 
-// Sequences that lie one after another in `rows` rows. One may be empty, and rows that belong to
-// none are neither read nor written. Starts that are out of order or range give no useful result,
-// but never an access outside the rows.
+// Sequences that lie one after another in `num_tokens` tokens. One may be empty, and tokens that
+// belong to none are neither read nor written. Starts that are out of order or range give no useful
+// result, but never an access outside the tokens.
 struct PackedSequences {
   const void* starts = nullptr;  // [count + 1]; null where all are equally long
   bool wide = false;             // int64, and not int32
   int count = 1;
-  int rows = 0;
+  int num_tokens = 0;
 
   NYBBLE_ANYWHERE int start(int index) const {
-    if (starts == nullptr) return index * (rows / count);
+    if (starts == nullptr) return index * (num_tokens / count);
     const int64_t row = wide ? static_cast<const int64_t*>(starts)[index]
                              : static_cast<const int32_t*>(starts)[index];
-    return row < 0 ? 0 : row > rows ? rows : static_cast<int>(row);
+    return row < 0 ? 0 : row > num_tokens ? num_tokens : static_cast<int>(row);
   }
   NYBBLE_ANYWHERE int length(int index) const {
     const int difference = start(index + 1) - start(index);
@@ -30,11 +27,11 @@ struct PackedSequences {
   }
   // As far as the host can tell, and if none is empty.
   int longest() const {
-    return starts == nullptr ? rows / count : rows > count ? rows - count + 1 : 1;
+    return starts == nullptr ? num_tokens / count : num_tokens > count ? num_tokens - count + 1 : 1;
   }
 };
 
-// [rows, heads] in BF16 or FP32, with any stride and no alignment beyond its elements'.
+// [num_tokens, heads] in BF16 or FP32, with any stride and no alignment beyond its elements'.
 struct HeadScalars {
   const void* data = nullptr;
   int stride = 0;
@@ -48,7 +45,7 @@ struct HeadScalars {
   }
 };
 
-// [rows, heads, kDeltaHeadDim]
+// [num_tokens, heads, kDeltaHeadDim]
 struct HeadVectors {
   const Bf16* data = nullptr;
   int stride = 0;
@@ -58,6 +55,7 @@ struct HeadVectors {
 //   if normalized: k /= sqrt(|k|^2 + 1e-6), and q too
 //   S *= exp(g);  S += k (beta * (v - S^T k))^T;  out = scale * S^T q
 struct DeltaRuleArgs {
+  static constexpr std::string_view kOp = "delta_rule";
   int key_heads;
   int value_heads;  // a multiple of key_heads
   PackedSequences sequences;
@@ -76,21 +74,39 @@ struct DeltaRuleArgs {
   const float* initial_state;
   float* final_state;
   bool value_major;
-  Bf16* out;  // [rows, value_heads, kDeltaHeadDim], without padding
+  Bf16* out;  // [num_tokens, value_heads, kDeltaHeadDim], without padding
 };
+using DeltaRuleProblem = ShapeProblem<DeltaRuleArgs, DeltaShape>;
 
 inline constexpr int kLargestTriangle = 64;
 
-// Each sequence is cut into chunks of `size` rows, the last of which may be short. For each chunk
+// Each sequence is cut into chunks of `size` tokens, the last of which may be short. For each chunk
 // and head, out = (I + A)^-1, where A is what `a` has below the diagonal. The rest of `a` may be
 // NaN, and `out` has zeros above the diagonal. An FP32 result is as exact as substitution in FP32.
 struct SolveTrilArgs {
+  static constexpr std::string_view kOp = "solve_tril";
   int heads;
   int size;  // 16, 32 or kLargestTriangle
   PackedSequences sequences;
-  const float* a;  // [rows, heads, size], without padding
+  const float* a;  // [num_tokens, heads, size], without padding
   void* out;       // the same
   bool f32;        // or else BF16
 };
 
+struct SolveTrilProblem {
+  using Args = SolveTrilArgs;
+  int size = kLargestTriangle;
+  bool f32 = false;
+  int heads = 1;  // no kernel's choice depends on it
+
+  std::string key() const { return std::to_string(size); }
+  bool operator==(const SolveTrilProblem&) const = default;
+};
+
+namespace reference {
+
+DeltaResult delta_rule(const DeltaRuleArgs& args);  // the state in the layout that `args` asks for
+std::vector<Sum> solve_tril(const SolveTrilArgs& args);
+
+}  // namespace reference
 }  // namespace nybble

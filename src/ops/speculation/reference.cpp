@@ -1,4 +1,4 @@
-#include "ops/reference_speculation.h"
+#include "ops/speculation/speculation.h"
 
 #include <algorithm>
 #include <cmath>
@@ -18,10 +18,10 @@ std::vector<double> normed(std::vector<double> x, const float* weight, double ep
 
 std::vector<double> draft_input(const DraftInputArgs& args) {
   const auto row_at = [&](const float* matrix, size_t row) {
-    return std::vector<double>(matrix + row * args.stride, matrix + row * args.stride + args.cols);
+    return std::vector<double>(matrix + row * args.stride, matrix + row * args.stride + args.width);
   };
   std::vector<double> out;
-  for (int row = 0; row < args.rows; ++row) {
+  for (int row = 0; row < args.num_tokens; ++row) {
     const std::vector<double> hidden =
         normed(row_at(args.hidden, args.gather != nullptr ? args.gather[row] : row),
                args.final_weight, args.epsilon);
@@ -39,14 +39,14 @@ void accept_drafts(const AcceptArgs& args) {
   }
   for (int s = 0; s < args.count; ++s) {
     const DecodingSpan& sequence = args.sequences[s];
-    const Token* drafts = args.tokens + sequence.first_row + 1;
+    const Token* drafts = args.tokens + sequence.first_token + 1;
     const Token* rejected =
-        std::mismatch(drafts, drafts + sequence.rows - 1, args.results + sequence.first_row,
+        std::mismatch(drafts, drafts + sequence.query_len - 1, args.results + sequence.first_token,
                       [](Token draft, const SampleResult& sample) { return draft == sample.token; })
             .first;
     args.accept_results[s].accepted = static_cast<int32_t>(rejected - drafts);
     args.accept_results[s].drafted = 0;
-    const int last = sequence.first_row + args.accept_results[s].accepted;
+    const int last = sequence.first_token + args.accept_results[s].accepted;
     args.drafts.output_rows[s] = last;
     args.drafts.positions[s] = args.positions[last];
     SampleSettings& settings = args.drafts.settings[s] = args.settings[last];
@@ -72,29 +72,6 @@ void advance_drafts(const AdvanceArgs& args) {
     drafts.output_rows[s] = s;
     drafts.settings[s].seed = mix_bits(sequence.seed, position + 2);
   }
-}
-
-std::vector<Sum> state_with_kept(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence) {
-  const DeltaShape& shape = args.layer.shape;
-  const float* stored =
-      args.layer.state + size_t{1} * sequence.state_index * shape.state_slot_elements();
-  const DeltaLogRow columns{shape};
-  std::vector<Sum> state(shape.state_slot_elements());
-  for (int at = 0; at < shape.state_slot_elements(); ++at) {
-    const int head = at / (kDeltaHeadDim * kDeltaHeadDim);
-    auto& [value, spread] = state[at];
-    if (sequence.context_len > sequence.kept) value = stored[at];
-    spread = std::abs(value);
-    for (int t = 0; t < sequence.kept; ++t) {
-      const float* row = args.updates + size_t{1} * (sequence.kept_row + t) * columns.width();
-      const double decay = row[columns.decay(head)];
-      const double term = double{row[columns.key(head) + at / kDeltaHeadDim % kDeltaHeadDim]} *
-                          row[columns.delta(head) + at % kDeltaHeadDim];
-      value = decay * value + term;
-      spread = std::hypot(decay * spread, term);
-    }
-  }
-  return state;
 }
 
 }  // namespace nybble::reference

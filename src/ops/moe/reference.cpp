@@ -2,12 +2,12 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/reference.h"
+#include "ops/moe/moe.h"
 
 namespace nybble::reference {
 
 HostWeight one_expert(const HostWeight& stack, int expert) {
-  const auto parts = std::ssize(stack.desc.part_rows);
+  const auto parts = std::ssize(stack.desc.part_sizes);
   const auto first = stack.parts.begin() + expert * parts;
   HostWeight weight{stack.desc, {first, first + parts}};
   weight.desc.experts = 1;
@@ -18,7 +18,7 @@ Choices choose_experts(const RouteArgs& args) {
   const RouteShape& shape = args.shape;
   Choices choices;
   std::vector<int32_t> order(shape.routed);
-  for (size_t row = 0; row < static_cast<size_t>(args.rows); ++row) {
+  for (size_t row = 0; row < static_cast<size_t>(args.num_tokens); ++row) {
     const float* logits = args.logits + row * args.stride;
     const auto logit = [&](int expert) -> double {
       return std::isnan(logits[expert]) ? -HUGE_VAL : logits[expert];
@@ -28,16 +28,16 @@ Choices choose_experts(const RouteArgs& args) {
 
     const auto odds = [&](int rank) { return std::exp(logit(order[rank]) - logit(order[0])); };
     double total = 0;
-    for (int rank = 0; rank < (shape.renormalized ? shape.chosen : shape.routed); ++rank) {
+    for (int rank = 0; rank < (shape.renormalized ? shape.top_k : shape.routed); ++rank) {
       total += odds(rank);
     }
-    for (int slot = 0; slot < shape.chosen; ++slot) {
+    for (int slot = 0; slot < shape.top_k; ++slot) {
       choices.experts.push_back(order[slot]);
-      choices.shares.push_back(odds(slot) / total);
+      choices.topk_weights.push_back(odds(slot) / total);
     }
     if (shape.shared) {
       choices.experts.push_back(shape.routed);
-      choices.shares.push_back(sigmoid(logits[shape.routed]));
+      choices.topk_weights.push_back(sigmoid(logits[shape.routed]));
     }
   }
   return choices;
@@ -49,31 +49,32 @@ Assignments sort_assignments(const RouteShape& shape, std::span<const int32_t> e
   std::stable_sort(order.begin(), order.end(),
                    [&](int a, int b) { return experts[a] < experts[b]; });
 
-  Assignments sorted{.places = order};
+  Assignments sorted{.inverse_permutation = order};
   for (int place = 0; place < std::ssize(order); ++place) {
     const int32_t expert = experts[order[place]];
-    sorted.places[order[place]] = place;
-    sorted.sources.push_back(order[place] / shape.slots());
-    if (place == 0 || sorted.runs.back().expert != expert || sorted.runs.back().rows == kRunRows) {
-      sorted.runs.push_back({expert, place, 0});
+    sorted.inverse_permutation[order[place]] = place;
+    sorted.sorted_token_ids.push_back(order[place] / shape.slots());
+    if (place == 0 || sorted.expert_tiles.back().expert != expert ||
+        sorted.expert_tiles.back().num_tokens == kExpertTileTokens) {
+      sorted.expert_tiles.push_back({expert, place, 0});
     }
-    ++sorted.runs.back().rows;
+    ++sorted.expert_tiles.back().num_tokens;
   }
-  sorted.runs.resize(shape.runs(static_cast<int>(experts.size()) / shape.slots()));
+  sorted.expert_tiles.resize(shape.max_tiles(static_cast<int>(experts.size()) / shape.slots()));
   return sorted;
 }
 
 std::vector<Sum> combine(const CombineArgs& args) {
   const size_t slots = args.shape.slots();
   std::vector<Sum> out;
-  for (size_t row = 0; row < static_cast<size_t>(args.rows); ++row) {
-    for (int column = 0; column < args.cols; ++column) {
+  for (size_t row = 0; row < static_cast<size_t>(args.num_tokens); ++row) {
+    for (int column = 0; column < args.width; ++column) {
       double sum = args.residual[row * args.stride + column];
       double squares = sum * sum;
       for (size_t slot = row * slots; slot < (row + 1) * slots; ++slot) {
-        const size_t place = args.places[slot];
+        const size_t place = args.inverse_permutation[slot];
         const double term =
-            double{args.shares[slot]} * to_float(args.outputs[place * args.stride + column]);
+            double{args.topk_weights[slot]} * to_float(args.outputs[place * args.stride + column]);
         sum += term;
         squares += term * term;
       }

@@ -13,10 +13,7 @@
 // names one the token -1, at no cost, and leaves its logits for a later launch.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-
-#include "base/numbers.h"
+#include "ops/contract.h"
 
 namespace nybble {
 
@@ -69,4 +66,35 @@ NYBBLE_ANYWHERE float gumbel_noise(uint64_t seed, Token token) {
   return -logf(-log1pf(-draw * 0x1.fffffep-41F));
 }
 
+struct SampleArgs {
+  static constexpr std::string_view kOp = "sample";
+  const float* logits;  // [num_tokens, vocab]
+  int stride;
+  int num_tokens;
+  int vocab;
+  const SampleSettings* settings;  // [num_tokens]
+  const LogitEdit* edits;
+  SampleResult* results;            // [num_tokens]
+  const uint32_t* masks = nullptr;  // [any, mask_words(vocab)]
+};
+using SampleProblem = WidthProblem<SampleArgs>;  // as wide as the vocabulary
+
+namespace reference {
+
+// Step 3.
+std::vector<float> edited_logits(const SampleArgs& args, int row);
+
+// The smallest of the edited logits that the filters of step 5 keep.
+double lowest_kept_logit(std::span<const float> logits, const SampleSettings& settings);
+
+// What step 5 maximizes.
+double noisy_score(float logit, Token token, const SampleSettings& settings);
+
+// The log of the sum of exp(logit), over the row as it came.
+double log_normalizer(const SampleArgs& args, int row);
+
+// Fields that the settings do not ask for are 0.
+SampleResult sample(const SampleArgs& args, int row);
+
+}  // namespace reference
 }  // namespace nybble

@@ -1,0 +1,93 @@
+// Paged attention, and the operation that fills its cache.
+#pragma once
+
+#include "ops/attention/kv_format.h"
+#include "ops/contract.h"
+
+namespace nybble {
+
+inline constexpr int kMaxHeadDim = 256;
+
+struct AttentionShape {
+  int query_heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;    // a multiple of 8, at most kMaxHeadDim
+  int rotary_dim = 0;  // leading elements of a head that rotate; even
+  bool gated = false;  // each query head is followed by head_dim gate values
+  KvFormat kv_format;
+  int window = 0;  // a query sees itself and the window - 1 tokens before it. 0 is no limit
+
+  // A row of qkv is [queries (and gates) | keys | values].
+  NYBBLE_ANYWHERE int query_pitch() const { return gated ? 2 * head_dim : head_dim; }
+  NYBBLE_ANYWHERE int key_column() const { return query_heads * query_pitch(); }
+  NYBBLE_ANYWHERE int value_column() const { return key_column() + kv_heads * head_dim; }
+  NYBBLE_ANYWHERE int width() const { return value_column() + kv_heads * head_dim; }
+  // Of one KV block of keys, or of values.
+  NYBBLE_ANYWHERE int block_elements() const { return kv_heads * kKvBlockTokens * head_dim; }
+  size_t block_bytes() const { return kv_format.block_bytes(kv_heads, head_dim); }
+  // The earliest position that a query at `position` sees.
+  NYBBLE_ANYWHERE int window_start(int position) const {
+    return window != 0 && position >= window ? position + 1 - window : 0;
+  }
+
+  std::string key() const;
+  bool operator==(const AttentionShape&) const = default;
+};
+
+// One layer's cache.
+struct KvCache {
+  void* keys;    // [KV block, kv_head, kKvBlockTokens, head_dim]
+  void* values;  // likewise
+  float key_scale = 1.0F;
+  float value_scale = 1.0F;
+};
+
+// RMS-normalizes each query and key head, if given weights, and rotates it: element j pairs with
+// j + rotary_dim / 2, at the angle position * frequencies[j] rounded to FP32. Queries are rewritten
+// in place. Keys and values go to the cache, and stay as they are in qkv.
+struct RopeCacheArgs {
+  static constexpr std::string_view kOp = "rope_cache";
+  AttentionShape shape;
+  Bf16* qkv;  // [num_tokens, shape.width()]
+  int stride;
+  int num_tokens;
+  const int32_t* positions;     // [num_tokens]
+  const int32_t* slot_mapping;  // [num_tokens]: KV block * kKvBlockTokens + the offset in it
+  const float* frequencies;     // [rotary_dim / 2]
+  const float* query_norm;      // [head_dim] or null
+  const float* key_norm;        // [head_dim] or null
+  float epsilon;
+  KvCache cache;
+  float magnitude = 1.0F;  // multiplies the cosine and the sine, as YaRN does
+};
+using RopeCacheProblem = ShapeProblem<RopeCacheArgs, AttentionShape>;
+
+// Causal attention over the cache, which already holds this step's keys and values. A gated head's
+// output is multiplied by sigmoid(gate).
+//
+// Block tables start at position 0 with a window too. An entry whose block lies wholly before the
+// window of a span's first query is stale, and must not be followed. Any other block holds finite
+// numbers up to the span's last position.
+struct AttentionArgs {
+  static constexpr std::string_view kOp = "attention";
+  AttentionShape shape;
+  Batch batch;
+  const Bf16* qkv;
+  int stride;
+  KvCache cache;
+  Bf16* out;  // [num_tokens, query_heads * head_dim]
+  int out_stride;
+  float scale = 0;  // of the scores; positive, or 0 for 1 / sqrt(head_dim)
+};
+using AttentionProblem = ShapeProblem<AttentionArgs, AttentionShape>;
+
+namespace reference {
+
+// qkv with its queries and keys normalized and rotated. The cache takes its entries from this.
+std::vector<Sum> rope(const RopeCacheArgs& args);
+// Where element 0 of a head lies in KvCache::keys or values.
+size_t cache_index(const AttentionShape& shape, int cache_slot, int kv_head);
+std::vector<Sum> attention(const AttentionArgs& args);  // for the batch's tokens alone
+
+}  // namespace reference
+}  // namespace nybble

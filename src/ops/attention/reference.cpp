@@ -1,0 +1,139 @@
+#include <algorithm>
+
+#include "base/error.h"
+#include "ops/attention/attention.h"
+#include "ops/linear/linear.h"
+
+std::string nybble::AttentionShape::key() const {
+  return format_text("{}/{}x{}{} {}{}", query_heads, kv_heads, head_dim, gated ? " gated" : "",
+                     kv_format == kBf16Kv ? "bf16" : "fp8",
+                     window != 0 ? format_text(" window {}", window) : "");
+}
+
+namespace nybble::reference {
+namespace {
+
+std::vector<double> widen(const Bf16* values, int count) {
+  std::vector<double> wide(count);
+  for (int i = 0; i < count; ++i) wide[i] = to_float(values[i]);
+  return wide;
+}
+
+void rope_head(const RopeCacheArgs& args, int row, int column, const float* weight, Sum* out) {
+  std::vector<double> x =
+      widen(args.qkv + size_t{1} * row * args.stride + column, args.shape.head_dim);
+  if (weight != nullptr) rms_normalize(x, weight, args.epsilon);
+  for (size_t i = 0; i < x.size(); ++i) out[i] = {x[i], std::abs(x[i])};
+
+  const int half = args.shape.rotary_dim / 2;
+  for (int j = 0; j < half; ++j) {
+    const float angle = static_cast<float>(args.positions[row]) * args.frequencies[j];
+    const double cos = args.magnitude * std::cos(double{angle});
+    const double sin = args.magnitude * std::sin(double{angle});
+    const double a = x[j];
+    const double b = x[j + half];
+    out[j] = {a * cos - b * sin, std::hypot(a * cos, b * sin)};
+    out[j + half] = {b * cos + a * sin, std::hypot(b * cos, a * sin)};
+  }
+}
+
+// One head's keys or values, as [context_len + query_len, head_dim], with zeros before the window.
+std::vector<double> read_cache(const AttentionArgs& args, const SequenceSpan& sequence, int kv_head,
+                               const void* cache, double scale) {
+  const int dim = args.shape.head_dim;
+  std::vector<double> wide(size_t{1} * (sequence.context_len + sequence.query_len) * dim);
+  for (int token = args.shape.window_start(sequence.context_len);
+       token < sequence.context_len + sequence.query_len; ++token) {
+    const int page = args.batch.block_tables[sequence.table_offset + token / kKvBlockTokens];
+    const size_t at =
+        cache_index(args.shape, page * kKvBlockTokens + token % kKvBlockTokens, kv_head);
+    for (int i = 0; i < dim; ++i) {
+      wide[size_t{1} * token * dim + i] =
+          args.shape.kv_format == kBf16Kv
+              ? to_float(static_cast<const Bf16*>(cache)[at + i])
+              : scale * e4m3_to_float(static_cast<const uint8_t*>(cache)[at + i]);
+    }
+  }
+  return wide;
+}
+
+void attend(const AttentionArgs& args, const Bf16* head, const double* keys, const double* values,
+            int context, Sum* out) {
+  const AttentionShape& shape = args.shape;
+  const int dim = shape.head_dim;
+  const double scale = args.scale != 0 ? args.scale : 1 / std::sqrt(dim);
+  const std::vector<double> query = widen(head, dim);
+  std::vector<double> weights(context);
+  for (int token = 0; token < context; ++token) {
+    weights[token] = dot(query.data(), keys + size_t{1} * token * dim, dim).value * scale;
+  }
+  const double best = *std::max_element(weights.begin(), weights.end());
+  double total = 0;
+  for (double& weight : weights) total += weight = std::exp(weight - best);
+
+  for (int token = 0; token < context; ++token) {
+    const double share = weights[token] / total;
+    for (int i = 0; i < dim; ++i) {
+      const double term = share * values[size_t{1} * token * dim + i];
+      out[i].value += term;
+      out[i].spread += term * term;
+    }
+  }
+  for (int i = 0; i < dim; ++i) {
+    const double gate = shape.gated ? sigmoid(to_float(head[dim + i])) : 1;
+    out[i] = {gate * out[i].value, gate * std::sqrt(out[i].spread)};
+  }
+}
+
+}  // namespace
+
+std::vector<Sum> rope(const RopeCacheArgs& args) {
+  const AttentionShape& shape = args.shape;
+  std::vector<Sum> result(size_t{1} * args.num_tokens * shape.width());
+  for (int row = 0; row < args.num_tokens; ++row) {
+    Sum* out = &result[size_t{1} * row * shape.width()];
+    for (int column = 0; column < shape.width(); ++column) {
+      out[column].value = to_float(args.qkv[size_t{1} * row * args.stride + column]);
+    }
+    for (int column = 0; column < shape.key_column(); column += shape.query_pitch()) {
+      rope_head(args, row, column, args.query_norm, out + column);
+    }
+    for (int column = shape.key_column(); column < shape.value_column(); column += shape.head_dim) {
+      rope_head(args, row, column, args.key_norm, out + column);
+    }
+  }
+  return result;
+}
+
+size_t cache_index(const AttentionShape& shape, int cache_slot, int kv_head) {
+  const size_t page = cache_slot / kKvBlockTokens;
+  return page * shape.block_elements() +
+         (kv_head * kKvBlockTokens + cache_slot % kKvBlockTokens) * shape.head_dim;
+}
+
+std::vector<Sum> attention(const AttentionArgs& args) {
+  const AttentionShape& shape = args.shape;
+  const int group = shape.query_heads / shape.kv_heads;
+  std::vector<Sum> out(size_t{1} * args.batch.num_tokens * shape.query_heads * shape.head_dim);
+  for (const SequenceSpan& sequence : std::span(args.batch.sequences, args.batch.count)) {
+    for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+      const auto keys = read_cache(args, sequence, kv_head, args.cache.keys, args.cache.key_scale);
+      const auto values =
+          read_cache(args, sequence, kv_head, args.cache.values, args.cache.value_scale);
+      for (int i = 0; i < sequence.query_len; ++i) {
+        const size_t row = sequence.first_token + i;
+        const int position = sequence.context_len + i;
+        const int start = shape.window_start(position);
+        for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+          const size_t at = (row - args.batch.first_token) * shape.query_heads + head;
+          attend(args, args.qkv + row * args.stride + head * shape.query_pitch(),
+                 &keys[start * shape.head_dim], &values[start * shape.head_dim],
+                 position + 1 - start, &out[at * shape.head_dim]);
+        }
+      }
+    }
+  }
+  return out;
+}
+
+}  // namespace nybble::reference
