@@ -1,40 +1,64 @@
+// A request as the scheduler and the cache see it.
 #pragma once
 
+#include <algorithm>
+#include <climits>
 #include <cstdint>
-#include <limits>
 #include <optional>
 #include <set>
-#include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
-#include "base/numbers.h"
-#include "ops/batch.h"
+#include "cache/prefix.h"
 
 namespace nybble {
 
-// A request as the scheduler sees it.
-struct Sequence {
-  uint64_t id = 0;
-  std::vector<Token> tokens;  // the prompt, then the output so far
-  int computed = 0;           // leading tokens that are in the cache and the state
-  int edit_count = 0;         // LogitEdits that its next token needs
+struct BlockTable {
+  std::vector<int32_t> blocks;  // by position / kKvBlockTokens
+  // The sequence holds the blocks from this one on. Earlier entries lie behind its window, and name
+  // blocks that others may be using.
+  int first = 0;
+};
 
-  std::string salt;
-  int reusable = std::numeric_limits<int>::max();  // leading tokens that it need not compute itself
+struct Sequence {
+  // Hashes the prompt, which is best kept off the engine's thread.
+  Sequence(uint64_t sequence_id, std::vector<Token> prompt, std::string_view salt = {})
+      : id(sequence_id), tokens(std::move(prompt)), hashes{root_hash(salt)} {
+    extend_hashes(hashes, tokens);
+  }
+
+  uint64_t id;
+  std::vector<Token> tokens;  // the prompt, then the output that the host has seen
+  int max_len = INT_MAX;      // the number of tokens at which it ends
+  int edit_count = 0;         // LogitEdits that its next token needs
+  int reusable = INT_MAX;     // leading tokens that it need not compute itself
   std::set<int> save_points;  // prefix lengths that later prompts are likely to share
   bool invalid = false;       // what it computed must not be reused
 
-  // The memory pool's.
-  std::vector<int32_t> pages;
-  int slot = -1;
-  int published = 0;          // leading tokens that others can find in `pages`
-  std::optional<int> reused;  // tokens that the cache had when it was first admitted
-  bool opens_turn = false;    // see StatePool
+  int computed = 0;   // leading tokens that retired steps have computed
+  int scheduled = 0;  // the same with the steps in flight, if all their drafts are accepted
 
-  int uncomputed() const { return static_cast<int>(tokens.size()) - computed; }
-  // In its pages, after its tokens.
-  int spare_positions() const {
-    return static_cast<int>(pages.size() * kKvBlockTokens - tokens.size());
+  // CacheManager keeps these.
+  std::vector<BlockHash> hashes;   // as in Prefix
+  std::vector<BlockTable> tables;  // one for each paged group
+  int state_slot = -1;             // -1 while it waits
+  int cached = 0;                  // leading tokens that it has put in the prefix cache
+  int first_changed_block = 0;     // in any table, since it was last scheduled
+  std::optional<int> hit_len;      // of the prefix hit when it was first admitted
+  bool opens_turn = false;         // see StatePool
+
+  int size() const { return static_cast<int>(tokens.size()); }
+  // Of the known tokens. Negative while drafts are in flight.
+  int unscheduled() const { return size() - scheduled; }
+  Prefix prefix(int length) const { return Prefix{tokens, hashes}.first(length); }
+  // The positions that every table covers, up to max_len.
+  int capacity() const {
+    int positions = max_len;
+    for (const BlockTable& table : tables) {
+      positions = std::min(positions, static_cast<int>(table.blocks.size()) * kKvBlockTokens);
+    }
+    return positions;
   }
 };
 

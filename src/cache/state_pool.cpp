@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <utility>
 
 namespace nybble {
 namespace {
@@ -12,27 +11,14 @@ namespace {
 constexpr int kRecentAge = 12;
 // A prompt does not replace a recent one that is this many times as long. So an agent's short
 // request on the side, as for a title, leaves its conversation's states alone.
-constexpr size_t kMaxUnequalTrade = 16;
+constexpr int kMaxUnequalTrade = 16;
 constexpr size_t kMaxTraces = 256;
-constexpr size_t kTraceTokens = 64;
 
 }  // namespace
 
-StatePool::StatePool(int slots, int host_slots) : device_slots_(slots - host_slots), free_(slots) {
+StatePool::StatePool(PrefixCache& cache, int device_slots, int host_slots)
+    : cache_(cache), device_slots_(device_slots), free_(device_slots + host_slots) {
   std::iota(free_.rbegin(), free_.rend(), 0);
-}
-
-// Prompts tend to begin alike, so they are compared from the end.
-StatePool::Saved StatePool::find(std::string_view salt, std::span<const Token> tokens) const {
-  Saved best;
-  for (const auto& [slot, entry] : saved_) {
-    const auto length = static_cast<int>(entry.tokens.size());
-    if (length <= best.tokens || length > std::ssize(tokens) || entry.salt != salt) continue;
-    if (std::equal(entry.tokens.rbegin(), entry.tokens.rend(), tokens.first(length).rbegin())) {
-      best = {slot, length};
-    }
-  }
-  return best;
 }
 
 void StatePool::touch(int slot) {
@@ -40,13 +26,13 @@ void StatePool::touch(int slot) {
   if (const int turn = turn_of(slot); turn >= 0) saved_.at(turn).last_used = clock_;
 }
 
-bool StatePool::begin_prompt(std::string_view salt, std::span<const Token> tokens, int resumed) {
+bool StatePool::begin_prompt(Prefix prompt, int hit_len) {
   const auto trace =
-      std::ranges::find_if(traces_, [&](const Trace& each) { return each.begins(salt, tokens); });
+      std::ranges::find_if(traces_, [&](const Trace& each) { return each.begins(prompt); });
   if (trace == traces_.end()) return true;
   // A recent prompt has lost its state, so conversations are taking turns in too few slots. Each
   // request needs its latest prompt, and only a user message needs the turn.
-  if (is_recent(trace->saved_at) && std::cmp_less(resumed, trace->length)) {
+  if (is_recent(trace->saved_at) && hit_len < trace->length) {
     for (auto& [slot, entry] : saved_) entry.role.turn = false;
   }
   return false;
@@ -54,8 +40,8 @@ bool StatePool::begin_prompt(std::string_view salt, std::span<const Token> token
 
 // If only a host slot can be had, a snapshot moves there from the device. The source is the best
 // one to move, since the sequence can then go on in its place.
-StatePool::Seat StatePool::take_on_device(int source) {
-  if (free_.empty()) forget(least_needed(is_on_host(source) ? source : -1));
+StatePool::Allocation StatePool::allocate(int source) {
+  if (free_.empty()) evict(least_needed(is_on_host(source) ? source : -1));
   const int slot = take_free();
   if (!is_on_host(slot)) return {slot};
   const int vacated = source >= 0 && !is_on_host(source) ? source : saved_.begin()->first;
@@ -65,28 +51,31 @@ StatePool::Seat StatePool::take_on_device(int source) {
 
 void StatePool::release(int slot) { free_.push_back(slot); }
 
-void StatePool::save(int slot, std::string_view salt, std::span<const Token> tokens) {
-  const Saved nearest = find(salt, tokens);
-  if (nearest.tokens < std::ssize(tokens)) {
-    saved_[slot] = {std::string(salt), {tokens.begin(), tokens.end()}, nearest, ++clock_};
+void StatePool::save(int slot, Prefix prefix) {
+  const Snapshot nearest = cache_.find_snapshot(prefix);
+  if (nearest.length < prefix.size()) {
+    cache_.insert_snapshot(prefix, slot);
+    saved_[slot] = {.length = prefix.size(), .fallback = nearest, .last_used = ++clock_};
     return;
   }
   if (nearest.slot >= 0) touch(nearest.slot);
   release(slot);
 }
 
-int StatePool::save_prompt(std::string_view salt, std::span<const Token> tokens, Role role) {
-  const Saved nearest = find(salt, tokens);
+int StatePool::save_prompt(Prefix prefix, Role role) {
+  const Snapshot nearest = cache_.find_snapshot(prefix);
   if (role.latest) {
     for (int at = nearest.slot; at >= 0; at = saved_.at(at).fallback.slot) {
       saved_.at(at).role.latest = false;
     }
-    std::erase_if(traces_, [&](const Trace& trace) { return trace.begins(salt, tokens); });
+    std::erase_if(traces_, [&](const Trace& trace) { return trace.begins(prefix); });
     if (traces_.size() == kMaxTraces) traces_.pop_front();
-    const std::span<const Token> tail = tokens.last(std::min(tokens.size(), kTraceTokens));
-    traces_.push_back({std::string(salt), tokens.size(), {tail.begin(), tail.end()}, clock_});
+    traces_.push_back({.length = prefix.size(),
+                       .parent = prefix.parent(),
+                       .tail = {prefix.tail().begin(), prefix.tail().end()},
+                       .saved_at = clock_});
   }
-  if (nearest.tokens == std::ssize(tokens) && nearest.slot >= 0) {
+  if (nearest.length == prefix.size() && nearest.slot >= 0) {
     touch(nearest.slot);
     saved_.at(nearest.slot).role.latest |= role.latest;
     return -1;
@@ -94,26 +83,22 @@ int StatePool::save_prompt(std::string_view salt, std::span<const Token> tokens,
   if (available() == 0) return -1;
   if (free_.empty()) {
     int victim = least_needed(-1);
-    // Another conversation that is going on needs its latest state more than this one its last.
+    // Another active conversation's latest snapshot is worth more than this one's previous one.
     if (const Entry& other = saved_.at(victim); other.role.latest && is_recent(other.last_used)) {
-      if (other.tokens.size() > kMaxUnequalTrade * tokens.size()) return -1;
+      if (other.length > int64_t{kMaxUnequalTrade} * prefix.size()) return -1;
       if (nearest.slot >= 0 && !saved_.at(nearest.slot).role.turn) victim = nearest.slot;
     }
-    forget(victim);
+    evict(victim);
   }
   const int slot = take_free();
-  save(slot, salt, tokens);
+  save(slot, prefix);
   saved_.at(slot).role = role;
   return slot;
 }
 
-void StatePool::withdraw(std::string_view salt, std::span<const Token> tokens) {
-  for (int slot = 0; (slot = find(salt, tokens).slot) >= 0;) forget(slot);
-}
-
-bool StatePool::Trace::begins(std::string_view prompt_salt, std::span<const Token> prompt) const {
-  return length <= prompt.size() && salt == prompt_salt &&
-         std::ranges::equal(tail, prompt.first(length).last(tail.size()));
+bool StatePool::Trace::begins(Prefix prompt) const {
+  const Prefix start = prompt.first(length);
+  return start.parent() == parent && std::ranges::equal(start.tail(), tail);
 }
 
 bool StatePool::is_recent(int64_t time) const { return clock_ - time < kRecentAge; }
@@ -128,8 +113,8 @@ int StatePool::turn_of(int slot) const {
 // all their tokens, so that they outlast the states before them.
 double StatePool::worth(const Entry& entry) const {
   const auto age = static_cast<double>(clock_ - entry.last_used + 1);
-  const int known = entry.role.turn || entry.role.latest ? 0 : entry.fallback.tokens;
-  return static_cast<double>(std::ssize(entry.tokens) - known) / (age * age);
+  const int known = entry.role.turn || entry.role.latest ? 0 : entry.fallback.length;
+  return static_cast<double>(entry.length - known) / (age * age);
 }
 
 // A turn goes only after the later states that belong to it, since it can stand in for them and
@@ -157,8 +142,9 @@ int StatePool::take_free() {
   return slot;
 }
 
-void StatePool::forget(int slot) {
-  const Saved fallback = saved_.extract(slot).mapped().fallback;
+void StatePool::evict(int slot) {
+  cache_.erase_snapshot(slot);
+  const Snapshot fallback = saved_.extract(slot).mapped().fallback;
   for (auto& [other, entry] : saved_) {
     if (entry.fallback.slot == slot) entry.fallback = fallback;
   }
@@ -166,7 +152,8 @@ void StatePool::forget(int slot) {
 }
 
 void StatePool::move(int from, int to) {
-  saved_[to] = std::move(saved_.extract(from).mapped());
+  cache_.move_snapshot(from, to);
+  saved_[to] = saved_.extract(from).mapped();
   for (auto& [slot, entry] : saved_) {
     if (entry.fallback.slot == from) entry.fallback.slot = to;
   }

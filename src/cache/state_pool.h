@@ -1,80 +1,71 @@
-// The slots of recurrent state. One that no sequence uses can keep the state after some prefix,
-// which is the only place from which a hybrid model can resume. The last slots may lie in host
-// memory, where they only keep such snapshots.
+// Allocates the slots of recurrent state, and decides which snapshots to keep in those that no
+// sequence uses. A hybrid model can resume only from a snapshot. The last slots may lie in host
+// memory, and hold nothing else.
 //
-// Two of a conversation's states matter most. The next request resumes from the end of its latest
-// prompt. Chat templates drop a tool loop's reasoning at the next user message, which then resumes
-// from its turn: the end of the last prompt that began the conversation or rewrote its history.
+// Two of a conversation's snapshots matter most. The next request resumes from the end of its
+// latest prompt. Chat templates drop a tool loop's reasoning at the next user message, which then
+// resumes from its turn: the end of the last prompt that began the conversation or rewrote its
+// history.
 #pragma once
 
 #include <cstdint>
 #include <deque>
 #include <map>
-#include <span>
-#include <string>
-#include <string_view>
 #include <vector>
 
-#include "base/numbers.h"
+#include "cache/prefix_cache.h"
 
 namespace nybble {
 
 class StatePool {
  public:
-  explicit StatePool(int slots, int host_slots = 0);
+  // `cache` indexes the snapshots.
+  StatePool(PrefixCache& cache, int device_slots, int host_slots);
 
-  struct Saved {
-    int slot = -1;
-    int tokens = 0;
-  };
-  // The state after the longest prefix of `tokens` that has one.
-  Saved find(std::string_view salt, std::span<const Token> tokens) const;
-  // Marks a saved state as just used, and the turn that it belongs to.
+  // Marks a snapshot as just used, and the turn that it belongs to.
   void touch(int slot);
-  // Notes a new prompt that resumes after `resumed` tokens. Returns whether it opens a turn, which
-  // it does unless it extends a conversation's latest prompt.
-  bool begin_prompt(std::string_view salt, std::span<const Token> tokens, int resumed);
+  // Notes a new prompt with a prefix hit of `hit_len`. Returns whether it opens a turn, which it
+  // does unless it extends a conversation's latest prompt.
+  bool begin_prompt(Prefix prompt, int hit_len);
 
-  struct Seat {
+  struct Allocation {
     int slot;
-    int moved_to = -1;  // where the state that `slot` holds now must be copied first, if anywhere
+    int moved_to =
+        -1;  // where the snapshot that `slot` holds now must be copied first, if anywhere
   };
-  // A slot for a sequence, at the cost of a saved state if none is free. Slot `source`, unless it
-  // is -1, keeps its content until the sequence has copied it.
-  Seat take_on_device(int source);
+  // A slot on the device, at the cost of a snapshot if none is free. Slot `source`, unless it is
+  // -1, keeps its content until the sequence has copied it.
+  Allocation allocate(int source);
   void release(int slot);
-  // Releases a slot that holds the state after `tokens`, for later sequences to find.
-  void save(int slot, std::string_view salt, std::span<const Token> tokens);
+  // Releases a slot that holds the state after `prefix`, and keeps that as a snapshot.
+  void save(int slot, Prefix prefix);
 
   struct Role {
     bool latest = false;
     bool turn = false;
   };
-  // Returns the slot to copy the state after `tokens` to, or -1 if that is not worth one.
-  int save_prompt(std::string_view salt, std::span<const Token> tokens, Role role);
-  // Forgets the states after every prefix of `tokens`.
-  void withdraw(std::string_view salt, std::span<const Token> tokens);
+  // Returns the slot to copy the state after `prefix` to, or -1 if that is not worth one.
+  int save_prompt(Prefix prefix, Role role);
+  void evict(int slot);
 
   // Slots that no sequence uses.
   int available() const { return static_cast<int>(free_.size() + saved_.size()); }
 
  private:
   struct Entry {
-    std::string salt;
-    std::vector<Token> tokens;
-    Saved fallback;  // from where these tokens would be computed again without this entry
-    int64_t last_used = 0;
-    Role role;
+    int length;
+    Snapshot fallback;  // from where these tokens would be computed again without this entry
+    int64_t last_used;
+    Role role = {};
   };
-  // Enough to recognize a conversation's latest prompt when its state is gone. It only guides
-  // which states to keep.
+  // Names a conversation's latest prompt, even when its snapshot is gone.
   struct Trace {
-    std::string salt;
-    size_t length;
+    int length;
+    BlockHash parent;
     std::vector<Token> tail;
     int64_t saved_at;
 
-    bool begins(std::string_view prompt_salt, std::span<const Token> prompt) const;
+    bool begins(Prefix prompt) const;
   };
 
   bool is_on_host(int slot) const { return slot >= device_slots_; }
@@ -83,9 +74,9 @@ class StatePool {
   double worth(const Entry& entry) const;
   int least_needed(int spared) const;
   int take_free();
-  void forget(int slot);
   void move(int from, int to);
 
+  PrefixCache& cache_;
   int device_slots_;
   std::vector<int> free_;
   std::map<int, Entry> saved_;  // by slot

@@ -21,7 +21,7 @@ class Engine::Impl {
  public:
   Impl(const EngineOptions& options, std::unique_ptr<Backend> backend)
       : model_(load_model(options, std::move(backend))),
-        scheduler_(model_.limits),
+        scheduler_(model_.cache_layout, model_.limits, options.prefix_caching),
         speculator_(model_.speculation
                         ? std::make_unique<Speculator>(*model_.speculation, scheduler_)
                         : nullptr),
@@ -130,11 +130,14 @@ class Engine::Impl {
   }
 
   void step() {
-    const std::span<const ScheduledTokens> chunks = scheduler_.schedule();
+    const std::span<const ScheduledSpan> chunks =
+        scheduler_.schedule([&](std::span<ScheduledSpan> decodes, bool /*has_prompts*/) {
+          for (ScheduledSpan& span : decodes) span.lookahead = 2 * model_.info.max_drafts;
+        });
     publish_stats();
     if (chunks.empty()) return;
-    const std::vector<DeviceCopy> copies = scheduler_.take_copies();
-    gather_inputs(chunks, std::ranges::count(copies, DeviceCopy::Of::state, &DeviceCopy::kind) > 0);
+    const std::vector<CacheCopy> copies = scheduler_.take_copies();
+    gather_inputs(chunks, std::ranges::count(copies, CacheCopy::Of::state, &CacheCopy::kind) > 0);
     // A replay returns at once, so the last step's updates can go out while the device works.
     Executor& executor = *model_.executor;
     if (!executor.has_graph_for(inputs_)) deliver();
@@ -151,9 +154,10 @@ class Engine::Impl {
     for (int index = 0; index < std::ssize(chunks); ++index) {
       RequestState& generation = *stepping_[index];
       const int accepted = accept_results.empty() ? 0 : accept_results[index].accepted;
-      computed += chunks[index].rows + accepted;
+      computed += chunks[index].num_tokens + accepted;
       std::optional<RequestOutput> update =
-          generation.accept(chunks[index].rows, accepted, samples);
+          generation.accept(chunks[index].num_tokens, accepted, samples);
+      generation.sequence().scheduled = generation.sequence().computed;
       if (!update) continue;
       if (speculator_) speculator_->record(index, generation, *update, accept_results);
       post(generation.sequence().id, std::move(*update));
@@ -162,28 +166,29 @@ class Engine::Impl {
     ++steps_.up_to_power[std::bit_width(computed - 1)];
   }
 
-  void gather_inputs(std::span<const ScheduledTokens> chunks, bool copies_state) {
+  void gather_inputs(std::span<const ScheduledSpan> chunks, bool copies_state) {
     inputs_.clear();
     stepping_.clear();
-    for (const ScheduledTokens& chunk : chunks) {
+    for (const ScheduledSpan& chunk : chunks) {
       Job& job = *jobs_.at(chunk.sequence->id);
       if (!job.queue_seconds) job.queue_seconds = seconds_since(job.submitted);
       stepping_.push_back(&job.generation);
     }
     if (speculator_ && speculator_->add_step(stepping_, copies_state, inputs_)) return;
     for (size_t index = 0; index < chunks.size(); ++index)
-      stepping_[index]->add_to(inputs_, chunks[index].rows);
+      stepping_[index]->add_to(inputs_, chunks[index].num_tokens);
   }
 
   void publish_stats() {
-    const SchedulerLimits& limits = model_.limits;
+    const Limits& limits = model_.limits;
+    const int slots = limits.max_num_seqs + limits.snapshots();
     const std::lock_guard lock(mutex_);
     stats_ = {.running = scheduler_.running(),
               .waiting = scheduler_.waiting(),
-              .pages = limits.pages,
-              .used_pages = limits.pages - scheduler_.free_pages(),
-              .state_slots = limits.slots(),
-              .used_state_slots = limits.slots() - scheduler_.free_slots(),
+              .pages = limits.kv_blocks,
+              .used_pages = limits.kv_blocks - scheduler_.free_blocks(),
+              .state_slots = slots,
+              .used_state_slots = slots - scheduler_.free_slots(),
               .preemptions = scheduler_.preemptions(),
               .drafts = speculator_ ? speculator_->counts() : DraftCounts{},
               .steps = steps_};

@@ -50,7 +50,7 @@ RequestState::RequestState(uint64_t id, Request request, const RequestContext& c
       thinking_(request.thinking),
       splitter_(request.reasoning, thinking_.has_value()),
       text_(params_.stop, params_.include_stop_str_in_output),
-      sequence_{id, std::move(request.prompt)},
+      sequence_(id, std::move(request.prompt), request.cache_salt),
       settings_{.seed = params_.seed ? mix_bits(*params_.seed, 0) : mix_bits(~context.seed, id),
                 .temperature = params_.temperature < kMinTemperature ? 0.0F : params_.temperature,
                 .top_p = params_.top_p,
@@ -59,7 +59,7 @@ RequestState::RequestState(uint64_t id, Request request, const RequestContext& c
                 .top_count = params_.logprobs.value_or(-1)},
       stop_tokens_(params_.stop_token_ids.begin(), params_.stop_token_ids.end()),
       fixed_drafts_(request.fixed_drafts) {
-  sequence_.salt = std::move(request.cache_salt);
+  sequence_.max_len = prompt_size_ + max_tokens_;
   if (params_.prompt_logprobs) {
     sequence_.reusable = 0;
   } else {
@@ -75,9 +75,9 @@ RequestState::RequestState(uint64_t id, Request request, const RequestContext& c
 
 void RequestState::add_to(StepInputs& inputs, int rows) {
   const int first = sequence_.computed;
-  inputs.add_sequence(std::span(sequence_.tokens).subspan(first, rows), first, sequence_.slot,
-                      sequence_.pages,
-                      rows < sequence_.uncomputed() ? sequence_.tokens[first + rows] : 0);
+  inputs.add_sequence(std::span(sequence_.tokens).subspan(first, rows), first, sequence_.state_slot,
+                      sequence_.tables[0].blocks,
+                      rows < uncomputed() ? sequence_.tokens[first + rows] : 0);
   if (params_.prompt_logprobs) {
     rows_to_score_ = std::max(0, std::min(first + rows, prompt_size_ - 1) - scored_);
     for (int position = scored_; position < scored_ + rows_to_score_; ++position) {
@@ -87,7 +87,7 @@ void RequestState::add_to(StepInputs& inputs, int rows) {
   }
   mask_ = -1;
   tried_ = 0;
-  if (rows == sequence_.uncomputed() && max_tokens_ > 0) {
+  if (rows == uncomputed() && max_tokens_ > 0) {
     inputs.add_logit_row(rows - 1, settings_at(sequence_.tokens.size(), inputs), edits_.edits());
   }
 }
@@ -96,7 +96,8 @@ void RequestState::add_to(StepInputs& inputs, int rows) {
 void RequestState::add_decoding(StepInputs& inputs, int drafts) {
   std::vector<Token> tokens = {sequence_.tokens.back()};
   tokens.insert(tokens.end(), drafts_.tokens.begin(), drafts_.tokens.begin() + drafts);
-  inputs.add_decoding(tokens, sequence_.computed, sequence_.slot, sequence_.pages, settings_.seed);
+  inputs.add_decoding(tokens, sequence_.computed, sequence_.state_slot, sequence_.tables[0].blocks,
+                      settings_.seed);
   rows_to_score_ = 0;
   mask_ = -1;
   tried_ = drafts;
@@ -135,7 +136,7 @@ void RequestState::fill_mask(std::span<uint32_t> masks, size_t words) {
 std::optional<RequestOutput> RequestState::accept(int rows, int accepted,
                                                   std::span<const SampleResult>& results) {
   sequence_.computed += rows;
-  const bool samples = sequence_.uncomputed() == 0 && max_tokens_ > 0;
+  const bool samples = uncomputed() == 0 && max_tokens_ > 0;
   const std::span<const SampleResult> own =
       results.first(rows_to_score_ + (samples ? 1 + tried_ : 0));
   results = results.subspan(own.size());
@@ -146,12 +147,12 @@ std::optional<RequestOutput> RequestState::accept(int rows, int accepted,
     ++scored_;
   }
   sequence_.reusable = std::max(sequence_.reusable, sequence_.computed);
-  if (sequence_.uncomputed() > 0) return std::nullopt;
+  if (uncomputed() > 0) return std::nullopt;
   const std::span<const SampleResult> chosen = own.subspan(rows_to_score_);
   if (samples && chosen.front().token < 0) return failure(sequence_.computed - 1);
 
   RequestOutput update{.prompt_logprobs = std::exchange(prompt_logprobs_, {})};
-  if (output_count() == 0) update.cached_tokens = sequence_.reused.value_or(0);
+  if (output_count() == 0) update.cached_tokens = sequence_.hit_len.value_or(0);
   if (samples) accept_token(chosen.front(), update);
   // An accepted draft's row counts as computed only if the output goes on after it. One with no
   // token is left for the next step, which then fails as it would have without drafts.

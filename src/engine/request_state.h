@@ -37,7 +37,7 @@ class RequestState {
   std::optional<RequestOutput> accept(int rows, int accepted,
                                       std::span<const SampleResult>& results);
 
-  bool is_decoding() const { return sequence_.uncomputed() == 1 && max_tokens_ > 0; }
+  bool is_decoding() const { return uncomputed() == 1 && max_tokens_ > 0; }
   int tokens_left() const { return max_tokens_ - output_count(); }
   Drafts& drafts() { return drafts_; }
   const std::optional<FixedDrafts>& fixed_drafts() const { return fixed_drafts_; }
@@ -45,6 +45,7 @@ class RequestState {
   int usable_drafts() const;
 
  private:
+  int uncomputed() const { return sequence_.size() - sequence_.computed; }
   int output_count() const { return static_cast<int>(sequence_.tokens.size()) - prompt_size_; }
   SampleSettings settings_at(size_t position, StepInputs& inputs);
   RequestOutput failure(int position);

@@ -7,6 +7,9 @@
 
 namespace nybble {
 
+// The most paged cache groups that a model has. A step has a block table for each.
+inline constexpr int kMaxCacheGroups = 8;
+
 struct CacheSpec {
   enum class Kind : uint8_t { full, window, recurrent };
 

@@ -14,7 +14,7 @@ std::vector<Token> joined(std::vector<Token> first, const std::vector<Token>& se
   return first;
 }
 
-class PrefixCache : public ::testing::Test {
+class PrefixCaching : public ::testing::Test {
  protected:
   void start_engines() {
     EngineOptions plain = options_;
@@ -75,7 +75,7 @@ class PrefixCache : public ::testing::Test {
   const std::vector<Token> shared_ = std::vector<Token>(100, 11);
 };
 
-TEST_F(PrefixCache, AttentionResumesFromAnyToken) {
+TEST_F(PrefixCaching, AttentionResumesFromAnyToken) {
   options_ = options_for(fixture("llama-nvfp4"));
   start_engines();
   EXPECT_EQ(cached(joined(shared_, {1, 2, 3})), 0);
@@ -84,14 +84,14 @@ TEST_F(PrefixCache, AttentionResumesFromAnyToken) {
   EXPECT_EQ(cached({11, 11, 11, 4}), 3);
 }
 
-TEST_F(PrefixCache, AHybridResumesAfterAPromptAndAfterAnOutput) {
+TEST_F(PrefixCaching, AHybridResumesAfterAPromptAndAfterAnOutput) {
   start_engines();
   const RequestOutput first = checked({greedy(shared_, 30)}).front();
   EXPECT_EQ(cached(shared_), 99);
   EXPECT_EQ(cached(joined(joined(shared_, first.tokens), {1, 2})), 129);
 }
 
-TEST_F(PrefixCache, AHybridKeepsStateWherePromptsPartAndAfterTheFirstMessage) {
+TEST_F(PrefixCaching, AHybridKeepsStateWherePromptsPartAndAfterTheFirstMessage) {
   start_engines();
   const auto with_tail = [](const std::vector<Token>& head, Token token) {
     return joined(head, std::vector<Token>(40, token));
@@ -105,7 +105,7 @@ TEST_F(PrefixCache, AHybridKeepsStateWherePromptsPartAndAfterTheFirstMessage) {
   EXPECT_EQ(cached(with_tail(message, 2)), 71);
 }
 
-TEST_F(PrefixCache, OneSequenceAtATimeStillHasACache) {
+TEST_F(PrefixCaching, OneSequenceAtATimeStillHasACache) {
   options_.max_num_seqs = 1;
   start_engines();
   cached(shared_);
@@ -113,7 +113,7 @@ TEST_F(PrefixCache, OneSequenceAtATimeStillHasACache) {
   EXPECT_EQ(cached(shared_), 99);
 }
 
-TEST_F(PrefixCache, SaltsShareNothing) {
+TEST_F(PrefixCaching, SaltsShareNothing) {
   start_engines();
   Request request = greedy(shared_, 3);
   std::vector<int> counts;
@@ -124,7 +124,7 @@ TEST_F(PrefixCache, SaltsShareNothing) {
   EXPECT_THAT(counts, ElementsAre(0, 0, 0, 99, 99));
 }
 
-TEST_F(PrefixCache, AScoredPromptIsComputed) {
+TEST_F(PrefixCaching, AScoredPromptIsComputed) {
   start_engines();
   Request request = greedy(shared_, 3);
   cached(request);
@@ -132,21 +132,21 @@ TEST_F(PrefixCache, AScoredPromptIsComputed) {
   EXPECT_EQ(cached(request), 0);
 }
 
-TEST_F(PrefixCache, ChoicesOfOnePromptComputeItOnce) {
+TEST_F(PrefixCaching, ChoicesOfOnePromptComputeItOnce) {
   start_engines();
   const std::vector<RequestOutput> results =
       checked(std::vector(4, greedy(joined(shared_, shared_), 3)));
   for (size_t i = 0; i < results.size(); ++i) EXPECT_EQ(results[i].cached_tokens, i == 0 ? 0 : 199);
 }
 
-TEST_F(PrefixCache, AHybridIsExactUnderPressure) { expect_exact_under_pressure(); }
+TEST_F(PrefixCaching, AHybridIsExactUnderPressure) { expect_exact_under_pressure(); }
 
-TEST_F(PrefixCache, AMixtureOfExpertsIsExactUnderPressure) {
+TEST_F(PrefixCaching, AMixtureOfExpertsIsExactUnderPressure) {
   options_ = options_for(fixture("qwen35-moe-modelopt"));
   expect_exact_under_pressure();
 }
 
-TEST_F(PrefixCache, AttentionIsExactUnderPressure) {
+TEST_F(PrefixCaching, AttentionIsExactUnderPressure) {
   options_ = options_for(fixture("llama-nvfp4"));
   options_.kv_format = kFp8Kv;
   expect_exact_under_pressure();

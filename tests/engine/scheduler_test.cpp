@@ -7,41 +7,72 @@
 #include <random>
 #include <set>
 
-#include "ops/batch.h"
 #include "support/test_support.h"
 
 namespace nybble {
 namespace {
 
 using ::testing::ElementsAre;
+using ::testing::IsEmpty;
 using ::testing::Pair;
 
 Sequence sequence_of(uint64_t id, int tokens) { return {id, std::vector<Token>(tokens)}; }
 
-// Runs a step in which each sequence that is through its tokens gains one. Returns ids and rows.
-std::vector<std::pair<int, int>> step(Scheduler& scheduler) {
+Scheduler scheduler_of(int sequences, int tokens, int blocks) {
+  return {{.groups = {{}}},
+          {.max_num_seqs = sequences, .max_num_batched_tokens = tokens, .kv_blocks = blocks},
+          false};
+}
+
+// Runs a step in which each sequence that is through its tokens gains one. Returns ids and sizes.
+std::vector<std::pair<int, int>> step(Scheduler& scheduler, const DraftPolicy& policy = {}) {
   std::vector<std::pair<int, int>> done;
-  for (const auto& [sequence, rows] : scheduler.schedule()) {
-    done.emplace_back(sequence->id, rows);
-    sequence->computed += rows;
-    if (sequence->uncomputed() == 0) sequence->tokens.push_back(0);
+  for (const ScheduledSpan& span : scheduler.schedule(policy)) {
+    done.emplace_back(span.sequence->id, span.num_tokens + span.num_drafts);
+    span.retire();
+    if (span.sequence->unscheduled() == 0) span.sequence->tokens.push_back(0);
   }
   return done;
 }
 
-TEST(Scheduler, DecodesComeFirstAndPromptsShareWhatIsLeft) {
-  Scheduler scheduler({.sequences = 4, .tokens = 10, .pages = 20});
-  Sequence first = sequence_of(1, 4);
-  Sequence second = sequence_of(2, 20);
-  Sequence third = sequence_of(3, 3);
-  for (Sequence* sequence : {&first, &second, &third}) scheduler.add(*sequence);
-  EXPECT_THAT(step(scheduler), ::testing::UnorderedElementsAre(Pair(1, 4), Pair(2, 6)));
+TEST(Scheduler, DecodesComeFirstThenDraftsAndPromptsShareWhatIsLeft) {
+  Scheduler scheduler = scheduler_of(4, 10, 20);
+  std::array sequences = {sequence_of(1, 4), sequence_of(2, 20), sequence_of(3, 5)};
+  for (Sequence& sequence : sequences) scheduler.add(sequence);
+  EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 4), Pair(2, 6)));
   EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 1), Pair(2, 9)));
-  EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 1), Pair(2, 5), Pair(3, 3)));
+  EXPECT_THAT(step(scheduler, [](auto decodes, bool) { decodes[0].num_drafts = 2; }),
+              ElementsAre(Pair(1, 3), Pair(2, 5), Pair(3, 2)));
+}
+
+TEST(Scheduler, DecodesAheadOfTheStepInFlightButNotPastTheEnd) {
+  Scheduler scheduler = scheduler_of(1, 10, 1);
+  Sequence sequence = sequence_of(1, 4);
+  sequence.max_len = 6;
+  scheduler.add(sequence);
+  const ScheduledSpan prompt = scheduler.schedule().front();
+  EXPECT_THAT(scheduler.schedule(), ElementsAre(::testing::Field(&ScheduledSpan::context_len, 4)));
+  prompt.retire();
+  sequence.tokens.push_back(0);
+  EXPECT_THAT(scheduler.schedule(), IsEmpty());
+}
+
+TEST(Scheduler, TheNextTurnResumesFromTheStateOfADiscardedStep) {
+  Scheduler scheduler({.groups = {{}}, .state_arrays = {1}},
+                      {.max_num_seqs = 1, .max_num_batched_tokens = 30, .kv_blocks = 2}, true);
+  std::array turns = {sequence_of(1, 20), sequence_of(2, 25)};
+  scheduler.add(turns[0]);
+  const ScheduledSpan prompt = scheduler.schedule().front();
+  scheduler.schedule();
+  prompt.retire();
+  turns[0].tokens.push_back(0);  // an end token
+  scheduler.remove(turns[0]);
+  scheduler.add(turns[1]);
+  EXPECT_EQ(scheduler.schedule().front().context_len, 21);
 }
 
 TEST(Scheduler, TheYoungestIsPreemptedAndComesBackBeforeNewcomers) {
-  Scheduler scheduler({.sequences = 2, .tokens = 512, .pages = 3});
+  Scheduler scheduler = scheduler_of(2, 512, 3);
   Sequence older = sequence_of(1, kKvBlockTokens);
   Sequence younger = sequence_of(2, kKvBlockTokens);
   Sequence newcomer = sequence_of(3, 2);
@@ -53,8 +84,8 @@ TEST(Scheduler, TheYoungestIsPreemptedAndComesBackBeforeNewcomers) {
   EXPECT_THAT(step(scheduler), ElementsAre(Pair(2, kKvBlockTokens + 1)));
 }
 
-TEST(Scheduler, ALargeGroupGivesWayToARequestWithNoneRunning) {
-  Scheduler scheduler({.sequences = 2, .tokens = 10, .pages = 20});
+TEST(Scheduler, ALargeRequestGivesWayToOneWithNoneRunning) {
+  Scheduler scheduler = scheduler_of(2, 10, 20);
   std::array choices = {sequence_of(1, 1), sequence_of(2, 1), sequence_of(3, 1)};
   for (Sequence& choice : choices) scheduler.add(choice, 1);
   EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 1), Pair(2, 1)));
@@ -68,176 +99,243 @@ TEST(Scheduler, ALargeGroupGivesWayToARequestWithNoneRunning) {
   EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 1), Pair(2, 2)));
 }
 
-TEST(Scheduler, SmallGroupsRunTogetherInTheirOrder) {
-  Scheduler scheduler({.sequences = 32, .tokens = 64, .pages = 100});
+TEST(Scheduler, SmallRequestsRunTogetherInTheirOrder) {
+  Scheduler scheduler = scheduler_of(32, 64, 100);
   std::list<Sequence> choices;
   for (int id = 0; id < 80; ++id)
     scheduler.add(choices.emplace_back(sequence_of(id, 1)), id / 2 * 2);
   step(scheduler);
-  for (const auto& [id, rows] : step(scheduler)) EXPECT_LT(id, 32);
+  for (const auto& [id, num_tokens] : step(scheduler)) EXPECT_LT(id, 32);
   EXPECT_EQ(scheduler.preemptions(), 0);
 }
 
-TEST(StatePool, ALongConversationKeepsItsEndAndSomeOfItsPast) {
-  StatePool pool(6);
-  const std::vector<Token> tokens(4000, 1);
-  for (int length = 100; length <= 4000; length += 100) {
-    pool.save_prompt("", std::span(tokens).first(length), {.latest = true});
-  }
-  EXPECT_EQ(pool.find("", tokens).tokens, 4000);
-  EXPECT_GT(pool.find("", std::span(tokens).first(3000)).tokens, 0);
-}
-
-// Stands in for the device: each cache entry and state slot holds a hash of the salt and the tokens
-// that led to it, so that reading a stolen page or a stale state shows.
+// Stands in for the engine and the device. Each cache entry and state slot holds a hash of the salt
+// and the tokens that led to it, so that reading a freed block or a stale state shows. The device
+// runs a step as soon as it is scheduled, and the host mostly learns the results a step later.
 class Workload {
  public:
-  Workload(unsigned seed, PrefixReuse reuse) : random_(seed), grouped_(seed % 3 == 2) {
-    limits_.sequences = between(1, 8);
-    limits_.tokens = limits_.sequences + between(0, 100);
-    limits_.pages = between(3, 16);
-    limits_.edits = 10;
-    limits_.spare_slots = between(0, 3);
-    limits_.host_slots = between(0, 2);
-    limits_.reuse = reuse;
-    cache_.resize(limits_.pages);
-    states_.resize(limits_.slots());
-  }
+  Workload(unsigned seed, const CacheLayout& layout, bool prefix_caching)
+      : random_(seed),
+        has_choices_(seed % 3 == 2),
+        layout_(layout),
+        limits_(random_limits()),
+        scheduler_(layout, limits_, prefix_caching),
+        cache_(limits_.kv_blocks),
+        states_(limits_.max_num_seqs + limits_.snapshots()) {}
 
-  int64_t preemptions = 0;
-  int64_t reused = 0;
+  int64_t preemptions() const { return scheduler_.preemptions(); }
+  int64_t hit_tokens = 0;
 
   void run() {
-    Scheduler scheduler(limits_);
-    for (int steps = 0; arrived_ < 40 || !live_.empty(); ++steps) {
-      if (steps > 100000) throw std::runtime_error("the workload does not end");
-      if (arrived_ < 40 && between(0, 5) == 0) {
-        Sequence& sequence = arrive();
-        scheduler.add(sequence, grouped_ ? sequence.id / 5 : sequence.id);
-      }
+    for (int steps = 0; (arrived_ < 30 || !live_.empty()) && !::testing::Test::HasFailure();
+         ++steps) {
+      ASSERT_LT(steps, 100000);
+      if (arrived_ < 30 && between(0, 5) == 0) arrive();
       if (!live_.empty() && between(0, 200) == 0) {
-        Sequence& leaver = *std::next(live_.begin(), between(0, live_.size() - 1));
-        leaver.invalid = between(0, 1) == 0;
-        retire(scheduler, leaver);
+        Request& leaver = std::next(live_.begin(), between(0, live_.size() - 1))->second;
+        leaver.sequence.invalid = between(0, 1) == 0;
+        remove(leaver);
       }
-      const std::span<const ScheduledTokens> chunks = scheduler.schedule();
-      check_ownership(scheduler);
-      check_limits(chunks);
-      for (const auto& [kind, from, to] : scheduler.take_copies()) {
-        if (kind == DeviceCopy::Of::page) cache_.at(to) = cache_.at(from);
-        if (kind == DeviceCopy::Of::state) states_.at(to) = states_.at(from);
-      }
-      for (const ScheduledTokens& chunk : chunks) compute(chunk);
-      for (const ScheduledTokens& chunk : chunks) extend_or_retire(scheduler, *chunk.sequence);
+      const auto spans = scheduler_.schedule([&](std::span<ScheduledSpan> decodes, bool) {
+        for (ScheduledSpan& span : decodes) span.num_drafts = span.lookahead = between(0, 1) * 7;
+      });
+      check_limits(spans, check_ownership());
+      const std::vector<Result> previous = std::exchange(in_flight_, run_on_device(spans));
+      collect(previous);
+      if (between(0, 3) == 0) collect(std::exchange(in_flight_, {}));
     }
-    EXPECT_EQ(scheduler.free_pages(), limits_.pages);
-    EXPECT_EQ(scheduler.free_slots(), limits_.slots());
-    preemptions = scheduler.preemptions();
+    EXPECT_EQ(scheduler_.free_blocks(), limits_.kv_blocks);
+    EXPECT_EQ(scheduler_.free_slots(), states_.size());
   }
 
  private:
+  static constexpr int kMaxLen = 6 * kKvBlockTokens;
+
+  struct Request {
+    Sequence sequence;
+    std::vector<Token> text;                        // the prompt and all that the model would say
+    std::vector<uint64_t> sums;                     // [i] hashes the salt and text[0..i]
+    int stop;                                       // the size at which the host finds a stop
+    int context_len = 0;                            // the device's
+    std::vector<std::vector<int32_t>> tables = {};  // likewise
+  };
+  struct Result {
+    uint64_t id;
+    ScheduledSpan span;
+    int accepted;
+  };
+
   int between(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
 
+  Limits random_limits() {
+    Limits limits{.max_num_seqs = between(1, 8), .max_edits = 10};
+    limits.max_num_batched_tokens = limits.max_num_seqs + between(0, 100);
+    const int least = layout_.blocks_for(kMaxLen, limits.max_num_batched_tokens);
+    limits.kv_blocks = least + between(0, 1) * between(0, 2 * least);
+    limits.spare_slots = between(0, 3);
+    limits.host_slots = between(0, 2);
+    return limits;
+  }
+
   // Begins like the last sequence to leave, or like one that is still there.
-  Sequence& arrive() {
-    const int total = between(2, std::min(limits_.pages, 4) * kKvBlockTokens);
-    std::vector<Token> tokens = live_.empty() || between(0, 1) == 0 ? last_ : live_.back().tokens;
-    if (between(0, 2) == 0) tokens.resize(between(0, tokens.size()));
-    tokens.resize(between(1, total - 1), between(0, 2));
-    Sequence& sequence = live_.emplace_back(Sequence{++arrived_, std::move(tokens)});
-    sequence.edit_count = between(0, 1) * between(0, limits_.edits);
-    sequence.salt = between(0, 4) == 0 ? "salt" : "";
-    sequence.save_points = {between(0, sequence.tokens.size() - 1)};
-    final_size_[sequence.id] = total;
-    return sequence;
+  void arrive() {
+    std::vector<Token> text =
+        live_.empty() || between(0, 1) == 0 ? last_ : live_.rbegin()->second.sequence.tokens;
+    if (between(0, 2) == 0) text.resize(between(0, text.size()));
+    text.resize(between(1, kMaxLen / between(1, 4) - 1), between(0, 2));
+    const std::string salt = between(0, 4) == 0 ? "salt" : "";
+    Sequence sequence(++arrived_, text, salt);
+    sequence.max_len = between(sequence.size() + 1, kMaxLen);
+    sequence.edit_count = between(0, 1) * between(0, limits_.max_edits);
+    sequence.save_points = {between(0, sequence.size() - 1)};
+    while (std::ssize(text) < sequence.max_len) text.push_back(between(0, 9) / 9);
+    std::vector<uint64_t> sums;
+    for (const Token token : text)
+      sums.push_back(mix_bits(sums.empty() ? salt.size() : sums.back(), token));
+    const int stop = std::min(between(sequence.size() + 1, kMaxLen), sequence.max_len);
+    Request& request = live_.emplace(arrived_, Request{sequence, text, sums, stop}).first->second;
+    scheduler_.add(request.sequence, has_choices_ ? arrived_ / 5 : arrived_);
   }
 
-  void retire(Scheduler& scheduler, Sequence& sequence) {
-    scheduler.remove(sequence);
-    reused += sequence.reused.value_or(0);
-    last_ = sequence.tokens;
-    live_.remove_if([id = sequence.id](const Sequence& each) { return each.id == id; });
+  void remove(Request& request) {
+    scheduler_.remove(request.sequence);
+    hit_tokens += request.sequence.hit_len.value_or(0);
+    last_ = request.sequence.tokens;
+    live_.erase(uint64_t{request.sequence.id});
   }
 
-  void check_ownership(const Scheduler& scheduler) const {
-    std::set<int> pages;
+  // Returns how many sequences hold each block.
+  std::map<int, int> check_ownership() const {
+    std::map<int, int> holders;
     std::set<int> slots;
-    for (const Sequence& sequence : live_) {
-      pages.insert(sequence.pages.begin(), sequence.pages.end());
-      EXPECT_LT(sequence.slot, limits_.slots() - limits_.host_slots);
-      EXPECT_TRUE(sequence.slot < 0 || slots.insert(sequence.slot).second);
+    for (const auto& [id, request] : live_) {
+      const Sequence& sequence = request.sequence;
+      int held = 0;
+      for (const auto& [blocks, first] : sequence.tables) {
+        for (const int32_t block : std::span(blocks).subspan(first)) ++holders[block], ++held;
+      }
+      EXPECT_LE(held, layout_.blocks_for(sequence.max_len, limits_.max_num_batched_tokens));
+      EXPECT_LT(sequence.state_slot, limits_.max_num_seqs + limits_.spare_slots);
+      EXPECT_TRUE(sequence.state_slot < 0 || slots.insert(sequence.state_slot).second);
     }
-    EXPECT_EQ(pages.size() + scheduler.free_pages(), limits_.pages);
-    EXPECT_EQ(slots.size() + scheduler.free_slots(), limits_.slots());
-    EXPECT_LE(slots.size(), limits_.sequences);
+    EXPECT_EQ(holders.size() + scheduler_.free_blocks(), limits_.kv_blocks);
+    EXPECT_EQ(slots.size() + scheduler_.free_slots(), states_.size());
+    EXPECT_LE(slots.size(), limits_.max_num_seqs);
+    return holders;
   }
 
-  void check_limits(std::span<const ScheduledTokens> chunks) const {
-    int rows = 0;
+  void check_limits(std::span<const ScheduledSpan> spans, const std::map<int, int>& holders) const {
+    int num_tokens = 0;
     int edits = 0;
     bool oldest_runs = live_.empty();
-    for (const ScheduledTokens& chunk : chunks) {
-      EXPECT_TRUE(chunk.rows >= 1 && chunk.rows <= chunk.sequence->uncomputed());
-      rows += chunk.rows;
-      edits += chunk.sequence->edit_count;
-      oldest_runs |= chunk.sequence == &live_.front();
-    }
-    EXPECT_LE(rows, limits_.tokens);
-    EXPECT_LE(edits, limits_.edits);
-    EXPECT_TRUE(oldest_runs || (grouped_ && !chunks.empty()));
-    EXPECT_TRUE(std::is_partitioned(chunks.begin(), chunks.end(),
-                                    [](const ScheduledTokens& chunk) { return chunk.rows == 1; }));
-  }
-
-  void compute(const ScheduledTokens& chunk) {
-    Sequence& sequence = *chunk.sequence;
-    uint64_t hash = sequence.salt.size();
-    int wrong = 0;
-    for (int position = 0; position < sequence.computed + chunk.rows; ++position) {
-      if (position == sequence.computed && position > 0 && limits_.reuse != PrefixReuse::pages) {
-        EXPECT_EQ(states_.at(sequence.slot), hash);
+    for (const ScheduledSpan& span : spans) {
+      const Sequence& sequence = *span.sequence;
+      EXPECT_TRUE(span.num_tokens >= 1 && sequence.scheduled < sequence.max_len);
+      for (const BlockTable& table : sequence.tables) {
+        const int written = live_.at(sequence.id).context_len;
+        EXPECT_EQ(holders.at(table.blocks.at((span.admitted ? span.context_len : written) /
+                                             kKvBlockTokens)),
+                  1);
       }
-      hash = mix_bits(hash, sequence.tokens[position]);
-      uint64_t& entry =
-          cache_.at(sequence.pages.at(position / kKvBlockTokens))[position % kKvBlockTokens];
-      if (position < sequence.computed && entry != hash) ++wrong;
-      entry = hash;
+      num_tokens += span.num_tokens + span.num_drafts;
+      edits += sequence.edit_count;
+      oldest_runs |= sequence.id == live_.begin()->first;
     }
-    EXPECT_EQ(wrong, 0);
-    states_.at(sequence.slot) = hash;
-    sequence.computed += chunk.rows;
+    EXPECT_LE(num_tokens, limits_.max_num_batched_tokens);
+    EXPECT_LE(edits, limits_.max_edits);
+    EXPECT_TRUE(oldest_runs || !in_flight_.empty() || (has_choices_ && !spans.empty()));
+    EXPECT_TRUE(
+        std::ranges::is_partitioned(spans, [](auto& span) { return span.num_tokens == 1; }));
   }
 
-  void extend_or_retire(Scheduler& scheduler, Sequence& sequence) {
-    if (sequence.uncomputed() > 0) return;
-    sequence.tokens.push_back(between(0, 9) / 9);
-    if (sequence.computed + 1 == final_size_[sequence.id]) retire(scheduler, sequence);
+  std::vector<Result> run_on_device(std::span<const ScheduledSpan> spans) {
+    for (const auto& [kind, from, to] : scheduler_.take_copies()) {
+      if (kind == CacheCopy::Of::block) cache_.at(to) = cache_.at(from);
+      if (kind == CacheCopy::Of::state) states_.at(to) = states_.at(from);
+    }
+    std::vector<Result> results;
+    for (const ScheduledSpan& span : spans) {
+      results.push_back({span.sequence->id, span, between(0, span.num_drafts)});
+      compute(live_.at(span.sequence->id), span, results.back().accepted);
+    }
+    return results;
+  }
+
+  void compute(Request& request, const ScheduledSpan& span, int accepted) {
+    const Sequence& sequence = request.sequence;
+    if (span.admitted) request.context_len = span.context_len;
+    const int start = request.context_len;
+    const int end = request.context_len += span.num_tokens + accepted;
+    EXPECT_TRUE(start == span.context_len ||
+                (start < span.context_len && start >= sequence.size()));
+    const int reach = start + span.num_tokens + span.num_drafts;
+    request.tables.resize(layout_.groups.size());
+    for (size_t group = 0; group < layout_.groups.size(); ++group) {
+      std::vector<int32_t>& table = request.tables[group];
+      const std::vector<int32_t>& blocks = sequence.tables[group].blocks;
+      table.resize(std::min<size_t>(table.size(), span.first_changed_block));
+      table.insert(table.end(), blocks.begin() + std::ssize(table), blocks.end());
+      const int window = layout_.groups[group].window;
+      int wrong = 0;
+      for (int at = window == 0 ? 0 : std::max(start - window + 1, 0); at < reach; ++at) {
+        uint64_t& entry = cache_.at(table.at(at / kKvBlockTokens))[at % kKvBlockTokens];
+        const uint64_t right = at < end ? request.sums[at] + group : 0;
+        if (at < start && entry != right) ++wrong;
+        entry = right;
+      }
+      EXPECT_EQ(wrong, 0);
+    }
+    uint64_t& state = states_.at(sequence.state_slot);
+    EXPECT_TRUE(start == 0 || !layout_.has_state() || state == request.sums[start - 1]);
+    state = request.sums[end - 1];
+  }
+
+  void collect(const std::vector<Result>& results) {
+    for (const auto& [id, span, accepted] : results) {
+      if (!live_.contains(id)) continue;
+      Request& request = live_.at(id);
+      Sequence& sequence = request.sequence;
+      span.retire(accepted);
+      while (sequence.size() <= std::min(sequence.computed, request.stop - 1)) {
+        sequence.tokens.push_back(request.text[sequence.size()]);
+      }
+      if (sequence.size() == request.stop) remove(request);
+    }
   }
 
   std::mt19937 random_;
-  bool grouped_;
-  SchedulerLimits limits_;
-  uint64_t arrived_ = 0;
-  std::list<Sequence> live_;  // oldest first
-  std::vector<Token> last_;
-  std::map<uint64_t, int> final_size_;
+  bool has_choices_;
+  CacheLayout layout_;
+  Limits limits_;
+  Scheduler scheduler_;
   std::vector<std::array<uint64_t, kKvBlockTokens>> cache_;
   std::vector<uint64_t> states_;
+  uint64_t arrived_ = 0;
+  std::map<uint64_t, Request> live_;  // by id, so oldest first
+  std::vector<Result> in_flight_;
+  std::vector<Token> last_;
 };
 
 TEST(Scheduler, KeepsItsInvariantsUnderRandomWorkloads) {
-  for (const auto reuse : {PrefixReuse::none, PrefixReuse::pages, PrefixReuse::pages_and_state}) {
+  const std::vector<CacheLayout> layouts = {{.groups = {{0}}},
+                                            {.groups = {{0}}, .state_arrays = {1}},
+                                            {.groups = {{150}}},
+                                            {.groups = {{0}, {0}, {100}}},
+                                            {.groups = {{1}, {130}}, .state_arrays = {1}}};
+  for (size_t index = 0; index < layouts.size(); ++index) {
     int64_t preemptions = 0;
-    int64_t reused = 0;
-    for (unsigned seed = 0; seed < 25 && !HasFailure(); ++seed) {
-      SCOPED_TRACE(seed);
-      Workload workload(seed, reuse);
+    int64_t hit_tokens = 0;
+    for (unsigned seed = 0; seed < 24 && !HasFailure(); ++seed) {
+      SCOPED_TRACE(::testing::Message() << "layout " << index << ", seed " << seed);
+      const bool prefix_caching = seed % 4 != 0;
+      Workload workload(seed + 100 * index, layouts[index], prefix_caching);
       workload.run();
-      preemptions += workload.preemptions;
-      reused += workload.reused;
+      preemptions += workload.preemptions();
+      hit_tokens += workload.hit_tokens;
+      EXPECT_TRUE(prefix_caching || workload.hit_tokens == 0);
     }
-    EXPECT_GT(preemptions, 10);
-    EXPECT_EQ(reused > 1000, reuse != PrefixReuse::none) << reused;
+    EXPECT_GT(preemptions, 10) << index;
+    EXPECT_GT(hit_tokens, 1000) << index;
   }
 }
 

@@ -1,142 +1,194 @@
 #include "engine/scheduler/scheduler.h"
 
 #include <algorithm>
+#include <climits>
+#include <utility>
 
 namespace nybble {
+namespace {
 
-Scheduler::Scheduler(const SchedulerLimits& limits)
-    : limits_(limits), memory_(limits.pages, limits.slots(), limits.reuse, limits.host_slots) {}
-
-void Scheduler::add(Sequence& sequence, std::optional<uint64_t> group_id) {
-  Group& group = groups_[group_ids_[&sequence] = group_id.value_or(sequence.id)];
-  if (group.waiting.empty()) queue_.push_back(&group);
-  group.waiting.push_back(&sequence);
+// It decodes ahead of the step in flight, unless that step may bring it to max_len.
+bool can_decode(const Sequence& sequence) {
+  return sequence.unscheduled() == 1 ||
+         (sequence.unscheduled() <= 0 && sequence.scheduled + 1 < sequence.max_len);
 }
 
-void Scheduler::remove(Sequence& sequence) {
-  Group& group = group_of(sequence);
-  if (sequence.slot < 0) {
-    std::erase(group.waiting, &sequence);
-    if (group.waiting.empty()) std::erase(queue_, &group);
+ScheduledSpan span_of(Sequence& sequence, int num_tokens, bool admitted = false) {
+  return {.sequence = &sequence,
+          .context_len = sequence.scheduled,
+          .num_tokens = num_tokens,
+          .decodes = can_decode(sequence),
+          .admitted = admitted};
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const CacheLayout& layout, Limits limits, bool prefix_caching)
+    : limits_(std::move(limits)), cache_(layout, limits_, prefix_caching) {}
+
+void Scheduler::add(Sequence& sequence, std::optional<uint64_t> request_id) {
+  Choices& choices = requests_[request_ids_[&sequence] = request_id.value_or(sequence.id)];
+  if (choices.waiting.empty()) queue_.push_back(&choices);
+  choices.waiting.push_back(&sequence);
+}
+
+void Scheduler::remove(Sequence& sequence, std::optional<int> state_len) {
+  Choices& choices = choices_of(sequence);
+  if (sequence.state_slot < 0) {
+    std::erase(choices.waiting, &sequence);
+    if (choices.waiting.empty()) std::erase(queue_, &choices);
   } else {
     std::erase(running_, &sequence);
-    --group.running;
-    memory_.release(sequence);
+    --choices.running;
+    cache_.release(sequence, state_len.value_or(sequence.scheduled));
   }
-  if (group.running == 0 && group.waiting.empty()) groups_.erase(group_ids_.at(&sequence));
-  group_ids_.erase(&sequence);
+  if (choices.running == 0 && choices.waiting.empty()) requests_.erase(request_ids_.at(&sequence));
+  request_ids_.erase(&sequence);
 }
 
-std::span<const ScheduledTokens> Scheduler::schedule() {
-  for (Sequence* sequence : running_) memory_.publish(*sequence);
-  grow_running();
+std::span<const ScheduledSpan> Scheduler::schedule(const DraftPolicy& choose_drafts) {
+  for (Sequence* sequence : running_) cache_.advance(*sequence);
+  if (!grow_running()) return {};
   if (!queue_.empty()) next_in_turn();  // also when the step has no tokens left to admit any
-  make_room();
+  if (!make_room()) return {};
 
   // Edits go by age. A sequence whose edits do not fit sits the step out.
-  chunks_.clear();
-  int64_t edits_left = limits_.edits;
-  int tokens_left = limits_.tokens;
+  int64_t edits_left = limits_.max_edits;
+  spans_.clear();
+  std::vector<Sequence*> prompts;
   for (Sequence* sequence : running_) {
     edits_left -= sequence->edit_count;
     if (edits_left < 0 && sequence->edit_count > 0) continue;
-    const bool decodes = sequence->uncomputed() == 1;
-    chunks_.push_back({sequence, decodes ? 1 : 0});
-    if (decodes) --tokens_left;
+    if (can_decode(*sequence)) spans_.push_back(span_of(*sequence, 1));
+    if (sequence->unscheduled() > 1) prompts.push_back(sequence);
   }
-  const auto take_rows = [&](const Sequence& sequence) {
-    const int rows = std::min(memory_.row_limit(sequence), tokens_left);
-    tokens_left -= rows;
-    return rows;
-  };
-  for (ScheduledTokens& chunk : chunks_) {
-    if (chunk.rows == 0) chunk.rows = take_rows(*chunk.sequence);
+  int tokens_left = limits_.max_num_batched_tokens - static_cast<int>(spans_.size());
+  if (choose_drafts && !spans_.empty()) {
+    const bool has_prompts =
+        !prompts.empty() || (!queue_.empty() && running() < limits_.max_num_seqs);
+    choose_drafts(spans_, has_prompts);
+    tokens_left -= fit_drafts(has_prompts ? tokens_left / 2 : tokens_left);
   }
-  std::erase_if(chunks_, [](const ScheduledTokens& chunk) { return chunk.rows == 0; });
 
+  const auto add_chunk = [&](Sequence& sequence, bool admitted) {
+    const int num_tokens = std::min(cache_.chunk_limit(sequence), tokens_left);
+    if (num_tokens > 0) spans_.push_back(span_of(sequence, num_tokens, admitted));
+    tokens_left -= num_tokens;
+  };
+  for (Sequence* sequence : prompts) add_chunk(*sequence, false);
   while (tokens_left > 0 && !queue_.empty()) {
-    Group& group = next_in_turn();
-    Sequence& sequence = *group.waiting.front();
+    Choices& choices = next_in_turn();
+    Sequence& sequence = *choices.waiting.front();
     edits_left -= sequence.edit_count;
     if ((edits_left < 0 && sequence.edit_count > 0) || !try_to_admit(sequence)) break;
-    group.waiting.pop_front();
-    if (group.waiting.empty()) queue_.pop_front();
-    ++group.running;
+    choices.waiting.pop_front();
+    if (choices.waiting.empty()) queue_.pop_front();
+    ++choices.running;
     running_.push_back(&sequence);
-    chunks_.push_back({&sequence, take_rows(sequence)});
+    add_chunk(sequence, true);
   }
-  std::partition(chunks_.begin(), chunks_.end(),
-                 [](const ScheduledTokens& each) { return each.rows == 1; });
-  return chunks_;
+
+  for (ScheduledSpan& span : spans_) {
+    span.sequence->scheduled += span.num_tokens + span.num_drafts;
+    span.first_changed_block = std::exchange(span.sequence->first_changed_block, INT_MAX);
+  }
+  const auto chunks = std::ranges::partition(spans_, &ScheduledSpan::decodes);
+  std::ranges::partition(chunks, [](const ScheduledSpan& span) { return span.num_tokens == 1; });
+  return spans_;
 }
 
-void Scheduler::look_ahead(Sequence& sequence, int drafts) {
-  if (free_pages() > running()) memory_.grow(sequence, drafts);
+// Drafts get new blocks only while those are plentiful.
+int Scheduler::fit_drafts(int budget) {
+  int total = 0;
+  for (ScheduledSpan& span : spans_) {
+    Sequence& sequence = *span.sequence;
+    const int end = span.context_len + 1;
+    const int max_extra = std::max(sequence.max_len - 1 - end, 0);
+    span.num_drafts = std::min({span.num_drafts, max_extra, budget - total});
+    if (free_blocks() > reserved_blocks()) {
+      cache_.grow(sequence, end + std::min(span.num_drafts + span.lookahead, max_extra));
+    }
+    span.num_drafts = std::min(span.num_drafts, sequence.capacity() - end);
+    total += span.num_drafts;
+  }
+  return total;
 }
 
 // Moves it to the front of the queue.
-Scheduler::Group& Scheduler::next_in_turn() {
+Scheduler::Choices& Scheduler::next_in_turn() {
   const auto next =
-      std::ranges::find_if(queue_, [&](const Group* each) { return !is_large(*each); });
+      std::ranges::find_if(queue_, [&](const Choices* each) { return !is_large(*each); });
   if (next != queue_.end()) std::rotate(queue_.begin(), next, next + 1);
   return *queue_.front();
 }
 
+bool Scheduler::step_in_flight() const {
+  return std::ranges::any_of(running_,
+                             [](const Sequence* each) { return each->scheduled > each->computed; });
+}
+
 void Scheduler::preempt(Sequence& sequence, int place) {
-  Group& group = group_of(sequence);
+  Choices& choices = choices_of(sequence);
   std::erase(running_, &sequence);
-  --group.running;
-  memory_.release(sequence);
-  if (group.waiting.empty()) queue_.insert(queue_.begin() + place, &group);
-  group.waiting.push_front(&sequence);
+  --choices.running;
+  cache_.release(sequence, sequence.computed);
+  if (choices.waiting.empty()) queue_.insert(queue_.begin() + place, &choices);
+  choices.waiting.push_front(&sequence);
   ++preemptions_;
 }
 
-void Scheduler::grow_running() {
+bool Scheduler::grow_running() {
   for (size_t index = 0; index < running_.size();) {
-    if (memory_.grow(*running_[index])) {
+    Sequence& sequence = *running_[index];
+    if (cache_.grow(sequence, can_decode(sequence) ? sequence.scheduled + 1 : sequence.size())) {
       ++index;
+    } else if (step_in_flight()) {
+      return false;
     } else {
       preempt(*running_.back(), 0);
     }
   }
+  return true;
 }
 
 // One sequence a step at most, since what it frees may be enough.
-void Scheduler::make_room() {
-  const auto next = std::ranges::find(queue_, 0, &Group::running);
-  if (next == queue_.end()) return;
-  Sequence* victim = nullptr;  // the youngest of the largest group
+bool Scheduler::make_room() {
+  const auto next = std::ranges::find(queue_, 0, &Choices::running);
+  if (next == queue_.end()) return true;
+  Sequence* victim = nullptr;  // the youngest of the largest request
   int most = 2;
   int64_t edits = 0;
   for (Sequence* sequence : running_) {
     edits += sequence->edit_count;
-    const Group& group = group_of(*sequence);
-    if (group.running < most || !is_large(group)) continue;
-    most = group.running;
+    const Choices& choices = choices_of(*sequence);
+    if (choices.running < most || !is_large(choices)) continue;
+    most = choices.running;
     victim = sequence;
   }
-  if (victim == nullptr) return;
+  if (victim == nullptr) return true;
   const Sequence& newcomer = *(*next)->waiting.front();
-  const bool edits_fit = newcomer.edit_count == 0 || edits + newcomer.edit_count <= limits_.edits;
-  if (edits_fit && has_room(memory_.find_hit(newcomer))) return;
+  const bool edits_fit =
+      newcomer.edit_count == 0 || edits + newcomer.edit_count <= limits_.max_edits;
+  if (edits_fit && has_room(newcomer, cache_.find(newcomer))) return true;
+  if (step_in_flight()) return false;
   std::rotate(queue_.begin(), next, next + 1);
   preempt(*victim, 1);
+  return true;
 }
 
-// A page is kept back for each running sequence, or a newcomer would soon be preempted again.
-bool Scheduler::has_room(const SequenceMemory::PrefixHit& offer) const {
-  return running() < limits_.sequences && offer.pages_needed + running() <= free_pages();
+bool Scheduler::has_room(const Sequence& sequence, const PrefixHit& hit) const {
+  return running() < limits_.max_num_seqs &&
+         cache_.blocks_needed(sequence, hit) + reserved_blocks() <= free_blocks();
 }
 
 bool Scheduler::try_to_admit(Sequence& sequence) {
-  if (running() == limits_.sequences) return false;  // An offer takes a search of the cache.
-  const SequenceMemory::PrefixHit offer = memory_.find_hit(sequence);
-  if (!has_room(offer)) return false;
+  if (running() == limits_.max_num_seqs) return false;  // This spares a search of the cache.
+  const PrefixHit hit = cache_.find(sequence);
+  if (!has_room(sequence, hit)) return false;
   for (const Sequence* leader : running_) {
-    if (memory_.should_wait(sequence, offer, *leader)) return false;
+    if (cache_.should_wait(sequence, hit, *leader)) return false;
   }
-  memory_.admit(sequence, offer);
+  cache_.admit(sequence, hit);
   return true;
 }
 

@@ -1,95 +1,110 @@
-// Decides which tokens each step computes.
+// Decides which tokens each step computes: continuous batching with chunked prefill.
 //
-// Sequences are served in order of arrival. One is admitted when there are pages for all the tokens
-// that it has, and then takes a page at a time. If none is free, the youngest gives up everything
-// and resumes later from what is still cached. So the oldest always advances, and every sequence
-// becomes the oldest.
+// Sequences are served in order of arrival. One is admitted when there are KV blocks for all the
+// tokens that it has, and then takes a block at a time. If none is free, the youngest is preempted:
+// it gives up everything, and resumes later from what is still cached. So the oldest always
+// advances, and every sequence becomes the oldest.
 //
-// A request's choices are a group. One that has a quarter of the running sequences lets the others
-// go first, and gives up its youngest for a request with none running. Smaller groups keep their
-// order, so that their choices run together and share their prompt's pages.
+// A request whose choices are a quarter of the running sequences lets the others go first, and
+// gives up its youngest for a request with none running. Smaller requests keep their order, so that
+// their choices run together and share their prompt's blocks.
+//
+// One step may be in flight during any call. docs/dev/cache.md has the protocol.
 #pragma once
 
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <optional>
 #include <span>
 #include <unordered_map>
 #include <vector>
 
-#include "cache/sequence.h"
-#include "cache/sequence_memory.h"
+#include "cache/cache_manager.h"
 
 namespace nybble {
 
-// The next `rows` uncomputed tokens of a sequence.
-struct ScheduledTokens {
+// A sequence's part of one step.
+struct ScheduledSpan {
   Sequence* sequence;
-  int rows;
+  // An upper bound while drafts are in flight. The host knows the span's first token only if this
+  // is less than sequence->size().
+  int context_len;
+  int num_tokens;         // without drafts
+  bool decodes = false;   // its one token is the sequence's last
+  bool admitted = false;  // its first span since it got its slot
+  int num_drafts = 0;     // to verify after that token
+  int lookahead = 0;      // further positions that the drafter would like to write
+  // The table entries before this one are as they were in the sequence's previous span.
+  int first_changed_block = 0;
+
+  // Call when its step has run, before appending the tokens. Not for a removed sequence.
+  void retire(int accepted_drafts = 0) const {
+    sequence->computed += num_tokens + accepted_drafts;
+    sequence->scheduled -= num_drafts - accepted_drafts;
+  }
 };
 
-// Any one sequence must fit `pages` and `edits`, and `sequences` is at most `tokens`.
-struct SchedulerLimits {
-  int sequences = 0;
-  int tokens = 0;  // per step
-  int pages = 0;
-  int edits = 0;        // per step
-  int spare_slots = 0;  // of state, beyond one for each sequence
-  PrefixReuse reuse = PrefixReuse::none;
-  int host_slots = 0;  // in host memory, which only hold snapshots
-
-  int slots() const { return sequences + spare_slots + host_slots; }
-};
+// Sets num_drafts and lookahead of a step's decodes. The scheduler then lowers num_drafts to fit.
+using DraftPolicy = std::function<void(std::span<ScheduledSpan> decodes, bool has_prompts)>;
 
 class Scheduler {
  public:
-  explicit Scheduler(const SchedulerLimits& limits);
+  // The pool must hold any one sequence, and max_num_seqs is at most max_num_batched_tokens.
+  Scheduler(const CacheLayout& layout, Limits limits, bool prefix_caching);
 
-  // The sequence must stay where it is until it is removed. A group goes by the id of its first
-  // sequence, and without one the sequence is alone.
-  void add(Sequence& sequence, std::optional<uint64_t> group_id = {});
-  void remove(Sequence& sequence);
+  // The sequence must stay where it is until it is removed. A request goes by the id of its first
+  // choice, and without one the sequence is alone.
+  void add(Sequence& sequence, std::optional<uint64_t> request_id = {});
+  // Frees its blocks and its slot at once. `state_len` is how many tokens its recurrent state has
+  // consumed when all queued work has run, if that is not `scheduled`.
+  void remove(Sequence& sequence, std::optional<int> state_len = {});
 
-  // The next step, one-row chunks first; empty only when there is no sequence. Before the next call
-  // the caller makes the copies, runs the step, advances each chunk's `computed`, and extends or
-  // removes a sequence that is done.
-  std::span<const ScheduledTokens> schedule();
-  std::vector<DeviceCopy> take_copies() { return memory_.take_copies(); }
-  // Gives a running sequence a page for that many drafts, unless pages are scarce.
-  void look_ahead(Sequence& sequence, int drafts);
+  // The next step: decodes, then other spans of one token, then longer ones. It is empty if there
+  // is no sequence, or if the step in flight must retire first.
+  std::span<const ScheduledSpan> schedule(const DraftPolicy& choose_drafts = {});
+  // For the device to make in order, before that step.
+  std::vector<CacheCopy> take_copies() { return cache_.take_copies(); }
 
-  const SchedulerLimits& limits() const { return limits_; }
+  const Limits& limits() const { return limits_; }
   int running() const { return static_cast<int>(running_.size()); }
-  int waiting() const { return static_cast<int>(group_ids_.size()) - running(); }
-  int free_pages() const { return memory_.free_pages(); }
-  int free_slots() const { return memory_.free_slots(); }
+  int waiting() const { return static_cast<int>(request_ids_.size()) - running(); }
+  int free_blocks() const { return cache_.free_blocks(); }
+  int free_slots() const { return cache_.free_slots(); }
   int64_t preemptions() const { return preemptions_; }
 
  private:
-  struct Group {
+  // The sequences of one request.
+  struct Choices {
     int running = 0;
     std::deque<Sequence*> waiting;  // oldest first
   };
 
-  Group& group_of(const Sequence& sequence) { return groups_.at(group_ids_.at(&sequence)); }
-  bool is_large(const Group& group) const {
-    return group.running > 0 && 4 * group.running >= running();
+  Choices& choices_of(const Sequence& sequence) { return requests_.at(request_ids_.at(&sequence)); }
+  bool is_large(const Choices& choices) const {
+    return choices.running > 0 && 4 * choices.running >= running();
   }
-  Group& next_in_turn();
-  // If its group has no place in the queue yet, it gets the one at `place`.
+  // A block in each group for each running sequence, or a newcomer would soon be preempted again.
+  int reserved_blocks() const { return running() * cache_.num_groups(); }
+  Choices& next_in_turn();
+  bool step_in_flight() const;
+  // If its request has no place in the queue yet, it gets the one at `place`.
   void preempt(Sequence& sequence, int place);
-  void grow_running();
-  void make_room();
-  bool has_room(const SequenceMemory::PrefixHit& offer) const;
+  // These return false if they must preempt while a step is in flight.
+  bool grow_running();
+  bool make_room();
+  bool has_room(const Sequence& sequence, const PrefixHit& hit) const;
   bool try_to_admit(Sequence& sequence);
+  // Returns how many drafts are left in the step.
+  int fit_drafts(int budget);
 
-  SchedulerLimits limits_;
-  SequenceMemory memory_;
+  Limits limits_;
+  CacheManager cache_;
   std::vector<Sequence*> running_;  // oldest first
-  std::deque<Group*> queue_;        // those with a sequence that waits
-  std::unordered_map<uint64_t, Group> groups_;
-  std::unordered_map<const Sequence*, uint64_t> group_ids_;
-  std::vector<ScheduledTokens> chunks_;
+  std::deque<Choices*> queue_;      // the requests with a sequence that waits
+  std::unordered_map<uint64_t, Choices> requests_;
+  std::unordered_map<const Sequence*, uint64_t> request_ids_;
+  std::vector<ScheduledSpan> spans_;
   int64_t preemptions_ = 0;
 };
 

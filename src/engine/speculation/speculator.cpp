@@ -47,9 +47,7 @@ bool Speculator::add_step(std::span<RequestState* const> step, bool copies_state
   }
   for (size_t index = 0; index < step.size(); ++index) {
     Sequence& sequence = step[index]->sequence();
-    scheduler_.look_ahead(sequence, std::min(depths_[index] + inputs.drafting.passes,
-                                             step[index]->tokens_left() - 1));
-    depths_[index] = std::min(depths_[index], sequence.spare_positions());
+    depths_[index] = std::min(depths_[index], sequence.capacity() - sequence.size());
     step[index]->add_decoding(inputs, depths_[index]);
   }
   if (inputs.rows() > std::ssize(step)) log_rows(step, copies_state, inputs);
@@ -62,7 +60,8 @@ std::vector<int> Speculator::choose_verified(std::span<RequestState* const> step
   // Each row has its own list of edits, which a draft may lengthen by one.
   int64_t edits = 1;
   for (RequestState* generation : step) edits += generation->sequence().edit_count + kMaxDrafts;
-  const auto most = static_cast<int>(std::max<int64_t>(scheduler_.limits().edits / edits - 1, 0));
+  const auto most =
+      static_cast<int>(std::max<int64_t>(scheduler_.limits().max_edits / edits - 1, 0));
 
   std::vector<DraftOffer> offers;
   for (RequestState* generation : step) {
@@ -108,7 +107,7 @@ void Speculator::log_rows(std::span<RequestState* const> step, bool copies_state
   for (size_t index = 0; index < step.size(); ++index) {
     const Sequence& sequence = step[index]->sequence();
     VerifiedSpan span{
-        row, 1 + depths_[index], sequence.computed, sequence.slot, first_log_row + row, 0, 0};
+        row, 1 + depths_[index], sequence.computed, sequence.state_slot, first_log_row + row, 0, 0};
     const auto last = unsettled_.find(sequence.id);
     if (!copies_state && last != unsettled_.end() && last->second.state_index == span.state_index &&
         last->second.context_len == span.context_len) {

@@ -33,11 +33,6 @@ std::map<Token, int> newline_tokens(const Tokenizer& tokenizer, int vocab) {
   return found;
 }
 
-PrefixReuse prefix_reuse(const EngineOptions& options, const ModelNeeds& needs) {
-  if (!options.prefix_caching) return PrefixReuse::none;
-  return needs.state_bytes_per_slot.empty() ? PrefixReuse::pages : PrefixReuse::pages_and_state;
-}
-
 [[noreturn]] void fail_with_way_round(const KernelFault& fault, const ModelNeeds& needs,
                                       const SelectionRules& rules) {
   const std::string flags = flags_to_avoid(fault.kernel(), needs, rules);
@@ -129,10 +124,8 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   if (model.tokenizer) {
     model.context.newline_tokens = newline_tokens(*model.tokenizer, info.config.vocab);
   }
-  model.limits = {info.max_num_seqs,       info.max_num_batched_tokens,
-                  plan.memory.kv_blocks,   plan.memory.max_edits,
-                  plan.memory.spare_slots, prefix_reuse(options, blueprint.needs()),
-                  plan.memory.host_slots};
+  model.limits = plan.memory;
+  model.cache_layout = {.groups = {{}}, .state_arrays = blueprint.needs().state_bytes_per_slot};
 
   try {
     model.executor = std::make_unique<Executor>(*model.backend, design, plan);

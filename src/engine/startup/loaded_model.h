@@ -18,7 +18,8 @@ struct LoadedModel {
   EngineInfo info;
   std::shared_ptr<const Tokenizer> tokenizer;
   RequestContext context;
-  SchedulerLimits limits;
+  Limits limits;
+  CacheLayout cache_layout;
   std::optional<SpeculationSetup> speculation;
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Executor> executor;

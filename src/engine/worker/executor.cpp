@@ -66,9 +66,9 @@ void Executor::settle(std::span<const VerifiedSpan> sequences) {
                   static_cast<int>(sequences.size()));
 }
 
-void Executor::copy(std::span<const DeviceCopy> copies) const {
+void Executor::copy(std::span<const CacheCopy> copies) const {
   for (const auto& [kind, from, to] : copies) {
-    if (kind == DeviceCopy::Of::page) {
+    if (kind == CacheCopy::Of::block) {
       model_.copy_page(from, to);
     } else {
       model_.copy_state(from, to);

@@ -9,7 +9,7 @@
 #include <tuple>
 #include <vector>
 
-#include "cache/sequence_memory.h"
+#include "cache/cache_storage.h"
 #include "device/backend.h"
 #include "engine/startup/design.h"
 #include "engine/startup/planning.h"
@@ -34,7 +34,7 @@ class Executor {
   bool has_graph_for(const StepInputs& inputs) const;
   // Applies kept rows to the recurrent state.
   void settle(std::span<const VerifiedSpan> sequences);
-  void copy(std::span<const DeviceCopy> copies) const;
+  void copy(std::span<const CacheCopy> copies) const;
   // May pad `inputs`.
   void launch(StepInputs& inputs);
   // Completes the last launch, given the masks that it names, and waits for it.

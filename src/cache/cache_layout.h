@@ -1,0 +1,49 @@
+// Sorts a model's layers into cache groups, and says how many KV blocks a sequence needs.
+//
+// The layers of a paged group have the same window and share a block table. Every group has room
+// for the same number of layers, and the n-th layers of all groups lie in the same arrays. So all
+// blocks have one size and come from one pool, and a block serves one group at a time.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "graph/cache_spec.h"
+
+namespace nybble {
+
+struct CacheGroup {
+  int window = 0;  // 0 for full attention
+
+  // The first block that a query at this position reads.
+  int first_block(int position) const;
+  // The most blocks that a sequence holds, however long it is.
+  int max_blocks(int max_num_batched_tokens) const;
+};
+
+struct CacheLayout {
+  struct Layer {
+    int group;        // -1 for a recurrent layer
+    int first_array;  // in block_arrays, or for a recurrent layer in state_arrays
+  };
+  std::vector<CacheGroup> groups;    // the paged ones
+  std::vector<Layer> layers;         // one for each spec
+  std::vector<size_t> block_arrays;  // the bytes of one block in each array
+  std::vector<size_t> state_arrays;  // the bytes of one state slot in each array
+
+  size_t block_bytes() const;
+  size_t state_bytes() const;
+  bool has_state() const { return !state_arrays.empty(); }
+
+  // The least pool in which one sequence can grow to that length.
+  int blocks_for(int context_len, int max_num_batched_tokens) const;
+  // The inverse. It is near INT_MAX if every group has a window and the pool holds them all.
+  int longest_context(int blocks, int max_num_batched_tokens) const;
+  // The tokens for which that many blocks hold every layer's keys and values.
+  size_t tokens_in(int blocks) const;
+};
+
+CacheLayout form_cache_groups(std::span<const CacheSpec> specs);
+
+}  // namespace nybble

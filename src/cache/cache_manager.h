@@ -1,0 +1,69 @@
+// Gives sequences their KV blocks and state slots, and with them the prefixes that others have
+// computed.
+//
+// The device runs copies and steps in the order in which they are scheduled. So this class treats
+// a scheduled step as done: its blocks can be cached, and what it uses can be given to another.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "cache/cache_layout.h"
+#include "cache/cache_storage.h"
+#include "cache/prefix_cache.h"
+#include "cache/sequence.h"
+#include "cache/state_pool.h"
+#include "graph/limits.h"
+
+namespace nybble {
+
+class CacheManager {
+ public:
+  CacheManager(const CacheLayout& layout, const Limits& limits, bool prefix_caching);
+  CacheManager(const CacheManager&) = delete;
+  CacheManager& operator=(const CacheManager&) = delete;
+
+  // What a waiting sequence would resume from now.
+  PrefixHit find(const Sequence& sequence) const;
+  // By how much free_blocks() would fall if it were admitted.
+  int blocks_needed(const Sequence& sequence, const PrefixHit& hit) const;
+  // Whether `sequence` gains enough by waiting for tokens that `leader` has yet to compute.
+  bool should_wait(const Sequence& sequence, const PrefixHit& hit, const Sequence& leader) const;
+  // Needs those blocks, and a slot on the device that no sequence uses.
+  void admit(Sequence& sequence, const PrefixHit& hit);
+
+  // Takes the blocks for `length` positions, or takes none and returns false. A window group takes
+  // no more than one step can reach.
+  bool grow(Sequence& sequence, int length);
+  // The most tokens that its next chunk may have: state can be saved only where a chunk ends.
+  int chunk_limit(const Sequence& sequence) const;
+  // Between its steps: caches what they compute, and frees the blocks behind its windows.
+  void advance(Sequence& sequence);
+  // Leaves it with nothing computed. Its slot has consumed `state_len` tokens.
+  void release(Sequence& sequence, int state_len);
+
+  // For the device to make in order, before the next step.
+  std::vector<CacheCopy> take_copies() { return std::exchange(copies_, {}); }
+
+  int num_groups() const { return static_cast<int>(groups_.size()); }
+  // These count what only the prefix cache holds.
+  int free_blocks() const { return cache_.available(); }
+  int free_slots() const { return states_.available(); }
+
+ private:
+  int table_size(int group, int first_block, int length) const;
+  void resume_blocks(Sequence& sequence, const PrefixHit& hit);
+  void resume_state(Sequence& sequence, const PrefixHit& hit);
+  void cache_blocks(Sequence& sequence);
+  void copy(CacheCopy::Of kind, int from, int to);
+
+  std::vector<CacheGroup> groups_;
+  int max_num_batched_tokens_;
+  bool prefix_caching_;
+  bool saves_state_;
+  PrefixCache cache_;
+  StatePool states_;
+  std::vector<CacheCopy> copies_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,47 @@
+// The memory of the KV blocks and the state slots.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "cache/cache_layout.h"
+#include "graph/arena.h"
+#include "graph/limits.h"
+
+namespace nybble {
+
+class Backend;
+
+struct CacheCopy {
+  enum class Of : uint8_t { block, state };
+  Of kind;
+  int from;
+  int to;
+};
+
+class CacheStorage {
+ public:
+  // `host` gives the state slots that lie in host memory.
+  CacheStorage(const CacheLayout& layout, const Limits& limits, Arena& device, Arena& host);
+
+  // The array of that layer's CacheSpec::bytes[index], on the device.
+  std::byte* array(int layer, int index) const;
+  // Queues the copies in order.
+  void copy(Backend& backend, std::span<const CacheCopy> copies) const;
+
+ private:
+  struct Array {
+    size_t item_bytes;
+    std::byte* device;
+    std::byte* host = nullptr;
+  };
+
+  std::vector<CacheLayout::Layer> layers_;
+  std::vector<Array> blocks_;
+  std::vector<Array> states_;
+  int first_host_slot_;
+};
+
+}  // namespace nybble

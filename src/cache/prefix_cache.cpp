@@ -1,0 +1,210 @@
+#include "cache/prefix_cache.h"
+
+#include <iterator>
+#include <utility>
+
+namespace nybble {
+namespace {
+
+int common_length(std::span<const Token> a, std::span<const Token> b) {
+  return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
+}
+
+struct BlockMatch {
+  int32_t block = -1;
+  int length = 0;
+};
+
+// The first node from `node` on that has a block for `group`, and how many of `tokens` it shares.
+template <class Iterator>
+BlockMatch first_match(Iterator node, Iterator end, std::span<const Token> tokens, int group) {
+  for (; node != end && node->first.front() == tokens.front(); ++node) {
+    const int32_t block = node->second[group];
+    if (block >= 0) return {block, common_length(tokens, node->first)};
+  }
+  return {};
+}
+
+template <class Nodes>
+BlockMatch best_match(const Nodes& nodes, std::span<const Token> tokens, int group) {
+  const auto next = nodes.lower_bound(tokens);
+  const BlockMatch after = first_match(next, nodes.end(), tokens, group);
+  const BlockMatch before = first_match(std::reverse_iterator(next), nodes.rend(), tokens, group);
+  return before.length > after.length ? before : after;
+}
+
+}  // namespace
+
+PrefixCache::PrefixCache(const CacheLayout& layout, int num_blocks, int num_slots)
+    : groups_(layout.groups),
+      has_state_(layout.has_state()),
+      pool_(num_blocks),
+      blocks_(num_blocks),
+      snapshots_(num_slots) {}
+
+PrefixHit PrefixCache::find(Prefix prefix) const {
+  const auto num_groups = static_cast<int>(groups_.size());
+  PrefixHit hit{.blocks = std::vector<std::vector<int32_t>>(num_groups)};
+  std::vector<int> last_gap(num_groups, -1);  // the last block so far that is not wholly cached
+  const auto resumes_at = [&](int length) {
+    for (int group = 0; group < num_groups; ++group) {
+      if (groups_[group].first_block(length) <= last_gap[group]) return false;
+    }
+    return true;
+  };
+
+  const Nodes none;
+  for (int index = 0; index < prefix.num_blocks() && resumes_at(prefix.size()); ++index) {
+    const int start = index * kKvBlockTokens;
+    const std::span<const Token> tokens = prefix.first(start + kKvBlockTokens).tail();
+    const auto siblings = tree_.find(prefix.hashes[index]);
+    const Nodes& nodes = siblings == tree_.end() ? none : siblings->second.nodes;
+
+    std::array<BlockMatch, kMaxCacheGroups> matches;
+    auto shared = static_cast<int>(tokens.size());
+    for (int group = 0; group < num_groups; ++group) {
+      matches[group] = best_match(nodes, tokens, group);
+      hit.blocks[group].push_back(matches[group].block);
+      shared = std::min(shared, matches[group].length);
+    }
+    if (shared > 0 && resumes_at(start + shared)) {
+      hit.kv_length = start + shared;
+      const Snapshot snapshot = snapshot_among(nodes, prefix.first(hit.kv_length));
+      if (snapshot.slot >= 0 && resumes_at(snapshot.length)) {
+        hit.length = snapshot.length;
+        hit.snapshot_slot = snapshot.slot;
+      }
+    }
+    for (int group = 0; group < num_groups; ++group) {
+      if (matches[group].length < kKvBlockTokens) last_gap[group] = index;
+    }
+  }
+  if (!has_state_) hit.length = hit.kv_length;
+  return hit;
+}
+
+// This is rare, so it looks at everything.
+std::vector<int> PrefixCache::invalidate(Prefix prefix) {
+  const std::span<const Token> first = prefix.first(kKvBlockTokens).tokens;
+  std::vector<int32_t> blocks;
+  std::vector<int> slots;
+  for (const auto& [parent, siblings] : tree_) {
+    const bool follows = prefix.hashes.size() > 1 && siblings.first_block == prefix.hashes[1];
+    if (!follows && parent != prefix.hashes[0]) continue;
+    for (const auto& [tokens, node] : siblings.nodes) {
+      const size_t common = common_length(first, tokens);
+      if (!follows && common < std::min(first.size(), tokens.size())) continue;
+      for (int entry = 0; entry <= kSnapshot; ++entry) {
+        if (node[entry] >= 0) (entry == kSnapshot ? slots : blocks).push_back(node[entry]);
+      }
+    }
+  }
+  for (const int32_t block : blocks) evict(block);
+  return slots;
+}
+
+int32_t PrefixCache::allocate() {
+  if (pool_.num_free() == 0) evict(idle_.front());
+  return pool_.allocate();
+}
+
+void PrefixCache::share(int32_t block) {
+  if (is_idle(block)) idle_.erase(blocks_[block].idle_place);
+  pool_.retain(block);
+}
+
+void PrefixCache::release(int32_t block) {
+  pool_.release(block);
+  if (!is_idle(block)) return;
+  blocks_[block].idle_place = idle_.insert(idle_.end(), block);
+
+  // A partly filled block is not worth keeping if a sibling begins with the same tokens.
+  const auto [siblings, node, group] = *blocks_[block].place;
+  const BlockMatch longer =
+      first_match(std::next(node), siblings->second.nodes.end(), node->first, group);
+  if (longer.length == std::ssize(node->first)) evict(block);
+}
+
+int32_t PrefixCache::insert(Prefix prefix, int group, int32_t block) {
+  evict(block);  // It may be cached with fewer tokens.
+  const Place place = place_of(prefix, group);
+  const int32_t twin = place.value();
+  if (twin < 0) {
+    place.value() = block;
+    blocks_[block].place = place;
+    pool_.retain(block);
+  } else if (prefix.size() % kKvBlockTokens == 0) {
+    share(twin);
+    release(block);
+    return twin;
+  }
+  return block;
+}
+
+Snapshot PrefixCache::find_snapshot(Prefix prefix) const {
+  for (; prefix.size() > 0; prefix = prefix.first(prefix.last_block() * kKvBlockTokens)) {
+    const auto siblings = tree_.find(prefix.parent());
+    if (siblings == tree_.end()) continue;
+    const Snapshot snapshot = snapshot_among(siblings->second.nodes, prefix);
+    if (snapshot.slot >= 0) return snapshot;
+  }
+  return {};
+}
+
+void PrefixCache::insert_snapshot(Prefix prefix, int slot) {
+  snapshots_[slot] = place_of(prefix, kSnapshot);
+  snapshots_[slot].value() = slot;
+}
+
+void PrefixCache::erase_snapshot(int slot) { clear(snapshots_[slot]); }
+
+void PrefixCache::move_snapshot(int from, int to) {
+  snapshots_[to] = snapshots_[from];
+  snapshots_[to].value() = to;
+}
+
+// The longest within the last block of `prefix`. The node just before the tokens in the order is
+// either a prefix of them, or shows how long such a prefix can be.
+Snapshot PrefixCache::snapshot_among(const Nodes& nodes, Prefix prefix) {
+  for (std::span<const Token> tokens = prefix.tail(); !tokens.empty();) {
+    const auto next = nodes.upper_bound(tokens);
+    if (next == nodes.begin()) break;
+    const auto& [other, node] = *std::prev(next);
+    const int common = common_length(tokens, other);
+    const bool is_prefix = common == std::ssize(other);
+    if (is_prefix && node[kSnapshot] >= 0) {
+      return {node[kSnapshot], prefix.last_block() * kKvBlockTokens + common};
+    }
+    tokens = tokens.first(is_prefix ? common - 1 : common);
+  }
+  return {};
+}
+
+PrefixCache::Place PrefixCache::place_of(Prefix prefix, int entry) {
+  Tree::value_type& siblings = *tree_.try_emplace(prefix.parent()).first;
+  if (prefix.last_block() > 0) siblings.second.first_block = prefix.hashes[1];
+  Node empty;
+  empty.fill(-1);
+  std::vector<Token> tokens(prefix.tail().begin(), prefix.tail().end());
+  return {&siblings, siblings.second.nodes.try_emplace(std::move(tokens), empty).first, entry};
+}
+
+void PrefixCache::clear(Place place) {
+  place.value() = -1;
+  if (std::ranges::max(place.node->second) >= 0) return;
+  auto& [parent, siblings] = *place.siblings;
+  siblings.nodes.erase(place.node);
+  if (siblings.nodes.empty()) tree_.erase(tree_.find(parent));
+}
+
+// The sequences that use it keep it.
+void PrefixCache::evict(int32_t block) {
+  Block& record = blocks_[block];
+  if (!record.place) return;
+  if (is_idle(block)) idle_.erase(record.idle_place);
+  clear(*record.place);
+  record.place.reset();
+  pool_.release(block);
+}
+
+}  // namespace nybble

@@ -1,0 +1,1 @@
+nybble_test(cache nybble_cache)
