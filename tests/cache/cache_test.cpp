@@ -94,6 +94,15 @@ TEST_F(Cached, AHitIsWhatEveryGroupCanResumeFrom) {
   EXPECT_EQ(hit(0, 800), 0);  // The full group has these, and the window group no longer does.
 }
 
+TEST_F(Cached, ASnapshotServesOnlyWithTheWindowBeforeIt) {
+  start(layout_of(0, 1, 1), 4, 3);
+  Sequence sequence = counting(0, 1000);
+  sequence.save_points = {850, 880};
+  compute(sequence);
+  EXPECT_EQ(hit(0, 890), 880);
+  EXPECT_EQ(hit(0, 875), 0);
+}
+
 TEST_F(Cached, AnInvalidSequenceTakesWithItAllThatSharesItsFirstBlock) {
   start(layout_of(0, 1, 1), 20, 3);
   for (const Token first : {0, 1000}) compute(counting(first, 500));
