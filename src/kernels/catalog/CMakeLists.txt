@@ -1,1 +1,1 @@
-nybble_layer(catalog nybble_device)
+nybble_layer(catalog nybble_device nybble_ops)
