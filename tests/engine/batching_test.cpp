@@ -81,7 +81,8 @@ TEST_F(Batching, ExpertsAreRoutedInsideTheGraph) {
   std::set<int> experts;
   watched.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
     launch();
-    if (const auto* route = std::get_if<RouteArgs>(&args)) experts.insert(route->runs[1].expert);
+    if (const auto* route = std::get_if<RouteArgs>(&args))
+      experts.insert(route->expert_tiles[1].expert);
   };
   watched.downloads = watched.replays = watched.eager_launches = 0;
   run(engine, greedy({5}, 20));
