@@ -9,7 +9,7 @@ template <class T>
 BlockHash chain(const BlockHash& parent, std::span<const T> items) {
   boost::hash2::sha2_256 sha;
   sha.update(parent.data(), parent.size());
-  sha.update(items.data(), items.size_bytes());
+  if (!items.empty()) sha.update(items.data(), items.size_bytes());
   BlockHash hash;
   std::ranges::copy(sha.result(), hash.begin());
   return hash;

@@ -17,7 +17,8 @@ struct BlockMatch {
 
 // The first node from `node` on that has a block for `group`, and how many of `tokens` it shares.
 template <class Iterator>
-BlockMatch first_match(Iterator node, Iterator end, std::span<const Token> tokens, int group) {
+BlockMatch first_match(Iterator node, const Iterator& end, std::span<const Token> tokens,
+                       int group) {
   for (; node != end && node->first.front() == tokens.front(); ++node) {
     const int32_t block = node->second[group];
     if (block >= 0) return {block, common_length(tokens, node->first)};

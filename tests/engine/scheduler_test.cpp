@@ -139,7 +139,8 @@ class Workload {
       const auto spans = scheduler_.schedule([&](std::span<ScheduledSpan> decodes, bool) {
         for (ScheduledSpan& span : decodes) span.num_drafts = span.lookahead = between(0, 1) * 7;
       });
-      check_limits(spans, check_ownership());
+      check_ownership();
+      check_limits(spans);
       const std::vector<Result> previous = std::exchange(in_flight_, run_on_device(spans));
       collect(previous);
       if (between(0, 3) == 0) collect(std::exchange(in_flight_, {}));
@@ -154,7 +155,7 @@ class Workload {
   struct Request {
     Sequence sequence;
     std::vector<Token> text;                        // the prompt and all that the model would say
-    std::vector<uint64_t> sums;                     // [i] hashes the salt and text[0..i]
+    std::vector<uint64_t> hashes;                   // [i] hashes the salt and text[0..i]
     int stop;                                       // the size at which the host finds a stop
     int context_len = 0;                            // the device's
     std::vector<std::vector<int32_t>> tables = {};  // likewise
@@ -189,11 +190,11 @@ class Workload {
     sequence.edit_count = between(0, 1) * between(0, limits_.max_edits);
     sequence.save_points = {between(0, sequence.size() - 1)};
     while (std::ssize(text) < sequence.max_len) text.push_back(between(0, 9) / 9);
-    std::vector<uint64_t> sums;
-    for (const Token token : text)
-      sums.push_back(mix_bits(sums.empty() ? salt.size() : sums.back(), token));
+    std::vector<uint64_t> hashes(text.begin(), text.end());
+    uint64_t hash = salt.size();
+    for (uint64_t& each : hashes) each = hash = mix_bits(hash, each);
     const int stop = std::min(between(sequence.size() + 1, kMaxLen), sequence.max_len);
-    Request& request = live_.emplace(arrived_, Request{sequence, text, sums, stop}).first->second;
+    Request& request = live_.emplace(arrived_, Request{sequence, text, hashes, stop}).first->second;
     scheduler_.add(request.sequence, has_choices_ ? arrived_ / 5 : arrived_);
   }
 
@@ -204,39 +205,32 @@ class Workload {
     live_.erase(uint64_t{request.sequence.id});
   }
 
-  // Returns how many sequences hold each block.
-  std::map<int, int> check_ownership() const {
-    std::map<int, int> holders;
+  void check_ownership() {
+    holders_.clear();
     std::set<int> slots;
     for (const auto& [id, request] : live_) {
       const Sequence& sequence = request.sequence;
       int held = 0;
       for (const auto& [blocks, first] : sequence.tables) {
-        for (const int32_t block : std::span(blocks).subspan(first)) ++holders[block], ++held;
+        for (const int32_t block : std::span(blocks).subspan(first)) ++holders_[block];
+        held += static_cast<int>(blocks.size()) - first;
       }
       EXPECT_LE(held, layout_.blocks_for(sequence.max_len, limits_.max_num_batched_tokens));
       EXPECT_LT(sequence.state_slot, limits_.max_num_seqs + limits_.spare_slots);
       EXPECT_TRUE(sequence.state_slot < 0 || slots.insert(sequence.state_slot).second);
     }
-    EXPECT_EQ(holders.size() + scheduler_.free_blocks(), limits_.kv_blocks);
+    EXPECT_EQ(holders_.size() + scheduler_.free_blocks(), limits_.kv_blocks);
     EXPECT_EQ(slots.size() + scheduler_.free_slots(), states_.size());
     EXPECT_LE(slots.size(), limits_.max_num_seqs);
-    return holders;
   }
 
-  void check_limits(std::span<const ScheduledSpan> spans, const std::map<int, int>& holders) const {
+  void check_limits(std::span<const ScheduledSpan> spans) const {
     int num_tokens = 0;
     int edits = 0;
     bool oldest_runs = live_.empty();
     for (const ScheduledSpan& span : spans) {
       const Sequence& sequence = *span.sequence;
       EXPECT_TRUE(span.num_tokens >= 1 && sequence.scheduled < sequence.max_len);
-      for (const BlockTable& table : sequence.tables) {
-        const int written = live_.at(sequence.id).context_len;
-        EXPECT_EQ(holders.at(table.blocks.at((span.admitted ? span.context_len : written) /
-                                             kKvBlockTokens)),
-                  1);
-      }
       num_tokens += span.num_tokens + span.num_drafts;
       edits += sequence.edit_count;
       oldest_runs |= sequence.id == live_.begin()->first;
@@ -279,15 +273,16 @@ class Workload {
       int wrong = 0;
       for (int at = window == 0 ? 0 : std::max(start - window + 1, 0); at < reach; ++at) {
         uint64_t& entry = cache_.at(table.at(at / kKvBlockTokens))[at % kKvBlockTokens];
-        const uint64_t right = at < end ? request.sums[at] + group : 0;
+        const uint64_t right = at < end ? request.hashes[at] + group : 0;
         if (at < start && entry != right) ++wrong;
         entry = right;
       }
       EXPECT_EQ(wrong, 0);
+      EXPECT_EQ(holders_[table[start / kKvBlockTokens]], 1);
     }
     uint64_t& state = states_.at(sequence.state_slot);
-    EXPECT_TRUE(start == 0 || !layout_.has_state() || state == request.sums[start - 1]);
-    state = request.sums[end - 1];
+    EXPECT_TRUE(start == 0 || !layout_.has_state() || state == request.hashes[start - 1]);
+    state = request.hashes[end - 1];
   }
 
   void collect(const std::vector<Result>& results) {
@@ -312,6 +307,7 @@ class Workload {
   std::vector<uint64_t> states_;
   uint64_t arrived_ = 0;
   std::map<uint64_t, Request> live_;  // by id, so oldest first
+  std::map<int, int> holders_;        // how many sequences hold each block
   std::vector<Result> in_flight_;
   std::vector<Token> last_;
 };
