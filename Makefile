@@ -139,9 +139,9 @@ test-gpu-cuda: python everything $(ORACLE_TOOLS) $(FLA_TOOLS)
 
 # Other NVIDIA cards' kernels and plans, on a Hopper card.
 test-twins: everything
-	'$(BUILD)/hopper_twins_test'
-	NYBBLE_QUICK=1 $(SANITIZER) --tool memcheck '$(BUILD)/hopper_twins_test' --gtest_filter='*Conforms*'
-	NYBBLE_QUICK=1 $(SANITIZER) --tool racecheck '$(BUILD)/hopper_twins_test' --gtest_filter='*Conforms*'
+	'$(BUILD)/other_gpus_test'
+	NYBBLE_QUICK=1 $(SANITIZER) --tool memcheck '$(BUILD)/other_gpus_test' --gtest_filter='*Conforms*'
+	NYBBLE_QUICK=1 $(SANITIZER) --tool racecheck '$(BUILD)/other_gpus_test' --gtest_filter='*Conforms*'
 
 all-targets: all-cuda-targets all-hip-targets
 

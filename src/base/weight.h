@@ -14,7 +14,7 @@ namespace nybble {
 enum class Element : uint8_t { e2m1, e4m3, bf16, f16, u4 };
 enum class ScaleType : uint8_t { none, e4m3, bf16, f16, f32 };
 
-// W[n][k] = (element[n][k] - zero[n][g]) * scale[n][g] * the multiplier of n's part, where g is
+// W[n][k] = (element[n][k] - zero[n][g]) * scale[n][g] * the global scale of n's part, where g is
 // k / group_size. Only u4 has a zero. The formats are:
 //
 //   e2m1        E4M3 scales for groups of 16, which divides the width

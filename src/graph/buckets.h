@@ -1,4 +1,4 @@
-// The row counts that plans are made for, and how messages name them.
+// The token counts that plans are made for, and how messages name them.
 #pragma once
 
 #include <string>

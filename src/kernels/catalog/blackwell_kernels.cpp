@@ -1,4 +1,4 @@
-// No card has timed these, so their costs are computed.
+// No GPU has timed these, so their costs are computed.
 #include "kernels/catalog/blackwell_kernels.h"
 
 #include <algorithm>
@@ -18,10 +18,10 @@ double scaled_mma_cost(const Problem& problem, int num_tokens, const DeviceInfo&
   const Rates rate = rates(device);
   const double tokens =
       round_up(static_cast<int>(load.num_tokens), load.num_tokens > kExpertTileTokens ? 128 : 16);
-  const double product_time = kTerms * flops(problem, tokens) / (kFp8 ? rate.fp4 / 2 : rate.fp4);
-  const double coding_time = 3 * load.num_tokens * problem.weight().size_k / rate.bytes;
+  const double gemm_time = kTerms * flops(problem, tokens) / (kFp8 ? rate.fp4 / 2 : rate.fp4);
+  const double quantize_time = 3 * load.num_tokens * problem.weight().size_k / rate.bytes;
   return kLaunchMicroseconds +
-         load.experts * (coding_time + std::max(read_time(problem, device), product_time));
+         load.experts * (quantize_time + std::max(read_time(problem, device), gemm_time));
 }
 
 template <int kTerms, bool kFp8>
@@ -36,7 +36,7 @@ size_t scaled_mma_workspace(const Problem& problem, const LaunchSize& size,
   return scratch.bytes(dense && size.num_tokens > kExpertTileTokens ? 2 : 1, device.num_sms);
 }
 
-// Around the product, the weights, the input and the output each take a pass of their own.
+// Around the GEMM, the weights, the input and the output each take a pass of their own.
 double library_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
   const WeightDesc& weight = problem.weight();
   const Rates rate = rates(device);
@@ -82,7 +82,7 @@ constexpr KernelInfo fp4_kernel(std::string_view op, std::string_view name) {
           .cost = scaled_mma_cost<kTerms, false>};
 }
 
-constexpr KernelInfo kKernels[] = {
+constexpr KernelInfo kBlackwellKernels[] = {
     fp4_kernel<16>(LinearArgs::kOp, "linear_fp4x3"),
     fp4_kernel<8>(LinearArgs::kOp, "linear_fp4x2"),
     fp4_kernel<4>(LinearArgs::kOp, "linear_fp4x1"),
@@ -104,8 +104,7 @@ constexpr KernelInfo kKernels[] = {
      .workspace_bytes = scaled_mma_workspace<1, true>,
      .cost = scaled_mma_cost<1, true>},
     {.name = "linear_cublaslt_fp4",
-     .summary =
-         "rounds the input to NVFP4, and unpacks a slab of weights for cuBLASLt's FP4 product",
+     .summary = "rounds the input to NVFP4, and unpacks a chunk of weights for cuBLASLt's FP4 GEMM",
      .op = LinearArgs::kOp,
      .device = DeviceKind::cuda,
      .needs = kFp4Units,
@@ -122,6 +121,6 @@ constexpr KernelInfo kKernels[] = {
 
 }  // namespace
 
-std::span<const KernelInfo> blackwell_kernels() { return kKernels; }
+std::span<const KernelInfo> blackwell_kernels() { return kBlackwellKernels; }
 
 }  // namespace nybble

@@ -1,4 +1,4 @@
-// The declarations of the kernels on Blackwell's block-scaled matrix units.
+// The declarations of the kernels on Blackwell's block-scaled tensor cores.
 #pragma once
 
 #include <span>

@@ -31,10 +31,10 @@ inline constexpr int kAnyTokens = std::numeric_limits<int>::max();
 inline constexpr float kRequantizedWeightDivisor = 8;
 inline constexpr int kRequantizedInputExponent = 7;
 
-// A kernel on FP4 units takes its input as a sum of NVFP4 terms, each of what the ones before it
-// leave. One scale serves them all: the checkpoint's input scale, for a single term in a dense
-// layer that declares 4 bits, and otherwise the power of two that gives the token's largest element
-// this exponent.
+// A kernel on FP4 tensor cores takes its input as a sum of NVFP4 terms, each of what the ones
+// before it leave. One scale serves them all: the checkpoint's input scale, for a single term in a
+// dense layer that declares 4 bits, and otherwise the power of two that gives the token's largest
+// element this exponent.
 inline constexpr int kFp4InputExponent = 10;
 constexpr int fp4_terms(int activation_bits) {
   return activation_bits == 16 ? 3 : activation_bits / 4;

@@ -1,4 +1,4 @@
-// Costs are computed from the cards' published rates, for one compute unit. None has been timed.
+// Costs are computed from the GPUs' published rates, for one compute unit. None has been timed.
 #include "kernels/catalog/cdna_linear_kernels.h"
 
 #include <algorithm>
@@ -13,8 +13,8 @@ namespace {
 constexpr double kLaunchMicroseconds = 4;
 constexpr double kBytesPerMicrosecond = 13e3;
 
-// Microseconds in which a compute unit's matrix units multiply a strip by 16 tokens.
-double strip_time(const Problem& problem, const DeviceInfo& device) {
+// Microseconds in which a compute unit's matrix cores multiply an MMA tile by 16 tokens.
+double mma_tile_time(const Problem& problem, const DeviceInfo& device) {
   const double cycles = device.architecture == "gfx90a" ? 8 : 4;
   return ceil_div(problem.weight().size_k, 16) * cycles / 1700;
 }
@@ -27,25 +27,25 @@ double total_time(const Problem& problem, const ExpertLoad& load, double compute
          std::max(compute_time, bytes / kBytesPerMicrosecond / device.num_sms);
 }
 
-// Loading both operands for every product holds it to about half the matrix units' rate.
+// Loading both operands for every product holds it to about half the matrix cores' rate.
 double direct_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
   const ExpertLoad load = expert_load(problem, num_tokens);
   const double groups = load.num_tokens <= 16 ? 1 : 2 * std::ceil(load.num_tokens / 32);
-  const double tiles = load.experts * groups * count_strips(problem.weight()) / device.num_sms;
+  const double tiles = load.experts * groups * count_mma_tiles(problem.weight()) / device.num_sms;
   const double least_tiles = std::min(2.0, groups) * 2;
-  return total_time(problem, load, 2 * std::max(tiles, least_tiles) * strip_time(problem, device),
-                    device);
+  return total_time(problem, load,
+                    2 * std::max(tiles, least_tiles) * mma_tile_time(problem, device), device);
 }
 
 template <bool kFp8>
 double tiled_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
   const ExpertLoad load = expert_load(problem, num_tokens);
-  const int strips = tiled_block_strips(tile_code(problem.weight().format));
+  const int mma_tiles = tiled_block_mma_tiles(tile_code(problem.weight().format));
   const double blocks = load.experts * std::ceil(load.num_tokens / kExpertTileTokens) *
-                        ceil_div(count_strips(problem.weight()), strips);
-  const double tiles = std::max(1.0, blocks / device.num_sms) * strips * kExpertTileTokens / 16;
+                        ceil_div(count_mma_tiles(problem.weight()), mma_tiles);
+  const double tiles = std::max(1.0, blocks / device.num_sms) * mma_tiles * kExpertTileTokens / 16;
   return (kFp8 ? kLaunchMicroseconds : 0) +
-         total_time(problem, load, (kFp8 ? 0.75 : 1.3) * tiles * strip_time(problem, device),
+         total_time(problem, load, (kFp8 ? 0.75 : 1.3) * tiles * mma_tile_time(problem, device),
                     device);
 }
 
@@ -64,17 +64,17 @@ constexpr KernelInfo mfma_kernel(KernelInfo kernel) {
 constexpr size_t kDirectSharedBytes = 18 << 10;
 constexpr size_t kTiledSharedBytes = 18 << 10;
 
-constexpr KernelInfo kKernels[] = {
+constexpr KernelInfo kCdnaLinearKernels[] = {
     mfma_kernel(
         {.name = "linear_mfma_direct",
-         .summary = "reads the packed weights straight into registers, and decodes them there",
+         .summary = "reads the packed weights straight into registers, and dequantizes them there",
          .op = LinearArgs::kOp,
          .shared_bytes = kDirectSharedBytes,
          .declines = ragged_width_declines,
          .cost = direct_cost}),
     mfma_kernel(
         {.name = "linear_mfma_tiled",
-         .summary = "decodes the packed weights in registers, once for 64 tokens in the LDS",
+         .summary = "dequantizes the packed weights in registers, once for 64 tokens in the LDS",
          .op = LinearArgs::kOp,
          .shared_bytes = kTiledSharedBytes,
          .min_tokens = 17,
@@ -99,7 +99,8 @@ constexpr KernelInfo kKernels[] = {
                  .cost = direct_cost}),
     mfma_kernel(
         {.name = "expert_mfma_tiled",
-         .summary = "decodes an expert's packed weights in registers, once for 64 of its tokens",
+         .summary =
+             "dequantizes an expert's packed weights in registers, once for 64 of its tokens",
          .op = ExpertLinearArgs::kOp,
          .shared_bytes = kTiledSharedBytes,
          .declines = ragged_width_declines,
@@ -108,6 +109,6 @@ constexpr KernelInfo kKernels[] = {
 
 }  // namespace
 
-std::span<const KernelInfo> cdna_linear_kernels() { return kKernels; }
+std::span<const KernelInfo> cdna_linear_kernels() { return kCdnaLinearKernels; }
 
 }  // namespace nybble

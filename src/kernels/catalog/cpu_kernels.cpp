@@ -44,14 +44,14 @@ size_t converted_input(const Problem& problem, const LaunchSize& size,
   return size.num_tokens * cpu::converted_row_bytes(problem.weight());
 }
 
-// Microseconds, from the weights that a Zen 2 core decodes, and multiplies, in one.
-template <int kDecoded, int kMultiplied>
+// Microseconds, from the weights that a Zen 2 core dequantizes, and multiplies, in one.
+template <int kDequantized, int kMultiplied>
 double linear_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
   const double weights = 1.0 * problem.weight().size_n() * problem.weight().size_k;
-  return weights * (1.0 / kDecoded + 1.0 * num_tokens / kMultiplied) / device.num_sms;
+  return weights * (1.0 / kDequantized + 1.0 * num_tokens / kMultiplied) / device.num_sms;
 }
 
-constexpr KernelInfo kKernels[] = {
+constexpr KernelInfo kCpuKernels[] = {
     {.name = "embed",
      .summary = "gathers rows from the panels",
      .op = EmbedArgs::kOp,
@@ -64,7 +64,7 @@ constexpr KernelInfo kKernels[] = {
      .layout = Layout::cpu_panels,
      .declines = unless_in_panels},
     {.name = "linear_f32",
-     .summary = "weights decoded exactly, FP32 multiply-adds",
+     .summary = "weights dequantized exactly, FP32 multiply-adds",
      .op = LinearArgs::kOp,
      .layout = Layout::cpu_panels,
      .declines = unless_in_panels,
@@ -113,7 +113,7 @@ constexpr KernelInfo kKernels[] = {
 
 }  // namespace
 
-std::span<const KernelInfo> cpu_kernels() { return kKernels; }
+std::span<const KernelInfo> cpu_kernels() { return kCpuKernels; }
 
 size_t cpu_panels_bytes(const WeightDesc& desc) {
   return cpu::panel_bytes(desc) * cpu::panel_count(desc) * desc.experts;

@@ -1,6 +1,7 @@
 // The cpu_panels layout. A panel holds kPanelRows rows of a weight, one per SIMD lane, so a kernel
-// walks along k and never adds across lanes. The parts follow each other without a gap; a gated
-// weight's panel holds kGatedRows rows of gate and then the same rows of up. Missing rows are 0.
+// walks along k and never adds across lanes. The parts follow each other without a gap; an
+// interleaved weight's panel holds kGatedRows rows of gate and then the same rows of up. Missing
+// rows are 0.
 //
 //   BF16, FP16, E4M3   [k][row]
 //   NVFP4              [k / 16] groups of { [2][row][4] value bytes, [row] scale bytes }.
@@ -56,7 +57,8 @@ struct PanelGroups {
   size_t column_bytes;
 };
 
-// Columns of a panel that are decoded at once: 16 KiB in FP32, which stay in the first-level cache.
+// Columns of a panel that are dequantized at once: 16 KiB in FP32, which stay in the first-level
+// cache.
 inline constexpr int kBlockDepth = 128;
 
 // The workspace that the linear kernels take for each row of x.

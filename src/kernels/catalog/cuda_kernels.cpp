@@ -1,4 +1,4 @@
-// The CUDA kernels. Costs are fitted to an H200 (bench/kernel_bench.cpp), and scaled to other cards
+// The CUDA kernels. Costs are fitted to an H200 (bench/kernel_bench.cpp), and scaled to other GPUs
 // by their published rates. Only their order matters.
 #include <algorithm>
 
@@ -14,11 +14,11 @@ namespace {
 using Reason = std::optional<std::string>;
 
 bool is_4_bit(const Problem& problem) {
-  return words_per_octet(tile_code(problem.weight().format)) == 1;
+  return words_per_vec8(tile_code(problem.weight().format)) == 1;
 }
 
-// At Hopper's bandwidth, decoding takes about as long as reading.
-bool is_bound_by_decoding(const Problem& problem, const DeviceInfo& device) {
+// At Hopper's bandwidth, dequantizing takes about as long as reading.
+bool is_bound_by_dequant(const Problem& problem, const DeviceInfo& device) {
   return is_4_bit(problem) && (device.features & kWgmma) != 0;
 }
 
@@ -27,14 +27,14 @@ Reason vector_declines(const Problem& problem) {
   return "the weight's width is not a multiple of 16";
 }
 
-// Every group of tokens reads the weights again, and every strip reads the input.
+// Every group of tokens reads the weights again, and every MMA tile reads the input.
 double strips_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
-  const int blocks = count_strips(problem.weight()) * ceil_div(num_tokens, kStripTokens);
+  const int blocks = count_mma_tiles(problem.weight()) * ceil_div(num_tokens, kMmaTokens);
   const double block_time = problem.weight().size_k / 2400.0;
   const double per_block = is_4_bit(problem) ? 1 : 1.4;
   return 1.5 + std::max({1.45 * read_time(problem, device), block_time,
                          block_time * per_block * blocks / device.num_sms,
-                         flops(problem, round_up(num_tokens, kStripTokens)) / rates(device).bf16});
+                         flops(problem, round_up(num_tokens, kMmaTokens)) / rates(device).bf16});
 }
 
 int vector_token_limit(const Problem& problem, const DeviceInfo& device) {
@@ -51,8 +51,8 @@ bool fits_beside(const WeightDesc& weight, const WeightDesc& sibling, int num_to
   const int idle = device.num_sms - blocks;
   return idle > 0 && gpu_tile_code(sibling) == TileCode::bf16 &&
          VectorBlock(sibling, num_tokens, device.shared_bytes_per_block).fits() &&
-         ceil_div(count_strips(sibling), idle) * words_per_octet(TileCode::bf16) <=
-             ceil_div(count_strips(weight), blocks) * words_per_octet(gpu_tile_code(weight));
+         ceil_div(count_mma_tiles(sibling), idle) * words_per_vec8(TileCode::bf16) <=
+             ceil_div(count_mma_tiles(weight), blocks) * words_per_vec8(gpu_tile_code(weight));
 }
 
 Fusions vector_fuses(const LinearProblem& problem, const Neighbors& neighbors, int num_tokens,
@@ -64,7 +64,7 @@ Fusions vector_fuses(const LinearProblem& problem, const Neighbors& neighbors, i
 }
 
 double vector_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
-  const int words = words_per_octet(tile_code(problem.weight().format));
+  const int words = words_per_vec8(tile_code(problem.weight().format));
   double slowdown = 1;
   if ((device.features & kWgmma) != 0)
     slowdown = words == 1                     ? (num_tokens <= 2 ? 1.01 : 1.08)
@@ -79,20 +79,21 @@ double vector_cost(const Problem& problem, int num_tokens, const DeviceInfo& dev
 }
 
 Reason strips_declines(const Problem& problem) {
-  if (count_strips(problem.weight()) > 65535) return "the weight has over a million rows";
+  if (count_mma_tiles(problem.weight()) > 65535) return "the weight has over a million rows";
   return ragged_width_declines(problem);
 }
 
 double expert_strips_cost(const Problem& problem, int tokens, const DeviceInfo& device) {
   const ExpertLoad load = expert_load(problem, tokens);
-  const double passes = load.experts * std::max(1.0, (load.num_tokens + 4) / kStripTokens);
+  const double passes = load.experts * std::max(1.0, (load.num_tokens + 4) / kMmaTokens);
   return 3 + 1.6 * passes * read_time(problem, device);
 }
 
 // A block takes its tiles one after another, however few blocks there are.
-double mma_time(const Problem& problem, double runs, double num_tokens, const DeviceInfo& device) {
+double mma_time(const Problem& problem, double m_tiles, double num_tokens,
+                const DeviceInfo& device) {
   const double tiles = ceil_div(problem.weight().size_k, kTileCols);
-  const double blocks = runs * count_row_tiles(problem.weight()) / device.num_sms;
+  const double blocks = m_tiles * count_row_tiles(problem.weight()) / device.num_sms;
   const double tile_flops =
       2.0 * kTileRows * kTileCols * std::min<double>(num_tokens + 8, kExpertTileTokens);
   const double tile_time =
@@ -107,21 +108,21 @@ double mma_cost(const Problem& problem, int num_tokens, const DeviceInfo& device
 
 double expert_mma_cost(const Problem& problem, int tokens, const DeviceInfo& device) {
   const ExpertLoad load = expert_load(problem, tokens);
-  const double runs = load.experts * std::max(1.0, load.num_tokens / kExpertTileTokens);
-  const double slowdown = is_bound_by_decoding(problem, device) ? 2.2 : 1.3;
+  const double m_tiles = load.experts * std::max(1.0, load.num_tokens / kExpertTileTokens);
+  const double slowdown = is_bound_by_dequant(problem, device) ? 2.2 : 1.3;
   return std::max(kLaunchMicroseconds + slowdown * load.experts * read_time(problem, device),
-                  mma_time(problem, runs, load.num_tokens, device));
+                  mma_time(problem, m_tiles, load.num_tokens, device));
 }
 
 double wgmma_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
   const int tokens = wgmma_tokens(problem.weight(), num_tokens);
-  const double adding_pieces = 6.0 * tokens / 128;
-  const double decoding_time = tokens <= 64 ? flops(problem, 1 + tokens / 56.0) / 17.5e6 : 0;
-  // A block is cut into 8 pieces at most, and each is read by one multiprocessor.
-  const double piece_time = read_time(problem, device) / count_row_tiles(problem.weight()) * 12;
+  const double reduction_time = 6.0 * tokens / 128;
+  const double dequant_time = tokens <= 64 ? flops(problem, 1 + tokens / 56.0) / 17.5e6 : 0;
+  // A block is split into 8 partials at most, and each is read by one SM.
+  const double split_time = read_time(problem, device) / count_row_tiles(problem.weight()) * 12;
   const double rate = tokens < 256 ? 670e6 : is_4_bit(problem) ? 770e6 : 570e6;
-  return 2 + adding_pieces +
-         std::max({read_time(problem, device), decoding_time, piece_time,
+  return 2 + reduction_time +
+         std::max({read_time(problem, device), dequant_time, split_time,
                    flops(problem, round_up(num_tokens, tokens)) / rate});
 }
 
@@ -133,11 +134,11 @@ template <bool kFp8>
 double cublas_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
   const auto& [weight, epilogue] = problem.as<LinearProblem>();
   const double unpacked_time = flops(problem, 1) / (kFp8 ? 2 : 1) / rates(device).bytes;
-  // Tiles of 128 by 128 go to the multiprocessors in whole rounds.
+  // Tiles of 128 by 128 go to the SMs in whole rounds.
   const int64_t tiles = int64_t{ceil_div(num_tokens, 128)} * ceil_div(weight.size_n(), 128);
-  const double product_time = 2.0 * 128 * 128 * weight.size_k *
-                              static_cast<double>(round_up(tiles, device.num_sms)) /
-                              (kFp8 ? rates(device).fp8 : rates(device).bf16);
+  const double gemm_time = 2.0 * 128 * 128 * weight.size_k *
+                           static_cast<double>(round_up(tiles, device.num_sms)) /
+                           (kFp8 ? rates(device).fp8 : rates(device).bf16);
   const double activation_bytes =
       1.0 * num_tokens *
       ((kFp8 ? 3 * weight.size_k : 0) + (epilogue.bias          ? 8 * weight.size_n()
@@ -145,7 +146,7 @@ double cublas_cost(const Problem& problem, int num_tokens, const DeviceInfo& dev
                                                                 : 0));
   const double launches = 15.0 * static_cast<double>(weight.part_sizes.size()) - 5;
   return launches + read_time(problem, device) + unpacked_time +
-         std::max(unpacked_time, product_time) + activation_bytes / rates(device).bytes;
+         std::max(unpacked_time, gemm_time) + activation_bytes / rates(device).bytes;
 }
 
 Reason cublas_declines(const Problem& problem) {
@@ -163,14 +164,13 @@ Reason cublas_fp8_declines(const Problem& problem) {
   return cublas_declines(problem);
 }
 
-// Around the product, the weights, the input and the output each take a pass of their own.
+// Around the GEMM, the weights, the input and the output each take a pass of their own.
 double requantized_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
   const WeightDesc& weight = problem.weight();
-  const double slab_time = flops(problem, 1) / 2 / rates(device).bytes;
-  const double product_time =
-      flops(problem, round_up(num_tokens, 128)) / (0.96 * rates(device).fp8);
+  const double chunk_time = flops(problem, 1) / 2 / rates(device).bytes;
+  const double gemm_time = flops(problem, round_up(num_tokens, 128)) / (0.96 * rates(device).fp8);
   const double activation_bytes = num_tokens * (3.0 * weight.size_k + 4.0 * weight.size_n());
-  return 20 + read_time(problem, device) + 2 * slab_time + std::max(slab_time, product_time) +
+  return 20 + read_time(problem, device) + 2 * chunk_time + std::max(chunk_time, gemm_time) +
          activation_bytes / rates(device).bytes;
 }
 
@@ -189,13 +189,12 @@ Reason triangle_declines(const Problem& problem) {
   return format_text("it takes chunks of {}, and these have {}", kLargestTriangle, size);
 }
 
-constexpr DeviceKind kCuda = DeviceKind::cuda;
-
-constexpr KernelInfo kKernels[] = {
+constexpr KernelInfo kCudaKernels[] = {
     {.name = "linear_vector",
-     .summary = "holds the input on chip, streams the packed weights past it, and scales the sums",
+     .summary =
+         "holds the input on chip, streams the packed weights past it, and scales the accumulators",
      .op = LinearArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::bf16,
@@ -208,7 +207,7 @@ constexpr KernelInfo kKernels[] = {
      .summary =
          "a block per 16 weight rows and 8 tokens, with both read straight into mma operands",
      .op = LinearArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::bf16,
@@ -217,9 +216,9 @@ constexpr KernelInfo kKernels[] = {
      .cost = strips_cost},
     {.name = "linear_mma",
      .summary =
-         "a block per 128 weight rows and 64 tokens, decoding the packed weights in registers",
+         "a block per 128 weight rows and 64 tokens, dequantizing the packed weights in registers",
      .op = LinearArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 72 << 10,
      .layout = Layout::gpu_tiles,
@@ -228,9 +227,9 @@ constexpr KernelInfo kKernels[] = {
      .declines = ragged_width_declines,
      .cost = mma_cost},
     {.name = "linear_wgmma",
-     .summary = "streams the packed weights and decodes them in registers for wgmma",
+     .summary = "streams the packed weights and dequantizes them in registers for wgmma",
      .op = LinearArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kWgmma | kTma,
      .shared_bytes = 209 << 10,
      .layout = Layout::gpu_tiles,
@@ -238,9 +237,9 @@ constexpr KernelInfo kKernels[] = {
      .workspace_bytes = wgmma_workspace,
      .cost = wgmma_cost},
     {.name = "linear_cublaslt_bf16",
-     .summary = "widens a slab of weights into the workspace for cuBLASLt",
+     .summary = "dequantizes a chunk of weights into the workspace for cuBLASLt",
      .op = LinearArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::bf16,
@@ -249,9 +248,9 @@ constexpr KernelInfo kKernels[] = {
      .workspace_bytes = cublas_workspace<CublasOperands::bf16>,
      .cost = cublas_cost<false>},
     {.name = "linear_cublaslt_fp8",
-     .summary = "quantizes the input with the checkpoint's scale for cuBLASLt's FP8 product",
+     .summary = "quantizes the input with the checkpoint's scale for cuBLASLt's FP8 GEMM",
      .op = LinearArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kFp8Units,
      .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::fp8,
@@ -262,9 +261,9 @@ constexpr KernelInfo kKernels[] = {
      .workspace_bytes = cublas_workspace<CublasOperands::fp8>,
      .cost = cublas_cost<true>},
     {.name = "linear_cublaslt_requantized",
-     .summary = "rounds a slab of NVFP4 weights, and each token's input, to FP8 for cuBLASLt",
+     .summary = "rounds a chunk of NVFP4 weights, and each token's input, to FP8 for cuBLASLt",
      .op = LinearArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kFp8Units,
      .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::fp8,
@@ -280,7 +279,7 @@ constexpr KernelInfo kKernels[] = {
     {.name = "expert_strips",
      .summary = "reads each chosen expert's packed weights straight into mma operands",
      .op = ExpertLinearArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 37 << 10,
      .layout = Layout::gpu_tiles,
@@ -289,9 +288,10 @@ constexpr KernelInfo kKernels[] = {
      .declines = ragged_width_declines,
      .cost = expert_strips_cost},
     {.name = "expert_mma",
-     .summary = "a block per 128 weight rows and 64 of an expert's tokens, decoding in registers",
+     .summary =
+         "a block per 128 weight rows and 64 of an expert's tokens, dequantizing in registers",
      .op = ExpertLinearArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 72 << 10,
      .layout = Layout::gpu_tiles,
@@ -302,86 +302,86 @@ constexpr KernelInfo kKernels[] = {
     {.name = "attention_decode",
      .summary = "splits the context among blocks, whose warps each stream their own tokens",
      .op = AttentionArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 99 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .max_tokens = 1,
      .declines = head_size_declines,
      .workspace_bytes = decode_workspace,
-     .cost = linear_in_rows<10>},
+     .cost = linear_in_tokens<10>},
     {.name = "attention_mma",
-     .summary = "flash attention over the pages, 32 tokens at a time",
+     .summary = "flash attention over the KV blocks, 32 tokens at a time",
      .op = AttentionArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 96 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .declines = head_size_declines,
-     .cost = linear_in_rows<60>},
+     .cost = linear_in_tokens<60>},
     {.name = "attention_wgmma",
-     .summary = "flash attention over the pages, with one loading and two computing warpgroups",
+     .summary = "flash attention over the KV blocks, with one loading and two computing warpgroups",
      .op = AttentionArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kWgmma,
      .shared_bytes = 225 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .declines = head_size_declines,
-     .cost = linear_in_rows<30>},
+     .cost = linear_in_tokens<30>},
 
     {.name = "gated_delta_chunked",
      .summary = "solves chunks of 64 tokens in parallel, then scans them with the state on chip",
      .op = GatedDeltaArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 86 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
-     .cost = linear_in_rows<28>},
+     .cost = linear_in_tokens<28>},
     {.name = "gated_delta_wgmma",
-     .summary = "the chunked form, with the scan's products on warpgroups",
+     .summary = "the chunked form, with the scan's MMAs on warpgroups",
      .op = GatedDeltaArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kWgmma,
      .shared_bytes = 197 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
-     .cost = linear_in_rows<27>},
+     .cost = linear_in_tokens<27>},
     {.name = "delta_rule_chunked",
      .summary = "gated_delta_chunked without its convolution and norm",
      .op = DeltaRuleArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 86 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = bare_delta_workspace,
-     .cost = linear_in_rows<16>},
+     .cost = linear_in_tokens<16>},
     {.name = "delta_rule_wgmma",
      .summary = "gated_delta_wgmma without its convolution and norm",
      .op = DeltaRuleArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kWgmma,
      .shared_bytes = 197 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = bare_delta_workspace,
-     .cost = linear_in_rows<15>},
+     .cost = linear_in_tokens<15>},
     {.name = "solve_tril_mma",
-     .summary = "a warp per triangle: substitution on the diagonal, and split products below it",
+     .summary = "a warp per triangle: substitution on the diagonal, and split MMAs below it",
      .op = SolveTrilArgs::kOp,
-     .device = kCuda,
+     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 52 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .declines = triangle_declines,
-     .cost = linear_in_rows<4>},
+     .cost = linear_in_tokens<4>},
 };
 
 }  // namespace
 
 std::span<const KernelInfo> cuda_kernels() {
   static const std::vector<KernelInfo> kernels = [] {
-    std::vector<KernelInfo> all = portable_kernels(kCuda);
-    all.insert(all.end(), std::begin(kKernels), std::end(kKernels));
+    std::vector<KernelInfo> all = portable_kernels(DeviceKind::cuda);
+    all.insert(all.end(), std::begin(kCudaKernels), std::end(kCudaKernels));
     for (const KernelInfo& kernel : blackwell_kernels()) all.push_back(kernel);
     return all;
   }();

@@ -26,7 +26,8 @@ class Carver {
   size_t used_ = 0;
 };
 
-// linear_vector: a block's shared memory is a ring for each warp that multiplies, then the input.
+// linear_vector: a block's shared memory is a pipeline for each warp that multiplies, then the
+// input.
 struct VectorBlock {
   static constexpr int kWarps = 16;
   static constexpr int kMinWarps = 4;
@@ -38,17 +39,17 @@ struct VectorBlock {
 
   // The fewest blocks that need no more rounds than all those SMs would, so that they end together.
   static int count(const WeightDesc& desc, int num_sms) {
-    return ceil_div(count_strips(desc), ceil_div(count_strips(desc), num_sms));
+    return ceil_div(count_mma_tiles(desc), ceil_div(count_mma_tiles(desc), num_sms));
   }
 
   static NYBBLE_ANYWHERE constexpr int chunk_tiles(TileCode code) {
-    return 4 / words_per_octet(code);
+    return 4 / words_per_vec8(code);
   }
   // More in flight only delays the input, which queues behind it. But BF16 layers are mostly so
   // narrow that they can be fetched whole before it comes.
-  static NYBBLE_ANYWHERE constexpr int stages(TileCode code) { return words_per_octet(code) + 1; }
-  static NYBBLE_ANYWHERE constexpr int ring_bytes(TileCode code) {
-    return stages(code) * chunk_tiles(code) * tile_bytes(code) / kTileStrips;
+  static NYBBLE_ANYWHERE constexpr int stages(TileCode code) { return words_per_vec8(code) + 1; }
+  static NYBBLE_ANYWHERE constexpr int pipeline_bytes(TileCode code) {
+    return stages(code) * chunk_tiles(code) * tile_bytes(code) / kMmasPerTile;
   }
 
   int depth;  // columns, with their padding
@@ -56,22 +57,22 @@ struct VectorBlock {
   int warps;
   size_t bytes;
 
-  VectorBlock(const WeightDesc& desc, int num_tokens, size_t most_bytes)
+  VectorBlock(const WeightDesc& desc, int num_tokens, size_t max_bytes)
       : depth(round_up(desc.size_k, 4 * kTileCols)), pitch(2 * depth + 32) {
-    const int ring = ring_bytes(gpu_tile_code(desc));
-    const int room = static_cast<int>(most_bytes) - kFixedBytes - num_tokens * pitch;
+    const int pipeline = pipeline_bytes(gpu_tile_code(desc));
+    const int room = static_cast<int>(max_bytes) - kFixedBytes - num_tokens * pitch;
     // NVFP4's four scale groups leave two of the instruction's columns to each.
     const bool has_columns = desc.format.element != Element::e2m1 || num_tokens <= 2;
-    warps = has_columns ? std::min(room / ring, int{kWarps}) : 0;
-    bytes = std::max(warps, 0) * ring + num_tokens * pitch;
+    warps = has_columns ? std::min(room / pipeline, int{kWarps}) : 0;
+    bytes = std::max(warps, 0) * pipeline + num_tokens * pitch;
   }
   bool fits() const { return warps >= kMinWarps; }
 };
 
 // linear_strips: the tokens of a block.
-inline constexpr int kStripTokens = 8;
+inline constexpr int kMmaTokens = 8;
 
-// linear_wgmma: a block is a row of tiles by this many tokens. Each weight is decoded once for
+// linear_wgmma: a block is a row of tiles by this many tokens. Each weight is dequantized once for
 // them.
 inline int wgmma_tokens(const WeightDesc& desc, int num_tokens) {
   const bool narrow = count_row_tiles(desc) < 4;
@@ -80,9 +81,10 @@ inline int wgmma_tokens(const WeightDesc& desc, int num_tokens) {
   return std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(num_tokens))), 8, 128);
 }
 
-// A worker leaves pieces of at most two blocks. Those of up to 64 tokens use the queue's mailboxes.
-inline size_t wgmma_scratch_bytes(int most_rows, int num_sms) {
-  const int tokens = most_rows > 256 ? 256 : most_rows > 64 ? 128 : 0;
+// A worker leaves partials of at most two blocks. Those of up to 64 tokens use the stream's
+// exchange buffer.
+inline size_t wgmma_scratch_bytes(int max_rows, int num_sms) {
+  const int tokens = max_rows > 256 ? 256 : max_rows > 64 ? 128 : 0;
   return sizeof(float) * 2 * num_sms * kTileRows * tokens;
 }
 
@@ -107,7 +109,7 @@ struct CublasScratch {
       : always_stages(operands == CublasOperands::requantized || operands == CublasOperands::fp4),
         stages_f32(!always_stages && (epilogue.bias || !epilogue.is_swiglu())),
         size_k(always_stages ? round_up(desc.size_k, kTileCols) : desc.size_k),
-        packed_rows(count_strips(desc) * kStripRows) {
+        packed_rows(count_mma_tiles(desc) * kMmaRows) {
     // With 16 rows or more, FP4 codes and their scales fit where FP8 would.
     const size_t row_bytes = size_t{operands == CublasOperands::bf16 ? 2U : 1U} * size_k;
     if (always_stages) {
@@ -132,7 +134,7 @@ struct CublasScratch {
   }
 };
 
-// SM120's FP4 and FP8 kernels. The pieces of stream-K come last, since they depend on the device.
+// SM120's FP4 and FP8 kernels. The split-K partials come last, since they depend on the device.
 inline constexpr size_t kScaledMmaSharedBytes = 97 << 10;
 struct ScaledMmaScratch {
   // Of one term of 16 tokens by 64 columns.
@@ -140,16 +142,16 @@ struct ScaledMmaScratch {
 
   size_t input, token_scales, partials;
 
-  // `num_tokens` come in up to `runs` runs, each of which starts a group of 16.
-  ScaledMmaScratch(int size_k, int num_tokens, int runs, int terms, bool fp8) {
+  // `num_tokens` come in up to `m_tiles` tiles, each of which starts a group of 16.
+  ScaledMmaScratch(int size_k, int num_tokens, int m_tiles, int terms, bool fp8) {
     Carver carver;
-    input = carver.take(size_t{1} * (num_tokens / 16 + runs) * ceil_div(size_k, kTileCols) * terms *
-                        term_bytes(fp8));
+    input = carver.take(size_t{1} * (num_tokens / 16 + m_tiles) * ceil_div(size_k, kTileCols) *
+                        terms * term_bytes(fp8));
     token_scales = carver.take(sizeof(float) * num_tokens);
     partials = carver.used();
   }
 
-  // A worker leaves pieces of at most two blocks, of `size` times 128 rows and 64 tokens.
+  // A worker leaves partials of at most two blocks, of `size` times 128 rows and 64 tokens.
   size_t bytes(int size, int num_sms) const {
     return partials + sizeof(float) * 2 * num_sms * size * size * kTileRows * kExpertTileTokens;
   }
@@ -161,20 +163,19 @@ struct ContextSplits {
   static constexpr int kHeads = kBlockHeads;
   static constexpr int kMax = 64;
   static constexpr int kMin = 2;  // so that one long sequence among short ones is still shared
-  static constexpr int kBlocksPerProcessor = 2;
+  static constexpr int kBlocksPerSm = 2;
 
   static int head_blocks(const AttentionShape& shape) {
     return shape.kv_heads * ceil_div(shape.query_heads / shape.kv_heads, kHeads);
   }
   static int count(const AttentionShape& shape, int sequences, int num_sms) {
-    const int wanted = kBlocksPerProcessor * num_sms / (sequences * head_blocks(shape));
+    const int wanted = kBlocksPerSm * num_sms / (sequences * head_blocks(shape));
     return std::clamp(wanted, kMin, kMax);
   }
   // A split leaves, for each head, its unnormalized output, its largest score and its sum.
   NYBBLE_ANYWHERE static int partial_floats(int head_dim) { return head_dim + 4; }
   static size_t bytes(const AttentionShape& shape, int sequences, int num_sms) {
-    const int splits =
-        std::max(kMin * sequences, kBlocksPerProcessor * num_sms / head_blocks(shape));
+    const int splits = std::max(kMin * sequences, kBlocksPerSm * num_sms / head_blocks(shape));
     return sizeof(float) * splits * shape.query_heads * partial_floats(shape.head_dim);
   }
 };
@@ -190,7 +191,7 @@ struct alignas(16) ChunkFactors {
   Bf16 mix[kTriangle];            // decay from j to i, times q_i . k_j
   float from_start[kDeltaChunk];  // decay from the chunk's start through token i
   float until_end[kDeltaChunk];   // decay after token i to the chunk's end
-  // On NVIDIA cards: from_start times what is left to scale k_i by, and q_i. until_end has k's too.
+  // On NVIDIA GPUs: from_start times what is left to scale k_i by, and q_i. until_end has k's too.
   float keys_from_start[kDeltaChunk];
   float queries_from_start[kDeltaChunk];
 };

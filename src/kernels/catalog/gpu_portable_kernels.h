@@ -1,4 +1,4 @@
-// The declarations of the kernels that every GPU back end has, and pieces of its own kernels'.
+// The declarations of the kernels that every GPU back end has, and helpers for declaring its own.
 #pragma once
 
 #include <vector>
@@ -10,9 +10,9 @@ namespace nybble {
 std::vector<KernelInfo> portable_kernels(DeviceKind device);
 
 // A cost, for kernels whose order alone is known.
-template <int kFixed, int kPerRow = 0>
-double linear_in_rows(const Problem& /*problem*/, int num_tokens, const DeviceInfo& /*device*/) {
-  return kFixed + 1.0 * kPerRow * num_tokens;
+template <int kFixed, int kPerToken = 0>
+double linear_in_tokens(const Problem& /*problem*/, int num_tokens, const DeviceInfo& /*device*/) {
+  return kFixed + 1.0 * kPerToken * num_tokens;
 }
 
 // For kernels that read their input eight columns at a time.
@@ -25,7 +25,7 @@ std::optional<std::string> nvfp4_declines(const Problem& problem);
 // For kernels that quantize their input in a pass that can compute the norm first.
 Fusions fuses_norm(const LinearProblem& problem, const Neighbors& neighbors, int num_tokens,
                    const DeviceInfo& device);
-// For attention on matrix units.
+// For attention on tensor cores.
 std::optional<std::string> head_size_declines(const Problem& problem);
 // For the chunked delta rule.
 size_t delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device);
@@ -35,7 +35,7 @@ struct ExpertLoad {
   double experts;
   double num_tokens;
 };
-// A dense layer is one expert with all the rows.
+// A dense layer is one expert with all the tokens.
 ExpertLoad expert_load(const Problem& problem, int tokens);
 
 }  // namespace nybble

@@ -1,9 +1,9 @@
 // What the GPU weight layouts have in common: the order of rows, and the codes of weights.
 //
-// Rows come in strips of 16. A gated weight alternates 8 gate rows with their 8 up rows, so that a
-// strip has both. Each expert is padded with zeros to whole tiles of 128 rows, and the next
-// follows. A layout ends with one float per row: the multiplier of its part, times its scale if it
-// has only one, times decoded_factor().
+// Rows come in MMA tiles of 16, the M of a matrix instruction. An interleaved weight alternates 8
+// gate rows with their 8 up rows, so that an MMA tile has both. Each expert is padded with zeros to
+// whole tiles of 128 rows, and the next follows. A layout ends with one float per row: the global
+// scale of its part, times its scale if it has only one, times dequant_factor().
 #pragma once
 
 #include "base/numbers.h"
@@ -11,9 +11,9 @@
 
 namespace nybble {
 
-inline constexpr int kStripRows = 16;
+inline constexpr int kMmaRows = 16;
 inline constexpr int kTileRows = 128;
-inline constexpr int kTileStrips = kTileRows / kStripRows;
+inline constexpr int kMmasPerTile = kTileRows / kMmaRows;
 inline constexpr int kStepCols = 16;
 
 // Formats that share a code share their kernels.
@@ -45,21 +45,21 @@ NYBBLE_ANYWHERE constexpr bool is_int4(TileCode code) {
   return code == TileCode::u4 || code == TileCode::u4_wide;
 }
 
-// Words that hold eight weights.
-NYBBLE_ANYWHERE constexpr int words_per_octet(TileCode code) {
+// The 32-bit words of a vec8: eight consecutive weights.
+NYBBLE_ANYWHERE constexpr int words_per_vec8(TileCode code) {
   return code == TileCode::e2m1 || is_int4(code) ? 1 : code == TileCode::bf16 ? 4 : 2;
 }
 
-// A decoded weight is short of its value by this factor.
-NYBBLE_ANYWHERE constexpr float decoded_factor(TileCode code) {
+// A dequantized weight is short of its value by this factor.
+NYBBLE_ANYWHERE constexpr float dequant_factor(TileCode code) {
   return has_groups(code) ? 128.0F : 1.0F;
 }
 
 // Those that hold any of one expert's rows.
-inline int count_strips(const WeightDesc& desc) { return ceil_div(desc.size_n(), kStripRows); }
+inline int count_mma_tiles(const WeightDesc& desc) { return ceil_div(desc.size_n(), kMmaRows); }
 
 inline int count_row_tiles(const WeightDesc& desc) {
-  return ceil_div(count_strips(desc), kTileStrips);
+  return ceil_div(count_mma_tiles(desc), kMmasPerTile);
 }
 
 }  // namespace nybble

@@ -1,4 +1,4 @@
-// The kernels of CDNA cards. No card has timed them, so their costs only put them in order.
+// The kernels of CDNA GPUs. No GPU has timed them, so their costs only put them in order.
 #include <vector>
 
 #include "kernels/catalog/cdna_linear_kernels.h"
@@ -8,7 +8,8 @@
 namespace nybble {
 namespace {
 
-size_t decode_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device) {
+size_t mfma_decode_workspace(const Problem& problem, const LaunchSize& size,
+                             const DeviceInfo& device) {
   return MfmaDecodeSplits::bytes(problem.as<AttentionProblem>().shape, size.sequences,
                                  device.num_sms);
 }
@@ -23,17 +24,17 @@ constexpr KernelInfo kMixers[] = {
      .matrix_unit = MatrixUnit::bf16,
      .max_tokens = 1,
      .declines = head_size_declines,
-     .workspace_bytes = decode_workspace,
-     .cost = linear_in_rows<10>},
+     .workspace_bytes = mfma_decode_workspace,
+     .cost = linear_in_tokens<10>},
     {.name = "attention_mfma",
-     .summary = "flash attention a page at a time, with the next page on its way",
+     .summary = "flash attention a KV block at a time, with the next one on its way",
      .op = AttentionArgs::kOp,
      .device = DeviceKind::hip,
      .needs = kMfma,
      .shared_bytes = 64 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .declines = head_size_declines,
-     .cost = linear_in_rows<60>},
+     .cost = linear_in_tokens<60>},
     {.name = "gated_delta_mfma",
      .summary = "solves chunks of 64 tokens in parallel, then scans them with the state on chip",
      .op = GatedDeltaArgs::kOp,
@@ -42,7 +43,7 @@ constexpr KernelInfo kMixers[] = {
      .shared_bytes = 59 << 10,
      .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
-     .cost = linear_in_rows<40>},
+     .cost = linear_in_tokens<40>},
 };
 
 std::vector<KernelInfo> declare() {

@@ -7,8 +7,8 @@ namespace nybble {
 
 size_t packed_bytes(Layout layout, const WeightDesc& desc) {
   if (layout == Layout::cpu_panels) return cpu_panels_bytes(desc);
-  const size_t global_scales = layout == Layout::cdna_tiles ? SliceGrid(desc).multipliers_offset
-                                                            : TileGrid(desc).multipliers_offset;
+  const size_t global_scales = layout == Layout::cdna_tiles ? SliceGrid(desc).global_scales_offset
+                                                            : TileGrid(desc).global_scales_offset;
   return global_scales + sizeof(float) * desc.experts * count_row_tiles(desc) * kTileRows;
 }
 

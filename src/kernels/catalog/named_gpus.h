@@ -14,7 +14,7 @@ namespace nybble {
 std::vector<std::string_view> card_names();
 std::optional<DeviceInfo> find_card(std::string_view name);
 
-// Such as "2 threads", "132 multiprocessors" or "304 compute units".
+// Such as "2 threads", "132 SMs" or "304 compute units".
 std::string processors_text(const DeviceInfo& device);
 
 }  // namespace nybble

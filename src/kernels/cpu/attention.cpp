@@ -1,5 +1,6 @@
-// Attention by online softmax. A task takes a block of the queries that share a KV head, and widens
-// each page once for all of them. A query's steps are the pages, wherever its chunk began.
+// Attention by online softmax. A task takes a block of the queries that share a KV head, and
+// converts each KV block once for all of them. A query's steps are the KV blocks, wherever its
+// chunk began.
 #include <algorithm>
 #include <cmath>
 #include <span>
@@ -48,8 +49,8 @@ HWY_INLINE Floats add_halves(Floats a, Floats b) {
 template <int kQueries>
 HWY_INLINE void score_tile(const float* queries, const float* keys, int pitch, int dim,
                            float* scores) {
-  Floats sums[kQueries][kTileKeys];
-  NYBBLE_UNROLL for (auto& row : sums) {
+  Floats acc[kQueries][kTileKeys];
+  NYBBLE_UNROLL for (auto& row : acc) {
     NYBBLE_UNROLL for (Floats& sum : row) sum = hn::Zero(kF32);
   }
   for (int i = 0; i < dim; i += kLanes) {
@@ -58,13 +59,13 @@ HWY_INLINE void score_tile(const float* queries, const float* keys, int pitch, i
     NYBBLE_UNROLL for (int k = 0; k < kTileKeys; ++k) {
       const Floats key = load(keys + k * pitch + i);
       NYBBLE_UNROLL for (int q = 0; q < kQueries; ++q) {
-        sums[q][k] = hn::MulAdd(query[q], key, sums[q][k]);
+        acc[q][k] = hn::MulAdd(query[q], key, acc[q][k]);
       }
     }
   }
   NYBBLE_UNROLL for (int q = 0; q < kQueries; ++q) {
     const Floats four =
-        add_halves(add_halves(sums[q][0], sums[q][2]), add_halves(sums[q][1], sums[q][3]));
+        add_halves(add_halves(acc[q][0], acc[q][2]), add_halves(acc[q][1], acc[q][3]));
     hn::StoreU(add_quarters(kF32, four), hn::Full128<float>(), scores + q * kKvBlockTokens);
   }
 }
@@ -80,26 +81,26 @@ class BlockAttention {
 
   void run() {
     for (int q = 0; q < block_.count; ++q) {
-      widen(query(q), dim_, queries_ + q * pitch_);
+      to_floats(query(q), dim_, queries_ + q * pitch_);
       best_[q] = -HUGE_VALF;
       total_[q] = 0;
     }
-    std::fill_n(sums_, block_.count * pitch_, 0.0F);
+    std::fill_n(acc_, block_.count * pitch_, 0.0F);
 
     const int context = position(block_.count - 1) + 1;
     const int start = args_.shape.window_start(position(0)) / kKvBlockTokens * kKvBlockTokens;
     for (int first = start; first < context; first += kKvBlockTokens) {
-      const size_t page =
+      const size_t kv_block =
           args_.batch.block_tables[block_.sequence->table_offset + first / kKvBlockTokens];
       const size_t at =
-          page * args_.shape.block_elements() + block_.kv_head * kKvBlockTokens * dim_;
+          kv_block * args_.shape.block_elements() + block_.kv_head * kKvBlockTokens * dim_;
       const int tokens = std::min(kKvBlockTokens, context - first);
-      widen_page(args_.cache.keys, at, tokens, args_.cache.values);
+      load_kv_block(args_.cache.keys, at, tokens, args_.cache.values);
       score(tokens);
       for (int q = 0; q < block_.count; ++q) {
         weigh(q, args_.shape.window_start(position(q)) - first, position(q) + 1 - first);
       }
-      widen_page(args_.cache.values, at, tokens, nullptr);
+      load_kv_block(args_.cache.values, at, tokens, nullptr);
       add_values(tokens);
     }
     for (int q = 0; q < block_.count; ++q) write_output(q);
@@ -116,28 +117,28 @@ class BlockAttention {
 
   // Meanwhile fetches the same entries of `next`, if there is one.
   template <class T>
-  void widen_entries(const T* cache, size_t at, int tokens, const T* next) {
+  void load_entries(const T* cache, size_t at, int tokens, const T* next) {
     for (int token = 0; token < tokens; ++token, at += dim_) {
       for (size_t i = 0; next != nullptr && i < size_t{1} * dim_; i += 64 / sizeof(T)) {
         hwy::Prefetch(next + at + i);
       }
-      widen(cache + at, dim_, page_ + token * pitch_);
+      to_floats(cache + at, dim_, kv_block_ + token * pitch_);
     }
-    std::fill(page_ + tokens * pitch_, page_ + round_up(tokens, kTileKeys) * pitch_, 0.0F);
+    std::fill(kv_block_ + tokens * pitch_, kv_block_ + round_up(tokens, kTileKeys) * pitch_, 0.0F);
   }
 
-  void widen_page(const void* cache, size_t at, int tokens, const void* next) {
+  void load_kv_block(const void* cache, size_t at, int tokens, const void* next) {
     if (args_.shape.kv_format.element == Element::e4m3) {
-      widen_entries(static_cast<const uint8_t*>(cache), at, tokens,
-                    static_cast<const uint8_t*>(next));
+      load_entries(static_cast<const uint8_t*>(cache), at, tokens,
+                   static_cast<const uint8_t*>(next));
     } else {
-      widen_entries(static_cast<const Bf16*>(cache), at, tokens, static_cast<const Bf16*>(next));
+      load_entries(static_cast<const Bf16*>(cache), at, tokens, static_cast<const Bf16*>(next));
     }
   }
 
   void score(int tokens) {
     for (int k = 0; k < tokens; k += kTileKeys) {
-      const float* keys = page_ + k * pitch_;
+      const float* keys = kv_block_ + k * pitch_;
       int q = 0;
       for (; q + 3 <= block_.count; q += 3) {
         score_tile<3>(queries_ + q * pitch_, keys, pitch_, dim_, scores_ + q * kKvBlockTokens + k);
@@ -163,7 +164,7 @@ class BlockAttention {
 
     if (best > best_[q]) {
       const float fade = std::exp((best_[q] - best) * scale);
-      float* sum = sums_ + q * pitch_;
+      float* sum = acc_ + q * pitch_;
       for (int i = 0; i < dim_; i += kLanes) store(hn::Mul(load(sum + i), splat(fade)), sum + i);
       total_[q] *= fade;
       best_[q] = best;
@@ -181,12 +182,12 @@ class BlockAttention {
   void add_values(int tokens) {
     int i = 0;
     for (; i + 2 * kLanes <= dim_; i += 2 * kLanes) {
-      multiply_rows<2>(block_.count, scores_, kKvBlockTokens, page_ + i, pitch_, tokens, sums_ + i,
-                       pitch_);
+      multiply_rows<2>(block_.count, scores_, kKvBlockTokens, kv_block_ + i, pitch_, tokens,
+                       acc_ + i, pitch_);
     }
     for (; i < dim_; i += kLanes) {
-      multiply_rows<1, 1>(block_.count, scores_, kKvBlockTokens, page_ + i, pitch_, tokens,
-                          sums_ + i, pitch_);
+      multiply_rows<1, 1>(block_.count, scores_, kKvBlockTokens, kv_block_ + i, pitch_, tokens,
+                          acc_ + i, pitch_);
     }
   }
 
@@ -194,7 +195,7 @@ class BlockAttention {
     const Floats factor = splat((is_scaled() ? args_.cache.value_scale : 1) / total_[q]);
     Bf16* out = args_.out + row(q) * args_.out_stride + head(q) * dim_;
     for (int i = 0; i < dim_; i += kLanes) {
-      Floats y = hn::Mul(load(sums_ + q * pitch_ + i), factor);
+      Floats y = hn::Mul(load(acc_ + q * pitch_ + i), factor);
       if (args_.shape.gated) y = times_sigmoid(y, load_up_to(query(q) + dim_ + i, dim_ - i));
       store_up_to(y, out + i, dim_ - i);
     }
@@ -208,9 +209,9 @@ class BlockAttention {
   float best_[kBlockQueries];   // the largest score so far, unscaled
   float total_[kBlockQueries];  // the sum of the weights, relative to that
   alignas(64) float queries_[kBlockQueries * kMaxPitch];
-  alignas(64) float sums_[kBlockQueries * kMaxPitch];
+  alignas(64) float acc_[kBlockQueries * kMaxPitch];
   alignas(64) float scores_[kBlockQueries * kKvBlockTokens];
-  alignas(64) float page_[kKvBlockTokens * kMaxPitch];
+  alignas(64) float kv_block_[kKvBlockTokens * kMaxPitch];
 };
 
 void attention(const AttentionArgs& args, Workspace /*workspace*/, Threads& threads) {

@@ -1,4 +1,4 @@
-// The operations of ops/delta_rule.h in plain FP32 loops.
+// The operations of ops/standalone/delta_rule.h in plain FP32 loops.
 #include "ops/standalone/delta_rule.h"
 
 #include <algorithm>

@@ -1,5 +1,5 @@
 // The gated delta rule in its recurrent form, a task for each sequence and value head. Without
-// matrix units the chunked form saves nothing, and this one gives the same bits for any chunking.
+// tensor cores the chunked form saves nothing, and this one gives the same bits for any chunking.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -82,55 +82,55 @@ struct Step {
   float beta;
 };
 
-// The state's columns are independent, so a strip of them takes many steps while it is in the
+// The state's columns are independent, so a slice of them takes many steps while it is in the
 // cache.
-constexpr int kStripVectors = HWY_MIN(4, 32 / kLanes);
-constexpr int kStripColumns = kStripVectors * kLanes;
+constexpr int kSliceVectors = HWY_MIN(4, 32 / kLanes);
+constexpr int kSliceColumns = kSliceVectors * kLanes;
 constexpr int kBlockSteps = 32;
 
 HWY_INLINE Floats updated_state(Floats old, Floats decay, Floats key, Floats delta) {
   return hn::MulAdd(old, decay, hn::Mul(key, delta));
 }
 
-HWY_INLINE void update_strip(Step& step, int column, float* strip, int stride) {
-  HWY_ALIGN float recalled[kStripColumns] = {};
-  multiply_tile<1, kStripVectors>(step.key, 0, strip, stride, kDim, recalled, 0);
+HWY_INLINE void update_slice(Step& step, int column, float* slice, int stride) {
+  HWY_ALIGN float recalled[kSliceColumns] = {};
+  multiply_tile<1, kSliceVectors>(step.key, 0, slice, stride, kDim, recalled, 0);
   const Floats decay = splat(step.decay);
-  Floats delta[kStripVectors];
-  Floats sums[kStripVectors];
-  NYBBLE_UNROLL for (int v = 0; v < kStripVectors; ++v) {
+  Floats delta[kSliceVectors];
+  Floats sums[kSliceVectors];
+  NYBBLE_UNROLL for (int v = 0; v < kSliceVectors; ++v) {
     const Floats value = load(step.value + column + v * kLanes);
     delta[v] = hn::Mul(hn::NegMulAdd(decay, load(recalled + v * kLanes), value), splat(step.beta));
     store(delta[v], step.delta + column + v * kLanes);
     sums[v] = hn::Zero(kF32);
   }
-  for (int i = 0; i < kDim; ++i, strip += stride) {
+  for (int i = 0; i < kDim; ++i, slice += stride) {
     const Floats key = splat(step.key[i]);
     const Floats query = splat(step.query[i]);
-    NYBBLE_UNROLL for (int v = 0; v < kStripVectors; ++v) {
-      const Floats updated = updated_state(load(strip + v * kLanes), decay, key, delta[v]);
-      store(updated, strip + v * kLanes);
+    NYBBLE_UNROLL for (int v = 0; v < kSliceVectors; ++v) {
+      const Floats updated = updated_state(load(slice + v * kLanes), decay, key, delta[v]);
+      store(updated, slice + v * kLanes);
       sums[v] = hn::MulAdd(query, updated, sums[v]);
     }
   }
-  NYBBLE_UNROLL for (int v = 0; v < kStripVectors; ++v) {
+  NYBBLE_UNROLL for (int v = 0; v < kSliceVectors; ++v) {
     store(sums[v], step.output + column + v * kLanes);
   }
 }
 
 void update_state(std::span<Step> steps, float* state) {
-  for (int column = 0; column < kDim; column += kStripColumns) {
+  for (int column = 0; column < kDim; column += kSliceColumns) {
     if (steps.size() == 1) {
-      update_strip(steps[0], column, state + column, kDim);
+      update_slice(steps[0], column, state + column, kDim);
       continue;
     }
-    // Where they lie, a strip's rows fall into too few cache sets to stay there.
-    HWY_ALIGN float strip[kDim][kStripColumns];
+    // Where they lie, a slice's rows fall into too few cache sets to stay there.
+    HWY_ALIGN float slice[kDim][kSliceColumns];
     for (int i = 0; i < kDim; ++i)
-      std::memcpy(strip[i], state + i * kDim + column, sizeof strip[i]);
-    for (Step& step : steps) update_strip(step, column, &strip[0][0], kStripColumns);
+      std::memcpy(slice[i], state + i * kDim + column, sizeof slice[i]);
+    for (Step& step : steps) update_slice(step, column, &slice[0][0], kSliceColumns);
     for (int i = 0; i < kDim; ++i)
-      std::memcpy(state + i * kDim + column, strip[i], sizeof strip[i]);
+      std::memcpy(state + i * kDim + column, slice[i], sizeof slice[i]);
   }
 }
 
@@ -161,7 +161,7 @@ void run_head(const GatedDeltaArgs& args, const SequenceSpan& sequence, int head
               float* log) {
   const DeltaShape& shape = args.shape;
   if (sequence.context_len == 0) std::fill_n(state, kDim * kDim, 0.0F);
-  // In address order the state arrives much sooner than strip by strip.
+  // In address order the state arrives much sooner than slice by slice.
   for (int at = 0; at < kDim * kDim; at += 16) __builtin_prefetch(state + at, 1, 2);
 
   const int query_column = head / (shape.value_heads / shape.key_heads) * kDim;
@@ -200,7 +200,7 @@ void gated_delta(const GatedDeltaArgs& args, Workspace /*workspace*/, Threads& t
              nullptr);
   });
 
-  // Heads share channels of the ring, so it is written once all have read it.
+  // Heads share channels of conv_state, so it is written once all have read it.
   for (const SequenceSpan& sequence : std::span(args.batch.sequences, args.batch.count)) {
     for (int t = std::max(0, sequence.query_len - kConvWidth); t < sequence.query_len; ++t) {
       std::memcpy(ring_row(args, sequence, sequence.context_len + t),

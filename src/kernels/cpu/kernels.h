@@ -1,5 +1,5 @@
-// The CPU's kernels. A row's result depends on that row's inputs alone: on no other row, and not on
-// how the work is divided among threads.
+// The CPU's kernels. A token's result depends on its own inputs alone: on no other token, and not
+// on how the work is divided among threads.
 #pragma once
 
 #include <string>

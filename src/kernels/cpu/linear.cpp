@@ -1,5 +1,5 @@
 // linear_f32, linear_int8 and expert_f32. They convert x once, and then give each task a block of
-// rows and some panels. Every output is a sum over k in ascending order, in a lane of its own.
+// tokens and some panels. Every output is a sum over k in ascending order, in a lane of its own.
 #include <algorithm>
 #include <cstring>
 #include <span>
@@ -12,48 +12,48 @@
 #define HWY_TARGET_INCLUDE "kernels/cpu/linear.cpp"
 #include <hwy/foreach_target.h>
 
-#include "kernels/cpu/decode-inl.h"
+#include "kernels/cpu/dequantize-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 namespace {
 
-// The converted x of a block is [cols / kBlockDepth][row][kBlockDepth].
+// The converted x of a block is [K / kBlockDepth][row][kBlockDepth].
 void convert_f32(const Bf16* x, int size_k, int row, int num_tokens, std::byte* block) {
   float* out = reinterpret_cast<float*>(block) + row * kBlockDepth;
   for (int k = 0; k < size_k; k += kBlockDepth) {
-    widen(x + k, std::min(kBlockDepth, size_k - k), out + size_t{1} * k * num_tokens);
+    to_floats(x + k, std::min(kBlockDepth, size_k - k), out + size_t{1} * k * num_tokens);
   }
 }
 
 HWY_NOINLINE void multiply_one_row(const WeightDesc& desc, const uint8_t* panel, const float* x,
-                                   float* sums) {
+                                   float* acc) {
   MultiplyRow sink{x, {}};
-  NYBBLE_UNROLL for (Floats& sum : sink.sums) sum = hn::Zero(kF32);
-  decode(desc, panel, 0, desc.size_k, sink);
-  NYBBLE_UNROLL for (int v = 0; v < kPanelVectors; ++v) store(sink.sums[v], sums + v * kLanes);
+  NYBBLE_UNROLL for (Floats& sum : sink.acc) sum = hn::Zero(kF32);
+  dequantize(desc, panel, 0, desc.size_k, sink);
+  NYBBLE_UNROLL for (int v = 0; v < kPanelVectors; ++v) store(sink.acc[v], acc + v * kLanes);
 }
 
 void multiply_f32(const WeightDesc& desc, const uint8_t* panel, const std::byte* block,
-                  int num_tokens, float* sums) {
+                  int num_tokens, float* acc) {
   const auto* x = reinterpret_cast<const float*>(block);
-  if (num_tokens == 1) return multiply_one_row(desc, panel, x, sums);
+  if (num_tokens == 1) return multiply_one_row(desc, panel, x, acc);
 
   constexpr int kVectors = 2;
   HWY_ALIGN float weights[kBlockDepth * kPanelRows];
   const StoreWeights sink{weights};
   for (int k = 0; k < desc.size_k; k += kBlockDepth) {
     const int depth = std::min(kBlockDepth, desc.size_k - k);
-    decode(desc, panel, k, depth, sink);
+    dequantize(desc, panel, k, depth, sink);
     const float* columns = x + size_t{1} * k * num_tokens;
-    if (num_tokens == 2) {  // Only a whole panel gives two rows enough independent sums.
-      multiply_tile<2, kPanelVectors>(columns, kBlockDepth, weights, kPanelRows, depth, sums,
+    if (num_tokens == 2) {  // Only a whole panel gives two tokens enough independent accumulators.
+      multiply_tile<2, kPanelVectors>(columns, kBlockDepth, weights, kPanelRows, depth, acc,
                                       kPanelRows);
       continue;
     }
     for (int lane = 0; lane < kPanelRows; lane += kVectors * kLanes) {
       multiply_rows<kVectors>(num_tokens, columns, kBlockDepth, weights + lane, kPanelRows, depth,
-                              sums + lane, kPanelRows);
+                              acc + lane, kPanelRows);
     }
   }
 }
@@ -62,7 +62,7 @@ void multiply_f32(const WeightDesc& desc, const uint8_t* panel, const std::byte*
 // doubled first.
 constexpr int kWeightOffset = 15;
 
-// The converted x of a block is [cols / 16][row] of these.
+// The converted x of a block is [K / 16][row] of these.
 struct Int8Group {
   int8_t values[kNvfp4Group];
   float scale;
@@ -141,10 +141,11 @@ struct Int4Columns {
   const GroupHeader& header;
 };
 
-// The weights stay in registers while the rows pass, and the sums in the first-level cache.
+// The weights stay in registers while the tokens pass, and the accumulators in the first-level
+// cache.
 template <class Columns>
 HWY_INLINE void multiply_columns(const Columns& columns, const Int8Group* HWY_RESTRICT x,
-                                 int num_tokens, float* HWY_RESTRICT sums) {
+                                 int num_tokens, float* HWY_RESTRICT acc) {
   constexpr int kVectors = 2;
   NYBBLE_UNROLL for (int first = 0; first < kPanelVectors; first += kVectors) {
     Bytes weights[kVectors][4];
@@ -157,7 +158,7 @@ HWY_INLINE void multiply_columns(const Columns& columns, const Int8Group* HWY_RE
     }
     for (int row = 0; row < num_tokens; ++row) {
       NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        float* sum = sums + row * kPanelRows + (first + v) * kLanes;
+        float* sum = acc + row * kPanelRows + (first + v) * kLanes;
         store(hn::MulAdd(dot_group(weights[v], x[row]), scales[v], load(sum)), sum);
       }
     }
@@ -166,12 +167,12 @@ HWY_INLINE void multiply_columns(const Columns& columns, const Int8Group* HWY_RE
 
 HWY_INLINE void multiply_groups(const WeightDesc& desc, const uint8_t* HWY_RESTRICT panel,
                                 const Int8Group* HWY_RESTRICT x, int num_tokens,
-                                float* HWY_RESTRICT sums) {
+                                float* HWY_RESTRICT acc) {
   const int size_k = desc.size_k;
   if (desc.format.element == Element::e2m1) {
     for (int k = 0; k < size_k; k += kNvfp4Group, panel += kGroupBytes, x += num_tokens) {
       prefetch_after(panel, kGroupBytes);
-      multiply_columns(Nvfp4Columns{panel}, x, num_tokens, sums);
+      multiply_columns(Nvfp4Columns{panel}, x, num_tokens, acc);
     }
     return;
   }
@@ -183,31 +184,31 @@ HWY_INLINE void multiply_groups(const WeightDesc& desc, const uint8_t* HWY_RESTR
     const int end = std::min(size_k, k + groups.size);
     for (; k < end; k += kNvfp4Group, values += kGroupValueBytes, x += num_tokens) {
       prefetch_after(values, kGroupValueBytes);
-      multiply_columns(Int4Columns{values, header}, x, num_tokens, sums);
+      multiply_columns(Int4Columns{values, header}, x, num_tokens, acc);
     }
   }
 }
 
 void multiply_int8(const WeightDesc& desc, const uint8_t* panel, const std::byte* block,
-                   int num_tokens, float* sums) {
+                   int num_tokens, float* acc) {
   const auto* x = reinterpret_cast<const Int8Group*>(block);
-  if (num_tokens > 1) return multiply_groups(desc, panel, x, num_tokens, sums);
-  // Compiled for one row, the loop keeps its sums in registers.
+  if (num_tokens > 1) return multiply_groups(desc, panel, x, num_tokens, acc);
+  // Compiled for one token, the loop keeps its accumulators in registers.
   HWY_ALIGN float row[kPanelRows] = {};
   multiply_groups(desc, panel, x, 1, row);
-  std::copy_n(row, kPanelRows, sums);
+  std::copy_n(row, kPanelRows, acc);
 }
 
-void write_outputs(const LinearArgs& args, const ExpertTile& block, int panel, const float* sums) {
+void write_outputs(const LinearArgs& args, const ExpertTile& block, int panel, const float* acc) {
   const Epilogue& epilogue = args.epilogue;
   const std::array<float, kPanelRows> biases = panel_biases(args, panel);
   const std::array<float, kPanelRows> global_scales =
-      panel_multipliers(*args.weight, block.expert, panel);
+      panel_global_scales(*args.weight, block.expert, panel);
   const int width = epilogue.is_swiglu() ? kGatedRows : kPanelRows;
   const int count = std::min(width, args.outputs() - panel * width);
-  for (int row = 0; row < block.num_tokens; ++row, sums += kPanelRows) {
+  for (int row = 0; row < block.num_tokens; ++row, acc += kPanelRows) {
     const auto scaled = [&](int i) HWY_ATTR {
-      return hn::Add(hn::Mul(load(sums + i), load(&global_scales[i])), load(&biases[i]));
+      return hn::Add(hn::Mul(load(acc + i), load(&global_scales[i])), load(&biases[i]));
     };
     for (int i = 0; i < count; i += kLanes) {
       Floats y = scaled(i);
@@ -224,7 +225,8 @@ void write_outputs(const LinearArgs& args, const ExpertTile& block, int panel, c
   }
 }
 
-// Rows that meet a panel together. Their sums and the decoded weights share the first-level cache.
+// Tokens that meet a panel together. Their accumulators and the dequantized weights share the
+// first-level cache.
 constexpr int kBlockRows = 96;
 static_assert(kExpertTileTokens <= kBlockRows);
 
@@ -261,20 +263,20 @@ void run_blocks(Method method, const LinearArgs& args, std::span<const ExpertTil
   const auto* data = static_cast<const uint8_t*>(args.weight->data);
   threads.run_ranges(count * panels, 2 * desc.size_k * (num_tokens / count),
                      [&](int first, int end) {
-                       HWY_ALIGN float sums[kBlockRows * kPanelRows];
+                       HWY_ALIGN float acc[kBlockRows * kPanelRows];
                        for (int item = first; item < end; ++item) {
                          const ExpertTile& block = blocks[item / panels];
                          const int panel = item % panels;
-                         std::fill_n(sums, block.num_tokens * kPanelRows, 0.0F);
+                         std::fill_n(acc, block.num_tokens * kPanelRows, 0.0F);
                          method.multiply(desc, data + (block.expert * panels + panel) * bytes,
-                                         converted(block), block.num_tokens, sums);
-                         write_outputs(args, block, panel, sums);
+                                         converted(block), block.num_tokens, acc);
+                         write_outputs(args, block, panel, acc);
                        }
                      });
 }
 
 void run_linear(Method method, const LinearArgs& args, Workspace workspace, Threads& threads) {
-  // Even shares, of whole tiles.
+  // Equal blocks, of whole tiles.
   const int block_rows = ceil_div(args.num_tokens, ceil_div(args.num_tokens, kBlockRows) * 12) * 12;
   std::vector<ExpertTile> blocks;
   for (int first = 0; first < args.num_tokens; first += block_rows) {
@@ -294,13 +296,13 @@ void linear_int8(const LinearArgs& args, Workspace workspace, Threads& threads) 
 void expert_f32(const ExpertLinearArgs& args, Workspace workspace, Threads& threads) {
   const LinearArgs linear = args.as_dense();
   const int assignments = linear.num_tokens;
-  const ExpertTile* run = args.expert_tiles;
+  const ExpertTile* m_tile = args.expert_tiles;
   for (int done = 0; done < assignments;) {
-    const ExpertTile* wave = run;
+    const ExpertTile* wave = m_tile;
     const int limit = done + kWaveAssignments;
-    while (done < assignments && done + run->num_tokens <= limit) done += run++->num_tokens;
-    run_blocks({convert_f32, multiply_f32}, linear, {wave, run}, args.sorted_token_ids, workspace,
-               threads);
+    while (done < assignments && done + m_tile->num_tokens <= limit) done += m_tile++->num_tokens;
+    run_blocks({convert_f32, multiply_f32}, linear, {wave, m_tile}, args.sorted_token_ids,
+               workspace, threads);
   }
 }
 

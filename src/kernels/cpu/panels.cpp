@@ -29,12 +29,12 @@ PartRow source_of(const WeightDesc& desc, int panel, int lane) {
 }
 
 // Columns are read and written this many at a time. They share a group in every format.
-constexpr int kOctet = 8;
-using Octet = std::array<float, kOctet>;
+constexpr int kVec8 = 8;
+using Vec8 = std::array<float, kVec8>;
 
 // Where a panel's four bytes of NVFP4 columns [k, k + 8) of a lane start.
 size_t nvfp4_offset(int lane, size_t k) {
-  return k / kNvfp4Group * kGroupBytes + (k / kOctet % 2 * kPanelRows + lane) * 4;
+  return k / kNvfp4Group * kGroupBytes + (k / kVec8 % 2 * kPanelRows + lane) * 4;
 }
 
 size_t nvfp4_scale_offset(int lane, size_t group) {
@@ -54,7 +54,7 @@ uint8_t read_nibble(const uint8_t* four, int i) { return four[i % 4] >> (i & 4) 
 
 void write_nvfp4_row(const uint8_t* values, const uint8_t* scales, int size_k, int lane,
                      uint8_t* panel) {
-  for (int k = 0; k < size_k; k += kOctet)
+  for (int k = 0; k < size_k; k += kVec8)
     write_nibbles(values + k / 2, panel + nvfp4_offset(lane, k));
   for (int group = 0; group < size_k / kNvfp4Group; ++group) {
     panel[nvfp4_scale_offset(lane, group)] = scales[group];
@@ -65,7 +65,7 @@ void write_nvfp4_row(const uint8_t* values, const uint8_t* scales, int size_k, i
 void write_columns(Element element, const uint8_t* values, size_t first, size_t end, int lane,
                    uint8_t* out) {
   if (element == Element::u4) {
-    for (size_t k = first; k < end; k += kOctet, out += 4 * kPanelRows) {
+    for (size_t k = first; k < end; k += kVec8, out += 4 * kPanelRows) {
       write_nibbles(values + k / 2, out + 4 * lane);
     }
   } else if (element == Element::e4m3) {
@@ -96,7 +96,7 @@ void write_row(const WeightDesc& desc, const WeightPart& part, size_t row, int l
   }
 }
 
-// Reads the elements of one panel times their scales, without the multipliers.
+// Reads the elements of one panel times their scales, without the global scales.
 class PanelReader {
  public:
   PanelReader(const PackedWeight& weight, int panel)
@@ -104,23 +104,23 @@ class PanelReader {
         groups_(weight.desc),
         data_(static_cast<const uint8_t*>(weight.data) + panel * panel_bytes(weight.desc)) {}
 
-  Octet read(int lane, int k) const {
-    Octet octet;
+  Vec8 read(int lane, int k) const {
+    Vec8 vec8;
     const int group = k / groups_.size;
     if (format_.element == Element::e2m1) {
       const float scale = e4m3_to_float(data_[nvfp4_scale_offset(lane, group)]);
-      for (int i = 0; i < kOctet; ++i) {
-        octet[i] = e2m1_to_float(read_nibble(data_ + nvfp4_offset(lane, k), i)) * scale;
+      for (int i = 0; i < kVec8; ++i) {
+        vec8[i] = e2m1_to_float(read_nibble(data_ + nvfp4_offset(lane, k), i)) * scale;
       }
-      return octet;
+      return vec8;
     }
     const float scale = has_group_headers(format_)
                             ? scale_at(format_.scale_type, data_ + groups_.scales(group), lane)
                             : 1;
     const int zero = format_.zero_points ? data_[groups_.zeros(group) + lane] : kSymmetricZero;
     const uint8_t* columns = data_ + groups_.values(group, k);
-    for (int i = 0; i < kOctet; ++i) octet[i] = element(columns, lane, i, zero) * scale;
-    return octet;
+    for (int i = 0; i < kVec8; ++i) vec8[i] = element(columns, lane, i, zero) * scale;
+    return vec8;
   }
 
  private:
@@ -138,28 +138,28 @@ class PanelReader {
   const uint8_t* data_;
 };
 
-using PanelSums = std::array<float, kPanelRows>;
+using PanelAcc = std::array<float, kPanelRows>;
 
-// One panel's columns of x * W^T, without the multipliers.
-std::vector<PanelSums> multiply_panel(const LinearArgs& args, const PanelReader& panel) {
-  std::vector<PanelSums> sums(args.num_tokens);
-  std::array<PanelSums, kOctet> weights;
-  for (int first = 0; first < args.weight->desc.size_k; first += kOctet) {
+// One panel's columns of x * W^T, without the global scales.
+std::vector<PanelAcc> multiply_panel(const LinearArgs& args, const PanelReader& panel) {
+  std::vector<PanelAcc> acc(args.num_tokens);
+  std::array<PanelAcc, kVec8> weights;
+  for (int first = 0; first < args.weight->desc.size_k; first += kVec8) {
     for (int lane = 0; lane < kPanelRows; ++lane) {
-      const Octet octet = panel.read(lane, first);
-      for (int k = 0; k < kOctet; ++k) weights[k][lane] = octet[k];
+      const Vec8 vec8 = panel.read(lane, first);
+      for (int k = 0; k < kVec8; ++k) weights[k][lane] = vec8[k];
     }
-    for (size_t row = 0; row < sums.size(); ++row) {
-      PanelSums sum = sums[row];
+    for (size_t row = 0; row < acc.size(); ++row) {
+      PanelAcc sum = acc[row];
       for (size_t k = 0; k < weights.size(); ++k) {
         const float x = to_float(args.x[row * args.x_stride + first + k]);
 #pragma GCC unroll 32
         for (int lane = 0; lane < kPanelRows; ++lane) sum[lane] += weights[k][lane] * x;
       }
-      sums[row] = sum;
+      acc[row] = sum;
     }
   }
-  return sums;
+  return acc;
 }
 
 void write_output(const LinearArgs& args, size_t at, float y) {
@@ -187,7 +187,8 @@ void write_panels(const HostWeight& weight, uint8_t* destination, Threads& threa
   });
 }
 
-std::array<float, kPanelRows> panel_multipliers(const PackedWeight& weight, int expert, int panel) {
+std::array<float, kPanelRows> panel_global_scales(const PackedWeight& weight, int expert,
+                                                  int panel) {
   const size_t parts = weight.desc.part_sizes.size();
   std::array<float, kPanelRows> global_scales;
   int lane = 0;
@@ -219,7 +220,7 @@ void embed(const EmbedArgs& args, Workspace /*workspace*/, Threads& threads) {
   threads.run(args.num_tokens, [&](size_t row) {
     const PanelReader panel(table, args.tokens[row] / kPanelRows);
     float* out = args.residual + row * args.stride;
-    for (int k = 0; k < table.desc.size_k; k += kOctet) {
+    for (int k = 0; k < table.desc.size_k; k += kVec8) {
       for (const float value : panel.read(args.tokens[row] % kPanelRows, k)) {
         *out++ = value * table.global_scales[0];
       }
@@ -231,12 +232,12 @@ void linear_plain(const LinearArgs& args, Workspace /*workspace*/, Threads& thre
   const WeightDesc& desc = args.weight->desc;
   const int width = args.epilogue.is_swiglu() ? kGatedRows : kPanelRows;
   threads.run(panel_count(desc), [&](int panel) {
-    const std::vector<PanelSums> sums = multiply_panel(args, {*args.weight, panel});
-    const std::array<float, kPanelRows> global_scales = panel_multipliers(*args.weight, 0, panel);
+    const std::vector<PanelAcc> acc = multiply_panel(args, {*args.weight, panel});
+    const std::array<float, kPanelRows> global_scales = panel_global_scales(*args.weight, 0, panel);
     const std::array<float, kPanelRows> biases = panel_biases(args, panel);
-    for (size_t row = 0; row < sums.size(); ++row) {
+    for (size_t row = 0; row < acc.size(); ++row) {
       const auto product = [&](int lane) {
-        return sums[row][lane] * global_scales[lane] + biases[lane];
+        return acc[row][lane] * global_scales[lane] + biases[lane];
       };
       for (int lane = 0; lane < std::min(width, args.outputs() - panel * width); ++lane) {
         float y = product(lane);

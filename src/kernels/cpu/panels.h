@@ -12,8 +12,9 @@ namespace nybble::cpu {
 
 void write_panels(const HostWeight& weight, uint8_t* destination, Threads& threads);
 
-// The multiplier of each row of a panel.
-std::array<float, kPanelRows> panel_multipliers(const PackedWeight& weight, int expert, int panel);
+// The global scale of each row of a panel.
+std::array<float, kPanelRows> panel_global_scales(const PackedWeight& weight, int expert,
+                                                  int panel);
 std::array<float, kPanelRows> panel_biases(const LinearArgs& args, int panel);
 
 }  // namespace nybble::cpu

@@ -7,30 +7,30 @@
 namespace nybble::cpu {
 namespace {
 
-void choose(const RouteShape& shape, const float* logits, int32_t* experts, float* shares) {
-  // Until the softmax, `shares` holds the best logits so far, in order.
+void choose(const RouteShape& shape, const float* logits, int32_t* experts, float* weights) {
+  // Until the softmax, `weights` holds the best logits so far, in order.
   for (int expert = 0; expert < shape.routed; ++expert) {
     const float logit = std::isnan(logits[expert]) ? -HUGE_VALF : logits[expert];
-    if (expert >= shape.top_k && logit <= shares[shape.top_k - 1]) continue;
+    if (expert >= shape.top_k && logit <= weights[shape.top_k - 1]) continue;
     int slot = std::min(expert, shape.top_k - 1);
-    for (; slot > 0 && shares[slot - 1] < logit; --slot) {
-      shares[slot] = shares[slot - 1];
+    for (; slot > 0 && weights[slot - 1] < logit; --slot) {
+      weights[slot] = weights[slot - 1];
       experts[slot] = experts[slot - 1];
     }
-    shares[slot] = logit;
+    weights[slot] = logit;
     experts[slot] = expert;
   }
 
-  const float* rivals = shape.renormalized ? shares : logits;
-  const float best = shape.top_k > 0 ? shares[0] : 0;
+  const float* rivals = shape.renormalized ? weights : logits;
+  const float best = shape.top_k > 0 ? weights[0] : 0;
   float total = 0;
   for (int i = 0; i < (shape.renormalized ? shape.top_k : shape.routed); ++i) {
     total += std::exp(rivals[i] - best);
   }
-  for (int i = 0; i < shape.top_k; ++i) shares[i] = std::exp(shares[i] - best) / total;
+  for (int i = 0; i < shape.top_k; ++i) weights[i] = std::exp(weights[i] - best) / total;
   if (shape.shared) {
     experts[shape.top_k] = shape.routed;
-    shares[shape.top_k] = 1 / (1 + std::exp(-logits[shape.routed]));
+    weights[shape.top_k] = 1 / (1 + std::exp(-logits[shape.routed]));
   }
 }
 
@@ -49,14 +49,14 @@ void route(const RouteArgs& args, Workspace /*workspace*/, Threads& threads) {
 
   std::array<int32_t, kMaxExperts + 2> starts{};
   for (int i = 0; i < args.num_tokens * slots; ++i) ++starts[args.inverse_permutation[i] + 1];
-  ExpertTile* run = args.expert_tiles;
+  ExpertTile* tile = args.expert_tiles;
   for (int expert = 0; expert < shape.experts(); ++expert) {
     const int end = starts[expert + 1] += starts[expert];
     for (int first = starts[expert]; first < end; first += kExpertTileTokens) {
-      *run++ = {expert, first, std::min(kExpertTileTokens, end - first)};
+      *tile++ = {expert, first, std::min(kExpertTileTokens, end - first)};
     }
   }
-  std::fill(run, args.expert_tiles + shape.max_tiles(args.num_tokens), ExpertTile{});
+  std::fill(tile, args.expert_tiles + shape.max_tiles(args.num_tokens), ExpertTile{});
   for (int i = 0; i < args.num_tokens * slots; ++i) {
     args.inverse_permutation[i] = starts[args.inverse_permutation[i]]++;
     args.sorted_token_ids[args.inverse_permutation[i]] = i / slots;

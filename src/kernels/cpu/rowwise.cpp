@@ -70,11 +70,11 @@ void combine_row(const CombineArgs& args, size_t row) {
   const size_t slots = args.shape.slots();
   float* residual = args.residual + row * args.stride;
   for (size_t slot = row * slots; slot < (row + 1) * slots; ++slot) {
-    const Floats share = splat(args.topk_weights[slot]);
+    const Floats weight = splat(args.topk_weights[slot]);
     const Bf16* output = args.outputs + size_t{1} * args.inverse_permutation[slot] * args.stride;
     for (int i = 0; i < args.width; i += kLanes) {
       const int left = args.width - i;
-      store_up_to(hn::MulAdd(load_up_to(output + i, left), share, load_up_to(residual + i, left)),
+      store_up_to(hn::MulAdd(load_up_to(output + i, left), weight, load_up_to(residual + i, left)),
                   residual + i, left);
     }
   }
@@ -93,7 +93,7 @@ struct Rotation {
 
 void rotate_head(const RopeCacheArgs& args, const Rotation& rotation, const Bf16* head,
                  const float* weight, float* x) {
-  widen(head, args.shape.head_dim, x);
+  to_floats(head, args.shape.head_dim, x);
   if (weight != nullptr) normalize(x, args.shape.head_dim, weight, args.epsilon, x);
   const int half = args.shape.rotary_dim / 2;
   for (int j = 0; j < half; j += kLanes) {
@@ -139,7 +139,7 @@ void rope_row(const RopeCacheArgs& args, size_t row) {
                       (head * kKvBlockTokens + slot % kKvBlockTokens) * shape.head_dim;
     rotate_head(args, rotation, qkv + shape.key_column() + head * shape.head_dim, args.key_norm, x);
     write_cache(shape, x, args.cache.key_scale, args.cache.keys, at);
-    widen(qkv + shape.value_column() + head * shape.head_dim, shape.head_dim, x);
+    to_floats(qkv + shape.value_column() + head * shape.head_dim, shape.head_dim, x);
     write_cache(shape, x, args.cache.value_scale, args.cache.values, at);
   }
 }

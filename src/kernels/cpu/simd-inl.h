@@ -33,7 +33,7 @@ using FloatTag = hn::CappedTag<float, 16>;
 using Floats = hn::Vec<FloatTag>;
 inline constexpr FloatTag kF32;
 inline constexpr int kLanes = hn::MaxLanes(kF32);
-// As many vectors as a tile of sums may keep in registers, beside its operands.
+// As many vectors as a tile of accumulators may keep in registers, beside its operands.
 inline constexpr int kTileVectors = HWY_REGISTERS >= 32 ? 24 : 12;
 
 HWY_INLINE Floats splat(float value) { return hn::Set(kF32, value); }
@@ -89,7 +89,7 @@ HWY_INLINE void store_up_to(Floats values, T* to, int count) {
 
 // Fills `to` with zeros up to a whole vector.
 template <class T>
-HWY_INLINE void widen(const T* from, int count, float* to) {
+HWY_INLINE void to_floats(const T* from, int count, float* to) {
   for (int i = 0; i < count; i += kLanes) store(load_up_to(from + i, count - i), to + i);
 }
 
@@ -119,14 +119,14 @@ HWY_INLINE Floats times_sigmoid(Floats factor, Floats x) {
 
 HWY_INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
 
-// sums[r][0 : kVectors * kLanes] += a[r][k] * b[k][the same], for k = 0, 1, ... in turn.
+// acc[r][0 : kVectors * kLanes] += a[r][k] * b[k][the same], for k = 0, 1, ... in turn.
 template <int kRows, int kVectors>
 HWY_INLINE void multiply_tile(const float* a, int a_stride, const float* b, int b_stride, int depth,
-                              float* sums, int sum_stride) {
+                              float* acc, int sum_stride) {
   Floats tile[kRows][kVectors];
   NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
     NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      tile[r][v] = load(sums + r * sum_stride + v * kLanes);
+      tile[r][v] = load(acc + r * sum_stride + v * kLanes);
     }
   }
   _Pragma("GCC unroll 2") for (const float* end = a + depth; a != end; ++a, b += b_stride) {
@@ -141,7 +141,7 @@ HWY_INLINE void multiply_tile(const float* a, int a_stride, const float* b, int 
   }
   NYBBLE_UNROLL for (int r = 0; r < kRows; ++r) {
     NYBBLE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      store(tile[r][v], sums + r * sum_stride + v * kLanes);
+      store(tile[r][v], acc + r * sum_stride + v * kLanes);
     }
   }
 }
@@ -149,13 +149,13 @@ HWY_INLINE void multiply_tile(const float* a, int a_stride, const float* b, int 
 // The same for any number of rows, in the tallest tiles that fit.
 template <int kVectors, int kRows = HWY_MIN(kTileVectors / kVectors, 12)>
 HWY_INLINE void multiply_rows(int rows, const float* a, int a_stride, const float* b, int b_stride,
-                              int depth, float* sums, int sum_stride) {
-  for (; rows >= kRows; rows -= kRows, a += kRows * a_stride, sums += kRows * sum_stride) {
-    multiply_tile<kRows, kVectors>(a, a_stride, b, b_stride, depth, sums, sum_stride);
+                              int depth, float* acc, int sum_stride) {
+  for (; rows >= kRows; rows -= kRows, a += kRows * a_stride, acc += kRows * sum_stride) {
+    multiply_tile<kRows, kVectors>(a, a_stride, b, b_stride, depth, acc, sum_stride);
   }
   if constexpr (kRows > 1) {
     constexpr int kFewer = kRows > 4 ? 4 : kRows - 1;
-    multiply_rows<kVectors, kFewer>(rows, a, a_stride, b, b_stride, depth, sums, sum_stride);
+    multiply_rows<kVectors, kFewer>(rows, a, a_stride, b, b_stride, depth, acc, sum_stride);
   }
 }
 

@@ -24,7 +24,7 @@ target_compile_definitions(nybble_cuda_settings INTERFACE
 target_link_libraries(nybble_cuda_settings INTERFACE nybble_catalog)
 
 # nybble_cuda_objects(NAME sources...) compiles them as CUDA, whatever their names. The .cpp kernels
-# also build for the host, where the tests run them on a software model.
+# also build for the host, where the tests run them on an emulator.
 function(nybble_cuda_objects name)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CUDA)
@@ -65,11 +65,11 @@ if(sm120_targets)
                              -P ${PROJECT_SOURCE_DIR}/cmake/refuse_driver_calls.cmake VERBATIM)
 endif()
 
-# For the tests, which put software twins in the place of SM120's instructions.
+# For the tests, which put emulations in the place of SM120's instructions.
 if(NYBBLE_TESTS AND 90a IN_LIST NYBBLE_CUDA_ARCHITECTURES)
-  nybble_cuda_objects(nybble_cuda_twins sm120/*.cpp ${PROJECT_SOURCE_DIR}/tests/kernels/gpu/*.cu)
-  set_target_properties(nybble_cuda_twins PROPERTIES CUDA_ARCHITECTURES 90a-real)
-  target_include_directories(nybble_cuda_twins PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-  target_compile_definitions(nybble_cuda_twins PRIVATE NYBBLE_SM120_TWINS="kernels/gpu/sm120_twins.h")
-  set_property(GLOBAL PROPERTY NYBBLE_TWIN_OBJECTS ${objects} nybble_cuda_twins)
+  nybble_cuda_objects(nybble_cuda_emulated sm120/*.cpp ${PROJECT_SOURCE_DIR}/tests/kernels/gpu/*.cu)
+  set_target_properties(nybble_cuda_emulated PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_include_directories(nybble_cuda_emulated PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_compile_definitions(nybble_cuda_emulated PRIVATE NYBBLE_EMULATED_SM120="kernels/gpu/emulated_sm120.h")
+  set_property(GLOBAL PROPERTY NYBBLE_EMULATED_OBJECTS ${objects} nybble_cuda_emulated)
 endif()

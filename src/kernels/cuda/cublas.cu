@@ -42,18 +42,18 @@ cublasLtMatmulPreferenceOpaque_t preferences(size_t workspace_bytes) {
 
 }  // namespace
 
-Cublas::Cublas(const Stream& queue) : queue_(queue) {
+Cublas::Cublas(const Stream& stream) : stream_(stream) {
   check_blas(cublasLtCreate(&handle_), "start");
 }
 
 Cublas::~Cublas() { cublasLtDestroy(handle_); }
 
 void Cublas::gemm(const LibraryGemmArgs& args, Workspace workspace) {
-  cublasLtMatmulDescOpaque_t product;
-  check_blas(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+  cublasLtMatmulDescOpaque_t gemm_desc;
+  check_blas(cublasLtMatmulDescInit(&gemm_desc, CUBLAS_COMPUTE_32F, CUDA_R_32F),
              "describe a product");
   const auto set = [&](cublasLtMatmulDescAttributes_t name, auto value) {
-    check_blas(cublasLtMatmulDescSetAttribute(&product, name, &value, sizeof value),
+    check_blas(cublasLtMatmulDescSetAttribute(&gemm_desc, name, &value, sizeof value),
                "describe a product");
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
@@ -77,8 +77,8 @@ void Cublas::gemm(const LibraryGemmArgs& args, Workspace workspace) {
     auto wishes = preferences(workspace.bytes);
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
-    check_blas(cublasLtMatmulAlgoGetHeuristic(handle_, &product, &a, &b, &c, &c, &wishes, 1, &best,
-                                              &found),
+    check_blas(cublasLtMatmulAlgoGetHeuristic(handle_, &gemm_desc, &a, &b, &c, &c, &wishes, 1,
+                                              &best, &found),
                "choose a kernel");
     if (found == 0) fail("cuBLASLt has no kernel for a {} x {} weight", args.size_n, args.size_k);
     return best.algo;
@@ -94,15 +94,15 @@ void Cublas::gemm(const LibraryGemmArgs& args, Workspace workspace) {
   auto [b, c] = describe_tokens(args.size_m);
   cublasLtMatmulAlgo_t algorithm = algorithms_.at(shape);
   cublasLtMatmulHeuristicResult_t needs{};
-  if (cublasLtMatmulAlgoCheck(handle_, &product, &a, &b, &c, &c, &algorithm, &needs) !=
+  if (cublasLtMatmulAlgoCheck(handle_, &gemm_desc, &a, &b, &c, &c, &algorithm, &needs) !=
           CUBLAS_STATUS_SUCCESS ||
       needs.workspaceSize > workspace.bytes) {
     algorithm = choose_for(args.size_m);
   }
   const float beta = args.epilogue.accumulate ? 1.0F : 0.0F;
-  check_blas(cublasLtMatmul(handle_, &product, &args.alpha, args.weight.data, &a, args.x.data, &b,
+  check_blas(cublasLtMatmul(handle_, &gemm_desc, &args.alpha, args.weight.data, &a, args.x.data, &b,
                             &beta, args.out, &c, args.out, &c, &algorithm, workspace.data,
-                            workspace.bytes, queue_.stream),
+                            workspace.bytes, stream_.handle),
              "multiply");
 }
 

@@ -12,7 +12,7 @@ namespace nybble::gpu {
 
 class Cublas {
  public:
-  explicit Cublas(const Stream& queue);
+  explicit Cublas(const Stream& stream);
   Cublas(const Cublas&) = delete;
   Cublas& operator=(const Cublas&) = delete;
   ~Cublas();
@@ -20,7 +20,7 @@ class Cublas {
   void gemm(const LibraryGemmArgs& args, Workspace workspace);
 
  private:
-  const Stream& queue_;
+  const Stream& stream_;
   cublasLtHandle_t handle_ = nullptr;
   // By all that describes a GEMM but its M.
   std::map<std::array<int, 6>, cublasLtMatmulAlgo_t> algorithms_;

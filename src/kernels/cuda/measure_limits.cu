@@ -6,14 +6,14 @@
 #include "kernels/gpu/measure.h"
 
 namespace nybble::gpu {
-DeviceLimits measure_limits(Backend& backend, const Stream& queue, Cublas& cublas) {
+DeviceLimits measure_limits(Backend& backend, const Stream& stream, Cublas& cublas) {
   constexpr int kSide = 8192;
   constexpr size_t kMatrixBytes = sizeof(Bf16) * kSide * kSide;
   const size_t bytes =
       std::clamp<size_t>(backend.free_bytes() / 2 / kMatrixBytes, 4, 32) * kMatrixBytes;
   const DeviceMemory memory = backend.allocate(bytes);
   std::byte* base = memory.get();
-  const auto product_flops = [&](bool fp8) {
+  const auto gemm_flops = [&](bool fp8) {
     return 2.0 * kSide * kSide * kSide / seconds_for(backend, 8, [&] {
              cublas.gemm({.element = fp8 ? Element::e4m3 : Element::bf16,
                           .size_m = kSide,
@@ -29,12 +29,12 @@ DeviceLimits measure_limits(Backend& backend, const Stream& queue, Cublas& cubla
   };
 
   DeviceLimits limits;
-  randomize(queue, base, bytes, false);
-  limits.read_bytes_per_second = measure_reading(backend, queue, base, bytes);
-  limits.bf16_flops = product_flops(false);
+  randomize(stream, base, bytes, false);
+  limits.read_bytes_per_second = measure_reading(backend, stream, base, bytes);
+  limits.bf16_flops = gemm_flops(false);
   if ((backend.device().features & kFp8Units) != 0) {
-    randomize(queue, base, bytes, true);
-    limits.fp8_flops = product_flops(true);
+    randomize(stream, base, bytes, true);
+    limits.fp8_flops = gemm_flops(true);
   }
   // By NVIDIA's tables, a B200's FP4 rate is twice its FP8 rate, and a B300's three times.
   if ((backend.device().features & kFp4Units) != 0) {

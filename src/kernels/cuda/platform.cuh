@@ -118,23 +118,23 @@ NYBBLE_DEVICE float fast_divide(float a, float b) { return __fdividef(a, b); }
 NYBBLE_DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
 
 struct Stream {
-  cudaStream_t stream = nullptr;
+  cudaStream_t handle = nullptr;
   int device = 0;
   int num_sms = 0;
   size_t shared_bytes = 0;             // that a block may have
   bool overlaps = false;               // a kernel may start before the one before it ends
   mutable bool after_barrier = false;  // but the next one may not
-  // For kernels whose blocks meet at the end: kCountersPerProcessor each, and zero between kernels.
+  // For kernels whose blocks meet at the end: kCountersPerSm each, and zero between kernels.
   uint32_t* counters = nullptr;
-  static constexpr int kCountersPerProcessor = 32;
+  static constexpr int kCountersPerSm = 32;
   // On Hopper these follow the counters, and are zero between kernels too.
-  static constexpr int kMailboxBytesPerProcessor = 64 << 10;
-  void* mailboxes() const { return counters + kCountersPerProcessor * num_sms; }
+  static constexpr int kExchangeBytesPerSm = 64 << 10;
+  void* exchange_buffer() const { return counters + kCountersPerSm * num_sms; }
 };
 
 template <class Kernel>
-constexpr int blocks_per_processor() {
-  if constexpr (requires { Kernel::kBlocksPerProcessor; }) return Kernel::kBlocksPerProcessor;
+constexpr int blocks_per_sm() {
+  if constexpr (requires { Kernel::kBlocksPerSm; }) return Kernel::kBlocksPerSm;
   return 1;
 }
 
@@ -144,7 +144,7 @@ constexpr bool spreads() {
   return false;
 }
 
-template <class Kernel, int kBlocks = blocks_per_processor<Kernel>()>
+template <class Kernel, int kBlocks = blocks_per_sm<Kernel>()>
 __global__ void __launch_bounds__(Kernel::kThreads, kBlocks)
     run(const __grid_constant__ Kernel kernel) {
   extern __shared__ __align__(1024) uint8_t shared_memory[];
@@ -156,25 +156,25 @@ __global__ void __launch_bounds__(Kernel::kThreads, kBlocks)
 
 // The driver takes device memory for a kernel's code now, if it has not yet.
 template <class Kernel>
-void prepare(const Stream& queue, size_t most_shared = sizeof(typename Kernel::Shared)) {
+void prepare(const Stream& stream, size_t max_shared = sizeof(typename Kernel::Shared)) {
   static std::atomic<uint64_t> prepared_devices;
-  if (const uint64_t bit = uint64_t{1} << queue.device; (prepared_devices & bit) == 0) {
+  if (const uint64_t bit = uint64_t{1} << stream.device; (prepared_devices & bit) == 0) {
     check(
-        cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared),
+        cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared),
         "reserve a kernel's shared memory");
     prepared_devices |= bit;
   }
 }
 
 template <class Kernel>
-void launch(const Stream& queue, Grid grid, const Kernel& kernel, size_t more_shared = 0) {
+void launch(const Stream& stream, Grid grid, const Kernel& kernel, size_t more_shared = 0) {
   using Shared = typename Kernel::Shared;
   constexpr bool kSpreads = spreads<Kernel>();
   size_t shared_bytes = (std::is_empty_v<Shared> ? 0 : sizeof(Shared)) + more_shared;
-  prepare<Kernel>(queue, more_shared != 0 || kSpreads ? queue.shared_bytes : shared_bytes);
-  // Blocks that start early would pile up on the multiprocessors that come free first.
-  if (kSpreads && queue.overlaps && grid.x * grid.y <= queue.num_sms) {
-    shared_bytes = std::max(shared_bytes, queue.shared_bytes / 2 + 1024);
+  prepare<Kernel>(stream, more_shared != 0 || kSpreads ? stream.shared_bytes : shared_bytes);
+  // Blocks that start early would pile up on the SMs that come free first.
+  if (kSpreads && stream.overlaps && grid.x * grid.y <= stream.num_sms) {
+    shared_bytes = std::max(shared_bytes, stream.shared_bytes / 2 + 1024);
   }
 
   cudaLaunchAttribute overlap{};
@@ -183,9 +183,9 @@ void launch(const Stream& queue, Grid grid, const Kernel& kernel, size_t more_sh
   const cudaLaunchConfig_t config{dim3(grid.x, grid.y),
                                   dim3(Kernel::kThreads),
                                   shared_bytes,
-                                  queue.stream,
+                                  stream.handle,
                                   &overlap,
-                                  !std::exchange(queue.after_barrier, false) && queue.overlaps};
+                                  !std::exchange(stream.after_barrier, false) && stream.overlaps};
   check(cudaLaunchKernelEx(&config, run<Kernel>, kernel), "launch a kernel");
 }
 

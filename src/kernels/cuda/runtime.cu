@@ -42,7 +42,7 @@ DeviceInfo select_device(int index) {
     fail("this build has code for {} and {} is sm_{}; run make on this machine",
          NYBBLE_CUDA_TARGETS, properties.name, capability);
   }
-  // X11 arms the watchdog of a card that it draws on, also where Linux lists no connector.
+  // X11 arms the watchdog of a GPU that it draws on, also where Linux lists no connector.
   int watchdog = 0;
   check(cudaDeviceGetAttribute(&watchdog, cudaDevAttrKernelExecTimeout, index),
         "describe the device");
@@ -64,42 +64,42 @@ DeviceInfo select_device(int index) {
 }  // namespace
 
 CudaBackend::CudaBackend(int index)
-    : StreamBackend(index, select_device(index), pack_slab), cublas_(queue_) {
-  queue_.device = index;
-  queue_.shared_bytes = device_.shared_bytes_per_block;
-  queue_.overlaps = (device_.features & kTma) != 0;  // both came with Hopper
+    : StreamBackend(index, select_device(index), pack_chunk), cublas_(stream_) {
+  stream_.device = index;
+  stream_.shared_bytes = device_.shared_bytes_per_block;
+  stream_.overlaps = (device_.features & kTma) != 0;  // both came with Hopper
   const size_t counter_bytes = CudaBackend::stream_state_bytes();
   counters_ = allocate(counter_bytes);
   fill(counters_.get(), 0, counter_bytes);
-  queue_.counters = reinterpret_cast<uint32_t*>(counters_.get());
+  stream_.counters = reinterpret_cast<uint32_t*>(counters_.get());
 
   const auto has = [this](Feature feature) { return (device_.features & feature) != 0; };
   const auto add_cublaslt = [this](CublasOperands operands) {
-    add({cublaslt_launcher(queue_, operands, std::bind_front(&Cublas::gemm, &cublas_))});
+    add({cublaslt_launcher(stream_, operands, std::bind_front(&Cublas::gemm, &cublas_))});
   };
-  add(portable_launchers(queue_));
-  add(tile_launchers(queue_));
-  add(sm80_launchers(queue_));
+  add(portable_launchers(stream_));
+  add(tile_launchers(stream_));
+  add(sm80_launchers(stream_));
   add_cublaslt(CublasOperands::bf16);
   if (has(kFp8Units)) add_cublaslt(CublasOperands::fp8);
   if (has(kFp8Units)) add_cublaslt(CublasOperands::requantized);
   if (has(kFp4Units)) add_cublaslt(CublasOperands::fp4);
 #ifdef NYBBLE_HAS_SM90
-  if (has(kWgmma)) add(sm90_launchers(queue_));
+  if (has(kWgmma)) add(sm90_launchers(stream_));
 #endif
 #ifdef NYBBLE_HAS_SM120
-  if (has(kScaledMma)) add(sm120_launchers(queue_));
+  if (has(kScaledMma)) add(sm120_launchers(stream_));
 #endif
 }
 
 void CudaBackend::use_stream(std::optional<ForeignStream> stream) {
-  queue_.stream = stream ? static_cast<cudaStream_t>(stream->handle) : own_stream_;
-  queue_.counters = static_cast<uint32_t*>(stream ? stream->state : counters_.get());
+  stream_.handle = stream ? static_cast<cudaStream_t>(stream->handle) : own_stream_;
+  stream_.counters = static_cast<uint32_t*>(stream ? stream->state : counters_.get());
 }
 
 size_t CudaBackend::stream_state_bytes() const {
-  const size_t mailboxes = (device_.features & kWgmma) != 0 ? Stream::kMailboxBytesPerProcessor : 0;
-  return (sizeof(uint32_t) * Stream::kCountersPerProcessor + mailboxes) * device_.num_sms;
+  const size_t exchange_buffer = (device_.features & kWgmma) != 0 ? Stream::kExchangeBytesPerSm : 0;
+  return (sizeof(uint32_t) * Stream::kCountersPerSm + exchange_buffer) * device_.num_sms;
 }
 
 uint64_t CudaBackend::capture_id(void* handle) {
@@ -111,9 +111,9 @@ uint64_t CudaBackend::capture_id(void* handle) {
 }
 
 DeviceLimits CudaBackend::measure_limits() {
-  DeviceLimits limits = gpu::measure_limits(*this, queue_, cublas_);
+  DeviceLimits limits = gpu::measure_limits(*this, stream_, cublas_);
 #ifdef NYBBLE_HAS_SM120
-  if ((device_.features & kScaledMma) != 0) measure_scaled_mma(*this, queue_, limits);
+  if ((device_.features & kScaledMma) != 0) measure_scaled_mma(*this, stream_, limits);
 #endif
   return limits;
 }

@@ -22,14 +22,14 @@ struct CudaRuntime {
 class CudaBackend : public StreamBackend<CudaRuntime> {
  public:
   explicit CudaBackend(int index);
-  void barrier() override { queue_.after_barrier = true; }
+  void barrier() override { stream_.after_barrier = true; }
   DeviceLimits measure_limits() override;
   void use_stream(std::optional<ForeignStream> stream) override;
   size_t stream_state_bytes() const override;
   uint64_t capture_id(void* handle) override;
 
  private:
-  cudaStream_t own_stream_ = queue_.stream;
+  cudaStream_t own_stream_ = stream_.handle;
   DeviceMemory counters_;
   Cublas cublas_;
 };

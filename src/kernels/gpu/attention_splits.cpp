@@ -29,9 +29,9 @@ struct MergeKernel {
     for (const Softmax& part : parts) whole.best = fmaxf(whole.best, part.best);
     NYBBLE_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const float share = i < count ? fast_exp2(parts[i].best - whole.best) : 0.0F;
-      whole.total += share * parts[i].total;
-      whole.sum += share * parts[i].sum;
+      const float weight = i < count ? fast_exp2(parts[i].best - whole.best) : 0.0F;
+      whole.total += weight * parts[i].total;
+      whole.sum += weight * parts[i].sum;
     }
     return whole;
   }
@@ -43,7 +43,7 @@ struct MergeKernel {
     const int head = block_x() % args.shape.query_heads;
     const int group = thread_index() / kElements;
     const int element = block_x() / args.shape.query_heads * kElements + thread_index() % kElements;
-    const int held = lesser(element, dim - 1);
+    const int held = min(element, dim - 1);
     pdl_wait();
 
     const float gate = output_gate(args, sequence.first_token, head, held);
@@ -51,7 +51,7 @@ struct MergeKernel {
     NYBBLE_UNROLL
     for (int i = 0; i < kEach; ++i) {
       const float* partial =
-          splits.partial(args.shape, block_y(), head, lesser(group * kEach + i, used - 1));
+          splits.partial(args.shape, block_y(), head, min(group * kEach + i, used - 1));
       const auto stats = load<Floats2>(partial + dim);
       parts[i] = {stats[0], stats[1], partial[held]};
     }
@@ -70,17 +70,17 @@ struct MergeKernel {
 };
 
 template <class Kernel>
-void launch_merge(const Stream& queue, const AttentionArgs& args, const Splits& splits) {
+void launch_merge(const Stream& stream, const AttentionArgs& args, const Splits& splits) {
   const int parts = ceil_div(args.shape.head_dim, Kernel::kElements);
-  launch(queue, {args.shape.query_heads * parts, args.batch.count}, Kernel{args, splits});
+  launch(stream, {args.shape.query_heads * parts, args.batch.count}, Kernel{args, splits});
 }
 
 }  // namespace
 
-void merge_splits(const Stream& queue, const AttentionArgs& args, const Splits& splits) {
-  if (splits.count <= 4) return launch_merge<MergeKernel<1, 4>>(queue, args, splits);
-  if (splits.count <= 16) return launch_merge<MergeKernel<2, 8>>(queue, args, splits);
-  launch_merge<MergeKernel<8, DecodeSplits::kMax / 8>>(queue, args, splits);
+void merge_splits(const Stream& stream, const AttentionArgs& args, const Splits& splits) {
+  if (splits.count <= 4) return launch_merge<MergeKernel<1, 4>>(stream, args, splits);
+  if (splits.count <= 16) return launch_merge<MergeKernel<2, 8>>(stream, args, splits);
+  launch_merge<MergeKernel<8, DecodeSplits::kMax / 8>>(stream, args, splits);
 }
 
 }  // namespace nybble::gpu

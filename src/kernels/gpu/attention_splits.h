@@ -34,6 +34,6 @@ struct Splits {
   }
 };
 
-void merge_splits(const Stream& queue, const AttentionArgs& args, const Splits& splits);
+void merge_splits(const Stream& stream, const AttentionArgs& args, const Splits& splits);
 
 }  // namespace nybble::gpu

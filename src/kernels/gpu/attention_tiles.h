@@ -1,6 +1,6 @@
 // How the kernels for prefill attention divide their work. A block takes 128 queries of one
 // sequence and KV head, where a query is a token and one head of the group, so the group shares
-// each page.
+// each KV block.
 #pragma once
 
 #include "kernels/gpu/kv_cache.h"
@@ -17,7 +17,7 @@ struct Work {
 
   NYBBLE_DEVICE int queries() const { return sequence.query_len * group; }
   // Queries past the sequence's end repeat its last token.
-  NYBBLE_DEVICE int token(int query) const { return lesser(query / group, sequence.query_len - 1); }
+  NYBBLE_DEVICE int token(int query) const { return min(query / group, sequence.query_len - 1); }
   NYBBLE_DEVICE int head(int query) const { return kv_head * group + query % group; }
   NYBBLE_DEVICE int position(int query) const { return sequence.context_len + token(query); }
   NYBBLE_DEVICE int context() const { return position(first_query + kBlockQueries - 1) + 1; }
@@ -33,7 +33,7 @@ inline int count_tiles(const AttentionArgs& args) {
   return (queries - args.batch.count) / kBlockQueries + args.batch.count;
 }
 
-// Later tiles see more pages, so they go first.
+// Later tiles see more KV blocks, so they go first.
 NYBBLE_DEVICE Work find_work(const AttentionArgs& args, int tiles) {
   const int kv_heads = args.shape.kv_heads;
   const int heads = args.shape.query_heads / kv_heads;

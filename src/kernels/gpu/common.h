@@ -1,4 +1,4 @@
-// Small pieces that many kernels share.
+// Small helpers that many kernels share.
 #pragma once
 
 #include <cmath>
@@ -46,8 +46,9 @@ inline bool is_vector_aligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % sizeof(Words4) == 0;
 }
 
-NYBBLE_ANYWHERE int lesser(int a, int b) { return a < b ? a : b; }
-NYBBLE_ANYWHERE int greater(int a, int b) { return a > b ? a : b; }
+// These hide the platform's overloads, so that every compiler sees the same ones.
+NYBBLE_ANYWHERE int min(int a, int b) { return a < b ? a : b; }
+NYBBLE_ANYWHERE int max(int a, int b) { return a > b ? a : b; }
 
 NYBBLE_DEVICE float low_bf16(uint32_t pair) { return bits_float(pair << 16); }
 NYBBLE_DEVICE float high_bf16(uint32_t pair) { return bits_float(pair & 0xFFFF0000); }
@@ -74,13 +75,13 @@ NYBBLE_DEVICE uint32_t place_e4m3x2(uint32_t word) {
 
 // The same at their true value.
 template <int kHalf>
-NYBBLE_DEVICE uint32_t widen_e4m3x2(uint32_t word) {
+NYBBLE_DEVICE uint32_t dequantize_e4m3x2(uint32_t word) {
   return multiply_bf16x2(place_e4m3x2<kHalf>(word), 0x7B807B80);
 }
 
-NYBBLE_DEVICE Words4 widen_e4m3x8(const Words2& bytes) {
-  return {{widen_e4m3x2<0>(bytes[0]), widen_e4m3x2<1>(bytes[0]), widen_e4m3x2<0>(bytes[1]),
-           widen_e4m3x2<1>(bytes[1])}};
+NYBBLE_DEVICE Words4 dequantize_e4m3x8(const Words2& bytes) {
+  return {{dequantize_e4m3x2<0>(bytes[0]), dequantize_e4m3x2<1>(bytes[0]),
+           dequantize_e4m3x2<0>(bytes[1]), dequantize_e4m3x2<1>(bytes[1])}};
 }
 
 inline constexpr float kLog2E = 1.4426950408889634F;
@@ -130,11 +131,11 @@ struct SequenceTile {
   int index;  // within the sequence; -1 past the batch's last tile
 };
 
-// A sequence has rows * items_per_row items, and a tile holds `tile_items` of them.
+// A sequence has query_len * items_per_token items, and a tile holds `tile_items` of them.
 NYBBLE_DEVICE SequenceTile find_tile(const Batch& batch, int tile, int tile_items,
-                                     int items_per_row = 1) {
+                                     int items_per_token = 1) {
   for (int i = 0; i < batch.count; ++i) {
-    const int tiles = ceil_div(batch.sequences[i].query_len * items_per_row, tile_items);
+    const int tiles = ceil_div(batch.sequences[i].query_len * items_per_token, tile_items);
     if (tile < tiles) return {batch.sequences[i], tile};
     tile -= tiles;
   }

@@ -1,4 +1,4 @@
-// What the kernels of ops/delta_rule.h share.
+// What the kernels of ops/standalone/delta_rule.h share.
 #pragma once
 
 #include "kernels/gpu/gated_delta.h"
@@ -45,7 +45,7 @@ struct ChunkNumbers {
     const int sequence = sequence_of(number);
     const int done = (number - first(sequence)) * size;
     return {sequences.start(sequence) + done,
-            done < 0 ? 0 : lesser(size, sequences.length(sequence) - done)};
+            done < 0 ? 0 : min(size, sequences.length(sequence) - done)};
   }
 };
 

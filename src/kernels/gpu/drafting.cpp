@@ -81,16 +81,16 @@ struct DraftInputKernel {
 
 }  // namespace
 
-void accept_drafts(const Stream& queue, const AcceptArgs& args, Workspace /*workspace*/) {
-  launch(queue, {ceil_div(greater(args.count, args.logit_rows), kItemThreads)}, AcceptKernel{args});
+void accept_drafts(const Stream& stream, const AcceptArgs& args, Workspace /*workspace*/) {
+  launch(stream, {ceil_div(max(args.count, args.logit_rows), kItemThreads)}, AcceptKernel{args});
 }
 
-void advance_drafts(const Stream& queue, const AdvanceArgs& args, Workspace /*workspace*/) {
-  launch(queue, {ceil_div(args.count, kItemThreads)}, AdvanceKernel{args});
+void advance_drafts(const Stream& stream, const AdvanceArgs& args, Workspace /*workspace*/) {
+  launch(stream, {ceil_div(args.count, kItemThreads)}, AdvanceKernel{args});
 }
 
-void draft_input(const Stream& queue, const DraftInputArgs& args, Workspace /*workspace*/) {
-  launch(queue, {args.num_tokens, 2}, DraftInputKernel{args});
+void draft_input(const Stream& stream, const DraftInputArgs& args, Workspace /*workspace*/) {
+  launch(stream, {args.num_tokens, 2}, DraftInputKernel{args});
 }
 
 }  // namespace nybble::gpu

@@ -83,11 +83,11 @@ NYBBLE_DEVICE Words2 gate_quad(const Floats4& out, float scale, const Floats4& w
 
 // out [count, kDeltaChunk, channels] = the convolved and activated input, with q and k normalized,
 // of the batch's chunks from `first` on.
-void convolve_chunks(const Stream& queue, const GatedDeltaArgs& args, int first, int count,
+void convolve_chunks(const Stream& stream, const GatedDeltaArgs& args, int first, int count,
                      Bf16* out);
-// Moves each sequence's last inputs into its ring, once nothing needs the old ones.
-void update_conv_rings(const Stream& queue, const GatedDeltaArgs& args);
+// Moves each sequence's last inputs into conv_state, once nothing needs the old ones.
+void update_conv_rings(const Stream& stream, const GatedDeltaArgs& args);
 // Applies the gated norm to args.out in place.
-void gate_outputs(const Stream& queue, const GatedDeltaArgs& args);
+void gate_outputs(const Stream& stream, const GatedDeltaArgs& args);
 
 }  // namespace nybble::gpu

@@ -47,7 +47,7 @@ struct Segment {
     int offset;  // from a chunk of the sequence to its index in the segment
 
     NYBBLE_DEVICE int valid(int chunk) const {
-      return lesser(kChunk, sequence.query_len - chunk * kChunk);
+      return min(kChunk, sequence.query_len - chunk * kChunk);
     }
   };
 
@@ -56,26 +56,26 @@ struct Segment {
     for (int i = 0; i < block_y(); ++i)
       offset += ceil_div(args.batch.sequences[i].query_len, kChunk);
     const SequenceSpan sequence = args.batch.sequences[block_y()];
-    return {sequence, greater(0, -offset),
-            lesser(ceil_div(sequence.query_len, kChunk), count - offset), offset};
+    return {sequence, max(0, -offset), min(ceil_div(sequence.query_len, kChunk), count - offset),
+            offset};
   }
 };
 
 // The whole operation, around a target's solve and scan of each segment.
 template <class SolveAndScan>
-void run_segments(const Stream& queue, const GatedDeltaArgs& args, Workspace workspace,
+void run_segments(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace,
                   const SolveAndScan& solve_and_scan) {
   const DeltaScratch scratch(args.shape, args.batch.num_tokens, args.batch.count);
   Bf16* convolved = workspace_at<Bf16>(workspace.data, scratch.convolved);
   const int each = ceil_div(scratch.chunks, ceil_div(scratch.chunks, DeltaScratch::kSegmentChunks));
   for (int first = 0; first < scratch.chunks; first += each) {
-    const Segment segment{args, first, lesser(each, scratch.chunks - first), convolved,
+    const Segment segment{args, first, min(each, scratch.chunks - first), convolved,
                           workspace_at<ChunkFactors>(workspace.data, scratch.factors)};
-    convolve_chunks(queue, args, first, segment.count, convolved);
+    convolve_chunks(stream, args, first, segment.count, convolved);
     solve_and_scan(segment);
   }
-  update_conv_rings(queue, args);
-  gate_outputs(queue, args);
+  update_conv_rings(stream, args);
+  gate_outputs(stream, args);
 }
 
 }  // namespace nybble::gpu::delta

@@ -7,10 +7,10 @@ namespace {
 
 // A block per sequence and value head, with the head's state in registers: each group of 32 threads
 // holds 16 key indices, and each thread 4 value indices of those.
-template <bool kOneRow>
+template <bool kOneToken>
 struct RecurrentKernel {
   static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerProcessor = 2;
+  static constexpr int kBlocksPerSm = 2;
   [[maybe_unused]] static constexpr bool kSpreads = true;
   static constexpr int kGroups = kThreads / 32;
   static constexpr int kKeys = kDeltaHeadDim / kGroups;
@@ -66,10 +66,10 @@ struct RecurrentKernel {
       }
     }
     const auto norm_weight = load<Floats4>(args.norm_weight + lane * 4);
-    if constexpr (kOneRow) prefetch_later_state();
+    if constexpr (kOneToken) prefetch_later_state();
     pdl_wait();
 
-    const int num_tokens = kOneRow ? 1 : sequence.query_len;
+    const int num_tokens = kOneToken ? 1 : sequence.query_len;
     for (int index = 0; index < num_tokens; ++index) {
       const int row = sequence.first_token + index;
       const Bf16* input = row_of(args.qkvz, row, args.stride);
@@ -86,7 +86,7 @@ struct RecurrentKernel {
         }
         store(&shared.qkv[0][0] + thread_index() * 2, Floats2{{silu(sums[0]), silu(sums[1])}});
         // Heads that share a key head write the same bits here.
-        if constexpr (kOneRow) {
+        if constexpr (kOneToken) {
           store(ring_row(args, sequence, sequence.context_len) + channel, window[kConvWidth - 1]);
         }
       } else if (thread_index() == kConvThreads) {
@@ -156,13 +156,13 @@ struct RecurrentKernel {
 
 }  // namespace
 
-void gated_delta_recurrent(const Stream& queue, const GatedDeltaArgs& args,
+void gated_delta_recurrent(const Stream& stream, const GatedDeltaArgs& args,
                            Workspace /*workspace*/) {
   const Grid heads{args.shape.value_heads, args.batch.count};
   if (args.batch.max_query_len == 1)
-    return launch(queue, heads, RecurrentKernel<true>{args, queue.num_sms});
-  launch(queue, heads, RecurrentKernel<false>{args, 0});
-  update_conv_rings(queue, args);
+    return launch(stream, heads, RecurrentKernel<true>{args, stream.num_sms});
+  launch(stream, heads, RecurrentKernel<false>{args, 0});
+  update_conv_rings(stream, args);
 }
 
 }  // namespace nybble::gpu

@@ -11,7 +11,7 @@ constexpr int kHeadThreads = kDeltaHeadDim / 8;  // eight channels each
 struct ConvolveKernel {
   static constexpr int kRun = 8;
   static constexpr int kThreads = kHeadThreads * kDeltaChunk / kRun;
-  static constexpr int kBlocksPerProcessor = 5;
+  static constexpr int kBlocksPerSm = 5;
   using Shared = NoShared;
 
   GatedDeltaArgs args;
@@ -28,7 +28,7 @@ struct ConvolveKernel {
     Words4 inputs[kRun + kConvWidth - 1] = {};
     NYBBLE_UNROLL
     for (int i = 0; i < kRun + kConvWidth - 1; ++i) {
-      const int index = lesser(first + i - (kConvWidth - 1), sequence.query_len - 1);
+      const int index = min(first + i - (kConvWidth - 1), sequence.query_len - 1);
       const Bf16* input = conv_input(args, sequence, index);
       if (input != nullptr) inputs[i] = load<Words4>(input + channel);
     }
@@ -117,17 +117,17 @@ struct GateKernel {
 
 }  // namespace
 
-void convolve_chunks(const Stream& queue, const GatedDeltaArgs& args, int first, int count,
+void convolve_chunks(const Stream& stream, const GatedDeltaArgs& args, int first, int count,
                      Bf16* out) {
-  launch(queue, {args.shape.channels() / kDeltaHeadDim, count}, ConvolveKernel{args, first, out});
+  launch(stream, {args.shape.channels() / kDeltaHeadDim, count}, ConvolveKernel{args, first, out});
 }
 
-void update_conv_rings(const Stream& queue, const GatedDeltaArgs& args) {
-  launch(queue, {kConvWidth, args.batch.count}, RingKernel{args});
+void update_conv_rings(const Stream& stream, const GatedDeltaArgs& args) {
+  launch(stream, {kConvWidth, args.batch.count}, RingKernel{args});
 }
 
-void gate_outputs(const Stream& queue, const GatedDeltaArgs& args) {
-  launch(queue, {args.batch.num_tokens, ceil_div(args.shape.value_heads, GateKernel::kHeads)},
+void gate_outputs(const Stream& stream, const GatedDeltaArgs& args) {
+  launch(stream, {args.batch.num_tokens, ceil_div(args.shape.value_heads, GateKernel::kHeads)},
          GateKernel{args});
 }
 

@@ -1,5 +1,5 @@
-// The Gated DeltaNet mixer for rows that may be rejected. The state is read once and written once,
-// as in a plain decode step, however many rows there are.
+// The Gated DeltaNet mixer for tokens that may be rejected. The state is read once and written
+// once, as in an ordinary decode step, however many tokens there are.
 #include "kernels/gpu/gated_delta.h"
 #include "kernels/gpu/kernels.h"
 
@@ -11,7 +11,7 @@ namespace {
 // shuffles and no barrier.
 struct VerifyKernel {
   static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerProcessor = 2;
+  static constexpr int kBlocksPerSm = 2;
   [[maybe_unused]] static constexpr bool kSpreads = true;
   static constexpr int kRows = kMaxDrafts + 1;
   static constexpr int kKeyLanes = 8;
@@ -95,7 +95,7 @@ struct VerifyKernel {
   struct Channels {
     int first;
     Floats4 taps[2];
-    uint32_t inputs[kConvWidth - 1 + kRows];  // those of the past, and then the rows'
+    uint32_t inputs[kConvWidth - 1 + kRows];  // those of the context, and then of the new tokens
   };
 
   NYBBLE_DEVICE void fetch_past(const VerifiedSpan& sequence, Channels& pair) const {
@@ -113,7 +113,7 @@ struct VerifyKernel {
     }
   }
 
-  // Heads that share a key head write the same bits to the ring and the log, in rows that none of
+  // Heads that share a key head write the same bits to conv_state and the log, in rows that none of
   // them reads.
   NYBBLE_DEVICE void convolve(Shared& shared, const VerifiedSpan& sequence, Channels& pair) const {
     const GatedDeltaArgs& layer = args.layer;
@@ -176,7 +176,7 @@ struct VerifyKernel {
   // The gated norm of this group's row, and the rest of its log.
   NYBBLE_DEVICE void finish(const Shared& shared, const VerifiedSpan& sequence, const Words2& z,
                             const Floats4& norm_weight) const {
-    const int t = lesser(thread_index() / 32, sequence.query_len - 1);
+    const int t = min(thread_index() / 32, sequence.query_len - 1);
     const int lane = thread_index() % 32;
     const float q_scale = inverse_length(shared.squares[t][0]) * kQueryScale;
     const float k_scale = inverse_length(shared.squares[t][1]);
@@ -245,9 +245,9 @@ struct VerifyKernel {
 
 }  // namespace
 
-void gated_delta_verify(const Stream& queue, const GatedDeltaVerifyArgs& args,
+void gated_delta_verify(const Stream& stream, const GatedDeltaVerifyArgs& args,
                         Workspace /*workspace*/) {
-  launch(queue, {args.layer.shape.value_heads, args.count}, VerifyKernel{args});
+  launch(stream, {args.layer.shape.value_heads, args.count}, VerifyKernel{args});
 }
 
 }  // namespace nybble::gpu

@@ -10,51 +10,52 @@
 
 namespace nybble::gpu {
 
-void norm(const Stream& queue, const NormArgs& args, Workspace workspace);
-void swiglu(const Stream& queue, const SwigluArgs& args, Workspace workspace);
-void rearrange(const Stream& queue, const RearrangeArgs& args, Workspace workspace);
-void route(const Stream& queue, const RouteArgs& args, Workspace workspace);
-void combine(const Stream& queue, const CombineArgs& args, Workspace workspace);
-void rope_cache(const Stream& queue, const RopeCacheArgs& args, Workspace workspace);
-void attention_plain(const Stream& queue, const AttentionArgs& args, Workspace workspace);
-void gated_delta_recurrent(const Stream& queue, const GatedDeltaArgs& args, Workspace workspace);
-void delta_rule_recurrent(const Stream& queue, const DeltaRuleArgs& args, Workspace workspace);
-void solve_tril_plain(const Stream& queue, const SolveTrilArgs& args, Workspace workspace);
-void sample(const Stream& queue, const SampleArgs& args, Workspace workspace);
-void gated_delta_verify(const Stream& queue, const GatedDeltaVerifyArgs& args, Workspace workspace);
-void accept_drafts(const Stream& queue, const AcceptArgs& args, Workspace workspace);
-void advance_drafts(const Stream& queue, const AdvanceArgs& args, Workspace workspace);
-void draft_input(const Stream& queue, const DraftInputArgs& args, Workspace workspace);
+void norm(const Stream& stream, const NormArgs& args, Workspace workspace);
+void swiglu(const Stream& stream, const SwigluArgs& args, Workspace workspace);
+void rearrange(const Stream& stream, const RearrangeArgs& args, Workspace workspace);
+void route(const Stream& stream, const RouteArgs& args, Workspace workspace);
+void combine(const Stream& stream, const CombineArgs& args, Workspace workspace);
+void rope_cache(const Stream& stream, const RopeCacheArgs& args, Workspace workspace);
+void attention_plain(const Stream& stream, const AttentionArgs& args, Workspace workspace);
+void gated_delta_recurrent(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
+void delta_rule_recurrent(const Stream& stream, const DeltaRuleArgs& args, Workspace workspace);
+void solve_tril_plain(const Stream& stream, const SolveTrilArgs& args, Workspace workspace);
+void sample(const Stream& stream, const SampleArgs& args, Workspace workspace);
+void gated_delta_verify(const Stream& stream, const GatedDeltaVerifyArgs& args,
+                        Workspace workspace);
+void accept_drafts(const Stream& stream, const AcceptArgs& args, Workspace workspace);
+void advance_drafts(const Stream& stream, const AdvanceArgs& args, Workspace workspace);
+void draft_input(const Stream& stream, const DraftInputArgs& args, Workspace workspace);
 
-// `queue` must outlive the launcher.
+// `stream` must outlive the launcher.
 template <class Args>
-NamedLauncher bind(std::string_view name, const Stream& queue,
+NamedLauncher bind(std::string_view name, const Stream& stream,
                    void (*function)(const Stream&, const Args&, Workspace)) {
-  return {name, [&queue, function](const OpArgs& args, Workspace workspace) {
-            function(queue, std::get<Args>(args), workspace);
+  return {name, [&stream, function](const OpArgs& args, Workspace workspace) {
+            function(stream, std::get<Args>(args), workspace);
           }};
 }
 
-inline std::vector<NamedLauncher> portable_launchers(const Stream& queue) {
-  return {bind("norm", queue, norm),
-          bind("swiglu", queue, swiglu),
-          bind("rearrange", queue, rearrange),
-          bind("route", queue, route),
-          bind("combine", queue, combine),
-          bind("rope_cache", queue, rope_cache),
-          bind("attention_plain", queue, attention_plain),
-          bind("gated_delta_recurrent", queue, gated_delta_recurrent),
-          bind("delta_rule_recurrent", queue, delta_rule_recurrent),
-          bind("solve_tril_plain", queue, solve_tril_plain),
-          bind("gated_delta_verify", queue, gated_delta_verify),
-          bind("accept_drafts", queue, accept_drafts),
-          bind("advance_drafts", queue, advance_drafts),
-          bind("draft_input", queue, draft_input),
-          bind("sample", queue, sample)};
+inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
+  return {bind("norm", stream, norm),
+          bind("swiglu", stream, swiglu),
+          bind("rearrange", stream, rearrange),
+          bind("route", stream, route),
+          bind("combine", stream, combine),
+          bind("rope_cache", stream, rope_cache),
+          bind("attention_plain", stream, attention_plain),
+          bind("gated_delta_recurrent", stream, gated_delta_recurrent),
+          bind("delta_rule_recurrent", stream, delta_rule_recurrent),
+          bind("solve_tril_plain", stream, solve_tril_plain),
+          bind("gated_delta_verify", stream, gated_delta_verify),
+          bind("accept_drafts", stream, accept_drafts),
+          bind("advance_drafts", stream, advance_drafts),
+          bind("draft_input", stream, draft_input),
+          bind("sample", stream, sample)};
 }
 
 // out = E4M3(x / input_scale), row-major, after args.norm if there is one. The weight's width is a
 // multiple of 16.
-void quantize_input(const Stream& queue, const LinearArgs& args, uint8_t* out);
+void quantize_input(const Stream& stream, const LinearArgs& args, uint8_t* out);
 
 }  // namespace nybble::gpu

@@ -9,8 +9,9 @@
 namespace nybble::gpu {
 
 // In elements, from the start of the keys or of the values.
-NYBBLE_DEVICE size_t cache_offset(const AttentionShape& shape, int page, int kv_head, int token) {
-  return ((static_cast<size_t>(page) * shape.kv_heads + kv_head) * kKvBlockTokens + token) *
+NYBBLE_DEVICE size_t cache_offset(const AttentionShape& shape, int kv_block, int kv_head,
+                                  int token) {
+  return ((static_cast<size_t>(kv_block) * shape.kv_heads + kv_head) * kKvBlockTokens + token) *
          shape.head_dim;
 }
 
@@ -63,7 +64,7 @@ NYBBLE_DEVICE void write_attention(const AttentionArgs& args, int row, int head,
 
 // Eight consecutive cached elements.
 template <Element kType>
-struct CachedOctet {
+struct KvVec8 {
   static constexpr bool kFp8 = kType == Element::e4m3;
   static constexpr int kElementBytes = kFp8 ? 1 : 2;
   std::conditional_t<kFp8, Words2, Words4> bits;
@@ -71,12 +72,12 @@ struct CachedOctet {
   NYBBLE_DEVICE static const uint8_t* address(const void* cache, size_t offset) {
     return static_cast<const uint8_t*>(cache) + offset * kElementBytes;
   }
-  NYBBLE_DEVICE static CachedOctet fetch(const void* cache, size_t offset) {
-    return load<CachedOctet>(address(cache, offset));
+  NYBBLE_DEVICE static KvVec8 fetch(const void* cache, size_t offset) {
+    return load<KvVec8>(address(cache, offset));
   }
   NYBBLE_DEVICE Words4 as_bf16() const {
     if constexpr (kFp8) {
-      return widen_e4m3x8(bits);
+      return dequantize_e4m3x8(bits);
     } else {
       return bits;
     }
@@ -85,14 +86,14 @@ struct CachedOctet {
 
 // Launches Kernel<head size, cache type>, for the head sizes that tensor-core kernels serve.
 template <template <int, Element> class Kernel, class... Fields>
-void launch_for_head(const Stream& queue, Grid grid, const AttentionShape& shape,
+void launch_for_head(const Stream& stream, Grid grid, const AttentionShape& shape,
                      const Fields&... fields) {
   const auto for_size = [&](auto size) {
     constexpr int kSize = decltype(size)::value;
     if (shape.kv_format.element == Element::e4m3) {
-      launch(queue, grid, Kernel<kSize, Element::e4m3>{fields...});
+      launch(stream, grid, Kernel<kSize, Element::e4m3>{fields...});
     } else {
-      launch(queue, grid, Kernel<kSize, Element::bf16>{fields...});
+      launch(stream, grid, Kernel<kSize, Element::bf16>{fields...});
     }
   };
   if (shape.head_dim == 64) return for_size(std::integral_constant<int, 64>{});

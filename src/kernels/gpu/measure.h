@@ -68,16 +68,16 @@ double seconds_for(Backend& backend, int calls, Work&& work) {
 }
 
 // `bytes` is a multiple of ReadKernel::kBlockBytes, here and below.
-inline void randomize(const Stream& queue, std::byte* memory, size_t bytes, bool fp8) {
-  launch(queue, {static_cast<int>(bytes / 4 / RandomKernel::kThreads)},
+inline void randomize(const Stream& stream, std::byte* memory, size_t bytes, bool fp8) {
+  launch(stream, {static_cast<int>(bytes / 4 / RandomKernel::kThreads)},
          RandomKernel{reinterpret_cast<uint32_t*>(memory), fp8});
 }
 
 // In bytes per second.
-inline double measure_reading(Backend& backend, const Stream& queue, std::byte* memory,
+inline double measure_reading(Backend& backend, const Stream& stream, std::byte* memory,
                               size_t bytes) {
   return static_cast<double>(bytes) / seconds_for(backend, 8, [&] {
-           launch(queue, {static_cast<int>(bytes / ReadKernel::kBlockBytes)},
+           launch(stream, {static_cast<int>(bytes / ReadKernel::kBlockBytes)},
                   ReadKernel{reinterpret_cast<Words4*>(memory)});
          });
 }

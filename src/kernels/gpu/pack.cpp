@@ -20,8 +20,8 @@ SourceRow source_of(const HostWeight& weight, int packed_row) {
   const WeightPart* parts = &weight.parts[packed_row / expert_rows * desc.part_sizes.size()];
   packed_row %= expert_rows;
   if (desc.interleaved) {
-    const int row = packed_row / kStripRows * 8 + packed_row % 8;
-    return {row < desc.part_sizes[0] ? &parts[packed_row % kStripRows / 8] : nullptr, row};
+    const int row = packed_row / kMmaRows * 8 + packed_row % 8;
+    return {row < desc.part_sizes[0] ? &parts[packed_row % kMmaRows / 8] : nullptr, row};
   }
   for (size_t part = 0; part < desc.part_sizes.size(); ++part) {
     if (packed_row < desc.part_sizes[part]) return {&parts[part], packed_row};
@@ -30,10 +30,11 @@ SourceRow source_of(const HostWeight& weight, int packed_row) {
   return {nullptr, 0};
 }
 
-void gather_rows(const HostWeight& weight, const Slab& slab, int begin, int end, uint8_t* staging) {
+void gather_rows(const HostWeight& weight, const WeightChunk& chunk, int begin, int end,
+                 uint8_t* staging) {
   const WeightFormat& format = weight.desc.format;
   for (int row = begin; row < end; ++row) {
-    const SourceRow source = source_of(weight, slab.first_row + row);
+    const SourceRow source = source_of(weight, chunk.first_row + row);
     const auto gather = [&](size_t offset, size_t pitch, const uint8_t* WeightPart::*array) {
       uint8_t* staged = staging + offset + row * pitch;
       if (source.part == nullptr) {
@@ -42,13 +43,13 @@ void gather_rows(const HostWeight& weight, const Slab& slab, int begin, int end,
         std::memcpy(staged, source.part->*array + source.row * pitch, pitch);
       }
     };
-    gather(slab.values_offset(), slab.value_pitch, &WeightPart::values);
-    gather(slab.scales_offset(), slab.scale_pitch, &WeightPart::scales);
-    gather(slab.zeros_offset(), slab.zero_pitch, &WeightPart::zeros);
+    gather(chunk.values_offset(), chunk.value_pitch, &WeightPart::values);
+    gather(chunk.scales_offset(), chunk.scale_pitch, &WeightPart::scales);
+    gather(chunk.zeros_offset(), chunk.zero_pitch, &WeightPart::zeros);
 
     float global_scale = 0;
     if (source.part != nullptr) {
-      global_scale = source.part->global_scale * decoded_factor(tile_code(format));
+      global_scale = source.part->global_scale * dequant_factor(tile_code(format));
       if (has_row_scales(format)) {
         global_scale *= scale_at(format.scale_type, source.part->scales, source.row);
       }
@@ -59,32 +60,33 @@ void gather_rows(const HostWeight& weight, const Slab& slab, int begin, int end,
 
 }  // namespace
 
-std::vector<Slab> cut_slabs(const WeightDesc& desc, Layout layout, size_t staging_bytes) {
-  Slab slab{layout,
-            0,
-            kTileRows,
-            value_bytes_per_row(desc.format, desc.size_k),
-            scale_bytes_per_row(desc.format, desc.size_k),
-            zero_bytes_per_row(desc.format, desc.size_k)};
-  const auto most_rows = static_cast<int>(staging_bytes / slab.bytes()) * kTileRows;
-  if (most_rows == 0) {
+std::vector<WeightChunk> split_into_chunks(const WeightDesc& desc, Layout layout,
+                                           size_t staging_bytes) {
+  WeightChunk chunk{layout,
+                    0,
+                    kTileRows,
+                    value_bytes_per_row(desc.format, desc.size_k),
+                    scale_bytes_per_row(desc.format, desc.size_k),
+                    zero_bytes_per_row(desc.format, desc.size_k)};
+  const auto max_rows = static_cast<int>(staging_bytes / chunk.bytes()) * kTileRows;
+  if (max_rows == 0) {
     fail("a weight with {} columns is too wide for the GPU; use --device cpu", desc.size_k);
   }
-  std::vector<Slab> slabs;
+  std::vector<WeightChunk> chunks;
   const int rows = desc.experts * count_row_tiles(desc) * kTileRows;
-  for (; slab.first_row < rows; slab.first_row += most_rows) {
-    slab.rows = std::min(most_rows, rows - slab.first_row);
-    slabs.push_back(slab);
+  for (; chunk.first_row < rows; chunk.first_row += max_rows) {
+    chunk.rows = std::min(max_rows, rows - chunk.first_row);
+    chunks.push_back(chunk);
   }
-  return slabs;
+  return chunks;
 }
 
-void gather_slab(const HostWeight& weight, const Slab& slab, uint8_t* host_staging) {
+void gather_chunk(const HostWeight& weight, const WeightChunk& chunk, uint8_t* host_staging) {
   // One core copies a fraction of what PCIe carries, and less from pages that it must fault in.
   const auto threads = static_cast<int>(std::clamp<size_t>(
-      slab.bytes() >> 21, 1, std::clamp(std::thread::hardware_concurrency(), 1U, 8U)));
+      chunk.bytes() >> 21, 1, std::clamp(std::thread::hardware_concurrency(), 1U, 8U)));
   const auto gather_share = [&](int share) {
-    gather_rows(weight, slab, slab.rows * share / threads, slab.rows * (share + 1) / threads,
+    gather_rows(weight, chunk, chunk.rows * share / threads, chunk.rows * (share + 1) / threads,
                 host_staging);
   };
   std::vector<std::jthread> helpers;

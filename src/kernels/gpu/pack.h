@@ -1,4 +1,4 @@
-// Packs a weight into a GPU layout, a slab of rows at a time: the host gathers the slab's rows in
+// Packs a weight into a GPU layout, a chunk of rows at a time: the host gathers the chunk's rows in
 // their packed order, the back end copies them to the device, and a kernel rearranges them.
 #pragma once
 
@@ -12,8 +12,8 @@
 
 namespace nybble::gpu {
 
-// Staged as [rows] multipliers, and then values, scales and zeros, each [rows, its pitch].
-struct Slab {
+// Staged as [rows] global scales, and then values, scales and zeros, each [rows, its pitch].
+struct WeightChunk {
   Layout layout;  // that it is bound for
   int first_row;
   int rows;  // whole tiles
@@ -27,13 +27,14 @@ struct Slab {
   size_t bytes() const { return zeros_offset() + rows * zero_pitch; }
 };
 
-// Slabs that cover the weight, none larger than `staging_bytes`.
-std::vector<Slab> cut_slabs(const WeightDesc& desc, Layout layout, size_t staging_bytes);
+// Chunks that cover the weight, none larger than `staging_bytes`.
+std::vector<WeightChunk> split_into_chunks(const WeightDesc& desc, Layout layout,
+                                           size_t staging_bytes);
 
-void gather_slab(const HostWeight& weight, const Slab& slab, uint8_t* host_staging);
+void gather_chunk(const HostWeight& weight, const WeightChunk& chunk, uint8_t* host_staging);
 
-// A layout's kernel, which writes a staged slab to its place in the packed weight.
-using PackSlab = void(const Stream& queue, const WeightDesc& desc, const Slab& slab,
-                      const uint8_t* device_staging, void* destination);
+// A layout's kernel, which writes a staged chunk to its place in the packed weight.
+using PackChunk = void(const Stream& stream, const WeightDesc& desc, const WeightChunk& chunk,
+                       const uint8_t* device_staging, void* destination);
 
 }  // namespace nybble::gpu

@@ -14,16 +14,17 @@
 //   permute_bytes(a, b, picks)                         each nibble picks one of a's and b's bytes
 //   sign_extend_bytes<half>(word)                      two bytes to two 16-bit integers
 //   fast_exp2(x), fast_divide(a, b), inverse_sqrt(x), count_ones(bits)
-//   Queue, launch(queue, grid, kernel)
+//   Stream, launch(stream, grid, kernel)
 //
 // A kernel is a struct of its arguments with kThreads, a type Shared for its shared memory, and
-// `void operator()(Shared&) const`. It may add kBlocksPerProcessor, to bound its registers,
-// and kSpreads, to have a multiprocessor for each block where there are enough.
+// `void operator()(Shared&) const`. It may add kBlocksPerSm, to bound its registers,
+// and kSpreads, to have an SM for each block where there are enough.
 // NVIDIA's launch takes a count of further bytes, which follow Shared.
 //
-// A kernel may start while earlier ones still run. Until it calls pdl_wait(), which every
-// block must, it writes no device memory and reads only what no kernel of the same step writes
-// before it: weights, the batch's description and its own recurrent state.
+// With programmatic dependent launch (PDL), a kernel may start while earlier ones still run. Until
+// it calls pdl_wait(), which every block must, it writes no device memory and reads only what no
+// kernel of the same step writes before it: weights, the batch's description and its own recurrent
+// state.
 #pragma once
 
 #include <cstddef>

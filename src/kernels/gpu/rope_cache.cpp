@@ -4,8 +4,8 @@
 namespace nybble::gpu {
 namespace {
 
-// A block takes 8 heads of one row, counted through the queries, the keys and the values. Each head
-// has 32 threads, and each thread 8 elements.
+// A block takes 8 heads of one token, counted through the queries, the keys and the values. Each
+// head has 32 threads, and each thread 8 elements.
 struct RopeCacheKernel {
   static constexpr int kHeads = 8;
   static constexpr int kThreads = kHeads * 32;
@@ -95,9 +95,10 @@ struct RopeCacheKernel {
 
 }  // namespace
 
-void rope_cache(const Stream& queue, const RopeCacheArgs& args, Workspace /*workspace*/) {
+void rope_cache(const Stream& stream, const RopeCacheArgs& args, Workspace /*workspace*/) {
   const int heads = args.shape.query_heads + 2 * args.shape.kv_heads;
-  launch(queue, {args.num_tokens, ceil_div(heads, RopeCacheKernel::kHeads)}, RopeCacheKernel{args});
+  launch(stream, {args.num_tokens, ceil_div(heads, RopeCacheKernel::kHeads)},
+         RopeCacheKernel{args});
 }
 
 }  // namespace nybble::gpu

@@ -4,8 +4,8 @@
 // Counting those bits sorts the assignments, with no atomics in device memory and in the same order
 // every time. One chunk, which most decode steps are, takes one launch, and more take two.
 #include "kernels/catalog/gpu_geometry.h"
+#include "kernels/gpu/epilogue.h"
 #include "kernels/gpu/kernels.h"
-#include "kernels/gpu/linear_output.h"
 
 namespace nybble::gpu {
 namespace {
@@ -109,7 +109,7 @@ struct RouteKernel {
       int sum = values[i];
       NYBBLE_UNROLL
       for (int distance = 1; distance < kWaveLanes; distance *= 2) {
-        const int earlier = shuffle(sum, greater(lane - distance, 0));
+        const int earlier = shuffle(sum, max(lane - distance, 0));
         sum += lane >= distance ? earlier : 0;
       }
       if (lane == kWaveLanes - 1) shared.wave_totals[i][wave] = sum;
@@ -146,9 +146,9 @@ struct RouteKernel {
     scan(shared, {count, ceil_div(count, kExpertTileTokens)}, before, all);
     shared.starts[expert] = before[0] + earlier;
     if (block_x() == 0) {
-      ExpertTile* run = args.expert_tiles + before[1];
+      ExpertTile* m_tile = args.expert_tiles + before[1];
       for (int done = 0; done < count; done += kExpertTileTokens) {
-        *run++ = {expert, before[0] + done, lesser(kExpertTileTokens, count - done)};
+        *m_tile++ = {expert, before[0] + done, min(kExpertTileTokens, count - done)};
       }
       for (int i = all[1] + thread_index(); i < args.shape.max_tiles(args.num_tokens);
            i += kThreads) {
@@ -162,16 +162,16 @@ struct RouteKernel {
     const int chosen = shared.experts[thread_index()];
     const int place =
         shared.starts[chosen] + count_ones(shared.members[chosen] & ((1U << token) - 1));
-    chunk_places()[thread_index()] = place;
+    chunk_permutation()[thread_index()] = place;
     args.sorted_token_ids[place] = block_x() * kRouteChunk + token;
   }
 
-  NYBBLE_DEVICE int32_t* chunk_places() const {
+  NYBBLE_DEVICE int32_t* chunk_permutation() const {
     return args.inverse_permutation + block_x() * kRouteChunk * args.shape.slots();
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
-    const int tokens = lesser(kRouteChunk, args.num_tokens - block_x() * kRouteChunk);
+    const int tokens = min(kRouteChunk, args.num_tokens - block_x() * kRouteChunk);
     const int assignments = tokens * args.shape.slots();
     const int index = thread_index();
     const int experts = args.shape.experts();
@@ -189,12 +189,12 @@ struct RouteKernel {
       }
     } else {
       if (index < experts) shared.members[index] = members[block_x() * experts + index];
-      if (index < assignments) shared.experts[index] = chunk_places()[index];
+      if (index < assignments) shared.experts[index] = chunk_permutation()[index];
     }
     block_sync();
     if (sorts) return sort(shared, assignments);
     if (index < experts) members[block_x() * experts + index] = shared.members[index];
-    if (index < assignments) chunk_places()[index] = shared.experts[index];
+    if (index < assignments) chunk_permutation()[index] = shared.experts[index];
   }
 };
 
@@ -217,33 +217,33 @@ struct CombineKernel {
     for (int first = 0; first < slots; first += kAtOnce) {
       NYBBLE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
-        const int index = block_x() * slots + lesser(first + i, slots - 1);
-        const float share = first + i < slots ? args.topk_weights[index] : 0;
+        const int index = block_x() * slots + min(first + i, slots - 1);
+        const float weight = first + i < slots ? args.topk_weights[index] : 0;
         const auto outputs =
             load<Words4>(row_of(args.outputs, args.inverse_permutation[index], args.stride) + col);
         NYBBLE_UNROLL
-        for (int j = 0; j < 8; ++j) sums[j] += share * bf16_at(outputs, j);
+        for (int j = 0; j < 8; ++j) sums[j] += weight * bf16_at(outputs, j);
       }
     }
     NYBBLE_UNROLL
     for (int j = 0; j < 8; ++j) sums[j] += before[j / 4][j % 4];
     const EpilogueWriter writer{args.residual, args.stride, args.num_tokens, args.width,
                                 kF32Output};
-    writer.write_run(block_x(), col, sums, true);
+    writer.write_columns(block_x(), col, sums, true);
   }
 };
 
 }  // namespace
 
-void route(const Stream& queue, const RouteArgs& args, Workspace workspace) {
+void route(const Stream& stream, const RouteArgs& args, Workspace workspace) {
   const int chunks = ceil_div(args.num_tokens, kRouteChunk);
   auto* members = static_cast<uint32_t*>(workspace.data);
-  launch(queue, {chunks}, RouteKernel{args, members, chunks, true, chunks == 1});
-  if (chunks > 1) launch(queue, {chunks}, RouteKernel{args, members, chunks, false, true});
+  launch(stream, {chunks}, RouteKernel{args, members, chunks, true, chunks == 1});
+  if (chunks > 1) launch(stream, {chunks}, RouteKernel{args, members, chunks, false, true});
 }
 
-void combine(const Stream& queue, const CombineArgs& args, Workspace /*workspace*/) {
-  launch(queue, {args.num_tokens, ceil_div(args.width, 8 * CombineKernel::kThreads)},
+void combine(const Stream& stream, const CombineArgs& args, Workspace /*workspace*/) {
+  launch(stream, {args.num_tokens, ceil_div(args.width, 8 * CombineKernel::kThreads)},
          CombineKernel{args});
 }
 

@@ -1,12 +1,12 @@
 // The kernels that read a packed weight a row at a time, in any layout: the embedding, and the
 // linear layer with no matrix instructions, which is the fallback for every format and shape.
 //
-// A Weight has read_row<code>(row, step, halves), multiplier(row), first_strip(expert) and a static
-// with_code(desc, action).
+// A Weight has read_row<code>(row, step, halves), global_scale(row), first_mma_tile(expert) and a
+// static with_code(desc, action).
 #pragma once
 
 #include "kernels/gpu/kernels.h"
-#include "kernels/gpu/token_runs.h"
+#include "kernels/gpu/token_tiles.h"
 #include "kernels/gpu/weight_codes.h"
 
 namespace nybble::gpu {
@@ -36,21 +36,20 @@ struct EmbedKernel {
   }
 };
 
-// A block takes one strip and one run. Sixteen threads share out each row.
+// A block takes one MMA tile and one M tile. Sixteen threads share out each row.
 template <class Weight, TileCode kCode>
-struct PlainLinearKernel {
-  static constexpr int kShares = 16;
-  static constexpr int kThreads = kStripRows * kShares;
+struct FallbackLinearKernel {
+  static constexpr int kSplits = 16;
+  static constexpr int kThreads = kMmaRows * kSplits;
   static constexpr int kTokens = 4;  // at a time
   struct Shared {
-    float sums[kTokens][kStripRows];
+    float acc[kTokens][kMmaRows];
   };
 
   Weight weight;
-  TokenRuns tokens;
+  TokenTiles tokens;
 
-  NYBBLE_DEVICE void add_octet(const Words4& weights, const Bf16* input, int col,
-                               float& sum) const {
+  NYBBLE_DEVICE void add_vec8(const Words4& weights, const Bf16* input, int col, float& sum) const {
     if (col >= tokens.size_k) return;
     const auto inputs = load<Words4>(input + col);
     NYBBLE_UNROLL
@@ -61,24 +60,24 @@ struct PlainLinearKernel {
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     pdl_wait();
-    const ExpertTile run = tokens.run(block_y());
-    const int in_strip = thread_index() / kShares;
-    const int row = (weight.first_strip(run.expert) + block_x()) * kStripRows + in_strip;
-    for (int first = 0; first < run.num_tokens; first += kTokens) {
-      float sums[kTokens] = {};
-      for (int step = thread_index() % kShares; step * kStepCols < tokens.size_k; step += kShares) {
+    const ExpertTile m_tile = tokens.m_tile(block_y());
+    const int in_mma_tile = thread_index() / kSplits;
+    const int row = (weight.first_mma_tile(m_tile.expert) + block_x()) * kMmaRows + in_mma_tile;
+    for (int first = 0; first < m_tile.num_tokens; first += kTokens) {
+      float acc[kTokens] = {};
+      for (int step = thread_index() % kSplits; step * kStepCols < tokens.size_k; step += kSplits) {
         Words4 halves[2];
         weight.template read_row<kCode>(row, step, halves);
         NYBBLE_UNROLL
         for (int i = 0; i < kTokens * 2; ++i) {
-          add_octet(halves[i % 2], tokens.input(run, first + i / 2), step * kStepCols + i % 2 * 8,
-                    sums[i / 2]);
+          add_vec8(halves[i % 2], tokens.input(m_tile, first + i / 2), step * kStepCols + i % 2 * 8,
+                   acc[i / 2]);
         }
       }
       NYBBLE_UNROLL
       for (int token = 0; token < kTokens; ++token) {
-        const float sum = lane_sum<kShares>(sums[token]) * weight.global_scale(row);
-        if (thread_index() % kShares == 0) shared.sums[token][in_strip] = sum;
+        const float sum = lane_sum<kSplits>(acc[token]) * weight.global_scale(row);
+        if (thread_index() % kSplits == 0) shared.acc[token][in_mma_tile] = sum;
       }
       block_sync();
 
@@ -87,9 +86,9 @@ struct PlainLinearKernel {
         const int g = thread_index() % 8;
         Floats4 totals[1];
         NYBBLE_UNROLL
-        for (int i = 0; i < 4; ++i) totals[0][i] = shared.sums[token + i % 2][g + i / 2 * 8];
-        tokens.writer_for(run).write_strip(run.first + first + token, block_x() * kStripRows + g,
-                                           totals, {1, 1});
+        for (int i = 0; i < 4; ++i) totals[0][i] = shared.acc[token + i % 2][g + i / 2 * 8];
+        tokens.writer_for(m_tile).write_mma_tile(m_tile.first + first + token,
+                                                 block_x() * kMmaRows + g, totals, {1, 1});
       }
       block_sync();
     }
@@ -97,32 +96,32 @@ struct PlainLinearKernel {
 };
 
 template <class Weight>
-void embed_from(const Stream& queue, const EmbedArgs& args, Workspace /*workspace*/) {
+void embed_from(const Stream& stream, const EmbedArgs& args, Workspace /*workspace*/) {
   const WeightDesc& desc = args.table->desc;
   Weight::with_code(desc, [&](auto code) {
     using Kernel = EmbedKernel<Weight, decltype(code)::kValue>;
-    launch(queue, {args.num_tokens, ceil_div(desc.size_k, kStepCols * Kernel::kThreads)},
+    launch(stream, {args.num_tokens, ceil_div(desc.size_k, kStepCols * Kernel::kThreads)},
            Kernel{args, Weight(*args.table), desc.size_k});
   });
 }
 
 // Args is LinearArgs or ExpertLinearArgs.
 template <class Weight, class Args>
-void multiply_plainly(const Stream& queue, const Args& args, Workspace /*workspace*/) {
+void multiply_fallback(const Stream& stream, const Args& args, Workspace /*workspace*/) {
   const WeightDesc& desc = args.weight->desc;
   Weight::with_code(desc, [&](auto code) {
-    using Kernel = PlainLinearKernel<Weight, decltype(code)::kValue>;
-    const TokenRuns tokens(args, kExpertTileTokens);
-    launch(queue, {count_strips(desc), tokens.count}, Kernel{Weight(*args.weight), tokens});
+    using Kernel = FallbackLinearKernel<Weight, decltype(code)::kValue>;
+    const TokenTiles tokens(args, kExpertTileTokens);
+    launch(stream, {count_mma_tiles(desc), tokens.count}, Kernel{Weight(*args.weight), tokens});
   });
 }
 
-// `queue` must outlive the launchers.
+// `stream` must outlive the launchers.
 template <class Weight>
-std::vector<NamedLauncher> row_launchers(const Stream& queue) {
-  return {bind("embed", queue, embed_from<Weight>),
-          bind("linear_plain", queue, multiply_plainly<Weight, LinearArgs>),
-          bind("expert_plain", queue, multiply_plainly<Weight, ExpertLinearArgs>)};
+std::vector<NamedLauncher> row_launchers(const Stream& stream) {
+  return {bind("embed", stream, embed_from<Weight>),
+          bind("linear_plain", stream, multiply_fallback<Weight, LinearArgs>),
+          bind("expert_plain", stream, multiply_fallback<Weight, ExpertLinearArgs>)};
 }
 
 }  // namespace nybble::gpu

@@ -1,7 +1,7 @@
 // Operations on one row of activations at a time: the norm, the gated activation, FP8 rounding,
 // and rearranging.
-#include "kernels/gpu/input_coding.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/gpu/quantize_input.h"
 
 namespace nybble::gpu {
 namespace {
@@ -10,13 +10,13 @@ namespace {
 struct NormKernel {
   static constexpr int kThreads = 256;
   static constexpr int kHeld = 6;
-  static constexpr int kBlocksPerProcessor = 3;
+  static constexpr int kBlocksPerSm = 3;
   using Shared = RowSquares<kThreads>;
 
   NormArgs args;
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
-    const int held_cols = lesser(args.width / 4, kHeld * kThreads) * 4;
+    const int held_cols = min(args.width / 4, kHeld * kThreads) * 4;
     const auto column = [](int i) { return (i * kThreads + thread_index()) * 4; };
     Floats4 weights[kHeld] = {};
     NYBBLE_UNROLL
@@ -87,7 +87,7 @@ struct RearrangeKernel {
   RearrangeArgs args;
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
-    const int col = lesser(block_y() * kThreads + thread_index(), args.width - 1);
+    const int col = min(block_y() * kThreads + thread_index(), args.width - 1);
     const int source = args.sources[col];
     const float factor = args.factors[col];
     pdl_wait();
@@ -97,7 +97,7 @@ struct RearrangeKernel {
   }
 };
 
-struct RowMajorCoder {
+struct RowMajorQuantizer {
   uint8_t* out;
   int size_k;
 
@@ -113,31 +113,31 @@ struct RowMajorCoder {
 
 }  // namespace
 
-void norm(const Stream& queue, const NormArgs& args, Workspace /*workspace*/) {
-  launch(queue, {args.num_tokens}, NormKernel{args});
+void norm(const Stream& stream, const NormArgs& args, Workspace /*workspace*/) {
+  launch(stream, {args.num_tokens}, NormKernel{args});
 }
 
-void swiglu(const Stream& queue, const SwigluArgs& args, Workspace /*workspace*/) {
+void swiglu(const Stream& stream, const SwigluArgs& args, Workspace /*workspace*/) {
   const bool aligned =
       is_vector_aligned(args.gate) && is_vector_aligned(args.up) && is_vector_aligned(args.out);
-  launch(queue, {args.num_tokens}, SwigluKernel{args, aligned ? args.width / 8 * 8 : 0});
+  launch(stream, {args.num_tokens}, SwigluKernel{args, aligned ? args.width / 8 * 8 : 0});
 }
 
-void rearrange(const Stream& queue, const RearrangeArgs& args, Workspace /*workspace*/) {
-  launch(queue, {args.num_tokens, ceil_div(args.width, RearrangeKernel::kThreads)},
+void rearrange(const Stream& stream, const RearrangeArgs& args, Workspace /*workspace*/) {
+  launch(stream, {args.num_tokens, ceil_div(args.width, RearrangeKernel::kThreads)},
          RearrangeKernel{args});
 }
 
-void quantize_input(const Stream& queue, const LinearArgs& args, uint8_t* out) {
+void quantize_input(const Stream& stream, const LinearArgs& args, uint8_t* out) {
   const int size_k = args.weight->desc.size_k;
-  launch(queue, {args.num_tokens},
-         InputKernel<RowMajorCoder>{TokenRuns(args, args.num_tokens),
-                                    norm_of(args),
-                                    args.weight->input_scale,
-                                    1,
-                                    size_k,
-                                    nullptr,
-                                    {out, size_k}});
+  launch(stream, {args.num_tokens},
+         InputKernel<RowMajorQuantizer>{TokenTiles(args, args.num_tokens),
+                                        norm_of(args),
+                                        args.weight->input_scale,
+                                        1,
+                                        size_k,
+                                        nullptr,
+                                        {out, size_k}});
 }
 
 }  // namespace nybble::gpu

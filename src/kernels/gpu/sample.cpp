@@ -63,7 +63,7 @@ NYBBLE_DEVICE RunningSum block_sum(SampleShared& shared, uint64_t value) {
   const int lane = thread_index() % kWaveLanes;
   const int wave = thread_index() / kWaveLanes;
   for (int gap = 1; gap < kWaveLanes; gap *= 2) {
-    const int source = greater(lane - gap, 0);
+    const int source = max(lane - gap, 0);
     const uint64_t low = shuffle(static_cast<uint32_t>(value), source);
     const uint64_t high = shuffle(static_cast<uint32_t>(value >> 32), source);
     if (lane >= gap) value += high << 32 | low;
@@ -238,7 +238,7 @@ NYBBLE_DEVICE void report_logprobs(SampleShared& shared, const Candidates& raw, 
 
   Scored mine{INFINITY, 0};
   Scored top = mine;
-  for (int place = 0; place < lesser(top_count, raw.count); ++place) {
+  for (int place = 0; place < min(top_count, raw.count); ++place) {
     if (mine.token == top.token) mine = raw.best_below(top);
     top = block_best(shared, mine);
     if (thread_index() == 0) {
@@ -310,8 +310,8 @@ struct SampleKernel {
 
 }  // namespace
 
-void sample(const Stream& queue, const SampleArgs& args, Workspace workspace) {
-  launch(queue, {args.num_tokens}, SampleKernel{args, static_cast<float*>(workspace.data)});
+void sample(const Stream& stream, const SampleArgs& args, Workspace workspace) {
+  launch(stream, {args.num_tokens}, SampleKernel{args, static_cast<float*>(workspace.data)});
 }
 
 }  // namespace nybble::gpu

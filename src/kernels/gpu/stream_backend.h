@@ -28,7 +28,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<kDestroy>>;
 class StreamEvent final : public Event {
  public:
   // `stream` must outlive this.
-  explicit StreamEvent(const Stream& stream) : stream_(stream) {
+  explicit StreamEvent(const Stream& stream) : owned_stream_(stream) {
     NYBBLE_API(Event_t) event = nullptr;
     check(NYBBLE_API(EventCreateWithFlags)(&event, NYBBLE_API(EventDisableTiming)),
           "create an event");
@@ -36,12 +36,12 @@ class StreamEvent final : public Event {
   }
 
   void record() override {
-    check(NYBBLE_API(EventRecord)(event_.get(), stream_.stream), "record an event");
+    check(NYBBLE_API(EventRecord)(event_.get(), owned_stream_.stream), "record an event");
   }
   void wait() override { check(NYBBLE_API(EventSynchronize)(event_.get()), "finish its work"); }
 
  private:
-  const Stream& stream_;
+  const Stream& owned_stream_;
   Owned<NYBBLE_API(Event_t), NYBBLE_API(EventDestroy)> event_;
 };
 
@@ -51,7 +51,7 @@ inline constexpr size_t kStagingBytes = size_t{32} << 20;
 template <class Runtime>
 class Staging {
  public:
-  explicit Staging(const Stream& stream) : stream_(stream), sent_(stream) {
+  explicit Staging(const Stream& stream) : owned_stream_(stream), sent_(stream) {
     void* memory = nullptr;
     check(Runtime::allocate_pinned(&memory, kStagingBytes), "allocate page-locked host memory");
     memory_.reset(memory);
@@ -65,13 +65,13 @@ class Staging {
 
   void send(void* device, size_t bytes) {
     check(NYBBLE_API(MemcpyAsync)(device, memory_.get(), bytes, NYBBLE_API(MemcpyHostToDevice),
-                                  stream_.stream),
+                                  owned_stream_.stream),
           "copy to the device");
     sent_.record();
   }
 
  private:
-  const Stream& stream_;
+  const Stream& owned_stream_;
   Owned<void*, Runtime::free_pinned> memory_;
   StreamEvent sent_;
 };
@@ -152,7 +152,7 @@ class StreamBackend : public Backend {
       const size_t count = std::min(kStagingBytes, bytes - done);
       uint8_t* staged = next_staging().claim();
       check(NYBBLE_API(MemcpyAsync)(staged, static_cast<const uint8_t*>(device) + done, count,
-                                    NYBBLE_API(MemcpyDeviceToHost), queue_.stream),
+                                    NYBBLE_API(MemcpyDeviceToHost), stream_.handle),
             "copy from the device");
       synchronize();
       std::memcpy(static_cast<uint8_t*>(host) + done, staged, count);
@@ -160,23 +160,23 @@ class StreamBackend : public Backend {
   }
 
   void copy(void* to, const void* from, size_t bytes) override {
-    check(NYBBLE_API(MemcpyAsync)(to, from, bytes, NYBBLE_API(MemcpyDefault), queue_.stream),
+    check(NYBBLE_API(MemcpyAsync)(to, from, bytes, NYBBLE_API(MemcpyDefault), stream_.handle),
           "copy memory");
   }
 
   void fill(void* device, int byte, size_t bytes) override {
-    check(NYBBLE_API(MemsetAsync)(device, byte, bytes, queue_.stream), "fill memory");
+    check(NYBBLE_API(MemsetAsync)(device, byte, bytes, stream_.handle), "fill memory");
   }
 
   void synchronize() override {
-    check(NYBBLE_API(StreamSynchronize)(queue_.stream), "finish its work");
+    check(NYBBLE_API(StreamSynchronize)(stream_.handle), "finish its work");
   }
 
   bool is_asynchronous() const override { return true; }
-  std::unique_ptr<Event> make_event() override { return std::make_unique<StreamEvent>(queue_); }
+  std::unique_ptr<Event> make_event() override { return std::make_unique<StreamEvent>(stream_); }
 
   std::unique_ptr<CapturedGraph> capture(const std::function<void()>& work) override {
-    check(NYBBLE_API(StreamBeginCapture)(queue_.stream, NYBBLE_API(StreamCaptureModeThreadLocal)),
+    check(NYBBLE_API(StreamBeginCapture)(stream_.handle, NYBBLE_API(StreamCaptureModeThreadLocal)),
           "start a graph");
     std::exception_ptr failure;
     try {
@@ -185,22 +185,22 @@ class StreamBackend : public Backend {
       failure = std::current_exception();
     }
     NYBBLE_API(Graph_t) graph = nullptr;
-    const auto status = NYBBLE_API(StreamEndCapture)(queue_.stream, &graph);
+    const auto status = NYBBLE_API(StreamEndCapture)(stream_.handle, &graph);
     const Owned<NYBBLE_API(Graph_t), NYBBLE_API(GraphDestroy)> owner(graph);
     barrier();  // A recorded launch may have used up the last one.
     if (failure) std::rethrow_exception(failure);
     check(status, "finish a graph");
-    return std::make_unique<StreamGraph<Runtime>>(graph, queue_.stream);
+    return std::make_unique<StreamGraph<Runtime>>(graph, stream_.handle);
   }
 
  protected:
   // The calling thread has selected device `index`.
-  StreamBackend(int index, DeviceInfo device, PackSlab* pack)
-      : device_(std::move(device)), index_(index), pack_slab_(pack) {
-    check(NYBBLE_API(StreamCreateWithFlags)(&queue_.stream, NYBBLE_API(StreamNonBlocking)),
+  StreamBackend(int index, DeviceInfo device, PackChunk* pack)
+      : device_(std::move(device)), index_(index), pack_chunk_(pack) {
+    check(NYBBLE_API(StreamCreateWithFlags)(&stream_.handle, NYBBLE_API(StreamNonBlocking)),
           "create a stream");
-    stream_.reset(queue_.stream);
-    queue_.num_sms = device_.num_sms;
+    owned_stream_.reset(stream_.handle);
+    stream_.num_sms = device_.num_sms;
   }
 
   void add(const std::vector<NamedLauncher>& more) {
@@ -208,17 +208,18 @@ class StreamBackend : public Backend {
   }
 
   DeviceInfo device_;
-  Stream queue_;
+  Stream stream_;
 
  private:
   void write_layout(const HostWeight& weight, Layout layout, void* destination,
                     Workspace scratch) override {
-    for (const Slab& slab :
-         cut_slabs(weight.desc, layout, std::min(kStagingBytes, scratch.bytes))) {
+    for (const WeightChunk& chunk :
+         split_into_chunks(weight.desc, layout, std::min(kStagingBytes, scratch.bytes))) {
       Staging<Runtime>& staging = next_staging();
-      gather_slab(weight, slab, staging.claim());
-      staging.send(scratch.data, slab.bytes());
-      pack_slab_(queue_, weight.desc, slab, static_cast<const uint8_t*>(scratch.data), destination);
+      gather_chunk(weight, chunk, staging.claim());
+      staging.send(scratch.data, chunk.bytes());
+      pack_chunk_(stream_, weight.desc, chunk, static_cast<const uint8_t*>(scratch.data),
+                  destination);
     }
     barrier();
   }
@@ -226,10 +227,10 @@ class StreamBackend : public Backend {
   Staging<Runtime>& next_staging() { return staging_[++staging_turn_ % 2]; }
 
   int index_;
-  PackSlab* pack_slab_;
-  Owned<NYBBLE_API(Stream_t), NYBBLE_API(StreamDestroy)> stream_;
+  PackChunk* pack_chunk_;
+  Owned<NYBBLE_API(Stream_t), NYBBLE_API(StreamDestroy)> owned_stream_;
   // One fills while the other is copied.
-  Staging<Runtime> staging_[2] = {Staging<Runtime>(queue_), Staging<Runtime>(queue_)};
+  Staging<Runtime> staging_[2] = {Staging<Runtime>(stream_), Staging<Runtime>(stream_)};
   unsigned staging_turn_ = 0;
   std::vector<NamedLauncher> launchers_;
 };

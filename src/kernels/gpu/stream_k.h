@@ -1,8 +1,10 @@
-// Shares the blocks of a matrix product out evenly among workers. A block is `depth` steps of k.
+// Stream-K: divides the output blocks of a GEMM evenly among workers. A block is `depth` steps of
+// k.
 //
 // Blocks go round-robin, whole, so that the workers move through k together and share operands in
-// L2. The blocks that would leave a last round part empty are laid end to end instead and cut into
-// equal runs. Those come first, so that adding up their pieces overlaps with the rest.
+// L2. The blocks that would leave a last round part empty are laid end to end instead and split
+// along K into equal ranges. Those come first, so that reducing their partials overlaps with the
+// rest.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +13,7 @@
 
 namespace nybble::gpu {
 
-struct Piece {
+struct Work {
   int block;
   int begin;  // steps
   int end;
@@ -21,85 +23,86 @@ struct StreamK {
   int blocks;
   int depth;
   int workers;
-  int cut_blocks;   // blocks [0, cut_blocks) are cut
-  int cut_workers;  // among workers [0, cut_workers)
+  int split_blocks;   // blocks [0, split_blocks) are split along K
+  int split_workers;  // among workers [0, split_workers)
 
-  // A block falls into at most `most_pieces`, which is 3 or more. Adding them up takes as long as
+  // A block has at most `max_splits` partials, which is 3 or more. Reducing them takes as long as
   // `adding_steps` do, so a round that is nearly full, or short, stays whole.
-  StreamK(int blocks, int depth, int num_sms, int most_pieces, int adding_steps = 0)
+  StreamK(int blocks, int depth, int num_sms, int max_splits, int adding_steps = 0)
       : blocks(blocks), depth(depth) {
     constexpr int kMinSteps = 2;
-    cut_blocks = blocks % num_sms;
-    if ((num_sms - cut_blocks) * depth < adding_steps * num_sms) cut_blocks = 0;
-    cut_workers = std::min(
-        {num_sms, cut_blocks * most_pieces, std::max(cut_blocks, cut_blocks * depth / kMinSteps)});
-    // Runs that do not start with a block cut it once more.
-    if (cut_workers < cut_blocks * most_pieces) {
-      cut_workers = std::min(cut_workers, cut_blocks * (most_pieces - 1));
+    split_blocks = blocks % num_sms;
+    if ((num_sms - split_blocks) * depth < adding_steps * num_sms) split_blocks = 0;
+    split_workers = std::min({num_sms, split_blocks * max_splits,
+                              std::max(split_blocks, split_blocks * depth / kMinSteps)});
+    // Ranges that do not start with a block split it once more.
+    if (split_workers < split_blocks * max_splits) {
+      split_workers = std::min(split_workers, split_blocks * (max_splits - 1));
     }
-    workers = blocks > cut_blocks ? std::min(blocks, num_sms) : cut_workers;
+    workers = blocks > split_blocks ? std::min(blocks, num_sms) : split_workers;
   }
 
-  // The first step of a worker's run, counted through the cut blocks.
-  NYBBLE_ANYWHERE int run_begin(int worker) const {
-    return worker * cut_blocks * depth / cut_workers;
+  // The first step of a worker's range, counted through the split blocks.
+  NYBBLE_ANYWHERE int range_begin(int worker) const {
+    return worker * split_blocks * depth / split_workers;
   }
   NYBBLE_ANYWHERE int owner(int step) const {
-    return ((step + 1) * cut_workers - 1) / (cut_blocks * depth);
+    return ((step + 1) * split_workers - 1) / (split_blocks * depth);
   }
   NYBBLE_ANYWHERE int first_owner(int block) const { return owner(block * depth); }
   NYBBLE_ANYWHERE int last_owner(int block) const { return owner((block + 1) * depth - 1); }
-  // Only the first and the last piece of a run can be part of a block, so a worker has two slots.
+  // Only the first and the last work item of a range can be part of a block, so a worker has two
+  // slots.
   NYBBLE_ANYWHERE int slot(int worker, int block) const {
-    return 2 * worker + (run_begin(worker) < block * depth ? 1 : 0);
+    return 2 * worker + (range_begin(worker) < block * depth ? 1 : 0);
   }
 };
 
-struct BlockPlace {
+struct BlockCoord {
   int row_block;
   int token_block;
 };
 
-// Blocks that run at the same time cover a band of blocks of tokens, and so few enough rows of both
+// Blocks that run at the same time cover `group` blocks of tokens, and so few enough rows of both
 // operands for L2 to hold what they share.
-NYBBLE_ANYWHERE BlockPlace place_in_bands(int block, int row_blocks, int token_blocks, int band) {
+NYBBLE_ANYWHERE BlockCoord place_swizzled(int block, int row_blocks, int token_blocks, int group) {
   if (token_blocks == 1) return {block, 0};
-  const int first = block / (band * row_blocks) * band;
-  const int width = token_blocks - first < band ? token_blocks - first : band;
-  const int in_band = block - first * row_blocks;
-  return {in_band / width, first + in_band % width};
+  const int first = block / (group * row_blocks) * group;
+  const int width = token_blocks - first < group ? token_blocks - first : group;
+  const int in_group = block - first * row_blocks;
+  return {in_group / width, first + in_group % width};
 }
 
-// One worker's pieces, in order.
-class PieceWalk {
+// One worker's work items, in order.
+class WorkIterator {
  public:
-  NYBBLE_ANYWHERE PieceWalk(const StreamK& plan, int worker)
-      : plan_(plan), whole_(plan.cut_blocks + worker) {
-    if (worker < plan.cut_workers) {
-      step_ = plan.run_begin(worker);
-      run_end_ = plan.run_begin(worker + 1);
+  NYBBLE_ANYWHERE WorkIterator(const StreamK& plan, int worker)
+      : plan_(plan), whole_(plan.split_blocks + worker) {
+    if (worker < plan.split_workers) {
+      step_ = plan.range_begin(worker);
+      range_end_ = plan.range_begin(worker + 1);
     }
   }
 
-  NYBBLE_ANYWHERE bool next(Piece& piece) {
-    if (step_ < run_end_) {
-      piece.block = step_ / plan_.depth;
-      piece.begin = step_ % plan_.depth;
-      const int wanted = piece.begin + run_end_ - step_;
-      piece.end = wanted < plan_.depth ? wanted : plan_.depth;
-      step_ += piece.end - piece.begin;
+  NYBBLE_ANYWHERE bool next(Work& work) {
+    if (step_ < range_end_) {
+      work.block = step_ / plan_.depth;
+      work.begin = step_ % plan_.depth;
+      const int wanted = work.begin + range_end_ - step_;
+      work.end = wanted < plan_.depth ? wanted : plan_.depth;
+      step_ += work.end - work.begin;
       return true;
     }
-    piece = {whole_, 0, plan_.depth};
+    work = {whole_, 0, plan_.depth};
     whole_ += plan_.workers;
-    return piece.block < plan_.blocks;
+    return work.block < plan_.blocks;
   }
 
  private:
   const StreamK& plan_;
   int whole_;
   int step_ = 0;
-  int run_end_ = 0;
+  int range_end_ = 0;
 };
 
 }  // namespace nybble::gpu

@@ -1,4 +1,4 @@
-// The codes of kernels/catalog/gpu_rows.h, and how a staged slab becomes them.
+// The codes of kernels/catalog/gpu_rows.h, and how a staged chunk becomes them.
 #pragma once
 
 #include "kernels/gpu/common.h"
@@ -44,7 +44,7 @@ struct Group {
 };
 
 struct StagedRows {
-  Slab slab;
+  WeightChunk chunk;
   const uint8_t* bytes;
   WeightFormat format;
   int size_k;
@@ -56,7 +56,7 @@ struct StagedRows {
   template <TileCode kCode>
   NYBBLE_DEVICE Group group(int row, int col) const {
     if (!has_groups(kCode) || col >= size_k) return {};
-    const uint8_t* scales = bytes + slab.scales_offset() + row * slab.scale_pitch;
+    const uint8_t* scales = bytes + chunk.scales_offset() + row * chunk.scale_pitch;
     if constexpr (kCode == TileCode::e2m1) {
       const uint32_t scale = scales[col / kNvfp4Group];
       return {scale & 0x7F, scale >> 4 & 8, (scale & 0x7F) != 0 ? 15U : 0U};
@@ -66,24 +66,25 @@ struct StagedRows {
     if constexpr (kCode == TileCode::e4m3_groups)
       return {to_bf16(scale * kFp8ScaleGain).bits, 0, 0};
 
-    const int size = to_bf16(scale / decoded_factor(TileCode::u4)).bits & 0x7FFF;
+    const int size = to_bf16(scale / dequant_factor(TileCode::u4)).bits & 0x7FFF;
     if (size < static_cast<int>(kInt4ScaleTop)) return {};
     const uint32_t flip = scale < 0 ? 15 : 0;
     const uint32_t zero = format.zero_points
-                              ? bytes[slab.zeros_offset() + row * slab.zero_pitch + index]
+                              ? bytes[chunk.zeros_offset() + row * chunk.zero_pitch + index]
                               : kSymmetricZero;
-    const uint32_t scale_bits = lesser(size - static_cast<int>(kInt4ScaleTop), 0xFFF);
+    const uint32_t scale_bits = min(size - static_cast<int>(kInt4ScaleTop), 0xFFF);
     return {scale_bits << 4 | (zero ^ flip), flip, 15};
   }
 
-  // Its 4, 8 or 16 bits. E4M3 loses its negative zero, which AMD's FP8 units would take for NaN.
+  // Its 4, 8 or 16 bits. E4M3 loses its negative zero, which AMD's FP8 tensor cores would take for
+  // NaN.
   template <TileCode kCode>
   NYBBLE_DEVICE uint32_t element(int row, int col, const Group& group) const {
     if (col >= size_k) return 0;
-    const uint8_t* values = bytes + slab.values_offset() + row * slab.value_pitch;
-    if constexpr (words_per_octet(kCode) == 1) {
+    const uint8_t* values = bytes + chunk.values_offset() + row * chunk.value_pitch;
+    if constexpr (words_per_vec8(kCode) == 1) {
       return (values[col / 2] >> col % 2 * 4 ^ group.flip) & group.keep;
-    } else if constexpr (words_per_octet(kCode) == 2) {
+    } else if constexpr (words_per_vec8(kCode) == 2) {
       return values[col] == 0x80 ? 0 : values[col];
     } else {
       const auto bits = load<uint16_t>(values + 2 * col);

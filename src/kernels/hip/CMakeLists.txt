@@ -25,7 +25,7 @@ if(NOT NYBBLE_HIP_INCLUDE_DIR IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
   list(APPEND flags -isystem${NYBBLE_HIP_INCLUDE_DIR})
 endif()
 
-# The .cpp kernels also build for the host, where the tests run them on a software model.
+# The .cpp kernels also build for the host, where the tests run them on an emulator.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.hip cdna/*.cpp ../gpu/*.cpp)
 foreach(source ${sources})
   file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR}/.. ${source})

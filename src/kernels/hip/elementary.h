@@ -11,7 +11,7 @@ NYBBLE_ANYWHERE float log_one_plus(float x) {
   return sum == 1.0F ? x : __builtin_logf(sum) * (x / (sum - 1.0F));
 }
 
-// For angles up to 2^30. The card's own sine is wrong beyond 256 turns, and coarse well before.
+// For angles up to 2^30. The GPU's own sine is wrong beyond 256 turns, and coarse well before.
 NYBBLE_ANYWHERE void sine_and_cosine(float angle, float* sine, float* cosine) {
   constexpr double kQuarterTurn = 1.5707963267948966;
   const double quarters = __builtin_rint(angle * (1 / kQuarterTurn));

@@ -110,7 +110,7 @@ NYBBLE_DEVICE float fast_divide(float a, float b) { return a * __builtin_amdgcn_
 NYBBLE_DEVICE float inverse_sqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 
 struct Stream {
-  hipStream_t stream = nullptr;
+  hipStream_t handle = nullptr;
   int num_sms = 0;
 };
 
@@ -118,7 +118,7 @@ struct Stream {
 template <class Kernel>
 constexpr int waves_per_simd() {
   int blocks = 1;
-  if constexpr (requires { Kernel::kBlocksPerProcessor; }) blocks = Kernel::kBlocksPerProcessor;
+  if constexpr (requires { Kernel::kBlocksPerSm; }) blocks = Kernel::kBlocksPerSm;
   return ceil_div(blocks * Kernel::kThreads, 4 * kWaveLanes);
 }
 
@@ -133,13 +133,13 @@ run(const Kernel kernel) {
 }
 
 template <class Kernel>
-void launch(const Stream& queue, Grid grid, const Kernel& kernel) {
+void launch(const Stream& stream, Grid grid, const Kernel& kernel) {
   static_assert(Kernel::kThreads % kWaveLanes == 0 && Kernel::kThreads <= 1024);
   static_assert(sizeof(typename Kernel::Shared) <= 64 << 10);
   static_assert(sizeof(Kernel) <= 4096 - 256, "the runtime adds arguments of its own");
   void* arguments[] = {const_cast<Kernel*>(&kernel)};
   check(hipLaunchKernel(reinterpret_cast<const void*>(run<Kernel>), dim3(grid.x, grid.y),
-                        dim3(Kernel::kThreads), arguments, 0, queue.stream),
+                        dim3(Kernel::kThreads), arguments, 0, stream.handle),
         "launch a kernel");
 }
 

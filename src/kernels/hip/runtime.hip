@@ -80,10 +80,10 @@ DeviceInfo select_device(int index) {
   return device;
 }
 
-// Products on operands that stay in registers: the matrix units' own rate, with no library to ask.
-struct ProductKernel {
+// Products on operands that stay in registers: the matrix cores' own rate, with no library to ask.
+struct GemmKernel {
   static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerProcessor = 2;
+  static constexpr int kBlocksPerSm = 2;
   static constexpr int kRounds = 1 << 14;
   static constexpr int kSide = 4;
   static constexpr double kBlockFlops =
@@ -97,37 +97,37 @@ struct ProductKernel {
     Words2 operands[2 * kSide];
     NYBBLE_UNROLL
     for (int i = 0; i < 2 * kSide; ++i) operands[i] = mine[i];
-    Floats4 sums[kSide * kSide] = {};
+    Floats4 acc[kSide * kSide] = {};
     for (int round = 0; round < kRounds; ++round) {
       NYBBLE_UNROLL
       for (int i = 0; i < kSide * kSide; ++i) {
-        cdna::mfma_bf16(sums[i], operands[i / kSide], operands[kSide + i % kSide]);
+        cdna::mfma_bf16(acc[i], operands[i / kSide], operands[kSide + i % kSide]);
       }
     }
     float digest = 0;
     NYBBLE_UNROLL
-    for (const Floats4& tile : sums) digest += tile[0];
+    for (const Floats4& tile : acc) digest += tile[0];
     if (digest == 0.125F) (*mine)[0] = 0;  // keeps the products alive
   }
 };
 
 class HipBackend final : public StreamBackend<HipRuntime> {
  public:
-  explicit HipBackend(int index) : StreamBackend(index, select_device(index), cdna::kPackSlab) {
-    add(cdna::hip_launchers(queue_));
+  explicit HipBackend(int index) : StreamBackend(index, select_device(index), cdna::kPackChunk) {
+    add(cdna::hip_launchers(stream_));
   }
 
   DeviceLimits measure_limits() override {
     constexpr size_t kPieceBytes = size_t{256} << 20;  // an MI300X's last cache
     const size_t bytes = std::clamp<size_t>(free_bytes() / 2 / kPieceBytes, 1, 16) * kPieceBytes;
     const DeviceMemory memory = allocate(bytes);
-    randomize(queue_, memory.get(), bytes, false);
+    randomize(stream_, memory.get(), bytes, false);
     DeviceLimits limits;
-    limits.read_bytes_per_second = measure_reading(*this, queue_, memory.get(), bytes);
-    const int blocks = ProductKernel::kBlocksPerProcessor * device_.num_sms;
-    const ProductKernel products{reinterpret_cast<Words2*>(memory.get())};
-    limits.bf16_flops = blocks * ProductKernel::kBlockFlops /
-                        seconds_for(*this, 2, [&] { launch(queue_, {blocks}, products); });
+    limits.read_bytes_per_second = measure_reading(*this, stream_, memory.get(), bytes);
+    const int blocks = GemmKernel::kBlocksPerSm * device_.num_sms;
+    const GemmKernel products{reinterpret_cast<Words2*>(memory.get())};
+    limits.bf16_flops = blocks * GemmKernel::kBlockFlops /
+                        seconds_for(*this, 2, [&] { launch(stream_, {blocks}, products); });
     // By AMD's tables, an FP8 product takes as long as a BF16 one and is twice as deep.
     if ((device_.features & kFp8Units) != 0) limits.fp8_flops = 2 * limits.bf16_flops;
     return limits;

@@ -12,10 +12,10 @@ namespace {
 
 // A cache as matrices with a row for each token of each head, so a fault's row gives its place.
 struct CacheBuffers {
-  CacheBuffers(const AttentionShape& shape, int pages, Trial& trial)
+  CacheBuffers(const AttentionShape& shape, int kv_blocks, Trial& trial)
       : shape(shape),
-        keys(add(trial, "keys", pages)),
-        values(add(trial, "values", pages)),
+        keys(add(trial, "keys", kv_blocks)),
+        values(add(trial, "values", kv_blocks)),
         key_scale(shape.kv_format.is_scaled() ? 0.023F : 1),
         value_scale(shape.kv_format.is_scaled() ? 0.011F : 1) {}
 
@@ -31,9 +31,9 @@ struct CacheBuffers {
   float value_scale;
 
  private:
-  Buffer& add(Trial& trial, const char* name, int pages) const {
+  Buffer& add(Trial& trial, const char* name, int kv_blocks) const {
     return trial.add_matrix(name, shape.kv_format == kBf16Kv ? Type::bf16 : Type::e4m3,
-                            pages * shape.kv_heads * kKvBlockTokens, shape.head_dim, 0);
+                            kv_blocks * shape.kv_heads * kKvBlockTokens, shape.head_dim, 0);
   }
 };
 
@@ -76,8 +76,8 @@ void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& 
 
 void prepare_rope(const AttentionShape& shape, int num_tokens, bool normed, float magnitude,
                   Trial& trial, Random& random, const Precision& precision) {
-  const int pages = num_tokens / kKvBlockTokens + 2;
-  const CacheBuffers cache(shape, pages, trial);
+  const int kv_blocks = num_tokens / kKvBlockTokens + 2;
+  const CacheBuffers cache(shape, kv_blocks, trial);
   Buffer& qkv = trial.add_matrix("qkv", Type::bf16, num_tokens, shape.width(), 8);
   std::vector<int32_t> position_list(num_tokens);
   for (int row = 0; row < num_tokens; ++row) {
@@ -85,7 +85,7 @@ void prepare_rope(const AttentionShape& shape, int num_tokens, bool normed, floa
     qkv.set_normal(row, shape.width(), random, row % 3 == 2 ? 0.003F : 2);
     position_list[row] = row % 2 == 1 ? row / 2 : random.below(row % 4 == 0 ? 262144 : 4096);
   }
-  std::vector<int32_t> slot_list = random.permutation(pages * kKvBlockTokens);
+  std::vector<int32_t> slot_list = random.permutation(kv_blocks * kKvBlockTokens);
   slot_list.resize(num_tokens);
   std::vector<float> frequency_list(shape.rotary_dim / 2);
   for (size_t j = 0; j < frequency_list.size(); ++j) {
@@ -112,13 +112,13 @@ void prepare_rope(const AttentionShape& shape, int num_tokens, bool normed, floa
 void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float score_size,
                        float scale, Trial& trial, Random& random, const Precision& precision) {
   const StagedBatch batch(spec, trial, random, shape);
-  const CacheBuffers cache(shape, batch.pages, trial);
+  const CacheBuffers cache(shape, batch.kv_blocks, trial);
   const int outputs = shape.query_heads * shape.head_dim;
-  Buffer& qkv = trial.add_matrix("qkv", Type::bf16, batch.end_row() + 1, shape.width(), 8);
-  Buffer& out = trial.add_matrix("out", Type::bf16, batch.end_row() + 1, outputs, 8);
+  Buffer& qkv = trial.add_matrix("qkv", Type::bf16, batch.end_token() + 1, shape.width(), 8);
+  Buffer& out = trial.add_matrix("out", Type::bf16, batch.end_token() + 1, outputs, 8);
 
   // The keys and values in qkv stay poisoned: attention reads those in the cache.
-  for (int row = spec.first_token; row < batch.end_row(); ++row) {
+  for (int row = spec.first_token; row < batch.end_token(); ++row) {
     for (int column = 0; column < shape.key_column(); ++column) {
       const bool is_gate = column % shape.query_pitch() >= shape.head_dim;
       qkv.set(row, column, random.normal() * (is_gate ? 1.5F : score_size));
@@ -127,9 +127,9 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
   for (const SequenceSpan& span : batch.spans) {
     const int first = shape.window_start(span.context_len) / kKvBlockTokens * kKvBlockTokens;
     for (int token = first; token < span.context_len + span.query_len; ++token) {
-      const int page = batch.page_tables[span.table_offset + token / kKvBlockTokens];
+      const int kv_block = batch.block_tables[span.table_offset + token / kKvBlockTokens];
       for (int head = 0; head < shape.kv_heads; ++head) {
-        const size_t entry = cache.row(page * kKvBlockTokens + token % kKvBlockTokens, head);
+        const size_t entry = cache.row(kv_block * kKvBlockTokens + token % kKvBlockTokens, head);
         cache.keys.set_normal(entry, shape.head_dim, random, 1 / cache.key_scale);
         cache.values.set_normal(entry, shape.head_dim, random, 1 / cache.value_scale);
       }

@@ -1,4 +1,4 @@
-// The cases of ops/delta_rule.h.
+// The cases of ops/standalone/delta_rule.h.
 #include <algorithm>
 #include <cmath>
 

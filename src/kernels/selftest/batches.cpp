@@ -7,9 +7,9 @@
 namespace nybble::conformance {
 
 int BatchSpec::longest() const {
-  int most = 0;
-  for (const Sequence& sequence : sequences) most = std::max(most, sequence.query_len);
-  return most;
+  int limit = 0;
+  for (const Sequence& sequence : sequences) limit = std::max(limit, sequence.query_len);
+  return limit;
 }
 
 BatchSpec decode_batch(int count, int past_limit, int first_token) {
@@ -21,37 +21,37 @@ BatchSpec decode_batch(int count, int past_limit, int first_token) {
 
 StagedBatch::StagedBatch(const BatchSpec& spec, Trial& trial, Random& random,
                          const AttentionShape& shape)
-    : pages(1),
+    : kv_blocks(1),
       slots(static_cast<int>(spec.sequences.size()) + 1),
       batch_{.count = slots - 1, .first_token = spec.first_token, .max_query_len = spec.longest()} {
   for (const auto& [query_len, context_len] : spec.sequences)
-    pages += ceil_div(context_len + query_len, kKvBlockTokens);
-  const std::vector<int32_t> page_order = random.permutation(pages);
+    kv_blocks += ceil_div(context_len + query_len, kKvBlockTokens);
+  const std::vector<int32_t> block_order = random.permutation(kv_blocks);
   const std::vector<int32_t> slot_order = random.permutation(slots);
 
-  // The entry after each table names the spare page, which holds only poison.
-  auto next_page = page_order.begin();
+  // The entry after each table names the spare KV block, which holds only poison.
+  auto next_block = block_order.begin();
   for (const auto& [query_len, context_len] : spec.sequences) {
-    spans.push_back({end_row(), query_len, context_len, slot_order[spans.size()],
-                     static_cast<int>(page_tables.size())});
+    spans.push_back({end_token(), query_len, context_len, slot_order[spans.size()],
+                     static_cast<int>(block_tables.size())});
     for (int token = 0; token < context_len + query_len; token += kKvBlockTokens) {
       const bool stale = token + kKvBlockTokens <= shape.window_start(context_len);
-      page_tables.push_back(stale ? page_order.back() : *next_page++);
+      block_tables.push_back(stale ? block_order.back() : *next_block++);
     }
-    page_tables.push_back(page_order.back());
+    block_tables.push_back(block_order.back());
     batch_.num_tokens += query_len;
     trial.size.context = std::max(trial.size.context, context_len + query_len);
   }
-  trial.size.num_tokens = end_row();
+  trial.size.num_tokens = end_token();
   trial.size.sequences = batch_.count;
   span_buffer_ = &trial.add_array("sequences", spans);
-  page_buffer_ = &trial.add_array("pages", page_tables);
+  table_buffer_ = &trial.add_array("pages", block_tables);
 }
 
 Batch StagedBatch::at(const Addresses& addresses) const {
   Batch batch = batch_;
   batch.sequences = addresses(*span_buffer_);
-  batch.block_tables = addresses(*page_buffer_);
+  batch.block_tables = addresses(*table_buffer_);
   return batch;
 }
 

@@ -20,27 +20,27 @@ struct BatchSpec {
   int longest() const;
 };
 
-// `count` sequences of one row, whose pasts are 0, 1, 2 and then scattered below `past_limit`.
+// `count` sequences of one token, whose contexts are 0, 1, 2 and then scattered below `past_limit`.
 BatchSpec decode_batch(int count, int past_limit, int first_token);
 
-// A batch in a trial's buffers. Pages and state slots are shuffled, and some belong to nobody.
+// A batch in a trial's buffers. KV blocks and state slots are shuffled, and some belong to nobody.
 // Table entries behind the window of `shape` name a KV block that holds only poison.
 struct StagedBatch {
   StagedBatch(const BatchSpec& spec, Trial& trial, Random& random,
               const AttentionShape& shape = {});
 
   Batch at(const Addresses& addresses) const;
-  int end_row() const { return batch_.first_token + batch_.num_tokens; }
+  int end_token() const { return batch_.first_token + batch_.num_tokens; }
 
   std::vector<SequenceSpan> spans;
-  std::vector<int32_t> page_tables;
-  int pages = 0;
+  std::vector<int32_t> block_tables;
+  int kv_blocks = 0;
   int slots = 0;
 
  private:
   Batch batch_;
   const Buffer* span_buffer_;
-  const Buffer* page_buffer_;
+  const Buffer* table_buffer_;
 };
 
 }  // namespace nybble::conformance

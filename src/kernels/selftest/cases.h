@@ -31,7 +31,7 @@ inline constexpr double kRoundingDeviations = 3.5;
 
 // In the chunked delta rule a term meets about eight roundings to BF16: q, k and v after the
 // convolution and the norm, the inverted triangle, W, U, the state as an operand, and the scores.
-// The spreads count most terms twice already. tests/kernels/selftest holds a model of such a
+// The spreads count most terms twice already. tests/kernels/selftest holds a host version of such a
 // kernel.
 inline constexpr double kDeltaDeviations = 2 * kRoundingDeviations;
 
@@ -39,9 +39,9 @@ inline constexpr double kDeltaDeviations = 2 * kRoundingDeviations;
 double swiglu_error(double gate, double gate_error, double up, double up_error,
                     const Precision& precision);
 
-// The x of a product repeats after this many rows, which makes the reference cheap. No tile size is
+// The x of a GEMM repeats after this many tokens, which makes the reference cheap. No tile size is
 // a multiple of this prime, so a kernel that takes the wrong row is still caught.
-inline constexpr int kDistinctRows = 37;
+inline constexpr int kDistinctTokens = 37;
 
 std::vector<float> random_input(int num_tokens, int size_k, float input_scale, Random& random);
 

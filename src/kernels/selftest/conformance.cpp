@@ -41,7 +41,7 @@ Precision precision_of(const KernelInfo& kernel, const Case& one, const DeviceIn
 }
 
 // Decode steps are replayed from graphs, and no step has more sequences than this in the cases.
-constexpr int kMaxGraphRows = 64;
+constexpr int kMaxGraphTokens = 64;
 
 std::unique_ptr<Trial> prepare(const Case& one, const Precision& precision) {
   auto trial = std::make_unique<Trial>();
@@ -209,7 +209,8 @@ ConformanceSummary run_conformance(Backend& backend, const ConformanceOptions& o
     }
     const std::unique_ptr<Trial> trial = pending.front().get();
     pending.pop_front();
-    const Repeat repeat = trial->size.num_tokens <= kMaxGraphRows ? Repeat::graph : Repeat::launch;
+    const Repeat repeat =
+        trial->size.num_tokens <= kMaxGraphTokens ? Repeat::graph : Repeat::launch;
     for (const KernelInfo* kernel : job.kernels) {
       try {
         report(check(backend, *kernel, *job.one, *trial, repeat));

@@ -34,7 +34,7 @@ Problem self_check_problem(const Problem& problem);
 
 struct ConformanceOptions {
   std::string filter;  // runs only where "kernel/case" contains this
-  bool quick = false;  // only the small cases, for sanitizers and software models
+  bool quick = false;  // only the small cases, for sanitizers and emulators
   int threads = 0;     // for the references; 0 uses every core
   // The kernels to check. When empty, those of the catalog that the back end has launchers for.
   std::span<const KernelInfo> kernels = {};

@@ -52,7 +52,8 @@ void set_sequence(const DeltaSpec& spec, const SequenceSpan& span, Buffer& qkvz,
   }
 }
 
-// The next step reads the last three positions. The ring's other row is the kernel's business.
+// The next step reads the last three positions. The kernel may leave anything in conv_state's other
+// row.
 void expect_ring(const SequenceSpan& span, int channels, const Buffer& qkvz, Buffer& ring) {
   const int end = span.context_len + span.query_len;
   for (int age = 1; age <= kConvWidth; ++age) {
@@ -74,8 +75,8 @@ struct StagedLayer {
       : shape(spec.shape),
         outputs(shape.value_heads * kDeltaHeadDim),
         batch(spec.batch, trial, random),
-        qkvz(trial.add_matrix("qkvz", Type::bf16, batch.end_row() + 1, shape.width(), 8)),
-        ab(trial.add_matrix("ab", Type::f32, batch.end_row() + 1, 2 * shape.value_heads, 1)),
+        qkvz(trial.add_matrix("qkvz", Type::bf16, batch.end_token() + 1, shape.width(), 8)),
+        ab(trial.add_matrix("ab", Type::f32, batch.end_token() + 1, 2 * shape.value_heads, 1)),
         conv(trial.add_normal("conv_weight", shape.conv_slot_elements(), random, 0.5F, 0)),
         rate(trial.add_array("decay_rate", decay_rates(shape.value_heads, random))),
         bias(trial.add_normal("dt_bias", shape.value_heads, random, 0.5F, 0)),
@@ -83,7 +84,7 @@ struct StagedLayer {
         ring(trial.add_matrix("conv_state", Type::bf16, batch.slots * kConvWidth, shape.channels(),
                               0)),
         state(trial.add_matrix("state", Type::f32, batch.slots * outputs, kDeltaHeadDim, 0)),
-        out(trial.add_matrix("out", Type::bf16, batch.end_row() + 1, outputs, 8)) {
+        out(trial.add_matrix("out", Type::bf16, batch.end_token() + 1, outputs, 8)) {
     for (const SequenceSpan& span : batch.spans)
       set_sequence(spec, span, qkvz, ab, ring, state, random);
   }
@@ -135,13 +136,13 @@ void prepare_delta(const DeltaSpec& spec, Trial& trial, Random& random,
   }
 }
 
-// Rows to verify, and how many tokens of each sequence's past are only in the log.
+// Tokens to verify, and how many tokens of each sequence's context are only in the log.
 struct VerifySpec {
   DeltaSpec layer;
   std::vector<int> kept;
 };
 
-// Takes the kept tokens out of the ring, and makes up what they did to the state.
+// Takes the kept tokens out of conv_state, and makes up what they did to the state.
 void log_kept(const StagedLayer& layer, const VerifiedSpan& span, Buffer& inputs, Buffer& updates,
               Random& random) {
   const DeltaLogRow columns{layer.shape};

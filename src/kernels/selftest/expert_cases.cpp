@@ -56,7 +56,7 @@ float random_logit(const Routing& routing, int row, int expert, Random& random) 
   return logit + (row % 5 == 3 ? -150.0F : 0) + (row % 5 == 4 ? 150.0F : 0);  // exp overflows
 }
 
-// [rows, shape.experts()]
+// [num_tokens, shape.experts()]
 std::vector<float> random_logits(const Routing& routing, Random& random) {
   const int experts = routing.shape.experts();
   std::vector<float> logits;
@@ -91,16 +91,17 @@ void adopt_wild_choices(const Routing& routing, const reference::Assignments& go
   for (int row = 0; row < routing.num_tokens; ++row) {
     const int first = row * routing.shape.slots();
     for (int at = first; routing.is_wild(row) && at < first + routing.shape.top_k; ++at) {
-      const auto run = std::find_if(
+      const auto m_tile = std::find_if(
           got.expert_tiles.begin(), got.expert_tiles.end(), [&](const ExpertTile& one) {
             return one.first <= got.inverse_permutation[at] &&
                    got.inverse_permutation[at] < int64_t{one.first} + one.num_tokens;
           });
-      if (run == got.expert_tiles.end() || run->expert < 0 || run->expert >= routing.shape.routed ||
-          std::count(&experts[first], &experts[at], run->expert) != 0) {
+      if (m_tile == got.expert_tiles.end() || m_tile->expert < 0 ||
+          m_tile->expert >= routing.shape.routed ||
+          std::count(&experts[first], &experts[at], m_tile->expert) != 0) {
         return findings.add(format_text("token {} has a wrong expert in slot {}", row, at - first));
       }
-      experts[at] = run->expert;
+      experts[at] = m_tile->expert;
     }
   }
 }
@@ -115,8 +116,8 @@ void compare(std::string_view name, std::span<const int32_t> got, std::span<cons
 
 std::vector<int32_t> words_of(const std::vector<ExpertTile>& expert_tiles) {
   std::vector<int32_t> words;
-  for (const ExpertTile& run : expert_tiles)
-    words.insert(words.end(), {run.expert, run.first, run.num_tokens});
+  for (const ExpertTile& m_tile : expert_tiles)
+    words.insert(words.end(), {m_tile.expert, m_tile.first, m_tile.num_tokens});
   return words;
 }
 
@@ -197,7 +198,7 @@ void prepare_experts(const Routing& routing, const WeightDesc& desc, bool gather
   const int outputs = Epilogue{.activation = activation}.outputs(desc);
   const int x_rows = gathers ? routing.num_tokens : assignments;
   const std::vector<float> input =
-      random_input(std::min(x_rows, kDistinctRows), desc.size_k, 0.99F, random);
+      random_input(std::min(x_rows, kDistinctTokens), desc.size_k, 0.99F, random);
   const std::vector<double> rounded =
       quantize_activations(input, desc.size_k, precision.activations, 0);
 
@@ -207,7 +208,7 @@ void prepare_experts(const Routing& routing, const WeightDesc& desc, bool gather
   Buffer& out = trial.add_matrix("out", Type::bf16, assignments, outputs, 8 * random.below(2));
   for (int row = 0; row < x_rows; ++row) {
     for (int k = 0; k < desc.size_k; ++k)
-      x.set(row, k, input[row % kDistinctRows * desc.size_k + k]);
+      x.set(row, k, input[row % kDistinctTokens * desc.size_k + k]);
   }
   trial.size.num_tokens = routing.num_tokens;
   trial.args = [&, routing, gathers, activation](const Addresses& at) {
@@ -218,19 +219,20 @@ void prepare_experts(const Routing& routing, const WeightDesc& desc, bool gather
         at(out),       out.stride()};
   };
 
-  for (auto run = sorted.expert_tiles.begin();
-       run != sorted.expert_tiles.end() && run->num_tokens > 0;) {
-    const int expert = run->expert;
-    const int first = run->first;
+  for (auto m_tile = sorted.expert_tiles.begin();
+       m_tile != sorted.expert_tiles.end() && m_tile->num_tokens > 0;) {
+    const int expert = m_tile->expert;
+    const int first = m_tile->first;
     int end = first;
-    for (; run != sorted.expert_tiles.end() && run->num_tokens > 0 && run->expert == expert;
-         ++run) {
-      end += run->num_tokens;
+    for (;
+         m_tile != sorted.expert_tiles.end() && m_tile->num_tokens > 0 && m_tile->expert == expert;
+         ++m_tile) {
+      end += m_tile->num_tokens;
     }
     const auto input_row = [&](int i) {
-      return (gathers ? sorted.sorted_token_ids[i] : i) % kDistinctRows;
+      return (gathers ? sorted.sorted_token_ids[i] : i) % kDistinctTokens;
     };
-    std::vector<int> seen_at(kDistinctRows, -1);
+    std::vector<int> seen_at(kDistinctTokens, -1);
     std::vector<double> seen;
     for (int i = first; i < end; ++i) {
       if (seen_at[input_row(i)] >= 0) continue;

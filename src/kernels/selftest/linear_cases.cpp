@@ -20,14 +20,15 @@ std::vector<float> one_hot_input(int num_tokens, int size_k, Activations activat
   return x;
 }
 
-double product_error(const reference::Sum& y, const WeightDesc& desc, const Precision& precision) {
+double gemm_error(const reference::Sum& y, const WeightDesc& desc, const Precision& precision) {
   // No partial sum strays much further than this from zero.
   const double partial_sum = std::abs(y.value) + 2 * y.spread;
   const double depth = desc.size_k;
   // Tensor cores truncate their FP32 sum after every 16 terms, so those errors add up; the
-  // constant covers a short sum whose terms are each truncated, and the multipliers.
+  // constant covers a short sum whose terms are each truncated, and the global scales.
   double error = (depth / 16 + 16) * 0x1p-23 * partial_sum;
-  // FP8 units keep about 14 bits: of the sum after every 32 terms, and of each term beside it.
+  // FP8 tensor cores keep about 14 bits: of the sum after every 32 terms, and of each term beside
+  // it.
   const bool requantized = precision.activations == Activations::requantized;
   if (precision.activations == Activations::e4m3 || requantized) {
     error += (depth / 64 + std::sqrt(depth)) * 0x1p-13 * partial_sum;
@@ -56,8 +57,8 @@ std::function<NormArgs(const Addresses&)> add_norm(Trial& trial, Buffer& x, int 
   for (size_t i = 0; i < input.size(); ++i) {
     squares[i / size_k] += std::pow(double{input[i]} / weights[i % size_k], 2) / size_k;
   }
-  const double most = *std::max_element(squares.begin(), squares.end());
-  const float gain = std::exp2(std::ceil(std::log2(1.25 * most) / 2));
+  const double limit = *std::max_element(squares.begin(), squares.end());
+  const float gain = std::exp2(std::ceil(std::log2(1.25 * limit) / 2));
   for (float& weight : weights) weight *= gain;
 
   Buffer& weight = trial.add_array("norm weight", weights);
@@ -131,7 +132,7 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
   }
 
   // With a scale of 1 the division is exact, and ties are fair game.
-  const int distinct = std::min(spec.num_tokens, kDistinctRows);
+  const int distinct = std::min(spec.num_tokens, kDistinctTokens);
   const std::vector<float> input =
       spec.every_code
           ? one_hot_input(distinct, desc.size_k, precision.activations)
@@ -249,7 +250,7 @@ const std::vector<Shape>& odd_shapes() {
   return shapes;
 }
 
-// Every row count meets whole tiles, gated and not, and takes its turn at three odd shapes.
+// Every token count meets whole tiles, gated and not, and takes its turn at three odd shapes.
 void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int turn) {
   for (const int num_tokens : {1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 300, 700}) {
     // To most kernels, NVFP4 with an input scale is the format without.
@@ -271,7 +272,7 @@ void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int tur
   }
 }
 
-// These formats share most of their code, so each takes a part of the sweep: at one row count in
+// These formats share most of their code, so each takes a part of the sweep: at one token count in
 // each kernel's range, whole tiles (gated for every other format) and one odd shape.
 void add_scaled_cases(std::vector<Case>& cases) {
   int turn = 0;
@@ -346,7 +347,7 @@ std::vector<Bounded> expected_outputs(const HostWeight& weight, std::span<const 
   const std::vector<reference::Sum> sums = reference::linear(weight, x);
   std::vector<Bounded> products(sums.size());
   for (size_t i = 0; i < sums.size(); ++i) {
-    products[i] = {sums[i].value, product_error(sums[i], desc, precision)};
+    products[i] = {sums[i].value, gemm_error(sums[i], desc, precision)};
   }
   // A scale's rounding moves its whole group one way, so its effect is computed and not estimated.
   const ScaleType scales = desc.format.scale_type;
@@ -392,7 +393,7 @@ void add_cases<LinearProblem>(std::vector<Case>& cases) {
     add_row_sweep(cases, format, ++turn);
   }
 
-  // Enough work for every multiprocessor of a large GPU, split along N, along K and along the rows.
+  // Enough work for every SM of a large GPU, split along N, along K and along M.
   for (const WeightFormat& format : {kNvfp4A16Weights, kFp8Weights, kBf16Weights}) {
     const auto add = [&](const Shape& shape, int num_tokens) {
       cases.push_back(make_case({linear_problem(format, shape, ++turn), num_tokens}, false));
@@ -411,7 +412,7 @@ void add_cases<LinearProblem>(std::vector<Case>& cases) {
     cases.push_back(
         make_case({linear_problem(kNvfp4A16Weights, {{24}, 2176}, 2), num_tokens}, true));
   }
-  // Pairs of layers: wide enough to leave processors to a narrow one, and with ragged groups.
+  // Pairs of layers: wide enough to leave SMs to a narrow one, and with ragged groups.
   for (const WeightFormat& format : {kNvfp4Weights, kFp8Weights}) {
     for (const int num_tokens : {1, 2, 3, 4}) {
       cases.push_back(make_case({linear_problem(format, {{256}, 320}, 1), num_tokens}, true));
@@ -420,8 +421,8 @@ void add_cases<LinearProblem>(std::vector<Case>& cases) {
     cases.push_back(make_case({linear_problem(format, {{144, 144}, 128, true}, 0), 75}, true));
     cases.push_back(make_case({linear_problem(format, {{1360, 1360}, 2048, true}, 0), 300}, false));
   }
-  // The input of the first nearly fills a GeForce card's shared memory, and the second's any
-  // card's.
+  // The input of the first nearly fills a GeForce GPU's shared memory, and the second's any
+  // GPU's.
   for (const int size_k : {17408, 57344}) {
     cases.push_back(make_case({linear_problem(kNvfp4A16Weights, {{40}, size_k}, 2), 2}, false));
   }

@@ -26,7 +26,7 @@ void prepare_embed(const WeightDesc& desc, int num_tokens, bool every_code, Tria
     return EmbedArgs{at.weight, at(tokens), num_tokens, at(residual), residual.stride()};
   };
 
-  // A packed FP16 table may have been rounded to BF16. Otherwise only the multiplier rounds.
+  // A packed FP16 table may have been rounded to BF16. Otherwise only the global scale rounds.
   const double relative_error = desc.format.element == Element::f16 ? precision.operand : 0x1p-23;
   const std::vector<double> expected = reference::embed(trial.weight, ids);
   for (size_t i = 0; i < expected.size(); ++i) {

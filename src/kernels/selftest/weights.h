@@ -31,13 +31,13 @@ int valid_width(const WeightFormat& format, int size_k);
 // Such as "nvfp4a16-n48+48-k528-gated" or "int4g128z-f16-n48-k512".
 std::string weight_name(const WeightDesc& desc);
 
-// Each part has its own multiplier and input scale, and an x of size 1 gives outputs near 1.
+// Each part has its own global scale and input scale, and an x of size 1 gives outputs near 1.
 HostWeight random_weight(const WeightDesc& desc, Random& random);
 
 // The shape in which each column of every_code_weight holds every FP4 code with every scale, or
 // every E4M3 code, but for NaNs. A 16-bit format gets the E4M3 numbers, scaled so that some are
 // FP16 subnormals. Int4 has every code with every zero point. Wide scales, of either sign, are the
-// powers of two from 2^-24 to 2^7. The multiplier and the input scale are powers of two too.
+// powers of two from 2^-24 to 2^7. The global scale and the input scale are powers of two too.
 WeightDesc every_code_desc(const WeightFormat& format);
 HostWeight every_code_weight(const WeightFormat& format);
 

@@ -165,12 +165,12 @@ T* Workload::output(Turn& turn, size_t count) {
 
 Batch Workload::make_batch(const LaunchShape& shape) {
   const auto [num_tokens, sequences, context] = shape.size();
-  const int pages = ceil_div(context, kKvBlockTokens);
+  const int kv_blocks = ceil_div(context, kKvBlockTokens);
   std::vector<SequenceSpan> spans(sequences);
   for (int i = 0; i < sequences; ++i) {
-    spans[i] = {i * shape.num_tokens, shape.num_tokens, shape.context_len, i, i * pages};
+    spans[i] = {i * shape.num_tokens, shape.num_tokens, shape.context_len, i, i * kv_blocks};
   }
-  std::vector<int32_t> table(spans.size() * pages);
+  std::vector<int32_t> table(spans.size() * kv_blocks);
   std::iota(table.begin(), table.end(), 0);
   return {repeat(spans, spans.size()),
           repeat(table, table.size()),
@@ -257,8 +257,8 @@ OpArgs Workload::args_for(const LinearProblem& problem, Turn& turn) {
 
 OpArgs Workload::args_for(const AttentionProblem& problem, Turn& turn) {
   const AttentionShape& shape = problem.shape;
-  const size_t pages = ceil_div(turn.shape.size().context, kKvBlockTokens);
-  const size_t elements = turn.shape.sequences * pages * shape.block_elements();
+  const size_t kv_blocks = ceil_div(turn.shape.size().context, kKvBlockTokens);
+  const size_t elements = turn.shape.sequences * kv_blocks * shape.block_elements();
   const auto cache = [&]() -> void* {
     if (shape.kv_format.element == Element::bf16) return input(turn, values_.halves, elements);
     return input(turn, values_.e4m3, elements);

@@ -41,7 +41,7 @@ class Workload {
   Workload(Backend& backend, const RandomValues& values, Problem problem, Layout layout,
            const LaunchShape& largest);
 
-  // The arguments of kTurns launches, which last as long as this does. Their rows, sequences and
+  // The arguments of kTurns launches, which last as long as this does. Their tokens, sequences and
   // context may not exceed those of the largest shape.
   std::vector<OpArgs> turns(const LaunchShape& shape);
 

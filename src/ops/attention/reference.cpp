@@ -13,7 +13,7 @@ std::string nybble::AttentionShape::key() const {
 namespace nybble::reference {
 namespace {
 
-std::vector<double> widen(const Bf16* values, int count) {
+std::vector<double> to_floats(const Bf16* values, int count) {
   std::vector<double> wide(count);
   for (int i = 0; i < count; ++i) wide[i] = to_float(values[i]);
   return wide;
@@ -21,7 +21,7 @@ std::vector<double> widen(const Bf16* values, int count) {
 
 void rope_head(const RopeCacheArgs& args, int row, int column, const float* weight, Sum* out) {
   std::vector<double> x =
-      widen(args.qkv + size_t{1} * row * args.stride + column, args.shape.head_dim);
+      to_floats(args.qkv + size_t{1} * row * args.stride + column, args.shape.head_dim);
   if (weight != nullptr) rms_normalize(x, weight, args.epsilon);
   for (size_t i = 0; i < x.size(); ++i) out[i] = {x[i], std::abs(x[i])};
 
@@ -44,9 +44,9 @@ std::vector<double> read_cache(const AttentionArgs& args, const SequenceSpan& se
   std::vector<double> wide(size_t{1} * (sequence.context_len + sequence.query_len) * dim);
   for (int token = args.shape.window_start(sequence.context_len);
        token < sequence.context_len + sequence.query_len; ++token) {
-    const int page = args.batch.block_tables[sequence.table_offset + token / kKvBlockTokens];
+    const int kv_block = args.batch.block_tables[sequence.table_offset + token / kKvBlockTokens];
     const size_t at =
-        cache_index(args.shape, page * kKvBlockTokens + token % kKvBlockTokens, kv_head);
+        cache_index(args.shape, kv_block * kKvBlockTokens + token % kKvBlockTokens, kv_head);
     for (int i = 0; i < dim; ++i) {
       wide[size_t{1} * token * dim + i] =
           args.shape.kv_format == kBf16Kv
@@ -62,7 +62,7 @@ void attend(const AttentionArgs& args, const Bf16* head, const double* keys, con
   const AttentionShape& shape = args.shape;
   const int dim = shape.head_dim;
   const double scale = args.scale != 0 ? args.scale : 1 / std::sqrt(dim);
-  const std::vector<double> query = widen(head, dim);
+  const std::vector<double> query = to_floats(head, dim);
   std::vector<double> weights(context);
   for (int token = 0; token < context; ++token) {
     weights[token] = dot(query.data(), keys + size_t{1} * token * dim, dim).value * scale;
@@ -72,9 +72,9 @@ void attend(const AttentionArgs& args, const Bf16* head, const double* keys, con
   for (double& weight : weights) total += weight = std::exp(weight - best);
 
   for (int token = 0; token < context; ++token) {
-    const double share = weights[token] / total;
+    const double weight = weights[token] / total;
     for (int i = 0; i < dim; ++i) {
-      const double term = share * values[size_t{1} * token * dim + i];
+      const double term = weight * values[size_t{1} * token * dim + i];
       out[i].value += term;
       out[i].spread += term * term;
     }
@@ -106,8 +106,8 @@ std::vector<Sum> rope(const RopeCacheArgs& args) {
 }
 
 size_t cache_index(const AttentionShape& shape, int cache_slot, int kv_head) {
-  const size_t page = cache_slot / kKvBlockTokens;
-  return page * shape.block_elements() +
+  const size_t kv_block = cache_slot / kKvBlockTokens;
+  return kv_block * shape.block_elements() +
          (kv_head * kKvBlockTokens + cache_slot % kKvBlockTokens) * shape.head_dim;
 }
 

@@ -1,4 +1,4 @@
-// A row's bits must not depend on its batch, on the chunking of its sequence or on the threads.
+// A token's bits must not depend on its batch, on the chunking of its sequence or on the threads.
 #include <algorithm>
 #include <cstring>
 
@@ -27,8 +27,8 @@ std::vector<Bf16> random_bf16(size_t count, Random& random) {
   return values;
 }
 
-// `step(backend, first, rows)` computes those rows into `out`. All in one step on one thread must
-// give what other divisions give on other numbers of threads.
+// `step(backend, first, num_tokens)` computes those tokens into `out`. All in one step on one
+// thread must give what other divisions give on other numbers of threads.
 template <class T, class Step>
 void expect_same_bits(std::vector<T>& out, const Step& step) {
   std::vector<T> whole;
@@ -84,7 +84,7 @@ TEST(Invariance, Linear) {
   }
 }
 
-// All rows together have more assignments than expert_f32 takes at once.
+// All tokens together have more assignments than expert_f32 takes at once.
 TEST(Invariance, Experts) {
   Random random("experts");
   constexpr int kWidth = 160;

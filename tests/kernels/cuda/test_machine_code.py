@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[3]
 LIBRARY = Path(os.environ.get("NYBBLE_BUILD_DIR", ROOT / "build")) / "libnybble_cuda.so"
 TARGETS = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
-HOT = "Vector|Strip|Mma|Linear|Product|Input|Decode|Attention|Prefill|Solve|Scan|Recurrent|Route"
+HOT = "Vector|Strip|Mma|Linear|Gemm|Input|Decode|Attention|Prefill|Solve|Scan|Recurrent|Route"
 HOT += "|Verify"
 
 
@@ -48,12 +48,12 @@ def test_no_hot_kernel_spills(target):
 
 
 def test_sm120_products_use_block_scaled_instructions_and_bulk_copies():
-    kernels = [name for name in stack_bytes()["sm_120"] if "ProductKernel" in name]
+    kernels = [name for name in stack_bytes()["sm_120"] if "GemmKernel" in name]
     assert len(kernels) == 6
     listing = cuobjdump("-sass", "-fun", ",".join(kernels))
     for kernel in kernels:
         code = listing.split(f"Function : {kernel}")[1].split("Function : ")[0]
-        fp8 = "ProductKernelILb1" in kernel
+        fp8 = "GemmKernelILb1" in kernel
         wanted = "QMMA.SF.16832.F32.E4M3.E4M3" if fp8 else "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X"
         assert code.count(wanted) >= 8, kernel
         assert "UBLKCP" in code, kernel

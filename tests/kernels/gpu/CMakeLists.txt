@@ -1,35 +1,35 @@
-# The GPU kernel sources, compiled for the host against a software model of a wave.
+# The GPU kernel sources, compiled for the host against an emulator of a wave.
 
 set(kernels ${PROJECT_SOURCE_DIR}/src/kernels)
 file(GLOB portable CONFIGURE_DEPENDS ${kernels}/gpu/*.cpp)
 file(GLOB_RECURSE nvidia CONFIGURE_DEPENDS ${kernels}/cuda/*.cpp)
 
 foreach(lanes 32 64)
-  set(name nybble_gpu_model${lanes})
+  set(name nybble_gpu_emulator${lanes})
   add_library(${name} STATIC fibers.cpp ${portable})
-  target_compile_definitions(${name} PUBLIC NYBBLE_MODEL_LANES=${lanes}
-                             NYBBLE_GPU_PLATFORM="kernels/gpu/model_platform.h")
+  target_compile_definitions(${name} PUBLIC NYBBLE_EMULATOR_LANES=${lanes}
+                             NYBBLE_GPU_PLATFORM="kernels/gpu/emulator_platform.h")
   target_compile_options(${name} PUBLIC -fno-strict-aliasing)
   target_link_libraries(${name} PUBLIC nybble_test_support nybble_selftest)
 endforeach()
 
-add_library(nybble_nvidia_model STATIC ${nvidia} sm80_model.cpp sm120_model.cpp
-            bulk_copies_model.cpp cards_on_model.cpp)
-target_link_libraries(nybble_nvidia_model PUBLIC nybble_gpu_model32)
-target_compile_definitions(nybble_nvidia_model PUBLIC
-                           NYBBLE_SM120_TWINS="kernels/gpu/sm120_twins.h")
+add_library(nybble_nvidia_emulator STATIC ${nvidia} sm80_emulator.cpp sm120_emulator.cpp
+            tma_emulator.cpp other_gpus_emulator.cpp)
+target_link_libraries(nybble_nvidia_emulator PUBLIC nybble_gpu_emulator32)
+target_compile_definitions(nybble_nvidia_emulator PUBLIC
+                           NYBBLE_EMULATED_SM120="kernels/gpu/emulated_sm120.h")
 
-add_library(nybble_cards_tests OBJECT cards_test.cpp)
-target_link_libraries(nybble_cards_tests PUBLIC nybble_engine_harness)
-target_compile_options(nybble_cards_tests PRIVATE -O0)
+add_library(nybble_other_gpus_tests OBJECT other_gpus_test.cpp)
+target_link_libraries(nybble_other_gpus_tests PUBLIC nybble_engine_harness)
+target_compile_options(nybble_other_gpus_tests PRIVATE -O0)
 
 # ../hip has the tests at 64 lanes.
-add_executable(nvidia_model_test model_test.cpp stream_k_test.cpp twins_test.cpp)
-target_link_libraries(nvidia_model_test PRIVATE nybble_cards_tests nybble_nvidia_model)
-target_compile_options(nvidia_model_test PRIVATE -O0)
-add_test(NAME nvidia_model COMMAND nvidia_model_test)
+add_executable(nvidia_emulator_test emulator_test.cpp stream_k_test.cpp emulated_sm120_test.cpp)
+target_link_libraries(nvidia_emulator_test PRIVATE nybble_other_gpus_tests nybble_nvidia_emulator)
+target_compile_options(nvidia_emulator_test PRIVATE -O0)
+add_test(NAME nvidia_emulator COMMAND nvidia_emulator_test)
 
-# These need a card, so `make test-gpu` runs them and ctest does not.
+# These need a GPU, so `make test-gpu` runs them and ctest does not.
 foreach(device cuda hip)
   if(TARGET nybble_${device})
     add_executable(${device}_test runtime_test.cpp)
@@ -38,8 +38,8 @@ foreach(device cuda hip)
     add_dependencies(${device}_test nybble_${device})
   endif()
 endforeach()
-get_property(twin_objects GLOBAL PROPERTY NYBBLE_TWIN_OBJECTS)
-if(twin_objects)
-  add_executable(hopper_twins_test)
-  target_link_libraries(hopper_twins_test PRIVATE nybble_cards_tests ${twin_objects})
+get_property(emulated_objects GLOBAL PROPERTY NYBBLE_EMULATED_OBJECTS)
+if(emulated_objects)
+  add_executable(other_gpus_test)
+  target_link_libraries(other_gpus_test PRIVATE nybble_other_gpus_tests ${emulated_objects})
 endif()

@@ -152,12 +152,13 @@ void together(Collective* collective, void* operands) {
   wait(State::waits_for_wave);
 }
 
-void run_grid(const Stream& queue, Grid grid, int threads, size_t shared_bytes,
+void run_grid(const Stream& stream, Grid grid, int threads, size_t shared_bytes,
               std::function<void(void*)> thread) {
   if (grid.x < 1 || grid.y < 1 || grid.y > 65535) fail("a grid of {} by {}", grid.x, grid.y);
-  if (shared_bytes > queue.shared_bytes) fail("a block of {} bytes of shared memory", shared_bytes);
-  if (queue.recording != nullptr) {
-    queue.recording->emplace_back(
+  if (shared_bytes > stream.shared_bytes)
+    fail("a block of {} bytes of shared memory", shared_bytes);
+  if (stream.recording != nullptr) {
+    stream.recording->emplace_back(
         [=, thread = std::move(thread)] { run_grid({}, grid, threads, shared_bytes, thread); });
     return;
   }

@@ -1,4 +1,4 @@
-// The runtime of NYBBLE_TEST_DEVICE, cuda or hip, on a card.
+// The runtime of NYBBLE_TEST_DEVICE, cuda or hip, on a GPU.
 #include <algorithm>
 #include <map>
 #include <numeric>
@@ -84,7 +84,7 @@ TEST_F(Gpu, AGraphRunsDependentLaunchesInOrderAndOnlyWhenReplayed) {
 }
 
 // A stage of a pipeline that is refilled while it is still being read shows only now and then, and
-// only in a layer as wide as a large model's, which keeps every multiprocessor full.
+// only in a layer as wide as a large model's, which keeps every SM full.
 TEST_F(Gpu, AWideLayerGivesTheSameBitsEveryTime) {
   const RandomValues values;
   const DeviceInfo& device = backend->device();

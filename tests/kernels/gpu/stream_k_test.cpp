@@ -9,33 +9,33 @@
 namespace nybble::gpu {
 namespace {
 
-// Every step is done once, and whoever adds up a block finds exactly the pieces that were left.
-void check_plan(const StreamK& plan, int num_sms, int most_pieces) {
+// Every step is done once, and whoever adds up a block finds exactly the partials that were left.
+void check_plan(const StreamK& plan, int num_sms, int max_splits) {
   ASSERT_LE(plan.workers, num_sms);
-  ASSERT_LT(plan.cut_blocks, num_sms);
+  ASSERT_LT(plan.split_blocks, num_sms);
   std::vector<int> next_step(plan.blocks);
   std::vector<std::vector<int>> sharers(plan.blocks);
   std::set<int> slots;
   for (int worker = 0; worker < plan.workers; ++worker) {
-    Piece piece{};
-    for (PieceWalk walk(plan, worker); walk.next(piece);) {
-      ASSERT_EQ(piece.begin, next_step[piece.block]);
-      ASSERT_LT(piece.begin, piece.end);
-      next_step[piece.block] = piece.end;
-      if (piece.end - piece.begin == plan.depth) continue;
-      ASSERT_LT(piece.block, plan.cut_blocks);
-      ASSERT_TRUE(slots.insert(plan.slot(worker, piece.block)).second);
-      sharers[piece.block].push_back(worker);
+    Work work{};
+    for (WorkIterator walk(plan, worker); walk.next(work);) {
+      ASSERT_EQ(work.begin, next_step[work.block]);
+      ASSERT_LT(work.begin, work.end);
+      next_step[work.block] = work.end;
+      if (work.end - work.begin == plan.depth) continue;
+      ASSERT_LT(work.block, plan.split_blocks);
+      ASSERT_TRUE(slots.insert(plan.slot(worker, work.block)).second);
+      sharers[work.block].push_back(worker);
     }
   }
   for (int block = 0; block < plan.blocks; ++block) {
     ASSERT_EQ(next_step[block], plan.depth);
     if (sharers[block].empty()) continue;
-    ASSERT_LE(sharers[block].size(), most_pieces);
-    // Mailboxes count so the workers whose runs end in the block.
+    ASSERT_LE(sharers[block].size(), max_splits);
+    // This is how SplitKExchange counts the workers whose ranges end in the block.
     const int end = (block + 1) * plan.depth;
     ASSERT_EQ(std::ranges::count_if(sharers[block],
-                                    [&](int at) { return plan.run_begin(at + 1) <= end; }),
+                                    [&](int at) { return plan.range_begin(at + 1) <= end; }),
               plan.owner(end) - plan.first_owner(block));
     ASSERT_EQ(sharers[block].front(), plan.first_owner(block));
     ASSERT_EQ(sharers[block].back(), plan.last_owner(block));
@@ -45,14 +45,14 @@ void check_plan(const StreamK& plan, int num_sms, int most_pieces) {
 
 TEST(StreamK, CoversEveryStepOnce) {
   std::mt19937 random(7);
-  const auto up_to = [&](int most) { return std::uniform_int_distribution(1, most)(random); };
+  const auto up_to = [&](int limit) { return std::uniform_int_distribution(1, limit)(random); };
   for (int trial = 0; trial < 2000 && !HasFailure(); ++trial) {
     const int num_sms = up_to(170);
     const int blocks = up_to(up_to(600));
     const int depth = up_to(up_to(450));
     SCOPED_TRACE(format_text("{} blocks of {} on {}", blocks, depth, num_sms));
-    const int most_pieces = 2 + up_to(14);
-    check_plan(StreamK(blocks, depth, num_sms, most_pieces, up_to(17) - 1), num_sms, most_pieces);
+    const int max_splits = 2 + up_to(14);
+    check_plan(StreamK(blocks, depth, num_sms, max_splits, up_to(17) - 1), num_sms, max_splits);
   }
 }
 

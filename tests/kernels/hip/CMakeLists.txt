@@ -1,14 +1,14 @@
-# The CDNA kernel sources, on the software model of a 64-lane wave.
+# The CDNA kernel sources, on the emulator of a 64-lane wave.
 
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/kernels/hip/cdna/*.cpp)
-add_library(nybble_cdna_model STATIC cdna_model.cpp ${kernels})
-target_link_libraries(nybble_cdna_model PUBLIC nybble_gpu_model64 nybble_graph)
+add_library(nybble_cdna_emulator STATIC cdna_emulator.cpp ${kernels})
+target_link_libraries(nybble_cdna_emulator PUBLIC nybble_gpu_emulator64 nybble_graph)
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
-add_executable(cdna_model_test ${tests})
-target_link_libraries(cdna_model_test PRIVATE nybble_cdna_model nybble_engine_harness)
-target_compile_options(cdna_model_test PRIVATE -O0)
-add_test(NAME cdna_model COMMAND cdna_model_test)
+add_executable(cdna_emulator_test ${tests})
+target_link_libraries(cdna_emulator_test PRIVATE nybble_cdna_emulator nybble_engine_harness)
+target_compile_options(cdna_emulator_test PRIVATE -O0)
+add_test(NAME cdna_emulator COMMAND cdna_emulator_test)
 
 # The real library, over a stand-in for HIP's runtime that the program exports.
 if(TARGET nybble_hip)

@@ -147,7 +147,7 @@ def read_kernels() -> list[Kernel]:
 
 @dataclass(frozen=True)
 class DecodeCost:
-    """The main loop of a linear kernel for up to 16 rows, in a lane's instructions per weight."""
+    """The main loop of a linear kernel for up to 16 tokens, in a lane's instructions per weight."""
 
     kernel: Kernel
 
@@ -178,7 +178,7 @@ def decode_costs(target: str) -> list[DecodeCost]:
 
 
 if __name__ == "__main__":
-    print("target  format      strips  per weight  overlapped  in turn")
+    print("target  format       tiles  per weight  overlapped  in turn")
     for cost in (cost for target in CARDS for cost in decode_costs(target)):
         print(
             f"{cost.kernel.target}  {cost.format:11} {cost.kernel.parameters[1]:6}"

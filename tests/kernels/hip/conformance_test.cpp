@@ -1,19 +1,19 @@
-// The kernels of an AMD card, from their own sources, against the conformance suite.
+// The kernels of an AMD GPU, from their own sources, against the conformance suite.
 #include "kernels/selftest/conformance.h"
 
 #include "kernels/hip/cdna/kernels.h"
-#include "kernels/hip/cdna_model.h"
+#include "kernels/hip/cdna_emulator.h"
 #include "support/test_support.h"
 
 namespace nybble::gpu::cdna {
 namespace {
 
 struct Subject {
-  std::string card;
+  std::string gpu_name;
   std::string kernel;
 };
 
-// Only the matrix units differ between the cards.
+// Only the matrix cores differ between the GPUs.
 std::vector<Subject> subjects() {
   std::vector<Subject> all;
   for (const KernelInfo& kernel : hip_kernels()) {
@@ -30,36 +30,37 @@ void expect_conformance(Backend& backend, const ConformanceOptions& options) {
   EXPECT_GT(summary.passed, 0) << options.filter;
 }
 
-class OnTheModel : public ::testing::TestWithParam<Subject> {};
+class OnTheEmulator : public ::testing::TestWithParam<Subject> {};
 
-TEST_P(OnTheModel, Conforms) {
-  expect_conformance(*open_model(GetParam().card),
+TEST_P(OnTheEmulator, Conforms) {
+  expect_conformance(*open_emulator(GetParam().gpu_name),
                      {.filter = GetParam().kernel + "/", .quick = true});
 }
 
-INSTANTIATE_TEST_SUITE_P(Kernel, OnTheModel, ::testing::ValuesIn(subjects()), [](const auto& test) {
-  return test.param.kernel + "_" + test.param.card;
-});
+INSTANTIATE_TEST_SUITE_P(Kernel, OnTheEmulator, ::testing::ValuesIn(subjects()),
+                         [](const auto& test) {
+                           return test.param.kernel + "_" + test.param.gpu_name;
+                         });
 
 TEST(Gfx950, ReadsTheSameFp8BytesAsOcpCodes) {
-  const auto backend = open_model("mi300x");
+  const auto backend = open_emulator("mi300x");
   arithmetic.fp8 = Fp8Codes::ocp;
   expect_conformance(*backend, {.filter = "linear_mfma_fp8/", .quick = true});
 }
 
 // No quick case has scores that make a softmax change its base.
 TEST(Attention, FollowsPeakedScores) {
-  const auto backend = open_model("mi250");
+  const auto backend = open_emulator("mi250");
   expect_conformance(*backend, {.filter = "attention_mfma/h2x4-d128-bf16-ragged-small-peaked"});
   expect_conformance(*backend, {.filter = "attention_mfma/h2x4-d128-fp8-decode-1000+2-peaked"});
   DeviceInfo few_splits = backend->device();
   few_splits.num_sms = 2;
-  ModelBackend small(few_splits, hip_launchers, kPackSlab);
+  EmulatorBackend small(few_splits, hip_launchers, kPackChunk);
   expect_conformance(small, {.filter = "attention_mfma_decode/h2x4-d128-fp8-decode-1000+2-peaked"});
 }
 
 TEST(Groups, MayHaveMoreHeadsThanABlockTakes) {
-  const auto backend = open_model("mi250");
+  const auto backend = open_emulator("mi250");
   int checked = 0;
   for (const KernelInfo& kernel : hip_kernels()) {
     if (kernel.name != "attention_mfma_decode" && kernel.name != "gated_delta_mfma") continue;

@@ -1,17 +1,17 @@
-// Whole models on the software model of each card, against transformers.
+// Whole models on the emulator of each GPU, against transformers.
 #include <nlohmann/json.hpp>
 
 #include <fstream>
 
 #include "engine/harness.h"
-#include "kernels/hip/cdna_model.h"
+#include "kernels/hip/cdna_emulator.h"
 
 namespace nybble::testing {
 namespace {
 
 using nlohmann::json;
 
-class EngineOnTheModel : public ::testing::TestWithParam<const char*> {
+class EngineOnTheEmulator : public ::testing::TestWithParam<const char*> {
  protected:
   static Engine start(const std::filesystem::path& folder, bool at_16_bits) {
     EngineOptions options = options_for(folder);
@@ -22,12 +22,12 @@ class EngineOnTheModel : public ::testing::TestWithParam<const char*> {
     options.max_num_seqs = 1;
     options.max_num_batched_tokens = 128;
     options.kv_cache_bytes = 4 << 20;
-    return {options, gpu::cdna::open_model(GetParam())};
+    return {options, gpu::cdna::open_emulator(GetParam())};
   }
 };
 
-// With the checkpoint's own precision: an FP8 cache and, on an MI300X, FP8 products where they pay.
-TEST_P(EngineOnTheModel, RunsTheSampleCheckpoint) {
+// With the checkpoint's own precision: an FP8 cache and, on an MI300X, FP8 GEMMs where they pay.
+TEST_P(EngineOnTheEmulator, RunsTheSampleCheckpoint) {
   const json expected = json::parse(std::ifstream(sample_checkpoint() / "expected.json"));
   Engine engine = start(sample_checkpoint(), false);
   EXPECT_LT(mean_logprob_error(engine, expected["ids"], expected["logprobs"], 70), 0.03);
@@ -38,14 +38,14 @@ TEST_P(EngineOnTheModel, RunsTheSampleCheckpoint) {
   EXPECT_EQ(run(engine, greedy({ids.begin(), ids.begin() + 70}, 4)).tokens, continuation);
 }
 
-TEST_P(EngineOnTheModel, RunsLlamaInNvfp4) {
+TEST_P(EngineOnTheEmulator, RunsLlamaInNvfp4) {
   const auto folder = fixture("llama-nvfp4");
   Engine engine = start(folder, true);
   const json expected = json::parse(std::ifstream(folder / "expected.json"));
   EXPECT_LT(mean_logprob_error(engine, expected["ids"], expected["logprobs"], 70), 0.04);
 }
 
-TEST_P(EngineOnTheModel, VerifiesDraftsFromTheMtpLayer) {
+TEST_P(EngineOnTheEmulator, VerifiesDraftsFromTheMtpLayer) {
   const auto folder = fixture("mtp/dense");
   const std::vector<Token> ids = json::parse(std::ifstream(folder / "expected.json"))["ids"];
   Request request = greedy({ids.begin(), ids.begin() + 9}, 12);
@@ -56,8 +56,8 @@ TEST_P(EngineOnTheModel, VerifiesDraftsFromTheMtpLayer) {
   EXPECT_GT(engine.stats().drafts.accepted, 3);
 }
 
-INSTANTIATE_TEST_SUITE_P(Card, EngineOnTheModel, ::testing::Values("mi250", "mi300x"),
-                         [](const auto& card) { return card.param; });
+INSTANTIATE_TEST_SUITE_P(Card, EngineOnTheEmulator, ::testing::Values("mi250", "mi300x"),
+                         [](const auto& gpu_name) { return gpu_name.param; });
 
 }  // namespace
 }  // namespace nybble::testing

@@ -65,11 +65,11 @@ hipError_t hipGetDeviceCount(int* count) {
   return *count > 0 ? hipSuccess : hipErrorNoDevice;
 }
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int index) {
-  const Card& card = machine.cards.at(index);
-  std::strcpy(properties->name, card.name.c_str());
-  std::strcpy(properties->gcnArchName, card.target.c_str());
-  properties->warpSize = card.lanes;
-  properties->integrated = card.integrated;
+  const Card& gpu_name = machine.cards.at(index);
+  std::strcpy(properties->name, gpu_name.name.c_str());
+  std::strcpy(properties->gcnArchName, gpu_name.target.c_str());
+  properties->warpSize = gpu_name.lanes;
+  properties->integrated = gpu_name.integrated;
   properties->totalGlobalMem = size_t{1} << 50;
   properties->multiProcessorCount = 104;
   properties->sharedMemPerBlock = 64 << 10;

@@ -1,8 +1,8 @@
-// The model and the suite find the mistakes that an author without a card would make.
+// The emulator and the suite find the mistakes that an author without a GPU would make.
 #include "kernels/gpu/kernels.h"
 #include "kernels/hip/cdna/operands.h"
 #include "kernels/hip/cdna/weights/codec.h"
-#include "kernels/hip/cdna_model.h"
+#include "kernels/hip/cdna_emulator.h"
 #include "kernels/selftest/conformance.h"
 #include "support/test_support.h"
 
@@ -12,7 +12,7 @@ namespace {
 enum class Mistake { none, operand_lane, sum_lane, subnormal_weights };
 Mistake mistake;
 
-// A linear layer at its simplest: a wave per strip and token, on NVFP4 weights.
+// A linear layer at its simplest: a wave per MMA tile and token, on NVFP4 weights.
 struct SimpleKernel {
   static constexpr int kThreads = kWaveLanes;
   using Shared = NoShared;
@@ -21,21 +21,21 @@ struct SimpleKernel {
   LinearArgs args;
 
   // The lane of a slice that holds a row's 16 columns of a step.
-  static int holder(int row, int step) { return step % 8 / 2 * kStripRows + row; }
+  static int holder(int row, int step) { return step % 8 / 2 * kMmaRows + row; }
 
   void operator()(Shared& /*shared*/) const {
     constexpr TileCode kCode = TileCode::e2m1;
-    // The usual way to decode moves a code's bits into BF16's places, where 0.5 is subnormal.
+    // The usual way to dequantize moves a code's bits into BF16's places, where 0.5 is subnormal.
     const float shrink = mistake == Mistake::subnormal_weights ? 0x1p-126F : 1;
     const float grow = mistake == Mistake::subnormal_weights ? 0x1p63F : 1;
-    const int strip = block_x();
+    const int mma_tile = block_x();
     const int q = lane_quarter();
     const auto row_of_sum = [&](int r) {
       return mistake == Mistake::sum_lane ? 4 * r + q : 4 * q + r;
     };
     Floats4 totals{};
     for (int step = 0; step < args.weight->desc.size_k / 16; ++step) {
-      const auto word = load<uint32_t>(weight.values<kCode>(strip, step / 8) +
+      const auto word = load<uint32_t>(weight.values<kCode>(mma_tile, step / 8) +
                                        word_offset(holder(lane_row(), step), step % 2 * 2 + q / 2));
       const Bf16* x = row_of(args.x, block_y(), args.x_stride) + 16 * step +
                       4 * (mistake == Mistake::operand_lane ? q ^ 1 : q);
@@ -45,31 +45,32 @@ struct SimpleKernel {
         a[e] = e2m1_to_float(word >> (8 * e + q % 2 * 4) & 15) * shrink;
         b[e] = to_float(x[e]) * grow;
       }
-      Floats4 sums{};
-      mfma_bf16(sums, cut_to_operand(a), cut_to_operand(b));
+      Floats4 acc{};
+      mfma_bf16(acc, cut_to_operand(a), cut_to_operand(b));
       for (int r = 0; r < 4; ++r) {
         const uint8_t scale = weight.scales<kCode>(
-            strip, step / 8)[scales_offset(kCode, holder(row_of_sum(r), step)) + step % 2];
-        totals[r] += sums[r] / shrink / grow * e4m3_to_float(scale) / decoded_factor(kCode);
+            mma_tile, step / 8)[scales_offset(kCode, holder(row_of_sum(r), step)) + step % 2];
+        totals[r] += acc[r] / shrink / grow * e4m3_to_float(scale) / dequant_factor(kCode);
       }
     }
     for (int r = 0; r < 4 && lane_row() == 0; ++r) {
-      const int row = strip * kStripRows + row_of_sum(r);
+      const int row = mma_tile * kMmaRows + row_of_sum(r);
       row_of(static_cast<float*>(args.out), block_y(), args.out_stride)[row] =
           totals[r] * weight.global_scale(row);
     }
   }
 };
 
-void simple_linear(const Stream& queue, const LinearArgs& args, Workspace /*workspace*/) {
-  launch(queue, {args.weight->desc.size_n() / kStripRows, args.num_tokens},
+void simple_linear(const Stream& stream, const LinearArgs& args, Workspace /*workspace*/) {
+  launch(stream, {args.weight->desc.size_n() / kMmaRows, args.num_tokens},
          SimpleKernel{Slices(*args.weight), args});
 }
 
-bool passes(Mistake made, std::string_view card) {
+bool passes(Mistake made, std::string_view gpu_name) {
   mistake = made;
-  const auto backend = open_model(
-      card, [](const Stream& queue) { return std::vector{bind("simple", queue, simple_linear)}; });
+  const auto backend = open_emulator(gpu_name, [](const Stream& stream) {
+    return std::vector{bind("simple", stream, simple_linear)};
+  });
   const CheckResult result = check_kernel(*backend,
                                           {.name = "simple",
                                            .device = DeviceKind::hip,
@@ -89,7 +90,7 @@ TEST(Suite, FailsAWrongLaneIndex) {
   EXPECT_FALSE(passes(Mistake::sum_lane, "mi250"));
 }
 
-// It would fail too if the model flushed on the wrong card, on both or on neither.
+// It would fail too if the emulator flushed on the wrong GPU, on both or on neither.
 TEST(Suite, FailsSubnormalWeightsOnlyWhereTheyAreFlushed) {
   EXPECT_TRUE(passes(Mistake::subnormal_weights, "mi300x"));
   EXPECT_FALSE(passes(Mistake::subnormal_weights, "mi250"));
@@ -97,24 +98,24 @@ TEST(Suite, FailsSubnormalWeightsOnlyWhereTheyAreFlushed) {
 
 // The suite's caches hold too few subnormals for their loss to show.
 TEST(Fp8Cache, EveryCodeSurvivesAProductThatFlushes) {
-  arithmetic = {.flushes_products = true};
+  arithmetic = {.flushes_subnormals = true};
   run_grid({}, {256}, kWaveLanes, 1, [](void* /*shared*/) {
     const auto code = static_cast<uint8_t>(block_x());
     const int byte = lane_row() % 4;
     const uint32_t word = (0xA5C3E19FU & ~(0xFFU << 8 * byte)) | uint32_t{code} << 8 * byte;
-    Floats4 sums{};
-    mfma_bf16(sums, cut_to_operand({{lane_quarter() == 0 ? kE4m3Restore : 0}}),
+    Floats4 acc{};
+    mfma_bf16(acc, cut_to_operand({{lane_quarter() == 0 ? kE4m3Restore : 0}}),
               cut_to_operand({{reduced_e4m3(word, byte)}}));
     if (!e4m3_is_nan(code)) {
-      EXPECT_EQ(sums[0], e4m3_to_float(code)) << int{code};
+      EXPECT_EQ(acc[0], e4m3_to_float(code)) << int{code};
     }
   });
 }
 
-TEST(Model, ReportsAProductThatSomeLanesSkip) {
+TEST(Emulator, ReportsAProductThatSomeLanesSkip) {
   const auto half_multiplies = [](void* /*shared*/) {
-    Floats4 sums{};
-    if (lane_index() < 32) mfma_bf16(sums, {}, {});
+    Floats4 acc{};
+    if (lane_index() < 32) mfma_bf16(acc, {}, {});
   };
   EXPECT_THAT(testing::error_of([&] { run_grid({}, {}, kWaveLanes, 1, half_multiplies); }),
               ::testing::HasSubstr("not at the same instruction"));

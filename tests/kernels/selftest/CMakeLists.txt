@@ -1,2 +1,2 @@
 nybble_test(selftest nybble_selftest nybble_kernels)
-set_source_files_properties(tensor_core_models.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(tensor_core_rounding.cpp PROPERTIES COMPILE_OPTIONS -O2)

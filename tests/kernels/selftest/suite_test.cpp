@@ -6,7 +6,7 @@
 #include "kernels/selftest/weights.h"
 #include "stand_in.h"
 #include "support/test_support.h"
-#include "tensor_core_models.h"
+#include "tensor_core_rounding.h"
 
 namespace nybble::testing {
 namespace {
@@ -85,7 +85,7 @@ TEST(Suite, CatchesOneWrongInt4ScaleZeroPointOrCode) {
   }
 }
 
-TEST(Suite, CatchesARunThatGoesToAnotherExpert) {
+TEST(Suite, CatchesATileThatGoesToAnotherExpert) {
   const auto misroute = [](ExpertLinearArgs args, auto launch) {
     with_changed(args.expert_tiles[1].expert, args.expert_tiles[0].expert, [&] { launch(args); });
   };
@@ -110,14 +110,14 @@ TEST(Suite, CatchesARoutingThatBreaksATieWronglyOrRepeatsAnExpert) {
               HasSubstr("token 0 has a wrong expert"));
 }
 
-TEST(Suite, CatchesTheMultiplierOfAnotherPart) {
-  const auto share_multiplier = [](LinearArgs args, auto launch) {
+TEST(Suite, CatchesTheGlobalScaleOfAnotherPart) {
+  const auto share_scale = [](LinearArgs args, auto launch) {
     PackedWeight weight = *args.weight;
     weight.global_scales[2] = weight.global_scales[0];
     args.weight = &weight;
     launch(args);
   };
-  EXPECT_THAT(linear_fault(share_multiplier), HasSubstr("columns 384..511"));
+  EXPECT_THAT(linear_fault(share_scale), HasSubstr("columns 384..511"));
 }
 
 TEST(Suite, CatchesARowThatIsNotWritten) {
@@ -279,14 +279,14 @@ void expect_all_pass(StandIn& backend, const ConformanceOptions& options) {
   for (const CheckResult& result : results) EXPECT_TRUE(result.passed) << describe(result);
 }
 
-TEST(Tolerances, AdmitTensorCoreProducts) {
+TEST(Tolerances, AdmitTensorCoreGemms) {
   for (const bool fp8 : {false, true}) {
     KernelInfo kernel = as_gpu_kernel("linear_plain");
     kernel.activation_bits = fp8 ? 8 : 16;
     kernel.max_tokens = 9;
     StandIn backend;
     backend.install(kernel, [&](const OpArgs& args, Workspace) {
-      model_linear(std::get<LinearArgs>(args), backend.last_weight(), fp8);
+      rounded_linear(std::get<LinearArgs>(args), backend.last_weight(), fp8);
     });
     expect_all_pass(backend, {.filter = fp8 ? "/fp8-" : "/fp16"});
   }
@@ -297,8 +297,8 @@ TEST(Tolerances, AdmitScalesAndScaledWeightsInBf16) {
   kernel.max_tokens = 8;
   StandIn backend;
   backend.install(kernel, [&](const OpArgs& args, Workspace) {
-    model_linear(std::get<LinearArgs>(args), conformance::with_bf16_scales(backend.last_weight()),
-                 false);
+    rounded_linear(std::get<LinearArgs>(args), conformance::with_bf16_scales(backend.last_weight()),
+                   false);
   });
   for (const char* filter : {"int4g96", "int4row", "fp8row"}) {
     expect_all_pass(backend, {.filter = filter});
@@ -308,7 +308,7 @@ TEST(Tolerances, AdmitScalesAndScaledWeightsInBf16) {
 TEST(Tolerances, AdmitBf16SoftmaxWeights) {
   StandIn backend;
   backend.install(as_gpu_kernel("attention"), [](const OpArgs& args, Workspace) {
-    model_attention(std::get<AttentionArgs>(args));
+    rounded_attention(std::get<AttentionArgs>(args));
   });
   expect_all_pass(backend, {.quick = true});
 }
@@ -316,7 +316,7 @@ TEST(Tolerances, AdmitBf16SoftmaxWeights) {
 TEST(Tolerances, AdmitTheChunkedDeltaRule) {
   StandIn backend;
   backend.install(as_gpu_kernel("gated_delta"), [](const OpArgs& args, Workspace) {
-    model_gated_delta(std::get<GatedDeltaArgs>(args));
+    rounded_gated_delta(std::get<GatedDeltaArgs>(args));
   });
   expect_all_pass(backend, {.filter = "h1x3"});
 }

@@ -20,7 +20,7 @@ bool has(std::string_view trait) {
 class StandIn final : public WrappedBackend {
  public:
   StandIn() : WrappedBackend(true) {
-    // Enough for `nybble explain`: a card of which other programs hold 3 GiB.
+    // Enough for `nybble explain`: a GPU of which other programs hold 3 GiB.
     if (has("rtx4090")) {
       device_info = find_card("rtx4090").value_or(DeviceInfo{});
       free = device_info.memory_bytes - (size_t{3} << 30);
@@ -30,7 +30,7 @@ class StandIn final : public WrappedBackend {
     if (has("rocm-7.2")) device_info.driver = "HIP 7.2";
     intercept = [this](std::string_view name, const OpArgs& args, const auto& launch) {
       if (name == "linear_f32") {
-        // The self-check takes fewer rows than the warm-up of a graph for 96.
+        // The self-check takes fewer tokens than the warm-up of a graph for 96.
         lost_ |= has("faults-at-once") ||
                  (has("faults-late") && std::get<LinearArgs>(args).num_tokens == 96);
         if (has("fails-to-launch")) fail("too many resources requested for launch");

@@ -3,40 +3,40 @@
 //
 //   A (16 x 8n), word r:  row g + 8 * (r % 2),  n values of k from 4n * (r / 2) + n * t
 //   B (8n x 8), word r:   column g,             n values of k from 4n * r + n * t
-//   sums (16 x 8), r:     row g + 8 * (r / 2),  column 2t + r % 2
+//   acc (16 x 8), r:     row g + 8 * (r / 2),  column 2t + r % 2
 //
 // Byte j of a scale word is the E4M3 scale of k in [16j, 16j + 16). Lanes 4g and 4g + 1 give those
 // of A's rows g and g + 8, and lane 4g those of B's column g.
 //
-// Tests name a header of software twins in their place, which any card or model can run.
+// Tests name a header of emulations in their place, which any GPU or the emulator can run.
 #pragma once
 
 #include "kernels/gpu/common.h"
 
-#ifdef NYBBLE_SM120_TWINS
-#include NYBBLE_SM120_TWINS
+#ifdef NYBBLE_EMULATED_SM120
+#include NYBBLE_EMULATED_SM120
 #else
 
 namespace nybble::gpu {
 
-NYBBLE_DEVICE void mma_nvfp4(Floats4& sums, const Words4& a, const Words2& b, uint32_t a_scales,
+NYBBLE_DEVICE void mma_nvfp4(Floats4& acc, const Words4& a, const Words2& b, uint32_t a_scales,
                              uint32_t b_scales) {
   asm volatile(
       "mma.sync.aligned.m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X"
       ".f32.e2m1.e2m1.f32.ue4m3 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, "
       "%10, {0, 0}, %11, {0, 0};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(a_scales),
         "r"(b_scales));
 }
 
-// With every scale at 1. GeForce cards run the plain FP8 instruction at half this one's rate.
-NYBBLE_DEVICE void mma_e4m3(Floats4& sums, const Words4& a, const Words2& b) {
+// With every scale at 1. GeForce GPUs run the plain FP8 instruction at half this one's rate.
+NYBBLE_DEVICE void mma_e4m3(Floats4& acc, const Words4& a, const Words2& b) {
   asm volatile(
       "mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X"
       ".f32.e4m3.e4m3.f32.ue8m0 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, "
       "%10, {0, 0}, %10, {0, 0};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(0x7F7F7F7F));
 }
 

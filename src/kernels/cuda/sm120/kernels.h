@@ -1,10 +1,10 @@
-// The launchers of the kernels for GeForce and RTX PRO Blackwell cards, and DGX Spark.
+// The launchers of the kernels for GeForce and RTX PRO Blackwell GPUs, and DGX Spark.
 #pragma once
 
 #include "kernels/gpu/kernels.h"
 
 namespace nybble::gpu {
 
-std::vector<NamedLauncher> sm120_launchers(const Stream& queue);
+std::vector<NamedLauncher> sm120_launchers(const Stream& stream);
 
 }  // namespace nybble::gpu

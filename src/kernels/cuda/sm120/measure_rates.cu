@@ -10,7 +10,7 @@ namespace {
 template <bool kFp8>
 struct RateKernel {
   static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerProcessor = 2;
+  static constexpr int kBlocksPerSm = 2;
   static constexpr int kRounds = 1 << 13;
   static constexpr int kSide = 4;
   static constexpr size_t kBlockBytes = sizeof(Words4) * kSide * kThreads;
@@ -27,41 +27,41 @@ struct RateKernel {
     Words4 operands[kSide];
     NYBBLE_UNROLL
     for (int i = 0; i < kSide; ++i) operands[i] = mine[i];
-    Floats4 sums[kSide * kSide] = {};
+    Floats4 acc[kSide * kSide] = {};
     for (int round = 0; round < kRounds; ++round) {
       NYBBLE_UNROLL
       for (int i = 0; i < kSide * kSide; ++i) {
         const Words2 b{{operands[i % kSide][0], operands[i % kSide][1]}};
         if constexpr (kFp8) {
-          mma_e4m3(sums[i], operands[i / kSide], b);
+          mma_e4m3(acc[i], operands[i / kSide], b);
         } else {
-          mma_nvfp4(sums[i], operands[i / kSide], b, kUnitScales, kUnitScales);
+          mma_nvfp4(acc[i], operands[i / kSide], b, kUnitScales, kUnitScales);
         }
       }
     }
     float digest = 0;
     NYBBLE_UNROLL
-    for (const Floats4& tile : sums) digest += tile[0];
-    if (digest == 0.1F) (*mine)[0] = 0;  // keeps the products alive
+    for (const Floats4& tile : acc) digest += tile[0];
+    if (digest == 0.1F) (*mine)[0] = 0;  // keeps the MMAs alive
   }
 };
 
 template <class Kernel>
-double flops_of(Backend& backend, const Stream& queue) {
-  const int blocks = Kernel::kBlocksPerProcessor * queue.num_sms;
+double flops_of(Backend& backend, const Stream& stream) {
+  const int blocks = Kernel::kBlocksPerSm * stream.num_sms;
   const DeviceMemory memory = backend.allocate(blocks * Kernel::kBlockBytes);
-  randomize(queue, memory.get(), blocks * Kernel::kBlockBytes, true);
+  randomize(stream, memory.get(), blocks * Kernel::kBlockBytes, true);
   const Kernel kernel{reinterpret_cast<Words4*>(memory.get())};
   return blocks * Kernel::kBlockFlops /
-         seconds_for(backend, 2, [&] { launch(queue, {blocks}, kernel); });
+         seconds_for(backend, 2, [&] { launch(stream, {blocks}, kernel); });
 }
 
 }  // namespace
 
-void measure_scaled_mma(Backend& backend, const Stream& queue, DeviceLimits& limits) {
-  limits.fp4_flops = flops_of<RateKernel<false>>(backend, queue);
-  // On a GeForce card, the plain FP8 instruction that a library may use has half this rate.
-  limits.fp8_flops = std::max(limits.fp8_flops, flops_of<RateKernel<true>>(backend, queue));
+void measure_scaled_mma(Backend& backend, const Stream& stream, DeviceLimits& limits) {
+  limits.fp4_flops = flops_of<RateKernel<false>>(backend, stream);
+  // On a GeForce GPU, the plain FP8 instruction that a library may use has half this rate.
+  limits.fp8_flops = std::max(limits.fp8_flops, flops_of<RateKernel<true>>(backend, stream));
 }
 
 }  // namespace nybble::gpu

@@ -1,8 +1,9 @@
 // Attention for one new token per sequence.
 //
-// The products are transposed, S^T = K Q^T and O^T = V^T P^T, so that 16 cached tokens fill the A
+// The GEMMs are transposed, S^T = K Q^T and O^T = V^T P^T, so that 16 cached tokens fill the A
 // operand and the query heads of one KV head lie on the 8 columns. Each warp takes 16 tokens of
-// every page, keys and values in turn, through a ring of its own. The warps meet only at the end.
+// every KV block, keys and values in turn, through a cp.async pipeline of its own. The warps meet
+// only at the end.
 #include "kernels/cuda/sm80/instructions.h"
 #include "kernels/cuda/sm80/kernels.h"
 #include "kernels/gpu/attention_splits.h"
@@ -17,17 +18,17 @@ constexpr int kHeads = DecodeSplits::kHeads;
 template <int kDim, Element kType>
 struct DecodeKernel {
   static constexpr int kThreads = kWarps * 32;
-  static constexpr int kBlocksPerProcessor = DecodeSplits::kBlocksPerProcessor;
+  static constexpr int kBlocksPerSm = DecodeSplits::kBlocksPerSm;
   static constexpr bool kFp8 = kType == Element::e4m3;
-  static constexpr int kPieces = kDim / (kFp8 ? 16 : 8);  // of 16 bytes, in a token
+  static constexpr int kVectors = kDim / (kFp8 ? 16 : 8);  // of 16 bytes, in a token
   static constexpr int kSteps = kDim / 16;
-  static constexpr int kStages = kPieces > 16 ? 3 : 5;
+  static constexpr int kStages = kVectors > 16 ? 3 : 5;
   // An FP8 cache enters the products with its bits only moved, at 2^-120 of its value. Raising the
   // other operand keeps them clear of both ends of FP32's range.
   static constexpr float kRaise = kFp8 ? 0x1p64F : 1.0F;
   static constexpr float kRestore = kFp8 ? 0x1p56F : 1.0F;
 
-  using Stage = Words4[kWarpTokens][kPieces + 1];  // padded, so that tokens start in other banks
+  using Stage = Words4[kWarpTokens][kVectors + 1];  // padded, so that tokens start in other banks
   struct Result {
     float outputs[kHeads][kDim + 4];
     Floats2 stats[kHeads];  // the largest score, and the sum
@@ -46,37 +47,37 @@ struct DecodeKernel {
   NYBBLE_DEVICE static int warp() { return thread_index() / 32; }
   NYBBLE_DEVICE static int lane() { return thread_index() % 32; }
 
-  // A warp's walk over the keys and values of pages [index, end).
+  // A warp's walk over the keys and values of KV blocks [index, end).
   struct Copier {
     const AttentionArgs& args;
-    const int32_t* pages;
+    const int32_t* block_table;
     int kv_head;
     int context;
     int index;
     int end;
-    int page = pages[lesser(index, end - 1)];
+    int kv_block = block_table[min(index, end - 1)];
     bool values = false;
 
     // How many of the warp's tokens exist. The last stands in for those past it.
-    NYBBLE_DEVICE int valid_in(int page_index) const {
-      return page_index < end ? context - page_index * kKvBlockTokens - warp() * kWarpTokens : 0;
+    NYBBLE_DEVICE int valid_in(int block_index) const {
+      return block_index < end ? context - block_index * kKvBlockTokens - warp() * kWarpTokens : 0;
     }
 
     NYBBLE_DEVICE void copy_next(Stage& stage) {
       if (const int valid = valid_in(index); valid > 0) {
-        const uint8_t* first = CachedOctet<kType>::address(
+        const uint8_t* first = KvVec8<kType>::address(
             values ? args.cache.values : args.cache.keys,
-            cache_offset(args.shape, page, kv_head, warp() * kWarpTokens));
-        const int piece = lane() % kPieces;
+            cache_offset(args.shape, kv_block, kv_head, warp() * kWarpTokens));
+        const int vector = lane() % kVectors;
         NYBBLE_UNROLL
-        for (int i = 0; i < kWarpTokens; i += 32 / kPieces) {
-          const int token = i + lane() / kPieces;
-          const unsigned offset = (lesser(token, valid - 1) * kPieces + piece) * sizeof(Words4);
-          copy_async(&stage[token][piece], first + offset);
+        for (int i = 0; i < kWarpTokens; i += 32 / kVectors) {
+          const int token = i + lane() / kVectors;
+          const unsigned offset = (min(token, valid - 1) * kVectors + vector) * sizeof(Words4);
+          copy_async(&stage[token][vector], first + offset);
         }
       }
       commit_copies();
-      if (values) page = pages[lesser(++index, end - 1)];
+      if (values) kv_block = block_table[min(++index, end - 1)];
       values = !values;
     }
   };
@@ -101,7 +102,7 @@ struct DecodeKernel {
   NYBBLE_DEVICE static Floats4 scores(const Stage& keys, const Words2 (&queries)[kSteps]) {
     Floats4 chains[2] = {};
     NYBBLE_UNROLL
-    for (int pair = 0; pair < kPieces / 2; ++pair) {
+    for (int pair = 0; pair < kVectors / 2; ++pair) {
       const Words4 words = load_matrices(&keys[lane() % 16][2 * pair + lane() / 16]);
       if constexpr (kFp8) {
         NYBBLE_UNROLL
@@ -155,7 +156,7 @@ struct DecodeKernel {
   NYBBLE_DEVICE static void add_values(const Stage& values, const Words2& weights,
                                        Floats4 (&outputs)[kSteps]) {
     NYBBLE_UNROLL
-    for (int pair = 0; pair < kPieces / 2; ++pair) {
+    for (int pair = 0; pair < kVectors / 2; ++pair) {
       const Words4 words = load_matrices_transposed(&values[lane() % 16][2 * pair + lane() / 16]);
       if constexpr (kFp8) {
         // A word is two elements of one token, then of the next.
@@ -195,17 +196,17 @@ struct DecodeKernel {
       float best = -INFINITY;
       for (const auto& each : shared.warps) best = fmaxf(best, each.result.stats[head][0]);
       float total = 0;
-      Floats4 sums = {};
+      Floats4 acc = {};
       NYBBLE_UNROLL
       for (const auto& each : shared.warps) {
-        const float share = fast_exp2(each.result.stats[head][0] - best);
+        const float weight = fast_exp2(each.result.stats[head][0] - best);
         const auto values = load<Floats4>(&each.result.outputs[head][at % kDim]);
-        total += share * each.result.stats[head][1];
+        total += weight * each.result.stats[head][1];
         NYBBLE_UNROLL
-        for (int i = 0; i < 4; ++i) sums[i] += share * (values[i] * kRestore);
+        for (int i = 0; i < 4; ++i) acc[i] += weight * (values[i] * kRestore);
       }
       float* partial = splits.partial(args.shape, block_y(), first_head + head, split);
-      store(partial + at % kDim, sums);
+      store(partial + at % kDim, acc);
       if (at % kDim == 0) store(partial + kDim, Floats2{{best, total}});
     }
   }
@@ -217,14 +218,14 @@ struct DecodeKernel {
     const int kv_head = block_x() / splits.count % shape.kv_heads;
     const int first_in_group = block_x() / splits.count / shape.kv_heads * kHeads;
     const int first_head = kv_head * group + first_in_group;
-    const int heads = lesser(kHeads, group - first_in_group);
+    const int heads = min(kHeads, group - first_in_group);
 
     const SequenceSpan sequence = args.batch.sequences[block_y()];
     const Splits::Range range = splits.range(shape, sequence);
     const int context = range.end;
     const int first_block = (range.begin + split * range.tokens_each) / kKvBlockTokens;
     const int end_block =
-        lesser(first_block + range.tokens_each / kKvBlockTokens, ceil_div(context, kKvBlockTokens));
+        min(first_block + range.tokens_each / kKvBlockTokens, ceil_div(context, kKvBlockTokens));
     if (first_block >= end_block) return pdl_wait();
 
     // This step writes the last token, and perhaps drafts before it.
@@ -241,7 +242,7 @@ struct DecodeKernel {
     pdl_wait();
 
     const Bf16* query =
-        query_of(args, sequence.first_token, first_head + lesser(lane() / 4, heads - 1));
+        query_of(args, sequence.first_token, first_head + min(lane() / 4, heads - 1));
     Words2 queries[kSteps];
     NYBBLE_UNROLL
     for (int step = 0; step < kSteps; ++step) queries[step] = query_operand(query + 16 * step);
@@ -260,9 +261,9 @@ struct DecodeKernel {
     const float scale = score_scale(args) * kRestore;
     const int window_start = shape.window_start(sequence.context_len) - warp() * kWarpTokens;
     for (int index = first_block; copier.valid_in(index) > 0; ++index) {
-      Floats4 products;
-      with_next_stage([&](const Stage& keys) { products = scores(keys, queries); });
-      const Words2 weights = weigh(products, window_start - index * kKvBlockTokens,
+      Floats4 raw_scores;
+      with_next_stage([&](const Stage& keys) { raw_scores = scores(keys, queries); });
+      const Words2 weights = weigh(raw_scores, window_start - index * kKvBlockTokens,
                                    copier.valid_in(index), scale, running);
       with_next_stage([&](const Stage& values) { add_values(values, weights, running.outputs); });
     }
@@ -274,13 +275,13 @@ struct DecodeKernel {
 
 }  // namespace
 
-void attention_decode(const Stream& queue, const AttentionArgs& args, Workspace workspace) {
-  const Splits splits{DecodeSplits::count(args.shape, args.batch.count, queue.num_sms),
+void attention_decode(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
+  const Splits splits{DecodeSplits::count(args.shape, args.batch.count, stream.num_sms),
                       static_cast<float*>(workspace.data)};
   launch_for_head<DecodeKernel>(
-      queue, {splits.count * DecodeSplits::head_blocks(args.shape), args.batch.count}, args.shape,
+      stream, {splits.count * DecodeSplits::head_blocks(args.shape), args.batch.count}, args.shape,
       args, splits);
-  merge_splits(queue, args, splits);
+  merge_splits(stream, args, splits);
 }
 
 }  // namespace nybble::gpu

@@ -1,7 +1,8 @@
-// Causal attention for prefill on warp-level products, within the 99 KiB of a GeForce card.
+// Causal attention for prefill on warp-level products, within the 99 KiB of a GeForce GPU.
 //
-// Each warp has 16 queries. Keys and values pass through registers, where an FP8 cache is widened:
-// the values arrive while the keys are multiplied, and the next keys while the values are.
+// Each warp has 16 queries. Keys and values pass through registers, where an FP8 cache is
+// converted: the values arrive while the keys are multiplied, and the next keys while the values
+// are.
 #include "kernels/cuda/sm80/attention_prefill.h"
 #include "kernels/cuda/sm80/kernels.h"
 #include "kernels/cuda/sm80/swizzled_rows.h"
@@ -17,8 +18,8 @@ struct MmaPrefillKernel {
   static constexpr int kTokens = 32;
   static constexpr int kRowsAtOnce = kThreads * 8 / kDim;
   static_assert(kKvBlockTokens % kTokens == 0);
-  using Octet = CachedOctet<kType>;
-  using Fetched = Octet[kTokens / kRowsAtOnce];
+  using Vec8 = KvVec8<kType>;
+  using Fetched = Vec8[kTokens / kRowsAtOnce];
   struct Shared {
     SwizzledRows<kBlockQueries, kDim> queries;
     SwizzledRows<kTokens, kDim> keys;
@@ -31,23 +32,24 @@ struct MmaPrefillKernel {
   NYBBLE_DEVICE static int my_row(int round) {
     return round * kRowsAtOnce + thread_index() / (kDim / 8);
   }
-  NYBBLE_DEVICE static int my_octet() { return thread_index() % (kDim / 8); }
+  NYBBLE_DEVICE static int my_vec8() { return thread_index() % (kDim / 8); }
 
   // The last token stands in for those past the context, which may never have been written.
   NYBBLE_DEVICE void fetch(const void* cache, const Work& work, int first, Fetched& into) const {
-    const int page = args.batch.block_tables[work.sequence.table_offset + first / kKvBlockTokens];
-    const size_t start = cache_offset(args.shape, page, work.kv_head, first % kKvBlockTokens);
+    const int kv_block =
+        args.batch.block_tables[work.sequence.table_offset + first / kKvBlockTokens];
+    const size_t start = cache_offset(args.shape, kv_block, work.kv_head, first % kKvBlockTokens);
     const int last = work.context() - 1 - first;
     NYBBLE_UNROLL
     for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
-      into[i] = Octet::fetch(cache, start + lesser(my_row(i), last) * kDim + my_octet() * 8);
+      into[i] = Vec8::fetch(cache, start + min(my_row(i), last) * kDim + my_vec8() * 8);
     }
   }
 
   NYBBLE_DEVICE static void publish(const Fetched& fetched, SwizzledRows<kTokens, kDim>& rows) {
     NYBBLE_UNROLL
     for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
-      *rows.at(my_row(i), my_octet()) = fetched[i].as_bf16();
+      *rows.at(my_row(i), my_vec8()) = fetched[i].as_bf16();
     }
     block_sync();
   }
@@ -64,7 +66,7 @@ struct MmaPrefillKernel {
       const int query = work.first_query + my_row(i);
       const Bf16* source =
           query_of(args, work.sequence.first_token + work.token(query), work.head(query));
-      copy_async(shared.queries.at(my_row(i), my_octet()), source + my_octet() * 8);
+      copy_async(shared.queries.at(my_row(i), my_vec8()), source + my_vec8() * 8);
     }
     commit_copies();
     await_copies<0>();
@@ -98,7 +100,7 @@ struct MmaPrefillKernel {
       if (first + kTokens < context) fetch(args.cache.keys, work, first + kTokens, fetched);
       NYBBLE_UNROLL
       for (int block = 0; block < kTokens / 16; ++block) {
-        const Words4 weights = sums_to_operand(scores[2 * block], scores[2 * block + 1]);
+        const Words4 weights = acc_to_operand(scores[2 * block], scores[2 * block + 1]);
         NYBBLE_UNROLL
         for (int step = 0; step < kDim / 16; ++step) {
           mma_pair(&running.outputs[step / 4][step % 4 * 2], weights,
@@ -112,9 +114,9 @@ struct MmaPrefillKernel {
 
 }  // namespace
 
-void attention_mma(const Stream& queue, const AttentionArgs& args, Workspace /*workspace*/) {
+void attention_mma(const Stream& stream, const AttentionArgs& args, Workspace /*workspace*/) {
   const int tiles = count_tiles(args);
-  launch_for_head<MmaPrefillKernel>(queue, {tiles * args.shape.kv_heads}, args.shape, args, tiles);
+  launch_for_head<MmaPrefillKernel>(stream, {tiles * args.shape.kv_heads}, args.shape, args, tiles);
 }
 
 }  // namespace nybble::gpu

@@ -1,4 +1,4 @@
-// The scan of the chunked delta rule (gated_delta_scan.h) on warp-level products.
+// The scan of the chunked delta rule (gated_delta_scan.h) on warp-level MMAs.
 #include "kernels/cuda/sm80/gated_delta_scan.h"
 #include "kernels/cuda/sm80/kernels.h"
 
@@ -21,14 +21,14 @@ struct WarpStage {
                              const ChunkFactors& source) {
     queries.copy_from<kLoaders>(query_rows);
     keys.copy_from<kLoaders>(key_rows);
-    constexpr int kPieces = sizeof(ChunkFactors) / sizeof(Words4);
-    for (int i = thread_index() % kLoaders; i < kPieces; i += kLoaders) {
+    constexpr int kVectors = sizeof(ChunkFactors) / sizeof(Words4);
+    for (int i = thread_index() % kLoaders; i < kVectors; i += kLoaders) {
       copy_async(reinterpret_cast<Words4*>(&factors) + i,
                  reinterpret_cast<const Words4*>(&source) + i);
     }
   }
 
-  // sums += operands * triangle^T
+  // acc += operands * triangle^T
   NYBBLE_DEVICE static void times_triangle(ByToken& sums, const Words4 (&operands)[kBlocks],
                                            const Bf16* triangle) {
     const int lane = thread_index() % 32;
@@ -49,7 +49,7 @@ struct WarpStage {
     NYBBLE_UNROLL
     for (int step = 0; step < kDim / 16; ++step) {
       const Floats4* pair = &state[step / 4][step % 4 * 2];
-      const Words4 operand = sums_to_operand(pair[0], pair[1]);
+      const Words4 operand = acc_to_operand(pair[0], pair[1]);
       NYBBLE_UNROLL
       for (int block = 0; block < kBlocks; ++block) {
         mma_pair(&errors[2 * block], operand, keys.token_columns(block, step));
@@ -86,12 +86,12 @@ struct WarpStage {
 
 }  // namespace delta
 
-void gated_delta_chunked(const Stream& queue, const GatedDeltaArgs& args, Workspace workspace) {
-  delta::run_chunked<delta::WarpStage>(queue, args, workspace);
+void gated_delta_chunked(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace) {
+  delta::run_chunked<delta::WarpStage>(stream, args, workspace);
 }
 
-void delta_rule_chunked(const Stream& queue, const DeltaRuleArgs& args, Workspace workspace) {
-  delta::run_chunked<delta::WarpStage>(queue, args, workspace);
+void delta_rule_chunked(const Stream& stream, const DeltaRuleArgs& args, Workspace workspace) {
+  delta::run_chunked<delta::WarpStage>(stream, args, workspace);
 }
 
 }  // namespace nybble::gpu

@@ -6,11 +6,12 @@
 namespace nybble::gpu::delta {
 
 // The scan is transposed, so that a warp owns 16 value indices outright: its rows of S^T stay in
-// registers, each product's sums are the next one's A operand, and warps never exchange results.
+// registers, each MMA's accumulators are the next one's A operand, and warps never exchange
+// results.
 using ByToken = Floats4[kChunk / 8];
 using ByKey = Floats4[2][kDim / 16];
-// Word [n][h] is row 8h + g at tokens 8n + 2t and the next, like the sums. That row is value index
-// 4 * (g / 2) + 2h + g % 2, so that a transpose leaves a lane with four neighbours.
+// Word [n][h] is row 8h + g at tokens 8n + 2t and the next, like the accumulators. That row is
+// value index 4 * (g / 2) + 2h + g % 2, so that a transpose leaves a lane with four neighbours.
 using Values = uint32_t[kChunk / 8][2];
 
 inline constexpr int kScanWarps = 4;
@@ -27,7 +28,7 @@ NYBBLE_DEVICE void scale_tokens(ByToken& sums, const float* factors) {
 
 NYBBLE_DEVICE void to_operands(const ByToken& sums, Words4 (&operands)[kBlocks]) {
   NYBBLE_UNROLL
-  for (int j = 0; j < kBlocks; ++j) operands[j] = sums_to_operand(sums[2 * j], sums[2 * j + 1]);
+  for (int j = 0; j < kBlocks; ++j) operands[j] = acc_to_operand(sums[2 * j], sums[2 * j + 1]);
 }
 
 NYBBLE_DEVICE void subtract_from(const Values& values, ByToken& sums) {
@@ -44,8 +45,8 @@ NYBBLE_DEVICE void decay_state(ByKey& state, float decay) {
   for (int i = 0; i < kDim / 2; ++i) state[i / 32][i / 4 % 8][i % 4] *= decay;
 }
 
-// A block per sequence and half of a value head: four warps compute, and four more only load.
-// A Stage holds one chunk in shared memory, and has the products that depend on the target:
+// A block per sequence and half of a value head: four warps compute, and four more only load. A
+// Stage holds one chunk in shared memory, and has the MMAs that depend on the target:
 //
 //   kCount, kAhead   stages, and chunks that are requested beyond the one that is awaited
 //   prepare()        once, by the loaders
@@ -154,11 +155,11 @@ struct ScanKernel {
 
 // For GatedDeltaArgs or DeltaRuleArgs.
 template <class Stage, class Args>
-void run_chunked(const Stream& queue, const Args& args, Workspace workspace) {
-  for_each_segment(queue, args, workspace, [&]<class Source>(const Source& source) {
+void run_chunked(const Stream& stream, const Args& args, Workspace workspace) {
+  for_each_segment(stream, args, workspace, [&]<class Source>(const Source& source) {
     using Scan = ScanKernel<Stage, Source>;
-    solve_chunks(queue, source);
-    launch(queue, {source.shape.value_heads * Scan::kBlocksPerHead, source.sequences},
+    solve_chunks(stream, source);
+    launch(stream, {source.shape.value_heads * Scan::kBlocksPerHead, source.sequences},
            Scan{source});
   });
 }

@@ -48,7 +48,7 @@ struct Walk {
   const float* from;  // the state, or null for zeros
   float* to;          // may be null
 
-  NYBBLE_DEVICE int valid(int chunk) const { return lesser(kChunk, tokens.count - chunk * kChunk); }
+  NYBBLE_DEVICE int valid(int chunk) const { return min(kChunk, tokens.count - chunk * kChunk); }
   NYBBLE_DEVICE int input_row(int chunk) const { return tokens.input_row + chunk * kChunk; }
 };
 
@@ -77,7 +77,7 @@ struct MixerSegment : Operands {
   NYBBLE_DEVICE Tokens find_chunk(int index) const {
     const auto [sequence, chunk] = find_tile(segment.args.batch, segment.first + index, kChunk);
     return {sequence.first_token + chunk * kChunk, index * kChunk,
-            chunk < 0 ? 0 : lesser(kChunk, sequence.query_len - chunk * kChunk)};
+            chunk < 0 ? 0 : min(kChunk, sequence.query_len - chunk * kChunk)};
   }
 
   NYBBLE_DEVICE Walk find_walk(int head) const {
@@ -110,8 +110,8 @@ struct BareSegment : Operands {
     const int count = args.sequences.length(sequence);
     const int offset = numbers.first(sequence) - first;
     const int all = ceil_div(count, kChunk);
-    const int begin = greater(0, -offset);
-    const int end = lesser(all, chunks - offset);
+    const int begin = max(0, -offset);
+    const int end = min(all, chunks - offset);
     // An empty sequence only passes its state on.
     if (count > 0 ? begin >= end : offset < 0 || offset > chunks) return {};
     const auto own = [&](auto* states) {
@@ -129,23 +129,23 @@ struct BareSegment : Operands {
 
 // Calls solve_and_scan(segment) for each.
 template <class SolveAndScan>
-void for_each_segment(const Stream& queue, const GatedDeltaArgs& args, Workspace workspace,
+void for_each_segment(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace,
                       const SolveAndScan& solve_and_scan) {
-  run_segments(queue, args, workspace,
+  run_segments(stream, args, workspace,
                [&](const Segment& segment) { solve_and_scan(MixerSegment(segment)); });
 }
 
 template <class SolveAndScan>
-void for_each_segment(const Stream& /*queue*/, const DeltaRuleArgs& args, Workspace workspace,
+void for_each_segment(const Stream& /*stream*/, const DeltaRuleArgs& args, Workspace workspace,
                       const SolveAndScan& solve_and_scan) {
   const DeltaShape shape{args.key_heads, args.value_heads};
   const BareDeltaScratch scratch(shape, args.sequences.num_tokens, args.sequences.count);
   const int all = ChunkNumbers{args.sequences, kChunk}.count();
   for (int first = 0, turn = 0; first < all; first += scratch.chunks, turn ^= 1) {
-    const int chunks = lesser(scratch.chunks, all - first);
+    const int chunks = min(scratch.chunks, all - first);
     solve_and_scan(BareSegment{
         {shape, args.q, args.k, args.v, args.normalized, args.scale, args.value_major, args.out,
-         args.value_heads * kDim, chunks, lesser(args.sequences.count, chunks + 1),
+         args.value_heads * kDim, chunks, min(args.sequences.count, chunks + 1),
          workspace_at<ChunkFactors>(workspace.data, scratch.factors)},
         args,
         first,
@@ -154,9 +154,9 @@ void for_each_segment(const Stream& /*queue*/, const DeltaRuleArgs& args, Worksp
   }
 }
 
-// Calls copy(token, octet) for this thread's share of a chunk of one head.
+// Calls copy(token, vec8) for this thread's share of a chunk of one head.
 template <int kThreads, class Copy>
-NYBBLE_DEVICE void for_each_octet(Copy&& copy) {
+NYBBLE_DEVICE void for_each_vec8(Copy&& copy) {
   constexpr int kTokens = kThreads / (kDim / 8);
   NYBBLE_UNROLL
   for (int first = 0; first < kChunk; first += kTokens) {
@@ -171,8 +171,8 @@ struct HeadRows {
   int stride;
   int valid;
 
-  NYBBLE_DEVICE const Bf16* at(int token, int octet) const {
-    return row_of(first, lesser(token, valid - 1), stride) + octet * 8;
+  NYBBLE_DEVICE const Bf16* at(int token, int vec8) const {
+    return row_of(first, min(token, valid - 1), stride) + vec8 * 8;
   }
 };
 
@@ -184,13 +184,13 @@ NYBBLE_DEVICE HeadRows head_rows(const HeadVectors& vectors, int row, int head, 
 struct HeadChunk : SwizzledRows<kChunk, kDim> {
   template <int kThreads>
   NYBBLE_DEVICE void copy_from(const HeadRows& rows) {
-    for_each_octet<kThreads>(
-        [&](int token, int octet) { copy_async(at(token, octet), rows.at(token, octet)); });
+    for_each_vec8<kThreads>(
+        [&](int token, int vec8) { copy_async(at(token, vec8), rows.at(token, vec8)); });
   }
 };
 
 // These fill the segment's factors.
-void solve_chunks(const Stream& queue, const MixerSegment& segment);
-void solve_chunks(const Stream& queue, const BareSegment& segment);
+void solve_chunks(const Stream& stream, const MixerSegment& segment);
+void solve_chunks(const Stream& stream, const BareSegment& segment);
 
 }  // namespace nybble::gpu::delta

@@ -111,7 +111,7 @@ NYBBLE_DEVICE void write_token_factors(const GatePair& gates, const Products& pr
   float sum = (gates.of[0].log_decay + gates.of[1].log_decay) * kLog2E;
   NYBBLE_UNROLL
   for (int distance = 1; distance < 32; distance *= 2) {
-    const float earlier = shuffle(sum, greater(lane - distance, 0));
+    const float earlier = shuffle(sum, max(lane - distance, 0));
     if (lane >= distance) sum += earlier;
   }
   const float total = shuffle(sum, 31);
@@ -133,7 +133,7 @@ NYBBLE_DEVICE void write_token_factors(const GatePair& gates, const Products& pr
 NYBBLE_DEVICE void write_block(const Block& block, int i, int j, Bf16* triangle) {
   const int t = thread_index() % 4;
   store(triangle + triangle_index(16 * i + Block::row(t % 2 * 2), 16 * j + t / 2 * 8),
-        transpose_quad(sums_to_operand(block.tiles[0], block.tiles[1])));
+        transpose_quad(acc_to_operand(block.tiles[0], block.tiles[1])));
 }
 
 // Block (i, j) of D.
@@ -181,7 +181,7 @@ NYBBLE_DEVICE void write_mix(const Products& products, const HeadScratch& scratc
 template <class Source>
 struct SolveKernel {
   static constexpr int kThreads = 32 * kWarps;
-  static constexpr int kBlocksPerProcessor = 4;
+  static constexpr int kBlocksPerSm = 4;
   struct Shared {
     union {
       HeadChunk inputs[2];
@@ -232,17 +232,19 @@ struct SolveKernel {
 };
 
 template <class Source>
-void launch_solve(const Stream& queue, const Source& source) {
+void launch_solve(const Stream& stream, const Source& source) {
   const auto [key_heads, value_heads] = source.shape;
-  launch(queue, {key_heads * ceil_div(value_heads / key_heads, kWarps), source.chunks},
+  launch(stream, {key_heads * ceil_div(value_heads / key_heads, kWarps), source.chunks},
          SolveKernel<Source>{source});
 }
 
 }  // namespace
 
-void solve_chunks(const Stream& queue, const MixerSegment& segment) {
-  launch_solve(queue, segment);
+void solve_chunks(const Stream& stream, const MixerSegment& segment) {
+  launch_solve(stream, segment);
 }
-void solve_chunks(const Stream& queue, const BareSegment& segment) { launch_solve(queue, segment); }
+void solve_chunks(const Stream& stream, const BareSegment& segment) {
+  launch_solve(stream, segment);
+}
 
 }  // namespace nybble::gpu::delta

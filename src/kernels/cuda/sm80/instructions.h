@@ -2,9 +2,9 @@
 //
 //   A (16 x 16), word i:  row g + 8 * (i % 2),  k = 2t + 8 * (i / 2) and the next
 //   B (16 x 8), word i:   column g,             k = 2t + 8 * i and the next
-//   sums (16 x 8), i:     row g + 8 * (i / 2),  column 2t + i % 2
+//   acc (16 x 8), i:     row g + 8 * (i / 2),  column 2t + i % 2
 //
-// Outside nvcc these are only declared, and a software model defines them.
+// Outside nvcc these are only declared, and an emulator defines them.
 #pragma once
 
 #include "kernels/gpu/common.h"
@@ -13,7 +13,7 @@ namespace nybble::gpu {
 
 #ifndef __CUDACC__
 
-void mma_bf16(Floats4& sums, const Words4& a, uint32_t b0, uint32_t b1);
+void mma_bf16(Floats4& acc, const Words4& a, uint32_t b0, uint32_t b1);
 uint32_t transpose_8x8(uint32_t pair);
 Words4 load_matrices(const void* row);
 Words4 load_matrices_transposed(const void* row);
@@ -37,12 +37,12 @@ NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// sums += A * B
-NYBBLE_DEVICE void mma_bf16(Floats4& sums, const Words4& a, uint32_t b0, uint32_t b1) {
+// acc += A * B
+NYBBLE_DEVICE void mma_bf16(Floats4& acc, const Words4& a, uint32_t b0, uint32_t b1) {
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
       "{%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
@@ -105,8 +105,8 @@ NYBBLE_DEVICE uint32_t place_alternate_e4m3(uint32_t word) {
   return sign_extend_alternate<kFirst>(word) << 4 & 0x87F087F0;
 }
 
-// Two neighbouring tiles of sums as the A operand of the next product.
-NYBBLE_DEVICE Words4 sums_to_operand(const Floats4& left, const Floats4& right) {
+// Two neighbouring tiles of accumulators as the A operand of the next MMA.
+NYBBLE_DEVICE Words4 acc_to_operand(const Floats4& left, const Floats4& right) {
   return {{pack_bf16x2(left[0], left[1]), pack_bf16x2(left[2], left[3]),
            pack_bf16x2(right[0], right[1]), pack_bf16x2(right[2], right[3])}};
 }

@@ -1,8 +1,8 @@
-// The linear layer for up to four rows, where all that counts is reading the weights. There is a
-// block for each multiprocessor, which holds the whole input and may compute its norm.
+// The linear layer for up to four tokens, where all that counts is reading the weights. There is a
+// block for each SM, which holds the whole input and may compute its norm.
 #include "kernels/cuda/sm80/kernels.h"
 #include "kernels/cuda/sm80/staged_input.h"
-#include "kernels/cuda/sm80/vector_product.h"
+#include "kernels/cuda/sm80/vector_gemm.h"
 
 namespace nybble::gpu {
 namespace {
@@ -26,19 +26,19 @@ struct VectorKernel {
 
   template <TileCode kOfLayer>
   NYBBLE_DEVICE void compute(Shared& shared, const VectorLayer& of, int block) const {
-    using Product = VectorProduct<kOfLayer>;
-    auto* rings = reinterpret_cast<uint8_t*>(&shared + 1);
-    Product product(of, block, rings);
+    using Gemm = VectorGemm<kOfLayer>;
+    auto* pipelines = reinterpret_cast<uint8_t*>(&shared + 1);
+    Gemm gemm(of, block, pipelines);
     Input staged = input;
-    staged.data = rings + of.warps * Product::kRingBytes;
-    staged.raise = Product::kRaise;
+    staged.data = pipelines + of.warps * Gemm::kPipelineBytes;
+    staged.raise = Gemm::kRaise;
     if (norm.residual != nullptr) {
       staged.stage_normalized(norm, block_x() == 0, shared.sums);
     } else {
       staged.stage(x, x_stride);
     }
     block_sync();
-    product.run(staged.data, staged.pitch);
+    gemm.run(staged.data, staged.pitch);
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
@@ -49,26 +49,26 @@ struct VectorKernel {
 
 VectorLayer plan_layer(const LinearArgs& args, int num_sms, const VectorBlock& block) {
   const WeightDesc& desc = args.weight->desc;
-  return {Tiles(*args.weight), EpilogueWriter::of(args), count_strips(desc),
+  return {Tiles(*args.weight), EpilogueWriter::of(args), count_mma_tiles(desc),
           VectorBlock::count(desc, num_sms), block.warps};
 }
 
 }  // namespace
 
-void linear_vector(const Stream& queue, const LinearArgs& args, Workspace /*workspace*/) {
+void linear_vector(const Stream& stream, const LinearArgs& args, Workspace /*workspace*/) {
   const WeightDesc& desc = args.weight->desc;
-  const VectorBlock block(desc, args.num_tokens, queue.shared_bytes);
-  const VectorLayer layer = plan_layer(args, queue.num_sms, block);
+  const VectorBlock block(desc, args.num_tokens, stream.shared_bytes);
+  const VectorLayer layer = plan_layer(args, stream.num_sms, block);
   VectorLayer sibling = layer;
   sibling.blocks = 0;
   size_t shared_bytes = block.bytes;
   if (args.sibling != nullptr) {
-    const VectorBlock other(args.sibling->weight->desc, args.num_tokens, queue.shared_bytes);
-    sibling = plan_layer(*args.sibling, queue.num_sms - layer.blocks, other);
+    const VectorBlock other(args.sibling->weight->desc, args.num_tokens, stream.shared_bytes);
+    sibling = plan_layer(*args.sibling, stream.num_sms - layer.blocks, other);
     shared_bytes = std::max(shared_bytes, other.bytes);
   }
   Tiles::with_code(desc, [&](auto code) {
-    launch(queue, {layer.blocks + sibling.blocks},
+    launch(stream, {layer.blocks + sibling.blocks},
            VectorKernel<decltype(code)::kValue>{
                .layer = layer,
                .sibling = sibling,

@@ -15,7 +15,7 @@ template <bool kF32>
 struct SolveTrilKernel {
   static constexpr int kWarps = 4;
   static constexpr int kThreads = 32 * kWarps;
-  static constexpr int kBlocksPerProcessor = kF32 ? 3 : 4;
+  static constexpr int kBlocksPerSm = kF32 ? 3 : 4;
   struct Triangle {
     SharedBlock diagonal[kBlocks];
     SharedBlock below[kBlocks * (kBlocks - 1) / 2];
@@ -71,7 +71,7 @@ struct SolveTrilKernel {
       if constexpr (kF32) {
         store(row_of(out, row, stride()) + column, values[0]);
       } else {
-        store(row_of(out, row, stride()) + column, sums_to_operand(values[0], values[1]));
+        store(row_of(out, row, stride()) + column, acc_to_operand(values[0], values[1]));
       }
     }
   }
@@ -98,17 +98,17 @@ struct SolveTrilKernel {
 };
 
 template <bool kF32>
-void launch_solve(const Stream& queue, const SolveTrilArgs& args) {
+void launch_solve(const Stream& stream, const SolveTrilArgs& args) {
   using Kernel = SolveTrilKernel<kF32>;
   const int chunks = ChunkNumbers{args.sequences, kSize}.count();
-  launch(queue, {chunks * ceil_div(args.heads, Kernel::kWarps)}, Kernel{args});
+  launch(stream, {chunks * ceil_div(args.heads, Kernel::kWarps)}, Kernel{args});
 }
 
 }  // namespace
 }  // namespace triangle
 
-void solve_tril_mma(const Stream& queue, const SolveTrilArgs& args, Workspace /*workspace*/) {
-  (args.f32 ? triangle::launch_solve<true> : triangle::launch_solve<false>)(queue, args);
+void solve_tril_mma(const Stream& stream, const SolveTrilArgs& args, Workspace /*workspace*/) {
+  (args.f32 ? triangle::launch_solve<true> : triangle::launch_solve<false>)(stream, args);
 }
 
 }  // namespace nybble::gpu

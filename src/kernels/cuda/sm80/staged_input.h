@@ -12,9 +12,9 @@ namespace nybble::gpu {
 template <int kThreads>
 struct StagedInput {
   static constexpr int kStepBytes = kStepCols * sizeof(Bf16);
-  static constexpr int kNormRows = VectorBlock::kNormTokens;
+  static constexpr int kNormTokens = VectorBlock::kNormTokens;
   static_assert(kThreads * kStepCols == VectorBlock::kNormWidth);
-  using WarpSums = RowSquares<kThreads>[kNormRows];
+  using WarpSums = RowSquares<kThreads>[kNormTokens];
 
   uint8_t* data;
   int pitch;  // bytes
@@ -76,14 +76,14 @@ struct StagedInput {
     fetch(norm.weight, weights);
     pdl_wait();
 
-    Step values[kNormRows];
+    Step values[kNormTokens];
     NYBBLE_UNROLL
-    for (int row = 0; row < kNormRows; ++row) {
+    for (int row = 0; row < kNormTokens; ++row) {
       if (row >= num_tokens) break;
       fetch(norm_input(norm, row), values[row]);
     }
     NYBBLE_UNROLL
-    for (int row = 0; row < kNormRows; ++row) {
+    for (int row = 0; row < kNormTokens; ++row) {
       if (row >= num_tokens) break;
       float squares = 0;
       NYBBLE_UNROLL
@@ -94,7 +94,7 @@ struct StagedInput {
     if (col >= depth) return;
 
     NYBBLE_UNROLL
-    for (int row = 0; row < kNormRows; ++row) {
+    for (int row = 0; row < kNormTokens; ++row) {
       if (row >= num_tokens) break;
       const float scale = sums[row].scale(norm);
       Words4 halves[2];

@@ -5,16 +5,16 @@
 
 namespace nybble::gpu {
 
-// The 16-byte pieces of row r are permuted by xor with r % 8.
+// The 16-byte vectors of row r are permuted by xor with r % 8.
 template <int kTokens, int kElements>
 struct SwizzledRows {
-  Words4 octets[kTokens][kElements / 8];
+  Words4 vec8s[kTokens][kElements / 8];
 
-  NYBBLE_DEVICE Words4* at(int token, int octet) { return &octets[token][octet ^ token % 8]; }
+  NYBBLE_DEVICE Words4* at(int token, int vec8) { return &vec8s[token][vec8 ^ token % 8]; }
 
   // The same, spelt so that the compiler sees four addresses and constant offsets from them.
   NYBBLE_DEVICE Words4* line(int block, unsigned token, int step, unsigned half) {
-    return &octets[token][(step % 4 * 2 + half) ^ token % 8] + block * 16 * (kElements / 8) +
+    return &vec8s[token][(step % 4 * 2 + half) ^ token % 8] + block * 16 * (kElements / 8) +
            step / 4 * 8;
   }
 
@@ -35,9 +35,9 @@ struct SwizzledRows {
   }
 };
 
-NYBBLE_DEVICE void mma_pair(Floats4* sums, const Words4& a, const Words4& b) {
-  mma_bf16(sums[0], a, b[0], b[1]);
-  mma_bf16(sums[1], a, b[2], b[3]);
+NYBBLE_DEVICE void mma_pair(Floats4* acc, const Words4& a, const Words4& b) {
+  mma_bf16(acc[0], a, b[0], b[1]);
+  mma_bf16(acc[1], a, b[2], b[3]);
 }
 
 }  // namespace nybble::gpu

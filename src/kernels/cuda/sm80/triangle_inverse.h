@@ -21,7 +21,7 @@ NYBBLE_DEVICE void warp_sync() {
 #endif
 }
 
-// In registers, as two tiles of sums.
+// In registers, as two tiles of accumulators.
 struct Block {
   Floats4 tiles[2];
 
@@ -68,14 +68,15 @@ struct Operand {
     Operand operand;
     NYBBLE_UNROLL
     for (int term = 0; term < kTerms; ++term) {
-      operand.terms[term] = sums_to_operand(rest.tiles[0], rest.tiles[1]);
+      operand.terms[term] = acc_to_operand(rest.tiles[0], rest.tiles[1]);
       NYBBLE_UNROLL
       for (int n = 0; n < 8; ++n) rest[n] -= bf16_at(operand.terms[term], n);
     }
     return operand;
   }
 
-  // sums -= this * right^T. The small products come first, since tensor cores truncate their sums.
+  // accumulators -= this * right^T. The small products come first, since tensor cores truncate
+  // their accumulators.
   NYBBLE_DEVICE void subtract_product(const Operand& right, Block& sums) const {
     Block product{};
     NYBBLE_UNROLL

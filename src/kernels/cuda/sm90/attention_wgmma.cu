@@ -1,7 +1,7 @@
 // Causal attention for prefill on Hopper.
 //
-// One warpgroup loads the pages, widening an FP8 cache on the way, and two compute 64 queries each;
-// while one does its softmax, the other has the tensor cores.
+// One warpgroup loads the KV blocks, converting an FP8 cache on the way, and two compute 64 queries
+// each; while one does its softmax, the other has the tensor cores.
 #include "kernels/cuda/sm80/attention_prefill.h"
 #include "kernels/cuda/sm90/kernels.h"
 #include "kernels/cuda/sm90/pipeline.cuh"
@@ -19,15 +19,16 @@ template <int kDim, Element kType>
 struct PrefillKernel {
   static constexpr int kThreads = 3 * kWarpgroup;
   static constexpr int kTiles = kDim / 64;
-  static constexpr int kOctets = kKvBlockTokens * kDim / 8 / kWarpgroup;  // of a page, per thread
-  static constexpr int kStages = 4;                                       // keys and values in turn
-  using Octet = CachedOctet<kType>;
+  static constexpr int kVec8s =
+      kKvBlockTokens * kDim / 8 / kWarpgroup;  // of a KV block, per thread
+  static constexpr int kStages = 4;            // keys and values in turn
+  using Vec8 = KvVec8<kType>;
 
   // 64 queries or tokens by a whole head.
   struct HeadRows {
     SwizzledTile<kKvBlockTokens> tiles[kTiles];
 
-    // A warpgroup moves it in kOctets rounds.
+    // A warpgroup moves it in kVec8s rounds.
     NYBBLE_DEVICE static int row(int round) {
       return round * (kWarpgroup * 8 / kDim) + thread_index() % kWarpgroup / (kDim / 8);
     }
@@ -39,8 +40,8 @@ struct PrefillKernel {
   struct Shared {
     HeadRows queries[2];
     HeadRows stages[kStages];
-    // Two loads of an FP8 cache before they are widened. A thread reads what it copied.
-    Words4 landing[2][Octet::kFp8 ? kOctets / 2 : 1][kWarpgroup];
+    // Two loads of an FP8 cache before they are converted. A thread reads what it copied.
+    Words4 landing[2][Vec8::kFp8 ? kVec8s / 2 : 1][kWarpgroup];
     Barrier full[kStages];
     Barrier empty[kStages];
   };
@@ -57,12 +58,12 @@ struct PrefillKernel {
     const int context = work.context() - begin;
     const int loads = 2 * ceil_div(context, kKvBlockTokens);
     const auto source = [&](int load, int column) {
-      const int page = block_table[lesser(load, loads - 1) / 2];
+      const int kv_block = block_table[min(load, loads - 1) / 2];
       const uint8_t* start =
-          Octet::address(load % 2 == 0 ? args.cache.keys : args.cache.values,
-                         cache_offset(args.shape, page, work.kv_head, 0) + column);
+          Vec8::address(load % 2 == 0 ? args.cache.keys : args.cache.values,
+                        cache_offset(args.shape, kv_block, work.kv_head, 0) + column);
       const int last = context - 1 - load / 2 * kKvBlockTokens;
-      return [=](int row) { return start + lesser(row, last) * (kDim * Octet::kElementBytes); };
+      return [=](int row) { return start + min(row, last) * (kDim * Vec8::kElementBytes); };
     };
     const auto publish = [&](int load) {
       fence_for_async_readers();
@@ -73,7 +74,7 @@ struct PrefillKernel {
       return shared.stages[load % kStages];
     };
 
-    if constexpr (Octet::kFp8) {
+    if constexpr (Vec8::kFp8) {
       // A thread takes 16 elements at a time. Half of the threads store the second 8 first, to stay
       // clear of bank conflicts.
       const int thread = thread_index() % kWarpgroup;
@@ -83,7 +84,7 @@ struct PrefillKernel {
       const auto request = [&](int load, const auto& rows) {
         if (load < loads) {
           NYBBLE_UNROLL
-          for (int i = 0; i < kOctets / 2; ++i) {
+          for (int i = 0; i < kVec8s / 2; ++i) {
             copy_async(&shared.landing[load % 2][i][thread], rows(row(i)));
           }
         }
@@ -94,16 +95,16 @@ struct PrefillKernel {
       for (int index = 0; index < loads; ++index) {
         const auto later = source(index + 2, column);
         await_copies<1>();
-        Words4 held[kOctets / 2];
+        Words4 held[kVec8s / 2];
         NYBBLE_UNROLL
-        for (int i = 0; i < kOctets / 2; ++i) held[i] = shared.landing[index % 2][i][thread];
+        for (int i = 0; i < kVec8s / 2; ++i) held[i] = shared.landing[index % 2][i][thread];
         auto& tile = await_stage(index).tiles[column / 64];
         NYBBLE_UNROLL
-        for (int i = 0; i < kOctets; ++i) {
+        for (int i = 0; i < kVec8s; ++i) {
           const Words4& bytes = held[i / 2];
           const bool second = (i % 2 == 1) != swapped;
           *tile.at(row(i / 2), column % 64 / 8 + second) =
-              widen_e4m3x8({{second ? bytes[2] : bytes[0], second ? bytes[3] : bytes[1]}});
+              dequantize_e4m3x8({{second ? bytes[2] : bytes[0], second ? bytes[3] : bytes[1]}});
         }
         publish(index);
         request(index + 2, later);
@@ -113,7 +114,7 @@ struct PrefillKernel {
         const auto rows = source(index, HeadRows::column());
         HeadRows& stage = await_stage(index);
         NYBBLE_UNROLL
-        for (int i = 0; i < kOctets; ++i) copy_async(stage.mine(i), rows(HeadRows::row(i)));
+        for (int i = 0; i < kVec8s; ++i) copy_async(stage.mine(i), rows(HeadRows::row(i)));
         commit_copies();
         await_copies<1>();
         if (index > 0) publish(index - 1);
@@ -127,7 +128,7 @@ struct PrefillKernel {
     const int lane = thread_index() % 32;
     const int group_query = work.first_query + group * kGroupQueries;
     HeadRows& queries = shared.queries[group];
-    for (int i = 0; i < kOctets; ++i) {
+    for (int i = 0; i < kVec8s; ++i) {
       const int query = group_query + HeadRows::row(i);
       const int row = work.sequence.first_token + work.token(query);
       copy_async(queries.mine(i), query_of(args, row, work.head(query)) + HeadRows::column());
@@ -139,25 +140,25 @@ struct PrefillKernel {
 
     const int my_query = group_query + thread_index() % kWarpgroup / 32 * 16 + lane / 4;
     const int positions[2] = {work.position(my_query), work.position(my_query + 8)};
-    const int unmasked_pages = (work.position(group_query) + 1) / kKvBlockTokens;
-    const int pages = ceil_div(work.context(), kKvBlockTokens);
+    const int unmasked_blocks = (work.position(group_query) + 1) / kKvBlockTokens;
+    const int kv_blocks = ceil_div(work.context(), kKvBlockTokens);
     const float scale = score_scale(args);
     Running<kDim> running;
-    RingCursor<kStages> ring;
+    PipelineState<kStages> state;
     const auto next_stage = [&] {
-      const TileSlices slices(shared.stages[ring.stage].tiles);
-      shared.full[ring.stage].wait(ring.parity);
+      const TileSlices slices(shared.stages[state.stage].tiles);
+      shared.full[state.stage].wait(state.parity);
       return slices;
     };
     const auto finish_stage = [&] {
       wgmma_commit();
       wgmma_await<0>();
-      if (lane == 0) shared.empty[ring.stage].arrive();
-      ring.advance();
+      if (lane == 0) shared.empty[state.stage].arrive();
+      state.advance();
     };
 
     const int last_window_start = args.shape.window_start(work.context() - 1);
-    for (int page = work.begin(args.shape) / kKvBlockTokens; page < pages; ++page) {
+    for (int kv_block = work.begin(args.shape) / kKvBlockTokens; kv_block < kv_blocks; ++kv_block) {
       Floats4 scores[8];
       const TileSlices query_slices(queries.tiles);
       const auto keys = next_stage();
@@ -170,13 +171,13 @@ struct PrefillKernel {
       finish_stage();
       pin(scores);
 
-      if (page >= unmasked_pages || page * kKvBlockTokens < last_window_start) {
-        mask_scores(args.shape, scores, page * kKvBlockTokens, positions);
+      if (kv_block >= unmasked_blocks || kv_block * kKvBlockTokens < last_window_start) {
+        mask_scores(args.shape, scores, kv_block * kKvBlockTokens, positions);
       }
       running.weigh(scores, scale);
       Words4 weights[4];
       NYBBLE_UNROLL
-      for (int k = 0; k < 4; ++k) weights[k] = sums_to_operand(scores[2 * k], scores[2 * k + 1]);
+      for (int k = 0; k < 4; ++k) weights[k] = acc_to_operand(scores[2 * k], scores[2 * k + 1]);
 
       const auto values = next_stage();
       pin(weights);
@@ -218,9 +219,9 @@ struct PrefillKernel {
 
 }  // namespace
 
-void attention_wgmma(const Stream& queue, const AttentionArgs& args, Workspace /*workspace*/) {
+void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace /*workspace*/) {
   const int tiles = count_tiles(args);
-  launch_for_head<PrefillKernel>(queue, {tiles * args.shape.kv_heads}, args.shape, args, tiles);
+  launch_for_head<PrefillKernel>(stream, {tiles * args.shape.kv_heads}, args.shape, args, tiles);
 }
 
 }  // namespace nybble::gpu

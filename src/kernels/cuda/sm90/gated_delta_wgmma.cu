@@ -24,19 +24,19 @@ struct WarpgroupStage {
   float keys_from_start[kChunk];
   float queries_from_start[kChunk];
 
-  // Calls visit(row, octet, on or below the diagonal) for this loader's share of a triangle's tile.
+  // Calls visit(row, vec8, on or below the diagonal) for this loader's share of a triangle's tile.
   template <class Visit>
   NYBBLE_DEVICE static void for_triangle(Visit&& visit) {
-    const int octet = thread_index() % 8;
+    const int vec8 = thread_index() % 8;
     NYBBLE_UNROLL
     for (int block = 0; block < kBlocks; ++block) {
-      visit(block * 16 + thread_index() % kLoaders / 8, octet, octet / 2 <= block);
+      visit(block * 16 + thread_index() % kLoaders / 8, vec8, vec8 / 2 <= block);
     }
   }
 
   NYBBLE_DEVICE void prepare() {
-    for_triangle([&](int row, int octet, bool stored) {
-      if (!stored) *tiles[kSolve].at(row, octet) = *tiles[kMix].at(row, octet) = Words4{};
+    for_triangle([&](int row, int vec8, bool stored) {
+      if (!stored) *tiles[kSolve].at(row, vec8) = *tiles[kMix].at(row, vec8) = Words4{};
     });
   }
 
@@ -44,14 +44,14 @@ struct WarpgroupStage {
 
   NYBBLE_DEVICE void request(const HeadRows& queries, const HeadRows& keys,
                              const ChunkFactors& factors) {
-    for_each_octet<kLoaders>([&](int token, int octet) {
-      copy_async(tiles[kQueries + octet / 8].at(token, octet % 8), queries.at(token, octet));
-      copy_async(tiles[kKeys + octet / 8].at(token, octet % 8), keys.at(token, octet));
+    for_each_vec8<kLoaders>([&](int token, int vec8) {
+      copy_async(tiles[kQueries + vec8 / 8].at(token, vec8 % 8), queries.at(token, vec8));
+      copy_async(tiles[kKeys + vec8 / 8].at(token, vec8 % 8), keys.at(token, vec8));
     });
-    for_triangle([&](int row, int octet, bool stored) {
+    for_triangle([&](int row, int vec8, bool stored) {
       if (!stored) return;
-      copy_async(tiles[kSolve].at(row, octet), factors.solve + triangle_index(row, octet * 8));
-      copy_async(tiles[kMix].at(row, octet), factors.mix + triangle_index(row, octet * 8));
+      copy_async(tiles[kSolve].at(row, vec8), factors.solve + triangle_index(row, vec8 * 8));
+      copy_async(tiles[kMix].at(row, vec8), factors.mix + triangle_index(row, vec8 * 8));
     });
     if (const int first = thread_index() % kLoaders * 4; first < kChunk) {
       copy_async(from_start + first, factors.from_start + first);
@@ -140,12 +140,12 @@ struct WarpgroupStage {
 }  // namespace
 }  // namespace delta
 
-void gated_delta_wgmma(const Stream& queue, const GatedDeltaArgs& args, Workspace workspace) {
-  delta::run_chunked<delta::WarpgroupStage>(queue, args, workspace);
+void gated_delta_wgmma(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace) {
+  delta::run_chunked<delta::WarpgroupStage>(stream, args, workspace);
 }
 
-void delta_rule_wgmma(const Stream& queue, const DeltaRuleArgs& args, Workspace workspace) {
-  delta::run_chunked<delta::WarpgroupStage>(queue, args, workspace);
+void delta_rule_wgmma(const Stream& stream, const DeltaRuleArgs& args, Workspace workspace) {
+  delta::run_chunked<delta::WarpgroupStage>(stream, args, workspace);
 }
 
 }  // namespace nybble::gpu

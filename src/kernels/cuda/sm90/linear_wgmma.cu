@@ -1,19 +1,19 @@
-// The linear layer on Hopper, for every weight format and any number of rows.
+// The linear layer on Hopper, for every weight format and any number of tokens.
 //
-// The product is transposed: weights are the A operand, decoded in registers, and tokens lie on N,
-// which wgmma takes in steps of 8. One thread streams packed tiles into a ring in shared memory,
-// and another the activations. Eight warps multiply a tile, a strip each. The grid fills the device
-// once, and stream_k.h evens out the work. Pieces of a block are added in a fixed order, so a
-// launch gives the same bits every time.
+// The GEMM is transposed: weights are the A operand, dequantized in registers, and tokens lie on N,
+// which wgmma takes in steps of 8. One thread streams packed tiles into a pipeline in shared
+// memory, and another the activations. Eight warps multiply a tile, an MMA tile each. The grid
+// fills the device once, and stream_k.h evens out the work. Split-K partials are added in a fixed
+// order, so a launch gives the same bits every time.
 #include <cudaTypedefs.h>
 
 #include "kernels/catalog/gpu_geometry.h"
-#include "kernels/cuda/piece_sums.h"
 #include "kernels/cuda/sm90/kernels.h"
-#include "kernels/cuda/sm90/mailboxes.cuh"
+#include "kernels/cuda/sm90/linear_mainloop.cuh"
 #include "kernels/cuda/sm90/pipeline.cuh"
-#include "kernels/cuda/sm90/tile_products.cuh"
-#include "kernels/gpu/linear_output.h"
+#include "kernels/cuda/sm90/split_k_exchange.cuh"
+#include "kernels/cuda/split_k_reduction.h"
+#include "kernels/gpu/epilogue.h"
 
 namespace nybble::gpu {
 namespace {
@@ -24,70 +24,70 @@ struct LinearPlan {
   EpilogueWriter writer;
   StreamK stream_k;
   int token_blocks;
-  PieceSums pieces;
-  Words4* mailboxes;
+  SplitKReduction reduction;
+  Words4* exchange_buffer;
 };
 
-// A stage is kTiles tiles of one row, and a multiprocessor holds kBlocks blocks.
+// A stage is kTiles tiles of one row, and an SM holds kBlocks blocks.
 template <TileCode kCode, int kTokens, int kTiles, int kBlocks>
 struct LinearKernel : LinearPlan {
-  static constexpr int kWarps = kTileStrips;  // that multiply
+  static constexpr int kWarps = kMmasPerTile;  // that multiply
   static constexpr bool kMovesRegisters = kTokens > 128;
   static constexpr int kThreads = kWarps * 32 + (kMovesRegisters ? kWarpgroup : 64);
-  static constexpr int kBlocksPerProcessor = kBlocks;
-  using Products = TileProducts<kCode, kTokens, kTiles>;
-  using Stage = typename Products::Stage;
-  using Mail = Mailboxes<kWarps, kTokens / 8>;
+  static constexpr int kBlocksPerSm = kBlocks;
+  using Loop = Mainloop<kCode, kTokens, kTiles>;
+  using Stage = typename Loop::Stage;
+  using Exchange = SplitKExchange<kWarps, kTokens / 8>;
   static constexpr bool kPosts = kTokens <= 64;
-  static_assert(!kPosts || kBlocks * Mail::kWorkerBytes <= Stream::kMailboxBytesPerProcessor);
-  static_assert(kWarps == PieceSums::kWarps && kWarps <= Stream::kCountersPerProcessor);
+  static_assert(!kPosts || kBlocks * Exchange::kWorkerBytes <= Stream::kExchangeBytesPerSm);
+  static_assert(kWarps == SplitKReduction::kWarps && kWarps <= Stream::kCountersPerSm);
 
-  // Blocks fill a multiprocessor's shared memory. With room to spare, blocks that start early would
-  // pile up on the multiprocessors that happen to be free first.
+  // Blocks fill an SM's shared memory. With room to spare, blocks that start early would
+  // pile up on the SMs that happen to be free first.
   static constexpr int kStages = (220 << 10) / kBlocks / sizeof(Stage);
-  using Shared = StageRing<Stage, kStages>;
+  using Shared = Pipeline<Stage, kStages>;
 
-  NYBBLE_DEVICE BlockPlace place_of(int block) const {
-    // A band's input stays in L2 while all the weights pass it.
-    return place_in_bands(block, weight.grid.row_tiles, token_blocks, kTokens == 256 ? 4 : 16);
+  NYBBLE_DEVICE BlockCoord place_of(int block) const {
+    // A group's input stays in L2 while all the weights pass it.
+    return place_swizzled(block, weight.grid.row_tiles, token_blocks, kTokens == 256 ? 4 : 16);
   }
 
   // Calls fill(stage, place, step) for this block's steps in order, as the stages come free.
   template <class Fill>
   NYBBLE_DEVICE void fill_stages(Shared& shared, Fill&& fill) const {
-    RingCursor<kStages> ring;
-    Piece piece;
-    for (PieceWalk walk(stream_k, block_x()); walk.next(piece);) {
-      const BlockPlace place = place_of(piece.block);
-      for (int step = piece.begin; step < piece.end; ++step, ring.advance()) {
-        shared.empty[ring.stage].wait(ring.parity ^ 1);
-        fill(ring.stage, place, step);
+    PipelineState<kStages> state;
+    Work work;
+    for (WorkIterator walk(stream_k, block_x()); walk.next(work);) {
+      const BlockCoord place = place_of(work.block);
+      for (int step = work.begin; step < work.end; ++step, state.advance()) {
+        shared.empty[state.stage].wait(state.parity ^ 1);
+        fill(state.stage, place, step);
       }
     }
   }
 
-  // Requests beyond those that keep the memory busy only queue, and the input and the last sums of
-  // the kernel before queue behind them. So few are in flight, and fewer at first.
+  // Requests beyond those that saturate memory only wait, and they delay the input and the previous
+  // kernel's last partials. So few are kept in flight, and fewer at first.
   NYBBLE_DEVICE void copy_weights(Shared& shared) const {
     constexpr int kInFlight = std::max<int>(1, (36 << 10) / kBlocks / sizeof(Stage::tiles));
     const uint64_t policy = l2_policy(token_blocks == 1);
-    RingCursor<kStages> oldest;
+    PipelineState<kStages> oldest;
     int issued = 0;
     int flying = 0;
-    fill_stages(shared, [&](int stage, const BlockPlace& place, int step) {
-      if (flying >= lesser(kStages - 1, (issued++ < 3 * kInFlight ? 1 : 2) * kInFlight)) {
+    fill_stages(shared, [&](int stage, const BlockCoord& place, int step) {
+      if (flying >= min(kStages - 1, (issued++ < 3 * kInFlight ? 1 : 2) * kInFlight)) {
         shared.weights_in[oldest.stage].wait(oldest.parity);
         oldest.advance();
       } else {
         ++flying;
       }
       shared.weights_in[stage].arrive_expecting(sizeof(Stage::tiles));
-      // Past the last column, the last tiles come again and meet zeros.
+      // Past the end of K, the last tiles are loaded again and multiplied by zeros.
       NYBBLE_UNROLL
       for (int i = 0; i < kTiles; i += 2) {
-        const int col_tile = lesser(step * kTiles + i, weight.grid.col_tiles - 2);
-        bulk_copy(shared.stages[stage].tiles[i], weight.tile(place.row_block, col_tile),
-                  2 * tile_bytes(kCode), shared.weights_in[stage], policy);
+        const int col_tile = min(step * kTiles + i, weight.grid.col_tiles - 2);
+        tma_copy(shared.stages[stage].tiles[i], weight.tile(place.row_block, col_tile),
+                 2 * tile_bytes(kCode), shared.weights_in[stage], policy);
       }
     });
   }
@@ -95,56 +95,58 @@ struct LinearKernel : LinearPlan {
   NYBBLE_DEVICE void copy_inputs(Shared& shared) const {
     prefetch_map(x);
     pdl_wait();
-    fill_stages(shared, [&](int stage, const BlockPlace& place, int step) {
+    fill_stages(shared, [&](int stage, const BlockCoord& place, int step) {
       shared.inputs_in[stage].arrive_expecting(sizeof(Stage::x));
       NYBBLE_UNROLL
       for (int i = 0; i < kTiles; ++i) {
-        tensor_copy(&shared.stages[stage].x[i], x, (step * kTiles + i) * kTileCols,
-                    place.token_block * kTokens, shared.inputs_in[stage]);
+        tma_tensor_copy(&shared.stages[stage].x[i], x, (step * kTiles + i) * kTileCols,
+                        place.token_block * kTokens, shared.inputs_in[stage]);
       }
     });
   }
 
   // The first of a lane's two rows.
-  NYBBLE_DEVICE static int first_row(const BlockPlace& place, int warp) {
-    return place.row_block * kTileRows + warp * kStripRows + thread_index() % 32 / 4;
+  NYBBLE_DEVICE static int first_row(const BlockCoord& place, int warp) {
+    return place.row_block * kTileRows + warp * kMmaRows + thread_index() % 32 / 4;
   }
 
   template <int kCount>
-  NYBBLE_DEVICE void write(const BlockPlace& place, int warp, int token,
-                           const Floats4 (&sums)[kCount]) const {
-    writer.write_strip(place.token_block * kTokens + token + thread_index() % 4 * 2,
-                       first_row(place, warp), sums, {1, 1});
+  NYBBLE_DEVICE void write(const BlockCoord& place, int warp, int token,
+                           const Floats4 (&acc)[kCount]) const {
+    writer.write_mma_tile(place.token_block * kTokens + token + thread_index() % 4 * 2,
+                          first_row(place, warp), acc, {1, 1});
   }
 
-  NYBBLE_DEVICE void compute(Shared& shared, RingCursor<kStages>& ring, const Piece& piece) const {
-    // Whatever can be known before the products is, since the kernel's end waits for the rest.
+  NYBBLE_DEVICE void compute(Shared& shared, PipelineState<kStages>& state,
+                             const Work& work) const {
+    // All that does not depend on the main loop is computed before it, to keep the kernel's tail
+    // short.
     const int warp = thread_index() / 32;
-    const BlockPlace place = place_of(piece.block);
+    const BlockCoord place = place_of(work.block);
     const float global_scales[2] = {weight.global_scale(first_row(place, warp)),
                                     weight.global_scale(first_row(place, warp) + 8)};
-    const bool cut = piece.end - piece.begin < stream_k.depth;
-    const int slot = kPosts && cut ? stream_k.slot(block_x(), piece.block) : 0;
-    using Share = typename Mail::Share;
-    const Share share = kPosts && cut ? Share(stream_k, piece.block) : Share();
+    const bool split = work.end - work.begin < stream_k.depth;
+    const int slot = kPosts && split ? stream_k.slot(block_x(), work.block) : 0;
+    using Plan = typename Exchange::Plan;
+    const Plan plan = kPosts && split ? Plan(stream_k, work.block) : Plan();
 
-    Floats4 sums[1][kTokens / 8] = {};
-    Products::multiply(shared, ring, piece.end - piece.begin, sums[0]);
+    Floats4 acc[1][kTokens / 8] = {};
+    Loop::multiply(shared, state, work.end - work.begin, acc[0]);
     NYBBLE_UNROLL
-    for (int i = 0; i < kTokens / 2; ++i) sums[0][i / 4][i % 4] *= global_scales[i % 4 / 2];
+    for (int i = 0; i < kTokens / 2; ++i) acc[0][i / 4][i % 4] *= global_scales[i % 4 / 2];
 
     if constexpr (kPosts) {
-      if (cut) {
-        const Mail mail{mailboxes};
-        mail.post(slot, sums[0]);
-        return mail.collect(share, [&](int of_warp, int vector, const Floats4& sum) {
+      if (split) {
+        const Exchange exchange{exchange_buffer};
+        exchange.post(slot, acc[0]);
+        return exchange.collect(plan, [&](int of_warp, int vector, const Floats4& sum) {
           write<1>(place, of_warp, vector * 8, {sum});
         });
       }
-    } else if (cut && !pieces.add(stream_k, piece.block, sums)) {
+    } else if (split && !reduction.add(stream_k, work.block, acc)) {
       return;
     }
-    write(place, warp, 0, sums[0]);
+    write(place, warp, 0, acc[0]);
   }
 
   NYBBLE_DEVICE void operator()(Shared& given) const {
@@ -164,17 +166,17 @@ struct LinearKernel : LinearPlan {
     } else {
       if constexpr (kMovesRegisters) grow_registers<232>();
       pdl_wait();
-      RingCursor<kStages> ring;
-      Piece piece;
-      for (PieceWalk walk(stream_k, block_x()); walk.next(piece);) {
-        compute(shared, ring, piece);
-        warp_sync();  // With this, the assembler keeps the ring's place in uniform registers.
+      PipelineState<kStages> state;
+      Work work;
+      for (WorkIterator walk(stream_k, block_x()); walk.next(work);) {
+        compute(shared, state, work);
+        warp_sync();  // With this, the assembler keeps the pipeline's state in uniform registers.
       }
     }
   }
 };
 
-CUtensorMap map_input(const LinearArgs& args, int box_rows) {
+CUtensorMap map_input(const LinearArgs& args, int box_tokens) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -185,7 +187,7 @@ CUtensorMap map_input(const LinearArgs& args, int box_rows) {
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(args.weight->desc.size_k),
                               static_cast<cuuint64_t>(args.num_tokens)};
   const cuuint64_t pitch = sizeof(Bf16) * args.x_stride;
-  const cuuint32_t box[] = {kTileCols, static_cast<cuuint32_t>(box_rows)};
+  const cuuint32_t box[] = {kTileCols, static_cast<cuuint32_t>(box_tokens)};
   const cuuint32_t every_element[] = {1, 1};
   CUtensorMap map;
   const CUresult status =
@@ -200,48 +202,50 @@ CUtensorMap map_input(const LinearArgs& args, int box_rows) {
 }
 
 template <TileCode kCode, int kTokens>
-void launch_blocks(const Stream& queue, const LinearArgs& args, Workspace workspace) {
-  // With few tokens, decoding 4-bit weights is the work, and it needs sixteen warps.
+void launch_blocks(const Stream& stream, const LinearArgs& args, Workspace workspace) {
+  // With few tokens, dequantizing 4-bit weights is the work, and it needs sixteen warps.
   constexpr bool kFew = kTokens <= 32;
   constexpr int kTiles = kFew && kCode != TileCode::bf16 ? 4 : 2;
-  constexpr int kBlocks = kFew && words_per_octet(kCode) == 1 ? 2 : 1;
+  constexpr int kBlocks = kFew && words_per_vec8(kCode) == 1 ? 2 : 1;
   constexpr int kAddingSteps = kFew ? 4 : 12;
   using Kernel = LinearKernel<kCode, kTokens, kTiles, kBlocks>;
-  // These two take turns as the rows grow, so a warm-up may meet only one.
+  // These two take turns as M grows, so a warm-up may meet only one.
   if constexpr (kTokens >= 128)
-    prepare<LinearKernel<kCode, 128 + 256 - kTokens, kTiles, kBlocks>>(queue);
+    prepare<LinearKernel<kCode, 128 + 256 - kTokens, kTiles, kBlocks>>(stream);
 
   const Tiles weight(*args.weight);
   const int token_blocks = ceil_div(args.num_tokens, kTokens);
   const int blocks = weight.grid.row_tiles * token_blocks;
-  // Runs that start with a block leave fewer pieces, which pays where most workers still get one.
-  int workers = queue.num_sms * kBlocks;
+  // Ranges that start with a block leave fewer partials, which pays where most workers still get
+  // one.
+  int workers = stream.num_sms * kBlocks;
   if (kFew && kBlocks == 1 && 10 * (workers % blocks) < workers) workers -= workers % blocks;
   const StreamK stream_k(blocks, ceil_div(weight.grid.col_tiles, kTiles), workers,
-                         Kernel::Mail::kMaxPieces, kAddingSteps);
-  launch(queue, {stream_k.workers},
+                         Kernel::Exchange::kMaxSplits, kAddingSteps);
+  launch(stream, {stream_k.workers},
          Kernel{{map_input(args, kTokens), weight, EpilogueWriter::of(args), stream_k, token_blocks,
-                 PieceSums(queue, workspace.data), static_cast<Words4*>(queue.mailboxes())}});
+                 SplitKReduction(stream, workspace.data),
+                 static_cast<Words4*>(stream.exchange_buffer())}});
 }
 
 }  // namespace
 
-void linear_wgmma(const Stream& queue, const LinearArgs& args, Workspace workspace) {
+void linear_wgmma(const Stream& stream, const LinearArgs& args, Workspace workspace) {
   Tiles::with_code(args.weight->desc, [&](auto code) {
     constexpr TileCode kCode = decltype(code)::kValue;
     switch (wgmma_tokens(args.weight->desc, args.num_tokens)) {
       case 8:
-        return launch_blocks<kCode, 8>(queue, args, workspace);
+        return launch_blocks<kCode, 8>(stream, args, workspace);
       case 16:
-        return launch_blocks<kCode, 16>(queue, args, workspace);
+        return launch_blocks<kCode, 16>(stream, args, workspace);
       case 32:
-        return launch_blocks<kCode, 32>(queue, args, workspace);
+        return launch_blocks<kCode, 32>(stream, args, workspace);
       case 64:
-        return launch_blocks<kCode, 64>(queue, args, workspace);
+        return launch_blocks<kCode, 64>(stream, args, workspace);
       case 128:
-        return launch_blocks<kCode, 128>(queue, args, workspace);
+        return launch_blocks<kCode, 128>(stream, args, workspace);
       default:
-        return launch_blocks<kCode, 256>(queue, args, workspace);
+        return launch_blocks<kCode, 256>(stream, args, workspace);
     }
   });
 }

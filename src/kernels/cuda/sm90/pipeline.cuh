@@ -1,15 +1,15 @@
-// What Hopper's pipelines use beyond bulk copies.
+// What Hopper's pipelines use beyond TMA copies.
 #pragma once
 
 #include <cuda.h>
 
-#include "kernels/cuda/bulk_copies.h"
+#include "kernels/cuda/tma.h"
 
 namespace nybble::gpu {
 
 // One box of a matrix. What lies outside the matrix arrives as zeros.
-NYBBLE_DEVICE void tensor_copy(void* shared, const CUtensorMap& map, int col, int row,
-                               Barrier& barrier) {
+NYBBLE_DEVICE void tma_tensor_copy(void* shared, const CUtensorMap& map, int col, int row,
+                                   Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(shared)),

@@ -1,5 +1,5 @@
-// Warpgroup products of 64 x N x 16 in BF16. Each of the four warps has 16 rows, with A and every
-// 8 columns of sums laid out as in sm80/instructions.h.
+// Warpgroup MMAs of 64 x N x 16 in BF16. Each of the four warps has 16 rows, with A and every 8
+// columns of accumulators laid out as in sm80/instructions.h.
 #pragma once
 
 #include "kernels/cuda/sm80/instructions.h"
@@ -8,13 +8,13 @@ namespace nybble::gpu {
 
 inline constexpr int kWarpgroup = 128;
 
-// An operand in shared memory: rows of 64 elements, in which the 16-byte pieces of row r are
+// An operand in shared memory: rows of 64 elements, in which the 16-byte vectors of row r are
 // permuted by xor with r % 8.
 template <int kRows>
 struct alignas(1024) SwizzledTile {
-  Words4 octets[kRows][8];
+  Words4 vec8s[kRows][8];
 
-  NYBBLE_DEVICE Words4* at(int row, int octet) { return &octets[row][octet ^ row % 8]; }
+  NYBBLE_DEVICE Words4* at(int row, int vec8) { return &vec8s[row][vec8 ^ row % 8]; }
 };
 
 // Names slices of an array of tiles to wgmma.
@@ -41,7 +41,7 @@ class TileSlices {
   uint32_t start_;
 };
 
-// Orders earlier writes to operand and sum registers before the products that follow.
+// Orders earlier writes to operand and accumulator registers before the MMAs that follow.
 NYBBLE_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 NYBBLE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -53,9 +53,9 @@ NYBBLE_DEVICE void wgmma_await() {
 
 // Keeps the compiler from moving uses of these registers across a begin or an await.
 template <int kCount>
-NYBBLE_DEVICE void pin(Floats4 (&sums)[kCount]) {
+NYBBLE_DEVICE void pin(Floats4 (&acc)[kCount]) {
   NYBBLE_UNROLL
-  for (int i = 0; i < kCount * 4; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+  for (int i = 0; i < kCount * 4; ++i) asm volatile("" : "+f"(acc[i / 4][i % 4])::"memory");
 }
 
 template <int kCount>
@@ -64,7 +64,7 @@ NYBBLE_DEVICE void pin(Words4 (&operands)[kCount]) {
   for (int i = 0; i < kCount * 4; ++i) asm volatile("" : "+r"(operands[i / 4][i % 4])::"memory");
 }
 
-#define NYBBLE_SUMS_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
+#define NYBBLE_SUMS_8(i) "+f"(acc[i][0]), "+f"(acc[i][1]), "+f"(acc[i][2]), "+f"(acc[i][3])
 #define NYBBLE_SUMS_16(i) NYBBLE_SUMS_8(i), NYBBLE_SUMS_8(i + 1)
 #define NYBBLE_SUMS_32(i) NYBBLE_SUMS_16(i), NYBBLE_SUMS_16(i + 2)
 #define NYBBLE_SUMS_64(i) NYBBLE_SUMS_32(i), NYBBLE_SUMS_32(i + 4)
@@ -94,10 +94,10 @@ NYBBLE_DEVICE void pin(Words4 (&operands)[kCount]) {
                : NYBBLE_SUMS_##n(0)                                                         \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kRowsAreK ? 1 : 0))
 
-// sums += A * B, with A in registers. `b` comes from TileSlices::rows if kRowsAreK, else from
+// acc += A * B, with A in registers. `b` comes from TileSlices::rows if kRowsAreK, else from
 // TileSlices::columns.
 template <bool kRowsAreK = false, int kTiles>
-NYBBLE_DEVICE void wgmma(Floats4 (&sums)[kTiles], const Words4& a, uint64_t b) {
+NYBBLE_DEVICE void wgmma(Floats4 (&acc)[kTiles], const Words4& a, uint64_t b) {
   if constexpr (kTiles == 1) {
     NYBBLE_WGMMA(8, "{%4, %5, %6, %7}, %8, 1, 1, 1, %9");
   } else if constexpr (kTiles == 2) {
@@ -114,9 +114,9 @@ NYBBLE_DEVICE void wgmma(Floats4 (&sums)[kTiles], const Words4& a, uint64_t b) {
   }
 }
 
-// sums = A * B, plus their old value if kAccumulate, with both operands in shared memory.
+// acc = A * B, plus their old value if kAccumulate, with both operands in shared memory.
 template <bool kAccumulate>
-NYBBLE_DEVICE void wgmma_shared(Floats4 (&sums)[8], uint64_t a, uint64_t b) {
+NYBBLE_DEVICE void wgmma_shared(Floats4 (&acc)[8], uint64_t a, uint64_t b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NYBBLE_LIST_64
                "}, %32, %33, %34, 1, 1, 0, 0;"
                : NYBBLE_SUMS_64(0)

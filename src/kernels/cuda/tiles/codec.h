@@ -32,8 +32,8 @@ inline uint32_t held(uint32_t constant) { return constant; }
 
 // E2M1. A code with its sign at bit 15 and its magnitude at bits 8 to 6 is a BF16 number, the
 // weight times 2^-126. Three such pairs interleave in a word at different rotations, and the fourth
-// fits in the gaps with one bit moved: nine integer instructions decode eight weights. Three are
-// left shifts, which run as multiplies beside the logic unit that sets the pace.
+// fits in the gaps with one bit moved: nine integer instructions dequantize eight weights. Three
+// are left shifts, which run as multiplies beside the logic unit that sets the pace.
 inline constexpr uint32_t kE2m1Bits = 0x81C081C0;
 inline constexpr uint32_t kMovedBit = 0x00400040;
 
@@ -52,11 +52,11 @@ NYBBLE_DEVICE Words4 separate_e2m1(uint32_t word) {
 
 // Its scales. Every positive E4M3 value, subnormal or not, times 2^119 is a normal BF16 number
 // whose top four bits are 0111 and whose last four are 0. The byte between them is stored.
-NYBBLE_DEVICE uint8_t encode_scale(uint8_t e4m3) {
+NYBBLE_DEVICE uint8_t pack_scale(uint8_t e4m3) {
   return static_cast<uint8_t>(float_bits(e4m3_to_float(e4m3) * 0x1p119F) >> 20);
 }
 
-NYBBLE_DEVICE float decode_scale(uint32_t stored) {
+NYBBLE_DEVICE float unpack_scale(uint32_t stored) {
   return bits_float(stored * (1 << 20) + 0x70000000);
 }
 
@@ -65,7 +65,7 @@ NYBBLE_DEVICE int scale_byte(int step, int upper_row) {
   return step / 2 * 4 + upper_row * 2 + step % 2;
 }
 
-NYBBLE_DEVICE uint32_t decode_scales(uint32_t word, int step) {
+NYBBLE_DEVICE uint32_t unpack_scales(uint32_t word, int step) {
   return permute_bytes(word, held(7), step % 2 == 0 ? 0x4240 : 0x4341) << 4;
 }
 
@@ -97,10 +97,10 @@ NYBBLE_DEVICE int scale_word(TileCode code, int step) {
 
 // One step's words. For E4M3 they are row g's four bytes, then row g + 8's.
 template <TileCode kCode>
-using StepWords = Vector<uint32_t, words_per_octet(kCode)>;
+using StepWords = Vector<uint32_t, words_per_vec8(kCode)>;
 
 template <TileCode kCode>
-NYBBLE_DEVICE StepWords<kCode> encode_step(const Words4& pairs) {
+NYBBLE_DEVICE StepWords<kCode> pack_step(const Words4& pairs) {
   if constexpr (kCode == TileCode::e2m1) {
     return {{interleave_e2m1(pairs)}};
   } else if constexpr (is_int4(kCode)) {
@@ -119,8 +119,8 @@ NYBBLE_DEVICE Words4 scale_rows(const Words4& pairs, uint32_t scales) {
            multiply_bf16x2(pairs[2], lower), multiply_bf16x2(pairs[3], upper)}};
 }
 
-// The weights of a step without their group's scale, for a kernel that scales sums. E2M1 and E4M3
-// have their bits only moved, and are at 2^-126 and 2^-120 of their value.
+// The weights of a step without their group's scale, for a kernel that scales accumulators. E2M1
+// and E4M3 have their bits only moved, and are at 2^-126 and 2^-120 of their value.
 template <TileCode kCode>
 NYBBLE_DEVICE Words4 unscaled_step(const StepWords<kCode>& words, uint32_t scales) {
   if constexpr (kCode == TileCode::e2m1) {
@@ -137,14 +137,14 @@ NYBBLE_DEVICE Words4 unscaled_step(const StepWords<kCode>& words, uint32_t scale
 
 // `scales` is the word that holds those of `step`. Only 16-bit scales make the result inexact.
 template <TileCode kCode>
-NYBBLE_DEVICE Words4 decode_step(const StepWords<kCode>& words, uint32_t scales, int step) {
+NYBBLE_DEVICE Words4 dequantize_step(const StepWords<kCode>& words, uint32_t scales, int step) {
   if constexpr (kCode == TileCode::e2m1) {
-    return scale_rows(separate_e2m1(words[0]), decode_scales(scales, step));
+    return scale_rows(separate_e2m1(words[0]), unpack_scales(scales, step));
   } else if constexpr (is_int4(kCode)) {
     return scale_rows(unscaled_int4(words[0], scales), int4_scales(scales));
   } else if constexpr (kCode == TileCode::e4m3) {
-    return {{widen_e4m3x2<0>(words[0]), widen_e4m3x2<0>(words[1]), widen_e4m3x2<1>(words[0]),
-             widen_e4m3x2<1>(words[1])}};
+    return {{dequantize_e4m3x2<0>(words[0]), dequantize_e4m3x2<0>(words[1]),
+             dequantize_e4m3x2<1>(words[0]), dequantize_e4m3x2<1>(words[1])}};
   } else if constexpr (kCode == TileCode::e4m3_groups) {
     return scale_rows(unscaled_step<kCode>(words, scales), scales);
   } else {
@@ -152,46 +152,46 @@ NYBBLE_DEVICE Words4 decode_step(const StepWords<kCode>& words, uint32_t scales,
   }
 }
 
-// sums += groups * the scales of rows g and g + 8.
-NYBBLE_DEVICE void add_scaled(Floats4& sums, const Floats4& groups, float lower, float upper) {
+// acc += groups * the scales of rows g and g + 8.
+NYBBLE_DEVICE void add_scaled(Floats4& acc, const Floats4& groups, float lower, float upper) {
   NYBBLE_UNROLL
-  for (int i = 0; i < 4; ++i) sums[i] += groups[i] * (i < 2 ? lower : upper);
+  for (int i = 0; i < 4; ++i) acc[i] += groups[i] * (i < 2 ? lower : upper);
 }
 
 // Byte offsets within a tile.
 template <TileCode kCode>
-NYBBLE_DEVICE int step_offset(int strip, int lane, int step) {
-  constexpr int kWords = words_per_octet(kCode);
+NYBBLE_DEVICE int step_offset(int mma_tile, int lane, int step) {
+  constexpr int kWords = words_per_vec8(kCode);
   const int word = step * kWords;
-  return ((strip * kWords + word / 4) * 32 + lane) * 16 + word % 4 * 4;
+  return ((mma_tile * kWords + word / 4) * 32 + lane) * 16 + word % 4 * 4;
 }
 
 template <TileCode kCode>
-NYBBLE_DEVICE int scales_offset(int strip, int g) {
-  return tile_value_bytes(kCode) + (strip * 8 + g) * 4 * scale_words(kCode);
+NYBBLE_DEVICE int scales_offset(int mma_tile, int g) {
+  return tile_value_bytes(kCode) + (mma_tile * 8 + g) * 4 * scale_words(kCode);
 }
 
-NYBBLE_DEVICE int fp4_scales_offset(int strip, int row) {
-  return tile_value_bytes(TileCode::e2m1) + (strip * kStripRows + row) * kTileSteps;
+NYBBLE_DEVICE int fp4_scales_offset(int mma_tile, int row) {
+  return tile_value_bytes(TileCode::e2m1) + (mma_tile * kMmaRows + row) * kTileSteps;
 }
 
-// One lane's share of a strip: four steps, fetched with 16-byte loads.
+// One lane's share of an MMA tile: four steps, fetched with 16-byte loads.
 template <TileCode kCode>
-struct LaneStrip {
-  static constexpr int kWords = words_per_octet(kCode);
+struct LaneFragments {
+  static constexpr int kWords = words_per_vec8(kCode);
   using Scales = Vector<uint32_t, has_groups(kCode) ? scale_words(kCode) : 1>;
   Words4 chunks[kWords];
   Scales scales;
 
-  NYBBLE_DEVICE static LaneStrip fetch(const uint8_t* tile, int strip, int lane) {
-    LaneStrip loaded{};
+  NYBBLE_DEVICE static LaneFragments fetch(const uint8_t* tile, int mma_tile, int lane) {
+    LaneFragments loaded{};
     NYBBLE_UNROLL
     for (int chunk = 0; chunk < kWords; ++chunk) {
       loaded.chunks[chunk] =
-          load<Words4>(tile + step_offset<kCode>(strip, lane, chunk * 4 / kWords));
+          load<Words4>(tile + step_offset<kCode>(mma_tile, lane, chunk * 4 / kWords));
     }
     if constexpr (has_groups(kCode)) {
-      loaded.scales = load<Scales>(tile + scales_offset<kCode>(strip, lane / 4));
+      loaded.scales = load<Scales>(tile + scales_offset<kCode>(mma_tile, lane / 4));
     }
     return loaded;
   }
@@ -206,7 +206,7 @@ struct LaneStrip {
   }
 
   NYBBLE_DEVICE Words4 fragment(int step) const {
-    return decode_step<kCode>(words_of(step), scales[scale_word(kCode, step)], step);
+    return dequantize_step<kCode>(words_of(step), scales[scale_word(kCode, step)], step);
   }
 
   NYBBLE_DEVICE Words4 unscaled(int step) const {
@@ -233,30 +233,34 @@ struct Tiles {
     return data + grid.tile_offset(row_tile, col_tile);
   }
 
-  NYBBLE_DEVICE int first_strip(int expert) const { return expert * grid.row_tiles * kTileStrips; }
+  NYBBLE_DEVICE int first_mma_tile(int expert) const {
+    return expert * grid.row_tiles * kMmasPerTile;
+  }
 
-  // By row: what turns sums over its decoded weights into true ones.
+  // By row: what turns accumulators over its dequantized weights into true ones.
   NYBBLE_DEVICE const float* global_scales() const {
-    return reinterpret_cast<const float*>(data + grid.multipliers_offset);
+    return reinterpret_cast<const float*>(data + grid.global_scales_offset);
   }
   NYBBLE_DEVICE float global_scale(int row) const { return global_scales()[row]; }
 
-  // Columns [16 * step, 16 * step + 16) of one row, decoded and in their natural order.
+  // Columns [16 * step, 16 * step + 16) of one row, dequantized and in their natural order.
   template <TileCode kCode>
   NYBBLE_DEVICE void read_row(int row, int step, Words4 (&halves)[2]) const {
     const uint8_t* bytes = tile(row / kTileRows, step / kTileSteps);
-    const int strip = row % kTileRows / kStripRows;
+    const int mma_tile = row % kTileRows / kMmaRows;
     const int g = row % 8;
-    const bool upper = row % kStripRows >= 8;
+    const bool upper = row % kMmaRows >= 8;
     step %= kTileSteps;
     uint32_t scales = 0;
     if constexpr (has_groups(kCode)) {
-      scales = load<uint32_t>(bytes + scales_offset<kCode>(strip, g) + 4 * scale_word(kCode, step));
+      scales =
+          load<uint32_t>(bytes + scales_offset<kCode>(mma_tile, g) + 4 * scale_word(kCode, step));
     }
     NYBBLE_UNROLL
     for (int t = 0; t < 4; ++t) {
-      const Words4 fragment = decode_step<kCode>(
-          load<StepWords<kCode>>(bytes + step_offset<kCode>(strip, 4 * g + t, step)), scales, step);
+      const Words4 fragment = dequantize_step<kCode>(
+          load<StepWords<kCode>>(bytes + step_offset<kCode>(mma_tile, 4 * g + t, step)), scales,
+          step);
       halves[0][t] = upper ? fragment[1] : fragment[0];
       halves[1][t] = upper ? fragment[3] : fragment[2];
     }

@@ -9,11 +9,11 @@
 
 namespace nybble::gpu {
 
-// The embedding and the plain linear layers.
-std::vector<NamedLauncher> tile_launchers(const Stream& queue);
+// The embedding and the fallback linear layers.
+std::vector<NamedLauncher> tile_launchers(const Stream& stream);
 
-void pack_slab(const Stream& queue, const WeightDesc& desc, const Slab& slab,
-               const uint8_t* device_staging, void* destination);
+void pack_chunk(const Stream& stream, const WeightDesc& desc, const WeightChunk& chunk,
+                const uint8_t* device_staging, void* destination);
 
 // A row-major matrix. Only E2M1 has block scales, as library_scale_offset() lays them out.
 struct LibraryOperand {
@@ -38,8 +38,8 @@ struct LibraryGemmArgs {
 };
 using LibraryGemm = std::function<void(const LibraryGemmArgs&, Workspace)>;
 
-// One of the kernels linear_cublaslt_*. `queue` must outlive it.
-NamedLauncher cublaslt_launcher(const Stream& queue, CublasOperands operands,
+// One of the kernels linear_cublaslt_*. `stream` must outlive it.
+NamedLauncher cublaslt_launcher(const Stream& stream, CublasOperands operands,
                                 const LibraryGemm& gemm);
 
 // Rows [first, first + count) of a packed weight. Both are multiples of 16.
@@ -50,10 +50,10 @@ struct PackedRows {
 };
 
 // These write their operand to `out`, with K padded to size_k. The first computes args.norm too.
-LibraryOperand quantize_for_library(const Stream& queue, const LinearArgs& args,
+LibraryOperand quantize_for_library(const Stream& stream, const LinearArgs& args,
                                     CublasOperands operands, int size_k, uint8_t* out,
                                     float* token_scales);
-LibraryOperand unpack_for_library(const Stream& queue, const PackedWeight& weight,
+LibraryOperand unpack_for_library(const Stream& stream, const PackedWeight& weight,
                                   CublasOperands operands, int size_k, const PackedRows& rows,
                                   uint8_t* out);
 

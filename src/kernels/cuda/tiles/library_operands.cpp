@@ -1,7 +1,7 @@
 // The operands of cuBLASLt in each of its formats: row-major weights, and quantized inputs.
 #include "kernels/cuda/tiles/codec.h"
 #include "kernels/cuda/tiles/kernels.h"
-#include "kernels/gpu/input_coding.h"
+#include "kernels/gpu/quantize_input.h"
 
 namespace nybble::gpu {
 namespace {
@@ -32,8 +32,8 @@ struct UnpackKernel {
       NYBBLE_UNROLL
       for (int t = 0; t < 4; ++t) {
         const int offset =
-            step_offset<kCode>(row % kTileRows / kStripRows, row % 8 * 4 + t, step % kTileSteps);
-        lanes[t] = load<uint32_t>(tile + offset + row % kStripRows / 8 * 4);
+            step_offset<kCode>(row % kTileRows / kMmaRows, row % 8 * 4 + t, step % kTileSteps);
+        lanes[t] = load<uint32_t>(tile + offset + row % kMmaRows / 8 * 4);
       }
       store(row_of(static_cast<uint8_t*>(out), index, size_k) + step * kStepCols,
             Words4{{join_halves<0>(lanes[0], lanes[1]), join_halves<0>(lanes[2], lanes[3]),
@@ -56,8 +56,8 @@ struct UnpackKernel {
   }
 };
 
-// From a decoded weight to its E4M3 form.
-constexpr float kWeightGain = decoded_factor(TileCode::e2m1) / kRequantizedWeightDivisor;
+// From a dequantized weight to its E4M3 form.
+constexpr float kWeightGain = dequant_factor(TileCode::e2m1) / kRequantizedWeightDivisor;
 
 NYBBLE_DEVICE uint32_t to_e4m3x4(uint32_t first_pair, uint32_t second_pair, float factor) {
   return pack_e4m3x2(low_bf16(first_pair) * factor, high_bf16(first_pair) * factor) |
@@ -66,7 +66,7 @@ NYBBLE_DEVICE uint32_t to_e4m3x4(uint32_t first_pair, uint32_t second_pair, floa
 
 // Both requantized operands keep each 64 columns in the order in which a tile holds them: byte
 // 16t + 4s + i is element i of lane t in step s. The GEMM does not care, and it spares a shuffle.
-struct TileOrderCoder {
+struct TileOrderQuantizer {
   uint8_t* out;
   int depth;
 
@@ -79,25 +79,25 @@ struct TileOrderCoder {
   }
 };
 
-// Each 32 threads take a strip of a tile.
+// Each warp takes 16 rows of a tile.
 struct RoundWeightsKernel {
   static constexpr int kThreads = 256;
   static constexpr int kTiles = kThreads / 32;
   using Shared = NoShared;
 
   Tiles weight;
-  int first_strip;
+  int first_mma_tile;
   int depth;
   uint8_t* out;
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     const int lane = thread_index() % 32;
     const int tile = block_x() * kTiles + thread_index() / 32;
-    const int strip = first_strip + block_y();
+    const int mma_tile = first_mma_tile + block_y();
     pdl_wait();
     if (tile * kTileCols >= depth) return;
-    const auto packed = LaneStrip<TileCode::e2m1>::fetch(weight.tile(strip / kTileStrips, tile),
-                                                         strip % kTileStrips, lane);
+    const auto packed = LaneFragments<TileCode::e2m1>::fetch(
+        weight.tile(mma_tile / kMmasPerTile, tile), mma_tile % kMmasPerTile, lane);
     Words4 rows[2];
     NYBBLE_UNROLL
     for (int step = 0; step < kTileSteps; ++step) {
@@ -106,7 +106,7 @@ struct RoundWeightsKernel {
       rows[1][step] = to_e4m3x4(fragment[1], fragment[3], kWeightGain);
     }
     uint8_t* mine =
-        row_of(out, block_y() * kStripRows + lane / 4, depth) + tile * kTileCols + lane % 4 * 16;
+        row_of(out, block_y() * kMmaRows + lane / 4, depth) + tile * kTileCols + lane % 4 * 16;
     store(mine, rows[0]);
     store(row_of(mine, 8, depth), rows[1]);
   }
@@ -132,7 +132,7 @@ struct Fp4Operand {
   }
 };
 
-struct Fp4Coder {
+struct Fp4Quantizer {
   Fp4Operand x;
 
   NYBBLE_DEVICE void operator()(int slot, int col, float (&values)[kStepCols]) const {
@@ -141,14 +141,14 @@ struct Fp4Coder {
   }
 };
 
-// Each 32 threads take a strip of a tile, and lane 4g + t ends with step t of rows g and g + 8.
+// Each warp takes 16 rows of a tile, and lane 4g + t ends with step t of rows g and g + 8.
 struct UnpackFp4Kernel {
   static constexpr int kThreads = 256;
   static constexpr int kTiles = kThreads / 32;
   using Shared = NoShared;
 
   Tiles weight;
-  int first_strip;
+  int first_mma_tile;
   Fp4Operand out;
 
   NYBBLE_DEVICE static uint32_t code_byte(uint32_t pair) {
@@ -159,11 +159,11 @@ struct UnpackFp4Kernel {
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     const int lane = thread_index() % 32;
     const int tile = block_x() * kTiles + thread_index() / 32;
-    const int strip = first_strip + block_y();
+    const int mma_tile = first_mma_tile + block_y();
     pdl_wait();
     if (tile * kTileCols >= out.depth) return;
-    const auto packed = LaneStrip<TileCode::e2m1>::fetch(weight.tile(strip / kTileStrips, tile),
-                                                         strip % kTileStrips, lane);
+    const auto packed = LaneFragments<TileCode::e2m1>::fetch(
+        weight.tile(mma_tile / kMmasPerTile, tile), mma_tile % kMmasPerTile, lane);
     Words4 bytes = {};  // byte i of a word is pair i of a fragment
     NYBBLE_UNROLL
     for (int step = 0; step < kTileSteps; ++step) {
@@ -174,14 +174,14 @@ struct UnpackFp4Kernel {
     bytes = transpose_quad(bytes);
 
     const int step = lane % 4;
-    const uint32_t scales = decode_scales(step < 2 ? packed.scales[0] : packed.scales[1], step);
+    const uint32_t scales = unpack_scales(step < 2 ? packed.scales[0] : packed.scales[1], step);
     const uint32_t e4m3 = pack_e4m3x2(low_bf16(scales) * 0x1p-119F, high_bf16(scales) * 0x1p-119F);
     NYBBLE_UNROLL
     for (int upper = 0; upper < 2; ++upper) {
       const uint32_t picks = upper == 0 ? 0x6240 : 0x7351;
       const uint32_t first = permute_bytes(bytes[0], bytes[1], picks);
       const uint32_t second = permute_bytes(bytes[2], bytes[3], picks);
-      out.put(block_y() * kStripRows + 8 * upper + lane / 4, tile * kTileCols + step * kStepCols,
+      out.put(block_y() * kMmaRows + 8 * upper + lane / 4, tile * kTileCols + step * kStepCols,
               {{{join_halves<0>(first, second), join_halves<1>(first, second)}},
                static_cast<uint8_t>(e4m3 >> 8 * upper)});
     }
@@ -190,66 +190,67 @@ struct UnpackFp4Kernel {
 
 }  // namespace
 
-LibraryOperand quantize_for_library(const Stream& queue, const LinearArgs& args,
+LibraryOperand quantize_for_library(const Stream& stream, const LinearArgs& args,
                                     CublasOperands operands, int size_k, uint8_t* out,
                                     float* token_scales) {
-  const TokenRuns tokens(args, args.num_tokens);
+  const TokenTiles tokens(args, args.num_tokens);
   switch (operands) {
     case CublasOperands::bf16:
       return {args.x, args.x_stride};
     case CublasOperands::fp8:
-      quantize_input(queue, args, out);
+      quantize_input(stream, args, out);
       break;
     case CublasOperands::requantized:
-      launch(queue, {args.num_tokens},
-             InputKernel<TileOrderCoder, true>{tokens,
-                                               norm_of(args),
-                                               0,
-                                               kWeightGain,
-                                               size_k,
-                                               token_scales,
-                                               {out, size_k},
-                                               kRequantizedInputExponent});
+      launch(stream, {args.num_tokens},
+             InputKernel<TileOrderQuantizer, true>{tokens,
+                                                   norm_of(args),
+                                                   0,
+                                                   kWeightGain,
+                                                   size_k,
+                                                   token_scales,
+                                                   {out, size_k},
+                                                   kRequantizedInputExponent});
       break;
     case CublasOperands::fp4:
       const Fp4Operand x(out, args.num_tokens, size_k);
-      launch(queue, {args.num_tokens},
-             InputKernel<Fp4Coder>{tokens,
-                                   norm_of(args),
-                                   fp4_input_scale(args, 1),
-                                   decoded_factor(TileCode::e2m1),
-                                   size_k,
-                                   token_scales,
-                                   {x}});
+      launch(stream, {args.num_tokens},
+             InputKernel<Fp4Quantizer>{tokens,
+                                       norm_of(args),
+                                       fp4_input_scale(args, 1),
+                                       dequant_factor(TileCode::e2m1),
+                                       size_k,
+                                       token_scales,
+                                       {x}});
       return {x.codes, size_k, x.scales};
   }
   return {out, size_k};
 }
 
-LibraryOperand unpack_for_library(const Stream& queue, const PackedWeight& weight,
+LibraryOperand unpack_for_library(const Stream& stream, const PackedWeight& weight,
                                   CublasOperands operands, int size_k, const PackedRows& rows,
                                   uint8_t* out) {
   const Tiles tiles(weight);
-  const int first_strip = rows.first / kStripRows;
-  const Grid by_steps{ceil_div(size_k / kStepCols, 16), rows.count / kStripRows};
+  const int first_mma_tile = rows.first / kMmaRows;
+  const Grid by_steps{ceil_div(size_k / kStepCols, 16), rows.count / kMmaRows};
   const int by_tiles = ceil_div(size_k / kTileCols, RoundWeightsKernel::kTiles);
   switch (operands) {
     case CublasOperands::bf16:
       Tiles::with_code(weight.desc, [&](auto code) {
-        launch(queue, by_steps,
+        launch(stream, by_steps,
                UnpackKernel<decltype(code)::kValue, false>{tiles, size_k, rows, out});
       });
       break;
     case CublasOperands::fp8:
-      launch(queue, by_steps, UnpackKernel<TileCode::e4m3, true>{tiles, size_k, rows, out});
+      launch(stream, by_steps, UnpackKernel<TileCode::e4m3, true>{tiles, size_k, rows, out});
       break;
     case CublasOperands::requantized:
-      launch(queue, {by_tiles, by_steps.y}, RoundWeightsKernel{tiles, first_strip, size_k, out});
+      launch(stream, {by_tiles, by_steps.y},
+             RoundWeightsKernel{tiles, first_mma_tile, size_k, out});
       break;
     case CublasOperands::fp4:
       const Fp4Operand chunk(out, rows.count, size_k);
-      launch(queue, {by_tiles, round_up(rows.count, 128) / kStripRows},
-             UnpackFp4Kernel{tiles, first_strip, chunk});
+      launch(stream, {by_tiles, round_up(rows.count, 128) / kMmaRows},
+             UnpackFp4Kernel{tiles, first_mma_tile, chunk});
       return {chunk.codes, size_k, chunk.scales};
   }
   return {out, size_k};

@@ -2,7 +2,7 @@
 // unpacked and multiplied a chunk at a time, so that it never has a second copy.
 #include "kernels/cuda/tiles/codec.h"
 #include "kernels/cuda/tiles/kernels.h"
-#include "kernels/gpu/linear_output.h"
+#include "kernels/gpu/epilogue.h"
 
 namespace nybble::gpu {
 namespace {
@@ -56,11 +56,11 @@ struct EpilogueKernel {
       NYBBLE_UNROLL
       for (int i = 0; i < 8; ++i) values[i] = silu(values[i]) * ups[i];
     }
-    writer.write_run(block_x(), (rows.first + column) / (swiglu ? 2 : 1), values, aligned);
+    writer.write_columns(block_x(), (rows.first + column) / (swiglu ? 2 : 1), values, aligned);
   }
 };
 
-void linear_cublaslt(const Stream& queue, const LinearArgs& args, Workspace workspace,
+void linear_cublaslt(const Stream& stream, const LinearArgs& args, Workspace workspace,
                      CublasOperands operands, const LibraryGemm& gemm) {
   const PackedWeight& weight = *args.weight;
   const WeightDesc& desc = weight.desc;
@@ -70,7 +70,7 @@ void linear_cublaslt(const Stream& queue, const LinearArgs& args, Workspace work
   auto* token_scales =
       scratch.always_stages ? workspace_at<float>(workspace.data, scratch.token_scales) : nullptr;
   const LibraryOperand x =
-      quantize_for_library(queue, args, operands, scratch.size_k, at(scratch.x), token_scales);
+      quantize_for_library(stream, args, operands, scratch.size_k, at(scratch.x), token_scales);
 
   const auto multiply = [&](const PackedRows& rows, float alpha, const Epilogue& library_epilogue,
                             void* out, int out_stride) {
@@ -80,8 +80,8 @@ void linear_cublaslt(const Stream& queue, const LinearArgs& args, Workspace work
           .size_n = rows.count,
           .size_k = scratch.size_k,
           .x = x,
-          .weight =
-              unpack_for_library(queue, weight, operands, scratch.size_k, rows, at(scratch.weight)),
+          .weight = unpack_for_library(stream, weight, operands, scratch.size_k, rows,
+                                       at(scratch.weight)),
           .alpha = operands == CublasOperands::fp8 ? alpha * weight.input_scale : alpha,
           .epilogue = library_epilogue,
           .out = out,
@@ -96,7 +96,7 @@ void linear_cublaslt(const Stream& queue, const LinearArgs& args, Workspace work
       multiply(rows, 1, scratch.stages_f32 ? kF32Output : kBf16Output, at(scratch.staging),
                rows.count);
       const int threads = rows.count / (epilogue.is_swiglu() ? 16 : 8);
-      launch(queue, {args.num_tokens, ceil_div(threads, EpilogueKernel::kThreads)},
+      launch(stream, {args.num_tokens, ceil_div(threads, EpilogueKernel::kThreads)},
              EpilogueKernel{Tiles(weight), rows, at(scratch.staging), scratch.stages_f32,
                             token_scales, EpilogueWriter::of(args), aligned});
     }
@@ -108,7 +108,7 @@ void linear_cublaslt(const Stream& queue, const LinearArgs& args, Workspace work
   int first = 0;
   for (size_t part = 0; part < desc.part_sizes.size(); ++part) {
     const float alpha =
-        row_scales ? 1 : weight.global_scales[part] * decoded_factor(tile_code(desc.format));
+        row_scales ? 1 : weight.global_scales[part] * dequant_factor(tile_code(desc.format));
     for (const int end = first + desc.part_sizes[part]; first < end;) {
       const PackedRows rows{first, std::min(scratch.chunk_rows, end - first), row_scales};
       multiply(rows, alpha, epilogue,
@@ -120,13 +120,13 @@ void linear_cublaslt(const Stream& queue, const LinearArgs& args, Workspace work
 
 }  // namespace
 
-NamedLauncher cublaslt_launcher(const Stream& queue, CublasOperands operands,
+NamedLauncher cublaslt_launcher(const Stream& stream, CublasOperands operands,
                                 const LibraryGemm& gemm) {
   constexpr std::string_view kNames[] = {"linear_cublaslt_bf16", "linear_cublaslt_fp8",
                                          "linear_cublaslt_requantized", "linear_cublaslt_fp4"};
   return {kNames[static_cast<int>(operands)],
-          [&queue, operands, gemm](const OpArgs& args, Workspace workspace) {
-            linear_cublaslt(queue, std::get<LinearArgs>(args), workspace, operands, gemm);
+          [&stream, operands, gemm](const OpArgs& args, Workspace workspace) {
+            linear_cublaslt(stream, std::get<LinearArgs>(args), workspace, operands, gemm);
           }};
 }
 

@@ -1,6 +1,6 @@
 // What the two attention kernels share.
 //
-// The products are transposed, S^T = K Q^T and O^T = V^T P^T. A lane then has one query, its scores
+// The GEMMs are transposed, S^T = K Q^T and O^T = V^T P^T. A lane then has one query, its scores
 // are the next product's operand as they lie, and the softmax seldom looks at another lane. The
 // order of a head's elements is free as long as both operands follow it, so it is the order in
 // which wide loads of the cache arrive.
@@ -19,73 +19,73 @@ struct CacheTile {
   static constexpr float kRestore = kFp8 ? kE4m3Restore : 1;
   static constexpr int kSteps = kDim / 16;  // products for the scores, and tiles of the output
   // Elements in a load.
-  static constexpr int kKeyPiece = 16 / kElementBytes;
-  static constexpr int kValuePiece = kKeyPiece < kSteps ? kKeyPiece : kSteps;
+  static constexpr int kKeyLoad = 16 / kElementBytes;
+  static constexpr int kValueLoad = kKeyLoad < kSteps ? kKeyLoad : kSteps;
 
   // The first of this lane's four elements in a step.
   NYBBLE_DEVICE static int key_element(int step) {
-    return (4 * step / kKeyPiece * 4 + lane_quarter()) * kKeyPiece + 4 * step % kKeyPiece;
+    return (4 * step / kKeyLoad * 4 + lane_quarter()) * kKeyLoad + 4 * step % kKeyLoad;
   }
   NYBBLE_DEVICE static int value_element(int tile, int row) {
-    return (tile / kValuePiece * 16 + row) * kValuePiece + tile % kValuePiece;
+    return (tile / kValueLoad * 16 + row) * kValueLoad + tile % kValueLoad;
   }
 
   // The tokens from `first` on. Token `last` stands in for those past it, which may be unwritten.
   struct Place {
-    size_t page_offset;
+    size_t block_offset;
     int first;
     int last;
 
-    template <class Piece>
-    NYBBLE_DEVICE Piece fetch(const void* cache, int token, int element) const {
-      const uint32_t within = lesser(first + token, last) * kDim + element;
-      return load<Piece>(CachedOctet<kType>::address(cache, page_offset) + within * kElementBytes);
+    template <class Loaded>
+    NYBBLE_DEVICE Loaded fetch(const void* cache, int token, int element) const {
+      const uint32_t within = min(first + token, last) * kDim + element;
+      return load<Loaded>(KvVec8<kType>::address(cache, block_offset) + within * kElementBytes);
     }
   };
   NYBBLE_DEVICE static Place place(const AttentionArgs& args, const SequenceSpan& sequence,
                                    int kv_head, int first, int last) {
-    const int page = lesser(first, last) / kKvBlockTokens;
-    return {
-        cache_offset(args.shape, args.batch.block_tables[sequence.table_offset + page], kv_head, 0),
-        first - page * kKvBlockTokens, last - page * kKvBlockTokens};
+    const int kv_block = min(first, last) / kKvBlockTokens;
+    return {cache_offset(args.shape, args.batch.block_tables[sequence.table_offset + kv_block],
+                         kv_head, 0),
+            first - kv_block * kKvBlockTokens, last - kv_block * kKvBlockTokens};
   }
 
   struct Keys {
-    Words4 pieces[4 * kSteps / kKeyPiece];
+    Words4 vectors[4 * kSteps / kKeyLoad];
 
     NYBBLE_DEVICE void fetch(const KvCache& cache, const Place& place) {
       NYBBLE_UNROLL
-      for (int step = 0; step < kSteps; step += kKeyPiece / 4) {
-        pieces[4 * step / kKeyPiece] =
+      for (int step = 0; step < kSteps; step += kKeyLoad / 4) {
+        vectors[4 * step / kKeyLoad] =
             place.template fetch<Words4>(cache.keys, lane_row(), key_element(step));
       }
     }
     NYBBLE_DEVICE Words2 operand(int step) const {
       if constexpr (kFp8) {
-        const uint32_t word = pieces[step / 4][step % 4];
+        const uint32_t word = vectors[step / 4][step % 4];
         return cut_to_operand({{reduced_e4m3(word, 0), reduced_e4m3(word, 1), reduced_e4m3(word, 2),
                                 reduced_e4m3(word, 3)}});
       } else {
-        return {{pieces[step / 2][step % 2 * 2], pieces[step / 2][step % 2 * 2 + 1]}};
+        return {{vectors[step / 2][step % 2 * 2], vectors[step / 2][step % 2 * 2 + 1]}};
       }
     }
   };
 
   struct Values {
-    using Piece = Vector<uint32_t, kValuePiece * kElementBytes / 4>;
-    Piece pieces[kSteps / kValuePiece][4];
+    using Loaded = Vector<uint32_t, kValueLoad * kElementBytes / 4>;
+    Loaded vectors[kSteps / kValueLoad][4];
 
     NYBBLE_DEVICE void fetch(const KvCache& cache, const Place& place) {
       NYBBLE_UNROLL
-      for (int i = 0; i < 4 * kSteps / kValuePiece; ++i) {
-        pieces[i / 4][i % 4] =
-            place.template fetch<Piece>(cache.values, 4 * lane_quarter() + i % 4,
-                                        value_element(i / 4 * kValuePiece, lane_row()));
+      for (int i = 0; i < 4 * kSteps / kValueLoad; ++i) {
+        vectors[i / 4][i % 4] =
+            place.template fetch<Loaded>(cache.values, 4 * lane_quarter() + i % 4,
+                                         value_element(i / 4 * kValueLoad, lane_row()));
       }
     }
     NYBBLE_DEVICE Words2 operand(int tile) const {
-      const auto& tokens = pieces[tile / kValuePiece];
-      const int index = tile % kValuePiece;
+      const auto& tokens = vectors[tile / kValueLoad];
+      const int index = tile % kValueLoad;
       if constexpr (kFp8) {
         const auto of = [&](int e) { return reduced_e4m3(tokens[e][index / 4], index % 4); };
         return cut_to_operand({{of(0), of(1), of(2), of(3)}});

@@ -13,7 +13,7 @@ constexpr int kHeads = MfmaDecodeSplits::kHeads;
 template <int kDim, Element kType>
 struct DecodeKernel {
   static constexpr int kThreads = kWaves * kWaveLanes;
-  static constexpr int kBlocksPerProcessor = MfmaDecodeSplits::kBlocksPerProcessor;
+  static constexpr int kBlocksPerSm = MfmaDecodeSplits::kBlocksPerSm;
   using Tile = CacheTile<kDim, kType>;
   // A wave has at least 8 KiB on its way, and so a compute unit 64 KiB.
   static constexpr int kTiles = ceil_div(256, kDim* Tile::kElementBytes);
@@ -113,7 +113,7 @@ struct DecodeKernel {
     const int split = block_x() % splits.count;
     const int kv_head = block_x() / splits.count % shape.kv_heads;
     const int in_group = block_x() / splits.count / shape.kv_heads * kHeads + lane_row();
-    const int head = kv_head * group + lesser(in_group, group - 1);
+    const int head = kv_head * group + min(in_group, group - 1);
 
     const SequenceSpan sequence = args.batch.sequences[block_y()];
     const Splits::Range range = splits.range(shape, sequence);
@@ -122,8 +122,7 @@ struct DecodeKernel {
     if (begin >= range.end) return;
 
     Running<kDim> running;
-    attend(sequence, kv_head, head, begin, lesser(begin + range.tokens_each, range.end) - 1,
-           running);
+    attend(sequence, kv_head, head, begin, min(begin + range.tokens_each, range.end) - 1, running);
     merge(shared, running,
           in_group < group ? splits.partial(shape, block_y(), head, split) : nullptr);
   }
@@ -131,13 +130,13 @@ struct DecodeKernel {
 
 }  // namespace
 
-void attention_decode(const Stream& queue, const AttentionArgs& args, Workspace workspace) {
-  const Splits splits{MfmaDecodeSplits::count(args.shape, args.batch.count, queue.num_sms),
+void attention_decode(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
+  const Splits splits{MfmaDecodeSplits::count(args.shape, args.batch.count, stream.num_sms),
                       static_cast<float*>(workspace.data)};
   launch_for_head<DecodeKernel>(
-      queue, {splits.count * MfmaDecodeSplits::head_blocks(args.shape), args.batch.count},
+      stream, {splits.count * MfmaDecodeSplits::head_blocks(args.shape), args.batch.count},
       args.shape, args, splits);
-  merge_splits(queue, args, splits);
+  merge_splits(stream, args, splits);
 }
 
 }  // namespace nybble::gpu::cdna

@@ -1,8 +1,8 @@
-// Causal attention for prefill, a page at a time.
+// Causal attention for prefill, a KV block at a time.
 //
 // Each wave has 32 queries in registers, so an operand that it reads from LDS serves two products.
-// Each also fetches a quarter of the next page while this one is used, and later stages it as
-// finished operands: widening and transposing happen once for the block.
+// Each also fetches a quarter of the next KV block while this one is used, and later stages it as
+// finished operands: converting and transposing happen once for the block.
 #include "kernels/gpu/attention_tiles.h"
 #include "kernels/hip/cdna/attention.h"
 #include "kernels/hip/cdna/kernels.h"
@@ -18,13 +18,13 @@ constexpr int kColumns = kBlockQueries / kWaves / 16;  // tiles of queries in a 
 template <int kDim, Element kType>
 struct PrefillKernel {
   static constexpr int kThreads = kWaves * kWaveLanes;
-  static constexpr int kBlocksPerProcessor = kDim < 256 ? 2 : 1;  // as many as the LDS holds
+  static constexpr int kBlocksPerSm = kDim < 256 ? 2 : 1;  // as many as the LDS holds
   using Tile = CacheTile<kDim, kType>;
   static constexpr int kSteps = Tile::kSteps;
-  using Page = StagedOperands<kSteps>[kWaves];
+  using KvBlock = StagedOperands<kSteps>[kWaves];
   struct Shared {
-    Page keys;
-    Page values;
+    KvBlock keys;
+    KvBlock values;
   };
 
   AttentionArgs args;
@@ -39,15 +39,15 @@ struct PrefillKernel {
     block_sync();
   }
 
-  // Calls use(tile, step, operand) for all of a page, with the LDS read one round ahead.
+  // Calls use(tile, step, operand) for all of a KV block, with the LDS read one round ahead.
   template <class Use>
-  NYBBLE_DEVICE static void for_each_operand(const Page& page, const Use& use) {
+  NYBBLE_DEVICE static void for_each_operand(const KvBlock& kv_block, const Use& use) {
     typename StagedOperands<kSteps>::Pair pairs[2][kWaves];
     NYBBLE_UNROLL
     for (int round = 0; round <= kSteps / 2; ++round) {
       NYBBLE_UNROLL
       for (int tile = 0; tile < kWaves; ++tile) {
-        if (round < kSteps / 2) pairs[round % 2][tile] = page[tile].two_from(2 * round);
+        if (round < kSteps / 2) pairs[round % 2][tile] = kv_block[tile].two_from(2 * round);
       }
       keep_order();
       if (round == 0) continue;
@@ -148,9 +148,9 @@ struct PrefillKernel {
 
 }  // namespace
 
-void attention_prefill(const Stream& queue, const AttentionArgs& args, Workspace /*workspace*/) {
+void attention_prefill(const Stream& stream, const AttentionArgs& args, Workspace /*workspace*/) {
   const int tiles = count_tiles(args);
-  launch_for_head<PrefillKernel>(queue, {tiles * args.shape.kv_heads}, args.shape, args, tiles);
+  launch_for_head<PrefillKernel>(stream, {tiles * args.shape.kv_heads}, args.shape, args, tiles);
 }
 
 }  // namespace nybble::gpu::cdna

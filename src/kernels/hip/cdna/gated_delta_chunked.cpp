@@ -23,34 +23,34 @@ struct Tokens {
 
   template <class Piece>
   NYBBLE_DEVICE Piece fetch(int token, int column) const {
-    return load<Piece>(start + static_cast<uint32_t>(lesser(token, valid - 1) * stride + column));
+    return load<Piece>(start + static_cast<uint32_t>(min(token, valid - 1) * stride + column));
   }
 };
 
 // 16 tokens of a head. In both forms, place p of operand s is element 8p + s.
 struct HeadTile {
-  Words4 octets[4];
+  Words4 vec8s[4];
 
   // Tokens on the operands' rows, and elements along k.
   NYBBLE_DEVICE void fetch(const Tokens& tokens, int tile, int column) {
     NYBBLE_UNROLL
     for (int e = 0; e < 4; ++e) {
-      octets[e] =
+      vec8s[e] =
           tokens.fetch<Words4>(16 * tile + lane_row(), column + 8 * (4 * lane_quarter() + e));
     }
   }
   NYBBLE_DEVICE void fetch_transposed(const Tokens& tokens, int tile, int column) {
     NYBBLE_UNROLL
     for (int e = 0; e < 4; ++e) {
-      octets[e] = tokens.fetch<Words4>(16 * tile + 4 * lane_quarter() + e, column + 8 * lane_row());
+      vec8s[e] = tokens.fetch<Words4>(16 * tile + 4 * lane_quarter() + e, column + 8 * lane_row());
     }
   }
-  NYBBLE_DEVICE Words2 operator()(int step) const { return column_operand(octets, step); }
+  NYBBLE_DEVICE Words2 operator()(int step) const { return column_operand(vec8s, step); }
 };
 
-// Column j of one head's factors, with X by forward substitution in FP32. shared.product(0, i, j)
-// is of Q K^T and product(1, i, j) of K K^T, in the 16x16 blocks on and below the diagonal. `gates`
-// has each token's G in base 2, and its beta.
+// Column j of one head's factors, with X by forward substitution in FP32. shared.MMA(0, i, j) is of
+// Q K^T and MMA(1, i, j) of K K^T, in the 16x16 blocks on and below the diagonal. `gates` has each
+// token's G in base 2, and its beta.
 template <class Shared>
 NYBBLE_DEVICE void solve_column(const Shared& shared, const Floats2* gates, int j,
                                 ChunkFactors& out) {
@@ -58,17 +58,17 @@ NYBBLE_DEVICE void solve_column(const Shared& shared, const Floats2* gates, int 
   float x[kChunk] = {};
   NYBBLE_UNROLL
   for (int i = 0; i < kChunk; ++i) {
-    float sums[2] = {};
+    float acc[2] = {};
     NYBBLE_UNROLL
     for (int first = 0; first < i; first += 4) {
       const auto row = load<Floats4>(&shared.product(1, i, first));
       NYBBLE_UNROLL
       for (int n = 0; n < 4; ++n) {
-        if (first + n < i) sums[n % 2] += row[n] * x[first + n];
+        if (first + n < i) acc[n % 2] += row[n] * x[first + n];
       }
     }
     const Floats2 gate = gates[i];
-    x[i] = i == j ? 1.0F : -gate[1] * (sums[0] + sums[1]);
+    x[i] = i == j ? 1.0F : -gate[1] * (acc[0] + acc[1]);
     if (j / 16 <= i / 16) {
       const float decay = j <= i ? fast_exp2(gate[0] - mine[0]) : 0.0F;
       out.solve[triangle_index(i, j)] = round_bf16(x[i] * decay * mine[1]);
@@ -83,7 +83,7 @@ NYBBLE_DEVICE void solve_column(const Shared& shared, const Floats2* gates, int 
 // each wave then solves for one of them, with a column to a lane.
 struct SolveKernel : Segment {
   static constexpr int kThreads = kWaves * kWaveLanes;
-  static constexpr int kBlocksPerProcessor = 2;
+  static constexpr int kBlocksPerSm = 2;
   struct Shared {
     alignas(16) float products[2][kTriangleBlocks][16][16];
     Floats2 gates[kWaves][kChunk];
@@ -103,10 +103,10 @@ struct SolveKernel : Segment {
       columns.fetch(tokens, j, key_column);
       NYBBLE_UNROLL
       for (int which = 0; which < 2; ++which) {
-        Floats4 sums{};
+        Floats4 acc{};
         NYBBLE_UNROLL
-        for (int step = 0; step < kSteps; ++step) mfma_bf16(sums, columns(step), rows[which](step));
-        store(&shared.products[which][triangle_block(i, j)][lane_row()][4 * lane_quarter()], sums);
+        for (int step = 0; step < kSteps; ++step) mfma_bf16(acc, columns(step), rows[which](step));
+        store(&shared.products[which][triangle_block(i, j)][lane_row()][4 * lane_quarter()], acc);
       }
     }
   }
@@ -114,7 +114,7 @@ struct SolveKernel : Segment {
   NYBBLE_DEVICE static float running_sum(float value) {
     NYBBLE_UNROLL
     for (int distance = 1; distance < kWaveLanes; distance *= 2) {
-      const float earlier = shuffle(value, greater(lane_index() - distance, 0));
+      const float earlier = shuffle(value, max(lane_index() - distance, 0));
       if (lane_index() >= distance) value += earlier;
     }
     return value;
@@ -126,10 +126,10 @@ struct SolveKernel : Segment {
     if (chunk < 0) return;
     const int wave = wave_index();
     const int j = lane_index();
-    const int valid = lesser(kChunk, sequence.query_len - chunk * kChunk);
+    const int valid = min(kChunk, sequence.query_len - chunk * kChunk);
     const int key_head = block_x() % args.shape.key_heads;
     const int in_group = block_x() / args.shape.key_heads * kWaves + wave;
-    const int head = key_head * heads_per_key() + lesser(in_group, heads_per_key() - 1);
+    const int head = key_head * heads_per_key() + min(in_group, heads_per_key() - 1);
     DeltaGates gates{};
     if (j < valid) gates = delta_gates(args, sequence.first_token + chunk * kChunk + j, head);
     shared.gates[wave][j] = {{running_sum(gates.log_decay * kLog2E), gates.beta}};
@@ -142,8 +142,8 @@ struct SolveKernel : Segment {
 };
 
 // A block per sequence and half of a value head. A wave owns 16 value indices outright: its columns
-// of S stay in registers, each product's sums are the next one's operand, and waves never exchange
-// results. Each fetches a quarter of the next chunk meanwhile.
+// of S stay in registers, each MMA's accumulators are the next one's operand, and waves never
+// exchange results. Each fetches a quarter of the next chunk meanwhile.
 struct ScanKernel : Segment {
   static constexpr int kThreads = kWaves * kWaveLanes;
   static constexpr int kBlocksPerHead = kDim / (kWaves * 16);
@@ -217,12 +217,12 @@ struct ScanKernel : Segment {
     return cut_to_operand({{at(0), at(1), at(2), at(3)}});
   }
 
-  NYBBLE_DEVICE static Floats4 scale_tokens(Floats4 sums, const float* factors, int tile,
+  NYBBLE_DEVICE static Floats4 scale_tokens(Floats4 acc, const float* factors, int tile,
                                             float sign = 1) {
     const auto mine = load<Floats4>(factors + 16 * tile + 4 * lane_quarter());
     NYBBLE_UNROLL
-    for (int r = 0; r < 4; ++r) sums[r] *= sign * mine[r];
-    return sums;
+    for (int r = 0; r < 4; ++r) acc[r] *= sign * mine[r];
+    return acc;
   }
 
   // `outputs` are transposed, so that a lane has four neighbouring values of one token.
@@ -312,7 +312,7 @@ struct ScanKernel : Segment {
       const Words2 values[kBlocks] = {fetched.values[0], fetched.values[1], fetched.values[2],
                                       fetched.values[3]};
       keep_order();
-      fetch(run, lesser(chunk + 1, run.end - 1), wave, fetched);
+      fetch(run, min(chunk + 1, run.end - 1), wave, fetched);
       block_sync();
       ByToken outputs = {};
       advance(shared, values, state, outputs);
@@ -325,11 +325,11 @@ struct ScanKernel : Segment {
 
 }  // namespace
 
-void gated_delta_chunked(const Stream& queue, const GatedDeltaArgs& args, Workspace workspace) {
-  run_segments(queue, args, workspace, [&](const Segment& segment) {
+void gated_delta_chunked(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace) {
+  run_segments(stream, args, workspace, [&](const Segment& segment) {
     const int blocks_per_key = ceil_div(args.shape.value_heads / args.shape.key_heads, kWaves);
-    launch(queue, {args.shape.key_heads * blocks_per_key, segment.count}, SolveKernel{segment});
-    launch(queue, {args.shape.value_heads * ScanKernel::kBlocksPerHead, args.batch.count},
+    launch(stream, {args.shape.key_heads * blocks_per_key, segment.count}, SolveKernel{segment});
+    launch(stream, {args.shape.value_heads * ScanKernel::kBlocksPerHead, args.batch.count},
            ScanKernel{segment});
   });
 }

@@ -1,12 +1,12 @@
-// The wave-level instructions of CDNA. With i = lane % 16 and q = lane / 16, a product has:
+// The wave-level instructions of CDNA. With i = lane % 16 and q = lane / 16, an MMA has:
 //
 //   A (16 x 16), BF16 element e:  row i,       k = 4q + e
 //   B (16 x 16), BF16 element e:  column i,    k = 4q + e
-//   sums (16 x 16), element r:    row 4q + r,  column i
+//   acc (16 x 16), element r:    row 4q + r,  column i
 //
-// So sums, once rounded, are the B operand of the next product, or the A operand transposed.
+// So accumulators, once rounded, are the B operand of the next MMA, or the A operand transposed.
 //
-// Outside a HIP compiler these are only declared, and a software model defines them.
+// Outside a HIP compiler these are only declared, and an emulator defines them.
 #pragma once
 
 #include "kernels/gpu/common.h"
@@ -15,8 +15,8 @@ namespace nybble::gpu::cdna {
 
 #ifndef __HIP__
 
-void mfma_bf16(Floats4& sums, const Words2& a, const Words2& b);
-void mfma_fp8(Floats4& sums, const Words2& a, const Words2& b);
+void mfma_bf16(Floats4& acc, const Words2& a, const Words2& b);
+void mfma_fp8(Floats4& acc, const Words2& a, const Words2& b);
 float fp8_sum_factor();
 uint32_t pick_bytes(uint32_t high, uint32_t low, uint32_t picks);
 inline Floats2 multiply_add(Floats2 a, Floats2 b, Floats2 c) {
@@ -41,28 +41,28 @@ inline void keep_order() {}
 template <class T, int kCount>
 using Native = T __attribute__((ext_vector_type(kCount)));
 
-// sums += A * B, by the whole wave. gfx90a reads and writes subnormals as zero.
-NYBBLE_DEVICE void mfma_bf16(Floats4& sums, const Words2& a, const Words2& b) {
-  sums = __builtin_bit_cast(
+// acc += A * B, by the whole wave. gfx90a reads and writes subnormals as zero.
+NYBBLE_DEVICE void mfma_bf16(Floats4& acc, const Words2& a, const Words2& b) {
+  acc = __builtin_bit_cast(
       Floats4, __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(
                    __builtin_bit_cast(Native<short, 4>, a), __builtin_bit_cast(Native<short, 4>, b),
-                   __builtin_bit_cast(Native<float, 4>, sums), 0, 0, 0));
+                   __builtin_bit_cast(Native<float, 4>, acc), 0, 0, 0));
 }
 
 // The same over k = 8q + e of 32 bytes of E4M3, from gfx942 on. Neither may hold a negative zero.
-NYBBLE_DEVICE void mfma_fp8([[maybe_unused]] Floats4& sums, [[maybe_unused]] const Words2& a,
+NYBBLE_DEVICE void mfma_fp8([[maybe_unused]] Floats4& acc, [[maybe_unused]] const Words2& a,
                             [[maybe_unused]] const Words2& b) {
 #if defined(__gfx942__) || defined(__gfx950__)
-  sums = __builtin_bit_cast(Floats4, __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(
-                                         __builtin_bit_cast(long, a), __builtin_bit_cast(long, b),
-                                         __builtin_bit_cast(Native<float, 4>, sums), 0, 0, 0));
+  acc = __builtin_bit_cast(Floats4, __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(
+                                        __builtin_bit_cast(long, a), __builtin_bit_cast(long, b),
+                                        __builtin_bit_cast(Native<float, 4>, acc), 0, 0, 0));
 #else
   __builtin_trap();
 #endif
 }
 
-// What turns its sums into those of OCP codes. gfx942 reads FNUZ, where a code is worth half as
-// much and 0x80 is NaN. gfx950 reads OCP.
+// What turns its accumulators into those of OCP codes. gfx942 reads FNUZ, where a code is worth
+// half as much and 0x80 is NaN. gfx950 reads OCP.
 NYBBLE_DEVICE float fp8_sum_factor() {
 #ifdef __gfx942__
   return 4;

@@ -1,10 +1,10 @@
 // The bits of the cdna_tiles layout (kernels/catalog/cdna_tiles.h), and how they become BF16.
 //
-// CDNA multiplies no BF16 outside its matrix units, and gfx90a's take subnormals for zero. So every
+// CDNA multiplies no BF16 outside its matrix cores, and gfx90a's take subnormals for zero. So every
 // weight reaches them scaled, and as a normal number.
 //
-// A lane's 32 weights are four octets. An octet of a 4-bit code is a word, whose byte i has weight
-// i in its low nibble and weight 4 + i in its high one. Wider codes keep their order.
+// A lane's 32 weights are four vec8s. A vec8 of a 4-bit code is a word, whose byte i has weight i
+// in its low nibble and weight 4 + i in its high one. Wider codes keep their order.
 #pragma once
 
 #include "kernels/catalog/cdna_tiles.h"
@@ -13,13 +13,13 @@
 
 namespace nybble::gpu::cdna {
 
-inline constexpr int kLaneOctets = kLaneCols / 8;
+inline constexpr int kLaneVec8s = kLaneCols / 8;
 inline constexpr uint32_t kSignBits = 0x80808080;
 
 // E2M1 is looked up, four bytes an instruction, among the eight sizes that its scale allows: 14
 // instructions a word, and exact. The table has their high bytes, then their low ones.
 NYBBLE_DEVICE Words4 size_table(uint32_t e4m3_scale) {
-  const float scale = e4m3_to_float(e4m3_scale) / decoded_factor(TileCode::e2m1);
+  const float scale = e4m3_to_float(e4m3_scale) / dequant_factor(TileCode::e2m1);
   Words4 table = {};
   NYBBLE_UNROLL
   for (int code = 1; code < 8; ++code) {
@@ -30,7 +30,7 @@ NYBBLE_DEVICE Words4 size_table(uint32_t e4m3_scale) {
   return table;
 }
 
-NYBBLE_DEVICE Words4 decode_e2m1(uint32_t word, const Words4& table) {
+NYBBLE_DEVICE Words4 dequantize_e2m1(uint32_t word, const Words4& table) {
   Words4 pairs;
   NYBBLE_UNROLL
   for (int half = 0; half < 2; ++half) {
@@ -68,7 +68,7 @@ NYBBLE_DEVICE uint32_t scale_pair(float first, float second, float scale, float 
   return join_halves<1>(float_bits(pair[0]), float_bits(pair[1]));
 }
 
-NYBBLE_DEVICE Words4 decode_u4(uint32_t word, uint32_t group) {
+NYBBLE_DEVICE Words4 dequantize_u4(uint32_t word, uint32_t group) {
   const float scale = bits_float((kInt4ScaleTop << 4 | (group & 0xFFF0)) << 12) * kRoundingExcess;
   const float offset = -static_cast<float>(group & 15) * scale;
   Words4 pairs;
@@ -84,7 +84,7 @@ NYBBLE_DEVICE Words4 decode_u4(uint32_t word, uint32_t group) {
 }
 
 // With its bits moved into FP32's places an E4M3 code reads as value * 2^-120, subnormal or not.
-NYBBLE_DEVICE Words4 decode_e4m3(const Words2& words, float scale) {
+NYBBLE_DEVICE Words4 dequantize_e4m3(const Words2& words, float scale) {
   Words4 pairs;
   NYBBLE_UNROLL
   for (int pair = 0; pair < 4; ++pair) {
@@ -99,21 +99,21 @@ NYBBLE_DEVICE Words4 decode_e4m3(const Words2& words, float scale) {
 }
 
 template <TileCode kCode>
-using Octet = Vector<uint32_t, words_per_octet(kCode)>;
+using Vec8 = Vector<uint32_t, words_per_vec8(kCode)>;
 
 // `scales` is the lane's 16 bits, and tables(scale) gives size_table(scale).
 template <TileCode kCode, class Tables>
-NYBBLE_DEVICE Words4 decode_octet(const Octet<kCode>& words, uint32_t scales, int octet,
-                                  const Tables& tables) {
+NYBBLE_DEVICE Words4 dequantize_vec8(const Vec8<kCode>& words, uint32_t scales, int vec8,
+                                     const Tables& tables) {
   if constexpr (kCode == TileCode::e2m1) {
-    return decode_e2m1(words[0], tables(scales >> octet / 2 * 8 & 0xFF));
+    return dequantize_e2m1(words[0], tables(scales >> vec8 / 2 * 8 & 0xFF));
   } else if constexpr (kCode == TileCode::u4) {
-    return decode_u4(words[0], scales);
+    return dequantize_u4(words[0], scales);
   } else if constexpr (kCode == TileCode::bf16) {
     return words;
   } else {
-    return decode_e4m3(words,
-                       has_groups(kCode) ? bits_float(scales << 16) * kRoundingExcess : 0x1p120F);
+    return dequantize_e4m3(
+        words, has_groups(kCode) ? bits_float(scales << 16) * kRoundingExcess : 0x1p120F);
   }
 }
 
@@ -122,10 +122,10 @@ NYBBLE_DEVICE int word_offset(int lane, int word) {
   return (word / 4 * kSliceLanes + lane) * 16 + word % 4 * 4;
 }
 NYBBLE_DEVICE int scales_offset(TileCode code, int lane) {
-  return 2 * (code == TileCode::e4m3_groups ? lane % kStripRows : lane);
+  return 2 * (code == TileCode::e4m3_groups ? lane % kMmaRows : lane);
 }
 
-// A packed weight, as kernels take it. Strips are counted through all experts.
+// A packed weight, as kernels take it. MMA tiles are counted through all experts.
 struct Slices {
   const uint8_t* data;
   SliceGrid grid;
@@ -138,40 +138,40 @@ struct Slices {
     gpu::with_code(desc.format, action);
   }
 
-  NYBBLE_DEVICE int first_strip(int expert) const { return expert * grid.strips; }
+  NYBBLE_DEVICE int first_mma_tile(int expert) const { return expert * grid.mma_tiles; }
 
   template <TileCode kCode>
-  NYBBLE_DEVICE const uint8_t* values(int strip, int slice) const {
-    return data + grid.values_at(kCode, strip, slice);
+  NYBBLE_DEVICE const uint8_t* values(int mma_tile, int slice) const {
+    return data + grid.values_at(kCode, mma_tile, slice);
   }
   template <TileCode kCode>
-  NYBBLE_DEVICE const uint8_t* scales(int strip, int slice) const {
-    return data + grid.scales_at(kCode, strip, slice);
+  NYBBLE_DEVICE const uint8_t* scales(int mma_tile, int slice) const {
+    return data + grid.scales_at(kCode, mma_tile, slice);
   }
 
-  // By row: what turns sums over its decoded weights into true ones.
+  // By row: what turns accumulators over its dequantized weights into true ones.
   NYBBLE_DEVICE const float* global_scales() const {
-    return reinterpret_cast<const float*>(data + grid.multipliers_offset);
+    return reinterpret_cast<const float*>(data + grid.global_scales_offset);
   }
   NYBBLE_DEVICE float global_scale(int row) const { return global_scales()[row]; }
 
-  // Columns [16 * step, 16 * step + 16) of one row, decoded.
+  // Columns [16 * step, 16 * step + 16) of one row, dequantized.
   template <TileCode kCode>
   NYBBLE_DEVICE void read_row(int row, int step, Words4 (&halves)[2]) const {
-    const int strip = row / kStripRows;
+    const int mma_tile = row / kMmaRows;
     const int slice = step * kStepCols / kSliceCols;
-    const int lane = step * kStepCols % kSliceCols / kLaneCols * kStripRows + row % kStripRows;
+    const int lane = step * kStepCols % kSliceCols / kLaneCols * kMmaRows + row % kMmaRows;
     uint32_t lane_scales = 0;
     if constexpr (has_groups(kCode)) {
-      lane_scales = load<uint16_t>(scales<kCode>(strip, slice) + scales_offset(kCode, lane));
+      lane_scales = load<uint16_t>(scales<kCode>(mma_tile, slice) + scales_offset(kCode, lane));
     }
     NYBBLE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int octet = step % 2 * 2 + half;
-      const auto words = load<Octet<kCode>>(values<kCode>(strip, slice) +
-                                            word_offset(lane, octet * words_per_octet(kCode)));
-      halves[half] = decode_octet<kCode>(words, lane_scales, octet,
-                                         [](uint32_t scale) { return size_table(scale); });
+      const int vec8 = step % 2 * 2 + half;
+      const auto words = load<Vec8<kCode>>(values<kCode>(mma_tile, slice) +
+                                           word_offset(lane, vec8 * words_per_vec8(kCode)));
+      halves[half] = dequantize_vec8<kCode>(words, lane_scales, vec8,
+                                            [](uint32_t scale) { return size_table(scale); });
     }
   }
 };
@@ -179,33 +179,33 @@ struct Slices {
 // One lane's share of a slice, fetched with 16-byte loads.
 template <TileCode kCode>
 struct LaneSlice {
-  static constexpr int kWords = words_per_octet(kCode);
+  static constexpr int kWords = words_per_vec8(kCode);
   Words4 chunks[kWords];
   uint32_t scales;
 
   template <bool kOnce>
-  NYBBLE_DEVICE static LaneSlice fetch(const Slices& weight, int strip, int slice) {
+  NYBBLE_DEVICE static LaneSlice fetch(const Slices& weight, int mma_tile, int slice) {
     const int lane = thread_index() % kWaveLanes;
     LaneSlice loaded{};
     NYBBLE_UNROLL
     for (int chunk = 0; chunk < kWords; ++chunk) {
-      const uint8_t* at = weight.values<kCode>(strip, slice) + word_offset(lane, 4 * chunk);
+      const uint8_t* at = weight.values<kCode>(mma_tile, slice) + word_offset(lane, 4 * chunk);
       loaded.chunks[chunk] = kOnce ? load_once<Words4>(at) : load<Words4>(at);
     }
     if constexpr (has_groups(kCode)) {
       loaded.scales =
-          load<uint16_t>(weight.scales<kCode>(strip, slice) + scales_offset(kCode, lane));
+          load<uint16_t>(weight.scales<kCode>(mma_tile, slice) + scales_offset(kCode, lane));
     }
     return loaded;
   }
 
-  NYBBLE_DEVICE Words4 octet(int index, const SizeTables<kCode>& tables) const {
-    Octet<kCode> words;
+  NYBBLE_DEVICE Words4 vec8(int index, const SizeTables<kCode>& tables) const {
+    Vec8<kCode> words;
     NYBBLE_UNROLL
     for (int i = 0; i < kWords; ++i) {
       words[i] = chunks[(index * kWords + i) / 4][(index * kWords + i) % 4];
     }
-    return decode_octet<kCode>(words, scales, index, tables);
+    return dequantize_vec8<kCode>(words, scales, index, tables);
   }
 };
 

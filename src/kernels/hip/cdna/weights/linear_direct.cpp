@@ -1,164 +1,167 @@
-// Linear layers for decode rows, dense and grouped, where what counts is reading the weights.
+// Linear layers for decode, dense and grouped, where what counts is reading the weights.
 //
 // Both operands go from global memory straight to registers, a slice ahead of their use. Waves
-// share out the k of their strips and meet in the LDS, so nothing passes between blocks.
+// split the K of their MMA tiles and meet in the LDS, so nothing passes between blocks.
+#include "kernels/hip/cdna/weights/gemm.h"
 #include "kernels/hip/cdna/weights/kernels.h"
-#include "kernels/hip/cdna/weights/product.h"
 
 namespace nybble::gpu::cdna {
 namespace {
 
-// A wave takes kStrips strips, and kGroups groups of 16 tokens at a time.
-template <TileCode kCode, int kStrips, int kGroups>
+// A wave takes kMmaTiles MMA tiles, and kGroups groups of 16 tokens at a time.
+template <TileCode kCode, int kMmaTiles, int kGroups>
 struct DirectKernel {
   static constexpr int kWaves = 8 / kGroups;
   static constexpr int kThreads = kWaves * kWaveLanes;
-  static constexpr int kBlocksPerProcessor = 2;
-  static constexpr int kTiles = kStrips * kGroups;
+  static constexpr int kBlocksPerSm = 2;
+  static constexpr int kTiles = kMmaTiles * kGroups;
   struct Shared {
     SizeTables<kCode> tables;
-    Floats4 sums[kWaves][kTiles][kWaveLanes];
+    Floats4 acc[kWaves][kTiles][kWaveLanes];
   };
 
   Slices weight;
-  TokenRuns tokens;
-  int shares;  // waves to a strip: a power of two, and no more than it has slices
+  TokenTiles tokens;
+  int splits;  // waves to an MMA tile: a power of two, and no more than it has slices
 
   struct Fetched {
-    LaneSlice<kCode> strips[kStrips];
-    Words4 inputs[kGroups][kLaneOctets];
+    LaneSlice<kCode> mma_tiles[kMmaTiles];
+    Words4 inputs[kGroups][kLaneVec8s];
   };
   using Inputs = const Bf16* [kGroups];
 
-  NYBBLE_DEVICE Fetched fetch(int strip, int slice, const Inputs& inputs) const {
+  NYBBLE_DEVICE Fetched fetch(int mma_tile, int slice, const Inputs& inputs) const {
     Fetched loaded;
     NYBBLE_UNROLL
-    for (int i = 0; i < kStrips; ++i) {
-      loaded.strips[i] = LaneSlice<kCode>::template fetch<kGroups == 1>(weight, strip + i, slice);
+    for (int i = 0; i < kMmaTiles; ++i) {
+      loaded.mma_tiles[i] =
+          LaneSlice<kCode>::template fetch<kGroups == 1>(weight, mma_tile + i, slice);
     }
-    // Past the last column the weights are zero, and meet the last columns again.
+    // Past the end of K the weights are zero, so the last inputs are simply read again.
     const int first_col = slice * kSliceCols + thread_index() % kWaveLanes / 16 * kLaneCols;
     NYBBLE_UNROLL
-    for (int i = 0; i < kGroups * kLaneOctets; ++i) {
-      const unsigned col = lesser(first_col + i % kLaneOctets * 8, tokens.size_k - 8);
-      loaded.inputs[i / kLaneOctets][i % kLaneOctets] = load<Words4>(inputs[i / kLaneOctets] + col);
+    for (int i = 0; i < kGroups * kLaneVec8s; ++i) {
+      const unsigned col = min(first_col + i % kLaneVec8s * 8, tokens.size_k - 8);
+      loaded.inputs[i / kLaneVec8s][i % kLaneVec8s] = load<Words4>(inputs[i / kLaneVec8s] + col);
     }
     keep_order();
     return loaded;
   }
 
   NYBBLE_DEVICE static void multiply(const Shared& shared, const Fetched& slice,
-                                     Floats4 (&sums)[kTiles]) {
+                                     Floats4 (&acc)[kTiles]) {
     NYBBLE_UNROLL
-    for (int i = 0; i < kLaneOctets * kStrips; ++i) {
-      const Words4 weights = slice.strips[i % kStrips].octet(i / kStrips, shared.tables);
+    for (int i = 0; i < kLaneVec8s * kMmaTiles; ++i) {
+      const Words4 weights = slice.mma_tiles[i % kMmaTiles].vec8(i / kMmaTiles, shared.tables);
       NYBBLE_UNROLL
       for (int group = 0; group < kGroups; ++group) {
-        multiply_vectors(sums[group * kStrips + i % kStrips], weights,
-                         opaque(slice.inputs[group][i / kStrips]));
+        multiply_vectors(acc[group * kMmaTiles + i % kMmaTiles], weights,
+                         opaque(slice.inputs[group][i / kMmaTiles]));
       }
     }
     keep_order();
   }
 
   // Two sets of registers take turns. No load is under a condition, so the waits stay exact.
-  NYBBLE_DEVICE void multiply_share(Shared& shared, int strip, int slice, const Inputs& inputs,
-                                    Floats4 (&sums)[kTiles]) const {
-    Fetched even = fetch(strip, slice, inputs);
-    block_sync();  // the tables are filled, and the last tokens' sums are read
-    for (; slice + 2 * shares < weight.grid.slices; slice += 2 * shares) {
-      const Fetched odd = fetch(strip, slice + shares, inputs);
-      multiply(shared, even, sums);
-      even = fetch(strip, slice + 2 * shares, inputs);
-      multiply(shared, odd, sums);
+  NYBBLE_DEVICE void multiply_split(Shared& shared, int mma_tile, int slice, const Inputs& inputs,
+                                    Floats4 (&acc)[kTiles]) const {
+    Fetched even = fetch(mma_tile, slice, inputs);
+    block_sync();  // the tables are filled, and the last tokens' accumulators are read
+    for (; slice + 2 * splits < weight.grid.slices; slice += 2 * splits) {
+      const Fetched odd = fetch(mma_tile, slice + splits, inputs);
+      multiply(shared, even, acc);
+      even = fetch(mma_tile, slice + 2 * splits, inputs);
+      multiply(shared, odd, acc);
     }
-    if (slice + shares < weight.grid.slices) {
-      const Fetched odd = fetch(strip, slice + shares, inputs);
-      multiply(shared, even, sums);
+    if (slice + splits < weight.grid.slices) {
+      const Fetched odd = fetch(mma_tile, slice + splits, inputs);
+      multiply(shared, even, acc);
       even = odd;
     }
-    multiply(shared, even, sums);
+    multiply(shared, even, acc);
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const int wave = uniform(thread_index() / kWaveLanes);
     const int lane = thread_index() % kWaveLanes;
-    const int share = wave & (shares - 1);
-    const int strip = (block_y() * kWaves + wave) / shares * kStrips;
-    const ExpertTile run = tokens.run(block_x());
-    if (run.num_tokens == 0) return;
-    // Waves past the last strip repeat it, and their sums are dropped.
-    const int in_stack =
-        uniform(weight.first_strip(run.expert) + lesser(strip, weight.grid.strips - kStrips));
+    const int split = wave & (splits - 1);
+    const int mma_tile = (block_y() * kWaves + wave) / splits * kMmaTiles;
+    const ExpertTile m_tile = tokens.m_tile(block_x());
+    if (m_tile.num_tokens == 0) return;
+    // Waves past the last MMA tile repeat it, and their accumulators are dropped.
+    const int in_stack = uniform(weight.first_mma_tile(m_tile.expert) +
+                                 min(mma_tile, weight.grid.mma_tiles - kMmaTiles));
     shared.tables.fill();
 
-    for (int first = 0; first < run.num_tokens; first += 16 * kGroups) {
+    for (int first = 0; first < m_tile.num_tokens; first += 16 * kGroups) {
       Inputs inputs;
       NYBBLE_UNROLL
-      for (int i = 0; i < kGroups; ++i) inputs[i] = tokens.input(run, first + 16 * i + lane % 16);
-      Floats4 sums[kTiles] = {};
-      multiply_share(shared, in_stack, share, inputs, sums);
+      for (int i = 0; i < kGroups; ++i)
+        inputs[i] = tokens.input(m_tile, first + 16 * i + lane % 16);
+      Floats4 acc[kTiles] = {};
+      multiply_split(shared, in_stack, split, inputs, acc);
       NYBBLE_UNROLL
-      for (int tile = 0; tile < kTiles; ++tile) shared.sums[wave][tile][lane] = sums[tile];
+      for (int tile = 0; tile < kTiles; ++tile) shared.acc[wave][tile][lane] = acc[tile];
       block_sync();
 
-      for (int tile = share; tile < kTiles; tile += shares) {
-        const Floats4 global_scales = lane_multipliers(weight, in_stack + tile % kStrips);
+      for (int tile = split; tile < kTiles; tile += splits) {
+        const Floats4 global_scales = lane_global_scales(weight, in_stack + tile % kMmaTiles);
         Floats4 total = {};
-        for (int other = wave - share; other < wave - share + shares; ++other) {
-          const Floats4 partial = shared.sums[other][tile][lane];
+        for (int other = wave - split; other < wave - split + splits; ++other) {
+          const Floats4 partial = shared.acc[other][tile][lane];
           NYBBLE_UNROLL
           for (int i = 0; i < 4; ++i) total[i] += partial[i];
         }
-        write_sums(tokens.writer_for(run), run.first + first + tile / kStrips * 16,
-                   strip + tile % kStrips, total, global_scales);
+        write_acc(tokens.writer_for(m_tile), m_tile.first + first + tile / kMmaTiles * 16,
+                  mma_tile + tile % kMmaTiles, total, global_scales);
       }
     }
   }
 };
 
-template <TileCode kCode, int kStrips, int kGroups, class Args>
-void launch_runs(const Stream& queue, const Args& args, int busy_runs) {
-  using Kernel = DirectKernel<kCode, kStrips, kGroups>;
+template <TileCode kCode, int kMmaTiles, int kGroups, class Args>
+void launch_tiles(const Stream& stream, const Args& args, int busy_tiles) {
+  using Kernel = DirectKernel<kCode, kMmaTiles, kGroups>;
   constexpr int kWantedWaves = 32;  // for each compute unit
   const Slices weight(*args.weight);
-  const TokenRuns tokens(args, 16 * kGroups);
-  const int owners = ceil_div(count_strips(args.weight->desc), kStrips);
-  int shares = 1;
-  while (2 * shares <= lesser(Kernel::kWaves, weight.grid.slices) &&
-         owners * shares * busy_runs < kWantedWaves * queue.num_sms) {
-    shares *= 2;
+  const TokenTiles tokens(args, 16 * kGroups);
+  const int owners = ceil_div(count_mma_tiles(args.weight->desc), kMmaTiles);
+  int splits = 1;
+  while (2 * splits <= min(Kernel::kWaves, weight.grid.slices) &&
+         owners * splits * busy_tiles < kWantedWaves * stream.num_sms) {
+    splits *= 2;
   }
-  launch(queue, {tokens.count, ceil_div(owners * shares, Kernel::kWaves)},
-         Kernel{weight, tokens, shares});
+  launch(stream, {tokens.count, ceil_div(owners * splits, Kernel::kWaves)},
+         Kernel{weight, tokens, splits});
 }
 
-// `num_tokens` is what a run is likely to have, and `runs` how many are likely to have any.
+// `num_tokens` is what an M tile is likely to have, and `m_tiles` how many are likely to have any.
 template <class Args>
-void launch_direct(const Stream& queue, const Args& args, int num_tokens, int runs) {
+void launch_direct(const Stream& stream, const Args& args, int num_tokens, int m_tiles) {
   const WeightDesc& desc = args.weight->desc;
   with_code(desc.format, [&](auto code) {
     constexpr TileCode kCode = decltype(code)::kValue;
-    if (num_tokens > 16) return launch_runs<kCode, 2, 2>(queue, args, ceil_div(runs, 2));
-    // Inputs are most of a 4-bit strip's loads. A second strip shares them, if there are enough.
-    if constexpr (words_per_octet(kCode) == 1) {
-      if (count_strips(desc) * runs >= 4 * queue.num_sms) {
-        return launch_runs<kCode, 2, 1>(queue, args, runs);
+    if (num_tokens > 16) return launch_tiles<kCode, 2, 2>(stream, args, ceil_div(m_tiles, 2));
+    // Inputs are most of a 4-bit MMA tile's loads. A second MMA tile shares them, if there are
+    // enough.
+    if constexpr (words_per_vec8(kCode) == 1) {
+      if (count_mma_tiles(desc) * m_tiles >= 4 * stream.num_sms) {
+        return launch_tiles<kCode, 2, 1>(stream, args, m_tiles);
       }
     }
-    launch_runs<kCode, 1, 1>(queue, args, runs);
+    launch_tiles<kCode, 1, 1>(stream, args, m_tiles);
   });
 }
 
 }  // namespace
 
-void linear_direct(const Stream& queue, const LinearArgs& args, Workspace /*workspace*/) {
-  launch_direct(queue, args, args.num_tokens, ceil_div(args.num_tokens, 16));
+void linear_direct(const Stream& stream, const LinearArgs& args, Workspace /*workspace*/) {
+  launch_direct(stream, args, args.num_tokens, ceil_div(args.num_tokens, 16));
 }
 
-void expert_direct(const Stream& queue, const ExpertLinearArgs& args, Workspace /*workspace*/) {
-  const int runs = args.shape.max_tiles(args.num_tokens);
-  launch_direct(queue, args, args.num_tokens * args.shape.slots() / runs, runs);
+void expert_direct(const Stream& stream, const ExpertLinearArgs& args, Workspace /*workspace*/) {
+  const int m_tiles = args.shape.max_tiles(args.num_tokens);
+  launch_direct(stream, args, args.num_tokens * args.shape.slots() / m_tiles, m_tiles);
 }
 
 }  // namespace nybble::gpu::cdna

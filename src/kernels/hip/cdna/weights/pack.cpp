@@ -1,4 +1,4 @@
-// Rearranges a staged slab into cdna_tiles.
+// Rearranges a staged chunk into cdna_tiles.
 #include "kernels/hip/cdna/weights/codec.h"
 #include "kernels/hip/cdna/weights/kernels.h"
 
@@ -8,16 +8,16 @@ namespace {
 // A wave per slice.
 template <TileCode kCode>
 struct PackKernel {
-  static constexpr int kThreads = kTileStrips * kSliceLanes;
-  static constexpr int kWords = words_per_octet(kCode);
+  static constexpr int kThreads = kMmasPerTile * kSliceLanes;
+  static constexpr int kWords = words_per_vec8(kCode);
   using Shared = NoShared;
 
   StagedRows staged;
   SliceGrid grid;
   uint8_t* packed;
 
-  NYBBLE_DEVICE Octet<kCode> encode(int row, int col, const Group& group) const {
-    Octet<kCode> words = {};
+  NYBBLE_DEVICE Vec8<kCode> encode(int row, int col, const Group& group) const {
+    Vec8<kCode> words = {};
     NYBBLE_UNROLL
     for (int i = 0; i < 8; ++i) {
       const int bit = kWords == 1 ? i % 4 * 8 + i / 4 * 4 : i * 4 * kWords;
@@ -28,24 +28,24 @@ struct PackKernel {
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     const int lane = thread_index() % kSliceLanes;
-    const int row = block_y() * kTileRows + thread_index() / kSliceLanes * kStripRows + lane % 16;
-    const int strip = (staged.slab.first_row + row) / kStripRows;
+    const int row = block_y() * kTileRows + thread_index() / kSliceLanes * kMmaRows + lane % 16;
+    const int mma_tile = (staged.chunk.first_row + row) / kMmaRows;
     const int col = block_x() * kSliceCols + lane / 16 * kLaneCols;
     const Group groups[2] = {staged.group<kCode>(row, col), staged.group<kCode>(row, col + 16)};
 
-    uint8_t* values = packed + grid.values_at(kCode, strip, block_x());
+    uint8_t* values = packed + grid.values_at(kCode, mma_tile, block_x());
     NYBBLE_UNROLL
-    for (int octet = 0; octet < kLaneOctets; ++octet) {
-      store(values + word_offset(lane, octet * kWords),
-            encode(row, col + 8 * octet, groups[octet / 2]));
+    for (int vec8 = 0; vec8 < kLaneVec8s; ++vec8) {
+      store(values + word_offset(lane, vec8 * kWords),
+            encode(row, col + 8 * vec8, groups[vec8 / 2]));
     }
     if (lane < slice_scales(kCode)) {
       const uint32_t bits = groups[0].bits | (kCode == TileCode::e2m1 ? groups[1].bits << 8 : 0);
-      store(packed + grid.scales_at(kCode, strip, block_x()) + scales_offset(kCode, lane),
+      store(packed + grid.scales_at(kCode, mma_tile, block_x()) + scales_offset(kCode, lane),
             static_cast<uint16_t>(bits));
     }
     if (col == 0) {
-      store(packed + grid.multipliers_offset + sizeof(float) * (staged.slab.first_row + row),
+      store(packed + grid.global_scales_offset + sizeof(float) * (staged.chunk.first_row + row),
             staged.global_scale(row));
     }
   }
@@ -53,12 +53,12 @@ struct PackKernel {
 
 }  // namespace
 
-void pack_slab(const Stream& queue, const WeightDesc& desc, const Slab& slab,
-               const uint8_t* device_staging, void* destination) {
+void pack_chunk(const Stream& stream, const WeightDesc& desc, const WeightChunk& chunk,
+                const uint8_t* device_staging, void* destination) {
   const SliceGrid grid(desc);
   with_code(desc.format, [&](auto code) {
-    launch(queue, {grid.slices, slab.rows / kTileRows},
-           PackKernel<decltype(code)::kValue>{{slab, device_staging, desc.format, desc.size_k},
+    launch(stream, {grid.slices, chunk.rows / kTileRows},
+           PackKernel<decltype(code)::kValue>{{chunk, device_staging, desc.format, desc.size_k},
                                               grid,
                                               static_cast<uint8_t*>(destination)});
   });

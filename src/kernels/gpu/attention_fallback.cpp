@@ -1,0 +1,90 @@
+// Attention with no matrix instructions: the fallback for every head size.
+#include "kernels/gpu/kernels.h"
+#include "kernels/gpu/kv_cache.h"
+
+namespace nybble::gpu {
+namespace {
+
+// A wave per query and head. Each lane scores a token of its own, then owns elements of the output.
+template <Element kType>
+struct FallbackAttentionKernel {
+  static constexpr int kThreads = kWaveLanes;
+  struct Shared {
+    float query[kMaxHeadDim];
+    float weights[kThreads];
+    size_t offsets[kThreads];
+  };
+
+  AttentionArgs args;
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    pdl_wait();
+    const AttentionShape& shape = args.shape;
+    const int lane = thread_index();
+    const int head = block_y();
+    const int kv_head = head / (shape.query_heads / shape.kv_heads);
+    const auto [sequence, index] = find_tile(args.batch, block_x(), 1);
+    const int row = sequence.first_token + index;
+    const int visible = sequence.context_len + index + 1;
+
+    for (int i = lane; i < shape.head_dim; i += kThreads) {
+      shared.query[i] = to_float(query_of(args, row, head)[i]) * score_scale(args);
+    }
+    block_sync();
+
+    float best = -INFINITY;
+    float total = 0;
+    float acc[8] = {};
+    for (int start = shape.window_start(visible - 1); start < visible; start += kThreads) {
+      const int token = min(start + lane, visible - 1);
+      const int kv_block = args.batch.block_tables[sequence.table_offset + token / kKvBlockTokens];
+      const size_t offset = cache_offset(shape, kv_block, kv_head, token % kKvBlockTokens);
+      float score = 0;
+      for (int first = 0; first < shape.head_dim; first += 8) {
+        const Words4 key = KvVec8<kType>::fetch(args.cache.keys, offset + first).as_bf16();
+        NYBBLE_UNROLL
+        for (int i = 0; i < 8; ++i) score += shared.query[first + i] * bf16_at(key, i);
+      }
+
+      float new_best = fmaxf(best, score);
+      for (int mask = kThreads / 2; mask > 0; mask /= 2) {
+        new_best = fmaxf(new_best, shuffle_xor(new_best, mask));
+      }
+      const float shrink = fast_exp2(best - new_best);
+      const float weight = start + lane < visible ? fast_exp2(score - new_best) : 0.0F;
+      best = new_best;
+      total = total * shrink + lane_sum(weight);
+      shared.weights[lane] = weight;
+      shared.offsets[lane] = offset;
+      block_sync();
+
+      if (lane * 8 < shape.head_dim) {
+        for (float& sum : acc) sum *= shrink;
+        for (int j = 0; j < min(kThreads, visible - start); ++j) {
+          const Words4 value =
+              KvVec8<kType>::fetch(args.cache.values, shared.offsets[j] + lane * 8).as_bf16();
+          NYBBLE_UNROLL
+          for (int i = 0; i < 8; ++i) acc[i] += shared.weights[j] * bf16_at(value, i);
+        }
+      }
+      block_sync();
+    }
+
+    if (lane * 8 >= shape.head_dim) return;
+    NYBBLE_UNROLL
+    for (int i = 0; i < 8; ++i) write_attention(args, row, head, lane * 8 + i, acc[i] / total);
+  }
+};
+
+}  // namespace
+
+void attention_plain(const Stream& stream, const AttentionArgs& args, Workspace /*workspace*/) {
+  const Grid grid{args.batch.num_tokens, args.shape.query_heads};
+  if (args.shape.kv_format.element == Element::e4m3) {
+    launch(stream, grid, FallbackAttentionKernel<Element::e4m3>{args});
+  } else {
+    launch(stream, grid, FallbackAttentionKernel<Element::bf16>{args});
+  }
+}
+
+}  // namespace nybble::gpu

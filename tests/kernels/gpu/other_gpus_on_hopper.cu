@@ -1,0 +1,30 @@
+#include "kernels/cuda/runtime.h"
+#include "kernels/cuda/sm120/kernels.h"
+#include "kernels/gpu/emulated_library.h"
+#include "kernels/gpu/other_gpus.h"
+
+namespace nybble::gpu {
+namespace {
+
+class DisguisedBackend final : public CudaBackend {
+ public:
+  explicit DisguisedBackend(const DeviceInfo& card) : CudaBackend(0) {
+    if (device_.architecture != "sm_90") fail("this test needs a Hopper GPU, not {}", device_.name);
+    device_.architecture = card.architecture;
+    device_.features = card.features;
+    stream_.shared_bytes = device_.shared_bytes_per_block = card.shared_bytes_per_block;
+    stream_.overlaps = (card.features & kTma) != 0;
+    add(sm120_launchers(stream_));
+    add({cublaslt_launcher(stream_, CublasOperands::fp4, emulated::library_gemm(stream_))});
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> open_as(const DeviceInfo& card) {
+  return std::make_unique<DisguisedBackend>(card);
+}
+
+bool is_emulator() { return false; }
+
+}  // namespace nybble::gpu
