@@ -3,13 +3,13 @@ from typing import Any
 
 __version__: str
 
-def check_sampling(body: str) -> None: ...
+def check_sampling(fields: dict[str, Any]) -> None: ...
 
 class Model:
-    def __init__(self, arguments: Sequence[str]) -> None: ...
+    def __init__(self, flags: dict[str, Any]) -> None: ...
     def generate(
         self,
-        bodies: Sequence[str],
+        requests: Sequence[dict[str, Any]],
         show_progress: bool,
         on_progress: Callable[[int], object] | None,
     ) -> list[dict[str, Any]]: ...

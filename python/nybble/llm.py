@@ -8,7 +8,6 @@ from numbers import Integral
 from typing import Any
 
 from . import _core
-from ._encoding import to_flags, to_json
 from .inputs import PromptType
 from .outputs import CompletionOutput, Logprob, RequestOutput
 from .sampling_params import SamplingParams
@@ -29,7 +28,8 @@ class LLM:
             del flags["hf_token"]
         if flags.get("dtype") is not None:
             flags["dtype"] = str(flags["dtype"]).removeprefix("torch.")
-        self._model = _core.Model(list(to_flags({"model": model, **flags})))
+        flags["model"] = model
+        self._model = _core.Model({name: _flag_value(value) for name, value in flags.items()})
         self._request_ids = itertools.count()
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -86,19 +86,22 @@ class LLM:
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         params = _params_list(sampling_params, len(requests))
-        bodies = [
-            to_json(each._fields() | request)
-            for each, request in zip(params, requests, strict=True)
-        ]
+        fields = [each._fields() | request for each, request in zip(params, requests, strict=True)]
         if callable(use_tqdm):
-            with contextlib.closing(use_tqdm(total=len(bodies), desc="Processed prompts")) as bar:
-                answers = self._model.generate(bodies, False, bar.update)
+            with contextlib.closing(use_tqdm(total=len(fields), desc="Processed prompts")) as bar:
+                answers = self._model.generate(fields, False, bar.update)
         else:
-            answers = self._model.generate(bodies, bool(use_tqdm), None)
+            answers = self._model.generate(fields, bool(use_tqdm), None)
         return [
             _request_output(str(next(self._request_ids)), answer, each.detokenize)
             for answer, each in zip(answers, params, strict=True)
         ]
+
+
+def _flag_value(value: Any) -> Any:
+    if value is None or isinstance(value, int | float | Mapping | list | tuple | set):
+        return value
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
 
 
 def _prompt_list(prompts: Any) -> Sequence[Any]:

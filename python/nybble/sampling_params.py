@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _core
-from ._encoding import to_json
 
 
 @dataclass
@@ -65,7 +64,7 @@ class SamplingParams:
             self.logprobs = 1
         if self.prompt_logprobs is True:
             self.prompt_logprobs = 1
-        _core.check_sampling(to_json(self._fields()))
+        _core.check_sampling(self._fields())
 
     def clone(self) -> "SamplingParams":
         return copy.deepcopy(self)
@@ -75,6 +74,4 @@ class SamplingParams:
         fields = dict(vars(self))
         if isinstance(self.structured_outputs, StructuredOutputsParams):
             fields["structured_outputs"] = vars(self.structured_outputs)
-        if isinstance(self.logit_bias, dict):
-            fields["logit_bias"] = {str(token): bias for token, bias in self.logit_bias.items()}
         return fields

@@ -1,8 +1,12 @@
 find_path(UTF8PROC_INCLUDE_DIR utf8proc.h REQUIRED)
 find_library(UTF8PROC_LIBRARY utf8proc REQUIRED)
-nybble_layer(base ${UTF8PROC_LIBRARY} fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+find_package(simdjson REQUIRED)
+nybble_layer(base ${UTF8PROC_LIBRARY} fmt::fmt nlohmann_json::nlohmann_json simdjson::simdjson
+             Threads::Threads)
 
 # spdlog is used header-only: its conda-forge library needs a newer libstdc++ than Debian 12 has.
 find_path(SPDLOG_INCLUDE_DIR spdlog/spdlog.h REQUIRED)
 target_include_directories(nybble_base SYSTEM PRIVATE ${SPDLOG_INCLUDE_DIR} ${UTF8PROC_INCLUDE_DIR})
 target_compile_definitions(nybble_base PRIVATE SPDLOG_FMT_EXTERNAL)
+set_source_files_properties(version.cpp PROPERTIES
+                            COMPILE_DEFINITIONS NYBBLE_VERSION="${PROJECT_VERSION}")

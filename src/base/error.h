@@ -4,6 +4,8 @@
 
 #include <stdexcept>
 #include <string>
+#include <string_view>
+#include <utility>
 
 namespace nybble {
 
@@ -12,6 +14,23 @@ class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
+
+// An Error that is the fault of one field of a request.
+class FieldError : public Error {
+ public:
+  FieldError(std::string field, const std::string& message)
+      : Error(message), field_(std::move(field)) {}
+  const std::string& field() const { return field_; }
+
+ private:
+  std::string field_;
+};
+
+// Throws the FieldError "FIELD COMPLAINT".
+[[noreturn]] void reject_field(const std::string& field, std::string_view complaint);
+
+// The start of a text that may be very long, for a message.
+std::string abridged(std::string_view text, size_t limit = 80);
 
 std::string format_erased(fmt::string_view pattern, fmt::format_args args);
 

@@ -1,117 +1,108 @@
 #include "base/json.h"
 
-#include <cmath>
-#include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "base/error.h"
+#include <algorithm>
+#include <cmath>
+
 #include "base/files.h"
+#include "base/json_parser.h"
 #include "base/text_file.h"
 
 namespace nybble {
 namespace {
 
-std::string describe(const nlohmann::json* value) {
-  constexpr size_t kShownCharacters = 120;
-  if (value == nullptr) return "missing";
-  if (value->is_number_float() && !std::isfinite(value->get<double>())) {
-    return non_finite_name(value->get<double>());
+std::string describe_in_file(const JsonTree& value) {
+  if (value.is_null()) return "missing";
+  if (value.is_number_float() && !std::isfinite(value.get<double>())) {
+    return non_finite_name(value.get<double>());
   }
-  const std::string text = value->dump(-1, ' ', /*ensure_ascii=*/true);
-  return text.size() <= kShownCharacters ? text : text.substr(0, kShownCharacters) + "...";
+  return abridged(value.dump(-1, ' ', /*ensure_ascii=*/true, JsonTree::error_handler_t::replace),
+                  120);
 }
 
-// Calls visit(i) for each byte outside the strings.
-template <class Visit>
-void visit_syntax(std::string_view text, const Visit& visit) {
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '"') {
-      in_string = !in_string;
-    } else if (!in_string) {
-      visit(i);
-    } else if (text[i] == '\\') {
-      ++i;
-    }
-  }
+std::string describe_in_request(const JsonTree& value) {
+  if (value.is_array()) return value.empty() ? "an empty list" : "a list";
+  return value.is_object() ? "an object" : abridged(json_text(value));
 }
 
-// The parser knows no such numbers, so each passes through it as a string: a NUL and its name.
-constexpr double kNonFinite[] = {-HUGE_VAL, HUGE_VAL, NAN};
-
-// Empty if the text has none.
-std::string quote_non_finite(std::string_view text) {
-  std::string quoted;
-  size_t copied = 0;
-  visit_syntax(text, [&](size_t i) {
-    for (const double number : kNonFinite) {
-      const char* name = non_finite_name(number);
-      if (text[i] != name[0] || i < copied || !text.substr(i).starts_with(name)) continue;
-      quoted += format_text(R"({}"\u0000{}")", text.substr(copied, i - copied), name);
-      copied = i + std::strlen(name);
-    }
-  });
-  if (copied > 0) quoted += text.substr(copied);
-  return quoted;
-}
-
-void unquote_non_finite(nlohmann::json& value) {
+// As transformers writes them. They would otherwise become null.
+JsonTree with_non_finite_spelled(JsonTree value) {
   if (value.is_structured()) {
-    for (nlohmann::json& item : value) unquote_non_finite(item);
-  } else if (value.is_string()) {
-    for (const double number : kNonFinite) {
-      if (value == '\0' + std::string(non_finite_name(number))) value = number;
-    }
+    for (JsonTree& item : value) item = with_non_finite_spelled(std::move(item));
+  } else if (value.is_number_float() && !std::isfinite(value.get<double>())) {
+    return {{"__float__", non_finite_name(value.get<double>())}};
   }
+  return value;
+}
+
+bool holds_verbatim(const JsonTree& value) {
+  return value.is_structured() ? std::any_of(value.begin(), value.end(), holds_verbatim)
+                               : value.is_binary();
+}
+
+// The number that `value` is or, with `spelled`, that its string spells. Otherwise null.
+JsonTree number_in(const JsonTree& value, bool spelled) {
+  constexpr size_t kLongest = 40;
+  const auto* text = value.get_ptr<const std::string*>();
+  if (text == nullptr) return value.is_number() ? value : JsonTree();
+  if (!spelled || text->size() > kLongest) return {};
+  return number_in(Json::try_parse(*text).value_or(Json()).tree(), false);
+}
+
+// 5.0 counts: some writers have only one kind of number.
+std::optional<int64_t> whole_number(const JsonTree& number) {
+  if (number.is_number_float()) {
+    const auto real = number.get<double>();
+    if (!(std::abs(real) <= 0x1p53) || real != std::floor(real)) return std::nullopt;
+    return static_cast<int64_t>(real);
+  }
+  if (!number.is_number_integer()) return std::nullopt;
+  const auto whole = number.get<int64_t>();
+  if (number.is_number_unsigned() && whole < 0) return std::nullopt;
+  return whole;
 }
 
 }  // namespace
 
-const char* non_finite_name(double number) {
-  if (std::isnan(number)) return "NaN";
-  return number > 0 ? "Infinity" : "-Infinity";
-}
-
-void expect_shallow_json(std::string_view text, const std::string& source) {
-  int depth = 0;
-  visit_syntax(text, [&](size_t i) {
-    const char c = text[i];
-    depth += static_cast<int>(c == '[' || c == '{') - static_cast<int>(c == ']' || c == '}');
-    if (depth > kMaxJsonDepth) fail("{} nests deeper than {} levels", source, kMaxJsonDepth);
-  });
-}
-
-nlohmann::json parse_shallow_object(std::string_view text, const std::string& source) {
-  expect_shallow_json(text, source);
-  const std::string quoted = quote_non_finite(text);
-  nlohmann::json root;
-  try {
-    root = nlohmann::json::parse(quoted.empty() ? text : quoted);
-    if (!quoted.empty()) unquote_non_finite(root);
-  } catch (const nlohmann::json::exception& error) {
-    const std::string_view what = error.what();  // "[id] place - cause; last read: raw bytes"
-    const size_t start = what.find("] ") + 2;
-    fail("{} is not valid JSON ({}); mend it or download it again", source,
-         what.substr(start, what.find("; last read") - start));
-  }
-  if (!root.is_object()) fail("{} must hold a JSON object, not {}", source, describe(&root));
-  return root;
-}
-
 struct Json::Document {
-  std::string source;
-  nlohmann::json root;
+  JsonTree root;
+  std::string source;  // empty unless it is a file
 };
+
+Json Json::of(JsonTree tree, std::string source) {
+  Json json;
+  json.document_ = std::make_shared<Document>(Document{std::move(tree), std::move(source)});
+  if (!json.document_->root.is_null()) json.value_ = &json.document_->root;
+  return json;
+}
+
+Json::Json(bool value) : Json(of(value)) {}
+Json::Json(int64_t value) : Json(of(value)) {}
+Json::Json(uint64_t value) : Json(of(value)) {}
+Json::Json(double value) : Json(of(value)) {}
+Json::Json(std::string_view text) : Json(of(text)) {}
+Json::Json(std::initializer_list<Member> members) : Json(object()) {
+  for (const Member& member : members) add(member.key, std::move(member.value));
+}
+Json Json::array() { return of(JsonTree::array()); }
+Json Json::object() { return of(JsonTree::object()); }
+Json Json::verbatim(std::string_view text) {
+  return of(JsonTree::binary({text.begin(), text.end()}));
+}
 
 Json Json::parse(std::string_view text, const std::string& source) {
   if (text.size() > kMaxJsonBytes) {
     fail("{} has {} bytes; the limit is {}", source, text.size(), kMaxJsonBytes);
   }
   refuse_lfs_pointer(text, source);
-  Json json;
-  json.document_ = std::make_shared<Document>(Document{source, parse_shallow_object(text, source)});
-  json.value_ = &json.document_->root;
-  return json;
+  JsonTree root;
+  if (const auto fault = parse_tree(text, {.what = source, .file = true}, root)) {
+    fail("{} is not valid JSON ({}); mend it or download it again", source,
+         fault->substr(0, fault->find("; last read")));  // What follows is raw bytes.
+  }
+  if (!root.is_object()) fail("{} must hold a JSON object, not {}", source, describe_in_file(root));
+  return of(std::move(root), source);
 }
 
 Json Json::read_if_exists(const std::filesystem::path& file) {
@@ -119,11 +110,44 @@ Json Json::read_if_exists(const std::filesystem::path& file) {
   return parse(read_text_file(file, kMaxJsonBytes), file.string());
 }
 
-bool Json::is_object() const { return present() && value_->is_object(); }
-bool Json::is_array() const { return present() && value_->is_array(); }
-bool Json::is_text() const { return present() && value_->is_string(); }
+Json Json::parse_request(std::string_view text, std::string_view what, bool keep_digits) {
+  JsonTree root;
+  const ParseRules rules{.what = what, .request = true, .keep_digits = keep_digits};
+  if (const auto fault = parse_tree(text, rules, root)) {
+    fail("{} is not valid JSON: {}", what, abridged(*fault, 240));
+  }
+  if (!root.is_object()) fail("{} must be a JSON object, not {}", what, describe_in_request(root));
+  return of(std::move(root));
+}
 
-Json Json::child(const nlohmann::json* value, std::string path) const {
+std::optional<Json> Json::try_parse(std::string_view text, size_t max_depth) {
+  JsonTree root;
+  if (parse_tree(text, {.what = "it", .max_depth = max_depth}, root)) return std::nullopt;
+  return of(std::move(root));
+}
+
+bool Json::unused() const {
+  if (is_text()) return value_->get_ref<const std::string&>().empty();
+  return tree().is_boolean() ? !value_->get<bool>() : tree().empty();
+}
+
+bool Json::is_object() const { return tree().is_object(); }
+bool Json::is_array() const { return tree().is_array(); }
+bool Json::is_text() const { return tree().is_string(); }
+bool Json::operator==(const Json& other) const { return tree() == other.tree(); }
+bool Json::in_file() const { return document_ != nullptr && !document_->source.empty(); }
+
+const Json& Json::required() const {
+  if (!present()) in_file() ? refuse("but is required") : reject("is required");
+  return *this;
+}
+
+const Json& Json::required_object() const {
+  if (!required().is_object()) must_be("an object");
+  return *this;
+}
+
+Json Json::child(const JsonTree* value, std::string path) const {
   Json json;
   json.document_ = document_;
   json.value_ = value != nullptr && !value->is_null() ? value : nullptr;
@@ -131,57 +155,81 @@ Json Json::child(const nlohmann::json* value, std::string path) const {
   return json;
 }
 
-Json Json::operator[](const std::string& key) const {
-  const nlohmann::json* found = nullptr;
-  if (present()) {
-    if (!is_object()) refuse("but must be an object");
-    if (const auto entry = value_->find(key); entry != value_->end()) found = &*entry;
-  }
-  return child(found, path_.empty() ? key : path_ + "." + key);
+Json Json::named(std::string path) const { return child(value_, std::move(path)); }
+
+Json Json::operator[](std::string_view key) const {
+  std::string path = path_.empty() ? std::string(key) : format_text("{}.{}", path_, key);
+  if (!present()) return child(nullptr, std::move(path));
+  const auto member = required_object().tree().find(key);
+  return child(member == value_->end() ? nullptr : &*member, std::move(path));
 }
 
-std::vector<Json> Json::items() const {
-  std::vector<Json> items;
-  if (!present()) return items;
-  if (!is_array()) refuse("but must be a list");
-  for (const nlohmann::json& item : *value_) {
-    items.push_back(child(&item, path_ + '[' + std::to_string(items.size()) + ']'));
-  }
-  return items;
-}
+bool Json::contains(std::string_view key) const { return tree().contains(key); }
 
 std::vector<std::pair<std::string, Json>> Json::members() const {
   std::vector<std::pair<std::string, Json>> members;
   if (!present()) return members;
-  if (!is_object()) refuse("but must be an object");
-  members.reserve(value_->size());
-  for (const auto& [key, value] : value_->get_ref<const nlohmann::json::object_t&>()) {
+  for (const auto& [key, value] : required_object().tree().get_ref<const JsonTree::object_t&>()) {
     members.emplace_back(key, child(&value, path_.empty() ? key : path_ + "." + key));
   }
   return members;
 }
 
+size_t Json::size() const {
+  if (present() && !is_array()) must_be("a list");
+  return tree().size();
+}
+
+Json Json::at(size_t index) const {
+  return child(&tree().at(index), format_text("{}[{}]", path_, index));
+}
+
+std::vector<Json> Json::items() const {
+  std::vector<Json> items(size());
+  for (size_t index = 0; index < items.size(); ++index) items[index] = at(index);
+  return items;
+}
+
+std::vector<int32_t> Json::token_ids(int vocab) const {
+  std::vector<int32_t> ids(size());
+  for (size_t index = 0; index < ids.size(); ++index) {
+    const int64_t id = whole_number(number_in((*value_)[index], true)).value_or(-1);
+    if (id < 0 || id >= vocab) at(index).must_be(format_text("a token id from 0 to {}", vocab - 1));
+    ids[index] = static_cast<int32_t>(id);
+  }
+  return ids;
+}
+
 std::string Json::text() const {
-  if (!present() || !value_->is_string()) refuse("but must be a string");
+  if (!(in_file() ? *this : required()).is_text()) must_be("a string");
   return value_->get<std::string>();
 }
 
+std::string Json::require_one_of(std::initializer_list<std::string_view> choices) const {
+  if (std::ranges::count(choices, text()) == 0) must_be(alternatives(choices));
+  return text();
+}
+
 int64_t Json::integer(int64_t lowest, int64_t highest) const {
-  // A double is exact in every range that we accept, and 8192.0 does occur for 8192.
-  const double value = present() && value_->is_number() ? value_->get<double>() : NAN;
-  if (value != std::floor(value) || value < static_cast<double>(lowest) ||
-      value > static_cast<double>(highest)) {
-    refuse(format_text("but must be a whole number from {} to {}", lowest, highest));
-  }
-  return static_cast<int64_t>(value);
+  const auto whole = whole_number(number_in(tree(), !in_file()));
+  if (whole && *whole >= lowest && *whole <= highest) return *whole;
+  must_be(format_text("{} from {} to {}", in_file() ? "a whole number" : "an integer", lowest,
+                      highest));
 }
 
 double Json::number(double lowest, double highest) const {
-  const double value = present() && value_->is_number() ? value_->get<double>() : NAN;
-  if (!(value >= lowest && value <= highest)) {
-    refuse(format_text("but must be a number from {} to {}", lowest, highest));
-  }
-  return value;
+  const JsonTree number = number_in(tree(), !in_file());
+  const double value = number.is_null() ? NAN : number.get<double>();
+  if (value >= lowest && value <= highest) return value;
+  must_be(format_text("a number from {} to {}", lowest, highest));
+}
+
+std::optional<std::string> Json::optional_text() const {
+  return present() ? std::optional(text()) : std::nullopt;
+}
+
+std::optional<int> Json::optional_integer(int lowest, int highest) const {
+  return present() ? std::optional(static_cast<int>(integer(lowest, highest))) : std::nullopt;
 }
 
 std::string Json::text_or(const std::string& fallback) const {
@@ -189,22 +237,114 @@ std::string Json::text_or(const std::string& fallback) const {
 }
 
 int Json::integer_or(int fallback, int lowest, int highest) const {
-  return present() ? static_cast<int>(integer(lowest, highest)) : fallback;
+  return optional_integer(lowest, highest).value_or(fallback);
 }
 
 double Json::number_or(double fallback, double lowest, double highest) const {
   return present() ? number(lowest, highest) : fallback;
 }
 
-bool Json::boolean_or(bool fallback) const {
-  if (!present()) return fallback;
-  if (!value_->is_boolean()) refuse("but must be true or false");
-  return value_->get<bool>();
+bool Json::boolean_or(bool fallback) const { return optional_boolean().value_or(fallback); }
+
+std::optional<bool> Json::optional_boolean() const {
+  if (!present()) return std::nullopt;
+  if (value_->is_boolean()) return value_->get<bool>();
+  const std::string word = is_text() && !in_file() ? text() : "";
+  if (word != "true" && word != "True" && word != "false" && word != "False") {
+    must_be("true or false");
+  }
+  return word.ends_with("rue");
+}
+
+// Moves the tree out, unless another value shares it.
+JsonTree Json::take() {
+  if (document_.use_count() == 1 && value_ == &document_->root) return std::move(document_->root);
+  return tree();
+}
+
+JsonTree& Json::own(bool object) {
+  if (present() && !(object ? is_object() : is_array())) must_be(object ? "an object" : "a list");
+  if (document_.use_count() != 1 || value_ != &document_->root) {
+    const JsonTree empty(object ? JsonTree::value_t::object : JsonTree::value_t::array);
+    *this = of(present() ? tree() : empty, in_file() ? document_->source : "").named(path_);
+  }
+  return document_->root;
+}
+
+void Json::set(std::string_view key, Json value) {
+  if (!contains(key)) return add(key, std::move(value));
+  *own(true).find(key) = value.take();
+}
+
+Json Json::with(std::string_view key, Json value) const {
+  Json changed = *this;
+  changed.set(key, std::move(value));
+  return changed;
+}
+
+void Json::add(std::string_view key, Json value) {
+  append_member(own(true), std::string(key), value.take());
+}
+
+void Json::update(const Json& members) {
+  for (auto& [key, value] : members.members()) set(key, std::move(value));
+}
+
+void Json::erase(std::string_view key) {
+  if (contains(key)) own(true).erase(std::string(key));
+}
+
+void Json::push(Json value) { own(false).push_back(value.take()); }
+
+void Json::append(std::string_view key, Json value) {
+  if (!contains(key)) add(key, array());
+  own(true).find(key)->push_back(value.take());
+}
+
+std::string Json::dump(int indent) const {
+  return in_file() ? json_text(with_non_finite_spelled(tree()), indent) : json_text(tree(), indent);
+}
+
+const JsonTree& Json::tree() const {
+  static const JsonTree null;
+  return present() ? *value_ : null;
 }
 
 void Json::refuse(std::string_view complaint) const {
-  fail("{}: {} is {}, {}", document_ ? document_->source : "JSON", path_, describe(value_),
+  fail("{}{} is {}, {}", in_file() ? document_->source + ": " : "", path_, describe_in_file(tree()),
        complaint);
+}
+
+void Json::reject(std::string_view complaint) const { reject_field(path_, complaint); }
+
+void Json::must_be(std::string_view expected) const {
+  if (in_file()) refuse(format_text("but must be {}", expected));
+  reject(format_text("must be {}, not {}", expected, describe_in_request(tree())));
+}
+
+std::string json_text(const JsonTree& tree, int indent) {
+  if (!holds_verbatim(tree)) {
+    return tree.dump(indent, ' ', false, JsonTree::error_handler_t::replace);
+  }
+  if (tree.is_binary()) return {tree.get_binary().begin(), tree.get_binary().end()};
+  std::string members;
+  for (auto member = tree.begin(); member != tree.end(); ++member) {
+    if (!members.empty()) members += ',';
+    if (tree.is_object()) members += json_string(member.key()) + ':';
+    members += json_text(*member);
+  }
+  return tree.is_object() ? '{' + members + '}' : '[' + members + ']';
+}
+
+std::string json_string(std::string_view text) { return json_text(text); }
+
+std::string alternatives(std::initializer_list<std::string_view> choices) {
+  std::string listed;
+  for (const std::string_view& choice : choices) {
+    if (!listed.empty()) listed += &choice + 1 == choices.end() ? " or " : ", ";
+    listed += choice;
+  }
+  return listed;
 }
 
 }  // namespace nybble

@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
-#include "base/error.h"
-#include "base/json.h"
-#include "checkpoint/plain_header.h"
+#include "base/simd_json.h"
 
 namespace nybble {
 namespace {
@@ -67,35 +66,68 @@ std::string_view header_of(Bytes file, const std::string& source) {
   return text.substr(kLengthBytes, length);
 }
 
-// The result points into `name`, and to a data type's name that lasts.
-PlainEntry checked_entry(std::string_view name, const Json& entry) {
-  const DtypeInfo* type = find_dtype(entry["dtype"].text());
-  if (type == nullptr) entry["dtype"].refuse("which is not a supported data type");
-  PlainEntry checked{name, type->name};
+// One tensor's part of a header. A mixture of experts has over 100,000, so the text that an error
+// needs is made only for one.
+struct Entry {
+  using Value = simdjson::simdjson_result<simdjson::dom::element>;
 
-  const Json shape = entry["shape"];
-  if (!shape.present()) shape.refuse("but must be a list");
-  for (const Json& extent : shape.items()) {
-    checked.shape.push_back(extent.integer(0, kMaxTensorBytes));
+  [[noreturn]] void refuse(std::string_view path, const Value& value,
+                           std::string_view complaint) const {
+    const bool missing = value.error() != simdjson::SUCCESS || value.is_null();
+    fail("the header of {}: {}{} is {}, {}", source, name, path,
+         missing ? "missing" : abridged(simdjson::minify(value), 120), complaint);
   }
-  const std::vector<Json> offsets = entry["data_offsets"].items();
-  if (offsets.size() != 2) entry["data_offsets"].refuse("but must be two numbers");
-  const int64_t begin = offsets[0].integer(0, kMaxTensorBytes);
-  checked.offsets = {begin, offsets[1].integer(begin, kMaxTensorBytes)};
-  return checked;
-}
 
-Tensor make_tensor(PlainEntry entry, Bytes data, const std::string& source) {
-  const DtypeInfo& type = *find_dtype(entry.dtype);
-  const std::string_view name = entry.name;
-  Tensor tensor{std::string(name), type.dtype, type.name, std::move(entry.shape)};
+  // The last of that key.
+  Value operator[](std::string_view key) const {
+    if (!fields.is_object()) refuse("", simdjson::dom::element(fields), "but must be an object");
+    Value found = simdjson::NO_SUCH_FIELD;
+    for (auto field : fields.get_object()) {
+      if (field.key == key) found = std::move(field.value);
+    }
+    return found;
+  }
+
+  // With `ascending`, none is below the one before it.
+  std::vector<int64_t> sizes(std::string_view key, bool ascending) const {
+    const Value list = (*this)[key];
+    if (!list.is_array()) refuse(format_text(".{}", key), list, "but must be a list");
+    std::vector<int64_t> sizes;
+    for (simdjson::dom::element item : list.get_array()) {
+      const int64_t lowest = ascending && !sizes.empty() ? sizes.back() : 0;
+      const double size = item.is_number() ? item.get_double().value() : -1;
+      if (size != std::floor(size) || size < static_cast<double>(lowest) ||
+          size > kMaxTensorBytes) {
+        refuse(format_text(".{}[{}]", key, sizes.size()), std::move(item),
+               format_text("but must be a whole number from {} to {}", lowest, kMaxTensorBytes));
+      }
+      sizes.push_back(static_cast<int64_t>(size));
+    }
+    return sizes;
+  }
+
+  const std::string& source;
+  std::string_view name;
+  simdjson::dom::element fields;
+};
+
+Tensor make_tensor(const Entry& entry, Bytes data) {
+  const auto& [source, name, fields] = entry;
+  const Entry::Value dtype = entry["dtype"];
+  const DtypeInfo* found = dtype.is_string() ? find_dtype(dtype.get_string().value()) : nullptr;
+  if (found == nullptr) entry.refuse(".dtype", dtype, "which is not a supported data type");
+  const DtypeInfo& type = *found;
+  Tensor tensor{std::string(name), type.dtype, type.name, entry.sizes("shape", false)};
+  const std::vector<int64_t> offsets = entry.sizes("data_offsets", true);
+  if (offsets.size() != 2)
+    entry.refuse(".data_offsets", entry["data_offsets"], "but must be two numbers");
   int64_t size = type.bytes;
   for (const int64_t extent : tensor.shape) {
     if (!__builtin_mul_overflow(size, extent, &size)) continue;
     fail("{} is damaged: the shape of tensor {} is larger than any file", source, name);
   }
-  const int64_t begin = entry.offsets[0];
-  const int64_t end = entry.offsets[1];
+  const int64_t begin = offsets[0];
+  const int64_t end = offsets[1];
   if (static_cast<size_t>(end) > data.size()) {
     fail(
         "{} is truncated or its header is damaged: the offsets [{}, {}] of tensor {} run past the "
@@ -142,16 +174,9 @@ std::vector<Tensor> parse_safetensors(Bytes file, const std::string& source) {
   const std::string_view header = header_of(file, source);
   const Bytes data = file.subspan(kLengthBytes + header.size());
   std::vector<Tensor> tensors;
-  auto plain = read_plain_header(header);
-  const auto is_known = [](const PlainEntry& entry) { return find_dtype(entry.dtype) != nullptr; };
-  if (plain && std::all_of(plain->begin(), plain->end(), is_known)) {
-    tensors.reserve(plain->size());
-    for (PlainEntry& entry : *plain) tensors.push_back(make_tensor(std::move(entry), data, source));
-  } else {
-    for (const auto& [name, entry] : Json::parse(header, "the header of " + source).members()) {
-      if (name == "__metadata__") continue;
-      tensors.push_back(make_tensor(checked_entry(name, entry), data, source));
-    }
+  simdjson::dom::parser parser;
+  for (const auto [name, fields] : parse_large_object(parser, header, "the header of " + source)) {
+    if (name != "__metadata__") tensors.push_back(make_tensor({source, name, fields}, data));
   }
   check_coverage(tensors, data, source);
   return tensors;

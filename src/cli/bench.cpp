@@ -1,26 +1,22 @@
 // nybble bench
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <random>
 
+#include "base/json.h"
 #include "base/log.h"
 #include "base/progress.h"
 #include "cli/command.h"
 #include "cli/draft_bench.h"
-#include "cli/engine_flags.h"
-#include "cli/flag_values.h"
 #include "cli/model_needs.h"
 #include "cli/output.h"
 #include "cli/speed.h"
-#include "cli/update_queue.h"
+#include "frontend/update_queue.h"
 #include "kernels/open.h"
-#include "server/json.h"
+#include "options/engine_flags.h"
+#include "options/flags.h"
 
 namespace nybble::cli {
 namespace {
-
-using server::Json;
 
 constexpr int kPrefillRuns = 3;
 
@@ -151,19 +147,19 @@ class Report {
   }
 
   void add(const char* kind, Json row, const std::string& label, const Speed& speed) {
-    row["tokens_per_second"] = speed.tokens_per_second;
-    row["limit_tokens_per_second"] = speed.limit;
-    row["percent_of_limit"] = speed.percent();
-    json_[kind].push_back(std::move(row));
+    row.add("tokens_per_second", speed.tokens_per_second);
+    row.add("limit_tokens_per_second", speed.limit);
+    row.add("percent_of_limit", speed.percent());
+    json_.append(kind, std::move(row));
     if (as_json_) return;
     print_line("{:<8} {:<27} {:>10.1f} {:>10.1f} {:>8.1f}%", kind, label, speed.tokens_per_second,
                speed.limit, speed.percent());
   }
 
   void begin_speculation(const EngineInfo& info, double ready_seconds) {
-    json_["speculation"] = {{"method", speculation_name(info.speculation)},
-                            {"most_drafts", info.max_drafts},
-                            {"ready_seconds", ready_seconds}};
+    speculation_ = {{"method", speculation_name(info.speculation)},
+                    {"most_drafts", info.max_drafts},
+                    {"ready_seconds", ready_seconds}};
     if (as_json_) return;
     print_line(
         "\nThe speeds above are without speculation. With up to {} drafts from {} (ready in {:.2f} "
@@ -177,16 +173,16 @@ class Report {
                        const DecodeRun& plain) {
     const double speed_ratio = run.tokens_per_second / plain.tokens_per_second;
     const double step_ratio = run.step_seconds / plain.step_seconds;
-    json_["speculation"]["decode"].push_back({{"depth", depth},
-                                              {"sequences", load.sequences},
-                                              {"context", load.context},
-                                              {"tokens_per_second", run.tokens_per_second},
-                                              {"speed_over_plain", speed_ratio},
-                                              {"step_seconds", run.step_seconds},
-                                              {"step_over_plain", step_ratio},
-                                              {"tokens_per_step", run.tokens_per_step},
-                                              {"draft_tokens", run.drafted},
-                                              {"accepted_tokens", run.accepted}});
+    speculation_.append("decode", {{"depth", depth},
+                                   {"sequences", load.sequences},
+                                   {"context", load.context},
+                                   {"tokens_per_second", run.tokens_per_second},
+                                   {"speed_over_plain", speed_ratio},
+                                   {"step_seconds", run.step_seconds},
+                                   {"step_over_plain", step_ratio},
+                                   {"tokens_per_step", run.tokens_per_step},
+                                   {"draft_tokens", run.drafted},
+                                   {"accepted_tokens", run.accepted}});
     if (as_json_) return;
     print_line("{:<36} {:>10.1f} {:>10.3f} {:>9.2f} {:>10.3f} {:>12.2f} {:>12}",
                format_text("{} x {}, {}", load.sequences, load.context, depth),
@@ -194,13 +190,15 @@ class Report {
                run.tokens_per_step, format_text("{}/{}", run.accepted, run.drafted));
   }
 
-  void finish() const {
-    if (as_json_) print_line("{}", server::json_text(json_));
+  void finish() {
+    if (speculation_.present()) json_.add("speculation", speculation_);
+    if (as_json_) print_line("{}", json_.dump());
   }
 
  private:
   bool as_json_;
   Json json_;
+  Json speculation_;
 };
 
 class Bench : public Command {
@@ -221,7 +219,8 @@ class Bench : public Command {
   }
 
   int run() override {
-    EngineOptions options = engine_flags_.options();
+    PipelineOptions all = engine_flags_.pipeline();
+    EngineOptions& options = all.engine;
     options.prefix_caching = false;  // Every prompt token is to be computed.
     if (!options.max_num_seqs && !sequences_.empty()) {
       options.max_num_seqs = *std::max_element(sequences_.begin(), sequences_.end());
@@ -232,8 +231,8 @@ class Bench : public Command {
     if (speculates)
       log_info("the model is timed without speculation, and then loaded again with it");
     std::vector<PlainRun> runs;
-    Report report = time_plain(options, limits, speculates ? &runs : nullptr);
-    if (speculates) time_speculative(options, runs, report);
+    Report report = time_plain(all, limits, speculates ? &runs : nullptr);
+    if (speculates) time_speculative(all, runs, report);
     report.finish();
     return 0;
   }
@@ -249,13 +248,12 @@ class Bench : public Command {
   }
 
   // `runs`, unless it is null, gets what speculation is to be compared with.
-  Report time_plain(EngineOptions options, const DeviceLimits& limits,
-                    std::vector<PlainRun>* runs) {
+  Report time_plain(PipelineOptions all, const DeviceLimits& limits, std::vector<PlainRun>* runs) {
+    EngineOptions& options = all.engine;
     options.speculation.method = Speculation::none;
     const auto start = Clock::now();
-    TextModel text;
-    const auto started = start_engine(options, engine_flags_.text(), text);
-    Engine& engine = *started;
+    Pipeline pipeline(all);
+    Engine& engine = pipeline.engine();
     const double ready_seconds = seconds_between(start, Clock::now());
 
     const Workload defaults = default_workload(engine.info().device.kind);
@@ -268,7 +266,7 @@ class Bench : public Command {
                  format_text("{} x {} tokens", count, context), stopwatch.decode(count, context));
       if (runs == nullptr) continue;
       const DecodeLoad load{count, context, (1 + defaults.decode_windows) * kStepsPerWindow};
-      if (const auto run = time_decoding(engine, text.tokenizer.get(), load, options.seed))
+      if (const auto run = time_decoding(pipeline, load, options.seed))
         runs->push_back({load, *run});
     }
     for (const int tokens : prompt_tokens_) {
@@ -279,21 +277,18 @@ class Bench : public Command {
   }
 
   // A second engine, so that the plain figures have none of a drafter's upkeep in them.
-  void time_speculative(const EngineOptions& options, const std::vector<PlainRun>& runs,
-                        Report& report) {
+  static void time_speculative(const PipelineOptions& options, const std::vector<PlainRun>& runs,
+                               Report& report) {
     const auto start = Clock::now();
-    TextModel text;
-    const auto started = start_engine(options, engine_flags_.text(), text);
-    Engine& engine = *started;
-    const EngineInfo& info = engine.info();
+    Pipeline pipeline(options);
+    const EngineInfo& info = pipeline.engine().info();
     if (info.speculation == Speculation::none) return;
     report.begin_speculation(info, seconds_between(start, Clock::now()));
     for (const PlainRun& plain : runs) {
       if (plain.load.sequences > info.max_num_seqs || plain.load.context >= info.max_model_len)
         continue;
       const auto add = [&](const std::string& depth, std::optional<FixedDrafts> fixed) {
-        const auto run =
-            time_decoding(engine, text.tokenizer.get(), plain.load, options.seed, fixed);
+        const auto run = time_decoding(pipeline, plain.load, options.engine.seed, fixed);
         if (run) report.add_speculative(depth, plain.load, *run, plain.run);
       };
       add("as served", std::nullopt);

@@ -6,8 +6,7 @@
 
 #include "cli/output.h"
 #include "cli/speed.h"
-#include "cli/update_queue.h"
-#include "text/tokenizer.h"
+#include "frontend/update_queue.h"
 
 namespace nybble::cli {
 namespace {
@@ -17,10 +16,10 @@ constexpr const char* kText =
     "\n\nA lighthouse keeper's day followed the lamp. At dawn he put it out, drew the curtains "
     "around the lens, and wrote the weather in the log. The rest of the morning went to";
 
-Request make_request(Engine& engine, const Tokenizer* tokenizer, int context,
-                     std::mt19937_64& random) {
+Request make_request(Pipeline& pipeline, int context, std::mt19937_64& random) {
   Request request{.params = {.temperature = 0, .ignore_eos = true}};
-  const int vocab = engine.info().config.vocab;
+  const int vocab = pipeline.processor().model().vocab;
+  const auto& tokenizer = pipeline.processor().model().tokenizer;
   request.prompt.resize(context);
   for (Token& token : request.prompt) token = static_cast<Token>(random() % vocab);
   if (tokenizer == nullptr) return request;
@@ -33,15 +32,15 @@ Request make_request(Engine& engine, const Tokenizer* tokenizer, int context,
 
 }  // namespace
 
-std::optional<DecodeRun> time_decoding(Engine& engine, const Tokenizer* tokenizer,
-                                       const DecodeLoad& load, uint64_t seed,
+std::optional<DecodeRun> time_decoding(Pipeline& pipeline, const DecodeLoad& load, uint64_t seed,
                                        std::optional<FixedDrafts> fixed) {
+  Engine& engine = pipeline.engine();
   std::mt19937_64 random(seed);
   const DraftCounts before = engine.stats().drafts;
   UpdateQueue queue;
   std::vector<RequestId> ids;
   for (int index = 0; index < load.sequences; ++index) {
-    Request request = make_request(engine, tokenizer, load.context, random);
+    Request request = make_request(pipeline, load.context, random);
     request.fixed_drafts = fixed;
     ids.push_back(engine.submit(std::move(request), queue.handler(index)));
   }

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "engine/engine.h"
+#include "frontend/pipeline.h"
 
 namespace nybble::cli {
 
@@ -23,8 +23,7 @@ struct DecodeRun {
 };
 
 // The same load and seed give the same prompts. Nothing if the sequences never decode together.
-std::optional<DecodeRun> time_decoding(Engine& engine, const Tokenizer* tokenizer,
-                                       const DecodeLoad& load, uint64_t seed,
+std::optional<DecodeRun> time_decoding(Pipeline& pipeline, const DecodeLoad& load, uint64_t seed,
                                        std::optional<FixedDrafts> fixed = std::nullopt);
 
 }  // namespace nybble::cli

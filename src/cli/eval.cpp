@@ -1,27 +1,24 @@
 // nybble eval
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <iterator>
 
 #include "base/files.h"
+#include "base/json.h"
 #include "base/progress.h"
 #include "checkpoint/hub.h"
 #include "cli/checked_checkpoint.h"
 #include "cli/command.h"
-#include "cli/engine_flags.h"
 #include "cli/eval_statistics.h"
 #include "cli/eval_text.h"
-#include "cli/flag_values.h"
 #include "cli/output.h"
-#include "cli/update_queue.h"
+#include "frontend/update_queue.h"
 #include "ops/sampling/sampling.h"
-#include "server/json.h"
+#include "options/engine_flags.h"
+#include "options/flags.h"
 
 namespace nybble::cli {
 namespace {
 
-using server::Json;
 using Value = const std::string&;
 
 constexpr int kDefaultWindow = 2048;
@@ -119,15 +116,15 @@ void print_json(const Report& report) {
                {"tokens", report.tokens},
                {"perplexity", pair(report.perplexity)}};
   if (const auto& comparison = report.comparison) {
-    json["baseline"] = report.baseline;
-    json["baseline_perplexity"] = pair(comparison->baseline_perplexity);
-    json["perplexity_ratio"] = pair(comparison->perplexity_ratio);
-    json["kl_lower_bound"] = pair(comparison->kl_lower_bound);
-    json["kl_top_tokens"] = report.top_tokens;
-    json["kl_coverage"] = comparison->kl_coverage;
-    json["top1_agreement"] = pair(comparison->top1_agreement);
+    json.add("baseline", report.baseline);
+    json.add("baseline_perplexity", pair(comparison->baseline_perplexity));
+    json.add("perplexity_ratio", pair(comparison->perplexity_ratio));
+    json.add("kl_lower_bound", pair(comparison->kl_lower_bound));
+    json.add("kl_top_tokens", report.top_tokens);
+    json.add("kl_coverage", comparison->kl_coverage);
+    json.add("top1_agreement", pair(comparison->top1_agreement));
   }
-  print_line("{}", server::json_text(json));
+  print_line("{}", json.dump());
 }
 
 void print_table(const Report& report) {
@@ -185,10 +182,10 @@ class Eval : public Command {
   int run() override {
     if (text_.empty()) fail("--text is missing; name a file of text to score");
     const std::string text = read_plain_text(text_);
-    const Subject model(engine_.options(), engine_.text());
+    const Subject model(engine_.options(), engine_.pipeline().text);
     std::optional<Subject> baseline;
     if (baseline_ || baseline_revision_ || quantize_baseline_) {
-      baseline.emplace(baseline_options(model.options), engine_.text());
+      baseline.emplace(baseline_options(model.options), engine_.pipeline().text);
     }
     const Subject& other = baseline ? *baseline : model;
 

@@ -1,24 +1,20 @@
 // nybble explain
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 
+#include "base/json.h"
 #include "base/log.h"
 #include "cli/command.h"
-#include "cli/engine_flags.h"
-#include "cli/flag_values.h"
 #include "cli/model_needs.h"
 #include "cli/output.h"
 #include "engine/startup/advice.h"
 #include "engine/startup/planning.h"
 #include "kernels/catalog/named_gpus.h"
 #include "kernels/open.h"
-#include "server/json.h"
+#include "options/engine_flags.h"
+#include "options/flags.h"
 
 namespace nybble::cli {
 namespace {
-
-using server::Json;
 
 struct Explanation {
   std::string architecture;
@@ -184,9 +180,9 @@ void print_report(const Explanation& explanation) {
 Json rejections_json(const std::vector<Rejection>& rejections) {
   Json list = Json::array();
   for (const Rejection& rejected : rejections) {
-    list.push_back({{"name", rejected.kernel->name},
-                    {"cause", rejected.cause_name()},
-                    {"reason", rejected.refusal.reason}});
+    list.push({{"name", rejected.kernel->name},
+               {"cause", rejected.cause_name()},
+               {"reason", rejected.refusal.reason}});
   }
   return list;
 }
@@ -198,28 +194,28 @@ Json operation_json(const Explanation& explanation, int index) {
                 {"count", operation.count}, {"format", format.empty() ? "none" : format},
                 {"kernels", Json::array()}, {"unlocks", Json::array()}};
   if (const RouteShape& route = operation.problem.route(); route.experts() > 0) {
-    layer["experts"] = {
-        {"routed", route.routed}, {"chosen", route.top_k}, {"shared", route.shared}};
+    layer.add("experts",
+              {{"routed", route.routed}, {"chosen", route.top_k}, {"shared", route.shared}});
   }
   for (const KernelChoice& choice : explanation.choices(index)) {
-    layer["kernels"].push_back({{"name", choice.kernel->name},
-                                {"min_rows", choice.min_tokens},
-                                {"max_rows", choice.max_tokens},
-                                {"matrix_unit", matrix_unit_name(choice.kernel->matrix_unit)},
-                                {"activation_bits", choice.kernel->activation_bits},
-                                {"reason", choice.reason},
-                                {"rejected", rejections_json(choice.rejected)}});
+    layer.append("kernels", {{"name", choice.kernel->name},
+                             {"min_rows", choice.min_tokens},
+                             {"max_rows", choice.max_tokens},
+                             {"matrix_unit", matrix_unit_name(choice.kernel->matrix_unit)},
+                             {"activation_bits", choice.kernel->activation_bits},
+                             {"reason", choice.reason},
+                             {"rejected", rejections_json(choice.rejected)}});
   }
-  if (layer["kernels"].empty()) {
-    layer["rejected"] = rejections_json(explanation.plan.selections[index].unserved);
+  if (layer["kernels"].unused()) {
+    layer.add("rejected", rejections_json(explanation.plan.selections[index].unserved));
   }
   for (const Unlock& unlock : explanation.unlocks) {
     if (unlock.operation != index) continue;
-    layer["unlocks"].push_back({{"flag", unlock.flag},
-                                {"kernel", unlock.kernel->name},
-                                {"min_rows", unlock.min_tokens},
-                                {"max_rows", unlock.max_tokens},
-                                {"accuracy_cost", unlock.accuracy_cost}});
+    layer.append("unlocks", {{"flag", unlock.flag},
+                             {"kernel", unlock.kernel->name},
+                             {"min_rows", unlock.min_tokens},
+                             {"max_rows", unlock.max_tokens},
+                             {"accuracy_cost", unlock.accuracy_cost}});
   }
   return layer;
 }
@@ -265,9 +261,9 @@ void print_json(const Explanation& explanation) {
                  {"layers", Json::array()},
                  {"memory", memory_json(explanation.plan.memory)}};
   for (int index = 0; index < std::ssize(explanation.needs.operations); ++index) {
-    report["layers"].push_back(operation_json(explanation, index));
+    report.append("layers", operation_json(explanation, index));
   }
-  print_line("{}", server::json_text(report));
+  print_line("{}", report.dump());
 }
 
 class Explain : public Command {

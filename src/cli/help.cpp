@@ -1,12 +1,9 @@
-#include "cli/help.h"
-
 #include <algorithm>
 #include <string_view>
 #include <utility>
+#include "cli/command.h"
 
 #include "base/error.h"
-#include "cli/arguments.h"
-#include "cli/flag_values.h"
 
 namespace nybble::cli {
 namespace {
@@ -43,11 +40,11 @@ std::string row(std::string_view name, std::string_view text, int width) {
 std::string label(const Flag& flag) {
   std::string first = split(flag.names, ',').front();
   if (!first.starts_with('-')) return first;
-  std::string name = main_name(flag);
+  std::string name = flag.main_name();
   if (flag.names.find('!') != std::string::npos) name.insert(2, "[no-]");
   if (!first.starts_with("--")) name = first + ", " + name;
   if (flag.value_name.empty()) return name;
-  return format_text("{} {}{}", name, flag.value_name, takes_several(flag) ? "..." : "");
+  return format_text("{} {}{}", name, flag.value_name, flag.takes_several() ? "..." : "");
 }
 
 }  // namespace

@@ -8,8 +8,6 @@
 
 namespace nybble::cli {
 
-std::string_view version() { return NYBBLE_VERSION; }
-
 void print_text(std::string_view text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
     fail("cannot write to standard output: {}", std::strerror(errno));

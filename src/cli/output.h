@@ -5,11 +5,10 @@
 #include <string_view>
 
 #include "base/error.h"
+#include "base/version.h"
 #include "device/device_info.h"
 
 namespace nybble::cli {
-
-std::string_view version();
 
 // Writes to standard output at once. Throws if that fails.
 void print_text(std::string_view text);

@@ -1,23 +1,19 @@
 // nybble selftest
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <cmath>
 
+#include "base/json.h"
 #include "base/log.h"
 #include "base/progress.h"
 #include "cli/command.h"
-#include "cli/engine_flags.h"
-#include "cli/flag_values.h"
 #include "cli/output.h"
 #include "kernels/open.h"
 #include "kernels/selftest/conformance.h"
-#include "server/json.h"
+#include "options/engine_flags.h"
+#include "options/flags.h"
 
 namespace nybble::cli {
 namespace {
-
-using server::Json;
 
 struct KernelTally {
   std::string name;
@@ -60,15 +56,15 @@ void print_json(const DeviceInfo& device, const std::vector<KernelTally>& tallie
   for (const KernelTally& tally : tallies) {
     Json failures = Json::array();
     for (const CheckResult& failure : tally.failures) {
-      failures.push_back({{"case", failure.case_name}, {"detail", failure.detail}});
+      failures.push({{"case", failure.case_name}, {"detail", failure.detail}});
     }
-    report["kernels"].push_back({{"name", tally.name},
-                                 {"cases", tally.cases},
-                                 {"passed", tally.passed()},
-                                 {"worst_error", tally.worst_error},
-                                 {"failures", std::move(failures)}});
+    report.append("kernels", {{"name", tally.name},
+                              {"cases", tally.cases},
+                              {"passed", tally.passed()},
+                              {"worst_error", tally.worst_error},
+                              {"failures", std::move(failures)}});
   }
-  print_line("{}", server::json_text(report));
+  print_line("{}", report.dump());
 }
 
 class Selftest : public Command {

@@ -6,14 +6,9 @@
 
 #include "base/log.h"
 #include "cli/command.h"
-#include "cli/engine_flags.h"
-#include "cli/flag_json.h"
-#include "cli/flag_values.h"
-#include "cli/request_flags.h"
-#include "cli/vllm_flags.h"
-#include "engine/engine.h"
+#include "options/engine_flags.h"
 #include "server/api.h"
-#include "server/api_keys.h"
+#include "server/http/api_keys.h"
 
 namespace nybble::cli {
 namespace {
@@ -32,19 +27,24 @@ void raise_file_limit() {
 }
 
 Flag hidden_list_flag(const char* name, std::vector<std::string>& target) {
-  return hidden({name, "JSON", "", [&target](Value value) { target = parse_texts(value); },
-                 Flag::Takes::json_list});
+  return hidden({.names = name,
+                 .takes = Flag::Takes::json_list,
+                 .set_json = [&target](const Json& value) { target = texts_in(value); }});
 }
 
 // A JSON list, as vLLM's --allowed-origins takes, or names joined by commas.
 Flag patterns_flag(const char* name, const char* help, std::vector<std::string>& target,
                    void (*check)(const std::string&)) {
-  return {name, "LIST", help,
-          [&target, check](Value value) {
-            target = value.starts_with('[') ? parse_texts(value) : split(value, ',');
-            for (const std::string& pattern : target) check(pattern);
-          },
-          Flag::Takes::json_list};
+  const auto set = [&target, check](const Json& value) {
+    const std::string text = flag_text(value);
+    target = text.starts_with('[') ? texts_in(value) : split(text, ',');
+    for (const std::string& pattern : target) check(pattern);
+  };
+  return {.names = name,
+          .value_name = "LIST",
+          .help = help,
+          .takes = Flag::Takes::json_list,
+          .set_json = set};
 }
 
 Flag seconds_flag(const char* name, const char* help, std::chrono::milliseconds& target) {
@@ -70,30 +70,32 @@ class Serve : public Command {
 
   std::vector<Flag> flags() override {
     std::vector<Flag> flags = server_flags();
-    add_group(flags, "REQUESTS", request_flags(chat_, generation_flags_, api_.admission));
+    add_group(flags, "REQUESTS", engine_flags_.request_flags());
     add_group(flags, "", vllm_server_flags());
     return engine_flags_.after(std::move(flags));
   }
 
   int run() override {
-    const EngineOptions& options = engine_flags_.options();
-    server::check_chat_options(chat_);
+    const PipelineOptions& options = engine_flags_.pipeline();
     if (api_.keys.empty()) api_.keys = keys_from_environment();
-    api_.prefix_caching = options.prefix_caching;
+    api_.prefix_caching = options.engine.prefix_caching;
     raise_file_limit();
     std::signal(SIGPIPE, SIG_IGN);  // Whatever reads the log may leave.
 
     server::HttpServer http(host_, port_, limits_);
     api_.pages.checks_host = http.on_loopback() || !api_.pages.hosts.empty();
     api_.pages.hosts.push_back(host_);
-    TextModel text;
-    const auto started = start_engine(options, engine_flags_.text(), text);
-    Engine& engine = *started;
-    server::ServedModel model =
-        server::served_model(text, options.model, engine_flags_.served_names(), chat_);
-    if (joins_parts_) model.part_separator = "\n";
-    generation_flags_.apply(model.defaults, api_.admission);
-    server::Api api(engine, std::move(model), api_);
+    Pipeline pipeline(options);
+    const Processor& processor = pipeline.processor();
+    log_info("parsers: {} for reasoning, {} for tool calls",
+             processor.parses_reasoning() ? "qwen3" : "none",
+             processor.call_format() != nullptr ? processor.call_format()->name : "none");
+    if (options.processor.generation_overrides["max_new_tokens"].present()) {
+      api_.admission.max_new_tokens = processor.model().defaults.max_new_tokens;
+    }
+    std::vector<std::string> names = engine_flags_.served_names();
+    if (names.empty()) names.push_back(options.engine.model);
+    server::Api api(pipeline.engine(), {names, options.engine.model, processor}, api_);
     http.stop_on_signals();
     log_keys(http.on_loopback());
     log_info("ready at {}", http.url());
@@ -139,11 +141,6 @@ class Serve : public Command {
                 [this](Value value) {
                   api_.admission.max_logprob_bytes = parse_count(value, kMaxLogprobBytes);
                 }}),
-        hidden({"--chat-template-content-format", "", "",
-                [this](Value value) {
-                  require_one_of(value, {"auto", "openai", "string"});
-                  joins_parts_ = value == "string";
-                }}),
         hidden(seconds_flag("--sse-keep-alive-interval", "", limits_.silence)),
         seconds_flag("--shutdown-timeout", "For running requests, after SIGTERM (default 25)",
                      limits_.drain_time),
@@ -151,12 +148,9 @@ class Serve : public Command {
   }
 
   EngineFlags engine_flags_;
-  GenerationFlags generation_flags_;
   std::string host_ = "127.0.0.1";
   int port_ = 8000;
-  bool joins_parts_ = false;  // with newlines, whatever the chat template would do
   server::HttpLimits limits_;
-  server::ChatOptions chat_;
   server::ApiOptions api_;
 };
 

@@ -1,27 +1,23 @@
 // nybble tune
 #include <unistd.h>
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <chrono>
 #include <filesystem>
 #include <utility>
 
+#include "base/json.h"
 #include "base/log.h"
 #include "cli/command.h"
-#include "cli/engine_flags.h"
-#include "cli/flag_values.h"
 #include "cli/model_needs.h"
 #include "cli/output.h"
 #include "engine/startup/tuner.h"
 #include "engine/startup/tuning_file.h"
 #include "kernels/open.h"
-#include "server/json.h"
+#include "options/engine_flags.h"
+#include "options/flags.h"
 
 namespace nybble::cli {
 namespace {
-
-using server::Json;
 
 struct Worst {
   double ratio = 1;
@@ -72,12 +68,12 @@ void print_problem(const TunedProblem& problem) {
 Json problem_json(const TunedProblem& problem) {
   Json heats = Json::array();
   for (const Heat& heat : problem.heats) {
-    heats.push_back({{"rows", heat.rows},
-                     {"built_in", heat.built_in},
-                     {"tuned", heat.fastest()},
-                     {"ratio", heat.ratio()},
-                     {"microseconds", heat.times},
-                     {"skipped", heat.skipped}});
+    heats.push({{"rows", heat.rows},
+                {"built_in", heat.built_in},
+                {"tuned", heat.fastest()},
+                {"ratio", heat.ratio()},
+                {"microseconds", heat.times},
+                {"skipped", heat.skipped}});
   }
   return {{"problem", problem.key}, {"layers", problem.layers}, {"results", heats}};
 }
@@ -131,8 +127,8 @@ class Tune : public Command {
                      {"file", path},
                      {"worst_ratio", worst.ratio},
                      {"problems", Json::array()}};
-      for (const TunedProblem& each : problems) report["problems"].push_back(problem_json(each));
-      print_line("{}", server::json_text(report));
+      for (const TunedProblem& each : problems) report.append("problems", problem_json(each));
+      print_line("{}", report.dump());
       return 0;
     }
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;

@@ -6,7 +6,7 @@ add_library(nybble_library SHARED ${sources})
 set_target_properties(nybble_library PROPERTIES OUTPUT_NAME nybble EXPORT_NAME nybble)
 target_include_directories(nybble_library PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 
-set(layers cli server engine models cache text graph selftest timing kernels catalog device ops
+set(layers cli server options frontend engine models cache text graph selftest timing kernels catalog device ops
            checkpoint base)
 list(TRANSFORM layers PREPEND nybble_)
 foreach(layer ${layers})

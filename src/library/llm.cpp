@@ -1,66 +1,58 @@
-#include <nlohmann/json.hpp>
-
-#include <cmath>
-#include <utility>
-
-#include "library/offline.h"
 #include "nybble/nybble.h"
-#include "server/json.h"
+#include "options/engine_flags.h"
 
 namespace nybble {
 inline namespace v1 {
 
-using server::Json;
-
 class LLM::Impl {
  public:
-  explicit Impl(const std::vector<std::string>& arguments) : model_(arguments) {}
+  explicit Impl(const PipelineOptions& options) : pipeline_(options) {}
 
-  Completion complete(Json body, const Sampling& sampling, const OnText& on_text) {
-    const auto set = [&](const char* name, const auto& value) {
-      if (!value) return;
-      // JSON would write it as null, which asks for the default.
-      if (!std::isfinite(*value)) fail("{} must be a finite number, not {}", name, *value);
-      body[name] = *value;
-    };
-    set("temperature", sampling.temperature);
-    set("top_p", sampling.top_p);
-    set("top_k", sampling.top_k);
-    set("max_tokens",
-        sampling.max_tokens ? sampling.max_tokens : model_.model().defaults.max_new_tokens);
-    set("seed", sampling.seed);
-    body["stop"] = sampling.stop;
-
-    const std::string text = server::json_text(body);
-    RequestOutput answer = std::move(model_.generate({&text, 1}, {.text = on_text})[0].choices[0]);
+  // `request` is a ChatRequest or a CompletionRequest.
+  Completion complete(auto request, const Sampling& sampling, const OnText& on_text) {
+    const Processor& processor = pipeline_.processor();
+    const GenerationDefaults& defaults = processor.model().defaults;
+    SamplingParams params = default_sampling(
+        {.temperature = sampling.temperature, .top_p = sampling.top_p, .top_k = sampling.top_k},
+        default_sampling(defaults));
+    params.max_tokens = sampling.max_tokens;
+    if (sampling.seed != -1) params.seed = sampling.seed;  // As in vLLM, -1 asks for none.
+    params.stop = sampling.stop;
+    request.settings = {.sampling = std::move(params),
+                        .default_max_tokens = defaults.max_new_tokens,
+                        .fit_max_tokens = true};
+    const auto prepare = [&](size_t /*index*/) { return processor.prepare(request); };
+    RequestOutput answer =
+        std::move(pipeline_.generate(1, prepare, {.text = on_text})[0].choices[0]);
     return {std::move(answer.text), std::move(answer.tokens),
             answer.finish == FinishReason::length};
   }
 
  private:
-  library::OfflineModel model_;
+  Pipeline pipeline_;
 };
 
-LLM::LLM(const std::string& model, const std::vector<std::string>& flags) {
-  std::vector<std::string> arguments = {"--model=" + model};
-  arguments.insert(arguments.end(), flags.begin(), flags.end());
-  impl_ = std::make_unique<Impl>(arguments);
-}
+LLM::LLM(const std::string& model, const std::vector<std::string>& flags)
+    : impl_(
+          std::make_unique<Impl>(library_options(std::vector<Keyword>{{"model", model}}, flags))) {}
 
 LLM::LLM(LLM&& other) noexcept = default;
 LLM& LLM::operator=(LLM&& other) noexcept = default;
 LLM::~LLM() = default;
 
 Completion LLM::generate(std::string_view prompt, const Sampling& sampling, const OnText& on_text) {
-  return impl_->complete({{"prompt", prompt}}, sampling, on_text);
+  return impl_->complete(CompletionRequest{.prompts = {std::string(prompt)}}, sampling, on_text);
 }
 
 Completion LLM::chat(const std::vector<Message>& messages, const Sampling& sampling,
                      const OnText& on_text) {
-  Json list = Json::array();
-  for (const auto& [role, content] : messages)
-    list.push_back({{"role", role}, {"content", content}});
-  return impl_->complete({{"messages", std::move(list)}}, sampling, on_text);
+  ChatRequest request;
+  ChatMessages& turns = request.conversation.messages;
+  for (const auto& [role, content] : messages) {
+    const Json name = Json(role).named(format_text("messages[{}].role", turns.size()));
+    turns.push_back({.role = read_role(name), .content = content});
+  }
+  return impl_->complete(std::move(request), sampling, on_text);
 }
 
 }  // namespace v1

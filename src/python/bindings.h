@@ -3,9 +3,14 @@
 
 #include <nanobind/nanobind.h>
 
+#include "base/json.h"
+
 namespace nybble::python {
 
 namespace nb = nanobind;
+
+// Throws TypeError for a value that JSON has no kind for.
+Json fields_of(const nb::dict& fields);
 
 void bind_model(nb::module_& module);
 void bind_ops(nb::module_& module);

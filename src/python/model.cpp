@@ -9,16 +9,13 @@
 #include <thread>
 
 #include "base/progress.h"
-#include "library/offline.h"
+#include "frontend/fields.h"
+#include "options/engine_flags.h"
 #include "python/bindings.h"
-#include "server/openai_writer.h"
-#include "server/sampling_fields.h"
 #include "text/utf8.h"
 
 namespace nybble::python {
 namespace {
-
-using library::OfflineModel;
 
 constexpr std::chrono::milliseconds kSignalTime{100};
 
@@ -28,17 +25,57 @@ void check_signals() {
 }
 
 // On a thread of its own, which leaves this one free for signals, and its current GPU as it is.
-std::unique_ptr<OfflineModel> load(const std::vector<std::string>& arguments) {
+std::unique_ptr<Pipeline> load(const nb::dict& flags) {
+  std::vector<Keyword> keywords;
+  for (const auto& [name, value] : fields_of(flags).members()) keywords.push_back({name, value});
   const nb::gil_scoped_release unlocked;
-  std::packaged_task<std::unique_ptr<OfflineModel>(std::stop_token)> task(
-      [&](std::stop_token stop) {
-        stop_progress_on(std::move(stop));
-        return std::make_unique<OfflineModel>(arguments);
-      });
+  std::packaged_task<std::unique_ptr<Pipeline>(std::stop_token)> task([&](std::stop_token stop) {
+    stop_progress_on(std::move(stop));
+    return std::make_unique<Pipeline>(library_options(keywords));
+  });
   auto loaded = task.get_future();
   const std::jthread loader(std::move(task));
   while (loaded.wait_for(kSignalTime) != std::future_status::ready) check_signals();
   return loaded.get();
+}
+
+// An answer ends with the context at the latest, and only then if max_tokens is None.
+void read_amounts(const Json& fields, GenerationSettings& settings) {
+  settings.sampling.max_tokens = fields["max_tokens"].optional_integer(0, kLargestInt);
+  settings.sampling.logprobs = fields["logprobs"].optional_integer(0, kMaxTopLogprobs);
+  settings.default_max_tokens.reset();
+  settings.fit_max_tokens = true;
+}
+
+// Throws for what is wrong with them, whatever the model.
+void check_sampling(const nb::dict& given) {
+  const Json fields = fields_of(given);
+  GenerationSettings settings =
+      read_settings(fields, {.vocab = kLargestInt, .max_model_len = kLargestInt});
+  read_amounts(fields, settings);
+}
+
+// `fields` are those of a SamplingParams, with a prompt or a conversation.
+PreparedRequest prepare(const Json& fields, const Processor& processor) {
+  const TextModel& model = processor.model();
+  if (fields["messages"].present()) {
+    ChatRequest chat = read_chat_settings(fields, model);
+    chat.conversation = read_conversation(fields, processor);
+    chat.return_prompt_text = true;
+    read_amounts(fields, chat.settings);
+    return processor.prepare(chat);
+  }
+  CompletionRequest completion{.prompts = {{}},
+                               .settings = read_completion_settings(fields, model)};
+  read_amounts(fields, completion.settings);
+  if (const Json ids = fields["prompt_token_ids"]; ids.present()) {
+    completion.prompts[0] = ids.token_ids(model.vocab);
+  } else {
+    completion.prompts[0] = fields["prompt"].text();
+  }
+  PreparedRequest request = processor.prepare(completion);
+  request.prompt_text = fields["prompt"].optional_text();
+  return request;
 }
 
 // For each position, tuples of a token, its logprob, rank and text: the chosen one, then the top.
@@ -55,7 +92,7 @@ nb::object describe(const std::vector<TokenLogprobs>& positions, std::optional<i
     nb::list entries;
     entries.append(entry(scores.chosen, scores.rank));
     int rank = 0;
-    for (const ScoredToken& scored : server::likeliest(scores, *count)) {
+    for (const ScoredToken& scored : likeliest(scores, *count)) {
       entries.append(entry(scored, ++rank));
     }
     described.append(entries);
@@ -63,8 +100,9 @@ nb::object describe(const std::vector<TokenLogprobs>& positions, std::optional<i
   return described;
 }
 
-nb::dict describe(const library::Answer& answer, const Tokenizer* tokenizer) {
-  const SamplingParams& params = answer.request.params;
+nb::dict describe(const GenerationResult& answer, const Tokenizer* tokenizer) {
+  const Request& request = answer.request.prompts.front();
+  const SamplingParams& params = request.params;
   nb::list choices;
   for (const RequestOutput& update : answer.choices) {
     nb::dict choice;
@@ -82,8 +120,8 @@ nb::dict describe(const library::Answer& answer, const Tokenizer* tokenizer) {
   }
   const RequestOutput& first = answer.choices.front();
   nb::dict described;
-  described["prompt"] = answer.prompt;
-  described["prompt_token_ids"] = answer.request.prompt;
+  described["prompt"] = answer.request.prompt_text;
+  described["prompt_token_ids"] = request.prompt;
   described["prompt_logprobs"] = describe(first.prompt_logprobs, params.prompt_logprobs, tokenizer);
   described["num_cached_tokens"] = first.cached_tokens;
   described["outputs"] = choices;
@@ -92,22 +130,25 @@ nb::dict describe(const library::Answer& answer, const Tokenizer* tokenizer) {
 
 class Model {
  public:
-  explicit Model(const std::vector<std::string>& arguments) : model_(load(arguments)) {}
+  explicit Model(const nb::dict& flags) : model_(load(flags)) {}
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
   ~Model() {
     // A forked child has none of the threads that the engine would wait for.
     if (getpid() != process_) [[maybe_unused]]
-      const OfflineModel* left = model_.release();
+      const Pipeline* left = model_.release();
   }
 
-  nb::list generate(const std::vector<std::string>& bodies, bool show_progress,
+  nb::list generate(const std::vector<nb::dict>& requests, bool show_progress,
                     const std::optional<nb::callable>& on_progress) {
     if (getpid() != process_) {
       throw std::runtime_error(
           "an LLM does not survive a fork; make it in the process that uses it");
     }
-    std::vector<library::Answer> answers;
+    std::vector<Json> bodies(requests.size());
+    std::ranges::transform(requests, bodies.begin(), fields_of);
+    const auto read = [&](size_t index) { return prepare(bodies[index], model_->processor()); };
+    std::vector<GenerationResult> answers;
     {
       const nb::gil_scoped_release unlocked;
       std::optional<Progress> progress;
@@ -121,17 +162,17 @@ class Model {
         const nb::gil_scoped_acquire gil;
         (*on_progress)(more);
       };
-      answers = model_->generate(bodies, {tick});
+      answers = model_->generate(bodies.size(), read, {tick});
     }
     nb::list described;
     for (const auto& answer : answers)
-      described.append(describe(answer, model_->model().tokenizer));
+      described.append(describe(answer, model_->processor().model().tokenizer.get()));
     return described;
   }
 
   nb::dict default_sampling() const {
-    const GenerationDefaults& defaults = model_->model().defaults;
-    const SamplingParams params = server::default_sampling(defaults);
+    const GenerationDefaults& defaults = model_->processor().model().defaults;
+    const SamplingParams params = nybble::default_sampling(defaults);
     nb::dict values;
     values["temperature"] = params.temperature;
     values["top_p"] = params.top_p;
@@ -146,7 +187,7 @@ class Model {
   }
 
  private:
-  std::unique_ptr<OfflineModel> model_;
+  std::unique_ptr<Pipeline> model_;
   pid_t process_ = getpid();
 };
 
@@ -154,12 +195,10 @@ class Model {
 
 void bind_model(nb::module_& module) {
   using nb::arg;
-  module.def(
-      "check_sampling", [](const std::string& body) { library::check_sampling(body); },
-      arg("body"));
+  module.def("check_sampling", check_sampling, arg("fields"));
   nb::class_<Model>(module, "Model")
-      .def(nb::init<const std::vector<std::string>&>(), arg("arguments"))
-      .def("generate", &Model::generate, arg("bodies"), arg("show_progress"),
+      .def(nb::init<const nb::dict&>(), arg("flags"))
+      .def("generate", &Model::generate, arg("requests"), arg("show_progress"),
            arg("on_progress").none())
       .def("default_sampling", &Model::default_sampling);
 }

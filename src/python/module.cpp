@@ -2,7 +2,7 @@
 #include <string>
 
 #include "base/error.h"
-#include "cli/output.h"
+#include "base/version.h"
 #include "python/bindings.h"
 #include "text/utf8.h"
 
@@ -24,7 +24,7 @@ NB_MODULE(_core, module) {
   using namespace nybble::python;
   nb::set_leak_warnings(false);  // A model may well live until the process ends.
   nb::register_exception_translator(raise_value_error);
-  module.attr("__version__") = std::string(nybble::cli::version()).c_str();
+  module.attr("__version__") = std::string(nybble::version()).c_str();
   bind_model(module);
   bind_ops(module);
 }

@@ -1,4 +1,4 @@
-nybble_layer(server nybble_base nybble_engine)
+nybble_layer(server nybble_frontend)
 
 find_path(BEAST_INCLUDE_DIR boost/beast.hpp REQUIRED)
 target_include_directories(nybble_server SYSTEM PRIVATE ${BEAST_INCLUDE_DIR})

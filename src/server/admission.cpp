@@ -4,17 +4,9 @@
 #include <utility>
 
 #include "engine/validation.h"
-#include "server/api_error.h"
+#include "server/http/errors.h"
 
 namespace nybble::server {
-
-void check_logprobs(const SamplingParams& params, const AdmissionOptions& options) {
-  const int logprobs = std::max(params.logprobs.value_or(0), params.prompt_logprobs.value_or(0));
-  if (logprobs > options.max_logprobs) {
-    fail("the request asks for {} logprobs a token, and --max-logprobs is {}; ask for fewer",
-         logprobs, options.max_logprobs);
-  }
-}
 
 double longest_step_seconds(const EngineInfo& info) {
   constexpr double kPatience = 60;
@@ -28,14 +20,6 @@ double longest_step_seconds(const EngineInfo& info) {
          info.max_num_batched_tokens * token_flops / (info.device.num_sms * kFlopsPerThread);
 }
 
-Admission::Admission(Engine& engine, const Metrics& metrics, const AdmissionOptions& options,
-                     std::optional<int> default_max_tokens)
-    : engine_(engine),
-      metrics_(metrics),
-      options_(options),
-      default_max_tokens_(default_max_tokens),
-      logprobs_(options.max_logprob_bytes) {}
-
 void Admission::check_health() const {
   if (!engine_.healthy()) throw ApiError(503, "the device has failed; restart the server");
   const double stalled = engine_.stats().stalled_seconds;
@@ -47,26 +31,16 @@ void Admission::check_health() const {
 }
 
 std::unique_ptr<Reply> Admission::admit(GenerationJob generation, const Wake& wake) {
-  for (Request& request : generation.choices) {
-    apply_options(request);
+  for (Request& request : generation.request.prompts) {
+    const std::optional<int>& limit = options_.max_new_tokens;
+    if (!limit || output_limit(request, engine_.info().max_model_len) <= *limit) continue;
+    request.params.max_tokens = limit;
     engine_.validate(request);
   }
   check_health();
   const std::lock_guard lock(mutex_);
-  check_room(static_cast<int>(generation.choices.size()));
+  check_room(static_cast<int>(generation.request.prompts.size()) * generation.request.n);
   return start_generation(engine_, metrics_, logprobs_, std::move(generation), wake);
-}
-
-void Admission::apply_options(Request& request) const {
-  SamplingParams& params = request.params;
-  check_logprobs(params, options_);
-  const auto shorten_to = [&](int limit) {
-    if (output_limit(request, engine_.info().max_model_len) > limit) params.max_tokens = limit;
-  };
-  if (default_max_tokens_ && !params.max_tokens) {
-    shorten_to(std::max(*default_max_tokens_, params.min_tokens));
-  }
-  if (options_.max_new_tokens) shorten_to(*options_.max_new_tokens);
 }
 
 void Admission::check_room(int choices) const {

@@ -8,7 +8,6 @@
 #include <optional>
 
 #include "engine/engine.h"
-#include "ops/sampling/sampling.h"
 #include "server/generation.h"
 #include "server/logprob_budget.h"
 #include "server/metrics.h"
@@ -18,14 +17,10 @@ namespace nybble::server {
 struct AdmissionOptions {
   int max_unfinished = 4096;  // choices that wait or run
   size_t max_queued_tokens = std::numeric_limits<size_t>::max();
-  int max_logprobs = kMaxTopLogprobs;
   size_t max_logprob_bytes = size_t{1} << 30;  // of all requests; one may hold half
   std::optional<int> max_new_tokens;           // cuts every output
   std::optional<double> stall_seconds;         // unset takes longest_step_seconds()
 };
-
-// Throws if `params` asks for more than max_logprobs.
-void check_logprobs(const SamplingParams& params, const AdmissionOptions& options);
 
 // A step that takes longer has hung.
 double longest_step_seconds(const EngineInfo& info);
@@ -33,9 +28,11 @@ double longest_step_seconds(const EngineInfo& info);
 // Every method may be called from any thread.
 class Admission {
  public:
-  // `default_max_tokens` is for a request that gives no limit.
-  Admission(Engine& engine, const Metrics& metrics, const AdmissionOptions& options,
-            std::optional<int> default_max_tokens = {});
+  Admission(Engine& engine, const Metrics& metrics, const AdmissionOptions& options)
+      : engine_(engine),
+        metrics_(metrics),
+        options_(options),
+        logprobs_(options.max_logprob_bytes) {}
 
   // Throws a 503 if the engine has failed or makes no progress.
   void check_health() const;
@@ -45,13 +42,11 @@ class Admission {
   size_t logprob_bytes() const { return logprobs_.used(); }
 
  private:
-  void apply_options(Request& request) const;
   void check_room(int choices) const;
 
   Engine& engine_;
   const Metrics& metrics_;
   const AdmissionOptions options_;
-  const std::optional<int> default_max_tokens_;
   LogprobBudget logprobs_;
   std::mutex mutex_;  // held from the check for room until the room is taken
 };

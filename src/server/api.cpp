@@ -1,18 +1,13 @@
 #include "server/api.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <ctime>
 #include <new>
 #include <utility>
 
 #include "base/log.h"
-#include "server/api_error.h"
-#include "server/api_keys.h"
-#include "server/constraints.h"
-#include "server/routes.h"
-#include "text/grammar.h"
+#include "server/http/api_keys.h"
+#include "text/isolated.h"
 
 namespace nybble::server {
 namespace {
@@ -20,51 +15,64 @@ namespace {
 // A page cannot read its refusal, so the log tells the operator. A page must not fill the log.
 constexpr size_t kLoggedRefusals = 16;
 
-HttpResponse refusal(const HttpRequest& request, const ApiError& error) {
-  return error_response(
-      error, request.path.starts_with("/v1/messages") ? anthropic_error_body : error_body);
+ErrorFormat error_format(const HttpRequest& request) {
+  return request.path.starts_with("/v1/messages") ? anthropic_error_body : error_body;
 }
 
-ServedModel hurried(ServedModel model) {
-  model.compiles_grammars = false;
-  return model;
+HttpResponse refusal(const HttpRequest& request, const ApiError& error) {
+  return error_response(error, error_format(request));
+}
+
+// For the exception that is being handled.
+std::unique_ptr<Reply> failure(std::string_view path, ErrorFormat format) {
+  const auto reply = [&](const ApiError& error) {
+    return reply_now(error_response(error, format));
+  };
+  try {
+    throw;
+  } catch (const ApiError& error) {
+    return reply(error);
+  } catch (const FieldError& error) {
+    return reply({400, error.what(), error.field()});
+  } catch (const Error& error) {
+    return reply({400, error.what()});
+  } catch (const Unavailable& error) {
+    return reply({503, error.what()});
+  } catch (const std::bad_alloc&) {
+    return reply(memory_error());
+  } catch (const std::exception& error) {
+    log_line(LogLevel::error, format_text("{} failed: {}", path, error.what()));
+    return reply({500, error.what()});
+  }
 }
 
 }  // namespace
 
 Api::Api(Engine& engine, ServedModel model, ApiOptions options)
     : model_(std::move(model)),
-      hurried_model_(hurried(model_)),
       options_(std::move(options)),
       pages_(options_.pages),
       metrics_(model_.names.front(), engine.info(), options_.prefix_caching),
-      admission_(engine, metrics_, options_.admission, model_.defaults.max_new_tokens) {
+      admission_(engine, metrics_, options_.admission) {
   const auto generating = [this](auto read) {
-    return [this, read](const HttpRequest& request, const Field& body, const Wake& wake) {
-      GenerationJob generation = read(body, request.on_slow_worker ? model_ : hurried_model_);
-      generation.arrival = request.arrival;
-      if (const auto key = find_key(request, options_.keys)) {
-        for (Request& choice : generation.choices) {
-          choice.cache_salt = salt_for_key(*key, choice.cache_salt);
-        }
-      }
-      return admission_.admit(std::move(generation), wake);
+    return [this, read](const HttpRequest& request, const Json& body, const Wake& wake) {
+      return generate(request, read(body, model_), wake);
     };
   };
   const auto answering = [this](auto answer) {
-    return [this, answer](const HttpRequest&, const Field& body, const Wake&) {
-      return reply_now(json_response(answer(body, model_)));
+    return [this, answer](const HttpRequest&, const Json& body, const Wake&) {
+      return reply_now(json_response(answer(body, model_).dump()));
     };
   };
-  const auto models = [created = std::time(nullptr)](const Field& /*body*/,
+  const auto models = [created = std::time(nullptr)](const Json& /*body*/,
                                                      const ServedModel& served) {
     return list_models(served, created);
   };
-  const auto health = [this](const HttpRequest&, const Field&, const Wake&) {
+  const auto health = [this](const HttpRequest&, const Json&, const Wake&) {
     admission_.check_health();
     return reply_now({});
   };
-  const auto metrics = [this, &engine](const HttpRequest&, const Field&, const Wake&) {
+  const auto metrics = [this, &engine](const HttpRequest&, const Json&, const Wake&) {
     return reply_now(metrics_.report(engine.stats(), admission_.logprob_bytes()));
   };
   routes_ = {
@@ -83,7 +91,7 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
 }
 
 void Api::stop() {
-  if (model_.grammars != nullptr) model_.grammars->interrupt();
+  if (const auto& grammars = model_.processor.model().grammars) grammars->interrupt();
 }
 
 HttpHeaders Api::common_headers(const HttpRequest& request) {
@@ -117,26 +125,33 @@ std::optional<HttpResponse> Api::screen(const HttpRequest& request) {
   return std::nullopt;
 }
 
-std::unique_ptr<Reply> Api::handle(const HttpRequest& request, Wake wake) {
+Handling Api::handle(const HttpRequest& request, Wake wake) {
   try {
-    const Json json = request.method == "POST"
-                          ? parse_json_object(request.body, "the request's body")
-                          : Json::object();
-    const Field body(json);
+    const Json body =
+        request.method == "POST" ? Json::parse_request(request.body, "the request's body") : Json();
     check_model_name(body["model"]);
     return find_route(request.path)->serve(request, body, wake);
-  } catch (const NewGrammar&) {
-    return nullptr;
-  } catch (const ApiError& error) {
-    return reply_now(refusal(request, error));
-  } catch (const Error& error) {
-    return reply_now(refusal(request, {400, error.what()}));
-  } catch (const std::bad_alloc&) {
-    return reply_now(refusal(request, memory_error()));
-  } catch (const std::exception& error) {
-    log_line(LogLevel::error, format_text("{} failed: {}", request.path, error.what()));
-    return reply_now(refusal(request, {500, error.what()}));
+  } catch (const std::exception&) {
+    return failure(request.path, error_format(request));
   }
+}
+
+Handling Api::generate(const HttpRequest& request, GenerationJob job, const Wake& wake) {
+  job.arrival = request.arrival;
+  if (const auto key = find_key(request, options_.keys)) {
+    for (Request& prompt : job.request.prompts)
+      prompt.cache_salt = salt_for_key(*key, prompt.cache_salt);
+  }
+  if (!job.request.new_grammar) return admission_.admit(std::move(job), wake);
+  return [this, job = std::make_shared<GenerationJob>(std::move(job)), wake, path = request.path,
+          format = error_format(request)] {
+    try {
+      model_.processor.await_grammar(job->request);
+      return admission_.admit(std::move(*job), wake);
+    } catch (const std::exception&) {
+      return failure(path, format);
+    }
+  };
 }
 
 const Api::Route* Api::find_route(std::string_view path) const {
@@ -145,8 +160,8 @@ const Api::Route* Api::find_route(std::string_view path) const {
   return route == routes_.end() ? nullptr : &*route;
 }
 
-void Api::check_model_name(const Field& name) const {
-  const std::string wanted = name.text().value_or("");
+void Api::check_model_name(const Json& name) const {
+  const std::string wanted = name.text_or("");
   if (wanted.empty() || std::count(model_.names.begin(), model_.names.end(), wanted) > 0) return;
   throw ApiError(404,
                  format_text("the model {} does not exist; this server has {}",

@@ -1,4 +1,4 @@
-// The OpenAI-compatible API: its routes, and who may call them.
+// The HTTP APIs: their routes, and who may call them.
 #pragma once
 
 #include <atomic>
@@ -10,12 +10,11 @@
 
 #include "engine/engine.h"
 #include "server/admission.h"
-#include "server/cors.h"
-#include "server/http.h"
-#include "server/json.h"
+#include "server/http/cors.h"
+#include "server/http/page_access.h"
+#include "server/http/server.h"
 #include "server/metrics.h"
-#include "server/page_access.h"
-#include "server/served_model.h"
+#include "server/routes.h"
 
 namespace nybble::server {
 
@@ -35,22 +34,22 @@ class Api : public HttpService {
   void drain() override { draining_ = true; }
   void stop() override;
   std::optional<HttpResponse> screen(const HttpRequest& request) override;
-  std::unique_ptr<Reply> handle(const HttpRequest& request, Wake wake) override;
+  Handling handle(const HttpRequest& request, Wake wake) override;
 
  private:
   struct Route {
     std::string_view method;
     std::string_view path;
     // `body` is an empty object unless the method is POST.
-    std::function<std::unique_ptr<Reply>(const HttpRequest&, const Field& body, const Wake&)> serve;
+    std::function<Handling(const HttpRequest&, const Json& body, const Wake&)> serve;
     bool needs_key = true;
   };
 
+  Handling generate(const HttpRequest& request, GenerationJob job, const Wake& wake);
   const Route* find_route(std::string_view path) const;
-  void check_model_name(const Field& name) const;
+  void check_model_name(const Json& name) const;
 
   const ServedModel model_;
-  const ServedModel hurried_model_;  // the same, but it compiles no grammar
   const ApiOptions options_;
   const PageAccess pages_;
   const Metrics metrics_;

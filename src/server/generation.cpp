@@ -1,13 +1,12 @@
 #include "server/generation.h"
 
 #include <algorithm>
+#include <deque>
 #include <new>
 #include <optional>
 #include <utility>
 
 #include "base/log.h"
-#include "server/answer_check.h"
-#include "server/lazy_json.h"
 #include "server/mailbox.h"
 
 namespace nybble::server {
@@ -15,15 +14,15 @@ namespace {
 
 // The engine holds a prompt's scores until they are complete, so they are charged at the start.
 // An output's are charged as they come, since most answers end well before their limit.
-void charge_at_start(LogprobAccount& account, const GenerationJob& job) {
+void charge_at_start(LogprobAccount& account, const std::vector<Request>& choices, bool stream) {
   size_t prompts = 0;
   size_t outputs = 0;
-  for (const Request& request : job.choices) {
+  for (const Request& request : choices) {
     const SamplingParams& params = request.params;
     if (params.prompt_logprobs) {
       prompts += request.prompt.size() * logprob_bytes(*params.prompt_logprobs);
     }
-    if (params.logprobs && !job.stream) {
+    if (params.logprobs && !stream) {
       outputs += params.max_tokens.value_or(params.min_tokens) * logprob_bytes(*params.logprobs);
     }
   }
@@ -51,13 +50,14 @@ class GenerationReply : public Reply {
   }
 
   void start(GenerationJob job) {
-    charge_at_start(account_, job);
+    std::vector<Request> choices = job.request.choices();
+    charge_at_start(account_, choices, stream_);
     writer_ = std::move(job.writer);
-    totals_.resize(job.choices.size());
-    lengths_.resize(job.choices.size());
-    ids_.reserve(job.choices.size());
-    for (Request& request : job.choices) {
-      checks_.push_back(AnswerCheck::of(request, job.answer));
+    totals_.resize(choices.size());
+    lengths_.resize(choices.size());
+    ids_.reserve(choices.size());
+    for (Request& request : choices) {
+      readers_.emplace_back(job.request.answer);
       OutputHandler handler =
           metrics_.recording(request.prompt.size(), job.arrival,
                              [mailbox = mailbox_, choice = ids_.size()](RequestOutput update) {
@@ -98,20 +98,19 @@ class GenerationReply : public Reply {
   }
 
   // An update that would give the client an invalid value is replaced by an error.
-  void check_answers() {
-    for (auto next = mail_.updates.begin(); next != mail_.updates.end(); ++next) {
-      const auto& [choice, update] = *next;
-      const auto fault = checks_[choice] ? checks_[choice]->read(update) : std::nullopt;
-      if (!fault) continue;
-      mail_.updates.erase(next, mail_.updates.end());
-      mail_.error = ApiError(400, *fault);
-      return;
+  std::string write(size_t choice, const RequestOutput& update) {
+    AnswerDelta answer;
+    try {
+      answer = readers_[choice].read(update);
+    } catch (const Error& error) {
+      mail_ = {.error = ApiError(400, error.what())};
+      return {};
     }
+    return writer_->add(choice, update, answer);
   }
 
   void collect_mail() {
     mail_ = mailbox_->take();
-    check_answers();
     for (const auto& [choice, update] : mail_.updates) {
       totals_[choice].finish = update.finish;
       lengths_[choice] += update.tokens.size();
@@ -133,8 +132,12 @@ class GenerationReply : public Reply {
       for (auto& [choice, update] : mail_.updates) join(totals_[choice], std::move(update));
       mail_ = {};
       if (!done()) return std::nullopt;
+      for (size_t choice = 0; choice < totals_.size(); ++choice) {
+        write(choice, totals_[choice]);
+        if (mail_.error) return error_response(*mail_.error, writer_->error_format());
+      }
     }
-    HttpResponse piece = json_response(started_ ? writer_->rest() : writer_->whole(totals_));
+    HttpResponse piece = json_response(started_ ? writer_->rest() : writer_->closing());
     piece.more = writer_->has_rest();
     started_ = true;
     return piece;
@@ -143,7 +146,7 @@ class GenerationReply : public Reply {
   // New mail is taken only when the last is written, so that the mailbox sees a reader fall behind.
   std::optional<HttpResponse> next_events() {
     HttpResponse piece{.more = true};
-    for (bool collected = false; piece.more && piece.body.size() < LazyJson::kPieceBytes;) {
+    for (bool collected = false; piece.more && piece.body.size() < kPieceBytes;) {
       if (!mail_.updates.empty()) {
         piece.body += write_first_update();
       } else if (done() || mail_.error) {
@@ -166,8 +169,8 @@ class GenerationReply : public Reply {
 
   std::string write_first_update() {
     const auto& [choice, update] = mail_.updates.front();
-    std::string text = writer_->has_rest() ? writer_->rest() : writer_->events(choice, update);
-    if (writer_->has_rest()) return text;
+    std::string text = writer_->has_rest() ? writer_->rest() : write(choice, update);
+    if (writer_->has_rest() || mail_.updates.empty()) return text;
     const size_t bytes = output_bytes(update) + logprob_bytes(update.prompt_logprobs);
     mail_.updates.pop_front();
     account_.release(bytes);
@@ -182,8 +185,8 @@ class GenerationReply : public Reply {
   std::shared_ptr<Mailbox> mailbox_;
   Mail mail_;  // taken, and not yet written
   std::vector<RequestId> ids_;
-  std::vector<std::unique_ptr<AnswerCheck>> checks_;  // null without a schema
-  std::vector<RequestOutput> totals_;                 // of a stream, only the finish reasons
+  std::deque<AnswerReader> readers_;
+  std::vector<RequestOutput> totals_;  // of a stream, only the finish reasons
   std::vector<size_t> lengths_;
   size_t finished_ = 0;
   bool started_ = false;

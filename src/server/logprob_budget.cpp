@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "server/api_error.h"
+#include "server/http/errors.h"
 
 namespace nybble::server {
 namespace {

@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "engine/request.h"
-#include "server/api_error.h"
-#include "server/http.h"
+#include "server/http/errors.h"
+#include "server/http/server.h"
 
 namespace nybble::server {
 

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "engine/engine.h"
-#include "server/http.h"
+#include "server/http/server.h"
 
 namespace nybble::server {
 

@@ -1,66 +1,68 @@
-// The routes that run no model: /tokenize, /detokenize, /tokenizer_info and /v1/models.
-#include <nlohmann/json.hpp>
-
+// /tokenize, /detokenize, /tokenizer_info and /v1/models.
 #include <algorithm>
 
-#include "server/messages.h"
+#include "frontend/fields.h"
 #include "server/routes.h"
 
 namespace nybble::server {
 
-std::string tokenize(const Field& body, const ServedModel& model) {
-  if (body["prompt"].present() == body["messages"].present()) {
+Json tokenize(const Json& body, const ServedModel& served) {
+  const Processor& processor = served.processor;
+  const bool chat = body["messages"].present();
+  if (body["prompt"].present() == chat) {
     body["prompt"].reject("or messages is required, and only one of them");
   }
+  const Tokenizer& tokenizer = processor.model().required_tokenizer();
+  const bool add_special_tokens = body["add_special_tokens"].boolean_or(!chat);
   const std::vector<Token> tokens =
-      body["messages"].present()
-          ? tokenize_chat(body, model)
-          : model.required_tokenizer().encode(body["prompt"].required_text(),
-                                              body["add_special_tokens"].boolean(true));
-  Json reply = {
-      {"count", tokens.size()}, {"max_model_len", model.max_model_len}, {"tokens", tokens}};
-  if (body["return_token_strs"].boolean(false)) {
-    Json& spellings = reply["token_strs"] = Json::array();
-    for (const Token token : tokens) spellings.push_back(model.tokenizer->spelling_of(token));
+      chat ? tokenizer.encode_chat(processor.render(read_conversation(body, processor)),
+                                   add_special_tokens)
+           : tokenizer.encode(body["prompt"].text(), add_special_tokens);
+  Json reply = {{"count", tokens.size()},
+                {"max_model_len", processor.model().max_model_len},
+                {"tokens", tokens}};
+  if (body["return_token_strs"].boolean_or(false)) {
+    Json spellings = Json::array();
+    for (const Token token : tokens) spellings.push(tokenizer.spelling_of(token));
+    reply.add("token_strs", std::move(spellings));
   }
-  return json_text(reply);
+  return reply;
 }
 
-std::string detokenize(const Field& body, const ServedModel& model) {
-  const Tokenizer* tokenizer = model.tokenizer;
-  const int ids = std::max(model.vocab, tokenizer != nullptr ? tokenizer->size() : 0);
-  const std::vector<Token> tokens = body["tokens"].required().tokens(ids);
-  return json_text({{"prompt", tokenizer != nullptr ? tokenizer->decode(tokens, false) : ""}});
+Json detokenize(const Json& body, const ServedModel& served) {
+  const TextModel& model = served.processor.model();
+  const int ids = std::max(model.vocab, model.tokenizer ? model.tokenizer->size() : 0);
+  const std::vector<Token> tokens = body["tokens"].required().token_ids(ids);
+  return {{"prompt", model.tokenizer ? model.tokenizer->decode(tokens, false) : ""}};
 }
 
-std::string tokenizer_info(const Field& /*body*/, const ServedModel& model) {
+Json tokenizer_info(const Json& /*body*/, const ServedModel& served) {
+  const TextModel& model = served.processor.model();
   const Tokenizer& tokenizer = model.required_tokenizer();
-  const ChatTemplate* chat_template = model.chat_template;
-  SpecialTokens special =
-      chat_template != nullptr ? chat_template->special_tokens() : SpecialTokens();
+  const auto& chat_template = model.chat_template;
+  SpecialTokens special = chat_template ? chat_template->special_tokens() : SpecialTokens();
   if (special.eos.empty() && !model.defaults.end_tokens.empty()) {
     special.eos = tokenizer.bytes_of(model.defaults.end_tokens.front());
   }
   const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
-  return json_text(
-      {{"bos_token", or_null(special.bos)},
-       {"eos_token", or_null(special.eos)},
-       {"pad_token", or_null(special.pad)},
-       {"unk_token", or_null(special.unk)},
-       {"chat_template", or_null(chat_template != nullptr ? chat_template->source() : "")}});
+  return {{"bos_token", or_null(special.bos)},
+          {"eos_token", or_null(special.eos)},
+          {"pad_token", or_null(special.pad)},
+          {"unk_token", or_null(special.unk)},
+          {"chat_template", or_null(chat_template ? chat_template->source() : "")}};
 }
 
-std::string list_models(const ServedModel& model, int64_t created) {
-  Json reply = {{"object", "list"}};
-  for (const std::string& name : model.names) {
-    reply["data"].push_back({{"id", name},
-                             {"object", "model"},
-                             {"created", created},
-                             {"owned_by", "nybble"},
-                             {"root", model.root},
-                             {"max_model_len", model.max_model_len}});
+Json list_models(const ServedModel& served, int64_t created) {
+  Json models;
+  for (const std::string& name : served.names) {
+    models.push({{"id", name},
+                 {"object", "model"},
+                 {"created", created},
+                 {"owned_by", "nybble"},
+                 {"root", served.root},
+                 {"max_model_len", served.processor.model().max_model_len}});
   }
-  return json_text(reply);
+  return {{"object", "list"}, {"data", std::move(models)}};
 }
 
 }  // namespace nybble::server

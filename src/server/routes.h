@@ -3,23 +3,28 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
-#include "server/generation.h"
-#include "server/json.h"
-#include "server/served_model.h"
+#include "server/reply_writer.h"
 
 namespace nybble::server {
 
-GenerationJob read_chat_completion(const Field& body, const ServedModel& model);
-GenerationJob read_completion(const Field& body, const ServedModel& model);
-GenerationJob read_response(const Field& body, const ServedModel& model);
-GenerationJob read_anthropic_message(const Field& body, const ServedModel& model);
+struct ServedModel {
+  std::vector<std::string> names;  // accepted as `model`; replies carry the first
+  std::string root;                // the folder or Hub id
+  const Processor& processor;
+};
 
-// These return the reply's JSON.
-std::string tokenize(const Field& body, const ServedModel& model);
-std::string detokenize(const Field& body, const ServedModel& model);
-std::string count_anthropic_tokens(const Field& body, const ServedModel& model);
-std::string tokenizer_info(const Field& body, const ServedModel& model);
-std::string list_models(const ServedModel& model, int64_t created);
+GenerationJob read_chat_completion(const Json& body, const ServedModel& served);
+GenerationJob read_completion(const Json& body, const ServedModel& served);
+GenerationJob read_response(const Json& body, const ServedModel& served);
+GenerationJob read_anthropic_message(const Json& body, const ServedModel& served);
+
+// These run no model, and return the reply.
+Json tokenize(const Json& body, const ServedModel& served);
+Json detokenize(const Json& body, const ServedModel& served);
+Json count_anthropic_tokens(const Json& body, const ServedModel& served);
+Json tokenizer_info(const Json& body, const ServedModel& served);
+Json list_models(const ServedModel& served, int64_t created);
 
 }  // namespace nybble::server

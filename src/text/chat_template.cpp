@@ -2,13 +2,13 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/error.h"
 #include "base/files.h"
+#include "base/json.h"
+#include "base/text_file.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/limits.h"
 #include "text/jinja/parser.h"
-#include "text/text_files.h"
 #include "text/utf8.h"
 
 namespace nybble {
@@ -17,13 +17,13 @@ namespace {
 using jinja::Value;
 
 // Templates build tokens from roles, as in '<|' + role + '|>'.
-bool is_role(const std::string& key, const nlohmann::ordered_json& value, int depth) {
+bool is_role(const std::string& key, const JsonTree& value, int depth) {
   constexpr int kMessageDepth = 2;
   return depth == kMessageDepth && key == "role" &&
          (value == "system" || value == "user" || value == "assistant" || value == "tool");
 }
 
-Value to_value(const nlohmann::ordered_json& json, bool trusted, int depth) {
+Value to_value(const JsonTree& json, bool trusted, int depth) {
   if (depth > jinja::kMaxValueDepth) {
     fail("the chat template's input nests deeper than {} levels", jinja::kMaxValueDepth);
   }
@@ -52,28 +52,27 @@ Value to_value(const nlohmann::ordered_json& json, bool trusted, int depth) {
 }
 
 // "chat_template" is one template, or a list of {name, template}.
-std::optional<std::string> template_in(const nlohmann::json& config, const std::string& name) {
-  const nlohmann::json& entry = member(config, "chat_template");
-  if (entry.is_null()) return std::nullopt;
-  if (entry.is_string()) return entry.get<std::string>();
-  for (const nlohmann::json& named : entry) {
-    const nlohmann::json& source = member(named, "template");
-    if (member(named, "name") == "default" && source.is_string()) return source.get<std::string>();
+std::optional<std::string> template_in(const Json& config, const std::string& name) {
+  const Json entry = config.is_object() ? config["chat_template"] : Json();
+  if (!entry.present() || entry.is_text()) return entry.optional_text();
+  for (const Json& named : entry.is_array() ? entry.items() : std::vector<Json>()) {
+    const bool is_default = named.is_object() && named["name"] == "default";
+    if (is_default && named["template"].is_text()) return named["template"].text();
   }
   fail("chat_template in {} is neither a string nor a list with one named 'default'", name);
 }
 
 std::optional<std::string> template_in(const std::filesystem::path& file) {
-  return template_in(read_optional_object(file), file.string());
+  return template_in(Json::read_if_exists(file), file.string());
 }
 
 // A template that fails here may only want other variables, and says so in each request.
 bool drops_user_text(const ChatTemplate& chat_template) {
   constexpr const char* kText = "5550123";
-  const nlohmann::ordered_json message = {{"role", "user"}, {"content", kText}};
+  const Json message = {{"role", "user"}, {"content", kText}};
   try {
     const std::string prompt = chat_template.render(
-        {{"messages", nlohmann::ordered_json::array({message})}, {"add_generation_prompt", true}});
+        Json{{"messages", std::vector{message}}, {"add_generation_prompt", true}}.tree());
     return prompt.find(kText) == std::string::npos;
   } catch (const Error&) {
     return false;
@@ -116,12 +115,11 @@ ChatTemplate::ChatTemplate(std::string_view source, const SpecialTokens& special
 
 ChatTemplate::~ChatTemplate() = default;
 
-std::string ChatTemplate::render(const nlohmann::ordered_json& variables) const {
-  return render_marked(variables, nlohmann::ordered_json::object()).text();
+std::string ChatTemplate::render(const JsonTree& variables) const {
+  return render_marked(variables, JsonTree::object()).text();
 }
 
-MarkedText ChatTemplate::render_marked(const nlohmann::ordered_json& variables,
-                                       const nlohmann::ordered_json& trusted) const {
+MarkedText ChatTemplate::render_marked(const JsonTree& variables, const JsonTree& trusted) const {
   jinja::Entries all = parts_->defaults;
   for (const Value& given : {to_value(trusted, true, 0), to_value(variables, false, 0)}) {
     all.insert(all.end(), given.entries().begin(), given.entries().end());
@@ -138,7 +136,7 @@ MarkedText ChatTemplate::render_marked(const nlohmann::ordered_json& variables,
 
 std::unique_ptr<ChatTemplate> load_chat_template(const std::string& text,
                                                  const SpecialTokens& special_tokens) {
-  const nlohmann::json wrapper = nlohmann::json::parse(text, nullptr, false);
+  const Json wrapper = Json::try_parse(text).value_or(Json());
   auto chat_template = std::make_unique<ChatTemplate>(
       template_in(wrapper, "the template's JSON").value_or(text), special_tokens);
   if (drops_user_text(*chat_template)) {

@@ -9,6 +9,7 @@
 #include <stop_token>
 #include <utility>
 
+#include "base/json_parser.h"
 #include "base/log.h"
 #include "text/grammar/network_matcher.h"
 #include "text/grammar/xgrammar.h"
@@ -44,7 +45,9 @@ size_t heap_bytes() {
 }
 
 Grammar compile_network(const GrammarSpec& spec, const grammar::Tokens& tokens) {
-  const schema::Json source = schema::Json::parse(spec.source);
+  JsonTree source;
+  if (const auto fault = parse_tree(spec.source, {.max_depth = SIZE_MAX}, source))
+    throw Error(*fault);
   schema::GrammarBuilder builder(spec);
   Grammar result;
   if (spec.kind == Kind::tool_calls) {

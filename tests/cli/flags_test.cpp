@@ -3,9 +3,9 @@
 #include <set>
 #include <sstream>
 
-#include "cli/engine_flags.h"
-#include "cli/flag_values.h"
+#include "cli/command.h"
 #include "cli/output.h"
+#include "options/engine_flags.h"
 #include "support/test_support.h"
 
 namespace nybble::cli {
@@ -27,12 +27,12 @@ class Probe : public Command {
  public:
   explicit Probe(Parsed& parsed) : Command("probe", ""), parsed_(parsed) {}
   std::vector<Flag> flags() override {
-    const auto set = [this](const std::string& value) { parsed_.object = value; };
-    return flags_.after({{"--an-object", "", "", set, Flag::Takes::object}});
+    const auto set = [this](const Json& value) { parsed_.object = object_in(value).dump(); };
+    return flags_.after({object_flag("--an-object", "", set)});
   }
   int run() override {
     parsed_.options = flags_.options();
-    parsed_.text = flags_.text();
+    parsed_.text = flags_.pipeline().text;
     parsed_.names = flags_.served_names();
     return 0;
   }
@@ -119,7 +119,7 @@ TEST(Flags, WhatCannotBeKeptIsRefusedByName) {
         R"(--speculative-config {"tree":1})", "--spec-tokens 0", "--dtype float32",
         "--kv-cache-dtype fp8_e5m2", "--gpu-memory-utilization 1.5", "--max-model-len lots",
         "--chat-template missing.jinja", "--kernel linear", "--enable-lora ",
-        "--enforce-eager=maybe", "--lora-modules a=b c=d", "--hf-overrides {\"a\":1}",
+        "--enforce-eager=maybe", "--lora-modules a=b c=d", "--hf-overrides [1]",
         "--pipeline-parallel-size 2", "--max-num-seqs --enforce-eager"}) {
     const Parsed parsed = parse("m " + flag);
     EXPECT_EQ(parsed.status, 2) << flag;
@@ -157,6 +157,22 @@ TEST(Flags, DottedKeysBuildAnObject) {
             R"({"a":1,"b_c":{"d":0.5,"e":false},"f":["x","y","z"],"g":"a=b","h":[1]})");
   EXPECT_THAT(parse("m --an-object.=1").messages, HasSubstr("--an-object must be followed by"));
   EXPECT_THAT(parse("m --seed.a=1").messages, HasSubstr("--seed is not JSON"));
+}
+
+TEST(Flags, OverridesOfTheConfigAreOneObject) {
+  EXPECT_EQ(parse(R"(m --hf-overrides {"a":1} --hf-overrides.b.c=2)").options.hf_overrides,
+            R"({"a":1,"b":{"c":2}})");
+}
+
+TEST(Flags, AnUnknownParserIsRefusedWithTheKnownOnes) {
+  const auto error = [](const Keyword& keyword) {
+    return testing::error_of([&] { library_options({&keyword, 1}); });
+  };
+  EXPECT_EQ(
+      error({"tool_call_parser", "x"}),
+      R"(--tool-call-parser must be qwen3_coder, qwen3_xml, hermes, llama3_json, or none, not "x")");
+  EXPECT_THAT(error({"reasoning_parser", "x"}), HasSubstr("qwen3"));
+  EXPECT_THAT(error({"default_chat_template_kwargs", "[]"}), HasSubstr("must be a JSON object"));
 }
 
 TEST(Flags, AValueIsNeverReadAsAFlag) {

@@ -4,9 +4,9 @@
 #include <fstream>
 #include <memory>
 
+#include "base/text_file.h"
 #include "server/routes.h"
 #include "support/test_support.h"
-#include "text/text_files.h"
 
 namespace nybble::server {
 namespace {
@@ -21,27 +21,28 @@ constexpr const char* kPlainTemplate =
     "{{ tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
     "{% endfor %}<|im_start|>assistant\n";
 
+// The unstreamed reply to an answer.
+Json reply_to(const GenerationJob& job, const RequestOutput& output) {
+  job.writer->add(0, output, AnswerReader(job.request.answer).read(output));
+  return Json::parse_request(job.writer->closing(), "the reply");
+}
+
 class ChatApis : public ::testing::Test {
  protected:
-  void SetUp() override {
-    use_tokenizer(testing::sample_checkpoint() / "tokenizer.json");
-    use_template(sample_template_);
-  }
+  ChatApis() { use_template(sample_template_); }
 
-  void use_tokenizer(const std::filesystem::path& path) {
-    tokenizer_ = std::make_unique<Tokenizer>(path);
-    model_.tokenizer = tokenizer_.get();
-  }
-
-  void use_template(const std::string& source, const ChatOptions& options = {}) {
-    template_ = std::make_unique<ChatTemplate>(source, SpecialTokens());
-    model_.chat_template = template_.get();
-    configure_chat(model_, options);
+  void use_template(const std::string& source, const ProcessorOptions& options = {}) {
+    processor_ =
+        Processor({.tokenizer = tokenizer_,
+                   .chat_template = std::make_shared<ChatTemplate>(source, SpecialTokens()),
+                   .vocab = 1024,
+                   .max_model_len = 4096},
+                  options);
   }
 
   template <class Read>
   GenerationJob job(Read read, const std::string& fields) const {
-    return read(Field(Json::parse("{" + fields + "}")), model_);
+    return read(Json::parse_request("{" + fields + "}", "the body"), served_);
   }
 
   GenerationJob chat(const std::string& fields) const {
@@ -50,27 +51,19 @@ class ChatApis : public ::testing::Test {
 
   template <class Read>
   std::string prompt(Read read, const std::string& fields) const {
-    return tokenizer_->decode(job(read, fields).choices[0].prompt, false);
+    return tokenizer_->decode(job(read, fields).request.prompts[0].prompt, false);
   }
 
   const std::string sample_template_ = read_chat_template(testing::sample_checkpoint()).value();
-  std::unique_ptr<Tokenizer> tokenizer_;
-  std::unique_ptr<ChatTemplate> template_;
-  ServedModel model_{.names = {"toy"}, .vocab = 1024, .max_model_len = 4096};
+  std::shared_ptr<Tokenizer> tokenizer_ =
+      std::make_shared<Tokenizer>(testing::sample_checkpoint() / "tokenizer.json");
+  Processor processor_{TextModel()};
+  const ServedModel served_{{"toy"}, "toy", processor_};
 };
-
-TEST(ChatOptions, AnUnknownParserIsRefusedWithTheKnownOnes) {
-  EXPECT_EQ(
-      error_of([] { check_chat_options({.tool_call_parser = "x"}); }),
-      R"(--tool-call-parser must be qwen3_coder, qwen3_xml, hermes, llama3_json, or none, not "x")");
-  EXPECT_THAT(error_of([] { check_chat_options({.reasoning_parser = "x"}); }), HasSubstr("qwen3"));
-  EXPECT_THAT(error_of([] { check_chat_options({.default_template_kwargs = "[]"}); }),
-              HasSubstr("must be a JSON object"));
-}
 
 TEST_F(ChatApis, ThinkingFollowsTheEndOfThePrompt) {
   const auto state = [&](const std::string& fields) -> std::string {
-    const auto thinking = job(read_chat_completion, fields).choices[0].thinking;
+    const auto thinking = job(read_chat_completion, fields).request.prompts[0].thinking;
     return !thinking ? "none" : thinking->begun ? "begun" : "possible";
   };
   const std::string question = kQuestion;
@@ -83,12 +76,12 @@ TEST_F(ChatApis, ThinkingFollowsTheEndOfThePrompt) {
   EXPECT_EQ(state(question + R"(, "reasoning_effort": "none")"), "none");
   EXPECT_EQ(state(continuing("So")), "none");
   EXPECT_EQ(state(continuing("<think>So")), "begun");
-  use_template(kPlainTemplate, {.reasoning_parser = "qwen3"});
+  use_template(kPlainTemplate, {.parses_reasoning = true});
   EXPECT_EQ(state(question), "possible");
-  use_template(sample_template_, {.default_template_kwargs = R"({"enable_thinking": false})"});
+  use_template(sample_template_, {.default_variables = {{"enable_thinking", false}}});
   EXPECT_EQ(state(question), "none");
   EXPECT_EQ(state(question + R"(, "reasoning_effort": "low")"), "begun");
-  use_template(sample_template_, {.reasoning_parser = "none"});
+  use_template(sample_template_, {.parses_reasoning = false});
   EXPECT_EQ(state(question), "none");
   EXPECT_THAT(error_of([&] { chat(R"("thinking_token_budget": 1)"); }),
               HasSubstr("reasoning parser"));
@@ -102,19 +95,19 @@ TEST_F(ChatApis, ATagThatIsASpecialTokenIsReadAndOtherSpecialTokensStayHidden) {
   }
   const testing::TempDir folder;
   std::ofstream(folder.path() / "tokenizer.json") << text;
-  use_tokenizer(folder.path() / "tokenizer.json");
-  use_template(kPlainTemplate, {.tool_call_parser = "llama3_json"});
-  EXPECT_TRUE(chat(R"("n": 1)").choices[0].params.skip_special_tokens);
+  tokenizer_ = std::make_shared<Tokenizer>(folder.path() / "tokenizer.json");
+  use_template(kPlainTemplate, {.call_format = call_format_named("llama3_json")});
+  EXPECT_TRUE(chat(R"("n": 1)").request.prompts[0].params.skip_special_tokens);
 
   const GenerationJob generation = chat(kTools);
-  EXPECT_FALSE(generation.choices[0].params.skip_special_tokens);
+  EXPECT_FALSE(generation.request.prompts[0].params.skip_special_tokens);
   const std::string said = R"(a<|im_start|>b<|python_tag|>{"name": "f", "parameters": {}})";
-  const Json message = Json::parse(
-      generation.writer->whole({{.tokens = tokenizer_->encode(said + "<|im_end|>", false),
-                                 .text = said,
-                                 .finish = FinishReason::stop}}))["choices"][0]["message"];
+  const RequestOutput output{.tokens = tokenizer_->encode(said + "<|im_end|>", false),
+                             .text = said,
+                             .finish = FinishReason::stop};
+  const Json message = reply_to(generation, output)["choices"].at(0)["message"];
   EXPECT_EQ(message["content"], "ab");
-  EXPECT_EQ(message["tool_calls"][0]["function"]["name"], "f");
+  EXPECT_EQ(message["tool_calls"].at(0)["function"]["name"], "f");
 }
 
 // One conversation, with the extra fields that Codex and Claude Code send.
@@ -172,8 +165,8 @@ TEST_F(ChatApis, OneConversationGivesOnePromptInEveryApi) {
   EXPECT_EQ(prompt(read_anthropic_message, kAsMessage), expected);
 }
 
-void list_values(Json& value, std::vector<Json*>& values) {
-  for (Json& part : value) {
+void list_values(JsonTree& value, std::vector<JsonTree*>& values) {
+  for (JsonTree& part : value) {
     values.push_back(&part);
     if (part.is_structured()) list_values(part, values);
   }
@@ -181,21 +174,22 @@ void list_values(Json& value, std::vector<Json*>& values) {
 
 // Any other exception would reach the client as a 500.
 TEST_F(ChatApis, AWrongValueAnywhereIsServedOrExplained) {
-  const Json wrong = Json::parse(R"([null, true, -1, "", "x", [], [1], {}, {"type": 1}])");
+  const JsonTree wrong = JsonTree::parse(R"([null, true, -1, "", "x", [], [1], {}, {"type": 1}])");
   const std::string said = "</think><function=f><parameter=z>1</parameter></function>";
   int served = 0;
   int refused = 0;
   for (const auto& [read, fields] : {std::pair{&read_chat_completion, kAsChat},
                                      {&read_response, kAsResponse},
                                      {&read_anthropic_message, kAsMessage}}) {
-    Json body = Json::parse(format_text("{{{}}}", fields));
-    std::vector<Json*> values;
+    JsonTree body = JsonTree::parse(format_text("{{{}}}", fields));
+    std::vector<JsonTree*> values;
     list_values(body, values);
-    for (Json* value : values) {
-      for (Json replacement : wrong) {
+    for (JsonTree* value : values) {
+      for (JsonTree replacement : wrong) {
         value->swap(replacement);
         try {
-          read(Field(body), model_).writer->whole({{.text = said, .finish = FinishReason::stop}});
+          reply_to(read(Json::parse_request(json_text(body), "the body"), served_),
+                   {.text = said, .finish = FinishReason::stop});
           ++served;
         } catch (const Error&) {
           ++refused;

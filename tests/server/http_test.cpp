@@ -1,5 +1,5 @@
 // The transport, over loopback sockets, with small limits.
-#include "server/http.h"
+#include "server/http/server.h"
 
 #include <arpa/inet.h>
 #include <sys/socket.h>
@@ -40,14 +40,15 @@ class Service : public HttpService {
     return std::nullopt;
   }
 
-  std::unique_ptr<Reply> handle(const HttpRequest& request, Wake /*wake*/) override {
-    if (request.path == "/later" && !request.on_slow_worker) return nullptr;
-    const bool slow = request.path == "/slow" || request.path == "/later";
-    if (slow) {
+  Handling handle(const HttpRequest& request, Wake /*wake*/) override {
+    const SlowWork slow = [this, body = request.body] {
       begun.release();
       slow_may_end.acquire();
-    }
-    if (request.path == "/" || slow) return reply_now({.body = request.body});
+      return reply_now({.body = body});
+    };
+    if (request.path == "/later") return slow;
+    if (request.path == "/slow") return slow();
+    if (request.path == "/") return reply_now({.body = request.body});
     begun.release();
     return std::make_unique<Scripted>(request.path, ended);
   }

@@ -1,11 +1,8 @@
 // Reading requests and writing replies, with no engine.
-#include <nlohmann/json.hpp>
-
 #include <limits>
 
-#include "server/api_keys.h"
+#include "server/http/api_keys.h"
 #include "server/mailbox.h"
-#include "server/messages.h"
 #include "server/routes.h"
 #include "support/test_support.h"
 
@@ -17,49 +14,16 @@ using ::testing::EndsWith;
 using testing::error_of;
 using ::testing::HasSubstr;
 
-const ServedModel kModel{.names = {"toy"},
-                         .defaults = {.temperature = 0.5F, .top_k = 20},
-                         .vocab = 100,
-                         .max_model_len = 32};
-
 GenerationJob completion(const std::string& fields) {
-  const Json body = parse_json_object("{" + fields + "}", "the body");
-  return read_completion(Field(body), kModel);
-}
-
-std::string render(const std::string& source, const std::string& fields) {
-  const ChatTemplate chat_template(source, {});
-  const Json body = Json::parse("{" + fields + "}");
-  return render_chat(Field(body), {.chat_template = &chat_template,
-                                   .part_separator = part_separator(chat_template)});
-}
-
-TEST(Json, BuildsWhatTheLibraryBuilds) {
-  const char* text =
-      R"({"z": [1, -2, 2.5, [], [[null]], {}], "a": {"y": true, "b": "\u00e9", "y": [0]},
-                         "z": {"k": 18446744073709551615}, "m": [{"b": 1, "a": []}, ""]})";
-  EXPECT_EQ(parse_json_object(text, "it").dump(), Json::parse(text).dump());
-}
-
-TEST(Json, HasLimits) {
-  const auto nested = [](size_t depth) {
-    return R"({"a":)" + std::string(depth - 1, '[') + std::string(depth - 1, ']') + "}";
-  };
-  EXPECT_TRUE(parse_json_object(nested(kMaxJsonDepth), "it").is_object());
-  EXPECT_EQ(error_of([&] { parse_json_object(nested(kMaxJsonDepth + 1), "it"); }),
-            "it has more than 64 levels of nesting");
-  std::string wide = "{";
-  for (size_t key = 0; key <= kMaxJsonKeys; ++key) wide += format_text("\"{}\":0,", key);
-  EXPECT_THAT(error_of([&] { parse_json_object(wide, "it"); }), HasSubstr("2048 keys"));
-}
-
-TEST(Json, ReadsABomAndAbridgesWhatItQuotes) {
-  EXPECT_EQ(parse_json_object("\xEF\xBB\xBF{\"a\":\r\n1}\r\n", "it")["a"], 1);
-  EXPECT_LT(error_of([] { parse_json_object('"' + std::string(9999, 'x'), "it"); }).size(), 300);
+  static const Processor processor(
+      {.defaults = {.temperature = 0.5F, .top_k = 20}, .vocab = 100, .max_model_len = 32});
+  static const ServedModel served{{"toy"}, "toy", processor};
+  return read_completion(Json::parse_request("{" + fields + "}", "the body"), served);
 }
 
 TEST(Completion, DefaultsComeFromTheRequestThenTheCheckpointThenNeutral) {
-  const auto params = completion(R"("prompt": [1], "top_k": 3.0, "top_p": null)").choices[0].params;
+  const auto params =
+      completion(R"("prompt": [1], "top_k": 3.0, "top_p": null)").request.prompts[0].params;
   EXPECT_EQ(params.top_k, 3);
   EXPECT_EQ(params.temperature, 0.5F);
   EXPECT_EQ(params.top_p, 1.0F);
@@ -67,7 +31,8 @@ TEST(Completion, DefaultsComeFromTheRequestThenTheCheckpointThenNeutral) {
 }
 
 TEST(Completion, ChoicesGoPromptByPromptWithTheirOwnSeeds) {
-  const auto choices = completion(R"("prompt": [[1], [2, 3]], "n": 2, "seed": 7)").choices;
+  const auto choices =
+      completion(R"("prompt": [[1], [2, 3]], "n": 2, "seed": 7)").request.choices();
   ASSERT_EQ(choices.size(), 4);
   EXPECT_THAT(choices[1].prompt, ElementsAre(1));
   EXPECT_THAT(choices[2].prompt, ElementsAre(2, 3));
@@ -77,11 +42,12 @@ TEST(Completion, ChoicesGoPromptByPromptWithTheirOwnSeeds) {
 
 TEST(Completion, TruncationKeepsTheEnd) {
   const std::string prompt = R"("prompt": [1, 2, 3, 4], )";
-  EXPECT_THAT(completion(prompt + R"("truncate_prompt_tokens": 3)").choices[0].prompt,
+  EXPECT_THAT(completion(prompt + R"("truncate_prompt_tokens": 3)").request.prompts[0].prompt,
               ElementsAre(2, 3, 4));
-  EXPECT_THAT(
-      completion(prompt + R"("truncate_prompt_tokens": -1, "max_tokens": 30)").choices[0].prompt,
-      ElementsAre(3, 4));
+  EXPECT_THAT(completion(prompt + R"("truncate_prompt_tokens": -1, "max_tokens": 30)")
+                  .request.prompts[0]
+                  .prompt,
+              ElementsAre(3, 4));
 }
 
 TEST(Completion, ErrorsNameTheFieldAndTheValue) {
@@ -105,69 +71,33 @@ TEST(Completion, ErrorsNameTheFieldAndTheValue) {
 TEST(Completion, EchoWithoutATokenizerKeepsEveryScore) {
   constexpr float kNever = -std::numeric_limits<float>::infinity();
   const GenerationJob generation = completion(R"("prompt": [5, 6], "echo": true, "logprobs": 1)");
-  EXPECT_EQ(generation.choices[0].params.prompt_logprobs, 1);
-  const Json reply = Json::parse(generation.writer->whole({{
+  EXPECT_EQ(generation.request.prompts[0].params.prompt_logprobs, 1);
+  const RequestOutput output{
       .tokens = {8},
       .logprobs = {{{8, -0.25F}, 1, {{8, -0.25F}}}},
       .prompt_logprobs = {{{6, kNever}, 9, {{7, -0.5F}}}},
       .finish = FinishReason::stop,
-  }}));
-  EXPECT_EQ(reply["choices"][0]["text"], "");
-  EXPECT_EQ(reply["choices"][0]["logprobs"], Json::parse(R"({
+  };
+  generation.writer->add(0, output, {});
+  const Json reply = Json::parse_request(generation.writer->closing(), "it");
+  EXPECT_EQ(reply["choices"].at(0)["text"], "");
+  EXPECT_EQ(reply["choices"].at(0)["logprobs"], Json::try_parse(R"({
     "tokens": ["token_id:5", "token_id:6", "token_id:8"],
     "token_logprobs": [null, -9999.0, -0.25],
     "top_logprobs": [null, {"token_id:7": -0.5, "token_id:6": -9999.0}, {"token_id:8": -0.25}],
-    "text_offset": [0, 0, 0]})"));
+    "text_offset": [0, 0, 0]})")
+                                                    .value());
   EXPECT_EQ(reply["usage"]["total_tokens"], 3);
 }
 
 TEST(Completion, AStreamEndsProperlyAfterAFailure) {
   const GenerationJob generation = completion(R"("prompt": [5], "stream": true)");
-  EXPECT_THAT(generation.writer->events(0, {.tokens = {1}, .text = "a\n\nb"}),
+  EXPECT_THAT(generation.writer->add(0, {.tokens = {1}, .text = "a\n\nb"}, {}),
               EndsWith(R"("text":"a\n\nb"}]})"
                        "\n\n"));
   EXPECT_EQ(generation.writer->failure({500, "lost"}),
             R"(data: {"error":{"message":"lost","type":"InternalServerError","param":null,)"
             "\"code\":500}}\n\ndata: [DONE]\n\n");
-}
-
-TEST(Messages, TakeTheFormThatTemplatesExpect) {
-  const Json body = Json::parse(R"({"messages": [
-    {"role": "developer", "content": "a"},
-    {"role": "system", "content": [{"type": "text", "text": "b"}, {"type": "text", "text": "c"}]},
-    {"role": "assistant", "content": null, "reasoning": "r",
-     "tool_calls": [{"function": {"name": "f", "arguments": "{\"z\": 1, \"a\": 2}"}}]},
-    {"role": "developer", "content": "d", "tool_calls": []}]})");
-  EXPECT_EQ(prepare_messages(Field(body)["messages"], "\n"), Json::parse(R"([
-    {"role": "system", "content": "a\n\nb\nc"},
-    {"role": "assistant", "content": "", "reasoning_content": "r", "reasoning": "r",
-     "tool_calls": [{"function": {"name": "f", "arguments": {"z": 1, "a": 2}}}]},
-    {"role": "system", "content": "d"}])"));
-}
-
-TEST(Messages, PartsAreJoinedAsTheTemplateWouldJoinThem) {
-  const std::string parts = R"("messages": [{"role": "user", "content": ["x", "y"]}])";
-  EXPECT_EQ(render("{{ '>' + messages[0].content }}", parts), ">x\ny");
-  EXPECT_EQ(render("{% set c = messages[0].content %}{% if c is string %}{{ c }}{% else %}"
-                   "{% for part in c %}{{ part.text }}{% endfor %}{% endif %}",
-                   parts),
-            "xy");
-}
-
-TEST(Messages, TheFinalMessageIsContinuedWhereItEnds) {
-  const std::string fields =
-      R"("messages": [{"role": "assistant", "content": "end "}], "continue_final_message": true)";
-  EXPECT_EQ(render("<{{ messages[0].content }}>end", fields), "<end ");
-  EXPECT_EQ(render("<{{ messages[0].content | trim }}>end", fields), "<end");
-  EXPECT_THAT(error_of([&] { render("nothing", fields); }), HasSubstr("drops that message"));
-}
-
-TEST(Messages, TemplateArgumentsOverrideReasoningEffort) {
-  const std::string fields = R"("messages": [{"role": "user"}], "reasoning_effort": "none")";
-  EXPECT_EQ(render("{{ enable_thinking }}", fields), "False");
-  EXPECT_EQ(render("{{ enable_thinking }}",
-                   fields + R"(, "chat_template_kwargs": {"enable_thinking": true})"),
-            "True");
 }
 
 TEST(ApiKeys, OnlyAWholeKeyAuthorizes) {

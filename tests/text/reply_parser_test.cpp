@@ -1,7 +1,5 @@
 #include "text/reply/reply_parser.h"
 
-#include <nlohmann/json.hpp>
-
 #include <random>
 #include <vector>
 
@@ -11,19 +9,18 @@
 namespace nybble {
 namespace {
 
-using Json = nlohmann::ordered_json;
 using Kind = ReplyPiece::Kind;
 
-const Json& tools() {
-  static const Json list = Json::parse(R"([{"type": "function", "function": {
-    "name": "f", "parameters": {"$defs": {"N": {"type": "integer"}, "L": {"$ref": "#/$defs/L"}},
+std::vector<FunctionTool> tools() {
+  constexpr const char* kSchema = R"({
+    "$defs": {"N": {"type": "integer"}, "L": {"$ref": "#/$defs/L"}},
     "properties": {
       "s": {"type": "string"}, "i": {"type": "integer"}, "x": {"type": "number"},
       "b": {"type": "boolean"}, "o": {"type": "object"}, "a": {"type": "array"}, "any": {},
       "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
       "either": {"type": ["string", "integer"]}, "ref": {"$ref": "#/$defs/N"},
-      "loop": {"$ref": "#/$defs/L"}, "lost": {"$ref": "#/a~"}, "pick": {"enum": ["1", 2]}}}}}])");
-  return list;
+      "loop": {"$ref": "#/$defs/L"}, "lost": {"$ref": "#/a~"}, "pick": {"enum": ["1", 2]}}})";
+  return {{.name = "f", .parameters = Json::parse_request(kSchema, "it")}};
 }
 
 struct Format {

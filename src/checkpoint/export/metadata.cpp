@@ -1,12 +1,8 @@
 #include "checkpoint/export/metadata.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
-#include "base/error.h"
 #include "base/json.h"
 #include "base/numbers.h"
 #include "base/weight.h"
@@ -14,22 +10,11 @@
 namespace nybble {
 namespace {
 
-using nlohmann::json;
-
 constexpr size_t kAlignment = 8;
 constexpr const char* kAlgorithm = "W4A16_NVFP4";
 constexpr const char* kModelOptVersion = "0.49.0";  // whose format this is
 
-std::string file_text(const json& value) { return value.dump(2) + "\n"; }
-
-// As transformers writes them. They would otherwise become null.
-void spell_non_finite(json& value) {
-  if (value.is_structured()) {
-    for (json& item : value) spell_non_finite(item);
-  } else if (value.is_number_float() && !std::isfinite(value.get<double>())) {
-    value = {{"__float__", non_finite_name(value.get<double>())}};
-  }
-}
+std::string file_text(const Json& value) { return value.dump(2) + "\n"; }
 
 }  // namespace
 
@@ -39,13 +24,13 @@ ShardLayout lay_out_shard(std::string name, std::vector<TensorHeader> tensors) {
     return std::gcd(a.bytes, kAlignment) > std::gcd(b.bytes, kAlignment);
   });
   ShardLayout shard{std::move(name)};
-  json header = {{"__metadata__", {{"format", "pt"}}}};
+  Json header = {{"__metadata__", {{"format", "pt"}}}};
   for (const TensorHeader& tensor : tensors) {
     const size_t begin = shard.offsets[tensor.name] = shard.data_bytes;
     shard.data_bytes += tensor.bytes;
-    header[tensor.name] = {{"dtype", tensor.dtype},
-                           {"shape", tensor.shape},
-                           {"data_offsets", {begin, shard.data_bytes}}};
+    header.add(tensor.name, {{"dtype", tensor.dtype},
+                             {"shape", tensor.shape},
+                             {"data_offsets", std::vector{begin, shard.data_bytes}}});
   }
   std::string text = header.dump();
   const uint64_t length = round_up(text.size(), kAlignment);
@@ -56,10 +41,10 @@ ShardLayout lay_out_shard(std::string name, std::vector<TensorHeader> tensors) {
 }
 
 std::string shard_index_text(const std::vector<ShardLayout>& shards) {
-  json weight_map = json::object();
+  Json weight_map = Json::object();
   size_t total = 0;
   for (const ShardLayout& shard : shards) {
-    for (const auto& [tensor, offset] : shard.offsets) weight_map[tensor] = shard.name;
+    for (const auto& [tensor, offset] : shard.offsets) weight_map.add(tensor, shard.name);
     total += shard.data_bytes;
   }
   return file_text({{"metadata", {{"total_size", total}}}, {"weight_map", weight_map}});
@@ -68,25 +53,28 @@ std::string shard_index_text(const std::vector<ShardLayout>& shards) {
 Nvfp4Configs nvfp4_configs(std::string_view config, const std::set<std::string>& excluded,
                            std::string_view version) {
   // Other engines know the format by the producer's name, so the true writer is in its version.
-  const json producer = {{"name", "modelopt"},
+  const Json producer = {{"name", "modelopt"},
                          {"version", format_text("{}+nybble.{}", kModelOptVersion, version)}};
-  const json own = {{"quant_algo", kAlgorithm},
+  const std::vector<std::string> names(excluded.begin(), excluded.end());
+  const Json own = {{"quant_algo", kAlgorithm},
                     {"kv_cache_quant_algo", nullptr},
                     {"group_size", kNvfp4Group},
-                    {"exclude_modules", excluded}};
-  const json weights = {
+                    {"exclude_modules", names}};
+  const Json weights = {
       {"dynamic", false}, {"num_bits", 4}, {"type", "float"}, {"group_size", kNvfp4Group}};
-  const json group = {{"weights", weights}, {"targets", json::array({"Linear"})}};
+  const Json group = {{"weights", weights}, {"targets", std::vector{"Linear"}}};
 
-  json model = parse_shallow_object(config, "config.json");
-  spell_non_finite(model);
-  if (const auto text = model.find("text_config"); text != model.end() && text->is_object()) {
-    text->erase("quantization_config");
+  Json model = Json::parse(config, "config.json");
+  if (Json text = model["text_config"]; text.is_object()) {
+    text.erase("quantization_config");
+    model.set("text_config", text);
   }
-  model["quantization_config"] = {
-      {"quant_method", "modelopt"}, {"quant_algo", kAlgorithm},
-      {"group_size", kNvfp4Group},  {"config_groups", {{"group_0", group}}},
-      {"ignore", excluded},         {"producer", producer}};
+  model.set("quantization_config", {{"quant_method", "modelopt"},
+                                    {"quant_algo", kAlgorithm},
+                                    {"group_size", kNvfp4Group},
+                                    {"config_groups", {{"group_0", group}}},
+                                    {"ignore", names},
+                                    {"producer", producer}});
   return {file_text({{"producer", producer}, {"quantization", own}}), file_text(model)};
 }
 

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <unistd.h>
-#include <nlohmann/json.hpp>
 
 #include <cctype>
 #include <charconv>
@@ -59,20 +58,19 @@ Timings parse(const Json& file, const TuningKey& key) {
 }
 
 std::string file_text(const TuningKey& key, const Timings& timings) {
-  using Object = nlohmann::ordered_json;
-  Object problems = Object::object();
+  Json problems = Json::object();
   for (const auto& [name, times] : timings) {
-    for (const auto& [rows, kernels] : times) {
-      for (const auto& [kernel, time] : kernels)
-        problems[name][std::to_string(rows)][kernel] = time;
-    }
+    Json by_tokens;
+    for (const auto& [num_tokens, kernels] : times)
+      by_tokens.add(std::to_string(num_tokens), kernels);
+    problems.add(name, std::move(by_tokens));
   }
-  const Object file = {{"version", kVersion},
-                       {"device", key.device},
-                       {"driver", key.driver},
-                       {"build", key.build},
-                       {"microseconds", problems}};
-  return file.dump(2, ' ', false, Object::error_handler_t::replace) + '\n';
+  const Json file = {{"version", kVersion},
+                     {"device", key.device},
+                     {"driver", key.driver},
+                     {"build", key.build},
+                     {"microseconds", problems}};
+  return file.dump(2) + '\n';
 }
 
 void replace_file(const fs::path& path, std::string_view text) {

@@ -1,14 +1,12 @@
 #include "text/grammar/parser.h"
 
+#include <algorithm>
 #include <boost/container_hash/hash.hpp>
 #include <boost/unordered/unordered_flat_set.hpp>
-#include <nlohmann/json.hpp>
-
-#include <algorithm>
 #include <tuple>
 #include <utility>
 
-#include "base/error.h"
+#include "base/json.h"
 
 namespace nybble::grammar {
 namespace {
@@ -88,7 +86,7 @@ void Parser::place(Item item, Step& step) {
     const size_t total = (item.taken ? item.taken->total_bytes : 0) + text.size() + 1;
     if (total <= kMaxTakenBytes) {
       const bool quoted = item.lexeme()->spelling() != Spelling::utf8;
-      if (quoted) text = nlohmann::json::parse('"' + text + '"');
+      if (quoted) text = Json::try_parse('"' + text + '"').value().text();
       bytes_ += sizeof(Taken) + text.size();
       step.arrivals.back().taken =
           std::make_shared<Taken>(Taken{item.taken, std::move(text), quoted, total});

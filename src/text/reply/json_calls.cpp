@@ -1,10 +1,9 @@
 // Calls written as {"name": NAME, "arguments": {...}}. Hermes puts each between tags. Llama says
 // "parameters", and writes them bare, at the start of its answer or after <|python_tag|>.
-#include <nlohmann/json.hpp>
-
 #include <cstdint>
 #include <optional>
 #include <string>
+#include "base/json.h"
 
 #include "text/reply/call_parser.h"
 #include "text/reply/literals.h"
@@ -26,7 +25,7 @@ std::optional<std::string> read_json(Lookahead& text, size_t& at) {
 
 std::optional<std::string> string_in(const std::optional<std::string>& json) {
   if (!json || !json->starts_with('"')) return std::nullopt;
-  return nlohmann::json::parse(*json).get<std::string>();
+  return Json::try_parse(*json).value().text();
 }
 
 std::optional<std::string> read_key(Lookahead& text, size_t& at) {

@@ -1,12 +1,10 @@
 #include "text/reply/literals.h"
 
-#include <nlohmann/json.hpp>
-
 #include <charconv>
 #include <cstdint>
 #include <utility>
 
-#include "base/error.h"
+#include "base/json.h"
 #include "text/reply/call_parser.h"
 #include "text/utf8.h"
 
@@ -144,7 +142,7 @@ std::optional<std::string> literal_to_json(std::string_view text) {
 
 bool is_json(std::string_view text) {
   // The library would stop reading at a zero byte, and would skip a byte order mark.
-  return text.find('\0') == kNowhere && !text.starts_with('\xEF') && nlohmann::json::accept(text);
+  return text.find('\0') == kNowhere && !text.starts_with('\xEF') && Json::accept(text);
 }
 
 std::string json_escaped(std::string_view text) {

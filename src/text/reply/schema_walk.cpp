@@ -7,12 +7,10 @@
 
 #include "base/error.h"
 #include "text/grammar/regex.h"
-#include "text/schema/document.h"
 
 namespace nybble {
 namespace {
 
-using Json = nlohmann::ordered_json;
 using Bits = SchemaWalk::Bits;
 
 // Far above any real schema. What lies beyond says nothing.
@@ -32,15 +30,15 @@ bool matches(std::string_view pattern, std::string_view name) {
 
 }  // namespace
 
-const Json& member(const Json& object, std::string_view key) {
-  static const Json absent;
+const JsonTree& member(const JsonTree& object, std::string_view key) {
+  static const JsonTree absent;
   const auto found = object.find(key);
   return found == object.end() ? absent : *found;
 }
 
-std::vector<const Json*> schemas_of_property(const Json& schema, std::string_view name) {
-  std::vector<const Json*> schemas;
-  if (const Json& own = member(member(schema, "properties"), name); !own.is_null()) {
+std::vector<const JsonTree*> schemas_of_property(const JsonTree& schema, std::string_view name) {
+  std::vector<const JsonTree*> schemas;
+  if (const JsonTree& own = member(member(schema, "properties"), name); !own.is_null()) {
     schemas.push_back(&own);
   }
   for (const auto& pattern : member(schema, "patternProperties").items()) {
@@ -49,26 +47,28 @@ std::vector<const Json*> schemas_of_property(const Json& schema, std::string_vie
   return schemas;
 }
 
-Bits SchemaWalk::fold(const Json& schema, const Visitor& visit, Bits unstated) {
+Bits SchemaWalk::fold(const JsonTree& schema, const Visitor& visit, Bits unstated) {
   if (!schema.is_object() || ++visits_ > kMaxVisits || path_.size() == kLongestPath) return {};
   if (std::ranges::count(path_, &schema) > 0) return {};
   path_.push_back(&schema);
-  const auto part = [&](const Json& inner) { return fold(inner, visit, unstated); };
-  const auto branch = [&](const Json& inner) {
+  const auto part = [&](const JsonTree& inner) { return fold(inner, visit, unstated); };
+  const auto branch = [&](const JsonTree& inner) {
     return inner == false ? Bits() : both(part(inner), unstated);
   };
 
-  Bits bits = both(visit(schema), part(referent(member(schema, "$ref"))));
-  for (const Json& inner : member(schema, "allOf")) bits = both(bits, part(inner));
+  Bits bits = visit(schema);
+  if (const auto target = references_.find(member(schema, "$ref")))
+    bits = both(bits, part(*target->schema));
+  for (const JsonTree& inner : member(schema, "allOf")) bits = both(bits, part(inner));
   for (const char* keyword : {"anyOf", "oneOf"}) {
     Bits any;
-    for (const Json& inner : member(schema, keyword)) any = either(any, branch(inner));
+    for (const JsonTree& inner : member(schema, keyword)) any = either(any, branch(inner));
     bits = both(bits, any);
   }
   // What holds only under a condition cannot narrow what holds anyway.
   Bits conditional;
   for (const char* keyword : {"dependentSchemas", "dependencies"}) {
-    for (const Json& inner : member(schema, keyword))
+    for (const JsonTree& inner : member(schema, keyword))
       conditional = either(conditional, part(inner));
   }
   const Bits then = branch(member(schema, "then"));
@@ -80,41 +80,6 @@ Bits SchemaWalk::fold(const Json& schema, const Visitor& visit, Bits unstated) {
   }
   path_.pop_back();
   return bits ? bits : conditional;
-}
-
-const Json& SchemaWalk::referent(const Json& reference) {
-  if (!reference.is_string()) return member(reference, "");
-  const std::string_view address = reference.get_ref<const std::string&>();
-  const size_t hash = std::min(address.find('#'), address.size());
-  const std::string fragment =
-      schema::percent_decoded(address.substr(std::min(hash + 1, address.size())));
-  const Json* base = hash == 0 ? &root_ : find_named(root_, address.substr(0, hash));
-  if (base != nullptr && !fragment.empty() && !fragment.starts_with('/')) {
-    base = find_named(*base, fragment);
-  } else if (base != nullptr) {
-    try {
-      base = &base->at(Json::json_pointer(fragment));
-    } catch (const Json::exception&) {
-      base = nullptr;
-    }
-  }
-  return base != nullptr ? *base : member(reference, "");
-}
-
-// By its $anchor, or its $id, which may be an address that ends with the name.
-const Json* SchemaWalk::find_named(const Json& part, std::string_view reference) {
-  if (!part.is_structured() || ++visits_ > kMaxVisits) return nullptr;
-  for (const char* keyword : {"$anchor", "$id"}) {
-    const Json& value = member(part, keyword);
-    if (!value.is_string()) continue;
-    const auto& name = value.get_ref<const std::string&>();
-    const size_t last = name.find_last_of("/#") + 1;
-    if (name == reference || name.substr(last) == reference) return &part;
-  }
-  for (const Json& inner : part) {
-    if (const Json* found = find_named(inner, reference)) return found;
-  }
-  return nullptr;
 }
 
 }  // namespace nybble

@@ -1,19 +1,14 @@
 #include "text/reply/tool_set.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
 #include <map>
 #include <utility>
 
 #include "base/error.h"
-#include "text/reply/schema_walk.h"
 #include "text/schema/validator.h"
 
 namespace nybble {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr int kMaxCombinations = 64;
 
@@ -40,8 +35,9 @@ std::string object_of(std::span<const Argument> arguments, std::span<const size_
 
 struct ToolSet::Tools {
   struct Tool {
-    Json schema;
+    Json parameters;
     bool enforced = false;
+    schema::References schema{parameters.tree()};
   };
   std::map<std::string, Tool, std::less<>> by_name;
   std::vector<std::string> names;
@@ -54,16 +50,14 @@ struct ToolSet::Tools {
   }
 };
 
-ToolSet::ToolSet() : ToolSet(Json::array()) {}
+ToolSet::ToolSet() : ToolSet(std::vector<FunctionTool>()) {}
 
-ToolSet::ToolSet(const Json& tools, Enforced enforced) {
+ToolSet::ToolSet(const std::vector<FunctionTool>& tools, Enforced enforced) {
   Tools all;
-  for (const Json& tool : tools) {
-    const Json& function = tool.at("function");
-    const bool strict = enforced == Enforced::strict && member(function, "strict") == true;
-    all.by_name.emplace(
-        all.names.emplace_back(function.at("name").get<std::string>()),
-        Tools::Tool{member(function, "parameters"), strict || enforced == Enforced::all});
+  for (const FunctionTool& tool : tools) {
+    const bool strict = enforced == Enforced::strict && tool.strict == true;
+    all.by_name.emplace(all.names.emplace_back(tool.name),
+                        Tools::Tool{tool.parameters, strict || enforced == Enforced::all});
   }
   tools_ = std::make_shared<const Tools>(std::move(all));
 }
@@ -87,7 +81,7 @@ std::vector<size_t> ToolSet::choose_readings(std::string_view tool,
   std::vector<size_t> choices(arguments.size());
   if (!advance(choices, arguments)) return choices;
   try {
-    const schema::Validator validator{schema::Document(tools_->named(tool).schema)};
+    const schema::Validator validator{schema::Document(tools_->named(tool).parameters.tree())};
     std::ranges::fill(choices, 0);
     for (int tries = 0; tries < kMaxCombinations; ++tries) {
       if (!validator.fault(object_of(arguments, choices))) return choices;

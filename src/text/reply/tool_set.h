@@ -1,7 +1,7 @@
 // The tools that a request offers.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
+#include "base/json.h"
 
 #include <cstdint>
 #include <memory>
@@ -15,6 +15,14 @@
 
 namespace nybble {
 
+struct FunctionTool {
+  std::string name;
+  std::optional<std::string> description;
+  Json parameters;  // a JSON Schema, or absent
+  std::optional<bool> strict;
+  bool deferred = false;  // the prompt shows it only where the conversation loads it
+};
+
 struct Argument {
   std::string key;
   std::vector<std::string> readings;  // as ValueType gives them
@@ -26,8 +34,7 @@ class ToolSet {
   // The tools whose calls a grammar holds to their schemas.
   enum class Enforced : uint8_t { none, strict, all };
 
-  // A list of {"function": {"name", "parameters", "strict"}}.
-  explicit ToolSet(const nlohmann::ordered_json& tools, Enforced enforced = Enforced::none);
+  explicit ToolSet(const std::vector<FunctionTool>& tools, Enforced enforced = Enforced::none);
   ToolSet();
 
   std::span<const std::string> names() const;

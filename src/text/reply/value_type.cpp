@@ -12,8 +12,6 @@
 namespace nybble {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 constexpr unsigned kAnyString = 1, kListedString = 2, kInteger = 4, kFraction = 8, kBoolean = 16,
                    kNull = 32, kArray = 64, kObject = 128;
 constexpr unsigned kString = kAnyString | kListedString;
@@ -62,10 +60,10 @@ struct PropertyReader {
   int declarations = 0;
 
   // A branch that does not declare the property is not the one that the model is writing.
-  SchemaWalk::Bits in_object(const Json& schema) {
-    return objects.fold(schema, [&](const Json& part) {
+  SchemaWalk::Bits in_object(const JsonTree& schema) {
+    return objects.fold(schema, [&](const JsonTree& part) {
       SchemaWalk::Bits kinds;
-      for (const Json* declared : schemas_of_property(part, property)) {
+      for (const JsonTree* declared : schemas_of_property(part, property)) {
         kinds = SchemaWalk::both(kinds, of_value(*declared));
         ++declarations;
       }
@@ -73,26 +71,26 @@ struct PropertyReader {
     });
   }
 
-  SchemaWalk::Bits of_value(const Json& schema) {
+  SchemaWalk::Bits of_value(const JsonTree& schema) {
     return values.fold(
-        schema, [&](const Json& part) { return own_kinds(part); }, ~0U);
+        schema, [&](const JsonTree& part) { return own_kinds(part); }, ~0U);
   }
 
-  SchemaWalk::Bits own_kinds(const Json& schema) {
+  SchemaWalk::Bits own_kinds(const JsonTree& schema) {
     for (const auto& [keyword, kinds] : kHints) hints |= schema.contains(keyword) ? kinds : 0;
     unsigned named = 0;
     // To iterate over a string is to visit it once.
-    for (const Json& name : member(schema, "type")) {
+    for (const JsonTree& name : member(schema, "type")) {
       if (name.is_string()) named |= kinds_named(name.get_ref<const std::string&>());
     }
     unsigned listed = 0;
     if (schema.contains("const")) listed |= list(schema["const"]);
-    for (const Json& value : member(schema, "enum")) listed |= list(value);
+    for (const JsonTree& value : member(schema, "enum")) listed |= list(value);
     const unsigned kinds = (named != 0 ? named : ~0U) & (listed != 0 ? listed : ~0U);
     return (kinds != 0 ? kinds : named) | (member(schema, "nullable") == true ? kNull : 0);
   }
 
-  unsigned list(const Json& value) {
+  unsigned list(const JsonTree& value) {
     if (!value.is_string()) return kinds_named(value.type_name());
     listed_strings.push_back(value.get<std::string>());
     return kListedString;
@@ -101,10 +99,10 @@ struct PropertyReader {
 
 }  // namespace
 
-std::vector<std::string> declared_properties(const Json& schema) {
+std::vector<std::string> declared_properties(const schema::References& schema) {
   std::vector<std::string> names;
-  SchemaWalk(schema).fold(schema, [&](const Json& part) {
-    const Json& properties = member(part, "properties");
+  SchemaWalk(schema).fold(schema.root(), [&](const JsonTree& part) {
+    const JsonTree& properties = member(part, "properties");
     for (const auto& property : properties.items()) {
       if (properties.is_object()) names.push_back(property.key());
     }
@@ -113,11 +111,11 @@ std::vector<std::string> declared_properties(const Json& schema) {
   return names;
 }
 
-ValueType::ValueType(const Json& schema, std::string_view property) {
+ValueType::ValueType(const schema::References& schema, std::string_view property) {
   PropertyReader reader{SchemaWalk(schema), SchemaWalk(schema), property};
-  SchemaWalk::Bits kinds = reader.in_object(schema);
+  SchemaWalk::Bits kinds = reader.in_object(schema.root());
   if (!kinds) {
-    kinds = reader.objects.fold(schema, [&](const Json& part) {
+    kinds = reader.objects.fold(schema.root(), [&](const JsonTree& part) {
       return SchemaWalk::both(reader.of_value(member(part, "additionalProperties")),
                               reader.of_value(member(part, "unevaluatedProperties")));
     });

@@ -1,7 +1,7 @@
 // What a tool's schema says about a value that is written as bare text.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
+#include "text/schema/references.h"
 
 #include <string>
 #include <string_view>
@@ -10,12 +10,12 @@
 namespace nybble {
 
 // The names under `properties` in a schema, and in those that it refers to or combines.
-std::vector<std::string> declared_properties(const nlohmann::ordered_json& schema);
+std::vector<std::string> declared_properties(const schema::References& schema);
 
 // The JSON types that one property may have.
 class ValueType {
  public:
-  ValueType(const nlohmann::ordered_json& schema, std::string_view property);
+  ValueType(const schema::References& schema, std::string_view property);
   // Allows anything.
   ValueType() = default;
 

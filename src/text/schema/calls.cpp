@@ -13,7 +13,7 @@ using grammar::regex_quoted;
 // Free text, up to a call. The opening tag alone begins one at the start of a line, and elsewhere
 // the text before a tool's name does. After an odd number of backticks even that is likely a
 // quotation, and only the whole opening of a tool with a schema ends the text.
-std::string prose_pattern(const CallFormat& format, const Json& tools) {
+std::string prose_pattern(const CallFormat& format, const JsonTree& tools) {
   const bool tagged = format.before_name.starts_with(format.open_tag);
   std::string names = "(?!)";
   for (const auto& [name, schema] : tools.items()) {
@@ -39,9 +39,9 @@ Node free_arguments(Node from, const CallFormat& format, GrammarBuilder& builder
 
 }  // namespace
 
-AnswerSchemas add_calls(const Json& spec, GrammarBuilder& builder) {
+AnswerSchemas add_calls(const JsonTree& spec, GrammarBuilder& builder) {
   const CallFormat& format = *call_format_named(spec["format"].get<std::string>());
-  const Json& tools = spec["tools"];
+  const JsonTree& tools = spec["tools"];
   grammar::Network& network = builder.network();
   const Node before = network.add_node();
   const Node after = network.add_node();
@@ -74,7 +74,7 @@ AnswerSchemas add_calls(const Json& spec, GrammarBuilder& builder) {
   }
   network.link(kStart, before);
   if (!single) network.link(builder.literal(after, "\n"), before);
-  if (const Json* answer = keyword(spec, "answer")) {
+  if (const JsonTree* answer = keyword(spec, "answer")) {
     schemas.answer = builder.value(kStart, *answer, Syntax::json, "the schema");
     network.link(schemas.answer->to, kReturn);
   }

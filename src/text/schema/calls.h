@@ -23,6 +23,6 @@ struct AnswerSchemas {
 //   single  the answer ends with its first call
 //   text    the model may write anything around its calls, or make none
 //   answer  if present, a schema for JSON that may take the calls' place
-AnswerSchemas add_calls(const Json& spec, GrammarBuilder& builder);
+AnswerSchemas add_calls(const JsonTree& spec, GrammarBuilder& builder);
 
 }  // namespace nybble::schema

@@ -1,7 +1,6 @@
 #include "text/schema/document.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <functional>
 #include <initializer_list>
@@ -14,6 +13,7 @@
 #include "text/grammar/dfa.h"
 #include "text/grammar/regex.h"
 #include "text/schema/formats.h"
+#include "text/schema/references.h"
 #include "text/utf8.h"
 
 namespace nybble::schema {
@@ -27,127 +27,76 @@ bool is_one_of(std::string_view name, std::initializer_list<std::string_view> na
   return std::ranges::count(names, name) > 0;
 }
 
-std::string brief(const Json& value) {
-  const std::string text = value.dump(-1, ' ', false, Json::error_handler_t::replace);
+std::string brief(const JsonTree& value) {
+  const std::string text = json_text(value);
   return text.size() <= kQuotedBytes ? text : to_valid_utf8(text.substr(0, kQuotedBytes)) + "...";
 }
 
-// A schema in the client's document.
-struct Source {
-  const Json* schema;
-  const Json* resource;  // the nearest with an $id, from which its "#..." references start
-  std::string path;
-};
-
 class Rewriter {
  public:
-  explicit Rewriter(const Json& root) {
-    index({&root, &root, "#"});
-    definition({&root, &root, "#"});
-  }
+  explicit Rewriter(const JsonTree& root) : references_(root) { definition({&root, "#"}); }
 
-  std::vector<Json> run() {
-    std::vector<Json> definitions;
+  std::vector<JsonTree> run() {
+    std::vector<JsonTree> definitions;
     while (definitions.size() < wanted_.size()) {
-      definitions.push_back(rewrite(Source(wanted_[definitions.size()])));
+      definitions.push_back(rewrite(Place(wanted_[definitions.size()])));
     }
     return definitions;
   }
 
  private:
-  [[noreturn]] static void must_be(const Source& at, std::string_view expected) {
+  [[noreturn]] static void must_be(const Place& at, std::string_view expected) {
     fail("{} must be {}, not {}", at.path, expected, brief(*at.schema));
   }
 
-  static Source child(const Source& parent, const std::string& key, const Json& value) {
-    const Json* id = keyword(value, "$id");
-    const bool resource =
-        id != nullptr && id->is_string() && !id->get<std::string>().starts_with('#');
-    return {&value, resource ? &value : parent.resource,
-            format_text("{}/{}", parent.path, to_valid_utf8(key.substr(0, kQuotedBytes)))};
+  static Place child(const Place& parent, const std::string& key, const JsonTree& value) {
+    return {&value, path_to(parent.path, key)};
   }
 
-  // Finds what references can name: "ID", and "#ANCHOR" within a resource.
-  void index(const Source& at) {
-    if (!at.schema->is_structured()) return;
-    for (const auto& [key, value] : at.schema->items()) {
-      if (value.is_string() && is_one_of(key, {"$id", "$anchor", "$dynamicAnchor"})) {
-        std::string name = (key == "$id" ? "" : "#") + value.get<std::string>();
-        if (name.ends_with('#')) name.pop_back();
-        named_.try_emplace({name.starts_with('#') ? at.resource : nullptr, name}, at);
-      }
-      index(child(at, key, value));
-    }
-  }
-
-  std::string definition(const Source& target) {
+  std::string definition(const Place& target) {
     const auto [found, added] = numbers_.try_emplace(target.schema, wanted_.size());
     if (added) wanted_.push_back(target);
     return format_text("{}{}", kDefinitions, found->second);
   }
 
-  Source resolve(const Source& reference) const {
+  Place resolve(const Place& reference) const {
     if (!reference.schema->is_string()) must_be(reference, "a string");
-    const auto uri = reference.schema->get<std::string>();
-    const std::string id = uri.substr(0, uri.find('#'));
-    const std::string fragment = percent_decoded(uri.substr(std::min(id.size() + 1, uri.size())));
-    const auto missing = [&] {
-      return Error(format_text("{} is {}, which is not in the schema; put it under $defs",
-                               reference.path, brief(uri)));
-    };
-    Source at{reference.resource, reference.resource, "#"};
-    if (!id.empty()) {
-      // A relative reference names the end of an $id.
-      const auto found = std::ranges::find_if(named_, [&](const auto& entry) {
-        return entry.first.second == id || entry.first.second.ends_with("/" + id);
-      });
-      if (found == named_.end()) throw missing();
-      at = found->second;
-    }
-    if (!fragment.empty() && !fragment.starts_with('/')) {
-      const auto found = named_.find({at.resource, "#" + fragment});
-      if (found == named_.end()) throw missing();
-      return found->second;
-    }
-    try {
-      at.schema = &at.schema->at(Json::json_pointer(fragment));
-    } catch (const Json::exception&) {
-      throw missing();
-    }
-    at.path += fragment;
-    return child(at, "", *at.schema).resource == at.schema ? Source{at.schema, at.schema, at.path}
-                                                           : at;
+    if (auto target = references_.find(*reference.schema)) return *std::move(target);
+    fail("{} is {}, which is not in the schema; put it under $defs", reference.path,
+         brief(*reference.schema));
   }
 
-  Json rewrite(const Source& at) {
+  JsonTree rewrite(const Place& at) {
     if (at.schema->is_boolean()) return *at.schema;
     if (!at.schema->is_object()) must_be(at, "a schema");
-    Json result = Json::object();
+    JsonTree result = JsonTree::object();
     for (const auto& [name, value] : at.schema->items()) {
       if (value.is_null() && name != "const") continue;
-      Source field = child(at, name, value);
+      Place field = child(at, name, value);
       if (!add_subschemas(name, field, *at.schema, result)) {
         add_assertion(name, field, *at.schema, result);
       }
     }
     // OpenAPI's keyword, which pydantic writes. It cannot read a value that lacks that property.
-    const Json* discriminator = keyword(*at.schema, "discriminator");
-    const Json* tag = discriminator != nullptr ? keyword(*discriminator, "propertyName") : nullptr;
+    const JsonTree* discriminator = keyword(*at.schema, "discriminator");
+    const JsonTree* tag =
+        discriminator != nullptr ? keyword(*discriminator, "propertyName") : nullptr;
     if (tag != nullptr && tag->is_string()) result["required"].push_back(*tag);
     return result;
   }
 
-  Json rewrite_each(const Source& at) {
-    Json all = at.schema->is_array() ? Json::array() : Json::object();
+  JsonTree rewrite_each(const Place& at) {
+    JsonTree all = at.schema->is_array() ? JsonTree::array() : JsonTree::object();
     for (const auto& [key, value] : at.schema->items()) {
-      Json own = rewrite(child(at, key, value));
+      JsonTree own = rewrite(child(at, key, value));
       (all.is_array() ? all[all.size()] : all[key]) = std::move(own);
     }
     return all;
   }
 
-  bool add_subschemas(const std::string& name, const Source& at, const Json& siblings, Json& out) {
-    const Json& value = *at.schema;
+  bool add_subschemas(const std::string& name, const Place& at, const JsonTree& siblings,
+                      JsonTree& out) {
+    const JsonTree& value = *at.schema;
     if (is_one_of(name, {"$ref", "$dynamicRef", "$recursiveRef"})) {
       out["$ref"] = definition(resolve(at));
     } else if (is_one_of(name, {"allOf", "anyOf", "oneOf", "prefixItems"}) ||
@@ -157,12 +106,9 @@ class Rewriter {
       }
       if (!value.empty()) out[name == "items" ? "prefixItems" : name] = rewrite_each(at);
     } else if (name == "additionalItems") {
-      if (siblings.value("items", Json()).is_array()) out["items"] = rewrite(at);
-    } else if (is_one_of(name, {"items", "contains", "unevaluatedItems", "additionalProperties",
-                                "propertyNames", "unevaluatedProperties", "not", "if"})) {
-      out[name] = rewrite(at);
-    } else if (name == "then" || name == "else") {
-      if (siblings.contains("if")) out[name] = rewrite(at);
+      if (siblings.value("items", JsonTree()).is_array()) out["items"] = rewrite(at);
+    } else if (subschemas_of(name) == Subschemas::one) {
+      if ((name != "then" && name != "else") || siblings.contains("if")) out[name] = rewrite(at);
     } else if (name == "properties" || name == "patternProperties") {
       if (!value.is_object()) must_be(at, "an object of schemas");
       out[name] = rewrite_each(at);
@@ -171,8 +117,8 @@ class Rewriter {
     } else if (is_one_of(name, {"dependencies", "dependentRequired", "dependentSchemas"})) {
       if (!value.is_object()) must_be(at, "an object");
       for (const auto& [key, needs] : value.items()) {
-        const Source own = child(at, key, needs);
-        Json rewritten = needs.is_array() ? names(own) : rewrite(own);
+        const Place own = child(at, key, needs);
+        JsonTree rewritten = needs.is_array() ? names(own) : rewrite(own);
         out[needs.is_array() ? "dependentRequired" : "dependentSchemas"][key] =
             std::move(rewritten);
       }
@@ -182,17 +128,17 @@ class Rewriter {
     return true;
   }
 
-  static Json names(const Source& at) {
-    const Json& value = *at.schema;
-    if (!value.is_array() || !std::ranges::all_of(value, &Json::is_string)) {
+  static JsonTree names(const Place& at) {
+    const JsonTree& value = *at.schema;
+    if (!value.is_array() || !std::ranges::all_of(value, &JsonTree::is_string)) {
       must_be(at, "a list of strings");
     }
     return value;
   }
 
-  static Json types(const Source& at) {
-    Json list = at.schema->is_array() ? *at.schema : Json::array({*at.schema});
-    for (const Json& type : list) {
+  static JsonTree types(const Place& at) {
+    JsonTree list = at.schema->is_array() ? *at.schema : JsonTree::array({*at.schema});
+    for (const JsonTree& type : list) {
       if (!type.is_string() ||
           !is_one_of(type.get<std::string>(),
                      {"null", "boolean", "integer", "number", "string", "array", "object"})) {
@@ -203,9 +149,9 @@ class Rewriter {
     return list;
   }
 
-  static void add_assertion(const std::string& name, const Source& at, const Json& siblings,
-                            Json& out) {
-    const Json& value = *at.schema;
+  static void add_assertion(const std::string& name, const Place& at, const JsonTree& siblings,
+                            JsonTree& out) {
+    const JsonTree& value = *at.schema;
     if (name == "type") {
       out[name] = types(at);
     } else if (name == "const" || name == "enum") {
@@ -222,7 +168,7 @@ class Rewriter {
       out[name] = value;
     } else if (name == "format") {
       // Zod gives each format's exact meaning as a pattern beside it.
-      if (!value.is_string() || !siblings.value("pattern", Json()).is_null()) return;
+      if (!value.is_string() || !siblings.value("pattern", JsonTree()).is_null()) return;
       if (const auto pattern = format_pattern(value.get<std::string>())) out[name] = *pattern;
     } else if (is_one_of(name, {"minLength", "maxLength", "minItems", "maxItems", "minContains",
                                 "maxContains", "minProperties", "maxProperties"})) {
@@ -237,34 +183,36 @@ class Rewriter {
       if (!value.is_number()) must_be(at, "a number");
       // In draft 4, the exclusive keyword is a flag on the other one.
       const std::string flag = name.ends_with("inimum") ? "exclusiveMinimum" : "exclusiveMaximum";
-      out[siblings.value(flag, Json()) == true ? flag : name] = value;
+      out[siblings.value(flag, JsonTree()) == true ? flag : name] = value;
     } else if (name == "multipleOf") {
       if (!value.is_number() || value <= 0) must_be(at, "a number above 0");
       out[name] = value;
     }
   }
 
-  std::map<std::pair<const Json*, std::string>, Source> named_;
-  std::map<const Json*, size_t> numbers_;
-  std::vector<Source> wanted_;
+  References references_;
+  std::map<const JsonTree*, size_t> numbers_;
+  std::vector<Place> wanted_;
 };
 
 }  // namespace
 
-Document::Document(const Json& schema) : definitions_(Rewriter(schema).run()) { refuse_cycles(); }
+Document::Document(const JsonTree& schema) : definitions_(Rewriter(schema).run()) {
+  refuse_cycles();
+}
 
-const Json& Document::target(const Json& reference) const {
+const JsonTree& Document::target(const JsonTree& reference) const {
   return definitions_[std::stoul(reference.get<std::string>().substr(kDefinitions.size()))];
 }
 
-std::vector<const Json*> Document::in_place(const Json& schema) const {
-  std::vector<const Json*> parts;
+std::vector<const JsonTree*> Document::in_place(const JsonTree& schema) const {
+  std::vector<const JsonTree*> parts;
   if (!schema.is_object()) return parts;
   for (const auto& [name, value] : schema.items()) {
     if (name == "$ref") parts.push_back(&target(value));
     if (is_one_of(name, {"not", "if", "then", "else"})) parts.push_back(&value);
     if (is_one_of(name, {"allOf", "anyOf", "oneOf", "dependentSchemas"})) {
-      for (const Json& part : value) parts.push_back(&part);
+      for (const JsonTree& part : value) parts.push_back(&part);
     }
   }
   return parts;
@@ -272,11 +220,11 @@ std::vector<const Json*> Document::in_place(const Json& schema) const {
 
 // No validator finishes on a schema that refers to itself for the same value.
 void Document::refuse_cycles() const {
-  std::map<const Json*, int> heights;
-  const std::function<int(const Json&, int)> height = [&](const Json& schema, int depth) {
+  std::map<const JsonTree*, int> heights;
+  const std::function<int(const JsonTree&, int)> height = [&](const JsonTree& schema, int depth) {
     int own = heights[&schema];
     if (own == 0 && depth <= kMaxReferenceChain) {
-      for (const Json* part : in_place(schema)) own = std::max(own, height(*part, depth + 1));
+      for (const JsonTree* part : in_place(schema)) own = std::max(own, height(*part, depth + 1));
       heights[&schema] = ++own;
     }
     if (depth + own > kMaxReferenceChain) {
@@ -285,23 +233,21 @@ void Document::refuse_cycles() const {
     }
     return own;
   };
-  for (const Json& definition : definitions_) height(definition, 0);
+  for (const JsonTree& definition : definitions_) height(definition, 0);
 }
 
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t index = 0; index < text.size(); ++index) {
-    uint8_t byte = text[index];
-    const char* digits = text.data() + index + 1;
-    if (byte == '%' && index + 2 < text.size()) {
-      index += std::from_chars(digits, digits + 2, byte, 16).ptr - digits;
-    }
-    decoded += static_cast<char>(byte);
+Subschemas subschemas_of(std::string_view keyword) {
+  if (is_one_of(keyword, {"allOf", "anyOf", "oneOf", "prefixItems", "properties",
+                          "patternProperties", "dependentSchemas"})) {
+    return Subschemas::several;
   }
-  return decoded;
+  return is_one_of(keyword, {"not", "if", "then", "else", "items", "contains", "unevaluatedItems",
+                             "additionalProperties", "propertyNames", "unevaluatedProperties"})
+             ? Subschemas::one
+             : Subschemas::none;
 }
 
-const Json* keyword(const Json& schema, std::string_view name) {
+const JsonTree* keyword(const JsonTree& schema, std::string_view name) {
   const auto found = schema.find(name);
   return found != schema.end() ? &*found : nullptr;
 }

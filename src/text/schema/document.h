@@ -7,35 +7,35 @@
 #include <string_view>
 #include <vector>
 
-namespace nybble::schema {
+#include "base/json.h"
 
-// Ordered, because properties are written in the schema's order.
-using Json = nlohmann::ordered_json;
+namespace nybble::schema {
 
 // The form is draft 2020-12 without annotations. Every $ref is "#/$defs/N", `type` is a list, and
 // a schema's `format` is the pattern that stands for it.
 class Document {
  public:
   // Throws an Error that names the place in the schema and what is wrong there.
-  explicit Document(const Json& schema);
+  explicit Document(const JsonTree& schema);
 
-  const Json& root() const { return definitions_.front(); }
-  const std::vector<Json>& definitions() const { return definitions_; }
+  const JsonTree& root() const { return definitions_.front(); }
+  const std::vector<JsonTree>& definitions() const { return definitions_; }
   // Of the value of a $ref.
-  const Json& target(const Json& reference) const;
+  const JsonTree& target(const JsonTree& reference) const;
   // The subschemas that apply to the very value to which `schema` applies.
-  std::vector<const Json*> in_place(const Json& schema) const;
+  std::vector<const JsonTree*> in_place(const JsonTree& schema) const;
 
  private:
   void refuse_cycles() const;
 
-  std::vector<Json> definitions_;
+  std::vector<JsonTree> definitions_;
 };
 
-// Of the fragment of a reference.
-std::string percent_decoded(std::string_view text);
+// How many subschemas a keyword of that form has.
+enum class Subschemas : uint8_t { none, one, several };
+Subschemas subschemas_of(std::string_view keyword);
 
 // Null if `schema` has no such keyword.
-const Json* keyword(const Json& schema, std::string_view name);
+const JsonTree* keyword(const JsonTree& schema, std::string_view name);
 
 }  // namespace nybble::schema

@@ -36,7 +36,8 @@ Node GrammarBuilder::matching(Node from, std::string_view pattern) {
   return network_->text(from, network_->lexeme({texts}, grammar::Spelling::utf8));
 }
 
-Part GrammarBuilder::value(Node from, const Json& schema, Syntax syntax, const std::string& name) {
+Part GrammarBuilder::value(Node from, const JsonTree& schema, Syntax syntax,
+                           const std::string& name) {
   try {
     Part part{std::make_shared<Validator>(Document(schema))};
     Rules rules(part.validator->document(), spacing_, patterns_, *network_);

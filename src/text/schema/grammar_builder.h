@@ -34,7 +34,7 @@ class GrammarBuilder {
   // A text that `pattern` matches whole.
   grammar::Node matching(grammar::Node from, std::string_view pattern);
   // `name` says in an error which schema is meant.
-  Part value(grammar::Node from, const Json& schema, Syntax syntax, const std::string& name);
+  Part value(grammar::Node from, const JsonTree& schema, Syntax syntax, const std::string& name);
 
   // Throws if no value fits one of the schemas.
   std::shared_ptr<const grammar::Network> finish();

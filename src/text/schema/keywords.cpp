@@ -15,13 +15,13 @@ using grammar::TooComplex;
 
 namespace {
 
-bool are_different_constants(const Json& a, const Json& b) {
-  const Json* one = keyword(a, "const");
-  const Json* other = keyword(b, "const");
+bool are_different_constants(const JsonTree& a, const JsonTree& b) {
+  const JsonTree* one = keyword(a, "const");
+  const JsonTree* other = keyword(b, "const");
   return one != nullptr && other != nullptr && one->is_primitive() && *one != *other;
 }
 
-std::vector<std::string> keys_of(const Json* object) {
+std::vector<std::string> keys_of(const JsonTree* object) {
   std::vector<std::string> keys;
   if (object == nullptr) return keys;
   for (const auto& [key, value] : object->items()) keys.push_back(key);
@@ -41,7 +41,7 @@ std::optional<Type> type_of_keyword(std::string_view name) {
   return std::nullopt;
 }
 
-Type type_of_value(const Json& value) {
+Type type_of_value(const JsonTree& value) {
   if (value.is_null()) return Type::null;
   if (value.is_boolean()) return Type::boolean;
   if (value.is_number()) return Type::number;
@@ -49,19 +49,19 @@ Type type_of_value(const Json& value) {
   return value.is_array() ? Type::array : Type::object;
 }
 
-bool lists_type(const Json& types, Type type, bool all) {
+bool lists_type(const JsonTree& types, Type type, bool all) {
   constexpr std::array kNames = {"null", "boolean", "number", "string", "array", "object"};
-  return std::ranges::any_of(types, [&](const Json& name) {
+  return std::ranges::any_of(types, [&](const JsonTree& name) {
     return name == kNames[static_cast<size_t>(type)] ||
            (!all && type == Type::number && name == "integer");
   });
 }
 
-bool Normalizer::apply(const Json& schema, Shape& shape, Agenda& agenda) {
+bool Normalizer::apply(const JsonTree& schema, Shape& shape, Agenda& agenda) {
   if (schema.is_boolean()) return schema == true;
   if (!agenda.applied.insert(&schema).second) return true;
   // The type comes first: it ends most branches, and integers are quicker to narrow than numbers.
-  if (const Json* types = keyword(schema, "type")) {
+  if (const JsonTree* types = keyword(schema, "type")) {
     if (!lists_type(*types, shape.type, false)) return false;
     shape.typed = true;
     if (!lists_type(*types, shape.type, true)) {
@@ -76,7 +76,7 @@ bool Normalizer::apply(const Json& schema, Shape& shape, Agenda& agenda) {
     if (name == "$ref") {
       if (!apply(document_.target(value), shape, agenda)) return false;
     } else if (name == "allOf") {
-      for (const Json& part : value) {
+      for (const JsonTree& part : value) {
         if (!apply(part, shape, agenda)) return false;
       }
     } else if (name == "const" || name == "enum") {
@@ -98,7 +98,7 @@ bool Normalizer::apply(const Json& schema, Shape& shape, Agenda& agenda) {
   return true;
 }
 
-bool Normalizer::apply_values(const Json& values, bool is_const, Shape& shape, Agenda& agenda) {
+bool Normalizer::apply_values(const JsonTree& values, bool is_const, Shape& shape, Agenda& agenda) {
   shape.typed = true;
   if (shape.type < Type::array) {
     const Texts listed = listed_scalars(values, is_const, shape.type);
@@ -110,8 +110,8 @@ bool Normalizer::apply_values(const Json& values, bool is_const, Shape& shape, A
   if (is_const) {
     return type_of_value(values) == shape.type && apply(schema_of_value(values), shape, agenda);
   }
-  std::vector<const Json*> own;
-  for (const Json& value : values) {
+  std::vector<const JsonTree*> own;
+  for (const JsonTree& value : values) {
     if (type_of_value(value) == shape.type) own.push_back(&schema_of_value(value));
   }
   agenda.choices.push_back(
@@ -119,8 +119,8 @@ bool Normalizer::apply_values(const Json& values, bool is_const, Shape& shape, A
   return !own.empty();
 }
 
-void Normalizer::apply_combinator(const std::string& name, const Json& schema, Agenda& agenda) {
-  const Json& value = schema[name];
+void Normalizer::apply_combinator(const std::string& name, const JsonTree& schema, Agenda& agenda) {
+  const JsonTree& value = schema[name];
   if (name == "not") {
     agenda.denials.push_back(&value);
   } else if (name == "anyOf" || name == "oneOf") {
@@ -136,14 +136,15 @@ void Normalizer::apply_combinator(const std::string& name, const Json& schema, A
   } else if (name == "if") {
     agenda.choices.push_back({name, 2, [&](size_t index) {
                                 Terms terms = {{&value, index == 1}};
-                                const Json* outcome = keyword(schema, index == 0 ? "then" : "else");
+                                const JsonTree* outcome =
+                                    keyword(schema, index == 0 ? "then" : "else");
                                 if (outcome != nullptr) terms.push_back({outcome});
                                 return terms;
                               }});
   } else if (name.starts_with("dependent")) {
     for (const auto& [key, needs] : value.items()) {
-      const Json* present = &schema_requiring(Json::array({key}));
-      const Json* needed = needs.is_array() ? &schema_requiring(needs) : &needs;
+      const JsonTree* present = &schema_requiring(JsonTree::array({key}));
+      const JsonTree* needed = needs.is_array() ? &schema_requiring(needs) : &needs;
       agenda.choices.push_back(
           {name, 2, [=](size_t index) {
              return index == 0 ? Terms{{present, true}} : Terms{{present}, {needed}};
@@ -152,7 +153,7 @@ void Normalizer::apply_combinator(const std::string& name, const Json& schema, A
   }
 }
 
-void Normalizer::apply_scalar(const std::string& name, const Json& value, Shape& shape) {
+void Normalizer::apply_scalar(const std::string& name, const JsonTree& value, Shape& shape) {
   try {
     if (shape.type == Type::number) {
       shape.texts = narrow_numbers(shape.texts, name, value, true);
@@ -167,8 +168,8 @@ void Normalizer::apply_scalar(const std::string& name, const Json& value, Shape&
   }
 }
 
-void Normalizer::apply_container(const std::string& name, const Json& schema, Shape& shape) {
-  const Json& value = schema[name];
+void Normalizer::apply_container(const std::string& name, const JsonTree& schema, Shape& shape) {
+  const JsonTree& value = schema[name];
   const auto offer = [&](const Texts& names) {
     shape.offered_names = shape.offered_names ? union_of(shape.offered_names, names) : names;
   };
@@ -177,7 +178,7 @@ void Normalizer::apply_container(const std::string& name, const Json& schema, Sh
       add_term(shape.own_item(position), {&value[position]});
     }
   } else if (name == "items") {
-    const Json* prefix = keyword(schema, "prefixItems");
+    const JsonTree* prefix = keyword(schema, "prefixItems");
     shape.add_to_items(prefix != nullptr ? prefix->size() : 0, {&value});
   } else if (name == "contains") {
     shape.contains.push_back(
@@ -185,7 +186,7 @@ void Normalizer::apply_container(const std::string& name, const Json& schema, Sh
   } else if (name == "uniqueItems") {
     shape.unique = true;
   } else if (name == "required") {
-    for (const Json& key : value) shape.property(key).required = true;
+    for (const JsonTree& key : value) shape.property(key).required = true;
   } else if (name == "properties") {
     for (const auto& [key, own] : value.items()) add_term(shape.declare(key).value, {&own});
     offer(grammar::no_text());
@@ -198,19 +199,19 @@ void Normalizer::apply_container(const std::string& name, const Json& schema, Sh
 }
 
 std::optional<Normalizer::Unevaluated> Normalizer::unevaluated(
-    const Json& schema, Type type, const std::set<const Json*>* applied) {
+    const JsonTree& schema, Type type, const std::set<const JsonTree*>* applied) {
   const bool is_array = type == Type::array;
   const char* name = is_array ? "unevaluatedItems" : "unevaluatedProperties";
   Unevaluated left{.names = any_text_, .value = &schema[name]};
-  Json ways = Json::array();
-  std::set<const Json*> seen;
-  for (std::vector<const Json*> work = {&schema}; !work.empty();) {
-    const Json& part = *work.back();
+  JsonTree ways = JsonTree::array();
+  std::set<const JsonTree*> seen;
+  for (std::vector<const JsonTree*> work = {&schema}; !work.empty();) {
+    const JsonTree& part = *work.back();
     work.pop_back();
     if ((applied != nullptr && !applied->contains(&part)) || !seen.insert(&part).second) continue;
     if (part.contains(is_array ? "items" : "additionalProperties")) return std::nullopt;
     if (&part != &schema && part.contains(name)) return std::nullopt;
-    if (const Json* prefix = keyword(part, "prefixItems")) {
+    if (const JsonTree* prefix = keyword(part, "prefixItems")) {
       left.from = std::max<uint32_t>(left.from, prefix->size());
     }
     if (is_array && part.contains("contains")) ways.push_back(part["contains"]);
@@ -225,7 +226,7 @@ std::optional<Normalizer::Unevaluated> Normalizer::unevaluated(
   return left;
 }
 
-void Normalizer::apply_unevaluated(const Json& schema, const Agenda& agenda, Shape& shape) {
+void Normalizer::apply_unevaluated(const JsonTree& schema, const Agenda& agenda, Shape& shape) {
   const auto left = unevaluated(schema, shape.type, &agenda.applied);
   if (left && shape.type == Type::array) {
     shape.add_to_items(left->from, {left->value});
@@ -235,11 +236,11 @@ void Normalizer::apply_unevaluated(const Json& schema, const Agenda& agenda, Sha
   }
 }
 
-Texts Normalizer::listed_scalars(const Json& values, bool is_const, Type type) {
+Texts Normalizer::listed_scalars(const JsonTree& values, bool is_const, Type type) {
   Texts& known = listed_[{&values, type}];
   if (known != nullptr) return known;
   std::vector<std::string> texts;
-  for (const Json& value : is_const ? Json::array({values}) : values) {
+  for (const JsonTree& value : is_const ? JsonTree::array({values}) : values) {
     if (type_of_value(value) != type) continue;
     texts.push_back(value.is_string()   ? value.get<std::string>()
                     : value.is_number() ? number_text(value)
@@ -249,13 +250,13 @@ Texts Normalizer::listed_scalars(const Json& values, bool is_const, Type type) {
 }
 
 // A schema that allows this array or object alone.
-const Json& Normalizer::schema_of_value(const Json& value) {
-  Json& schema = values_as_schemas_[&value];
+const JsonTree& Normalizer::schema_of_value(const JsonTree& value) {
+  JsonTree& schema = values_as_schemas_[&value];
   if (!schema.is_null()) return schema;
   schema = {{"type", {value.type_name()}}};
   if (value.is_array()) {
     schema.update({{"minItems", value.size()}, {"maxItems", value.size()}});
-    for (const Json& item : value) schema["prefixItems"].push_back({{"const", item}});
+    for (const JsonTree& item : value) schema["prefixItems"].push_back({{"const", item}});
     return schema;
   }
   schema["additionalProperties"] = false;
@@ -266,14 +267,16 @@ const Json& Normalizer::schema_of_value(const Json& value) {
   return schema;
 }
 
-const Json& Normalizer::kept(const Json& schema) {
+const JsonTree& Normalizer::kept(const JsonTree& schema) {
   return kept_.try_emplace(schema.dump(), schema).first->second;
 }
 
-const Json& Normalizer::schema_requiring(const Json& names) { return kept({{"required", names}}); }
+const JsonTree& Normalizer::schema_requiring(const JsonTree& names) {
+  return kept({{"required", names}});
+}
 
 // The names that match one of the schema's patternProperties.
-Texts Normalizer::names_matching(const Json& schema, Agreement agreement) {
+Texts Normalizer::names_matching(const JsonTree& schema, Agreement agreement) {
   Texts names = grammar::no_text();
   for (const std::string& pattern : keys_of(keyword(schema, "patternProperties"))) {
     try {
@@ -285,8 +288,9 @@ Texts Normalizer::names_matching(const Json& schema, Agreement agreement) {
   return names;
 }
 
-const std::vector<NameRule>& Normalizer::name_rules(const std::string& name, const Json& schema) {
-  const Json& value = schema[name];
+const std::vector<NameRule>& Normalizer::name_rules(const std::string& name,
+                                                    const JsonTree& schema) {
+  const JsonTree& value = schema[name];
   if (const auto found = name_rules_.find(&value); found != name_rules_.end()) return found->second;
   std::vector<NameRule> rules;
   if (name == "additionalProperties") {
@@ -317,8 +321,8 @@ const std::vector<NameRule>& Normalizer::name_rules(const std::string& name, con
 }
 
 // Those of `numbers` that meet the keyword, or that break it. Many properties share their bounds.
-Texts Normalizer::narrow_numbers(const Texts& numbers, const std::string& name, const Json& value,
-                                 bool wanted) {
+Texts Normalizer::narrow_numbers(const Texts& numbers, const std::string& name,
+                                 const JsonTree& value, bool wanted) {
   Texts& known = numbers_[{numbers, format_text("{} {} {}", name, value.dump(), wanted)}];
   if (known != nullptr) return known;
   if (name == "type") {

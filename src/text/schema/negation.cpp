@@ -9,11 +9,11 @@ namespace nybble::schema {
 using grammar::kUnbounded;
 using grammar::Texts;
 
-void Normalizer::deny(const Json& schema, const Shape& shape, const Branch& branch) {
+void Normalizer::deny(const JsonTree& schema, const Shape& shape, const Branch& branch) {
   if (schema.is_boolean()) return;  // `false` is met by nothing, and never comes here.
   for (const auto& entry : schema.items()) {
     const std::string& name = entry.key();
-    const Json& value = entry.value();
+    const JsonTree& value = entry.value();
     const std::optional<Type> own_type = type_of_keyword(name);
     if (own_type && own_type != shape.type) continue;
 
@@ -41,7 +41,7 @@ void Normalizer::deny(const Json& schema, const Shape& shape, const Branch& bran
   }
 }
 
-void Normalizer::deny_values(const Json& values, bool is_const, const Shape& shape,
+void Normalizer::deny_values(const JsonTree& values, bool is_const, const Shape& shape,
                              const Branch& branch) {
   branch([&](Shape& own, Agenda& rest) {
     if (shape.type != Type::number && shape.type < Type::array) {
@@ -49,7 +49,7 @@ void Normalizer::deny_values(const Json& values, bool is_const, const Shape& sha
       return;
     }
     for (size_t index = 0; index < (is_const ? 1 : values.size()); ++index) {
-      const Json& value = is_const ? values : values[index];
+      const JsonTree& value = is_const ? values : values[index];
       if (type_of_value(value) != shape.type) continue;
       if (shape.type == Type::number) {
         own.texts = narrow_numbers(own.texts, "const", value, false);  // in any spelling
@@ -60,9 +60,9 @@ void Normalizer::deny_values(const Json& values, bool is_const, const Shape& sha
   });
 }
 
-void Normalizer::deny_combinator(const std::string& name, const Json& schema,
+void Normalizer::deny_combinator(const std::string& name, const JsonTree& schema,
                                  const Branch& branch) {
-  const Json& value = schema[name];
+  const JsonTree& value = schema[name];
   const auto meet = [&](const Terms& terms) {
     branch([&](Shape& /*own*/, Agenda& rest) { rest.terms = terms; });
   };
@@ -71,10 +71,10 @@ void Normalizer::deny_combinator(const std::string& name, const Json& schema,
   } else if (name == "not") {
     meet({{&value}});
   } else if (name == "allOf") {
-    for (const Json& part : value) meet({{&part, true}});
+    for (const JsonTree& part : value) meet({{&part, true}});
   } else if (name == "anyOf" || name == "oneOf") {
     Terms none;
-    for (const Json& part : value) none.push_back({&part, true});
+    for (const JsonTree& part : value) none.push_back({&part, true});
     meet(none);
     for (size_t second = 1; name == "oneOf" && second < value.size(); ++second) {
       for (size_t first = 0; first < second; ++first) meet({{&value[first]}, {&value[second]}});
@@ -83,14 +83,14 @@ void Normalizer::deny_combinator(const std::string& name, const Json& schema,
     meet({{&schema["if"], name == "else"}, {&value, true}});
   } else if (name.starts_with("dependent")) {
     for (const auto& [key, needs] : value.items()) {
-      meet({{&schema_requiring(Json::array({key}))},
+      meet({{&schema_requiring(JsonTree::array({key}))},
             {needs.is_array() ? &schema_requiring(needs) : &needs, true}});
     }
   }
 }
 
 // To most validators a format is an annotation, which nothing breaks.
-void Normalizer::deny_scalar(const std::string& name, const Json& value, const Branch& branch) {
+void Normalizer::deny_scalar(const std::string& name, const JsonTree& value, const Branch& branch) {
   if (name == "format") return;
   branch([&](Shape& own, Agenda& /*rest*/) {
     try {
@@ -104,20 +104,20 @@ void Normalizer::deny_scalar(const std::string& name, const Json& value, const B
   });
 }
 
-void Normalizer::deny_container(const std::string& name, const Json& schema, const Shape& shape,
+void Normalizer::deny_container(const std::string& name, const JsonTree& schema, const Shape& shape,
                                 const Branch& branch) {
-  const Json& value = schema[name];
+  const JsonTree& value = schema[name];
   const auto contain = [&](const Contains& contains) {
     branch([&](Shape& own, Agenda& /*rest*/) { own.contains.push_back(contains); });
   };
-  const auto break_property = [&](const std::string& key, const Json& own_schema) {
+  const auto break_property = [&](const std::string& key, const JsonTree& own_schema) {
     branch([&](Shape& own, Agenda& /*rest*/) {
       Property& property = own.property(key);
       property.required = true;
       add_term(property.value, {&own_schema, true});
     });
   };
-  const auto break_rule = [&](const Texts& ruled, const Json& own_schema) {
+  const auto break_rule = [&](const Texts& ruled, const JsonTree& own_schema) {
     const Texts disputed = difference(names_matching(schema, grammar::Agreement::some_engine),
                                       names_matching(schema, grammar::Agreement::every_engine));
     const Texts names = difference(ruled, disputed);
@@ -140,7 +140,7 @@ void Normalizer::deny_container(const std::string& name, const Json& schema, con
       });
     }
   } else if (name == "items") {
-    const Json* prefix = keyword(schema, "prefixItems");
+    const JsonTree* prefix = keyword(schema, "prefixItems");
     contain({.term = {&value, true}, .from = static_cast<uint32_t>(prefix ? prefix->size() : 0)});
   } else if (name == "contains") {
     const uint32_t min = schema.value("minContains", 1U);
@@ -148,7 +148,7 @@ void Normalizer::deny_container(const std::string& name, const Json& schema, con
     if (min > 0) contain({{&value}, 0, min - 1});
     if (max != kUnbounded) contain({{&value}, max + 1});
   } else if (name == "required") {
-    for (const Json& key : value) {
+    for (const JsonTree& key : value) {
       branch([&](Shape& own, Agenda& /*rest*/) { add_term(own.property(key).value, {&kFalse}); });
     }
   } else if (name == "properties") {

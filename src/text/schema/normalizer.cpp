@@ -45,7 +45,7 @@ struct Normalizer::Search {
   bool wants_one = false;
 };
 
-const Json Normalizer::kFalse = false;
+const JsonTree Normalizer::kFalse = false;
 
 Normalizer::Normalizer(const Document& document, grammar::Patterns& patterns)
     : document_(document), patterns_(patterns) {}
@@ -136,7 +136,7 @@ void Normalizer::search(Shape shape, Agenda agenda, Search& found) {
   // Denials come last, when the object's names are known. Most of them then hold without a branch.
   const size_t rules = shape.rules.size();
   const bool narrows = !agenda.unevaluated.empty();
-  for (const Json* schema : std::exchange(agenda.unevaluated, {})) {
+  for (const JsonTree* schema : std::exchange(agenda.unevaluated, {})) {
     apply_unevaluated(*schema, agenda, shape);
   }
   if (shape.offered_names != nullptr && std::exchange(agenda.closes, false)) {
@@ -145,7 +145,7 @@ void Normalizer::search(Shape shape, Agenda agenda, Search& found) {
   if ((narrows || shape.rules.size() > rules) && is_empty(shape)) return;
 
   while (!agenda.denials.empty() && agenda.denials_left > 0) {
-    const Json& schema = *agenda.denials.back();
+    const JsonTree& schema = *agenda.denials.back();
     agenda.denials.pop_back();
     if (!may_meet(shape, schema, agenda, found)) continue;
     --agenda.denials_left;
@@ -160,7 +160,7 @@ void Normalizer::search(Shape shape, Agenda agenda, Search& found) {
 }
 
 // The schema's own denials are left out, which can only make the answer yes.
-bool Normalizer::may_meet(const Shape& shape, const Json& schema, const Agenda& agenda,
+bool Normalizer::may_meet(const Shape& shape, const JsonTree& schema, const Agenda& agenda,
                           Search& outer) {
   Search probe{.steps = outer.steps, .wants_one = true};
   search(shape, {.terms = {{&schema}}, .choices_left = std::min(agenda.choices_left, 4)}, probe);

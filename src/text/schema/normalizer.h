@@ -39,10 +39,10 @@ class Normalizer {
   struct Agenda {
     Terms terms;
     std::vector<Choice> choices;
-    std::vector<const Json*> unevaluated;  // schemas with such a keyword
-    bool closes = false;                   // undeclared names are to be ruled out
-    std::vector<const Json*> denials;
-    std::set<const Json*> applied;
+    std::vector<const JsonTree*> unevaluated;  // schemas with such a keyword
+    bool closes = false;                       // undeclared names are to be ruled out
+    std::vector<const JsonTree*> denials;
+    std::set<const JsonTree*> applied;
     // How many more times the search may branch. What is left over is not enforced.
     int choices_left = 0;
     int denials_left = 0;
@@ -51,7 +51,7 @@ class Normalizer {
   struct Unevaluated {
     uint32_t from = 0;
     grammar::Texts names;
-    const Json* value;
+    const JsonTree* value;
   };
   struct Search;
   using Change = std::function<void(Shape&, Agenda&)>;
@@ -61,40 +61,40 @@ class Normalizer {
   Shape any_value(Type type);
   std::vector<Shape> shapes_of_type(Type type, const Terms& terms, bool closes);
   void search(Shape shape, Agenda agenda, Search& found);
-  bool may_meet(const Shape& shape, const Json& schema, const Agenda& agenda, Search& outer);
+  bool may_meet(const Shape& shape, const JsonTree& schema, const Agenda& agenda, Search& outer);
   bool is_empty(const Terms& terms);
   bool is_empty(const Shape& shape);
   bool is_empty_array(const Shape& shape);
   bool is_empty_object(const Shape& shape);
 
   // keywords.cpp: a shape within a schema. The first two return false if nothing is left.
-  bool apply(const Json& schema, Shape& shape, Agenda& agenda);
-  bool apply_values(const Json& values, bool is_const, Shape& shape, Agenda& agenda);
-  void apply_combinator(const std::string& name, const Json& schema, Agenda& agenda);
-  void apply_scalar(const std::string& name, const Json& value, Shape& shape);
-  void apply_container(const std::string& name, const Json& schema, Shape& shape);
+  bool apply(const JsonTree& schema, Shape& shape, Agenda& agenda);
+  bool apply_values(const JsonTree& values, bool is_const, Shape& shape, Agenda& agenda);
+  void apply_combinator(const std::string& name, const JsonTree& schema, Agenda& agenda);
+  void apply_scalar(const std::string& name, const JsonTree& value, Shape& shape);
+  void apply_container(const std::string& name, const JsonTree& schema, Shape& shape);
   // Of the subschemas, only those in `applied` count as evaluating, or all if it is null.
-  std::optional<Unevaluated> unevaluated(const Json& schema, Type type,
-                                         const std::set<const Json*>* applied);
-  void apply_unevaluated(const Json& schema, const Agenda& agenda, Shape& shape);
-  grammar::Texts listed_scalars(const Json& values, bool is_const, Type type);
-  const Json& schema_of_value(const Json& value);
-  const Json& kept(const Json& schema);
-  const Json& schema_requiring(const Json& names);
-  const std::vector<NameRule>& name_rules(const std::string& name, const Json& schema);
-  grammar::Texts names_matching(const Json& schema, grammar::Agreement agreement);
+  std::optional<Unevaluated> unevaluated(const JsonTree& schema, Type type,
+                                         const std::set<const JsonTree*>* applied);
+  void apply_unevaluated(const JsonTree& schema, const Agenda& agenda, Shape& shape);
+  grammar::Texts listed_scalars(const JsonTree& values, bool is_const, Type type);
+  const JsonTree& schema_of_value(const JsonTree& value);
+  const JsonTree& kept(const JsonTree& schema);
+  const JsonTree& schema_requiring(const JsonTree& names);
+  const std::vector<NameRule>& name_rules(const std::string& name, const JsonTree& schema);
+  grammar::Texts names_matching(const JsonTree& schema, grammar::Agreement agreement);
   grammar::Texts narrow_numbers(const grammar::Texts& numbers, const std::string& name,
-                                const Json& value, bool wanted);
+                                const JsonTree& value, bool wanted);
 
   // negation.cpp: a branch for each way in which a shape's value can break a schema.
-  void deny(const Json& schema, const Shape& shape, const Branch& branch);
-  void deny_values(const Json& values, bool is_const, const Shape& shape, const Branch& branch);
-  void deny_combinator(const std::string& name, const Json& schema, const Branch& branch);
-  void deny_scalar(const std::string& name, const Json& value, const Branch& branch);
-  void deny_container(const std::string& name, const Json& schema, const Shape& shape,
+  void deny(const JsonTree& schema, const Shape& shape, const Branch& branch);
+  void deny_values(const JsonTree& values, bool is_const, const Shape& shape, const Branch& branch);
+  void deny_combinator(const std::string& name, const JsonTree& schema, const Branch& branch);
+  void deny_scalar(const std::string& name, const JsonTree& value, const Branch& branch);
+  void deny_container(const std::string& name, const JsonTree& schema, const Shape& shape,
                       const Branch& branch);
 
-  static const Json kFalse;
+  static const JsonTree kFalse;
 
   const Document& document_;
   grammar::Patterns& patterns_;
@@ -104,17 +104,17 @@ class Normalizer {
   const std::vector<Shape> some_shape_ = std::vector<Shape>(1);
   std::set<std::string> unenforced_;
   // What has been derived from a keyword's value, by its address.
-  std::map<const Json*, Json> values_as_schemas_;
-  std::map<std::string, Json> kept_;  // by their text
-  std::map<const Json*, std::vector<NameRule>> name_rules_;
-  std::map<std::pair<const Json*, Type>, grammar::Texts> listed_;
+  std::map<const JsonTree*, JsonTree> values_as_schemas_;
+  std::map<std::string, JsonTree> kept_;  // by their text
+  std::map<const JsonTree*, std::vector<NameRule>> name_rules_;
+  std::map<std::pair<const JsonTree*, Type>, grammar::Texts> listed_;
   std::map<std::pair<grammar::Texts, std::string>, grammar::Texts> numbers_;
 };
 
 // The type of value to which a keyword applies, if only to one.
 std::optional<Type> type_of_keyword(std::string_view name);
-Type type_of_value(const Json& value);
+Type type_of_value(const JsonTree& value);
 // Whether the list under `type` allows some values of `type`, or all of them.
-bool lists_type(const Json& types, Type type, bool all);
+bool lists_type(const JsonTree& types, Type type, bool all);
 
 }  // namespace nybble::schema

@@ -15,7 +15,6 @@ namespace {
 
 using grammar::Dfa;
 using grammar::Texts;
-using Json = nlohmann::ordered_json;
 
 // A double holds every decimal of this many digits, and every integer up to the other.
 constexpr int kExactDigits = 15;
@@ -29,7 +28,7 @@ struct Decimal {
   int exponent;
 };
 
-Decimal decimal_of(const Json& number) {
+Decimal decimal_of(const JsonTree& number) {
   std::string text = number_text(number);
   const bool negative = text.starts_with('-');
   text.erase(0, negative ? 1 : 0);
@@ -190,7 +189,7 @@ Texts any_number(grammar::Patterns& patterns) {
 
 Texts any_integer(grammar::Patterns& patterns) { return patterns.matching(R"(^(0|-?[1-9]\d*)$)"); }
 
-std::string number_text(const Json& number) {
+std::string number_text(const JsonTree& number) {
   if (!number.is_number_float()) return number.dump();
   std::array<char, 400> text{};  // The longest double has 326 characters.
   const double value = number.get<double>() + 0.0;
@@ -201,7 +200,7 @@ std::string number_text(const Json& number) {
 
 // A text just beyond an exclusive bound would round to the bound, so the next double takes its
 // place.
-Texts compared(const Texts& numbers, const Json& bound, int sides) {
+Texts compared(const Texts& numbers, const JsonTree& bound, int sides) {
   if (sides == (kBelow | kAbove)) {
     return union_of(compared(numbers, bound, kBelow), compared(numbers, bound, kAbove));
   }
@@ -213,7 +212,7 @@ Texts compared(const Texts& numbers, const Json& bound, int sides) {
   return filtered(*numbers, Comparison{decimal_of(next), sides | kEqual});
 }
 
-Texts multiples(const Texts& numbers, const Json& step, bool wanted) {
+Texts multiples(const Texts& numbers, const JsonTree& step, bool wanted) {
   const Decimal decimal = decimal_of(step);
   if (decimal.digits.size() > kExactDigits || std::stoull(decimal.digits) > kLargestModulus) {
     throw grammar::TooComplex("a multipleOf has too many digits");

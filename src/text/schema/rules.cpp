@@ -277,7 +277,7 @@ Node Rules::member(Node from, const std::string* name, const Texts& names, const
                            : network_.text(node, network_.lexeme({names}, Spelling::utf8));
     return value(network_.literal(node, ">\n"), terms, style);
   }
-  const Node key = name != nullptr ? network_.literal(from, Json(*name).dump())
+  const Node key = name != nullptr ? network_.literal(from, json_string(*name))
                                    : scalar(from, network_.lexeme({names}, Spelling::json), true);
   return blanks(value(separator(blanks(key), ":"), terms));
 }

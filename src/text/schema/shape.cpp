@@ -5,8 +5,9 @@
 namespace nybble::schema {
 
 void add_term(Terms& terms, Term term) {
-  const Json& schema = *term.schema;
-  const bool always = term.negated ? schema == false : schema == true || schema == Json::object();
+  const JsonTree& schema = *term.schema;
+  const bool always =
+      term.negated ? schema == false : schema == true || schema == JsonTree::object();
   if (!always && std::ranges::count(terms, term) == 0) terms.push_back(term);
 }
 

@@ -12,7 +12,7 @@ namespace nybble::schema {
 
 // A schema that a value must satisfy, or must not.
 struct Term {
-  const Json* schema;
+  const JsonTree* schema;
   bool negated = false;
   auto operator<=>(const Term&) const = default;
 };

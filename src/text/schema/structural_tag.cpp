@@ -11,8 +11,8 @@ using grammar::Node;
 using Strings = std::vector<std::string>;
 
 // One string, or a list of them.
-Strings strings_of(const Json& format, const char* name) {
-  const Json value = format.value(name, Json::array());
+Strings strings_of(const JsonTree& format, const char* name) {
+  const JsonTree value = format.value(name, JsonTree::array());
   return value.is_string() ? Strings{value} : value.get<Strings>();
 }
 
@@ -21,7 +21,7 @@ class Formats {
  public:
   explicit Formats(GrammarBuilder& builder) : builder_(builder), network_(builder.network()) {}
 
-  Node add(Node from, const Json& format, const Strings& stops) {
+  Node add(Node from, const JsonTree& format, const Strings& stops) {
     const std::string type = format.at("type");
     if (type == "const_string")
       return builder_.literal(from, format.at("value").get<std::string>());
@@ -31,12 +31,12 @@ class Formats {
     if (type == "tag") return tag(from, format);
     if (type == "triggered_tags" || type == "tags_with_separator") return tags(from, format, stops);
     if (type == "sequence") {
-      for (const Json& element : format.at("elements")) from = add(from, element, stops);
+      for (const JsonTree& element : format.at("elements")) from = add(from, element, stops);
       return from;
     }
     const Node end = network_.add_node();
     if (type == "or") {
-      for (const Json& element : format.at("elements"))
+      for (const JsonTree& element : format.at("elements"))
         network_.link(add(from, element, stops), end);
     } else if (type == "optional" || type == "star" || type == "plus") {
       const Node start = network_.literal(from, "");
@@ -46,7 +46,7 @@ class Formats {
       if (type != "plus") network_.link(from, end);
     } else {
       fail("the format {} is not supported; see the list in the docs on structured output",
-           Json(type.substr(0, 80)).dump(-1, ' ', false, Json::error_handler_t::replace));
+           json_string(type.substr(0, 80)));
     }
     return end;
   }
@@ -63,7 +63,7 @@ class Formats {
   }
 
   // The parts of such an answer are not checked afterwards, so the grammar must do it all.
-  Node schema(Node from, const Json& format) {
+  Node schema(Node from, const JsonTree& format) {
     const std::string style =
         format["type"] == "json_schema" ? format.value("style", "json") : "qwen_xml";
     if (style != "json" && style != "qwen_xml") fail("a style must be json or qwen_xml");
@@ -77,7 +77,7 @@ class Formats {
     return part.to;
   }
 
-  Node tag(Node from, const Json& format) {
+  Node tag(Node from, const JsonTree& format) {
     const Strings ends = format.at("end").is_null() ? Strings{""} : strings_of(format, "end");
     const Node begun = builder_.literal(from, format.at("begin").get<std::string>());
     const Node after = add(begun, format.at("content"), ends);
@@ -86,11 +86,11 @@ class Formats {
     return end;
   }
 
-  Node tags(Node from, const Json& format, const Strings& stops) {
+  Node tags(Node from, const JsonTree& format, const Strings& stops) {
     const Node before = network_.add_node();
     const Node after = network_.add_node();
     const Node end = network_.add_node();
-    for (const Json& each : format.at("tags")) network_.link(tag(before, each), after);
+    for (const JsonTree& each : format.at("tags")) network_.link(tag(before, each), after);
     network_.link(after, end);
     const bool repeats = !format.value("stop_after_first", false);
     const bool demanded = format.value("at_least_one", false);
@@ -116,11 +116,11 @@ class Formats {
   grammar::Network& network_;
 };
 
-Json format_of(const Json& tag) {
+JsonTree format_of(const JsonTree& tag) {
   if (tag.contains("format")) return tag["format"];
-  Json tags = Json::array();
-  for (const Json& structure : tag.at("structures")) {
-    const Json schema = structure.value("schema", Json(true));
+  JsonTree tags = JsonTree::array();
+  for (const JsonTree& structure : tag.at("structures")) {
+    const JsonTree schema = structure.value("schema", JsonTree(true));
     tags.push_back({{"begin", structure.at("begin")},
                     {"content", {{"type", "json_schema"}, {"json_schema", schema}}},
                     {"end", structure.at("end")}});
@@ -130,11 +130,11 @@ Json format_of(const Json& tag) {
 
 }  // namespace
 
-void add_structural_tag(const Json& tag, GrammarBuilder& builder) {
+void add_structural_tag(const JsonTree& tag, GrammarBuilder& builder) {
   try {
     const Node end = Formats(builder).add(grammar::kStart, format_of(tag), {});
     builder.network().link(end, grammar::kReturn);
-  } catch (const Json::exception& error) {
+  } catch (const JsonTree::exception& error) {
     const std::string_view message = error.what();
     fail("it is no structural tag: {}", message.substr(message.find("] ") + 2));
   }

@@ -6,6 +6,6 @@
 namespace nybble::schema {
 
 // Adds the whole answer to `builder`. `tag` has a `format`, or else `structures` and `triggers`.
-void add_structural_tag(const Json& tag, GrammarBuilder& builder);
+void add_structural_tag(const JsonTree& tag, GrammarBuilder& builder);
 
 }  // namespace nybble::schema

@@ -10,7 +10,6 @@
 #include "base/error.h"
 #include "text/grammar/dfa.h"
 #include "text/grammar/regex.h"
-#include "text/utf8.h"
 
 // Two standard facilities do not suit the library's purpose, and it has no hook for either. Inside
 // its namespace, `std::` finds these declarations first.
@@ -53,7 +52,7 @@ constexpr size_t kQuotedBytes = 120;
 constexpr std::string_view kInteger = "/$defs/integer";
 
 // Every number becomes a double. The library would cut a bound to the type of an integer value.
-Value converted(const Json& json) {
+Value converted(const JsonTree& json) {
   if (json.is_number()) return json.get<double>();
   if (json.is_string()) return json.get_ref<const std::string&>();
   if (json.is_boolean()) return json.get<bool>();
@@ -69,46 +68,35 @@ Value converted(const Json& json) {
   return value;
 }
 
-bool holds_one_schema(std::string_view name) {
-  return name == "not" || name == "if" || name == "then" || name == "else" || name == "items" ||
-         name == "contains" || name == "additionalProperties" || name == "propertyNames" ||
-         name.starts_with("unevaluated");
-}
-
-bool holds_several_schemas(std::string_view name) {
-  return (name.ends_with("Of") && name != "multipleOf") || name == "prefixItems" ||
-         name == "properties" || name == "patternProperties" || name == "dependentSchemas";
-}
-
 // The library's integers end at 2^63, and its formats are not the ones that the grammar writes.
-void adapt(Json& schema) {
+void adapt(JsonTree& schema) {
   if (!schema.is_object()) return;
   for (const auto& [name, value] : schema.items()) {
-    if (holds_one_schema(name)) adapt(value);
-    if (holds_several_schemas(name)) std::ranges::for_each(value, adapt);
+    if (subschemas_of(name) == Subschemas::one) adapt(value);
+    if (subschemas_of(name) == Subschemas::several) std::ranges::for_each(value, adapt);
   }
   if (schema.contains("format")) {
-    schema["pattern"] = Json(schema["format"]);
+    schema["pattern"] = JsonTree(schema["format"]);
     schema.erase("format");
   }
   // Out there, an integer just inside a bound is the same double as the bound.
   for (const auto& [exclusive, inclusive] :
        {std::pair("exclusiveMinimum", "minimum"), {"exclusiveMaximum", "maximum"}}) {
     if (std::abs(schema.value(exclusive, 0.0)) < 0x1p53) continue;
-    schema["allOf"].push_back({{inclusive, Json(schema[exclusive])}});
+    schema["allOf"].push_back({{inclusive, JsonTree(schema[exclusive])}});
     schema.erase(exclusive);
   }
   if (!schema.contains("type")) return;
-  Json& types = schema["type"];
-  const bool has_numbers = std::ranges::count(types, Json("number")) > 0;
-  const auto integer = std::ranges::find(types, Json("integer"));
+  JsonTree& types = schema["type"];
+  const bool has_numbers = std::ranges::count(types, JsonTree("number")) > 0;
+  const auto integer = std::ranges::find(types, JsonTree("integer"));
   if (has_numbers || integer == types.end()) return;
   *integer = "number";
   schema["allOf"].push_back({{"$ref", format_text("#{}", kInteger)}});
 }
 
 Value library_schema(const Document& document) {
-  Json all = {{"$ref", "#/$defs/0"}, {"$defs", {{"integer", {{"multipleOf", 1}}}}}};
+  JsonTree all = {{"$ref", "#/$defs/0"}, {"$defs", {{"integer", {{"multipleOf", 1}}}}}};
   for (size_t index = 0; index < document.definitions().size(); ++index) {
     adapt(all["$defs"][std::to_string(index)] = document.definitions()[index]);
   }
@@ -120,13 +108,13 @@ class Visits {
  public:
   explicit Visits(const Document& document) : document_(document) {}
 
-  double of(const Json& schema, const Json& value) {
+  double of(const JsonTree& schema, const JsonTree& value) {
     if (!schema.is_object()) return 1;
     if (const auto found = known_.find({&schema, &value}); found != known_.end()) {
       return found->second;
     }
     double visits = 1;
-    for (const Json* part : document_.in_place(schema)) visits += of(*part, value);
+    for (const JsonTree* part : document_.in_place(schema)) visits += of(*part, value);
     if (value.is_structured() && known_.size() < kMaxVisits) {
       for (const auto& [key, member] : value.items()) {
         visits += value.is_array() ? of_item(schema, std::stoul(key), member)
@@ -137,39 +125,39 @@ class Visits {
   }
 
  private:
-  double of_keyword(const Json& schema, std::string_view name, const Json& value) {
-    const Json* own = keyword(schema, name);
+  double of_keyword(const JsonTree& schema, std::string_view name, const JsonTree& value) {
+    const JsonTree* own = keyword(schema, name);
     return own != nullptr ? of(*own, value) : 0;
   }
 
-  double of_item(const Json& schema, size_t position, const Json& item) {
-    const Json* prefix = keyword(schema, "prefixItems");
+  double of_item(const JsonTree& schema, size_t position, const JsonTree& item) {
+    const JsonTree* prefix = keyword(schema, "prefixItems");
     const bool in_prefix = prefix != nullptr && position < prefix->size();
     return (in_prefix ? of((*prefix)[position], item) : of_keyword(schema, "items", item)) +
            of_keyword(schema, "contains", item) + of_keyword(schema, "unevaluatedItems", item);
   }
 
-  double of_property(const Json& schema, const std::string& name, const Json& value) {
-    const Json* properties = keyword(schema, "properties");
-    const Json* own = properties != nullptr ? keyword(*properties, name) : nullptr;
+  double of_property(const JsonTree& schema, const std::string& name, const JsonTree& value) {
+    const JsonTree* properties = keyword(schema, "properties");
+    const JsonTree* own = properties != nullptr ? keyword(*properties, name) : nullptr;
     double visits = of_keyword(schema, "propertyNames", name_);
     visits += own != nullptr ? of(*own, value)
                              : of_keyword(schema, "additionalProperties", value) +
                                    of_keyword(schema, "unevaluatedProperties", value);
-    if (const Json* patterns = keyword(schema, "patternProperties")) {
-      for (const Json& each : *patterns) visits += of(each, value);
+    if (const JsonTree* patterns = keyword(schema, "patternProperties")) {
+      for (const JsonTree& each : *patterns) visits += of(each, value);
     }
     return visits;
   }
 
   const Document& document_;
-  const Json name_ = "";
-  std::map<std::pair<const Json*, const Json*>, double> known_;
+  const JsonTree name_ = "";
+  std::map<std::pair<const JsonTree*, const JsonTree*>, double> known_;
 };
 
 // A place holds the model's own keys, and may reach a log.
 std::string escaped(const std::string& text) {
-  const std::string quoted = Json(to_valid_utf8(text)).dump();
+  const std::string quoted = json_string(text);
   return quoted.substr(1, quoted.size() - 2);
 }
 
@@ -210,12 +198,14 @@ Validator::Validator(Document document)
 Validator::~Validator() = default;
 
 std::optional<std::string> Validator::fault(std::string_view text) const {
-  const auto shallow = [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    if (depth > kMaxValueDepth) throw grammar::TooComplex("it is nested too deep");
-    return true;
-  };
-  const Json value = Json::parse(text, shallow, false);
-  if (value.is_discarded()) return "is not JSON";
+  std::optional<Json> parsed;
+  try {
+    parsed = Json::try_parse(text, kMaxValueDepth);
+  } catch (const Error&) {
+    throw grammar::TooComplex("it is nested too deep");
+  }
+  if (!parsed) return "is not JSON";
+  const JsonTree& value = parsed->tree();
   if (Visits(document_).of(document_.root(), value) > kMaxVisits) {
     throw grammar::TooComplex("the schema's choices make too many cases");
   }

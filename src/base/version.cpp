@@ -1,0 +1,3 @@
+#include "base/version.h"
+
+std::string_view nybble::version() { return NYBBLE_VERSION; }

@@ -1,0 +1,102 @@
+// Turns typed requests into the engine's: it renders the chat template, tokenizes, and says what
+// grammar the answer must follow and how it is to be read.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "frontend/answer.h"
+#include "frontend/request.h"
+#include "frontend/template_traits.h"
+#include "frontend/text_model.h"
+#include "ops/sampling/sampling.h"
+
+namespace nybble {
+
+// What is enforced of calls to tools that are not strict, when the model may choose to call.
+enum class ToolStrictness : uint8_t { nothing, names, parameters };
+
+struct ProcessorOptions {
+  // Unset follows the chat template. A null format leaves calls in the content.
+  std::optional<bool> parses_reasoning;
+  std::optional<const CallFormat*> call_format;
+  ToolStrictness tool_strictness = ToolStrictness::nothing;
+  bool joins_parts = false;  // with newlines, whatever the chat template would do
+  Json default_variables;    // for the template
+  std::map<std::string, std::string> effort_map;  // from a request's effort to the template's
+  std::optional<std::string> disabled_thinking_effort;
+  Json generation_config;  // replaces the checkpoint's, but for its end tokens
+  Json generation_overrides;
+  int max_logprobs = kMaxTopLogprobs;
+};
+
+// A prompt leaves no room for an answer.
+class ContextOverflow : public Error {
+ public:
+  ContextOverflow(size_t at_least, int max_model_len);
+  size_t at_least() const { return at_least_; }  // tokens in the prompt
+
+ private:
+  size_t at_least_;
+};
+
+struct PreparedRequest {
+  std::vector<Request> prompts;  // valid, but without their grammar
+  std::vector<bool> truncated;   // by prompt
+  int n = 1;
+  AnswerFormat answer;
+  std::optional<std::string> prompt_text;  // of a chat that asks for it
+
+  // A grammar that is still to be compiled, by Processor::await_grammar.
+  std::optional<GrammarSpec> new_grammar;
+  std::string grammar_field;
+
+  // `n` requests for each prompt, each with the next seed.
+  std::vector<Request> choices() const;
+};
+
+// `params` with the values that `defaults` has.
+SamplingParams default_sampling(const GenerationDefaults& defaults, SamplingParams params = {});
+
+// Every method may be called from any thread, and throws an Error for a bad request.
+class Processor {
+ public:
+  explicit Processor(TextModel model, const ProcessorOptions& options = {});
+
+  // With the options' sampling defaults.
+  const TextModel& model() const { return model_; }
+  const std::string& part_separator() const { return traits_.part_separator; }
+  bool parses_reasoning() const { return parses_reasoning_; }
+  const CallFormat* call_format() const { return call_format_; }
+  const Json& default_variables() const { return options_.default_variables; }
+  // Whether thinking_token_budget can be enforced.
+  bool can_limit_thinking() const;
+  // The effort that stands for no thinking, or for as little as the template allows.
+  std::string disabled_thinking_effort() const;
+
+  // Neither waits for a grammar.
+  PreparedRequest prepare(const ChatRequest& chat) const;
+  PreparedRequest prepare(const CompletionRequest& completion) const;
+  // May take seconds, if there is a new one. Throws Unavailable for want of time or memory.
+  void await_grammar(PreparedRequest& request) const;
+
+  // With `max_tokens`, the oldest turns are dropped until the prompt has no more.
+  MarkedText render(Conversation conversation, std::optional<size_t> max_tokens = {}) const;
+
+ private:
+  void add_prompt(Request request, const GenerationSettings& settings, bool added_special_tokens,
+                  PreparedRequest& prepared) const;
+  void set_grammar(std::optional<GrammarSpec> spec, const OutputFormat& format,
+                   PreparedRequest& prepared) const;
+  void set_reasoning(const ChatRequest& chat, std::string_view prompt, Request& request) const;
+
+  TextModel model_;
+  ProcessorOptions options_;
+  TemplateTraits traits_;
+  bool parses_reasoning_ = false;
+  const CallFormat* call_format_ = nullptr;
+};
+
+}  // namespace nybble

@@ -1,0 +1,33 @@
+// What a chat template can show, found by rendering small conversations with it.
+#pragma once
+
+#include <string>
+
+#include "base/json.h"
+#include "text/chat_template.h"
+
+namespace nybble {
+
+struct TemplateTraits {
+  bool system = true;       // a system message at the start
+  bool late_system = true;  // and one after the user's
+  bool reminder = true;     // and one after a result, with the reasoning before it kept
+  bool tools = true;
+  bool documents = true;
+  bool calls = true;
+  bool results = true;
+  bool parallel_calls = true;     // several in one turn
+  bool any_call_id = true;        // Mistral's templates demand nine letters or digits.
+  bool opening_call = true;       // with tools, a call before the user's first message
+  bool can_stop_thinking = true;  // the effort "none" gives a prompt of its own
+  // Between a message's text parts: nothing if the template itself joins them so.
+  std::string part_separator = "\n";
+};
+
+// `variables` are the server's defaults.
+TemplateTraits probe_template(const ChatTemplate& chat_template, const Json& variables);
+
+// Whether the template renders a question with these variables.
+bool accepts_variables(const ChatTemplate& chat_template, const Json& variables);
+
+}  // namespace nybble

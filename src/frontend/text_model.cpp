@@ -1,0 +1,85 @@
+#include "frontend/text_model.h"
+
+#include <algorithm>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "checkpoint/hub.h"
+
+namespace nybble {
+namespace {
+
+std::unique_ptr<ChatTemplate> load_template(const TextOptions& text,
+                                            const std::filesystem::path& folder) {
+  const SpecialTokens special = read_special_tokens(folder);
+  if (!text.chat_template.empty()) return load_chat_template(text.chat_template, special);
+  try {
+    if (const auto source = read_chat_template(folder)) return load_chat_template(*source, special);
+  } catch (const Error& error) {
+    log_warning("chat is off until --chat-template replaces the checkpoint's template: {}",
+                error.what());
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+const Tokenizer& TextModel::required_tokenizer() const {
+  if (tokenizer != nullptr) return *tokenizer;
+  fail(
+      "the model has no tokenizer; name one with --tokenizer, or send token ids to "
+      "/v1/completions");
+}
+
+std::filesystem::path other_tokenizer_folder(const EngineOptions& options,
+                                             const TextOptions& text) {
+  if (text.tokenizer.empty() && text.tokenizer_revision.empty()) return {};
+  HubOptions hub{.weights = false};
+  if (!text.tokenizer_revision.empty()) hub.revision = text.tokenizer_revision;
+  return resolve_model(text.tokenizer.empty() ? options.model : text.tokenizer, hub);
+}
+
+std::shared_ptr<const Tokenizer> load_tokenizer(const EngineOptions& options,
+                                                const TextOptions& text,
+                                                const std::filesystem::path& folder, int vocab) {
+  const std::filesystem::path file = folder / "tokenizer.json";
+  if (!path_exists(file)) {
+    if (options.dummy_weights && text.tokenizer.empty()) return nullptr;
+    fail("{} does not exist: name a folder or a Hub id that has one with --tokenizer",
+         file.string());
+  }
+  auto tokenizer = std::make_shared<const Tokenizer>(file);
+  // A model's vocabulary is padded, but by far less than this allows.
+  if (!options.dummy_weights && vocab - tokenizer->size() > std::max(1024, vocab / 8)) {
+    const std::string sizes =
+        format_text("has {} tokens, and the model has {}", tokenizer->size(), vocab);
+    if (!text.tokenizer.empty()) {
+      fail("--tokenizer {} {}; name the model's own tokenizer", text.tokenizer, sizes);
+    }
+    log_warning("the checkpoint's tokenizer {}; the others are decoded as nothing", sizes);
+  }
+  return tokenizer;
+}
+
+std::unique_ptr<Engine> start_engine(EngineOptions options, const TextOptions& text,
+                                     TextModel& model) {
+  const std::filesystem::path other = other_tokenizer_folder(options, text);
+  options.load_tokenizer = [&](const std::filesystem::path& own, int vocab) {
+    const std::filesystem::path& folder = other.empty() ? own : other;
+    model.tokenizer = load_tokenizer(options, text, folder, vocab);
+    model.chat_template = load_template(text, folder);
+    return model.tokenizer;
+  };
+  auto engine = std::make_unique<Engine>(options);
+  const EngineInfo& info = engine->info();
+  model.defaults = info.generation_defaults;
+  model.vocab = info.config.vocab;
+  model.max_model_len = info.max_model_len;
+  if (model.tokenizer != nullptr) {
+    model.grammars =
+        std::make_shared<GrammarCompiler>(*model.tokenizer, model.vocab, model.defaults.end_tokens);
+  }
+  return engine;
+}
+
+}  // namespace nybble

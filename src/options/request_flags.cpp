@@ -1,0 +1,109 @@
+// The flags that say how requests are read.
+#include "checkpoint/config_files.h"
+#include "frontend/chat_prompt.h"
+#include "options/engine_flags.h"
+
+namespace nybble {
+namespace {
+
+using Value = const std::string&;
+
+const CallFormat* call_format_in(Value name) {
+  if (name == "none" || call_format_named(name) != nullptr) return call_format_named(name);
+  std::string known;
+  for (const CallFormat& format : call_formats()) {
+    for (const std::string_view each : {format.name, format.alias}) {
+      if (!each.empty()) known += format_text("{}, ", each);
+    }
+  }
+  fail("must be {}or none, not {}", known, json_string(name));
+}
+
+// The tags of deepseek_r1 are the same, and many command lines for Qwen3 name it.
+bool parses_reasoning(Value name) {
+  if (name == "qwen3" || name == "deepseek_r1" || name == "none") return name != "none";
+  fail("must be qwen3 or none, not {}", json_string(name));
+}
+
+ToolStrictness parse_strictness(Value level) {
+  require_one_of(level, {"auto", "function", "parameter"});
+  if (level == "auto") return ToolStrictness::nothing;
+  return level == "function" ? ToolStrictness::names : ToolStrictness::parameters;
+}
+
+std::map<std::string, std::string> effort_map(const Json& map) {
+  std::map<std::string, std::string> efforts;
+  for (const auto& [effort, other] : map.members()) {
+    if (!is_effort(effort)) {
+      other.reject("is no effort; use none, minimal, low, medium, high, xhigh or max");
+    }
+    efforts[effort] = other.text();
+  }
+  return efforts;
+}
+
+// Throws now for what would be refused once the model has loaded.
+Json checked_generation_config(Json config, Value source) {
+  GenerationDefaults defaults;
+  read_generation_config(config, defaults);
+  log_unread_keys(config, source);
+  return config;
+}
+
+Json generation_config_in(Value source) {
+  if (source == "auto") return {};
+  if (source == "vllm") return Json::object();
+  const auto file = std::filesystem::path(source) / "generation_config.json";
+  const Json config = Json::read_if_exists(file);
+  if (config.present()) return checked_generation_config(config, file);
+  fail("must be auto, vllm or a folder with a generation_config.json, not '{}'", source);
+}
+
+}  // namespace
+
+std::vector<Flag> EngineFlags::request_flags() {
+  ProcessorOptions& options = options_.processor;
+  return {
+      {"--reasoning-parser", "NAME", "Or none (default: from the chat template)",
+       [&](Value name) {
+         if (!name.empty()) options.parses_reasoning = parses_reasoning(name);
+       }},
+      {"--tool-call-parser", "NAME", "Or none (default: from the chat template)",
+       [&](Value name) {
+         if (!name.empty()) options.call_format = call_format_in(name);
+       }},
+      hidden({"--tool-strict-level", "", "",
+              [&](Value level) { options.tool_strictness = parse_strictness(level); }}),
+      hidden({"--chat-template-content-format", "", "",
+              [&](Value format) {
+                require_one_of(format, {"auto", "openai", "string"});
+                options.joins_parts = format == "string";
+              }}),
+      object_flag("--default-chat-template-kwargs", R"(Such as {"enable_thinking": false})",
+                  [&](const Json& value) {
+                    if (value != "")
+                      options.default_variables = read_template_variables(object_in(value));
+                  }),
+      object_flag("--reasoning-effort-map", R"(Renames a request's effort: {"high": "xhigh"})",
+                  [&](const Json& value) {
+                    if (value != "") options.effort_map = effort_map(object_in(value));
+                  }),
+      {"--anthropic-disabled-thinking-effort", "NAME",
+       "The effort when Messages disables thinking (default auto)",
+       [&](Value effort) {
+         Json(effort).require_one_of({"auto", "none", "low", "medium", "high", "xhigh", "max"});
+         if (effort != "auto") options.disabled_thinking_effort = effort;
+       }},
+      {"--generation-config", "SOURCE", "Sampling defaults: auto, vllm for none, or a folder",
+       [&](Value source) { options.generation_config = generation_config_in(source); }},
+      object_flag("--override-generation-config", R"(On top of those: {"temperature": 0.6})",
+                  [&](const Json& value) {
+                    options.generation_overrides =
+                        checked_generation_config(object_in(value), "--override-generation-config");
+                  }),
+      {"--max-logprobs", "N", "The most that a request may ask for (default 20)",
+       [&](Value value) { options.max_logprobs = parse_integer(value, 0, kMaxTopLogprobs); }},
+  };
+}
+
+}  // namespace nybble

@@ -1,0 +1,119 @@
+// --speculative-config
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include "base/log.h"
+#include "options/engine_flags.h"
+
+namespace nybble {
+namespace {
+
+using Value = const std::string&;
+
+constexpr int kLongestMatch = 64;
+
+std::optional<Speculation> method_named(Value name) {
+  if (name == "ngram" || name == "ngram_gpu" || name == "[ngram]") return Speculation::ngram;
+  if (name == "mtp" || name == "qwen3_5_mtp" || name == "qwen3_next_mtp") return Speculation::mtp;
+  return std::nullopt;
+}
+
+void set_method(SpeculationOptions& options, Value name) {
+  const auto method = method_named(name);
+  if (!method) {
+    fail("must be mtp or ngram, not '{}': a separate draft model cannot run", abridged(name));
+  }
+  options.method = *method;
+}
+
+// A method, or the checkpoint whose MTP layer drafts.
+void set_model(SpeculationOptions& options, std::string& draft_model, Value name) {
+  if (method_named(name)) return set_method(options, name);
+  draft_model = name;
+  if (options.method == Speculation::automatic) options.method = Speculation::mtp;
+}
+
+void set_drafts(SpeculationOptions& options, Value text) {
+  const int64_t drafts = parse_integer(text, 1);
+  if (drafts > kMaxDrafts) log_info("a step tries at most {} drafts, not {}", kMaxDrafts, drafts);
+  options.drafts = static_cast<int>(std::min<int64_t>(drafts, kMaxDrafts));
+}
+
+void set_member(SpeculationOptions& options, std::string& draft_model, Value key, Value value) {
+  static const std::set<std::string> kTuning = {"attention_backend",
+                                                "disable_by_batch_size",
+                                                "disable_padded_drafter_batch",
+                                                "draft_sample_method",
+                                                "draft_tensor_parallel_size",
+                                                "enforce_eager",
+                                                "max_model_len",
+                                                "moe_backend",
+                                                "use_local_argmax_reduction",
+                                                "draft_lm_head_quantization",
+                                                "draft_temperature_scale",
+                                                "enable_adaptive_verification",
+                                                "kv_cache_dtype",
+                                                "num_speculative_tokens_per_batch_size",
+                                                "prefill_context_kv_only",
+                                                "prefill_skip_draft_verification"};
+  if (key == "method") {
+    set_method(options, value);
+  } else if (key == "model") {
+    set_model(options, draft_model, value);
+  } else if (key == "rejection_sample_method") {
+    require_one_of(value, {"standard", "block", "strict", "probabilistic"});  // These lose nothing.
+  } else if (key == "num_speculative_tokens") {
+    set_drafts(options, value);
+  } else if (key == "prompt_lookup_min") {
+    options.shortest_match = static_cast<int>(parse_integer(value, 1, kLongestMatch));
+  } else if (key == "prompt_lookup_max") {
+    options.longest_match = static_cast<int>(parse_integer(value, 1, kLongestMatch));
+  } else if (key == "quantization") {
+    require_one_of(value, {"nvfp4", "none"});
+    options.quantized = value != "none";
+  } else if (kTuning.contains(key)) {
+    log_info("{} in --speculative-config changes nothing: the engine decides that", key);
+  } else {
+    fail(
+        "is not supported; the keys are method, num_speculative_tokens, prompt_lookup_min, "
+        "prompt_lookup_max and quantization");
+  }
+}
+
+void set_config(SpeculationOptions& options, std::string& draft_model, const Json& given) {
+  if (given == "none" || given == "None" || given == "null") {
+    options.method = Speculation::none;
+    return;
+  }
+  const Json config = object_in(given);
+  for (const auto& [key, value] : config.members()) {
+    if (!value.present()) continue;
+    try {
+      set_member(options, draft_model, key, flag_text(value));
+    } catch (const Error& error) {
+      fail("key '{}' {}", abridged(key), error.what());
+    }
+  }
+  // One bound that is given takes the other along.
+  if (options.shortest_match <= options.longest_match) return;
+  if (!config.contains("prompt_lookup_min")) options.shortest_match = options.longest_match;
+  if (!config.contains("prompt_lookup_max")) options.longest_match = options.shortest_match;
+}
+
+}  // namespace
+
+std::vector<Flag> speculation_flags(SpeculationOptions& options, std::string& draft_model) {
+  return {
+      object_flag("-sc,--speculative-config",
+                  R"(none, or such as {"method":"ngram"} (default: MTP))",
+                  [&](const Json& value) { set_config(options, draft_model, value); }),
+      hidden({"--spec-method", "", "", [&](Value value) { set_method(options, value); }}),
+      hidden({"--spec-model,--speculative-model", "", "",
+              [&](Value value) { set_model(options, draft_model, value); }}),
+      hidden({"--spec-tokens,--num-speculative-tokens", "", "",
+              [&](Value value) { set_drafts(options, value); }}),
+  };
+}
+
+}  // namespace nybble

@@ -1,0 +1,1 @@
+nybble_test(frontend nybble_frontend)
