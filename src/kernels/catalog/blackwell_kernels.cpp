@@ -1,6 +1,5 @@
-// No GPU has timed these, so their costs are computed.
-#include "kernels/catalog/blackwell_kernels.h"
-
+// The kernels on Blackwell's block-scaled tensor cores. No GPU has timed these, so their costs are
+// computed.
 #include <algorithm>
 
 #include "kernels/catalog/cuda_rates.h"
@@ -68,7 +67,6 @@ constexpr KernelInfo fp4_kernel(std::string_view op, std::string_view name) {
                      : kTerms == 2 ? "takes the input as a sum of two NVFP4 terms, on FP4 units"
                                    : "rounds the input to NVFP4, for FP4 units",
           .op = op,
-          .device = DeviceKind::cuda,
           .needs = kFp4Units | kScaledMma | kTma,
           .shared_bytes = kScaledMmaSharedBytes,
           .layout = Layout::fp4_tiles,
@@ -91,11 +89,8 @@ constexpr KernelInfo kBlackwellKernels[] = {
     fp4_kernel<4>(ExpertLinearArgs::kOp, "expert_fp4x1"),
     {.name = "linear_fp8_mma",
      .summary = "quantizes the input with the checkpoint's scale, for FP8 units at their full rate",
-     .op = LinearArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kFp8Units | kScaledMma | kTma,
      .shared_bytes = kScaledMmaSharedBytes,
-     .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::fp8,
      .activation_bits = 8,
      .min_tokens = 9,
@@ -105,10 +100,7 @@ constexpr KernelInfo kBlackwellKernels[] = {
      .cost = scaled_mma_cost<1, true>},
     {.name = "linear_cublaslt_fp4",
      .summary = "rounds the input to NVFP4, and unpacks a chunk of weights for cuBLASLt's FP4 GEMM",
-     .op = LinearArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kFp4Units,
-     .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::fp4,
      .activation_bits = 4,
      .rounds_accumulators = true,

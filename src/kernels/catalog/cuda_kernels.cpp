@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "kernels/catalog/blackwell_kernels.h"
 #include "kernels/catalog/cuda_rates.h"
 #include "kernels/catalog/gpu_geometry.h"
 #include "kernels/catalog/gpu_portable_kernels.h"
@@ -63,19 +62,22 @@ Fusions vector_fuses(const LinearProblem& problem, const Neighbors& neighbors, i
                      fits_beside(problem.weight, neighbors.sibling->weight, num_tokens, device)};
 }
 
+// The time that it takes to read the weights, over that of a plain copy. Up to 2 tokens the figures
+// are fitted to whole decode steps, where it fetches weights while the kernel before it ends.
+double vector_slowdown(const Problem& problem, int num_tokens, const DeviceInfo& device) {
+  if ((device.features & kWgmma) == 0) return 1;
+  // At Hopper's bandwidth, dequantizing leaves its warps little time to issue their own copies.
+  if (is_4_bit(problem)) return num_tokens <= 2 ? 1.01 : 1.08;
+  const bool is_8_bit = words_per_vec8(tile_code(problem.weight().format)) == 2;
+  return is_8_bit && num_tokens > 2 ? 1.04 : 1;
+}
+
 double vector_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
-  const int words = words_per_vec8(tile_code(problem.weight().format));
-  double slowdown = 1;
-  if ((device.features & kWgmma) != 0)
-    slowdown = words == 1                     ? (num_tokens <= 2 ? 1.01 : 1.08)
-               : words == 2 && num_tokens > 2 ? 1.04
-                                              : 1;
-  // Nothing is multiplied until the whole input is on chip. The figure for one row is fitted to
-  // whole decode steps, where this kernel does better than it does alone: Llama-70B loses 7%
-  // without it.
-  const double staging_time =
-      problem.weight().size_k * (num_tokens == 1 ? 0.85 : 2 + num_tokens) / 25500;
-  return 1 + staging_time + slowdown * read_time(problem, device);
+  // Nothing is multiplied until the whole input is on chip. The figure for one token is fitted to
+  // whole steps too: Llama-70B loses 7% without it.
+  const double per_input = (num_tokens == 1 ? 0.85 : 2 + num_tokens) / 25500;
+  return 1 + per_input * problem.weight().size_k +
+         vector_slowdown(problem, num_tokens, device) * read_time(problem, device);
 }
 
 Reason strips_declines(const Problem& problem) {
@@ -193,11 +195,7 @@ constexpr KernelInfo kCudaKernels[] = {
     {.name = "linear_vector",
      .summary =
          "holds the input on chip, streams the packed weights past it, and scales the accumulators",
-     .op = LinearArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kMmaSync,
-     .layout = Layout::gpu_tiles,
-     .matrix_unit = MatrixUnit::bf16,
      .max_tokens = VectorBlock::kMaxTokens,
      .token_limit = vector_token_limit,
      .fuses = vector_fuses,
@@ -206,53 +204,34 @@ constexpr KernelInfo kCudaKernels[] = {
     {.name = "linear_strips",
      .summary =
          "a block per 16 weight rows and 8 tokens, with both read straight into mma operands",
-     .op = LinearArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kMmaSync,
-     .layout = Layout::gpu_tiles,
-     .matrix_unit = MatrixUnit::bf16,
      .max_tokens = 1024,
      .declines = strips_declines,
      .cost = strips_cost},
     {.name = "linear_mma",
      .summary =
          "a block per 128 weight rows and 64 tokens, dequantizing the packed weights in registers",
-     .op = LinearArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 72 << 10,
-     .layout = Layout::gpu_tiles,
-     .matrix_unit = MatrixUnit::bf16,
      .min_tokens = 9,
      .declines = ragged_width_declines,
      .cost = mma_cost},
     {.name = "linear_wgmma",
      .summary = "streams the packed weights and dequantizes them in registers for wgmma",
-     .op = LinearArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kWgmma | kTma,
      .shared_bytes = 209 << 10,
-     .layout = Layout::gpu_tiles,
-     .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = wgmma_workspace,
      .cost = wgmma_cost},
     {.name = "linear_cublaslt_bf16",
      .summary = "dequantizes a chunk of weights into the workspace for cuBLASLt",
-     .op = LinearArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kMmaSync,
-     .layout = Layout::gpu_tiles,
-     .matrix_unit = MatrixUnit::bf16,
      .min_tokens = 9,
      .declines = cublas_declines,
      .workspace_bytes = cublas_workspace<CublasOperands::bf16>,
      .cost = cublas_cost<false>},
     {.name = "linear_cublaslt_fp8",
      .summary = "quantizes the input with the checkpoint's scale for cuBLASLt's FP8 GEMM",
-     .op = LinearArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kFp8Units,
-     .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::fp8,
      .activation_bits = 8,
      .min_tokens = 9,
@@ -262,10 +241,7 @@ constexpr KernelInfo kCudaKernels[] = {
      .cost = cublas_cost<true>},
     {.name = "linear_cublaslt_requantized",
      .summary = "rounds a chunk of NVFP4 weights, and each token's input, to FP8 for cuBLASLt",
-     .op = LinearArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kFp8Units,
-     .layout = Layout::gpu_tiles,
      .matrix_unit = MatrixUnit::fp8,
      .activation_bits = 8,
      .requantizes = true,
@@ -279,11 +255,8 @@ constexpr KernelInfo kCudaKernels[] = {
     {.name = "expert_strips",
      .summary = "reads each chosen expert's packed weights straight into mma operands",
      .op = ExpertLinearArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 37 << 10,
-     .layout = Layout::gpu_tiles,
-     .matrix_unit = MatrixUnit::bf16,
      .max_tokens = 1024,
      .declines = ragged_width_declines,
      .cost = expert_strips_cost},
@@ -291,21 +264,16 @@ constexpr KernelInfo kCudaKernels[] = {
      .summary =
          "a block per 128 weight rows and 64 of an expert's tokens, dequantizing in registers",
      .op = ExpertLinearArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 72 << 10,
-     .layout = Layout::gpu_tiles,
-     .matrix_unit = MatrixUnit::bf16,
      .declines = ragged_width_declines,
      .cost = expert_mma_cost},
 
     {.name = "attention_decode",
      .summary = "splits the context among blocks, whose warps each stream their own tokens",
      .op = AttentionArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 99 << 10,
-     .matrix_unit = MatrixUnit::bf16,
      .max_tokens = 1,
      .declines = head_size_declines,
      .workspace_bytes = decode_workspace,
@@ -313,65 +281,51 @@ constexpr KernelInfo kCudaKernels[] = {
     {.name = "attention_mma",
      .summary = "flash attention over the KV blocks, 32 tokens at a time",
      .op = AttentionArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 96 << 10,
-     .matrix_unit = MatrixUnit::bf16,
      .declines = head_size_declines,
      .cost = linear_in_tokens<60>},
     {.name = "attention_wgmma",
      .summary = "flash attention over the KV blocks, with one loading and two computing warpgroups",
      .op = AttentionArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kWgmma,
      .shared_bytes = 225 << 10,
-     .matrix_unit = MatrixUnit::bf16,
      .declines = head_size_declines,
      .cost = linear_in_tokens<30>},
 
     {.name = "gated_delta_chunked",
      .summary = "solves chunks of 64 tokens in parallel, then scans them with the state on chip",
      .op = GatedDeltaArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 86 << 10,
-     .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
      .cost = linear_in_tokens<28>},
     {.name = "gated_delta_wgmma",
      .summary = "the chunked form, with the scan's MMAs on warpgroups",
      .op = GatedDeltaArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kWgmma,
      .shared_bytes = 197 << 10,
-     .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = delta_workspace,
      .cost = linear_in_tokens<27>},
     {.name = "delta_rule_chunked",
      .summary = "gated_delta_chunked without its convolution and norm",
      .op = DeltaRuleArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 86 << 10,
-     .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = bare_delta_workspace,
      .cost = linear_in_tokens<16>},
     {.name = "delta_rule_wgmma",
      .summary = "gated_delta_wgmma without its convolution and norm",
      .op = DeltaRuleArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kWgmma,
      .shared_bytes = 197 << 10,
-     .matrix_unit = MatrixUnit::bf16,
      .workspace_bytes = bare_delta_workspace,
      .cost = linear_in_tokens<15>},
     {.name = "solve_tril_mma",
      .summary = "a warp per triangle: substitution on the diagonal, and split MMAs below it",
      .op = SolveTrilArgs::kOp,
-     .device = DeviceKind::cuda,
      .needs = kMmaSync,
      .shared_bytes = 52 << 10,
-     .matrix_unit = MatrixUnit::bf16,
      .declines = triangle_declines,
      .cost = linear_in_tokens<4>},
 };
@@ -379,12 +333,7 @@ constexpr KernelInfo kCudaKernels[] = {
 }  // namespace
 
 std::span<const KernelInfo> cuda_kernels() {
-  static const std::vector<KernelInfo> kernels = [] {
-    std::vector<KernelInfo> all = portable_kernels(DeviceKind::cuda);
-    all.insert(all.end(), std::begin(kCudaKernels), std::end(kCudaKernels));
-    for (const KernelInfo& kernel : blackwell_kernels()) all.push_back(kernel);
-    return all;
-  }();
+  static const auto kernels = gpu_catalog(DeviceKind::cuda, {kCudaKernels, blackwell_kernels()});
   return kernels;
 }
 

@@ -5,6 +5,8 @@
 
 namespace nybble {
 
+std::span<const KernelInfo> blackwell_kernels();
+
 inline constexpr double kLaunchMicroseconds = 4;
 
 // In a microsecond: bytes read, and operations on each kind of matrix unit.

@@ -1,6 +1,7 @@
 #include "kernels/catalog/gpu_portable_kernels.h"
 
 #include <cmath>
+#include <ranges>
 
 #include "base/error.h"
 #include "kernels/catalog/gpu_geometry.h"
@@ -18,7 +19,8 @@ size_t route_workspace(const Problem& problem, const LaunchSize& size, const Dev
 
 }  // namespace
 
-std::vector<KernelInfo> portable_kernels(DeviceKind device) {
+std::vector<KernelInfo> gpu_catalog(DeviceKind device,
+                                    std::initializer_list<std::span<const KernelInfo>> tuned) {
   const Layout layout = device == DeviceKind::hip ? Layout::cdna_tiles : Layout::gpu_tiles;
   std::vector<KernelInfo> kernels = {
       {.name = "embed",
@@ -68,6 +70,12 @@ std::vector<KernelInfo> portable_kernels(DeviceKind device) {
        .summary = "forward substitution in FP32, a thread per column",
        .op = SolveTrilArgs::kOp},
   };
+  for (KernelInfo kernel : std::views::join(tuned)) {
+    const bool gemm = kernel.op == LinearArgs::kOp || kernel.op == ExpertLinearArgs::kOp;
+    if (gemm && kernel.layout == Layout::none) kernel.layout = layout;
+    if (kernel.matrix_unit == MatrixUnit::none) kernel.matrix_unit = MatrixUnit::bf16;
+    kernels.push_back(kernel);
+  }
   for (KernelInfo& kernel : kernels) kernel.device = device;
   return kernels;
 }

@@ -7,7 +7,10 @@
 
 namespace nybble {
 
-std::vector<KernelInfo> portable_kernels(DeviceKind device);
+// The portable kernels, and then a back end's tuned ones. Unless they say otherwise, those use BF16
+// tensor cores, and the GEMMs among them read the back end's usual layout.
+std::vector<KernelInfo> gpu_catalog(DeviceKind device,
+                                    std::initializer_list<std::span<const KernelInfo>> tuned);
 
 // A cost, for kernels whose order alone is known.
 template <int kFixed, int kPerToken = 0>

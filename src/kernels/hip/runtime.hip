@@ -113,7 +113,7 @@ struct GemmKernel {
 
 class HipBackend final : public StreamBackend<HipRuntime> {
  public:
-  explicit HipBackend(int index) : StreamBackend(index, select_device(index), cdna::kPackChunk) {
+  explicit HipBackend(int index) : StreamBackend(index, select_device(index), cdna::pack_chunk) {
     add(cdna::hip_launchers(stream_));
   }
 

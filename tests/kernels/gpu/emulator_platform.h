@@ -1,6 +1,6 @@
 // kernels/gpu/platform.h for the host: a block's threads are fibers, in waves of
-// NYBBLE_MODEL_LANES. This checks indexing, arithmetic and barriers. It says nothing of speed or of
-// memory ordering.
+// NYBBLE_EMULATOR_LANES. This checks indexing, arithmetic and barriers. It says nothing of speed or
+// of memory ordering.
 #pragma once
 
 #include <array>

@@ -1,6 +1,4 @@
 // The GPU kernels' own sources, on the emulator, against the conformance suite.
-#include "kernels/catalog/blackwell_kernels.h"
-#include "kernels/catalog/gpu_portable_kernels.h"
 #include "kernels/catalog/named_gpus.h"
 #include "kernels/gpu/other_gpus.h"
 #include "kernels/gpu/platform.h"
@@ -10,19 +8,12 @@
 namespace nybble::gpu {
 namespace {
 
-// Those of an RTX 5090 but for the portable ones, which the 64-lane emulator runs, and Blackwell's
-// own, which other_gpus_test.cpp does. Portable kernels that depend on the layout or the wave stay.
+// All that an RTX 5090 runs, but for Blackwell's own, which other_gpus_test.cpp takes. The portable
+// kernels run at 32 lanes here, and at 64 in ../hip.
 std::vector<std::string> emulated_kernels() {
-  const std::vector<KernelInfo> portable = portable_kernels(DeviceKind::cuda);
   std::vector<std::string> names;
   for (const KernelInfo& kernel : cuda_kernels()) {
-    const auto is_in = [&](const auto& list) {
-      return std::ranges::count(list, kernel.name, &KernelInfo::name) > 0;
-    };
-    const bool differs = kernel.layout != Layout::none || kernel.op == RouteArgs::kOp ||
-                         kernel.op == GatedDeltaVerifyArgs::kOp;
-    if ((kernel.needs & kWgmma) != 0 || is_in(blackwell_kernels())) continue;
-    if (differs || !is_in(portable)) names.emplace_back(kernel.name);
+    if ((kernel.needs & (kWgmma | kFp4Units | kScaledMma)) == 0) names.emplace_back(kernel.name);
   }
   return names;
 }

@@ -7,7 +7,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "engine/harness.h"
-#include "kernels/catalog/blackwell_kernels.h"
+#include "kernels/catalog/cuda_rates.h"
 #include "kernels/catalog/layouts.h"
 #include "kernels/catalog/named_gpus.h"
 #include "kernels/selftest/conformance.h"
@@ -118,7 +118,7 @@ TEST_P(W4a4, ALayerMatchesModelOptimizer) {
                           {checkpoint->read_matrix(module, outputs, size_k)}};
 
   const auto backend = open_gpu("rtx5090");
-  const KernelInfo& kernel = *std::ranges::find(blackwell_kernels(), GetParam(), &KernelInfo::name);
+  const KernelInfo& kernel = *std::ranges::find(cuda_kernels(), GetParam(), &KernelInfo::name);
   const size_t scratch_bytes = size_t{128} << 20;
   const DeviceMemory scratch = backend->allocate(scratch_bytes);
   const DeviceMemory tiles = backend->allocate(packed_bytes(kernel.layout, weight.desc));

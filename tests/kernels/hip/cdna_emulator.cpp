@@ -97,7 +97,7 @@ std::unique_ptr<Backend> open_emulator(std::string_view gpu_name,
   if (!device) fail("there is no card '{}'", gpu_name);
   const bool cdna2 = device->architecture == "gfx90a";
   arithmetic = {.flushes_subnormals = cdna2, .fp8 = cdna2 ? Fp8Codes::none : Fp8Codes::fnuz};
-  return std::make_unique<EmulatorBackend>(*device, launchers, kPackChunk);
+  return std::make_unique<EmulatorBackend>(*device, launchers, pack_chunk);
 }
 
 std::unique_ptr<Backend> open_emulator(std::string_view gpu_name) {

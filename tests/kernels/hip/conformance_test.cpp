@@ -55,7 +55,7 @@ TEST(Attention, FollowsPeakedScores) {
   expect_conformance(*backend, {.filter = "attention_mfma/h2x4-d128-fp8-decode-1000+2-peaked"});
   DeviceInfo few_splits = backend->device();
   few_splits.num_sms = 2;
-  EmulatorBackend small(few_splits, hip_launchers, kPackChunk);
+  EmulatorBackend small(few_splits, hip_launchers, pack_chunk);
   expect_conformance(small, {.filter = "attention_mfma_decode/h2x4-d128-fp8-decode-1000+2-peaked"});
 }
 

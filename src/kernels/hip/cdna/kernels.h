@@ -2,23 +2,23 @@
 #pragma once
 
 #include "kernels/gpu/kernels.h"
-#include "kernels/hip/cdna/weights/kernels.h"
+#include "kernels/gpu/pack.h"
 
 namespace nybble::gpu::cdna {
 
+void linear_direct(const Stream& stream, const LinearArgs& args, Workspace workspace);
+void linear_tiled(const Stream& stream, const LinearArgs& args, Workspace workspace);
+void linear_tiled_fp8(const Stream& stream, const LinearArgs& args, Workspace workspace);
+void expert_direct(const Stream& stream, const ExpertLinearArgs& args, Workspace workspace);
+void expert_tiled(const Stream& stream, const ExpertLinearArgs& args, Workspace workspace);
 void attention_decode(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void attention_prefill(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void gated_delta_chunked(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
 
-inline constexpr auto* kPackChunk = &cdna::pack_chunk;
+void pack_chunk(const Stream& stream, const WeightDesc& desc, const WeightChunk& chunk,
+                const uint8_t* device_staging, void* destination);
 
-inline std::vector<NamedLauncher> hip_launchers(const Stream& stream) {
-  std::vector<NamedLauncher> launchers = portable_launchers(stream);
-  for (NamedLauncher& launcher : weight_launchers(stream)) launchers.push_back(launcher);
-  launchers.insert(launchers.end(), {bind("attention_mfma_decode", stream, attention_decode),
-                                     bind("attention_mfma", stream, attention_prefill),
-                                     bind("gated_delta_mfma", stream, gated_delta_chunked)});
-  return launchers;
-}
+// These and the portable ones.
+std::vector<NamedLauncher> hip_launchers(const Stream& stream);
 
 }  // namespace nybble::gpu::cdna

@@ -2,8 +2,8 @@
 //
 // Both operands go from global memory straight to registers, a slice ahead of their use. Waves
 // split the K of their MMA tiles and meet in the LDS, so nothing passes between blocks.
+#include "kernels/hip/cdna/kernels.h"
 #include "kernels/hip/cdna/weights/gemm.h"
-#include "kernels/hip/cdna/weights/kernels.h"
 
 namespace nybble::gpu::cdna {
 namespace {

@@ -3,8 +3,8 @@
 // A block multiplies an M tile of 64 tokens, which it keeps in the LDS a slice at a time. Each wave
 // has MMA tiles of its own, so weights go straight to registers and are dequantized once for the
 // 64. The next slice of both is fetched meanwhile.
+#include "kernels/hip/cdna/kernels.h"
 #include "kernels/hip/cdna/weights/gemm.h"
-#include "kernels/hip/cdna/weights/kernels.h"
 
 namespace nybble::gpu::cdna {
 namespace {

@@ -1,6 +1,6 @@
 // Rearranges a staged chunk into cdna_tiles.
+#include "kernels/hip/cdna/kernels.h"
 #include "kernels/hip/cdna/weights/codec.h"
-#include "kernels/hip/cdna/weights/kernels.h"
 
 namespace nybble::gpu::cdna {
 namespace {

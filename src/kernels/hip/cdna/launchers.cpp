@@ -1,0 +1,21 @@
+#include "kernels/gpu/row_readers.h"
+#include "kernels/hip/cdna/kernels.h"
+#include "kernels/hip/cdna/weights/codec.h"
+
+namespace nybble::gpu::cdna {
+
+std::vector<NamedLauncher> hip_launchers(const Stream& stream) {
+  std::vector<NamedLauncher> launchers = portable_launchers(stream);
+  for (const NamedLauncher& launcher : row_launchers<Slices>(stream)) launchers.push_back(launcher);
+  launchers.insert(launchers.end(), {bind("linear_mfma_direct", stream, linear_direct),
+                                     bind("linear_mfma_tiled", stream, linear_tiled),
+                                     bind("linear_mfma_fp8", stream, linear_tiled_fp8),
+                                     bind("expert_mfma_direct", stream, expert_direct),
+                                     bind("expert_mfma_tiled", stream, expert_tiled),
+                                     bind("attention_mfma_decode", stream, attention_decode),
+                                     bind("attention_mfma", stream, attention_prefill),
+                                     bind("gated_delta_mfma", stream, gated_delta_chunked)});
+  return launchers;
+}
+
+}  // namespace nybble::gpu::cdna
