@@ -74,8 +74,11 @@ CudaBackend::CudaBackend(int index)
   stream_.counters = reinterpret_cast<uint32_t*>(counters_.get());
 
   const auto has = [this](Feature feature) { return (device_.features & feature) != 0; };
-  const auto add_cublaslt = [this](CublasOperands operands) {
-    add({cublaslt_launcher(stream_, operands, std::bind_front(&Cublas::gemm, &cublas_))});
+  const LibraryGemm gemm = [this](const LibraryGemmArgs& args, Workspace workspace) {
+    cublas_.gemm(args, workspace);
+  };
+  const auto add_cublaslt = [&](CublasOperands operands) {
+    add({cublaslt_launcher(stream_, operands, gemm)});
   };
   add(portable_launchers(stream_));
   add(tile_launchers(stream_));

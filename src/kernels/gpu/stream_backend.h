@@ -28,7 +28,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy<kDestroy>>;
 class StreamEvent final : public Event {
  public:
   // `stream` must outlive this.
-  explicit StreamEvent(const Stream& stream) : owned_stream_(stream) {
+  explicit StreamEvent(const Stream& stream) : stream_(stream) {
     NYBBLE_API(Event_t) event = nullptr;
     check(NYBBLE_API(EventCreateWithFlags)(&event, NYBBLE_API(EventDisableTiming)),
           "create an event");
@@ -36,12 +36,12 @@ class StreamEvent final : public Event {
   }
 
   void record() override {
-    check(NYBBLE_API(EventRecord)(event_.get(), owned_stream_.stream), "record an event");
+    check(NYBBLE_API(EventRecord)(event_.get(), stream_.handle), "record an event");
   }
   void wait() override { check(NYBBLE_API(EventSynchronize)(event_.get()), "finish its work"); }
 
  private:
-  const Stream& owned_stream_;
+  const Stream& stream_;
   Owned<NYBBLE_API(Event_t), NYBBLE_API(EventDestroy)> event_;
 };
 
@@ -51,7 +51,7 @@ inline constexpr size_t kStagingBytes = size_t{32} << 20;
 template <class Runtime>
 class Staging {
  public:
-  explicit Staging(const Stream& stream) : owned_stream_(stream), sent_(stream) {
+  explicit Staging(const Stream& stream) : stream_(stream), sent_(stream) {
     void* memory = nullptr;
     check(Runtime::allocate_pinned(&memory, kStagingBytes), "allocate page-locked host memory");
     memory_.reset(memory);
@@ -65,13 +65,13 @@ class Staging {
 
   void send(void* device, size_t bytes) {
     check(NYBBLE_API(MemcpyAsync)(device, memory_.get(), bytes, NYBBLE_API(MemcpyHostToDevice),
-                                  owned_stream_.stream),
+                                  stream_.handle),
           "copy to the device");
     sent_.record();
   }
 
  private:
-  const Stream& owned_stream_;
+  const Stream& stream_;
   Owned<void*, Runtime::free_pinned> memory_;
   StreamEvent sent_;
 };
