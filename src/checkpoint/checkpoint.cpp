@@ -9,13 +9,12 @@
 #include "checkpoint/config_files.h"
 #include "checkpoint/dummy.h"
 #include "checkpoint/formats/reader.h"
+#include "checkpoint/module_names.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/tensor_values.h"
 
 namespace nybble {
 namespace {
-
-constexpr const char* kHeadWeight = "lm_head.weight";
 
 // After an attention module's name.
 constexpr std::pair<const char*, const char*> kKvScaleNames[] = {
@@ -65,53 +64,60 @@ class StoredCheckpoint final : public Checkpoint {
   StoredCheckpoint(const std::filesystem::path& folder, ConfigFiles files, bool quantize)
       : files_(std::move(files)), store_(folder), quantize_(quantize) {
     files_.prefix = store_.has_prefix(kNestedPrefix) ? kNestedPrefix : kFlatPrefix;
-    if (files_.model.tied_head && has_own_head()) files_.model.tied_head = false;
   }
 
-  const ModelConfig& config() const override { return files_.model; }
-  const GenerationDefaults& generation_defaults() const override { return files_.generation; }
-  const std::string& prefix() const override { return files_.prefix; }
-  // The tensors decide: exporters drop the layer and leave its count in the config.
-  std::string mtp_prefix() const override {
-    for (const char* start : {"mtp.", "model.mtp."}) {
-      if (files_.model.family == Family::qwen3_5 && store_.has_prefix(start)) return start;
+  const ConfigFiles& files() const override { return files_; }
+  bool has_tensors(const std::string& prefix, bool /*declared*/) const override {
+    return store_.has_prefix(prefix);
+  }
+
+  bool ties(const std::string& head, const std::string& embedding) override {
+    if (store_.find(head + ".weight_packed") || store_.find(head + ".qweight")) return false;
+    const Tensor* own = store_.find(head + ".weight");
+    const Tensor* table = store_.find(embedding + ".weight");
+    if (own == nullptr || table == nullptr || own == copied_head_) return true;
+    const auto pages = lease_pages({*own, *table});
+    if (own->dtype != table->dtype || own->shape != table->shape ||
+        !std::ranges::equal(own->bytes, table->bytes)) {
+      return false;
     }
-    return {};
+    copied_head_ = own;
+    return true;
   }
-  bool declares_fp8_cache() const override { return files_.quantization.cache == CacheFormat::fp8; }
 
-  WeightFormat describe_matrix(const std::string& module, int rows, int cols) override {
-    const StoredMatrix matrix = stored_matrix(module, rows, cols);
-    const WeightFormat format = reader_for(matrix).describe(matrix);
-    if (may_map_input(matrix)) {
+  WeightFormat describe_matrix(const Matrix& matrix) override {
+    const StoredMatrix stored = stored_matrix(matrix);
+    const WeightFormat format = reader_for(stored).describe(stored);
+    if (may_map_input(stored)) {
       const std::lock_guard lock(mutex_);
-      mapped_formats_.emplace(module, format);
+      mapped_formats_.emplace(matrix.module, format);
     }
-    return quantize_ && suits_nvfp4(module, format, cols) ? kNvfp4A16Weights : format;
+    return quantize_ && suits_nvfp4(matrix, format) ? kNvfp4A16Weights : format;
   }
 
-  WeightPart read_matrix(const std::string& module, int rows, int cols) override {
-    const StoredMatrix matrix = stored_matrix(module, rows, cols);
-    const FormatReader& reader = reader_for(matrix);
-    const WeightFormat format = reader.describe(matrix);
-    WeightPart part = reader.read(matrix, format);
-    if (!quantize_ || !suits_nvfp4(module, format, cols)) return part;
-    const WideWeights weights{std::move(part), format.element, static_cast<size_t>(rows) * cols};
-    return quantize_to_nvfp4(weights, largest_fused_weight(matrix));
+  WeightPart read_matrix(const Matrix& matrix) override {
+    const StoredMatrix stored = stored_matrix(matrix);
+    const FormatReader& reader = reader_for(stored);
+    const WeightFormat format = reader.describe(stored);
+    WeightPart part = reader.read(stored, format);
+    if (!quantize_ || !suits_nvfp4(matrix, format)) return part;
+    const WideWeights weights{std::move(part), format.element,
+                              size_t{1} * matrix.size_n * matrix.size_k};
+    return quantize_to_nvfp4(
+        weights, matrix.fused.empty() ? largest_weight(weights) : largest_fused_weight(matrix));
   }
 
-  std::optional<InputMap> read_input_map(const std::string& module, int cols) override {
+  std::optional<InputMap> read_input_map(const Matrix& matrix) override {
     std::unique_lock lock(mutex_);
-    const auto found = mapped_formats_.find(module);
+    const auto found = mapped_formats_.find(matrix.module);
     if (found == mapped_formats_.end()) return std::nullopt;
     lock.unlock();
-    return input_map_of(stored_matrix(module, 0, cols), found->second);
+    return input_map_of(stored_matrix(matrix), found->second);
   }
 
-  std::vector<float> read_floats(const std::string& name,
-                                 std::initializer_list<int> shape) override {
-    const Tensor& tensor = store_.use(name);
-    expect_shape(tensor, {shape.begin(), shape.end()});
+  std::vector<float> read_floats(const SmallTensor& wanted) override {
+    const Tensor& tensor = store_.use(wanted.name);
+    expect_shape(tensor, {wanted.shape.begin(), wanted.shape.end()});
     return finite_floats(tensor);
   }
 
@@ -127,7 +133,7 @@ class StoredCheckpoint final : public Checkpoint {
     return std::nullopt;
   }
 
-  std::vector<SkippedTensors> account_for_tensors() const override {
+  std::vector<SkippedTensors> account_for_tensors(const std::string& architecture) const override {
     std::map<std::string, int> counts;
     std::vector<std::string_view> unknown;
     for (const std::string_view name : store_.unused()) {
@@ -143,7 +149,7 @@ class StoredCheckpoint final : public Checkpoint {
           "the checkpoint has tensor {}{}, for which {} has no use; the weights do not match "
           "config.json, or need a feature that is not supported",
           unknown[0], unknown.size() > 1 ? format_text(" and {} more", unknown.size() - 1) : "",
-          files_.model.architecture);
+          architecture);
     }
     std::call_once(warned_, [this] { warn_of_uncalibrated_scales(); });
     std::vector<SkippedTensors> skipped;
@@ -153,42 +159,32 @@ class StoredCheckpoint final : public Checkpoint {
   }
 
  private:
-  StoredMatrix stored_matrix(const std::string& module, int rows, int cols) {
-    return {store_, files_, module, rows, cols};
-  }
+  StoredMatrix stored_matrix(const Matrix& matrix) { return {store_, files_.quantization, matrix}; }
 
   // Of the unquantized matrices that are fused with `one`. Each is searched only once.
-  float largest_fused_weight(const StoredMatrix& one) {
-    const std::vector<std::string> modules = fused_modules(one.module);
+  float largest_fused_weight(const Matrix& one) {
     std::unique_lock lock(mutex_);
-    FusedWeights& fused = fused_weights_[modules.front()];
+    FusedWeights& fused = fused_weights_[one.fused.front()];
     lock.unlock();
     const std::lock_guard search(fused.mutex);
     if (fused.largest) return *fused.largest;
     float largest = 0;
-    for (const std::string& name : modules) {
-      const StoredMatrix alike = stored_matrix(name, one.rows, one.cols);
+    Matrix other = one;
+    for (int part = 0; part < std::ssize(one.fused); ++part) {
+      other.module = one.fused[part];
+      if (other.stack) other.stack->part = part;
+      other.size_n = one.size_n;
+      const StoredMatrix alike = stored_matrix(other);
       const Tensor* weight = alike.find("weight");
       if (weight == nullptr || !weight->is_float() || weight->shape.size() != 2) continue;
-      const StoredMatrix matrix = stored_matrix(name, weight->shape[0], weight->shape[1]);
+      other.size_n = static_cast<int>(weight->shape[0]);
+      const StoredMatrix matrix = stored_matrix(other);
       const WeightFormat format = kPlainReader.describe(matrix);
       const size_t count = weight->shape[0] * weight->shape[1];
       largest = std::max(
           largest, largest_weight({kPlainReader.read(matrix, format), format.element, count}));
     }
     return *(fused.largest = largest);
-  }
-
-  // A stored head that is no copy of the embedding, such as a quantized one, overrules a config
-  // that ties them. transformers does the same.
-  bool has_own_head() const {
-    if (store_.find("lm_head.weight_packed") || store_.find("lm_head.qweight")) return true;
-    const Tensor* head = store_.find(kHeadWeight);
-    const Tensor* embedding = store_.find(files_.prefix + "embed_tokens.weight");
-    if (head == nullptr || embedding == nullptr) return false;
-    const auto pages = lease_pages({*head, *embedding});
-    return head->dtype != embedding->dtype || head->shape != embedding->shape ||
-           !std::equal(head->bytes.begin(), head->bytes.end(), embedding->bytes.begin());
   }
 
   // The scales that go with them would clip a cache that has none.
@@ -216,7 +212,8 @@ class StoredCheckpoint final : public Checkpoint {
   // Null if there is none. Were a tensor's module unknown, its weight would still be refused.
   const char* reason_to_skip(std::string_view name) const {
     if (const UnservedPart* part = unserved_part(name)) return part->reason;
-    if (name == kHeadWeight && files_.model.tied_head) return "tied head: a copy of the embedding";
+    if (copied_head_ != nullptr && name == copied_head_->name)
+      return "tied head: a copy of the embedding";
     if (name.ends_with(".rotary_emb.inv_freq")) return "rotary table: computed from the config";
     if (ends_with_any(name, kInputScales) || ends_with_any(name, kOtherInputScales)) {
       return "input scale: the layer takes 16-bit activations";
@@ -238,18 +235,41 @@ class StoredCheckpoint final : public Checkpoint {
   ConfigFiles files_;
   TensorStore store_;
   bool quantize_;
+  const Tensor* copied_head_ = nullptr;
   mutable std::once_flag warned_;
   std::mutex mutex_;  // guards the maps below, but not their entries
   std::map<std::string, WeightFormat> mapped_formats_;
   std::map<std::string, FusedWeights> fused_weights_;
 };
 
+bool narrows(const Matrix& matrix, const WeightFormat& format) {
+  return matrix.narrowed && matrix.role != Role::router && can_be_nvfp4(format, matrix.size_k);
+}
+
 }  // namespace
+
+WeightFormat Checkpoint::loaded_format(const Matrix& matrix) {
+  const WeightFormat format = describe_matrix(matrix);
+  return narrows(matrix, format) ? kNvfp4A16Weights : format;
+}
+
+// A part is row-major, so it serves for its leading outputs too.
+WeightPart Checkpoint::load_matrix(const Matrix& matrix) {
+  WeightPart part = read_matrix(matrix);
+  if (!matrix.narrowed) return part;
+  const WeightFormat format = describe_matrix(matrix);
+  if (!narrows(matrix, format)) return part;
+  const WideWeights weights{std::move(part), format.element,
+                            size_t{1} * matrix.loaded_n() * matrix.size_k};
+  return quantize_to_nvfp4(weights, largest_weight(weights));
+}
 
 std::unique_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& folder,
                                             const CheckpointOptions& options) {
   check_for_adapter(folder, options.dummy);
-  ConfigFiles files = read_config_files(folder);
+  const Json config = read_config(folder, options.hf_overrides);
+  if (options.check_config != nullptr) options.check_config(config);
+  ConfigFiles files = read_config_files(folder, config);
   if (options.dummy) return make_dummy_checkpoint(std::move(files), options.quantize_nvfp4);
   return std::make_unique<StoredCheckpoint>(folder, std::move(files), options.quantize_nvfp4);
 }

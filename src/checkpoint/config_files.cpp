@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "checkpoint/module_names.h"
 
 namespace nybble {
 namespace {
@@ -42,25 +43,53 @@ bool is_bookkeeping(const std::string& key) {
   return kKeys.contains(key);
 }
 
-void add_end_tokens(const Json& ids, int vocab, std::vector<Token>& tokens) {
+void add_end_tokens(const Json& ids, std::vector<Token>& tokens) {
   if (!ids.present()) return;
   for (const Json& id : ids.is_array() ? ids.items() : std::vector{ids}) {
     const int token = id.integer_or(-1, INT_MIN, INT_MAX);
-    const bool can_be_generated = token >= 0 && token < vocab;
-    if (can_be_generated && std::find(tokens.begin(), tokens.end(), token) == tokens.end()) {
+    if (token >= 0 && std::find(tokens.begin(), tokens.end(), token) == tokens.end()) {
       tokens.push_back(token);
     }
   }
 }
 
-GenerationDefaults parse_generation(const Json& generation, const Json& config, int vocab) {
+GenerationDefaults parse_generation(const Json& generation, const Json& config) {
   GenerationDefaults defaults;
   for (const Json& source : {generation, config, config["text_config"]}) {
-    add_end_tokens(source["eos_token_id"], vocab, defaults.end_tokens);
+    add_end_tokens(source["eos_token_id"], defaults.end_tokens);
   }
   read_generation_config(generation, defaults);
   log_unread_keys(generation, "generation_config.json");
   return defaults;
+}
+
+Json merged(Json object, const Json& changes) {
+  for (const auto& [key, value] : changes.members()) {
+    const bool nests = value.is_object() && object[key].is_object();
+    object = object.with(key, nests ? merged(object[key], value) : value);
+  }
+  return object;
+}
+
+// As in vLLM, a top-level value replaces the config's, and text_config is merged at every depth. A
+// top-level value reaches the text model too, since it would otherwise do nothing.
+Json overridden(Json config, const Json& overrides) {
+  const auto replace = [](const Json& object, const std::string& key, const Json& value) {
+    // rope_scaling is the older name, and would win.
+    return (key == "rope_parameters" ? object.with("rope_scaling", {}) : object).with(key, value);
+  };
+  for (const auto& [key, value] : overrides.members()) {
+    const Json text = config["text_config"];
+    if (key == "text_config" && text.present()) {
+      config = config.with(key, merged(text, value));
+    } else if (key == "text_config") {
+      config = merged(config, value);
+    } else {
+      config = replace(config, key, value);
+      if (text.present()) config = config.with("text_config", replace(text, key, value));
+    }
+  }
+  return config;
 }
 
 [[noreturn]] void refuse_folder(const std::filesystem::path& folder) {
@@ -107,13 +136,16 @@ void log_unread_keys(const Json& config, const std::string& source) {
   if (!keys.empty()) log_warning("{}: these are not read, as in vLLM: {:.400}", source, keys);
 }
 
-ConfigFiles read_config_files(const std::filesystem::path& folder) {
+Json read_config(const std::filesystem::path& folder, const std::string& overrides) {
   const Json config = Json::read_if_exists(folder / "config.json");
   if (!config.present()) refuse_folder(folder);
-  ConfigFiles files;
-  files.model = parse_model_config(config);
-  files.generation = parse_generation(Json::read_if_exists(folder / "generation_config.json"),
-                                      config, files.model.vocab);
+  return overridden(config, overrides.empty() ? Json() : Json::parse(overrides, "--hf-overrides"));
+}
+
+ConfigFiles read_config_files(const std::filesystem::path& folder, const Json& config) {
+  ConfigFiles files{.config = config};
+  files.generation =
+      parse_generation(Json::read_if_exists(folder / "generation_config.json"), config);
 
   const Json text = config["text_config"];
   files.prefix = text.present() ? kNestedPrefix : kFlatPrefix;

@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "base/numbers.h"
-#include "checkpoint/module_names.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/random_pool.h"
 
@@ -23,9 +22,7 @@ constexpr float kE2m1Deviation = 2.9F;
 constexpr float kU4Deviation = 2.6F;
 constexpr float kTypicalBlockScale = 96;
 constexpr float kTypicalGroupScale = kWeightDeviation / kU4Deviation;
-// Random layers add much the same vector to every token, and a router that saw mostly that would
-// favour a few experts. An embedding this large keeps tokens apart through all the layers.
-constexpr float kRoutedEmbeddingDeviation = 32;
+constexpr float kLargeDeviation = 32;  // see Matrix::large_dummy
 // What the input scales are calibrated for. Activations here have a deviation of 1 to 3.
 constexpr float kLargestActivation = 96;
 
@@ -62,8 +59,8 @@ uint16_t encode_f16(float value) { return f16_bits(value * kWeightDeviation); }
 uint16_t encode_e4m3(float value) { return to_e4m3(value * kE4m3Deviation); }
 uint16_t encode_e2m1(float value) { return to_e2m1(value * kE2m1Deviation); }
 uint16_t encode_scale(float value) { return to_e4m3(kTypicalBlockScale * std::exp(value / 4)); }
-uint16_t encode_large_bf16(float value) { return to_bf16(value * kRoutedEmbeddingDeviation).bits; }
-uint16_t encode_large_f16(float value) { return f16_bits(value * kRoutedEmbeddingDeviation); }
+uint16_t encode_large_bf16(float value) { return to_bf16(value * kLargeDeviation).bits; }
+uint16_t encode_large_f16(float value) { return f16_bits(value * kLargeDeviation); }
 uint16_t encode_u4(float value) {
   return kSymmetricZero + std::clamp<long>(std::lround(value * kU4Deviation), -7, 7);
 }
@@ -76,17 +73,6 @@ uint64_t seed_of(const std::string& name) {
   return std::accumulate(name.begin(), name.end(), uint64_t{0}, mix_bits);
 }
 
-// `share` is uniform from 0 to 1.
-float small_tensor_value(std::string_view name, Family family, float share) {
-  const float centred = 2 * share - 1;
-  if (name.ends_with("conv1d.weight")) return 0.5F * centred;
-  // The delta rule's state decays by about exp(A_log) * softplus(dt_bias) a token: 0.001 to 1.6.
-  if (name.ends_with("A_log")) return std::log(1 + 15 * share);
-  if (name.ends_with("dt_bias")) return std::log(std::expm1(1e-3F * std::pow(100.0F, share)));
-  const bool stored_less_one = family == Family::qwen3_5 && !name.ends_with("attn.norm.weight");
-  return (stored_less_one ? 0.0F : 1.0F) + 0.1F * centred;
-}
-
 // Exporters leave a layer of another width unquantized.
 int width_multiple(const WeightFormat& format) {
   if (format.element == Element::u4) return kInt4GroupMultiple;
@@ -96,35 +82,32 @@ int width_multiple(const WeightFormat& format) {
 class DummyCheckpoint final : public Checkpoint {
  public:
   DummyCheckpoint(ConfigFiles files, bool quantize)
-      : files_(std::move(files)), quantize_(quantize) {
+      : files_(std::move(files)), quantize_(quantize) {}
+
+  const ConfigFiles& files() const override { return files_; }
+  bool has_tensors(const std::string& /*prefix*/, bool declared) const override { return declared; }
+  bool ties(const std::string& head, const std::string& /*embedding*/) override {
     const QuantConfig& quant = files_.quantization;
-    if (quant.per_module.contains("lm_head") && quant.declared_format("lm_head")) {
-      files_.model.tied_head = false;
-    }
+    return !quant.per_module.contains(head) || !quant.declared_format(head, Role::head);
   }
 
-  const ModelConfig& config() const override { return files_.model; }
-  const GenerationDefaults& generation_defaults() const override { return files_.generation; }
-  const std::string& prefix() const override { return files_.prefix; }
-  std::string mtp_prefix() const override { return files_.model.declares_mtp ? "mtp." : ""; }
-  bool declares_fp8_cache() const override { return files_.quantization.cache == CacheFormat::fp8; }
-
-  WeightFormat describe_matrix(const std::string& module, int /*rows*/, int cols) override {
-    WeightFormat format =
-        files_.quantization.declared_format(module).value_or(files_.unquantized_format);
-    if (cols % width_multiple(format) != 0) format = files_.unquantized_format;
-    if (is_routed_embedding(module)) format = files_.unquantized_format;
-    return quantize_ && suits_nvfp4(module, format, cols) ? kNvfp4A16Weights : format;
+  WeightFormat describe_matrix(const Matrix& matrix) override {
+    WeightFormat format = declared_format(matrix).value_or(files_.unquantized_format);
+    if (matrix.size_k % width_multiple(format) != 0 || matrix.large_dummy)
+      format = files_.unquantized_format;
+    return quantize_ && suits_nvfp4(matrix, format) ? kNvfp4A16Weights : format;
   }
 
-  WeightPart read_matrix(const std::string& module, int rows, int cols) override {
-    const WeightFormat format = describe_matrix(module, rows, cols);
-    const uint64_t seed = seed_of(module);
+  WeightPart read_matrix(const Matrix& matrix) override {
+    const WeightFormat format = describe_matrix(matrix);
+    const uint64_t seed = seed_of(matrix.module);
+    const int cols = matrix.size_k;
     const auto held = std::make_shared<std::vector<std::shared_ptr<const uint8_t>>>();
     const auto take = [&](RandomPool& pool, size_t row_bytes) {
-      return row_bytes == 0 ? nullptr : held->emplace_back(pool.take(rows * row_bytes, seed)).get();
+      return row_bytes == 0 ? nullptr
+                            : held->emplace_back(pool.take(matrix.size_n * row_bytes, seed)).get();
     };
-    RandomPool& values = is_routed_embedding(module) ? routed_embedding_ : pool_of(format.element);
+    RandomPool& values = matrix.large_dummy ? large_ : pool_of(format.element);
     WeightPart part{.values = take(values, value_bytes_per_row(format, cols)),
                     .scales = take(pool_of(format.scale_type), scale_bytes_per_row(format, cols)),
                     .owner = held,
@@ -140,32 +123,32 @@ class DummyCheckpoint final : public Checkpoint {
     return part;
   }
 
-  std::optional<InputMap> read_input_map(const std::string& module, int cols) override {
-    const QuantConfig& quant = files_.quantization;
-    if (!quant.maps_inputs || !quant.declared_format(module)) return std::nullopt;
+  std::optional<InputMap> read_input_map(const Matrix& matrix) override {
+    if (!files_.quantization.maps_inputs || !declared_format(matrix)) return std::nullopt;
+    const int cols = matrix.size_k;
     InputMap map{std::vector<int32_t>(cols), std::vector<float>(cols, 1)};
     std::iota(map.sources.begin(), map.sources.end(), 0);
     for (int k = 1; k < cols; ++k) std::swap(map.sources[k], map.sources[mix_bits(cols, k) % k]);
     return map;
   }
 
-  std::vector<float> read_floats(const std::string& name,
-                                 std::initializer_list<int> shape) override {
+  std::vector<float> read_floats(const SmallTensor& tensor) override {
     std::vector<float> values(
-        std::accumulate(shape.begin(), shape.end(), size_t{1}, std::multiplies<>()));
-    const uint64_t seed = seed_of(name);
-    for (size_t i = 0; i < values.size(); ++i) {
-      values[i] = small_tensor_value(name, files_.model.family, uniform(seed, i));
-    }
+        std::accumulate(tensor.shape.begin(), tensor.shape.end(), size_t{1}, std::multiplies<>()));
+    const uint64_t seed = seed_of(tensor.name);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = tensor.dummy(uniform(seed, i));
     return values;
   }
 
   std::optional<KvScales> read_kv_scales(const std::string& /*module*/) override { return {}; }
-  std::vector<SkippedTensors> account_for_tensors() const override { return {}; }
+  std::vector<SkippedTensors> account_for_tensors(
+      const std::string& /*architecture*/) const override {
+    return {};
+  }
 
  private:
-  bool is_routed_embedding(std::string_view module) const {
-    return files_.model.experts && is_embedding(module);
+  std::optional<WeightFormat> declared_format(const Matrix& matrix) const {
+    return files_.quantization.declared_format(matrix.module, matrix.role);
   }
 
   // Two BF16 scales make an FP32 one of the same size.
@@ -192,7 +175,7 @@ class DummyCheckpoint final : public Checkpoint {
   RandomPool bf16_scales_{normal_samples(16, encode_bf16_scale), 31};
   RandomPool f16_scales_{normal_samples(16, encode_f16_scale), 37};
   RandomPool zeros_{normal_samples(8, encode_zero), 17};
-  RandomPool routed_embedding_{
+  RandomPool large_{
       normal_samples(
           16, files_.unquantized_format == kF16Weights ? encode_large_f16 : encode_large_bf16),
       509};

@@ -4,7 +4,6 @@
 #include <cctype>
 
 #include "base/log.h"
-#include "checkpoint/config_files.h"
 #include "checkpoint/hub/repository.h"
 #include "checkpoint/shard_files.h"
 
@@ -86,7 +85,7 @@ class Fetch {
       log_warning("{} lists {} in {}, but does not serve it", settings_.endpoint, name, model_);
     }
     if (options_.weights) {
-      read_config_files(snapshot);  // Refuses an unsupported model before its gigabytes arrive.
+      if (options_.check_configs) options_.check_configs(snapshot);
       fetch_weights(repository, snapshot);
     }
     if (const std::string missing = first_missing_file(snapshot, options_); !missing.empty()) {

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,8 @@ struct HubOptions {
   bool weights = true;  // false fetches only the configs, the tokenizer and the chat template
   std::vector<std::string> extra_files;         // fetched too, if the model has them
   std::chrono::milliseconds first_pause{1000};  // before a retry; later ones are longer
+  // Gets the folder before its weights are downloaded, and may refuse it by throwing.
+  std::function<void(const std::filesystem::path&)> check_configs;
 };
 
 // `model` is a folder or a Hub id.

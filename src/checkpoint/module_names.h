@@ -1,4 +1,4 @@
-// What a module's name says about it.
+// How transformers and the exporters name modules, whatever the architecture.
 #pragma once
 
 #include <optional>
@@ -15,13 +15,6 @@ std::string usual_name(std::string name);
 
 // As "model.layers.N...", whichever prefix the checkpoint uses.
 std::string common_name(const std::string& module);
-
-inline bool is_embedding(std::string_view module) { return module.ends_with("embed_tokens"); }
-
-// Of the routed experts, or of the shared one.
-inline bool is_router(std::string_view module) {
-  return module.ends_with(".mlp.gate") || module.ends_with(".mlp.shared_expert_gate");
-}
 
 // A tree of modules that a checkpoint may hold, and that the decoder can do without.
 struct UnservedPart {

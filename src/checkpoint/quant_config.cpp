@@ -7,9 +7,37 @@
 #include "checkpoint/module_names.h"
 
 namespace nybble {
-namespace {
 
-QuantConfig read_declarations(const std::filesystem::path& folder, const Json& config,
+Declaration Declaration::of(const std::function<std::optional<WeightFormat>()>& parse) {
+  Declaration declared;
+  try {
+    declared.format_ = parse();
+  } catch (const Error& error) {
+    declared.refusal_ = error.what();
+  }
+  return declared;
+}
+
+std::optional<WeightFormat> Declaration::format() const {
+  if (is_refused()) throw Error(refusal_);
+  return format_;
+}
+
+std::optional<WeightFormat> QuantConfig::declared_format(const std::string& module,
+                                                         Role role) const {
+  if (role == Role::router) return std::nullopt;
+  const ModuleName name{module, common_name(module), role};
+  auto found = per_module.find(name.common);
+  if (const auto expert = expert_name(name.common); expert && found == per_module.end()) {
+    found = per_module.find(expert->experts);
+  }
+  if (found != per_module.end()) return found->second.format();
+  const auto rule = std::find_if(rules.begin(), rules.end(),
+                                 [&](const FormatRule& each) { return each.matches(name); });
+  return rule != rules.end() ? rule->declared.format() : std::nullopt;
+}
+
+QuantConfig read_quant_config(const std::filesystem::path& folder, const Json& config,
                               const WeightFormat& unquantized) {
   const Json embedded =
       config["quantization_config"].otherwise(config["text_config"]["quantization_config"]);
@@ -38,65 +66,6 @@ QuantConfig read_declarations(const std::filesystem::path& folder, const Json& c
     if (!embedded["producer"].present() && !embedded.members().empty()) refuse_format(embedded);
   }
   return read_modelopt(own["quantization"].otherwise(own), embedded);
-}
-
-// Asks for the formats of the decoder's usual modules, so that a refusal comes before a download.
-void expect_readable_decoder(const QuantConfig& quant, const Json& config) {
-  for (const auto& [module, declared] : quant.per_module) {
-    if (declared.is_refused() && unserved_part(module + '.') == nullptr)
-      quant.declared_format(module);
-  }
-  const auto is_refused = [](const FormatRule& rule) { return rule.declared.is_refused(); };
-  if (std::none_of(quant.rules.begin(), quant.rules.end(), is_refused)) return;
-  const Json text = config["text_config"].otherwise(config);
-  const char* prefix = config["text_config"].present() ? kNestedPrefix : kFlatPrefix;
-  const char* mlp = text["moe_intermediate_size"].present() ? "mlp.experts.0" : "mlp";
-  for (int layer = 0; layer < text["num_hidden_layers"].integer_or(0, 0, INT32_MAX); ++layer) {
-    for (const char* projection : {"q", "k", "v", "o"}) {
-      quant.declared_format(
-          format_text("{}layers.{}.self_attn.{}_proj", prefix, layer, projection));
-    }
-    for (const char* projection : {"gate", "up", "down"}) {
-      quant.declared_format(format_text("{}layers.{}.{}.{}_proj", prefix, layer, mlp, projection));
-    }
-  }
-}
-
-}  // namespace
-
-Declaration Declaration::of(const std::function<std::optional<WeightFormat>()>& parse) {
-  Declaration declared;
-  try {
-    declared.format_ = parse();
-  } catch (const Error& error) {
-    declared.refusal_ = error.what();
-  }
-  return declared;
-}
-
-std::optional<WeightFormat> Declaration::format() const {
-  if (is_refused()) throw Error(refusal_);
-  return format_;
-}
-
-std::optional<WeightFormat> QuantConfig::declared_format(const std::string& module) const {
-  if (is_router(module)) return std::nullopt;  // Lists of exclusions often lack them.
-  const ModuleName name{module, common_name(module)};
-  auto found = per_module.find(name.common);
-  if (const auto expert = expert_name(name.common); expert && found == per_module.end()) {
-    found = per_module.find(expert->experts);
-  }
-  if (found != per_module.end()) return found->second.format();
-  const auto rule = std::find_if(rules.begin(), rules.end(),
-                                 [&](const FormatRule& each) { return each.matches(name); });
-  return rule != rules.end() ? rule->declared.format() : std::nullopt;
-}
-
-QuantConfig read_quant_config(const std::filesystem::path& folder, const Json& config,
-                              const WeightFormat& unquantized) {
-  QuantConfig quant = read_declarations(folder, config, unquantized);
-  expect_readable_decoder(quant, config);
-  return quant;
 }
 
 }  // namespace nybble

@@ -11,6 +11,7 @@
 
 #include "base/json.h"
 #include "base/weight.h"
+#include "checkpoint/matrix.h"
 
 namespace nybble {
 
@@ -26,6 +27,7 @@ enum class CacheFormat : uint8_t { unquantized, fp8, other };
 struct ModuleName {
   std::string own;
   std::string common;  // see common_name
+  Role role;
 };
 
 // What a config says of some modules. A scheme that has no reader is refused only for a module that
@@ -61,11 +63,11 @@ struct QuantConfig {
 
   // Nothing for a module that is declared unquantized, and for a router. Throws for a scheme that
   // has no reader.
-  std::optional<WeightFormat> declared_format(const std::string& module) const;
+  std::optional<WeightFormat> declared_format(const std::string& module,
+                                              Role role = Role::projection) const;
 };
 
-// Throws for an exporter that has no reader, or such a scheme in the decoder. `config` is
-// config.json.
+// Throws for an exporter that has no reader. `config` is config.json.
 QuantConfig read_quant_config(const std::filesystem::path& folder, const Json& config,
                               const WeightFormat& unquantized);
 

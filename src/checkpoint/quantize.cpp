@@ -112,23 +112,9 @@ void for_each_block(const WideWeights& weights, const Visit& visit) {
 
 }  // namespace
 
-bool suits_nvfp4(std::string_view module, const WeightFormat& format, int cols) {
+bool can_be_nvfp4(const WeightFormat& format, int size_k) {
   const bool wide = format.element == Element::bf16 || format.element == Element::f16;
-  const bool in_decoder = module.find(".layers.") != std::string_view::npos;
-  const bool delta_gate = module.ends_with(".in_proj_a") || module.ends_with(".in_proj_b");
-  return wide && in_decoder && !delta_gate && !is_router(module) && cols % kNvfp4Group == 0;
-}
-
-std::vector<std::string> fused_modules(const std::string& module) {
-  const size_t dot = module.rfind('.') + 1;
-  using Names = std::vector<std::string>;
-  for (Names names : {Names{"q_proj", "k_proj", "v_proj"}, Names{"gate_proj", "up_proj"},
-                      Names{"in_proj_qkv", "in_proj_z"}}) {
-    if (std::find(names.begin(), names.end(), module.substr(dot)) == names.end()) continue;
-    for (std::string& name : names) name.insert(0, module, 0, dot);
-    return names;
-  }
-  return {module};
+  return wide && size_k % kNvfp4Group == 0;
 }
 
 float largest_weight(const WideWeights& weights) {

@@ -1,20 +1,16 @@
 // Turns 16-bit weights into NVFP4.
 #pragma once
 
-#include <string>
-#include <string_view>
-#include <vector>
-
 #include "base/weight.h"
+#include "checkpoint/matrix.h"
 
 namespace nybble {
 
+bool can_be_nvfp4(const WeightFormat& format, int size_k);
 // Whether CheckpointOptions::quantize_nvfp4 applies to a matrix.
-bool suits_nvfp4(std::string_view module, const WeightFormat& format, int cols);
-
-// The modules that engines fuse with this one, such as q, k and v, itself included. They must share
-// a multiplier, because vLLM keeps only one for a fused layer.
-std::vector<std::string> fused_modules(const std::string& module);
+inline bool suits_nvfp4(const Matrix& matrix, const WeightFormat& format) {
+  return matrix.role == Role::projection && can_be_nvfp4(format, matrix.size_k);
+}
 
 // `count` finite BF16 or FP16 weights, a multiple of 16.
 struct WideWeights {

@@ -3,16 +3,16 @@
 
 #include <string>
 
-#include "engine/startup/design.h"
+#include "engine/startup/model_spec.h"
 
 namespace nybble::cli {
 
 struct DescribedModel {
-  ModelDesigns designs;
+  ModelSpec spec;
   std::string note;  // why weights that are present were passed over, if they were
 
-  const std::string& architecture() const { return designs.checkpoint().config().architecture; }
-  const ModelNeeds& needs() const { return designs.chosen().blueprint.needs(); }
+  const std::string& architecture() const { return spec.info().architecture; }
+  const ModelNeeds& needs() const { return spec.needs(); }
 };
 
 // From the config files, and the tensors' headers if they are there. Downloads no weights.

@@ -4,11 +4,10 @@
 #include "base/log.h"
 #include "base/progress.h"
 #include "checkpoint/export/nvfp4_export.h"
-#include "checkpoint/hub.h"
-#include "cli/checked_checkpoint.h"
 #include "cli/command.h"
-#include "cli/flag_values.h"
 #include "cli/output.h"
+#include "options/flags.h"
+#include "engine/startup/model_spec.h"
 
 namespace nybble::cli {
 namespace {
@@ -52,16 +51,21 @@ class Quantize : public Command {
  private:
   void quantize() const {
     OutputFolder out(out_);  // first, so that a folder which is taken costs no download
-    const auto source =
-        resolve_model(model_, {.revision = revision_, .extra_files = companion_files()});
-    const auto checkpoint = open_checked_checkpoint(source, {.quantize_nvfp4 = true});
+    const EngineOptions options{.model = model_,
+                                .revision = revision_,
+                                .quantize_nvfp4 = true,
+                                .speculation = {Speculation::none}};
+    const auto source = fetch_model(options, companion_files());
+    const ModelSpec spec(source, options);
+    spec.check_tensors();
     if (!path_exists(source / "tokenizer.json")) {
       log_warning("{} has no tokenizer.json, so {} will need --tokenizer", model_, out_);
     }
     defer_signals();
-    const ExportSummary summary = export_nvfp4(*checkpoint, source, out, version(), [&] {
-      if (stop_signal != 0) fail("interrupted; nothing was kept in {}", out_);
-    });
+    const ExportSummary summary =
+        export_nvfp4(spec.checkpoint(), spec.graph().matrices(), source, out, version(), [&] {
+          if (stop_signal != 0) fail("interrupted; nothing was kept in {}", out_);
+        });
     print_line("Wrote {}: {} matrices in NVFP4, {} in place of {}", safe_for_terminal(out_),
                summary.quantized_matrices, describe_bytes(summary.written_bytes),
                describe_bytes(summary.source_bytes));

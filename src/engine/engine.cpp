@@ -99,6 +99,7 @@ class Engine::Impl {
     end_all(reason);
     // The thread that drives the device also frees it.
     model_.executor.reset();
+    model_.resident.reset();
     model_.backend.reset();
   }
 
@@ -262,7 +263,7 @@ const EngineInfo& Engine::info() const { return impl_->model().info; }
 const Tokenizer* Engine::tokenizer() const { return impl_->model().tokenizer.get(); }
 
 void Engine::validate(const Request& request) const {
-  validate_request(request, info().config.vocab, info().max_model_len);
+  validate_request(request, info().model.vocab, info().max_model_len);
 }
 
 RequestId Engine::submit(Request request, OutputHandler on_update,

@@ -9,10 +9,11 @@
 #include <optional>
 #include <string>
 
-#include "checkpoint/model_config.h"
+#include "checkpoint/generation_defaults.h"
 #include "device/backend.h"
 #include "engine/options.h"
 #include "engine/request.h"
+#include "models/model.h"
 #include "ops/moe/moe.h"
 #include "text/tokenizer.h"
 
@@ -33,7 +34,7 @@ struct ModelWork {
 
 struct EngineInfo {
   DeviceInfo device;
-  ModelConfig config;
+  ModelInfo model;
   GenerationDefaults generation_defaults;
   int max_model_len = 0;
   int max_num_seqs = 0;

@@ -1,6 +1,7 @@
 // What a model asks of a device, as plain data.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -8,15 +9,16 @@
 #include <string>
 #include <vector>
 
+#include "graph/cache_spec.h"
 #include "kernels/catalog/catalog.h"
 
 namespace nybble {
 
-// Which rows of a step an operation sees.
+// Which tokens of a step an operation sees.
 enum class TokenScope : uint8_t {
   step,      // all of them
   sequence,  // all of them, but its kernel is chosen by the longest sequence
-  logits,    // one slice of the rows that need logits
+  logits,    // one slice of those that need logits
 };
 
 // The layers that share a name and a problem, such as every "mlp.down_proj".
@@ -43,20 +45,30 @@ inline double share_of_experts_used(const RouteShape& shape, double tokens) {
   return shape.routed == 0 ? 0 : 1 - std::pow(1 - 1.0 * shape.top_k / shape.routed, tokens);
 }
 
-// The lists hold one entry per buffer, because each buffer is aligned on its own.
 struct ModelNeeds {
   std::vector<Operation> operations;
   std::vector<size_t> vector_bytes;  // norm weights and the like
-  std::vector<size_t> activation_bytes_per_row;
-  std::vector<size_t> state_bytes_per_slot;
-  std::vector<size_t> cache_bytes_per_page;
-  std::vector<size_t> log_bytes_per_row;  // for rows that may be rejected
+  size_t activation_bytes_per_token = 0;
+  std::vector<size_t> replay_bytes_per_token;  // of each buffer for tokens that may be rejected
+  std::vector<CacheSpec> caches;
   KvFormat kv_format = kBf16Kv;
   int vocab = 0;
   int max_positions = 0;
   int max_drafts = 0;  // for a sequence in a step; 0 without speculation
 
-  bool has_drafter() const { return !operations.empty() && operations.back().drafts; }
+  bool has_drafter() const { return std::ranges::any_of(operations, &Operation::drafts); }
+  size_t state_bytes_per_sequence() const { return cache_bytes(true); }
+  size_t kv_bytes_per_token() const { return cache_bytes(false) / kKvBlockTokens; }
+
+ private:
+  size_t cache_bytes(bool recurrent) const {
+    size_t sum = 0;
+    for (const CacheSpec& spec : caches) {
+      if ((spec.kind == CacheSpec::Kind::recurrent) != recurrent) continue;
+      for (const size_t bytes : spec.bytes) sum += bytes;
+    }
+    return sum;
+  }
 };
 
 }  // namespace nybble

@@ -27,10 +27,10 @@ std::pair<WeightFormat, WeightPart> read_part(const LoosePart& part, const std::
   std::vector<Tensor> tensors = part.tensors;
   for (Tensor& tensor : tensors) tensor.name.insert(0, module + ".");
   TensorStore store(std::move(tensors), "the layer's tensors");
-  ConfigFiles files;
-  files.quantization.gptq_v2 = gptq_version == 2;
+  QuantConfig quantization;
+  quantization.gptq_v2 = gptq_version == 2;
 
-  const StoredMatrix undeclared(store, files, module, part.rows, cols);
+  const StoredMatrix undeclared(store, quantization, {module, part.rows, cols});
   const FormatReader& reader = reader_for(undeclared);
   if (&reader == &kGptqReader && gptq_version == 0) {
     fail(
@@ -39,9 +39,9 @@ std::pair<WeightFormat, WeightPart> read_part(const LoosePart& part, const std::
   }
   // An input scale then narrows the activations, as it does where a config declares that.
   WeightFormat format = reader.describe(undeclared);
-  if (format == kNvfp4A16Weights) files.quantization.per_module[module] = kNvfp4Weights;
-  if (format.element == Element::e4m3) files.quantization.per_module[module] = kFp8Weights;
-  const StoredMatrix matrix(store, files, module, part.rows, cols);
+  if (format == kNvfp4A16Weights) quantization.per_module[module] = kNvfp4Weights;
+  if (format.element == Element::e4m3) quantization.per_module[module] = kFp8Weights;
+  const StoredMatrix matrix(store, quantization, {module, part.rows, cols});
   format = reader.describe(matrix);
 
   if (format.group_size != 0 && !std::has_single_bit(static_cast<unsigned>(format.group_size))) {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/formats/stored_matrix.h"
+#include "models/registry.h"
 #include "support/test_support.h"
 
 namespace nybble::testing {
@@ -126,11 +126,12 @@ inline std::vector<float> dequantize(const WeightPart& part, Element element, si
 }
 
 // The matrix that multiplies the layer's own input, in any format.
-inline std::vector<float> read_weights(Checkpoint& checkpoint, const MatrixShape& matrix) {
-  const auto& [module, rows, cols] = matrix;
-  const WeightFormat format = checkpoint.describe_matrix(module, rows, cols);
-  const std::optional<InputMap> map = checkpoint.read_input_map(module, cols);
-  const WeightPart part = checkpoint.read_matrix(module, rows, cols);
+inline std::vector<float> read_weights(Checkpoint& checkpoint, const Matrix& matrix) {
+  const int rows = matrix.size_n;
+  const int cols = matrix.size_k;
+  const WeightFormat format = checkpoint.describe_matrix(matrix);
+  const std::optional<InputMap> map = checkpoint.read_input_map(matrix);
+  const WeightPart part = checkpoint.read_matrix(matrix);
   const bool grouped = format.scale_type != ScaleType::none && format.element != Element::e2m1;
   std::vector<float> weights(size_t{1} * rows * cols);
   if (format.element != Element::u4) weights = dequantize(part, format.element, weights.size());
@@ -151,58 +152,19 @@ inline std::vector<float> read_weights(Checkpoint& checkpoint, const MatrixShape
   return unmapped;
 }
 
-inline std::vector<MatrixShape> matrices_of(const Checkpoint& checkpoint) {
-  const ModelConfig& model = checkpoint.config();
-  const int hidden = model.hidden;
-  const int queries = model.query_heads * model.head_dim;
-  const int values = model.delta_value_heads * 128;
-  std::vector<MatrixShape> all{{checkpoint.prefix() + "embed_tokens", model.vocab, hidden}};
-  if (!model.tied_head) all.push_back({"lm_head", model.vocab, hidden});
-  for (size_t layer = 0; layer < model.layers.size(); ++layer) {
-    const auto add = [&](const std::string& name, int rows, int cols) {
-      all.push_back({format_text("{}layers.{}.{}", checkpoint.prefix(), layer, name), rows, cols});
-    };
-    const auto add_mlp = [&](const std::string& name, int width) {
-      add(name + ".gate_proj", width, hidden);
-      add(name + ".up_proj", width, hidden);
-      add(name + ".down_proj", hidden, width);
-    };
-    const ExpertsConfig experts = model.experts.value_or(ExpertsConfig{});
-    const std::vector<int>& dense = experts.dense_layers;
-    if (!model.experts || std::find(dense.begin(), dense.end(), layer) != dense.end()) {
-      add_mlp("mlp", model.mlp_width);
-    } else {
-      add("mlp.gate", experts.routed, hidden);
-      for (int i = 0; i < experts.routed; ++i) {
-        add_mlp("mlp.experts." + std::to_string(i), experts.width);
-      }
-      if (experts.shared_width != 0) {
-        add("mlp.shared_expert_gate", 1, hidden);
-        add_mlp("mlp.shared_expert", experts.shared_width);
-      }
-    }
-    if (model.layers[layer] == Mixer::attention) {
-      add("self_attn.q_proj", queries * (model.gated_attention ? 2 : 1), hidden);
-      add("self_attn.k_proj", model.kv_heads * model.head_dim, hidden);
-      add("self_attn.v_proj", model.kv_heads * model.head_dim, hidden);
-      add("self_attn.o_proj", hidden, queries);
-    } else {
-      add("linear_attn.in_proj_qkv", 2 * model.delta_key_heads * 128 + values, hidden);
-      add("linear_attn.in_proj_z", values, hidden);
-      add("linear_attn.in_proj_a", model.delta_value_heads, hidden);
-      add("linear_attn.in_proj_b", model.delta_value_heads, hidden);
-      add("linear_attn.out_proj", hidden, values);
-    }
-  }
-  return all;
+// Those of the decoder and the head.
+inline std::vector<Matrix> model_matrices(Checkpoint& checkpoint) {
+  Graph graph(checkpoint, kBf16Kv);
+  record_model(graph);
+  return graph.matrices();
 }
 
 using FormatCounts = std::map<std::string, int>;
 
 inline FormatCounts count_formats(Checkpoint& checkpoint) {
   FormatCounts counts;
-  for (const auto& [module, rows, cols] : matrices_of(checkpoint)) {
-    ++counts[format_name(checkpoint.describe_matrix(module, rows, cols))];
+  for (const Matrix& matrix : model_matrices(checkpoint)) {
+    ++counts[format_name(checkpoint.describe_matrix(matrix))];
   }
   return counts;
 }

@@ -19,15 +19,17 @@ std::unique_ptr<Checkpoint> open_real_config(const std::string& name) {
 TEST(RealConfigs, EveryDummyMatrixOfTheReferenceModelIsReadableToItsEnd) {
   REQUIRE_TEST_DATA();
   const auto checkpoint = open_real_config("nvidia--Qwen3.6-27B-NVFP4");
-  for (const auto& [module, rows, cols] : matrices_of(*checkpoint)) {
-    const WeightFormat format = checkpoint->describe_matrix(module, rows, cols);
-    WeightPart last_row = checkpoint->read_matrix(module, rows, cols);
+  for (const Matrix& matrix : model_matrices(*checkpoint)) {
+    const int rows = matrix.size_n;
+    const int cols = matrix.size_k;
+    const WeightFormat format = checkpoint->describe_matrix(matrix);
+    WeightPart last_row = checkpoint->read_matrix(matrix);
     last_row.values += (rows - 1) * value_bytes_per_row(format, cols);
     last_row.scales += (rows - 1) * scale_bytes_per_row(format, cols);
     const std::vector<float> row = dequantize(last_row, format.element, cols);
     EXPECT_NEAR(std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0) / cols),
                 0.02, 0.003)
-        << module;
+        << matrix.module;
   }
 }
 
@@ -65,7 +67,7 @@ TEST_F(Dummy, WeightsAreCentredRepeatableAndDifferentForEachModule) {
   for (const auto& config : configs) {
     const auto checkpoint = open_dummy(config.second);
     SCOPED_TRACE(config.first);
-    ASSERT_EQ(format_name(checkpoint->describe_matrix("a", kSide, kSide)), config.first);
+    ASSERT_EQ(format_name(checkpoint->describe_matrix({"a", kSide, kSide})), config.first);
     const auto read = [&](const char* module) {
       return read_weights(*checkpoint, {module, kSide, kSide});
     };
@@ -81,12 +83,23 @@ TEST_F(Dummy, WeightsAreCentredRepeatableAndDifferentForEachModule) {
 }
 
 TEST_F(Dummy, SmallTensorsSuitTheFamily) {
-  EXPECT_THAT(open_dummy({})->read_floats("model.norm.weight", {64}), Each(FloatNear(1, 0.11F)));
-  const auto hybrid = open_dummy({{"model_type", R"("qwen3_5_text")"}});
-  EXPECT_THAT(hybrid->read_floats("self_attn.q_norm.weight", {64}), Each(FloatNear(0, 0.11F)));
-  EXPECT_THAT(hybrid->read_floats("linear_attn.norm.weight", {64}), Each(FloatNear(1, 0.11F)));
-  EXPECT_THAT(hybrid->read_floats("linear_attn.dt_bias", {64}), Each(AllOf(Gt(-7), Lt(-2))));
-  EXPECT_EQ(hybrid->read_floats("linear_attn.conv1d.weight", {10, 1, 4}).size(), 40U);
+  // As the kernels get them, in the order of the first layer.
+  const auto vectors = [&](const Fields& config) {
+    const auto checkpoint = open_dummy(config);
+    Graph graph(*checkpoint, kBf16Kv);
+    record_model(graph);
+    std::vector<std::vector<float>> all;
+    for (const Vector& vector : graph.vectors()) all.push_back(vector.read(*checkpoint));
+    return all;
+  };
+  const auto near_one = Each(FloatNear(1, 0.11F));
+  EXPECT_THAT(vectors({})[0], near_one);
+  auto hybrid = vectors({{"model_type", R"("qwen3_5_text")"}});
+  hybrid.resize(
+      5);  // the input's norm, the convolution, the decay rate, dt_bias and the output's norm
+  EXPECT_THAT(hybrid, ::testing::ElementsAre(near_one, Each(FloatNear(0, 0.5F)),
+                                             Each(AllOf(Gt(-16), Lt(-1))),
+                                             Each(AllOf(Gt(-7), Lt(-2))), near_one));
 }
 
 TEST_F(Dummy, QuantizingLeavesTheEmbeddingTheHeadTheGatesAndOddWidths) {

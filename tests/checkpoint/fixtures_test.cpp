@@ -68,21 +68,21 @@ TEST_P(Exported, ConfigsAloneGiveTheFormatsOfTheTensors) {
 
 TEST_P(Exported, WeightsAndScalesEqualThoseOfTheExporter) {
   const Json expected = Json::read_if_exists(folder_ / "dequantized.json");
-  const std::vector<MatrixShape> matrices = matrices_of(*checkpoint_);
+  const std::vector<Matrix> matrices = model_matrices(*checkpoint_);
   run_in_parallel(matrices.size(), 4, [&](size_t i) {
-    const auto& [module, rows, cols] = matrices[i];
+    const std::string& module = matrices[i].module;
     SCOPED_TRACE(module);
     expect_weights(read_weights(*checkpoint_, matrices[i]), expected[module]);
-    if (checkpoint_->describe_matrix(module, rows, cols).activation_bits == 16) return;
-    EXPECT_FLOAT_EQ(checkpoint_->read_matrix(module, rows, cols).input_scale,
+    if (checkpoint_->describe_matrix(matrices[i]).activation_bits == 16) return;
+    EXPECT_FLOAT_EQ(checkpoint_->read_matrix(matrices[i]).input_scale,
                     expected[module]["input_scale"].number(0, 1));
   });
 
-  const std::string attention = checkpoint_->prefix() + "layers.1.self_attn";
+  const std::string attention = checkpoint_->files().prefix + "layers.1.self_attn";
   const KvScales scales = checkpoint_->read_kv_scales(attention).value_or(KvScales{});
   EXPECT_EQ(scales.key, expected[attention]["k_scale"].number_or(0, 0, 1));
   EXPECT_EQ(scales.value, expected[attention]["v_scale"].number_or(0, 0, 1));
-  EXPECT_EQ(checkpoint_->declares_fp8_cache(),
+  EXPECT_EQ(checkpoint_->files().quantization.cache == CacheFormat::fp8,
             name_ == "llama-nvfp4" || name_ == "ct-nvfp4" || name_ == "qwen35-moe-modelopt");
 }
 

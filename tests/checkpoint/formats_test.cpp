@@ -12,10 +12,10 @@ using ::testing::HasSubstr;
 
 TEST(Sample, HasTheMixedFormatsOfTheReferenceModel) {
   const auto checkpoint = open_checkpoint(sample_checkpoint());
-  EXPECT_EQ(checkpoint->prefix(), "model.language_model.");
+  EXPECT_EQ(checkpoint->files().prefix, "model.language_model.");
   EXPECT_EQ(count_formats(*checkpoint),
             (FormatCounts{{"FP8 W8A8", 13}, {"NVFP4 W4A16", 13}, {"BF16", 7}}));
-  EXPECT_TRUE(checkpoint->declares_fp8_cache());
+  EXPECT_TRUE(checkpoint->files().quantization.cache == CacheFormat::fp8);
   EXPECT_FALSE(checkpoint->read_kv_scales("model.language_model.layers.3.self_attn"));
 }
 
@@ -43,10 +43,10 @@ class Formats : public CheckpointFolder {
     return tensors;
   }
   std::string format_of(const RawTensors& tensors, const Fields& config) {
-    return format_name(open_with(tensors, config)->describe_matrix("m", 2, 32));
+    return format_name(open_with(tensors, config)->describe_matrix({"m", 2, 32}));
   }
   std::string error(const RawTensors& tensors, const std::string& algorithm) {
-    return error_of([&] { open_with(tensors, declaring(algorithm))->read_matrix("m", 2, 32); });
+    return error_of([&] { open_with(tensors, declaring(algorithm))->read_matrix({"m", 2, 32}); });
   }
 };
 
@@ -62,7 +62,7 @@ TEST_F(Formats, ActivationsNarrowOnlyWhenDeclaredAndCalibrated) {
 }
 
 TEST_F(Formats, APartOutlivesItsCheckpointAndKeepsZeroAndSubnormalScales) {
-  const WeightPart part = open_with(nvfp4(), declaring("NVFP4"))->read_matrix("m", 2, 32);
+  const WeightPart part = open_with(nvfp4(), declaring("NVFP4"))->read_matrix({"m", 2, 32});
   const std::vector<float> weights = dequantize(part, Element::e2m1, 64);
   EXPECT_THAT((std::vector{weights[0], weights[16], weights[32], weights[63]}),
               ElementsAre(0, -1.5F / 512, -1.5F, -672));
@@ -72,8 +72,8 @@ TEST_F(Formats, APartOutlivesItsCheckpointAndKeepsZeroAndSubnormalScales) {
 TEST_F(Formats, Fp32IsNarrowedToBf16) {
   const auto checkpoint =
       open_with({{"m.weight", {"F32", "[2, 1]", bytes_of<float>({1.005F, -3})}}});
-  EXPECT_EQ(checkpoint->describe_matrix("m", 2, 1), kBf16Weights);
-  EXPECT_THAT(dequantize(checkpoint->read_matrix("m", 2, 1), Element::bf16, 2),
+  EXPECT_EQ(checkpoint->describe_matrix({"m", 2, 1}), kBf16Weights);
+  EXPECT_THAT(dequantize(checkpoint->read_matrix({"m", 2, 1}), Element::bf16, 2),
               ElementsAre(1.0078125F, -3));
 }
 
@@ -88,7 +88,7 @@ TEST_F(Formats, MissingTensorsAndWrongShapesAreNamed) {
   EXPECT_THAT(error(fp8({{"m.weight_scale", {"F32", "[3]", std::string(12, 0)}}}), "FP8"),
               Mentions("m.weight_scale", "[3]", "each of 2 rows"));
   EXPECT_THAT(error_of([&] {
-                open_with({{"n", scalar(1)}})->read_floats("n", {4});
+                open_with({{"n", scalar(1)}})->read_floats({"n", {4}});
               }),
               Mentions("tensor n", "[4]"));
 }
@@ -128,14 +128,16 @@ TEST_F(Formats, OneBadElementIsFoundAnywhereInALargeMatrix) {
       RawTensors tensors{{"m.weight", {type.dtype, format_text("[1, {}]", kCount), good}}};
       tensors["m.weight"].bytes.replace(index * size, size, type.bad);
       if (size == 1) tensors["m.weight_scale"] = scalar(1);
-      EXPECT_THAT(error_of([&] { open_with(tensors)->read_matrix("m", 1, kCount); }),
+      EXPECT_THAT(error_of([&] {
+                    open_with(tensors)->read_matrix({"m", 1, kCount});
+                  }),
                   Mentions("m.weight", format_text("{} at element {};", type.text, index)));
     }
   }
 }
 
 TEST_F(Formats, OtherFormatsAreNamed) {
-  EXPECT_THAT(error(nvfp4({{"m.bias", scalar(1)}}), "NVFP4"), Mentions("m.bias", "biases"));
+  EXPECT_THAT(error(nvfp4({{"m.bias", scalar(1)}}), "NVFP4"), Mentions("m.bias", "no bias"));
   EXPECT_THAT(error(fp8({{"m.weight", {"I8", "[2, 32]", std::string(64, 0)}}}), "FP8"),
               Mentions("m.weight is I8"));
   EXPECT_THAT(error(fp8({{"m.weight", {"BF16", "[2, 32]", std::string(128, 0)}}}), "FP8"),
@@ -187,10 +189,11 @@ TEST_F(Formats, InputFactorsCountAsUsedOnlyOnceTheyAreRead) {
   const std::vector<float> factors(32, 3);
   const auto checkpoint =
       open_with(fp8({{"m.pre_quant_scale", {"F32", "[32]", bytes_of(factors)}}}));
-  checkpoint->describe_matrix("m", 2, 32);
-  EXPECT_THAT(error_of([&] { checkpoint->account_for_tensors(); }), Mentions("m.pre_quant_scale"));
+  checkpoint->describe_matrix({"m", 2, 32});
+  EXPECT_THAT(error_of([&] { checkpoint->account_for_tensors("M"); }),
+              Mentions("m.pre_quant_scale"));
   EXPECT_THAT(read_weights(*checkpoint, {"m", 2, 32}), ::testing::Each(-448 * 0.5F * 3));
-  EXPECT_NO_THROW(checkpoint->account_for_tensors());
+  EXPECT_NO_THROW(checkpoint->account_for_tensors("M"));
 }
 
 TEST_F(Formats, StackedExpertsAreServedOneByOne) {
@@ -199,22 +202,24 @@ TEST_F(Formats, StackedExpertsAreServedOneByOne) {
   const std::string experts = "model.layers.0.mlp.experts.";
   RawTensors tensors{{experts + "gate_up_proj", {"F32", "[3, 4, 16]", bytes_of(counting)}},
                      {experts + "down_proj", {"F32", "[3, 16, 4]", bytes_of(counting)}}};
-  const auto read = [&](const char* name, int rows, int cols, bool quantize = false) {
-    return read_weights(*open_with(tensors, kSmallExperts, {.quantize_nvfp4 = quantize}),
-                        {experts + name, rows, cols});
+  const auto read = [&](int expert, int part, int rows, int cols, bool quantize = false) {
+    const bool down = part == 2;
+    const StackSlice place{experts + (down ? "down_proj" : "gate_up_proj"), 3, expert, down ? 1 : 2,
+                           part % 2};
+    return read_weights(*open_with(tensors, {}, {.quantize_nvfp4 = quantize}),
+                        {.module = experts + "m", .size_n = rows, .size_k = cols, .stack = place});
   };
   const auto slice = [&](int first, int count) {
     return std::vector(counting.begin() + first, counting.begin() + first + count);
   };
-  EXPECT_EQ(read("1.gate_proj", 2, 16), slice(64, 32));
-  EXPECT_EQ(read("2.up_proj", 2, 16), slice(160, 32));
-  EXPECT_EQ(read("2.down_proj", 16, 4), slice(128, 64));
-  EXPECT_THAT(read("2.gate_proj", 2, 16, true),
+  EXPECT_EQ(read(1, 0, 2, 16), slice(64, 32));
+  EXPECT_EQ(read(2, 1, 2, 16), slice(160, 32));
+  EXPECT_EQ(read(2, 2, 16, 4), slice(128, 64));
+  EXPECT_THAT(read(2, 0, 2, 16, true),
               ::testing::Pointwise(::testing::FloatNear(12), slice(128, 32)));
-  EXPECT_THAT(error_of([&] { read("3.up_proj", 2, 16); }), Mentions("3.up_proj.weight is missing"));
-  EXPECT_THAT(error_of([&] { read("0.up_proj", 8, 4); }), Mentions("[3, 4, 16]", "[3, 16, 4]"));
+  EXPECT_THAT(error_of([&] { read(0, 1, 8, 4); }), Mentions("[3, 4, 16]", "[3, 16, 4]"));
   tensors[experts + "down_proj"] = {"F8_E4M3", "[3, 16, 4]", std::string(192, 0)};
-  EXPECT_THAT(error_of([&] { read("0.down_proj", 16, 4); }), Mentions("F8_E4M3", "in a stack"));
+  EXPECT_THAT(error_of([&] { read(0, 2, 16, 4); }), Mentions("F8_E4M3", "in a stack"));
 }
 
 TEST_F(Formats, KvScalesComeInPairs) {
@@ -240,9 +245,9 @@ TEST_F(Formats, KvScalesAreReadUnderEachSpellingAndSkippedIfPerHead) {
 
   const auto per_head = open_with(pair, {{"quantization_config", R"({"quant_method":
       "compressed-tensors", "kv_cache_scheme": {"type": "float", "strategy": "attn_head"}})"}});
-  EXPECT_FALSE(per_head->declares_fp8_cache());
+  EXPECT_FALSE(per_head->files().quantization.cache == CacheFormat::fp8);
   EXPECT_FALSE(per_head->read_kv_scales("a"));
-  EXPECT_THAT(per_head->account_for_tensors(), ElementsAre(FieldsAre(HasSubstr("KV scale"), 2)));
+  EXPECT_THAT(per_head->account_for_tensors("M"), ElementsAre(FieldsAre(HasSubstr("KV scale"), 2)));
 }
 
 TEST_F(Formats, EveryTensorIsUsedOrSkippedForAReason) {
@@ -252,8 +257,8 @@ TEST_F(Formats, EveryTensorIsUsedOrSkippedForAReason) {
                               {"model.rotary_emb.inv_freq", scalar(1)}});
   const auto account = [&] {
     const auto checkpoint = open_with(tensors, declaring("W4A16_NVFP4"));
-    checkpoint->describe_matrix("m", 2, 32);
-    return checkpoint->account_for_tensors();
+    checkpoint->describe_matrix({"m", 2, 32});
+    return checkpoint->account_for_tensors("M");
   };
   EXPECT_THAT(account(), ::testing::UnorderedElementsAre(FieldsAre(HasSubstr("vision"), 2),
                                                          FieldsAre(HasSubstr("MTP"), 1),
@@ -264,14 +269,14 @@ TEST_F(Formats, EveryTensorIsUsedOrSkippedForAReason) {
 }
 
 TEST_F(Formats, AStoredHeadIsTiedOnlyIfItCopiesTheEmbedding) {
-  const Fields tied{{"tie_word_embeddings", "true"}};
   RawTensors tensors{{"model.embed_tokens.weight", {"BF16", "[1, 1]", "ab"}},
                      {"lm_head.weight", {"BF16", "[1, 1]", "ac"}}};
-  EXPECT_FALSE(open_with(tensors, tied)->config().tied_head);
+  EXPECT_FALSE(open_with(tensors)->ties("lm_head", "model.embed_tokens"));
   tensors["lm_head.weight"].bytes = "ab";
-  const auto checkpoint = open_with(tensors, tied);
-  checkpoint->describe_matrix("model.embed_tokens", 1, 1);
-  EXPECT_THAT(checkpoint->account_for_tensors(), ElementsAre(FieldsAre(HasSubstr("tied"), 1)));
+  const auto checkpoint = open_with(tensors);
+  EXPECT_TRUE(checkpoint->ties("lm_head", "model.embed_tokens"));
+  checkpoint->describe_matrix({"model.embed_tokens", 1, 1});
+  EXPECT_THAT(checkpoint->account_for_tensors("M"), ElementsAre(FieldsAre(HasSubstr("tied"), 1)));
 }
 
 size_t resident_bytes() {
@@ -284,11 +289,11 @@ size_t resident_bytes() {
 TEST_F(Formats, ReleasingAPartDropsItsPages) {
   const auto checkpoint =
       open_with({{"m.weight", {"BF16", "[4096, 2048]", std::string(16 << 20, 1)}}});
-  WeightPart part = checkpoint->read_matrix("m", 4096, 2048);
+  WeightPart part = checkpoint->read_matrix({"m", 4096, 2048});
   const size_t held = resident_bytes();
   part = {};
   EXPECT_LT(resident_bytes() + (12 << 20), held);
-  EXPECT_EQ(checkpoint->read_matrix("m", 4096, 2048).values[8 << 20], 1);
+  EXPECT_EQ(checkpoint->read_matrix({"m", 4096, 2048}).values[8 << 20], 1);
 }
 
 }  // namespace

@@ -70,6 +70,9 @@ class Hub : public ::testing::Test {
 
   static fs::path resolve(HubOptions options = {}) {
     options.first_pause = {};
+    options.check_configs = [](const fs::path& folder) {
+      require_known_family(read_config(folder));
+    };
     return resolve_model("a/b", options);
   }
   static std::string error() {

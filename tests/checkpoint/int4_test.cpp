@@ -97,12 +97,12 @@ class Int4 : public CheckpointFolder {
     }
     const auto checkpoint = open_with(tensors, config);
     EXPECT_TRUE(read_weights(*checkpoint, {"m", rows, kCols}) == expected);
-    EXPECT_TRUE(checkpoint->account_for_tensors().empty());
-    return format_name(checkpoint->describe_matrix("m", rows, kCols));
+    EXPECT_TRUE(checkpoint->account_for_tensors("M").empty());
+    return format_name(checkpoint->describe_matrix({"m", rows, kCols}));
   }
 
   std::string error(const RawTensors& tensors, const Fields& config) const {
-    return error_of([&] { open_with(tensors, config)->read_matrix("m", kRows, kCols); });
+    return error_of([&] { open_with(tensors, config)->read_matrix({"m", kRows, kCols}); });
   }
 
   std::mt19937 random_{7};
@@ -125,8 +125,8 @@ TEST_F(Int4, ColumnsOutOfOrderAreSortedByGroup) {
   expect_read(compressed(kRows - 5), declaring("gptq"), kRows - 5);
 
   const auto overlooked = open_with(gptq(1), declaring("gptq"));
-  overlooked->read_matrix("m", kRows, kCols);
-  EXPECT_THAT(error_of([&] { overlooked->account_for_tensors(); }), Mentions("m.g_idx"));
+  overlooked->read_matrix({"m", kRows, kCols});
+  EXPECT_THAT(error_of([&] { overlooked->account_for_tensors("M"); }), Mentions("m.g_idx"));
 }
 
 TEST_F(Int4, GptqsOwnConfigMayBeAloneInGivingTheVersionOrEverything) {
@@ -150,7 +150,7 @@ TEST_F(Int4, TheScalesGiveTheGroupSizeWhereTheConfigIsWrong) {
     const RawTensor values{"I32", "[1, 16]", std::string(64, 0)};
     const auto checkpoint =
         open_with({{"m.weight_packed", values}, {"m.weight_scale", scales}}, declaring("gptq"));
-    return format_name(checkpoint->describe_matrix("m", 1, 128));
+    return format_name(checkpoint->describe_matrix({"m", 1, 128}));
   };
   EXPECT_EQ(format_with(4), "INT4 W4A16 by 32");
   EXPECT_EQ(format_with(1), "INT4 W4A16 by row");

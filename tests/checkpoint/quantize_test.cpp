@@ -17,8 +17,8 @@ class Quantize : public CheckpointFolder {
     const std::string module = "model.layers.0.mlp.up_proj";
     const RawTensor tensor{"BF16", format_text("[{}, {}]", rows, cols), bytes_of(narrow)};
     const auto checkpoint = open_with({{module + ".weight", tensor}}, {}, {.quantize_nvfp4 = true});
-    EXPECT_EQ(checkpoint->describe_matrix(module, rows, cols), kNvfp4A16Weights);
-    return checkpoint->read_matrix(module, rows, cols);
+    EXPECT_EQ(checkpoint->describe_matrix({module, rows, cols}), kNvfp4A16Weights);
+    return checkpoint->read_matrix({module, rows, cols});
   }
 };
 
@@ -81,7 +81,7 @@ TEST(QuantizeFixtures, ReadsFp16AndLeavesQuantizedLayersAlone) {
   const auto read = [&](bool quantize) {
     const auto checkpoint =
         open_checkpoint(fixtures / "llama-tied-fp16", {.quantize_nvfp4 = quantize});
-    return dequantize(checkpoint->read_matrix("model.layers.0.self_attn.k_proj", 64, 192),
+    return dequantize(checkpoint->read_matrix({"model.layers.0.self_attn.k_proj", 64, 192}),
                       quantize ? Element::e2m1 : Element::f16, 64 * 192);
   };
   const std::vector<float> before = read(false);

@@ -114,11 +114,11 @@ class Shards : public CheckpointFolder {
 };
 
 TEST_F(Shards, AreFoundWithAndWithoutAnIndex) {
-  EXPECT_EQ(open_checkpoint(folder_)->read_floats("b", {}), std::vector<float>{2});
+  EXPECT_EQ(open_checkpoint(folder_)->read_floats({"b", {}}), std::vector<float>{2});
   write("stale.safetensors", safetensors({{"b", scalar(3)}}));
   EXPECT_THAT(error(), Mentions("tensor b", "another shard"));
   index_b_in("two.safetensors");
-  EXPECT_EQ(open_checkpoint(folder_)->read_floats("b", {}), std::vector<float>{2});
+  EXPECT_EQ(open_checkpoint(folder_)->read_floats({"b", {}}), std::vector<float>{2});
 }
 
 TEST_F(Shards, WhatIsMissingIsNamed) {

@@ -98,7 +98,7 @@ TEST_P(Constrained, DraftsThatStartACallOrCodeLeaveNoTrace) {
   thinker.thinking = {.open = token("<"), .close = token(">"), .begun = true, .call_open = call};
   const RequestContext context{.tokenizer = &text_.tokenizer};
   Constraint constraint(thinker, context);
-  const size_t words = (engine_.info().config.vocab + 31) / 32;
+  const size_t words = (engine_.info().model.vocab + 31) / 32;
   const auto allows_text_after = [&](const std::vector<Token>& drafts) {
     std::vector<uint32_t> masks((1 + drafts.size()) * words);
     constraint.fill_masks(masks, drafts, true);

@@ -17,7 +17,7 @@ struct FixtureText {
   std::shared_ptr<const Grammar> compile(const Engine& engine, const GrammarSpec& spec) const {
     const EngineInfo& info = engine.info();
     if (!grammars)
-      grammars.emplace(tokenizer, info.config.vocab, info.generation_defaults.end_tokens);
+      grammars.emplace(tokenizer, info.model.vocab, info.generation_defaults.end_tokens);
     return grammars->compile(spec);
   }
 

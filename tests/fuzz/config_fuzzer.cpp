@@ -1,7 +1,8 @@
 // The input is a checkpoint's config files and the index of its shards.
-#include "checkpoint/config_files.h"
 #include "checkpoint/shard_files.h"
 #include "fuzz_target.h"
+#include "graph/analysis.h"
+#include "models/registry.h"
 
 namespace nybble::fuzzing {
 
@@ -14,14 +15,17 @@ void fuzz(std::string_view input) {
       require((folder / shard).lexically_normal().string().starts_with(folder.string() + "/"));
     }
   });
-  const ConfigFiles files = read_config_files(folder);
-  const ModelConfig& model = files.model;
-  require(model.query_heads % model.kv_heads == 0 && model.rotary_dim <= model.head_dim);
-  require(model.experts ? model.experts->chosen <= model.experts->routed : model.mlp_width > 0);
-  for (const char* module : {"embed_tokens", "layers.0.self_attn.q_proj", "layers.1.mlp.gate",
-                             "layers.1.mlp.down_proj", "layers.1.mlp.experts.3.up_proj"}) {
-    const auto format = files.quantization.declared_format(files.prefix + module);
-    require(!format || format->group_size % kNvfp4Group == 0);
+  const auto checkpoint = open_checkpoint(folder, {.dummy = true});
+  const Json text = checkpoint->files().config["text_config"].otherwise(checkpoint->files().config);
+  if (text["num_hidden_layers"].integer_or(0, 0, INT32_MAX) > 8) return;  // More only take longer.
+  Graph graph(*checkpoint, kBf16Kv);
+  record_model(graph);
+  for (const Operation& operation : analyze(graph, 0).needs.operations) {
+    require(operation.problem.weight().format.group_size % kNvfp4Group == 0);
+    require(operation.problem.route().top_k <= operation.problem.route().routed);
+    if (!operation.problem.is<AttentionProblem>()) continue;
+    const AttentionShape& shape = operation.problem.as<AttentionProblem>().shape;
+    require(shape.query_heads % shape.kv_heads == 0 && shape.rotary_dim <= shape.head_dim);
   }
 }
 

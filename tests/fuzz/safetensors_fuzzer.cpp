@@ -49,13 +49,13 @@ void check_against_json(const std::vector<PlainEntry>& entries, std::string_view
 }
 
 void read_module(Checkpoint& checkpoint, const std::string& module) {
-  const WeightFormat format = checkpoint.describe_matrix(module, kRows, kCols);
+  const WeightFormat format = checkpoint.describe_matrix({module, kRows, kCols});
   if (auto map = checkpoint.read_input_map(module, kCols)) {
     require(map->sources.size() == kCols && map->factors.size() == kCols);
     std::sort(map->sources.begin(), map->sources.end());
     for (int k = 0; k < kCols; ++k) require(map->sources[k] == k && std::isfinite(map->factors[k]));
   }
-  check(checkpoint.read_matrix(module, kRows, kCols), format);
+  check(checkpoint.read_matrix({module, kRows, kCols}), format);
 }
 
 }  // namespace
@@ -80,7 +80,7 @@ void fuzz(std::string_view input) {
     allow_refusal([&] { read_module(*checkpoint, module); });
   }
   checkpoint->read_kv_scales("m");
-  checkpoint->account_for_tensors();
+  checkpoint->account_for_tensors("M");
 }
 
 }  // namespace nybble::fuzzing

@@ -13,20 +13,19 @@ using ::testing::ElementsAre;
 using testing::error_of;
 using ::testing::HasSubstr;
 
-constexpr size_t kGiB = size_t{1} << 30;
-
 // The sizes of Qwen3.6-27B: 19.8 GB of weights, 151 MB of state a sequence, 64 KiB of cache a
 // token.
 ModelNeeds large_hybrid() {
   const Problem attention = AttentionProblem{{24, 4, 256, 64, true}};
-  return {.operations = {{"mlp", LinearProblem{{kNvfp4A16Weights, 5120, {34816}}}, {}, {}, 198},
-                         {"attention", attention, TokenScope::sequence, {}, 16},
-                         {"delta", GatedDeltaProblem{{16, 48}}, TokenScope::sequence}},
-          .activation_bytes_per_row = {20480, 10240, 34816, 12288},
-          .state_bytes_per_slot = std::vector<size_t>(48, 48 * 128 * 128 * 4),
-          .cache_bytes_per_page = std::vector<size_t>(32, 4 * 256 * 2 * kKvBlockTokens),
-          .vocab = 248320,
-          .max_positions = 262144};
+  return {
+      .operations = {{"mlp", LinearProblem{{kNvfp4A16Weights, 5120, {34816}}}, {}, {}, 198},
+                     {"attention", attention, TokenScope::sequence, {}, 16},
+                     {"delta", GatedDeltaProblem{{16, 48}}, TokenScope::sequence}},
+      .activation_bytes_per_token = 20480 + 10240 + 34816 + 12288,
+      .caches = {{CacheSpec::Kind::recurrent, 0, std::vector<size_t>(48, 48 * 128 * 128 * 4)},
+                 {CacheSpec::Kind::full, 0, std::vector<size_t>(32, 4 * 256 * 2 * kKvBlockTokens)}},
+      .vocab = 248320,
+      .max_positions = 262144};
 }
 
 class Memory : public ::testing::Test {
@@ -83,7 +82,7 @@ TEST_F(Memory, TheCpuLeavesMostOfTheRamAlone) {
   device_ = {.name = "a CPU", .memory_bytes = 256 * kGiB};
   supply_ = {250 * kGiB};
   EXPECT_LT(plan({}).bytes.total() - plan({}).bytes.weights, 5 * kGiB);
-  EXPECT_EQ(plan({.max_model_len = 262144}).cache_tokens(), 262144);
+  EXPECT_EQ(plan({.max_model_len = 262144}).cache_tokens, 262144);
 }
 
 TEST_F(Memory, GraphsStopAtMaxNumSeqsAndPaddingGetsASlot) {
@@ -100,7 +99,7 @@ TEST_F(Memory, ThePrefixCacheGetsSlotsAndPagesEvenBesideOneSequence) {
   request.prefix_caching = true;
   const MemoryPlan caching = plan(request);
   EXPECT_EQ(caching.allocated_slots, 33);
-  EXPECT_GT(caching.pages, 100 * bare.pages);
+  EXPECT_GT(caching.kv_blocks, 100 * bare.kv_blocks);
 
   // With room for little else, a default context leaves two slots and a given one leaves none.
   request.utilization = 1e-4 + 1.0 * bare.bytes.total() / device_.memory_bytes;
@@ -174,7 +173,7 @@ TEST_F(Memory, APlanKeepsItsFlagsAndItsBudgetAndAdviceWorks) {
     ASSERT_EQ(result.refusal, "");
     EXPECT_LE(result.bytes.total(), request.utilization * device_.memory_bytes);
     EXPECT_LE(result.bytes.arena() + result.bytes.graphs, supply_.free_bytes);
-    EXPECT_GE(result.cache_tokens(), result.max_model_len);
+    EXPECT_GE(result.cache_tokens, result.max_model_len);
     EXPECT_EQ(result.max_model_len, request.max_model_len.value_or(result.max_model_len));
     EXPECT_EQ(result.max_num_seqs, std::min(request.max_num_seqs.value_or(result.max_num_seqs),
                                             result.max_num_batched_tokens));

@@ -7,8 +7,8 @@
 #include <thread>
 
 #include "engine/harness.h"
+#include "engine/startup/model_spec.h"
 #include "kernels/timing/workload.h"
-#include "models/decoder.h"
 
 namespace nybble::testing {
 namespace {
@@ -25,10 +25,9 @@ class Tuner : public ::testing::Test {
  protected:
   Tuner() {
     options_.max_num_batched_tokens = 6;
-    const auto checkpoint = open_checkpoint(options_.model, {true, /*quantize_nvfp4=*/true});
-    Blueprint blueprint(*checkpoint, kBf16Kv);
-    describe_model(blueprint);
-    needs_ = blueprint.needs();
+    needs_ = ModelSpec(options_.model, {.dummy_weights = true, .quantize_nvfp4 = true}).needs();
+    for (Operation& operation : needs_.operations)
+      operation.norm = operation.sibling = operation.next = {};
     std::erase_if(needs_.operations, [](const Operation& operation) {
       return operation.problem.is<LinearProblem>() && operation.name != "mlp.down_proj";
     });
@@ -99,7 +98,7 @@ TEST_F(Tuner, ItKeepsTheFloorOfActivationBits) {
 TEST_F(Tuner, WhatWouldNotFitTheWorkspaceIsSkipped) {
   kernel("linear_plain").workspace_bytes = [](const Problem&, const LaunchSize& size,
                                               const DeviceInfo&) -> size_t {
-    return size.rows > 1 ? 1 << 20 : 0;
+    return size.num_tokens > 1 ? 1 << 20 : 0;
   };
   const std::vector<Heat> found = heats();
   EXPECT_THAT(found[0].times, Contains(Key("linear_plain")));
@@ -130,7 +129,7 @@ TEST_F(Tuner, AKernelThatIsFastBecauseItIsWrongIsNotTimed) {
 
 TEST_F(Tuner, AKernelThatCannotLaunchAtOneSizeIsSkippedThere) {
   backend_.intercept = [](std::string_view name, const OpArgs& args, const auto& launch) {
-    if (name == "linear_plain" && std::get<LinearArgs>(args).rows == 2) fail("too many threads");
+    if (name == "linear_plain" && std::get<LinearArgs>(args).num_tokens == 2) fail("too many threads");
     launch();
   };
   EXPECT_THAT(heats()[1].skipped, Contains(Pair("linear_plain", HasSubstr("too many threads"))));
@@ -145,7 +144,7 @@ TEST_F(Tuner, ExpertKernelsAreTimedOnChangingEvenRoutings) {
   backend_.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
     launch();
     const auto& linear = std::get<ExpertLinearArgs>(args);
-    if (linear.shape == route) experts.insert(linear.runs[0].expert);
+    if (linear.shape == route) experts.insert(linear.expert_tiles[0].expert);
     EXPECT_TRUE(std::isfinite(to_float(*linear.out)));
   };
   EXPECT_THAT(heats().at(0).times, ElementsAre(Key("expert_f32")));

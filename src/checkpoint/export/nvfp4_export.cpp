@@ -8,7 +8,7 @@
 #include "base/progress.h"
 #include "base/text_file.h"
 #include "checkpoint/export/metadata.h"
-#include "checkpoint/formats/stored_matrix.h"
+#include "checkpoint/module_names.h"
 #include "checkpoint/tensor_store.h"
 #include "checkpoint/tensor_values.h"
 
@@ -20,10 +20,10 @@ namespace fs = std::filesystem;
 constexpr std::string_view kWeight = ".weight";
 
 // The packed values, the block scales and the multiplier.
-std::vector<TensorHeader> nvfp4_headers(const MatrixShape& matrix) {
+std::vector<TensorHeader> nvfp4_headers(const Matrix& matrix) {
   const std::string name = matrix.module + std::string(kWeight);
-  const int64_t rows = matrix.rows;
-  const int64_t cols = matrix.cols;
+  const int64_t rows = matrix.size_n;
+  const int64_t cols = matrix.size_k;
   const auto count = static_cast<size_t>(rows * cols);
   return {{name, "U8", {rows, cols / 2}, count / 2},
           {name + "_scale", "F8_E4M3", {rows, cols / kNvfp4Group}, count / kNvfp4Group},
@@ -33,8 +33,14 @@ std::vector<TensorHeader> nvfp4_headers(const MatrixShape& matrix) {
 // Each shard of the source becomes one shard, so all headers are known before a weight is read.
 class Nvfp4Export {
  public:
-  Nvfp4Export(Checkpoint& checkpoint, const fs::path& source)
+  Nvfp4Export(Checkpoint& checkpoint, std::span<const Matrix> matrices, const fs::path& source)
       : checkpoint_(checkpoint), store_(source) {
+    for (const Matrix& matrix : matrices) {
+      if (checkpoint.describe_matrix(matrix).element != Element::e2m1) continue;
+      const Tensor* own = store_.find(matrix.module + std::string(kWeight));
+      quantized_[own != nullptr || !matrix.stack ? own : store_.find(matrix.stack->tensor)]
+          .push_back(matrix);
+    }
     const size_t count = store_.shards().size();
     for (const std::vector<const Tensor*>& tensors : store_.shards()) {
       std::vector<TensorHeader> headers;
@@ -77,31 +83,20 @@ class Nvfp4Export {
     } else if (!tensor.is_float() || tensor.name.ends_with("_scale")) {
       fail("the checkpoint is quantized already: it has the {} tensor {}; give the 16-bit original",
            tensor.dtype_name, tensor.name);
+    } else if (quantized_.contains(&tensor)) {
+      return plan_matrices(quantized_.at(&tensor));
     } else if (tensor.name.ends_with(kWeight) && tensor.shape.size() > 1) {
-      const std::string module = tensor.name.substr(0, tensor.name.size() - kWeight.size());
-      const MatrixShape matrix{module, static_cast<int>(tensor.shape[0]),
-                               static_cast<int>(tensor.shape[1])};
-      if (tensor.shape.size() == 2 && is_quantized(matrix)) return plan_matrices(tensor, {matrix});
-      excluded_.insert(module);
-    } else if (const std::vector<MatrixShape> experts = stacked_matrices(tensor);
-               !experts.empty()) {
-      if (is_quantized(experts[0])) return plan_matrices(tensor, experts);
-      excluded_.insert(tensor.name);
+      excluded_.insert(tensor.name.substr(0, tensor.name.size() - kWeight.size()));
+    } else if (tensor.shape.size() == 3) {
+      excluded_.insert(tensor.name);  // a stack of experts
     }
     return {{tensor.name, tensor.dtype_name, tensor.shape, tensor.bytes.size()}};
   }
 
-  bool is_quantized(const MatrixShape& matrix) {
-    return checkpoint_.describe_matrix(matrix.module, matrix.rows, matrix.cols).element ==
-           Element::e2m1;
-  }
-
-  std::vector<TensorHeader> plan_matrices(const Tensor& tensor,
-                                          const std::vector<MatrixShape>& matrices) {
-    quantized_[&tensor] = matrices;
+  std::vector<TensorHeader> plan_matrices(const std::vector<Matrix>& matrices) {
     summary_.quantized_matrices += static_cast<int>(matrices.size());
     std::vector<TensorHeader> headers;
-    for (const MatrixShape& matrix : matrices) {
+    for (const Matrix& matrix : matrices) {
       for (TensorHeader& header : nvfp4_headers(matrix)) headers.push_back(std::move(header));
     }
     return headers;
@@ -118,8 +113,8 @@ class Nvfp4Export {
       write(tensor.name, tensor.bytes.data(), tensor.bytes.size());
       return;
     }
-    for (const MatrixShape& matrix : quantized_.at(&tensor)) {
-      const WeightPart part = checkpoint_.read_matrix(matrix.module, matrix.rows, matrix.cols);
+    for (const Matrix& matrix : quantized_.at(&tensor)) {
+      const WeightPart part = checkpoint_.read_matrix(matrix);
       const std::vector<TensorHeader> headers = nvfp4_headers(matrix);
       write(headers[0].name, part.values, headers[0].bytes);
       write(headers[1].name, part.scales, headers[1].bytes);
@@ -130,7 +125,7 @@ class Nvfp4Export {
   Checkpoint& checkpoint_;
   TensorStore store_;
   std::vector<ShardLayout> shards_;
-  std::map<const Tensor*, std::vector<MatrixShape>> quantized_;
+  std::map<const Tensor*, std::vector<Matrix>> quantized_;
   std::set<std::string> excluded_{"lm_head"};  // A tied head has no tensor to put it here.
   ExportSummary summary_;
 };
@@ -149,9 +144,10 @@ const std::vector<std::string>& companion_files() {
   return names;
 }
 
-ExportSummary export_nvfp4(Checkpoint& checkpoint, const fs::path& source, OutputFolder& out,
-                           std::string_view version, const std::function<void()>& may_stop) {
-  const Nvfp4Export plan(checkpoint, source);
+ExportSummary export_nvfp4(Checkpoint& checkpoint, std::span<const Matrix> matrices,
+                           const fs::path& source, OutputFolder& out, std::string_view version,
+                           const std::function<void()>& may_stop) {
+  const Nvfp4Export plan(checkpoint, matrices, source);
   if (plan.summary().quantized_matrices == 0) {
     fail("{} has no layer to quantize: NVFP4 needs widths that are multiples of {}",
          source.string(), kNvfp4Group);

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,8 +24,8 @@ struct ExportSummary {
 
 // `checkpoint` is `source`, opened with quantize_nvfp4 and checked against its model. `version` is
 // Nybble's. `may_stop` is called between tensors, and stops the export by throwing.
-ExportSummary export_nvfp4(Checkpoint& checkpoint, const std::filesystem::path& source,
-                           OutputFolder& out, std::string_view version,
-                           const std::function<void()>& may_stop);
+ExportSummary export_nvfp4(Checkpoint& checkpoint, std::span<const Matrix> matrices,
+                           const std::filesystem::path& source, OutputFolder& out,
+                           std::string_view version, const std::function<void()>& may_stop);
 
 }  // namespace nybble

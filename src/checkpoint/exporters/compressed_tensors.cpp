@@ -30,7 +30,7 @@ class RankedRules {
         add_rule(Rank::module_class, text, any_linear());
       } else if (text == "Embedding") {
         add_rule(Rank::module_class, text,
-                 [](const ModuleName& name) { return is_embedding(name.own); });
+                 [](const ModuleName& name) { return name.role == Role::embedding; });
       } else {
         names.push_back(text);
       }

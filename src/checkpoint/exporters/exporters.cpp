@@ -63,7 +63,7 @@ void expect_few_patterns(const Json& holder, size_t count) {
 }
 
 FormatRule::Test any_linear() {
-  return [](const ModuleName& name) { return !is_embedding(name.own); };
+  return [](const ModuleName& name) { return name.role != Role::embedding; };
 }
 
 FormatRule::Test named(const std::vector<std::string>& names) {

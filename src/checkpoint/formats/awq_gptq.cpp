@@ -27,14 +27,14 @@ void transpose_scales(const uint8_t* scales, size_t rows, size_t groups, uint8_t
 }
 
 WeightFormat describe(const StoredMatrix& matrix, const std::vector<int64_t>& shape) {
-  if (matrix.rows % 8 != 0) {
+  if (matrix.size_n % 8 != 0) {
     fail("{} is AWQ or GPTQ, but config.json implies {} rows, which is no multiple of 8",
-         matrix.module, matrix.rows);
+         matrix.module, matrix.size_n);
   }
   const Tensor& values = matrix.use("qweight");
   expect_words(values, shape);
   const WeightFormat format = describe_int4(matrix, values, matrix.use("scales"), true, true);
-  expect_words(matrix.use("qzeros"), {groups_per_row(format, matrix.cols), matrix.rows / 8});
+  expect_words(matrix.use("qzeros"), {groups_per_row(format, matrix.size_k), matrix.size_n / 8});
   return format;
 }
 
@@ -47,7 +47,7 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& format, const Un
   const Tensor& zeros = matrix.use("qzeros");
   const auto pages = lease_pages({values, scales, zeros});
   expect_small_scales(scales);
-  const int groups = groups_per_row(format, matrix.cols);
+  const int groups = groups_per_row(format, matrix.size_k);
 
   WeightPart part;
   uint8_t* row_values = add_buffer(part, values.bytes.size());
@@ -55,12 +55,12 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& format, const Un
   unpack(values.bytes.data(), row_values);
   (scales.dtype == Dtype::f32
        ? transpose_scales<float>
-       : transpose_scales<uint16_t>)(scales.bytes.data(), matrix.rows, groups, row_scales);
+       : transpose_scales<uint16_t>)(scales.bytes.data(), matrix.size_n, groups, row_scales);
   part.values = row_values;
   part.scales = row_scales;
   if (format.zero_points) {
-    unpack_zeros(matrix.rows, groups, part, [&](size_t block, size_t group) {
-      return plain_zeros(word_at(zeros, group * (matrix.rows / 8) + block));
+    unpack_zeros(matrix.size_n, groups, part, [&](size_t block, size_t group) {
+      return plain_zeros(word_at(zeros, group * (matrix.size_n / 8) + block));
     });
   }
   return part;
@@ -68,17 +68,17 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& format, const Un
 
 bool is_awq(const StoredMatrix& matrix) {
   const Tensor* values = matrix.find("qweight");
-  return values != nullptr && !values->shape.empty() && values->shape[0] == matrix.cols &&
+  return values != nullptr && !values->shape.empty() && values->shape[0] == matrix.size_k &&
          matrix.find("g_idx") == nullptr;
 }
 
 WeightFormat describe_awq(const StoredMatrix& matrix) {
-  return describe(matrix, {matrix.cols, matrix.rows / 8});
+  return describe(matrix, {matrix.size_k, matrix.size_n / 8});
 }
 
 WeightPart read_awq(const StoredMatrix& matrix, const WeightFormat& format) {
   const auto unpack = [&](const uint8_t* words, uint8_t* out) {
-    unpack_awq(words, matrix.rows, matrix.cols, out);
+    unpack_awq(words, matrix.size_n, matrix.size_k, out);
   };
   return read(matrix, format, unpack, [](uint32_t word) {
     uint32_t in_order = 0;
@@ -98,7 +98,7 @@ bool holds_symmetric_zeros(const Tensor& zeros) {
 }
 
 WeightFormat describe_gptq(const StoredMatrix& matrix) {
-  WeightFormat format = describe(matrix, {matrix.cols / 8, matrix.rows});
+  WeightFormat format = describe(matrix, {matrix.size_k / 8, matrix.size_n});
   const bool symmetric = matrix.declared && !matrix.declared->zero_points;
   format.zero_points = !symmetric || !holds_symmetric_zeros(matrix.use("qzeros"));
   return format;
@@ -106,7 +106,7 @@ WeightFormat describe_gptq(const StoredMatrix& matrix) {
 
 WeightPart read_gptq(const StoredMatrix& matrix, const WeightFormat& format) {
   const auto unpack = [&](const uint8_t* words, uint8_t* out) {
-    unpack_gptq(words, matrix.rows, matrix.cols, column_order(matrix, format), out);
+    unpack_gptq(words, matrix.size_n, matrix.size_k, column_order(matrix, format), out);
   };
   // The first version takes the ones from a whole word, so a zero of 0 borrows from the next.
   const uint32_t taken = matrix.quantization.gptq_v2 ? 0 : kEachNibble;

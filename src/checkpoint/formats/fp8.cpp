@@ -21,11 +21,11 @@ const Tensor& scales_of(const StoredMatrix& matrix) {
 WeightFormat describe(const StoredMatrix& matrix) {
   const Tensor& weight = matrix.use("weight");
   expect_declared(matrix, kFp8Weights, weight);
-  expect_shape(weight, {matrix.rows, matrix.cols});
+  expect_shape(weight, {matrix.size_n, matrix.size_k});
   const Tensor& scales = scales_of(matrix);
   expect_float(scales);
   const Shape& shape = scales.shape;
-  const Shape blocks{ceil_div(matrix.rows, kFp8Block), ceil_div(matrix.cols, kFp8Block)};
+  const Shape blocks{ceil_div(matrix.size_n, kFp8Block), ceil_div(matrix.size_k, kFp8Block)};
   if (shape.empty() || shape == Shape{1}) {
     const bool one_block =
         blocks == Shape{1, 1} && matrix.declared == scaled_fp8_weights(kFp8Block);
@@ -35,11 +35,11 @@ WeightFormat describe(const StoredMatrix& matrix) {
   if (shape == blocks || shape == Shape{blocks[0], 1, blocks[1], 1}) {
     return scaled_fp8_weights(kFp8Block);
   }
-  if (shape != Shape{matrix.rows} && shape != Shape{matrix.rows, 1}) {
+  if (shape != Shape{matrix.size_n} && shape != Shape{matrix.size_n, 1}) {
     fail(
         "tensor {} has shape {}, but FP8 needs one scale, one for each of {} rows, or {} for "
         "blocks",
-        scales.name, shape_text(shape), matrix.rows, shape_text(blocks));
+        scales.name, shape_text(shape), matrix.size_n, shape_text(blocks));
   }
   return scaled_fp8_weights(0);
 }
@@ -56,11 +56,11 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
   }
   expect_small_scales(scales);
   const std::vector<float> stored = finite_floats(scales);
-  const size_t groups = groups_per_row(format, matrix.cols);
+  const size_t groups = groups_per_row(format, matrix.size_k);
   const size_t row_bytes = groups * sizeof(float);
-  uint8_t* by_row = add_buffer(part, matrix.rows * row_bytes);
+  uint8_t* by_row = add_buffer(part, matrix.size_n * row_bytes);
   part.scales = by_row;
-  for (int row = 0; row < matrix.rows; ++row) {
+  for (int row = 0; row < matrix.size_n; ++row) {
     const int stored_row = format.group_size == 0 ? row : row / kFp8Block;
     std::memcpy(by_row + row * row_bytes, &stored[stored_row * groups], row_bytes);
   }

@@ -14,7 +14,7 @@ bool recognizes(const StoredMatrix& matrix) {
 
 WeightFormat describe(const StoredMatrix& matrix) {
   const Tensor& values = matrix.use("weight");
-  expect_shape(values, {ceil_div(matrix.rows, 2), matrix.cols});
+  expect_shape(values, {ceil_div(matrix.size_n, 2), matrix.size_k});
   return describe_int4(matrix, values, matrix.use("weight_scale"), false, false);
 }
 
@@ -24,8 +24,8 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
   const auto pages = lease_pages({values});
   expect_small_scales(scales);
   WeightPart part{.scales = scales.bytes.data(), .owner = lease_pages({scales})};
-  uint8_t* rows = add_buffer(part, matrix.rows * value_bytes_per_row(format, matrix.cols));
-  unpack_row_pairs(values.bytes.data(), matrix.rows, matrix.cols, rows);
+  uint8_t* rows = add_buffer(part, matrix.size_n * value_bytes_per_row(format, matrix.size_k));
+  unpack_row_pairs(values.bytes.data(), matrix.size_n, matrix.size_k, rows);
   part.values = rows;
   return part;
 }

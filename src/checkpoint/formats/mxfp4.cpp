@@ -27,8 +27,8 @@ WeightFormat describe(const StoredMatrix& matrix) {
   const Tensor& values = matrix.use("weight_packed");
   expect_declared(matrix, kMxfp4Weights, values);
   expect_width(matrix, "MXFP4", kMxfp4Group);
-  expect_shape(values, {matrix.rows, matrix.cols / 2});
-  expect_shape(matrix.use("weight_scale"), {matrix.rows, matrix.cols / kMxfp4Group});
+  expect_shape(values, {matrix.size_n, matrix.size_k / 2});
+  expect_shape(matrix.use("weight_scale"), {matrix.size_n, matrix.size_k / kMxfp4Group});
   return kMxfp4Weights;
 }
 

@@ -32,8 +32,8 @@ WeightFormat describe(const StoredMatrix& matrix) {
     fail("tensor {} is {}, but NVFP4 block scales are F8_E4M3", scales.name, scales.dtype_name);
   }
   expect_width(matrix, "NVFP4", kNvfp4Group);
-  expect_shape(values, {matrix.rows, matrix.cols / 2});
-  expect_shape(scales, {matrix.rows, matrix.cols / kNvfp4Group});
+  expect_shape(values, {matrix.size_n, matrix.size_k / 2});
+  expect_shape(scales, {matrix.size_n, matrix.size_k / kNvfp4Group});
   expect_scalar(matrix.use(kNames.global_scale));
   return format;
 }

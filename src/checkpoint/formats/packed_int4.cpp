@@ -17,11 +17,11 @@ WeightFormat describe(const StoredMatrix& matrix) {
       matrix.find(kZeros) != nullptr || (matrix.declared && matrix.declared->zero_points);
   const WeightFormat format =
       describe_int4(matrix, values, matrix.use("weight_scale"), false, asymmetric);
-  expect_shape(values, {matrix.rows, matrix.cols / 8});
+  expect_shape(values, {matrix.size_n, matrix.size_k / 8});
   if (matrix.find("weight_shape") != nullptr) expect_shape(matrix.use("weight_shape"), {2});
   if (asymmetric) {
     expect_words(matrix.use(kZeros),
-                 {ceil_div(matrix.rows, 8), groups_per_row(format, matrix.cols)});
+                 {ceil_div(matrix.size_n, 8), groups_per_row(format, matrix.size_k)});
   }
   return format;
 }
@@ -35,14 +35,14 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
                   .owner = lease_pages({values, scales})};
   if (const std::vector<int32_t> order = column_order(matrix, format); !order.empty()) {
     uint8_t* sorted = add_buffer(part, values.bytes.size());
-    reorder_columns(part.values, matrix.rows, order, sorted);
+    reorder_columns(part.values, matrix.size_n, order, sorted);
     part.values = sorted;
   }
   if (format.zero_points) {
     const Tensor& zeros = matrix.use(kZeros);
     const auto pages = lease_pages({zeros});
-    const int groups = groups_per_row(format, matrix.cols);
-    unpack_zeros(matrix.rows, groups, part, [&](size_t block, size_t group) {
+    const int groups = groups_per_row(format, matrix.size_k);
+    unpack_zeros(matrix.size_n, groups, part, [&](size_t block, size_t group) {
       return word_at(zeros, block * groups + group);
     });
   }

@@ -21,7 +21,7 @@ WeightFormat describe(const StoredMatrix& matrix) {
     fail("tensor {} is {}, yet has the scale {}; the checkpoint was exported or converted badly",
          weight.name, weight.dtype_name, scale->name);
   }
-  expect_shape(weight, {matrix.rows, matrix.cols});
+  expect_shape(weight, {matrix.size_n, matrix.size_k});
   return weight.dtype == Dtype::f16 ? kF16Weights : kBf16Weights;
 }
 
@@ -32,7 +32,7 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
   if (weight.dtype != Dtype::f32) return part;
 
   auto narrowed = std::make_shared<std::vector<Bf16>>(weight.bytes.size() / sizeof(float));
-  std::vector<float> row(matrix.cols);
+  std::vector<float> row(matrix.size_k);
   for (size_t first = 0; first < narrowed->size(); first += row.size()) {
     widen(weight, first, row);
     for (size_t k = 0; k < row.size(); ++k) (*narrowed)[first + k] = to_bf16(row[k]);

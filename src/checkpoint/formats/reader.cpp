@@ -29,11 +29,11 @@ constexpr const FormatReader* kReaders[] = {&kAwqReader,
 
 // AutoGPTQ gives every layer a bias, of zeros where the model has none.
 void expect_no_bias(const StoredMatrix& matrix) {
-  if (matrix.find("bias") == nullptr) return;
+  if (matrix.has_bias || matrix.find("bias") == nullptr) return;
   const Tensor& bias = matrix.use("bias");
   const std::vector<float> values = finite_floats(bias);
   if (std::any_of(values.begin(), values.end(), [](float value) { return value != 0; })) {
-    fail("the checkpoint has tensor {}, but biases are not supported", bias.name);
+    fail("the checkpoint has tensor {}, but this architecture has no bias there", bias.name);
   }
 }
 
@@ -56,20 +56,20 @@ bool may_map_input(const StoredMatrix& matrix) {
 }
 
 std::optional<InputMap> input_map_of(const StoredMatrix& matrix, const WeightFormat& format) {
-  InputMap map{column_order(matrix, format), std::vector<float>(matrix.cols, 1)};
+  InputMap map{column_order(matrix, format), std::vector<float>(matrix.size_k, 1)};
   const bool scaled = matrix.find(kInputFactors) != nullptr;
   if (map.sources.empty()) {
     if (!scaled) return std::nullopt;
-    map.sources.resize(matrix.cols);
+    map.sources.resize(matrix.size_k);
     std::iota(map.sources.begin(), map.sources.end(), 0);
   } else {
     matrix.use(group_index_name(matrix));
   }
   if (scaled) {
     const Tensor& tensor = matrix.use(kInputFactors);
-    expect_shape(tensor, {matrix.cols});
+    expect_shape(tensor, {matrix.size_k});
     const std::vector<float> factors = finite_floats(tensor);
-    for (int k = 0; k < matrix.cols; ++k) map.factors[k] = factors[map.sources[k]];
+    for (int k = 0; k < matrix.size_k; ++k) map.factors[k] = factors[map.sources[k]];
   }
   return map;
 }
@@ -82,9 +82,9 @@ void expect_declared(const StoredMatrix& matrix, const WeightFormat& format, con
 }
 
 void expect_width(const StoredMatrix& matrix, const char* format, int multiple) {
-  if (matrix.cols % multiple != 0) {
+  if (matrix.size_k % multiple != 0) {
     fail("{} is {}, but config.json implies {} columns, which is no multiple of {}", matrix.module,
-         format, matrix.cols, multiple);
+         format, matrix.size_k, multiple);
   }
 }
 

@@ -8,58 +8,43 @@
 namespace nybble {
 namespace {
 
-// [experts, 2 * width, hidden], each expert's gate rows first, and [experts, hidden, width].
-constexpr std::string_view kGateUpStack = "gate_up_proj";
-constexpr std::string_view kDownStack = "down_proj";
-
 // Whatever a config says of 16-bit weights, they can be read.
 std::optional<WeightFormat> declared_unless_plain(const TensorStore& store,
-                                                  const QuantConfig& quant,
-                                                  const std::string& module) {
+                                                  const QuantConfig& quant, const Matrix& matrix) {
+  const std::string& module = matrix.module;
   const Tensor* weight = store.find(module + ".weight");
   const bool plain = weight != nullptr ? weight->is_float() : !store.has_prefix(module + '.');
-  return plain ? std::nullopt : quant.declared_format(module);
+  return plain ? std::nullopt : quant.declared_format(module, matrix.role);
 }
 
 }  // namespace
 
-StoredMatrix::StoredMatrix(TensorStore& store, const ConfigFiles& files, std::string module,
-                           int rows, int cols)
-    : module(std::move(module)),
-      rows(rows),
-      cols(cols),
-      quantization(files.quantization),
-      declared(declared_unless_plain(store, quantization, this->module)),
+StoredMatrix::StoredMatrix(TensorStore& store, const QuantConfig& config, const Matrix& matrix)
+    : Matrix(matrix),
+      quantization(config),
+      declared(declared_unless_plain(store, config, matrix)),
       store_(store),
-      tensors_(store.starting_with(this->module + ".")) {
-  const auto expert = expert_name(this->module);
-  if (expert && files.model.experts && tensors_.empty()) {
-    slice_stack(*expert, files.model.experts->routed);
-  }
+      tensors_(store.starting_with(module + ".")) {
+  if (stack && tensors_.empty() && store.find(stack->tensor) != nullptr) slice_stack(*stack);
 }
 
-void StoredMatrix::slice_stack(const ExpertName& expert, int experts) {
-  const bool down = expert.projection == kDownStack;
-  const std::string name = format_text("{}.{}", expert.experts, down ? kDownStack : kGateUpStack);
-  if (store_.find(name) == nullptr || expert.index >= experts) return;
-  const Tensor& stack = store_.use(name);
-  if (!stack.is_float()) {
+void StoredMatrix::slice_stack(const StackSlice& place) {
+  const Tensor& whole = store_.use(place.tensor);
+  if (!whole.is_float()) {
     fail(
         "tensor {} is {}, but quantized experts are not supported in a stack; use a checkpoint "
-        "with "
-        "tensors for each expert",
-        name, stack.dtype_name);
+        "with tensors for each expert",
+        whole.name, whole.dtype_name);
   }
-  const int parts = down ? 1 : 2;
-  expect_shape(stack, {experts, int64_t{parts} * rows, cols});
-  const size_t size = stack.bytes.size() / experts / parts;
-  const size_t place = expert.index * parts + (expert.projection == "up_proj" ? 1 : 0);
-  slice_ = Tensor{format_text("{} (expert {}, {})", name, expert.index, expert.projection),
-                  stack.dtype,
-                  stack.dtype_name,
-                  {rows, cols},
-                  stack.bytes.subspan(place * size, size),
-                  stack.file};
+  expect_shape(whole, {place.experts, int64_t{place.parts} * size_n, size_k});
+  const size_t size = whole.bytes.size() / place.experts / place.parts;
+  slice_ = Tensor{format_text("{} (expert {}, {})", whole.name, place.expert,
+                              module.substr(module.rfind('.') + 1)),
+                  whole.dtype,
+                  whole.dtype_name,
+                  {size_n, size_k},
+                  whole.bytes.subspan((place.expert * place.parts + place.part) * size, size),
+                  whole.file};
 }
 
 const Tensor* StoredMatrix::find(std::string_view suffix) const {
@@ -80,23 +65,6 @@ const Tensor& StoredMatrix::use(std::string_view suffix) const {
   if (tensor == nullptr) return store_.use(format_text("{}.{}", module, suffix));
   if (!slice_) store_.mark_used(*tensor);
   return *tensor;
-}
-
-std::vector<MatrixShape> stacked_matrices(const Tensor& tensor) {
-  const std::string experts = tensor.name.substr(0, tensor.name.rfind('.') + 1);
-  const std::string stack = tensor.name.substr(experts.size());
-  std::vector<MatrixShape> matrices;
-  if (!experts.ends_with(".mlp.experts.") || tensor.shape.size() != 3) return matrices;
-  const int rows = static_cast<int>(tensor.shape[1]);
-  const int cols = static_cast<int>(tensor.shape[2]);
-  for (int expert = 0; expert < tensor.shape[0]; ++expert) {
-    const std::string start = format_text("{}{}.", experts, expert);
-    if (stack == kDownStack) matrices.push_back({start + stack, rows, cols});
-    if (stack != kGateUpStack) continue;
-    matrices.push_back({start + "gate_proj", rows / 2, cols});
-    matrices.push_back({start + "up_proj", rows / 2, cols});
-  }
-  return matrices;
 }
 
 }  // namespace nybble

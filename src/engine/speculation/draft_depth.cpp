@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 namespace nybble {
 namespace {
@@ -53,10 +52,6 @@ struct Estimator {
   }
 };
 
-double bytes_of(const std::vector<size_t>& buffers) {
-  return std::accumulate(buffers.begin(), buffers.end(), 0.0);
-}
-
 }  // namespace
 
 StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection> selections,
@@ -83,8 +78,8 @@ StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection
       costs.whole_head += operation.drafts ? -time : time;
     }
   }
-  costs.state = 2 * bytes_of(needs.state_bytes_per_slot) / bytes_per_microsecond;
-  costs.context = bytes_of(needs.cache_bytes_per_page) / kKvBlockTokens / bytes_per_microsecond;
+  costs.state = 2.0 * static_cast<double>(needs.state_bytes_per_sequence()) / bytes_per_microsecond;
+  costs.context = static_cast<double>(needs.kv_bytes_per_token()) / bytes_per_microsecond;
   return costs;
 }
 

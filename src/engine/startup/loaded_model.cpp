@@ -8,7 +8,8 @@
 
 #include "base/host.h"
 #include "base/log.h"
-#include "checkpoint/hub.h"
+#include "engine/startup/model_spec.h"
+#include "engine/startup/planning.h"
 #include "graph/forced_kernels.h"
 #include "kernels/catalog/kernel_fault.h"
 #include "kernels/catalog/named_gpus.h"
@@ -43,42 +44,29 @@ std::map<Token, int> newline_tokens(const Tokenizer& tokenizer, int vocab) {
 }
 
 // A default drafter never stops a model from starting.
-Plan plan_best_design(ModelDesigns& designs, Backend& backend, const EngineOptions& options,
-                      SelectionRules& rules) {
+Plan make_best_plan(ModelSpec& spec, Backend& backend, const EngineOptions& options,
+                    SelectionRules& rules) {
   const size_t free = backend.free_bytes();
-  designs.fit_to(rules, measured_supply(rules.device, free, free));
+  spec.fit_to(rules, measured_supply(rules.device, free, free));
   while (true) {
     try {
-      return make_checked_plan(designs.chosen().blueprint.needs(), backend, options, rules);
+      return make_checked_plan(spec.needs(), backend, options, rules);
     } catch (const KernelFault& fault) {
-      fail_with_way_round(fault, designs.chosen().blueprint.needs(), rules);
+      fail_with_way_round(fault, spec.needs(), rules);
     } catch (const Error& error) {
-      if (!designs.give_up_default(format_text("with the MTP layer, {}", error.what()))) throw;
+      if (!spec.give_up_default(format_text("with the MTP layer, {}", error.what()))) throw;
     }
-  }
-}
-
-void log_findings(const ResidentModel& model) {
-  for (const SkippedTensors& skipped : model.skipped_tensors()) {
-    log_info("skipped {} tensor{} ({})", skipped.count, skipped.count == 1 ? "" : "s",
-             skipped.reason);
-  }
-  if (model.derived_scales() > 0) {
-    log_info(
-        "the checkpoint has no KV-cache scales for {} of its layers, so the FP8 cache takes them "
-        "from bounds on the weights",
-        model.derived_scales());
   }
 }
 
 }  // namespace
 
 LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> backend) {
-  const auto folder = resolve_model(options.model, {options.revision, !options.dummy_weights});
+  const auto folder = fetch_model(options);
   const auto start = std::chrono::steady_clock::now();
-  ModelDesigns designs(folder, options);
+  ModelSpec spec(folder, options);
   // A large tokenizer takes as long to parse as a GPU takes to open.
-  auto tokenizer = std::async(std::launch::async, [&, vocab = designs.checkpoint().config().vocab] {
+  auto tokenizer = std::async(std::launch::async, [&, vocab = spec.info().vocab] {
     if (options.load_tokenizer) return options.load_tokenizer(folder, vocab);
     const auto file = folder / "tokenizer.json";
     return exists(file) ? std::make_shared<const Tokenizer>(file) : nullptr;
@@ -93,48 +81,46 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   }
   EngineInfo& info = model.info;
   info.device = model.backend->device();
-  info.config = designs.checkpoint().config();
-  log_info("{}{} on {} ({}, {}){}", info.config.architecture,
+  info.model = spec.info();
+  log_info("{}{} on {} ({}, {}){}", info.model.architecture,
            options.dummy_weights ? " with dummy weights" : "", info.device.name,
            info.device.architecture, processors_text(info.device), note);
 
   SelectionRules rules = selection_rules(options, *model.backend);
-  const Plan plan = plan_best_design(designs, *model.backend, options, rules);
-  const ModelDesign& design = designs.chosen();
-  const Blueprint& blueprint = design.blueprint;
-  describe_plan(blueprint.needs(), plan, info);
-  log_plan(blueprint.needs(), plan, info.device);
-  log_info("{}", designs.summary());
-  info.speculation = designs.method();
+  const Plan plan = make_best_plan(spec, *model.backend, options, rules);
+  describe_plan(spec.needs(), plan, info);
+  log_plan(spec.needs(), plan, info.device);
+  log_info("{}", spec.summary());
+  info.speculation = spec.method();
   if (info.speculation != Speculation::none) {
     model.speculation = {
         options.speculation,
-        estimate_step_costs(blueprint.needs(), plan.selections, info.device, plan.memory),
-        design.mtp ? design.mtp->draft_vocab() : info.config.vocab};
+        estimate_step_costs(spec.needs(), plan.selections, info.device, plan.memory),
+        spec.draft_vocab()};
     model.speculation->options.method = info.speculation;
   }
 
   model.tokenizer = tokenizer.get();
-  info.generation_defaults = designs.checkpoint().generation_defaults();
+  info.generation_defaults = spec.checkpoint().files().generation;
   std::vector<Token>& ends = info.generation_defaults.end_tokens;
   ends =
-      end_tokens(ends, model.tokenizer ? model.tokenizer->eos() : std::nullopt, info.config.vocab);
-  model.context = {model.tokenizer.get(), ends, info.config.vocab, info.max_model_len,
-                   options.seed};
+      end_tokens(ends, model.tokenizer ? model.tokenizer->eos() : std::nullopt, info.model.vocab);
+  model.context = {model.tokenizer.get(), ends, info.model.vocab, info.max_model_len, options.seed};
   if (model.tokenizer) {
-    model.context.newline_tokens = newline_tokens(*model.tokenizer, info.config.vocab);
+    model.context.newline_tokens = newline_tokens(*model.tokenizer, info.model.vocab);
   }
   model.limits = plan.memory;
-  model.cache_layout = {.groups = {{}}, .state_arrays = blueprint.needs().state_bytes_per_slot};
 
   try {
-    model.executor = std::make_unique<Executor>(*model.backend, design, plan);
+    model.resident =
+        std::make_unique<ResidentModel>(*model.backend, spec, plan.selections, plan.memory);
+    model.cache_layout = model.resident->cache_layout();
+    model.executor = std::make_unique<Executor>(*model.backend, *model.resident, spec, plan);
   } catch (const KernelFault& fault) {
-    fail_with_way_round(fault, blueprint.needs(), rules);
+    fail_with_way_round(fault, spec.needs(), rules);
   }
   // To CUDA programs that start later, this second copy of the weights would look like used memory.
   if (info.device.unified) drop_from_page_cache(folder);
-  log_findings(model.executor->model());
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   const int graphs = model.executor->graph_count();
   log_info("model ready in {:.2f} s{}", elapsed.count(),

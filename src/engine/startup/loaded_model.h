@@ -22,6 +22,7 @@ struct LoadedModel {
   CacheLayout cache_layout;
   std::optional<SpeculationSetup> speculation;
   std::unique_ptr<Backend> backend;
+  std::unique_ptr<ResidentModel> resident;
   std::unique_ptr<Executor> executor;
 };
 

@@ -3,12 +3,9 @@
 #include <set>
 
 #include "base/error.h"
-#include "engine/startup/memory_planner.h"
 
 namespace nybble {
 namespace {
-
-using namespace memory;
 
 constexpr int kMaxSequences = 1 << 14;
 constexpr int kMaxBatchedTokens = 1 << 20;
@@ -53,20 +50,10 @@ MemoryPlan plan_memory(const ModelNeeds& needs, std::span<const Selection> selec
                        const DeviceInfo& device, const MemorySupply& supply,
                        const MemoryRequest& request) {
   check_request(request, needs);
-  const Planner planner{needs, selections, device, supply, request};
-  MemoryPlan plan = planner.best_plan();
-  if (!Planner::fits(plan)) plan.refusal = refusal_text(planner, plan);
+  const MemoryInputs inputs{needs, selections, device, supply, request};
+  MemoryPlan plan = search_plan(inputs);
+  if (!plan.fits()) plan.refusal = refusal_text(inputs, plan);
   return plan;
-}
-
-size_t planned_workspace(const KernelInfo& kernel, const Operation& operation, int rows,
-                         const MemoryPlan& plan, const DeviceInfo& device) {
-  if (operation.scope == TokenScope::sequence) {
-    rows = static_cast<int>(
-        std::min<int64_t>(int64_t{rows} * plan.max_spans(), plan.max_num_batched_tokens));
-  }
-  return workspace_bytes(kernel, operation.problem, {rows, plan.max_spans(), plan.max_model_len},
-                         device);
 }
 
 std::vector<int> warm_up_rows(const ModelNeeds& needs, std::span<const Selection> selections,

@@ -16,6 +16,8 @@
 
 namespace nybble {
 
+inline constexpr size_t kMiB = size_t{1} << 20;
+inline constexpr size_t kGiB = size_t{1} << 30;
 inline constexpr double kDefaultUtilization = 0.92;
 
 // The user's sizing flags. Unset values take a default that fits.
@@ -40,14 +42,18 @@ MemorySupply measured_supply(const DeviceInfo& device, size_t free_at_start, siz
 MemorySupply idle_supply(const DeviceInfo& device);
 
 struct MemoryPlan : Limits {
-  size_t host_bytes = 0;
   MemoryRegions bytes;
+  size_t host_bytes = 0;
   size_t budget_bytes = 0;
-  size_t margin_bytes = 0;  // of the free memory, which the budget leaves to others
+  size_t available_bytes = 0;  // what the budget could be at most
+  size_t margin_bytes = 0;     // of the free memory, which the budget leaves to others
+  int context_blocks = 0;      // the KV blocks that one sequence needs to reach max_model_len
+  size_t cache_tokens = 0;
   // Empty when the plan fits. Otherwise the numbers, and flag values that would fit.
   std::string refusal;
 
-  size_t cache_tokens() const { return size_t{kKvBlockTokens} * kv_blocks; }
+  bool holds_context() const { return kv_blocks >= context_blocks; }
+  bool fits() const { return bytes.total() <= budget_bytes && holds_context(); }
 };
 
 // Throws only if a flag's value is out of range.
@@ -55,11 +61,35 @@ MemoryPlan plan_memory(const ModelNeeds& needs, std::span<const Selection> selec
                        const DeviceInfo& device, const MemorySupply& supply,
                        const MemoryRequest& request);
 
-// What `kernel` needs to serve up to `rows` rows of this operation, at the plan's sizes.
-size_t planned_workspace(const KernelInfo& kernel, const Operation& operation, int rows,
-                         const MemoryPlan& plan, const DeviceInfo& device);
+// The two halves of that.
+struct MemoryInputs {
+  ModelNeeds needs;
+  std::span<const Selection> selections;
+  const DeviceInfo& device;
+  MemorySupply supply;
+  MemoryRequest request;
+};
+// The plan that fits, or else the smallest one that the flags allow.
+MemoryPlan search_plan(const MemoryInputs& inputs);
+// Why that one does not fit, and what would.
+std::string refusal_text(const MemoryInputs& inputs, const MemoryPlan& plan);
 
-// Row counts that between them launch every chosen kernel.
+// The largest value in [low, high] that passes, if passing only gets harder as values grow.
+template <class Test>
+std::optional<int> largest_passing(int low, int high, const Test& passes) {
+  if (low > high || !passes(low)) return std::nullopt;
+  while (low < high) {
+    const int middle = low + (high - low + 1) / 2;
+    if (passes(middle)) {
+      low = middle;
+    } else {
+      high = middle - 1;
+    }
+  }
+  return low;
+}
+
+// Token counts that between them launch every chosen kernel.
 std::vector<int> warm_up_rows(const ModelNeeds& needs, std::span<const Selection> selections,
                               const DeviceInfo& device, const MemoryPlan& plan);
 

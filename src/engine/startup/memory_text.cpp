@@ -1,19 +1,17 @@
 // A memory plan in words: its regions, and for one that does not fit, the flags that would mend it.
 #include "base/error.h"
-#include "engine/startup/memory_planner.h"
+#include "cache/cache_layout.h"
+#include "engine/startup/memory_plan.h"
 
 namespace nybble {
-namespace memory {
 namespace {
 
-struct Adviser : Planner {
-  const Planner& planner() const { return *this; }
-
+struct Adviser : MemoryInputs {
   template <class Change>
   bool fits_after(const Change& change) const {
-    Planner other = planner();
+    MemoryInputs other = *this;
     change(other);
-    return fits(other.best_plan());
+    return search_plan(other).fits();
   }
 
   // Changes of one flag each, every one of which has been planned and found to fit.
@@ -21,7 +19,7 @@ struct Adviser : Planner {
     std::vector<std::string> found;
     const auto lower = [&](std::string_view flag, std::optional<int> MemoryRequest::*field) {
       const auto value = largest_passing(1, (request.*field).value_or(0), [&](int tried) {
-        return fits_after([&](Planner& other) { other.request.*field = tried; });
+        return fits_after([&](MemoryInputs& other) { other.request.*field = tried; });
       });
       if (value) found.push_back(format_text("{} {}", flag, *value));
     };
@@ -29,18 +27,20 @@ struct Adviser : Planner {
     lower("--max-num-seqs", &MemoryRequest::max_num_seqs);
     lower("--max-num-batched-tokens", &MemoryRequest::max_num_batched_tokens);
 
-    if (needs.kv_format == kBf16Kv && fits_after([](Planner& other) {
-          for (size_t& bytes : other.needs.cache_bytes_per_page) bytes /= 2;
+    if (needs.kv_format == kBf16Kv && fits_after([](MemoryInputs& other) {
+          for (CacheSpec& cache : other.needs.caches) {
+            if (cache.kind == CacheSpec::Kind::recurrent) continue;
+            for (size_t& bytes : cache.bytes) bytes /= 2;
+          }
         })) {
       found.emplace_back("--kv-cache-dtype fp8");
     }
     if (request.kv_cache_bytes) {
-      const size_t bytes =
-          page_bytes() * ceil_div(size_t{1} * refused.max_model_len, kKvBlockTokens);
-      if (!holds_context(refused) &&
-          fits_after([&](Planner& other) { other.request.kv_cache_bytes = bytes; })) {
+      const size_t bytes = form_cache_groups(needs.caches).block_bytes() * refused.context_blocks;
+      if (!refused.holds_context() &&
+          fits_after([&](MemoryInputs& other) { other.request.kv_cache_bytes = bytes; })) {
         found.push_back(format_text("--kv-cache-memory-bytes {}", bytes));
-      } else if (fits_after([](Planner& other) { other.request.kv_cache_bytes.reset(); })) {
+      } else if (fits_after([](MemoryInputs& other) { other.request.kv_cache_bytes.reset(); })) {
         found.emplace_back("no --kv-cache-memory-bytes");
       }
     } else {
@@ -48,7 +48,7 @@ struct Adviser : Planner {
       for (size_t percent = ceil_div(100 * refused.bytes.total(), device.memory_bytes);
            percent <= 100; ++percent) {
         const double share = static_cast<double>(percent) / 100;
-        if (!fits_after([&](Planner& other) { other.request.utilization = share; })) continue;
+        if (!fits_after([&](MemoryInputs& other) { other.request.utilization = share; })) continue;
         found.push_back(format_text("--gpu-memory-utilization {:.2f}", share));
         break;
       }
@@ -64,10 +64,10 @@ struct Adviser : Planner {
     if (!flags.empty()) return "It would fit with " + flags;
 
     for (const double share : {request.utilization, 1.0}) {
-      Planner defaults = planner();
+      MemoryInputs defaults = *this;
       defaults.request = {{}, {}, {}, share, {}, request.graphs, request.prefix_caching};
-      const MemoryPlan plan = defaults.best_plan();
-      if (!fits(plan)) continue;
+      const MemoryPlan plan = search_plan(defaults);
+      if (!plan.fits()) continue;
       return format_text(
           "It would fit with --max-model-len {} --max-num-seqs {} --max-num-batched-tokens {} "
           "--gpu-memory-utilization {}{}",
@@ -79,15 +79,14 @@ struct Adviser : Planner {
   }
 
   std::string refusal_text(const MemoryPlan& plan) const {
-    if (!holds_context(plan)) {
+    if (!plan.holds_context()) {
       return format_text(
           "--kv-cache-memory-bytes {} holds {} tokens, and one full context is {}. {}",
-          request.kv_cache_bytes.value_or(0), plan.cache_tokens(), plan.max_model_len,
-          advice(plan));
+          request.kv_cache_bytes.value_or(0), plan.cache_tokens, plan.max_model_len, advice(plan));
     }
     const std::string margin = margin_text(plan, device);
     const std::string limit =
-        plan.budget_bytes < available()
+        plan.budget_bytes < plan.available_bytes
             ? format_text("--gpu-memory-utilization {} of {}", request.utilization,
                           size_text(device.memory_bytes))
             : format_text("what is free of {}{}{}", size_text(device.memory_bytes),
@@ -103,16 +102,14 @@ struct Adviser : Planner {
 
 }  // namespace
 
-std::string refusal_text(const Planner& planner, const MemoryPlan& plan) {
-  return Adviser{planner}.refusal_text(plan);
+std::string refusal_text(const MemoryInputs& inputs, const MemoryPlan& plan) {
+  return Adviser{inputs}.refusal_text(plan);
 }
-
-}  // namespace memory
 
 std::string size_text(size_t bytes) {
   const auto value = static_cast<double>(bytes);
-  if (bytes >= memory::kGiB) return format_text("{:.2f} GiB", value / memory::kGiB);
-  if (bytes >= memory::kMiB) return format_text("{:.1f} MiB", value / memory::kMiB);
+  if (bytes >= kGiB) return format_text("{:.2f} GiB", value / kGiB);
+  if (bytes >= kMiB) return format_text("{:.1f} MiB", value / kMiB);
   return format_text("{} KiB", ceil_div(bytes, 1024));
 }
 

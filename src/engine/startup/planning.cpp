@@ -38,10 +38,6 @@ bool check_new_kernels(const ModelNeeds& needs, const Plan& plan, Backend& backe
   return checked.size() > known;
 }
 
-size_t sum_of(const std::vector<size_t>& bytes) {
-  return std::accumulate(bytes.begin(), bytes.end(), size_t{0});
-}
-
 std::string kernels_text(const std::vector<KernelChoice>& choices) {
   if (choices.size() == 1) return std::string(choices.front().kernel->name);
   std::string text;
@@ -53,10 +49,6 @@ std::string kernels_text(const std::vector<KernelChoice>& choices) {
 }
 
 }  // namespace
-
-KvFormat cache_type(const EngineOptions& options, const Checkpoint& checkpoint) {
-  return options.kv_format.value_or(checkpoint.declares_fp8_cache() ? kFp8Kv : kBf16Kv);
-}
 
 SelectionRules selection_rules(const EngineOptions& options, const DeviceInfo& device) {
   const int bits = options.activation_bits.value_or(16);
@@ -120,15 +112,15 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
   info.max_num_seqs = memory.max_num_seqs;
   info.max_num_batched_tokens = memory.max_num_batched_tokens;
   info.max_drafts = needs.max_drafts;
-  info.kv_cache_tokens = memory.cache_tokens();
+  info.kv_cache_tokens = memory.cache_tokens;
   info.resident_weight_bytes = memory.bytes.weights;
   // Vectors are FP32 here and, as a rule, 16 bits in a checkpoint.
-  info.stored_weight_bytes = sum_of(needs.vector_bytes) / 2;
+  info.stored_weight_bytes = std::reduce(needs.vector_bytes.begin(), needs.vector_bytes.end()) / 2;
 
   ModelWork& work = info.work;
   work.weight_bytes_per_step = info.stored_weight_bytes;
-  work.state_bytes_per_sequence = sum_of(needs.state_bytes_per_slot);
-  work.kv_bytes_per_token = sum_of(needs.cache_bytes_per_page) / kKvBlockTokens;
+  work.state_bytes_per_sequence = needs.state_bytes_per_sequence();
+  work.kv_bytes_per_token = needs.kv_bytes_per_token();
   for (size_t index = 0; index < plan.selections.size(); ++index) {
     const Operation& operation = needs.operations[index];
     const Problem& problem = operation.problem;
@@ -191,7 +183,7 @@ void log_plan(const ModelNeeds& needs, const Plan& plan, const DeviceInfo& devic
            size_text(memory.budget_bytes), regions_text(memory.bytes));
   log_info("context {} tokens, {} at once, {} tokens a step, {} KV cache of {} tokens",
            memory.max_model_len, memory.max_num_seqs, memory.max_num_batched_tokens,
-           needs.kv_format.name(), memory.cache_tokens());
+           needs.kv_format.name(), memory.cache_tokens);
   if (memory.snapshots() > 0) log_info("the prefix cache has {}", snapshots_text(memory));
   if (const std::string margin = margin_text(memory, device); !margin.empty()) {
     log_info("the budget leaves at least {}", margin);

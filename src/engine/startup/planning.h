@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/checkpoint.h"
 #include "device/backend.h"
 #include "engine/engine.h"
 #include "engine/options.h"
@@ -17,8 +16,6 @@ struct Plan {
   std::vector<Selection> selections;  // one per operation
   MemoryPlan memory;
 };
-
-KvFormat cache_type(const EngineOptions& options, const Checkpoint& checkpoint);
 
 // For a full build.
 SelectionRules selection_rules(const EngineOptions& options, const DeviceInfo& device);

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "graph/model_buffers.h"
 #include "kernels/selftest/conformance.h"
 #include "kernels/timing/stopwatch.h"
 #include "kernels/timing/workload.h"

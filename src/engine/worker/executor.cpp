@@ -8,24 +8,21 @@
 #include <utility>
 
 #include "base/log.h"
-#include "engine/startup/arena_memory.h"
 
 namespace nybble {
 
-Executor::Executor(Backend& backend, const ModelDesign& design, const Plan& plan)
+Executor::Executor(Backend& backend, ResidentModel& model, const ModelSpec& spec, const Plan& plan)
     : backend_(backend),
       plan_(plan.memory),
-      vocab_(design.blueprint.needs().vocab),
-      memory_(allocate_arena(backend, plan_.bytes.arena())),
-      arena_(memory_.get(), plan_.bytes.arena()),
-      buffers_(arena_, plan_, vocab_),
-      decoder_(design.decoder),
-      mtp_(design.mtp),
-      model_(design.blueprint, plan.selections, plan_, plan_.bytes.workspace, backend, arena_) {
-  if (arena_.taken().arena() != plan_.bytes.arena())
-    throw std::logic_error("the memory plan has a buffer that nothing uses");
-  for (const int rows :
-       warm_up_rows(design.blueprint.needs(), plan.selections, backend.device(), plan_)) {
+      vocab_(spec.info().vocab),
+      draft_vocab_(spec.draft_vocab()),
+      mtp_(spec.method() == Speculation::mtp),
+      buffers_(model.buffers().step),
+      cache_(model.buffers().cache),
+      model_(model.executable()) {
+  if (model.cache_layout().groups.size() > 1)
+    fail("layers with different windows are not supported");
+  for (const int rows : warm_up_rows(spec.needs(), plan.selections, backend.device(), plan_)) {
     warm_up(rows);
   }
   capturing_ = true;
@@ -34,11 +31,11 @@ Executor::Executor(Backend& backend, const ModelDesign& design, const Plan& plan
   capturing_ = false;
   if (!graphs_.empty()) check_graphs();
   // A driver may set up its copies on first use, too.
-  model_.copy_page(0, plan_.kv_blocks);
+  copy({{{CacheCopy::Of::block, 0, plan_.kv_blocks}}});
   if (const int last = plan_.max_num_seqs + plan_.snapshots() - 1; last > 0) {
     for (const int slot : {1, last}) {
-      model_.copy_state(0, slot);
-      model_.copy_state(slot, 0);
+      copy({{{CacheCopy::Of::state, 0, slot}}});
+      copy({{{CacheCopy::Of::state, slot, 0}}});
     }
   }
   backend_.synchronize();
@@ -62,19 +59,11 @@ int Executor::graph_rows(const StepInputs& inputs) const {
 void Executor::settle(std::span<const VerifiedSpan> sequences) {
   if (sequences.empty() || plan_.bytes.state == 0) return;
   backend_.upload(buffers_.inputs, sequences.data(), sequences.size_bytes());
-  decoder_.settle(model_, reinterpret_cast<const VerifiedSpan*>(buffers_.inputs),
-                  static_cast<int>(sequences.size()));
+  model_.commit({.verified = reinterpret_cast<const VerifiedSpan*>(buffers_.inputs),
+                 .verified_count = static_cast<int>(sequences.size())});
 }
 
-void Executor::copy(std::span<const CacheCopy> copies) const {
-  for (const auto& [kind, from, to] : copies) {
-    if (kind == CacheCopy::Of::block) {
-      model_.copy_page(from, to);
-    } else {
-      model_.copy_state(from, to);
-    }
-  }
-}
+void Executor::copy(std::span<const CacheCopy> copies) const { cache_.copy(backend_, copies); }
 
 void Executor::launch(StepInputs& inputs) {
   results_.resize(inputs.logit_rows());
@@ -83,7 +72,7 @@ void Executor::launch(StepInputs& inputs) {
   replayed_ = has_graph_for(inputs);
   if (!replayed_) {
     launched_ = upload(inputs);
-    decoder_.forward(model_, launched_.step);
+    model_.run(Stage::decoder, launched_.step);
     return;
   }
   const int rows = graph_rows(inputs);
@@ -134,32 +123,36 @@ DeviceStep Executor::upload(StepInputs& inputs) {
   return step;
 }
 
-void Executor::run(const DeviceStep& step, Decoder::Blocks blocks) const {
-  decoder_.forward(model_, step.step, blocks);
+void Executor::run(const DeviceStep& step, Executable::Blocks blocks) const {
+  model_.run(Stage::decoder, step.step, blocks);
   choose_tokens(step, nullptr);
+}
+
+void Executor::run_head(Stage head, const int32_t* gather, int rows) const {
+  model_.run(head, {.num_tokens = rows, .gather = gather, .logits = buffers_.logits});
 }
 
 void Executor::choose_tokens(const DeviceStep& step, const uint32_t* masks) const {
   for (int first = 0; first < step.logit_rows; first += plan_.logit_rows) {
     const int rows = std::min(plan_.logit_rows, step.logit_rows - first);
-    decoder_.compute_logits(model_, step.gather + first, rows, buffers_.logits,
-                            logits_stride(vocab_));
+    run_head(Stage::head, step.gather + first, rows);
     sample(step, first, rows, masks);
   }
   accept(step);
 }
 
 void Executor::sample(const DeviceStep& step, int first, int rows, const uint32_t* masks) const {
-  decoder_.sample(model_, {buffers_.logits, logits_stride(vocab_), rows, vocab_,
-                           step.settings + first, step.edits, buffers_.results + first, masks});
+  model_.launch(
+      rows, SampleArgs{buffers_.logits, logits_stride(vocab_), rows, vocab_, step.settings + first,
+                       step.edits, buffers_.results + first, masks});
 }
 
 void Executor::accept(const DeviceStep& step) const {
   if (step.logit_rows == 0 || (!mtp_ && !step.step.verifies())) return;
-  decoder_.accept(model_,
-                  {step.decoding, step.decoding_count, step.step.tokens, step.step.positions,
-                   step.logit_rows, step.gather, step.settings, buffers_.results, step.next_tokens,
-                   buffers_.accept_results, buffers_.drafts});
+  model_.launch(step.logit_rows, AcceptArgs{step.decoding, step.decoding_count, step.step.tokens,
+                                            step.step.positions, step.logit_rows, step.gather,
+                                            step.settings, buffers_.results, step.next_tokens,
+                                            buffers_.accept_results, buffers_.drafts});
 }
 
 // The first pass takes every row of the step, since only the device knows which was accepted last.
@@ -167,25 +160,30 @@ void Executor::draft(const DeviceStep& step, Drafting drafting, int sequences) {
   if (!mtp_) return;
   Step own = step.step;
   own.tokens = step.next_tokens;
-  const Step next{sequences,
-                  buffers_.drafts.tokens,
-                  buffers_.drafts.positions,
-                  buffers_.drafts.slot_mapping,
-                  {buffers_.drafts.spans, own.decodes.block_tables, sequences, 0, sequences, 1}};
-  play({Piece::draft_cache, own.verifies(), own.rows},
-       [&] { mtp_->write_cache(model_, decoder_, own); });
+  const Step next{.num_tokens = sequences,
+                  .tokens = buffers_.drafts.tokens,
+                  .positions = buffers_.drafts.positions,
+                  .groups = {{{buffers_.drafts.slot_mapping, own.groups[0].block_tables}}},
+                  .decodes = {buffers_.drafts.spans, nullptr, sequences, 0, sequences, 1},
+                  .gather = buffers_.drafts.input_rows};
+  play({Piece::draft_cache, own.verifies(), own.num_tokens}, [&] {
+    model_.run(Stage::draft_first_input, own);
+    model_.run(Stage::draft_cache, own);
+  });
   for (int pass = 0; pass < drafting.passes; ++pass) {
     if (pass == 0) {
-      play({Piece::first_pass, own.verifies(), own.rows}, [&] { mtp_->complete(model_, own); });
+      play({Piece::first_pass, own.verifies(), own.num_tokens},
+           [&] { model_.run(Stage::draft_layer, own); });
     } else {
       play({Piece::next_pass, false, sequences}, [&] {
-        mtp_->write_cache(model_, decoder_, next, buffers_.drafts.input_rows);
-        mtp_->complete(model_, next);
+        model_.run(Stage::draft_next_input, next);
+        model_.run(Stage::draft_cache, next);
+        model_.run(Stage::draft_layer, next);
       });
     }
     const bool whole = drafting.whole_vocabulary;
     play({whole ? Piece::whole_pick : Piece::short_pick, false, sequences},
-         [&] { pick(step, sequences, whole ? vocab_ : mtp_->draft_vocab()); });
+         [&] { pick(step, sequences, whole ? vocab_ : draft_vocab_); });
   }
 }
 
@@ -193,13 +191,14 @@ void Executor::draft(const DeviceStep& step, Drafting drafting, int sequences) {
 // often as their distributions allow.
 void Executor::pick(const DeviceStep& step, int sequences, int vocab) const {
   const int stride = logits_stride(vocab_);
-  mtp_->compute_logits(model_, decoder_, buffers_.drafts.output_rows, sequences, vocab,
-                       buffers_.logits, stride);
-  decoder_.sample(model_, {buffers_.logits, stride, sequences, vocab, buffers_.drafts.settings,
+  run_head(vocab == draft_vocab_ ? Stage::draft_head : Stage::draft_full_head,
+           buffers_.drafts.output_rows, sequences);
+  model_.launch(sequences,
+                SampleArgs{buffers_.logits, stride, sequences, vocab, buffers_.drafts.settings,
                            step.edits, buffers_.draft_results});
-  mtp_->advance(model_, {step.decoding, sequences, step.step.decodes.block_tables,
-                         plan_.kv_blocks * kKvBlockTokens, buffers_.draft_results,
-                         buffers_.accept_results, buffers_.drafts});
+  model_.launch(sequences, AdvanceArgs{step.decoding, sequences, step.step.groups[0].block_tables,
+                                       plan_.kv_blocks * kKvBlockTokens, buffers_.draft_results,
+                                       buffers_.accept_results, buffers_.drafts});
 }
 
 void Executor::play(const GraphKey& key, const std::function<void()>& work) {
@@ -243,13 +242,12 @@ void Executor::warm_up(int rows) {
   }
   const DeviceStep step = upload(inputs);
   model_.watch_kernels(true);
-  run(step, Decoder::Blocks::distinct);
+  run(step, Executable::Blocks::distinct);
   draft(step, {}, 0);
   // Without graphs, nothing else would have run the drafter's other kernels at this size.
   if (mtp_ && rows <= plan_.verified_rows) {
-    mtp_->complete(model_, step.step);
-    mtp_->compute_logits(model_, decoder_, step.gather, rows, mtp_->draft_vocab(), buffers_.logits,
-                         logits_stride(vocab_));
+    model_.run(Stage::draft_layer, step.step);
+    run_head(Stage::draft_head, step.gather, rows);
   }
   model_.watch_kernels(false);
 }
@@ -263,9 +261,10 @@ bool Executor::capture_step(int rows, bool verifies) {
   const DeviceStep step = upload(inputs);
   // A launcher may set itself up on first use, which a capture must not see.
   model_.watch_kernels(true);
-  run(step, Decoder::Blocks::distinct);
+  run(step, Executable::Blocks::distinct);
   model_.watch_kernels(false);
-  std::unique_ptr<CapturedGraph> graph = backend_.capture([&] { run(step, Decoder::Blocks::all); });
+  std::unique_ptr<CapturedGraph> graph =
+      backend_.capture([&] { run(step, Executable::Blocks::all); });
   if (graph == nullptr) return false;
   graph->replay();  // The first replay moves the graph to the device.
   graphs_[{Piece::step, verifies, rows}] = std::move(graph);

@@ -11,8 +11,9 @@
 
 #include "cache/cache_storage.h"
 #include "device/backend.h"
-#include "engine/startup/design.h"
+#include "engine/startup/model_spec.h"
 #include "engine/startup/planning.h"
+#include "engine/startup/resident_model.h"
 #include "engine/worker/step_buffers.h"
 #include "engine/worker/step_inputs.h"
 
@@ -28,7 +29,7 @@ class Executor {
  public:
   // Allocates the arena, reads the weights, warms up the kernels and captures and checks the
   // graphs. Nothing allocates device memory after this.
-  Executor(Backend& backend, const ModelDesign& design, const Plan& plan);
+  Executor(Backend& backend, ResidentModel& model, const ModelSpec& spec, const Plan& plan);
 
   // Whether `launch` would replay a graph, and so return at once.
   bool has_graph_for(const StepInputs& inputs) const;
@@ -40,7 +41,6 @@ class Executor {
   // Completes the last launch, given the masks that it names, and waits for it.
   StepResults finish(std::span<const uint32_t> masks);
 
-  const ResidentModel& model() const { return model_; }
   int graph_count() const;  // of plain steps
 
  private:
@@ -58,7 +58,8 @@ class Executor {
 
   int graph_rows(const StepInputs& inputs) const;
   DeviceStep upload(StepInputs& inputs);
-  void run(const DeviceStep& step, Decoder::Blocks blocks) const;
+  void run(const DeviceStep& step, Executable::Blocks blocks) const;
+  void run_head(Stage head, const int32_t* gather, int rows) const;
   void choose_tokens(const DeviceStep& step, const uint32_t* masks) const;
   void sample(const DeviceStep& step, int first, int rows, const uint32_t* masks) const;
   void accept(const DeviceStep& step) const;
@@ -74,12 +75,11 @@ class Executor {
   Backend& backend_;
   MemoryPlan plan_;
   int vocab_;
-  DeviceMemory memory_;
-  Arena arena_;
+  int draft_vocab_;
+  bool mtp_;
   StepBuffers buffers_;
-  Decoder decoder_;
-  std::optional<Mtp> mtp_;
-  ResidentModel model_;
+  const CacheStorage& cache_;
+  Executable& model_;
   std::map<GraphKey, std::unique_ptr<CapturedGraph>> graphs_;
   bool capturing_ = false;
 

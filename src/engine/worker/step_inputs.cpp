@@ -124,7 +124,7 @@ DeviceStep StepInputs::pack(std::byte* device, const StepLayout& layout,
   image.clear();
   DeviceStep result{.logit_rows = logit_rows()};
   Step& step = result.step;
-  step.rows = rows();
+  step.num_tokens = rows();
   if (layout.speculates) {
     result.decoding = append_spans(decoding_);
     result.decoding_count = decoding_count();
@@ -134,7 +134,7 @@ DeviceStep StepInputs::pack(std::byte* device, const StepLayout& layout,
   }
   step.tokens = append(tokens_, device, image);
   step.positions = append(positions_, device, image);
-  step.slot_mapping = append(cache_slots_, device, image);
+  step.groups[0].slot_mapping = append(cache_slots_, device, image);
   step.decodes = batch_of(decodes_, 0);
   step.decodes.sequences = append_spans(decodes_);
   step.prefills = batch_of(prefills_, step.decodes.num_tokens);
@@ -144,8 +144,7 @@ DeviceStep StepInputs::pack(std::byte* device, const StepLayout& layout,
   image.resize(std::max(image.size(), layout.tables));
   result.edits = append(edits_, device, image);
   write_at(image.size(), pages_, image);
-  step.decodes.block_tables = step.prefills.block_tables =
-      reinterpret_cast<const int32_t*>(result.edits);
+  step.groups[0].block_tables = reinterpret_cast<const int32_t*>(result.edits);
   return result;
 }
 

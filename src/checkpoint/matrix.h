@@ -1,0 +1,57 @@
+// How a model asks a checkpoint for its tensors. All that is particular to an architecture is said
+// here, by the model.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace nybble {
+
+// Only a projection is quantized by CheckpointOptions::quantize_nvfp4.
+enum class Role : uint8_t {
+  projection,
+  embedding,
+  head,
+  gate,    // a few outputs that steer a recurrence
+  router,  // unquantized even if a config's list of exclusions lacks it
+};
+
+// Where an expert's matrix lies if the checkpoint stacks them as [experts, parts * N, K].
+struct StackSlice {
+  std::string tensor;
+  int experts;
+  int expert;
+  int parts;
+  int part;
+};
+
+// A linear layer or an embedding: [size_n, size_k] once unpacked.
+struct Matrix {
+  std::string module;  // its usual_name, in full
+  int size_n = 0;
+  int size_k = 0;
+  Role role = Role::projection;
+  bool has_bias = false;  // The model reads it. Otherwise a bias must be absent or all zeros.
+  // The modules that engines fuse with it, itself included. Quantized here, they share a global
+  // scale, because vLLM keeps only one for a fused layer.
+  std::vector<std::string> fused;
+  std::optional<StackSlice> stack;
+  bool large_dummy = false;  // Dummy values are 1600 times the usual size, and never quantized.
+
+  // For a drafter, whose rounding changes no output.
+  bool narrowed = false;  // 16-bit weights are loaded as NVFP4.
+  int leading_n = 0;      // If not 0, only so many outputs are loaded.
+
+  int loaded_n() const { return leading_n != 0 ? leading_n : size_n; }
+};
+
+// A small unquantized tensor, such as a norm's weight.
+struct SmallTensor {
+  std::string name;
+  std::vector<int> shape;
+  float (*dummy)(float uniform) = nullptr;  // a realistic element, from a draw between 0 and 1
+};
+
+}  // namespace nybble

@@ -1,0 +1,160 @@
+#include "engine/startup/model_spec.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "checkpoint/dummy.h"
+#include "checkpoint/hub.h"
+#include "engine/startup/planning.h"
+#include "engine/worker/operations.h"
+#include "models/registry.h"
+
+namespace nybble {
+namespace {
+
+void check_options(const SpeculationOptions& options) {
+  if (options.drafts < 1 || options.drafts > kMaxDrafts) {
+    fail("num_speculative_tokens must be between 1 and {}, not {}", kMaxDrafts, options.drafts);
+  }
+  if (options.shortest_match < 1 || options.shortest_match > options.longest_match) {
+    fail("prompt_lookup_min must be between 1 and prompt_lookup_max, which is {}, not {}",
+         options.longest_match, options.shortest_match);
+  }
+}
+
+KvFormat kv_format_for(const EngineOptions& options, const Checkpoint& checkpoint) {
+  const bool declares_fp8 = checkpoint.files().quantization.cache == CacheFormat::fp8;
+  return options.kv_format.value_or(declares_fp8 ? kFp8Kv : kBf16Kv);
+}
+
+void report_unread_keys(const Model& model) {
+  if (model.unread_keys.empty()) return;
+  std::string keys;
+  for (const std::string& key : model.unread_keys) keys += (keys.empty() ? "" : ", ") + key;
+  log_warning("config.json: these keys mean nothing to {}, and are not read: {:.400}",
+              model.info.architecture, keys);
+}
+
+}  // namespace
+
+std::filesystem::path fetch_model(const EngineOptions& options,
+                                  std::vector<std::string> extra_files) {
+  const auto check_configs = [&](const std::filesystem::path& folder) {
+    const Json config = read_config(folder, options.hf_overrides);
+    require_known_family(config);
+    ConfigFiles files = read_config_files(folder, config);
+    files.quantization.maps_inputs = false;  // Only the tensors can tell whether they really do.
+    const auto checkpoint = make_dummy_checkpoint(std::move(files), /*quantize_nvfp4=*/false);
+    Graph graph(*checkpoint, kBf16Kv);
+    record_model(graph);
+  };
+  return resolve_model(options.model, {.revision = options.revision,
+                                       .weights = !options.dummy_weights,
+                                       .extra_files = std::move(extra_files),
+                                       .check_configs = check_configs});
+}
+
+ModelSpec::ModelSpec(const std::filesystem::path& folder, const EngineOptions& options)
+    : ModelSpec(open_checkpoint(folder, {options.dummy_weights, options.quantize_nvfp4,
+                                         options.hf_overrides, require_known_family}),
+                options) {}
+
+ModelSpec::ModelSpec(std::unique_ptr<Checkpoint> checkpoint, EngineOptions options)
+    : options_(std::move(options)),
+      checkpoint_(std::move(checkpoint)),
+      graph_(*checkpoint_, kv_format_for(options_, *checkpoint_)) {
+  record_decoder();
+  report_unread_keys(model_);
+  check_options(options_.speculation);
+  const Speculation wanted = options_.speculation.method;
+  if (wanted == Speculation::none) {
+    why_off_ = "--speculative-config turns it off";
+  } else if (wanted != Speculation::ngram && !model_.record_mtp) {
+    why_off_ =
+        R"(the checkpoint has no MTP layer; --speculative-config '{"method":"ngram"}' needs none)";
+    if (wanted == Speculation::mtp) fail("cannot draft with MTP: {}", why_off_);
+  } else {
+    method_ = wanted == Speculation::ngram ? wanted : Speculation::mtp;
+    try {
+      record_drafter();
+    } catch (const Error& error) {
+      if (!give_up_default(format_text("the MTP layer cannot be used: {}", error.what()))) throw;
+    }
+  }
+}
+
+void ModelSpec::record_decoder() {
+  graph_ = Graph(*checkpoint_, graph_.kv_format());
+  model_ = record_model(graph_);
+  method_ = Speculation::none;
+  draft_vocab_ = info().vocab;
+  analysis_ = analyze_for(method_);
+}
+
+void ModelSpec::record_drafter() {
+  needs_without_drafts_ = needs();
+  if (method_ == Speculation::mtp) {
+    const size_t known = graph_.vectors().size();
+    draft_vocab_ = model_.record_mtp(graph_, options_.speculation.quantized);
+    // A missing norm must show now, while the model can still do without the layer.
+    for (const Vector& vector : std::span(graph_.vectors()).subspan(known))
+      vector.read(*checkpoint_);
+  }
+  analysis_ = analyze_for(method_);
+}
+
+Analysis ModelSpec::analyze_for(Speculation method) const {
+  Analysis analysis =
+      analyze(graph_, method == Speculation::none ? 0 : options_.speculation.drafts);
+  ModelNeeds& needs = analysis.needs;
+  needs.vocab = info().vocab;
+  needs.max_positions = info().max_positions;
+  for (Operation& operation : worker_operations(needs.vocab, method))
+    needs.operations.push_back(std::move(operation));
+  return analysis;
+}
+
+void ModelSpec::fit_to(const SelectionRules& rules, const MemorySupply& supply) {
+  if (method_ == Speculation::none || options_.speculation.method != Speculation::automatic) return;
+  const auto plan_for = [&](const ModelNeeds& needs) {
+    return plan_memory(needs, select_kernels(needs, rules), rules.device, supply,
+                       memory_request(options_));
+  };
+  const MemoryPlan with = plan_for(needs());
+  const MemoryPlan without = plan_for(needs_without_drafts_);
+  const std::string size = size_text(with.bytes.weights - without.bytes.weights);
+  if (!with.refusal.empty()) {
+    give_up_default(format_text("the memory plan has no room for the MTP layer's {}", size));
+  } else if (2 * with.max_model_len < without.max_model_len ||
+             2 * with.max_num_seqs < without.max_num_seqs) {
+    give_up_default(format_text(
+        R"(the MTP layer's {} would leave a context of {} tokens and {} sequences; --speculative-config '{{"method":"mtp"}}' accepts that)",
+        size, with.max_model_len, with.max_num_seqs));
+  }
+}
+
+bool ModelSpec::give_up_default(const std::string& reason) {
+  if (method_ == Speculation::none || options_.speculation.method != Speculation::automatic)
+    return false;
+  record_decoder();
+  why_off_ = reason;
+  return true;
+}
+
+std::vector<SkippedTensors> ModelSpec::check_tensors() const {
+  for (const Vector& vector : graph_.vectors()) vector.read(*checkpoint_);
+  return checkpoint_->account_for_tensors(info().architecture);
+}
+
+std::string ModelSpec::summary() const {
+  if (method_ == Speculation::none) return "speculative decoding is off: " + why_off_;
+  const SpeculationOptions& options = options_.speculation;
+  return format_text(
+      "speculative decoding tries up to {} token{} a step from {}{}", options.drafts,
+      options.drafts == 1 ? "" : "s",
+      method_ == Speculation::mtp ? "the checkpoint's MTP layer" : "n-grams of the context",
+      options.method == Speculation::automatic ? "; --speculative-config none turns it off" : "");
+}
+
+}  // namespace nybble

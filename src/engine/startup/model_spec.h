@@ -1,0 +1,62 @@
+// A checkpoint's model as an engine would run it: its graph, with a drafter if it is to have one.
+// The engine and every command that looks at a model come through here.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/options.h"
+#include "engine/startup/memory_plan.h"
+#include "graph/analysis.h"
+#include "models/model.h"
+
+namespace nybble {
+
+// The folder of options.model, with its weights unless they are dummy ones. A model that cannot be
+// served is refused before its weights are downloaded.
+std::filesystem::path fetch_model(const EngineOptions& options,
+                                  std::vector<std::string> extra_files = {});
+
+class ModelSpec {
+ public:
+  // Reads no weights. Throws if the options ask for a drafter that the checkpoint lacks.
+  ModelSpec(const std::filesystem::path& folder, const EngineOptions& options);
+  ModelSpec(std::unique_ptr<Checkpoint> checkpoint, EngineOptions options);
+
+  // Gives up a drafter that nobody asked for, if the device has no room or no kernel for it.
+  void fit_to(const SelectionRules& rules, const MemorySupply& supply);
+  // The same for another reason. False if it was asked for, or there is none.
+  bool give_up_default(const std::string& reason);
+  // Reads the small tensors, and throws unless every tensor is used or is left for a known reason.
+  std::vector<SkippedTensors> check_tensors() const;
+
+  Checkpoint& checkpoint() const { return *checkpoint_; }
+  const ModelInfo& info() const { return model_.info; }
+  const Graph& graph() const { return graph_; }
+  const Analysis& analysis() const { return analysis_; }
+  const ModelNeeds& needs() const { return analysis_.needs; }
+  Speculation method() const { return method_; }  // never `automatic`
+  int draft_vocab() const { return draft_vocab_; }
+  // What was chosen and why, as a sentence for the log.
+  std::string summary() const;
+
+ private:
+  void record_decoder();
+  void record_drafter();
+  Analysis analyze_for(Speculation method) const;
+
+  EngineOptions options_;
+  std::unique_ptr<Checkpoint> checkpoint_;
+  Graph graph_;
+  Model model_;
+  Analysis analysis_;
+  ModelNeeds needs_without_drafts_;
+  Speculation method_ = Speculation::none;
+  int draft_vocab_ = 0;
+  std::string why_off_;
+};
+
+}  // namespace nybble

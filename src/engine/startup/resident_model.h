@@ -1,0 +1,53 @@
+// A model on its device: one allocation that holds every buffer, with the weights read into it.
+#pragma once
+
+#include <span>
+
+#include "cache/cache_storage.h"
+#include "engine/startup/memory_plan.h"
+#include "engine/worker/step_buffers.h"
+#include "graph/executable.h"
+#include "graph/model_buffers.h"
+
+namespace nybble {
+
+class ModelSpec;
+
+// Every owner of planned memory. The planner builds this on arenas that only count.
+struct DeviceBuffers {
+  DeviceBuffers(Arena& device, Arena& host, const ModelNeeds& needs,
+                std::span<const Selection> selections, const CacheLayout& layout,
+                const Limits& limits, const DeviceInfo& info)
+      : model(device, needs, selections, limits, info),
+        cache(layout, limits, device, host),
+        step(device, limits, needs.vocab) {}
+
+  ModelBuffers model;
+  CacheStorage cache;
+  StepBuffers step;
+};
+
+class ResidentModel {
+ public:
+  // Nothing allocates device memory after this.
+  ResidentModel(Backend& backend, const ModelSpec& spec, std::span<const Selection> selections,
+                const MemoryPlan& plan);
+
+  const CacheLayout& cache_layout() const { return cache_layout_; }
+  const DeviceBuffers& buffers() const { return buffers_; }
+  Executable& executable() { return executable_; }
+
+ private:
+  DeviceBuffers place(const ModelSpec& spec, std::span<const Selection> selections,
+                      const MemoryPlan& plan, const DeviceInfo& device) const;
+  Addresses load(const ModelSpec& spec, std::span<const Selection> selections,
+                 Backend& backend) const;
+
+  CacheLayout cache_layout_;
+  DeviceMemory device_memory_;
+  DeviceMemory host_memory_;
+  DeviceBuffers buffers_;
+  Executable executable_;
+};
+
+}  // namespace nybble

@@ -1,0 +1,87 @@
+#include "graph/analysis.h"
+
+#include <map>
+#include <set>
+#include <string>
+#include <utility>
+
+namespace nybble {
+namespace {
+
+TokenScope scope_of(const Node& node) {
+  if (is_head(node.stage) || node.domain == Domain::verified) return TokenScope::logits;
+  return node.domain == Domain::tokens ? TokenScope::step : TokenScope::sequence;
+}
+
+// Nodes share an operation where this is equal.
+std::string signature(const Graph& graph, int index, const NeighborNodes& neighbors) {
+  std::string text;
+  for (const std::optional<int> part :
+       {std::optional(index), neighbors.norm, neighbors.sibling, neighbors.next}) {
+    if (part) text += graph.nodes()[*part].name + ' ' + graph.nodes()[*part].problem.key();
+    text += '\n';
+  }
+  return text;
+}
+
+void group_nodes(const Graph& graph, Analysis& analysis) {
+  std::vector<Operation>& operations = analysis.needs.operations;
+  std::map<std::string, int> indices;
+  std::set<std::pair<int, std::string>> counted;  // A drafter runs some of the decoder's layers.
+  analysis.operations.assign(graph.nodes().size(), -1);
+  analysis.owners.assign(graph.weights().size(), -1);
+  for (int index = 0; index < std::ssize(graph.nodes()); ++index) {
+    const Node& node = graph.nodes()[index];
+    if (node.domain == Domain::verified && analysis.needs.max_drafts == 0) continue;
+    const auto [entry, added] =
+        indices.try_emplace(signature(graph, index, analysis.neighbors[index]), operations.size());
+    const int id = analysis.operations[index] = entry->second;
+    if (added) {
+      operations.push_back({.name = node.name,
+                            .problem = node.problem,
+                            .scope = scope_of(node),
+                            .count = 0,
+                            .drafts = is_drafter(node.stage)});
+    }
+    if (counted.emplace(id, node.module).second) ++operations[id].count;
+    if (!node.weight) continue;
+    int& owner = analysis.owners[static_cast<int>(*node.weight)];
+    if (owner < 0) owner = id;
+    if (owner != id) operations[id].tied_to = owner;
+  }
+}
+
+void link_operations(Analysis& analysis) {
+  const auto operation_of = [&](std::optional<int> node) {
+    return node ? std::optional(analysis.operations[*node]) : std::nullopt;
+  };
+  for (size_t index = 0; index < analysis.operations.size(); ++index) {
+    if (analysis.operations[index] < 0) continue;
+    Operation& operation = analysis.needs.operations[analysis.operations[index]];
+    const NeighborNodes& neighbors = analysis.neighbors[index];
+    operation.norm = operation_of(neighbors.norm);
+    operation.sibling = operation_of(neighbors.sibling);
+    operation.next = operation_of(neighbors.next);
+  }
+}
+
+}  // namespace
+
+Analysis analyze(const Graph& graph, int max_drafts) {
+  Analysis analysis{.needs = {.kv_format = graph.kv_format(), .max_drafts = max_drafts},
+                    .neighbors = find_neighbors(graph)};
+  group_nodes(graph, analysis);
+  link_operations(analysis);
+
+  ModelNeeds& needs = analysis.needs;
+  Placement placement = place_values(graph, analysis.neighbors);
+  analysis.offsets = std::move(placement.offsets);
+  needs.activation_bytes_per_token = placement.bytes_per_token;
+  for (const Vector& vector : graph.vectors())
+    needs.vector_bytes.push_back(vector.size * sizeof(float));
+  for (const Cache& cache : graph.caches()) needs.caches.push_back(cache.spec);
+  needs.replay_bytes_per_token = graph.replay_buffers();
+  return analysis;
+}
+
+}  // namespace nybble

@@ -1,0 +1,48 @@
+// The half of compiling that needs no device: which nodes might fuse, which share a choice of
+// kernels, and where each value lies.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "graph/graph.h"
+#include "graph/needs.h"
+
+namespace nybble {
+
+// The nodes that a GEMM's launch might compute too, as in Operation.
+struct NeighborNodes {
+  std::optional<int> norm;
+  std::optional<int> sibling;
+  std::optional<int> next;
+
+  bool operator==(const NeighborNodes&) const = default;
+};
+
+// The lists have an entry for each node.
+std::vector<NeighborNodes> find_neighbors(const Graph& graph);
+
+struct Placement {
+  std::vector<size_t> offsets;  // of each value, in bytes per token
+  size_t bytes_per_token = 0;
+};
+
+// Values that are never live together share memory. One placement serves every choice of fusions.
+Placement place_values(const Graph& graph, std::span<const NeighborNodes> neighbors);
+
+struct Analysis {
+  ModelNeeds needs;
+  std::vector<NeighborNodes> neighbors;
+  std::vector<int>
+      operations;           // for each node, an index into needs.operations; -1 if it never runs
+  std::vector<int> owners;  // for each weight, the operation that reads it first
+  std::vector<size_t> offsets;  // as in Placement
+};
+
+// Without drafts, the nodes that verify them never run. The needs' sizes of the vocabulary and the
+// context are left to the caller.
+Analysis analyze(const Graph& graph, int max_drafts);
+
+}  // namespace nybble

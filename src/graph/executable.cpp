@@ -1,0 +1,108 @@
+#include "graph/executable.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/catalog/kernel_fault.h"
+
+namespace nybble {
+namespace {
+
+// The last range has no end.
+template <class Range>
+const Range& range_for(const std::vector<Range>& ranges, int num_tokens) {
+  return *std::ranges::lower_bound(ranges, num_tokens, {}, &Range::max_tokens);
+}
+
+}  // namespace
+
+Executable::Executable(const Graph& graph, const Analysis& analysis,
+                       std::span<const Selection> selections, Addresses addresses,
+                       Workspace workspace, Backend& backend)
+    : backend_(backend),
+      nodes_(graph.nodes()),
+      operations_(analysis.operations),
+      addresses_(std::move(addresses)),
+      workspace_(workspace) {
+  by_type_.fill(-1);
+  for (int index = 0; index < std::ssize(selections); ++index) {
+    if (selections[index].choices.empty()) throw std::logic_error("an operation has no kernel");
+    by_type_[analysis.needs.operations[index].problem.index()] = index;
+    std::vector<Kernel>& kernels = kernels_.emplace_back();
+    for (const KernelChoice& choice : selections[index].choices) {
+      const Launcher* launcher = backend.find_launcher(choice.kernel->name);
+      if (launcher == nullptr) throw std::logic_error("a chosen kernel has no launcher");
+      kernels.push_back({choice.max_tokens, choice.kernel, launcher});
+    }
+  }
+  for (int stage = 0; stage < kStageCount; ++stage) {
+    programs_[stage] = compile(graph, analysis, selections, static_cast<Stage>(stage));
+  }
+}
+
+void Executable::run(Stage stage, const Step& step, Blocks blocks) const {
+  const Program& program = range_for(programs_[static_cast<int>(stage)], step.num_tokens);
+  for (const Launch& each : program.launches) {
+    if (blocks == Blocks::all || each.distinct) launch(each, step);
+  }
+}
+
+void Executable::commit(const Step& step) const {
+  for (const Launch& each : programs_[static_cast<int>(Stage::decoder)].front().launches) {
+    if (nodes_[each.node].domain == Domain::verified) launch(each, step);
+  }
+}
+
+void Executable::launch(int num_tokens, const OpArgs& args) const {
+  if (by_type_[args.index()] < 0) throw std::logic_error("an operation is missing from the plan");
+  call(by_type_[args.index()], num_tokens, args);
+}
+
+OpArgs Executable::bind(int node, const Step& step, const Batch& batch) const {
+  return nodes_[node].bind({addresses_, nodes_[node], step, batch});
+}
+
+void Executable::launch(const Launch& launch, const Step& step) const {
+  const Domain domain = nodes_[launch.node].domain;
+  const int operation = operations_[launch.node];
+  if (domain == Domain::verified) {
+    if (step.verifies()) call(operation, step.verified_count, bind(launch.node, step));
+    return;
+  }
+  if (domain != Domain::tokens) {
+    for (const Batch* batch : {&step.decodes, &step.prefills}) {
+      const bool verified = batch == &step.decodes && step.verifies();
+      if (batch->count == 0 || (verified && domain == Domain::unverified)) continue;
+      call(operation, batch->max_query_len, bind(launch.node, step, *batch));
+    }
+    return;
+  }
+
+  OpArgs args = bind(launch.node, step);
+  NormArgs norm{};
+  LinearArgs sibling{};
+  LinearArgs next{};
+  const auto fuse = [&]<class Args>(std::optional<int> node, Args& storage) {
+    return node ? &(storage = std::get<Args>(bind(*node, step))) : nullptr;
+  };
+  if (auto* linear = std::get_if<LinearArgs>(&args)) {
+    linear->norm = fuse(launch.fused.norm, norm);
+    linear->sibling = fuse(launch.fused.sibling, sibling);
+    linear->next = fuse(launch.fused.next, next);
+  }
+  call(operation, step.num_tokens, args);
+}
+
+void Executable::call(int operation, int num_tokens, const OpArgs& args) const {
+  const Kernel& kernel = range_for(kernels_[operation], num_tokens);
+  if (!watching_) return (*kernel.launcher)(args, workspace_);
+  try {
+    (*kernel.launcher)(args, workspace_);
+    backend_.synchronize();
+  } catch (const Error& error) {
+    throw KernelFault(*kernel.info, error);
+  }
+}
+
+}  // namespace nybble

@@ -1,0 +1,56 @@
+// Finds the patterns that kernels can declare a fusion for. The selector decides on them.
+#include <algorithm>
+
+#include "graph/analysis.h"
+
+namespace nybble {
+namespace {
+
+bool is_linear_on(const Node& node, Value input) {
+  return node.problem.is<LinearProblem>() && node.reads.front().id == input.id;
+}
+
+}  // namespace
+
+std::vector<NeighborNodes> find_neighbors(const Graph& graph) {
+  const std::vector<Node>& nodes = graph.nodes();
+  const int count = static_cast<int>(nodes.size());
+  std::vector<int> readers(graph.values().size());
+  std::vector<int> writers(graph.values().size());
+  for (const Node& node : nodes) {
+    for (const Value value : node.reads) ++readers[value.id];
+    for (const Value value : node.writes) ++writers[value.id];
+  }
+  const auto follows = [&](int index, int first) {
+    return index < count && nodes[index].block == nodes[first].block &&
+           is_linear_on(nodes[index], nodes[first].writes.front());
+  };
+  const auto home = [&](Value value) { return graph.values()[value.id].home; };
+  const auto size_n = [&](int index) { return nodes[index].problem.weight().size_n(); };
+
+  std::vector<NeighborNodes> neighbors(count);
+  for (int index = 0; index < count; ++index) {
+    const Node& node = nodes[index];
+    if (is_head(node.stage) || !follows(index + 1, index)) continue;
+    const int output = node.writes.front().id;
+    if (node.problem.is<LinearProblem>() && readers[output] == 1 && writers[output] == 1) {
+      neighbors[index].next = index + 1;
+    }
+    if (!node.problem.is<NormProblem>()) continue;
+
+    // Of the GEMMs on the norm's output, the first or the widest may compute it, and the widest may
+    // compute the narrowest beside it.
+    std::vector<int> gemms;
+    for (int gemm = index + 1; follows(gemm, index); ++gemm) gemms.push_back(gemm);
+    const int widest = *std::ranges::max_element(gemms, {}, size_n);
+    const int narrowest = *std::ranges::min_element(gemms, {}, size_n);
+    for (const int gemm : {gemms.front(), widest}) {
+      if (home(nodes[gemm].writes.front()) != home(node.reads.front()))
+        neighbors[gemm].norm = index;
+    }
+    if (narrowest != widest) neighbors[widest].sibling = narrowest;
+  }
+  return neighbors;
+}
+
+}  // namespace nybble

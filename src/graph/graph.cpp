@@ -1,0 +1,131 @@
+#include "graph/graph.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <stdexcept>
+#include <utility>
+
+namespace nybble {
+namespace {
+
+template <class Id, class Item>
+Id append(std::vector<Item>& items, Item item) {
+  items.push_back(std::move(item));
+  return static_cast<Id>(items.size() - 1);
+}
+
+bool lists(const std::vector<Value>& values, Value value) {
+  return std::ranges::count(values, value.id, &Value::id) != 0;
+}
+
+}  // namespace
+
+void Graph::begin(Stage stage) {
+  if (stage < stage_) throw std::logic_error("stages are recorded out of order");
+  stage_ = stage;
+  ++block_;
+}
+
+void Graph::record(Node node) {
+  for (const Value value : node.reads) {
+    if (values_.at(value.id).stale) throw std::logic_error(node.name + " reads a stale value");
+  }
+  node.stage = stage_;
+  node.block = block_;
+  nodes_.push_back(std::move(node));
+}
+
+Value Graph::add_value(Scalar type, int width, int rows_per_token) {
+  const Value value{static_cast<int>(values_.size()), type, width};
+  const size_t element_bytes = type == Scalar::bf16 ? sizeof(Bf16) : sizeof(float);
+  values_.push_back({element_bytes * value.stride() * rows_per_token, value.id});
+  return value;
+}
+
+Value Graph::add_logits(int vocab) { return add_value(Scalar::f32, vocab, 0); }
+
+WeightId Graph::add_weight(Weight weight) {
+  const Matrix& first = weight.matrices.front();
+  const auto [known, added] = weight_ids_.try_emplace({first.module, first.leading_n});
+  if (added) known->second = append<WeightId>(weights_, std::move(weight));
+  return known->second;
+}
+
+VectorId Graph::add_vector(const SmallTensor& tensor, float (*transform)(float)) {
+  const auto read = [=](Checkpoint& checkpoint) {
+    std::vector<float> values = checkpoint.read_floats(tensor);
+    if (transform != nullptr) std::ranges::transform(values, values.begin(), transform);
+    return values;
+  };
+  const size_t size =
+      std::accumulate(tensor.shape.begin(), tensor.shape.end(), size_t{1}, std::multiplies<>());
+  const auto [known, added] = vector_ids_.try_emplace(tensor.name);
+  if (added) known->second = append<VectorId>(vectors_, Vector{size, read});
+  return known->second;
+}
+
+VectorId Graph::add_constant(const std::vector<float>& values) {
+  const std::string bytes(reinterpret_cast<const char*>(values.data()),
+                          sizeof(float) * values.size());
+  const auto [known, added] = vector_ids_.try_emplace('\0' + bytes);
+  if (added) known->second = add_vector({values.size(), [values](Checkpoint&) { return values; }});
+  return known->second;
+}
+
+// Vectors are only copied, so an index can travel in the bits of a float.
+VectorId Graph::add_indices(const std::vector<int32_t>& indices) {
+  std::vector<float> words(indices.size());
+  std::memcpy(words.data(), indices.data(), indices.size() * sizeof(int32_t));
+  return add_constant(words);
+}
+
+VectorId Graph::add_vector(Vector vector) { return append<VectorId>(vectors_, std::move(vector)); }
+
+CacheId Graph::add_cache(Cache cache) { return append<CacheId>(caches_, std::move(cache)); }
+
+ReplayId Graph::add_replay_buffer(size_t bytes_per_token) {
+  return append<ReplayId>(replay_buffers_, bytes_per_token);
+}
+
+std::vector<Matrix> Graph::matrices() const {
+  std::vector<Matrix> all;
+  for (const Weight& weight : weights_)
+    all.insert(all.end(), weight.matrices.begin(), weight.matrices.end());
+  return all;
+}
+
+// The add is fused into the epilogue of each GEMM that writes the branch. `combine` always adds.
+Value Graph::add(Value residual, Value branch) {
+  for (auto node = nodes_.rbegin(); node != nodes_.rend() && node->block == block_; ++node) {
+    if (!lists(node->writes, branch) || node->problem.is<CombineProblem>()) continue;
+    auto* linear = std::get_if<LinearProblem>(&node->problem);
+    if (linear == nullptr || linear->epilogue.is_swiglu()) {
+      throw std::logic_error(node->name + " cannot add to the residual");
+    }
+    linear->epilogue.dtype = OutputType::f32;
+    linear->epilogue.accumulate = true;
+  }
+  branch.type = Scalar::f32;
+  const Value sum = overwrite(residual, branch);
+  ++block_;
+  return sum;
+}
+
+Value Graph::overwrite(Value target, Value value) {
+  if (target.type != value.type || target.width != value.width || values_[target.id].stale) {
+    throw std::logic_error("a value cannot take the place of another of a different shape");
+  }
+  const auto written =
+      std::ranges::find_if(nodes_, [&](const Node& node) { return lists(node.writes, value); });
+  for (auto node = written; node != nodes_.end(); ++node) {
+    if (lists(node->reads, target) || lists(node->reads, value)) {
+      throw std::logic_error(node->name + " reads a value that is being overwritten");
+    }
+  }
+  values_[target.id].stale = true;
+  values_[value.id] = {values_[target.id].bytes_per_token, values_[target.id].home};
+  return value;
+}
+
+}  // namespace nybble

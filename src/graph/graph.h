@@ -1,0 +1,161 @@
+// A model as data: a static list of operations over typed values, and the weights that they read.
+// A family records it once, from the checkpoint's headers alone.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "graph/cache_spec.h"
+#include "graph/needs.h"
+
+namespace nybble {
+
+// The parts of a graph that the engine runs separately, in the order that they are recorded.
+enum class Stage : uint8_t {
+  decoder,            // tokens to hidden states, through the caches
+  head,               // the hidden states that Step::gather lists, to logits
+  draft_first_input,  // a drafter's input, from the decoder's hidden states
+  draft_next_input,   // the same from its own, by Step::gather
+  draft_cache,        // as much of its layer as fills its cache
+  draft_layer,        // the rest of that layer
+  draft_head,         // logits for the draft vocabulary
+  draft_full_head,    // logits for the whole vocabulary
+};
+inline constexpr int kStageCount = 8;
+inline bool is_head(Stage stage) { return stage == Stage::head || stage >= Stage::draft_head; }
+inline bool is_drafter(Stage stage) { return stage > Stage::head; }
+
+enum class Scalar : uint8_t { bf16, f32, i32 };
+
+// An activation: a row of `width` elements for each token, or for each of its expert assignments.
+struct Value {
+  int id = -1;
+  Scalar type = Scalar::bf16;
+  int width = 0;
+
+  int stride() const { return round_up(width, kStrideMultiple); }
+};
+
+enum class WeightId : int {};
+enum class VectorId : int {};
+enum class CacheId : int {};
+enum class ReplayId : int {};
+
+// What a node is launched for.
+enum class Domain : uint8_t {
+  tokens,      // the step's tokens, or in a head those that need logits
+  batches,     // the decodes, and then the prefills
+  unverified,  // the same, without the decodes of a step that verifies drafts
+  verified,    // those decodes
+};
+
+class Binding;
+
+struct Node {
+  std::string name;    // in plans, where layers share it: "mlp.down_proj"
+  std::string module;  // which of those layers it is
+  Problem problem;
+  std::vector<Value> reads;
+  std::vector<Value> writes;
+  std::function<OpArgs(const Binding&)> bind;
+  std::optional<WeightId> weight;
+  Domain domain = Domain::tokens;
+
+  // Set by the graph. A block is the nodes of one branch of the residual stream.
+  Stage stage = Stage::decoder;
+  int block = 0;
+};
+
+struct Weight {
+  WeightDesc desc;
+  std::vector<Matrix> matrices;  // [expert][part]
+};
+
+// FP32 values, such as a norm's weight.
+struct Vector {
+  size_t size;
+  std::function<std::vector<float>(Checkpoint&)> read;
+};
+
+struct Cache {
+  CacheSpec spec;
+  // Of an attention layer, for a scaled format: where the checkpoint may store its scales, and what
+  // takes their place.
+  std::string module;
+  std::function<KvScales(Checkpoint&)> derive_scales;
+};
+
+class Graph {
+ public:
+  Graph(Checkpoint& checkpoint, KvFormat kv_format)
+      : checkpoint_(&checkpoint), kv_format_(kv_format) {}
+
+  Checkpoint& checkpoint() const { return *checkpoint_; }
+  KvFormat kv_format() const { return kv_format_; }
+  Stage stage() const { return stage_; }
+
+  // Recording.
+  void begin(Stage stage);
+  void record(Node node);
+  Value add_value(Scalar type, int width, int rows_per_token = 1);
+  Value add_logits(int vocab);  // They lie in Step::logits.
+  // A weight of the same matrices as an earlier one is that one.
+  WeightId add_weight(Weight weight);
+  // `transform` is applied to each element. A tensor that was added before is that vector.
+  VectorId add_vector(const SmallTensor& tensor, float (*transform)(float) = nullptr);
+  VectorId add_vector(Vector vector);
+  VectorId add_constant(const std::vector<float>& values);
+  VectorId add_indices(const std::vector<int32_t>& indices);
+  CacheId add_cache(Cache cache);
+  // For each token that a step verifies.
+  ReplayId add_replay_buffer(size_t bytes_per_token);
+
+  // residual + branch. The nodes that write `branch` then accumulate into the residual's memory,
+  // so neither may be read again.
+  Value add(Value residual, Value branch);
+  // `value`, written into the memory of `target`, which may not be read again.
+  Value overwrite(Value target, Value value);
+
+  // The weight of the RMS norm that gives a value, which bounds what projections can make of it.
+  void set_gain(Value normed, VectorId weight) { gains_[normed.id] = weight; }
+  const Vector& gain(Value normed) const {
+    return vectors_[static_cast<int>(gains_.at(normed.id))];
+  }
+
+  struct Storage {
+    size_t bytes_per_token = 0;  // 0 for logits
+    int home = 0;                // the value in whose memory it lies; as a rule, itself
+    bool stale = false;          // something else has taken its place there
+  };
+  const std::vector<Node>& nodes() const { return nodes_; }
+  const std::vector<Storage>& values() const { return values_; }
+  const std::vector<Weight>& weights() const { return weights_; }
+  const std::vector<Vector>& vectors() const { return vectors_; }
+  const std::vector<Cache>& caches() const { return caches_; }
+  const std::vector<size_t>& replay_buffers() const { return replay_buffers_; }
+  std::vector<Matrix> matrices() const;  // of all the weights
+  const Vector& vector(VectorId id) const { return vectors_[static_cast<int>(id)]; }
+
+ private:
+  Checkpoint* checkpoint_;
+  KvFormat kv_format_;
+  Stage stage_ = Stage::decoder;
+  int block_ = 0;
+  std::vector<Node> nodes_;
+  std::vector<Storage> values_;
+  std::vector<Weight> weights_;
+  std::vector<Vector> vectors_;
+  std::vector<Cache> caches_;
+  std::vector<size_t> replay_buffers_;
+  std::map<int, VectorId> gains_;
+  std::map<std::pair<std::string, int>, WeightId> weight_ids_;  // by first module and leading_n
+  std::map<std::string, VectorId> vector_ids_;                  // by name, or a constant's bytes
+};
+
+}  // namespace nybble

@@ -1,0 +1,108 @@
+#include "graph/loader.h"
+
+#include <algorithm>
+#include <future>
+#include <stdexcept>
+
+#include "base/host.h"
+#include "base/parallel.h"
+#include "base/progress.h"
+
+namespace nybble {
+namespace {
+
+// Reading may check, quantize or make up a weight, so several are read while one is packed.
+constexpr int kMaxReaders = 8;
+constexpr size_t kReadAheadBytes = size_t{1} << 30;
+
+HostWeight read_weight(Checkpoint& checkpoint, const Weight& weight) {
+  HostWeight host{weight.desc, std::vector<WeightPart>(weight.matrices.size())};
+  // Few stacks of experts fit in kReadAheadBytes, so each has several readers of its own.
+  const int threads = std::min({weight.desc.experts, usable_cores(), kMaxReaders});
+  run_in_parallel(host.parts.size(), threads, [&](size_t part) {
+    host.parts[part] = checkpoint.load_matrix(weight.matrices[part]);
+  });
+  return host;
+}
+
+}  // namespace
+
+int load_kv_scales(const Graph& graph, std::span<CacheAddress> caches) {
+  std::vector<size_t> unscaled;
+  for (size_t index = 0; index < caches.size(); ++index) {
+    const Cache& cache = graph.caches()[index];
+    if (cache.spec.kind == CacheSpec::Kind::recurrent) continue;
+    const std::optional<KvScales> stored = graph.checkpoint().read_kv_scales(cache.module);
+    if (!graph.kv_format().is_scaled()) continue;
+    if (stored) {
+      caches[index].scales = *stored;
+    } else {
+      unscaled.push_back(index);
+    }
+  }
+  run_in_parallel(unscaled.size(), usable_cores(), [&](size_t task) {
+    const size_t index = unscaled[task];
+    caches[index].scales = graph.caches()[index].derive_scales(graph.checkpoint());
+  });
+  return static_cast<int>(unscaled.size());
+}
+
+std::vector<const float*> load_vectors(const Graph& graph, const ModelBuffers& buffers,
+                                       Backend& backend) {
+  std::vector<float> image;
+  std::vector<const float*> addresses;
+  for (const Vector& vector : graph.vectors()) {
+    const std::vector<float> values = vector.read(graph.checkpoint());
+    if (values.size() != vector.size) throw std::logic_error("a vector changed size");
+    addresses.push_back(reinterpret_cast<const float*>(buffers.vectors) + image.size());
+    image.insert(image.end(), values.begin(), values.end());
+    image.resize(round_up(image.size(), kBufferAlignment / sizeof(float)));
+  }
+  backend.upload(buffers.vectors, image.data(), image.size() * sizeof(float));
+  return addresses;
+}
+
+std::vector<PackedWeight> load_weights(const Graph& graph, const Analysis& analysis,
+                                       std::span<const Selection> selections,
+                                       const ModelBuffers& buffers, Backend& backend) {
+  const std::vector<Weight>& weights = graph.weights();
+  std::vector<std::future<HostWeight>> reads(weights.size());
+  const auto start_reading = [&](size_t index) {
+    if (reads[index].valid()) return;
+    reads[index] = std::async(std::launch::async, read_weight, std::ref(graph.checkpoint()),
+                              std::cref(weights[index]));
+  };
+  const auto bytes_of = [&](size_t index) { return weights[index].desc.stored_bytes(); };
+
+  // A drafter's weights come last but take longest, so they are quantized while the others load.
+  size_t total_bytes = 0;
+  size_t early_bytes = 0;
+  for (size_t index = 0; index < weights.size(); ++index) {
+    total_bytes += bytes_of(index);
+    if (!weights[index].matrices.front().narrowed) continue;
+    early_bytes += bytes_of(index);
+    if (early_bytes <= kReadAheadBytes) start_reading(index);
+  }
+
+  Progress progress("loading the weights", total_bytes);
+  const size_t readers = std::clamp(usable_cores(), 2, kMaxReaders);
+  std::vector<ModelBuffers::Weights> free = buffers.weights;
+  std::vector<PackedWeight> packed;
+  size_t bytes_ahead = 0;
+  for (size_t index = 0, unread = 0; index < weights.size(); ++index) {
+    for (; unread < std::min(weights.size(), index + readers); ++unread) {
+      if (unread > index && bytes_ahead + bytes_of(unread) > kReadAheadBytes) break;
+      bytes_ahead += bytes_of(unread);
+      start_reading(unread);
+    }
+    const int owner = analysis.owners[index];
+    packed.push_back(backend.pack(reads[index].get(), selections[owner].layout, free[owner].first,
+                                  buffers.workspace));
+    free[owner].first += free[owner].pitch;
+    bytes_ahead -= bytes_of(index);
+    progress.advance(bytes_of(index));
+  }
+  return packed;
+}
+
+}  // namespace nybble

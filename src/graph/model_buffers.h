@@ -1,0 +1,36 @@
+// The device memory that a graph needs besides its caches.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "graph/arena.h"
+#include "graph/limits.h"
+#include "graph/selector.h"
+
+namespace nybble {
+
+// What `kernel` needs to serve up to that many tokens of this operation, within the limits.
+size_t planned_workspace(const KernelInfo& kernel, const Operation& operation, int num_tokens,
+                         const Limits& limits, const DeviceInfo& device);
+
+struct ModelBuffers {
+  ModelBuffers(Arena& arena, const ModelNeeds& needs, std::span<const Selection> selections,
+               const Limits& limits, const DeviceInfo& device);
+
+  Workspace workspace;
+  std::byte* activations;
+  size_t activation_tokens;  // A value's offset in bytes per token, times this, is aligned.
+  std::vector<std::byte*> replay_buffers;
+  std::byte* vectors;  // one after another, each aligned
+
+  // The weights of an operation's layers.
+  struct Weights {
+    std::byte* first = nullptr;
+    size_t pitch = 0;
+  };
+  std::vector<Weights> weights;
+};
+
+}  // namespace nybble

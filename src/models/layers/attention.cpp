@@ -1,0 +1,92 @@
+// Grouped-query attention with RoPE.
+#include "graph/binding.h"
+#include "models/layers/kv_scales.h"
+#include "models/layers/layers.h"
+
+namespace nybble {
+
+CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec& spec) {
+  const AttentionShape shape{.query_heads = spec.heads,
+                             .kv_heads = spec.kv_heads,
+                             .head_dim = spec.head_dim,
+                             .rotary_dim = 2 * static_cast<int>(spec.rope.frequencies.size()),
+                             .gated = spec.gated,
+                             .kv_format = g.kv_format(),
+                             .window = spec.window < spec.rope.max_positions ? spec.window : 0};
+  const int kv_width = spec.kv_heads * spec.head_dim;
+  const LinearSpec projections{
+      .parts = {{"q_proj", shape.key_column()}, {"k_proj", kv_width}, {"v_proj", kv_width}},
+      .bias = spec.qkv_bias};
+  const Value qkv = linear(g, module, x, projections);
+
+  const std::vector<Matrix> matrices = matrices_of(module, x.width, projections);
+  KvSources sources{.input_gain = g.gain(x),
+                    .keys = matrices[1],
+                    .values = matrices[2],
+                    .rope_magnitude = spec.rope.magnitude};
+  std::optional<VectorId> query_norm;
+  std::optional<VectorId> key_norm;
+  if (spec.qk_norm) {
+    query_norm = norm_weight(g, module / "q_norm", spec.head_dim, *spec.qk_norm);
+    key_norm = norm_weight(g, module / "k_norm", spec.head_dim, *spec.qk_norm);
+    sources.key_gain = g.vector(*key_norm);
+  }
+  const CacheId cache = g.add_cache(
+      {.spec = {.kind = shape.window != 0 ? CacheSpec::Kind::window : CacheSpec::Kind::full,
+                .window = shape.window,
+                .bytes = {shape.block_bytes(), shape.block_bytes()}},
+       .module = module.full(),
+       .derive_scales = [sources](Checkpoint& from) { return derive_kv_scales(from, sources); }});
+
+  const VectorId frequencies = g.add_constant(spec.rope.frequencies);
+  const float epsilon = spec.qk_norm ? spec.qk_norm->epsilon : 0;
+  const float magnitude = spec.rope.magnitude;
+  g.record({.name = (module / "rope_cache").name,
+            .module = module.full(),
+            .problem = RopeCacheProblem{shape},
+            .reads = {qkv},
+            .writes = {qkv},
+            .bind = [=](const Binding& at) {
+              return RopeCacheArgs{.shape = shape,
+                                   .qkv = at.value<Bf16>(qkv),
+                                   .stride = qkv.stride(),
+                                   .num_tokens = at.step.num_tokens,
+                                   .positions = at.step.positions,
+                                   .slot_mapping = at.slot_mapping(cache),
+                                   .frequencies = at.vector(frequencies),
+                                   .query_norm = at.vector(query_norm),
+                                   .key_norm = at.vector(key_norm),
+                                   .epsilon = epsilon,
+                                   .cache = at.kv_cache(cache),
+                                   .magnitude = magnitude};
+            }});
+  return {qkv, cache, shape, x.width};
+}
+
+Value attend(Graph& g, const Module& module, const CachedQkv& cached) {
+  const Value heads =
+      g.add_value(Scalar::bf16, cached.shape.query_heads * cached.shape.head_dim);
+  g.record({.name = (module / "attention").name,
+            .module = module.full(),
+            .problem = AttentionProblem{cached.shape},
+            .reads = {cached.qkv},
+            .writes = {heads},
+            .bind =
+                [=](const Binding& at) {
+                  return AttentionArgs{.shape = cached.shape,
+                                       .batch = at.batch(cached.cache),
+                                       .qkv = at.value<Bf16>(cached.qkv),
+                                       .stride = cached.qkv.stride(),
+                                       .cache = at.kv_cache(cached.cache),
+                                       .out = at.value<Bf16>(heads),
+                                       .out_stride = heads.stride()};
+                },
+            .domain = Domain::batches});
+  return linear(g, module, heads, {{{"o_proj", cached.hidden}}});
+}
+
+Value attention(Graph& g, const Module& module, Value x, const AttentionSpec& spec) {
+  return attend(g, module, cache_qkv(g, module, x, spec));
+}
+
+}  // namespace nybble

@@ -1,0 +1,56 @@
+// The two ends of a language model, which may share one matrix.
+#include "base/error.h"
+#include "graph/binding.h"
+#include "models/layers/layers.h"
+
+namespace nybble {
+namespace {
+
+Matrix embedding_matrix(const Module& model, const EmbeddingSpec& spec) {
+  return {.module = (model / "embed_tokens").full(),
+          .size_n = spec.vocab,
+          .size_k = spec.hidden,
+          .role = Role::embedding,
+          .large_dummy = spec.feeds_routers};
+}
+
+}  // namespace
+
+Value embed(Graph& g, const Module& model, const EmbeddingSpec& spec) {
+  const Matrix table = embedding_matrix(model, spec);
+  const WeightDesc desc{g.checkpoint().loaded_format(table), spec.hidden, {spec.vocab}};
+  if (g.checkpoint().read_input_map(table)) {
+    fail(
+        "{} has reordered or scaled columns, which an embedding cannot have; export it unquantized",
+        table.module);
+  }
+  const Value out = g.add_value(Scalar::f32, spec.hidden);
+  g.record({.name = "embed_tokens",
+            .module = table.module,
+            .problem = EmbedProblem{desc},
+            .writes = {out},
+            .bind =
+                [=](const Binding& at) {
+                  return EmbedArgs{.table = at.weight(),
+                                   .tokens = at.step.tokens,
+                                   .num_tokens = at.step.num_tokens,
+                                   .residual = at.value<float>(out),
+                                   .stride = out.stride()};
+                },
+            .weight = g.add_weight({desc, {table}})});
+  return out;
+}
+
+Matrix head_matrix(Graph& g, const Module& model, const EmbeddingSpec& spec) {
+  Matrix table = embedding_matrix(model, spec);
+  if (spec.tied && g.checkpoint().ties("lm_head", table.module)) return table;
+  return {.module = "lm_head", .size_n = spec.vocab, .size_k = spec.hidden, .role = Role::head};
+}
+
+void lm_head(Graph& g, const Module& model, Value x, const NormSpec& norm,
+             const EmbeddingSpec& spec) {
+  g.begin(Stage::head);
+  logits(g, "lm_head", rms_norm(g, model / "norm", x, norm), head_matrix(g, model, spec));
+}
+
+}  // namespace nybble

@@ -1,0 +1,85 @@
+// The layers that families share. Each records its operations in the graph and returns its output.
+// Their modules have transformers' names.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+#include "models/layers/specs.h"
+
+namespace nybble {
+
+// `parent` + `name` is a module's name in the checkpoint. `name` alone, which leaves out the
+// layer's number, is its name in a plan.
+struct Module {
+  std::string parent;     // "model.layers.3."
+  std::string name;       // "self_attn"
+  bool narrowed = false;  // as in Matrix, for all the modules below it
+
+  std::string full() const { return parent + name; }
+  Module operator/(const std::string& child) const {
+    return {parent, name.empty() ? child : name + "." + child, narrowed};
+  }
+  Module layer(int index) const { return {parent + "layers." + std::to_string(index) + ".", ""}; }
+};
+
+// The text model, whose modules are embed_tokens, layers and norm.
+inline Module text_model(const Graph& g) { return {g.checkpoint().files().prefix, ""}; }
+
+// FP32: the start of the residual stream.
+Value embed(Graph& g, const Module& model, const EmbeddingSpec& spec);
+// Begins the stage that gives logits: the model's final norm, and lm_head.
+void lm_head(Graph& g, const Module& model, Value x, const NormSpec& norm,
+             const EmbeddingSpec& spec);
+
+// BF16, from the residual stream.
+Value rms_norm(Graph& g, const Module& module, Value x, const NormSpec& spec);
+
+// These take a norm's output, and give a branch for Graph::add.
+Value attention(Graph& g, const Module& module, Value x, const AttentionSpec& spec);
+Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaSpec& spec);
+Value mlp(Graph& g, const Module& module, Value x, const MlpSpec& spec);
+Value moe(Graph& g, const Module& module, Value x, const MoeSpec& spec);
+inline Value feed_forward(Graph& g, const Module& module, Value x, const FeedForwardSpec& spec) {
+  if (const auto* experts = std::get_if<MoeSpec>(&spec)) return moe(g, module, x, *experts);
+  return mlp(g, module, x, std::get<MlpSpec>(spec));
+}
+
+// The parts that those are made of.
+
+VectorId norm_weight(Graph& g, const Module& module, int size, const NormSpec& spec);
+
+struct LinearSpec {
+  struct Part {
+    std::string name;  // "q_proj"
+    int size_n;
+  };
+  std::vector<Part> parts;  // They read one input, and write adjacent columns.
+  OutputType dtype = OutputType::bf16;
+  bool bias = false;
+  Role role = Role::projection;
+};
+std::vector<Matrix> matrices_of(const Module& owner, int size_k, const LinearSpec& spec);
+inline SmallTensor bias_of(const Matrix& matrix) {
+  return {matrix.module + ".bias", {matrix.size_n}, [](float draw) { return draw - 0.5F; }};
+}
+// Neighboring parts of equal format and InputMap run as one GEMM.
+Value linear(Graph& g, const Module& owner, Value x, const LinearSpec& spec);
+
+// The embedding's matrix if they are tied, and otherwise lm_head's.
+Matrix head_matrix(Graph& g, const Module& model, const EmbeddingSpec& spec);
+// Writes Step::logits.
+void logits(Graph& g, const std::string& name, Value x, const Matrix& head);
+
+// Attention's two halves. The first fills the cache.
+struct CachedQkv {
+  Value qkv;
+  CacheId cache;
+  AttentionShape shape;
+  int hidden;
+};
+CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec& spec);
+Value attend(Graph& g, const Module& module, const CachedQkv& cached);
+
+}  // namespace nybble

@@ -1,0 +1,169 @@
+// Linear layers, and the MLP and the head that are made of them.
+#include <utility>
+
+#include "graph/binding.h"
+#include "models/layers/layers.h"
+
+namespace nybble {
+namespace {
+
+// Matrices that run as one.
+struct Gemm {
+  std::string name;
+  Weight weight;
+  std::optional<InputMap> map;
+};
+
+std::vector<Gemm> group_into_gemms(Checkpoint& checkpoint, const Module& owner, int size_k,
+                                   const LinearSpec& spec) {
+  std::vector<Gemm> gemms;
+  auto part = spec.parts.begin();
+  for (Matrix& matrix : matrices_of(owner, size_k, spec)) {
+    const WeightFormat format = checkpoint.loaded_format(matrix);
+    std::optional<InputMap> map = checkpoint.read_input_map(matrix);
+    if (gemms.empty() || gemms.back().weight.desc.format != format || gemms.back().map != map) {
+      gemms.push_back({(owner / part->name).name, {{format, size_k}}, std::move(map)});
+    } else {
+      gemms.back().name += "+" + part->name;
+    }
+    gemms.back().weight.desc.part_sizes.push_back(matrix.size_n);
+    gemms.back().weight.matrices.push_back(std::move(matrix));
+    ++part;
+  }
+  return gemms;
+}
+
+Value mapped_input(Graph& g, const Gemm& gemm, Value x) {
+  if (!gemm.map) return x;
+  const VectorId sources = g.add_indices(gemm.map->sources);
+  const VectorId factors = g.add_constant(gemm.map->factors);
+  const Value out = g.add_value(Scalar::bf16, x.width);
+  g.record({.name = gemm.name + ".rearrange",
+            .module = gemm.weight.matrices.front().module,
+            .problem = RearrangeProblem{x.width},
+            .reads = {x},
+            .writes = {out},
+            .bind = [=](const Binding& at) {
+              return RearrangeArgs{.x = at.value<Bf16>(x),
+                                   .sources = at.indices(sources),
+                                   .factors = at.vector(factors),
+                                   .out = at.value<Bf16>(out),
+                                   .num_tokens = at.step.num_tokens,
+                                   .width = x.width,
+                                   .stride = x.stride()};
+            }});
+  return out;
+}
+
+// The parts' biases, one after another.
+VectorId add_bias(Graph& g, const Weight& weight) {
+  const auto read = [matrices = weight.matrices](Checkpoint& checkpoint) {
+    std::vector<float> bias;
+    for (const Matrix& matrix : matrices) {
+      const std::vector<float> part = checkpoint.read_floats(bias_of(matrix));
+      bias.insert(bias.end(), part.begin(), part.end());
+    }
+    return bias;
+  };
+  return g.add_vector(Vector{static_cast<size_t>(weight.desc.size_n()), read});
+}
+
+// Writes `out` from that column on.
+void record_gemm(Graph& g, const Gemm& gemm, Value input, const Epilogue& epilogue, Value out,
+                 int column = 0) {
+  const Value x = mapped_input(g, gemm, input);
+  const auto bias = epilogue.bias ? std::optional(add_bias(g, gemm.weight)) : std::nullopt;
+  g.record({.name = gemm.name,
+            .module = gemm.weight.matrices.front().module,
+            .problem = LinearProblem{gemm.weight.desc, epilogue},
+            .reads = {x},
+            .writes = {out},
+            .bind =
+                [=](const Binding& at) {
+                  const Epilogue& fused = at.problem().as<LinearProblem>().epilogue;
+                  return LinearArgs{
+                      .weight = at.weight(),
+                      .x = at.value<Bf16>(x),
+                      .x_stride = x.stride(),
+                      .num_tokens = at.step.num_tokens,
+                      .epilogue = fused,
+                      .out = at.value<std::byte>(out) + column * fused.element_bytes(),
+                      .out_stride = out.stride(),
+                      .bias = at.vector(bias)};
+                },
+            .weight = g.add_weight(gemm.weight)});
+}
+
+// silu(gate) * up: in the epilogue if the two can be one GEMM.
+Value swiglu(Graph& g, const Module& module, Value x, int width) {
+  std::vector<Gemm> gemms = group_into_gemms(g.checkpoint(), module, x.width,
+                                             {{{"gate_proj", width}, {"up_proj", width}}});
+  const Value gate = g.add_value(Scalar::bf16, width);
+  if (gemms.size() == 1) {
+    gemms[0].weight.desc.interleaved = true;
+    record_gemm(g, gemms[0], x, kSwigluOutput, gate);
+    return gate;
+  }
+  const Value up = g.add_value(Scalar::bf16, width);
+  record_gemm(g, gemms[0], x, kBf16Output, gate);
+  record_gemm(g, gemms[1], x, kBf16Output, up);
+  g.record({.name = (module / "swiglu").name,
+            .module = module.full(),
+            .problem = SwigluProblem{width},
+            .reads = {gate, up},
+            .writes = {gate},
+            .bind = [=](const Binding& at) {
+              return SwigluArgs{.gate = at.value<Bf16>(gate),
+                                .up = at.value<Bf16>(up),
+                                .out = at.value<Bf16>(gate),
+                                .num_tokens = at.step.num_tokens,
+                                .width = width,
+                                .stride = gate.stride()};
+            }});
+  return gate;
+}
+
+}  // namespace
+
+std::vector<Matrix> matrices_of(const Module& owner, int size_k, const LinearSpec& spec) {
+  std::vector<std::string> modules;
+  modules.reserve(spec.parts.size());
+  for (const LinearSpec::Part& part : spec.parts) modules.push_back((owner / part.name).full());
+  std::vector<Matrix> matrices;
+  matrices.reserve(modules.size());
+  for (size_t part = 0; part < modules.size(); ++part) {
+    matrices.push_back({.module = modules[part],
+                        .size_n = spec.parts[part].size_n,
+                        .size_k = size_k,
+                        .role = spec.role,
+                        .has_bias = spec.bias,
+                        .fused = modules.size() > 1 ? modules : std::vector<std::string>{},
+                        .narrowed = owner.narrowed});
+  }
+  return matrices;
+}
+
+Value linear(Graph& g, const Module& owner, Value x, const LinearSpec& spec) {
+  int width = 0;
+  for (const LinearSpec::Part& part : spec.parts) width += part.size_n;
+  const Value out =
+      g.add_value(spec.dtype == OutputType::f32 ? Scalar::f32 : Scalar::bf16, width);
+  int column = 0;
+  for (const Gemm& gemm : group_into_gemms(g.checkpoint(), owner, x.width, spec)) {
+    record_gemm(g, gemm, x, {.bias = spec.bias, .dtype = spec.dtype}, out, column);
+    column += gemm.weight.desc.size_n();
+  }
+  return out;
+}
+
+Value mlp(Graph& g, const Module& module, Value x, const MlpSpec& spec) {
+  return linear(g, module, swiglu(g, module, x, spec.intermediate), {{{"down_proj", x.width}}});
+}
+
+void logits(Graph& g, const std::string& name, Value x, const Matrix& head) {
+  const WeightDesc desc{g.checkpoint().loaded_format(head), head.size_k, {head.loaded_n()}};
+  const Gemm gemm{name, {desc, {head}}, g.checkpoint().read_input_map(head)};
+  record_gemm(g, gemm, x, kF32Output, g.add_logits(head.loaded_n()));
+}
+
+}  // namespace nybble

@@ -1,0 +1,195 @@
+// A mixture of experts with a softmax router. The routing never leaves the device.
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "graph/binding.h"
+#include "models/layers/layers.h"
+
+namespace nybble {
+namespace {
+
+// A stack takes the widest activations that any of its experts declares.
+bool stacks_with(WeightFormat format, const WeightFormat& other) {
+  format.activation_bits = other.activation_bits;
+  return format == other;
+}
+
+void add_to_stack(Checkpoint& checkpoint, Matrix matrix, Weight& stack) {
+  const WeightFormat format = checkpoint.loaded_format(matrix);
+  WeightFormat& common = stack.desc.format;
+  if (checkpoint.read_input_map(matrix)) {
+    fail(
+        "{} has reordered or scaled columns (act-order or pre_quant_scale), which are not "
+        "supported in experts; use a checkpoint that was quantized without them",
+        matrix.module);
+  }
+  if (stack.matrices.empty()) common = format;
+  if (!stacks_with(format, common)) {
+    fail(
+        "{} is {} and {} is {}, but the experts of a layer must be stored alike; use a checkpoint "
+        "that quantizes all of them or none",
+        matrix.module, format_name(format), stack.matrices.front().module, format_name(common));
+  }
+  common.activation_bits = std::max(common.activation_bits, format.activation_bits);
+  stack.matrices.push_back(std::move(matrix));
+}
+
+// Experts of one size and format.
+struct Experts {
+  Experts(int hidden, int intermediate)
+      : gate_up{{.size_k = hidden,
+                 .part_sizes = {intermediate, intermediate},
+                 .interleaved = true,
+                 .experts = 0}},
+        down{{.size_k = intermediate, .part_sizes = {hidden}, .experts = 0}} {}
+
+  // `stacks` is the module under which the checkpoint may keep all `count` experts in two tensors.
+  void add(Checkpoint& checkpoint, const Module& expert, const std::string& stacks = {},
+           int count = 0) {
+    const auto add_parts = [&](const LinearSpec& spec, const char* tensor, Weight& weight) {
+      int part = 0;
+      for (Matrix& matrix : matrices_of(expert, weight.desc.size_k, spec)) {
+        const auto parts = static_cast<int>(spec.parts.size());
+        if (count > 0) matrix.stack = {stacks + tensor, count, weight.desc.experts, parts, part++};
+        add_to_stack(checkpoint, std::move(matrix), weight);
+      }
+      ++weight.desc.experts;
+    };
+    const int intermediate = down.desc.size_k;
+    add_parts({{{"gate_proj", intermediate}, {"up_proj", intermediate}}}, ".gate_up_proj", gate_up);
+    add_parts({{{"down_proj", gate_up.desc.size_k}}}, ".down_proj", down);
+  }
+
+  bool can_take(const Experts& other) const {
+    return down.desc.size_k == other.down.desc.size_k &&
+           stacks_with(gate_up.desc.format, other.gate_up.desc.format) &&
+           stacks_with(down.desc.format, other.down.desc.format);
+  }
+
+  Weight gate_up;
+  Weight down;
+};
+
+// The outputs of `route`.
+struct Routing {
+  RouteShape shape;
+  Value topk_weights;
+  Value inverse_permutation;
+  Value sorted_token_ids;
+  Value expert_tiles;
+};
+
+// The experts' logits start at that column.
+Routing route(Graph& g, const Module& module, const RouteShape& shape, Value logits, int column) {
+  const int slots = shape.slots();
+  const Routing out{shape, g.add_value(Scalar::f32, slots), g.add_value(Scalar::i32, slots),
+                    g.add_value(Scalar::i32, slots),
+                    g.add_value(Scalar::i32, slots * int{sizeof(ExpertTile) / sizeof(int32_t)})};
+  g.record({.name = (module / "route").name,
+            .module = module.full(),
+            .problem = RouteProblem{shape},
+            .reads = {logits},
+            .writes = {out.topk_weights, out.inverse_permutation, out.sorted_token_ids,
+                       out.expert_tiles},
+            .bind = [=](const Binding& at) {
+              return RouteArgs{.shape = shape,
+                               .logits = at.value<float>(logits) + column,
+                               .stride = logits.stride(),
+                               .num_tokens = at.step.num_tokens,
+                               .topk_weights = at.value<float>(out.topk_weights),
+                               .inverse_permutation = at.value<int32_t>(out.inverse_permutation),
+                               .sorted_token_ids = at.value<int32_t>(out.sorted_token_ids),
+                               .expert_tiles = at.value<ExpertTile>(out.expert_tiles)};
+            }});
+  return out;
+}
+
+// Gate and up read a row for each token, and down a row for each assignment.
+Value expert_linear(Graph& g, const Module& module, const Routing& routing, Weight weight,
+                    Value x) {
+  const bool gated = weight.desc.interleaved;
+  const Activation activation = gated ? Activation::swiglu : Activation::none;
+  const Value out = g.add_value(Scalar::bf16, weight.desc.part_sizes[0], routing.shape.slots());
+  g.record({.name = module.name,
+            .module = module.full(),
+            .problem = ExpertLinearProblem{weight.desc, routing.shape, activation},
+            .reads = {x, routing.expert_tiles, routing.sorted_token_ids},
+            .writes = {out},
+            .bind =
+                [=](const Binding& at) {
+                  return ExpertLinearArgs{
+                      .shape = routing.shape,
+                      .weight = at.weight(),
+                      .expert_tiles = at.value<ExpertTile>(routing.expert_tiles),
+                      .sorted_token_ids =
+                          gated ? at.value<int32_t>(routing.sorted_token_ids) : nullptr,
+                      .x = at.value<Bf16>(x),
+                      .x_stride = x.stride(),
+                      .num_tokens = at.step.num_tokens,
+                      .activation = activation,
+                      .out = at.value<Bf16>(out),
+                      .out_stride = out.stride()};
+                },
+            .weight = g.add_weight(std::move(weight))});
+  return out;
+}
+
+// Adds the experts' weighted outputs to `branch`.
+void apply(Graph& g, const Module& module, const Routing& routing, Experts experts, Value x,
+           Value branch) {
+  const Value inner =
+      expert_linear(g, module / "gate_proj+up_proj", routing, std::move(experts.gate_up), x);
+  const Value outputs =
+      expert_linear(g, module / "down_proj", routing, std::move(experts.down), inner);
+  g.record({.name = (module / "combine").name,
+            .module = module.full(),
+            .problem = CombineProblem{x.width, routing.shape},
+            .reads = {outputs, routing.topk_weights, routing.inverse_permutation},
+            .writes = {branch},
+            .bind = [=](const Binding& at) {
+              return CombineArgs{
+                  .shape = routing.shape,
+                  .topk_weights = at.value<float>(routing.topk_weights),
+                  .inverse_permutation = at.value<int32_t>(routing.inverse_permutation),
+                  .outputs = at.value<Bf16>(outputs),
+                  .residual = at.value<float>(branch),
+                  .num_tokens = at.step.num_tokens,
+                  .width = x.width,
+                  .stride = x.stride()};
+            }});
+}
+
+}  // namespace
+
+// A shared expert joins the stack of the routed ones, unless its size or its format differs.
+Value moe(Graph& g, const Module& module, Value x, const MoeSpec& spec) {
+  const bool has_shared = spec.shared_intermediate > 0;
+  LinearSpec router{
+      .parts = {{"gate", spec.experts}}, .dtype = OutputType::f32, .role = Role::router};
+  if (has_shared) router.parts.push_back({"shared_expert_gate", 1});
+  const Value logits = linear(g, module, x, router);
+
+  const Module routed_module = module / "experts";
+  const Module shared_module = module / "shared_expert";
+  Experts routed(x.width, spec.intermediate);
+  for (int expert = 0; expert < spec.experts; ++expert) {
+    routed.add(g.checkpoint(), routed_module / std::to_string(expert), routed_module.full(),
+               spec.experts);
+  }
+  Experts shared(x.width, spec.shared_intermediate);
+  if (has_shared) shared.add(g.checkpoint(), shared_module);
+  const bool together = routed.can_take(shared);
+  if (together) routed.add(g.checkpoint(), shared_module);
+
+  const Value branch = g.add_value(Scalar::f32, x.width);
+  const RouteShape shape{spec.experts, spec.top_k, together, spec.renormalized};
+  apply(g, routed_module, route(g, routed_module, shape, logits, 0), std::move(routed), x, branch);
+  if (has_shared && !together) {
+    apply(g, shared_module, route(g, shared_module, {.shared = true}, logits, spec.experts),
+          std::move(shared), x, branch);
+  }
+  return branch;
+}
+
+}  // namespace nybble

@@ -1,0 +1,61 @@
+// What the shared layers are built from. A layer never sees a config.
+#pragma once
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+namespace nybble {
+
+struct EmbeddingSpec {
+  int vocab = 0;
+  int hidden = 0;
+  bool tied = false;  // to the head, says the config
+  // Random layers add much the same vector to every token, and a router that saw mostly that would
+  // favor a few experts. A large dummy embedding keeps tokens apart through all the layers.
+  bool feeds_routers = false;
+};
+
+struct NormSpec {
+  float epsilon = 0;
+  bool one_plus = false;  // it scales by 1 + weight
+};
+
+struct RopeSpec {
+  std::vector<float> frequencies;  // one for each pair that rotates
+  float magnitude = 1;             // multiplies the cosine and the sine
+  int max_positions = 0;
+};
+
+struct AttentionSpec {
+  int heads = 0;
+  int kv_heads = 0;
+  int head_dim = 0;
+  RopeSpec rope;
+  int window = 0;  // a token sees itself and window - 1 before it; 0 is no limit
+  bool qkv_bias = false;
+  std::optional<NormSpec> qk_norm;  // of each query and key head
+  bool gated = false;               // q_proj also gives a sigmoid gate for each head's output
+};
+
+struct GatedDeltaSpec {
+  int key_heads = 0;
+  int value_heads = 0;
+  float epsilon = 0;
+};
+
+struct MlpSpec {
+  int intermediate = 0;
+};
+
+struct MoeSpec {
+  int experts = 0;
+  int top_k = 0;
+  int intermediate = 0;
+  int shared_intermediate = 0;  // 0 without a shared expert
+  bool renormalized = true;     // the softmax is over the chosen experts alone
+};
+
+using FeedForwardSpec = std::variant<MlpSpec, MoeSpec>;
+
+}  // namespace nybble

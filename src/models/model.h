@@ -1,0 +1,26 @@
+// What a family's function returns, once it has recorded its decoder and its head.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace nybble {
+
+class Graph;
+
+struct ModelInfo {
+  std::string architecture;  // as the config names it; the registry sets this
+  int vocab = 0;
+  int max_positions = 0;
+};
+
+struct Model {
+  ModelInfo info;
+  // Empty unless the checkpoint has an MTP layer. Records the drafter's stages, with NVFP4 copies
+  // of 16-bit weights if `narrowed`, and returns the size of the draft vocabulary.
+  std::function<int(Graph&, bool narrowed)> record_mtp;
+  std::vector<std::string> unread_keys;  // of config.json; the registry sets this
+};
+
+}  // namespace nybble

@@ -1,0 +1,1 @@
+nybble_test(models nybble_engine)
