@@ -84,8 +84,7 @@ class Stopwatch {
     std::vector<Request> requests(sequences);
     for (Request& request : requests) {
       request.prompt.resize(prompt_tokens);
-      for (Token& token : request.prompt)
-        token = static_cast<Token>(random_() % info_.config.vocab);
+      for (Token& token : request.prompt) token = static_cast<Token>(random_() % info_.model.vocab);
       request.params = {.temperature = 0, .max_tokens = output_tokens, .ignore_eos = true};
     }
     UpdateQueue queue;
@@ -244,7 +243,7 @@ class Bench : public Command {
   };
 
   static bool would_speculate(const EngineOptions& options) {
-    return describe_checkpoint(options).designs.method() != Speculation::none;
+    return describe_checkpoint(options).spec.method() != Speculation::none;
   }
 
   // `runs`, unless it is null, gets what speculation is to be compared with.

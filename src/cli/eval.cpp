@@ -5,12 +5,11 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "base/progress.h"
-#include "checkpoint/hub.h"
-#include "cli/checked_checkpoint.h"
 #include "cli/command.h"
 #include "cli/eval_statistics.h"
 #include "cli/eval_text.h"
 #include "cli/output.h"
+#include "engine/startup/model_spec.h"
 #include "frontend/update_queue.h"
 #include "ops/sampling/sampling.h"
 #include "options/engine_flags.h"
@@ -26,8 +25,12 @@ constexpr int kDefaultWindow = 2048;
 // A model, checked as far as it can be without loading its weights.
 struct Subject {
   explicit Subject(EngineOptions given, const TextOptions& text) : options(std::move(given)) {
-    auto folder = resolve_model(options.model, {options.revision, !options.dummy_weights});
-    config = open_checked_checkpoint(folder, {options.dummy_weights})->config();
+    auto folder = fetch_model(options);
+    EngineOptions plain = options;
+    plain.speculation.method = Speculation::none;
+    const ModelSpec spec(folder, plain);
+    spec.check_tensors();
+    config = spec.info();
     if (const auto other = other_tokenizer_folder(options, text); !other.empty()) folder = other;
     if (!path_exists(folder / "tokenizer.json")) {
       fail("{} has no tokenizer.json; name a model that has one with --tokenizer", folder.string());
@@ -36,7 +39,7 @@ struct Subject {
   }
 
   EngineOptions options;
-  ModelConfig config;
+  ModelInfo config;
   std::shared_ptr<const Tokenizer> tokenizer;
 };
 

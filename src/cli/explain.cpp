@@ -1,4 +1,6 @@
 // nybble explain
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "base/json.h"
@@ -30,6 +32,28 @@ struct Explanation {
   std::vector<KernelChoice> choices(int operation) const {
     const TokenScope scope = needs.operations[operation].scope;
     return plan.selections[operation].up_to(plan.memory.token_limit(scope));
+  }
+
+  // The layers that an operation's launch computes too, for a range of token counts.
+  struct Fusion {
+    int min_tokens;
+    int max_tokens;
+    std::vector<std::string> layers;
+  };
+  std::vector<Fusion> fusions(int index) const {
+    const Operation& operation = needs.operations[index];
+    const int limit = plan.memory.token_limit(operation.scope);
+    std::vector<Fusion> found;
+    for (const KernelChoice& choice : plan.selections[index].choices) {
+      Fusion fusion{choice.min_tokens, std::min(choice.max_tokens, limit), {}};
+      for (const auto& [fused, other] : {std::pair(choice.fusions.norm, operation.norm),
+                                         {choice.fusions.sibling, operation.sibling},
+                                         {choice.fusions.next, operation.next}}) {
+        if (fused && other) fusion.layers.push_back(needs.operations[*other].name);
+      }
+      if (choice.min_tokens <= limit && !fusion.layers.empty()) found.push_back(std::move(fusion));
+    }
+    return found;
   }
 };
 
@@ -64,10 +88,10 @@ Explanation explain(const EngineOptions& options) {
     supply = measured_supply(rules.device, free, free);
   }
   result.device = rules.device;
-  model.designs.fit_to(rules, supply);
+  model.spec.fit_to(rules, supply);
   result.needs = model.needs();
-  result.speculation = model.designs.method();
-  result.speculation_summary = model.designs.summary();
+  result.speculation = model.spec.method();
+  result.speculation_summary = model.spec.summary();
   result.plan = make_plan(result.needs, rules, supply, options);
   const auto& [selections, memory] = result.plan;
   result.unlocks = find_unlocks(result.needs, rules, memory);
@@ -133,6 +157,10 @@ void print_operation(const Explanation& explanation, int index) {
                kernel.activation_bits, kernel.requantizes ? " and weights" : "", choice.reason);
     print_rejections(choice.rejected);
   }
+  for (const auto& [min_tokens, max_tokens, layers] : explanation.fusions(index)) {
+    print_line("  for {}, that kernel also computes {}", rows_text(min_tokens, max_tokens),
+               fmt::join(layers, " and "));
+  }
   for (const Unlock& unlock : explanation.unlocks) {
     if (unlock.operation != index) continue;
     print_line("  {} would run {} on the faster {}; {}", unlock.flag,
@@ -156,8 +184,8 @@ void print_memory(const MemoryPlan& memory, KvFormat kv_format, const DeviceInfo
              memory.max_model_len, memory.max_num_seqs, memory.max_num_seqs == 1 ? "" : "s",
              memory.max_num_batched_tokens);
   print_line("The {} KV cache holds {} tokens, or {:.1f} full contexts.", kv_format.name(),
-             memory.cache_tokens(),
-             static_cast<double>(memory.cache_tokens()) / memory.max_model_len);
+             memory.cache_tokens,
+             static_cast<double>(memory.kv_blocks) / std::max(memory.context_blocks, 1));
   if (memory.snapshots() > 0) print_line("The prefix cache has {}.", snapshots_text(memory));
   if (const std::string margin = margin_text(memory, device); !margin.empty()) {
     print_line("The budget leaves at least {}.", margin);
@@ -192,7 +220,8 @@ Json operation_json(const Explanation& explanation, int index) {
   const std::string format = format_of(operation);
   Json layer = {{"name", operation.name},   {"op", operation.problem.op()},
                 {"count", operation.count}, {"format", format.empty() ? "none" : format},
-                {"kernels", Json::array()}, {"unlocks", Json::array()}};
+                {"kernels", Json::array()}, {"fusions", Json::array()},
+                {"unlocks", Json::array()}};
   if (const RouteShape& route = operation.problem.route(); route.experts() > 0) {
     layer.add("experts",
               {{"routed", route.routed}, {"chosen", route.top_k}, {"shared", route.shared}});
@@ -205,6 +234,10 @@ Json operation_json(const Explanation& explanation, int index) {
                              {"activation_bits", choice.kernel->activation_bits},
                              {"reason", choice.reason},
                              {"rejected", rejections_json(choice.rejected)}});
+  }
+  for (const auto& [min_tokens, max_tokens, layers] : explanation.fusions(index)) {
+    layer.append("fusions",
+                 {{"min_rows", min_tokens}, {"max_rows", max_tokens}, {"layers", layers}});
   }
   if (layer["kernels"].unused()) {
     layer.add("rejected", rejections_json(explanation.plan.selections[index].unserved));
@@ -234,7 +267,7 @@ Json memory_json(const MemoryPlan& memory) {
           {"driver_bytes", bytes.driver},
           {"recurrent_state_bytes", bytes.state},
           {"kv_cache_bytes", bytes.cache},
-          {"kv_cache_tokens", memory.cache_tokens()},
+          {"kv_cache_tokens", memory.cache_tokens},
           {"snapshots", memory.snapshots()},
           {"host_snapshots", memory.host_slots},
           {"host_snapshots_bytes", memory.host_bytes},

@@ -6,8 +6,8 @@
 #include "checkpoint/export/nvfp4_export.h"
 #include "cli/command.h"
 #include "cli/output.h"
-#include "options/flags.h"
 #include "engine/startup/model_spec.h"
+#include "options/flags.h"
 
 namespace nybble::cli {
 namespace {

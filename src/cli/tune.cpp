@@ -113,7 +113,7 @@ class Tune : public Command {
 
     const SelectionRules rules = selection_rules(options, *opened.backend);
     const size_t free = opened.backend->free_bytes();
-    model.designs.fit_to(rules, measured_supply(device, free, free));
+    model.spec.fit_to(rules, measured_supply(device, free, free));
     const std::vector<TunedProblem> problems =
         tune(model.needs(), *opened.backend, options, rules, [&](const TunedProblem& problem) {
           if (!json_) print_problem(problem);

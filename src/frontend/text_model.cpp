@@ -73,7 +73,7 @@ std::unique_ptr<Engine> start_engine(EngineOptions options, const TextOptions& t
   auto engine = std::make_unique<Engine>(options);
   const EngineInfo& info = engine->info();
   model.defaults = info.generation_defaults;
-  model.vocab = info.config.vocab;
+  model.vocab = info.model.vocab;
   model.max_model_len = info.max_model_len;
   if (model.tokenizer != nullptr) {
     model.grammars =

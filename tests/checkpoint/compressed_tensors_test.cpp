@@ -17,8 +17,10 @@ class CompressedTensors : public CheckpointFolder {
     block.insert(
         {{"quant_method", R"("compressed-tensors")"}, {"config_groups", json_object(groups)}});
     write("config.json", small_config({{"quantization_config", json_object(block)}}));
-    return format_name(
-        read_config_files(folder_).quantization.declared_format(module).value_or(kBf16Weights));
+    const Role role = module == "model.embed_tokens" ? Role::embedding : Role::projection;
+    return format_name(read_config_files(folder_, read_config(folder_))
+                           .quantization.declared_format(module, role)
+                           .value_or(kBf16Weights));
   }
 };
 

@@ -129,7 +129,8 @@ TEST_F(Tuner, AKernelThatIsFastBecauseItIsWrongIsNotTimed) {
 
 TEST_F(Tuner, AKernelThatCannotLaunchAtOneSizeIsSkippedThere) {
   backend_.intercept = [](std::string_view name, const OpArgs& args, const auto& launch) {
-    if (name == "linear_plain" && std::get<LinearArgs>(args).num_tokens == 2) fail("too many threads");
+    if (name == "linear_plain" && std::get<LinearArgs>(args).num_tokens == 2)
+      fail("too many threads");
     launch();
   };
   EXPECT_THAT(heats()[1].skipped, Contains(Pair("linear_plain", HasSubstr("too many threads"))));

@@ -18,7 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kVersion = 1;
 constexpr double kMaxMicroseconds = 1e12;
 
 std::string device_key(const DeviceInfo& device) {
@@ -43,9 +42,6 @@ ProblemTimes parse_problem(const Json& problem) {
 
 // Throws if the file is stale or damaged.
 Timings parse(const Json& file, const TuningKey& key) {
-  if (file["version"].integer(0, INT64_MAX) != kVersion) {
-    file["version"].refuse(format_text("and this build reads version {}", kVersion));
-  }
   for (const auto& [name, current] :
        {std::pair{"device", key.device}, {"driver", key.driver}, {"build", key.build}}) {
     if (file[name].text() != current) file[name].refuse(format_text("and now \"{}\"", current));
@@ -65,8 +61,7 @@ std::string file_text(const TuningKey& key, const Timings& timings) {
       by_tokens.add(std::to_string(num_tokens), kernels);
     problems.add(name, std::move(by_tokens));
   }
-  const Json file = {{"version", kVersion},
-                     {"device", key.device},
+  const Json file = {{"device", key.device},
                      {"driver", key.driver},
                      {"build", key.build},
                      {"microseconds", problems}};

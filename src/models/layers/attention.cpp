@@ -64,8 +64,7 @@ CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec
 }
 
 Value attend(Graph& g, const Module& module, const CachedQkv& cached) {
-  const Value heads =
-      g.add_value(Scalar::bf16, cached.shape.query_heads * cached.shape.head_dim);
+  const Value heads = g.add_value(Scalar::bf16, cached.shape.query_heads * cached.shape.head_dim);
   g.record({.name = (module / "attention").name,
             .module = module.full(),
             .problem = AttentionProblem{cached.shape},

@@ -146,8 +146,7 @@ std::vector<Matrix> matrices_of(const Module& owner, int size_k, const LinearSpe
 Value linear(Graph& g, const Module& owner, Value x, const LinearSpec& spec) {
   int width = 0;
   for (const LinearSpec::Part& part : spec.parts) width += part.size_n;
-  const Value out =
-      g.add_value(spec.dtype == OutputType::f32 ? Scalar::f32 : Scalar::bf16, width);
+  const Value out = g.add_value(spec.dtype == OutputType::f32 ? Scalar::f32 : Scalar::bf16, width);
   int column = 0;
   for (const Gemm& gemm : group_into_gemms(g.checkpoint(), owner, x.width, spec)) {
     record_gemm(g, gemm, x, {.bias = spec.bias, .dtype = spec.dtype}, out, column);
