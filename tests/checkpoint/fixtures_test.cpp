@@ -37,6 +37,11 @@ const std::map<std::string, FormatCounts> kFixtures{
     {"auto-round", {{"INT4 W4A16 by 64", 12}, {"INT4 W4A16 by 32", 2}, {"FP16", 2}}},
     {"auto-round-asymmetric", {{"INT4 W4A16 by 64 with zero points", 14}, {"FP16", 1}}},
     {"auto-round-awq", {{"INT4 W4A16 by 64 with zero points", 14}, {"FP16", 1}}},
+    {"qwen2", {{"BF16", 15}}},
+    {"qwen2-yarn", {{"NVFP4 W4A4", 14}, {"BF16", 1}}},
+    {"mistral", {{"NVFP4 W4A4", 14}, {"BF16", 2}}},
+    {"qwen3-nvfp4", {{"NVFP4 W4A4", 14}, {"BF16", 1}}},
+    {"qwen35-nvfp4", {{"NVFP4 W4A4", 13}, {"BF16", 4}}},
     {"qwen3-moe-nvfp4", {{"NVFP4 W4A4", 12 + 3 + 36}, {"BF16", 4}}},
     {"qwen35-moe-modelopt", {{"NVFP4 W4A16", 42 + 1}, {"FP8 W8A8", 7}, {"BF16", 7}}},
     {"qwen35-moe-awq", {{"INT4 W4A16 by 64 with zero points", 36}, {"FP16", 2 + 14 + 15 + 18}}}};

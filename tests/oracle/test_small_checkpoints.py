@@ -10,14 +10,16 @@ pytestmark = pytest.mark.gpu
 FIXTURES = sorted(path.parent for path in ROOT.glob("tests/fixtures/*/expected.json"))
 
 
-@pytest.mark.parametrize("model", FIXTURES, ids=lambda path: path.name)
-def test_a_fixture(model):
-    expected = json.loads((model / "expected.json").read_text())
+@pytest.mark.parametrize("folder", FIXTURES, ids=lambda path: path.name)
+def test_a_fixture(folder):
+    expected = json.loads((folder / "expected.json").read_text())
     ids = expected["ids"]
-    with serve(model, GPU, *SIXTEEN_BITS) as gpu:
+    model = folder.with_name(expected.get("model", folder.name))
+    flags = [*SIXTEEN_BITS, "--hf-overrides", json.dumps(expected.get("hf_overrides", {}))]
+    with serve(model, GPU, *flags) as gpu:
         prefill = gpu.score(ids)
-        decoded = gpu.generate([ids[:5], ids[:33], ids[:70]], 64, temperature=1)
-    with serve(model, "cpu", *SIXTEEN_BITS) as cpu:
+        decoded = gpu.generate([ids[:5], ids[:33], ids[:70], ids[:170]], 64, temperature=1)
+    with serve(model, "cpu", *flags) as cpu:
         cpu_prefill = cpu.score(ids).logprobs
         cpu_decoded = [p for one in decoded for p in cpu.score(one.ids).logprobs[-64:]]
 
@@ -26,6 +28,6 @@ def test_a_fixture(model):
         "prefill to the CPU": mean_difference(prefill.logprobs, cpu_prefill),
         "decode to the CPU": mean_difference([p for d in decoded for p in d.logprobs], cpu_decoded),
     }
-    print(model.name, ", ".join(f"{name} {error:.4f}" for name, error in errors.items()))
-    bound = 0.03 if model.name == "sample" else 0.04
+    print(folder.name, ", ".join(f"{name} {error:.4f}" for name, error in errors.items()))
+    bound = 0.03 if folder.name == "sample" else 0.04
     assert all(error <= bound for error in errors.values()), errors
