@@ -10,6 +10,9 @@ set(NYBBLE_WARNINGS -Wall -Wextra -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   list(APPEND NYBBLE_WARNINGS -Wno-restrict)  # It misfires inside std::string.
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND NYBBLE_UNITY)
+  list(APPEND NYBBLE_WARNINGS -Wno-subobject-linkage)  # It takes a unit's files for headers.
+endif()
 if(NYBBLE_WERROR)
   list(APPEND NYBBLE_WARNINGS -Werror)
 endif()

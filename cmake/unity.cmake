@@ -1,9 +1,10 @@
 # Compiles a target's files of one folder as one unit, so that their headers are parsed and their
 # templates optimized once. A file with compiler options of its own stays apart.
 
-# Highway includes a CPU kernel's file once for each instruction set. GPU kernels, and the emulators of
-# their instructions, each have constants such as kThreads of their own.
-set(NYBBLE_NO_UNITY "^(src/kernels/(cpu|gpu|cuda|hip)/|tests/kernels/.*(_model|emulator|fibers)\\.cpp$)")
+# These compile one by one. Highway includes a CPU kernel's file once for each instruction set, and
+# GPU kernels, emulators and model families each have the same private names as their siblings.
+set(NYBBLE_NO_UNITY
+    "^src/kernels/(cpu|gpu|cuda|hip)/|^tests/kernels/.*(emulator|fibers)\\.cpp$|^src/models/[^/]*$")
 
 function(nybble_group_by_folder target)
   get_property(sources TARGET ${target} PROPERTY SOURCES)

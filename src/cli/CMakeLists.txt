@@ -3,6 +3,8 @@ file(GLOB commands CONFIGURE_DEPENDS *.cpp)
 list(REMOVE_ITEM commands ${CMAKE_CURRENT_SOURCE_DIR}/main.cpp)
 add_library(nybble_cli STATIC ${commands})
 target_link_libraries(nybble_cli PUBLIC nybble_server nybble_options nybble_selftest nybble_kernels)
+# It includes fmt's formatters, which must come before their first use.
+set_source_files_properties(explain.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_executable(nybble main.cpp)
 target_link_libraries(nybble PRIVATE nybble_cli)

@@ -35,7 +35,7 @@ void record(std::vector<KernelTally>& tallies, const CheckResult& result) {
   if (!result.passed) tally->failures.push_back(result);
 }
 
-void print_table(const std::vector<KernelTally>& tallies, const ConformanceSummary& summary) {
+void print_tally_table(const std::vector<KernelTally>& tallies, const ConformanceSummary& summary) {
   print_line("\n{:<6}{:<36}{:>10}  {}", "", "kernel", "passed", "worst error / tolerance");
   for (const KernelTally& tally : tallies) {
     print_line("{:<6}{:<36}{:>10}  {:.3f}", tally.failures.empty() ? "ok" : "FAIL", tally.name,
@@ -44,8 +44,8 @@ void print_table(const std::vector<KernelTally>& tallies, const ConformanceSumma
   print_line("\n{} passed, {} failed", summary.passed, summary.failed);
 }
 
-void print_json(const DeviceInfo& device, const std::vector<KernelTally>& tallies,
-                const ConformanceSummary& summary) {
+void print_tally_json(const DeviceInfo& device, const std::vector<KernelTally>& tallies,
+                      const ConformanceSummary& summary) {
   Json report = {{"version", version()},
                  {"device", device.name},
                  {"architecture", device.architecture},
@@ -105,9 +105,9 @@ class Selftest : public Command {
     progress.reset();
     if (tallies.empty()) fail("no kernel or case on this device matches '{}'", options_.filter);
     if (json_) {
-      print_json(device, tallies, summary);
+      print_tally_json(device, tallies, summary);
     } else {
-      print_table(tallies, summary);
+      print_tally_table(tallies, summary);
     }
     return summary.failed == 0 ? 0 : 1;
   }

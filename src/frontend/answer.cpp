@@ -8,7 +8,7 @@
 namespace nybble {
 namespace {
 
-using Kind = ReplyPiece::Kind;
+using PieceKind = ReplyPiece::Kind;
 
 [[noreturn]] void refuse_answer(std::string_view what, std::string_view fault, bool stopped_early) {
   fail("the model's {} {}; {}", what, fault,
@@ -42,14 +42,14 @@ AnswerDelta AnswerReader::read(const RequestOutput& update) {
   }
   ReplyPieces pieces;
   for (const auto& [kind, text] : parsed) {
-    if (kind == Kind::reasoning || kind == Kind::content) {
-      if (kind == Kind::content || format_.include_reasoning) add_piece(pieces, kind, text);
+    if (kind == PieceKind::reasoning || kind == PieceKind::content) {
+      if (kind == PieceKind::content || format_.include_reasoning) add_piece(pieces, kind, text);
       continue;
     }
-    if (kind == Kind::call) dropping_calls_ = format_.single_call && calls_ > 0;
+    if (kind == PieceKind::call) dropping_calls_ = format_.single_call && calls_ > 0;
     if (dropping_calls_) continue;
-    calls_ += kind == Kind::call ? 1 : 0;
-    in_call_ = kind != Kind::call_end;
+    calls_ += kind == PieceKind::call ? 1 : 0;
+    in_call_ = kind != PieceKind::call_end;
     add_piece(pieces, kind, text);
   }
   if (format_.grammar != nullptr && has_schemas(*format_.grammar)) check(pieces, update);
@@ -75,10 +75,10 @@ std::string AnswerReader::visible(std::string text, std::span<const Token> token
 
 void AnswerReader::check(const ReplyPieces& pieces, const RequestOutput& update) {
   for (const auto& [kind, text] : pieces) {
-    if (kind == Kind::content) content_ += text;
-    if (kind == Kind::arguments) arguments_ += text;
-    if (kind == Kind::call || kind == Kind::call_end) check_call(false);
-    if (kind == Kind::call) tool_ = text;
+    if (kind == PieceKind::content) content_ += text;
+    if (kind == PieceKind::arguments) arguments_ += text;
+    if (kind == PieceKind::call || kind == PieceKind::call_end) check_call(false);
+    if (kind == PieceKind::call) tool_ = text;
   }
   if (update.finish != FinishReason::stop) return;
   const bool stopped_early = update.stop_string || update.stop_token;

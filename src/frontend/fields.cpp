@@ -10,7 +10,7 @@
 namespace nybble {
 namespace {
 
-using Kind = GrammarSpec::Kind;
+using GrammarKind = GrammarSpec::Kind;
 using Mode = ToolChoice::Mode;
 
 constexpr size_t kMaxStopTokens = 128;
@@ -99,32 +99,33 @@ SamplingParams read_sampling(const Json& body, const TextModel& model) {
 }
 
 // From an object, or from a string that holds one.
-GrammarSpec json_grammar(Kind kind, const Json& json) {
+GrammarSpec json_grammar(GrammarKind kind, const Json& json) {
   return {kind,
           (json.is_text() ? Json::parse_request(json.text(), json.path()) : json.required_object())
               .dump()};
 }
 
 GrammarSpec any_object() {
-  return json_grammar(Kind::json_schema, {{"type", "object"}, {"additionalProperties", true}});
+  return json_grammar(GrammarKind::json_schema,
+                      {{"type", "object"}, {"additionalProperties", true}});
 }
 
 std::optional<GrammarSpec> read_structured_output(const std::string& kind, const Json& field) {
   if (!field.present()) return std::nullopt;
-  if (kind == "json") return json_grammar(Kind::json_schema, field);
-  if (kind == "regex") return {{Kind::regex, field.text()}};
-  if (kind == "grammar") return {{Kind::ebnf, field.text()}};
+  if (kind == "json") return json_grammar(GrammarKind::json_schema, field);
+  if (kind == "regex") return {{GrammarKind::regex, field.text()}};
+  if (kind == "grammar") return {{GrammarKind::ebnf, field.text()}};
   if (kind == "choice") {
     if (field.size() == 0) field.reject("must hold at least one string");
     std::string rule;  // A JSON string is a string of EBNF too.
     for (const Json& choice : field.items()) {
       rule += (rule.empty() ? "root ::= " : " | ") + json_string(choice.text());
     }
-    return {{Kind::ebnf, rule}};
+    return {{GrammarKind::ebnf, rule}};
   }
   if (field.unused()) return std::nullopt;
   if (kind == "json_object") return any_object();
-  if (kind == "structural_tag") return json_grammar(Kind::structural_tag, field);
+  if (kind == "structural_tag") return json_grammar(GrammarKind::structural_tag, field);
   field.reject("is not supported; use json, json_object, regex, choice, grammar or structural_tag");
 }
 
@@ -138,8 +139,8 @@ void set_response_format(const Json& format, const Json& schema, OutputFormat& o
   output.excludes_calls = type == "structural_tag";
   output.grammar = type == "text"          ? std::optional<GrammarSpec>()
                    : type == "json_object" ? any_object()
-                   : type == "json_schema" ? json_grammar(Kind::json_schema, schema)
-                                           : json_grammar(Kind::structural_tag, format);
+                   : type == "json_schema" ? json_grammar(GrammarKind::json_schema, schema)
+                                           : json_grammar(GrammarKind::structural_tag, format);
 }
 
 OutputFormat read_output_format(const Json& body) {

@@ -11,14 +11,14 @@
 namespace nybble {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using Variables = nlohmann::ordered_json;
 using ::testing::HasSubstr;
 
-std::string render(const std::string& source, const Json& variables = Json::object()) {
+std::string render(const std::string& source, const Variables& variables = Variables::object()) {
   return ChatTemplate(source, {.bos = "<s>", .eos = "</s>"}).render(variables);
 }
 
-std::string error_in(const std::string& source, const Json& variables = Json::object()) {
+std::string error_in(const std::string& source, const Variables& variables = Variables::object()) {
   return testing::error_of([&] { render(source, variables); });
 }
 
@@ -67,7 +67,7 @@ TEST(ChatTemplate, LimitsRecursionAndTheDepthOfValues) {
                          wrapped + " %}{% endfor %}"),
                 HasSubstr("deeper than 256"));
   }
-  const Json deep = Json::parse(repeated("{\"k\":", 1000) + "1" + repeated("}", 1000));
+  const Variables deep = Variables::parse(repeated("{\"k\":", 1000) + "1" + repeated("}", 1000));
   EXPECT_THAT(error_in("", deep), HasSubstr("deeper than 256"));
 }
 
@@ -86,7 +86,7 @@ TEST(ChatTemplate, LimitsWorkAndMemory) {
 
 TEST(ChatTemplate, LimitsLeaveRoomForALongConversation) {
   const std::string content(1000, 'a');
-  Json messages = Json::array();
+  Variables messages = Variables::array();
   for (int i = 0; i < 20000; ++i) {
     messages.push_back({{"role", i % 2 == 0 ? "user" : "assistant"}, {"content", content}});
   }

@@ -13,7 +13,7 @@ namespace {
 
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
-using Kind = GrammarSpec::Kind;
+using GrammarKind = GrammarSpec::Kind;
 
 class Grammars : public ::testing::Test {
  protected:
@@ -27,7 +27,7 @@ class Grammars : public ::testing::Test {
 };
 
 TEST_F(Grammars, AMaskHoldsTheTokensThatFitAndTheEndOnlyWhereItMay) {
-  const auto matcher = GrammarMatcher::make(compiler_.compile({Kind::regex, "[a-m]+"}));
+  const auto matcher = GrammarMatcher::make(compiler_.compile({GrammarKind::regex, "[a-m]+"}));
   std::vector<uint32_t> mask((tokenizer_.size() + 2 + 31) / 32);
   for (const bool begun : {false, true}) {
     matcher->fill_mask(mask);
@@ -42,7 +42,7 @@ TEST_F(Grammars, AMaskHoldsTheTokensThatFitAndTheEndOnlyWhereItMay) {
 }
 
 TEST_F(Grammars, TheSameSourceIsCompiledOnce) {
-  const GrammarSpec spec{Kind::json_schema, R"({"type": "integer"})"};
+  const GrammarSpec spec{GrammarKind::json_schema, R"({"type": "integer"})"};
   EXPECT_EQ(compiler_.find(spec), nullptr);
   const auto grammar = compiler_.compile(spec);
   EXPECT_EQ(compiler_.compile(spec), grammar);
@@ -50,21 +50,23 @@ TEST_F(Grammars, TheSameSourceIsCompiledOnce) {
 }
 
 TEST_F(Grammars, MistakesAreNamed) {
-  expect_refusal({Kind::json_schema, R"({"type": "strang"})"}, "strang");
-  expect_refusal({Kind::ebnf, "root ::= missing"}, "missing");
-  expect_refusal({Kind::regex, "(a"}, "parenthesis");
-  expect_refusal({Kind::structural_tag, "{"}, "parse error");
-  expect_refusal({Kind::regex, std::string(kMaxGrammarBytes + 1, 'a')}, "the limit is 1048576");
+  expect_refusal({GrammarKind::json_schema, R"({"type": "strang"})"}, "strang");
+  expect_refusal({GrammarKind::ebnf, "root ::= missing"}, "missing");
+  expect_refusal({GrammarKind::regex, "(a"}, "parenthesis");
+  expect_refusal({GrammarKind::structural_tag, "{"}, "parse error");
+  expect_refusal({GrammarKind::regex, std::string(kMaxGrammarBytes + 1, 'a')},
+                 "the limit is 1048576");
 }
 
 TEST_F(Grammars, OneThatOverflowsTheStackIsRefused) {
   const std::string nested = std::string(400000, '[') + std::string(400000, ']');
-  expect_refusal({Kind::json_schema, R"({"const": )" + nested + "}"}, "too deeply nested");
+  expect_refusal({GrammarKind::json_schema, R"({"const": )" + nested + "}"}, "too deeply nested");
 }
 
 // A mask takes short cuts inside strings, where accept() reads every byte.
 TEST_F(Grammars, ASchemasMaskHoldsTheTokensThatAreAccepted) {
-  const GrammarSpec spec{Kind::json_schema, R"({"type": "array", "minItems": 6, "prefixItems": [
+  const GrammarSpec spec{GrammarKind::json_schema,
+                         R"({"type": "array", "minItems": 6, "prefixItems": [
       {"type": "string", "minLength": 3, "maxLength": 9}, {"type": "string", "pattern": "a"},
       {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "string", "pattern": "^[a-t ]+$"}]},
       {"type": "string", "pattern": "^[^u-z]+$", "minLength": 2, "maxLength": 40},
@@ -93,7 +95,7 @@ TEST_F(Grammars, ASchemasMaskHoldsTheTokensThatAreAccepted) {
 
 TEST_F(Grammars, AnInterruptedCompilerIsUnavailable) {
   compiler_.interrupt();
-  EXPECT_THROW(compiler_.compile({Kind::json_schema, "{}"}), Unavailable);
+  EXPECT_THROW(compiler_.compile({GrammarKind::json_schema, "{}"}), Unavailable);
 }
 
 TEST(Isolation, WorkThatSpinsOrDiesIsAtFaultAndWorkThatWaitsIsNot) {

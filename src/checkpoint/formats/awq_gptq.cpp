@@ -26,7 +26,7 @@ void transpose_scales(const uint8_t* scales, size_t rows, size_t groups, uint8_t
   }
 }
 
-WeightFormat describe(const StoredMatrix& matrix, const std::vector<int64_t>& shape) {
+WeightFormat describe_qweight(const StoredMatrix& matrix, const std::vector<int64_t>& shape) {
   if (matrix.size_n % 8 != 0) {
     fail("{} is AWQ or GPTQ, but config.json implies {} rows, which is no multiple of 8",
          matrix.module, matrix.size_n);
@@ -40,8 +40,8 @@ WeightFormat describe(const StoredMatrix& matrix, const std::vector<int64_t>& sh
 
 // `unpack` writes the values, and `plain_zeros` makes a stored word hold eight rows' in order.
 template <class Unpack, class PlainZeros>
-WeightPart read(const StoredMatrix& matrix, const WeightFormat& format, const Unpack& unpack,
-                const PlainZeros& plain_zeros) {
+WeightPart read_qweight(const StoredMatrix& matrix, const WeightFormat& format,
+                        const Unpack& unpack, const PlainZeros& plain_zeros) {
   const Tensor& values = matrix.use("qweight");
   const Tensor& scales = matrix.use("scales");
   const Tensor& zeros = matrix.use("qzeros");
@@ -73,14 +73,14 @@ bool is_awq(const StoredMatrix& matrix) {
 }
 
 WeightFormat describe_awq(const StoredMatrix& matrix) {
-  return describe(matrix, {matrix.size_k, matrix.size_n / 8});
+  return describe_qweight(matrix, {matrix.size_k, matrix.size_n / 8});
 }
 
 WeightPart read_awq(const StoredMatrix& matrix, const WeightFormat& format) {
   const auto unpack = [&](const uint8_t* words, uint8_t* out) {
     unpack_awq(words, matrix.size_n, matrix.size_k, out);
   };
-  return read(matrix, format, unpack, [](uint32_t word) {
+  return read_qweight(matrix, format, unpack, [](uint32_t word) {
     uint32_t in_order = 0;
 #pragma GCC unroll 8
     for (int i = 0; i < 8; ++i) in_order |= (word >> 4 * i & 15) << 4 * kAwqOrder[i];
@@ -98,7 +98,7 @@ bool holds_symmetric_zeros(const Tensor& zeros) {
 }
 
 WeightFormat describe_gptq(const StoredMatrix& matrix) {
-  WeightFormat format = describe(matrix, {matrix.size_k / 8, matrix.size_n});
+  WeightFormat format = describe_qweight(matrix, {matrix.size_k / 8, matrix.size_n});
   const bool symmetric = matrix.declared && !matrix.declared->zero_points;
   format.zero_points = !symmetric || !holds_symmetric_zeros(matrix.use("qzeros"));
   return format;
@@ -110,7 +110,7 @@ WeightPart read_gptq(const StoredMatrix& matrix, const WeightFormat& format) {
   };
   // The first version takes the ones from a whole word, so a zero of 0 borrows from the next.
   const uint32_t taken = matrix.quantization.gptq_v2 ? 0 : kEachNibble;
-  return read(matrix, format, unpack, [&](uint32_t word) { return word + taken; });
+  return read_qweight(matrix, format, unpack, [&](uint32_t word) { return word + taken; });
 }
 
 }  // namespace

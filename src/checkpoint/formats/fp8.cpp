@@ -12,13 +12,13 @@ namespace {
 
 using Shape = std::vector<int64_t>;
 
-bool recognizes(const StoredMatrix& matrix) { return matrix.has("weight", Dtype::e4m3); }
+bool recognizes_fp8(const StoredMatrix& matrix) { return matrix.has("weight", Dtype::e4m3); }
 
 const Tensor& scales_of(const StoredMatrix& matrix) {
   return matrix.use(matrix.find("weight_scale_inv") ? "weight_scale_inv" : "weight_scale");
 }
 
-WeightFormat describe(const StoredMatrix& matrix) {
+WeightFormat describe_fp8(const StoredMatrix& matrix) {
   const Tensor& weight = matrix.use("weight");
   expect_declared(matrix, kFp8Weights, weight);
   expect_shape(weight, {matrix.size_n, matrix.size_k});
@@ -44,7 +44,7 @@ WeightFormat describe(const StoredMatrix& matrix) {
   return scaled_fp8_weights(0);
 }
 
-WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
+WeightPart read_fp8(const StoredMatrix& matrix, const WeightFormat& format) {
   const Tensor& weight = matrix.use("weight");
   const Tensor& scales = scales_of(matrix);
   expect_finite(weight);
@@ -69,6 +69,6 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
 
 }  // namespace
 
-const FormatReader kFp8Reader{recognizes, describe, read};
+const FormatReader kFp8Reader{recognizes_fp8, describe_fp8, read_fp8};
 
 }  // namespace nybble

@@ -6,19 +6,19 @@
 namespace nybble {
 namespace {
 
-bool recognizes(const StoredMatrix& matrix) {
+bool recognizes_modelopt_int4(const StoredMatrix& matrix) {
   const Tensor* scales = matrix.find("weight_scale");
   return matrix.has("weight", Dtype::u8) && scales != nullptr && scales->is_float() &&
          matrix.find("weight_scale_2") == nullptr;
 }
 
-WeightFormat describe(const StoredMatrix& matrix) {
+WeightFormat describe_modelopt_int4(const StoredMatrix& matrix) {
   const Tensor& values = matrix.use("weight");
   expect_shape(values, {ceil_div(matrix.size_n, 2), matrix.size_k});
   return describe_int4(matrix, values, matrix.use("weight_scale"), false, false);
 }
 
-WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
+WeightPart read_modelopt_int4(const StoredMatrix& matrix, const WeightFormat& format) {
   const Tensor& values = matrix.use("weight");
   const Tensor& scales = matrix.use("weight_scale");
   const auto pages = lease_pages({values});
@@ -32,6 +32,7 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
 
 }  // namespace
 
-const FormatReader kModelOptInt4Reader{recognizes, describe, read};
+const FormatReader kModelOptInt4Reader{recognizes_modelopt_int4, describe_modelopt_int4,
+                                       read_modelopt_int4};
 
 }  // namespace nybble

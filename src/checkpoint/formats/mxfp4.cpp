@@ -19,11 +19,11 @@ constexpr size_t kBlockBytes = kMxfp4Group / 2;
 constexpr int kHighestPower = 8;
 constexpr int kLowestPower = -9;
 
-bool recognizes(const StoredMatrix& matrix) {
+bool recognizes_mxfp4(const StoredMatrix& matrix) {
   return matrix.has("weight_packed", Dtype::u8) && matrix.has("weight_scale", Dtype::u8);
 }
 
-WeightFormat describe(const StoredMatrix& matrix) {
+WeightFormat describe_mxfp4(const StoredMatrix& matrix) {
   const Tensor& values = matrix.use("weight_packed");
   expect_declared(matrix, kMxfp4Weights, values);
   expect_width(matrix, "MXFP4", kMxfp4Group);
@@ -57,7 +57,7 @@ void shrink_block(uint8_t* codes, int octaves) {
   }
 }
 
-WeightPart read(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
+WeightPart read_mxfp4(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
   const Tensor& values = matrix.use("weight_packed");
   const Tensor& scales = matrix.use("weight_scale");
   const int unit = largest_exponent(values, scales) - kHighestPower;
@@ -88,6 +88,6 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
 
 }  // namespace
 
-const FormatReader kMxfp4Reader{recognizes, describe, read};
+const FormatReader kMxfp4Reader{recognizes_mxfp4, describe_mxfp4, read_mxfp4};
 
 }  // namespace nybble

@@ -19,12 +19,12 @@ constexpr Spelling kCompressedTensors{"weight_packed", "weight_global_scale", "i
                                       true};
 
 template <const Spelling& kNames>
-bool recognizes(const StoredMatrix& matrix) {
+bool recognizes_nvfp4(const StoredMatrix& matrix) {
   return matrix.has(kNames.values, Dtype::u8);
 }
 
 template <const Spelling& kNames>
-WeightFormat describe(const StoredMatrix& matrix) {
+WeightFormat describe_nvfp4(const StoredMatrix& matrix) {
   const Tensor& values = matrix.use(kNames.values);
   const WeightFormat format = with_activations(matrix, kNvfp4Weights, values, kNames.input_scale);
   const Tensor& scales = matrix.use("weight_scale");
@@ -39,7 +39,7 @@ WeightFormat describe(const StoredMatrix& matrix) {
 }
 
 template <const Spelling& kNames>
-WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
+WeightPart read_nvfp4(const StoredMatrix& matrix, const WeightFormat& format) {
   const Tensor& values = matrix.use(kNames.values);
   const Tensor& scales = matrix.use("weight_scale");
   const Tensor& global = matrix.use(kNames.global_scale);
@@ -57,7 +57,8 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
 }
 
 template <const Spelling& kNames>
-constexpr FormatReader kReader{recognizes<kNames>, describe<kNames>, read<kNames>};
+constexpr FormatReader kReader{recognizes_nvfp4<kNames>, describe_nvfp4<kNames>,
+                               read_nvfp4<kNames>};
 
 }  // namespace
 

@@ -9,9 +9,11 @@ namespace {
 
 constexpr const char* kZeros = "weight_zero_point";
 
-bool recognizes(const StoredMatrix& matrix) { return matrix.has("weight_packed", Dtype::i32); }
+bool recognizes_packed_int4(const StoredMatrix& matrix) {
+  return matrix.has("weight_packed", Dtype::i32);
+}
 
-WeightFormat describe(const StoredMatrix& matrix) {
+WeightFormat describe_packed_int4(const StoredMatrix& matrix) {
   const Tensor& values = matrix.use("weight_packed");
   const bool asymmetric =
       matrix.find(kZeros) != nullptr || (matrix.declared && matrix.declared->zero_points);
@@ -26,7 +28,7 @@ WeightFormat describe(const StoredMatrix& matrix) {
   return format;
 }
 
-WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
+WeightPart read_packed_int4(const StoredMatrix& matrix, const WeightFormat& format) {
   const Tensor& values = matrix.use("weight_packed");
   const Tensor& scales = matrix.use("weight_scale");
   expect_small_scales(scales);
@@ -51,6 +53,7 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& format) {
 
 }  // namespace
 
-const FormatReader kCompressedTensorsInt4Reader{recognizes, describe, read};
+const FormatReader kCompressedTensorsInt4Reader{recognizes_packed_int4, describe_packed_int4,
+                                                read_packed_int4};
 
 }  // namespace nybble

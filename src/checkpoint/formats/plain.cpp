@@ -7,13 +7,13 @@
 namespace nybble {
 namespace {
 
-bool recognizes(const StoredMatrix& matrix) {
+bool recognizes_plain(const StoredMatrix& matrix) {
   const Tensor* weight = matrix.find("weight");
   return weight != nullptr && weight->is_float();
 }
 
 // Exclusion lists have gaps, so this holds whatever the configs declare.
-WeightFormat describe(const StoredMatrix& matrix) {
+WeightFormat describe_plain(const StoredMatrix& matrix) {
   const Tensor& weight = matrix.use("weight");
   for (const char* name : {"weight_scale", "weight_scale_inv"}) {
     const Tensor* scale = matrix.find(name);
@@ -25,7 +25,7 @@ WeightFormat describe(const StoredMatrix& matrix) {
   return weight.dtype == Dtype::f16 ? kF16Weights : kBf16Weights;
 }
 
-WeightPart read(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
+WeightPart read_plain(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
   const Tensor& weight = matrix.use("weight");
   WeightPart part{.values = weight.bytes.data(), .owner = lease_pages({weight})};
   expect_finite(weight);
@@ -42,6 +42,6 @@ WeightPart read(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
 
 }  // namespace
 
-const FormatReader kPlainReader{recognizes, describe, read};
+const FormatReader kPlainReader{recognizes_plain, describe_plain, read_plain};
 
 }  // namespace nybble

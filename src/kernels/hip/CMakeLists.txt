@@ -32,8 +32,9 @@ foreach(source ${sources})
   string(REPLACE / _ name ${name})
   set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.o)
   add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d
-                     COMMAND ${NYBBLE_HIP_COMPILER} ${flags} "-DNYBBLE_HIP_TARGETS=\"${targets}\""
-                             -MD -MF ${object}.d -c ${source} -o ${object}
+                     COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${NYBBLE_HIP_COMPILER} ${flags}
+                             "-DNYBBLE_HIP_TARGETS=\"${targets}\"" -MD -MF ${object}.d -o ${object}
+                             -c ${source}
                      COMMENT "Building HIP object ${name}.o" COMMAND_EXPAND_LISTS VERBATIM)
   list(APPEND objects ${object})
 endforeach()

@@ -1,1 +1,3 @@
 nybble_layer(selftest nybble_catalog nybble_ops)
+# It uses templates that other files here specialize.
+set_source_files_properties(conformance.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

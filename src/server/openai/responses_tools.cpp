@@ -9,7 +9,7 @@
 namespace nybble::server {
 namespace {
 
-using Kind = ResponseTool::Kind;
+using ToolKind = ResponseTool::Kind;
 using Names = ResponseToolList::Names;
 
 constexpr const char* kToolSearch = "tool_search";
@@ -63,13 +63,13 @@ std::string ResponseToolList::add_function(const Json& tool, const std::string& 
     tool["type"].must_be(
         "function, custom, namespace or tool_search, as this model knows no built-in tool");
   }
-  const Kind kind = type == "function" ? Kind::function
-                    : type == "custom" ? Kind::custom
-                                       : Kind::search;
-  const std::string own_name = kind == Kind::search ? kToolSearch : tool["name"].text();
+  const ToolKind kind = type == "function" ? ToolKind::function
+                        : type == "custom" ? ToolKind::custom
+                                           : ToolKind::search;
+  const std::string own_name = kind == ToolKind::search ? kToolSearch : tool["name"].text();
   std::string name = full_name(group, own_name);
   FunctionTool function = read_flat_tool(
-      name, tool, kind == Kind::custom ? custom_parameters(tool) : tool["parameters"]);
+      name, tool, kind == ToolKind::custom ? custom_parameters(tool) : tool["parameters"]);
   if (const Json output = tool["output_schema"]; !output.unused()) {
     add_to_description(function, "The schema of its result: " + output.dump());
   }

@@ -21,7 +21,7 @@ std::string message_of(int error) {
   return message.data();
 }
 
-[[noreturn]] void refuse(std::string_view construct, std::string_view regex) {
+[[noreturn]] void refuse_construct(std::string_view construct, std::string_view regex) {
   fail("the pattern {} uses {}, which is not supported", regex, construct);
 }
 
@@ -39,7 +39,7 @@ std::string_view translate_escape(std::string_view& rest, std::string_view regex
   const bool same = is_property ? escape.size() == 5 || escape.size() == 6
                                 : std::isalnum(static_cast<unsigned char>(letter)) == 0 ||
                                       std::string_view("dDfnrt").find(letter) != rest.npos;
-  if (!same) refuse(escape, regex);
+  if (!same) refuse_construct(escape, regex);
   return escape;
 }
 
@@ -59,9 +59,10 @@ std::string to_pcre2(std::string_view regex) {
       result += translate_escape(rest, regex);
       continue;
     }
-    if (in_class && (next == '[' || rest.starts_with("&&"))) refuse("a class in a class", regex);
-    if (!in_class && !is_shared_group(rest)) refuse(rest.substr(0, 3), regex);
-    if (!in_class && rest.starts_with("}+")) refuse("{n,m}+", regex);
+    if (in_class && (next == '[' || rest.starts_with("&&")))
+      refuse_construct("a class in a class", regex);
+    if (!in_class && !is_shared_group(rest)) refuse_construct(rest.substr(0, 3), regex);
+    if (!in_class && rest.starts_with("}+")) refuse_construct("{n,m}+", regex);
     if (next == '[' || next == ']') in_class = next == '[';
     result += next;
     rest.remove_prefix(1);
@@ -114,7 +115,7 @@ Matcher& this_threads_matcher() {
 Pattern::Pattern(std::string_view regex) : code_(compile(to_pcre2(regex))) {
   uint32_t matches_empty = 0;
   pcre2_pattern_info(code_.get(), PCRE2_INFO_MATCHEMPTY, &matches_empty);
-  if (matches_empty != 0) refuse("a branch that matches empty text", regex);
+  if (matches_empty != 0) refuse_construct("a branch that matches empty text", regex);
 }
 
 void Pattern::split(std::string_view text, const PieceSink& sink) const {

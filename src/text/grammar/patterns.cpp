@@ -8,9 +8,9 @@
 namespace nybble::grammar {
 namespace {
 
-using Kind = RegexNode::Kind;
+using RegexKind = RegexNode::Kind;
 
-constexpr size_t kMaxNodes = size_t{1} << 17;
+constexpr size_t kMaxPatternNodes = size_t{1} << 17;
 // Threads visited for one pattern: about a second.
 constexpr size_t kMaxWork = size_t{1} << 23;
 
@@ -76,31 +76,31 @@ class Compiler {
   bool restarts() const { return place_ == Place::anywhere || place_ == Place::at_end; }
 
   uint32_t add(Node node) {
-    if (nodes_.size() == kMaxNodes) throw TooComplex("a pattern repeats too often");
+    if (nodes_.size() == kMaxPatternNodes) throw TooComplex("a pattern repeats too often");
     nodes_.push_back(std::move(node));
     return nodes_.size() - 1;
   }
 
   // Returns the node that matches `regex` and goes on to `next`.
   uint32_t emit(const RegexNode& regex, uint32_t next) {
-    if (regex.kind == Kind::sequence) {
+    if (regex.kind == RegexKind::sequence) {
       for (size_t index = regex.children.size(); index-- > 0;) {
         next = emit(regex.children[index], next);
       }
       return next;
     }
-    if (regex.kind == Kind::choice) {
+    if (regex.kind == RegexKind::choice) {
       Node fork;
       for (const RegexNode& child : regex.children) fork.next.push_back(emit(child, next));
       return add(std::move(fork));
     }
-    if (regex.kind == Kind::repeat) return emit_repeat(regex, next);
-    if (regex.kind == Kind::lookbehind && !lookbehind_of_.contains(&regex)) {
+    if (regex.kind == RegexKind::repeat) return emit_repeat(regex, next);
+    if (regex.kind == RegexKind::lookbehind && !lookbehind_of_.contains(&regex)) {
       if (!restarts()) throw TooComplex("a pattern has a lookbehind inside a lookahead");
       lookbehind_of_[&regex] = lookbehinds_.size();
       lookbehinds_.push_back(Compiler(regex.children[0], Place::at_end, work_).run());
     }
-    if (regex.kind == Kind::lookahead && place_ == Place::at_end) {
+    if (regex.kind == RegexKind::lookahead && place_ == Place::at_end) {
       throw TooComplex("a pattern has a lookahead inside a lookbehind");
     }
     return add({&regex, {next}});
@@ -158,7 +158,7 @@ class Compiler {
         return;
       }
       const RegexNode* test = nodes_[thread.node].test;
-      if (thread.node == kMatch || (test != nullptr && test->kind == Kind::chars)) {
+      if (thread.node == kMatch || (test != nullptr && test->kind == RegexKind::chars)) {
         key.threads.push_back(std::move(thread));
       } else if (test == nullptr || passes(*test, thread, key, at_start)) {
         for (const uint32_t next : nodes_[thread.node].next) work.push_back({next, thread.ahead});
@@ -168,8 +168,8 @@ class Compiler {
   }
 
   bool passes(const RegexNode& test, Thread& thread, const Key& key, bool at_start) {
-    if (test.kind == Kind::start) return at_start;
-    if (test.kind == Kind::lookbehind) {
+    if (test.kind == RegexKind::start) return at_start;
+    if (test.kind == RegexKind::lookbehind) {
       const uint32_t index = lookbehind_of_.at(&test);
       return lookbehinds_[index]->accepts(key.behind[index]) != test.negative;
     }
@@ -250,10 +250,10 @@ Texts Patterns::matching(const std::string& pattern, Agreement agreement) {
 BoundedTexts Patterns::bounded(const std::string& pattern) {
   RegexNode root = parse(pattern, Agreement::every_engine);
   auto& parts = root.children;
-  const bool counted = root.kind == Kind::sequence && parts.size() == 3 &&
-                       parts[0].kind == Kind::start && parts[1].kind == Kind::repeat &&
-                       parts[1].children[0].kind == Kind::chars && pattern.ends_with("}$") &&
-                       parts[2].kind == Kind::lookahead;
+  const bool counted = root.kind == RegexKind::sequence && parts.size() == 3 &&
+                       parts[0].kind == RegexKind::start && parts[1].kind == RegexKind::repeat &&
+                       parts[1].children[0].kind == RegexKind::chars && pattern.ends_with("}$") &&
+                       parts[2].kind == RegexKind::lookahead;
   if (!counted) return {matching(pattern)};
   const uint32_t min = std::exchange(parts[1].min, 0);
   const uint32_t max = std::exchange(parts[1].max, kUnbounded);

@@ -15,7 +15,7 @@
 namespace nybble::grammar {
 namespace {
 
-using Kind = RegexNode::Kind;
+using RegexKind = RegexNode::Kind;
 
 CharSet merged(CharSet set) {
   std::ranges::sort(set);
@@ -55,9 +55,11 @@ CharSet in_both_cases(CharSet set) {
   return set;
 }
 
-RegexNode chars_node(CharSet set) { return {.kind = Kind::chars, .chars = merged(std::move(set))}; }
+RegexNode chars_node(CharSet set) {
+  return {.kind = RegexKind::chars, .chars = merged(std::move(set))};
+}
 
-RegexNode lookaround(Kind kind, bool negative, RegexNode child) {
+RegexNode lookaround(RegexKind kind, bool negative, RegexNode child) {
   return {.kind = kind, .children = {std::move(child)}, .negative = negative};
 }
 
@@ -67,7 +69,7 @@ class RegexParser {
       : rest_(pattern), agreement_(agreement), classes_(classes) {}
 
   RegexNode choice() {
-    RegexNode options{.kind = Kind::choice};
+    RegexNode options{.kind = RegexKind::choice};
     do {
       RegexNode& sequence = options.children.emplace_back();
       while (!rest_.empty() && !rest_.starts_with('|') && !rest_.starts_with(')')) {
@@ -129,7 +131,7 @@ class RegexParser {
     const auto bounds = quantifier();
     if (!bounds) return atom;
     if (!skip("?") && rest_.starts_with('+')) unsupported();  // A lazy repeat has the same matches.
-    return {.kind = Kind::repeat,
+    return {.kind = RegexKind::repeat,
             .children = {std::move(atom)},
             .min = bounds->first,
             .max = bounds->second};
@@ -138,7 +140,7 @@ class RegexParser {
   RegexNode atom() {
     if (skip("(")) return group();
     if (skip("[")) return chars_node(bracketed());
-    if (skip("^") || skip("\\A")) return {.kind = Kind::start};
+    if (skip("^") || skip("\\A")) return {.kind = RegexKind::start};
     if (skip("$") || skip("\\Z")) return end(agreement_ == Agreement::some_engine);
     if (skip("\\z")) return end(false);
     if (skip("\\b")) return word_boundary(true);
@@ -150,33 +152,35 @@ class RegexParser {
   }
 
   static RegexNode end(bool or_before_last_newline) {
-    RegexNode last = lookaround(Kind::lookahead, true, chars_node(inverse({})));
+    RegexNode last = lookaround(RegexKind::lookahead, true, chars_node(inverse({})));
     if (!or_before_last_newline) return last;
-    RegexNode newline{.kind = Kind::repeat, .children = {chars_node({{'\n', '\n'}})}, .max = 1};
-    return lookaround(Kind::lookahead, false, {.children = {std::move(newline), std::move(last)}});
+    RegexNode newline{
+        .kind = RegexKind::repeat, .children = {chars_node({{'\n', '\n'}})}, .max = 1};
+    return lookaround(RegexKind::lookahead, false,
+                      {.children = {std::move(newline), std::move(last)}});
   }
 
   RegexNode word_boundary(bool wanted) {
-    RegexNode cases{.kind = Kind::choice};
+    RegexNode cases{.kind = RegexKind::choice};
     for (const bool before : {true, false}) {
-      const auto side = [&](Kind kind, bool in_word) {
+      const auto side = [&](RegexKind kind, bool in_word) {
         const Agreement agreement = in_word ? agreement_ : opposite(agreement_);
         return lookaround(kind, !in_word, chars_node(named_class('w', agreement)));
       };
-      cases.children.push_back(
-          {.children = {side(Kind::lookbehind, before), side(Kind::lookahead, before != wanted)}});
+      cases.children.push_back({.children = {side(RegexKind::lookbehind, before),
+                                             side(RegexKind::lookahead, before != wanted)}});
     }
     return cases;
   }
 
   RegexNode group() {
     const auto outer = std::tuple(agreement_, ignores_case_, dot_matches_all_);
-    std::optional<Kind> looks;
+    std::optional<RegexKind> looks;
     bool negative = false;
     if (skip("?=") || (negative = skip("?!"))) {
-      looks = Kind::lookahead;
+      looks = RegexKind::lookahead;
     } else if (skip("?<=") || (negative = skip("?<!"))) {
-      looks = Kind::lookbehind;
+      looks = RegexKind::lookbehind;
     } else if (skip("?<") || skip("?P<")) {
       take_through('>');
     } else if (skip("?")) {

@@ -10,8 +10,8 @@
 namespace nybble::jinja {
 namespace {
 
-using Kind = Lexeme::Kind;
-constexpr size_t kNowhere = std::string_view::npos;
+using LexemeKind = Lexeme::Kind;
+constexpr size_t kNotFound = std::string_view::npos;
 
 bool is_ascii_digit(char32_t code) { return code >= '0' && code <= '9'; }
 bool is_name_part(char32_t code) { return code == '_' || is_letter(code) || is_digit(code); }
@@ -41,7 +41,7 @@ void take_escape(std::string_view& rest, std::string& text) {
     }
     append_utf8(text, code);
     rest.remove_prefix(end - rest.data());
-  } else if (const size_t index = kLetters.find(letter); index != kNowhere) {
+  } else if (const size_t index = kLetters.find(letter); index != kNotFound) {
     text += kMeanings[index];
     rest.remove_prefix(1);
   } else if (letter == '\n') {
@@ -60,18 +60,18 @@ class Lexer {
   std::vector<Lexeme> run() {
     while (!rest_.empty()) {
       size_t tag = rest_.find('{');
-      while (tag != kNowhere && rest_.substr(tag + 1, 1).find_first_of("{%#") != 0) {
+      while (tag != kNotFound && rest_.substr(tag + 1, 1).find_first_of("{%#") != 0) {
         tag = rest_.find('{', tag + 1);
       }
       lex_text(std::min(tag, rest_.size()));
-      if (tag != kNowhere) lex_tag();
+      if (tag != kNotFound) lex_tag();
     }
-    emit(Kind::kEnd, "the end of the template");
+    emit(LexemeKind::kEnd, "the end of the template");
     return std::move(lexemes_);
   }
 
  private:
-  void emit(Kind kind, std::string_view spelling, Value value = {}) {
+  void emit(LexemeKind kind, std::string_view spelling, Value value = {}) {
     lexemes_.push_back({kind, std::string(spelling), std::move(value), line_});
   }
 
@@ -101,7 +101,7 @@ class Lexer {
         text = text.substr(0, last_line);
       }
     }
-    if (!text.empty()) emit(Kind::kText, "text", Value::trusted(std::string(text)));
+    if (!text.empty()) emit(LexemeKind::kText, "text", Value::trusted(std::string(text)));
   }
 
   // Takes `closer` if it is next, with its sign and the white space that it removes.
@@ -128,17 +128,17 @@ class Lexer {
     if (opener == "{#") return skip_comment();
     const bool is_block = opener == "{%";
     const std::string closer = is_block ? "%}" : "}}";
-    emit(Kind::kSymbol, opener);
+    emit(LexemeKind::kSymbol, opener);
     for (open_brackets_ = 0; skip_spaces(), open_brackets_ > 0 || !skip_closer(closer, is_block);) {
       if (rest_.empty()) fail("'{}' is never closed by '{}'", opener, closer);
       lex_in_tag();
     }
-    emit(Kind::kSymbol, closer);
+    emit(LexemeKind::kSymbol, closer);
   }
 
   void skip_comment() {
     const size_t end = rest_.find("#}");
-    if (end == kNowhere) fail("a comment is never closed");
+    if (end == kNotFound) fail("a comment is never closed");
     take(end > 0 && (rest_[end - 1] == '-' || rest_[end - 1] == '+') ? end - 1 : end);
     skip_closer("#}", true);
   }
@@ -165,10 +165,10 @@ class Lexer {
   void lex_raw() {
     skip_bare_tag("raw", false);
     size_t end = rest_.find("{%");
-    while (end != kNowhere && !is_bare_tag(rest_.substr(end), "endraw")) {
+    while (end != kNotFound && !is_bare_tag(rest_.substr(end), "endraw")) {
       end = rest_.find("{%", end + 1);
     }
-    if (end == kNowhere) fail("'raw' is never closed by 'endraw'");
+    if (end == kNotFound) fail("'raw' is never closed by 'endraw'");
     lex_text(end);
     skip_bare_tag("endraw", true);
   }
@@ -177,15 +177,16 @@ class Lexer {
     const char32_t first = first_char(rest_).code;
     if (first == '\'' || first == '"') return lex_string();
     if (is_ascii_digit(first)) return lex_number();
-    if (is_name_part(first)) return emit(Kind::kName, take_up_to(strip_start(rest_, is_name_part)));
+    if (is_name_part(first))
+      return emit(LexemeKind::kName, take_up_to(strip_start(rest_, is_name_part)));
     for (const char* symbol : {"//", "**", "==", "!=", "<=", ">="}) {
-      if (skip(symbol)) return emit(Kind::kSymbol, symbol);
+      if (skip(symbol)) return emit(LexemeKind::kSymbol, symbol);
     }
     const std::string_view symbol = take(first_char(rest_).size);
     if (symbol.find_first_of("+-*/%~<>=.,:|()[]{}") != 0) fail("unexpected '{}'", symbol);
     if (symbol.find_first_of("([{") == 0) ++open_brackets_;
     if (symbol.find_first_of(")]}") == 0) --open_brackets_;
-    emit(Kind::kSymbol, symbol);
+    emit(LexemeKind::kSymbol, symbol);
   }
 
   void lex_string() {
@@ -202,7 +203,7 @@ class Lexer {
         text += next;
       }
     }
-    emit(Kind::kLiteral, "a string", std::move(text));
+    emit(LexemeKind::kLiteral, "a string", std::move(text));
     take_up_to(rest.substr(1));
   }
 
@@ -238,7 +239,7 @@ class Lexer {
         if (take_digits(exponent, number)) break;
       }
     }
-    emit(Kind::kLiteral, number,
+    emit(LexemeKind::kLiteral, number,
          number.size() > whole_digits ? Value(parse<double>(number))
                                       : Value(Integer{parse<uint64_t>(number)}));
   }

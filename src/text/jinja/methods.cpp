@@ -99,7 +99,7 @@ Value count_in_string(Self self, Args args) {
   return split(window.text(), part, -1, Ends::kLeft).size() - 1;
 }
 
-Value join(Self self, Args args) {
+Value join_method(Self self, Args args) {
   MarkedText result;
   const Items items = args.required(0, "iterable").iterate();
   for (const Value& item : items) {
@@ -142,7 +142,7 @@ const BuiltinTable& string_methods() {
       {"islower", of_text<is_lower>},
       {"isspace", consists_of<is_space>},
       {"isupper", of_text<is_upper>},
-      {"join", join},
+      {"join", join_method},
       {"lower", in_case<to_lower>},
       {"lstrip", strip_method<Ends::kLeft>},
       {"partition", partition<Ends::kLeft>},

@@ -48,7 +48,7 @@ using Value = jsoncons::json;
 constexpr int kMaxValueDepth = 256;
 // Of a value against a subschema. The library takes a few microseconds for one.
 constexpr double kMaxVisits = 500'000;
-constexpr size_t kQuotedBytes = 120;
+constexpr size_t kQuotedMessageBytes = 120;
 constexpr std::string_view kInteger = "/$defs/integer";
 
 // Every number becomes a double. The library would cut a bound to the type of an integer value.
@@ -215,7 +215,7 @@ std::optional<std::string> Validator::fault(std::string_view text) const {
     const jsonschema::validation_message& cause = cause_of(message);
     const std::string place = cause.instance_location().string();
     first = format_text("breaks the schema's {} at {}", keyword_of(cause),
-                        place.empty() ? "its root" : escaped(place.substr(0, kQuotedBytes)));
+                        place.empty() ? "its root" : escaped(place.substr(0, kQuotedMessageBytes)));
   });
   return first;
 }
