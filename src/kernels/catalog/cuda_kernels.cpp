@@ -62,12 +62,12 @@ Fusions vector_fuses(const LinearProblem& problem, const Neighbors& neighbors, i
                      fits_beside(problem.weight, neighbors.sibling->weight, num_tokens, device)};
 }
 
-// The time that it takes to read the weights, over that of a plain copy. Up to 2 tokens the figures
-// are fitted to whole decode steps, where it fetches weights while the kernel before it ends.
+// The time that it takes to read the weights, over that of a plain copy. The figures are fitted to
+// whole decode steps, where it fetches weights while the kernel before it ends.
 double vector_slowdown(const Problem& problem, int num_tokens, const DeviceInfo& device) {
   if ((device.features & kWgmma) == 0) return 1;
   // At Hopper's bandwidth, dequantizing leaves its warps little time to issue their own copies.
-  if (is_4_bit(problem)) return num_tokens <= 2 ? 1.01 : 1.08;
+  if (is_4_bit(problem)) return num_tokens == 1 ? 1.01 : 1.08;
   const bool is_8_bit = words_per_vec8(tile_code(problem.weight().format)) == 2;
   return is_8_bit && num_tokens > 2 ? 1.04 : 1;
 }
