@@ -1,4 +1,5 @@
 // What comes from the cache, and that it changes no bit of a result.
+#include <fstream>
 #include <random>
 
 #include "engine/harness.h"
@@ -36,7 +37,7 @@ class PrefixCaching : public ::testing::Test {
   int cached(const Request& request) { return checked({request}).front().cached_tokens; }
   int cached(const std::vector<Token>& prompt) { return cached(greedy(prompt, 3)); }
 
-  // Conversations that grow, fork and are cut short, a few at a time, in a cache of five pages.
+  // Conversations that grow, fork and are cut short, a few at a time, in a cache of five blocks.
   void expect_exact_under_pressure() {
     options_.kv_cache_bytes = 5 * kKvBlockTokens * Engine(options_).info().work.kv_bytes_per_token;
     options_.max_num_seqs = 3;
@@ -48,12 +49,12 @@ class PrefixCaching : public ::testing::Test {
     for (int round = 0; round < 20 && !HasFailure(); ++round) {
       std::vector<Request> requests(1 + random() % 4);
       for (Request& request : requests) {
-        std::vector<Token> context_len =
+        std::vector<Token> history =
             histories[histories.size() - 1 - random() % 3 % histories.size()];
-        if (context_len.size() > 130 || random() % 4 == 0)
-          context_len.resize(random() % (context_len.size() / 2 + 1));
-        request = greedy(joined(context_len, random_prompt(1 + random() % 40, random())),
-                         1 + random() % 80);
+        if (history.size() > 130 || random() % 4 == 0)
+          history.resize(random() % (history.size() / 2 + 1));
+        request =
+            greedy(joined(history, random_prompt(1 + random() % 40, random())), 1 + random() % 80);
       }
       const std::vector<RequestOutput> results = checked(requests);
       for (size_t i = 0; i < results.size(); ++i) {
@@ -68,6 +69,20 @@ class PrefixCaching : public ::testing::Test {
     EXPECT_EQ(stats.used_state_slots, 0);
   }
 
+  // Three layers. In Qwen2 the first has no window, which makes a cache group of each.
+  void use_windows(const std::string& architecture) {
+    std::ofstream(folder_.path() / "config.json")
+        << R"({"architectures": [")" << architecture << R"("],
+      "vocab_size": 203, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3,
+      "num_attention_heads": 2, "num_key_value_heads": 1, "sliding_window": 50)"
+        << (architecture == "Qwen2ForCausalLM"
+                ? R"(, "use_sliding_window": true, "max_window_layers": 1})"
+                : "}");
+    options_ = options_for(folder_.path());
+    options_.dummy_weights = true;
+  }
+
+  TempDir folder_;
   TinyHybrid hybrid_;
   EngineOptions options_ = hybrid_.options();
   std::unique_ptr<Engine> engine_;
@@ -137,6 +152,23 @@ TEST_F(PrefixCaching, ChoicesOfOnePromptComputeItOnce) {
   const std::vector<RequestOutput> results =
       checked(std::vector(4, greedy(joined(shared_, shared_), 3)));
   for (size_t i = 0; i < results.size(); ++i) EXPECT_EQ(results[i].cached_tokens, i == 0 ? 0 : 199);
+}
+
+TEST_F(PrefixCaching, AWindowServesAContextFarLongerThanTheCache) {
+  use_windows("MistralForCausalLM");
+  options_.kv_cache_bytes = 3 * kKvBlockTokens * Engine(options_).info().work.kv_bytes_per_token;
+  options_.max_model_len = 2000;
+  options_.max_num_batched_tokens = 70;
+  start_engines();
+  const std::vector<Token> prompt = random_prompt(1500, 1);
+  const RequestOutput first = checked({greedy(prompt, 200)}).front();
+  EXPECT_EQ(cached(joined(prompt, first.tokens)), 1699);
+  EXPECT_EQ(cached(prompt), 0);
+}
+
+TEST_F(PrefixCaching, FullAndWindowLayersAreExactUnderPressure) {
+  use_windows("Qwen2ForCausalLM");
+  expect_exact_under_pressure();
 }
 
 TEST_F(PrefixCaching, AHybridIsExactUnderPressure) { expect_exact_under_pressure(); }
