@@ -32,18 +32,17 @@ constexpr const char* kOtherInputScales[] = {".input_zero_point", ".q_scale",
                                              ".prob_scale",       ".prob_output_scale"};
 
 bool ends_with_any(std::string_view name, std::span<const char* const> endings) {
-  return std::any_of(endings.begin(), endings.end(),
-                     [&](const char* ending) { return name.ends_with(ending); });
+  return std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); });
 }
 
 bool is_kv_scale(std::string_view name) {
-  return std::any_of(std::begin(kKvScaleNames), std::end(kKvScaleNames), [&](const auto& pair) {
+  return std::ranges::any_of(kKvScaleNames, [&](const auto& pair) {
     return name.ends_with(pair.first) || name.ends_with(pair.second);
   });
 }
 
 bool is_all_zeros(const Tensor& tensor) {
-  return std::all_of(tensor.bytes.begin(), tensor.bytes.end(), [](uint8_t b) { return b == 0; });
+  return std::ranges::all_of(tensor.bytes, [](uint8_t b) { return b == 0; });
 }
 
 // Merging an adapter often leaves its files behind, and the weights do not show whether it was.
@@ -173,12 +172,10 @@ class StoredCheckpoint final : public Checkpoint {
     for (int part = 0; part < std::ssize(one.fused); ++part) {
       other.module = one.fused[part];
       if (other.stack) other.stack->part = part;
-      other.size_n = one.size_n;
-      const StoredMatrix alike = stored_matrix(other);
-      const Tensor* weight = alike.find("weight");
+      StoredMatrix matrix = stored_matrix(other);
+      const Tensor* weight = matrix.find("weight");
       if (weight == nullptr || !weight->is_float() || weight->shape.size() != 2) continue;
-      other.size_n = static_cast<int>(weight->shape[0]);
-      const StoredMatrix matrix = stored_matrix(other);
+      matrix.size_n = static_cast<int>(weight->shape[0]);
       const WeightFormat format = kPlainReader.describe(matrix);
       const size_t count = weight->shape[0] * weight->shape[1];
       largest = std::max(
@@ -189,7 +186,7 @@ class StoredCheckpoint final : public Checkpoint {
 
   // The scales that go with them would clip a cache that has none.
   bool has_kv_zero_points(const std::string& module) const {
-    return std::any_of(std::begin(kKvZeroPoints), std::end(kKvZeroPoints), [&](const char* name) {
+    return std::ranges::any_of(kKvZeroPoints, [&](const char* name) {
       const Tensor* zero_point = store_.find(module + name);
       return zero_point != nullptr && !is_all_zeros(*zero_point);
     });

@@ -47,7 +47,7 @@ void add_end_tokens(const Json& ids, std::vector<Token>& tokens) {
   if (!ids.present()) return;
   for (const Json& id : ids.is_array() ? ids.items() : std::vector{ids}) {
     const int token = id.integer_or(-1, INT_MIN, INT_MAX);
-    if (token >= 0 && std::find(tokens.begin(), tokens.end(), token) == tokens.end()) {
+    if (token >= 0 && std::ranges::find(tokens, token) == tokens.end()) {
       tokens.push_back(token);
     }
   }

@@ -19,7 +19,7 @@ Declaration Declaration::of(const std::function<std::optional<WeightFormat>()>& 
 }
 
 std::optional<WeightFormat> Declaration::format() const {
-  if (is_refused()) throw Error(refusal_);
+  if (!refusal_.empty()) throw Error(refusal_);
   return format_;
 }
 
@@ -32,8 +32,8 @@ std::optional<WeightFormat> QuantConfig::declared_format(const std::string& modu
     found = per_module.find(expert->experts);
   }
   if (found != per_module.end()) return found->second.format();
-  const auto rule = std::find_if(rules.begin(), rules.end(),
-                                 [&](const FormatRule& each) { return each.matches(name); });
+  const auto rule =
+      std::ranges::find_if(rules, [&](const FormatRule& each) { return each.matches(name); });
   return rule != rules.end() ? rule->declared.format() : std::nullopt;
 }
 

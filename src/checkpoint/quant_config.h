@@ -39,7 +39,6 @@ class Declaration {
   // The result of `parse`, or the Error that it throws.
   static Declaration of(const std::function<std::optional<WeightFormat>()>& parse);
 
-  bool is_refused() const { return !refusal_.empty(); }
   std::optional<WeightFormat> format() const;  // throws that Error
 
  private:

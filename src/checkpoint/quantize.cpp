@@ -11,7 +11,6 @@
 #include "base/host.h"
 #include "base/numbers.h"
 #include "base/parallel.h"
-#include "checkpoint/module_names.h"
 
 namespace nybble {
 namespace {
@@ -72,7 +71,7 @@ float squared_error(const BlockSizes& sizes, float scale) {
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-// `block` is in units of the matrix's multiplier.
+// `block` is in units of the matrix's global scale.
 uint8_t best_scale_code(const Block& block) {
   Block sizes = block;
   for (float& size : sizes) size = std::abs(size);
@@ -123,7 +122,7 @@ float largest_weight(const WideWeights& weights) {
     float& of_task = largest[index / kBlocksPerTask];
     if (const float size = largest_size(block); size > of_task) of_task = size;
   });
-  return largest.empty() ? 0 : *std::max_element(largest.begin(), largest.end());
+  return largest.empty() ? 0 : *std::ranges::max_element(largest);
 }
 
 WeightPart quantize_to_nvfp4(const WideWeights& source, float largest) {

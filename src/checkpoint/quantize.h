@@ -21,8 +21,8 @@ struct WideWeights {
 
 float largest_weight(const WideWeights& weights);
 
-// `largest` is at least largest_weight(source), and sets the multiplier. Each block gets the scale
-// with the least squared error among those near the one that plain rounding would take.
+// `largest` is at least largest_weight(source), and sets the global scale. Each block gets the
+// scale with the least squared error among those near the one that plain rounding would take.
 WeightPart quantize_to_nvfp4(const WideWeights& source, float largest);
 
 }  // namespace nybble

@@ -19,8 +19,7 @@ bool is_shard_path(const std::string& path) {
   const std::string framed = '/' + path;
   return path.ends_with(kExtension) && path.size() <= kMaxBytes &&
          framed.find("/.") == framed.npos && framed.find("//") == framed.npos &&
-         std::none_of(path.begin(), path.end(),
-                      [](unsigned char c) { return c < ' ' || c == '\\'; });
+         std::ranges::none_of(path, [](unsigned char c) { return c < ' ' || c == '\\'; });
 }
 
 // Of a name such as model-00001-of-00003.safetensors.
@@ -79,7 +78,7 @@ std::set<std::string> shards_in_index(const Json& index) {
 }
 
 std::vector<std::string> shards_among(const std::vector<std::string>& files) {
-  const bool single = std::find(files.begin(), files.end(), kSingleShard) != files.end();
+  const bool single = std::ranges::find(files, kSingleShard) != files.end();
   std::set<std::string> others;
   for (const std::string& name : files) {
     if (name == kSingleShard || !is_shard_path(name) || name.find('/') != name.npos) continue;
@@ -104,7 +103,7 @@ ShardFiles find_shards(const fs::path& folder) {
     const std::set<std::string> names = shards_in_index(index);
     const auto is_there = [&](const std::string& name) { return path_exists(folder / name); };
     const bool stale = is_there(kSingleShard) && !names.contains(kSingleShard) &&
-                       !std::all_of(names.begin(), names.end(), is_there);
+                       !std::ranges::all_of(names, is_there);
     if (!stale) return {{names.begin(), names.end()}, index};
   }
   return {shards_among(files_in(folder))};

@@ -15,7 +15,7 @@ TensorStore::TensorStore(const fs::path& folder) : folder_(folder) {
   const ShardFiles files = find_shards(folder);
   expect_shards(folder, files);
   if (path_exists(folder / kSingleShard) &&
-      std::find(files.names.begin(), files.names.end(), kSingleShard) == files.names.end()) {
+      std::ranges::find(files.names, kSingleShard) == files.names.end()) {
     log_warning("{} is left out: {} names other files", (folder / kSingleShard).string(),
                 kShardIndex);
   }
@@ -33,9 +33,8 @@ TensorStore::TensorStore(const fs::path& folder) : folder_(folder) {
     add_shard(paths.emplace_back(folder / name), std::move(tensors));
   }
   expect_indexed_tensors(files.index);
-  const bool trained = std::any_of(tensors_.begin(), tensors_.end(), [](const auto& entry) {
-    return is_trained_matrix(entry.second);
-  });
+  const bool trained = std::ranges::any_of(
+      tensors_, [](const auto& entry) { return is_trained_matrix(entry.second); });
   for (size_t i = 0; i < paths.size(); ++i) expect_fully_written(paths[i], shards_[i], trained);
 }
 
@@ -47,7 +46,7 @@ TensorStore::TensorStore(std::vector<Tensor> tensors, const std::string& source)
 }
 
 bool TensorStore::extends_model(const std::vector<Tensor>& tensors) const {
-  return std::all_of(tensors.begin(), tensors.end(), [&](const Tensor& tensor) {
+  return std::ranges::all_of(tensors, [&](const Tensor& tensor) {
     const std::string& name = tensor.name;
     return find(name) == nullptr &&
            (name.starts_with(kFlatPrefix) || name.starts_with("lm_head.") ||

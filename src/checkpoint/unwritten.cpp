@@ -29,7 +29,7 @@ constexpr int kMaxHoles = 16;  // that are looked at
 bool is_varied(Bytes sample) {
   std::bitset<256> seen;
   for (const uint8_t byte : sample) seen.set(byte);
-  const size_t zeros = std::count(sample.begin(), sample.end(), 0);
+  const size_t zeros = std::ranges::count(sample, 0);
   return seen.count() >= 5 && zeros <= sample.size() / 2;
 }
 

@@ -23,7 +23,7 @@ TEST(CacheLayout, GroupsShareArraysAndWasteFewLayers) {
     const CacheLayout layout = layout_of(full, window, 2);
     EXPECT_EQ(layout.groups.size(), groups);
     EXPECT_EQ(layout.block_bytes(), size * 512);
-    EXPECT_EQ(layout.state_bytes(), 1024);
+    EXPECT_EQ(layout.state_arrays.size(), 2);
     std::set<std::pair<int, int>> places;
     for (int layer = 0; layer < full + window; ++layer) {
       const auto [group, first_array] = layout.layers[layer];

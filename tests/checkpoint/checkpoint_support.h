@@ -56,6 +56,8 @@ inline const Fields kSmallExperts{{"model_type", R"("qwen3_moe")"},
                                   {"num_experts_per_tok", "2"},
                                   {"moe_intermediate_size", "32"}};
 
+inline Fields quantized_by(const std::string& block) { return {{"quantization_config", block}}; }
+
 inline Fields with(Fields base, Fields changes) {
   changes.merge(base);
   return changes;
@@ -102,6 +104,11 @@ class CheckpointFolder : public ::testing::Test {
     write("config.json", small_config(config));
     write("model.safetensors", safetensors(tensors));
     return open_checkpoint(folder_, options);
+  }
+
+  std::unique_ptr<Checkpoint> open_dummy(const Fields& config, bool quantize = false) const {
+    write("config.json", small_config(config));
+    return open_checkpoint(folder_, {.dummy = true, .quantize_nvfp4 = quantize});
   }
 
   TempDir temp_;

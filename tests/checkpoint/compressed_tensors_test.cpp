@@ -1,4 +1,3 @@
-#include "checkpoint/config_files.h"
 #include "checkpoint_support.h"
 
 namespace nybble::testing {
@@ -16,11 +15,10 @@ class CompressedTensors : public CheckpointFolder {
   std::string format_of(const std::string& module, const Fields& groups, Fields block = {}) const {
     block.insert(
         {{"quant_method", R"("compressed-tensors")"}, {"config_groups", json_object(groups)}});
-    write("config.json", small_config({{"quantization_config", json_object(block)}}));
+    const auto checkpoint = open_dummy(quantized_by(json_object(block)));
     const Role role = module == "model.embed_tokens" ? Role::embedding : Role::projection;
-    return format_name(read_config_files(folder_, read_config(folder_))
-                           .quantization.declared_format(module, role)
-                           .value_or(kBf16Weights));
+    const QuantConfig& quant = checkpoint->files().quantization;
+    return format_name(quant.declared_format(module, role).value_or(kBf16Weights));
   }
 };
 

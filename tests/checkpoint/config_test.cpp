@@ -1,4 +1,3 @@
-#include "checkpoint/config_files.h"
 #include "checkpoint_support.h"
 
 namespace nybble::testing {
@@ -33,20 +32,15 @@ TEST_F(Configs, OtherQuantizationsAreRefusedByName) {
       {R"({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "MXFP8"}}})",
        "MXFP8"}};
   for (const auto& [block, name] : cases) {
-    write("config.json", small_config({{"quantization_config", block}}));
-    EXPECT_THAT(error_of([&] { count_formats(*open_checkpoint(folder_, {.dummy = true})); }),
-                Mentions(name));
+    EXPECT_THAT(error_of([&] { count_formats(*open_dummy(quantized_by(block))); }), Mentions(name));
   }
-  write("config.json", small_config());
   write("quantize_config.json", R"({"bits": 2})");
-  EXPECT_THAT(error_of([&] { read_config_files(folder_, read_config(folder_)); }),
-              Mentions("GPTQ", "bits is 2"));
+  EXPECT_THAT(error_of([&] { open_dummy({}); }), Mentions("GPTQ", "bits is 2"));
 }
 
 TEST_F(Configs, EachExporterSkipsModulesInItsOwnWay) {
   const auto formats = [&](const char* block) {
-    write("config.json", small_config({{"quantization_config", block}}));
-    const QuantConfig quant = read_config_files(folder_, read_config(folder_)).quantization;
+    const QuantConfig quant = open_dummy(quantized_by(block))->files().quantization;
     std::vector<int> groups;
     for (const std::string module :
          {"0.mlp.gate_proj", "10.mlp.up_proj", "1.mlp.experts.2.up_proj"}) {
@@ -72,10 +66,9 @@ TEST_F(Configs, EachExporterSkipsModulesInItsOwnWay) {
 }
 
 TEST_F(Configs, ExclusionsAreGlobsOverTheWholeName) {
-  write("config.json", small_config());
   write("hf_quant_config.json", R"({"quantization": {"quant_algo": "nvfp4", "group_size": null,
       "exclude_modules": ["model.layers.0.mlp.gate", "model.language_model.layers.1.*"]}})");
-  const QuantConfig quant = read_config_files(folder_, read_config(folder_)).quantization;
+  const QuantConfig quant = open_dummy({})->files().quantization;
   EXPECT_EQ(quant.declared_format("model.layers.0.mlp.gate_proj"), kNvfp4Weights);
   EXPECT_EQ(quant.declared_format("model.layers.1.mlp.gate_proj"), std::nullopt);
   EXPECT_EQ(quant.declared_format("model.layers.10.mlp.gate_proj"), kNvfp4Weights);

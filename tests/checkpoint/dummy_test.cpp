@@ -12,13 +12,10 @@ using ::testing::FloatNear;
 using ::testing::Gt;
 using ::testing::Lt;
 
-std::unique_ptr<Checkpoint> open_real_config(const std::string& name) {
-  return open_checkpoint(test_data() / "checkpoint-configs" / name, {.dummy = true});
-}
-
 TEST(RealConfigs, EveryDummyMatrixOfTheReferenceModelIsReadableToItsEnd) {
   REQUIRE_TEST_DATA();
-  const auto checkpoint = open_real_config("nvidia--Qwen3.6-27B-NVFP4");
+  const auto checkpoint = open_checkpoint(
+      test_data() / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4", {.dummy = true});
   for (const Matrix& matrix : model_matrices(*checkpoint)) {
     const int rows = matrix.size_n;
     const int cols = matrix.size_k;
@@ -33,37 +30,29 @@ TEST(RealConfigs, EveryDummyMatrixOfTheReferenceModelIsReadableToItsEnd) {
   }
 }
 
-class Dummy : public CheckpointFolder {
- protected:
-  std::unique_ptr<Checkpoint> open_dummy(const Fields& config, bool quantize = false) {
-    write("config.json", small_config(config));
-    return open_checkpoint(folder_, {.dummy = true, .quantize_nvfp4 = quantize});
-  }
-};
+using Dummy = CheckpointFolder;
 
 TEST_F(Dummy, WeightsAreCentredRepeatableAndDifferentForEachModule) {
   constexpr int kSide = 256;
-  const auto declaring = [](const char* block) { return Fields{{"quantization_config", block}}; };
   const auto grouping = [](const std::string& weights) {
     const std::string group = json_object({{"targets", R"(["Linear"])"}, {"weights", weights}});
-    return Fields{
-        {"quantization_config", json_object({{"quant_method", R"("compressed-tensors")"},
-                                             {"config_groups", "{\"a\": " + group + "}"}})}};
+    return quantized_by(R"({"quant_method": "compressed-tensors", "config_groups": {"a": )" +
+                        group + "}}");
   };
   const std::map<std::string, Fields> configs{
       {"BF16", {}},
       {"FP16", {{"torch_dtype", R"("float16")"}}},
-      {"FP8 W8A8", declaring(R"({"quant_algo": "FP8"})")},
-      {"FP8 W8A16 by row", declaring(R"({"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"})")},
+      {"FP8 W8A8", quantized_by(R"({"quant_algo": "FP8"})")},
+      {"FP8 W8A16 by row", quantized_by(R"({"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"})")},
       {"FP8 W8A16 by 128",
-       declaring(R"({"quant_method": "fp8", "weight_block_size": [128, 128]})")},
-      {"NVFP4 W4A4", declaring(R"({"quant_algo": "NVFP4"})")},
+       quantized_by(R"({"quant_method": "fp8", "weight_block_size": [128, 128]})")},
+      {"NVFP4 W4A4", quantized_by(R"({"quant_algo": "NVFP4"})")},
       {"MXFP4 W4A16", grouping(R"({"type": "float", "num_bits": 4, "group_size": 32})")},
       {"INT4 W4A16 by 32", grouping(R"({"num_bits": 4, "group_size": 32})")},
       {"INT4 W4A16 by 64",
-       declaring(R"({"quant_method": "gptq", "group_size": 64, "desc_act": true})")},
-      {"INT4 W4A16 by 128", declaring(R"({"quant_algo": "W4A16_AWQ"})")},
-      {"INT4 W4A16 by 128 with zero points", declaring(R"({"quant_method": "awq"})")}};
+       quantized_by(R"({"quant_method": "gptq", "group_size": 64, "desc_act": true})")},
+      {"INT4 W4A16 by 128", quantized_by(R"({"quant_algo": "W4A16_AWQ"})")},
+      {"INT4 W4A16 by 128 with zero points", quantized_by(R"({"quant_method": "awq"})")}};
   for (const auto& config : configs) {
     const auto checkpoint = open_dummy(config.second);
     SCOPED_TRACE(config.first);
@@ -95,8 +84,8 @@ TEST_F(Dummy, SmallTensorsSuitTheFamily) {
   const auto near_one = Each(FloatNear(1, 0.11F));
   EXPECT_THAT(vectors({})[0], near_one);
   auto hybrid = vectors({{"model_type", R"("qwen3_5_text")"}});
-  hybrid.resize(
-      5);  // the input's norm, the convolution, the decay rate, dt_bias and the output's norm
+  // The input's norm, the convolution, the decay rate, dt_bias and the output's norm.
+  hybrid.resize(5);
   EXPECT_THAT(hybrid, ::testing::ElementsAre(near_one, Each(FloatNear(0, 0.5F)),
                                              Each(AllOf(Gt(-16), Lt(-1))),
                                              Each(AllOf(Gt(-7), Lt(-2))), near_one));

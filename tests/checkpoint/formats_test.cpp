@@ -23,7 +23,7 @@ TEST(Sample, HasTheMixedFormatsOfTheReferenceModel) {
 class Formats : public CheckpointFolder {
  protected:
   static Fields declaring(const std::string& algorithm) {
-    return {{"quantization_config", R"({"quant_algo": ")" + algorithm + R"("})"}};
+    return quantized_by(R"({"quant_algo": ")" + algorithm + R"("})");
   }
   static RawTensors fp8(RawTensors changes = {}) {
     changes.insert({{"m.weight", {"F8_E4M3", "[2, 32]", std::string(64, '\xFE')}},
@@ -222,27 +222,23 @@ TEST_F(Formats, StackedExpertsAreServedOneByOne) {
   EXPECT_THAT(error_of([&] { read(0, 2, 16, 4); }), Mentions("F8_E4M3", "in a stack"));
 }
 
-TEST_F(Formats, KvScalesComeInPairs) {
-  const RawTensors pair{{"a.k_proj.k_scale", scalar(2)}, {"a.v_proj.v_scale", scalar(3)}};
-  EXPECT_THAT(open_with(pair)->read_kv_scales("a"), ::testing::Optional(FieldsAre(2, 3)));
-  EXPECT_THAT(error_of([&] { open_with(without(pair, "a.v_proj.v_scale"))->read_kv_scales("a"); }),
-              Mentions("a.v_proj.v_scale is missing"));
-  const char* fp4_cache = R"({"quant_algo": "NVFP4", "kv_cache_scheme": "NVFP4"})";
-  EXPECT_FALSE(open_with(pair, {{"quantization_config", fp4_cache}})->read_kv_scales("a"));
-}
+TEST_F(Formats, KvScalesAreReadInPairsUnderEachSpellingAndSkippedIfForAnotherCache) {
+  for (const auto& [key, value] : Fields{{"a.k_proj.k_scale", "a.v_proj.v_scale"},
+                                         {"a.k_scale", "a.v_scale"},
+                                         {"a.k_proj.output_scale", "a.v_proj.output_scale"},
+                                         {"a.attn.k_scale", "a.attn.v_scale"}}) {
+    RawTensors pair{{key, scalar(2)}, {value, scalar(3)}};
+    EXPECT_THAT(open_with(pair)->read_kv_scales("a"), ::testing::Optional(FieldsAre(2, 3)));
+    pair.erase(value);
+    EXPECT_THAT(error_of([&] { open_with(pair)->read_kv_scales("a"); }),
+                Mentions(value + " is missing"));
+  }
+  EXPECT_THAT(open_with({{"a.kv_scale", scalar(6)}})->read_kv_scales("a"),
+              ::testing::Optional(FieldsAre(6, 6)));
 
-TEST_F(Formats, KvScalesAreReadUnderEachSpellingAndSkippedIfPerHead) {
-  const auto scales = [&](const RawTensors& tensors) {
-    return open_with(tensors)->read_kv_scales("a");
-  };
   const RawTensors pair{{"a.k_scale", scalar(2)}, {"a.v_scale", scalar(3)}};
-  EXPECT_THAT(scales(pair), ::testing::Optional(FieldsAre(2, 3)));
-  EXPECT_THAT(scales({{"a.k_proj.output_scale", scalar(4)}, {"a.v_proj.output_scale", scalar(5)}}),
-              ::testing::Optional(FieldsAre(4, 5)));
-  EXPECT_THAT(scales({{"a.attn.k_scale", scalar(7)}, {"a.attn.v_scale", scalar(8)}}),
-              ::testing::Optional(FieldsAre(7, 8)));
-  EXPECT_THAT(scales({{"a.kv_scale", scalar(6)}}), ::testing::Optional(FieldsAre(6, 6)));
-
+  const char* fp4_cache = R"({"quant_algo": "NVFP4", "kv_cache_scheme": "NVFP4"})";
+  EXPECT_FALSE(open_with(pair, quantized_by(fp4_cache))->read_kv_scales("a"));
   const auto per_head = open_with(pair, {{"quantization_config", R"({"quant_method":
       "compressed-tensors", "kv_cache_scheme": {"type": "float", "strategy": "attn_head"}})"}});
   EXPECT_FALSE(per_head->files().quantization.cache == CacheFormat::fp8);

@@ -82,7 +82,7 @@ class Int4 : public CheckpointFolder {
 
   static Fields declaring(const std::string& method, Fields keys = {}) {
     keys.insert({{"quant_method", '"' + method + '"'}, {"group_size", "64"}});
-    return {{"quantization_config", json_object(keys)}};
+    return quantized_by(json_object(keys));
   }
 
   // Returns the format's name.

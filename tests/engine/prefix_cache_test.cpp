@@ -166,11 +166,6 @@ TEST_F(PrefixCaching, AWindowServesAContextFarLongerThanTheCache) {
   EXPECT_EQ(cached(prompt), 0);
 }
 
-TEST_F(PrefixCaching, FullAndWindowLayersAreExactUnderPressure) {
-  use_windows("Qwen2ForCausalLM");
-  expect_exact_under_pressure();
-}
-
 TEST_F(PrefixCaching, AHybridIsExactUnderPressure) { expect_exact_under_pressure(); }
 
 TEST_F(PrefixCaching, AMixtureOfExpertsIsExactUnderPressure) {

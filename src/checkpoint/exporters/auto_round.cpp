@@ -65,8 +65,8 @@ FormatRule::Test inside(const Json& blocks) {
   expect_few_patterns(blocks, prefixes.size());
   if (prefixes.empty()) prefixes = {"model.layers.", "mtp.layers."};
   return [prefixes](const ModuleName& name) {
-    return std::any_of(prefixes.begin(), prefixes.end(),
-                       [&](const std::string& prefix) { return name.common.starts_with(prefix); });
+    return std::ranges::any_of(
+        prefixes, [&](const std::string& prefix) { return name.common.starts_with(prefix); });
   };
 }
 

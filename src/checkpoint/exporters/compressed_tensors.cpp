@@ -1,5 +1,5 @@
 // The quantization_config that llm-compressor writes.
-#include <algorithm>
+#include <map>
 
 #include "base/error.h"
 #include "checkpoint/exporters/exporters.h"
@@ -18,8 +18,8 @@ class RankedRules {
   // No format ignores the targets.
   void add(const Json& targets, const std::optional<Declaration>& format) {
     const auto add_rule = [&](Rank rank, const std::string& text, FormatRule::Test test) {
-      rules_.push_back({{format ? rank : Rank::ignored, text},
-                        {std::move(test), format.value_or(Declaration())}});
+      rules_.emplace(std::pair(format ? rank : Rank::ignored, text),
+                     FormatRule{std::move(test), format.value_or(Declaration())});
     };
     std::vector<std::string> names;
     for (const Json& target : targets.items()) {
@@ -39,9 +39,7 @@ class RankedRules {
     if (!names.empty()) add_rule(Rank::name, "", named(names));
   }
 
-  std::vector<FormatRule> in_order() {
-    std::stable_sort(rules_.begin(), rules_.end(),
-                     [](const auto& a, const auto& b) { return a.first < b.first; });
+  std::vector<FormatRule> in_order() const {
     std::vector<FormatRule> rules;
     rules.reserve(rules_.size());
     for (const auto& [order, rule] : rules_) rules.push_back(rule);
@@ -49,7 +47,7 @@ class RankedRules {
   }
 
  private:
-  std::vector<std::pair<std::pair<Rank, std::string>, FormatRule>> rules_;
+  std::multimap<std::pair<Rank, std::string>, FormatRule> rules_;
 };
 
 // Such as "int4" or "float8".

@@ -17,8 +17,8 @@ FormatRule skipping(const Json& list, const std::string& edge) {
   expect_few_patterns(list, parts.size());
   return {[parts, edge](const ModuleName& name) {
     const std::string both = edge + name.common + edge + '\n' + edge + name.own + edge;
-    return std::any_of(parts.begin(), parts.end(),
-                       [&](const std::string& part) { return both.find(part) != both.npos; });
+    return std::ranges::any_of(
+        parts, [&](const std::string& part) { return both.find(part) != both.npos; });
   }};
 }
 

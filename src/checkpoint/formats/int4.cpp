@@ -57,8 +57,7 @@ std::vector<int32_t> column_order(const StoredMatrix& matrix, const WeightFormat
   expect_words(*index, {matrix.size_k});
   const int size = format.group_size != 0 ? format.group_size : matrix.size_k;
   // compressed-tensors leaves -1 throughout where it did not reorder.
-  const bool unset = std::all_of(index->bytes.begin(), index->bytes.end(),
-                                 [](uint8_t byte) { return byte == 0xFF; });
+  const bool unset = std::ranges::all_of(index->bytes, [](uint8_t byte) { return byte == 0xFF; });
   std::vector<int32_t> order(unset ? 0 : matrix.size_k);
   std::vector<int> filled(groups_per_row(format, matrix.size_k));
   for (size_t k = 0; k < order.size(); ++k) {
@@ -72,7 +71,7 @@ std::vector<int32_t> column_order(const StoredMatrix& matrix, const WeightFormat
     }
     order[group * size + filled[group]++] = static_cast<int32_t>(k);
   }
-  if (!std::is_sorted(order.begin(), order.end())) return order;
+  if (!std::ranges::is_sorted(order)) return order;
   matrix.use(group_index_name(matrix));
   return {};
 }

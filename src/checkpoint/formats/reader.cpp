@@ -32,7 +32,7 @@ void expect_no_bias(const StoredMatrix& matrix) {
   if (matrix.has_bias || matrix.find("bias") == nullptr) return;
   const Tensor& bias = matrix.use("bias");
   const std::vector<float> values = finite_floats(bias);
-  if (std::any_of(values.begin(), values.end(), [](float value) { return value != 0; })) {
+  if (std::ranges::any_of(values, [](float value) { return value != 0; })) {
     fail("the checkpoint has tensor {}, but this architecture has no bias there", bias.name);
   }
 }

@@ -49,7 +49,7 @@ void StoredMatrix::slice_stack(const StackSlice& place) {
 
 const Tensor* StoredMatrix::find(std::string_view suffix) const {
   if (slice_) return suffix == "weight" ? &*slice_ : nullptr;
-  const auto found = std::find_if(tensors_.begin(), tensors_.end(), [&](const Tensor* tensor) {
+  const auto found = std::ranges::find_if(tensors_, [&](const Tensor* tensor) {
     return std::string_view(tensor->name).substr(module.size() + 1) == suffix;
   });
   return found != tensors_.end() ? *found : nullptr;
