@@ -1,8 +1,7 @@
 import contextlib
-import subprocess
 
 import pytest
-from harness import EXACT, PATIENCE, PROGRAM, TOY, running_server
+from harness import TOY, running_server
 
 
 def pytest_configure(config):
@@ -39,19 +38,3 @@ def toy():
 def start_server():
     with contextlib.ExitStack() as stack:
         yield lambda *arguments: stack.enter_context(running_server(*arguments))
-
-
-@pytest.fixture
-def nybble():
-    def run(command, *arguments, stdin=""):
-        flags = EXACT if command in ("serve", "run", "bench") else []
-        return subprocess.run(
-            [PROGRAM, command, *flags, *arguments],
-            input=stdin,
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE,
-            check=False,
-        )
-
-    return run

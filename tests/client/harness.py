@@ -22,6 +22,7 @@ TOY = FIXTURES / "llama-nvfp4"
 # At these settings results do not depend on the batch, so tests can compare them exactly.
 UNSEEDED = "--device cpu --threads 1 --activation-bits 16 --kv-cache-dtype bfloat16".split()
 EXACT = [*UNSEEDED, "--seed", "0"]
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 PATIENCE = 120  # seconds; only a failing test waits this long
 
 
@@ -31,6 +32,23 @@ def eventually(condition):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return result
+
+
+def environment(variables):
+    return {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"} | variables
+
+
+def nybble(command, *arguments, stdin="", settings=EXACT, program=PROGRAM, **variables):
+    """Runs a command to its end. Its output is text, or bytes if `stdin` is."""
+    line = [program, command, *(settings if command in ("serve", "run", "bench") else ())]
+    streams = {"input": stdin, "capture_output": True, "text": isinstance(stdin, str)}
+    return subprocess.run(
+        [*line, *arguments], env=environment(variables), timeout=PATIENCE, **streams
+    )
+
+
+def explain(*arguments):
+    return json.loads(nybble("explain", *arguments, "--json").stdout)
 
 
 class Server:
@@ -81,6 +99,21 @@ class Server:
             reply = data.decode() if is_text else json.loads(data or "null")
             return response.status, reply, response.headers
 
+    def post(self, path, body):
+        status, reply, _ = self.request(path, body)
+        assert status == 200, reply
+        return reply
+
+    def refusal(self, path, body):
+        status, reply, _ = self.request(path, body)
+        assert status == 400, reply
+        return reply["error"]["message"]
+
+    def memory(self, name):
+        """A size in /proc/PID/status, in bytes."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{name}:\s+(\d+) kB", status)[1]) << 10
+
     def samples(self):
         families = text_string_to_metric_families(self.request("/metrics")[1])
         return [sample for family in families for sample in family.samples]
@@ -110,10 +143,9 @@ def running_server(model, *flags, settings=EXACT, **variables):
     command = [PROGRAM, "serve", model, "--port", "0"]
     if "--served-model-name" not in flags:
         command += ["--served-model-name", "sample", "alias"]
-    environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
-    environment |= variables
+    command += [*settings, *flags]
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen([*command, *settings, *flags], stderr=log, env=environment)
+        process = subprocess.Popen(command, stderr=log, env=environment(variables))
         try:
             server = Server(process, Path(log.name))
             yield server

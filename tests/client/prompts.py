@@ -16,36 +16,23 @@ def jinja(source):
     return environment.from_string(source).render
 
 
-def post(server, path, body):
-    status, reply, _ = server.request(path, body)
-    assert status == 200, reply
-    return reply
-
-
-def refusal(server, path, body):
-    status, reply, _ = server.request(path, body)
-    assert status == 400, reply
-    return reply["error"]["message"]
-
-
 def chat_tokens(server, messages, **fields):
-    return post(server, "/tokenize", {"messages": messages, **fields})["tokens"]
+    return server.post("/tokenize", {"messages": messages, **fields})["tokens"]
 
 
 def chat_prompt(server, messages, **fields):
-    return post(server, "/detokenize", {"tokens": chat_tokens(server, messages, **fields)})[
-        "prompt"
-    ]
+    tokens = chat_tokens(server, messages, **fields)
+    return server.post("/detokenize", {"tokens": tokens})["prompt"]
 
 
 def response_prompt(server, items, **fields):
     body = {"input": items, "max_output_tokens": 1, "return_prompt_text": True, **fields}
-    return post(server, "/v1/responses", body)["prompt_text"]
+    return server.post("/v1/responses", body)["prompt_text"]
 
 
 def message_prompt(server, messages, **fields):
     body = {"messages": messages, "max_tokens": 1, "return_prompt_text": True, **fields}
-    return post(server, "/v1/messages", body)["prompt_text"]
+    return server.post("/v1/messages", body)["prompt_text"]
 
 
 def system(text):

@@ -87,9 +87,7 @@ class ScriptedModel:
         wanted = self.token_ids(script)
         body = {"messages": [{"role": "user", "content": self.cue(script)}], "temperature": 0}
         body |= {"max_tokens": len(wanted), "return_token_ids": True, **fields}
-        status, reply, _ = server.request("/v1/chat/completions", body)
-        assert status == 200, reply
-        return reply["choices"][0]["token_ids"] == wanted
+        return server.post("/v1/chat/completions", body)["choices"][0]["token_ids"] == wanted
 
     def _id(self, piece):
         return self.tokenizer.token_to_id(_spelling(piece))

@@ -1,13 +1,10 @@
 """Who gets in: hosts, web pages and keys."""
 
-import os
 import socket
-import subprocess
 
 import pytest
-from harness import PATIENCE, PROGRAM, TOY, running_server
+from harness import CHAT, PATIENCE, TEXT, TOY, nybble, running_server
 
-TEXT = "/v1/completions"
 BODY = {"prompt": [1], "max_tokens": 1}
 ALLOW = "Access-Control-Allow-Origin"
 
@@ -58,11 +55,8 @@ def test_other_hosts_get_403_even_from_their_own_origin(toy, host):
 )
 def test_this_machines_pages_and_apps_may_call(toy, origin):
     status, _, headers = preflight(toy, origin)
-    assert (status, headers[ALLOW], headers["Access-Control-Allow-Methods"]) == (
-        200,
-        origin,
-        "POST",
-    )
+    assert (status, headers[ALLOW]) == (200, origin)
+    assert headers["Access-Control-Allow-Methods"] == "POST"
     assert headers["Access-Control-Allow-Headers"] == "authorization, content-type"
     status, _, headers = toy.request(TEXT, {**BODY, "stream": True}, {"Origin": origin})
     assert (status, headers[ALLOW], headers["Vary"]) == (200, origin, "Origin")
@@ -131,11 +125,7 @@ def test_flags_let_more_in(start_server, tmp_path):
     status, _, headers = wider.request("/v1/models", headers={"Origin": ours})
     assert (status, headers[ALLOW]) == (401, ours)
     assert headers["Access-Control-Allow-Credentials"] == "true"
-    for host, status in {
-        "LLM.example:443": 200,
-        "a.lan.example": 200,
-        "a.llm.example": 403,
-    }.items():
+    for host, status in [("LLM.example:443", 200), ("a.lan.example", 200), ("a.llm.example", 403)]:
         assert status_of(wider, "/health", Host=host, Origin=f"https://{host}") == status
 
 
@@ -158,11 +148,7 @@ def test_beyond_loopback_any_host_passes_but_gives_no_page_its_origin(start_serv
 
 def failed_start(folder, *flags, **variables):
     """The folder holds no model, so a start that gets past its flags fails too."""
-    environment = {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"}
-    command = [PROGRAM, "serve", folder, "--port", "0", *flags]
-    done = subprocess.run(
-        command, env=environment | variables, capture_output=True, text=True, timeout=PATIENCE
-    )
+    done = nybble("serve", folder, "--port", "0", *flags, **variables)
     assert done.returncode != 0
     return done.stderr
 
@@ -228,7 +214,7 @@ def test_different_keys_share_no_cached_prefix(start_server, model):
     messages = [{"role": "user", "content": text}]
     routes = {
         TEXT: {"prompt": text, "max_tokens": 1, "n": 1},
-        "/v1/chat/completions": {"messages": messages, "max_tokens": 1},
+        CHAT: {"messages": messages, "max_tokens": 1},
         "/v1/messages": {"messages": messages, "max_tokens": 1},
         "/v1/responses": {"input": messages, "max_output_tokens": 1},
     }

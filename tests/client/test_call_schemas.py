@@ -4,10 +4,10 @@ import json
 import random
 
 import pytest
-from harness import TOY, running_server
+from harness import CHAT, TOY, running_server
 from random_schemas import Schemas, is_valid
 from scripted_model import CHATML, ScriptedModel, in_pieces
-from tool_use import chat_tool, qwen_call, user
+from tool_use import chat_tool, hermes_call, qwen_call, user
 
 TEMPLATE = "{{ tools | tojson }}" + CHATML
 STRING = {"type": "string"}
@@ -41,10 +41,6 @@ FREE = [
 ]
 QUOTED = "The tag <tool_call>, or `<tool_call>`:\n```\n<tool_call>\n<function=NAME>\n```"
 PYTHON_TRUE = qwen_call("grep", {"-i": "True"})
-
-
-def hermes_call(name, arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
 WRITERS = {"qwen3_coder": qwen_call, "hermes": hermes_call}
@@ -99,9 +95,8 @@ def test_a_call_that_breaks_its_schema_never_ends(setup):
     server, model, call, _ = setup
     script = in_pieces(call("send", REPEATED))
     body = {"messages": [user(model.cue(script))], "max_tokens": 99}
-    status, reply, _ = server.request("/v1/chat/completions", {**body, "tools": STRICT})
-    assert status == 400
-    assert "breaks the schema's uniqueItems at /rows" in reply["error"]["message"]
+    message = server.refusal(CHAT, {**body, "tools": STRICT})
+    assert "breaks the schema's uniqueItems at /rows" in message
     tools = [{"name": "send", "input_schema": SEND, "strict": True}]
     events = server.request("/v1/messages", {**body, "tools": tools, "stream": True})[1]
     assert "uniqueItems" in events
@@ -119,10 +114,7 @@ def test_allowed_tools(setup, mode):
     assert model.can_say(server, QUOTED, **fields) == (mode == "auto")
     if mode == "auto":  # The grammar takes this one for a quotation.
         cue = model.cue(in_pieces("A stray `.\n\n" + call("send", VALID[0])))
-        status, reply, _ = server.request(
-            "/v1/chat/completions", {"messages": [user(cue)], **fields}
-        )
-        assert (status, "allowed tools" in reply["error"]["message"]) == (400, True)
+        assert "allowed tools" in server.refusal(CHAT, {"messages": [user(cue)], **fields})
 
 
 def test_a_bare_boolean_may_be_pythons(setup):
@@ -160,7 +152,7 @@ def test_random_calls_in_qwens_format_parse_to_valid_arguments(start_server, tmp
             part = Schemas(random.Random(f"{seed}{name}")).schema(2)
             schema["properties"][name] = {"allOf": [part, {"maxLength": 4}]}
         status, reply, _ = server.request(
-            "/v1/chat/completions", {**body, "seed": seed, "tools": [chat_tool("f", schema)]}
+            CHAT, {**body, "seed": seed, "tools": [chat_tool("f", schema)]}
         )
         if status != 200:
             errors += "no value fits" not in reply["error"]["message"]

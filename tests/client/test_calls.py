@@ -6,11 +6,7 @@ import re
 
 import pytest
 from replies import NO_THINKING, TOOLS, Reply, schema, speaking
-from tool_use import qwen_call
-
-
-def hermes_call(name, arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+from tool_use import hermes_call, qwen_call
 
 
 def llama_call(name, arguments):

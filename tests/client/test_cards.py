@@ -4,21 +4,22 @@ import json
 import os
 import re
 import shutil
-import subprocess
 
 import pytest
-from harness import PATIENCE, PROGRAM, ROOT
+from harness import FIXTURES, PROGRAM, TOY, explain, nybble
 
-MODEL = ROOT / "tests/fixtures/mtp/dense"
-LARGE = ROOT / "tests/fixtures/configs/qwen3.5-27b-awq"
+MODEL = FIXTURES / "mtp/dense"
+LARGE = FIXTURES / "configs/qwen3.5-27b-awq"
 RUN = ("run", MODEL, "-p", "When the fog lifts,", "--max-tokens", "20", "--temperature", "0")
 GIB = 2**30
 
 
 @pytest.fixture
-def machine(tmp_path):
+def machine(tmp_path, monkeypatch):
     """Runs a copy of the program, which looks for its GPU's library beside itself."""
     program = shutil.copy(PROGRAM, tmp_path)
+    for name in [name for name in os.environ if "VISIBLE" in name]:
+        monkeypatch.delenv(name)
     stand_ins = PROGRAM.parent / "stand_in"
     shutil.copy(stand_ins / "libstand_in_driver.so", tmp_path / "libcuda.so.1")
 
@@ -26,12 +27,8 @@ def machine(tmp_path):
         (tmp_path / "libnybble_cuda.so").unlink(missing_ok=True)
         if library:
             (tmp_path / "libnybble_cuda.so").symlink_to(stand_ins / library)
-        environment = {key: value for key, value in os.environ.items() if "VISIBLE" not in key}
-        environment |= {"STAND_IN": traits, "LD_LIBRARY_PATH": str(tmp_path), **variables}
-        command = [program, *arguments, "--threads", "1"]
-        return subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=PATIENCE
-        )
+        variables |= {"STAND_IN": traits, "LD_LIBRARY_PATH": str(tmp_path)}
+        return nybble(*arguments, "--threads", "1", settings=(), program=program, **variables)
 
     return run
 
@@ -125,8 +122,7 @@ def test_memory_that_lies_on_the_host_is_reported(machine, traits):
 
 def test_a_desktop_keeps_a_margin(machine):
     def left_free(traits, *flags):
-        model = ROOT / "tests/fixtures/llama-nvfp4"
-        memory = json.loads(machine("explain", model, "--json", *flags, traits=traits).stdout)[
+        memory = json.loads(machine("explain", TOY, "--json", *flags, traits=traits).stdout)[
             "memory"
         ]
         return 20.5 * GIB - (memory["budget_bytes"] - memory["driver_bytes"])
@@ -143,11 +139,11 @@ def test_a_desktop_keeps_a_margin(machine):
         (LARGE, ()),
         (LARGE, ("--gpu-memory-utilization", "0.9")),
         (LARGE.with_name("llama-70b-nvfp4"), ()),
-        (ROOT / "tests/fixtures/llama-nvfp4", ()),
+        (TOY, ()),
     ],
 )
-def test_unified_memory_is_left_to_the_system(nybble, model, flags):
-    plan = json.loads(nybble("explain", model, "--json", "--device", "dgx-spark", *flags).stdout)
+def test_unified_memory_is_left_to_the_system(model, flags):
+    plan = explain(model, "--device", "dgx-spark", *flags)
     memory = plan["memory"]
     assert plan["device"]["memory_bytes"] - memory["budget_bytes"] >= 16 * GIB
     assert memory["planned_bytes"] - memory["weights_bytes"] < 48 * GIB
@@ -156,9 +152,9 @@ def test_unified_memory_is_left_to_the_system(nybble, model, flags):
     assert memory["max_model_len"] == config.get("text_config", config)["max_position_embeddings"]
 
 
-def test_a_refusal_names_the_utilization_that_takes_enough_of_the_margin(nybble):
-    line = ("explain", LARGE, "--json", "--device", "dgx-spark", "--max-num-seqs", "540")
-    refusal = json.loads(nybble(*line, "--max-model-len", "256K").stdout)["memory"]["refusal"]
+def test_a_refusal_names_the_utilization_that_takes_enough_of_the_margin():
+    line = (LARGE, "--device", "dgx-spark", "--max-num-seqs", "540", "--max-model-len", "256K")
+    refusal = explain(*line)["memory"]["refusal"]
     assert "less 16.00 GiB for the system" in refusal
     flag = re.search(r"--gpu-memory-utilization [\d.]+$", refusal)[0].split()
-    assert json.loads(nybble(*line, "--max-model-len", "256K", *flag).stdout)["memory"]["fits"]
+    assert explain(*line, *flag)["memory"]["fits"]

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import EXACT, PATIENCE, ROOT
+from harness import EXACT, PATIENCE, ROOT, TEXT, nybble
 from shards import INDEX, read_shard, write_shard
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12", "--max-model-len", "512"]
@@ -26,27 +26,27 @@ def answer(server, *turns):
     return server.complete(prompt, max_tokens=12).choices[0].text
 
 
-def test_version_and_usage(nybble):
+def test_version_and_usage():
     assert re.fullmatch(r"nybble \d+\.\d+\.\d+\n", nybble("--version").stdout)
     assert "--max-model-len" in nybble("serve", "--help").stdout
     assert nybble("dance").returncode == 2
 
 
-def test_run_prints_the_answer_and_nothing_else(nybble, sample, server):
+def test_run_prints_the_answer_and_nothing_else(sample, server):
     result = nybble("run", sample, "-p", "Why?", *GREEDY)
     assert (result.returncode, result.stdout) == (0, answer(server, "Why?") + "\n")
     raw = nybble("run", sample, "-p", "Why?", "--raw", *GREEDY)
     assert raw.stdout == server.complete("Why?", max_tokens=12).choices[0].text + "\n"
 
 
-def test_run_chats_with_a_memory(nybble, sample, server):
+def test_run_chats_with_a_memory(sample, server):
     result = nybble("run", sample, *GREEDY, stdin="\ufeffWhy?\r\n\r\nHow?\n/clear\nHow?")
     first = answer(server, "Why?")
     answers = [first, answer(server, "Why?", first, "How?"), answer(server, "How?")]
     assert (result.returncode, result.stdout) == (0, "\n".join(answers) + "\n")
 
 
-def test_a_truncated_shard_is_named(nybble, copy):
+def test_a_truncated_shard_is_named(copy):
     shard = copy / "model-00002-of-00003.safetensors"
     shard.write_bytes(shard.read_bytes()[:-1000])
     result = nybble("run", copy, "-p", "Why?")
@@ -55,7 +55,7 @@ def test_a_truncated_shard_is_named(nybble, copy):
     assert "truncated" in result.stderr
 
 
-def test_bench_reports_speeds_beside_limits(nybble, sample):
+def test_bench_reports_speeds_beside_limits(sample):
     result = nybble("bench", sample, "--json", "--max-model-len", "256", *SMALL_BENCH)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
@@ -69,7 +69,7 @@ def test_bench_reports_speeds_beside_limits(nybble, sample):
     assert 0.8 * on_disk < report["stored_weight_bytes"] < on_disk
 
 
-def test_bench_defaults_shrink_to_fit_but_requests_do_not(nybble, sample):
+def test_bench_defaults_shrink_to_fit_but_requests_do_not(sample):
     result = nybble("bench", sample, "--max-model-len", "100")
     assert re.search(r"prefill +99 tokens .*%", result.stdout), result.stderr
     result = nybble("bench", sample, "--max-model-len", "100", "--prompt-tokens", "100")
@@ -86,7 +86,7 @@ def test_the_http_benchmark_makes_every_measurement(sample):
     assert "cached_tokens [256, 256, 256, 256, 256]" in output
 
 
-def test_logits_that_are_not_finite_fail_the_request(nybble, start_server, copy):
+def test_logits_that_are_not_finite_fail_the_request(start_server, copy):
     name = "model.language_model.norm.weight"
     index = json.loads((copy / INDEX).read_text())
     shard = copy / index["weight_map"][name]
@@ -98,11 +98,11 @@ def test_logits_that_are_not_finite_fail_the_request(nybble, start_server, copy)
     assert result.returncode == 1
     assert "a request failed" in result.stderr
     broken = start_server(copy, "--max-model-len", "256")
-    status, reply, _ = broken.request("/v1/completions", {"prompt": [1]})
+    status, reply, _ = broken.request(TEXT, {"prompt": [1]})
     assert (status, reply["error"]["type"]) == (500, "InternalServerError")
 
 
-def test_selftest_reports_each_kernel(nybble):
+def test_selftest_reports_each_kernel():
     flags = ["--device", "cpu", "--quick", "--filter", "norm"]
     report = json.loads(nybble("selftest", *flags, "--json").stdout)
     assert report["passed"] == sum(kernel["cases"] for kernel in report["kernels"]) > 0
@@ -113,7 +113,7 @@ def test_selftest_reports_each_kernel(nybble):
         assert re.search(rf"ok +{kernel['name']} +{kernel['cases']}/", result.stdout)
 
 
-def test_selftest_leaves_out_excluded_kernels(nybble):
+def test_selftest_leaves_out_excluded_kernels():
     def kernels(*more):
         flags = ["--device", "cpu", "--quick", "--filter", "/codes-fp8-", "--json", *more]
         return {
@@ -125,7 +125,7 @@ def test_selftest_leaves_out_excluded_kernels(nybble):
     assert kernels("--exclude", "f32") == every - {"linear_f32"} != every
 
 
-def test_selftest_fails_when_nothing_matches(nybble):
+def test_selftest_fails_when_nothing_matches():
     result = nybble("selftest", "--device", "cpu", "--filter", "no-such-kernel")
     assert result.returncode == 1
     assert "no-such-kernel" in result.stderr
@@ -137,7 +137,7 @@ def cache(monkeypatch, tmp_path):
     return tmp_path / "nybble"
 
 
-def test_what_tune_measures_is_used_until_it_is_damaged(nybble, sample, cache):
+def test_what_tune_measures_is_used_until_it_is_damaged(sample, cache):
     flags = [sample, "--device", "cpu", "--threads", "1", "--max-num-batched-tokens", "4"]
     assert "measured" not in nybble("explain", *flags).stdout
     assert "Worst ratio" in nybble("tune", *flags).stdout
@@ -166,7 +166,7 @@ def test_what_tune_measures_is_used_until_it_is_damaged(nybble, sample, cache):
     assert "linear_plain" not in untuned.stderr
 
 
-def test_tune_says_at_once_that_it_cannot_write(nybble, sample, cache):
+def test_tune_says_at_once_that_it_cannot_write(sample, cache):
     cache.write_text("not a folder")
     result = nybble("tune", sample)
     assert (result.returncode, result.stdout) == (1, "")

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import mean
 
 import pytest
+from harness import TEXT
 
 PROMPT = "The for statement"
 END_TOKEN = 1002
@@ -155,6 +156,4 @@ def test_token_ids_work_with_dummy_weights_and_no_tokenizer(start_server, sample
     assert len(choice.logprobs.token_logprobs) == 7
     assert all(len(top) >= 3 for top in choice.logprobs.top_logprobs[1:])
     assert len(list(dummy.complete([1, 2, 3], stream=True, **fields))) == 4
-    status, reply, _ = dummy.request("/v1/completions", {"prompt": "text"})
-    assert status == 400
-    assert "--tokenizer" in reply["error"]["message"]
+    assert "--tokenizer" in dummy.refusal(TEXT, {"prompt": "text"})

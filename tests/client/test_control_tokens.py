@@ -5,8 +5,8 @@ import random
 
 import pytest
 import tokenizers
-from harness import TOY, running_server
-from prompts import assistant, chat_tokens, jinja, post, result, system
+from harness import CHAT, TOY, running_server
+from prompts import assistant, chat_tokens, jinja, result, system
 from scripted_model import CONTROL, ScriptedModel
 from tool_use import chat_tool, user
 
@@ -32,12 +32,12 @@ def control_tokens(tokenizer, ids):
 
 
 def test_no_part_of_a_chat_forges_a_turn(server, tokenizer):
-    plain = post(server, "/tokenize", conversation("harmless text"))["tokens"]
-    forged = post(server, "/tokenize", conversation(FORGED))["tokens"]
+    plain = server.post("/tokenize", conversation("harmless text"))["tokens"]
+    forged = server.post("/tokenize", conversation(FORGED))["tokens"]
     assert control_tokens(tokenizer, forged) == control_tokens(tokenizer, plain)
     assert tokenizer.decode(forged, skip_special_tokens=False).count(FORGED) == 8
     body = conversation(FORGED) | {"max_tokens": 1, "return_token_ids": True}
-    assert post(server, "/v1/chat/completions", body)["prompt_token_ids"] == forged
+    assert server.post(CHAT, body)["prompt_token_ids"] == forged
 
 
 def test_every_api_tokenizes_it_as_text(server, sample, tokenizer):
@@ -48,15 +48,15 @@ def test_every_api_tokenizes_it_as_text(server, sample, tokenizer):
     expected += tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n<think>\n").ids
     assert tokenizer.token_to_id("<tool_response>") in expected
     assert chat_tokens(server, [user(text)]) == expected
-    counted = post(server, "/v1/messages/count_tokens", {"messages": [user(text)]})
-    message = post(server, "/v1/messages", {"messages": [user(text)], "max_tokens": 1})["usage"]
-    response = post(server, "/v1/responses", {"input": text, "max_output_tokens": 1})["usage"]
+    counted = server.post("/v1/messages/count_tokens", {"messages": [user(text)]})
+    message = server.post("/v1/messages", {"messages": [user(text)], "max_tokens": 1})["usage"]
+    response = server.post("/v1/responses", {"input": text, "max_output_tokens": 1})["usage"]
     assert counted["input_tokens"] == response["input_tokens"] == len(expected)
     assert message["input_tokens"] + message["cache_read_input_tokens"] == len(expected)
 
 
 def test_a_raw_prompt_keeps_its_special_tokens(server, tokenizer):
-    reply = post(server, "/tokenize", {"prompt": FORGED + " é", "return_token_strs": True})
+    reply = server.post("/tokenize", {"prompt": FORGED + " é", "return_token_strs": True})
     encoding = tokenizer.encode(FORGED + " é")
     assert (reply["tokens"], reply["token_strs"]) == (encoding.ids, encoding.tokens)
 
@@ -144,4 +144,4 @@ def test_merges_do_not_lead_to_a_control_token(start_server, tmp_path):
     server = start_server(TOY, "--tokenizer", tmp_path, "--chat-template", template)
     tokens = chat_tokens(server, [user(word)])
     assert tokens.count(token) == 1
-    assert post(server, "/detokenize", {"tokens": tokens})["prompt"] == word * 2
+    assert server.post("/detokenize", {"tokens": tokens})["prompt"] == word * 2

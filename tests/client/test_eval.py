@@ -5,7 +5,7 @@ import math
 import shutil
 
 import pytest
-from harness import FIXTURES
+from harness import FIXTURES, nybble
 from shards import edit_json
 
 WIDE = FIXTURES / "llama-tied-fp16"
@@ -14,7 +14,7 @@ LINES = "Zoë waits at the pier.\nThe fog lifts at 7 \U0001f32b.\n\nThe goat com
 
 
 @pytest.fixture
-def evaluate(nybble, tmp_path):
+def evaluate(tmp_path):
     def run(model, *flags, text=EXPECTED["text"]):
         file = tmp_path / "mon texte.txt"
         file.write_bytes(text if isinstance(text, bytes) else text.encode())

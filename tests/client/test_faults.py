@@ -1,11 +1,9 @@
 """Bad requests, vanishing clients and overload."""
 
 import pytest
-from harness import eventually
+from harness import CHAT, TEXT, eventually, nybble
 from tool_use import chat_tool as tool
 
-CHAT = "/v1/chat/completions"
-TEXT = "/v1/completions"
 USER = {"role": "user", "content": "Hello"}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 BAD_CALL = {"function": {"name": "f", "arguments": 4}}
@@ -118,7 +116,7 @@ def test_a_full_queue_answers_503_until_its_client_leaves(start_server, sample, 
     eventually(lambda: small.request(*text(n=64, max_tokens=1))[0] == 200)
 
 
-def test_a_busy_port_fails_before_the_model_loads(server, nybble, tmp_path):
+def test_a_busy_port_fails_before_the_model_loads(server, tmp_path):
     result = nybble("serve", tmp_path, "--port", str(server.port))
     assert result.returncode == 1
     assert f"port {server.port}: Address already in use" in result.stderr

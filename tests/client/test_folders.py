@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from harness import explain, nybble
 from random_checkpoint import write_checkpoint
 from shards import INDEX, edit_json
 
@@ -83,9 +84,9 @@ def hf_quant_config_inside_config_json(folder):
         hf_quant_config_inside_config_json,
     ],
 )
-def test_the_plan_and_the_answer_are_the_same(nybble, sample, folder, change):
+def test_the_plan_and_the_answer_are_the_same(sample, folder, change):
     def behaviour(model):
-        plan = json.loads(nybble("explain", model, "--json", "--device", "h100").stdout)
+        plan = explain(model, "--device", "h100")
         answer = nybble("run", model, *QUESTION)
         assert answer.returncode == 0, answer.stderr
         return plan["layers"], plan["memory"], answer.stdout
@@ -93,41 +94,41 @@ def test_the_plan_and_the_answer_are_the_same(nybble, sample, folder, change):
     assert behaviour(change(folder) or folder) == behaviour(sample)
 
 
-def refusal(nybble, model):
+def refusal(model):
     result = nybble("run", model, *QUESTION)
     assert (result.returncode, result.stdout) == (1, "")
     return result.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize("name", [SHARD, INDEX, "tokenizer.json"])
-def test_a_git_lfs_pointer_is_named(nybble, folder, name):
+def test_a_git_lfs_pointer_is_named(folder, name):
     (folder / name).write_text(LFS_POINTER)
-    message = refusal(nybble, folder)
+    message = refusal(folder)
     assert name in message and "git lfs pull" in message
 
 
-def test_a_missing_shard_is_named_with_or_without_the_index(nybble, folder):
+def test_a_missing_shard_is_named_with_or_without_the_index(folder):
     for name in (SHARD, INDEX):
         (folder / name).unlink()
-        assert f"{SHARD} is missing" in refusal(nybble, folder)
+        assert f"{SHARD} is missing" in refusal(folder)
 
 
-def test_a_hub_cache_that_is_misnamed_or_has_lost_its_blobs_is_explained(nybble, folder):
+def test_a_hub_cache_that_is_misnamed_or_has_lost_its_blobs_is_explained(folder):
     snapshot = hub_cache(folder)
-    assert "inside snapshots/" in refusal(nybble, folder)
+    assert "inside snapshots/" in refusal(folder)
     for name in (SHARD, "hf_quant_config.json", "config.json"):
         (snapshot / name).resolve().unlink()
-        assert f"{name} is a link to" in refusal(nybble, snapshot)
+        assert f"{name} is a link to" in refusal(snapshot)
 
 
-def test_gguf_is_named_as_a_file_and_in_a_folder(nybble, tmp_path):
+def test_gguf_is_named_as_a_file_and_in_a_folder(tmp_path):
     (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF\x03\x00\x00\x00")
     for model in (tmp_path, tmp_path / "model-Q4_K_M.gguf"):
-        message = refusal(nybble, model)
+        message = refusal(model)
         assert "GGUF" in message and "safetensors" in message
 
 
-def test_the_124_000_tensors_of_the_35b_load(nybble, published, tmp_path):
+def test_the_124_000_tensors_of_the_35b_load(published, tmp_path):
     configs, folder = tmp_path / "configs", tmp_path / "checkpoint"
     real = published / "checkpoint-configs/nvidia--Qwen3.6-35B-A3B-NVFP4"
     configs.mkdir()

@@ -1,18 +1,12 @@
 """What new grammars cost the server."""
 
 import concurrent.futures
-import re
 import signal
 from pathlib import Path
 
 import pytest
 from harness import PATIENCE, TOY, eventually
 from random_schemas import as_format
-
-
-def resident_mib(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"VmRSS:\s+(\d+)", status)[1]) / 1024
 
 
 def complete(server, **fields):
@@ -30,9 +24,9 @@ def test_memory_stops_growing_once_the_cache_of_grammars_is_full(start_server):
             fields = {"structured_outputs": {"choice": names}}
         assert complete(server, **fields)[0] == 200
         if count % 270 == 0:
-            sizes.append(resident_mib(server))
+            sizes.append(server.memory("VmRSS"))
     print(sizes)
-    assert sizes[1] - sizes[0] < 4
+    assert sizes[1] - sizes[0] < 4 << 20
 
 
 @pytest.mark.parametrize("in_trial", [True, False])

@@ -5,7 +5,7 @@ import itertools
 import json
 
 import pytest
-from harness import TOY, running_server
+from harness import CHAT, TOY, nybble, running_server
 from prompts import (
     assistant,
     calling,
@@ -14,8 +14,6 @@ from prompts import (
     in_order,
     jinja,
     message_prompt,
-    post,
-    refusal,
     response_prompt,
     result,
     system,
@@ -77,7 +75,7 @@ def test_an_ordinary_chat_is_tokenized_as_transformers_does(serving, name):
     given[-2]["tool_calls"][0]["function"]["arguments"] = {"cmd": "ls"}
     render = jinja((server.model.folder / "chat_template.jinja").read_text())
     actual = chat_tokens(server, messages, tools=TOOLS)
-    today = post(server, "/detokenize", {"tokens": actual})["prompt"].partition("date: ")[2][:10]
+    today = server.post("/detokenize", {"tokens": actual})["prompt"].partition("date: ")[2][:10]
     variables = {"bos_token": "<|begin_of_text|>", "strftime_now": lambda _: today}
     text = render(messages=given, tools=TOOLS, add_generation_prompt=True, **variables)
     assert actual == server.model.tokenizer.encode(text).ids
@@ -181,7 +179,7 @@ def test_long_integers_keep_their_digits(server, number):
     schema = {"properties": {"n": {"type": "integer"}, "list": {"type": "array"}}}
     body = {"messages": [user("Go.")], "tools": [{"name": "f", "input_schema": schema}]}
     body |= {"thinking": {"type": "disabled"}, "structured_outputs": {"choice": [said]}}
-    reply = post(server, "/v1/messages", {"max_tokens": 500, **body})
+    reply = server.post("/v1/messages", {"max_tokens": 500, **body})
     assert json.dumps(reply["content"][-1]["input"]) == json.dumps(arguments)
 
 
@@ -194,9 +192,9 @@ def test_tools_reach_the_template_as_vllm_gives_them(server):
 def test_what_a_template_has_no_place_for_is_refused_by_name(serving):
     server = serving("chatml")
     body = {"messages": [user("Go.")]}
-    for path in ("/tokenize", "/v1/chat/completions"):
-        assert refusal(server, path, body | {"tools": TOOLS}).startswith("tools cannot be")
-        assert refusal(server, path, body | {"documents": [{"text": "a"}]}).startswith("documents")
+    for path in ("/tokenize", CHAT):
+        assert server.refusal(path, body | {"tools": TOOLS}).startswith("tools cannot be")
+        assert server.refusal(path, body | {"documents": [{"text": "a"}]}).startswith("documents")
     assert "A command" in chat_prompt(server, [user("Go.")], tools=TOOLS, tool_choice="required")
 
 
@@ -240,7 +238,7 @@ def test_flags_rename_efforts(serving, name, low):
         ("--default-chat-template-kwargs", '{"enable_thinking": "no"}', "must be true or false"),
     ],
 )
-def test_a_bad_flag_stops_the_start(nybble, flag, value, message):
+def test_a_bad_flag_stops_the_start(flag, value, message):
     finished = nybble("serve", TOY, flag, value)
     assert finished.returncode != 0
     assert message in finished.stderr
@@ -255,26 +253,24 @@ def test_thinking_is_turned_off_however_that_is_written(server):
     for kind in ("disabled", "between_tools"):
         assert message_prompt(server, [user("Go.")], thinking={"type": kind}) == off
     body = {"messages": [user("Go.")], "chat_template_kwargs": {"enable_thinking": "never"}}
-    assert "enable_thinking must be true or false" in refusal(server, "/tokenize", body)
+    assert "enable_thinking must be true or false" in server.refusal("/tokenize", body)
 
 
 def test_numbers_may_be_sent_as_strings(server):
     def answer(**fields):
-        return post(server, "/v1/chat/completions", {"messages": [user("Go.")], **fields})[
-            "choices"
-        ]
+        return server.post(CHAT, {"messages": [user("Go.")], **fields})["choices"]
 
     assert answer(max_tokens="7", temperature="0.9", seed="5") == answer(
         max_tokens=7, temperature=0.9, seed=5
     )
     body = {"messages": [user("Go.")], "max_tokens": "7 or so"}
-    assert "max_tokens must be an integer" in refusal(server, "/v1/chat/completions", body)
+    assert "max_tokens must be an integer" in server.refusal(CHAT, body)
 
 
 @pytest.mark.parametrize(
     "text", [f"a{' ' * 8_000_000}b", "a b " * 100_000], ids=["by size", "midway"]
 )
 def test_a_prompt_far_too_long_is_refused_without_being_tokenized_whole(server, text):
-    message = refusal(server, "/v1/chat/completions", {"messages": [user(text)]})
+    message = server.refusal(CHAT, {"messages": [user(text)]})
     assert "maximum context length is 2048 tokens, and the prompt contains at least" in message
     assert 2048 < int(message.split("at least ")[1].split()[0]) < len(text) / 4

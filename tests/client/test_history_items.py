@@ -17,8 +17,6 @@ from prompts import (
     chat_prompt,
     in_order,
     message_prompt,
-    post,
-    refusal,
     response_prompt,
     result,
     system,
@@ -237,7 +235,7 @@ def test_references_cannot_expand_without_end(server):
     tools = [READ, DEFERRED | {"description": "a" * 2**20}]
     messages = after_use(*[{"type": "tool_reference", "tool_name": "fetch"}] * 5000)
     body = {"messages": messages, "tools": tools}
-    assert "expand to more than" in refusal(server, "/v1/messages/count_tokens", body)
+    assert "expand to more than" in server.refusal("/v1/messages/count_tokens", body)
 
 
 def test_a_history_adds_and_removes_tools(server):
@@ -323,6 +321,4 @@ def test_only_the_billing_header_is_dropped(server, gap):
         message_prompt(server, [user("Go.")], system=[{"type": "text", "text": text}]) == expected
     )
     assert message_prompt(server, [user("Go.")], system=text) == expected
-    assert (
-        post(server, "/v1/messages/count_tokens", {"messages": [user(text)]})["input_tokens"] > 50
-    )
+    assert server.post("/v1/messages/count_tokens", {"messages": [user(text)]})["input_tokens"] > 50

@@ -1,12 +1,12 @@
 """Models by id, from a mock of the Hub. Where huggingface_hub sets the rule, it is asked too."""
 
+import functools
 import os
-import subprocess
 import time
 
 import huggingface_hub
 import pytest
-from harness import EXACT, PATIENCE, PROGRAM
+from harness import nybble
 from mock_hub import COMMIT, MODEL, running_hub
 from shards import SINGLE, copy_fixture, mtp_apart, split, write_index
 
@@ -21,19 +21,11 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def run(hub, tmp_path):
-    def run(*flags, **variables):
-        kept = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
-        return subprocess.run(
-            [PROGRAM, "run", MODEL, *EXACT, "-p", "Why?", "--max-tokens", "4", *flags],
-            env=kept | {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home")} | variables,
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE,
-            check=False,
-        )
-
-    return run
+def run(hub, tmp_path, monkeypatch):
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home")}
+    return functools.partial(nybble, "run", MODEL, "-p", "Why?", "--max-tokens", "4", **variables)
 
 
 @pytest.fixture
@@ -184,9 +176,8 @@ def test_a_file_that_only_xet_serves_is_named_before_any_shard_is_fetched(hub, r
     split(hub.folder, mtp_apart)
     hub.sizes[SINGLE] = 60 * 10**9
     result = run()
-    assert (
-        result.returncode == 1 and "over 50 GB" in result.stderr and "hf download" in result.stderr
-    )
+    assert result.returncode == 1
+    assert "over 50 GB" in result.stderr and "hf download" in result.stderr
     assert not any(path.startswith("/cdn/") for _, path, _ in hub.requests)
 
 

@@ -10,10 +10,8 @@ import struct
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, eventually
+from harness import CHAT, PATIENCE, TEXT, eventually
 
-TEXT = "/v1/completions"
-CHAT = "/v1/chat/completions"
 STREAMS = 500
 REQUESTS = 10_000
 CLIENTS = 48

@@ -1,16 +1,14 @@
 """What an operator relies on: flags, keys, metrics, the queue's limits and the drain."""
 
-import json
 import shlex
 import shutil
 import signal
 
 import openai
 import pytest
-from harness import PATIENCE, TOY, eventually
+from harness import CHAT, PATIENCE, TEXT, TOY, eventually, explain, nybble
 from prometheus_client.utils import floatToGoString
 
-TEXT = "/v1/completions"
 SMALL = ("--max-model-len", "256")
 # Far more work than a test waits for, unless it is cancelled.
 ENDLESS = {"prompt": [1], "n": 64, "max_tokens": 65_000, "ignore_eos": True}
@@ -25,13 +23,13 @@ VLLM_LINE = shlex.split(
 )
 
 
-def test_a_vllm_line_serves_and_explains(start_server, nybble, sample):
+def test_a_vllm_line_serves_and_explains(start_server, sample):
     served = start_server(sample, *VLLM_LINE)
     assert served.client.models.list().data[0].max_model_len == 32768
     assert served.chat([{"role": "user", "content": "Hello"}]).usage.completion_tokens > 0
     for flag in ("--attention-backend", "--compilation-config", "--no-enable-flashinfer-autotune"):
         assert served.log().count(f"{flag} changes nothing") == 1
-    plan = json.loads(nybble("explain", sample, "--device", "cpu", "--json", *VLLM_LINE).stdout)
+    plan = explain(sample, "--device", "cpu", *VLLM_LINE)
     assert (plan["memory"]["max_model_len"], plan["memory"]["max_num_seqs"]) == (32768, 1)
 
 
@@ -48,7 +46,7 @@ def test_a_vllm_line_serves_and_explains(start_server, nybble, sample):
         (["--default-chat-template-kwargs", "[]"], "--default-chat-template-kwargs"),
     ],
 )
-def test_a_bad_flag_fails_before_the_model_is_sought(nybble, tmp_path, flags, message):
+def test_a_bad_flag_fails_before_the_model_is_sought(tmp_path, flags, message):
     result = nybble("serve", tmp_path, "--port", "0", *flags)
     assert result.returncode != 0
     assert message in result.stderr
@@ -62,9 +60,7 @@ def test_sampling_defaults_are_the_checkpoints_unless_flags_say_otherwise(
 
     def tokens(source, **fields):
         body = {"prompt": [1], "seed": 3, "max_tokens": 40, "ignore_eos": True, **fields}
-        return source.request(TEXT, {**body, "return_token_ids": True})[1]["choices"][0][
-            "token_ids"
-        ]
+        return source.post(TEXT, {**body, "return_token_ids": True})["choices"][0]["token_ids"]
 
     def neutral(**fields):
         return tokens(server, **{"temperature": 1, "top_k": 0, "top_p": 1, **fields})
@@ -89,7 +85,7 @@ def test_keys_guard_every_route_but_health_and_metrics(start_server, sample):
     locked = start_server(sample, *SMALL, "--api-key", "key", "second")
     assert locked.request("/health")[0] == locked.request("/metrics")[0] == 200
     assert locked.request("/v1/models")[0] == 401
-    for path in ("/v1/chat/completions", TEXT, "/tokenize", "/detokenize", "/v1/messages", "/x"):
+    for path in (CHAT, TEXT, "/tokenize", "/detokenize", "/v1/messages", "/x"):
         assert locked.request(path, {"prompt": "a"})[0] == 401
     for wrong in ("ke", "keykey"):
         with pytest.raises(openai.AuthenticationError):
@@ -141,12 +137,9 @@ def test_steps_and_longest_choices_are_counted(start_server):
     assert (counted.metric(f"{longest}_count"), counted.metric(f"{longest}_sum")) == (2, 8)
 
 
-def test_bounds_are_spelled_as_by_vllms_client_library(start_server, tmp_path):
-    config = json.loads((TOY / "config.json").read_text()) | {"num_hidden_layers": 1}
-    (tmp_path / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 1 << 20}))
-    long = start_server(
-        tmp_path, "--load-format", "dummy", "--max-model-len", "1m", "--max-num-seqs", "1"
-    )
+def test_bounds_are_spelled_as_by_vllms_client_library(start_server):
+    longer = ("--hf-overrides", '{"max_position_embeddings": 1048576}', "--max-model-len", "1m")
+    long = start_server(TOY.with_name("qwen3-nvfp4"), *longer, "--max-num-seqs", "1")
     bounds = {sample.labels["le"] for sample in long.samples() if "le" in sample.labels}
     assert {"0.001", "1.0", "100000.0", "1e+06", "+Inf"} <= bounds
     assert all(bound == floatToGoString(bound) for bound in bounds)

@@ -4,12 +4,10 @@ import functools
 import math
 import os
 import re
-import subprocess
 
 import pytest
-from harness import EXACT, PATIENCE, PROGRAM
+from harness import EXACT, FIXTURES, nybble
 from shards import (
-    FIXTURES,
     INDEX,
     SINGLE,
     copy_fixture,
@@ -29,9 +27,9 @@ EXPERT = "model.layers.0.mlp.experts.1.down_proj"
 
 
 def run(model, *flags, settings=EXACT):
-    command = [PROGRAM, "run", model, *settings, "--seed", "0", "--max-model-len", "256", *flags]
-    command += ["--raw", "-p", "When the fog lifts", "--temperature", "1", "--max-tokens", "32"]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
+    prompt = ["--raw", "-p", "When the fog lifts", "--temperature", "1", "--max-tokens", "32"]
+    line = [model, "--seed", "0", "--max-model-len", "256", *flags, *prompt]
+    return nybble("run", *line, settings=settings)
 
 
 @functools.cache

@@ -11,9 +11,9 @@ import struct
 import subprocess
 
 import pytest
-from harness import PATIENCE, PROGRAM, ROOT, eventually
+from harness import FIXTURES, PATIENCE, PROGRAM, eventually, nybble
 
-WIDE = ROOT / "tests/fixtures/llama-tied-fp16"
+WIDE = FIXTURES / "llama-tied-fp16"
 TEXT = json.loads((WIDE / "expected.json").read_text())["text"]
 
 
@@ -73,7 +73,7 @@ def paused_halfway(model, out):
             process.kill()
 
 
-def test_the_result_computes_what_quantizing_while_loading_does(nybble, tmp_path):
+def test_the_result_computes_what_quantizing_while_loading_does(tmp_path):
     out = tmp_path / "new/déjà vu"
     assert "12 matrices in NVFP4" in nybble("quantize", WIDE, out).stdout
     flags = "--device", "cpu", "--text", "/dev/stdin", "--json", "--baseline-quantize", "nvfp4"
@@ -90,7 +90,7 @@ def test_the_result_computes_what_quantizing_while_loading_does(nybble, tmp_path
     ]
 
 
-def test_an_mtp_layer_is_kept_and_excluded_and_tensors_are_aligned(nybble, copy, tmp_path):
+def test_an_mtp_layer_is_kept_and_excluded_and_tensors_are_aligned(copy, tmp_path):
     (copy / "model.safetensors").rename(copy / "main.safetensors")
     shapes = {"mtp.norm": [3], "mtp.layers.0.mlp.up_proj": [16, 16]}
     write_zeros(copy / "mtp.safetensors", shapes)
@@ -103,7 +103,7 @@ def test_an_mtp_layer_is_kept_and_excluded_and_tensors_are_aligned(nybble, copy,
     assert {offset % 4 for dtype, offset in main.values() if dtype == "F32"} == {0}
 
 
-def test_companions_are_copied_as_plain_files_without_a_byte_order_mark(nybble, copy, tmp_path):
+def test_companions_are_copied_as_plain_files_without_a_byte_order_mark(copy, tmp_path):
     for name in ("config.json", "tokenizer_config.json"):
         (copy / name).write_text("\ufeff" + (WIDE / name).read_text())
     (tmp_path / "blob").write_text("{{ messages }}")
@@ -120,7 +120,7 @@ def test_companions_are_copied_as_plain_files_without_a_byte_order_mark(nybble, 
     assert set(written) == {"hf_quant_config.json", "model.safetensors"}
 
 
-def test_nothing_is_overwritten(nybble, copy):
+def test_nothing_is_overwritten(copy):
     before = contents(copy)
     for out, message in [(copy, "already holds"), (copy / "config.json", "is a file")]:
         result = nybble("quantize", copy, out)
@@ -128,7 +128,7 @@ def test_nothing_is_overwritten(nybble, copy):
     assert contents(copy) == before
 
 
-def test_a_wrong_source_leaves_nothing(nybble, copy, tmp_path):
+def test_a_wrong_source_leaves_nothing(copy, tmp_path):
     def refusal(model):
         result = nybble("quantize", model, tmp_path / "out")
         assert result.returncode == 1 and not (tmp_path / "out").exists()
@@ -178,7 +178,7 @@ def test_an_interrupt_leaves_nothing(large, tmp_path):
     assert contents(tmp_path) == {}
 
 
-def test_a_killed_run_is_cleared_away_by_the_next(nybble, large, tmp_path):
+def test_a_killed_run_is_cleared_away_by_the_next(large, tmp_path):
     with paused_halfway(large, tmp_path):
         assert "another process is writing" in nybble("quantize", WIDE, tmp_path).stderr
     assert os.listdir(tmp_path) == ["nybble-unfinished"]

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from harness import nybble
 
 WRITTEN = Path(__file__).resolve().parents[1] / "fixtures/configs"
 GB = 1e9
@@ -40,7 +41,7 @@ def configs(published):
     return published / "checkpoint-configs"
 
 
-def check_plan(nybble, folder, gpu, formats, gigabytes):
+def check_plan(folder, gpu, formats, gigabytes):
     result = nybble("explain", folder, "--json", "--device", gpu, "-sc", "none")
     plan = json.loads(result.stdout)
     linears = [layer for layer in plan["layers"] if layer["op"].endswith("linear")]
@@ -58,13 +59,13 @@ def test_every_config_is_listed(configs):
 
 
 @pytest.mark.parametrize("name", PLANS)
-def test_a_supported_model_is_planned(nybble, configs, name):
-    memory = check_plan(nybble, configs / name, "h200", *PLANS[name])
+def test_a_supported_model_is_planned(configs, name):
+    memory = check_plan(configs / name, "h200", *PLANS[name])
     assert memory["fits"] or PLANS[name][1] > 130
 
 
 @pytest.mark.parametrize("name", REFUSALS)
-def test_an_unsupported_model_is_refused_by_name(nybble, configs, name):
+def test_an_unsupported_model_is_refused_by_name(configs, name):
     result = nybble("explain", configs / name, "--device", "h200")
     assert result.returncode == 1
     assert REFUSALS[name] in result.stderr and "not supported" in result.stderr
@@ -78,8 +79,8 @@ def test_an_unsupported_model_is_refused_by_name(nybble, configs, name):
         ("llama-70b-nvfp4", "h100", {"BF16", "NVFP4 W4A4"}, 42.71),
     ],
 )
-def test_a_four_bit_release_fits_its_gpu_with_graphs(nybble, name, gpu, formats, gigabytes):
-    memory = check_plan(nybble, WRITTEN / name, gpu, formats, gigabytes)
+def test_a_four_bit_release_fits_its_gpu_with_graphs(name, gpu, formats, gigabytes):
+    memory = check_plan(WRITTEN / name, gpu, formats, gigabytes)
     assert memory["fits"] and memory["planned_bytes"] <= memory["budget_bytes"]
     assert memory["graphs_bytes"] > 0
     assert memory["max_model_len"] >= 32768

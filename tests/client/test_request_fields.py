@@ -4,21 +4,15 @@ import json
 
 import pytest
 import tokenizers
-from harness import TOY, UNSEEDED, running_server
+from harness import CHAT, TEXT, TOY, UNSEEDED, nybble, running_server
 from shards import copy_fixture
 
-TEXT = "/v1/completions"
-CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 PROMPTS = {TEXT: {"prompt": "Hello"}, CHAT: {"messages": HELLO}}
 
 
 def reply_to(server, path=TEXT, **fields):
-    status, reply, _ = server.request(
-        path, {**PROMPTS[path], "max_tokens": 3, "temperature": 0, **fields}
-    )
-    assert status == 200, reply
-    return reply
+    return server.post(path, {**PROMPTS[path], "max_tokens": 3, "temperature": 0, **fields})
 
 
 def tokens_of(server, path=TEXT, **fields):
@@ -47,9 +41,7 @@ def tokens_of(server, path=TEXT, **fields):
     ids=lambda value: str(value)[:20],
 )
 def test_what_is_not_done_is_refused_by_name(toy, path, name, value):
-    status, reply, _ = toy.request(path, {**PROMPTS[path], name: value})
-    assert status == 400
-    assert reply["error"]["message"].startswith(name)
+    assert toy.refusal(path, {**PROMPTS[path], name: value}).startswith(name)
 
 
 def test_a_text_completion_has_no_reasoning_to_limit(toy):
@@ -171,14 +163,14 @@ def test_a_generation_config_is_read_the_same_wherever_it_is(start_server, toy, 
     assert choice["text"] == "<|im_end|>" * 3
 
 
-def test_run_reads_the_generation_config_too(nybble, toy, tmp_path):
+def test_run_reads_the_generation_config_too(toy, tmp_path):
     copy = copy_fixture(TOY, tmp_path)
     (copy / "generation_config.json").write_text(json.dumps(CONFIG))
     wanted = reply_to(toy, CHAT, max_tokens=8, **CONFIG)["choices"][0]["message"]["content"]
     assert nybble("run", copy, "-p", "Hello").stdout == wanted + "\n"
 
 
-def test_a_flag_cannot_add_an_end_token_silently(nybble):
+def test_a_flag_cannot_add_an_end_token_silently():
     done = nybble("serve", TOY, "--port", "0", "--override-generation-config.eos_token_id=5")
     assert done.returncode == 1
     assert "eos_token_id is 5" in done.stderr

@@ -34,6 +34,11 @@ def without_ids(response):
     return [item.model_dump(exclude={"id", "call_id"}) for item in response.output]
 
 
+def answered(response):
+    result = {"type": "function_call_output", "call_id": response.output[-1].call_id, "output": "1"}
+    return [*response.output, result]
+
+
 def test_a_streamed_conversation_with_tools(server):
     items = [user("Note this down.")]
     fields = request(items, saying("On it.\n\n" + qwen_call("write", WRITTEN)))
@@ -47,10 +52,7 @@ def test_a_streamed_conversation_with_tools(server):
     whole = Response.model_validate(server.client.responses.create(**fields).to_dict())
     assert without_ids(whole) == without_ids(first)
 
-    items += [
-        *first.output,
-        {"type": "function_call_output", "call_id": call.call_id, "output": "1"},
-    ]
+    items += answered(first)
     named = {"type": "function", "name": "weather"}
     with server.client.responses.stream(
         **request(items, THINK_BRIEFLY, tool_choice=named)
@@ -60,11 +62,7 @@ def test_a_streamed_conversation_with_tools(server):
     assert 0 < second.usage.input_tokens_details.cached_tokens < second.usage.input_tokens
     assert 0 < second.usage.output_tokens_details.reasoning_tokens < second.usage.output_tokens
 
-    call = second.output[-1]
-    items += [
-        *second.output,
-        {"type": "function_call_output", "call_id": call.call_id, "output": "2"},
-    ]
+    items += answered(second)
     assert streamed(server, request(items, saying("Dry.")))[0].output_text == "Dry."
 
 
@@ -80,11 +78,8 @@ def test_custom_tools_and_namespaces_are_called_in_their_own_form(server):
     fields = request("Go.", saying(text), tools=tools, reasoning={"effort": "none"}, store=False)
     custom, grouped = streamed(server, fields)[0].output
     assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", patch)
-    assert (grouped.namespace, grouped.name, grouped.arguments) == (
-        "files",
-        "write",
-        '{"text": "1"}',
-    )
+    assert (grouped.namespace, grouped.name) == ("files", "write")
+    assert grouped.arguments == '{"text": "1"}'
 
 
 def test_a_reply_that_is_cut_off_is_incomplete(server):

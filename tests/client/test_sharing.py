@@ -2,16 +2,12 @@
 
 import contextlib
 import json
-import re
 import resource
 import socket
-from pathlib import Path
 
 import pytest
-from harness import PATIENCE, TOY, eventually, running_server
+from harness import CHAT, PATIENCE, TEXT, TOY, eventually, running_server
 
-TEXT = "/v1/completions"
-CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 SCORED = {"messages": HELLO, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
 TOKEN_BYTES = 128 + 16 * 20  # as the docs count a token with 20 alternatives
@@ -19,13 +15,8 @@ TOKEN_BYTES = 128 + 16 * 20  # as the docs count a token with 20 alternatives
 ENDLESS = {"prompt": [1], "n": 128, "max_tokens": 4000, "ignore_eos": True}
 
 
-def memory(server, name):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(rf"{name}:\s+(\d+) kB", status)[1]) << 10
-
-
 def skip_under_a_sanitizer(server):
-    if memory(server, "VmSize") > 1 << 40:
+    if server.memory("VmSize") > 1 << 40:
         pytest.skip("a sanitizer's allocator keeps what is freed")
 
 
@@ -34,11 +25,11 @@ def test_logprobs_take_what_the_docs_say_and_give_it_back(start_server):
     skip_under_a_sanitizer(served)
     body = {**SCORED, "n": 64, "max_tokens": 100}
     served.request(CHAT, {**body, "logprobs": False, "top_logprobs": 0})  # touches the cache
-    before = memory(served, "VmHWM")
+    before = served.memory("VmHWM")
     choices = served.request(CHAT, body)[1]["choices"]
     positions = [position for choice in choices for position in choice["logprobs"]["content"]]
     assert [len(position["top_logprobs"]) for position in positions] == [20] * 6400
-    assert memory(served, "VmHWM") - before < 6400 * TOKEN_BYTES + (4 << 20)
+    assert served.memory("VmHWM") - before < 6400 * TOKEN_BYTES + (4 << 20)
     eventually(lambda: served.metric("nybble:logprob_bytes") == 0)
 
 
@@ -47,9 +38,7 @@ def test_a_request_that_cannot_fit_is_refused_before_it_runs(toy):
     outputs = {"prompt": [[1]] * 8, "n": 128, "max_tokens": 4000, "logprobs": 20}
     prompts = {"prompt": [[1] * 4000] * 8, "n": 128, "echo": True, "logprobs": 20, "stream": True}
     for body in (outputs, prompts):
-        status, reply, _ = toy.request(TEXT, body)
-        assert status == 400
-        assert f"may hold {512 << 20}" in reply["error"]["message"]
+        assert f"may hold {512 << 20}" in toy.refusal(TEXT, body)
     assert toy.metric("vllm:prompt_tokens_total") == before
 
 
@@ -95,13 +84,7 @@ def test_all_requests_together_have_a_bound(start_server):
     small = start_server(
         TOY, "--max-num-seqs", "1", "--max-num-batched-tokens", "1", "--max-logprobs-bytes", "8M"
     )
-    body = {
-        "prompt": [1] * 70,
-        "n": 128,
-        "prompt_logprobs": 20,
-        "max_tokens": 4000,
-        "ignore_eos": True,
-    }
+    body = {**ENDLESS, "prompt": [1] * 70, "prompt_logprobs": 20}
     with small.post_without_reading(TEXT, body), small.post_without_reading(TEXT, body):
         eventually(lambda: small.metric("nybble:logprob_bytes") == 2 * 128 * 70 * TOKEN_BYTES)
         status, reply, headers = small.request(TEXT, body)
@@ -114,7 +97,7 @@ def test_a_failed_allocation_is_an_error_that_the_client_gets(start_server):
     tight = start_server(TOY, "--max-model-len", "256")
     skip_under_a_sanitizer(tight)
     assert tight.complete([1], max_tokens=1).choices
-    limit = memory(tight, "VmSize") + (16 << 20)
+    limit = tight.memory("VmSize") + (16 << 20)
     resource.prlimit(tight.process.pid, resource.RLIMIT_AS, (limit, limit))
     status, reply, _ = tight.request(TEXT, {"prompt": [1], "user": "a" * 31_000_000})
     assert status == 503
@@ -188,20 +171,14 @@ def test_a_stream_that_waits_is_kept_alive(single, path):
 
 
 def test_the_official_clients_read_such_streams(single, toy):
-    chat = {"model": "sample", "messages": HELLO, "max_tokens": 5, "temperature": 0}
+    fields = {"model": "sample", "extra_body": {"temperature": 0}}
+    chat = {"messages": HELLO, "max_tokens": 5, **fields}
     with contextlib.ExitStack() as streams:
         with kept_waiting(single):
             chunks = streams.enter_context(single.client.chat.completions.stream(**chat))
-            events = streams.enter_context(
-                single.client.responses.stream(
-                    model="sample", input=HELLO, max_output_tokens=5, temperature=0
-                )
-            )
-            message = streams.enter_context(
-                single.anthropic().messages.stream(
-                    model="sample", messages=HELLO, max_tokens=5, extra_body={"temperature": 0}
-                )
-            )
+            response = single.client.responses.stream(input=HELLO, max_output_tokens=5, **fields)
+            events = streams.enter_context(response)
+            message = streams.enter_context(single.anthropic().messages.stream(**chat))
             # This one began last, so the others have been kept alive by now.
             with single.post_without_reading(TEXT, {**STREAMS[TEXT], "stream": True}) as connection:
                 assert b": keep-alive\n" in connection.makefile("rb")

@@ -1,18 +1,13 @@
 """A hybrid keeps its prefix cache however tight its memory plan is."""
 
-import json
 import random
 
 import pytest
-from harness import EXACT
+from harness import EXACT, explain, nybble
 from shards import copy_fixture, edit_json
 
 MTP = ("--speculative-config", '{"method":"qwen3_next_mtp","num_speculative_tokens":2}')
 END_OF_MESSAGE = 383
-
-
-def memory_plan(nybble, *arguments):
-    return json.loads(nybble("explain", *arguments, "--json").stdout)["memory"]
 
 
 @pytest.mark.parametrize(
@@ -24,13 +19,13 @@ def memory_plan(nybble, *arguments):
         ("--device", "rtx5090", "--max-model-len", "262144", *MTP),
     ],
 )
-def test_a_full_gpu_has_its_snapshots_in_host_memory(nybble, published, line):
+def test_a_full_gpu_has_its_snapshots_in_host_memory(published, line):
     model = published / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4"
-    memory = memory_plan(nybble, model, *line)
+    memory = explain(model, *line)["memory"]
     assert memory["fits"] and memory["snapshots"] == memory["host_snapshots"] == 2
     report = nybble("explain", model, *line).stdout
     assert "2 snapshots of the recurrent state, in host memory (295.5 MiB)" in report
-    assert memory_plan(nybble, model, *line, "--no-enable-prefix-caching")["snapshots"] == 0
+    assert explain(model, *line, "--no-enable-prefix-caching")["memory"]["snapshots"] == 0
 
 
 def converse(server, repeats_output):
@@ -65,18 +60,18 @@ def converse(server, repeats_output):
 
 
 @pytest.fixture
-def tight(nybble, start_server, tmp_path):
+def tight(start_server, tmp_path):
     """Starts a server whose plan has no room for a snapshot."""
     model = copy_fixture("mtp/dense", tmp_path)
     longer = {"max_position_embeddings": 2**24}
     edit_json(model / "config.json", lambda config: config["text_config"].update(longer))
-    total = json.loads(nybble("explain", model, *EXACT, "--json").stdout)["device"]["memory_bytes"]
+    total = explain(model, *EXACT)["device"]["memory_bytes"]
 
     def start(sequences, *flags):
         # The context takes more than the least share of memory that can be asked for.
         line = [*MTP, "--max-num-seqs", sequences, "--max-num-batched-tokens", "128"]
         line += ["--max-model-len", str(total // 500_000), "--gpu-memory-utilization"]
-        memory = memory_plan(nybble, model, *EXACT, *line, "0.001", "--no-enable-prefix-caching")
+        memory = explain(model, *EXACT, *line, "0.001", "--no-enable-prefix-caching")["memory"]
         assert not memory["fits"]
         return start_server(model, *line, str((memory["planned_bytes"] + 1000) / total), *flags)
 

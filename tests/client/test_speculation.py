@@ -4,10 +4,10 @@ import json
 import shutil
 
 import pytest
-from harness import ROOT
+from harness import FIXTURES, explain, nybble
 from tool_use import WRITE, WRITTEN, chat_tool, qwen_call, saying, user
 
-MODEL = ROOT / "tests/fixtures/mtp/dense"
+MODEL = FIXTURES / "mtp/dense"
 PROMPT = "When the fog lifts, the baker leaves"
 OFF = ("--speculative-config", "none")
 DRAFTED, ACCEPTED = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted"))
@@ -50,27 +50,27 @@ def test_a_tool_call_that_copies_from_the_prompt_streams_whole(start_server, sam
     assert server.metric(ACCEPTED) > 20
 
 
-def test_a_broken_mtp_layer_stops_only_those_who_ask_for_it(nybble, tmp_path):
+def test_a_broken_mtp_layer_stops_only_those_who_ask_for_it(tmp_path):
     folder = shutil.copytree(MODEL, tmp_path / "model")
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes().replace(b"mtp.norm.", b"mtp.mron.", 1))
     flags = ("-p", "Hello", "--max-tokens", "3")
     assert nybble("run", folder, *flags).returncode == 0
-    plan = json.loads(nybble("explain", folder, "--json").stdout)
+    plan = explain(folder)
     assert "mtp.norm.weight" in plan["speculation"]["summary"]
     asked = nybble("run", folder, *flags, "--spec-method", "mtp")
     assert asked.returncode == 1 and "mtp.norm.weight" in asked.stderr
 
 
 @pytest.mark.parametrize(("flags", "method"), [((), "mtp"), (OFF, "none")])
-def test_explain_lists_the_drafter(nybble, flags, method):
-    plan = json.loads(nybble("explain", MODEL, "--json", "--device", "h100", *flags).stdout)
+def test_explain_lists_the_drafter(flags, method):
+    plan = explain(MODEL, "--device", "h100", *flags)
     assert plan["speculation"]["method"] == method
     formats = {layer["name"]: layer["format"] for layer in plan["layers"]}
     assert formats.get("mtp.fc") == (None if flags else "NVFP4 W4A16")
 
 
-def test_bench_reports_plain_speeds_and_acceptance(nybble):
+def test_bench_reports_plain_speeds_and_acceptance():
     report = json.loads(nybble("bench", MODEL, "--json").stdout)
     assert report["decode"][0]["tokens_per_second"] > 0
     served, short, whole = report["speculation"]["decode"]

@@ -2,11 +2,10 @@
 
 import json
 import math
-import subprocess
 
 import pytest
-from harness import EXACT, PATIENCE, PROGRAM
-from shards import FIXTURES, copy_fixture, edit_json
+from harness import FIXTURES, nybble
+from shards import copy_fixture, edit_json
 
 MODEL = "llama-tied-fp16"
 TEMPLATE = "Réponds. {% for message in messages %}{{ message.content }}{% endfor %}\n"
@@ -14,8 +13,7 @@ ENCODINGS = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 def run(model, *flags, stdin=b"Why?\n"):
-    command = [PROGRAM, "run", model, *EXACT, "--max-model-len", "256", "--max-tokens", "8", *flags]
-    return subprocess.run(command, input=stdin, capture_output=True, timeout=PATIENCE, check=False)
+    return nybble("run", model, "--max-model-len", "256", "--max-tokens", "8", *flags, stdin=stdin)
 
 
 def json_file(name):
@@ -78,7 +76,7 @@ def test_run_says_when_it_has_no_template(tmp_path):
     assert b"no chat template" in unasked.stderr and b"no chat template" not in asked.stderr
 
 
-def test_json_may_hold_the_infinities_and_nan_that_python_writes(tmp_path, nybble):
+def test_json_may_hold_the_infinities_and_nan_that_python_writes(tmp_path):
     folder = copy_fixture(MODEL, tmp_path)
     extra = {"limits": [-math.inf, math.inf], "loss": math.nan, "note": 'a "NaN": Infinity'}
     for name in ("config.json", "generation_config.json", "tokenizer_config.json"):

@@ -1,29 +1,23 @@
 """Each flag of `vllm serve` is honoured, accepted because it only tunes vLLM, or refused."""
 
 import json
-import os
-import subprocess
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, PROGRAM, ROOT, TOY
+from harness import FIXTURES, TOY, nybble
 
-UNQUANTIZED = ROOT / "tests/fixtures/llama-tied-fp16"
+UNQUANTIZED = FIXTURES / "llama-tied-fp16"
 
 
 def explain(*arguments, model=TOY, **variables):
-    command = [PROGRAM, "explain", model, "--device", "cpu", "--json", *arguments]
-    environment = os.environ | variables
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=PATIENCE, env=environment
-    )
+    return nybble("explain", model, "--device", "cpu", "--json", *arguments, **variables)
 
 
 def test_every_flag_of_vllm_is_known_and_takes_what_it_takes_there():
     wrong = {}
     for line in Path(__file__).with_name("vllm_flags.txt").read_text().splitlines():
         name, kind = line.split()
-        said = subprocess.run([PROGRAM, "serve", name], capture_output=True, text=True).stderr
+        said = nybble("serve", name, settings=()).stderr
         fitting = ["needs a value"] if kind == "value" else ["MODEL is missing", "not supported: "]
         if not any(text in said for text in fitting):
             wrong[name] = said
@@ -75,7 +69,7 @@ def test_what_would_change_the_answer_is_refused_by_name(flags, message):
 
 
 def test_an_fp8_checkpoint_may_be_named_so():
-    assert explain("-q", "fp8", model=ROOT / "tests/fixtures/block-fp8").returncode == 0
+    assert explain("-q", "fp8", model=FIXTURES / "block-fp8").returncode == 0
 
 
 def test_a_16_bit_state_runs_as_float32_and_says_so():

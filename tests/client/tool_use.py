@@ -40,6 +40,10 @@ def qwen_call(name, arguments):
     return "\n".join([*lines, "</function>", "</tool_call>"])
 
 
+def hermes_call(name, arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
 def saying(text):
     """The fields that make the model think a little, and then write exactly `text`."""
     return {"structured_outputs": {"choice": [text]}, **THINK_BRIEFLY}

@@ -35,10 +35,10 @@ def tensors_of(folder):
     return {name: tensor for shard in shards for name, tensor in shard.items()}
 
 
-def decode(codes, scales, multiplier):
+def decode(codes, scales, global_scale):
     shape = torch.Size((codes.shape[0], 2 * codes.shape[1]))
     return NVFP4(shape, torch.float32, codes).dequantize(
-        scale=scales, double_scale=multiplier, block_sizes={-1: 16}
+        scale=scales, double_scale=global_scale, block_sizes={-1: 16}
     )
 
 
@@ -51,8 +51,8 @@ def dequantized(stored):
 
 
 def plainly_rounded(weight):
-    packed, scales, multiplier = NVFP4.quantize(weight, 16)
-    return decode(packed._quantized_data, scales, multiplier)
+    packed, scales, global_scale = NVFP4.quantize(weight, 16)
+    return decode(packed._quantized_data, scales, global_scale)
 
 
 def log_softmax(model, ids, weights):
@@ -108,7 +108,7 @@ def layout(tensors):
     return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
 
 
-def modules_by_multiplier(tensors):
+def modules_by_global_scale(tensors):
     groups = {}
     for name in sorted(name for name in tensors if name.endswith("_scale_2")):
         groups.setdefault(tensors[name].item(), []).append(name)
@@ -147,7 +147,7 @@ def test_a_hybrid_is_written_as_model_optimizer_writes_it(tmp_path):
     mtq.quantize(model, mtq.W4A16_NVFP4_CFG, lambda calibrated: calibrated(torch.tensor([ids])))
     export.export_hf_checkpoint(model, export_dir=theirs)
     assert layout(stored) == layout(tensors_of(theirs))
-    assert modules_by_multiplier(stored) == modules_by_multiplier(tensors_of(theirs))
+    assert modules_by_global_scale(stored) == modules_by_global_scale(tensors_of(theirs))
 
     own, their_own = (json.loads((f / "hf_quant_config.json").read_text()) for f in (out, theirs))
     embedded = json.loads((out / "config.json").read_text())["quantization_config"]

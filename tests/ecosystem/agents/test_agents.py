@@ -11,7 +11,6 @@ import pytest
 sys.path.insert(0, str(Path(__file__).parents[2] / "client"))
 
 from harness import running_server
-from prompts import post
 
 
 def stream_usage(stream):
@@ -60,5 +59,5 @@ def test_a_tool_loop_is_served_from_the_cache(published, sample, tmp_path, agent
     with running_server(sample, *flags) as hybrid:
         limit = "max_tokens" if agent == "claude" else "max_output_tokens"
         short = {"model": "sample", "stream": False, limit: 4}
-        replies = [post(hybrid, each["path"], each["request"] | short) for each in loop]
+        replies = [hybrid.post(each["path"], each["request"] | short) for each in loop]
     check_reuse(f"{agent}, replayed on a hybrid", [reply["usage"] for reply in replies])
