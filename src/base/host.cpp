@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/files.h"
 
 namespace nybble {
 namespace {
@@ -50,11 +51,6 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
   return {fs::directory_iterator(folder, ignored), fs::directory_iterator()};
 }
 
-bool is_there(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
-
 }  // namespace
 
 std::string processor_name(const fs::path& root) {
@@ -89,7 +85,7 @@ size_t available_memory(const fs::path& root) {
 }
 
 bool drives_display(int domain, int bus, int slot, const fs::path& root) {
-  if (is_there(root / "dev/dxg")) return true;
+  if (path_exists(root / "dev/dxg")) return true;
   const std::string address = format_text("{:04x}:{:02x}:{:02x}.0", domain, bus, slot);
   for (const fs::path& card : entries_of(root / "sys/bus/pci/devices" / address / "drm")) {
     for (const fs::path& connector : entries_of(card)) {
@@ -100,7 +96,7 @@ bool drives_display(int domain, int bus, int slot, const fs::path& root) {
 }
 
 VisibleGpus visible_gpus(const fs::path& root) {
-  VisibleGpus gpus{is_there(root / "dev/nvidiactl"), is_there(root / "dev/kfd")};
+  VisibleGpus gpus{path_exists(root / "dev/nvidiactl"), path_exists(root / "dev/kfd")};
   for (const fs::path& device : entries_of(root / "sys/bus/pci/devices")) {
     // Class 3 is a display controller, and class 0x12 an accelerator, such as an MI300X.
     const std::string kind = text_after(device / "class", "0x").substr(0, 2);

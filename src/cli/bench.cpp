@@ -10,7 +10,7 @@
 #include "cli/model_needs.h"
 #include "cli/output.h"
 #include "cli/speed.h"
-#include "frontend/update_queue.h"
+#include "frontend/output_queue.h"
 #include "kernels/open.h"
 #include "options/engine_flags.h"
 #include "options/flags.h"
@@ -87,7 +87,7 @@ class Stopwatch {
       for (Token& token : request.prompt) token = static_cast<Token>(random_() % info_.model.vocab);
       request.params = {.temperature = 0, .max_tokens = output_tokens, .ignore_eos = true};
     }
-    UpdateQueue queue;
+    OutputQueue queue;
     const auto start = Clock::now();
     for (int index = 0; index < sequences; ++index) {
       engine_.submit(std::move(requests[index]), queue.handler(index));
@@ -97,8 +97,8 @@ class Stopwatch {
       const auto arrival = queue.next();
       if (!arrival) continue;
       events.push_back({arrival->sequence, seconds_between(start, arrival->time),
-                        arrival->update.tokens.size()});
-      if (arrival->update.finish != FinishReason::none) ++finished;
+                        arrival->output.tokens.size()});
+      if (arrival->output.finish != FinishReason::none) ++finished;
     }
     return events;
   }

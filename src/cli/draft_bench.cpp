@@ -6,7 +6,7 @@
 
 #include "cli/output.h"
 #include "cli/speed.h"
-#include "frontend/update_queue.h"
+#include "frontend/output_queue.h"
 
 namespace nybble::cli {
 namespace {
@@ -37,7 +37,7 @@ std::optional<DecodeRun> time_decoding(Pipeline& pipeline, const DecodeLoad& loa
   Engine& engine = pipeline.engine();
   std::mt19937_64 random(seed);
   const DraftCounts before = engine.stats().drafts;
-  UpdateQueue queue;
+  OutputQueue queue;
   std::vector<RequestId> ids;
   for (int index = 0; index < load.sequences; ++index) {
     Request request = make_request(pipeline, load.context, random);
@@ -51,9 +51,9 @@ std::optional<DecodeRun> time_decoding(Pipeline& pipeline, const DecodeLoad& loa
   while (std::ssize(ends) <= load.steps) {
     const auto arrival = queue.next();
     if (!arrival) continue;
-    if (!ends.empty()) tokens += static_cast<double>(arrival->update.tokens.size());
+    if (!ends.empty()) tokens += static_cast<double>(arrival->output.tokens.size());
     if (arrival->sequence + 1 == ids.size()) ends.push_back(arrival->time);
-    if (arrival->update.finish != FinishReason::none) break;
+    if (arrival->output.finish != FinishReason::none) break;
   }
   for (const RequestId id : ids) engine.cancel(id);
   while (engine.unfinished_requests() > 0) std::this_thread::yield();

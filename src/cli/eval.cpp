@@ -3,24 +3,67 @@
 #include <iterator>
 
 #include "base/files.h"
-#include "base/json.h"
 #include "base/progress.h"
+#include "base/text_file.h"
 #include "cli/command.h"
 #include "cli/eval_statistics.h"
-#include "cli/eval_text.h"
 #include "cli/output.h"
 #include "engine/startup/model_spec.h"
-#include "frontend/update_queue.h"
+#include "frontend/output_queue.h"
 #include "ops/sampling/sampling.h"
 #include "options/engine_flags.h"
-#include "options/flags.h"
 
 namespace nybble::cli {
 namespace {
 
 using Value = const std::string&;
+using Windows = std::vector<std::vector<Token>>;
 
 constexpr int kDefaultWindow = 2048;
+constexpr size_t kMaxTextBytes = size_t{64} << 20;
+
+// What the tokenizer puts before a text, such as Llama's BOS.
+std::vector<Token> opening_tokens(const Tokenizer& tokenizer) {
+  const std::vector<Token> bare = tokenizer.encode("a", false);
+  std::vector<Token> framed = tokenizer.encode("a", true);
+  framed.erase(std::search(framed.begin(), framed.end(), bare.begin(), bare.end()), framed.end());
+  return framed;
+}
+
+// A file or a pipe, with "\n" for every line ending.
+std::string read_plain_text(const std::string& path) {
+  const std::string saved = read_text_file(path, kMaxTextBytes);
+  std::string text;
+  for (size_t at = 0; at < saved.size(); ++at) {
+    if (saved[at] != '\r') {
+      text += saved[at];
+    } else if (saved[at + 1] != '\n') {
+      text += '\n';
+    }
+  }
+  return text;
+}
+
+// Cuts the first `max_tokens` of `text` into prompts of 2 to `window` tokens that do not overlap.
+// Each begins with the opening tokens.
+Windows cut_windows(const Tokenizer& tokenizer, std::string_view text, int window,
+                    size_t max_tokens) {
+  const std::vector<Token> opening = opening_tokens(tokenizer);
+  if (std::ssize(opening) >= window) {
+    fail("a window of {} tokens has no room for text; raise --window", window);
+  }
+  std::vector<Token> tokens = tokenizer.encode(text, false);
+  tokens.resize(std::min(tokens.size(), max_tokens));
+  const size_t step = window - opening.size();
+  Windows windows;
+  for (size_t first = 0; first < tokens.size(); first += step) {
+    std::vector<Token> prompt = opening;
+    prompt.insert(prompt.end(), tokens.begin() + first,
+                  tokens.begin() + std::min(first + step, tokens.size()));
+    if (prompt.size() > 1) windows.push_back(std::move(prompt));
+  }
+  return windows;
+}
 
 // A model, checked as far as it can be without loading its weights.
 struct Subject {
@@ -83,22 +126,22 @@ std::vector<TokenLogprobs> score(EngineOptions options, const Windows& windows, 
   Progress progress(format_text("scoring the text with the {}", role), scored_tokens(windows),
                     Progress::Unit::tokens);
   std::vector<TokenLogprobs> scores;
-  UpdateQueue queue;
+  OutputQueue queue;
   for (const std::vector<Token>& window : windows) {
     engine.submit({window, {.max_tokens = 0, .prompt_logprobs = top_tokens}}, queue.handler());
     for (bool finished = false; !finished;) {
       auto arrival = queue.next();
       if (!arrival) continue;
-      std::vector<TokenLogprobs>& arrived = arrival->update.prompt_logprobs;
+      std::vector<TokenLogprobs>& arrived = arrival->output.prompt_logprobs;
       std::move(arrived.begin(), arrived.end(), std::back_inserter(scores));
       progress.advance(arrived.size());
-      finished = arrival->update.finish != FinishReason::none;
+      finished = arrival->output.finish != FinishReason::none;
     }
   }
   return scores;
 }
 
-struct Report {
+struct EvalReport {
   std::string model;
   std::string baseline;
   int window;
@@ -109,7 +152,7 @@ struct Report {
   std::optional<Comparison> comparison;
 };
 
-void print_json(const Report& report) {
+void print_as_json(const EvalReport& report) {
   const auto pair = [](const Estimate& estimate) -> Json {
     return {{"value", estimate.value}, {"standard_error", estimate.standard_error}};
   };
@@ -130,7 +173,7 @@ void print_json(const Report& report) {
   print_line("{}", json.dump());
 }
 
-void print_table(const Report& report) {
+void print_table(const EvalReport& report) {
   const auto row = [](const char* name, const Estimate& estimate, int digits) {
     print_line("{:<24}{:>12.{}f} +- {:.{}f}", name, estimate.value, digits, estimate.standard_error,
                digits);
@@ -205,17 +248,17 @@ class Eval : public Command {
     const int top_tokens =
         baseline ? std::min({kMaxTopLogprobs, model.config.vocab, other.config.vocab}) : 0;
     const std::vector<TokenLogprobs> scores = score(model.options, windows, top_tokens, "model");
-    Report report{label_of(model.options),
-                  label_of(other.options),
-                  window,
-                  windows.size(),
-                  tokens,
-                  top_tokens,
-                  perplexity_of(scores)};
+    EvalReport report{label_of(model.options),
+                      label_of(other.options),
+                      window,
+                      windows.size(),
+                      tokens,
+                      top_tokens,
+                      perplexity_of(scores)};
     if (baseline) {
       report.comparison = compare(score(other.options, windows, top_tokens, "baseline"), scores);
     }
-    json_ ? print_json(report) : print_table(report);
+    json_ ? print_as_json(report) : print_table(report);
     return 0;
   }
 

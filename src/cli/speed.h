@@ -1,6 +1,7 @@
 // The arithmetic of `nybble bench`: speeds from the times of tokens, and the limits to them.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <optional>
 #include <span>
@@ -10,6 +11,12 @@
 #include "engine/engine.h"
 
 namespace nybble::cli {
+
+using Clock = std::chrono::steady_clock;
+
+inline double seconds_between(Clock::time_point start, Clock::time_point end) {
+  return std::chrono::duration<double>(end - start).count();
+}
 
 // `values` must not be empty.
 double median(std::vector<double> values);

@@ -4,10 +4,12 @@
 #include <utility>
 
 #include "base/log.h"
-#include "frontend/update_queue.h"
+#include "frontend/output_queue.h"
 
 namespace nybble {
 namespace {
+
+using Clock = OutputQueue::Clock;
 
 constexpr std::chrono::milliseconds kTickTime{100};
 
@@ -77,7 +79,7 @@ std::vector<GenerationResult> Pipeline::generate(
     }
   }
 
-  UpdateQueue queue;
+  OutputQueue queue;
   Submitted submitted{*engine_};
   for (GenerationResult& result : results) {
     // No parser will take out the special tokens that are kept for one.
@@ -96,10 +98,10 @@ std::vector<GenerationResult> Pipeline::generate(
   for (; answered < count; tick()) {
     auto arrival = blaming_the_engine([&] { return queue.next(); });
     if (!arrival) continue;
-    if (watcher.text && !arrival->update.text.empty()) watcher.text(arrival->update.text);
+    if (watcher.text && !arrival->output.text.empty()) watcher.text(arrival->output.text);
     const auto& [id, result, index] = submitted.choices[arrival->sequence];
     RequestOutput& total = result->choices[index];
-    join(total, std::move(arrival->update));
+    join(total, std::move(arrival->output));
     if (is_finished(total)) check_answer(result->request.answer, total);
     if (std::ranges::all_of(result->choices, is_finished)) ++answered;
   }

@@ -75,7 +75,7 @@ ToolRules tool_rules(const Conversation& conversation, const OutputFormat& outpu
   const bool free_text = !must_call && !output.grammar;
   if (free_text && !closed && !any_strict) return rules;
 
-  // schema/calls.h describes these members.
+  // schema::add_calls describes these members.
   Json calls = {{"format", format.name},
                 {"tools", std::move(callable)},
                 {"closed", closed},

@@ -137,7 +137,7 @@ class Settings {
     for (auto next = arguments.begin(); next != arguments.end();) {
       const std::string& argument = *next++;
       if (only_plain || !is_flag(argument)) {
-        add({list != nullptr ? list : free_position(argument)}, argument);
+        add_argument({list != nullptr ? list : free_position(argument)}, argument);
         continue;
       }
       list = nullptr;
@@ -159,7 +159,7 @@ class Settings {
         }
         value = *next++;
       }
-      add(use, value.otherwise(true));
+      add_argument(use, value.otherwise(true));
       if (use.flag->takes_several()) list = use.flag;
     }
     return true;
@@ -178,10 +178,10 @@ class Settings {
       given.line = keyword.line;
       if (!use.path) given.values.clear();
       if (use.path || !value.is_array() || flag.takes == Takes::json_list) return add(use, value);
-      if (!flag.takes_several() && flag.takes != Takes::repeated) {
+      if (!file_.empty() && !flag.takes_several() && flag.takes != Takes::repeated) {
         fail("{} takes one value, not a list", use.name);
       }
-      given.values = value.items();
+      for (const Json& item : value.items()) add(use, item);
       if (flag.takes == Takes::secrets && given.values.empty()) given.values.resize(1);
     } catch (const Error& error) {
       fail("{}{}", place(keyword.line), error.what());
@@ -217,6 +217,14 @@ class Settings {
       if (!flag.names.starts_with('-') && !given_.contains(&flag)) return &flag;
     }
     fail("the argument '{}' was not expected; see --help", abridged(argument));
+  }
+
+  // A list may also be written [a,b].
+  void add_argument(const Spelling& use, const Json& value) {
+    const std::string text = use.flag->takes_several() ? value.text() : "";
+    if (!text.starts_with('[') || !text.ends_with(']')) return add(use, value);
+    for (const std::string& item : split(text.substr(1, text.size() - 2), ','))
+      add(use, trimmed(item));
   }
 
   void add(const Spelling& use, Json value) {

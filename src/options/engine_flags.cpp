@@ -1,10 +1,6 @@
 #include "options/engine_flags.h"
 
-#include <strings.h>
-
-#include <cctype>
 #include <cstdlib>
-#include <cstring>
 #include <filesystem>
 #include <limits>
 #include <random>
@@ -51,7 +47,7 @@ uint64_t random_seed() {
 // vLLM would fetch the id from ModelScope, where it may name another owner's model.
 void refuse_modelscope(const std::string& name) {
   const char* variable = std::getenv("VLLM_USE_MODELSCOPE");
-  if (variable == nullptr || (strcasecmp(variable, "true") != 0 && strcmp(variable, "1") != 0))
+  if (variable == nullptr || (lower_case(variable) != "true" && lower_case(variable) != "1"))
     return;
   std::error_code ignored;
   if (name.empty() || std::filesystem::exists(name, ignored)) return;
@@ -181,8 +177,8 @@ void check_quantized(const EngineOptions& options, const std::string& name) {
        name);
 }
 
-void set_log_level_named(std::string name) {
-  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+void set_log_level_named(Value given) {
+  const std::string name = lower_case(given);
   require_one_of(name, {"debug", "info", "warning", "error", "critical"});
   set_log_level(name == "debug"     ? LogLevel::debug
                 : name == "info"    ? LogLevel::info

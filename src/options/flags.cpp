@@ -1,7 +1,6 @@
 #include "options/flags.h"
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <optional>
@@ -76,8 +75,7 @@ void require_one_of(std::string_view text, std::initializer_list<std::string_vie
 }
 
 std::optional<bool> read_boolean(std::string_view text) {
-  std::string word;
-  for (const unsigned char letter : text) word += static_cast<char>(std::tolower(letter));
+  const std::string word = lower_case(text);
   if (word == "true" || word == "yes" || word == "on") return true;
   if (word == "false" || word == "no" || word == "off") return false;
   return std::nullopt;
@@ -110,16 +108,6 @@ std::vector<std::string> texts_in(const Json& value) {
   std::vector<std::string> texts;
   for (const Json& item : list.items()) texts.push_back(item.text());
   return texts;
-}
-
-std::vector<std::string> split(std::string_view text, char separator) {
-  std::vector<std::string> parts;
-  for (size_t start = 0; start <= text.size();) {
-    const size_t end = std::min(text.find(separator, start), text.size());
-    parts.emplace_back(text.substr(start, end - start));
-    start = end + 1;
-  }
-  return parts;
 }
 
 Flag text_flag(std::string names, std::string value_name, std::string help, std::string& target) {

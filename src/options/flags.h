@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/blanks.h"
 #include "base/json.h"
 #include "base/numbers.h"
 
@@ -58,9 +59,6 @@ Json guess_value(const std::string& text);
 // These two also take a string that spells the value.
 Json object_in(const Json& value);
 std::vector<std::string> texts_in(const Json& value);
-
-// Keeps empty parts.
-std::vector<std::string> split(std::string_view text, char separator);
 
 // The commonest kinds of flag. `target` must outlive the flag.
 Flag text_flag(std::string names, std::string value_name, std::string help, std::string& target);

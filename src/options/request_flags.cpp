@@ -98,8 +98,10 @@ std::vector<Flag> EngineFlags::request_flags() {
        [&](Value source) { options.generation_config = generation_config_in(source); }},
       object_flag("--override-generation-config", R"(On top of those: {"temperature": 0.6})",
                   [&](const Json& value) {
+                    // As a file, so that it is read as strictly as the one that it overrides.
+                    const Json config = Json::parse(object_in(value).dump(), "value");
                     options.generation_overrides =
-                        checked_generation_config(object_in(value), "--override-generation-config");
+                        checked_generation_config(config, "--override-generation-config");
                   }),
       {"--max-logprobs", "N", "The most that a request may ask for (default 20)",
        [&](Value value) { options.max_logprobs = parse_integer(value, 0, kMaxTopLogprobs); }},

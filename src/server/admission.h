@@ -8,9 +8,9 @@
 #include <optional>
 
 #include "engine/engine.h"
-#include "server/generation.h"
 #include "server/logprob_budget.h"
 #include "server/metrics.h"
+#include "server/reply_writer.h"
 
 namespace nybble::server {
 
@@ -50,5 +50,10 @@ class Admission {
   LogprobBudget logprobs_;
   std::mutex mutex_;  // held from the check for room until the room is taken
 };
+
+// Submits the choices, or throws if their log-probabilities do not fit `budget`. Destroying the
+// reply cancels those that have not finished.
+std::unique_ptr<Reply> start_generation(Engine& engine, const Metrics& metrics,
+                                        LogprobBudget& budget, GenerationJob generation, Wake wake);
 
 }  // namespace nybble::server

@@ -1,5 +1,4 @@
-#include "server/generation.h"
-
+// Carries a request's choices through the engine and back to the client, in any API's format.
 #include <algorithm>
 #include <deque>
 #include <new>
@@ -7,6 +6,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "server/admission.h"
 #include "server/mailbox.h"
 
 namespace nybble::server {

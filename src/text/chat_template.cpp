@@ -6,9 +6,8 @@
 #include "base/json.h"
 #include "base/text_file.h"
 #include "text/jinja/builtins.h"
-#include "text/jinja/evaluator.h"
 #include "text/jinja/limits.h"
-#include "text/jinja/parser.h"
+#include "text/jinja/syntax.h"
 #include "text/utf8.h"
 
 namespace nybble {

@@ -14,8 +14,7 @@
 #include "text/grammar/network_matcher.h"
 #include "text/grammar/xgrammar.h"
 #include "text/isolated.h"
-#include "text/schema/calls.h"
-#include "text/schema/structural_tag.h"
+#include "text/schema/grammar_builder.h"
 
 namespace nybble {
 

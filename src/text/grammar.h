@@ -24,7 +24,7 @@ struct GrammarSpec {
     regex,
     ebnf,            // GBNF, with a rule named root
     structural_tag,  // xgrammar's JSON for text with constrained parts
-    tool_calls,      // JSON, as schema/calls.h describes it
+    tool_calls,      // JSON, as schema::add_calls takes it
   };
   Kind kind = Kind::json_schema;
   std::string source;

@@ -1,5 +1,6 @@
 #include "text/utf8.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <utility>
 
@@ -71,6 +72,10 @@ void append_utf8(std::string& text, char32_t code) {
   const int tail = code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
   text += static_cast<char>(0xFF80 >> tail | code >> (6 * tail));
   for (int i = tail - 1; i >= 0; --i) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
+}
+
+size_t count_chars(std::string_view text) {
+  return text.size() - std::count_if(text.begin(), text.end(), is_continuation_byte);
 }
 
 std::string to_valid_utf8(std::string_view bytes) {

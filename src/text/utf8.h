@@ -15,6 +15,8 @@ struct Utf8Char {
 Utf8Char first_char(std::string_view bytes);
 // The last character of `text`, which is not empty.
 Utf8Char last_char(std::string_view text);
+size_t count_chars(std::string_view text);
+
 void append_utf8(std::string& text, char32_t code);
 
 inline bool is_continuation_byte(char byte) { return (byte & 0xC0) == 0x80; }

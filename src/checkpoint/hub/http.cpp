@@ -174,9 +174,7 @@ class Exchange {
     if (line.starts_with("HTTP/")) response_.headers.clear();  // Those were a proxy's.
     const size_t colon = line.find(':');
     if (colon == line.npos) return;
-    std::string name(line.substr(0, colon));
-    for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-    response_.headers[name] = trimmed(line.substr(colon + 1));
+    response_.headers[lower_case(line.substr(0, colon))] = trimmed(line.substr(colon + 1));
   }
 
   void on_body(std::string_view bytes) {

@@ -1,7 +1,5 @@
 #include "checkpoint/hub/settings.h"
 
-#include <strings.h>
-
 #include <algorithm>
 #include <cstdlib>
 
@@ -30,9 +28,8 @@ fs::path path_variable(std::initializer_list<const char*> names, const fs::path&
 }
 
 bool is_true(const std::string& value) {
-  const auto spellings = {"1", "on", "yes", "true"};
-  return std::any_of(spellings.begin(), spellings.end(),
-                     [&](const char* word) { return strcasecmp(value.c_str(), word) == 0; });
+  const std::string word = lower_case(value);
+  return word == "1" || word == "on" || word == "yes" || word == "true";
 }
 
 long seconds_variable(const char* name, long fallback) {

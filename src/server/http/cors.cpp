@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/blanks.h"
 #include "server/http/errors.h"
 
 namespace nybble::server {
@@ -17,17 +18,6 @@ bool allows(const std::vector<std::string>& list, const std::string& item) {
   return std::any_of(list.begin(), list.end(), [&](const std::string& allowed) {
     return allowed == "*" || strcasecmp(allowed.c_str(), item.c_str()) == 0;
   });
-}
-
-std::vector<std::string> split_names(const std::string& list) {
-  constexpr const char* kSeparators = ", \t";
-  std::vector<std::string> names;
-  for (size_t end = 0;;) {
-    const size_t start = list.find_first_not_of(kSeparators, end);
-    if (start == std::string::npos) return names;
-    end = list.find_first_of(kSeparators, start);
-    names.push_back(list.substr(start, end - start));
-  }
 }
 
 HttpResponse refusal(const char* flag, const std::string& item) {
@@ -52,8 +42,9 @@ std::optional<HttpResponse> answer_preflight(const HttpRequest& request,
   const std::string& method = request.preflight_method;
   if (request.method != "OPTIONS" || request.origin.empty() || method.empty()) return std::nullopt;
   if (!allows(options.methods, method)) return refusal("--allowed-methods", method);
-  for (const std::string& name : split_names(request.preflight_headers)) {
-    if (!allows(kOrdinaryHeaders, name) && !allows(options.headers, name)) {
+  for (const std::string& listed : split(request.preflight_headers, ',')) {
+    const std::string name(trimmed(listed));
+    if (!name.empty() && !allows(kOrdinaryHeaders, name) && !allows(options.headers, name)) {
       return refusal("--allowed-headers", name);
     }
   }

@@ -6,9 +6,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <climits>
 #include <utility>
+
+#include "base/blanks.h"
 
 namespace nybble::server {
 namespace {
@@ -16,12 +17,6 @@ namespace {
 // Those of editors and desktop apps, as Ollama lists them. No page on the web can have one.
 constexpr std::array<std::string_view, 5> kAppSchemes = {"app", "file", "tauri", "vscode-file",
                                                          "vscode-webview"};
-
-std::string lowered(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
-  return lower;
-}
 
 bool has_only(std::string_view text, std::string_view allowed) {
   return text.find_first_not_of(allowed) == std::string_view::npos;
@@ -50,7 +45,7 @@ std::optional<uint32_t> ipv4_of(const std::string& name) {
 std::optional<Authority> parse_authority(std::string_view text, bool pattern = false) {
   const std::string star = pattern ? "*" : "";
   const size_t colon = text.find(':', text.starts_with('[') ? text.find(']') : 0);
-  Authority parsed{lowered(text.substr(0, colon))};
+  Authority parsed{lower_case(text.substr(0, colon))};
   if (colon != std::string_view::npos) parsed.port = text.substr(colon + 1);
   if (!has_only(parsed.port, "0123456789" + star)) return std::nullopt;
   if (ipv6_of(parsed.name)) return parsed;
@@ -70,7 +65,7 @@ std::optional<Origin> parse_origin(std::string_view text, bool pattern = false) 
   const size_t mark = text.find("://");
   if (mark == std::string_view::npos) return std::nullopt;
   const std::string_view rest = text.substr(mark + 3);
-  Origin origin{lowered(text.substr(0, mark))};
+  Origin origin{lower_case(text.substr(0, mark))};
   // An app names its pages as it likes, as in app://. or file://
   if (is_app(origin) && rest.find_first_of(", ") == std::string_view::npos) return origin;
   const auto authority = parse_authority(rest, pattern);

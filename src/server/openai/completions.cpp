@@ -10,16 +10,12 @@ namespace {
 
 constexpr int kDefaultMaxTokens = 16;
 
-size_t count_characters(std::string_view text) {
-  return text.size() - std::ranges::count_if(text, is_continuation_byte);
-}
-
 // Follows a text token by token, to give each its offset in characters.
 struct TextCursor {
   Utf8Stream stream;
   size_t characters = 0;
 
-  void advance(std::string_view bytes) { characters += count_characters(stream.push(bytes)); }
+  void advance(std::string_view bytes) { characters += count_chars(stream.push(bytes)); }
 };
 
 // A token in a choice's `logprobs`. The first of a prompt has no scores.
@@ -102,7 +98,7 @@ class CompletionWriter : public OpenAiWriter {
     // A BOS that the tokenizer added is not in the text.
     const bool added = at == 0 && is_special(token) && !text.starts_with(bytes_of(token));
     if (!added) cursor.advance(bytes_of(token));
-    if (at + 1 == prompt_of(index).size()) cursor = {.characters = count_characters(text)};
+    if (at + 1 == prompt_of(index).size()) cursor = {.characters = count_chars(text)};
     return offset;
   }
 

@@ -1,5 +1,3 @@
-#include "text/jinja/evaluator.h"
-
 #include <algorithm>
 #include <deque>
 #include <map>
@@ -10,6 +8,7 @@
 #include "text/jinja/loop.h"
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
+#include "text/jinja/syntax.h"
 
 namespace nybble::jinja {
 namespace {

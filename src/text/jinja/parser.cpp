@@ -1,5 +1,3 @@
-#include "text/jinja/parser.h"
-
 #include <algorithm>
 
 #include "base/error.h"
@@ -9,7 +7,7 @@
 namespace nybble::jinja {
 namespace {
 
-using Kind = Statement::Kind;
+using StatementKind = Statement::Kind;
 
 class Parser {
  public:
@@ -65,18 +63,18 @@ class Parser {
     if (name == "macro") return macro_tag(statement);
     if (name == "call") return call_tag(statement);
     if (name == "generation") {  // It marks the assistant's text for training, and prints it.
-      statement.kind = Kind::kWith;
+      statement.kind = StatementKind::kWith;
       statement.body = body_through("endgeneration", false);
     } else if (name == "break" || name == "continue") {
       if (!in_loop_) fail("'{}' is outside a loop", name);
-      statement.kind = name == "break" ? Kind::kBreak : Kind::kContinue;
+      statement.kind = name == "break" ? StatementKind::kBreak : StatementKind::kContinue;
     } else {
       fail("the tag '{}' is out of place or not supported", name);
     }
   }
 
   void if_tag(Statement& statement) {
-    statement.kind = Kind::kIf;
+    statement.kind = StatementKind::kIf;
     do {
       const int line = in_.peek().line;
       statement.branches.push_back({in_.tuple(false), body({"elif", "else", "endif"}), line});
@@ -88,7 +86,7 @@ class Parser {
   }
 
   void for_tag(Statement& statement) {
-    statement.kind = Kind::kFor;
+    statement.kind = StatementKind::kFor;
     statement.target = in_.target();
     in_.expect("in");
     statement.value = in_.tuple(false);
@@ -109,23 +107,23 @@ class Parser {
   void set_tag(Statement& statement) {
     statement.target = in_.target();
     if (in_.skip("=")) {
-      statement.kind = Kind::kSet;
+      statement.kind = StatementKind::kSet;
       statement.value = in_.tuple();
       return;
     }
-    statement.kind = Kind::kSetBlock;
+    statement.kind = StatementKind::kSetBlock;
     statement.value = more_filters({.kind = Expression::Kind::kBlockText});
     statement.body = body_through("endset", in_loop_);
   }
 
   void filter_tag(Statement& statement) {
-    statement.kind = Kind::kFilterBlock;
+    statement.kind = StatementKind::kFilterBlock;
     statement.value = more_filters(in_.filter({.kind = Expression::Kind::kBlockText}));
     statement.body = body_through("endfilter", in_loop_);
   }
 
   void with_tag(Statement& statement) {
-    statement.kind = Kind::kWith;
+    statement.kind = StatementKind::kWith;
     while (!in_.sees("%}")) {
       if (!statement.assignments.empty()) in_.expect(",");
       Expression target = in_.target();
@@ -152,14 +150,14 @@ class Parser {
   }
 
   void macro_tag(Statement& statement) {
-    statement.kind = Kind::kMacro;
+    statement.kind = StatementKind::kMacro;
     statement.target = {.kind = Expression::Kind::kVariable, .value = in_.take_name()};
     parameters(statement);
     macro_body(statement, "endmacro");
   }
 
   void call_tag(Statement& statement) {
-    statement.kind = Kind::kCallBlock;
+    statement.kind = StatementKind::kCallBlock;
     statement.target = {.kind = Expression::Kind::kVariable, .value = "caller"};
     if (in_.sees("(")) parameters(statement);
     statement.value = in_.expression();

@@ -146,10 +146,6 @@ std::string repeat(std::string_view text, size_t times) {
   return result;
 }
 
-size_t count_chars(std::string_view text) {
-  return text.size() - std::count_if(text.begin(), text.end(), is_continuation_byte);
-}
-
 std::string_view take_char(std::string_view& text) {
   const std::string_view first = text.substr(0, first_char(text).size);
   text.remove_prefix(first.size());

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "text/marked_text.h"
+#include "text/utf8.h"
 
 namespace nybble::jinja {
 
@@ -20,7 +21,6 @@ void append(MarkedText& text, const MarkedText& source, std::string_view part);
 void append(MarkedText& text, const MarkedText& more);
 std::string repeat(std::string_view text, size_t times);
 
-size_t count_chars(std::string_view text);
 std::string_view take_char(std::string_view& text);
 std::string_view skip_chars(std::string_view text, size_t count);
 // Byte offsets, or npos. Linear in the two sizes, whatever the texts.

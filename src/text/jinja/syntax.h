@@ -1,4 +1,4 @@
-// The syntax tree of a template.
+// The syntax tree of a template, and the functions that make one and run it.
 #pragma once
 
 #include <optional>
@@ -89,5 +89,11 @@ struct Statement {
   Block body;
   Block otherwise;
 };
+
+// `source` is valid UTF-8. `line` follows the work, so that it says where an Error arose.
+Block parse(std::string_view source, int& line);
+
+// Runs a template. Of two variables with one name, the later wins.
+MarkedText render(const Block& statements, const Entries& variables, int& line);
 
 }  // namespace nybble::jinja

@@ -35,16 +35,20 @@ std::string object_of(std::span<const Argument> arguments, std::span<const size_
 
 struct ToolSet::Tools {
   struct Tool {
-    Json parameters;
-    bool enforced = false;
-    schema::References schema{parameters.tree()};
+    Tool(const Json& given, bool is_enforced) : parameters(given.tree()), enforced(is_enforced) {}
+    Tool(const Tool&) = delete;
+    Tool& operator=(const Tool&) = delete;
+
+    JsonTree parameters;  // a copy, since `given` would keep its whole request in memory
+    bool enforced;
+    schema::References schema{parameters};
   };
   std::map<std::string, Tool, std::less<>> by_name;
   std::vector<std::string> names;
 
   // One that was not offered has no schema.
   const Tool& named(std::string_view name) const {
-    static const Tool unknown;
+    static const Tool unknown({}, false);
     const auto found = by_name.find(name);
     return found == by_name.end() ? unknown : found->second;
   }
@@ -56,8 +60,8 @@ ToolSet::ToolSet(const std::vector<FunctionTool>& tools, Enforced enforced) {
   Tools all;
   for (const FunctionTool& tool : tools) {
     const bool strict = enforced == Enforced::strict && tool.strict == true;
-    all.by_name.emplace(all.names.emplace_back(tool.name),
-                        Tools::Tool{tool.parameters, strict || enforced == Enforced::all});
+    all.by_name.try_emplace(all.names.emplace_back(tool.name),
+                        tool.parameters, strict || enforced == Enforced::all);
   }
   tools_ = std::make_shared<const Tools>(std::move(all));
 }
@@ -81,7 +85,7 @@ std::vector<size_t> ToolSet::choose_readings(std::string_view tool,
   std::vector<size_t> choices(arguments.size());
   if (!advance(choices, arguments)) return choices;
   try {
-    const schema::Validator validator{schema::Document(tools_->named(tool).parameters.tree())};
+    const schema::Validator validator{schema::Document(tools_->named(tool).parameters)};
     std::ranges::fill(choices, 0);
     for (int tries = 0; tries < kMaxCombinations; ++tries) {
       if (!validator.fault(object_of(arguments, choices))) return choices;

@@ -1,6 +1,6 @@
-#include "text/schema/calls.h"
-
+// The grammar of an answer that holds tool calls.
 #include "text/reply/call_format.h"
+#include "text/schema/grammar_builder.h"
 
 namespace nybble::schema {
 namespace {

@@ -50,7 +50,7 @@ class Rewriter {
   }
 
   static Place child(const Place& parent, const std::string& key, const JsonTree& value) {
-    return {&value, path_to(parent.path, key)};
+    return {&value, parent.path + '/' + to_valid_utf8(key.substr(0, kQuotedBytes))};
   }
 
   std::string definition(const Place& target) {

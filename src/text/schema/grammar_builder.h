@@ -1,7 +1,9 @@
 // Builds a network from texts, patterns and JSON Schemas, with a validator for each schema.
 #pragma once
 
+#include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -48,5 +50,24 @@ class GrammarBuilder {
   std::string literals_;
   std::vector<std::pair<grammar::Node, std::string>> schemas_;  // where each begins, and its name
 };
+
+struct AnswerSchemas {
+  std::optional<Part> answer;
+  std::map<std::string, Part> tools;
+  std::set<std::string> callable;  // if a call to another tool is an error
+};
+
+// Adds a whole answer with tool calls to `builder`. `spec` is an object:
+//   format  the name of a CallFormat
+//   tools   each tool's name, with its parameters' schema or null if they are free
+//   closed  a call to another tool is an error, should the grammar miss it
+//   single  the answer ends with its first call
+//   text    the model may write anything around its calls, or make none
+//   answer  if present, a schema for JSON that may take the calls' place
+AnswerSchemas add_calls(const JsonTree& spec, GrammarBuilder& builder);
+
+// Adds a whole answer of text with constrained parts, as one of the structural tags that vLLM takes
+// from xgrammar describes it. `tag` has a `format`, or else `structures` and `triggers`.
+void add_structural_tag(const JsonTree& tag, GrammarBuilder& builder);
 
 }  // namespace nybble::schema

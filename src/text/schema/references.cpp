@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <charconv>
 
-#include "text/utf8.h"
-
 namespace nybble::schema {
 namespace {
 
@@ -25,28 +23,23 @@ std::string percent_decoded(std::string_view text) {
 
 }  // namespace
 
-std::string path_to(const std::string& parent, const std::string& key) {
-  constexpr size_t kQuotedBytes = 80;
-  return parent + '/' + to_valid_utf8(key.substr(0, kQuotedBytes));
-}
+References::References(const JsonTree& root) : root_(root) { index(root, &root); }
 
-References::References(const JsonTree& root) : root_(root) { index(root, &root, "#"); }
-
-void References::index(const JsonTree& part, const JsonTree* resource, const std::string& path) {
+void References::index(const JsonTree& part, const JsonTree* resource) {
   if (const auto id = part.find("$id"); id != part.end() && id->is_string()) {
     std::string name = *id;
     if (name.ends_with('#')) name.pop_back();
     if (name.starts_with('#')) {
-      anchors_.try_emplace({resource, name.substr(1)}, Place{&part, path});
+      anchors_.try_emplace({resource, name.substr(1)}, &part);
     } else if (*id != "#") {
-      ids_.try_emplace({name.rbegin(), name.rend()}, Place{resource = &part, path});
+      ids_.try_emplace({name.rbegin(), name.rend()}, resource = &part);
     }
   }
   for (const auto& [key, value] : part.items()) {
     if (value.is_structured()) {
-      index(value, resource, path_to(path, key));
+      index(value, resource);
     } else if (value.is_string() && (key == "$anchor" || key == "$dynamicAnchor")) {
-      anchors_.try_emplace({resource, value.get<std::string>()}, Place{&part, path});
+      anchors_.try_emplace({resource, value.get<std::string>()}, &part);
     } else if (value.is_string() && key.starts_with('$')) {
       resources_[&value] = resource;
     }
@@ -59,20 +52,21 @@ std::optional<Place> References::find(const JsonTree& reference) const {
   const auto& uri = reference.get_ref<const std::string&>();
   const size_t hash = std::min(uri.find('#'), uri.size());
   const std::string fragment = percent_decoded(uri.substr(std::min(hash + 1, uri.size())));
-  Place place{resource->second, "#"};
+  const JsonTree* base = resource->second;
   if (hash > 0) {
     // A relative reference names the end of an $id.
     const std::string id(uri.rend() - static_cast<ptrdiff_t>(hash), uri.rend());
     const auto found = ids_.contains(id) ? ids_.find(id) : ids_.lower_bound(id + '/');
     if (found == ids_.end() || !(found->first + '/').starts_with(id + '/')) return std::nullopt;
-    place = found->second;
+    base = found->second;
   }
+  const std::string path = uri.substr(0, hash) + '#' + fragment;
   if (!fragment.empty() && !fragment.starts_with('/')) {
-    const auto found = anchors_.find({place.schema, fragment});
-    return found != anchors_.end() ? std::optional(found->second) : std::nullopt;
+    const auto found = anchors_.find({base, fragment});
+    return found != anchors_.end() ? std::optional(Place{found->second, path}) : std::nullopt;
   }
   try {
-    return Place{&place.schema->at(JsonTree::json_pointer(fragment)), place.path + fragment};
+    return Place{&base->at(JsonTree::json_pointer(fragment)), path};
   } catch (const JsonTree::exception&) {
     return std::nullopt;
   }

@@ -13,11 +13,8 @@ namespace nybble::schema {
 // A part of the schema.
 struct Place {
   const JsonTree* schema;
-  std::string path;  // for errors, such as #/properties/a
+  std::string path;  // for errors, such as #/properties/a, or from an $id or an anchor on
 };
-
-// The path of a place's member.
-std::string path_to(const std::string& parent, const std::string& key);
 
 class References {
  public:
@@ -29,13 +26,13 @@ class References {
   std::optional<Place> find(const JsonTree& reference) const;
 
  private:
-  void index(const JsonTree& part, const JsonTree* resource, const std::string& path);
+  void index(const JsonTree& part, const JsonTree* resource);
 
   const JsonTree& root_;
   // A resource is a schema with an $id, or the root. A reference "#..." starts from the nearest.
   std::map<const JsonTree*, const JsonTree*> resources_;  // by reference
-  std::map<std::pair<const JsonTree*, std::string>, Place> anchors_;
-  std::map<std::string, Place> ids_;  // spelled backwards, to be found by their ends
+  std::map<std::pair<const JsonTree*, std::string>, const JsonTree*> anchors_;
+  std::map<std::string, const JsonTree*> ids_;  // spelled backwards, to be found by their ends
 };
 
 }  // namespace nybble::schema

@@ -1,4 +1,4 @@
-#include "text/schema/structural_tag.h"
+#include "text/schema/grammar_builder.h"
 
 #include <algorithm>
 #include <string>

@@ -1,3 +1,0 @@
-#pragma once
-
-#include "options/flags.h"
