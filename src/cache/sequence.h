@@ -31,7 +31,6 @@ struct Sequence {
   uint64_t id;
   std::vector<Token> tokens;  // the prompt, then the output that the host has seen
   int max_len = INT_MAX;      // the number of tokens at which it ends
-  int edit_count = 0;         // LogitEdits that its next token needs
   int reusable = INT_MAX;     // leading tokens that it need not compute itself
   std::set<int> save_points;  // prefix lengths that later prompts are likely to share
   bool invalid = false;       // what it computed must not be reused

@@ -37,11 +37,11 @@ std::optional<DecodeRun> time_decoding(Pipeline& pipeline, const DecodeLoad& loa
   Engine& engine = pipeline.engine();
   std::mt19937_64 random(seed);
   const DraftCounts before = engine.stats().drafts;
+  engine.fix_drafts(fixed);
   OutputQueue queue;
   std::vector<RequestId> ids;
   for (int index = 0; index < load.sequences; ++index) {
     Request request = make_request(pipeline, load.context, random);
-    request.fixed_drafts = fixed;
     ids.push_back(engine.submit(std::move(request), queue.handler(index)));
   }
 

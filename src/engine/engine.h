@@ -15,7 +15,6 @@
 #include "engine/request.h"
 #include "models/model.h"
 #include "ops/moe/moe.h"
-#include "text/tokenizer.h"
 
 namespace nybble {
 
@@ -75,6 +74,11 @@ struct EngineStats {
   StepSizes steps;
 };
 
+// For measurements: steps try every draft, whether or not that pays.
+struct FixedDrafts {
+  bool whole_vocabulary = false;
+};
+
 using RequestId = uint64_t;
 
 // Runs on the engine thread, so it must be quick and must not throw.
@@ -90,15 +94,17 @@ class Engine {
   ~Engine();
 
   const EngineInfo& info() const;
-  const Tokenizer* tokenizer() const;  // may be null
 
   // Throws an Error that names the field if `request` cannot be served.
   void validate(const Request& request) const;
   // Validates and queues. Throws if the engine is not healthy. Requests that name one `sibling`
   // share their turns with it, as the choices of one API request do.
-  RequestId submit(Request request, OutputHandler on_update, std::optional<RequestId> sibling = {});
+  RequestId submit(Request request, OutputHandler on_output, std::optional<RequestId> sibling = {});
   // Frees the request's resources, with no last update. One that is on its way may still arrive.
   void cancel(RequestId id);
+
+  // Applies from the next step on. With none, the depth of drafts adapts again.
+  void fix_drafts(std::optional<FixedDrafts> fixed);
 
   int unfinished_requests() const;
   EngineStats stats() const;

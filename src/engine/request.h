@@ -50,11 +50,6 @@ struct Thinking {
   std::optional<Token> call_open;
 };
 
-// For measurements: steps with such a request try every draft, whether or not that pays.
-struct FixedDrafts {
-  bool whole_vocabulary = false;
-};
-
 struct Request {
   std::vector<Token> prompt;
   SamplingParams params;
@@ -62,7 +57,6 @@ struct Request {
   Reasoning reasoning = Reasoning::none;   // stop strings apply only to what follows it
   std::optional<Thinking> thinking;        // its tags, if they are tokens
   std::string cache_salt;                  // only requests with the same salt share cached prefixes
-  std::optional<FixedDrafts> fixed_drafts;
 };
 
 struct ScoredToken {

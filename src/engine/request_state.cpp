@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "engine/sampling/penalty_table.h"
 #include "engine/validation.h"
 
 namespace nybble {
@@ -42,9 +43,8 @@ std::set<int> likely_prefixes(std::span<const Token> prompt, const RequestContex
 
 RequestState::RequestState(uint64_t id, Request request, const RequestContext& context)
     : tokenizer_(context.tokenizer),
-      prompt_size_(static_cast<int>(request.prompt.size())),
+      prompt_len_(static_cast<int>(request.prompt.size())),
       max_tokens_(output_limit(request, context.max_model_len)),
-      edits_(request.params, request.prompt),
       constraint_(request, context),
       params_(std::move(request.params)),
       thinking_(request.thinking),
@@ -56,10 +56,13 @@ RequestState::RequestState(uint64_t id, Request request, const RequestContext& c
                 .top_p = params_.top_p,
                 .min_p = params_.min_p,
                 .top_k = params_.top_k > 0 && params_.top_k < context.vocab ? params_.top_k : 0,
-                .top_count = params_.logprobs.value_or(-1)},
-      stop_tokens_(params_.stop_token_ids.begin(), params_.stop_token_ids.end()),
-      fixed_drafts_(request.fixed_drafts) {
-  sequence_.max_len = prompt_size_ + max_tokens_;
+                .top_count = params_.logprobs.value_or(-1),
+                .penalties = {.presence = params_.presence_penalty,
+                              .frequency = params_.frequency_penalty,
+                              .repetition = params_.repetition_penalty,
+                              .min_len = prompt_len_ + params_.min_tokens}},
+      stop_tokens_(params_.stop_token_ids.begin(), params_.stop_token_ids.end()) {
+  sequence_.max_len = prompt_len_ + max_tokens_;
   if (params_.prompt_logprobs) {
     sequence_.reusable = 0;
   } else {
@@ -69,108 +72,103 @@ RequestState::RequestState(uint64_t id, Request request, const RequestContext& c
   if (!params_.ignore_eos || constraint_.has_grammar()) {
     end_tokens_.insert(context.end_tokens.begin(), context.end_tokens.end());
   }
-  if (params_.min_tokens > 0) ban_ending_tokens(true);
-  sequence_.edit_count = static_cast<int>(edits_.edits().size());
 }
 
-void RequestState::add_to(StepInputs& inputs, int rows) {
-  const int first = sequence_.computed;
-  inputs.add_sequence(std::span(sequence_.tokens).subspan(first, rows), first, sequence_.state_slot,
-                      sequence_.tables[0].blocks,
-                      rows < uncomputed() ? sequence_.tokens[first + rows] : 0);
-  if (params_.prompt_logprobs) {
-    rows_to_score_ = std::max(0, std::min(first + rows, prompt_size_ - 1) - scored_);
-    for (int position = scored_; position < scored_ + rows_to_score_; ++position) {
-      inputs.add_logit_row(position - first, {.top_count = *params_.prompt_logprobs,
-                                              .scored_token = sequence_.tokens[position + 1]});
-    }
+void RequestState::add_span(StepPlan& plan, const ScheduledSpan& scheduled, bool decodes) {
+  if (!queue_seconds_)
+    queue_seconds_ = std::chrono::duration<double>(Clock::now() - created_).count();
+  const int context_len = scheduled.context_len;
+  const int end = context_len + scheduled.num_tokens;
+  StepSpan span{.slot = sequence_.state_slot,
+                .context_len = context_len < sequence_.size() ? context_len : kOnDevice,
+                .query_len = scheduled.num_tokens + scheduled.num_drafts,
+                .num_drafts = scheduled.num_drafts,
+                .capacity = sequence_.capacity(),
+                .first_scored = scheduled.num_tokens - 1};
+  // Every decode samples, so that a drafter can follow it, even if no token is wanted.
+  if (scheduled.decodes || (end == sequence_.size() && max_tokens_ > 0)) {
+    span.num_sampled = 1 + span.num_drafts;
   }
-  mask_ = -1;
-  tried_ = 0;
-  if (rows == uncomputed() && max_tokens_ > 0) {
-    inputs.add_logit_row(rows - 1, settings_at(sequence_.tokens.size(), inputs), edits_.edits());
+  if (const int count = std::min(end, prompt_len_ - 1) - scored_;
+      params_.prompt_logprobs && count > 0) {
+    span.first_scored = std::exchange(scored_, scored_ + count) - context_len;
+    span.num_scored = count;
+    span.top_count = *params_.prompt_logprobs;
   }
-}
 
-// Each row is sampled as the step would be that a plain engine runs after the drafts before it.
-void RequestState::add_decoding(StepInputs& inputs, int drafts) {
-  std::vector<Token> tokens = {sequence_.tokens.back()};
-  tokens.insert(tokens.end(), drafts_.tokens.begin(), drafts_.tokens.begin() + drafts);
-  inputs.add_decoding(tokens, sequence_.computed, sequence_.state_slot, sequence_.tables[0].blocks,
-                      settings_.seed);
-  rows_to_score_ = 0;
-  mask_ = -1;
-  tried_ = drafts;
-  inputs.add_logit_row(0, settings_at(sequence_.tokens.size(), inputs), edits_.edits());
-  for (int row = 1; row <= drafts; ++row) {
-    inputs.add_logit_row(row, settings_at(sequence_.tokens.size() + row, inputs),
-                         edits_.edits_after(std::span(drafts_.tokens).first(row)));
+  if (scheduled.admitted) add_settings(plan, span);
+  if (span.context_len != kOnDevice) add_tokens(plan, span);
+  const int table_len = ceil_div(span.capacity, kKvBlockTokens);
+  span.first_block = std::min(scheduled.first_changed_block, table_len);
+  span.num_blocks = table_len - span.first_block;
+  span.blocks_at = static_cast<int32_t>(plan.data.size());
+  for (const BlockTable& table : sequence_.tables) {
+    plan.append(std::span(table.blocks).subspan(span.first_block, span.num_blocks));
   }
+  const int unseen = end + span.num_drafts - sequence_.size();
+  plan.add(span, decodes, span.num_sampled > 0 && constraint_.may_apply_within(unseen));
 }
 
-SampleSettings RequestState::settings_at(size_t position, StepInputs& inputs) {
-  SampleSettings settings = settings_;
-  settings.seed = mix_bits(settings_.seed, position);
-  if (constraint_.applies()) settings.mask = inputs.add_mask();
-  if (mask_ < 0) mask_ = settings.mask;
-  return settings;
+// After a preemption, the penalties start from the output so far.
+void RequestState::add_settings(StepPlan& plan, StepSpan& span) const {
+  span.settings_at = static_cast<int32_t>(plan.settings.size());
+  SlotSettings& slot = plan.settings.emplace_back(SlotSettings{settings_});
+  std::vector<Token> ending(end_tokens_.begin(), end_tokens_.end());
+  ending.insert(ending.end(), stop_tokens_.begin(), stop_tokens_.end());
+  for (int i = 0; i < kMaxEndTokens; ++i)
+    slot.end_tokens[i] = i < std::ssize(ending) ? ending[i] : -1;
+  if (!has_penalties(params_)) return;
+
+  // A grammar's mask decides on the end tokens, since the grammar may be complete.
+  const size_t unbanned = constraint_.has_grammar() ? end_tokens_.size() : 0;
+  const std::span<const Token> tokens = sequence_.tokens;
+  plan.penalties.push_back(make_penalty_table(params_, tokens.first(prompt_len_),
+                                              tokens.subspan(prompt_len_),
+                                              std::span(ending).subspan(unbanned)));
+  plan.penalties.back().slot = slot.sampling.penalties.slot = span.slot;
 }
 
-// The rows of a step agree on whether the output may end and on whether there is a mask.
-int RequestState::usable_drafts() const {
-  const auto ends = [&](Token token) { return end_tokens_.contains(token); };
-  auto count =
-      static_cast<int>(std::ranges::find_if(drafts_.tokens, ends) - drafts_.tokens.begin());
-  if (output_count() < params_.min_tokens)
-    count = std::min(count, params_.min_tokens - output_count() - 1);
-  return std::min({count, tokens_left() - 1, constraint_.steady_tokens()});
+void RequestState::add_tokens(StepPlan& plan, StepSpan& span) const {
+  const int end = span.context_len + span.query_len - span.num_drafts;
+  span.tokens_at = plan.append(std::span(sequence_.tokens).first(end).subspan(span.context_len));
+  plan.append(std::span(drafts_.tokens).first(span.num_drafts));
+  plan.data.push_back(end < sequence_.size() ? sequence_.tokens[end] : 0);
 }
 
-void RequestState::fill_mask(std::span<uint32_t> masks, size_t words) {
-  if (mask_ < 0) return;
-  constraint_.fill_masks(masks.subspan(mask_ * words, (1 + tried_) * words),
-                         std::span(drafts_.tokens).first(tried_),
-                         output_count() >= params_.min_tokens);
+void RequestState::fill_masks(std::span<uint32_t> masks, int num_drafts) {
+  constraint_.fill_masks(masks, std::span(drafts_.tokens).first(num_drafts),
+                         params_.min_tokens - output_len());
 }
 
-std::optional<RequestOutput> RequestState::accept(int rows, int accepted,
-                                                  std::span<const SampleResult>& results) {
-  sequence_.computed += rows;
-  const bool samples = uncomputed() == 0 && max_tokens_ > 0;
-  const std::span<const SampleResult> own =
-      results.first(rows_to_score_ + (samples ? 1 + tried_ : 0));
-  results = results.subspan(own.size());
-
-  for (const SampleResult& result : own.first(rows_to_score_)) {
-    if (result.token < 0) return failure(scored_);
+std::optional<RequestOutput> RequestState::take_results(const StepSpan& span,
+                                                        std::span<const SampleResult> samples,
+                                                        int accepted) {
+  for (const SampleResult& result : samples.first(span.num_scored)) {
+    if (result.token < 0) return failure(static_cast<int>(prompt_logprobs_.size()));
     prompt_logprobs_.push_back(logprobs_of(result, *params_.prompt_logprobs));
-    ++scored_;
   }
   sequence_.reusable = std::max(sequence_.reusable, sequence_.computed);
-  if (uncomputed() > 0) return std::nullopt;
-  const std::span<const SampleResult> chosen = own.subspan(rows_to_score_);
-  if (samples && chosen.front().token < 0) return failure(sequence_.computed - 1);
+  if (sequence_.computed < sequence_.size()) return std::nullopt;
+  samples = samples.subspan(span.num_scored, max_tokens_ > 0 ? 1 + accepted : 0);
+  if (!samples.empty() && samples.front().token < 0) return failure(sequence_.size() - 1);
 
-  RequestOutput update{.prompt_logprobs = std::exchange(prompt_logprobs_, {})};
-  if (output_count() == 0) update.cached_tokens = sequence_.hit_len.value_or(0);
-  if (samples) accept_token(chosen.front(), update);
-  // An accepted draft's row counts as computed only if the output goes on after it. One with no
-  // token is left for the next step, which then fails as it would have without drafts.
-  for (int row = 1;
-       row <= accepted && update.finish == FinishReason::none && chosen[row].token >= 0; ++row) {
-    ++sequence_.computed;
-    accept_token(chosen[row], update);
+  RequestOutput output{.prompt_logprobs = std::exchange(prompt_logprobs_, {})};
+  if (output_len() == 0) {
+    output.cached_tokens = sequence_.hit_len.value_or(0);
+    output.queue_seconds = queue_seconds_.value_or(0);
   }
-  sequence_.reusable = std::max(sequence_.reusable, sequence_.computed);
-  if (update.finish == FinishReason::none && output_count() == max_tokens_) {
-    update.finish = FinishReason::length;
+  for (const SampleResult& sample : samples) {
+    if (output.finish == FinishReason::none) accept_token(sample, output);
   }
-  if (update.finish != FinishReason::none) {
+  if (output.finish == FinishReason::none && output_len() == max_tokens_) {
+    output.finish = FinishReason::length;
+  }
+  if (output.finish != FinishReason::none) {
     splitter_.finish();
-    write_text(output_count() > params_.min_tokens && !update.stop_token, update);
-    update.text += text_.finish();
+    write_text(output_len() > params_.min_tokens && !output.stop_token, output);
+    output.text += text_.finish();
   }
-  return update;
+  return output;
 }
 
 RequestOutput RequestState::failure(int position) {
@@ -185,45 +183,35 @@ RequestOutput RequestState::failure(int position) {
                                position)};
 }
 
-void RequestState::accept_token(const SampleResult& result, RequestOutput& update) {
+void RequestState::accept_token(const SampleResult& result, RequestOutput& output) {
   const Token token = result.token;
   sequence_.tokens.push_back(token);
-  update.tokens.push_back(token);
+  output.tokens.push_back(token);
   const bool reasons = constraint_.accept(token);
-  if (reasons) ++update.reasoning_tokens;
+  if (reasons) ++output.reasoning_tokens;
   if (thinking_ && (!reasons || token == thinking_->close)) splitter_.end_reasoning();
-  if (params_.logprobs) update.logprobs.push_back(logprobs_of(result, *params_.logprobs));
+  if (params_.logprobs) output.logprobs.push_back(logprobs_of(result, *params_.logprobs));
 
   if (end_tokens_.contains(token)) {
-    update.finish = FinishReason::stop;
+    output.finish = FinishReason::stop;
   } else if (stop_tokens_.contains(token)) {
-    update.finish = FinishReason::stop;
-    update.stop_token = token;
+    output.finish = FinishReason::stop;
+    output.stop_token = token;
     if (params_.include_stop_str_in_output) splitter_.push(bytes_of(token));
   } else {
     splitter_.push(bytes_of(token));
-    write_text(output_count() > params_.min_tokens, update);
+    write_text(output_len() > params_.min_tokens, output);
   }
-
-  edits_.add_output(token);
-  if (output_count() == params_.min_tokens) ban_ending_tokens(false);
-  sequence_.edit_count = static_cast<int>(edits_.edits().size());
 }
 
-void RequestState::write_text(bool may_stop, RequestOutput& update) {
-  if (update.stop_string) return;
+void RequestState::write_text(bool may_stop, RequestOutput& output) {
+  if (output.stop_string) return;
   const auto [text, reasoning] = splitter_.take();
-  update.reasoning.add(reasoning);
-  update.text.append(text, 0, reasoning.total());
-  update.text += text_.push(std::string_view(text).substr(reasoning.total()), may_stop);
-  update.stop_string = text_.stop_string();
-  if (update.stop_string) update.finish = FinishReason::stop;
-}
-
-void RequestState::ban_ending_tokens(bool banned) {
-  for (const Token token : stop_tokens_) edits_.set_banned(token, banned);
-  if (constraint_.has_grammar()) return;  // Its mask decides, since the grammar may be complete.
-  for (const Token token : end_tokens_) edits_.set_banned(token, banned);
+  output.reasoning.add(reasoning);
+  output.text.append(text, 0, reasoning.total());
+  output.text += text_.push(std::string_view(text).substr(reasoning.total()), may_stop);
+  output.stop_string = text_.stop_string();
+  if (output.stop_string) output.finish = FinishReason::stop;
 }
 
 std::string_view RequestState::bytes_of(Token token) const {

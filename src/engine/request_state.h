@@ -2,20 +2,20 @@
 // results.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <unordered_set>
 #include <vector>
 
-#include "cache/sequence.h"
 #include "engine/output_text.h"
 #include "engine/request.h"
 #include "engine/request_context.h"
 #include "engine/sampling/constraint.h"
-#include "engine/sampling/logit_edits.h"
-#include "engine/speculation/drafts.h"
-#include "engine/worker/step_inputs.h"
+#include "engine/scheduler/scheduler.h"
+#include "engine/speculation/speculator.h"
+#include "engine/worker/step_plan.h"
 
 namespace nybble {
 
@@ -25,39 +25,35 @@ class RequestState {
   RequestState(uint64_t id, Request request, const RequestContext& context);
 
   Sequence& sequence() { return sequence_; }
-
-  // Adds the next `rows` uncomputed tokens.
-  void add_to(StepInputs& inputs, int rows);
-  // In the place of that, if is_decoding(): adds its last token and that many of its drafts.
-  void add_decoding(StepInputs& inputs, int drafts);
-  // Writes the masks that those rows named, if any, into the step's [masks, words].
-  void fill_mask(std::span<uint32_t> masks, size_t words);
-  // Takes the results of those rows from the front of `results`. There is an update once the prompt
-  // is through, and for each step after that. `accepted` counts drafts.
-  std::optional<RequestOutput> accept(int rows, int accepted,
-                                      std::span<const SampleResult>& results);
-
-  bool is_decoding() const { return uncomputed() == 1 && max_tokens_ > 0; }
-  int tokens_left() const { return max_tokens_ - output_count(); }
   Drafts& drafts() { return drafts_; }
-  const std::optional<FixedDrafts>& fixed_drafts() const { return fixed_drafts_; }
-  // The leading drafts that one step can verify.
-  int usable_drafts() const;
+
+  // Adds its span, with whatever has changed for its slot. An earlier span may be in flight.
+  void add_span(StepPlan& plan, const ScheduledSpan& scheduled, bool decodes);
+  // Whether that span gives its first output.
+  bool ends_prompt(const ScheduledSpan& span) const {
+    return span.context_len + span.num_tokens == prompt_len_;
+  }
+  // Writes [1 + num_drafts, words] for a span, when all earlier ones have given their results.
+  void fill_masks(std::span<uint32_t> masks, int num_drafts);
+  // Takes the results of a span that has retired. There is an output once the prompt is through,
+  // and for each step after that.
+  std::optional<RequestOutput> take_results(const StepSpan& span,
+                                            std::span<const SampleResult> samples, int accepted);
 
  private:
-  int uncomputed() const { return sequence_.size() - sequence_.computed; }
-  int output_count() const { return static_cast<int>(sequence_.tokens.size()) - prompt_size_; }
-  SampleSettings settings_at(size_t position, StepInputs& inputs);
+  using Clock = std::chrono::steady_clock;
+
+  int output_len() const { return sequence_.size() - prompt_len_; }
+  void add_settings(StepPlan& plan, StepSpan& span) const;
+  void add_tokens(StepPlan& plan, StepSpan& span) const;
   RequestOutput failure(int position);
-  void ban_ending_tokens(bool banned);
-  void accept_token(const SampleResult& result, RequestOutput& update);
-  void write_text(bool may_stop, RequestOutput& update);
+  void accept_token(const SampleResult& result, RequestOutput& output);
+  void write_text(bool may_stop, RequestOutput& output);
   std::string_view bytes_of(Token token) const;
 
   const Tokenizer* tokenizer_;
-  int prompt_size_;
+  int prompt_len_;
   int max_tokens_;
-  LogitEdits edits_;
   Constraint constraint_;
   SamplingParams params_;
   std::optional<Thinking> thinking_;
@@ -67,13 +63,11 @@ class RequestState {
   SampleSettings settings_;
   std::unordered_set<Token> end_tokens_;
   std::unordered_set<Token> stop_tokens_;
-  int scored_ = 0;         // prompt rows whose next token has been scored; a preemption keeps it
-  int rows_to_score_ = 0;  // in the step that is running
-  int mask_ = -1;          // likewise: the first
-  int tried_ = 0;          // likewise: drafts
-  Drafts drafts_;
-  std::optional<FixedDrafts> fixed_drafts_;
+  int scored_ = 0;  // prompt tokens that spans have scored or will; a preemption keeps it
   std::vector<TokenLogprobs> prompt_logprobs_;
+  Drafts drafts_;
+  Clock::time_point created_ = Clock::now();
+  std::optional<double> queue_seconds_;  // set by its first span
 };
 
 }  // namespace nybble

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "engine/sampling/penalty_table.h"
 #include "ops/sampling/sampling.h"
 #include "text/utf8.h"
 
@@ -63,9 +64,13 @@ void check_sampling(const SamplingParams& params, int vocab) {
     check_token("logit_bias", token, vocab);
     if (std::isnan(bias)) fail("logit_bias for the token id {} is not a number", token);
   }
-  const int most_logprobs = std::min(kMaxTopLogprobs, vocab);
-  check_range("logprobs", params.logprobs.value_or(0), 0, most_logprobs);
-  check_range("prompt_logprobs", params.prompt_logprobs.value_or(0), 0, most_logprobs);
+  if (const size_t values = distinct_biases(params).size() - 1; values >= kMaxBiases) {
+    fail("logit_bias has {} different values, and the limit is {}; round them", values,
+         kMaxBiases - 1);
+  }
+  const int max_logprobs = std::min(kMaxTopLogprobs, vocab);
+  check_range("logprobs", params.logprobs.value_or(0), 0, max_logprobs);
+  check_range("prompt_logprobs", params.prompt_logprobs.value_or(0), 0, max_logprobs);
 }
 
 void check_stops(const SamplingParams& params, int vocab) {

@@ -11,7 +11,7 @@ namespace nybble {
 
 // Logits are computed for a multiple of this many tokens at a time, which keeps each slice of the
 // per-token arrays aligned.
-inline constexpr int kLogitRowMultiple = 64;
+inline constexpr int kLogitsSliceMultiple = 64;
 
 // The first of the ascending `sizes` that holds `count`, or else `count`.
 inline int padded_to(const std::vector<int>& sizes, int count) {
@@ -23,8 +23,7 @@ struct Limits {
   int max_model_len = 0;
   int max_num_seqs = 0;
   int max_num_batched_tokens = 0;
-  int logit_rows = 0;  // in one slice
-  int max_edits = 0;   // LogitEdits in one step; any one request fits
+  int logits_per_slice = 0;  // tokens
 
   // Requests use KV blocks [0, kv_blocks) and state slots [0, max_num_seqs + spare_slots). The
   // tokens that pad a graph's batch use the block and the slot after those.
@@ -37,21 +36,17 @@ struct Limits {
   std::vector<int> graph_sizes;  // ascending, up to max_num_seqs
 
   // Of a step that verifies drafts, the sequences' own tokens included. 0 without speculation.
-  int verified_rows = 0;
+  int max_verified_tokens = 0;
   std::vector<int> verified_sizes;  // of its graphs
-  int drafting_sequences() const { return std::min(max_num_seqs, verified_rows / 2); }
-  // That many, padded for a graph.
-  int draft_rows() const {
-    return drafting_sequences() == 0 ? 0 : padded_to(graph_sizes, drafting_sequences());
-  }
+  int drafting_sequences() const { return std::min(max_num_seqs, max_verified_tokens / 2); }
   // Each token that a step verifies has logits, a mask and a span of attention.
-  int max_spans() const { return std::max(max_num_seqs, verified_rows); }
+  int max_spans() const { return std::max(max_num_seqs, max_verified_tokens); }
 
   // The most tokens by which an operation of this scope chooses its kernel.
   int token_limit(TokenScope scope) const {
     if (scope == TokenScope::step) return max_num_batched_tokens;
     return std::min(max_num_batched_tokens,
-                    scope == TokenScope::logits ? logit_rows : max_model_len);
+                    scope == TokenScope::logits ? logits_per_slice : max_model_len);
   }
 };
 

@@ -50,7 +50,8 @@ ModelBuffers::ModelBuffers(Arena& arena, const ModelNeeds& needs,
       arena.take(region::kStepBuffers, needs.activation_bytes_per_token * activation_tokens);
   // A step reads one half of each, and writes the other.
   for (const size_t bytes : needs.replay_bytes_per_token) {
-    replay_buffers.push_back(arena.take(region::kStepBuffers, bytes * 2 * limits.verified_rows));
+    replay_buffers.push_back(
+        arena.take(region::kStepBuffers, bytes * 2 * limits.max_verified_tokens));
   }
 
   size_t vector_bytes = 0;

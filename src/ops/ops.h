@@ -11,6 +11,7 @@
 #include "ops/sampling/sampling.h"
 #include "ops/speculation/speculation.h"
 #include "ops/standalone/delta_rule.h"
+#include "ops/step/step.h"
 
 namespace nybble {
 
@@ -25,8 +26,8 @@ struct OpTable {
 
 using Ops = OpTable<EmbedProblem, NormProblem, LinearProblem, SwigluProblem, RearrangeProblem,
                     RopeCacheProblem, AttentionProblem, GatedDeltaProblem, GatedDeltaVerifyProblem,
-                    RouteProblem, ExpertLinearProblem, CombineProblem, SampleProblem, AcceptProblem,
-                    AdvanceProblem, DraftInputProblem,
+                    RouteProblem, ExpertLinearProblem, CombineProblem, PrepareProblem,
+                    SampleProblem, AcceptProblem, AdvanceProblem, DraftInputProblem,
                     // For nybble.ops alone: no model records these.
                     DeltaRuleProblem, SolveTrilProblem>;
 

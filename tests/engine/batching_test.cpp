@@ -8,6 +8,9 @@ namespace {
 
 using ::testing::ElementsAre;
 
+// prepare_step, the final norm, the head, sample and accept_drafts.
+constexpr int kLaunchesAroundGraph = 5;
+
 // Greedy and seeded, with and without edits and scoring, on both sides of a page boundary.
 std::vector<Request> mixed_requests() {
   std::vector<Request> requests;
@@ -84,11 +87,10 @@ TEST_F(Batching, ExpertsAreRoutedInsideTheGraph) {
     if (const auto* route = std::get_if<RouteArgs>(&args))
       experts.insert(route->expert_tiles[1].expert);
   };
-  watched.downloads = watched.replays = watched.eager_launches = 0;
+  watched.replays = watched.eager_launches = 0;
   run(engine, greedy({5}, 20));
   EXPECT_EQ(watched.replays, 20);
-  EXPECT_EQ(watched.downloads, 20);
-  EXPECT_EQ(watched.eager_launches, 0);
+  EXPECT_EQ(watched.eager_launches, 20 * kLaunchesAroundGraph);
   EXPECT_GT(experts.size(), 1);
 
   // Four layers of experts, each with three BF16 matrices of 16 by 48.
@@ -149,18 +151,45 @@ TEST_F(Batching, ThroughPaddedGraphs) {
   EXPECT_EQ(watched.allocations, allocations);
 }
 
-TEST_F(Batching, ADecodeStepIsOneSmallUploadOneReplayAndOneDownload) {
+// Neither a long context nor penalties add to it, and a limit on length wastes no step.
+TEST_F(Batching, ADecodeStepIsOneSmallUploadOneReplayAndTwoWaits) {
   auto backend = std::make_unique<WrappedBackend>(true);
   WrappedBackend& watched = *backend;
+  watched.defers = true;
   Engine engine(options_, std::move(backend));
-  watched.uploads = watched.downloads = watched.replays = watched.eager_launches = 0;
+  watched.uploads = watched.waits = watched.replays = watched.eager_launches = 0;
   watched.uploaded_bytes = 0;
-  run(engine, greedy({5}, 100));
-  EXPECT_EQ(watched.uploads, 100);
-  EXPECT_EQ(watched.replays, 100);
-  EXPECT_EQ(watched.downloads, 100);
-  EXPECT_EQ(watched.eager_launches, 0);
-  EXPECT_LT(watched.uploaded_bytes, 100 * 2048);
+  Request request = greedy({5}, 200);
+  request.params.frequency_penalty = 1;
+  run(engine, request);
+  EXPECT_EQ(watched.uploads, 2 + 200);
+  EXPECT_EQ(watched.replays, 200);
+  EXPECT_EQ(watched.waits, 2 * 200 - 1);
+  EXPECT_EQ(watched.eager_launches, 200 * kLaunchesAroundGraph);
+  EXPECT_LT(watched.uploaded_bytes, 200 * 280);
+}
+
+// For each output of a request that stops at its fifth token: the steps submitted by then.
+TEST_F(Batching, OnlyAGpuRunsAheadOfTheOutputAndNotOfAFirstToken) {
+  Request request = greedy(random_prompt(9, 1), 20);
+  request.params.presence_penalty = 2;
+  Engine alone(options_);
+  request.params.stop_token_ids = {run(alone, request).tokens.at(4)};
+  for (const bool defers : {false, true}) {
+    auto backend = std::make_unique<WrappedBackend>();
+    WrappedBackend& watched = *backend;
+    watched.defers = defers;
+    Engine engine(options_, std::move(backend));
+    watched.uploads = -2;  // the penalties
+    std::vector<int> steps;
+    std::promise<void> done;
+    engine.submit(request, [&](const RequestOutput& output) {
+      steps.push_back(watched.uploads);
+      if (output.finish != FinishReason::none) done.set_value();
+    });
+    done.get_future().wait();
+    EXPECT_EQ(steps, defers ? std::vector({1, 3, 4, 5, 6}) : std::vector({1, 2, 3, 4, 5}));
+  }
 }
 
 TEST_F(Batching, EagerModeCapturesNothing) {

@@ -101,7 +101,7 @@ TEST_P(Constrained, DraftsThatStartACallOrCodeLeaveNoTrace) {
   const size_t words = (engine_.info().model.vocab + 31) / 32;
   const auto allows_text_after = [&](const std::vector<Token>& drafts) {
     std::vector<uint32_t> masks((1 + drafts.size()) * words);
-    constraint.fill_masks(masks, drafts, true);
+    constraint.fill_masks(masks, drafts, 0);
     return allows(&masks[drafts.size() * words], token("a"));
   };
   EXPECT_FALSE(allows_text_after({token("a"), call}));

@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "engine/harness.h"
-#include "engine/speculation/drafts.h"
+#include "engine/speculation/context_index.h"
 
 namespace nybble::testing {
 namespace {
@@ -17,12 +17,14 @@ using nlohmann::json;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 
+constexpr FixedDrafts kWholeVocabulary{.whole_vocabulary = true};
+
 json expectations(const std::string& model) {
   return json::parse(std::ifstream(fixture(model) / "expected.json"));
 }
 
 Request continuing(const std::string& model, int prompt_tokens, int max_tokens) {
-  const std::vector<Token> text = expectations(model)["ids"];
+  const std::vector<Token> text = fixture_tokens(model);
   return greedy({text.begin(), text.begin() + prompt_tokens}, max_tokens);
 }
 
@@ -41,6 +43,9 @@ T& writable(const T& value) {
   return const_cast<T&>(value);
 }
 
+// Of the first span, once its drafts have been accepted.
+int context_len(const AdvanceArgs& args) { return args.slots.states[args.spans->slot].context_len; }
+
 // Makes the model write the passage and the drafter choose as PyTorch did, and compares the logits
 // of each draft. So steps reject drafts wherever the passage is a surprise.
 struct PassageFollower {
@@ -53,19 +58,21 @@ struct PassageFollower {
                   const std::function<void()>& launch) {
     if (const auto* sample = std::get_if<SampleArgs>(&args)) logits = sample->logits;
     if (const auto* accept = std::get_if<AcceptArgs>(&args)) {
-      for (int row = 0; row < accept->logit_rows; ++row) {
-        writable(accept->results[row]).token = text.at(accept->positions[accept->gather[row]] + 1);
+      const StepSpan& span = *accept->spans;
+      for (int row = 0; row < span.num_sampled; ++row) {
+        writable(accept->samples[row]).token =
+            text.at(accept->step.positions[span.first_scored + row] + 1);
       }
     }
     if (const auto* advance = std::get_if<AdvanceArgs>(&args)) {
-      const int pass = advance->accept_results->drafted;
-      const int position = *advance->drafts.positions - pass;
+      const int pass = advance->draft;
+      const int position = context_len(*advance) - 1;
       const std::vector<Token> tokens = expected["tokens"][position][pass];
       for (size_t i = 0; i < tokens.size(); ++i) {
         errors[pass].push_back(
             std::abs(logits[tokens[i]] - expected["logits"][position][pass][i].get<double>()));
       }
-      writable(*advance->results).token = tokens[0];
+      writable(*advance->samples).token = tokens[0];
     }
     launch();
   }
@@ -84,7 +91,7 @@ TEST_P(MtpLayer, GivesTheLogitsThatPyTorchDoes) {
   PassageFollower follower{expectations(GetParam())};
   const auto engine = intercepted(options, std::ref(follower));
   Request request = continuing(GetParam(), 21, 115);
-  request.fixed_drafts = {.whole_vocabulary = true};
+  engine->fix_drafts(kWholeVocabulary);
   run(*engine, request);
 
   for (const std::vector<double>& errors : follower.errors) {
@@ -107,7 +114,7 @@ TEST_P(MtpLayer, IsOnByDefaultAndItsDraftsAreAcceptedAtAnyTemperature) {
     EXPECT_EQ(engine.info().speculation, Speculation::mtp);
     Request request = continuing(GetParam(), 30, 220);
     request.params.temperature = temperature;
-    if (engine.info().config.experts) request.fixed_drafts = {.whole_vocabulary = true};
+    if (engine.info().work.routed_expert_bytes > 0) engine.fix_drafts(kWholeVocabulary);
     run(engine, request);
     const DraftCounts counts = engine.stats().drafts;
     std::printf("  %ld of %ld drafts accepted\n", counts.accepted, counts.drafted);
@@ -125,13 +132,12 @@ TEST(DraftDepth, FallsToZeroWhileDraftsFailAndComesBackWhenTheyDoNot) {
   const auto engine =
       intercepted(options, [&](std::string_view, const OpArgs& args, const auto& launch) {
         if (const auto* advance = std::get_if<AdvanceArgs>(&args)) {
-          const bool late = *advance->drafts.positions >= kTurn;
+          const bool late = context_len(*advance) > kTurn;
           ++passes[late ? 1 : 0];
-          if (!late) writable(*advance->results).token = 0;
+          if (!late) writable(*advance->samples).token = 0;
         }
-        if (const auto* accept = std::get_if<AcceptArgs>(&args);
-            accept != nullptr && accept->count > 0) {
-          verified[*accept->positions >= kTurn ? 1 : 0] += accept->sequences->query_len - 1;
+        if (const auto* accept = std::get_if<AcceptArgs>(&args)) {
+          verified[*accept->step.positions >= kTurn ? 1 : 0] += accept->spans->num_drafts;
         }
         launch();
       });
@@ -148,16 +154,16 @@ double chi_square_of_ranks(bool takes_a_draft_that_is_likeliest) {
   constexpr float kTemperature = 2;
   const auto intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
     const auto* accept = std::get_if<AcceptArgs>(&args);
-    if (accept == nullptr || accept->count == 0) return launch();
-    for (int row = 0; takes_a_draft_that_is_likeliest && row + 1 < accept->sequences->query_len;
-         ++row) {
-      const Token draft = accept->tokens[row + 1];
-      if (accept->results[row].top_tokens[0] == draft) writable(accept->results[row]).token = draft;
+    if (accept == nullptr) return launch();
+    for (int row = 0; takes_a_draft_that_is_likeliest && row < accept->spans->num_drafts; ++row) {
+      const Token draft = accept->step.tokens[row + 1];
+      if (accept->samples[row].top_tokens[0] == draft) writable(accept->samples[row]).token = draft;
     }
     launch();
-    accept->drafts.settings->temperature = 0;
+    accept->step.settings->temperature = 0;
   };
   const auto engine = intercepted(options_for(fixture("mtp/dense")), intercept);
+  engine->fix_drafts(kWholeVocabulary);
   std::array<double, kKept> drawn{};
   std::array<double, kKept> expected{};
   for (int seed = 0; seed < 20; ++seed) {
@@ -165,7 +171,6 @@ double chi_square_of_ranks(bool takes_a_draft_that_is_likeliest) {
     request.params.temperature = kTemperature;
     request.params.top_k = request.params.logprobs.emplace(kKept);
     request.params.seed = seed;
-    request.fixed_drafts = {.whole_vocabulary = true};
     for (const TokenLogprobs& step : run(*engine, request).logprobs) {
       double total = 0;
       for (const ScoredToken& top : step.top) total += std::exp(top.logprob / kTemperature);

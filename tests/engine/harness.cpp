@@ -1,5 +1,7 @@
 #include "engine/harness.h"
 
+#include <nlohmann/json.hpp>
+
 #include <fstream>
 #include <utility>
 
@@ -26,12 +28,18 @@ std::vector<int64_t> flattened(const std::vector<TokenLogprobs>& logprobs) {
 
 struct RecordedGraph : CapturedGraph {
   std::vector<std::function<void()>> launches;
-  std::atomic<int>* replays = nullptr;
+  std::function<void()> on_replay;
 
-  void replay() override {
-    ++*replays;
-    for (const auto& launch : launches) launch();
-  }
+  void replay() override { on_replay(); }
+};
+
+struct QueueEvent : Event {
+  std::function<void()> on_record;
+  std::function<void()> on_wait;
+  uint64_t position = 0;
+
+  void record() override { on_record(); }
+  void wait() override { on_wait(); }
 };
 
 }  // namespace
@@ -113,6 +121,10 @@ EngineOptions options_for(const std::filesystem::path& folder) {
           .max_model_len = 256};
 }
 
+std::vector<Token> fixture_tokens(const std::string& name) {
+  return nlohmann::json::parse(std::ifstream(fixture(name) / "expected.json"))["ids"];
+}
+
 std::filesystem::path fixture(const std::string& name) {
   return source_dir() / "tests/fixtures" / name;
 }
@@ -158,7 +170,7 @@ WrappedBackend::WrappedBackend(bool has_graphs)
                             };
                             if (recording_ == nullptr) {
                               ++eager_launches;
-                              launch();
+                              enqueue(launch);
                               return;
                             }
                             const auto* embed = std::get_if<EmbedArgs>(&args);
@@ -176,23 +188,60 @@ DeviceMemory WrappedBackend::allocate(size_t bytes) {
   return memory;
 }
 
-void WrappedBackend::upload(void* device, const void* host, size_t bytes) {
+void WrappedBackend::enqueue(std::function<void()> work) {
   EXPECT_EQ(recording_, nullptr) << "a capture holds launches only";
+  queue_.push_back(std::move(work));
+  ++queued_;
+  if (!defers) run_until(queued_);
+}
+
+void WrappedBackend::run_until(uint64_t position) {
+  while (queued_ - queue_.size() < position) {
+    const std::function<void()> work = std::move(queue_.front());
+    queue_.pop_front();
+    work();
+  }
+}
+
+void WrappedBackend::upload(void* device, const void* host, size_t bytes) {
   ++uploads;
   uploaded_bytes += bytes;
-  cpu_->upload(device, host, bytes);
+  enqueue([this, device, staged = std::string(static_cast<const char*>(host), bytes)] {
+    cpu_->upload(device, staged.data(), staged.size());
+  });
 }
 
 void WrappedBackend::download(void* host, const void* device, size_t bytes) {
-  EXPECT_EQ(recording_, nullptr) << "a capture holds launches only";
-  ++downloads;
-  cpu_->download(host, device, bytes);
+  ++waits;
+  copy(host, device, bytes);
+  run_until(queued_);
+}
+
+void WrappedBackend::copy(void* to, const void* from, size_t bytes) {
+  enqueue([=, this] { cpu_->copy(to, from, bytes); });
+}
+
+void WrappedBackend::fill(void* device, int byte, size_t bytes) {
+  enqueue([=, this] { cpu_->fill(device, byte, bytes); });
+}
+
+std::unique_ptr<Event> WrappedBackend::make_event() {
+  auto event = std::make_unique<QueueEvent>();
+  event->on_record = [this, &position = event->position] { position = queued_; };
+  event->on_wait = [this, &position = event->position] {
+    ++waits;
+    run_until(position);
+  };
+  return event;
 }
 
 std::unique_ptr<CapturedGraph> WrappedBackend::capture(const std::function<void()>& work) {
   if (!has_graphs_) return nullptr;
   auto graph = std::make_unique<RecordedGraph>();
-  graph->replays = &replays;
+  graph->on_replay = [this, &launches = graph->launches] {
+    ++replays;
+    for (const auto& launch : launches) enqueue(launch);
+  };
   recording_ = &graph->launches;
   work();
   recording_ = nullptr;
@@ -201,6 +250,7 @@ std::unique_ptr<CapturedGraph> WrappedBackend::capture(const std::function<void(
 
 void WrappedBackend::write_layout(const HostWeight& weight, Layout layout, void* destination,
                                   Workspace scratch) {
+  run_until(queued_);
   cpu_->pack(weight, layout, destination, scratch);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <filesystem>
 #include <functional>
 #include <future>
@@ -26,6 +27,8 @@ std::vector<RequestOutput> run_together(Engine& engine, const std::vector<Reques
 // Ignores end tokens and reports log-probabilities.
 Request greedy(std::vector<Token> prompt, int max_tokens);
 std::vector<Token> random_prompt(int length, uint64_t seed);
+// The text of which a fixture has the expected log-probabilities.
+std::vector<Token> fixture_tokens(const std::string& name);
 
 struct LogprobError {
   double mean = 0;
@@ -65,13 +68,15 @@ class WrappedBackend : public Backend {
   // A graph holds copies of the launches' arguments, as a GPU's does.
   explicit WrappedBackend(bool has_graphs = false);
 
+  // Work then only runs as far as the host waits for it, as if on a slow GPU.
+  bool defers = false;
   Interceptor intercept;
   DeviceInfo device_info;
   size_t free = 0;
   std::atomic<int> allocations = 0;
   std::atomic<int> uploads = 0;
   std::atomic<size_t> uploaded_bytes = 0;
-  std::atomic<int> downloads = 0;
+  std::atomic<int> waits = 0;
   std::atomic<int> eager_launches = 0;
   std::atomic<int> replays = 0;
   std::vector<int> captured_rows;
@@ -81,9 +86,11 @@ class WrappedBackend : public Backend {
   DeviceMemory allocate(size_t bytes) override;
   void upload(void* device, const void* host, size_t bytes) override;
   void download(void* host, const void* device, size_t bytes) override;
-  void copy(void* to, const void* from, size_t bytes) override { cpu_->copy(to, from, bytes); }
-  void fill(void* device, int byte, size_t bytes) override { cpu_->fill(device, byte, bytes); }
-  void synchronize() override {}
+  void copy(void* to, const void* from, size_t bytes) override;
+  void fill(void* device, int byte, size_t bytes) override;
+  void synchronize() override { run_until(queued_); }
+  bool is_asynchronous() const override { return defers; }
+  std::unique_ptr<Event> make_event() override;
   const std::vector<NamedLauncher>& launchers() const override { return launchers_; }
   std::unique_ptr<CapturedGraph> capture(const std::function<void()>& work) override;
   DeviceLimits measure_limits() override { return cpu_->measure_limits(); }
@@ -92,7 +99,12 @@ class WrappedBackend : public Backend {
   void write_layout(const HostWeight& weight, Layout layout, void* destination,
                     Workspace scratch) override;
 
+  void enqueue(std::function<void()> work);
+  void run_until(uint64_t position);
+
   std::unique_ptr<Backend> cpu_;
+  std::deque<std::function<void()>> queue_;
+  uint64_t queued_ = 0;  // in all
   bool has_graphs_;
   std::vector<NamedLauncher> launchers_;
   std::vector<std::function<void()>>* recording_ = nullptr;

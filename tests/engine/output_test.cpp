@@ -1,39 +1,48 @@
-// The host's share of sampling: logit edits and streamed text.
+// The host's share of sampling: penalty tables and streamed text.
 #include <cmath>
 #include <random>
 
 #include "engine/output_text.h"
-#include "engine/sampling/logit_edits.h"
+#include "engine/sampling/penalty_table.h"
+#include "engine/validation.h"
 #include "support/test_support.h"
 
 namespace nybble {
 namespace {
 
-using ::testing::FieldsAre;
-using ::testing::UnorderedElementsAre;
-
-std::vector<LogitEdit> list(const LogitEdits& edits) {
-  return {edits.edits().begin(), edits.edits().end()};
+TEST(PenaltyTable, AllCausesOfATokenMeetInItsLogit) {
+  EXPECT_FALSE(has_penalties({}));
+  const SamplingParams params{.repetition_penalty = 2, .logit_bias = {{2, 10}, {4, -500}, {5, 0}}};
+  PenaltyTable table = make_penalty_table(params, {{1, 2, 1}}, {{2, 3, 2}}, {{3}});
+  std::vector<uint32_t> words(6);
+  for (const auto& [token, word] : table.words) words[token] = word;
+  const auto logits_at = [&](int position) {
+    const std::vector<float> raw = {8, 8, 8, -8, 8, 8};
+    const SampleSettings settings{.penalties = {.slot = 0,
+                                                .presence = 0.5,
+                                                .frequency = 0.25,
+                                                .repetition = 2,
+                                                .min_len = 7,
+                                                .position = position}};
+    return reference::penalized_logits(
+        {.logits = raw.data(),
+         .vocab = 6,
+         .settings = &settings,
+         .penalties = {.words = words.data(), .biases = table.biases.data()}},
+        0);
+  };
+  EXPECT_THAT(logits_at(6), ::testing::ElementsAre(8, 4, 13, -INFINITY, -92, 8));
+  EXPECT_EQ(logits_at(7)[3], -16.75);
 }
 
-TEST(LogitEdits, NeutralSettingsNeedNone) {
-  LogitEdits edits({}, std::vector<Token>{1, 2});
-  edits.add_output(3);
-  EXPECT_TRUE(edits.edits().empty());
-}
-
-TEST(LogitEdits, AllCausesOfATokenMeetInOneEdit) {
-  const SamplingParams params{.presence_penalty = 0.5,
-                              .frequency_penalty = 0.25,
-                              .repetition_penalty = 2,
-                              .logit_bias = {{2, 10}, {4, -500}}};
-  LogitEdits edits(params, std::vector<Token>{1, 2, 1});
-  for (const Token token : {2, 3, 2}) edits.add_output(token);
-  edits.set_banned(3, true);
-  EXPECT_THAT(list(edits), UnorderedElementsAre(FieldsAre(1, 2, 0), FieldsAre(2, 2, 9),
-                                                FieldsAre(3, 2, -INFINITY), FieldsAre(4, 1, -100)));
-  edits.set_banned(3, false);
-  EXPECT_THAT(list(edits), ::testing::Contains(FieldsAre(3, 2, -0.75)));
+TEST(PenaltyTable, HoldsAnyNumberOfBiasedTokensButNotOfValues) {
+  Request request{.prompt = {1}};
+  for (Token token = 0; token < 9000; ++token)
+    request.params.logit_bias[token] = token % 4096 / 64.0F;
+  validate_request(request, 9000, 8);
+  request.params.logit_bias[0] = -1;
+  EXPECT_THAT(testing::error_of([&] { validate_request(request, 9000, 8); }),
+              ::testing::HasSubstr("logit_bias has 4096 different values"));
 }
 
 TEST(OutputText, HoldsBackOnlyWhatMayBeginAStopString) {

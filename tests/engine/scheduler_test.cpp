@@ -169,7 +169,7 @@ class Workload {
   int between(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
 
   Limits random_limits() {
-    Limits limits{.max_num_seqs = between(1, 8), .max_edits = 10};
+    Limits limits{.max_num_seqs = between(1, 8)};
     limits.max_num_batched_tokens = limits.max_num_seqs + between(0, 100);
     const int least = layout_.blocks_for(kMaxLen, limits.max_num_batched_tokens);
     limits.kv_blocks = least + between(0, 1) * between(0, 2 * least);
@@ -187,7 +187,6 @@ class Workload {
     const std::string salt = between(0, 4) == 0 ? "salt" : "";
     Sequence sequence(++arrived_, text, salt);
     sequence.max_len = between(sequence.size() + 1, kMaxLen);
-    sequence.edit_count = between(0, 1) * between(0, limits_.max_edits);
     sequence.save_points = {between(0, sequence.size() - 1)};
     while (std::ssize(text) < sequence.max_len) text.push_back(between(0, 9) / 9);
     std::vector<uint64_t> hashes(text.begin(), text.end());
@@ -226,17 +225,14 @@ class Workload {
 
   void check_limits(std::span<const ScheduledSpan> spans) const {
     int num_tokens = 0;
-    int edits = 0;
     bool oldest_runs = live_.empty();
     for (const ScheduledSpan& span : spans) {
       const Sequence& sequence = *span.sequence;
       EXPECT_TRUE(span.num_tokens >= 1 && sequence.scheduled < sequence.max_len);
       num_tokens += span.num_tokens + span.num_drafts;
-      edits += sequence.edit_count;
       oldest_runs |= sequence.id == live_.begin()->first;
     }
     EXPECT_LE(num_tokens, limits_.max_num_batched_tokens);
-    EXPECT_LE(edits, limits_.max_edits);
     EXPECT_TRUE(oldest_runs || !in_flight_.empty() || (has_choices_ && !spans.empty()));
     EXPECT_TRUE(
         std::ranges::is_partitioned(spans, [](auto& span) { return span.num_tokens == 1; }));

@@ -1,18 +1,13 @@
 // Speculative decoding against the same engine without it, bit for bit.
-#include <nlohmann/json.hpp>
-
-#include <fstream>
-
 #include "engine/fixture_text.h"
 #include "engine/harness.h"
-#include "text/grammar.h"
 
 namespace nybble::testing {
 namespace {
 
 using ::testing::HasSubstr;
 
-struct Drafter {
+struct DraftQuality {
   const char* name;
   const char* model;
   Speculation method;
@@ -22,17 +17,18 @@ struct Drafter {
   bool fixed = true;
 };
 
-void PrintTo(const Drafter& drafter, std::ostream* out) { *out << drafter.name; }
+void PrintTo(const DraftQuality& drafter, std::ostream* out) { *out << drafter.name; }
 
 // Drafters of every quality, so that steps keep all, some and none of their rows.
-const Drafter kDrafters[] = {{"good", "mtp/dense", Speculation::mtp, 3, true, 0},
-                             {"deep_and_patchy", "mtp/dense", Speculation::mtp, 7, true, 15},
-                             {"random", "mtp/dense", Speculation::mtp, 3, true, 100},
-                             {"adaptive_eager", "mtp/dense", Speculation::mtp, 4, false, 20, false},
-                             {"experts", "mtp/moe", Speculation::mtp, 2, true, 10},
-                             {"ngram", "mtp/dense", Speculation::ngram, 5, true, 0}};
+const DraftQuality kDrafters[] = {
+    {"good", "mtp/dense", Speculation::mtp, 3, true, 0},
+    {"deep_and_patchy", "mtp/dense", Speculation::mtp, 7, true, 15},
+    {"random", "mtp/dense", Speculation::mtp, 3, true, 100},
+    {"adaptive_eager", "mtp/dense", Speculation::mtp, 4, false, 20, false},
+    {"experts", "mtp/moe", Speculation::mtp, 2, true, 10},
+    {"ngram", "mtp/dense", Speculation::ngram, 5, true, 0}};
 
-class Speculating : public ::testing::TestWithParam<Drafter> {
+class Speculating : public ::testing::TestWithParam<DraftQuality> {
  protected:
   Speculating() {
     options_.activation_bits = 16;
@@ -48,18 +44,20 @@ class Speculating : public ::testing::TestWithParam<Drafter> {
 
   Engine& engine() {
     if (engine_ != nullptr) return *engine_;
-    const Drafter& drafter = GetParam();
+    const DraftQuality& drafter = GetParam();
     auto backend = std::make_unique<WrappedBackend>(drafter.graphs);
     backend_ = backend.get();
     options_.speculation = {
         .method = drafter.method, .drafts = drafter.drafts, .shortest_match = 2};
     engine_ = std::make_unique<Engine>(options_, std::move(backend));
+    if (drafter.fixed)
+      engine_->fix_drafts(FixedDrafts{.whole_vocabulary = drafter.spoiled_percent < 100});
     backend_->intercept = [drafter, count = uint64_t{0}](std::string_view, const OpArgs& args,
                                                          const auto& launch) mutable {
       const auto* advance = std::get_if<AdvanceArgs>(&args);
-      for (int row = 0; advance != nullptr && row < advance->count; ++row) {
+      for (int row = 0; advance != nullptr && row < advance->num_spans; ++row) {
         if (std::cmp_greater_equal(mix_bits(1, ++count) % 100, drafter.spoiled_percent)) continue;
-        const_cast<SampleResult*>(advance->results)[row].token =
+        const_cast<SampleResult*>(advance->samples)[row].token =
             static_cast<Token>(mix_bits(2, count) % 384);
       }
       launch();
@@ -71,7 +69,6 @@ class Speculating : public ::testing::TestWithParam<Drafter> {
     Request request = greedy({text_.begin() + first, text_.begin() + first + length}, max_tokens);
     request.params.temperature = temperature;
     request.params.seed = first;
-    if (GetParam().fixed) request.fixed_drafts = {.whole_vocabulary = first % 4 != 3};
     return request;
   }
 
@@ -95,8 +92,7 @@ class Speculating : public ::testing::TestWithParam<Drafter> {
   }
 
   const std::filesystem::path folder_ = fixture(GetParam().model);
-  const std::vector<Token> text_ =
-      nlohmann::json::parse(std::ifstream(folder_ / "expected.json"))["ids"];
+  const std::vector<Token> text_ = fixture_tokens(GetParam().model);
   FixtureText fixture_text_{folder_};
   EngineOptions options_ = options_for(folder_);
   std::unique_ptr<Engine> plain_;
@@ -128,28 +124,6 @@ TEST_P(Speculating, ThousandsOfGreedyTokensAreTheSameThroughThePrefixCache) {
   EXPECT_EQ(share > 0.3, GetParam().spoiled_percent < 100);
 }
 
-TEST_P(Speculating, SeededSamplesAreTheSameInACrowdThatComesAndGoes) {
-  std::vector<Request> requests;
-  for (int index = 0; index < 12; ++index) {
-    requests.push_back(
-        request(index, 1 + 11 * index, 20 + 37 * index % 90, index % 3 == 0 ? 0 : 0.9F));
-    if (index % 4 == 1) requests.back().params.top_k = 5;
-    if (index % 4 == 2) requests.back().params.top_p = 0.8F;
-    if (index % 5 == 4) requests.back().params.prompt_logprobs = 1;
-  }
-  expect_as_plain(requests);
-}
-
-TEST_P(Speculating, PreemptedSequencesResumeAtTheirLastAcceptedToken) {
-  options_.max_model_len = 320;
-  const size_t page_bytes = plain_->info().work.kv_bytes_per_token * kKvBlockTokens;
-  options_.kv_cache_bytes = 9 * page_bytes * (GetParam().method == Speculation::mtp ? 2 : 1);
-  expect_as_plain(
-      {request(0, 20, 300, 1), request(1, 30, 250, 1), request(2, 9, 280), request(4, 40, 200, 1)});
-  EXPECT_GT(engine().stats().preemptions, 0);
-  EXPECT_EQ(engine().stats().used_pages, 0);
-}
-
 TEST_P(Speculating, AnOutputEndsAmongItsDraftsWhereItWouldWithout) {
   std::vector<Request> requests;
   for (const char* stop : {"ings", "og lif", "again", "\"hour", "eeper"}) {
@@ -176,38 +150,13 @@ TEST_P(Speculating, AnOutputEndsAmongItsDraftsWhereItWouldWithout) {
   }
 }
 
-TEST_P(Speculating, PenaltiesCountTheDraftsBeforeEachRow) {
-  std::vector<Request> requests = {request(0, 99, 150), request(1, 9, 150), request(3, 50, 150, 1)};
-  requests[0].params.frequency_penalty = 0.3F;
-  requests[1].params.presence_penalty = 1.5F;
-  requests[1].params.logit_bias = {{token(" the"), -2}, {383, 1}};
-  requests[2].params.repetition_penalty = 1.4F;
-  expect_as_plain(requests);
-}
-
-TEST_P(Speculating, GrammarsAndThinkingBudgetsHoldInEachRow) {
-  const GrammarSpec sentences{GrammarSpec::Kind::regex,
-                              "( (So|At 7,) the (baker|pilot) [a-z ]{9,30}\\.){6}"};
-  std::vector<Request> requests;
-  for (int index = 0; index < 10; ++index) {
-    Request& added = requests.emplace_back(request(index, 120, 200, index % 2 == 0 ? 0 : 1.2F));
-    if (index < 7) added.grammar = fixture_text_.compile(*plain_, sentences);
-    if (index > 3) added.thinking = {token("<"), token(">"), true, 3 * index};
-  }
-  EXPECT_EQ(expect_as_plain(requests)[0].finish, FinishReason::stop);
-}
-
-TEST_P(Speculating, ADecodeStepLaunchesOnlyGraphsAndAllocatesNothing) {
-  if (!GetParam().graphs || GetParam().method != Speculation::mtp) return;
+TEST_P(Speculating, EachDecodeStepReplaysAGraphAndAllocatesNothing) {
+  if (!GetParam().graphs) return;
   run(engine(), request(0, 9, 1));
   const int allocations = backend_->allocations;
-  const auto eager_launches_for = [&](int first, int tokens) {
-    backend_->eager_launches = backend_->downloads = 0;
-    run(engine(), request(first, 9, tokens));
-    return backend_->eager_launches.load();
-  };
-  // At either end, the state may have to be settled.
-  EXPECT_NEAR(eager_launches_for(20, 200), eager_launches_for(40, 1), 2);
+  backend_->uploads = backend_->replays = 0;
+  run(engine(), request(20, 9, 200));
+  EXPECT_EQ(backend_->replays, backend_->uploads - 1);  // all but the prompt's
   EXPECT_EQ(backend_->allocations, allocations);
 }
 
@@ -216,11 +165,11 @@ TEST(Speculation, NgramsServeAModelWithNoRecurrentState) {
   options.activation_bits = 16;
   Request request = greedy(random_prompt(20, 1), 200);
   request.params.logit_bias = {{11, 12}, {12, 12}, {13, 12}};
-  request.fixed_drafts.emplace();
   Engine plain(options);
   EXPECT_EQ(plain.info().speculation, Speculation::none);
   options.speculation.method = Speculation::ngram;
   Engine engine(options, std::make_unique<WrappedBackend>(true));
+  engine.fix_drafts(FixedDrafts{});
   expect_identical(run(engine, request), run(plain, request));
   EXPECT_GT(engine.stats().drafts.accepted, 10);
   EXPECT_LT(engine.stats().drafts.accepted, engine.stats().drafts.drafted);

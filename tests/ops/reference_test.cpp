@@ -154,14 +154,14 @@ TEST(Reference, FiltersApplyInTurnAndKeepTies) {
   EXPECT_NEAR(lowest({.top_p = 0.55F, .top_k = 2}), 0.2, 1e-6);
 }
 
-TEST(Reference, SamplesInProportionAndReportsTheUneditedLogits) {
+TEST(Reference, SamplesInProportionAndReportsTheLogitsAsTheyCame) {
   float logits[] = {std::log(0.5F), std::log(0.125F), std::log(0.375F)};
-  const LogitEdit ban{0, 1, -HUGE_VALF};
-  SampleSettings settings{.temperature = 1, .top_count = 1, .edit_count = 1};
+  const uint32_t mask = 0b110;
+  SampleSettings settings{.temperature = 1, .top_count = 1, .mask = 0};
   int wins[3] = {};
   for (int draw = 0; draw < 4000; ++draw) {
     settings.seed = mix_bits(1, draw);
-    const SampleResult result = reference::sample({logits, 3, 1, 3, &settings, &ban}, 0);
+    const SampleResult result = reference::sample({logits, 3, 1, 3, &settings, nullptr, &mask}, 0);
     ++wins[result.token];
     ASSERT_EQ(result.top_tokens[0], 0);
     ASSERT_EQ(result.rank, result.token == 1 ? 3 : 2);

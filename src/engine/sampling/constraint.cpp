@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <ctime>
 #include <exception>
-#include <limits>
 #include <tuple>
 #include <utility>
 
@@ -42,7 +41,11 @@ Constraint::Constraint(const Request& request, const RequestContext& context)
                                 : Phase::opening),
       seconds_left_(kMaxSeconds) {}
 
-bool Constraint::applies() const { return has_grammar() || out_of_budget(); }
+bool Constraint::may_apply_within(int count) const {
+  const bool may_reason = phase_ == Phase::opening || phase_ == Phase::reasoning;
+  return has_grammar() ||
+         (may_reason && thinking_->budget && reasoning_tokens_ + count >= *thinking_->budget);
+}
 
 bool Constraint::out_of_budget() const {
   return phase_ == Phase::reasoning && thinking_->budget && reasoning_tokens_ >= *thinking_->budget;
@@ -52,6 +55,10 @@ void Constraint::fill_mask(std::span<uint32_t> mask, bool may_end) {
   if (out_of_budget()) {
     std::ranges::fill(mask, 0);
     allow(mask, thinking_->close);
+    return;
+  }
+  if (!has_grammar()) {
+    std::ranges::fill(mask, ~0U);
     return;
   }
   if (phase_ == Phase::reasoning) {  // The answer that the grammar asks for is still to come.
@@ -75,10 +82,10 @@ void Constraint::fill_mask(std::span<uint32_t> mask, bool may_end) {
 }
 
 void Constraint::fill_masks(std::span<uint32_t> masks, std::span<const Token> drafts,
-                            bool may_end) {
+                            int min_tokens) {
   const size_t words = masks.size() / (drafts.size() + 1);
   std::span<uint32_t> mask = masks.first(words);
-  fill_mask(mask, may_end);
+  fill_mask(mask, min_tokens <= 0);
   std::ranges::fill(masks.subspan(words), 0);
 
   auto state = std::tie(phase_, reasoning_tokens_, markdown_, reasoning_bytes_, newlines_left_,
@@ -87,20 +94,15 @@ void Constraint::fill_masks(std::span<uint32_t> masks, std::span<const Token> dr
       std::apply([](const auto&... values) { return std::tuple(values...); }, state);
   const int matched_before = matched_;
   for (const Token draft : drafts) {
-    if (!allows(mask.data(), draft)) break;
+    const bool ends = has_grammar() && std::ranges::count(context_.end_tokens, draft) > 0;
+    if (ends || !allows(mask.data(), draft)) break;
     accept(draft);
     mask = {mask.data() + words, words};
-    fill_mask(mask, may_end);
+    fill_mask(mask, --min_tokens <= 0);
   }
   state = before;
   if (matched_ > matched_before)
     matcher_->roll_back(std::exchange(matched_, matched_before) - matched_before);
-}
-
-int Constraint::steady_tokens() const {
-  const bool may_reason = phase_ == Phase::opening || phase_ == Phase::reasoning;
-  if (has_grammar() || !may_reason || !thinking_->budget) return std::numeric_limits<int>::max();
-  return std::max(*thinking_->budget - reasoning_tokens_ - 1, 0);
 }
 
 void Constraint::fill_from_grammar(std::span<uint32_t> mask) {

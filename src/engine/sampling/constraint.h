@@ -20,16 +20,12 @@ class Constraint {
   Constraint(const Request& request, const RequestContext& context);
 
   bool has_grammar() const { return matcher_ != nullptr; }
-  // Whether some tokens may not come next.
-  bool applies() const;
-  // As ops/sampling/sampling.h defines a mask. Without `may_end`, an end token is allowed only if
-  // no other is. After a failure nothing is allowed, and failure() says why.
-  void fill_mask(std::span<uint32_t> mask, bool may_end);
-  // The same for the next token and for the one after each draft, in [1 + drafts, words]. No draft
-  // is an end token. What follows one that is not allowed gets an empty mask.
-  void fill_masks(std::span<uint32_t> masks, std::span<const Token> drafts, bool may_end);
-  // How many tokens may come before applies() can change.
-  int steady_tokens() const;
+  // Whether a mask may be needed for the next token, or for one of the `count` after it.
+  bool may_apply_within(int count) const;
+  // The masks of the next token and of the one after each draft, as [1 + drafts, words]. The first
+  // `min_tokens` of them allow an end token only if they allow no other. What follows a draft that
+  // is not allowed gets an empty mask. So does a failure, and failure() then says why.
+  void fill_masks(std::span<uint32_t> masks, std::span<const Token> drafts, int min_tokens);
   // Returns whether `token` is part of the reasoning, its tags included.
   bool accept(Token token);
 
@@ -44,6 +40,7 @@ class Constraint {
   };
 
   bool out_of_budget() const;
+  void fill_mask(std::span<uint32_t> mask, bool may_end);
   bool starts_call(Token token);
   void fill_from_grammar(std::span<uint32_t> mask);
 

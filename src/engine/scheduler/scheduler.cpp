@@ -52,13 +52,9 @@ std::span<const ScheduledSpan> Scheduler::schedule(const DraftPolicy& choose_dra
   if (!queue_.empty()) next_in_turn();  // also when the step has no tokens left to admit any
   if (!make_room()) return {};
 
-  // Edits go by age. A sequence whose edits do not fit sits the step out.
-  int64_t edits_left = limits_.max_edits;
   spans_.clear();
   std::vector<Sequence*> prompts;
   for (Sequence* sequence : running_) {
-    edits_left -= sequence->edit_count;
-    if (edits_left < 0 && sequence->edit_count > 0) continue;
     if (can_decode(*sequence)) spans_.push_back(span_of(*sequence, 1));
     if (sequence->unscheduled() > 1) prompts.push_back(sequence);
   }
@@ -79,8 +75,7 @@ std::span<const ScheduledSpan> Scheduler::schedule(const DraftPolicy& choose_dra
   while (tokens_left > 0 && !queue_.empty()) {
     Choices& choices = next_in_turn();
     Sequence& sequence = *choices.waiting.front();
-    edits_left -= sequence.edit_count;
-    if ((edits_left < 0 && sequence.edit_count > 0) || !try_to_admit(sequence)) break;
+    if (!try_to_admit(sequence)) break;
     choices.waiting.pop_front();
     if (choices.waiting.empty()) queue_.pop_front();
     ++choices.running;
@@ -92,7 +87,7 @@ std::span<const ScheduledSpan> Scheduler::schedule(const DraftPolicy& choose_dra
     span.sequence->scheduled += span.num_tokens + span.num_drafts;
     span.first_changed_block = std::exchange(span.sequence->first_changed_block, INT_MAX);
   }
-  const auto chunks = std::ranges::partition(spans_, &ScheduledSpan::decodes);
+  const auto chunks = std::ranges::stable_partition(spans_, &ScheduledSpan::decodes);
   std::ranges::partition(chunks, [](const ScheduledSpan& span) { return span.num_tokens == 1; });
   return spans_;
 }
@@ -157,9 +152,7 @@ bool Scheduler::make_room() {
   if (next == queue_.end()) return true;
   Sequence* victim = nullptr;  // the youngest of the largest request
   int most = 2;
-  int64_t edits = 0;
   for (Sequence* sequence : running_) {
-    edits += sequence->edit_count;
     const Choices& choices = choices_of(*sequence);
     if (choices.running < most || !is_large(choices)) continue;
     most = choices.running;
@@ -167,9 +160,7 @@ bool Scheduler::make_room() {
   }
   if (victim == nullptr) return true;
   const Sequence& newcomer = *(*next)->waiting.front();
-  const bool edits_fit =
-      newcomer.edit_count == 0 || edits + newcomer.edit_count <= limits_.max_edits;
-  if (edits_fit && has_room(newcomer, cache_.find(newcomer))) return true;
+  if (has_room(newcomer, cache_.find(newcomer))) return true;
   if (step_in_flight()) return false;
   std::rotate(queue_.begin(), next, next + 1);
   preempt(*victim, 1);

@@ -63,7 +63,7 @@ StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection
   const std::vector<int>& sizes = costs.pads ? plan.graph_sizes : none;
   costs.plain = estimator.table(plan.drafting_sequences(), sizes, false);
   costs.verified =
-      estimator.table(plan.verified_rows, costs.pads ? plan.verified_sizes : none, false);
+      estimator.table(plan.max_verified_tokens, costs.pads ? plan.verified_sizes : none, false);
   costs.draft = estimator.table(plan.drafting_sequences(), sizes, true);
 
   // Memory moves as fast as the best linear layer reads its weights.

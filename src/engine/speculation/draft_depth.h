@@ -13,7 +13,7 @@ namespace nybble {
 // Estimated microseconds, from the costs that the kernels declare.
 struct StepCosts {
   std::vector<double> plain;     // by sequences: all but the recurrent state and the KV cache
-  std::vector<double> verified;  // the same by rows, up to Limits::verified_rows
+  std::vector<double> verified;  // the same by rows, up to Limits::max_verified_tokens
   std::vector<double> draft;     // by sequences: one pass of the drafter
   double whole_head = 0;         // more for a pass that scores the whole vocabulary
   double state = 0;              // to read and write one sequence's

@@ -1,52 +1,75 @@
-// The host's part of speculative decoding: which drafts a step verifies, how many the device makes
-// for the next one, and which accepted tokens the recurrent state still lacks.
+// The host's part of speculative decoding: how many drafts a step verifies, and how many the device
+// makes for the next one.
 #pragma once
 
-#include <cstdint>
-#include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "engine/engine.h"
-#include "engine/options.h"
-#include "engine/request_state.h"
 #include "engine/scheduler/scheduler.h"
 #include "engine/speculation/draft_depth.h"
+#include "engine/speculation/drafter.h"
 
 namespace nybble {
 
+// What one request knows of its drafts: the next ones, and how good the last ones were.
+class Drafts {
+ public:
+  // Compares the drafts with the tokens that came, and forgets them. A draft need not have been
+  // verified for that. Tokens from `draft_vocab` on count as rare.
+  void learn_from(std::span<const Token> came, int draft_vocab);
+
+  // The chance that a draft is right, if those before it were.
+  double acceptance() const { return hits_ / tries_; }
+  bool last_was_right() const { return last_was_right_; }
+  double rare_share() const { return rare_share_; }
+
+  std::vector<Token> tokens;  // guesses at what follows the last token that the host has seen
+  int count = 0;              // that its next span can verify, once the steps in flight have run
+  ContextIndex index;
+
+ private:
+  // Old counts fade. A request starts as if it had seen two drafts of a good drafter.
+  double hits_ = 1.4;
+  double tries_ = 2;
+  double rare_share_ = 0;
+  bool last_was_right_ = false;
+};
+
 struct SpeculationSetup {
-  SpeculationOptions options;  // with a method that is not `automatic`
-  StepCosts costs;
+  int max_drafts = 0;
   int draft_vocab = 0;
+  StepCosts costs;
 };
 
 class Speculator {
  public:
-  Speculator(SpeculationSetup setup, Scheduler& scheduler);
+  Speculator(SpeculationSetup setup, const Drafter& drafter);
 
-  // If the step can speculate, adds all its rows to `inputs` and returns true. `copies_state` says
-  // that state slots are copied before it.
-  bool add_step(std::span<RequestState* const> step, bool copies_state, StepInputs& inputs);
-  // Then, whatever that returned: the slots to bring up to date before the copies and the step.
-  std::vector<VerifiedSpan> take_unsettled();
-  // When the sequence at `index` of the step has taken its results.
-  void record(int index, RequestState& generation, const RequestOutput& update,
-              std::span<const AcceptResult> accept_results);
+  // Sets num_drafts and lookahead of a step's decodes. `drafts` has each one's.
+  Drafting plan(std::span<ScheduledSpan> decodes, std::span<Drafts* const> drafts,
+                bool last_step_verified);
+  // Whether a step of that many decodes should wait for the tokens of the one before.
+  bool needs_tokens(int num_decodes) const {
+    return drafter_.drafts_on_host() && may_draft(num_decodes);
+  }
+  // Takes what a span has yielded. The device has made `num_new` drafts after it.
+  void record(const StepSpan& span, const AcceptResult& result, int num_new,
+              std::span<const Token> tokens, Drafts& drafts);
 
+  void fix_drafts(std::optional<FixedDrafts> fixed) { fixed_ = fixed; }
   const DraftCounts& counts() const { return counts_; }
 
  private:
-  std::vector<int> choose_verified(std::span<RequestState* const> step, const DraftTerms& terms);
-  int choose_passes(std::span<RequestState* const> step, const DraftTerms& terms);
-  void log_rows(std::span<RequestState* const> step, bool copies_state, StepInputs& inputs);
+  bool may_draft(int num_decodes) const {
+    return num_decodes > 0 && num_decodes < std::ssize(setup_.costs.plain);
+  }
+  int choose_num_new(std::vector<DraftOffer> offers, const DraftTerms& terms, bool promising);
 
   SpeculationSetup setup_;
-  Scheduler& scheduler_;
-  std::vector<int> depths_;          // of this step's sequences; empty if it cannot speculate
-  std::vector<VerifiedSpan> spans_;  // the same; empty if it verifies nothing
-  std::map<uint64_t, VerifiedSpan> unsettled_;  // by sequence, as spans with no rows
-  int log_half_ = 0;                            // a step reads one half and writes the other
+  const Drafter& drafter_;
+  std::optional<FixedDrafts> fixed_;
   int steps_without_drafts_ = 0;
   DraftCounts counts_;
 };

@@ -59,6 +59,19 @@ Plan make_best_plan(ModelSpec& spec, Backend& backend, const EngineOptions& opti
   }
 }
 
+void start_worker(const SpeculationOptions& speculation, LoadedModel& model) {
+  Executable& executable = model.resident->executable();
+  if (model.info.speculation == Speculation::mtp) {
+    model.drafter = make_mtp_drafter(executable, *model.backend, model.info.model.vocab,
+                                     model.speculation.draft_vocab);
+  } else if (model.info.speculation == Speculation::ngram) {
+    model.drafter = make_ngram_drafter(speculation);
+  }
+  const DeviceBuffers& buffers = model.resident->buffers();
+  model.worker = std::make_unique<Worker>(*model.backend, executable, buffers.cache,
+                                          model.drafter.get(), model.limits, buffers.step);
+}
+
 }  // namespace
 
 LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> backend) {
@@ -67,9 +80,7 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   ModelSpec spec(folder, options);
   // A large tokenizer takes as long to parse as a GPU takes to open.
   auto tokenizer = std::async(std::launch::async, [&, vocab = spec.info().vocab] {
-    if (options.load_tokenizer) return options.load_tokenizer(folder, vocab);
-    const auto file = folder / "tokenizer.json";
-    return exists(file) ? std::make_shared<const Tokenizer>(file) : nullptr;
+    return options.load_tokenizer ? options.load_tokenizer(folder, vocab) : nullptr;
   });
 
   LoadedModel model{.backend = std::move(backend)};
@@ -94,10 +105,9 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   info.speculation = spec.method();
   if (info.speculation != Speculation::none) {
     model.speculation = {
-        options.speculation,
-        estimate_step_costs(spec.needs(), plan.selections, info.device, plan.memory),
-        spec.draft_vocab()};
-    model.speculation->options.method = info.speculation;
+        .max_drafts = options.speculation.drafts,
+        .draft_vocab = spec.draft_vocab(),
+        .costs = estimate_step_costs(spec.needs(), plan.selections, info.device, plan.memory)};
   }
 
   model.tokenizer = tokenizer.get();
@@ -114,15 +124,16 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   try {
     model.resident =
         std::make_unique<ResidentModel>(*model.backend, spec, plan.selections, plan.memory);
-    model.cache_layout = model.resident->cache_layout();
-    model.executor = std::make_unique<Executor>(*model.backend, *model.resident, spec, plan);
+    start_worker(options.speculation, model);
+    model.worker->warm_up(
+        warm_up_token_counts(spec.needs(), plan.selections, info.device, plan.memory));
   } catch (const KernelFault& fault) {
     fail_with_way_round(fault, spec.needs(), rules);
   }
   // To CUDA programs that start later, this second copy of the weights would look like used memory.
   if (info.device.unified) drop_from_page_cache(folder);
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  const int graphs = model.executor->graph_count();
+  const int graphs = model.worker->num_graphs();
   log_info("model ready in {:.2f} s{}", elapsed.count(),
            graphs > 0 ? format_text(", with decode graphs for {} batch sizes", graphs) : "");
   return model;

@@ -6,10 +6,10 @@
 #include "device/backend.h"
 #include "engine/engine.h"
 #include "engine/options.h"
-#include "engine/request_state.h"
-#include "engine/scheduler/scheduler.h"
+#include "engine/request_context.h"
 #include "engine/speculation/speculator.h"
-#include "engine/worker/executor.h"
+#include "engine/startup/resident_model.h"
+#include "engine/worker/worker.h"
 #include "text/tokenizer.h"
 
 namespace nybble {
@@ -19,11 +19,11 @@ struct LoadedModel {
   std::shared_ptr<const Tokenizer> tokenizer;
   RequestContext context;
   Limits limits;
-  CacheLayout cache_layout;
-  std::optional<SpeculationSetup> speculation;
+  SpeculationSetup speculation;
   std::unique_ptr<Backend> backend;
   std::unique_ptr<ResidentModel> resident;
-  std::unique_ptr<Executor> executor;
+  std::unique_ptr<Drafter> drafter;  // null without speculation
+  std::unique_ptr<Worker> worker;
 };
 
 // A null `backend` opens options.device.

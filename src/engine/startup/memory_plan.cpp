@@ -56,8 +56,9 @@ MemoryPlan plan_memory(const ModelNeeds& needs, std::span<const Selection> selec
   return plan;
 }
 
-std::vector<int> warm_up_rows(const ModelNeeds& needs, std::span<const Selection> selections,
-                              const DeviceInfo& device, const MemoryPlan& plan) {
+std::vector<int> warm_up_token_counts(const ModelNeeds& needs,
+                                      std::span<const Selection> selections,
+                                      const DeviceInfo& device, const MemoryPlan& plan) {
   std::set<int> rows;
   for (size_t index = 0; index < selections.size(); ++index) {
     const int limit = plan.token_limit(needs.operations[index].scope);

@@ -90,8 +90,9 @@ std::optional<int> largest_passing(int low, int high, const Test& passes) {
 }
 
 // Token counts that between them launch every chosen kernel.
-std::vector<int> warm_up_rows(const ModelNeeds& needs, std::span<const Selection> selections,
-                              const DeviceInfo& device, const MemoryPlan& plan);
+std::vector<int> warm_up_token_counts(const ModelNeeds& needs,
+                                      std::span<const Selection> selections,
+                                      const DeviceInfo& device, const MemoryPlan& plan);
 
 // These add up to the total.
 std::vector<std::pair<std::string_view, size_t>> named_regions(const MemoryRegions& bytes);

@@ -25,7 +25,6 @@ constexpr size_t kCpuPoolBytes = 2 * kGiB;
 // Defaults give up concurrency and step size before they give a context shorter than this.
 constexpr int kWantedContext = 8192;
 constexpr int kMinDefaultTokens = 256;
-constexpr int kEditsPerSequence = 4096;
 // Slots for the prefix cache: enough for a conversation's last user message and its end, in host
 // memory if the device has no room, and more out of a quarter of the memory that is left.
 constexpr int kWantedSpareSlots = 2;
@@ -36,8 +35,8 @@ constexpr int kCpuCachedContexts = 16;
 constexpr size_t kGpuCachedTokens = size_t{1} << 22;
 // More tokens than these cost their full arithmetic, so drafts would seldom pay for their replay
 // buffers.
-constexpr int kMaxVerifiedRows = 64;
-constexpr int kMaxVerifiedRowsOnLargeGpus = 128;
+constexpr int kMaxVerifiedTokens = 64;
+constexpr int kMaxVerifiedTokensOnLargeGpus = 128;
 
 struct Sizes {
   int context;
@@ -96,10 +95,10 @@ struct Planner : MemoryInputs {
   }
 
   void add_speculation(MemoryPlan& plan) const {
-    plan.verified_rows =
+    plan.max_verified_tokens =
         std::min({plan.max_num_seqs * (needs.max_drafts + 1), plan.max_num_batched_tokens,
-                  is_large() ? kMaxVerifiedRowsOnLargeGpus : kMaxVerifiedRows});
-    if (request.graphs) plan.verified_sizes = graph_sizes(plan.verified_rows);
+                  is_large() ? kMaxVerifiedTokensOnLargeGpus : kMaxVerifiedTokens});
+    if (request.graphs) plan.verified_sizes = graph_sizes(plan.max_verified_tokens);
     std::erase(plan.verified_sizes, 1);
   }
 
@@ -124,10 +123,9 @@ struct Planner : MemoryInputs {
     plan.max_num_seqs = std::min(sizes.sequences, sizes.tokens);
     plan.max_num_batched_tokens = static_cast<int>(
         std::min<int64_t>(sizes.tokens, int64_t{plan.max_num_seqs} * sizes.context));
-    plan.max_edits = needs.vocab + plan.max_num_seqs * std::min(needs.vocab, kEditsPerSequence);
     if (request.graphs) plan.graph_sizes = graph_sizes(plan.max_num_seqs);
     if (needs.max_drafts > 0) add_speculation(plan);
-    plan.logit_rows = round_up(plan.max_spans(), kLogitRowMultiple);
+    plan.logits_per_slice = round_up(plan.max_spans(), kLogitsSliceMultiple);
     const bool pads = request.graphs && std::cmp_less(plan.graph_sizes.size(), plan.max_num_seqs);
     plan.spare_slots = sizes.spare_slots;
     plan.allocated_slots = plan.max_num_seqs + plan.spare_slots + (pads ? 1 : 0);

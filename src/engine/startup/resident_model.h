@@ -20,7 +20,7 @@ struct DeviceBuffers {
                 const Limits& limits, const DeviceInfo& info)
       : model(device, needs, selections, limits, info),
         cache(layout, limits, device, host),
-        step(device, limits, needs.vocab) {}
+        step(device, limits, needs.vocab, static_cast<int>(layout.groups.size())) {}
 
   ModelBuffers model;
   CacheStorage cache;

@@ -9,9 +9,9 @@
 namespace nybble {
 
 inline std::vector<Operation> worker_operations(int vocab, Speculation method) {
-  std::vector<Operation> operations = {{"sample", SampleProblem{vocab}, TokenScope::logits}};
-  if (method != Speculation::none)
-    operations.push_back({"accept_drafts", AcceptProblem{}, TokenScope::logits});
+  std::vector<Operation> operations = {{"prepare_step", PrepareProblem{}, TokenScope::logits},
+                                       {"sample", SampleProblem{vocab}, TokenScope::logits},
+                                       {"accept_drafts", AcceptProblem{}, TokenScope::logits}};
   if (method == Speculation::mtp) {
     operations.push_back({.name = "mtp.advance",
                           .problem = AdvanceProblem{},

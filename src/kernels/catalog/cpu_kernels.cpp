@@ -104,10 +104,9 @@ constexpr KernelInfo kCpuKernels[] = {
     {.name = "gated_delta_verify",
      .summary = "gated_delta on a copy of the state, with a log",
      .op = GatedDeltaVerifyArgs::kOp},
+    {.name = "prepare_step", .summary = "expands spans into tokens", .op = PrepareArgs::kOp},
     {.name = "accept_drafts", .summary = "compares drafts with samples", .op = AcceptArgs::kOp},
-    {.name = "advance_drafts",
-     .summary = "sets up the drafter's next pass",
-     .op = AdvanceArgs::kOp},
+    {.name = "advance_drafts", .summary = "sets up the next draft step", .op = AdvanceArgs::kOp},
     {.name = "draft_input", .summary = "three RMS norms", .op = DraftInputArgs::kOp},
 };
 

@@ -44,6 +44,7 @@ std::vector<KernelInfo> gpu_catalog(DeviceKind device,
        .summary =
            "applies the kept tokens, then runs and logs the drafts, with the state in registers",
        .op = GatedDeltaVerifyArgs::kOp},
+      {.name = "prepare_step", .summary = "a block per sequence", .op = PrepareArgs::kOp},
       {.name = "accept_drafts", .summary = "a thread per sequence", .op = AcceptArgs::kOp},
       {.name = "advance_drafts", .summary = "a thread per sequence", .op = AdvanceArgs::kOp},
       {.name = "draft_input", .summary = "a block per half row", .op = DraftInputArgs::kOp},

@@ -42,6 +42,7 @@ class CpuBackend final : public Backend {
     add("delta_rule_recurrent", delta_rule_recurrent);
     add("solve_tril_plain", solve_tril_plain);
     add("gated_delta_verify", gated_delta_verify);
+    add("prepare_step", prepare_step);
     add("accept_drafts", accept_drafts);
     add("advance_drafts", advance_drafts);
     add("draft_input", draft_input);

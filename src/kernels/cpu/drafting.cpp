@@ -1,9 +1,7 @@
-// The small operations around a drafter. Each costs little beside one row of a linear layer.
-#include <algorithm>
+// The input of an MTP layer, which costs little beside one token of a linear layer.
 #include <cmath>
 
 #include "kernels/cpu/kernels.h"
-#include "ops/speculation/draft_steps.h"
 
 namespace nybble::cpu {
 namespace {
@@ -35,15 +33,6 @@ void join_row(const DraftInputArgs& args, size_t row) {
 }
 
 }  // namespace
-
-void accept_drafts(const AcceptArgs& args, Workspace /*workspace*/, Threads& /*threads*/) {
-  for (int index = 0; index < std::max(args.count, args.logit_rows); ++index)
-    accept_item(args, index);
-}
-
-void advance_drafts(const AdvanceArgs& args, Workspace /*workspace*/, Threads& /*threads*/) {
-  for (int index = 0; index < args.count; ++index) advance_item(args, index);
-}
 
 void draft_input(const DraftInputArgs& args, Workspace /*workspace*/, Threads& threads) {
   threads.run(args.num_tokens, [&](int row) { join_row(args, row); });

@@ -26,6 +26,7 @@ void combine(const CombineArgs& args, Workspace workspace, Threads& threads);
 void delta_rule_recurrent(const DeltaRuleArgs& args, Workspace workspace, Threads& threads);
 void solve_tril_plain(const SolveTrilArgs& args, Workspace workspace, Threads& threads);
 void gated_delta_verify(const GatedDeltaVerifyArgs& args, Workspace workspace, Threads& threads);
+void prepare_step(const PrepareArgs& args, Workspace workspace, Threads& threads);
 void accept_drafts(const AcceptArgs& args, Workspace workspace, Threads& threads);
 void advance_drafts(const AdvanceArgs& args, Workspace workspace, Threads& threads);
 void draft_input(const DraftInputArgs& args, Workspace workspace, Threads& threads);

@@ -138,11 +138,18 @@ Token choose(Logits logits, float best, const SampleSettings& settings) {
   return winner;
 }
 
-// Edits a copy, since the report needs the logits as they came.
-Token choose_edited(Logits raw, const SampleSettings& settings, const SampleArgs& args) {
+// Works on a copy, since the report needs the logits as they came.
+Token choose_penalized(Logits raw, const SampleSettings& settings, const SampleArgs& args) {
   std::vector<float> logits(raw.begin(), raw.end());
-  for (const LogitEdit& edit : std::span(args.edits + settings.first_edit, settings.edit_count)) {
-    if (edit.token < args.vocab) logits[edit.token] = edited_logit(logits[edit.token], edit);
+  if (const Penalties& penalties = settings.penalties; penalties.slot >= 0) {
+    const PenaltyTables& tables = args.penalties;
+    const uint32_t* words = tables.words_of(penalties.slot);
+    for (Token token = 0; token < args.vocab; ++token) {
+      if (words[token] != 0) logits[token] = penalized(raw[token], words[token], tables, penalties);
+    }
+    for (const Token draft : std::span(tables.drafts_of(penalties.slot), penalties.num_drafts)) {
+      if (draft < args.vocab) logits[draft] = penalized_draft(raw[draft], draft, tables, penalties);
+    }
   }
   if (settings.mask >= 0) {
     const uint32_t* mask = args.masks + size_t{1} * settings.mask * mask_words(args.vocab);
@@ -177,14 +184,13 @@ SampleResult sample_row(const SampleArgs& args, size_t row) {
   const std::span logits(args.logits + row * args.stride, args.vocab);
   const SampleSettings& settings = args.settings[row];
   SampleResult result{.token = -1};
-  if (settings.mask >= 0 && args.masks == nullptr) return result;
   const float best = largest(logits);
   if (!std::isfinite(best)) return result;
 
   if (settings.scored_token >= 0) {
     result.token = settings.scored_token;
-  } else if (settings.edit_count > 0 || settings.mask >= 0) {
-    result.token = choose_edited(logits, settings, args);
+  } else if (settings.penalties.slot >= 0 || settings.mask >= 0) {
+    result.token = choose_penalized(logits, settings, args);
   } else {
     result.token = choose(logits, best, settings);
   }

@@ -1,37 +1,9 @@
-// The small operations around a drafter.
+// The input of an MTP layer.
 #include "kernels/gpu/common.h"
 #include "kernels/gpu/kernels.h"
-#include "ops/speculation/draft_steps.h"
 
 namespace nybble::gpu {
 namespace {
-
-constexpr int kItemThreads = 64;
-
-struct AcceptKernel {
-  static constexpr int kThreads = kItemThreads;
-  using Shared = NoShared;
-
-  AcceptArgs args;
-
-  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
-    pdl_wait();
-    accept_item(args, block_x() * kThreads + thread_index());
-  }
-};
-
-struct AdvanceKernel {
-  static constexpr int kThreads = kItemThreads;
-  using Shared = NoShared;
-
-  AdvanceArgs args;
-
-  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
-    const int index = block_x() * kThreads + thread_index();
-    pdl_wait();
-    if (index < args.count) advance_item(args, index);
-  }
-};
 
 // A block for each half of a row. Two norms in a row need only one pass: the second's sum of
 // squares is that of the weighted input, times the first's scale squared.
@@ -80,14 +52,6 @@ struct DraftInputKernel {
 };
 
 }  // namespace
-
-void accept_drafts(const Stream& stream, const AcceptArgs& args, Workspace /*workspace*/) {
-  launch(stream, {ceil_div(max(args.count, args.logit_rows), kItemThreads)}, AcceptKernel{args});
-}
-
-void advance_drafts(const Stream& stream, const AdvanceArgs& args, Workspace /*workspace*/) {
-  launch(stream, {ceil_div(args.count, kItemThreads)}, AdvanceKernel{args});
-}
 
 void draft_input(const Stream& stream, const DraftInputArgs& args, Workspace /*workspace*/) {
   launch(stream, {args.num_tokens, 2}, DraftInputKernel{args});

@@ -23,6 +23,7 @@ void solve_tril_plain(const Stream& stream, const SolveTrilArgs& args, Workspace
 void sample(const Stream& stream, const SampleArgs& args, Workspace workspace);
 void gated_delta_verify(const Stream& stream, const GatedDeltaVerifyArgs& args,
                         Workspace workspace);
+void prepare_step(const Stream& stream, const PrepareArgs& args, Workspace workspace);
 void accept_drafts(const Stream& stream, const AcceptArgs& args, Workspace workspace);
 void advance_drafts(const Stream& stream, const AdvanceArgs& args, Workspace workspace);
 void draft_input(const Stream& stream, const DraftInputArgs& args, Workspace workspace);
@@ -48,6 +49,7 @@ inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
           bind("delta_rule_recurrent", stream, delta_rule_recurrent),
           bind("solve_tril_plain", stream, solve_tril_plain),
           bind("gated_delta_verify", stream, gated_delta_verify),
+          bind("prepare_step", stream, prepare_step),
           bind("accept_drafts", stream, accept_drafts),
           bind("advance_drafts", stream, advance_drafts),
           bind("draft_input", stream, draft_input),

@@ -253,35 +253,57 @@ struct SampleKernel {
   using Shared = SampleShared;
 
   SampleArgs args;
-  float* edited_rows;
+  float* copies;  // [num_tokens, round_up(vocab, 4)]
 
-  // Edits go to a copy, since log-probabilities are those of the row as it came.
-  NYBBLE_DEVICE Candidates apply_edits(const Candidates& raw,
-                                       const SampleSettings& settings) const {
-    float* edited = row_of(edited_rows, block_x(), round_up(args.vocab, 4));
+  // Penalties and masks go to a copy, since log-probabilities are those of the row as it came.
+  NYBBLE_DEVICE Candidates apply_penalties(const float* raw, const SampleSettings& settings) const {
+    constexpr int kLoads = 2;
+    const Penalties& penalties = settings.penalties;
+    float* copy = row_of(copies, block_x(), round_up(args.vocab, 4));
+    const uint32_t* table = penalties.slot < 0 ? nullptr : args.penalties.words_of(penalties.slot);
     const uint32_t* mask =
         settings.mask < 0 ? nullptr : row_of(args.masks, settings.mask, mask_words(args.vocab));
-    raw.for_each<2>([&](const Scored& item) {
-      edited[item.token] = mask == nullptr || allows(mask, item.token) ? item.value : -INFINITY;
-    });
-    block_sync();
-    for (int i = thread_index(); i < settings.edit_count; i += kThreads) {
-      const LogitEdit edit = args.edits[settings.first_edit + i];
-      if (edit.token >= args.vocab || (mask != nullptr && !allows(mask, edit.token))) continue;
-      edited[edit.token] = edited_logit(edited[edit.token], edit);
+    NYBBLE_UNROLL_BY(1)
+    for (int start = thread_index() * 4; start < args.vocab; start += kLoads * kBlock * 4) {
+      Floats4 logits[kLoads] = {};
+      Words4 words[kLoads] = {};
+      uint32_t allowed[kLoads] = {};
+      NYBBLE_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        const Token first = start + i * kBlock * 4;
+        if (first >= args.vocab) break;
+        logits[i] = load<Floats4>(raw + first);
+        if (table != nullptr) words[i] = load<Words4>(table + first);
+        allowed[i] = mask == nullptr ? ~0U : mask[first / 32] >> first % 32;
+      }
+      NYBBLE_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        const Token first = start + i * kBlock * 4;
+        if (first >= args.vocab) break;
+        NYBBLE_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          logits[i][j] = (allowed[i] >> j & 1) == 0
+                             ? -INFINITY
+                             : penalized(logits[i][j], words[i][j], args.penalties, penalties);
+        }
+        store(copy + first, logits[i]);
+      }
     }
     block_sync();
-    return {edited, args.vocab};
+    if (table != nullptr && thread_index() < penalties.num_drafts) {
+      const Token draft = args.penalties.drafts_of(penalties.slot)[thread_index()];
+      if (draft < args.vocab && (mask == nullptr || allows(mask, draft))) {
+        copy[draft] = penalized_draft(raw[draft], draft, args.penalties, penalties);
+      }
+    }
+    block_sync();
+    return {copy, args.vocab};
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const SampleSettings settings = args.settings[block_x()];
     pdl_wait();
     SampleResult& result = args.results[block_x()];
-    if (settings.mask >= 0 && args.masks == nullptr) {
-      if (thread_index() == 0) result.token = -1;
-      return;
-    }
     const Candidates raw{row_of(args.logits, block_x(), args.stride), args.vocab};
     Scored mine = raw.best();
     const Scored raw_best = block_best(shared, mine);
@@ -290,8 +312,8 @@ struct SampleKernel {
     if (is_finite(raw_best.value) && token < 0) {
       Candidates tokens = raw;
       Scored best = raw_best;
-      if (settings.edit_count > 0 || settings.mask >= 0) {
-        tokens = apply_edits(raw, settings);
+      if (settings.penalties.slot >= 0 || settings.mask >= 0) {
+        tokens = apply_penalties(raw.row, settings);
         mine = tokens.best();
         best = block_best(shared, mine);
       }

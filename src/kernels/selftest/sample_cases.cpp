@@ -35,7 +35,7 @@ constexpr SampleSettings kSettings[] = {
 };
 
 // Their count shares no factor with that of kSettings, so in time every pair meets.
-enum class RowKind : uint8_t { ordinary, tied, edited, flat, far_and_masked, all_equal, count };
+enum class RowKind : uint8_t { ordinary, tied, penalized, flat, far_and_masked, all_equal, count };
 
 void set_logits(RowKind kind, int row, int vocab, Buffer& logits, Random& random) {
   for (int token = 0; token < vocab; ++token) {
@@ -52,18 +52,41 @@ void set_logits(RowKind kind, int row, int vocab, Buffer& logits, Random& random
   if (kind == RowKind::ordinary && row % 4 == 0) logits.set(row, vocab - 1, 9);
 }
 
-// Bans the best token, and moves up to 300 others both ways.
-void add_edits(int row, int vocab, const Buffer& logits, std::vector<LogitEdit>& edits,
-               Random& random) {
+// The tables of the slots so far.
+struct PenaltyLists {
+  static constexpr int kBiases = 5;
+  std::vector<uint32_t> words;
+  std::vector<float> biases;
+  std::vector<Token> drafts;
+};
+
+// Counts and biases up to 300 tokens. The best is banned or is among the drafts, in turn.
+Penalties add_penalties(int row, int vocab, const Buffer& logits, PenaltyLists& lists,
+                        Random& random) {
   Token best = 0;
   for (Token token = 0; token < vocab; ++token) {
     if (logits.get(row, token) > logits.get(row, best)) best = token;
   }
-  edits.push_back({best, 1, -HUGE_VALF});
-  edits.push_back({vocab + 4096, 1, 100});  // as a draft from a part of the vocabulary gets
+  const int slot = static_cast<int>(lists.drafts.size()) / kMaxDrafts;
+  lists.words.resize(size_t{1} * (slot + 1) * round_up(vocab, 4));
+  uint32_t* words = &lists.words[size_t{1} * slot * round_up(vocab, 4)];
   for (Token token = 0; token < vocab; token += 1 + vocab / 300) {
-    if (token != best) edits.push_back({token, random.uniform(0.6F, 2), 3 * random.normal()});
+    words[token] = random.below(3) | random.below(2) * kInPrompt |
+                   random.below(PenaltyLists::kBiases) << kBiasShift;
   }
+  words[best] = kEndsOutput;
+  lists.biases.push_back(0);
+  for (int i = 1; i < PenaltyLists::kBiases; ++i) lists.biases.push_back(random.normal());
+  // A drafter may sample from a part of the vocabulary, and meet tokens beyond it.
+  lists.drafts.insert(lists.drafts.end(), {best, vocab + 4096, best});
+  for (int i = 3; i < kMaxDrafts; ++i) lists.drafts.push_back(random.below(vocab));
+  return {.slot = slot,
+          .presence = random.uniform(0, 2),
+          .frequency = random.uniform(-0.5F, 2),
+          .repetition = random.uniform(0.8F, 2),
+          .min_len = 9,
+          .position = 8 + slot % 3,
+          .num_drafts = slot % (kMaxDrafts + 1)};
 }
 
 // Allows about half of the tokens, or a few, or none. Bits past the vocabulary are set.
@@ -83,7 +106,7 @@ void add_mask(int row, int vocab, std::vector<uint32_t>& masks, Random& random) 
 bool could_win(const SampleArgs& args, int row, Token token) {
   const SampleSettings& settings = args.settings[row];
   if (settings.temperature == 0 || settings.scored_token >= 0) return false;
-  const std::vector<float> logits = reference::edited_logits(args, row);
+  const std::vector<float> logits = reference::penalized_logits(args, row);
   const auto lowest_kept = [&](float leeway) {
     SampleSettings moved = settings;
     if (moved.top_p < 1) moved.top_p *= 1 + leeway;
@@ -153,22 +176,22 @@ void judge(const SampleArgs& args, const std::vector<SampleResult>& expected,
     std::memcpy(&after[row * sizeof result], &result, sizeof result);
     if (fault.empty() || ++wrong > 3) continue;
     const SampleSettings& settings = args.settings[row];
-    first += format_text(", row {} (temperature {}, top_k {}, top_p {}, min_p {}, {} edits): {}",
+    first += format_text(", row {} (temperature {}, top_k {}, top_p {}, min_p {}, slot {}): {}",
                          row, settings.temperature, settings.top_k, settings.top_p, settings.min_p,
-                         settings.edit_count, fault);
+                         settings.penalties.slot, fault);
   }
   if (wrong > 0)
     findings.add(format_text("results: {} of {} wrong{}", wrong, args.num_tokens, first));
 }
 
 // With `broken`, the rows in turn hold a NaN, hold plus infinity, are all minus infinity, have
-// every token banned, and are sound; and there are no masks for the rows that name one.
+// every token banned, and are sound.
 void prepare_sample(int vocab, int num_tokens, bool broken, Trial& trial, Random& random,
                     const Precision& /*precision*/) {
   Buffer& logits = trial.add_matrix("logits", Type::f32, num_tokens, vocab, 1);
   std::vector<SampleSettings> row_settings;
-  std::vector<LogitEdit> edit_list = {{0, 1, NAN}};    // belongs to no row
-  std::vector<uint32_t> mask_list(mask_words(vocab));  // likewise
+  PenaltyLists lists;
+  std::vector<uint32_t> mask_list(mask_words(vocab));  // belongs to no row
   for (int row = 0; row < num_tokens; ++row) {
     SampleSettings settings = kSettings[row % (broken ? 3 : std::size(kSettings))];
     const auto kind = static_cast<RowKind>(row % static_cast<int>(RowKind::count));
@@ -176,17 +199,18 @@ void prepare_sample(int vocab, int num_tokens, bool broken, Trial& trial, Random
     settings.seed = random.bits();
     settings.top_count = std::min(settings.top_count, vocab);
     if (settings.scored_token >= 0) settings.scored_token = random.below(std::min(vocab, 20));
-    settings.first_edit = static_cast<int32_t>(edit_list.size());
 
     const int damage = broken ? row % 5 : -1;
     if (damage == 0 || damage == 1) logits.set(row, random.below(vocab), damage ? HUGE_VALF : NAN);
+    if (broken ? damage == 3 : kind == RowKind::penalized) {
+      settings.penalties = add_penalties(row, vocab, logits, lists, random);
+    }
     for (Token token = 0; token < vocab; ++token) {
       if (damage == 2) logits.set(row, token, -HUGE_VALF);
-      if (damage == 3) edit_list.push_back({token, 1, -HUGE_VALF});
+      if (damage == 3) lists.words.end()[token - round_up(vocab, 4)] |= kEndsOutput;
     }
-    if (kind == RowKind::edited && !broken) add_edits(row, vocab, logits, edit_list, random);
-    settings.edit_count = static_cast<int32_t>(edit_list.size()) - settings.first_edit;
-    if (broken ? row % 10 == 9 : row % 5 == 2) {
+    if (damage == 3) settings.penalties.position = 0;
+    if (!broken && row % 5 == 2) {
       settings.mask = static_cast<int32_t>(mask_list.size()) / mask_words(vocab);
       add_mask(row / 5, vocab, mask_list, random);
     }
@@ -194,15 +218,22 @@ void prepare_sample(int vocab, int num_tokens, bool broken, Trial& trial, Random
   }
 
   Buffer& settings = trial.add_array("settings", row_settings);
-  Buffer& edits = trial.add_array("edits", edit_list);
+  Buffer& words = trial.add_array("penalty words", lists.words);
+  Buffer& biases = trial.add_array("biases", lists.biases);
+  Buffer& drafts = trial.add_array("drafts", lists.drafts);
   Buffer& masks = trial.add_array("masks", mask_list);
   Buffer& results = trial.add_array("results", std::vector(num_tokens, SampleResult{-2, NAN, -2}));
   trial.size.num_tokens = num_tokens;
-  trial.args = [&, vocab, num_tokens, broken](const Addresses& at) {
-    SampleArgs args{at(logits),   logits.stride(), num_tokens, vocab,
-                    at(settings), at(edits),       at(results)};
-    if (!broken) args.masks = at(masks);
-    return args;
+  trial.args = [&, vocab, num_tokens](const Addresses& at) {
+    return SampleArgs{.logits = at(logits),
+                      .stride = logits.stride(),
+                      .num_tokens = num_tokens,
+                      .vocab = vocab,
+                      .settings = at(settings),
+                      .results = at(results),
+                      .masks = at(masks),
+                      .penalties = {at(words), round_up(vocab, 4), at(biases),
+                                    PenaltyLists::kBiases, at(drafts)}};
   };
 
   const auto args = trial.on_host<SampleArgs>();

@@ -342,7 +342,6 @@ OpArgs Workload::args_for(const SampleProblem& problem, Turn& turn) {
                     static_cast<int>(turn.num_tokens),
                     problem.width,
                     turn.settings,
-                    nullptr,
                     output<SampleResult>(turn, turn.num_tokens)};
 }
 

@@ -13,6 +13,19 @@ std::span<const float> raw_logits(const SampleArgs& args, int row) {
   return {args.logits + size_t{1} * row * args.stride, static_cast<size_t>(args.vocab)};
 }
 
+float penalize(double logit, Token token, const PenaltyTables& tables, const Penalties& penalties) {
+  const uint32_t word = tables.words_of(penalties.slot)[token];
+  if ((word & kEndsOutput) != 0 && penalties.position < penalties.min_len) return -HUGE_VALF;
+  const Token* drafts = tables.drafts_of(penalties.slot);
+  const auto count = static_cast<double>(std::min<int64_t>(
+      (word & kCountMask) + std::count(drafts, drafts + penalties.num_drafts, token), kCountMask));
+  if (count > 0 || (word & kInPrompt) != 0) {
+    logit = logit > 0 ? logit / penalties.repetition : logit * penalties.repetition;
+  }
+  if (count > 0) logit -= penalties.presence + count * penalties.frequency;
+  return static_cast<float>(logit + tables.biases_of(penalties.slot)[word >> kBiasShift]);
+}
+
 Token choose(std::span<const float> logits, const SampleSettings& settings) {
   const auto best = std::max_element(logits.begin(), logits.end());
   if (!std::isfinite(*best)) return -1;
@@ -34,12 +47,12 @@ Token choose(std::span<const float> logits, const SampleSettings& settings) {
 
 }  // namespace
 
-std::vector<float> edited_logits(const SampleArgs& args, int row) {
+std::vector<float> penalized_logits(const SampleArgs& args, int row) {
   const std::span<const float> raw = raw_logits(args, row);
   std::vector<float> logits(raw.begin(), raw.end());
-  for (int i = 0; i < args.settings[row].edit_count; ++i) {
-    const LogitEdit& edit = args.edits[args.settings[row].first_edit + i];
-    if (edit.token < args.vocab) logits[edit.token] = edited_logit(logits[edit.token], edit);
+  const Penalties& penalties = args.settings[row].penalties;
+  for (Token token = 0; penalties.slot >= 0 && token < args.vocab; ++token) {
+    logits[token] = penalize(raw[token], token, args.penalties, penalties);
   }
   if (args.settings[row].mask < 0) return logits;
   const uint32_t* mask = args.masks + size_t{1} * args.settings[row].mask * mask_words(args.vocab);
@@ -89,12 +102,11 @@ SampleResult sample(const SampleArgs& args, int row) {
   const SampleSettings& settings = args.settings[row];
   const std::span<const float> logits = raw_logits(args, row);
   SampleResult result{.token = -1};
-  if (settings.mask >= 0 && args.masks == nullptr) return result;
   if (!std::all_of(logits.begin(), logits.end(), [](float x) { return x < HUGE_VALF; })) {
     return result;
   }
   result.token = settings.scored_token >= 0 ? settings.scored_token
-                                            : choose(edited_logits(args, row), settings);
+                                            : choose(penalized_logits(args, row), settings);
   if (result.token < 0 || settings.top_count < 0) return result;
 
   const double normalizer = log_normalizer(args, row);

@@ -2,18 +2,18 @@
 //
 //  1. If top_count >= 0, reports log-probabilities from the logits as they came.
 //  2. If scored_token >= 0, that is the token, and the remaining steps are skipped.
-//  3. Applies the row's edits, and bans the tokens that its mask leaves out.
+//  3. Applies the row's penalties and logit bias, and bans the tokens that its mask leaves out.
 //  4. At temperature 0, takes the largest logit.
 //  5. Otherwise divides by the temperature and keeps, in turn: tokens at least min_p times as
 //     likely as the best; the top_k likeliest; the likeliest whose share of what is left first
 //     reaches top_p. Tokens tied with the last one kept are kept too. It takes the one with the
 //     largest logit + gumbel_noise(seed, token).
 //
-// The lowest id wins a tie, and a NaN logit never wins. A launch with no masks gives a row that
-// names one the token -1, at no cost, and leaves its logits for a later launch.
+// The lowest id wins a tie, and a NaN logit never wins.
 #pragma once
 
 #include "ops/contract.h"
+#include "ops/sampling/penalties.h"
 
 namespace nybble {
 
@@ -27,17 +27,8 @@ struct SampleSettings {
   int32_t top_k = 0;       // 0 keeps all
   int32_t top_count = -1;  // likeliest tokens to report, up to kMaxTopLogprobs and the vocabulary
   Token scored_token = -1;
-  int32_t first_edit = 0;
-  int32_t edit_count = 0;
   int32_t mask = -1;  // a row of the masks
-};
-
-// logit = (logit > 0 ? logit / repetition : logit * repetition) + bias. At most one per token and
-// row. A bias of minus infinity bans the token. A token beyond the vocabulary is passed over.
-struct LogitEdit {
-  Token token;
-  float repetition;
-  float bias;
+  Penalties penalties;
 };
 
 struct SampleResult {
@@ -55,10 +46,6 @@ NYBBLE_ANYWHERE bool allows(const uint32_t* mask, Token token) {
   return (mask[token / 32] >> token % 32 & 1) != 0;
 }
 
-NYBBLE_ANYWHERE float edited_logit(float logit, const LogitEdit& edit) {
-  return (logit > 0 ? logit / edit.repetition : logit * edit.repetition) + edit.bias;
-}
-
 // The winners are the draws nearest 0 below, where a float has bits to spare; drawing near 1 would
 // cut off the tail that lets an unlikely token win.
 NYBBLE_ANYWHERE float gumbel_noise(uint64_t seed, Token token) {
@@ -72,19 +59,19 @@ struct SampleArgs {
   int stride;
   int num_tokens;
   int vocab;
-  const SampleSettings* settings;  // [num_tokens]
-  const LogitEdit* edits;
+  const SampleSettings* settings;   // [num_tokens]
   SampleResult* results;            // [num_tokens]
   const uint32_t* masks = nullptr;  // [any, mask_words(vocab)]
+  PenaltyTables penalties{};
 };
 using SampleProblem = WidthProblem<SampleArgs>;  // as wide as the vocabulary
 
 namespace reference {
 
 // Step 3.
-std::vector<float> edited_logits(const SampleArgs& args, int row);
+std::vector<float> penalized_logits(const SampleArgs& args, int row);
 
-// The smallest of the edited logits that the filters of step 5 keep.
+// The smallest of those logits that the filters of step 5 keep.
 double lowest_kept_logit(std::span<const float> logits, const SampleSettings& settings);
 
 // What step 5 maximizes.

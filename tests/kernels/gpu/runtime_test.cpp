@@ -52,8 +52,12 @@ TEST_F(Gpu, CopiesGoToHostMemoryAndBackInOrder) {
   const DeviceMemory host = backend->allocate_on_host(kBytes);
   backend->fill(device.get(), 7, kBytes);
   backend->copy(host.get(), device.get(), kBytes);
+  const std::unique_ptr<Event> arrived = backend->make_event();
+  arrived->record();
   backend->fill(device.get(), 0, kBytes);
   backend->copy(device.get(), host.get(), kBytes);
+  arrived->wait();
+  EXPECT_EQ(host.get()[kBytes - 1], std::byte{7});
   std::vector<uint8_t> received(kBytes);
   backend->download(received.data(), device.get(), kBytes);
   EXPECT_TRUE(received == std::vector<uint8_t>(kBytes, 7));

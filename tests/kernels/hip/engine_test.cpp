@@ -49,8 +49,8 @@ TEST_P(EngineOnTheEmulator, VerifiesDraftsFromTheMtpLayer) {
   const auto folder = fixture("mtp/dense");
   const std::vector<Token> ids = json::parse(std::ifstream(folder / "expected.json"))["ids"];
   Request request = greedy({ids.begin(), ids.begin() + 9}, 12);
-  request.fixed_drafts = {.whole_vocabulary = true};
   Engine engine = start(folder, true);
+  engine.fix_drafts(FixedDrafts{.whole_vocabulary = true});
   Engine cpu(options_for(folder));
   EXPECT_EQ(run(engine, request).tokens, run(cpu, request).tokens);
   EXPECT_GT(engine.stats().drafts.accepted, 3);

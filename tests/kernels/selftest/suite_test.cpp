@@ -226,7 +226,9 @@ TEST(Suite, CatchesEachFilterOfTheSamplerWhenItIsALittleOff) {
            [](SampleSettings& row) { row.top_p *= 1.05F; },
            [](SampleSettings& row) { row.min_p *= 0.9F; },
            [](SampleSettings& row) { row.temperature *= 1.05F; },
-           [](SampleSettings& row) { row.edit_count = 0; }}) {
+           [](SampleSettings& row) { row.penalties.num_drafts = 0; },
+           [](SampleSettings& row) { row.penalties.min_len += 1; },
+           [](SampleSettings& row) { row.penalties.frequency = 0; }}) {
     const auto faulty = [&](SampleArgs args, auto launch) {
       std::vector<SampleSettings> settings(args.settings, args.settings + args.num_tokens);
       std::for_each(settings.begin(), settings.end(), change);

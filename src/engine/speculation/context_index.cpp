@@ -1,4 +1,4 @@
-#include "engine/speculation/drafts.h"
+#include "engine/speculation/context_index.h"
 
 #include <algorithm>
 #include <bit>
@@ -9,7 +9,6 @@ namespace nybble {
 namespace {
 
 constexpr int kMaxCandidates = 32;
-constexpr double kMemory = 15.0 / 16;
 
 }  // namespace
 
@@ -46,19 +45,6 @@ std::vector<Token> ContextIndex::continuation(std::span<const Token> tokens, int
   std::vector<Token> drafts;
   for (int i = 0; best != 0 && i < count; ++i) drafts.push_back(tokens[best + i % (size - best)]);
   return drafts;
-}
-
-void Drafts::learn_from(std::span<const Token> came, int draft_vocab) {
-  for (size_t i = 0; i < std::min(came.size(), tokens.size()); ++i) {
-    last_was_right_ = came[i] == tokens[i];
-    hits_ = kMemory * hits_ + (last_was_right_ ? 1 : 0);
-    tries_ = kMemory * tries_ + 1;
-    if (!last_was_right_) break;
-  }
-  for (const Token token : came) {
-    rare_share_ = kMemory * rare_share_ + (token >= draft_vocab ? 1 - kMemory : 0);
-  }
-  if (!came.empty()) tokens.clear();
 }
 
 }  // namespace nybble

@@ -1,0 +1,75 @@
+// Plans steps, keeps up to two in flight on the worker, and turns their results into outputs. It
+// belongs to the engine's thread.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/request_state.h"
+#include "engine/speculation/commit_tracker.h"
+#include "engine/startup/loaded_model.h"
+
+namespace nybble {
+
+// A request and where its outputs go.
+struct Job {
+  RequestState state;
+  OutputHandler on_output;
+  RequestId sibling;  // the first choice of its API request
+};
+
+class StepLoop {
+ public:
+  // Gets the stats before the outputs that they include are delivered.
+  using StatsHandler = std::function<void(const EngineStats&)>;
+  StepLoop(const LoadedModel& model, bool prefix_caching, StatsHandler on_stats);
+
+  void add(std::shared_ptr<Job> job);
+  // Its span in flight, if it has one, runs and is discarded.
+  void remove(RequestId id);
+  void fix_drafts(std::optional<FixedDrafts> fixed);
+  bool has_work() const { return !jobs_.empty() || !in_flight_.empty(); }
+
+  // Submits a step if there is one to submit, and collects the one before. It returns when the next
+  // step should be planned, which is as late as possible, so that a new request can join it.
+  void advance();
+  // Reports the stats and calls the handlers, which may call the engine.
+  void deliver() noexcept;
+  // Ends every request with that error, without the device.
+  void fail_all(const std::string& reason);
+
+ private:
+  struct InFlight {
+    Ticket ticket;
+    StepPlan plan;
+    std::vector<ScheduledSpan> spans;
+    std::vector<RequestId> ids;  // A request may end while its span is in flight.
+    bool ends_prompt = false;
+  };
+
+  bool submit();
+  void submit_masks(const InFlight& step);
+  bool can_run_ahead_of(const InFlight& step) const;
+  void collect();
+  RequestState* find(RequestId id);
+  void post(RequestId id, RequestOutput output);
+
+  const LoadedModel& model_;
+  StatsHandler on_stats_;
+  Scheduler scheduler_;
+  std::optional<Speculator> speculator_;
+  CommitTracker commits_;
+  std::unordered_map<RequestId, std::shared_ptr<Job>> jobs_;
+  std::deque<InFlight> in_flight_;  // oldest first
+  bool last_step_verified_ = false;
+  std::vector<uint32_t> masks_;
+  std::vector<std::pair<std::shared_ptr<Job>, RequestOutput>> outbox_;
+  StepSizes steps_;
+};
+
+}  // namespace nybble

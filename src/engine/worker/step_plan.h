@@ -1,0 +1,62 @@
+// All that the host tells a worker about one step. It is plain data with no pointers, so every
+// worker of a model can get the same one.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "cache/cache_storage.h"
+#include "ops/step/step.h"
+
+namespace nybble {
+
+// What a slot's PenaltyTables start from.
+struct PenaltyTable {
+  int slot = 0;
+  std::vector<std::pair<Token, uint32_t>> words;  // the others are 0
+  std::vector<float> biases;
+};
+
+// What the device drafts at the end of a step, for the next one.
+struct Drafting {
+  int num_spans = 0;  // the leading ones
+  int num_drafts = 0;
+  bool whole_vocabulary = false;
+};
+
+// The parts run in the order of the fields.
+struct StepPlan {
+  std::vector<StepSpan> commits;  // with no tokens
+  std::vector<CacheCopy> copies;
+  std::vector<PenaltyTable> penalties;
+  std::vector<SlotSettings> settings;  // as PrepareArgs::new_settings
+  std::vector<int32_t> data;           // as PrepareArgs::data
+  std::vector<StepSpan> spans;
+  Drafting drafting;
+
+  // Whether the decoding spans go through the replay buffer, as they must if any has drafts.
+  bool verifies = false;
+  int num_decodes = 0;
+  int num_tokens = 0;
+  int num_logits = 0;
+  int num_masks = 0;
+
+  // Appends to `data`, and returns where.
+  int32_t append(std::span<const int32_t> values) {
+    data.insert(data.end(), values.begin(), values.end());
+    return static_cast<int32_t>(data.size() - values.size());
+  }
+
+  // Gives the span its place in the step's arrays. The decoding spans come first.
+  StepSpan& add(StepSpan span, bool decodes, bool masked = false) {
+    if (decodes) ++num_decodes;
+    span.first_token = std::exchange(num_tokens, num_tokens + span.query_len);
+    span.first_logit = std::exchange(num_logits, num_logits + span.num_scored + span.num_sampled);
+    if (masked) span.first_mask = std::exchange(num_masks, num_masks + span.num_sampled);
+    return spans.emplace_back(span);
+  }
+};
+
+}  // namespace nybble
