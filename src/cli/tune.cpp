@@ -27,22 +27,27 @@ struct Worst {
 Worst worst_of(const std::vector<TunedProblem>& problems) {
   Worst worst;
   for (const TunedProblem& problem : problems) {
-    for (const Heat& heat : problem.heats) {
-      if (heat.ratio() <= worst.ratio) continue;
-      worst = {heat.ratio(), format_text("{} at {}", problem.layers.front(), rows_text(heat.rows))};
+    for (const Comparison& comparison : problem.comparisons) {
+      if (comparison.ratio() <= worst.ratio) continue;
+      worst = {comparison.ratio(),
+               format_text("{} at {}", problem.layers.front(), rows_text(comparison.num_tokens))};
     }
   }
   return worst;
 }
 
-// A kernel that is skipped at several row counts in a row gets one line, with the first reason.
-void print_skipped(const std::vector<Heat>& heats) {
-  for (auto first = heats.begin(); first != heats.end(); ++first) {
+// A kernel that is skipped at several neighboring token counts gets one line, with the first
+// reason.
+void print_skipped(const std::vector<Comparison>& comparisons) {
+  for (auto first = comparisons.begin(); first != comparisons.end(); ++first) {
     for (const auto& skip : first->skipped) {
-      const auto skips = [&](const Heat& heat) { return heat.skipped.contains(skip.first); };
-      if (first != heats.begin() && skips(first[-1])) continue;
-      const int last = std::find_if_not(first, heats.end(), skips)[-1].rows;
-      print_line("  skipped {} at {}: {}", skip.first, rows_text(first->rows, last), skip.second);
+      const auto skips = [&](const Comparison& comparison) {
+        return comparison.skipped.contains(skip.first);
+      };
+      if (first != comparisons.begin() && skips(first[-1])) continue;
+      const int last = std::find_if_not(first, comparisons.end(), skips)[-1].num_tokens;
+      print_line("  skipped {} at {}: {}", skip.first, rows_text(first->num_tokens, last),
+                 skip.second);
     }
   }
 }
@@ -53,29 +58,31 @@ void print_problem(const TunedProblem& problem) {
   print_line("\n{}: {}", layers, problem.key);
   print_line("{:>7}  {:<22}{:>10}  {:<22}{:>10}{:>7}  {}", "rows", "built-in", "us", "tuned", "us",
              "ratio", "others");
-  for (const Heat& heat : problem.heats) {
-    const std::string& tuned = heat.fastest();
+  for (const Comparison& comparison : problem.comparisons) {
+    const std::string& tuned = comparison.fastest();
     std::string others;
-    for (const auto& [name, time] : heat.times) {
-      if (name != heat.built_in && name != tuned) others += format_text("  {} {:.1f}", name, time);
+    for (const auto& [name, time] : comparison.times) {
+      if (name != comparison.built_in && name != tuned)
+        others += format_text("  {} {:.1f}", name, time);
     }
-    print_line("{:>7}  {:<22}{:>10.1f}  {:<22}{:>10.1f}{:>7.3f}{}", heat.rows, heat.built_in,
-               heat.times.at(heat.built_in), tuned, heat.times.at(tuned), heat.ratio(), others);
+    print_line("{:>7}  {:<22}{:>10.1f}  {:<22}{:>10.1f}{:>7.3f}{}", comparison.num_tokens,
+               comparison.built_in, comparison.times.at(comparison.built_in), tuned,
+               comparison.times.at(tuned), comparison.ratio(), others);
   }
-  print_skipped(problem.heats);
+  print_skipped(problem.comparisons);
 }
 
 Json problem_json(const TunedProblem& problem) {
-  Json heats = Json::array();
-  for (const Heat& heat : problem.heats) {
-    heats.push({{"rows", heat.rows},
-                {"built_in", heat.built_in},
-                {"tuned", heat.fastest()},
-                {"ratio", heat.ratio()},
-                {"microseconds", heat.times},
-                {"skipped", heat.skipped}});
+  Json comparisons = Json::array();
+  for (const Comparison& comparison : problem.comparisons) {
+    comparisons.push({{"rows", comparison.num_tokens},
+                      {"built_in", comparison.built_in},
+                      {"tuned", comparison.fastest()},
+                      {"ratio", comparison.ratio()},
+                      {"microseconds", comparison.times},
+                      {"skipped", comparison.skipped}});
   }
-  return {{"problem", problem.key}, {"layers", problem.layers}, {"results", heats}};
+  return {{"problem", problem.key}, {"layers", problem.layers}, {"results", comparisons}};
 }
 
 // So that a folder which cannot be written is reported before the timing, not after it.

@@ -29,8 +29,11 @@ void Graph::begin(Stage stage) {
 
 void Graph::record(Node node) {
   for (const Value value : node.reads) {
-    if (values_.at(value.id).stale) throw std::logic_error(node.name + " reads a stale value");
+    if (values_.at(value.id).stale)
+      throw std::logic_error(node.name + " reads a value that is not there");
   }
+  // What `combine` writes is good only for Graph::add.
+  if (node.problem.is<CombineProblem>()) values_[node.writes.front().id].stale = true;
   node.stage = stage_;
   node.block = block_;
   nodes_.push_back(std::move(node));

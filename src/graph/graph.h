@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -40,6 +41,9 @@ struct Value {
   int width = 0;
 
   int stride() const { return round_up(width, kStrideMultiple); }
+  void expect(Scalar wanted) const {
+    if (type != wanted) throw std::logic_error("a layer was given a value of the wrong type");
+  }
 };
 
 enum class WeightId : int {};
@@ -131,7 +135,7 @@ class Graph {
   struct Storage {
     size_t bytes_per_token = 0;  // 0 for logits
     int home = 0;                // the value in whose memory it lies; as a rule, itself
-    bool stale = false;          // something else has taken its place there
+    bool stale = false;          // it may not be read
   };
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<Storage>& values() const { return values_; }

@@ -124,7 +124,7 @@ TEST(Programs, FuseWhatTheChosenKernelsDeclare) {
   EXPECT_THAT(blackwell.launch_names(2048), Not(Contains("mlp.down_proj")));
 }
 
-TEST(Graphs, RefuseAValueThatAnAddHasReplaced) {
+TEST(Graphs, RefuseAValueOfTheWrongTypeOrOneThatAnAddHasReplaced) {
   const auto checkpoint =
       open_checkpoint(source_dir() / "tests/fixtures/llama-nvfp4", {.dummy = true});
   Graph g(*checkpoint, kBf16Kv);
@@ -132,6 +132,7 @@ TEST(Graphs, RefuseAValueThatAnAddHasReplaced) {
   const Value x = embed(g, model, {.vocab = 64, .hidden = 32});
   const Value normed = rms_norm(g, model / "a", x, {1});
   EXPECT_THROW(g.add(x, normed), std::logic_error);
+  EXPECT_THROW(mlp(g, model / "b", x, {32}), std::logic_error);
   const Value sum = g.add(x, mlp(g, model / "b", normed, {32}));
   EXPECT_THROW(rms_norm(g, model / "c", x, {1}), std::logic_error);
 

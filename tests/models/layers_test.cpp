@@ -81,7 +81,9 @@ class AlteredCheckpoint : public Checkpoint {
   }
   std::vector<float> read_floats(const SmallTensor& tensor) override {
     ++reads;
-    return inner_->read_floats(tensor);
+    std::vector<float> values = inner_->read_floats(tensor);
+    if (tensor.name.ends_with(".bias")) values.back() += bias_outlier;
+    return values;
   }
   std::optional<KvScales> read_kv_scales(const std::string& module) override {
     inner_->read_kv_scales(module);
@@ -92,6 +94,7 @@ class AlteredCheckpoint : public Checkpoint {
   }
 
   std::optional<KvScales> kv_scales;
+  float bias_outlier = 0;
 
  private:
   std::unique_ptr<Checkpoint> inner_;
@@ -268,6 +271,14 @@ TEST(Layers, AnFp8CacheTakesTheCheckpointsScalesAndCountsLayersWithout) {
   EXPECT_EQ(derived, 0);
   EXPECT_EQ(caches[1].scales.key, 0.25F);
   EXPECT_EQ(caches[1].scales.value, 0.5F);
+}
+
+TEST(Layers, DerivedScalesHoldABiasAndYarnsMagnitude) {
+  TestModel model(fixture("qwen2-yarn"), {}, kFp8Kv);
+  model.checkpoint().bias_outlier = 4.5e6F;  // Without the magnitude, 2^14 would do for the keys.
+  const KvScales scales = model.kv_scales().first[0].scales;
+  EXPECT_EQ(scales.value, 1 << 14);
+  EXPECT_EQ(scales.key, 1 << 15);
 }
 
 // The residual that points along (row * norm weight) gives that row's largest possible output.

@@ -49,10 +49,10 @@ class Tuner : public ::testing::Test {
       launch();
     };
   }
-  std::vector<Heat> heats() {
+  std::vector<Comparison> comparisons() {
     problems_ = tune(needs_, backend_, options_, rules(), [](const TunedProblem&) {});
     EXPECT_EQ(problems_.size(), 1);
-    return problems_.at(0).heats;
+    return problems_.at(0).comparisons;
   }
 
   TinyHybrid model_;
@@ -66,22 +66,22 @@ class Tuner : public ::testing::Test {
 TEST_F(Tuner, TheSelectorFollowsWhatItFinds) {
   options_.activation_bits = 8;
   slow_down("linear_int8");
-  const std::vector<Heat> found = heats();
+  const std::vector<Comparison> found = comparisons();
   SelectionRules tuned = rules();
   tuned.timings = timings_of(problems_);
   const auto layer =
       std::find_if(needs_.operations.begin(), needs_.operations.end(),
                    [](const Operation& each) { return each.name == "mlp.down_proj"; });
   const Selection selection = select_kernels(std::array{layer->problem}, tuned).front();
-  std::vector<int> rows;
-  for (const Heat& heat : found) {
-    rows.push_back(heat.rows);
-    EXPECT_EQ(heat.built_in, "linear_int8");
-    EXPECT_NE(heat.fastest(), "linear_int8");
-    EXPECT_GT(heat.ratio(), 1);
-    EXPECT_EQ(selection.kernel_for(heat.rows).name, heat.fastest());
+  std::vector<int> num_tokens;
+  for (const Comparison& comparison : found) {
+    num_tokens.push_back(comparison.num_tokens);
+    EXPECT_EQ(comparison.built_in, "linear_int8");
+    EXPECT_NE(comparison.fastest(), "linear_int8");
+    EXPECT_GT(comparison.ratio(), 1);
+    EXPECT_EQ(selection.kernel_for(comparison.num_tokens).name, comparison.fastest());
   }
-  EXPECT_THAT(rows, ElementsAre(1, 2, 4, 6));
+  EXPECT_THAT(num_tokens, ElementsAre(1, 2, 4, 6));
   EXPECT_GT(backend_.replays, 0);
 }
 
@@ -91,7 +91,7 @@ TEST_F(Tuner, ItKeepsTheFloorOfActivationBits) {
     EXPECT_NE(name, "linear_int8");
     launch();
   };
-  EXPECT_THAT(heats()[0].skipped,
+  EXPECT_THAT(comparisons()[0].skipped,
               Contains(Pair("linear_int8", HasSubstr("--activation-bits is 16"))));
 }
 
@@ -100,7 +100,7 @@ TEST_F(Tuner, WhatWouldNotFitTheWorkspaceIsSkipped) {
                                               const DeviceInfo&) -> size_t {
     return size.num_tokens > 1 ? 1 << 20 : 0;
   };
-  const std::vector<Heat> found = heats();
+  const std::vector<Comparison> found = comparisons();
   EXPECT_THAT(found[0].times, Contains(Key("linear_plain")));
   EXPECT_THAT(found[1].times, Not(Contains(Key("linear_plain"))));
   EXPECT_THAT(found[1].skipped, Contains(Pair("linear_plain", HasSubstr("1.0 MiB of workspace"))));
@@ -108,13 +108,13 @@ TEST_F(Tuner, WhatWouldNotFitTheWorkspaceIsSkipped) {
 
 TEST_F(Tuner, AHopelessKernelIsGivenUpUnlessItsEstimateCatchesUp) {
   slow_down("linear_plain");
-  kernel("linear_plain").cost = [](const Problem&, int rows, const DeviceInfo&) {
-    return rows < 6 ? 1e6 : 1.5;
+  kernel("linear_plain").cost = [](const Problem&, int num_tokens, const DeviceInfo&) {
+    return num_tokens < 6 ? 1e6 : 1.5;
   };
   for (const char* name : {"linear_f32", "linear_int8"}) {
     kernel(name).cost = [](const Problem&, int, const DeviceInfo&) { return 1.0; };
   }
-  const std::vector<Heat> found = heats();
+  const std::vector<Comparison> found = comparisons();
   EXPECT_THAT(found[0].times, Contains(Key("linear_plain")));
   EXPECT_THAT(found[2].skipped, Contains(Pair("linear_plain", HasSubstr("times as long"))));
   EXPECT_THAT(found[3].times, Contains(Key("linear_plain")));
@@ -124,7 +124,7 @@ TEST_F(Tuner, AKernelThatIsFastBecauseItIsWrongIsNotTimed) {
   backend_.intercept = [](std::string_view name, const OpArgs&, const auto& launch) {
     if (name != "linear_plain") launch();
   };
-  EXPECT_THAT(heats()[0].skipped, Contains(Pair("linear_plain", HasSubstr("self-check"))));
+  EXPECT_THAT(comparisons()[0].skipped, Contains(Pair("linear_plain", HasSubstr("self-check"))));
 }
 
 TEST_F(Tuner, AKernelThatCannotLaunchAtOneSizeIsSkippedThere) {
@@ -133,7 +133,8 @@ TEST_F(Tuner, AKernelThatCannotLaunchAtOneSizeIsSkippedThere) {
       fail("too many threads");
     launch();
   };
-  EXPECT_THAT(heats()[1].skipped, Contains(Pair("linear_plain", HasSubstr("too many threads"))));
+  EXPECT_THAT(comparisons()[1].skipped,
+              Contains(Pair("linear_plain", HasSubstr("too many threads"))));
 }
 
 TEST_F(Tuner, ExpertKernelsAreTimedOnChangingEvenRoutings) {
@@ -148,7 +149,7 @@ TEST_F(Tuner, ExpertKernelsAreTimedOnChangingEvenRoutings) {
     if (linear.shape == route) experts.insert(linear.expert_tiles[0].expert);
     EXPECT_TRUE(std::isfinite(to_float(*linear.out)));
   };
-  EXPECT_THAT(heats().at(0).times, ElementsAre(Key("expert_f32")));
+  EXPECT_THAT(comparisons().at(0).times, ElementsAre(Key("expert_f32")));
   EXPECT_GT(experts.size(), 1);
 }
 

@@ -20,10 +20,10 @@ std::string accuracy_cost(const KernelInfo& kernel) {
                            : 3);
 }
 
-// The plain kernel runs where another card has a tuned one, and not because of this build, a failed
-// check or a flag.
+// The fallback kernel runs where another GPU has a tuned one, and not because of this build, a
+// failed check or a flag.
 bool awaits_a_kernel(const KernelChoice& choice) {
-  const auto needs_other_card = [](const Rejection& rejected) {
+  const auto needs_other_gpu = [](const Rejection& rejected) {
     return rejected.refusal.cause == Refusal::Cause::device;
   };
   const auto is_unusable_today = [](const Rejection& rejected) {
@@ -32,7 +32,7 @@ bool awaits_a_kernel(const KernelChoice& choice) {
   };
   const std::vector<Rejection>& rejected = choice.rejected;
   return choice.kernel->cost == nullptr &&
-         std::any_of(rejected.begin(), rejected.end(), needs_other_card) &&
+         std::any_of(rejected.begin(), rejected.end(), needs_other_gpu) &&
          std::none_of(rejected.begin(), rejected.end(), is_unusable_today);
 }
 
@@ -64,14 +64,14 @@ std::vector<std::string> missing_kernels(const ModelNeeds& needs,
                                          std::span<const Selection> selections,
                                          const SelectionRules& rules, const MemoryPlan& memory) {
   const DeviceInfo& device = rules.device;
-  std::set<std::string_view> plain_ops;
+  std::set<std::string_view> fallback_ops;
   bool has_fp4_weights = false;
   for (size_t index = 0; index < selections.size(); ++index) {
     const Operation& operation = needs.operations[index];
     has_fp4_weights |= operation.problem.weight().format.element == Element::e2m1;
     for (const KernelChoice& choice :
          selections[index].up_to(memory.token_limit(operation.scope))) {
-      if (awaits_a_kernel(choice)) plain_ops.insert(operation.problem.op());
+      if (awaits_a_kernel(choice)) fallback_ops.insert(operation.problem.op());
     }
   }
   std::vector<std::string> notes;
@@ -89,7 +89,7 @@ std::vector<std::string> missing_kernels(const ModelNeeds& needs,
                     "kernels decode them as they multiply.",
                     device.name));
   }
-  for (const std::string_view op : plain_ops) {
+  for (const std::string_view op : fallback_ops) {
     notes.push_back(
         format_text("For some row counts no tuned {} kernel is written yet for {}, and the slow "
                     "plain one runs.",

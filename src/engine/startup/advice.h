@@ -10,7 +10,7 @@
 
 namespace nybble {
 
-// A kernel that would win some rows of an operation, given a flag.
+// A kernel that would win some tokens of an operation, given a flag.
 struct Unlock {
   int operation;
   std::string flag;  // "--activation-bits 8"
@@ -24,7 +24,8 @@ std::vector<Unlock> find_unlocks(const ModelNeeds& needs, const SelectionRules& 
                                  const MemoryPlan& memory);
 
 // Sentences on what the device could do and no kernel does yet. They follow from the catalog, so
-// each goes away when its kernel is added. One more says how a GPU without FP4 units runs FP4.
+// each goes away when its kernel is added. One more says how a GPU without FP4 tensor cores runs
+// FP4.
 std::vector<std::string> missing_kernels(const ModelNeeds& needs,
                                          std::span<const Selection> selections,
                                          const SelectionRules& rules, const MemoryPlan& memory);

@@ -8,18 +8,18 @@
 namespace nybble {
 namespace {
 
-constexpr size_t kPieceBytes = size_t{256} << 20;
-// 16 lanes of PCIe 5.0 carry no more, and the memory of every card from Ampere on is faster.
+constexpr size_t kProbeBytes = size_t{256} << 20;
+// 16 lanes of PCIe 5.0 carry no more, and the memory of every GPU from Ampere on is faster.
 constexpr double kBusBytesPerSecond = 64e9;
 
 // The desktop may delay any one try.
-bool lies_on_device(Backend& backend, std::byte* piece) {
+bool lies_on_device(Backend& backend, std::byte* probe) {
   for (int attempt = 0; attempt < 3; ++attempt) {
     const auto start = std::chrono::steady_clock::now();
-    backend.fill(piece, 0, kPieceBytes);
+    backend.fill(probe, 0, kProbeBytes);
     backend.synchronize();
     const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-    if (took.count() < kPieceBytes / kBusBytesPerSecond) return true;
+    if (took.count() < kProbeBytes / kBusBytesPerSecond) return true;
   }
   return false;
 }
@@ -31,8 +31,8 @@ DeviceMemory allocate_arena(Backend& backend, size_t bytes) {
   const DeviceInfo& device = backend.device();
   if (!device.drives_display || device.unified) return memory;
   size_t slow_bytes = 0;
-  for (size_t end = bytes; end >= kPieceBytes; end -= kPieceBytes) {
-    if (!lies_on_device(backend, memory.get() + end - kPieceBytes)) slow_bytes += kPieceBytes;
+  for (size_t end = bytes; end >= kProbeBytes; end -= kProbeBytes) {
+    if (!lies_on_device(backend, memory.get() + end - kProbeBytes)) slow_bytes += kProbeBytes;
   }
   if (slow_bytes > 0) {
     log_warning(

@@ -15,17 +15,17 @@ namespace nybble {
 namespace {
 
 constexpr double kRunSeconds = 1.5e-3;
-// The context before the timed rows. With none, attention would time little but its launch.
-constexpr int kPastTokens = 2048;
+// The context before the timed tokens. With none, attention would time little but its launch.
+constexpr int kContextTokens = 2048;
 // A candidate is given up when a launch has taken this long, and this many times the fastest's...
 constexpr double kHopelessMicroseconds = 1000;
 constexpr double kHopelessFactor = 4;
-// ...unless its estimate at more rows comes within this factor of the built-in choice's.
+// ...unless its estimate at more tokens comes within this factor of the built-in choice's.
 constexpr double kHopefulEstimateFactor = 2;
 
 struct Candidate {
   const KernelInfo* kernel;
-  std::string excluded;  // why it is timed at no row count
+  std::string excluded;  // why it is timed at no token count
   std::string lagging;   // how far behind it was when last timed, if very far
 };
 
@@ -63,32 +63,33 @@ struct Tuner {
 
   // Empty if it is to be timed.
   std::string why_skip(const Candidate& candidate, const KernelInfo& built_in,
-                       const Operation& operation, int rows) const {
+                       const Operation& operation, int num_tokens) const {
     const KernelInfo& kernel = *candidate.kernel;
     if (&kernel == &built_in) return {};
     if (!candidate.excluded.empty()) return candidate.excluded;
-    const size_t bytes = planned_workspace(kernel, operation, rows, memory, rules.device);
+    const size_t bytes = planned_workspace(kernel, operation, num_tokens, memory, rules.device);
     if (bytes > memory.bytes.workspace) {
       return format_text("it needs {} of workspace at {} rows, and the plan has {}",
-                         size_text(bytes), rows, size_text(memory.bytes.workspace));
+                         size_text(bytes), num_tokens, size_text(memory.bytes.workspace));
     }
     const auto estimate = [&](const KernelInfo& of) {
-      return of.cost != nullptr ? of.cost(operation.problem, rows, rules.device) : HUGE_VAL;
+      return of.cost != nullptr ? of.cost(operation.problem, num_tokens, rules.device) : HUGE_VAL;
     };
     return estimate(kernel) < kHopefulEstimateFactor * estimate(built_in) ? "" : candidate.lagging;
   }
 
-  // The candidates run lap about, so that a drifting clock treats them alike.
-  Heat run_heat(const Operation& operation, const KernelChoice& choice, int rows,
-                std::span<const OpArgs> turns, const std::vector<Candidate>& candidates) const {
+  // The candidates take turns, so that a drifting clock treats them alike.
+  Comparison compare(const Operation& operation, const KernelChoice& choice, int num_tokens,
+                     std::span<const OpArgs> turns,
+                     const std::vector<Candidate>& candidates) const {
     const KernelInfo& built_in = *choice.kernel;
-    Heat heat{rows, std::string(built_in.name), choice.saved_microseconds()};
+    Comparison comparison{num_tokens, std::string(built_in.name), choice.saved_microseconds()};
     std::list<std::pair<std::string, Stopwatch>> running;
     for (const Candidate& candidate : candidates) {
-      if (!serves(*candidate.kernel, operation.problem, rows, rules.device)) continue;
+      if (!serves(*candidate.kernel, operation.problem, num_tokens, rules.device)) continue;
       const std::string name(candidate.kernel->name);
-      if (std::string why = why_skip(candidate, built_in, operation, rows); !why.empty()) {
-        heat.skipped[name] = std::move(why);
+      if (std::string why = why_skip(candidate, built_in, operation, num_tokens); !why.empty()) {
+        comparison.skipped[name] = std::move(why);
         continue;
       }
       try {
@@ -97,34 +98,35 @@ struct Tuner {
                                        {workspace.get(), memory.bytes.workspace}, kRunSeconds));
       } catch (const Error& error) {
         if (candidate.kernel == &built_in) throw;
-        heat.skipped[name] = format_text("it failed to launch: {}", error.what());
+        comparison.skipped[name] = format_text("it failed to launch: {}", error.what());
       }
     }
     while (!running.empty()) {
       running.remove_if([&](auto& entry) {
         auto& [name, stopwatch] = entry;
         if (stopwatch.lap()) return false;
-        heat.times[name] = std::ceil(100 * stopwatch.microseconds()) / 100;
+        comparison.times[name] = std::ceil(100 * stopwatch.microseconds()) / 100;
         return true;
       });
     }
-    return heat;
+    return comparison;
   }
 
-  static void note_laggards(const Heat& heat, std::vector<Candidate>& candidates) {
+  static void note_laggards(const Comparison& comparison, std::vector<Candidate>& candidates) {
     for (Candidate& candidate : candidates) {
-      const auto time = heat.times.find(candidate.kernel->name);
-      if (time == heat.times.end()) continue;
-      const double factor = time->second / heat.times.at(heat.fastest());
+      const auto time = comparison.times.find(candidate.kernel->name);
+      if (time == comparison.times.end()) continue;
+      const double factor = time->second / comparison.times.at(comparison.fastest());
       candidate.lagging = time->second > kHopelessMicroseconds && factor > kHopelessFactor
                               ? format_text("it took {:.0f} times as long as the fastest at {}",
-                                            factor, rows_text(heat.rows))
+                                            factor, rows_text(comparison.num_tokens))
                               : "";
     }
   }
 
   // Empty where there is nothing to choose between.
-  std::vector<Heat> run_heats(const Operation& operation, const Selection& selection) const {
+  std::vector<Comparison> compare_at_each_size(const Operation& operation,
+                                               const Selection& selection) const {
     const Problem& problem = operation.problem;
     std::vector<Candidate> candidates = candidates_for(problem, selection.layout);
     if (candidates.size() < 2) return {};
@@ -134,31 +136,32 @@ struct Tuner {
     }
     for (Candidate& candidate : candidates) check(candidate, problem);
 
-    const auto shape_of = [&](int rows) {
-      return LaunchShape{.num_tokens = rows,
-                         .context_len = std::clamp(memory.max_model_len - rows, 0, kPastTokens)};
+    const auto shape_of = [&](int num_tokens) {
+      return LaunchShape{
+          .num_tokens = num_tokens,
+          .context_len = std::clamp(memory.max_model_len - num_tokens, 0, kContextTokens)};
     };
     const int limit = memory.token_limit(operation.scope);
     Workload workload(backend, values, problem, selection.layout, shape_of(limit));
-    std::vector<Heat> heats;
-    for (const int rows : compared_rows(problem, rules, limit)) {
-      heats.push_back(run_heat(operation, selection.choice_for(rows), rows,
-                               workload.turns(shape_of(rows)), candidates));
-      note_laggards(heats.back(), candidates);
+    std::vector<Comparison> comparisons;
+    for (const int num_tokens : compared_rows(problem, rules, limit)) {
+      comparisons.push_back(compare(operation, selection.choice_for(num_tokens), num_tokens,
+                                    workload.turns(shape_of(num_tokens)), candidates));
+      note_laggards(comparisons.back(), candidates);
     }
-    return heats;
+    return comparisons;
   }
 };
 
 }  // namespace
 
 // As in the selector, the built-in choice wins a tie.
-const std::string& Heat::fastest() const {
+const std::string& Comparison::fastest() const {
   const auto best = std::ranges::min_element(times, {}, &KernelTimes::value_type::second);
-  return best->second < times.at(built_in) - head_start ? best->first : built_in;
+  return best->second < times.at(built_in) - fusion_credit ? best->first : built_in;
 }
 
-double Heat::ratio() const { return times.at(built_in) / times.at(fastest()); }
+double Comparison::ratio() const { return times.at(built_in) / times.at(fastest()); }
 
 std::vector<TunedProblem> tune(const ModelNeeds& needs, Backend& backend,
                                const EngineOptions& options, SelectionRules rules,
@@ -179,8 +182,9 @@ std::vector<TunedProblem> tune(const ModelNeeds& needs, Backend& backend,
     for (const Operation& other : operations) {
       if (is_alike(other)) tuned.layers.push_back(other.name);
     }
-    tuned.heats = tuner.run_heats(*operation, plan.selections[operation - operations.begin()]);
-    if (!tuned.heats.empty()) on_problem(problems.emplace_back(std::move(tuned)));
+    tuned.comparisons =
+        tuner.compare_at_each_size(*operation, plan.selections[operation - operations.begin()]);
+    if (!tuned.comparisons.empty()) on_problem(problems.emplace_back(std::move(tuned)));
   }
   return problems;
 }
@@ -188,7 +192,8 @@ std::vector<TunedProblem> tune(const ModelNeeds& needs, Backend& backend,
 Timings timings_of(const std::vector<TunedProblem>& problems) {
   Timings timings;
   for (const TunedProblem& problem : problems) {
-    for (const Heat& heat : problem.heats) timings[problem.key][heat.rows] = heat.times;
+    for (const Comparison& comparison : problem.comparisons)
+      timings[problem.key][comparison.num_tokens] = comparison.times;
   }
   return timings;
 }

@@ -10,11 +10,11 @@
 
 namespace nybble {
 
-// One problem at one row count.
-struct Heat {
-  int rows = 0;
-  std::string built_in;   // always timed
-  double head_start = 0;  // its microseconds
+// One problem at one token count.
+struct Comparison {
+  int num_tokens = 0;
+  std::string built_in;      // always timed
+  double fusion_credit = 0;  // microseconds that its fusions save
   KernelTimes times;
   std::map<std::string, std::string> skipped;  // name -> why
 
@@ -26,7 +26,7 @@ struct Heat {
 struct TunedProblem {
   std::string key;
   std::vector<std::string> layers;
-  std::vector<Heat> heats;
+  std::vector<Comparison> comparisons;
 };
 
 // Covers the problems that have more than one candidate, and calls `on_problem` after each.

@@ -28,13 +28,13 @@ std::string device_key(const DeviceInfo& device) {
 ProblemTimes parse_problem(const Json& problem) {
   ProblemTimes times;
   for (const auto& [text, kernels] : problem.members()) {
-    int rows = 0;
+    int num_tokens = 0;
     const char* end = text.data() + text.size();
-    if (std::from_chars(text.data(), end, rows).ptr != end || rows < 1) {
+    if (std::from_chars(text.data(), end, num_tokens).ptr != end || num_tokens < 1) {
       kernels.refuse("but its key must be a number of rows");
     }
     for (const auto& [kernel, time] : kernels.members()) {
-      times[rows][kernel] = time.number(0, kMaxMicroseconds);
+      times[num_tokens][kernel] = time.number(0, kMaxMicroseconds);
     }
   }
   return times;
@@ -120,7 +120,7 @@ Timings read_tuning_file(const fs::path& path, const TuningKey& key) {
 void update_tuning_file(const fs::path& path, const TuningKey& key, const Timings& timings) {
   Timings merged = read_tuning_file(path, key);
   for (const auto& [name, times] : timings) {
-    for (const auto& [rows, kernels] : times) merged[name][rows] = kernels;
+    for (const auto& [num_tokens, kernels] : times) merged[name][num_tokens] = kernels;
   }
   replace_file(path, file_text(key, merged));
 }

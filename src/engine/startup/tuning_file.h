@@ -28,7 +28,7 @@ std::filesystem::path tuning_path(const std::filesystem::path& folder, const Dev
 // Empty if there is no such file. A stale or damaged one also gives one line in the log.
 Timings read_tuning_file(const std::filesystem::path& path, const TuningKey& key);
 
-// Keeps what a valid file has of other problems and row counts. A reader sees the old file or the
+// Keeps what a valid file has of other problems and token counts. A reader sees the old file or the
 // new one, whole.
 void update_tuning_file(const std::filesystem::path& path, const TuningKey& key,
                         const Timings& timings);

@@ -71,6 +71,7 @@ VectorId add_bias(Graph& g, const Weight& weight) {
 // Writes `out` from that column on.
 void record_gemm(Graph& g, const Gemm& gemm, Value input, const Epilogue& epilogue, Value out,
                  int column = 0) {
+  input.expect(Scalar::bf16);
   const Value x = mapped_input(g, gemm, input);
   const auto bias = epilogue.bias ? std::optional(add_bias(g, gemm.weight)) : std::nullopt;
   g.record({.name = gemm.name,

@@ -13,6 +13,7 @@ VectorId norm_weight(Graph& g, const Module& module, int size, const NormSpec& s
 
 // In a head, it also gathers the tokens that need logits.
 Value rms_norm(Graph& g, const Module& module, Value x, const NormSpec& spec) {
+  x.expect(Scalar::f32);
   const VectorId weight = norm_weight(g, module, x.width, spec);
   const Value out = g.add_value(Scalar::bf16, x.width);
   const bool gathers = is_head(g.stage());
