@@ -31,19 +31,25 @@ struct EpilogueWriter {
   template <int kTiles>
   NYBBLE_DEVICE void write_mma_tile(int first_token, int row, const Floats4 (&acc)[kTiles],
                                     const float (&global_scales)[2]) const {
-    const float biases[2] = {bias_of(row), bias_of(row + 8)};
-    const auto value = [&](int n, int half) {
-      return acc[n / 2][half * 2 + n % 2] * global_scales[half] + biases[half];
-    };
+    Floats4 values[kTiles];
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4 * kTiles; ++i)
+      values[i / 4][i % 4] = acc[i / 4][i % 4] * global_scales[i % 4 / 2];
+    // In a branch of its own, which keeps it out of the code of every store.
+    if (bias != nullptr) {
+      const float biases[2] = {bias_of(row), bias_of(row + 8)};
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4 * kTiles; ++i) values[i / 4][i % 4] += biases[i % 4 / 2];
+    }
+    const auto value = [&](int n, int half) { return values[n / 2][half * 2 + n % 2]; };
     // Calls put(address, n) for each token n of this lane.
     const auto for_column = [&](auto* matrix, int column, auto&& put) {
       if (column >= outputs) return;
-      auto* first = row_of(matrix, first_token, stride) + column;
+      auto* at = row_of(matrix, first_token, stride) + column;
       NYBBLE_UNROLL
       for (int n = 0; n < kTiles * 2; ++n) {
-        if (const int token = n / 2 * 8 + n % 2; first_token + token < tokens) {
-          put(first + token * stride, n);
-        }
+        if (n / 2 * 8 + n % 2 < tokens - first_token) put(at, n);
+        at += n % 2 == 0 ? stride : 7 * stride;
       }
     };
 
