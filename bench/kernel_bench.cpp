@@ -47,12 +47,15 @@ class Bench {
                 limits_.bf16_flops / 1e12, limits_.fp8_flops / 1e12);
   }
 
-  void linear(const std::string& name, const WeightDesc& desc, Epilogue output, int num_tokens) {
-    run({format_text("{} rows={}", name, num_tokens),
-         LinearProblem{desc, desc.interleaved ? kSwigluOutput : output},
-         {num_tokens},
-         static_cast<double>(desc.stored_bytes()),
-         2.0 * num_tokens * desc.size_n() * desc.size_k});
+  void linear(const std::string& name, const WeightDesc& desc, Epilogue output, int max = 8192) {
+    for (const int num_tokens : {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 2048, 8192}) {
+      if (num_tokens > max) break;
+      run({format_text("{} rows={}", name, num_tokens),
+           LinearProblem{desc, output},
+           {num_tokens},
+           static_cast<double>(desc.stored_bytes()),
+           2.0 * num_tokens * desc.size_n() * desc.size_k});
+    }
   }
 
   void experts(const std::string& name, WeightDesc desc, int num_tokens) {
@@ -171,39 +174,24 @@ class Bench {
 };
 
 void run_all(Bench& bench) {
-  struct Layer {
-    const char* name;
-    WeightDesc desc;
-    Epilogue output;
-    int max_tokens;
-  };
-  const Layer layers[] = {
-      {"gate_up", {kNvfp4A16Weights, 5120, {17408, 17408}, true}, kBf16Output, 8192},
-      {"down", {kNvfp4A16Weights, 17408, {5120}}, kResidualAdd, 8192},
-      {"head", {kNvfp4A16Weights, 5120, {248320}}, kF32Output, 32},
-      {"llama_gate_up", {kNvfp4A16Weights, 4096, {14336, 14336}, true}, kBf16Output, 8192},
-      {"llama_down", {kNvfp4A16Weights, 14336, {4096}}, kResidualAdd, 8192},
-      {"qkvz", {kFp8Weights, 5120, {10240, 6144}}, kBf16Output, 8192},
-      {"qkv", {kFp8Weights, 5120, {12288, 1024, 1024}}, kBf16Output, 8192},
-      {"out", {kFp8Weights, 6144, {5120}}, kResidualAdd, 8192},
-      {"awq_gate_up", {kAwq, 5120, {17408, 17408}, true}, kBf16Output, 8192},
-      {"awq_down", {kAwq, 17408, {5120}}, kResidualAdd, 8192},
-      {"awq_head", {kAwq, 5120, {248320}}, kF32Output, 32},
-      {"awq_llama_gate_up", {kAwq, 4096, {14336, 14336}, true}, kBf16Output, 8192},
-      {"awq_llama_down", {kAwq, 14336, {4096}}, kResidualAdd, 8192},
-      {"int4_by_32_down",
-       {int4_weights(ScaleType::bf16, 32, false), 17408, {5120}},
-       kResidualAdd,
-       8192},
-      {"block_fp8_down", {scaled_fp8_weights(128), 17408, {5120}}, kResidualAdd, 8192},
-      {"router", {kBf16Weights, 2048, {256, 1}}, kF32Output, 8192},
-      {"ab", {kBf16Weights, 5120, {48, 48}}, kF32Output, 8192}};
-  for (const Layer& layer : layers) {
-    for (const int num_tokens : {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 2048, 8192}) {
-      if (num_tokens <= layer.max_tokens)
-        bench.linear(layer.name, layer.desc, layer.output, num_tokens);
-    }
-  }
+  bench.linear("gate_up", {kNvfp4A16Weights, 5120, {17408, 17408}, true}, kSwigluOutput);
+  bench.linear("down", {kNvfp4A16Weights, 17408, {5120}}, kResidualAdd);
+  bench.linear("head", {kNvfp4A16Weights, 5120, {248320}}, kF32Output, 32);
+  bench.linear("llama_gate_up", {kNvfp4A16Weights, 4096, {14336, 14336}, true}, kSwigluOutput);
+  bench.linear("llama_down", {kNvfp4A16Weights, 14336, {4096}}, kResidualAdd);
+  bench.linear("qkvz", {kFp8Weights, 5120, {10240, 6144}}, kBf16Output);
+  bench.linear("qkv", {kFp8Weights, 5120, {12288, 1024, 1024}}, kBf16Output);
+  bench.linear("out", {kFp8Weights, 6144, {5120}}, kResidualAdd);
+  bench.linear("awq_gate_up", {kAwq, 5120, {17408, 17408}, true}, kSwigluOutput);
+  bench.linear("awq_down", {kAwq, 17408, {5120}}, kResidualAdd);
+  bench.linear("awq_head", {kAwq, 5120, {248320}}, kF32Output, 32);
+  bench.linear("awq_llama_gate_up", {kAwq, 4096, {14336, 14336}, true}, kSwigluOutput);
+  bench.linear("awq_llama_down", {kAwq, 14336, {4096}}, kResidualAdd);
+  bench.linear("int4_by_32_down", {int4_weights(ScaleType::bf16, 32, false), 17408, {5120}},
+               kResidualAdd);
+  bench.linear("block_fp8_down", {scaled_fp8_weights(128), 17408, {5120}}, kResidualAdd);
+  bench.linear("router", {kBf16Weights, 2048, {256, 1}}, kF32Output);
+  bench.linear("ab", {kBf16Weights, 5120, {48, 48}}, kF32Output);
   for (const int num_tokens : {1, 4, 8, 32, 128, 512, 2048, 8192}) {
     for (const auto& [name, format] : {std::pair{"moe", kNvfp4A16Weights}, {"moe_awq", kAwq}}) {
       bench.experts(format_text("{}_gate_up", name), {format, 2048, {512, 512}, true}, num_tokens);

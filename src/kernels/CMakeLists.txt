@@ -4,7 +4,7 @@ endforeach()
 
 find_package(hwy 1.4 REQUIRED CONFIG)
 file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cpp)
-add_library(nybble_kernels STATIC open.cpp presence.cpp ${cpu_sources})
+add_library(nybble_kernels STATIC open.cpp ${cpu_sources})
 target_link_libraries(nybble_kernels PUBLIC nybble_catalog
                       PRIVATE hwy::hwy ${CMAKE_DL_LIBS})
 # A multiply-add that the compiler fused in one loop and not in another would make a row's result

@@ -6,16 +6,56 @@
 
 #include <cerrno>
 #include <charconv>
+#include <cstdlib>
 #include <filesystem>
 
+#include "base/host.h"
 #include "base/log.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "kernels/presence.h"
 
 namespace nybble {
 namespace {
 
 constexpr std::string_view kGpuKinds[] = {"cuda", "hip"};
+
+// Found without the help of a back end.
+enum class GpuPresence : uint8_t {
+  none,            // or the user has hidden them all, as with an empty CUDA_VISIBLE_DEVICES
+  without_driver,  // such as in a container that sees the host's GPUs and was not given them
+  with_driver,     // which may be too old, or closed to this user
+};
+
+// Results of cuInit.
+constexpr int kStubLibrary = 34;
+constexpr int kNoDevice = 100;
+
+bool hides_all(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && (*value == '\0' || std::string_view(value) == "-1");
+}
+
+// The library stays loaded, since it keeps threads.
+bool nvidia_driver_has_gpu() {
+  void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL);
+  void* init = library != nullptr ? dlsym(library, "cuInit") : nullptr;
+  if (init == nullptr) return false;
+  const int result = reinterpret_cast<int (*)(unsigned)>(init)(0);
+  return result != kStubLibrary && result != kNoDevice;
+}
+
+GpuPresence nvidia_presence() {
+  if (hides_all("CUDA_VISIBLE_DEVICES")) return GpuPresence::none;
+  if (nvidia_driver_has_gpu()) return GpuPresence::with_driver;
+  return visible_gpus().nvidia ? GpuPresence::without_driver : GpuPresence::none;
+}
+
+GpuPresence amd_presence() {
+  if (hides_all("HIP_VISIBLE_DEVICES") || hides_all("ROCR_VISIBLE_DEVICES") ||
+      !visible_gpus().amd) {
+    return GpuPresence::none;
+  }
+  return access("/dev/kfd", F_OK) == 0 ? GpuPresence::with_driver : GpuPresence::without_driver;
+}
 
 // The file that holds this code: libnybble.so, or a program that was linked without it.
 std::filesystem::path find_own_file() {

@@ -20,7 +20,7 @@ ROWS = [
     ["graph/"],
     ["kernels/selftest/", "kernels/timing/"],
     ["kernels/open."],
-    ["kernels/presence.", "kernels/cpu/", "kernels/cuda/", "kernels/hip/"],
+    ["kernels/cpu/", "kernels/cuda/", "kernels/hip/"],
     ["kernels/gpu/"],
     ["kernels/catalog/"],
     ["device/"],

@@ -3,19 +3,12 @@
 #include <algorithm>
 #include <set>
 
+#include "kernels/expect_conformance.h"
 #include "kernels/open.h"
-#include "kernels/selftest/conformance.h"
 #include "support/test_support.h"
 
 namespace nybble {
 namespace {
-
-void expect_conformance(Backend& backend, const ConformanceOptions& options) {
-  const ConformanceSummary summary = run_conformance(
-      backend, options,
-      [](const CheckResult& result) { EXPECT_TRUE(result.passed) << describe(result); });
-  EXPECT_GT(summary.passed, 0);
-}
 
 TEST(CpuKernels, DeclarationsAndLaunchersMatch) {
   std::multiset<std::string_view> declared;

@@ -1,4 +1,4 @@
-// Blackwell's kernels, and the engine under the plans of GPUs that are not here.
+// Kernels in emulation, and the engine under the plans of GPUs that are not here.
 #include "kernels/gpu/other_gpus.h"
 
 #include <nlohmann/json.hpp>
@@ -7,10 +7,9 @@
 
 #include "checkpoint/checkpoint.h"
 #include "engine/harness.h"
-#include "kernels/catalog/cuda_rates.h"
 #include "kernels/catalog/layouts.h"
 #include "kernels/catalog/named_gpus.h"
-#include "kernels/selftest/conformance.h"
+#include "kernels/expect_conformance.h"
 
 namespace nybble::testing {
 namespace {
@@ -23,22 +22,29 @@ std::unique_ptr<Backend> open_gpu(std::string_view name) {
 
 json read_json(const std::filesystem::path& path) { return json::parse(std::ifstream(path)); }
 
-class Blackwell : public ::testing::TestWithParam<KernelInfo> {};
-
-// compute-sanitizer takes the quick cases too.
-TEST_P(Blackwell, Conforms) {
-  const bool quick = gpu::is_emulator() || std::getenv("NYBBLE_QUICK") != nullptr;
-  const ConformanceSummary summary = run_conformance(
-      *open_gpu("rtx5090"), {.filter = std::string(GetParam().name) + "/", .quick = quick},
-      [](const CheckResult& result) { EXPECT_TRUE(result.passed) << describe(result); });
-  std::printf("  %d cases passed\n", summary.passed);
-  EXPECT_GT(summary.passed, 0);
+// Blackwell's kernels. The emulator takes the rest of an RTX 5090's too, which `nybble selftest`
+// covers on a GPU. The portable kernels run at 32 lanes here, and at 64 in ../hip.
+std::vector<std::string> emulated_kernels() {
+  std::vector<std::string> names;
+  for (const KernelInfo& kernel : cuda_kernels()) {
+    if ((kernel.needs & (kFp4Units | kScaledMma)) != 0 ||
+        (gpu::is_emulator() && (kernel.needs & kWgmma) == 0)) {
+      names.emplace_back(kernel.name);
+    }
+  }
+  return names;
 }
 
-INSTANTIATE_TEST_SUITE_P(Kernel, Blackwell,
-                         ::testing::ValuesIn(blackwell_kernels().begin(),
-                                             blackwell_kernels().end()),
-                         [](const auto& test) { return std::string(test.param.name); });
+class Emulated : public ::testing::TestWithParam<std::string> {};
+
+// compute-sanitizer takes the quick cases too.
+TEST_P(Emulated, Conforms) {
+  const bool quick = gpu::is_emulator() || std::getenv("NYBBLE_QUICK") != nullptr;
+  expect_conformance(*open_gpu("rtx5090"), {.filter = GetParam() + "/", .quick = quick});
+}
+
+INSTANTIATE_TEST_SUITE_P(Kernel, Emulated, ::testing::ValuesIn(emulated_kernels()),
+                         [](const auto& kernel) { return kernel.param; });
 
 EngineOptions options_at(const std::filesystem::path& folder, std::optional<int> bits) {
   EngineOptions options = options_for(folder);

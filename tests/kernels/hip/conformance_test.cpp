@@ -1,6 +1,5 @@
 // The kernels of an AMD GPU, from their own sources, against the conformance suite.
-#include "kernels/selftest/conformance.h"
-
+#include "kernels/expect_conformance.h"
 #include "kernels/hip/cdna/kernels.h"
 #include "kernels/hip/cdna_emulator.h"
 #include "support/test_support.h"
@@ -21,13 +20,6 @@ std::vector<Subject> subjects() {
     if ((kernel.needs & kMfma) != 0) all.push_back({"mi300x", std::string(kernel.name)});
   }
   return all;
-}
-
-void expect_conformance(Backend& backend, const ConformanceOptions& options) {
-  const ConformanceSummary summary = run_conformance(
-      backend, options,
-      [](const CheckResult& result) { EXPECT_TRUE(result.passed) << describe(result); });
-  EXPECT_GT(summary.passed, 0) << options.filter;
 }
 
 class OnTheEmulator : public ::testing::TestWithParam<Subject> {};
