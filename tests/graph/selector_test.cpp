@@ -56,7 +56,7 @@ class Selector : public ::testing::Test {
 
   SelectionRules rules_{*find_card("h100"), kCatalog};
   ModelNeeds needs_{.operations = {{"up_proj", linear(kBf16Weights)}}};
-  MemoryPlan memory_{.max_num_batched_tokens = 999};
+  MemoryPlan memory_{{.max_num_batched_tokens = 999}};
 };
 
 TEST_F(Selector, TheCheapestKernelWinsEachRangeAndTheOthersSayWhyNot) {

@@ -65,11 +65,11 @@ TEST(Reference, RoutesToTheLargestLogitsAndSortsByExpert) {
   using ::testing::FieldsAre;
   EXPECT_THAT(sorted.expert_tiles, ElementsAre(FieldsAre(0, 0, 2), FieldsAre(1, 2, 1),
                                                FieldsAre(2, 3, 1), FieldsAre(3, 4, 2)));
-  EXPECT_THAT(reference::sort_assignments({2, 1}, std::vector(65, 1)).runs,
+  EXPECT_THAT(reference::sort_assignments({2, 1}, std::vector(65, 1)).expert_tiles,
               ElementsAre(FieldsAre(1, 0, 64), FieldsAre(1, 64, 1), FieldsAre(0, 0, 0)));
 
   shape.renormalized = false;
-  EXPECT_THAT(reference::choose_experts({shape, logits, 4, 1}).shares,
+  EXPECT_THAT(reference::choose_experts({shape, logits, 4, 1}).topk_weights,
               Pointwise(DoubleNear(1e-7), {0.6, 0.2, 0.5}));
 }
 

@@ -119,9 +119,9 @@ TEST_P(W4a4, ALayerMatchesModelOptimizer) {
   const int size_k = static_cast<int>(x.size()) / num_tokens;
   const int outputs = static_cast<int>(expected.size()) / num_tokens;
   const auto checkpoint = open_checkpoint(fixture("llama-nvfp4"));
-  const std::string module = modelopt["layer"]["module"];
-  const HostWeight weight{{checkpoint->describe_matrix(module, outputs, size_k), size_k, {outputs}},
-                          {checkpoint->read_matrix(module, outputs, size_k)}};
+  const Matrix matrix{modelopt["layer"]["module"].get<std::string>(), outputs, size_k};
+  const HostWeight weight{{checkpoint->describe_matrix(matrix), size_k, {outputs}},
+                          {checkpoint->read_matrix(matrix)}};
 
   const auto backend = open_gpu("rtx5090");
   const KernelInfo& kernel = *std::ranges::find(cuda_kernels(), GetParam(), &KernelInfo::name);

@@ -175,7 +175,8 @@ TEST(Suite, CatchesAWindowThatIsOffByOneOrIgnored) {
     const CheckResult result =
         run_faulty<AttentionArgs>("attention", "d256-gated-bf16-w63-sliding-chunks", resize);
     EXPECT_FALSE(result.passed) << window;
-    EXPECT_EQ(result.detail.find("NaN") != std::string::npos, window == 0) << result.detail;
+    // A longer window reaches a stale block, which holds NaNs.
+    EXPECT_EQ(result.detail.find("(0 NaN)") != std::string::npos, window == 62) << result.detail;
   }
 }
 
