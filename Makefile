@@ -137,7 +137,7 @@ test-gpu-cuda: python everything $(ORACLE_TOOLS) $(FLA_TOOLS)
 	$(PYTEST) tests -m gpu $(addprefix --ignore tests/,ecosystem torch)
 	PYTHONPATH='$(VENV)/fla' $(PYTEST) tests/torch -m gpu
 
-# Other NVIDIA cards' kernels and plans, on a Hopper card.
+# Other NVIDIA GPUs' kernels and plans, on a Hopper GPU.
 test-twins: everything
 	'$(BUILD)/other_gpus_test'
 	NYBBLE_QUICK=1 $(SANITIZER) --tool memcheck '$(BUILD)/other_gpus_test' --gtest_filter='*Conforms*'

@@ -2,7 +2,7 @@
 
     PYTHONPATH=build/python python bench/ops_overhead.py [--rounds N] [--only REGEX]
 
-One timing of a kernel moves by several percent with the card's clock, which is more than the
+One timing of a kernel moves by several percent with the GPU's clock, which is more than the
 difference that is sought. So each case's figure is the median of its rounds' ratios.
 """
 

@@ -34,7 +34,7 @@ KERNEL_BENCH = ROOT / "build/kernel_bench"
 PACKAGES = ("torch", "triton", "fla-core", "flashinfer-python", "humming-kernels")
 NATIVE_SECONDS = 300
 NO_SUCH_CASE = "it has no such case"
-MOST_HELPERS = 12
+MAX_HELPERS = 12
 
 
 def describe_run() -> dict[str, str]:
@@ -70,14 +70,14 @@ def start_workers(cases: list[Case], seconds: float, stack: ExitStack) -> dict[o
     # FLA tunes its kernels by timing them. Helpers compile the candidates, and it then has the GPU
     # to itself.
     fla_cases = shares.pop(("FLA", None), [])
-    parts = min(os.cpu_count() or 1, MOST_HELPERS) if fla_cases else 0
+    parts = min(os.cpu_count() or 1, MAX_HELPERS) if fla_cases else 0
     helpers = [start("FLA", (part, parts)) for part in range(parts)]
     for helper in helpers:
         helper.start_warming(fla_cases)
     for key, share in shares.items():
         compiles = key[0] in ("Humming", "FlashInfer", "cuDNN")
         # For the others, a layer's first case makes its weights.
-        workers[key].start_warming([case for case in share if compiles or case.rows == 1])
+        workers[key].start_warming([case for case in share if compiles or case.tokens == 1])
     for worker in [*helpers, *(workers[key] for key in shares)]:
         worker.await_warm(deadline)
     for helper in helpers:
@@ -92,12 +92,12 @@ def same_work(name: str, case: Case) -> object:
     """Cases with equal keys share one figure of this contender."""
     if name == READ_LIMIT:
         return name, case.read_bytes
-    return (name, case.layer, case.rows) if name.startswith("cuBLAS") else (name, case)
+    return (name, case.layer, case.tokens) if name.startswith("cuBLAS") else (name, case)
 
 
 def light_first(cases: list[Case]) -> list[Case]:
     """Heavy work lowers the clock for a while, so it comes last."""
-    return sorted(cases, key=lambda case: (case.rows * (case.work == "linear"), str(case.layer)))
+    return sorted(cases, key=lambda case: (case.tokens * (case.work == "linear"), str(case.layer)))
 
 
 def time_contenders(cases: list[Case], warm_seconds: float) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -9,7 +9,7 @@ OURS_NATIVE = "kernel_bench"
 
 KEY_HEADS, VALUE_HEADS, DELTA_DIM, CHUNK = 16, 48, 128, 64
 QUERY_HEADS, KV_HEADS, HEAD_DIM = 24, 4, 256
-ROWS = (1, 4, 8, 16, 32, 64, 128, 256, 2048, 8192)
+TOKENS = (1, 4, 8, 16, 32, 64, 128, 256, 2048, 8192)
 
 Work = Literal["linear", "delta_prefill", "delta_decode", "solve_tril", "prefill", "decode"]
 
@@ -18,7 +18,7 @@ Work = Literal["linear", "delta_prefill", "delta_decode", "solve_tril", "prefill
 class Layer:
     name: str
     parts: tuple[int, ...]
-    cols: int
+    size_k: int
     output: Literal["bf16", "gated", "f32", "add_f32"]
 
 
@@ -50,7 +50,7 @@ class Target:
 class Case:
     group: str  # A row of the report: the geometric mean of its cases.
     work: Work
-    rows: int  # Tokens of each sequence, or of the context in decode attention.
+    tokens: int  # Of each sequence, or of the context in decode attention.
     target: Target
     native_name: str | None  # In kernel_bench.
     format: str = "bf16"
@@ -65,39 +65,39 @@ class Case:
     @property
     def read_bytes(self) -> int:
         if self.layer:
-            return int(sum(self.layer.parts) * self.layer.cols * BITS_PER_WEIGHT[self.format] / 8)
-        return 2 * self.rows * KV_HEADS * HEAD_DIM * (1 if self.format == "fp8" else 2)
+            return int(sum(self.layer.parts) * self.layer.size_k * BITS_PER_WEIGHT[self.format] / 8)
+        return 2 * self.tokens * KV_HEADS * HEAD_DIM * (1 if self.format == "fp8" else 2)
 
     @property
     def flops(self) -> float:
         """Of causal attention."""
-        return 2.0 * self.rows * (self.rows + 1) * QUERY_HEADS * HEAD_DIM
+        return 2.0 * self.tokens * (self.tokens + 1) * QUERY_HEADS * HEAD_DIM
 
 
-def four_bit_target(rows: int) -> Target:
-    if rows <= 32:
-        return Target(READ_LIMIT, *((0.82, 0.92) if rows <= 8 else (0.65, 0.8)))
+def four_bit_target(tokens: int) -> Target:
+    if tokens <= 32:
+        return Target(READ_LIMIT, *((0.82, 0.92) if tokens <= 8 else (0.65, 0.8)))
     wanted = {64: (1.5, 2.0), 128: (1.15, 1.4), 256: (0.85, 1.0)}
-    return Target("cuBLAS BF16", *wanted.get(rows, (0.92, 1.0)))
+    return Target("cuBLAS BF16", *wanted.get(tokens, (0.92, 1.0)))
 
 
 def linear_cases() -> list[Case]:
     cases = []
     for format, prefix in (("nvfp4", ""), ("int4", "awq_")):
         for layer in MLP_LAYERS:
-            for rows in ROWS:
-                group, native = f"{format} x {rows}", f"{prefix}{layer.name} rows={rows}"
-                target = four_bit_target(rows)
-                cases.append(Case(group, "linear", rows, target, native, format, layer))
+            for tokens in TOKENS:
+                group, native = f"{format} x {tokens}", f"{prefix}{layer.name} rows={tokens}"
+                target = four_bit_target(tokens)
+                cases.append(Case(group, "linear", tokens, target, native, format, layer))
     for layer in MLP_LAYERS:
-        for rows in (2048, 8192):
-            group, native = f"nvfp4 8-bit x {rows}", f"{layer.name} rows={rows}"
+        for tokens in (2048, 8192):
+            group, native = f"nvfp4 8-bit x {tokens}", f"{layer.name} rows={tokens}"
             target = Target("cuBLAS BF16", aim=1.6)
-            cases.append(Case(group, "linear", rows, target, native, "nvfp4", layer, 1, 8))
+            cases.append(Case(group, "linear", tokens, target, native, "nvfp4", layer, 1, 8))
     for layer in PROJECTIONS:
-        for rows in (1, 4, 8):
-            native, target = f"{layer.name} rows={rows}", Target(READ_LIMIT, 0.88, 0.95)
-            cases.append(Case(f"fp8 x {rows}", "linear", rows, target, native, "fp8", layer))
+        for tokens in (1, 4, 8):
+            native, target = f"{layer.name} rows={tokens}", Target(READ_LIMIT, 0.88, 0.95)
+            cases.append(Case(f"fp8 x {tokens}", "linear", tokens, target, native, "fp8", layer))
     return cases
 
 
@@ -109,9 +109,9 @@ def all_cases() -> list[Case]:
     for count in (1, 32):
         group = f"delta rule decode x {count}"
         cases.append(Case(group, "delta_decode", 1, Target("FLA"), f"{count}x1", sequences=count))
-    for rows in (512, 2048, 8192):
-        target = Target("FLA", 1.5, 2.5) if rows == 8192 else Target("FLA")
-        cases.append(Case(f"delta rule x {rows}", "delta_prefill", rows, target, f"1x{rows}"))
+    for tokens in (512, 2048, 8192):
+        target = Target("FLA", 1.5, 2.5) if tokens == 8192 else Target("FLA")
+        cases.append(Case(f"delta rule x {tokens}", "delta_prefill", tokens, target, f"1x{tokens}"))
     return [
         *cases,
         Case("solve_tril x 8192", "solve_tril", 8192, Target("FLA", 3, 5), "1x8192"),

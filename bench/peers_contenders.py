@@ -22,11 +22,11 @@ Tensors = dict[str, torch.Tensor]
 
 DEVICE = "cuda"
 ROTATED_BYTES = 256 << 20
-MOST_TURNS = 128
+MAX_TURNS = 128
 
 
 def rotating(size: float, make: Callable[[], T]) -> Callable[[int], T]:
-    copies = [make() for _ in range(min(int(ROTATED_BYTES // size) + 1, MOST_TURNS))]
+    copies = [make() for _ in range(min(int(ROTATED_BYTES // size) + 1, MAX_TURNS))]
     return lambda turn: copies[turn % len(copies)]
 
 
@@ -41,30 +41,30 @@ def uniform(*shape: int) -> torch.Tensor:
 
 def normals(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Callable[[int], torch.Tensor]:
     size = torch.Size(shape).numel() * dtype.itemsize
-    count = min(ROTATED_BYTES // size + 1, MOST_TURNS)
+    count = min(ROTATED_BYTES // size + 1, MAX_TURNS)
     block = normal(count, *shape, dtype=dtype)
     return lambda turn: block[turn % count]
 
 
-def random_bytes(rows: int, cols: int) -> torch.Tensor:
-    return torch.randint(256, (rows, cols), dtype=torch.uint8, device=DEVICE)
+def random_bytes(size_n: int, size_k: int) -> torch.Tensor:
+    return torch.randint(256, (size_n, size_k), dtype=torch.uint8, device=DEVICE)
 
 
-def checkpoint_tensors(format: str, rows: int, cols: int) -> Tensors:
+def checkpoint_tensors(format: str, size_n: int, size_k: int) -> Tensors:
     """As Model Optimizer stores NVFP4 and FP8, and as AWQ stores int4."""
     scale = torch.tensor([0.01], device=DEVICE)
     if format == "fp8":
-        return {"weight": normal(rows, cols, dtype=torch.float8_e4m3fn), "weight_scale": scale}
+        return {"weight": normal(size_n, size_k, dtype=torch.float8_e4m3fn), "weight_scale": scale}
     if format == "nvfp4":
         return {
-            "weight": random_bytes(rows, cols // 2),
-            "weight_scale": (1 + uniform(rows, cols // 16)).to(torch.float8_e4m3fn),
+            "weight": random_bytes(size_n, size_k // 2),
+            "weight_scale": (1 + uniform(size_n, size_k // 16)).to(torch.float8_e4m3fn),
             "weight_scale_2": scale,
         }
     return {
-        "qweight": random_bytes(cols, rows // 2).view(torch.int32),
-        "qzeros": random_bytes(cols // 128, rows // 2).view(torch.int32),
-        "scales": ((1 + uniform(cols // 128, rows)) / 128).bfloat16(),
+        "qweight": random_bytes(size_k, size_n // 2).view(torch.int32),
+        "qzeros": random_bytes(size_k // 128, size_n // 2).view(torch.int32),
+        "scales": ((1 + uniform(size_k // 128, size_n)) / 128).bfloat16(),
     }
 
 
@@ -80,15 +80,15 @@ def our_layers(format: str, layer: Layer, bits: Literal[16, 8], size: int) -> Ca
     parts = [
         {
             name: tensor.cpu()
-            for name, tensor in checkpoint_tensors(format, rows, layer.cols).items()
+            for name, tensor in checkpoint_tensors(format, size_n, layer.size_k).items()
         }
-        for rows in layer.parts
+        for size_n in layer.parts
     ]
     gated = layer.output == "gated"
     return rotating(
         size,
         lambda: ops.Linear(
-            layer.cols, layer.parts, parts, device=DEVICE, gated=gated, activation_bits=bits
+            layer.size_k, layer.parts, parts, device=DEVICE, gated=gated, activation_bits=bits
         ),
     )
 
@@ -96,9 +96,9 @@ def our_layers(format: str, layer: Layer, bits: Literal[16, 8], size: int) -> Ca
 def our_linear(case: Case) -> Call:
     layer = layer_of(case)
     linear = our_layers(case.format, layer, case.activation_bits, case.read_bytes)
-    x = normals(case.rows, layer.cols)
+    x = normals(case.tokens, layer.size_k)
     if layer.output == "add_f32":
-        residual = normals(case.rows, layer.parts[0], dtype=torch.float32)
+        residual = normals(case.tokens, layer.parts[0], dtype=torch.float32)
         return lambda turn: linear(turn).add_to(residual(turn), x(turn))
     dtype = torch.float32 if layer.output == "f32" else torch.bfloat16
     return lambda turn: linear(turn)(x(turn), dtype)
@@ -106,13 +106,13 @@ def our_linear(case: Case) -> Call:
 
 @cache
 def wide_weights(layer: Layer, dtype: torch.dtype) -> Callable[[int], torch.Tensor]:
-    return normals(sum(layer.parts), layer.cols, dtype=dtype)
+    return normals(sum(layer.parts), layer.size_k, dtype=dtype)
 
 
 def cublas(dtype: torch.dtype, case: Case) -> Call:
     """The product alone: no activation, no residual, and for FP8 no rounding of the input."""
     weight = wide_weights(layer_of(case), dtype)
-    x = normals(case.rows, layer_of(case).cols, dtype=dtype)
+    x = normals(case.tokens, layer_of(case).size_k, dtype=dtype)
     if dtype == torch.bfloat16:
         return lambda turn: x(turn) @ weight(turn).T
     one = torch.ones((), device=DEVICE)
@@ -130,15 +130,15 @@ def humming_layers(format: str, layer: Layer, size: int) -> Callable[[int], Any]
         "int4": {"quant_method": "awq", "bits": 4, "group_size": 128},
         "fp8": {"dtype": "float8e4m3"},
     }[format]
-    rows = sum(layer.parts)
-    tensors = checkpoint_tensors(format, rows, layer.cols)
+    size_n = sum(layer.parts)
+    tensors = checkpoint_tensors(format, size_n, layer.size_k)
     if format == "fp8":
         tensors["weight"] = tensors["weight"].view(torch.int32)
-        tensors["weight_scale"] = tensors["weight_scale"].bfloat16().expand(rows, 1)
+        tensors["weight_scale"] = tensors["weight_scale"].bfloat16().expand(size_n, 1)
 
     def make() -> Any:
         with torch.device(DEVICE):
-            made = HummingLayer(rows, layer.cols, dict(config), torch_dtype=torch.bfloat16)
+            made = HummingLayer(size_n, layer.size_k, dict(config), torch_dtype=torch.bfloat16)
         made.load_from_tensors(tensors)
         made.transform()
         return made
@@ -147,13 +147,13 @@ def humming_layers(format: str, layer: Layer, size: int) -> Callable[[int], Any]
 
 
 def humming(case: Case) -> Call:
-    """With its default kernel for these rows. Naming that spares compiling all the others."""
+    """With its default kernel for these tokens. Naming that spares compiling all the others."""
     from humming.tune import get_heuristics_config
 
     linear = humming_layers(case.format, layer_of(case), case.read_bytes)
     ranges = get_heuristics_config(linear(0).humming_config)
-    tuning = json.dumps(next(config for low, high, config in ranges if low < case.rows <= high))
-    x = normals(case.rows, layer_of(case).cols)
+    tuning = json.dumps(next(config for low, high, config in ranges if low < case.tokens <= high))
+    x = normals(case.tokens, layer_of(case).size_k)
     return lambda turn: linear(turn)(x(turn), tuning_config=tuning)
 
 
@@ -180,7 +180,7 @@ def read_limit(case: Case) -> Iterator[Call]:
 
 
 def delta_inputs(case: Case) -> Callable[[int], Tensors]:
-    tokens = (case.sequences, case.rows)
+    tokens = (case.sequences, case.tokens)
     state = (case.sequences, cases.VALUE_HEADS, cases.DELTA_DIM, cases.DELTA_DIM)
 
     def make() -> Tensors:
@@ -206,9 +206,9 @@ def like_fla(ours: bool, case: Case) -> Call:
         from fla.ops.utils.solve_tril import solve_tril  # type: ignore[no-redef]
 
     if case.work == "solve_tril":
-        shape = (1, case.rows, cases.VALUE_HEADS, cases.CHUNK)
+        shape = (1, case.tokens, cases.VALUE_HEADS, cases.CHUNK)
         columns = torch.arange(cases.CHUNK, device=DEVICE)
-        below = columns < torch.arange(case.rows, device=DEVICE)[:, None, None] % cases.CHUNK
+        below = columns < torch.arange(case.tokens, device=DEVICE)[:, None, None] % cases.CHUNK
         a = rotating(
             4 * torch.Size(shape).numel(), lambda: 0.1 * normal(*shape, dtype=torch.float32) * below
         )
@@ -229,7 +229,7 @@ def flashinfer_delta(case: Case) -> Call:
     from flashinfer.gdn_prefill import chunk_gated_delta_rule
 
     inputs = delta_inputs(case)
-    starts = torch.tensor([0, case.rows], device=DEVICE)
+    starts = torch.tensor([0, case.tokens], device=DEVICE)
 
     @cache
     def prepared(q: torch.Tensor, k: torch.Tensor, g: torch.Tensor, beta: torch.Tensor) -> Tensors:
@@ -241,15 +241,15 @@ def flashinfer_delta(case: Case) -> Call:
         rest = {"v": raw["v"][0], "initial_state": raw["initial_state"]}
         return prepared(raw["q"], raw["k"], raw["g"], raw["beta"]) | rest
 
-    turns = [arguments(turn) for turn in range(MOST_TURNS)]
+    turns = [arguments(turn) for turn in range(MAX_TURNS)]
     return lambda turn: chunk_gated_delta_rule(**turns[turn], output_final_state=True)
 
 
 def attention_inputs(case: Case) -> Callable[[int], tuple[torch.Tensor, ...]]:
     """[tokens, heads, head size], with the cache in one piece."""
     dtype = torch.float8_e4m3fn if case.format == "fp8" else torch.bfloat16
-    q = normals(case.rows if case.work == "prefill" else 1, cases.QUERY_HEADS, cases.HEAD_DIM)
-    cache = normals(2, case.rows, cases.KV_HEADS, cases.HEAD_DIM, dtype=dtype)
+    q = normals(case.tokens if case.work == "prefill" else 1, cases.QUERY_HEADS, cases.HEAD_DIM)
+    cache = normals(2, case.tokens, cases.KV_HEADS, cases.HEAD_DIM, dtype=dtype)
     return lambda turn: (q(turn), cache(turn)[0], cache(turn)[1])
 
 

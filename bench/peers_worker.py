@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from peers_cases import OURS, Case
-from peers_contenders import MOST_TURNS, ROTATED_BYTES, Call, contenders
+from peers_contenders import MAX_TURNS, ROTATED_BYTES, Call, contenders
 from triton.runtime.autotuner import Autotuner
 
 RUN_SECONDS = 8e-3
@@ -41,7 +41,7 @@ def tensors_of(result: Any) -> tuple[torch.Tensor, ...]:
 def microseconds(call: Call) -> float:
     """As kernel_bench does: the median replay of a graph of calls in a row."""
     size = sum(tensor.nbytes for tensor in tensors_of(call(0)))
-    turns = min(math.ceil(RUN_SECONDS / seconds_of(lambda: call(0))), MOST_TURNS)
+    turns = min(math.ceil(RUN_SECONDS / seconds_of(lambda: call(0))), MAX_TURNS)
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:

@@ -45,7 +45,7 @@ def svg(title: str, subtitle: str, height: int, body: list[str]) -> str:
 
 
 def curves(rows: list[Row], title: str, device: str) -> str:
-    """Speed over cuBLAS BF16, by row count."""
+    """Speed over cuBLAS BF16, by token count."""
     left, right, top, bottom = 52, WIDTH - 24, 76, 310
     series = {
         label: [(i, s) for i, row in enumerate(rows) if (s := row.speed(name, "cuBLAS BF16"))]
@@ -64,12 +64,12 @@ def curves(rows: list[Row], title: str, device: str) -> str:
     def y(speed: float) -> float:
         return bottom - (bottom - top) * speed / most
 
-    body = [text((left + right) / 2, bottom + 36, "rows", "middle")]
+    body = [text((left + right) / 2, bottom + 36, "tokens", "middle")]
     for level in range(most + 1):
         color = COLORS["cuBLAS BF16"] if level == 1 else "#eaeef2"
         body.append(f'<path d="M{left} {y(level):.0f}H{right}" stroke="{color}"/>')
         body.append(text(left - 8, y(level) + 4, f"{level}x", "end"))
-    body += [text(x(i), bottom + 18, str(row.case.rows), "middle") for i, row in enumerate(rows)]
+    body += [text(x(i), bottom + 18, str(row.case.tokens), "middle") for i, row in enumerate(rows)]
     for place, (label, line) in enumerate(item for item in series.items() if item[1]):
         style = f'stroke="{COLORS[label]}" stroke-width="2" fill="none"'
         style += ' stroke-dasharray="4 3"' if label == READ_LIMIT else ""

@@ -53,22 +53,24 @@ class Inventory:
     def bf16(self, name: str, *shape: int) -> Tensor:
         return Tensor(name, "BF16", shape, self.halves)
 
-    def matrix(self, module: str, rows: int, cols: int) -> Iterator[Tensor]:
+    def matrix(self, module: str, size_n: int, size_k: int) -> Iterator[Tensor]:
         def scalar(name: str, value: float) -> Tensor:
             return Tensor(f"{module}.{name}", "F32", (), struct.pack("<f", value))
 
         # One entry covers all the experts of a layer.
         entry = self.quantized.get(re.sub(r"\.experts\..*", ".experts", module))
         if entry is None:
-            yield self.bf16(module + ".weight", rows, cols)
+            yield self.bf16(module + ".weight", size_n, size_k)
             return
         if entry["quant_algo"] == "FP8":
-            yield Tensor(module + ".weight", "F8_E4M3", (rows, cols), self.e4m3)
-            yield scalar("weight_scale", 1 / (100 * math.sqrt(cols)))
+            yield Tensor(module + ".weight", "F8_E4M3", (size_n, size_k), self.e4m3)
+            yield scalar("weight_scale", 1 / (100 * math.sqrt(size_k)))
         else:
-            yield Tensor(module + ".weight", "U8", (rows, cols // 2), self.codes)
-            yield Tensor(module + ".weight_scale", "F8_E4M3", (rows, cols // 16), self.block_scales)
-            yield scalar("weight_scale_2", 1 / (200 * math.sqrt(cols)))
+            yield Tensor(module + ".weight", "U8", (size_n, size_k // 2), self.codes)
+            yield Tensor(
+                module + ".weight_scale", "F8_E4M3", (size_n, size_k // 16), self.block_scales
+            )
+            yield scalar("weight_scale_2", 1 / (200 * math.sqrt(size_k)))
         yield scalar("input_scale", 0.05)
 
     def attention(self, name: str) -> Iterator[Tensor]:

@@ -15,7 +15,7 @@ if [ -z "$capabilities" ]; then
       exit 1
       ;;
   esac
-  # A container sees its host's cards whether or not it was given them, so this is no failure.
+  # A container sees its host's GPUs whether or not it was given them, so this is no failure.
   for device in "${PCI_DEVICES:-/sys/bus/pci/devices}"/*; do
     case $(cat "$device/vendor" "$device/class" 2>/dev/null | tr -d '\n') in
       0x10de0x03*)

@@ -75,7 +75,7 @@ def run_stages(client, model, observed):
     client.score(model.tokens(min(SCORED, observed.context - 1)))
     observed.note("prompt scoring")
 
-    # Alone, a prompt sets a step's row count, by which a library may pick code that it then loads.
+    # Alone, a prompt sets a step's token count, by which a library may pick code that it then loads.
     longest = min(LONGEST_IN_BURST, observed.context - 32)
     for index, length in enumerate(spread_lengths(128, longest)):
         before = free_bytes()

@@ -18,7 +18,7 @@ from startup import peak_host_bytes
 
 pytestmark = pytest.mark.gpu
 
-SMALL_CARD = 23 * GIB  # What a desktop leaves of 24 GiB.
+SMALL_GPU = 23 * GIB  # What a desktop leaves of 24 GiB.
 
 
 def test_defaults_fit_and_every_chosen_kernel_passes_its_check():
@@ -35,7 +35,7 @@ def test_what_cannot_fit_is_refused_with_a_flag_that_fits():
     command += ["--max-model-len", str(model.positions)]
     if GPU == "cpu":
         command += ["--kv-cache-memory-bytes", "64K"]
-    with holding_all_but(SMALL_CARD):
+    with holding_all_but(SMALL_GPU):
         refused = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
         print(refused.stderr)
         assert refused.returncode == 1
