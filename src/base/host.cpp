@@ -87,8 +87,8 @@ size_t available_memory(const fs::path& root) {
 bool drives_display(int domain, int bus, int slot, const fs::path& root) {
   if (path_exists(root / "dev/dxg")) return true;
   const std::string address = format_text("{:04x}:{:02x}:{:02x}.0", domain, bus, slot);
-  for (const fs::path& card : entries_of(root / "sys/bus/pci/devices" / address / "drm")) {
-    for (const fs::path& connector : entries_of(card)) {
+  for (const fs::path& gpu : entries_of(root / "sys/bus/pci/devices" / address / "drm")) {
+    for (const fs::path& connector : entries_of(gpu)) {
       if (text_after(connector / "status", "") == "connected") return true;
     }
   }

@@ -3,7 +3,7 @@
 
 #include "base/log.h"
 #include "base/progress.h"
-#include "checkpoint/export/nvfp4_export.h"
+#include "checkpoint/writer/nvfp4_export.h"
 #include "cli/command.h"
 #include "cli/output.h"
 #include "engine/startup/model_spec.h"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 VECTOR_BYTES = 16
-MOST_STRIDE = 2**31 - 1
+MAX_STRIDE = 2**31 - 1
 
 
 def expect(
@@ -45,7 +45,7 @@ def as_rows(name: str, tensor: torch.Tensor, inner: int, multiple: int = 1) -> t
         rows = None
     if rows is None or not rows[0].is_contiguous():
         fault = "its rows must be contiguous and evenly spaced"
-    elif len(rows) > 1 and not rows[0].numel() <= rows.stride(0) <= MOST_STRIDE:
+    elif len(rows) > 1 and not rows[0].numel() <= rows.stride(0) <= MAX_STRIDE:
         fault = "its rows must not overlap, nor lie 2^31 elements apart"
     elif len(rows) > 1 and rows.stride(0) % multiple:
         fault = f"its rows must lie a multiple of {multiple} elements apart"

@@ -10,15 +10,15 @@ from nybble.ops._checks import as_rows, expect, expect_aligned, expect_at_most, 
 from nybble.ops._devices import capsule, open_device
 
 HEAD_DIM = 128
-MOST_HEADS = 1024
-MOST_SEQUENCES = 2**18
-MOST_TOKENS = 2**26
+MAX_HEADS = 1024
+MAX_SEQUENCES = 2**18
+MAX_TOKENS = 2**26
 
 
 def _count_sequences(cu_seqlens: Tensor | None, tokens: Tensor) -> int:
     batch, length, heads = tokens.shape[:3]
-    expect_at_most("heads", heads, MOST_HEADS)
-    expect_at_most("tokens", batch * length, MOST_TOKENS)
+    expect_at_most("heads", heads, MAX_HEADS)
+    expect_at_most("tokens", batch * length, MAX_TOKENS)
     count: int = batch
     if cu_seqlens is not None:
         expect("cu_seqlens", cu_seqlens, [torch.int32, torch.int64], ["N + 1"], tokens.device)
@@ -34,7 +34,7 @@ def _count_sequences(cu_seqlens: Tensor | None, tokens: Tensor) -> int:
             cu_seqlens[0] < 0 or cu_seqlens[-1] > length or (cu_seqlens.diff() < 0).any()
         ):
             raise ValueError(f"cu_seqlens must rise from 0 to at most {length}: {cu_seqlens}")
-    expect_at_most("sequences", count, MOST_SEQUENCES)
+    expect_at_most("sequences", count, MAX_SEQUENCES)
     return count
 
 

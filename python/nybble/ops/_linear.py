@@ -12,7 +12,7 @@ Tensors = Mapping[str, torch.Tensor]
 
 STRIDE_MULTIPLE = 8
 LAUNCH_ROWS = 32768
-MOST_FEATURES = 2**20
+MAX_FEATURES = 2**20
 TO_BF16, TO_F32, ADD_TO_F32 = range(3)
 TYPE_NAMES = {
     torch.float32: "F32",
@@ -62,8 +62,8 @@ class Linear:
                 f"there are {len(rows)} out_features and {len(parts)} sets of tensors, "
                 "but there must be as many of each, and at least one"
             )
-        if not all(1 <= size <= MOST_FEATURES for size in (in_features, *rows)):
-            raise ValueError(f"the sizes {in_features} and {rows} must be 1 to {MOST_FEATURES}")
+        if not all(1 <= size <= MAX_FEATURES for size in (in_features, *rows)):
+            raise ValueError(f"the sizes {in_features} and {rows} must be 1 to {MAX_FEATURES}")
         if gated and (len(rows) != 2 or rows[0] != rows[1]):
             raise ValueError(f"a gated layer needs two parts of one size, and these have {rows}")
         if activation_bits not in (16, 8, 4, "auto"):

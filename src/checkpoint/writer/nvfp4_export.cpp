@@ -1,4 +1,4 @@
-#include "checkpoint/export/nvfp4_export.h"
+#include "checkpoint/writer/nvfp4_export.h"
 
 #include <algorithm>
 #include <map>
@@ -7,10 +7,10 @@
 #include "base/error.h"
 #include "base/progress.h"
 #include "base/text_file.h"
-#include "checkpoint/export/metadata.h"
 #include "checkpoint/module_names.h"
 #include "checkpoint/tensor_store.h"
 #include "checkpoint/tensor_values.h"
+#include "checkpoint/writer/metadata.h"
 
 namespace nybble {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/export/output_folder.h"
+#include "checkpoint/writer/output_folder.h"
 
 namespace nybble {
 

@@ -1,4 +1,4 @@
-#include "checkpoint/export/output_folder.h"
+#include "checkpoint/writer/output_folder.h"
 
 #include <fcntl.h>
 #include <sys/file.h>

@@ -1,4 +1,4 @@
-#include "checkpoint/export/metadata.h"
+#include "checkpoint/writer/metadata.h"
 
 #include <algorithm>
 #include <numeric>
