@@ -3,7 +3,7 @@ project(nybble VERSION 0.1.0 LANGUAGES CXX)
 
 option(NYBBLE_TESTS "Build the tests" ON)
 option(NYBBLE_PYTHON "Build the Python package, which needs nanobind" OFF)
-option(NYBBLE_UNITY "Compile the files of each folder as one unit" OFF)
+option(NYBBLE_UNITY "Compile the files of each folder as one unit" ON)
 option(NYBBLE_WERROR "Treat compiler warnings as errors" OFF)
 set(NYBBLE_CUDA_ARCHITECTURES "" CACHE STRING
     "CUDA targets, such as 90a or 80;90a;120f, or native. Empty builds no CUDA back end")

@@ -276,7 +276,7 @@ Json memory_json(const MemoryPlan& memory) {
           {"max_num_batched_tokens", memory.max_num_batched_tokens}};
 }
 
-void print_json(const Explanation& explanation) {
+void print_explanation_json(const Explanation& explanation) {
   const DeviceInfo& device = explanation.device;
   Json report = {{"architecture", explanation.architecture},
                  {"device",
@@ -319,7 +319,7 @@ class Explain : public Command {
 
   // A plan that does not fit is still an answer, so it does not change the exit status.
   int run() override {
-    (json_ ? print_json : print_report)(explain(engine_.options()));
+    (json_ ? print_explanation_json : print_report)(explain(engine_.options()));
     return 0;
   }
 
