@@ -11,8 +11,7 @@
 
 #include "base/json_parser.h"
 #include "base/log.h"
-#include "text/grammar/network_matcher.h"
-#include "text/grammar/xgrammar.h"
+#include "text/grammar/matchers.h"
 #include "text/isolated.h"
 #include "text/schema/grammar_builder.h"
 
@@ -43,7 +42,7 @@ size_t heap_bytes() {
   return heap.uordblks + heap.hblkhd;
 }
 
-Grammar compile_network(const GrammarSpec& spec, const grammar::Tokens& tokens) {
+Grammar compile_network(const GrammarSpec& spec, const grammar::Vocabulary& tokens) {
   JsonTree source;
   if (const auto fault = parse_tree(spec.source, {.max_depth = SIZE_MAX}, source))
     throw Error(*fault);
@@ -58,17 +57,7 @@ Grammar compile_network(const GrammarSpec& spec, const grammar::Tokens& tokens) 
         builder.value(grammar::kStart, source, schema::Syntax::json, "the schema");
     builder.network().link(result.schemas.answer->to, grammar::kReturn);
   }
-  // A tag may be a special token, and the model should write it as it was trained to.
-  std::vector<Token> tags;
-  for (Token token = 0; !builder.literals().empty() && token < tokens.vocab; ++token) {
-    if (!tokens.tokenizer.is_special(token)) continue;
-    if (builder.literals().find(tokens.tokenizer.bytes_of(token)) != std::string::npos) {
-      tags.push_back(token);
-    }
-  }
-  result.make_matcher = [network = builder.finish(), &tokens, tags] {
-    return grammar::match_network(network, tokens, tags);
-  };
+  result.make_matcher = grammar::match_network(builder.finish(), tokens, builder.literals());
   return result;
 }
 
@@ -122,7 +111,7 @@ struct GrammarCompiler::Parts {
   std::once_flag xgrammar_made;
   std::optional<grammar::XGrammar> xgrammar;
   std::once_flag tokens_made;
-  std::optional<grammar::Tokens> tokens;
+  std::shared_ptr<const grammar::Vocabulary> tokens;
   std::stop_source stop;
   std::mutex mutex;
   std::list<Recent> recent;                                            // the latest first
@@ -135,9 +124,8 @@ struct GrammarCompiler::Parts {
   std::shared_ptr<const Grammar> compile(const GrammarSpec& spec) {
     const bool is_network = spec.kind != Kind::regex && spec.kind != Kind::ebnf;
     if (is_network) {
-      std::call_once(tokens_made, [&] {
-        tokens.emplace(grammar::Tokens{tokenizer, vocab, end_tokens, {tokenizer, vocab}});
-      });
+      std::call_once(tokens_made,
+                     [&] { tokens = grammar::make_vocabulary(tokenizer, vocab, end_tokens); });
     } else {
       std::call_once(xgrammar_made, [&] { xgrammar.emplace(tokenizer, vocab, end_tokens); });
     }

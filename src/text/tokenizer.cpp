@@ -88,6 +88,12 @@ struct Tokenizer::Parts {
     }
   }
 
+  // With the pre-tokenizer's steps from `step` on.
+  void split_words(size_t step, std::string_view text, const bpe::PieceSink& sink) const {
+    if (step == pre_tokenizer.size()) return sink(text);
+    pre_tokenizer[step](text, [&](std::string_view piece) { split_words(step + 1, piece, sink); });
+  }
+
   // `chat` holds `text`, or is null for a text in which every token counts.
   std::vector<Token> encode(std::string_view text, const MarkedText* chat, bool add_special_tokens,
                             size_t limit) const {
@@ -98,7 +104,7 @@ struct Tokenizer::Parts {
       model.encode(word, tokens);
       if (chat != nullptr) spell_out_control_tokens(tokens, first);
     };
-    const bpe::PieceSink cut = [&](std::string_view plain) { pre_tokenizer.split(plain, merge); };
+    const bpe::PieceSink cut = [&](std::string_view plain) { split_words(0, plain, merge); };
     const bpe::ControlFilter trusted = [&](std::string_view found) {
       return chat == nullptr || chat->is_trusted(found);
     };
@@ -117,7 +123,7 @@ struct Tokenizer::Parts {
   bpe::AddedTokenFinder normalized_tokens;
   // The raw tokens and all control tokens, since a chat's marks do not survive normalization.
   bpe::AddedTokenFinder chat_tokens;
-  bpe::PreTokenizer pre_tokenizer;
+  std::vector<bpe::SplitStep> pre_tokenizer;
   bpe::Model model;
   std::vector<Token> prefix;
   std::vector<Token> suffix;

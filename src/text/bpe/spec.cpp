@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "base/simd_json.h"
+#include "text/unicode.h"
+#include "text/utf8.h"
 
 namespace nybble::bpe {
 namespace {
@@ -12,6 +14,7 @@ namespace {
 namespace dom = simdjson::dom;
 
 constexpr Token kMaxId = (1 << 22) - 1;
+constexpr size_t kMaxSteps = 64;  // of the pre-tokenizer
 constexpr std::string_view kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
@@ -95,15 +98,39 @@ void read_model(const Json& model, Spec& spec) {
   spec.has_unknown_token = model["unk_token"].present();
 }
 
-void read_split(const Json& split, PreTokenizer& result) {
+SplitStep split_at_pattern(std::string_view regex) {
+  return std::bind_front(&Pattern::split, Pattern(regex));
+}
+
+void split_digits(bool individually, std::string_view text, const PieceSink& sink) {
+  size_t start = 0;
+  bool after_digit = false;
+  for (size_t at = 0; at < text.size();) {
+    const Utf8Char next = first_char(text.substr(at));
+    const bool digit = is_number(next.code);
+    if (at > start && (digit != after_digit || (digit && individually))) {
+      sink(text.substr(start, at - start));
+      start = at;
+    }
+    after_digit = digit;
+    at += next.size;
+  }
+  sink(text.substr(start));
+}
+
+void add_prefix_space(std::string_view text, const PieceSink& sink) {
+  sink((text.starts_with(' ') ? "" : " ") + std::string(text));
+}
+
+SplitStep read_split(const Json& split) {
   if (split["behavior"] != "Isolated") refuse("Split behavior", split["behavior"], "Isolated");
   // Inverting changes nothing when matches and the text between them are both kept.
   const Json pattern = split["pattern"];
   if (!pattern.contains("Regex")) refuse("Split pattern", pattern, "Regex patterns");
-  result.add_pattern(pattern["Regex"].text());
+  return split_at_pattern(pattern["Regex"].text());
 }
 
-void read_pre_tokenizer(const Json& pre_tokenizer, PreTokenizer& result) {
+void read_pre_tokenizer(const Json& pre_tokenizer, std::vector<SplitStep>& result) {
   constexpr std::string_view kSupported = "Split and Digits steps followed by one ByteLevel";
   const std::vector<Json> steps = steps_of(pre_tokenizer, "pretokenizers");
   if (steps.empty()) refuse("pre-tokenizer", pre_tokenizer, kSupported);
@@ -111,15 +138,16 @@ void read_pre_tokenizer(const Json& pre_tokenizer, PreTokenizer& result) {
     const Json type = step["type"];
     const bool last = &step == &steps.back();
     if (type == "Split" && !last) {
-      read_split(step, result);
+      result.push_back(read_split(step));
     } else if (type == "Digits" && !last) {
-      result.add_digits(step["individual_digits"].boolean_or(false));
+      result.push_back(std::bind_front(split_digits, step["individual_digits"].boolean_or(false)));
     } else if (type == "ByteLevel" && last) {
-      if (step["add_prefix_space"].boolean_or(false)) result.add_prefix_space();
-      if (step["use_regex"].boolean_or(true)) result.add_pattern(kGpt2Pattern);
+      if (step["add_prefix_space"].boolean_or(false)) result.push_back(add_prefix_space);
+      if (step["use_regex"].boolean_or(true)) result.push_back(split_at_pattern(kGpt2Pattern));
     } else {
       refuse("pre-tokenizer", type, kSupported);
     }
+    if (result.size() > kMaxSteps) fail("the pre-tokenizer has more than {} steps", kMaxSteps);
   }
 }
 

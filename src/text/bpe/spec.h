@@ -6,14 +6,16 @@
 
 #include "text/bpe/added_tokens.h"
 #include "text/bpe/model.h"
-#include "text/bpe/pre_tokenizer.h"
 
 namespace nybble::bpe {
+
+// Cuts text into the words that merges stay inside. Each step cuts the pieces of the one before it.
+using SplitStep = std::function<void(std::string_view text, const PieceSink& sink)>;
 
 struct Spec {
   std::vector<AddedToken> added_tokens;  // in order, not yet numbered
   bool nfc = false;
-  PreTokenizer pre_tokenizer;
+  std::vector<SplitStep> pre_tokenizer;
   ModelSpec model;
   bool has_unknown_token = false;
   std::vector<Token> prefix;  // what the post-processor puts around the text

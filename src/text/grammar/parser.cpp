@@ -170,18 +170,18 @@ Parser::State Parser::intern(Items items) {
 // What follows a lexeme of bounded length that takes any plain text is a quote or a newline, so a
 // plain token cannot go past its end.
 std::optional<uint32_t> Parser::room_for_plain_text(State state, uint32_t enough) const {
-  uint32_t most = 0;
+  uint32_t longest = 0;
   bool exact = true;
   for (const Item& item : states_[state].items) {
     if (item.lexeme() == nullptr) {
       exact = exact && !is_plain(static_cast<uint8_t>(item.edge->bytes[item.cursor.length]));
     } else if (const auto room = item.lexeme()->room_for_plain_text(item.cursor)) {
-      most = std::max(most, *room);
+      longest = std::max(longest, *room);
     } else {
       exact = exact && !may_begin_with_plain_text(*item.lexeme(), item.cursor);
     }
   }
-  return exact || most >= enough ? std::optional(most) : std::nullopt;
+  return exact || longest >= enough ? std::optional(longest) : std::nullopt;
 }
 
 Parser::State Parser::with_any_length(State state, uint32_t characters) {

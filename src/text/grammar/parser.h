@@ -86,7 +86,6 @@ class Parser {
     Node node;
     State callers;
     std::shared_ptr<const Taken> taken;
-    auto operator<=>(const Arrival&) const = default;
   };
   struct Step;
 

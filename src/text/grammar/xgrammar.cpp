@@ -1,12 +1,11 @@
-#include "text/grammar/xgrammar.h"
-
+// Regular expressions and GBNF grammars, enforced by xgrammar.
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
 #include <string>
 #include <thread>
 
-#include "base/error.h"
+#include "text/grammar/matchers.h"
 
 namespace {
 

@@ -9,9 +9,9 @@
 
 namespace nybble::jinja {
 
-// A filter or a method: `self` is the value on the left.
-using Builtin = Value (*)(const Value& self, const Arguments& arguments);
-using BuiltinTable = std::map<std::string_view, Builtin>;
+using Self = const Value&;  // the value to the left of a filter, a test or a method
+using Args = const Arguments&;
+using BuiltinTable = std::map<std::string_view, Value (*)(Self self, Args args)>;
 
 const BuiltinTable& scalar_filters();
 const BuiltinTable& list_filters();

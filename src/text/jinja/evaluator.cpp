@@ -5,7 +5,6 @@
 #include "base/error.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/limits.h"
-#include "text/jinja/loop.h"
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
 #include "text/jinja/syntax.h"
@@ -43,6 +42,67 @@ class Namespace : public Object {
 
   Entries entries_;
   MemoryCharge charge_{0};
+};
+
+// The `loop` variable. Items are filtered only as far ahead as the body asks, because the body may
+// change what the filter reads.
+class Loop : public Object {
+ public:
+  using Filter = std::function<bool(const Value&)>;
+
+  Loop(Value list, Filter filter) : list_(std::move(list)), filter_(std::move(filter)) {}
+
+  std::optional<Value> next() {
+    if (!has_at_least(index_ + 1)) return std::nullopt;
+    return item(index_++);
+  }
+
+  // Drops the filter, which refers to the evaluator's stack.
+  void finish() { filter_ = nullptr; }
+
+  const char* type_name() const override { return "a loop"; }
+  std::optional<Value> attribute(const Value& name) override {
+    const std::string& key = name.text();
+    if (key == "index") return index_;
+    if (key == "index0") return index_ - 1;
+    if (key == "first") return index_ == 1;
+    if (key == "last") return !has_at_least(index_ + 1);
+    if (key == "length") return length();
+    if (key == "revindex") return length() - index_ + 1;
+    if (key == "revindex0") return length() - index_;
+    if (key == "previtem" && index_ > 1) return item(index_ - 2);
+    if (key == "nextitem" && has_at_least(index_ + 1)) return item(index_);
+    if (key == "depth") return 1;
+    if (key == "depth0") return 0;
+    if (key != "cycle") return std::nullopt;
+    return Value::function([turn = index_ - 1](const Arguments& choices) {
+      if (choices.positional.empty()) fail("loop.cycle needs values to cycle through");
+      return choices.positional[turn % choices.positional.size()];
+    });
+  }
+
+ private:
+  bool has_at_least(size_t count) {
+    const Items& items = list_.items();
+    while (kept_.size() < count && examined_ < items.size() && filter_) {
+      const size_t candidate = examined_++;
+      if (filter_(items[candidate])) kept_.push_back(candidate);
+    }
+    return kept_.size() >= count;
+  }
+
+  size_t length() {
+    has_at_least(SIZE_MAX);
+    return kept_.size();
+  }
+
+  const Value& item(size_t index) const { return list_.items()[kept_[index]]; }
+
+  Value list_;
+  Filter filter_;
+  size_t examined_ = 0;
+  std::vector<uint32_t> kept_;  // indices into list_
+  size_t index_ = 0;            // of the current item, from 1
 };
 
 class Output {

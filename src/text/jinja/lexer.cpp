@@ -1,10 +1,9 @@
-#include "text/jinja/lexer.h"
-
 #include <algorithm>
 #include <charconv>
 
 #include "base/error.h"
 #include "text/jinja/strings.h"
+#include "text/jinja/syntax.h"
 #include "text/utf8.h"
 
 namespace nybble::jinja {

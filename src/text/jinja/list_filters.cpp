@@ -11,9 +11,6 @@
 namespace nybble::jinja {
 namespace {
 
-using Self = const Value&;
-using Args = const Arguments&;
-
 constexpr size_t kByNameOnly = SIZE_MAX;
 
 Value generator(Items items) { return {std::move(items), Type::kGenerator}; }

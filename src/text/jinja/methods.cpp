@@ -10,9 +10,6 @@
 namespace nybble::jinja {
 namespace {
 
-using Self = const Value&;
-using Args = const Arguments&;
-
 std::optional<std::string_view> optional_text(Args args, std::string_view name) {
   const Value* value = args.find(0, name);
   if (value == nullptr || value->is_none()) return std::nullopt;

@@ -13,9 +13,6 @@
 namespace nybble::jinja {
 namespace {
 
-using Self = const Value&;
-using Args = const Arguments&;
-
 // The string method `name`, on the text of any value.
 Value call_method(const char* name, Self self, Args args) {
   return get_attribute(to_string_value(self), name).object().call(args);

@@ -1,4 +1,4 @@
-// The syntax tree of a template, and the functions that make one and run it.
+// The lexemes and the syntax tree of a template, and the functions that make them and run it.
 #pragma once
 
 #include <optional>
@@ -9,6 +9,24 @@
 #include "text/jinja/value.h"
 
 namespace nybble::jinja {
+
+struct Lexeme {
+  enum class Kind {
+    kText,     // between tags; in `value`
+    kLiteral,  // a string or a number; in `value`
+    kName,
+    kSymbol,  // an operator, a bracket, or one of {{ }} {% %}
+    kEnd,
+  };
+  Kind kind;
+  std::string spelling;
+  Value value;
+  int line;
+};
+
+// Drops comments and applies white space control, with trim_blocks and lstrip_blocks on. The last
+// lexeme is kEnd. `line` follows the work, so that it says where an Error arose.
+std::vector<Lexeme> lex(std::string_view source, int& line);
 
 struct Expression {
   enum class Kind {

@@ -8,9 +8,6 @@
 namespace nybble::jinja {
 namespace {
 
-using Self = const Value&;
-using Args = const Arguments&;
-
 template <Type type>
 bool has_type(Self self, Args /*args*/) {
   return self.type() == type;

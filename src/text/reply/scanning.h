@@ -52,10 +52,10 @@ class Lookahead {
     return found(text_.find_first_not_of(bytes, at));
   }
   size_t find(size_t at, char byte) { return found(text_.find(byte, at)); }
-  // Looks no further than `most` bytes.
-  size_t find_any(size_t at, std::string_view bytes, size_t most) {
-    const size_t offset = text_.substr(at, most).find_first_of(bytes);
-    return found(at + std::min(offset, most));
+  // Looks no further than `limit` bytes.
+  size_t find_any(size_t at, std::string_view bytes, size_t limit) {
+    const size_t offset = text_.substr(at, limit).find_first_of(bytes);
+    return found(at + std::min(offset, limit));
   }
 
  private:

@@ -3,11 +3,12 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 #include <utility>
 
+#include "text/grammar/regex.h"
 #include "text/reply/literals.h"
-#include "text/reply/schema_walk.h"
 
 namespace nybble {
 namespace {
@@ -27,6 +28,95 @@ constexpr std::pair<std::string_view, unsigned> kHints[] = {
     {"items", kArray},    {"prefixItems", kArray}, {"required", kObject}};
 constexpr std::pair<std::string_view, unsigned> kWords[] = {
     {"true", kBoolean}, {"false", kBoolean}, {"null", kNull}};
+
+// Far above any real schema. What lies beyond says nothing.
+constexpr int kMaxVisits = 20'000;
+constexpr size_t kLongestPath = 200;
+
+// A set of things that a schema allows. Empty where the schema says nothing about them.
+using Bits = std::optional<unsigned>;
+
+Bits both(Bits one, Bits other) { return one && other ? *one & *other : one ? one : other; }
+Bits either(Bits one, Bits other) { return one && other ? *one | *other : one ? one : other; }
+
+// A pattern that is malformed, or takes too long, matches nothing.
+bool matches(std::string_view pattern, std::string_view name) {
+  try {
+    return grammar::Regex(pattern).search(name);
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+// Null if there is none.
+const JsonTree& member(const JsonTree& object, std::string_view key) {
+  static const JsonTree absent;
+  const auto found = object.find(key);
+  return found == object.end() ? absent : *found;
+}
+
+// Under `properties` and `patternProperties`.
+std::vector<const JsonTree*> schemas_of_property(const JsonTree& schema, std::string_view name) {
+  std::vector<const JsonTree*> schemas;
+  if (const JsonTree& own = member(member(schema, "properties"), name); !own.is_null()) {
+    schemas.push_back(&own);
+  }
+  for (const auto& pattern : member(schema, "patternProperties").items()) {
+    if (matches(pattern.key(), name)) schemas.push_back(&pattern.value());
+  }
+  return schemas;
+}
+
+// Visits the parts of a JSON Schema that apply to one and the same value.
+class SchemaWalk {
+ public:
+  using Visitor = std::function<Bits(const JsonTree& part)>;
+
+  // `references` must outlive this.
+  explicit SchemaWalk(const schema::References& references) : references_(references) {}
+
+  // Combines what `visit` says of each part's own keywords, through $ref, allOf, anyOf, oneOf,
+  // if-then-else and dependentSchemas. `unstated` stands for a branch that says nothing.
+  Bits fold(const JsonTree& schema, const Visitor& visit, Bits unstated = {}) {
+    if (!schema.is_object() || ++visits_ > kMaxVisits || path_.size() == kLongestPath) return {};
+    if (std::ranges::count(path_, &schema) > 0) return {};
+    path_.push_back(&schema);
+    const auto part = [&](const JsonTree& inner) { return fold(inner, visit, unstated); };
+    const auto branch = [&](const JsonTree& inner) {
+      return inner == false ? Bits() : both(part(inner), unstated);
+    };
+
+    Bits bits = visit(schema);
+    if (const auto target = references_.find(member(schema, "$ref")))
+      bits = both(bits, part(*target->schema));
+    for (const JsonTree& inner : member(schema, "allOf")) bits = both(bits, part(inner));
+    for (const char* keyword : {"anyOf", "oneOf"}) {
+      Bits any;
+      for (const JsonTree& inner : member(schema, keyword)) any = either(any, branch(inner));
+      bits = both(bits, any);
+    }
+    // What holds only under a condition cannot narrow what holds anyway.
+    Bits conditional;
+    for (const char* keyword : {"dependentSchemas", "dependencies"}) {
+      for (const JsonTree& inner : member(schema, keyword))
+        conditional = either(conditional, part(inner));
+    }
+    const Bits then = branch(member(schema, "then"));
+    const Bits otherwise = branch(member(schema, "else"));
+    if (then && otherwise) {
+      bits = both(bits, either(then, otherwise));
+    } else {
+      conditional = either(conditional, either(then, otherwise));
+    }
+    path_.pop_back();
+    return bits ? bits : conditional;
+  }
+
+ private:
+  const schema::References& references_;
+  std::vector<const JsonTree*> path_;  // references may form a cycle
+  int visits_ = 0;
+};
 
 unsigned kinds_named(std::string_view name) {
   const auto* type = std::ranges::find(kTypes, name, [](const auto& pair) { return pair.first; });
@@ -60,23 +150,23 @@ struct PropertyReader {
   int declarations = 0;
 
   // A branch that does not declare the property is not the one that the model is writing.
-  SchemaWalk::Bits in_object(const JsonTree& schema) {
+  Bits in_object(const JsonTree& schema) {
     return objects.fold(schema, [&](const JsonTree& part) {
-      SchemaWalk::Bits kinds;
+      Bits kinds;
       for (const JsonTree* declared : schemas_of_property(part, property)) {
-        kinds = SchemaWalk::both(kinds, of_value(*declared));
+        kinds = both(kinds, of_value(*declared));
         ++declarations;
       }
       return kinds;
     });
   }
 
-  SchemaWalk::Bits of_value(const JsonTree& schema) {
+  Bits of_value(const JsonTree& schema) {
     return values.fold(
         schema, [&](const JsonTree& part) { return own_kinds(part); }, ~0U);
   }
 
-  SchemaWalk::Bits own_kinds(const JsonTree& schema) {
+  Bits own_kinds(const JsonTree& schema) {
     for (const auto& [keyword, kinds] : kHints) hints |= schema.contains(keyword) ? kinds : 0;
     unsigned named = 0;
     // To iterate over a string is to visit it once.
@@ -106,18 +196,18 @@ std::vector<std::string> declared_properties(const schema::References& schema) {
     for (const auto& property : properties.items()) {
       if (properties.is_object()) names.push_back(property.key());
     }
-    return SchemaWalk::Bits();
+    return Bits();
   });
   return names;
 }
 
 ValueType::ValueType(const schema::References& schema, std::string_view property) {
   PropertyReader reader{SchemaWalk(schema), SchemaWalk(schema), property};
-  SchemaWalk::Bits kinds = reader.in_object(schema.root());
+  Bits kinds = reader.in_object(schema.root());
   if (!kinds) {
     kinds = reader.objects.fold(schema.root(), [&](const JsonTree& part) {
-      return SchemaWalk::both(reader.of_value(member(part, "additionalProperties")),
-                              reader.of_value(member(part, "unevaluatedProperties")));
+      return both(reader.of_value(member(part, "additionalProperties")),
+                  reader.of_value(member(part, "unevaluatedProperties")));
     });
   }
   kinds_ = kinds.value_or(0) != 0 ? *kinds : ~0U;

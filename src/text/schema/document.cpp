@@ -12,7 +12,6 @@
 #include "base/error.h"
 #include "text/grammar/dfa.h"
 #include "text/grammar/regex.h"
-#include "text/schema/formats.h"
 #include "text/schema/references.h"
 #include "text/utf8.h"
 

@@ -35,6 +35,9 @@ class Document {
 enum class Subschemas : uint8_t { none, one, several };
 Subschemas subschemas_of(std::string_view keyword);
 
+// A pattern for the strings of that format, or nothing if the format is a mere annotation.
+std::optional<std::string> format_pattern(std::string_view format);
+
 // Null if `schema` has no such keyword.
 const JsonTree* keyword(const JsonTree& schema, std::string_view name);
 

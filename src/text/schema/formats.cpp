@@ -1,6 +1,5 @@
-#include "text/schema/formats.h"
-
-#include "base/error.h"
+// The values of `format` that are enforced.
+#include "text/schema/document.h"
 
 namespace nybble::schema {
 namespace {

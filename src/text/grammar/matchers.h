@@ -1,4 +1,4 @@
-// Regular expressions and GBNF grammars, enforced by xgrammar.
+// The two kinds of matcher: our own for networks, and xgrammar's for regular expressions and GBNF.
 #pragma once
 
 #include <functional>
@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "text/grammar.h"
+#include "text/grammar/network.h"
 
 namespace xgrammar {
 class TokenizerInfo;
@@ -15,6 +16,15 @@ class TokenizerInfo;
 namespace nybble::grammar {
 
 using MatcherMaker = std::function<std::unique_ptr<GrammarMatcher>()>;
+
+// What a compiler's networks share. It must outlive their matchers.
+class Vocabulary;
+std::shared_ptr<const Vocabulary> make_vocabulary(const Tokenizer& tokenizer, int vocab,
+                                                  const std::vector<Token>& end_tokens);
+
+// The only special tokens that the matchers allow are those whose text is in `literals`.
+MatcherMaker match_network(std::shared_ptr<const Network> network, const Vocabulary& tokens,
+                           std::string_view literals);
 
 class XGrammar {
  public:
