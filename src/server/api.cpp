@@ -1,7 +1,6 @@
 #include "server/api.h"
 
 #include <algorithm>
-#include <ctime>
 #include <new>
 #include <utility>
 
@@ -64,10 +63,6 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
       return reply_now(json_response(answer(body, model_).dump()));
     };
   };
-  const auto models = [created = std::time(nullptr)](const Json& /*body*/,
-                                                     const ServedModel& served) {
-    return list_models(served, created);
-  };
   const auto health = [this](const HttpRequest&, const Json&, const Wake&) {
     admission_.check_health();
     return reply_now({});
@@ -84,7 +79,7 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
       {"GET", "/tokenizer_info", answering(tokenizer_info)},
       {"POST", "/tokenize", answering(tokenize)},
       {"POST", "/detokenize", answering(detokenize)},
-      {"GET", "/v1/models", answering(models)},
+      {"GET", "/v1/models", answering(list_models)},
       {.method = "GET", .path = "/health", .serve = health, .needs_key = false},
       {.method = "GET", .path = "/metrics", .serve = metrics, .needs_key = false},
   };
@@ -94,17 +89,14 @@ void Api::stop() {
   if (const auto& grammars = model_.processor.model().grammars) grammars->interrupt();
 }
 
-HttpHeaders Api::common_headers(const HttpRequest& request) {
-  if (pages_.refusal(request)) return {{"Vary", "Origin"}};
-  return cors_headers(request, options_.cors, pages_.allows_any_origin());
-}
+HttpHeaders Api::common_headers(const HttpRequest& request) { return pages_.cors_headers(request); }
 
 std::optional<HttpResponse> Api::screen(const HttpRequest& request) {
   if (const auto error = pages_.refusal(request)) {
     if (refused_pages_++ < kLoggedRefusals) log_warning("refused a request: {}", error->what());
     return refusal(request, *error);
   }
-  if (auto answer = answer_preflight(request, options_.cors)) return answer;
+  if (auto answer = pages_.answer_preflight(request)) return answer;
   const Route* route = find_route(request.path);
   const bool open = options_.keys.empty() || (route != nullptr && !route->needs_key);
   if (!open && !find_key(request, options_.keys)) {
@@ -155,14 +147,13 @@ Handling Api::generate(const HttpRequest& request, GenerationJob job, const Wake
 }
 
 const Api::Route* Api::find_route(std::string_view path) const {
-  const auto route = std::find_if(routes_.begin(), routes_.end(),
-                                  [&](const Route& candidate) { return candidate.path == path; });
+  const auto route = std::ranges::find(routes_, path, &Route::path);
   return route == routes_.end() ? nullptr : &*route;
 }
 
 void Api::check_model_name(const Json& name) const {
   const std::string wanted = name.text_or("");
-  if (wanted.empty() || std::count(model_.names.begin(), model_.names.end(), wanted) > 0) return;
+  if (wanted.empty() || std::ranges::count(model_.names, wanted) > 0) return;
   throw ApiError(404,
                  format_text("the model {} does not exist; this server has {}",
                              json_string(abridged(wanted)), json_string(model_.names.front())),

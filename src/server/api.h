@@ -10,7 +10,6 @@
 
 #include "engine/engine.h"
 #include "server/admission.h"
-#include "server/http/cors.h"
 #include "server/http/page_access.h"
 #include "server/http/server.h"
 #include "server/metrics.h"
@@ -21,7 +20,6 @@ namespace nybble::server {
 struct ApiOptions {
   std::vector<std::string> keys;  // none leaves the API open
   PageAccessOptions pages;
-  CorsOptions cors;
   AdmissionOptions admission;
   bool prefix_caching = true;  // whether the engine has it on
 };
@@ -40,7 +38,7 @@ class Api : public HttpService {
   struct Route {
     std::string_view method;
     std::string_view path;
-    // `body` is an empty object unless the method is POST.
+    // `body` is absent unless the method is POST.
     std::function<Handling(const HttpRequest&, const Json& body, const Wake&)> serve;
     bool needs_key = true;
   };

@@ -5,12 +5,12 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <new>
 #include <optional>
 #include <utility>
 
 #include "engine/request.h"
 #include "server/http/errors.h"
-#include "server/http/server.h"
 
 namespace nybble::server {
 
@@ -32,15 +32,50 @@ class Mailbox {
   explicit Mailbox(Wake wake, Screen screen = {})
       : wake_(std::move(wake)), screen_(std::move(screen)) {}
 
-  void put(size_t choice, RequestOutput update);
+  void put(size_t choice, RequestOutput update) {
+    const std::lock_guard lock(mutex_);
+    if (!wake_) return;
+    if (mail_.updates.empty()) wake_();
+    if (update.finish == FinishReason::error) {
+      return close_locked({update.request_at_fault ? 400 : 500, update.error});
+    }
+    try {
+      if (screen_) screen_(update);
+      mail_.tokens += update.tokens.size();
+      mail_.updates.emplace_back(choice, std::move(update));
+    } catch (const ApiError& error) {
+      return close_locked(error);
+    } catch (const std::bad_alloc&) {
+      return close_locked(memory_error());
+    }
+    if (mail_.tokens > kMaxUnreadTokens) {
+      close_locked({408, format_text("the client fell {} tokens behind", kMaxUnreadTokens)});
+    }
+  }
+
   // After this, updates are dropped and neither function is called.
-  void close(ApiError reason);
+  void close(ApiError reason) {
+    const std::lock_guard lock(mutex_);
+    if (wake_) close_locked(std::move(reason));
+  }
+
   // The same, for a reader that will not come back: it also drops what the box holds.
-  void discard();
-  Mail take();
+  void discard() {
+    const std::lock_guard lock(mutex_);
+    wake_ = nullptr;
+    mail_.updates.clear();
+  }
+
+  Mail take() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(mail_, {});
+  }
 
  private:
-  void close_locked(ApiError reason);
+  void close_locked(ApiError reason) {
+    wake_ = nullptr;
+    mail_.error = std::move(reason);
+  }
 
   std::mutex mutex_;
   Wake wake_;  // empty once closed

@@ -52,12 +52,12 @@ Json tokenizer_info(const Json& /*body*/, const ServedModel& served) {
           {"chat_template", or_null(chat_template ? chat_template->source() : "")}};
 }
 
-Json list_models(const ServedModel& served, int64_t created) {
+Json list_models(const Json& /*body*/, const ServedModel& served) {
   Json models;
   for (const std::string& name : served.names) {
     models.push({{"id", name},
                  {"object", "model"},
-                 {"created", created},
+                 {"created", served.created},
                  {"owned_by", "nybble"},
                  {"root", served.root},
                  {"max_model_len", served.processor.model().max_model_len}});

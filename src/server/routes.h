@@ -1,7 +1,7 @@
 // Each route's request and reply. They throw Error for a bad request.
 #pragma once
 
-#include <cstdint>
+#include <ctime>
 #include <string>
 #include <vector>
 
@@ -13,6 +13,7 @@ struct ServedModel {
   std::vector<std::string> names;  // accepted as `model`; replies carry the first
   std::string root;                // the folder or Hub id
   const Processor& processor;
+  std::time_t created = std::time(nullptr);
 };
 
 GenerationJob read_chat_completion(const Json& body, const ServedModel& served);
@@ -25,6 +26,9 @@ Json tokenize(const Json& body, const ServedModel& served);
 Json detokenize(const Json& body, const ServedModel& served);
 Json count_anthropic_tokens(const Json& body, const ServedModel& served);
 Json tokenizer_info(const Json& body, const ServedModel& served);
-Json list_models(const ServedModel& served, int64_t created);
+Json list_models(const Json& body, const ServedModel& served);
+
+// What both of Anthropic's routes read: all of a request but its max_tokens.
+ChatRequest read_anthropic_request(const Json& body, const Processor& processor);
 
 }  // namespace nybble::server

@@ -1,5 +1,4 @@
 // POST /v1/messages and /v1/messages/count_tokens.
-#include "server/anthropic/request.h"
 #include "server/routes.h"
 
 namespace nybble::server {

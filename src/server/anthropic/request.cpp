@@ -1,11 +1,11 @@
-#include "server/anthropic/request.h"
-
+// Reads a request in the form of Anthropic's Messages API.
 #include <algorithm>
 #include <utility>
 
 #include "base/blanks.h"
 #include "frontend/content.h"
 #include "frontend/fields.h"
+#include "server/routes.h"
 
 namespace nybble::server {
 namespace {

@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <fnmatch.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -107,6 +108,20 @@ std::vector<std::string> machine_names() {
   return {name, name.substr(0, name.find('.'))};
 }
 
+// Browsers ask about these only for unusual values, such as a JSON content type.
+const std::vector<std::string> kOrdinaryHeaders = {"accept", "accept-language", "content-language",
+                                                   "content-type"};
+
+bool allows(const std::vector<std::string>& list, const std::string& item) {
+  return std::any_of(list.begin(), list.end(), [&](const std::string& allowed) {
+    return allowed == "*" || strcasecmp(allowed.c_str(), item.c_str()) == 0;
+  });
+}
+
+HttpResponse not_listed(const char* flag, const std::string& item) {
+  return error_response({400, format_text("{} does not list {}", flag, abridged(item))});
+}
+
 }  // namespace
 
 void check_host_pattern(const std::string& pattern) {
@@ -142,6 +157,37 @@ std::optional<ApiError> PageAccess::refusal(const HttpRequest& request) const {
     return ApiError(403, "a page of another site may not embed this server's replies");
   }
   return std::nullopt;
+}
+
+HttpHeaders PageAccess::cors_headers(const HttpRequest& request) const {
+  if (refusal(request)) return {{"Vary", "Origin"}};
+  if (request.origin.empty()) return {};
+  HttpHeaders headers = {{"Vary", "Origin"}};
+  // With credentials, a browser takes no wildcard.
+  const bool wildcard = allows_any_origin() && !options_.credentials;
+  headers.emplace_back("Access-Control-Allow-Origin", wildcard ? "*" : request.origin);
+  headers.emplace_back("Access-Control-Expose-Headers", "Retry-After");
+  if (options_.credentials) headers.emplace_back("Access-Control-Allow-Credentials", "true");
+  return headers;
+}
+
+std::optional<HttpResponse> PageAccess::answer_preflight(const HttpRequest& request) const {
+  const std::string& method = request.preflight_method;
+  if (request.method != "OPTIONS" || request.origin.empty() || method.empty()) return std::nullopt;
+  if (!allows(options_.methods, method)) return not_listed("--allowed-methods", method);
+  for (const std::string& listed : split(request.preflight_headers, ',')) {
+    const std::string name(trimmed(listed));
+    if (!name.empty() && !allows(kOrdinaryHeaders, name) && !allows(options_.headers, name)) {
+      return not_listed("--allowed-headers", name);
+    }
+  }
+  HttpResponse response{
+      .headers = {{"Access-Control-Allow-Methods", method}, {"Access-Control-Max-Age", "600"}}};
+  // They are named, because a wildcard would not cover Authorization.
+  if (!request.preflight_headers.empty()) {
+    response.headers.emplace_back("Access-Control-Allow-Headers", request.preflight_headers);
+  }
+  return response;
 }
 
 bool PageAccess::allows_any_origin() const { return std::ranges::count(options_.origins, "*") > 0; }

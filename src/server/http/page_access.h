@@ -1,5 +1,5 @@
-// Which web pages may use the server. A browser lets any page send it requests, and says whose
-// they are in Host and Origin.
+// Which web pages may use the server, and the CORS headers that let them read its replies. A
+// browser lets any page send requests, and says whose they are in Host and Origin.
 #pragma once
 
 #include <optional>
@@ -17,6 +17,10 @@ struct PageAccessOptions {
   std::vector<std::string> hosts;
   std::vector<std::string> origins;
   bool checks_host = true;  // false where clients reach the server by names that it cannot know
+  // For CORS. In each list, "*" allows all.
+  std::vector<std::string> methods = {"*"};
+  std::vector<std::string> headers = {"*"};
+  bool credentials = false;
 };
 
 // Both throw for an entry that nothing could match.
@@ -30,9 +34,13 @@ class PageAccess {
 
   // A 403, unless the request passes.
   std::optional<ApiError> refusal(const HttpRequest& request) const;
-  bool allows_any_origin() const;
+  // For every response, a refusal's and a preflight's included.
+  HttpHeaders cors_headers(const HttpRequest& request) const;
+  // Nothing unless `request` is a preflight.
+  std::optional<HttpResponse> answer_preflight(const HttpRequest& request) const;
 
  private:
+  bool allows_any_origin() const;
   bool knows_host(std::string_view host) const;
   bool allows_origin(const HttpRequest& request) const;
 

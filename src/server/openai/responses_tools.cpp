@@ -1,10 +1,9 @@
-#include "server/openai/responses_tools.h"
-
 #include <algorithm>
 #include <string_view>
 #include <utility>
 
 #include "frontend/fields.h"
+#include "server/openai/responses_request.h"
 
 namespace nybble::server {
 namespace {
