@@ -38,10 +38,6 @@ std::unique_ptr<Command> selftest_command();
 std::unique_ptr<Command> eval_command();
 std::unique_ptr<Command> quantize_command();
 
-// The text of --help.
-std::string program_help(const std::vector<std::unique_ptr<Command>>& commands);
-std::string command_help(const Command& command, const std::vector<Flag>& flags);
-
 // Parses `arguments`, which leave out the program's name, and runs the command that they name.
 // Returns the command's status, 1 if it throws, or 2 for a wrong command line.
 int run_command_line(const std::vector<std::string>& arguments,

@@ -73,16 +73,16 @@ struct Subject {
     plain.speculation.method = Speculation::none;
     const ModelSpec spec(folder, plain);
     spec.check_tensors();
-    config = spec.info();
+    info = spec.info();
     if (const auto other = other_tokenizer_folder(options, text); !other.empty()) folder = other;
     if (!path_exists(folder / "tokenizer.json")) {
       fail("{} has no tokenizer.json; name a model that has one with --tokenizer", folder.string());
     }
-    tokenizer = load_tokenizer(options, text, folder, config.vocab);
+    tokenizer = load_tokenizer(options, text, folder, info.vocab);
   }
 
   EngineOptions options;
-  ModelInfo config;
+  ModelInfo info;
   std::shared_ptr<const Tokenizer> tokenizer;
 };
 
@@ -209,8 +209,7 @@ class Eval : public Command {
            window_ = parse_count(value);
            if (window_ < 2) fail("must be 2 or more, not '{}'", value);
          }},
-        {"--max-tokens", "N", "Score only the text's first N tokens",
-         [this](Value value) { max_tokens_ = parse_count(value); }},
+        count_flag("--max-tokens", "Score only the text's first N tokens", max_tokens_),
         json_flag(json_),
         {"--baseline", "MODEL", "Compare with this, at 16-bit activations and a BF16 cache",
          [this](Value value) { baseline_ = value; }},
@@ -246,7 +245,7 @@ class Eval : public Command {
     }
 
     const int top_tokens =
-        baseline ? std::min({kMaxTopLogprobs, model.config.vocab, other.config.vocab}) : 0;
+        baseline ? std::min({kMaxTopLogprobs, model.info.vocab, other.info.vocab}) : 0;
     const std::vector<TokenLogprobs> scores = score(model.options, windows, top_tokens, "model");
     EvalReport report{label_of(model.options),
                       label_of(other.options),
@@ -278,7 +277,7 @@ class Eval : public Command {
   }
 
   int choose_window(const Subject& model, const Subject& baseline) const {
-    const int longest = std::min({model.config.max_positions, baseline.config.max_positions,
+    const int longest = std::min({model.info.max_positions, baseline.info.max_positions,
                                   model.options.max_model_len.value_or(kLargestInt)});
     const int window = window_.value_or(std::min(kDefaultWindow, longest));
     if (window > longest) {

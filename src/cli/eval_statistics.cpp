@@ -14,8 +14,8 @@ constexpr double kSmallestRest = 1e-6;
 // The likeliest tokens, and the text's own.
 std::vector<ScoredToken> reported(const TokenLogprobs& scores) {
   std::vector<ScoredToken> tokens = scores.top;
-  const auto is_chosen = [&](const ScoredToken& each) { return each.token == scores.chosen.token; };
-  if (std::none_of(tokens.begin(), tokens.end(), is_chosen)) tokens.push_back(scores.chosen);
+  const bool listed = std::ranges::count(tokens, scores.chosen.token, &ScoredToken::token) > 0;
+  if (!listed) tokens.push_back(scores.chosen);
   return tokens;
 }
 

@@ -57,13 +57,7 @@ struct Explanation {
   }
 };
 
-std::string card_list() {
-  std::string list;
-  for (const std::string_view name : card_names()) {
-    list += format_text("{}{}", list.empty() ? "" : ", ", name);
-  }
-  return list;
-}
+std::string card_list() { return format_text("{}", fmt::join(card_names(), ", ")); }
 
 Explanation explain(const EngineOptions& options) {
   DescribedModel model = describe_checkpoint(options);
@@ -310,9 +304,9 @@ class Explain : public Command {
     }
     // The rest of a serve line is parsed as serve parses it, and has no bearing on the plan.
     for (Flag& flag : serve_->flags()) {
-      const auto is_same = [&](const Flag& own) { return own.names == flag.names; };
-      if (std::any_of(flags.begin(), flags.end(), is_same)) continue;
-      flags.push_back(hidden(std::move(flag)));
+      if (std::ranges::count(flags, flag.names, &Flag::names) > 0) continue;
+      flag.help.clear();
+      flags.push_back(std::move(flag));
     }
     return flags;
   }

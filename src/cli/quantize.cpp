@@ -20,8 +20,8 @@ void defer_signals() {
     const auto previous = std::signal(number, [](int received) { stop_signal = received; });
     if (previous == SIG_IGN) std::signal(number, SIG_IGN);  // as under nohup
   }
-  std::signal(SIGXFSZ,
-              SIG_IGN);  // A limit on file sizes then fails the write, as a full disk does.
+  // A limit on file sizes then fails the write, as a full disk does.
+  std::signal(SIGXFSZ, SIG_IGN);
 }
 
 class Quantize : public Command {

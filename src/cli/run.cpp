@@ -39,21 +39,17 @@ std::string stream_answer(Pipeline& pipeline, const PreparedRequest& request) {
   const InterruptGuard guard;
   const bool terminal = isatty(STDOUT_FILENO) != 0;
   std::string answer;
-  const Watcher watcher{.tick =
-                            [](size_t /*answered*/) {
-                              if (interrupted != 0) throw Interruption();
-                            },
-                        .text =
-                            [&](std::string_view text) {
-                              print_text(terminal ? safe_for_terminal(text) : text);
-                              answer += text;
-                            }};
+  const auto tick = [](size_t /*answered*/) {
+    if (interrupted != 0) throw Interruption();
+  };
+  const auto print = [&](std::string_view text) {
+    print_text(terminal ? safe_for_terminal(text) : text);
+    answer += text;
+  };
+  const auto prepare = [&](size_t /*index*/) { return request; };
   bool full = false;
   try {
-    const RequestOutput output = pipeline
-                                     .generate(
-                                         1, [&](size_t) { return request; }, watcher)[0]
-                                     .choices[0];
+    const RequestOutput output = pipeline.generate(1, prepare, {tick, print})[0].choices[0];
     full = output.finish == FinishReason::length &&
            std::cmp_equal(request.prompts[0].prompt.size() + output.tokens.size(),
                           pipeline.processor().model().max_model_len);
@@ -76,8 +72,8 @@ class Run : public Command {
         {"--system", "TEXT", "The system message",
          [this](Value value) { say(ChatRole::system, checked_text(value, "the text")); }},
         switch_flag("--raw", "Continue the text, without the chat template", raw_),
-        {"--max-tokens", "N", "The longest answer (default: to the end of the context)",
-         [this](Value value) { sampling_.max_new_tokens = parse_count(value); }},
+        count_flag("--max-tokens", "The longest answer (default: to the end of the context)",
+                   sampling_.max_new_tokens),
         number_flag("--temperature", sampling_.temperature, "0 is greedy", 0, 100),
         number_flag("--top-p", sampling_.top_p, "Keep the likeliest tokens up to this share", 1e-6,
                     1),

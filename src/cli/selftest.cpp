@@ -25,8 +25,7 @@ struct KernelTally {
 };
 
 void record(std::vector<KernelTally>& tallies, const CheckResult& result) {
-  auto tally = std::find_if(tallies.begin(), tallies.end(),
-                            [&](const KernelTally& known) { return known.name == result.kernel; });
+  auto tally = std::ranges::find(tallies, result.kernel, &KernelTally::name);
   if (tally == tallies.end()) tally = tallies.insert(tally, {result.kernel});
   ++tally->cases;
   if (std::isnan(result.worst_error) || result.worst_error > tally->worst_error) {
@@ -104,11 +103,7 @@ class Selftest : public Command {
         });
     progress.reset();
     if (tallies.empty()) fail("no kernel or case on this device matches '{}'", options_.filter);
-    if (json_) {
-      print_tally_json(device, tallies, summary);
-    } else {
-      print_tally_table(tallies, summary);
-    }
+    json_ ? print_tally_json(device, tallies, summary) : print_tally_table(tallies, summary);
     return summary.failed == 0 ? 0 : 1;
   }
 

@@ -27,9 +27,9 @@ void raise_file_limit() {
 }
 
 Flag hidden_list_flag(const char* name, std::vector<std::string>& target) {
-  return hidden({.names = name,
-                 .takes = Flag::Takes::json_list,
-                 .set_json = [&target](const Json& value) { target = texts_in(value); }});
+  return {.names = name, .takes = Flag::Takes::json_list, .set_json = [&target](const Json& value) {
+            target = texts_in(value);
+          }};
 }
 
 // A JSON list, as vLLM's --allowed-origins takes, or names joined by commas.
@@ -131,17 +131,12 @@ class Serve : public Command {
                       api_.pages.hosts, server::check_host_pattern),
         hidden_list_flag("--allowed-methods", api_.pages.methods),
         hidden_list_flag("--allowed-headers", api_.pages.headers),
-        hidden(boolean_flag("--allow-credentials", "",
-                            [this](bool on) { api_.pages.credentials = on; })),
-        {"--max-num-queued-reqs", "N", "Waiting and running, beyond which 503 (default 4096)",
-         [this](Value value) { api_.admission.max_unfinished = parse_count(value); }},
-        hidden({"--max-num-queued-tokens", "", "",
-                [this](Value value) { api_.admission.max_queued_tokens = parse_count(value); }}),
-        hidden({"--max-logprobs-bytes", "", "",
-                [this](Value value) {
-                  api_.admission.max_logprob_bytes = parse_count(value, kMaxLogprobBytes);
-                }}),
-        hidden(seconds_flag("--sse-keep-alive-interval", "", limits_.silence)),
+        boolean_flag("--allow-credentials", "", [this](bool on) { api_.pages.credentials = on; }),
+        count_flag("--max-num-queued-reqs", "Waiting and running, beyond which 503 (default 4096)",
+                   api_.admission.max_unfinished),
+        count_flag("--max-num-queued-tokens", "", api_.admission.max_queued_tokens),
+        count_flag("--max-logprobs-bytes", "", api_.admission.max_logprob_bytes, kMaxLogprobBytes),
+        seconds_flag("--sse-keep-alive-interval", "", limits_.silence),
         seconds_flag("--shutdown-timeout", "For running requests, after SIGTERM (default 25)",
                      limits_.drain_time),
     };

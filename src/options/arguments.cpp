@@ -5,7 +5,6 @@
 #include <map>
 #include <numeric>
 
-#include "base/error.h"
 namespace nybble {
 namespace {
 
@@ -73,8 +72,8 @@ class Spellings {
     for (auto each = known_.lower_bound(start);
          start.starts_with("--") && each != known_.end() && each->first.starts_with(start);
          ++each) {
-      const auto is_same = [&](const Spelling& fit) { return fit.name == each->second.name; };
-      if (std::ranges::none_of(fits, is_same)) fits.push_back(each->second);
+      const Spelling& fit = each->second;
+      if (std::ranges::count(fits, fit.name, &Spelling::name) == 0) fits.push_back(fit);
     }
     if (fits.empty()) fail("there is no flag {}; {}", abridged(start), advice(start));
     if (fits.size() > 1) {
@@ -253,13 +252,13 @@ class Settings {
 
 std::string suggestion(const std::string& name, const std::vector<std::string>& known) {
   constexpr size_t kShortestPrefix = 5;
-  size_t least = 1 + std::min<size_t>(name.size() / 3, 4);
+  size_t min_distance = 1 + std::min<size_t>(name.size() / 3, 4);
   std::string nearest;
   for (const std::string& each : known) {
     const bool shortened = name.size() >= kShortestPrefix && each.starts_with(name);
     const size_t distance = shortened ? 2 : edit_distance(name, each);
-    if (distance >= least) continue;
-    least = distance;
+    if (distance >= min_distance) continue;
+    min_distance = distance;
     nearest = each;
   }
   return nearest.empty() ? "see --help" : format_text("did you mean {}?", nearest);

@@ -114,15 +114,13 @@ std::vector<Flag> size_flags(EngineOptions& options) {
        [&](Value value) {
          if (value != "auto" && value != "-1") options.max_model_len = parse_count(value);
        }},
-      {"--max-num-seqs", "N", "Sequences that run at once",
-       [&](Value value) { options.max_num_seqs = parse_count(value); }},
-      {"--max-num-batched-tokens", "N", "Tokens in one step",
-       [&](Value value) { options.max_num_batched_tokens = parse_count(value); }},
+      count_flag("--max-num-seqs", "Sequences that run at once", options.max_num_seqs),
+      count_flag("--max-num-batched-tokens", "Tokens in one step", options.max_num_batched_tokens),
       {"--gpu-memory-utilization,--device-memory-utilization", "SHARE",
        "Of the device's total memory (default 0.92)",
        [&](Value value) { options.gpu_memory_utilization = parse_number(value, 0.001, 1); }},
-      {"--kv-cache-memory-bytes", "N", "The cache's exact size, such as 8G",
-       [&](Value value) { options.kv_cache_bytes = parse_count(value, kMaxCacheBytes); }},
+      count_flag("--kv-cache-memory-bytes", "The cache's exact size, such as 8G",
+                 options.kv_cache_bytes, kMaxCacheBytes),
       boolean_flag("--enable-prefix-caching", "Reuse what prompts share (default on)",
                    [&](bool on) { options.prefix_caching = on; }),
   };

@@ -137,14 +137,9 @@ Flag object_flag(std::string names, std::string help, std::function<void(const J
           .set_json = std::move(set)};
 }
 
-Flag hidden(Flag flag) {
-  flag.group.clear();
-  return flag;
-}
-
 void add_group(std::vector<Flag>& flags, const char* heading, std::vector<Flag> group) {
   for (Flag& flag : group) {
-    if (!flag.group.empty()) flag.group = heading;  // A hidden flag stays so.
+    flag.group = heading;
     flags.push_back(std::move(flag));
   }
 }

@@ -29,11 +29,11 @@ struct Flag {
 
   std::string names;  // "-p,--prompt"; a name without dashes is positional
   std::string value_name;
-  std::string help;
+  std::string help;  // empty leaves the flag out of --help
   // Throws an Error that says what the value must be. The flag's name is added to it.
   std::function<void(const std::string& value)> set;
   Takes takes = Takes::value;
-  std::string group = "OPTIONS";  // a heading in --help; empty hides the flag
+  std::string group = "OPTIONS";  // a heading in --help
   // Takes the place of `set` in a JSON flag. From a command line it gets a string.
   std::function<void(const Json& value)> set_json;
 
@@ -63,13 +63,16 @@ std::vector<std::string> texts_in(const Json& value);
 // The commonest kinds of flag. `target` must outlive the flag.
 Flag text_flag(std::string names, std::string value_name, std::string help, std::string& target);
 Flag switch_flag(std::string names, std::string help, bool& target);
+template <class Count>
+Flag count_flag(std::string names, std::string help, Count& target, int64_t highest = kLargestInt) {
+  return {std::move(names), "N", std::move(help),
+          [&target, highest](const std::string& value) { target = parse_count(value, highest); }};
+}
 Flag json_flag(bool& target);
 // A switch that also has the form --no-x. The last of `names` is the long one.
 Flag boolean_flag(const std::string& names, std::string help, std::function<void(bool)> set);
 Flag object_flag(std::string names, std::string help, std::function<void(const Json&)> set);
 
-// Left out of --help.
-Flag hidden(Flag flag);
 void add_group(std::vector<Flag>& flags, const char* heading, std::vector<Flag> group);
 
 }  // namespace nybble

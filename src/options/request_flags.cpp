@@ -72,13 +72,13 @@ std::vector<Flag> EngineFlags::request_flags() {
        [&](Value name) {
          if (!name.empty()) options.call_format = call_format_in(name);
        }},
-      hidden({"--tool-strict-level", "", "",
-              [&](Value level) { options.tool_strictness = parse_strictness(level); }}),
-      hidden({"--chat-template-content-format", "", "",
-              [&](Value format) {
-                require_one_of(format, {"auto", "openai", "string"});
-                options.joins_parts = format == "string";
-              }}),
+      {"--tool-strict-level", "", "",
+       [&](Value level) { options.tool_strictness = parse_strictness(level); }},
+      {"--chat-template-content-format", "", "",
+       [&](Value format) {
+         require_one_of(format, {"auto", "openai", "string"});
+         options.joins_parts = format == "string";
+       }},
       object_flag("--default-chat-template-kwargs", R"(Such as {"enable_thinking": false})",
                   [&](const Json& value) {
                     if (value != "")

@@ -108,11 +108,11 @@ std::vector<Flag> speculation_flags(SpeculationOptions& options, std::string& dr
       object_flag("-sc,--speculative-config",
                   R"(none, or such as {"method":"ngram"} (default: MTP))",
                   [&](const Json& value) { set_config(options, draft_model, value); }),
-      hidden({"--spec-method", "", "", [&](Value value) { set_method(options, value); }}),
-      hidden({"--spec-model,--speculative-model", "", "",
-              [&](Value value) { set_model(options, draft_model, value); }}),
-      hidden({"--spec-tokens,--num-speculative-tokens", "", "",
-              [&](Value value) { set_drafts(options, value); }}),
+      {"--spec-method", "", "", [&](Value value) { set_method(options, value); }},
+      {"--spec-model,--speculative-model", "", "",
+       [&](Value value) { set_model(options, draft_model, value); }},
+      {"--spec-tokens,--num-speculative-tokens", "", "",
+       [&](Value value) { set_drafts(options, value); }},
   };
 }
 

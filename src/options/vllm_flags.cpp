@@ -188,11 +188,11 @@ Flag declare(std::string_view written) {
   using Takes = Flag::Takes;
   const std::string names(written.substr(0, written.find_first_of("?{.=")));
   const std::string_view mark = written.substr(names.size());
-  if (mark.starts_with('?')) return hidden(boolean_flag(names, "", nullptr));
+  if (mark.starts_with('?')) return boolean_flag(names, "", nullptr);
   const Takes takes = mark.starts_with('{')   ? Takes::object
                       : mark.starts_with('.') ? Takes::list
                                               : Takes::value;
-  return hidden({.names = names, .takes = takes});
+  return {.names = names, .takes = takes};
 }
 
 Flag ignored(std::string_view written, const char* reason) {
@@ -226,7 +226,7 @@ Flag refused(std::string_view written, const char* reason) {
 // A JSON flag that passes as long as it asks for what happens anyway. `harmless` maps each key to
 // such values, or to null if all are.
 Flag defaults_only(const char* name, const char* harmless, const char* reason) {
-  return hidden(object_flag(name, "", [=](const Json& given) {
+  return object_flag(name, "", [=](const Json& given) {
     const Json allowed = object_in(harmless);
     for (const auto& [key, value] : object_in(given).members()) {
       const bool any = allowed.contains(key) && !allowed[key].present();
@@ -234,7 +234,7 @@ Flag defaults_only(const char* name, const char* harmless, const char* reason) {
       fail("cannot set {} to {}: {}", abridged(key), abridged(value.dump()), reason);
     }
     log_info("{} changes nothing: {}", name, reason);
-  }));
+  });
 }
 
 std::vector<Flag> flags_of(std::span<const Group> ignored_groups,
