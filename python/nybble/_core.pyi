@@ -15,6 +15,8 @@ class Model:
     ) -> list[dict[str, Any]]: ...
     def default_sampling(self) -> dict[str, Any]: ...
 
+_Place = tuple[int, object, object]  # a stream, its state and a workspace
+
 # For nybble.ops. An `object` is a DLPack capsule, or None for an array that may be left out.
 
 class Launch:
@@ -23,34 +25,22 @@ class Launch:
     @property
     def workspace_bytes(self) -> int: ...
     def linear(
-        self,
-        place: tuple[int, object, object],
-        layer: Layer,
-        x: object,
-        out: object,
-        output: int,
-        /,
+        self, place: _Place, layer: Layer, x: object, out: object, output: int, /
     ) -> None: ...
     def delta_rule(
-        self, place: tuple[int, object, object], starts: object, sequences: int, /, *rest: object
+        self, place: _Place, starts: object, sequences: int, /, *rest: object
     ) -> None: ...
     def solve_tril(
-        self,
-        place: tuple[int, object, object],
-        starts: object,
-        sequences: int,
-        a: object,
-        out: object,
-        /,
+        self, place: _Place, starts: object, sequences: int, a: object, out: object, /
     ) -> None: ...
 
 class Kernels:
-    def for_size(self, rows: int, sequences: int, ragged: bool, /) -> Launch: ...
+    def for_size(self, num_tokens: int, sequences: int, ragged: bool, /) -> Launch: ...
 
 class Layer:
     @property
     def format(self) -> str: ...
-    def for_rows(self, rows: int, output: int, /) -> Launch: ...
+    def for_tokens(self, num_tokens: int, output: int, /) -> Launch: ...
 
 class OpsDevice:
     def __init__(self, name: str, cpu_threads: int, /) -> None: ...
@@ -60,8 +50,8 @@ class OpsDevice:
     def layer(
         self,
         tensors: list[list[tuple[str, str, list[int], object]]],
-        rows: list[int],
-        cols: int,
+        part_sizes: list[int],
+        size_k: int,
         gated: bool,
         activation_bits: int | None,
         gptq_version: int,

@@ -6,9 +6,12 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/log.h"
+#include "engine/startup/planning.h"
 #include "kernels/catalog/layouts.h"
+#include "kernels/open.h"
+#include "kernels/selftest/conformance.h"
 #include "python/bindings.h"
-#include "python/ops_device.h"
 
 namespace nybble::python {
 namespace {
@@ -44,6 +47,77 @@ PackedSequences sequences_of(const Optional& starts, int count, const Array& tok
   return {data_of<void>(starts), starts && starts->itemsize() == sizeof(int64_t), count,
           size_of(tokens, 0)};
 }
+
+// Runs single operations on another library's memory and streams, for one thread at a time.
+class OpsDevice {
+ public:
+  OpsDevice(const std::string& name, int cpu_threads)
+      : backend_(open_backend(name, cpu_threads).backend) {}
+
+  Backend& backend() {
+    backend_->bind_thread();
+    return *backend_;
+  }
+
+  // Every kernel in the result has passed its self-check, which allocates and waits on first use.
+  // `only` names the one kernel that may serve, if it is not empty.
+  std::vector<Selection> select(const std::vector<Problem>& problems,
+                                std::optional<int> activation_bits, const std::string& only) {
+    SelectionRules rules = selection_rules({.activation_bits = activation_bits}, *backend_);
+    if (!only.empty()) rules.built = KernelNames{only};
+    ModelNeeds needs;
+    for (const Problem& problem : problems) {
+      needs.operations.push_back({std::string(problem.op()), problem});
+    }
+    while (true) {
+      rules.failed = failed_;
+      std::vector<Selection> selections = select_kernels(problems, rules);
+      require_kernels(needs, selections);
+      bool proven = true;
+      for (size_t i = 0; i < problems.size(); ++i) {
+        for (const KernelChoice& choice : selections[i].choices) {
+          proven = proven && passes(*choice.kernel, problems[i]);
+        }
+      }
+      if (proven) return selections;
+    }
+  }
+
+  PackedWeight pack(const HostWeight& weight, Layout layout, void* destination) {
+    const size_t bytes = pack_scratch_bytes(layout);
+    const DeviceMemory scratch = backend().allocate(bytes);
+    PackedWeight packed = backend_->pack(weight, layout, destination, {scratch.get(), bytes});
+    backend_->synchronize();
+    return packed;
+  }
+
+  void launch(const KernelInfo& kernel, const OpArgs& args, Workspace workspace,
+              const ForeignStream& stream) {
+    const std::unique_ptr<Backend, void (*)(Backend*)> borrowed(
+        &backend(), [](Backend* device) { device->use_stream(std::nullopt); });
+    borrowed->use_stream(stream);
+    (*borrowed->find_launcher(kernel.name))(args, workspace);
+  }
+
+ private:
+  bool passes(const KernelInfo& kernel, const Problem& problem) {
+    std::pair check(&kernel, self_check_problem(problem));
+    if (std::find(passed_.begin(), passed_.end(), check) != passed_.end()) return true;
+    const CheckResult result = check_kernel(backend(), kernel, problem);
+    if (result.passed) {
+      passed_.push_back(std::move(check));
+    } else {
+      log_warning("{} failed its self-check and gives way to the next candidate: {}", kernel.name,
+                  result.detail);
+      failed_.emplace(kernel.name, result.detail);
+    }
+    return result.passed;
+  }
+
+  std::unique_ptr<Backend> backend_;
+  std::vector<std::pair<const KernelInfo*, Problem>> passed_;
+  decltype(SelectionRules::failed) failed_;
+};
 
 // The kernel that one launch gets.
 struct Launch {
@@ -160,7 +234,7 @@ void bind_ops(nb::module_& module) {
   nb::class_<Layer>(module, "Layer")
       .def_prop_ro("format",
                    [](const Layer& layer) { return format_name(layer.weight.desc.format); })
-      .def("for_rows", [](const Layer& layer, int num_tokens, int output) {
+      .def("for_tokens", [](const Layer& layer, int num_tokens, int output) {
         return layer.by_output.at(output).for_size(num_tokens, 1, false);
       });
   nb::class_<OpsDevice>(module, "OpsDevice")

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "checkpoint/formats/reader.h"
-#include "python/ops_device.h"
+#include "python/bindings.h"
 
 namespace nybble::python {
 namespace {
@@ -23,14 +23,14 @@ void expect_all_used(const TensorStore& store) {
 }
 
 std::pair<WeightFormat, WeightPart> read_part(const LoosePart& part, const std::string& module,
-                                              int cols, int gptq_version) {
+                                              int size_k, int gptq_version) {
   std::vector<Tensor> tensors = part.tensors;
   for (Tensor& tensor : tensors) tensor.name.insert(0, module + ".");
   TensorStore store(std::move(tensors), "the layer's tensors");
   QuantConfig quantization;
   quantization.gptq_v2 = gptq_version == 2;
 
-  const StoredMatrix undeclared(store, quantization, {module, part.rows, cols});
+  const StoredMatrix undeclared(store, quantization, {module, part.size_n, size_k});
   const FormatReader& reader = reader_for(undeclared);
   if (&reader == &kGptqReader && gptq_version == 0) {
     fail(
@@ -41,12 +41,12 @@ std::pair<WeightFormat, WeightPart> read_part(const LoosePart& part, const std::
   WeightFormat format = reader.describe(undeclared);
   if (format == kNvfp4A16Weights) quantization.per_module[module] = kNvfp4Weights;
   if (format.element == Element::e4m3) quantization.per_module[module] = kFp8Weights;
-  const StoredMatrix matrix(store, quantization, {module, part.rows, cols});
+  const StoredMatrix matrix(store, quantization, {module, part.size_n, size_k});
   format = reader.describe(matrix);
 
   if (format.group_size != 0 && !std::has_single_bit(static_cast<unsigned>(format.group_size))) {
     fail("{} scales for {} columns leave the size of a group open; the last group must be whole",
-         groups_per_row(format, cols), cols);
+         groups_per_row(format, size_k), size_k);
   }
   expect_all_used(store);
   return {format, reader.read(matrix, format)};
@@ -54,19 +54,19 @@ std::pair<WeightFormat, WeightPart> read_part(const LoosePart& part, const std::
 
 }  // namespace
 
-HostWeight read_loose_weight(const std::vector<LoosePart>& parts, int cols, bool gated,
+HostWeight read_loose_weight(const std::vector<LoosePart>& parts, int size_k, bool gated,
                              int gptq_version) try {
-  HostWeight weight{{.size_k = cols, .interleaved = gated}};
+  HostWeight weight{{.size_k = size_k, .interleaved = gated}};
   for (const LoosePart& part : parts) {
     const size_t index = weight.parts.size();
     const std::string module = parts.size() == 1 ? "layer" : format_text("part{}", index);
-    auto [format, stored] = read_part(part, module, cols, gptq_version);
+    auto [format, stored] = read_part(part, module, size_k, gptq_version);
     if (index > 0 && format != weight.desc.format) {
       fail("part 0 is {} and part {} is {}; fused parts need one format",
            format_name(weight.desc.format), index, format_name(format));
     }
     weight.desc.format = format;
-    weight.desc.part_sizes.push_back(part.rows);
+    weight.desc.part_sizes.push_back(part.size_n);
     weight.parts.push_back(std::move(stored));
   }
   return weight;

@@ -89,9 +89,8 @@ class Linear:
 
     def _allocate(self, size: int) -> object:
         self.packed = self._device.allocate(size)
-        if (
-            self.device.type == "cuda"
-        ):  # Another stream packs, and this one may still use the block.
+        # The weights are packed on another stream, and this one may still be using the block.
+        if self.device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         return capsule(self.packed)
 
@@ -134,6 +133,6 @@ class Linear:
         with self._device.held():
             for first in range(0, len(x), LAUNCH_ROWS):
                 rows = slice(first, first + LAUNCH_ROWS)
-                launch = self._layer.for_rows(min(LAUNCH_ROWS, len(x) - first), output)
+                launch = self._layer.for_tokens(min(LAUNCH_ROWS, len(x) - first), output)
                 place = self._device.place(launch, with_state=True)
                 launch.linear(place, self._layer, capsule(x[rows]), capsule(out[rows]), output)
