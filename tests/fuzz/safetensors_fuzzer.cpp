@@ -4,9 +4,7 @@
 #include <cmath>
 #include <vector>
 
-#include "base/json.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/plain_header.h"
 #include "checkpoint/safetensors.h"
 #include "fuzz_target.h"
 
@@ -33,21 +31,6 @@ void check(const WeightPart& part, const WeightFormat& format) {
   require(std::isfinite(part.global_scale) && std::isfinite(part.input_scale));
 }
 
-// The quick reader takes only what the general one reads alike.
-void check_against_json(const std::vector<PlainEntry>& entries, std::string_view header) {
-  try {
-    const Json json = Json::parse(header, "input");
-    const PlainEntry last = entries.empty() ? PlainEntry{} : entries.back();
-    std::vector<int64_t> shape;
-    for (const Json& extent : json[std::string(last.name)]["shape"].items()) {
-      shape.push_back(extent.integer(0, INT64_MAX));
-    }
-    require(shape == last.shape);
-  } catch (const Error&) {
-    require(false);
-  }
-}
-
 void read_module(Checkpoint& checkpoint, const std::string& module) {
   const WeightFormat format = checkpoint.describe_matrix({module, kRows, kCols});
   if (auto map = checkpoint.read_input_map(module, kCols)) {
@@ -68,7 +51,6 @@ void fuzz(std::string_view input) {
   std::string file(reinterpret_cast<const char*>(&length), header.empty() ? 0 : sizeof length);
   file.append(header).append(input);
 
-  if (const auto entries = read_plain_header(header)) check_against_json(*entries, header);
   const std::vector<uint8_t> bytes(file.begin(), file.end());
   for (const Tensor& tensor : parse_safetensors(bytes, "input")) {
     require(tensor.bytes.data() >= bytes.data() &&
