@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "base/json.h"
-#include "base/log.h"
 #include "cli/command.h"
 #include "cli/model_needs.h"
 #include "cli/output.h"
@@ -13,7 +12,6 @@
 #include "kernels/catalog/named_gpus.h"
 #include "kernels/open.h"
 #include "options/engine_flags.h"
-#include "options/flags.h"
 
 namespace nybble::cli {
 namespace {
@@ -61,7 +59,7 @@ std::string card_list() { return format_text("{}", fmt::join(card_names(), ", ")
 
 Explanation explain(const EngineOptions& options) {
   DescribedModel model = describe_checkpoint(options);
-  Explanation result{.architecture = model.architecture()};
+  Explanation result{.architecture = model.spec.info().architecture};
   if (!model.note.empty()) result.notes.push_back(model.note);
   SelectionRules rules;
   MemorySupply supply;
@@ -83,7 +81,7 @@ Explanation explain(const EngineOptions& options) {
   }
   result.device = rules.device;
   model.spec.fit_to(rules, supply);
-  result.needs = model.needs();
+  result.needs = model.spec.needs();
   result.speculation = model.spec.method();
   result.speculation_summary = model.spec.summary();
   result.plan = make_plan(result.needs, rules, supply, options);

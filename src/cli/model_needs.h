@@ -10,9 +10,6 @@ namespace nybble::cli {
 struct DescribedModel {
   ModelSpec spec;
   std::string note;  // why weights that are present were passed over, if they were
-
-  const std::string& architecture() const { return spec.info().architecture; }
-  const ModelNeeds& needs() const { return spec.needs(); }
 };
 
 // From the config files, and the tensors' headers if they are there. Downloads no weights.

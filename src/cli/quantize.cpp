@@ -7,7 +7,6 @@
 #include "cli/command.h"
 #include "cli/output.h"
 #include "engine/startup/model_spec.h"
-#include "options/flags.h"
 
 namespace nybble::cli {
 namespace {

@@ -10,7 +10,6 @@
 #include "kernels/open.h"
 #include "kernels/selftest/conformance.h"
 #include "options/engine_flags.h"
-#include "options/flags.h"
 
 namespace nybble::cli {
 namespace {

@@ -14,7 +14,6 @@
 #include "engine/startup/tuning_file.h"
 #include "kernels/open.h"
 #include "options/engine_flags.h"
-#include "options/flags.h"
 
 namespace nybble::cli {
 namespace {
@@ -116,13 +115,14 @@ class Tune : public Command {
     const DeviceInfo& device = opened.backend->device();
     const TuningKey key = tuning_key(device);  // now, in case a build replaces the files meanwhile
     if (!json_)
-      print_line("{} on {}", safe_for_terminal(model.architecture()), describe_device(device));
+      print_line("{} on {}", safe_for_terminal(model.spec.info().architecture),
+                 describe_device(device));
 
     const SelectionRules rules = selection_rules(options, *opened.backend);
     const size_t free = opened.backend->free_bytes();
     model.spec.fit_to(rules, measured_supply(device, free, free));
     const std::vector<TunedProblem> problems =
-        tune(model.needs(), *opened.backend, options, rules, [&](const TunedProblem& problem) {
+        tune(model.spec.needs(), *opened.backend, options, rules, [&](const TunedProblem& problem) {
           if (!json_) print_problem(problem);
         });
     const std::string path = tuning_path(folder, device);

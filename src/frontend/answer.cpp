@@ -1,6 +1,5 @@
 #include "frontend/answer.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/blanks.h"

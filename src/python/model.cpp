@@ -7,6 +7,7 @@
 #include <future>
 #include <memory>
 #include <thread>
+#include <tuple>
 
 #include "base/progress.h"
 #include "frontend/fields.h"
@@ -135,8 +136,7 @@ class Model {
   Model& operator=(const Model&) = delete;
   ~Model() {
     // A forked child has none of the threads that the engine would wait for.
-    if (getpid() != process_) [[maybe_unused]]
-      const Pipeline* left = model_.release();
+    if (getpid() != process_) std::ignore = model_.release();
   }
 
   nb::list generate(const std::vector<nb::dict>& requests, bool show_progress,

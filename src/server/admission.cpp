@@ -1,6 +1,5 @@
 #include "server/admission.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "engine/validation.h"

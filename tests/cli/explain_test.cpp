@@ -39,10 +39,14 @@ std::string explain(std::vector<std::string> arguments) {
   return status == 0 ? output : "failed: " + log;
 }
 
+json plan(std::vector<std::string> arguments) {
+  arguments.emplace_back("--json");
+  return json::parse(explain(std::move(arguments)));
+}
+
 TEST(Explain, GivesThePlanThatTheEngineRuns) {
-  const json memory =
-      json::parse(explain({small_model(), "--json", "--device", "cpu", "--max-num-seqs", "3",
-                           "--port", "1", "--host", "127.0.0.1"}))["memory"];
+  const json memory = plan({small_model(), "--device", "cpu", "--max-num-seqs", "3", "--port", "1",
+                            "--host", "127.0.0.1"})["memory"];
   const Engine engine({.model = small_model(), .device = "cpu", .max_num_seqs = 3});
   EXPECT_EQ(memory["weights_bytes"], engine.info().resident_weight_bytes);
   EXPECT_EQ(memory["max_model_len"], engine.info().max_model_len);
@@ -54,8 +58,7 @@ TEST(Explain, PlansTheReferenceModelForEveryCardFromItsConfigs) {
   REQUIRE_TEST_DATA();
   for (const std::string_view card : card_names()) {
     SCOPED_TRACE(card);
-    const json report =
-        json::parse(explain({large_config(), "--json", "--device", std::string(card)}));
+    const json report = plan({large_config(), "--device", std::string(card)});
     const json& memory = report["memory"];
     EXPECT_EQ(memory["fits"], true);
     EXPECT_LE(memory["planned_bytes"], memory["budget_bytes"]);
@@ -79,16 +82,16 @@ TEST(Explain, PlansTheReferenceModelForEveryCardFromItsConfigs) {
   }
 }
 
-TEST(Explain, KeepsFourRowsOnTheVectorKernelWhereItComputesTheGatesToo) {
+TEST(Explain, KeepsFourTokensOnTheVectorKernelWhereItComputesTheGatesToo) {
   REQUIRE_TEST_DATA();
-  const json report = json::parse(explain({large_config(), "--json", "--device", "h200"}));
-  std::map<std::string, int> most_rows;
+  const json report = plan({large_config(), "--device", "h200"});
+  std::map<std::string, int> max_tokens;
   for (const json& layer : report["layers"]) {
     const json& first = layer["kernels"].front();
-    if (first["name"] == "linear_vector") most_rows[layer["name"]] = first["max_rows"];
+    if (first["name"] == "linear_vector") max_tokens[layer["name"]] = first["max_rows"];
   }
-  EXPECT_EQ(most_rows["linear_attn.in_proj_qkv+in_proj_z"], 4);
-  EXPECT_EQ(most_rows["self_attn.q_proj+k_proj+v_proj"], 2);
+  EXPECT_EQ(max_tokens["linear_attn.in_proj_qkv+in_proj_z"], 4);
+  EXPECT_EQ(max_tokens["self_attn.q_proj+k_proj+v_proj"], 2);
 }
 
 TEST(Explain, PutsW4a16LayersOnTheFp4UnitsOfAnRtx5090) {
@@ -116,8 +119,7 @@ TEST(Explain, PutsW4a16LayersOnTheFp4UnitsOfAnRtx5090) {
 TEST(Explain, FitsLlama70bOnOneAmdDieWithItsWeightsPacked) {
   for (const char* card : {"mi250", "mi300x"}) {
     SCOPED_TRACE(card);
-    const json report =
-        json::parse(explain({config("llama-70b-nvfp4"), "--json", "--device", card}));
+    const json report = plan({config("llama-70b-nvfp4"), "--device", card});
     EXPECT_EQ(report["memory"]["fits"], true);
     EXPECT_GE(report["memory"]["max_model_len"], 8192);
     // 68.45 billion weights of 4.5 bits, and two BF16 tables of 2.10 GB.
@@ -135,7 +137,7 @@ TEST(Explain, FitsLlama70bOnOneAmdDieWithItsWeightsPacked) {
 TEST(Explain, FitsTheAwqModelsOnAnRtx5090WithGraphsAndTunedKernels) {
   for (const char* name : {"qwen3.5-27b-awq", "qwen3.5-35b-a3b-awq"}) {
     SCOPED_TRACE(name);
-    const json report = json::parse(explain({config(name), "--json", "--device", "rtx5090"}));
+    const json report = plan({config(name), "--device", "rtx5090"});
     EXPECT_EQ(report["memory"]["fits"], true);
     EXPECT_GT(report["memory"]["graphs_bytes"], 0);
     EXPECT_GE(report["memory"]["max_model_len"], 8192);
@@ -155,7 +157,7 @@ TEST(Explain, DescribesExperts) {
                               "points, 2048 x 512, 8 of 256 experts for each token"),
                     HasSubstr("FP16, 2048 x 512, 8 of 256 experts and the shared one for each"),
                     HasSubstr("mlp.shared_expert.down_proj (39 layers): FP16")));
-  const json layers = json::parse(explain({model, "--json", "--device", "cpu"}))["layers"];
+  const json layers = plan({model, "--device", "cpu"})["layers"];
   const auto route = std::find_if(layers.begin(), layers.end(),
                                   [](const json& layer) { return layer["op"] == "route"; });
   ASSERT_NE(route, layers.end());
@@ -172,9 +174,8 @@ TEST(Explain, NamesTheFlagsThatWouldHelp) {
 
 TEST(Explain, FailsWithTheReason) {
   const std::span<const KernelInfo> catalog = cuda_kernels();
-  const auto hopper = std::find_if(catalog.begin(), catalog.end(), [](const KernelInfo& kernel) {
-    return (kernel.needs & kWgmma) != 0;
-  });
+  const auto hopper = std::ranges::find_if(
+      catalog, [](const KernelInfo& kernel) { return (kernel.needs & kWgmma) != 0; });
   ASSERT_NE(hopper, catalog.end());
   const std::string forced = format_text("{}={}", hopper->op, hopper->name);
   EXPECT_THAT(explain({small_model(), "--device", "a100", "--kernel", forced}),

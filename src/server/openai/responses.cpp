@@ -1,7 +1,5 @@
 // POST /v1/responses
-#include <algorithm>
 #include <ctime>
-#include <optional>
 #include <utility>
 
 #include "server/openai/responses_request.h"

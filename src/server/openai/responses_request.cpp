@@ -1,10 +1,8 @@
 #include "server/openai/responses_request.h"
 
 #include <algorithm>
-#include <string>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include "frontend/fields.h"
 

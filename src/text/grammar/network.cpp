@@ -1,6 +1,5 @@
 #include "text/grammar/network.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/error.h"

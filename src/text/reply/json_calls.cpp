@@ -1,6 +1,5 @@
 // Calls written as {"name": NAME, "arguments": {...}}. Hermes puts each between tags. Llama says
 // "parameters", and writes them bare, at the start of its answer or after <|python_tag|>.
-#include <cstdint>
 #include <optional>
 #include <string>
 #include "base/json.h"

@@ -10,8 +10,6 @@
 //
 // <tool_call> may be missing if the tool is known, and any closing tag may be missing, repeated or
 // misspelt.
-#include <algorithm>
-#include <cstdint>
 #include <optional>
 #include <utility>
 #include <vector>

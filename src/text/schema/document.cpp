@@ -5,12 +5,9 @@
 #include <functional>
 #include <initializer_list>
 #include <map>
-#include <set>
-#include <string>
 #include <utility>
 
 #include "base/error.h"
-#include "text/grammar/dfa.h"
 #include "text/grammar/regex.h"
 #include "text/schema/references.h"
 #include "text/utf8.h"

@@ -1,6 +1,5 @@
 #include "text/schema/grammar_builder.h"
 
-#include <algorithm>
 #include <string>
 #include <vector>
 
