@@ -149,7 +149,7 @@ struct EvalReport {
   size_t tokens;
   int top_tokens;
   Estimate perplexity;
-  std::optional<Comparison> comparison;
+  std::optional<BaselineComparison> comparison;
 };
 
 void print_as_json(const EvalReport& report) {

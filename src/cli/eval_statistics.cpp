@@ -66,7 +66,7 @@ Estimate perplexity_of(Scores scores) {
   return exponential(mean_of(losses));
 }
 
-Comparison compare(Scores baseline, Scores model) {
+BaselineComparison compare(Scores baseline, Scores model) {
   std::vector<double> extra_losses;
   std::vector<double> divergences;
   std::vector<double> agreements;

@@ -29,7 +29,7 @@ using Scores = std::span<const TokenLogprobs>;
 
 Estimate perplexity_of(Scores scores);
 
-struct Comparison {
+struct BaselineComparison {
   Estimate baseline_perplexity;
   Estimate perplexity_ratio;  // the model's over the baseline's, paired token by token
   Estimate kl_lower_bound;
@@ -37,6 +37,6 @@ struct Comparison {
   Estimate top1_agreement;
 };
 
-Comparison compare(Scores baseline, Scores model);
+BaselineComparison compare(Scores baseline, Scores model);
 
 }  // namespace nybble::cli
