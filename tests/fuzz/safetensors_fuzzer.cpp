@@ -32,13 +32,14 @@ void check(const WeightPart& part, const WeightFormat& format) {
 }
 
 void read_module(Checkpoint& checkpoint, const std::string& module) {
-  const WeightFormat format = checkpoint.describe_matrix({module, kRows, kCols});
-  if (auto map = checkpoint.read_input_map(module, kCols)) {
+  const Matrix matrix{module, kRows, kCols};
+  const WeightFormat format = checkpoint.describe_matrix(matrix);
+  if (auto map = checkpoint.read_input_map(matrix)) {
     require(map->sources.size() == kCols && map->factors.size() == kCols);
     std::sort(map->sources.begin(), map->sources.end());
     for (int k = 0; k < kCols; ++k) require(map->sources[k] == k && std::isfinite(map->factors[k]));
   }
-  check(checkpoint.read_matrix({module, kRows, kCols}), format);
+  check(checkpoint.read_matrix(matrix), format);
 }
 
 }  // namespace
