@@ -36,9 +36,7 @@ std::span<const yaml_node_pair_t> pairs_of(const yaml_node_t& node) {
 
 class Reader {
  public:
-  explicit Reader(const std::string& path) : path_(path), source_(read_text_file(path)) {
-    if (source_.size() > kMaxBytes)
-      fail("{} is larger than the limit of {} bytes", path, kMaxBytes);
+  explicit Reader(const std::string& path) : path_(path), source_(read_text_file(path, kMaxBytes)) {
     if (yaml_parser_initialize(&parser_) == 0) throw std::bad_alloc();
     yaml_parser_set_input_string(&parser_, reinterpret_cast<const unsigned char*>(source_.data()),
                                  source_.size());
