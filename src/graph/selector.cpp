@@ -405,6 +405,24 @@ void require_kernels(const ModelNeeds& needs, std::span<const Selection> selecti
   }
 }
 
+std::vector<int> token_buckets(int limit) {
+  std::vector<int> buckets;
+  for (int64_t num_tokens = 1; num_tokens <= limit; num_tokens *= 2) {
+    buckets.push_back(static_cast<int>(num_tokens));
+    if (num_tokens >= 16 && num_tokens * 3 / 2 <= limit)
+      buckets.push_back(static_cast<int>(num_tokens * 3 / 2));
+  }
+  return buckets;
+}
+
+std::string rows_text(int num_tokens) {
+  return format_text("{} row{}", num_tokens, num_tokens == 1 ? "" : "s");
+}
+
+std::string rows_text(int first, int last) {
+  return first == last ? rows_text(first) : format_text("{}-{} rows", first, last);
+}
+
 std::vector<int> compared_rows(const Problem& problem, const SelectionRules& rules, int limit) {
   const Contest contest(problem, rules);
   std::vector<int> num_tokens;

@@ -11,7 +11,6 @@
 #include <string_view>
 #include <vector>
 
-#include "graph/buckets.h"
 #include "graph/needs.h"
 
 #include "kernels/catalog/catalog.h"
@@ -90,6 +89,13 @@ std::vector<Selection> select_kernels(const ModelNeeds& needs, const SelectionRu
 
 // Throws, with every candidate's reason, if an operation is left without a kernel.
 void require_kernels(const ModelNeeds& needs, std::span<const Selection> selections);
+
+// The token counts that plans are made for: 1, 2, 4, 8, 16, 24, 32, 48, 64 and so on.
+std::vector<int> token_buckets(int limit);
+
+// "1 row", "8 rows" or "9-16 rows".
+std::string rows_text(int num_tokens);
+std::string rows_text(int first, int last);
 
 // The token counts at which the candidates are compared: the buckets, their own limits, and
 // `limit`.

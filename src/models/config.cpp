@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "models/rope.h"
 #include "ops/ops.h"
 
 namespace nybble {
@@ -38,10 +37,7 @@ int Config::size(const std::string& key, int highest) const {
 }
 
 int Config::size_or(const std::string& key, int fallback, int highest) const {
-  const auto members = text_.members();
-  const bool listed =
-      std::ranges::any_of(members, [&](const auto& each) { return each.first == key; });
-  return (*this)[key].integer_or(listed ? 0 : fallback, 1, highest);
+  return (*this)[key].integer_or(text_.contains(key) ? 0 : fallback, 1, highest);
 }
 
 void Config::expect(const std::string& key, int supported) const {

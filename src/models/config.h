@@ -61,6 +61,9 @@ class Config {
 EmbeddingSpec read_embedding(const Config& config);
 NormSpec read_norm(const Config& config);
 
+// `default_positions` stands in for an absent max_position_embeddings.
+RopeSpec read_rope(const Config& config, int rotary_dim, int default_positions);
+
 struct AttentionDefaults {
   int max_positions = 0;
   int kv_heads = 0;         // 0 for as many as there are query heads

@@ -1,10 +1,10 @@
 // The kinds of RoPE. Each stretches some of the frequencies, which the host computes once.
-#include "models/rope.h"
-
 #include <algorithm>
 #include <cmath>
 #include <functional>
 #include <numbers>
+
+#include "models/config.h"
 
 namespace nybble {
 namespace {

@@ -1,6 +1,7 @@
 // What families make of their configs. The fixtures of tests/engine check the mathematics.
+#include "models/config.h"
+
 #include "checkpoint/checkpoint_support.h"
-#include "models/rope.h"
 
 namespace nybble::testing {
 namespace {

@@ -7,7 +7,7 @@
 #include <cstdio>
 
 #include "checkpoint/hub/cache.h"
-#include "checkpoint/hub/retry.h"
+#include "checkpoint/hub/http.h"
 
 namespace nybble {
 namespace {

@@ -8,14 +8,19 @@
 #include <charconv>
 #include <exception>
 #include <memory>
+#include <thread>
 
 #include "base/blanks.h"
 #include "base/files.h"
+#include "base/log.h"
 
 namespace nybble {
 namespace {
 
 constexpr int kMaxRedirects = 10;
+constexpr int kMaxRetries = 5;
+constexpr int kMaxDoublings = 3;
+constexpr std::chrono::minutes kLongestWait{10};  // The Hub counts requests over 5 minutes.
 constexpr long kConnectSeconds = 10;
 constexpr long kBufferBytes = 512 << 10;
 
@@ -221,6 +226,16 @@ HttpResponse send(const HubSettings& settings, const HttpRequest& request) {
     url = next;
   }
   fail("{} redirects more than {} times", settings.endpoint + request.path, kMaxRedirects);
+}
+
+bool Retries::wait_after(const TransientError& error) {
+  if (failures_ == kMaxRetries || error.asked_wait() > kLongestWait) return false;
+  const auto pause = std::max<std::chrono::milliseconds>(
+      error.asked_wait(), first_pause_ * (1 << std::min(failures_, kMaxDoublings)));
+  log_warning("{}: {}; retry {} of {} in {:g} s", subject_, error.what(), ++failures_, kMaxRetries,
+              std::chrono::duration<double>(pause).count());
+  std::this_thread::sleep_for(pause);
+  return true;
 }
 
 std::string url_escape(std::string_view segment) {

@@ -51,6 +51,24 @@ struct HttpRequest {
 // gives the file's size.
 HttpResponse send(const HubSettings& settings, const HttpRequest& request);
 
+// Tries a request again, as often and as late as huggingface_hub does.
+class Retries {
+ public:
+  // `subject` names what is asked for in the log.
+  Retries(const HubSettings& settings, std::string subject)
+      : first_pause_(settings.first_pause), subject_(std::move(subject)) {}
+
+  // Waits for twice as long as last time, or for longer if the server asked. Returns false at once
+  // if the retries are used up, or the wait would be too long.
+  bool wait_after(const TransientError& error);
+  void reset() { failures_ = 0; }
+
+ private:
+  std::chrono::milliseconds first_pause_;
+  std::string subject_;
+  int failures_ = 0;
+};
+
 // Percent-encodes one segment of a path.
 std::string url_escape(std::string_view segment);
 

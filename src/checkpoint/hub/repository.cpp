@@ -7,7 +7,6 @@
 #include "base/blanks.h"
 #include "base/json.h"
 #include "base/parallel.h"
-#include "checkpoint/hub/retry.h"
 
 namespace nybble {
 namespace {
