@@ -92,14 +92,11 @@ void run_all(const char* tokenizer_json) {
 }  // namespace
 }  // namespace nybble
 
-int main(int argc, char** argv) {
-  try {
-    if (argc != 2) throw std::runtime_error("usage: grammar_bench TOKENIZER_JSON");
-    nybble::run_all(argv[1]);
-    return 0;
-  } catch (const std::exception& error) {
-    std::fputs(error.what(), stderr);
-    std::fputs("\n", stderr);
-    return 1;
-  }
+int main(int argc, char** argv) try {
+  if (argc != 2) throw std::runtime_error("usage: grammar_bench TOKENIZER_JSON");
+  nybble::run_all(argv[1]);
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
 }

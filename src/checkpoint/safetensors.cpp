@@ -1,5 +1,7 @@
 #include "checkpoint/safetensors.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -37,12 +39,6 @@ constexpr DtypeInfo kDtypes[] = {{"BF16", 2, Dtype::bf16},
                                  {"U32", 4},
                                  {"I64", 8},
                                  {"U64", 8}};
-
-const DtypeInfo* find_dtype(std::string_view name) {
-  const auto* found = std::find_if(std::begin(kDtypes), std::end(kDtypes),
-                                   [&](const DtypeInfo& info) { return info.name == name; });
-  return found != std::end(kDtypes) ? found : nullptr;
-}
 
 std::string_view header_of(Bytes file, const std::string& source) {
   const std::string_view text = as_text(file);
@@ -114,14 +110,15 @@ struct Entry {
 Tensor make_tensor(const Entry& entry, Bytes data) {
   const auto& [source, name, fields] = entry;
   const Entry::Value dtype = entry["dtype"];
-  const DtypeInfo* found = dtype.is_string() ? find_dtype(dtype.get_string().value()) : nullptr;
-  if (found == nullptr) entry.refuse(".dtype", dtype, "which is not a supported data type");
-  const DtypeInfo& type = *found;
-  Tensor tensor{std::string(name), type.dtype, type.name, entry.sizes("shape", false)};
+  const std::string_view spelled = dtype.is_string() ? dtype.get_string().value() : "";
+  const DtypeInfo* type = std::ranges::find(kDtypes, spelled, &DtypeInfo::name);
+  if (type == std::end(kDtypes))
+    entry.refuse(".dtype", dtype, "which is not a supported data type");
+  Tensor tensor{std::string(name), type->dtype, type->name, entry.sizes("shape", false)};
   const std::vector<int64_t> offsets = entry.sizes("data_offsets", true);
   if (offsets.size() != 2)
     entry.refuse(".data_offsets", entry["data_offsets"], "but must be two numbers");
-  int64_t size = type.bytes;
+  int64_t size = type->bytes;
   for (const int64_t extent : tensor.shape) {
     if (!__builtin_mul_overflow(size, extent, &size)) continue;
     fail("{} is damaged: the shape of tensor {} is larger than any file", source, name);
@@ -136,7 +133,7 @@ Tensor make_tensor(const Entry& entry, Bytes data) {
   }
   if (end - begin != size) {
     fail("{} is damaged: tensor {} is {} with shape {}, which needs {} bytes, but has {}", source,
-         name, type.name, shape_text(tensor.shape), size, end - begin);
+         name, type->name, shape_text(tensor.shape), size, end - begin);
   }
   tensor.bytes = data.subspan(begin, size);
   return tensor;
@@ -165,9 +162,7 @@ void check_coverage(std::vector<Tensor>& tensors, Bytes data, const std::string&
 }  // namespace
 
 std::string shape_text(std::span<const int64_t> shape) {
-  std::string text;
-  for (const int64_t extent : shape) text += (text.empty() ? "" : ", ") + std::to_string(extent);
-  return "[" + text + "]";
+  return format_text("[{}]", fmt::join(shape, ", "));
 }
 
 std::vector<Tensor> parse_safetensors(Bytes file, const std::string& source) {

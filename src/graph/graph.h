@@ -128,9 +128,7 @@ class Graph {
 
   // The weight of the RMS norm that gives a value, which bounds what projections can make of it.
   void set_gain(Value normed, VectorId weight) { gains_[normed.id] = weight; }
-  const Vector& gain(Value normed) const {
-    return vectors_[static_cast<int>(gains_.at(normed.id))];
-  }
+  const Vector& gain(Value normed) const { return vector(gains_.at(normed.id)); }
 
   struct Storage {
     size_t bytes_per_token = 0;  // 0 for logits

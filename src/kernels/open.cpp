@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "base/files.h"
 #include "base/host.h"
 #include "base/log.h"
 #include "kernels/cpu/cpu_backend.h"
@@ -77,10 +78,7 @@ std::filesystem::path library_path(std::string_view kind) {
          format_text("libnybble_{}.so", kind);
 }
 
-bool is_built(std::string_view kind) {
-  std::error_code ignored;
-  return std::filesystem::exists(library_path(kind), ignored);
-}
+bool is_built(std::string_view kind) { return path_exists(library_path(kind)); }
 
 // HIP's runtime reports all of these as "no device". Empty if nothing is amiss.
 std::string driver_fault(std::string_view kind) {

@@ -1,20 +1,6 @@
 #include "ops/ops.h"
 
 namespace nybble {
-namespace {
-
-// What `field` gives for this problem, or an empty one if it does not compile for that operation.
-template <class Field>
-const Field& field_or_empty(const Problem& problem, auto field) {
-  static const Field empty;
-  const auto address = [&](const auto& each) -> const Field* {
-    if constexpr (requires { field(each); }) return field(each);
-    return &empty;
-  };
-  return *std::visit(address, problem);
-}
-
-}  // namespace
 
 std::string_view Problem::op() const {
   return std::visit([]<class P>(const P& /*problem*/) { return P::Args::kOp; }, *this);
@@ -25,13 +11,21 @@ std::string Problem::key() const {
 }
 
 const WeightDesc& Problem::weight() const {
-  return field_or_empty<WeightDesc>(*this,
-                                    [](auto& of) -> decltype(&of.weight) { return &of.weight; });
+  static const WeightDesc none;
+  const auto weight_of = [](const auto& each) -> const WeightDesc& {
+    if constexpr (requires { each.weight; }) return each.weight;
+    return none;
+  };
+  return std::visit(weight_of, *this);
 }
 
 const RouteShape& Problem::route() const {
-  return field_or_empty<RouteShape>(*this,
-                                    [](auto& of) -> decltype(&of.route) { return &of.route; });
+  static const RouteShape none;
+  const auto route_of = [](const auto& each) -> const RouteShape& {
+    if constexpr (requires { each.route; }) return each.route;
+    return none;
+  };
+  return std::visit(route_of, *this);
 }
 
 bool Problem::operator==(const Problem& other) const {

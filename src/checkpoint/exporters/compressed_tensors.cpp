@@ -3,7 +3,6 @@
 
 #include "base/error.h"
 #include "checkpoint/exporters/exporters.h"
-#include "checkpoint/module_names.h"
 
 namespace nybble {
 namespace {

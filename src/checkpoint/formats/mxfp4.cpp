@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "base/error.h"
 #include "checkpoint/formats/reader.h"
 #include "checkpoint/tensor_values.h"
 

@@ -1,6 +1,5 @@
 #include "checkpoint/writer/nvfp4_export.h"
 
-#include <algorithm>
 #include <map>
 #include <set>
 

@@ -1,7 +1,6 @@
 // norm, swiglu, rearrange, combine and rope_cache.
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "kernels/cpu/kernels.h"
 

@@ -1,5 +1,4 @@
 // The cases of rope_cache and attention.
-#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"

@@ -90,14 +90,6 @@ double noisy_score(float logit, Token token, const SampleSettings& settings) {
   return double{logit} / settings.temperature + gumbel_noise(settings.seed, token);
 }
 
-double log_normalizer(const SampleArgs& args, int row) {
-  const std::span<const float> logits = raw_logits(args, row);
-  const double best = *std::max_element(logits.begin(), logits.end());
-  double total = 0;
-  for (const float logit : logits) total += std::exp(logit - best);
-  return best + std::log(total);
-}
-
 SampleResult sample(const SampleArgs& args, int row) {
   const SampleSettings& settings = args.settings[row];
   const std::span<const float> logits = raw_logits(args, row);
@@ -109,7 +101,10 @@ SampleResult sample(const SampleArgs& args, int row) {
                                             : choose(penalized_logits(args, row), settings);
   if (result.token < 0 || settings.top_count < 0) return result;
 
-  const double normalizer = log_normalizer(args, row);
+  const double best = std::ranges::max(logits);
+  double total = 0;
+  for (const float logit : logits) total += std::exp(logit - best);
+  const double normalizer = best + std::log(total);
   const float chosen = logits[result.token];
   result.logprob = static_cast<float>(chosen - normalizer);
   result.rank = 1 + static_cast<int32_t>(std::count_if(logits.begin(), logits.end(),

@@ -77,9 +77,6 @@ double lowest_kept_logit(std::span<const float> logits, const SampleSettings& se
 // What step 5 maximizes.
 double noisy_score(float logit, Token token, const SampleSettings& settings);
 
-// The log of the sum of exp(logit), over the row as it came.
-double log_normalizer(const SampleArgs& args, int row);
-
 // Fields that the settings do not ask for are 0.
 SampleResult sample(const SampleArgs& args, int row);
 
