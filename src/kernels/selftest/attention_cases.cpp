@@ -1,10 +1,8 @@
 // The cases of rope_cache and attention.
 #include <cmath>
 
-#include "base/error.h"
 #include "kernels/selftest/batches.h"
 #include "kernels/selftest/cases.h"
-#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {
@@ -92,7 +90,7 @@ void prepare_rope(const AttentionShape& shape, int num_tokens, bool normed, floa
   }
 
   Buffer& positions = trial.add_array("positions", position_list);
-  Buffer& slots = trial.add_array("cache_slots", slot_list);
+  Buffer& slots = trial.add_array("slot_mapping", slot_list);
   Buffer& frequencies = trial.add_array("frequencies", frequency_list);
   Buffer& query_norm = trial.add_normal("query_norm", shape.head_dim, random, 0.4F, 1);
   Buffer& key_norm = trial.add_normal("key_norm", shape.head_dim, random, 0.4F, 1);
@@ -234,6 +232,9 @@ void add_cases<RopeCacheProblem>(std::vector<Case>& cases) {
 
 template <>
 void add_cases<AttentionProblem>(std::vector<Case>& cases) {
+  const auto add = [&](const AttentionShape& shape, const BatchSpec& batch, auto... rest) {
+    cases.push_back(make_attention(shape, batch, rest...));
+  };
   const BatchSpec edges{"decode-edges", {{1, 0}, {1, 62}, {1, 63}, {1, 64}, {1, 299}}, 3};
   const BatchSpec uneven{"decode-1000+2", {{1, 999}, {1, 1}}};
   const BatchSpec lone{"decode-5000", {{1, 4999}}};
@@ -244,13 +245,12 @@ void add_cases<AttentionProblem>(std::vector<Case>& cases) {
   for (const AttentionShape& shape : every_shape()) {
     // The BF16 and E4M3 forms of a shape take turns at the costlier batches.
     const bool first_half = (turn + turn / 2) % 2 == 0;
-    cases.push_back(make_attention(shape, edges, true));
-    cases.push_back(make_attention(shape, uneven, false, kPeakedScores));
-    cases.push_back(make_attention(shape, few, true));
-    cases.push_back(make_attention(shape, small, turn < 8 && first_half,
-                                   first_half ? kOrdinaryScores : kPeakedScores));
-    cases.push_back(make_attention(shape, first_half ? lone : decode_batch(40, 300, 0), false));
-    if (!first_half || turn < 4) cases.push_back(make_attention(shape, ragged, false));
+    add(shape, edges, true);
+    add(shape, uneven, false, kPeakedScores);
+    add(shape, few, true);
+    add(shape, small, turn < 8 && first_half, first_half ? kOrdinaryScores : kPeakedScores);
+    add(shape, first_half ? lone : decode_batch(40, 300, 0), false);
+    if (!first_half || turn < 4) add(shape, ragged, false);
     ++turn;
   }
   // Windows that start at, before and after the edge of a KV block, in contexts that they cover or
@@ -261,23 +261,18 @@ void add_cases<AttentionProblem>(std::vector<Case>& cases) {
   for (AttentionShape shape : every_shape()) {
     shape.window = kWindows[turn++ % std::size(kWindows)];
     const bool quick = shape.query_heads <= 9;
-    cases.push_back(
-        make_attention(shape, sliding, quick, turn % 3 == 0 ? kPeakedScores : kOrdinaryScores));
-    cases.push_back(
-        make_attention(shape, chunks, quick && shape.query_heads * shape.head_dim <= 576));
-    cases.push_back(
-        make_attention(shape, ragged, false, turn % 3 == 1 ? kPeakedScores : kOrdinaryScores));
+    add(shape, sliding, quick, turn % 3 == 0 ? kPeakedScores : kOrdinaryScores);
+    add(shape, chunks, quick && shape.query_heads * shape.head_dim <= 576);
+    add(shape, ragged, false, turn % 3 == 1 ? kPeakedScores : kOrdinaryScores);
     shape.window = 4096;
-    cases.push_back(
-        make_attention(shape, turn % 2 == 0 ? lone : few, turn % 4 == 1, kOrdinaryScores, 0.05F));
+    add(shape, turn % 2 == 0 ? lone : few, turn % 4 == 1, kOrdinaryScores, 0.05F);
   }
-  cases.push_back(
-      make_attention({4, 1, 128, 128, false, kBf16Kv, 300}, {"prefill-700", {{700, 0}}}, false));
-  cases.push_back(make_attention(kFullWidth, lone, false));
-  cases.push_back(make_attention(kFullWidth, decode_batch(40, 300, 1), false));
-  cases.push_back(make_attention(kFullWidth, small, false));
-  cases.push_back(make_attention({2, 1, 256, 64, true}, {"prefill-700", {{700, 0}}}, false));
-  cases.push_back(make_attention({4, 1, 128, 128}, {"prefill-late", {{40, 3000}}}, false));
+  add({4, 1, 128, 128, false, kBf16Kv, 300}, {"prefill-700", {{700, 0}}}, false);
+  add(kFullWidth, lone, false);
+  add(kFullWidth, decode_batch(40, 300, 1), false);
+  add(kFullWidth, small, false);
+  add({2, 1, 256, 64, true}, {"prefill-700", {{700, 0}}}, false);
+  add({4, 1, 128, 128}, {"prefill-late", {{40, 3000}}}, false);
 }
 
 }  // namespace nybble::conformance

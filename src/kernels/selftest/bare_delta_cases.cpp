@@ -2,9 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/error.h"
 #include "kernels/selftest/cases.h"
-#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {

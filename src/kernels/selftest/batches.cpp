@@ -12,10 +12,10 @@ int BatchSpec::longest() const {
   return limit;
 }
 
-BatchSpec decode_batch(int count, int past_limit, int first_token) {
+BatchSpec decode_batch(int count, int context_limit, int first_token) {
   BatchSpec spec{format_text("decode{}", count), {}, first_token};
   for (int i = 0; i < count; ++i)
-    spec.sequences.push_back({1, i < 3 ? i : 37 * i * i % past_limit});
+    spec.sequences.push_back({1, i < 3 ? i : 37 * i * i % context_limit});
   return spec;
 }
 
@@ -45,7 +45,7 @@ StagedBatch::StagedBatch(const BatchSpec& spec, Trial& trial, Random& random,
   trial.size.num_tokens = end_token();
   trial.size.sequences = batch_.count;
   span_buffer_ = &trial.add_array("sequences", spans);
-  table_buffer_ = &trial.add_array("pages", block_tables);
+  table_buffer_ = &trial.add_array("block_tables", block_tables);
 }
 
 Batch StagedBatch::at(const Addresses& addresses) const {

@@ -20,8 +20,8 @@ struct BatchSpec {
   int longest() const;
 };
 
-// `count` sequences of one token, whose contexts are 0, 1, 2 and then scattered below `past_limit`.
-BatchSpec decode_batch(int count, int past_limit, int first_token);
+// `count` decodes, whose contexts are 0, 1, 2 and then scattered below `context_limit`.
+BatchSpec decode_batch(int count, int context_limit, int first_token);
 
 // A batch in a trial's buffers. KV blocks and state slots are shuffled, and some belong to nobody.
 // Table entries behind the window of `shape` name a KV block that holds only poison.

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "kernels/catalog/catalog.h"
 #include "kernels/selftest/activations.h"
 #include "kernels/selftest/trial.h"

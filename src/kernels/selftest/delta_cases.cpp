@@ -1,10 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/error.h"
 #include "kernels/selftest/batches.h"
 #include "kernels/selftest/cases.h"
-#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {

@@ -4,10 +4,8 @@
 #include <cstring>
 #include <memory>
 
-#include "base/error.h"
 #include "kernels/selftest/cases.h"
 #include "kernels/selftest/weights.h"
-#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {
@@ -78,10 +76,11 @@ reference::Choices choose(const Routing& routing, const std::vector<float>& logi
       {routing.shape, logits.data(), routing.shape.experts(), routing.num_tokens});
 }
 
-template <class T>
-std::vector<T> read_array(std::span<const uint8_t> bytes) {
-  std::vector<T> values(bytes.size() / sizeof(T));
-  std::memcpy(values.data(), bytes.data(), bytes.size());
+// The same bytes as values of another type.
+template <class T, class From>
+std::vector<T> read_array(std::span<From> source) {
+  std::vector<T> values(source.size_bytes() / sizeof(T));
+  std::memcpy(values.data(), source.data(), source.size_bytes());
   return values;
 }
 
@@ -91,34 +90,30 @@ void adopt_wild_choices(const Routing& routing, const reference::Assignments& go
   for (int row = 0; row < routing.num_tokens; ++row) {
     const int first = row * routing.shape.slots();
     for (int at = first; routing.is_wild(row) && at < first + routing.shape.top_k; ++at) {
-      const auto m_tile = std::find_if(
-          got.expert_tiles.begin(), got.expert_tiles.end(), [&](const ExpertTile& one) {
-            return one.first <= got.inverse_permutation[at] &&
-                   got.inverse_permutation[at] < int64_t{one.first} + one.num_tokens;
-          });
-      if (m_tile == got.expert_tiles.end() || m_tile->expert < 0 ||
-          m_tile->expert >= routing.shape.routed ||
-          std::count(&experts[first], &experts[at], m_tile->expert) != 0) {
+      const auto tile = std::ranges::find_if(got.expert_tiles, [&](const ExpertTile& one) {
+        return one.first <= got.inverse_permutation[at] &&
+               got.inverse_permutation[at] < int64_t{one.first} + one.num_tokens;
+      });
+      if (tile == got.expert_tiles.end() || tile->expert < 0 ||
+          tile->expert >= routing.shape.routed ||
+          std::count(&experts[first], &experts[at], tile->expert) != 0) {
         return findings.add(format_text("token {} has a wrong expert in slot {}", row, at - first));
       }
-      experts[at] = m_tile->expert;
+      experts[at] = tile->expert;
     }
   }
 }
 
-void compare(std::string_view name, std::span<const int32_t> got, std::span<const int32_t> expected,
-             Findings& findings) {
+// Word by word.
+template <class T>
+void compare(std::string_view name, const std::vector<T>& got_items,
+             const std::vector<T>& expected_items, Findings& findings) {
+  const auto got = read_array<int32_t>(std::span(got_items));
+  const auto expected = read_array<int32_t>(std::span(expected_items));
   const auto [mine, theirs] = std::mismatch(got.begin(), got.end(), expected.begin());
   if (mine == got.end()) return;
   findings.add(format_text("{}: word {} is the first wrong one: got {}, expected {}", name,
                            mine - got.begin(), *mine, *theirs));
-}
-
-std::vector<int32_t> words_of(const std::vector<ExpertTile>& expert_tiles) {
-  std::vector<int32_t> words;
-  for (const ExpertTile& m_tile : expert_tiles)
-    words.insert(words.end(), {m_tile.expert, m_tile.first, m_tile.num_tokens});
-  return words;
 }
 
 void prepare_route(const Routing& routing, Trial& trial, Random& random,
@@ -176,7 +171,7 @@ void prepare_route(const Routing& routing, Trial& trial, Random& random,
     compare("inverse_permutation", got->inverse_permutation, expected.inverse_permutation,
             findings);
     compare("sorted_token_ids", got->sorted_token_ids, expected.sorted_token_ids, findings);
-    compare("expert_tiles", words_of(got->expert_tiles), words_of(expected.expert_tiles), findings);
+    compare("expert_tiles", got->expert_tiles, expected.expert_tiles, findings);
   });
 }
 
@@ -219,16 +214,12 @@ void prepare_experts(const Routing& routing, const WeightDesc& desc, bool gather
         at(out),       out.stride()};
   };
 
-  for (auto m_tile = sorted.expert_tiles.begin();
-       m_tile != sorted.expert_tiles.end() && m_tile->num_tokens > 0;) {
-    const int expert = m_tile->expert;
-    const int first = m_tile->first;
-    int end = first;
-    for (;
-         m_tile != sorted.expert_tiles.end() && m_tile->num_tokens > 0 && m_tile->expert == expert;
-         ++m_tile) {
-      end += m_tile->num_tokens;
+  for (int expert = 0, end = 0; expert < desc.experts; ++expert) {
+    const int first = end;
+    for (const ExpertTile& tile : sorted.expert_tiles) {
+      if (tile.expert == expert) end += tile.num_tokens;
     }
+    if (end == first) continue;
     const auto input_row = [&](int i) {
       return (gathers ? sorted.sorted_token_ids[i] : i) % kDistinctTokens;
     };

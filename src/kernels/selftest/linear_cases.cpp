@@ -1,10 +1,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/error.h"
 #include "kernels/selftest/cases.h"
 #include "kernels/selftest/weights.h"
-#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {
@@ -171,13 +169,13 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
   }
 
   const bool chained = precision.fusions.next;
-  const auto make_neighbor = chained || precision.fusions.sibling
-                                 ? add_neighbor(trial,
-                                                (chained ? next_of(spec).value_or(LinearProblem{})
-                                                         : sibling_of(spec.problem))
-                                                    .weight,
-                                                spec.num_tokens, chained, input, random, precision)
-                                 : nullptr;
+  std::function<LinearArgs(const Addresses&)> make_neighbor;
+  if (chained || precision.fusions.sibling) {
+    const LinearProblem other =
+        chained ? next_of(spec).value_or(LinearProblem{}) : sibling_of(spec.problem);
+    make_neighbor =
+        add_neighbor(trial, other.weight, spec.num_tokens, chained, input, random, precision);
+  }
   const Buffer* biases = epilogue.bias ? &trial.add_array("bias", bias) : nullptr;
 
   trial.size.num_tokens = spec.num_tokens;
@@ -250,6 +248,12 @@ const std::vector<Shape>& odd_shapes() {
   return shapes;
 }
 
+// `output` picks the epilogue of a shape that is not gated.
+void add_linear(std::vector<Case>& cases, const WeightFormat& format, const Shape& shape,
+                int output, int num_tokens, bool quick = false) {
+  cases.push_back(make_case({linear_problem(format, shape, output), num_tokens}, quick));
+}
+
 // Every token count meets whole tiles, gated and not, and takes its turn at three odd shapes.
 void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int turn) {
   for (const int num_tokens : {1, 2, 7, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 300, 700}) {
@@ -259,10 +263,8 @@ void add_row_sweep(std::vector<Case>& cases, const WeightFormat& format, int tur
                            : num_tokens == 1 || num_tokens == 9 || num_tokens == 17 ||
                                  num_tokens == 33 || num_tokens == 65 || num_tokens == 129;
     ++turn;
-    cases.push_back(
-        make_case({linear_problem(format, {{256, 128, 128}, 1024}, turn), num_tokens}, false));
-    cases.push_back(
-        make_case({linear_problem(format, {{128, 128}, 512, true}, 0), num_tokens}, quick));
+    add_linear(cases, format, {{256, 128, 128}, 1024}, turn, num_tokens);
+    add_linear(cases, format, {{128, 128}, 512, true}, 0, num_tokens, quick);
     for (int i = 0; i < 3; ++i) {
       const Shape& shape = odd_shapes()[(3 * turn + i) % odd_shapes().size()];
       const LinearProblem problem = linear_problem(format, shape, turn + i);
@@ -288,24 +290,22 @@ void add_scaled_cases(std::vector<Case>& cases) {
       ++turn;
       const Shape whole =
           turn % 2 == 0 ? Shape{{128, 128}, 512, true} : Shape{{256, 128, 128}, 1024};
-      cases.push_back(make_case({linear_problem(format, whole, turn / 2), num_tokens}, false));
+      add_linear(cases, format, whole, turn / 2, num_tokens);
       const LinearProblem odd =
           linear_problem(format, odd_shapes()[turn % odd_shapes().size()], turn);
       cases.push_back(make_case({odd, num_tokens, turn % 4 == 0 ? 3 : 0}, false));
       if (!quick) continue;
       const Shape small = turn % 2 == 0 ? Shape{{72, 8}, 416} : Shape{{40, 40}, 288, true};
-      cases.push_back(make_case({linear_problem(format, small, turn / 2), num_tokens}, true));
+      add_linear(cases, format, small, turn / 2, num_tokens, true);
     }
   }
 
   for (const WeightFormat& format : {kAwqWeights, kBlockFp8Weights}) {
-    const auto add = [&](const Shape& shape, int num_tokens) {
-      cases.push_back(make_case({linear_problem(format, shape, ++turn), num_tokens}, false));
-    };
-    add({{20000}, 512}, 1);
-    for (const int num_tokens : {1, 13, 100}) add({{256}, 17408}, num_tokens);
-    add({{2560}, 4096}, 3);
-    add({{640, 640}, 1280, true}, 1100);
+    add_linear(cases, format, {{20000}, 512}, ++turn, 1);
+    for (const int num_tokens : {1, 13, 100})
+      add_linear(cases, format, {{256}, 17408}, ++turn, num_tokens);
+    add_linear(cases, format, {{2560}, 4096}, ++turn, 3);
+    add_linear(cases, format, {{640, 640}, 1280, true}, ++turn, 1100);
   }
 }
 
@@ -395,36 +395,33 @@ void add_cases<LinearProblem>(std::vector<Case>& cases) {
 
   // Enough work for every SM of a large GPU, split along N, along K and along M.
   for (const WeightFormat& format : {kNvfp4A16Weights, kFp8Weights, kBf16Weights}) {
-    const auto add = [&](const Shape& shape, int num_tokens) {
-      cases.push_back(make_case({linear_problem(format, shape, ++turn), num_tokens}, false));
-    };
-    add({{20000}, 1024}, 1);
-    add({{10504, 10504}, 80, true}, 20);
-    add({{9984, 9984}, 1024, true}, 12);
-    for (const int num_tokens : {1, 13, 24, 100}) add({{256}, 17408}, num_tokens);
-    add({{256}, 8192}, 48);
-    add({{200}, 4096}, 500);
-    add({{2560}, 4096}, 3);
-    add({{4096, 512, 512}, 512}, 700);
-    add({{640, 640}, 1280, true}, 1100);
+    add_linear(cases, format, {{20000}, 1024}, ++turn, 1);
+    add_linear(cases, format, {{10504, 10504}, 80, true}, ++turn, 20);
+    add_linear(cases, format, {{9984, 9984}, 1024, true}, ++turn, 12);
+    for (const int num_tokens : {1, 13, 24, 100})
+      add_linear(cases, format, {{256}, 17408}, ++turn, num_tokens);
+    add_linear(cases, format, {{256}, 8192}, ++turn, 48);
+    add_linear(cases, format, {{200}, 4096}, ++turn, 500);
+    add_linear(cases, format, {{2560}, 4096}, ++turn, 3);
+    add_linear(cases, format, {{4096, 512, 512}, 512}, ++turn, 700);
+    add_linear(cases, format, {{640, 640}, 1280, true}, ++turn, 1100);
   }
   for (const int num_tokens : {5, 33}) {
-    cases.push_back(
-        make_case({linear_problem(kNvfp4A16Weights, {{24}, 2176}, 2), num_tokens}, true));
+    add_linear(cases, kNvfp4A16Weights, {{24}, 2176}, 2, num_tokens, true);
   }
   // Pairs of layers: wide enough to leave SMs to a narrow one, and with ragged groups.
   for (const WeightFormat& format : {kNvfp4Weights, kFp8Weights}) {
     for (const int num_tokens : {1, 2, 3, 4}) {
-      cases.push_back(make_case({linear_problem(format, {{256}, 320}, 1), num_tokens}, true));
-      cases.push_back(make_case({linear_problem(format, {{16384}, 640}, 0), num_tokens}, false));
+      add_linear(cases, format, {{256}, 320}, 1, num_tokens, true);
+      add_linear(cases, format, {{16384}, 640}, 0, num_tokens);
     }
-    cases.push_back(make_case({linear_problem(format, {{144, 144}, 128, true}, 0), 75}, true));
-    cases.push_back(make_case({linear_problem(format, {{1360, 1360}, 2048, true}, 0), 300}, false));
+    add_linear(cases, format, {{144, 144}, 128, true}, 0, 75, true);
+    add_linear(cases, format, {{1360, 1360}, 2048, true}, 0, 300);
   }
   // The input of the first nearly fills a GeForce GPU's shared memory, and the second's any
   // GPU's.
   for (const int size_k : {17408, 57344}) {
-    cases.push_back(make_case({linear_problem(kNvfp4A16Weights, {{40}, size_k}, 2), 2}, false));
+    add_linear(cases, kNvfp4A16Weights, {{40}, size_k}, 2, 2);
   }
   add_scaled_cases(cases);
   add_bias_cases(cases);

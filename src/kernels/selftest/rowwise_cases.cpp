@@ -1,10 +1,8 @@
 // The cases of embed, norm, swiglu, rearrange and draft_input.
 #include <cmath>
 
-#include "base/error.h"
 #include "kernels/selftest/cases.h"
 #include "kernels/selftest/weights.h"
-#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {

@@ -3,9 +3,7 @@
 #include <cstring>
 #include <utility>
 
-#include "base/error.h"
 #include "kernels/selftest/cases.h"
-#include "ops/ops.h"
 
 namespace nybble::conformance {
 namespace {
