@@ -7,9 +7,6 @@
 namespace nybble {
 namespace {
 
-using testing::error_of;
-using ::testing::HasSubstr;
-
 TEST(Json, BuildsWhatTheLibraryBuilds) {
   const char* text =
       R"({"z": [1, -2, 2.5, [], [[null]], {}], "a": {"y": true, "b": "\u00e9", "y": [0]},

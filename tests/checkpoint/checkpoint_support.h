@@ -1,8 +1,6 @@
 // Writes small checkpoints, good and bad, and reads weights back as floats.
 #pragma once
 
-#include <algorithm>
-#include <cstring>
 #include <fstream>
 #include <map>
 #include <string>
@@ -18,7 +16,7 @@ namespace fs = std::filesystem;
 
 template <class... Fragments>
 auto Mentions(const Fragments&... fragments) {
-  return ::testing::AllOf(::testing::HasSubstr(fragments)...);
+  return AllOf(HasSubstr(fragments)...);
 }
 
 inline void write_file(const fs::path& path, const std::string& content) {
@@ -116,40 +114,29 @@ class CheckpointFolder : public ::testing::Test {
 };
 
 // Multiplies in the order that Model Optimizer does, so that the results can be equal.
-inline std::vector<float> dequantize(const WeightPart& part, Element element, size_t count) {
+inline std::vector<float> dequantize_nvfp4(const WeightPart& part, size_t count) {
   std::vector<float> weights(count);
   for (size_t i = 0; i < count; ++i) {
-    if (element == Element::e2m1) {
-      weights[i] = e2m1_to_float(part.values[i / 2] >> i % 2 * 4 & 15) *
-                   (e4m3_to_float(part.scales[i / kNvfp4Group]) * part.global_scale);
-    } else if (element == Element::e4m3) {
-      weights[i] = e4m3_to_float(part.values[i]) * part.global_scale;
-    } else {
-      const auto bits = static_cast<uint16_t>(part.values[2 * i] | part.values[2 * i + 1] << 8);
-      weights[i] = element == Element::f16 ? f16_to_float(bits) : to_float(Bf16{bits});
-    }
+    weights[i] = e2m1_to_float(part.values[i / 2] >> i % 2 * 4 & 15) *
+                 (e4m3_to_float(part.scales[i / kNvfp4Group]) * part.global_scale);
   }
   return weights;
 }
 
 // The matrix that multiplies the layer's own input, in any format.
 inline std::vector<float> read_weights(Checkpoint& checkpoint, const Matrix& matrix) {
-  const int rows = matrix.size_n;
   const int cols = matrix.size_k;
   const WeightFormat format = checkpoint.describe_matrix(matrix);
   const std::optional<InputMap> map = checkpoint.read_input_map(matrix);
-  const WeightPart part = checkpoint.read_matrix(matrix);
-  const bool grouped = format.scale_type != ScaleType::none && format.element != Element::e2m1;
-  std::vector<float> weights(size_t{1} * rows * cols);
-  if (format.element != Element::u4) weights = dequantize(part, format.element, weights.size());
-  const int groups = groups_per_row(format, cols);
-  for (size_t i = 0; grouped && i < weights.size(); ++i) {
-    const size_t group = i / cols * groups + (groups == 1 ? 0 : i % cols / format.group_size);
-    if (format.element == Element::u4) {
-      const int zero = format.zero_points ? part.zeros[group] : kSymmetricZero;
-      weights[i] = part.global_scale * ((part.values[i / 2] >> i % 2 * 4 & 15) - zero);
+  const HostWeight weight{{format, cols, {matrix.size_n}}, {checkpoint.read_matrix(matrix)}};
+  std::vector<float> weights;
+  if (format.element == Element::e2m1) {
+    weights = dequantize_nvfp4(weight.parts[0], size_t{1} * matrix.size_n * cols);
+  } else {
+    for (int n = 0; n < matrix.size_n; ++n) {
+      const std::vector<double> row = reference::weight_row(weight, n);
+      weights.insert(weights.end(), row.begin(), row.end());
     }
-    weights[i] *= scale_at(format.scale_type, part.scales, group);
   }
   if (!map) return weights;
   std::vector<float> unmapped(weights.size());

@@ -3,8 +3,6 @@
 namespace nybble::testing {
 namespace {
 
-using ::testing::ElementsAre;
-
 using Configs = CheckpointFolder;
 
 TEST_F(Configs, MergeEndTokensFromFilesSavedOnWindows) {

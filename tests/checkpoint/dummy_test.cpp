@@ -6,8 +6,6 @@
 namespace nybble::testing {
 namespace {
 
-using ::testing::AllOf;
-using ::testing::Each;
 using ::testing::FloatNear;
 using ::testing::Gt;
 using ::testing::Lt;
@@ -17,13 +15,10 @@ TEST(RealConfigs, EveryDummyMatrixOfTheReferenceModelIsReadableToItsEnd) {
   const auto checkpoint = open_checkpoint(
       test_data() / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4", {.dummy = true});
   for (const Matrix& matrix : model_matrices(*checkpoint)) {
-    const int rows = matrix.size_n;
     const int cols = matrix.size_k;
-    const WeightFormat format = checkpoint->describe_matrix(matrix);
-    WeightPart last_row = checkpoint->read_matrix(matrix);
-    last_row.values += (rows - 1) * value_bytes_per_row(format, cols);
-    last_row.scales += (rows - 1) * scale_bytes_per_row(format, cols);
-    const std::vector<float> row = dequantize(last_row, format.element, cols);
+    const HostWeight weight{{checkpoint->describe_matrix(matrix), cols, {matrix.size_n}},
+                            {checkpoint->read_matrix(matrix)}};
+    const std::vector<double> row = reference::weight_row(weight, matrix.size_n - 1);
     EXPECT_NEAR(std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0) / cols),
                 0.02, 0.003)
         << matrix.module;
@@ -86,9 +81,8 @@ TEST_F(Dummy, SmallTensorsSuitTheFamily) {
   auto hybrid = vectors({{"model_type", R"("qwen3_5_text")"}});
   // The input's norm, the convolution, the decay rate, dt_bias and the output's norm.
   hybrid.resize(5);
-  EXPECT_THAT(hybrid, ::testing::ElementsAre(near_one, Each(FloatNear(0, 0.5F)),
-                                             Each(AllOf(Gt(-16), Lt(-1))),
-                                             Each(AllOf(Gt(-7), Lt(-2))), near_one));
+  EXPECT_THAT(hybrid, ElementsAre(near_one, Each(FloatNear(0, 0.5F)), Each(AllOf(Gt(-16), Lt(-1))),
+                                  Each(AllOf(Gt(-7), Lt(-2))), near_one));
 }
 
 TEST_F(Dummy, QuantizingLeavesTheEmbeddingTheHeadTheGatesAndOddWidths) {

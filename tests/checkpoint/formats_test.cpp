@@ -6,10 +6,6 @@
 namespace nybble::testing {
 namespace {
 
-using ::testing::ElementsAre;
-using ::testing::FieldsAre;
-using ::testing::HasSubstr;
-
 TEST(Sample, HasTheMixedFormatsOfTheReferenceModel) {
   const auto checkpoint = open_checkpoint(sample_checkpoint());
   EXPECT_EQ(checkpoint->files().prefix, "model.language_model.");
@@ -63,7 +59,7 @@ TEST_F(Formats, ActivationsNarrowOnlyWhenDeclaredAndCalibrated) {
 
 TEST_F(Formats, APartOutlivesItsCheckpointAndKeepsZeroAndSubnormalScales) {
   const WeightPart part = open_with(nvfp4(), declaring("NVFP4"))->read_matrix({"m", 2, 32});
-  const std::vector<float> weights = dequantize(part, Element::e2m1, 64);
+  const std::vector<float> weights = dequantize_nvfp4(part, 64);
   EXPECT_THAT((std::vector{weights[0], weights[16], weights[32], weights[63]}),
               ElementsAre(0, -1.5F / 512, -1.5F, -672));
   EXPECT_EQ(part.input_scale, 3);
@@ -73,8 +69,7 @@ TEST_F(Formats, Fp32IsNarrowedToBf16) {
   const auto checkpoint =
       open_with({{"m.weight", {"F32", "[2, 1]", bytes_of<float>({1.005F, -3})}}});
   EXPECT_EQ(checkpoint->describe_matrix({"m", 2, 1}), kBf16Weights);
-  EXPECT_THAT(dequantize(checkpoint->read_matrix({"m", 2, 1}), Element::bf16, 2),
-              ElementsAre(1.0078125F, -3));
+  EXPECT_THAT(read_weights(*checkpoint, {"m", 2, 1}), ElementsAre(1.0078125F, -3));
 }
 
 TEST_F(Formats, MissingTensorsAndWrongShapesAreNamed) {
@@ -192,7 +187,7 @@ TEST_F(Formats, InputFactorsCountAsUsedOnlyOnceTheyAreRead) {
   checkpoint->describe_matrix({"m", 2, 32});
   EXPECT_THAT(error_of([&] { checkpoint->account_for_tensors("M"); }),
               Mentions("m.pre_quant_scale"));
-  EXPECT_THAT(read_weights(*checkpoint, {"m", 2, 32}), ::testing::Each(-448 * 0.5F * 3));
+  EXPECT_THAT(read_weights(*checkpoint, {"m", 2, 32}), Each(-448 * 0.5F * 3));
   EXPECT_NO_THROW(checkpoint->account_for_tensors("M"));
 }
 

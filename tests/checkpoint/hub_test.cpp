@@ -9,10 +9,7 @@
 namespace nybble::testing {
 namespace {
 
-using ::testing::Each;
-using ::testing::ElementsAre;
 using ::testing::Field;
-using ::testing::IsEmpty;
 
 constexpr const char* kShard = "model-00001-of-00001.safetensors";
 // From sha256sum for the shard, and from git hash-object for the tokenizer.
@@ -151,7 +148,7 @@ TEST_F(Hub, TheTokenGoesToTheEndpointAlone) {
   resolve();
   EXPECT_EQ(hub_.take_requests().at(0).authorization, "Bearer from-variable");
   setenv("HF_TOKEN", "secret\r\nX: y", 1);
-  EXPECT_THAT(error(), ::testing::AllOf(Mentions("HF_TOKEN"), Not(Mentions("secret"))));
+  EXPECT_THAT(error(), AllOf(Mentions("HF_TOKEN"), Not(Mentions("secret"))));
 }
 
 TEST_F(Hub, OfflineModeMakesNoRequest) {

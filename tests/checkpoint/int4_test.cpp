@@ -2,7 +2,7 @@
 // layouts are those of the exporters.
 #include <algorithm>
 #include <cmath>
-#include <numeric>
+#include <cstring>
 #include <random>
 
 #include "checkpoint_support.h"

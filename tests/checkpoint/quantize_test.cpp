@@ -40,7 +40,7 @@ TEST_F(Quantize, BeatsPlainRoundingAndMatchesAnExhaustiveSearch) {
   std::vector<float> weights(131 * 528);
   for (float& weight : weights) weight = to_float(to_bf16(0.03F * heavy_tailed(random)));
   const WeightPart part = quantized(weights, 528);
-  const std::vector<float> restored = dequantize(part, Element::e2m1, weights.size());
+  const std::vector<float> restored = dequantize_nvfp4(part, weights.size());
 
   double ours = 0;
   double plain = 0;
@@ -70,7 +70,7 @@ TEST_F(Quantize, KeepsWhatNvfp4HoldsExactly) {
       weights[code] = e2m1_to_float(code) * size;
       weights[16 + code] = e2m1_to_float(15 - code) * size * 0x1p-16F;  // a subnormal scale
     }
-    EXPECT_EQ(dequantize(quantized(weights, 16), Element::e2m1, weights.size()), weights) << size;
+    EXPECT_EQ(dequantize_nvfp4(quantized(weights, 16), weights.size()), weights) << size;
   }
 }
 
@@ -81,8 +81,9 @@ TEST(QuantizeFixtures, ReadsFp16AndLeavesQuantizedLayersAlone) {
   const auto read = [&](bool quantize) {
     const auto checkpoint =
         open_checkpoint(fixtures / "llama-tied-fp16", {.quantize_nvfp4 = quantize});
-    return dequantize(checkpoint->read_matrix({"model.layers.0.self_attn.k_proj", 64, 192}),
-                      quantize ? Element::e2m1 : Element::f16, 64 * 192);
+    const Matrix matrix{"model.layers.0.self_attn.k_proj", 64, 192};
+    EXPECT_EQ(checkpoint->describe_matrix(matrix), quantize ? kNvfp4A16Weights : kF16Weights);
+    return read_weights(*checkpoint, matrix);
   };
   const std::vector<float> before = read(false);
   const std::vector<float> after = read(true);

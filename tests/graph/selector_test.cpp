@@ -9,11 +9,6 @@
 namespace nybble {
 namespace {
 
-using ::testing::AllOf;
-using ::testing::ElementsAre;
-using testing::error_of;
-using ::testing::HasSubstr;
-
 template <int kFixed, int kPerRow>
 double cost(const Problem&, int rows, const DeviceInfo&) {
   return kFixed + 1.0 * kPerRow * rows;

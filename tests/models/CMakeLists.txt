@@ -1,1 +1,1 @@
-nybble_test(models nybble_engine)
+nybble_test(models nybble_engine_harness)

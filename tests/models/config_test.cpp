@@ -6,10 +6,6 @@
 namespace nybble::testing {
 namespace {
 
-using ::testing::ElementsAre;
-using ::testing::FieldsAre;
-using ::testing::IsEmpty;
-
 const Fields::value_type kQwen35{"model_type", R"("qwen3_5_text")"};
 
 class Families : public CheckpointFolder {

@@ -14,7 +14,6 @@ namespace {
 
 using ::testing::Contains;
 using ::testing::IsSupersetOf;
-using ::testing::Not;
 
 struct Compiled {
   Compiled(const std::string& fixture, const char* gpu, const std::string& overrides = {})

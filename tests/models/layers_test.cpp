@@ -4,22 +4,20 @@
 #include <fstream>
 #include <numeric>
 
+#include "engine/harness.h"
 #include "engine/startup/model_spec.h"
 #include "engine/startup/planning.h"
 #include "engine/startup/resident_model.h"
 #include "graph/loader.h"
 #include "kernels/open.h"
 #include "ops/ops.h"
-#include "support/test_support.h"
 
 namespace nybble {
 namespace {
 
-using ::testing::AllOf;
 using ::testing::Contains;
-using ::testing::HasSubstr;
+using testing::fixture;
 using ::testing::IsSupersetOf;
-using ::testing::Not;
 
 // Modules are named by their endings.
 struct Alterations {
@@ -158,10 +156,6 @@ struct TestModel {
   ModelSpec spec;
 };
 
-std::filesystem::path fixture(const std::string& name) {
-  return testing::source_dir() / "tests/fixtures" / name;
-}
-
 double relative_difference(const std::vector<float>& actual, const std::vector<float>& expected) {
   double error = 0;
   double size = 0;
@@ -217,9 +211,8 @@ TEST(Layers, InputMapsAreAppliedAndOnlyEqualOnesFuse) {
 
   const TestModel paired(fixture("llama-nvfp4"), {.rotated = {"gate_proj", "up_proj"}});
   EXPECT_THAT(paired.operation_names(), Contains("mlp.gate_proj+up_proj.rearrange"));
-  EXPECT_THAT(
-      testing::error_of([] { TestModel(fixture("llama-nvfp4"), {.rotated = {"embed_tokens"}}); }),
-      HasSubstr("embed_tokens has reordered or scaled columns"));
+  EXPECT_THAT(error_of([] { TestModel(fixture("llama-nvfp4"), {.rotated = {"embed_tokens"}}); }),
+              HasSubstr("embed_tokens has reordered or scaled columns"));
 }
 
 // Three layers on dummy weights, of which the second is dense.
@@ -255,9 +248,9 @@ TEST_F(Experts, ASharedExpertJoinsTheStackOrGivesTheSameBitsOnItsOwn) {
 }
 
 TEST_F(Experts, UnlikeOrMappedExpertsAreRefusedByName) {
-  EXPECT_THAT(testing::error_of([&] { model({.renamed = {"2.mlp.experts.4.up_proj"}}); }),
+  EXPECT_THAT(error_of([&] { model({.renamed = {"2.mlp.experts.4.up_proj"}}); }),
               AllOf(HasSubstr("layers.2.mlp.experts.4.up_proj is "), HasSubstr("stored alike")));
-  EXPECT_THAT(testing::error_of([&] { model({.rotated = {"experts.3.down_proj"}}); }),
+  EXPECT_THAT(error_of([&] { model({.rotated = {"experts.3.down_proj"}}); }),
               AllOf(HasSubstr("layers.0.mlp.experts.3.down_proj"), HasSubstr("act-order")));
 }
 

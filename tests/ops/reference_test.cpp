@@ -10,7 +10,6 @@ namespace nybble {
 namespace {
 
 using ::testing::DoubleNear;
-using ::testing::ElementsAre;
 using ::testing::Pointwise;
 
 std::vector<Bf16> bf16(std::vector<float> values, size_t count) {
@@ -62,7 +61,6 @@ TEST(Reference, RoutesToTheLargestLogitsAndSortsByExpert) {
   const reference::Assignments sorted = reference::sort_assignments(shape, choices.experts);
   EXPECT_THAT(sorted.inverse_permutation, ElementsAre(2, 0, 4, 1, 3, 5));
   EXPECT_THAT(sorted.sorted_token_ids, ElementsAre(0, 1, 0, 1, 0, 1));
-  using ::testing::FieldsAre;
   EXPECT_THAT(sorted.expert_tiles, ElementsAre(FieldsAre(0, 0, 2), FieldsAre(1, 2, 1),
                                                FieldsAre(2, 3, 1), FieldsAre(3, 4, 2)));
   EXPECT_THAT(reference::sort_assignments({2, 1}, std::vector(65, 1)).expert_tiles,

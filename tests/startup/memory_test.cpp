@@ -8,11 +8,6 @@
 namespace nybble {
 namespace {
 
-using ::testing::AllOf;
-using ::testing::ElementsAre;
-using testing::error_of;
-using ::testing::HasSubstr;
-
 // The sizes of Qwen3.6-27B: 19.8 GB of weights, 151 MB of state a sequence, 64 KiB of cache a
 // token.
 ModelNeeds large_hybrid() {

@@ -11,10 +11,6 @@
 namespace nybble::testing {
 namespace {
 
-using ::testing::Each;
-using ::testing::ElementsAre;
-using ::testing::HasSubstr;
-
 struct On27B {
   On27B(const char* card, const EngineOptions& options)
       : spec(test_data() / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4", options) {

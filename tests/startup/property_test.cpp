@@ -142,8 +142,7 @@ void check_selection(const Problem& problem, const SelectionRules& rules) {
   const int declared = problem.weight().format.activation_bits;
   const bool linear = problem.is<LinearProblem>() || problem.is<ExpertLinearProblem>();
   const int floor = linear ? rules.activation_bits.value_or(declared) : 16;
-  const auto candidates = std::count_if(rules.catalog.begin(), rules.catalog.end(),
-                                        [&](const auto& each) { return each.op == problem.op(); });
+  const auto candidates = std::ranges::count(rules.catalog, problem.op(), &KernelInfo::op);
   const std::vector<int> compared = compared_rows(problem, rules, kAnyTokens);
   int64_t next_row = 1;
   for (const KernelChoice& choice : selection.choices) {

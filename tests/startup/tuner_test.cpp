@@ -14,10 +14,7 @@ namespace nybble::testing {
 namespace {
 
 using ::testing::Contains;
-using ::testing::ElementsAre;
-using ::testing::HasSubstr;
 using ::testing::Key;
-using ::testing::Not;
 using ::testing::Pair;
 
 // A back end with graphs, and the CPU's catalog to tamper with.
@@ -39,8 +36,7 @@ class Tuner : public ::testing::Test {
     return rules;
   }
   KernelInfo& kernel(std::string_view name) {
-    return *std::find_if(catalog_.begin(), catalog_.end(),
-                         [&](const KernelInfo& each) { return each.name == name; });
+    return *std::ranges::find(catalog_, name, &KernelInfo::name);
   }
   // By thousands of times the work of so small a layer.
   void slow_down(std::string_view slow) {
@@ -69,9 +65,7 @@ TEST_F(Tuner, TheSelectorFollowsWhatItFinds) {
   const std::vector<Comparison> found = comparisons();
   SelectionRules tuned = rules();
   tuned.timings = timings_of(problems_);
-  const auto layer =
-      std::find_if(needs_.operations.begin(), needs_.operations.end(),
-                   [](const Operation& each) { return each.name == "mlp.down_proj"; });
+  const auto layer = std::ranges::find(needs_.operations, "mlp.down_proj", &Operation::name);
   const Selection selection = select_kernels(std::array{layer->problem}, tuned).front();
   std::vector<int> num_tokens;
   for (const Comparison& comparison : found) {

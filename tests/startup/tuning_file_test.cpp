@@ -12,8 +12,6 @@ namespace nybble {
 namespace {
 
 namespace fs = std::filesystem;
-using ::testing::AllOf;
-using ::testing::HasSubstr;
 
 const Problem kAttention = AttentionProblem{{24, 4, 256, 64, true, kFp8Kv}};
 const Problem kDelta = GatedDeltaProblem{{16, 48}};
@@ -119,8 +117,7 @@ TEST_F(TuningFile, AReaderOfTheOldFileIsNotDisturbedAndAFailureLeavesNothing) {
 
   fs::remove(path_);
   fs::create_directory(path_);
-  EXPECT_THAT(testing::error_of([&] { update_tuning_file(path_, key_, {}); }),
-              HasSubstr("cannot replace"));
+  EXPECT_THAT(error_of([&] { update_tuning_file(path_, key_, {}); }), HasSubstr("cannot replace"));
   EXPECT_EQ(std::distance(fs::directory_iterator(folder_.path()), {}), 1);
 }
 

@@ -56,3 +56,15 @@ class TempDir {
 };
 
 }  // namespace nybble::testing
+
+// What most tests use.
+namespace nybble {
+using ::testing::AllOf;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using testing::error_of;
+using ::testing::FieldsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+using ::testing::Not;
+}  // namespace nybble

@@ -1,6 +1,5 @@
 #include "kernels/catalog/catalog.h"
 
-#include <algorithm>
 #include <set>
 
 #include "kernels/catalog/layouts.h"

@@ -11,9 +11,6 @@
 namespace nybble {
 namespace {
 
-using testing::error_of;
-using ::testing::HasSubstr;
-
 TEST(OpenBackend, AutoSaysWhyItChoseTheCpu) {
   const OpenedBackend opened = open_backend("auto", 1);
   EXPECT_EQ(opened.note.empty(), opened.backend->device().kind != DeviceKind::cpu);
@@ -27,8 +24,13 @@ TEST(OpenBackend, NamesABadDeviceAndTheRemedy) {
               "unknown device '" + name + "': use auto, cpu, cuda[:N] or hip[:N]");
   }
   EXPECT_THAT(error_of([] { open_backend("cuda:999"); }),
-              ::testing::AllOf(HasSubstr("'cuda:999'"), HasSubstr("--device cpu")));
+              AllOf(HasSubstr("'cuda:999'"), HasSubstr("--device cpu")));
   EXPECT_THAT(error_of([] { open_backend("cpu", -2); }), HasSubstr("-2 CPU threads"));
+}
+
+TEST(OpenBackend, SaysThatThereIsNoAmdDriver) {
+  if (std::filesystem::exists("/dev/kfd")) GTEST_SKIP() << "this machine has one";
+  EXPECT_THAT(error_of([] { open_backend("hip"); }), HasSubstr("there is no AMD GPU driver"));
 }
 
 TEST(CpuBackend, AlignsMemoryAndRefusesTooMuch) {
@@ -48,12 +50,18 @@ TEST(CpuBackend, MeasuresPlausibleLimits) {
   EXPECT_LT(limits.bf16_flops, 1e12);
 }
 
-TEST(Host, KeepsWithinAContainersLimits) {
-  const testing::TempDir root;
-  const auto write = [&](const std::string& name, const std::string& text) {
+// Files of /proc, /sys and /dev, under a root of its own.
+class Host : public ::testing::Test {
+ protected:
+  void write(const std::string& name, const std::string& text) const {
     std::filesystem::create_directories((root.path() / name).parent_path());
-    std::ofstream(root.path() / name) << text;
-  };
+    std::ofstream(root.path() / name) << text << '\n';
+  }
+
+  testing::TempDir root;
+};
+
+TEST_F(Host, KeepsWithinAContainersLimits) {
   write("proc/cpuinfo", "processor\t: 0\nmodel name\t: Some CPU  \n");
   write("proc/meminfo", "MemTotal:  8000 kB\nMemFree: 10 kB\nMemAvailable:  6000 kB\n");
   write("sys/fs/cgroup/memory.max", "max\n");
@@ -69,26 +77,21 @@ TEST(Host, KeepsWithinAContainersLimits) {
   EXPECT_EQ(usable_cores(root.path()), 1);
 }
 
-TEST(Host, FindsGpusAndTheirDisplays) {
-  const testing::TempDir root;
-  const auto write = [&](const std::string& name, const std::string& text) {
-    std::filesystem::create_directories((root.path() / name).parent_path());
-    std::ofstream(root.path() / name) << text << '\n';
-  };
-  const std::string card = "sys/bus/pci/devices/0000:0a:00.0/";
-  write(card + "vendor", "0x10de");
-  write(card + "class", "0x040300");  // for sound
+TEST_F(Host, FindsGpusAndTheirDisplays) {
+  const std::string gpu = "sys/bus/pci/devices/0000:0a:00.0/";
+  write(gpu + "vendor", "0x10de");
+  write(gpu + "class", "0x040300");  // for sound
   EXPECT_FALSE(visible_gpus(root.path()).nvidia);
-  write(card + "class", "0x030000");
+  write(gpu + "class", "0x030000");
   EXPECT_TRUE(visible_gpus(root.path()).nvidia);
   EXPECT_FALSE(visible_gpus(root.path()).amd);
   write("dev/kfd", "");
   EXPECT_TRUE(visible_gpus(root.path()).amd);
 
-  write(card + "drm/card1/dev", "226:1");
-  write(card + "drm/card1/card1-DP-1/status", "disconnected");
+  write(gpu + "drm/card1/dev", "226:1");
+  write(gpu + "drm/card1/card1-DP-1/status", "disconnected");
   EXPECT_FALSE(drives_display(0, 10, 0, root.path()));
-  write(card + "drm/card1/card1-HDMI-A-1/status", "connected");
+  write(gpu + "drm/card1/card1-HDMI-A-1/status", "connected");
   EXPECT_TRUE(drives_display(0, 10, 0, root.path()));
   EXPECT_FALSE(drives_display(0, 11, 0, root.path()));
   write("dev/dxg", "");
@@ -106,7 +109,7 @@ TEST(Threads, RunEachTaskOnceWhetherWorkersSpinOrSleep) {
       if (first > 0) nap(301);
       for (int item = first; item < end; ++item) ++visits[item];
     });
-    ASSERT_THAT(visits, ::testing::Each(1));
+    ASSERT_THAT(visits, Each(1));
     nap(100);
   }
 }

@@ -1,6 +1,5 @@
 #include <hwy/targets.h>
 
-#include <algorithm>
 #include <set>
 
 #include "kernels/expect_conformance.h"

@@ -9,8 +9,8 @@ TEST(Emulator, ReportsABarrierThatSomeThreadsNeverReach) {
     if (thread_index() % 2 == 0) block_sync();
     shuffle(0, 0);
   };
-  EXPECT_THAT(testing::error_of([&] { run_grid({}, {}, kWaveLanes, 1, half_syncs); }),
-              ::testing::HasSubstr("waits for ever"));
+  EXPECT_THAT(error_of([&] { run_grid({}, {}, kWaveLanes, 1, half_syncs); }),
+              HasSubstr("waits for ever"));
 }
 
 }  // namespace

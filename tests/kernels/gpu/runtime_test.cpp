@@ -17,9 +17,6 @@
 namespace nybble {
 namespace {
 
-using testing::error_of;
-using ::testing::HasSubstr;
-
 class Gpu : public ::testing::Test {
  protected:
   std::unique_ptr<Backend> backend = open_backend(NYBBLE_TEST_DEVICE).backend;

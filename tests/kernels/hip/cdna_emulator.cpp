@@ -3,7 +3,6 @@
 
 #include "kernels/catalog/named_gpus.h"
 #include "kernels/hip/cdna/instructions.h"
-#include "kernels/hip/cdna/kernels.h"
 
 namespace nybble::gpu::cdna {
 namespace {
@@ -94,14 +93,10 @@ bool any_lane(bool holds) {
 std::unique_ptr<Backend> open_emulator(std::string_view gpu_name,
                                        EmulatorBackend::Launchers* launchers) {
   const std::optional<DeviceInfo> device = find_card(gpu_name);
-  if (!device) fail("there is no card '{}'", gpu_name);
+  if (!device) fail("there is no GPU '{}'", gpu_name);
   const bool cdna2 = device->architecture == "gfx90a";
   arithmetic = {.flushes_subnormals = cdna2, .fp8 = cdna2 ? Fp8Codes::none : Fp8Codes::fnuz};
   return std::make_unique<EmulatorBackend>(*device, launchers, pack_chunk);
-}
-
-std::unique_ptr<Backend> open_emulator(std::string_view gpu_name) {
-  return open_emulator(gpu_name, hip_launchers);
 }
 
 }  // namespace nybble::gpu::cdna

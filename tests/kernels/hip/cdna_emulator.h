@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "kernels/gpu/emulator_backend.h"
+#include "kernels/hip/cdna/kernels.h"
 
 namespace nybble::gpu::cdna {
 
@@ -18,8 +19,7 @@ struct Arithmetic {
 inline Arithmetic arithmetic;
 
 // `gpu_name` is mi250 or mi300x. Sets `arithmetic` to that GPU's.
-std::unique_ptr<Backend> open_emulator(std::string_view gpu_name);
 std::unique_ptr<Backend> open_emulator(std::string_view gpu_name,
-                                       EmulatorBackend::Launchers* launchers);
+                                       EmulatorBackend::Launchers* launchers = hip_launchers);
 
 }  // namespace nybble::gpu::cdna

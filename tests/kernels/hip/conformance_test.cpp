@@ -1,6 +1,5 @@
 // The kernels of an AMD GPU, from their own sources, against the conformance suite.
 #include "kernels/expect_conformance.h"
-#include "kernels/hip/cdna/kernels.h"
 #include "kernels/hip/cdna_emulator.h"
 #include "support/test_support.h"
 

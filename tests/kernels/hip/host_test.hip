@@ -121,10 +121,6 @@ hipError_t hipGraphExecDestroy(hipGraphExec_t executable) {
 namespace nybble {
 namespace {
 
-using ::testing::AllOf;
-using testing::error_of;
-using ::testing::HasSubstr;
-
 const std::string kTargets = NYBBLE_HIP_TARGETS;
 const Card kInstinct{"AMD Instinct", kTargets.substr(0, 6) + ":sramecc+:xnack-"};
 const Card kRadeon{"AMD Radeon", "gfx1100", 32};
@@ -202,7 +198,7 @@ TEST(Hip, CopiesSpanSeveralStagingBuffersAndEverythingIsGivenBack) {
                 HasSubstr("--gpu-memory-utilization"));
   }
   EXPECT_TRUE(sent == received);
-  EXPECT_THAT(machine.held, ::testing::IsEmpty());
+  EXPECT_THAT(machine.held, IsEmpty());
 }
 
 TEST(Hip, AGraphRunsOnlyWhenReplayedAndAFailedCaptureEnds) {

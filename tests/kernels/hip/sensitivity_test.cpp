@@ -79,7 +79,7 @@ bool passes(Mistake made, std::string_view gpu_name) {
                                            .max_tokens = 2},
                                           LinearProblem{{kNvfp4A16Weights, 256, {32}}, kF32Output});
   if (!result.passed) {
-    EXPECT_THAT(result.detail, ::testing::HasSubstr("wrong"));
+    EXPECT_THAT(result.detail, HasSubstr("wrong"));
   }
   return result.passed;
 }
@@ -117,8 +117,8 @@ TEST(Emulator, ReportsAProductThatSomeLanesSkip) {
     Floats4 acc{};
     if (lane_index() < 32) mfma_bf16(acc, {}, {});
   };
-  EXPECT_THAT(testing::error_of([&] { run_grid({}, {}, kWaveLanes, 1, half_multiplies); }),
-              ::testing::HasSubstr("not at the same instruction"));
+  EXPECT_THAT(error_of([&] { run_grid({}, {}, kWaveLanes, 1, half_multiplies); }),
+              HasSubstr("not at the same instruction"));
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 // The suite must catch a kernel with one small fault, and pass one that only rounds.
 #include <algorithm>
-#include <cstring>
 
 #include "kernels/selftest/cases.h"
 #include "kernels/selftest/weights.h"
@@ -11,12 +10,8 @@
 namespace nybble::testing {
 namespace {
 
-using ::testing::HasSubstr;
-
 const KernelInfo& cpu_kernel(std::string_view name) {
-  const auto kernels = cpu_kernels();
-  return *std::find_if(kernels.begin(), kernels.end(),
-                       [&](const KernelInfo& kernel) { return kernel.name == name; });
+  return *std::ranges::find(cpu_kernels(), name, &KernelInfo::name);
 }
 
 // Declared as a GPU's, a kernel gets the widest tolerances that the suite has.
@@ -58,17 +53,21 @@ void with_changed(const T& element, T value, const Launch& launch) {
   const_cast<T&>(element) = saved;
 }
 
+// A linear kernel that reads its packed weight with the lowest bit of that byte flipped.
+auto flipping(int offset) {
+  return [offset](LinearArgs args, auto launch) {
+    const uint8_t& byte = static_cast<const uint8_t*>(args.weight->data)[offset];
+    with_changed(byte, static_cast<uint8_t>(byte ^ 1), [&] { launch(args); });
+  };
+}
+
 TEST(Suite, PassesTheUnchangedKernel) {
   EXPECT_EQ(linear_fault([](auto args, auto launch) { launch(args); }), "");
 }
 
 TEST(Suite, CatchesOneWrongWeightOrScale) {
   for (const int offset : {1000, 288 * 5 + 256 + 3}) {
-    const auto flip_bit = [&](LinearArgs args, auto launch) {
-      const uint8_t& byte = static_cast<const uint8_t*>(args.weight->data)[offset];
-      with_changed(byte, static_cast<uint8_t>(byte ^ 1), [&] { launch(args); });
-    };
-    EXPECT_THAT(linear_fault(flip_bit), HasSubstr("of 4608 wrong"));
+    EXPECT_THAT(linear_fault(flipping(offset)), HasSubstr("of 4608 wrong"));
   }
 }
 
@@ -77,11 +76,7 @@ TEST(Suite, CatchesOneWrongInt4ScaleZeroPointOrCode) {
   constexpr const char* kRandom = "/int4g128z-f16-n256+128+128-k1024-r100-";
   constexpr const char* kExact = "/codes-int4g128z-f16-n256-k256-r8-";
   for (const auto& [at, filter] : {std::pair{1, kRandom}, {64 + 5, kRandom}, {96 + 128, kExact}}) {
-    const auto flip_bit = [offset = at](LinearArgs args, auto launch) {
-      const uint8_t& byte = static_cast<const uint8_t*>(args.weight->data)[offset];
-      with_changed(byte, static_cast<uint8_t>(byte ^ 1), [&] { launch(args); });
-    };
-    EXPECT_THAT(linear_fault(flip_bit, filter), HasSubstr(" wrong")) << at;
+    EXPECT_THAT(linear_fault(flipping(at), filter), HasSubstr(" wrong")) << at;
   }
 }
 
