@@ -65,11 +65,11 @@ hipError_t hipGetDeviceCount(int* count) {
   return *count > 0 ? hipSuccess : hipErrorNoDevice;
 }
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int index) {
-  const Card& gpu_name = machine.cards.at(index);
-  std::strcpy(properties->name, gpu_name.name.c_str());
-  std::strcpy(properties->gcnArchName, gpu_name.target.c_str());
-  properties->warpSize = gpu_name.lanes;
-  properties->integrated = gpu_name.integrated;
+  const Card& gpu = machine.cards.at(index);
+  std::strcpy(properties->name, gpu.name.c_str());
+  std::strcpy(properties->gcnArchName, gpu.target.c_str());
+  properties->warpSize = gpu.lanes;
+  properties->integrated = gpu.integrated;
   properties->totalGlobalMem = size_t{1} << 50;
   properties->multiProcessorCount = 104;
   properties->sharedMemPerBlock = 64 << 10;
@@ -205,7 +205,7 @@ TEST(Hip, AGraphRunsOnlyWhenReplayedAndAFailedCaptureEnds) {
   const auto backend = open({kInstinct});
   EXPECT_EQ(error_of([&] { backend->capture([] { fail("stopped"); }); }), "stopped");
   const auto graph = backend->capture([&] {
-    (*backend->find_launcher("swiglu"))(SwigluArgs{.num_tokens = 1, .cols = 8, .stride = 8}, {});
+    (*backend->find_launcher("swiglu"))(SwigluArgs{.num_tokens = 1, .width = 8, .stride = 8}, {});
   });
   backend->synchronize();
   EXPECT_EQ(machine.launches, 0);
