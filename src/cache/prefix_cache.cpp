@@ -129,15 +129,15 @@ void PrefixCache::release(int32_t block) {
 int32_t PrefixCache::insert(Prefix prefix, int group, int32_t block) {
   evict(block);  // It may be cached with fewer tokens.
   const Place place = place_of(prefix, group);
-  const int32_t twin = place.value();
-  if (twin < 0) {
+  const int32_t cached = place.value();
+  if (cached < 0) {
     place.value() = block;
     blocks_[block].place = place;
     pool_.retain(block);
   } else if (prefix.size() % kKvBlockTokens == 0) {
-    share(twin);
+    share(cached);
     release(block);
-    return twin;
+    return cached;
   }
   return block;
 }

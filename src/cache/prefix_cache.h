@@ -52,7 +52,7 @@ class PrefixCache {
   void share(int32_t block);
   void release(int32_t block);
   // Records that `block`, which the caller holds, has the last block of `prefix` for that group.
-  // Returns the block that the caller holds instead: the cached twin of a full one, or the same.
+  // Returns the block that the caller holds instead: an equal full one that is cached, or the same.
   int32_t insert(Prefix prefix, int group, int32_t block);
   // Free and idle blocks.
   int available() const { return pool_.num_free() + static_cast<int>(idle_.size()); }

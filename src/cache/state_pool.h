@@ -30,8 +30,7 @@ class StatePool {
 
   struct Allocation {
     int slot;
-    int moved_to =
-        -1;  // where the snapshot that `slot` holds now must be copied first, if anywhere
+    int moved_to = -1;  // unless -1, the snapshot that `slot` holds must first be copied here
   };
   // A slot on the device, at the cost of a snapshot if none is free. Slot `source`, unless it is
   // -1, keeps its content until the sequence has copied it.

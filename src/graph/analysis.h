@@ -35,9 +35,8 @@ Placement place_values(const Graph& graph, std::span<const NeighborNodes> neighb
 struct Analysis {
   ModelNeeds needs;
   std::vector<NeighborNodes> neighbors;
-  std::vector<int>
-      operations;           // for each node, an index into needs.operations; -1 if it never runs
-  std::vector<int> owners;  // for each weight, the operation that reads it first
+  std::vector<int> operations;  // for each node, into needs.operations; -1 if it never runs
+  std::vector<int> owners;      // for each weight, the operation that reads it first
   std::vector<size_t> offsets;  // as in Placement
 };
 

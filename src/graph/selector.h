@@ -1,5 +1,4 @@
-// The one selector: which kernel computes each operation at each token count, and why no other
-// does.
+// Chooses the kernel for each operation at each token count, and says why the others lost.
 #pragma once
 
 #include <functional>
@@ -68,9 +67,8 @@ struct KernelChoice {
 
 struct Selection {
   Layout layout = Layout::none;
-  // Ascending, from 1 token to kAnyTokens. Neighboring ones differ in their kernel or their
-  // fusions.
-  // Empty when the kernels do not cover every token count.
+  // Ascending, from 1 token to kAnyTokens. Neighbors differ in their kernel or their fusions. Empty
+  // when the kernels do not cover every token count.
   std::vector<KernelChoice> choices;
   std::vector<Rejection> unserved;  // then, why not
 
@@ -97,8 +95,7 @@ std::vector<int> token_buckets(int limit);
 std::string rows_text(int num_tokens);
 std::string rows_text(int first, int last);
 
-// The token counts at which the candidates are compared: the buckets, their own limits, and
-// `limit`.
+// The token counts at which candidates are compared: the buckets, their own limits and `limit`.
 std::vector<int> compared_rows(const Problem& problem, const SelectionRules& rules, int limit);
 
 }  // namespace nybble

@@ -216,8 +216,8 @@ TEST_F(Selector, AnUncoveredRowRangeIsAnErrorWithEveryReason) {
 
 TEST_F(Selector, KernelsThatAreNotWrittenAreOwnedUpTo) {
   needs_.operations[0].problem = linear(kNvfp4A16Weights);
-  const auto notes = [&](std::string_view card, std::span<const KernelInfo> catalog) {
-    const SelectionRules rules{*find_card(card), catalog};
+  const auto notes = [&](std::string_view gpu_name, std::span<const KernelInfo> catalog) {
+    const SelectionRules rules{*find_card(gpu_name), catalog};
     return missing_kernels(needs_, select_kernels(needs_, rules), rules, memory_);
   };
   const auto one_layout = std::span(kCatalog).first(3);

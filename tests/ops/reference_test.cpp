@@ -19,7 +19,7 @@ std::vector<Bf16> bf16(std::vector<float> values, size_t count) {
   return narrow;
 }
 
-TEST(Reference, DecodesNvfp4LowNibbleFirstWithEachPartsMultiplier) {
+TEST(Reference, DecodesNvfp4LowNibbleFirstWithEachPartsGlobalScale) {
   const uint8_t values[16] = {0xF1, 0, 0, 0, 0, 0, 0, 0, 0x05};  // 0.5, -6, ...; 3, ...
   const uint8_t scales[2] = {0x40, 0x01};                        // 2 and 2^-9
   const HostWeight weight{{kNvfp4Weights, 32, {1, 1}},

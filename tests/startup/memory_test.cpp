@@ -29,8 +29,8 @@ class Memory : public ::testing::Test {
     const auto selections = select_kernels(needs_, {device_, kernels_for(device_.kind)});
     return plan_memory(needs_, selections, device_, supply_, request);
   }
-  void use(std::string_view card) {
-    device_ = *find_card(card);
+  void use(std::string_view gpu_name) {
+    device_ = *find_card(gpu_name);
     supply_ = idle_supply(device_);
   }
 
@@ -50,11 +50,11 @@ TEST_F(Memory, ALargeCardGetsTheFullContextAndSpendsItsBudget) {
 }
 
 TEST_F(Memory, DefaultsFitEveryCardThatHoldsTheWeights) {
-  for (const std::string_view card : card_names()) {
-    use(card);
+  for (const std::string_view gpu_name : card_names()) {
+    use(gpu_name);
     const MemoryPlan result = plan({});
-    EXPECT_EQ(result.refusal, "") << card;
-    EXPECT_GE(result.max_model_len, 8192) << card;
+    EXPECT_EQ(result.refusal, "") << gpu_name;
+    EXPECT_GE(result.max_model_len, 8192) << gpu_name;
   }
 }
 

@@ -1,4 +1,4 @@
-// Whether a card gets the MTP layer, and how deep its steps then draft.
+// Whether a GPU gets the MTP layer, and how deep its steps then draft.
 #include "engine/startup/model_spec.h"
 
 #include <numeric>
@@ -12,9 +12,10 @@ namespace nybble::testing {
 namespace {
 
 struct On27B {
-  On27B(const char* card, const EngineOptions& options)
+  On27B(const char* gpu_name, const EngineOptions& options)
       : spec(test_data() / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4", options) {
-    const SelectionRules rules = selection_rules(options, find_card(card).value_or(DeviceInfo{}));
+    const SelectionRules rules =
+        selection_rules(options, find_card(gpu_name).value_or(DeviceInfo{}));
     spec.fit_to(rules, idle_supply(rules.device));
     const ModelNeeds& needs = spec.needs();
     plan = make_plan(needs, rules, idle_supply(rules.device), options);
@@ -60,9 +61,9 @@ TEST(DefaultDrafter, IsOnWhereThereIsRoomAndNeverCostsAModelItsPlace) {
 
 TEST(DraftDepth, FollowsTheAcceptanceTheBatchAndTheContext) {
   REQUIRE_TEST_DATA();
-  for (const char* card : {"h200", "rtx5090", "mi300x"}) {
-    SCOPED_TRACE(card);
-    const On27B model(card, {.dummy_weights = true, .max_model_len = 8192, .max_num_seqs = 32});
+  for (const char* gpu_name : {"h200", "rtx5090", "mi300x"}) {
+    SCOPED_TRACE(gpu_name);
+    const On27B model(gpu_name, {.dummy_weights = true, .max_model_len = 8192, .max_num_seqs = 32});
     const auto total = [&](int sequences, double acceptance, int context = 1024) {
       const std::vector<int> depths = model.depths(sequences, acceptance, context);
       return std::reduce(depths.begin(), depths.end());

@@ -38,7 +38,7 @@ bool is_zero_block(const Tensor& values, size_t block) {
 
 // Exporters give a block of zeros any scale, so those do not count.
 int largest_exponent(const Tensor& values, const Tensor& scales) {
-  int largest = 1 + kHighestPower;  // The multiplier stays a normal number.
+  int largest = 1 + kHighestPower;  // The global scale stays a normal number.
   for (size_t block = 0; block < scales.bytes.size(); ++block) {
     const int exponent = scales.bytes[block];
     if (exponent <= largest || (exponent != kNan && is_zero_block(values, block))) continue;

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kWeight = ".weight";
 
-// The packed values, the block scales and the multiplier.
+// The packed values, the block scales and the global scale.
 std::vector<TensorHeader> nvfp4_headers(const Matrix& matrix) {
   const std::string name = matrix.module + std::string(kWeight);
   const int64_t rows = matrix.size_n;

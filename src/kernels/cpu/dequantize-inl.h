@@ -15,8 +15,7 @@ HWY_BEFORE_NAMESPACE();
 namespace nybble::cpu::HWY_NAMESPACE {
 
 inline constexpr int kPanelVectors = kPanelRows / kLanes;
-// The hardware's prefetcher stops at each 4 KiB page, and is late when dequantizing keeps a core
-// busy.
+// The hardware's prefetcher stops at each 4 KiB page, and lags while a core is busy dequantizing.
 inline constexpr int kPrefetchBytes = 2048;
 
 inline constexpr hn::Repartition<uint8_t, FloatTag> kU8;
@@ -51,7 +50,7 @@ HWY_INLINE void prefetch_next_window(const uint8_t* data) {
   __builtin_prefetch(data - offset + kWindow + line % 4 * kPage + line / 4 * 64, 0, 2);
 }
 
-// The decoders hand each vector of weights, in ascending k, to one of these two.
+// The dequantizers hand each vector of weights, in ascending k, to one of these two.
 struct StoreWeights {
   HWY_INLINE void operator()(int k, int vector, Floats weights) const {
     store(weights, block + k * kPanelRows + vector * kLanes);

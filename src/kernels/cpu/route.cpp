@@ -39,7 +39,7 @@ void choose(const RouteShape& shape, const float* logits, int32_t* experts, floa
 void route(const RouteArgs& args, Workspace /*workspace*/, Threads& threads) {
   const RouteShape& shape = args.shape;
   const int slots = shape.slots();
-  // `places` holds each assignment's expert until the sort replaces it.
+  // inverse_permutation holds each assignment's expert until the sort replaces it.
   threads.run_ranges(args.num_tokens, 8 * shape.experts(), [&](size_t first, size_t end) {
     for (size_t row = first; row < end; ++row) {
       choose(shape, args.logits + row * args.stride, args.inverse_permutation + row * slots,

@@ -62,8 +62,7 @@ struct Case {
   int num_tokens = 1;  // as KernelInfo::min_tokens counts them
   bool quick = false;
   std::function<void(Trial&, Random&, const Precision&)> prepare;
-  // Of a linear layer: the neighbors that it has, for a kernel that fuses them. It always has a
-  // norm.
+  // Of a linear layer: its neighbors, for a kernel that fuses them. It always has a norm.
   std::optional<LinearProblem> sibling;
   std::optional<LinearProblem> next;
 };

@@ -50,8 +50,7 @@ void set_sequence(const DeltaSpec& spec, const SequenceSpan& span, Buffer& qkvz,
   }
 }
 
-// The next step reads the last three positions. The kernel may leave anything in conv_state's other
-// row.
+// The next step reads the last three positions. The other row of conv_state may hold anything.
 void expect_ring(const SequenceSpan& span, int channels, const Buffer& qkvz, Buffer& ring) {
   const int end = span.context_len + span.query_len;
   for (int age = 1; age <= kConvWidth; ++age) {

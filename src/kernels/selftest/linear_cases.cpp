@@ -418,8 +418,7 @@ void add_cases<LinearProblem>(std::vector<Case>& cases) {
     add_linear(cases, format, {{144, 144}, 128, true}, 0, 75, true);
     add_linear(cases, format, {{1360, 1360}, 2048, true}, 0, 300);
   }
-  // The input of the first nearly fills a GeForce GPU's shared memory, and the second's any
-  // GPU's.
+  // The first input nearly fills a GeForce GPU's shared memory, and the second any GPU's.
   for (const int size_k : {17408, 57344}) {
     add_linear(cases, kNvfp4A16Weights, {{40}, size_k}, 2, 2);
   }

@@ -18,8 +18,7 @@ Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaS
   const Value qkvz =
       linear(g, module, x, {{{"in_proj_qkv", shape.channels()}, {"in_proj_z", value_width}}});
 
-  // With these dummy values, the state decays by exp(A_log) * softplus(dt_bias), 0.001 to 1.6, a
-  // token.
+  // Dummy values give exp(A_log) * softplus(dt_bias), the decay per token, from 0.001 to 1.6.
   const std::string name = module.full();
   const VectorId conv_weight =
       g.add_vector({name + ".conv1d.weight", {shape.channels(), 1, kConvWidth}, [](float draw) {

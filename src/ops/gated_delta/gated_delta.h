@@ -43,9 +43,9 @@ struct GatedDeltaArgs {
   const float* dt_bias;      // [value_heads]
   const float* norm_weight;  // [kDeltaHeadDim]
   float epsilon;
-  // [slot, kConvWidth, channels]. A ring buffer: the raw input at position p lies in row p %
-  // kConvWidth, so a decode step never overwrites a row that it reads. Rows of positions below 0
-  // are not read.
+  // [slot, kConvWidth, channels]. A ring buffer with the raw input at position p in row
+  // p % kConvWidth, so that a decode never overwrites a row that it reads. Rows of positions below
+  // 0 are not read.
   Bf16* conv_state;
   float* state;  // [slot, value_head, key index, value index]
   Bf16* out;     // [num_tokens, value_heads * kDeltaHeadDim]

@@ -5,13 +5,13 @@
 
 namespace nybble {
 
-// The input of an MTP layer. With norm(w, x) as in NormArgs, and h = hidden[gather ? gather[r] :
-// r], out[r] = [norm(token_weight, embedded[r]) | norm(hidden_weight, norm(final_weight, h))].
+// The input of an MTP layer. With norm(w, x) as in NormArgs and h = hidden[gather ? gather[t] : t],
+// out[t] = [norm(token_weight, embedded[t]) | norm(hidden_weight, norm(final_weight, h))].
 struct DraftInputArgs {
   static constexpr std::string_view kOp = "draft_input";
   const float* embedded;  // [num_tokens, width]
   const float* hidden;
-  const int32_t* gather;  // [rows] or null
+  const int32_t* gather;  // [num_tokens] or null
   int stride;             // of embedded and of hidden
   const float* token_weight;
   const float* final_weight;

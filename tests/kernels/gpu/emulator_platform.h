@@ -105,7 +105,7 @@ template <class Kernel>
 void launch(const Stream& stream, Grid grid, const Kernel& kernel, size_t more_shared = 0) {
   using Shared = typename Kernel::Shared;
   if constexpr (requires { Kernel::kBlocksPerSm; }) {
-    static_assert(Kernel::kBlocksPerSm * Kernel::kThreads <= 2048, "no card holds so many");
+    static_assert(Kernel::kBlocksPerSm * Kernel::kThreads <= 2048, "no GPU holds so many");
   }
   run_grid(stream, grid, Kernel::kThreads, sizeof(Shared) + more_shared,
            [kernel](void* shared) { kernel(*static_cast<Shared*>(shared)); });

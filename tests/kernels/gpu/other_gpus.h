@@ -9,7 +9,7 @@
 namespace nybble::gpu {
 
 // With the GPU's features and its limit on shared memory.
-std::unique_ptr<Backend> open_as(const DeviceInfo& card);
+std::unique_ptr<Backend> open_as(const DeviceInfo& target);
 
 // The emulator runs only the suite's quick cases, and short prompts.
 bool is_emulator();

@@ -21,8 +21,8 @@ std::vector<NamedLauncher> nvidia_launchers(const Stream& stream) {
 
 }  // namespace
 
-std::unique_ptr<Backend> open_as(const DeviceInfo& card) {
-  DeviceInfo device = card;
+std::unique_ptr<Backend> open_as(const DeviceInfo& target) {
+  DeviceInfo device = target;
   device.num_sms = 5;  // so that small cases have both whole blocks and split ones
   return std::make_unique<EmulatorBackend>(device, nvidia_launchers, pack_chunk);
 }

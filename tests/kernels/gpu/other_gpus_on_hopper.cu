@@ -8,12 +8,12 @@ namespace {
 
 class DisguisedBackend final : public CudaBackend {
  public:
-  explicit DisguisedBackend(const DeviceInfo& card) : CudaBackend(0) {
+  explicit DisguisedBackend(const DeviceInfo& target) : CudaBackend(0) {
     if (device_.architecture != "sm_90") fail("this test needs a Hopper GPU, not {}", device_.name);
-    device_.architecture = card.architecture;
-    device_.features = card.features;
-    stream_.shared_bytes = device_.shared_bytes_per_block = card.shared_bytes_per_block;
-    stream_.overlaps = (card.features & kTma) != 0;
+    device_.architecture = target.architecture;
+    device_.features = target.features;
+    stream_.shared_bytes = device_.shared_bytes_per_block = target.shared_bytes_per_block;
+    stream_.overlaps = (target.features & kTma) != 0;
     add(sm120_launchers(stream_));
     add({cublaslt_launcher(stream_, CublasOperands::fp4, emulated::library_gemm(stream_))});
   }
@@ -21,8 +21,8 @@ class DisguisedBackend final : public CudaBackend {
 
 }  // namespace
 
-std::unique_ptr<Backend> open_as(const DeviceInfo& card) {
-  return std::make_unique<DisguisedBackend>(card);
+std::unique_ptr<Backend> open_as(const DeviceInfo& target) {
+  return std::make_unique<DisguisedBackend>(target);
 }
 
 bool is_emulator() { return false; }

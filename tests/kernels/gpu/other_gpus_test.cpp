@@ -57,13 +57,13 @@ EngineOptions options_at(const std::filesystem::path& folder, std::optional<int>
 }
 
 // Layers as small as these would never be given SM120's own kernels.
-Engine start_under(std::string_view card, EngineOptions options,
+Engine start_under(std::string_view gpu_name, EngineOptions options,
                    std::vector<std::string> on_sm120) {
-  if (card == "rtx5090") options.forced_kernels = std::move(on_sm120);
-  return {options, open_gpu(card)};
+  if (gpu_name == "rtx5090") options.forced_kernels = std::move(on_sm120);
+  return {options, open_gpu(gpu_name)};
 }
 
-double error_of(Engine engine, const json& expected) {
+double mean_error(Engine engine, const json& expected) {
   const int tokens = gpu::is_emulator() ? 40 : static_cast<int>(expected["ids"].size());
   return mean_logprob_error(engine, expected["ids"], expected["logprobs"], tokens);
 }
@@ -72,9 +72,9 @@ class UnderThePlanOf : public ::testing::TestWithParam<const char*> {};
 
 TEST_P(UnderThePlanOf, TheSampleCheckpointGivesItsExpectedValues) {
   const json expected = read_json(sample_checkpoint() / "expected.json");
-  EXPECT_LT(error_of(start_under(GetParam(), options_at(sample_checkpoint(), 16),
-                                 {"linear=linear_fp4x3"}),
-                     expected),
+  EXPECT_LT(mean_error(start_under(GetParam(), options_at(sample_checkpoint(), 16),
+                                   {"linear=linear_fp4x3"}),
+                       expected),
             0.03);
   if (gpu::is_emulator()) return;
 
@@ -96,15 +96,16 @@ TEST_P(UnderThePlanOf, TheFixturesGiveTheirExpectedValues) {
       {"block-fp8", {}}};
   for (const auto& [name, on_sm120] : fixtures) {
     const json expected = read_json(fixture(name) / "expected.json");
-    EXPECT_LT(error_of(start_under(GetParam(), options_at(fixture(name), 16), on_sm120), expected),
-              0.04)
+    EXPECT_LT(
+        mean_error(start_under(GetParam(), options_at(fixture(name), 16), on_sm120), expected),
+        0.04)
         << name;
     if (gpu::is_emulator()) break;
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(Card, UnderThePlanOf, ::testing::Values("rtx5090", "rtx4090", "a100"),
-                         [](const auto& card) { return card.param; });
+                         [](const auto& gpu_name) { return gpu_name.param; });
 
 class W4a4 : public ::testing::TestWithParam<const char*> {
  protected:
