@@ -138,29 +138,19 @@ T* Workload::repeat(const std::vector<T>& values, size_t count) {
 }
 
 template <class T>
-T* Workload::next_stretch(Turn& turn, const std::vector<T>* values, size_t count) {
+T* Workload::input(Turn& turn, const std::vector<T>& values, size_t count) {
   const size_t step = round_up(sizeof(T) * count, kAlignment);
   if (turn.next_ring == rings_.size()) {
     const size_t bytes = step * copies_of(step);
-    std::byte* data = values != nullptr
-                          ? reinterpret_cast<std::byte*>(repeat(*values, bytes / sizeof(T)))
-                          : allocate(bytes);
-    if (values == nullptr) backend_.fill(data, 0, bytes);
+    std::byte* data = values.empty()
+                          ? allocate(bytes)
+                          : reinterpret_cast<std::byte*>(repeat(values, bytes / sizeof(T)));
+    if (values.empty()) backend_.fill(data, 0, bytes);
     rings_.push_back({data, bytes});
   }
   const Ring& ring = rings_[turn.next_ring++];
   if (step > ring.bytes) throw std::logic_error("a launch is larger than its workload");
   return reinterpret_cast<T*>(ring.data + turn.index % (ring.bytes / step) * step);
-}
-
-template <class T>
-T* Workload::input(Turn& turn, const std::vector<T>& values, size_t count) {
-  return next_stretch(turn, &values, count);
-}
-
-template <class T>
-T* Workload::output(Turn& turn, size_t count) {
-  return next_stretch<T>(turn, nullptr, count);
 }
 
 Batch Workload::make_batch(const LaunchShape& shape) {

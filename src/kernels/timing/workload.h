@@ -74,13 +74,13 @@ class Workload {
   std::byte* allocate(size_t bytes);
   template <class T>
   T* repeat(const std::vector<T>& values, size_t count);
-  // The turn's next array. The first turn that asks for it creates it.
+  // The turn's next array. The first turn that asks for it creates it, from `values` or else zeros.
   template <class T>
   T* input(Turn& turn, const std::vector<T>& values, size_t count);
   template <class T>
-  T* output(Turn& turn, size_t count);
-  template <class T>
-  T* next_stretch(Turn& turn, const std::vector<T>* values, size_t count);
+  T* output(Turn& turn, size_t count) {
+    return input(turn, std::vector<T>(), count);
+  }
   Batch make_batch(const LaunchShape& shape);
   std::vector<Routing> make_routings(int tokens);
 

@@ -1,6 +1,5 @@
 // Grouped-query attention with RoPE.
 #include "graph/binding.h"
-#include "models/layers/kv_scales.h"
 #include "models/layers/layers.h"
 
 namespace nybble {

@@ -1,5 +1,5 @@
-#include "models/layers/kv_scales.h"
-
+// Scales for an FP8 cache whose checkpoint stores none. They come from bounds that the weights put
+// on every key and value, so no input can clip, and nothing has to be calibrated.
 #include <algorithm>
 #include <cmath>
 #include <numbers>

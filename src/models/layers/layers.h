@@ -72,6 +72,18 @@ Matrix head_matrix(Graph& g, const Module& model, const EmbeddingSpec& spec);
 // Writes Step::logits.
 void logits(Graph& g, const std::string& name, Value x, const Matrix& head);
 
+// The weights that bound a layer's keys and values.
+struct KvSources {
+  Vector input_gain;  // the weight of the RMS norm before the projections
+  Matrix keys;
+  Matrix values;
+  std::optional<Vector> key_gain;  // the weight of the keys' own norm
+  float rope_magnitude = 1;
+};
+// For an FP8 cache whose checkpoint has no scales. Reads the value projection, and the key
+// projection unless keys have a norm.
+KvScales derive_kv_scales(Checkpoint& checkpoint, const KvSources& sources);
+
 // Attention's two halves. The first fills the cache.
 struct CachedQkv {
   Value qkv;

@@ -112,6 +112,15 @@ TEST(Fp8Cache, EveryCodeSurvivesAProductThatFlushes) {
   });
 }
 
+TEST(Emulator, ReportsABarrierThatSomeThreadsNeverReach) {
+  const auto half_syncs = [](void* /*shared*/) {
+    if (thread_index() % 2 == 0) block_sync();
+    shuffle(0, 0);
+  };
+  EXPECT_THAT(error_of([&] { run_grid({}, {}, kWaveLanes, 1, half_syncs); }),
+              HasSubstr("waits for ever"));
+}
+
 TEST(Emulator, ReportsAProductThatSomeLanesSkip) {
   const auto half_multiplies = [](void* /*shared*/) {
     Floats4 acc{};
