@@ -1,7 +1,5 @@
 #include "base/weight.h"
 
-#include <fmt/ranges.h>
-
 #include <numeric>
 
 #include "base/error.h"
@@ -56,10 +54,11 @@ size_t zero_bytes_per_row(const WeightFormat& format, int size_k) {
 int WeightDesc::size_n() const { return std::accumulate(part_sizes.begin(), part_sizes.end(), 0); }
 
 std::string WeightDesc::key() const {
+  std::string parts;
+  for (const int size : part_sizes) parts += format_text("{}{}", parts.empty() ? "" : "+", size);
   constexpr std::string_view kScales[] = {"", "", " bf16", " f16", " f32"};
   return format_text("{}{} {}x{}", format_name(format),
-                     kScales[static_cast<int>(format.scale_type)], fmt::join(part_sizes, "+"),
-                     size_k);
+                     kScales[static_cast<int>(format.scale_type)], parts, size_k);
 }
 
 size_t WeightDesc::stored_bytes() const {

@@ -1,7 +1,5 @@
 #include "checkpoint/safetensors.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -162,7 +160,9 @@ void check_coverage(std::vector<Tensor>& tensors, Bytes data, const std::string&
 }  // namespace
 
 std::string shape_text(std::span<const int64_t> shape) {
-  return format_text("[{}]", fmt::join(shape, ", "));
+  std::string text;
+  for (const int64_t extent : shape) text += (text.empty() ? "" : ", ") + std::to_string(extent);
+  return "[" + text + "]";
 }
 
 std::vector<Tensor> parse_safetensors(Bytes file, const std::string& source) {

@@ -1,7 +1,5 @@
 #include "graph/forced_kernels.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 
 #include "base/error.h"
@@ -45,7 +43,10 @@ KernelNames parse_forced_kernels(std::span<const std::string> flags,
       if (kernel.op == op) kernels.insert(kernel.name);
     }
     if (!kernels.contains(name)) {
-      const std::string known = format_text("{}", fmt::join(kernels.empty() ? ops : kernels, ", "));
+      std::string known;
+      for (const std::string_view each : kernels.empty() ? ops : kernels) {
+        known += format_text("{}{}", known.empty() ? "" : ", ", each);
+      }
       fail("--kernel {}: this device has no such {}; it has {}", flag,
            kernels.empty() ? "operation" : "kernel", known.empty() ? "none" : known);
     }

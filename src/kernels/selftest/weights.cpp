@@ -1,7 +1,5 @@
 #include "kernels/selftest/weights.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <cmath>
 #include <memory>
@@ -131,8 +129,11 @@ int valid_width(const WeightFormat& format, int size_k) {
 }
 
 std::string weight_name(const WeightDesc& desc) {
-  return format_text("{}-n{}-k{}{}", short_name(desc.format), fmt::join(desc.part_sizes, "+"),
-                     desc.size_k, desc.interleaved ? "-gated" : "");
+  std::string parts;
+  for (const int rows : desc.part_sizes)
+    parts += format_text("{}{}", parts.empty() ? "" : "+", rows);
+  return format_text("{}-n{}-k{}{}", short_name(desc.format), parts, desc.size_k,
+                     desc.interleaved ? "-gated" : "");
 }
 
 HostWeight random_weight(const WeightDesc& desc, Random& random) {
