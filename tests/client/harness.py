@@ -38,13 +38,27 @@ def environment(variables):
     return {name: value for name, value in os.environ.items() if name != "VLLM_API_KEY"} | variables
 
 
-def nybble(command, *arguments, stdin="", settings=EXACT, program=PROGRAM, **variables):
-    """Runs a command to its end. Its output is text, or bytes if `stdin` is."""
+def nybble(
+    command, *arguments, stdin="", status=None, settings=EXACT, program=PROGRAM, **variables
+):
+    """Runs a command to its end, and checks its exit status if `status` is given.
+
+    Its output is text, or bytes if `stdin` is.
+    """
     line = [program, command, *(settings if command in ("serve", "run", "bench") else ())]
     streams = {"input": stdin, "capture_output": True, "text": isinstance(stdin, str)}
-    return subprocess.run(
+    done = subprocess.run(
         [*line, *arguments], env=environment(variables), timeout=PATIENCE, **streams
     )
+    assert status in (None, done.returncode), done.stderr
+    return done
+
+
+def failure(*arguments, **options):
+    """The log of a command that must fail, and print no result."""
+    done = nybble(*arguments, **options)
+    assert done.returncode != 0 and not done.stdout, done.stderr
+    return done.stderr
 
 
 def explain(*arguments):

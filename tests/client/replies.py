@@ -40,6 +40,19 @@ class Reply:
         return json.dumps(vars(self), sort_keys=True) == json.dumps(vars(other), sort_keys=True)
 
 
+def joined(chunks):
+    """A stream, put together by the client's own code."""
+    state = ChatCompletionStreamState()
+    for chunk in chunks:
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot
+
+
+def calls_of(choice):
+    calls = choice.message.tool_calls or []
+    return [(call.function.name, json.loads(call.function.arguments)) for call in calls]
+
+
 class Speaker:
     def __init__(self, model, server):
         self.model, self.server = model, server
@@ -50,21 +63,14 @@ class Speaker:
         messages = [user(self.model.cue(script))]
         limit = fields.pop("max_tokens", len(self.model.token_ids(script)))
         reply = self.server.chat(messages, fields, stream=stream, max_tokens=limit)
-        if not stream:
-            return reply.choices[0]
-        state = ChatCompletionStreamState()
-        for chunk in reply:
-            state.handle_chunk(chunk)
-        return state.current_completion_snapshot.choices[0]
+        return (joined(reply) if stream else reply).choices[0]
 
     def chat(self, script, tools=TOOLS, **fields):
         """Checks that the streamed reply is the same, and that the model ended by itself."""
         replies = []
         for stream in (False, True):
             choice = self.choice(script, tools, stream, **fields)
-            message = choice.message
-            calls = [call.function for call in message.tool_calls or []]
-            calls = [(call.name, json.loads(call.arguments)) for call in calls]
+            message, calls = choice.message, calls_of(choice)
             reasoning = getattr(message, "reasoning", None)
             replies.append(Reply(message.content or "", calls, reasoning or ""))
             assert choice.finish_reason == ("tool_calls" if calls else "stop"), replies

@@ -20,11 +20,11 @@ each script, which matches those nine and writes the bits of the piece for the h
 import json
 import math
 import re
-import struct
 from array import array
 from pathlib import Path
 
 import tokenizers
+from shards import SINGLE, write_shard
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -50,6 +50,11 @@ ROPE_BASE = 1e15
 TURNING_PAIRS = range(12)
 STILL_DIMS = [*range(24, 32), *range(56, 63)]
 SHARP = 64  # the scale of scores and gates, at which a near miss counts for nothing
+
+# A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_NAMES = {b: chr(b) for b in _PRINTABLE} | {b: chr(256 + i) for i, b in enumerate(_OTHERS)}
 
 
 class ScriptedModel:
@@ -104,15 +109,6 @@ def _spelling(piece):
     if isinstance(piece, str) and re.fullmatch(r"\[script \d+\]", piece):
         return piece
     return "".join(_BYTE_NAMES[byte] for byte in (piece.encode() if type(piece) is str else piece))
-
-
-def _byte_names():
-    plain = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in plain]
-    return {byte: chr(byte) for byte in plain} | {b: chr(256 + i) for i, b in enumerate(others)}
-
-
-_BYTE_NAMES = _byte_names()
 
 
 def _tokenizer(cues, tags, special_tags, corpus):
@@ -192,17 +188,17 @@ def _mlp(rules, width):
 
 
 def _matrix(rows, columns):
-    """The shape and bfloat16 bytes of a matrix whose rows are given as {column: value}."""
+    """A BF16 tensor whose rows are given as {column: value}."""
     values = array("f", bytes(4 * len(rows) * columns))
     for index, row in enumerate(rows):
         for column, value in row.items():
             values[index * columns + column] = value
-    return [len(rows), columns], array("H", values.tobytes())[1::2].tobytes()
+    return "BF16", [len(rows), columns], array("H", values.tobytes())[1::2].tobytes()
 
 
 def _write_checkpoint(model, template, vocab, rules):
     width = -(-len(rules) // 128) * 128
-    ones = [HIDDEN], _matrix([dict.fromkeys(range(HIDDEN), 1)], HIDDEN)[1]
+    ones = "BF16", [HIDDEN], _matrix([dict.fromkeys(range(HIDDEN), 1)], HIDDEN)[2]
     layer = {f"self_attn.{name}": matrix for name, matrix in _attention().items()}
     layer |= {f"mlp.{name}": matrix for name, matrix in _mlp(rules, width).items()}
     layer |= {"input_layernorm": ones, "post_attention_layernorm": ones}
@@ -210,13 +206,7 @@ def _write_checkpoint(model, template, vocab, rules):
     tensors["model.embed_tokens"] = _matrix([{0: 1} | _bits(t, 0) for t in range(vocab)], HIDDEN)
     tensors["model.norm"] = ones
     tensors["lm_head"] = _matrix([_bits(t, OUTPUT_SLOT, 8) for t in range(vocab)], HIDDEN)
-    header, data = {}, b""
-    for name, (shape, values) in tensors.items():
-        offsets = [len(data), len(data) + len(values)]
-        header[f"{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
-        data += values
-    head = json.dumps(header).encode()
-    head += b" " * (-len(head) % 8)
+    write_shard(model.folder / SINGLE, {f"{name}.weight": each for name, each in tensors.items()})
 
     config = {
         "architectures": ["LlamaForCausalLM"],
@@ -235,8 +225,6 @@ def _write_checkpoint(model, template, vocab, rules):
         "eos_token_id": model.tokenizer.token_to_id(END),
     }
     names = {"bos_token": "<|begin_of_text|>", "eos_token": END}
-    model.folder.mkdir(parents=True, exist_ok=True)
-    (model.folder / "model.safetensors").write_bytes(struct.pack("<Q", len(head)) + head + data)
     (model.folder / "config.json").write_text(json.dumps(config))
     (model.folder / "tokenizer_config.json").write_text(json.dumps(names))
     (model.folder / "chat_template.jinja").write_text(template, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Rearranges the fixtures' safetensors files, with the standard library alone."""
+"""Edits copies of checkpoints, and writes safetensors files, with the standard library alone."""
 
 import json
 import shutil
@@ -20,6 +20,11 @@ def edit_json(file, change):
     file.write_text(json.dumps(content))
 
 
+def update_json(file, changes, under=None):
+    """Sets keys at the top of a JSON file, or in its object `under`."""
+    edit_json(file, lambda top: (top.setdefault(under, {}) if under else top).update(changes))
+
+
 def read_shard(file):
     """Each tensor's data type, shape and bytes, in the order of the data."""
     content = file.read_bytes()
@@ -38,7 +43,7 @@ def write_shard(file, tensors):
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + len(data)]}
         end += len(data)
     text = json.dumps(header).encode()
-    file.parent.mkdir(exist_ok=True)
+    file.parent.mkdir(parents=True, exist_ok=True)
     data = b"".join(data for _, _, data in tensors.values())
     file.write_bytes(struct.pack("<Q", len(text)) + text + data)
 

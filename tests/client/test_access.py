@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from harness import CHAT, PATIENCE, TEXT, TOY, nybble, running_server
+from harness import CHAT, PATIENCE, TEXT, TOY, failure, running_server
 
 BODY = {"prompt": [1], "max_tokens": 1}
 ALLOW = "Access-Control-Allow-Origin"
@@ -148,9 +148,7 @@ def test_beyond_loopback_any_host_passes_but_gives_no_page_its_origin(start_serv
 
 def failed_start(folder, *flags, **variables):
     """The folder holds no model, so a start that gets past its flags fails too."""
-    done = nybble("serve", folder, "--port", "0", *flags, **variables)
-    assert done.returncode != 0
-    return done.stderr
+    return failure("serve", folder, "--port", "0", *flags, **variables)
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,8 @@ def machine(tmp_path, monkeypatch):
 
 @pytest.fixture
 def answer(machine):
-    done = machine(*RUN, "--device", "cpu", traits="refuses")
-    assert done.returncode == 0 and "GPU" not in done.stderr
+    done = machine(*RUN, "--device", "cpu", traits="refuses", status=0)
+    assert "GPU" not in done.stderr
     return done.stdout
 
 
@@ -44,17 +44,13 @@ def answer(machine):
     "command", [RUN, ("serve", MODEL, "--port", "0"), ("explain", MODEL), ("selftest",)]
 )
 def test_a_gpu_that_its_back_end_cannot_use_is_an_error(machine, command):
-    done = machine(*command, traits="refuses")
-    assert done.returncode == 1
+    done = machine(*command, traits="refuses", status=1)
     assert "the stand-in's reason" in done.stderr and "--device cpu" in done.stderr
 
 
 def test_so_is_a_back_end_that_does_not_load_or_a_driver_that_does_not_start(machine):
-    for done in (
-        machine(*RUN, library="libstand_in_driver.so"),
-        machine(*RUN, traits="refuses", STAND_IN_CUINIT="803"),
-    ):
-        assert done.returncode == 1 and "--device cpu" in done.stderr
+    assert "--device cpu" in machine(*RUN, library="libstand_in_driver.so", status=1).stderr
+    assert "--device cpu" in machine(*RUN, traits="refuses", STAND_IN_CUINIT="803", status=1).stderr
 
 
 def test_a_build_for_the_cpu_warns_of_the_gpu(machine, answer):
@@ -73,14 +69,11 @@ def test_without_a_gpu_the_cpu_runs(machine, answer, variables):
 
 @pytest.mark.parametrize("fault", ["faults-at-once", "faults-late"])
 def test_a_sticky_error_names_its_kernel_and_a_way_round_that_works(machine, fault):
-    serve = ("serve", MODEL, "--port", "0", "--max-num-seqs", "96")
-    done = machine(*serve, traits=fault)
-    assert done.returncode == 1
+    done = machine("serve", MODEL, "--port", "0", "--max-num-seqs", "96", traits=fault, status=1)
     assert "linear_f32 stopped the device" in done.stderr and "illegal instruction" in done.stderr
     assert "self-check" not in done.stderr
     flags = re.search(r"start again with (.*?)\. ", done.stderr)[1].split()
-    bench = ("bench", MODEL, "--max-num-seqs", "96")
-    assert machine(*bench, *flags, traits=fault).returncode == 0
+    machine("bench", MODEL, "--max-num-seqs", "96", *flags, traits=fault, status=0)
 
 
 def test_selftest_stops_at_a_sticky_error(machine):
@@ -104,8 +97,7 @@ def test_graphs_that_replay_wrongly_are_not_used(machine, answer, traits):
 
 
 def test_a_kernel_whose_results_vary_stops_the_start(machine):
-    done = machine(*RUN, traits="races")
-    assert done.returncode == 1 and "different results from run to run" in done.stderr
+    assert "different results from run to run" in machine(*RUN, traits="races", status=1).stderr
 
 
 def test_rocm_7_2_gets_a_warning_about_graphs(machine):
@@ -115,16 +107,14 @@ def test_rocm_7_2_gets_a_warning_about_graphs(machine):
 
 @pytest.mark.parametrize("traits", ["display", "display spills"])
 def test_memory_that_lies_on_the_host_is_reported(machine, traits):
-    done = machine(*RUN, "--kv-cache-memory-bytes", str(300 << 20), traits=traits)
-    assert done.returncode == 0
+    done = machine(*RUN, "--kv-cache-memory-bytes", str(300 << 20), traits=traits, status=0)
     assert ("256.0 MiB of the planned memory is as slow" in done.stderr) == ("spills" in traits)
 
 
 def test_a_desktop_keeps_a_margin(machine):
     def left_free(traits, *flags):
-        memory = json.loads(machine("explain", TOY, "--json", *flags, traits=traits).stdout)[
-            "memory"
-        ]
+        report = machine("explain", TOY, "--json", *flags, traits=traits).stdout
+        memory = json.loads(report)["memory"]
         return 20.5 * GIB - (memory["budget_bytes"] - memory["driver_bytes"])
 
     assert left_free("rtx4090") == GIB / 4

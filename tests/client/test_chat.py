@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from prompts import jinja
+from prompts import chat_tokens, jinja
 
 QUESTION = [{"role": "user", "content": "What is a class?"}]
 TOOLS = [
@@ -57,9 +57,8 @@ def test_messages_tokenize_as_the_template_says(server, render, tokenizer, varia
 
 def test_the_final_message_can_be_continued(server, render, tokenizer):
     messages = [*QUESTION, {"role": "assistant", "content": "A class is"}]
-    reply = server.request("/tokenize", {"messages": messages, "continue_final_message": True})[1]
     text = render(messages=messages).removesuffix("<|im_end|>\n")
-    assert reply["tokens"] == tokenizer.encode(text).ids
+    assert chat_tokens(server, messages, continue_final_message=True) == tokenizer.encode(text).ids
 
 
 @pytest.mark.parametrize("text", ["", "naïve 東京 🙂\r\n\x00<|im_end|>", "word " * 50_000], ids=len)

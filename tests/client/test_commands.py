@@ -2,34 +2,22 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
-from harness import EXACT, PATIENCE, ROOT, TEXT, nybble
-from shards import INDEX, read_shard, write_shard
+from harness import EXACT, PATIENCE, ROOT, TEXT, failure, nybble
+from prompts import chat_tokens
+from shards import INDEX, copy_fixture, read_shard, write_shard
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12", "--max-model-len", "512"]
 SMALL_BENCH = ["--prompt-tokens", "16,40", "--sequences", "1,3", "--context", "8"]
 
 
-@pytest.fixture
-def copy(sample, tmp_path):
-    return shutil.copytree(sample, tmp_path / "copy")
-
-
 def answer(server, *turns):
     roles = ("user", "assistant")
     messages = [{"role": roles[index % 2], "content": turn} for index, turn in enumerate(turns)]
-    prompt = server.request("/tokenize", {"messages": messages})[1]["tokens"]
-    return server.complete(prompt, max_tokens=12).choices[0].text
-
-
-def test_version_and_usage():
-    assert re.fullmatch(r"nybble \d+\.\d+\.\d+\n", nybble("--version").stdout)
-    assert "--max-model-len" in nybble("serve", "--help").stdout
-    assert nybble("dance").returncode == 2
+    return server.complete(chat_tokens(server, messages), max_tokens=12).choices[0].text
 
 
 def test_run_prints_the_answer_and_nothing_else(sample, server):
@@ -46,18 +34,8 @@ def test_run_chats_with_a_memory(sample, server):
     assert (result.returncode, result.stdout) == (0, "\n".join(answers) + "\n")
 
 
-def test_a_truncated_shard_is_named(copy):
-    shard = copy / "model-00002-of-00003.safetensors"
-    shard.write_bytes(shard.read_bytes()[:-1000])
-    result = nybble("run", copy, "-p", "Why?")
-    assert (result.returncode, result.stdout) == (1, "")
-    assert shard.name in result.stderr
-    assert "truncated" in result.stderr
-
-
 def test_bench_reports_speeds_beside_limits(sample):
-    result = nybble("bench", sample, "--json", "--max-model-len", "256", *SMALL_BENCH)
-    assert result.returncode == 0, result.stderr
+    result = nybble("bench", sample, "--json", "--max-model-len", "256", *SMALL_BENCH, status=0)
     report = json.loads(result.stdout)
     assert [row["prompt_tokens"] for row in report["prefill"]] == [16, 40]
     assert [row["sequences"] for row in report["decode"]] == [1, 3]
@@ -72,8 +50,7 @@ def test_bench_reports_speeds_beside_limits(sample):
 def test_bench_defaults_shrink_to_fit_but_requests_do_not(sample):
     result = nybble("bench", sample, "--max-model-len", "100")
     assert re.search(r"prefill +99 tokens .*%", result.stdout), result.stderr
-    result = nybble("bench", sample, "--max-model-len", "100", "--prompt-tokens", "100")
-    assert result.returncode == 1
+    result = nybble("bench", sample, "--max-model-len", "100", "--prompt-tokens", "100", status=1)
     assert "--prompt-tokens 100" in result.stderr
 
 
@@ -86,7 +63,8 @@ def test_the_http_benchmark_makes_every_measurement(sample):
     assert "cached_tokens [256, 256, 256, 256, 256]" in output
 
 
-def test_logits_that_are_not_finite_fail_the_request(start_server, copy):
+def test_logits_that_are_not_finite_fail_the_request(start_server, sample, tmp_path):
+    copy = copy_fixture(sample, tmp_path)
     name = "model.language_model.norm.weight"
     index = json.loads((copy / INDEX).read_text())
     shard = copy / index["weight_map"][name]
@@ -94,8 +72,7 @@ def test_logits_that_are_not_finite_fail_the_request(start_server, copy):
     dtype, shape, _ = tensors[name]
     write_shard(shard, tensors | {name: (dtype, shape, b"\x7f\x7f" * shape[0])})  # the largest BF16
 
-    result = nybble("bench", copy, "--max-model-len", "256", *SMALL_BENCH)
-    assert result.returncode == 1
+    result = nybble("bench", copy, "--max-model-len", "256", *SMALL_BENCH, status=1)
     assert "a request failed" in result.stderr
     broken = start_server(copy, "--max-model-len", "256")
     status, reply, _ = broken.request(TEXT, {"prompt": [1]})
@@ -106,8 +83,7 @@ def test_selftest_reports_each_kernel():
     flags = ["--device", "cpu", "--quick", "--filter", "norm"]
     report = json.loads(nybble("selftest", *flags, "--json").stdout)
     assert report["passed"] == sum(kernel["cases"] for kernel in report["kernels"]) > 0
-    result = nybble("selftest", *flags)
-    assert result.returncode == 0
+    result = nybble("selftest", *flags, status=0)
     assert report["device"] in result.stdout
     for kernel in report["kernels"]:
         assert re.search(rf"ok +{kernel['name']} +{kernel['cases']}/", result.stdout)
@@ -116,9 +92,8 @@ def test_selftest_reports_each_kernel():
 def test_selftest_leaves_out_excluded_kernels():
     def kernels(*more):
         flags = ["--device", "cpu", "--quick", "--filter", "/codes-fp8-", "--json", *more]
-        return {
-            kernel["name"] for kernel in json.loads(nybble("selftest", *flags).stdout)["kernels"]
-        }
+        report = json.loads(nybble("selftest", *flags).stdout)
+        return {kernel["name"] for kernel in report["kernels"]}
 
     every = kernels()
     assert len(every) > 1
@@ -126,8 +101,7 @@ def test_selftest_leaves_out_excluded_kernels():
 
 
 def test_selftest_fails_when_nothing_matches():
-    result = nybble("selftest", "--device", "cpu", "--filter", "no-such-kernel")
-    assert result.returncode == 1
+    result = nybble("selftest", "--device", "cpu", "--filter", "no-such-kernel", status=1)
     assert "no-such-kernel" in result.stderr
 
 
@@ -168,6 +142,5 @@ def test_what_tune_measures_is_used_until_it_is_damaged(sample, cache):
 
 def test_tune_says_at_once_that_it_cannot_write(sample, cache):
     cache.write_text("not a folder")
-    result = nybble("tune", sample)
-    assert (result.returncode, result.stdout) == (1, "")
-    assert str(cache) in result.stderr and "XDG_CACHE_HOME" in result.stderr
+    message = failure("tune", sample, status=1)
+    assert str(cache) in message and "XDG_CACHE_HOME" in message

@@ -69,11 +69,8 @@ def test_prompt_logprobs_give_ranks(server, expected, tokenizer):
 def test_streamed_equals_unstreamed(server):
     fields = {"n": 2, "seed": 3, "temperature": 1, "echo": True, "logprobs": 2}
     whole = server.complete([PROMPT, "A class"], **fields)
-    chunks = list(
-        server.complete(
-            [PROMPT, "A class"], stream=True, stream_options={"include_usage": True}, **fields
-        )
-    )
+    fields |= {"stream": True, "stream_options": {"include_usage": True}}
+    chunks = list(server.complete([PROMPT, "A class"], **fields))
     assert chunks[-1].choices == []
     assert chunks[-1].usage == whole.usage
     assert len({choice.text for choice in whole.choices}) == 4

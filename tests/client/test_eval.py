@@ -2,11 +2,10 @@
 
 import json
 import math
-import shutil
 
 import pytest
 from harness import FIXTURES, nybble
-from shards import edit_json
+from shards import copy_fixture, edit_json
 
 WIDE = FIXTURES / "llama-tied-fp16"
 EXPECTED = json.loads((WIDE / "expected.json").read_text())
@@ -15,26 +14,22 @@ LINES = "Zoë waits at the pier.\nThe fog lifts at 7 \U0001f32b.\n\nThe goat com
 
 @pytest.fixture
 def evaluate(tmp_path):
-    def run(model, *flags, text=EXPECTED["text"]):
+    def run(model, *flags, text=EXPECTED["text"], status=0):
         file = tmp_path / "mon texte.txt"
         file.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return nybble("eval", model, "--device", "cpu", "--threads", "1", "--text", file, *flags)
+        flags = "--device", "cpu", "--threads", "1", "--text", file, *flags
+        return nybble("eval", model, *flags, status=status)
 
     return run
 
 
 @pytest.fixture
 def report(evaluate):
-    def run(*arguments, **text):
-        result = evaluate(*arguments, "--json", **text)
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout)
-
-    return run
+    return lambda *arguments, **text: json.loads(evaluate(*arguments, "--json", **text).stdout)
 
 
 def edit_tokenizer(folder, change):
-    shutil.copytree(WIDE, folder)
+    folder = copy_fixture(WIDE, folder)
     edit_json(folder / "tokenizer.json", change)
     return folder
 
@@ -108,8 +103,8 @@ def test_text_reads_the_same_however_it_was_saved(report):
     ],
 )
 def test_bad_input_is_named_before_a_model_loads(evaluate, text, flags, message):
-    result = evaluate(WIDE, *flags, text=text)
-    assert (result.returncode, result.stdout) == (1, "")
+    result = evaluate(WIDE, *flags, text=text, status=1)
+    assert result.stdout == ""
     assert message in result.stderr and "model ready" not in result.stderr
 
 
@@ -122,5 +117,5 @@ def test_a_baseline_with_another_tokenizer_is_refused(evaluate, tmp_path):
         del tokenizer["model"]["merges"][0]
 
     for change in (swap_two_unused_tokens, drop_a_merge):
-        result = evaluate(WIDE, "--baseline", edit_tokenizer(tmp_path / change.__name__, change))
-        assert result.returncode == 1 and "different tokenizers" in result.stderr
+        baseline = edit_tokenizer(tmp_path / change.__name__, change)
+        assert "different tokenizers" in evaluate(WIDE, "--baseline", baseline, status=1).stderr

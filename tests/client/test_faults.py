@@ -1,7 +1,7 @@
 """Bad requests, vanishing clients and overload."""
 
 import pytest
-from harness import CHAT, TEXT, eventually, nybble
+from harness import CHAT, TEXT, eventually, failure
 from tool_use import chat_tool as tool
 
 USER = {"role": "user", "content": "Hello"}
@@ -117,6 +117,5 @@ def test_a_full_queue_answers_503_until_its_client_leaves(start_server, sample, 
 
 
 def test_a_busy_port_fails_before_the_model_loads(server, tmp_path):
-    result = nybble("serve", tmp_path, "--port", str(server.port))
-    assert result.returncode == 1
-    assert f"port {server.port}: Address already in use" in result.stderr
+    message = failure("serve", tmp_path, "--port", str(server.port), status=1)
+    assert f"port {server.port}: Address already in use" in message

@@ -4,9 +4,9 @@ import json
 import shutil
 
 import pytest
-from harness import explain, nybble
+from harness import explain, failure, nybble
 from random_checkpoint import write_checkpoint
-from shards import INDEX, edit_json
+from shards import INDEX, edit_json, update_json
 
 QUESTION = ["-p", "Why?", "--temperature", "0", "--max-tokens", "8", "--max-model-len", "256"]
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 1914268\n"
@@ -48,12 +48,10 @@ def lower_case_algorithms(folder):
 
 def null_optional_keys(folder):
     keys = "hidden_act", "attention_bias", "layer_types", "rope_scaling", "attn_output_gate"
-    edit_json(
-        folder / "config.json", lambda config: config["text_config"].update(dict.fromkeys(keys))
-    )
+    update_json(folder / "config.json", dict.fromkeys(keys), "text_config")
     nulls = dict.fromkeys(["exclude_modules", "group_size", "kv_cache_quant_algo"])
-    edit_json(folder / "hf_quant_config.json", lambda config: config["quantization"].update(nulls))
-    edit_json(folder / "tokenizer_config.json", lambda config: config.update(chat_template=None))
+    update_json(folder / "hf_quant_config.json", nulls, "quantization")
+    update_json(folder / "tokenizer_config.json", {"chat_template": None})
     (folder / "generation_config.json").unlink()
 
 
@@ -67,7 +65,7 @@ def only_hf_quant_config(folder):
 
 def hf_quant_config_inside_config_json(folder):
     whole = json.loads((folder / "hf_quant_config.json").read_text())
-    edit_json(folder / "config.json", lambda config: config.update(quantization_config=whole))
+    update_json(folder / "config.json", {"quantization_config": whole})
     only_config_json(folder)
 
 
@@ -87,17 +85,13 @@ def hf_quant_config_inside_config_json(folder):
 def test_the_plan_and_the_answer_are_the_same(sample, folder, change):
     def behaviour(model):
         plan = explain(model, "--device", "h100")
-        answer = nybble("run", model, *QUESTION)
-        assert answer.returncode == 0, answer.stderr
-        return plan["layers"], plan["memory"], answer.stdout
+        return plan["layers"], plan["memory"], nybble("run", model, *QUESTION, status=0).stdout
 
     assert behaviour(change(folder) or folder) == behaviour(sample)
 
 
 def refusal(model):
-    result = nybble("run", model, *QUESTION)
-    assert (result.returncode, result.stdout) == (1, "")
-    return result.stderr.splitlines()[-1]
+    return failure("run", model, *QUESTION, status=1).splitlines()[-1]
 
 
 @pytest.mark.parametrize("name", [SHARD, INDEX, "tokenizer.json"])
@@ -105,6 +99,12 @@ def test_a_git_lfs_pointer_is_named(folder, name):
     (folder / name).write_text(LFS_POINTER)
     message = refusal(folder)
     assert name in message and "git lfs pull" in message
+
+
+def test_a_truncated_shard_is_named(folder):
+    (folder / SHARD).write_bytes((folder / SHARD).read_bytes()[:-1000])
+    message = failure("run", folder, *QUESTION, status=1)
+    assert SHARD in message and "truncated" in message
 
 
 def test_a_missing_shard_is_named_with_or_without_the_index(folder):
@@ -137,8 +137,7 @@ def test_the_124_000_tensors_of_the_35b_load(published, tmp_path):
     tiny = dict.fromkeys(["hidden_size", "moe_intermediate_size"], 32) | {"vocab_size": 384}
     tiny |= {"shared_expert_intermediate_size": 32, "num_attention_heads": 2}
     tiny |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
-    edit_json(configs / "config.json", lambda config: config["text_config"].update(tiny))
+    update_json(configs / "config.json", tiny, "text_config")
     write_checkpoint(configs, folder)
     assert len(json.loads((folder / INDEX).read_text())["weight_map"]) > 124_000
-    result = nybble("run", folder, *QUESTION, "--max-num-seqs", "1")
-    assert result.returncode == 0 and result.stdout, result.stderr
+    assert nybble("run", folder, *QUESTION, "--max-num-seqs", "1", status=0).stdout

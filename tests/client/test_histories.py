@@ -5,7 +5,7 @@ import itertools
 import json
 
 import pytest
-from harness import CHAT, TOY, nybble, running_server
+from harness import CHAT, TOY, failure, running_server
 from prompts import (
     assistant,
     calling,
@@ -94,11 +94,8 @@ def test_any_order_of_turns_is_served_and_none_is_lost(serving, name):
             result(mark + "x", mark + "X"),
         ],
     }
-    tools = (
-        []
-        if name in ("chatml", "always thinks", "efforts", "alternating")
-        else [chat_tool("sh", SH)]
-    )
+    has_tools = name in IN_FILES or "tools" in MADE_UP[name]
+    tools = [chat_tool("sh", SH)] if has_tools else []
     for length in (1, 2, 3):
         for kinds in itertools.product(turns, repeat=length):
             marks = [f"#{place}" for place in range(length)]
@@ -162,9 +159,8 @@ def test_a_conversation_needs_no_question(server):
 def test_half_an_emoji_becomes_a_replacement_character(server):
     cut = "a\ud83d \ude42 \ud83d\U0001f642 \\ud83d"
     whole = "a\ufffd \ufffd \ufffd\U0001f642 \\ud83d"
-    assert chat_tokens(server, [user("Go."), calling(cut), user(cut)]) == chat_tokens(
-        server, [user("Go."), calling(whole), user(whole)]
-    )
+    expected = chat_tokens(server, [user("Go."), calling(whole), user(whole)])
+    assert chat_tokens(server, [user("Go."), calling(cut), user(cut)]) == expected
 
 
 @pytest.mark.parametrize("number", [2**64, -(2**63) - 1, 12345678901234567890123, 7**90])
@@ -239,9 +235,7 @@ def test_flags_rename_efforts(serving, name, low):
     ],
 )
 def test_a_bad_flag_stops_the_start(flag, value, message):
-    finished = nybble("serve", TOY, flag, value)
-    assert finished.returncode != 0
-    assert message in finished.stderr
+    assert message in failure("serve", TOY, flag, value)
 
 
 def test_thinking_is_turned_off_however_that_is_written(server):
@@ -260,9 +254,8 @@ def test_numbers_may_be_sent_as_strings(server):
     def answer(**fields):
         return server.post(CHAT, {"messages": [user("Go.")], **fields})["choices"]
 
-    assert answer(max_tokens="7", temperature="0.9", seed="5") == answer(
-        max_tokens=7, temperature=0.9, seed=5
-    )
+    expected = answer(max_tokens=7, temperature=0.9, seed=5)
+    assert answer(max_tokens="7", temperature="0.9", seed="5") == expected
     body = {"messages": [user("Go.")], "max_tokens": "7 or so"}
     assert "max_tokens must be an integer" in server.refusal(CHAT, body)
 

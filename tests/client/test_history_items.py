@@ -159,10 +159,8 @@ def test_other_servers_spellings_of_a_turn_mean_the_same(server):
     expected = chat_prompt(server, [user("Go."), assistant("Yes.", reasoning="R")])
     parts = [{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "Yes."}]
     assert chat_prompt(server, [user("Go."), assistant(parts)]) == expected
-    assert (
-        chat_prompt(server, [user("Go."), assistant(None, refusal="Yes.", reasoning="R")])
-        == expected
-    )
+    refusal = assistant(None, refusal="Yes.", reasoning="R")
+    assert chat_prompt(server, [user("Go."), refusal]) == expected
 
     modern = calling("ls")
     old = [assistant("", function_call=modern["tool_calls"][0]["function"])]
@@ -256,14 +254,12 @@ def test_a_history_adds_and_removes_tools(server):
 
     tool = {"type": "function", "name": "fetch", "description": "Fetches.", "parameters": WRITE}
     item = {"type": "additional_tools", "role": "developer", "tools": [tool]}
-    assert response_prompt(server, [item, user("Go.")]) == response_prompt(
-        server, "Go.", tools=[tool]
-    )
+    expected = response_prompt(server, "Go.", tools=[tool])
+    assert response_prompt(server, [item, user("Go.")]) == expected
     update = {"type": "configuration_update", "reasoning": {"effort": "none"}}
     update["tools"] = {"remove": [{"type": "function", "name": "fetch"}]}
-    assert response_prompt(server, [user("Go."), update], tools=[tool]) == response_prompt(
-        server, "Go.", reasoning={"effort": "none"}
-    )
+    expected = response_prompt(server, "Go.", reasoning={"effort": "none"})
+    assert response_prompt(server, [user("Go."), update], tools=[tool]) == expected
 
 
 def test_anthropics_hosted_tools_are_left_out_and_logged(server):
@@ -317,8 +313,6 @@ def test_a_system_message_can_end_with_its_turn(server):
 def test_only_the_billing_header_is_dropped(server, gap):
     text = f"x-anthropic-billing-header: cc_version=2.1; cch=1a2b;{gap}Be brief."
     expected = message_prompt(server, [user("Go.")], system="Be brief.")
-    assert (
-        message_prompt(server, [user("Go.")], system=[{"type": "text", "text": text}]) == expected
-    )
-    assert message_prompt(server, [user("Go.")], system=text) == expected
+    for given in (text, [{"type": "text", "text": text}]):
+        assert message_prompt(server, [user("Go.")], system=given) == expected
     assert server.post("/v1/messages/count_tokens", {"messages": [user(text)]})["input_tokens"] > 50

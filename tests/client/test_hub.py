@@ -115,8 +115,7 @@ def test_the_cache_stands_in_where_it_does_for_huggingface_hub(
 
 def test_a_refusal_with_no_cached_copy_is_final(hub, run):
     hub.fail(anything, 401, {"X-Error-Code": "GatedRepo"})
-    result = run()
-    assert result.returncode == 1 and "accept its terms" in result.stderr
+    assert "accept its terms" in run(status=1).stderr
     assert len(hub.requests) == 1
 
 
@@ -149,8 +148,7 @@ def test_huggingface_hub_outlasts_those_failures_too(
 @pytest.mark.parametrize("wait", ["3600", "Fri, 01 Jan 2100 00:00:00 GMT"])
 def test_a_wait_of_over_ten_minutes_is_reported_and_not_sat_out(hub, run, wait):
     hub.fail(anything, 429, {"Retry-After": wait})
-    result = run()
-    assert result.returncode == 1 and "asks for a wait of" in result.stderr
+    assert "asks for a wait of" in run(status=1).stderr
 
 
 def test_a_cached_commit_needs_no_request(hub, run):
@@ -175,8 +173,7 @@ def test_the_token_can_be_withheld(hub, run):
 def test_a_file_that_only_xet_serves_is_named_before_any_shard_is_fetched(hub, run):
     split(hub.folder, mtp_apart)
     hub.sizes[SINGLE] = 60 * 10**9
-    result = run()
-    assert result.returncode == 1
+    result = run(status=1)
     assert "over 50 GB" in result.stderr and "hf download" in result.stderr
     assert not any(path.startswith("/cdn/") for _, path, _ in hub.requests)
 
@@ -184,8 +181,7 @@ def test_a_file_that_only_xet_serves_is_named_before_any_shard_is_fetched(hub, r
 def test_a_template_that_a_mirror_lists_and_does_not_serve_is_an_error(hub, run):
     (hub.folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
     hub.fail(lambda request: request.endswith("chat_template.jinja"), 404, times=1)
-    result = run()
-    assert result.returncode == 1 and "lists chat_template.jinja" in result.stderr
+    assert "lists chat_template.jinja" in run(status=1).stderr
     assert drafts(run())
 
 

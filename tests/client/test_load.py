@@ -62,8 +62,8 @@ def answers_alone(server, prompts=PROMPTS, **fields):
 
 @pytest.fixture(autouse=True)
 def enough_files():
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def test_500_streams_at_once(start_server, sample):
@@ -179,18 +179,15 @@ def test_10000_mixed_requests_leave_nothing_behind(start_server, sample):
     server = start_server(sample, *sizes)
     process = Path(f"/proc/{server.process.pid}")
 
-    def resident_bytes():
-        return 1024 * int(re.search(r"RssAnon:\s*(\d+)", (process / "status").read_text())[1])
-
     # A sanitizer is ten times slower, holds on to freed memory, and reports leaks by itself.
     sanitized = re.search(r"lib[at]san", (process / "maps").read_text())
     count = REQUESTS // 10 if sanitized else REQUESTS
     crowd = Crowd(server)
     run(crowd.visit(count // 4))
-    warm = resident_bytes()
+    warm = server.memory("RssAnon")
     run(crowd.visit(count - count // 4))
     server.wait_until_idle()
-    growth = resident_bytes() - warm
+    growth = server.memory("RssAnon") - warm
     print(f"{warm / 2**20:.1f} MiB resident after a quarter, and then {growth / 2**20:+.1f} MiB")
 
     assert server.metric("vllm:request_success_total", finished_reason="error") == 0

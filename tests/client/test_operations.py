@@ -1,13 +1,13 @@
 """What an operator relies on: flags, keys, metrics, the queue's limits and the drain."""
 
 import shlex
-import shutil
 import signal
 
 import openai
 import pytest
-from harness import CHAT, PATIENCE, TEXT, TOY, eventually, explain, nybble
+from harness import CHAT, PATIENCE, TEXT, TOY, eventually, explain, failure
 from prometheus_client.utils import floatToGoString
+from shards import copy_fixture
 
 SMALL = ("--max-model-len", "256")
 # Far more work than a test waits for, unless it is cancelled.
@@ -47,15 +47,13 @@ def test_a_vllm_line_serves_and_explains(start_server, sample):
     ],
 )
 def test_a_bad_flag_fails_before_the_model_is_sought(tmp_path, flags, message):
-    result = nybble("serve", tmp_path, "--port", "0", *flags)
-    assert result.returncode != 0
-    assert message in result.stderr
+    assert message in failure("serve", tmp_path, "--port", "0", *flags)
 
 
 def test_sampling_defaults_are_the_checkpoints_unless_flags_say_otherwise(
     start_server, sample, server, tmp_path
 ):
-    copy = shutil.copytree(sample, tmp_path / "copy")
+    copy = copy_fixture(sample, tmp_path)
     (copy / "generation_config.json").write_text('{"do_sample": true, "top_k": 2}')
 
     def tokens(source, **fields):

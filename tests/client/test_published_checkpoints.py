@@ -6,17 +6,17 @@ import os
 import re
 
 import pytest
-from harness import EXACT, FIXTURES, nybble
+from harness import FIXTURES, nybble
 from shards import (
     INDEX,
     SINGLE,
     copy_fixture,
-    edit_json,
     edit_shard,
     mtp_apart,
     read_shard,
     scalar,
     split,
+    update_json,
     write_index,
     write_shard,
 )
@@ -26,10 +26,10 @@ DRAFTS = "from the checkpoint's MTP layer"
 EXPERT = "model.layers.0.mlp.experts.1.down_proj"
 
 
-def run(model, *flags, settings=EXACT):
+def run(model, *flags, **options):
     prompt = ["--raw", "-p", "When the fog lifts", "--temperature", "1", "--max-tokens", "32"]
     line = [model, "--seed", "0", "--max-model-len", "256", *flags, *prompt]
-    return nybble("run", *line, settings=settings)
+    return nybble("run", *line, **options)
 
 
 @functools.cache
@@ -38,8 +38,7 @@ def usual_answer(fixture):
 
 
 def log_of_same_answer(folder, fixture, *flags):
-    result = run(folder, *flags)
-    assert result.returncode == 0, result.stderr
+    result = run(folder, *flags, status=0)
     assert result.stdout.strip() and result.stdout == usual_answer(fixture)
     return result.stderr
 
@@ -51,31 +50,11 @@ def refusal(folder, *flags):
 
 
 def quantization(folder, **changes):
-    edit_json(
-        folder / "config.json", lambda c: c.setdefault("quantization_config", {}).update(changes)
-    )
+    update_json(folder / "config.json", changes, "quantization_config")
 
 
 def side_shard(folder):
     split(folder, mtp_apart)
-
-
-def side_shard_with_no_index(folder):
-    split(folder, mtp_apart, indexed=False)
-
-
-def decoder_tensors_in_a_side_shard(folder):
-    split(folder, lambda name: "model_extra_tensors.safetensors" if "norm" in name else SINGLE)
-
-
-def shards_in_a_subfolder(folder):
-    split(folder, lambda name: "weights/" + mtp_apart(name))
-
-
-def an_index_of_shards_that_were_merged(folder):
-    write_index(
-        folder, dict.fromkeys(read_shard(folder / SINGLE), "model-00001-of-00001.safetensors")
-    )
 
 
 def an_old_single_file_beside_the_index(folder):
@@ -98,28 +77,28 @@ def the_names_that_vllm_uses(folder):
     side_shard(folder)
 
 
-def a_misplaced_vision_tower(folder):
-    tower = {"model.language_model.visual.merger.norm.weight": scalar(1)}
-    edit_shard(folder, lambda tensors: tensors | tower)
+TOWER = {"model.language_model.visual.merger.norm.weight": scalar(1)}
+LAYOUTS = {
+    "a side shard": side_shard,
+    "a side shard with no index": lambda folder: split(folder, mtp_apart, indexed=False),
+    "decoder tensors in a side shard": lambda folder: split(
+        folder, lambda name: "model_extra_tensors.safetensors" if "norm" in name else SINGLE
+    ),
+    "a subfolder": lambda folder: split(folder, lambda name: "weights/" + mtp_apart(name)),
+    "an index of shards that were merged": lambda folder: write_index(
+        folder, dict.fromkeys(read_shard(folder / SINGLE), "model-00001-of-00001.safetensors")
+    ),
+    "an old single file beside the index": an_old_single_file_beside_the_index,
+    "other safetensors files": other_safetensors_files,
+    "vLLM's names": the_names_that_vllm_uses,
+    "a misplaced vision tower": lambda folder: edit_shard(folder, lambda tensors: tensors | TOWER),
+}
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        side_shard,
-        side_shard_with_no_index,
-        decoder_tensors_in_a_side_shard,
-        shards_in_a_subfolder,
-        an_index_of_shards_that_were_merged,
-        an_old_single_file_beside_the_index,
-        other_safetensors_files,
-        the_names_that_vllm_uses,
-        a_misplaced_vision_tower,
-    ],
-)
-def test_each_layout_drafts_and_gives_the_same_answer(tmp_path, change):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_drafts_and_gives_the_same_answer(tmp_path, layout):
     folder = copy_fixture(MTP, tmp_path)
-    change(folder)
+    LAYOUTS[layout](folder)
     assert DRAFTS in log_of_same_answer(folder, MTP, "--speculative-config", '{"method":"mtp"}')
 
 
@@ -137,9 +116,7 @@ def test_an_index_may_list_a_dropped_mtp_layer_but_no_lost_scale(tmp_path):
     write_index(folder, dict.fromkeys(names, "weights.safetensors"))
     log_of_same_answer(folder, "llama-nvfp4")
     lost = "model.layers.0.mlp.up_proj.pre_quant_scale"
-    edit_json(
-        folder / INDEX, lambda index: index["weight_map"].update({lost: "weights.safetensors"})
-    )
+    update_json(folder / INDEX, {lost: "weights.safetensors"}, "weight_map")
     assert f"{lost} is missing" in refusal(folder)
 
 
@@ -354,5 +331,4 @@ def test_sound_shards_may_end_in_zeros(tmp_path, fixture, change):
     folder = copy_fixture(fixture, tmp_path)
     edit_shard(folder, change)
     assert (folder / SINGLE).read_bytes().endswith(bytes(80))
-    result = run(folder)
-    assert result.returncode == 0, result.stderr
+    run(folder, status=0)

@@ -12,6 +12,7 @@ import subprocess
 
 import pytest
 from harness import FIXTURES, PATIENCE, PROGRAM, eventually, nybble
+from shards import update_json
 
 WIDE = FIXTURES / "llama-tied-fp16"
 TEXT = json.loads((WIDE / "expected.json").read_text())["text"]
@@ -123,8 +124,7 @@ def test_companions_are_copied_as_plain_files_without_a_byte_order_mark(copy, tm
 def test_nothing_is_overwritten(copy):
     before = contents(copy)
     for out, message in [(copy, "already holds"), (copy / "config.json", "is a file")]:
-        result = nybble("quantize", copy, out)
-        assert result.returncode == 1 and message in result.stderr
+        assert message in nybble("quantize", copy, out, status=1).stderr
     assert contents(copy) == before
 
 
@@ -138,8 +138,7 @@ def test_a_wrong_source_leaves_nothing(copy, tmp_path):
     shard = (WIDE / "model.safetensors").read_bytes()
     (copy / "model.safetensors").write_bytes(shard[:-1000] + b"\x00\x7c" + shard[-998:])
     assert "v_proj.weight holds infinity" in refusal(copy)
-    config = json.loads((copy / "config.json").read_text())
-    (copy / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    update_json(copy / "config.json", {"num_hidden_layers": 1})
     assert "has no use" in refusal(copy)
 
 
@@ -150,7 +149,6 @@ def failure_with_files_of_at_most_100_kb(model, out):
         capture_output=True,
         text=True,
         timeout=PATIENCE,
-        check=False,
     )
     assert result.returncode == 1
     return result.stderr

@@ -1,12 +1,9 @@
 """The configs of real releases give a plan of the right size, or a refusal that names the cause."""
 
-import json
-from pathlib import Path
-
 import pytest
-from harness import nybble
+from harness import FIXTURES, explain, nybble
 
-WRITTEN = Path(__file__).resolve().parents[1] / "fixtures/configs"
+WRITTEN = FIXTURES / "configs"
 GB = 1e9
 AWQ = "INT4 W4A16 by 128 with zero points"
 
@@ -42,8 +39,7 @@ def configs(published):
 
 
 def check_plan(folder, gpu, formats, gigabytes):
-    result = nybble("explain", folder, "--json", "--device", gpu, "-sc", "none")
-    plan = json.loads(result.stdout)
+    plan = explain(folder, "--device", gpu, "-sc", "none")
     linears = [layer for layer in plan["layers"] if layer["op"].endswith("linear")]
     assert {layer["format"] for layer in linears} == formats
     assert all(layer["kernels"] for layer in plan["layers"])
@@ -66,8 +62,7 @@ def test_a_supported_model_is_planned(configs, name):
 
 @pytest.mark.parametrize("name", REFUSALS)
 def test_an_unsupported_model_is_refused_by_name(configs, name):
-    result = nybble("explain", configs / name, "--device", "h200")
-    assert result.returncode == 1
+    result = nybble("explain", configs / name, "--device", "h200", status=1)
     assert REFUSALS[name] in result.stderr and "not supported" in result.stderr
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import tokenizers
-from harness import CHAT, TEXT, TOY, UNSEEDED, nybble, running_server
+from harness import CHAT, TEXT, TOY, UNSEEDED, failure, nybble, running_server
 from shards import copy_fixture
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -171,6 +171,5 @@ def test_run_reads_the_generation_config_too(toy, tmp_path):
 
 
 def test_a_flag_cannot_add_an_end_token_silently():
-    done = nybble("serve", TOY, "--port", "0", "--override-generation-config.eos_token_id=5")
-    assert done.returncode == 1
-    assert "eos_token_id is 5" in done.stderr
+    flag = "--override-generation-config.eos_token_id=5"
+    assert "eos_token_id is 5" in failure("serve", TOY, "--port", "0", flag, status=1)

@@ -54,9 +54,8 @@ def test_a_streamed_conversation_with_tools(server):
 
     items += answered(first)
     named = {"type": "function", "name": "weather"}
-    with server.client.responses.stream(
-        **request(items, THINK_BRIEFLY, tool_choice=named)
-    ) as stream:
+    fields = request(items, THINK_BRIEFLY, tool_choice=named)
+    with server.client.responses.stream(**fields) as stream:
         second = stream.get_final_response()
     jsonschema.validate(json.loads(second.output[-1].arguments), WEATHER)
     assert 0 < second.usage.input_tokens_details.cached_tokens < second.usage.input_tokens

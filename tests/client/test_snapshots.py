@@ -4,7 +4,7 @@ import random
 
 import pytest
 from harness import EXACT, explain, nybble
-from shards import copy_fixture, edit_json
+from shards import copy_fixture, update_json
 
 MTP = ("--speculative-config", '{"method":"qwen3_next_mtp","num_speculative_tokens":2}')
 END_OF_MESSAGE = 383
@@ -63,8 +63,7 @@ def converse(server, repeats_output):
 def tight(start_server, tmp_path):
     """Starts a server whose plan has no room for a snapshot."""
     model = copy_fixture("mtp/dense", tmp_path)
-    longer = {"max_position_embeddings": 2**24}
-    edit_json(model / "config.json", lambda config: config["text_config"].update(longer))
+    update_json(model / "config.json", {"max_position_embeddings": 2**24}, "text_config")
     total = explain(model, *EXACT)["device"]["memory_bytes"]
 
     def start(sequences, *flags):

@@ -1,10 +1,10 @@
 """Speculative decoding as a client and an operator see it."""
 
 import json
-import shutil
 
 import pytest
 from harness import FIXTURES, explain, nybble
+from shards import copy_fixture
 from tool_use import WRITE, WRITTEN, chat_tool, qwen_call, saying, user
 
 MODEL = FIXTURES / "mtp/dense"
@@ -51,15 +51,15 @@ def test_a_tool_call_that_copies_from_the_prompt_streams_whole(start_server, sam
 
 
 def test_a_broken_mtp_layer_stops_only_those_who_ask_for_it(tmp_path):
-    folder = shutil.copytree(MODEL, tmp_path / "model")
+    folder = copy_fixture(MODEL, tmp_path)
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes().replace(b"mtp.norm.", b"mtp.mron.", 1))
     flags = ("-p", "Hello", "--max-tokens", "3")
     assert nybble("run", folder, *flags).returncode == 0
-    plan = explain(folder)
-    assert "mtp.norm.weight" in plan["speculation"]["summary"]
-    asked = nybble("run", folder, *flags, "--spec-method", "mtp")
-    assert asked.returncode == 1 and "mtp.norm.weight" in asked.stderr
+    assert "mtp.norm.weight" in explain(folder)["speculation"]["summary"]
+    assert (
+        "mtp.norm.weight" in nybble("run", folder, *flags, "--spec-method", "mtp", status=1).stderr
+    )
 
 
 @pytest.mark.parametrize(("flags", "method"), [((), "mtp"), (OFF, "none")])

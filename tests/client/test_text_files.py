@@ -5,7 +5,7 @@ import math
 
 import pytest
 from harness import FIXTURES, nybble
-from shards import copy_fixture, edit_json
+from shards import copy_fixture, edit_json, update_json
 
 MODEL = "llama-tied-fp16"
 TEMPLATE = "Réponds. {% for message in messages %}{{ message.content }}{% endfor %}\n"
@@ -80,7 +80,7 @@ def test_json_may_hold_the_infinities_and_nan_that_python_writes(tmp_path):
     folder = copy_fixture(MODEL, tmp_path)
     extra = {"limits": [-math.inf, math.inf], "loss": math.nan, "note": 'a "NaN": Infinity'}
     for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
-        edit_json(folder / name, lambda config: config.update(extra))
+        update_json(folder / name, extra)
     assert run(folder).stdout == run(FIXTURES / MODEL).stdout != b""
 
     assert nybble("quantize", folder, tmp_path / "out").returncode == 0

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import TOY, nybble
+from harness import TOY, failure
 from prompts import chat_prompt
 from scripted_model import CHATML, ScriptedModel
 from tool_use import user
@@ -23,13 +23,11 @@ def test_a_template_may_be_given_in_its_json_file(start_server, tmp_path, entry)
     ["Answer: {{ prompt }}", "{% for m in messages %}{{ m.text }}{% endfor %}"],
 )
 def test_a_template_that_drops_the_users_text_is_refused(source):
-    finished = nybble("run", TOY, "--chat-template", source, "-p", "Hi", "--max-tokens", "1")
-    assert finished.returncode != 0
-    assert "leaves the user's message out" in finished.stderr
+    message = failure("run", TOY, "--chat-template", source, "-p", "Hi", "--max-tokens", "1")
+    assert "leaves the user's message out" in message
 
 
 def test_a_far_smaller_tokenizer_is_refused(tmp_path):
     model = ScriptedModel(tmp_path, [], tags=[f"<{n}>" for n in range(3000)])
-    finished = nybble("run", model.folder, "--tokenizer", TOY, "--raw", "-p", "Hi")
-    assert finished.returncode != 0
-    assert f"and the model has {model.tokenizer.get_vocab_size()}" in finished.stderr
+    message = failure("run", model.folder, "--tokenizer", TOY, "--raw", "-p", "Hi")
+    assert f"and the model has {model.tokenizer.get_vocab_size()}" in message

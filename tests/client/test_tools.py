@@ -1,10 +1,9 @@
 """Reasoning and tool calls in chat completions, through the `openai` client."""
 
-import json
-
 import jsonschema
 import pytest
-from openai.lib.streaming.chat import ChatCompletionStreamState
+from prompts import chat_prompt, result
+from replies import calls_of, joined
 from tool_use import THINK_BRIEFLY, WEATHER, WRITE, WRITTEN, chat_tool, qwen_call, saying, user
 
 TOOLS = [chat_tool("weather", WEATHER), chat_tool("write", WRITE)]
@@ -14,19 +13,6 @@ TWO_CALLS = "On it.\n\n" + qwen_call("write", WRITTEN) + "\n" + qwen_call("weath
 def ask(server, extra, messages=None, **fields):
     fields = {"tools": TOOLS, "max_tokens": 400, **fields}
     return server.chat(messages or [user("Go.")], extra, **fields)
-
-
-def joined(chunks):
-    """A stream, put together by the client's own code."""
-    state = ChatCompletionStreamState()
-    for chunk in chunks:
-        state.handle_chunk(chunk)
-    return state.current_completion_snapshot
-
-
-def calls_of(choice):
-    calls = choice.message.tool_calls or []
-    return [(call.function.name, json.loads(call.function.arguments)) for call in calls]
 
 
 def test_a_streamed_conversation_with_tools(server):
@@ -42,13 +28,11 @@ def test_a_streamed_conversation_with_tools(server):
     assert sum(bool(chunk.choices[0].delta.tool_calls) for chunk in chunks) > 15
 
     messages.append(first.message.to_dict())
-    for call in first.message.tool_calls:
-        messages.append({"role": "tool", "tool_call_id": call.id, "content": "Done"})
+    messages += [result(call.id, "Done") for call in first.message.tool_calls]
     last = joined(ask(server, saying("Noted."), messages, stream=True)).choices[0]
     assert (last.message.content, last.finish_reason, calls_of(last)) == ("Noted.", "stop", [])
     # The model sees its turn again as it wrote it.
-    tokens = server.request("/tokenize", {"messages": messages})[1]["tokens"]
-    prompt = server.request("/detokenize", {"tokens": tokens})[1]["prompt"]
+    prompt = chat_prompt(server, messages)
     assert f"{first.message.reasoning.strip()}\n</think>\n\n{TWO_CALLS}<|im_end|>" in prompt
 
 
@@ -79,8 +63,8 @@ def test_a_call_that_is_cut_off_says_so_and_can_be_sent_back(server):
     assert cut.finish_reason == "length"
     (call,) = cut.message.tool_calls
     assert call.function.arguments.startswith('{"text": "one two')
-    result = {"role": "tool", "tool_call_id": call.id, "content": "Invalid JSON"}
-    assert ask(server, saying("Oh."), [user("Go."), cut.message, result]).choices[0].message.content
+    messages = [user("Go."), cut.message, result(call.id, "Invalid JSON")]
+    assert ask(server, saying("Oh."), messages).choices[0].message.content
 
 
 @pytest.mark.parametrize(
@@ -145,8 +129,8 @@ def test_twenty_turns_come_from_the_cache(start_server, sample, user_speaks):
         usages.append(reply.usage)
         message = reply.choices[0].message
         report = " ".join(f"Hour {hour}: {turn * hour % 7} mm." for hour in range(8))
-        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": report}
-        messages += [message, result, *([user("And then?")] if user_speaks else [])]
+        messages += [message, result(message.tool_calls[0].id, report)]
+        messages += [user("And then?")] if user_speaks else []
     cached = sum(usage.prompt_tokens_details.cached_tokens for usage in usages[1:])
     total = sum(usage.prompt_tokens for usage in usages[1:])
     print(f"{cached} of {total} prompt tokens were cached: {cached / total:.1%}")

@@ -45,8 +45,7 @@ def test_the_start_of_a_name_stands_for_it():
     ],
 )
 def test_what_leaves_the_answer_alone_is_accepted(flags):
-    done = explain(*flags)
-    assert done.returncode == 0, done.stderr
+    explain(*flags, status=0)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +68,7 @@ def test_what_would_change_the_answer_is_refused_by_name(flags, message):
 
 
 def test_an_fp8_checkpoint_may_be_named_so():
-    assert explain("-q", "fp8", model=FIXTURES / "block-fp8").returncode == 0
+    explain("-q", "fp8", model=FIXTURES / "block-fp8", status=0)
 
 
 def test_a_16_bit_state_runs_as_float32_and_says_so():

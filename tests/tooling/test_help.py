@@ -17,6 +17,11 @@ def nybble(*arguments):
     return subprocess.run([PROGRAM, *arguments], capture_output=True, text=True)
 
 
+def test_the_version_and_the_shared_flags_are_printed():
+    assert re.fullmatch(r"nybble \d+\.\d+\.\d+\n", nybble("--version").stdout)
+    assert "--max-model-len" in nybble("serve", "--help").stdout
+
+
 def test_the_commands_are_listed():
     assert re.findall(r"^  (\w+)  ", nybble("--help").stdout, re.M) == COMMANDS
     assert (nybble().returncode, nybble().stderr) == (2, nybble("--help").stdout)
