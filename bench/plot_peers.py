@@ -56,16 +56,16 @@ def curves(rows: list[Row], title: str, device: str) -> str:
             ("Nybble", rows[0].ours),
         )
     }
-    most = math.ceil(max((speed for line in series.values() for _, speed in line), default=1))
+    max_speed = math.ceil(max((speed for line in series.values() for _, speed in line), default=1))
 
     def x(index: int) -> float:
         return left + (right - left) * (index + 0.5) / len(rows)
 
     def y(speed: float) -> float:
-        return bottom - (bottom - top) * speed / most
+        return bottom - (bottom - top) * speed / max_speed
 
     body = [text((left + right) / 2, bottom + 36, "tokens", "middle")]
-    for level in range(most + 1):
+    for level in range(max_speed + 1):
         color = COLORS["cuBLAS BF16"] if level == 1 else "#eaeef2"
         body.append(f'<path d="M{left} {y(level):.0f}H{right}" stroke="{color}"/>')
         body.append(text(left - 8, y(level) + 4, f"{level}x", "end"))

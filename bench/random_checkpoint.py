@@ -99,13 +99,13 @@ class Inventory:
         yield self.bf16(name + "A_log", heads)
         yield self.bf16(name + "dt_bias", heads)
 
-    def mlp(self, name: str, width: int) -> Iterator[Tensor]:
+    def mlp(self, name: str, intermediate: int) -> Iterator[Tensor]:
         hidden = self.config["hidden_size"]
-        yield from self.matrix(name + "gate_proj", width, hidden)
-        yield from self.matrix(name + "up_proj", width, hidden)
-        yield from self.matrix(name + "down_proj", hidden, width)
+        yield from self.matrix(name + "gate_proj", intermediate, hidden)
+        yield from self.matrix(name + "up_proj", intermediate, hidden)
+        yield from self.matrix(name + "down_proj", hidden, intermediate)
 
-    def mixture(self, name: str) -> Iterator[Tensor]:
+    def moe(self, name: str) -> Iterator[Tensor]:
         config = self.config
         yield from self.matrix(name + "gate", config["num_experts"], config["hidden_size"])
         yield from self.matrix(name + "shared_expert_gate", 1, config["hidden_size"])
@@ -125,7 +125,7 @@ class Inventory:
             else:
                 yield from self.delta(layer + "linear_attn.")
             if "num_experts" in self.config:
-                yield from self.mixture(layer + "mlp.")
+                yield from self.moe(layer + "mlp.")
             else:
                 yield from self.mlp(layer + "mlp.", self.config["intermediate_size"])
         yield self.bf16(PREFIX + "norm.weight", hidden)

@@ -75,7 +75,7 @@ def run_stages(client, model, observed):
     client.score(model.tokens(min(SCORED, observed.context - 1)))
     observed.note("prompt scoring")
 
-    # Alone, a prompt sets a step's token count, by which a library may pick code that it then loads.
+    # Alone, a prompt sets a step's token count, by which a library may pick code to load.
     longest = min(LONGEST_IN_BURST, observed.context - 32)
     for index, length in enumerate(spread_lengths(128, longest)):
         before = free_bytes()
@@ -144,10 +144,8 @@ def test_the_plan_is_within_two_percent_of_what_is_used(observed):
 def test_the_awq_models_serve_with_graphs_in_an_rtx_5090s_memory(name):
     model = Model(ROOT / "tests/fixtures/configs" / name)
     context = min(SCORED, model.positions)
-    with (
-        holding_all_but(LEFT_FREE),
-        serve_with_log(model.folder, *DUMMY, "--max-model-len", str(context)) as (client, log),
-    ):
+    flags = (*DUMMY, "--max-model-len", str(context))
+    with holding_all_but(LEFT_FREE), serve_with_log(model.folder, *flags) as (client, log):
         ready = free_bytes()
         with ThreadPoolExecutor(8) as pool:
             lengths = spread_lengths(12, context - 32)

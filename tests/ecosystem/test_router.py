@@ -1,6 +1,5 @@
 """Two replicas behind vllm-router, one of which goes away under load."""
 
-import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,12 +39,6 @@ def client_of(server):
     return openai.OpenAI(base_url=url, api_key="-", max_retries=0, timeout=120, http_client=http)
 
 
-def generated_tokens(replica):
-    with replica.opener.open(f"{replica.url}/metrics", timeout=60) as response:
-        text = response.read().decode()
-    return float(re.search(r"^vllm:generation_tokens_total\S* (\S+)", text, re.MULTILINE)[1])
-
-
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "drained"])
 def test_the_other_replica_takes_over(start_tool, stop):
@@ -62,7 +55,7 @@ def test_the_other_replica_takes_over(start_tool, stop):
             client = client_of(router)
             results = [pool.submit(answer, client, n, n % 3 > 0) for n in range(REQUESTS)]
             results[REQUESTS // 4].result()
-            assert generated_tokens(doomed) > 0
+            assert doomed.metric("vllm:generation_tokens_total") > 0
             doomed.process.send_signal(stop)
             assert not results[-1].done()
         texts = [result.result() for result in results]

@@ -116,19 +116,19 @@ class RandomTensors(dict):
     def bf16(self, name, shape, spread, mean=0.0):
         self[name] = torch.randn(shape, **self.random).mul_(spread).add_(mean).bfloat16()
 
-    def fp8(self, module, rows, cols, gain):
-        weight = torch.randn(rows, cols, **self.random) * (gain / cols**0.5)
+    def fp8(self, module, size_n, size_k, gain):
+        weight = torch.randn(size_n, size_k, **self.random) * (gain / size_k**0.5)
         scale = weight.abs().max() / E4M3_MAX
         self[module + ".weight"] = to_e4m3(weight / scale)
         self[module + ".weight_scale"] = scale
 
-    def nvfp4(self, module, rows, cols, gain):
-        codes = torch.randint(256, (rows, cols // 2), dtype=torch.uint8, **self.random)
-        scales = to_e4m3(64 * (torch.randn(rows, cols // 16, **self.random) / 2).exp())
+    def nvfp4(self, module, size_n, size_k, gain):
+        codes = torch.randint(256, (size_n, size_k // 2), dtype=torch.uint8, **self.random)
+        scales = to_e4m3(64 * (torch.randn(size_n, size_k // 16, **self.random) / 2).exp())
         power = torch.tensor(E2M1).square().mean().item() * scales.float().square().mean()
         self[module + ".weight"] = codes
         self[module + ".weight_scale"] = scales
-        self[module + ".weight_scale_2"] = gain / (power * cols).sqrt()
+        self[module + ".weight_scale_2"] = gain / (power * size_k).sqrt()
 
 
 def to_e4m3(values):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import time
@@ -84,6 +85,11 @@ class Client:
             assert len(tokens) == len(logprobs) == count
             results.append(Scored(prompt + tokens, len(prompt), logprobs))
         return results
+
+    def metric(self, name: str) -> float:
+        with self.opener.open(self.url + "/metrics", timeout=TIMEOUT_SECONDS) as response:
+            text = response.read().decode()
+        return float(re.findall(rf"^{name}\S* (\S+)", text, re.MULTILINE)[0])
 
     def answer(self, question: str) -> str:
         messages = [{"role": "user", "content": question}]

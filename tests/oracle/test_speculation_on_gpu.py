@@ -1,7 +1,6 @@
 """On a GPU a step with drafts runs other kernels, so its tokens may differ only at near ties."""
 
 import json
-import re
 
 import pytest
 from oracle_server import GPU, ROOT, SIXTEEN_BITS, mean_difference, serve
@@ -10,12 +9,6 @@ pytestmark = pytest.mark.gpu
 
 TIE = 0.1  # in log-probability: a few times the mean error of these models at 16 bits
 TOKENS = 300
-
-
-def accepted(client):
-    with client.opener.open(client.url + "/metrics") as response:
-        text = response.read().decode()
-    return float(re.search(r"^vllm:spec_decode_num_accepted_tokens_total\S* (\S+)", text, re.M)[1])
 
 
 @pytest.mark.parametrize(
@@ -37,7 +30,7 @@ def test_every_token_is_the_plain_models_choice_or_tied_with_it(name, flags):
         prompts = [greedy[0].ids, ids[:1], ids[:9], ids[5:70], ids[20:]]
         greedy += client.generate(prompts, TOKENS, temperature=0)
         sampled = client.generate([ids[:33], ids[3:90], ids[50:]], TOKENS, temperature=1)
-        count = accepted(client)
+        count = client.metric("vllm:spec_decode_num_accepted_tokens_total")
 
     differences, gaps = [], []
     with serve(model, "cpu", *SIXTEEN_BITS, "--speculative-config", "none") as plain:

@@ -41,11 +41,11 @@ def crc32(weight):
     ],
 )
 def test_takes_the_tensors_of_an_exported_checkpoint(device, fixture, format):
-    cols, rows, tensors, checksum = stored(fixture)
+    size_k, size_n, tensors, checksum = stored(fixture)
     weight = dequantize(tensors)
     assert crc32(weight) == checksum
-    layer = ops.Linear(cols, rows, tensors, device=device)
-    x = torch.randn(2, 5, cols).bfloat16()
+    layer = ops.Linear(size_k, size_n, tensors, device=device)
+    x = torch.randn(2, 5, size_k).bfloat16()
     assert layer.format == format
     assert relative_error(layer(x.to(device)), x.double() @ weight.double().T) < BF16_ERROR
 
@@ -62,23 +62,23 @@ def test_takes_the_tensors_of_an_exported_checkpoint(device, fixture, format):
     ],
 )
 def test_the_identity_gives_back_the_exporters_weights(fixture, version):
-    cols, rows, tensors, checksum = stored(fixture)
-    layer = ops.Linear(cols, rows, tensors, device="cpu", gptq_version=version)
-    assert crc32(layer(torch.eye(cols).bfloat16(), torch.float32).T) == checksum
+    size_k, size_n, tensors, checksum = stored(fixture)
+    layer = ops.Linear(size_k, size_n, tensors, device="cpu", gptq_version=version)
+    assert crc32(layer(torch.eye(size_k).bfloat16(), torch.float32).T) == checksum
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "int4", "fp8"])
-def test_every_row_count_and_output(device, format):
-    cols, sizes = (4096, [2048, 1032]) if device == "cuda" else (384, [72, 40])
-    parts = [random_weight(format, rows, cols) for rows in sizes]
+def test_every_token_count_and_output(device, format):
+    size_k, sizes = (4096, [2048, 1032]) if device == "cuda" else (384, [72, 40])
+    parts = [random_weight(format, size_n, size_k) for size_n in sizes]
     weight = torch.cat([dequantize(part) for part in parts]).to(device).double()
-    layer = ops.Linear(cols, sizes, parts, device=device)
-    for rows in (1, 2, 7, 19, 64, 130, 300, 4100):
-        x = torch.randn(rows, cols + 8, device=device).bfloat16()[:, 8:]
+    layer = ops.Linear(size_k, sizes, parts, device=device)
+    for tokens in (1, 2, 7, 19, 64, 130, 300, 4100):
+        x = torch.randn(tokens, size_k + 8, device=device).bfloat16()[:, 8:]
         expected = x.double() @ weight.T
         assert relative_error(layer(x), expected) < BF16_ERROR, ops.last_kernel()
         assert relative_error(layer(x, torch.float32), expected) < BF16_ERROR
-        wide = torch.ones(rows, sum(sizes) + 8, device=device)
+        wide = torch.ones(tokens, sum(sizes) + 8, device=device)
         layer.add_to(wide[:, :-8], x)
         assert relative_error(wide[:, :-8] - 1, expected) < BF16_ERROR
         assert (wide[:, -8:] == 1).all()
@@ -87,14 +87,14 @@ def test_every_row_count_and_output(device, format):
 def test_gated_parts_keep_their_own_scales(device):
     parts = [random_weight("nvfp4", 203, 256) for _ in range(2)]
     layer = ops.Linear(256, [203, 203], parts, device=device, gated=True)
-    for rows in (1, 50):
-        x = torch.randn(rows, 256).bfloat16()
+    for tokens in (1, 50):
+        x = torch.randn(tokens, 256).bfloat16()
         gate, up = (x.double() @ dequantize(part).double().T for part in parts)
         expected = torch.nn.functional.silu(gate) * up
         assert relative_error(layer(x.to(device)), expected) < 2 * BF16_ERROR
 
 
-def test_no_rows_and_more_than_a_launch_takes(device):
+def test_no_tokens_and_more_than_a_launch_takes(device):
     tensors = random_weight("nvfp4", 16, 32)
     layer = ops.Linear(32, 16, tensors, device=device)
     assert layer(torch.empty(0, 32, device=device).bfloat16()).shape == (0, 16)
@@ -103,13 +103,13 @@ def test_no_rows_and_more_than_a_launch_takes(device):
 
 
 def test_narrow_activations_are_used_only_when_allowed(device):
-    cols, rows = (4096, 4096) if device == "cuda" else (256, 64)
-    tensors = random_weight("nvfp4", rows, cols)
-    x = torch.randn(4096 if device == "cuda" else 8, cols, device=device).bfloat16()
+    size_k, size_n = (4096, 4096) if device == "cuda" else (256, 64)
+    tensors = random_weight("nvfp4", size_n, size_k)
+    x = torch.randn(4096 if device == "cuda" else 8, size_k, device=device).bfloat16()
     expected = x.float() @ dequantize(tensors).to(device).T
     kernels = {}
     for bits, bound in ((16, BF16_ERROR), ("auto", BF16_ERROR), (8, 0.06)):
-        layer = ops.Linear(cols, rows, tensors, device=device, activation_bits=bits)
+        layer = ops.Linear(size_k, size_n, tensors, device=device, activation_bits=bits)
         assert relative_error(layer(x), expected) < bound
         kernels[bits] = ops.last_kernel()
     assert kernels[16] == kernels["auto"]
@@ -148,7 +148,7 @@ def test_refuses_a_wrong_input(device, change, error, words):
         ({"weight": torch.zeros(16, 16).byte()}, r"the layer's size implies \[16, 32\]"),
         ({"weight": torch.zeros(16, 32).long()}, "torch.int64, which is not a supported format"),
         ({"pre_quant_scale": torch.ones(64)}, "layer.pre_quant_scale is not supported"),
-        ({"bias": torch.ones(16)}, "biases are not supported"),
+        ({"bias": torch.ones(16)}, "tensor layer.bias, but this architecture has no bias"),
     ],
 )
 def test_refuses_wrong_tensors(change, words):

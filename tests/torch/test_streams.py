@@ -9,17 +9,16 @@ pytestmark = pytest.mark.gpu
 BUSY_CYCLES = 100_000_000
 
 
-def linear_call(rows):
+def linear_call(tokens):
     layer = ops.Linear(8192, 1024, random_weight("nvfp4", 1024, 8192), device="cuda")
-    x = torch.randn(rows, 8192, device="cuda").bfloat16()
+    x = torch.randn(tokens, 8192, device="cuda").bfloat16()
     return x, lambda: layer(x)
 
 
 def delta_call(length):
     inputs = delta_inputs("cuda", 1, length)
-    return inputs["v"], lambda: ops.chunk_gated_delta_rule(**inputs, use_qk_l2norm_in_kernel=True)[
-        0
-    ]
+    inputs["use_qk_l2norm_in_kernel"] = True
+    return inputs["v"], lambda: ops.chunk_gated_delta_rule(**inputs)[0]
 
 
 def solve_call():
@@ -28,7 +27,7 @@ def solve_call():
 
 
 CALLS = {
-    **{f"linear{rows}": lambda rows=rows: linear_call(rows) for rows in (1, 8, 64, 4096)},
+    **{f"linear{tokens}": lambda tokens=tokens: linear_call(tokens) for tokens in (1, 8, 64, 4096)},
     "recurrent": lambda: delta_call(1),
     "chunked": lambda: delta_call(300),
     "solve_tril": solve_call,

@@ -35,23 +35,26 @@ def dequantize(tensors):
     return table[nibbles(tensors["weight"])] * scales.repeat_interleave(16, 1)
 
 
-def random_weight(format, rows, cols):
+def random_weight(format, size_n, size_k):
     def random_bytes(*shape):
         return torch.randint(256, shape, dtype=torch.uint8)
 
     scale = 0.01 * (1 + torch.rand(()))
     if format == "fp8":
-        return {"weight": torch.randn(rows, cols).to(torch.float8_e4m3fn), "weight_scale": scale}
+        return {
+            "weight": torch.randn(size_n, size_k).to(torch.float8_e4m3fn),
+            "weight_scale": scale,
+        }
     if format == "nvfp4":
         return {
-            "weight": random_bytes(rows, cols // 2),
-            "weight_scale": (3 * torch.rand(rows, cols // 16)).to(torch.float8_e4m3fn),
+            "weight": random_bytes(size_n, size_k // 2),
+            "weight_scale": (3 * torch.rand(size_n, size_k // 16)).to(torch.float8_e4m3fn),
             "weight_scale_2": scale,
         }
     return {
-        "qweight": random_bytes(cols, rows // 2).view(torch.int32),
-        "qzeros": random_bytes(cols // 128, rows // 2).view(torch.int32),
-        "scales": (torch.rand(cols // 128, rows) / 100).half(),
+        "qweight": random_bytes(size_k, size_n // 2).view(torch.int32),
+        "qzeros": random_bytes(size_k // 128, size_n // 2).view(torch.int32),
+        "scales": (torch.rand(size_k // 128, size_n) / 100).half(),
     }
 
 

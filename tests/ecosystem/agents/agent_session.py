@@ -34,12 +34,8 @@ def png():
         )
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", 8, 8, 8, 0, 0, 0, 0))
-    return (
-        b"\x89PNG\r\n\x1a\n"
-        + header
-        + chunk(b"IDAT", zlib.compress(bytes(72)))
-        + chunk(b"IEND", b"")
-    )
+    pixels = chunk(b"IDAT", zlib.compress(bytes(72)))
+    return b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")
 
 
 def program(package, path):
@@ -150,7 +146,6 @@ def main(kind, template, home):
                 stdout=subprocess.PIPE,
                 text=True,
                 timeout=2 * PATIENCE,
-                check=False,
             )
             outputs.append(finished.stdout.strip())
         json.dump({"exchanges": exchanges, "outputs": outputs, "log": server.log()}, sys.stdout)
