@@ -55,7 +55,7 @@ struct Explanation {
   }
 };
 
-std::string card_list() { return format_text("{}", fmt::join(card_names(), ", ")); }
+std::string gpu_list() { return format_text("{}", fmt::join(gpu_names(), ", ")); }
 
 Explanation explain(const EngineOptions& options) {
   DescribedModel model = describe_checkpoint(options);
@@ -63,7 +63,7 @@ Explanation explain(const EngineOptions& options) {
   if (!model.note.empty()) result.notes.push_back(model.note);
   SelectionRules rules;
   MemorySupply supply;
-  if (const auto card = find_card(options.device)) {
+  if (const auto card = find_named_gpu(options.device)) {
     result.present = false;
     rules = selection_rules(options, *card);
     supply = idle_supply(*card);
@@ -71,7 +71,7 @@ Explanation explain(const EngineOptions& options) {
     const std::string kind = options.device.substr(0, options.device.find(':'));
     if (kind != "auto" && kind != "cpu" && kind != "cuda" && kind != "hip") {
       fail("--device must be auto, cpu, cuda[:N], hip[:N] or one of these cards, not '{}': {}",
-           options.device, card_list());
+           options.device, gpu_list());
     }
     const OpenedBackend opened = open_backend(options.device, options.cpu_threads);
     if (!opened.note.empty()) result.notes.push_back(opened.note);
@@ -298,7 +298,7 @@ class Explain : public Command {
   std::vector<Flag> flags() override {
     std::vector<Flag> flags = engine_.after({json_flag(json_)});
     for (Flag& flag : flags) {
-      if (flag.names == "--device") flag.help += ", or a card that is not here: " + card_list();
+      if (flag.names == "--device") flag.help += ", or a card that is not here: " + gpu_list();
     }
     // The rest of a serve line is parsed as serve parses it, and has no bearing on the plan.
     for (Flag& flag : serve_->flags()) {

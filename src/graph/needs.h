@@ -34,8 +34,7 @@ struct Operation {
   std::optional<int> sibling;  // a narrow layer that reads the same input
   std::optional<int> next;     // the layer that alone reads its output
 
-  bool multiplies() const { return problem.is_gemm(); }
-  bool has_weight() const { return problem.is<EmbedProblem>() || multiplies(); }
+  bool has_weight() const { return problem.is<EmbedProblem>() || problem.is_gemm(); }
   bool owns_weight() const { return has_weight() && !tied_to; }
 };
 

@@ -423,7 +423,8 @@ std::string rows_text(int first, int last) {
   return first == last ? rows_text(first) : format_text("{}-{} rows", first, last);
 }
 
-std::vector<int> compared_rows(const Problem& problem, const SelectionRules& rules, int limit) {
+std::vector<int> compared_token_counts(const Problem& problem, const SelectionRules& rules,
+                                       int limit) {
   const Contest contest(problem, rules);
   std::vector<int> num_tokens;
   for (const TokenRange& range : contest.ranges()) {

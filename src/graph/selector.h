@@ -96,6 +96,7 @@ std::string rows_text(int num_tokens);
 std::string rows_text(int first, int last);
 
 // The token counts at which candidates are compared: the buckets, their own limits and `limit`.
-std::vector<int> compared_rows(const Problem& problem, const SelectionRules& rules, int limit);
+std::vector<int> compared_token_counts(const Problem& problem, const SelectionRules& rules,
+                                       int limit);
 
 }  // namespace nybble

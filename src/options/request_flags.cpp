@@ -89,7 +89,7 @@ std::vector<Flag> EngineFlags::request_flags() {
                     if (value != "") options.effort_map = effort_map(object_in(value));
                   }),
       {"--anthropic-disabled-thinking-effort", "NAME",
-       "The effort when Messages disables thinking (default auto)",
+       "For Messages with thinking off (default auto)",
        [&](Value effort) {
          Json(effort).require_one_of({"auto", "none", "low", "medium", "high", "xhigh", "max"});
          if (effort != "auto") options.disabled_thinking_effort = effort;

@@ -56,7 +56,7 @@ TEST(Explain, GivesThePlanThatTheEngineRuns) {
 
 TEST(Explain, PlansTheReferenceModelForEveryCardFromItsConfigs) {
   REQUIRE_TEST_DATA();
-  for (const std::string_view card : card_names()) {
+  for (const std::string_view card : gpu_names()) {
     SCOPED_TRACE(card);
     const json report = plan({large_config(), "--device", std::string(card)});
     const json& memory = report["memory"];

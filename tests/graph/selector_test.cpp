@@ -49,7 +49,7 @@ class Selector : public ::testing::Test {
     return "(not listed)";
   }
 
-  SelectionRules rules_{*find_card("h100"), kCatalog};
+  SelectionRules rules_{*find_named_gpu("h100"), kCatalog};
   ModelNeeds needs_{.operations = {{"up_proj", linear(kBf16Weights)}}};
   MemoryPlan memory_{{.max_num_batched_tokens = 999}};
 };
@@ -113,7 +113,7 @@ TEST(Fusions, AreThoseThatEachGpuCanDo) {
           {"down", LinearProblem{{kNvfp4Weights, 17408, {5120}}, kResidualAdd}}}};
   const auto fused = [&](std::string_view gpu, int operation, int num_tokens,
                          KernelNames forced = {}) {
-    const DeviceInfo device = *find_card(gpu);
+    const DeviceInfo device = *find_named_gpu(gpu);
     const SelectionRules rules{
         .device = device, .catalog = kernels_for(device.kind), .forced = std::move(forced)};
     return select_kernels(needs, rules)[operation].choice_for(num_tokens).fusions;
@@ -142,7 +142,7 @@ TEST_F(Selector, TimesOverruleNeitherAFlagNorASelfCheckNorAKernelThatWasNotTimed
 }
 
 TEST_F(Selector, KernelsAreComparedInTheBucketsAndAtTheirLimits) {
-  EXPECT_THAT(compared_rows(linear(kBf16Weights), rules_, 40),
+  EXPECT_THAT(compared_token_counts(linear(kBf16Weights), rules_, 40),
               ElementsAre(1, 2, 4, 8, 16, 20, 24, 32, 40));
 }
 
@@ -167,7 +167,7 @@ TEST_F(Selector, TheFlagThatUnlocksAFasterKernelIsNamed) {
 }
 
 TEST_F(Selector, DeviceBuildAndSelfCheckAreToldApart) {
-  rules_.device = *find_card("rtx5090");
+  rules_.device = *find_named_gpu("rtx5090");
   rules_.built = {{"plain", "few", "eight_bit"}};
   rules_.failed = {{"eight_bit", "3 wrong"}};
   const Selection selection = select(kFp8Weights);
@@ -217,7 +217,7 @@ TEST_F(Selector, AnUncoveredRowRangeIsAnErrorWithEveryReason) {
 TEST_F(Selector, KernelsThatAreNotWrittenAreOwnedUpTo) {
   needs_.operations[0].problem = linear(kNvfp4A16Weights);
   const auto notes = [&](std::string_view gpu_name, std::span<const KernelInfo> catalog) {
-    const SelectionRules rules{*find_card(gpu_name), catalog};
+    const SelectionRules rules{*find_named_gpu(gpu_name), catalog};
     return missing_kernels(needs_, select_kernels(needs_, rules), rules, memory_);
   };
   const auto one_layout = std::span(kCatalog).first(3);

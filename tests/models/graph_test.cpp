@@ -20,7 +20,7 @@ struct Compiled {
       : options{.hf_overrides = overrides, .dummy_weights = true},
         spec(source_dir() / "tests/fixtures" / fixture, options),
         selections(select_kernels(
-            spec.needs(), selection_rules(options, find_card(gpu).value_or(DeviceInfo{})))) {}
+            spec.needs(), selection_rules(options, find_named_gpu(gpu).value_or(DeviceInfo{})))) {}
 
   std::vector<Launch> launches(Stage stage, int num_tokens) const {
     const std::vector<Program> programs = compile(spec.graph(), spec.analysis(), selections, stage);

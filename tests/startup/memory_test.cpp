@@ -30,12 +30,12 @@ class Memory : public ::testing::Test {
     return plan_memory(needs_, selections, device_, supply_, request);
   }
   void use(std::string_view gpu_name) {
-    device_ = *find_card(gpu_name);
+    device_ = *find_named_gpu(gpu_name);
     supply_ = idle_supply(device_);
   }
 
   ModelNeeds needs_ = large_hybrid();
-  DeviceInfo device_ = *find_card("h100");
+  DeviceInfo device_ = *find_named_gpu("h100");
   MemorySupply supply_ = idle_supply(device_);
 };
 
@@ -50,7 +50,7 @@ TEST_F(Memory, ALargeCardGetsTheFullContextAndSpendsItsBudget) {
 }
 
 TEST_F(Memory, DefaultsFitEveryCardThatHoldsTheWeights) {
-  for (const std::string_view gpu_name : card_names()) {
+  for (const std::string_view gpu_name : gpu_names()) {
     use(gpu_name);
     const MemoryPlan result = plan({});
     EXPECT_EQ(result.refusal, "") << gpu_name;
@@ -154,7 +154,7 @@ TEST_F(Memory, APlanKeepsItsFlagsAndItsBudgetAndAdviceWorks) {
   int advised = 0;
   for (int trial = 0; trial < 300; ++trial) {
     SCOPED_TRACE(trial);
-    use(card_names()[random() % card_names().size()]);
+    use(gpu_names()[random() % gpu_names().size()]);
     MemoryRequest request{maybe(262144), maybe(400), maybe(30000), 0.5 + 0.01 * (random() % 51)};
     request.prefix_caching = random() % 2 == 0;
     MemoryPlan result = plan(request);

@@ -15,7 +15,7 @@ struct On27B {
   On27B(const char* gpu_name, const EngineOptions& options)
       : spec(test_data() / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4", options) {
     const SelectionRules rules =
-        selection_rules(options, find_card(gpu_name).value_or(DeviceInfo{}));
+        selection_rules(options, find_named_gpu(gpu_name).value_or(DeviceInfo{}));
     spec.fit_to(rules, idle_supply(rules.device));
     const ModelNeeds& needs = spec.needs();
     plan = make_plan(needs, rules, idle_supply(rules.device), options);
@@ -50,7 +50,7 @@ TEST(DefaultDrafter, IsOnWhereThereIsRoomAndNeverCostsAModelItsPlace) {
   options.prefix_caching = false;
   const auto least = static_cast<double>(On27B("rtx5090", options).plan.memory.bytes.total());
   options.gpu_memory_utilization =
-      1.001 * least / static_cast<double>(find_card("rtx5090")->memory_bytes);
+      1.001 * least / static_cast<double>(find_named_gpu("rtx5090")->memory_bytes);
   options.speculation.method = Speculation::automatic;
   const On27B tight("rtx5090", options);
   EXPECT_THAT(tight.spec.summary(), HasSubstr("is off: the memory plan has no room"));

@@ -143,7 +143,7 @@ void check_selection(const Problem& problem, const SelectionRules& rules) {
   const bool linear = problem.is<LinearProblem>() || problem.is<ExpertLinearProblem>();
   const int floor = linear ? rules.activation_bits.value_or(declared) : 16;
   const auto candidates = std::ranges::count(rules.catalog, problem.op(), &KernelInfo::op);
-  const std::vector<int> compared = compared_rows(problem, rules, kAnyTokens);
+  const std::vector<int> compared = compared_token_counts(problem, rules, kAnyTokens);
   int64_t next_row = 1;
   for (const KernelChoice& choice : selection.choices) {
     const KernelInfo& kernel = *choice.kernel;
@@ -165,7 +165,7 @@ void check_selection(const Problem& problem, const SelectionRules& rules) {
 
 TEST(Catalog, EveryCaseHasAKernelAndEveryReasonIsTrue) {
   std::vector<DeviceInfo> devices = {{.name = "a CPU", .architecture = "AVX2", .num_sms = 8}};
-  for (const std::string_view name : card_names()) devices.push_back(*find_card(name));
+  for (const std::string_view name : gpu_names()) devices.push_back(*find_named_gpu(name));
   RandomProblems problems;
   for (const DeviceInfo& device : devices) {
     SelectionRules rules{device, kernels_for(device.kind)};

@@ -23,7 +23,7 @@ struct Estimator {
 
   double one_launch(size_t index, int rows) const {
     const Operation& operation = needs.operations[index];
-    if (!operation.multiplies() || selections[index].choices.empty()) {
+    if (!operation.problem.is_gemm() || selections[index].choices.empty()) {
       return device.kind == DeviceKind::cpu ? 0 : kSmallOperationMicroseconds;
     }
     const Problem& problem = operation.problem;

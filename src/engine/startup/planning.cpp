@@ -131,7 +131,7 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
       const AttentionShape& shape = problem.as<AttentionProblem>().shape;
       work.attention_flops_per_pair += 4.0 * operation.count * shape.query_heads * shape.head_dim;
     }
-    if (!operation.multiplies()) continue;
+    if (!operation.problem.is_gemm()) continue;
     const size_t routed_bytes = bytes / problem.weight().experts * problem.route().routed;
     if (routed_bytes > 0) work.route = problem.route();
     work.routed_expert_bytes += routed_bytes;
@@ -159,7 +159,7 @@ void log_plan(const ModelNeeds& needs, const Plan& plan, const DeviceInfo& devic
     const Operation& operation = needs.operations[index];
     std::string kernels =
         kernels_text(plan.selections[index].up_to(memory.token_limit(operation.scope)));
-    if (!operation.multiplies()) {
+    if (!operation.problem.is_gemm()) {
       if (std::find(others.begin(), others.end(), kernels) == others.end()) {
         others.push_back(std::move(kernels));
       }

@@ -144,7 +144,7 @@ struct Tuner {
     const int limit = memory.token_limit(operation.scope);
     Workload workload(backend, values, problem, selection.layout, shape_of(limit));
     std::vector<Comparison> comparisons;
-    for (const int num_tokens : compared_rows(problem, rules, limit)) {
+    for (const int num_tokens : compared_token_counts(problem, rules, limit)) {
       comparisons.push_back(compare(operation, selection.choice_for(num_tokens), num_tokens,
                                     workload.turns(shape_of(num_tokens)), candidates));
       note_laggards(comparisons.back(), candidates);

@@ -37,13 +37,13 @@ constexpr Card kCards[] = {
 
 }  // namespace
 
-std::vector<std::string_view> card_names() {
+std::vector<std::string_view> gpu_names() {
   std::vector<std::string_view> names;
   for (const Card& card : kCards) names.push_back(card.key);
   return names;
 }
 
-std::optional<DeviceInfo> find_card(std::string_view name) {
+std::optional<DeviceInfo> find_named_gpu(std::string_view name) {
   for (const Card& card : kCards) {
     if (card.key != name) continue;
     return DeviceInfo{.kind = card.kind,

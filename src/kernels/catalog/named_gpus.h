@@ -11,8 +11,8 @@
 namespace nybble {
 
 // "rtx3090", "h100" and so on.
-std::vector<std::string_view> card_names();
-std::optional<DeviceInfo> find_card(std::string_view name);
+std::vector<std::string_view> gpu_names();
+std::optional<DeviceInfo> find_named_gpu(std::string_view name);
 
 // Such as "2 threads", "132 SMs" or "304 compute units".
 std::string processors_text(const DeviceInfo& device);

@@ -156,9 +156,9 @@ float* head_state(const GatedDeltaArgs& args, int slot, int head) {
   return args.state + (size_t{1} * slot * args.shape.value_heads + head) * kDim * kDim;
 }
 
-// `log` is null, or has a row for each of the sequence's.
+// `replay` is null, or has a row for each of the sequence's.
 void run_head(const GatedDeltaArgs& args, const SequenceSpan& sequence, int head, float* state,
-              float* log) {
+              float* replay) {
   const DeltaShape& shape = args.shape;
   if (sequence.context_len == 0) std::fill_n(state, kDim * kDim, 0.0F);
   // In address order the state arrives much sooner than slice by slice.
@@ -182,12 +182,12 @@ void run_head(const GatedDeltaArgs& args, const SequenceSpan& sequence, int head
     }
     update_state(std::span(steps, count), state);
     for (int t = 0; t < count; ++t) write_output(args, first_row + t, head, steps[t].output);
-    const DeltaLogRow columns{shape};
-    for (int t = 0; log != nullptr && t < count; ++t, log += columns.width()) {
+    const DeltaReplayRow columns{shape};
+    for (int t = 0; replay != nullptr && t < count; ++t, replay += columns.width()) {
       const bool owns_key = head % (shape.value_heads / shape.key_heads) == 0;
-      if (owns_key) std::copy_n(steps[t].key, kDim, log + columns.key(head));
-      std::copy_n(steps[t].delta, kDim, log + columns.delta(head));
-      log[columns.decay(head)] = steps[t].decay;
+      if (owns_key) std::copy_n(steps[t].key, kDim, replay + columns.key(head));
+      std::copy_n(steps[t].delta, kDim, replay + columns.delta(head));
+      replay[columns.decay(head)] = steps[t].decay;
     }
   }
 }
@@ -214,21 +214,21 @@ SequenceSpan plain_span(const VerifiedSpan& sequence) {
   return {sequence.first_token, sequence.query_len, sequence.context_len, sequence.state_index, 0};
 }
 
-// The kept tokens change the state by the very operations that gave their outputs.
+// The accepted tokens change the state by the very operations that gave their outputs.
 void verify_head(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence, int head) {
-  const DeltaLogRow columns{args.layer.shape};
+  const DeltaReplayRow columns{args.layer.shape};
   const size_t width = columns.width();
   float* state = head_state(args.layer, sequence.state_index, head);
-  if (sequence.kept > 0 && sequence.context_len == sequence.kept)
+  if (sequence.accepted > 0 && sequence.context_len == sequence.accepted)
     std::fill_n(state, kDim * kDim, 0.0F);
   for (int i = 0; i < kDim; ++i) {
-    for (int t = 0; t < sequence.kept; ++t) {
-      const float* logged = args.updates + (sequence.kept_row + t) * width;
-      const Floats decay = splat(logged[columns.decay(head)]);
-      const Floats key = splat(logged[columns.key(head) + i]);
+    for (int t = 0; t < sequence.accepted; ++t) {
+      const float* replayed = args.updates + (sequence.accepted_row + t) * width;
+      const Floats decay = splat(replayed[columns.decay(head)]);
+      const Floats key = splat(replayed[columns.key(head) + i]);
       for (int j = 0; j < kDim; j += kLanes) {
         float* elements = state + i * kDim + j;
-        store(updated_state(load(elements), decay, key, load(logged + columns.delta(head) + j)),
+        store(updated_state(load(elements), decay, key, load(replayed + columns.delta(head) + j)),
               elements);
       }
     }
@@ -236,7 +236,8 @@ void verify_head(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence,
   if (sequence.query_len == 0) return;
   HWY_ALIGN float tried[kDim * kDim];
   std::copy_n(state, kDim * kDim, tried);
-  run_head(args.layer, plain_span(sequence), head, tried, args.updates + sequence.log_row * width);
+  run_head(args.layer, plain_span(sequence), head, tried,
+           args.updates + sequence.replay_row * width);
 }
 
 void gated_delta_verify(const GatedDeltaVerifyArgs& args, Workspace /*workspace*/,
@@ -244,13 +245,13 @@ void gated_delta_verify(const GatedDeltaVerifyArgs& args, Workspace /*workspace*
   const GatedDeltaArgs& layer = args.layer;
   const size_t channels = layer.shape.channels();
   for (const VerifiedSpan& sequence : std::span(args.sequences, args.count)) {
-    for (int age = 1; age <= std::min(sequence.kept, kConvWidth - 1); ++age) {
-      std::copy_n(args.inputs + (sequence.kept_row + sequence.kept - age) * channels, channels,
-                  ring_row(layer, plain_span(sequence), sequence.context_len - age));
+    for (int age = 1; age <= std::min(sequence.accepted, kConvWidth - 1); ++age) {
+      std::copy_n(args.inputs + (sequence.accepted_row + sequence.accepted - age) * channels,
+                  channels, ring_row(layer, plain_span(sequence), sequence.context_len - age));
     }
     for (size_t t = 0; std::cmp_less(t, sequence.query_len); ++t) {
       std::copy_n(layer.qkvz + (sequence.first_token + t) * layer.stride, channels,
-                  args.inputs + (sequence.log_row + t) * channels);
+                  args.inputs + (sequence.replay_row + t) * channels);
     }
   }
   const int heads = layer.shape.value_heads;

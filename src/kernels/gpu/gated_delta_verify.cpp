@@ -19,12 +19,12 @@ struct VerifyKernel {
   static constexpr int kConvThreads = 3 * kDeltaHeadDim / 2;  // two channels each
   static_assert(kRows == kThreads / 32, "each group of 32 threads looks after one row");
   struct Shared {
-    Floats4 kept_keys[kRows][32];
-    Floats4 kept_deltas[kRows][32];
+    Floats4 accepted_keys[kRows][32];
+    Floats4 accepted_deltas[kRows][32];
     Floats4 qkv[kRows][3][32];  // before q and k are normalized
     Floats4 outputs[kRows][32];
     Floats2 squares[kRows][3];  // of each half of q, k and v
-    float kept_decays[kRows];
+    float accepted_decays[kRows];
     Floats2 gates[kRows];  // decay and beta
   };
   using State = Floats4[kKeys];
@@ -67,27 +67,29 @@ struct VerifyKernel {
     return inverse_sqrt(squares[0] + squares[1] + kL2Epsilon);
   }
 
-  NYBBLE_DEVICE float* log_row(int row) const {
-    return row_of(args.updates, row, DeltaLogRow{args.layer.shape}.width());
+  NYBBLE_DEVICE float* replay_row(int row) const {
+    return row_of(args.updates, row, DeltaReplayRow{args.layer.shape}.width());
   }
   NYBBLE_DEVICE Bf16* logged_input(int row) const {
     return row_of(args.inputs, row, args.layer.shape.channels());
   }
 
-  NYBBLE_DEVICE void apply_kept(Shared& shared, const VerifiedSpan& sequence, State& state) const {
-    const DeltaLogRow columns{args.layer.shape};
-    if (const int t = thread_index() / 32; t < sequence.kept) {
+  NYBBLE_DEVICE void apply_accepted(Shared& shared, const VerifiedSpan& sequence,
+                                    State& state) const {
+    const DeltaReplayRow columns{args.layer.shape};
+    if (const int t = thread_index() / 32; t < sequence.accepted) {
       const int lane = thread_index() % 32;
-      const float* logged = log_row(sequence.kept_row + t);
-      shared.kept_keys[t][lane] = load<Floats4>(logged + columns.key(block_x()) + lane * 4);
-      shared.kept_deltas[t][lane] = load<Floats4>(logged + columns.delta(block_x()) + lane * 4);
-      if (lane == 0) shared.kept_decays[t] = logged[columns.decay(block_x())];
+      const float* replayed = replay_row(sequence.accepted_row + t);
+      shared.accepted_keys[t][lane] = load<Floats4>(replayed + columns.key(block_x()) + lane * 4);
+      shared.accepted_deltas[t][lane] =
+          load<Floats4>(replayed + columns.delta(block_x()) + lane * 4);
+      if (lane == 0) shared.accepted_decays[t] = replayed[columns.decay(block_x())];
     }
     block_sync();
     NYBBLE_UNROLL_BY(1)
-    for (int t = 0; t < sequence.kept; ++t) {
-      update(state, shared.kept_decays[t], shared.kept_keys[t],
-             shared.kept_deltas[t][thread_index() / kKeyLanes]);
+    for (int t = 0; t < sequence.accepted; ++t) {
+      update(state, shared.accepted_decays[t], shared.accepted_keys[t],
+             shared.accepted_deltas[t][thread_index() / kKeyLanes]);
     }
   }
 
@@ -106,15 +108,15 @@ struct VerifyKernel {
     NYBBLE_UNROLL
     for (int age = 1; age < kConvWidth; ++age) {
       if (age > sequence.context_len) break;
-      const Bf16* input = age <= sequence.kept
-                              ? logged_input(sequence.kept_row + sequence.kept - age)
+      const Bf16* input = age <= sequence.accepted
+                              ? logged_input(sequence.accepted_row + sequence.accepted - age)
                               : ring_row(layer, sequence.state_index, sequence.context_len - age);
       pair.inputs[kConvWidth - 1 - age] = load<uint32_t>(input + pair.first);
     }
   }
 
-  // Heads that share a key head write the same bits to conv_state and the log, in rows that none of
-  // them reads.
+  // Heads that share a key head write the same bits to conv_state and the replay buffer, in rows
+  // that none of them reads.
   NYBBLE_DEVICE void convolve(Shared& shared, const VerifiedSpan& sequence, Channels& pair) const {
     const GatedDeltaArgs& layer = args.layer;
     uint32_t* rows = pair.inputs + kConvWidth - 1;
@@ -126,7 +128,7 @@ struct VerifyKernel {
     }
     NYBBLE_UNROLL
     for (int age = 1; age < kConvWidth; ++age) {
-      if (age > sequence.kept) break;
+      if (age > sequence.accepted) break;
       store(ring_row(layer, sequence.state_index, sequence.context_len - age) + pair.first,
             rows[-age]);
     }
@@ -141,7 +143,7 @@ struct VerifyKernel {
       }
       sums = {{silu(sums[0]), silu(sums[1])}};
       store(reinterpret_cast<float*>(shared.qkv[t]) + thread_index() * 2, sums);
-      store(logged_input(sequence.log_row + t) + pair.first, rows[t]);
+      store(logged_input(sequence.replay_row + t) + pair.first, rows[t]);
       const float squares = lane_sum<32>(sums[0] * sums[0] + sums[1] * sums[1]);
       if (thread_index() % 32 == 0)
         shared.squares[t][thread_index() / 64][thread_index() / 32 % 2] = squares;
@@ -150,7 +152,7 @@ struct VerifyKernel {
 
   NYBBLE_DEVICE void recur(Shared& shared, const VerifiedSpan& sequence, State& state) const {
     const int quad = thread_index() / kKeyLanes;
-    const int first_delta = DeltaLogRow{args.layer.shape}.delta(block_x()) + quad * 4;
+    const int first_delta = DeltaReplayRow{args.layer.shape}.delta(block_x()) + quad * 4;
     NYBBLE_UNROLL_BY(1)
     for (int t = 0; t < sequence.query_len; ++t) {
       const auto& [q, k, v] = shared.qkv[t];
@@ -168,12 +170,12 @@ struct VerifyKernel {
       const Floats4 output = read(state, q);
       if (thread_index() % kKeyLanes == 0) {
         shared.outputs[t][quad] = output;
-        store(log_row(sequence.log_row + t) + first_delta, delta);
+        store(replay_row(sequence.replay_row + t) + first_delta, delta);
       }
     }
   }
 
-  // The gated norm of this group's row, and the rest of its log.
+  // The gated norm of this group's row, and the rest of its replay row.
   NYBBLE_DEVICE void finish(const Shared& shared, const VerifiedSpan& sequence, const Words2& z,
                             const Floats4& norm_weight) const {
     const int t = min(thread_index() / 32, sequence.query_len - 1);
@@ -194,21 +196,21 @@ struct VerifyKernel {
     store(row_of(args.layer.out, sequence.first_token + t, args.layer.out_stride) +
               block_x() * kDeltaHeadDim + lane * 4,
           gate_quad(out, scale, norm_weight, z));
-    const DeltaLogRow columns{args.layer.shape};
-    float* logged = log_row(sequence.log_row + t);
-    store(logged + columns.key(block_x()) + lane * 4, key);
-    if (lane == 0) logged[columns.decay(block_x())] = shared.gates[t][0];
+    const DeltaReplayRow columns{args.layer.shape};
+    float* replayed = replay_row(sequence.replay_row + t);
+    store(replayed + columns.key(block_x()) + lane * 4, key);
+    if (lane == 0) replayed[columns.decay(block_x())] = shared.gates[t][0];
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const GatedDeltaArgs& layer = args.layer;
     const VerifiedSpan sequence = args.sequences[block_y()];
-    if (sequence.query_len + sequence.kept == 0) return pdl_wait();
+    if (sequence.query_len + sequence.accepted == 0) return pdl_wait();
 
     // All that does not depend on this step happens while the projections finish.
     float* stored = head_state(layer, sequence.state_index, block_x());
     State state = {};
-    if (sequence.context_len > sequence.kept) {
+    if (sequence.context_len > sequence.accepted) {
       NYBBLE_UNROLL
       for (int i = 0; i < kKeys; ++i) state[i] = load<Floats4>(stored + state_offset(i));
     }
@@ -217,7 +219,7 @@ struct VerifyKernel {
     if (convolves) fetch_past(sequence, pair);
     const int column = thread_index() % 32 * 4;
     const auto norm_weight = load<Floats4>(layer.norm_weight + column);
-    apply_kept(shared, sequence, state);
+    apply_accepted(shared, sequence, state);
     pdl_wait();
 
     Words2 z{};
@@ -231,7 +233,7 @@ struct VerifyKernel {
       const DeltaGates gates = delta_gates(layer, sequence.first_token + t, block_x());
       shared.gates[t] = {{expf(gates.log_decay), gates.beta}};
     }
-    if (sequence.kept > 0) {
+    if (sequence.accepted > 0) {
       NYBBLE_UNROLL
       for (int i = 0; i < kKeys; ++i) store(stored + state_offset(i), state[i]);
     }

@@ -133,37 +133,37 @@ void prepare_delta(const DeltaSpec& spec, Trial& trial, Random& random,
   }
 }
 
-// Tokens to verify, and how many tokens of each sequence's context are only in the log.
+// Tokens to verify, and how many tokens of each sequence's context are only in the replay buffer.
 struct VerifySpec {
   DeltaSpec layer;
-  std::vector<int> kept;
+  std::vector<int> accepted;
 };
 
-// Takes the kept tokens out of conv_state, and makes up what they did to the state.
-void log_kept(const StagedLayer& layer, const VerifiedSpan& span, Buffer& inputs, Buffer& updates,
-              Random& random) {
-  const DeltaLogRow columns{layer.shape};
-  for (int t = 0; t < span.kept; ++t) {
-    updates.set_normal(span.kept_row + t, columns.decay(0), random, 0.2F);
+// Takes the accepted tokens out of conv_state, and makes up what they did to the state.
+void log_accepted(const StagedLayer& layer, const VerifiedSpan& span, Buffer& inputs,
+                  Buffer& updates, Random& random) {
+  const DeltaReplayRow columns{layer.shape};
+  for (int t = 0; t < span.accepted; ++t) {
+    updates.set_normal(span.accepted_row + t, columns.decay(0), random, 0.2F);
     for (int head = 0; head < layer.shape.value_heads; ++head) {
-      updates.set(span.kept_row + t, columns.decay(head), random.uniform(0.5F, 1));
+      updates.set(span.accepted_row + t, columns.decay(head), random.uniform(0.5F, 1));
     }
-    inputs.set_normal(span.kept_row + t, layer.shape.channels(), random);
+    inputs.set_normal(span.accepted_row + t, layer.shape.channels(), random);
   }
-  for (int age = 1; age <= kConvWidth && span.kept > 0; ++age) {
+  for (int age = 1; age <= kConvWidth && span.accepted > 0; ++age) {
     const int row =
         span.state_index * kConvWidth + (span.context_len - age + kConvWidth) % kConvWidth;
     for (int c = 0; c < layer.shape.channels(); ++c) {
       if (age == kConvWidth || age > span.context_len) {
         layer.ring.allow_anything(row, c);
-      } else if (age <= span.kept) {
-        inputs.set(span.kept_row + span.kept - age, c, layer.ring.get(row, c));
+      } else if (age <= span.accepted) {
+        inputs.set(span.accepted_row + span.accepted - age, c, layer.ring.get(row, c));
         layer.ring.expect_exactly(row, c, layer.ring.get(row, c));
         layer.ring.set(row, c, NAN);
       }
     }
   }
-  for (int i = 0; span.context_len == span.kept && i < layer.outputs * kDeltaHeadDim; ++i) {
+  for (int i = 0; span.context_len == span.accepted && i < layer.outputs * kDeltaHeadDim; ++i) {
     layer.state.set(span.state_index * layer.outputs + i / kDeltaHeadDim, i % kDeltaHeadDim, NAN);
   }
 }
@@ -172,8 +172,8 @@ void prepare_verify(const VerifySpec& spec, Trial& trial, Random& random,
                     const Precision& precision) {
   const StagedLayer layer(spec.layer, trial, random);
   const DeltaShape& shape = layer.shape;
-  const int width = DeltaLogRow{shape}.width();
-  const int count = static_cast<int>(spec.kept.size());
+  const int width = DeltaReplayRow{shape}.width();
+  const int count = static_cast<int>(spec.accepted.size());
   constexpr int kEach = kMaxDrafts + 1;
   Buffer& inputs = trial.add_matrix("inputs", Type::bf16, 2 * count * kEach, shape.channels(), 0);
   Buffer& updates = trial.add_matrix("updates", Type::f32, 2 * count * kEach, width, 0);
@@ -183,8 +183,8 @@ void prepare_verify(const VerifySpec& spec, Trial& trial, Random& random,
   for (int s = 0; s < count; ++s) {
     const SequenceSpan& span = layer.batch.spans[s];
     spans.push_back({span.first_token, span.query_len, span.context_len, span.state_index,
-                     places[2 * s] * kEach, places[2 * s + 1] * kEach, spec.kept[s]});
-    log_kept(layer, spans.back(), inputs, updates, random);
+                     places[2 * s] * kEach, places[2 * s + 1] * kEach, spec.accepted[s]});
+    log_accepted(layer, spans.back(), inputs, updates, random);
   }
   Buffer& sequences = trial.add_array("verified", spans);
   trial.args = [&, layer, count](const Addresses& at) {
@@ -194,8 +194,8 @@ void prepare_verify(const VerifySpec& spec, Trial& trial, Random& random,
   const auto args = trial.on_host<GatedDeltaVerifyArgs>();
   std::vector<float> whole_state(size_t{1} * layer.batch.slots * shape.state_slot_elements());
   for (const VerifiedSpan& span : spans) {
-    const std::vector<reference::Sum> state = reference::state_with_kept(args, span);
-    if (span.kept > 0) layer.expect_state(span.state_index, state.data(), 0x1p-20);
+    const std::vector<reference::Sum> state = reference::committed_state(args, span);
+    if (span.accepted > 0) layer.expect_state(span.state_index, state.data(), 0x1p-20);
     std::ranges::transform(state, &whole_state[span.state_index * state.size()],
                            [](const reference::Sum& sum) { return static_cast<float>(sum.value); });
   }
@@ -208,11 +208,11 @@ void prepare_verify(const VerifySpec& spec, Trial& trial, Random& random,
   for (const VerifiedSpan& span : spans) {
     for (int t = 0; t < span.query_len; ++t, update += width) {
       for (int c = 0; c < shape.channels(); ++c) {
-        inputs.expect_exactly(span.log_row + t, c, layer.qkvz.get(span.first_token + t, c));
+        inputs.expect_exactly(span.replay_row + t, c, layer.qkvz.get(span.first_token + t, c));
       }
-      // The log becomes the state, so no kernel may round it as it may an operand.
-      for (int i = 0; i < DeltaLogRow{shape}.decay(shape.value_heads); ++i) {
-        updates.expect(span.log_row + t, i, update[i].value, 0x1p-14 * update[i].spread);
+      // The replay buffer becomes the state, so no kernel may round it as it may an operand.
+      for (int i = 0; i < DeltaReplayRow{shape}.decay(shape.value_heads); ++i) {
+        updates.expect(span.replay_row + t, i, update[i].value, 0x1p-14 * update[i].spread);
       }
     }
   }

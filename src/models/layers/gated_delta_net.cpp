@@ -56,7 +56,7 @@ Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaS
   };
   // Tokens that may yet be rejected go to the replay buffers, and not into the state.
   const ReplayId inputs = g.add_replay_buffer(shape.channels() * sizeof(Bf16));
-  const ReplayId updates = g.add_replay_buffer(DeltaLogRow{shape}.width() * sizeof(float));
+  const ReplayId updates = g.add_replay_buffer(DeltaReplayRow{shape}.width() * sizeof(float));
   g.record({.name = (module / "gated_delta_verify").name,
             .module = name,
             .problem = GatedDeltaVerifyProblem{shape},

@@ -54,7 +54,7 @@ struct GatedDeltaArgs {
 using GatedDeltaProblem = ShapeProblem<GatedDeltaArgs, DeltaShape>;
 
 // What one token does to the state, S = decay * S + key * delta^T, as a row of floats.
-struct DeltaLogRow {
+struct DeltaReplayRow {
   DeltaShape shape;
 
   // Where a value head's key, delta and decay begin.
@@ -66,27 +66,27 @@ struct DeltaLogRow {
   NYBBLE_ANYWHERE int width() const { return round_up(decay(shape.value_heads), kStrideMultiple); }
 };
 
-// A sequence in gated_delta_verify. With no new or kept tokens, it only pads a graph's batch.
+// A sequence in gated_delta_verify. With no new or accepted tokens, it only pads a graph's batch.
 struct VerifiedSpan {
   int32_t first_token;
   int32_t query_len;    // from 0 to kMaxDrafts + 1
-  int32_t context_len;  // tokens before these, the kept ones included
+  int32_t context_len;  // tokens before these, the accepted ones included
   int32_t state_index;
-  int32_t log_row;   // where these tokens are logged
-  int32_t kept_row;  // where an earlier launch logged the last `kept` tokens of the context
-  int32_t kept;      // from 0 to kMaxDrafts + 1; the slot does not hold them yet
+  int32_t replay_row;    // where these tokens go in the replay buffer
+  int32_t accepted_row;  // where an earlier launch put the last `accepted` tokens of the context
+  int32_t accepted;      // from 0 to kMaxDrafts + 1; the slot does not hold them yet
 };
 
 // gated_delta for tokens that may yet be rejected. It first brings each slot up to date with the
-// kept tokens, and then gives the new tokens' outputs, but puts what they would do to the slot in
-// the log. No log row is both read and written.
+// accepted tokens, and then gives the new tokens' outputs, but puts what they would do to the slot
+// in the replay buffer. No row of it is both read and written.
 struct GatedDeltaVerifyArgs {
   static constexpr std::string_view kOp = "gated_delta_verify";
   GatedDeltaArgs layer;           // its batch is not used
   const VerifiedSpan* sequences;  // [count]
   int count;
-  Bf16* inputs;    // [log row, channels]: for conv_state
-  float* updates;  // [log row, DeltaLogRow::width()]
+  Bf16* inputs;    // [replay row, channels]: for conv_state
+  float* updates;  // [replay row, DeltaReplayRow::width()]
 };
 using GatedDeltaVerifyProblem = ShapeProblem<GatedDeltaVerifyArgs, DeltaShape>;
 
@@ -95,14 +95,15 @@ namespace reference {
 struct DeltaResult {
   std::vector<Sum> out;    // [batch.num_tokens, value_heads * kDeltaHeadDim]
   std::vector<Sum> state;  // [batch.count, state_slot_elements()], in the order of the sequences
-  // [batch.num_tokens, DeltaLogRow::width()], if no sequence is longer than a step can verify.
+  // [batch.num_tokens, DeltaReplayRow::width()], if no sequence is longer than a step can verify.
   std::vector<Sum> updates;
 };
 DeltaResult gated_delta(const GatedDeltaArgs& args);
 
-// The state of a sequence's slot once it holds the kept tokens, as [state_slot_elements()]. Given
-// that state, and conv_state likewise, gated_delta is the reference for the sequence's tokens.
-std::vector<Sum> state_with_kept(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence);
+// The state of a sequence's slot once it holds the accepted tokens, as [state_slot_elements()].
+// Given that state, and conv_state likewise, gated_delta is the reference for the sequence's
+// tokens.
+std::vector<Sum> committed_state(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence);
 
 }  // namespace reference
 }  // namespace nybble

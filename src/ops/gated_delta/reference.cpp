@@ -61,13 +61,13 @@ void run_head(const GatedDeltaArgs& args, int index, int head, DeltaResult& resu
     // silu flattens small values, whose errors are then those of a larger input.
     const Vector delta = take_token({k, v, decay, beta, dot(v, v) / kDim / 16}, state, spreads);
     if (!result.updates.empty()) {
-      const DeltaLogRow columns{shape};
-      Sum* logged = &result.updates[(row - args.batch.first_token) * columns.width()];
+      const DeltaReplayRow columns{shape};
+      Sum* replayed = &result.updates[(row - args.batch.first_token) * columns.width()];
       const Vector squared_spread = spreads.of_output(k);
-      logged[columns.decay(head)] = {decay, decay * (1 - args.decay_rate[head] * softplus(a))};
+      replayed[columns.decay(head)] = {decay, decay * (1 - args.decay_rate[head] * softplus(a))};
       for (int i = 0; i < kDim; ++i) {
-        logged[columns.key(head) + i] = {k[i], std::sqrt(k[i] * k[i] + 1.0 / kDim)};
-        logged[columns.delta(head) + i] = {delta[i], std::sqrt(squared_spread[i])};
+        replayed[columns.key(head) + i] = {k[i], std::sqrt(k[i] * k[i] + 1.0 / kDim)};
+        replayed[columns.delta(head) + i] = {delta[i], std::sqrt(squared_spread[i])};
       }
     }
     write_output(args, read_state(state, q), spreads.of_output(q),
@@ -88,7 +88,7 @@ DeltaResult gated_delta(const GatedDeltaArgs& args) {
   result.out.resize(size_t{1} * args.batch.num_tokens * args.shape.value_heads * kDim);
   result.state.resize(size_t{1} * args.batch.count * args.shape.state_slot_elements());
   if (args.batch.max_query_len <= kMaxDrafts + 1) {
-    result.updates.resize(size_t{1} * args.batch.num_tokens * DeltaLogRow{args.shape}.width());
+    result.updates.resize(size_t{1} * args.batch.num_tokens * DeltaReplayRow{args.shape}.width());
   }
   for (int index = 0; index < args.batch.count; ++index) {
     for (int head = 0; head < args.shape.value_heads; ++head) run_head(args, index, head, result);
@@ -96,19 +96,19 @@ DeltaResult gated_delta(const GatedDeltaArgs& args) {
   return result;
 }
 
-std::vector<Sum> state_with_kept(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence) {
+std::vector<Sum> committed_state(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence) {
   const DeltaShape& shape = args.layer.shape;
   const float* stored =
       args.layer.state + size_t{1} * sequence.state_index * shape.state_slot_elements();
-  const DeltaLogRow columns{shape};
+  const DeltaReplayRow columns{shape};
   std::vector<Sum> state(shape.state_slot_elements());
   for (int at = 0; at < shape.state_slot_elements(); ++at) {
     const int head = at / (kDeltaHeadDim * kDeltaHeadDim);
     auto& [value, spread] = state[at];
-    if (sequence.context_len > sequence.kept) value = stored[at];
+    if (sequence.context_len > sequence.accepted) value = stored[at];
     spread = std::abs(value);
-    for (int t = 0; t < sequence.kept; ++t) {
-      const float* row = args.updates + size_t{1} * (sequence.kept_row + t) * columns.width();
+    for (int t = 0; t < sequence.accepted; ++t) {
+      const float* row = args.updates + size_t{1} * (sequence.accepted_row + t) * columns.width();
       const double decay = row[columns.decay(head)];
       const double term = double{row[columns.key(head) + at / kDeltaHeadDim % kDeltaHeadDim]} *
                           row[columns.delta(head) + at % kDeltaHeadDim];

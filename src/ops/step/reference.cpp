@@ -79,8 +79,8 @@ void prepare_step(const PrepareArgs& args) {
     VerifiedSpan& verified = step.verified[s];
     verified = {span.first_token, span.query_len, context_len, span.slot, span.replay_row, 0, 0};
     if (span.uncommitted_row < 0) continue;
-    verified.kept_row = span.uncommitted_row;
-    verified.kept = context_len - previous_len;
+    verified.accepted_row = span.uncommitted_row;
+    verified.accepted = context_len - previous_len;
   }
   const int padding = slots.count - 1;
   for (int index = args.num_tokens; index < args.padded_tokens; ++index) {

@@ -96,9 +96,9 @@ NYBBLE_ANYWHERE void expand_span(const PrepareArgs& args, const StepSpan& span, 
                                .query_len = span.query_len,
                                .context_len = state.context_len,
                                .state_index = span.slot,
-                               .log_row = span.replay_row,
-                               .kept_row = commits ? span.uncommitted_row : 0,
-                               .kept = commits ? state.context_len - state.previous_len : 0};
+                               .replay_row = span.replay_row,
+                               .accepted_row = commits ? span.uncommitted_row : 0,
+                               .accepted = commits ? state.context_len - state.previous_len : 0};
 }
 
 NYBBLE_ANYWHERE void pad_step(const PrepareArgs& args, SpanThread thread) {

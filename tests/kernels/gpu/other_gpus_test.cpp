@@ -17,7 +17,7 @@ namespace {
 using nlohmann::json;
 
 std::unique_ptr<Backend> open_gpu(std::string_view name) {
-  return gpu::open_as(find_card(name).value_or(DeviceInfo{}));
+  return gpu::open_as(find_named_gpu(name).value_or(DeviceInfo{}));
 }
 
 json read_json(const std::filesystem::path& path) { return json::parse(std::ifstream(path)); }

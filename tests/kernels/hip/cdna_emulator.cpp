@@ -92,7 +92,7 @@ bool any_lane(bool holds) {
 
 std::unique_ptr<Backend> open_emulator(std::string_view gpu_name,
                                        EmulatorBackend::Launchers* launchers) {
-  const std::optional<DeviceInfo> device = find_card(gpu_name);
+  const std::optional<DeviceInfo> device = find_named_gpu(gpu_name);
   if (!device) fail("there is no GPU '{}'", gpu_name);
   const bool cdna2 = device->architecture == "gfx90a";
   arithmetic = {.flushes_subnormals = cdna2, .fp8 = cdna2 ? Fp8Codes::none : Fp8Codes::fnuz};

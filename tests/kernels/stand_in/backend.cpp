@@ -22,7 +22,7 @@ class StandIn final : public WrappedBackend {
   StandIn() : WrappedBackend(true) {
     // Enough for `nybble explain`: a GPU of which other programs hold 3 GiB.
     if (has("rtx4090")) {
-      device_info = find_card("rtx4090").value_or(DeviceInfo{});
+      device_info = find_named_gpu("rtx4090").value_or(DeviceInfo{});
       free = device_info.memory_bytes - (size_t{3} << 30);
       for (const KernelInfo& kernel : cuda_kernels()) card_launchers_.push_back({kernel.name, {}});
     }
