@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "cli/command.h"
 #include "cli/output.h"
+#include "cli/program.h"
 #include "options/arguments.h"
 
 namespace nybble::cli {
@@ -133,6 +134,15 @@ int run_command_line(const std::vector<std::string>& arguments,
     log_line(LogLevel::error, error.what());
     return failure;
   }
+}
+
+int run_program(int argc, char** argv) {
+  std::vector<std::unique_ptr<Command>> commands;
+  for (const auto make : {serve_command, run_command, explain_command, bench_command, eval_command,
+                          quantize_command, tune_command, selftest_command}) {
+    commands.push_back(make());
+  }
+  return run_command_line({argv + 1, argv + argc}, commands);
 }
 
 }  // namespace nybble::cli

@@ -1,1 +1,1 @@
-nybble_layer(graph nybble_catalog)
+nybble_layer(graph nybble_catalog nybble_checkpoint nybble_device)

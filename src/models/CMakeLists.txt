@@ -1,1 +1,1 @@
-nybble_layer(models nybble_graph nybble_device nybble_checkpoint nybble_ops)
+nybble_layer(models nybble_graph)

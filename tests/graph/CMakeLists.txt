@@ -1,1 +1,1 @@
-nybble_test(graph nybble_graph)
+nybble_test(graph nybble_engine)

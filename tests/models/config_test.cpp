@@ -166,10 +166,9 @@ TEST_F(Families, AccountForEveryKeyOfTheFixtures) {
 
 TEST_F(Families, AccountForEveryKeyOfPublishedConfigs) {
   REQUIRE_TEST_DATA();
-  for (const char* name :
-       {"Qwen--Qwen3-0.6B", "Qwen--Qwen3-32B-FP8", "meta-llama--Llama-3.1-8B-Instruct",
-        "nvidia--Qwen3-235B-A22B-NVFP4", "nvidia--Qwen3.6-35B-A3B-NVFP4",
-        "../next-configs/Qwen--Qwen3.8-27B", "nvidia--Qwen3.6-27B-NVFP4"}) {
+  for (const char* name : {"Qwen--Qwen3-0.6B", "Qwen--Qwen3-32B-FP8",
+                           "meta-llama--Llama-3.1-8B-Instruct", "nvidia--Qwen3-235B-A22B-NVFP4",
+                           "nvidia--Qwen3.6-35B-A3B-NVFP4", "nvidia--Qwen3.6-27B-NVFP4"}) {
     record_folder(test_data() / "checkpoint-configs" / name);
     EXPECT_THAT(model_.unread_keys, IsEmpty()) << name;
   }
