@@ -195,7 +195,7 @@ Conversation read_conversation_settings(const Json& body) {
   if (!body["chat_template"].unused()) {
     body["chat_template"].reject("is not accepted in a request; use the flag --chat-template");
   }
-  return {.tool_choice = {.parallel = body["parallel_tool_calls"].boolean_or(true)},
+  return {.tool_choice = ToolChoice{.parallel = body["parallel_tool_calls"].boolean_or(true)},
           .documents = body["documents"],
           .reasoning_effort = body["reasoning_effort"].optional_text(),
           .variables = read_template_variables(body["chat_template_kwargs"]),

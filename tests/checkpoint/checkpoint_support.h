@@ -128,7 +128,8 @@ inline std::vector<float> read_weights(Checkpoint& checkpoint, const Matrix& mat
   const int cols = matrix.size_k;
   const WeightFormat format = checkpoint.describe_matrix(matrix);
   const std::optional<InputMap> map = checkpoint.read_input_map(matrix);
-  const HostWeight weight{{format, cols, {matrix.size_n}}, {checkpoint.read_matrix(matrix)}};
+  const WeightPart part = checkpoint.read_matrix(matrix);
+  const HostWeight weight{{format, cols, {matrix.size_n}}, {part}};
   std::vector<float> weights;
   if (format.element == Element::e2m1) {
     weights = dequantize_nvfp4(weight.parts[0], size_t{1} * matrix.size_n * cols);

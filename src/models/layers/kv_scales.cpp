@@ -30,8 +30,9 @@ double normed_key_bound(const std::vector<float>& weight) {
 // By Cauchy-Schwarz, an output is at most that length times the length of (row * gains), plus its
 // bias.
 double output_bound(Checkpoint& checkpoint, const Matrix& matrix, const std::vector<float>& norm) {
-  const HostWeight weight{{checkpoint.loaded_format(matrix), matrix.size_k, {matrix.size_n}},
-                          {checkpoint.load_matrix(matrix)}};
+  const HostWeight weight{
+      WeightDesc{checkpoint.loaded_format(matrix), matrix.size_k, {matrix.size_n}},
+      {checkpoint.load_matrix(matrix)}};
   std::vector<double> gains(norm.begin(), norm.end());
   if (const auto map = checkpoint.read_input_map(matrix)) {
     for (int k = 0; k < matrix.size_k; ++k) gains[k] = norm[map->sources[k]] * map->factors[k];

@@ -162,7 +162,7 @@ Value mlp(Graph& g, const Module& module, Value x, const MlpSpec& spec) {
 
 void logits(Graph& g, const std::string& name, Value x, const Matrix& head) {
   const WeightDesc desc{g.checkpoint().loaded_format(head), head.size_k, {head.loaded_n()}};
-  const Gemm gemm{name, {desc, {head}}, g.checkpoint().read_input_map(head)};
+  const Gemm gemm{name, Weight{desc, {head}}, g.checkpoint().read_input_map(head)};
   record_gemm(g, gemm, x, kF32Output, g.add_logits(head.loaded_n()));
 }
 
