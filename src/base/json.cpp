@@ -193,7 +193,10 @@ std::vector<Json> Json::items() const {
 std::vector<int32_t> Json::token_ids(int vocab) const {
   std::vector<int32_t> ids(size());
   for (size_t index = 0; index < ids.size(); ++index) {
-    const int64_t id = whole_number(number_in((*value_)[index], true)).value_or(-1);
+    const JsonTree& item = (*value_)[index];
+    const auto* plain = item.get_ptr<const JsonTree::number_unsigned_t*>();
+    const int64_t id = plain != nullptr ? static_cast<int64_t>(*plain)
+                                        : whole_number(number_in(item, true)).value_or(-1);
     if (id < 0 || id >= vocab) at(index).must_be(format_text("a token id from 0 to {}", vocab - 1));
     ids[index] = static_cast<int32_t>(id);
   }

@@ -6,8 +6,13 @@
 #include <cmath>
 #include <map>
 
+#include "base/simd_json.h"
+
 namespace nybble {
 namespace {
+
+// simdjson's index of a text may take 14 times its size, before any limit can be checked.
+constexpr size_t kMaxIndexedBytes = size_t{2} << 20;
 
 // The library knows no such numbers, so each passes through it as a string: a NUL and its name.
 constexpr double kNonFinite[] = {-HUGE_VAL, HUGE_VAL, NAN};
@@ -101,6 +106,43 @@ class TreeBuilder final : public nlohmann::json_sax<JsonTree> {
     return true;
   }
 
+  // The same events, from a document that simdjson has parsed.
+  void replay(simdjson::dom::element element) {
+    using Type = simdjson::dom::element_type;
+    switch (element.type()) {
+      case Type::ARRAY: {
+        const simdjson::dom::array items = element.get_array().value();
+        enter(JsonTree::array());
+        auto& array = open_.back().value.get_ref<JsonTree::array_t&>();
+        array.reserve(std::min(items.size(), kMaxJsonValues));
+        for (const simdjson::dom::element item : items) {
+          // Lists of token ids are long.
+          if (item.is_uint64() && count_ < kMaxJsonValues) {
+            ++count_;
+            array.emplace_back(item.get_uint64().value());
+          } else {
+            replay(item);
+          }
+        }
+        end_array();
+        return;
+      }
+      case Type::OBJECT: {
+        const simdjson::dom::object members = element.get_object().value();
+        enter(JsonTree::object());
+        for (const auto [name, value] : members) {
+          std::string text(name);
+          key(text);
+          replay(value);
+        }
+        end_object();
+        return;
+      }
+      default:
+        add(scalar(element));
+    }
+  }
+
   bool parse_error(size_t /*position*/, const std::string& /*token*/,
                    const JsonTree::exception& error) override {
     const std::string_view reason = error.what();
@@ -115,6 +157,15 @@ class TreeBuilder final : public nlohmann::json_sax<JsonTree> {
     std::map<std::string, size_t> positions;  // of the members; the last value of a key wins
     size_t next = 0;
   };
+
+  static JsonTree scalar(simdjson::dom::element element) {
+    if (element.is_string()) return element.get_string().value();
+    if (element.is_uint64()) return element.get_uint64().value();
+    if (element.is_int64()) return element.get_int64().value();
+    if (element.is_double()) return element.get_double().value();
+    if (element.is_bool()) return element.get_bool().value();
+    return nullptr;
+  }
 
   [[noreturn]] void exceeds(size_t limit, std::string_view things) const {
     fail("{} has more than {} {}", rules_.what, limit, things);
@@ -156,8 +207,19 @@ std::optional<std::string> parse_tree(std::string_view text, const ParseRules& r
   const std::string rewritten = rules.file      ? with_non_finite_quoted(text)
                                 : rules.request ? without_lone_surrogates(text)
                                                 : "";
+  if (!rewritten.empty()) text = rewritten;
   TreeBuilder builder(rules, tree);
-  JsonTree::sax_parse(rewritten.empty() ? text : std::string_view(rewritten), &builder);
+  // A conversation comes whole with every turn, and simdjson reads it several times as fast. But it
+  // takes no integer beyond 64 bits, and does not say where a fault lies.
+  if (rules.request && text.size() <= kMaxIndexedBytes) {
+    simdjson::dom::parser parser;
+    if (const auto root = parser.parse(text.data(), text.size());
+        root.error() == simdjson::SUCCESS) {
+      builder.replay(root.value_unsafe());
+      return std::nullopt;
+    }
+  }
+  JsonTree::sax_parse(text, &builder);
   return builder.fault;
 }
 

@@ -1,4 +1,4 @@
-// simdjson, for the two kinds of JSON that run to megabytes: safetensors headers and tokenizers.
+// simdjson, for JSON that runs to megabytes: safetensors headers, tokenizers and requests.
 #pragma once
 
 #include <simdjson.h>
