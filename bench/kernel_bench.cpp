@@ -192,7 +192,7 @@ void run_all(Bench& bench) {
   bench.linear("block_fp8_down", {scaled_fp8_weights(128), 17408, {5120}}, kResidualAdd);
   bench.linear("router", {kBf16Weights, 2048, {256, 1}}, kF32Output);
   bench.linear("ab", {kBf16Weights, 5120, {48, 48}}, kF32Output);
-  for (const int num_tokens : {1, 4, 8, 32, 128, 512, 2048, 8192}) {
+  for (const int num_tokens : {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192}) {
     for (const auto& [name, format] : {std::pair{"moe", kNvfp4A16Weights}, {"moe_awq", kAwq}}) {
       bench.experts(format_text("{}_gate_up", name), {format, 2048, {512, 512}, true}, num_tokens);
       bench.experts(format_text("{}_down", name), {format, 512, {2048}}, num_tokens);
@@ -203,7 +203,9 @@ void run_all(Bench& bench) {
     bench.attention(type, 1, 1, 1023);
     bench.attention(type, 1, 1, 32767);
     bench.attention(type, 32, 1, 1023);
+    bench.attention(type, 1, 20, 100000);
     bench.attention(type, 1, 100, 16384);
+    bench.attention(type, 1, 512, 30000);
     bench.attention(type, 1, 8192, 0);
   }
   bench.gated_delta(1, 1);

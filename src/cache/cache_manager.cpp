@@ -109,11 +109,16 @@ void CacheManager::advance(Sequence& sequence) {
     while (table.first < first) cache_.release(table.blocks[table.first++]);
   }
 
-  if (sequence.save_points.erase(sequence.scheduled) == 0) return;
-  const bool ends_prompt = sequence.save_points.empty();
-  const int slot = states_.save_prompt(
-      written, {.latest = ends_prompt, .turn = ends_prompt && sequence.opens_turn});
+  if (!sequence.save_points.contains(sequence.scheduled)) return;
+  const int slot = take_snapshot(sequence, sequence.scheduled);
   if (slot >= 0) copy(CacheCopy::Of::state, sequence.state_slot, slot);
+}
+
+int CacheManager::take_snapshot(Sequence& sequence, int save_point) {
+  sequence.save_points.erase(save_point);
+  const bool ends_prompt = sequence.save_points.empty();
+  return states_.save_prompt(sequence.prefix(save_point),
+                             {.latest = ends_prompt, .turn = ends_prompt && sequence.opens_turn});
 }
 
 void CacheManager::release(Sequence& sequence, int state_len) {

@@ -35,8 +35,11 @@ class CacheManager {
   // Takes the blocks for `length` positions, or takes none and returns false. A window group takes
   // no more than one step can reach.
   bool grow(Sequence& sequence, int length);
-  // The most tokens that its next chunk may have: state can be saved only where a chunk ends.
+  // The most tokens that its next chunk may have: a chunk ends where state is to be saved.
   int chunk_limit(const Sequence& sequence) const;
+  // Returns the slot that the state at this save point must be copied to, or -1. `advance` does
+  // this for a chunk that ends there. For one that runs on, it is the last call before the step.
+  int take_snapshot(Sequence& sequence, int save_point);
   // Between its steps: caches what they compute, and frees the blocks behind its windows.
   void advance(Sequence& sequence);
   // Leaves it with nothing computed. Its slot has consumed `state_len` tokens.

@@ -1,5 +1,7 @@
 #include "cache/cache_storage.h"
 
+#include <algorithm>
+
 #include "device/backend.h"
 
 namespace nybble {
@@ -23,17 +25,34 @@ std::byte* CacheStorage::array(int layer, int index) const {
 }
 
 void CacheStorage::copy(Backend& backend, std::span<const CacheCopy> copies) const {
-  for (const CacheCopy& copy : copies) {
-    const bool is_state = copy.kind == CacheCopy::Of::state;
-    for (const Array& array : is_state ? states_ : blocks_) {
-      const auto address = [&](int item) {
-        return is_state && item >= first_host_slot_
-                   ? array.host + (item - first_host_slot_) * array.item_bytes
-                   : array.device + item * array.item_bytes;
-      };
-      backend.copy(address(copy.to), address(copy.from), array.item_bytes);
-    }
+  for (const CacheCopy& each : copies) {
+    copy(backend, each, each.kind == CacheCopy::Of::state ? states_ : blocks_);
   }
+}
+
+void CacheStorage::copy_state(Backend& backend, int layer, int from, int to) const {
+  const auto later = std::find_if(layers_.begin() + layer + 1, layers_.end(),
+                                  [](const CacheLayout::Layer& each) { return each.group < 0; });
+  const size_t end = later != layers_.end() ? later->first_array : states_.size();
+  copy(backend, {CacheCopy::Of::state, from, to},
+       std::span(states_).first(end).subspan(layers_[layer].first_array));
+}
+
+void CacheStorage::copy(Backend& backend, const CacheCopy& copy,
+                        std::span<const Array> arrays) const {
+  const auto is_on_host = [&](int item) {
+    return copy.kind == CacheCopy::Of::state && item >= first_host_slot_;
+  };
+  std::vector<RangeCopy> ranges;
+  for (const Array& array : arrays) {
+    const auto address = [&](int item) {
+      return is_on_host(item) ? array.host + (item - first_host_slot_) * array.item_bytes
+                              : array.device + item * array.item_bytes;
+    };
+    ranges.push_back({address(copy.to), address(copy.from), array.item_bytes});
+  }
+  if (!is_on_host(copy.from) && !is_on_host(copy.to)) return backend.copy_ranges(ranges);
+  for (const auto& [to, from, bytes] : ranges) backend.copy(to, from, bytes);
 }
 
 }  // namespace nybble

@@ -30,6 +30,8 @@ class CacheStorage {
   std::byte* array(int layer, int index) const;
   // Queues the copies in order.
   void copy(Backend& backend, std::span<const CacheCopy> copies) const;
+  // Queues the copy of one recurrent layer's state between two slots.
+  void copy_state(Backend& backend, int layer, int from, int to) const;
 
  private:
   struct Array {
@@ -37,6 +39,8 @@ class CacheStorage {
     std::byte* device;
     std::byte* host = nullptr;
   };
+
+  void copy(Backend& backend, const CacheCopy& copy, std::span<const Array> arrays) const;
 
   std::vector<CacheLayout::Layer> layers_;
   std::vector<Array> blocks_;

@@ -73,7 +73,10 @@ class Stopwatch {
   // Enough for the warm-up and the timed windows, after the steps in which the first sequences
   // decode while the last still prefill.
   int output_tokens(int sequences, int context) const {
-    const int64_t step = std::max(info_.max_num_batched_tokens - sequences, 1);
+    const int64_t step = std::max(
+        std::min(info_.max_num_batched_tokens, info_.time_budget.step_tokens(sequences, context)) -
+            sequences,
+        1);
     const int64_t head_start = int64_t{sequences - 1} * context / step + 2;
     return std::min<int64_t>(head_start + (1 + decode_windows_) * kStepsPerWindow + 1, kLargestInt);
   }

@@ -8,6 +8,7 @@
 #include "cli/model_needs.h"
 #include "cli/output.h"
 #include "engine/startup/advice.h"
+#include "engine/startup/estimates.h"
 #include "engine/startup/planning.h"
 #include "kernels/catalog/named_gpus.h"
 #include "kernels/open.h"
@@ -44,10 +45,8 @@ struct Explanation {
     std::vector<Fusion> found;
     for (const KernelChoice& choice : plan.selections[index].choices) {
       Fusion fusion{choice.min_tokens, std::min(choice.max_tokens, limit), {}};
-      for (const auto& [fused, other] : {std::pair(choice.fusions.norm, operation.norm),
-                                         {choice.fusions.sibling, operation.sibling},
-                                         {choice.fusions.next, operation.next}}) {
-        if (fused && other) fusion.layers.push_back(needs.operations[*other].name);
+      for (const std::optional<int> other : operation.neighbors.only(choice.fusions).all()) {
+        if (other) fusion.layers.push_back(needs.operations[*other].name);
       }
       if (choice.min_tokens <= limit && !fusion.layers.empty()) found.push_back(std::move(fusion));
     }
@@ -151,7 +150,7 @@ void print_operation(const Explanation& explanation, int index) {
   }
   for (const auto& [min_tokens, max_tokens, layers] : explanation.fusions(index)) {
     print_line("  for {}, that kernel also computes {}", rows_text(min_tokens, max_tokens),
-               fmt::join(layers, " and "));
+               fmt::join(layers, layers.size() > 2 ? ", " : " and "));
   }
   for (const Unlock& unlock : explanation.unlocks) {
     if (unlock.operation != index) continue;
@@ -194,6 +193,16 @@ void print_report(const Explanation& explanation) {
     print_operation(explanation, index);
   }
   print_memory(explanation.plan.memory, explanation.needs.kv_format, explanation.device);
+  if (const MemoryPlan& memory = explanation.plan.memory; memory.refusal.empty()) {
+    const TimeBudget budget =
+        estimate_time_budget(explanation.needs, explanation.plan.selections, explanation.device);
+    const auto tokens = [&](int context_len) {
+      return std::min(budget.step_tokens(1, context_len), memory.max_num_batched_tokens);
+    };
+    print_line(
+        "Beside a stream, a prompt's steps have {} tokens, and {} at the end of the context.",
+        tokens(0), tokens(memory.max_model_len));
+  }
   print_line("In this plan, {}.", safe_for_terminal(explanation.speculation_summary));
 }
 

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -51,6 +52,12 @@ struct DeviceLimits {
 // Device memory, aligned to 256 bytes and uninitialized. It must not outlive its back end.
 using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
+struct RangeCopy {
+  std::byte* to;
+  const std::byte* from;
+  size_t bytes;
+};
+
 // A GPU stream that another library owns.
 struct ForeignStream {
   void* handle = nullptr;
@@ -79,6 +86,11 @@ class Backend {
   // Queues a copy between ranges that do not overlap, each from `allocate` or `allocate_on_host`.
   // An Event says when the host may read the result.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  // The same for many ranges from `allocate`, in any order. They are multiples of 16 bytes, and so
+  // aligned.
+  virtual void copy_ranges(std::span<const RangeCopy> copies) {
+    for (const RangeCopy& each : copies) copy(each.to, each.from, each.bytes);
+  }
   virtual void fill(void* device, int byte, size_t bytes) = 0;
   virtual void synchronize() = 0;
 
@@ -110,6 +122,10 @@ class Backend {
   // Identifies the graph that a foreign stream is recording. 0 if it records none.
   virtual uint64_t capture_id(void* /*handle*/) { return 0; }
 
+  // Name the host's calls between them for a profiler. Use a ProfiledRange.
+  virtual void push_range(const char* /*name*/) {}
+  virtual void pop_range() {}
+
   // Takes about a second, and may allocate up to 4 GiB, or what is free, for that time.
   virtual DeviceLimits measure_limits() = 0;
 
@@ -122,6 +138,19 @@ class Backend {
  private:
   virtual void write_layout(const HostWeight& weight, Layout layout, void* destination,
                             Workspace scratch) = 0;
+};
+
+class ProfiledRange {
+ public:
+  ProfiledRange(Backend& backend, const char* name) : backend_(backend) {
+    backend.push_range(name);
+  }
+  ProfiledRange(const ProfiledRange&) = delete;
+  ProfiledRange& operator=(const ProfiledRange&) = delete;
+  ~ProfiledRange() { backend_.pop_range(); }
+
+ private:
+  Backend& backend_;
 };
 
 // A GPU back end is a library, libnybble_cuda.so, that exports one function of this type under the

@@ -13,6 +13,7 @@
 #include "device/backend.h"
 #include "engine/options.h"
 #include "engine/request.h"
+#include "engine/scheduler/time_budget.h"
 #include "models/model.h"
 #include "ops/moe/moe.h"
 
@@ -42,6 +43,7 @@ struct EngineInfo {
   size_t resident_weight_bytes = 0;  // on the device
   size_t stored_weight_bytes = 0;    // the same tensors in the checkpoint
   ModelWork work;
+  TimeBudget time_budget;
   Speculation speculation = Speculation::none;
   int max_drafts = 0;
 };

@@ -9,7 +9,8 @@ namespace nybble {
 StepLoop::StepLoop(const LoadedModel& model, bool prefix_caching, StatsHandler on_stats)
     : model_(model),
       on_stats_(std::move(on_stats)),
-      scheduler_(model.resident->cache_layout(), model.limits, prefix_caching),
+      scheduler_(model.resident->cache_layout(), model.limits, prefix_caching,
+                 model.info.time_budget),
       commits_(model.resident->cache_layout().has_state() ? model.limits.max_verified_tokens : 0) {
   if (model.drafter != nullptr) speculator_.emplace(model.speculation, *model.drafter);
 }
@@ -74,6 +75,8 @@ bool StepLoop::submit() {
     state.drafts().count = index < num_planned ? plan.drafting.num_drafts : 0;
     step.ends_prompt = step.ends_prompt || state.ends_prompt(span);
   }
+  plan.snapshot_slot = spans.back().snapshot_slot;
+  plan.snapshot_tokens = spans.back().snapshot_tokens;
   commits_.add_commits(plan);
 
   // A replay returns at once, and then outputs go out while the device works.

@@ -14,12 +14,13 @@ TokenScope scope_of(const Node& node) {
 }
 
 // Nodes share an operation where this is equal.
-std::string signature(const Graph& graph, int index, const NeighborNodes& neighbors) {
-  std::string text;
-  for (const std::optional<int> part :
-       {std::optional(index), neighbors.norm, neighbors.sibling, neighbors.next}) {
-    if (part) text += graph.nodes()[*part].name + ' ' + graph.nodes()[*part].problem.key();
-    text += '\n';
+std::string signature(const Graph& graph, int index, const NeighborIds& neighbors) {
+  const auto describe = [&](int node) {
+    return graph.nodes()[node].name + ' ' + graph.nodes()[node].problem.key();
+  };
+  std::string text = describe(index);
+  for (const std::optional<int> part : neighbors.all()) {
+    text += '\n' + (part ? describe(*part) : "");
   }
   return text;
 }
@@ -57,11 +58,10 @@ void link_operations(Analysis& analysis) {
   };
   for (size_t index = 0; index < analysis.operations.size(); ++index) {
     if (analysis.operations[index] < 0) continue;
-    Operation& operation = analysis.needs.operations[analysis.operations[index]];
-    const NeighborNodes& neighbors = analysis.neighbors[index];
-    operation.norm = operation_of(neighbors.norm);
-    operation.sibling = operation_of(neighbors.sibling);
-    operation.next = operation_of(neighbors.next);
+    const auto& [norm, sibling, next, route, down, combine] = analysis.neighbors[index];
+    analysis.needs.operations[analysis.operations[index]].neighbors = {
+        operation_of(norm),  operation_of(sibling), operation_of(next),
+        operation_of(route), operation_of(down),    operation_of(combine)};
   }
 }
 

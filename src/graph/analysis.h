@@ -12,17 +12,8 @@
 
 namespace nybble {
 
-// The nodes that a GEMM's launch might compute too, as in Operation.
-struct NeighborNodes {
-  std::optional<int> norm;
-  std::optional<int> sibling;
-  std::optional<int> next;
-
-  bool operator==(const NeighborNodes&) const = default;
-};
-
 // The lists have an entry for each node.
-std::vector<NeighborNodes> find_neighbors(const Graph& graph);
+std::vector<NeighborIds> find_neighbors(const Graph& graph);
 
 struct Placement {
   std::vector<size_t> offsets;  // of each value, in bytes per token
@@ -30,11 +21,11 @@ struct Placement {
 };
 
 // Values that are never live together share memory. One placement serves every choice of fusions.
-Placement place_values(const Graph& graph, std::span<const NeighborNodes> neighbors);
+Placement place_values(const Graph& graph, std::span<const NeighborIds> neighbors);
 
 struct Analysis {
   ModelNeeds needs;
-  std::vector<NeighborNodes> neighbors;
+  std::vector<NeighborIds> neighbors;
   std::vector<int> operations;  // for each node, into needs.operations; -1 if it never runs
   std::vector<int> owners;      // for each weight, the operation that reads it first
   std::vector<size_t> offsets;  // as in Placement

@@ -64,6 +64,7 @@ OpArgs Executable::bind(int node, const Step& step, const Batch& batch) const {
 }
 
 void Executable::launch(const Launch& launch, const Step& step) const {
+  const ProfiledRange range(backend_, nodes_[launch.node].name.c_str());
   const Domain domain = nodes_[launch.node].domain;
   const int operation = operations_[launch.node];
   if (domain == Domain::verified) {
@@ -71,12 +72,15 @@ void Executable::launch(const Launch& launch, const Step& step) const {
     return;
   }
   if (domain != Domain::tokens) {
-    for (const Batch* batch : {&step.decodes, &step.prefills}) {
-      const bool verified = batch == &step.decodes && step.verifies();
-      if (batch->count == 0 || (verified && domain == Domain::unverified)) continue;
-      call(operation, batch->max_query_len, bind(launch.node, step, *batch));
-    }
-    return;
+    const auto run_batch = [&](const Batch& batch) {
+      if (batch.count > 0) call(operation, batch.max_query_len, bind(launch.node, step, batch));
+    };
+    const std::optional<CacheId> state = nodes_[launch.node].state;
+    if (!step.verifies() || domain != Domain::unverified) run_batch(step.decodes);
+    if (!state || step.snapshot == nullptr) return run_batch(step.prefills);
+    run_batch(step.snapshot->before);
+    step.snapshot->save(static_cast<int>(*state));
+    return run_batch(step.snapshot->after);
   }
 
   OpArgs args = bind(launch.node, step);
@@ -90,6 +94,13 @@ void Executable::launch(const Launch& launch, const Step& step) const {
     linear->norm = fuse(launch.fused.norm, norm);
     linear->sibling = fuse(launch.fused.sibling, sibling);
     linear->next = fuse(launch.fused.next, next);
+  }
+  MoeArgs moe{};
+  if (launch.fused.route) {
+    fuse(launch.fused.route, moe.route);
+    fuse(launch.fused.down, moe.down);
+    fuse(launch.fused.combine, moe.combine);
+    std::get<ExpertLinearArgs>(args).moe = &moe;
   }
   call(operation, step.num_tokens, args);
 }

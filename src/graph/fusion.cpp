@@ -1,5 +1,6 @@
 // Finds the patterns that kernels can declare a fusion for. The selector decides on them.
 #include <algorithm>
+#include <span>
 
 #include "graph/analysis.h"
 
@@ -10,9 +11,19 @@ bool is_linear_on(const Node& node, Value input) {
   return node.problem.is<LinearProblem>() && node.reads.front().id == input.id;
 }
 
+// Whether these are a mixture's four operations, each on the result of the one before.
+bool is_mixture(std::span<const Node> nodes) {
+  const auto feeds = [&](int from, int to) {
+    return nodes[to].reads.front().id == nodes[from].writes.front().id;
+  };
+  return nodes.size() >= 4 && nodes[0].problem.is<RouteProblem>() &&
+         nodes[1].problem.is<ExpertLinearProblem>() && nodes[2].problem.is<ExpertLinearProblem>() &&
+         nodes[3].problem.is<CombineProblem>() && feeds(1, 2) && feeds(2, 3);
+}
+
 }  // namespace
 
-std::vector<NeighborNodes> find_neighbors(const Graph& graph) {
+std::vector<NeighborIds> find_neighbors(const Graph& graph) {
   const std::vector<Node>& nodes = graph.nodes();
   const int count = static_cast<int>(nodes.size());
   std::vector<int> readers(graph.values().size());
@@ -28,9 +39,12 @@ std::vector<NeighborNodes> find_neighbors(const Graph& graph) {
   const auto home = [&](Value value) { return graph.values()[value.id].home; };
   const auto size_n = [&](int index) { return nodes[index].problem.weight().size_n(); };
 
-  std::vector<NeighborNodes> neighbors(count);
+  std::vector<NeighborIds> neighbors(count);
   for (int index = 0; index < count; ++index) {
     const Node& node = nodes[index];
+    if (is_mixture(std::span(nodes).subspan(index))) {
+      neighbors[index + 1] = {.route = index, .down = index + 2, .combine = index + 3};
+    }
     if (is_head(node.stage) || !follows(index + 1, index)) continue;
     const int output = node.writes.front().id;
     if (node.problem.is<LinearProblem>() && readers[output] == 1 && writers[output] == 1) {

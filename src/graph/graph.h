@@ -70,6 +70,7 @@ struct Node {
   std::function<OpArgs(const Binding&)> bind;
   std::optional<WeightId> weight;
   Domain domain = Domain::tokens;
+  std::optional<CacheId> state;  // the recurrent state that it advances
 
   // Set by the graph. A block is the nodes of one branch of the residual stream.
   Stage stage = Stage::decoder;

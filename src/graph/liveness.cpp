@@ -22,12 +22,11 @@ struct Interval {
 
 // Nodes that may fuse, and those between them, may run together or in another order. So each counts
 // as running for the whole of that stretch.
-std::vector<Interval> running_times(std::span<const NeighborNodes> neighbors) {
+std::vector<Interval> running_times(std::span<const NeighborIds> neighbors) {
   const int count = static_cast<int>(neighbors.size());
   std::vector<bool> joins_previous(count);
   for (int index = 0; index < count; ++index) {
-    const auto& [norm, sibling, next] = neighbors[index];
-    for (const std::optional<int> other : {norm, sibling, next}) {
+    for (const std::optional<int> other : neighbors[index].all()) {
       const auto [first, last] = std::minmax({index, other.value_or(index)});
       for (int node = first + 1; node <= last; ++node) joins_previous[node] = true;
     }
@@ -42,7 +41,7 @@ std::vector<Interval> running_times(std::span<const NeighborNodes> neighbors) {
 
 // A head may run many times, and a drafter's stages again after it. So what a head takes from
 // another stage lives to the end.
-std::vector<Interval> lifetimes(const Graph& graph, std::span<const NeighborNodes> neighbors) {
+std::vector<Interval> lifetimes(const Graph& graph, std::span<const NeighborIds> neighbors) {
   const std::vector<Interval> times = running_times(neighbors);
   const std::vector<Node>& nodes = graph.nodes();
   std::vector<Interval> lives(graph.values().size());
@@ -62,7 +61,7 @@ std::vector<Interval> lifetimes(const Graph& graph, std::span<const NeighborNode
 }  // namespace
 
 // The largest first, each at the lowest offset that is free for its whole life.
-Placement place_values(const Graph& graph, std::span<const NeighborNodes> neighbors) {
+Placement place_values(const Graph& graph, std::span<const NeighborIds> neighbors) {
   const std::vector<Graph::Storage>& values = graph.values();
   const std::vector<Interval> lives = lifetimes(graph, neighbors);
   const auto bytes = [&](int value) { return values[value].bytes_per_token; };

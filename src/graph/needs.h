@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -21,6 +22,28 @@ enum class TokenScope : uint8_t {
   logits,    // one slice of those that need logits
 };
 
+// The operations, or the nodes, that a GEMM's launch might compute too. See LinearArgs and MoeArgs.
+struct NeighborIds {
+  using Id = std::optional<int>;
+  Id norm;     // writes its input
+  Id sibling;  // a narrow layer that reads the same input
+  Id next;     // the layer that alone reads its output
+  Id route;    // these three are the rest of a mixture
+  Id down;
+  Id combine;
+
+  std::array<Id, 6> all() const { return {norm, sibling, next, route, down, combine}; }
+  NeighborIds only(const Fusions& fusions) const {
+    const auto kept = [](bool fused, Id id) { return fused ? id : std::nullopt; };
+    return {kept(fusions.norm, norm), kept(fusions.sibling, sibling), kept(fusions.next, next),
+            kept(fusions.moe, route), kept(fusions.moe, down),        kept(fusions.moe, combine)};
+  }
+  // The one in whose place the launch runs, if that is not the GEMM's own.
+  Id first() const { return norm ? norm : route; }
+
+  bool operator==(const NeighborIds&) const = default;
+};
+
 // The layers that share a name and a problem, such as every "mlp.down_proj".
 struct Operation {
   std::string name;
@@ -29,10 +52,7 @@ struct Operation {
   std::optional<int> tied_to;  // the earlier operation whose weight this one reads
   int count = 1;
   bool drafts = false;  // it is the drafter's, and the output does not depend on it
-  // Of a linear layer: the operations that its launch might compute too. See LinearArgs.
-  std::optional<int> norm;     // writes its input
-  std::optional<int> sibling;  // a narrow layer that reads the same input
-  std::optional<int> next;     // the layer that alone reads its output
+  NeighborIds neighbors;
 
   bool has_weight() const { return problem.is<EmbedProblem>() || problem.is_gemm(); }
   bool owns_weight() const { return has_weight() && !tied_to; }

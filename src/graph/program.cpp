@@ -14,11 +14,9 @@ struct Compiler {
   std::vector<int> nodes;  // of the stage
   std::set<int> distinct_blocks;
 
-  NeighborNodes fusions_of(int node, int num_tokens) const {
-    const NeighborNodes& all = analysis.neighbors[node];
-    const Fusions fusions = selections[analysis.operations[node]].choice_for(num_tokens).fusions;
-    return {fusions.norm ? all.norm : std::nullopt, fusions.sibling ? all.sibling : std::nullopt,
-            fusions.next ? all.next : std::nullopt};
+  NeighborIds fusions_of(int node, int num_tokens) const {
+    return analysis.neighbors[node].only(
+        selections[analysis.operations[node]].choice_for(num_tokens).fusions);
   }
 
   // The GEMM that computes a norm runs in the norm's place, before the norm's other readers. If two
@@ -27,17 +25,17 @@ struct Compiler {
     std::vector<Launch> list;
     std::set<int> absorbed;
     for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
-      NeighborNodes fused = fusions_of(*node, num_tokens);
+      NeighborIds fused = fusions_of(*node, num_tokens);
       if (absorbed.contains(*node)) continue;
       if (fused.norm && absorbed.contains(*fused.norm)) fused.norm.reset();
-      for (const std::optional<int> other : {fused.norm, fused.sibling, fused.next}) {
+      for (const std::optional<int> other : fused.all()) {
         if (other) absorbed.insert(*other);
       }
       list.push_back({*node, fused, distinct_blocks.contains(graph.nodes()[*node].block)});
     }
     std::erase_if(list, [&](const Launch& launch) { return absorbed.contains(launch.node); });
-    std::ranges::sort(list, {},
-                      [](const Launch& launch) { return launch.fused.norm.value_or(launch.node); });
+    std::ranges::sort(
+        list, {}, [](const Launch& launch) { return launch.fused.first().value_or(launch.node); });
     return list;
   }
 };

@@ -11,7 +11,7 @@ namespace nybble {
 
 struct Launch {
   int node;
-  NeighborNodes fused;  // the nodes that it computes too
+  NeighborIds fused;  // the nodes that it computes too
   // Whether its block has an operation that no earlier one has. Those are enough for a warm-up.
   bool distinct;
 

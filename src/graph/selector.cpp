@@ -38,12 +38,17 @@ struct Partner {
     if (problem == nullptr || selection->choices.empty()) return nullptr;
     return &selection->kernel_for(num_tokens) == &kernel ? &problem->as<LinearProblem>() : nullptr;
   }
+  const ExpertLinearProblem* if_in(Layout layout) const {
+    const bool matches = problem != nullptr && selection->layout == layout;
+    return matches ? &problem->as<ExpertLinearProblem>() : nullptr;
+  }
 };
 
 struct Surroundings {
   bool norm = false;
   Partner sibling;
   Partner next;
+  Partner down;
 };
 
 std::optional<Rejection> precision_rejection(const KernelInfo& kernel, const Problem& problem,
@@ -165,12 +170,14 @@ class Contest {
     const auto at = [&](int num_tokens) {
       const Neighbors neighbors{.norm = around_.norm,
                                 .sibling = around_.sibling.if_on(kernel, num_tokens),
-                                .next = around_.next.if_on(kernel, num_tokens)};
+                                .next = around_.next.if_on(kernel, num_tokens),
+                                .down = around_.down.if_in(kernel.layout)};
       return fusions(kernel, problem_, neighbors, num_tokens, rules_.device);
     };
     const Fusions low = at(range.first);
     const Fusions high = at(range.last);
-    return {low.norm && high.norm, low.sibling && high.sibling, low.next && high.next};
+    return {low.norm && high.norm, low.sibling && high.sibling, low.next && high.next,
+            low.moe && high.moe};
   }
 
   // The launch, and one for each neighbor that it leaves out but another kernel would fuse.
@@ -375,16 +382,18 @@ std::vector<Selection> select_kernels(const ModelNeeds& needs, const SelectionRu
   for (const bool partnered : {false, true}) {
     for (int owner = 0; owner < count; ++owner) {
       const Operation& first = operations[owner];
-      if (first.tied_to || (first.sibling || first.next) != partnered) continue;
+      const NeighborIds& others = first.neighbors;
+      if (first.tied_to || (others.sibling || others.next || others.down) != partnered) continue;
       std::vector<int> readers;
       std::vector<Contest> contests;
       for (int index = owner; index < count; ++index) {
         const Operation& reader = operations[index];
         if (reader.tied_to.value_or(index) != owner) continue;
         readers.push_back(index);
-        contests.emplace_back(
-            reader.problem, rules,
-            Surroundings{reader.norm.has_value(), partner(reader.sibling), partner(reader.next)});
+        const NeighborIds& ids = reader.neighbors;
+        contests.emplace_back(reader.problem, rules,
+                              Surroundings{ids.norm.has_value(), partner(ids.sibling),
+                                           partner(ids.next), partner(ids.down)});
       }
       std::vector<Selection> selected = select_with_one_layout(contests);
       for (size_t i = 0; i < readers.size(); ++i) selections[readers[i]] = std::move(selected[i]);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 
 #include "base/numbers.h"
 #include "graph/cache_spec.h"
@@ -9,6 +10,14 @@
 #include "ops/gated_delta/gated_delta.h"
 
 namespace nybble {
+
+// Recurrent state is saved in the middle of a step's one chunk, so recurrent layers take that in
+// two parts.
+struct MidStepSnapshot {
+  Batch before;
+  Batch after;
+  std::function<void(int layer)> save;  // queues the copy of that cache's state
+};
 
 // The inputs of one stage of a model. The pointers are device memory.
 struct Step {
@@ -23,6 +32,7 @@ struct Step {
   std::array<Group, kMaxCacheGroups> groups{};
   Batch decodes;   // a span for each decoding token or draft; these come first
   Batch prefills;  // the chunks of prompts. Either batch may be empty
+  const MidStepSnapshot* snapshot = nullptr;  // host pointer
 
   // If the step verifies drafts, the sequences that `decodes` belong to.
   const VerifiedSpan* verified = nullptr;

@@ -12,16 +12,16 @@
 namespace nybble {
 namespace {
 
-using ::testing::ElementsAre;
-using ::testing::IsEmpty;
 using ::testing::Pair;
+using ::testing::UnorderedElementsAre;
 
 Sequence sequence_of(uint64_t id, int tokens) { return {id, std::vector<Token>(tokens)}; }
 
-Scheduler scheduler_of(int sequences, int tokens, int blocks) {
+Scheduler scheduler_of(int sequences, int tokens, int blocks, const TimeBudget& budget = {}) {
   return {{.groups = {{}}},
           {.max_num_seqs = sequences, .max_num_batched_tokens = tokens, .kv_blocks = blocks},
-          false};
+          false,
+          budget};
 }
 
 // Runs a step in which each sequence that is through its tokens gains one. Returns ids and sizes.
@@ -43,6 +43,60 @@ TEST(Scheduler, DecodesComeFirstThenDraftsAndPromptsShareWhatIsLeft) {
   EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 1), Pair(2, 9)));
   EXPECT_THAT(step(scheduler, [](auto decodes, bool) { decodes[0].num_drafts = 2; }),
               ElementsAre(Pair(1, 3), Pair(2, 5), Pair(3, 2)));
+}
+
+TEST(Scheduler, BesideAStreamAPromptsChunksFitTheTimeAndShrinkAsItsContextGrows) {
+  const TimeBudget budget{.step = 1100, .per_token = 1, .per_pair = 0.001};
+  Scheduler scheduler = scheduler_of(2, 2048, 200, budget);
+  std::array sequences = {sequence_of(1, 4), sequence_of(2, 9000)};
+  scheduler.add(sequences[0]);
+  step(scheduler);
+  scheduler.add(sequences[1]);
+  EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 1), Pair(2, 1023)));
+  EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 1), Pair(2, 511)));
+  scheduler.remove(sequences[0]);
+  EXPECT_THAT(step(scheduler), ElementsAre(Pair(2, 2048)));
+}
+
+TEST(TimeBudget, AlwaysLetsAPromptAdvance) {
+  const TimeBudget budget{.step = 1, .per_token = 1000};
+  for (int decodes = 1; decodes < 600; ++decodes) {
+    EXPECT_GE(budget.step_tokens(decodes, 0) - decodes, TimeBudget::kMinTokens / 2);
+  }
+}
+
+TEST(Scheduler, ShortPromptsPassLongOnesButLeaveTheOldestHalfOfEachStep) {
+  Scheduler scheduler = scheduler_of(4, 100, 100);
+  std::array sequences = {sequence_of(1, 1000), sequence_of(2, 900), sequence_of(3, 70)};
+  scheduler.add(sequences[0]);
+  step(scheduler);
+  scheduler.add(sequences[1]);
+  scheduler.add(sequences[2]);
+  EXPECT_THAT(step(scheduler), UnorderedElementsAre(Pair(3, 50), Pair(1, 50)));
+  EXPECT_THAT(step(scheduler), UnorderedElementsAre(Pair(3, 20), Pair(1, 80)));
+}
+
+TEST(Scheduler, ShortPromptsDoNotTakeTheRoomThatAnOlderOneWaitsFor) {
+  Scheduler scheduler = scheduler_of(4, 100, 20);
+  std::array sequences = {sequence_of(1, 1000), sequence_of(2, 900), sequence_of(3, 10)};
+  for (Sequence& sequence : sequences) scheduler.add(sequence);
+  step(scheduler);
+  EXPECT_THAT(step(scheduler), ElementsAre(Pair(1, 100)));
+}
+
+TEST(Scheduler, ALonePromptSavesItsStateWithinItsOneStep) {
+  Scheduler scheduler({.groups = {{}}, .state_arrays = {1}},
+                      {.max_num_seqs = 2, .max_num_batched_tokens = 50, .kv_blocks = 4}, true);
+  std::array turns = {sequence_of(1, 40), sequence_of(2, 39)};
+  turns[0].save_points = {35};
+  scheduler.add(turns[0]);
+  const ScheduledSpan prompt = scheduler.schedule().front();
+  EXPECT_EQ(prompt.num_tokens, 40);
+  EXPECT_EQ(prompt.snapshot_tokens, 35);
+  prompt.retire();
+  scheduler.remove(turns[0]);
+  scheduler.add(turns[1]);
+  EXPECT_EQ(scheduler.schedule().front().context_len, 35);
 }
 
 TEST(Scheduler, DecodesAheadOfTheStepInFlightButNotPastTheEnd) {
@@ -119,7 +173,7 @@ class Workload {
         has_choices_(seed % 3 == 2),
         layout_(layout),
         limits_(random_limits()),
-        scheduler_(layout, limits_, prefix_caching),
+        scheduler_(layout, limits_, prefix_caching, seed % 2 == 0 ? TimeBudget{} : TimeBudget{1}),
         cache_(limits_.kv_blocks),
         states_(limits_.max_num_seqs + limits_.snapshots()) {}
 
@@ -159,6 +213,7 @@ class Workload {
     int stop;                                       // the size at which the host finds a stop
     int context_len = 0;                            // the device's
     std::vector<std::vector<int32_t>> tables = {};  // likewise
+    bool passed = false;                            // by a short prompt, while it waited
   };
   struct Result {
     uint64_t id;
@@ -223,7 +278,15 @@ class Workload {
     EXPECT_LE(slots.size(), limits_.max_num_seqs);
   }
 
-  void check_limits(std::span<const ScheduledSpan> spans) const {
+  bool has_long_prompt(const Sequence& beside) const {
+    return std::ranges::any_of(live_, [&](const auto& entry) {
+      const Sequence& sequence = entry.second.sequence;
+      return &sequence != &beside && sequence.state_slot >= 0 &&
+             sequence.computed + 1 < sequence.size();
+    });
+  }
+
+  void check_limits(std::span<const ScheduledSpan> spans) {
     int num_tokens = 0;
     bool oldest_runs = live_.empty();
     for (const ScheduledSpan& span : spans) {
@@ -231,9 +294,13 @@ class Workload {
       EXPECT_TRUE(span.num_tokens >= 1 && sequence.scheduled < sequence.max_len);
       num_tokens += span.num_tokens + span.num_drafts;
       oldest_runs |= sequence.id == live_.begin()->first;
+      if (!span.admitted || !has_long_prompt(sequence)) continue;
+      for (auto& [id, other] : live_)
+        other.passed |= id < sequence.id && other.sequence.state_slot < 0;
     }
     EXPECT_LE(num_tokens, limits_.max_num_batched_tokens);
-    EXPECT_TRUE(oldest_runs || !in_flight_.empty() || (has_choices_ && !spans.empty()));
+    EXPECT_TRUE(oldest_runs || !in_flight_.empty() ||
+                ((has_choices_ || live_.begin()->second.passed) && !spans.empty()));
     EXPECT_TRUE(
         std::ranges::is_partitioned(spans, [](auto& span) { return span.num_tokens == 1; }));
   }
@@ -279,6 +346,8 @@ class Workload {
     uint64_t& state = states_.at(sequence.state_slot);
     EXPECT_TRUE(start == 0 || !layout_.has_state() || state == request.hashes[start - 1]);
     state = request.hashes[end - 1];
+    if (span.snapshot_slot < 0) return;
+    states_.at(span.snapshot_slot) = request.hashes[start + span.snapshot_tokens - 1];
   }
 
   void collect(const std::vector<Result>& results) {

@@ -89,7 +89,7 @@ TEST_F(Selector, AFusedLaunchIsPricedAgainstItsParts) {
     return select_kernels(needs_, rules_).front().kernel_for(16).name;
   };
   EXPECT_EQ(winner_at(8.9), "many");
-  needs_.operations[0].norm = 0;
+  needs_.operations[0].neighbors.norm = 0;
   EXPECT_EQ(winner_at(7.1), "few");
   EXPECT_EQ(winner_at(6.9), "many");
 }
@@ -101,15 +101,13 @@ TEST(Fusions, AreThoseThatEachGpuCanDo) {
           {"norm", NormProblem{5120}},
           {.name = "qkvz",
            .problem = LinearProblem{{kFp8Weights, 5120, {10240, 6144}}},
-           .norm = 0,
-           .sibling = 2},
+           .neighbors = {.norm = 0, .sibling = 2}},
           {.name = "ab",
            .problem = LinearProblem{{kBf16Weights, 5120, {48, 48}}, kF32Output},
-           .norm = 0},
+           .neighbors = {.norm = 0}},
           {.name = "gate_up",
            .problem = LinearProblem{{kNvfp4Weights, 5120, {17408, 17408}, true}, kSwigluOutput},
-           .norm = 0,
-           .next = 4},
+           .neighbors = {.norm = 0, .next = 4}},
           {"down", LinearProblem{{kNvfp4Weights, 17408, {5120}}, kResidualAdd}}}};
   const auto fused = [&](std::string_view gpu, int operation, int num_tokens,
                          KernelNames forced = {}) {

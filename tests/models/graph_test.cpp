@@ -29,8 +29,8 @@ struct Compiled {
   // In the order that their results depend on each other.
   std::vector<const Node*> nodes_of(const Launch& launch) const {
     std::vector<const Node*> nodes;
-    for (const auto node :
-         {launch.fused.norm, std::optional(launch.node), launch.fused.sibling, launch.fused.next}) {
+    for (const auto node : {launch.fused.first(), std::optional(launch.node), launch.fused.sibling,
+                            launch.fused.next, launch.fused.down, launch.fused.combine}) {
       if (node) nodes.push_back(&spec.graph().nodes()[*node]);
     }
     return nodes;
@@ -121,6 +121,17 @@ TEST(Programs, FuseWhatTheChosenKernelsDeclare) {
   EXPECT_THAT(blackwell.launch_names(2048),
               Contains("post_attention_layernorm & mlp.gate_proj+up_proj & mlp.down_proj"));
   EXPECT_THAT(blackwell.launch_names(2048), Not(Contains("mlp.down_proj")));
+}
+
+TEST(Programs, ComputeAMixtureForFewTokensInOneCall) {
+  const std::string whole =
+      "mlp.experts.route & mlp.experts.gate_proj+up_proj & mlp.experts.down_proj & "
+      "mlp.experts.combine";
+  for (const char* gpu : {"h100", "rtx3090"}) {
+    const Compiled model("qwen35-moe-modelopt", gpu, R"({"hidden_size": 2048})");
+    EXPECT_THAT(model.launch_names(1), Contains(whole)) << gpu;
+    EXPECT_THAT(model.launch_names(32), Contains("mlp.experts.route")) << gpu;
+  }
 }
 
 TEST(Graphs, RefuseAValueOfTheWrongTypeOrOneThatAnAddHasReplaced) {

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "engine/harness.h"
-#include "engine/speculation/draft_depth.h"
+#include "engine/startup/estimates.h"
 #include "engine/startup/planning.h"
 #include "kernels/catalog/named_gpus.h"
 

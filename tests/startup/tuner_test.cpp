@@ -23,8 +23,7 @@ class Tuner : public ::testing::Test {
   Tuner() {
     options_.max_num_batched_tokens = 6;
     needs_ = ModelSpec(options_.model, {.dummy_weights = true, .quantize_nvfp4 = true}).needs();
-    for (Operation& operation : needs_.operations)
-      operation.norm = operation.sibling = operation.next = {};
+    for (Operation& operation : needs_.operations) operation.neighbors = {};
     std::erase_if(needs_.operations, [](const Operation& operation) {
       return operation.problem.is<LinearProblem>() && operation.name != "mlp.down_proj";
     });

@@ -7,6 +7,11 @@
 namespace nybble {
 namespace {
 
+// A prompt is short beside one that has this many times as much left to compute.
+constexpr int kShortFactor = 4;
+// Looking further down the queue for short prompts would take too many searches of the cache.
+constexpr size_t kSearchedRequests = 8;
+
 // It decodes ahead of the step in flight, unless that step may bring it to max_len.
 bool can_decode(const Sequence& sequence) {
   return sequence.unscheduled() == 1 ||
@@ -23,8 +28,9 @@ ScheduledSpan span_of(Sequence& sequence, int num_tokens, bool admitted = false)
 
 }  // namespace
 
-Scheduler::Scheduler(const CacheLayout& layout, Limits limits, bool prefix_caching)
-    : limits_(std::move(limits)), cache_(layout, limits_, prefix_caching) {}
+Scheduler::Scheduler(const CacheLayout& layout, Limits limits, bool prefix_caching,
+                     const TimeBudget& budget)
+    : limits_(std::move(limits)), budget_(budget), cache_(layout, limits_, prefix_caching) {}
 
 void Scheduler::add(Sequence& sequence, std::optional<uint64_t> request_id) {
   Choices& choices = requests_[request_ids_[&sequence] = request_id.value_or(sequence.id)];
@@ -66,22 +72,8 @@ std::span<const ScheduledSpan> Scheduler::schedule(const DraftPolicy& choose_dra
     tokens_left -= fit_drafts(has_prompts ? tokens_left / 2 : tokens_left);
   }
 
-  const auto add_chunk = [&](Sequence& sequence, bool admitted) {
-    const int num_tokens = std::min(cache_.chunk_limit(sequence), tokens_left);
-    if (num_tokens > 0) spans_.push_back(span_of(sequence, num_tokens, admitted));
-    tokens_left -= num_tokens;
-  };
-  for (Sequence* sequence : prompts) add_chunk(*sequence, false);
-  while (tokens_left > 0 && !queue_.empty()) {
-    Choices& choices = next_in_turn();
-    Sequence& sequence = *choices.waiting.front();
-    if (!try_to_admit(sequence)) break;
-    choices.waiting.pop_front();
-    if (choices.waiting.empty()) queue_.pop_front();
-    ++choices.running;
-    running_.push_back(&sequence);
-    add_chunk(sequence, true);
-  }
+  const int decodes = limits_.max_num_batched_tokens - tokens_left;
+  add_prompts(std::move(prompts), {decodes, decodes, limits_.max_num_batched_tokens});
 
   for (ScheduledSpan& span : spans_) {
     span.sequence->scheduled += span.num_tokens + span.num_drafts;
@@ -90,6 +82,70 @@ std::span<const ScheduledSpan> Scheduler::schedule(const DraftPolicy& choose_dra
   const auto chunks = std::ranges::stable_partition(spans_, &ScheduledSpan::decodes);
   std::ranges::partition(chunks, [](const ScheduledSpan& span) { return span.num_tokens == 1; });
   return spans_;
+}
+
+void Scheduler::add_prompts(std::vector<Sequence*> prompts, StepTokens tokens) {
+  const size_t num_decodes = spans_.size();
+  if (!prompts.empty()) {
+    lower_limit(*prompts.front(), tokens);
+    if (prompts.front()->unscheduled() > tokens.left()) add_short_prompts(prompts, tokens);
+  }
+  for (Sequence* sequence : prompts) add_chunk(*sequence, false, tokens);
+  while (tokens.left() > 0 && !queue_.empty() && try_to_admit(next_in_turn())) {
+    add_chunk(*running_.back(), true, tokens);
+  }
+  if (spans_.size() == num_decodes + 1) run_past_snapshot(spans_.back(), tokens.left());
+}
+
+// Takes them out of `prompts`. They pass a request that waits for its turn, but not one that waits
+// for room.
+void Scheduler::add_short_prompts(std::vector<Sequence*>& prompts, StepTokens& tokens) {
+  const int longest = prompts.front()->unscheduled() / kShortFactor;
+  StepTokens share{tokens.decodes, tokens.used, tokens.used + tokens.left() / 2};
+  std::erase_if(prompts, [&](Sequence* sequence) {
+    if (sequence->unscheduled() > longest || share.left() <= 0) return false;
+    add_chunk(*sequence, false, share);
+    return true;
+  });
+  for (size_t index = 0; index < std::min(queue_.size(), kSearchedRequests) && share.left() > 0;) {
+    const Sequence& sequence = *queue_[index]->waiting.front();
+    const PrefixHit hit = cache_.find(sequence);
+    if (!has_room(sequence, hit)) break;
+    if (sequence.size() - hit.length > longest || !try_to_admit(*queue_[index])) {
+      ++index;
+      continue;
+    }
+    add_chunk(*running_.back(), true, share);
+  }
+  tokens.used = share.used;
+}
+
+// The longest context of a step's chunks sets its size.
+void Scheduler::lower_limit(const Sequence& sequence, StepTokens& tokens) const {
+  if (tokens.decodes == 0) return;
+  tokens.limit = std::min(tokens.limit, budget_.step_tokens(tokens.decodes, sequence.scheduled));
+}
+
+// A sequence that has just been admitted must have a span, which brings its settings.
+void Scheduler::add_chunk(Sequence& sequence, bool admitted, StepTokens& tokens) {
+  lower_limit(sequence, tokens);
+  const int num_tokens =
+      std::min(cache_.chunk_limit(sequence), std::max(tokens.left(), admitted ? 1 : 0));
+  if (num_tokens > 0) spans_.push_back(span_of(sequence, num_tokens, admitted));
+  tokens.used += num_tokens;
+}
+
+// A prompt's last few tokens follow its last snapshot. In a step of their own they would take
+// another pass over the weights.
+void Scheduler::run_past_snapshot(ScheduledSpan& chunk, int tokens_left) {
+  Sequence& sequence = *chunk.sequence;
+  const int end = chunk.context_len + chunk.num_tokens;
+  const int rest = sequence.size() - end;
+  const std::set<int>& points = sequence.save_points;
+  if (points.empty() || *points.rbegin() != end || rest > tokens_left) return;
+  chunk.snapshot_slot = cache_.take_snapshot(sequence, end);
+  chunk.snapshot_tokens = chunk.num_tokens;
+  chunk.num_tokens += rest;
 }
 
 // Drafts get new blocks only while those are plentiful.
@@ -172,7 +228,8 @@ bool Scheduler::has_room(const Sequence& sequence, const PrefixHit& hit) const {
          cache_.blocks_needed(sequence, hit) + reserved_blocks() <= free_blocks();
 }
 
-bool Scheduler::try_to_admit(Sequence& sequence) {
+bool Scheduler::try_to_admit(Choices& choices) {
+  Sequence& sequence = *choices.waiting.front();
   if (running() == limits_.max_num_seqs) return false;  // This spares a search of the cache.
   const PrefixHit hit = cache_.find(sequence);
   if (!has_room(sequence, hit)) return false;
@@ -180,6 +237,10 @@ bool Scheduler::try_to_admit(Sequence& sequence) {
     if (cache_.should_wait(sequence, hit, *leader)) return false;
   }
   cache_.admit(sequence, hit);
+  choices.waiting.pop_front();
+  if (choices.waiting.empty()) std::erase(queue_, &choices);
+  ++choices.running;
+  running_.push_back(&sequence);
   return true;
 }
 

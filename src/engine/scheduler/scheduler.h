@@ -9,6 +9,9 @@
 // gives up its youngest for a request with none running. Smaller requests keep their order, so that
 // their choices run together and share their prompt's blocks.
 //
+// While anything decodes, the chunks of prompts fit a budget of time. Beside a prompt that takes
+// several steps, much shorter ones get up to half of each step.
+//
 // One step may be in flight during any call. docs/dev/cache.md has the protocol.
 #pragma once
 
@@ -21,6 +24,7 @@
 #include <vector>
 
 #include "cache/cache_manager.h"
+#include "engine/scheduler/time_budget.h"
 
 namespace nybble {
 
@@ -37,6 +41,10 @@ struct ScheduledSpan {
   int lookahead = 0;      // further positions that the drafter would like to write
   // The table entries before this one are as they were in the sequence's previous span.
   int first_changed_block = 0;
+  // Unless the slot is -1, the recurrent state after that many of its tokens is copied there. Only
+  // a step's one chunk has this.
+  int snapshot_slot = -1;
+  int snapshot_tokens = 0;
 
   // Call when its step has run, before appending the tokens. Not for a removed sequence.
   void retire(int accepted_drafts = 0) const {
@@ -51,7 +59,8 @@ using DraftPolicy = std::function<void(std::span<ScheduledSpan> decodes, bool ha
 class Scheduler {
  public:
   // The pool must hold any one sequence, and max_num_seqs is at most max_num_batched_tokens.
-  Scheduler(const CacheLayout& layout, Limits limits, bool prefix_caching);
+  Scheduler(const CacheLayout& layout, Limits limits, bool prefix_caching,
+            const TimeBudget& budget = {});
 
   // The sequence must stay where it is until it is removed. A request goes by the id of its first
   // choice, and without one the sequence is alone.
@@ -94,11 +103,27 @@ class Scheduler {
   bool grow_running();
   bool make_room();
   bool has_room(const Sequence& sequence, const PrefixHit& hit) const;
-  bool try_to_admit(Sequence& sequence);
+  // Admits the request's next sequence, if there is room.
+  bool try_to_admit(Choices& choices);
+
+  // The tokens of the step that is being scheduled.
+  struct StepTokens {
+    int decodes;  // with their drafts
+    int used;
+    int limit;
+
+    int left() const { return limit - used; }
+  };
+  void add_prompts(std::vector<Sequence*> prompts, StepTokens tokens);
+  void add_short_prompts(std::vector<Sequence*>& prompts, StepTokens& tokens);
+  void lower_limit(const Sequence& sequence, StepTokens& tokens) const;
+  void add_chunk(Sequence& sequence, bool admitted, StepTokens& tokens);
+  void run_past_snapshot(ScheduledSpan& chunk, int tokens_left);
   // Returns how many drafts are left in the step.
   int fit_drafts(int budget);
 
   Limits limits_;
+  TimeBudget budget_;
   CacheManager cache_;
   std::vector<Sequence*> running_;  // oldest first
   std::deque<Choices*> queue_;      // the requests with a sequence that waits

@@ -2,11 +2,9 @@
 // no clock, so the same requests give the same steps.
 #pragma once
 
+#include <cstddef>
 #include <span>
 #include <vector>
-
-#include "graph/limits.h"
-#include "graph/selector.h"
 
 namespace nybble {
 
@@ -25,9 +23,6 @@ struct StepCosts {
     return draft[sequences] + (whole_vocabulary ? whole_head : 0);
   }
 };
-
-StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection> selections,
-                              const DeviceInfo& device, const Limits& plan);
 
 struct DraftOffer {
   int drafts;

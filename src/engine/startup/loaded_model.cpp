@@ -8,6 +8,7 @@
 
 #include "base/host.h"
 #include "base/log.h"
+#include "engine/startup/estimates.h"
 #include "engine/startup/model_spec.h"
 #include "engine/startup/planning.h"
 #include "graph/forced_kernels.h"
@@ -102,6 +103,7 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   describe_plan(spec.needs(), plan, info);
   log_plan(spec.needs(), plan, info.device);
   log_info("{}", spec.summary());
+  info.time_budget = estimate_time_budget(spec.needs(), plan.selections, info.device);
   info.speculation = spec.method();
   if (info.speculation != Speculation::none) {
     model.speculation = {

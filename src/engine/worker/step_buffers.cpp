@@ -43,7 +43,8 @@ StepBuffers::StepBuffers(Arena& arena, const Limits& limits, int vocab_size, int
 
   // Each sequence may be committed, and replaced by a new one with full tables.
   plan_bytes = seqs * (2 * sizeof(StepSpan) + sizeof(SlotSettings)) +
-               (tokens + seqs * (1 + table_entries)) * sizeof(int32_t) + 4 * kBufferAlignment;
+               (tokens + seqs * (1 + table_entries)) * sizeof(int32_t) + 2 * sizeof(SequenceSpan) +
+               5 * kBufferAlignment;
   take(plan, plan_bytes);
   results_bytes = seqs * sizeof(AcceptResult) + kBufferAlignment + tokens * sizeof(SampleResult);
   take(results, results_bytes);

@@ -34,6 +34,9 @@ struct StepPlan {
   std::vector<SlotSettings> settings;  // as PrepareArgs::new_settings
   std::vector<int32_t> data;           // as PrepareArgs::data
   std::vector<StepSpan> spans;
+  // As in ScheduledSpan, for the last span, which is then the only chunk.
+  int snapshot_slot = -1;
+  int snapshot_tokens = 0;
   Drafting drafting;
 
   // Whether the decoding spans go through the replay buffer, as they must if any has drafts.

@@ -17,6 +17,16 @@ const T* pack(const std::vector<T>& items, std::vector<std::byte>& packed, std::
   return reinterpret_cast<const T*>(device + offset);
 }
 
+// Before and after the step's snapshot, if it has one.
+std::vector<SequenceSpan> parts_of_chunk(const StepPlan& plan) {
+  if (plan.snapshot_slot < 0) return {};
+  const StepSpan& chunk = plan.spans.back();
+  const int before = plan.snapshot_tokens;
+  return {{chunk.first_token, before, chunk.context_len, chunk.slot},
+          {chunk.first_token + before, chunk.query_len - before, chunk.context_len + before,
+           chunk.slot}};
+}
+
 }  // namespace
 
 Worker::Worker(Backend& backend, Executable& model, const CacheStorage& cache,
@@ -49,6 +59,7 @@ Worker::Graphs::const_iterator Worker::graph_for(const StepPlan& plan) const {
 Ticket Worker::submit(const StepPlan& plan) {
   if (submitted_ - collected_ == downloads_.size())
     throw std::logic_error("a third step in flight");
+  const ProfiledRange range(backend_, has_graph_for(plan) ? "submit a graph" : "submit a step");
   if (const auto graph = graph_for(plan); graph != graphs_.end()) {
     prepare(plan, graph->first.num_tokens);
     graph->second->replay();
@@ -70,6 +81,7 @@ void Worker::submit_masks(std::span<const uint32_t> masks) {
 
 StepResults Worker::collect(Ticket ticket) {
   if (ticket != Ticket{collected_}) throw std::logic_error("a step is collected out of order");
+  const ProfiledRange range(backend_, "collect");
   const Download& download = downloads_[collected_++ % downloads_.size()];
   download.done->wait();
   return download.results;
@@ -103,6 +115,7 @@ void Worker::prepare(const StepPlan& plan, std::optional<int> graph_tokens) {
                    .padded_decodes = plan.num_decodes,
                    .slots = buffers_.slots,
                    .step = buffers_.step};
+  const SequenceSpan* parts = pack(parts_of_chunk(plan), packed_, buffers_.plan);
   if (graph_tokens && plan.verifies) {
     args.padded_decodes =
         padded_to(limits_.graph_sizes, std::min(*graph_tokens / 2, limits_.max_num_seqs));
@@ -121,6 +134,17 @@ void Worker::prepare(const StepPlan& plan, std::optional<int> graph_tokens) {
   model_.launch(std::max(args.num_spans, 1), args);
   backend_.barrier();
   last_ = {describe(plan, args), args, plan.num_logits, plan.drafting};
+  if (plan.snapshot_slot < 0) return;
+
+  const StepSpan& chunk = plan.spans.back();
+  const int before = plan.snapshot_tokens;
+  const int after = chunk.query_len - before;
+  snapshot_ = {.before = {parts, nullptr, 1, chunk.first_token, before, before},
+               .after = {parts + 1, nullptr, 1, chunk.first_token + before, after, after},
+               .save = [this, from = chunk.slot, to = plan.snapshot_slot](int layer) {
+                 cache_.copy_state(backend_, layer, from, to);
+               }};
+  last_.step.snapshot = &snapshot_;
 }
 
 Step Worker::describe(const StepPlan& plan, const PrepareArgs& args) const {
@@ -159,6 +183,7 @@ void Worker::compute_logits(int first) {
 }
 
 void Worker::finish() {
+  const ProfiledRange range(backend_, "sample and draft");
   const int num_spans = last_.args.num_spans;
   const size_t samples_at = round_up(num_spans * sizeof(AcceptResult), kBufferAlignment);
   auto* samples = reinterpret_cast<SampleResult*>(buffers_.results + samples_at);

@@ -99,6 +99,7 @@ class Worker {
   Executable::Blocks blocks_ = Executable::Blocks::all;
   std::vector<std::byte> packed_;  // a plan, for upload
   Prepared last_{};
+  MidStepSnapshot snapshot_;
   std::unique_ptr<Event> decoder_done_;
   std::array<Download, 2> downloads_;
   uint64_t submitted_ = 0;

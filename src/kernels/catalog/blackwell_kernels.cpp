@@ -48,12 +48,13 @@ double library_cost(const Problem& problem, int num_tokens, const DeviceInfo& de
 // The epilogue can quantize only with a static scale, since a token's own needs its whole row, and
 // only in the large blocks, where a warp has all 16 outputs of a group. The result takes the place
 // of the BF16 output, in which it fits from two tiles of K on.
-Fusions fuses_norm_and_next(const LinearProblem& problem, const Neighbors& neighbors,
-                            int num_tokens, const DeviceInfo&) {
+Fusions fuses_norm_and_next(const Problem& problem, const Neighbors& neighbors, int num_tokens,
+                            const DeviceInfo&) {
   Fusions fusions{.norm = neighbors.norm};
   if (neighbors.next == nullptr) return fusions;
   const WeightDesc& next = neighbors.next->weight;
-  fusions.next = problem.epilogue == kSwigluOutput && num_tokens > kExpertTileTokens &&
+  fusions.next = problem.as<LinearProblem>().epilogue == kSwigluOutput &&
+                 num_tokens > kExpertTileTokens &&
                  (next.format == kFp8Weights || next.format.activation_bits == 4) &&
                  next.size_k >= 2 * kTileCols;
   return fusions;

@@ -60,7 +60,7 @@ bool serves(const KernelInfo& kernel, const Problem& problem, int num_tokens,
 Fusions fusions(const KernelInfo& kernel, const Problem& problem, const Neighbors& neighbors,
                 int num_tokens, const DeviceInfo& device) {
   if (kernel.fuses == nullptr) return {};
-  return kernel.fuses(problem.as<LinearProblem>(), neighbors, num_tokens, device);
+  return kernel.fuses(problem, neighbors, num_tokens, device);
 }
 
 std::string_view matrix_unit_name(MatrixUnit unit) {

@@ -40,20 +40,23 @@ constexpr int fp4_terms(int activation_bits) {
   return activation_bits == 16 ? 3 : activation_bits / 4;
 }
 
-// The operations next to a linear layer that its launch might compute too. See LinearArgs.
+// The operations next to a GEMM that its launch might compute too. See LinearArgs and MoeArgs.
 struct Neighbors {
   bool norm = false;
   const LinearProblem* sibling = nullptr;
   const LinearProblem* next = nullptr;
+  const ExpertLinearProblem* down = nullptr;  // of the mixture whose gate and up it is
 };
 
-// Those that it does compute. Each saves a launch.
+// Those that it does compute.
 struct Fusions {
   bool norm = false;     // as a prologue
   bool sibling = false;  // on SMs that would be idle
   bool next = false;     // the epilogue quantizes that GEMM's input, and the same kernel runs it
+  bool moe = false;      // route, down and combine, in one more launch
 
-  int count() const { return int{norm} + int{sibling} + int{next}; }
+  // Of the launches that they save.
+  int count() const { return int{norm} + int{sibling} + int{next} + 2 * int{moe}; }
   bool operator==(const Fusions&) const = default;
 };
 
@@ -76,8 +79,7 @@ struct KernelInfo {
   // A limit below max_tokens that depends on the shape. Null sets none.
   int (*token_limit)(const Problem&, const DeviceInfo&) = nullptr;
   // Which of these neighbors it computes in the same launch. Null fuses none.
-  Fusions (*fuses)(const LinearProblem&, const Neighbors&, int num_tokens,
-                   const DeviceInfo&) = nullptr;
+  Fusions (*fuses)(const Problem&, const Neighbors&, int num_tokens, const DeviceInfo&) = nullptr;
   // Why it cannot serve this format or shape, if it cannot. Null serves all.
   std::optional<std::string> (*declines)(const Problem&) = nullptr;
   // Enough for every launch up to that size. Null needs none.

@@ -54,12 +54,12 @@ bool fits_beside(const WeightDesc& weight, const WeightDesc& sibling, int num_to
              ceil_div(count_mma_tiles(weight), blocks) * words_per_vec8(gpu_tile_code(weight));
 }
 
-Fusions vector_fuses(const LinearProblem& problem, const Neighbors& neighbors, int num_tokens,
+Fusions vector_fuses(const Problem& problem, const Neighbors& neighbors, int num_tokens,
                      const DeviceInfo& device) {
   return {.norm = neighbors.norm && num_tokens <= VectorBlock::kNormTokens &&
-                  problem.weight.size_k <= VectorBlock::kNormWidth,
+                  problem.weight().size_k <= VectorBlock::kNormWidth,
           .sibling = neighbors.sibling != nullptr &&
-                     fits_beside(problem.weight, neighbors.sibling->weight, num_tokens, device)};
+                     fits_beside(problem.weight(), neighbors.sibling->weight, num_tokens, device)};
 }
 
 // The time that it takes to read the weights, over that of a plain copy. The figures are fitted to
@@ -83,6 +83,25 @@ double vector_cost(const Problem& problem, int num_tokens, const DeviceInfo& dev
 Reason strips_declines(const Problem& problem) {
   if (count_mma_tiles(problem.weight()) > 65535) return "the weight has over a million rows";
   return ragged_width_declines(problem);
+}
+
+int expert_vector_token_limit(const Problem& problem, const DeviceInfo& device) {
+  const VectorBlock block(problem.weight(), 1, device.shared_bytes_per_block, /*experts=*/true);
+  return block.fits() ? VectorBlock::kMaxTokens : 0;
+}
+
+Fusions expert_vector_fuses(const Problem& problem, const Neighbors& neighbors, int,
+                            const DeviceInfo& device) {
+  if (neighbors.down == nullptr) return {};
+  const WeightDesc& down = neighbors.down->weight;
+  return {.moe = tile_code(down.format) == tile_code(problem.weight().format) &&
+                 down.size_k % kStepCols == 0 &&
+                 CombiningBlock(down, problem.route().slots()).fits(device.shared_bytes_per_block)};
+}
+
+// Each assignment reads its expert, on SMs of its own.
+double expert_vector_cost(const Problem& problem, int tokens, const DeviceInfo& device) {
+  return 3 + 1.25 * tokens * problem.route().slots() * read_time(problem, device);
 }
 
 double expert_strips_cost(const Problem& problem, int tokens, const DeviceInfo& device) {
@@ -116,6 +135,25 @@ double expert_mma_cost(const Problem& problem, int tokens, const DeviceInfo& dev
                   mma_time(problem, m_tiles, load.num_tokens, device));
 }
 
+Reason expert_wgmma_declines(const Problem& problem) {
+  const auto& [weight, route, activation] = problem.as<ExpertLinearProblem>();
+  if (!is_4_bit(problem)) {
+    return format_text("it takes 4-bit weights, and these are {}", format_name(weight.format));
+  }
+  if (Epilogue{.activation = activation}.outputs(weight) % 8 != 0) {
+    return "its outputs are not a multiple of 8";
+  }
+  return ragged_width_declines(problem);
+}
+
+double expert_wgmma_cost(const Problem& problem, int tokens, const DeviceInfo& device) {
+  const ExpertLoad load = expert_load(problem, tokens);
+  // A block takes a whole row of tiles, however few blocks there are.
+  const double block_time = problem.weight().size_k / 300.0;
+  return 4 + std::max({block_time, 1.15 * load.experts * read_time(problem, device),
+                       flops(problem, load.experts * (load.num_tokens + 24)) / 640e6});
+}
+
 double wgmma_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
   const int tokens = wgmma_tokens(problem.weight(), num_tokens);
   const double reduction_time = 6.0 * tokens / 128;
@@ -130,6 +168,19 @@ double wgmma_cost(const Problem& problem, int num_tokens, const DeviceInfo& devi
 
 size_t wgmma_workspace(const Problem&, const LaunchSize& size, const DeviceInfo& device) {
   return wgmma_scratch_bytes(size.num_tokens, device.num_sms);
+}
+
+// The input is quantized first, and blocks of 128 tokens are bound by the L2 cache.
+double wgmma_fp8_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
+  const double input_time = 3.0 * num_tokens * problem.weight().size_k / rates(device).bytes;
+  return 10 + input_time +
+         std::max(read_time(problem, device), flops(problem, round_up(num_tokens, 128)) / 950e6);
+}
+
+size_t wgmma_fp8_workspace(const Problem& problem, const LaunchSize& size,
+                           const DeviceInfo& device) {
+  return wgmma_scratch_bytes(128, device.num_sms) +
+         size_t{1} * size.num_tokens * problem.weight().size_k;
 }
 
 template <bool kFp8>
@@ -180,6 +231,10 @@ size_t decode_workspace(const Problem& problem, const LaunchSize& size, const De
   return DecodeSplits::bytes(problem.as<AttentionProblem>().shape, size.sequences, device.num_sms);
 }
 
+size_t prefill_workspace(const Problem& problem, const LaunchSize&, const DeviceInfo& device) {
+  return PrefillSplits::bytes(problem.as<AttentionProblem>().shape, device.num_sms);
+}
+
 size_t bare_delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
   return BareDeltaScratch(problem.as<DeltaRuleProblem>().shape, size.num_tokens, size.sequences)
       .bytes;
@@ -222,6 +277,17 @@ constexpr KernelInfo kCudaKernels[] = {
      .shared_bytes = 209 << 10,
      .workspace_bytes = wgmma_workspace,
      .cost = wgmma_cost},
+    {.name = "linear_wgmma_fp8",
+     .summary = "quantizes the input with the checkpoint's scale, and streams the packed weights",
+     .needs = kWgmma | kTma | kFp8Units,
+     .shared_bytes = 209 << 10,
+     .matrix_unit = MatrixUnit::fp8,
+     .activation_bits = 8,
+     .min_tokens = 65,
+     .fuses = fuses_norm,
+     .declines = static_fp8_declines,
+     .workspace_bytes = wgmma_fp8_workspace,
+     .cost = wgmma_fp8_cost},
     {.name = "linear_cublaslt_bf16",
      .summary = "dequantizes a chunk of weights into the workspace for cuBLASLt",
      .needs = kMmaSync,
@@ -252,6 +318,15 @@ constexpr KernelInfo kCudaKernels[] = {
      .workspace_bytes = cublas_workspace<CublasOperands::requantized>,
      .cost = requantized_cost},
 
+    {.name = "expert_vector",
+     .summary = "linear_vector for each of a token's experts, with the top-k redone in each block",
+     .op = ExpertLinearArgs::kOp,
+     .needs = kMmaSync,
+     .max_tokens = VectorBlock::kMaxTokens,
+     .token_limit = expert_vector_token_limit,
+     .fuses = expert_vector_fuses,
+     .declines = vector_declines,
+     .cost = expert_vector_cost},
     {.name = "expert_strips",
      .summary = "reads each chosen expert's packed weights straight into mma operands",
      .op = ExpertLinearArgs::kOp,
@@ -268,6 +343,13 @@ constexpr KernelInfo kCudaKernels[] = {
      .shared_bytes = 72 << 10,
      .declines = ragged_width_declines,
      .cost = expert_mma_cost},
+    {.name = "expert_wgmma",
+     .summary = "linear_wgmma over groups of each expert's tokens, which it gathers",
+     .op = ExpertLinearArgs::kOp,
+     .needs = kWgmma | kTma,
+     .shared_bytes = 227 << 10,
+     .declines = expert_wgmma_declines,
+     .cost = expert_wgmma_cost},
 
     {.name = "attention_decode",
      .summary = "splits the context among blocks, whose warps each stream their own tokens",
@@ -284,6 +366,7 @@ constexpr KernelInfo kCudaKernels[] = {
      .needs = kMmaSync,
      .shared_bytes = 96 << 10,
      .declines = head_size_declines,
+     .workspace_bytes = prefill_workspace,
      .cost = linear_in_tokens<60>},
     {.name = "attention_wgmma",
      .summary = "flash attention over the KV blocks, with one loading and two computing warpgroups",
@@ -291,6 +374,7 @@ constexpr KernelInfo kCudaKernels[] = {
      .needs = kWgmma,
      .shared_bytes = 225 << 10,
      .declines = head_size_declines,
+     .workspace_bytes = prefill_workspace,
      .cost = linear_in_tokens<30>},
 
     {.name = "gated_delta_chunked",

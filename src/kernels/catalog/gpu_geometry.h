@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstddef>
+#include <utility>
 
 #include "kernels/catalog/catalog.h"
 #include "kernels/catalog/gpu_tiles.h"
@@ -26,9 +27,18 @@ class Carver {
   size_t used_ = 0;
 };
 
+// Rows of a GEMM's input in shared memory.
+struct StagedRows {
+  int depth;  // columns, with their padding
+  int pitch;  // bytes; the rows start in different banks
+
+  explicit StagedRows(const WeightDesc& desc)
+      : depth(round_up(desc.size_k, 4 * kTileCols)), pitch(2 * depth + 32) {}
+};
+
 // linear_vector: a block's shared memory is a pipeline for each warp that multiplies, then the
 // input.
-struct VectorBlock {
+struct VectorBlock : StagedRows {
   static constexpr int kWarps = 16;
   static constexpr int kMinWarps = 4;
   static constexpr int kFixedBytes = 128;
@@ -48,26 +58,66 @@ struct VectorBlock {
   // More in flight only delays the input, which queues behind it. But BF16 layers are mostly so
   // narrow that they can be fetched whole before it comes.
   static NYBBLE_ANYWHERE constexpr int stages(TileCode code) { return words_per_vec8(code) + 1; }
-  static NYBBLE_ANYWHERE constexpr int pipeline_bytes(TileCode code) {
-    return stages(code) * chunk_tiles(code) * tile_bytes(code) / kMmasPerTile;
+  static NYBBLE_ANYWHERE constexpr int chunk_bytes(TileCode code) {
+    return chunk_tiles(code) * tile_bytes(code) / kMmasPerTile;
   }
+  // expert_vector has its input before it knows its weights, and then asks for all that it can.
+  // With fewer warps, its second launch fits beside it.
+  static constexpr int kExpertStages = 4;
+  static constexpr int kExpertWarps = 12;
 
-  int depth;  // columns, with their padding
-  int pitch;  // bytes; the rows start in different banks
   int warps;
   size_t bytes;
 
-  VectorBlock(const WeightDesc& desc, int num_tokens, size_t max_bytes)
-      : depth(round_up(desc.size_k, 4 * kTileCols)), pitch(2 * depth + 32) {
-    const int pipeline = pipeline_bytes(gpu_tile_code(desc));
+  VectorBlock(const WeightDesc& desc, int num_tokens, size_t max_bytes, bool experts = false)
+      : StagedRows(desc) {
+    const TileCode code = gpu_tile_code(desc);
+    const int pipeline = (experts ? kExpertStages : stages(code)) * chunk_bytes(code);
     const int room = static_cast<int>(max_bytes) - kFixedBytes - num_tokens * pitch;
     // NVFP4's four scale groups leave two of the instruction's columns to each.
     const bool has_columns = desc.format.element != Element::e2m1 || num_tokens <= 2;
-    warps = has_columns ? std::min(room / pipeline, int{kWarps}) : 0;
+    warps = has_columns ? std::min(room / pipeline, experts ? int{kExpertWarps} : int{kWarps}) : 0;
     bytes = std::max(warps, 0) * pipeline + num_tokens * pitch;
   }
   bool fits() const { return warps >= kMinWarps; }
+
+  // A narrow BF16 layer keeps only the warps that it takes to fetch a block's share at once. That
+  // leaves room for the kernel before it.
+  void shrink_for(const WeightDesc& desc, int blocks) {
+    constexpr TileCode kCode = TileCode::bf16;
+    if (gpu_tile_code(desc) != kCode) return;
+    const int chunks = ceil_div(count_mma_tiles(desc), blocks) * TileGrid(desc).col_tiles;
+    const int spare = warps - std::clamp(ceil_div(chunks, stages(kCode)), int{kMinWarps}, warps);
+    warps -= spare;
+    bytes -= size_t{1} * spare * stages(kCode) * chunk_bytes(kCode);
+  }
 };
+
+// The same for expert_vector's second launch, whose input has a row for each slot.
+struct CombiningBlock : StagedRows {
+  static constexpr int kWarps = 8;  // so that linear_vector, which follows, fits beside it
+  static constexpr int kStages = 3;
+  static constexpr int kFixedBytes = 2048;
+
+  size_t bytes;
+
+  CombiningBlock(const WeightDesc& desc, int slots)
+      : StagedRows(desc),
+        bytes(kWarps * kStages * VectorBlock::chunk_bytes(gpu_tile_code(desc)) + slots * pitch) {}
+  bool fits(size_t max_bytes) const { return kFixedBytes + bytes <= max_bytes; }
+};
+
+// expert_wgmma: the most tokens of a group. Smaller groups leave room for more stages.
+inline int expert_group_tokens(const RouteShape& shape, int num_tokens) {
+  const int64_t assignments = int64_t{num_tokens} * std::max(shape.top_k, 1);
+  const int64_t experts = std::max(shape.routed, 1);
+  // Most experts' tokens then fit in one group.
+  for (const auto& [average, tokens] :
+       {std::pair(5, 8), {12, 16}, {36, 32}, {48, 64}, {104, 128}}) {
+    if (assignments <= average * experts) return tokens;
+  }
+  return 256;
+}
 
 // linear_strips: the tokens of a block.
 inline constexpr int kMmaTokens = 8;
@@ -181,6 +231,30 @@ struct ContextSplits {
 };
 using DecodeSplits = ContextSplits<8>;
 using MfmaDecodeSplits = ContextSplits<16>;
+
+// attention_mma and attention_wgmma: where the tiles of queries would leave SMs idle, each tile's
+// context is split among several blocks.
+struct PrefillSplits {
+  static constexpr int kBlockQueries = 128;
+  static constexpr int kMax = 64;
+  static constexpr int kMaxRounds = 3;  // of blocks on an SM
+
+  // A block's start and its partial are taken to cost a hundredth of a whole context.
+  static int count(int blocks, int num_sms) {
+    const auto time = [&](int splits) {
+      return ceil_div(blocks * splits, num_sms) * (1.0 / splits + 0.01);
+    };
+    int best = 1;
+    for (int splits = 2; splits <= std::min(kMax, kMaxRounds * num_sms / blocks); ++splits) {
+      if (time(splits) < time(best)) best = splits;
+    }
+    return best;
+  }
+  static size_t bytes(const AttentionShape& shape, int num_sms) {
+    return sizeof(float) * kMaxRounds * num_sms * kBlockQueries *
+           DecodeSplits::partial_floats(shape.head_dim);
+  }
+};
 
 // The chunked delta rule: what the solve leaves for the scan, for one chunk and value head.
 inline constexpr int kDeltaChunk = 64;

@@ -100,7 +100,7 @@ std::optional<std::string> nvfp4_declines(const Problem& problem) {
                      format_name(problem.weight().format));
 }
 
-Fusions fuses_norm(const LinearProblem&, const Neighbors& neighbors, int, const DeviceInfo&) {
+Fusions fuses_norm(const Problem&, const Neighbors& neighbors, int, const DeviceInfo&) {
   return {.norm = neighbors.norm};
 }
 

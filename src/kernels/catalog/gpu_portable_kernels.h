@@ -26,7 +26,7 @@ std::optional<std::string> static_fp8_declines(const Problem& problem);
 // For kernels that take NVFP4 weights alone.
 std::optional<std::string> nvfp4_declines(const Problem& problem);
 // For kernels that quantize their input in a pass that can compute the norm first.
-Fusions fuses_norm(const LinearProblem& problem, const Neighbors& neighbors, int num_tokens,
+Fusions fuses_norm(const Problem& problem, const Neighbors& neighbors, int num_tokens,
                    const DeviceInfo& device);
 // For attention on tensor cores.
 std::optional<std::string> head_size_declines(const Problem& problem);

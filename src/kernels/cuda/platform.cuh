@@ -57,6 +57,12 @@ NYBBLE_DEVICE void pdl_wait() {
 #endif
 }
 
+NYBBLE_DEVICE void pdl_release() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 NYBBLE_DEVICE uint32_t pack_bf16x2(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -144,14 +150,37 @@ constexpr bool spreads() {
   return false;
 }
 
+template <class Kernel>
+constexpr bool releases_late() {
+  if constexpr (requires { Kernel::kReleasesLate; }) return Kernel::kReleasesLate;
+  return false;
+}
+
+template <class Kernel>
+NYBBLE_DEVICE void run_block(const Kernel& kernel) {
+  extern __shared__ __align__(1024) uint8_t shared_memory[];
+  if constexpr (!releases_late<Kernel>()) pdl_release();
+  kernel(*reinterpret_cast<typename Kernel::Shared*>(shared_memory));
+}
+
 template <class Kernel, int kBlocks = blocks_per_sm<Kernel>()>
 __global__ void __launch_bounds__(Kernel::kThreads, kBlocks)
     run(const __grid_constant__ Kernel kernel) {
-  extern __shared__ __align__(1024) uint8_t shared_memory[];
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-  kernel(*reinterpret_cast<typename Kernel::Shared*>(shared_memory));
+  run_block(kernel);
+}
+
+template <class Kernel, int kRegisters>
+__global__ void __maxnreg__(kRegisters) run_within(const __grid_constant__ Kernel kernel) {
+  run_block(kernel);
+}
+
+template <class Kernel>
+constexpr auto entry_point() {
+  if constexpr (requires { Kernel::kMaxRegisters; }) {
+    return run_within<Kernel, Kernel::kMaxRegisters>;
+  } else {
+    return run<Kernel>;
+  }
 }
 
 // The driver takes device memory for a kernel's code now, if it has not yet.
@@ -159,9 +188,9 @@ template <class Kernel>
 void prepare(const Stream& stream, size_t max_shared = sizeof(typename Kernel::Shared)) {
   static std::atomic<uint64_t> prepared_devices;
   if (const uint64_t bit = uint64_t{1} << stream.device; (prepared_devices & bit) == 0) {
-    check(
-        cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, max_shared),
-        "reserve a kernel's shared memory");
+    check(cudaFuncSetAttribute(entry_point<Kernel>(), cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               max_shared),
+          "reserve a kernel's shared memory");
     prepared_devices |= bit;
   }
 }
@@ -186,7 +215,7 @@ void launch(const Stream& stream, Grid grid, const Kernel& kernel, size_t more_s
                                   stream.handle,
                                   &overlap,
                                   !std::exchange(stream.after_barrier, false) && stream.overlaps};
-  check(cudaLaunchKernelEx(&config, run<Kernel>, kernel), "launch a kernel");
+  check(cudaLaunchKernelEx(&config, entry_point<Kernel>(), kernel), "launch a kernel");
 }
 
 }  // namespace nybble::gpu

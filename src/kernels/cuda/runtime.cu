@@ -1,5 +1,9 @@
 #include "kernels/cuda/runtime.h"
 
+#if __has_include(<nvtx3/nvToolsExt.h>)  // A toolkit that was installed in parts may lack it.
+#include <nvtx3/nvToolsExt.h>
+#endif
+
 #include "kernels/cuda/measure_limits.h"
 #include "kernels/cuda/sm120/kernels.h"
 #include "kernels/cuda/sm80/kernels.h"
@@ -94,6 +98,14 @@ CudaBackend::CudaBackend(int index)
   if (has(kScaledMma)) add(sm120_launchers(stream_));
 #endif
 }
+
+#ifdef NVTX_VERSION
+void CudaBackend::push_range(const char* name) { nvtxRangePushA(name); }
+void CudaBackend::pop_range() { nvtxRangePop(); }
+#else
+void CudaBackend::push_range(const char* /*name*/) {}
+void CudaBackend::pop_range() {}
+#endif
 
 void CudaBackend::use_stream(std::optional<ForeignStream> stream) {
   stream_.handle = stream ? static_cast<cudaStream_t>(stream->handle) : own_stream_;

@@ -24,6 +24,9 @@ class CudaBackend : public StreamBackend<CudaRuntime> {
   explicit CudaBackend(int index);
   void barrier() override { stream_.after_barrier = true; }
   DeviceLimits measure_limits() override;
+  void copy_ranges(std::span<const RangeCopy> copies) override;
+  void push_range(const char* name) override;
+  void pop_range() override;
   void use_stream(std::optional<ForeignStream> stream) override;
   size_t stream_state_bytes() const override;
   uint64_t capture_id(void* handle) override;

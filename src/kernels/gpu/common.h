@@ -98,6 +98,17 @@ NYBBLE_DEVICE float lane_sum(float value) {
   return value;
 }
 
+// Over this lane and those before it.
+NYBBLE_DEVICE int lane_running_sum(int value) {
+  const int lane = thread_index() % kWaveLanes;
+  NYBBLE_UNROLL
+  for (int distance = 1; distance < kWaveLanes; distance *= 2) {
+    const int earlier = shuffle(value, max(lane - distance, 0));
+    value += lane >= distance ? earlier : 0;
+  }
+  return value;
+}
+
 #ifndef NYBBLE_HAS_WAVE_MAX
 NYBBLE_DEVICE uint32_t wave_max(uint32_t value) {
   NYBBLE_UNROLL

@@ -19,12 +19,14 @@
 // A kernel is a struct of its arguments with kThreads, a type Shared for its shared memory, and
 // `void operator()(Shared&) const`. It may add kBlocksPerSm, to bound its registers,
 // and kSpreads, to have an SM for each block where there are enough.
-// NVIDIA's launch takes a count of further bytes, which follow Shared.
+// NVIDIA's launch takes a count of further bytes, which follow Shared, and there a kernel may bound
+// its registers by kMaxRegisters instead.
 //
 // With programmatic dependent launch (PDL), a kernel may start while earlier ones still run. Until
 // it calls pdl_wait(), which every block must, it writes no device memory and reads only what no
 // kernel of the same step writes before it: weights, the batch's description and its own recurrent
-// state.
+// state. It lets the next kernel start at once, unless it declares kReleasesLate. Then, on NVIDIA
+// GPUs, it calls pdl_release() after its wait, and the next may read what came before them both.
 #pragma once
 
 #include <cstddef>

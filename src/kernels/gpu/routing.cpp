@@ -6,44 +6,16 @@
 #include "kernels/catalog/gpu_geometry.h"
 #include "kernels/gpu/epilogue.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/gpu/top_k.h"
 
 namespace nybble::gpu {
 namespace {
 
-// Ordered as the numbers are, and never 0.
-NYBBLE_DEVICE uint32_t rank_of(float logit) {
-  const uint32_t bits = logit == 0 ? 0 : float_bits(logit);
-  const uint32_t rank = bits >> 31 != 0 ? ~bits : bits | 0x80000000;
-  return rank == 0 ? 1 : rank;
-}
-
-NYBBLE_DEVICE float logit_of(uint32_t rank) {
-  return bits_float(rank >> 31 != 0 ? rank & 0x7FFFFFFF : ~rank);
-}
-
-struct Leader {
-  uint32_t rank;
-  int index;
-};
-
-// The first of the largest in ranks[kFirst, kFirst + kCount), by a knockout: a scan would be one
-// long chain.
-template <int kFirst, int kCount>
-NYBBLE_DEVICE Leader leader_of(const uint32_t* ranks) {
-  if constexpr (kCount == 1) {
-    return {ranks[kFirst], kFirst};
-  } else {
-    const Leader left = leader_of<kFirst, kCount / 2>(ranks);
-    const Leader right = leader_of<kFirst + kCount / 2, kCount / 2>(ranks);
-    return right.rank > left.rank ? right : left;
-  }
-}
-
 struct RouteKernel {
-  static constexpr int kThreads = 768;  // more would leave too few registers
+  static constexpr int kThreads = 1024;
   static constexpr int kWaves = kThreads / kWaveLanes;
   static constexpr int kMaxHeld = kMaxExperts / kWaveLanes;
-  static_assert(kMaxExperts < kThreads && kMaxTopK < kWaveLanes);
+  static_assert(kMaxExperts < kThreads);
   static_assert(kRouteChunk * (kMaxTopK + 1) <= kThreads);
   struct Shared {
     uint32_t members[kThreads];  // by expert, the chunk's tokens
@@ -53,50 +25,22 @@ struct RouteKernel {
   };
 
   RouteArgs args;
-  uint32_t* members;  // [chunks, experts]. Between two launches, args.places holds the experts
+  uint32_t*
+      members;  // [chunks, experts]. Between two launches, inverse_permutation holds the experts
   int chunks;
   bool chooses;
   bool sorts;
 
-  // By a wave. Lane s ends with slot s.
-  template <int kHeld>
+  // By a wave.
   NYBBLE_DEVICE void choose(Shared& shared, int token) const {
-    const RouteShape& shape = args.shape;
+    const int slots = args.shape.slots();
     const int lane = thread_index() % kWaveLanes;
     const int row = block_x() * kRouteChunk + token;
-    const float* logits = row_of(args.logits, row, args.stride);
-    uint32_t ranks[kHeld];
-    NYBBLE_UNROLL
-    for (int i = 0; i < kHeld; ++i) {
-      const int expert = i * kWaveLanes + lane;
-      ranks[i] = expert < shape.routed ? rank_of(logits[expert]) : 0;
-    }
-    int my_expert = shape.routed;
-    float my_logit = shape.shared ? logits[shape.routed] : 0;
-
-    for (int slot = 0; slot < shape.top_k; ++slot) {
-      const Leader mine = leader_of<0, kHeld>(ranks);
-      const uint32_t best = wave_max(mine.rank);
-      const int expert = ~wave_max(mine.rank == best ? ~(mine.index * kWaveLanes + lane) : 0);
-      NYBBLE_UNROLL
-      for (int i = 0; i < kHeld; ++i) ranks[i] = expert == i * kWaveLanes + lane ? 0 : ranks[i];
-      my_expert = lane == slot ? expert : my_expert;
-      my_logit = lane == slot ? logit_of(best) : my_logit;
-    }
-
-    const float top = shuffle(my_logit, 0);
-    const float weight = lane < shape.top_k ? fast_exp(my_logit - top) : 0;
-    float total = weight;
-    if (!shape.renormalized) {
-      NYBBLE_UNROLL
-      for (const uint32_t rank : ranks) total += rank != 0 ? fast_exp(logit_of(rank) - top) : 0;
-    }
-    total = lane_sum(total);
-    if (lane >= shape.slots()) return;
-    args.topk_weights[row * shape.slots() + lane] =
-        lane < shape.top_k ? weight / total : sigmoid(my_logit);
-    shared.experts[token * shape.slots() + lane] = my_expert;
-    shared_add(&shared.members[my_expert], 1U << token);
+    const Choice choice = choose_experts(args.shape, row_of(args.logits, row, args.stride));
+    if (lane >= slots) return;
+    args.topk_weights[row * slots + lane] = choice.weight;
+    shared.experts[token * slots + lane] = choice.expert;
+    shared_add(&shared.members[choice.expert], 1U << token);
   }
 
   // The sums of `values` over the threads before this one, and over all.
@@ -106,12 +50,7 @@ struct RouteKernel {
     const int wave = thread_index() / kWaveLanes;
     NYBBLE_UNROLL
     for (int i = 0; i < 2; ++i) {
-      int sum = values[i];
-      NYBBLE_UNROLL
-      for (int distance = 1; distance < kWaveLanes; distance *= 2) {
-        const int earlier = shuffle(sum, max(lane - distance, 0));
-        sum += lane >= distance ? earlier : 0;
-      }
+      const int sum = lane_running_sum(values[i]);
       if (lane == kWaveLanes - 1) shared.wave_totals[i][wave] = sum;
       before[i] = sum - values[i];
       all[i] = 0;
@@ -180,13 +119,7 @@ struct RouteKernel {
     pdl_wait();
 
     if (chooses) {
-      for (int token = index / kWaveLanes; token < tokens; token += kWaves) {
-        if (args.shape.routed <= kMaxExperts / 2) {
-          choose<kMaxHeld / 2>(shared, token);
-        } else {
-          choose<kMaxHeld>(shared, token);
-        }
-      }
+      for (int token = index / kWaveLanes; token < tokens; token += kWaves) choose(shared, token);
     } else {
       if (index < experts) shared.members[index] = members[block_x() * experts + index];
       if (index < assignments) shared.experts[index] = chunk_permutation()[index];

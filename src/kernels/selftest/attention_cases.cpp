@@ -213,10 +213,8 @@ Case self_check_case(const RopeCacheProblem& problem, int num_tokens) {
 
 template <>
 Case self_check_case(const AttentionProblem& problem, int num_tokens) {
-  return make_attention(
-      problem.shape,
-      {format_text("r{}", num_tokens), {{1, num_tokens == 1 ? 600 : 0}, {num_tokens, 61}}, 1},
-      true);
+  return make_attention(problem.shape,
+                        {format_text("r{}", num_tokens), {{1, 600}, {num_tokens, 61}}, 1}, true);
 }
 
 template <>
@@ -273,6 +271,11 @@ void add_cases<AttentionProblem>(std::vector<Case>& cases) {
   add(kFullWidth, small, false);
   add({2, 1, 256, 64, true}, {"prefill-700", {{700, 0}}}, false);
   add({4, 1, 128, 128}, {"prefill-late", {{40, 3000}}}, false);
+  // Few queries on long contexts, which are split among blocks.
+  add({6, 1, 64, 64, true, kFp8Kv}, {"late", {{5, 450}}}, true);
+  add({6, 1, 256, 64, true, kFp8Kv}, {"late-ragged", {{3, 2500}, {30, 0}, {45, 740}}, 2}, false,
+      kPeakedScores);
+  add({4, 2, 128, 128, false, kBf16Kv, 900}, {"late-window", {{70, 2000}}}, false);
 }
 
 }  // namespace nybble::conformance

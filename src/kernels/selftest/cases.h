@@ -56,6 +56,11 @@ std::vector<Bounded> expected_outputs(const HostWeight& weight, std::span<const 
                                       std::span<const float> bias, Activation activation,
                                       const Precision& precision);
 
+// `logits` is [num_tokens, experts].
+void prepare_moe(const ExpertLinearProblem& gate_up, const ExpertLinearProblem& down,
+                 const std::vector<float>& logits, Trial& trial, Random& random,
+                 const Precision& precision);
+
 struct Case {
   std::string name;  // also the seed
   Problem problem;
@@ -65,6 +70,7 @@ struct Case {
   // Of a linear layer: its neighbors, for a kernel that fuses them. It always has a norm.
   std::optional<LinearProblem> sibling;
   std::optional<LinearProblem> next;
+  std::optional<ExpertLinearProblem> down;  // likewise, of the experts' gate and up
 };
 
 // The file of an operation's cases defines these two for its problem.

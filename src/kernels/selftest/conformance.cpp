@@ -35,7 +35,8 @@ Precision precision_of(const KernelInfo& kernel, const Case& one, const DeviceIn
   precision.rounds_accumulators = kernel.rounds_accumulators;
   const Neighbors neighbors{.norm = true,
                             .sibling = one.sibling ? &*one.sibling : nullptr,
-                            .next = one.next ? &*one.next : nullptr};
+                            .next = one.next ? &*one.next : nullptr,
+                            .down = one.down ? &*one.down : nullptr};
   precision.fusions = fusions(kernel, one.problem, neighbors, one.num_tokens, device);
   return precision;
 }

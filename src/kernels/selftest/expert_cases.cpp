@@ -280,6 +280,26 @@ Case make_experts(const Routing& routing, WeightDesc desc, bool gathers, bool qu
           std::bind_front(prepare_experts, routing, desc, gathers)};
 }
 
+// Gate and up. A kernel that declares the fusion computes the whole mixture, of that width.
+Case make_moe(const Routing& routing, const WeightDesc& desc, int width, bool quick) {
+  Case one = make_experts(routing, desc, true, quick);
+  const auto gate_up = one.problem.as<ExpertLinearProblem>();
+  const int intermediate = desc.part_sizes[0];
+  if (intermediate != valid_width(desc.format, intermediate)) return one;
+  const ExpertLinearProblem down{{.format = desc.format,
+                                  .size_k = intermediate,
+                                  .part_sizes = {width},
+                                  .experts = routing.shape.experts()},
+                                 routing.shape};
+  one.name += format_text("-moe{}", width);
+  one.down = down;
+  one.prepare = [=, alone = one.prepare](Trial& trial, Random& random, const Precision& precision) {
+    if (!precision.fusions.moe) return alone(trial, random, precision);
+    prepare_moe(gate_up, down, random_logits(routing, random), trial, random, precision);
+  };
+  return one;
+}
+
 Case make_combine(const Routing& routing, int width, bool quick) {
   return {format_text("c{}-{}", width, routing.name()), CombineProblem{width, routing.shape},
           routing.num_tokens, quick, std::bind_front(prepare_combine, routing, width)};
@@ -294,8 +314,9 @@ Case self_check_case(const RouteProblem& problem, int num_tokens) {
 
 template <>
 Case self_check_case(const ExpertLinearProblem& problem, int num_tokens) {
-  return make_experts({problem.route, num_tokens}, problem.weight, problem.weight.interleaved,
-                      true);
+  const Routing routing{problem.route, num_tokens};
+  return problem.weight.interleaved ? make_moe(routing, problem.weight, 40, true)
+                                    : make_experts(routing, problem.weight, false, true);
 }
 
 template <>
@@ -366,6 +387,27 @@ void add_cases<ExpertLinearProblem>(std::vector<Case>& cases) {
     add({{2, 1, true}, 11}, format, {{}, 2208, {12, 12}, true}, format == kNvfp4Weights);
     add({kFew, 3}, format, {{}, 1056, {72, 72}, true});
   }
+
+  // Groups of every size that a grouped GEMM has a main loop for.
+  for (const int num_tokens : {7, 14, 31, 60, 90, 125, 155, 190, 250, 330, 530}) {
+    const WeightFormat formats[] = {kNvfp4Weights, kAwqWeights, kInt4By32Weights};
+    add({kSharedOnly, num_tokens}, formats[turn % 3], {{}, 384, {72, 72}, true});
+    add({{2, 1, true}, num_tokens}, formats[turn % 3], {{}, 640, {136}}, num_tokens == 14);
+  }
+
+  const auto add_moe = [&](const Routing& routing, WeightDesc desc, int width, bool quick = false) {
+    desc.interleaved = true;
+    cases.push_back(make_moe(routing, desc, width, quick));
+  };
+  for (const WeightFormat& format : {kNvfp4Weights, kAwqWeights, kInt4By32Weights, kFp8Weights,
+                                     kBlockFp8Weights, kBf16Weights}) {
+    add_moe({kFew, 1}, {format, 384, {128, 128}}, 40, true);
+    add_moe({kNoShared, 3}, {format, 256, {384, 384}}, 23);
+    add_moe({kSharedOnly, 2}, {format, 1152, {128, 128}}, 16);
+  }
+  add_moe({kLarge, 4, Pattern::tied}, {kNvfp4A16Weights, 64, {48, 48}}, 32, true);
+  add_moe({{kMaxExperts, kMaxTopK, true}, 2}, {kNvfp4A16Weights, 32, {272, 272}}, 20);
+  add_moe({{8, 8, true}, 1}, {kNvfp4A16Weights, 2048, {512, 512}}, 2048);
 
   // As many experts as real models have, and then experts as large as theirs.
   for (const WeightFormat& format : {kNvfp4A16Weights, kAwqWeights}) {

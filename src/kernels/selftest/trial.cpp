@@ -50,7 +50,7 @@ class Staged {
         launcher_(backend.find_launcher(kernel.name)),
         workspace_(backend, workspace_bytes(kernel, problem, trial.size, backend.device())) {
     if (launcher_ == nullptr) fail("this build has no launcher for it");
-    if (!trial.next_weight.parts.empty()) {
+    if (problem.is<LinearProblem>() && !trial.next_weight.parts.empty()) {
       const Problem next = LinearProblem{trial.next_weight.desc, kF32Output};
       const size_t bytes = workspace_bytes(kernel, next, trial.size, backend.device());
       if (bytes > workspace_.as_workspace().bytes) workspace_ = Guarded(backend, bytes);

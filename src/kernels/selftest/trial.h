@@ -65,7 +65,7 @@ class Trial {
 
   std::deque<Buffer> buffers;
   HostWeight weight;       // for embed, linear and expert_linear
-  HostWeight next_weight;  // for LinearArgs::sibling or next
+  HostWeight next_weight;  // for LinearArgs::sibling or next, or MoeArgs::down
   // The output of LinearArgs::next. No reference can say how the values between the layers round,
   // so the layers first run apart, and the fused launch must then give the same bits here.
   const Buffer* chained_output = nullptr;

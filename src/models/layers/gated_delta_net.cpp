@@ -75,7 +75,8 @@ Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaS
             .reads = {qkvz, ab},
             .writes = {out},
             .bind = bind,
-            .domain = Domain::unverified});
+            .domain = Domain::unverified,
+            .state = state});
   return linear(g, module, out, {{{"out_proj", x.width}}});
 }
 

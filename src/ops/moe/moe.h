@@ -66,6 +66,8 @@ struct RouteProblem {
   bool operator==(const RouteProblem&) const = default;
 };
 
+struct MoeArgs;
+
 // For each sorted assignment i, out[i] = activation(x[t] * W^T) with its expert's W, where t is
 // sorted_token_ids[i], or i if those are null. The experts' input scales are not used.
 struct ExpertLinearArgs {
@@ -80,6 +82,7 @@ struct ExpertLinearArgs {
   Activation activation;
   Bf16* out;  // a row for each sorted assignment
   int out_stride;
+  const MoeArgs* moe = nullptr;  // host pointer; set only where the kernel declares that fusion
 
   // The same operands as a dense GEMM over all the assignments.
   LinearArgs as_dense() const {
@@ -111,6 +114,14 @@ struct CombineArgs {
   int num_tokens;
   int width;
   int stride;  // of outputs and of residual
+};
+
+// The rest of a mixture, for a launch of gate and up that computes all four operations. Its `out`
+// then has a row for each token and slot, unsorted. The only other output is the residual.
+struct MoeArgs {
+  RouteArgs route;
+  ExpertLinearArgs down;
+  CombineArgs combine;
 };
 
 struct CombineProblem {

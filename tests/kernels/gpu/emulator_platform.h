@@ -53,6 +53,7 @@ inline uint32_t shared_add(uint32_t* address, uint32_t value) {
 inline void add_in_place(float* address, float value) { *address += value; }
 inline void prefetch(const void* /*address*/) {}
 inline void pdl_wait() {}
+inline void pdl_release() {}
 
 inline uint32_t pack_bf16x2(float low, float high) {
   return to_bf16(low).bits | uint32_t{to_bf16(high).bits} << 16;

@@ -43,6 +43,24 @@ TEST_F(Gpu, CopiesSpanSeveralStagingBuffers) {
   EXPECT_TRUE(sent == received);
 }
 
+TEST_F(Gpu, ManyRangesOfAnyLengthAreCopiedAndNothingBesideThem) {
+  constexpr size_t kPitch = 40'000;
+  std::vector<uint8_t> expected(2 * 100 * kPitch);
+  for (size_t i = 0; i < expected.size(); ++i) expected[i] = i % 251;
+  const DeviceMemory memory = backend->allocate(expected.size());
+  backend->upload(memory.get(), expected.data(), expected.size());
+  std::vector<RangeCopy> copies;
+  for (size_t from = 0; from < expected.size(); from += 2 * kPitch) {
+    const size_t bytes = 16 + copies.size() * 400;
+    copies.push_back({memory.get() + from + kPitch, memory.get() + from, bytes});
+    std::copy_n(&expected[from], bytes, &expected[from + kPitch]);
+  }
+  backend->copy_ranges(copies);
+  std::vector<uint8_t> received(expected.size());
+  backend->download(received.data(), memory.get(), received.size());
+  EXPECT_TRUE(received == expected);
+}
+
 TEST_F(Gpu, CopiesGoToHostMemoryAndBackInOrder) {
   constexpr size_t kBytes = 10'000'000;
   const DeviceMemory device = backend->allocate(kBytes);

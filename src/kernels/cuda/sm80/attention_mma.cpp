@@ -28,6 +28,7 @@ struct MmaPrefillKernel {
 
   AttentionArgs args;
   int tiles;  // in the grid
+  Splits splits;
 
   NYBBLE_DEVICE static int my_row(int round) {
     return round * kRowsAtOnce + thread_index() / (kDim / 8);
@@ -58,9 +59,10 @@ struct MmaPrefillKernel {
     const Work work = find_work(args, tiles);
     pdl_wait();
     if (work.first_query < 0) return;
+    const auto [begin, end, used] = splits.range(args.shape, work, block_y());
+    if (begin >= end) return;
 
     Fetched fetched;
-    const int begin = work.begin(args.shape);
     fetch(args.cache.keys, work, begin, fetched);
     for (int i = 0; i < kBlockQueries / kRowsAtOnce; ++i) {
       const int query = work.first_query + my_row(i);
@@ -75,11 +77,10 @@ struct MmaPrefillKernel {
     const int my_query = work.first_query + warp * 16 + thread_index() % 32 / 4;
     const int positions[2] = {work.position(my_query), work.position(my_query + 8)};
     const int unmasked = work.position(work.first_query) + 1;
-    const int context = work.context();
-    const int last_window_start = args.shape.window_start(context - 1);
+    const int last_window_start = args.shape.window_start(work.context() - 1);
     const float scale = score_scale(args);
     Running<kDim> running;
-    for (int first = begin; first < context; first += kTokens) {
+    for (int first = begin; first < end; first += kTokens) {
       publish(fetched, shared.keys);
       fetch(args.cache.values, work, first, fetched);
       Floats4 scores[kTokens / 8] = {};
@@ -97,7 +98,7 @@ struct MmaPrefillKernel {
       running.weigh(scores, scale);
 
       publish(fetched, shared.values);
-      if (first + kTokens < context) fetch(args.cache.keys, work, first + kTokens, fetched);
+      if (first + kTokens < end) fetch(args.cache.keys, work, first + kTokens, fetched);
       NYBBLE_UNROLL
       for (int block = 0; block < kTokens / 16; ++block) {
         const Words4 weights = acc_to_operand(scores[2 * block], scores[2 * block + 1]);
@@ -108,15 +109,15 @@ struct MmaPrefillKernel {
         }
       }
     }
+    if (used > 1) return running.write_partial(splits, work, my_query);
     running.write(args, work, my_query);
   }
 };
 
 }  // namespace
 
-void attention_mma(const Stream& stream, const AttentionArgs& args, Workspace /*workspace*/) {
-  const int tiles = count_tiles(args);
-  launch_for_head<MmaPrefillKernel>(stream, {tiles * args.shape.kv_heads}, args.shape, args, tiles);
+void attention_mma(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
+  launch_splits<MmaPrefillKernel>(stream, args, workspace);
 }
 
 }  // namespace nybble::gpu

@@ -1,10 +1,56 @@
 // What the tensor-core kernels for prefill attention share.
 #pragma once
 
+#include "kernels/catalog/gpu_geometry.h"
 #include "kernels/cuda/sm80/instructions.h"
 #include "kernels/gpu/attention_tiles.h"
 
 namespace nybble::gpu::prefill {
+
+static_assert(kBlockQueries == PrefillSplits::kBlockQueries);
+
+// The launcher does not know the contexts, so each block works out here how many of the splits its
+// own needs. block_y() is the split.
+struct Splits {
+  int count;       // in the grid
+  int min_blocks;  // of KV, in a split
+  float* partials;
+
+  struct Range {
+    int begin;  // a multiple of kKvBlockTokens
+    int end;
+    int used;  // splits
+  };
+
+  NYBBLE_DEVICE Range range(const AttentionShape& shape, const Work& work, int split) const {
+    const int begin = work.begin(shape);
+    const int blocks = ceil_div(work.context() - begin, kKvBlockTokens);
+    const int each = ceil_div(blocks, max(min(blocks / min_blocks, count), 1));
+    const int first = begin + split * each * kKvBlockTokens;
+    return {first, min(first + each * kKvBlockTokens, work.context()), ceil_div(blocks, each)};
+  }
+
+  // For one of the tile's queries: its unnormalized output, its largest score and its sum.
+  NYBBLE_DEVICE float* partial(int head_dim, int split, int query) const {
+    return row_of(partials, (block_x() * count + split) * kBlockQueries + query,
+                  DecodeSplits::partial_floats(head_dim));
+  }
+};
+
+void merge_splits(const Stream& stream, const AttentionArgs& args, int tiles, const Splits& splits);
+
+template <template <int, Element> class Kernel>
+void launch_splits(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
+  const int tiles = count_tiles(args);
+  const int blocks = tiles * args.shape.kv_heads;
+  const int count = PrefillSplits::count(blocks, stream.num_sms);
+  // On SMs that would be idle even a short split gains. In further rounds it must outweigh its
+  // partials.
+  const Splits splits{count, blocks * count <= stream.num_sms ? 3 : 24,
+                      static_cast<float*>(workspace.data)};
+  launch_for_head<Kernel>(stream, {blocks, count}, args.shape, args, tiles, splits);
+  if (count > 1) merge_splits(stream, args, tiles, splits);
+}
 
 // Hides the tokens from `first_token` on that a lane's two queries do not see.
 template <int kCount>
@@ -50,6 +96,21 @@ struct Running {
       if (any_lane(shrink != 1.0F)) {
         NYBBLE_UNROLL
         for (int i = 0; i < kTiles * 16; ++i) outputs[i / 16][i / 2 % 8][2 * h + i % 2] *= shrink;
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void write_partial(const Splits& splits, const Work& work, int first_query) const {
+    NYBBLE_UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const float sum = lane_sum<4>(total[h]);
+      if (first_query + 8 * h >= work.queries()) continue;
+      float* partial = splits.partial(kDim, block_y(), first_query + 8 * h - work.first_query);
+      if (thread_index() % 4 == 0) store(partial + kDim, Floats2{{best[h], sum}});
+      NYBBLE_UNROLL
+      for (int n = 0; n < kDim / 8; ++n) {
+        const Floats4& tile = outputs[n / 8][n % 8];
+        store(partial + 8 * n + thread_index() % 4 * 2, Floats2{{tile[2 * h], tile[2 * h + 1]}});
       }
     }
   }

@@ -8,6 +8,7 @@ namespace nybble::gpu {
 void linear_vector(const Stream& stream, const LinearArgs& args, Workspace workspace);
 void linear_strips(const Stream& stream, const LinearArgs& args, Workspace workspace);
 void linear_mma(const Stream& stream, const LinearArgs& args, Workspace workspace);
+void expert_vector(const Stream& stream, const ExpertLinearArgs& args, Workspace workspace);
 void expert_strips(const Stream& stream, const ExpertLinearArgs& args, Workspace workspace);
 void expert_mma(const Stream& stream, const ExpertLinearArgs& args, Workspace workspace);
 void attention_decode(const Stream& stream, const AttentionArgs& args, Workspace workspace);
@@ -20,6 +21,7 @@ inline std::vector<NamedLauncher> sm80_launchers(const Stream& stream) {
   return {bind("linear_vector", stream, linear_vector),
           bind("linear_strips", stream, linear_strips),
           bind("linear_mma", stream, linear_mma),
+          bind("expert_vector", stream, expert_vector),
           bind("expert_strips", stream, expert_strips),
           bind("expert_mma", stream, expert_mma),
           bind("attention_decode", stream, attention_decode),

@@ -31,7 +31,7 @@ struct VectorKernel {
     Gemm gemm(of, block, pipelines);
     Input staged = input;
     staged.data = pipelines + of.warps * Gemm::kPipelineBytes;
-    staged.raise = Gemm::kRaise;
+    staged.raise = Gemm::Chunk::kRaise;
     if (norm.residual != nullptr) {
       staged.stage_normalized(norm, block_x() == 0, shared.sums);
     } else {
@@ -47,23 +47,25 @@ struct VectorKernel {
   }
 };
 
-VectorLayer plan_layer(const LinearArgs& args, int num_sms, const VectorBlock& block) {
+VectorLayer plan_layer(const LinearArgs& args, int num_sms, VectorBlock& block) {
   const WeightDesc& desc = args.weight->desc;
-  return {Tiles(*args.weight), EpilogueWriter::of(args), count_mma_tiles(desc),
-          VectorBlock::count(desc, num_sms), block.warps};
+  const int blocks = VectorBlock::count(desc, num_sms);
+  block.shrink_for(desc, blocks);
+  return {Tiles(*args.weight), EpilogueWriter::of(args), count_mma_tiles(desc), blocks,
+          block.warps};
 }
 
 }  // namespace
 
 void linear_vector(const Stream& stream, const LinearArgs& args, Workspace /*workspace*/) {
   const WeightDesc& desc = args.weight->desc;
-  const VectorBlock block(desc, args.num_tokens, stream.shared_bytes);
+  VectorBlock block(desc, args.num_tokens, stream.shared_bytes);
   const VectorLayer layer = plan_layer(args, stream.num_sms, block);
   VectorLayer sibling = layer;
   sibling.blocks = 0;
   size_t shared_bytes = block.bytes;
   if (args.sibling != nullptr) {
-    const VectorBlock other(args.sibling->weight->desc, args.num_tokens, stream.shared_bytes);
+    VectorBlock other(args.sibling->weight->desc, args.num_tokens, stream.shared_bytes);
     sibling = plan_layer(*args.sibling, stream.num_sms - layer.blocks, other);
     shared_bytes = std::max(shared_bytes, other.bytes);
   }

@@ -13,7 +13,6 @@ template <int kThreads>
 struct StagedInput {
   static constexpr int kStepBytes = kStepCols * sizeof(Bf16);
   static constexpr int kNormTokens = VectorBlock::kNormTokens;
-  static_assert(kThreads * kStepCols == VectorBlock::kNormWidth);
   using WarpSums = RowSquares<kThreads>[kNormTokens];
 
   uint8_t* data;
@@ -65,6 +64,7 @@ struct StagedInput {
 
   // Every block computes the norm for itself, and one writes it out.
   NYBBLE_DEVICE void stage_normalized(const NormArgs& norm, bool writes, WarpSums& sums) const {
+    static_assert(kThreads * kStepCols == VectorBlock::kNormWidth);
     const int col = thread_index() * kStepCols;
     using Step = Vector<float, 4>[kStepCols / 4];
     const auto fetch = [&](const float* row, Step& into) {

@@ -48,14 +48,14 @@ struct PrefillKernel {
 
   AttentionArgs args;
   int tiles;  // in the grid
+  Splits splits;
 
-  // Load 2p is the keys of the window's KV block p, and load 2p + 1 its values. The last token
+  // Load 2p is the keys of the split's KV block p, and load 2p + 1 its values. The last token
   // stands in for those past the context, which may never have been written.
-  NYBBLE_DEVICE void produce(Shared& shared, const Work& work) const {
-    const int begin = work.begin(args.shape);
+  NYBBLE_DEVICE void produce(Shared& shared, const Work& work, const Splits::Range& range) const {
     const int32_t* block_table =
-        args.batch.block_tables + work.sequence.table_offset + begin / kKvBlockTokens;
-    const int context = work.context() - begin;
+        args.batch.block_tables + work.sequence.table_offset + range.begin / kKvBlockTokens;
+    const int context = range.end - range.begin;
     const int loads = 2 * ceil_div(context, kKvBlockTokens);
     const auto source = [&](int load, int column) {
       const int kv_block = block_table[min(load, loads - 1) / 2];
@@ -124,7 +124,8 @@ struct PrefillKernel {
     }
   }
 
-  NYBBLE_DEVICE void consume(Shared& shared, const Work& work, int group) const {
+  NYBBLE_DEVICE void consume(Shared& shared, const Work& work, const Splits::Range& range,
+                             int group) const {
     const int lane = thread_index() % 32;
     const int group_query = work.first_query + group * kGroupQueries;
     HeadRows& queries = shared.queries[group];
@@ -141,7 +142,7 @@ struct PrefillKernel {
     const int my_query = group_query + thread_index() % kWarpgroup / 32 * 16 + lane / 4;
     const int positions[2] = {work.position(my_query), work.position(my_query + 8)};
     const int unmasked_blocks = (work.position(group_query) + 1) / kKvBlockTokens;
-    const int kv_blocks = ceil_div(work.context(), kKvBlockTokens);
+    const int kv_blocks = ceil_div(range.end, kKvBlockTokens);
     const float scale = score_scale(args);
     Running<kDim> running;
     PipelineState<kStages> state;
@@ -158,7 +159,7 @@ struct PrefillKernel {
     };
 
     const int last_window_start = args.shape.window_start(work.context() - 1);
-    for (int kv_block = work.begin(args.shape) / kKvBlockTokens; kv_block < kv_blocks; ++kv_block) {
+    for (int kv_block = range.begin / kKvBlockTokens; kv_block < kv_blocks; ++kv_block) {
       Floats4 scores[8];
       const TileSlices query_slices(queries.tiles);
       const auto keys = next_stage();
@@ -193,6 +194,7 @@ struct PrefillKernel {
       NYBBLE_UNROLL
       for (auto& tile : running.outputs) pin(tile);
     }
+    if (range.used > 1) return running.write_partial(splits, work, my_query);
     running.write(args, work, my_query);
   }
 
@@ -206,22 +208,23 @@ struct PrefillKernel {
     const Work work = find_work(args, tiles);
     pdl_wait();
     if (work.first_query < 0) return;
+    const Splits::Range range = splits.range(args.shape, work, block_y());
+    if (range.begin >= range.end) return;
 
     if (const int group = shuffle(thread_index() / kWarpgroup, 0); group == 2) {
       shrink_registers<72>();
-      produce(shared, work);
+      produce(shared, work, range);
     } else {
       grow_registers<216>();
-      consume(shared, work, group);
+      consume(shared, work, range, group);
     }
   }
 };
 
 }  // namespace
 
-void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace /*workspace*/) {
-  const int tiles = count_tiles(args);
-  launch_for_head<PrefillKernel>(stream, {tiles * args.shape.kv_heads}, args.shape, args, tiles);
+void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
+  launch_splits<PrefillKernel>(stream, args, workspace);
 }
 
 }  // namespace nybble::gpu

@@ -6,12 +6,16 @@
 namespace nybble::gpu {
 
 void linear_wgmma(const Stream& stream, const LinearArgs& args, Workspace workspace);
+void linear_wgmma_fp8(const Stream& stream, const LinearArgs& args, Workspace workspace);
+void expert_wgmma(const Stream& stream, const ExpertLinearArgs& args, Workspace workspace);
 void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void gated_delta_wgmma(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
 void delta_rule_wgmma(const Stream& stream, const DeltaRuleArgs& args, Workspace workspace);
 
 inline std::vector<NamedLauncher> sm90_launchers(const Stream& stream) {
   return {bind("linear_wgmma", stream, linear_wgmma),
+          bind("linear_wgmma_fp8", stream, linear_wgmma_fp8),
+          bind("expert_wgmma", stream, expert_wgmma),
           bind("attention_wgmma", stream, attention_wgmma),
           bind("gated_delta_wgmma", stream, gated_delta_wgmma),
           bind("delta_rule_wgmma", stream, delta_rule_wgmma)};

@@ -1,4 +1,4 @@
-// The main loops of linear_wgmma: stages of packed tiles times their activations.
+// The main loops of linear_wgmma and expert_wgmma: stages of packed tiles times their activations.
 #pragma once
 
 #include "kernels/cuda/sm90/wgmma.cuh"
@@ -14,6 +14,7 @@ struct Pipeline {
   Barrier inputs_in[kStages];
   Barrier empty[kStages];
 
+  NYBBLE_DEVICE Stage& stage(const PipelineState<kStages>& at) { return stages[at.stage]; }
   NYBBLE_DEVICE Stage& await(const PipelineState<kStages>& at) {
     weights_in[at.stage].wait(at.parity);
     inputs_in[at.stage].wait(at.parity);
@@ -21,17 +22,20 @@ struct Pipeline {
   }
 };
 
-template <TileCode kCode, int kTokens, int kTiles>
+// With kKeepsLast, the caller releases the last stage. With kDrains, no wgmma is pending from one
+// stage to the next: the assembler reserves such a one's operand registers for the whole kernel,
+// and a kernel with many of these loops would run out.
+template <TileCode kCode, int kTokens, int kTiles, bool kKeepsLast, bool kDrains = false>
 struct Mainloop {
   struct Stage {
     SwizzledTile<kTokens> x[kTiles];
     alignas(128) uint8_t tiles[kTiles][tile_bytes(kCode)];
   };
   using Acc = Floats4[kTokens / 8];
+  static constexpr int kBoxCols = kTileCols;  // of each of x
 
-  template <int kStages>
-  NYBBLE_DEVICE static void multiply(Pipeline<Stage, kStages>& pipeline, PipelineState<kStages>& at,
-                                     int steps, Acc& acc) {
+  template <class Pipe, class State>
+  NYBBLE_DEVICE static void multiply(Pipe& pipeline, State& at, int steps, Acc& acc) {
     if constexpr (kTokens == 8) {
       multiply_by_warp(pipeline, at, steps, acc[0]);
     } else {
@@ -47,10 +51,10 @@ struct Mainloop {
 
   // With two tiles to a stage, each is dequantized while the one before it is multiplied. With
   // four, the registers do not suffice for that: they go in pairs, and other warps fill the waits.
-  template <int kStages>
-  NYBBLE_DEVICE static void multiply_by_warpgroup(Pipeline<Stage, kStages>& pipeline,
-                                                  PipelineState<kStages>& at, int steps, Acc& acc) {
+  template <class Pipe, class State>
+  NYBBLE_DEVICE static void multiply_by_warpgroup(Pipe& pipeline, State& at, int steps, Acc& acc) {
     constexpr int kPending = kTiles == 2 ? 1 : 0;
+    constexpr bool kCarries = kPending != 0 && !kDrains;
     constexpr int kHalfTiles = kTiles / 2;
     constexpr int kHalfSteps = kHalfTiles * kTileSteps;
     // Operand registers are free only after the await, so nothing may be dequantized before it.
@@ -61,7 +65,7 @@ struct Mainloop {
     Words4 operands[kPending + 1][kHalfSteps];
     pin(acc);
     for (int step = 0; step < steps; ++step) {
-      const TileSlices inputs(pipeline.stages[at.stage].x);
+      const TileSlices inputs(pipeline.stage(at).x);
       const Stage& stage = pipeline.await(at);
       LaneFragments<kCode> mma_tiles[kTiles];
       NYBBLE_UNROLL
@@ -84,22 +88,25 @@ struct Mainloop {
           wgmma(acc, dequantized[k], inputs.columns(first + k / kTileSteps, k % kTileSteps));
         }
         wgmma_commit();
-        wgmma_await<kPending>();
-        if (kPending != 0 && half == 0 && step > 0) pipeline.empty[in_use].arrive();
+        if (!kCarries && half == 1) {
+          wgmma_await<0>();
+        } else {
+          wgmma_await<kPending>();
+        }
+        if (kCarries && half == 0 && step > 0) pipeline.empty[in_use].arrive();
       }
       in_use = at.stage;
-      if constexpr (kPending == 0) pipeline.empty[in_use].arrive();
+      if (!kCarries && (!kKeepsLast || step + 1 < steps)) pipeline.empty[in_use].arrive();
       at.advance();
     }
     wgmma_await<0>();
-    if constexpr (kPending != 0) pipeline.empty[in_use].arrive();
+    if constexpr (kCarries && !kKeepsLast) pipeline.empty[in_use].arrive();
     pin(acc);
   }
 
   // With 8 tokens the tensor cores are nearly idle, and mma.sync spares the warps wgmma's waits.
-  template <int kStages>
-  NYBBLE_DEVICE static void multiply_by_warp(Pipeline<Stage, kStages>& pipeline,
-                                             PipelineState<kStages>& at, int steps, Floats4& acc) {
+  template <class Pipe, class State>
+  NYBBLE_DEVICE static void multiply_by_warp(Pipe& pipeline, State& at, int steps, Floats4& acc) {
     const int lane = thread_index() % 32;
     Floats4 second_chain = {};
     for (int step = 0; step < steps; ++step) {
@@ -137,6 +144,52 @@ struct Mainloop {
     }
     NYBBLE_UNROLL
     for (int i = 0; i < 4; ++i) acc[i] += second_chain[i];
+  }
+};
+
+// E4M3 weights and activations on the FP8 tensor cores. The packed words are the A operand as they
+// lie, since the input has the same order within each 16 columns. These tensor cores keep only
+// about 14 bits of a sum, so each stage's is added to the accumulators apart. The caller releases
+// the last stage.
+struct Fp8Mainloop {
+  static constexpr int kTokens = 128;
+  static constexpr int kTiles = 2;
+  static constexpr int kBoxCols = kTiles * kTileCols;
+  struct alignas(1024) Stage {
+    SwizzledTile<kTokens> x[1];
+    uint8_t tiles[kTiles][tile_bytes(TileCode::e4m3)];
+    uint8_t room[2048];  // for the epilogue's rows
+  };
+
+  template <class Pipe, class State>
+  NYBBLE_DEVICE static void multiply(Pipe& pipeline, State& at, int steps,
+                                     Floats4 (&acc)[kTokens / 8]) {
+    Floats4 sums[kTokens / 8] = {};
+    for (int step = 0; step < steps; ++step) {
+      const TileSlices inputs(pipeline.stage(at).x);
+      const Stage& stage = pipeline.await(at);
+      Words4 operands[2 * kTiles];
+      NYBBLE_UNROLL
+      for (int k = 0; k < 2 * kTiles; ++k) {
+        operands[k] = load<Words4>(
+            stage.tiles[k / 2] +
+            step_offset<TileCode::e4m3>(thread_index() / 32, thread_index() % 32, k % 2 * 2));
+      }
+      pin(operands);
+      pin(sums);
+      wgmma_begin();
+      wgmma_e4m3<false>(sums, operands[0], inputs.columns(0, 0));
+      NYBBLE_UNROLL
+      for (int k = 1; k < 2 * kTiles; ++k)
+        wgmma_e4m3<true>(sums, operands[k], inputs.columns(0, k));
+      wgmma_commit();
+      wgmma_await<0>();
+      pin(sums);
+      if (step + 1 < steps) pipeline.empty[at.stage].arrive();
+      at.advance();
+      NYBBLE_UNROLL
+      for (int i = 0; i < kTokens / 2; ++i) acc[i / 4][i % 4] += sums[i / 4][i % 4];
+    }
   }
 };
 

@@ -11,31 +11,36 @@
 #include "kernels/cuda/sm90/kernels.h"
 #include "kernels/cuda/sm90/linear_mainloop.cuh"
 #include "kernels/cuda/sm90/pipeline.cuh"
+#include "kernels/cuda/sm90/row_epilogue.cuh"
 #include "kernels/cuda/sm90/split_k_exchange.cuh"
 #include "kernels/cuda/split_k_reduction.h"
-#include "kernels/gpu/epilogue.h"
+#include "kernels/gpu/quantize_input.h"
 
 namespace nybble::gpu {
 namespace {
 
 struct LinearPlan {
-  CUtensorMap x;  // boxes of 64 columns by a block's tokens
+  CUtensorMap x;  // boxes of 128 bytes by a block's tokens
   Tiles weight;
   EpilogueWriter writer;
   StreamK stream_k;
   int token_blocks;
   SplitKReduction reduction;
   Words4* exchange_buffer;
+  float input_scale;
+  bool writes_rows;
 };
 
 // A stage is kTiles tiles of one row, and an SM holds kBlocks blocks.
-template <TileCode kCode, int kTokens, int kTiles, int kBlocks>
+template <TileCode kCode, int kTokens, int kTiles, int kBlocks, bool kFp8 = false>
 struct LinearKernel : LinearPlan {
   static constexpr int kWarps = kMmasPerTile;  // that multiply
-  static constexpr bool kMovesRegisters = kTokens > 128;
+  static constexpr bool kMovesRegisters = kTokens > 128 || kFp8;
+  static constexpr bool kMayWriteRows = kTokens >= 128;
   static constexpr int kThreads = kWarps * 32 + (kMovesRegisters ? kWarpgroup : 64);
   static constexpr int kBlocksPerSm = kBlocks;
-  using Loop = Mainloop<kCode, kTokens, kTiles>;
+  using Loop =
+      std::conditional_t<kFp8, Fp8Mainloop, Mainloop<kCode, kTokens, kTiles, kMayWriteRows>>;
   using Stage = typename Loop::Stage;
   using Exchange = SplitKExchange<kWarps, kTokens / 8>;
   static constexpr bool kPosts = kTokens <= 64;
@@ -98,9 +103,10 @@ struct LinearKernel : LinearPlan {
     fill_stages(shared, [&](int stage, const BlockCoord& place, int step) {
       shared.inputs_in[stage].arrive_expecting(sizeof(Stage::x));
       NYBBLE_UNROLL
-      for (int i = 0; i < kTiles; ++i) {
-        tma_tensor_copy(&shared.stages[stage].x[i], x, (step * kTiles + i) * kTileCols,
-                        place.token_block * kTokens, shared.inputs_in[stage]);
+      for (int i = 0; i < kTiles * kTileCols / Loop::kBoxCols; ++i) {
+        tma_tensor_copy(&shared.stages[stage].x[i], x,
+                        step * kTiles * kTileCols + i * Loop::kBoxCols, place.token_block * kTokens,
+                        shared.inputs_in[stage]);
       }
     });
   }
@@ -133,8 +139,19 @@ struct LinearKernel : LinearPlan {
     Floats4 acc[1][kTokens / 8] = {};
     Loop::multiply(shared, state, work.end - work.begin, acc[0]);
     NYBBLE_UNROLL
-    for (int i = 0; i < kTokens / 2; ++i) acc[0][i / 4][i % 4] *= global_scales[i % 4 / 2];
+    for (int i = 0; i < kTokens / 2; ++i)
+      acc[0][i / 4][i % 4] *= global_scales[i % 4 / 2] * (kFp8 ? input_scale : 1);
 
+    if constexpr (kMayWriteRows) {
+      const int last = (state.stage == 0 ? kStages : state.stage) - 1;
+      const bool as_rows = writes_rows && !split;
+      if (as_rows) {
+        write_through(shared.stages[last], writer, place.token_block * kTokens, place.row_block,
+                      acc[0]);
+      }
+      shared.empty[last].arrive();
+      if (as_rows) return;
+    }
     if constexpr (kPosts) {
       if (split) {
         const Exchange exchange{exchange_buffer};
@@ -176,7 +193,9 @@ struct LinearKernel : LinearPlan {
   }
 };
 
-CUtensorMap map_input(const LinearArgs& args, int box_tokens) {
+// Of [num_tokens, size_k] elements of that type, in boxes of 128 bytes by `box_tokens`.
+template <class T>
+CUtensorMap map_input(const T* x, int stride, const LinearArgs& args, int box_tokens) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -186,14 +205,15 @@ CUtensorMap map_input(const LinearArgs& args, int box_tokens) {
   }();
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(args.weight->desc.size_k),
                               static_cast<cuuint64_t>(args.num_tokens)};
-  const cuuint64_t pitch = sizeof(Bf16) * args.x_stride;
-  const cuuint32_t box[] = {kTileCols, static_cast<cuuint32_t>(box_tokens)};
+  const cuuint64_t pitch = sizeof(T) * stride;
+  const cuuint32_t box[] = {128 / sizeof(T), static_cast<cuuint32_t>(box_tokens)};
   const cuuint32_t every_element[] = {1, 1};
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<Bf16*>(args.x), sizes, &pitch,
-             box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(
+      &map, sizeof(T) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
+      const_cast<T*>(x), sizes, &pitch, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail("CUDA cannot describe a {} x {} input to the copy engine (error {})", args.num_tokens,
          sizes[0], static_cast<int>(status));
@@ -201,19 +221,21 @@ CUtensorMap map_input(const LinearArgs& args, int box_tokens) {
   return map;
 }
 
-template <TileCode kCode, int kTokens>
-void launch_blocks(const Stream& stream, const LinearArgs& args, Workspace workspace) {
+template <TileCode kCode, int kTokens, bool kFp8 = false>
+void launch_blocks(const Stream& stream, const LinearArgs& args, const CUtensorMap& x,
+                   void* partials) {
   // With few tokens, dequantizing 4-bit weights is the work, and it needs sixteen warps.
   constexpr bool kFew = kTokens <= 32;
   constexpr int kTiles = kFew && kCode != TileCode::bf16 ? 4 : 2;
   constexpr int kBlocks = kFew && words_per_vec8(kCode) == 1 ? 2 : 1;
   constexpr int kAddingSteps = kFew ? 4 : 12;
-  using Kernel = LinearKernel<kCode, kTokens, kTiles, kBlocks>;
+  using Kernel = LinearKernel<kCode, kTokens, kTiles, kBlocks, kFp8>;
   // These two take turns as M grows, so a warm-up may meet only one.
-  if constexpr (kTokens >= 128)
+  if constexpr (kTokens >= 128 && !kFp8)
     prepare<LinearKernel<kCode, 128 + 256 - kTokens, kTiles, kBlocks>>(stream);
 
   const Tiles weight(*args.weight);
+  const EpilogueWriter writer = EpilogueWriter::of(args);
   const int token_blocks = ceil_div(args.num_tokens, kTokens);
   const int blocks = weight.grid.row_tiles * token_blocks;
   // Ranges that start with a block leave fewer partials, which pays where most workers still get
@@ -223,31 +245,60 @@ void launch_blocks(const Stream& stream, const LinearArgs& args, Workspace works
   const StreamK stream_k(blocks, ceil_div(weight.grid.col_tiles, kTiles), workers,
                          Kernel::Exchange::kMaxSplits, kAddingSteps);
   launch(stream, {stream_k.workers},
-         Kernel{{map_input(args, kTokens), weight, EpilogueWriter::of(args), stream_k, token_blocks,
-                 SplitKReduction(stream, workspace.data),
-                 static_cast<Words4*>(stream.exchange_buffer())}});
+         Kernel{{x, weight, writer, stream_k, token_blocks, SplitKReduction(stream, partials),
+                 static_cast<Words4*>(stream.exchange_buffer()), args.weight->input_scale,
+                 can_write_rows(writer)}});
 }
+
+// Each 16 columns lie in the order of the packed weights.
+struct OperandQuantizer {
+  uint8_t* out;
+  int size_k;
+
+  NYBBLE_DEVICE void operator()(int token, int col, float (&values)[kStepCols]) const {
+    store(row_of(out, token, size_k) + col,
+          Words4{{e4m3_operand(values, 0), e4m3_operand(values, 1), e4m3_operand(values, 2),
+                  e4m3_operand(values, 3)}});
+  }
+};
 
 }  // namespace
 
 void linear_wgmma(const Stream& stream, const LinearArgs& args, Workspace workspace) {
+  const int tokens = wgmma_tokens(args.weight->desc, args.num_tokens);
+  const CUtensorMap x = map_input(args.x, args.x_stride, args, tokens);
   Tiles::with_code(args.weight->desc, [&](auto code) {
     constexpr TileCode kCode = decltype(code)::kValue;
-    switch (wgmma_tokens(args.weight->desc, args.num_tokens)) {
+    switch (tokens) {
       case 8:
-        return launch_blocks<kCode, 8>(stream, args, workspace);
+        return launch_blocks<kCode, 8>(stream, args, x, workspace.data);
       case 16:
-        return launch_blocks<kCode, 16>(stream, args, workspace);
+        return launch_blocks<kCode, 16>(stream, args, x, workspace.data);
       case 32:
-        return launch_blocks<kCode, 32>(stream, args, workspace);
+        return launch_blocks<kCode, 32>(stream, args, x, workspace.data);
       case 64:
-        return launch_blocks<kCode, 64>(stream, args, workspace);
+        return launch_blocks<kCode, 64>(stream, args, x, workspace.data);
       case 128:
-        return launch_blocks<kCode, 128>(stream, args, workspace);
+        return launch_blocks<kCode, 128>(stream, args, x, workspace.data);
       default:
-        return launch_blocks<kCode, 256>(stream, args, workspace);
+        return launch_blocks<kCode, 256>(stream, args, x, workspace.data);
     }
   });
+}
+
+void linear_wgmma_fp8(const Stream& stream, const LinearArgs& args, Workspace workspace) {
+  constexpr int kTokens = Fp8Mainloop::kTokens;
+  const int size_k = args.weight->desc.size_k;
+  auto* x = workspace_at<uint8_t>(workspace.data, wgmma_scratch_bytes(kTokens, stream.num_sms));
+  launch(stream, {args.num_tokens},
+         InputKernel<OperandQuantizer>{.tokens = TokenTiles(args, args.num_tokens),
+                                       .norm = norm_of(args),
+                                       .input_scale = args.weight->input_scale,
+                                       .gain = 1,
+                                       .depth = size_k,
+                                       .quantizer = {x, size_k}});
+  launch_blocks<TileCode::e4m3, kTokens, true>(stream, args, map_input(x, size_k, args, kTokens),
+                                               workspace.data);
 }
 
 }  // namespace nybble::gpu

@@ -21,6 +21,35 @@ NYBBLE_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+// As copy_async, but zeros arrive unless the source `exists`.
+NYBBLE_DEVICE void copy_async_or_zeros(void* shared, const void* global, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(__cvta_generic_to_global(global)), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+// This thread's arrival happens when its cp.async copies so far have landed.
+NYBBLE_DEVICE void arrive_after_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address())
+               : "memory");
+}
+
+// add_in_place of four floats, given as their bits.
+NYBBLE_DEVICE void add_floats_in_place(void* address, const Words4& bits) {
+  asm volatile(
+      "red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)),
+      "f"(bits_float(bits[0])), "f"(bits_float(bits[1])), "f"(bits_float(bits[2])),
+      "f"(bits_float(bits[3])));
+}
+
+// The inverse of load_matrices_transposed.
+NYBBLE_DEVICE void store_matrices_transposed(void* row, const Words4& words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(row)),
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // The same shared memory. Its address now stays in a uniform register, where the assembler would
 // otherwise read a special one again in each turn of a loop.
 template <class Shared>

@@ -68,7 +68,10 @@ NYBBLE_DEVICE void pin(Words4 (&operands)[kCount]) {
 #define NYBBLE_SUMS_16(i) NYBBLE_SUMS_8(i), NYBBLE_SUMS_8(i + 1)
 #define NYBBLE_SUMS_32(i) NYBBLE_SUMS_16(i), NYBBLE_SUMS_16(i + 2)
 #define NYBBLE_SUMS_64(i) NYBBLE_SUMS_32(i), NYBBLE_SUMS_32(i + 4)
+#define NYBBLE_SUMS_96(i) NYBBLE_SUMS_64(i), NYBBLE_SUMS_32(i + 8)
 #define NYBBLE_SUMS_128(i) NYBBLE_SUMS_64(i), NYBBLE_SUMS_64(i + 8)
+#define NYBBLE_SUMS_160(i) NYBBLE_SUMS_128(i), NYBBLE_SUMS_32(i + 16)
+#define NYBBLE_SUMS_192(i) NYBBLE_SUMS_128(i), NYBBLE_SUMS_64(i + 16)
 #define NYBBLE_SUMS_256(i) NYBBLE_SUMS_128(i), NYBBLE_SUMS_128(i + 16)
 #define NYBBLE_LIST_8 "%0, %1, %2, %3"
 #define NYBBLE_LIST_16 NYBBLE_LIST_8 ", %4, %5, %6, %7"
@@ -77,17 +80,27 @@ NYBBLE_DEVICE void pin(Words4 (&operands)[kCount]) {
   NYBBLE_LIST_32                                                                  \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
   "%31"
-#define NYBBLE_LIST_128                                                                \
-  NYBBLE_LIST_64                                                                       \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NYBBLE_LIST_256                                                            \
-  NYBBLE_LIST_128                                                                  \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76"              \
-  ", %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89"              \
-  ", %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102"           \
-  ", %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, %114, %115" \
-  ", %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define NYBBLE_LIST_96                                                            \
+  NYBBLE_LIST_64                                                                  \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
+  "%47"
+#define NYBBLE_LIST_128                                                           \
+  NYBBLE_LIST_96                                                                  \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, " \
+  "%63"
+#define NYBBLE_LIST_160                                                           \
+  NYBBLE_LIST_128                                                                 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, " \
+  "%79"
+#define NYBBLE_LIST_192                                                           \
+  NYBBLE_LIST_160                                                                 \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, " \
+  "%95"
+#define NYBBLE_LIST_256                                                                        \
+  NYBBLE_LIST_192                                                                              \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, "   \
+  "%111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, " \
+  "%126, %127"
 #define NYBBLE_WGMMA(n, inputs)                                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" NYBBLE_LIST_##n \
                "}, " inputs ";"                                                             \
@@ -106,15 +119,32 @@ NYBBLE_DEVICE void wgmma(Floats4 (&acc)[kTiles], const Words4& a, uint64_t b) {
     NYBBLE_WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21");
   } else if constexpr (kTiles == 8) {
     NYBBLE_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37");
+  } else if constexpr (kTiles == 12) {
+    NYBBLE_WGMMA(96, "{%48, %49, %50, %51}, %52, 1, 1, 1, %53");
   } else if constexpr (kTiles == 16) {
     NYBBLE_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69");
+  } else if constexpr (kTiles == 20) {
+    NYBBLE_WGMMA(160, "{%80, %81, %82, %83}, %84, 1, 1, 1, %85");
+  } else if constexpr (kTiles == 24) {
+    NYBBLE_WGMMA(192, "{%96, %97, %98, %99}, %100, 1, 1, 1, %101");
   } else {
     static_assert(kTiles == 32);
     NYBBLE_WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, %133");
   }
 }
 
-// acc = A * B, plus their old value if kAccumulate, with both operands in shared memory.
+// acc = A * B, plus their old value if kAccumulate, for 32 columns of E4M3. Word i of A has row g +
+// 8
+// * (i % 2) from k = 4t + 16 * (i / 2).
+template <bool kAccumulate>
+NYBBLE_DEVICE void wgmma_e4m3(Floats4 (&acc)[16], const Words4& a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" NYBBLE_LIST_128
+               "}, {%64, %65, %66, %67}, %68, %69, 1, 1;"
+               : NYBBLE_SUMS_128(0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kAccumulate ? 1 : 0));
+}
+
+// The same in BF16, with both operands in shared memory.
 template <bool kAccumulate>
 NYBBLE_DEVICE void wgmma_shared(Floats4 (&acc)[8], uint64_t a, uint64_t b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NYBBLE_LIST_64

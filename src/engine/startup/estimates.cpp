@@ -1,0 +1,137 @@
+#include "engine/startup/estimates.h"
+
+#include <algorithm>
+
+namespace nybble {
+namespace {
+
+// GPU kernels' costs are flat over ranges of tokens in which their times still grow. On an H200, a
+// step takes up to about this much more than they say for each doubling of its tokens.
+constexpr double kExtraPerDoubling = 0.09;
+// What a GPU takes for an operation that declares no cost.
+constexpr double kSmallOperationMicroseconds = 2;
+// Of a processor, in a product whose kernel declares none either. It gains nothing from more
+// tokens.
+constexpr double kPlainWeightsPerMicrosecond = 8e3;
+// A prompt's cost for each token is that in a step of this size.
+constexpr int kLargeStep = 8192;
+// While streams wait, a step's prompts get the time of the smallest step that costs at most this
+// much more for each token, so that they keep most of their speed on any device.
+constexpr double kMaxChunkSlowdown = 1.15;
+// They also get the time of this many decode steps, since a stream would hardly notice less.
+constexpr double kMinBudgetedSteps = 6;
+// Of prefill attention, beside the best GEMM.
+constexpr double kAttentionEfficiency = 0.7;
+
+struct Estimator {
+  const ModelNeeds& needs;
+  std::span<const Selection> selections;
+  const DeviceInfo& device;
+
+  double one_launch(size_t index, int tokens) const {
+    const Operation& operation = needs.operations[index];
+    if (!operation.problem.is_gemm() || selections[index].choices.empty()) {
+      return device.kind == DeviceKind::cpu ? 0 : kSmallOperationMicroseconds;
+    }
+    const Problem& problem = operation.problem;
+    const KernelInfo& kernel = selections[index].kernel_for(tokens);
+    if (kernel.cost != nullptr) return kernel.cost(problem, tokens, device);
+    return 1.0 * tokens * std::max(problem.route().slots(), 1) * problem.weight().size_n() *
+           problem.weight().size_k / kPlainWeightsPerMicrosecond / device.num_sms;
+  }
+
+  // Memory moves as fast as the best linear layer reads its weights.
+  double bytes_per_microsecond() const {
+    double best = 1;
+    for (size_t index = 0; index < selections.size(); ++index) {
+      const Problem& problem = needs.operations[index].problem;
+      if (!problem.is<LinearProblem>()) continue;
+      best = std::max(best,
+                      static_cast<double>(problem.weight().stored_bytes()) / one_launch(index, 1));
+    }
+    return best;
+  }
+
+  double sum(int tokens, bool drafter, bool logits = true) const {
+    double total = 0;
+    for (size_t index = 0; index < selections.size(); ++index) {
+      const Operation& operation = needs.operations[index];
+      if (!logits && operation.scope == TokenScope::logits) continue;
+      if (operation.drafts == drafter) total += operation.count * one_launch(index, tokens);
+    }
+    return total;
+  }
+
+  // For 0 to `limit` tokens, each padded to the next of `sizes`, if there are any.
+  std::vector<double> table(int limit, const std::vector<int>& sizes, bool drafter) const {
+    std::vector<double> costs = {0};
+    for (int tokens = 1; tokens <= limit; ++tokens) {
+      costs.push_back(std::max(costs.back(), sum(padded_to(sizes, tokens), drafter)));
+    }
+    return costs;
+  }
+};
+
+}  // namespace
+
+StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection> selections,
+                              const DeviceInfo& device, const Limits& plan) {
+  const Estimator estimator{needs, selections, device};
+  StepCosts costs{.pads = device.kind != DeviceKind::cpu && !plan.graph_sizes.empty()};
+  if (device.kind != DeviceKind::cpu) costs.per_doubling = kExtraPerDoubling;
+  const std::vector<int> none;
+  const std::vector<int>& sizes = costs.pads ? plan.graph_sizes : none;
+  costs.plain = estimator.table(plan.drafting_sequences(), sizes, false);
+  costs.verified =
+      estimator.table(plan.max_verified_tokens, costs.pads ? plan.verified_sizes : none, false);
+  costs.draft = estimator.table(plan.drafting_sequences(), sizes, true);
+
+  for (size_t index = 0; index < selections.size() && needs.has_drafter(); ++index) {
+    const Operation& operation = needs.operations[index];
+    if (operation.problem.is<LinearProblem>() && operation.scope == TokenScope::logits) {
+      costs.whole_head += (operation.drafts ? -1 : 1) * estimator.one_launch(index, 1);
+    }
+  }
+  const double bytes_per_microsecond = estimator.bytes_per_microsecond();
+  costs.state = 2.0 * static_cast<double>(needs.state_bytes_per_sequence()) / bytes_per_microsecond;
+  costs.context = static_cast<double>(needs.kv_bytes_per_token()) / bytes_per_microsecond;
+  return costs;
+}
+
+TimeBudget estimate_time_budget(const ModelNeeds& needs, std::span<const Selection> selections,
+                                const DeviceInfo& device) {
+  const Estimator estimator{needs, selections, device};
+  double flops_per_microsecond = 1;  // of the best GEMM, at 16 bits
+  for (size_t index = 0; index < selections.size(); ++index) {
+    const Operation& operation = needs.operations[index];
+    if (!operation.problem.is_gemm()) continue;
+    const WeightDesc& weight = operation.problem.weight();
+    const double flops = 2.0 * kLargeStep * weight.size_n() * weight.size_k;
+    const int bits = selections[index].kernel_for(kLargeStep).activation_bits;
+    flops_per_microsecond = std::max(flops_per_microsecond,
+                                     flops / estimator.one_launch(index, kLargeStep) * bits / 16);
+  }
+
+  const double per_token = estimator.sum(kLargeStep, false, /*logits=*/false) / kLargeStep;
+  const std::vector<int> buckets = token_buckets(kLargeStep);
+  const int efficient = *std::ranges::find_if(buckets, [&](int tokens) {
+    return estimator.sum(tokens, false, /*logits=*/false) <= kMaxChunkSlowdown * per_token * tokens;
+  });
+  TimeBudget budget{
+      .step = std::max(efficient * per_token, kMinBudgetedSteps * estimator.sum(1, false)),
+      .per_token = per_token};
+  for (const Operation& operation : needs.operations) {
+    if (!operation.problem.is<AttentionProblem>()) continue;
+    const AttentionShape& shape = operation.problem.as<AttentionProblem>().shape;
+    const double pair = 4.0 * operation.count * shape.query_heads * shape.head_dim /
+                        (kAttentionEfficiency * flops_per_microsecond);
+    if (shape.window != 0) {
+      budget.per_token += pair * shape.window;
+    } else {
+      budget.per_pair += pair;
+    }
+  }
+  return budget;
+}
+
+}  // namespace nybble

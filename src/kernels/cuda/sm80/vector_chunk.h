@@ -1,0 +1,162 @@
+// One warp's GEMM of a few tokens with a chunk: 2 KiB of consecutive tiles of one MMA tile.
+//
+// A few tokens would leave most of the instruction's eight columns empty. Instead the columns form
+// kSets sets, each of which takes its own scale group of a tile and is zero in the others. The
+// groups then come out as separate accumulators, and 4-bit weights are scaled there, with far fewer
+// multiplies.
+#pragma once
+
+#include "kernels/catalog/gpu_geometry.h"
+#include "kernels/cuda/sm80/instructions.h"
+#include "kernels/cuda/tiles/codec.h"
+
+namespace nybble::gpu {
+
+template <TileCode kCode>
+class VectorChunk {
+ public:
+  static constexpr int kTiles = VectorBlock::chunk_tiles(kCode);
+  static constexpr int kBytes =
+      VectorBlock::chunk_bytes(kCode);  // four loads of values, then scales
+  static constexpr int kInputBytes = kTiles * kTileCols * sizeof(Bf16);
+  // These weights are only shifted into BF16's bit positions, which leaves them tiny. Raising the
+  // input by 2^64 keeps the products clear of both ends of FP32's range.
+  static constexpr bool kMovesBits = kCode == TileCode::e2m1 || kCode == TileCode::e4m3;
+  static constexpr uint32_t kRaise = kMovesBits ? 0x5F805F80 : 0x3F803F80;
+
+  // Where a lane reads a chunk.
+  class Source {
+   public:
+    Source() = default;
+    NYBBLE_DEVICE Source(const Tiles& weight, int mma_tile, int chunk)
+        : tiles_left_(weight.grid.col_tiles - chunk * kTiles) {
+      const int in_tile = mma_tile % kMmasPerTile;
+      const int values = step_offset<kCode>(in_tile, lane(), 0);
+      values_ = weight.tile(mma_tile / kMmasPerTile, chunk * kTiles) + values;
+      if constexpr (has_groups(kCode)) {
+        const int byte = lane() * sizeof(Words4);
+        to_scales_ = byte / kScaleBytes % 2 * tile_bytes(kCode) + scales_offset<kCode>(in_tile, 0) +
+                     byte % kScaleBytes - values;
+      }
+    }
+
+    // An MMA tile's last chunk may have only two tiles. They are then read twice, and multiplied by
+    // zeros.
+    NYBBLE_DEVICE void copy_to(uint8_t* chunk) const {
+      uint8_t* mine = chunk + lane() * sizeof(Words4);
+      const uint8_t* second_pair = values_ + (tiles_left_ > 2 ? 2 * tile_bytes(kCode) : 0);
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int tile = i / kWords;
+        copy_async(mine + i * kLoadBytes, (tile < 2 ? values_ : second_pair) +
+                                              tile % 2 * tile_bytes(kCode) +
+                                              i % kWords * kLoadBytes);
+      }
+      if (const int byte = lane() * sizeof(Words4); byte < kTiles * kScaleBytes) {
+        copy_async(mine + 4 * kLoadBytes,
+                   (byte < 2 * kScaleBytes ? values_ : second_pair) + to_scales_);
+      }
+    }
+
+    // To the MMA tile's next chunk. False if there is none.
+    NYBBLE_DEVICE bool advance() {
+      values_ += kTiles * tile_bytes(kCode);
+      return (tiles_left_ -= kTiles) > 0;
+    }
+
+   private:
+    int tiles_left_ = 0;
+    const uint8_t* values_ = nullptr;
+    int to_scales_ = 0;
+  };
+
+  // A lane's view of a StagedInput.
+  struct Input {
+    NYBBLE_DEVICE Input(const uint8_t* rows, int pitch, int num_tokens)
+        : data(rows + (lane() / 4 % kTokens * pitch + lane() % 4 * sizeof(Words2))),
+          set(lane() / 4 % kTokens < num_tokens ? lane() / 4 / kTokens : -1) {}
+
+    const uint8_t* data;
+    int set;
+    Words2 operands[2][kTileSteps] = {};  // They stay zero in the steps of other sets.
+  };
+
+  // Reads a chunk from shared memory.
+  NYBBLE_DEVICE explicit VectorChunk(const uint8_t* chunk) {
+    NYBBLE_UNROLL
+    for (int i = 0; i < kTiles; ++i) tiles_[i] = read_tile(chunk, i);
+  }
+
+  // `x` is input.data, moved on to this chunk's columns.
+  NYBBLE_DEVICE void multiply(const uint8_t* x, Input& input, Floats4& acc) const {
+    NYBBLE_UNROLL
+    for (int i = 0; i < kTiles; ++i) {
+      const auto& [mma_tile, scales] = tiles_[i];
+      Floats4 groups = {};
+      NYBBLE_UNROLL
+      for (int step = 0; step < kTileSteps; ++step) {
+        Words2& b = input.operands[i % 2][step];
+        if (input.set == step * kSets / kTileSteps) {
+          b = load<Words2>(x + (i * kTileSteps + step) * kStepCols * sizeof(Bf16));
+        }
+        mma_bf16(kWords == 1 ? groups : acc,
+                 kCode == TileCode::e4m3_groups ? mma_tile.fragment(step) : mma_tile.unscaled(step),
+                 b[0], b[1]);
+      }
+      if constexpr (kCode == TileCode::e2m1) {
+        add_scaled(acc, groups, unpack_scale(scales[0]), unpack_scale(scales[1]));
+      } else if constexpr (is_int4(kCode)) {
+        add_scaled(acc, groups, low_bf16(int4_scales(scales[0])),
+                   high_bf16(int4_scales(scales[0])));
+      }
+    }
+  }
+
+  // Adds up the sets, which gives ordinary accumulators.
+  NYBBLE_DEVICE static Floats4 total(Floats4 acc) {
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      NYBBLE_UNROLL
+      for (int mask = kTokens / 2; mask < 4; mask *= 2) acc[i] += shuffle_xor(acc[i], mask);
+      acc[i] *= kRestore;
+    }
+    return acc;
+  }
+
+ private:
+  static constexpr int kWords = words_per_vec8(kCode);
+  static constexpr int kScaleBytes = 32 * scale_words(kCode);  // of an MMA tile in a tile
+  static constexpr int kLoadBytes = 32 * sizeof(Words4);
+  static constexpr int kSets = kCode == TileCode::e2m1 ? 4 : kCode == TileCode::u4 ? 2 : 1;
+  static constexpr int kTokens = 8 / kSets;
+  static constexpr float kRestore = !kMovesBits ? 1.0F : kWords == 1 ? 0x1p-64F : 0x1p56F;
+
+  NYBBLE_DEVICE static int lane() { return thread_index() % 32; }
+
+  struct Tile {
+    LaneFragments<kCode> mma_tile;
+    uint32_t scales[2];  // of this lane's accumulators, as stored
+  };
+
+  NYBBLE_DEVICE static Tile read_tile(const uint8_t* chunk, int index) {
+    Tile tile{};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      tile.mma_tile.chunks[i] =
+          load<Words4>(chunk + (index * kWords + i) * kLoadBytes + lane() * sizeof(Words4));
+    }
+    const uint8_t* scales = chunk + 4 * kLoadBytes + (8 * index + lane() / 4) * (kScaleBytes / 8);
+    if constexpr (kCode == TileCode::e2m1) {
+      tile.scales[0] = scales[scale_byte(lane() % 4, 0)];
+      tile.scales[1] = scales[scale_byte(lane() % 4, 1)];
+    } else if constexpr (has_groups(kCode)) {
+      tile.mma_tile.scales = load<typename LaneFragments<kCode>::Scales>(scales);
+      tile.scales[0] = load<uint32_t>(scales + lane() % 4 * kSets / 4 * sizeof(uint32_t));
+    }
+    return tile;
+  }
+
+  Tile tiles_[kTiles];
+};
+
+}  // namespace nybble::gpu

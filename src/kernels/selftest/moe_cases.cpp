@@ -1,0 +1,111 @@
+// The case of a launch that computes a whole mixture: see MoeArgs.
+#include <memory>
+
+#include "kernels/selftest/cases.h"
+#include "kernels/selftest/weights.h"
+
+namespace nybble::conformance {
+namespace {
+
+// No reference can say how the values between the two GEMMs round. So they are checked first, and
+// the residual is then expected from those that the kernel wrote.
+void judge_residual(const HostWeight& down, const reference::Choices& choices, RouteShape shape,
+                    const Precision& precision, Buffer& inner, Buffer& residual) {
+  const int slots = shape.slots();
+  const auto written = std::make_shared<Buffer>(inner);
+  inner.set_judge([written, expected = inner](auto after, Findings& findings) {
+    expected.check(after, findings);
+    std::ranges::copy(after, written->bytes().begin());
+  });
+  residual.set_judge([=, &down, before = residual](auto after, Findings& findings) {
+    Buffer expected = before;
+    for (int token = 0; token < std::ssize(choices.experts) / slots; ++token) {
+      std::vector<Bounded> sums;
+      for (int n = 0; n < down.desc.size_n(); ++n) {
+        sums.push_back({before.get(token, n), 0x1p-21 * std::abs(before.get(token, n))});
+      }
+      for (int row = token * slots; row < (token + 1) * slots; ++row) {
+        std::vector<double> x(down.desc.size_k);
+        for (size_t k = 0; k < x.size(); ++k) x[k] = written->get(row, k);
+        const std::vector<Bounded> y = expected_outputs(
+            reference::one_expert(down, choices.experts[row]), x, {}, Activation::none, precision);
+        // As in route's cases, the weights come from approximate exponentials.
+        const double weight = choices.topk_weights[row];
+        const bool is_shared = choices.experts[row] == shape.routed;
+        const double weight_error = 0x1p-15 * weight + (is_shared ? precision.sigmoid : 0);
+        for (size_t n = 0; n < sums.size(); ++n) {
+          sums[n].value += weight * y[n].value;
+          sums[n].error +=
+              (weight + weight_error) * y[n].error + weight_error * std::abs(y[n].value);
+        }
+      }
+      for (size_t n = 0; n < sums.size(); ++n)
+        expected.expect(token, n, sums[n].value, sums[n].error);
+    }
+    expected.check(after, findings);
+  });
+}
+
+}  // namespace
+
+void prepare_moe(const ExpertLinearProblem& gate_up, const ExpertLinearProblem& down,
+                 const std::vector<float>& logit_values, Trial& trial, Random& random,
+                 const Precision& precision) {
+  const RouteShape& shape = gate_up.route;
+  const int num_tokens = static_cast<int>(logit_values.size()) / shape.experts();
+  const int size_k = gate_up.weight.size_k;
+  const int intermediate = down.weight.size_k;
+  const int width = down.weight.size_n();
+  trial.weight = random_weight(gate_up.weight, random);
+  trial.next_weight = random_weight(down.weight, random);
+  const std::vector<float> input = random_input(num_tokens, size_k, 0.99F, random);
+  const reference::Choices choices =
+      reference::choose_experts({shape, logit_values.data(), shape.experts(), num_tokens});
+
+  Buffer& logits = trial.add_matrix("logits", Type::f32, num_tokens, shape.experts(), 1);
+  Buffer& x = trial.add_matrix("x", Type::bf16, num_tokens, size_k, 8);
+  Buffer& inner = trial.add_matrix("out", Type::bf16, num_tokens * shape.slots(), intermediate, 8);
+  Buffer& residual = trial.add_matrix("residual", Type::f32, num_tokens, width, 8);
+  for (int token = 0; token < num_tokens; ++token) {
+    for (int e = 0; e < shape.experts(); ++e) {
+      logits.set(token, e, logit_values[token * shape.experts() + e]);
+    }
+    const std::vector<double> row(&input[token * size_k], &input[token * size_k] + size_k);
+    for (int k = 0; k < size_k; ++k) x.set(token, k, static_cast<float>(row[k]));
+    residual.set_normal(token, width, random);
+    for (int at = token * shape.slots(); at < (token + 1) * shape.slots(); ++at) {
+      const std::vector<Bounded> y =
+          expected_outputs(reference::one_expert(trial.weight, choices.experts[at]), row, {},
+                           gate_up.activation, precision);
+      for (int n = 0; n < intermediate; ++n) inner.expect(at, n, y[n].value, y[n].error);
+    }
+  }
+  judge_residual(trial.next_weight, choices, shape, precision, inner, residual);
+
+  trial.size.num_tokens = num_tokens;
+  trial.args = [&, shape, num_tokens, width,
+                moe = std::make_shared<MoeArgs>()](const Addresses& at) {
+    *moe = {.route = {shape, at(logits), logits.stride(), num_tokens},
+            .down = {.shape = shape,
+                     .weight = at.next_weight,
+                     .x = at(inner),
+                     .x_stride = inner.stride(),
+                     .num_tokens = num_tokens},
+            .combine = {.shape = shape,
+                        .residual = at(residual),
+                        .num_tokens = num_tokens,
+                        .width = width,
+                        .stride = residual.stride()}};
+    return ExpertLinearArgs{.shape = shape,
+                            .weight = at.weight,
+                            .x = at(x),
+                            .x_stride = x.stride(),
+                            .num_tokens = num_tokens,
+                            .activation = Activation::swiglu,
+                            .out = at(inner),
+                            .out_stride = inner.stride(),
+                            .moe = moe.get()};
+  };
+}
+
+}  // namespace nybble::conformance
