@@ -92,7 +92,7 @@ class Server:
         requests = [(self.prompt(length), count) for length, count in lengths]
         with ThreadPoolExecutor(len(requests)) as pool:
             start = time.perf_counter()
-            list(pool.map(lambda request: self.seconds(*request, sampling), requests))
+            list(pool.map(lambda each: self.seconds(each[0], each[1], sampling), requests))
             return time.perf_counter() - start
 
 

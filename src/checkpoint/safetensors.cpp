@@ -77,7 +77,7 @@ struct Entry {
     if (!fields.is_object()) refuse("", simdjson::dom::element(fields), "but must be an object");
     Value found = simdjson::NO_SUCH_FIELD;
     for (auto field : fields.get_object()) {
-      if (field.key == key) found = std::move(field.value);
+      if (field.key == key) found = simdjson::dom::element(field.value);
     }
     return found;
   }
@@ -92,7 +92,7 @@ struct Entry {
       const double size = item.is_number() ? item.get_double().value() : -1;
       if (size != std::floor(size) || size < static_cast<double>(lowest) ||
           size > kMaxTensorBytes) {
-        refuse(format_text(".{}[{}]", key, sizes.size()), std::move(item),
+        refuse(format_text(".{}[{}]", key, sizes.size()), simdjson::dom::element(item),
                format_text("but must be a whole number from {} to {}", lowest, kMaxTensorBytes));
       }
       sizes.push_back(static_cast<int64_t>(size));

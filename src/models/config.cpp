@@ -70,7 +70,7 @@ Json Config::rope_settings() const {
 
 Json Config::rope(const std::string& key) const {
   read_.insert("rope." + key);
-  const Json value = rope_settings()[key];
+  Json value = rope_settings()[key];
   if (key != "rope_theta" && key != "partial_rotary_factor") return value;
   const Json older = (*this)[key];
   return value.otherwise(older).otherwise(text_["rope_parameters"][key]);

@@ -41,7 +41,7 @@ class Service : public HttpService {
   }
 
   Handling handle(const HttpRequest& request, Wake /*wake*/) override {
-    const SlowWork slow = [this, body = request.body] {
+    SlowWork slow = [this, body = request.body] {
       begun.release();
       slow_may_end.acquire();
       return reply_now({.body = body});

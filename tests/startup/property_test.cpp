@@ -28,7 +28,7 @@ class RandomProblems {
  public:
   Problem next() {
     std::vector<Problem> all;
-    Ops::for_each([&](auto problem) { all.emplace_back(filled(problem)); });
+    Ops::for_each([&](const auto& problem) { all.emplace_back(filled(problem)); });
     const int kind = between(0, 5);
     if (kind < 2) return filled(LinearProblem{});
     return kind == 2 ? filled(ExpertLinearProblem{}) : all[between(0, std::ssize(all) - 1)];

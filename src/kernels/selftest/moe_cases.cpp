@@ -20,9 +20,9 @@ void judge_residual(const HostWeight& down, const reference::Choices& choices, R
   residual.set_judge([=, &down, before = residual](auto after, Findings& findings) {
     Buffer expected = before;
     for (int token = 0; token < std::ssize(choices.experts) / slots; ++token) {
-      std::vector<Bounded> sums;
+      std::vector<Bounded> sums(down.desc.size_n());
       for (int n = 0; n < down.desc.size_n(); ++n) {
-        sums.push_back({before.get(token, n), 0x1p-21 * std::abs(before.get(token, n))});
+        sums[n] = {before.get(token, n), 0x1p-21 * std::abs(before.get(token, n))};
       }
       for (int row = token * slots; row < (token + 1) * slots; ++row) {
         std::vector<double> x(down.desc.size_k);

@@ -60,8 +60,8 @@ ToolSet::ToolSet(const std::vector<FunctionTool>& tools, Enforced enforced) {
   Tools all;
   for (const FunctionTool& tool : tools) {
     const bool strict = enforced == Enforced::strict && tool.strict == true;
-    all.by_name.try_emplace(all.names.emplace_back(tool.name),
-                        tool.parameters, strict || enforced == Enforced::all);
+    all.by_name.try_emplace(all.names.emplace_back(tool.name), tool.parameters,
+                            strict || enforced == Enforced::all);
   }
   tools_ = std::make_shared<const Tools>(std::move(all));
 }
