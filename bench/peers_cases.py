@@ -112,11 +112,8 @@ def all_cases() -> list[Case]:
     for tokens in (512, 2048, 8192):
         target = Target("FLA", 1.5, 2.5) if tokens == 8192 else Target("FLA")
         cases.append(Case(f"delta rule x {tokens}", "delta_prefill", tokens, target, f"1x{tokens}"))
-    return [
-        *cases,
-        Case("solve_tril x 8192", "solve_tril", 8192, Target("FLA", 3, 5), "1x8192"),
-        Case(
-            "attention x 8192", "prefill", 8192, Target("TFLOP/s", 450, 660), "bf16 1x8192 past=0"
-        ),
-        *linear_cases(),
-    ]
+    cases.append(Case("solve_tril x 8192", "solve_tril", 8192, Target("FLA", 3, 5), "1x8192"))
+    for format, group in (("bf16", "attention x 8192"), ("fp8", "attention x 8192 fp8")):
+        target, native = Target("FlashInfer", 0.97, 1.05), f"{format} 1x8192 past=0"
+        cases.append(Case(group, "prefill", 8192, target, native, format))
+    return cases + linear_cases()

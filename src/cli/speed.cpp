@@ -42,9 +42,10 @@ double prefill_limit(const ModelWork& work, const DeviceLimits& limits, int prom
 
 double decode_limit(const ModelWork& work, const DeviceLimits& limits, int sequences,
                     double context) {
-  // The state is read and written again.
-  const double sequence_bytes = 2 * static_cast<double>(work.state_bytes_per_sequence) +
-                                static_cast<double>(work.kv_bytes_per_token) * context;
+  // The state is read, and written at least as often as the deferred updates run out.
+  const double sequence_bytes =
+      (1 + 1.0 / kMaxDeferred) * static_cast<double>(work.state_bytes_per_sequence) +
+      static_cast<double>(work.kv_bytes_per_token) * context;
   const double bytes = weight_bytes(work, sequences) + sequences * sequence_bytes;
   return sequences / std::max(bytes / limits.read_bytes_per_second,
                               matrix_seconds(work, limits, sequences, sequences * context));

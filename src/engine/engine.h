@@ -22,7 +22,7 @@ namespace nybble {
 // What a step cannot avoid, for comparing a speed with the device's limits.
 struct ModelWork {
   size_t weight_bytes_per_step = 0;     // as stored, without the embedding table and routed experts
-  size_t state_bytes_per_sequence = 0;  // its size; a step reads it and writes it again
+  size_t state_bytes_per_sequence = 0;  // its size
   size_t kv_bytes_per_token = 0;
   double bf16_flops_per_token = 0;  // prefill's linear layers, by the matrix unit that they use
   double fp8_flops_per_token = 0;

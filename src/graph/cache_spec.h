@@ -16,7 +16,7 @@ struct CacheSpec {
   Kind kind = Kind::full;
   int window = 0;  // a token attends to itself and the window - 1 before it
   // Of each of the layer's arrays, for one KV block or one state slot: keys and values, or the
-  // convolution's state and the delta rule's.
+  // convolution's state, the delta rule's and its deferred updates.
   std::vector<size_t> bytes;
 
   bool operator==(const CacheSpec&) const = default;

@@ -82,7 +82,7 @@ TEST(Explain, PlansTheReferenceModelForEveryCardFromItsConfigs) {
   }
 }
 
-TEST(Explain, KeepsFourTokensOnTheVectorKernelWhereItComputesTheGatesToo) {
+TEST(Explain, KeepsEightTokensOnTheVectorKernelWhereItComputesTheGatesToo) {
   REQUIRE_TEST_DATA();
   const json report = plan({large_config(), "--device", "h200"});
   std::map<std::string, int> max_tokens;
@@ -90,7 +90,7 @@ TEST(Explain, KeepsFourTokensOnTheVectorKernelWhereItComputesTheGatesToo) {
     const json& first = layer["kernels"].front();
     if (first["name"] == "linear_vector") max_tokens[layer["name"]] = first["max_rows"];
   }
-  EXPECT_EQ(max_tokens["linear_attn.in_proj_qkv+in_proj_z"], 4);
+  EXPECT_EQ(max_tokens["linear_attn.in_proj_qkv+in_proj_z"], 8);
   EXPECT_EQ(max_tokens["self_attn.q_proj+k_proj+v_proj"], 2);
 }
 

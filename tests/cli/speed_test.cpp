@@ -18,8 +18,8 @@ void add_steps(std::vector<TokenEvent>& events, int steps, size_t sequences, dou
 
 TEST(Speed, DecodeIsBoundByReadsOrByMatrixWork) {
   ModelWork work{
-      .weight_bytes_per_step = 400, .state_bytes_per_sequence = 10, .kv_bytes_per_token = 3};
-  EXPECT_DOUBLE_EQ(decode_limit(work, kLimits, 2, 10), 2 / 0.5);  // 400 + 2 * (2 * 10 + 30) bytes
+      .weight_bytes_per_step = 400, .state_bytes_per_sequence = 16, .kv_bytes_per_token = 3};
+  EXPECT_DOUBLE_EQ(decode_limit(work, kLimits, 2, 10), 2 / 0.5);  // 400 + 2 * (16 + 4 + 30) bytes
   work.bf16_flops_per_token = 100;
   EXPECT_DOUBLE_EQ(decode_limit(work, kLimits, 2, 10), 1);
 }

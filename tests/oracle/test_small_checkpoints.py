@@ -31,3 +31,25 @@ def test_a_fixture(folder):
     print(folder.name, ", ".join(f"{name} {error:.4f}" for name, error in errors.items()))
     bound = 0.03 if folder.name == "sample" else 0.04
     assert all(error <= bound for error in errors.values()), errors
+
+
+@pytest.mark.parametrize("name", ["dense", "moe"])
+def test_a_turn_resumes_from_the_state_that_decoding_left(name):
+    """That state has deferred updates. The turns' lengths reach each kernel that applies them."""
+    model = ROOT / "tests/fixtures/mtp" / name
+    ids = json.loads((model / "expected.json").read_text())["ids"]
+    flags = [*SIXTEEN_BITS, "--speculative-config", "none", "--kv-cache-memory-bytes", "64M"]
+    runs = []
+    for _ in range(2):
+        with serve(model, GPU, *flags) as gpu:
+            turns = gpu.generate([ids[:40]], 10, temperature=1)
+            for new in (0, 3, 20, 90):
+                turns += gpu.generate([turns[-1].ids + ids[:new]], 11, temperature=1)
+            hits = gpu.metric("vllm:prefix_cache_hits_total")
+        runs.append(turns)
+    assert runs[0] == runs[1]
+    assert hits >= sum(len(turn.ids) - 1 for turn in turns[:-1])
+    with serve(model, "cpu", *flags) as cpu:
+        for turn in turns:
+            expected = cpu.score(turn.ids).logprobs[-len(turn.logprobs) :]
+            assert mean_difference(turn.logprobs, expected) < 0.02

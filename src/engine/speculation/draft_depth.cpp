@@ -29,7 +29,8 @@ std::vector<int> choose_depths(std::span<const DraftOffer> offers, const StepCos
   std::ranges::stable_sort(drafts, std::greater(), &Draft::chance);
   drafts.resize(std::min(drafts.size(), costs.verified.size() - 1 - sequences));
 
-  double best_rate = kMinGain * sequences / (costs.plain[sequences] + memory_time);
+  double best_rate = kMinGain * sequences /
+                     (costs.plain[sequences] + memory_time - sequences * costs.deferring_saves);
   // To return to plain steps will take a pass over the state. A few steps share that.
   if (terms.begins) memory_time += sequences * costs.state / 2;
   const double pass_time = costs.pass(sequences, terms.whole_vocabulary);

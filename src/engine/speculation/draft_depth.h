@@ -15,6 +15,7 @@ struct StepCosts {
   std::vector<double> draft;     // by sequences: one pass of the drafter
   double whole_head = 0;         // more for a pass that scores the whole vocabulary
   double state = 0;              // to read and write one sequence's
+  double deferring_saves = 0;    // of that, in a plain step
   double context = 0;            // for one row to attend to one token
   double per_doubling = 0;  // a share that is added for each doubling of the rows of a plain step
   bool pads = false;        // steps are graphs, which have two rows or more for each sequence

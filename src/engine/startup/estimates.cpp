@@ -94,6 +94,12 @@ StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection
   }
   const double bytes_per_microsecond = estimator.bytes_per_microsecond();
   costs.state = 2.0 * static_cast<double>(needs.state_bytes_per_sequence()) / bytes_per_microsecond;
+  const auto defers = [](const Selection& each) {
+    return !each.choices.empty() && each.kernel_for(1).defers_updates;
+  };
+  if (std::ranges::any_of(selections, defers)) {
+    costs.deferring_saves = costs.state / 2 * (1 - 1.0 / kMaxDeferred);
+  }
   costs.context = static_cast<double>(needs.kv_bytes_per_token()) / bytes_per_microsecond;
   return costs;
 }

@@ -74,6 +74,7 @@ struct KernelInfo {
   int activation_bits = 16;
   bool requantizes = false;  // rounds NVFP4 weights again, so only --activation-bits may allow it
   bool rounds_accumulators = false;  // to BF16, before it scales them
+  bool defers_updates = false;       // of the recurrent state, as far as DeferredUpdates allows
   int min_tokens = 1;
   int max_tokens = kAnyTokens;
   // A limit below max_tokens that depends on the shape. Null sets none.

@@ -30,8 +30,11 @@ Reason vector_declines(const Problem& problem) {
 double strips_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
   const int blocks = count_mma_tiles(problem.weight()) * ceil_div(num_tokens, kMmaTokens);
   const double block_time = problem.weight().size_k / 2400.0;
+  // Unless the weight is BF16 a block has four warps, and each waits for memory every few tiles.
+  const double waiting_time =
+      gpu_tile_code(problem.weight()) == TileCode::bf16 ? 0 : 4 * block_time;
   const double per_block = is_4_bit(problem) ? 1 : 1.4;
-  return 1.5 + std::max({1.45 * read_time(problem, device), block_time,
+  return 1.5 + std::max({1.45 * read_time(problem, device), block_time, waiting_time,
                          block_time * per_block * blocks / device.num_sms,
                          flops(problem, round_up(num_tokens, kMmaTokens)) / rates(device).bf16});
 }
@@ -56,8 +59,7 @@ bool fits_beside(const WeightDesc& weight, const WeightDesc& sibling, int num_to
 
 Fusions vector_fuses(const Problem& problem, const Neighbors& neighbors, int num_tokens,
                      const DeviceInfo& device) {
-  return {.norm = neighbors.norm && num_tokens <= VectorBlock::kNormTokens &&
-                  problem.weight().size_k <= VectorBlock::kNormWidth,
+  return {.norm = neighbors.norm && num_tokens <= VectorBlock::norm_tokens(problem.weight().size_k),
           .sibling = neighbors.sibling != nullptr &&
                      fits_beside(problem.weight(), neighbors.sibling->weight, num_tokens, device)};
 }
@@ -87,7 +89,7 @@ Reason strips_declines(const Problem& problem) {
 
 int expert_vector_token_limit(const Problem& problem, const DeviceInfo& device) {
   const VectorBlock block(problem.weight(), 1, device.shared_bytes_per_block, /*experts=*/true);
-  return block.fits() ? VectorBlock::kMaxTokens : 0;
+  return block.fits() ? VectorBlock::kExpertTokens : 0;
 }
 
 Fusions expert_vector_fuses(const Problem& problem, const Neighbors& neighbors, int,
@@ -156,7 +158,8 @@ double expert_wgmma_cost(const Problem& problem, int tokens, const DeviceInfo& d
 
 double wgmma_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
   const int tokens = wgmma_tokens(problem.weight(), num_tokens);
-  const double reduction_time = 6.0 * tokens / 128;
+  const bool is_split = 2 * count_row_tiles(problem.weight()) < device.num_sms;
+  const double reduction_time = std::max(6.0 * tokens / 128, is_split && tokens == 8 ? 1.0 : 0.0);
   const double dequant_time = tokens <= 64 ? flops(problem, 1 + tokens / 56.0) / 17.5e6 : 0;
   // A block is split into 8 partials at most, and each is read by one SM.
   const double split_time = read_time(problem, device) / count_row_tiles(problem.weight()) * 12;
@@ -233,6 +236,10 @@ size_t decode_workspace(const Problem& problem, const LaunchSize& size, const De
 
 size_t prefill_workspace(const Problem& problem, const LaunchSize&, const DeviceInfo& device) {
   return PrefillSplits::bytes(problem.as<AttentionProblem>().shape, device.num_sms);
+}
+
+size_t widened_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device) {
+  return WidenedScratch::bytes(problem.as<AttentionProblem>().shape, size, device.num_sms);
 }
 
 size_t bare_delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
@@ -322,7 +329,7 @@ constexpr KernelInfo kCudaKernels[] = {
      .summary = "linear_vector for each of a token's experts, with the top-k redone in each block",
      .op = ExpertLinearArgs::kOp,
      .needs = kMmaSync,
-     .max_tokens = VectorBlock::kMaxTokens,
+     .max_tokens = VectorBlock::kExpertTokens,
      .token_limit = expert_vector_token_limit,
      .fuses = expert_vector_fuses,
      .declines = vector_declines,
@@ -374,9 +381,17 @@ constexpr KernelInfo kCudaKernels[] = {
      .needs = kWgmma,
      .shared_bytes = 225 << 10,
      .declines = head_size_declines,
-     .workspace_bytes = prefill_workspace,
+     .workspace_bytes = widened_workspace,
      .cost = linear_in_tokens<30>},
 
+    {.name = "gated_delta_decode",
+     .summary = "the whole mixer for one token, which writes the state only every fourth step",
+     .op = GatedDeltaArgs::kOp,
+     .needs = kMmaSync,
+     .shared_bytes = 70 << 10,
+     .defers_updates = true,
+     .max_tokens = 1,
+     .cost = linear_in_tokens<3>},
     {.name = "gated_delta_chunked",
      .summary = "solves chunks of 64 tokens in parallel, then scans them with the state on chip",
      .op = GatedDeltaArgs::kOp,

@@ -41,11 +41,19 @@ struct StagedRows {
 struct VectorBlock : StagedRows {
   static constexpr int kWarps = 16;
   static constexpr int kMinWarps = 4;
-  static constexpr int kFixedBytes = 128;
-  static constexpr int kMaxTokens = 4;
-  // The most that the norm prologue holds in registers.
-  static constexpr int kNormTokens = 2;
-  static constexpr int kNormWidth = kWarps * 32 * kStepCols;
+  static constexpr int kFixedBytes = 512;
+  static constexpr int kMaxTokens = 8;
+  static constexpr int kExpertTokens = 4;
+
+  // In the norm prologue a warp holds this many columns of each of this many rows in registers.
+  static constexpr int kNormCols = 512;
+  static constexpr int kNormRows = 2;
+  static int norm_tokens(int size_k) { return kNormRows * (kWarps / ceil_div(size_k, kNormCols)); }
+
+  // The instruction's eight columns are shared out among the scale groups of a tile.
+  static NYBBLE_ANYWHERE constexpr int column_sets(TileCode code) {
+    return code == TileCode::e2m1 ? 4 : code == TileCode::u4 ? 2 : 1;
+  }
 
   // The fewest blocks that need no more rounds than all those SMs would, so that they end together.
   static int count(const WeightDesc& desc, int num_sms) {
@@ -54,6 +62,9 @@ struct VectorBlock : StagedRows {
 
   static NYBBLE_ANYWHERE constexpr int chunk_tiles(TileCode code) {
     return 4 / words_per_vec8(code);
+  }
+  static int chunks(const WeightDesc& desc) {  // of an MMA tile
+    return ceil_div(TileGrid(desc).col_tiles, chunk_tiles(gpu_tile_code(desc)));
   }
   // More in flight only delays the input, which queues behind it. But BF16 layers are mostly so
   // narrow that they can be fetched whole before it comes.
@@ -66,30 +77,28 @@ struct VectorBlock : StagedRows {
   static constexpr int kExpertStages = 4;
   static constexpr int kExpertWarps = 12;
 
+  int pipeline_bytes;
   int warps;
   size_t bytes;
 
   VectorBlock(const WeightDesc& desc, int num_tokens, size_t max_bytes, bool experts = false)
       : StagedRows(desc) {
     const TileCode code = gpu_tile_code(desc);
-    const int pipeline = (experts ? kExpertStages : stages(code)) * chunk_bytes(code);
+    pipeline_bytes = (experts ? kExpertStages : stages(code)) * chunk_bytes(code);
     const int room = static_cast<int>(max_bytes) - kFixedBytes - num_tokens * pitch;
-    // NVFP4's four scale groups leave two of the instruction's columns to each.
-    const bool has_columns = desc.format.element != Element::e2m1 || num_tokens <= 2;
-    warps = has_columns ? std::min(room / pipeline, experts ? int{kExpertWarps} : int{kWarps}) : 0;
-    bytes = std::max(warps, 0) * pipeline + num_tokens * pitch;
+    const bool has_columns = num_tokens * column_sets(code) <= kMaxTokens;
+    warps = has_columns ? std::min(room / pipeline_bytes, experts ? int{kExpertWarps} : int{kWarps})
+                        : 0;
+    bytes = std::max(warps, 0) * pipeline_bytes + num_tokens * pitch;
   }
   bool fits() const { return warps >= kMinWarps; }
 
-  // A narrow BF16 layer keeps only the warps that it takes to fetch a block's share at once. That
-  // leaves room for the kernel before it.
+  // A small layer keeps only the stages that it fills, which leaves room for other kernels.
   void shrink_for(const WeightDesc& desc, int blocks) {
-    constexpr TileCode kCode = TileCode::bf16;
-    if (gpu_tile_code(desc) != kCode) return;
-    const int chunks = ceil_div(count_mma_tiles(desc), blocks) * TileGrid(desc).col_tiles;
-    const int spare = warps - std::clamp(ceil_div(chunks, stages(kCode)), int{kMinWarps}, warps);
-    warps -= spare;
-    bytes -= size_t{1} * spare * stages(kCode) * chunk_bytes(kCode);
+    const int each = ceil_div(ceil_div(count_mma_tiles(desc), blocks) * chunks(desc), warps);
+    const int spare = std::max(pipeline_bytes - each * chunk_bytes(gpu_tile_code(desc)), 0);
+    pipeline_bytes -= spare;
+    bytes -= size_t{1} * warps * spare;
   }
 };
 
@@ -256,6 +265,30 @@ struct PrefillSplits {
   }
 };
 
+// attention_wgmma: after those partials, room for a BF16 copy of an FP8 cache's contexts.
+struct WidenedScratch {
+  static constexpr size_t kMaxBytes = size_t{512} << 20;
+
+  // Whether a sequence has so many new tokens that the copy gains.
+  static NYBBLE_ANYWHERE bool pays(const AttentionShape& shape, int query_len) {
+    return shape.kv_format.element == Element::e4m3 &&
+           query_len * shape.query_heads >= 12 * PrefillSplits::kBlockQueries * shape.kv_heads;
+  }
+  static size_t offset(const AttentionShape& shape, int num_sms) {
+    return round_up(PrefillSplits::bytes(shape, num_sms), 256);
+  }
+  static size_t block_bytes(const AttentionShape& shape) {
+    return 2 * sizeof(Bf16) * shape.block_elements();
+  }
+  static size_t bytes(const AttentionShape& shape, const LaunchSize& size, int num_sms) {
+    const int tokens =
+        shape.window != 0 ? std::min(size.context, shape.window + size.num_tokens) : size.context;
+    const size_t wanted = (tokens / kKvBlockTokens + 2) * block_bytes(shape);
+    return offset(shape, num_sms) +
+           (pays(shape, size.num_tokens) ? std::min(wanted, kMaxBytes) : 0);
+  }
+};
+
 // The chunked delta rule: what the solve leaves for the scan, for one chunk and value head.
 inline constexpr int kDeltaChunk = 64;
 struct alignas(16) ChunkFactors {
@@ -313,9 +346,17 @@ inline size_t route_scratch_bytes(int num_tokens, const RouteShape& shape) {
   return sizeof(uint32_t) * ceil_div(num_tokens, kRouteChunk) * shape.experts();
 }
 
-// sample: a copy of each row that has edits.
-inline size_t sample_scratch_bytes(int num_tokens, int vocab) {
-  return sizeof(float) * num_tokens * round_up(vocab, 4);
-}
+// sample: a copy of each row that has edits, and for a few large rows the best of each part.
+struct SampleScratch {
+  static constexpr int kFewRows = 16;
+  static constexpr int kLargeVocabulary = 1 << 16;
+  static constexpr size_t kPartsBytes = 8 << 10;  // of a row
+
+  size_t bests, bytes;
+
+  SampleScratch(int num_tokens, int vocab)
+      : bests(sizeof(float) * num_tokens * round_up(vocab, 4)),
+        bytes(bests + (vocab >= kLargeVocabulary ? kPartsBytes * kFewRows : 0)) {}
+};
 
 }  // namespace nybble

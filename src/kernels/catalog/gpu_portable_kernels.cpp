@@ -10,7 +10,7 @@ namespace nybble {
 namespace {
 
 size_t sample_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
-  return sample_scratch_bytes(size.num_tokens, problem.as<SampleProblem>().width);
+  return SampleScratch(size.num_tokens, problem.as<SampleProblem>().width).bytes;
 }
 
 size_t route_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {

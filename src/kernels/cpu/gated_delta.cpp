@@ -152,15 +152,23 @@ void write_output(const GatedDeltaArgs& args, size_t row, int head, const float*
   }
 }
 
-float* head_state(const GatedDeltaArgs& args, int slot, int head) {
-  return args.state + (size_t{1} * slot * args.shape.value_heads + head) * kDim * kDim;
+// Returns the head's state, which is zero unless it `exists`. These kernels defer no updates.
+float* whole_state(const GatedDeltaArgs& args, int slot, int head, bool exists) {
+  const size_t index = size_t{1} * slot * args.shape.value_heads + head;
+  float* state = args.state + index * kDim * kDim;
+  if (exists) {
+    args.deferred[index].apply_to(state);
+  } else {
+    std::fill_n(state, kDim * kDim, 0.0F);
+  }
+  args.deferred[index].count = 0;
+  return state;
 }
 
 // `replay` is null, or has a row for each of the sequence's.
 void run_head(const GatedDeltaArgs& args, const SequenceSpan& sequence, int head, float* state,
               float* replay) {
   const DeltaShape& shape = args.shape;
-  if (sequence.context_len == 0) std::fill_n(state, kDim * kDim, 0.0F);
   // In address order the state arrives much sooner than slice by slice.
   for (int at = 0; at < kDim * kDim; at += 16) __builtin_prefetch(state + at, 1, 2);
 
@@ -196,7 +204,8 @@ void gated_delta(const GatedDeltaArgs& args, Workspace /*workspace*/, Threads& t
   const int heads = args.shape.value_heads;
   threads.run(args.batch.count * heads, [&](int task) {
     const SequenceSpan& sequence = args.batch.sequences[task / heads];
-    run_head(args, sequence, task % heads, head_state(args, sequence.state_index, task % heads),
+    run_head(args, sequence, task % heads,
+             whole_state(args, sequence.state_index, task % heads, sequence.context_len > 0),
              nullptr);
   });
 
@@ -218,9 +227,9 @@ SequenceSpan plain_span(const VerifiedSpan& sequence) {
 void verify_head(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence, int head) {
   const DeltaReplayRow columns{args.layer.shape};
   const size_t width = columns.width();
-  float* state = head_state(args.layer, sequence.state_index, head);
-  if (sequence.accepted > 0 && sequence.context_len == sequence.accepted)
-    std::fill_n(state, kDim * kDim, 0.0F);
+  if (sequence.query_len + sequence.accepted == 0) return;
+  float* state =
+      whole_state(args.layer, sequence.state_index, head, sequence.context_len > sequence.accepted);
   for (int i = 0; i < kDim; ++i) {
     for (int t = 0; t < sequence.accepted; ++t) {
       const float* replayed = args.updates + (sequence.accepted_row + t) * width;

@@ -39,6 +39,12 @@ NYBBLE_DEVICE T shuffle_xor(T value, int mask) {
 #define NYBBLE_HAS_WAVE_MAX
 NYBBLE_DEVICE uint32_t wave_max(uint32_t value) { return __reduce_max_sync(~0U, value); }
 
+#define NYBBLE_HAS_COMPUTE_NOW
+template <class Word>
+NYBBLE_DEVICE void compute_now(Word& value) {
+  asm volatile("" : "+r"(value));
+}
+
 NYBBLE_DEVICE uint32_t shared_add(uint32_t* address, uint32_t value) {
   return atomicAdd(address, value);
 }
@@ -130,6 +136,9 @@ struct Stream {
   size_t shared_bytes = 0;             // that a block may have
   bool overlaps = false;               // a kernel may start before the one before it ends
   mutable bool after_barrier = false;  // but the next one may not
+  bool starts_early() const { return overlaps && !after_barrier; }
+  // The last kernel releases late, so the next one starts with all before that one complete.
+  mutable bool released_late = false;
   // For kernels whose blocks meet at the end: kCountersPerSm each, and zero between kernels.
   uint32_t* counters = nullptr;
   static constexpr int kCountersPerSm = 32;
@@ -191,6 +200,14 @@ void prepare(const Stream& stream, size_t max_shared = sizeof(typename Kernel::S
     check(cudaFuncSetAttribute(entry_point<Kernel>(), cudaFuncAttributeMaxDynamicSharedMemorySize,
                                max_shared),
           "reserve a kernel's shared memory");
+    // An SM divides its memory between shared memory and L1 only while it is empty. With less than
+    // the most, the next kernel's block could not start beside this one's.
+    if (stream.overlaps) {
+      check(cudaFuncSetAttribute(entry_point<Kernel>(),
+                                 cudaFuncAttributePreferredSharedMemoryCarveout,
+                                 cudaSharedmemCarveoutMaxShared),
+            "reserve a kernel's shared memory");
+    }
     prepared_devices |= bit;
   }
 }
@@ -203,9 +220,10 @@ void launch(const Stream& stream, Grid grid, const Kernel& kernel, size_t more_s
   prepare<Kernel>(stream, more_shared != 0 || kSpreads ? stream.shared_bytes : shared_bytes);
   // Blocks that start early would pile up on the SMs that come free first.
   if (kSpreads && stream.overlaps && grid.x * grid.y <= stream.num_sms) {
-    shared_bytes = std::max(shared_bytes, stream.shared_bytes / 2 + 1024);
+    shared_bytes = std::max(shared_bytes, stream.shared_bytes / 2);
   }
 
+  stream.released_late = releases_late<Kernel>();
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -42,6 +42,23 @@ T* workspace_at(void* workspace, size_t offset) {
   return reinterpret_cast<T*>(static_cast<std::byte*>(workspace) + offset);
 }
 
+// Divides in two instructions, where the operator takes twenty. It is exact for numerators from 0
+// up to 2^31 / value.
+struct Divisor {
+  int value;
+  uint32_t inverse;
+
+  explicit Divisor(int value) : value(value), inverse(0x7FFFFFFFU / value + 1) {}
+  NYBBLE_ANYWHERE int divide(int numerator) const {
+    return static_cast<int>(uint64_t{2U * numerator} * inverse >> 32);
+  }
+};
+
+#ifndef NYBBLE_HAS_COMPUTE_NOW
+template <class T>
+NYBBLE_DEVICE void compute_now(T& /*value*/) {}
+#endif
+
 inline bool is_vector_aligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % sizeof(Words4) == 0;
 }

@@ -6,6 +6,60 @@
 
 namespace nybble::gpu {
 
+// Where one lane's accumulators go. Tile n has tokens 8n and 8n + 1 from the lane's first, for one
+// of the first 8 rows of an MMA tile, and then for the row 8 further on. Padding is dropped.
+struct LaneWriter {
+  void* out;
+  int stride;
+  Epilogue epilogue;
+  int first_token;
+  int column;
+  int tokens[2];  // from the first on, or 0 for a row that is padding
+  float biases[2];
+
+  NYBBLE_DEVICE void compute_now() {
+    gpu::compute_now(column);
+    gpu::compute_now(tokens[0]);
+    gpu::compute_now(tokens[1]);
+  }
+
+  // The first of these tiles is `skipped` tokens on.
+  template <int kTiles>
+  NYBBLE_DEVICE void write(const Floats4 (&acc)[kTiles], const float (&global_scales)[2],
+                           int skipped = 0) const {
+    const auto value = [&](int n, int half) {
+      return acc[n / 2][half * 2 + n % 2] * global_scales[half] + biases[half];
+    };
+    // Calls put(address, n, half) for each token n of this lane, in that many rows.
+    const auto for_each = [&](auto* matrix, int halves, auto&& put) {
+      auto* at = row_of(matrix, first_token + skipped, stride) + column;
+      NYBBLE_UNROLL
+      for (int n = 0; n < kTiles * 2; ++n) {
+        NYBBLE_UNROLL
+        for (int half = 0; half < halves; ++half) {
+          if (n / 2 * 8 + n % 2 < tokens[half] - skipped) put(at + 8 * half, n, half);
+        }
+        at += n % 2 == 0 ? stride : 7 * stride;
+      }
+    };
+
+    if (epilogue.is_swiglu()) {
+      for_each(static_cast<Bf16*>(out), 1, [&](Bf16* at, int n, int /*half*/) {
+        *at = round_bf16(silu(value(n, 0)) * value(n, 1));
+      });
+    } else if (!epilogue.is_f32()) {
+      for_each(static_cast<Bf16*>(out), 2,
+               [&](Bf16* at, int n, int half) { *at = round_bf16(value(n, half)); });
+    } else if (!epilogue.accumulate) {
+      for_each(static_cast<float*>(out), 2,
+               [&](float* at, int n, int half) { *at = value(n, half); });
+    } else {
+      for_each(static_cast<float*>(out), 2,
+               [&](float* at, int n, int half) { add_in_place(at, value(n, half)); });
+    }
+  }
+};
+
 struct EpilogueWriter {
   void* out;
   int stride;
@@ -26,51 +80,23 @@ struct EpilogueWriter {
     return column < outputs ? bias[column + (swiglu ? row / 8 % 2 * outputs : 0)] : 0;
   }
 
-  // One lane's tiles of accumulators. Tile n has tokens first_token + 8n and the next, for packed
-  // row `row`, one of the first 8 of its MMA tile, and then for row + 8. Padding is dropped.
+  // `row` is the first of the lane's two packed rows.
+  NYBBLE_DEVICE LaneWriter for_lane(int first_token, int row) const {
+    const int column = epilogue.is_swiglu() ? (row >> 4 << 3) + (row & 7) : row;
+    const auto tokens_at = [&](int at) { return at < outputs ? tokens - first_token : 0; };
+    LaneWriter lane{
+        out, stride, epilogue, first_token, column, {tokens_at(column), tokens_at(column + 8)}, {}};
+    if (bias != nullptr) {
+      lane.biases[0] = bias_of(row);
+      lane.biases[1] = bias_of(row + 8);
+    }
+    return lane;
+  }
+
   template <int kTiles>
   NYBBLE_DEVICE void write_mma_tile(int first_token, int row, const Floats4 (&acc)[kTiles],
                                     const float (&global_scales)[2]) const {
-    Floats4 values[kTiles];
-    NYBBLE_UNROLL
-    for (int i = 0; i < 4 * kTiles; ++i)
-      values[i / 4][i % 4] = acc[i / 4][i % 4] * global_scales[i % 4 / 2];
-    // In a branch of its own, which keeps it out of the code of every store.
-    if (bias != nullptr) {
-      const float biases[2] = {bias_of(row), bias_of(row + 8)};
-      NYBBLE_UNROLL
-      for (int i = 0; i < 4 * kTiles; ++i) values[i / 4][i % 4] += biases[i % 4 / 2];
-    }
-    const auto value = [&](int n, int half) { return values[n / 2][half * 2 + n % 2]; };
-    // Calls put(address, n) for each token n of this lane.
-    const auto for_column = [&](auto* matrix, int column, auto&& put) {
-      if (column >= outputs) return;
-      auto* at = row_of(matrix, first_token, stride) + column;
-      NYBBLE_UNROLL
-      for (int n = 0; n < kTiles * 2; ++n) {
-        if (n / 2 * 8 + n % 2 < tokens - first_token) put(at, n);
-        at += n % 2 == 0 ? stride : 7 * stride;
-      }
-    };
-
-    if (epilogue.is_swiglu()) {
-      return for_column(static_cast<Bf16*>(out), row / 16 * 8 + row % 8, [&](Bf16* at, int n) {
-        *at = round_bf16(silu(value(n, 0)) * value(n, 1));
-      });
-    }
-    NYBBLE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      if (!epilogue.is_f32()) {
-        for_column(static_cast<Bf16*>(out), row + 8 * half,
-                   [&](Bf16* at, int n) { *at = round_bf16(value(n, half)); });
-      } else if (!epilogue.accumulate) {
-        for_column(static_cast<float*>(out), row + 8 * half,
-                   [&](float* at, int n) { *at = value(n, half); });
-      } else {
-        for_column(static_cast<float*>(out), row + 8 * half,
-                   [&](float* at, int n) { add_in_place(at, value(n, half)); });
-      }
-    }
+    for_lane(first_token, row).write(acc, global_scales);
   }
 
   // 4 or 8 finished outputs of one token, from a multiple of that on, that no other thread writes.

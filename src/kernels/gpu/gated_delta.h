@@ -25,8 +25,11 @@ struct HeadGates {
 
   NYBBLE_DEVICE DeltaGates at(const GatedDeltaArgs& args, int row) const {
     const float* ab = row_of(args.ab, row, args.ab_stride);
-    const float a = ab[head] + dt_bias;
-    const float b = ab[args.shape.value_heads + head];
+    return of(ab[head], ab[args.shape.value_heads + head]);
+  }
+
+  NYBBLE_DEVICE DeltaGates of(float a, float b) const {
+    a += dt_bias;
     const float softplus = fmaxf(a, 0.0F) + log1pf(expf(-fabsf(a)));
     return {decay_rate * softplus, sigmoid(b)};
   }
@@ -69,6 +72,82 @@ NYBBLE_DEVICE float* head_state(const GatedDeltaArgs& args, const SequenceSpan& 
   return head_state(args, sequence.state_index, head);
 }
 
+// In a grid of a block per value head and sequence: starts the loads of the block that is `lead`
+// blocks on.
+template <int kThreads>
+NYBBLE_DEVICE void prefetch_later_state(const GatedDeltaArgs& args, int lead) {
+  const int later = block_y() * args.shape.value_heads + block_x() + lead;
+  if (later / args.shape.value_heads >= args.batch.count) return;
+  const float* state = head_state(args, args.batch.sequences[later / args.shape.value_heads],
+                                  later % args.shape.value_heads);
+  for (int at = thread_index() * 32; at < kDeltaHeadDim * kDeltaHeadDim; at += kThreads * 32) {
+    prefetch(state + at);
+  }
+}
+
+NYBBLE_DEVICE DeferredUpdates& head_deferred(const GatedDeltaArgs& args, int slot, int head) {
+  return row_of(args.deferred, slot, args.shape.value_heads)[head];
+}
+
+// To four columns of consecutive rows of the state. Every kernel rounds an update this way, so the
+// state has the same bits whichever applies it.
+template <int kRows>
+NYBBLE_DEVICE void apply_update(Floats4 (&rows)[kRows], float decay, const float* key,
+                                const Floats4& delta) {
+  NYBBLE_UNROLL
+  for (int quad = 0; quad < kRows; quad += 4) {
+    const auto keys = load<Floats4>(key + quad);
+    NYBBLE_UNROLL
+    for (int i = 0; i < 16; ++i) {
+      float& element = rows[quad + i / 4][i % 4];
+      element = fmaf(keys[i / 4], delta[i % 4], decay * element);
+    }
+  }
+}
+
+// The same for the first `count` deferred updates, where the rows and columns begin at these.
+template <int kRows>
+NYBBLE_DEVICE void apply_deferred(Floats4 (&rows)[kRows], const DeferredUpdates& deferred,
+                                  int count, int key, int value) {
+  NYBBLE_UNROLL_BY(1)
+  for (int t = 0; t < count; ++t) {
+    apply_update(rows, deferred.decays[t], deferred.keys[t] + key,
+                 load<Floats4>(deferred.deltas[t] + value));
+  }
+}
+
+// A thread's two channels of the convolution, token by token.
+struct ChannelPair {
+  int channel;
+  Floats4 taps[2];
+  uint32_t window[kConvWidth];  // pairs of inputs; the newest is last
+
+  NYBBLE_DEVICE static ChannelPair fetch(const GatedDeltaArgs& args, const SequenceSpan& sequence,
+                                         int head) {
+    const int channel = conv_channel(args.shape, head);
+    const auto* taps = reinterpret_cast<const Floats4*>(args.conv_weight) + channel;
+    ChannelPair pair{channel, {taps[0], taps[1]}, {}};
+    NYBBLE_UNROLL
+    for (int i = 1; i < kConvWidth; ++i) {
+      const Bf16* input = conv_input(args, sequence, i - kConvWidth);
+      if (input != nullptr) pair.window[i] = load<uint32_t>(input + channel);
+    }
+    return pair;
+  }
+
+  // With its activation.
+  NYBBLE_DEVICE Floats2 convolve(uint32_t newest) {
+    Floats2 sums{};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kConvWidth; ++i) {
+      window[i] = i + 1 < kConvWidth ? window[i + 1] : newest;
+      sums[0] += taps[0][i] * low_bf16(window[i]);
+      sums[1] += taps[1][i] * high_bf16(window[i]);
+    }
+    return {{silu(sums[0]), silu(sums[1])}};
+  }
+};
+
 // out * scale * weight * silu(z), in BF16.
 NYBBLE_DEVICE Words2 gate_quad(const Floats4& out, float scale, const Floats4& weight,
                                const Words2& z) {
@@ -82,12 +161,13 @@ NYBBLE_DEVICE Words2 gate_quad(const Floats4& out, float scale, const Floats4& w
 // Steps of the chunked form that need no matrix instructions.
 
 // out [count, kDeltaChunk, channels] = the convolved and activated input, with q and k normalized,
-// of the batch's chunks from `first` on.
+// of the batch's chunks from `first` on. It also applies the deferred updates of the sequences that
+// begin in those chunks.
 void convolve_chunks(const Stream& stream, const GatedDeltaArgs& args, int first, int count,
                      Bf16* out);
 // Moves each sequence's last inputs into conv_state, once nothing needs the old ones.
 void update_conv_rings(const Stream& stream, const GatedDeltaArgs& args);
-// Applies the gated norm to args.out in place.
-void gate_outputs(const Stream& stream, const GatedDeltaArgs& args);
+// The same, and applies the gated norm to args.out in place.
+void finish_chunks(const Stream& stream, const GatedDeltaArgs& args);
 
 }  // namespace nybble::gpu

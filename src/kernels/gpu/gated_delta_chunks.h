@@ -74,8 +74,7 @@ void run_segments(const Stream& stream, const GatedDeltaArgs& args, Workspace wo
     convolve_chunks(stream, args, first, segment.count, convolved);
     solve_and_scan(segment);
   }
-  update_conv_rings(stream, args);
-  gate_outputs(stream, args);
+  finish_chunks(stream, args);
 }
 
 }  // namespace nybble::gpu::delta

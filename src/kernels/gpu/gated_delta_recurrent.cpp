@@ -1,4 +1,4 @@
-// The whole Gated DeltaNet mixer, token by token: the decode kernel, and the fallback for prefill.
+// The whole Gated DeltaNet mixer, token by token: for short prompts, and for decode on AMD's GPUs.
 #include "kernels/gpu/gated_delta.h"
 #include "kernels/gpu/kernels.h"
 
@@ -26,18 +26,6 @@ struct RecurrentKernel {
   GatedDeltaArgs args;
   int lead;  // blocks
 
-  // A block's loads and stores take turns, so it also starts the loads of a block that is yet to
-  // run.
-  NYBBLE_DEVICE void prefetch_later_state() const {
-    const int later = block_y() * args.shape.value_heads + block_x() + lead;
-    if (later / args.shape.value_heads >= args.batch.count) return;
-    const float* state = head_state(args, args.batch.sequences[later / args.shape.value_heads],
-                                    later % args.shape.value_heads);
-    for (int at = thread_index() * 32; at < kDeltaHeadDim * kDeltaHeadDim; at += kThreads * 32) {
-      prefetch(state + at);
-    }
-  }
-
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const SequenceSpan sequence = args.batch.sequences[block_y()];
     const int head = block_x();
@@ -47,26 +35,21 @@ struct RecurrentKernel {
     // Fetch all that does not depend on this step while the projections finish.
     float* stored = head_state(args, sequence, head) + group * kKeys * kDeltaHeadDim + lane * 4;
     Floats4 state[kKeys] = {};
+    DeferredUpdates& deferred = head_deferred(args, sequence.state_index, head);
+    int count = 0;
     if (sequence.context_len > 0) {
+      count = deferred.count;
       NYBBLE_UNROLL
       for (int i = 0; i < kKeys; ++i) state[i] = load<Floats4>(stored + i * kDeltaHeadDim);
     }
     const HeadGates gates(args, head);
     const bool convolves = thread_index() < kConvThreads;
-    const int channel = conv_channel(args.shape, head);
-    Floats4 taps[2] = {};
-    uint32_t window[kConvWidth] = {};  // pairs of inputs; the newest is last
-    if (convolves) {
-      taps[0] = load<Floats4>(args.conv_weight + channel * kConvWidth);
-      taps[1] = load<Floats4>(args.conv_weight + (channel + 1) * kConvWidth);
-      NYBBLE_UNROLL
-      for (int i = 1; i < kConvWidth; ++i) {
-        const Bf16* input = conv_input(args, sequence, i - kConvWidth);
-        if (input != nullptr) window[i] = load<uint32_t>(input + channel);
-      }
-    }
+    ChannelPair pair{};
+    if (convolves) pair = ChannelPair::fetch(args, sequence, head);
     const auto norm_weight = load<Floats4>(args.norm_weight + lane * 4);
-    if constexpr (kOneToken) prefetch_later_state();
+    // A block's loads and stores take turns, so a later block's loads fill the gaps.
+    if constexpr (kOneToken) prefetch_later_state<kThreads>(args, lead);
+    apply_deferred(state, deferred, count, group * kKeys, lane * 4);
     pdl_wait();
 
     const int num_tokens = kOneToken ? 1 : sequence.query_len;
@@ -77,17 +60,11 @@ struct RecurrentKernel {
       const auto z = load<Words2>(input + args.shape.channels() + out_column);
 
       if (convolves) {
-        Floats2 sums{};
-        NYBBLE_UNROLL
-        for (int i = 0; i < kConvWidth; ++i) {
-          window[i] = i + 1 < kConvWidth ? window[i + 1] : load<uint32_t>(input + channel);
-          sums[0] += taps[0][i] * low_bf16(window[i]);
-          sums[1] += taps[1][i] * high_bf16(window[i]);
-        }
-        store(&shared.qkv[0][0] + thread_index() * 2, Floats2{{silu(sums[0]), silu(sums[1])}});
+        const auto newest = load<uint32_t>(input + pair.channel);
+        store(&shared.qkv[0][0] + thread_index() * 2, pair.convolve(newest));
         // Heads that share a key head write the same bits here.
         if constexpr (kOneToken) {
-          store(ring_row(args, sequence, sequence.context_len) + channel, window[kConvWidth - 1]);
+          store(ring_row(args, sequence, sequence.context_len) + pair.channel, newest);
         }
       } else if (thread_index() == kConvThreads) {
         shared.gates = gates.at(args, row);
@@ -151,6 +128,7 @@ struct RecurrentKernel {
 
     NYBBLE_UNROLL
     for (int i = 0; i < kKeys; ++i) store(stored + i * kDeltaHeadDim, state[i]);
+    if (thread_index() == 0) deferred.count = 0;
   }
 };
 

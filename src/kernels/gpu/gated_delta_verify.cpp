@@ -210,7 +210,10 @@ struct VerifyKernel {
     // All that does not depend on this step happens while the projections finish.
     float* stored = head_state(layer, sequence.state_index, block_x());
     State state = {};
+    DeferredUpdates& deferred = head_deferred(layer, sequence.state_index, block_x());
+    int num_deferred = 0;
     if (sequence.context_len > sequence.accepted) {
+      num_deferred = deferred.count;
       NYBBLE_UNROLL
       for (int i = 0; i < kKeys; ++i) state[i] = load<Floats4>(stored + state_offset(i));
     }
@@ -219,6 +222,11 @@ struct VerifyKernel {
     if (convolves) fetch_past(sequence, pair);
     const int column = thread_index() % 32 * 4;
     const auto norm_weight = load<Floats4>(layer.norm_weight + column);
+    NYBBLE_UNROLL_BY(1)
+    for (int t = 0; t < num_deferred; ++t) {
+      update(state, deferred.decays[t], reinterpret_cast<const Floats4*>(deferred.keys[t]),
+             load<Floats4>(deferred.deltas[t] + thread_index() / kKeyLanes * 4));
+    }
     apply_accepted(shared, sequence, state);
     pdl_wait();
 
@@ -233,9 +241,10 @@ struct VerifyKernel {
       const DeltaGates gates = delta_gates(layer, sequence.first_token + t, block_x());
       shared.gates[t] = {{expf(gates.log_decay), gates.beta}};
     }
-    if (sequence.accepted > 0) {
+    if (sequence.accepted + num_deferred > 0) {
       NYBBLE_UNROLL
       for (int i = 0; i < kKeys; ++i) store(stored + state_offset(i), state[i]);
+      if (thread_index() == 0) deferred.count = 0;
     }
     if (sequence.query_len == 0) return;
     block_sync();

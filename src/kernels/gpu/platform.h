@@ -4,6 +4,8 @@
 //   thread_index(), block_x(), block_y(), block_sync()
 //   shuffle(value, lane), shuffle_xor(value, mask)     on 32-bit values, by the whole wave
 //   wave_max(word)                                     optional: see NYBBLE_HAS_WAVE_MAX
+//   compute_now(word)                                  optional: keeps the compiler from computing
+//                                                      it later, after a wait
 //   shared_add(address, value)                         atomic; returns the old value
 //   add_in_place(address, value)                       *address += value, without awaiting the load
 //   prefetch(address)                                  may bring its 128 bytes to L2
@@ -23,10 +25,11 @@
 // its registers by kMaxRegisters instead.
 //
 // With programmatic dependent launch (PDL), a kernel may start while earlier ones still run. Until
-// it calls pdl_wait(), which every block must, it writes no device memory and reads only what no
-// kernel of the same step writes before it: weights, the batch's description and its own recurrent
-// state. It lets the next kernel start at once, unless it declares kReleasesLate. Then, on NVIDIA
-// GPUs, it calls pdl_release() after its wait, and the next may read what came before them both.
+// it calls pdl_wait(), which at least one block must, it touches only what no kernel of the same
+// step writes before it: it may read weights and the batch's description, and update its own
+// recurrent state. It lets the next kernel start at once, unless it declares kReleasesLate. Then,
+// on NVIDIA GPUs, it calls pdl_release() after its wait, and the next may read what came before
+// them both. Stream::released_late tells the next one's launcher so.
 #pragma once
 
 #include <cstddef>

@@ -16,11 +16,8 @@ struct RopeCacheKernel {
 
   RopeCacheArgs args;
 
-  NYBBLE_DEVICE void write_cache(void* cache, float scale, int kv_head, int first,
+  NYBBLE_DEVICE void write_cache(void* cache, float scale, size_t offset,
                                  const float (&values)[8]) const {
-    const int slot = args.slot_mapping[block_x()];
-    const size_t offset =
-        cache_offset(args.shape, slot / kKvBlockTokens, kv_head, slot % kKvBlockTokens) + first;
     if (args.shape.kv_format.element == Element::bf16) {
       return store(static_cast<Bf16*>(cache) + offset, pack_bf16x8(values));
     }
@@ -51,6 +48,11 @@ struct RopeCacheKernel {
       NYBBLE_UNROLL
       for (int i = 0; i < 8; ++i) weights[i] = norm[first + i];
     }
+    const int slot = args.slot_mapping[block_x()];
+    const size_t offset =
+        cache_offset(shape, slot / kKvBlockTokens, value_head < 0 ? key_head : value_head,
+                     slot % kKvBlockTokens) +
+        first;
     pdl_wait();
 
     Bf16* source = row_of(args.qkv, block_x(), args.stride) + first +
@@ -75,21 +77,20 @@ struct RopeCacheKernel {
     block_sync();
     if (!active) return;
 
-    if (value_head >= 0) {
-      return write_cache(args.cache.values, args.cache.value_scale, value_head, first, values);
-    }
+    const bool is_value = value_head >= 0;
     NYBBLE_UNROLL
     for (int i = 0; i < 8; ++i) {
-      const int index = first + i;
-      if (index >= shape.rotary_dim) continue;
+      const int index = first + i < shape.rotary_dim ? first + i : 0;
       const bool leading = index < half;
       const int partner = leading ? index + half : index - half;
       const Floats2 turn = shared.turns[leading ? index : partner];
-      values[i] = values[i] * turn[0] +
-                  whole_head[partner % 8][partner / 8] * (leading ? -turn[1] : turn[1]);
+      const float turned = values[i] * turn[0] +
+                           whole_head[partner & 7][partner >> 3] * (leading ? -turn[1] : turn[1]);
+      values[i] = is_value || first + i >= shape.rotary_dim ? values[i] : turned;
     }
     if (key_head < 0) return store(source, pack_bf16x8(values));
-    write_cache(args.cache.keys, args.cache.key_scale, key_head, first, values);
+    write_cache(is_value ? args.cache.values : args.cache.keys,
+                is_value ? args.cache.value_scale : args.cache.key_scale, offset, values);
   }
 };
 

@@ -14,7 +14,6 @@ namespace {
 struct RouteKernel {
   static constexpr int kThreads = 1024;
   static constexpr int kWaves = kThreads / kWaveLanes;
-  static constexpr int kMaxHeld = kMaxExperts / kWaveLanes;
   static_assert(kMaxExperts < kThreads);
   static_assert(kRouteChunk * (kMaxTopK + 1) <= kThreads);
   struct Shared {
@@ -30,6 +29,8 @@ struct RouteKernel {
   int chunks;
   bool chooses;
   bool sorts;
+  int max_tiles = args.shape.max_tiles(args.num_tokens);
+  Divisor by_slots = Divisor(args.shape.slots());
 
   // By a wave.
   NYBBLE_DEVICE void choose(Shared& shared, int token) const {
@@ -43,26 +44,29 @@ struct RouteKernel {
     shared_add(&shared.members[choice.expert], 1U << token);
   }
 
-  // The sums of `values` over the threads before this one, and over all.
-  NYBBLE_DEVICE static void scan(Shared& shared, const int (&values)[2], int (&before)[2],
-                                 int (&all)[2]) {
+  // The sums of `values` over the threads before this one, and over all. Only the waves that have
+  // experts take part.
+  NYBBLE_DEVICE void scan(Shared& shared, const int (&values)[2], int (&before)[2],
+                          int (&all)[2]) const {
     const int lane = thread_index() % kWaveLanes;
     const int wave = thread_index() / kWaveLanes;
     NYBBLE_UNROLL
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < 2 && wave < expert_waves(); ++i) {
       const int sum = lane_running_sum(values[i]);
       if (lane == kWaveLanes - 1) shared.wave_totals[i][wave] = sum;
       before[i] = sum - values[i];
-      all[i] = 0;
     }
     block_sync();
     NYBBLE_UNROLL
-    for (int i = 0; i < 2 * (kMaxHeld + 1); ++i) {
-      const int total = shared.wave_totals[i % 2][i / 2];
-      before[i % 2] += i / 2 < wave ? total : 0;
-      all[i % 2] += total;
+    for (int i = 0; i < 2 && wave < expert_waves(); ++i) {
+      const int total = lane < expert_waves() ? shared.wave_totals[i][lane] : 0;
+      const int sum = lane_running_sum(total);
+      before[i] += shuffle(sum - total, wave);
+      all[i] = shuffle(sum, kWaveLanes - 1);
     }
   }
+
+  NYBBLE_DEVICE int expert_waves() const { return ceil_div(args.shape.experts(), kWaveLanes); }
 
   // A thread per expert, and then one per assignment.
   NYBBLE_DEVICE void sort(Shared& shared, int assignments) const {
@@ -80,24 +84,23 @@ struct RouteKernel {
         earlier += chunk < block_x() ? in_chunk : 0;
       }
     }
-    int before[2];
-    int all[2];
+    int before[2] = {};
+    int all[2] = {};
     scan(shared, {count, ceil_div(count, kExpertTileTokens)}, before, all);
     shared.starts[expert] = before[0] + earlier;
-    if (block_x() == 0) {
+    if (block_x() == 0 && expert < experts) {
       ExpertTile* m_tile = args.expert_tiles + before[1];
+      NYBBLE_UNROLL_BY(1)
       for (int done = 0; done < count; done += kExpertTileTokens) {
         *m_tile++ = {expert, before[0] + done, min(kExpertTileTokens, count - done)};
       }
-      for (int i = all[1] + thread_index(); i < args.shape.max_tiles(args.num_tokens);
-           i += kThreads) {
-        args.expert_tiles[i] = {};
-      }
+      NYBBLE_UNROLL_BY(1)
+      for (int i = all[1] + expert; i < max_tiles; i += experts) args.expert_tiles[i] = {};
     }
     block_sync();
 
     if (thread_index() >= assignments) return;
-    const int token = thread_index() / args.shape.slots();
+    const int token = by_slots.divide(thread_index());
     const int chosen = shared.experts[thread_index()];
     const int place =
         shared.starts[chosen] + count_ones(shared.members[chosen] & ((1U << token) - 1));
@@ -119,7 +122,11 @@ struct RouteKernel {
     pdl_wait();
 
     if (chooses) {
-      for (int token = index / kWaveLanes; token < tokens; token += kWaves) choose(shared, token);
+      NYBBLE_UNROLL
+      for (int first = 0; first < kRouteChunk; first += kWaves) {
+        if (const int token = first + shuffle(index / kWaveLanes, 0); token < tokens)
+          choose(shared, token);
+      }
     } else {
       if (index < experts) shared.members[index] = members[block_x() * experts + index];
       if (index < assignments) shared.experts[index] = chunk_permutation()[index];
@@ -138,31 +145,59 @@ struct CombineKernel {
   using Shared = NoShared;
 
   CombineArgs args;
+  bool is_routed;  // before the last kernel
+
+  // Those of slots from `first` on, a lane each. They are read past the L1 cache, which only a wait
+  // brings up to date.
+  struct Slots {
+    float weights[kAtOnce];
+    int rows[kAtOnce];
+  };
+  NYBBLE_DEVICE Slots fetch(int first) const {
+    const volatile float* weights = args.topk_weights;
+    const volatile int32_t* rows = args.inverse_permutation;
+    const int count = args.shape.slots();
+    const int slot = first + min(thread_index() % kWaveLanes, kAtOnce - 1);
+    const int index = block_x() * count + min(slot, count - 1);
+    const float weight = slot < count ? weights[index] : 0.0F;
+    const int row = rows[index];
+    Slots slots;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kAtOnce; ++i) {
+      slots.weights[i] = shuffle(weight, i);
+      slots.rows[i] = shuffle(row, i);
+    }
+    return slots;
+  }
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    if (!is_routed) pdl_wait();
+    Slots slots = fetch(0);
     pdl_wait();
-    const int col = (block_y() * kThreads + thread_index()) * 8;
-    if (col >= args.width) return;
-    const int slots = args.shape.slots();
+    const int column = (block_y() * kThreads + thread_index()) * 8;
+    const int col = column < args.width ? column : 0;
     const float* residual = row_of(args.residual, block_x(), args.stride) + col;
     const Floats4 before[2] = {load<Floats4>(residual), load<Floats4>(residual + 4)};
     float sums[8] = {};
-    for (int first = 0; first < slots; first += kAtOnce) {
+    NYBBLE_UNROLL_BY(1)
+    for (int next = kAtOnce;; next += kAtOnce) {
+      Words4 outputs[kAtOnce];
       NYBBLE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
-        const int index = block_x() * slots + min(first + i, slots - 1);
-        const float weight = first + i < slots ? args.topk_weights[index] : 0;
-        const auto outputs =
-            load<Words4>(row_of(args.outputs, args.inverse_permutation[index], args.stride) + col);
-        NYBBLE_UNROLL
-        for (int j = 0; j < 8; ++j) sums[j] += weight * bf16_at(outputs, j);
+        outputs[i] = load<Words4>(row_of(args.outputs, slots.rows[i], args.stride) + col);
       }
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8 * kAtOnce; ++i) {
+        sums[i % 8] += slots.weights[i / 8] * bf16_at(outputs[i / 8], i % 8);
+      }
+      if (next >= args.shape.slots()) break;
+      slots = fetch(next);
     }
     NYBBLE_UNROLL
     for (int j = 0; j < 8; ++j) sums[j] += before[j / 4][j % 4];
     const EpilogueWriter writer{args.residual, args.stride, args.num_tokens, args.width,
                                 kF32Output};
-    writer.write_columns(block_x(), col, sums, true);
+    if (column < args.width) writer.write_columns(block_x(), col, sums, true);
   }
 };
 
@@ -177,7 +212,7 @@ void route(const Stream& stream, const RouteArgs& args, Workspace workspace) {
 
 void combine(const Stream& stream, const CombineArgs& args, Workspace /*workspace*/) {
   launch(stream, {args.num_tokens, ceil_div(args.width, 8 * CombineKernel::kThreads)},
-         CombineKernel{args});
+         CombineKernel{args, stream.released_late});
 }
 
 }  // namespace nybble::gpu

@@ -3,6 +3,7 @@
 // Each token gets an integer distance from the best one, and the top-k and top-p cuts are found by
 // three rounds of histograms over its digits. Sums that decide anything are integers, so the result
 // does not depend on the order of the atomics.
+#include "kernels/catalog/gpu_geometry.h"
 #include "kernels/gpu/common.h"
 #include "kernels/gpu/kernels.h"
 
@@ -26,6 +27,11 @@ constexpr Token kNoToken = 0x7FFFFFFF;
 
 NYBBLE_DEVICE bool beats(const Scored& a, const Scored& b) {
   return a.value > b.value || (a.value == b.value && a.token < b.token);
+}
+
+// For tokens in rising order. A NaN counts as infinity, so that it spoils the row.
+NYBBLE_DEVICE void keep_better(const Scored& item, Scored& best) {
+  if (!(item.value <= best.value)) best = {fminf(item.value, INFINITY), item.token};
 }
 
 struct SampleShared {
@@ -121,12 +127,10 @@ struct Candidates {
     return best;
   }
 
-  // This thread's best. A NaN counts as infinity, so that it spoils the row.
+  // This thread's best.
   NYBBLE_DEVICE Scored best() const {
     Scored best{-INFINITY, kNoToken};
-    for_each<4>([&](const Scored& item) {  // in rising order of tokens
-      if (!(item.value <= best.value)) best = {fminf(item.value, INFINITY), item.token};
-    });
+    for_each<4>([&](const Scored& item) { keep_better(item, best); });
     return best;
   }
 };
@@ -162,7 +166,7 @@ NYBBLE_DEVICE uint32_t find_cut(SampleShared& shared, uint32_t target, Each&& ea
   return prefix;
 }
 
-// Draws a token at a temperature above 0. `mine` is this thread's best.
+// Draws a token at a temperature above 0. `mine` is the best of this thread's part.
 NYBBLE_DEVICE Token draw(SampleShared& shared, const SampleSettings& settings, Candidates tokens,
                          float best, const Scored& mine) {
   const float coldness = 1.0F / fmaxf(settings.temperature, 1e-30F);
@@ -248,12 +252,44 @@ NYBBLE_DEVICE void report_logprobs(SampleShared& shared, const Candidates& raw, 
   }
 }
 
+// One block reads a large vocabulary in over 10 us. So with few rows, many blocks first find the
+// best of each of kBlock parts of a row, a wave for each.
+struct PartsKernel {
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocksPerRow = kBlock * kWaveLanes / kThreads;
+  using Shared = NoShared;
+
+  SampleArgs args;
+  Scored* bests;  // [num_tokens, kBlock]
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    constexpr int kLoads = 8;
+    const int thread = block_x() * kThreads + thread_index();
+    const float* row = row_of(args.logits, block_y(), args.stride);
+    const auto token = [&](int first, int i) { return first + i * kBlock * kWaveLanes; };
+    pdl_wait();
+    Scored best{-INFINITY, kNoToken};
+    for (int first = thread; first < args.vocab; first = token(first, kLoads)) {
+      float values[kLoads];
+      NYBBLE_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        values[i] = token(first, i) < args.vocab ? row[token(first, i)] : -INFINITY;
+      }
+      NYBBLE_UNROLL
+      for (int i = 0; i < kLoads; ++i) keep_better({values[i], token(first, i)}, best);
+    }
+    best = wave_best(best);
+    if (thread % kWaveLanes == 0) row_of(bests, block_y(), kBlock)[thread / kWaveLanes] = best;
+  }
+};
+
 struct SampleKernel {
   static constexpr int kThreads = kBlock;
   using Shared = SampleShared;
 
   SampleArgs args;
-  float* copies;  // [num_tokens, round_up(vocab, 4)]
+  float* copies;        // [num_tokens, round_up(vocab, 4)]
+  const Scored* bests;  // from PartsKernel, or null
 
   // Penalties and masks go to a copy, since log-probabilities are those of the row as it came.
   NYBBLE_DEVICE Candidates apply_penalties(const float* raw, const SampleSettings& settings) const {
@@ -305,7 +341,7 @@ struct SampleKernel {
     pdl_wait();
     SampleResult& result = args.results[block_x()];
     const Candidates raw{row_of(args.logits, block_x(), args.stride), args.vocab};
-    Scored mine = raw.best();
+    Scored mine = bests != nullptr ? row_of(bests, block_x(), kBlock)[thread_index()] : raw.best();
     const Scored raw_best = block_best(shared, mine);
 
     Token token = is_finite(raw_best.value) ? settings.scored_token : -1;
@@ -333,7 +369,14 @@ struct SampleKernel {
 }  // namespace
 
 void sample(const Stream& stream, const SampleArgs& args, Workspace workspace) {
-  launch(stream, {args.num_tokens}, SampleKernel{args, static_cast<float*>(workspace.data)});
+  const SampleScratch scratch(args.num_tokens, args.vocab);
+  static_assert(SampleScratch::kPartsBytes == kBlock * sizeof(Scored));
+  Scored* bests = nullptr;
+  if (args.num_tokens <= SampleScratch::kFewRows && args.vocab >= SampleScratch::kLargeVocabulary) {
+    bests = workspace_at<Scored>(workspace.data, scratch.bests);
+    launch(stream, {PartsKernel::kBlocksPerRow, args.num_tokens}, PartsKernel{args, bests});
+  }
+  launch(stream, {args.num_tokens}, SampleKernel{args, static_cast<float*>(workspace.data), bests});
 }
 
 }  // namespace nybble::gpu

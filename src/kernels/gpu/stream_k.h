@@ -25,6 +25,9 @@ struct StreamK {
   int workers;
   int split_blocks;   // blocks [0, split_blocks) are split along K
   int split_workers;  // among workers [0, split_workers)
+  // Where enough workers have no range, and so end first, this many of them reduce each split
+  // block.
+  int helpers = 0;
 
   // A block has at most `max_splits` partials, which is 3 or more. Reducing them takes as long as
   // `adding_steps` do, so a round that is nearly full, or short, stays whole.
@@ -40,6 +43,13 @@ struct StreamK {
       split_workers = std::min(split_workers, split_blocks * (max_splits - 1));
     }
     workers = blocks > split_blocks ? std::min(blocks, num_sms) : split_workers;
+    if (split_blocks > 0) helpers = (workers - split_workers) / split_blocks;
+  }
+
+  // The split block that a worker helps to reduce after its last whole one, or a negative number.
+  NYBBLE_ANYWHERE int helped_block(int worker) const {
+    const int index = worker - split_workers;
+    return index >= 0 && index < helpers * split_blocks ? index / helpers : -1;
   }
 
   // The first step of a worker's range, counted through the split blocks.

@@ -17,23 +17,59 @@ NYBBLE_DEVICE float logit_of(uint32_t rank) {
   return bits_float(rank >> 31 != 0 ? rank & 0x7FFFFFFF : ~rank);
 }
 
-struct Leader {
-  uint32_t rank;
-  int index;
-};
+// Each lane has the ranks of kHeld experts, a wave apart, or 0 where there is none.
+template <int kHeld>
+struct HeldRanks {
+  uint32_t ranks[kHeld];
 
-// The first of the largest in ranks[kFirst, kFirst + kCount), by a knockout: a scan would be one
-// long chain.
-template <int kFirst, int kCount>
-NYBBLE_DEVICE Leader leader_of(const uint32_t* ranks) {
-  if constexpr (kCount == 1) {
-    return {ranks[kFirst], kFirst};
-  } else {
-    const Leader left = leader_of<kFirst, kCount / 2>(ranks);
-    const Leader right = leader_of<kFirst + kCount / 2, kCount / 2>(ranks);
-    return right.rank > left.rank ? right : left;
+  NYBBLE_DEVICE static int lane() { return thread_index() % kWaveLanes; }
+  NYBBLE_DEVICE static uint32_t larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
+
+  // Lane s gets the expert of slot s. With its expert in its low bits, a rank is unique, and a slot
+  // takes one reduction. Returns false if those bits might have decided, for about 1% of tokens.
+  NYBBLE_DEVICE bool pick_quickly(int top_k, int& expert) const {
+    constexpr uint32_t kLow = kMaxExperts - 1;
+    static_assert((kLow & kMaxExperts) == 0);
+    uint32_t keys[kHeld];
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeld; ++i) keys[i] = ((ranks[i] & ~kLow) | lane()) + i * kWaveLanes;
+    uint32_t last = 0;
+    bool is_exact = true;
+    NYBBLE_UNROLL_BY(1)
+    for (int slot = 0; slot <= top_k; ++slot) {
+      // The keys below the last one wrap around, and so beat those that are taken.
+      uint32_t best[2] = {};
+      NYBBLE_UNROLL
+      for (int i = 0; i < kHeld; ++i) best[i % 2] = larger(best[i % 2], keys[i] - last);
+      const uint32_t key = wave_max(larger(best[0], best[1])) + last;
+      is_exact = is_exact && (key ^ last) > kLow && (key > kLow || slot == top_k);
+      if (lane() == slot) expert = static_cast<int>(key & kLow);
+      last = key;
+    }
+    return is_exact;
   }
-}
+
+  NYBBLE_DEVICE void pick_exactly(int top_k, int& expert) const {
+    HeldRanks left = *this;
+    NYBBLE_UNROLL_BY(1)
+    for (int slot = 0; slot < top_k; ++slot) {
+      uint32_t mine = 0;
+      int place = 0;
+      NYBBLE_UNROLL
+      for (int i = 0; i < kHeld; ++i) {
+        place = left.ranks[i] > mine ? i * kWaveLanes : place;
+        mine = larger(mine, left.ranks[i]);
+      }
+      const uint32_t best = wave_max(mine);
+      const int first = static_cast<int>(~wave_max(mine == best ? ~(place + lane()) : 0));
+      NYBBLE_UNROLL
+      for (int i = 0; i < kHeld; ++i) {
+        if (first == place + lane() && place == i * kWaveLanes) left.ranks[i] = 0;
+      }
+      if (lane() == slot) expert = first;
+    }
+  }
+};
 
 // Lane s has slot s. The lanes from shape.slots() on have nothing.
 struct Choice {
@@ -41,49 +77,52 @@ struct Choice {
   float weight;
 };
 
-// Each lane holds kHeld logits.
-template <int kHeld, class Logit>
+// Without kWeighs, the weight is left out.
+template <int kHeld, bool kWeighs, class Logit>
 NYBBLE_DEVICE Choice choose_among(const RouteShape& shape, Logit* logits) {
   static_assert(kMaxTopK < kWaveLanes);
   const int lane = thread_index() % kWaveLanes;
+  int reach = shape.routed - lane;
+  compute_now(reach);
+  Logit* mine = logits + lane;
+  const auto exists = [&](int i) { return i * kWaveLanes < reach; };
   float values[kHeld];
   NYBBLE_UNROLL
-  for (int i = 0; i < kHeld; ++i)
-    values[i] = logits[min(i * kWaveLanes + lane, shape.experts() - 1)];
-  int my_expert = shape.routed;
-  float my_logit = logits[shape.experts() - 1];
-  uint32_t ranks[kHeld];
+  for (int i = 0; i < kHeld; ++i) values[i] = exists(i) ? mine[i * kWaveLanes] : 0.0F;
+  const float shared_logit = kWeighs ? logits[shape.experts() - 1] : 0.0F;
+  HeldRanks<kHeld> held;
+  NYBBLE_UNROLL
+  for (int i = 0; i < kHeld; ++i) held.ranks[i] = exists(i) ? rank_of(values[i]) : 0;
+
+  int expert = 0;
+  if (!held.pick_quickly(shape.top_k, expert)) held.pick_exactly(shape.top_k, expert);
+  const bool is_routed = lane < shape.top_k;
+  if constexpr (!kWeighs) return {is_routed ? expert : shape.routed, 0};
+
+  uint32_t rank = 0;
   NYBBLE_UNROLL
   for (int i = 0; i < kHeld; ++i) {
-    ranks[i] = i * kWaveLanes + lane < shape.routed ? rank_of(values[i]) : 0;
+    const uint32_t theirs = shuffle(held.ranks[i], expert & (kWaveLanes - 1));
+    rank = (expert & -kWaveLanes) == i * kWaveLanes ? theirs : rank;
   }
-
-  for (int slot = 0; slot < shape.top_k; ++slot) {
-    const Leader mine = leader_of<0, kHeld>(ranks);
-    const uint32_t best = wave_max(mine.rank);
-    const int expert = ~wave_max(mine.rank == best ? ~(mine.index * kWaveLanes + lane) : 0);
-    NYBBLE_UNROLL
-    for (int i = 0; i < kHeld; ++i) ranks[i] = expert == i * kWaveLanes + lane ? 0 : ranks[i];
-    my_expert = lane == slot ? expert : my_expert;
-    my_logit = lane == slot ? logit_of(best) : my_logit;
-  }
-
-  const float top = shuffle(my_logit, 0);
-  const float weight = lane < shape.top_k ? fast_exp(my_logit - top) : 0;
-  float total = weight;
+  const float logit = logit_of(rank);
+  const float top = shuffle(logit, 0);
+  const float weight = is_routed ? fast_exp(logit - top) : 0;
+  float total = shape.renormalized ? weight : 0;
   if (!shape.renormalized) {
     NYBBLE_UNROLL
-    for (const uint32_t rank : ranks) total += rank != 0 ? fast_exp(logit_of(rank) - top) : 0;
+    for (const uint32_t each : held.ranks) total += each != 0 ? fast_exp(logit_of(each) - top) : 0;
   }
   total = lane_sum(total);
-  return {my_expert, lane < shape.top_k ? weight / total : sigmoid(my_logit)};
+  return is_routed ? Choice{expert, fast_divide(weight, total)}
+                   : Choice{shape.routed, sigmoid(shared_logit)};
 }
 
-template <class Logit>
+template <bool kWeighs = true, class Logit>
 NYBBLE_DEVICE Choice choose_experts(const RouteShape& shape, Logit* logits) {
   constexpr int kMaxHeld = kMaxExperts / kWaveLanes;
-  return shape.routed <= kMaxExperts / 2 ? choose_among<kMaxHeld / 2>(shape, logits)
-                                         : choose_among<kMaxHeld>(shape, logits);
+  return shape.routed <= kMaxExperts / 2 ? choose_among<kMaxHeld / 2, kWeighs>(shape, logits)
+                                         : choose_among<kMaxHeld, kWeighs>(shape, logits);
 }
 
 }  // namespace nybble::gpu

@@ -112,6 +112,7 @@ NYBBLE_DEVICE float inverse_sqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 struct Stream {
   hipStream_t handle = nullptr;
   int num_sms = 0;
+  bool released_late = false;
 };
 
 // A compute unit has four SIMDs, whose 512 registers a lane are shared among their waves.

@@ -271,6 +271,9 @@ void add_cases<AttentionProblem>(std::vector<Case>& cases) {
   add(kFullWidth, small, false);
   add({2, 1, 256, 64, true}, {"prefill-700", {{700, 0}}}, false);
   add({4, 1, 128, 128}, {"prefill-late", {{40, 3000}}}, false);
+  // Enough queries for a BF16 copy of an FP8 context, with room for only some of the sequences.
+  add({12, 2, 64, 64, true, kFp8Kv}, {"many", {{260, 70}, {3, 9}, {257, 0}, {256, 100}}, 1}, false);
+  add({8, 1, 256, 64, true, kFp8Kv, 200}, {"many-window", {{200, 430}, {192, 0}}}, false);
   // Few queries on long contexts, which are split among blocks.
   add({6, 1, 64, 64, true, kFp8Kv}, {"late", {{5, 450}}}, true);
   add({6, 1, 256, 64, true, kFp8Kv}, {"late-ragged", {{3, 2500}, {30, 0}, {45, 740}}, 2}, false,

@@ -99,6 +99,7 @@ void Buffer::allow_anything(size_t row, size_t column) {
 
 void Buffer::check(std::span<uint8_t> after, Findings& findings) const {
   if (judge_) return judge_(after, findings);
+  if (normalizer_) normalizer_(after);
   if (expectations_.empty() && std::equal(after.begin(), after.end(), bytes_.begin())) return;
 
   Faults wrong;

@@ -49,6 +49,10 @@ class Buffer {
   using Judge = std::function<void(std::span<uint8_t> after, Findings&)>;
   void set_judge(Judge judge) { judge_ = std::move(judge); }
 
+  // For content that has several right forms. It rewrites them to the one that is expected.
+  using Normalizer = std::function<void(std::span<uint8_t> after)>;
+  void set_normalizer(Normalizer normalizer) { normalizer_ = std::move(normalizer); }
+
   // Also zeroes whatever may hold anything, so that two runs can be compared bit for bit.
   void check(std::span<uint8_t> after, Findings& findings) const;
 
@@ -68,6 +72,7 @@ class Buffer {
   std::vector<uint8_t> bytes_;
   std::vector<Expectation> expectations_;  // empty for an input
   Judge judge_;
+  Normalizer normalizer_;
 };
 
 }  // namespace nybble::conformance

@@ -1,5 +1,8 @@
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <memory>
+#include <set>
 
 #include "kernels/selftest/batches.h"
 #include "kernels/selftest/cases.h"
@@ -50,6 +53,53 @@ void set_sequence(const DeltaSpec& spec, const SequenceSpan& span, Buffer& qkvz,
   }
 }
 
+// Heads and slots take turns at every count. All that must not be read is poison.
+std::vector<DeferredUpdates> random_deferred(const StagedBatch& batch, int heads, Random& random) {
+  std::vector<DeferredUpdates> all(size_t{1} * batch.slots * heads);
+  std::memset(all.data(), kPoison, std::span(all).size_bytes());
+  for (const SequenceSpan& span : batch.spans) {
+    for (int head = 0; head < heads; ++head) {
+      DeferredUpdates& deferred = all[span.state_index * heads + head];
+      deferred.count = kMaxDeferred;
+      if (span.context_len == 0) continue;
+      deferred.count = (kMaxDeferred + span.state_index + 2 * head) % (kMaxDeferred + 1);
+      for (int t = 0; t < deferred.count; ++t) {
+        deferred.decays[t] = random.uniform(0.5F, 1);
+        for (float& key : deferred.keys[t]) key = 0.2F * random.normal();
+        for (float& delta : deferred.deltas[t]) delta = 0.2F * random.normal();
+      }
+    }
+  }
+  return all;
+}
+
+// A kernel may leave any of these slots' updates deferred, so `state` is judged with them applied.
+// `deferred` must be checked first.
+void judge_together(Buffer& deferred, Buffer& state, int heads, const std::set<int>& slots) {
+  const size_t count = deferred.bytes().size() / sizeof(DeferredUpdates);
+  const auto left = std::make_shared<std::vector<DeferredUpdates>>(count);
+  deferred.set_judge([=, &deferred](std::span<uint8_t> after, Findings& findings) {
+    std::memcpy(left->data(), after.data(), after.size());
+    for (size_t i = 0; i < count; ++i) {
+      DeferredUpdates& one = (*left)[i];
+      if (slots.contains(static_cast<int>(i) / heads)) {
+        if (one.count >= 0 && one.count <= kMaxDeferred) continue;
+        findings.add(format_text("deferred: head {} has a count of {}", i, one.count));
+      } else if (!std::ranges::equal(after.subspan(i * sizeof one, sizeof one),
+                                     deferred.bytes().subspan(i * sizeof one, sizeof one))) {
+        findings.add(format_text("deferred: head {} was written, and must not be", i));
+      }
+      one.count = 0;
+    }
+  });
+  state.set_normalizer([=](std::span<uint8_t> after) {
+    for (size_t i = 0; i < count; ++i) {
+      (*left)[i].apply_to(reinterpret_cast<float*>(after.data()) +
+                          i * kDeltaHeadDim * kDeltaHeadDim);
+    }
+  });
+}
+
 // The next step reads the last three positions. The other row of conv_state may hold anything.
 void expect_ring(const SequenceSpan& span, int channels, const Buffer& qkvz, Buffer& ring) {
   const int end = span.context_len + span.query_len;
@@ -80,6 +130,7 @@ struct StagedLayer {
         weight(trial.add_normal("norm_weight", kDeltaHeadDim, random, 0.3F, 1)),
         ring(trial.add_matrix("conv_state", Type::bf16, batch.slots * kConvWidth, shape.channels(),
                               0)),
+        deferred(trial.add_array("deferred", random_deferred(batch, shape.value_heads, random))),
         state(trial.add_matrix("state", Type::f32, batch.slots * outputs, kDeltaHeadDim, 0)),
         out(trial.add_matrix("out", Type::bf16, batch.end_token() + 1, outputs, 8)) {
     for (const SequenceSpan& span : batch.spans)
@@ -87,9 +138,9 @@ struct StagedLayer {
   }
 
   GatedDeltaArgs operator()(const Addresses& at) const {
-    return {shape,       batch.at(at), at(qkvz),  qkvz.stride(), at(ab),
-            ab.stride(), at(conv),     at(rate),  at(bias),      at(weight),
-            1e-5F,       at(ring),     at(state), at(out),       out.stride()};
+    return {shape,     batch.at(at), at(qkvz), qkvz.stride(), at(ab), ab.stride(),
+            at(conv),  at(rate),     at(bias), at(weight),    1e-5F,  at(ring),
+            at(state), at(deferred), at(out),  out.stride()};
   }
 
   void expect_outputs(int first_row, std::span<const reference::Sum> expected,
@@ -113,10 +164,16 @@ struct StagedLayer {
     }
   }
 
+  void allow_any_state(int slot) const {
+    for (int i = 0; i < outputs * kDeltaHeadDim; ++i) {
+      state.allow_anything(slot * outputs + i / kDeltaHeadDim, i % kDeltaHeadDim);
+    }
+  }
+
   DeltaShape shape;
   int outputs;
   StagedBatch batch;
-  Buffer &qkvz, &ab, &conv, &rate, &bias, &weight, &ring, &state, &out;
+  Buffer &qkvz, &ab, &conv, &rate, &bias, &weight, &ring, &deferred, &state, &out;
 };
 
 void prepare_delta(const DeltaSpec& spec, Trial& trial, Random& random,
@@ -126,11 +183,14 @@ void prepare_delta(const DeltaSpec& spec, Trial& trial, Random& random,
   const reference::DeltaResult expected = reference::gated_delta(trial.on_host<GatedDeltaArgs>());
   layer.expect_outputs(spec.batch.first_token, expected.out, precision);
   const reference::Sum* state = expected.state.data();
+  std::set<int> slots;
   for (const SequenceSpan& span : layer.batch.spans) {
+    slots.insert(span.state_index);
     expect_ring(span, spec.shape.channels(), layer.qkvz, layer.ring);
     layer.expect_state(span.state_index, state, kDeltaDeviations * precision.operand);
     state += spec.shape.state_slot_elements();
   }
+  judge_together(layer.deferred, layer.state, spec.shape.value_heads, slots);
 }
 
 // Tokens to verify, and how many tokens of each sequence's context are only in the replay buffer.
@@ -193,13 +253,21 @@ void prepare_verify(const VerifySpec& spec, Trial& trial, Random& random,
 
   const auto args = trial.on_host<GatedDeltaVerifyArgs>();
   std::vector<float> whole_state(size_t{1} * layer.batch.slots * shape.state_slot_elements());
+  std::set<int> slots;
   for (const VerifiedSpan& span : spans) {
     const std::vector<reference::Sum> state = reference::committed_state(args, span);
-    if (span.accepted > 0) layer.expect_state(span.state_index, state.data(), 0x1p-20);
+    if (span.query_len + span.accepted > 0) {
+      slots.insert(span.state_index);
+      layer.expect_state(span.state_index, state.data(), 0x1p-20);
+      if (span.context_len == 0) layer.allow_any_state(span.state_index);
+    }
     std::ranges::transform(state, &whole_state[span.state_index * state.size()],
                            [](const reference::Sum& sum) { return static_cast<float>(sum.value); });
   }
+  judge_together(layer.deferred, layer.state, shape.value_heads, slots);
+  std::vector<DeferredUpdates> none(size_t{1} * layer.batch.slots * shape.value_heads);
   GatedDeltaArgs plain = args.layer;
+  plain.deferred = none.data();
   plain.state = whole_state.data();
   plain.conv_state = reinterpret_cast<Bf16*>(whole_ring.bytes().data());
   const reference::DeltaResult expected = reference::gated_delta(plain);

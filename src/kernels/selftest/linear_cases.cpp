@@ -411,10 +411,12 @@ void add_cases<LinearProblem>(std::vector<Case>& cases) {
   }
   // Pairs of layers: wide enough to leave SMs to a narrow one, and with ragged groups.
   for (const WeightFormat& format : {kNvfp4Weights, kFp8Weights}) {
-    for (const int num_tokens : {1, 2, 3, 4}) {
+    for (const int num_tokens : {1, 2, 3, 4, 7}) {
       add_linear(cases, format, {{256}, 320}, 1, num_tokens, true);
       add_linear(cases, format, {{16384}, 640}, 0, num_tokens);
     }
+    add_linear(cases, format, {{64}, 2048}, 1, 8, true);
+    add_linear(cases, format, {{64}, 2304}, 0, 5, true);
     add_linear(cases, format, {{144, 144}, 128, true}, 0, 75, true);
     add_linear(cases, format, {{1360, 1360}, 2048, true}, 0, 300);
   }

@@ -264,6 +264,7 @@ void add_cases<SampleProblem>(std::vector<Case>& cases) {
   }
   cases.push_back(make_sample(20011, kEveryPair, false, false));
   cases.push_back(make_sample(248320, 1, false, false));
+  cases.push_back(make_sample(70001, 16, false, false));
   cases.push_back(make_sample(248320, 17, false, false));
   cases.push_back(make_sample(248320, 5, true, false));
 }

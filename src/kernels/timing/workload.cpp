@@ -282,6 +282,7 @@ OpArgs Workload::args_for(const GatedDeltaProblem& problem, Turn& turn) {
                         1e-6F,
                         input(turn, values_.halves, slots * shape.conv_slot_elements()),
                         input(turn, values_.floats, slots * shape.state_slot_elements()),
+                        output<DeferredUpdates>(turn, slots * shape.value_heads),
                         output<Bf16>(turn, turn.num_tokens * width),
                         width};
 }

@@ -32,9 +32,10 @@ Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaS
                       return std::log(std::expm1(1e-3F * std::pow(100.0F, draw)));
                     }});
   const VectorId norm = norm_weight(g, module / "norm", kDeltaHeadDim, {spec.epsilon});
-  const CacheId state = g.add_cache({{.kind = CacheSpec::Kind::recurrent,
-                                      .bytes = {shape.conv_slot_elements() * sizeof(Bf16),
-                                                shape.state_slot_elements() * sizeof(float)}}});
+  const CacheId state = g.add_cache(
+      {{.kind = CacheSpec::Kind::recurrent,
+        .bytes = {shape.conv_slot_elements() * sizeof(Bf16),
+                  shape.state_slot_elements() * sizeof(float), heads * sizeof(DeferredUpdates)}}});
 
   const Value out = g.add_value(Scalar::bf16, value_width);
   const auto bind = [=](const Binding& at) {
@@ -51,6 +52,7 @@ Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaS
                           .epsilon = spec.epsilon,
                           .conv_state = at.state<Bf16>(state, 0),
                           .state = at.state<float>(state, 1),
+                          .deferred = at.state<DeferredUpdates>(state, 2),
                           .out = at.value<Bf16>(out),
                           .out_stride = out.stride()};
   };

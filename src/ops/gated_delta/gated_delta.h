@@ -1,6 +1,8 @@
 // The Gated DeltaNet mixer, and its form for drafts.
 #pragma once
 
+#include <cmath>
+
 #include "ops/batch.h"
 #include "ops/contract.h"
 
@@ -26,6 +28,28 @@ struct DeltaShape {
   bool operator==(const DeltaShape&) const = default;
 };
 
+inline constexpr int kMaxDeferred = 4;
+
+// The last few tokens' updates of one head's state, which the stored S still lacks. Each is
+// S = decay * S + key * delta^T. They are 60 times smaller than S, so a decode kernel may append
+// one in place of writing S. Any kernel may apply them and set the count to 0.
+struct alignas(16) DeferredUpdates {
+  float keys[kMaxDeferred][kDeltaHeadDim];
+  float deltas[kMaxDeferred][kDeltaHeadDim];
+  float decays[kMaxDeferred];
+  int32_t count;
+
+  // On the host.
+  void apply_to(float* state) const {
+    for (int t = 0; t < count; ++t) {
+      for (int at = 0; at < kDeltaHeadDim * kDeltaHeadDim; ++at) {
+        state[at] = std::fma(keys[t][at / kDeltaHeadDim], deltas[t][at % kDeltaHeadDim],
+                             decays[t] * state[at]);
+      }
+    }
+  }
+};
+
 // A Gated DeltaNet mixer between its projections. For each token and value head:
 //   c = silu(causal convolution of q, k and v);  k /= sqrt(|k|^2 + 1e-6);  q too, then / sqrt(128)
 //   beta = sigmoid(b);  S *= exp(decay_rate * softplus(a + dt_bias))
@@ -47,8 +71,9 @@ struct GatedDeltaArgs {
   // p % kConvWidth, so that a decode never overwrites a row that it reads. Rows of positions below
   // 0 are not read.
   Bf16* conv_state;
-  float* state;  // [slot, value_head, key index, value index]
-  Bf16* out;     // [num_tokens, value_heads * kDeltaHeadDim]
+  float* state;               // [slot, value_head, key index, value index]
+  DeferredUpdates* deferred;  // [slot, value_head]: part of the state, and read only if that is
+  Bf16* out;                  // [num_tokens, value_heads * kDeltaHeadDim]
   int out_stride;
 };
 using GatedDeltaProblem = ShapeProblem<GatedDeltaArgs, DeltaShape>;

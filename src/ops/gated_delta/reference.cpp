@@ -35,16 +35,32 @@ void write_output(const GatedDeltaArgs& args, const Vector& o, const Vector& squ
   }
 }
 
+void apply_update(double decay, double term, Sum& element) {
+  element = {decay * element.value + term, std::hypot(decay * element.spread, term)};
+}
+
+// An element of a head's state, with its deferred updates.
+Sum whole_element(const GatedDeltaArgs& args, int slot, int head, int key, int value) {
+  const size_t index = size_t{1} * slot * args.shape.value_heads + head;
+  const float stored = args.state[(index * kDim + key) * kDim + value];
+  Sum element{stored, std::abs(stored)};
+  const DeferredUpdates& deferred = args.deferred[index];
+  for (int t = 0; t < deferred.count; ++t) {
+    apply_update(deferred.decays[t], double{deferred.keys[t][key]} * deferred.deltas[t][value],
+                 element);
+  }
+  return element;
+}
+
 void run_head(const GatedDeltaArgs& args, int index, int head, DeltaResult& result) {
   const DeltaShape& shape = args.shape;
   const SequenceSpan& sequence = args.batch.sequences[index];
   const int key_head = head / (shape.value_heads / shape.key_heads);
 
   std::vector<Vector> state(kDim);
-  if (sequence.context_len > 0) {
-    const float* stored =
-        args.state + (size_t{1} * sequence.state_index * shape.value_heads + head) * kDim * kDim;
-    for (int at = 0; at < kDim * kDim; ++at) state[at / kDim][at % kDim] = stored[at];
+  for (int at = 0; sequence.context_len > 0 && at < kDim * kDim; ++at) {
+    state[at / kDim][at % kDim] =
+        whole_element(args, sequence.state_index, head, at / kDim, at % kDim).value;
   }
   Spreads spreads(state);
 
@@ -98,22 +114,19 @@ DeltaResult gated_delta(const GatedDeltaArgs& args) {
 
 std::vector<Sum> committed_state(const GatedDeltaVerifyArgs& args, const VerifiedSpan& sequence) {
   const DeltaShape& shape = args.layer.shape;
-  const float* stored =
-      args.layer.state + size_t{1} * sequence.state_index * shape.state_slot_elements();
   const DeltaReplayRow columns{shape};
   std::vector<Sum> state(shape.state_slot_elements());
   for (int at = 0; at < shape.state_slot_elements(); ++at) {
-    const int head = at / (kDeltaHeadDim * kDeltaHeadDim);
-    auto& [value, spread] = state[at];
-    if (sequence.context_len > sequence.accepted) value = stored[at];
-    spread = std::abs(value);
+    const int head = at / (kDim * kDim);
+    const int key = at / kDim % kDim;
+    if (sequence.context_len > sequence.accepted) {
+      state[at] = whole_element(args.layer, sequence.state_index, head, key, at % kDim);
+    }
     for (int t = 0; t < sequence.accepted; ++t) {
       const float* row = args.updates + size_t{1} * (sequence.accepted_row + t) * columns.width();
-      const double decay = row[columns.decay(head)];
-      const double term = double{row[columns.key(head) + at / kDeltaHeadDim % kDeltaHeadDim]} *
-                          row[columns.delta(head) + at % kDeltaHeadDim];
-      value = decay * value + term;
-      spread = std::hypot(decay * spread, term);
+      apply_update(row[columns.decay(head)],
+                   double{row[columns.key(head) + key]} * row[columns.delta(head) + at % kDim],
+                   state[at]);
     }
   }
   return state;

@@ -184,6 +184,7 @@ TEST(Invariance, GatedDelta) {
   const std::vector<float> rates = {-1e-3F, -0.1F, -1, -10};
   std::vector<Bf16> ring(shape.conv_slot_elements());
   std::vector<float> state(shape.state_slot_elements());
+  std::vector<DeferredUpdates> deferred(shape.value_heads);
   constexpr int kOutputs = 4 * kDeltaHeadDim;
   std::vector<Bf16> out(kTokens * kOutputs);
   expect_same_bits(out, [&](Backend& backend, int first, int num_tokens) {
@@ -202,6 +203,7 @@ TEST(Invariance, GatedDelta) {
                           1e-6F,
                           ring.data(),
                           state.data(),
+                          deferred.data(),
                           out.data(),
                           kOutputs});
   });

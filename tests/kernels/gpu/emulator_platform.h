@@ -96,6 +96,9 @@ struct Stream {
   size_t shared_bytes = SIZE_MAX;  // that a block may have
   uint32_t* counters = nullptr;
   std::vector<std::function<void()>>* recording = nullptr;  // while a graph is captured
+  bool released_late = false;
+  // So that kernels take the paths that they have for it.
+  static bool starts_early() { return true; }
 };
 
 // Throws if the threads wait for one another for ever.

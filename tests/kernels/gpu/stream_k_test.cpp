@@ -31,6 +31,14 @@ void check_plan(const StreamK& plan, int num_sms, int max_splits) {
   for (int block = 0; block < plan.blocks; ++block) {
     ASSERT_EQ(next_step[block], plan.depth);
     if (sharers[block].empty()) continue;
+    int helpers = 0;
+    for (int worker = 0; worker < plan.workers; ++worker) {
+      if (plan.helped_block(worker) != block) continue;
+      ++helpers;
+      ASSERT_GT(worker, sharers[block].back());
+      ASSERT_LT(plan.split_blocks + worker, plan.blocks) << "it has no whole block to end with";
+    }
+    ASSERT_EQ(helpers, plan.helpers);
     ASSERT_LE(sharers[block].size(), max_splits);
     // This is how SplitKExchange counts the workers whose ranges end in the block.
     const int end = (block + 1) * plan.depth;

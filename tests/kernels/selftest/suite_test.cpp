@@ -215,6 +215,26 @@ TEST(Suite, CatchesANewSequenceThatReadsItsState) {
   EXPECT_THAT(result.detail, HasSubstr("state: 49152 of 294912 wrong (49152 NaN)"));
 }
 
+TEST(Suite, CatchesADeferredUpdateThatIsLostOrAppliedTwice) {
+  const auto lose = [](GatedDeltaArgs args, auto launch) {
+    for (int head = 0; head < args.shape.value_heads; ++head) {
+      int32_t& count = args.deferred[args.batch.sequences[0].state_index * 3 + head].count;
+      count = std::max(count - 1, 0);
+    }
+    launch(args);
+  };
+  const auto keep = [](GatedDeltaArgs args, auto launch) {
+    DeferredUpdates* first = args.deferred + args.batch.sequences[0].state_index * 3;
+    const std::vector before(first, first + 3);
+    launch(args);
+    std::ranges::copy(before, first);
+  };
+  EXPECT_THAT(run_faulty<GatedDeltaArgs>("gated_delta", "h1x3-decode1", lose).detail,
+              HasSubstr("state: "));
+  EXPECT_THAT(run_faulty<GatedDeltaArgs>("gated_delta", "h1x3-decode1", keep).detail,
+              HasSubstr("state: "));
+}
+
 TEST(Suite, CatchesEachFilterOfTheSamplerWhenItIsALittleOff) {
   using Change = void (*)(SampleSettings&);
   for (const Change change : std::initializer_list<Change>{

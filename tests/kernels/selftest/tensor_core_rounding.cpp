@@ -251,7 +251,10 @@ void rounded_attention(const AttentionArgs& args) {
 void rounded_gated_delta(const GatedDeltaArgs& args) {
   for (const SequenceSpan& span : std::span(args.batch.sequences, args.batch.count)) {
     for (int head = 0; head < args.shape.value_heads; ++head) {
-      float* stored = args.state + (span.state_index * args.shape.value_heads + head) * kDim * kDim;
+      const int index = span.state_index * args.shape.value_heads + head;
+      float* stored = args.state + index * kDim * kDim;
+      args.deferred[index].apply_to(stored);
+      args.deferred[index].count = 0;
       Matrix state =
           changed(Matrix(kDim, std::vector<float>(kDim)), [&](float, size_t i, size_t j) {
             return span.context_len > 0 ? stored[i * kDim + j] : 0;

@@ -226,7 +226,7 @@ struct DecodeKernel {
     const int first_block = (range.begin + split * range.tokens_each) / kKvBlockTokens;
     const int end_block =
         min(first_block + range.tokens_each / kKvBlockTokens, ceil_div(context, kKvBlockTokens));
-    if (first_block >= end_block) return pdl_wait();
+    if (first_block >= end_block) return;  // The first split waits for the whole grid.
 
     // This step writes the last token, and perhaps drafts before it.
     Copier copier{args,        args.batch.block_tables + sequence.table_offset,

@@ -95,7 +95,7 @@ struct MmaPrefillKernel {
       if (first + kTokens > unmasked || first < last_window_start) {
         mask_scores(args.shape, scores, first, positions);
       }
-      running.weigh(scores, scale);
+      running.shrink(running.weigh(scores, scale));
 
       publish(fetched, shared.values);
       if (first + kTokens < end) fetch(args.cache.keys, work, first + kTokens, fetched);
@@ -104,8 +104,7 @@ struct MmaPrefillKernel {
         const Words4 weights = acc_to_operand(scores[2 * block], scores[2 * block + 1]);
         NYBBLE_UNROLL
         for (int step = 0; step < kDim / 16; ++step) {
-          mma_pair(&running.outputs[step / 4][step % 4 * 2], weights,
-                   shared.values.element_columns(block, step));
+          mma_pair(&running.outputs[2 * step], weights, shared.values.element_columns(block, step));
         }
       }
     }

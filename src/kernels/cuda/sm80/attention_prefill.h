@@ -39,8 +39,9 @@ struct Splits {
 
 void merge_splits(const Stream& stream, const AttentionArgs& args, int tiles, const Splits& splits);
 
-template <template <int, Element> class Kernel>
-void launch_splits(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
+template <template <int, Element> class Kernel, class... More>
+void launch_splits(const Stream& stream, const AttentionArgs& args, Workspace workspace,
+                   const More&... more) {
   const int tiles = count_tiles(args);
   const int blocks = tiles * args.shape.kv_heads;
   const int count = PrefillSplits::count(blocks, stream.num_sms);
@@ -48,7 +49,7 @@ void launch_splits(const Stream& stream, const AttentionArgs& args, Workspace wo
   // partials.
   const Splits splits{count, blocks * count <= stream.num_sms ? 3 : 24,
                       static_cast<float*>(workspace.data)};
-  launch_for_head<Kernel>(stream, {blocks, count}, args.shape, args, tiles, splits);
+  launch_for_head<Kernel>(stream, {blocks, count}, args.shape, args, tiles, splits, more...);
   if (count > 1) merge_splits(stream, args, tiles, splits);
 }
 
@@ -69,14 +70,14 @@ NYBBLE_DEVICE void mask_scores(const AttentionShape& shape, Floats4 (&scores)[kC
 // A lane has queries g and g + 8 of its warp's 16.
 template <int kDim>
 struct Running {
-  static constexpr int kTiles = kDim / 64;
-  Floats4 outputs[kTiles][8] = {};
+  Floats4 outputs[kDim / 8] = {};
   float best[2] = {kNoScore, kNoScore};
   float total[2] = {};
 
-  // Turns scores into weights, and shrinks what came before to match.
+  // Turns scores into weights. Returns what the outputs so far must shrink by to match.
   template <int kCount>
-  NYBBLE_DEVICE void weigh(Floats4 (&scores)[kCount], float scale) {
+  NYBBLE_DEVICE Floats2 weigh(Floats4 (&scores)[kCount], float scale) {
+    Floats2 factors;
     NYBBLE_UNROLL
     for (int h = 0; h < 2; ++h) {
       float top = best[h];
@@ -84,20 +85,41 @@ struct Running {
       for (const Floats4& tile : scores) top = fmaxf(top, fmaxf(tile[2 * h], tile[2 * h + 1]));
       top = fmaxf(top, shuffle_xor(top, 1));
       top = fmaxf(top, shuffle_xor(top, 2));
-      const float shrink = fast_exp2((best[h] - top) * scale);
+      factors[h] = fast_exp2((best[h] - top) * scale);
       best[h] = top;
-      total[h] *= shrink;
+      total[h] *= factors[h];
       NYBBLE_UNROLL
       for (int i = 0; i < 2 * kCount; ++i) {
         float& score = scores[i / 2][2 * h + i % 2];
         score = fast_exp2(score * scale - top * scale);
         total[h] += score;
       }
-      if (any_lane(shrink != 1.0F)) {
-        NYBBLE_UNROLL
-        for (int i = 0; i < kTiles * 16; ++i) outputs[i / 16][i / 2 % 8][2 * h + i % 2] *= shrink;
-      }
     }
+    return factors;
+  }
+
+  NYBBLE_DEVICE void shrink(const Floats2& factors) {
+    NYBBLE_UNROLL
+    for (int h = 0; h < 2; ++h) {
+      if (!any_lane(factors[h] != 1.0F)) continue;
+      NYBBLE_UNROLL
+      for (int i = 0; i < kDim / 4; ++i) outputs[i / 2][2 * h + i % 2] *= factors[h];
+    }
+  }
+
+  NYBBLE_DEVICE float output_scale(const AttentionArgs& args, int h) const {
+    return value_scale(args.shape, args.cache) / lane_sum<4>(total[h]);
+  }
+
+  // Query h's two outputs in tile n.
+  NYBBLE_DEVICE uint32_t finish(int n, int h, float scale, bool gated, uint32_t gates) const {
+    float low = outputs[n][2 * h] * scale;
+    float high = outputs[n][2 * h + 1] * scale;
+    if (gated) {
+      low *= sigmoid(low_bf16(gates));
+      high *= sigmoid(high_bf16(gates));
+    }
+    return pack_bf16x2(low, high);
   }
 
   NYBBLE_DEVICE void write_partial(const Splits& splits, const Work& work, int first_query) const {
@@ -109,7 +131,7 @@ struct Running {
       if (thread_index() % 4 == 0) store(partial + kDim, Floats2{{best[h], sum}});
       NYBBLE_UNROLL
       for (int n = 0; n < kDim / 8; ++n) {
-        const Floats4& tile = outputs[n / 8][n % 8];
+        const Floats4& tile = outputs[n];
         store(partial + 8 * n + thread_index() % 4 * 2, Floats2{{tile[2 * h], tile[2 * h + 1]}});
       }
     }
@@ -118,7 +140,7 @@ struct Running {
   NYBBLE_DEVICE void write(const AttentionArgs& args, const Work& work, int first_query) const {
     NYBBLE_UNROLL
     for (int h = 0; h < 2; ++h) {
-      const float scale = value_scale(args.shape, args.cache) / lane_sum<4>(total[h]);
+      const float scale = output_scale(args, h);
       const int query = first_query + 8 * h;
       if (query >= work.queries()) continue;
       const int row = work.sequence.first_token + work.token(query);
@@ -132,13 +154,7 @@ struct Running {
       }
       NYBBLE_UNROLL
       for (int n = 0; n < kDim / 8; ++n) {
-        float low = outputs[n / 8][n % 8][2 * h] * scale;
-        float high = outputs[n / 8][n % 8][2 * h + 1] * scale;
-        if (args.shape.gated) {
-          low *= sigmoid(low_bf16(gate_pairs[n]));
-          high *= sigmoid(high_bf16(gate_pairs[n]));
-        }
-        store(out + 8 * n, pack_bf16x2(low, high));
+        store(out + 8 * n, finish(n, h, scale, args.shape.gated, gate_pairs[n]));
       }
     }
   }

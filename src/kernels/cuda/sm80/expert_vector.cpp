@@ -12,79 +12,78 @@
 namespace nybble::gpu {
 namespace {
 
-// block_y() is the assignment.
 template <TileCode kCode>
 struct ExpertVectorKernel {
   static constexpr int kThreads = VectorBlock::kExpertWarps * 32;
   [[maybe_unused]] static constexpr int kMaxRegisters = 112;  // The next kernel has the rest.
   [[maybe_unused]] static constexpr bool kReleasesLate = true;
-  using Gemm = VectorGemm<kCode, VectorBlock::kExpertStages>;
-  struct alignas(VectorBlock::kFixedBytes) Shared {
+  static constexpr int kStages = VectorBlock::kExpertStages;
+  struct alignas(128) Shared {
     int expert;
   };
 
   VectorLayer stack;
-  StagedInput<kThreads> input;
+  StagedInput input;
   ExpertLinearArgs args;
   const float* logits;  // or null, for assignments that `route` has sorted
   int logits_stride;
+  Divisor slots;
 
-  NYBBLE_DEVICE int token() const { return block_y() / args.shape.slots(); }
-  NYBBLE_DEVICE int slot() const { return block_y() % args.shape.slots(); }
+  // The shared expert's comes first, so that its blocks are the surest to start early.
+  NYBBLE_DEVICE int assignment() const { return args.num_tokens * slots.value - 1 - block_y(); }
+  NYBBLE_DEVICE int token() const { return slots.divide(assignment()); }
+  NYBBLE_DEVICE int slot() const { return assignment() - token() * slots.value; }
 
-  NYBBLE_DEVICE void stage_input(const StagedInput<kThreads>& staged) const {
-    int row = token();
-    if (logits == nullptr) {
-      row = args.sorted_token_ids != nullptr ? args.sorted_token_ids[block_y()] : block_y();
-    }
-    staged.stage(row_of(args.x, row, args.x_stride), 0);
+  NYBBLE_DEVICE int input_row() const {
+    if (logits != nullptr) return token();
+    return args.sorted_token_ids != nullptr ? args.sorted_token_ids[assignment()] : assignment();
   }
 
   // By a warp.
   NYBBLE_DEVICE void find_expert(int& expert) const {
     const int lane = thread_index() % 32;
     if (logits != nullptr) {
-      const Choice choice = choose_experts(args.shape, row_of(logits, token(), logits_stride));
+      const Choice choice =
+          choose_experts</*kWeighs=*/false>(args.shape, row_of(logits, token(), logits_stride));
       if (lane == slot()) expert = choice.expert;
       return;
     }
+    NYBBLE_UNROLL_BY(1)
     for (int i = lane; i < args.shape.max_tiles(args.num_tokens); i += 32) {
       const ExpertTile tile = args.expert_tiles[i];
-      if (tile.first <= block_y() && block_y() < tile.first + tile.num_tokens) expert = tile.expert;
+      if (tile.first <= assignment() && assignment() < tile.first + tile.num_tokens)
+        expert = tile.expert;
     }
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     auto* pipelines = reinterpret_cast<uint8_t*>(&shared + 1);
-    StagedInput<kThreads> staged = input;
-    staged.data = pipelines + stack.warps * Gemm::kPipelineBytes;
-    staged.raise = VectorChunk<kCode>::kRaise;
+    uint8_t* rows = pipelines + stack.all_pipelines_bytes();
+    EpilogueWriter writer = stack.writer;
+    writer.out = row_of(args.out, assignment(), args.out_stride);
+    // These are so already, but now the compiler knows.
+    writer.tokens = 1;
+    writer.epilogue.dtype = OutputType::bf16;
+    writer.bias = nullptr;
+    VectorGemm gemm(stack, writer, block_x(), pipelines);
+    const auto start = [&](int expert) {
+      gemm.start<kCode, kStages>(stack.weight.first_mma_tile(expert));
+      gemm.prepare();
+    };
 
     // The shared expert's weights need not wait. The others' go after the input, or it would queue
     // behind them.
     const bool is_shared = logits != nullptr && slot() == args.shape.top_k;
-    if (!is_shared) {
-      pdl_wait();
-      pdl_release();
-      if (thread_index() >= kThreads - 32) find_expert(shared.expert);
-      stage_input(staged);
-      block_sync();
-    }
-    VectorLayer layer = stack;
-    layer.weight = stack.weight.of_expert(is_shared ? args.shape.routed : shared.expert);
-    layer.writer.out = row_of(args.out, block_y(), args.out_stride);
-    // These are so already, but now the compiler knows.
-    layer.writer.tokens = 1;
-    layer.writer.epilogue.dtype = OutputType::bf16;
-    layer.writer.bias = nullptr;
-    Gemm gemm(layer, block_x(), pipelines);
-    if (is_shared) {
-      pdl_wait();
-      pdl_release();
-      stage_input(staged);
-      block_sync();
-    }
-    gemm.run(staged.data, staged.pitch);
+    if (is_shared) start(args.shape.routed);
+    input.pad<kThreads>(rows);
+    RowCopier<kThreads, 1> copier(input, 0);
+    pdl_wait();
+    pdl_release();
+    if (!is_shared && shuffle(thread_index(), 0) == kThreads - 32) find_expert(shared.expert);
+    copier.copy(row_of(args.x, input_row(), args.x_stride), rows, VectorChunk<kCode>::kRaise);
+    block_sync();
+    if (!is_shared) start(shared.expert);
+    gemm.run<kCode, kStages>(rows, input.pitch);
   }
 };
 
@@ -95,7 +94,8 @@ struct DownAndCombineKernel {
   static constexpr int kWarps = CombiningBlock::kWarps;
   static constexpr int kStages = CombiningBlock::kStages;
   static constexpr int kThreads = kWarps * 32;
-  static constexpr int kBlocksPerSm = 3;
+  [[maybe_unused]] static constexpr int kMaxRegisters = is_int4(kCode) ? 80 : 64;
+  [[maybe_unused]] static constexpr bool kSpreads = true;
   // Or else its input would queue behind the next kernel's weights.
   [[maybe_unused]] static constexpr bool kReleasesLate = true;
   static_assert((kMaxTopK + 1) * 8 <= kThreads);
@@ -108,7 +108,8 @@ struct DownAndCombineKernel {
   static_assert(sizeof(Shared) <= CombiningBlock::kFixedBytes);
 
   Tiles weight;
-  StagedInput<kThreads> input;  // with a row for each slot
+  Divisor chunks;     // of a slot
+  StagedInput input;  // with a row for each slot
   const Bf16* x;
   int x_stride;
   const float* logits;
@@ -120,7 +121,7 @@ struct DownAndCombineKernel {
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
-    const int warp = thread_index() / 32;
+    const int warp = shuffle(thread_index() / 32, 0);  // known to be the same in every lane
     const int lane = thread_index() % 32;
     const int slots = combine.shape.slots();
     // The kernel before releases this one only after its own wait, so the logits are complete. They
@@ -135,47 +136,49 @@ struct DownAndCombineKernel {
     const Choice mine = shared.choices[min(thread_index() / 8, slots - 1)];
     const float* scales = weight.global_scales() + mma_tile_of(mine) * kMmaRows + lane % 8;
     const Floats2 global_scales{{scales[0], scales[8]}};
-    const int chunks = ceil_div(weight.grid.col_tiles, Chunk::kTiles);  // of a slot
     auto* pipelines = reinterpret_cast<uint8_t*>(&shared + 1);
-    const auto stage_of = [&](int turn) {
-      return pipelines + (warp * kStages + turn % kStages) * Chunk::kBytes;
-    };
-    const auto fetch = [&](int turn) {
-      if (const int at = turn * kWarps + warp; at < slots * chunks) {
-        typename Chunk::Source(weight, mma_tile_of(shared.choices[at / chunks]), at % chunks)
-            .copy_to(stage_of(turn));
+    const int all_chunks = slots * chunks.value;
+    const auto fetch = [&](int at, int stage) {
+      if (at < all_chunks) {
+        const int slot = chunks.divide(at);
+        Chunk::copy(
+            Chunk::source(weight, mma_tile_of(shared.choices[slot]), at - slot * chunks.value),
+            pipelines + (warp * kStages + stage) * Chunk::kBytes);
       }
       commit_copies();
     };
-    for (int turn = 0; turn < kStages; ++turn) fetch(turn);
+    NYBBLE_UNROLL_BY(1)
+    for (int stage = 0; stage < kStages; ++stage) fetch(stage * kWarps + warp, stage);
     if (thread_index() < slots * 8) {
       shared.factors[thread_index() / 8][lane % 8] = {
           {mine.weight * global_scales[0], mine.weight * global_scales[1]}};
     }
 
-    StagedInput<kThreads> staged = input;
-    staged.data = pipelines + kWarps * kStages * Chunk::kBytes;
-    staged.raise = Chunk::kRaise;
+    uint8_t* rows = pipelines + kWarps * kStages * Chunk::kBytes;
+    input.pad<kThreads>(rows);
+    RowCopier<kThreads, 2> copier(input, x_stride);
     pdl_wait();
     pdl_release();
-    staged.stage(row_of(x, block_y() * slots, x_stride), x_stride);
+    copier.copy(row_of(x, block_y() * slots, x_stride), rows, Chunk::kRaise);
     block_sync();
 
-    typename Chunk::Input lanes(staged.data, 0, 1);
+    typename Chunk::Input lanes(rows, 0, 1);
     Floats4 sum = {};
     NYBBLE_UNROLL_BY(1)
-    for (int turn = 0, at = warp; at < slots * chunks; ++turn, at += kWarps) {
+    for (int stage = 0, at = warp; at < all_chunks; at += kWarps) {
       await_copies<kStages - 1>();
       warp_sync();
-      const Chunk chunk(stage_of(turn));
-      warp_sync();
-      fetch(turn + kStages);
-      const int slot = at / chunks;
+      const int slot = chunks.divide(at);
       Floats4 acc = {};
-      chunk.multiply(lanes.data + slot * staged.pitch + at % chunks * Chunk::kInputBytes, lanes,
-                     acc);
+      Chunk(pipelines + (warp * kStages + stage) * Chunk::kBytes)
+          .multiply(
+              lanes.data + slot * input.pitch + (at - slot * chunks.value) * Chunk::kInputBytes,
+              lanes, acc);
       const Floats2 factors = shared.factors[slot][lane / 4];
       add_scaled(sum, acc, factors[0], factors[1]);
+      warp_sync();
+      fetch(at + kStages * kWarps, stage);
+      stage = stage + 1 < kStages ? stage + 1 : 0;
     }
     sum = Chunk::total(sum);
     if (lane % 4 == 0) {
@@ -198,16 +201,17 @@ void down_and_combine(const Stream& stream, const MoeArgs& moe) {
   const int slots = moe.route.shape.slots();
   const CombiningBlock block(desc, slots);
   Tiles::with_code(desc, [&](auto code) {
-    launch(stream, {count_mma_tiles(desc), moe.route.num_tokens},
-           DownAndCombineKernel<decltype(code)::kValue>{
-               .weight = Tiles(*moe.down.weight),
-               .input = {nullptr, block.pitch, slots, desc.size_k, block.depth},
-               .x = moe.down.x,
-               .x_stride = moe.down.x_stride,
-               .logits = moe.route.logits,
-               .logits_stride = moe.route.stride,
-               .combine = moe.combine},
-           block.bytes);
+    launch(
+        stream, {count_mma_tiles(desc), moe.route.num_tokens},
+        DownAndCombineKernel<decltype(code)::kValue>{.weight = Tiles(*moe.down.weight),
+                                                     .chunks = Divisor(VectorBlock::chunks(desc)),
+                                                     .input = {block, slots, desc.size_k},
+                                                     .x = moe.down.x,
+                                                     .x_stride = moe.down.x_stride,
+                                                     .logits = moe.route.logits,
+                                                     .logits_stride = moe.route.stride,
+                                                     .combine = moe.combine},
+        block.bytes);
   });
 }
 
@@ -221,12 +225,12 @@ void expert_vector(const Stream& stream, const ExpertLinearArgs& args, Workspace
   Tiles::with_code(desc, [&](auto code) {
     launch(stream, {blocks, assignments},
            ExpertVectorKernel<decltype(code)::kValue>{
-               .stack = {Tiles(*args.weight), EpilogueWriter::of(args.as_dense()),
-                         count_mma_tiles(desc), blocks, block.warps},
-               .input = {nullptr, block.pitch, 1, desc.size_k, block.depth},
+               .stack = {args.as_dense(), blocks, block},
+               .input = {block, 1, desc.size_k},
                .args = args,
                .logits = args.moe != nullptr ? args.moe->route.logits : nullptr,
-               .logits_stride = args.moe != nullptr ? args.moe->route.stride : 0},
+               .logits_stride = args.moe != nullptr ? args.moe->route.stride : 0,
+               .slots = Divisor(args.shape.slots())},
            block.bytes);
   });
   if (args.moe != nullptr) down_and_combine(stream, *args.moe);

@@ -178,6 +178,7 @@ NYBBLE_DEVICE void write_mix(const Products& products, const HeadScratch& scratc
 }
 
 // A block per chunk and up to four value heads of a key head, each of which a warp solves for.
+// With two heads, the other warps make their mixes.
 template <class Source>
 struct SolveKernel {
   static constexpr int kThreads = 32 * kWarps;
@@ -191,6 +192,7 @@ struct SolveKernel {
   };
 
   Source source;
+  int heads;  // 2 or 4
 
   NYBBLE_DEVICE GatePair fetch_gates(const Tokens& tokens, int head) const {
     GatePair gates{};
@@ -208,7 +210,7 @@ struct SolveKernel {
     if (tokens.count <= 0) return;
     const int warp = thread_index() / 32;
     const int key_head = block_x() % source.shape.key_heads;
-    const int in_group = block_x() / source.shape.key_heads * kWarps + warp;
+    const int in_group = block_x() / source.shape.key_heads * heads + (warp & (heads - 1));
     const bool solves = in_group < source.heads_per_key();
     const int head = key_head * source.heads_per_key() + in_group;
     HeadChunk& queries = shared.inputs[0];
@@ -226,16 +228,20 @@ struct SolveKernel {
     ChunkFactors& out = source.factors_of(block_y(), head);
     write_token_factors(gates, shared.products, shared.heads[warp], out);
     triangle::warp_sync();
-    write_mix(shared.products, shared.heads[warp], out);
-    write_solve(shared.products, shared.heads[warp], out);
+    if (warp >= kWarps - heads) write_mix(shared.products, shared.heads[warp], out);
+    if (warp < heads) write_solve(shared.products, shared.heads[warp], out);
   }
 };
 
 template <class Source>
 void launch_solve(const Stream& stream, const Source& source) {
-  const auto [key_heads, value_heads] = source.shape;
-  launch(stream, {key_heads * ceil_div(value_heads / key_heads, kWarps), source.chunks},
-         SolveKernel<Source>{source});
+  const DeltaShape& shape = source.shape;
+  const auto blocks = [&](int heads) {
+    return shape.key_heads * ceil_div(shape.value_heads / shape.key_heads, heads);
+  };
+  // A short prompt leaves SMs idle, and takes as long as one warp does.
+  const int heads = blocks(2) * source.chunks <= stream.num_sms ? 2 : kWarps;
+  launch(stream, {blocks(heads), source.chunks}, SolveKernel<Source>{source, heads});
 }
 
 }  // namespace

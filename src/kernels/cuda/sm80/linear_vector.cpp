@@ -1,4 +1,4 @@
-// The linear layer for up to four tokens, where all that counts is reading the weights. There is a
+// The linear layer for up to eight tokens, where all that counts is reading the weights. There is a
 // block for each SM, which holds the whole input and may compute its norm.
 #include "kernels/cuda/sm80/kernels.h"
 #include "kernels/cuda/sm80/staged_input.h"
@@ -7,77 +7,88 @@
 namespace nybble::gpu {
 namespace {
 
-using Input = StagedInput<VectorBlock::kWarps * 32>;
-
 template <TileCode kCode>
 struct VectorKernel {
   static constexpr int kThreads = VectorBlock::kWarps * 32;
-  struct alignas(VectorBlock::kFixedBytes) Shared {
-    Input::WarpSums sums;
+  // With 96, a small kernel's block fits beside it.
+  [[maybe_unused]] static constexpr int kMaxRegisters = kCode == TileCode::e4m3 ? 96 : 128;
+  struct alignas(128) Shared {
+    RowNormalizer::WarpSums sums;
   };
   static_assert(sizeof(Shared) == VectorBlock::kFixedBytes);
 
-  VectorLayer layer;
-  VectorLayer sibling;  // in BF16, for the blocks after the layer's own
-  Input input;
+  VectorLayer layers[2];  // the second is the sibling, in BF16
+  int first_sibling;      // block
+  bool is_bf16;           // the first too, in the place of kCode
+  StagedInput input;
   const Bf16* x;
   int x_stride;
   NormArgs norm;  // or one with no residual
-
-  template <TileCode kOfLayer>
-  NYBBLE_DEVICE void compute(Shared& shared, const VectorLayer& of, int block) const {
-    using Gemm = VectorGemm<kOfLayer>;
-    auto* pipelines = reinterpret_cast<uint8_t*>(&shared + 1);
-    Gemm gemm(of, block, pipelines);
-    Input staged = input;
-    staged.data = pipelines + of.warps * Gemm::kPipelineBytes;
-    staged.raise = Gemm::Chunk::kRaise;
-    if (norm.residual != nullptr) {
-      staged.stage_normalized(norm, block_x() == 0, shared.sums);
-    } else {
-      staged.stage(x, x_stride);
-    }
-    block_sync();
-    gemm.run(staged.data, staged.pitch);
-  }
+  RowNormalizer::Teams teams;
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
-    if (block_x() < layer.blocks) return compute<kCode>(shared, layer, block_x());
-    compute<TileCode::bf16>(shared, sibling, block_x() - layer.blocks);
+    const bool is_sibling = block_x() >= first_sibling;
+    const bool in_bf16 = is_sibling || is_bf16;
+    const VectorLayer& layer = layers[is_sibling ? 1 : 0];
+    auto* pipelines = reinterpret_cast<uint8_t*>(&shared + 1);
+    VectorGemm gemm(layer, layer.writer, block_x() - (is_sibling ? first_sibling : 0), pipelines);
+    in_bf16 ? gemm.start<TileCode::bf16>() : gemm.start<kCode>();
+    gemm.prepare();
+
+    uint8_t* rows = pipelines + layer.all_pipelines_bytes();
+    const uint32_t raise =
+        in_bf16 ? VectorChunk<TileCode::bf16>::kRaise : VectorChunk<kCode>::kRaise;
+    input.pad<kThreads>(rows);
+    if (norm.residual != nullptr) {
+      const RowNormalizer normalizer(input, norm, teams, shared.sums);
+      pdl_wait();
+      normalizer.normalize(rows, raise, block_x() == 0, shared.sums);
+    } else {
+      RowCopier<kThreads, 4> copier(input, x_stride);
+      pdl_wait();
+      copier.copy(x, rows, raise);
+    }
+    block_sync();
+    in_bf16 ? gemm.run<TileCode::bf16>(rows, input.pitch) : gemm.run<kCode>(rows, input.pitch);
   }
 };
-
-VectorLayer plan_layer(const LinearArgs& args, int num_sms, VectorBlock& block) {
-  const WeightDesc& desc = args.weight->desc;
-  const int blocks = VectorBlock::count(desc, num_sms);
-  block.shrink_for(desc, blocks);
-  return {Tiles(*args.weight), EpilogueWriter::of(args), count_mma_tiles(desc), blocks,
-          block.warps};
-}
 
 }  // namespace
 
 void linear_vector(const Stream& stream, const LinearArgs& args, Workspace /*workspace*/) {
   const WeightDesc& desc = args.weight->desc;
+  const int blocks = VectorBlock::count(desc, stream.num_sms);
   VectorBlock block(desc, args.num_tokens, stream.shared_bytes);
-  const VectorLayer layer = plan_layer(args, stream.num_sms, block);
+  block.shrink_for(desc, blocks);
+  const VectorLayer layer(args, blocks, block);
   VectorLayer sibling = layer;
-  sibling.blocks = 0;
+  int sibling_blocks = 0;
   size_t shared_bytes = block.bytes;
   if (args.sibling != nullptr) {
-    VectorBlock other(args.sibling->weight->desc, args.num_tokens, stream.shared_bytes);
-    sibling = plan_layer(*args.sibling, stream.num_sms - layer.blocks, other);
+    const WeightDesc& narrow = args.sibling->weight->desc;
+    sibling_blocks = VectorBlock::count(narrow, stream.num_sms - blocks);
+    // It keeps within the layer's shared memory if it can, which leaves room for the next kernel.
+    VectorBlock other(narrow, args.num_tokens, VectorBlock::kFixedBytes + block.bytes);
+    if (!other.fits()) other = VectorBlock(narrow, args.num_tokens, stream.shared_bytes);
+    other.shrink_for(narrow, sibling_blocks);
+    sibling = VectorLayer(*args.sibling, sibling_blocks, other);
     shared_bytes = std::max(shared_bytes, other.bytes);
   }
+  // A router then finds its code in the instruction cache, after the FP8 layer before it.
+  const bool is_bf16 = gpu_tile_code(desc) == TileCode::bf16;
   Tiles::with_code(desc, [&](auto code) {
-    launch(stream, {layer.blocks + sibling.blocks},
-           VectorKernel<decltype(code)::kValue>{
-               .layer = layer,
-               .sibling = sibling,
-               .input = {nullptr, block.pitch, args.num_tokens, desc.size_k, block.depth},
-               .x = args.x,
-               .x_stride = args.x_stride,
-               .norm = args.norm != nullptr ? *args.norm : NormArgs{}},
+    constexpr TileCode kCode = decltype(code)::kValue;
+    launch(stream, {blocks + sibling_blocks},
+           VectorKernel < kCode == TileCode::bf16
+               ? TileCode::e4m3
+               : kCode > {.layers = {layer, sibling},
+                          .first_sibling = blocks,
+                          .is_bf16 = is_bf16,
+                          .input = {block, args.num_tokens, desc.size_k},
+                          .x = args.x,
+                          .x_stride = args.x_stride,
+                          .norm = args.norm != nullptr ? *args.norm : NormArgs{},
+                          .teams = RowNormalizer::Teams(desc.size_k)},
            shared_bytes);
   });
 }

@@ -1,6 +1,7 @@
 // A few whole rows of a linear layer's input, in shared memory.
 //
-// Each 16 columns lie as [t][2] words, so that lane 4g + t reads a B operand with one load.
+// Each 16 columns lie as [t][2] words, so that lane 4g + t reads a B operand with one load. The two
+// ways to fill them work out their addresses when they are constructed, before the input comes.
 #pragma once
 
 #include "kernels/catalog/gpu_geometry.h"
@@ -9,107 +10,194 @@
 
 namespace nybble::gpu {
 
-template <int kThreads>
 struct StagedInput {
   static constexpr int kStepBytes = kStepCols * sizeof(Bf16);
-  static constexpr int kNormTokens = VectorBlock::kNormTokens;
-  using WarpSums = RowSquares<kThreads>[kNormTokens];
 
-  uint8_t* data;
-  int pitch;  // bytes
   int num_tokens;
-  int size_k;      // a multiple of 16
-  int depth;       // columns, with the zeros that follow them
-  uint32_t raise;  // a pair of BF16 factors
+  int pitch;      // bytes
+  Divisor steps;  // of a row, without the zeros that follow them
+  int padded_steps;
 
-  NYBBLE_DEVICE void put(int row, int step, const Words4& low, const Words4& high) const {
-    NYBBLE_UNROLL
-    for (int t = 0; t < 4; t += 2) {
-      store(data + row * pitch + step * kStepBytes + t * sizeof(Words2),
-            Words4{{multiply_bf16x2(low[t], raise), multiply_bf16x2(high[t], raise),
-                    multiply_bf16x2(low[t + 1], raise), multiply_bf16x2(high[t + 1], raise)}});
+  StagedInput(const StagedRows& rows, int num_tokens, int size_k)
+      : num_tokens(num_tokens),
+        pitch(rows.pitch),
+        steps(size_k / kStepCols),
+        padded_steps(rows.depth / kStepCols) {}
+
+  // By the whole block. A row's zeros are 32 vectors at most.
+  template <int kThreads>
+  NYBBLE_DEVICE void pad(uint8_t* data) const {
+    const int at = steps.value * kStepBytes + thread_index() % 32 * sizeof(Words4);
+    if (at >= padded_steps * kStepBytes) return;
+    NYBBLE_UNROLL_BY(1)
+    for (int row = thread_index() / 32; row < num_tokens; row += kThreads / 32) {
+      store(data + row * pitch + at, Words4{});
+    }
+  }
+};
+
+// Copies BF16 rows. A thread has kAtOnce steps in flight.
+template <int kThreads, int kAtOnce>
+class RowCopier {
+ public:
+  NYBBLE_DEVICE RowCopier(const StagedInput& input, int stride) : input_(input), stride_(stride) {
+    aim();
+  }
+
+  // `raise` is a pair of BF16 factors.
+  NYBBLE_DEVICE void copy(const Bf16* x, uint8_t* data, uint32_t raise) {
+    while (places_[0] >= 0) {
+      Words4 halves[kAtOnce][2];
+      NYBBLE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (places_[i] < 0) break;
+        halves[i][0] = load<Words4>(x + sources_[i]);
+        halves[i][1] = load<Words4>(x + sources_[i] + 8);
+      }
+      NYBBLE_UNROLL
+      for (int i = 0; i < 2 * kAtOnce; ++i) {
+        if (places_[i / 2] < 0) return;
+        const auto word = [&](int half, int t) {
+          return multiply_bf16x2(halves[i / 2][half][i % 2 * 2 + t], raise);
+        };
+        store(data + places_[i / 2] + i % 2 * sizeof(Words4),
+              Words4{{word(0, 0), word(1, 0), word(0, 1), word(1, 1)}});
+      }
+      aim();
     }
   }
 
-  NYBBLE_DEVICE void stage(const Bf16* x, int stride) const {
-    constexpr int kAtOnce = 4;
-    const int steps = depth / kStepCols;
-    int row = thread_index() / steps;
-    int step = thread_index() % steps;
-    const int rows_on = kThreads / steps;
-    const int steps_on = kThreads % steps;
-    pdl_wait();
-    while (row < num_tokens) {
-      Words4 halves[kAtOnce][2] = {};
-      int places[kAtOnce][2];
-      NYBBLE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (row < num_tokens && step * kStepCols < size_k) {
-          const Bf16* source = x + (row * stride + step * kStepCols);
-          halves[i][0] = load<Words4>(source);
-          halves[i][1] = load<Words4>(source + 8);
-        }
-        places[i][0] = row;
-        places[i][1] = step;
-        step += steps_on;
-        row += rows_on + (step >= steps ? 1 : 0);
-        step -= step >= steps ? steps : 0;
-      }
-      NYBBLE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (places[i][0] < num_tokens) put(places[i][0], places[i][1], halves[i][0], halves[i][1]);
-      }
+ private:
+  NYBBLE_DEVICE void aim() {
+    NYBBLE_UNROLL
+    for (int i = 0; i < kAtOnce; ++i, next_ += kThreads) {
+      const int row = input_.steps.divide(next_);
+      const int step = next_ - row * input_.steps.value;
+      sources_[i] = row * stride_ + step * kStepCols;
+      places_[i] =
+          row < input_.num_tokens ? row * input_.pitch + step * StagedInput::kStepBytes : -1;
+      compute_now(sources_[i]);
+      compute_now(places_[i]);
     }
   }
 
-  // Every block computes the norm for itself, and one writes it out.
-  NYBBLE_DEVICE void stage_normalized(const NormArgs& norm, bool writes, WarpSums& sums) const {
-    static_assert(kThreads * kStepCols == VectorBlock::kNormWidth);
-    const int col = thread_index() * kStepCols;
-    using Step = Vector<float, 4>[kStepCols / 4];
-    const auto fetch = [&](const float* row, Step& into) {
-      NYBBLE_UNROLL
-      for (int i = 0; i < 4; ++i)
-        into[i] = col < size_k ? load<Floats4>(row + col + 4 * i) : Floats4{};
-    };
-    Step weights;
-    fetch(norm.weight, weights);
-    pdl_wait();
+  const StagedInput& input_;
+  int stride_;
+  int next_ = thread_index();  // step, counted through the rows
+  int sources_[kAtOnce];
+  int places_[kAtOnce];
+};
 
-    Step values[kNormTokens];
+// Computes the norm of FP32 rows. The warps form teams, and each team has up to kRows of them.
+class RowNormalizer {
+ public:
+  static constexpr int kWarps = VectorBlock::kWarps;
+  static constexpr int kRows = VectorBlock::kNormRows;
+  using WarpSums = Floats4[VectorBlock::kMaxTokens][kWarps / 4];
+
+  struct Teams {
+    Divisor warps;  // of each
+    int count;
+
+    explicit Teams(int size_k)
+        : warps(ceil_div(size_k, VectorBlock::kNormCols)), count(kWarps / warps.value) {}
+  };
+
+  NYBBLE_DEVICE RowNormalizer(const StagedInput& input, const NormArgs& norm, const Teams& teams,
+                              WarpSums& sums)
+      : input_(input), norm_(norm), teams_(teams), team_(teams.warps.divide(thread_index() / 32)) {
+    const int lane = thread_index() % 32;
+    const int member = thread_index() / 32 - team_ * teams.warps.value;
+    col_ = member * VectorBlock::kNormCols + lane * 4;
+    rows_ = team_ < teams.count
+                ? int{team_ < input.num_tokens} + int{team_ + teams.count < input.num_tokens}
+                : 0;
+    quads_ = rows_ > 0 ? (norm.width - col_ + 127) >> 7 : 0;
+    fetch(norm.weight + col_, weights_);
+    sum_ = reinterpret_cast<float*>(sums[team_ % VectorBlock::kMaxTokens]) + member;
+    for (int r = 0; r < rows_ && member == 0 && lane >= teams.warps.value && lane < kWarps; ++r) {
+      sum_[r * teams.count * kWarps + lane] = 0;
+    }
+    source_ = team_ * norm.stride + col_;
+    place_ = team_ * input.pitch + col_ / kStepCols * StagedInput::kStepBytes +
+             (col_ % 8 + col_ / 8 % 2) * sizeof(uint32_t);
+    compute_now(source_);
+    compute_now(place_);
+    compute_now(rows_);
+  }
+
+  // By the whole block. One block `writes` the norm out too.
+  NYBBLE_DEVICE void normalize(uint8_t* data, uint32_t raise, bool writes,
+                               const WarpSums& sums) const {
+    Quads values[kRows];
     NYBBLE_UNROLL
-    for (int row = 0; row < kNormTokens; ++row) {
-      if (row >= num_tokens) break;
-      fetch(norm_input(norm, row), values[row]);
+    for (int r = 0; r < kRows; ++r) {
+      if (r >= rows_) break;
+      const int source = norm_.gather == nullptr
+                             ? source_ + r * teams_.count * norm_.stride
+                             : norm_.gather[team_ + r * teams_.count] * norm_.stride + col_;
+      fetch(norm_.residual + source, values[r]);
     }
     NYBBLE_UNROLL
-    for (int row = 0; row < kNormTokens; ++row) {
-      if (row >= num_tokens) break;
-      float squares = 0;
+    for (int r = 0; r < kRows; ++r) {
+      if (r >= rows_) break;
+      Floats4 squares = {};
       NYBBLE_UNROLL
-      for (int i = 0; i < 16; ++i) squares += values[row][i / 4][i % 4] * values[row][i / 4][i % 4];
-      sums[row].add(squares);
+      for (int i = 0; i < 4 * kQuads; ++i) {
+        squares[i % 4] += values[r][i / 4][i % 4] * values[r][i / 4][i % 4];
+      }
+      const float sum = lane_sum(total(squares));
+      if (thread_index() % 32 == 0) sum_[r * teams_.count * kWarps] = sum;
     }
     block_sync();
-    if (col >= depth) return;
 
     NYBBLE_UNROLL
-    for (int row = 0; row < kNormTokens; ++row) {
-      if (row >= num_tokens) break;
-      const float scale = sums[row].scale(norm);
-      Words4 halves[2];
+    for (int r = 0; r < kRows; ++r) {
+      if (r >= rows_) break;
+      const auto& parts = sums[team_ + r * teams_.count];
+      const float squares =
+          total({{total(parts[0]), total(parts[1]), total(parts[2]), total(parts[3])}});
+      const float scale =
+          inverse_sqrt(fast_divide(squares, static_cast<float>(norm_.width)) + norm_.epsilon);
+      auto* words = reinterpret_cast<uint32_t*>(data + place_ + r * teams_.count * input_.pitch);
+      Bf16* out = norm_.out + (source_ + r * teams_.count * norm_.stride);
       NYBBLE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const Words2 quad = normed_quad(values[row][i], scale, weights[i]);
-        halves[i / 2][i % 2 * 2] = quad[0];
-        halves[i / 2][i % 2 * 2 + 1] = quad[1];
+      for (int i = 0; i < kQuads; ++i) {
+        const Words2 quad = normed_quad(values[r][i], scale, weights_[i]);
+        const Words2 raised{{multiply_bf16x2(quad[0], raise), multiply_bf16x2(quad[1], raise)}};
+        if (i < quads_) {
+          words[64 * i] = raised[0];
+          words[64 * i + 2] = raised[1];
+        }
+        if (i < quads_ && writes) store(out + 128 * i, quad);
       }
-      put(row, thread_index(), halves[0], halves[1]);
-      if (!writes || col >= size_k) continue;
-      store(row_of(norm.out, row, norm.stride) + col, halves[0]);
-      store(row_of(norm.out, row, norm.stride) + col + 8, halves[1]);
     }
   }
+
+ private:
+  static constexpr int kQuads = VectorBlock::kNormCols / 128;
+  using Quads = Floats4[kQuads];
+  static_assert(kRows == 2 && kWarps == 16);
+
+  NYBBLE_DEVICE static float total(const Floats4& x) { return (x[0] + x[1]) + (x[2] + x[3]); }
+
+  NYBBLE_DEVICE void fetch(const float* first, Quads& into) const {
+    NYBBLE_UNROLL
+    for (int i = 0; i < kQuads; ++i)
+      into[i] = i < quads_ ? load<Floats4>(first + 128 * i) : Floats4{};
+  }
+
+  const StagedInput& input_;
+  const NormArgs& norm_;
+  const Teams& teams_;
+  int team_;
+  int col_;
+  int rows_;
+  int quads_;  // that this thread has in a row, 128 columns apart
+  int source_;
+  int place_;
+  float* sum_;
+  Quads weights_;
 };
 
 }  // namespace nybble::gpu

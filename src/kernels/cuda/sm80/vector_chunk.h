@@ -12,6 +12,13 @@
 
 namespace nybble::gpu {
 
+// Where a lane reads a chunk.
+struct ChunkSource {
+  int tiles_left;  // in the MMA tile
+  const uint8_t* values;
+  int to_scales;
+};
+
 template <TileCode kCode>
 class VectorChunk {
  public:
@@ -24,51 +31,42 @@ class VectorChunk {
   static constexpr bool kMovesBits = kCode == TileCode::e2m1 || kCode == TileCode::e4m3;
   static constexpr uint32_t kRaise = kMovesBits ? 0x5F805F80 : 0x3F803F80;
 
-  // Where a lane reads a chunk.
-  class Source {
-   public:
-    Source() = default;
-    NYBBLE_DEVICE Source(const Tiles& weight, int mma_tile, int chunk)
-        : tiles_left_(weight.grid.col_tiles - chunk * kTiles) {
-      const int in_tile = mma_tile % kMmasPerTile;
-      const int values = step_offset<kCode>(in_tile, lane(), 0);
-      values_ = weight.tile(mma_tile / kMmasPerTile, chunk * kTiles) + values;
-      if constexpr (has_groups(kCode)) {
-        const int byte = lane() * sizeof(Words4);
-        to_scales_ = byte / kScaleBytes % 2 * tile_bytes(kCode) + scales_offset<kCode>(in_tile, 0) +
-                     byte % kScaleBytes - values;
-      }
+  NYBBLE_DEVICE static ChunkSource source(const Tiles& weight, unsigned mma_tile, int chunk) {
+    const int in_tile = mma_tile % kMmasPerTile;
+    const int values = step_offset<kCode>(in_tile, lane(), 0);
+    const size_t tile = size_t{mma_tile / kMmasPerTile} * weight.grid.col_tiles + chunk * kTiles;
+    ChunkSource source{weight.grid.col_tiles - chunk * kTiles,
+                       weight.data + tile * tile_bytes(kCode) + values, 0};
+    if constexpr (has_groups(kCode)) {
+      const int byte = lane() * sizeof(Words4);
+      source.to_scales = byte / kScaleBytes % 2 * tile_bytes(kCode) +
+                         scales_offset<kCode>(in_tile, 0) + byte % kScaleBytes - values;
     }
+    return source;
+  }
 
-    // An MMA tile's last chunk may have only two tiles. They are then read twice, and multiplied by
-    // zeros.
-    NYBBLE_DEVICE void copy_to(uint8_t* chunk) const {
-      uint8_t* mine = chunk + lane() * sizeof(Words4);
-      const uint8_t* second_pair = values_ + (tiles_left_ > 2 ? 2 * tile_bytes(kCode) : 0);
-      NYBBLE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int tile = i / kWords;
-        copy_async(mine + i * kLoadBytes, (tile < 2 ? values_ : second_pair) +
-                                              tile % 2 * tile_bytes(kCode) +
-                                              i % kWords * kLoadBytes);
-      }
-      if (const int byte = lane() * sizeof(Words4); byte < kTiles * kScaleBytes) {
-        copy_async(mine + 4 * kLoadBytes,
-                   (byte < 2 * kScaleBytes ? values_ : second_pair) + to_scales_);
-      }
+  // An MMA tile's last chunk may have only two tiles. They are then read twice, and multiplied by
+  // zeros.
+  NYBBLE_DEVICE static void copy(const ChunkSource& from, uint8_t* chunk) {
+    uint8_t* mine = chunk + lane() * sizeof(Words4);
+    const uint8_t* second_pair = from.values + (from.tiles_left > 2 ? 2 * tile_bytes(kCode) : 0);
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int tile = i / kWords;
+      copy_async(mine + i * kLoadBytes, (tile < 2 ? from.values : second_pair) +
+                                            tile % 2 * tile_bytes(kCode) + i % kWords * kLoadBytes);
     }
-
-    // To the MMA tile's next chunk. False if there is none.
-    NYBBLE_DEVICE bool advance() {
-      values_ += kTiles * tile_bytes(kCode);
-      return (tiles_left_ -= kTiles) > 0;
+    if (const int byte = lane() * sizeof(Words4); byte < kTiles * kScaleBytes) {
+      copy_async(mine + 4 * kLoadBytes,
+                 (byte < 2 * kScaleBytes ? from.values : second_pair) + from.to_scales);
     }
+  }
 
-   private:
-    int tiles_left_ = 0;
-    const uint8_t* values_ = nullptr;
-    int to_scales_ = 0;
-  };
+  // To the MMA tile's next chunk. False if there is none.
+  NYBBLE_DEVICE static bool advance(ChunkSource& source) {
+    source.values += kTiles * tile_bytes(kCode);
+    return (source.tiles_left -= kTiles) > 0;
+  }
 
   // A lane's view of a StagedInput.
   struct Input {
@@ -127,7 +125,7 @@ class VectorChunk {
   static constexpr int kWords = words_per_vec8(kCode);
   static constexpr int kScaleBytes = 32 * scale_words(kCode);  // of an MMA tile in a tile
   static constexpr int kLoadBytes = 32 * sizeof(Words4);
-  static constexpr int kSets = kCode == TileCode::e2m1 ? 4 : kCode == TileCode::u4 ? 2 : 1;
+  static constexpr int kSets = VectorBlock::column_sets(kCode);
   static constexpr int kTokens = 8 / kSets;
   static constexpr float kRestore = !kMovesBits ? 1.0F : kWords == 1 ? 0x1p-64F : 0x1p56F;
 

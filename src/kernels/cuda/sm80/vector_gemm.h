@@ -3,6 +3,9 @@
 // The block owns MMA tiles of 16 weight rows outright, so nothing passes between blocks. Its MMA
 // tiles are laid end to end in chunks of 2 KiB, and each warp takes an equal range of those through
 // a cp.async pipeline of its own. The warps meet only at the end.
+//
+// A small layer's time is mostly that of the instructions between its input and its output, each
+// of which runs once. So all that can be worked out before the input comes is.
 #pragma once
 
 #include "kernels/cuda/sm80/vector_chunk.h"
@@ -14,131 +17,172 @@ struct VectorLayer {
   Tiles weight;
   EpilogueWriter writer;
   int mma_tiles;
-  int blocks;  // block b has MMA tiles b, b + blocks and so on
-  int warps;   // that multiply
+  Divisor blocks;  // block b has MMA tiles b, b + blocks and so on
+  Divisor warps;   // that multiply
+  Divisor chunks;  // of an MMA tile
+  int pipeline_bytes;
+
+  VectorLayer(const LinearArgs& args, int blocks, const VectorBlock& block)
+      : weight(*args.weight),
+        writer(EpilogueWriter::of(args)),
+        mma_tiles(count_mma_tiles(args.weight->desc)),
+        blocks(blocks),
+        warps(block.warps),
+        chunks(VectorBlock::chunks(args.weight->desc)),
+        pipeline_bytes(block.pipeline_bytes) {}
+
+  NYBBLE_DEVICE int all_pipelines_bytes() const { return warps.value * pipeline_bytes; }
 };
 
-template <TileCode kCode, int kStages = VectorBlock::stages(kCode)>
+// One warp's share. The caller starts it, prepares it and runs it, in that order.
 class VectorGemm {
  public:
-  using Chunk = VectorChunk<kCode>;
-  static constexpr int kPipelineBytes = kStages * Chunk::kBytes;
-
-  // Starts to fetch weights.
-  NYBBLE_DEVICE VectorGemm(const VectorLayer& layer, int block, uint8_t* pipelines)
+  NYBBLE_DEVICE VectorGemm(const VectorLayer& layer, const EpilogueWriter& writer, int block,
+                           uint8_t* pipelines)
       : layer_(layer),
-        block_(block),
-        chunks_(ceil_div(layer.weight.grid.col_tiles, Chunk::kTiles)),
-        total_(ceil_div(layer.mma_tiles - block, layer.blocks) * chunks_),
-        shortest_range_(total_ / layer.warps),
-        pipeline_(pipelines + warp() * kPipelineBytes),
-        begin_(range_begin(warp())),
-        end_(range_begin(warp() + 1)),
-        unfetched_(end_ - begin_) {
-    aim(mma_tile_of(begin_), begin_ % chunks_);
+        writer_(writer),
+        pipeline_(pipelines + warp() * layer.pipeline_bytes),
+        total_(layer.blocks.divide(layer.mma_tiles - block + layer.blocks.value - 1) *
+               layer.chunks.value),
+        shortest_range_(layer.warps.divide(total_)) {
+    const int begin = range_begin(warp());
+    const int earlier_tiles = layer.chunks.divide(begin);
+    left_ = unfetched_ = range_begin(warp() + 1) - begin;
+    first_ = begin - earlier_tiles * layer.chunks.value;
+    mma_tile_ = block + earlier_tiles * layer.blocks.value;
+  }
+
+  // Starts to fetch weights, of the matrix that begins at that MMA tile of a stack.
+  template <TileCode kCode, int kStages = VectorBlock::stages(kCode)>
+  NYBBLE_DEVICE void start(int first_mma_tile = 0) {
+    first_mma_tile_ = first_mma_tile;
+    aim<kCode>(first_mma_tile + mma_tile_, first_);
     NYBBLE_UNROLL_BY(1)
-    for (int stage = 0; stage < kStages; ++stage) fetch(pipeline_ + stage * Chunk::kBytes);
+    for (int stage = 0; stage < kStages; ++stage) {
+      fetch<kCode>(pipeline_ + stage * VectorChunk<kCode>::kBytes);
+    }
+  }
+
+  NYBBLE_DEVICE void prepare() {
+    if (left_ > 0) prepare_mma_tile();
+    // Later warps end the last MMA tile, if this one begins it.
+    const int end = range_begin(warp() + 1);
+    const int tile_end = layer_.chunks.divide(end + layer_.chunks.value - 1) * layer_.chunks.value;
+    const int last = static_cast<int>(wave_max(range_begin(lane()) < tile_end ? lane() : 0));
+    if (tile_end - layer_.chunks.value >= end - left_) followers_ = last - warp();
+    compute_now(followers_);
   }
 
   // `rows` are a StagedInput's.
+  template <TileCode kCode, int kStages = VectorBlock::stages(kCode)>
   NYBBLE_DEVICE void run(const uint8_t* rows, int pitch) {
-    const int column = lane() / 4;
-    typename Chunk::Input input(rows, pitch, layer_.writer.tokens);
+    using Chunk = VectorChunk<kCode>;
+    typename Chunk::Input input(rows, pitch, writer_.tokens);
     Floats4 carried = {};  // of an MMA tile that an earlier warp began
-    Floats4 acc = {};
-    float global_scales[2] = {};
-    int unfinished = -1;  // an MMA tile that later warps end
-    int stage = 0;
-    for (int at = begin_; at < end_;) {
-      const int mma_tile = mma_tile_of(at);
-      const int first = at % chunks_;
-      const int count = min(chunks_ - first, end_ - at);
-      global_scales[0] = layer_.weight.global_scale(mma_tile * kMmaRows + column);
-      global_scales[1] = layer_.weight.global_scale(mma_tile * kMmaRows + column + 8);
-      const uint8_t* x = input.data + first * Chunk::kInputBytes;
-      acc = {};
+    for (int stage = 0;; first_ = 0, mma_tile_ += layer_.blocks.value, prepare_mma_tile()) {
+      const int count = min(layer_.chunks.value - first_, left_);
+      const uint8_t* x = input.data + first_ * Chunk::kInputBytes;
+      Floats4 acc = {};
       NYBBLE_UNROLL_BY(1)
-      for (int left = count; left > 0; --left, x += Chunk::kInputBytes) {
-        take(pipeline_ + stage * Chunk::kBytes).multiply(x, input, acc);
+      for (int i = count; i > 0; --i, x += Chunk::kInputBytes) {
+        take<kCode, kStages>(pipeline_ + stage * Chunk::kBytes).multiply(x, input, acc);
         stage = stage + 1 < kStages ? stage + 1 : 0;
       }
-      at += count;
-      if (first != 0) {
-        carried = acc;
-      } else if (count == chunks_) {
-        write(mma_tile, acc, global_scales);
-      } else {
-        unfinished = mma_tile;
-      }
+      left_ -= count;
+      if (first_ != 0) carried = acc;
+      if (left_ == 0) meet(carried, acc);
+      if (first_ == 0 && count > 0) output_.write<1>({Chunk::total(acc)}, global_scales_);
+      if (left_ == 0) return;
     }
-
-    warp_sync();
-    if (warp() < layer_.warps) store(pipeline_ + lane() * sizeof(Floats4), carried);
-    block_sync();
-    if (unfinished < 0) return;
-    for (int later = 1; range_begin(warp() + later) < round_up(end_, chunks_); ++later) {
-      const auto partial =
-          load<Floats4>(pipeline_ + later * kPipelineBytes + lane() * sizeof(Floats4));
-      NYBBLE_UNROLL
-      for (int i = 0; i < 4; ++i) acc[i] += partial[i];
-    }
-    write(unfinished, acc, global_scales);
   }
 
  private:
   NYBBLE_DEVICE static int warp() { return thread_index() / 32; }
   NYBBLE_DEVICE static int lane() { return thread_index() % 32; }
-  NYBBLE_DEVICE int mma_tile_of(int chunk) const {
-    return block_ + chunk / chunks_ * layer_.blocks;
-  }
 
   // The longer ranges come first, which spreads them over the SM's schedulers.
   NYBBLE_DEVICE int range_begin(int warp) const {
-    return min(warp * shortest_range_ + min(warp, total_ - shortest_range_ * layer_.warps), total_);
+    const int longer = total_ - shortest_range_ * layer_.warps.value;
+    return min(warp * shortest_range_ + min(warp, longer), total_);
   }
 
+  NYBBLE_DEVICE void prepare_mma_tile() {
+    const int row = mma_tile_ * kMmaRows + lane() / 4;
+    const float* scales = layer_.weight.global_scales() + first_mma_tile_ * kMmaRows + row;
+    global_scales_[0] = scales[0];
+    global_scales_[1] = scales[8];
+    output_ = writer_.for_lane(lane() % 4 * 2, row);
+    output_.compute_now();
+  }
+
+  template <TileCode kCode>
   NYBBLE_DEVICE void aim(int mma_tile, int chunk) {
     fetch_mma_tile_ = mma_tile;
-    source_ = {layer_.weight, mma_tile, chunk};
+    source_ = VectorChunk<kCode>::source(layer_.weight, mma_tile, chunk);
   }
 
+  template <TileCode kCode>
   NYBBLE_DEVICE void fetch(uint8_t* stage) {
     if (unfetched_-- > 0) {
-      source_.copy_to(stage);
-      if (!source_.advance()) aim(fetch_mma_tile_ + layer_.blocks, 0);
+      VectorChunk<kCode>::copy(source_, stage);
+      if (!VectorChunk<kCode>::advance(source_)) {
+        aim<kCode>(fetch_mma_tile_ + layer_.blocks.value, 0);
+      }
     }
     commit_copies();
   }
 
   // Reads a stage, and starts to refill it.
-  NYBBLE_DEVICE Chunk take(uint8_t* stage) {
+  template <TileCode kCode, int kStages>
+  NYBBLE_DEVICE VectorChunk<kCode> take(uint8_t* stage) {
     await_copies<kStages - 1>();
     warp_sync();
-    const Chunk chunk(stage);
+    const VectorChunk<kCode> chunk(stage);
     warp_sync();
-    fetch(stage);
+    fetch<kCode>(stage);
     return chunk;
   }
 
-  NYBBLE_DEVICE void write(int mma_tile, const Floats4& acc,
-                           const float (&global_scales)[2]) const {
-    const Floats4 total[1] = {Chunk::total(acc)};
-    layer_.writer.write_mma_tile(lane() % 4 * 2, mma_tile * kMmaRows + lane() / 4, total,
-                                 global_scales);
+  // Leaves what this warp has carried, and adds what its followers have.
+  NYBBLE_DEVICE void meet(const Floats4& carried, Floats4& acc) const {
+    constexpr int kAtOnce = 4;
+    uint8_t* partial = pipeline_ + lane() * sizeof(Floats4);
+    warp_sync();
+    if (warp() < layer_.warps.value) store(partial, carried);
+    block_sync();
+    NYBBLE_UNROLL_BY(1)
+    for (int left = followers_; left > 0; left -= kAtOnce) {
+      Floats4 parts[kAtOnce] = {};
+      NYBBLE_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        partial += layer_.pipeline_bytes;
+        if (i < left) parts[i] = load<Floats4>(partial);
+      }
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i)
+        acc[i] += (parts[0][i] + parts[1][i]) + (parts[2][i] + parts[3][i]);
+    }
   }
 
   const VectorLayer& layer_;
-  int block_;
-  int chunks_;  // of an MMA tile
-  int total_;
-  int shortest_range_;
+  const EpilogueWriter& writer_;
   uint8_t* pipeline_;
-  int begin_;
-  int end_;
+  int total_;  // of the block's chunks
+  int shortest_range_;
+  int first_mma_tile_ = 0;
+  int followers_ = 0;
 
+  // Where it multiplies: an MMA tile, its first chunk there, and all its chunks from there on.
+  int mma_tile_;
+  int first_;
+  int left_;
+  float global_scales_[2] = {};
+  LaneWriter output_ = {};
+
+  // Where it fetches.
   int unfetched_;
   int fetch_mma_tile_ = 0;
-  typename Chunk::Source source_;
+  ChunkSource source_ = {};
 };
 
 }  // namespace nybble::gpu

@@ -1,11 +1,13 @@
 // Causal attention for prefill on Hopper.
 //
 // One warpgroup loads the KV blocks, converting an FP8 cache on the way, and two compute 64 queries
-// each; while one does its softmax, the other has the tensor cores.
+// each. Those take turns at the tensor cores: one multiplies a KV block's keys and the values of
+// the block before, while the other does its softmax.
 #include "kernels/cuda/sm80/attention_prefill.h"
 #include "kernels/cuda/sm90/kernels.h"
 #include "kernels/cuda/sm90/pipeline.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
+#include "kernels/cuda/sm90/widened_cache.cuh"
 
 namespace nybble::gpu {
 namespace {
@@ -14,6 +16,11 @@ using namespace prefill;
 
 constexpr int kGroupQueries = kBlockQueries / 2;
 static_assert(kKvBlockTokens == kGroupQueries);
+
+// Named barriers. The first two are followed by that of the second computing warpgroup.
+constexpr int kOwnBarrier = 1;
+constexpr int kTurnBarrier = 3;
+constexpr int kLoaderBarrier = 5;
 
 template <int kDim, Element kType>
 struct PrefillKernel {
@@ -33,15 +40,16 @@ struct PrefillKernel {
       return round * (kWarpgroup * 8 / kDim) + thread_index() % kWarpgroup / (kDim / 8);
     }
     NYBBLE_DEVICE static int column() { return thread_index() % (kDim / 8) * 8; }
-    NYBBLE_DEVICE Words4* mine(int round) {
-      return tiles[column() / 64].at(row(round), column() % 64 / 8);
+    NYBBLE_DEVICE Words4* at(int row, int column) {
+      return tiles[column / 64].at(row, column % 64 / 8);
     }
   };
   struct Shared {
     HeadRows queries[2];
     HeadRows stages[kStages];
-    // Two loads of an FP8 cache before they are converted. A thread reads what it copied.
-    Words4 landing[2][Vec8::kFp8 ? kVec8s / 2 : 1][kWarpgroup];
+    // Two loads of an FP8 cache before they are converted.
+    Words2 landing[2][Vec8::kFp8 ? kVec8s : 1][kWarpgroup];
+    Barrier landed[2];
     Barrier full[kStages];
     Barrier empty[kStages];
   };
@@ -49,159 +57,281 @@ struct PrefillKernel {
   AttentionArgs args;
   int tiles;  // in the grid
   Splits splits;
+  WidenedCache widened;
+  CUtensorMap key_map;  // of that, or of a BF16 cache
+  CUtensorMap value_map;
 
-  // Load 2p is the keys of the split's KV block p, and load 2p + 1 its values. The last token
-  // stands in for those past the context, which may never have been written.
-  NYBBLE_DEVICE void produce(Shared& shared, const Work& work, const Splits::Range& range) const {
-    const int32_t* block_table =
-        args.batch.block_tables + work.sequence.table_offset + range.begin / kKvBlockTokens;
-    const int context = range.end - range.begin;
-    const int loads = 2 * ceil_div(context, kKvBlockTokens);
-    const auto source = [&](int load, int column) {
-      const int kv_block = block_table[min(load, loads - 1) / 2];
-      const uint8_t* start =
-          Vec8::address(load % 2 == 0 ? args.cache.keys : args.cache.values,
-                        cache_offset(args.shape, kv_block, work.kv_head, 0) + column);
-      const int last = context - 1 - load / 2 * kKvBlockTokens;
-      return [=](int row) { return start + min(row, last) * (kDim * Vec8::kElementBytes); };
+  // The loads are keys 0, keys 1, values 0, keys 2, values 1 and so on, of the split's KV blocks.
+  struct Loads {
+    const int32_t* block_table;  // or null, for blocks that follow one another
+    int first_block;
+    int kv_heads;
+    int kv_head;
+    int context;
+
+    struct Load {
+      bool keys;
+      int row;     // in the cache, as a matrix with a head in each row
+      int tokens;  // from its first one to the context's end
     };
-    const auto publish = [&](int load) {
+
+    NYBBLE_DEVICE int count() const { return 2 * ceil_div(context, kKvBlockTokens); }
+    NYBBLE_DEVICE Load operator[](int load) const {
+      const bool keys = load == 0 || (load % 2 == 1 && load < count() - 1);
+      const int index = (min(load, count() - 1) + (keys ? 1 : -1)) / 2;
+      const int block =
+          block_table != nullptr ? block_table[first_block + index] : first_block + index;
+      return {keys, (block * kv_heads + kv_head) * kKvBlockTokens,
+              context - index * kKvBlockTokens};
+    }
+  };
+
+  NYBBLE_DEVICE const uint8_t* address(const typename Loads::Load& load) const {
+    return Vec8::address(load.keys ? args.cache.keys : args.cache.values, size_t{kDim} * load.row);
+  }
+
+  NYBBLE_DEVICE static HeadRows& await_stage(Shared& shared, int load) {
+    shared.empty[load % kStages].wait(load / kStages % 2 ^ 1);
+    return shared.stages[load % kStages];
+  }
+
+  // Tokens past the context may never have been written, but every code becomes a finite number.
+  NYBBLE_DEVICE void load_fp8(Shared& shared, const Loads& loads) const {
+    const int thread = thread_index() % kWarpgroup;
+    const auto request = [&](int index, const uint8_t* source) {
+      if (thread != 0 || index >= loads.count()) return;
+      shared.landed[index % 2].arrive_expecting(sizeof shared.landing[0]);
+      tma_copy(shared.landing[index % 2], source, sizeof shared.landing[0],
+               shared.landed[index % 2], l2_policy(false));
+    };
+    request(0, address(loads[0]));
+    request(1, address(loads[1]));
+    for (int index = 0; index < loads.count(); ++index) {
+      const uint8_t* later = address(loads[index + 2]);
+      shared.landed[index % 2].wait(index / 2 % 2);
+      Words2 held[kVec8s];
+      NYBBLE_UNROLL
+      for (int i = 0; i < kVec8s; ++i) held[i] = shared.landing[index % 2][i][thread];
+      HeadRows& stage = await_stage(shared, index);
+      NYBBLE_UNROLL
+      for (int i = 0; i < kVec8s; ++i) {
+        *stage.at(HeadRows::row(i), HeadRows::column()) = dequantize_e4m3x8(held[i]);
+      }
       fence_for_async_readers();
-      shared.full[load % kStages].arrive();
-    };
-    const auto await_stage = [&](int load) -> HeadRows& {
-      shared.empty[load % kStages].wait(load / kStages % 2 ^ 1);
-      return shared.stages[load % kStages];
-    };
-
-    if constexpr (Vec8::kFp8) {
-      // A thread takes 16 elements at a time. Half of the threads store the second 8 first, to stay
-      // clear of bank conflicts.
-      const int thread = thread_index() % kWarpgroup;
-      const int column = thread % (kDim / 16) * 16;
-      const bool swapped = (thread & 4) != 0 && kDim > 64;
-      const auto row = [&](int round) { return (round * kWarpgroup + thread) / (kDim / 16); };
-      const auto request = [&](int load, const auto& rows) {
-        if (load < loads) {
-          NYBBLE_UNROLL
-          for (int i = 0; i < kVec8s / 2; ++i) {
-            copy_async(&shared.landing[load % 2][i][thread], rows(row(i)));
-          }
-        }
-        commit_copies();
-      };
-      request(0, source(0, column));
-      request(1, source(1, column));
-      for (int index = 0; index < loads; ++index) {
-        const auto later = source(index + 2, column);
-        await_copies<1>();
-        Words4 held[kVec8s / 2];
-        NYBBLE_UNROLL
-        for (int i = 0; i < kVec8s / 2; ++i) held[i] = shared.landing[index % 2][i][thread];
-        auto& tile = await_stage(index).tiles[column / 64];
-        NYBBLE_UNROLL
-        for (int i = 0; i < kVec8s; ++i) {
-          const Words4& bytes = held[i / 2];
-          const bool second = (i % 2 == 1) != swapped;
-          *tile.at(row(i / 2), column % 64 / 8 + second) =
-              dequantize_e4m3x8({{second ? bytes[2] : bytes[0], second ? bytes[3] : bytes[1]}});
-        }
-        publish(index);
-        request(index + 2, later);
-      }
-    } else {
-      for (int index = 0; index < loads; ++index) {
-        const auto rows = source(index, HeadRows::column());
-        HeadRows& stage = await_stage(index);
-        NYBBLE_UNROLL
-        for (int i = 0; i < kVec8s; ++i) copy_async(stage.mine(i), rows(HeadRows::row(i)));
-        commit_copies();
-        await_copies<1>();
-        if (index > 0) publish(index - 1);
-      }
-      await_copies<0>();
-      publish(loads - 1);
+      shared.full[index % kStages].arrive();
+      group_sync(kLoaderBarrier, kWarpgroup);
+      request(index + 2, later);
     }
   }
+
+  // In a BF16 cache they may be NaN, so in the last values the last token stands in for them.
+  NYBBLE_DEVICE void load_bf16(Shared& shared, const Loads& loads) const {
+    for (int index = 0; index < loads.count(); ++index) {
+      const auto load = loads[index];
+      HeadRows& stage = await_stage(shared, index);
+      Barrier& full = shared.full[index % kStages];
+      if (!Vec8::kFp8 && !load.keys && load.tokens < kKvBlockTokens) {
+        const auto* first = reinterpret_cast<const Bf16*>(address(load)) + HeadRows::column();
+        NYBBLE_UNROLL_BY(4)
+        for (int i = 0; i < kVec8s; ++i) {
+          copy_async(stage.at(HeadRows::row(i), HeadRows::column()),
+                     first + min(HeadRows::row(i), load.tokens - 1) * kDim);
+        }
+        commit_copies();
+        await_copies<0>();
+        fence_for_async_readers();
+        full.arrive();
+      } else if (thread_index() % kWarpgroup == 0) {
+        full.arrive_expecting(sizeof stage);
+        NYBBLE_UNROLL
+        for (int i = 0; i < kTiles; ++i) {
+          tma_tensor_copy(&stage.tiles[i], load.keys ? key_map : value_map, 64 * i, load.row, full);
+        }
+      } else {
+        full.arrive();
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void produce(Shared& shared, const Work& work, const Splits::Range& range) const {
+    Loads loads{args.batch.block_tables + work.sequence.table_offset, range.begin / kKvBlockTokens,
+                args.shape.kv_heads, work.kv_head, range.end - range.begin};
+    if constexpr (Vec8::kFp8) {
+      const WidenedCache::Run run = widened.find(args, work.sequence);
+      if (run.count == 0) return load_fp8(shared, loads);
+      loads.block_table = nullptr;
+      loads.first_block += run.at - run.first;
+    }
+    load_bf16(shared, loads);
+  }
+
+  // A warp's 16 queries, whose rows in shared memory later hold their gates and then their outputs.
+  struct WarpQueries {
+    HeadRows& rows;
+    int first_row;
+    int valid;  // the others are past the sequence's end
+    int token;  // lane r has those of query r
+    int head;
+
+    // Calls visit(in shared memory, token, head, is valid) for this lane's vector of each row.
+    template <class Visit>
+    NYBBLE_DEVICE void for_each(Visit&& visit) const {
+      NYBBLE_UNROLL_BY(4)
+      for (int row = thread_index() % 32 / (kDim / 8); row < 16; row += 32 / (kDim / 8)) {
+        visit(rows.at(first_row + row, HeadRows::column()), shuffle(token, row), shuffle(head, row),
+              row < valid);
+      }
+    }
+
+    NYBBLE_DEVICE void request(const AttentionArgs& args, int first_column) const {
+      for_each([&](Words4* vector, int token, int head, bool /*is_valid*/) {
+        copy_async(vector, query_of(args, token, head) + first_column + HeadRows::column());
+      });
+      commit_copies();
+    }
+
+    // A lane's own outputs are 4 bytes of each row, and such scattered stores are slow.
+    NYBBLE_DEVICE void write(const AttentionArgs& args, const Running<kDim>& running) const {
+      const int lane = thread_index() % 32;
+      await_copies<0>();
+      warp_sync();
+      const auto finish = [&](bool gated) {
+        NYBBLE_UNROLL
+        for (int h = 0; h < 2; ++h) {
+          const float scale = running.output_scale(args, h);
+          const auto row = [&](int i) {
+            return rows.at(first_row + 8 * h + lane % 8, 32 * i + lane / 8 * 8);
+          };
+          Words4 pairs[kDim / 32] = {};
+          NYBBLE_UNROLL
+          for (int i = 0; i < kDim / 32 && gated; ++i) pairs[i] = load_matrices(row(i));
+          NYBBLE_UNROLL
+          for (int n = 0; n < kDim / 8; ++n) {
+            pairs[n / 4][n % 4] = running.finish(n, h, scale, gated, pairs[n / 4][n % 4]);
+          }
+          NYBBLE_UNROLL
+          for (int i = 0; i < kDim / 32; ++i) store_matrices(row(i), pairs[i]);
+        }
+      };
+      args.shape.gated ? finish(true) : finish(false);
+      warp_sync();
+      for_each([&](const Words4* vector, int token, int head, bool is_valid) {
+        Bf16* out = row_of(args.out, token, args.out_stride) + head * kDim;
+        if (is_valid) store(out + HeadRows::column(), *vector);
+      });
+    }
+  };
 
   NYBBLE_DEVICE void consume(Shared& shared, const Work& work, const Splits::Range& range,
                              int group) const {
     const int lane = thread_index() % 32;
     const int group_query = work.first_query + group * kGroupQueries;
-    HeadRows& queries = shared.queries[group];
-    for (int i = 0; i < kVec8s; ++i) {
-      const int query = group_query + HeadRows::row(i);
-      const int row = work.sequence.first_token + work.token(query);
-      copy_async(queries.mine(i), query_of(args, row, work.head(query)) + HeadRows::column());
-    }
-    commit_copies();
-    await_copies<0>();
-    fence_for_async_readers();
-    group_sync(1 + group, kWarpgroup);
-
-    const int my_query = group_query + thread_index() % kWarpgroup / 32 * 16 + lane / 4;
+    const int first_row = thread_index() % kWarpgroup / 32 * 16;
+    const auto warp_queries = [&] {
+      const int query = group_query + first_row + lane % 16;
+      return WarpQueries{shared.queries[group], first_row, work.queries() - group_query - first_row,
+                         work.sequence.first_token + work.token(query), work.head(query)};
+    };
+    warp_queries().request(args, 0);
+    const int my_query = group_query + first_row + lane / 4;
     const int positions[2] = {work.position(my_query), work.position(my_query + 8)};
     const int unmasked_blocks = (work.position(group_query) + 1) / kKvBlockTokens;
-    const int kv_blocks = ceil_div(range.end, kKvBlockTokens);
+    const int last_window_start = args.shape.window_start(work.context() - 1);
+    const int last_block = (range.end - 1) / kKvBlockTokens;
     const float scale = score_scale(args);
+    await_copies<0>();
+    fence_for_async_readers();
+    group_sync(kOwnBarrier + group, kWarpgroup);
+
     Running<kDim> running;
-    PipelineState<kStages> state;
-    const auto next_stage = [&] {
-      const TileSlices slices(shared.stages[state.stage].tiles);
-      shared.full[state.stage].wait(state.parity);
+    Floats4 scores[8];
+    Words4 weights[4];
+    PipelineState<kStages> taken;
+    PipelineState<kStages> released;
+    const auto take_stage = [&] {
+      const TileSlices slices(shared.stages[taken.stage].tiles);
+      shared.full[taken.stage].wait(taken.parity);
+      taken.advance();
       return slices;
     };
-    const auto finish_stage = [&] {
-      wgmma_commit();
-      wgmma_await<0>();
-      if (lane == 0) shared.empty[state.stage].arrive();
-      state.advance();
+    const auto release_stage = [&] {
+      if (lane == 0) shared.empty[released.stage].arrive();
+      released.advance();
     };
-
-    const int last_window_start = args.shape.window_start(work.context() - 1);
-    for (int kv_block = range.begin / kKvBlockTokens; kv_block < kv_blocks; ++kv_block) {
-      Floats4 scores[8];
-      const TileSlices query_slices(queries.tiles);
-      const auto keys = next_stage();
+    const auto multiply_keys = [&] {
+      const TileSlices queries(shared.queries[group].tiles);
+      const auto keys = take_stage();
+      group_sync(kTurnBarrier + group, 2 * kWarpgroup);
       wgmma_begin();
-      wgmma_shared<false>(scores, query_slices.columns(0, 0), keys.columns(0, 0));
+      wgmma_shared<false>(scores, queries.columns(0, 0), keys.columns(0, 0));
       NYBBLE_UNROLL
       for (int k = 1; k < kDim / 16; ++k) {
-        wgmma_shared<true>(scores, query_slices.columns(k / 4, k % 4), keys.columns(k / 4, k % 4));
+        wgmma_shared<true>(scores, queries.columns(k / 4, k % 4), keys.columns(k / 4, k % 4));
       }
-      finish_stage();
+      wgmma_commit();
+    };
+    const auto multiply_values = [&] {
+      const auto values = take_stage();
+      wgmma_begin();
+      NYBBLE_UNROLL
+      for (int k = 0; k < 4; ++k) wgmma<true>(running.outputs, weights[k], values.rows(0, k));
+      wgmma_commit();
+    };
+    const auto end_turn = [&](int kv_block) {
+      if (group == 0 || kv_block < last_block)
+        group_arrive(kTurnBarrier + 1 - group, 2 * kWarpgroup);
+    };
+    const auto weigh = [&](int kv_block) {
       pin(scores);
-
+      release_stage();
       if (kv_block >= unmasked_blocks || kv_block * kKvBlockTokens < last_window_start) {
         mask_scores(args.shape, scores, kv_block * kKvBlockTokens, positions);
       }
-      running.weigh(scores, scale);
-      Words4 weights[4];
+      return running.weigh(scores, scale);
+    };
+    const auto keep_weights = [&] {
       NYBBLE_UNROLL
       for (int k = 0; k < 4; ++k) weights[k] = acc_to_operand(scores[2 * k], scores[2 * k + 1]);
-
-      const auto values = next_stage();
       pin(weights);
-      NYBBLE_UNROLL
-      for (auto& tile : running.outputs) pin(tile);
-      wgmma_begin();
-      NYBBLE_UNROLL
-      for (int i = 0; i < 4 * kTiles; ++i) {
-        wgmma<true>(running.outputs[i % kTiles], weights[i / kTiles],
-                    values.rows(i % kTiles, i / kTiles));
-      }
-      finish_stage();
-      NYBBLE_UNROLL
-      for (auto& tile : running.outputs) pin(tile);
+      pin(running.outputs);
+    };
+
+    int kv_block = range.begin / kKvBlockTokens;
+    if (group == 1) end_turn(-1);
+    multiply_keys();
+    end_turn(kv_block);
+    wgmma_await<0>();
+    weigh(kv_block);
+    keep_weights();
+    while (++kv_block <= last_block) {
+      multiply_keys();
+      multiply_values();
+      end_turn(kv_block);
+      wgmma_await<1>();
+      const Floats2 factors = weigh(kv_block);
+      pin(scores);
+      wgmma_await<0>();
+      pin(running.outputs);
+      release_stage();
+      running.shrink(factors);
+      keep_weights();
     }
+    group_sync(kOwnBarrier + group, kWarpgroup);
+    const WarpQueries queries = warp_queries();
+    if (args.shape.gated && range.used == 1) queries.request(args, kDim);
+    multiply_values();
+    wgmma_await<0>();
+    pin(running.outputs);
     if (range.used > 1) return running.write_partial(splits, work, my_query);
-    running.write(args, work, my_query);
+    queries.write(args, running);
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     if (thread_index() < kStages) {
       shared.full[thread_index()].init(kWarpgroup);
       shared.empty[thread_index()].init(2 * kWarpgroup / 32);
+      if (thread_index() < 2) shared.landed[thread_index()].init(1);
+      fence_for_async_readers();
     }
     block_sync();
 
@@ -224,7 +354,17 @@ struct PrefillKernel {
 }  // namespace
 
 void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
-  launch_splits<PrefillKernel>(stream, args, workspace);
+  const WidenedCache widened = widen_cache(stream, args, workspace);
+  const bool is_bf16 = args.shape.kv_format.element == Element::bf16;
+  // The launch does not know the cache's size, and reads only the blocks that its tables name.
+  const auto map = [&](const void* cache) {
+    if (cache == nullptr) return CUtensorMap{};
+    return map_matrix(static_cast<const Bf16*>(cache), std::numeric_limits<int>::max(),
+                      args.shape.head_dim, args.shape.head_dim, kKvBlockTokens);
+  };
+  launch_splits<PrefillKernel>(stream, args, workspace, widened,
+                               map(is_bf16 ? args.cache.keys : widened.keys),
+                               map(is_bf16 ? args.cache.values : widened.values));
 }
 
 }  // namespace nybble::gpu

@@ -13,26 +13,40 @@ struct GroupShape {
   int row_tiles;
   int token_bits;  // a group has at most 2^this tokens
   int blocks;
+  // The routing's tiles. They are read past the L1 cache, which only a wait brings up to date.
+  const volatile ExpertTile* tiles;
+  int max_tiles;
+  bool are_tiles;  // With so few tokens each tile is a group.
 };
 
-// In shared memory. Each array has an entry for every expert, and then the total.
+// In shared memory. Each array has an entry for every expert, and then the total. Where the groups
+// are the tiles, they hold each tile's expert and first assignment, and its tokens.
 struct ExpertGroups {
   static constexpr int kPerLane = ceil_div(kMaxExperts + 2, 32);
-  uint32_t first_assignment[32 * kPerLane];
-  uint16_t first_group[32 * kPerLane];  // enough for 16 million assignments
+  static constexpr int kEntries = 32 * kPerLane;
+  uint32_t first_assignment[kEntries];
+  uint16_t first_group[kEntries];  // enough for 16 million assignments
 
-  // By the whole block, which waits here for the routing.
+  // By the whole block, which waits here for the routing unless that `is_done`.
   template <int kThreads>
-  NYBBLE_DEVICE void build(const ExpertTile* tiles, int count, int token_bits) {
-    for (int i = thread_index(); i < 32 * kPerLane; i += kThreads) first_assignment[i] = 0;
+  NYBBLE_DEVICE void build(const GroupShape& shape, bool is_done) {
+    for (int i = thread_index(); i < kEntries; i += kThreads) first_assignment[i] = 0;
     block_sync();
-    pdl_wait();
-    for (int i = thread_index(); i < count; i += kThreads) {
-      const ExpertTile tile = tiles[i];
-      if (tile.num_tokens > 0) shared_add(&first_assignment[tile.expert], tile.num_tokens);
+    if (!is_done) pdl_wait();
+    for (int i = thread_index(); i < shape.max_tiles; i += kThreads) {
+      const int expert = shape.tiles[i].expert;
+      const int first = shape.tiles[i].first;
+      const int num_tokens = shape.tiles[i].num_tokens;
+      if (shape.are_tiles) {
+        first_assignment[i] = expert << 16 | first;
+        first_group[i] = num_tokens;
+      } else if (num_tokens > 0) {
+        shared_add(&first_assignment[expert], num_tokens);
+      }
     }
     block_sync();
-    if (thread_index() < 32) scan(token_bits);
+    if (shape.are_tiles) return;
+    if (thread_index() < 32) scan(shape.token_bits);
     block_sync();
   }
 
@@ -84,7 +98,13 @@ class GroupWalk {
  private:
   NYBBLE_DEVICE void find(int item) {
     const int group = item / shape_.row_tiles;
+    const int row_tile = item - group * shape_.row_tiles;
     row_tile_and_count_ = 0;
+    if (shape_.are_tiles) {
+      if (group >= shape_.max_tiles) return;
+      const int both = groups_.first_assignment[group];
+      return set(both >> 16, row_tile, both & 0xFFFF, groups_.first_group[group]);
+    }
     if (group >= groups_.first_group[shape_.experts]) return;
     int expert = 0;
     NYBBLE_UNROLL_BY(1)
@@ -97,10 +117,13 @@ class GroupWalk {
     const int num_groups = groups_.first_group[expert + 1] - groups_.first_group[expert];
     const int each = min(round_up(ceil_div(count, num_groups), 32), 1 << shape_.token_bits);
     const int before = (group - groups_.first_group[expert]) * each;
-    const int row_tile = item - group * shape_.row_tiles;
+    set(expert, row_tile, begin + before, min(each, count - before));
+  }
+
+  NYBBLE_DEVICE void set(int expert, int row_tile, int first, int count) {
     stacked_tile_ = expert * shape_.row_tiles + row_tile;
-    first_ = begin + before;
-    row_tile_and_count_ = row_tile << 16 | min(each, count - before);
+    first_ = first;
+    row_tile_and_count_ = row_tile << 16 | count;
   }
 
   const ExpertGroups& groups_;

@@ -60,11 +60,13 @@ struct ExpertPlan {
   int size_k;
   GroupShape groups;
   Ring ring;
+  bool is_routed;  // before the last kernel, so that the first weights need not wait for that
 };
 
 // With few tokens, dequantizing is the work, and it needs two blocks on an SM.
 template <TileCode kCode, int kMaxTokens>
 struct ExpertKernel : ExpertPlan {
+  [[maybe_unused]] static constexpr bool kReleasesLate = true;
   static constexpr bool kWide = kMaxTokens > 32;
   static constexpr int kTiles = kWide ? 2 : 4;  // of a stage
   static constexpr int kWarps = kMmasPerTile;   // that multiply
@@ -136,6 +138,7 @@ struct ExpertKernel : ExpertPlan {
     GroupWalk walk(shared.groups, groups);
     GroupItem next = walk.next();
     Rows next_rows = find_rows(next);
+    bool has_waited = false;
     while (next.count > 0) {
       const GroupItem item = next;
       uint32_t offsets[kRounds];
@@ -162,10 +165,16 @@ struct ExpertKernel : ExpertPlan {
           }
         }
         warp_sync();
+        if (!has_waited) {
+          pdl_wait();
+          pdl_release();
+          has_waited = true;
+        }
         gather(stage, item.count, offsets, step);
         arrive_after_copies(shared.full[at.stage]);
       }
     }
+    if (!has_waited) pdl_wait();
     commit_copies();
     await_copies<0>();
   }
@@ -233,8 +242,7 @@ struct ExpertKernel : ExpertPlan {
       shared.empty[thread_index()].init(kWarps * 32);
       fence_for_async_readers();
     }
-    shared.groups.template build<kThreads>(args.expert_tiles, args.shape.max_tiles(args.num_tokens),
-                                           groups.token_bits);
+    shared.groups.template build<kThreads>(groups, is_routed);
     if (shuffle(thread_index() / 32, 0) >= kWarps) {
       if constexpr (kWide) shrink_registers<56>();
       load(shared);
@@ -250,6 +258,7 @@ void launch_groups(const Stream& stream, const ExpertLinearArgs& args, int group
   const Tiles weight(*args.weight);
   const int blocks = stream.num_sms * Kernel::kBlocksPerSm;
   const int stage_bytes = round_up(group_tokens * Kernel::kTokenBytes + Kernel::kWeightBytes, 1024);
+  const int max_tiles = args.shape.max_tiles(args.num_tokens);
   // With more in flight, requests only queue.
   const int stages = min(Kernel::kRingBytes / stage_bytes, Kernel::kWide ? kMaxStages : 3);
   launch(stream, {blocks},
@@ -258,8 +267,12 @@ void launch_groups(const Stream& stream, const ExpertLinearArgs& args, int group
                  EpilogueWriter::of(args.as_dense()),
                  args.weight->desc.size_k,
                  {args.shape.experts(), weight.grid.row_tiles,
-                  std::countr_zero(static_cast<unsigned>(group_tokens)), blocks},
-                 {stages, stage_bytes}}});
+                  std::countr_zero(static_cast<unsigned>(group_tokens)), blocks, args.expert_tiles,
+                  max_tiles,
+                  args.num_tokens <= min(group_tokens, kExpertTileTokens) &&
+                      max_tiles <= ExpertGroups::kEntries},
+                 {stages, stage_bytes},
+                 stream.released_late && args.sorted_token_ids == nullptr}});
 }
 
 }  // namespace

@@ -5,8 +5,6 @@
 // memory, and another the activations. Eight warps multiply a tile, an MMA tile each. The grid
 // fills the device once, and stream_k.h evens out the work. Split-K partials are added in a fixed
 // order, so a launch gives the same bits every time.
-#include <cudaTypedefs.h>
-
 #include "kernels/catalog/gpu_geometry.h"
 #include "kernels/cuda/sm90/kernels.h"
 #include "kernels/cuda/sm90/linear_mainloop.cuh"
@@ -116,11 +114,9 @@ struct LinearKernel : LinearPlan {
     return place.row_block * kTileRows + warp * kMmaRows + thread_index() % 32 / 4;
   }
 
-  template <int kCount>
-  NYBBLE_DEVICE void write(const BlockCoord& place, int warp, int token,
-                           const Floats4 (&acc)[kCount]) const {
-    writer.write_mma_tile(place.token_block * kTokens + token + thread_index() % 4 * 2,
-                          first_row(place, warp), acc, {1, 1});
+  NYBBLE_DEVICE LaneWriter writer_of(const BlockCoord& place) const {
+    return writer.for_lane(place.token_block * kTokens + thread_index() % 4 * 2,
+                           first_row(place, thread_index() / 32));
   }
 
   NYBBLE_DEVICE void compute(Shared& shared, PipelineState<kStages>& state,
@@ -134,7 +130,13 @@ struct LinearKernel : LinearPlan {
     const bool split = work.end - work.begin < stream_k.depth;
     const int slot = kPosts && split ? stream_k.slot(block_x(), work.block) : 0;
     using Plan = typename Exchange::Plan;
-    const Plan plan = kPosts && split ? Plan(stream_k, work.block) : Plan();
+    int reduced = -1;
+    if (kPosts && split && stream_k.helpers == 0) reduced = work.block;
+    if (kPosts && !split && work.block + stream_k.workers >= stream_k.blocks) {
+      reduced = stream_k.helped_block(block_x());
+    }
+    Plan plan = reduced >= 0 ? Plan(stream_k, reduced) : Plan();
+    if constexpr (kPosts) plan.compute_now();
 
     Floats4 acc[1][kTokens / 8] = {};
     Loop::multiply(shared, state, work.end - work.begin, acc[0]);
@@ -153,17 +155,16 @@ struct LinearKernel : LinearPlan {
       if (as_rows) return;
     }
     if constexpr (kPosts) {
-      if (split) {
-        const Exchange exchange{exchange_buffer};
-        exchange.post(slot, acc[0]);
-        return exchange.collect(plan, [&](int of_warp, int vector, const Floats4& sum) {
-          write<1>(place, of_warp, vector * 8, {sum});
-        });
-      }
-    } else if (split && !reduction.add(stream_k, work.block, acc)) {
-      return;
+      const Exchange exchange{exchange_buffer};
+      split ? exchange.post(slot, acc[0]) : writer_of(place).write(acc[0], {1, 1});
+      if (plan.rank >= kTokens / 8) return;
+      const LaneWriter output = writer_of(place_of(reduced));
+      exchange.collect(plan, [&](int vector, const Floats4& sum) {
+        output.write<1>({sum}, {1, 1}, vector * 8);
+      });
+    } else if (!split || reduction.add(stream_k, work.block, acc)) {
+      writer_of(place).write(acc[0], {1, 1});
     }
-    write(place, warp, 0, acc[0]);
   }
 
   NYBBLE_DEVICE void operator()(Shared& given) const {
@@ -192,34 +193,6 @@ struct LinearKernel : LinearPlan {
     }
   }
 };
-
-// Of [num_tokens, size_k] elements of that type, in boxes of 128 bytes by `box_tokens`.
-template <class T>
-CUtensorMap map_input(const T* x, int stride, const LinearArgs& args, int box_tokens) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "find cuTensorMapEncodeTiled");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(args.weight->desc.size_k),
-                              static_cast<cuuint64_t>(args.num_tokens)};
-  const cuuint64_t pitch = sizeof(T) * stride;
-  const cuuint32_t box[] = {128 / sizeof(T), static_cast<cuuint32_t>(box_tokens)};
-  const cuuint32_t every_element[] = {1, 1};
-  CUtensorMap map;
-  const CUresult status = encode(
-      &map, sizeof(T) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
-      const_cast<T*>(x), sizes, &pitch, box, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    fail("CUDA cannot describe a {} x {} input to the copy engine (error {})", args.num_tokens,
-         sizes[0], static_cast<int>(status));
-  }
-  return map;
-}
 
 template <TileCode kCode, int kTokens, bool kFp8 = false>
 void launch_blocks(const Stream& stream, const LinearArgs& args, const CUtensorMap& x,
@@ -266,7 +239,8 @@ struct OperandQuantizer {
 
 void linear_wgmma(const Stream& stream, const LinearArgs& args, Workspace workspace) {
   const int tokens = wgmma_tokens(args.weight->desc, args.num_tokens);
-  const CUtensorMap x = map_input(args.x, args.x_stride, args, tokens);
+  const CUtensorMap x =
+      map_matrix(args.x, args.num_tokens, args.weight->desc.size_k, args.x_stride, tokens);
   Tiles::with_code(args.weight->desc, [&](auto code) {
     constexpr TileCode kCode = decltype(code)::kValue;
     switch (tokens) {
@@ -297,8 +271,8 @@ void linear_wgmma_fp8(const Stream& stream, const LinearArgs& args, Workspace wo
                                        .gain = 1,
                                        .depth = size_k,
                                        .quantizer = {x, size_k}});
-  launch_blocks<TileCode::e4m3, kTokens, true>(stream, args, map_input(x, size_k, args, kTokens),
-                                               workspace.data);
+  launch_blocks<TileCode::e4m3, kTokens, true>(
+      stream, args, map_matrix(x, args.num_tokens, size_k, size_k, kTokens), workspace.data);
 }
 
 }  // namespace nybble::gpu

@@ -2,8 +2,8 @@
 // no fence and no counter, and shared among the workers that would otherwise be idle.
 //
 // A word of the exchange buffer is zero until its sum arrives, and its reader clears it again.
-// Readers wait only for their near neighbours, which post without waiting, so the grid cannot
-// deadlock. The order of additions is fixed.
+// Readers wait only for earlier workers and near neighbours, which post without waiting, so the
+// grid cannot deadlock. The order of additions is fixed.
 #pragma once
 
 #include "kernels/cuda/tma.h"
@@ -16,22 +16,37 @@ namespace nybble::gpu {
 template <int kWarps, int kVectors>
 struct SplitKExchange {
   static constexpr int kMaxSplits = 8;
+  static constexpr uint32_t kZero = 0x80000000;  // A zero travels as -0.
   static constexpr int kUnits = kWarps * kVectors;
   static constexpr int kWorkerBytes = 2 * kUnits * 32 * sizeof(Words4);
 
-  // Which workers reduce a block.
+  // A worker's part in reducing a block: vectors `rank`, rank + readers and so on.
   struct Plan {
-    int first = 0;  // worker
     int first_slot = 0;
+    int second_slot = 0;  // the others follow, two apart
     int splits = 0;
-    int readers = 0;  // those whose ranges end in it
+    int rank = kVectors;
+    int readers = 1;
 
     Plan() = default;
-    NYBBLE_DEVICE Plan(const StreamK& stream_k, int block)
-        : first(stream_k.first_owner(block)),
-          first_slot(stream_k.slot(first, block)),
-          splits(stream_k.last_owner(block) - first + 1),
-          readers(stream_k.owner((block + 1) * stream_k.depth) - first) {}
+    NYBBLE_DEVICE Plan(const StreamK& stream_k, int block) {
+      const int first = stream_k.first_owner(block);
+      first_slot = stream_k.slot(first, block);
+      second_slot = 2 * (first + 1);
+      splits = stream_k.last_owner(block) - first + 1;
+      if (stream_k.helpers > 0) {
+        readers = stream_k.helpers;
+        if (splits > 1) rank = (block_x() - stream_k.split_workers) % readers;
+      } else {
+        readers = stream_k.owner((block + 1) * stream_k.depth) - first;  // whose ranges end in it
+        rank = block_x() - first < readers ? block_x() - first : kVectors;
+      }
+    }
+
+    NYBBLE_DEVICE void compute_now() {
+      for (int* each : {&first_slot, &second_slot, &splits, &rank, &readers})
+        gpu::compute_now(*each);
+    }
   };
 
   Words4* words;  // [slot][unit][lane]
@@ -45,85 +60,73 @@ struct SplitKExchange {
     NYBBLE_UNROLL
     for (int i = 0; i < kVectors; ++i) {
       const auto word = [&](int j) {
-        return float_bits(acc[i][j]) != 0 ? float_bits(acc[i][j]) : 0x80000000;
+        return float_bits(acc[i][j]) != 0 ? float_bits(acc[i][j]) : kZero;
       };
       asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(mine + i * 32),
                    "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)));
     }
   }
 
-  // After posting. Calls finish(warp, vector, sum) for this warp's part of the plan.
+  // After posting. Calls finish(vector, sum) for this warp's rows.
   template <class Finish>
   NYBBLE_DEVICE void collect(const Plan& plan, Finish&& finish) const {
-    const auto [first, first_slot, splits, readers] = plan;
-    if (block_x() - first >= readers) return;
-    const int stride = readers * kWarps;
-    // kMaxSplits loads are in flight: the partials of one unit, or of two or four.
-    const int shift = splits > 4 ? 3 : splits > 2 ? 2 : 1;
-
-    for (int unit = (block_x() - first) * kWarps + thread_index() / 32; unit < kUnits;) {
-      Words4* sources[kMaxSplits];
-      NYBBLE_UNROLL
-      for (int i = 0; i < kMaxSplits; ++i) {
-        const int split = i - (i >> shift << shift);
-        const int of = unit + (i >> shift) * stride;
-        const int slot = split == 0 ? first_slot : 2 * (first + split);
-        sources[i] = split < splits && of < kUnits ? at(slot, of) : nullptr;
-      }
-      Floats4 acc[kMaxSplits / 2];
-      receive(sources, acc);
-      if (shift > 1) {
-        acc[0] = add(acc[0], acc[1]);
-        acc[1] = add(acc[2], acc[3]);
-      }
-      if (shift > 2) acc[0] = add(acc[0], acc[1]);
-
-      NYBBLE_UNROLL_BY(1)
-      for (int left = kMaxSplits >> shift; left > 0 && unit < kUnits; --left, unit += stride) {
-        finish(unit / kVectors, unit % kVectors, acc[0]);
-        NYBBLE_UNROLL
-        for (int i = 0; i < 3; ++i) acc[i] = acc[i + 1];
-      }
+    if (kVectors > 2 && plan.splits <= kMaxSplits / 2) {
+      return collect<kMaxSplits / 2, (kVectors > 4 ? 3 : 2)>(plan, finish);
     }
+    collect<kMaxSplits, 1>(plan, finish);
   }
 
  private:
-  NYBBLE_DEVICE static Floats4 add(const Floats4& a, const Floats4& b) {
-    return {{a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]}};
+  // Up to kSplits partials of kAtOnce vectors are in flight.
+  template <int kSplits, int kAtOnce, class Finish>
+  NYBBLE_DEVICE void collect(const Plan& plan, Finish& finish) const {
+    NYBBLE_UNROLL_BY(1)
+    for (int first = plan.rank; first < kVectors; first += kAtOnce * plan.readers) {
+      const auto vector = [&](int n) { return first + n * plan.readers; };
+      // Calls visit(n, split, address) for each that exists.
+      const auto for_each = [&](auto&& visit) {
+        NYBBLE_UNROLL
+        for (int n = 0; n < kAtOnce; ++n) {
+          const int unit = thread_index() / 32 * kVectors + vector(n);
+          const int splits = vector(n) < kVectors ? plan.splits : 0;
+          NYBBLE_UNROLL
+          for (int split = 0; split < kSplits; ++split) {
+            if (split >= splits) continue;
+            visit(n, split,
+                  split == 0 ? at(plan.first_slot, unit)
+                             : at(plan.second_slot, unit) + 2 * (split - 1) * kUnits * 32);
+          }
+        }
+      };
+      Words4 got[kAtOnce][kSplits];
+      NYBBLE_UNROLL
+      for (int i = 0; i < kAtOnce * kSplits * 4; ++i)
+        got[i / 4 / kSplits][i / 4 % kSplits][i % 4] = kZero;
+      for (Deadline deadline;; deadline.trap_if_past()) {
+        for_each([&](int n, int split, const Words4* source) { receive(source, got[n][split]); });
+        uint32_t least = kZero;
+        NYBBLE_UNROLL
+        for (int i = 0; i < kAtOnce * kSplits * 4; ++i) {
+          least = ::min(least, got[i / 4 / kSplits][i / 4 % kSplits][i % 4]);
+        }
+        if (least != 0) break;
+      }
+      NYBBLE_UNROLL
+      for (int n = 0; n < kAtOnce; ++n) {
+        Floats4 sum = {};
+        NYBBLE_UNROLL
+        for (int i = 0; i < kSplits * 4; ++i) sum[i % 4] += bits_float(got[n][i / 4][i % 4]);
+        if (vector(n) < kVectors) finish(vector(n), sum);
+      }
+      for_each([](int /*n*/, int /*split*/, Words4* source) { *source = {}; });
+    }
   }
 
-  // Returns the sums of neighbouring pairs.
-  NYBBLE_DEVICE static void receive(Words4* const (&sources)[kMaxSplits],
-                                    Floats4 (&pairs)[kMaxSplits / 2]) {
-    Words4 got[kMaxSplits] = {};
-    Deadline deadline;
-    for (bool missing = true; missing;) {
-      NYBBLE_UNROLL
-      for (int i = 0; i < kMaxSplits; ++i) {
-        if (sources[i] == nullptr) continue;
-        asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(got[i][0]), "=r"(got[i][1]), "=r"(got[i][2]), "=r"(got[i][3])
-                     : "l"(sources[i])
-                     : "memory");
-      }
-      missing = false;
-      NYBBLE_UNROLL
-      for (int i = 0; i < kMaxSplits; ++i) {
-        missing |= sources[i] != nullptr &&
-                   ::min(::min(got[i][0], got[i][1]), ::min(got[i][2], got[i][3])) == 0;
-      }
-      if (missing) deadline.trap_if_past();
-    }
-    NYBBLE_UNROLL
-    for (int i = 0; i < kMaxSplits; ++i) {
-      if (sources[i] != nullptr) *sources[i] = {};
-    }
-    NYBBLE_UNROLL
-    for (int i = 0; i < 2 * kMaxSplits; ++i) {
-      // A zero travels as -0, which the first addition makes +0 again.
-      pairs[i / 4][i % 4] =
-          0.0F + bits_float(got[i / 4 * 2][i % 4]) + bits_float(got[i / 4 * 2 + 1][i % 4]);
-    }
+  NYBBLE_DEVICE static void receive(const Words4* source, Words4& got) {
+    asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(got[0]), "=r"(got[1]), "=r"(got[2]), "=r"(got[3])
+                 : "l"(source)
+                 : "memory");
   }
 };
 

@@ -24,14 +24,17 @@ class TileSlices {
   // The shuffle tells the compiler that the address is the same in every lane, so that it works
   // out the descriptors in uniform registers.
   NYBBLE_DEVICE explicit TileSlices(const SwizzledTile<kRows>* tiles)
-      : start_(shuffle(shared_address(tiles) >> 4 | 1U << 16, 0)) {}
+      : start_(shuffle(shared_address(tiles) >> 4 | kTilePitch << 16, 0)) {}
 
   // Where k runs along the rows: elements [16 * step, 16 * step + 16) of every row.
   NYBBLE_DEVICE uint64_t columns(int tile, int step) const { return describe(tile, step * 32); }
-  // Where k runs down them: rows [16 * step, 16 * step + 16).
+  // Where k runs down them: rows [16 * step, 16 * step + 16), and on through the next tiles
+  // for an N above 64.
   NYBBLE_DEVICE uint64_t rows(int tile, int step) const { return describe(tile, step * 2048); }
 
  private:
+  static constexpr uint32_t kTilePitch = sizeof(SwizzledTile<kRows>) >> 4;
+
   // Added in 64 bits, a descriptor takes one instruction, and in halves it takes two or three.
   NYBBLE_DEVICE uint64_t describe(int tile, int bytes) const {
     constexpr uint64_t kPitchAndSwizzle = 1024 >> 4 | 1U << 30;  // per 8 rows; by 128 bytes

@@ -237,15 +237,6 @@ struct Tiles {
     return expert * grid.row_tiles * kMmasPerTile;
   }
 
-  // One matrix of a stack.
-  NYBBLE_DEVICE Tiles of_expert(int expert) const {
-    const size_t skipped = grid.tile_offset(expert * grid.row_tiles, 0);
-    Tiles one = *this;
-    one.data += skipped;
-    one.grid.global_scales_offset += sizeof(float) * first_mma_tile(expert) * kMmaRows - skipped;
-    return one;
-  }
-
   // By row: what turns accumulators over its dequantized weights into true ones.
   NYBBLE_DEVICE const float* global_scales() const {
     return reinterpret_cast<const float*>(data + grid.global_scales_offset);
