@@ -93,12 +93,27 @@ struct VectorBlock : StagedRows {
   }
   bool fits() const { return warps >= kMinWarps; }
 
-  // A small layer keeps only the stages that it fills, which leaves room for other kernels.
-  void shrink_for(const WeightDesc& desc, int blocks) {
-    const int each = ceil_div(ceil_div(count_mma_tiles(desc), blocks) * chunks(desc), warps);
-    const int spare = std::max(pipeline_bytes - each * chunk_bytes(gpu_tile_code(desc)), 0);
-    pipeline_bytes -= spare;
-    bytes -= size_t{1} * warps * spare;
+  // A small layer keeps only the warps and the stages that it takes to fetch a block's share at
+  // once. Another small layer then fits beside it, and starts early.
+  static int fewest_warps(const WeightDesc& desc, int blocks, int normalized_tokens, int num_sms) {
+    // Two blocks of eight could pile up on one SM, which matters only if there are many.
+    const int least = 4 * blocks <= num_sms ? 8 : 12;
+    const int fetching = ceil_div(block_chunks(desc, blocks), stages(gpu_tile_code(desc)));
+    const int normalizing =
+        ceil_div(normalized_tokens, kNormRows) * ceil_div(desc.size_k, kNormCols);
+    return std::min(round_up(std::max({fetching, normalizing, least}), 4), int{kWarps});
+  }
+  void shrink_for(const WeightDesc& desc, int blocks, int max_warps) {
+    bytes -= size_t{1} * warps * pipeline_bytes;
+    warps = std::min(warps, max_warps);
+    const int each = ceil_div(block_chunks(desc, blocks), warps);
+    pipeline_bytes = std::min(pipeline_bytes, each * chunk_bytes(gpu_tile_code(desc)));
+    bytes += size_t{1} * warps * pipeline_bytes;
+  }
+
+ private:
+  static int block_chunks(const WeightDesc& desc, int blocks) {
+    return ceil_div(count_mma_tiles(desc), blocks) * chunks(desc);
   }
 };
 
@@ -220,7 +235,7 @@ struct ScaledMmaScratch {
 template <int kBlockHeads>
 struct ContextSplits {
   static constexpr int kHeads = kBlockHeads;
-  static constexpr int kMax = 64;
+  static constexpr int kMax = 128;
   static constexpr int kMin = 2;  // so that one long sequence among short ones is still shared
   static constexpr int kBlocksPerSm = 2;
 
@@ -229,7 +244,8 @@ struct ContextSplits {
   }
   static int count(const AttentionShape& shape, int sequences, int num_sms) {
     const int wanted = kBlocksPerSm * num_sms / (sequences * head_blocks(shape));
-    return std::clamp(wanted, kMin, kMax);
+    // A few over half would not make up for their slower merge.
+    return wanted >= kMax ? kMax : std::clamp(wanted, kMin, kMax / 2);
   }
   // A split leaves, for each head, its unnormalized output, its largest score and its sum.
   NYBBLE_ANYWHERE static int partial_floats(int head_dim) { return head_dim + 4; }

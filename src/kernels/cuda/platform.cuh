@@ -154,6 +154,12 @@ constexpr int blocks_per_sm() {
 }
 
 template <class Kernel>
+int threads_of(const Kernel& kernel) {
+  if constexpr (requires { kernel.threads; }) return kernel.threads;
+  return Kernel::kThreads;
+}
+
+template <class Kernel>
 constexpr bool spreads() {
   if constexpr (requires { Kernel::kSpreads; }) return Kernel::kSpreads;
   return false;
@@ -228,7 +234,7 @@ void launch(const Stream& stream, Grid grid, const Kernel& kernel, size_t more_s
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{dim3(grid.x, grid.y),
-                                  dim3(Kernel::kThreads),
+                                  dim3(threads_of(kernel)),
                                   shared_bytes,
                                   stream.handle,
                                   &overlap,

@@ -80,7 +80,8 @@ void launch_merge(const Stream& stream, const AttentionArgs& args, const Splits&
 void merge_splits(const Stream& stream, const AttentionArgs& args, const Splits& splits) {
   if (splits.count <= 4) return launch_merge<MergeKernel<1, 4>>(stream, args, splits);
   if (splits.count <= 16) return launch_merge<MergeKernel<2, 8>>(stream, args, splits);
-  launch_merge<MergeKernel<8, DecodeSplits::kMax / 8>>(stream, args, splits);
+  if (splits.count <= 64) return launch_merge<MergeKernel<8, 8>>(stream, args, splits);
+  launch_merge<MergeKernel<16, DecodeSplits::kMax / 16>>(stream, args, splits);
 }
 
 }  // namespace nybble::gpu

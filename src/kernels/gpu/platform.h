@@ -22,7 +22,7 @@
 // `void operator()(Shared&) const`. It may add kBlocksPerSm, to bound its registers,
 // and kSpreads, to have an SM for each block where there are enough.
 // NVIDIA's launch takes a count of further bytes, which follow Shared, and there a kernel may bound
-// its registers by kMaxRegisters instead.
+// its registers by kMaxRegisters instead, and have fewer `threads` than kThreads.
 //
 // With programmatic dependent launch (PDL), a kernel may start while earlier ones still run. Until
 // it calls pdl_wait(), which at least one block must, it touches only what no kernel of the same

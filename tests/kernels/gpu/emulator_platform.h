@@ -111,7 +111,9 @@ void launch(const Stream& stream, Grid grid, const Kernel& kernel, size_t more_s
   if constexpr (requires { Kernel::kBlocksPerSm; }) {
     static_assert(Kernel::kBlocksPerSm * Kernel::kThreads <= 2048, "no GPU holds so many");
   }
-  run_grid(stream, grid, Kernel::kThreads, sizeof(Shared) + more_shared,
+  int threads = Kernel::kThreads;
+  if constexpr (requires { kernel.threads; }) threads = kernel.threads;
+  run_grid(stream, grid, threads, sizeof(Shared) + more_shared,
            [kernel](void* shared) { kernel(*static_cast<Shared*>(shared)); });
 }
 

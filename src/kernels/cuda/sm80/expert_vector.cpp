@@ -75,8 +75,8 @@ struct ExpertVectorKernel {
     // behind them.
     const bool is_shared = logits != nullptr && slot() == args.shape.top_k;
     if (is_shared) start(args.shape.routed);
-    input.pad<kThreads>(rows);
-    RowCopier<kThreads, 1> copier(input, 0);
+    input.pad(rows, kThreads);
+    RowCopier<1> copier(input, 0, kThreads);
     pdl_wait();
     pdl_release();
     if (!is_shared && shuffle(thread_index(), 0) == kThreads - 32) find_expert(shared.expert);
@@ -155,8 +155,8 @@ struct DownAndCombineKernel {
     }
 
     uint8_t* rows = pipelines + kWarps * kStages * Chunk::kBytes;
-    input.pad<kThreads>(rows);
-    RowCopier<kThreads, 2> copier(input, x_stride);
+    input.pad(rows, kThreads);
+    RowCopier<2> copier(input, x_stride, kThreads);
     pdl_wait();
     pdl_release();
     copier.copy(row_of(x, block_y() * slots, x_stride), rows, Chunk::kRaise);

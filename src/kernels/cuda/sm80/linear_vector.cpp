@@ -25,6 +25,7 @@ struct VectorKernel {
   int x_stride;
   NormArgs norm;  // or one with no residual
   RowNormalizer::Teams teams;
+  int threads;
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const bool is_sibling = block_x() >= first_sibling;
@@ -38,13 +39,13 @@ struct VectorKernel {
     uint8_t* rows = pipelines + layer.all_pipelines_bytes();
     const uint32_t raise =
         in_bf16 ? VectorChunk<TileCode::bf16>::kRaise : VectorChunk<kCode>::kRaise;
-    input.pad<kThreads>(rows);
+    input.pad(rows, threads);
     if (norm.residual != nullptr) {
       const RowNormalizer normalizer(input, norm, teams, shared.sums);
       pdl_wait();
       normalizer.normalize(rows, raise, block_x() == 0, shared.sums);
     } else {
-      RowCopier<kThreads, 4> copier(input, x_stride);
+      RowCopier<4> copier(input, x_stride, threads);
       pdl_wait();
       copier.copy(x, rows, raise);
     }
@@ -59,7 +60,12 @@ void linear_vector(const Stream& stream, const LinearArgs& args, Workspace /*wor
   const WeightDesc& desc = args.weight->desc;
   const int blocks = VectorBlock::count(desc, stream.num_sms);
   VectorBlock block(desc, args.num_tokens, stream.shared_bytes);
-  block.shrink_for(desc, blocks);
+  int warps = VectorBlock::kWarps;
+  if (args.sibling == nullptr) {
+    warps = VectorBlock::fewest_warps(desc, blocks, args.norm != nullptr ? args.num_tokens : 0,
+                                      stream.num_sms);
+  }
+  block.shrink_for(desc, blocks, warps);
   const VectorLayer layer(args, blocks, block);
   VectorLayer sibling = layer;
   int sibling_blocks = 0;
@@ -70,7 +76,7 @@ void linear_vector(const Stream& stream, const LinearArgs& args, Workspace /*wor
     // It keeps within the layer's shared memory if it can, which leaves room for the next kernel.
     VectorBlock other(narrow, args.num_tokens, VectorBlock::kFixedBytes + block.bytes);
     if (!other.fits()) other = VectorBlock(narrow, args.num_tokens, stream.shared_bytes);
-    other.shrink_for(narrow, sibling_blocks);
+    other.shrink_for(narrow, sibling_blocks, warps);
     sibling = VectorLayer(*args.sibling, sibling_blocks, other);
     shared_bytes = std::max(shared_bytes, other.bytes);
   }
@@ -88,7 +94,8 @@ void linear_vector(const Stream& stream, const LinearArgs& args, Workspace /*wor
                           .x = args.x,
                           .x_stride = args.x_stride,
                           .norm = args.norm != nullptr ? *args.norm : NormArgs{},
-                          .teams = RowNormalizer::Teams(desc.size_k)},
+                          .teams = RowNormalizer::Teams(desc.size_k, warps),
+                          .threads = 32 * warps},
            shared_bytes);
   });
 }

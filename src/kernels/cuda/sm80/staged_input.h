@@ -25,22 +25,22 @@ struct StagedInput {
         padded_steps(rows.depth / kStepCols) {}
 
   // By the whole block. A row's zeros are 32 vectors at most.
-  template <int kThreads>
-  NYBBLE_DEVICE void pad(uint8_t* data) const {
+  NYBBLE_DEVICE void pad(uint8_t* data, int threads) const {
     const int at = steps.value * kStepBytes + thread_index() % 32 * sizeof(Words4);
     if (at >= padded_steps * kStepBytes) return;
     NYBBLE_UNROLL_BY(1)
-    for (int row = thread_index() / 32; row < num_tokens; row += kThreads / 32) {
+    for (int row = thread_index() / 32; row < num_tokens; row += threads >> 5) {
       store(data + row * pitch + at, Words4{});
     }
   }
 };
 
 // Copies BF16 rows. A thread has kAtOnce steps in flight.
-template <int kThreads, int kAtOnce>
+template <int kAtOnce>
 class RowCopier {
  public:
-  NYBBLE_DEVICE RowCopier(const StagedInput& input, int stride) : input_(input), stride_(stride) {
+  NYBBLE_DEVICE RowCopier(const StagedInput& input, int stride, int threads)
+      : input_(input), stride_(stride), threads_(threads) {
     aim();
   }
 
@@ -70,7 +70,7 @@ class RowCopier {
  private:
   NYBBLE_DEVICE void aim() {
     NYBBLE_UNROLL
-    for (int i = 0; i < kAtOnce; ++i, next_ += kThreads) {
+    for (int i = 0; i < kAtOnce; ++i, next_ += threads_) {
       const int row = input_.steps.divide(next_);
       const int step = next_ - row * input_.steps.value;
       sources_[i] = row * stride_ + step * kStepCols;
@@ -83,6 +83,7 @@ class RowCopier {
 
   const StagedInput& input_;
   int stride_;
+  int threads_;
   int next_ = thread_index();  // step, counted through the rows
   int sources_[kAtOnce];
   int places_[kAtOnce];
@@ -99,8 +100,8 @@ class RowNormalizer {
     Divisor warps;  // of each
     int count;
 
-    explicit Teams(int size_k)
-        : warps(ceil_div(size_k, VectorBlock::kNormCols)), count(kWarps / warps.value) {}
+    Teams(int size_k, int block_warps)
+        : warps(ceil_div(size_k, VectorBlock::kNormCols)), count(block_warps / warps.value) {}
   };
 
   NYBBLE_DEVICE RowNormalizer(const StagedInput& input, const NormArgs& norm, const Teams& teams,
