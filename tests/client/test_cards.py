@@ -143,7 +143,7 @@ def test_unified_memory_is_left_to_the_system(model, flags):
 
 
 def test_a_refusal_names_the_utilization_that_takes_enough_of_the_margin():
-    line = (LARGE, "--device", "dgx-spark", "--max-num-seqs", "540", "--max-model-len", "256K")
+    line = (LARGE, "--device", "dgx-spark", "--max-num-seqs", "508", "--max-model-len", "256K")
     refusal = explain(*line)["memory"]["refusal"]
     assert "less 16.00 GiB for the system" in refusal
     flag = re.search(r"--gpu-memory-utilization [\d.]+$", refusal)[0].split()
