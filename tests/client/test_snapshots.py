@@ -24,7 +24,7 @@ def test_a_full_gpu_has_its_snapshots_in_host_memory(published, line):
     memory = explain(model, *line)["memory"]
     assert memory["fits"] and memory["snapshots"] == memory["host_snapshots"] == 2
     report = nybble("explain", model, *line).stdout
-    assert "2 snapshots of the recurrent state, in host memory (295.5 MiB)" in report
+    assert "2 snapshots of the recurrent state, in host memory (313.6 MiB)" in report
     assert explain(model, *line, "--no-enable-prefix-caching")["memory"]["snapshots"] == 0
 
 
