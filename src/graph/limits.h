@@ -11,7 +11,7 @@ namespace nybble {
 
 // Logits are computed for a multiple of this many tokens at a time, which keeps each slice of the
 // per-token arrays aligned.
-inline constexpr int kLogitsSliceMultiple = 64;
+inline constexpr int kLogitsSliceMultiple = 32;
 
 // The first of the ascending `sizes` that holds `count`, or else `count`.
 inline int padded_to(const std::vector<int>& sizes, int count) {

@@ -125,7 +125,9 @@ struct Planner : MemoryInputs {
         std::min<int64_t>(sizes.tokens, int64_t{plan.max_num_seqs} * sizes.context));
     if (request.graphs) plan.graph_sizes = graph_sizes(plan.max_num_seqs);
     if (needs.max_drafts > 0) add_speculation(plan);
-    plan.logits_per_slice = round_up(plan.max_spans(), kLogitsSliceMultiple);
+    // A GPU's steps are so small only when memory is short, and a row of logits can take 1 MB.
+    const bool is_tight = !on_cpu() && sizes.tokens <= kMinDefaultTokens;
+    plan.logits_per_slice = round_up(plan.max_spans(), kLogitsSliceMultiple * (is_tight ? 1 : 2));
     const bool pads = request.graphs && std::cmp_less(plan.graph_sizes.size(), plan.max_num_seqs);
     plan.spare_slots = sizes.spare_slots;
     plan.allocated_slots = plan.max_num_seqs + plan.spare_slots + (pads ? 1 : 0);
