@@ -126,13 +126,17 @@ def test_many_choices_do_not_keep_a_short_request_waiting(start_server, toy, lim
 def test_a_choice_that_gives_way_goes_on_with_the_same_tokens(start_server, toy):
     fields = {"n": 2, "seed": 1, "temperature": 1, "max_tokens": 600, "extra": {"ignore_eos": True}}
     narrow = start_server(TOY, "--max-num-seqs", "2")
-    texts = ["", ""]
-    for count, chunk in enumerate(narrow.complete([1], stream=True, **fields)):
-        texts[chunk.choices[0].index] += chunk.choices[0].text
-        if count == 2:
-            narrow.complete([2], max_tokens=1)
+    expected = [choice.text for choice in toy.complete([1], **fields).choices]
+    for _ in range(20):  # On a busy machine, the choices may end before the newcomer arrives.
+        texts = ["", ""]
+        for count, chunk in enumerate(narrow.complete([1], stream=True, **fields)):
+            texts[chunk.choices[0].index] += chunk.choices[0].text
+            if count == 2:
+                narrow.complete([2], max_tokens=1)
+        assert texts == expected
+        if narrow.metric("vllm:num_preemptions_total") > 0:
+            break
     assert narrow.metric("vllm:num_preemptions_total") == 1
-    assert texts == [choice.text for choice in toy.complete([1], **fields).choices]
 
 
 @pytest.fixture(scope="module")

@@ -178,8 +178,18 @@ NYBBLE_DEVICE void run_block(const Kernel& kernel) {
   kernel(*reinterpret_cast<typename Kernel::Shared*>(shared_memory));
 }
 
-template <class Kernel, int kBlocks = blocks_per_sm<Kernel>()>
-__global__ void __launch_bounds__(Kernel::kThreads, kBlocks)
+// SM120 has 100 KiB of shared memory, and need not save registers for blocks that would not fit.
+constexpr int resident_blocks(int wanted, [[maybe_unused]] size_t shared_bytes) {
+#if __CUDA_ARCH__ >= 1200
+  return std::clamp(static_cast<int>((100 << 10) / (shared_bytes + 1024)), 1, wanted);
+#else
+  return wanted;
+#endif
+}
+
+template <class Kernel, int kBlocks = blocks_per_sm<Kernel>(),
+          size_t kSharedBytes = sizeof(typename Kernel::Shared)>
+__global__ void __launch_bounds__(Kernel::kThreads, resident_blocks(kBlocks, kSharedBytes))
     run(const __grid_constant__ Kernel kernel) {
   run_block(kernel);
 }

@@ -65,7 +65,7 @@ struct ConvolveKernel {
     Words4 inputs[kRun + kConvWidth - 1] = {};
     NYBBLE_UNROLL
     for (int i = 0; i < kRun + kConvWidth - 1; ++i) {
-      if (i >= run + kConvWidth - 1) break;
+      if (i >= run + kConvWidth - 1) continue;
       const int index = min(first + i - (kConvWidth - 1), sequence.query_len - 1);
       const Bf16* input = conv_input(args, sequence, index);
       if (input != nullptr) inputs[i] = load<Words4>(input + channel);
@@ -73,7 +73,7 @@ struct ConvolveKernel {
 
     NYBBLE_UNROLL
     for (int token = 0; token < kRun; ++token) {
-      if (token >= run) break;
+      if (token >= run) continue;
       float values[8];
       float squares = 0;
       NYBBLE_UNROLL
