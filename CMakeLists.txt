@@ -26,7 +26,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 include(cmake/deps.cmake)
 include(cmake/layers.cmake)
 
-foreach(layer base ops checkpoint device kernels graph cache text models engine frontend options server cli library)
+foreach(layer base media ops checkpoint device kernels graph cache text models engine frontend options server cli library)
   add_subdirectory(src/${layer})
 endforeach()
 if(NYBBLE_PYTHON)

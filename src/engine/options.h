@@ -25,6 +25,11 @@ inline const char* speculation_name(Speculation method) {
   return kNames[static_cast<int>(method)];
 }
 
+struct ImageOptions {
+  bool enabled = true;              // or else no tower is loaded
+  std::string processor_overrides;  // a JSON object, from --mm-processor-kwargs
+};
+
 struct SpeculationOptions {
   Speculation method = Speculation::automatic;
   int drafts = 3;          // at most, for a sequence in a step
@@ -58,6 +63,7 @@ struct EngineOptions {
   bool graphs = true;
   bool prefix_caching = true;
   SpeculationOptions speculation;
+  ImageOptions images;
 
   std::optional<int> max_model_len;
   std::optional<int> max_num_seqs;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/numbers.h"
+#include "media/image.h"
 #include "text/reply/reasoning.h"
 
 namespace nybble {
@@ -50,8 +51,18 @@ struct Thinking {
   std::optional<Token> call_open;
 };
 
+// A view, and the placeholders in a prompt that stand for it.
+struct ImageSpan {
+  int offset = 0;
+  int length = 0;
+  std::shared_ptr<const ImageView> view;
+
+  int end() const { return offset + length; }
+};
+
 struct Request {
   std::vector<Token> prompt;
+  std::vector<ImageSpan> images;  // in the prompt's order
   SamplingParams params;
   std::shared_ptr<const Grammar> grammar;  // what the output must match, after any reasoning
   Reasoning reasoning = Reasoning::none;   // stop strings apply only to what follows it

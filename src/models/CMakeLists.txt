@@ -1,1 +1,1 @@
-nybble_layer(models nybble_graph)
+nybble_layer(models nybble_graph nybble_media)

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "media/image_processing.h"
 
 namespace nybble {
 
@@ -13,6 +16,7 @@ struct ModelInfo {
   std::string architecture;  // as the config names it; the registry sets this
   int vocab = 0;
   int max_positions = 0;
+  std::optional<ImageProcessing> images;  // if a tower is loaded
 };
 
 struct Model {

@@ -25,7 +25,7 @@ ROWS = [
     ["kernels/gpu/"],
     ["kernels/catalog/"],
     ["device/"],
-    ["ops/", "checkpoint/"],
+    ["ops/", "checkpoint/", "media/"],
     ["base/"],
 ]
 ROW_OF = {layer: row for row, layers in enumerate(ROWS) for layer in layers}

@@ -1,0 +1,1 @@
+nybble_layer(media nybble_base)

@@ -1,0 +1,46 @@
+// How a model wants its images: what its preprocessor_config.json says, and what its tower needs.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "base/json.h"
+#include "base/numbers.h"
+#include "media/image.h"
+
+namespace nybble {
+
+struct ImageProcessing {
+  enum class Layout : uint8_t {
+    scaled,  // one view of about the image's shape, as Qwen2VLImageProcessor makes
+    tiled,   // square tiles and then the whole image, as Idefics3ImageProcessor makes
+  };
+
+  // A family sets these from config.json.
+  Layout layout = Layout::scaled;
+  Token placeholder = 0;  // stands in the prompt for each of a view's tokens
+  int patch = 0;          // pixels on a side
+  int merge = 0;          // patches on the side of a token
+  int tile = 0;           // tiled: pixels on the side of every view
+
+  // The tower's input is level * gain + offset, for levels from 0 to 255.
+  std::array<float, 3> gain{};
+  std::array<float, 3> offset{};
+
+  // Of one view. For a scaled layout, the memory plan may lower max_pixels.
+  int64_t min_pixels = 0;
+  int64_t max_pixels = 0;
+  bool max_pixels_chosen = false;  // by --mm-processor-kwargs
+
+  int token_side() const { return patch * merge; }
+  int tokens(ImageSize view) const {
+    return view.width / token_side() * (view.height / token_side());
+  }
+};
+
+// Completes `processing` from a preprocessor_config.json, which may be absent, and the object of
+// --mm-processor-kwargs. Throws an Error for a value that is bad or not supported.
+ImageProcessing read_image_processing(ImageProcessing processing, const Json& preprocessor,
+                                      const Json& overrides);
+
+}  // namespace nybble
