@@ -128,7 +128,8 @@ std::vector<TokenLogprobs> score(EngineOptions options, const Windows& windows, 
   std::vector<TokenLogprobs> scores;
   OutputQueue queue;
   for (const std::vector<Token>& window : windows) {
-    engine.submit({window, {.max_tokens = 0, .prompt_logprobs = top_tokens}}, queue.handler());
+    engine.submit({.prompt = window, .params = {.max_tokens = 0, .prompt_logprobs = top_tokens}},
+                  queue.handler());
     for (bool finished = false; !finished;) {
       auto arrival = queue.next();
       if (!arrival) continue;

@@ -50,7 +50,7 @@ TEST(Health, FollowsTheEnginesProgress) {
   EXPECT_TRUE(is_healthy(admission)) << "idleness is no stall";
 
   // A handler runs on the engine thread, so this one hangs it.
-  engine.submit({{1}, {.max_tokens = 8, .ignore_eos = true}},
+  engine.submit({.prompt = {1}, .params = {.max_tokens = 8, .ignore_eos = true}},
                 [&](const RequestOutput& /*update*/) { may_go_on.acquire(); });
   EXPECT_TRUE(becomes(admission, false));
   may_go_on.release(8);
