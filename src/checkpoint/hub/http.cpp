@@ -1,8 +1,5 @@
 #include "checkpoint/hub/http.h"
 
-#include <curl/curl.h>
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <cctype>
 #include <charconv>
@@ -11,6 +8,7 @@
 #include <thread>
 
 #include "base/blanks.h"
+#include "base/curl.h"
 #include "base/files.h"
 #include "base/log.h"
 
@@ -24,47 +22,12 @@ constexpr std::chrono::minutes kLongestWait{10};  // The Hub counts requests ove
 constexpr long kConnectSeconds = 10;
 constexpr long kBufferBytes = 512 << 10;
 
-void* open_library() {
-  for (const char* name : {"libcurl.so.4", "libcurl-gnutls.so.4"}) {
-    if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return library;
+void require_curl() {
+  try {
+    curl();
+  } catch (const Error& error) {
+    throw HubError(format_text("{}, or give a model's folder", error.what()));
   }
-  throw HubError("libcurl.so.4 is not installed; install curl, or give a model's folder");
-}
-
-struct Symbol {
-  void* address;
-
-  template <class Function>
-  operator Function*() const {
-    return reinterpret_cast<Function*>(address);
-  }
-};
-
-struct Curl {
-  void* library = open_library();
-
-  Symbol symbol(const char* name) const {
-    void* address = dlsym(library, name);
-    if (address == nullptr) throw HubError(format_text("libcurl has no {}; update it", name));
-    return {address};
-  }
-
-  decltype(&curl_global_init) global_init = symbol("curl_global_init");
-  decltype(&curl_easy_init) easy_init = symbol("curl_easy_init");
-  decltype(&curl_easy_cleanup) easy_cleanup = symbol("curl_easy_cleanup");
-  decltype(&curl_easy_setopt) easy_setopt = symbol("curl_easy_setopt");
-  decltype(&curl_easy_perform) easy_perform = symbol("curl_easy_perform");
-  decltype(&curl_easy_getinfo) easy_getinfo = symbol("curl_easy_getinfo");
-  decltype(&curl_easy_strerror) easy_strerror = symbol("curl_easy_strerror");
-  decltype(&curl_slist_append) slist_append = symbol("curl_slist_append");
-  decltype(&curl_slist_free_all) slist_free_all = symbol("curl_slist_free_all");
-
-  Curl() { global_init(CURL_GLOBAL_DEFAULT); }
-};
-
-const Curl& curl() {
-  static const Curl kCurl;
-  return kCurl;
 }
 
 // "https://host:port"
@@ -83,41 +46,40 @@ class Exchange {
  public:
   Exchange(const HubSettings& settings, const HttpRequest& request, const std::string& url)
       : request_(request) {
-    if (!handle_) throw HubError("libcurl could not start a transfer");
     if (!settings.token.empty() && origin_of(url) == origin_of(settings.endpoint)) {
       headers_.reset(
           curl().slist_append(nullptr, ("Authorization: Bearer " + settings.token).c_str()));
     }
-    set(CURLOPT_URL, url.c_str());
-    set(CURLOPT_HTTPHEADER, headers_.get());
-    set(CURLOPT_USERAGENT, "nybble");
-    set(CURLOPT_NOBODY, request.receive ? 0L : 1L);
-    if (request.first_byte > 0) set(CURLOPT_RANGE, format_text("{}-", request.first_byte).c_str());
-    if (!settings.certificates.empty()) set(CURLOPT_CAINFO, settings.certificates.c_str());
-    set(CURLOPT_NOSIGNAL, 1L);
-    set(CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
-    if (request.hurried) set(CURLOPT_TIMEOUT, settings.head_seconds);
-    set(CURLOPT_LOW_SPEED_LIMIT, 1L);
-    set(CURLOPT_LOW_SPEED_TIME, request.receive
-                                    ? settings.stall_seconds
-                                    : std::max(settings.stall_seconds, settings.head_seconds));
-    set(CURLOPT_BUFFERSIZE, kBufferBytes);
-    set(CURLOPT_ERRORBUFFER, error_);
-    set(CURLOPT_HEADERFUNCTION, &callback<&Exchange::on_header>);
-    set(CURLOPT_HEADERDATA, this);
-    set(CURLOPT_WRITEFUNCTION, &callback<&Exchange::on_body>);
-    set(CURLOPT_WRITEDATA, this);
+    transfer_.set(CURLOPT_URL, url.c_str());
+    transfer_.set(CURLOPT_HTTPHEADER, headers_.get());
+    transfer_.set(CURLOPT_NOBODY, request.receive ? 0L : 1L);
+    if (request.first_byte > 0)
+      transfer_.set(CURLOPT_RANGE, format_text("{}-", request.first_byte).c_str());
+    if (!settings.certificates.empty())
+      transfer_.set(CURLOPT_CAINFO, settings.certificates.c_str());
+    transfer_.set(CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
+    if (request.hurried) transfer_.set(CURLOPT_TIMEOUT, settings.head_seconds);
+    transfer_.set(CURLOPT_LOW_SPEED_LIMIT, 1L);
+    transfer_.set(CURLOPT_LOW_SPEED_TIME,
+                  request.receive ? settings.stall_seconds
+                                  : std::max(settings.stall_seconds, settings.head_seconds));
+    transfer_.set(CURLOPT_BUFFERSIZE, kBufferBytes);
+    transfer_.set(CURLOPT_ERRORBUFFER, error_);
+    transfer_.set(CURLOPT_HEADERFUNCTION, &callback<&Exchange::on_header>);
+    transfer_.set(CURLOPT_HEADERDATA, this);
+    transfer_.set(CURLOPT_WRITEFUNCTION, &callback<&Exchange::on_body>);
+    transfer_.set(CURLOPT_WRITEDATA, this);
   }
 
   HttpResponse perform() {
-    const CURLcode result = curl().easy_perform(handle_.get());
+    const CURLcode result = transfer_.perform();
     if (failure_) std::rethrow_exception(failure_);
     if (result != CURLE_OK) {
       const std::string cause = *error_ != '\0' ? error_ : curl().easy_strerror(result);
       if (is_lasting(result)) throw HubError(cause);
       throw TransientError(cause);
     }
-    const long status = response_.status = info<long>(CURLINFO_RESPONSE_CODE);
+    const long status = response_.status = transfer_.info<long>(CURLINFO_RESPONSE_CODE);
     if (status == 408 || status == 429 || status >= 500) {
       const std::chrono::seconds wait = asked_wait();
       throw TransientError(
@@ -131,7 +93,7 @@ class Exchange {
 
   // Absolute; empty if the answer was no redirect.
   std::string redirect() const {
-    const char* url = info<char*>(CURLINFO_REDIRECT_URL);
+    const char* url = transfer_.info<char*>(CURLINFO_REDIRECT_URL);
     return url != nullptr ? url : "";
   }
 
@@ -147,19 +109,7 @@ class Exchange {
       std::from_chars(limit.data() + at + kExhausted.size(), limit.data() + limit.size(), reset);
       return std::chrono::seconds(int64_t{reset} + 1);
     }
-    return std::chrono::seconds(info<curl_off_t>(CURLINFO_RETRY_AFTER));
-  }
-
-  template <class Value>
-  void set(CURLoption option, Value value) {
-    (curl().easy_setopt)(handle_.get(), option, value);
-  }
-
-  template <class Value>
-  Value info(CURLINFO which) const {
-    Value value{};
-    (curl().easy_getinfo)(handle_.get(), which, &value);
-    return value;
+    return std::chrono::seconds(transfer_.info<curl_off_t>(CURLINFO_RETRY_AFTER));
   }
 
   // An exception must not pass through libcurl's frames.
@@ -183,7 +133,7 @@ class Exchange {
   }
 
   void on_body(std::string_view bytes) {
-    const long status = info<long>(CURLINFO_RESPONSE_CODE);
+    const long status = transfer_.info<long>(CURLINFO_RESPONSE_CODE);
     if (status == 200 || status == 206) request_.receive(status, bytes);
   }
 
@@ -193,8 +143,7 @@ class Exchange {
   char error_[CURL_ERROR_SIZE] = {};
   std::unique_ptr<curl_slist, decltype(Curl::slist_free_all)> headers_{nullptr,
                                                                        curl().slist_free_all};
-  std::unique_ptr<CURL, decltype(Curl::easy_cleanup)> handle_{curl().easy_init(),
-                                                              curl().easy_cleanup};
+  CurlTransfer transfer_;
 };
 
 }  // namespace
@@ -205,6 +154,7 @@ std::string HttpResponse::header(const std::string& name) const {
 }
 
 HttpResponse send(const HubSettings& settings, const HttpRequest& request) {
+  require_curl();
   std::string url = settings.endpoint + request.path;
   std::map<std::string, std::string> kept;
   for (int redirects = 0; redirects <= kMaxRedirects; ++redirects) {
