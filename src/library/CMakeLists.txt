@@ -7,7 +7,7 @@ set_target_properties(nybble_library PROPERTIES OUTPUT_NAME nybble EXPORT_NAME n
 target_include_directories(nybble_library PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 
 set(layers cli server options frontend engine models cache text graph selftest timing kernels catalog device ops
-           checkpoint base)
+           checkpoint media base)
 list(TRANSFORM layers PREPEND nybble_)
 foreach(layer ${layers})
   target_sources(nybble_library PRIVATE $<TARGET_OBJECTS:${layer}>)

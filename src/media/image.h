@@ -20,6 +20,10 @@ struct Pixels {
   std::vector<uint8_t> rgb;  // [height][width][3]
 };
 
+inline Pixels blank_pixels(ImageSize size) {
+  return {size, std::vector<uint8_t>(3 * size.pixels())};
+}
+
 using ImageHash = std::array<uint8_t, 32>;
 
 // What the tower sees at once: a resized image, or one tile of it.

@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "base/numbers.h"
 #include "media/image.h"
+#include "media/resize.h"
 
 namespace nybble {
 
@@ -32,6 +33,12 @@ struct ImageProcessing {
   int64_t max_pixels = 0;
   bool max_pixels_chosen = false;  // by --mm-processor-kwargs
 
+  int64_t preprocessor_max_pixels = 0;  // before the plan lowered it
+
+  ResizeFilter filter = ResizeFilter::bicubic;
+  int longest_edge = 0;  // tiled: an image is first scaled to this
+  bool splits = true;    // tiled: or else the whole image is the only view
+
   int token_side() const { return patch * merge; }
   int tokens(ImageSize view) const {
     return view.width / token_side() * (view.height / token_side());
@@ -42,5 +49,8 @@ struct ImageProcessing {
 // --mm-processor-kwargs. Throws an Error for a value that is bad or not supported.
 ImageProcessing read_image_processing(ImageProcessing processing, const Json& preprocessor,
                                       const Json& overrides);
+
+// With a request's mm_processor_kwargs, which cannot raise max_pixels.
+ImageProcessing with_request_overrides(ImageProcessing processing, const Json& overrides);
 
 }  // namespace nybble
