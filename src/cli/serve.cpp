@@ -17,6 +17,9 @@ using Value = const std::string&;
 
 constexpr double kLongestSeconds = 86'400;
 constexpr int64_t kMaxLogprobBytes = int64_t{1} << 50;
+// A context of 262,144 tokens holds 128 screenshots of 1920 x 1080, which leaves 2 MiB for each.
+constexpr size_t kBodyBytesWithImages = size_t{256} << 20;
+constexpr size_t kMaxHeldImageBytes = size_t{8} << 30;  // ten such contexts
 
 // Each connection takes a file descriptor, and the usual soft limit is 1024.
 void raise_file_limit() {
@@ -76,7 +79,8 @@ class Serve : public Command {
   }
 
   int run() override {
-    const PipelineOptions& options = engine_flags_.pipeline();
+    PipelineOptions options = engine_flags_.pipeline();
+    options.processor.images.max_held_bytes = kMaxHeldImageBytes;
     if (api_.keys.empty()) api_.keys = keys_from_environment();
     api_.prefix_caching = options.engine.prefix_caching;
     raise_file_limit();
@@ -87,6 +91,7 @@ class Serve : public Command {
     api_.pages.hosts.push_back(host_);
     Pipeline pipeline(options);
     const Processor& processor = pipeline.processor();
+    if (processor.model().images) http.set_body_limit(kBodyBytesWithImages);
     log_info("parsers: {} for reasoning, {} for tool calls",
              processor.parses_reasoning() ? "qwen3" : "none",
              processor.call_format() != nullptr ? processor.call_format()->name : "none");

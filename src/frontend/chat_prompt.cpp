@@ -30,6 +30,16 @@ MarkedText cut_at_end_mark(const MarkedText& prompt) {
   return prompt.part(text);
 }
 
+void check_placeholders(const RenderedChat& chat, std::string_view placeholder) {
+  const std::string_view text = chat.prompt.text();
+  size_t count = 0;
+  for (size_t at = 0; (at = text.find(placeholder, at)) != text.npos; ++at) {
+    count += chat.prompt.is_trusted(text.substr(at, placeholder.size())) ? 1 : 0;
+  }
+  if (count == chat.images.size()) return;
+  fail("the chat template shows {} of {} images", count, chat.images.size());
+}
+
 // Nearest first, and of two equally near the higher. Thinking is never turned off unasked.
 std::vector<std::string_view> efforts_near(std::string_view wanted) {
   std::vector<std::string_view> near;
@@ -106,7 +116,7 @@ class Renderer {
   ChatMessages history;
 
   // A template may refuse a history that the APIs allow, so plainer forms are tried in turn.
-  MarkedText render(const ChatMessages& messages) {
+  RenderedChat render(const ChatMessages& messages) {
     const auto fitted = [&] {
       return fit_messages(messages, style_.traits, !tools_.empty() || given_["tools"].present());
     };
@@ -176,20 +186,25 @@ class Renderer {
   }
 
   // Keeps the first reason for a failure in `refusal`.
-  std::optional<MarkedText> try_render(const ChatMessages& messages, std::string& refusal) const {
+  std::optional<RenderedChat> try_render(const ChatMessages& messages, std::string& refusal) const {
     Json variables = given_;
     Json tools;
     for (const FunctionTool& tool : tools_) tools.push(template_tool(tool));
     if (!variables.contains("tools")) variables.add("tools", std::move(tools));
-    variables.set("messages", template_messages(messages));
-    MarkedText prompt;
+    variables.set("messages", template_messages(messages, style_.chat_template.needs_parts()));
+    RenderedChat chat;
+    for (const ChatMessage& message : messages) {
+      std::ranges::move(message.content.image_sources(), std::back_inserter(chat.images));
+    }
     try {
-      prompt = style_.chat_template.render_marked(variables.tree(), trusted_.tree());
+      chat.prompt = style_.chat_template.render_marked(variables.tree(), trusted_.tree());
+      if (!chat.images.empty()) check_placeholders(chat, style_.image_placeholder);
     } catch (const Error& error) {
       if (refusal.empty()) refusal = abridged(error.what(), 1000);
       return std::nullopt;
     }
-    return continuing_ ? cut_at_end_mark(prompt) : std::move(prompt);
+    if (continuing_) chat.prompt = cut_at_end_mark(chat.prompt);
+    return chat;
   }
 
   const PromptStyle& style_;
@@ -220,11 +235,25 @@ Json read_template_variables(const Json& given) {
   return variables;
 }
 
-MarkedText render_conversation(Conversation conversation, const PromptStyle& style,
-                               const std::function<bool(const MarkedText&)>& fits) {
+void keep_showable_images(ChatMessages& messages, const PromptStyle& style) {
+  const char* reason =
+      style.image_placeholder.empty() ? kReadsOnlyText : "the chat template has no place for it";
+  std::string first;
+  for (ChatMessage& message : messages) {
+    if (style.traits.images[static_cast<int>(message.role)]) continue;
+    for (ContentPart* part : message.content.images()) {
+      if (first.empty()) first = part->image->name;
+      part->leave_out(reason);
+    }
+  }
+  if (!first.empty()) log_warning("the image at {} is reduced to a note: {}", first, reason);
+}
+
+RenderedChat render_conversation(Conversation conversation, const PromptStyle& style,
+                                 const std::function<bool(const RenderedChat&)>& fits) {
   Renderer renderer(std::move(conversation), style);
   const ChatMessages& history = renderer.history;
-  MarkedText prompt = renderer.render(history);
+  RenderedChat prompt = renderer.render(history);
   if (fits(prompt)) return prompt;
 
   std::vector<size_t> starts = {0};  // A result goes with its call.

@@ -1,10 +1,10 @@
 #include "frontend/content.h"
 
-#include <boost/beast/core/detail/base64.hpp>
-
 #include <utility>
 
 #include "base/log.h"
+#include "frontend/processor.h"
+#include "media/source/data_url.h"
 #include "text/utf8.h"
 
 namespace nybble {
@@ -42,19 +42,17 @@ Json without_opaque_data(const Json& value) {
 
 // The text in a URL such as data:text/plain;base64,SGk=.
 std::optional<std::string> text_in_data_url(std::string_view url) {
-  namespace base64 = boost::beast::detail::base64;
-  const std::string_view head = url.substr(0, url.find(',') + 1);
-  const bool is_text = head.starts_with("data:text/") || head.starts_with("data:application/json");
-  if (!is_text || !head.ends_with(";base64,")) return std::nullopt;
-  url.remove_prefix(head.size());
-  std::string bytes(url.size(), '\0');
-  bytes.resize(base64::decode(bytes.data(), url.data(), url.size()).first);
-  return to_valid_utf8(bytes);
+  if (!url.starts_with("data:text/") && !url.starts_with("data:application/json")) return {};
+  try {
+    return to_valid_utf8(bytes_of_data_url(url));
+  } catch (const Error&) {
+    return std::nullopt;
+  }
 }
 
 std::optional<Kind> medium_of(std::string_view type) {
-  if (type == "computer_screenshot") return Kind::image;
-  for (const Kind kind : {Kind::image, Kind::audio, Kind::video}) {
+  if (is_image_type(type)) return Kind::image;
+  for (const Kind kind : {Kind::audio, Kind::video}) {
     if (type.find(medium_name(kind)) != std::string_view::npos) return kind;
   }
   return std::nullopt;
@@ -121,6 +119,11 @@ void ToolTable::count_expansion(size_t bytes) {
        kMaxExpandedToolBytes);
 }
 
+ContentReader::ContentReader(const Processor& processor, ImageSources attached)
+    : separator_(processor.part_separator()),
+      keeps_images_(processor.model().images.has_value()),
+      attached_(std::move(attached)) {}
+
 void ContentReader::omit(std::string_view what, const Json& where) {
   const bool full = omitted_.size() >= kMaxKindsLogged && !omitted_.contains(what);
   Places& places = omitted_[full ? "others" : abridged(what)];
@@ -141,7 +144,7 @@ MessageContent ContentReader::joined(const Json& content, std::string_view separ
   if (!content.is_array()) content.must_be("a string or a list of parts");
   MessageContent all;
   for (size_t index = 0; index < content.size(); ++index) {
-    if (index > 0) all += std::string(separator);
+    if (index > 0) all.add_gap(separator);
     all += part(content.at(index));
   }
   return all;
@@ -159,6 +162,9 @@ MessageContent ContentReader::part(const Json& part) {
   if (type == "file" || type == "input_file") return file(type == "file" ? part["file"] : part);
   const std::optional<Kind> medium = medium_of(type);
   if (!medium) return record(part);
+  if (medium == Kind::image && keeps_images_) {
+    return MessageContent(read_image_source(part, attached_));
+  }
   omit(medium_name(*medium), part);
   return MessageContent(*medium);
 }
@@ -175,7 +181,7 @@ MessageContent ContentReader::assistant_content(const Json& content, std::string
     } else if (type == "redacted_thinking") {
       omit(type, each);
     } else {
-      said += std::exchange(gap, separator_);
+      said.add_gap(std::exchange(gap, separator_));
       said += part(each);
     }
   }

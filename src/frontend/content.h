@@ -12,6 +12,8 @@
 
 namespace nybble {
 
+class Processor;
+
 inline constexpr size_t kMaxExpandedToolBytes = size_t{64} << 20;
 
 // The tools that a request and its history define.
@@ -45,8 +47,8 @@ class ToolTable {
 // For one request.
 class ContentReader {
  public:
-  // `separator` goes between the parts of a list.
-  explicit ContentReader(std::string_view separator) : separator_(separator) {}
+  // For `attached`, see read_image_source.
+  explicit ContentReader(const Processor& processor, ImageSources attached = {});
 
   ToolTable tools;
 
@@ -80,7 +82,9 @@ class ContentReader {
   MessageContent document(const Json& block);
   std::string file(const Json& part);
 
-  std::string separator_;
+  std::string separator_;  // between the parts of a list
+  bool keeps_images_;
+  ImageSources attached_;
   std::map<std::string, Places, std::less<>> omitted_;  // by what they are
 };
 

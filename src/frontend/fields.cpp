@@ -200,7 +200,8 @@ Conversation read_conversation_settings(const Json& body) {
           .reasoning_effort = body["reasoning_effort"].optional_text(),
           .variables = read_template_variables(body["chat_template_kwargs"]),
           .continue_final_message = body["continue_final_message"].boolean_or(false),
-          .add_generation_prompt = body["add_generation_prompt"].optional_boolean()};
+          .add_generation_prompt = body["add_generation_prompt"].optional_boolean(),
+          .image_overrides = body["mm_processor_kwargs"]};
 }
 
 std::optional<int> read_thinking_budget(const Json& body) {
@@ -246,9 +247,10 @@ ChatRequest read_chat_settings(const Json& body, const TextModel& model) {
           .return_prompt_text = body["return_prompt_text"].boolean_or(false)};
 }
 
-Conversation read_conversation(const Json& body, const Processor& processor) {
+Conversation read_conversation(const Json& body, const Processor& processor,
+                               ImageSources attached) {
   Conversation conversation = read_conversation_settings(body);
-  ContentReader reader(processor.part_separator());
+  ContentReader reader(processor, std::move(attached));
   for (const Json& field : body["tools"].items()) {
     const FunctionTool& tool = conversation.tools.emplace_back(read_tool(field));
     if (tool.deferred) reader.tools.define(tool);

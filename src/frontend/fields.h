@@ -14,8 +14,9 @@ GenerationSettings read_completion_settings(const Json& body, const TextModel& m
 
 // With the conversation's settings, but not its messages, its tools or tool_choice.
 ChatRequest read_chat_settings(const Json& body, const TextModel& model);
-// The whole conversation of a chat completion.
-Conversation read_conversation(const Json& body, const Processor& processor);
+// The whole conversation of a chat completion. For `attached`, see read_image_source.
+Conversation read_conversation(const Json& body, const Processor& processor,
+                               ImageSources attached = {});
 
 // "none", "auto" or "required".
 ToolChoice::Mode read_tool_mode(const Json& mode);

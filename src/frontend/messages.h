@@ -8,14 +8,20 @@
 #include <vector>
 
 #include "base/json.h"
+#include "frontend/image_source.h"
 #include "text/reply/tool_set.h"
 
 namespace nybble {
 
 struct ContentPart {
-  enum class Kind : uint8_t { text, image, audio, video };
+  // A gap is text that only keeps two parts apart, and that an image does not need.
+  enum class Kind : uint8_t { text, image, audio, video, gap };
   Kind kind = Kind::text;
   std::string text;
+  std::shared_ptr<const ImageSource> image;  // without one, an image is a note
+
+  // Makes a note of an image.
+  void leave_out(std::string_view reason);
 };
 
 // What a message says. Its parts stay apart until the chat template is given them.
@@ -25,25 +31,36 @@ class MessageContent {
   MessageContent(std::string text) { append({.text = std::move(text)}); }
   MessageContent(const char* text) : MessageContent(std::string(text)) {}
   explicit MessageContent(ContentPart::Kind medium) : parts_{{.kind = medium}} {}
+  explicit MessageContent(std::shared_ptr<const ImageSource> image)
+      : parts_{ContentPart{.kind = ContentPart::Kind::image, .image = std::move(image)}} {}
+  // From the bytes of a PNG, JPEG or WebP file, which `name` names in errors.
+  static MessageContent image_file(std::string bytes, std::string name);
 
   bool empty() const { return parts_.empty(); }
   MessageContent& operator+=(const MessageContent& more);
+  void add_gap(std::string_view separator);
   // With a blank line between the two, unless one is empty.
   void add_paragraph(const MessageContent& paragraph);
   // For a model that reads only text: any other part becomes a short note.
   std::string text() const;
+  // For a chat template: a string, unless there are images or `as_list` is set.
+  Json for_template(bool as_list) const;
+
+  // The parts that have a source.
+  std::vector<ContentPart*> images();
+  ImageSources image_sources() const;
 
  private:
   void append(ContentPart part);
 
-  std::vector<ContentPart> parts_;  // no text is empty, or next to another
+  std::vector<ContentPart> parts_;  // no text or gap is empty
 };
 
 // "image", "audio" or "video".
 std::string_view medium_name(ContentPart::Kind kind);
+inline constexpr const char* kReadsOnlyText = "this model reads only text";
 // "[WHAT left out: REASON]"
-std::string omission_note(std::string_view what,
-                          std::string_view reason = "this model reads only text");
+std::string omission_note(std::string_view what, std::string_view reason = kReadsOnlyText);
 // MessageContent::add_paragraph for plain text.
 void add_paragraph(std::string& text, const std::string& paragraph);
 
@@ -84,7 +101,7 @@ inline constexpr const char* kToolErrorNote = "[The tool reported an error]";
 void add_to_description(FunctionTool& tool, const std::string& paragraph);
 
 // As chat templates expect them. A tool has vLLM's keys in vLLM's order, and no others.
-Json template_messages(const ChatMessages& messages);
+Json template_messages(const ChatMessages& messages, bool content_lists = false);
 Json template_tool(const FunctionTool& tool);
 
 }  // namespace nybble

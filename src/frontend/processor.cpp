@@ -7,7 +7,6 @@
 #include "base/blanks.h"
 #include "checkpoint/config_files.h"
 #include "engine/validation.h"
-#include "frontend/chat_prompt.h"
 #include "frontend/tool_rules.h"
 #include "text/isolated.h"
 
@@ -41,15 +40,6 @@ std::vector<Token> encode_within_limit(const TextModel& model, bool will_be_cut,
   } catch (const TooManyTokens& error) {
     throw ContextOverflow(error.at_least(), model.max_model_len);
   }
-}
-
-// The `added` tokens, which the tokenizer has put around the text, stay if they fit.
-void truncate(std::vector<Token>& prompt, int64_t kept, bool right, std::span<const Token> added) {
-  if (std::ssize(added) > kept) added = {};
-  const int64_t leading = std::ranges::mismatch(added, prompt).in1 - added.begin();
-  const int64_t trailing = std::ssize(added) - leading;
-  const auto first = prompt.begin() + (right ? kept - trailing : leading);
-  prompt.erase(first, first + (std::ssize(prompt) - kept));
 }
 
 // Only the turn that the model is to write counts: a user's text may hold the tags too.
@@ -103,14 +93,17 @@ SamplingParams default_sampling(const GenerationDefaults& defaults, SamplingPara
 }
 
 Processor::Processor(TextModel model, const ProcessorOptions& options)
-    : model_(std::move(model)), options_(options) {
+    : model_(std::move(model)),
+      options_(options),
+      image_loader_(std::make_shared<ImageLoader>(options.images)) {
   GenerationDefaults& defaults = model_.defaults;
   if (options.generation_config.present()) defaults = {.end_tokens = defaults.end_tokens};
   apply_generation_config(options.generation_config, defaults);
   apply_generation_config(options.generation_overrides, defaults);
   if (model_.chat_template == nullptr) return;
   const std::string& source = model_.chat_template->source();
-  traits_ = probe_template(*model_.chat_template, options.default_variables);
+  traits_ =
+      probe_template(*model_.chat_template, options.default_variables, model_.image_placeholder());
   if (options.joins_parts) traits_.part_separator = "\n";
   parses_reasoning_ = options.parses_reasoning.value_or(source.find(kThinkClose) != source.npos);
   call_format_ = options.call_format.value_or(call_format_of(source));
@@ -119,7 +112,9 @@ Processor::Processor(TextModel model, const ProcessorOptions& options)
 Processor Processor::with_template(const std::string& source) const {
   TextModel model = model_;
   model.chat_template = load_chat_template(source, model.special_tokens);
-  return Processor(std::move(model), options_);
+  Processor other(std::move(model), options_);
+  other.image_loader_ = image_loader_;
+  return other;
 }
 
 bool Processor::can_limit_thinking() const {
@@ -132,37 +127,65 @@ std::string Processor::disabled_thinking_effort() const {
   return options_.disabled_thinking_effort.value_or(traits_.can_stop_thinking ? "none" : "low");
 }
 
-MarkedText Processor::render(Conversation conversation, std::optional<size_t> max_tokens) const {
+PromptStyle Processor::style() const {
   if (model_.chat_template == nullptr) {
     fail("the model has no chat template; give one with --chat-template, or use /v1/completions");
   }
+  return {*model_.chat_template, traits_, options_.default_variables, model_.image_placeholder()};
+}
+
+RenderedChat Processor::render(Conversation conversation, PromptImages* images,
+                               std::optional<size_t> max_tokens) const {
+  const PromptStyle prompt_style = style();
   if (auto& effort = conversation.reasoning_effort;
       effort && options_.effort_map.contains(*effort)) {
     effort = options_.effort_map.at(*effort);
   }
-  const auto fits = [&](const MarkedText& prompt) {
+  keep_showable_images(conversation.messages, prompt_style);
+  if (images != nullptr) images->load(conversation);
+  const auto fits = [&](const RenderedChat& chat) {
+    if (!max_tokens) return true;
     try {
-      return !max_tokens ||
-             model_.required_tokenizer().encode_chat(prompt, false, *max_tokens).size() <=
-                 max_tokens;
+      auto tokens = model_.required_tokenizer().encode_chat(chat.prompt, false, *max_tokens);
+      return images->expand(std::move(tokens), chat.images).tokens.size() <= max_tokens;
     } catch (const TooManyTokens&) {
       return false;
     }
   };
-  return render_conversation(std::move(conversation),
-                             {*model_.chat_template, traits_, options_.default_variables}, fits);
+  return render_conversation(std::move(conversation), prompt_style, fits);
+}
+
+MarkedText Processor::render(Conversation conversation) const {
+  return render(std::move(conversation), nullptr, {}).prompt;
+}
+
+std::vector<Token> Processor::tokenize(Conversation conversation, bool add_special_tokens,
+                                       std::optional<size_t> max_tokens) const {
+  const Tokenizer& tokenizer = model_.required_tokenizer();
+  PromptImages images(model_, *image_loader_, conversation.image_overrides);
+  const RenderedChat chat = render(std::move(conversation), &images, max_tokens);
+  PromptTokens prompt = images.expand(
+      tokenizer.encode_chat(chat.prompt, add_special_tokens, kMaxCountedTokens), chat.images);
+  if (max_tokens) prompt.truncate(static_cast<int64_t>(*max_tokens));
+  return std::move(prompt.tokens);
+}
+
+void Processor::interrupt() const {
+  if (model_.grammars) model_.grammars->interrupt();
+  image_loader_->interrupt();
 }
 
 PreparedRequest Processor::prepare(const ChatRequest& chat) const {
   const GenerationSettings& settings = chat.settings;
   const ToolChoice& choice = chat.conversation.tool_choice;
-  const MarkedText prompt = render(chat.conversation, chat.max_prompt_tokens);
+  PromptImages images(model_, *image_loader_, chat.conversation.image_overrides);
+  const RenderedChat rendered = render(chat.conversation, &images, chat.max_prompt_tokens);
   const Tokenizer& tokenizer = model_.required_tokenizer();
   ToolRules rules =
       tool_rules(chat.conversation, settings.format, call_format_, options_.tool_strictness);
 
   Request request{.params = settings.sampling};
-  set_reasoning(chat, prompt.text(), request);
+  set_reasoning(chat, rendered.prompt.text(), request);
   const CallFormat* calls = rules.reply.calls;
   if (request.thinking && calls != nullptr && !settings.format.excludes_calls &&
       calls->before_name.starts_with(calls->open_tag)) {
@@ -182,15 +205,15 @@ PreparedRequest Processor::prepare(const ChatRequest& chat) const {
   set_grammar(std::move(rules.grammar), settings.format, prepared);
 
   const bool add_special_tokens = settings.add_special_tokens.value_or(false);
-  const size_t room = chat.max_prompt_tokens.value_or(SIZE_MAX);
-  request.prompt =
-      encode_within_limit(model_, chat.max_prompt_tokens || settings.truncate_prompt_tokens,
-                          [&](const Tokenizer& own, size_t limit) {
-                            return own.encode_chat(prompt, add_special_tokens, limit);
-                          });
-  if (request.prompt.size() > room) truncate(request.prompt, static_cast<int64_t>(room), false, {});
-  if (chat.return_prompt_text) prepared.prompt_text = tokenizer.decode(request.prompt, false);
-  add_prompt(std::move(request), settings, add_special_tokens, prepared);
+  const auto encode = [&](const Tokenizer& own, size_t limit) {
+    return own.encode_chat(rendered.prompt, add_special_tokens, limit);
+  };
+  const bool will_be_cut = chat.max_prompt_tokens || settings.truncate_prompt_tokens;
+  PromptTokens prompt =
+      images.expand(encode_within_limit(model_, will_be_cut, encode), rendered.images);
+  if (chat.max_prompt_tokens) prompt.truncate(static_cast<int64_t>(*chat.max_prompt_tokens));
+  if (chat.return_prompt_text) prepared.prompt_text = tokenizer.decode(prompt.tokens, false);
+  add_prompt(std::move(request), std::move(prompt), images, settings, add_special_tokens, prepared);
   check_total(prepared.prompts[0].prompt.size() * settings.n, kMaxRequestTokens, "prompt tokens");
   return prepared;
 }
@@ -201,24 +224,25 @@ PreparedRequest Processor::prepare(const CompletionRequest& completion) const {
   check_total(completion.prompts.size() * settings.n, kMaxChoices, "choices");
   PreparedRequest prepared{.grammar_field = settings.format.field};
   set_grammar(settings.format.grammar, settings.format, prepared);
+  PromptImages images(model_, *image_loader_, completion.image_overrides);
+  images.load(completion.images);
   size_t total = 0;
   for (const auto& prompt : completion.prompts) {
     const std::string* text = std::get_if<std::string>(&prompt);
     const auto encode = [&](const Tokenizer& tokenizer, size_t limit) {
       return tokenizer.encode(*text, add_special_tokens, limit);
     };
-    Request request{.prompt = text != nullptr
-                                  ? encode_within_limit(
-                                        model_, settings.truncate_prompt_tokens.has_value(), encode)
-                                  : std::get<std::vector<Token>>(prompt),
-                    .params = settings.sampling};
-    if (request.prompt.empty()) {
+    const bool will_be_cut = settings.truncate_prompt_tokens.has_value();
+    std::vector<Token> tokens = text != nullptr ? encode_within_limit(model_, will_be_cut, encode)
+                                                : std::get<std::vector<Token>>(prompt);
+    if (tokens.empty()) {
       reject_field(completion.prompts.size() > 1
                        ? format_text("prompt[{}]", prepared.prompts.size())
                        : "prompt",
                    "is empty; it needs at least one token");
     }
-    add_prompt(std::move(request), settings, text != nullptr && add_special_tokens, prepared);
+    add_prompt({.params = settings.sampling}, images.expand(std::move(tokens), completion.images),
+               images, settings, text != nullptr && add_special_tokens, prepared);
     total += prepared.prompts.back().prompt.size() * settings.n;
   }
   check_total(total, kMaxRequestTokens, "prompt tokens");
@@ -226,16 +250,21 @@ PreparedRequest Processor::prepare(const CompletionRequest& completion) const {
 }
 
 // Fits the prompt and its answer to the context, and validates the result.
-void Processor::add_prompt(Request request, const GenerationSettings& settings,
-                           bool added_special_tokens, PreparedRequest& prepared) const {
+void Processor::add_prompt(Request request, PromptTokens prompt, PromptImages& images,
+                           const GenerationSettings& settings, bool added_special_tokens,
+                           PreparedRequest& prepared) const {
   SamplingParams& params = request.params;
   const int context = model_.max_model_len;
   int64_t kept = settings.truncate_prompt_tokens.value_or(INT_MAX);
   if (kept == -1) kept = std::max(context - params.max_tokens.value_or(1), 1);
-  if (prepared.truncated.emplace_back(std::ssize(request.prompt) > kept)) {
-    truncate(request.prompt, kept, settings.truncate_right,
-             added_special_tokens ? model_.tokenizer->encode("", true) : std::vector<Token>());
+  if (prepared.truncated.emplace_back(std::ssize(prompt.tokens) > kept)) {
+    prompt.truncate(
+        kept, settings.truncate_right,
+        added_special_tokens ? model_.tokenizer->encode("", true) : std::vector<Token>());
   }
+  // A longer prompt is refused below, and its images need no pixels for that.
+  if (std::ssize(prompt.tokens) <= context) request.images = images.spans(prompt);
+  request.prompt = std::move(prompt.tokens);
 
   const auto room = static_cast<int>(context - std::ssize(request.prompt));
   if (settings.fit_max_tokens && room < std::min(params.max_tokens.value_or(1), 1)) {

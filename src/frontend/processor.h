@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "frontend/answer.h"
+#include "frontend/chat_prompt.h"
+#include "frontend/prompt_images.h"
 #include "frontend/request.h"
 #include "frontend/template_traits.h"
 #include "frontend/text_model.h"
@@ -30,6 +32,7 @@ struct ProcessorOptions {
   Json generation_config;  // replaces the checkpoint's, but for its end tokens
   Json generation_overrides;
   int max_logprobs = kMaxTopLogprobs;
+  ImageInputOptions images;
 };
 
 // A prompt leaves no room for an answer.
@@ -79,17 +82,29 @@ class Processor {
   // The effort that stands for no thinking, or for as little as the template allows.
   std::string disabled_thinking_effort() const;
 
-  // Neither waits for a grammar.
+  // Neither waits for a grammar. Both wait for their images, as tokenize() does.
   PreparedRequest prepare(const ChatRequest& chat) const;
   PreparedRequest prepare(const CompletionRequest& completion) const;
   // May take seconds, if there is a new one. Throws Unavailable for want of time or memory.
   void await_grammar(PreparedRequest& request) const;
 
-  // With `max_tokens`, the oldest turns are dropped until the prompt has no more.
-  MarkedText render(Conversation conversation, std::optional<size_t> max_tokens = {}) const;
+  // The prompt, which need not fit the context. With `max_tokens`, the oldest turns are dropped
+  // until it has no more.
+  std::vector<Token> tokenize(Conversation conversation, bool add_special_tokens,
+                              std::optional<size_t> max_tokens = {}) const;
+  // What the template writes, with one placeholder for each image. No image is read.
+  MarkedText render(Conversation conversation) const;
+
+  // From now on, whatever waits for a grammar or an image gives up.
+  void interrupt() const;
 
  private:
-  void add_prompt(Request request, const GenerationSettings& settings, bool added_special_tokens,
+  PromptStyle style() const;
+  // Without `images`, none is loaded.
+  RenderedChat render(Conversation conversation, PromptImages* images,
+                      std::optional<size_t> max_tokens) const;
+  void add_prompt(Request request, PromptTokens prompt, PromptImages& images,
+                  const GenerationSettings& settings, bool added_special_tokens,
                   PreparedRequest& prepared) const;
   void set_grammar(std::optional<GrammarSpec> spec, const OutputFormat& format,
                    PreparedRequest& prepared) const;
@@ -97,6 +112,7 @@ class Processor {
 
   TextModel model_;
   ProcessorOptions options_;
+  std::shared_ptr<ImageLoader> image_loader_;
   TemplateTraits traits_;
   bool parses_reasoning_ = false;
   const CallFormat* call_format_ = nullptr;

@@ -16,6 +16,7 @@ namespace nybble {
 inline constexpr int kMaxChoicesPerPrompt = 128;
 inline constexpr size_t kMaxChoices = 1024;
 inline constexpr size_t kMaxRequestTokens = size_t{1} << 24;  // in the prompts of all choices
+inline constexpr size_t kMaxCountedTokens = size_t{1} << 25;  // of text that is only tokenized
 
 // What an answer must match.
 struct OutputFormat {
@@ -43,6 +44,8 @@ struct GenerationSettings {
 struct CompletionRequest {
   std::vector<std::variant<std::string, std::vector<Token>>> prompts;
   GenerationSettings settings;
+  ImageSources images;   // each prompt has one placeholder for each
+  Json image_overrides;  // mm_processor_kwargs
 };
 
 struct ToolChoice {
@@ -62,6 +65,7 @@ struct Conversation {
   Json variables;  // further ones, for the template
   bool continue_final_message = false;
   std::optional<bool> add_generation_prompt;  // by default, unless a message is continued
+  Json image_overrides;                       // mm_processor_kwargs
 
   // Unless `variables` has it already.
   void suggest_variable(std::string_view name, Json value) {

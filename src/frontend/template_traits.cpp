@@ -56,19 +56,23 @@ std::string part_separator(const ChatTemplate& chat_template) {
   };
   const auto part = [](const char* text) { return Json{{"type", "text"}, {"text", text}}; };
   const Prompt parts = with(std::vector{part("a"), part("b")});
-  return parts && parts == with("ab") ? "" : "\n";
+  const Json whole = chat_template.needs_parts() ? Json(std::vector{part("ab")}) : "ab";
+  return parts && parts == with(whole) ? "" : "\n";
 }
 
 }  // namespace
 
-TemplateTraits probe_template(const ChatTemplate& chat_template, const Json& variables) {
+TemplateTraits probe_template(const ChatTemplate& chat_template, const Json& variables,
+                              const std::string& placeholder) {
   TemplateTraits traits{.part_separator = part_separator(chat_template)};
+  traits.images.fill(!placeholder.empty());
   // A template that needs a request's variables says nothing here, so its messages stay as sent.
   if (!accepts_variables(chat_template, variables)) return traits;
   const auto prompt = [&](const ChatMessages& messages, const Json& extra = {}) {
     Json all = variables;
     all.update(extra);
-    return render(chat_template, std::move(all), template_messages(messages));
+    return render(chat_template, std::move(all),
+                  template_messages(messages, chat_template.needs_parts()));
   };
   const ChatMessage user = question();
   const ChatMessage system = {.role = ChatRole::system, .content = kOtherMark};
@@ -105,11 +109,24 @@ TemplateTraits probe_template(const ChatTemplate& chat_template, const Json& var
   const Prompt reminded = loop({user, thinker, answer, system});
   traits.reminder = shows(reminded, kOtherMark) &&
                     shows(reminded, kMark) == shows(loop({user, thinker, answer}), kMark);
+  if (placeholder.empty()) return traits;
+
+  const auto image = [](ChatMessage message) {
+    message.content = MessageContent::image_file("", "");
+    return message;
+  };
+  const auto shown = [&](const Prompt& rendered) { return shows(rendered, placeholder.c_str()); };
+  // What the template has no role for becomes the user's.
+  const bool by_user = shown(prompt({image(user)}));
+  traits.images = {traits.system ? shown(prompt({image(system), user})) : by_user, by_user,
+                   shown(prompt({user, image({.role = ChatRole::assistant}), user})),
+                   traits.results ? shown(loop({user, marked_call, image(answer)})) : by_user};
   return traits;
 }
 
 bool accepts_variables(const ChatTemplate& chat_template, const Json& variables) {
-  return render(chat_template, variables, template_messages({question()})).has_value();
+  const Json messages = template_messages({question()}, chat_template.needs_parts());
+  return render(chat_template, variables, messages).has_value();
 }
 
 }  // namespace nybble

@@ -1,6 +1,7 @@
 // What a chat template can show, found by rendering small conversations with it.
 #pragma once
 
+#include <array>
 #include <string>
 
 #include "base/json.h"
@@ -20,12 +21,14 @@ struct TemplateTraits {
   bool any_call_id = true;        // Mistral's templates demand nine letters or digits.
   bool opening_call = true;       // with tools, a call before the user's first message
   bool can_stop_thinking = true;  // the effort "none" gives a prompt of its own
+  std::array<bool, 4> images{};   // by ChatRole
   // Between a message's text parts: nothing if the template itself joins them so.
   std::string part_separator = "\n";
 };
 
-// `variables` are the server's defaults.
-TemplateTraits probe_template(const ChatTemplate& chat_template, const Json& variables);
+// `variables` are the server's defaults. `placeholder` is empty for a model that sees no images.
+TemplateTraits probe_template(const ChatTemplate& chat_template, const Json& variables,
+                              const std::string& placeholder);
 
 // Whether the template renders a question with these variables.
 bool accepts_variables(const ChatTemplate& chat_template, const Json& variables);

@@ -31,6 +31,10 @@ const Tokenizer& TextModel::required_tokenizer() const {
       "/v1/completions");
 }
 
+std::string TextModel::image_placeholder() const {
+  return images && tokenizer ? tokenizer->spelling_of(images->placeholder) : "";
+}
+
 std::filesystem::path other_tokenizer_folder(const EngineOptions& options,
                                              const TextOptions& text) {
   if (text.tokenizer.empty() && text.tokenizer_revision.empty()) return {};
@@ -76,6 +80,7 @@ std::unique_ptr<Engine> start_engine(EngineOptions options, const TextOptions& t
   model.defaults = info.generation_defaults;
   model.vocab = info.model.vocab;
   model.max_model_len = info.max_model_len;
+  model.images = info.model.images;
   if (model.tokenizer != nullptr) {
     model.grammars =
         std::make_shared<GrammarCompiler>(*model.tokenizer, model.vocab, model.defaults.end_tokens);

@@ -26,7 +26,10 @@ struct TextModel {
   GenerationDefaults defaults;
   int vocab = 0;
   int max_model_len = 0;
+  std::optional<ImageProcessing> images;  // if a tower is loaded
 
+  // As a chat template spells it. Empty without a tower, or without a tokenizer that has it.
+  std::string image_placeholder() const;
   // Throws when there is none.
   const Tokenizer& required_tokenizer() const;
 };

@@ -217,6 +217,7 @@ std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
   add_group(own, "DEVICE", device_flags(options_.engine));
   add_group(own, "DEVICE", kernel_flags(options_.engine));
   add_group(own, "SIZES", size_flags(options_.engine));
+  add_group(own, "IMAGES", image_flags(options_.engine.images, options_.processor.images));
   add_group(own, "", rare_flags(options_.text));
   add_group(own, "", {{"-q,--quantization", "", "", [this](Value value) {
                          check_quantization_name(value);

@@ -42,6 +42,8 @@ std::vector<Flag> device_flags(EngineOptions& options);
 // vLLM's --speculative-config and its shorthands. `draft_model` gets a model that they name.
 std::vector<Flag> speculation_flags(SpeculationOptions& options, std::string& draft_model);
 
+std::vector<Flag> image_flags(ImageOptions& tower, ImageInputOptions& input);
+
 // The flags of `vllm serve` that set nothing here, each accepted or refused with its reason: those
 // about the engine, and those about the HTTP server. --help lists neither.
 std::vector<Flag> vllm_engine_flags();

@@ -55,17 +55,17 @@ constexpr Group kIgnoredForEngine[] = {
      "--use-tqdm-on-load? --max-parallel-loading-workers --pt-load-map-location "
      "--release-weight-page-cache? --shuffle-safetensors-files?"},
     {"a checkpoint's code never runs", "--trust-remote-code? --code-revision"},
-    {"only text is served",
-     "--language-model-only? --limit-mm-per-prompt{} --skip-mm-profiling? --mm-processor-kwargs{} "
-     "--mm-processor-cache-gb --mm-processor-cache-type --mm-shm-cache-max-object-size-mb "
-     "--mm-encoder-tp-mode --mm-encoder-attn-backend --media-io-kwargs{} --interleave-mm-strings? "
-     "--allowed-local-media-path --allowed-media-domains... --disable-chunked-mm-input? "
-     "--disable-mm-preprocessor-cache? --video-pruning-rate --video-pruning-method "
+    {"it tunes vLLM's handling of images",
+     "--skip-mm-profiling? --mm-processor-cache-type --mm-shm-cache-max-object-size-mb "
+     "--mm-encoder-tp-mode --mm-encoder-attn-backend --disable-chunked-mm-input? "
      "--mm-hasher-algorithm --mm-shm-cache-buffer-name --mm-encoder-attn-dtype "
      "--mm-encoder-fp8-scale-path --mm-encoder-fp8-scale-save-path "
      "--mm-encoder-fp8-scale-save-margin --mm-encoder-fp8-scale-save-every-wrap? --mm-tensor-ipc "
      "--mm-processor-device --mm-ipc-gpu-memory-gb --mm-device-do-normalize? --encoder-cache-size "
      "--ec-manager-config{}"},
+    {"an image always keeps its place in the text", "--interleave-mm-strings?"},
+    {"video is not read, and transparent images lie on white",
+     "--media-io-kwargs{} --video-pruning-rate --video-pruning-method"},
     {"a model runs in one process, on one device",
      "--distributed-executor-backend --disable-custom-all-reduce? -ep,--enable-expert-parallel? "
      "--all2all-backend --enable-eplb? --eplb-config{} --enable-dbo? --master-addr --master-port "
@@ -145,7 +145,8 @@ constexpr Group kIgnoredForServer[] = {
     {"the route is always there",
      "--enable-tokenizer-info-endpoint? --enable-server-load-tracking?"},
     {"structured output always runs on xgrammar", "--guided-decoding-backend"},
-    {"only text is served", "--trust-request-mm-kwargs? --mm-tensor-refs-config{}"},
+    {"a request may always resize its images, within the plan", "--trust-request-mm-kwargs?"},
+    {"images come as files, and not as tensors", "--mm-tensor-refs-config{}"},
     {"it concerns a route that is not served",
      "--cohere-is-reasoning-model? --cohere-format --enable-flash-late-interaction?"},
     {"answers are not logged", "--enable-log-outputs? --enable-log-deltas?"},

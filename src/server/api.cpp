@@ -168,9 +168,7 @@ std::vector<Route> Api::operator_routes(Engine& engine) {
   };
 }
 
-void Api::stop() {
-  if (const auto& grammars = model_.processor.model().grammars) grammars->interrupt();
-}
+void Api::stop() { model_.processor.interrupt(); }
 
 HttpHeaders Api::common_headers(const HttpRequest& request) { return pages_.cors_headers(request); }
 
@@ -209,7 +207,18 @@ Handling Api::handle(const HttpRequest& request, Wake wake) {
     if (const std::string name = body["model"].text_or(""); !name.empty()) {
       check_model_name(name, model_);
     }
-    return route.serve(request, body, wake);
+    const ImageWork work = model_.processor.model().images ? image_work(body) : ImageWork::none;
+    if (work == ImageWork::none) return route.serve(request, body, wake);
+    HttpRequest head = request;
+    std::string().swap(head.body);
+    const auto serve = [&route, head = std::move(head), body, wake]() -> Handling {
+      try {
+        return route.serve(head, body, wake);
+      } catch (const std::exception&) {
+        return failure(head.path, error_format(head));
+      }
+    };
+    return ImageHandling{serve, work == ImageWork::fetching};
   } catch (const std::exception&) {
     return failure(request.path, error_format(request));
   }

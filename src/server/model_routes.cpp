@@ -15,9 +15,8 @@ Json tokenize(const Json& body, const ServedModel& served) {
   const Tokenizer& tokenizer = processor.model().required_tokenizer();
   const bool add_special_tokens = body["add_special_tokens"].boolean_or(!chat);
   const std::vector<Token> tokens =
-      chat ? tokenizer.encode_chat(processor.render(read_conversation(body, processor)),
-                                   add_special_tokens)
-           : tokenizer.encode(body["prompt"].text(), add_special_tokens);
+      chat ? processor.tokenize(read_conversation(body, processor), add_special_tokens)
+           : tokenizer.encode(body["prompt"].text(), add_special_tokens, kMaxCountedTokens);
   Json reply = {{"count", tokens.size()},
                 {"max_model_len", processor.model().max_model_len},
                 {"tokens", tokens}};
@@ -31,11 +30,8 @@ Json tokenize(const Json& body, const ServedModel& served) {
 
 Json count_prompt_tokens(const ChatRequest& chat, const Processor& processor) {
   const Tokenizer& tokenizer = processor.model().required_tokenizer();
-  const std::vector<Token> all =
-      tokenizer.encode_chat(processor.render(chat.conversation, chat.max_prompt_tokens),
-                            chat.settings.add_special_tokens.value_or(false));
-  const std::span tokens =
-      std::span(all).last(std::min(all.size(), chat.max_prompt_tokens.value_or(SIZE_MAX)));
+  const std::vector<Token> tokens = processor.tokenize(
+      chat.conversation, chat.settings.add_special_tokens.value_or(false), chat.max_prompt_tokens);
   Json reply = {{"input_tokens", tokens.size()}};
   if (chat.return_prompt_text) reply.add("prompt_text", tokenizer.decode(tokens, false));
   return reply;

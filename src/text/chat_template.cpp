@@ -65,16 +65,17 @@ std::optional<std::string> template_in(const std::filesystem::path& file) {
   return template_in(Json::read_if_exists(file), file.string());
 }
 
-// A template that fails here may only want other variables, and says so in each request.
-bool drops_user_text(const ChatTemplate& chat_template) {
+// Nothing if the template fails: it may only want other variables, and says so in each request.
+std::optional<bool> shows_user_text(const ChatTemplate& chat_template, bool as_list) {
   constexpr const char* kText = "5550123";
-  const Json message = {{"role", "user"}, {"content", kText}};
+  const Json part = {{"type", "text"}, {"text", kText}};
+  const Json message = {{"role", "user"}, {"content", as_list ? Json(std::vector{part}) : kText}};
   try {
     const std::string prompt = chat_template.render(
         Json{{"messages", std::vector{message}}, {"add_generation_prompt", true}}.tree());
-    return prompt.find(kText) == std::string::npos;
+    return prompt.find(kText) != std::string::npos;
   } catch (const Error&) {
-    return false;
+    return std::nullopt;
   }
 }
 
@@ -138,7 +139,10 @@ std::unique_ptr<ChatTemplate> load_chat_template(const std::string& text,
   const Json wrapper = Json::try_parse(text).value_or(Json());
   auto chat_template = std::make_unique<ChatTemplate>(
       template_in(wrapper, "the template's JSON").value_or(text), special_tokens);
-  if (drops_user_text(*chat_template)) {
+  const std::optional<bool> shows_string = shows_user_text(*chat_template, false);
+  chat_template->needs_parts_ =
+      shows_string != true && shows_user_text(*chat_template, true) == true;
+  if (shows_string == false && !chat_template->needs_parts_) {
     fail(
         "the chat template leaves the user's message out of the prompt; it must print the "
         "content of `messages`");

@@ -34,8 +34,14 @@ class ChatTemplate {
 
   const std::string& source() const { return source_; }
   const SpecialTokens& special_tokens() const { return special_tokens_; }
+  // It shows a message's text only in a list of parts, as some templates for images do.
+  bool needs_parts() const { return needs_parts_; }
 
  private:
+  friend std::unique_ptr<ChatTemplate> load_chat_template(const std::string& text,
+                                                          const SpecialTokens& special_tokens);
+
+  bool needs_parts_ = false;
   std::string source_;
   SpecialTokens special_tokens_;
   struct Parts;

@@ -267,7 +267,7 @@ ChatRequest read_anthropic_request(const Json& body, const Processor& processor)
   ChatRequest chat = read_chat_settings(body, processor.model());
   Conversation& conversation = chat.conversation;
   read_effort(body, conversation);
-  ContentReader reader(processor.part_separator());
+  ContentReader reader(processor);
   read_tools(body, reader);
   conversation.tools = reader.tools.offered();
   read_messages(body, reader, conversation);

@@ -265,6 +265,10 @@ class Connection : public HttpConnection, public std::enable_shared_from_this<Co
   void go_on(Handling handling) {
     if (auto* work = std::get_if<SlowWork>(&handling))
       return give_to(shared_.slow_workers, std::move(*work));
+    if (auto* work = std::get_if<ImageHandling>(&handling)) {
+      return give_to(work->fetches ? shared_.fetch_workers : shared_.image_workers,
+                     std::move(work->run));
+    }
     begin_reply(std::get<0>(std::move(handling)));
   }
 

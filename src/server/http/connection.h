@@ -44,6 +44,8 @@ struct HttpShared {
   boost::asio::io_context io;
   boost::asio::thread_pool workers{limits.workers};
   boost::asio::thread_pool slow_workers{limits.slow_workers};
+  boost::asio::thread_pool image_workers{limits.image_workers};
+  boost::asio::thread_pool fetch_workers{limits.fetch_workers};
   std::atomic<size_t> body_bytes = 0;
   std::atomic<bool> draining = false;
   std::atomic<bool> stopping = false;

@@ -56,6 +56,8 @@ class HttpServer::Impl {
 
   const Tcp::endpoint& endpoint() const { return endpoint_; }
 
+  void set_body_limit(size_t bytes) { shared_.limits.body_bytes = bytes; }
+
   void stop_on_signals() {
     signals_.add(SIGINT);
     signals_.add(SIGTERM);
@@ -87,6 +89,8 @@ class HttpServer::Impl {
     shared_.changed.wait(lock, all_closed);
     lock.unlock();
     shared_.workers.join();
+    shared_.image_workers.join();
+    shared_.fetch_workers.join();
     shared_.slow_workers.join();
     work.reset();
   }
@@ -166,6 +170,8 @@ bool HttpServer::on_loopback() const {
   if (!address.is_v6() || !address.to_v6().is_v4_mapped()) return address.is_loopback();
   return asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6()).is_loopback();
 }
+
+void HttpServer::set_body_limit(size_t bytes) { impl_->set_body_limit(bytes); }
 
 void HttpServer::stop_on_signals() { impl_->stop_on_signals(); }
 

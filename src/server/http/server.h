@@ -18,8 +18,10 @@ struct HttpLimits {
   size_t body_bytes = size_t{32} << 20;
   size_t total_body_bytes = size_t{1} << 30;  // of all requests that are arriving or being parsed
   size_t connections = 8192;
-  size_t workers = 8;       // bodies handled at once
-  size_t slow_workers = 8;  // and those that take seconds, for which the others must not wait
+  size_t workers = 8;         // bodies handled at once
+  size_t slow_workers = 8;    // and those that take seconds, for which the others must not wait
+  size_t image_workers = 8;   // likewise for bodies with images
+  size_t fetch_workers = 16;  // and with images that must be fetched
   std::chrono::milliseconds header_time = std::chrono::seconds(75);  // idle time included
   std::chrono::milliseconds body_time = std::chrono::seconds(120);
   std::chrono::milliseconds write_stall = std::chrono::seconds(60);
@@ -86,7 +88,13 @@ std::unique_ptr<Reply> reply_now(HttpResponse response);
 
 // The rest of a request's handling, where that may take seconds. It must not throw.
 using SlowWork = std::function<std::unique_ptr<Reply>()>;
-using Handling = std::variant<std::unique_ptr<Reply>, SlowWork>;
+struct ImageHandling;
+using Handling = std::variant<std::unique_ptr<Reply>, SlowWork, ImageHandling>;
+// The same for a request with images. Slow work may follow it.
+struct ImageHandling {
+  std::function<Handling()> run;
+  bool fetches = false;
+};
 
 // Called from several threads at once.
 class HttpService {
@@ -119,6 +127,8 @@ class HttpServer {
   // Whether only this machine can reach it.
   bool on_loopback() const;
 
+  // Before run().
+  void set_body_limit(size_t bytes);
   // From now on SIGTERM calls drain(), and SIGINT or a second SIGTERM calls stop().
   void stop_on_signals();
   // Serves until stop(), and returns when every Reply is gone.

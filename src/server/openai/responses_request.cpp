@@ -243,7 +243,7 @@ ChatRequest read_responses_request(const Json& body, const Processor& processor,
   chat.settings.sampling.max_tokens = max_tokens;
   chat.max_prompt_tokens =
       room_for_prompt(body["truncation"], max_tokens, processor.model().max_model_len);
-  ContentReader reader(processor.part_separator());
+  ContentReader reader(processor);
   read_update(body, chat);
   suggest_variables(body, processor, reader, conversation);
   ResponseToolList list(reader);
