@@ -33,8 +33,9 @@ function(nybble_install_deps prefix pins)
        DESTINATION ${prefix}/licences/xgrammar)  # picojson's is the top of its header.
   file(RENAME ${unpacked} ${prefix}/src/xgrammar)
 
-  # Only their headers are used. On the library path, this libcurl would hide the system's.
-  file(GLOB unused ${prefix}/lib/libcurl* ${prefix}/lib/libspdlog*)
+  # Only their headers are used. On the library path, this libcurl and libedit would hide the
+  # system's.
+  file(GLOB unused ${prefix}/lib/libcurl* ${prefix}/lib/libedit* ${prefix}/lib/libspdlog*)
   file(REMOVE_RECURSE ${unused} ${venv})
 endfunction()
 

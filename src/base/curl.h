@@ -5,39 +5,31 @@
 
 #include <memory>
 
+#include "base/system_library.h"
+
 namespace nybble {
 
 class Curl {
-  struct Symbol {
-    void* address;
+  static SystemLibrary open_library();
 
-    template <class Function>
-    operator Function*() const {
-      return reinterpret_cast<Function*>(address);
-    }
-  };
-
-  static void* open_library();
-  Symbol symbol(const char* name) const;
-
-  void* library_ = open_library();
+  SystemLibrary library_ = open_library();
 
  public:
   Curl();
 
-  decltype(&curl_easy_init) easy_init = symbol("curl_easy_init");
-  decltype(&curl_easy_cleanup) easy_cleanup = symbol("curl_easy_cleanup");
-  decltype(&curl_easy_setopt) easy_setopt = symbol("curl_easy_setopt");
-  decltype(&curl_easy_perform) easy_perform = symbol("curl_easy_perform");
-  decltype(&curl_easy_getinfo) easy_getinfo = symbol("curl_easy_getinfo");
-  decltype(&curl_easy_strerror) easy_strerror = symbol("curl_easy_strerror");
-  decltype(&curl_slist_append) slist_append = symbol("curl_slist_append");
-  decltype(&curl_slist_free_all) slist_free_all = symbol("curl_slist_free_all");
-  decltype(&curl_url) url = symbol("curl_url");
-  decltype(&curl_url_cleanup) url_cleanup = symbol("curl_url_cleanup");
-  decltype(&curl_url_set) url_set = symbol("curl_url_set");
-  decltype(&curl_url_get) url_get = symbol("curl_url_get");
-  decltype(&curl_free) free = symbol("curl_free");
+  decltype(&curl_easy_init) easy_init = library_["curl_easy_init"];
+  decltype(&curl_easy_cleanup) easy_cleanup = library_["curl_easy_cleanup"];
+  decltype(&curl_easy_setopt) easy_setopt = library_["curl_easy_setopt"];
+  decltype(&curl_easy_perform) easy_perform = library_["curl_easy_perform"];
+  decltype(&curl_easy_getinfo) easy_getinfo = library_["curl_easy_getinfo"];
+  decltype(&curl_easy_strerror) easy_strerror = library_["curl_easy_strerror"];
+  decltype(&curl_slist_append) slist_append = library_["curl_slist_append"];
+  decltype(&curl_slist_free_all) slist_free_all = library_["curl_slist_free_all"];
+  decltype(&curl_url) url = library_["curl_url"];
+  decltype(&curl_url_cleanup) url_cleanup = library_["curl_url_cleanup"];
+  decltype(&curl_url_set) url_set = library_["curl_url_set"];
+  decltype(&curl_url_get) url_get = library_["curl_url_get"];
+  decltype(&curl_free) free = library_["curl_free"];
 };
 
 // Throws an Error if it is not installed.

@@ -6,7 +6,9 @@
 #include "base/log.h"
 #include "base/text_file.h"
 #include "cli/command.h"
+#include "cli/line_editor.h"
 #include "cli/output.h"
+#include "frontend/tally.h"
 #include "options/engine_flags.h"
 
 namespace nybble::cli {
@@ -15,6 +17,15 @@ namespace {
 constexpr int kInterrupted = 128 + SIGINT;
 // For a checkpoint that gives no temperature: at the API's neutral 1, small models ramble.
 constexpr float kChatTemperature = 0.6F;
+
+constexpr std::string_view kChatHelp = R"(/clear      Start a new conversation
+/exit       Leave, as Ctrl-D does
+/help       Show this
+Enter       Send. A paste is one message, however many lines it has
+Alt+Enter   Start a new line
+Up, Down    Recall earlier messages, which Ctrl-R searches
+Ctrl-C      Stop an answer, or drop what you have typed
+)";
 
 volatile std::sig_atomic_t interrupted = 0;
 
@@ -33,31 +44,31 @@ class InterruptGuard {
   void (*previous_)(int);
 };
 
-// Prints the answer as it comes, and returns it.
-std::string stream_answer(Pipeline& pipeline, const PreparedRequest& request) {
-  struct Interruption : std::exception {};
+// Prints the answer as it comes, and returns it. If it is interrupted, the answer so far stands.
+std::string stream_answer(Pipeline& pipeline, PreparedRequest request) {
   const InterruptGuard guard;
   const bool terminal = isatty(STDOUT_FILENO) != 0;
-  std::string answer;
-  const auto tick = [](size_t /*answered*/) {
-    if (interrupted != 0) throw Interruption();
-  };
-  const auto print = [&](std::string_view text) {
-    print_text(terminal ? safe_for_terminal(text) : text);
-    answer += text;
-  };
-  const auto prepare = [&](size_t /*index*/) { return request; };
-  bool full = false;
-  try {
-    const RequestOutput output = pipeline.generate(1, prepare, {tick, print})[0].choices[0];
-    full = output.finish == FinishReason::length &&
-           std::cmp_equal(request.prompts[0].prompt.size() + output.tokens.size(),
-                          pipeline.processor().model().max_model_len);
-  } catch (const Interruption&) {  // NOLINT(bugprone-empty-catch): the answer so far stands.
+  Tally tally{.start = std::chrono::steady_clock::now(),
+              .prompt_tokens = request.prompts[0].prompt.size()};
+  Generation generation(pipeline.engine());
+  generation.submit(std::move(request));
+  while (!generation.finished() && interrupted == 0) {
+    const auto update = generation.next();
+    if (!update) continue;
+    const RequestOutput& output = update->output;
+    tally.cached_tokens += output.cached_tokens;
+    tally.add_output(output.tokens.size(), update->time);
+    print_text(terminal ? safe_for_terminal(output.text) : output.text);
   }
   print_text("\n");
-  if (full) log_warning("the answer ends because the context is full");
-  return answer;
+  if (isatty(STDERR_FILENO) != 0) print_note(format_text("[{}]\n", tally.text()));
+  const RequestOutput& answer = generation.results()[0].choices[0];
+  if (answer.finish == FinishReason::length &&
+      std::cmp_equal(tally.prompt_tokens + tally.output_tokens,
+                     pipeline.processor().model().max_model_len)) {
+    log_warning("the answer ends because the context is full");
+  }
+  return answer.text;
 }
 
 class Run : public Command {
@@ -141,7 +152,7 @@ class Run : public Command {
 
   int chat(Pipeline& pipeline) {
     const bool terminal = isatty(STDIN_FILENO) != 0;
-    if (terminal) print_note("Ctrl-C stops an answer, /clear starts afresh, Ctrl-D exits.\n");
+    if (terminal) start_editor();
     const ChatMessages opening = messages_;
     size_t number = 0;
     for (std::string bytes; read_line(bytes, terminal);) {
@@ -151,6 +162,8 @@ class Run : public Command {
         if (line == "/exit") break;
         if (line == "/clear") {
           messages_ = opening;
+        } else if (line == "/help") {
+          print_note(kChatHelp);
         } else if (!line.empty()) {
           answer(pipeline, line);
         }
@@ -161,10 +174,26 @@ class Run : public Command {
       }
       if (!terminal && interrupted != 0) return kInterrupted;
     }
-    return 0;
+    return editor_ != nullptr && editor_->interrupted() ? kInterrupted : 0;
   }
 
-  static bool read_line(std::string& line, bool terminal) {
+  void start_editor() {
+    editor_ = LineEditor::open();
+    if (editor_ == nullptr) {
+      log_warning(
+          "libedit is not installed, so there is no line editing, each pasted line is a message, "
+          "and the terminal cuts one at 4095 bytes; on Debian, install libedit2");
+    }
+    print_note("Type a message, or /help.\n");
+  }
+
+  bool read_line(std::string& line, bool terminal) {
+    if (editor_ != nullptr) {
+      print_note("\n");
+      const std::optional<std::string> typed = editor_->read();
+      line = typed.value_or("");
+      return typed.has_value();
+    }
     if (terminal) print_note("\n> ");
     if (!std::getline(std::cin, line)) {
       if (terminal) print_note("\n");
@@ -179,6 +208,7 @@ class Run : public Command {
   GenerationDefaults sampling_;  // what the flags give
   bool raw_ = false;
   ChatMessages messages_;
+  std::unique_ptr<LineEditor> editor_;
 };
 
 }  // namespace

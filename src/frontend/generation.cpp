@@ -59,7 +59,7 @@ std::optional<Generation::Update> Generation::next() {
   const Choice& choice = choices_[arrival->sequence];
   GenerationResult& result = results_[choice.request];
   RequestOutput& total = result.choices[choice.index];
-  Update update{choice.index, std::move(arrival->output)};
+  Update update{choice.index, arrival->time, std::move(arrival->output)};
   join(total, update.output);
   if (!is_finished(total)) return update;
   check_answer(result.request.answer, total);

@@ -29,7 +29,8 @@ class Generation {
   void submit(PreparedRequest request);
 
   struct Update {
-    size_t choice;  // of its request
+    size_t choice;                        // of its request
+    OutputQueue::Clock::time_point time;  // taken on the engine thread
     RequestOutput output;
   };
   // Waits a tenth of a second at most.
