@@ -1,5 +1,6 @@
 // nybble bench
 #include <algorithm>
+#include <future>
 #include <random>
 
 #include "base/json.h"
@@ -92,9 +93,7 @@ class Stopwatch {
     }
     OutputQueue queue;
     const auto start = Clock::now();
-    for (int index = 0; index < sequences; ++index) {
-      engine_.submit(std::move(requests[index]), queue.handler(index));
-    }
+    submit_together(std::move(requests), queue);
     std::vector<TokenEvent> events;
     for (int finished = 0; finished < sequences;) {
       const auto arrival = queue.next();
@@ -104,6 +103,21 @@ class Stopwatch {
       if (arrival->output.finish != FinishReason::none) ++finished;
     }
     return events;
+  }
+
+  // The first output holds the engine's thread until all are queued. Otherwise a small model could
+  // finish one request while this thread waits for a core to submit the next.
+  void submit_together(std::vector<Request> requests, OutputQueue& queue) {
+    std::promise<void> all_queued;  // An exception breaks it, which also ends the wait.
+    const std::shared_future<void> gate = all_queued.get_future().share();
+    for (size_t index = 0; index < requests.size(); ++index) {
+      engine_.submit(std::move(requests[index]),
+                     [gate, deliver = queue.handler(index)](RequestOutput output) {
+                       gate.wait();
+                       deliver(std::move(output));
+                     });
+    }
+    all_queued.set_value();
   }
 
   Engine& engine_;

@@ -13,6 +13,16 @@ from shards import INDEX, copy_fixture, read_shard, write_shard
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12", "--max-model-len", "512"]
 SMALL_BENCH = ["--prompt-tokens", "16,40", "--sequences", "1,3", "--context", "8"]
+# The main thread stalls each time that it wakes another, as it may on a busy machine.
+STALLING = """
+#include <pthread.h>
+#include <unistd.h>
+extern "C" int pthread_cond_signal(pthread_cond_t* condition) {
+  pthread_cond_broadcast(condition);
+  if (gettid() == getpid()) usleep(200000);
+  return 0;
+}
+"""
 
 
 def answer(server, *turns):
@@ -53,6 +63,15 @@ def test_bench_defaults_shrink_to_fit_but_requests_do_not(sample):
     assert re.search(r"prefill +99 tokens .*%", result.stdout), result.stderr
     result = nybble("bench", sample, "--max-model-len", "100", "--prompt-tokens", "100", status=1)
     assert "--prompt-tokens 100" in result.stderr
+
+
+def test_bench_decodes_together_however_slowly_it_submits(sample, tmp_path):
+    library = tmp_path / "stalling.so"
+    compiler = ["c++", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
+    subprocess.run(compiler, input=STALLING, text=True, check=True)
+    flags = ["--max-model-len", "256", "--prompt-tokens", "8", "--sequences", "3", "--context", "8"]
+    result = nybble("bench", sample, *flags, status=0, LD_PRELOAD=str(library))
+    assert re.search(r"decode +3 x 8 tokens .*%", result.stdout)
 
 
 def test_the_http_benchmark_makes_every_measurement(sample):
