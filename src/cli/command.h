@@ -32,6 +32,7 @@ class Command {
 std::unique_ptr<Command> serve_command();
 std::unique_ptr<Command> run_command();
 std::unique_ptr<Command> pull_command();
+std::unique_ptr<Command> connect_command();
 std::unique_ptr<Command> explain_command();
 std::unique_ptr<Command> bench_command();
 std::unique_ptr<Command> tune_command();

@@ -22,6 +22,8 @@ constexpr std::string_view kExamples[] = {
     R"(run nvidia/Qwen3.6-27B-NVFP4 --system "Answer in French.")",
     "serve ./checkpoint --host 0.0.0.0 --port 8082 --api-key SECRET",
     "pull nvidia/Qwen3.6-27B-NVFP4",
+    "connect claude",
+    "connect codex --url http://127.0.0.1:8082",
     "bench nvidia/Qwen3.6-27B-NVFP4 --load-format dummy --sequences 1,32",
     "eval HuggingFaceTB/SmolLM2-135M-Instruct --quantize nvfp4 --text book.txt",
     "quantize HuggingFaceTB/SmolLM2-135M-Instruct ./smollm2-nvfp4",
@@ -139,8 +141,9 @@ int run_command_line(const std::vector<std::string>& arguments,
 
 int run_program(int argc, char** argv) {
   std::vector<std::unique_ptr<Command>> commands;
-  for (const auto make : {serve_command, run_command, pull_command, explain_command, bench_command,
-                          eval_command, quantize_command, tune_command, selftest_command}) {
+  for (const auto make :
+       {serve_command, run_command, pull_command, connect_command, explain_command, bench_command,
+        eval_command, quantize_command, tune_command, selftest_command}) {
     commands.push_back(make());
   }
   return run_command_line({argv + 1, argv + argc}, commands);

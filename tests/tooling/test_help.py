@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = ROOT / os.environ.get("NYBBLE_BUILD_DIR", "build") / "nybble"
-COMMANDS = "serve run pull explain bench eval quantize tune selftest".split()
+COMMANDS = "serve run pull connect explain bench eval quantize tune selftest".split()
 
 
 def nybble(*arguments):

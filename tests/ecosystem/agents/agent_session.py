@@ -3,16 +3,16 @@
     unshare --map-root-user --net python agent_session.py claude|codex TEMPLATE FOLDER
 
 The agent reads a PNG, searches for a tool, calls it and ends. It is then resumed for one more call.
-It is set up as docs/clients.md says, with an empty environment and FOLDER for its home.
+It is set up by `nybble connect`, with an empty environment and FOLDER for its home.
 """
 
+import functools
 import http.client
 import http.server
 import importlib.util
 import json
-import socket
+import re
 import struct
-import subprocess
 import sys
 import threading
 import zlib
@@ -20,11 +20,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "client"))
 
+from connected import KEY, connect, run_client, use_only_loopback
 from harness import PATIENCE, ROOT, running_server
 from scripted_model import ScriptedModel
 from tool_use import qwen_call
 
-CONTEXT = 131072
+CONTEXT = 120000  # no client's default
 
 
 def png():
@@ -53,14 +54,11 @@ class Claude:
         ]
         self.second = [qwen_call("Read", {"file_path": str(home / "work/a.txt")})]
 
-    def environment(self, url):
-        names = [f"ANTHROPIC_DEFAULT_{size}_MODEL" for size in ("OPUS", "SONNET", "HAIKU")]
-        return dict.fromkeys(["ANTHROPIC_MODEL", *names], self.name) | {
-            "ANTHROPIC_BASE_URL": url,
-            "ANTHROPIC_AUTH_TOKEN": "unused",
-            "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(CONTEXT),
-            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-        }
+    def set_up(self, url):
+        return connect("claude", url) + "export CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1\n"
+
+    def believed_context(self, run):
+        return run(self.command("/context", resume=False))
 
     def command(self, prompt, resume):
         claude = program("claude_agent_sdk", "_bundled/claude")
@@ -79,14 +77,14 @@ class Codex:
         ]
         self.second = [qwen_call("exec_command", {"cmd": "cat a.txt"})]
 
-    def environment(self, url):
+    def set_up(self, url):
         (self.home / ".codex").mkdir()
-        (self.home / ".codex/config.toml").write_text(
-            f'model = "{self.name}"\nmodel_provider = "nybble"\nmodel_context_window = {CONTEXT}\n'
-            f'[model_providers.nybble]\nname = "Nybble"\nbase_url = "{url}/v1"\n'
-            'wire_api = "responses"\n'
-        )
-        return {}
+        (self.home / ".codex/config.toml").write_text(connect("codex", url))
+        return ""
+
+    def believed_context(self, run):
+        (session,) = self.home.glob(".codex/sessions/**/*.jsonl")
+        return re.search(r'"model_context_window":\d+', session.read_text())[0]
 
     def command(self, prompt, resume):
         codex = program("codex_cli_bin", "bin/codex")
@@ -98,17 +96,20 @@ def start_recorder(port, exchanges):
 
     class Recorder(http.server.BaseHTTPRequestHandler):
         def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             connection = http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)
-            connection.request("POST", self.path, body, dict(self.headers))
+            connection.request(self.command, self.path, body, dict(self.headers))
             reply = connection.getresponse()
             data = reply.read()
-            exchange = {"path": self.path, "request": json.loads(body), "status": reply.status}
-            exchanges.append(exchange | {"reply": data.decode()})
+            if body:
+                exchange = {"path": self.path, "request": json.loads(body), "status": reply.status}
+                exchanges.append(exchange | {"reply": data.decode()})
             self.send_response(reply.status)
             self.send_header("Content-Type", reply.headers["Content-Type"])
             self.end_headers()
             self.wfile.write(data)
+
+        do_GET = do_POST
 
     proxy = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Recorder)
     threading.Thread(target=proxy.serve_forever, daemon=True).start()
@@ -116,8 +117,7 @@ def start_recorder(port, exchanges):
 
 
 def main(kind, template, home):
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this under unshare --net"
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    use_only_loopback()
     agent = {"claude": Claude, "codex": Codex}[kind](home)
     work = home / "work"
     work.mkdir()
@@ -134,21 +134,13 @@ def main(kind, template, home):
     model = ScriptedModel(home / "model", scripts, template.read_text(), corpus=corpus)
     flags = ["--served-model-name", agent.name, "--max-model-len", str(CONTEXT)]
     exchanges, outputs = [], []
-    with running_server(model.folder, *flags) as server:
-        environment = agent.environment(start_recorder(server.port, exchanges))
-        environment |= {"HOME": str(home), "PATH": "/usr/bin:/bin"}
+    with running_server(model.folder, *flags, **KEY) as server:
+        setup = agent.set_up(start_recorder(server.port, exchanges))
+        run = functools.partial(run_client, setup, home)
         for resume, script in [(False, scripts[0]), (True, scripts[len(agent.first) + 1])]:
-            finished = subprocess.run(
-                agent.command(f"Go on. {model.cue(script)}", resume),
-                cwd=work,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                text=True,
-                timeout=2 * PATIENCE,
-            )
-            outputs.append(finished.stdout.strip())
-        json.dump({"exchanges": exchanges, "outputs": outputs, "log": server.log()}, sys.stdout)
+            outputs.append(run(agent.command(f"Go on. {model.cue(script)}", resume)))
+        session = {"exchanges": list(exchanges), "outputs": outputs, "log": server.log()}
+        json.dump(session | {"context": agent.believed_context(run)}, sys.stdout)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The real Claude Code and Codex, with no network but loopback. `pytest -rP` prints the figures."""
+"""The real Claude Code, Codex and aider, with only loopback. `pytest -rP` prints the figures."""
 
 import itertools
 import json
@@ -31,16 +31,36 @@ def check_reuse(name, usages):
         assert cached >= 0.99 * before
 
 
+def isolated(script, *arguments):
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
+    return json.loads(subprocess.check_output(["unshare", "--map-root-user", "--net", *command]))
+
+
+@pytest.fixture
+def template(published):
+    return published / "checkpoint-configs/Qwen--Qwen3.6-27B/chat_template.jinja"
+
+
+def test_aider_edits_a_file_and_knows_the_context(template, tmp_path):
+    session = isolated("aider_session.py", template, tmp_path)
+    assert (tmp_path / "work/a.txt").read_text() == "A better line.\n", session["edit"]
+    assert "Warning" not in session["edit"]
+    assert "120,000 tokens max context window size" in session["tokens"]
+
+
+# Codex keeps back a twentieth of the context.
 @pytest.mark.parametrize(
-    ("agent", "image", "found"),
-    [("claude", "image", "tool_reference"), ("codex", "input_image", "tool_search_output")],
+    ("agent", "image", "found", "context"),
+    [
+        ("claude", "image", "tool_reference", "/ 120k"),
+        ("codex", "input_image", "tool_search_output", ":114000"),
+    ],
 )
-def test_a_tool_loop_is_served_from_the_cache(published, sample, tmp_path, agent, image, found):
-    script = Path(__file__).with_name("agent_session.py")
-    template = published / "checkpoint-configs/Qwen--Qwen3.6-27B/chat_template.jinja"
-    command = [sys.executable, script, agent, template, tmp_path]
-    output = subprocess.check_output(["unshare", "--map-root-user", "--net", *command])
-    session = json.loads(output)
+def test_a_tool_loop_is_served_from_the_cache(
+    template, sample, tmp_path, agent, image, found, context
+):
+    session = isolated("agent_session.py", agent, template, tmp_path)
+    assert context in session["context"]
     exchanges = session["exchanges"]
     assert [each["reply"] for each in exchanges if each["status"] != 200] == []
     assert session["outputs"] == ["Done.", "Done again."]
