@@ -40,6 +40,7 @@ TEST_TOOLS := $(if $(VENV),$(VENV)/test-tools)
 ORACLE_TOOLS := $(if $(VENV),$(VENV)/oracle-tools)
 ECOSYSTEM_TOOLS := $(if $(VENV),$(VENV)/ecosystem-tools)
 AGENT_TOOLS := $(if $(VENV),$(VENV)/agent-tools)
+BROWSER_TOOLS := $(if $(VENV),$(VENV)/browser-tools)
 FLA_TOOLS := $(if $(VENV),$(VENV)/fla-tools)
 SANITIZER := '$(dir $(NVCC))compute-sanitizer' --error-exitcode 1
 # This machine's SIMD target is enough to check threads and memory, and compiles much sooner.
@@ -66,7 +67,7 @@ compile = cmake --build '$(1)' --parallel $(JOBS) --target $(2)
 quoted = '$(subst ','\'',$(value $(1)))'
 
 .PHONY: nybble configure everything run test test-oracle test-ecosystem test-sanitizers test-gpu
-.PHONY: library python test-packages test-gpu-cuda test-gpu-hip test-twins test-agents
+.PHONY: library python test-packages test-gpu-cuda test-gpu-hip test-twins test-agents test-browser
 .PHONY: all-targets all-cuda-targets all-hip-targets all-hip-cdna all-hip-rdna fuzz lint format tools check
 .NOTPARALLEL:
 unexport MODEL PROMPT
@@ -93,7 +94,7 @@ run: nybble
 
 test: python everything
 	ctest --test-dir '$(BUILD)' --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(PYTEST) tests $(addprefix --ignore tests/,oracle torch ecosystem kernels packaging)
+	$(PYTEST) tests $(addprefix --ignore tests/,oracle torch ecosystem kernels packaging browser)
 
 check:
 	BUILD='$(BUILD)' .ci/run --all
@@ -108,7 +109,10 @@ test-ecosystem: nybble $(ECOSYSTEM_TOOLS)
 	$(PYTEST) tests/ecosystem --ignore tests/ecosystem/agents
 
 test-agents: nybble $(AGENT_TOOLS)
-	$(PYTEST) tests/ecosystem/agents
+	$(if $(VENV),PATH="$$PATH:"'$(abspath $(VENV))/aider/bin') $(PYTEST) tests/ecosystem/agents
+
+test-browser: nybble $(BROWSER_TOOLS)
+	$(PYTEST) tests/browser
 
 test-sanitizers: $(SANITIZERS:%=test-sanitizer-%)
 
@@ -135,7 +139,7 @@ test-gpu-cuda: python everything $(ORACLE_TOOLS) $(FLA_TOOLS)
 	$(SANITIZER) --tool racecheck '$(BUILD)/nybble' selftest --device cuda --quick --exclude cublaslt
 	'$(BUILD)/cuda_test'
 	$(if $(filter 90a,$(subst ;, ,$(CUDA_ARCHITECTURES))),$(MAKE) test-twins)
-	$(PYTEST) tests -m gpu $(addprefix --ignore tests/,ecosystem torch)
+	$(PYTEST) tests -m gpu $(addprefix --ignore tests/,ecosystem torch browser)
 	PYTHONPATH='$(VENV)/fla' $(PYTEST) tests/torch -m gpu
 
 # Other NVIDIA GPUs' kernels and plans, on a Hopper GPU.
@@ -196,8 +200,15 @@ $(FLA_TOOLS): tests/torch/requirements.txt $(ORACLE_TOOLS)
 	$(PYTHON) -m pip install -q --disable-pip-version-check --no-deps -U --target '$(VENV)/fla' -r $<
 	touch '$@'
 
-$(AGENT_TOOLS): tests/ecosystem/agents/requirements.txt $(TEST_TOOLS)
+# aider pins its own versions of the tests' packages, so it gets an environment of its own.
+$(AGENT_TOOLS): $(addprefix tests/ecosystem/agents/,requirements.txt aider.txt) $(TEST_TOOLS)
 	$(PYTHON) -m pip install -q --no-compile --disable-pip-version-check -r $<
+	python3 -m venv '$(VENV)/aider'
+	'$(VENV)/aider/bin/pip' install -q --no-compile --disable-pip-version-check -r $(word 2,$^)
+	touch '$@'
+
+$(BROWSER_TOOLS): tests/browser/requirements.txt $(TEST_TOOLS)
+	$(PYTHON) -m pip install -q --disable-pip-version-check -r $<
 	touch '$@'
 
 $(ECOSYSTEM_TOOLS): tests/ecosystem/requirements.txt $(ORACLE_TOOLS)

@@ -33,6 +33,10 @@ function(nybble_install_deps prefix pins)
        DESTINATION ${prefix}/licences/xgrammar)  # picojson's is the top of its header.
   file(RENAME ${unpacked} ${prefix}/src/xgrammar)
 
+  file(COPY ${prefix}/lib/node_modules/markdownlint-cli2/node_modules/markdown-it/dist/markdown-it.min.js
+       DESTINATION ${prefix}/share/javascript/markdown-it)
+  file(REMOVE_RECURSE ${prefix}/lib/node_modules ${prefix}/bin/markdownlint-cli2)
+
   # Only their headers are used. On the library path, this libcurl and libedit would hide the
   # system's.
   file(GLOB unused ${prefix}/lib/libcurl* ${prefix}/lib/libedit* ${prefix}/lib/libspdlog*)

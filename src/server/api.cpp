@@ -9,12 +9,14 @@
 #include "base/log.h"
 #include "base/version.h"
 #include "server/http/api_keys.h"
+#include "server/page.h"
 #include "text/isolated.h"
 
 namespace nybble::server {
 namespace {
 
 constexpr std::string_view kModelPrefix = "/v1/models/";
+constexpr std::string_view kPagePrefix = "/page/";
 
 // A % that starts no escape stays as it is.
 std::string percent_decoded(std::string_view text) {
@@ -39,6 +41,24 @@ HttpResponse refusal(const HttpRequest& request, const ApiError& error) {
 
 std::unique_ptr<Reply> reply_json(const Json& body) {
   return reply_now(json_response(body.dump()));
+}
+
+// They need no key, since it is the page that asks for one.
+std::vector<Route> page_routes() {
+  const auto serve = [](const HttpRequest& request, const auto&...) {
+    const std::string_view path = request.path;
+    return reply_now(page_response(path == "/" ? "index.html" : path.substr(kPagePrefix.size())));
+  };
+  const auto open = [&](std::string_view path, std::string_view summary) {
+    return Route{.method = "GET",
+                 .path = path,
+                 .summary = summary,
+                 .serve = serve,
+                 .needs_key = false,
+                 .polled = true};
+  };
+  return {open("/", "A page to chat with the model and watch the server"),
+          open("/page/{file}", "A script or the style sheet of that page")};
 }
 
 // For the exception that is being handled.
@@ -76,6 +96,7 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
       routes_(model_routes()),
       cache_resets_(std::max<size_t>(options_.keys.size(), 1)) {
   std::ranges::move(operator_routes(engine), std::back_inserter(routes_));
+  std::ranges::move(page_routes(), std::back_inserter(routes_));
 }
 
 std::vector<Route> Api::model_routes() {
@@ -157,6 +178,10 @@ std::vector<Route> Api::operator_routes(Engine& engine) {
        .polled = true,
        .serves_while_draining = true},
       {"POST", "/reset_prefix_cache", "Forget the cached prefixes of the caller's key", reset},
+      {"GET", "/plan", "The device, and the sizes that the engine settled on",
+       [this, &engine](const auto&...) {
+         return reply_json(describe_plan(engine.info(), options_.prefix_caching));
+       }},
       {"GET", "/version", "Nybble's version",
        [](const auto&...) {
          return reply_json({{"version", version()}});

@@ -39,7 +39,7 @@ def test_each_route_takes_its_example_and_checks_who_calls(locked):
     for (method, path), operation in operations(locked).items():
         content = operation.get("requestBody", {}).get("content")
         body = content["application/json"]["example"] if content else None
-        target = path.format(model=NAMES[0])
+        target = path.format(model=NAMES[0], file="main.js")
         callers = [
             FIRST,
             {},
@@ -50,7 +50,23 @@ def test_each_route_takes_its_example_and_checks_who_calls(locked):
         assert statuses == [200, 401 if "security" in operation else 200, 403, 403], path
         if "security" not in operation:
             unlocked.add(path)
-    assert unlocked == {"/health", "/ping", "/metrics"}
+    assert unlocked == {"/health", "/ping", "/metrics", "/", "/page/{file}"}
+
+
+def test_the_page_is_served_as_it_was_written(toy):
+    for file in (ROOT / "src/server/page").iterdir():
+        status, text, headers = toy.request("/" if file.suffix == ".html" else f"/page/{file.name}")
+        assert (status, text) == (200, file.read_text())
+        assert headers["Content-Security-Policy"].startswith("default-src 'none';")
+    assert "markdownit" in toy.request("/page/markdown-it.min.js")[1]
+    for path in ("/page/", "/page/none.js", "/page/../page.cpp"):
+        assert toy.request(path)[0] == 404
+
+
+def test_the_plan_has_the_sizes_that_were_asked_for(server):
+    plan = server.request("/plan")[1]
+    assert (plan["max_model_len"], plan["max_num_seqs"]) == (2048, 8)
+    assert plan["kv_cache_tokens"] >= 2048 and plan["state_bytes_per_sequence"] > 0
 
 
 def test_a_wrong_method_is_told_the_right_ones(toy):
