@@ -103,6 +103,7 @@ test-packages: nybble library $(TEST_TOOLS)
 	$(PYTEST) tests/packaging
 
 test-oracle: python nybble $(ORACLE_TOOLS)
+	$(call compile,$(BUILD),media_driver)
 	$(PYTEST) tests/oracle tests/torch
 
 test-ecosystem: nybble $(ECOSYSTEM_TOOLS)
@@ -163,11 +164,11 @@ all-cuda-targets: $(TEST_TOOLS)
 	$(call compile,$(BUILD)/all-targets,nybble_cuda)
 	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/all-targets' $(PYTHON) -m pytest tests/kernels/cuda
 
-fuzz:
+fuzz: $(TEST_TOOLS)
 	$(call configure,$(BUILD)/fuzzers,) -DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_COMPILER='$(FUZZ_CXX)' \
 	  -DCMAKE_CXX_FLAGS='$(SANITIZE_FLAGS) $(FUZZ_FLAGS)'
 	$(call compile,$(BUILD)/fuzzers,fuzzers)
-	python3 tests/fuzz/fuzz.py --build '$(BUILD)/fuzzers' --seconds $(FUZZ_SECONDS)
+	$(PYTHON) tests/fuzz/fuzz.py --build '$(BUILD)/fuzzers' --seconds $(FUZZ_SECONDS)
 
 # clang-tidy cannot read nvcc's command lines, so it gets those of a CPU-only build.
 lint: $(TEST_TOOLS)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import struct
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -115,4 +116,13 @@ def template() -> Iterator[bytes]:
         yield from map(Path.read_bytes, Path(data).glob("checkpoint-configs/*/*.jinja"))
 
 
-SEEDS = {make.__name__: make for make in (safetensors, config, tokenizer, template)}
+def image() -> Iterator[bytes]:
+    sys.path.append(str(TESTS / "media"))
+    import image_files  # Only this target needs Pillow.
+
+    files = image_files.varieties()
+    yield from files.values()
+    yield image_files.data_url(files["png 1"]).encode()
+
+
+SEEDS = {make.__name__: make for make in (safetensors, config, tokenizer, template, image)}
