@@ -4,15 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 
-class _Salted(TypedDict, total=False):
+class _Options(TypedDict, total=False):
     cache_salt: str  # only prompts with the same salt share cached prefixes
+    multi_modal_data: Mapping[str, Any]  # {"image": one or a list}, one for each placeholder
+    mm_processor_kwargs: Mapping[str, Any]
 
 
-class TextPrompt(_Salted):
+class TextPrompt(_Options):
     prompt: str
 
 
-class TokensPrompt(_Salted):
+class TokensPrompt(_Options):
     prompt_token_ids: list[int]
 
 

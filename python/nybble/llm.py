@@ -9,6 +9,7 @@ from numbers import Integral
 from typing import Any
 
 from . import _core
+from ._images import message_fields, prompt_image_fields
 from .inputs import Conversation, PromptType
 from .outputs import CompletionOutput, Logprob, RequestOutput
 from .sampling_params import SamplingParams
@@ -66,6 +67,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list. Tool calls stay in the text."""
         shared = _chat_fields(
@@ -74,11 +76,12 @@ class LLM:
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
             tokenization_kwargs=tokenization_kwargs,
+            mm_processor_kwargs=mm_processor_kwargs,
         )
         if not isinstance(messages, list | tuple):
             raise TypeError(f"messages must be a list, not a {type(messages).__name__}")
         several = all(isinstance(each, list | tuple) for each in messages)
-        requests = [shared | {"messages": each} for each in (messages if several else [messages])]
+        requests = [shared | message_fields(each) for each in (messages if several else [messages])]
         return self._run(self._processor_for(chat_template), requests, sampling_params, use_tqdm)
 
     def stream(
@@ -101,7 +104,7 @@ class LLM:
         **options: Any,
     ) -> Generator[RequestOutput, None, None]:
         """The same for one conversation. `options` are the other keywords of `chat`."""
-        request = _chat_fields(**options) | {"messages": messages}
+        request = _chat_fields(**options) | message_fields(messages)
         return self._stream(self._processor_for(chat_template), request, sampling_params)
 
     def _processor_for(self, template: str | None) -> _core.Processor:
@@ -154,7 +157,10 @@ def _prompt_fields(prompt: Any) -> _Fields:
     if isinstance(prompt, str):
         return {"prompt": prompt}
     if isinstance(prompt, Mapping):
-        return _only(prompt, ["prompt", "prompt_token_ids", "cache_salt"], "a prompt")
+        names = ["prompt", "prompt_token_ids", "cache_salt"]
+        fields = _only(prompt, [*names, "multi_modal_data", "mm_processor_kwargs"], "a prompt")
+        data = fields.pop("multi_modal_data", None)
+        return fields if data is None else fields | prompt_image_fields(data)
     if isinstance(prompt, list | tuple) or hasattr(prompt, "tolist"):
         return {"prompt_token_ids": prompt}
     raise TypeError(
@@ -174,12 +180,14 @@ def _chat_fields(
     tools: Sequence[Mapping[str, Any]] | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     tokenization_kwargs: Mapping[str, Any] | None = None,
+    mm_processor_kwargs: Mapping[str, Any] | None = None,
 ) -> _Fields:
     return _tokenization_fields(tokenization_kwargs) | {
         "add_generation_prompt": add_generation_prompt,
         "continue_final_message": continue_final_message,
         "tools": tools,
         "chat_template_kwargs": chat_template_kwargs,
+        "mm_processor_kwargs": mm_processor_kwargs,
     }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex, overload
 
 from . import _core
+from ._images import message_fields
 from .inputs import Conversation
 
 _LARGEST_ID = 2**31 - 1
@@ -88,7 +89,10 @@ class Tokenizer:
         tokenize: bool = True,
         **variables: Any,
     ) -> Any:
-        """The ids or the text of the prompt that LLM.chat makes, or a list for several chats."""
+        """The ids or the text of the prompt that LLM.chat makes, or a list for several chats.
+
+        As in transformers, an image is one placeholder, which LLM.generate expands.
+        """
         for name in ("padding", "truncation", "max_length", "return_tensors", "return_dict"):
             if variables.pop(name, None):
                 raise ValueError(f"{name} is not supported; the result is a plain list or a string")
@@ -103,8 +107,8 @@ class Tokenizer:
             "chat_template_kwargs": variables,
         }
         if conversation and all(isinstance(each, list | tuple) for each in conversation):
-            return [apply(fields | {"messages": each}) for each in conversation]
-        return apply(fields | {"messages": conversation})
+            return [apply(fields | message_fields(each)) for each in conversation]
+        return apply(fields | message_fields(conversation))
 
 
 def _checked_id(token: SupportsIndex) -> int:

@@ -6,13 +6,18 @@
 #include "base/json.h"
 #include "base/weight.h"
 #include "checkpoint/safetensors.h"
+#include "frontend/image_source.h"
 
 namespace nybble::python {
 
 namespace nb = nanobind;
 
-// Throws TypeError for a value that JSON has no kind for.
+// Leaves out kImagesKey. Throws TypeError for a value that JSON has no kind for.
 Json fields_of(const nb::dict& fields);
+
+// Under it, a request has an iterator of what python/nybble/_images.py calls a Source.
+inline constexpr const char* kImagesKey = "images";
+ImageSources images_of(const nb::dict& fields);
 
 // One matrix's tensors, named by what follows its module's name in a checkpoint.
 struct LoosePart {

@@ -58,17 +58,19 @@ void check_sampling(const nb::dict& given) {
 }
 
 // `fields` are those of a SamplingParams, with a prompt or a conversation.
-PreparedRequest prepare(const Json& fields, const Processor& processor) {
+PreparedRequest prepare(const Json& fields, ImageSources images, const Processor& processor) {
   const TextModel& model = processor.model();
   if (fields["messages"].present()) {
     ChatRequest chat = read_chat_settings(fields, model);
-    chat.conversation = read_conversation(fields, processor);
+    chat.conversation = read_conversation(fields, processor, std::move(images));
     chat.return_prompt_text = true;
     read_amounts(fields, chat.settings);
     return processor.prepare(chat);
   }
   CompletionRequest completion{.prompts = {{}},
-                               .settings = read_completion_settings(fields, model)};
+                               .settings = read_completion_settings(fields, model),
+                               .images = std::move(images),
+                               .image_overrides = fields["mm_processor_kwargs"]};
   read_amounts(fields, completion.settings);
   if (const Json ids = fields["prompt_token_ids"]; ids.present()) {
     completion.prompts[0] = ids.token_ids(model.vocab);
@@ -210,8 +212,9 @@ class Model {
   std::unique_ptr<Stream> stream(const Processor& processor, const nb::dict& fields) {
     check_process(process_);
     const Json body = fields_of(fields);
+    ImageSources images = images_of(fields);
     const nb::gil_scoped_release unlocked;
-    PreparedRequest request = prepare(body, processor);
+    PreparedRequest request = prepare(body, std::move(images), processor);
     processor.await_grammar(request);
     return std::make_unique<Stream>(model_->engine(), std::move(request),
                                     processor.model().tokenizer.get());
@@ -222,7 +225,17 @@ class Model {
     check_process(process_);
     std::vector<Json> bodies(requests.size());
     std::ranges::transform(requests, bodies.begin(), fields_of);
-    const auto read = [&](size_t index) { return prepare(bodies[index], processor); };
+    std::vector<bool> has_images;
+    for (const nb::dict& request : requests) has_images.push_back(request.contains(kImagesKey));
+    // Only one prompt's images are held at their full size.
+    const auto read = [&](size_t index) {
+      ImageSources images;
+      if (has_images[index]) {
+        const nb::gil_scoped_acquire gil;
+        images = images_of(requests[index]);
+      }
+      return prepare(bodies[index], std::move(images), processor);
+    };
     std::vector<GenerationResult> answers;
     {
       const nb::gil_scoped_release unlocked;

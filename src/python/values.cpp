@@ -65,9 +65,29 @@ Json fields_of(const nb::dict& fields) {
   Json json = Json::object();
   for (const auto& [key, value] : fields) {
     const std::string name = text_of(key);
-    json.add(name, convert(value, name, 1));
+    if (name != kImagesKey) json.add(name, convert(value, name, 1));
   }
   return json;
+}
+
+ImageSources images_of(const nb::dict& fields) {
+  ImageSources sources;
+  if (!fields.contains(kImagesKey)) return sources;
+  for (const nb::handle given : fields[kImagesKey]) {
+    ImageSource source{.name = format_text("image {}", sources.size())};
+    if (PyUnicode_Check(given.ptr())) {
+      source.form = ImageSource::Form::url;
+      source.data = text_of(given);
+    } else {
+      const bool raw = PyTuple_Check(given.ptr());
+      const auto bytes = raw ? nb::cast<nb::bytes>(given[2]) : nb::cast<nb::bytes>(given);
+      source.form = raw ? ImageSource::Form::rgb : ImageSource::Form::file;
+      source.data.assign(bytes.c_str(), bytes.size());
+      if (raw) source.size = {nb::cast<int>(given[0]), nb::cast<int>(given[1])};
+    }
+    sources.push_back(std::make_shared<ImageSource>(std::move(source)));
+  }
+  return sources;
 }
 
 }  // namespace nybble::python
