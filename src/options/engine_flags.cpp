@@ -214,10 +214,10 @@ std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
             {{"--served-model-name", "NAME", "The names that requests may give as their model",
               [this](Value value) { served_names_.push_back(value); }, Flag::Takes::list}});
   add_group(own, "MODEL", speculation_flags(options_.engine.speculation, draft_model_));
+  add_group(own, "MODEL", image_flags(options_.engine.images, options_.processor.images));
   add_group(own, "DEVICE", device_flags(options_.engine));
   add_group(own, "DEVICE", kernel_flags(options_.engine));
   add_group(own, "SIZES", size_flags(options_.engine));
-  add_group(own, "IMAGES", image_flags(options_.engine.images, options_.processor.images));
   add_group(own, "", rare_flags(options_.text));
   add_group(own, "", {{"-q,--quantization", "", "", [this](Value value) {
                          check_quantization_name(value);

@@ -1,4 +1,4 @@
-// vLLM's flags for images.
+// vLLM's flags for images. --help has room for only one, and docs/images.md lists all.
 #include <filesystem>
 
 #include "options/engine_flags.h"
@@ -51,19 +51,19 @@ std::string media_host(const std::string& given) {
 
 std::vector<Flag> image_flags(ImageOptions& tower, ImageInputOptions& input) {
   return {
-      boolean_flag("--language-model-only", "Load no vision tower, and make images notes",
+      boolean_flag("--language-model-only", "Load no vision tower; images become notes",
                    [&](bool on) { tower.enabled = !on && input.max_images > 0; }),
-      object_flag("--limit-mm-per-prompt", R"(Such as {"image": 8} (default 999))",
+      object_flag("--limit-mm-per-prompt", "",
                   [&](const Json& value) {
                     if (value == "") return;
                     input.max_images = image_limit(value).value_or(input.max_images);
                     if (input.max_images == 0) tower.enabled = false;
                   }),
-      object_flag("--mm-processor-kwargs", R"(How images are resized: {"max_pixels": 1000000})",
+      object_flag("--mm-processor-kwargs", "",
                   [&](const Json& value) {
                     if (value != "") tower.processor_overrides = object_in(value).dump();
                   }),
-      {"--mm-processor-cache-gb", "GIB", "For resized images (default 1)",
+      {"--mm-processor-cache-gb", "", "",
        [&](const std::string& value) {
          input.cache_bytes =
              static_cast<size_t>(parse_number(value, 0, kLargestCacheGib) * (1 << 30));
@@ -72,9 +72,9 @@ std::vector<Flag> image_flags(ImageOptions& tower, ImageInputOptions& input) {
                    [&](bool on) {
                      if (on) input.cache_bytes = 0;
                    }),
-      {"--allowed-local-media-path", "FOLDER", "Read file:// URLs under it",
+      {"--allowed-local-media-path", "", "",
        [&](const std::string& value) { input.urls.local_folder = media_folder(value); }},
-      {"--allowed-media-domains", "HOST", "Fetch from these alone (default: any public address)",
+      {"--allowed-media-domains", "", "",
        [&](const std::string& value) { input.urls.hosts.push_back(media_host(value)); },
        Flag::Takes::list},
   };

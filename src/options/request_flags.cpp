@@ -84,7 +84,7 @@ std::vector<Flag> EngineFlags::request_flags() {
                     if (value != "")
                       options.default_variables = read_template_variables(object_in(value));
                   }),
-      object_flag("--reasoning-effort-map", R"(Renames a request's effort: {"high": "xhigh"})",
+      object_flag("--reasoning-effort-map", "",
                   [&](const Json& value) {
                     if (value != "") options.effort_map = effort_map(object_in(value));
                   }),

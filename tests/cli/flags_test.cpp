@@ -19,6 +19,7 @@ struct Parsed {
   std::string messages;
   EngineOptions options;
   TextOptions text;
+  ImageInputOptions images;
   std::vector<std::string> names;
   std::string object;
 };
@@ -33,6 +34,7 @@ class Probe : public Command {
   int run() override {
     parsed_.options = flags_.options();
     parsed_.text = flags_.pipeline().text;
+    parsed_.images = flags_.pipeline().processor.images;
     parsed_.names = flags_.served_names();
     return 0;
   }
@@ -96,6 +98,28 @@ TEST(Flags, OurOwnFlagsAndOtherSpellingsWork) {
               parsed.options.dummy_weights);
   EXPECT_TRUE(parse("m --no-enable-prefix-caching=False").options.prefix_caching);
   EXPECT_EQ(parse("--kernel a=b m").options.model, "m");
+}
+
+TEST(Flags, ImagesAreLimitedAsInVllm) {
+  for (const std::string limit :
+       {R"( {"image":3,"video":0})", R"( {"image":{"count":3}})", " image=3,video=1", ".image=3"}) {
+    const Parsed parsed = parse("m --limit-mm-per-prompt" + limit);
+    EXPECT_TRUE(parsed.options.images.enabled) << parsed.messages;
+    EXPECT_EQ(parsed.images.max_images, 3) << limit;
+  }
+  for (const std::string flags :
+       {"--language-model-only", "--limit-mm-per-prompt.image=0 --no-language-model-only"}) {
+    EXPECT_FALSE(parse("m " + flags).options.images.enabled) << flags;
+  }
+  const Parsed parsed = parse(
+      "m --mm-processor-kwargs.max_pixels=5000 --mm-processor-cache-gb 0.5 "
+      "--allowed-media-domains A.example ::1");
+  EXPECT_EQ(parsed.options.images.processor_overrides, R"({"max_pixels":5000})");
+  EXPECT_EQ(parsed.images.cache_bytes, 512 << 20);
+  EXPECT_THAT(parsed.images.urls.hosts, ElementsAre("a.example", "::1"));
+  EXPECT_THAT(parse("m --limit-mm-per-prompt.images=1").messages, HasSubstr("is no medium"));
+  EXPECT_THAT(parse("m --allowed-media-domains https://a").messages, HasSubstr("with no scheme"));
+  EXPECT_THAT(parse("m --allowed-local-media-path /no/such").messages, HasSubstr("be a folder"));
 }
 
 TEST(Flags, SpeculationIsChosenAsInVllm) {
