@@ -54,7 +54,7 @@ void ImageLoader::check_running() const {
 }
 
 LoadedImage ImageLoader::load(const ImageSource& source, const ImageProcessing& processing,
-                              int64_t max_tokens) {
+                              ImageBudget& budget) {
   using Form = ImageSource::Form;
   check_running();
   if (source.form == Form::missing) throw Error(source.data);
@@ -71,11 +71,26 @@ LoadedImage ImageLoader::load(const ImageSource& source, const ImageProcessing& 
 
   LoadedImage image{plan_views(size, processing)};
   const ViewPlan& plan = image.plan;
-  if (image_tokens(plan, processing) > max_tokens) return image;
+  if (size.pixels() > budget.pixels) {
+    fail("the request's images have more than {} pixels in all; scale them down",
+         kMaxRequestPixels);
+  }
+  budget.pixels -= size.pixels();
+  const int64_t tokens = int64_t{plan.views()} * processing.tokens(plan.view_size());
+  if (tokens > budget.tokens) return image;
   const ImageHash hash = hash_of_views(content, raw ? size : ImageSize(), plan);
   image.views = cache_.find(hash);
-  if (!image.views.empty()) return image;
+  if (image.views.empty()) {
+    image.views = make(content, raw, size, plan, processing, hash);
+    cache_.add(hash, image.views);
+  }
+  budget.tokens -= tokens;
+  return image;
+}
 
+ImageViews ImageLoader::make(std::string_view content, bool raw, ImageSize size,
+                             const ViewPlan& plan, const ImageProcessing& processing,
+                             const ImageHash& hash) {
   const auto held = std::make_shared<HeldViews>(held_bytes_, plan.bytes());
   if (const size_t all = *held_bytes_;
       all - std::min(all, options_.cache_bytes) > options_.max_held_bytes) {
@@ -88,8 +103,8 @@ LoadedImage ImageLoader::load(const ImageSource& source, const ImageProcessing& 
   const Pixels pixels =
       raw ? Pixels{size, {content.begin(), content.end()}} : decode_image(content);
   held->views = make_views(pixels, plan, processing, hash);
-  for (const auto& view : held->views) image.views.emplace_back(held, view.get());
-  cache_.add(hash, image.views);
+  ImageViews views;
+  for (const auto& view : held->views) views.emplace_back(held, view.get());
   if (plan.capped) {
     log_info(
         "an image of {} x {} pixels is scaled down to {} x {}, as memory is planned for {} pixels; "
@@ -97,7 +112,7 @@ LoadedImage ImageLoader::load(const ImageSource& source, const ImageProcessing& 
         size.width, size.height, plan.view_size().width, plan.view_size().height,
         processing.max_pixels);
   }
-  return image;
+  return views;
 }
 
 }  // namespace nybble

@@ -23,6 +23,15 @@ struct ImageInputOptions {
   UrlRules urls;
 };
 
+// A small file can take a second to decode. This is 2,000 screenshots, or 350 photographs.
+inline constexpr int64_t kMaxRequestPixels = int64_t{1} << 32;
+
+// What is left for the images of one request.
+struct ImageBudget {
+  int64_t tokens = INT64_MAX;          // an image that has more is only measured
+  int64_t pixels = kMaxRequestPixels;  // and one that has more of these is refused
+};
+
 struct LoadedImage {
   ViewPlan plan;
   ImageViews views;  // empty if only the header was read
@@ -34,10 +43,9 @@ class ImageLoader {
   explicit ImageLoader(ImageInputOptions options)
       : options_(std::move(options)), cache_(options_.cache_bytes) {}
 
-  // An image of more than `max_tokens` is only measured. Throws an Error whose message can follow
-  // "the image cannot be used:", or Unavailable.
+  // Throws an Error whose message can follow "the image cannot be used:", or Unavailable.
   LoadedImage load(const ImageSource& source, const ImageProcessing& processing,
-                   int64_t max_tokens = INT64_MAX);
+                   ImageBudget& budget);
   // From now on, load() gives up as soon as it can.
   void interrupt() { stop_.request_stop(); }
 
@@ -48,6 +56,9 @@ class ImageLoader {
   struct HeldViews;
 
   void check_running() const;
+  // `content` is a file, or `raw` pixels.
+  ImageViews make(std::string_view content, bool raw, ImageSize size, const ViewPlan& plan,
+                  const ImageProcessing& processing, const ImageHash& hash);
 
   const ImageInputOptions options_;
   ViewCache cache_;
@@ -57,10 +68,5 @@ class ImageLoader {
   std::condition_variable_any room_freed_;
   size_t decoding_bytes_ = 0;
 };
-
-// Of all of its views.
-inline int64_t image_tokens(const ViewPlan& plan, const ImageProcessing& processing) {
-  return int64_t{plan.views()} * processing.tokens(plan.view_size());
-}
 
 }  // namespace nybble

@@ -32,7 +32,7 @@ size_t images_to_drop(size_t count, size_t fresh, size_t limit) {
 void PromptImages::begin() {
   if (!model_.images) fail("the model reads only text, or was started with --language-model-only");
   processing_ = with_request_overrides(*model_.images, overrides_);
-  room_ = model_.max_model_len;
+  budget_ = {.tokens = model_.max_model_len};
   last_fetch_ = std::chrono::steady_clock::now() + kRequestFetchTime;
 }
 
@@ -41,8 +41,7 @@ void PromptImages::add(const std::shared_ptr<const ImageSource>& source) {
       std::chrono::steady_clock::now() > last_fetch_) {
     fail("the request's images took over {} s to fetch; send data URLs", kRequestFetchTime.count());
   }
-  LoadedImage image = loader_.load(*source, processing_, room_);
-  room_ -= image_tokens(image.plan, processing_);
+  LoadedImage image = loader_.load(*source, processing_, budget_);
   loaded_[source.get()] = std::move(image);
 }
 
@@ -74,7 +73,7 @@ void PromptImages::load(Conversation& conversation) {
   const size_t dropped = images_to_drop(parts.size(), parts.size() - answered, limit);
   size_t failures = 0;
   std::string first_failure;
-  // The newest come first, in case the room or the time runs out.
+  // The newest come first, in case the budget or the time runs out.
   for (size_t index = parts.size(); index-- > dropped;) {
     const std::shared_ptr<const ImageSource> source = parts[index]->image;
     try {
@@ -150,7 +149,8 @@ std::vector<ImageSpan> PromptImages::spans(const PromptTokens& prompt) {
     try {
       // Truncation has kept it in the place of newer ones.
       if (image.views.empty()) {
-        LoadedImage whole = loader_.load(*source, processing_);
+        ImageBudget fresh;
+        LoadedImage whole = loader_.load(*source, processing_, fresh);
         if (whole.plan.steps != image.plan.steps) fail("it changed while it was read; try again");
         image = std::move(whole);
       }

@@ -42,7 +42,7 @@ class PromptImages {
   Json overrides_;
   ImageProcessing processing_;
   std::map<const ImageSource*, LoadedImage> loaded_;
-  int64_t room_ = 0;  // Images beyond a whole context of tokens are only measured.
+  ImageBudget budget_;
   std::chrono::steady_clock::time_point last_fetch_;
 };
 

@@ -225,8 +225,9 @@ class Model {
     check_process(process_);
     std::vector<Json> bodies(requests.size());
     std::ranges::transform(requests, bodies.begin(), fields_of);
-    std::vector<bool> has_images;
-    for (const nb::dict& request : requests) has_images.push_back(request.contains(kImagesKey));
+    std::vector<bool> has_images(requests.size());
+    std::transform(requests.begin(), requests.end(), has_images.begin(),
+                   [](const nb::dict& request) { return request.contains(kImagesKey); });
     // Only one prompt's images are held at their full size.
     const auto read = [&](size_t index) {
       ImageSources images;

@@ -1,4 +1,5 @@
 // Images from a request to the engine's spans. The sample's <|endoftext|> plays the placeholder.
+#include <fstream>
 #include <thread>
 
 #include "frontend/fields.h"
@@ -208,15 +209,54 @@ TEST(Images, ACompletionNeedsAPlaceholderForEach) {
               HasSubstr("has <|endoftext|> 2 times, for 1 images"));
 }
 
+LoadedImage load(ImageLoader& loader, const ImageSource& source, ImageBudget budget = {}) {
+  static const ImageProcessing processing = *seeing().model().images;
+  return loader.load(source, processing, budget);
+}
+
 TEST(ImageLoader, RefusesMoreViewsThanRequestsMayHold) {
-  const ImageProcessing processing = *seeing().model().images;
   ImageLoader loader({.cache_bytes = 0, .max_held_bytes = 500});
-  std::optional<LoadedImage> held = loader.load(*grey(100, 1), processing);
-  EXPECT_THROW(loader.load(*grey(100, 2), processing), Unavailable);
+  std::optional<LoadedImage> held = load(loader, *grey(100, 1));
+  EXPECT_THROW(load(loader, *grey(100, 2)), Unavailable);
   held.reset();
-  EXPECT_EQ(loader.load(*grey(100, 2), processing).views.size(), 1);
+  EXPECT_EQ(load(loader, *grey(100, 2)).views.size(), 1);
   loader.interrupt();
-  EXPECT_THROW(loader.load(*grey(1, 2), processing), Unavailable);
+  EXPECT_THROW(load(loader, *grey(1, 2)), Unavailable);
+}
+
+TEST(ImageLoader, KeepsToARequestsBudget) {
+  ImageLoader loader({});
+  const ImageProcessing processing = *seeing().model().images;
+  ImageBudget budget{.tokens = 150, .pixels = 250};
+  const auto views = [&] { return loader.load(*grey(100, 1), processing, budget).views.size(); };
+  EXPECT_EQ(views(), 1);
+  EXPECT_EQ(views(), 0);
+  EXPECT_THAT(error_of(views), HasSubstr("pixels in all"));
+}
+
+int64_t peak_memory() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") continue;
+  int64_t kib = 0;
+  status >> kib;
+  return kib << 10;
+}
+
+TEST(ImageLoader, DecodesNoMoreAtOnceThanItsMemoryAllows) {
+  constexpr int kSide = 4000;
+  const ImageSource large{
+      ImageSource::Form::rgb, std::string(size_t{3} * kSide * kSide, 1), "large", {kSide, kSide}};
+  ImageLoader loader({.cache_bytes = 0, .decoding_bytes = 1});
+  const int64_t before = peak_memory();
+  {
+    std::vector<std::jthread> threads(6);
+    for (auto& thread : threads) {
+      thread = std::jthread([&] { EXPECT_EQ(load(loader, large).views.size(), 1); });
+    }
+  }
+  EXPECT_GT(before, std::ssize(large.data));
+  EXPECT_LT(peak_memory() - before, 2 * std::ssize(large.data));
 }
 
 TEST(ImageWork, IsTheSlowestThatABodyNeeds) {
