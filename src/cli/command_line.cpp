@@ -19,7 +19,6 @@ constexpr std::string_view kExamples[] = {
     R"(run HuggingFaceTB/SmolLM2-135M-Instruct --quantize nvfp4 -p "Name three rivers.")",
     "serve nvidia/Qwen3.6-27B-NVFP4 --max-model-len 32K",
     "explain nvidia/Qwen3.6-27B-NVFP4 --device rtx5090",
-    R"(run nvidia/Qwen3.6-27B-NVFP4 --system "Answer in French.")",
     "serve ./checkpoint --host 0.0.0.0 --port 8082 --api-key SECRET",
     "pull nvidia/Qwen3.6-27B-NVFP4",
     "connect claude",

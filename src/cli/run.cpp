@@ -1,14 +1,17 @@
 // nybble run
 #include <unistd.h>
 #include <csignal>
+#include <cstdlib>
 #include <iostream>
 
+#include "base/files.h"
 #include "base/log.h"
 #include "base/text_file.h"
 #include "cli/command.h"
 #include "cli/line_editor.h"
 #include "cli/output.h"
 #include "frontend/tally.h"
+#include "media/decode/decode.h"
 #include "options/engine_flags.h"
 
 namespace nybble::cli {
@@ -21,6 +24,7 @@ constexpr float kChatTemperature = 0.6F;
 constexpr std::string_view kChatHelp = R"(/clear      Start a new conversation
 /exit       Leave, as Ctrl-D does
 /help       Show this
+/image FILE Send a PNG, JPEG or WebP file with the next message
 Enter       Send. A paste is one message, however many lines it has
 Alt+Enter   Start a new line
 Up, Down    Recall earlier messages, which Ctrl-R searches
@@ -43,6 +47,29 @@ class InterruptGuard {
  private:
   void (*previous_)(int);
 };
+
+MessageContent read_image_file(const std::string& path) {
+  exists_unless_broken(path);
+  const MappedFile file(path);
+  try {
+    measure_image(file.text());
+  } catch (const Error& error) {
+    fail("{} cannot be used as an image: {}", path, error.what());
+  }
+  return MessageContent::image_file(std::string(file.text()), path);
+}
+
+// No shell reads this line, and a terminal puts quotes around a file that is dropped on it.
+std::string typed_path(std::string_view text) {
+  text = trimmed(text);
+  if (text.empty()) fail("/image needs a file, as in /image photo.png");
+  if (text.size() > 2 && (text[0] == '\'' || text[0] == '"') && text.back() == text[0]) {
+    return std::string(text.substr(1, text.size() - 2));
+  }
+  const char* home = std::getenv("HOME");
+  if (home == nullptr || !text.starts_with("~/")) return std::string(text);
+  return home + std::string(text.substr(1));
+}
 
 // Prints the answer as it comes, and returns it. If it is interrupted, the answer so far stands.
 std::string stream_answer(Pipeline& pipeline, PreparedRequest request) {
@@ -82,6 +109,8 @@ class Run : public Command {
          [this](Value value) { prompt_ = checked_text(value, "the text"); }},
         {"--system", "TEXT", "The system message",
          [this](Value value) { say(ChatRole::system, checked_text(value, "the text")); }},
+        {"--image", "FILE", "Send it with the first message. May be repeated",
+         [this](Value value) { image_paths_.push_back(value); }, Flag::Takes::repeated},
         switch_flag("--raw", "Continue the text, without the chat template", raw_),
         count_flag("--max-tokens", "The longest answer (default: to the end of the context)",
                    sampling_.max_new_tokens),
@@ -99,6 +128,7 @@ class Run : public Command {
   int run() override {
     PipelineOptions options = engine_flags_.pipeline();
     options.engine.max_num_seqs = options.engine.max_num_seqs.value_or(1);
+    for (const std::string& path : image_paths_) images_ += read_image_file(path);
     Pipeline pipeline(options);
     const TextModel& model = pipeline.processor().model();
     if (model.tokenizer == nullptr) fail("the model has no tokenizer; name one with --tokenizer");
@@ -112,6 +142,7 @@ class Run : public Command {
     if (raw_ && !messages_.empty()) {
       fail("--system needs a chat template, and there is none in use; see --chat-template");
     }
+    if (!images_.empty()) require_sight(model, "--image");
     if (!prompt_) return chat(pipeline);
     answer(pipeline, *prompt_);
     return interrupted != 0 ? kInterrupted : 0;
@@ -129,6 +160,21 @@ class Run : public Command {
     messages_.push_back({.role = role, .content = std::string(content)});
   }
 
+  void require_sight(const TextModel& model, const char* asker) const {
+    if (!model.images) {
+      fail("{} needs a model with a vision tower, and without --language-model-only", asker);
+    }
+    if (raw_)
+      fail("{} needs a chat template, and there is none in use; see --chat-template", asker);
+  }
+
+  void attach(const TextModel& model, std::string_view typed) {
+    const MessageContent image = read_image_file(typed_path(typed));
+    require_sight(model, "/image");
+    images_ += image;
+    print_note("The image goes with your next message.\n");
+  }
+
   void answer(Pipeline& pipeline, const std::string& question) {
     const Processor& processor = pipeline.processor();
     const GenerationDefaults& own = processor.model().defaults;
@@ -138,7 +184,9 @@ class Run : public Command {
                                                                 ? sampling_.max_new_tokens
                                                                 : own.max_new_tokens,
                                       .fit_max_tokens = true};
-    say(ChatRole::user, question);
+    MessageContent content = std::exchange(images_, {});
+    content += question;
+    messages_.push_back({.role = ChatRole::user, .content = std::move(content)});
     try {
       say(ChatRole::assistant,
           stream_answer(pipeline, raw_ ? processor.prepare(CompletionRequest{{question}, settings})
@@ -162,6 +210,9 @@ class Run : public Command {
         if (line == "/exit") break;
         if (line == "/clear") {
           messages_ = opening;
+          images_ = {};
+        } else if (line == "/image" || line.starts_with("/image ")) {
+          attach(pipeline.processor().model(), line.substr(std::string_view("/image").size()));
         } else if (line == "/help") {
           print_note(kChatHelp);
         } else if (!line.empty()) {
@@ -208,6 +259,8 @@ class Run : public Command {
   GenerationDefaults sampling_;  // what the flags give
   bool raw_ = false;
   ChatMessages messages_;
+  std::vector<std::string> image_paths_;
+  MessageContent images_;  // for the next message
   std::unique_ptr<LineEditor> editor_;
 };
 

@@ -47,6 +47,7 @@ Json describe_plan(const EngineInfo& info, bool prefix_caching) {
           {"kv_cache_tokens", info.kv_cache_tokens},
           {"kv_bytes_per_token", info.work.kv_bytes_per_token},
           {"state_bytes_per_sequence", info.work.state_bytes_per_sequence},
+          {"images", info.model.images.has_value()},
           {"prefix_caching", prefix_caching},
           {"speculation", speculation_name(info.speculation)},
           {"max_drafts", info.max_drafts}};

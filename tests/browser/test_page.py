@@ -144,8 +144,10 @@ def test_the_browser_would_stop_a_script_that_tried(page: Page, elsewhere: str) 
 
 
 def test_pasted_and_chosen_images_go_with_the_message(page: Page, tmp_path: Path) -> None:
+    assert page.texts("#unseen") == []
     page.paste_a_picture()
     page.paste_a_picture()
+    assert "reads only text" in page.text("#unseen")
     page.use("Remove image.png")
     page.ask("What is it?")
     picture, text = page.sent()[0][0]["content"]

@@ -45,6 +45,20 @@ def test_run_chats_with_a_memory(sample, server):
     assert (result.returncode, result.stdout) == (0, "\n".join(answers) + "\n")
 
 
+def test_run_refuses_an_image_that_it_cannot_show(sample, tmp_path):
+    (tmp_path / "a.txt").write_text("Not a picture, whatever its length.")
+    for file, complaint in [
+        (tmp_path / "none.png", "No such file"),
+        (tmp_path, str(tmp_path)),
+        (tmp_path / "a.txt", "a.txt cannot be used as an image"),
+    ]:
+        log = failure("run", sample, "-p", "What?", "--image", file)
+        assert complaint in log and "model ready" not in log
+    flags = ["-p", "What?", "--image", ROOT / "docs/page.png", "--language-model-only"]
+    assert "--image needs a model with a vision tower" in failure("run", sample, *flags)
+    assert "/image needs a file" in failure("run", sample, stdin="/image \n")
+
+
 def test_bench_reports_speeds_beside_limits(sample):
     result = nybble("bench", sample, "--json", "--max-model-len", "256", *SMALL_BENCH, status=0)
     report = json.loads(result.stdout)

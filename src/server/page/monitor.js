@@ -24,6 +24,7 @@ function showPlan(plan) {
     Weights: sizeText(plan.weight_bytes),
     "KV cache": `${countText(plan.kv_cache_tokens)} tokens, ${sizeText(cacheBytes(plan))}`,
     State: state > 0 && `${sizeText(state)} a sequence`,
+    Input: plan.images ? "text and images" : "text only",
     "Prefix cache": plan.prefix_caching ? "on" : "off",
     Drafts: plan.max_drafts > 0 ? `up to ${plan.max_drafts}, from ${plan.speculation}` : "none",
   };
@@ -77,6 +78,7 @@ async function watch() {
   document.title = `${model.id} · Nybble`;
   const plan = await (await call("plan")).json();
   showPlan(plan);
+  document.body.classList.toggle("text-only", !plan.images);
   const plots = new Plots(plan);
   for (let before = await readMetrics(); ; ) {
     await pause();
