@@ -11,6 +11,14 @@ inline constexpr int kKvBlockTokens = 64;
 // token that share a block table, so the step itself may have written that many earlier positions.
 inline constexpr int kMaxDrafts = 7;
 
+// A token's position along the three axes of M-RoPE: time, rows and columns. They differ only in an
+// image.
+struct RotaryPosition {
+  int32_t axes[3];
+
+  bool operator==(const RotaryPosition&) const = default;
+};
+
 struct SequenceSpan {
   int32_t first_token;
   int32_t query_len;    // at least 1

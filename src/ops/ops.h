@@ -12,6 +12,7 @@
 #include "ops/speculation/speculation.h"
 #include "ops/standalone/delta_rule.h"
 #include "ops/step/step.h"
+#include "ops/tower/tower.h"
 
 namespace nybble {
 
@@ -28,6 +29,7 @@ using Ops = OpTable<EmbedProblem, NormProblem, LinearProblem, SwigluProblem, Rea
                     RopeCacheProblem, AttentionProblem, GatedDeltaProblem, GatedDeltaVerifyProblem,
                     RouteProblem, ExpertLinearProblem, CombineProblem, PrepareProblem,
                     SampleProblem, AcceptProblem, AdvanceProblem, DraftInputProblem,
+                    PatchifyProblem, LayerNormProblem, GeluProblem, PatchAttentionProblem,
                     // For nybble.ops alone: no model records these.
                     DeltaRuleProblem, SolveTrilProblem>;
 

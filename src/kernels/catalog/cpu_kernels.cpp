@@ -4,6 +4,7 @@
 #include "kernels/catalog/catalog.h"
 #include "kernels/catalog/cpu_panels.h"
 #include "kernels/catalog/layouts.h"
+#include "kernels/catalog/patch_scratch.h"
 
 namespace nybble {
 namespace {
@@ -42,6 +43,11 @@ size_t converted_wave(const Problem& problem, const LaunchSize& size,
 size_t converted_input(const Problem& problem, const LaunchSize& size,
                        const DeviceInfo& /*device*/) {
   return size.num_tokens * cpu::converted_row_bytes(problem.weight());
+}
+
+size_t key_blocks(const Problem& /*problem*/, const LaunchSize& size,
+                  const DeviceInfo& /*device*/) {
+  return ceil_div(size.num_tokens, CpuKeyBlock::kKeys) * sizeof(CpuKeyBlock);
 }
 
 // Microseconds, from the weights that a Zen 2 core dequantizes, and multiplies, in one.
@@ -108,6 +114,13 @@ constexpr KernelInfo kCpuKernels[] = {
     {.name = "accept_drafts", .summary = "compares drafts with samples", .op = AcceptArgs::kOp},
     {.name = "advance_drafts", .summary = "sets up the next draft step", .op = AdvanceArgs::kOp},
     {.name = "draft_input", .summary = "three RMS norms", .op = DraftInputArgs::kOp},
+    {.name = "patchify", .summary = "element by element", .op = PatchifyArgs::kOp},
+    {.name = "layer_norm", .summary = "three passes in FP32", .op = LayerNormArgs::kOp},
+    {.name = "gelu", .summary = "element by element", .op = GeluArgs::kOp},
+    {.name = "patch_attention",
+     .summary = "online softmax, a head at a time",
+     .op = PatchAttentionArgs::kOp,
+     .workspace_bytes = key_blocks},
 };
 
 }  // namespace

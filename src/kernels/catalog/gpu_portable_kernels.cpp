@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "kernels/catalog/gpu_geometry.h"
+#include "kernels/catalog/patch_scratch.h"
 
 namespace nybble {
 namespace {
@@ -47,6 +48,9 @@ std::vector<KernelInfo> gpu_catalog(DeviceKind device,
       {.name = "accept_drafts", .summary = "a thread per sequence", .op = AcceptArgs::kOp},
       {.name = "advance_drafts", .summary = "a thread per sequence", .op = AdvanceArgs::kOp},
       {.name = "draft_input", .summary = "a block per half row", .op = DraftInputArgs::kOp},
+      {.name = "patchify", .summary = "a block per patch", .op = PatchifyArgs::kOp},
+      {.name = "layer_norm", .summary = "a wave per row", .op = LayerNormArgs::kOp},
+      {.name = "gelu", .summary = "element by element", .op = GeluArgs::kOp},
       {.name = "linear_plain",
        .summary = "FP32 multiply-adds on the packed weights",
        .op = LinearArgs::kOp,
@@ -58,6 +62,10 @@ std::vector<KernelInfo> gpu_catalog(DeviceKind device,
       {.name = "attention_plain",
        .summary = "a wave per query and head, in FP32",
        .op = AttentionArgs::kOp},
+      {.name = "patch_attention_plain",
+       .summary = "a thread per query and head, in FP32",
+       .op = PatchAttentionArgs::kOp,
+       .workspace_bytes = patch_workspace},
       {.name = "gated_delta_recurrent",
        .summary = "convolution, recurrence and gated norm in one kernel, token by token",
        .op = GatedDeltaArgs::kOp,
@@ -119,6 +127,11 @@ size_t delta_workspace(const Problem& problem, const LaunchSize& size, const Dev
   return DeltaScratch(problem.as<GatedDeltaProblem>().shape, size.num_tokens,
                       std::min(size.sequences, size.num_tokens))
       .bytes;
+}
+
+size_t patch_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
+  return PackedHeads(nullptr, problem.as<PatchAttentionProblem>().shape.heads, size.num_tokens)
+      .bytes();
 }
 
 ExpertLoad expert_load(const Problem& problem, int tokens) {

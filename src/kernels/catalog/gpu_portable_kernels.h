@@ -35,6 +35,8 @@ std::optional<std::string> fp8_attention_declines(const Problem& problem);
 inline constexpr int kMinFp8AttentionTokens = 17;
 // For the chunked delta rule.
 size_t delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device);
+// For patch_attention.
+size_t patch_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device);
 
 // If each token chooses its experts at random: how many it reaches, and the tokens of each.
 struct ExpertLoad {

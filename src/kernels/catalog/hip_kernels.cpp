@@ -157,6 +157,13 @@ constexpr KernelInfo kCdnaKernels[] = {
      .min_tokens = kMinFp8AttentionTokens,
      .declines = fp8_attention_declines,
      .cost = linear_in_tokens<45>},
+    {.name = "patch_attention_mfma",
+     .summary = "flash attention that reads packed heads straight into MFMA operands",
+     .op = PatchAttentionArgs::kOp,
+     .needs = kMfma,
+     .workspace_bytes = patch_workspace,
+     .cost = linear_in_tokens<60>},
+
     {.name = "gated_delta_mfma",
      .summary = "solves chunks of 64 tokens in parallel, then scans them with the state on chip",
      .op = GatedDeltaArgs::kOp,

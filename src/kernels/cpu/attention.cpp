@@ -155,28 +155,10 @@ class BlockAttention {
     if (begin >= kKvBlockTokens) return std::fill(scores, scores + kKvBlockTokens, 0.0F);
     std::fill(scores, scores + std::max(begin, 0), -HUGE_VALF);
     std::fill(scores + std::clamp(end, 0, kKvBlockTokens), scores + kKvBlockTokens, -HUGE_VALF);
-    Floats largest = splat(best_[q]);
-    for (int k = 0; k < kKvBlockTokens; k += kLanes) largest = hn::Max(largest, load(scores + k));
-    const float best = hn::ReduceMax(kF32, largest);
     const float key_scale = is_scaled() ? args_.cache.key_scale : 1;
     const float scale = args_.scale != 0 ? key_scale * args_.scale
                                          : key_scale / std::sqrt(static_cast<float>(dim_));
-
-    if (best > best_[q]) {
-      const float fade = std::exp((best_[q] - best) * scale);
-      float* sum = acc_ + q * pitch_;
-      for (int i = 0; i < dim_; i += kLanes) store(hn::Mul(load(sum + i), splat(fade)), sum + i);
-      total_[q] *= fade;
-      best_[q] = best;
-    }
-    Floats total = hn::Zero(kF32);
-    for (int k = 0; k < kKvBlockTokens; k += kLanes) {
-      const Floats weight =
-          exp_or_zero(hn::Mul(hn::Sub(load(scores + k), splat(best)), splat(scale)));
-      store(weight, scores + k);
-      total = hn::Add(total, weight);
-    }
-    total_[q] += hn::ReduceSum(kF32, total);
+    weigh_scores(scores, kKvBlockTokens, scale, best_[q], total_[q], acc_ + q * pitch_, dim_);
   }
 
   void add_values(int tokens) {

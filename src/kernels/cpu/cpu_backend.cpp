@@ -46,6 +46,10 @@ class CpuBackend final : public Backend {
     add("accept_drafts", accept_drafts);
     add("advance_drafts", advance_drafts);
     add("draft_input", draft_input);
+    add("patchify", patchify);
+    add("layer_norm", layer_norm);
+    add("gelu", gelu);
+    add("patch_attention", patch_attention);
   }
 
   const DeviceInfo& device() const override { return device_; }

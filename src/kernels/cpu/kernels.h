@@ -30,6 +30,10 @@ void prepare_step(const PrepareArgs& args, Workspace workspace, Threads& threads
 void accept_drafts(const AcceptArgs& args, Workspace workspace, Threads& threads);
 void advance_drafts(const AdvanceArgs& args, Workspace workspace, Threads& threads);
 void draft_input(const DraftInputArgs& args, Workspace workspace, Threads& threads);
+void patchify(const PatchifyArgs& args, Workspace workspace, Threads& threads);
+void layer_norm(const LayerNormArgs& args, Workspace workspace, Threads& threads);
+void gelu(const GeluArgs& args, Workspace workspace, Threads& threads);
+void patch_attention(const PatchAttentionArgs& args, Workspace workspace, Threads& threads);
 
 // The instruction set that they use on this machine, such as "AVX2".
 std::string simd_name();

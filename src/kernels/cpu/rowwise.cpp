@@ -121,7 +121,7 @@ void rope_row(const RopeCacheArgs& args, size_t row) {
   const AttentionShape& shape = args.shape;
   Rotation rotation;
   for (int j = 0; j < shape.rotary_dim / 2; ++j) {
-    const float angle = static_cast<float>(args.positions[row]) * args.frequencies[j];
+    const float angle = static_cast<float>(args.position(row, j)) * args.frequencies[j];
     rotation.cos[j] = args.magnitude * std::cos(angle);
     rotation.sin[j] = args.magnitude * std::sin(angle);
   }

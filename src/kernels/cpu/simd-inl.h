@@ -112,6 +112,29 @@ HWY_INLINE Floats exp_or_zero(Floats x) {
   return hn::IfThenZeroElse(vanishes, hn::Exp(kF32, hn::IfThenZeroElse(vanishes, x)));
 }
 
+// A step of an online softmax. It turns `count` scores, which fill whole vectors, into weights that
+// are relative to `best`, the largest score so far. `total` and `acc`, of `dim` elements, fade as
+// that grows.
+HWY_INLINE void weigh_scores(float* scores, int count, float scale, float& best, float& total,
+                             float* acc, int dim) {
+  Floats largest = splat(best);
+  for (int k = 0; k < count; k += kLanes) largest = hn::Max(largest, load(scores + k));
+  if (const float top = hn::ReduceMax(kF32, largest); top > best) {
+    const float fade = std::exp((best - top) * scale);
+    for (int i = 0; i < dim; i += kLanes) store(hn::Mul(load(acc + i), splat(fade)), acc + i);
+    total *= fade;
+    best = top;
+  }
+  const Floats base = splat(best);
+  Floats sum = hn::Zero(kF32);
+  for (int k = 0; k < count; k += kLanes) {
+    const Floats weight = exp_or_zero(hn::Mul(hn::Sub(load(scores + k), base), splat(scale)));
+    store(weight, scores + k);
+    sum = hn::Add(sum, weight);
+  }
+  total += hn::ReduceSum(kF32, sum);
+}
+
 HWY_INLINE Floats times_sigmoid(Floats factor, Floats x) {
   const Floats exponent = hn::IfThenElse(hn::Lt(x, splat(-80)), splat(80), hn::Neg(x));
   return hn::Div(factor, hn::Add(splat(1), hn::Exp(kF32, exponent)));

@@ -27,6 +27,11 @@ void prepare_step(const Stream& stream, const PrepareArgs& args, Workspace works
 void accept_drafts(const Stream& stream, const AcceptArgs& args, Workspace workspace);
 void advance_drafts(const Stream& stream, const AdvanceArgs& args, Workspace workspace);
 void draft_input(const Stream& stream, const DraftInputArgs& args, Workspace workspace);
+void patchify(const Stream& stream, const PatchifyArgs& args, Workspace workspace);
+void layer_norm(const Stream& stream, const LayerNormArgs& args, Workspace workspace);
+void gelu(const Stream& stream, const GeluArgs& args, Workspace workspace);
+void patch_attention_plain(const Stream& stream, const PatchAttentionArgs& args,
+                           Workspace workspace);
 
 // `stream` must outlive the launcher.
 template <class Args>
@@ -53,6 +58,10 @@ inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
           bind("accept_drafts", stream, accept_drafts),
           bind("advance_drafts", stream, advance_drafts),
           bind("draft_input", stream, draft_input),
+          bind("patchify", stream, patchify),
+          bind("layer_norm", stream, layer_norm),
+          bind("gelu", stream, gelu),
+          bind("patch_attention_plain", stream, patch_attention_plain),
           bind("sample", stream, sample)};
 }
 

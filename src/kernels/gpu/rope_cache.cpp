@@ -30,8 +30,8 @@ struct RopeCacheKernel {
     const AttentionShape& shape = args.shape;
     const int half = shape.rotary_dim / 2;
     if (thread_index() < half) {
-      const float angle =
-          static_cast<float>(args.positions[block_x()]) * args.frequencies[thread_index()];
+      const float angle = static_cast<float>(args.position(block_x(), thread_index())) *
+                          args.frequencies[thread_index()];
       Floats2 turn;
       sincosf(angle, &turn[1], &turn[0]);
       shared.turns[thread_index()] = {{args.magnitude * turn[0], args.magnitude * turn[1]}};

@@ -47,7 +47,7 @@ void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& 
       const reference::Sum* head = x + head_column;
       const double rounding = 2 * std::sqrt(2.0) * precision.operand * head[i].spread;
       if (i >= shape.rotary_dim) return rounding;
-      const double angle = double{args.frequencies[i % half]} * args.positions[row];
+      const double angle = double{args.frequencies[i % half]} * args.position(row, i % half);
       return rounding + (precision.angle * angle + 0x1p-18) *
                             std::hypot(head[i % half].value, head[i % half + half].value);
     };
@@ -94,12 +94,21 @@ void prepare_rope(const AttentionShape& shape, int num_tokens, bool normed, floa
   Buffer& frequencies = trial.add_array("frequencies", frequency_list);
   Buffer& query_norm = trial.add_normal("query_norm", shape.head_dim, random, 0.4F, 1);
   Buffer& key_norm = trial.add_normal("key_norm", shape.head_dim, random, 0.4F, 1);
+  std::vector<RotaryPosition> rotary_list(num_tokens);
+  for (RotaryPosition& position : rotary_list) {
+    for (int32_t& axis : position.axes) axis = random.below(4096);
+  }
+  Buffer& rotary_positions = trial.add_array("rotary_positions", rotary_list);
   trial.size.num_tokens = num_tokens;
   trial.args = [&, cache, num_tokens, normed, magnitude](const Addresses& at) {
     RopeCacheArgs args{cache.shape,   at(qkv),   qkv.stride(),    num_tokens,
                        at(positions), at(slots), at(frequencies), at(query_norm),
                        at(key_norm),  1e-5F,     cache.at(at),    magnitude};
     if (!normed) args.query_norm = args.key_norm = nullptr;
+    if (num_tokens > 3) {
+      args.rotary_positions = at(rotary_positions);
+      args.sections = {cache.shape.rotary_dim / 6, cache.shape.rotary_dim / 8};
+    }
     return args;
   };
   expect_rope(trial.on_host<RopeCacheArgs>(), precision, qkv, cache);

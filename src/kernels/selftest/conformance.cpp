@@ -81,6 +81,9 @@ void shrink(DeltaShape& shape) {
   if (shape.key_heads > 2) shape = {2, 2 * shape.value_heads / shape.key_heads};
 }
 
+void shrink(PatchShape& shape) { shape.table_side = std::min(shape.table_side, 5); }
+void shrink(PatchHeads& shape) { shape.heads = std::min(shape.heads, 2); }
+
 // A case, and the kernels that share one preparation of it.
 struct Job {
   const Case* one;

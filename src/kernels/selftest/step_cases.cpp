@@ -54,8 +54,10 @@ struct RandomStep {
   int num_decodes;
   int num_tokens = 0;
   int num_logits = 0;
+  bool rotary;  // has M-RoPE
 
-  RandomStep(int num_spans, Random& random) : num_decodes(num_spans - num_spans / 3) {
+  RandomStep(int num_spans, Random& random)
+      : num_decodes(num_spans - num_spans / 3), rotary(num_spans > 1) {
     for (const int slot : random.permutation(num_spans)) {
       const int index = static_cast<int>(spans.size());
       StepSpan& span = spans.emplace_back(StepSpan{.slot = slot});
@@ -87,7 +89,9 @@ struct RandomStep {
     span.first_block = random.below(3);
     span.num_blocks = random.below(kTableBlocks - span.first_block);
     span.blocks_at = append(1 << 20, kGroups * span.num_blocks);
+    span.rotary_shift = -random.below(50);
     if (!from_host) return;
+    if (rotary && span.slot % 3 != 0) span.rotary_at = append(1000, 3 * span.query_len);
     span.context_len = random.below(200);
     span.tokens_at = append(kStepVocab, span.query_len + 1);
     if (span.slot % 2 == 1) return;
@@ -128,7 +132,7 @@ std::function<Slots(const Addresses&)> add_slots(int count, Trial& trial, Random
   };
 }
 
-std::function<StepArrays(const Addresses&)> add_arrays(int size, Trial& trial) {
+std::function<StepArrays(const Addresses&)> add_arrays(int size, bool rotary, Trial& trial) {
   Buffer& tokens = add_poisoned<Token>(trial, "tokens", size);
   Buffer& next_tokens = add_poisoned<Token>(trial, "next_tokens", size);
   Buffer& positions = add_poisoned<int32_t>(trial, "positions", size);
@@ -139,11 +143,21 @@ std::function<StepArrays(const Addresses&)> add_arrays(int size, Trial& trial) {
   Buffer& logit_tokens = add_poisoned<int32_t>(trial, "logit_tokens", size);
   Buffer& settings = add_poisoned<SampleSettings>(trial, "settings", size);
   Buffer& hidden_tokens = add_poisoned<int32_t>(trial, "hidden_tokens", size);
-  return [&, size](const Addresses& at) {
-    return StepArrays{
-        at(tokens),       at(next_tokens), at(positions), at(mappings),     size,
-        at(decodes),      at(prefills),    at(verified),  at(logit_tokens), at(settings),
-        at(hidden_tokens)};
+  Buffer& rotary_positions = add_poisoned<RotaryPosition>(trial, "rotary_positions", size);
+  return [&, size, rotary](const Addresses& at) {
+    RotaryPosition* rotated = at(rotary_positions);
+    return StepArrays{at(tokens),
+                      at(next_tokens),
+                      at(positions),
+                      at(mappings),
+                      size,
+                      at(decodes),
+                      at(prefills),
+                      at(verified),
+                      at(logit_tokens),
+                      at(settings),
+                      at(hidden_tokens),
+                      rotary ? rotated : nullptr};
   };
 }
 
@@ -152,7 +166,7 @@ void prepare_step_trial(int num_spans, Trial& trial, Random& random, const Preci
   const RandomStep step(num_spans, random);
   const int padding = step.num_decodes == num_spans ? 3 : 0;
   const auto slots = add_slots(num_spans + 1, trial, random);
-  const auto arrays = add_arrays(step.num_tokens + padding + 1, trial);
+  const auto arrays = add_arrays(step.num_tokens + padding + 1, step.rotary, trial);
   Buffer& spans = trial.add_array("spans", step.spans);
   Buffer& new_settings = trial.add_array("new_settings", step.new_settings);
   Buffer& data = trial.add_array("data", step.data);

@@ -42,9 +42,21 @@ struct KvCache {
   float value_scale = 1.0F;
 };
 
+// How many pairs turn by a token's row, and by its column. The axes take the pairs in turn: time,
+// row, column. Time also takes those that an axis has no more use for.
+struct RotarySections {
+  int rows = 0;
+  int columns = 0;
+
+  NYBBLE_ANYWHERE int axis_of(int pair) const {
+    return pair / 3 < (pair % 3 == 1 ? rows : columns) ? pair % 3 : 0;
+  }
+  bool operator==(const RotarySections&) const = default;
+};
+
 // RMS-normalizes each query and key head, if given weights, and rotates it: element j pairs with
-// j + rotary_dim / 2, at the angle position * frequencies[j] rounded to FP32. Queries are rewritten
-// in place. Keys and values go to the cache, and stay as they are in qkv.
+// j + rotary_dim / 2, at the angle position(token, j) * frequencies[j] rounded to FP32. Queries are
+// rewritten in place. Keys and values go to the cache, and stay as they are in qkv.
 struct RopeCacheArgs {
   static constexpr std::string_view kOp = "rope_cache";
   AttentionShape shape;
@@ -59,6 +71,13 @@ struct RopeCacheArgs {
   float epsilon;
   KvCache cache;
   float magnitude = 1.0F;  // multiplies the cosine and the sine, as YaRN does
+  const RotaryPosition* rotary_positions = nullptr;  // [num_tokens]; they replace `positions`
+  RotarySections sections;
+
+  NYBBLE_ANYWHERE int position(size_t token, int pair) const {
+    if (rotary_positions == nullptr) return positions[token];
+    return rotary_positions[token].axes[sections.axis_of(pair)];
+  }
 };
 using RopeCacheProblem = ShapeProblem<RopeCacheArgs, AttentionShape>;
 

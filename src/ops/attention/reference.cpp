@@ -27,7 +27,7 @@ void rope_head(const RopeCacheArgs& args, int row, int column, const float* weig
 
   const int half = args.shape.rotary_dim / 2;
   for (int j = 0; j < half; ++j) {
-    const float angle = static_cast<float>(args.positions[row]) * args.frequencies[j];
+    const float angle = static_cast<float>(args.position(row, j)) * args.frequencies[j];
     const double cos = args.magnitude * std::cos(double{angle});
     const double sin = args.magnitude * std::sin(double{angle});
     const double a = x[j];

@@ -16,6 +16,11 @@ void set_token(const Slots& slots, const StepArrays& step, int index, Token toke
   }
 }
 
+void set_rotary(const StepArrays& step, int index, int position) {
+  if (step.rotary_positions != nullptr)
+    std::ranges::fill(step.rotary_positions[index].axes, position);
+}
+
 SampleSettings sampling_of(const Slots& slots, int slot, int position, int num_drafts) {
   SampleSettings settings = slots.settings[slot].sampling;
   settings.seed = mix_bits(settings.seed, position);
@@ -60,6 +65,10 @@ void prepare_step(const PrepareArgs& args) {
       const int index = span.first_token + i;
       set_token(slots, step, index, tokens[i], span.slot, context_len + i);
       step.next_tokens[index] = tokens[i + 1];
+      set_rotary(step, index, context_len + i + span.rotary_shift);
+      if (span.rotary_at >= 0) {
+        std::copy_n(args.data + span.rotary_at + 3 * i, 3, step.rotary_positions[index].axes);
+      }
       if (s < args.num_decodes) step.decodes[index] = {index, 1, context_len + i, span.slot, table};
       if (const int drafts = i - (span.query_len - span.num_sampled); drafts >= 0) {
         step.settings[logit] = sampling_of(slots, span.slot, context_len + i + 1, drafts);
@@ -86,6 +95,7 @@ void prepare_step(const PrepareArgs& args) {
   for (int index = args.num_tokens; index < args.padded_tokens; ++index) {
     set_token(slots, step, index, 0, padding, 0);
     step.next_tokens[index] = 0;
+    set_rotary(step, index, 0);
     step.decodes[index] = {index, 1, 0, slots.padding_state, padding * slots.max_blocks};
   }
   for (int s = args.num_decodes; s < args.padded_decodes; ++s) step.verified[s] = {};
@@ -132,6 +142,7 @@ void advance_drafts(const AdvanceArgs& args) {
     set_token(slots, step, s, token, slots.count - 1, 0);
     if (position < span.capacity) set_token(slots, step, s, token, span.slot, position);
     step.positions[s] = position;
+    set_rotary(step, s, position + span.rotary_shift);
     step.decodes[s] = {s, 1, std::min(position, span.capacity - 1), span.slot,
                        span.slot * slots.max_blocks};
     step.hidden_tokens[s] = step.logit_tokens[s];

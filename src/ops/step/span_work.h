@@ -31,6 +31,12 @@ NYBBLE_ANYWHERE void map_token(const Slots& slots, int slot, int position, const
   }
 }
 
+NYBBLE_ANYWHERE void set_position(const StepArrays& step, int index, int position, int shift) {
+  step.positions[index] = position;
+  if (step.rotary_positions == nullptr) return;
+  step.rotary_positions[index] = {{position + shift, position + shift, position + shift}};
+}
+
 NYBBLE_ANYWHERE SequenceSpan attention_span(const Slots& slots, int slot, int first_token,
                                             int query_len, int context_len) {
   return {first_token, query_len, context_len, slot, slot * slots.max_blocks};
@@ -68,7 +74,11 @@ NYBBLE_ANYWHERE void expand_span(const PrepareArgs& args, const StepSpan& span, 
     const int position = state.context_len + i;
     step.tokens[index] = token_at(i);
     step.next_tokens[index] = token_at(i + 1);
-    step.positions[index] = position;
+    set_position(step, index, position, span.rotary_shift);
+    if (span.rotary_at >= 0) {
+      const int32_t* given = args.data + span.rotary_at + 3 * i;
+      step.rotary_positions[index] = {{given[0], given[1], given[2]}};
+    }
     map_token(slots, span.slot, position, step, index);
     if (decodes) step.decodes[index] = attention_span(slots, span.slot, index, 1, position);
   }
@@ -105,7 +115,8 @@ NYBBLE_ANYWHERE void pad_step(const PrepareArgs& args, SpanThread thread) {
   const StepArrays& step = args.step;
   const int slot = args.slots.count - 1;
   for (int i = args.num_tokens + thread.index; i < args.padded_tokens; i += thread.count) {
-    step.tokens[i] = step.next_tokens[i] = step.positions[i] = 0;
+    step.tokens[i] = step.next_tokens[i] = 0;
+    set_position(step, i, 0, 0);
     map_token(args.slots, slot, 0, step, i);
     step.decodes[i] = attention_span(args.slots, slot, i, 1, 0);
     step.decodes[i].state_index = args.slots.padding_state;
@@ -162,7 +173,7 @@ NYBBLE_ANYWHERE void advance_span(const AdvanceArgs& args, int index) {
   const bool fits = position < capacity;
   args.results[index].drafts[args.draft] = slots.penalties.drafts_of(slot)[args.draft] = token;
   step.tokens[index] = token;
-  step.positions[index] = position;
+  set_position(step, index, position, args.spans[index].rotary_shift);
   map_token(slots, fits ? slot : slots.count - 1, fits ? position : 0, step, index);
   step.decodes[index] = attention_span(slots, slot, index, 1, fits ? position : capacity - 1);
   step.hidden_tokens[index] = step.logit_tokens[index];

@@ -73,6 +73,10 @@ struct StepSpan {
   int32_t blocks_at = 0;     // [num_groups, num_blocks]: table entries from first_block on
   int32_t first_block = 0;
   int32_t num_blocks = 0;
+
+  // With M-RoPE, an image takes fewer positions than tokens, and so shifts all that follow it.
+  int32_t rotary_shift = 0;
+  int32_t rotary_at = -1;  // or else the host gives a RotaryPosition for each token, in `data`
 };
 
 // The inputs of the model and of sampling. A draft step reuses them, with a token for each
@@ -85,10 +89,11 @@ struct StepArrays {
   int stride;
   SequenceSpan* decodes;  // one for each token of the decoding spans
   SequenceSpan* prefills;
-  VerifiedSpan* verified;    // one for each decoding span
-  int32_t* logit_tokens;     // for each row of logits, the index of its token
-  SampleSettings* settings;  // for each row of logits
-  int32_t* hidden_tokens;    // in a draft step: whose hidden state each token continues
+  VerifiedSpan* verified;            // one for each decoding span
+  int32_t* logit_tokens;             // for each row of logits, the index of its token
+  SampleSettings* settings;          // for each row of logits
+  int32_t* hidden_tokens;            // in a draft step: whose hidden state each token continues
+  RotaryPosition* rotary_positions;  // or null, where they are the same as `positions`
 };
 
 // Applies the spans' changes to their slots, and expands the spans into the step's arrays. Without
@@ -100,7 +105,7 @@ struct PrepareArgs {
   int num_spans;
   int num_decodes;
   const SlotSettings* new_settings;
-  const int32_t* data;  // tokens and blocks
+  const int32_t* data;  // tokens, blocks and rotary positions
   // A graph's batch. Tokens from num_tokens on decode token 0 at position 0 of the last slot, and
   // entries of `verified` from num_decodes on are empty.
   int num_tokens;

@@ -13,6 +13,7 @@ void expert_strips(const Stream& stream, const ExpertLinearArgs& args, Workspace
 void expert_mma(const Stream& stream, const ExpertLinearArgs& args, Workspace workspace);
 void attention_decode(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void attention_mma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
+void patch_attention_mma(const Stream& stream, const PatchAttentionArgs& args, Workspace workspace);
 void gated_delta_decode(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
 void gated_delta_chunked(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
 void delta_rule_chunked(const Stream& stream, const DeltaRuleArgs& args, Workspace workspace);
@@ -27,6 +28,7 @@ inline std::vector<NamedLauncher> sm80_launchers(const Stream& stream) {
           bind("expert_mma", stream, expert_mma),
           bind("attention_decode", stream, attention_decode),
           bind("attention_mma", stream, attention_mma),
+          bind("patch_attention_mma", stream, patch_attention_mma),
           bind("gated_delta_decode", stream, gated_delta_decode),
           bind("gated_delta_chunked", stream, gated_delta_chunked),
           bind("delta_rule_chunked", stream, delta_rule_chunked),

@@ -12,7 +12,7 @@ namespace nybble::gpu {
 inline constexpr int kEpilogueThreads = kMmasPerTile * 32;
 
 inline bool can_write_rows(const EpilogueWriter& writer) {
-  return writer.bias == nullptr && writer.outputs % 8 == 0 && is_vector_aligned(writer.out);
+  return writer.outputs % 8 == 0 && is_vector_aligned(writer.out);
 }
 
 // From `count` rows of 2^row_bits vectors in shared memory, to the tile's columns of the output.
@@ -37,7 +37,8 @@ NYBBLE_DEVICE void store_rows(const Words4* rows, int row_bits, int count,
   warp_sync();
 }
 
-// By all the warps that multiply, with their scales applied. The stage is free afterwards.
+// By all the warps that multiply, with their scales and biases applied. The stage is free
+// afterwards.
 template <class Stage, int kCount>
 NYBBLE_DEVICE void write_through(Stage& stage, const EpilogueWriter& writer, int first_token,
                                  int row_tile, const Floats4 (&acc)[kCount]) {

@@ -44,6 +44,13 @@ class TileSlices {
   uint32_t start_;
 };
 
+// Names an operand of 8 x 8 matrices with no swizzle, whose rows run along k. The pitches are the
+// bytes from a matrix to the next, along k and along N. Adding 1 moves it on by 16 bytes.
+template <int kPitchK, int kPitchN>
+NYBBLE_DEVICE uint64_t describe_matrices(uint32_t address) {
+  return uint64_t{kPitchN >> 4} << 32 | (address >> 4 | kPitchK >> 4 << 16);
+}
+
 // Orders earlier writes to operand and accumulator registers before the MMAs that follow.
 NYBBLE_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 NYBBLE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -71,6 +78,7 @@ NYBBLE_DEVICE void pin(Words4 (&operands)[kCount]) {
 #define NYBBLE_SUMS_16(i) NYBBLE_SUMS_8(i), NYBBLE_SUMS_8(i + 1)
 #define NYBBLE_SUMS_32(i) NYBBLE_SUMS_16(i), NYBBLE_SUMS_16(i + 2)
 #define NYBBLE_SUMS_64(i) NYBBLE_SUMS_32(i), NYBBLE_SUMS_32(i + 4)
+#define NYBBLE_SUMS_80(i) NYBBLE_SUMS_64(i), NYBBLE_SUMS_16(i + 8)
 #define NYBBLE_SUMS_96(i) NYBBLE_SUMS_64(i), NYBBLE_SUMS_32(i + 8)
 #define NYBBLE_SUMS_128(i) NYBBLE_SUMS_64(i), NYBBLE_SUMS_64(i + 8)
 #define NYBBLE_SUMS_160(i) NYBBLE_SUMS_128(i), NYBBLE_SUMS_32(i + 16)
@@ -83,10 +91,8 @@ NYBBLE_DEVICE void pin(Words4 (&operands)[kCount]) {
   NYBBLE_LIST_32                                                                  \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, " \
   "%31"
-#define NYBBLE_LIST_96                                                            \
-  NYBBLE_LIST_64                                                                  \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
-  "%47"
+#define NYBBLE_LIST_80 NYBBLE_LIST_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NYBBLE_LIST_96 NYBBLE_LIST_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NYBBLE_LIST_128                                                           \
   NYBBLE_LIST_96                                                                  \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, " \
@@ -122,6 +128,8 @@ NYBBLE_DEVICE void wgmma(Floats4 (&acc)[kTiles], const Words4& a, uint64_t b) {
     NYBBLE_WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21");
   } else if constexpr (kTiles == 8) {
     NYBBLE_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37");
+  } else if constexpr (kTiles == 10) {
+    NYBBLE_WGMMA(80, "{%40, %41, %42, %43}, %44, 1, 1, 1, %45");
   } else if constexpr (kTiles == 12) {
     NYBBLE_WGMMA(96, "{%48, %49, %50, %51}, %52, 1, 1, 1, %53");
   } else if constexpr (kTiles == 16) {
@@ -133,6 +141,18 @@ NYBBLE_DEVICE void wgmma(Floats4 (&acc)[kTiles], const Words4& a, uint64_t b) {
   } else {
     static_assert(kTiles == 32);
     NYBBLE_WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, %133");
+  }
+}
+
+// acc = A * B, which needs no zeros to add to.
+template <int kTiles>
+NYBBLE_DEVICE void wgmma_first(Floats4 (&acc)[kTiles], const Words4& a, uint64_t b) {
+  constexpr bool kRowsAreK = false;
+  if constexpr (kTiles == 8) {
+    NYBBLE_WGMMA(64, "{%32, %33, %34, %35}, %36, 0, 1, 1, %37");
+  } else {
+    static_assert(kTiles == 16);
+    NYBBLE_WGMMA(128, "{%64, %65, %66, %67}, %68, 0, 1, 1, %69");
   }
 }
 

@@ -13,6 +13,7 @@ void expert_tiled(const Stream& stream, const ExpertLinearArgs& args, Workspace 
 void attention_decode(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void attention_prefill(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void attention_fp8(const Stream& stream, const AttentionArgs& args, Workspace workspace);
+void patch_attention(const Stream& stream, const PatchAttentionArgs& args, Workspace workspace);
 void gated_delta_chunked(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
 
 }  // namespace nybble::gpu::amd

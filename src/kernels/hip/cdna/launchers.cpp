@@ -17,6 +17,7 @@ std::vector<NamedLauncher> hip_launchers(const Stream& stream) {
                                      bind("attention_mfma_decode", stream, attention_decode),
                                      bind("attention_mfma", stream, attention_prefill),
                                      bind("attention_mfma_fp8", stream, attention_fp8),
+                                     bind("patch_attention_mfma", stream, patch_attention),
                                      bind("gated_delta_mfma", stream, gated_delta_chunked)});
   return launchers;
 }
