@@ -190,7 +190,7 @@ void CacheManager::resume_state(Sequence& sequence, const PrefixHit& hit) {
 }
 
 void CacheManager::cache_blocks(Sequence& sequence) {
-  extend_hashes(sequence.hashes, sequence.tokens);
+  extend_hashes(sequence.hashes, sequence.tokens, sequence.images);
   const Prefix written = written_prefix(sequence);
   if (!prefix_caching_ || sequence.cached == written.size()) return;
   for (int index = sequence.cached / kKvBlockTokens; index < written.num_blocks(); ++index) {

@@ -6,7 +6,7 @@
 namespace nybble {
 namespace {
 
-int common_length(std::span<const Token> a, std::span<const Token> b) {
+int common_length(std::span<const TokenKey> a, std::span<const TokenKey> b) {
   return static_cast<int>(std::ranges::mismatch(a, b).in1 - a.begin());
 }
 
@@ -17,7 +17,7 @@ struct BlockMatch {
 
 // The first node from `node` on that has a block for `group`, and how many of `tokens` it shares.
 template <class Iterator>
-BlockMatch first_match(Iterator node, const Iterator& end, std::span<const Token> tokens,
+BlockMatch first_match(Iterator node, const Iterator& end, std::span<const TokenKey> tokens,
                        int group) {
   for (; node != end && node->first.front() == tokens.front(); ++node) {
     const int32_t block = node->second[group];
@@ -27,7 +27,7 @@ BlockMatch first_match(Iterator node, const Iterator& end, std::span<const Token
 }
 
 template <class Nodes>
-BlockMatch best_match(const Nodes& nodes, std::span<const Token> tokens, int group) {
+BlockMatch best_match(const Nodes& nodes, std::span<const TokenKey> tokens, int group) {
   const auto next = nodes.lower_bound(tokens);
   const BlockMatch after = first_match(next, nodes.end(), tokens, group);
   const BlockMatch before = first_match(std::reverse_iterator(next), nodes.rend(), tokens, group);
@@ -57,7 +57,7 @@ PrefixHit PrefixCache::find(Prefix prefix) const {
   const Nodes none;
   for (int index = 0; index < prefix.num_blocks() && resumes_at(prefix.size()); ++index) {
     const int start = index * kKvBlockTokens;
-    const std::span<const Token> tokens = prefix.first(start + kKvBlockTokens).tail();
+    const std::vector<TokenKey> tokens = prefix.first(start + kKvBlockTokens).tail();
     const auto siblings = tree_.find(prefix.hashes[index]);
     const Nodes& nodes = siblings == tree_.end() ? none : siblings->second.nodes;
 
@@ -86,7 +86,7 @@ PrefixHit PrefixCache::find(Prefix prefix) const {
 
 // This is rare, so it looks at everything.
 std::vector<int> PrefixCache::invalidate(Prefix prefix) {
-  const std::span<const Token> first = prefix.first(kKvBlockTokens).tokens;
+  const std::vector<TokenKey> first = prefix.first(kKvBlockTokens).tail();
   std::vector<int32_t> blocks;
   std::vector<int> slots;
   for (const auto& [parent, siblings] : tree_) {
@@ -167,7 +167,8 @@ void PrefixCache::move_snapshot(int from, int to) {
 // The longest within the last block of `prefix`. The node just before the tokens in the order is
 // either a prefix of them, or shows how long such a prefix can be.
 Snapshot PrefixCache::snapshot_among(const Nodes& nodes, Prefix prefix) {
-  for (std::span<const Token> tokens = prefix.tail(); !tokens.empty();) {
+  const std::vector<TokenKey> tail = prefix.tail();
+  for (std::span<const TokenKey> tokens = tail; !tokens.empty();) {
     const auto next = nodes.upper_bound(tokens);
     if (next == nodes.begin()) break;
     const auto& [other, node] = *std::prev(next);
@@ -186,8 +187,7 @@ PrefixCache::Place PrefixCache::place_of(Prefix prefix, int entry) {
   if (prefix.last_block() > 0) siblings.second.first_block = prefix.hashes[1];
   Node empty;
   empty.fill(-1);
-  std::vector<Token> tokens(prefix.tail().begin(), prefix.tail().end());
-  return {&siblings, siblings.second.nodes.try_emplace(std::move(tokens), empty).first, entry};
+  return {&siblings, siblings.second.nodes.try_emplace(prefix.tail(), empty).first, entry};
 }
 
 void PrefixCache::clear(Place place) {

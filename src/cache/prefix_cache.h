@@ -73,11 +73,11 @@ class PrefixCache {
   // In this order, the best match for some tokens is next to where they would go.
   struct TokenOrder {
     using is_transparent = void;
-    bool operator()(std::span<const Token> a, std::span<const Token> b) const {
+    bool operator()(std::span<const TokenKey> a, std::span<const TokenKey> b) const {
       return std::ranges::lexicographical_compare(a, b);
     }
   };
-  using Nodes = std::map<std::vector<Token>, Node, TokenOrder>;
+  using Nodes = std::map<std::vector<TokenKey>, Node, TokenOrder>;
   struct Siblings {
     Nodes nodes;
     std::optional<BlockHash> first_block;  // the hash after it, unless these are first blocks

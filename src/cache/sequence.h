@@ -22,18 +22,25 @@ struct BlockTable {
 };
 
 struct Sequence {
-  // Hashes the prompt, which is best kept off the engine's thread.
-  Sequence(uint64_t sequence_id, std::vector<Token> prompt, std::string_view salt = {})
-      : id(sequence_id), tokens(std::move(prompt)), hashes{root_hash(salt)} {
-    extend_hashes(hashes, tokens);
+  // Hashes the prompt, which is best kept off the engine's thread. The images come with the hashes
+  // of their content, and are salted here.
+  Sequence(uint64_t sequence_id, std::vector<Token> prompt, std::string_view salt = {},
+           std::vector<HashedImage> prompt_images = {})
+      : id(sequence_id),
+        tokens(std::move(prompt)),
+        images(std::move(prompt_images)),
+        hashes{root_hash(salt)} {
+    for (HashedImage& image : images) image.hash = image_hash(hashes.front(), image.hash);
+    extend_hashes(hashes, tokens, images);
   }
 
   uint64_t id;
-  std::vector<Token> tokens;  // the prompt, then the output that the host has seen
-  int max_len = INT_MAX;      // the number of tokens at which it ends
-  int reusable = INT_MAX;     // leading tokens that it need not compute itself
-  std::set<int> save_points;  // prefix lengths that later prompts are likely to share
-  bool invalid = false;       // what it computed must not be reused
+  std::vector<Token> tokens;        // the prompt, then the output that the host has seen
+  std::vector<HashedImage> images;  // none has the last token of the prompt
+  int max_len = INT_MAX;            // the number of tokens at which it ends
+  int reusable = INT_MAX;           // leading tokens that it need not compute itself
+  std::set<int> save_points;        // prefix lengths that later prompts are likely to share
+  bool invalid = false;             // what it computed must not be reused
 
   int computed = 0;   // leading tokens that retired steps have computed
   int scheduled = 0;  // the same with the steps in flight, if all their drafts are accepted
@@ -50,7 +57,7 @@ struct Sequence {
   int size() const { return static_cast<int>(tokens.size()); }
   // Of the known tokens. Negative while drafts are in flight.
   int unscheduled() const { return size() - scheduled; }
-  Prefix prefix(int length) const { return Prefix{tokens, hashes}.first(length); }
+  Prefix prefix(int length) const { return Prefix{tokens, hashes, images}.first(length); }
   // The positions that every table covers, up to max_len.
   int capacity() const {
     int positions = max_len;

@@ -72,7 +72,7 @@ int StatePool::save_prompt(Prefix prefix, Role role) {
     if (traces_.size() == kMaxTraces) traces_.pop_front();
     traces_.push_back({.length = prefix.size(),
                        .parent = prefix.parent(),
-                       .tail = {prefix.tail().begin(), prefix.tail().end()},
+                       .tail = prefix.tail(),
                        .saved_at = clock_});
   }
   if (nearest.length == prefix.size() && nearest.slot >= 0) {
@@ -98,7 +98,7 @@ int StatePool::save_prompt(Prefix prefix, Role role) {
 
 bool StatePool::Trace::begins(Prefix prompt) const {
   const Prefix start = prompt.first(length);
-  return start.parent() == parent && std::ranges::equal(start.tail(), tail);
+  return start.parent() == parent && start.tail() == tail;
 }
 
 bool StatePool::is_recent(int64_t time) const { return clock_ - time < kRecentAge; }

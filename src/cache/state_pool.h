@@ -61,7 +61,7 @@ class StatePool {
   struct Trace {
     int length;
     BlockHash parent;
-    std::vector<Token> tail;
+    std::vector<TokenKey> tail;
     int64_t saved_at;
 
     bool begins(Prefix prompt) const;

@@ -62,7 +62,10 @@ class StoredCheckpoint final : public Checkpoint {
  public:
   StoredCheckpoint(const std::filesystem::path& folder, ConfigFiles files, bool quantize)
       : files_(std::move(files)), store_(folder), quantize_(quantize) {
-    files_.prefix = store_.has_prefix(kNestedPrefix) ? kNestedPrefix : kFlatPrefix;
+    files_.prefix = kFlatPrefix;
+    for (const char* nested : kNestedPrefixes) {
+      if (store_.has_prefix(nested)) files_.prefix = nested;
+    }
   }
 
   const ConfigFiles& files() const override { return files_; }
@@ -132,11 +135,19 @@ class StoredCheckpoint final : public Checkpoint {
     return std::nullopt;
   }
 
+  void expect_all_used(const std::string& prefix) const override {
+    for (const std::string_view name : store_.unused()) {
+      if (!name.starts_with(prefix) || reason_to_skip(name) != nullptr) continue;
+      fail("the checkpoint has tensor {}, for which there is no use", name);
+    }
+  }
+
   std::vector<SkippedTensors> account_for_tensors(const std::string& architecture) const override {
     std::map<std::string, int> counts;
     std::vector<std::string_view> unknown;
     for (const std::string_view name : store_.unused()) {
-      const char* reason = reason_to_skip(name);
+      const UnservedPart* part = unserved_part(name);
+      const char* reason = part != nullptr ? part->reason : reason_to_skip(name);
       if (reason != nullptr) {
         ++counts[reason];
       } else {
@@ -208,7 +219,6 @@ class StoredCheckpoint final : public Checkpoint {
 
   // Null if there is none. Were a tensor's module unknown, its weight would still be refused.
   const char* reason_to_skip(std::string_view name) const {
-    if (const UnservedPart* part = unserved_part(name)) return part->reason;
     if (copied_head_ != nullptr && name == copied_head_->name)
       return "tied head: a copy of the embedding";
     if (name.ends_with(".rotary_emb.inv_freq")) return "rotary table: computed from the config";

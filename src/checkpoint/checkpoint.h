@@ -64,6 +64,9 @@ class Checkpoint {
   // Of an attention module. Nothing if it has none that can be used.
   virtual std::optional<KvScales> read_kv_scales(const std::string& module) = 0;
 
+  // Call when the tensors of a part that may be left out have been described or read. Throws if it
+  // has others.
+  virtual void expect_all_used(const std::string& /*prefix*/) const {}
   // Call when every tensor that the model needs has been described or read. Returns what was left
   // for a known reason, and throws if anything else was.
   virtual std::vector<SkippedTensors> account_for_tensors(

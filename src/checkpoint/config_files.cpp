@@ -143,7 +143,7 @@ Json read_config(const std::filesystem::path& folder, const std::string& overrid
 }
 
 ConfigFiles read_config_files(const std::filesystem::path& folder, const Json& config) {
-  ConfigFiles files{.config = config};
+  ConfigFiles files{.config = config, .folder = folder};
   files.generation =
       parse_generation(Json::read_if_exists(folder / "generation_config.json"), config);
 
@@ -153,6 +153,11 @@ ConfigFiles read_config_files(const std::filesystem::path& folder, const Json& c
   files.unquantized_format = dtype.text_or("") == "float16" ? kF16Weights : kBf16Weights;
   files.quantization = read_quant_config(folder, config, files.unquantized_format);
   return files;
+}
+
+Json read_preprocessor(const std::filesystem::path& folder) {
+  const Json nested = Json::read_if_exists(folder / "processor_config.json")["image_processor"];
+  return nested.present() ? nested : Json::read_if_exists(folder / "preprocessor_config.json");
 }
 
 }  // namespace nybble

@@ -16,6 +16,7 @@ struct ConfigFiles {
   QuantConfig quantization;
   std::string prefix;  // of the text model's modules: "model." or "model.language_model."
   WeightFormat unquantized_format;  // to assume when there are no tensors to look at
+  std::filesystem::path folder;
 };
 
 // Sets the values of a generation_config.json that vLLM reads, but not the end tokens. Throws for
@@ -28,5 +29,7 @@ void log_unread_keys(const Json& config, const std::string& source);
 Json read_config(const std::filesystem::path& folder, const std::string& overrides = {});
 // That, with the files beside it.
 ConfigFiles read_config_files(const std::filesystem::path& folder, const Json& config);
+// The settings of its image processor, from either file that may have them. Absent if neither does.
+Json read_preprocessor(const std::filesystem::path& folder);
 
 }  // namespace nybble

@@ -148,6 +148,7 @@ class DummyCheckpoint final : public Checkpoint {
 
  private:
   std::optional<WeightFormat> declared_format(const Matrix& matrix) const {
+    if (matrix.role == Role::tower) return std::nullopt;
     return files_.quantization.declared_format(matrix.module, matrix.role);
   }
 

@@ -80,7 +80,8 @@ class Fetch {
     fetch(repository,
           {"config.json", "generation_config.json", "hf_quant_config.json", "quantize_config.json",
            "quant_config.json", kAdapterConfig, "tokenizer.json", "tokenizer_config.json",
-           "special_tokens_map.json", "chat_template.jinja", "chat_template.json"});
+           "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
+           "preprocessor_config.json", "processor_config.json"});
     for (const std::string& name : repository.fetch(options_.extra_files)) {
       log_warning("{} lists {} in {}, but does not serve it", settings_.endpoint, name, model_);
     }

@@ -16,6 +16,7 @@ enum class Role : uint8_t {
   head,
   gate,    // a few outputs that steer a recurrence
   router,  // unquantized even if a config's list of exclusions lacks it
+  tower,   // of a vision tower: as it is stored, and for dummy weights unquantized
 };
 
 // Where an expert's matrix lies if the checkpoint stacks them as [experts, parts * N, K].
@@ -38,7 +39,8 @@ struct Matrix {
   // scale, because vLLM keeps only one for a fused layer.
   std::vector<std::string> fused;
   std::optional<StackSlice> stack;
-  bool large_dummy = false;  // Dummy values are 1600 times the usual size, and never quantized.
+  std::vector<int64_t> kernel;  // of a convolution, which is stored as [size_n, kernel...]
+  bool large_dummy = false;     // Dummy values are 1600 times the usual size, and never quantized.
 
   // For a drafter, whose rounding changes no output.
   bool narrowed = false;  // 16-bit weights are loaded as NVFP4.

@@ -19,9 +19,10 @@ std::string usual_name(std::string name) {
 }
 
 std::string common_name(const std::string& module) {
-  constexpr std::string_view kNested = kNestedPrefix;
   std::string name = usual_name(module);
-  if (name.starts_with(kNested)) name.replace(0, kNested.size(), kFlatPrefix);
+  for (const std::string_view nested : kNestedPrefixes) {
+    if (name.starts_with(nested)) name.replace(0, nested.size(), kFlatPrefix);
+  }
   return name;
 }
 
@@ -29,7 +30,8 @@ const UnservedPart* unserved_part(std::string_view tensor) {
   constexpr const char* kVision = "vision tower: images are not served";
   constexpr const char* kMtp = "MTP layer: it does not draft";
   static constexpr UnservedPart kParts[] = {
-      {"model.visual", kVision}, {"visual", kVision}, {"model.mtp", kMtp}, {"mtp", kMtp}};
+      {"model.visual", kVision},    {"visual", kVision}, {"model.vision_model", kVision},
+      {"model.connector", kVision}, {"model.mtp", kMtp}, {"mtp", kMtp}};
   for (const UnservedPart& part : kParts) {
     if (tensor.starts_with(part.module) && tensor.substr(part.module.size()).starts_with('.')) {
       return &part;

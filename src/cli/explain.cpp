@@ -144,6 +144,7 @@ Json memory_json(const MemoryPlan& memory) {
           {"fits", memory.refusal.empty()},
           {"refusal", memory.refusal.empty() ? Json() : Json(memory.refusal)},
           {"weights_bytes", bytes.weights},
+          {"tower_bytes", bytes.tower},
           {"workspace_bytes", bytes.workspace},
           {"step_buffers_bytes", bytes.step_buffers},
           {"graphs_bytes", bytes.graphs},
@@ -153,10 +154,20 @@ Json memory_json(const MemoryPlan& memory) {
           {"kv_cache_tokens", memory.cache_tokens},
           {"snapshots", memory.snapshots()},
           {"host_snapshots", memory.host_slots},
-          {"host_snapshots_bytes", memory.host_bytes},
+          {"host_snapshots_bytes", memory.on_host.state},
           {"max_model_len", memory.max_model_len},
           {"max_num_seqs", memory.max_num_seqs},
           {"max_num_batched_tokens", memory.max_num_batched_tokens}};
+}
+
+Json images_json(const Explanation& explanation) {
+  const MemoryPlan& memory = explanation.plan.memory;
+  if (memory.max_image_tokens == 0) return {};
+  return {
+      {"max_pixels", int64_t{memory.max_image_tokens} * explanation.needs.tower.pixels_per_token},
+      {"max_tokens", memory.max_image_tokens},
+      {"host_tower_bytes", memory.on_host.tower},
+      {"host_embeddings_bytes", memory.on_host.cache}};
 }
 
 Json ceilings_json(const Explanation& explanation) {
@@ -184,6 +195,7 @@ void print_explanation_json(const Explanation& explanation, const std::string& a
                  {"layers", Json::array()},
                  {"memory", memory_json(explanation.plan.memory)},
                  {"advice", advice.empty() ? Json() : Json(advice)}};
+  report.add("images", images_json(explanation));
   report.add("ceilings", ceilings_json(explanation));
   report.append("notes", kEstimatesNote);
   for (int index = 0; index < std::ssize(explanation.needs.operations); ++index) {

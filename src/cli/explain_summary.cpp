@@ -10,7 +10,7 @@ namespace nybble::cli {
 namespace {
 
 // With these, the summary and its last line stay within 40 lines.
-constexpr size_t kMaxKernelRows = 9;
+constexpr size_t kMaxKernelRows = 7;
 constexpr size_t kMaxSummaryNotes = 4;
 
 void print_fit(const Explanation& explanation, const std::string& advice) {
@@ -41,6 +41,9 @@ void print_memory(const Explanation& explanation) {
              explanation.needs.kv_format.name(), memory.cache_tokens,
              static_cast<double>(memory.kv_blocks) / std::max(memory.context_blocks, 1));
   if (memory.snapshots() > 0) print_line("The prefix cache has {}.", snapshots_text(memory));
+  if (const TowerNeeds& tower = explanation.needs.tower; tower.max_tokens > 0) {
+    print_line("In this plan, {}.", images_text(tower, memory));
+  }
   if (const std::string margin = margin_text(memory, explanation.rules.device); !margin.empty()) {
     print_line("The budget leaves at least {}.", margin);
   }
@@ -59,7 +62,7 @@ void print_kernels(const Explanation& explanation) {
     const bool heavy =
         problem.is_gemm() || problem.is<AttentionProblem>() || problem.is<GatedDeltaProblem>();
     const std::vector<KernelChoice> choices = explanation.choices(index);
-    if (!heavy || operation.drafts || choices.empty()) continue;
+    if (!heavy || operation.drafts || operation.of_tower() || choices.empty()) continue;
     const std::string format = format_of(operation);
     Kernels& group =
         groups[format_text("{}{}{}", problem.op(), format.empty() ? "" : ", ", format)];

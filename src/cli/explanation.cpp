@@ -54,6 +54,8 @@ Explanation explain(const EngineOptions& options) {
     supply = measured_supply(rules.device, free, free);
   }
   model.spec.fit_to(rules, supply);
+  if (!model.spec.tower_fault().empty())
+    result.notes.push_back(format_text("In this plan, {}.", model.spec.tower_fault()));
   result.needs = model.spec.needs();
   result.speculation = model.spec.method();
   result.speculation_summary = model.spec.summary();

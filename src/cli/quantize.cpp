@@ -53,7 +53,8 @@ class Quantize : public Command {
     const EngineOptions options{.model = model_,
                                 .revision = revision_,
                                 .quantize_nvfp4 = true,
-                                .speculation = {Speculation::none}};
+                                .speculation = {Speculation::none},
+                                .images = {.enabled = false}};
     const auto source = fetch_model(options, companion_files());
     const ModelSpec spec(source, options);
     spec.check_tensors();

@@ -91,6 +91,7 @@ class Engine::Impl {
     // The thread that drives the device also frees it.
     model_.worker.reset();
     model_.drafter.reset();
+    model_.encoder.reset();
     model_.resident.reset();
     model_.backend.reset();
   }
@@ -148,6 +149,7 @@ const EngineInfo& Engine::info() const { return impl_->info(); }
 
 void Engine::validate(const Request& request) const {
   validate_request(request, info().model.vocab, info().max_model_len);
+  validate_images(request, info().model.images);
 }
 
 RequestId Engine::submit(Request request, OutputHandler on_output,

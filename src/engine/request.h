@@ -62,12 +62,12 @@ struct ImageSpan {
 
 struct Request {
   std::vector<Token> prompt;
-  std::vector<ImageSpan> images;  // in the prompt's order
   SamplingParams params;
   std::shared_ptr<const Grammar> grammar;  // what the output must match, after any reasoning
   Reasoning reasoning = Reasoning::none;   // stop strings apply only to what follows it
   std::optional<Thinking> thinking;        // its tags, if they are tokens
   std::string cache_salt;                  // only requests with the same salt share cached prefixes
+  std::vector<ImageSpan> images;           // in the prompt's order
 };
 
 struct ScoredToken {

@@ -16,6 +16,8 @@ struct RequestContext {
   int max_model_len = 0;
   uint64_t seed = 0;                    // for requests that have none
   std::map<Token, int> newline_tokens;  // those of one or two newlines, and how many
+  int image_token_side = 0;             // in pixels
+  bool has_mrope = false;
 };
 
 }  // namespace nybble

@@ -50,7 +50,8 @@ RequestState::RequestState(uint64_t id, Request request, const RequestContext& c
       thinking_(request.thinking),
       splitter_(request.reasoning, thinking_.has_value()),
       text_(params_.stop, params_.include_stop_str_in_output),
-      sequence_(id, std::move(request.prompt), request.cache_salt),
+      images_(std::move(request.images), context),
+      sequence_(id, std::move(request.prompt), request.cache_salt, images_.hashed()),
       settings_{.seed = params_.seed ? mix_bits(*params_.seed, 0) : mix_bits(~context.seed, id),
                 .temperature = params_.temperature < kMinTemperature ? 0.0F : params_.temperature,
                 .top_p = params_.top_p,
@@ -107,6 +108,7 @@ void RequestState::add_span(StepPlan& plan, const ScheduledSpan& scheduled, bool
   }
   const int unseen = end + span.num_drafts - sequence_.size();
   plan.add(span, decodes, span.num_sampled > 0 && constraint_.may_apply_within(unseen));
+  images_.add(scheduled, plan);
 }
 
 // After a preemption, the penalties start from the output so far.

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "engine/output_text.h"
+#include "engine/prompt_images.h"
 #include "engine/request.h"
 #include "engine/request_context.h"
 #include "engine/sampling/constraint.h"
@@ -59,6 +60,7 @@ class RequestState {
   std::optional<Thinking> thinking_;
   ReasoningSplitter splitter_;
   OutputText text_;  // of the answer
+  PromptImages images_;
   Sequence sequence_;
   SampleSettings settings_;
   std::unordered_set<Token> end_tokens_;

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "engine/sampling/penalty_table.h"
 #include "ops/sampling/sampling.h"
+#include "ops/tower/tower.h"
 #include "text/utf8.h"
 
 namespace nybble {
@@ -84,7 +85,43 @@ void check_stops(const SamplingParams& params, int vocab) {
   for (const Token token : params.stop_token_ids) check_token("stop_token_ids", token, vocab);
 }
 
+void check_view(const ImageSpan& image, const ImageProcessing& processing) {
+  const auto [width, height] = image.view->pixels.size;
+  const int64_t pixels = image.view->pixels.size.pixels();
+  const int side = processing.token_side();
+  const bool is_tile = width == processing.tile && height == processing.tile;
+  if (width <= 0 || height <= 0 || width % side != 0 || height % side != 0 ||
+      pixels > processing.max_pixels || (processing.tile != 0 && !is_tile)) {
+    fail(
+        "an image of {} x {} has not been resized for this model: its sides must be multiples of "
+        "{}, "
+        "with at most {} pixels",
+        width, height, processing.tile != 0 ? processing.tile : side, processing.max_pixels);
+  }
+  if (std::ssize(image.view->pixels.rgb) != kColors * pixels ||
+      image.length != processing.tokens({width, height})) {
+    fail("an image of {} x {} has {} bytes and {} tokens, and needs {} and {}", width, height,
+         image.view->pixels.rgb.size(), image.length, kColors * pixels,
+         processing.tokens({width, height}));
+  }
+}
+
 }  // namespace
+
+void validate_images(const Request& request, const std::optional<ImageProcessing>& processing) {
+  int end = 0;
+  for (const ImageSpan& image : request.images) {
+    if (!processing) fail("the prompt has an image, and no vision tower is loaded; send only text");
+    check_view(image, *processing);
+    if (image.offset < end)
+      fail("the image at token {} overlaps what comes before it", image.offset);
+    // The last token is always computed by itself when all before it are cached.
+    if (image.offset >= std::ssize(request.prompt) - image.length) {
+      fail("the prompt ends with an image; add text after it, as the chat template does");
+    }
+    end = image.end();
+  }
+}
 
 void validate_request(const Request& request, int vocab, int max_model_len) {
   check_lengths(request, max_model_len);

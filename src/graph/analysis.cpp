@@ -9,6 +9,8 @@ namespace nybble {
 namespace {
 
 TokenScope scope_of(const Node& node) {
+  if (node.stage == Stage::tower) return TokenScope::patches;
+  if (node.stage == Stage::projector) return TokenScope::image;
   if (is_head(node.stage) || node.domain == Domain::verified) return TokenScope::logits;
   return node.domain == Domain::tokens ? TokenScope::step : TokenScope::sequence;
 }
@@ -77,8 +79,11 @@ Analysis analyze(const Graph& graph, int max_drafts) {
   Placement placement = place_values(graph, analysis.neighbors);
   analysis.offsets = std::move(placement.offsets);
   needs.activation_bytes_per_token = placement.bytes_per_token;
-  for (const Vector& vector : graph.vectors())
-    needs.vector_bytes.push_back(vector.size * sizeof(float));
+  needs.tower.activation_bytes_per_token = placement.bytes_per_image_token;
+  for (const Vector& vector : graph.vectors()) {
+    (vector.of_tower ? needs.tower.vector_bytes : needs.vector_bytes)
+        .push_back(vector.size * sizeof(float));
+  }
   for (const Cache& cache : graph.caches()) needs.caches.push_back(cache.spec);
   needs.replay_bytes_per_token = graph.replay_buffers();
   return analysis;

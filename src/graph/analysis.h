@@ -18,6 +18,7 @@ std::vector<NeighborIds> find_neighbors(const Graph& graph);
 struct Placement {
   std::vector<size_t> offsets;  // of each value, in bytes per token
   size_t bytes_per_token = 0;
+  size_t bytes_per_image_token = 0;  // of a tower, in the same memory
 };
 
 // Values that are never live together share memory. One placement serves every choice of fusions.
@@ -31,8 +32,8 @@ struct Analysis {
   std::vector<size_t> offsets;  // as in Placement
 };
 
-// Without drafts, the nodes that verify them never run. The needs' sizes of the vocabulary and the
-// context are left to the caller.
+// Without drafts, the nodes that verify them never run. The needs' sizes of the vocabulary, the
+// context and images are left to the caller.
 Analysis analyze(const Graph& graph, int max_drafts);
 
 }  // namespace nybble

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "device/backend.h"
 #include "graph/graph.h"
 #include "graph/step.h"
 
@@ -20,6 +21,8 @@ struct CacheAddress {
 struct Addresses {
   std::vector<std::byte*> values;  // null for logits
   std::vector<PackedWeight> weights;
+  std::vector<RangeCopy>
+      weight_fetches;  // what brings each to the device; 0 bytes if it stays there
   std::vector<const float*> vectors;
   std::vector<CacheAddress> caches;
   std::vector<std::byte*> replay_buffers;

@@ -83,6 +83,7 @@ void Executable::launch(const Launch& launch, const Step& step) const {
     return run_batch(step.snapshot->after);
   }
 
+  if (const std::optional<WeightId> weight = nodes_[launch.node].weight) fetch(*weight);
   OpArgs args = bind(launch.node, step);
   NormArgs norm{};
   LinearArgs sibling{};
@@ -103,6 +104,16 @@ void Executable::launch(const Launch& launch, const Step& step) const {
     std::get<ExpertLinearArgs>(args).moe = &moe;
   }
   call(operation, step.num_tokens, args);
+  if (const auto* embed = std::get_if<EmbedArgs>(&args)) {
+    for (const auto& [first_token, rows, bytes] : step.image_rows) {
+      backend_.copy(embed->residual + int64_t{first_token} * embed->stride, rows, bytes);
+    }
+  }
+}
+
+void Executable::fetch(WeightId weight) const {
+  const auto& [to, from, bytes] = addresses_.weight_fetches[static_cast<int>(weight)];
+  if (bytes > 0) backend_.copy(to, from, bytes);
 }
 
 void Executable::call(int operation, int num_tokens, const OpArgs& args) const {

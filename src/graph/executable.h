@@ -26,6 +26,7 @@ class Executable {
   void commit(const Step& step) const;
   // An operation of the needs that no node has, such as sampling. It is known by its type.
   void launch(int num_tokens, const OpArgs& args) const;
+  std::byte* address(Value value) const { return addresses_.values[value.id]; }
 
   // While this is on, each launch waits for its kernel, and throws a KernelFault if that fails.
   void watch_kernels(bool on) { watching_ = on; }
@@ -39,6 +40,7 @@ class Executable {
 
   OpArgs bind(int node, const Step& step, const Batch& batch = {}) const;
   void launch(const Launch& launch, const Step& step) const;
+  void fetch(WeightId weight) const;
   void call(int operation, int num_tokens, const OpArgs& args) const;
 
   Backend& backend_;

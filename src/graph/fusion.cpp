@@ -45,7 +45,8 @@ std::vector<NeighborIds> find_neighbors(const Graph& graph) {
     if (is_mixture(std::span(nodes).subspan(index))) {
       neighbors[index + 1] = {.route = index, .down = index + 2, .combine = index + 3};
     }
-    if (is_head(node.stage) || !follows(index + 1, index)) continue;
+    // A tower's weights may come to the device one at a time.
+    if (is_head(node.stage) || is_tower(node.stage) || !follows(index + 1, index)) continue;
     const int output = node.writes.front().id;
     if (node.problem.is<LinearProblem>() && readers[output] == 1 && writers[output] == 1) {
       neighbors[index].next = index + 1;

@@ -21,9 +21,10 @@ bool lists(const std::vector<Value>& values, Value value) {
 
 }  // namespace
 
-void Graph::begin(Stage stage) {
+void Graph::begin(Stage stage, int rows_per_token) {
   if (stage < stage_) throw std::logic_error("stages are recorded out of order");
   stage_ = stage;
+  rows_per_token_ = rows_per_token;
   ++block_;
 }
 
@@ -42,7 +43,10 @@ void Graph::record(Node node) {
 Value Graph::add_value(Scalar type, int width, int rows_per_token) {
   const Value value{static_cast<int>(values_.size()), type, width};
   const size_t element_bytes = type == Scalar::bf16 ? sizeof(Bf16) : sizeof(float);
-  values_.push_back({element_bytes * value.stride() * rows_per_token, value.id});
+  values_.push_back(
+      {.bytes_per_token = element_bytes * value.stride() * rows_per_token * rows_per_token_,
+       .home = value.id,
+       .of_tower = is_tower(stage_)});
   return value;
 }
 
@@ -64,7 +68,7 @@ VectorId Graph::add_vector(const SmallTensor& tensor, float (*transform)(float))
   const size_t size =
       std::accumulate(tensor.shape.begin(), tensor.shape.end(), size_t{1}, std::multiplies<>());
   const auto [known, added] = vector_ids_.try_emplace(tensor.name);
-  if (added) known->second = append<VectorId>(vectors_, Vector{size, read});
+  if (added) known->second = add_vector(Vector{size, read});
   return known->second;
 }
 
@@ -83,7 +87,10 @@ VectorId Graph::add_indices(const std::vector<int32_t>& indices) {
   return add_constant(words);
 }
 
-VectorId Graph::add_vector(Vector vector) { return append<VectorId>(vectors_, std::move(vector)); }
+VectorId Graph::add_vector(Vector vector) {
+  vector.of_tower = is_tower(stage_);
+  return append<VectorId>(vectors_, std::move(vector));
+}
 
 CacheId Graph::add_cache(Cache cache) { return append<CacheId>(caches_, std::move(cache)); }
 
@@ -126,8 +133,8 @@ Value Graph::overwrite(Value target, Value value) {
       throw std::logic_error(node->name + " reads a value that is being overwritten");
     }
   }
+  values_[value.id] = values_[target.id];
   values_[target.id].stale = true;
-  values_[value.id] = {values_[target.id].bytes_per_token, values_[target.id].home};
   return value;
 }
 

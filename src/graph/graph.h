@@ -27,10 +27,15 @@ enum class Stage : uint8_t {
   draft_layer,        // the rest of that layer
   draft_head,         // logits for the draft vocabulary
   draft_full_head,    // logits for the whole vocabulary
+  tower,              // an image's pixels to a hidden state for each patch
+  projector,          // those to the embeddings of its tokens
 };
-inline constexpr int kStageCount = 8;
-inline bool is_head(Stage stage) { return stage == Stage::head || stage >= Stage::draft_head; }
-inline bool is_drafter(Stage stage) { return stage > Stage::head; }
+inline constexpr int kStageCount = 10;
+inline bool is_tower(Stage stage) { return stage >= Stage::tower; }
+inline bool is_drafter(Stage stage) { return stage > Stage::head && !is_tower(stage); }
+inline bool is_head(Stage stage) {
+  return stage == Stage::head || (is_drafter(stage) && stage >= Stage::draft_head);
+}
 
 enum class Scalar : uint8_t { bf16, f32, i32 };
 
@@ -86,6 +91,7 @@ struct Weight {
 struct Vector {
   size_t size;
   std::function<std::vector<float>(Checkpoint&)> read;
+  bool of_tower = false;  // set by the graph
 };
 
 struct Cache {
@@ -106,7 +112,8 @@ class Graph {
   Stage stage() const { return stage_; }
 
   // Recording.
-  void begin(Stage stage);
+  // In a tower, a token is one of the image's, and each of its patches has a row.
+  void begin(Stage stage, int rows_per_token = 1);
   void record(Node node);
   Value add_value(Scalar type, int width, int rows_per_token = 1);
   Value add_logits(int vocab);  // They lie in Step::logits.
@@ -135,6 +142,7 @@ class Graph {
     size_t bytes_per_token = 0;  // 0 for logits
     int home = 0;                // the value in whose memory it lies; as a rule, itself
     bool stale = false;          // it may not be read
+    bool of_tower = false;
   };
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<Storage>& values() const { return values_; }
@@ -149,6 +157,7 @@ class Graph {
   Checkpoint* checkpoint_;
   KvFormat kv_format_;
   Stage stage_ = Stage::decoder;
+  int rows_per_token_ = 1;
   int block_ = 0;
   std::vector<Node> nodes_;
   std::vector<Storage> values_;

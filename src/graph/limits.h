@@ -42,9 +42,19 @@ struct Limits {
   // Each token that a step verifies has logits, a mask and a span of attention.
   int max_spans() const { return std::max(max_num_seqs, max_verified_tokens); }
 
+  // Images are encoded one at a time. Their embeddings wait in host memory, in blocks of
+  // kKvBlockTokens.
+  int max_image_tokens = 0;  // 0 serves no images
+  int patches_per_token = 0;
+  int encoder_blocks = 0;
+  bool tower_on_host = false;  // its weights come to the device for each image, one at a time
+  int tower_tokens() const { return std::min(max_image_tokens, max_model_len); }
+
   // The most tokens by which an operation of this scope chooses its kernel.
   int token_limit(TokenScope scope) const {
     if (scope == TokenScope::step) return max_num_batched_tokens;
+    if (scope == TokenScope::patches) return tower_tokens() * patches_per_token;
+    if (scope == TokenScope::image) return tower_tokens();
     return std::min(max_num_batched_tokens,
                     scope == TokenScope::logits ? logits_per_slice : max_model_len);
   }

@@ -77,6 +77,8 @@ Placement place_values(const Graph& graph, std::span<const NeighborIds> neighbor
   for (const int value : order) {
     size_t& offset = offsets[value];
     for (const int other : placed) {
+      // A tower runs between steps, when none of their values is live.
+      if (values[other].of_tower != values[value].of_tower) continue;
       if (!lives[other].overlaps(lives[value])) continue;
       if (offset + bytes(value) <= offsets[other]) break;
       offset = std::max(offset, offsets[other] + bytes(other));
@@ -84,7 +86,9 @@ Placement place_values(const Graph& graph, std::span<const NeighborIds> neighbor
     placed.insert(
         std::ranges::upper_bound(placed, offset, {}, [&](int other) { return offsets[other]; }),
         value);
-    placement.bytes_per_token = std::max(placement.bytes_per_token, offset + bytes(value));
+    size_t& end =
+        values[value].of_tower ? placement.bytes_per_image_token : placement.bytes_per_token;
+    end = std::max(end, offset + bytes(value));
   }
   for (size_t value = 0; value < values.size(); ++value)
     offsets[value] = offsets[values[value].home];

@@ -49,23 +49,35 @@ int load_kv_scales(const Graph& graph, std::span<CacheAddress> caches) {
 
 std::vector<const float*> load_vectors(const Graph& graph, const ModelBuffers& buffers,
                                        Backend& backend) {
-  std::vector<float> image;
-  std::vector<const float*> addresses;
-  for (const Vector& vector : graph.vectors()) {
-    const std::vector<float> values = vector.read(graph.checkpoint());
-    if (values.size() != vector.size) throw std::logic_error("a vector changed size");
-    addresses.push_back(reinterpret_cast<const float*>(buffers.vectors) + image.size());
-    image.insert(image.end(), values.begin(), values.end());
-    image.resize(round_up(image.size(), kBufferAlignment / sizeof(float)));
-  }
-  backend.upload(buffers.vectors, image.data(), image.size() * sizeof(float));
+  std::vector<const float*> addresses(graph.vectors().size());
+  const auto load = [&](bool of_tower, std::byte* start) {
+    std::vector<float> all;
+    for (size_t index = 0; index < addresses.size(); ++index) {
+      const Vector& vector = graph.vectors()[index];
+      if (vector.of_tower != of_tower) continue;
+      const std::vector<float> values = vector.read(graph.checkpoint());
+      if (values.size() != vector.size) throw std::logic_error("a vector changed size");
+      addresses[index] = reinterpret_cast<const float*>(start) + all.size();
+      all.insert(all.end(), values.begin(), values.end());
+      all.resize(round_up(all.size(), kBufferAlignment / sizeof(float)));
+    }
+    backend.upload(start, all.data(), all.size() * sizeof(float));
+  };
+  load(false, buffers.vectors);
+  const ModelBuffers::Tower& tower = buffers.tower;
+  if (tower.vectors != nullptr) load(true, tower.vectors);
+  if (tower.host_vectors != nullptr)
+    backend.copy(tower.host_vectors, tower.vectors, tower.vector_bytes);
   return addresses;
 }
 
-std::vector<PackedWeight> load_weights(const Graph& graph, const Analysis& analysis,
-                                       std::span<const Selection> selections,
-                                       const ModelBuffers& buffers, Backend& backend) {
-  const std::vector<Weight>& weights = graph.weights();
+void load_weights(const Graph& graph, const Analysis& analysis,
+                  std::span<const Selection> selections, const ModelBuffers& buffers,
+                  Backend& backend, Addresses& addresses) {
+  // A tower's weights are the last, and the plan may leave them out.
+  const auto left_out = std::ranges::find_if(
+      analysis.owners, [&](int owner) { return buffers.weights[owner].first == nullptr; });
+  const auto weights = std::span(graph.weights()).first(left_out - analysis.owners.begin());
   std::vector<std::future<HostWeight>> reads(weights.size());
   const auto start_reading = [&](size_t index) {
     if (reads[index].valid()) return;
@@ -87,7 +99,7 @@ std::vector<PackedWeight> load_weights(const Graph& graph, const Analysis& analy
   Progress progress("loading the weights", total_bytes);
   const size_t readers = std::clamp(usable_cores(), 2, kMaxReaders);
   std::vector<ModelBuffers::Weights> free = buffers.weights;
-  std::vector<PackedWeight> packed;
+  addresses.weight_fetches.resize(weights.size());
   size_t bytes_ahead = 0;
   for (size_t index = 0, unread = 0; index < weights.size(); ++index) {
     for (; unread < std::min(weights.size(), index + readers); ++unread) {
@@ -96,13 +108,20 @@ std::vector<PackedWeight> load_weights(const Graph& graph, const Analysis& analy
       start_reading(unread);
     }
     const int owner = analysis.owners[index];
-    packed.push_back(backend.pack(reads[index].get(), selections[owner].layout, free[owner].first,
-                                  buffers.workspace));
-    free[owner].first += free[owner].pitch;
+    const auto [home, pitch] = free[owner];
+    free[owner].first += pitch;
+    std::byte* landing =
+        analysis.needs.operations[owner].of_tower() ? buffers.tower.landing : nullptr;
+    addresses.weights.push_back(backend.pack(reads[index].get(), selections[owner].layout,
+                                             landing != nullptr ? landing : home,
+                                             buffers.workspace));
+    if (landing != nullptr) {
+      backend.copy(home, landing, pitch);
+      addresses.weight_fetches[index] = {landing, home, pitch};
+    }
     bytes_ahead -= bytes_of(index);
     progress.advance(bytes_of(index));
   }
-  return packed;
 }
 
 }  // namespace nybble

@@ -18,8 +18,9 @@ int load_kv_scales(const Graph& graph, std::span<CacheAddress> caches);
 std::vector<const float*> load_vectors(const Graph& graph, const ModelBuffers& buffers,
                                        Backend& backend);
 
-std::vector<PackedWeight> load_weights(const Graph& graph, const Analysis& analysis,
-                                       std::span<const Selection> selections,
-                                       const ModelBuffers& buffers, Backend& backend);
+// Sets the addresses of the weights, and their fetches.
+void load_weights(const Graph& graph, const Analysis& analysis,
+                  std::span<const Selection> selections, const ModelBuffers& buffers,
+                  Backend& backend, Addresses& addresses);
 
 }  // namespace nybble

@@ -16,8 +16,9 @@ size_t planned_workspace(const KernelInfo& kernel, const Operation& operation, i
                          const Limits& limits, const DeviceInfo& device);
 
 struct ModelBuffers {
-  ModelBuffers(Arena& arena, const ModelNeeds& needs, std::span<const Selection> selections,
-               const Limits& limits, const DeviceInfo& device);
+  ModelBuffers(Arena& arena, Arena& host, const ModelNeeds& needs,
+               std::span<const Selection> selections, const Limits& limits,
+               const DeviceInfo& device);
 
   Workspace workspace;
   std::byte* activations;
@@ -30,7 +31,21 @@ struct ModelBuffers {
     std::byte* first = nullptr;
     size_t pitch = 0;
   };
-  std::vector<Weights> weights;
+  std::vector<Weights> weights;  // null for a tower that the plan has no room for
+
+  // A tower runs between steps, so whatever it needs only while it runs shares their activations.
+  struct Tower {
+    std::byte* activations = nullptr;
+    size_t activation_tokens = 0;
+    uint8_t* pixels = nullptr;
+    std::byte* vectors = nullptr;
+    size_t vector_bytes = 0;
+    // If it waits on the host, its `weights` lie there, and each in turn is copied to `landing`.
+    std::byte* landing = nullptr;
+    std::byte* host_vectors = nullptr;
+    std::byte* encoder_cache = nullptr;  // on the host
+  };
+  Tower tower;
 };
 
 }  // namespace nybble

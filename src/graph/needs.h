@@ -20,6 +20,8 @@ enum class TokenScope : uint8_t {
   step,      // all of them
   sequence,  // all of them, but its kernel is chosen by the longest sequence
   logits,    // one slice of those that need logits
+  patches,   // of one image, between steps
+  image,     // that image's tokens
 };
 
 // The operations, or the nodes, that a GEMM's launch might compute too. See LinearArgs and MoeArgs.
@@ -54,6 +56,7 @@ struct Operation {
   bool drafts = false;  // it is the drafter's, and the output does not depend on it
   NeighborIds neighbors;
 
+  bool of_tower() const { return scope >= TokenScope::patches; }
   bool has_weight() const { return problem.is<EmbedProblem>() || problem.is_gemm(); }
   bool owns_weight() const { return has_weight() && !tied_to; }
 };
@@ -63,6 +66,20 @@ struct Operation {
 inline double share_of_experts_used(const RouteShape& shape, double tokens) {
   return shape.routed == 0 ? 0 : 1 - std::pow(1 - 1.0 * shape.top_k / shape.routed, tokens);
 }
+
+// Sizes are for each of an image's tokens. All are 0 without a tower.
+struct TowerNeeds {
+  std::vector<size_t> vector_bytes;
+  size_t activation_bytes_per_token = 0;
+  size_t embedding_bytes_per_token = 0;
+  int pixels_per_token = 0;
+  int patches_per_token = 0;
+  // The plan's largest image lies between these.
+  int min_tokens = 0;
+  int max_tokens = 0;
+  bool max_chosen = false;  // by the user
+  bool has_mrope = false;
+};
 
 struct ModelNeeds {
   std::vector<Operation> operations;
@@ -74,6 +91,7 @@ struct ModelNeeds {
   int vocab = 0;
   int max_positions = 0;
   int max_drafts = 0;  // for a sequence in a step; 0 without speculation
+  TowerNeeds tower;
 
   bool has_drafter() const { return std::ranges::any_of(operations, &Operation::drafts); }
   size_t state_bytes_per_sequence() const { return cache_bytes(true); }

@@ -3,11 +3,13 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <span>
 
 #include "base/numbers.h"
 #include "graph/cache_spec.h"
 #include "ops/batch.h"
 #include "ops/gated_delta/gated_delta.h"
+#include "ops/tower/tower.h"
 
 namespace nybble {
 
@@ -19,6 +21,13 @@ struct MidStepSnapshot {
   std::function<void(int layer)> save;  // queues the copy of that cache's state
 };
 
+// Embeddings of an image, in host memory, that take the place of some tokens' own.
+struct ImageRows {
+  int first_token;
+  const std::byte* rows;
+  size_t bytes;
+};
+
 // The inputs of one stage of a model. The pointers are device memory.
 struct Step {
   struct Group {
@@ -27,8 +36,10 @@ struct Step {
   };
 
   int num_tokens = 0;
-  const Token* tokens = nullptr;       // [num_tokens]
-  const int32_t* positions = nullptr;  // [num_tokens]
+  const Token* tokens = nullptr;                     // [num_tokens]
+  const int32_t* positions = nullptr;                // [num_tokens]
+  const RotaryPosition* rotary_positions = nullptr;  // likewise, or null if they are the same
+  std::span<const ImageRows> image_rows;             // host pointer
   std::array<Group, kMaxCacheGroups> groups{};
   Batch decodes;   // a span for each decoding token or draft; these come first
   Batch prefills;  // the chunks of prompts. Either batch may be empty
@@ -42,6 +53,10 @@ struct Step {
   // For a head or a later draft step: which hidden state each token reads.
   const int32_t* gather = nullptr;
   float* logits = nullptr;  // [num_tokens, logits_stride(the head's vocabulary)]
+
+  // For a tower.
+  const uint8_t* pixels = nullptr;
+  PatchGrid grid;
 };
 
 inline int logits_stride(int vocab) { return round_up(vocab, kStrideMultiple); }

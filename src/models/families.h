@@ -11,8 +11,8 @@ namespace nybble {
 
 using RecordFamily = Model(const Config& config, Graph& g);
 
-RecordFamily record_llama, record_mistral, record_qwen2, record_qwen3, record_qwen3_moe,
-    record_qwen3_5, record_qwen3_5_moe;
+RecordFamily record_idefics3, record_llama, record_mistral, record_qwen2, record_qwen3,
+    record_qwen3_moe, record_qwen3_5, record_qwen3_5_moe;
 
 struct RegistryRow {
   std::string_view model_type;
@@ -21,6 +21,7 @@ struct RegistryRow {
 };
 
 inline constexpr RegistryRow kRegistry[] = {
+    {"idefics3", "Idefics3ForConditionalGeneration", record_idefics3},
     {"llama", "LlamaForCausalLM", record_llama},
     {"mistral", "MistralForCausalLM", record_mistral},
     {"qwen2", "Qwen2ForCausalLM", record_qwen2},

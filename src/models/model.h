@@ -11,6 +11,7 @@
 namespace nybble {
 
 class Graph;
+struct Tower;
 
 struct ModelInfo {
   std::string architecture;  // as the config names it; the registry sets this
@@ -24,6 +25,9 @@ struct Model {
   // Empty unless the checkpoint has an MTP layer. Records the drafter's stages, with NVFP4 copies
   // of 16-bit weights if `narrowed`, and returns the size of the draft vocabulary.
   std::function<int(Graph&, bool narrowed)> record_mtp;
+  // Empty unless the checkpoint has a vision tower. Records its stages, with the object of
+  // --mm-processor-kwargs. It throws for one that is not supported, and the text model can go on.
+  std::function<Tower(Graph&, const Json& processor_overrides)> record_tower;
   std::vector<std::string> unread_keys;  // of config.json; the registry sets this
 };
 

@@ -1,10 +1,11 @@
 // Qwen3.5, 3.6 and 3.8, dense or with experts: Gated DeltaNet layers between gated attention
-// layers, and an MTP layer. Every norm but the delta rule's own scales by 1 + w.
+// layers, an MTP layer and a vision tower. Every norm but the delta rule's own scales by 1 + w.
 #include <algorithm>
 
 #include "base/error.h"
 #include "models/drafters/mtp.h"
 #include "models/families.h"
+#include "models/vision/qwen_vit.h"
 
 namespace nybble {
 namespace {
@@ -27,11 +28,9 @@ AttentionSpec read_gated_attention(const Config& config, const NormSpec& norm) {
   if (!config["attn_output_gate"].boolean_or(true)) {
     config["attn_output_gate"].refuse("which is not supported for this architecture");
   }
-  // For text, the three rotary axes coincide.
-  config.ignore(
-      {"rope.mrope_section", "rope.mrope_interleaved", "vision_config", "language_model_only"});
   AttentionSpec spec =
       read_attention(config, {.max_positions = 32768, .head_dim = 256, .rotary_share = 0.25});
+  spec.rope.sections = read_mrope_sections(config);
   spec.qk_norm = norm;
   spec.gated = true;
   return spec;
@@ -83,6 +82,7 @@ Model record(const Config& config, Graph& g, bool has_experts) {
   // The MTP layer has experts if any layer has, and MoeSpec is the later alternative.
   const auto mtp_mlp = std::ranges::max_element(mlps, {}, &FeedForwardSpec::index);
   offer_mtp(config, g.checkpoint(), {model, x, embedding, norm, self_attn, *mtp_mlp}, result);
+  offer_qwen_vit(config, g.checkpoint(), embedding.hidden, result);
   return result;
 }
 

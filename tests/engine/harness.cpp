@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <bit>
 #include <fstream>
 #include <utility>
 
@@ -85,7 +86,12 @@ std::vector<Token> random_prompt(int length, uint64_t seed) {
 
 LogprobError logprob_error(Engine& engine, const std::vector<Token>& ids,
                            const std::vector<double>& expected, ptrdiff_t tokens) {
-  Request request = greedy({ids.begin(), ids.begin() + tokens}, 0);
+  return logprob_error(engine, greedy({ids.begin(), ids.begin() + tokens}, 0), expected);
+}
+
+LogprobError logprob_error(Engine& engine, Request request, const std::vector<double>& expected) {
+  const std::vector<Token>& ids = request.prompt;
+  const ptrdiff_t tokens = std::ssize(ids);
   request.params.prompt_logprobs = 0;
   const std::vector<TokenLogprobs> scores = run(engine, request).prompt_logprobs;
   EXPECT_EQ(std::ssize(scores), tokens - 1);
@@ -98,6 +104,42 @@ LogprobError logprob_error(Engine& engine, const std::vector<Token>& ids,
   }
   std::printf("  mean error %.4f, worst %.3f\n", error.mean, error.worst);
   return error;
+}
+
+std::shared_ptr<const ImageView> picture(ImageSize size, int seed) {
+  ImageView view{.pixels = {size}};
+  for (int i = 0; i < 3 * size.pixels(); ++i) {
+    const int color = i % 3;
+    const int x = i / 3 % size.width;
+    const int y = i / 3 / size.width;
+    view.pixels.rgb.push_back(7 * x + 13 * y + 71 * color +
+                              29 * (x / 3 + seed) * (y / 2 + color + 1));
+  }
+  view.hash = std::bit_cast<ImageHash>(std::array<int32_t, 8>{size.width, size.height, seed});
+  return std::make_shared<ImageView>(std::move(view));
+}
+
+Request image_request(const std::string& name, int max_tokens) {
+  constexpr int kPixelsPerToken = 64;
+  const auto expected = nlohmann::json::parse(std::ifstream(fixture(name) / "images.json"));
+  Request request = greedy(expected["ids"], max_tokens);
+  for (const auto& image : expected["images"]) {
+    const ImageSize size{image["width"], image["height"]};
+    request.images.push_back({image["offset"], static_cast<int>(size.pixels() / kPixelsPerToken),
+                              picture(size, image["seed"])});
+  }
+  return request;
+}
+
+std::vector<double> image_logprobs(const std::string& name) {
+  return nlohmann::json::parse(std::ifstream(fixture(name) / "images.json"))["logprobs"];
+}
+
+LogprobError first_image_error(Engine& engine, const std::string& name) {
+  Request request = image_request(name, 0);
+  request.images.resize(1);
+  request.prompt.resize(request.images.front().end() + 2);
+  return logprob_error(engine, std::move(request), image_logprobs(name));
 }
 
 void expect_identical(const RequestOutput& actual, const RequestOutput& expected) {

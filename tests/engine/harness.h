@@ -37,7 +37,17 @@ struct LogprobError {
 // Scores the first `tokens` of `ids`. expected[i] is the log-probability of token i + 1.
 LogprobError logprob_error(Engine& engine, const std::vector<Token>& ids,
                            const std::vector<double>& expected, ptrdiff_t tokens);
+// The same for a whole request.
+LogprobError logprob_error(Engine& engine, Request request, const std::vector<double>& expected);
 inline double mean_logprob_error(auto&&... arguments) { return logprob_error(arguments...).mean; }
+
+// The picture that make_vision_fixtures.py gives that seed.
+std::shared_ptr<const ImageView> picture(ImageSize size, int seed);
+// The prompt of a fixture's images.json, for that many greedy tokens, and its log-probabilities.
+Request image_request(const std::string& name, int max_tokens);
+std::vector<double> image_logprobs(const std::string& name);
+// Scores that prompt up to the end of its first image, and a little more.
+LogprobError first_image_error(Engine& engine, const std::string& name);
 
 // Tokens and every reported log-probability, bit for bit.
 void expect_identical(const RequestOutput& actual, const RequestOutput& expected);

@@ -21,7 +21,10 @@ WeightFormat describe_plain(const StoredMatrix& matrix) {
     fail("tensor {} is {}, yet has the scale {}; the checkpoint was exported or converted badly",
          weight.name, weight.dtype_name, scale->name);
   }
-  expect_shape(weight, {matrix.size_n, matrix.size_k});
+  std::vector<int64_t> shape = matrix.kernel;
+  if (shape.empty()) shape = {matrix.size_k};
+  shape.insert(shape.begin(), matrix.size_n);
+  expect_shape(weight, shape);
   return weight.dtype == Dtype::f16 ? kF16Weights : kBf16Weights;
 }
 

@@ -30,7 +30,10 @@ ScheduledSpan span_of(Sequence& sequence, int num_tokens, bool admitted = false)
 
 Scheduler::Scheduler(const CacheLayout& layout, Limits limits, bool prefix_caching,
                      const TimeBudget& budget)
-    : limits_(std::move(limits)), budget_(budget), cache_(layout, limits_, prefix_caching) {}
+    : limits_(std::move(limits)),
+      budget_(budget),
+      cache_(layout, limits_, prefix_caching),
+      encoder_cache_(limits_.encoder_blocks) {}
 
 void Scheduler::add(Sequence& sequence, std::optional<uint64_t> request_id) {
   Choices& choices = requests_[request_ids_[&sequence] = request_id.value_or(sequence.id)];
@@ -86,9 +89,17 @@ std::span<const ScheduledSpan> Scheduler::schedule(const DraftPolicy& choose_dra
 
 void Scheduler::add_prompts(std::vector<Sequence*> prompts, StepTokens tokens) {
   const size_t num_decodes = spans_.size();
+  encoder_cache_.begin_step(tokens.decodes == 0
+                                ? tokens.limit
+                                : std::min(tokens.limit, budget_.step_tokens(tokens.decodes, 0)));
   if (!prompts.empty()) {
-    lower_limit(*prompts.front(), tokens);
-    if (prompts.front()->unscheduled() > tokens.left()) add_short_prompts(prompts, tokens);
+    const Sequence& oldest = *prompts.front();
+    lower_limit(oldest, tokens);
+    // Short prompts with images of their own could keep it from its next image for ever.
+    const bool must_encode =
+        std::ranges::any_of(images_within(oldest.images, oldest.scheduled, oldest.scheduled + 1),
+                            [&](const HashedImage& image) { return !encoder_cache_.has(image); });
+    if (oldest.unscheduled() > tokens.left() && !must_encode) add_short_prompts(prompts, tokens);
   }
   for (Sequence* sequence : prompts) add_chunk(*sequence, false, tokens);
   while (tokens.left() > 0 && !queue_.empty() && running() < limits_.max_num_seqs) {
@@ -133,10 +144,26 @@ void Scheduler::lower_limit(const Sequence& sequence, StepTokens& tokens) const 
 // A sequence that has just been admitted must have a span, which brings its settings.
 void Scheduler::add_chunk(Sequence& sequence, bool admitted, StepTokens& tokens) {
   lower_limit(sequence, tokens);
-  const int num_tokens =
-      std::min(cache_.chunk_limit(sequence), std::max(tokens.left(), admitted ? 1 : 0));
-  if (num_tokens > 0) spans_.push_back(span_of(sequence, num_tokens, admitted));
-  tokens.used += num_tokens;
+  const int begin = sequence.scheduled;
+  ScheduledSpan span = span_of(
+      sequence, std::min(cache_.chunk_limit(sequence), std::max(tokens.left(), admitted ? 1 : 0)),
+      admitted);
+  for (const HashedImage& image : images_within(sequence.images, begin, begin + span.num_tokens)) {
+    if (!encoder_cache_.can_use(image)) {
+      span.num_tokens = std::max(image.offset - begin, 0);
+      break;
+    }
+    span.images.push_back(
+        encoder_cache_.use(image, static_cast<int>(&image - sequence.images.data())));
+  }
+  tokens.used += span.num_tokens;
+  if (span.num_tokens > 0) spans_.push_back(std::move(span));
+}
+
+bool Scheduler::can_embed(const Sequence& sequence, int position) const {
+  return std::ranges::all_of(
+      images_within(sequence.images, position, position + 1),
+      [&](const HashedImage& image) { return encoder_cache_.can_use(image); });
 }
 
 // A prompt's last few tokens follow its last snapshot. In a step of their own they would take
@@ -147,6 +174,7 @@ void Scheduler::run_past_snapshot(ScheduledSpan& chunk, int tokens_left) {
   const int rest = sequence.size() - end;
   const std::set<int>& points = sequence.save_points;
   if (points.empty() || *points.rbegin() != end || rest > tokens_left) return;
+  if (!images_within(sequence.images, end, sequence.size()).empty()) return;
   chunk.snapshot_slot = cache_.take_snapshot(sequence, end);
   chunk.snapshot_tokens = chunk.num_tokens;
   chunk.num_tokens += rest;
@@ -234,6 +262,7 @@ bool Scheduler::has_room(const Sequence& sequence, const PrefixHit& hit) const {
 
 bool Scheduler::try_to_admit(Choices& choices, const PrefixHit& hit) {
   Sequence& sequence = *choices.waiting.front();
+  if (!can_embed(sequence, hit.length)) return false;
   for (const Sequence* leader : running_) {
     if (cache_.should_wait(sequence, hit, *leader)) return false;
   }

@@ -12,6 +12,8 @@
 // While anything decodes, the chunks of prompts fit a budget of time. Beside a prompt that takes
 // several steps, much shorter ones get up to half of each step.
 //
+// A chunk stops before an image that the step has no room or time to encode.
+//
 // One step may be in flight during any call. docs/dev/cache.md has the protocol.
 #pragma once
 
@@ -24,6 +26,7 @@
 #include <vector>
 
 #include "cache/cache_manager.h"
+#include "cache/encoder_cache.h"
 #include "engine/scheduler/time_budget.h"
 
 namespace nybble {
@@ -45,6 +48,7 @@ struct ScheduledSpan {
   // a step's one chunk has this.
   int snapshot_slot = -1;
   int snapshot_tokens = 0;
+  std::vector<ScheduledImage> images;
 
   // Call when its step has run, before appending the tokens. Not for a removed sequence.
   void retire(int accepted_drafts = 0) const {
@@ -118,6 +122,8 @@ class Scheduler {
   void add_short_prompts(std::vector<Sequence*>& prompts, StepTokens& tokens);
   void lower_limit(const Sequence& sequence, StepTokens& tokens) const;
   void add_chunk(Sequence& sequence, bool admitted, StepTokens& tokens);
+  // Whether the step can take that token.
+  bool can_embed(const Sequence& sequence, int position) const;
   void run_past_snapshot(ScheduledSpan& chunk, int tokens_left);
   // Returns how many drafts are left in the step.
   int fit_drafts(int budget);
@@ -125,6 +131,7 @@ class Scheduler {
   Limits limits_;
   TimeBudget budget_;
   CacheManager cache_;
+  EncoderCache encoder_cache_;
   std::vector<Sequence*> running_;  // oldest first
   std::deque<Choices*> queue_;      // the requests with a sequence that waits
   std::unordered_map<uint64_t, Choices> requests_;

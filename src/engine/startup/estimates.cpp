@@ -54,7 +54,7 @@ struct Estimator {
     double best = 1;
     for (size_t index = 0; index < selections.size(); ++index) {
       const Problem& problem = needs.operations[index].problem;
-      if (!problem.is<LinearProblem>()) continue;
+      if (!problem.is<LinearProblem>() || needs.operations[index].of_tower()) continue;
       best = std::max(best,
                       static_cast<double>(problem.weight().stored_bytes()) / one_launch(index, 1));
     }
@@ -65,7 +65,7 @@ struct Estimator {
     double total = 0;
     for (size_t index = 0; index < selections.size(); ++index) {
       const Operation& operation = needs.operations[index];
-      if (!logits && operation.scope == TokenScope::logits) continue;
+      if (operation.of_tower() || (!logits && operation.scope == TokenScope::logits)) continue;
       if (operation.drafts == drafter) total += operation.count * one_launch(index, tokens);
     }
     return total;
@@ -119,7 +119,7 @@ TimeBudget estimate_time_budget(const ModelNeeds& needs, std::span<const Selecti
   double flops_per_microsecond = 1;  // of the best GEMM, at 16 bits
   for (size_t index = 0; index < selections.size(); ++index) {
     const Operation& operation = needs.operations[index];
-    if (!operation.problem.is_gemm()) continue;
+    if (!operation.problem.is_gemm() || operation.of_tower()) continue;
     const WeightDesc& weight = operation.problem.weight();
     const double flops = 2.0 * kLargeStep * weight.size_n() * weight.size_k;
     const int bits = selections[index].kernel_for(kLargeStep).activation_bits;

@@ -60,6 +60,20 @@ Plan make_best_plan(ModelSpec& spec, Backend& backend, const EngineOptions& opti
   }
 }
 
+void start_encoder(const ModelSpec& spec, const Plan& plan, LoadedModel& model) {
+  const std::optional<Tower>& tower = spec.tower();
+  if (!tower || plan.memory.max_image_tokens == 0) return;
+  ImageProcessing& processing = model.info.model.images.emplace(tower->processing);
+  processing.max_pixels = std::min(processing.max_pixels, int64_t{plan.memory.max_image_tokens} *
+                                                              spec.needs().tower.pixels_per_token);
+  model.context.image_token_side = processing.token_side();
+  model.context.has_mrope = tower->has_mrope;
+  model.encoder = std::make_unique<ImageEncoder>(*model.backend, model.resident->executable(),
+                                                 *tower, model.resident->buffers().model.tower);
+  model.encoder->warm_up(
+      warm_up_image_tokens(spec.needs(), plan.selections, model.info.device, plan.memory));
+}
+
 void start_worker(const SpeculationOptions& speculation, LoadedModel& model) {
   Executable& executable = model.resident->executable();
   if (model.info.speculation == Speculation::mtp) {
@@ -69,8 +83,9 @@ void start_worker(const SpeculationOptions& speculation, LoadedModel& model) {
     model.drafter = make_ngram_drafter(speculation);
   }
   const DeviceBuffers& buffers = model.resident->buffers();
-  model.worker = std::make_unique<Worker>(*model.backend, executable, buffers.cache,
-                                          model.drafter.get(), model.limits, buffers.step);
+  model.worker =
+      std::make_unique<Worker>(*model.backend, executable, buffers.cache, model.drafter.get(),
+                               model.encoder.get(), model.limits, buffers.step);
 }
 
 }  // namespace
@@ -103,6 +118,7 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   describe_plan(spec.needs(), plan, info);
   log_plan(spec.needs(), plan, info.device);
   log_info("{}", spec.summary());
+  if (!spec.tower_fault().empty()) log_warning("{}", spec.tower_fault());
   info.time_budget = estimate_time_budget(spec.needs(), plan.selections, info.device);
   info.speculation = spec.method();
   if (info.speculation != Speculation::none) {
@@ -126,6 +142,7 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   try {
     model.resident =
         std::make_unique<ResidentModel>(*model.backend, spec, plan.selections, plan.memory);
+    start_encoder(spec, plan, model);
     start_worker(options.speculation, model);
     model.worker->warm_up(
         warm_up_token_counts(spec.needs(), plan.selections, info.device, plan.memory));

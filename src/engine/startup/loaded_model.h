@@ -22,7 +22,8 @@ struct LoadedModel {
   SpeculationSetup speculation;
   std::unique_ptr<Backend> backend;
   std::unique_ptr<ResidentModel> resident;
-  std::unique_ptr<Drafter> drafter;  // null without speculation
+  std::unique_ptr<Drafter> drafter;       // null without speculation
+  std::unique_ptr<ImageEncoder> encoder;  // null without images
   std::unique_ptr<Worker> worker;
 };
 

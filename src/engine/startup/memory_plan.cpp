@@ -32,6 +32,26 @@ void check_request(const MemoryRequest& request, const ModelNeeds& needs) {
   }
 }
 
+// `unit` is a step or an image.
+std::vector<int> launching_counts(const ModelNeeds& needs, std::span<const Selection> selections,
+                                  const DeviceInfo& device, const MemoryPlan& plan,
+                                  TokenScope unit) {
+  std::set<int> counts;
+  for (size_t index = 0; index < selections.size(); ++index) {
+    const Operation& operation = needs.operations[index];
+    if (operation.of_tower() != (unit == TokenScope::image)) continue;
+    const int rows_per_token = operation.scope == TokenScope::patches ? plan.patches_per_token : 1;
+    for (const KernelChoice& choice : selections[index].up_to(plan.token_limit(operation.scope)))
+      counts.insert(ceil_div(choice.min_tokens, rows_per_token));
+  }
+  // A GPU loads code on first use, and one launcher may pick among several kernels by size.
+  if (device.kind != DeviceKind::cpu) {
+    for (const int count : token_buckets(plan.token_limit(unit))) counts.insert(count);
+    counts.insert(plan.token_limit(unit));
+  }
+  return {counts.begin(), counts.end()};
+}
+
 }  // namespace
 
 MemorySupply measured_supply(const DeviceInfo& device, size_t free_at_start, size_t free_now) {
@@ -59,18 +79,13 @@ MemoryPlan plan_memory(const ModelNeeds& needs, std::span<const Selection> selec
 std::vector<int> warm_up_token_counts(const ModelNeeds& needs,
                                       std::span<const Selection> selections,
                                       const DeviceInfo& device, const MemoryPlan& plan) {
-  std::set<int> rows;
-  for (size_t index = 0; index < selections.size(); ++index) {
-    const int limit = plan.token_limit(needs.operations[index].scope);
-    for (const KernelChoice& choice : selections[index].up_to(limit))
-      rows.insert(choice.min_tokens);
-  }
-  // A GPU loads code on first use, and one launcher may pick among several kernels by size.
-  if (device.kind != DeviceKind::cpu) {
-    for (const int count : token_buckets(plan.max_num_batched_tokens)) rows.insert(count);
-    rows.insert(plan.max_num_batched_tokens);
-  }
-  return {rows.begin(), rows.end()};
+  return launching_counts(needs, selections, device, plan, TokenScope::step);
+}
+
+std::vector<int> warm_up_image_tokens(const ModelNeeds& needs,
+                                      std::span<const Selection> selections,
+                                      const DeviceInfo& device, const MemoryPlan& plan) {
+  return launching_counts(needs, selections, device, plan, TokenScope::image);
 }
 
 }  // namespace nybble

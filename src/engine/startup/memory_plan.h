@@ -43,7 +43,7 @@ MemorySupply idle_supply(const DeviceInfo& device);
 
 struct MemoryPlan : Limits {
   MemoryRegions bytes;
-  size_t host_bytes = 0;
+  MemoryRegions on_host;  // snapshots as `state`, and the encoder cache as `cache`
   size_t budget_bytes = 0;
   size_t available_bytes = 0;  // what the budget could be at most
   size_t margin_bytes = 0;     // of the free memory, which the budget leaves to others
@@ -93,6 +93,10 @@ std::optional<int> largest_passing(int low, int high, const Test& passes) {
 std::vector<int> warm_up_token_counts(const ModelNeeds& needs,
                                       std::span<const Selection> selections,
                                       const DeviceInfo& device, const MemoryPlan& plan);
+// The same for the tower, in an image's tokens.
+std::vector<int> warm_up_image_tokens(const ModelNeeds& needs,
+                                      std::span<const Selection> selections,
+                                      const DeviceInfo& device, const MemoryPlan& plan);
 
 // These add up to the total.
 std::vector<std::pair<std::string_view, size_t>> named_regions(const MemoryRegions& bytes);
@@ -102,6 +106,9 @@ std::string size_text(size_t bytes);
 std::string regions_text(const MemoryRegions& bytes);
 // Such as "2 snapshots of the recurrent state, 1 on the device and 1 in host memory (147.8 MiB)".
 std::string snapshots_text(const MemoryPlan& plan);
+// Such as "images have up to 2.1 megapixels, ...". Only for a plan that fits, of a model with a
+// tower.
+std::string images_text(const TowerNeeds& tower, const MemoryPlan& plan);
 // Such as "1.00 GiB for the desktop". Empty unless others share the device's memory.
 std::string margin_text(const MemoryPlan& plan, const DeviceInfo& device);
 

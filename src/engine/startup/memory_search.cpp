@@ -38,6 +38,18 @@ constexpr size_t kGpuCachedTokens = size_t{1} << 22;
 constexpr int kMaxVerifiedTokens = 64;
 constexpr int kMaxVerifiedTokensOnLargeGpus = 128;
 
+// On a smaller card, or a CPU, an image has at most about two megapixels by default. That is a
+// screenshot of 1920 x 1080.
+constexpr size_t kRoomyCardBytes = 40 * kGiB;
+constexpr int kModestImagePixels = 1 << 21;
+// The encoder cache holds at least this many tokens, which is eight such screenshots.
+constexpr int kEncoderCacheTokens = 16384;
+
+struct ImageRoom {
+  int tokens = 0;
+  bool on_host = false;
+};
+
 struct Sizes {
   int context;
   int sequences;
@@ -55,6 +67,7 @@ std::vector<int> graph_sizes(int sequences) {
 
 struct Planner : MemoryInputs {
   CacheLayout layout = form_cache_groups(needs.caches);
+  ImageRoom images;
 
   bool on_cpu() const { return device.kind == DeviceKind::cpu; }
   bool is_large() const { return !on_cpu() && !device.unified && device.memory_bytes >= 60 * kGiB; }
@@ -89,7 +102,9 @@ struct Planner : MemoryInputs {
   size_t graph_bytes(const MemoryPlan& plan) const {
     if (on_cpu()) return 0;
     size_t launches = 0;
-    for (const Operation& operation : needs.operations) launches += operation.count;
+    for (const Operation& operation : needs.operations) {
+      if (!operation.of_tower()) launches += operation.count;
+    }
     // The drafter's few small graphs for each size count as one more.
     return (plan.graph_sizes.size() + plan.verified_sizes.size()) *
            (kBytesPerGraph * (needs.has_drafter() ? 2 : 1) + launches * kGraphBytesPerLaunch);
@@ -103,6 +118,16 @@ struct Planner : MemoryInputs {
     std::erase(plan.verified_sizes, 1);
   }
 
+  // A step may end one image and begin another.
+  void add_images(MemoryPlan& plan) const {
+    plan.max_image_tokens = images.tokens;
+    plan.tower_on_host = images.on_host;
+    plan.patches_per_token = needs.tower.patches_per_token;
+    plan.encoder_blocks = ceil_div(std::max(plan.tower_tokens() + plan.max_num_batched_tokens,
+                                            std::min(kEncoderCacheTokens, plan.max_model_len)),
+                                   kKvBlockTokens);
+  }
+
   void count_bytes(MemoryPlan& plan) const {
     Arena on_device;
     Arena on_host;
@@ -110,7 +135,7 @@ struct Planner : MemoryInputs {
     plan.bytes = on_device.taken();
     plan.bytes.graphs = graph_bytes(plan);
     plan.bytes.driver = supply.driver_bytes;
-    plan.host_bytes = on_host.taken().arena();
+    plan.on_host = on_host.taken();
     plan.cache_tokens = layout.tokens_in(plan.kv_blocks);
   }
 
@@ -126,6 +151,7 @@ struct Planner : MemoryInputs {
         std::min<int64_t>(sizes.tokens, int64_t{plan.max_num_seqs} * sizes.context));
     if (request.graphs) plan.graph_sizes = graph_sizes(plan.max_num_seqs);
     if (needs.max_drafts > 0) add_speculation(plan);
+    if (images.tokens > 0) add_images(plan);
     plan.logits_per_slice = round_up(plan.max_spans(), sizes.logits_multiple);
     const bool pads = request.graphs && std::cmp_less(plan.graph_sizes.size(), plan.max_num_seqs);
     plan.spare_slots = sizes.spare_slots;
@@ -248,6 +274,34 @@ struct Planner : MemoryInputs {
 
 }  // namespace
 
-MemoryPlan search_plan(const MemoryInputs& inputs) { return Planner{inputs}.best_plan(); }
+// Images get what the text can spare: it keeps its sequences and its step, and most of its context.
+// First the tower moves to the host, then the largest image shrinks, and at last there is none.
+MemoryPlan search_plan(const MemoryInputs& inputs) {
+  Planner planner{inputs};
+  MemoryPlan text = planner.best_plan();
+  const TowerNeeds& tower = inputs.needs.tower;
+  if (tower.max_tokens == 0 || !text.fits()) return text;
+
+  MemoryPlan plan;
+  const auto suits = [&](int tokens, bool on_host) {
+    planner.images = {tokens, on_host};
+    plan = planner.best_plan();
+    return plan.fits() && plan.max_num_seqs >= text.max_num_seqs &&
+           plan.max_num_batched_tokens >= text.max_num_batched_tokens &&
+           plan.max_model_len >= text.max_model_len - text.max_model_len / 8;
+  };
+  const DeviceInfo& device = inputs.device;
+  const bool roomy = !planner.on_cpu() && device.memory_bytes >= kRoomyCardBytes;
+  if (roomy && suits(tower.max_tokens, false)) return plan;
+
+  const int modest =
+      std::clamp(kModestImagePixels / tower.pixels_per_token, tower.min_tokens, tower.max_tokens);
+  const bool on_host = !planner.on_cpu() && !device.unified;
+  const int wanted = tower.max_chosen ? tower.max_tokens : modest;
+  if (suits(wanted, on_host)) return plan;
+  const std::optional<int> tokens =
+      largest_passing(tower.min_tokens, wanted, [&](int tried) { return suits(tried, on_host); });
+  return tokens && suits(*tokens, on_host) ? plan : text;
+}
 
 }  // namespace nybble

@@ -114,13 +114,10 @@ std::string size_text(size_t bytes) {
 }
 
 std::vector<std::pair<std::string_view, size_t>> named_regions(const MemoryRegions& bytes) {
-  return {{"weights", bytes.weights},
-          {"workspace", bytes.workspace},
-          {"step buffers", bytes.step_buffers},
-          {"graphs", bytes.graphs},
-          {"driver", bytes.driver},
-          {"recurrent state", bytes.state},
-          {"KV cache", bytes.cache}};
+  return {{"weights", bytes.weights},       {"vision tower", bytes.tower},
+          {"workspace", bytes.workspace},   {"step buffers", bytes.step_buffers},
+          {"graphs", bytes.graphs},         {"driver", bytes.driver},
+          {"recurrent state", bytes.state}, {"KV cache", bytes.cache}};
 }
 
 std::string regions_text(const MemoryRegions& bytes) {
@@ -132,13 +129,28 @@ std::string regions_text(const MemoryRegions& bytes) {
 }
 
 std::string snapshots_text(const MemoryPlan& plan) {
-  const std::string in_host = format_text("in host memory ({})", size_text(plan.host_bytes));
+  const std::string in_host = format_text("in host memory ({})", size_text(plan.on_host.state));
   const std::string where =
       plan.host_slots == 0 ? "on the device"
       : plan.spare_slots == 0
           ? in_host
           : format_text("{} on the device and {} {}", plan.spare_slots, plan.host_slots, in_host);
   return format_text("{} snapshots of the recurrent state, {}", plan.snapshots(), where);
+}
+
+std::string images_text(const TowerNeeds& tower, const MemoryPlan& plan) {
+  if (plan.max_image_tokens == 0) {
+    return "images are not served, since the plan has no room for them; a lower --max-model-len "
+           "or --max-num-seqs would leave some";
+  }
+  const int64_t pixels = int64_t{plan.max_image_tokens} * tower.pixels_per_token;
+  return format_text(
+      "the vision tower takes {} pixels at once ({} tokens){}; host memory has {}{} for their "
+      "embeddings",
+      pixels, plan.max_image_tokens,
+      plan.max_image_tokens < tower.max_tokens ? ", and larger images are scaled down" : "",
+      plan.tower_on_host ? format_text("its weights ({}) and ", size_text(plan.on_host.tower)) : "",
+      size_text(plan.on_host.cache));
 }
 
 std::string margin_text(const MemoryPlan& plan, const DeviceInfo& device) {

@@ -13,6 +13,9 @@
 namespace nybble {
 namespace {
 
+// Of one image. Attention over them takes seconds even on the fastest card.
+constexpr int kMaxPatches = 1 << 17;
+
 void check_options(const SpeculationOptions& options) {
   if (options.drafts < 1 || options.drafts > kMaxDrafts) {
     fail("num_speculative_tokens must be between 1 and {}, not {}", kMaxDrafts, options.drafts);
@@ -34,6 +37,21 @@ void report_unread_keys(const Model& model) {
   for (const std::string& key : model.unread_keys) keys += (keys.empty() ? "" : ", ") + key;
   log_warning("config.json: these keys mean nothing to {}, and are not read: {:.400}",
               model.info.architecture, keys);
+}
+
+void describe_images(const Tower& tower, TowerNeeds& needs) {
+  const ImageProcessing& processing = tower.processing;
+  needs.embedding_bytes_per_token = tower.embedding_bytes();
+  needs.pixels_per_token = processing.token_side() * processing.token_side();
+  needs.patches_per_token = processing.merge * processing.merge;
+  const auto tokens = [&](int64_t count) {
+    return static_cast<int>(std::clamp<int64_t>(count, 1, kMaxPatches / needs.patches_per_token));
+  };
+  needs.max_tokens = tokens(processing.max_pixels / needs.pixels_per_token);
+  needs.min_tokens =
+      std::min(tokens(ceil_div(processing.min_pixels, needs.pixels_per_token)), needs.max_tokens);
+  needs.max_chosen = processing.max_pixels_chosen;
+  needs.has_mrope = tower.has_mrope;
 }
 
 }  // namespace
@@ -80,14 +98,17 @@ ModelSpec::ModelSpec(std::unique_ptr<Checkpoint> checkpoint, EngineOptions optio
       record_drafter();
     } catch (const Error& error) {
       if (!give_up_default(format_text("the MTP layer cannot be used: {}", error.what()))) throw;
+      return;
     }
   }
+  record_tower();
 }
 
 void ModelSpec::record_decoder() {
   graph_ = Graph(*checkpoint_, graph_.kv_format());
   model_ = record_model(graph_);
   method_ = Speculation::none;
+  tower_.reset();
   draft_vocab_ = info().vocab;
   analysis_ = analyze_for(method_);
 }
@@ -104,20 +125,66 @@ void ModelSpec::record_drafter() {
   analysis_ = analyze_for(method_);
 }
 
+// A checkpoint whose tower is of no use still serves text, unless the user asked for images.
+void ModelSpec::record_tower() {
+  if (!options_.images.enabled || !model_.record_tower || !tower_fault_.empty()) return;
+  const std::string& text = options_.images.processor_overrides;
+  const Json overrides = text.empty() ? Json() : Json::parse(text, "--mm-processor-kwargs");
+  const size_t known = graph_.vectors().size();
+  try {
+    Tower tower = model_.record_tower(graph_, overrides);
+    for (const Vector& vector : std::span(graph_.vectors()).subspan(known))
+      vector.read(*checkpoint_);
+    for (const std::string& module : tower.modules) checkpoint_->expect_all_used(module + ".");
+    if (tower.processing.placeholder >= info().vocab) {
+      fail("image_token_id is {}, and this model's ids end at {}", tower.processing.placeholder,
+           info().vocab - 1);
+    }
+    tower_ = std::move(tower);
+    analysis_ = analyze_for(method_);
+  } catch (const Error& error) {
+    if (!overrides.members().empty()) throw;
+    give_up_tower(error);
+  }
+}
+
+// A graph cannot forget a part, so the others are recorded again.
+void ModelSpec::give_up_tower(const Error& error) {
+  tower_fault_ =
+      format_text("images are not served, since the vision tower cannot be used: {}", error.what());
+  const Speculation method = method_;
+  record_decoder();
+  method_ = method;
+  if (method != Speculation::none) record_drafter();
+}
+
 Analysis ModelSpec::analyze_for(Speculation method) const {
   Analysis analysis =
       analyze(graph_, method == Speculation::none ? 0 : options_.speculation.drafts);
   ModelNeeds& needs = analysis.needs;
   needs.vocab = info().vocab;
   needs.max_positions = info().max_positions;
+  if (tower_) describe_images(*tower_, needs.tower);
   for (Operation& operation : worker_operations(needs.vocab, method))
     needs.operations.push_back(std::move(operation));
   return analysis;
 }
 
+void ModelSpec::check_tower_kernels(const SelectionRules& rules) {
+  ModelNeeds of_tower{.operations = needs().operations};
+  std::erase_if(of_tower.operations, [](const Operation& each) { return !each.of_tower(); });
+  try {
+    require_kernels(of_tower, select_kernels(of_tower, rules));
+  } catch (const Error& error) {
+    give_up_tower(error);
+  }
+}
+
 void ModelSpec::fit_to(const SelectionRules& rules, const MemorySupply& supply) {
+  if (tower_) check_tower_kernels(rules);
   if (method_ == Speculation::none || options_.speculation.method != Speculation::automatic) return;
-  const auto plan_for = [&](const ModelNeeds& needs) {
+  const auto plan_for = [&](ModelNeeds needs) {
+    needs.tower.max_tokens = 0;  // Images get what is left.
     return plan_memory(needs, select_kernels(needs, rules), rules.device, supply,
                        memory_request(options_));
   };
@@ -138,6 +205,7 @@ bool ModelSpec::give_up_default(const std::string& reason) {
   if (method_ == Speculation::none || options_.speculation.method != Speculation::automatic)
     return false;
   record_decoder();
+  record_tower();
   why_off_ = reason;
   return true;
 }

@@ -1,5 +1,5 @@
-// A checkpoint's model as an engine would run it: its graph, with a drafter if it is to have one.
-// The engine and every command that looks at a model come through here.
+// A checkpoint's model as an engine would run it: its graph, with a drafter and a tower if it is
+// to have them. The engine and every command that looks at a model come through here.
 #pragma once
 
 #include <filesystem>
@@ -8,10 +8,12 @@
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "engine/options.h"
 #include "engine/startup/memory_plan.h"
 #include "graph/analysis.h"
 #include "models/model.h"
+#include "models/vision/tower.h"
 
 namespace nybble {
 
@@ -26,7 +28,8 @@ class ModelSpec {
   ModelSpec(const std::filesystem::path& folder, const EngineOptions& options);
   ModelSpec(std::unique_ptr<Checkpoint> checkpoint, EngineOptions options);
 
-  // Gives up a drafter that nobody asked for, if the device has no room or no kernel for it.
+  // Gives up a drafter that nobody asked for, if the device has no room or no kernel for it, and
+  // a tower that it has no kernel for.
   void fit_to(const SelectionRules& rules, const MemorySupply& supply);
   // The same for another reason. False if it was asked for, or there is none.
   bool give_up_default(const std::string& reason);
@@ -39,6 +42,9 @@ class ModelSpec {
   const Analysis& analysis() const { return analysis_; }
   const ModelNeeds& needs() const { return analysis_.needs; }
   Speculation method() const { return method_; }  // never `automatic`
+  const std::optional<Tower>& tower() const { return tower_; }
+  // A sentence on why a checkpoint's tower cannot be used. Empty if it can, or if none is wanted.
+  const std::string& tower_fault() const { return tower_fault_; }
   int draft_vocab() const { return draft_vocab_; }
   // What was chosen and why, as a sentence for the log.
   std::string summary() const;
@@ -46,6 +52,9 @@ class ModelSpec {
  private:
   void record_decoder();
   void record_drafter();
+  void record_tower();
+  void check_tower_kernels(const SelectionRules& rules);
+  void give_up_tower(const Error& error);
   Analysis analyze_for(Speculation method) const;
 
   EngineOptions options_;
@@ -57,6 +66,8 @@ class ModelSpec {
   Speculation method_ = Speculation::none;
   int draft_vocab_ = 0;
   std::string why_off_;
+  std::optional<Tower> tower_;
+  std::string tower_fault_;
 };
 
 }  // namespace nybble

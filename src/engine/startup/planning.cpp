@@ -123,6 +123,7 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
   work.kv_bytes_per_token = needs.kv_bytes_per_token();
   for (size_t index = 0; index < plan.selections.size(); ++index) {
     const Operation& operation = needs.operations[index];
+    if (operation.of_tower()) continue;
     const Problem& problem = operation.problem;
     const size_t bytes = operation.count * problem.weight().stored_bytes();
     if (operation.owns_weight()) info.stored_weight_bytes += bytes;
@@ -160,6 +161,7 @@ void log_plan(const ModelNeeds& needs, const Plan& plan, const DeviceInfo& devic
   std::vector<std::string> others;
   for (size_t index = 0; index < plan.selections.size(); ++index) {
     const Operation& operation = needs.operations[index];
+    if (memory.token_limit(operation.scope) == 0) continue;
     std::string kernels =
         kernels_text(plan.selections[index].up_to(memory.token_limit(operation.scope)));
     if (!operation.problem.is_gemm()) {
@@ -188,6 +190,7 @@ void log_plan(const ModelNeeds& needs, const Plan& plan, const DeviceInfo& devic
            memory.max_model_len, memory.max_num_seqs, memory.max_num_batched_tokens,
            needs.kv_format.name(), memory.cache_tokens);
   if (memory.snapshots() > 0) log_info("the prefix cache has {}", snapshots_text(memory));
+  if (needs.tower.max_tokens > 0) log_info("{}", images_text(needs.tower, memory));
   if (const std::string margin = margin_text(memory, device); !margin.empty()) {
     log_info("the budget leaves at least {}", margin);
   }

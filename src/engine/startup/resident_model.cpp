@@ -11,7 +11,8 @@ ResidentModel::ResidentModel(Backend& backend, const ModelSpec& spec,
                              std::span<const Selection> selections, const MemoryPlan& plan)
     : cache_layout_(form_cache_groups(spec.needs().caches)),
       device_memory_(allocate_arena(backend, plan.bytes.arena())),
-      host_memory_(plan.host_bytes > 0 ? backend.allocate_on_host(plan.host_bytes) : nullptr),
+      host_memory_(plan.on_host.arena() > 0 ? backend.allocate_on_host(plan.on_host.arena())
+                                            : nullptr),
       buffers_(place(spec, selections, plan, backend.device())),
       executable_(spec.graph(), spec.analysis(), selections, load(spec, selections, backend),
                   buffers_.model.workspace, backend) {}
@@ -19,7 +20,7 @@ ResidentModel::ResidentModel(Backend& backend, const ModelSpec& spec,
 DeviceBuffers ResidentModel::place(const ModelSpec& spec, std::span<const Selection> selections,
                                    const MemoryPlan& plan, const DeviceInfo& device) const {
   Arena on_device(device_memory_.get(), plan.bytes.arena());
-  Arena on_host(host_memory_.get(), plan.host_bytes);
+  Arena on_host(host_memory_.get(), plan.on_host.arena());
   return {on_device, on_host, spec.needs(), selections, cache_layout_, plan, device};
 }
 
@@ -29,9 +30,12 @@ Addresses ResidentModel::load(const ModelSpec& spec, std::span<const Selection> 
   const ModelBuffers& buffers = buffers_.model;
   Addresses addresses{.replay_buffers = buffers.replay_buffers};
   for (size_t value = 0; value < graph.values().size(); ++value) {
-    std::byte* address =
-        buffers.activations + spec.analysis().offsets[value] * buffers.activation_tokens;
-    addresses.values.push_back(graph.values()[value].bytes_per_token > 0 ? address : nullptr);
+    const Graph::Storage& storage = graph.values()[value];
+    const size_t offset = spec.analysis().offsets[value];
+    std::byte* address = storage.of_tower
+                             ? buffers.tower.activations + offset * buffers.tower.activation_tokens
+                             : buffers.activations + offset * buffers.activation_tokens;
+    addresses.values.push_back(storage.bytes_per_token > 0 ? address : nullptr);
   }
   for (int layer = 0; layer < std::ssize(graph.caches()); ++layer) {
     CacheAddress& cache = addresses.caches.emplace_back();
@@ -55,7 +59,7 @@ Addresses ResidentModel::load(const ModelSpec& spec, std::span<const Selection> 
         "from bounds on the weights",
         derived);
   }
-  addresses.weights = load_weights(graph, spec.analysis(), selections, buffers, backend);
+  load_weights(graph, spec.analysis(), selections, buffers, backend, addresses);
   backend.synchronize();
   return addresses;
 }

@@ -18,9 +18,10 @@ struct DeviceBuffers {
   DeviceBuffers(Arena& device, Arena& host, const ModelNeeds& needs,
                 std::span<const Selection> selections, const CacheLayout& layout,
                 const Limits& limits, const DeviceInfo& info)
-      : model(device, needs, selections, limits, info),
+      : model(device, host, needs, selections, limits, info),
         cache(layout, limits, device, host),
-        step(device, limits, needs.vocab, static_cast<int>(layout.groups.size())) {}
+        step(device, limits, needs.vocab, static_cast<int>(layout.groups.size()),
+             needs.tower.has_mrope) {}
 
   ModelBuffers model;
   CacheStorage cache;

@@ -6,7 +6,8 @@
 
 namespace nybble {
 
-StepBuffers::StepBuffers(Arena& arena, const Limits& limits, int vocab_size, int num_groups)
+StepBuffers::StepBuffers(Arena& arena, const Limits& limits, int vocab_size, int num_groups,
+                         bool has_mrope)
     : vocab(vocab_size) {
   const auto take = [&]<class T>(T*& buffer, size_t count) {
     buffer = arena.take<T>(region::kStepBuffers, count);
@@ -40,11 +41,13 @@ StepBuffers::StepBuffers(Arena& arena, const Limits& limits, int vocab_size, int
   take(step.logit_tokens, tokens);
   take(step.settings, tokens);
   take(step.hidden_tokens, limits.drafting_sequences());
+  const size_t rotary_tokens = has_mrope && limits.max_image_tokens > 0 ? tokens : 0;
+  if (rotary_tokens > 0) take(step.rotary_positions, rotary_tokens);
 
   // Each sequence may be committed, and replaced by a new one with full tables.
   plan_bytes = seqs * (2 * sizeof(StepSpan) + sizeof(SlotSettings)) +
                (tokens + seqs * (1 + table_entries)) * sizeof(int32_t) + 2 * sizeof(SequenceSpan) +
-               5 * kBufferAlignment;
+               rotary_tokens * sizeof(RotaryPosition) + 5 * kBufferAlignment;
   take(plan, plan_bytes);
   results_bytes = seqs * sizeof(AcceptResult) + kBufferAlignment + tokens * sizeof(SampleResult);
   take(results, results_bytes);

@@ -11,7 +11,7 @@
 namespace nybble {
 
 struct StepBuffers {
-  StepBuffers(Arena& arena, const Limits& limits, int vocab_size, int num_groups);
+  StepBuffers(Arena& arena, const Limits& limits, int vocab_size, int num_groups, bool has_mrope);
 
   int vocab;
   Slots slots{};

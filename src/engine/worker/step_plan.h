@@ -1,13 +1,15 @@
-// All that the host tells a worker about one step. It is plain data with no pointers, so every
+// All that the host tells a worker about one step. It has no pointers to a device, so every
 // worker of a model can get the same one.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "cache/cache_storage.h"
+#include "media/image.h"
 #include "ops/step/step.h"
 
 namespace nybble {
@@ -26,8 +28,18 @@ struct Drafting {
   bool whole_vocabulary = false;
 };
 
+// Some of an image's embeddings, which take the place of that many of the step's tokens.
+struct StepImage {
+  std::shared_ptr<const ImageView> view;  // if it must be encoded first
+  std::vector<int32_t> blocks;            // of the encoder cache, for the whole image
+  int first_row = 0;
+  int num_rows = 0;
+  int first_token = 0;
+};
+
 // The parts run in the order of the fields.
 struct StepPlan {
+  std::vector<StepImage> images;
   std::vector<StepSpan> commits;  // with no tokens
   std::vector<CacheCopy> copies;
   std::vector<PenaltyTable> penalties;

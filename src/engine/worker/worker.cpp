@@ -30,11 +30,13 @@ std::vector<SequenceSpan> parts_of_chunk(const StepPlan& plan) {
 }  // namespace
 
 Worker::Worker(Backend& backend, Executable& model, const CacheStorage& cache,
-               const Drafter* drafter, const Limits& limits, const StepBuffers& buffers)
+               const Drafter* drafter, const ImageEncoder* encoder, const Limits& limits,
+               const StepBuffers& buffers)
     : backend_(backend),
       model_(model),
       cache_(cache),
       drafter_(drafter),
+      encoder_(encoder),
       limits_(limits),
       buffers_(buffers),
       decoder_done_(backend.make_event()) {
@@ -64,8 +66,13 @@ Ticket Worker::submit(const StepPlan& plan) {
     prepare(plan, graph->first.num_tokens);
     graph->second->replay();
   } else {
+    const std::vector<ImageRows> image_rows =
+        plan.images.empty() ? std::vector<ImageRows>() : encoder_->encode(plan.images);
     prepare(plan, std::nullopt);
-    model_.run(Stage::decoder, last_.step, blocks_);
+    // A drafter meets an image only in the decoder's hidden states.
+    Step step = last_.step;
+    step.image_rows = image_rows;
+    model_.run(Stage::decoder, step, blocks_);
   }
   decoder_done_->record();
   if (plan.num_logits > 0) compute_logits(0);
@@ -159,6 +166,7 @@ Step Worker::describe(const StepPlan& plan, const PrepareArgs& args) const {
   Step step{.num_tokens = args.padded_tokens,
             .tokens = arrays.tokens,
             .positions = arrays.positions,
+            .rotary_positions = arrays.rotary_positions,
             .decodes = {.sequences = arrays.decodes,
                         .count = decode_tokens,
                         .num_tokens = decode_tokens,

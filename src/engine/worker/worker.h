@@ -13,6 +13,7 @@
 
 #include "device/backend.h"
 #include "engine/speculation/drafter.h"
+#include "engine/worker/image_encoder.h"
 #include "engine/worker/step_buffers.h"
 #include "engine/worker/step_plan.h"
 #include "graph/executable.h"
@@ -29,9 +30,9 @@ struct StepResults {
 
 class Worker {
  public:
-  // `drafter` may be null. All of these outlive the worker.
+  // `drafter` and `encoder` may be null. All of these outlive the worker.
   Worker(Backend& backend, Executable& model, const CacheStorage& cache, const Drafter* drafter,
-         const Limits& limits, const StepBuffers& buffers);
+         const ImageEncoder* encoder, const Limits& limits, const StepBuffers& buffers);
 
   // Runs each kernel at these token counts, and captures and checks the graphs. Nothing allocates
   // device memory after this.
@@ -93,6 +94,7 @@ class Worker {
   Executable& model_;
   const CacheStorage& cache_;
   const Drafter* drafter_;
+  const ImageEncoder* encoder_;
   Limits limits_;
   StepBuffers buffers_;
   Graphs graphs_;

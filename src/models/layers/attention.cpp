@@ -40,6 +40,7 @@ CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec
   const VectorId frequencies = g.add_constant(spec.rope.frequencies);
   const float epsilon = spec.qk_norm ? spec.qk_norm->epsilon : 0;
   const float magnitude = spec.rope.magnitude;
+  const RotarySections sections = spec.rope.sections.value_or(RotarySections{});
   g.record({.name = (module / "rope_cache").name,
             .module = module.full(),
             .problem = RopeCacheProblem{shape},
@@ -57,7 +58,9 @@ CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec
                                    .key_norm = at.vector(key_norm),
                                    .epsilon = epsilon,
                                    .cache = at.kv_cache(cache),
-                                   .magnitude = magnitude};
+                                   .magnitude = magnitude,
+                                   .rotary_positions = at.step.rotary_positions,
+                                   .sections = sections};
             }});
   return {qkv, cache, shape, x.width};
 }

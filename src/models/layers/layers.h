@@ -16,11 +16,18 @@ struct Module {
   std::string parent;     // "model.layers.3."
   std::string name;       // "self_attn"
   bool narrowed = false;  // as in Matrix, for all the modules below it
+  int number = -1;  // of a block in a list of them, which then follows `list` in the checkpoint
+  size_t list = 0;  // the length of that list's name
 
-  std::string full() const { return parent + name; }
-  Module operator/(const std::string& child) const {
-    return {parent, name.empty() ? child : name + "." + child, narrowed};
+  std::string full() const {
+    if (number < 0) return parent + name;
+    return parent + name.substr(0, list) + "." + std::to_string(number) + name.substr(list);
   }
+  Module operator/(const std::string& child) const {
+    return {parent, name.empty() ? child : name + "." + child, narrowed, number, list};
+  }
+  // A block of this list. Its name in a plan keeps the list's.
+  Module item(int index) const { return {parent, name, narrowed, index, name.size()}; }
   Module layer(int index) const { return {parent + "layers." + std::to_string(index) + ".", ""}; }
 };
 
@@ -59,6 +66,7 @@ struct LinearSpec {
   OutputType dtype = OutputType::bf16;
   bool bias = false;
   Role role = Role::projection;
+  std::vector<int64_t> kernel;  // as in Matrix
 };
 std::vector<Matrix> matrices_of(const Module& owner, int size_k, const LinearSpec& spec);
 inline SmallTensor bias_of(const Matrix& matrix) {

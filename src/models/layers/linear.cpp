@@ -139,6 +139,7 @@ std::vector<Matrix> matrices_of(const Module& owner, int size_k, const LinearSpe
                         .role = spec.role,
                         .has_bias = spec.bias,
                         .fused = modules.size() > 1 ? modules : std::vector<std::string>{},
+                        .kernel = spec.kernel,
                         .narrowed = owner.narrowed});
   }
   return matrices;

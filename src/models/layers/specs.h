@@ -5,6 +5,8 @@
 #include <variant>
 #include <vector>
 
+#include "ops/attention/attention.h"
+
 namespace nybble {
 
 struct EmbeddingSpec {
@@ -25,6 +27,7 @@ struct RopeSpec {
   std::vector<float> frequencies;  // one for each pair that rotates
   float magnitude = 1;             // multiplies the cosine and the sine
   int max_positions = 0;
+  std::optional<RotarySections> sections;  // of M-RoPE
 };
 
 struct AttentionSpec {

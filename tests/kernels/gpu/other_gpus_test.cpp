@@ -104,6 +104,21 @@ TEST_P(UnderThePlanOf, TheFixturesGiveTheirExpectedValues) {
   }
 }
 
+// On the GeForce cards the tower's weights wait in host memory.
+TEST_P(UnderThePlanOf, ImagesGiveTheirExpectedValues) {
+  for (const char* name : {"idefics3", "qwen35-vision", "qwen35-moe-vision"}) {
+    EngineOptions options = options_at(fixture(name), 16);
+    options.max_model_len = 256;
+    Engine engine = start_under(GetParam(), options, {});
+    EXPECT_LT(gpu::is_emulator()
+                  ? first_image_error(engine, name).mean
+                  : mean_logprob_error(engine, image_request(name, 0), image_logprobs(name)),
+              0.04)
+        << name;
+    if (gpu::is_emulator()) break;
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Card, UnderThePlanOf, ::testing::Values("rtx5090", "rtx4090", "a100"),
                          [](const auto& gpu_name) { return gpu_name.param; });
 

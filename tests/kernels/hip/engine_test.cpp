@@ -47,6 +47,12 @@ TEST_P(EngineOnTheEmulator, RunsLlamaInNvfp4) {
   EXPECT_LT(mean_logprob_error(engine, expected["ids"], expected["logprobs"], 70), 0.04);
 }
 
+// On a Radeon the tower's weights wait in host memory.
+TEST_P(EngineOnTheEmulator, SeesAnImage) {
+  Engine engine = start(fixture("qwen35-vision"), true);
+  EXPECT_LT(first_image_error(engine, "qwen35-vision").mean, 0.04);
+}
+
 // A token at a time, each mixture takes two launches.
 TEST_P(EngineOnTheEmulator, DecodesAMixtureOfExperts) {
   const auto folder = fixture("qwen35-moe-modelopt");

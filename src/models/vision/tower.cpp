@@ -1,0 +1,172 @@
+#include "models/vision/tower.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "graph/binding.h"
+#include "models/config.h"
+
+namespace nybble {
+namespace {
+
+constexpr int kMaxPatchSide = 64;
+
+float small_dummy(float draw) { return 0.2F * (draw - 0.5F); }
+
+int read_width(const Json& value) {
+  const auto width = static_cast<int>(value.integer(1, kMaxWidth));
+  if (width % kStrideMultiple != 0) {
+    value.refuse(format_text("but must be a multiple of {}", kStrideMultiple));
+  }
+  return width;
+}
+
+Value embed_patches(Graph& g, const Module& tower, const VitNames& names, const PatchShape& shape,
+                    const ImageProcessing& processing) {
+  const Module positions = tower / names.position_embedding;
+  const VectorId table =
+      g.add_vector(SmallTensor{positions.full() + ".weight",
+                               {shape.table_side * shape.table_side, shape.width},
+                               small_dummy});
+  const Value inputs = g.add_value(Scalar::bf16, shape.inputs());
+  const Value residual = g.add_value(Scalar::f32, shape.width);
+  g.record({.name = (tower / "patchify").name,
+            .module = positions.full(),
+            .problem = PatchifyProblem{shape},
+            .writes = {inputs, residual},
+            .bind = [=, gain = processing.gain, offset = processing.offset](const Binding& at) {
+              return PatchifyArgs{.shape = shape,
+                                  .grid = at.step.grid,
+                                  .pixels = at.step.pixels,
+                                  .gain = gain,
+                                  .offset = offset,
+                                  .table = at.vector(table),
+                                  .inputs = at.value<Bf16>(inputs),
+                                  .inputs_stride = inputs.stride(),
+                                  .residual = at.value<float>(residual),
+                                  .stride = residual.stride()};
+            }});
+
+  // A convolution whose stride is its size is a linear layer.
+  LinearSpec convolution{.parts = {{names.patch_embedding, shape.width}},
+                         .bias = true,
+                         .role = Role::tower,
+                         .kernel = {kColors, shape.side, shape.side}};
+  if (names.has_frames) convolution.kernel = {kColors, shape.frames, shape.side, shape.side};
+  return g.add(residual, linear(g, tower, inputs, convolution));
+}
+
+Value attend_to_patches(Graph& g, const Module& module, Value x, const VitNames& names,
+                        const VitSpec& spec) {
+  LinearSpec projections{.bias = true, .role = Role::tower};
+  for (const std::string& name : names.qkv) {
+    projections.parts.push_back({name, 3 * x.width / static_cast<int>(names.qkv.size())});
+  }
+  const Value qkv = linear(g, module, x, projections);
+  const Value heads = g.add_value(Scalar::bf16, x.width);
+  std::optional<VectorId> frequencies;
+  if (!spec.frequencies.empty()) frequencies = g.add_constant(spec.frequencies);
+  g.record({.name = (module / "attention").name,
+            .module = module.full(),
+            .problem = PatchAttentionProblem{spec.heads},
+            .reads = {qkv},
+            .writes = {heads},
+            .bind = [=, shape = spec.heads](const Binding& at) {
+              return PatchAttentionArgs{.shape = shape,
+                                        .grid = at.step.grid,
+                                        .qkv = at.value<Bf16>(qkv),
+                                        .stride = qkv.stride(),
+                                        .frequencies = at.vector(frequencies),
+                                        .out = at.value<Bf16>(heads),
+                                        .out_stride = heads.stride()};
+            }});
+  return project(g, module, names.attention_output, heads, x.width);
+}
+
+}  // namespace
+
+VitSpec read_vit(const Json& vision, const char* depth_key, const char* heads_key) {
+  const int width = read_width(vision["hidden_size"]);
+  const auto heads = static_cast<int>(vision[heads_key].integer(1, kMaxHeads));
+  if (width % (4 * heads) != 0 || width / heads > kMaxPatchHeadDim) {
+    vision[heads_key].refuse(
+        format_text("but a head's size must be a multiple of 4, and at most {}", kMaxPatchHeadDim));
+  }
+  const std::string activation = vision["hidden_act"].text_or("gelu_pytorch_tanh");
+  if (activation != "gelu_pytorch_tanh" && activation != "gelu") {
+    vision["hidden_act"].refuse("but only gelu and gelu_pytorch_tanh are supported");
+  }
+  for (const char* key : {"in_channels", "num_channels"})
+    vision[key].integer_or(kColors, kColors, kColors);
+  return {.patches = {.side = static_cast<int>(vision["patch_size"].integer(1, kMaxPatchSide)),
+                      .width = width},
+          .heads = {heads, width / heads},
+          .depth = static_cast<int>(vision[depth_key].integer(1, kMaxLayers)),
+          .intermediate = read_width(vision["intermediate_size"]),
+          .activation = activation == "gelu" ? Gelu::exact : Gelu::tanh};
+}
+
+Value vit(Graph& g, const Module& tower, const VitNames& names, const VitSpec& spec,
+          const ImageProcessing& processing) {
+  g.begin(Stage::tower, processing.merge * processing.merge);
+  Value x = embed_patches(g, tower, names, spec.patches, processing);
+  for (int index = 0; index < spec.depth; ++index) {
+    const Module block = (tower / names.blocks).item(index);
+    Value normed = layer_norm(g, block / names.norms[0], x, spec.epsilon);
+    x = g.add(x, attend_to_patches(g, block / names.attention, normed, names, spec));
+    normed = layer_norm(g, block / names.norms[1], x, spec.epsilon);
+    const Module mlp = block / "mlp";
+    const Value wide =
+        gelu(g, mlp, project(g, mlp, names.mlp[0], normed, spec.intermediate), spec.activation);
+    x = g.add(x, project(g, mlp, names.mlp[1], wide, x.width));
+  }
+  return x;
+}
+
+Value layer_norm(Graph& g, const Module& module, Value x, float epsilon) {
+  x.expect(Scalar::f32);
+  const VectorId weight = norm_weight(g, module, x.width, {});
+  const VectorId bias = g.add_vector(SmallTensor{module.full() + ".bias", {x.width}, small_dummy});
+  const Value out = g.add_value(Scalar::bf16, x.width);
+  g.record({.name = module.name,
+            .module = module.full(),
+            .problem = LayerNormProblem{x.width},
+            .reads = {x},
+            .writes = {out},
+            .bind = [=](const Binding& at) {
+              return LayerNormArgs{.residual = at.value<float>(x),
+                                   .weight = at.vector(weight),
+                                   .bias = at.vector(bias),
+                                   .epsilon = epsilon,
+                                   .num_tokens = at.step.num_tokens,
+                                   .width = x.width,
+                                   .out = at.value<Bf16>(out),
+                                   .stride = x.stride()};
+            }});
+  return out;
+}
+
+Value merge_patches(Graph& g, Value x, int merge) {
+  g.begin(Stage::projector);
+  x.width *= merge * merge;
+  return x;
+}
+
+Value project(Graph& g, const Module& owner, const std::string& name, Value x, int width,
+              OutputType dtype, bool bias) {
+  return linear(g, owner, x, {{{name, width}}, dtype, bias, Role::tower});
+}
+
+Value gelu(Graph& g, const Module& owner, Value x, Gelu form) {
+  g.record({.name = (owner / "gelu").name,
+            .module = owner.full(),
+            .problem = GeluProblem{x.width},
+            .reads = {x},
+            .writes = {x},
+            .bind = [=](const Binding& at) {
+              return GeluArgs{form, at.value<Bf16>(x), at.step.num_tokens, x.width, x.stride()};
+            }});
+  return x;
+}
+
+}  // namespace nybble
