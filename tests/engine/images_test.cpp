@@ -81,8 +81,8 @@ TEST_P(ImageAccuracy, MatchesTransformersUntilItIsMutated) {
   std::vector<const char*> mutations = {R"({"vision_config": {"layer_norm_eps": 0.5}})"};
   if (GetParam() != "idefics3") {
     mutations = {R"({"vision_config": {"rope_parameters": {"rope_theta": 100}}})",
-                 R"({"text_config": {"rope_parameters": {"mrope_section": [9, 3, 4]}}})",
-                 R"({"text_config": {"rope_parameters": {"mrope_section": [9, 5, 2]}}})"};
+                 R"({"text_config": {"rope_parameters": {"mrope_section": [13, 1, 2]}}})",
+                 R"({"text_config": {"rope_parameters": {"mrope_section": [13, 3, 0]}}})"};
   }
   for (const char* mutation : mutations) {
     nlohmann::json changed = config;
