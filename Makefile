@@ -31,6 +31,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Explain in three sentences why the sky is blue.
 
 ALL_CUDA_ARCHITECTURES := 80;89;90a;100;120f
+WHEEL_ARCHITECTURES ?= $(ALL_CUDA_ARCHITECTURES)
 ALL_HIP_cdna := gfx90a;gfx942;gfx950
 ALL_HIP_rdna := gfx1100;gfx1151;gfx1201
 SOURCES = $(shell find src include examples tests bench -regex '.*\.\(h\|cpp\|cu\|cuh\|hip\)')
@@ -67,7 +68,7 @@ compile = cmake --build '$(1)' --parallel $(JOBS) --target $(2)
 quoted = '$(subst ','\'',$(value $(1)))'
 
 .PHONY: nybble configure everything run test test-oracle test-ecosystem test-sanitizers test-gpu
-.PHONY: library python test-packages test-gpu-cuda test-gpu-hip test-twins test-agents test-browser
+.PHONY: library python test-packages test-gpu-cuda test-gpu-hip test-twins test-agents test-browser wheel
 .PHONY: all-targets all-cuda-targets all-hip-targets all-hip-cdna all-hip-rdna fuzz lint format tools check
 .NOTPARALLEL:
 unexport MODEL PROMPT
@@ -87,6 +88,10 @@ library: configure
 python: $(TEST_TOOLS)
 	$(configure_for_this_machine) $(WITH_PYTHON)
 	$(call compile,$(BUILD),nybble_python)
+
+wheel:
+	CUDACXX='$(NVCC)' CUDA_ARCHITECTURES='$(WHEEL_ARCHITECTURES)' CMAKE_ARGS='$(CMAKE_FLAGS)' \
+	  CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) sh cmake/make_wheel.sh '$(BUILD)/wheel' dist
 
 # So small a model can repeat itself to the end of its context, hence the limit.
 run: nybble
