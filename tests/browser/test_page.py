@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from browser_page import Page, start_chromium
-from harness import Server, eventually, running_server
+from harness import FIXTURES, Server, eventually, running_server
 from scripted_model import ScriptedModel
 from selenium.webdriver import Chrome, Keys
 
@@ -162,6 +162,18 @@ def test_pasted_and_chosen_images_go_with_the_message(page: Page, tmp_path: Path
     assert page.text("#notice").startswith("a.txt is not an image")
     page.ask("")
     assert page.sent()[1][2] == user([picture])
+
+
+def test_a_model_with_a_tower_gets_the_image(browser: Chrome) -> None:
+    with running_server(FIXTURES / "qwen35-vision", "--max-model-len", "128") as server:
+        page = Page(browser, server.port, DESK)
+        assert "text and images" in page.text("#plan")
+        page.paste_a_picture()
+        assert page.texts("#unseen") == []
+        page.ask("What?")
+        shown = int(re.match(FIGURES, page.text(".figures"))[3])
+        # Its 40 by 30 pixels make 5 by 4 tokens, between two marks.
+        assert shown == server.post("/tokenize", {"messages": [user("What?")]})["count"] + 22
 
 
 def test_a_refusal_is_shown_and_leaves_the_history(page: Page, model: ScriptedModel) -> None:
