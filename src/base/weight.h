@@ -110,6 +110,8 @@ struct PackedWeight {
   const void* data = nullptr;        // device memory
   std::vector<float> global_scales;  // [expert][part]
   float input_scale = 1.0F;          // the largest of the parts'
+  // Of a stack of which the device has only some: where each expert lies in it. Device memory.
+  const int32_t* expert_places = nullptr;
 };
 
 }  // namespace nybble

@@ -5,6 +5,25 @@
 #include "base/error.h"
 
 namespace nybble {
+namespace {
+
+class SameStream final : public CopyStream {
+ public:
+  explicit SameStream(Backend& backend) : backend_(backend) {}
+
+  void copy(void* to, const void* from, size_t bytes) override { backend_.copy(to, from, bytes); }
+  std::unique_ptr<Event> make_event() override { return backend_.make_event(); }
+  void wait_for(Event& /*event*/) override {}
+
+ private:
+  Backend& backend_;
+};
+
+}  // namespace
+
+std::unique_ptr<CopyStream> Backend::make_copy_stream() {
+  return std::make_unique<SameStream>(*this);
+}
 
 PackedWeight Backend::pack(const HostWeight& weight, Layout layout, void* destination,
                            Workspace scratch) {

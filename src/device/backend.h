@@ -39,6 +39,21 @@ class Event {
   virtual void record() {}
   // Returns when the work before it has run.
   virtual void wait() {}
+  // Whether it has. This does not wait.
+  virtual bool has_passed() { return true; }
+};
+
+// A second queue, whose copies run in order and beside a back end's own work. Only events order the
+// two. It must not outlive its back end.
+class CopyStream {
+ public:
+  virtual ~CopyStream() = default;
+  // As Backend::copy.
+  virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  // An event of this queue.
+  virtual std::unique_ptr<Event> make_event() = 0;
+  // Later copies wait for the point that an event of the back end has now. The host does not wait.
+  virtual void wait_for(Event& event) = 0;
 };
 
 // What a device reaches when it does nothing else.
@@ -79,6 +94,8 @@ class Backend {
   virtual DeviceMemory allocate(size_t bytes) = 0;
   // Pinned host memory, which `copy` can reach and kernels cannot.
   virtual DeviceMemory allocate_on_host(size_t bytes) { return allocate(bytes); }
+  // Pinned host memory that kernels can reach too, over the bus. Null if there is no more.
+  virtual DeviceMemory allocate_mapped(size_t bytes) { return allocate(bytes); }
   // Queues a copy through pinned memory. The source may be reused as soon as this returns.
   virtual void upload(void* device, const void* host, size_t bytes) = 0;
   // Waits for all earlier work.
@@ -97,6 +114,10 @@ class Backend {
   // Whether calls only queue their work, so that the host can run ahead of the device.
   virtual bool is_asynchronous() const { return false; }
   virtual std::unique_ptr<Event> make_event() { return std::make_unique<Event>(); }
+  // By default, its copies simply join the back end's own work.
+  virtual std::unique_ptr<CopyStream> make_copy_stream();
+  // Later work waits for the point that an event of a CopyStream has now. The host does not wait.
+  virtual void wait_for(Event& /*event*/) {}
   // With PDL, a kernel reads weights and the description of its batch while earlier kernels still
   // run. No launch after this reads anything until all before it have ended. Copies, fills and a
   // graph's replay are ordered like that anyway. The host does not wait.

@@ -39,10 +39,49 @@ class StreamEvent final : public Event {
     check(NYBBLE_API(EventRecord)(event_.get(), stream_.handle), "record an event");
   }
   void wait() override { check(NYBBLE_API(EventSynchronize)(event_.get()), "finish its work"); }
+  bool has_passed() override {
+    const auto status = NYBBLE_API(EventQuery)(event_.get());
+    if (status != NYBBLE_API(ErrorNotReady)) check(status, "finish its work");
+    return status == NYBBLE_API(Success);
+  }
+  // Makes later work of another stream wait for it.
+  void hold(const Stream& other) const {
+    check(NYBBLE_API(StreamWaitEvent)(other.handle, event_.get(), 0), "order two streams");
+  }
 
  private:
   const Stream& stream_;
   Owned<NYBBLE_API(Event_t), NYBBLE_API(EventDestroy)> event_;
+};
+
+using OwnedStream = Owned<NYBBLE_API(Stream_t), NYBBLE_API(StreamDestroy)>;
+
+inline OwnedStream open_stream(Stream& stream) {
+  check(NYBBLE_API(StreamCreateWithFlags)(&stream.handle, NYBBLE_API(StreamNonBlocking)),
+        "create a stream");
+  return OwnedStream(stream.handle);
+}
+
+inline void queue_copy(const Stream& stream, void* to, const void* from, size_t bytes) {
+  check(NYBBLE_API(MemcpyAsync)(to, from, bytes, NYBBLE_API(MemcpyDefault), stream.handle),
+        "copy memory");
+}
+
+class SideStream final : public CopyStream {
+ public:
+  SideStream() : owned_(open_stream(stream_)) {}
+  // Its copies may name memory that is about to be freed.
+  ~SideStream() override { static_cast<void>(NYBBLE_API(StreamSynchronize)(stream_.handle)); }
+
+  void copy(void* to, const void* from, size_t bytes) override {
+    queue_copy(stream_, to, from, bytes);
+  }
+  std::unique_ptr<Event> make_event() override { return std::make_unique<StreamEvent>(stream_); }
+  void wait_for(Event& event) override { static_cast<StreamEvent&>(event).hold(stream_); }
+
+ private:
+  Stream stream_;
+  OwnedStream owned_;
 };
 
 inline constexpr size_t kStagingBytes = size_t{32} << 20;
@@ -126,14 +165,19 @@ class StreamBackend : public Backend {
             [](std::byte* pointer) { static_cast<void>(NYBBLE_API(Free)(pointer)); }};
   }
 
-  DeviceMemory allocate_on_host(size_t bytes) override {
+  DeviceMemory allocate_mapped(size_t bytes) override {
     void* memory = nullptr;
-    if (Runtime::allocate_pinned(&memory, bytes) == NYBBLE_API(Success)) {
-      return {static_cast<std::byte*>(memory),
-              [](std::byte* pointer) { static_cast<void>(Runtime::free_pinned(pointer)); }};
+    if (Runtime::allocate_pinned(&memory, bytes) != NYBBLE_API(Success)) {
+      static_cast<void>(NYBBLE_API(GetLastError)());
+      return nullptr;
     }
-    // WSL2 limits page-locked memory. Copies to ordinary memory are only slower.
-    static_cast<void>(NYBBLE_API(GetLastError)());
+    return {static_cast<std::byte*>(memory),
+            [](std::byte* pointer) { static_cast<void>(Runtime::free_pinned(pointer)); }};
+  }
+
+  // WSL2 limits page-locked memory. Copies to ordinary memory are only slower.
+  DeviceMemory allocate_on_host(size_t bytes) override {
+    if (DeviceMemory pinned = allocate_mapped(bytes)) return pinned;
     return {new std::byte[bytes], [](std::byte* pointer) { delete[] pointer; }};
   }
 
@@ -160,8 +204,7 @@ class StreamBackend : public Backend {
   }
 
   void copy(void* to, const void* from, size_t bytes) override {
-    check(NYBBLE_API(MemcpyAsync)(to, from, bytes, NYBBLE_API(MemcpyDefault), stream_.handle),
-          "copy memory");
+    queue_copy(stream_, to, from, bytes);
   }
 
   void fill(void* device, int byte, size_t bytes) override {
@@ -174,6 +217,11 @@ class StreamBackend : public Backend {
 
   bool is_asynchronous() const override { return true; }
   std::unique_ptr<Event> make_event() override { return std::make_unique<StreamEvent>(stream_); }
+  std::unique_ptr<CopyStream> make_copy_stream() override { return std::make_unique<SideStream>(); }
+  void wait_for(Event& event) override {
+    static_cast<StreamEvent&>(event).hold(stream_);
+    barrier();
+  }
 
   std::unique_ptr<CapturedGraph> capture(const std::function<void()>& work) override {
     check(NYBBLE_API(StreamBeginCapture)(stream_.handle, NYBBLE_API(StreamCaptureModeThreadLocal)),
@@ -197,9 +245,7 @@ class StreamBackend : public Backend {
   // The calling thread has selected device `index`.
   StreamBackend(int index, DeviceInfo device, PackChunk* pack)
       : device_(std::move(device)), index_(index), pack_chunk_(pack) {
-    check(NYBBLE_API(StreamCreateWithFlags)(&stream_.handle, NYBBLE_API(StreamNonBlocking)),
-          "create a stream");
-    owned_stream_.reset(stream_.handle);
+    owned_stream_ = open_stream(stream_);
     stream_.num_sms = device_.num_sms;
   }
 
@@ -228,7 +274,7 @@ class StreamBackend : public Backend {
 
   int index_;
   PackChunk* pack_chunk_;
-  Owned<NYBBLE_API(Stream_t), NYBBLE_API(StreamDestroy)> owned_stream_;
+  OwnedStream owned_stream_;
   // One fills while the other is copied.
   Staging<Runtime> staging_[2] = {Staging<Runtime>(stream_), Staging<Runtime>(stream_)};
   unsigned staging_turn_ = 0;
