@@ -278,6 +278,7 @@ void Processor::add_prompt(Request request, PromptTokens prompt, PromptImages& i
   if (params.temperature >= 0 && params.temperature < kMinTemperature) params.temperature = 0;
   request.cache_salt = settings.cache_salt;
   validate_request(request, model_.vocab, context);
+  validate_images(request, model_.images);
   const int logprobs = std::max(params.logprobs, params.prompt_logprobs).value_or(0);
   if (logprobs > options_.max_logprobs) {
     fail("the request asks for {} logprobs a token, and --max-logprobs is {}; ask for fewer",

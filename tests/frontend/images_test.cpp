@@ -184,7 +184,7 @@ TEST(Images, AreNeverCutThrough) {
   EXPECT_EQ(cut(14, true), "|(#####)|([1]");
   // The newer ones use up the room for decoding, and then are cut off.
   chat.conversation.messages.insert(chat.conversation.messages.end(), 2, showing(200, 3));
-  EXPECT_EQ(cut(15, true), "|(#####)|(#####[1,2]");
+  EXPECT_EQ(cut(16, true), "|(#####)|(#####)[1,2]");
 }
 
 TEST(Images, CountTowardsTheContext) {
@@ -200,7 +200,7 @@ TEST(Images, CountTowardsTheContext) {
 
 TEST(Images, ACompletionNeedsAPlaceholderForEach) {
   const Processor processor = seeing();
-  CompletionRequest completion{.prompts = {"a<|endoftext|><|endoftext|>"},
+  CompletionRequest completion{.prompts = {"a<|endoftext|><|endoftext|>b"},
                                .images = {grey(2, 1), grey(3, 2)}};
   EXPECT_THAT(levels_shown(processor, processor.prepare(completion).prompts.at(0)),
               ElementsAre(1, 2));
