@@ -54,7 +54,7 @@ void ImageLoader::check_running() const {
 }
 
 LoadedImage ImageLoader::load(const ImageSource& source, const ImageProcessing& processing,
-                              ImageBudget& budget) {
+                              ImageBudget& budget, std::string_view salt) {
   using Form = ImageSource::Form;
   check_running();
   if (source.form == Form::missing) throw Error(source.data);
@@ -78,7 +78,7 @@ LoadedImage ImageLoader::load(const ImageSource& source, const ImageProcessing& 
   budget.pixels -= size.pixels();
   const int64_t tokens = int64_t{plan.views()} * processing.tokens(plan.view_size());
   if (tokens > budget.tokens) return image;
-  const ImageHash hash = hash_of_views(content, raw ? size : ImageSize(), plan);
+  const ImageHash hash = hash_of_views(content, raw ? size : ImageSize(), plan, salt);
   image.views = cache_.find(hash);
   if (image.views.empty()) {
     image.views = make(content, raw, size, plan, processing, hash);

@@ -45,7 +45,7 @@ class ImageLoader {
 
   // Throws an Error whose message can follow "the image cannot be used:", or Unavailable.
   LoadedImage load(const ImageSource& source, const ImageProcessing& processing,
-                   ImageBudget& budget);
+                   ImageBudget& budget, std::string_view salt = {});
   // From now on, load() gives up as soon as it can.
   void interrupt() { stop_.request_stop(); }
 

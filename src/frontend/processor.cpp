@@ -114,6 +114,13 @@ Processor Processor::with_template(const std::string& source) const {
   model.chat_template = load_chat_template(source, model.special_tokens);
   Processor other(std::move(model), options_);
   other.image_loader_ = image_loader_;
+  other.image_salt_ = image_salt_;
+  return other;
+}
+
+Processor Processor::for_client(size_t client) const {
+  Processor other = *this;
+  other.image_salt_ = format_text("{}:", client);
   return other;
 }
 
@@ -162,7 +169,7 @@ MarkedText Processor::render(Conversation conversation) const {
 std::vector<Token> Processor::tokenize(Conversation conversation, bool add_special_tokens,
                                        std::optional<size_t> max_tokens) const {
   const Tokenizer& tokenizer = model_.required_tokenizer();
-  PromptImages images(model_, *image_loader_, conversation.image_overrides);
+  PromptImages images(model_, *image_loader_, conversation.image_overrides, image_salt_);
   const RenderedChat chat = render(std::move(conversation), &images, max_tokens);
   PromptTokens prompt = images.expand(
       tokenizer.encode_chat(chat.prompt, add_special_tokens, kMaxCountedTokens), chat.images);
@@ -178,7 +185,8 @@ void Processor::interrupt() const {
 PreparedRequest Processor::prepare(const ChatRequest& chat) const {
   const GenerationSettings& settings = chat.settings;
   const ToolChoice& choice = chat.conversation.tool_choice;
-  PromptImages images(model_, *image_loader_, chat.conversation.image_overrides);
+  PromptImages images(model_, *image_loader_, chat.conversation.image_overrides,
+                      image_salt_ + settings.cache_salt);
   const RenderedChat rendered = render(chat.conversation, &images, chat.max_prompt_tokens);
   const Tokenizer& tokenizer = model_.required_tokenizer();
   ToolRules rules =
@@ -224,7 +232,8 @@ PreparedRequest Processor::prepare(const CompletionRequest& completion) const {
   check_total(completion.prompts.size() * settings.n, kMaxChoices, "choices");
   PreparedRequest prepared{.grammar_field = settings.format.field};
   set_grammar(settings.format.grammar, settings.format, prepared);
-  PromptImages images(model_, *image_loader_, completion.image_overrides);
+  PromptImages images(model_, *image_loader_, completion.image_overrides,
+                      image_salt_ + settings.cache_salt);
   images.load(completion.images);
   size_t total = 0;
   for (const auto& prompt : completion.prompts) {

@@ -70,6 +70,8 @@ class Processor {
 
   // The same with another chat template, from its Jinja source.
   Processor with_template(const std::string& source) const;
+  // The same for a client that must not learn, by timing, which images others have sent.
+  Processor for_client(size_t client) const;
 
   // With the options' sampling defaults.
   const TextModel& model() const { return model_; }
@@ -113,6 +115,7 @@ class Processor {
   TextModel model_;
   ProcessorOptions options_;
   std::shared_ptr<ImageLoader> image_loader_;
+  std::string image_salt_;
   TemplateTraits traits_;
   bool parses_reasoning_ = false;
   const CallFormat* call_format_ = nullptr;

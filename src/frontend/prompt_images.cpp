@@ -41,7 +41,7 @@ void PromptImages::add(const std::shared_ptr<const ImageSource>& source) {
       std::chrono::steady_clock::now() > last_fetch_) {
     fail("the request's images took over {} s to fetch; send data URLs", kRequestFetchTime.count());
   }
-  LoadedImage image = loader_.load(*source, processing_, budget_);
+  LoadedImage image = loader_.load(*source, processing_, budget_, salt_);
   loaded_[source.get()] = std::move(image);
 }
 
@@ -150,7 +150,7 @@ std::vector<ImageSpan> PromptImages::spans(const PromptTokens& prompt) {
       // Truncation has kept it in the place of newer ones.
       if (image.views.empty()) {
         ImageBudget fresh;
-        LoadedImage whole = loader_.load(*source, processing_, fresh);
+        LoadedImage whole = loader_.load(*source, processing_, fresh, salt_);
         if (whole.plan.steps != image.plan.steps) fail("it changed while it was read; try again");
         image = std::move(whole);
       }

@@ -19,9 +19,9 @@ size_t images_to_drop(size_t count, size_t fresh, size_t limit);
 
 class PromptImages {
  public:
-  // `overrides` is the request's mm_processor_kwargs.
-  PromptImages(const TextModel& model, ImageLoader& loader, Json overrides)
-      : model_(model), loader_(loader), overrides_(std::move(overrides)) {}
+  // `overrides` is the request's mm_processor_kwargs. `salt` keeps its cached images from others'.
+  PromptImages(const TextModel& model, ImageLoader& loader, Json overrides, std::string salt)
+      : model_(model), loader_(loader), overrides_(std::move(overrides)), salt_(std::move(salt)) {}
 
   // Turns the images that cannot be used into notes. Throws if one is in the message that the
   // model is to answer, which alone its client can still change.
@@ -40,6 +40,7 @@ class PromptImages {
   const TextModel& model_;
   ImageLoader& loader_;
   Json overrides_;
+  std::string salt_;
   ImageProcessing processing_;
   std::map<const ImageSource*, LoadedImage> loaded_;
   ImageBudget budget_;

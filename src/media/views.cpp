@@ -118,8 +118,11 @@ std::string view_markup(const ViewPlan& plan, const ImageProcessing& processing,
   return text + format_text("{0}<global-img>{1}{0}", kEdge, placeholder);
 }
 
-ImageHash hash_of_views(std::string_view content, ImageSize raw_size, const ViewPlan& plan) {
-  std::vector<int> numbers = {raw_size.width, raw_size.height, plan.rows, plan.columns};
+ImageHash hash_of_views(std::string_view content, ImageSize raw_size, const ViewPlan& plan,
+                        std::string_view salt) {
+  std::vector<int> numbers = {raw_size.width, raw_size.height, plan.rows, plan.columns,
+                              static_cast<int>(salt.size())};
+  numbers.insert(numbers.end(), salt.begin(), salt.end());
   for (const ImageSize step : plan.steps) numbers.insert(numbers.end(), {step.width, step.height});
   return hash_of(numbers, content);
 }

@@ -34,8 +34,9 @@ std::string view_markup(const ViewPlan& plan, const ImageProcessing& processing,
                         std::string_view placeholder);
 
 // Names what `plan` makes of an image that is held as `content`: a file, or else pixels of
-// `raw_size`.
-ImageHash hash_of_views(std::string_view content, ImageSize raw_size, const ViewPlan& plan);
+// `raw_size`. Images with different salts share nothing in any cache.
+ImageHash hash_of_views(std::string_view content, ImageSize raw_size, const ViewPlan& plan,
+                        std::string_view salt = {});
 
 ImageViews make_views(const Pixels& image, const ViewPlan& plan, const ImageProcessing& processing,
                       const ImageHash& hash);

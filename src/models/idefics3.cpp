@@ -52,11 +52,39 @@ Model record_idefics3(const Config& config, Graph& g) {
   }
   // The rest are left from training, or are defaults for generation that old versions of
   // transformers wrote into every config.
-  config.ignore({"vision_config", "scale_factor", "perceiver_config", "pixel_shuffle_factor",
-                 "use_resampler", "neftune_noise_alpha", "tie_encoder_decoder", "pruned_heads",
-                 "max_length", "min_length", "temperature", "top_k", "top_p", "typical_p",
-                 "length_penalty", "repetition_penalty", "num_beams", "num_beam_groups",
-                 "num_return_sequences"});
+  config.ignore({"vision_config",
+                 "scale_factor",
+                 "perceiver_config",
+                 "pixel_shuffle_factor",
+                 "use_resampler",
+                 "neftune_noise_alpha",
+                 "tie_encoder_decoder",
+                 "pruned_heads",
+                 "max_length",
+                 "min_length",
+                 "temperature",
+                 "top_k",
+                 "top_p",
+                 "typical_p",
+                 "length_penalty",
+                 "repetition_penalty",
+                 "num_beams",
+                 "num_beam_groups",
+                 "num_return_sequences",
+                 "add_cross_attention",
+                 "diversity_penalty",
+                 "do_sample",
+                 "early_stopping",
+                 "encoder_no_repeat_ngram_size",
+                 "is_decoder",
+                 "is_encoder_decoder",
+                 "no_repeat_ngram_size",
+                 "output_scores",
+                 "remove_invalid_values",
+                 "return_dict_in_generate",
+                 "tf_legacy_loss",
+                 "torchscript",
+                 "use_bfloat16"});
   if (config["qk_layer_norms"].boolean_or(false))
     config["qk_layer_norms"].refuse("which is not supported");
   Model model = record_llama(config, g);

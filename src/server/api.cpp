@@ -95,6 +95,10 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
       log_(options_.log),
       routes_(model_routes()),
       cache_resets_(std::max<size_t>(options_.keys.size(), 1)) {
+  for (size_t key = 0; key < cache_resets_.size(); ++key) {
+    processors_.push_back(model_.processor.for_client(key));
+    models_.push_back({model_.names, model_.root, processors_.back(), model_.created});
+  }
   std::ranges::move(operator_routes(engine), std::back_inserter(routes_));
   std::ranges::move(page_routes(), std::back_inserter(routes_));
 }
@@ -102,12 +106,12 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
 std::vector<Route> Api::model_routes() {
   const auto generating = [this](auto read) {
     return [this, read](const HttpRequest& request, const Json& body, const Wake& wake) {
-      return generate(request, read(body, model_), wake);
+      return generate(request, read(body, models_[key_index(request)]), wake);
     };
   };
   const auto answering = [this](auto answer) {
-    return [this, answer](const HttpRequest&, const Json& body, const Wake&) {
-      return reply_json(answer(body, model_));
+    return [this, answer](const HttpRequest& request, const Json& body, const Wake&) {
+      return reply_json(answer(body, models_[key_index(request)]));
     };
   };
   const auto one_model = [this](const HttpRequest& request, const Json&, const Wake&) {

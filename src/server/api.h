@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -54,6 +55,9 @@ class Api : public HttpService {
   // For each key, how often its prefix cache was reset. The count is part of each request's salt,
   // so older prefixes match nothing, and are evicted as any unused ones are.
   std::vector<std::atomic<uint64_t>> cache_resets_;
+  // For each key too. Replies refer to these while they are written.
+  std::deque<Processor> processors_;
+  std::vector<ServedModel> models_;
   std::atomic<bool> draining_ = false;
 };
 

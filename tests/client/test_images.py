@@ -204,6 +204,16 @@ def test_the_log_says_once_that_the_plan_scaled_an_image_down(seeing):
     assert seeing.log().count("200 x 200 pixels is scaled down to 128 x 128") == 1
 
 
+def test_other_keys_and_salts_decode_an_image_for_themselves(start_server):
+    server = start_server(MODEL, "--api-key", "one", "two")
+    body = {"messages": [user(image(saved(picture(200, 200))))], "max_tokens": 1}
+    body["mm_processor_kwargs"] = {"max_pixels": 1 << 20}
+    for key, salt, decodes in [("one", "", 1), ("one", "", 1), ("two", "", 2), ("two", "a", 3)]:
+        salted = body | ({"cache_salt": salt} if salt else {})
+        server.client_with_key(key).post("/chat/completions", body=salted, cast_to=object)
+        assert server.log().count("is scaled down to") == decodes
+
+
 @pytest.mark.parametrize("flag", ["--language-model-only", '--limit-mm-per-prompt={"image":0}'])
 def test_without_the_tower_any_image_is_a_note(start_server, flag):
     prompt = chat_prompt(start_server(MODEL, flag), [user(image(WIDE), image(GIF))])
