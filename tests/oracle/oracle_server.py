@@ -49,15 +49,18 @@ class Client:
             assert time.monotonic() < deadline, "the server did not become ready"
             time.sleep(0.01)
 
-    def choices(self, route: str, **fields: Any) -> list[Any]:
+    def post(self, route: str, **fields: Any) -> Any:
         request = urllib.request.Request(
             self.url + route, json.dumps(fields).encode(), {"Content-Type": "application/json"}
         )
         try:
             with self.opener.open(request, timeout=TIMEOUT_SECONDS) as response:
-                return sorted(json.load(response)["choices"], key=lambda choice: choice["index"])
+                return json.load(response)
         except urllib.error.HTTPError as error:
             raise AssertionError(f"{route}: {error.code} {error.read().decode()}") from None
+
+    def choices(self, route: str, **fields: Any) -> list[Any]:
+        return sorted(self.post(route, **fields)["choices"], key=lambda choice: choice["index"])
 
     def score(self, ids: list[int]) -> Scored:
         (choice,) = self.choices(

@@ -91,6 +91,9 @@ class RandomProblems {
              coin() ? 0 : size()};
   }
 
+  void fill(PatchShape& shape) { shape = {between(1, 16), between(1, 2), between(1, 48), size()}; }
+  void fill(PatchHeads& shape) { shape = {between(1, 16), 4 * between(1, kMaxPatchHeadDim / 4)}; }
+
   void fill(DeltaShape& shape) {
     shape.key_heads = between(1, 16);
     shape.value_heads = shape.key_heads * between(1, 4);

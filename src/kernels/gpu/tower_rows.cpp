@@ -28,7 +28,7 @@ struct PatchifyKernel {
 // A wave per row. Its first 1280 columns stay in registers between the passes.
 struct LayerNormKernel {
   static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerSm = 3;
+  static constexpr int kBlocksPerSm = 2;
   static constexpr int kRows = kThreads / kWaveLanes;
   static constexpr int kStep = 4 * kWaveLanes;
   static constexpr int kHeld = 1280 / kStep;

@@ -9,8 +9,9 @@
 namespace nybble::gpu {
 namespace {
 
-template <int kGroups, int kKeys, bool kJoined, int kTurns = 0>
 struct PatchKernel {
+  static constexpr int kGroups = 4;
+  static constexpr int kKeys = 64;  // To a stage.
   static constexpr int kThreads = kGroups * kWarpgroup;
   static constexpr int kQueries = kGroups * 64;
   static constexpr int kOctetBytes = sizeof(PackedHeads::Octet);
@@ -61,74 +62,42 @@ struct PatchKernel {
     queries.fetch(packed, block_y(), first_query);
     const float scale = score_scale(args);
     const int steps = ceil_div(args.grid.count(), kKeys);
-    Floats4 scores[kKeys / 8];
-    Words4 weights[kKeys / 16];
-    const auto multiply_keys = [&](const PipelineState<kStages>& at) {
-      const uint64_t keys = describe_matrices<kMatrixBytes, kOctetBytes>(
-          shared_address(shared.stages[at.stage].keys));
+    PipelineState<kStages> state;
+    for (int step = 0; step < steps; ++step, state.advance()) {
+      const Stage& stage = shared.stages[state.stage];
+      shared.full[state.stage].wait(state.parity);
+
+      Floats4 scores[kKeys / 8];
+      const uint64_t keys =
+          describe_matrices<kMatrixBytes, kOctetBytes>(shared_address(stage.keys));
+      wgmma_begin();
       wgmma_first(scores, queries.operands[0], keys);
       NYBBLE_UNROLL
       for (int k = 1; k < PatchQueries::kSteps; ++k) {
         wgmma(scores, queries.operands[k], keys + k * 2 * kMatrixBytes / 16);
       }
-    };
-    const auto multiply_values = [&](const PipelineState<kStages>& at) {
-      const uint64_t values = describe_matrices<kOctetBytes, kMatrixBytes>(
-          shared_address(shared.stages[at.stage].values));
+      wgmma_commit();
+      request(shared, step + kAhead);
+      warp_sync();
+      wgmma_await<0>();
+      pin(scores);
+
+      Words4 weights[kKeys / 16];
+      queries.weigh(scores, scale, weights);
+      pin(weights);
+      pin(queries.outputs);
+
+      const uint64_t values =
+          describe_matrices<kOctetBytes, kMatrixBytes>(shared_address(stage.values));
+      wgmma_begin();
       NYBBLE_UNROLL
       for (int k = 0; k < kKeys / 16; ++k) {
         wgmma(queries.outputs, weights[k], values + k * 2 * kOctetBytes / 16);
       }
-    };
-    const auto run = [&](auto&& products) {
-      wgmma_begin();
-      products();
       wgmma_commit();
-    };
-
-    const int group = shuffle(thread_index() / kWarpgroup, 0);
-    const auto pass_turn = [&] { group_arrive(1 + (group + kTurns) % kGroups, 2 * kWarpgroup); };
-    if (kTurns > 0 && group + kTurns >= kGroups) pass_turn();
-    PipelineState<kStages> state;
-    if constexpr (kJoined) {
-      shared.full[0].wait(0);
-      run([&] { multiply_keys(state); });
-      wgmma_await<0>();
-      pin(scores);
-    }
-    for (int step = 0; step < steps; ++step) {
-      const PipelineState<kStages> current = state;
-      state.advance();
-      if constexpr (!kJoined) {
-        shared.full[current.stage].wait(current.parity);
-        run([&] { multiply_keys(current); });
-        request(shared, step + kAhead);
-        warp_sync();
-        wgmma_await<0>();
-        pin(scores);
-      }
-      if constexpr (kTurns > 0) group_sync(1 + group, 2 * kWarpgroup);
-      pin(scores);
-      queries.weigh(scores, scale, weights);
-      pin(weights);
-      pin(queries.outputs);
-      if (kTurns > 0 && (step + 1 < steps || group + kTurns < kGroups)) pass_turn();
-      if constexpr (kJoined) {
-        if (step + 1 == steps) state = current;
-        shared.full[state.stage].wait(state.parity);
-        run([&] {
-          multiply_keys(state);
-          multiply_values(current);
-        });
-        request(shared, step + kAhead);
-        warp_sync();
-      } else {
-        run([&] { multiply_values(current); });
-      }
       wgmma_await<0>();
       pin(queries.outputs);
-      if constexpr (kJoined) pin(scores);
-      if (thread_index() % 32 == 0) shared.empty[current.stage].arrive();
+      if (thread_index() % 32 == 0) shared.empty[state.stage].arrive();
     }
     queries.write(args, block_y(), first_query);
   }
@@ -138,10 +107,9 @@ struct PatchKernel {
 
 void patch_attention_wgmma(const Stream& stream, const PatchAttentionArgs& args,
                            Workspace workspace) {
-  using Kernel = PatchKernel<4, 64, false>;
   const PackedHeads packed = pack_heads(stream, args, workspace);
-  launch(stream, {ceil_div(args.grid.count(), Kernel::kQueries), args.shape.heads},
-         Kernel{args, packed});
+  launch(stream, {ceil_div(args.grid.count(), PatchKernel::kQueries), args.shape.heads},
+         PatchKernel{args, packed});
 }
 
 }  // namespace nybble::gpu

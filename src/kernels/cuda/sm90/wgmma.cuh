@@ -145,15 +145,9 @@ NYBBLE_DEVICE void wgmma(Floats4 (&acc)[kTiles], const Words4& a, uint64_t b) {
 }
 
 // acc = A * B, which needs no zeros to add to.
-template <int kTiles>
-NYBBLE_DEVICE void wgmma_first(Floats4 (&acc)[kTiles], const Words4& a, uint64_t b) {
+NYBBLE_DEVICE void wgmma_first(Floats4 (&acc)[8], const Words4& a, uint64_t b) {
   constexpr bool kRowsAreK = false;
-  if constexpr (kTiles == 8) {
-    NYBBLE_WGMMA(64, "{%32, %33, %34, %35}, %36, 0, 1, 1, %37");
-  } else {
-    static_assert(kTiles == 16);
-    NYBBLE_WGMMA(128, "{%64, %65, %66, %67}, %68, 0, 1, 1, %69");
-  }
+  NYBBLE_WGMMA(64, "{%32, %33, %34, %35}, %36, 0, 1, 1, %37");
 }
 
 // acc = A * B, plus their old value if kAccumulate, for 32 columns of E4M3. Word i of A has row g +
