@@ -7,8 +7,6 @@ namespace {
 
 // A smaller gain in context is not worth a flag's price.
 constexpr double kWorthwhileGain = 1.25;
-// An agent's own turn, and a side request such as for a title.
-constexpr int kSequencesForOneUser = 2;
 constexpr double kHighUtilization = 0.99;
 
 struct FlagChange {
@@ -24,9 +22,9 @@ std::vector<FlagChange> changes_for_room(const Explanation& plan, const EngineOp
     changes.push_back({std::move(flag), std::move(price), options});
     return changes.back().options;
   };
-  if (!options.max_num_seqs && plan.plan.memory.max_num_seqs > kSequencesForOneUser) {
-    add(format_text("--max-num-seqs {}", kSequencesForOneUser), "further requests wait their turn")
-        .max_num_seqs = kSequencesForOneUser;
+  if (!options.max_num_seqs && plan.plan.memory.max_num_seqs > kFewestOwnSequences) {
+    add(format_text("--max-num-seqs {}", kFewestOwnSequences), "further requests wait their turn")
+        .max_num_seqs = kFewestOwnSequences;
   }
   if (!options.kv_format && plan.needs.kv_format == kBf16Kv) {
     add("--kv-cache-dtype fp8", "keys and values are rounded to 8 bits").kv_format = kFp8Kv;
@@ -48,7 +46,10 @@ std::vector<FlagChange> changes_for_room(const Explanation& plan, const EngineOp
 std::string flag_for_context(const Explanation& explanation, const EngineOptions& options) {
   const int context = explanation.plan.memory.max_model_len;
   auto best = static_cast<int>(context * kWorthwhileGain);
-  if (options.max_model_len || best >= explanation.needs.max_positions) return {};
+  // With offloaded experts the context is a choice, and no flag would lengthen it.
+  if (options.max_model_len || explanation.plan.memory.cached_experts > 0 ||
+      best >= explanation.needs.max_positions)
+    return {};
   std::string advice;
   for (const FlagChange& change : changes_for_room(explanation, options)) {
     const std::optional<MemoryPlan> memory = plan_again(explanation, change.options);

@@ -74,7 +74,7 @@ void print_operation(const Explanation& explanation, int index) {
 void print_details(const Explanation& explanation) {
   if (const MemoryPlan& memory = explanation.plan.memory; memory.refusal.empty()) {
     const TimeBudget budget = estimate_time_budget(explanation.needs, explanation.plan.selections,
-                                                   explanation.rules.device);
+                                                   explanation.rules.device, memory);
     const auto tokens = [&](int context_len) {
       return std::min(budget.step_tokens(1, context_len), memory.max_num_batched_tokens);
     };
@@ -84,7 +84,7 @@ void print_details(const Explanation& explanation) {
   }
   print_line("{}\n", kEstimatesNote);
   for (int index = 0; index < std::ssize(explanation.needs.operations); ++index) {
-    print_operation(explanation, index);
+    if (explanation.runs(index)) print_operation(explanation, index);
   }
 }
 
@@ -144,6 +144,11 @@ Json memory_json(const MemoryPlan& memory) {
           {"fits", memory.refusal.empty()},
           {"refusal", memory.refusal.empty() ? Json() : Json(memory.refusal)},
           {"weights_bytes", bytes.weights},
+          {"expert_cache_bytes", bytes.experts},
+          {"cached_experts", memory.cached_experts > 0 ? Json(memory.cached_experts) : Json()},
+          {"host_bytes", memory.on_host.arena()},
+          {"host_experts_bytes", memory.on_host.experts},
+          {"host_embedding_bytes", memory.on_host.weights},
           {"tower_bytes", bytes.tower},
           {"workspace_bytes", bytes.workspace},
           {"step_buffers_bytes", bytes.step_buffers},
@@ -167,7 +172,7 @@ Json images_json(const Explanation& explanation) {
       {"max_pixels", int64_t{memory.max_image_tokens} * explanation.needs.tower.pixels_per_token},
       {"max_tokens", memory.max_image_tokens},
       {"host_tower_bytes", memory.on_host.tower},
-      {"host_embeddings_bytes", memory.on_host.cache}};
+      {"host_cache_bytes", memory.on_host.cache}};
 }
 
 Json ceilings_json(const Explanation& explanation) {
@@ -199,7 +204,7 @@ void print_explanation_json(const Explanation& explanation, const std::string& a
   report.add("ceilings", ceilings_json(explanation));
   report.append("notes", kEstimatesNote);
   for (int index = 0; index < std::ssize(explanation.needs.operations); ++index) {
-    report.append("layers", operation_json(explanation, index));
+    if (explanation.runs(index)) report.append("layers", operation_json(explanation, index));
   }
   print_line("{}", report.dump());
 }

@@ -10,8 +10,8 @@ namespace nybble::cli {
 namespace {
 
 // With these, the summary and its last line stay within 40 lines.
-constexpr size_t kMaxKernelRows = 7;
-constexpr size_t kMaxSummaryNotes = 4;
+constexpr size_t kMaxKernelRows = 6;
+constexpr size_t kMaxSummaryNotes = 3;
 
 void print_fit(const Explanation& explanation, const std::string& advice) {
   const auto& [selections, memory] = explanation.plan;
@@ -41,6 +41,10 @@ void print_memory(const Explanation& explanation) {
              explanation.needs.kv_format.name(), memory.cache_tokens,
              static_cast<double>(memory.kv_blocks) / std::max(memory.context_blocks, 1));
   if (memory.snapshots() > 0) print_line("The prefix cache has {}.", snapshots_text(memory));
+  if (const std::string host = host_text(memory); !host.empty())
+    print_line("It needs host memory: {}.", host);
+  if (memory.cached_experts > 0)
+    print_line("In this plan, {}.", experts_text(explanation.needs, memory));
   if (const TowerNeeds& tower = explanation.needs.tower; tower.max_tokens > 0) {
     print_line("In this plan, {}.", images_text(tower, memory));
   }

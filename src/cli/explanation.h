@@ -32,6 +32,10 @@ struct Explanation {
   };
   std::optional<Ceilings> ceilings;
 
+  // A plan may do without a tower, and without fetching experts.
+  bool runs(int operation) const {
+    return plan.memory.token_limit(needs.operations[operation].scope) > 0;
+  }
   std::vector<KernelChoice> choices(int operation) const {
     const TokenScope scope = needs.operations[operation].scope;
     return plan.selections[operation].up_to(plan.memory.token_limit(scope));

@@ -15,7 +15,7 @@
 #include "engine/request.h"
 #include "engine/scheduler/time_budget.h"
 #include "models/model.h"
-#include "ops/moe/moe.h"
+#include "ops/moe/fetch.h"
 
 namespace nybble {
 
@@ -75,6 +75,7 @@ struct EngineStats {
   double stalled_seconds = 0;  // how long the step in progress has taken; 0 when idle
   DraftCounts drafts;
   StepSizes steps;
+  ExpertCounts experts;  // that are offloaded, in steps too small to stream them
 };
 
 // For measurements: steps try every draft, whether or not that pays.

@@ -70,6 +70,9 @@ struct EngineOptions {
   std::optional<int> max_num_batched_tokens;
   double gpu_memory_utilization = 0.92;
   std::optional<size_t> kv_cache_bytes;
+  // Of experts that stay off the device. Unset takes as many as the model needs to fit, and 0 none.
+  std::optional<size_t> offloaded_bytes;
+  bool embedding_on_host = true;  // where the card is small
 
   uint64_t seed = 0;
 };

@@ -104,6 +104,7 @@ void StepLoop::collect() {
   const InFlight step = std::move(in_flight_.front());
   in_flight_.pop_front();
   const StepResults results = model_.worker->collect(step.ticket);
+  if (results.experts != nullptr) experts_ = *results.experts;
   unsigned computed = 0;
   for (int index = 0; index < std::ssize(step.ids); ++index) {
     RequestState* state = find(step.ids[index]);
@@ -150,7 +151,8 @@ void StepLoop::deliver() noexcept {
              .used_state_slots = slots - scheduler_.free_slots(),
              .preemptions = scheduler_.preemptions(),
              .drafts = speculator_ ? speculator_->counts() : DraftCounts{},
-             .steps = steps_});
+             .steps = steps_,
+             .experts = experts_});
   for (auto& [job, output] : outbox_) job->on_output(std::move(output));
   outbox_.clear();
 }

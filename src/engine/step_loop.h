@@ -70,6 +70,7 @@ class StepLoop {
   std::vector<uint32_t> masks_;
   std::vector<std::pair<std::shared_ptr<Job>, RequestOutput>> outbox_;
   StepSizes steps_;
+  ExpertCounts experts_;
 };
 
 }  // namespace nybble

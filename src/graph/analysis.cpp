@@ -36,6 +36,7 @@ void group_nodes(const Graph& graph, Analysis& analysis) {
   for (int index = 0; index < std::ssize(graph.nodes()); ++index) {
     const Node& node = graph.nodes()[index];
     if (node.domain == Domain::verified && analysis.needs.max_drafts == 0) continue;
+    if (node.problem.is<FetchExpertsProblem>()) continue;
     const auto [entry, added] =
         indices.try_emplace(signature(graph, index, analysis.neighbors[index]), operations.size());
     const int id = analysis.operations[index] = entry->second;
@@ -67,6 +68,33 @@ void link_operations(Analysis& analysis) {
   }
 }
 
+// A mixture's nodes are fetch_experts, route, gate and up, down, and combine. Those of one kind
+// share a cache, and only their fetches can run.
+void find_offloadable(const Graph& graph, Analysis& analysis) {
+  ModelNeeds& needs = analysis.needs;
+  std::map<std::pair<int, int>, std::vector<int>>
+      kinds;  // fetches, by the operations of their GEMMs
+  for (int index = 0; index < std::ssize(graph.nodes()); ++index) {
+    const Node& node = graph.nodes()[index];
+    if (node.stage != Stage::decoder || !node.problem.is<FetchExpertsProblem>()) continue;
+    kinds[{analysis.operations[index + 2], analysis.operations[index + 3]}].push_back(index);
+  }
+  std::erase_if(kinds, [&](const auto& kind) {
+    return needs.operations[kind.first.first].count != needs.operations[kind.first.second].count;
+  });
+  if (kinds.empty()) return;
+  const auto& [gemms, fetches] =
+      *std::ranges::max_element(kinds, {}, [](const auto& kind) { return kind.second.size(); });
+  needs.offloadable = {gemms.first, gemms.second};
+  for (const int node : fetches)
+    analysis.operations[node] = static_cast<int>(needs.operations.size());
+  const Node& first = graph.nodes()[fetches.front()];
+  needs.operations.push_back({.name = first.name,
+                              .problem = first.problem,
+                              .scope = TokenScope::offloaded,
+                              .count = static_cast<int>(fetches.size())});
+}
+
 }  // namespace
 
 Analysis analyze(const Graph& graph, int max_drafts) {
@@ -74,6 +102,7 @@ Analysis analyze(const Graph& graph, int max_drafts) {
                     .neighbors = find_neighbors(graph)};
   group_nodes(graph, analysis);
   link_operations(analysis);
+  find_offloadable(graph, analysis);
 
   ModelNeeds& needs = analysis.needs;
   Placement placement = place_values(graph, analysis.neighbors);

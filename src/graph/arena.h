@@ -14,7 +14,8 @@ inline constexpr size_t kBufferAlignment = 256;
 // Bytes. The driver allocates `graphs` and `driver` itself.
 struct MemoryRegions {
   size_t weights = 0;
-  size_t tower = 0;  // its weights
+  size_t experts = 0;  // that are offloaded: their cache, or on the host all of them
+  size_t tower = 0;    // its weights
   size_t workspace = 0;
   size_t step_buffers = 0;
   size_t state = 0;
@@ -22,13 +23,16 @@ struct MemoryRegions {
   size_t graphs = 0;
   size_t driver = 0;
 
-  size_t arena() const { return weights + tower + workspace + step_buffers + state + cache; }
+  size_t arena() const {
+    return weights + experts + tower + workspace + step_buffers + state + cache;
+  }
   size_t total() const { return arena() + graphs + driver; }
 };
 
 using Region = size_t MemoryRegions::*;
 namespace region {
 inline constexpr Region kWeights = &MemoryRegions::weights;
+inline constexpr Region kExperts = &MemoryRegions::experts;
 inline constexpr Region kTower = &MemoryRegions::tower;
 inline constexpr Region kWorkspace = &MemoryRegions::workspace;
 inline constexpr Region kStepBuffers = &MemoryRegions::step_buffers;

@@ -19,12 +19,17 @@ const Range& range_for(const std::vector<Range>& ranges, int num_tokens) {
 
 Executable::Executable(const Graph& graph, const Analysis& analysis,
                        std::span<const Selection> selections, Addresses addresses,
-                       Workspace workspace, Backend& backend)
+                       const ModelBuffers& buffers, Backend& backend)
     : backend_(backend),
       nodes_(graph.nodes()),
       operations_(analysis.operations),
       addresses_(std::move(addresses)),
-      workspace_(workspace) {
+      workspace_(buffers.workspace) {
+  if (buffers.experts) experts_ = std::make_unique<ExpertCache>(backend, *buffers.experts);
+  for (int node = 0; node < std::ssize(nodes_); ++node) {
+    if (operations_[node] < 0 || !nodes_[node].problem.is<FetchExpertsProblem>()) continue;
+    expert_layers_.emplace(node, expert_layers_.size());
+  }
   by_type_.fill(-1);
   for (int index = 0; index < std::ssize(selections); ++index) {
     if (selections[index].choices.empty()) throw std::logic_error("an operation has no kernel");
@@ -43,9 +48,26 @@ Executable::Executable(const Graph& graph, const Analysis& analysis,
 
 void Executable::run(Stage stage, const Step& step, Blocks blocks) const {
   const Program& program = range_for(programs_[static_cast<int>(stage)], step.num_tokens);
+  const bool streams = stage == Stage::decoder && streams_experts(step);
+  if (streams) experts_->begin_streaming();
   for (const Launch& each : program.launches) {
     if (blocks == Blocks::all || each.distinct) launch(each, step);
   }
+  if (streams) experts_->end_streaming();
+}
+
+// A step without prompts may be a graph, which the host takes no part in.
+bool Executable::streams_experts(const Step& step) const {
+  return experts_ && step.prefills.count > 0 && experts_->streams(step.num_tokens);
+}
+
+void Executable::fetch_experts(int node, const Step& step) const {
+  if (!experts_) return;
+  const int layer = expert_layers_.at(node);
+  if (streams_experts(step)) return experts_->await_layer(layer);
+  OpArgs args = bind(node, step);
+  experts_->bind(layer, std::get<FetchExpertsArgs>(args));
+  call(operations_[node], step.num_tokens, args);
 }
 
 void Executable::commit(const Step& step) const {
@@ -67,6 +89,8 @@ void Executable::launch(const Launch& launch, const Step& step) const {
   const ProfiledRange range(backend_, nodes_[launch.node].name.c_str());
   const Domain domain = nodes_[launch.node].domain;
   const int operation = operations_[launch.node];
+  if (nodes_[launch.node].problem.is<FetchExpertsProblem>())
+    return fetch_experts(launch.node, step);
   if (domain == Domain::verified) {
     if (step.verifies()) call(operation, step.verified_count, bind(launch.node, step));
     return;

@@ -3,11 +3,14 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "device/backend.h"
 #include "graph/binding.h"
+#include "graph/model_buffers.h"
 #include "graph/program.h"
 
 namespace nybble {
@@ -16,7 +19,7 @@ class Executable {
  public:
   // Keeps no reference to the graph or its checkpoint.
   Executable(const Graph& graph, const Analysis& analysis, std::span<const Selection> selections,
-             Addresses addresses, Workspace workspace, Backend& backend);
+             Addresses addresses, const ModelBuffers& buffers, Backend& backend);
 
   enum class Blocks : uint8_t { all, distinct };  // see Launch::distinct
 
@@ -27,6 +30,8 @@ class Executable {
   // An operation of the needs that no node has, such as sampling. It is known by its type.
   void launch(int num_tokens, const OpArgs& args) const;
   std::byte* address(Value value) const { return addresses_.values[value.id]; }
+  // Device memory. Null unless experts are offloaded.
+  const ExpertCounts* expert_counts() const { return experts_ ? experts_->counts() : nullptr; }
 
   // While this is on, each launch waits for its kernel, and throws a KernelFault if that fails.
   void watch_kernels(bool on) { watching_ = on; }
@@ -41,6 +46,8 @@ class Executable {
   OpArgs bind(int node, const Step& step, const Batch& batch = {}) const;
   void launch(const Launch& launch, const Step& step) const;
   void fetch(WeightId weight) const;
+  bool streams_experts(const Step& step) const;
+  void fetch_experts(int node, const Step& step) const;
   void call(int operation, int num_tokens, const OpArgs& args) const;
 
   Backend& backend_;
@@ -51,6 +58,8 @@ class Executable {
   std::array<std::vector<Program>, kStageCount> programs_;
   std::vector<std::vector<Kernel>> kernels_;                // of each operation
   std::array<int, std::variant_size_v<OpArgs>> by_type_{};  // an operation of each type
+  std::unique_ptr<ExpertCache> experts_;
+  std::map<int, int> expert_layers_;  // by the node that fetches them
   bool watching_ = false;
 };
 

@@ -46,7 +46,9 @@ std::vector<NeighborIds> find_neighbors(const Graph& graph) {
       neighbors[index + 1] = {.route = index, .down = index + 2, .combine = index + 3};
     }
     // A tower's weights may come to the device one at a time.
-    if (is_head(node.stage) || is_tower(node.stage) || !follows(index + 1, index)) continue;
+    if (is_head(node.stage) || is_tower(node.stage) || node.writes.empty() ||
+        !follows(index + 1, index))
+      continue;
     const int output = node.writes.front().id;
     if (node.problem.is<LinearProblem>() && readers[output] == 1 && writers[output] == 1) {
       neighbors[index].next = index + 1;

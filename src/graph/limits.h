@@ -50,9 +50,14 @@ struct Limits {
   bool tower_on_host = false;  // its weights come to the device for each image, one at a time
   int tower_tokens() const { return std::min(max_image_tokens, max_model_len); }
 
+  // Kernels read these from host memory.
+  bool embedding_on_host = false;
+  int cached_experts = 0;  // of each layer, on the device; 0 if all are resident
+
   // The most tokens by which an operation of this scope chooses its kernel.
   int token_limit(TokenScope scope) const {
     if (scope == TokenScope::step) return max_num_batched_tokens;
+    if (scope == TokenScope::offloaded) return cached_experts > 0 ? max_num_batched_tokens : 0;
     if (scope == TokenScope::patches) return tower_tokens() * patches_per_token;
     if (scope == TokenScope::image) return tower_tokens();
     return std::min(max_num_batched_tokens,

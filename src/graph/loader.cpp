@@ -75,8 +75,9 @@ void load_weights(const Graph& graph, const Analysis& analysis,
                   std::span<const Selection> selections, const ModelBuffers& buffers,
                   Backend& backend, Addresses& addresses) {
   // A tower's weights are the last, and the plan may leave them out.
-  const auto left_out = std::ranges::find_if(
-      analysis.owners, [&](int owner) { return buffers.weights[owner].first == nullptr; });
+  const auto left_out = std::ranges::find_if(analysis.owners, [&](int owner) {
+    return analysis.needs.operations[owner].of_tower() && buffers.weights[owner].first == nullptr;
+  });
   const auto weights = std::span(graph.weights()).first(left_out - analysis.owners.begin());
   std::vector<std::future<HostWeight>> reads(weights.size());
   const auto start_reading = [&](size_t index) {
@@ -98,8 +99,26 @@ void load_weights(const Graph& graph, const Analysis& analysis,
 
   Progress progress("loading the weights", total_bytes);
   const size_t readers = std::clamp(usable_cores(), 2, kMaxReaders);
-  std::vector<ModelBuffers::Weights> free = buffers.weights;
+  std::vector<int> loaded(selections.size());  // of each operation's layers
   addresses.weight_fetches.resize(weights.size());
+  const auto place = [&](size_t index, const HostWeight& weight) {
+    const int owner = analysis.owners[index];
+    const int layer = loaded[owner]++;
+    if (const auto* stack = buffers.experts ? buffers.experts->stack_of(owner) : nullptr) {
+      return buffers.experts->load(backend, *stack, layer, weight, buffers.workspace);
+    }
+    const auto [first, pitch] = buffers.weights[owner];
+    std::byte* home = first + layer * pitch;
+    std::byte* landing =
+        analysis.needs.operations[owner].of_tower() ? buffers.tower.landing : nullptr;
+    PackedWeight packed = backend.pack(weight, selections[owner].layout,
+                                       landing != nullptr ? landing : home, buffers.workspace);
+    if (landing != nullptr) {
+      backend.copy(home, landing, pitch);
+      addresses.weight_fetches[index] = {landing, home, pitch};
+    }
+    return packed;
+  };
   size_t bytes_ahead = 0;
   for (size_t index = 0, unread = 0; index < weights.size(); ++index) {
     for (; unread < std::min(weights.size(), index + readers); ++unread) {
@@ -107,21 +126,11 @@ void load_weights(const Graph& graph, const Analysis& analysis,
       bytes_ahead += bytes_of(unread);
       start_reading(unread);
     }
-    const int owner = analysis.owners[index];
-    const auto [home, pitch] = free[owner];
-    free[owner].first += pitch;
-    std::byte* landing =
-        analysis.needs.operations[owner].of_tower() ? buffers.tower.landing : nullptr;
-    addresses.weights.push_back(backend.pack(reads[index].get(), selections[owner].layout,
-                                             landing != nullptr ? landing : home,
-                                             buffers.workspace));
-    if (landing != nullptr) {
-      backend.copy(home, landing, pitch);
-      addresses.weight_fetches[index] = {landing, home, pitch};
-    }
+    addresses.weights.push_back(place(index, reads[index].get()));
     bytes_ahead -= bytes_of(index);
     progress.advance(bytes_of(index));
   }
+  if (buffers.experts) buffers.experts->fill_cache(backend);
 }
 
 }  // namespace nybble

@@ -97,14 +97,20 @@ ModelBuffers::ModelBuffers(Arena& arena, Arena& host, const ModelNeeds& needs,
   }
 
   vectors = arena.take(region::kWeights, aligned_sum(needs.vector_bytes));
-  for (size_t index = 0; index < selections.size(); ++index) {
+  if (limits.cached_experts > 0)
+    experts.emplace(arena, host, needs, selections, limits.cached_experts);
+  for (int index = 0; index < std::ssize(selections); ++index) {
     const Operation& operation = needs.operations[index];
-    if (operation.of_tower() && limits.max_image_tokens == 0) continue;
+    if (limits.token_limit(operation.scope) == 0 ||
+        (experts && experts->stack_of(index) != nullptr))
+      continue;
+    const bool on_host = operation.of_tower()
+                             ? limits.tower_on_host
+                             : limits.embedding_on_host && needs.is_untied_embedding(index);
     const size_t pitch = weight_pitch(operation, selections[index].layout);
-    const size_t bytes = operation.count * pitch;
-    weights[index] = {operation.of_tower()
-                          ? (limits.tower_on_host ? host : arena).take(region::kTower, bytes)
-                          : arena.take(region::kWeights, bytes),
+    weights[index] = {(on_host ? host : arena)
+                          .take(operation.of_tower() ? region::kTower : region::kWeights,
+                                operation.count * pitch),
                       pitch};
   }
   if (limits.max_image_tokens == 0) return;

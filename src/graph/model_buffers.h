@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "graph/arena.h"
+#include "graph/expert_cache.h"
 #include "graph/limits.h"
 #include "graph/selector.h"
 
@@ -31,7 +33,8 @@ struct ModelBuffers {
     std::byte* first = nullptr;
     size_t pitch = 0;
   };
-  std::vector<Weights> weights;  // null for a tower that the plan has no room for
+  std::vector<Weights> weights;          // null for offloaded experts, and a tower that has no room
+  std::optional<ExpertBuffers> experts;  // if they are offloaded
 
   // A tower runs between steps, so whatever it needs only while it runs shares their activations.
   struct Tower {

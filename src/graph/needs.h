@@ -17,11 +17,12 @@ namespace nybble {
 
 // Which tokens of a step an operation sees.
 enum class TokenScope : uint8_t {
-  step,      // all of them
-  sequence,  // all of them, but its kernel is chosen by the longest sequence
-  logits,    // one slice of those that need logits
-  patches,   // of one image, between steps
-  image,     // that image's tokens
+  step,       // all of them
+  sequence,   // all of them, but its kernel is chosen by the longest sequence
+  logits,     // one slice of those that need logits
+  offloaded,  // as `step`, but none unless the plan keeps experts in host memory
+  patches,    // of one image, between steps
+  image,      // that image's tokens
 };
 
 // The operations, or the nodes, that a GEMM's launch might compute too. See LinearArgs and MoeArgs.
@@ -81,6 +82,13 @@ struct TowerNeeds {
   bool has_mrope = false;
 };
 
+// The operations of the mixtures that may lie in host memory: those of the decoder's commonest
+// kind.
+struct OffloadableExperts {
+  int gate_up;
+  int down;
+};
+
 struct ModelNeeds {
   std::vector<Operation> operations;
   std::vector<size_t> vector_bytes;  // norm weights and the like
@@ -92,8 +100,14 @@ struct ModelNeeds {
   int max_positions = 0;
   int max_drafts = 0;  // for a sequence in a step; 0 without speculation
   TowerNeeds tower;
+  std::optional<OffloadableExperts> offloadable;
 
   bool has_drafter() const { return std::ranges::any_of(operations, &Operation::drafts); }
+  // Whether that is an embedding whose table no head reads.
+  bool is_untied_embedding(int index) const {
+    return operations[index].problem.is<EmbedProblem>() &&
+           std::ranges::count(operations, index, &Operation::tied_to) == 0;
+  }
   size_t state_bytes_per_sequence() const { return cache_bytes(true); }
   size_t kv_bytes_per_token() const { return cache_bytes(false) / kKvBlockTokens; }
 

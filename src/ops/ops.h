@@ -6,6 +6,7 @@
 #include "ops/attention/attention.h"
 #include "ops/gated_delta/gated_delta.h"
 #include "ops/linear/linear.h"
+#include "ops/moe/fetch.h"
 #include "ops/moe/moe.h"
 #include "ops/norm/norm.h"
 #include "ops/sampling/sampling.h"
@@ -27,8 +28,8 @@ struct OpTable {
 
 using Ops = OpTable<EmbedProblem, NormProblem, LinearProblem, SwigluProblem, RearrangeProblem,
                     RopeCacheProblem, AttentionProblem, GatedDeltaProblem, GatedDeltaVerifyProblem,
-                    RouteProblem, ExpertLinearProblem, CombineProblem, PrepareProblem,
-                    SampleProblem, AcceptProblem, AdvanceProblem, DraftInputProblem,
+                    RouteProblem, ExpertLinearProblem, CombineProblem, FetchExpertsProblem,
+                    PrepareProblem, SampleProblem, AcceptProblem, AdvanceProblem, DraftInputProblem,
                     PatchifyProblem, LayerNormProblem, GeluProblem, PatchAttentionProblem,
                     // For nybble.ops alone: no model records these.
                     DeltaRuleProblem, SolveTrilProblem>;

@@ -109,7 +109,7 @@ constexpr Group kRefusedForEngine[] = {
      "--fully-sharded-loras? --lora-target-modules... "
      "--enable-tower-connector-lora? --default-mm-loras{}"},
     {"weights and caches stay on the device; leave it out, and see what fits with nybble explain",
-     "--cpu-offload-gb=0|0.0 --offload-backend=auto --offload-group-size=0 --kv-offloading-size=0 "
+     "--offload-backend=auto --offload-group-size=0 --kv-offloading-size=0 "
      "--kv-offloading-backend --enable-sleep-mode?"},
     {"the cache is not shared with other processes; leave it out, and route by prompt",
      "--kv-transfer-config{} --kv-events-config{} --ec-transfer-config{} --ec-events-config{}"},

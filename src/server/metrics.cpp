@@ -260,6 +260,10 @@ HttpResponse Metrics::report(const EngineStats& stats, size_t logprob_bytes) con
   add("vllm:kv_cache_usage_perc", "The share of the KV cache that requests hold, 0 to 1.", usage);
   add("vllm:num_preemptions_total", "Times that a request gave up its cache for want of room.",
       static_cast<double>(stats.preemptions));
+  add("nybble:experts_used_total", "Offloaded experts that small steps have used.",
+      static_cast<double>(stats.experts.used));
+  add("nybble:experts_fetched_total", "Those of them that came from host memory.",
+      static_cast<double>(stats.experts.fetched));
   add("nybble:state_slots", "Sequences that can run at once.", stats.state_slots);
   add("nybble:state_slots_used", "State slots that requests hold.", stats.used_state_slots);
   add("nybble:queued_prompt_tokens", "Prompt tokens of requests that have no output yet.",

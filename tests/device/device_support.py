@@ -21,11 +21,11 @@ DUMMY = ("--load-format", "dummy")
 
 
 class Model:
-    def __init__(self, folder=None):
+    def __init__(self, folder=None, published="nvidia--Qwen3.6-27B-NVFP4"):
         if other := os.environ.get("NYBBLE_DEVICE_MODEL", folder):
             self.folder = Path(other)
         elif data := os.environ.get("NYBBLE_TEST_DATA"):
-            self.folder = Path(data) / "checkpoint-configs/nvidia--Qwen3.6-27B-NVFP4"
+            self.folder = Path(data) / "checkpoint-configs" / published
         else:
             pytest.skip("NYBBLE_TEST_DATA is not set")
         config = read_json(self.folder / "config.json")["text_config"]

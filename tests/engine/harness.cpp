@@ -150,6 +150,16 @@ void expect_identical(const RequestOutput& actual, const RequestOutput& expected
   EXPECT_EQ(flattened(actual.prompt_logprobs), flattened(expected.prompt_logprobs));
 }
 
+void expect_offloading_changes_nothing(EngineOptions options, int prompt_length,
+                                       const std::function<std::unique_ptr<Backend>()>& open) {
+  const Request request = greedy(random_prompt(prompt_length, 1), 5);
+  Engine resident(options, open());
+  options.offloaded_bytes = size_t{1} << 30;
+  Engine offloaded(options, open());
+  expect_identical(run(offloaded, request), run(resident, request));
+  EXPECT_GT(offloaded.stats().experts.fetched, 0);
+}
+
 EngineOptions options_for(const std::filesystem::path& folder) {
   set_log_level(LogLevel::error);
   const auto load_tokenizer = [](const std::filesystem::path& own, int /*vocab*/) {

@@ -52,6 +52,10 @@ LogprobError first_image_error(Engine& engine, const std::string& name);
 // Tokens and every reported log-probability, bit for bit.
 void expect_identical(const RequestOutput& actual, const RequestOutput& expected);
 
+// For a prompt of that length and a few tokens after it, with the smallest cache of experts.
+void expect_offloading_changes_nothing(EngineOptions options, int prompt_length,
+                                       const std::function<std::unique_ptr<Backend>()>& open);
+
 // One thread, and small sizes.
 EngineOptions options_for(const std::filesystem::path& folder);
 std::filesystem::path fixture(const std::string& name);

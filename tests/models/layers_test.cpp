@@ -126,7 +126,7 @@ struct TestModel {
     const auto backend = open_backend("cpu", 1).backend;
     const Plan plan = make_plan(spec.needs(), selection_rules(options, *backend),
                                 {backend->free_bytes()}, options);
-    ResidentModel model(*backend, spec, plan.selections, plan.memory);
+    ResidentModel model(*backend, spec, plan.selections, plan.memory, nullptr);
     constexpr int kTokens = 20;
     std::vector<int32_t> counting(kTokens);
     std::iota(counting.begin(), counting.end(), 0);

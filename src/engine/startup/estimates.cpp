@@ -22,14 +22,29 @@ constexpr double kMaxChunkSlowdown = 1.15;
 constexpr double kMinBudgetedSteps = 6;
 // Of prefill attention, beside the best GEMM.
 constexpr double kAttentionEfficiency = 0.7;
+// Of 16 lanes of PCIe 4.0.
+constexpr double kBusBytesPerMicrosecond = 25e3;
 
 struct Estimator {
   const ModelNeeds& needs;
   std::span<const Selection> selections;
   const DeviceInfo& device;
+  int cached_experts;
+
+  // As if routers chose evenly. Real ones miss less often.
+  double fetch_time(const RouteShape& route, int tokens) const {
+    if (cached_experts == 0 || !needs.offloadable) return 0;
+    const size_t bytes =
+        needs.operations[needs.offloadable->gate_up].problem.weight().stored_bytes() +
+        needs.operations[needs.offloadable->down].problem.weight().stored_bytes();
+    return share_of_experts_used(route, tokens) * (route.routed - cached_experts) /
+           route.experts() * static_cast<double>(bytes) / kBusBytesPerMicrosecond;
+  }
 
   double one_launch(size_t index, int tokens) const {
     const Operation& operation = needs.operations[index];
+    if (operation.scope == TokenScope::offloaded)
+      return fetch_time(operation.problem.route(), tokens);
     if (!operation.problem.is_gemm() || selections[index].choices.empty()) {
       return device.kind == DeviceKind::cpu ? 0 : kSmallOperationMicroseconds;
     }
@@ -85,7 +100,7 @@ struct Estimator {
 
 StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection> selections,
                               const DeviceInfo& device, const Limits& plan) {
-  const Estimator estimator{needs, selections, device};
+  const Estimator estimator{needs, selections, device, plan.cached_experts};
   StepCosts costs{.pads = device.kind != DeviceKind::cpu && !plan.graph_sizes.empty()};
   if (device.kind != DeviceKind::cpu) costs.per_doubling = kExtraPerDoubling;
   const std::vector<int> none;
@@ -114,8 +129,8 @@ StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection
 }
 
 TimeBudget estimate_time_budget(const ModelNeeds& needs, std::span<const Selection> selections,
-                                const DeviceInfo& device) {
-  const Estimator estimator{needs, selections, device};
+                                const DeviceInfo& device, const Limits& plan) {
+  const Estimator estimator{needs, selections, device, plan.cached_experts};
   double flops_per_microsecond = 1;  // of the best GEMM, at 16 bits
   for (size_t index = 0; index < selections.size(); ++index) {
     const Operation& operation = needs.operations[index];

@@ -15,6 +15,6 @@ StepCosts estimate_step_costs(const ModelNeeds& needs, std::span<const Selection
                               const DeviceInfo& device, const Limits& plan);
 
 TimeBudget estimate_time_budget(const ModelNeeds& needs, std::span<const Selection> selections,
-                                const DeviceInfo& device);
+                                const DeviceInfo& device, const Limits& plan = {});
 
 }  // namespace nybble

@@ -60,6 +60,26 @@ Plan make_best_plan(ModelSpec& spec, Backend& backend, const EngineOptions& opti
   }
 }
 
+// Weights that kernels read from the host must be pinned. Where that fails for the embedding alone,
+// as it may under WSL2, the plan changes.
+DeviceMemory allocate_host_part(ModelSpec& spec, Backend& backend, EngineOptions options,
+                                SelectionRules& rules, Plan& plan) {
+  const MemoryRegions& bytes = plan.memory.on_host;
+  if (bytes.weights + bytes.experts == 0) {
+    return bytes.arena() > 0 ? backend.allocate_on_host(bytes.arena()) : nullptr;
+  }
+  if (DeviceMemory memory = backend.allocate_mapped(bytes.arena())) return memory;
+  if (bytes.experts > 0) {
+    fail("cannot pin {} of host memory. Close other programs, or under WSL2 give it more memory",
+         host_text(plan.memory));
+  }
+  log_warning("cannot pin {} of host memory, so the embedding stays on the device",
+              size_text(bytes.arena()));
+  options.embedding_on_host = false;
+  plan = make_best_plan(spec, backend, options, rules);
+  return allocate_host_part(spec, backend, options, rules, plan);
+}
+
 void start_encoder(const ModelSpec& spec, const Plan& plan, LoadedModel& model) {
   const std::optional<Tower>& tower = spec.tower();
   if (!tower || plan.memory.max_image_tokens == 0) return;
@@ -114,12 +134,13 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
            info.device.architecture, processors_text(info.device), note);
 
   SelectionRules rules = selection_rules(options, *model.backend);
-  const Plan plan = make_best_plan(spec, *model.backend, options, rules);
+  Plan plan = make_best_plan(spec, *model.backend, options, rules);
+  DeviceMemory host_memory = allocate_host_part(spec, *model.backend, options, rules, plan);
   describe_plan(spec.needs(), plan, info);
   log_plan(spec.needs(), plan, info.device);
   log_info("{}", spec.summary());
   if (!spec.tower_fault().empty()) log_warning("{}", spec.tower_fault());
-  info.time_budget = estimate_time_budget(spec.needs(), plan.selections, info.device);
+  info.time_budget = estimate_time_budget(spec.needs(), plan.selections, info.device, plan.memory);
   info.speculation = spec.method();
   if (info.speculation != Speculation::none) {
     model.speculation = {
@@ -140,8 +161,8 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   model.limits = plan.memory;
 
   try {
-    model.resident =
-        std::make_unique<ResidentModel>(*model.backend, spec, plan.selections, plan.memory);
+    model.resident = std::make_unique<ResidentModel>(*model.backend, spec, plan.selections,
+                                                     plan.memory, std::move(host_memory));
     start_encoder(spec, plan, model);
     start_worker(options.speculation, model);
     model.worker->warm_up(

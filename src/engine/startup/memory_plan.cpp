@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/host.h"
 
 namespace nybble {
 namespace {
@@ -13,6 +14,8 @@ constexpr int kMaxBatchedTokens = 1 << 20;
 constexpr size_t kContextBytes = 512 * kMiB;
 // What it may add while kernels load. More than this went to another program that started too.
 constexpr size_t kMaxGrowth = 4 * kGiB;
+// Pinned memory cannot be swapped, so this much is left to the system and the rest of the process.
+constexpr size_t kHostMarginBytes = 2 * kGiB;
 
 void check_request(const MemoryRequest& request, const ModelNeeds& needs) {
   const auto check = [](std::string_view flag, std::optional<int> value, int most) {
@@ -27,6 +30,9 @@ void check_request(const MemoryRequest& request, const ModelNeeds& needs) {
   check("--max-model-len", request.max_model_len, needs.max_positions);
   check("--max-num-seqs", request.max_num_seqs, kMaxSequences);
   check("--max-num-batched-tokens", request.max_num_batched_tokens, kMaxBatchedTokens);
+  if (request.offloaded_bytes > 0 && !needs.offloadable) {
+    fail("--cpu-offload-gb moves experts to host memory, and this model has none; leave it out");
+  }
   if (!(request.utilization > 0 && request.utilization <= 1)) {
     fail("--gpu-memory-utilization must be above 0 and at most 1, not {}", request.utilization);
   }
@@ -58,12 +64,16 @@ MemorySupply measured_supply(const DeviceInfo& device, size_t free_at_start, siz
   if (device.kind == DeviceKind::cpu) return {free_now, 0};
   const size_t growth = std::min(free_at_start - std::min(free_at_start, free_now), kMaxGrowth);
   const size_t used = device.memory_bytes - std::min(device.memory_bytes, free_now);
-  return {free_now, std::min(kContextBytes + growth, used)};
+  const size_t host = available_memory();
+  return {free_now, std::min(kContextBytes + growth, used),
+          host - std::min(kHostMarginBytes, host / 8)};
 }
 
 MemorySupply idle_supply(const DeviceInfo& device) {
   const size_t free = device.memory_bytes - std::min(device.memory_bytes, kContextBytes);
-  return measured_supply(device, free, free);
+  MemorySupply supply = measured_supply(device, free, free);
+  supply.host_bytes = SIZE_MAX;
+  return supply;
 }
 
 MemoryPlan plan_memory(const ModelNeeds& needs, std::span<const Selection> selections,

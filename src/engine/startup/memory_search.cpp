@@ -22,8 +22,6 @@ constexpr size_t kBytesPerGraph = 2 * kMiB;
 constexpr size_t kGraphBytesPerLaunch = 8192;
 // The RAM belongs to other programs too, so by default the cache and the state each stop here.
 constexpr size_t kCpuPoolBytes = 2 * kGiB;
-// Defaults give up concurrency and step size before they give a context shorter than this.
-constexpr int kWantedContext = 8192;
 constexpr int kMinDefaultTokens = 256;
 // Slots for the prefix cache: enough for a conversation's last user message and its end, in host
 // memory if the device has no room, and more out of a quarter of the memory that is left.
@@ -38,17 +36,8 @@ constexpr size_t kGpuCachedTokens = size_t{1} << 22;
 constexpr int kMaxVerifiedTokens = 64;
 constexpr int kMaxVerifiedTokensOnLargeGpus = 128;
 
-// On a smaller card, or a CPU, an image has at most about two megapixels by default. That is a
-// screenshot of 1920 x 1080.
-constexpr size_t kRoomyCardBytes = 40 * kGiB;
-constexpr int kModestImagePixels = 1 << 21;
 // The encoder cache holds at least this many tokens, which is eight such screenshots.
 constexpr int kEncoderCacheTokens = 16384;
-
-struct ImageRoom {
-  int tokens = 0;
-  bool on_host = false;
-};
 
 struct Sizes {
   int context;
@@ -66,11 +55,11 @@ std::vector<int> graph_sizes(int sequences) {
 }
 
 struct Planner : MemoryInputs {
+  HostPlacement placement;
   CacheLayout layout = form_cache_groups(needs.caches);
-  ImageRoom images;
 
   bool on_cpu() const { return device.kind == DeviceKind::cpu; }
-  bool is_large() const { return !on_cpu() && !device.unified && device.memory_bytes >= 60 * kGiB; }
+  bool is_large() const { return is_discrete() && !is_small() && device.memory_bytes >= 60 * kGiB; }
   // The most that the cache and the state each take by default, where they take the system's RAM.
   size_t pool_limit() const {
     return on_cpu() ? kCpuPoolBytes : device.unified ? device.memory_bytes / 8 : SIZE_MAX;
@@ -103,7 +92,8 @@ struct Planner : MemoryInputs {
     if (on_cpu()) return 0;
     size_t launches = 0;
     for (const Operation& operation : needs.operations) {
-      if (!operation.of_tower()) launches += operation.count;
+      if (!operation.of_tower() && plan.token_limit(operation.scope) > 0)
+        launches += operation.count;
     }
     // The drafter's few small graphs for each size count as one more.
     return (plan.graph_sizes.size() + plan.verified_sizes.size()) *
@@ -120,8 +110,8 @@ struct Planner : MemoryInputs {
 
   // A step may end one image and begin another.
   void add_images(MemoryPlan& plan) const {
-    plan.max_image_tokens = images.tokens;
-    plan.tower_on_host = images.on_host;
+    plan.max_image_tokens = placement.image_tokens;
+    plan.tower_on_host = placement.tower;
     plan.patches_per_token = needs.tower.patches_per_token;
     plan.encoder_blocks = ceil_div(std::max(plan.tower_tokens() + plan.max_num_batched_tokens,
                                             std::min(kEncoderCacheTokens, plan.max_model_len)),
@@ -145,13 +135,16 @@ struct Planner : MemoryInputs {
     plan.budget_bytes = budget();
     plan.available_bytes = available();
     plan.margin_bytes = margin();
+    plan.host_budget_bytes = supply.host_bytes;
+    plan.embedding_on_host = placement.embedding;
+    plan.cached_experts = placement.cached_experts;
     plan.max_model_len = sizes.context;
     plan.max_num_seqs = std::min(sizes.sequences, sizes.tokens);
     plan.max_num_batched_tokens = static_cast<int>(
         std::min<int64_t>(sizes.tokens, int64_t{plan.max_num_seqs} * sizes.context));
     if (request.graphs) plan.graph_sizes = graph_sizes(plan.max_num_seqs);
     if (needs.max_drafts > 0) add_speculation(plan);
-    if (images.tokens > 0) add_images(plan);
+    if (placement.image_tokens > 0) add_images(plan);
     plan.logits_per_slice = round_up(plan.max_spans(), sizes.logits_multiple);
     const bool pads = request.graphs && std::cmp_less(plan.graph_sizes.size(), plan.max_num_seqs);
     plan.spare_slots = sizes.spare_slots;
@@ -224,6 +217,28 @@ struct Planner : MemoryInputs {
     return sizes;
   }
 
+  // Lowers the sequences until they cost next to no context. A person's few stay, if a fair context
+  // does. Further ones must also be cheap, which with recurrent state they are not.
+  Sizes for_one_person(Sizes sizes) const {
+    const auto context_with = [&](int sequences) {
+      Sizes tried = sizes;
+      tried.sequences = sequences;
+      return request.max_model_len ? sizes.context : default_context(tried);
+    };
+    const int fewest = std::min(sizes.sequences, kFewestOwnSequences);
+    const int longest = context_with(fewest);
+    std::vector<int> buckets = token_buckets(sizes.sequences);
+    for (; buckets.back() > fewest; buckets.pop_back()) {
+      sizes.sequences = buckets.back();
+      const MemoryPlan plan = lay_out(sizes);
+      const bool is_cheap =
+          sizes.sequences <= kOwnSequences || plan.bytes.state <= pool_room(plan) / 16;
+      if (is_cheap && context_with(sizes.sequences) >= longest - longest / 32) return sizes;
+    }
+    sizes.sequences = fewest;
+    return sizes;
+  }
+
   bool saves_state() const { return request.prefix_caching && layout.has_state(); }
 
   int default_context(Sizes sizes) const {
@@ -256,6 +271,7 @@ struct Planner : MemoryInputs {
 
   MemoryPlan best_plan() const {
     Sizes sizes = batch_sizes();
+    if (is_small() && !request.max_num_seqs && lay_out(sizes).fits()) sizes = for_one_person(sizes);
     if (!request.max_model_len) sizes.context = default_context(sizes);
     sizes.spare_slots = spare_slots(sizes);
     MemoryPlan plan = lay_out(sizes);
@@ -274,34 +290,8 @@ struct Planner : MemoryInputs {
 
 }  // namespace
 
-// Images get what the text can spare: it keeps its sequences and its step, and most of its context.
-// First the tower moves to the host, then the largest image shrinks, and at last there is none.
-MemoryPlan search_plan(const MemoryInputs& inputs) {
-  Planner planner{inputs};
-  MemoryPlan text = planner.best_plan();
-  const TowerNeeds& tower = inputs.needs.tower;
-  if (tower.max_tokens == 0 || !text.fits()) return text;
-
-  MemoryPlan plan;
-  const auto suits = [&](int tokens, bool on_host) {
-    planner.images = {tokens, on_host};
-    plan = planner.best_plan();
-    return plan.fits() && plan.max_num_seqs >= text.max_num_seqs &&
-           plan.max_num_batched_tokens >= text.max_num_batched_tokens &&
-           plan.max_model_len >= text.max_model_len - text.max_model_len / 8;
-  };
-  const DeviceInfo& device = inputs.device;
-  const bool roomy = !planner.on_cpu() && device.memory_bytes >= kRoomyCardBytes;
-  if (roomy && suits(tower.max_tokens, false)) return plan;
-
-  const int modest =
-      std::clamp(kModestImagePixels / tower.pixels_per_token, tower.min_tokens, tower.max_tokens);
-  const bool on_host = !planner.on_cpu() && !device.unified;
-  const int wanted = tower.max_chosen ? tower.max_tokens : modest;
-  if (suits(wanted, on_host)) return plan;
-  const std::optional<int> tokens =
-      largest_passing(tower.min_tokens, wanted, [&](int tried) { return suits(tried, on_host); });
-  return tokens && suits(*tokens, on_host) ? plan : text;
+MemoryPlan plan_limits(const MemoryInputs& inputs, const HostPlacement& placement) {
+  return Planner{inputs, placement}.best_plan();
 }
 
 }  // namespace nybble

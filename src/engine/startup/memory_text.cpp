@@ -6,6 +6,14 @@
 namespace nybble {
 namespace {
 
+std::string sizes_text(const std::vector<std::pair<std::string_view, size_t>>& parts) {
+  std::string text;
+  for (const auto& [name, size] : parts) {
+    if (size > 0) text += format_text("{}{} {}", text.empty() ? "" : ", ", name, size_text(size));
+  }
+  return text;
+}
+
 struct Adviser : MemoryInputs {
   template <class Change>
   bool fits_after(const Change& change) const {
@@ -34,6 +42,10 @@ struct Adviser : MemoryInputs {
           }
         })) {
       found.emplace_back("--kv-cache-dtype fp8");
+    }
+    if (request.offloaded_bytes &&
+        fits_after([](MemoryInputs& other) { other.request.offloaded_bytes.reset(); })) {
+      found.emplace_back("no --cpu-offload-gb");
     }
     if (request.kv_cache_bytes) {
       const size_t bytes = form_cache_groups(needs.caches).block_bytes() * refused.context_blocks;
@@ -65,7 +77,15 @@ struct Adviser : MemoryInputs {
 
     for (const double share : {request.utilization, 1.0}) {
       MemoryInputs defaults = *this;
-      defaults.request = {{}, {}, {}, share, {}, request.graphs, request.prefix_caching};
+      defaults.request = {{},
+                          {},
+                          {},
+                          share,
+                          {},
+                          request.graphs,
+                          request.prefix_caching,
+                          request.offloaded_bytes,
+                          request.embedding_on_host};
       const MemoryPlan plan = search_plan(defaults);
       if (!plan.fits()) continue;
       return format_text(
@@ -83,6 +103,12 @@ struct Adviser : MemoryInputs {
       return format_text(
           "--kv-cache-memory-bytes {} holds {} tokens, and one full context is {}. {}",
           request.kv_cache_bytes.value_or(0), plan.cache_tokens, plan.max_model_len, advice(plan));
+    }
+    if (!plan.fits_host() && plan.bytes.total() <= plan.budget_bytes) {
+      return format_text(
+          "not enough host memory: {} holds only some of the experts, so the host needs {}, and {} "
+          "can be had. Close other programs, or use a smaller checkpoint",
+          device.name, host_text(plan), size_text(plan.host_budget_bytes));
     }
     const std::string margin = margin_text(plan, device);
     const std::string limit =
@@ -114,19 +140,18 @@ std::string size_text(size_t bytes) {
 }
 
 std::vector<std::pair<std::string_view, size_t>> named_regions(const MemoryRegions& bytes) {
-  return {{"weights", bytes.weights},       {"vision tower", bytes.tower},
-          {"workspace", bytes.workspace},   {"step buffers", bytes.step_buffers},
-          {"graphs", bytes.graphs},         {"driver", bytes.driver},
-          {"recurrent state", bytes.state}, {"KV cache", bytes.cache}};
+  return {{"weights", bytes.weights},
+          {"expert cache", bytes.experts},
+          {"vision tower", bytes.tower},
+          {"workspace", bytes.workspace},
+          {"step buffers", bytes.step_buffers},
+          {"graphs", bytes.graphs},
+          {"driver", bytes.driver},
+          {"recurrent state", bytes.state},
+          {"KV cache", bytes.cache}};
 }
 
-std::string regions_text(const MemoryRegions& bytes) {
-  std::string text;
-  for (const auto& [name, size] : named_regions(bytes)) {
-    if (size > 0) text += format_text("{}{} {}", text.empty() ? "" : ", ", name, size_text(size));
-  }
-  return text;
-}
+std::string regions_text(const MemoryRegions& bytes) { return sizes_text(named_regions(bytes)); }
 
 std::string snapshots_text(const MemoryPlan& plan) {
   const std::string in_host = format_text("in host memory ({})", size_text(plan.on_host.state));
@@ -145,12 +170,24 @@ std::string images_text(const TowerNeeds& tower, const MemoryPlan& plan) {
   }
   const int64_t pixels = int64_t{plan.max_image_tokens} * tower.pixels_per_token;
   return format_text(
-      "the vision tower takes {} pixels at once ({} tokens){}; host memory has {}{} for their "
-      "embeddings",
-      pixels, plan.max_image_tokens,
-      plan.max_image_tokens < tower.max_tokens ? ", and larger images are scaled down" : "",
-      plan.tower_on_host ? format_text("its weights ({}) and ", size_text(plan.on_host.tower)) : "",
-      size_text(plan.on_host.cache));
+      "the vision tower takes {} pixels at once ({} tokens){}", pixels, plan.max_image_tokens,
+      plan.max_image_tokens < tower.max_tokens ? ", and larger images are scaled down" : "");
+}
+
+std::string experts_text(const ModelNeeds& needs, const MemoryPlan& plan) {
+  const auto fetch = std::ranges::find(needs.operations, TokenScope::offloaded, &Operation::scope);
+  return format_text("the experts lie in host memory, and the device caches {} of each layer's {}",
+                     plan.cached_experts, fetch->problem.route().routed);
+}
+
+std::string host_text(const MemoryPlan& plan) {
+  const MemoryRegions& bytes = plan.on_host;
+  const std::string parts = sizes_text({{"experts", bytes.experts},
+                                        {"embedding", bytes.weights},
+                                        {"vision tower", bytes.tower},
+                                        {"encoded images", bytes.cache},
+                                        {"snapshots", bytes.state}});
+  return parts.empty() ? parts : format_text("{} ({})", size_text(bytes.arena()), parts);
 }
 
 std::string margin_text(const MemoryPlan& plan, const DeviceInfo& device) {

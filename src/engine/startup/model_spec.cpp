@@ -1,5 +1,7 @@
 #include "engine/startup/model_spec.h"
 
+#include <algorithm>
+#include <climits>
 #include <utility>
 
 #include "base/error.h"
@@ -190,11 +192,17 @@ void ModelSpec::fit_to(const SelectionRules& rules, const MemorySupply& supply) 
   };
   const MemoryPlan with = plan_for(needs());
   const MemoryPlan without = plan_for(needs_without_drafts_);
+  // A small card's further sequences are only those that cost nothing.
+  const bool is_small =
+      MemoryInputs{{}, {}, rules.device, supply, memory_request(options_)}.is_small();
+  const int sequences_that_count = is_small ? kOwnSequences : INT_MAX;
   const std::string size = size_text(with.bytes.weights - without.bytes.weights);
   if (!with.refusal.empty()) {
     give_up_default(format_text("the memory plan has no room for the MTP layer's {}", size));
+  } else if (with.cached_experts > 0 && without.cached_experts == 0) {
+    give_up_default(format_text("the MTP layer's {} would push experts off the device", size));
   } else if (2 * with.max_model_len < without.max_model_len ||
-             2 * with.max_num_seqs < without.max_num_seqs) {
+             2 * with.max_num_seqs < std::min(without.max_num_seqs, sequences_that_count)) {
     give_up_default(format_text(
         R"(the MTP layer's {} would leave a context of {} tokens and {} sequences; --speculative-config '{{"method":"mtp"}}' accepts that)",
         size, with.max_model_len, with.max_num_seqs));

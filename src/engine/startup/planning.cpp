@@ -75,9 +75,9 @@ SelectionRules selection_rules(const EngineOptions& options, const Backend& back
 }
 
 MemoryRequest memory_request(const EngineOptions& options) {
-  return {options.max_model_len,          options.max_num_seqs,   options.max_num_batched_tokens,
-          options.gpu_memory_utilization, options.kv_cache_bytes, options.graphs,
-          options.prefix_caching};
+  return {options.max_model_len,          options.max_num_seqs,    options.max_num_batched_tokens,
+          options.gpu_memory_utilization, options.kv_cache_bytes,  options.graphs,
+          options.prefix_caching,         options.offloaded_bytes, options.embedding_on_host};
 }
 
 Plan make_plan(const ModelNeeds& needs, const SelectionRules& rules, const MemorySupply& supply,
@@ -113,7 +113,7 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
   info.max_num_batched_tokens = memory.max_num_batched_tokens;
   info.max_drafts = needs.max_drafts;
   info.kv_cache_tokens = memory.cache_tokens;
-  info.resident_weight_bytes = memory.bytes.weights;
+  info.resident_weight_bytes = memory.bytes.weights + memory.bytes.experts;
   // Vectors are FP32 here and, as a rule, 16 bits in a checkpoint.
   info.stored_weight_bytes = std::reduce(needs.vector_bytes.begin(), needs.vector_bytes.end()) / 2;
 
@@ -190,6 +190,8 @@ void log_plan(const ModelNeeds& needs, const Plan& plan, const DeviceInfo& devic
            memory.max_model_len, memory.max_num_seqs, memory.max_num_batched_tokens,
            needs.kv_format.name(), memory.cache_tokens);
   if (memory.snapshots() > 0) log_info("the prefix cache has {}", snapshots_text(memory));
+  if (const std::string host = host_text(memory); !host.empty()) log_info("host memory: {}", host);
+  if (memory.cached_experts > 0) log_info("{}", experts_text(needs, memory));
   if (needs.tower.max_tokens > 0) log_info("{}", images_text(needs.tower, memory));
   if (const std::string margin = margin_text(memory, device); !margin.empty()) {
     log_info("the budget leaves at least {}", margin);

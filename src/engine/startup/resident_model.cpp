@@ -1,5 +1,7 @@
 #include "engine/startup/resident_model.h"
 
+#include <utility>
+
 #include "base/log.h"
 #include "engine/startup/arena_memory.h"
 #include "engine/startup/model_spec.h"
@@ -8,14 +10,14 @@
 namespace nybble {
 
 ResidentModel::ResidentModel(Backend& backend, const ModelSpec& spec,
-                             std::span<const Selection> selections, const MemoryPlan& plan)
+                             std::span<const Selection> selections, const MemoryPlan& plan,
+                             DeviceMemory host_memory)
     : cache_layout_(form_cache_groups(spec.needs().caches)),
       device_memory_(allocate_arena(backend, plan.bytes.arena())),
-      host_memory_(plan.on_host.arena() > 0 ? backend.allocate_on_host(plan.on_host.arena())
-                                            : nullptr),
+      host_memory_(std::move(host_memory)),
       buffers_(place(spec, selections, plan, backend.device())),
       executable_(spec.graph(), spec.analysis(), selections, load(spec, selections, backend),
-                  buffers_.model.workspace, backend) {}
+                  buffers_.model, backend) {}
 
 DeviceBuffers ResidentModel::place(const ModelSpec& spec, std::span<const Selection> selections,
                                    const MemoryPlan& plan, const DeviceInfo& device) const {

@@ -30,9 +30,9 @@ struct DeviceBuffers {
 
 class ResidentModel {
  public:
-  // Nothing allocates device memory after this.
+  // `host_memory` has the size of plan.on_host. Nothing allocates device memory after this.
   ResidentModel(Backend& backend, const ModelSpec& spec, std::span<const Selection> selections,
-                const MemoryPlan& plan);
+                const MemoryPlan& plan, DeviceMemory host_memory);
 
   const CacheLayout& cache_layout() const { return cache_layout_; }
   const DeviceBuffers& buffers() const { return buffers_; }

@@ -17,6 +17,11 @@ const T* pack(const std::vector<T>& items, std::vector<std::byte>& packed, std::
   return reinterpret_cast<const T*>(device + offset);
 }
 
+// In a download, after the largest results.
+size_t counts_offset(const StepBuffers& buffers) {
+  return round_up(buffers.results_bytes, kBufferAlignment);
+}
+
 // Before and after the step's snapshot, if it has one.
 std::vector<SequenceSpan> parts_of_chunk(const StepPlan& plan) {
   if (plan.snapshot_slot < 0) return {};
@@ -41,7 +46,8 @@ Worker::Worker(Backend& backend, Executable& model, const CacheStorage& cache,
       buffers_(buffers),
       decoder_done_(backend.make_event()) {
   for (Download& download : downloads_) {
-    download = {backend.allocate_on_host(buffers.results_bytes), backend.make_event()};
+    download = {backend.allocate_on_host(counts_offset(buffers) + sizeof(ExpertCounts)),
+                backend.make_event()};
   }
   const Slots& slots = buffers.slots;
   const int32_t padding_block = limits.kv_blocks;
@@ -223,10 +229,16 @@ void Worker::finish() {
   const std::byte* host = download.memory.get();
   backend_.copy(download.memory.get(), buffers_.results,
                 samples_at + last_.num_logits * sizeof(SampleResult));
+  ExpertCounts* counts = nullptr;
+  if (model_.expert_counts() != nullptr) {
+    counts = reinterpret_cast<ExpertCounts*>(download.memory.get() + counts_offset(buffers_));
+    backend_.copy(counts, model_.expert_counts(), sizeof *counts);
+  }
   download.done->record();
   download.results = {
       {reinterpret_cast<const AcceptResult*>(host), size_t{1} * num_spans},
-      {reinterpret_cast<const SampleResult*>(host + samples_at), size_t{1} * last_.num_logits}};
+      {reinterpret_cast<const SampleResult*>(host + samples_at), size_t{1} * last_.num_logits},
+      counts};
 }
 
 }  // namespace nybble

@@ -26,6 +26,7 @@ enum class Ticket : uint64_t {};
 struct StepResults {
   std::span<const AcceptResult> accepted;  // for each span; set if it sampled
   std::span<const SampleResult> samples;   // for each row of logits
+  const ExpertCounts* experts = nullptr;   // since the start, if they are offloaded
 };
 
 class Worker {

@@ -96,6 +96,7 @@ constexpr KernelInfo kCpuKernels[] = {
     {.name = "route",
      .summary = "top experts by insertion, and a counting sort",
      .op = RouteArgs::kOp},
+    {.name = "fetch_experts", .summary = "plain copies", .op = FetchExpertsArgs::kOp},
     {.name = "expert_f32",
      .summary = "linear_f32 for each expert's tokens",
      .op = ExpertLinearArgs::kOp,

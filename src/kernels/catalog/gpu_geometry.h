@@ -428,6 +428,16 @@ inline size_t route_scratch_bytes(int num_tokens, const RouteShape& shape) {
   return sizeof(uint32_t) * ceil_div(num_tokens, kRouteChunk) * shape.experts();
 }
 
+// What fetch_experts' first launch leaves for its second.
+struct ExpertFetches {
+  struct Fetch {
+    int32_t expert;
+    int32_t place;
+  };
+  Fetch fetches[kMaxExperts];
+  int32_t count;
+};
+
 // sample: a copy of each row that has edits, and for a few large rows the best of each part.
 struct SampleScratch {
   static constexpr int kFewRows = 16;

@@ -18,6 +18,10 @@ size_t route_workspace(const Problem& problem, const LaunchSize& size, const Dev
   return route_scratch_bytes(size.num_tokens, problem.route());
 }
 
+size_t fetch_workspace(const Problem&, const LaunchSize&, const DeviceInfo&) {
+  return sizeof(ExpertFetches);
+}
+
 }  // namespace
 
 std::vector<KernelInfo> gpu_catalog(DeviceKind device,
@@ -40,6 +44,10 @@ std::vector<KernelInfo> gpu_catalog(DeviceKind device,
        .summary = "a wave per token, and a sort by counting bits",
        .op = RouteArgs::kOp,
        .workspace_bytes = route_workspace},
+      {.name = "fetch_experts",
+       .summary = "one block updates the cache's table, and then many read host memory",
+       .op = FetchExpertsArgs::kOp,
+       .workspace_bytes = fetch_workspace},
       {.name = "combine", .summary = "a thread per token and 8 columns", .op = CombineArgs::kOp},
       {.name = "gated_delta_verify",
        .summary = "commits the accepted tokens, then runs the drafts, with the state in registers",

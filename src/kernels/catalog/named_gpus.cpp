@@ -23,10 +23,20 @@ constexpr DeviceKind kCuda = DeviceKind::cuda;
 constexpr DeviceKind kHip = DeviceKind::hip;
 
 constexpr Card kCards[] = {
+    {"rtx3060", kCuda, "NVIDIA GeForce RTX 3060", "sm_86", cuda_features(86), 28, 99, 11.6, 360,
+     1.777},
     {"rtx3090", kCuda, "NVIDIA GeForce RTX 3090", "sm_86", cuda_features(86), 82, 99, 23.5, 936,
      1.695},
+    {"rtx4080", kCuda, "NVIDIA GeForce RTX 4080", "sm_89", cuda_features(89), 76, 99, 15.6, 717,
+     2.505},
     {"rtx4090", kCuda, "NVIDIA GeForce RTX 4090", "sm_89", cuda_features(89), 128, 99, 23.5, 1008,
      2.52},
+    {"rtx5060ti", kCuda, "NVIDIA GeForce RTX 5060 Ti", "sm_120", cuda_features(120), 36, 99, 15.4,
+     448, 2.572},
+    {"rtx5070ti", kCuda, "NVIDIA GeForce RTX 5070 Ti", "sm_120", cuda_features(120), 70, 99, 15.4,
+     896, 2.452},
+    {"rtx5080", kCuda, "NVIDIA GeForce RTX 5080", "sm_120", cuda_features(120), 84, 99, 15.4, 960,
+     2.617},
     {"rtx5090", kCuda, "NVIDIA GeForce RTX 5090", "sm_120", cuda_features(120), 170, 99, 31.3, 1792,
      2.407},
     {"rtx-pro-6000", kCuda, "NVIDIA RTX PRO 6000", "sm_120", cuda_features(120), 188, 99, 94.9,

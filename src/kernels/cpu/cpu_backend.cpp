@@ -37,6 +37,7 @@ class CpuBackend final : public Backend {
     add("sample", sample);
     add("rearrange", rearrange);
     add("route", route);
+    add("fetch_experts", fetch_experts);
     add("expert_f32", expert_f32);
     add("combine", combine);
     add("delta_rule_recurrent", delta_rule_recurrent);

@@ -21,6 +21,7 @@ void gated_delta(const GatedDeltaArgs& args, Workspace workspace, Threads& threa
 void sample(const SampleArgs& args, Workspace workspace, Threads& threads);
 void rearrange(const RearrangeArgs& args, Workspace workspace, Threads& threads);
 void route(const RouteArgs& args, Workspace workspace, Threads& threads);
+void fetch_experts(const FetchExpertsArgs& args, Workspace workspace, Threads& threads);
 void expert_f32(const ExpertLinearArgs& args, Workspace workspace, Threads& threads);
 void combine(const CombineArgs& args, Workspace workspace, Threads& threads);
 void delta_rule_recurrent(const DeltaRuleArgs& args, Workspace workspace, Threads& threads);

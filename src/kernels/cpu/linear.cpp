@@ -261,6 +261,7 @@ void run_blocks(Method method, const LinearArgs& args, std::span<const ExpertTil
   const int panels = panel_count(desc);
   const size_t bytes = panel_bytes(desc);
   const auto* data = static_cast<const uint8_t*>(args.weight->data);
+  const int32_t* places = args.weight->expert_places;
   threads.run_ranges(count * panels, 2 * desc.size_k * (num_tokens / count),
                      [&](int first, int end) {
                        HWY_ALIGN float acc[kBlockRows * kPanelRows];
@@ -268,7 +269,8 @@ void run_blocks(Method method, const LinearArgs& args, std::span<const ExpertTil
                          const ExpertTile& block = blocks[item / panels];
                          const int panel = item % panels;
                          std::fill_n(acc, block.num_tokens * kPanelRows, 0.0F);
-                         method.multiply(desc, data + (block.expert * panels + panel) * bytes,
+                         const int place = places != nullptr ? places[block.expert] : block.expert;
+                         method.multiply(desc, data + (place * panels + panel) * bytes,
                                          converted(block), block.num_tokens, acc);
                          write_outputs(args, block, panel, acc);
                        }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <vector>
 
 #include "kernels/cpu/kernels.h"
 
@@ -35,6 +36,16 @@ void choose(const RouteShape& shape, const float* logits, int32_t* experts, floa
 }
 
 }  // namespace
+
+void fetch_experts(const FetchExpertsArgs& args, Workspace /*workspace*/, Threads& /*threads*/) {
+  const size_t slots = args.shape.slots();
+  std::vector<int32_t> experts(args.num_tokens * slots);
+  for (size_t row = 0; row < experts.size() / slots; ++row) {
+    float weights[kMaxTopK + 1];
+    choose(args.shape, args.logits + row * args.stride, &experts[row * slots], weights);
+  }
+  reference::fetch_experts(args, experts);
+}
 
 void route(const RouteArgs& args, Workspace /*workspace*/, Threads& threads) {
   const RouteShape& shape = args.shape;

@@ -14,6 +14,7 @@ void norm(const Stream& stream, const NormArgs& args, Workspace workspace);
 void swiglu(const Stream& stream, const SwigluArgs& args, Workspace workspace);
 void rearrange(const Stream& stream, const RearrangeArgs& args, Workspace workspace);
 void route(const Stream& stream, const RouteArgs& args, Workspace workspace);
+void fetch_experts(const Stream& stream, const FetchExpertsArgs& args, Workspace workspace);
 void combine(const Stream& stream, const CombineArgs& args, Workspace workspace);
 void rope_cache(const Stream& stream, const RopeCacheArgs& args, Workspace workspace);
 void attention_plain(const Stream& stream, const AttentionArgs& args, Workspace workspace);
@@ -47,6 +48,7 @@ inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
           bind("swiglu", stream, swiglu),
           bind("rearrange", stream, rearrange),
           bind("route", stream, route),
+          bind("fetch_experts", stream, fetch_experts),
           bind("combine", stream, combine),
           bind("rope_cache", stream, rope_cache),
           bind("attention_plain", stream, attention_plain),

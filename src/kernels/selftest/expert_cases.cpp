@@ -238,6 +238,7 @@ void prepare_experts(const Routing& routing, const WeightDesc& desc, bool gather
       for (int n = 0; n < outputs; ++n) out.expect(i, n, row[n].value, row[n].error);
     }
   }
+  trial.reverses_experts = random.below(2) == 0;
 }
 
 void prepare_combine(const Routing& routing, int width, Trial& trial, Random& random,

@@ -82,6 +82,7 @@ void prepare_moe(const ExpertLinearProblem& gate_up, const ExpertLinearProblem& 
   }
   judge_residual(trial.next_weight, choices, shape, precision, inner, residual);
 
+  trial.reverses_experts = random.below(2) == 0;
   trial.size.num_tokens = num_tokens;
   trial.args = [&, shape, num_tokens, width,
                 moe = std::make_shared<MoeArgs>()](const Addresses& at) {

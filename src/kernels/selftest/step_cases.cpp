@@ -1,6 +1,5 @@
 // One random step serves all three operations. The references of the earlier ones set up the later.
 #include <algorithm>
-#include <map>
 
 #include "kernels/selftest/cases.h"
 
@@ -10,25 +9,6 @@ namespace {
 constexpr int kStepVocab = 12;  // so that end tokens and repeats are common
 constexpr int kGroups = 2;
 constexpr int kTableBlocks = 9;
-
-// Every buffer must end as the reference leaves it.
-template <class Args>
-void expect_as(void (*reference)(const Args&), Trial& trial) {
-  std::map<const Buffer*, std::vector<uint8_t>> after;
-  Addresses addresses;
-  for (const Buffer& buffer : trial.buffers) {
-    after[&buffer].assign(buffer.bytes().begin(), buffer.bytes().end());
-    addresses.of_buffer[&buffer] = after[&buffer].data();
-  }
-  reference(std::get<Args>(trial.args(addresses)));
-  for (Buffer& buffer : trial.buffers) {
-    const std::vector<uint8_t>& bytes = after[&buffer];
-    for (size_t i = 0; i < bytes.size(); ++i) {
-      if (bytes[i] == buffer.bytes()[i]) continue;
-      buffer.expect_exactly(i / buffer.stride(), i % buffer.stride(), bytes[i]);
-    }
-  }
-}
 
 std::vector<int32_t> random_values(int limit, int count, Random& random) {
   std::vector<int32_t> values(count);
@@ -176,7 +156,8 @@ void prepare_step_trial(int num_spans, Trial& trial, Random& random, const Preci
         at(data),  step.num_tokens, step.num_tokens + padding, step.num_decodes + padding,
         slots(at), arrays(at)};
   };
-  if constexpr (std::is_same_v<Args, PrepareArgs>) return expect_as(reference::prepare_step, trial);
+  if constexpr (std::is_same_v<Args, PrepareArgs>)
+    return trial.expect_as<PrepareArgs>(reference::prepare_step);
 
   const auto prepared = trial.on_host<PrepareArgs>();
   reference::prepare_step(prepared);
@@ -192,14 +173,15 @@ void prepare_step_trial(int num_spans, Trial& trial, Random& random, const Preci
     return AcceptArgs{at(spans), num_spans,  num_drafting, at(samples),
                       slots(at), arrays(at), at(results)};
   };
-  if constexpr (std::is_same_v<Args, AcceptArgs>) return expect_as(reference::accept_drafts, trial);
+  if constexpr (std::is_same_v<Args, AcceptArgs>)
+    return trial.expect_as<AcceptArgs>(reference::accept_drafts);
 
   reference::accept_drafts(trial.on_host<AcceptArgs>());
   trial.args = [=, &spans, &samples, &results](const Addresses& at) {
     return AdvanceArgs{at(spans),  num_drafting, num_spans % kMaxDrafts, at(samples), slots(at),
                        arrays(at), at(results)};
   };
-  expect_as(reference::advance_drafts, trial);
+  trial.expect_as<AdvanceArgs>(reference::advance_drafts);
 }
 
 template <class P>

@@ -60,8 +60,9 @@ class Staged {
     for (const Buffer& buffer : trial.buffers) {
       addresses.of_buffer[&buffer] = buffers_.emplace_back(backend, buffer.bytes().size()).data();
     }
-    packed_ = pack(trial.weight, kernel.layout);
-    next_packed_ = pack(trial.next_weight, kernel.layout);
+    const auto place = trial.reverses_experts ? &Staged::pack_reversed : &Staged::pack;
+    packed_ = (this->*place)(trial.weight, kernel.layout);
+    next_packed_ = (this->*place)(trial.next_weight, kernel.layout);
     args_ = trial.args(addresses);
   }
 
@@ -110,6 +111,25 @@ class Staged {
     const Guarded scratch(backend_, pack_scratch_bytes(layout));
     PackedWeight packed = backend_.pack(weight, layout, data, scratch.as_workspace());
     backend_.synchronize();
+    return packed;
+  }
+
+  PackedWeight pack_reversed(const HostWeight& weight, Layout layout) {
+    if (weight.parts.empty()) return {};
+    const size_t parts = weight.desc.part_sizes.size();
+    HostWeight reversed = weight;
+    std::vector<int32_t> places;
+    std::vector<float> global_scales;  // These stay in the experts' order.
+    for (size_t part = 0; part < weight.parts.size(); ++part) {
+      if (part % parts == 0) places.push_back(weight.desc.experts - 1 - part / parts);
+      reversed.parts[places.back() * parts + part % parts] = weight.parts[part];
+      global_scales.push_back(weight.parts[part].global_scale);
+    }
+    PackedWeight packed = pack(reversed, layout);
+    std::byte* table = weights_.emplace_back(backend_, std::span(places).size_bytes()).data();
+    backend_.upload(table, places.data(), std::span(places).size_bytes());
+    packed.expert_places = reinterpret_cast<const int32_t*>(table);
+    packed.global_scales = std::move(global_scales);
     return packed;
   }
 

@@ -63,12 +63,32 @@ class Trial {
     return std::get<Args>(args(addresses));
   }
 
+  // Every buffer of bytes must end as the reference leaves it.
+  template <class Args>
+  void expect_as(const std::function<void(const Args&)>& reference) {
+    std::map<const Buffer*, std::vector<uint8_t>> after;
+    Addresses addresses;
+    for (const Buffer& buffer : buffers) {
+      after[&buffer].assign(buffer.bytes().begin(), buffer.bytes().end());
+      addresses.of_buffer[&buffer] = after[&buffer].data();
+    }
+    reference(std::get<Args>(args(addresses)));
+    for (Buffer& buffer : buffers) {
+      const std::vector<uint8_t>& bytes = after[&buffer];
+      for (size_t i = 0; i < bytes.size(); ++i) {
+        if (bytes[i] == buffer.bytes()[i]) continue;
+        buffer.expect_exactly(i / buffer.stride(), i % buffer.stride(), bytes[i]);
+      }
+    }
+  }
+
   std::deque<Buffer> buffers;
   HostWeight weight;       // for embed, linear and expert_linear
   HostWeight next_weight;  // for LinearArgs::sibling or next, or MoeArgs::down
   // The output of LinearArgs::next. No reference can say how the values between the layers round,
   // so the layers first run apart, and the fused launch must then give the same bits here.
   const Buffer* chained_output = nullptr;
+  bool reverses_experts = false;  // Their places are then given by PackedWeight::expert_places.
   LaunchSize size;
   std::function<OpArgs(const Addresses&)> args;
 };

@@ -80,6 +80,19 @@ struct Routing {
   Value expert_tiles;
 };
 
+// It runs only where the plan keeps these experts in host memory. The rest of its arguments are the
+// ExpertCache's.
+void fetch_experts(Graph& g, const Module& module, const RouteShape& shape, Value logits) {
+  g.record({.name = (module / "fetch").name,
+            .module = module.full(),
+            .problem = FetchExpertsProblem{shape},
+            .reads = {logits},
+            .bind = [=](const Binding& at) {
+              return FetchExpertsArgs{shape, at.value<float>(logits), logits.stride(),
+                                      at.step.num_tokens};
+            }});
+}
+
 // The experts' logits start at that column.
 Routing route(Graph& g, const Module& module, const RouteShape& shape, Value logits, int column) {
   const int slots = shape.slots();
@@ -184,6 +197,7 @@ Value moe(Graph& g, const Module& module, Value x, const MoeSpec& spec) {
 
   const Value branch = g.add_value(Scalar::f32, x.width);
   const RouteShape shape{spec.experts, spec.top_k, together, spec.renormalized};
+  fetch_experts(g, routed_module, shape, logits);
   apply(g, routed_module, route(g, routed_module, shape, logits, 0), std::move(routed), x, branch);
   if (has_shared && !together) {
     apply(g, shared_module, route(g, shared_module, {.shared = true}, logits, spec.experts),

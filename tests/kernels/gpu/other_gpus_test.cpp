@@ -119,6 +119,19 @@ TEST_P(UnderThePlanOf, ImagesGiveTheirExpectedValues) {
   }
 }
 
+TEST_P(UnderThePlanOf, OffloadedExpertsGiveTheSameBits) {
+  for (const char* name : {"qwen35-moe-modelopt", "qwen35-moe-awq", "mtp/moe"}) {
+    EngineOptions options = options_at(fixture(name), 16);
+    options.prefix_caching = false;
+    if (GetParam() == std::string("rtx5090") && name == std::string("qwen35-moe-modelopt")) {
+      options.forced_kernels = {"expert_linear=expert_fp4x3"};
+    }
+    expect_offloading_changes_nothing(options, gpu::is_emulator() ? 50 : 200,
+                                      [] { return open_gpu(GetParam()); });
+    if (gpu::is_emulator()) break;
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Card, UnderThePlanOf, ::testing::Values("rtx5090", "rtx4090", "a100"),
                          [](const auto& gpu_name) { return gpu_name.param; });
 

@@ -65,6 +65,17 @@ TEST_P(EngineOnTheEmulator, DecodesAMixtureOfExperts) {
   EXPECT_EQ(run(engine, request).tokens, run(cpu, request).tokens);
 }
 
+// The prompt's experts are streamed, and then each step fetches its own.
+TEST_P(EngineOnTheEmulator, OffloadsExperts) {
+  EngineOptions options = options_for(fixture("qwen35-moe-modelopt"));
+  options.max_num_seqs = 1;
+  options.max_num_batched_tokens = 64;
+  options.kv_cache_bytes = 4 << 20;
+  options.prefix_caching = false;
+  expect_offloading_changes_nothing(options, 50,
+                                    [] { return gpu::amd::open_emulator(GetParam()); });
+}
+
 TEST_P(EngineOnTheEmulator, VerifiesDraftsFromTheMtpLayer) {
   const auto folder = fixture("mtp/dense");
   const std::vector<Token> ids = json::parse(std::ifstream(folder / "expected.json"))["ids"];

@@ -67,19 +67,20 @@ struct GemmKernel {
   struct Block {
     ExpertTile m_tile;
     int first_group;
-    int row_tile;  // within the expert
+    int row_tile;        // within the expert
+    int first_row_tile;  // the expert's, in the stack
   };
 
   NYBBLE_DEVICE Block locate(int block) const {
     const BlockCoord place = place_swizzled(block, row_blocks, tokens.count, 16);
     const ExpertTile m_tile = tokens.m_tile(place.token_block);
-    return {m_tile, first_slot(tokens, m_tile, place.token_block) / 16, place.row_block * kSize};
+    return {m_tile, first_slot(tokens, m_tile, place.token_block) / 16, place.row_block * kSize,
+            weight.first_row_tile(m_tile.expert)};
   }
 
   // With an odd number of row tiles, the last block reads its first tile twice and drops the copy.
   NYBBLE_DEVICE int stacked_tile(const Block& block, int index) const {
-    return block.m_tile.expert * weight.grid.row_tiles +
-           min(block.row_tile + index, weight.grid.row_tiles - 1);
+    return block.first_row_tile + min(block.row_tile + index, weight.grid.row_tiles - 1);
   }
 
   // Calls start(block) for each of this worker's blocks, and what that returns with the stage, its

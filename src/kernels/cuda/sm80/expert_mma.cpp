@@ -36,7 +36,7 @@ struct ExpertMmaKernel {
   TokenTiles tokens;
 
   NYBBLE_DEVICE int stacked_tile(const ExpertTile& m_tile) const {
-    return m_tile.expert * weight.grid.row_tiles + block_x();
+    return weight.first_row_tile(m_tile.expert) + block_x();
   }
 
   NYBBLE_DEVICE void copy(Stage& stage, const uint8_t* tile, int col_tile, int num_tokens,

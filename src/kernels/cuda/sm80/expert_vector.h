@@ -102,7 +102,7 @@ struct DownAndCombineKernel {
   static_assert((kMaxTopK + 1) * 8 <= kThreads);
   using Chunk = VectorChunk<kCode, kLayout>;
   struct alignas(128) Shared {
-    Choice choices[kMaxTopK + 1];
+    Choice choices[kMaxTopK + 1];  // with each expert's first MMA tile in the place of its number
     Floats2 factors[kMaxTopK + 1][8];  // a slot's weight times the global scales of rows g, g + 8
     float sums[kWarps][kMmaRows];
   };
@@ -118,9 +118,7 @@ struct DownAndCombineKernel {
   int logits_stride;
   CombineArgs combine;
 
-  NYBBLE_DEVICE int mma_tile_of(const Choice& choice) const {
-    return weight.first_mma_tile(choice.expert) + block_x();
-  }
+  NYBBLE_DEVICE int mma_tile_of(const Choice& choice) const { return choice.expert + block_x(); }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const int warp = shuffle(thread_index() / 32, 0);  // known to be the same in every lane
@@ -131,12 +129,14 @@ struct DownAndCombineKernel {
     if (warp == 0) {
       const volatile float* row = row_of(logits, block_y(), logits_stride);
       const Choice choice = choose_experts(combine.shape, row);
-      if (lane < slots) shared.choices[lane] = choice;
+      if (lane < slots)
+        shared.choices[lane] = {weight.first_mma_tile(choice.expert), choice.weight};
     }
     block_sync();
 
     const Choice mine = shared.choices[min(thread_index() / 8, slots - 1)];
-    const float* scales = weight.global_scales() + mma_tile_of(mine) * kMmaRows + lane % 8;
+    // An expert may have been fetched to this place since the L1 cache last saw it.
+    const volatile float* scales = weight.global_scales() + mma_tile_of(mine) * kMmaRows + lane % 8;
     const Floats2 global_scales{{scales[0], scales[8]}};
     auto* pipelines = reinterpret_cast<uint8_t*>(&shared + 1);
     const int all_chunks = warp < warps ? slots * chunks.value : 0;

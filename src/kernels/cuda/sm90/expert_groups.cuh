@@ -16,7 +16,8 @@ struct GroupShape {
   // The routing's tiles. They are read past the L1 cache, which only a wait brings up to date.
   const volatile ExpertTile* tiles;
   int max_tiles;
-  bool are_tiles;  // With so few tokens each tile is a group.
+  bool are_tiles;         // With so few tokens each tile is a group.
+  const int32_t* places;  // as PackedWeight::expert_places
 };
 
 // In shared memory. Each array has an entry for every expert, and then the total. Where the groups
@@ -121,7 +122,7 @@ class GroupWalk {
   }
 
   NYBBLE_DEVICE void set(int expert, int row_tile, int first, int count) {
-    stacked_tile_ = expert * shape_.row_tiles + row_tile;
+    stacked_tile_ = place_of_expert(shape_.places, expert) * shape_.row_tiles + row_tile;
     first_ = first;
     row_tile_and_count_ = row_tile << 16 | count;
   }

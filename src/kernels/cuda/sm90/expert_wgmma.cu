@@ -270,7 +270,8 @@ void launch_groups(const Stream& stream, const ExpertLinearArgs& args, int group
                   std::countr_zero(static_cast<unsigned>(group_tokens)), blocks, args.expert_tiles,
                   max_tiles,
                   args.num_tokens <= min(group_tokens, kExpertTileTokens) &&
-                      max_tiles <= ExpertGroups::kEntries},
+                      max_tiles <= ExpertGroups::kEntries,
+                  weight.places},
                  {stages, stage_bytes},
                  stream.released_late && args.sorted_token_ids == nullptr}});
 }

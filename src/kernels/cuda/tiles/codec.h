@@ -218,9 +218,12 @@ struct LaneFragments {
 struct Tiles {
   const uint8_t* data;
   TileGrid grid;
+  const int32_t* places;
 
   explicit Tiles(const PackedWeight& weight)
-      : data(static_cast<const uint8_t*>(weight.data)), grid(weight.desc) {}
+      : data(static_cast<const uint8_t*>(weight.data)),
+        grid(weight.desc),
+        places(weight.expert_places) {}
 
   // Calls `action` with the CodeTag of a weight.
   template <class Action>
@@ -233,8 +236,11 @@ struct Tiles {
     return data + grid.tile_offset(row_tile, col_tile);
   }
 
+  NYBBLE_DEVICE int first_row_tile(int expert) const {
+    return place_of_expert(places, expert) * grid.row_tiles;
+  }
   NYBBLE_DEVICE int first_mma_tile(int expert) const {
-    return expert * grid.row_tiles * kMmasPerTile;
+    return first_row_tile(expert) * kMmasPerTile;
   }
 
   // By row: what turns accumulators over its dequantized weights into true ones.

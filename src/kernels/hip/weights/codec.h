@@ -129,16 +129,21 @@ NYBBLE_DEVICE int scales_offset(TileCode code, int lane) {
 struct Slices {
   const uint8_t* data;
   SliceGrid grid;
+  const int32_t* places;
 
   explicit Slices(const PackedWeight& weight)
-      : data(static_cast<const uint8_t*>(weight.data)), grid(weight.desc) {}
+      : data(static_cast<const uint8_t*>(weight.data)),
+        grid(weight.desc),
+        places(weight.expert_places) {}
 
   template <class Action>
   static void with_code(const WeightDesc& desc, Action&& action) {
     gpu::with_code(desc.format, action);
   }
 
-  NYBBLE_DEVICE int first_mma_tile(int expert) const { return expert * grid.mma_tiles; }
+  NYBBLE_DEVICE int first_mma_tile(int expert) const {
+    return place_of_expert(places, expert) * grid.mma_tiles;
+  }
 
   template <TileCode kCode>
   NYBBLE_DEVICE const uint8_t* values(int mma_tile, int slice) const {

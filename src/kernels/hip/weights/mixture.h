@@ -46,8 +46,8 @@ struct GateUpKernel {
     shared.tables.fill();
     const Choice choice =
         choose_experts</*kWeighs=*/false>(args.shape, row_of(logits, token, logits_stride));
-    const int expert = uniform(shuffle(choice.expert, block_y() % args.shape.slots()));
-    const int mma_tile = weight.first_mma_tile(expert) + block_x();
+    const int expert = shuffle(choice.expert, block_y() % args.shape.slots());
+    const int mma_tile = uniform(weight.first_mma_tile(expert)) + block_x();
     const float global_scale = weight.global_scale(mma_tile * kMmaRows + lane_index() % kMmaRows);
     block_sync();
 
@@ -87,7 +87,7 @@ struct DownKernel {
     float sum = 0;
     for (int part = wave_index(); part < slots * splits; part += kWaves) {
       const int slot = part / splits;
-      const int mma_tile = weight.first_mma_tile(uniform(shuffle(choice.expert, slot))) + block_x();
+      const int mma_tile = uniform(weight.first_mma_tile(shuffle(choice.expert, slot))) + block_x();
       const float factor = shuffle(choice.weight, slot) *
                            weight.global_scale(mma_tile * kMmaRows + lane_index() % kMmaRows);
       RowProducts<Sum, kCode, 1, 1> products{
