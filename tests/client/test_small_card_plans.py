@@ -43,7 +43,7 @@ def test_the_job_fits_with_drafts_and_screenshots(plan, name, card, flags, conte
 
 def test_a_small_card_keeps_the_embedding_and_the_tower_on_the_host(plan):
     small, large = plan(DENSE, "rtx5090"), plan(DENSE, "h100")
-    table = 248_320 * 5120 * 2
+    table = 248_320 * (5120 * 2 + 4)  # with a scale for each row
     assert small["memory"]["host_embedding_bytes"] == table
     assert large["memory"]["host_embedding_bytes"] == 0
     assert small["images"]["max_pixels"] == 2**21 and large["images"]["max_pixels"] == 2**24
