@@ -45,6 +45,10 @@ size_t CacheLayout::block_bytes() const {
   return std::reduce(block_arrays.begin(), block_arrays.end());
 }
 
+size_t CacheLayout::state_bytes() const {
+  return std::reduce(state_arrays.begin(), state_arrays.end());
+}
+
 int CacheLayout::blocks_for(int context_len, int max_num_batched_tokens) const {
   const auto all = static_cast<int>(ceil_div(int64_t{context_len}, kKvBlockTokens));
   int blocks = 0;

@@ -33,6 +33,7 @@ struct CacheLayout {
   std::vector<size_t> state_arrays;  // the bytes of one state slot in each array
 
   size_t block_bytes() const;
+  size_t state_bytes() const;
   bool has_state() const { return !state_arrays.empty(); }
 
   // The least pool in which one sequence can grow to that length.

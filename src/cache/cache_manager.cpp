@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cache/tiers/prefix_tiers.h"
+
 namespace nybble {
 namespace {
 
@@ -43,6 +45,18 @@ CacheManager::CacheManager(const CacheLayout& layout, const Limits& limits, bool
       cache_(layout, limits.kv_blocks, limits.max_num_seqs + limits.snapshots()),
       states_(cache_, limits.max_num_seqs + limits.spare_slots, limits.host_slots) {}
 
+CacheManager::~CacheManager() = default;
+
+PrefixTiers& CacheManager::open_tiers(const CacheLayout& layout, const Limits& limits,
+                                      const CacheStorage& storage, Backend& backend,
+                                      const TierSetup& setup) {
+  tiers_ = std::make_unique<PrefixTiers>(cache_, states_, copies_, layout, limits, storage, backend,
+                                         setup);
+  return *tiers_;
+}
+
+void CacheManager::close_tiers() { tiers_.reset(); }
+
 PrefixHit CacheManager::find(const Sequence& sequence) const {
   return cache_.find(reusable_prefix(sequence));
 }
@@ -64,6 +78,22 @@ bool CacheManager::should_wait(const Sequence& sequence, const PrefixHit& hit,
   const int length = std::max(hit.length, leader.scheduled) + kMinAwaitedTokens;
   return prefix_caching_ && length <= reusable_prefix(sequence).size() &&
          sequence.prefix(length) == leader.prefix(length);
+}
+
+bool CacheManager::tiers_clear(Sequence& sequence, const PrefixHit& hit, bool is_alone) {
+  if (tiers_ == nullptr) return true;
+  int new_blocks = 0;
+  for (int group = 0; group < num_groups(); ++group) {
+    new_blocks += table_size(group, groups_[group].first_block(hit.length), sequence.size()) -
+                  hit.length / kKvBlockTokens;
+  }
+  return tiers_->clears({sequence, reusable_prefix(sequence), hit, new_blocks, is_alone});
+}
+
+const Sequence* CacheManager::restoring() const { return tiers_ ? tiers_->restoring() : nullptr; }
+
+void CacheManager::cancel_restore() {
+  if (tiers_) tiers_->cancel_restore();
 }
 
 void CacheManager::admit(Sequence& sequence, const PrefixHit& hit) {
@@ -124,6 +154,7 @@ int CacheManager::take_snapshot(Sequence& sequence, int save_point) {
 void CacheManager::release(Sequence& sequence, int state_len) {
   cache_blocks(sequence);
   if (sequence.invalid) {
+    if (tiers_) tiers_->invalidate(sequence.prefix(sequence.size()));
     for (const int slot : cache_.invalidate(sequence.prefix(sequence.size()))) states_.evict(slot);
   }
   // From the end, in all groups together, so that a prefix is evicted after what follows it.

@@ -5,6 +5,7 @@
 // a scheduled step as done: its blocks can be cached, and what it uses can be given to another.
 #pragma once
 
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -13,15 +14,24 @@
 #include "cache/prefix_cache.h"
 #include "cache/sequence.h"
 #include "cache/state_pool.h"
+#include "cache/tiers/tier_setup.h"
 #include "graph/limits.h"
 
 namespace nybble {
+
+class PrefixTiers;
 
 class CacheManager {
  public:
   CacheManager(const CacheLayout& layout, const Limits& limits, bool prefix_caching);
   CacheManager(const CacheManager&) = delete;
   CacheManager& operator=(const CacheManager&) = delete;
+  ~CacheManager();
+
+  // Puts tiers below the prefix cache. They must be closed before the back end is.
+  PrefixTiers& open_tiers(const CacheLayout& layout, const Limits& limits,
+                          const CacheStorage& storage, Backend& backend, const TierSetup& setup);
+  void close_tiers();
 
   // What a waiting sequence would resume from now.
   PrefixHit find(const Sequence& sequence) const;
@@ -29,6 +39,11 @@ class CacheManager {
   int blocks_needed(const Sequence& sequence, const PrefixHit& hit) const;
   // Whether `sequence` gains enough by waiting for tokens that `leader` has yet to compute.
   bool should_wait(const Sequence& sequence, const PrefixHit& hit, const Sequence& leader) const;
+  // Whether the tiers let a sequence that has room be admitted now. If not, `hit` is stale.
+  bool tiers_clear(Sequence& sequence, const PrefixHit& hit, bool is_alone);
+  // The waiting sequence for which the tiers hold blocks, if any, and the way to free them.
+  const Sequence* restoring() const;
+  void cancel_restore();
   // Needs those blocks, and a slot on the device that no sequence uses.
   void admit(Sequence& sequence, const PrefixHit& hit);
 
@@ -67,6 +82,7 @@ class CacheManager {
   PrefixCache cache_;
   StatePool states_;
   std::vector<CacheCopy> copies_;
+  std::unique_ptr<PrefixTiers> tiers_;
 };
 
 }  // namespace nybble

@@ -38,20 +38,37 @@ void CacheStorage::copy_state(Backend& backend, int layer, int from, int to) con
        std::span(states_).first(end).subspan(layers_[layer].first_array));
 }
 
+Extents CacheStorage::block_extents(int first, int count) const {
+  Extents extents;
+  for (const Array& array : blocks_) {
+    extents.emplace_back(address(array, first, false), count * array.item_bytes);
+  }
+  return extents;
+}
+
+Extents CacheStorage::state_extents(int slot) const {
+  Extents extents;
+  for (const Array& array : states_) {
+    extents.emplace_back(address(array, slot, is_on_host(slot)), array.item_bytes);
+  }
+  return extents;
+}
+
+std::byte* CacheStorage::address(const Array& array, int item, bool on_host) const {
+  return on_host ? array.host + (item - first_host_slot_) * array.item_bytes
+                 : array.device + item * array.item_bytes;
+}
+
 void CacheStorage::copy(Backend& backend, const CacheCopy& copy,
                         std::span<const Array> arrays) const {
-  const auto is_on_host = [&](int item) {
-    return copy.kind == CacheCopy::Of::state && item >= first_host_slot_;
-  };
+  const bool to_host = copy.kind == CacheCopy::Of::state && is_on_host(copy.to);
+  const bool from_host = copy.kind == CacheCopy::Of::state && is_on_host(copy.from);
   std::vector<RangeCopy> ranges;
   for (const Array& array : arrays) {
-    const auto address = [&](int item) {
-      return is_on_host(item) ? array.host + (item - first_host_slot_) * array.item_bytes
-                              : array.device + item * array.item_bytes;
-    };
-    ranges.push_back({address(copy.to), address(copy.from), array.item_bytes});
+    ranges.push_back(
+        {address(array, copy.to, to_host), address(array, copy.from, from_host), array.item_bytes});
   }
-  if (!is_on_host(copy.from) && !is_on_host(copy.to)) return backend.copy_ranges(ranges);
+  if (!from_host && !to_host) return backend.copy_ranges(ranges);
   for (const auto& [to, from, bytes] : ranges) backend.copy(to, from, bytes);
 }
 

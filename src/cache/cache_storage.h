@@ -14,6 +14,9 @@ namespace nybble {
 
 class Backend;
 
+// Pieces of memory that count as one run of bytes.
+using Extents = std::vector<std::span<std::byte>>;
+
 struct CacheCopy {
   enum class Of : uint8_t { block, state };
   Of kind;
@@ -33,6 +36,11 @@ class CacheStorage {
   // Queues the copy of one recurrent layer's state between two slots.
   void copy_state(Backend& backend, int layer, int from, int to) const;
 
+  // The memory of `count` blocks from `first` on, and of a slot, array by array.
+  Extents block_extents(int first, int count) const;
+  Extents state_extents(int slot) const;
+  bool is_on_host(int slot) const { return slot >= first_host_slot_; }
+
  private:
   struct Array {
     size_t item_bytes;
@@ -40,6 +48,7 @@ class CacheStorage {
     std::byte* host = nullptr;
   };
 
+  std::byte* address(const Array& array, int item, bool on_host) const;
   void copy(Backend& backend, const CacheCopy& copy, std::span<const Array> arrays) const;
 
   std::vector<CacheLayout::Layer> layers_;

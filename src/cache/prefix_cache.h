@@ -4,6 +4,8 @@
 //
 // Sequences get their blocks through this class. A cached block that none of them uses is idle, and
 // keeps its contents until the pool runs out. The least recently used is evicted first.
+//
+// Beside each entry, a node may name a stored copy: a record of the tiers below the device.
 #pragma once
 
 #include <algorithm>
@@ -19,6 +21,7 @@
 
 #include "cache/block_pool.h"
 #include "cache/cache_layout.h"
+#include "cache/entry.h"
 #include "cache/prefix.h"
 
 namespace nybble {
@@ -29,6 +32,9 @@ struct Snapshot {
 };
 
 struct PrefixHit {
+  // A block or a slot from this on is not on the device. The excess is its record.
+  static constexpr int32_t kStored = 1 << 30;
+
   int length = 0;     // the longest from which every group can resume
   int kv_length = 0;  // the same if recurrent state were no obstacle
   int snapshot_slot = -1;
@@ -42,7 +48,7 @@ class PrefixCache {
   PrefixCache(const CacheLayout& layout, int num_blocks, int num_slots);
 
   // Matches to the token.
-  PrefixHit find(Prefix prefix) const;
+  PrefixHit find(Prefix prefix, bool with_stored = false) const;
   // Drops everything that begins with the first block of `prefix`. Returns the slots of those
   // snapshots, which the caller must erase.
   std::vector<int> invalidate(Prefix prefix);
@@ -65,10 +71,30 @@ class PrefixCache {
   void erase_snapshot(int slot);
   void move_snapshot(int from, int to);
 
+  int num_free() const { return pool_.num_free(); }
+  // The idle blocks that `count` allocations would evict, in that order.
+  std::vector<int32_t> next_evicted(int count) const;
+  // Makes a block the last to be evicted.
+  void touch(int32_t block);
+  // As `insert`, for a block whose entry has been restored. The caller keeps that block.
+  void adopt(const EntryName& name, int32_t block);
+  // It changes whenever the item leaves the tree, and is never 0.
+  uint64_t version(CacheItem item) const { return versions_[item.is_snapshot ? 1 : 0][item.index]; }
+  // The item must be in the tree.
+  EntryName name_of(CacheItem item) const;
+  // The record of an entry's stored copy, or -1.
+  int stored(CacheItem item) const;
+  int stored(const EntryName& name) const;
+  void set_stored(const EntryName& name, int record);
+  // The records of all that begins with the first block of `prefix`.
+  std::vector<int> stored_under(Prefix prefix) const;
+
  private:
-  // A block for each group, then the snapshot's slot. -1 where there is none.
-  static constexpr int kSnapshot = kMaxCacheGroups;
-  using Node = std::array<int32_t, kSnapshot + 1>;
+  // A block for each group, then the snapshot's slot, then a record for each of those. -1 where
+  // there is none.
+  static constexpr int kSnapshot = kSnapshotGroup;
+  static constexpr int kRecords = kSnapshot + 1;
+  using Node = std::array<int32_t, size_t{2} * kRecords>;
 
   // In this order, the best match for some tokens is next to where they would go.
   struct TokenOrder {
@@ -101,9 +127,27 @@ class PrefixCache {
     std::list<int32_t>::iterator idle_place;
   };
 
-  static Snapshot snapshot_among(const Nodes& nodes, Prefix prefix);
-  Place place_of(Prefix prefix, int entry);  // adds the node if need be
-  void clear(Place place);                   // removes the node if that empties it
+  // Reads one entry of nodes, as a PrefixHit has it.
+  struct Entry {
+    int index;
+    bool with_stored = false;
+
+    int32_t operator()(const Node& node) const {
+      const int32_t record = with_stored && node[index] < 0 ? node[kRecords + index] : -1;
+      return record >= 0 ? PrefixHit::kStored + record : node[index];
+    }
+  };
+
+  static Snapshot snapshot_among(const Nodes& nodes, Prefix prefix, bool with_stored);
+  // Of the nodes that begin with the first block of `prefix`, the values in [first, end).
+  std::vector<int32_t> entries_under(Prefix prefix, int first, int end) const;
+  const Place* find_place(CacheItem item) const;
+  // These add the node if need be.
+  Place place_of(Prefix prefix, int entry);
+  Place place_of(const EntryName& name);
+  static Place place_in(Tree::value_type& siblings, std::vector<TokenKey> tokens, int entry);
+  void occupy(const Place& place, int32_t block);
+  void clear(Place place);  // removes the node if that empties it
   void evict(int32_t block);
 
   std::vector<CacheGroup> groups_;
@@ -111,8 +155,9 @@ class PrefixCache {
   BlockPool pool_;
   Tree tree_;
   std::vector<Block> blocks_;
-  std::vector<Place> snapshots_;  // by slot
-  std::list<int32_t> idle_;       // the next to be evicted first
+  std::vector<Place> snapshots_;       // by slot
+  std::list<int32_t> idle_;            // the next to be evicted first
+  std::vector<uint64_t> versions_[2];  // of blocks and of slots
 };
 
 }  // namespace nybble

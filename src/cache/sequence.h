@@ -53,6 +53,7 @@ struct Sequence {
   int first_changed_block = 0;     // in any table, since it was last scheduled
   std::optional<int> hit_len;      // of the prefix hit when it was first admitted
   bool opens_turn = false;         // see StatePool
+  int restores = 0;                // from the tiers, while it has waited
 
   int size() const { return static_cast<int>(tokens.size()); }
   // Of the known tokens. Negative while drafts are in flight.

@@ -68,6 +68,7 @@ int StatePool::save_prompt(Prefix prefix, Role role) {
     for (int at = nearest.slot; at >= 0; at = saved_.at(at).fallback.slot) {
       saved_.at(at).role.latest = false;
     }
+    for (const int slot : replaced_by_prompt_from(nearest.slot)) saved_.at(slot).outdated = true;
     std::erase_if(traces_, [&](const Trace& trace) { return trace.begins(prefix); });
     if (traces_.size() == kMaxTraces) traces_.pop_front();
     traces_.push_back({.length = prefix.size(),
@@ -93,7 +94,41 @@ int StatePool::save_prompt(Prefix prefix, Role role) {
   const int slot = take_free();
   save(slot, prefix);
   saved_.at(slot).role = role;
+  saved_.at(slot).shared = !role.latest;
   return slot;
+}
+
+// `save_prompt` does not always evict the least needed, so this looks a little further.
+std::vector<Snapshot> StatePool::endangered(int count, int resumed) const {
+  constexpr size_t kSlack = 2;
+  if (count <= std::ssize(free_)) return {};
+  std::vector<std::pair<double, int>> order;
+  order.reserve(saved_.size());
+  for (const auto& [slot, entry] : saved_) order.emplace_back(worth(entry), slot);
+  std::ranges::sort(order);
+  order.resize(std::min(order.size(), count - free_.size() + kSlack));
+
+  const std::vector<int> replaced = replaced_by_prompt_from(resumed);
+  std::vector<Snapshot> snapshots;
+  for (const auto& [value, slot] : order) {
+    const Entry& entry = saved_.at(slot);
+    const bool is_current =
+        (entry.role.latest || !entry.outdated) && std::ranges::count(replaced, slot) == 0;
+    if (is_current || entry.role.turn || entry.shared) snapshots.push_back({slot, entry.length});
+  }
+  return snapshots;
+}
+
+// The states on the way to that slot, and those of outputs that the prompt has passed by.
+std::vector<int> StatePool::replaced_by_prompt_from(int slot) const {
+  if (!saved_.contains(slot)) return {};
+  std::vector<int> slots;
+  for (int at = slot; at >= 0; at = saved_.at(at).fallback.slot) slots.push_back(at);
+  if (saved_.at(slot).shared) return slots;
+  for (const auto& [other, entry] : saved_) {
+    if (entry.fallback.slot == slot && !entry.role.latest) slots.push_back(other);
+  }
+  return slots;
 }
 
 bool StatePool::Trace::begins(Prefix prompt) const {

@@ -47,6 +47,10 @@ class StatePool {
   int save_prompt(Prefix prefix, Role role);
   void evict(int slot);
 
+  // The snapshots that taking `count` slots may evict and that are worth keeping elsewhere, the
+  // least needed first. A prompt that resumes from slot `resumed`, unless it is -1, replaces some.
+  std::vector<Snapshot> endangered(int count, int resumed) const;
+
   // Slots that no sequence uses.
   int available() const { return static_cast<int>(free_.size() + saved_.size()); }
 
@@ -56,6 +60,8 @@ class StatePool {
     Snapshot fallback;  // from where these tokens would be computed again without this entry
     int64_t last_used;
     Role role = {};
+    bool shared = false;    // it was saved for other conversations
+    bool outdated = false;  // its conversation has gone on
   };
   // Names a conversation's latest prompt, even when its snapshot is gone.
   struct Trace {
@@ -72,6 +78,7 @@ class StatePool {
   int turn_of(int slot) const;  // -1 if it has none
   double worth(const Entry& entry) const;
   int least_needed(int spared) const;
+  std::vector<int> replaced_by_prompt_from(int slot) const;
   int take_free();
   void move(int from, int to);
 

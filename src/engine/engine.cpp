@@ -80,20 +80,32 @@ class Engine::Impl {
     try {
       model_.backend->bind_thread();
       while (wait_for_work()) loop_.advance();
+      loop_.stop_restoring();
     } catch (const std::exception& error) {
       reason = format_text("the engine has failed: {}", error.what());
       log_line(LogLevel::error, reason);
+      loop_.close();  // Nothing is saved from a device that has failed.
     }
     std::unique_lock lock(mutex_);
     failure_ = reason;
     read_mail(std::move(lock));
     loop_.fail_all(reason);
+    save_prefixes();
     // The thread that drives the device also frees it.
+    loop_.close();
     model_.worker.reset();
     model_.drafter.reset();
     model_.encoder.reset();
     model_.resident.reset();
     model_.backend.reset();
+  }
+
+  void save_prefixes() {
+    try {
+      loop_.save_prefixes();
+    } catch (const std::exception& error) {
+      log_warning("the prefix cache was not saved: {}", error.what());
+    }
   }
 
   // Returns false when it is time to stop.

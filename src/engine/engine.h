@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 
+#include "cache/tiers/tier_setup.h"
 #include "checkpoint/generation_defaults.h"
 #include "device/backend.h"
 #include "engine/options.h"
@@ -47,6 +48,7 @@ struct EngineInfo {
   TimeBudget time_budget;
   Speculation speculation = Speculation::none;
   int max_drafts = 0;
+  std::filesystem::path prefix_folder;  // of the disk tier, if there is one
 };
 
 // Of the drafts that were verified.
@@ -76,6 +78,7 @@ struct EngineStats {
   DraftCounts drafts;
   StepSizes steps;
   ExpertCounts experts;  // that are offloaded, in steps too small to stream them
+  TierStats tiers;
 };
 
 // For measurements: steps try every draft, whether or not that pays.
@@ -94,7 +97,7 @@ class Engine {
   explicit Engine(const EngineOptions& options);
   // The same on the caller's back end, in place of options.device.
   Engine(const EngineOptions& options, std::unique_ptr<Backend> backend);
-  // Ends unfinished requests with an error.
+  // Ends unfinished requests with an error, and saves the prefix cache if it has a disk tier.
   ~Engine();
 
   const EngineInfo& info() const;

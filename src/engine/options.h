@@ -38,6 +38,13 @@ struct SpeculationOptions {
   int longest_match = 8;
 };
 
+// The tiers below the device's prefix cache.
+struct OffloadOptions {
+  std::optional<size_t> host_bytes;  // unset takes a share of the host's memory
+  std::string folder;                // empty writes nothing
+  size_t disk_bytes = size_t{32} << 30;
+};
+
 class Tokenizer;
 
 // Gives the tokenizer by which outputs become text, or null. It runs on a thread of its own while
@@ -64,6 +71,7 @@ struct EngineOptions {
   bool prefix_caching = true;
   SpeculationOptions speculation;
   ImageOptions images;
+  OffloadOptions offload;
 
   std::optional<int> max_model_len;
   std::optional<int> max_num_seqs;

@@ -2,9 +2,19 @@
 
 #include <algorithm>
 #include <bit>
+#include <chrono>
+#include <thread>
 #include <utility>
 
+#include "cache/tiers/prefix_tiers.h"
+
 namespace nybble {
+namespace {
+
+// A large model's step of this many tokens hides the pinning of a chunk of host memory.
+constexpr int kTokensPerPinning = 512;
+
+}  // namespace
 
 StepLoop::StepLoop(const LoadedModel& model, bool prefix_caching, StatsHandler on_stats)
     : model_(model),
@@ -13,6 +23,14 @@ StepLoop::StepLoop(const LoadedModel& model, bool prefix_caching, StatsHandler o
                  model.info.time_budget),
       commits_(model.resident->cache_layout().has_state() ? model.limits.max_verified_tokens : 0) {
   if (model.drafter != nullptr) speculator_.emplace(model.speculation, *model.drafter);
+  if (model.tiers.host_bytes > 0) {
+    tiers_ = &scheduler_.open_tiers(model.resident->cache_layout(), model.resident->buffers().cache,
+                                    *model.backend, model.tiers);
+  }
+}
+
+bool StepLoop::has_work() const {
+  return !jobs_.empty() || !in_flight_.empty() || (tiers_ != nullptr && tiers_->has_work());
 }
 
 void StepLoop::add(std::shared_ptr<Job> job) {
@@ -33,14 +51,34 @@ void StepLoop::fix_drafts(std::optional<FixedDrafts> fixed) {
 }
 
 void StepLoop::advance() {
+  if (tiers_ != nullptr) tiers_->poll();
   const bool submitted = submit();
   if (in_flight_.size() > (submitted ? 1 : 0)) collect();
   deliver();
-  if (!submitted) return;
+  if (!submitted) return tend_tiers();
   const InFlight& step = in_flight_.back();
   if (step.plan.num_masks > 0) submit_masks(step);
+  if (tiers_ != nullptr && !step.ends_prompt) {
+    tiers_->pin_ahead(step.plan.num_tokens / kTokensPerPinning);
+  }
   if (can_run_ahead_of(step)) return model_.worker->wait_for_decoder();
   collect();
+}
+
+// With no step to carry them, the commits and the copies go to the device alone.
+void StepLoop::settle_cache() {
+  StepPlan plan{.copies = scheduler_.take_copies()};
+  commits_.add_commits(plan);
+  if (!plan.copies.empty() || !plan.commits.empty()) model_.worker->settle(plan);
+}
+
+// While no step runs. Nothing signals the end of a copy, so this polls.
+void StepLoop::tend_tiers() {
+  if (tiers_ == nullptr || scheduler_.running() > 0) return;
+  settle_cache();
+  tiers_->advance();
+  if (jobs_.empty()) tiers_->pin_ahead(1);
+  std::this_thread::sleep_for(std::chrono::microseconds(jobs_.empty() ? 500 : 50));
 }
 
 // Launching the next step could hold up a prompt's first token, and on a CPU every token.
@@ -83,6 +121,7 @@ bool StepLoop::submit() {
   if (!model_.worker->is_asynchronous() || !model_.worker->has_graph_for(plan)) deliver();
   step.ticket = model_.worker->submit(plan);
   in_flight_.push_back(std::move(step));
+  if (tiers_ != nullptr) tiers_->advance();
   return true;
 }
 
@@ -152,7 +191,8 @@ void StepLoop::deliver() noexcept {
              .preemptions = scheduler_.preemptions(),
              .drafts = speculator_ ? speculator_->counts() : DraftCounts{},
              .steps = steps_,
-             .experts = experts_});
+             .experts = experts_,
+             .tiers = tiers_ != nullptr ? tiers_->stats() : TierStats{}});
   for (auto& [job, output] : outbox_) job->on_output(std::move(output));
   outbox_.clear();
 }
@@ -162,6 +202,21 @@ void StepLoop::fail_all(const std::string& reason) {
     post(jobs_.begin()->first, {.finish = FinishReason::error, .error = reason});
   }
   deliver();
+}
+
+void StepLoop::save_prefixes() {
+  if (tiers_ == nullptr || model_.tiers.folder.empty()) return;
+  settle_cache();
+  tiers_->save_all();
+}
+
+void StepLoop::stop_restoring() {
+  if (tiers_ != nullptr) tiers_->cancel_restore();
+}
+
+void StepLoop::close() {
+  tiers_ = nullptr;
+  scheduler_.close_tiers();
 }
 
 }  // namespace nybble

@@ -33,15 +33,20 @@ class StepLoop {
   // Its span in flight, if it has one, runs and is discarded.
   void remove(RequestId id);
   void fix_drafts(std::optional<FixedDrafts> fixed);
-  bool has_work() const { return !jobs_.empty() || !in_flight_.empty(); }
+  bool has_work() const;
 
   // Submits a step if there is one to submit, and collects the one before. It returns when the next
   // step should be planned, which is as late as possible, so that a new request can join it.
   void advance();
   // Reports the stats and calls the handlers, which may call the engine.
   void deliver() noexcept;
-  // Ends every request with that error, without the device.
+  // Ends every request with that error. After `close` or `stop_restoring` it needs no device.
   void fail_all(const std::string& reason);
+  // After that, writes the cached prefixes to the disk tier, if there is one.
+  void save_prefixes();
+  void stop_restoring();
+  // Frees what it has from the back end. No step may follow.
+  void close();
 
  private:
   struct InFlight {
@@ -53,6 +58,8 @@ class StepLoop {
   };
 
   bool submit();
+  void settle_cache();
+  void tend_tiers();
   void submit_masks(const InFlight& step);
   bool can_run_ahead_of(const InFlight& step) const;
   void collect();
@@ -62,6 +69,7 @@ class StepLoop {
   const LoadedModel& model_;
   StatsHandler on_stats_;
   Scheduler scheduler_;
+  PrefixTiers* tiers_ = nullptr;  // the scheduler's, if it has any
   std::optional<Speculator> speculator_;
   CommitTracker commits_;
   std::unordered_map<RequestId, std::shared_ptr<Job>> jobs_;

@@ -130,6 +130,22 @@ std::vector<Flag> size_flags(EngineOptions& options) {
   };
 }
 
+size_t parse_gibibytes(Value value) {
+  constexpr double kBytes = 1 << 30;
+  return static_cast<size_t>(parse_number(value, 0, kMaxCacheBytes / kBytes) * kBytes);
+}
+
+std::vector<Flag> offload_flags(OffloadOptions& options) {
+  return {
+      {"--kv-offloading-size", "", "",
+       [&](Value value) { options.host_bytes = parse_gibibytes(value); }},
+      text_flag("--kv-offloading-dir", "", "", options.folder),
+      {"--kv-offloading-disk-size", "", "",
+       [&](Value value) { options.disk_bytes = parse_gibibytes(value); }},
+      {"--kv-offloading-backend", "", "", [](Value value) { require_one_of(value, {"native"}); }},
+  };
+}
+
 void set_token(Value token) {
   setenv("HF_TOKEN", token.c_str(), 1);
   unsetenv("HF_HUB_DISABLE_IMPLICIT_TOKEN");  // This one is explicit.
@@ -222,6 +238,7 @@ std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
   add_group(own, "DEVICE", device_flags(options_.engine));
   add_group(own, "DEVICE", kernel_flags(options_.engine));
   add_group(own, "SIZES", size_flags(options_.engine));
+  add_group(own, "", offload_flags(options_.engine.offload));
   add_group(own, "", rare_flags(options_.text));
   add_group(own, "", {{"-q,--quantization", "", "", [this](Value value) {
                          check_quantization_name(value);

@@ -108,9 +108,8 @@ constexpr Group kRefusedForEngine[] = {
      "--enable-lora? --lora-modules... --max-loras --max-lora-rank --max-cpu-loras --lora-dtype "
      "--fully-sharded-loras? --lora-target-modules... "
      "--enable-tower-connector-lora? --default-mm-loras{}"},
-    {"weights and caches stay on the device; leave it out, and see what fits with nybble explain",
-     "--offload-backend=auto --offload-group-size=0 --kv-offloading-size=0 "
-     "--kv-offloading-backend --enable-sleep-mode?"},
+    {"only experts leave the device; leave it out, and see what fits with nybble explain",
+     "--offload-backend=auto --offload-group-size=0 --enable-sleep-mode?"},
     {"the cache is not shared with other processes; leave it out, and route by prompt",
      "--kv-transfer-config{} --kv-events-config{} --ec-transfer-config{} --ec-events-config{}"},
     {"weights come from the checkpoint, once, at the start; leave it out",

@@ -94,8 +94,8 @@ Api::Api(Engine& engine, ServedModel model, ApiOptions options)
       admission_(engine, metrics_, options_.admission),
       log_(options_.log),
       routes_(model_routes()),
-      cache_resets_(std::max<size_t>(options_.keys.size(), 1)) {
-  for (size_t key = 0; key < cache_resets_.size(); ++key) {
+      salts_(options_.keys, engine.info().prefix_folder) {
+  for (size_t key = 0; key < std::max<size_t>(options_.keys.size(), 1); ++key) {
     processors_.push_back(model_.processor.for_client(key));
     models_.push_back({model_.names, model_.root, processors_.back(), model_.created});
   }
@@ -161,7 +161,7 @@ std::vector<Route> Api::operator_routes(Engine& engine) {
     return reply_json({{"server_load", engine.unfinished_requests()}});
   };
   const auto reset = [this](const HttpRequest& request, const auto&...) {
-    ++cache_resets_[key_index(request)];
+    salts_.reset(key_index(request));
     return reply_json({{"success", true}});
   };
   return {
@@ -263,8 +263,7 @@ Handling Api::generate(const HttpRequest& request, GenerationJob job, const Wake
   job.label = log_.log_prompts(job.request, model_.processor.model().tokenizer.get());
   const size_t key = key_index(request);
   for (Request& prompt : job.request.prompts) {
-    prompt.cache_salt =
-        salt_for_key(key, format_text("{}:{}", cache_resets_[key].load(), prompt.cache_salt));
+    prompt.cache_salt = salts_.salt_for(key, prompt.cache_salt);
   }
   if (!job.request.new_grammar) return admission_.admit(std::move(job), wake);
   return [this, job = std::make_shared<GenerationJob>(std::move(job)), wake, path = request.path,

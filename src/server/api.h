@@ -9,6 +9,7 @@
 
 #include "engine/engine.h"
 #include "server/admission.h"
+#include "server/cache_salts.h"
 #include "server/http/page_access.h"
 #include "server/http/server.h"
 #include "server/metrics.h"
@@ -52,10 +53,8 @@ class Api : public HttpService {
   Admission admission_;
   RequestLog log_;
   std::vector<Route> routes_;
-  // For each key, how often its prefix cache was reset. The count is part of each request's salt,
-  // so older prefixes match nothing, and are evicted as any unused ones are.
-  std::vector<std::atomic<uint64_t>> cache_resets_;
-  // For each key too. Replies refer to these while they are written.
+  CacheSalts salts_;
+  // For each key. Replies refer to these while they are written.
   std::deque<Processor> processors_;
   std::vector<ServedModel> models_;
   std::atomic<bool> draining_ = false;

@@ -275,6 +275,20 @@ HttpResponse Metrics::report(const EngineStats& stats, size_t logprob_bytes) con
   families.back().type = MetricType::Histogram;
   families.back().metric.front().histogram = step_histogram(stats.steps);
 
+  const TierStats& tiers = stats.tiers;
+  const auto add_tier = [&](const char* name, const char* help, auto value) {
+    add(format_text("nybble:kv_offload_{}", name), help, static_cast<double>(value));
+  };
+  add_tier("host_bytes", "Host memory that holds evicted prefixes.", tiers.host_bytes);
+  add_tier("host_limit_bytes", "The most that it may be.", tiers.host_limit);
+  add_tier("disk_bytes", "The size of the folder of prefixes.", tiers.disk_bytes);
+  add_tier("restored_tokens_total", "Prompt tokens brought back.", tiers.restored_tokens);
+  add_tier("to_host_bytes_total", "Copied from the device.", tiers.bytes_to_host);
+  add_tier("from_host_bytes_total", "Copied to the device.", tiers.bytes_from_host);
+  add_tier("to_disk_bytes_total", "Written to files.", tiers.bytes_to_disk);
+  add_tier("from_disk_bytes_total", "Read from files.", tiers.bytes_from_disk);
+  add_tier("disk_failures_total", "Files that could not be written or read.", tiers.disk_failures);
+
   const DraftCounts& drafts = stats.drafts;
   add("vllm:spec_decode_num_drafts_total", "Times that a step verified a request's drafts.",
       static_cast<double>(drafts.rounds));

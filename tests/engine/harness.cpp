@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <bit>
+#include <cstring>
 #include <fstream>
 #include <utility>
 
@@ -35,15 +36,73 @@ struct RecordedGraph : CapturedGraph {
 };
 
 struct QueueEvent : Event {
-  std::function<void()> on_record;
-  std::function<void()> on_wait;
+  std::function<uint64_t()> end;
+  std::function<void(uint64_t)> run_until;
+  std::function<int()> lag;
+  std::atomic<int>* waits = nullptr;
   uint64_t position = 0;
+  int polls = 0;
 
-  void record() override { on_record(); }
-  void wait() override { on_wait(); }
+  void record() override {
+    position = end();
+    polls = 0;
+  }
+  void wait() override {
+    ++*waits;
+    run_until(position);
+  }
+  bool has_passed() override {
+    if (polls++ < lag()) return false;
+    run_until(position);
+    return true;
+  }
 };
 
 }  // namespace
+
+// Its copies run late, and do not make the back end's own work run unless they wait for it.
+class WrappedBackend::LaggingStream final : public CopyStream {
+ public:
+  explicit LaggingStream(WrappedBackend& backend) : backend_(backend) {}
+  ~LaggingStream() override { queue_->run_until(queue_->end()); }
+
+  void copy(void* to, const void* from, size_t bytes) override {
+    ++backend_.side_copies;
+    queue_->work.emplace_back([=] { std::memcpy(to, from, bytes); });
+  }
+  std::unique_ptr<Event> make_event() override {
+    auto event = std::make_unique<QueueEvent>();
+    event->end = [queue = queue_] { return queue->end(); };
+    event->run_until = [queue = queue_](uint64_t position) { queue->run_until(position); };
+    event->lag = [this] { return backend_.copy_lag.load(); };
+    event->waits = &backend_.waits;
+    return event;
+  }
+  void wait_for(Event& event) override {
+    const auto& point = dynamic_cast<QueueEvent&>(event);
+    queue_->work.emplace_back(
+        [run = point.run_until, position = point.position] { run(position); });
+  }
+
+ private:
+  struct Queue {
+    std::deque<std::function<void()>> work;
+    uint64_t begun = 0;
+
+    uint64_t end() const { return begun + work.size(); }
+    void run_until(uint64_t position) {
+      while (begun < position) {
+        const std::function<void()> next = std::move(work.front());
+        work.pop_front();
+        ++begun;
+        next();
+      }
+    }
+  };
+
+  WrappedBackend& backend_;
+  std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
+};
 
 Pending start(Engine& engine, Request request) {
   const auto promise = std::make_shared<std::promise<RequestOutput>>();
@@ -240,6 +299,14 @@ DeviceMemory WrappedBackend::allocate(size_t bytes) {
   return memory;
 }
 
+DeviceMemory WrappedBackend::allocate_mapped(size_t bytes) {
+  if (bytes > max_mapped_bytes - mapped_bytes) return nullptr;
+  mapped_bytes += bytes;
+  DeviceMemory memory = cpu_->allocate(bytes);
+  cpu_->fill(memory.get(), 0xFF, bytes);
+  return memory;
+}
+
 void WrappedBackend::enqueue(std::function<void()> work) {
   EXPECT_EQ(recording_, nullptr) << "a capture holds launches only";
   queue_.push_back(std::move(work));
@@ -279,12 +346,20 @@ void WrappedBackend::fill(void* device, int byte, size_t bytes) {
 
 std::unique_ptr<Event> WrappedBackend::make_event() {
   auto event = std::make_unique<QueueEvent>();
-  event->on_record = [this, &position = event->position] { position = queued_; };
-  event->on_wait = [this, &position = event->position] {
-    ++waits;
-    run_until(position);
-  };
+  event->end = [this] { return queued_; };
+  event->run_until = [this](uint64_t position) { run_until(position); };
+  event->lag = [this] { return defers ? 1 : 0; };
+  event->waits = &waits;
   return event;
+}
+
+std::unique_ptr<CopyStream> WrappedBackend::make_copy_stream() {
+  return std::make_unique<LaggingStream>(*this);
+}
+
+void WrappedBackend::wait_for(Event& event) {
+  const auto& point = dynamic_cast<QueueEvent&>(event);
+  enqueue([run = point.run_until, position = point.position] { run(position); });
 }
 
 std::unique_ptr<CapturedGraph> WrappedBackend::capture(const std::function<void()>& work) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <deque>
 #include <filesystem>
 #include <functional>
@@ -84,6 +85,12 @@ class WrappedBackend : public Backend {
 
   // Work then only runs as far as the host waits for it, as if on a slow GPU.
   bool defers = false;
+  // A copy stream runs only once the host has asked this many times whether an event has passed, or
+  // when the back end's work waits for it.
+  std::atomic<int> copy_lag = 2;
+  std::atomic<int> side_copies = 0;
+  std::atomic<size_t> mapped_bytes = 0;
+  size_t max_mapped_bytes = SIZE_MAX;
   Interceptor intercept;
   DeviceInfo device_info;
   size_t free = 0;
@@ -98,6 +105,7 @@ class WrappedBackend : public Backend {
   const DeviceInfo& device() const override { return device_info; }
   size_t free_bytes() override { return free; }
   DeviceMemory allocate(size_t bytes) override;
+  DeviceMemory allocate_mapped(size_t bytes) override;
   void upload(void* device, const void* host, size_t bytes) override;
   void download(void* host, const void* device, size_t bytes) override;
   void copy(void* to, const void* from, size_t bytes) override;
@@ -105,11 +113,15 @@ class WrappedBackend : public Backend {
   void synchronize() override { run_until(queued_); }
   bool is_asynchronous() const override { return defers; }
   std::unique_ptr<Event> make_event() override;
+  std::unique_ptr<CopyStream> make_copy_stream() override;
+  void wait_for(Event& event) override;
   const std::vector<NamedLauncher>& launchers() const override { return launchers_; }
   std::unique_ptr<CapturedGraph> capture(const std::function<void()>& work) override;
   DeviceLimits measure_limits() override { return cpu_->measure_limits(); }
 
  private:
+  class LaggingStream;
+
   void write_layout(const HostWeight& weight, Layout layout, void* destination,
                     Workspace scratch) override;
 

@@ -44,6 +44,7 @@ void Scheduler::add(Sequence& sequence, std::optional<uint64_t> request_id) {
 void Scheduler::remove(Sequence& sequence, std::optional<int> state_len) {
   Choices& choices = choices_of(sequence);
   if (sequence.state_slot < 0) {
+    if (cache_.restoring() == &sequence) cache_.cancel_restore();
     std::erase(choices.waiting, &sequence);
     if (choices.waiting.empty()) std::erase(queue_, &choices);
   } else {
@@ -102,7 +103,8 @@ void Scheduler::add_prompts(std::vector<Sequence*> prompts, StepTokens tokens) {
     if (oldest.unscheduled() > tokens.left() && !must_encode) add_short_prompts(prompts, tokens);
   }
   for (Sequence* sequence : prompts) add_chunk(*sequence, false, tokens);
-  while (tokens.left() > 0 && !queue_.empty() && running() < limits_.max_num_seqs) {
+  while (tokens.left() > 0 && !queue_.empty() && running() < limits_.max_num_seqs &&
+         cache_.restoring() == nullptr) {
     Choices& next = next_in_turn();
     const Sequence& sequence = *next.waiting.front();
     const PrefixHit hit = cache_.find(sequence);
@@ -225,6 +227,8 @@ bool Scheduler::grow_running() {
     Sequence& sequence = *running_[index];
     if (cache_.grow(sequence, can_decode(sequence) ? sequence.scheduled + 1 : sequence.size())) {
       ++index;
+    } else if (cache_.restoring() != nullptr) {
+      cache_.cancel_restore();
     } else if (step_in_flight()) {
       return false;
     } else {
@@ -237,7 +241,7 @@ bool Scheduler::grow_running() {
 // One sequence a step at most, since what it frees may be enough.
 bool Scheduler::make_room() {
   const auto next = std::ranges::find(queue_, 0, &Choices::running);
-  if (next == queue_.end()) return true;
+  if (next == queue_.end() || cache_.restoring() != nullptr) return true;
   Sequence* victim = nullptr;  // the youngest of the largest request
   int most = 2;
   for (Sequence* sequence : running_) {
@@ -266,6 +270,7 @@ bool Scheduler::try_to_admit(Choices& choices, const PrefixHit& hit) {
   for (const Sequence* leader : running_) {
     if (cache_.should_wait(sequence, hit, *leader)) return false;
   }
+  if (!cache_.tiers_clear(sequence, hit, running_.empty())) return false;
   cache_.admit(sequence, hit);
   choices.waiting.pop_front();
   if (choices.waiting.empty()) std::erase(queue_, &choices);

@@ -14,6 +14,9 @@
 //
 // A chunk stops before an image that the step has no room or time to encode.
 //
+// With prefix tiers, a sequence also waits while its prefix is restored, or while what it would
+// evict is copied out. Running ones go on.
+//
 // One step may be in flight during any call. docs/dev/cache.md has the protocol.
 #pragma once
 
@@ -74,10 +77,17 @@ class Scheduler {
   void remove(Sequence& sequence, std::optional<int> state_len = {});
 
   // The next step: decodes, then other spans of one token, then longer ones. It is empty if there
-  // is no sequence, or if the step in flight must retire first.
+  // is no sequence, if the step in flight must retire first, or if all wait for the tiers.
   std::span<const ScheduledSpan> schedule(const DraftPolicy& choose_drafts = {});
   // For the device to make in order, before that step.
   std::vector<CacheCopy> take_copies() { return cache_.take_copies(); }
+
+  // As in CacheManager.
+  PrefixTiers& open_tiers(const CacheLayout& layout, const CacheStorage& storage, Backend& backend,
+                          const TierSetup& setup) {
+    return cache_.open_tiers(layout, limits_, storage, backend, setup);
+  }
+  void close_tiers() { cache_.close_tiers(); }
 
   const Limits& limits() const { return limits_; }
   int running() const { return static_cast<int>(running_.size()); }
@@ -107,7 +117,8 @@ class Scheduler {
   bool grow_running();
   bool make_room();
   bool has_room(const Sequence& sequence, const PrefixHit& hit) const;
-  // Admits the request's next sequence, unless a running one is about to compute its prefix.
+  // Admits the request's next sequence, unless a running one is about to compute its prefix, or
+  // the tiers are at work for it.
   bool try_to_admit(Choices& choices, const PrefixHit& hit);
 
   // The tokens of the step that is being scheduled.

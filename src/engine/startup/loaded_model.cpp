@@ -11,6 +11,7 @@
 #include "engine/startup/estimates.h"
 #include "engine/startup/model_spec.h"
 #include "engine/startup/planning.h"
+#include "engine/startup/tier_plan.h"
 #include "graph/forced_kernels.h"
 #include "kernels/catalog/kernel_fault.h"
 #include "kernels/catalog/named_gpus.h"
@@ -135,6 +136,7 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
 
   SelectionRules rules = selection_rules(options, *model.backend);
   Plan plan = make_best_plan(spec, *model.backend, options, rules);
+  const size_t host_available = available_memory();
   DeviceMemory host_memory = allocate_host_part(spec, *model.backend, options, rules, plan);
   describe_plan(spec.needs(), plan, info);
   log_plan(spec.needs(), plan, info.device);
@@ -159,6 +161,8 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
     model.context.newline_tokens = newline_tokens(*model.tokenizer, info.model.vocab);
   }
   model.limits = plan.memory;
+  model.tiers = set_up_tiers(options, folder, spec, plan.memory, info.device, host_available);
+  info.prefix_folder = model.tiers.folder;
 
   try {
     model.resident = std::make_unique<ResidentModel>(*model.backend, spec, plan.selections,

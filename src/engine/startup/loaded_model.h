@@ -20,6 +20,7 @@ struct LoadedModel {
   RequestContext context;
   Limits limits;
   SpeculationSetup speculation;
+  TierSetup tiers;
   std::unique_ptr<Backend> backend;
   std::unique_ptr<ResidentModel> resident;
   std::unique_ptr<Drafter> drafter;       // null without speculation

@@ -144,6 +144,7 @@ void Worker::prepare(const StepPlan& plan, std::optional<int> graph_tokens) {
     model_.commit({.verified = buffers_.step.verified, .verified_count = num_commits});
   }
   cache_.copy(backend_, plan.copies);
+  if (plan.spans.empty() && !graph_tokens) return;
   model_.launch(std::max(args.num_spans, 1), args);
   backend_.barrier();
   last_ = {describe(plan, args), args, plan.num_logits, plan.drafting};

@@ -43,6 +43,8 @@ class Worker {
   Ticket submit(const StepPlan& plan);
   // Queues the rest of such a step, before the next is submitted: [num_masks, mask_words(vocab)].
   void submit_masks(std::span<const uint32_t> masks);
+  // Queues the commits and the copies of a plan that has no spans.
+  void settle(const StepPlan& plan) { prepare(plan, std::nullopt); }
   // Returns when only the head, sampling and drafts are left of the last step.
   void wait_for_decoder() { decoder_done_->wait(); }
   // Waits for a step. Steps are collected in order.

@@ -1,7 +1,6 @@
 #include "server/http/api_keys.h"
 
 #include <strings.h>
-#include <boost/hash2/sha2.hpp>
 
 #include <algorithm>
 #include <cctype>
@@ -49,13 +48,6 @@ std::optional<size_t> find_key(const HttpRequest& request, std::span<const std::
     }
   }
   return found;
-}
-
-// Hashed, so that the longest salt that a request may send stays within the engine's limit.
-std::string salt_for_key(size_t key, const std::string& cache_salt) {
-  boost::hash2::sha2_256 hash;
-  hash.update(cache_salt.data(), cache_salt.size());
-  return format_text("{}:{}", key, to_string(hash.result()));
 }
 
 }  // namespace nybble::server

@@ -16,7 +16,4 @@ std::string checked_key(const std::string& given);
 // on the headers' lengths and the number of keys, and not on what the keys hold.
 std::optional<size_t> find_key(const HttpRequest& request, std::span<const std::string> keys);
 
-// A cache salt that no request with another key can have, whatever salt that one sends.
-std::string salt_for_key(size_t key, const std::string& cache_salt);
-
 }  // namespace nybble::server

@@ -1,0 +1,49 @@
+// The host tier's pinned memory, in pages of a KV block's size. A snapshot takes several.
+//
+// Pinning is slow, so the memory comes a chunk at a time. A chunk is laid out as the device's pool
+// is, array by array, so that consecutive blocks move to consecutive pages in one copy an array.
+#pragma once
+
+#include <cstddef>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "cache/cache_layout.h"
+#include "cache/cache_storage.h"
+#include "device/backend.h"
+
+namespace nybble {
+
+class HostPages {
+ public:
+  HostPages(Backend& backend, const CacheLayout& layout, size_t bytes);
+
+  int num_free() const { return static_cast<int>(free_.size()); }
+  int num_used() const { return pinned_ - num_free(); }
+  int capacity() const { return capacity_; }
+  bool can_grow() const { return pinned_ < capacity_; }
+  // Pins a chunk, in about 10 ms. If the system refuses, the capacity stays at what is pinned.
+  void grow();
+
+  // In ascending order. Needs that many free.
+  std::vector<int> take(int count);
+  void give_back(std::span<const int> pages) { free_.insert(pages.begin(), pages.end()); }
+
+  // Whether one copy an array can take both.
+  bool adjoin(int page, int next) const { return next == page + 1 && next % chunk_pages_ != 0; }
+  // The first `bytes` of the pages' memory, in the order in which they are filled.
+  Extents extents(std::span<const int> pages, size_t bytes) const;
+
+ private:
+  Backend& backend_;
+  std::vector<size_t> arrays_;
+  size_t page_bytes_;
+  int chunk_pages_;
+  int capacity_;
+  int pinned_ = 0;
+  std::vector<DeviceMemory> chunks_;
+  std::set<int> free_;
+};
+
+}  // namespace nybble

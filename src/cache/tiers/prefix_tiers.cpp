@@ -1,0 +1,224 @@
+#include "cache/tiers/prefix_tiers.h"
+
+#include <algorithm>
+#include <chrono>
+#include <climits>
+#include <thread>
+#include <utility>
+
+#include "base/log.h"
+
+namespace nybble {
+namespace {
+
+// A restore takes a few steps, so it has to spare more than a few tokens.
+constexpr int kMinRestoredTokens = 32;
+// A second restore finds a shorter prefix after a damaged file. The limit ensures an admission.
+constexpr int kMaxRestores = 3;
+// Beside running sequences, a wait leaves steps partly empty. It is not worth fewer tokens.
+constexpr int kMinAwaitedLoss = 4096;
+// A request takes one for itself and one for each of two snapshots.
+constexpr int kSlotsPerRequest = 3;
+// A prefix returns in at most this many parts, however full the host is.
+constexpr int kMaxSwaps = 16;
+// Under load, a snapshot that is this many times the size of its prefix's blocks is not copied.
+// Short requests would else fill the bus and the tier.
+constexpr int kMaxSnapshotRatio = 4;
+constexpr int kMaxReserveShare = 8;  // an eighth of the host tier
+
+}  // namespace
+
+PrefixTiers::PrefixTiers(PrefixCache& cache, StatePool& states, std::vector<CacheCopy>& copies,
+                         const CacheLayout& layout, const Limits& limits,
+                         const CacheStorage& storage, Backend& backend, const TierSetup& setup)
+    : cache_(cache),
+      states_(states),
+      copies_(copies),
+      groups_(layout.groups),
+      num_blocks_(limits.kv_blocks),
+      // What two steps can allocate, since a copy starts after one and ends during the next.
+      reserve_((2 * ceil_div(limits.max_num_batched_tokens, kKvBlockTokens) + limits.max_num_seqs) *
+               static_cast<int>(groups_.size())),
+      disk_bytes_(setup.disk_bytes),
+      store_(cache, layout, backend, setup),
+      offloader_({cache, storage, store_}, backend, limits.kv_blocks,
+                 limits.max_num_seqs + limits.snapshots()),
+      restorer_({cache, storage, store_}, layout, states, backend) {}
+
+// From the end, so that a prefix is evicted after what follows it.
+template <class Visit>
+void PrefixTiers::for_each_block(const PrefixHit& hit, const Visit& visit) const {
+  for (int position = ceil_div(hit.length, kKvBlockTokens) - 1; position >= 0; --position) {
+    for (size_t group = 0; group < groups_.size(); ++group) {
+      if (position >= groups_[group].first_block(hit.length)) visit(hit.blocks[group][position]);
+    }
+  }
+}
+
+bool PrefixTiers::clears(const Admission& admission) {
+  const PrefixHit& hit = admission.hit;
+  if (restoring() != nullptr) return false;
+  if (!store_.is_stalled()) {
+    if (store_.is_scanning()) return false;
+    const int tolerated_tokens = stuck_ ? INT_MAX : admission.is_alone ? 0 : kMinAwaitedLoss;
+    const bool has_safe_slots = snapshots_are_safe(admission, tolerated_tokens);
+    if (has_safe_slots && start_restore(admission)) return false;
+
+    for_each_block(hit, [&](int32_t block) { cache_.touch(block); });
+    const int blocks_at_risk = has_safe_slots ? offloader_.blocks_at_risk(admission.new_blocks) : 0;
+    if (!has_safe_slots || blocks_at_risk * kKvBlockTokens > tolerated_tokens) {
+      if (has_safe_slots) wanted_blocks_ = std::max(wanted_blocks_, admission.new_blocks);
+      awaited_ = true;
+      return false;
+    }
+  }
+  for_each_block(hit, [&](int32_t block) { offloader_.reconsider({false, block}); });
+  if (hit.snapshot_slot >= 0) offloader_.reconsider({true, hit.snapshot_slot});
+  admission.sequence.restores = 0;
+  stuck_ = false;
+  return true;
+}
+
+// Under load it looks further ahead, so that the next requests need not wait.
+bool PrefixTiers::snapshots_are_safe(const Admission& admission, int tolerated_tokens) {
+  resumed_slot_ = admission.hit.snapshot_slot;
+  wanted_slots_ = kSlotsPerRequest * (admission.is_alone ? 1 : 3);
+  const size_t worthwhile_blocks = store_.pages_for(true) / kMaxSnapshotRatio / groups_.size();
+  shortest_snapshot_ =
+      admission.is_alone ? 0 : std::min<int>(worthwhile_blocks * kKvBlockTokens, kMinAwaitedLoss);
+  return std::ranges::all_of(
+      states_.endangered(kSlotsPerRequest, resumed_slot_), [&](const Snapshot& snapshot) {
+        return snapshot.length <= tolerated_tokens || offloader_.is_done({true, snapshot.slot});
+      });
+}
+
+bool PrefixTiers::start_restore(const Admission& admission) {
+  if (admission.sequence.restores == kMaxRestores) return false;
+  const PrefixHit hit = cache_.find(admission.reusable, /*with_stored=*/true);
+  if (hit.length < admission.hit.length + kMinRestoredTokens) return false;
+  ++admission.sequence.restores;
+  stuck_ = false;
+  int slot = -1;
+  if (hit.snapshot_slot >= PrefixHit::kStored) {
+    const StatePool::Allocation allocation = states_.allocate(-1);
+    slot = allocation.slot;
+    if (allocation.moved_to >= 0) {
+      copies_.push_back({CacheCopy::Of::state, slot, allocation.moved_to});
+    }
+  } else if (hit.snapshot_slot >= 0) {
+    states_.touch(hit.snapshot_slot);
+  }
+  restorer_.start(admission.sequence, hit, admission.hit.length, slot);
+  // In a full host, two prefixes swap places in parts. If this one alone fills it, some blocks are
+  // given up to make a start.
+  const int shortfall = store_.begin_swap(ceil_div(restorer_.missing_blocks(), kMaxSwaps));
+  for (const int32_t block : cache_.next_evicted(shortfall)) offloader_.pass_over({false, block});
+  return true;
+}
+
+void PrefixTiers::invalidate(Prefix prefix) {
+  restorer_.cancel();
+  for (const int id : cache_.stored_under(prefix)) store_.forget(id);
+}
+
+void PrefixTiers::poll() {
+  store_.poll();
+  offloader_.lane().poll();
+  restorer_.poll();
+  if (store_.is_stalled()) restorer_.cancel();
+}
+
+void PrefixTiers::advance() {
+  const int64_t handled = offloader_.handled();
+  std::vector<int> slots;
+  for (const Snapshot& snapshot : states_.endangered(wanted_slots_, resumed_slot_)) {
+    if (snapshot.length >= shortest_snapshot_) slots.push_back(snapshot.slot);
+  }
+  offloader_.offload_snapshots(slots);
+  const int missing = restorer_.missing_blocks();
+  // Until they are evicted, the reserve's blocks take room in both places.
+  const int reserve = std::min(reserve_, store_.host().capacity() / kMaxReserveShare);
+  offloader_.offload_blocks(std::max(wanted_blocks_, missing) + reserve);
+
+  if (restoring() != nullptr) {
+    const std::vector<int32_t> victims = cache_.next_evicted(missing);
+    const auto unsafe = std::ranges::find_if(victims, [&](int32_t block) {
+      return !offloader_.is_done({false, block});
+    });
+    const auto safe = cache_.num_free() + static_cast<int>(unsafe - victims.begin());
+    // If nothing can move, blocks are given up, and failing that the restore.
+    const bool moves = restorer_.advance(safe) || is_busy() || restorer_.missing_blocks() == 0 ||
+                       restorer_.advance(ceil_div(missing, kMaxSwaps));
+    if (!moves) restorer_.cancel();
+  }
+  offloader_.lane().issue();
+  restorer_.lane().issue();
+  if (std::exchange(awaited_, false)) stuck_ = !is_busy() && offloader_.handled() == handled;
+  wanted_blocks_ = wanted_slots_ = 0;
+}
+
+void PrefixTiers::pin_ahead(int chunks) {
+  for (; chunks > 0 && wants_pages(); --chunks) store_.grow();
+}
+
+// Blocks go oldest first and snapshots last, which is also the order of their eviction from the
+// disk. What the limit would push out again is not written.
+void PrefixTiers::save_all() {
+  if (!store_.has_disk()) return;
+  const auto start = std::chrono::steady_clock::now();
+  const int64_t written_before = store_.stats().bytes_to_disk;
+  size_t room = disk_bytes_ - disk_bytes_ / 8;
+  const auto choose = [&](CacheItem item, size_t kept_free) {
+    const size_t bytes = store_.bytes_of(item.is_snapshot);
+    const bool fits = room >= bytes + kept_free;
+    if (fits) room -= bytes;
+    fits ? offloader_.reconsider(item) : offloader_.pass_over(item);
+  };
+  std::vector<int> slots;
+  for (const Snapshot& snapshot : states_.endangered(INT_MAX, -1)) slots.push_back(snapshot.slot);
+  for (auto slot = slots.rbegin(); slot != slots.rend(); ++slot) {
+    choose({true, *slot}, slot == slots.rbegin() ? 0 : disk_bytes_ / 2);
+  }
+  const std::vector<int32_t> blocks = cache_.next_evicted(num_blocks_);
+  for (auto block = blocks.rbegin(); block != blocks.rend(); ++block) choose({false, *block}, 0);
+
+  for (bool busy = true; busy && !store_.is_stalled();) {
+    poll();
+    const bool was_busy = is_busy();
+    offloader_.offload_blocks(num_blocks_);
+    if (offloader_.blocks_at_risk(num_blocks_) == 0) offloader_.offload_snapshots(slots);
+    offloader_.lane().issue();
+    busy = was_busy || is_busy();
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+  log_info("saved {} MiB of prefixes to disk in {:.2f} s",
+           (store_.stats().bytes_to_disk - written_before) >> 20, time.count());
+}
+
+TierStats PrefixTiers::stats() const {
+  TierStats stats = store_.stats();
+  stats.restored_tokens = restorer_.restored_tokens();
+  stats.bytes_to_host = offloader_.copied_bytes();
+  stats.bytes_from_host = restorer_.copied_bytes();
+  return stats;
+}
+
+bool PrefixTiers::is_busy() const {
+  return offloader_.lane().pending() > 0 || restorer_.lane().pending() > 0 || store_.is_busy() ||
+         store_.has_grown();
+}
+
+// Once half of the device's cache is in use, all that it holds may be evicted by one prompt. The
+// disk needs pages to be read through.
+bool PrefixTiers::wants_pages() const {
+  const int used = num_blocks_ - cache_.num_free();
+  int wanted = 2 * used > num_blocks_ ? used : 0;
+  if (store_.has_disk()) {
+    wanted =
+        std::max(wanted, 2 * std::min(store_.batch_blocks(), num_blocks_) + store_.pages_for(true));
+  }
+  return store_.host().can_grow() && store_.host().num_free() < wanted;
+}
+
+}  // namespace nybble

@@ -1,0 +1,1 @@
+nybble_test(tiers nybble_engine_harness)
