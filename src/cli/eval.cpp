@@ -95,7 +95,7 @@ std::string label_of(const EngineOptions& options) {
   if (const auto bits = options.activation_bits)
     label += format_text(" --activation-bits {}", *bits);
   if (const auto type = options.kv_format) {
-    label += *type == kBf16Kv ? " --kv-cache-dtype bfloat16" : " --kv-cache-dtype fp8";
+    label += format_text(" --kv-cache-dtype {}", type->flag_value());
   }
   for (const std::string& kernel : options.forced_kernels) label += " --kernel " + kernel;
   return label;

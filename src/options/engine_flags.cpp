@@ -91,12 +91,14 @@ std::vector<Flag> kernel_flags(EngineOptions& options) {
          require_one_of(value, {"auto", "16", "8", "4"});
          if (value != "auto") options.activation_bits = std::stoi(value);
        }},
-      {"--kv-cache-dtype", "TYPE", "auto, bfloat16 or fp8",
+      {"--kv-cache-dtype", "TYPE", "auto, bfloat16, fp8 or nvfp4",
        [&](Value value) {
          if (value == "fp8_e5m2")
            fail("cannot be fp8_e5m2; fp8 has the same size and one more bit of precision");
-         require_one_of(value, {"auto", "bfloat16", "fp8", "fp8_e4m3"});
-         if (value != "auto") options.kv_format = value == "bfloat16" ? kBf16Kv : kFp8Kv;
+         require_one_of(value, {"auto", "bfloat16", "fp8", "fp8_e4m3", "nvfp4"});
+         if (value == "bfloat16") options.kv_format = kBf16Kv;
+         if (value.starts_with("fp8")) options.kv_format = kFp8Kv;
+         if (value == "nvfp4") options.kv_format = kNvfp4Kv;
        }},
       {"--kernel", "OP=NAME", "Force a kernel; may be repeated",
        [&](Value value) {

@@ -347,13 +347,13 @@ struct PrefillSplits {
   }
 };
 
-// attention_wgmma: after those partials, room for a BF16 copy of an FP8 cache's contexts.
+// attention_wgmma: after those partials, room for a BF16 copy of a quantized cache's contexts.
 struct WidenedScratch {
   static constexpr size_t kMaxBytes = size_t{512} << 20;
 
   // Whether a sequence has so many new tokens that the copy gains.
   static NYBBLE_ANYWHERE bool pays(const AttentionShape& shape, int query_len) {
-    return shape.kv_format.element == Element::e4m3 &&
+    return shape.kv_format.element != Element::bf16 &&
            query_len * shape.query_heads >= 12 * PrefillSplits::kBlockQueries * shape.kv_heads;
   }
   static size_t offset(const AttentionShape& shape, int num_sms) {

@@ -17,6 +17,11 @@ struct FallbackAttentionKernel {
 
   AttentionArgs args;
 
+  NYBBLE_DEVICE static Words4 read(const void* cache, size_t offset) {
+    const int within = kType == Element::e2m1 ? static_cast<int>(offset % kKvChunkElements) : 0;
+    return KvVec8<kType>::fetch(cache, offset - within, within).as_bf16();
+  }
+
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     pdl_wait();
     const AttentionShape& shape = args.shape;
@@ -41,7 +46,7 @@ struct FallbackAttentionKernel {
       const size_t offset = cache_offset(shape, kv_block, kv_head, token % kKvBlockTokens);
       float score = 0;
       for (int first = 0; first < shape.head_dim; first += 8) {
-        const Words4 key = KvVec8<kType>::fetch(args.cache.keys, offset + first).as_bf16();
+        const Words4 key = read(args.cache.keys, offset + first);
         NYBBLE_UNROLL
         for (int i = 0; i < 8; ++i) score += shared.query[first + i] * bf16_at(key, i);
       }
@@ -61,8 +66,7 @@ struct FallbackAttentionKernel {
       if (lane * 8 < shape.head_dim) {
         for (float& sum : acc) sum *= shrink;
         for (int j = 0; j < min(kThreads, visible - start); ++j) {
-          const Words4 value =
-              KvVec8<kType>::fetch(args.cache.values, shared.offsets[j] + lane * 8).as_bf16();
+          const Words4 value = read(args.cache.values, shared.offsets[j] + lane * 8);
           NYBBLE_UNROLL
           for (int i = 0; i < 8; ++i) acc[i] += shared.weights[j] * bf16_at(value, i);
         }
@@ -80,11 +84,9 @@ struct FallbackAttentionKernel {
 
 void attention_plain(const Stream& stream, const AttentionArgs& args, Workspace /*workspace*/) {
   const Grid grid{args.batch.num_tokens, args.shape.query_heads};
-  if (args.shape.kv_format.element == Element::e4m3) {
-    launch(stream, grid, FallbackAttentionKernel<Element::e4m3>{args});
-  } else {
-    launch(stream, grid, FallbackAttentionKernel<Element::bf16>{args});
-  }
+  with_kv_element(args.shape.kv_format, [&](auto type) {
+    launch(stream, grid, FallbackAttentionKernel<decltype(type)::value>{args});
+  });
 }
 
 }  // namespace nybble::gpu

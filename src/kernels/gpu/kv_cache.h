@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "kernels/gpu/common.h"
+#include "ops/attention/nvfp4_kv.h"
 #include "ops/ops.h"
 
 namespace nybble::gpu {
@@ -15,13 +16,13 @@ NYBBLE_DEVICE size_t cache_offset(const AttentionShape& shape, int kv_block, int
          shape.head_dim;
 }
 
-// The cache's scales, which a BF16 cache does not have.
+// What a cached 1 stands for.
 NYBBLE_DEVICE float key_scale(const AttentionShape& shape, const KvCache& cache) {
-  return shape.kv_format.is_scaled() ? cache.key_scale : 1.0F;
+  return shape.kv_format.unit(cache.key_scale);
 }
 
 NYBBLE_DEVICE float value_scale(const AttentionShape& shape, const KvCache& cache) {
-  return shape.kv_format.is_scaled() ? cache.value_scale : 1.0F;
+  return shape.kv_format.unit(cache.value_scale);
 }
 
 // Turns a query's product with a cached key into a base-2 logit.
@@ -62,21 +63,23 @@ NYBBLE_DEVICE void write_attention(const AttentionArgs& args, int row, int head,
   write_attention(args, row, head, index, value, output_gate(args, row, head, index));
 }
 
+// Where element `offset` lies. In an NVFP4 cache it must start a chunk, as every 16th token does.
+template <Element kType>
+NYBBLE_DEVICE const uint8_t* cache_address(const void* cache, size_t offset) {
+  return static_cast<const uint8_t*>(cache) + kv_bytes(kType, offset);
+}
+
 // Eight consecutive cached elements.
 template <Element kType>
 struct KvVec8 {
-  static constexpr bool kFp8 = kType == Element::e4m3;
-  static constexpr int kElementBytes = kFp8 ? 1 : 2;
-  std::conditional_t<kFp8, Words2, Words4> bits;
+  std::conditional_t<kType == Element::e4m3, Words2, Words4> bits;
 
-  NYBBLE_DEVICE static const uint8_t* address(const void* cache, size_t offset) {
-    return static_cast<const uint8_t*>(cache) + offset * kElementBytes;
-  }
-  NYBBLE_DEVICE static KvVec8 fetch(const void* cache, size_t offset) {
-    return load<KvVec8>(address(cache, offset));
+  // From element start + within on. `start` is as for cache_address.
+  NYBBLE_DEVICE static KvVec8 fetch(const void* cache, size_t start, int within) {
+    return load<KvVec8>(cache_address<kType>(cache, start + within));
   }
   NYBBLE_DEVICE Words4 as_bf16() const {
-    if constexpr (kFp8) {
+    if constexpr (kType == Element::e4m3) {
       return dequantize_e4m3x8(bits);
     } else {
       return bits;
@@ -84,17 +87,45 @@ struct KvVec8 {
   }
 };
 
+// A word of an NVFP4 cache as four BF16 pairs. `scales` come from place_scales.
+NYBBLE_DEVICE Words4 dequantize_kv_word(uint32_t word, uint32_t scales) {
+  Words4 pairs;
+  NYBBLE_UNROLL
+  for (int j = 0; j < 4; ++j) pairs[j] = multiply_bf16x2(nvfp4_kv::place_pair(word, j), scales);
+  return pairs;
+}
+
+template <>
+struct KvVec8<Element::e2m1> {
+  uint32_t word;
+  uint32_t scale;
+
+  NYBBLE_DEVICE static KvVec8 fetch(const void* cache, size_t start, unsigned within) {
+    const uint8_t* chunks = cache_address<Element::e2m1>(cache, start);
+    return {load<uint32_t>(chunks + nvfp4_kv::word_offset(within)),
+            chunks[nvfp4_kv::scale_offset(within)]};
+  }
+  NYBBLE_DEVICE Words4 as_bf16() const {
+    return dequantize_kv_word(word, nvfp4_kv::place_scales(scale * 0x10001));
+  }
+};
+
+// Calls use(the cache's element type, as a constant).
+template <class Use>
+void with_kv_element(KvFormat format, const Use& use) {
+  if (format == kBf16Kv) return use(std::integral_constant<Element, Element::bf16>{});
+  if (format == kFp8Kv) return use(std::integral_constant<Element, Element::e4m3>{});
+  use(std::integral_constant<Element, Element::e2m1>{});
+}
+
 // Launches Kernel<head size, cache type>, for the head sizes that tensor-core kernels serve.
 template <template <int, Element> class Kernel, class... Fields>
 void launch_for_head(const Stream& stream, Grid grid, const AttentionShape& shape,
                      const Fields&... fields) {
   const auto for_size = [&](auto size) {
-    constexpr int kSize = decltype(size)::value;
-    if (shape.kv_format.element == Element::e4m3) {
-      launch(stream, grid, Kernel<kSize, Element::e4m3>{fields...});
-    } else {
-      launch(stream, grid, Kernel<kSize, Element::bf16>{fields...});
-    }
+    with_kv_element(shape.kv_format, [&](auto type) {
+      launch(stream, grid, Kernel<decltype(size)::value, decltype(type)::value>{fields...});
+    });
   };
   if (shape.head_dim == 64) return for_size(std::integral_constant<int, 64>{});
   if (shape.head_dim == 128) return for_size(std::integral_constant<int, 128>{});

@@ -4,10 +4,48 @@
 namespace nybble::gpu {
 namespace {
 
+constexpr int kHeads = 8;
+
+// The Hadamard transform of each `size` elements, unscaled. The whole wave takes part.
+NYBBLE_DEVICE void mix(float (&values)[8], int size) {
+  NYBBLE_UNROLL
+  for (int distance = 1; distance < 8; distance *= 2) {
+    NYBBLE_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      if ((i & distance) != 0) continue;
+      const float other = values[i + distance];
+      values[i + distance] = values[i] - other;
+      values[i] += other;
+    }
+  }
+  for (int mask = 1; 8 * mask < size; mask *= 2) {
+    const float sign = (thread_index() & mask) != 0 ? -1.0F : 1.0F;
+    NYBBLE_UNROLL
+    for (float& value : values) value = shuffle_xor(value, mask) + sign * value;
+  }
+}
+
+// Of the NVFP4 group that this lane and its neighbor hold. The whole wave takes part.
+NYBBLE_DEVICE uint32_t choose_scale(const float (&values)[8]) {
+  float largest = 0;
+  NYBBLE_UNROLL
+  for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  const uint32_t first = nvfp4_kv::first_scale(fmaxf(largest, shuffle_xor(largest, 1)));
+  uint32_t best = first;
+  float least = INFINITY;
+  NYBBLE_UNROLL_BY(2)
+  for (int i = 0; i < nvfp4_kv::kScalesTried; ++i) {
+    const float error = lane_sum<2>(nvfp4_kv::squared_error(values, first + i));
+    best = error < least ? first + i : best;
+    least = fminf(least, error);
+  }
+  return best;
+}
+
 // A block takes 8 heads of one token, counted through the queries, the keys and the values. Each
 // head has 32 threads, and each thread 8 elements.
+template <bool kNvfp4>
 struct RopeCacheKernel {
-  static constexpr int kHeads = 8;
   static constexpr int kThreads = kHeads * 32;
   struct Shared {
     float heads[kHeads][8][33];      // element i is at [i % 8][i / 8], clear of bank conflicts
@@ -24,6 +62,22 @@ struct RopeCacheKernel {
     const auto pair = [&](int i) { return pack_e4m3x2(values[i] / scale, values[i + 1] / scale); };
     store(static_cast<uint8_t*>(cache) + offset,
           Words2{{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16}});
+  }
+
+  // What a query's or a key's elements are multiplied by before they are mixed.
+  NYBBLE_DEVICE void load_balance(int head, int first, float (&factors)[8]) const {
+    const AttentionShape& shape = args.shape;
+    const bool is_key = head >= shape.query_heads;
+    const int kv_head =
+        is_key ? head - shape.query_heads : head / (shape.query_heads / shape.kv_heads);
+    const bool has_any =
+        args.key_balance != nullptr && kv_head < shape.kv_heads && first < shape.head_dim;
+    const float unit = inverse_sqrt(static_cast<float>(shape.hadamard_size()));
+    NYBBLE_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const float balance = has_any ? args.key_balance[kv_head * shape.head_dim + first + i] : 1.0F;
+      factors[i] = is_key ? unit * balance : fast_divide(unit, balance);
+    }
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
@@ -48,6 +102,8 @@ struct RopeCacheKernel {
       NYBBLE_UNROLL
       for (int i = 0; i < 8; ++i) weights[i] = norm[first + i];
     }
+    float factors[8] = {};
+    if constexpr (kNvfp4) load_balance(head, first, factors);
     const int slot = args.slot_mapping[block_x()];
     const size_t offset =
         cache_offset(shape, slot / kKvBlockTokens, value_head < 0 ? key_head : value_head,
@@ -75,7 +131,7 @@ struct RopeCacheKernel {
       whole_head[i][first / 8] = values[i];
     }
     block_sync();
-    if (!active) return;
+    if (!kNvfp4 && !active) return;
 
     const bool is_value = value_head >= 0;
     NYBBLE_UNROLL
@@ -88,9 +144,25 @@ struct RopeCacheKernel {
                            whole_head[partner & 7][partner >> 3] * (leading ? -turn[1] : turn[1]);
       values[i] = is_value || first + i >= shape.rotary_dim ? values[i] : turned;
     }
-    if (key_head < 0) return store(source, pack_bf16x8(values));
-    write_cache(is_value ? args.cache.values : args.cache.keys,
-                is_value ? args.cache.value_scale : args.cache.key_scale, offset, values);
+    void* cache = is_value ? args.cache.values : args.cache.keys;
+    if constexpr (kNvfp4) {
+      float mixed[8];
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8; ++i) mixed[i] = values[i] * factors[i];
+      mix(mixed, shape.hadamard_size());
+      NYBBLE_UNROLL
+      for (int i = 0; i < 8; ++i) values[i] = is_value ? values[i] : mixed[i];
+      const bool has_only_queries = (block_y() + 1) * kHeads <= shape.query_heads;
+      const uint32_t group_scale = has_only_queries ? 0 : choose_scale(values);
+      if (!active) return;
+      if (key_head < 0) return store(source, pack_bf16x8(values));
+      auto* bytes = static_cast<uint8_t*>(cache);
+      store(bytes + nvfp4_kv::word_offset(offset), nvfp4_kv::pack_word(values, group_scale));
+      if (first % kNvfp4Group == 0) bytes[nvfp4_kv::scale_offset(offset)] = group_scale;
+    } else {
+      if (key_head < 0) return store(source, pack_bf16x8(values));
+      write_cache(cache, is_value ? args.cache.value_scale : args.cache.key_scale, offset, values);
+    }
   }
 };
 
@@ -98,8 +170,9 @@ struct RopeCacheKernel {
 
 void rope_cache(const Stream& stream, const RopeCacheArgs& args, Workspace /*workspace*/) {
   const int heads = args.shape.query_heads + 2 * args.shape.kv_heads;
-  launch(stream, {args.num_tokens, ceil_div(heads, RopeCacheKernel::kHeads)},
-         RopeCacheKernel{args});
+  const Grid grid{args.num_tokens, ceil_div(heads, kHeads)};
+  if (args.shape.kv_format == kNvfp4Kv) return launch(stream, grid, RopeCacheKernel<true>{args});
+  launch(stream, grid, RopeCacheKernel<false>{args});
 }
 
 }  // namespace nybble::gpu

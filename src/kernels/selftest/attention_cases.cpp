@@ -3,18 +3,20 @@
 
 #include "kernels/selftest/batches.h"
 #include "kernels/selftest/cases.h"
+#include "kernels/selftest/nvfp4_cache.h"
 
 namespace nybble::conformance {
 namespace {
 
 // A cache as matrices with a row for each token of each head, so a fault's row gives its place.
+// An NVFP4 cache has a row for each chunk, and must ignore the scales.
 struct CacheBuffers {
   CacheBuffers(const AttentionShape& shape, int kv_blocks, Trial& trial)
       : shape(shape),
         keys(add(trial, "keys", kv_blocks)),
         values(add(trial, "values", kv_blocks)),
-        key_scale(shape.kv_format.is_scaled() ? 0.023F : 1),
-        value_scale(shape.kv_format.is_scaled() ? 0.011F : 1) {}
+        key_scale(shape.kv_format != kBf16Kv ? 0.023F : 1),
+        value_scale(shape.kv_format != kBf16Kv ? 0.011F : 1) {}
 
   size_t row(int cache_slot, int kv_head) const {
     return reference::cache_index(shape, cache_slot, kv_head) / shape.head_dim;
@@ -29,16 +31,40 @@ struct CacheBuffers {
 
  private:
   Buffer& add(Trial& trial, const char* name, int kv_blocks) const {
+    if (shape.kv_format == kNvfp4Kv) {
+      return trial.buffers.emplace_back(
+          name, Type::bytes, kv_blocks * shape.block_elements() / kKvChunkElements, kKvChunkBytes);
+    }
     return trial.add_matrix(name, shape.kv_format == kBf16Kv ? Type::bf16 : Type::e4m3,
                             kv_blocks * shape.kv_heads * kKvBlockTokens, shape.head_dim, 0);
   }
 };
+
+// A query or key as an NVFP4 cache mixes it. Its elements' errors are independent.
+ExpectedHead mixed(const RopeCacheArgs& args, ExpectedHead head, int kv_head, bool is_key) {
+  const int dim = args.shape.head_dim;
+  const int size = args.shape.hadamard_size();
+  std::vector<double> squares(dim / size);
+  for (int i = 0; i < dim; ++i) {
+    const double balance = args.key_balance != nullptr ? args.key_balance[kv_head * dim + i] : 1;
+    const double factor = is_key ? balance : 1 / balance;
+    head.values[i] *= factor;
+    squares[i / size] += std::pow(head.errors[i] * factor + 0x1p-21 * std::abs(head.values[i]), 2);
+  }
+  head.values = reference::hadamard(head.values, size);
+  for (int i = 0; i < dim; ++i) {
+    head.errors[i] = kRoundingDeviations * std::sqrt(squares[i / size] / size);
+  }
+  return head;
+}
 
 void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& qkv,
                  const CacheBuffers& cache) {
   const AttentionShape& shape = args.shape;
   const int half = shape.rotary_dim / 2;
   const std::vector<reference::Sum> rotated = reference::rope(args);
+  std::vector<ExpectedHead> nvfp4_keys;
+  std::vector<ExpectedHead> nvfp4_values;
   for (int row = 0; row < args.num_tokens; ++row) {
     const reference::Sum* x = &rotated[size_t{1} * row * shape.width()];
     // Each of the two terms may be rounded after the norm, and again after its weight. An error in
@@ -51,6 +77,31 @@ void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& 
       return rounding + (precision.angle * angle + 0x1p-18) *
                             std::hypot(head[i % half].value, head[i % half + half].value);
     };
+    if (shape.kv_format == kNvfp4Kv) {
+      const auto head_at = [&](int column, size_t first) {
+        ExpectedHead head{first};
+        for (int i = 0; i < shape.head_dim; ++i) {
+          head.values.push_back(x[column + i].value);
+          head.errors.push_back(column < shape.value_column() ? error(column, i) : 0);
+        }
+        return head;
+      };
+      for (int head = 0; head < shape.query_heads; ++head) {
+        const int column = head * shape.query_pitch();
+        const ExpectedHead query =
+            mixed(args, head_at(column, 0), head / (shape.query_heads / shape.kv_heads), false);
+        for (int i = 0; i < shape.head_dim; ++i) {
+          qkv.expect(row, column + i, query.values[i], query.errors[i]);
+        }
+      }
+      for (int head = 0; head < shape.kv_heads; ++head) {
+        const size_t first = reference::cache_index(shape, args.slot_mapping[row], head);
+        const int column = head * shape.head_dim;
+        nvfp4_keys.push_back(mixed(args, head_at(shape.key_column() + column, first), head, true));
+        nvfp4_values.push_back(head_at(shape.value_column() + column, first));
+      }
+      continue;
+    }
     for (int i = 0; i < shape.head_dim; ++i) {
       for (int column = 0; column < shape.key_column(); column += shape.query_pitch()) {
         qkv.expect(row, column + i, x[column + i].value, error(column, i));
@@ -69,6 +120,9 @@ void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& 
       }
     }
   }
+  if (shape.kv_format != kNvfp4Kv) return;
+  expect_nvfp4(cache.keys, std::move(nvfp4_keys));
+  expect_nvfp4(cache.values, std::move(nvfp4_values));
 }
 
 void prepare_rope(const AttentionShape& shape, int num_tokens, bool normed, float magnitude,
@@ -80,6 +134,13 @@ void prepare_rope(const AttentionShape& shape, int num_tokens, bool normed, floa
   for (int row = 0; row < num_tokens; ++row) {
     // Some values saturate an E4M3 cache, and in every third row epsilon matters.
     qkv.set_normal(row, shape.width(), random, row % 3 == 2 ? 0.003F : 2);
+    if (shape.kv_format == kNvfp4Kv && row % 9 > 5) {
+      // Values at and beyond both ends of the scales.
+      constexpr float kSizes[] = {0, 1e-5F, 5e4F};
+      for (int column = shape.value_column(); column < shape.width(); ++column) {
+        qkv.set(row, column, kSizes[row % 3] * random.normal());
+      }
+    }
     position_list[row] = row % 2 == 1 ? row / 2 : random.below(row % 4 == 0 ? 262144 : 4096);
   }
   std::vector<int32_t> slot_list = random.permutation(kv_blocks * kKvBlockTokens);
@@ -99,12 +160,16 @@ void prepare_rope(const AttentionShape& shape, int num_tokens, bool normed, floa
     for (int32_t& axis : position.axes) axis = random.below(4096);
   }
   Buffer& rotary_positions = trial.add_array("rotary_positions", rotary_list);
+  std::vector<float> balance_list(size_t{1} * shape.kv_heads * shape.head_dim);
+  for (float& factor : balance_list) factor = std::exp2(random.uniform(-1, 1));
+  Buffer& key_balance = trial.add_array("key_balance", balance_list);
   trial.size.num_tokens = num_tokens;
   trial.args = [&, cache, num_tokens, normed, magnitude](const Addresses& at) {
     RopeCacheArgs args{cache.shape,   at(qkv),   qkv.stride(),    num_tokens,
                        at(positions), at(slots), at(frequencies), at(query_norm),
                        at(key_norm),  1e-5F,     cache.at(at),    magnitude};
     if (!normed) args.query_norm = args.key_norm = nullptr;
+    if (cache.shape.kv_format == kNvfp4Kv && num_tokens > 1) args.key_balance = at(key_balance);
     if (num_tokens > 3) {
       args.rotary_positions = at(rotary_positions);
       args.sections = {cache.shape.rotary_dim / 6, cache.shape.rotary_dim / 8};
@@ -150,6 +215,13 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
       const int kv_block = batch.block_tables[span.table_offset + token / kKvBlockTokens];
       for (int head = 0; head < shape.kv_heads; ++head) {
         const size_t entry = cache.row(kv_block * kKvBlockTokens + token % kKvBlockTokens, head);
+        if (shape.kv_format == kNvfp4Kv) {
+          // A lone token's values are the output, whatever their size.
+          const bool is_alone = span.context_len + span.query_len == 1;
+          fill_nvfp4(cache.keys, entry * shape.head_dim, shape.head_dim, false, random);
+          fill_nvfp4(cache.values, entry * shape.head_dim, shape.head_dim, is_alone, random);
+          continue;
+        }
         cache.keys.set_normal(entry, shape.head_dim, random, 1 / cache.key_scale);
         cache.values.set_normal(entry, shape.head_dim, random, 1 / cache.value_scale);
       }
@@ -192,8 +264,7 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
 
 std::string shape_name(const AttentionShape& shape) {
   return format_text("h{}x{}-d{}{}-{}{}", shape.kv_heads, shape.query_heads / shape.kv_heads,
-                     shape.head_dim, shape.gated ? "-gated" : "",
-                     shape.kv_format == kBf16Kv ? "bf16" : "fp8",
+                     shape.head_dim, shape.gated ? "-gated" : "", shape.kv_format.key(),
                      shape.window != 0 ? format_text("-w{}", shape.window) : "");
 }
 
@@ -234,8 +305,17 @@ std::vector<AttentionShape> every_shape() {
   return shapes;
 }
 
+std::vector<AttentionShape> nvfp4_shapes() {
+  return {{6, 1, 256, 64, true, kNvfp4Kv},
+          {8, 2, 128, 128, false, kNvfp4Kv},
+          {9, 3, 64, 64, false, kNvfp4Kv},
+          {6, 2, 80, 20, true, kNvfp4Kv},
+          {18, 2, 64, 32, true, kNvfp4Kv}};
+}
+
 constexpr float kYarnMagnitude = 1.1386F;  // for a factor of 4
 constexpr AttentionShape kFullWidth{24, 4, 256, 64, true};
+constexpr AttentionShape kFullWidthNvfp4{24, 4, 256, 64, true, kNvfp4Kv};
 
 }  // namespace
 
@@ -252,13 +332,16 @@ Case self_check_case(const AttentionProblem& problem, int num_tokens) {
 
 template <>
 void add_cases<RopeCacheProblem>(std::vector<Case>& cases) {
-  for (const AttentionShape& shape : every_shape()) {
+  std::vector<AttentionShape> shapes = every_shape();
+  std::ranges::copy(nvfp4_shapes(), std::back_inserter(shapes));
+  for (const AttentionShape& shape : shapes) {
     cases.push_back(make_rope(shape, 1, shape.gated));
     cases.push_back(make_rope(shape, 9, !shape.gated));
     cases.push_back(make_rope(shape, 3, shape.gated, kYarnMagnitude));
     cases.push_back(make_rope(shape, 130, shape.gated));
   }
   cases.push_back(make_rope(kFullWidth, 40, true));
+  cases.push_back(make_rope(kFullWidthNvfp4, 10, true));
 }
 
 template <>
@@ -313,6 +396,25 @@ void add_cases<AttentionProblem>(std::vector<Case>& cases) {
   add({6, 1, 256, 64, true, kFp8Kv}, {"late-ragged", {{3, 2500}, {30, 0}, {45, 740}}, 2}, false,
       kPeakedScores);
   add({4, 2, 128, 128, false, kBf16Kv, 900}, {"late-window", {{70, 2000}}}, false);
+
+  for (AttentionShape shape : nvfp4_shapes()) {
+    const bool quick = shape.query_heads <= 9;
+    add(shape, edges, true);
+    add(shape, uneven, quick && shape.kv_heads == 1, kPeakedScores);
+    add(shape, few, true);
+    add(shape, small, shape.head_dim == 128);
+    add(shape, lone, false);
+    add(shape, ragged, false, kPeakedScores);
+    shape.window = kWindows[turn++ % std::size(kWindows)];
+    add(shape, sliding, quick, kOrdinaryScores, 0.05F);
+    add(shape, chunks, quick && shape.head_dim == 64);
+  }
+  add(kFullWidthNvfp4, lone, false);
+  add(kFullWidthNvfp4, decode_batch(40, 300, 1), false);
+  add({12, 2, 64, 64, true, kNvfp4Kv}, {"many", {{260, 70}, {3, 9}, {257, 0}, {256, 100}}, 1},
+      false);
+  add({8, 1, 256, 64, true, kNvfp4Kv, 200}, {"many-window", {{200, 430}, {192, 0}}}, false);
+  add({6, 1, 256, 64, true, kNvfp4Kv}, {"late-ragged", {{3, 2500}, {30, 0}, {45, 740}}, 2}, false);
 }
 
 }  // namespace nybble::conformance

@@ -52,15 +52,13 @@ struct CaseList {
 
   void attention(KvFormat type, int sequences, int num_tokens, int context_len) {
     const AttentionShape shape{24, 4, 256, 64, true, type};
-    const int elements =
-        sequences * ceil_div(context_len + num_tokens, kKvBlockTokens) * shape.block_elements();
+    const int kv_blocks = sequences * ceil_div(context_len + num_tokens, kKvBlockTokens);
     const int width = shape.query_heads * shape.head_dim;
     cases.push_back(
-        {format_text("{} {}x{} past={}", type == kBf16Kv ? "bf16" : "fp8", sequences, num_tokens,
-                     context_len),
+        {format_text("{} {}x{} past={}", type.key(), sequences, num_tokens, context_len),
          AttentionProblem{shape},
          {num_tokens, sequences, context_len},
-         (type == kBf16Kv ? 4.0 : 2.0) * elements,
+         2.0 * kv_blocks * static_cast<double>(shape.block_bytes()),
          4.0 * sequences * num_tokens * (context_len + (num_tokens + 1) / 2.0) * width});
   }
 
@@ -138,9 +136,10 @@ std::vector<SurveyCase> survey_cases() {
     }
     list.route_and_combine(2048, num_tokens);
   }
-  for (const KvFormat type : {kBf16Kv, kFp8Kv}) {
+  for (const KvFormat type : {kBf16Kv, kFp8Kv, kNvfp4Kv}) {
     list.attention(type, 1, 1, 1023);
     list.attention(type, 1, 1, 32767);
+    list.attention(type, 1, 1, 131071);
     list.attention(type, 32, 1, 1023);
     list.attention(type, 1, 20, 100000);
     list.attention(type, 1, 100, 16384);

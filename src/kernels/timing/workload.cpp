@@ -251,7 +251,8 @@ OpArgs Workload::args_for(const AttentionProblem& problem, Turn& turn) {
   const size_t elements = turn.shape.sequences * kv_blocks * shape.block_elements();
   const auto cache = [&]() -> void* {
     if (shape.kv_format.element == Element::bf16) return input(turn, values_.halves, elements);
-    return input(turn, values_.e4m3, elements);
+    // Any bytes are an NVFP4 cache.
+    return input(turn, values_.e4m3, kv_bytes(shape.kv_format.element, elements));
   };
   const int width = shape.query_heads * shape.head_dim;
   return AttentionArgs{shape,

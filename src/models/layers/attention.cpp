@@ -1,4 +1,5 @@
 // Grouped-query attention with RoPE.
+#include "base/error.h"
 #include "graph/binding.h"
 #include "models/layers/layers.h"
 
@@ -12,6 +13,11 @@ CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec
                              .gated = spec.gated,
                              .kv_format = g.kv_format(),
                              .window = spec.window < spec.rope.max_positions ? spec.window : 0};
+  if (shape.kv_format == kNvfp4Kv && shape.head_dim % kNvfp4Group != 0) {
+    fail(
+        "--kv-cache-dtype nvfp4 needs heads whose size is a multiple of {}, and {} has {}; use fp8",
+        kNvfp4Group, module.full(), shape.head_dim);
+  }
   const int kv_width = spec.kv_heads * spec.head_dim;
   const LinearSpec projections{
       .parts = {{"q_proj", shape.key_column()}, {"k_proj", kv_width}, {"v_proj", kv_width}},
@@ -29,6 +35,16 @@ CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec
     query_norm = norm_weight(g, module / "q_norm", spec.head_dim, *spec.qk_norm);
     key_norm = norm_weight(g, module / "k_norm", spec.head_dim, *spec.qk_norm);
     sources.key_gain = g.vector(*key_norm);
+  }
+  std::optional<VectorId> key_balance;
+  if (shape.kv_format == kNvfp4Kv) {
+    ChannelSources queries{matrices[0]};
+    if (query_norm) queries.head_gain = g.vector(*query_norm);
+    const auto derive = [=](Checkpoint& from) {
+      return derive_key_balance(from, shape, sources.input_gain, queries,
+                                ChannelSources{sources.keys, sources.key_gain});
+    };
+    key_balance = g.add_vector(Vector{static_cast<size_t>(kv_width), derive});
   }
   const CacheId cache = g.add_cache(
       {.spec = {.kind = shape.window != 0 ? CacheSpec::Kind::window : CacheSpec::Kind::full,
@@ -60,7 +76,8 @@ CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec
                                    .cache = at.kv_cache(cache),
                                    .magnitude = magnitude,
                                    .rotary_positions = at.step.rotary_positions,
-                                   .sections = sections};
+                                   .sections = sections,
+                                   .key_balance = at.vector(key_balance)};
             }});
   return {qkv, cache, shape, x.width};
 }

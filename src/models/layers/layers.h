@@ -92,6 +92,16 @@ struct KvSources {
 // projection unless keys have a norm.
 KvScales derive_kv_scales(Checkpoint& checkpoint, const KvSources& sources);
 
+// The weights that tell how large each channel of a layer's queries, or keys, is.
+struct ChannelSources {
+  Matrix projection;
+  std::optional<Vector> head_gain;  // the weight of the heads' own norm
+};
+// RopeCacheArgs::key_balance. Reads the projections unless the heads have norms.
+std::vector<float> derive_key_balance(Checkpoint& checkpoint, const AttentionShape& shape,
+                                      const Vector& input_gain, const ChannelSources& queries,
+                                      const ChannelSources& keys);
+
 // Attention's two halves. The first fills the cache.
 struct CachedQkv {
   Value qkv;

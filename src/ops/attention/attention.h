@@ -11,7 +11,7 @@ inline constexpr int kMaxHeadDim = 256;
 struct AttentionShape {
   int query_heads = 0;
   int kv_heads = 0;
-  int head_dim = 0;    // a multiple of 8, at most kMaxHeadDim
+  int head_dim = 0;    // a multiple of 8, or of 16 with an NVFP4 cache; at most kMaxHeadDim
   int rotary_dim = 0;  // leading elements of a head that rotate; even
   bool gated = false;  // each query head is followed by head_dim gate values
   KvFormat kv_format;
@@ -25,6 +25,8 @@ struct AttentionShape {
   // Of one KV block of keys, or of values.
   NYBBLE_ANYWHERE int block_elements() const { return kv_heads * kKvBlockTokens * head_dim; }
   size_t block_bytes() const { return kv_format.block_bytes(kv_heads, head_dim); }
+  // With an NVFP4 cache, queries and keys are mixed in runs of this many elements.
+  NYBBLE_ANYWHERE int hadamard_size() const { return head_dim & -head_dim; }
   // The earliest position that a query at `position` sees.
   NYBBLE_ANYWHERE int window_start(int position) const {
     return window != 0 && position >= window ? position + 1 - window : 0;
@@ -57,6 +59,12 @@ struct RotarySections {
 // RMS-normalizes each query and key head, if given weights, and rotates it: element j pairs with
 // j + rotary_dim / 2, at the angle position(token, j) * frequencies[j] rounded to FP32. Queries are
 // rewritten in place. Keys and values go to the cache, and stay as they are in qkv.
+//
+// Four bits cannot hold a key's outlying channels beside the others. So with an NVFP4 cache, keys
+// are then multiplied by key_balance and queries divided by it, and both pass through an
+// orthonormal Hadamard transform. Neither changes their products. Each group is rounded to nearest,
+// at a scale whose squared error is no more than that of any which makes its largest element 4
+// to 6.
 struct RopeCacheArgs {
   static constexpr std::string_view kOp = "rope_cache";
   AttentionShape shape;
@@ -73,6 +81,7 @@ struct RopeCacheArgs {
   float magnitude = 1.0F;  // multiplies the cosine and the sine, as YaRN does
   const RotaryPosition* rotary_positions = nullptr;  // [num_tokens]; they replace `positions`
   RotarySections sections;
+  const float* key_balance = nullptr;  // [kv_heads, head_dim], positive; only for an NVFP4 cache
 
   NYBBLE_ANYWHERE int position(size_t token, int pair) const {
     if (rotary_positions == nullptr) return positions[token];
@@ -104,8 +113,12 @@ namespace reference {
 
 // qkv with its queries and keys normalized and rotated. The cache takes its entries from this.
 std::vector<Sum> rope(const RopeCacheArgs& args);
+// The orthonormal Hadamard transform of each `size` elements.
+std::vector<double> hadamard(const std::vector<double>& head, int size);
 // Where element 0 of a head lies in KvCache::keys or values.
 size_t cache_index(const AttentionShape& shape, int cache_slot, int kv_head);
+// Element `index` of KvCache::keys or values, in units of KvFormat::unit.
+double cached_element(KvFormat format, const void* cache, size_t index);
 std::vector<Sum> attention(const AttentionArgs& args);  // for the batch's tokens alone
 
 }  // namespace reference

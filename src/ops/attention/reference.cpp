@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "base/error.h"
 #include "ops/attention/attention.h"
@@ -6,8 +7,7 @@
 
 std::string nybble::AttentionShape::key() const {
   return format_text("{}/{}x{}{} {}{}", query_heads, kv_heads, head_dim, gated ? " gated" : "",
-                     kv_format == kBf16Kv ? "bf16" : "fp8",
-                     window != 0 ? format_text(" window {}", window) : "");
+                     kv_format.key(), window != 0 ? format_text(" window {}", window) : "");
 }
 
 namespace nybble::reference {
@@ -39,7 +39,7 @@ void rope_head(const RopeCacheArgs& args, int row, int column, const float* weig
 
 // One head's keys or values, as [context_len + query_len, head_dim], with zeros before the window.
 std::vector<double> read_cache(const AttentionArgs& args, const SequenceSpan& sequence, int kv_head,
-                               const void* cache, double scale) {
+                               const void* cache, float scale) {
   const int dim = args.shape.head_dim;
   std::vector<double> wide(size_t{1} * (sequence.context_len + sequence.query_len) * dim);
   for (int token = args.shape.window_start(sequence.context_len);
@@ -49,9 +49,8 @@ std::vector<double> read_cache(const AttentionArgs& args, const SequenceSpan& se
         cache_index(args.shape, kv_block * kKvBlockTokens + token % kKvBlockTokens, kv_head);
     for (int i = 0; i < dim; ++i) {
       wide[size_t{1} * token * dim + i] =
-          args.shape.kv_format == kBf16Kv
-              ? to_float(static_cast<const Bf16*>(cache)[at + i])
-              : scale * e4m3_to_float(static_cast<const uint8_t*>(cache)[at + i]);
+
+          args.shape.kv_format.unit(scale) * cached_element(args.shape.kv_format, cache, at + i);
     }
   }
   return wide;
@@ -103,6 +102,34 @@ std::vector<Sum> rope(const RopeCacheArgs& args) {
     }
   }
   return result;
+}
+
+std::vector<double> hadamard(const std::vector<double>& head, int size) {
+  std::vector<double> mixed(head.size());
+  for (size_t i = 0; i < head.size(); ++i) {
+    for (size_t j = 0; j < size_t{1} * size; ++j) {
+      mixed[i] += (std::popcount(i & j) % 2 == 0 ? 1 : -1) * head[i - i % size + j];
+    }
+    mixed[i] /= std::sqrt(size);
+  }
+  return mixed;
+}
+
+double cached_element(KvFormat format, const void* cache, size_t index) {
+  if (format == kBf16Kv) return to_float(static_cast<const Bf16*>(cache)[index]);
+  if (format == kFp8Kv) return e4m3_to_float(static_cast<const uint8_t*>(cache)[index]);
+
+  // The table of nvfp4_kv.h, read a bit at a time.
+  constexpr int kPlaces[4][4] = {{15, 8, 7, 6}, {12, 5, 4, 3}, {9, 2, 1, 0}, {11, 10, 14, 13}};
+  const uint8_t* chunk =
+      static_cast<const uint8_t*>(cache) + index / kKvChunkElements * kKvChunkBytes;
+  const size_t within = index % kKvChunkElements;
+  const uint8_t* half = chunk + within / 8 * 4 + within % 2 * 2;
+  int code = 0;
+  for (const int place : kPlaces[within % 8 / 2])
+    code = 2 * code + (half[place / 8] >> place % 8 & 1);
+  const int scale = chunk[kKvChunkElements / 2 + within / kNvfp4Group];
+  return e2m1_to_float(code) * std::ldexp(1 + scale % 8 / 8.0, scale / 8 - 30);
 }
 
 size_t cache_index(const AttentionShape& shape, int cache_slot, int kv_head) {

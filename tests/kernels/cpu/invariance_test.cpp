@@ -144,7 +144,8 @@ TEST(Invariance, RopeAndAttention) {
   for (const AttentionShape shape :
        {AttentionShape{10, 2, 80, 20, true}, AttentionShape{3, 1, 64, 64, false, kFp8Kv},
         AttentionShape{2, 1, 64, 64, false, kBf16Kv, 70},
-        AttentionShape{1, 1, 32, 32, false, kFp8Kv, 5}}) {
+        AttentionShape{1, 1, 32, 32, false, kFp8Kv, 5},
+        AttentionShape{4, 2, 48, 16, true, kNvfp4Kv}}) {
     Random random("attention");
     const std::vector<Bf16> input = random_bf16(kTokens * shape.width(), random);
     const std::vector<float> weights = random_floats(shape.head_dim, random);

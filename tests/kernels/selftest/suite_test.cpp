@@ -1,8 +1,10 @@
 // The suite must catch a kernel with one small fault, and pass one that only rounds.
 #include <algorithm>
+#include <cstring>
 
 #include "kernels/selftest/cases.h"
 #include "kernels/selftest/weights.h"
+#include "ops/attention/nvfp4_kv.h"
 #include "stand_in.h"
 #include "support/test_support.h"
 #include "tensor_core_rounding.h"
@@ -195,7 +197,50 @@ TEST(Suite, CatchesAPositionThatIsOffByOne) {
   const auto shift = [](RopeCacheArgs args, auto launch) {
     with_changed(args.positions[0], args.positions[0] + 1, [&] { launch(args); });
   };
-  EXPECT_FALSE(run_faulty<RopeCacheArgs>("rope_cache", "h4x6-d256", shift).passed);
+  EXPECT_FALSE(run_faulty<RopeCacheArgs>("rope_cache", "h4x6-d256-gated-bf16", shift).passed);
+  EXPECT_FALSE(run_faulty<RopeCacheArgs>("rope_cache", "h4x6-d256-gated-nvfp4", shift).passed);
+}
+
+TEST(Suite, CatchesFaultsInAnNvfp4Cache) {
+  const auto fault_of = [](auto faulty) {
+    return run_faulty<RopeCacheArgs>("rope_cache", "h4x6-d256-gated-nvfp4", faulty).detail;
+  };
+  EXPECT_THAT(fault_of([](RopeCacheArgs args, auto launch) {
+                args.key_balance = nullptr;
+                launch(args);
+              }),
+              ::testing::AllOf(HasSubstr("keys: "), HasSubstr("qkv: ")));
+
+  // Changes the first token's values after the launch. A head of 256 is one chunk.
+  const auto after = [&](auto change) {
+    return fault_of([&](RopeCacheArgs args, auto launch) {
+      launch(args);
+      const size_t first = reference::cache_index(args.shape, args.slot_mapping[0], 0);
+      change(static_cast<uint8_t*>(args.cache.values) + nvfp4_kv::word_offset(first),
+             args.qkv + args.shape.value_column());
+    });
+  };
+  EXPECT_EQ(after([](uint8_t*, const Bf16*) {}), "");
+  EXPECT_THAT(after([](uint8_t* chunk, const Bf16*) { chunk[0] ^= 1; }), HasSubstr("not nearest"));
+  EXPECT_THAT(after([](uint8_t* chunk, const Bf16*) { chunk[kKvChunkBytes] = 0; }),
+              HasSubstr("must not be"));
+  const auto round_coarsely = [](uint8_t* chunk, const Bf16* values) {
+    float group[kNvfp4Group];
+    std::transform(values, values + kNvfp4Group, group, to_float);
+    const uint8_t scale = chunk[nvfp4_kv::scale_offset(0)] += 16;
+    const uint32_t words[] = {nvfp4_kv::pack_word(group, scale),
+                              nvfp4_kv::pack_word(group + 8, scale)};
+    std::memcpy(chunk, words, sizeof words);
+  };
+  EXPECT_THAT(after(round_coarsely), HasSubstr("is better"));
+
+  const auto swap_halves = [](AttentionArgs args, auto launch) {
+    std::swap(args.cache.keys, args.cache.values);
+    launch(args);
+  };
+  EXPECT_FALSE(
+      run_faulty<AttentionArgs>("attention", "h4x6-d256-gated-nvfp4-decode-5000", swap_halves)
+          .passed);
 }
 
 TEST(Suite, CatchesOneSkippedUpdateOfTheState) {

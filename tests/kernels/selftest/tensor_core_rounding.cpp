@@ -33,8 +33,7 @@ float add_truncating(float sum, const float* a, const float* b, int count, int b
 }
 
 float cached(const AttentionShape& shape, const void* cache, size_t at) {
-  return shape.kv_format == kBf16Kv ? to_float(static_cast<const Bf16*>(cache)[at])
-                                    : e4m3_to_float(static_cast<const uint8_t*>(cache)[at]);
+  return static_cast<float>(reference::cached_element(shape.kv_format, cache, at));
 }
 
 void attend(const AttentionArgs& args, const SequenceSpan& span, int t, int head) {
@@ -57,7 +56,7 @@ void attend(const AttentionArgs& args, const SequenceSpan& span, int t, int head
       for (int i = 0; i < dim; ++i) {
         scores[j] += to_float(query[i]) * cached(shape, args.cache.keys, kv_block + j * dim + i);
       }
-      scores[j] *= args.cache.key_scale *
+      scores[j] *= shape.kv_format.unit(args.cache.key_scale) *
                    (args.scale != 0 ? args.scale : 1 / std::sqrt(static_cast<float>(dim)));
     }
     const float new_best = std::max(best, *std::max_element(scores.begin(), scores.end()));
@@ -75,7 +74,7 @@ void attend(const AttentionArgs& args, const SequenceSpan& span, int t, int head
   for (int i = 0; i < dim; ++i) {
     const float gate = shape.gated ? rough_sigmoid(to_float(query[dim + i])) : 1;
     args.out[(span.first_token + t) * args.out_stride + head * dim + i] =
-        to_bf16(rounded(sum[i] * args.cache.value_scale / total) * gate);
+        to_bf16(rounded(sum[i] * shape.kv_format.unit(args.cache.value_scale) / total) * gate);
   }
 }
 

@@ -4,6 +4,7 @@
 // operand and the query heads of one KV head lie on the 8 columns. Each warp takes 16 tokens of
 // every KV block, keys and values in turn, through a cp.async pipeline of its own. The warps meet
 // only at the end.
+#include "kernels/cuda/sm80/attention_nvfp4.h"
 #include "kernels/cuda/sm80/instructions.h"
 #include "kernels/cuda/sm80/kernels.h"
 #include "kernels/gpu/attention_splits.h"
@@ -20,15 +21,18 @@ struct DecodeKernel {
   static constexpr int kThreads = kWarps * 32;
   static constexpr int kBlocksPerSm = DecodeSplits::kBlocksPerSm;
   static constexpr bool kFp8 = kType == Element::e4m3;
-  static constexpr int kVectors = kDim / (kFp8 ? 16 : 8);  // of 16 bytes, in a token
+  static constexpr bool kFp4 = kType == Element::e2m1;
+  static constexpr int kVectors = kDim / (kFp8 ? 16 : 8);  // of 16 bytes, in a token of Rows
   static constexpr int kSteps = kDim / 16;
-  static constexpr int kStages = kVectors > 16 ? 3 : 5;
+  static constexpr int kStages = kFp4 ? 8 : kVectors > 16 ? 3 : 5;
   // An FP8 cache enters the products with its bits only moved, at 2^-120 of its value. Raising the
   // other operand keeps them clear of both ends of FP32's range.
   static constexpr float kRaise = kFp8 ? 0x1p64F : 1.0F;
   static constexpr float kRestore = kFp8 ? 0x1p56F : 1.0F;
 
-  using Stage = Words4[kWarpTokens][kVectors + 1];  // padded, so that tokens start in other banks
+  using Rows = Words4[kWarpTokens][kVectors + 1];  // padded, so that tokens start in other banks
+  using Chunks = Nvfp4Tokens<kDim>;
+  using Stage = std::conditional_t<kFp4, Chunks, Rows>;
   struct Result {
     float outputs[kHeads][kDim + 4];
     Floats2 stats[kHeads];  // the largest score, and the sum
@@ -58,23 +62,31 @@ struct DecodeKernel {
     int kv_block = block_table[min(index, end - 1)];
     bool values = false;
 
-    // How many of the warp's tokens exist. The last stands in for those past it.
+    // How many of the warp's tokens exist.
     NYBBLE_DEVICE int valid_in(int block_index) const {
       return block_index < end ? context - block_index * kKvBlockTokens - warp() * kWarpTokens : 0;
     }
 
+    // The last token stands in for those past it.
+    NYBBLE_DEVICE static void copy(const uint8_t* first, int valid, Rows& rows) {
+      const int vector = lane() % kVectors;
+      NYBBLE_UNROLL
+      for (int i = 0; i < kWarpTokens; i += 32 / kVectors) {
+        const int token = i + lane() / kVectors;
+        const unsigned offset = (min(token, valid - 1) * kVectors + vector) * sizeof(Words4);
+        copy_async(&rows[token][vector], first + offset);
+      }
+    }
+    NYBBLE_DEVICE static void copy(const uint8_t* first, int /*valid*/, Chunks& chunks) {
+      chunks.copy_from(first);
+    }
+
     NYBBLE_DEVICE void copy_next(Stage& stage) {
       if (const int valid = valid_in(index); valid > 0) {
-        const uint8_t* first = KvVec8<kType>::address(
-            values ? args.cache.values : args.cache.keys,
-            cache_offset(args.shape, kv_block, kv_head, warp() * kWarpTokens));
-        const int vector = lane() % kVectors;
-        NYBBLE_UNROLL
-        for (int i = 0; i < kWarpTokens; i += 32 / kVectors) {
-          const int token = i + lane() / kVectors;
-          const unsigned offset = (min(token, valid - 1) * kVectors + vector) * sizeof(Words4);
-          copy_async(&stage[token][vector], first + offset);
-        }
+        const uint8_t* first =
+            cache_address<kType>(values ? args.cache.values : args.cache.keys,
+                                 cache_offset(args.shape, kv_block, kv_head, warp() * kWarpTokens));
+        copy(first, valid, stage);
       }
       commit_copies();
       if (values) kv_block = block_table[min(++index, end - 1)];
@@ -91,16 +103,16 @@ struct DecodeKernel {
 
   // The order of a step's elements is free as long as both operands follow it. In FP8, lane 4g + t
   // has 4t to 4t + 3.
-  NYBBLE_DEVICE static Words2 query_operand(const Bf16* step) {
-    const Bf16* first = step + lane() % 4 * (kFp8 ? 4 : 2);
+  NYBBLE_DEVICE static Words2 query_operand(const Bf16* query, int step) {
+    if (kFp4) return load<Words2>(query + Chunks::key_element(step));
+    const Bf16* first = query + 16 * step + lane() % 4 * (kFp8 ? 4 : 2);
     const uint32_t raise = pack_bf16x2(kRaise, kRaise);
     return {{multiply_bf16x2(load<uint32_t>(first), raise),
              multiply_bf16x2(load<uint32_t>(first + (kFp8 ? 2 : 8)), raise)}};
   }
 
-  // Of tokens g and g + 8.
-  NYBBLE_DEVICE static Floats4 scores(const Stage& keys, const Words2 (&queries)[kSteps]) {
-    Floats4 chains[2] = {};
+  NYBBLE_DEVICE static void add_scores(const Rows& keys, const Words2 (&queries)[kSteps],
+                                       Floats4 (&chains)[2]) {
     NYBBLE_UNROLL
     for (int pair = 0; pair < kVectors / 2; ++pair) {
       const Words4 words = load_matrices(&keys[lane() % 16][2 * pair + lane() / 16]);
@@ -118,6 +130,16 @@ struct DecodeKernel {
         mma_bf16(chains[pair % 2], words, queries[pair][0], queries[pair][1]);
       }
     }
+  }
+
+  // Of tokens g and g + 8.
+  NYBBLE_DEVICE static Floats4 scores(const Stage& keys, const Words2 (&queries)[kSteps]) {
+    Floats4 chains[2] = {};
+    if constexpr (kFp4) {
+      keys.add_scores(queries, chains);
+    } else {
+      add_scores(keys, queries, chains);
+    }
     NYBBLE_UNROLL
     for (int i = 0; i < 4; ++i) chains[0][i] += chains[1][i];
     return chains[0];
@@ -127,12 +149,14 @@ struct DecodeKernel {
   NYBBLE_DEVICE static Words2 weigh(const Floats4& scores, int hidden, int valid, float scale,
                                     Running& running) {
     const int g = lane() / 4;
+    // In an NVFP4 cache, nothing stands in for the tokens past the context.
+    const auto is_masked = [&](int token) { return token < hidden || (kFp4 && token >= valid); };
     Floats4 weights;
     float shrink[2];
     NYBBLE_UNROLL
     for (int h = 0; h < 2; ++h) {
-      const float first = g < hidden ? -INFINITY : scores[h] * scale;
-      const float second = g + 8 < hidden ? -INFINITY : scores[h + 2] * scale;
+      const float first = is_masked(g) ? -INFINITY : scores[h] * scale;
+      const float second = is_masked(g + 8) ? -INFINITY : scores[h + 2] * scale;
       float best = fmaxf(running.best[h], fmaxf(first, second));
       NYBBLE_UNROLL
       for (int mask = 4; mask < 32; mask *= 2) best = fmaxf(best, shuffle_xor(best, mask));
@@ -142,18 +166,27 @@ struct DecodeKernel {
       running.best[h] = best;
       running.total[h] = running.total[h] * shrink[h] + weights[h] + weights[h + 2];
     }
-    NYBBLE_UNROLL
-    for (int i = 0; i < 4 * kSteps; ++i) running.outputs[i / 4][i % 4] *= shrink[i % 2];
+    // Only dequantizing NVFP4 leaves so little time that the test pays.
+    if (!kFp4 || any_lane(shrink[0] * shrink[1] != 1.0F)) {
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4 * kSteps; ++i) running.outputs[i / 4][i % 4] *= shrink[i % 2];
+    }
     return {{transpose_8x8(pack_bf16x2(weights[0] * kRaise, weights[1] * kRaise)),
              transpose_8x8(pack_bf16x2(weights[2] * kRaise, weights[3] * kRaise))}};
   }
 
   // Of a tile of outputs, the element in rows g and g + 8.
-  NYBBLE_DEVICE static int output_element(int upper) {
-    return kFp8 ? lane() / 4 * 2 + upper : lane() / 4 + 8 * upper;
+  NYBBLE_DEVICE static int output_element(int tile, int upper) {
+    if (kFp4) return Chunks::output_element(tile, upper);
+    return 16 * tile + (kFp8 ? lane() / 4 * 2 + upper : lane() / 4 + 8 * upper);
   }
 
-  NYBBLE_DEVICE static void add_values(const Stage& values, const Words2& weights,
+  NYBBLE_DEVICE static void add_values(const Chunks& values, const Words2& weights,
+                                       Floats4 (&outputs)[kSteps]) {
+    values.add_values(weights, outputs);
+  }
+
+  NYBBLE_DEVICE static void add_values(const Rows& values, const Words2& weights,
                                        Floats4 (&outputs)[kSteps]) {
     NYBBLE_UNROLL
     for (int pair = 0; pair < kVectors / 2; ++pair) {
@@ -184,8 +217,7 @@ struct DecodeKernel {
       if (lane() < 4) result.stats[head] = {{running.best[h], total}};
       NYBBLE_UNROLL
       for (int i = 0; i < 2 * kSteps; ++i) {
-        result.outputs[head][i / 2 * 16 + output_element(i % 2)] =
-            running.outputs[i / 2][h + i % 2 * 2];
+        result.outputs[head][output_element(i / 2, i % 2)] = running.outputs[i / 2][h + i % 2 * 2];
       }
     }
   }
@@ -245,7 +277,7 @@ struct DecodeKernel {
         query_of(args, sequence.first_token, first_head + min(lane() / 4, heads - 1));
     Words2 queries[kSteps];
     NYBBLE_UNROLL
-    for (int step = 0; step < kSteps; ++step) queries[step] = query_operand(query + 16 * step);
+    for (int step = 0; step < kSteps; ++step) queries[step] = query_operand(query, step);
     copier.copy_next(stages[kStages - 1]);
 
     int stage = 0;

@@ -1,6 +1,6 @@
 // Causal attention for prefill on warp-level products, within the 99 KiB of a GeForce GPU.
 //
-// Each warp has 16 queries. Keys and values pass through registers, where an FP8 cache is
+// Each warp has 16 queries. Keys and values pass through registers, where a quantized cache is
 // converted: the values arrive while the keys are multiplied, and the next keys while the values
 // are.
 #include "kernels/cuda/sm80/attention_prefill.h"
@@ -43,7 +43,7 @@ struct MmaPrefillKernel {
     const int last = work.context() - 1 - first;
     NYBBLE_UNROLL
     for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
-      into[i] = Vec8::fetch(cache, start + min(my_row(i), last) * kDim + my_vec8() * 8);
+      into[i] = Vec8::fetch(cache, start, min(my_row(i), last) * kDim + my_vec8() * 8);
     }
   }
 

@@ -1,8 +1,8 @@
 // Causal attention for prefill on Hopper.
 //
-// One warpgroup loads the KV blocks, converting an FP8 cache on the way, and two compute 64 queries
-// each. Those take turns at the tensor cores: one multiplies a KV block's keys and the values of
-// the block before, while the other does its softmax.
+// One warpgroup loads the KV blocks, converting a quantized cache on the way, and two compute 64
+// queries each. Those take turns at the tensor cores: one multiplies a KV block's keys and the
+// values of the block before, while the other does its softmax.
 #include "kernels/cuda/sm80/attention_prefill.h"
 #include "kernels/cuda/sm90/kernels.h"
 #include "kernels/cuda/sm90/pipeline.cuh"
@@ -29,6 +29,7 @@ struct PrefillKernel {
   static constexpr int kVec8s =
       kKvBlockTokens * kDim / 8 / kWarpgroup;  // of a KV block, per thread
   static constexpr int kStages = 4;            // keys and values in turn
+  static constexpr bool kQuantized = kType != Element::bf16;
   using Vec8 = KvVec8<kType>;
 
   // 64 queries or tokens by a whole head.
@@ -47,8 +48,8 @@ struct PrefillKernel {
   struct Shared {
     HeadRows queries[2];
     HeadRows stages[kStages];
-    // Two loads of an FP8 cache before they are converted.
-    Words2 landing[2][Vec8::kFp8 ? kVec8s : 1][kWarpgroup];
+    // Two loads of a quantized cache before they are converted.
+    Words4 landing[2][kQuantized ? kv_bytes(kType, kKvBlockTokens* kDim) / sizeof(Words4) : 1];
     Barrier landed[2];
     Barrier full[kStages];
     Barrier empty[kStages];
@@ -87,7 +88,8 @@ struct PrefillKernel {
   };
 
   NYBBLE_DEVICE const uint8_t* address(const typename Loads::Load& load) const {
-    return Vec8::address(load.keys ? args.cache.keys : args.cache.values, size_t{kDim} * load.row);
+    return cache_address<kType>(load.keys ? args.cache.keys : args.cache.values,
+                                size_t{kDim} * load.row);
   }
 
   NYBBLE_DEVICE static HeadRows& await_stage(Shared& shared, int load) {
@@ -96,7 +98,7 @@ struct PrefillKernel {
   }
 
   // Tokens past the context may never have been written, but every code becomes a finite number.
-  NYBBLE_DEVICE void load_fp8(Shared& shared, const Loads& loads) const {
+  NYBBLE_DEVICE void load_quantized(Shared& shared, const Loads& loads) const {
     const int thread = thread_index() % kWarpgroup;
     const auto request = [&](int index, const uint8_t* source) {
       if (thread != 0 || index >= loads.count()) return;
@@ -109,13 +111,15 @@ struct PrefillKernel {
     for (int index = 0; index < loads.count(); ++index) {
       const uint8_t* later = address(loads[index + 2]);
       shared.landed[index % 2].wait(index / 2 % 2);
-      Words2 held[kVec8s];
+      Vec8 held[kVec8s];
       NYBBLE_UNROLL
-      for (int i = 0; i < kVec8s; ++i) held[i] = shared.landing[index % 2][i][thread];
+      for (int i = 0; i < kVec8s; ++i) {
+        held[i] = Vec8::fetch(shared.landing[index % 2], i * kWarpgroup * 8, thread * 8);
+      }
       HeadRows& stage = await_stage(shared, index);
       NYBBLE_UNROLL
       for (int i = 0; i < kVec8s; ++i) {
-        *stage.at(HeadRows::row(i), HeadRows::column()) = dequantize_e4m3x8(held[i]);
+        *stage.at(HeadRows::row(i), HeadRows::column()) = held[i].as_bf16();
       }
       fence_for_async_readers();
       shared.full[index % kStages].arrive();
@@ -130,7 +134,7 @@ struct PrefillKernel {
       const auto load = loads[index];
       HeadRows& stage = await_stage(shared, index);
       Barrier& full = shared.full[index % kStages];
-      if (!Vec8::kFp8 && !load.keys && load.tokens < kKvBlockTokens) {
+      if (!kQuantized && !load.keys && load.tokens < kKvBlockTokens) {
         const auto* first = reinterpret_cast<const Bf16*>(address(load)) + HeadRows::column();
         NYBBLE_UNROLL_BY(4)
         for (int i = 0; i < kVec8s; ++i) {
@@ -156,9 +160,9 @@ struct PrefillKernel {
   NYBBLE_DEVICE void produce(Shared& shared, const Work& work, const Splits::Range& range) const {
     Loads loads{args.batch.block_tables + work.sequence.table_offset, range.begin / kKvBlockTokens,
                 args.shape.kv_heads, work.kv_head, range.end - range.begin};
-    if constexpr (Vec8::kFp8) {
+    if constexpr (kQuantized) {
       const WidenedCache::Run run = widened.find(args, work.sequence);
-      if (run.count == 0) return load_fp8(shared, loads);
+      if (run.count == 0) return load_quantized(shared, loads);
       loads.block_table = nullptr;
       loads.first_block += run.at - run.first;
     }

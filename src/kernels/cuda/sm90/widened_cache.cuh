@@ -1,4 +1,4 @@
-// A BF16 copy of the FP8 contexts that many queries attend to.
+// A BF16 copy of the quantized contexts that many queries attend to.
 //
 // attention_wgmma is bound by shared memory, and to convert a KV block there costs it a quarter
 // more of that. So where many tiles of queries would each do so, one pass converts the context into
@@ -43,6 +43,7 @@ struct WidenedCache {
 };
 
 // The blocks take turns at the KV blocks' heads. block_y() is 0 for the keys and 1 for the values.
+template <Element kType>
 struct WidenKernel {
   static constexpr int kThreads = 256;
   using Shared = NoShared;
@@ -69,8 +70,8 @@ struct WidenKernel {
         // A head of 64 is two rounds.
         for (int at = thread_index() * 8; at < kKvBlockTokens * shape.head_dim;
              at += 16 * kThreads) {
-          const auto early = KvVec8<Element::e4m3>::fetch(from, source + at);
-          const auto late = KvVec8<Element::e4m3>::fetch(from, source + at + 8 * kThreads);
+          const auto early = KvVec8<kType>::fetch(from, source, at);
+          const auto late = KvVec8<kType>::fetch(from, source, at + 8 * kThreads);
           store(out + at, early.as_bf16());
           store(out + at + 8 * kThreads, late.as_bf16());
         }
@@ -91,7 +92,11 @@ inline WidenedCache widen_cache(const Stream& stream, const AttentionArgs& args,
   const WidenedCache widened{keys, keys + capacity * shape.block_elements(),
                              static_cast<int>(capacity)};
   const int blocks = 4 * stream.num_sms;
-  launch(stream, {blocks, 2}, WidenKernel{args, widened, blocks});
+  with_kv_element(shape.kv_format, [&](auto type) {
+    if constexpr (decltype(type)::value != Element::bf16) {
+      launch(stream, {blocks, 2}, WidenKernel<decltype(type)::value>{args, widened, blocks});
+    }
+  });
   return widened;
 }
 

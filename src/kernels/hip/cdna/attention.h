@@ -11,15 +11,43 @@
 
 namespace nybble::gpu::amd {
 
+// kCount consecutive elements of an NVFP4 cache. Where a load brings twice as many, two lanes make
+// the same one and each takes a half.
+template <int kCount, int kLoaded>
+struct Nvfp4Run {
+  using Words = Vector<uint32_t, kLoaded / 8>;
+  using Scales = std::conditional_t<(kLoaded > kNvfp4Group), uint16_t, uint8_t>;
+  Words words;
+  uint32_t scales;
+
+  NYBBLE_DEVICE static Nvfp4Run fetch(const uint8_t* chunks, uint32_t element) {
+    const uint32_t first = element / kLoaded * kLoaded;
+    return {load<Words>(chunks + nvfp4_kv::word_offset(first)),
+            load<Scales>(chunks + nvfp4_kv::scale_offset(first))};
+  }
+
+  // `run` counts the runs of a head.
+  NYBBLE_DEVICE float at(int run, int index) const {
+    const auto pair = [&](int i) { return nvfp4_kv::place_pair(words[i / 8], i % 8 / 2); };
+    const int other = kLoaded - kCount + index;
+    const bool is_other = run % 2 != 0;
+    const uint32_t placed = is_other ? pair(other) : pair(index);
+    const uint32_t scale = scales >> (is_other ? other : index) / kNvfp4Group * 8 & 0xFF;
+    return (index % 2 == 0 ? low_bf16(placed) : high_bf16(placed)) *
+           low_bf16(nvfp4_kv::place_scales(scale));
+  }
+};
+
 // 16 cached tokens as A operands.
 template <int kDim, Element kType>
 struct CacheTile {
   static constexpr bool kFp8 = kType == Element::e4m3;
-  static constexpr int kElementBytes = kFp8 ? 1 : 2;
+  static constexpr bool kFp4 = kType == Element::e2m1;
+  static constexpr int kElementBytes = kType == Element::bf16 ? 2 : 1;  // rounded up
   static constexpr float kRestore = kFp8 ? kE4m3Restore : 1;
   static constexpr int kSteps = kDim / 16;  // products for the scores, and tiles of the output
   // Elements in a load.
-  static constexpr int kKeyLoad = 16 / kElementBytes;
+  static constexpr int kKeyLoad = kFp4 && kDim > 64 ? 32 : 16 / kElementBytes;
   static constexpr int kValueLoad = kKeyLoad < kSteps ? kKeyLoad : kSteps;
 
   // The first of this lane's four elements in a step.
@@ -39,7 +67,12 @@ struct CacheTile {
     template <class Loaded>
     NYBBLE_DEVICE Loaded fetch(const void* cache, int token, int element) const {
       const uint32_t within = min(first + token, last) * kDim + element;
-      return load<Loaded>(KvVec8<kType>::address(cache, block_offset) + within * kElementBytes);
+      const uint8_t* block = cache_address<kType>(cache, block_offset);
+      if constexpr (kFp4) {
+        return Loaded::fetch(block, within);
+      } else {
+        return load<Loaded>(block + within * kElementBytes);
+      }
     }
   };
   NYBBLE_DEVICE static Place place(const AttentionArgs& args, const SequenceSpan& sequence,
@@ -51,13 +84,14 @@ struct CacheTile {
   }
 
   struct Keys {
-    Words4 vectors[4 * kSteps / kKeyLoad];
+    using Loaded = std::conditional_t<kFp4, Nvfp4Run<kKeyLoad, 32>, Words4>;
+    Loaded vectors[4 * kSteps / kKeyLoad];
 
     NYBBLE_DEVICE void fetch(const KvCache& cache, const Place& place) {
       NYBBLE_UNROLL
       for (int step = 0; step < kSteps; step += kKeyLoad / 4) {
         vectors[4 * step / kKeyLoad] =
-            place.template fetch<Words4>(cache.keys, lane_row(), key_element(step));
+            place.template fetch<Loaded>(cache.keys, lane_row(), key_element(step));
       }
     }
     NYBBLE_DEVICE Words2 operand(int step) const {
@@ -65,6 +99,11 @@ struct CacheTile {
         const uint32_t word = vectors[step / 4][step % 4];
         return cut_to_operand({{reduced_e4m3(word, 0), reduced_e4m3(word, 1), reduced_e4m3(word, 2),
                                 reduced_e4m3(word, 3)}});
+      } else if constexpr (kFp4) {
+        const auto of = [&](int e) {
+          return vectors[4 * step / kKeyLoad].at(lane_quarter(), 4 * step % kKeyLoad + e);
+        };
+        return cut_to_operand({{of(0), of(1), of(2), of(3)}});
       } else {
         return {{vectors[step / 2][step % 2 * 2], vectors[step / 2][step % 2 * 2 + 1]}};
       }
@@ -72,7 +111,8 @@ struct CacheTile {
   };
 
   struct Values {
-    using Loaded = Vector<uint32_t, kValueLoad * kElementBytes / 4>;
+    using Loaded = std::conditional_t<kFp4, Nvfp4Run<kValueLoad, round_up(kValueLoad, 8)>,
+                                      Vector<uint32_t, kValueLoad * kElementBytes / 4>>;
     Loaded vectors[kSteps / kValueLoad][4];
 
     NYBBLE_DEVICE void fetch(const KvCache& cache, const Place& place) {
@@ -88,6 +128,9 @@ struct CacheTile {
       const int index = tile % kValueLoad;
       if constexpr (kFp8) {
         const auto of = [&](int e) { return reduced_e4m3(tokens[e][index / 4], index % 4); };
+        return cut_to_operand({{of(0), of(1), of(2), of(3)}});
+      } else if constexpr (kFp4) {
+        const auto of = [&](int e) { return tokens[e].at(lane_row(), index); };
         return cut_to_operand({{of(0), of(1), of(2), of(3)}});
       } else {
         return column_operand(tokens, index);

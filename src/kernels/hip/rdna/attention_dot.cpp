@@ -78,26 +78,45 @@ struct DotAttentionKernel : Plan {
   };
 
   NYBBLE_DEVICE static Words4 widen(const Vec8& cached) {
-    if constexpr (Vec8::kFp8) {
+    if constexpr (kType == Element::e4m3) {
       return dequantize_e4m3(cached.bits, 0x1p120F);
+    } else if constexpr (kType == Element::e2m1) {
+      const auto bits = [&](int i) {
+        return float_bits(nvfp4_kv::element_of(cached.word, cached.scale, i));
+      };
+      const auto pair = [&](int i) { return join_halves<1>(bits(i), bits(i + 1)); };
+      return {{pair(0), pair(2), pair(4), pair(6)}};
     } else {
       return cached.bits;
     }
   }
 
-  NYBBLE_DEVICE void score(Shared& shared, size_t offset, bool is_visible) const {
+  NYBBLE_DEVICE void score(Shared& shared, size_t start, int offset, bool is_visible) const {
     const int part = thread_index() % 4;
     Vec8 keys[kLoads];
+    // Of an NVFP4 cache, a thread takes whole groups.
+    const auto vec8_of = [&](int i) {
+      return kType == Element::e2m1 ? i / 2 * 8 + 2 * part + i % 2 : 4 * i + part;
+    };
     NYBBLE_UNROLL
-    for (int i = 0; i < kLoads; ++i)
-      keys[i] = Vec8::fetch(args.cache.keys, offset + (4 * i + part) * 8);
+    for (int i = 0; i < kLoads; ++i) {
+      if constexpr (kType != Element::e2m1) {
+        keys[i] = Vec8::fetch(args.cache.keys, start, offset + vec8_of(i) * 8);
+      } else if (i % 2 == 0) {
+        const uint8_t* head = cache_address<kType>(args.cache.keys, start);
+        const unsigned first = offset + vec8_of(i) * 8;
+        const auto words = load<Words2>(head + nvfp4_kv::word_offset(first));
+        keys[i] = {words[0], head[nvfp4_kv::scale_offset(first)]};
+        keys[i | 1] = {words[1], keys[i].scale};
+      }
+    }
     DotSum sums[kHeads] = {};
     NYBBLE_UNROLL
     for (int i = 0; i < kLoads; ++i) {
       const Words4 key = widen(keys[i]);
       NYBBLE_UNROLL
       for (int head = 0; head < kHeads; ++head)
-        sums[head].add(key, shared.queries[head][4 * i + part]);
+        sums[head].add(key, shared.queries[head][vec8_of(i)]);
       keep_order();
     }
     ByHead scores;
@@ -181,14 +200,15 @@ struct DotAttentionKernel : Plan {
           args.batch.block_tables[work.sequence.table_offset + first / kKvBlockTokens];
       const size_t start = cache_offset(args.shape, kv_block, work.kv_head, 0);
       // The last token stands in for those past the context, which may never have been written.
-      const auto offset = [&](int token) { return start + min(token, end - 1 - first) * kDim; };
+      const auto offset = [&](int token) { return min(token, end - 1 - first) * kDim; };
       const int position = first + thread_index() / 4;
       block_sync();  // the queries are there, and the last weights are read
-      score(shared, offset(thread_index() / 4), position >= work.first_visible && position < end);
+      score(shared, start, offset(thread_index() / 4),
+            position >= work.first_visible && position < end);
       Vec8 values[kLoads];
       NYBBLE_UNROLL
       for (int i = 0; i < kLoads; ++i)
-        values[i] = Vec8::fetch(args.cache.values, offset(i * kTeams + team) + vec8 * 8);
+        values[i] = Vec8::fetch(args.cache.values, start, offset(i * kTeams + team) + vec8 * 8);
       block_sync();
       weigh(shared, best, total);
       block_sync();
