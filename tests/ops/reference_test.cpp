@@ -106,6 +106,24 @@ TEST(Reference, AttendsCausallyAndGates) {
   EXPECT_DOUBLE_EQ(out[16].value, (2 + 6 * std::numbers::e) / (1 + std::numbers::e) / 2);
 }
 
+TEST(Reference, MixesEachRunByHadamardsMatrix) {
+  EXPECT_THAT(reference::hadamard({1, 2, 3, 4, 0, 2, 0, 0}, 4),
+              Pointwise(DoubleNear(1e-12), {5.0, -1.0, -2.0, 0.0, 1.0, -1.0, 1.0, -1.0}));
+}
+
+// Element 274 is the third of the second chunk's third word, and 279 its last.
+TEST(Reference, ReadsAnNvfp4Cache) {
+  uint8_t cache[288] = {};
+  cache[144 + 8] = 0x28;        // bits 5 and 3: 3
+  cache[144 + 11] = 0x2C;       // bits 11, 10 and 13 of the high half: -3
+  cache[144 + 128 + 1] = 0xEC;  // 1.5 * 2^(29 - 30)
+  for (size_t index = 0; index < 512; ++index) {
+    const double expected = index == 274 ? 2.25 : index == 279 ? -2.25 : 0;
+    EXPECT_EQ(reference::cached_element(kNvfp4Kv, cache, index), expected) << index;
+  }
+  EXPECT_EQ(kNvfp4Kv.block_bytes(4, 256), 4 * kKvBlockTokens * 256 * 4.5 / 8);
+}
+
 // With one key, the state's row moves towards the value: S = S/2 + (v - S/2)/2 at each step.
 TEST(Reference, DeltaRuleDecaysAndThenCorrects) {
   const DeltaShape shape{1, 1};

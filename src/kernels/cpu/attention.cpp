@@ -95,162 +95,158 @@ HWY_INLINE void dequantize_group(const uint8_t* codes, uint32_t scale, float* ou
 }
 
 class BlockAttention {
-  class BlockAttention {
-   public:
-    BlockAttention(const AttentionArgs& args, const Block& block)
-        : args_(args),
-          block_(block),
-          group_(args.shape.query_heads / args.shape.kv_heads),
-          dim_(args.shape.head_dim),
-          pitch_(pitch_of(dim_)) {}
+ public:
+  BlockAttention(const AttentionArgs& args, const Block& block)
+      : args_(args),
+        block_(block),
+        group_(args.shape.query_heads / args.shape.kv_heads),
+        dim_(args.shape.head_dim),
+        pitch_(pitch_of(dim_)) {}
 
-    void run() {
+  void run() {
+    for (int q = 0; q < block_.count; ++q) {
+      to_floats(query(q), dim_, queries_ + q * pitch_);
+      best_[q] = -HUGE_VALF;
+      total_[q] = 0;
+    }
+    std::fill_n(acc_, block_.count * pitch_, 0.0F);
+
+    const int context = position(block_.count - 1) + 1;
+    const int start = args_.shape.window_start(position(0)) / kKvBlockTokens * kKvBlockTokens;
+    for (int first = start; first < context; first += kKvBlockTokens) {
+      const size_t kv_block =
+          args_.batch.block_tables[block_.sequence->table_offset + first / kKvBlockTokens];
+      const size_t at =
+          kv_block * args_.shape.block_elements() + block_.kv_head * kKvBlockTokens * dim_;
+      const int tokens = std::min(kKvBlockTokens, context - first);
+      load_kv_block(args_.cache.keys, at, tokens, args_.cache.values);
+      score(tokens);
       for (int q = 0; q < block_.count; ++q) {
-        to_floats(query(q), dim_, queries_ + q * pitch_);
-        best_[q] = -HUGE_VALF;
-        total_[q] = 0;
+        weigh(q, args_.shape.window_start(position(q)) - first, position(q) + 1 - first);
       }
-      std::fill_n(acc_, block_.count * pitch_, 0.0F);
-
-      const int context = position(block_.count - 1) + 1;
-      const int start = args_.shape.window_start(position(0)) / kKvBlockTokens * kKvBlockTokens;
-      for (int first = start; first < context; first += kKvBlockTokens) {
-        const size_t kv_block =
-            args_.batch.block_tables[block_.sequence->table_offset + first / kKvBlockTokens];
-        const size_t at =
-            kv_block * args_.shape.block_elements() + block_.kv_head * kKvBlockTokens * dim_;
-        const int tokens = std::min(kKvBlockTokens, context - first);
-        load_kv_block(args_.cache.keys, at, tokens, args_.cache.values);
-        score(tokens);
-        for (int q = 0; q < block_.count; ++q) {
-          weigh(q, args_.shape.window_start(position(q)) - first, position(q) + 1 - first);
-        }
-        load_kv_block(args_.cache.values, at, tokens, nullptr);
-        add_values(tokens);
-      }
-      for (int q = 0; q < block_.count; ++q) write_output(q);
+      load_kv_block(args_.cache.values, at, tokens, nullptr);
+      add_values(tokens);
     }
-
-   private:
-    int position(int q) const { return block_.sequence->context_len + (block_.first + q) / group_; }
-    size_t row(int q) const { return block_.sequence->first_token + (block_.first + q) / group_; }
-    int head(int q) const { return block_.kv_head * group_ + (block_.first + q) % group_; }
-    const Bf16* query(int q) const {
-      return args_.qkv + row(q) * args_.stride + head(q) * args_.shape.query_pitch();
-    }
-
-    // Meanwhile fetches the same entries of `next`, if there is one.
-    template <class T>
-    void load_entries(const T* cache, size_t at, int tokens, const T* next) {
-      for (int token = 0; token < tokens; ++token, at += dim_) {
-        for (size_t i = 0; next != nullptr && i < size_t{1} * dim_; i += 64 / sizeof(T)) {
-          hwy::Prefetch(next + at + i);
-        }
-        to_floats(cache + at, dim_, kv_block_ + token * pitch_);
-      }
-    }
-
-    void load_nvfp4(const uint8_t* cache, size_t at, int tokens) {
-      for (int token = 0; token < tokens; ++token) {
-        for (int i = 0; i < dim_; i += kNvfp4Group, at += kNvfp4Group) {
-          dequantize_group(cache + nvfp4_kv::word_offset(at), cache[nvfp4_kv::scale_offset(at)],
-                           kv_block_ + token * pitch_ + i);
-        }
-      }
-    }
-
-    void load_kv_block(const void* cache, size_t at, int tokens, const void* next) {
-      if (args_.shape.kv_format.element == Element::e2m1) {
-        load_nvfp4(static_cast<const uint8_t*>(cache), at, tokens);
-      } else if (args_.shape.kv_format.element == Element::e4m3) {
-        load_entries(static_cast<const uint8_t*>(cache), at, tokens,
-                     static_cast<const uint8_t*>(next));
-      } else {
-        load_entries(static_cast<const Bf16*>(cache), at, tokens, static_cast<const Bf16*>(next));
-      }
-      std::fill(kv_block_ + tokens * pitch_, kv_block_ + round_up(tokens, kTileKeys) * pitch_,
-                0.0F);
-    }
-
-    void score(int tokens) {
-      for (int k = 0; k < tokens; k += kTileKeys) {
-        const float* keys = kv_block_ + k * pitch_;
-        int q = 0;
-        for (; q + 3 <= block_.count; q += 3) {
-          score_tile<3>(queries_ + q * pitch_, keys, pitch_, dim_,
-                        scores_ + q * kKvBlockTokens + k);
-        }
-        for (; q < block_.count; ++q) {
-          score_tile<1>(queries_ + q * pitch_, keys, pitch_, dim_,
-                        scores_ + q * kKvBlockTokens + k);
-        }
-      }
-    }
-
-    // Turns a query's scores into weights. It sees tokens [begin, end) of the KV block.
-    void weigh(int q, int begin, int end) {
-      float* scores = scores_ + q * kKvBlockTokens;
-      if (begin >= kKvBlockTokens) return std::fill(scores, scores + kKvBlockTokens, 0.0F);
-      std::fill(scores, scores + std::max(begin, 0), -HUGE_VALF);
-      std::fill(scores + std::clamp(end, 0, kKvBlockTokens), scores + kKvBlockTokens, -HUGE_VALF);
-      const float key_scale = args_.shape.kv_format.unit(args_.cache.key_scale);
-      const float scale = args_.scale != 0 ? key_scale * args_.scale
-                                           : key_scale / std::sqrt(static_cast<float>(dim_));
-      weigh_scores(scores, kKvBlockTokens, scale, best_[q], total_[q], acc_ + q * pitch_, dim_);
-    }
-
-    void add_values(int tokens) {
-      int i = 0;
-      for (; i + 2 * kLanes <= dim_; i += 2 * kLanes) {
-        multiply_rows<2>(block_.count, scores_, kKvBlockTokens, kv_block_ + i, pitch_, tokens,
-                         acc_ + i, pitch_);
-      }
-      for (; i < dim_; i += kLanes) {
-        multiply_rows<1, 1>(block_.count, scores_, kKvBlockTokens, kv_block_ + i, pitch_, tokens,
-                            acc_ + i, pitch_);
-      }
-    }
-
-    void write_output(int q) const {
-      const Floats factor = splat(args_.shape.kv_format.unit(args_.cache.value_scale) / total_[q]);
-      Bf16* out = args_.out + row(q) * args_.out_stride + head(q) * dim_;
-      for (int i = 0; i < dim_; i += kLanes) {
-        Floats y = hn::Mul(load(acc_ + q * pitch_ + i), factor);
-        if (args_.shape.gated) y = times_sigmoid(y, load_up_to(query(q) + dim_ + i, dim_ - i));
-        store_up_to(y, out + i, dim_ - i);
-      }
-    }
-
-    const AttentionArgs& args_;
-    Block block_;
-    int group_;
-    int dim_;
-    int pitch_;
-    float best_[kBlockQueries];   // the largest score so far, unscaled
-    float total_[kBlockQueries];  // the sum of the weights, relative to that
-    alignas(64) float queries_[kBlockQueries * kMaxPitch];
-    alignas(64) float acc_[kBlockQueries * kMaxPitch];
-    alignas(64) float scores_[kBlockQueries * kKvBlockTokens];
-    alignas(64) float kv_block_[kKvBlockTokens * kMaxPitch];
-  };
-
-  void attention(const AttentionArgs& args, Workspace /*workspace*/, Threads& threads) {
-    const AttentionShape& shape = args.shape;
-    const int size =
-        std::clamp(args.batch.num_tokens * shape.query_heads / threads.count(), 1, kBlockQueries);
-    std::vector<Block> blocks;
-    for (const SequenceSpan& sequence : std::span(args.batch.sequences, args.batch.count)) {
-      const int queries = sequence.query_len * (shape.query_heads / shape.kv_heads);
-      for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
-        // Late queries have the most keys, so they start first.
-        for (int end = queries; end > 0; end -= size) {
-          blocks.push_back({&sequence, kv_head, std::max(0, end - size), std::min(end, size)});
-        }
-      }
-    }
-    threads.run(static_cast<int>(blocks.size()),
-                [&](int task) { BlockAttention(args, blocks[task]).run(); });
+    for (int q = 0; q < block_.count; ++q) write_output(q);
   }
+
+ private:
+  int position(int q) const { return block_.sequence->context_len + (block_.first + q) / group_; }
+  size_t row(int q) const { return block_.sequence->first_token + (block_.first + q) / group_; }
+  int head(int q) const { return block_.kv_head * group_ + (block_.first + q) % group_; }
+  const Bf16* query(int q) const {
+    return args_.qkv + row(q) * args_.stride + head(q) * args_.shape.query_pitch();
+  }
+
+  // Meanwhile fetches the same entries of `next`, if there is one.
+  template <class T>
+  void load_entries(const T* cache, size_t at, int tokens, const T* next) {
+    for (int token = 0; token < tokens; ++token, at += dim_) {
+      for (size_t i = 0; next != nullptr && i < size_t{1} * dim_; i += 64 / sizeof(T)) {
+        hwy::Prefetch(next + at + i);
+      }
+      to_floats(cache + at, dim_, kv_block_ + token * pitch_);
+    }
+  }
+
+  void load_nvfp4(const uint8_t* cache, size_t at, int tokens) {
+    for (int token = 0; token < tokens; ++token) {
+      for (int i = 0; i < dim_; i += kNvfp4Group, at += kNvfp4Group) {
+        dequantize_group(cache + nvfp4_kv::word_offset(at), cache[nvfp4_kv::scale_offset(at)],
+                         kv_block_ + token * pitch_ + i);
+      }
+    }
+  }
+
+  void load_kv_block(const void* cache, size_t at, int tokens, const void* next) {
+    if (args_.shape.kv_format.element == Element::e2m1) {
+      load_nvfp4(static_cast<const uint8_t*>(cache), at, tokens);
+    } else if (args_.shape.kv_format.element == Element::e4m3) {
+      load_entries(static_cast<const uint8_t*>(cache), at, tokens,
+                   static_cast<const uint8_t*>(next));
+    } else {
+      load_entries(static_cast<const Bf16*>(cache), at, tokens, static_cast<const Bf16*>(next));
+    }
+    std::fill(kv_block_ + tokens * pitch_, kv_block_ + round_up(tokens, kTileKeys) * pitch_, 0.0F);
+  }
+
+  void score(int tokens) {
+    for (int k = 0; k < tokens; k += kTileKeys) {
+      const float* keys = kv_block_ + k * pitch_;
+      int q = 0;
+      for (; q + 3 <= block_.count; q += 3) {
+        score_tile<3>(queries_ + q * pitch_, keys, pitch_, dim_, scores_ + q * kKvBlockTokens + k);
+      }
+      for (; q < block_.count; ++q) {
+        score_tile<1>(queries_ + q * pitch_, keys, pitch_, dim_, scores_ + q * kKvBlockTokens + k);
+      }
+    }
+  }
+
+  // Turns a query's scores into weights. It sees tokens [begin, end) of the KV block.
+  void weigh(int q, int begin, int end) {
+    float* scores = scores_ + q * kKvBlockTokens;
+    if (begin >= kKvBlockTokens) return std::fill(scores, scores + kKvBlockTokens, 0.0F);
+    std::fill(scores, scores + std::max(begin, 0), -HUGE_VALF);
+    std::fill(scores + std::clamp(end, 0, kKvBlockTokens), scores + kKvBlockTokens, -HUGE_VALF);
+    const float key_scale = args_.shape.kv_format.unit(args_.cache.key_scale);
+    const float scale = args_.scale != 0 ? key_scale * args_.scale
+                                         : key_scale / std::sqrt(static_cast<float>(dim_));
+    weigh_scores(scores, kKvBlockTokens, scale, best_[q], total_[q], acc_ + q * pitch_, dim_);
+  }
+
+  void add_values(int tokens) {
+    int i = 0;
+    for (; i + 2 * kLanes <= dim_; i += 2 * kLanes) {
+      multiply_rows<2>(block_.count, scores_, kKvBlockTokens, kv_block_ + i, pitch_, tokens,
+                       acc_ + i, pitch_);
+    }
+    for (; i < dim_; i += kLanes) {
+      multiply_rows<1, 1>(block_.count, scores_, kKvBlockTokens, kv_block_ + i, pitch_, tokens,
+                          acc_ + i, pitch_);
+    }
+  }
+
+  void write_output(int q) const {
+    const Floats factor = splat(args_.shape.kv_format.unit(args_.cache.value_scale) / total_[q]);
+    Bf16* out = args_.out + row(q) * args_.out_stride + head(q) * dim_;
+    for (int i = 0; i < dim_; i += kLanes) {
+      Floats y = hn::Mul(load(acc_ + q * pitch_ + i), factor);
+      if (args_.shape.gated) y = times_sigmoid(y, load_up_to(query(q) + dim_ + i, dim_ - i));
+      store_up_to(y, out + i, dim_ - i);
+    }
+  }
+
+  const AttentionArgs& args_;
+  Block block_;
+  int group_;
+  int dim_;
+  int pitch_;
+  float best_[kBlockQueries];   // the largest score so far, unscaled
+  float total_[kBlockQueries];  // the sum of the weights, relative to that
+  alignas(64) float queries_[kBlockQueries * kMaxPitch];
+  alignas(64) float acc_[kBlockQueries * kMaxPitch];
+  alignas(64) float scores_[kBlockQueries * kKvBlockTokens];
+  alignas(64) float kv_block_[kKvBlockTokens * kMaxPitch];
+};
+
+void attention(const AttentionArgs& args, Workspace /*workspace*/, Threads& threads) {
+  const AttentionShape& shape = args.shape;
+  const int size =
+      std::clamp(args.batch.num_tokens * shape.query_heads / threads.count(), 1, kBlockQueries);
+  std::vector<Block> blocks;
+  for (const SequenceSpan& sequence : std::span(args.batch.sequences, args.batch.count)) {
+    const int queries = sequence.query_len * (shape.query_heads / shape.kv_heads);
+    for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+      // Late queries have the most keys, so they start first.
+      for (int end = queries; end > 0; end -= size) {
+        blocks.push_back({&sequence, kv_head, std::max(0, end - size), std::min(end, size)});
+      }
+    }
+  }
+  threads.run(static_cast<int>(blocks.size()),
+              [&](int task) { BlockAttention(args, blocks[task]).run(); });
+}
 
 }  // namespace
 }  // namespace nybble::cpu::HWY_NAMESPACE

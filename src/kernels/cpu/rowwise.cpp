@@ -1,10 +1,9 @@
 // norm, swiglu, rearrange, combine and rope_cache.
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "kernels/cpu/kernels.h"
-#include "ops/attention/nvfp4_kv.h"
+#include "kernels/cpu/nvfp4_writer.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/rowwise.cpp"
@@ -111,49 +110,10 @@ void narrow(const float* x, int count, Bf16* out) {
   for (int i = 0; i < count; i += kLanes) store_up_to(load(x + i), out + i, count - i);
 }
 
-// What an NVFP4 cache does to a query or a key.
-void balance_and_mix(const RopeCacheArgs& args, int kv_head, bool is_key, float* x) {
-  const int dim = args.shape.head_dim;
-  const int size = args.shape.hadamard_size();
-  const float factor = 1 / std::sqrt(static_cast<float>(size));
-  for (int i = 0; i < dim; ++i) {
-    const float balance = args.key_balance != nullptr ? args.key_balance[kv_head * dim + i] : 1;
-    x[i] *= is_key ? factor * balance : factor / balance;
-  }
-  for (int distance = 1; distance < size; distance *= 2) {
-    for (int first = 0; first < dim; first += 2 * distance) {
-      for (int i = first; i < first + distance; ++i) {
-        const float other = x[i + distance];
-        x[i + distance] = x[i] - other;
-        x[i] += other;
-      }
-    }
-  }
-}
-
-void write_nvfp4_group(const float* x, uint8_t* cache, size_t at) {
-  float largest = 0;
-  for (int i = 0; i < kNvfp4Group; ++i) largest = std::max(largest, std::abs(x[i]));
-  const uint32_t first = nvfp4_kv::first_scale(largest);
-  float errors[nvfp4_kv::kScalesTried];
-  for (int i = 0; i < nvfp4_kv::kScalesTried; ++i) {
-    errors[i] = nvfp4_kv::squared_error(x, first + i) + nvfp4_kv::squared_error(x + 8, first + i);
-  }
-  const auto scale = static_cast<uint8_t>(first + (std::ranges::min_element(errors) - errors));
-  const uint32_t words[2] = {nvfp4_kv::pack_word(x, scale), nvfp4_kv::pack_word(x + 8, scale)};
-  std::memcpy(cache + nvfp4_kv::word_offset(at), words, sizeof words);
-  cache[nvfp4_kv::scale_offset(at)] = scale;
-}
-
+// In BF16 or FP8.
 void write_cache(const AttentionShape& shape, const float* x, float scale, void* cache, size_t at) {
   if (shape.kv_format.element == Element::bf16)
     return narrow(x, shape.head_dim, static_cast<Bf16*>(cache) + at);
-  if (shape.kv_format.element == Element::e2m1) {
-    for (int i = 0; i < shape.head_dim; i += kNvfp4Group) {
-      write_nvfp4_group(x + i, static_cast<uint8_t*>(cache), at + i);
-    }
-    return;
-  }
   for (int i = 0; i < shape.head_dim; ++i) {
     static_cast<uint8_t*>(cache)[at + i] = to_e4m3(x[i] / scale);
   }
@@ -170,11 +130,12 @@ void rope_row(const RopeCacheArgs& args, size_t row) {
 
   HWY_ALIGN float x[kMaxHeadDim];
   Bf16* qkv = args.qkv + row * args.stride;
-  const bool mixes = shape.kv_format == kNvfp4Kv;
+  const bool is_nvfp4 = shape.kv_format == kNvfp4Kv;
+  const int group = shape.query_heads / shape.kv_heads;
   for (int head = 0; head < shape.query_heads; ++head) {
     const int column = head * shape.query_pitch();
     rotate_head(args, rotation, qkv + column, args.query_norm, x);
-    if (mixes) balance_and_mix(args, head / (shape.query_heads / shape.kv_heads), false, x);
+    if (is_nvfp4) balance_and_mix(args, head / group, false, x);
     narrow(x, shape.head_dim, qkv + column);
   }
   const size_t slot = args.slot_mapping[row];
@@ -182,10 +143,16 @@ void rope_row(const RopeCacheArgs& args, size_t row) {
     const size_t at = slot / kKvBlockTokens * shape.block_elements() +
                       (head * kKvBlockTokens + slot % kKvBlockTokens) * shape.head_dim;
     rotate_head(args, rotation, qkv + shape.key_column() + head * shape.head_dim, args.key_norm, x);
-    if (mixes) balance_and_mix(args, head, true, x);
-    write_cache(shape, x, args.cache.key_scale, args.cache.keys, at);
-    to_floats(qkv + shape.value_column() + head * shape.head_dim, shape.head_dim, x);
-    write_cache(shape, x, args.cache.value_scale, args.cache.values, at);
+    HWY_ALIGN float value[kMaxHeadDim];
+    to_floats(qkv + shape.value_column() + head * shape.head_dim, shape.head_dim, value);
+    if (is_nvfp4) {
+      balance_and_mix(args, head, true, x);
+      write_nvfp4(shape, x, qkv + head * group * shape.query_pitch(), args.cache.keys, at);
+      write_nvfp4(shape, value, nullptr, args.cache.values, at);
+    } else {
+      write_cache(shape, x, args.cache.key_scale, args.cache.keys, at);
+      write_cache(shape, value, args.cache.value_scale, args.cache.values, at);
+    }
   }
 }
 

@@ -1,51 +1,20 @@
 #include "kernels/gpu/kernels.h"
 #include "kernels/gpu/kv_cache.h"
+#include "kernels/gpu/nvfp4_writer.h"
 
 namespace nybble::gpu {
 namespace {
 
 constexpr int kHeads = 8;
 
-// The Hadamard transform of each `size` elements, unscaled. The whole wave takes part.
-NYBBLE_DEVICE void mix(float (&values)[8], int size) {
-  NYBBLE_UNROLL
-  for (int distance = 1; distance < 8; distance *= 2) {
-    NYBBLE_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      if ((i & distance) != 0) continue;
-      const float other = values[i + distance];
-      values[i + distance] = values[i] - other;
-      values[i] += other;
-    }
-  }
-  for (int mask = 1; 8 * mask < size; mask *= 2) {
-    const float sign = (thread_index() & mask) != 0 ? -1.0F : 1.0F;
-    NYBBLE_UNROLL
-    for (float& value : values) value = shuffle_xor(value, mask) + sign * value;
-  }
-}
-
-// Of the NVFP4 group that this lane and its neighbor hold. The whole wave takes part.
-NYBBLE_DEVICE uint32_t choose_scale(const float (&values)[8]) {
-  float largest = 0;
-  NYBBLE_UNROLL
-  for (const float value : values) largest = fmaxf(largest, fabsf(value));
-  const uint32_t first = nvfp4_kv::first_scale(fmaxf(largest, shuffle_xor(largest, 1)));
-  uint32_t best = first;
-  float least = INFINITY;
-  NYBBLE_UNROLL_BY(2)
-  for (int i = 0; i < nvfp4_kv::kScalesTried; ++i) {
-    const float error = lane_sum<2>(nvfp4_kv::squared_error(values, first + i));
-    best = error < least ? first + i : best;
-    least = fminf(least, error);
-  }
-  return best;
-}
+// An NVFP4 cache takes two launches, since its keys are rounded by the finished queries.
+enum class Pass : uint8_t { whole, nvfp4_without_keys, nvfp4_keys };
 
 // A block takes 8 heads of one token, counted through the queries, the keys and the values. Each
 // head has 32 threads, and each thread 8 elements.
-template <bool kNvfp4>
+template <Pass kPass>
 struct RopeCacheKernel {
+  static constexpr bool kNvfp4 = kPass != Pass::whole;
   static constexpr int kThreads = kHeads * 32;
   struct Shared {
     float heads[kHeads][8][33];      // element i is at [i % 8][i / 8], clear of bank conflicts
@@ -91,11 +60,14 @@ struct RopeCacheKernel {
       shared.turns[thread_index()] = {{args.magnitude * turn[0], args.magnitude * turn[1]}};
     }
 
-    const int head = block_y() * kHeads + thread_index() / 32;
+    const int first_head = block_y() * kHeads + (kPass == Pass::nvfp4_keys ? shape.query_heads : 0);
+    const int head = first_head + thread_index() / 32;
     const int key_head = head - shape.query_heads;
     const int value_head = key_head - shape.kv_heads;
     const int first = thread_index() % 32 * 8;
-    const bool active = value_head < shape.kv_heads && first < shape.head_dim;
+    const bool is_key = key_head >= 0 && value_head < 0;
+    const bool is_in_pass = !kNvfp4 || is_key == (kPass == Pass::nvfp4_keys);
+    const bool active = is_in_pass && value_head < shape.kv_heads && first < shape.head_dim;
     const float* norm = key_head < 0 ? args.query_norm : value_head < 0 ? args.key_norm : nullptr;
     float weights[8] = {};
     if (active && norm != nullptr) {
@@ -132,6 +104,8 @@ struct RopeCacheKernel {
     }
     block_sync();
     if (!kNvfp4 && !active) return;
+    const int wave_head = head - thread_index() % kWaveLanes / 32;
+    if (kPass == Pass::nvfp4_keys && wave_head >= shape.query_heads + shape.kv_heads) return;
 
     const bool is_value = value_head >= 0;
     NYBBLE_UNROLL
@@ -152,8 +126,13 @@ struct RopeCacheKernel {
       mix(mixed, shape.hadamard_size());
       NYBBLE_UNROLL
       for (int i = 0; i < 8; ++i) values[i] = is_value ? values[i] : mixed[i];
-      const bool has_only_queries = (block_y() + 1) * kHeads <= shape.query_heads;
+      const bool has_only_queries = first_head + kHeads <= shape.query_heads;
       const uint32_t group_scale = has_only_queries ? 0 : choose_scale(values);
+      if constexpr (kPass == Pass::nvfp4_keys) {
+        const Bf16* queries = row_of(args.qkv, block_x(), args.stride) +
+                              key_head * (shape.key_column() / shape.kv_heads);
+        steer(shape, is_key ? queries : nullptr, group_scale, values);
+      }
       if (!active) return;
       if (key_head < 0) return store(source, pack_bf16x8(values));
       auto* bytes = static_cast<uint8_t*>(cache);
@@ -171,8 +150,11 @@ struct RopeCacheKernel {
 void rope_cache(const Stream& stream, const RopeCacheArgs& args, Workspace /*workspace*/) {
   const int heads = args.shape.query_heads + 2 * args.shape.kv_heads;
   const Grid grid{args.num_tokens, ceil_div(heads, kHeads)};
-  if (args.shape.kv_format == kNvfp4Kv) return launch(stream, grid, RopeCacheKernel<true>{args});
-  launch(stream, grid, RopeCacheKernel<false>{args});
+  if (args.shape.kv_format != kNvfp4Kv)
+    return launch(stream, grid, RopeCacheKernel<Pass::whole>{args});
+  launch(stream, grid, RopeCacheKernel<Pass::nvfp4_without_keys>{args});
+  launch(stream, {args.num_tokens, ceil_div(args.shape.kv_heads, kHeads)},
+         RopeCacheKernel<Pass::nvfp4_keys>{args});
 }
 
 }  // namespace nybble::gpu

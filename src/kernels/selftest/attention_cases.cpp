@@ -4,6 +4,7 @@
 #include "kernels/selftest/batches.h"
 #include "kernels/selftest/cases.h"
 #include "kernels/selftest/nvfp4_cache.h"
+#include "ops/attention/key_steering.h"
 
 namespace nybble::conformance {
 namespace {
@@ -86,19 +87,21 @@ void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& 
         }
         return head;
       };
-      for (int head = 0; head < shape.query_heads; ++head) {
-        const int column = head * shape.query_pitch();
-        const ExpectedHead query =
-            mixed(args, head_at(column, 0), head / (shape.query_heads / shape.kv_heads), false);
-        for (int i = 0; i < shape.head_dim; ++i) {
-          qkv.expect(row, column + i, query.values[i], query.errors[i]);
-        }
-      }
+      const int group = shape.query_heads / shape.kv_heads;
       for (int head = 0; head < shape.kv_heads; ++head) {
         const size_t first = reference::cache_index(shape, args.slot_mapping[row], head);
-        const int column = head * shape.head_dim;
-        nvfp4_keys.push_back(mixed(args, head_at(shape.key_column() + column, first), head, true));
-        nvfp4_values.push_back(head_at(shape.value_column() + column, first));
+        const int offset = head * shape.head_dim;
+        nvfp4_values.push_back(head_at(shape.value_column() + offset, first));
+        nvfp4_keys.push_back(mixed(args, head_at(shape.key_column() + offset, first), head, true));
+        for (int member = 0; member < group; ++member) {
+          const int column = (head * group + member) * shape.query_pitch();
+          ExpectedHead query = mixed(args, head_at(column, 0), head, false);
+          for (int i = 0; i < shape.head_dim; ++i) {
+            qkv.expect(row, column + i, query.values[i], query.errors[i]);
+            query.values[i] = to_float(to_bf16(static_cast<float>(query.values[i])));
+          }
+          if (member < nvfp4_kv::kSteeringHeads) nvfp4_keys.back().queries.push_back(query.values);
+        }
       }
       continue;
     }

@@ -16,6 +16,7 @@ struct ExpectedHead {
   size_t first;
   std::vector<double> values;
   std::vector<double> errors;
+  std::vector<std::vector<double>> queries;  // that steer a key
 };
 
 // Several scales may be as good, so it is the numbers that are judged, and not the bits.

@@ -234,12 +234,20 @@ TEST(Suite, CatchesFaultsInAnNvfp4Cache) {
   };
   EXPECT_THAT(after(round_coarsely), HasSubstr("is better"));
 
-  const auto swap_halves = [](AttentionArgs args, auto launch) {
+  // Queries of zero steer nothing.
+  const auto unsteered = [](RopeCacheArgs args, auto launch) {
+    const std::vector<float> zeros(args.shape.head_dim);
+    args.query_norm = zeros.data();
+    launch(args);
+  };
+  EXPECT_THAT(fault_of(unsteered), HasSubstr("keys: the error is not steered"));
+
+  const auto swap_arrays = [](AttentionArgs args, auto launch) {
     std::swap(args.cache.keys, args.cache.values);
     launch(args);
   };
   EXPECT_FALSE(
-      run_faulty<AttentionArgs>("attention", "h4x6-d256-gated-nvfp4-decode-5000", swap_halves)
+      run_faulty<AttentionArgs>("attention", "h4x6-d256-gated-nvfp4-decode-5000", swap_arrays)
           .passed);
 }
 

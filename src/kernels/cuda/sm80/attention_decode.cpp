@@ -24,7 +24,7 @@ struct DecodeKernel {
   static constexpr bool kFp4 = kType == Element::e2m1;
   static constexpr int kVectors = kDim / (kFp8 ? 16 : 8);  // of 16 bytes, in a token of Rows
   static constexpr int kSteps = kDim / 16;
-  static constexpr int kStages = kFp4 ? 8 : kVectors > 16 ? 3 : 5;
+  static constexpr int kStages = kFp4 ? 4 : kVectors > 16 ? 3 : 5;
   // An FP8 cache enters the products with its bits only moved, at 2^-120 of its value. Raising the
   // other operand keeps them clear of both ends of FP32's range.
   static constexpr float kRaise = kFp8 ? 0x1p64F : 1.0F;
