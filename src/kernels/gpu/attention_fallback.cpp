@@ -19,7 +19,7 @@ struct FallbackAttentionKernel {
 
   NYBBLE_DEVICE static Words4 read(const void* cache, size_t offset) {
     const int within = kType == Element::e2m1 ? static_cast<int>(offset % kKvChunkElements) : 0;
-    return KvVec8<kType>::fetch(cache, offset - within, within).as_bf16();
+    return KvVec8<kType>::fetch(cache, offset - within, 0, within).as_bf16();
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {

@@ -74,9 +74,9 @@ template <Element kType>
 struct KvVec8 {
   std::conditional_t<kType == Element::e4m3, Words2, Words4> bits;
 
-  // From element start + within on. `start` is as for cache_address.
-  NYBBLE_DEVICE static KvVec8 fetch(const void* cache, size_t start, int within) {
-    return load<KvVec8>(cache_address<kType>(cache, start + within));
+  // From element start + row + column on. `start` is as for cache_address.
+  NYBBLE_DEVICE static KvVec8 fetch(const void* cache, size_t start, int row, int column) {
+    return load<KvVec8>(cache_address<kType>(cache, start + row + column));
   }
   NYBBLE_DEVICE Words4 as_bf16() const {
     if constexpr (kType == Element::e4m3) {
@@ -100,7 +100,8 @@ struct KvVec8<Element::e2m1> {
   uint32_t word;
   uint32_t scale;
 
-  NYBBLE_DEVICE static KvVec8 fetch(const void* cache, size_t start, unsigned within) {
+  NYBBLE_DEVICE static KvVec8 fetch(const void* cache, size_t start, int row, int column) {
+    const unsigned within = row + column;
     const uint8_t* chunks = cache_address<Element::e2m1>(cache, start);
     return {load<uint32_t>(chunks + nvfp4_kv::word_offset(within)),
             chunks[nvfp4_kv::scale_offset(within)]};

@@ -67,26 +67,23 @@ struct DecodeKernel {
       return block_index < end ? context - block_index * kKvBlockTokens - warp() * kWarpTokens : 0;
     }
 
-    // The last token stands in for those past it.
-    NYBBLE_DEVICE static void copy(const uint8_t* first, int valid, Rows& rows) {
-      const int vector = lane() % kVectors;
-      NYBBLE_UNROLL
-      for (int i = 0; i < kWarpTokens; i += 32 / kVectors) {
-        const int token = i + lane() / kVectors;
-        const unsigned offset = (min(token, valid - 1) * kVectors + vector) * sizeof(Words4);
-        copy_async(&rows[token][vector], first + offset);
-      }
-    }
-    NYBBLE_DEVICE static void copy(const uint8_t* first, int /*valid*/, Chunks& chunks) {
-      chunks.copy_from(first);
-    }
-
     NYBBLE_DEVICE void copy_next(Stage& stage) {
       if (const int valid = valid_in(index); valid > 0) {
         const uint8_t* first =
             cache_address<kType>(values ? args.cache.values : args.cache.keys,
                                  cache_offset(args.shape, kv_block, kv_head, warp() * kWarpTokens));
-        copy(first, valid, stage);
+        if constexpr (kFp4) {
+          stage.copy_from(first);
+        } else {
+          // The last token stands in for those past it.
+          const int vector = lane() % kVectors;
+          NYBBLE_UNROLL
+          for (int i = 0; i < kWarpTokens; i += 32 / kVectors) {
+            const int token = i + lane() / kVectors;
+            const unsigned offset = (min(token, valid - 1) * kVectors + vector) * sizeof(Words4);
+            copy_async(&stage[token][vector], first + offset);
+          }
+        }
       }
       commit_copies();
       if (values) kv_block = block_table[min(++index, end - 1)];

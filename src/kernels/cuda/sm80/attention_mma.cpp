@@ -43,7 +43,7 @@ struct MmaPrefillKernel {
     const int last = work.context() - 1 - first;
     NYBBLE_UNROLL
     for (int i = 0; i < kTokens / kRowsAtOnce; ++i) {
-      into[i] = Vec8::fetch(cache, start, min(my_row(i), last) * kDim + my_vec8() * 8);
+      into[i] = Vec8::fetch(cache, start, min(my_row(i), last) * kDim, my_vec8() * 8);
     }
   }
 

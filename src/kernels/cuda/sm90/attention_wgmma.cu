@@ -114,7 +114,7 @@ struct PrefillKernel {
       Vec8 held[kVec8s];
       NYBBLE_UNROLL
       for (int i = 0; i < kVec8s; ++i) {
-        held[i] = Vec8::fetch(shared.landing[index % 2], i * kWarpgroup * 8, thread * 8);
+        held[i] = Vec8::fetch(shared.landing[index % 2], i * kWarpgroup * 8, 0, thread * 8);
       }
       HeadRows& stage = await_stage(shared, index);
       NYBBLE_UNROLL

@@ -70,8 +70,8 @@ struct WidenKernel {
         // A head of 64 is two rounds.
         for (int at = thread_index() * 8; at < kKvBlockTokens * shape.head_dim;
              at += 16 * kThreads) {
-          const auto early = KvVec8<kType>::fetch(from, source, at);
-          const auto late = KvVec8<kType>::fetch(from, source, at + 8 * kThreads);
+          const auto early = KvVec8<kType>::fetch(from, source, at, 0);
+          const auto late = KvVec8<kType>::fetch(from, source, at, 8 * kThreads);
           store(out + at, early.as_bf16());
           store(out + at + 8 * kThreads, late.as_bf16());
         }

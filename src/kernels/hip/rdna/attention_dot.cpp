@@ -101,7 +101,7 @@ struct DotAttentionKernel : Plan {
     NYBBLE_UNROLL
     for (int i = 0; i < kLoads; ++i) {
       if constexpr (kType != Element::e2m1) {
-        keys[i] = Vec8::fetch(args.cache.keys, start, offset + vec8_of(i) * 8);
+        keys[i] = Vec8::fetch(args.cache.keys, start, offset, vec8_of(i) * 8);
       } else if (i % 2 == 0) {
         const uint8_t* head = cache_address<kType>(args.cache.keys, start);
         const unsigned first = offset + vec8_of(i) * 8;
@@ -208,7 +208,7 @@ struct DotAttentionKernel : Plan {
       Vec8 values[kLoads];
       NYBBLE_UNROLL
       for (int i = 0; i < kLoads; ++i)
-        values[i] = Vec8::fetch(args.cache.values, start, offset(i * kTeams + team) + vec8 * 8);
+        values[i] = Vec8::fetch(args.cache.values, start, offset(i * kTeams + team), vec8 * 8);
       block_sync();
       weigh(shared, best, total);
       block_sync();
