@@ -239,7 +239,8 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
   // deviations. Their sum may be that of the rounded ones, and a gated head may be rounded before
   // its gate, whose sigmoid is approximate.
   double weight_error = precision.operand + 4 * score_size * 0x1p-20;
-  double lost_weights = 0;
+  // Sums in the cache's units may flush to zero, and many NVFP4 values are zero themselves.
+  double lost_weights = shape.kv_format == kNvfp4Kv ? kNvfp4KvUnit * 0x1p-120 : 0;
   const Buffer unrounded = qkv;
   if (precision.activations != Activations::bf16) {
     // FP8 sums keep 14 bits, and a weight under 2^-18 of its tile's largest is dropped.

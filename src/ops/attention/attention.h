@@ -63,8 +63,8 @@ struct RotarySections {
 // Four bits cannot hold a key's outlying channels beside the others. So with an NVFP4 cache, keys
 // are then multiplied by key_balance and queries divided by it, and both pass through an
 // orthonormal Hadamard transform. Neither changes their products. Each group is rounded to nearest,
-// at a scale whose squared error is no more than that of any which makes its largest element 4
-// to 6.
+// at a scale whose squared error is no more than that of any which makes its largest element 4 to
+// 6. Keys are then adjusted as key_steering.h says.
 struct RopeCacheArgs {
   static constexpr std::string_view kOp = "rope_cache";
   AttentionShape shape;

@@ -45,7 +45,7 @@ NYBBLE_ANYWHERE float element_of(uint32_t word, uint32_t scale, int index) {
          bits_float(place_scales(scale) << 16);
 }
 
-// The float whose bits are this is scale 0, times kNvfp4KvUnit.
+// The FP32 bits of step_of(0).
 inline constexpr uint32_t kLeastScaleBits = (127 - 18) << 23;
 static_assert(kNvfp4KvUnit * 0x1p-30F == 0x1p-18F);
 
@@ -55,7 +55,6 @@ NYBBLE_ANYWHERE float step_of(uint32_t scale) {
 }
 
 // A group tries an octave of scales, which make its largest element from about 7 down to under 4.
-// That leaves a quarter less squared error than making it 6.
 inline constexpr int kScalesTried = 8;
 NYBBLE_ANYWHERE uint32_t first_scale(float largest) {
   const uint32_t bits = float_bits(largest * (1 / 6.4F));

@@ -195,7 +195,9 @@ TEST(Suite, CatchesABiasScaleOrMagnitudeThatIsIgnored) {
 
 TEST(Suite, CatchesAPositionThatIsOffByOne) {
   const auto shift = [](RopeCacheArgs args, auto launch) {
-    with_changed(args.positions[0], args.positions[0] + 1, [&] { launch(args); });
+    const int32_t& position =
+        args.rotary_positions != nullptr ? args.rotary_positions[0].axes[0] : args.positions[0];
+    with_changed(position, position + 1, [&] { launch(args); });
   };
   EXPECT_FALSE(run_faulty<RopeCacheArgs>("rope_cache", "h4x6-d256-gated-bf16", shift).passed);
   EXPECT_FALSE(run_faulty<RopeCacheArgs>("rope_cache", "h4x6-d256-gated-nvfp4", shift).passed);
