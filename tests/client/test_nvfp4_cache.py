@@ -27,7 +27,7 @@ def test_it_errs_at_most_as_its_bits_suggest(start_server, name):
 
 
 def with_outliers(name, folder, tensor):
-    """The same function, with a rotary pair 8 times as large in each key and as small in a query."""
+    """The same function, with one rotary pair 8 times larger in keys and smaller in queries."""
     copy = copy_fixture(name, folder)
     head_dim = json.loads((copy / "config.json").read_text())["head_dim"]
 
