@@ -29,6 +29,9 @@ std::vector<FlagChange> changes_for_room(const Explanation& plan, const EngineOp
   if (!options.kv_format && plan.needs.kv_format == kBf16Kv) {
     add("--kv-cache-dtype fp8", "keys and values are rounded to 8 bits").kv_format = kFp8Kv;
   }
+  if (!options.kv_format && plan.needs.kv_format == kFp8Kv) {
+    add("--kv-cache-dtype nvfp4", "keys and values are rounded to 4 bits").kv_format = kNvfp4Kv;
+  }
   if (options.speculation.method == Speculation::automatic &&
       plan.speculation != Speculation::none) {
     add("--speculative-config none", "a step yields one token and no drafts").speculation.method =

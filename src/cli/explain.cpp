@@ -200,6 +200,7 @@ void print_explanation_json(const Explanation& explanation, const std::string& a
                  {"layers", Json::array()},
                  {"memory", memory_json(explanation.plan.memory)},
                  {"advice", advice.empty() ? Json() : Json(advice)}};
+  report.add("host_tier_bytes", explanation.host_tier_bytes);
   report.add("images", images_json(explanation));
   report.add("ceilings", ceilings_json(explanation));
   report.append("notes", kEstimatesNote);

@@ -40,7 +40,14 @@ void print_memory(const Explanation& explanation) {
   print_line("The {} KV cache holds {} tokens, or {:.1f} full contexts.",
              explanation.needs.kv_format.name(), memory.cache_tokens,
              static_cast<double>(memory.kv_blocks) / std::max(memory.context_blocks, 1));
-  if (memory.snapshots() > 0) print_line("The prefix cache has {}.", snapshots_text(memory));
+  std::string prefixes;
+  if (memory.snapshots() > 0)
+    prefixes = format_text("The prefix cache has {}.", snapshots_text(memory));
+  if (explanation.host_tier_bytes > 0) {
+    prefixes += format_text("{}Evicted prefixes take up to {} of spare host memory.",
+                            prefixes.empty() ? "" : " ", size_text(explanation.host_tier_bytes));
+  }
+  if (!prefixes.empty()) print_line("{}", prefixes);
   if (const std::string host = host_text(memory); !host.empty())
     print_line("It needs host memory: {}.", host);
   if (memory.cached_experts > 0)

@@ -1,8 +1,10 @@
 #include "cli/explanation.h"
 
+#include "base/host.h"
 #include "base/log.h"
 #include "cli/model_needs.h"
 #include "cli/speed.h"
+#include "engine/startup/tier_plan.h"
 #include "kernels/catalog/gpu_rates.h"
 #include "kernels/catalog/named_gpus.h"
 #include "kernels/open.h"
@@ -61,6 +63,8 @@ Explanation explain(const EngineOptions& options) {
   result.speculation_summary = model.spec.summary();
   result.plan = make_plan(result.needs, rules, supply, options);
   const auto& [selections, memory] = result.plan;
+  result.host_tier_bytes = host_tier_bytes(options, result.plan.memory, rules.device,
+                                           result.present ? available_memory() : SIZE_MAX);
   result.ceilings = ceilings_of(result);
   result.unlocks = find_unlocks(result.needs, rules, memory);
   for (std::string& note : missing_kernels(result.needs, selections, rules, memory)) {

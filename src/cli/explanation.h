@@ -21,6 +21,7 @@ struct Explanation {
   Speculation speculation = Speculation::none;
   std::string speculation_summary;
   Plan plan;
+  size_t host_tier_bytes = 0;  // the most that evicted prefixes take, beside the plan
   std::vector<Unlock> unlocks;
   std::vector<std::string> notes;
 

@@ -4,6 +4,7 @@ import pytest
 from harness import explain, nybble
 
 GIB = 2**30
+FOUR_BITS = ("--kv-cache-dtype", "nvfp4")
 DENSE = "nvidia--Qwen3.6-27B-NVFP4"
 MOE = "nvidia--Qwen3.6-35B-A3B-NVFP4"
 LARGE_MOE = "nvidia--Qwen3.5-122B-A10B-NVFP4"
@@ -23,6 +24,8 @@ def plan(published):
         (DENSE, "rtx5090", (), 262_144, 4),
         (DENSE, "rtx4090", (), 90_000, 2),
         (DENSE, "rtx3090", (), 90_000, 2),
+        (DENSE, "rtx4090", FOUR_BITS, 150_000, 2),
+        (DENSE, "rtx3090", FOUR_BITS, 150_000, 2),
         *[
             (MOE, f"rtx{card}", (), 65_536, 2)
             for card in ("5080", "5070ti", "5060ti", "4080", "3060")
@@ -67,6 +70,11 @@ def test_experts_are_offloaded_only_where_they_must_be_or_the_flag_says(plan):
     assert 4 * GIB <= asked["host_experts_bytes"] - asked["expert_cache_bytes"] < 4.1 * GIB
     refused = plan(MOE, "rtx5080", "--cpu-offload-gb", "0")["memory"]
     assert "no --cpu-offload-gb" in refused["refusal"]
+
+
+def test_the_host_tier_is_stated_beside_the_plan(plan):
+    assert plan(DENSE, "rtx4090", "--kv-offloading-size", "3")["host_tier_bytes"] == 3 * GIB
+    assert plan(DENSE, "rtx4090", "--no-enable-prefix-caching")["host_tier_bytes"] == 0
 
 
 def test_the_summary_says_what_the_host_needs(published):

@@ -36,6 +36,7 @@ def describe(client, width, height):
     [
         ("27B", "rtx5090", (), 262_144),
         ("27B", "rtx4090", (), 90_000),
+        ("27B", "rtx4090", ("--kv-cache-dtype", "nvfp4"), 150_000),
         ("35B-A3B", "rtx5080", (), 65_536),
     ],
 )
