@@ -102,7 +102,7 @@ std::vector<Flag> EngineFlags::request_flags() {
                     options.generation_overrides =
                         checked_generation_config(config, "--override-generation-config");
                   }),
-      {"--max-logprobs", "N", "The most that a request may ask for (default 20)",
+      {"--max-logprobs", "", "",
        [&](Value value) { options.max_logprobs = parse_integer(value, 0, kMaxTopLogprobs); }},
   };
 }
