@@ -9,7 +9,10 @@ from shards import copy_fixture, edit_shard, update_json
 
 NVFP4 = ("--kv-cache-dtype", "nvfp4")
 CARDS = """rtx3060 rtx3090 rtx4080 rtx4090 rtx5060ti rtx5070ti rtx5080 rtx5090 rtx-pro-6000
-    dgx-spark a100 h100 h200 b200 mi250 mi300x rx7900xtx r9700 strix-halo""".split()def mean_error(server, name):
+    dgx-spark a100 h100 h200 b200 mi250 mi300x rx7900xtx r9700 strix-halo""".split()
+
+
+def mean_error(server, name):
     """Of the log-probabilities, from transformers'."""
     expected = json.loads((FIXTURES / name / "expected.json").read_text())
     pairs = zip(server.score(expected["ids"]), expected["logprobs"], strict=True)
