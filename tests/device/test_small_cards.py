@@ -1,7 +1,6 @@
 """Held to a small card's memory, each plan runs to its full context and allocates nothing."""
 
 import json
-import re
 import subprocess
 
 import pytest
@@ -18,10 +17,9 @@ MARKS = {k: v for k, v in read_json(SMALL / "config.json").items() if k.endswith
 TEXT = ("--tokenizer", str(SMALL), "--hf-overrides", json.dumps(MARKS))
 
 
-def memory_on(device, folder):
-    command = [PROGRAM, "explain", folder, "--device", device, "--json"]
-    plan = json.loads(subprocess.check_output(command))
-    return plan["device"]["memory_bytes"], plan["memory"]["budget_bytes"]
+def plan_for(device, folder, *flags):
+    command = [PROGRAM, "explain", folder, "--device", device, "--json", *flags]
+    return json.loads(subprocess.check_output(command))
 
 
 def describe(client, width, height):
@@ -32,7 +30,7 @@ def describe(client, width, height):
 
 
 @pytest.mark.parametrize(
-    ("name", "card", "flags", "least_context"),
+    ("name", "card", "flags", "context"),
     [
         ("27B", "rtx5090", (), 262_144),
         ("27B", "rtx4090", (), 90_000),
@@ -40,18 +38,21 @@ def describe(client, width, height):
         ("35B-A3B", "rtx5080", (), 65_536),
     ],
 )
-def test_the_plan_runs_to_its_full_context(name, card, flags, least_context):
+def test_the_plan_runs_to_its_full_context(name, card, flags, context):
     skip_on_cpu()
     model = Model(published=f"nvidia--Qwen3.6-{name}-NVFP4")
-    (total, _), (_, budget) = memory_on(GPU, model.folder), memory_on(card, model.folder)
-    flags += (*DUMMY, *TEXT, "--gpu-memory-utilization", str(budget / total))
+    planned = plan_for(card, model.folder, *flags)["memory"]
+    budget = planned["budget_bytes"]
+    share = budget / plan_for(GPU, model.folder)["device"]["memory_bytes"]
+    # This GPU's kernels need another workspace, so its own default context would differ.
+    flags += (*DUMMY, *TEXT, "--gpu-memory-utilization", str(share))
+    flags += ("--max-model-len", str(context), "--max-num-seqs", str(planned["max_num_seqs"]))
     before = free_bytes()
     with serve_with_log(model.folder, *flags) as (client, log):
         ready = free_bytes()
         print(f"{(before - ready) / budget:.1%} of the card's budget is used")
         assert before - ready <= 1.02 * budget
-        context = int(re.search(r"context (\d+) tokens", log)[1])
-        assert context >= least_context
+        assert "from the checkpoint's MTP layer" in log
         client.generate([model.tokens(context - 32)], 32, temperature=1)
         client.generate([model.tokens(count) for count in (5, 70, 700, 3000)], 32, temperature=1)
         assert describe(client, 1920, 1080) > 2040 > describe(client, 300, 200)

@@ -172,7 +172,8 @@ TEST_F(Families, AccountForEveryKeyOfPublishedConfigs) {
     record_folder(test_data() / "checkpoint-configs" / name);
     EXPECT_THAT(model_.unread_keys, IsEmpty()) << name;
   }
-  EXPECT_THAT(model_.info, FieldsAre("Qwen3_5ForConditionalGeneration", 248320, 262144));
+  EXPECT_THAT(model_.info, FieldsAre("Qwen3_5ForConditionalGeneration", 248320, 262144,
+                                     ::testing::Eq(std::nullopt)));
   EXPECT_EQ(attention(), (AttentionShape{24, 4, 256, 64, true}));
 }
 

@@ -11,6 +11,10 @@ namespace {
 // Pinning takes about 0.3 s a GiB, so a chunk takes no longer than a decode step.
 constexpr size_t kChunkBytes = size_t{32} << 20;
 constexpr size_t kMaxPages = size_t{1} << 24;
+// A GPU's driver maps pinned memory with 8 bytes of the device's for each 4 KiB, in granules.
+constexpr size_t kGranuleBytes = size_t{2} << 20;
+constexpr size_t kBytesMappedByGranule = kGranuleBytes / 8 * 4096;
+constexpr size_t kMaxGranules = 96;  // They come out of the margin that the plan leaves free.
 
 }  // namespace
 
@@ -19,11 +23,17 @@ HostPages::HostPages(Backend& backend, const CacheLayout& layout, size_t bytes)
       arrays_(layout.block_arrays),
       page_bytes_(layout.block_bytes()),
       chunk_pages_(static_cast<int>(std::max<size_t>(kChunkBytes / page_bytes_, 1))),
-      capacity_(static_cast<int>(std::min(bytes / page_bytes_, kMaxPages))) {}
+      capacity_(static_cast<int>(std::min(bytes / page_bytes_, kMaxPages))) {
+  if (backend.device().kind == DeviceKind::cpu || backend.device().unified) return;
+  page_table_room_.resize(std::min(bytes / kBytesMappedByGranule + 2, kMaxGranules));
+  for (DeviceMemory& granule : page_table_room_) granule = backend.allocate(kGranuleBytes);
+}
 
 void HostPages::grow() {
   const int pages = std::min(chunk_pages_, capacity_ - pinned_);
+  const size_t free_before = page_table_room_.empty() ? 0 : backend_.free_bytes();
   DeviceMemory chunk = backend_.allocate_mapped(pages * page_bytes_);
+  if (free_before > 0 && backend_.free_bytes() < free_before) page_table_room_.pop_back();
   if (chunk == nullptr) {
     log_warning("the system pins no more memory, so the host tier of prefixes stays at {} MiB",
                 pinned_ * page_bytes_ >> 20);

@@ -42,6 +42,9 @@ class HostPages {
   int chunk_pages_;
   int capacity_;
   int pinned_ = 0;
+  // Device memory that is given up as the driver's page tables grow, so that the process never
+  // holds more than when it became ready.
+  std::vector<DeviceMemory> page_table_room_;
   std::vector<DeviceMemory> chunks_;
   std::set<int> free_;
 };

@@ -29,7 +29,7 @@ struct MmaPatchKernel {
     const auto copy = [&](Octets& into, int part) {
       const auto* from = reinterpret_cast<const Words4*>(packed.of(part, block_y()) + first / 8);
       NYBBLE_UNROLL
-      for (int i = 0; i < int{sizeof(Octets) / sizeof(Words4)}; i += kThreads) {
+      for (int i = 0; i < int{sizeof(Octets) / (sizeof(Words4))}; i += kThreads) {
         copy_async(reinterpret_cast<Words4*>(into) + i + thread_index(), from + i + thread_index());
       }
     };
