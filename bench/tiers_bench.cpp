@@ -170,7 +170,7 @@ int main(int argc, char** argv) try {
   const int tokens = std::stoi(argv[2]);
   const EngineOptions options{.model = argv[1],
                               .dummy_weights = true,
-                              .offload = {.folder = argv[4]},
+                              .offload = {.host_bytes = size_t{12} << 30, .folder = argv[4]},
                               .max_model_len = tokens + 1,
                               .max_num_seqs = 2,
                               .kv_cache_bytes = std::stoull(argv[3]) << 20};

@@ -11,8 +11,8 @@
 namespace nybble {
 namespace {
 
-// A large model's step of this many tokens hides the pinning of a chunk of host memory.
-constexpr int kTokensPerPinning = 512;
+// Pinning would hold up any request, so it waits until none has come for this long.
+constexpr std::chrono::milliseconds kIdleBeforePinning{250};
 
 }  // namespace
 
@@ -58,9 +58,6 @@ void StepLoop::advance() {
   if (!submitted) return tend_tiers();
   const InFlight& step = in_flight_.back();
   if (step.plan.num_masks > 0) submit_masks(step);
-  if (tiers_ != nullptr && !step.ends_prompt) {
-    tiers_->pin_ahead(step.plan.num_tokens / kTokensPerPinning);
-  }
   if (can_run_ahead_of(step)) return model_.worker->wait_for_decoder();
   collect();
 }
@@ -77,7 +74,8 @@ void StepLoop::tend_tiers() {
   if (tiers_ == nullptr || scheduler_.running() > 0) return;
   settle_cache();
   tiers_->advance();
-  if (jobs_.empty()) tiers_->pin_ahead(1);
+  if (jobs_.empty() && std::chrono::steady_clock::now() - last_busy_ > kIdleBeforePinning)
+    tiers_->pin_ahead();
   std::this_thread::sleep_for(std::chrono::microseconds(jobs_.empty() ? 500 : 50));
 }
 
@@ -193,6 +191,7 @@ void StepLoop::deliver() noexcept {
              .steps = steps_,
              .experts = experts_,
              .tiers = tiers_ != nullptr ? tiers_->stats() : TierStats{}});
+  if (!outbox_.empty()) last_busy_ = std::chrono::steady_clock::now();
   for (auto& [job, output] : outbox_) job->on_output(std::move(output));
   outbox_.clear();
 }

@@ -2,6 +2,7 @@
 // belongs to the engine's thread.
 #pragma once
 
+#include <chrono>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -70,6 +71,7 @@ class StepLoop {
   StatsHandler on_stats_;
   Scheduler scheduler_;
   PrefixTiers* tiers_ = nullptr;  // the scheduler's, if it has any
+  std::chrono::steady_clock::time_point last_busy_;
   std::optional<Speculator> speculator_;
   CommitTracker commits_;
   std::unordered_map<RequestId, std::shared_ptr<Job>> jobs_;

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 
 import pytest
 from device_support import DUMMY, Model, free_bytes, serve_with_log, skip_on_cpu
@@ -57,4 +58,17 @@ def test_the_plan_runs_to_its_full_context(name, card, flags, context):
         client.generate([model.tokens(count) for count in (5, 70, 700, 3000)], 32, temperature=1)
         assert describe(client, 1920, 1080) > 2040 > describe(client, 300, 200)
         assert describe(client, 3840, 2160) < 2200
+        assert free_bytes() == ready
+
+
+def test_the_default_host_tier_grows_between_requests_and_takes_none_of_the_device():
+    skip_on_cpu()
+    model = Model(published="nvidia--Qwen3.6-35B-A3B-NVFP4")
+    flags = (*DUMMY, "--max-model-len", "128K", "--kv-cache-memory-bytes", "1600M")
+    with serve_with_log(model.folder, *flags) as (client, _):
+        ready = free_bytes()
+        for length in (120_000, 120_001, 120_000):
+            reply = client.post("/v1/completions", prompt=model.tokens(length), max_tokens=1)
+            time.sleep(2)
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 119_000
         assert free_bytes() == ready

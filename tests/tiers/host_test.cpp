@@ -196,6 +196,15 @@ TEST_F(HostTier, ForgetsWhatLedToLogitsThatAreNotFinite) {
   EXPECT_EQ(cached(greedy(prompt_, 1)), 0);
 }
 
+TEST_F(HostTier, PinsNothingWhileItServes) {
+  use(hybrid_.options());
+  restart();
+  backend_->max_mapped_bytes = 0;
+  cached(prompt_);
+  flood();
+  EXPECT_GT(cached(prompt_), 190);
+}
+
 TEST_F(HostTier, DoesWithoutMemoryThatCannotBePinned) {
   use(hybrid_.options());
   max_mapped_bytes_ = 0;

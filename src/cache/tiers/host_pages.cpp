@@ -8,7 +8,7 @@
 namespace nybble {
 namespace {
 
-// Pinning takes about 0.3 s a GiB, so a chunk takes no longer than a decode step.
+// A request that arrives while a chunk is being pinned waits for it.
 constexpr size_t kChunkBytes = size_t{32} << 20;
 constexpr size_t kMaxPages = size_t{1} << 24;
 // A GPU's driver maps pinned memory with 8 bytes of the device's for each 4 KiB, in granules.
@@ -18,13 +18,15 @@ constexpr size_t kMaxGranules = 96;  // They come out of the margin that the pla
 
 }  // namespace
 
-HostPages::HostPages(Backend& backend, const CacheLayout& layout, size_t bytes)
+HostPages::HostPages(Backend& backend, const CacheLayout& layout, size_t bytes,
+                     size_t pinned_at_start)
     : backend_(backend),
       arrays_(layout.block_arrays),
       page_bytes_(layout.block_bytes()),
       chunk_pages_(static_cast<int>(std::max<size_t>(kChunkBytes / page_bytes_, 1))),
       capacity_(static_cast<int>(std::min(bytes / page_bytes_, kMaxPages))) {
-  if (backend.device().kind == DeviceKind::cpu || backend.device().unified) return;
+  while (can_grow() && pinned_ * page_bytes_ < pinned_at_start) grow();
+  if (!can_grow() || backend.device().kind == DeviceKind::cpu || backend.device().unified) return;
   page_table_room_.resize(std::min(bytes / kBytesMappedByGranule + 2, kMaxGranules));
   for (DeviceMemory& granule : page_table_room_) granule = backend.allocate(kGranuleBytes);
 }

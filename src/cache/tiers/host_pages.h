@@ -17,13 +17,15 @@ namespace nybble {
 
 class HostPages {
  public:
-  HostPages(Backend& backend, const CacheLayout& layout, size_t bytes);
+  HostPages(Backend& backend, const CacheLayout& layout, size_t bytes, size_t pinned_at_start);
 
   int num_free() const { return static_cast<int>(free_.size()); }
   int num_used() const { return pinned_ - num_free(); }
+  int num_pinned() const { return pinned_; }
   int capacity() const { return capacity_; }
   bool can_grow() const { return pinned_ < capacity_; }
-  // Pins a chunk, in about 10 ms. If the system refuses, the capacity stays at what is pinned.
+  // Pins a chunk, which holds up every call to the driver for 10 to 20 ms. If the system refuses,
+  // the capacity stays at what is pinned.
   void grow();
 
   // In ascending order. Needs that many free.

@@ -39,6 +39,8 @@ PrefixTiers::PrefixTiers(PrefixCache& cache, StatePool& states, std::vector<Cach
       // What two steps can allocate, since a copy starts after one and ends during the next.
       reserve_((2 * ceil_div(limits.max_num_batched_tokens, kKvBlockTokens) + limits.max_num_seqs) *
                static_cast<int>(groups_.size())),
+      // Among a few snapshots, those at risk are ones that the next turn will replace anyway.
+      reserve_slots_(limits.snapshots() >= 3 * kSlotsPerRequest ? kSlotsPerRequest : 0),
       disk_bytes_(setup.disk_bytes),
       store_(cache, layout, backend, setup),
       offloader_({cache, storage, store_}, backend, limits.kv_blocks,
@@ -58,7 +60,7 @@ void PrefixTiers::for_each_block(const PrefixHit& hit, const Visit& visit) const
 bool PrefixTiers::clears(const Admission& admission) {
   const PrefixHit& hit = admission.hit;
   if (restoring() != nullptr) return false;
-  if (!store_.is_stalled()) {
+  if (!store_.is_stalled() && store_.host().num_pinned() > 0) {
     if (store_.is_scanning()) return false;
     const int tolerated_tokens = stuck_ ? INT_MAX : admission.is_alone ? 0 : kMinAwaitedLoss;
     const bool has_safe_slots = snapshots_are_safe(admission, tolerated_tokens);
@@ -137,7 +139,7 @@ void PrefixTiers::advance() {
   offloader_.offload_snapshots(slots);
   const int missing = restorer_.missing_blocks();
   // Until they are evicted, the reserve's blocks take room in both places.
-  const int reserve = std::min(reserve_, store_.host().capacity() / kMaxReserveShare);
+  const int reserve = std::min(reserve_, store_.host().num_pinned() / kMaxReserveShare);
   offloader_.offload_blocks(std::max(wanted_blocks_, missing) + reserve);
 
   if (restoring() != nullptr) {
@@ -154,11 +156,13 @@ void PrefixTiers::advance() {
   offloader_.lane().issue();
   restorer_.lane().issue();
   if (std::exchange(awaited_, false)) stuck_ = !is_busy() && offloader_.handled() == handled;
-  wanted_blocks_ = wanted_slots_ = 0;
+  wanted_blocks_ = 0;
+  wanted_slots_ = reserve_slots_;
+  resumed_slot_ = -1;
 }
 
-void PrefixTiers::pin_ahead(int chunks) {
-  for (; chunks > 0 && wants_pages(); --chunks) store_.grow();
+void PrefixTiers::pin_ahead() {
+  if (wants_pages()) store_.grow();
 }
 
 // Blocks go oldest first and snapshots last, which is also the order of their eviction from the
@@ -205,20 +209,16 @@ TierStats PrefixTiers::stats() const {
 }
 
 bool PrefixTiers::is_busy() const {
-  return offloader_.lane().pending() > 0 || restorer_.lane().pending() > 0 || store_.is_busy() ||
-         store_.has_grown();
+  return offloader_.lane().pending() > 0 || restorer_.lane().pending() > 0 || store_.is_busy();
 }
 
-// Once half of the device's cache is in use, all that it holds may be evicted by one prompt. The
-// disk needs pages to be read through.
+// Once half of the device's cache is in use, all that it holds may be evicted by one prompt.
 bool PrefixTiers::wants_pages() const {
+  if (!store_.host().can_grow()) return false;
   const int used = num_blocks_ - cache_.num_free();
-  int wanted = 2 * used > num_blocks_ ? used : 0;
-  if (store_.has_disk()) {
-    wanted =
-        std::max(wanted, 2 * std::min(store_.batch_blocks(), num_blocks_) + store_.pages_for(true));
-  }
-  return store_.host().can_grow() && store_.host().num_free() < wanted;
+  const auto snapshots = static_cast<int>(states_.endangered(kSlotsPerRequest, -1).size());
+  return store_.host().num_free() <
+         (2 * used > num_blocks_ ? used : 0) + snapshots * store_.pages_for(true);
 }
 
 }  // namespace nybble

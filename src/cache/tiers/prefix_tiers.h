@@ -37,8 +37,8 @@ class PrefixTiers {
   // Starts more. Every step, copy and commit that has been planned must have been given to the
   // back end.
   void advance();
-  // Pins at most that many chunks of host memory, if they will soon be needed.
-  void pin_ahead(int chunks);
+  // Pins a chunk of host memory, if it will soon be needed. Only for an engine that is idle.
+  void pin_ahead();
   // Whether calling those three again would do anything without a new request.
   bool has_work() const { return is_busy() || wants_pages(); }
   // Writes the device's entries to disk, if there is one, and waits. No sequence may be left.
@@ -59,7 +59,8 @@ class PrefixTiers {
   std::vector<CacheCopy>& copies_;
   std::vector<CacheGroup> groups_;
   int num_blocks_;
-  int reserve_;  // blocks that are kept safe to evict
+  int reserve_;        // blocks that are kept safe to evict
+  int reserve_slots_;  // and state slots
   size_t disk_bytes_;
   TierStore store_;  // The lanes end their copies before its pages are freed.
   Offloader offloader_;

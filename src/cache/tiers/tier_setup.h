@@ -10,6 +10,7 @@ namespace nybble {
 
 struct TierSetup {
   size_t host_bytes = 0;         // 0 for no tiers
+  size_t pinned_at_start = 0;    // of those; the rest is pinned while the engine is idle
   std::filesystem::path folder;  // from make_private_folder, or empty for no disk tier
   size_t disk_bytes = 0;
   std::string model;  // describes all that an entry's bytes depend on, besides its tokens and salt

@@ -17,7 +17,7 @@ TierStore::TierStore(PrefixCache& cache, const CacheLayout& layout, Backend& bac
     : cache_(cache),
       page_bytes_(layout.block_bytes()),
       snapshot_bytes_(layout.state_bytes()),
-      host_(backend, layout, setup.host_bytes) {
+      host_(backend, layout, setup.host_bytes, setup.pinned_at_start) {
   if (setup.folder.empty()) return;
   disk_.emplace(EntryFiles(setup.folder, setup.model), setup.disk_bytes);
   scanning_ = true;
@@ -37,8 +37,7 @@ int TierStore::batch_blocks() const {
 
 std::vector<int> TierStore::take_pages(bool is_snapshot) {
   const int count = pages_for(is_snapshot);
-  if (host_.num_free() < count && host_.can_grow() && !std::exchange(has_grown_, true)) grow();
-  if (host_.num_free() + (host_.can_grow() ? 0 : evictable_pages_) < count) return {};
+  if (host_.num_free() + evictable_pages_ < count) return {};
   while (host_.num_free() < count) {
     const Record& oldest = records_[evictable_.front()];
     if (spared_after_ && oldest.listed_at > *spared_after_ && !oldest.on_disk) return {};
@@ -50,7 +49,7 @@ std::vector<int> TierStore::take_pages(bool is_snapshot) {
 // More room makes a swap faster, but the newer half of the entries is not given up for that.
 int TierStore::begin_swap(int least_pages) {
   const int wanted = std::max(least_pages, std::min(4 * batch_blocks(), evictable_pages_ / 2));
-  int room = host_.capacity() - host_.num_used();
+  int room = host_.num_free();
   int64_t newest = 0;
   for (auto id = evictable_.begin(); id != evictable_.end() && room < wanted; ++id) {
     room += static_cast<int>(records_[*id].pages.size());
@@ -121,7 +120,6 @@ void TierStore::forget(int id) {
 }
 
 void TierStore::poll() {
-  has_grown_ = false;
   if (!disk_) return;
   const std::vector<DiskReport> reports = disk_->take_reports();
   if (!reports.empty() || disk_->is_idle()) last_progress_ = Clock::now();

@@ -42,10 +42,8 @@ class TierStore {
   Extents extents_of(int id) const;
 
   void grow() { host_.grow(); }
-  // Pages for one entry, or none if they cannot be had now. It pins at most one chunk between two
-  // polls, and evicts only when the tier has its full size.
+  // Pages for one entry, or none if they cannot be had now. It may evict, and never pins.
   std::vector<int> take_pages(bool is_snapshot);
-  bool has_grown() const { return has_grown_; }  // for that, since the last poll
   // Until the swap ends, only the oldest entries are evicted, and those that are demoted or on
   // disk. Returns by how many pages that room falls short of `least_pages`.
   int begin_swap(int least_pages);
@@ -99,7 +97,6 @@ class TierStore {
   int evictable_pages_ = 0;
   int64_t clock_ = 0;  // counts listings
   std::optional<int64_t> spared_after_;
-  bool has_grown_ = false;
   bool scanning_ = false;
   Clock::time_point last_progress_ = Clock::now();
   TierStats stats_;

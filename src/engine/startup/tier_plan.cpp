@@ -115,6 +115,11 @@ TierSetup set_up_tiers(const EngineOptions& options, const std::filesystem::path
     fail("--kv-offloading-size is {}, but only {} of host memory is available; give less",
          size_text(setup.host_bytes), size_text(left));
   }
+  if (offload.host_bytes) {
+    setup.pinned_at_start = setup.host_bytes;
+  } else if (has_disk) {
+    setup.pinned_at_start = std::max(kMaxStagingBytes, 2 * least);
+  }
   if (has_disk) {
     setup.folder = make_disk_folder(offload, least);
     setup.disk_bytes = offload.disk_bytes;
