@@ -80,7 +80,8 @@ bool reads_only_what_was_written(const Compiled& model, const std::vector<size_t
       computed += model.nodes_of(launch).size();
     }
     const auto runs = [&](const Node& node) {
-      return node.stage == stage &&
+      // Only the decoder's experts can be offloaded.
+      return node.stage == stage && (stage == decoder || !node.problem.is<FetchExpertsProblem>()) &&
              (node.domain != Domain::verified || model.spec.needs().max_drafts > 0);
     };
     EXPECT_EQ(computed, std::ranges::count_if(graph.nodes(), runs));

@@ -89,7 +89,7 @@ TEST_F(Memory, GraphsStopAtMaxNumSeqsAndPaddingGetsASlot) {
 }
 
 TEST_F(Memory, ThePrefixCacheGetsSlotsAndPagesEvenBesideOneSequence) {
-  MemoryRequest request{.max_model_len = 4096, .max_num_seqs = 1};
+  MemoryRequest request{.max_model_len = 4096, .max_num_seqs = 1, .max_num_batched_tokens = 2048};
   const MemoryPlan bare = plan(request);
   EXPECT_EQ(bare.spare_slots, 0);
   request.prefix_caching = true;

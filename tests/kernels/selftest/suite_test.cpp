@@ -335,6 +335,8 @@ TEST(SelfCheck, PassesEveryCpuKernelAndFailsOneThatDoesNothing) {
       if constexpr (requires { each.route; }) each.route = {256, 8, true};
       if constexpr (requires { each.shape.window; }) each.shape = {24, 4, 256, 64, true};
       if constexpr (requires { each.shape.key_heads; }) each.shape = {16, 48};
+      if constexpr (std::is_same_v<P, PatchifyProblem>) each.shape = {16, 2, 48, 1152};
+      if constexpr (std::is_same_v<P, PatchAttentionProblem>) each.shape = {16, 72};
       if (P::Args::kOp == kernel.op) problem = each;
     });
     StandIn backend;
