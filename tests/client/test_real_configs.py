@@ -45,7 +45,8 @@ def check_plan(folder, gpu, formats, gigabytes):
     assert all(layer["kernels"] for layer in plan["layers"])
     memory = plan["memory"]
     # On the device, an int4 group's scale and zero point take more than their 2.5 bytes on disk.
-    assert 0.995 < memory["weights_bytes"] / (gigabytes * GB) < (1.07 if AWQ in formats else 1.04)
+    weights = memory["weights_bytes"] + memory["host_embedding_bytes"]
+    assert 0.995 < weights / (gigabytes * GB) < (1.07 if AWQ in formats else 1.04)
     assert memory["fits"] or memory["refusal"]
     return memory
 

@@ -60,7 +60,13 @@ def test_a_tied_embedding_stays_with_its_head(plan):
 
 def test_images_take_nothing_that_the_text_was_given(plan):
     longest = plan(DENSE, "rtx4090", "--language-model-only")["memory"]["max_model_len"]
-    assert plan(DENSE, "rtx4090", "--max-model-len", longest)["memory"]["fits"]
+    assert plan(DENSE, "rtx4090", "--max-model-len", str(longest))["memory"]["fits"]
+
+
+@pytest.mark.parametrize("length", ["32K", "64K", "66240"])
+def test_a_shorter_context_keeps_its_snapshots_on_the_card(plan, length):
+    memory = plan(DENSE, "rtx4090", "--max-model-len", length)["memory"]
+    assert memory["fits"] and memory["snapshots"] >= 2 and memory["host_snapshots"] == 0
 
 
 def test_experts_are_offloaded_only_where_they_must_be_or_the_flag_says(plan):

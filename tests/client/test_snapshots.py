@@ -13,10 +13,10 @@ END_OF_MESSAGE = 383
 @pytest.mark.parametrize(
     "line",
     [
-        ("--device", "rtx4090", "--max-model-len", "32K"),
-        ("--device", "rtx4090", "--max-model-len", "64K"),
-        ("--device", "rtx4090", "--max-model-len", "66240"),
-        ("--device", "rtx5090", "--max-model-len", "262144", *MTP),
+        ("--device", "rtx4090", "--max-model-len", "100K"),
+        ("--device", "rtx4090", "--max-model-len", "104K"),
+        ("--device", "rtx4090", "--max-model-len", "110K"),
+        ("--device", "rtx5090", "--max-model-len", "262144", "--max-num-seqs", "13", *MTP),
     ],
 )
 def test_a_full_gpu_has_its_snapshots_in_host_memory(published, line):

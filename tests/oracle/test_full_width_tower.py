@@ -1,7 +1,7 @@
 """The 27B's vision tower, at its width and on a screenshot, in front of a small text model.
 
-The bounds are those of test_full_width.py: 1.5 and 3 times what BF16 costs transformers. The image's
-own positions are scored too, as they depend most on the tower.
+The bounds are those of test_full_width.py: 1.5 and 3 times what BF16 costs transformers. The
+image's own positions are scored too, as they depend most on the tower.
 """
 
 import shutil

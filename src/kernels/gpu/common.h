@@ -45,7 +45,9 @@ T* workspace_at(void* workspace, size_t offset) {
 // Where an expert lies in its stack: see PackedWeight::expert_places. They are read past the L1
 // cache, since a kernel may need them before its wait.
 NYBBLE_DEVICE int place_of_expert(const volatile int32_t* places, int expert) {
-  return places != nullptr ? places[expert] : expert;
+  // With ?:, `expert` would be read as volatile too, from a stack.
+  if (places == nullptr) return expert;
+  return places[expert];
 }
 
 // Divides in two instructions, where the operator takes twenty. It is exact for numerators from 0

@@ -25,10 +25,10 @@ struct PatchifyKernel {
   }
 };
 
-// A wave per row. Its first 1280 columns stay in registers between the passes.
+// A wave per row. Its first 1280 columns stay in registers for the mean and the variance.
 struct LayerNormKernel {
   static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerSm = 2;
+  static constexpr int kBlocksPerSm = 3;
   static constexpr int kRows = kThreads / kWaveLanes;
   static constexpr int kStep = 4 * kWaveLanes;
   static constexpr int kHeld = 1280 / kStep;
@@ -50,29 +50,31 @@ struct LayerNormKernel {
     const auto for_each = [&](auto&& visit) {
       NYBBLE_UNROLL
       for (int i = 0; i < kHeld; ++i) {
-        if (first + i * kStep < args.width) visit(held[i], first + i * kStep);
+        if (first + i * kStep < args.width) visit(held[i]);
       }
       for (int col = first + kHeld * kStep; col < args.width; col += kStep) {
-        visit(load<Floats4>(x + col), col);
+        visit(load<Floats4>(x + col));
       }
     };
 
     float sum = 0;
-    for_each([&](const Floats4& v, int /*col*/) { sum += (v[0] + v[1]) + (v[2] + v[3]); });
+    for_each([&](const Floats4& v) { sum += (v[0] + v[1]) + (v[2] + v[3]); });
     const float mean = lane_sum(sum) / static_cast<float>(args.width);
     float squares = 0;
-    for_each([&](const Floats4& v, int /*col*/) {
+    for_each([&](const Floats4& v) {
       for (const float value : v.items) squares += (value - mean) * (value - mean);
     });
     const float scale =
         inverse_sqrt(lane_sum(squares) / static_cast<float>(args.width) + args.epsilon);
-    for_each([&](const Floats4& v, int col) {
+    NYBBLE_UNROLL_BY(3)
+    for (int col = first; col < args.width; col += kStep) {
+      const auto v = load<Floats4>(x + col);
       const auto weights = load<Floats4>(args.weight + col);
       const auto biases = load<Floats4>(args.bias + col);
       const auto normed = [&](int i) { return (v[i] - mean) * scale * weights[i] + biases[i]; };
       store(row_of(args.out, row, args.stride) + col,
             Words2{{pack_bf16x2(normed(0), normed(1)), pack_bf16x2(normed(2), normed(3))}});
-    });
+    }
   }
 };
 
