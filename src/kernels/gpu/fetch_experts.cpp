@@ -114,14 +114,14 @@ struct CopyExpertsKernel {
     auto* to = reinterpret_cast<Words4*>(args.arrays[array].device + fetch.place * bytes);
     const auto end = static_cast<int>(bytes / sizeof(Words4));
     const int first = chunk * kThreads * kAtOnce + thread_index();
-    Words4 vectors[kAtOnce] = {};
+    Words4 vectors[kAtOnce];
     NYBBLE_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * kThreads < end) vectors[i] = from[first + i * kThreads];
+      vectors[i] = load<Words4>(from + min(first + i * kThreads, end - 1));
     }
     NYBBLE_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * kThreads < end) to[first + i * kThreads] = vectors[i];
+      if (first + i * kThreads < end) store(to + first + i * kThreads, vectors[i]);
     }
   }
 

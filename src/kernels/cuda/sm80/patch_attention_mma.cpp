@@ -14,6 +14,7 @@ struct MmaPatchKernel {
   static constexpr int kQueries = kThreads / 32 * kRowTiles * 16;
   static constexpr int kKeys = 64;
   using Octets = PackedHeads::Octet[kKeys / 8];
+  static constexpr int kVectors = kKeys / 8 * sizeof(PackedHeads::Octet) / sizeof(Words4);
   struct Stage {
     Octets keys;
     Octets values;
@@ -29,7 +30,7 @@ struct MmaPatchKernel {
     const auto copy = [&](Octets& into, int part) {
       const auto* from = reinterpret_cast<const Words4*>(packed.of(part, block_y()) + first / 8);
       NYBBLE_UNROLL
-      for (int i = 0; i < int{sizeof(Octets) / (sizeof(Words4))}; i += kThreads) {
+      for (int i = 0; i < kVectors; i += kThreads) {
         copy_async(reinterpret_cast<Words4*>(into) + i + thread_index(), from + i + thread_index());
       }
     };
