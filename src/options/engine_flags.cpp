@@ -124,17 +124,10 @@ std::vector<Flag> size_flags(EngineOptions& options) {
       count_flag("--kv-cache-memory-bytes", "The cache's exact size, such as 8G",
                  options.kv_cache_bytes, kMaxCacheBytes),
       {"--cpu-offload-gb", "GIB", "Of experts to keep in host memory (default: as needed)",
-       [&](Value value) {
-         options.offloaded_bytes = static_cast<size_t>(parse_number(value, 0, 1 << 20) * (1 << 30));
-       }},
+       [&](Value value) { options.offloaded_bytes = parse_gibibytes(value); }},
       boolean_flag("--enable-prefix-caching", "Reuse what prompts share (default on)",
                    [&](bool on) { options.prefix_caching = on; }),
   };
-}
-
-size_t parse_gibibytes(Value value) {
-  constexpr double kBytes = 1 << 30;
-  return static_cast<size_t>(parse_number(value, 0, kMaxCacheBytes / kBytes) * kBytes);
 }
 
 std::vector<Flag> offload_flags(OffloadOptions& options) {

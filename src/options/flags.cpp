@@ -44,6 +44,10 @@ double parse_number(std::string_view text, double lowest, double highest) {
   return *value;
 }
 
+size_t parse_gibibytes(std::string_view text) {
+  return static_cast<size_t>(parse_number(text, 0, 1 << 20) * (1 << 30));
+}
+
 int64_t parse_count(std::string_view text, int64_t highest) {
   constexpr std::string_view kSuffixes = "kmgtKMGT";
   const size_t suffix = text.empty() ? std::string_view::npos : kSuffixes.find(text.back());

@@ -44,6 +44,8 @@ struct Flag {
 
 int64_t parse_integer(std::string_view text, int64_t lowest, int64_t highest = kLargestInt);
 double parse_number(std::string_view text, double lowest, double highest);
+// In bytes, from a number of GiB up to 2^20.
+size_t parse_gibibytes(std::string_view text);
 // A positive count as vLLM reads it: 32K is 32768, 32k is 32000, 1.5m is 1500000; also G and T.
 int64_t parse_count(std::string_view text, int64_t highest = kLargestInt);
 // Such counts, separated by commas.

@@ -7,7 +7,6 @@ namespace nybble {
 namespace {
 
 constexpr int kMostImages = 10'000;
-constexpr double kLargestCacheGib = 1 << 20;
 
 // {"image": 4}, {"image": {"count": 4}}, or the older image=4,video=0. Only the count of images
 // matters: no other medium is read, and memory is planned by max_pixels.
@@ -64,10 +63,7 @@ std::vector<Flag> image_flags(ImageOptions& tower, ImageInputOptions& input) {
                     if (value != "") tower.processor_overrides = object_in(value).dump();
                   }),
       {"--mm-processor-cache-gb", "", "",
-       [&](const std::string& value) {
-         input.cache_bytes =
-             static_cast<size_t>(parse_number(value, 0, kLargestCacheGib) * (1 << 30));
-       }},
+       [&](const std::string& value) { input.cache_bytes = parse_gibibytes(value); }},
       boolean_flag("--disable-mm-preprocessor-cache", "",
                    [&](bool on) {
                      if (on) input.cache_bytes = 0;
