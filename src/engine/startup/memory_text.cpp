@@ -77,15 +77,11 @@ struct Adviser : MemoryInputs {
 
     for (const double share : {request.utilization, 1.0}) {
       MemoryInputs defaults = *this;
-      defaults.request = {{},
-                          {},
-                          {},
-                          share,
-                          {},
-                          request.graphs,
-                          request.prefix_caching,
-                          request.offloaded_bytes,
-                          request.embedding_on_host};
+      defaults.request.max_model_len.reset();
+      defaults.request.max_num_seqs.reset();
+      defaults.request.max_num_batched_tokens.reset();
+      defaults.request.kv_cache_bytes.reset();
+      defaults.request.utilization = share;
       const MemoryPlan plan = search_plan(defaults);
       if (!plan.fits()) continue;
       return format_text(
