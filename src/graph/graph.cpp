@@ -114,19 +114,31 @@ std::vector<Matrix> Graph::matrices() const {
 
 // The add is fused into the epilogue of each GEMM that writes the branch. `combine` always adds.
 Value Graph::add(Value residual, Value branch) {
-  for (auto node = nodes_.rbegin(); node != nodes_.rend() && node->block == block_; ++node) {
-    if (!lists(node->writes, branch) || node->problem.is<CombineProblem>()) continue;
-    auto* linear = std::get_if<LinearProblem>(&node->problem);
-    if (linear == nullptr || linear->epilogue.is_swiglu()) {
-      throw std::logic_error(node->name + " cannot add to the residual");
-    }
-    linear->epilogue.dtype = OutputType::f32;
-    linear->epilogue.accumulate = true;
-  }
+  write_as_f32(branch, /*accumulate=*/true);
   branch.type = Scalar::f32;
   const Value sum = overwrite(residual, branch);
   ++block_;
   return sum;
+}
+
+Value Graph::widen(Value branch) {
+  if (branch.type == Scalar::f32) return branch;
+  write_as_f32(branch, /*accumulate=*/false);
+  values_[branch.id].bytes_per_token *= sizeof(float) / sizeof(Bf16);
+  branch.type = Scalar::f32;
+  return branch;
+}
+
+void Graph::write_as_f32(Value branch, bool accumulate) {
+  for (auto node = nodes_.rbegin(); node != nodes_.rend() && node->block == block_; ++node) {
+    if (!lists(node->writes, branch) || node->problem.is<CombineProblem>()) continue;
+    auto* linear = std::get_if<LinearProblem>(&node->problem);
+    if (linear == nullptr || linear->epilogue.activation != Activation::none) {
+      throw std::logic_error(node->name + " cannot add to the residual");
+    }
+    linear->epilogue.dtype = OutputType::f32;
+    linear->epilogue.accumulate = accumulate;
+  }
 }
 
 Value Graph::overwrite(Value target, Value value) {

@@ -133,6 +133,10 @@ class Graph {
   // residual + branch. The nodes that write `branch` then accumulate into the residual's memory,
   // so neither may be read again.
   Value add(Value residual, Value branch);
+  // The branch in FP32, for an operation that reads it whole. Its GEMMs then write that.
+  Value widen(Value branch);
+  // After a node that has added a branch to the residual by itself.
+  void end_block() { ++block_; }
   // `value`, written into the memory of `target`, which may not be read again.
   Value overwrite(Value target, Value value);
 
@@ -168,6 +172,8 @@ class Graph {
     size_t next_node;
     int next_block;
   };
+
+  void write_as_f32(Value branch, bool accumulate);
 
   Checkpoint* checkpoint_;
   KvFormat kv_format_;

@@ -13,6 +13,7 @@
 #include "ops/speculation/choice.h"
 #include "ops/speculation/speculation.h"
 #include "ops/standalone/delta_rule.h"
+#include "ops/state_space/state_space.h"
 #include "ops/step/step.h"
 #include "ops/tower/tower.h"
 
@@ -27,15 +28,15 @@ struct OpTable {
   static void for_each(auto&& action) { (action(Problems{}), ...); }
 };
 
-using Ops =
-    OpTable<EmbedProblem, NormProblem, LinearProblem, SwigluProblem, RearrangeProblem,
-            RopeCacheProblem, AttentionProblem, GatedDeltaProblem, GatedDeltaVerifyProblem,
-            RouteProblem, ExpertLinearProblem, CombineProblem, FetchExpertsProblem, PrepareProblem,
-            SampleProblem, AcceptProblem, AdvanceProblem, DraftInputProblem, PrepareBlockProblem,
-            RoundRowsProblem, BlockConvProblem, TopTokensProblem, ChooseDraftsProblem,
-            PatchifyProblem, LayerNormProblem, GeluProblem, PatchAttentionProblem,
-            // For nybble.ops alone: no model records these.
-            DeltaRuleProblem, SolveTrilProblem>;
+using Ops = OpTable<EmbedProblem, NormProblem, LinearProblem, SwigluProblem, RearrangeProblem,
+                    RopeCacheProblem, AttentionProblem, GatedDeltaProblem, GatedDeltaVerifyProblem,
+                    RouteProblem, ExpertLinearProblem, CombineProblem, FetchExpertsProblem,
+                    PrepareProblem, SampleProblem, AcceptProblem, AdvanceProblem, DraftInputProblem,
+                    PrepareBlockProblem, RoundRowsProblem, BlockConvProblem, TopTokensProblem,
+                    ChooseDraftsProblem, PatchifyProblem, LayerNormProblem, GeluProblem,
+                    PatchAttentionProblem, AddNormProblem, ScaleProblem, StateSpaceProblem,
+                    // For nybble.ops alone: no model records these.
+                    DeltaRuleProblem, SolveTrilProblem>;
 
 using OpArgs = Ops::Args;
 

@@ -50,6 +50,31 @@ TEST(Reference, DecodesInt4WithAZeroPointAndAShortLastGroup) {
   EXPECT_THAT((std::vector{row[0], row[1], row[64]}), ElementsAre(-14, 14, 2));
 }
 
+TEST(Reference, ActivationsAgreeWithTheirDefinitions) {
+  using reference::activate;
+  EXPECT_EQ(activate(Activation::relu2, -3), 0);
+  EXPECT_EQ(activate(Activation::relu2, 3), 9);
+  EXPECT_NEAR(activate(Activation::geglu, 1), 0.841192, 1e-6);
+  EXPECT_NEAR(activate(Activation::glu, std::log(3)), 0.75, 1e-12);
+  EXPECT_NEAR(activate(Activation::clamped_swiglu, 1), 0.845796, 1e-6);
+  EXPECT_NEAR(activate(Activation::clamped_swiglu, 50), 7, 1e-4);
+  EXPECT_NEAR(activate(Activation::clamped_swiglu, -50), 0, 1e-30);
+  EXPECT_EQ(reference::activate_up(Activation::clamped_swiglu, -9), -6);
+  EXPECT_EQ(reference::activate_up(Activation::clamped_swiglu, 9), 8);
+}
+
+TEST(Reference, ASigmoidRoutersBiasChoosesAndDoesNotWeigh) {
+  const float logits[] = {std::log(3.0F), 0, -std::log(3.0F)};  // 0.75, 0.5 and 0.25
+  const float bias[] = {0, 0, 0.6F};
+  const reference::Choices choices = reference::choose_experts({.shape = {3, 2, false, true, true},
+                                                                .logits = logits,
+                                                                .num_tokens = 1,
+                                                                .bias = bias,
+                                                                .scale = 2});
+  EXPECT_THAT(choices.experts, ElementsAre(2, 0));
+  EXPECT_THAT(choices.topk_weights, Pointwise(DoubleNear(1e-7), {0.5, 1.5}));
+}
+
 TEST(Reference, RoutesToTheLargestLogitsAndSortsByExpert) {
   const float ln3 = std::log(3.0F);
   const float logits[] = {0, ln3, 0, 0, /* the second token: */ ln3, 0, ln3, ln3};

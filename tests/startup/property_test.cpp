@@ -94,6 +94,14 @@ class RandomProblems {
   void fill(PatchShape& shape) { shape = {between(1, 16), between(1, 2), between(1, 48), size()}; }
   void fill(PatchHeads& shape) { shape = {between(1, 16), 4 * between(1, kMaxPatchHeadDim / 4)}; }
 
+  void fill(BlockConvShape& shape) { shape = {16 * between(1, 300), between(1, 4), 16}; }
+  void fill(TopTokensShape& shape) { shape = {16 + size(), between(1, 16)}; }
+  void fill(ChoiceShape& shape) { shape = {between(1, 16), kStrideMultiple * between(0, 32)}; }
+  void fill(StateSpaceShape& shape) {
+    const int groups = between(1, 8);
+    shape = {groups * between(1, 16), 8 * between(1, 16), groups};
+  }
+
   void fill(DeltaShape& shape) {
     shape.key_heads = between(1, 16);
     shape.value_heads = shape.key_heads * between(1, 4);

@@ -130,8 +130,29 @@ double expert_mma_cost(const Problem& problem, int tokens, const DeviceInfo& dev
                   expert_mma_time(problem, m_tiles, load.num_tokens, device));
 }
 
+Reason wgmma_activation_declines(Activation activation) {
+  if (activation == Activation::none || activation == Activation::swiglu) return std::nullopt;
+  return format_text("its epilogue lacks the activation {}", activation_name(activation));
+}
+
+Reason linear_wgmma_declines(const Problem& problem) {
+  return wgmma_activation_declines(problem.as<LinearProblem>().epilogue.activation);
+}
+
+Reason wgmma_fp8_declines(const Problem& problem) {
+  if (auto reason = static_fp8_declines(problem)) return reason;
+  return linear_wgmma_declines(problem);
+}
+
+Reason attention_wgmma_declines(const Problem& problem) {
+  if (problem.as<AttentionProblem>().shape.sinks) return "it lacks attention sinks";
+  return prefill_attention_declines(problem);
+}
+
 Reason expert_wgmma_declines(const Problem& problem) {
-  const auto& [weight, route, activation] = problem.as<ExpertLinearProblem>();
+  const auto& [weight, route, activation, bias] = problem.as<ExpertLinearProblem>();
+  if (bias) return "its epilogue lacks the experts' biases";
+  if (auto reason = wgmma_activation_declines(activation)) return reason;
   if (!is_4_bit(problem)) {
     return format_text("it takes 4-bit weights, and these are {}", format_name(weight.format));
   }
@@ -190,9 +211,10 @@ double cublas_cost(const Problem& problem, int num_tokens, const DeviceInfo& dev
                            (kFp8 ? rates(device).fp8 : rates(device).bf16);
   const double activation_bytes =
       1.0 * num_tokens *
-      ((kFp8 ? 3 * weight.size_k : 0) + (epilogue.bias          ? 8 * weight.size_n()
-                                         : epilogue.is_swiglu() ? 3 * weight.size_n()
-                                                                : 0));
+      ((kFp8 ? 3 * weight.size_k : 0) + (epilogue.bias || epilogue.activation == Activation::relu2
+                                             ? 8 * weight.size_n()
+                                         : epilogue.is_gated() ? 3 * weight.size_n()
+                                                               : 0));
   const double launches = 15.0 * static_cast<double>(weight.part_sizes.size()) - 5;
   return launches + read_time(problem, device) + unpacked_time +
          std::max(unpacked_time, gemm_time) + activation_bytes / rates(device).bytes;
@@ -231,6 +253,22 @@ size_t decode_workspace(const Problem& problem, const LaunchSize& size, const De
 
 size_t prefill_workspace(const Problem& problem, const LaunchSize&, const DeviceInfo& device) {
   return PrefillSplits::bytes(problem.as<AttentionProblem>().shape, device.num_sms);
+}
+
+Reason wide_attention_declines(const Problem& problem) {
+  const AttentionShape& shape = problem.as<AttentionProblem>().shape;
+  if (shape.head_dim != WideSplits::kHeadDim) {
+    return format_text("it takes heads of {}, and these have {}", WideSplits::kHeadDim,
+                       shape.head_dim);
+  }
+  if (shape.kv_format == kNvfp4Kv) return "it takes a BF16 or FP8 cache";
+  if (shape.sinks || shape.gated) return "it lacks attention sinks and gates";
+  if (!shape.causal) return "it takes causal attention alone";
+  return std::nullopt;
+}
+
+size_t wide_workspace(const Problem&, const LaunchSize&, const DeviceInfo& device) {
+  return WideSplits::bytes(device.num_sms);
 }
 
 size_t widened_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo& device) {
@@ -276,6 +314,7 @@ constexpr KernelInfo kCudaKernels[] = {
      .summary = "streams the packed weights and dequantizes them in registers for wgmma",
      .needs = kWgmma | kTma,
      .shared_bytes = 209 << 10,
+     .declines = linear_wgmma_declines,
      .workspace_bytes = wgmma_workspace,
      .cost = wgmma_cost},
     {.name = "linear_wgmma_fp8",
@@ -286,7 +325,7 @@ constexpr KernelInfo kCudaKernels[] = {
      .activation_bits = 8,
      .min_tokens = 65,
      .fuses = fuses_norm,
-     .declines = static_fp8_declines,
+     .declines = wgmma_fp8_declines,
      .workspace_bytes = wgmma_fp8_workspace,
      .cost = wgmma_fp8_cost},
     {.name = "linear_cublaslt_bf16",
@@ -380,12 +419,20 @@ constexpr KernelInfo kCudaKernels[] = {
      .declines = fp8_attention_declines,
      .workspace_bytes = prefill_workspace,
      .cost = linear_in_tokens<45>},
+    {.name = "attention_wide",
+     .summary = "flash attention in which four warps share each query, for decode too",
+     .op = AttentionArgs::kOp,
+     .needs = kMmaSync,
+     .shared_bytes = WideSplits::kSharedBytes,
+     .declines = wide_attention_declines,
+     .workspace_bytes = wide_workspace,
+     .cost = linear_in_tokens<60>},
     {.name = "attention_wgmma",
      .summary = "flash attention over the KV blocks, with one loading and two computing warpgroups",
      .op = AttentionArgs::kOp,
      .needs = kWgmma,
      .shared_bytes = 225 << 10,
-     .declines = prefill_attention_declines,
+     .declines = attention_wgmma_declines,
      .workspace_bytes = widened_workspace,
      .cost = linear_in_tokens<30>},
 
@@ -459,7 +506,7 @@ int expert_vector_token_limit(const Problem& problem, const DeviceInfo& device) 
 
 Fusions expert_vector_fuses(const Problem& problem, const Neighbors& neighbors, int,
                             const DeviceInfo& device) {
-  if (neighbors.down == nullptr) return {};
+  if (neighbors.down == nullptr || !is_plain_mixture(problem, *neighbors.down)) return {};
   const WeightDesc& down = neighbors.down->weight;
   return {.moe = tile_code(down.format) == tile_code(problem.weight().format) &&
                  down.size_k % kStepCols == 0 &&

@@ -230,7 +230,7 @@ struct CublasScratch {
   CublasScratch(const WeightDesc& desc, const Epilogue& epilogue, int num_tokens,
                 CublasOperands operands)
       : always_stages(operands == CublasOperands::requantized || operands == CublasOperands::fp4),
-        stages_f32(!always_stages && (epilogue.bias || !epilogue.is_swiglu())),
+        stages_f32(!always_stages && (epilogue.bias || !epilogue.is_gated())),
         size_k(always_stages ? round_up(desc.size_k, kTileCols) : desc.size_k),
         packed_rows(count_mma_tiles(desc) * kMmaRows) {
     // With 16 rows or more, FP4 codes and their scales fit where FP8 would.
@@ -244,8 +244,9 @@ struct CublasScratch {
           std::min(*std::max_element(desc.part_sizes.begin(), desc.part_sizes.end()),
                    static_cast<int>((size_t{192} << 20) / row_bytes / kTileRows * kTileRows));
     }
-    // Without a bias, FP32 is staged only for an output that the library cannot address.
-    staged_rows = stages_f32 ? std::min(chunk_rows, epilogue.bias ? 4096 : 128) : chunk_rows;
+    // A plain FP32 output is staged only where the library cannot address it.
+    const bool is_plain = !epilogue.bias && epilogue.activation == Activation::none;
+    staged_rows = stages_f32 ? std::min(chunk_rows, is_plain ? 128 : 4096) : chunk_rows;
 
     Carver carver;
     carver.take(kLibraryBytes);
@@ -365,6 +366,24 @@ struct PrefillSplits {
   }
 };
 
+// attention_wide: blocks of one KV head's queries, whose contexts are split while SMs are left.
+struct WideSplits {
+  static constexpr int kHeadDim = 512;
+  static constexpr int kBlockQueries = 32;
+  static constexpr size_t kSharedBytes = 80 << 10;
+  static constexpr int kMax = 64;
+  static constexpr int kRounds =
+      2;  // of blocks on an SM, which even out contexts of unequal length
+
+  static int count(int blocks, int num_sms) {
+    return std::clamp(kRounds * num_sms / blocks, 1, kMax);
+  }
+  static size_t bytes(int num_sms) {
+    return sizeof(float) * kRounds * num_sms * kBlockQueries *
+           DecodeSplits::partial_floats(kHeadDim);
+  }
+};
+
 // attention_wgmma: after those partials, room for a BF16 copy of a quantized cache's contexts.
 struct WidenedScratch {
   static constexpr size_t kMaxBytes = size_t{512} << 20;
@@ -478,5 +497,10 @@ struct SampleScratch {
       : bests(sizeof(float) * num_tokens * round_up(vocab, 4)),
         bytes(bests + (vocab >= kLargeVocabulary ? kPartsBytes * kFewRows : 0)) {}
 };
+
+// In floats. A token's row has the convolution's outputs, and then each head's step.
+NYBBLE_ANYWHERE int state_space_scratch_stride(const StateSpaceShape& shape) {
+  return round_up(shape.channels() + shape.heads, kStrideMultiple);
+}
 
 }  // namespace nybble

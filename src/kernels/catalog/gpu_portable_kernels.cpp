@@ -22,6 +22,12 @@ size_t route_workspace(const Problem& problem, const LaunchSize& size, const Dev
   return route_scratch_bytes(size.num_tokens, problem.route());
 }
 
+// A row of FP32 for each token: the convolution's channels, and each head's step.
+size_t state_space_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
+  return sizeof(float) * size.num_tokens *
+         state_space_scratch_stride(problem.as<StateSpaceProblem>().shape);
+}
+
 size_t fetch_workspace(const Problem&, const LaunchSize&, const DeviceInfo&) {
   return sizeof(ExpertFetches);
 }
@@ -37,6 +43,8 @@ std::vector<KernelInfo> gpu_catalog(DeviceKind device,
        .op = EmbedArgs::kOp,
        .layout = layout},
       {.name = "norm", .summary = "a block per row", .op = NormArgs::kOp},
+      {.name = "add_norm", .summary = "a block per row", .op = AddNormArgs::kOp},
+      {.name = "scale", .summary = "element by element", .op = ScaleArgs::kOp},
       {.name = "swiglu", .summary = "element by element", .op = SwigluArgs::kOp},
       {.name = "rearrange", .summary = "element by element", .op = RearrangeArgs::kOp},
       {.name = "rope_cache", .summary = "a wave per head", .op = RopeCacheArgs::kOp},
@@ -90,6 +98,10 @@ std::vector<KernelInfo> gpu_catalog(DeviceKind device,
        .summary = "convolution, recurrence and gated norm in one kernel, token by token",
        .op = GatedDeltaArgs::kOp,
        .cost = linear_in_tokens<2, 2>},
+      {.name = "state_space_recurrent",
+       .summary = "the convolution, then token by token with the state in registers, then the norm",
+       .op = StateSpaceArgs::kOp,
+       .workspace_bytes = state_space_workspace},
       {.name = "delta_rule_recurrent",
        .summary = "token by token in FP32, with the state in registers",
        .op = DeltaRuleArgs::kOp,
@@ -126,6 +138,11 @@ std::optional<std::string> nvfp4_declines(const Problem& problem) {
   if (problem.weight().format.element == Element::e2m1) return std::nullopt;
   return format_text("it takes NVFP4 weights, and these are {}",
                      format_name(problem.weight().format));
+}
+
+bool is_plain_mixture(const Problem& gate_up, const ExpertLinearProblem& down) {
+  const auto& first = gate_up.as<ExpertLinearProblem>();
+  return takes_gate(first.activation) && !first.bias && !down.bias && !first.route.sigmoid;
 }
 
 Fusions fuses_norm(const Problem&, const Neighbors& neighbors, int, const DeviceInfo&) {

@@ -28,6 +28,8 @@ std::optional<std::string> nvfp4_declines(const Problem& problem);
 // For kernels that quantize their input in a pass that can compute the norm first.
 Fusions fuses_norm(const Problem& problem, const Neighbors& neighbors, int num_tokens,
                    const DeviceInfo& device);
+// What the kernels that compute a whole mixture take: gated experts with no biases, and a softmax.
+bool is_plain_mixture(const Problem& gate_up, const ExpertLinearProblem& down);
 // For attention on tensor cores.
 std::optional<std::string> head_size_declines(const Problem& problem);
 std::optional<std::string> prefill_attention_declines(const Problem& problem);

@@ -38,7 +38,9 @@ double direct_cost(const Problem& problem, int num_tokens, const DeviceInfo& dev
 
 Fusions fuses_mixture(const Problem& problem, const Neighbors& neighbors, int num_tokens,
                       const DeviceInfo&) {
-  if (neighbors.down == nullptr || num_tokens > kMixtureTokens) return {};
+  if (neighbors.down == nullptr || num_tokens > kMixtureTokens ||
+      !is_plain_mixture(problem, *neighbors.down))
+    return {};
   const WeightDesc& down = neighbors.down->weight;
   return {.moe =
               tile_code(down.format) == tile_code(problem.weight().format) && down.size_k % 8 == 0};

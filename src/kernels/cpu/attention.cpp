@@ -187,16 +187,20 @@ class BlockAttention {
     }
   }
 
+  float score_scale() const {
+    const float key_scale = args_.shape.kv_format.unit(args_.cache.key_scale);
+    return args_.scale != 0 ? key_scale * args_.scale
+                            : key_scale / std::sqrt(static_cast<float>(dim_));
+  }
+
   // Turns a query's scores into weights. It sees tokens [begin, end) of the KV block.
   void weigh(int q, int begin, int end) {
     float* scores = scores_ + q * kKvBlockTokens;
     if (begin >= kKvBlockTokens) return std::fill(scores, scores + kKvBlockTokens, 0.0F);
     std::fill(scores, scores + std::max(begin, 0), -HUGE_VALF);
     std::fill(scores + std::clamp(end, 0, kKvBlockTokens), scores + kKvBlockTokens, -HUGE_VALF);
-    const float key_scale = args_.shape.kv_format.unit(args_.cache.key_scale);
-    const float scale = args_.scale != 0 ? key_scale * args_.scale
-                                         : key_scale / std::sqrt(static_cast<float>(dim_));
-    weigh_scores(scores, kKvBlockTokens, scale, best_[q], total_[q], acc_ + q * pitch_, dim_);
+    weigh_scores(scores, kKvBlockTokens, score_scale(), best_[q], total_[q], acc_ + q * pitch_,
+                 dim_);
   }
 
   void add_values(int tokens) {
@@ -212,7 +216,9 @@ class BlockAttention {
   }
 
   void write_output(int q) const {
-    const Floats factor = splat(args_.shape.kv_format.unit(args_.cache.value_scale) / total_[q]);
+    float total = total_[q];
+    if (args_.shape.sinks) total += std::exp(args_.sinks[head(q)] - best_[q] * score_scale());
+    const Floats factor = splat(args_.shape.kv_format.unit(args_.cache.value_scale) / total);
     Bf16* out = args_.out + row(q) * args_.out_stride + head(q) * dim_;
     for (int i = 0; i < dim_; i += kLanes) {
       Floats y = hn::Mul(load(acc_ + q * pitch_ + i), factor);

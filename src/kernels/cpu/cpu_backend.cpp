@@ -27,6 +27,9 @@ class CpuBackend final : public Backend {
                 .memory_bytes = total_memory()} {
     add("embed", embed);
     add("norm", norm);
+    add("add_norm", add_norm);
+    add("scale", scale);
+    add("state_space", state_space);
     add("linear_plain", linear_plain);
     add("linear_f32", linear_f32);
     add("linear_int8", linear_int8);

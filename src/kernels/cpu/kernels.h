@@ -11,6 +11,9 @@ namespace nybble::cpu {
 
 void embed(const EmbedArgs& args, Workspace workspace, Threads& threads);
 void norm(const NormArgs& args, Workspace workspace, Threads& threads);
+void add_norm(const AddNormArgs& args, Workspace workspace, Threads& threads);
+void scale(const ScaleArgs& args, Workspace workspace, Threads& threads);
+void state_space(const StateSpaceArgs& args, Workspace workspace, Threads& threads);
 void linear_plain(const LinearArgs& args, Workspace workspace, Threads& threads);
 void linear_f32(const LinearArgs& args, Workspace workspace, Threads& threads);
 void linear_int8(const LinearArgs& args, Workspace workspace, Threads& threads);

@@ -201,10 +201,10 @@ void multiply_int8(const WeightDesc& desc, const uint8_t* panel, const std::byte
 
 void write_outputs(const LinearArgs& args, const ExpertTile& block, int panel, const float* acc) {
   const Epilogue& epilogue = args.epilogue;
-  const std::array<float, kPanelRows> biases = panel_biases(args, panel);
+  const std::array<float, kPanelRows> biases = panel_biases(args, block.expert, panel);
   const std::array<float, kPanelRows> global_scales =
       panel_global_scales(*args.weight, block.expert, panel);
-  const int width = epilogue.is_swiglu() ? kGatedRows : kPanelRows;
+  const int width = epilogue.is_gated() ? kGatedRows : kPanelRows;
   const int count = std::min(width, args.outputs() - panel * width);
   for (int row = 0; row < block.num_tokens; ++row, acc += kPanelRows) {
     const auto scaled = [&](int i) HWY_ATTR {
@@ -212,7 +212,8 @@ void write_outputs(const LinearArgs& args, const ExpertTile& block, int panel, c
     };
     for (int i = 0; i < count; i += kLanes) {
       Floats y = scaled(i);
-      if (epilogue.is_swiglu()) y = hn::Mul(silu(y), scaled(kGatedRows + i));
+      if (epilogue.is_gated()) y = gated(epilogue.activation, y, scaled(kGatedRows + i));
+      if (epilogue.activation == Activation::relu2) y = hn::Mul(at_least(y, 0), at_least(y, 0));
       const size_t at = size_t{1} * (block.first + row) * args.out_stride + panel * width + i;
       if (!epilogue.is_f32()) {
         store_up_to(y, static_cast<Bf16*>(args.out) + at, count - i);

@@ -27,15 +27,15 @@ void steer(const AttentionShape& shape, const float* key, const Bf16* queries,
            const uint8_t* scales, float* rounded) {
   const int dim = shape.head_dim;
   const int heads = steering_heads(shape);
-  float moves[kMaxHeadDim];
+  float moves[kMaxNvfp4HeadDim];
   for (int i = 0; i < dim; ++i) {
     const Rounded element = round_at(key[i], scales[i / kNvfp4Group]);
     rounded[i] = element.value;
     moves[i] = element.move;
   }
-  float wide[kSteeringHeads][kMaxHeadDim];
-  float products[kSteeringHeads] = {};  // q . e
-  float squares[kMaxHeadDim] = {};      // of the queries' element
+  float wide[kSteeringHeads][kMaxNvfp4HeadDim];
+  float products[kSteeringHeads] = {};   // q . e
+  float squares[kMaxNvfp4HeadDim] = {};  // of the queries' element
   float total = 0;
   for (int head = 0; head < heads; ++head) {
     for (int i = 0; i < dim; ++i) {
@@ -49,7 +49,7 @@ void steer(const AttentionShape& shape, const float* key, const Bf16* queries,
   const float weight = static_cast<float>(dim) / total;
 
   for (int turn = 0; turn < steering_moves(dim); ++turn) {
-    float changes[kMaxHeadDim] = {};  // of the cost; first the queries' share of its slope
+    float changes[kMaxNvfp4HeadDim] = {};  // of the cost; first the queries' share of its slope
     for (int head = 0; head < heads; ++head) {
       for (int i = 0; i < dim; ++i) changes[i] += products[head] * wide[head][i];
     }
@@ -88,11 +88,11 @@ void balance_and_mix(const RopeCacheArgs& args, int kv_head, bool is_key, float*
 
 void write_nvfp4(const AttentionShape& shape, const float* head, const Bf16* queries, void* cache,
                  size_t at) {
-  uint8_t scales[kMaxHeadDim / kNvfp4Group] = {};
+  uint8_t scales[kMaxNvfp4HeadDim / kNvfp4Group] = {};
   for (int i = 0; i < shape.head_dim; i += kNvfp4Group) {
     scales[i / kNvfp4Group] = choose_scale(head + i);
   }
-  float steered[kMaxHeadDim];
+  float steered[kMaxNvfp4HeadDim];
   if (queries != nullptr) steer(shape, head, queries, scales, steered);
   auto* bytes = static_cast<uint8_t*>(cache);
   for (int i = 0; i < shape.head_dim; i += 8) {

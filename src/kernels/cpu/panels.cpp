@@ -202,7 +202,7 @@ std::array<float, kPanelRows> panel_global_scales(const PackedWeight& weight, in
   return global_scales;
 }
 
-std::array<float, kPanelRows> panel_biases(const LinearArgs& args, int panel) {
+std::array<float, kPanelRows> panel_biases(const LinearArgs& args, int expert, int panel) {
   std::array<float, kPanelRows> biases;
   biases.fill(-0.0F);  // Adding this changes no bit, even of a zero.
   const WeightDesc& desc = args.weight->desc;
@@ -210,7 +210,8 @@ std::array<float, kPanelRows> panel_biases(const LinearArgs& args, int panel) {
     const int row =
         desc.interleaved ? panel * kGatedRows + lane % kGatedRows : panel * kPanelRows + lane;
     if (row >= args.outputs()) continue;
-    biases[lane] = args.bias[row + (desc.interleaved ? lane / kGatedRows * args.outputs() : 0)];
+    biases[lane] = args.bias[expert * desc.size_n() + row +
+                             (desc.interleaved ? lane / kGatedRows * args.outputs() : 0)];
   }
   return biases;
 }
@@ -230,19 +231,21 @@ void embed(const EmbedArgs& args, Workspace /*workspace*/, Threads& threads) {
 
 void linear_plain(const LinearArgs& args, Workspace /*workspace*/, Threads& threads) {
   const WeightDesc& desc = args.weight->desc;
-  const int width = args.epilogue.is_swiglu() ? kGatedRows : kPanelRows;
+  const int width = args.epilogue.is_gated() ? kGatedRows : kPanelRows;
   threads.run(panel_count(desc), [&](int panel) {
     const std::vector<PanelAcc> acc = multiply_panel(args, {*args.weight, panel});
     const std::array<float, kPanelRows> global_scales = panel_global_scales(*args.weight, 0, panel);
-    const std::array<float, kPanelRows> biases = panel_biases(args, panel);
+    const std::array<float, kPanelRows> biases = panel_biases(args, 0, panel);
     for (size_t row = 0; row < acc.size(); ++row) {
       const auto product = [&](int lane) {
         return acc[row][lane] * global_scales[lane] + biases[lane];
       };
       for (int lane = 0; lane < std::min(width, args.outputs() - panel * width); ++lane) {
-        float y = product(lane);
-        if (args.epilogue.is_swiglu()) y *= product(kGatedRows + lane) / (1 + std::exp(-y));
-        write_output(args, row * args.out_stride + panel * width + lane, y);
+        const Activation activation = args.epilogue.activation;
+        double y = reference::activate(activation, product(lane));
+        if (takes_gate(activation))
+          y *= reference::activate_up(activation, product(kGatedRows + lane));
+        write_output(args, row * args.out_stride + panel * width + lane, static_cast<float>(y));
       }
     }
   });

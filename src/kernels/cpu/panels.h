@@ -15,6 +15,6 @@ void write_panels(const HostWeight& weight, uint8_t* destination, Threads& threa
 // The global scale of each row of a panel.
 std::array<float, kPanelRows> panel_global_scales(const PackedWeight& weight, int expert,
                                                   int panel);
-std::array<float, kPanelRows> panel_biases(const LinearArgs& args, int panel);
+std::array<float, kPanelRows> panel_biases(const LinearArgs& args, int expert, int panel);
 
 }  // namespace nybble::cpu

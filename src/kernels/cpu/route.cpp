@@ -8,10 +8,32 @@
 namespace nybble::cpu {
 namespace {
 
-void choose(const RouteShape& shape, const float* logits, int32_t* experts, float* weights) {
-  // Until the softmax, `weights` holds the best logits so far, in order.
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+// `weights` holds the chosen logits, in order.
+void weigh_by_softmax(const RouteShape& shape, const float* logits, float* weights) {
+  const float* rivals = shape.renormalized ? weights : logits;
+  const float best = shape.top_k > 0 ? weights[0] : 0;
+  float total = 0;
+  for (int i = 0; i < (shape.renormalized ? shape.top_k : shape.routed); ++i) {
+    total += std::exp(rivals[i] - best);
+  }
+  for (int i = 0; i < shape.top_k; ++i) weights[i] = std::exp(weights[i] - best) / total;
+}
+
+void weigh_by_sigmoid(const RouteShape& shape, const float* logits, const int32_t* experts,
+                      float scale, float* weights) {
+  float total = kLeastSigmoidSum;
+  for (int i = 0; i < shape.top_k; ++i) total += weights[i] = sigmoid(logits[experts[i]]);
+  for (int i = 0; i < shape.top_k; ++i) weights[i] *= shape.renormalized ? scale / total : scale;
+}
+
+void choose(const RouteShape& shape, const float* logits, const float* bias, float scale,
+            int32_t* experts, float* weights) {
+  // At first, `weights` holds the best logits so far, in order.
   for (int expert = 0; expert < shape.routed; ++expert) {
-    const float logit = std::isnan(logits[expert]) ? -HUGE_VALF : logits[expert];
+    float logit = shape.sigmoid ? sigmoid(logits[expert]) + bias[expert] : logits[expert];
+    if (std::isnan(logit)) logit = -HUGE_VALF;
     if (expert >= shape.top_k && logit <= weights[shape.top_k - 1]) continue;
     int slot = std::min(expert, shape.top_k - 1);
     for (; slot > 0 && weights[slot - 1] < logit; --slot) {
@@ -22,16 +44,14 @@ void choose(const RouteShape& shape, const float* logits, int32_t* experts, floa
     experts[slot] = expert;
   }
 
-  const float* rivals = shape.renormalized ? weights : logits;
-  const float best = shape.top_k > 0 ? weights[0] : 0;
-  float total = 0;
-  for (int i = 0; i < (shape.renormalized ? shape.top_k : shape.routed); ++i) {
-    total += std::exp(rivals[i] - best);
+  if (shape.sigmoid) {
+    weigh_by_sigmoid(shape, logits, experts, scale, weights);
+  } else {
+    weigh_by_softmax(shape, logits, weights);
   }
-  for (int i = 0; i < shape.top_k; ++i) weights[i] = std::exp(weights[i] - best) / total;
   if (shape.shared) {
     experts[shape.top_k] = shape.routed;
-    weights[shape.top_k] = 1 / (1 + std::exp(-logits[shape.routed]));
+    weights[shape.top_k] = sigmoid(logits[shape.routed]);
   }
 }
 
@@ -42,7 +62,8 @@ void fetch_experts(const FetchExpertsArgs& args, Workspace /*workspace*/, Thread
   std::vector<int32_t> experts(args.num_tokens * slots);
   for (size_t row = 0; row < experts.size() / slots; ++row) {
     float weights[kMaxTopK + 1];
-    choose(args.shape, args.logits + row * args.stride, &experts[row * slots], weights);
+    choose(args.shape, args.logits + row * args.stride, args.bias, 1, &experts[row * slots],
+           weights);
   }
   reference::fetch_experts(args, experts);
 }
@@ -53,8 +74,8 @@ void route(const RouteArgs& args, Workspace /*workspace*/, Threads& threads) {
   // inverse_permutation holds each assignment's expert until the sort replaces it.
   threads.run_ranges(args.num_tokens, 8 * shape.experts(), [&](size_t first, size_t end) {
     for (size_t row = first; row < end; ++row) {
-      choose(shape, args.logits + row * args.stride, args.inverse_permutation + row * slots,
-             args.topk_weights + row * slots);
+      choose(shape, args.logits + row * args.stride, args.bias, args.scale,
+             args.inverse_permutation + row * slots, args.topk_weights + row * slots);
     }
   });
 

@@ -1,4 +1,4 @@
-// norm, swiglu, rearrange, combine and rope_cache.
+// norm, add_norm, scale, swiglu, rearrange, combine and rope_cache.
 #include <algorithm>
 #include <cmath>
 
@@ -34,17 +34,56 @@ void norm(const NormArgs& args, Workspace /*workspace*/, Threads& threads) {
   });
 }
 
-void swiglu_row(const Bf16* gate, const Bf16* up, int width, Bf16* out) {
+void add_norm_row(const AddNormArgs& args, size_t at) {
+  const Floats inverse = splat(inverse_rms(args.branch + at, args.width, args.epsilon));
+  const Floats factor = splat(args.factor != nullptr ? *args.factor : 1);
+  for (int i = 0; i < args.width; i += kLanes) {
+    const int left = args.width - i;
+    const Floats before =
+        args.residual != nullptr ? load_up_to(args.residual + at + i, left) : hn::Zero(kF32);
+    const Floats normed = hn::Mul(load_up_to(args.branch + at + i, left), inverse);
+    store_up_to(hn::Mul(hn::MulAdd(normed, load_up_to(args.weight + i, left), before), factor),
+                args.out + at + i, left);
+  }
+  if (args.clears_branch) std::fill_n(args.branch + at, args.width, 0.0F);
+}
+
+void add_norm(const AddNormArgs& args, Workspace /*workspace*/, Threads& threads) {
+  threads.run_ranges(args.num_tokens, 2 * args.width, [&](size_t first, size_t end) {
+    for (size_t row = first; row < end; ++row) add_norm_row(args, row * args.stride);
+  });
+}
+
+void scale_row(const ScaleArgs& args, float* x) {
+  for (int i = 0; i < args.width; i += kLanes) {
+    Floats y = hn::Mul(load_up_to(x + i, args.width - i), splat(args.factor));
+    if (args.cap != 0) {
+      const Floats capped = hn::Mul(hn::Tanh(kF32, hn::Div(y, splat(args.cap))), splat(args.cap));
+      y = hn::IfThenElse(hn::IsFinite(y), capped, y);
+    }
+    store_up_to(y, x + i, args.width - i);
+  }
+}
+
+void scale(const ScaleArgs& args, Workspace /*workspace*/, Threads& threads) {
+  threads.run_ranges(args.num_tokens, 2 * args.width, [&](size_t first, size_t end) {
+    for (size_t row = first; row < end; ++row) scale_row(args, args.x + row * args.stride);
+  });
+}
+
+void swiglu_row(Activation activation, const Bf16* gate, const Bf16* up, int width, Bf16* out) {
   for (int i = 0; i < width; i += kLanes) {
     const int left = width - i;
-    store_up_to(hn::Mul(silu(load_up_to(gate + i, left)), load_up_to(up + i, left)), out + i, left);
+    store_up_to(gated(activation, load_up_to(gate + i, left), load_up_to(up + i, left)), out + i,
+                left);
   }
 }
 
 void swiglu(const SwigluArgs& args, Workspace /*workspace*/, Threads& threads) {
   threads.run_ranges(args.num_tokens, 2 * args.width, [&](size_t first, size_t end) {
-    for (size_t at = first * args.stride; at < end * args.stride; at += args.stride) {
-      swiglu_row(args.gate + at, args.up + at, args.width, args.out + at);
+    for (size_t row = first; row < end; ++row) {
+      swiglu_row(args.activation, args.gate + row * args.gate_stride, args.up + row * args.stride,
+                 args.width, args.out + row * args.stride);
     }
   });
 }
@@ -145,6 +184,10 @@ void rope_row(const RopeCacheArgs& args, size_t row) {
     rotate_head(args, rotation, qkv + shape.key_column() + head * shape.head_dim, args.key_norm, x);
     HWY_ALIGN float value[kMaxHeadDim];
     to_floats(qkv + shape.value_column() + head * shape.head_dim, shape.head_dim, value);
+    if (shape.normed_values) {
+      const float inverse = inverse_rms(value, shape.head_dim, args.epsilon);
+      for (int i = 0; i < shape.head_dim; ++i) value[i] *= inverse;
+    }
     if (is_nvfp4) {
       balance_and_mix(args, head, true, x);
       write_nvfp4(shape, x, qkv + head * group * shape.query_pitch(), args.cache.keys, at);
@@ -170,6 +213,8 @@ HWY_AFTER_NAMESPACE();
 namespace nybble::cpu {
 
 NYBBLE_DISPATCH(norm, NormArgs)
+NYBBLE_DISPATCH(add_norm, AddNormArgs)
+NYBBLE_DISPATCH(scale, ScaleArgs)
 NYBBLE_DISPATCH(swiglu, SwigluArgs)
 NYBBLE_DISPATCH(rearrange, RearrangeArgs)
 NYBBLE_DISPATCH(combine, CombineArgs)

@@ -13,6 +13,7 @@
 #include <cmath>
 
 #include "base/numbers.h"
+#include "ops/linear/activation.h"
 
 // For loops over arrays that must live in registers.
 #define NYBBLE_UNROLL _Pragma("GCC unroll 16")
@@ -141,6 +142,26 @@ HWY_INLINE Floats times_sigmoid(Floats factor, Floats x) {
 }
 
 HWY_INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
+
+// These keep a NaN.
+HWY_INLINE Floats at_most(Floats x, float limit) {
+  return hn::IfThenElse(hn::Gt(x, splat(limit)), splat(limit), x);
+}
+HWY_INLINE Floats at_least(Floats x, float limit) {
+  return hn::IfThenElse(hn::Lt(x, splat(limit)), splat(limit), x);
+}
+
+HWY_INLINE Floats gated(Activation activation, Floats gate, Floats up) {
+  Floats logit = gate;
+  if (activation == Activation::geglu) {
+    logit = hn::Mul(gate, hn::MulAdd(hn::Mul(gate, gate), splat(kGegluCubic), splat(kGegluLinear)));
+  } else if (activation == Activation::clamped_swiglu) {
+    gate = at_most(gate, kGateLimit);
+    logit = hn::Mul(gate, splat(kClampedSlope));
+    up = hn::Add(at_least(at_most(up, kGateLimit), -kGateLimit), splat(1));
+  }
+  return hn::Mul(times_sigmoid(activation == Activation::glu ? splat(1) : gate, logit), up);
+}
 
 // acc[r][0 : kVectors * kLanes] += a[r][k] * b[k][the same], for k = 0, 1, ... in turn.
 template <int kRows, int kVectors>

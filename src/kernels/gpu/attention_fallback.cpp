@@ -9,6 +9,7 @@ namespace {
 template <Element kType>
 struct FallbackAttentionKernel {
   static constexpr int kThreads = kWaveLanes;
+  static constexpr int kParts = kMaxHeadDim / 8 / kThreads;  // of 8 elements, in each lane
   struct Shared {
     float query[kMaxHeadDim];
     float weights[kThreads];
@@ -39,7 +40,7 @@ struct FallbackAttentionKernel {
 
     float best = -INFINITY;
     float total = 0;
-    float acc[8] = {};
+    float acc[kParts][8] = {};
     for (int start = shape.window_start(sequence.context_len + index); start < visible;
          start += kThreads) {
       const int token = min(start + lane, visible - 1);
@@ -64,20 +65,27 @@ struct FallbackAttentionKernel {
       shared.offsets[lane] = offset;
       block_sync();
 
-      if (lane * 8 < shape.head_dim) {
-        for (float& sum : acc) sum *= shrink;
+      NYBBLE_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const int first = (part * kThreads + lane) * 8;
+        if (first >= shape.head_dim) break;
+        for (float& sum : acc[part]) sum *= shrink;
         for (int j = 0; j < min(kThreads, visible - start); ++j) {
-          const Words4 value = read(args.cache.values, shared.offsets[j] + lane * 8);
+          const Words4 value = read(args.cache.values, shared.offsets[j] + first);
           NYBBLE_UNROLL
-          for (int i = 0; i < 8; ++i) acc[i] += shared.weights[j] * bf16_at(value, i);
+          for (int i = 0; i < 8; ++i) acc[part][i] += shared.weights[j] * bf16_at(value, i);
         }
       }
       block_sync();
     }
 
-    if (lane * 8 >= shape.head_dim) return;
+    total += sink_weight(args, head, best);
     NYBBLE_UNROLL
-    for (int i = 0; i < 8; ++i) write_attention(args, row, head, lane * 8 + i, acc[i] / total);
+    for (int i = 0; i < kParts * 8; ++i) {
+      const int element = (i / 8 * kThreads + lane) * 8 + i % 8;
+      if (element < shape.head_dim)
+        write_attention(args, row, head, element, acc[i / 8][i % 8] / total);
+    }
   }
 };
 

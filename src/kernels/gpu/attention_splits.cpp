@@ -28,7 +28,7 @@ NYBBLE_DEVICE Softmax merge(const Softmax (&parts)[kCount], int count) {
 // the splits, so that all the loads are in flight at once.
 template <int kGroups, int kEach>
 struct MergeKernel {
-  static constexpr int kThreads = kMaxHeadDim;
+  static constexpr int kThreads = kMaxTunedHeadDim;
   static constexpr int kElements = kThreads / kGroups;
   struct Shared {
     Softmax groups[kGroups][kElements];
@@ -63,7 +63,8 @@ struct MergeKernel {
     NYBBLE_UNROLL
     for (int i = 0; i < kGroups; ++i) groups[i] = shared.groups[i][thread_index()];
     const Softmax whole = merge(groups, kGroups);
-    write_attention(args, sequence.first_token, head, element, whole.sum / whole.total, gate);
+    const float total = whole.total + sink_weight(args, head, whole.best);
+    write_attention(args, sequence.first_token, head, element, whole.sum / total, gate);
   }
 };
 
@@ -102,8 +103,8 @@ struct MergeFewKernel {
     NYBBLE_UNROLL
     for (int i = 0; i < 4; ++i) {
       const Softmax whole = merge(parts[i], used);
-      write_attention(args, sequence.first_token, head, element + i, whole.sum / whole.total,
-                      gates[i]);
+      const float total = whole.total + sink_weight(args, head, whole.best);
+      write_attention(args, sequence.first_token, head, element + i, whole.sum / total, gates[i]);
     }
   }
 };

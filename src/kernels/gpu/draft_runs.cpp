@@ -57,7 +57,7 @@ struct MergeRunsKernel : DraftRuns {
     float top = fmaxf(best, shuffle_xor(best, 1));
     top = fmaxf(top, shuffle_xor(top, 2));
     const float weight = fast_exp2(best - top);
-    total = lane_sum<kTeam>(weight * total);
+    total = lane_sum<kTeam>(weight * total) + sink_weight(args, head, top);
     float own = 0;
     NYBBLE_UNROLL
     for (int j = 0; j < kTeam; ++j) {

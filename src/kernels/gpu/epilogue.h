@@ -1,7 +1,7 @@
 // The epilogue that all GEMM kernels share.
 #pragma once
 
-#include "kernels/gpu/common.h"
+#include "kernels/gpu/activation.h"
 #include "ops/ops.h"
 
 namespace nybble::gpu {
@@ -43,13 +43,14 @@ struct LaneWriter {
       }
     };
 
-    if (epilogue.is_swiglu()) {
+    if (epilogue.is_gated()) {
       for_each(static_cast<Bf16*>(out), 1, [&](Bf16* at, int n, int /*half*/) {
-        *at = round_bf16(silu(value(n, 0)) * value(n, 1));
+        *at = round_bf16(gated(epilogue.activation, value(n, 0), value(n, 1)));
       });
     } else if (!epilogue.is_f32()) {
-      for_each(static_cast<Bf16*>(out), 2,
-               [&](Bf16* at, int n, int half) { *at = round_bf16(value(n, half)); });
+      for_each(static_cast<Bf16*>(out), 2, [&](Bf16* at, int n, int half) {
+        *at = round_bf16(ungated(epilogue.activation, value(n, half)));
+      });
     } else if (!epilogue.accumulate) {
       for_each(static_cast<float*>(out), 2,
                [&](float* at, int n, int half) { *at = value(n, half); });
@@ -72,13 +73,18 @@ struct EpilogueWriter {
     return {args.out, args.out_stride, args.num_tokens, args.outputs(), args.epilogue, args.bias};
   }
 
+  // For a stack, whose experts' biases follow one another.
+  NYBBLE_DEVICE void select_expert(int expert) {
+    if (bias != nullptr) bias += expert * outputs * (epilogue.is_gated() ? 2 : 1);
+  }
+
   // These two are of a row of the packed weight.
   NYBBLE_DEVICE int column_of(int row) const {
-    return epilogue.is_swiglu() ? (row >> 4 << 3) + (row & 7) : row;
+    return epilogue.is_gated() ? (row >> 4 << 3) + (row & 7) : row;
   }
   NYBBLE_DEVICE float bias_of(int row) const {
     if (bias == nullptr) return 0;
-    const int part = epilogue.is_swiglu() ? row / 8 % 2 : 0;
+    const int part = epilogue.is_gated() ? row / 8 % 2 : 0;
     return column_of(row) < outputs ? bias[part * outputs + column_of(row)] : 0;
   }
 

@@ -24,8 +24,10 @@ struct PlaceExpertsKernel {
   NYBBLE_DEVICE void mark_used(Shared& shared) const {
     for (int token = shuffle(thread_index() / kWaveLanes, 0); token < args.num_tokens;
          token += kWaves) {
-      const Choice choice =
-          choose_experts</*kWeighs=*/false>(args.shape, row_of(args.logits, token, args.stride));
+      const float* logits = row_of(args.logits, token, args.stride);
+      const Choice choice = args.shape.sigmoid
+                                ? choose_by_sigmoid(args.shape, logits, args.bias, 1)
+                                : choose_experts</*kWeighs=*/false>(args.shape, logits);
       if (thread_index() % kWaveLanes < args.shape.top_k)
         shared_add(&shared.uses[choice.expert], 1);
     }

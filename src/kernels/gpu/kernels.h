@@ -11,6 +11,9 @@
 namespace nybble::gpu {
 
 void norm(const Stream& stream, const NormArgs& args, Workspace workspace);
+void add_norm(const Stream& stream, const AddNormArgs& args, Workspace workspace);
+void scale_rows(const Stream& stream, const ScaleArgs& args, Workspace workspace);
+void state_space_recurrent(const Stream& stream, const StateSpaceArgs& args, Workspace workspace);
 void swiglu(const Stream& stream, const SwigluArgs& args, Workspace workspace);
 void rearrange(const Stream& stream, const RearrangeArgs& args, Workspace workspace);
 void route(const Stream& stream, const RouteArgs& args, Workspace workspace);
@@ -50,6 +53,9 @@ NamedLauncher bind(std::string_view name, const Stream& stream,
 
 inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
   return {bind("norm", stream, norm),
+          bind("add_norm", stream, add_norm),
+          bind("scale", stream, scale_rows),
+          bind("state_space_recurrent", stream, state_space_recurrent),
           bind("swiglu", stream, swiglu),
           bind("rearrange", stream, rearrange),
           bind("route", stream, route),

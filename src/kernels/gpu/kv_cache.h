@@ -31,6 +31,14 @@ NYBBLE_DEVICE float score_scale(const AttentionArgs& args) {
          (args.scale != 0 ? args.scale : inverse_sqrt(static_cast<float>(args.shape.head_dim)));
 }
 
+// What a head's sink adds to a sum of weights, among which the base-2 logit `base` has weight 1.
+NYBBLE_DEVICE float sink_weight(const AttentionArgs& args, int head, float base) {
+  return args.shape.sinks ? fast_exp2(args.sinks[head] * kLog2E - base) : 0.0F;
+}
+
+// The largest head that the kernels on matrix units and dot products take.
+inline constexpr int kMaxTunedHeadDim = 256;
+
 // Where a running maximum of scores starts. It is finite, because a window may hide all the first
 // tokens that a query meets, and their weights must then be 0 and not NaN.
 inline constexpr float kNoScore = -0x1p100F;

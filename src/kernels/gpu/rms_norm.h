@@ -20,7 +20,8 @@ struct RowSquares {
     if (thread_index() % kWaveLanes == 0) wave_sums[thread_index() / kWaveLanes] = squares;
   }
 
-  NYBBLE_DEVICE float scale(const NormArgs& norm) const {
+  template <class Args>
+  NYBBLE_DEVICE float scale(const Args& norm) const {
     float squares = 0;
     NYBBLE_UNROLL
     for (const float sum : wave_sums) squares += sum;

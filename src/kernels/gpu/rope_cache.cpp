@@ -5,20 +5,23 @@
 namespace nybble::gpu {
 namespace {
 
-constexpr int kHeads = 8;
-
 // An NVFP4 cache takes two launches, since its keys are rounded by the finished queries.
 enum class Pass : uint8_t { whole, nvfp4_without_keys, nvfp4_keys };
 
 // A block takes 8 heads of one token, counted through the queries, the keys and the values. Each
-// head has 32 threads, and each thread 8 elements.
-template <Pass kPass>
+// thread has 8 elements, and each head 32 threads. Wide heads have twice as many, and come in
+// fours.
+template <Pass kPass, int kHeadThreads = 32>
 struct RopeCacheKernel {
   static constexpr bool kNvfp4 = kPass != Pass::whole;
-  static constexpr int kThreads = kHeads * 32;
+  static constexpr int kThreads = 256;
+  static constexpr int kHeads = kThreads / kHeadThreads;
+  static constexpr int kMaxDim = 8 * kHeadThreads;
   struct Shared {
-    float heads[kHeads][8][33];      // element i is at [i % 8][i / 8], clear of bank conflicts
-    Floats2 turns[kMaxHeadDim / 2];  // cosine and sine
+    float heads[kHeads][8]
+               [kHeadThreads + 1];  // element i is at [i % 8][i / 8], clear of bank conflicts
+    Floats2 turns[kMaxDim / 2];     // cosine and sine
+    float squares[kThreads / 32];   // of each half of a wide head
   };
 
   RopeCacheArgs args;
@@ -61,10 +64,10 @@ struct RopeCacheKernel {
     }
 
     const int first_head = block_y() * kHeads + (kPass == Pass::nvfp4_keys ? shape.query_heads : 0);
-    const int head = first_head + thread_index() / 32;
+    const int head = first_head + thread_index() / kHeadThreads;
     const int key_head = head - shape.query_heads;
     const int value_head = key_head - shape.kv_heads;
-    const int first = thread_index() % 32 * 8;
+    const int first = thread_index() % kHeadThreads * 8;
     const bool is_key = key_head >= 0 && value_head < 0;
     const bool is_in_pass = !kNvfp4 || is_key == (kPass == Pass::nvfp4_keys);
     const bool active = is_in_pass && value_head < shape.kv_heads && first < shape.head_dim;
@@ -74,6 +77,7 @@ struct RopeCacheKernel {
       NYBBLE_UNROLL
       for (int i = 0; i < 8; ++i) weights[i] = norm[first + i];
     }
+    const bool is_plainly_normed = value_head >= 0 && shape.normed_values;
     float factors[8] = {};
     if constexpr (kNvfp4) load_balance(head, first, factors);
     const int slot = args.slot_mapping[block_x()];
@@ -84,8 +88,9 @@ struct RopeCacheKernel {
     pdl_wait();
 
     Bf16* source = row_of(args.qkv, block_x(), args.stride) + first +
-                   (key_head < 0 ? head * shape.query_pitch()
-                                 : shape.key_column() + key_head * shape.head_dim);
+                   (key_head < 0     ? head * shape.query_pitch()
+                    : value_head < 0 ? shape.key_column() + key_head * shape.head_dim
+                                     : shape.value_column() + value_head * shape.head_dim);
     const Words4 packed = active ? load<Words4>(source) : Words4{};
     float values[8];
     float squares = 0;
@@ -94,12 +99,18 @@ struct RopeCacheKernel {
       values[i] = bf16_at(packed, i);
       squares += values[i] * values[i];
     }
-    const float scale =
-        inverse_sqrt(lane_sum<32>(squares) / static_cast<float>(shape.head_dim) + args.epsilon);
-    auto& whole_head = shared.heads[thread_index() / 32];
+    squares = lane_sum<32>(squares);
+    if constexpr (kHeadThreads > 32) {
+      if (thread_index() % 32 == 0) shared.squares[thread_index() / 32] = squares;
+      block_sync();
+      squares += shared.squares[thread_index() / 32 ^ 1];
+    }
+    const float scale = inverse_sqrt(squares / static_cast<float>(shape.head_dim) + args.epsilon);
+    auto& whole_head = shared.heads[thread_index() / kHeadThreads];
     NYBBLE_UNROLL
     for (int i = 0; i < 8; ++i) {
       if (norm != nullptr) values[i] *= scale * weights[i];
+      if (is_plainly_normed) values[i] *= scale;
       whole_head[i][first / 8] = values[i];
     }
     block_sync();
@@ -149,6 +160,11 @@ struct RopeCacheKernel {
 
 void rope_cache(const Stream& stream, const RopeCacheArgs& args, Workspace /*workspace*/) {
   const int heads = args.shape.query_heads + 2 * args.shape.kv_heads;
+  if (args.shape.head_dim > RopeCacheKernel<Pass::whole>::kMaxDim) {
+    using Wide = RopeCacheKernel<Pass::whole, kMaxHeadDim / 8>;
+    return launch(stream, {args.num_tokens, ceil_div(heads, Wide::kHeads)}, Wide{args});
+  }
+  constexpr int kHeads = RopeCacheKernel<Pass::whole>::kHeads;
   const Grid grid{args.num_tokens, ceil_div(heads, kHeads)};
   if (args.shape.kv_format != kNvfp4Kv)
     return launch(stream, grid, RopeCacheKernel<Pass::whole>{args});

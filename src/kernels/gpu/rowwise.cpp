@@ -1,5 +1,6 @@
-// Operations on one row of activations at a time: the norm, the gated activation, FP8 rounding,
-// and rearranging.
+// Operations on one row of activations at a time: the norms, scaling, the gated activation, FP8
+// rounding, and rearranging.
+#include "kernels/gpu/activation.h"
 #include "kernels/gpu/kernels.h"
 #include "kernels/gpu/quantize_input.h"
 
@@ -20,6 +21,79 @@ struct NormKernel {
   }
 };
 
+// A thread has the same four columns in both passes, so the second finds them in the L1 cache.
+struct AddNormKernel {
+  static constexpr int kThreads = 512;
+  using Shared = RowSquares<kThreads>;
+
+  AddNormArgs args;
+
+  // Past the width, which a stride's padding covers, it gives zeros.
+  NYBBLE_DEVICE Floats4 fetch(const float* row, int col) const {
+    auto values = load<Floats4>(row + col);
+    NYBBLE_UNROLL
+    for (int i = 1; i < 4; ++i) values[i] = col + i < args.width ? values[i] : 0.0F;
+    return values;
+  }
+
+  NYBBLE_DEVICE void put(float* row, int col, const Floats4& values) const {
+    if (col + 4 <= args.width) return store(row + col, values);
+    NYBBLE_UNROLL
+    for (int i = 0; i < 3; ++i) {
+      if (col + i < args.width) row[col + i] = values[i];
+    }
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const float factor = args.factor != nullptr ? *args.factor : 1.0F;
+    pdl_wait();
+    float* branch = row_of(args.branch, block_x(), args.stride);
+    float squares = 0;
+    for (int col = thread_index() * 4; col < args.width; col += kThreads * 4) {
+      const Floats4 values = fetch(branch, col);
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i) squares += values[i] * values[i];
+    }
+    shared.add(squares);
+    block_sync();
+
+    const float inverse = shared.scale(args);
+    for (int col = thread_index() * 4; col < args.width; col += kThreads * 4) {
+      const Floats4 values = fetch(branch, col);
+      Floats4 sums = {};
+      if (args.residual != nullptr)
+        sums = fetch(row_of(args.residual, block_x(), args.stride), col);
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        sums[i] =
+            (sums[i] + values[i] * inverse * args.weight[min(col + i, args.width - 1)]) * factor;
+      }
+      put(row_of(args.out, block_x(), args.stride), col, sums);
+      if (args.clears_branch) put(branch, col, {});
+    }
+  }
+};
+
+struct ScaleKernel {
+  static constexpr int kThreads = 256;
+  static constexpr int kEach = 4;
+  using Shared = NoShared;
+
+  ScaleArgs args;
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    pdl_wait();
+    float* x = row_of(args.x, block_x(), args.stride);
+    NYBBLE_UNROLL
+    for (int i = 0; i < kEach; ++i) {
+      const int col = (block_y() * kEach + i) * kThreads + thread_index();
+      if (col >= args.width) break;
+      const float y = x[col] * args.factor;
+      x[col] = args.cap != 0 && fabsf(y) < INFINITY ? args.cap * tanhf(y / args.cap) : y;
+    }
+  }
+};
+
 struct SwigluKernel {
   static constexpr int kThreads = 256;
   using Shared = NoShared;
@@ -29,7 +103,7 @@ struct SwigluKernel {
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     pdl_wait();
-    const Bf16* gate = row_of(args.gate, block_x(), args.stride);
+    const Bf16* gate = row_of(args.gate, block_x(), args.gate_stride);
     const Bf16* up = row_of(args.up, block_x(), args.stride);
     Bf16* out = row_of(args.out, block_x(), args.stride);
     for (int col = thread_index() * 8; col < vector_cols; col += kThreads * 8) {
@@ -37,11 +111,12 @@ struct SwigluKernel {
       const auto ups = load<Words4>(up + col);
       float products[8];
       NYBBLE_UNROLL
-      for (int i = 0; i < 8; ++i) products[i] = silu(bf16_at(gates, i)) * bf16_at(ups, i);
+      for (int i = 0; i < 8; ++i)
+        products[i] = gated(args.activation, bf16_at(gates, i), bf16_at(ups, i));
       store(out + col, pack_bf16x8(products));
     }
     for (int col = vector_cols + thread_index(); col < args.width; col += kThreads) {
-      out[col] = round_bf16(silu(to_float(gate[col])) * to_float(up[col]));
+      out[col] = round_bf16(gated(args.activation, to_float(gate[col]), to_float(up[col])));
     }
   }
 };
@@ -81,6 +156,16 @@ struct RowMajorQuantizer {
 
 void norm(const Stream& stream, const NormArgs& args, Workspace /*workspace*/) {
   launch(stream, {args.num_tokens}, NormKernel{args});
+}
+
+void add_norm(const Stream& stream, const AddNormArgs& args, Workspace /*workspace*/) {
+  launch(stream, {args.num_tokens}, AddNormKernel{args});
+}
+
+void scale_rows(const Stream& stream, const ScaleArgs& args, Workspace /*workspace*/) {
+  launch(stream,
+         {args.num_tokens, ceil_div(args.width, ScaleKernel::kEach * ScaleKernel::kThreads)},
+         ScaleKernel{args});
 }
 
 void swiglu(const Stream& stream, const SwigluArgs& args, Workspace /*workspace*/) {

@@ -53,6 +53,7 @@ struct TokenTiles {
   NYBBLE_DEVICE EpilogueWriter writer_for(const ExpertTile& m_tile) const {
     EpilogueWriter bounded = writer;
     bounded.tokens = m_tile.first + m_tile.num_tokens;
+    bounded.select_expert(m_tile.expert);
     return bounded;
   }
 };

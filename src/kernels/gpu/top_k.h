@@ -118,11 +118,32 @@ NYBBLE_DEVICE Choice choose_among(const RouteShape& shape, Logit* logits) {
                    : Choice{shape.routed, sigmoid(shared_logit)};
 }
 
+// For a softmax.
 template <bool kWeighs = true, class Logit>
 NYBBLE_DEVICE Choice choose_experts(const RouteShape& shape, Logit* logits) {
   constexpr int kMaxHeld = kMaxExperts / kWaveLanes;
   return shape.routed <= kMaxExperts / 2 ? choose_among<kMaxHeld / 2, kWeighs>(shape, logits)
                                          : choose_among<kMaxHeld, kWeighs>(shape, logits);
+}
+
+// For shape.sigmoid. Scores lie close together, where pick_quickly would often give up.
+NYBBLE_DEVICE Choice choose_by_sigmoid(const RouteShape& shape, const float* logits,
+                                       const float* bias, float scale) {
+  constexpr int kHeld = kMaxExperts / kWaveLanes;
+  const int lane = thread_index() % kWaveLanes;
+  HeldRanks<kHeld> held;
+  NYBBLE_UNROLL
+  for (int i = 0; i < kHeld; ++i) {
+    const int at = i * kWaveLanes + lane;
+    held.ranks[i] = at < shape.routed ? rank_of(sigmoid(logits[at]) + bias[at]) : 0;
+  }
+  int expert = shape.routed;
+  held.pick_exactly(shape.top_k, expert);
+  const bool is_routed = lane < shape.top_k;
+  const float weight = lane < shape.slots() ? sigmoid(logits[expert]) : 0.0F;
+  const float total = lane_sum(is_routed ? weight : 0.0F) + kLeastSigmoidSum;
+  if (!is_routed) return {expert, weight};
+  return {expert, weight * (shape.renormalized ? scale / total : scale)};
 }
 
 }  // namespace nybble::gpu

@@ -78,12 +78,13 @@ void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& 
       return rounding + (precision.angle * angle + 0x1p-18) *
                             std::hypot(head[i % half].value, head[i % half + half].value);
     };
+    const double value_error = shape.normed_values ? 0x1p-18 : 0;
     if (shape.kv_format == kNvfp4Kv) {
       const auto head_at = [&](int column, size_t first) {
         ExpectedHead head{first};
         for (int i = 0; i < shape.head_dim; ++i) {
           head.values.push_back(x[column + i].value);
-          head.errors.push_back(column < shape.value_column() ? error(column, i) : 0);
+          head.errors.push_back(error(column, i));
         }
         return head;
       };
@@ -91,7 +92,10 @@ void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& 
       for (int head = 0; head < shape.kv_heads; ++head) {
         const size_t first = reference::cache_index(shape, args.slot_mapping[row], head);
         const int offset = head * shape.head_dim;
-        nvfp4_values.push_back(head_at(shape.value_column() + offset, first));
+        ExpectedHead& values = nvfp4_values.emplace_back(ExpectedHead{first});
+        values.values = reference::value_head(args, row, head);
+        for (const double value : values.values)
+          values.errors.push_back(value_error * std::abs(value));
         nvfp4_keys.push_back(mixed(args, head_at(shape.key_column() + offset, first), head, true));
         for (int member = 0; member < group; ++member) {
           const int column = (head * group + member) * shape.query_pitch();
@@ -105,6 +109,14 @@ void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& 
       }
       continue;
     }
+    for (int head = 0; head < shape.kv_heads; ++head) {
+      const std::vector<double> values = reference::value_head(args, row, head);
+      for (int i = 0; i < shape.head_dim; ++i) {
+        const double value = values[i] / cache.value_scale;
+        cache.values.expect(cache.row(args.slot_mapping[row], head), i, value,
+                            (0x1p-22 + value_error) * std::abs(value));
+      }
+    }
     for (int i = 0; i < shape.head_dim; ++i) {
       for (int column = 0; column < shape.key_column(); column += shape.query_pitch()) {
         qkv.expect(row, column + i, x[column + i].value, error(column, i));
@@ -112,14 +124,11 @@ void expect_rope(const RopeCacheArgs& args, const Precision& precision, Buffer& 
       for (int head = 0; head < shape.kv_heads; ++head) {
         const int column = shape.key_column() + head * shape.head_dim;
         const double key = x[column + i].value / cache.key_scale;
-        const double value =
-            x[shape.value_column() + head * shape.head_dim + i].value / cache.value_scale;
         // On its way to E4M3 a key may pass through BF16.
         const double narrowing = shape.kv_format.is_scaled() ? precision.operand : 0;
         const size_t entry = cache.row(args.slot_mapping[row], head);
         cache.keys.expect(entry, i, key,
                           error(column, i) / cache.key_scale + narrowing * std::abs(key));
-        cache.values.expect(entry, i, value, 0x1p-22 * std::abs(value));
       }
     }
   }
@@ -137,7 +146,7 @@ void prepare_rope(const AttentionShape& shape, int num_tokens, bool normed, floa
   for (int row = 0; row < num_tokens; ++row) {
     // Some values saturate an E4M3 cache, and in every third row epsilon matters.
     qkv.set_normal(row, shape.width(), random, row % 3 == 2 ? 0.003F : 2);
-    if (shape.kv_format == kNvfp4Kv && row % 9 > 5) {
+    if (shape.kv_format == kNvfp4Kv && row % 9 > 5 && !shape.keys_as_values) {
       // Values at and beyond both ends of the scales.
       constexpr float kSizes[] = {0, 1e-5F, 5e4F};
       for (int column = shape.value_column(); column < shape.width(); ++column) {
@@ -230,9 +239,17 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
       }
     }
   }
-  trial.args = [&, batch, cache, scale](const Addresses& at) {
-    return AttentionArgs{cache.shape,  batch.at(at), at(qkv),      qkv.stride(),
-                         cache.at(at), at(out),      out.stride(), scale};
+  // Sinks take from little of the weight to most. The last one's exponential overflows.
+  Buffer* sinks = nullptr;
+  if (shape.sinks) {
+    sinks = &trial.add_normal("sinks", shape.query_heads, random, score_size, 2.5F * score_size);
+    sinks->set(0, shape.query_heads - 1, 400);
+  }
+  trial.args = [&, batch, cache, scale, sinks](const Addresses& at) {
+    AttentionArgs args{cache.shape,  batch.at(at), at(qkv),      qkv.stride(),
+                       cache.at(at), at(out),      out.stride(), scale};
+    if (sinks != nullptr) args.sinks = at(*sinks);
+    return args;
   };
 
   // Softmax weights are rounded as operands, and carry the FP32 error of scores of up to four
@@ -241,6 +258,7 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
   double weight_error = precision.operand + 4 * score_size * 0x1p-20;
   // Sums in the cache's units may flush to zero, and many NVFP4 values are zero themselves.
   double lost_weights = shape.kv_format == kNvfp4Kv ? kNvfp4KvUnit * 0x1p-120 : 0;
+  if (shape.sinks) lost_weights += 0x1p-100;  // A sink may leave less than FP32 can divide out.
   const Buffer unrounded = qkv;
   if (precision.activations != Activations::bf16) {
     // FP8 sums keep 14 bits, and a weight under 2^-18 of its tile's largest is dropped.
@@ -267,10 +285,12 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
 }
 
 std::string shape_name(const AttentionShape& shape) {
-  return format_text("h{}x{}-d{}{}-{}{}{}", shape.kv_heads, shape.query_heads / shape.kv_heads,
-                     shape.head_dim, shape.gated ? "-gated" : "", shape.kv_format.key(),
+  return format_text("h{}x{}-d{}{}-{}{}{}{}{}{}", shape.kv_heads,
+                     shape.query_heads / shape.kv_heads, shape.head_dim,
+                     shape.gated ? "-gated" : "", shape.kv_format.key(),
                      shape.window != 0 ? format_text("-w{}", shape.window) : "",
-                     shape.causal ? "" : "-block");
+                     shape.causal ? "" : "-block", shape.sinks ? "-sinks" : "",
+                     shape.normed_values ? "-vnorm" : "", shape.keys_as_values ? "-kasv" : "");
 }
 
 Case make_rope(const AttentionShape& shape, int num_tokens, bool normed, float magnitude = 1) {
@@ -348,6 +368,48 @@ void add_draft_cases(std::vector<Case>& cases) {
   cases.push_back(make_attention({32, 8, 128, 128, false, kFp8Kv, 2048, false}, lone, false));
 }
 
+// Sinks meet each way in which a kernel ends: whole, in few or many splits, and with drafts.
+void add_sink_cases(std::vector<Case>& cases) {
+  for (const KvFormat format : {kBf16Kv, kFp8Kv, kNvfp4Kv}) {
+    AttentionShape shape{.query_heads = 8,
+                         .kv_heads = 2,
+                         .head_dim = 64,
+                         .rotary_dim = 64,
+                         .kv_format = format,
+                         .sinks = true};
+    cases.push_back(make_attention(shape, {"decode", {{1, 0}, {1, 64}, {1, 700}}, 1}, true));
+    cases.push_back(make_attention(shape, {"decode-lone", {{1, 330}}}, true));
+    cases.push_back(make_attention(shape, decode_batch(140, 100, 0), format == kBf16Kv));
+    cases.push_back(make_attention(shape, {"ragged", {{3, 0}, {40, 30}}, 1}, true));
+    cases.push_back(make_attention(shape, {"late", {{20, 450}}}, true));
+    cases.push_back(make_attention(shape, {"drafts", {{4, 62}, {1, 0}, {8, 130}}, 2, true}, true));
+    shape.window = 128;
+    cases.push_back(
+        make_attention(shape, {"chunks", {{1, 190}, {300, 120}}}, false, kPeakedScores));
+  }
+}
+
+// Tiles that are whole, ragged or empty, in one split or several.
+void add_wide_head_cases(std::vector<Case>& cases) {
+  const BatchSpec ragged{"ragged", {{1, 130}, {5, 0}, {7, 60}}, 2};
+  cases.push_back(make_attention({2, 1, 328, 64, true}, ragged, true));
+  for (const KvFormat format : {kBf16Kv, kFp8Kv}) {
+    AttentionShape shape{4, 2, 512, 512, false, format};
+    const bool is_fp8 = format == kFp8Kv;
+    cases.push_back(make_attention(shape, ragged, true, kOrdinaryScores, 0.06F));
+    cases.push_back(make_attention(shape, {"decode", {{1, 0}, {1, 31}, {1, 300}}, 1}, is_fp8));
+    cases.push_back(make_attention(shape, {"drafts", {{4, 62}, {1, 0}}, 2, true}, !is_fp8));
+    cases.push_back(make_attention(shape, decode_batch(140, 300, 0), false));
+    shape = {5, 1, 512, 512, false, format};
+    cases.push_back(make_attention(shape, {"tiles", {{9, 123}, {1, 4}}, 1}, is_fp8, kPeakedScores));
+    shape.window = 140;
+    cases.push_back(make_attention(shape, {"tiles", {{8, 250}}}, !is_fp8));
+    shape = {32, 4, 512, 512, false, format};
+    cases.push_back(make_attention(shape, {"decode-5000", {{1, 4999}}}, false));
+    cases.push_back(make_attention(shape, {"prefill", {{150, 0}, {20, 600}}}, false));
+  }
+}
+
 constexpr float kYarnMagnitude = 1.1386F;  // for a factor of 4
 constexpr AttentionShape kFullWidth{24, 4, 256, 64, true};
 constexpr AttentionShape kFullWidthNvfp4{24, 4, 256, 64, true, kNvfp4Kv};
@@ -368,7 +430,8 @@ std::optional<Case> drafts_case(const Problem& problem) {
 template <>
 Case self_check_case(const AttentionProblem& problem, int num_tokens) {
   const int query_len = problem.shape.causal ? num_tokens : 1;
-  return make_attention(problem.shape, {format_text("r{}", query_len), {{1, 600}, {query_len, 61}}, 1}, true);
+  return make_attention(problem.shape,
+                        {format_text("r{}", query_len), {{1, 600}, {query_len, 61}}, 1}, true);
 }
 
 template <>
@@ -381,6 +444,17 @@ void add_cases<RopeCacheProblem>(std::vector<Case>& cases) {
     cases.push_back(make_rope(shape, 3, shape.gated, kYarnMagnitude));
     cases.push_back(make_rope(shape, 130, shape.gated));
   }
+  // Wide heads, no rotation, and values that are normalized or are the keys.
+  for (AttentionShape shape :
+       {AttentionShape{5, 2, 512, 512}, AttentionShape{2, 1, 328, 64, true, kFp8Kv},
+        AttentionShape{4, 2, 128, 0, false, kFp8Kv}, AttentionShape{4, 2, 64, 0, false, kNvfp4Kv},
+        AttentionShape{4, 2, 256, 256, false, kNvfp4Kv}}) {
+    cases.push_back(make_rope(shape, 5, false));
+    shape.normed_values = true;
+    cases.push_back(make_rope(shape, 3, true));
+    shape.keys_as_values = true;
+    cases.push_back(make_rope(shape, 9, true));
+  }
   cases.push_back(make_rope(kFullWidth, 40, true));
   cases.push_back(make_rope(kFullWidthNvfp4, 10, true));
 }
@@ -391,6 +465,8 @@ void add_cases<AttentionProblem>(std::vector<Case>& cases) {
     cases.push_back(make_attention(shape, batch, rest...));
   };
   add_draft_cases(cases);
+  add_sink_cases(cases);
+  add_wide_head_cases(cases);
   const BatchSpec edges{"decode-edges", {{1, 0}, {1, 62}, {1, 63}, {1, 64}, {1, 299}}, 3};
   const BatchSpec uneven{"decode-1000+2", {{1, 999}, {1, 1}}};
   const BatchSpec lone{"decode-5000", {{1, 4999}}};

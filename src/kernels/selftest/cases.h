@@ -36,9 +36,9 @@ inline constexpr double kRoundingDeviations = 3.5;
 // kernel.
 inline constexpr double kDeltaDeviations = 2 * kRoundingDeviations;
 
-// The error of silu(gate) * up, given those of gate and up.
-double swiglu_error(double gate, double gate_error, double up, double up_error,
-                    const Precision& precision);
+// The error of a gated activation, given those of gate and up.
+double gated_error(Activation activation, double gate, double gate_error, double up,
+                   double up_error, const Precision& precision);
 
 // The x of a GEMM repeats after this many tokens, which makes the reference cheap. No tile size is
 // a multiple of this prime, so a kernel that takes the wrong row is still caught.
@@ -55,6 +55,19 @@ struct Bounded {
 std::vector<Bounded> expected_outputs(const HostWeight& weight, std::span<const double> x,
                                       std::span<const float> bias, Activation activation,
                                       const Precision& precision);
+
+// For a case's name, which shows SwiGLU by its weight.
+inline std::string activation_suffix(Activation activation) {
+  const bool usual = activation == Activation::none || activation == Activation::swiglu;
+  return usual ? "" : format_text("-{}", activation_name(activation));
+}
+
+// A bias. For a clamped activation it is large enough to reach the limits.
+std::vector<float> random_bias(size_t count, Activation activation, Random& random);
+// RouteArgs::bias, with which no two of a token's scores are so near that FP32 could reorder
+// them. It moves the logits that would be.
+std::vector<float> separating_bias(const RouteShape& shape, std::span<float> logits,
+                                   Random& random);
 
 // `logits` is [num_tokens, experts].
 void prepare_moe(const ExpertLinearProblem& gate_up, const ExpertLinearProblem& down,

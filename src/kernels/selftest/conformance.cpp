@@ -81,6 +81,12 @@ void shrink(DeltaShape& shape) {
   if (shape.key_heads > 2) shape = {2, 2 * shape.value_heads / shape.key_heads};
 }
 
+void shrink(StateSpaceShape& shape) {
+  shape.groups = std::min(shape.groups, 2);
+  shape.heads = std::min(shape.heads, 2 * shape.groups);
+  shape.heads -= shape.heads % shape.groups;
+}
+
 void shrink(BlockConvShape& shape) { shape.width = shape.group * std::min(shape.groups(), 20); }
 void shrink(TopTokensShape& shape) { shape.vocab = shrink(shape.vocab, 2048, 1024); }
 void shrink(ChoiceShape& /*shape*/) {}
@@ -151,7 +157,7 @@ Problem self_check_problem(const Problem& problem) {
       []<class P>(P& each) {
         if constexpr (requires { each.weight; }) shrink(each.weight);
         if constexpr (requires { each.shape; }) shrink(each.shape);
-        if constexpr (std::is_same_v<P, SampleProblem>) {
+        if constexpr (std::is_same_v<P, SampleProblem> || std::is_same_v<P, ScaleProblem>) {
           each.width = shrink(each.width, 8192, 256);
         } else if constexpr (std::is_same_v<P, ExpertLinearProblem>) {
           each.route.routed = std::min(each.route.routed, 3);

@@ -33,9 +33,9 @@ struct Routing {
 
   std::string name() const {
     constexpr std::string_view kPatterns[] = {"", "-crowded", "-counted", "-tied", "-wild"};
-    return format_text("e{}{}-top{}{}-r{}{}", shape.routed, shape.shared ? "+1" : "", shape.top_k,
-                       shape.renormalized ? "" : "-raw", num_tokens,
-                       kPatterns[static_cast<int>(pattern)]);
+    return format_text("e{}{}-top{}{}{}-r{}{}", shape.routed, shape.shared ? "+1" : "", shape.top_k,
+                       shape.renormalized ? "" : "-raw", shape.sigmoid ? "-sigmoid" : "",
+                       num_tokens, kPatterns[static_cast<int>(pattern)]);
   }
   bool is_wild(int row) const { return pattern == Pattern::wild && row % 2 == 0; }
 };
@@ -46,6 +46,7 @@ float random_logit(const Routing& routing, int row, int expert, Random& random) 
   if (routing.is_wild(row) && (row % 4 == 0 || random.below(2) == 0)) {
     return kWild[row % 4 == 0 ? row / 4 % 4 : random.below(4)];
   }
+  if (routing.shape.sigmoid) return logit;
   if (expert == routing.shape.routed) return row % 7 == 6 ? 100 * logit : logit;
   if (routing.pattern == Pattern::tied) return row % 5 == 4 ? -1 : std::round(logit / 2) + 0.5F;
   if (routing.pattern == Pattern::crowded && expert >= routing.shape.routed - routing.shape.top_k) {
@@ -71,9 +72,16 @@ std::vector<float> random_logits(const Routing& routing, Random& random) {
   return logits;
 }
 
-reference::Choices choose(const Routing& routing, const std::vector<float>& logits) {
-  return reference::choose_experts(
-      {routing.shape, logits.data(), routing.shape.experts(), routing.num_tokens});
+constexpr float kSigmoidScale = 2.5F;
+
+reference::Choices choose(const Routing& routing, const std::vector<float>& logits,
+                          const std::vector<float>& bias) {
+  return reference::choose_experts({.shape = routing.shape,
+                                    .logits = logits.data(),
+                                    .stride = routing.shape.experts(),
+                                    .num_tokens = routing.num_tokens,
+                                    .bias = bias.data(),
+                                    .scale = kSigmoidScale});
 }
 
 // The same bytes as values of another type.
@@ -122,7 +130,9 @@ void prepare_route(const Routing& routing, Trial& trial, Random& random,
   const int num_tokens = routing.num_tokens;
   const int slots = shape.slots();
   const int first_column = num_tokens % 2 == 1 ? 3 : 0;
-  const std::vector<float> values = random_logits(routing, random);
+  std::vector<float> values = random_logits(routing, random);
+  const std::vector<float> bias_values = separating_bias(shape, values, random);
+  const Buffer* bias = shape.sigmoid ? &trial.add_array("bias", bias_values) : nullptr;
   Buffer& logits =
       trial.add_matrix("logits", Type::f32, num_tokens, first_column + shape.experts(), 1);
   for (size_t i = 0; i < values.size(); ++i) {
@@ -136,19 +146,24 @@ void prepare_route(const Routing& routing, Trial& trial, Random& random,
   Buffer& expert_tiles = trial.add_array(
       "expert_tiles", std::vector<ExpertTile>(shape.max_tiles(num_tokens), {-1, -1, -1}));
   trial.size.num_tokens = num_tokens;
-  trial.args = [&, shape, num_tokens, first_column](const Addresses& at) {
+  trial.args = [&, shape, num_tokens, first_column, bias](const Addresses& at) {
     const float* matrix = at(logits);
-    return RouteArgs{shape,
-                     matrix + first_column,
-                     logits.stride(),
-                     num_tokens,
-                     at(topk_weights),
-                     at(inverse_permutation),
-                     at(sorted_token_ids),
-                     at(expert_tiles)};
+    RouteArgs args{shape,
+                   matrix + first_column,
+                   logits.stride(),
+                   num_tokens,
+                   at(topk_weights),
+                   at(inverse_permutation),
+                   at(sorted_token_ids),
+                   at(expert_tiles)};
+    if (bias != nullptr) {
+      args.bias = at(*bias);
+      args.scale = kSigmoidScale;
+    }
+    return args;
   };
 
-  const reference::Choices choices = choose(routing, values);
+  const reference::Choices choices = choose(routing, values, bias_values);
   for (int i = 0; i < num_tokens * slots; ++i) {
     const double weight = choices.topk_weights[i];
     // An FP32 sum of up to kMaxExperts approximate exponentials.
@@ -176,21 +191,22 @@ void prepare_route(const Routing& routing, Trial& trial, Random& random,
 }
 
 reference::Assignments random_assignments(const Routing& routing, Random& random) {
-  return reference::sort_assignments(routing.shape,
-                                     choose(routing, random_logits(routing, random)).experts);
+  const std::vector<float> no_bias(routing.shape.routed);
+  return reference::sort_assignments(
+      routing.shape, choose(routing, random_logits(routing, random), no_bias).experts);
 }
 
-Activation activation_for(const WeightDesc& desc) {
-  return desc.interleaved ? Activation::swiglu : Activation::none;
+Epilogue usual_epilogue(const WeightDesc& desc) {
+  return desc.interleaved ? kSwigluOutput : kBf16Output;
 }
 
-void prepare_experts(const Routing& routing, const WeightDesc& desc, bool gathers, Trial& trial,
-                     Random& random, const Precision& precision) {
+void prepare_experts(const Routing& routing, const WeightDesc& desc, Epilogue epilogue,
+                     bool gathers, Trial& trial, Random& random, const Precision& precision) {
   trial.weight = random_weight(desc, random);
   const reference::Assignments sorted = random_assignments(routing, random);
   const int assignments = routing.num_tokens * routing.shape.slots();
-  const Activation activation = activation_for(desc);
-  const int outputs = Epilogue{.activation = activation}.outputs(desc);
+  const Activation activation = epilogue.activation;
+  const int outputs = epilogue.outputs(desc);
   const int x_rows = gathers ? routing.num_tokens : assignments;
   const std::vector<float> input =
       random_input(std::min(x_rows, kDistinctTokens), desc.size_k, 0.99F, random);
@@ -206,12 +222,17 @@ void prepare_experts(const Routing& routing, const WeightDesc& desc, bool gather
       x.set(row, k, input[row % kDistinctTokens * desc.size_k + k]);
   }
   trial.size.num_tokens = routing.num_tokens;
-  trial.args = [&, routing, gathers, activation](const Addresses& at) {
+  const size_t bias_size = epilogue.bias ? desc.size_n() : 0;
+  const std::vector<float> biases = random_bias(bias_size * desc.experts, activation, random);
+  const Buffer* bias = epilogue.bias ? &trial.add_array("bias", biases) : nullptr;
+  trial.args = [&, routing, gathers, activation, bias](const Addresses& at) {
     const int32_t* tokens = at(sorted_token_ids);
-    return ExpertLinearArgs{
+    ExpertLinearArgs args{
         routing.shape, at.weight,   at(expert_tiles),   gathers ? tokens : nullptr,
         at(x),         x.stride(),  routing.num_tokens, activation,
         at(out),       out.stride()};
+    if (bias != nullptr) args.bias = at(*bias);
+    return args;
   };
 
   for (int expert = 0, end = 0; expert < desc.experts; ++expert) {
@@ -231,8 +252,9 @@ void prepare_experts(const Routing& routing, const WeightDesc& desc, bool gather
       const auto row = rounded.begin() + input_row(i) * desc.size_k;
       seen.insert(seen.end(), row, row + desc.size_k);
     }
-    const std::vector<Bounded> y = expected_outputs(reference::one_expert(trial.weight, expert),
-                                                    seen, {}, activation, precision);
+    const std::vector<Bounded> y = expected_outputs(
+        reference::one_expert(trial.weight, expert), seen,
+        std::span(biases).subspan(expert * bias_size, bias_size), activation, precision);
     for (int i = first; i < end; ++i) {
       const Bounded* row = &y[seen_at[input_row(i)] * outputs];
       for (int n = 0; n < outputs; ++n) out.expect(i, n, row[n].value, row[n].error);
@@ -273,17 +295,22 @@ Case make_route(const Routing& routing, bool quick) {
           std::bind_front(prepare_route, routing)};
 }
 
-Case make_experts(const Routing& routing, WeightDesc desc, bool gathers, bool quick) {
+Case make_experts(const Routing& routing, WeightDesc desc, Epilogue epilogue, bool gathers,
+                  bool quick) {
   desc.size_k = valid_width(desc.format, desc.size_k);
   desc.experts = routing.shape.experts();
-  return {format_text("{}-{}{}", weight_name(desc), routing.name(), gathers ? "-gather" : ""),
-          ExpertLinearProblem{desc, routing.shape, activation_for(desc)}, routing.num_tokens, quick,
-          std::bind_front(prepare_experts, routing, desc, gathers)};
+  return {
+      format_text("{}{}{}-{}{}", weight_name(desc), epilogue.bias ? "-bias" : "",
+                  activation_suffix(epilogue.activation), routing.name(), gathers ? "-gather" : ""),
+      ExpertLinearProblem{desc, routing.shape, epilogue.activation, epilogue.bias},
+      routing.num_tokens, quick,
+      std::bind_front(prepare_experts, routing, desc, epilogue, gathers)};
 }
 
 // Gate and up. A kernel that declares the fusion computes the whole mixture, of that width.
-Case make_moe(const Routing& routing, const WeightDesc& desc, int width, bool quick) {
-  Case one = make_experts(routing, desc, true, quick);
+Case make_moe(const Routing& routing, const WeightDesc& desc, Epilogue epilogue, int width,
+              bool quick) {
+  Case one = make_experts(routing, desc, epilogue, true, quick);
   const auto gate_up = one.problem.as<ExpertLinearProblem>();
   const int intermediate = desc.part_sizes[0];
   if (intermediate != valid_width(desc.format, intermediate)) return one;
@@ -308,6 +335,24 @@ Case make_combine(const Routing& routing, int width, bool quick) {
 
 }  // namespace
 
+std::vector<float> separating_bias(const RouteShape& shape, std::span<float> logits,
+                                   Random& random) {
+  if (!shape.sigmoid) return {};
+  std::vector<float> bias(shape.routed);
+  for (float& value : bias) value = 0.2F * random.normal();
+  for (float* row = logits.data(); row != logits.data() + logits.size(); row += shape.experts()) {
+    const auto score = [&](int expert) { return reference::sigmoid(row[expert]) + bias[expert]; };
+    for (int expert = 1; expert < shape.routed; ++expert) {
+      for (int other = 0; other < expert && std::isfinite(row[expert]); ++other) {
+        if (!(std::abs(score(expert) - score(other)) < 0x1p-16)) continue;
+        row[expert] = random.normal();
+        other = -1;
+      }
+    }
+  }
+  return bias;
+}
+
 template <>
 Case self_check_case(const RouteProblem& problem, int num_tokens) {
   return make_route({problem.route, num_tokens}, true);
@@ -316,8 +361,10 @@ Case self_check_case(const RouteProblem& problem, int num_tokens) {
 template <>
 Case self_check_case(const ExpertLinearProblem& problem, int num_tokens) {
   const Routing routing{problem.route, num_tokens};
-  return problem.weight.interleaved ? make_moe(routing, problem.weight, 40, true)
-                                    : make_experts(routing, problem.weight, false, true);
+  const Epilogue epilogue{problem.bias, problem.activation};
+  if (problem.weight.interleaved) return make_moe(routing, problem.weight, epilogue, 40, true);
+  return make_experts(routing, problem.weight, epilogue, problem.activation != Activation::none,
+                      true);
 }
 
 template <>
@@ -338,6 +385,12 @@ void add_cases<RouteProblem>(std::vector<Case>& cases) {
         RouteShape{61, 5, true, false}, RouteShape{kMaxExperts, kMaxTopK, true}}) {
     const bool quick = shape == kNoShared || shape == kSharedOnly;
     for (const int num_tokens : {1, 7, 130}) add({shape, num_tokens}, quick && num_tokens != 1);
+  }
+  for (const RouteShape& shape :
+       {RouteShape{128, 6, false, true, true}, RouteShape{5, 2, true, false, true},
+        RouteShape{kMaxExperts, kMaxTopK, false, true, true}}) {
+    for (const int num_tokens : {1, 40, 600}) add({shape, num_tokens}, num_tokens < 100);
+    add({shape, 16, Pattern::wild}, shape.routed == 128);
   }
   add({kSharedOnly, 8192});
   add({kTopOne, kCountedTokens, Pattern::counted}, true);
@@ -368,7 +421,8 @@ void add_cases<ExpertLinearProblem>(std::vector<Case>& cases) {
                        bool quick = false) {
     desc.format = format;
     // A model gathers for its gated weights alone. Every fifth case does the opposite.
-    cases.push_back(make_experts(routing, desc, desc.interleaved != (++turn % 5 == 0), quick));
+    cases.push_back(make_experts(routing, desc, usual_epilogue(desc),
+                                 desc.interleaved != (++turn % 5 == 0), quick));
   };
 
   for (const WeightFormat& format : {kNvfp4Weights, kAwqWeights, kInt4By32Weights, kFp8Weights,
@@ -398,7 +452,7 @@ void add_cases<ExpertLinearProblem>(std::vector<Case>& cases) {
 
   const auto add_moe = [&](const Routing& routing, WeightDesc desc, int width, bool quick = false) {
     desc.interleaved = true;
-    cases.push_back(make_moe(routing, desc, width, quick));
+    cases.push_back(make_moe(routing, desc, kSwigluOutput, width, quick));
   };
   for (const WeightFormat& format : {kNvfp4Weights, kAwqWeights, kInt4By32Weights, kFp8Weights,
                                      kBlockFp8Weights, kBf16Weights}) {
@@ -410,6 +464,20 @@ void add_cases<ExpertLinearProblem>(std::vector<Case>& cases) {
   add_moe({{kMaxExperts, kMaxTopK, true}, 2}, {kNvfp4A16Weights, 32, {272, 272}}, 20);
   add_moe({{12, 8, true}, 8}, {kNvfp4A16Weights, 2048, {128, 128}}, 48);
   add_moe({{8, 8, true}, 1}, {kNvfp4A16Weights, 2048, {512, 512}}, 2048);
+
+  // Biases and the other activations. A kernel that computes whole mixtures must leave some alone.
+  for (const WeightFormat& format : {kNvfp4A16Weights, kBf16Weights}) {
+    for (const int num_tokens : {1, 3, 70, 300}) {
+      const Routing routing{{5, 2}, num_tokens};
+      const bool quick = num_tokens == 3 || (num_tokens < 100 && format == kNvfp4A16Weights);
+      const WeightDesc gate_up{format, 160, {48, 48}, true};
+      const WeightDesc plain{format, 96, {136}};
+      cases.push_back(make_moe(routing, gate_up, {true, Activation::clamped_swiglu}, 40, quick));
+      cases.push_back(make_moe(routing, gate_up, {false, Activation::geglu}, 40, quick));
+      cases.push_back(make_experts(routing, plain, {.bias = true}, false, quick));
+      cases.push_back(make_experts(routing, plain, {false, Activation::relu2}, true, quick));
+    }
+  }
 
   // As many experts as real models have, and then experts as large as theirs.
   for (const WeightFormat& format : {kNvfp4A16Weights, kAwqWeights}) {

@@ -20,7 +20,12 @@ void prepare_fetch(const RouteShape& shape, int capacity, int num_tokens, size_t
     if (i < capacity) entries.push_back({order[i], age});
   }
   Buffer& logits = trial.add_matrix("logits", Type::f32, num_tokens, shape.experts(), 1);
-  for (int row = 0; row < num_tokens; ++row) logits.set_normal(row, shape.experts(), random);
+  std::vector<float> values(size_t{1} * num_tokens * shape.experts());
+  for (float& value : values) value = random.normal();
+  const Buffer* bias =
+      shape.sigmoid ? &trial.add_array("bias", separating_bias(shape, values, random)) : nullptr;
+  for (size_t i = 0; i < values.size(); ++i)
+    logits.set(i / shape.experts(), i % shape.experts(), values[i]);
   Buffer& places = trial.add_array("places", place_list);
   Buffer& cache = trial.add_array("cache", entries);
   Buffer& counts = trial.add_array("counts", std::vector<ExpertCounts>{{int64_t{1} << 40, 5}});
@@ -42,18 +47,22 @@ void prepare_fetch(const RouteShape& shape, int capacity, int num_tokens, size_t
       const size_t index = args.num_arrays++;
       args.arrays[index] = {at(*arrays[2 * index]), at(*arrays[2 * index + 1]), bytes};
     }
+    if (bias != nullptr) args.bias = at(*bias);
     return args;
   };
   trial.expect_as<FetchExpertsArgs>([](const FetchExpertsArgs& args) {
-    reference::fetch_experts(
-        args,
-        reference::choose_experts({args.shape, args.logits, args.stride, args.num_tokens}).experts);
+    reference::fetch_experts(args, reference::choose_experts({.shape = args.shape,
+                                                              .logits = args.logits,
+                                                              .stride = args.stride,
+                                                              .num_tokens = args.num_tokens,
+                                                              .bias = args.bias})
+                                       .experts);
   });
 }
 
 Case make_fetch(const RouteShape& shape, int capacity, int num_tokens, size_t largest = 64) {
-  return {format_text("e{}-k{}-c{}-r{}-b{}", shape.experts(), shape.top_k, capacity, num_tokens,
-                      largest),
+  return {format_text("e{}-k{}{}-c{}-r{}-b{}", shape.experts(), shape.top_k,
+                      shape.sigmoid ? "-sigmoid" : "", capacity, num_tokens, largest),
           FetchExpertsProblem{shape}, num_tokens, num_tokens < 100,
           std::bind_front(prepare_fetch, shape, capacity, num_tokens, largest)};
 }
@@ -73,6 +82,7 @@ void add_cases<FetchExpertsProblem>(std::vector<Case>& cases) {
   cases.push_back(make_fetch({256, 8, true}, 131, 1));
   cases.push_back(make_fetch({256, 8, true}, 131, 8));
   cases.push_back(make_fetch({256, 8, true}, 70, 40));
+  cases.push_back(make_fetch({128, 6, false, true, true}, 40, 5));
   cases.push_back(make_fetch({512, 10, true}, 510, 17));
   cases.push_back(make_fetch({512, 16}, 300, 300, 16400));
 }

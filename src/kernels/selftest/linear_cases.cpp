@@ -135,8 +135,8 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
       spec.every_code
           ? one_hot_input(distinct, desc.size_k, precision.activations)
           : random_input(distinct, desc.size_k, input_scale == 1 ? 0.99F : input_scale, random);
-  std::vector<float> bias(epilogue.bias ? desc.size_n() : 0);
-  for (float& value : bias) value = random.normal();
+  const std::vector<float> bias =
+      random_bias(epilogue.bias ? desc.size_n() : 0, epilogue.activation, random);
   const std::vector<Bounded> y = expected_outputs(
       precision.activations == Activations::requantized ? requantized(trial.weight) : trial.weight,
       quantize_activations(input, desc.size_k, precision.activations,
@@ -204,9 +204,9 @@ void prepare_linear(const LinearSpec& spec, Trial& trial, Random& random,
 
 Case make_case(const LinearSpec& spec, bool quick) {
   const Epilogue& epilogue = spec.problem.epilogue;
-  return {.name = format_text("{}{}{}-r{}-{}{}", spec.every_code ? "codes-" : "",
+  return {.name = format_text("{}{}{}{}-r{}-{}{}", spec.every_code ? "codes-" : "",
                               weight_name(spec.problem.weight), epilogue.bias ? "-bias" : "",
-                              spec.num_tokens,
+                              activation_suffix(epilogue.activation), spec.num_tokens,
                               epilogue.accumulate ? "add"
                               : epilogue.is_f32() ? "f32"
                                                   : "bf16",
@@ -325,7 +325,32 @@ void add_bias_cases(std::vector<Case>& cases) {
   }
 }
 
+// So does each activation that is not SwiGLU.
+void add_activation_cases(std::vector<Case>& cases) {
+  for (const WeightFormat& format : {kNvfp4Weights, kFp8Weights, kBf16Weights}) {
+    for (const int num_tokens : {1, 24, 70, 300}) {
+      for (const Activation activation :
+           {Activation::relu2, Activation::geglu, Activation::clamped_swiglu}) {
+        const Shape shape = takes_gate(activation) ? Shape{{48, 48}, 128, true} : Shape{{144}, 96};
+        LinearProblem problem = linear_problem(format, shape, 0);
+        problem.epilogue.activation = activation;
+        problem.epilogue.bias = activation == Activation::clamped_swiglu;
+        cases.push_back(
+            make_case({problem, num_tokens},
+                      num_tokens <= 24 || (num_tokens == 70 && format == kNvfp4Weights)));
+      }
+    }
+  }
+}
+
 }  // namespace
+
+std::vector<float> random_bias(size_t count, Activation activation, Random& random) {
+  std::vector<float> bias(count);
+  for (float& value : bias)
+    value = random.normal() * (activation == Activation::clamped_swiglu ? 6.0F : 1.0F);
+  return bias;
+}
 
 // A few outliers, as real activations have. None is so near the middle of two E4M3 numbers that
 // the way in which a kernel divides by the scale could decide its code.
@@ -362,6 +387,15 @@ std::vector<Bounded> expected_outputs(const HostWeight& weight, std::span<const 
     products[i].error += 0x1p-23 * std::abs(products[i].value);
   }
   if (activation == Activation::none) return products;
+  if (activation == Activation::relu2) {
+    for (auto& [value, error] : products) {
+      const double highest =
+          reference::activate(activation, value + error + precision.operand * std::abs(value));
+      value = reference::activate(activation, value);
+      error = highest - value;
+    }
+    return products;
+  }
 
   const size_t outputs = desc.size_n() / 2;
   std::vector<Bounded> joined(products.size() / 2);
@@ -369,9 +403,9 @@ std::vector<Bounded> expected_outputs(const HostWeight& weight, std::span<const 
     const Bounded& gate = products[i + i / outputs * outputs];
     const Bounded& up = (&gate)[outputs];
     joined[i] = {
-        reference::silu(gate.value) * up.value,
-        swiglu_error(gate.value, gate.error + precision.operand * std::abs(gate.value), up.value,
-                     up.error + precision.operand * std::abs(up.value), precision)};
+        reference::activate(activation, gate.value) * reference::activate_up(activation, up.value),
+        gated_error(activation, gate.value, gate.error + precision.operand * std::abs(gate.value),
+                    up.value, up.error + precision.operand * std::abs(up.value), precision)};
   }
   return joined;
 }
@@ -426,6 +460,7 @@ void add_cases<LinearProblem>(std::vector<Case>& cases) {
   }
   add_scaled_cases(cases);
   add_bias_cases(cases);
+  add_activation_cases(cases);
 }
 
 }  // namespace nybble::conformance

@@ -84,7 +84,7 @@ void prepare_moe(const ExpertLinearProblem& gate_up, const ExpertLinearProblem& 
 
   trial.reverses_experts = random.below(2) == 0;
   trial.size.num_tokens = num_tokens;
-  trial.args = [&, shape, num_tokens, width,
+  trial.args = [&, shape, num_tokens, width, activation = gate_up.activation,
                 moe = std::make_shared<MoeArgs>()](const Addresses& at) {
     *moe = {.route = {shape, at(logits), logits.stride(), num_tokens},
             .down = {.shape = shape,
@@ -102,7 +102,7 @@ void prepare_moe(const ExpertLinearProblem& gate_up, const ExpertLinearProblem& 
                             .x = at(x),
                             .x_stride = x.stride(),
                             .num_tokens = num_tokens,
-                            .activation = Activation::swiglu,
+                            .activation = activation,
                             .out = at(inner),
                             .out_stride = inner.stride(),
                             .moe = moe.get()};

@@ -1,4 +1,4 @@
-// The cases of embed, norm, swiglu, rearrange and draft_input.
+// The cases of embed, the norms, scale, swiglu, rearrange and draft_input.
 #include <cmath>
 
 #include "kernels/selftest/cases.h"
@@ -61,19 +61,70 @@ void prepare_norm(int width, int num_tokens, bool gathers, Trial& trial, Random&
   }
 }
 
-void prepare_swiglu(int width, int num_tokens, bool in_place, Trial& trial, Random& random,
-                    const Precision& precision) {
-  Buffer& gate = trial.add_matrix("gate", Type::bf16, num_tokens, width, 8);
+// With an odd number of tokens it adds in place, and otherwise begins a sum and clears its branch.
+void prepare_add_norm(int width, int num_tokens, Trial& trial, Random& random,
+                      const Precision& /*precision*/) {
+  const bool adds = num_tokens % 2 == 1;
+  Buffer& branch = trial.add_matrix("branch", Type::f32, num_tokens, width, 8);
+  Buffer& out = trial.add_matrix("out", Type::f32, num_tokens, width, 8);
+  constexpr float kSizes[] = {1, 1e-3F, 3000};
+  for (int row = 0; row < num_tokens; ++row) {
+    branch.set_normal(row, width, random, kSizes[row % 3]);
+    if (adds) out.set_normal(row, width, random);
+  }
+  Buffer& weight = trial.add_normal("weight", width, random, 0.5F, 1);
+  Buffer& factor = trial.add_normal("factor", 1, random, 0.1F, 0.5F);
+  trial.size.num_tokens = num_tokens;
+  trial.args = [&, width, num_tokens, adds](const Addresses& at) {
+    AddNormArgs args{at(branch), at(out),    at(weight), at(factor), 1e-5F,
+                     !adds,      num_tokens, width,      at(out),    out.stride()};
+    if (!adds) args.residual = args.factor = nullptr;
+    return args;
+  };
+
+  const std::vector<reference::Sum> expected = reference::add_norm(trial.on_host<AddNormArgs>());
+  for (size_t i = 0; i < expected.size(); ++i) {
+    out.expect(i / width, i % width, expected[i].value, 0x1p-17 * expected[i].spread);
+    if (!adds) branch.expect_exactly(i / width, i % width, 0);
+  }
+}
+
+// With an odd number of tokens it has a cap.
+void prepare_scale(int width, int num_tokens, Trial& trial, Random& random,
+                   const Precision& /*precision*/) {
+  Buffer& x = trial.add_matrix("x", Type::f32, num_tokens, width, 8);
+  for (int row = 0; row < num_tokens; ++row) {
+    x.set_normal(row, width, random, row % 3 == 1 ? 0.01F : 60);
+    x.set(row, random.below(width), row % 2 == 0 ? -1e6F : 1e6F);
+  }
+  trial.size.num_tokens = num_tokens;
+  trial.args = [&, width, num_tokens](const Addresses& at) {
+    return ScaleArgs{at(x),      0.3F,  num_tokens % 2 == 1 ? 20.0F : 0.0F,
+                     num_tokens, width, x.stride()};
+  };
+
+  const std::vector<double> expected = reference::scale(trial.on_host<ScaleArgs>());
+  for (size_t i = 0; i < expected.size(); ++i) {
+    x.expect(i / width, i % width, expected[i], 0x1p-20 * std::abs(expected[i]));
+  }
+}
+
+void prepare_swiglu(SwigluProblem problem, int num_tokens, bool in_place, Trial& trial,
+                    Random& random, const Precision& precision) {
+  const int width = problem.width;
+  Buffer& gate = trial.add_matrix("gate", Type::bf16, num_tokens, width, in_place ? 8 : 24);
   Buffer& up = trial.add_matrix("up", Type::bf16, num_tokens, width, 8);
   Buffer& out = in_place ? gate : trial.add_matrix("out", Type::bf16, num_tokens, width, 8);
   for (int row = 0; row < num_tokens; ++row) {
     gate.set_normal(row, width, random, 3);
     gate.set(row, random.below(width), row % 2 == 0 ? -200 : 200);  // exp overflows
-    up.set_normal(row, width, random);
+    up.set_normal(row, width, random, problem.activation == Activation::clamped_swiglu ? 5 : 1);
   }
   trial.size.num_tokens = num_tokens;
-  trial.args = [&, width, num_tokens](const Addresses& at) {
-    return SwigluArgs{at(gate), at(up), at(out), num_tokens, width, out.stride()};
+  trial.args = [&, problem, num_tokens](const Addresses& at) {
+    return SwigluArgs{at(gate),           at(up),        at(out),
+                      num_tokens,         problem.width, out.stride(),
+                      problem.activation, gate.stride()};
   };
 
   const std::vector<double> expected = reference::swiglu(trial.on_host<SwigluArgs>());
@@ -81,7 +132,8 @@ void prepare_swiglu(int width, int num_tokens, bool in_place, Trial& trial, Rand
     const size_t row = i / width;
     const size_t column = i % width;
     out.expect(row, column, expected[i],
-               swiglu_error(gate.get(row, column), 0, up.get(row, column), 0, precision));
+               gated_error(problem.activation, gate.get(row, column), 0, up.get(row, column), 0,
+                           precision));
   }
 }
 
@@ -142,16 +194,32 @@ Case make_norm(int width, int num_tokens, bool gathers) {
           num_tokens, num_tokens < 100, std::bind_front(prepare_norm, width, num_tokens, gathers)};
 }
 
-Case make_swiglu(int width, int num_tokens, bool in_place) {
-  return {format_text("c{}-r{}{}", width, num_tokens, in_place ? "-inplace" : ""),
-          SwigluProblem{width}, num_tokens, num_tokens < 100,
-          std::bind_front(prepare_swiglu, width, num_tokens, in_place)};
+Case make_swiglu(int width, int num_tokens, bool in_place,
+                 Activation activation = Activation::swiglu) {
+  const SwigluProblem problem{width, activation};
+  return {format_text("c{}{}-r{}{}", width, activation_suffix(activation), num_tokens,
+                      in_place ? "-inplace" : ""),
+          problem, num_tokens, num_tokens < 100,
+          std::bind_front(prepare_swiglu, problem, num_tokens, in_place)};
 }
 
 }  // namespace
 
-double swiglu_error(double gate, double gate_error, double up, double up_error,
-                    const Precision& precision) {
+double gated_error(Activation activation, double gate, double gate_error, double up,
+                   double up_error, const Precision& precision) {
+  if (activation != Activation::swiglu) {
+    // These bend by less than 1 per unit, so over the gate's range they stay that near their chord.
+    const double value = reference::activate(activation, gate);
+    const auto moved = [&](double by) {
+      return std::abs(reference::activate(activation, gate + by) - value);
+    };
+    const double error = std::max(moved(gate_error), moved(-gate_error)) +
+                         gate_error * gate_error / 8 +
+                         precision.sigmoid * (activation == Activation::glu ? 1 : std::abs(gate)) +
+                         precision.operand * std::abs(value);
+    const double factor = std::abs(reference::activate_up(activation, up));
+    return error * (factor + up_error) + std::abs(value) * up_error;
+  }
   const double sigmoid = reference::sigmoid(gate);
   const double silu = std::abs(gate * sigmoid);
   const double slope = std::abs(sigmoid * (1 + gate * (1 - sigmoid)));
@@ -171,7 +239,35 @@ Case self_check_case(const NormProblem& problem, int num_tokens) {
 }
 template <>
 Case self_check_case(const SwigluProblem& problem, int num_tokens) {
-  return make_swiglu(problem.width, num_tokens, true);
+  return make_swiglu(problem.width, num_tokens, true, problem.activation);
+}
+
+template <>
+Case self_check_case(const AddNormProblem& problem, int num_tokens) {
+  return {format_text("c{}-r{}", problem.width, num_tokens), problem, num_tokens, num_tokens < 100,
+          std::bind_front(prepare_add_norm, problem.width, num_tokens)};
+}
+
+template <>
+void add_cases<AddNormProblem>(std::vector<Case>& cases) {
+  for (const auto& [width, num_tokens] :
+       {std::pair{8, 1}, {70, 7}, {70, 4}, {5376, 3}, {8200, 2}, {1024, 301}}) {
+    cases.push_back(self_check_case(AddNormProblem{width}, num_tokens));
+  }
+}
+
+template <>
+Case self_check_case(const ScaleProblem& problem, int num_tokens) {
+  return {format_text("c{}-r{}", problem.width, num_tokens), problem, num_tokens, num_tokens < 100,
+          std::bind_front(prepare_scale, problem.width, num_tokens)};
+}
+
+template <>
+void add_cases<ScaleProblem>(std::vector<Case>& cases) {
+  for (const auto& [width, num_tokens] :
+       {std::pair{8, 1}, {203, 7}, {5376, 2}, {20001, 3}, {1024, 300}}) {
+    cases.push_back(self_check_case(ScaleProblem{width}, num_tokens));
+  }
 }
 
 template <>
@@ -228,6 +324,11 @@ void add_cases<SwigluProblem>(std::vector<Case>& cases) {
     cases.push_back(make_swiglu(width, 7, true));
   }
   cases.push_back(make_swiglu(1536, 300, true));
+  for (const Activation activation :
+       {Activation::geglu, Activation::clamped_swiglu, Activation::glu}) {
+    cases.push_back(make_swiglu(1003, 3, false, activation));
+    cases.push_back(make_swiglu(72, 7, true, activation));
+  }
 }
 
 }  // namespace nybble::conformance

@@ -261,7 +261,9 @@ OpArgs Workload::args_for(const AttentionProblem& problem, Turn& turn) {
                        shape.width(),
                        {cache(), cache(), 1 / kE4m3Spread, 1 / kE4m3Spread},
                        output<Bf16>(turn, turn.num_tokens * width),
-                       width};
+                       width,
+                       0,
+                       shape.sinks ? input(turn, values_.floats, shape.query_heads) : nullptr};
 }
 
 OpArgs Workload::args_for(const GatedDeltaProblem& problem, Turn& turn) {
@@ -349,26 +351,31 @@ OpArgs Workload::args_for(const RouteProblem& problem, Turn& turn) {
                    output<float>(turn, assignments),
                    output<int32_t>(turn, assignments),
                    output<int32_t>(turn, assignments),
-                   output<ExpertTile>(turn, shape.max_tiles(tokens))};
+                   output<ExpertTile>(turn, shape.max_tiles(tokens)),
+                   shape.sigmoid ? input(turn, values_.floats, shape.routed) : nullptr};
 }
 
-// As in a model, the gated weight gathers its input and the other does not.
+// As in a model, the weight with an activation gathers its input and the other does not.
 OpArgs Workload::args_for(const ExpertLinearProblem& problem, Turn& turn) {
   const WeightDesc& desc = problem.weight;
   const size_t assignments = turn.num_tokens * problem.route.slots();
   const int x_stride = stride_of(desc.size_k);
   const int out_stride = stride_of(Epilogue{.activation = problem.activation}.outputs(desc));
+  const bool gathers = problem.activation != Activation::none;
   return ExpertLinearArgs{
       problem.route,
       &weights_[turn.index % weights_.size()],
       turn.routing.expert_tiles,
-      desc.interleaved ? turn.routing.sorted_token_ids : nullptr,
-      input(turn, values_.halves, (desc.interleaved ? turn.num_tokens : assignments) * x_stride),
+      gathers ? turn.routing.sorted_token_ids : nullptr,
+      input(turn, values_.halves, (gathers ? turn.num_tokens : assignments) * x_stride),
       x_stride,
       static_cast<int>(turn.num_tokens),
       problem.activation,
       output<Bf16>(turn, assignments * out_stride),
-      out_stride};
+      out_stride,
+      nullptr,
+      problem.bias ? input(turn, values_.floats, size_t{1} * desc.experts * desc.size_n())
+                   : nullptr};
 }
 
 OpArgs Workload::args_for(const CombineProblem& problem, Turn& turn) {

@@ -6,26 +6,33 @@
 
 namespace nybble {
 
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadDim = 512;
+inline constexpr int kMaxNvfp4HeadDim = 256;
 
 struct AttentionShape {
   int query_heads = 0;
   int kv_heads = 0;
-  int head_dim = 0;    // a multiple of 8, or of 16 with an NVFP4 cache; at most kMaxHeadDim
-  int rotary_dim = 0;  // leading elements of a head that rotate; even
+  int head_dim = 0;    // a multiple of 8, at most kMaxHeadDim; see also suits_nvfp4()
+  int rotary_dim = 0;  // leading elements of a head that rotate; even, and may be 0
   bool gated = false;  // each query head is followed by head_dim gate values
   KvFormat kv_format;
   int window = 0;      // a query sees itself and the window - 1 tokens before it. 0 is no limit
   bool causal = true;  // or else spans are of one token, which sees those ahead of it too
+  bool sinks = false;  // see AttentionArgs
+  bool normed_values = false;   // each value head is RMS-normalized, with no weight
+  bool keys_as_values = false;  // qkv has no values: they are its keys, before their norm and RoPE
 
   // A row of qkv is [queries (and gates) | keys | values].
   NYBBLE_ANYWHERE int query_pitch() const { return gated ? 2 * head_dim : head_dim; }
   NYBBLE_ANYWHERE int key_column() const { return query_heads * query_pitch(); }
-  NYBBLE_ANYWHERE int value_column() const { return key_column() + kv_heads * head_dim; }
+  NYBBLE_ANYWHERE int value_column() const {
+    return key_column() + (keys_as_values ? 0 : kv_heads * head_dim);
+  }
   NYBBLE_ANYWHERE int width() const { return value_column() + kv_heads * head_dim; }
   // Of one KV block of keys, or of values.
   NYBBLE_ANYWHERE int block_elements() const { return kv_heads * kKvBlockTokens * head_dim; }
   size_t block_bytes() const { return kv_format.block_bytes(kv_heads, head_dim); }
+  bool suits_nvfp4() const { return head_dim % kNvfp4Group == 0 && head_dim <= kMaxNvfp4HeadDim; }
   // With an NVFP4 cache, queries and keys are mixed in runs of this many elements.
   NYBBLE_ANYWHERE int hadamard_size() const { return head_dim & -head_dim; }
   // The earliest position that a query at `position` sees.
@@ -96,7 +103,8 @@ struct RopeCacheArgs {
 using RopeCacheProblem = ShapeProblem<RopeCacheArgs, AttentionShape>;
 
 // Attention over the cache, which already holds this step's keys and values. A gated head's
-// output is multiplied by sigmoid(gate).
+// output is multiplied by sigmoid(gate). A head's sink is one more logit of its softmax, which is
+// not scaled and has no value.
 //
 // Block tables start at position 0 with a window too. An entry whose block lies wholly before the
 // window of a span's first query is stale, and must not be followed. Any other block holds finite
@@ -110,14 +118,17 @@ struct AttentionArgs {
   KvCache cache;
   Bf16* out;  // [num_tokens, query_heads * head_dim]
   int out_stride;
-  float scale = 0;  // of the scores; positive, or 0 for 1 / sqrt(head_dim)
+  float scale = 0;               // of the scores; positive, or 0 for 1 / sqrt(head_dim)
+  const float* sinks = nullptr;  // [query_heads]. Null unless shape.sinks
 };
 using AttentionProblem = ShapeProblem<AttentionArgs, AttentionShape>;
 
 namespace reference {
 
-// qkv with its queries and keys normalized and rotated. The cache takes its entries from this.
+// qkv with its queries and keys normalized and rotated. The cache takes its keys from this.
 std::vector<Sum> rope(const RopeCacheArgs& args);
+// What it takes as one token's values of one head.
+std::vector<double> value_head(const RopeCacheArgs& args, int token, int kv_head);
 // The orthonormal Hadamard transform of each `size` elements.
 std::vector<double> hadamard(const std::vector<double>& head, int size);
 // Where element 0 of a head lies in KvCache::keys or values.

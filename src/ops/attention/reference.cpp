@@ -6,9 +6,11 @@
 #include "ops/linear/linear.h"
 
 std::string nybble::AttentionShape::key() const {
-  return format_text("{}/{}x{}{} {}{}{}", query_heads, kv_heads, head_dim, gated ? " gated" : "",
-                     kv_format.key(), window != 0 ? format_text(" window {}", window) : "",
-                     causal ? "" : " non-causal");
+  return format_text("{}/{}x{}{} {}{}{}{}{}{}", query_heads, kv_heads, head_dim,
+                     gated ? " gated" : "", kv_format.key(),
+                     window != 0 ? format_text(" window {}", window) : "",
+                     causal ? "" : " non-causal", sinks ? " sinks" : "",
+                     normed_values ? " v-norm" : "", keys_as_values ? " k=v" : "");
 }
 
 namespace nybble::reference {
@@ -57,7 +59,7 @@ std::vector<double> read_cache(const AttentionArgs& args, const SequenceSpan& se
 }
 
 void attend(const AttentionArgs& args, const Bf16* head, const double* keys, const double* values,
-            int context, Sum* out) {
+            int context, double sink, Sum* out) {
   const AttentionShape& shape = args.shape;
   const int dim = shape.head_dim;
   const double scale = args.scale != 0 ? args.scale : 1 / std::sqrt(dim);
@@ -66,8 +68,8 @@ void attend(const AttentionArgs& args, const Bf16* head, const double* keys, con
   for (int token = 0; token < context; ++token) {
     weights[token] = dot(query.data(), keys + size_t{1} * token * dim, dim).value * scale;
   }
-  const double best = *std::max_element(weights.begin(), weights.end());
-  double total = 0;
+  const double best = std::max(sink, *std::max_element(weights.begin(), weights.end()));
+  double total = std::exp(sink - best);
   for (double& weight : weights) total += weight = std::exp(weight - best);
 
   for (int token = 0; token < context; ++token) {
@@ -97,11 +99,20 @@ std::vector<Sum> rope(const RopeCacheArgs& args) {
     for (int column = 0; column < shape.key_column(); column += shape.query_pitch()) {
       rope_head(args, row, column, args.query_norm, out + column);
     }
-    for (int column = shape.key_column(); column < shape.value_column(); column += shape.head_dim) {
+    for (int head = 0; head < shape.kv_heads; ++head) {
+      const int column = shape.key_column() + head * shape.head_dim;
       rope_head(args, row, column, args.key_norm, out + column);
     }
   }
   return result;
+}
+
+std::vector<double> value_head(const RopeCacheArgs& args, int token, int kv_head) {
+  const int dim = args.shape.head_dim;
+  std::vector<double> head = to_floats(
+      args.qkv + size_t{1} * token * args.stride + args.shape.value_column() + kv_head * dim, dim);
+  if (args.shape.normed_values) rms_normalize(head, std::vector(dim, 1.0F).data(), args.epsilon);
+  return head;
 }
 
 std::vector<double> hadamard(const std::vector<double>& head, int size) {
@@ -156,7 +167,7 @@ std::vector<Sum> attention(const AttentionArgs& args) {
           attend(args, args.qkv + row * args.stride + head * shape.query_pitch(),
                  &keys[start * shape.head_dim], &values[start * shape.head_dim],
                  position + 1 + (shape.causal ? 0 : sequence.ahead) - start,
-                 &out[at * shape.head_dim]);
+                 shape.sinks ? args.sinks[head] : -HUGE_VAL, &out[at * shape.head_dim]);
         }
       }
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/weight.h"
+#include "ops/linear/activation.h"
 #include "ops/norm/norm.h"
 
 namespace nybble {
@@ -24,8 +25,6 @@ struct EmbedProblem {
   bool operator==(const EmbedProblem&) const = default;
 };
 
-// swiglu gives silu(gate) * up, of a weight whose two parts, gate and up, are interleaved.
-enum class Activation : uint8_t { none, swiglu };
 enum class OutputType : uint8_t { bf16, f32 };
 
 // What a GEMM does with its accumulators once the scales are applied, in this order.
@@ -35,12 +34,12 @@ struct Epilogue {
   OutputType dtype = OutputType::bf16;  // bf16 after an activation
   bool accumulate = false;              // out += the result; only for f32
 
-  NYBBLE_ANYWHERE bool is_swiglu() const { return activation == Activation::swiglu; }
+  NYBBLE_ANYWHERE bool is_gated() const { return takes_gate(activation); }
   NYBBLE_ANYWHERE bool is_f32() const { return dtype == OutputType::f32; }
   size_t element_bytes() const { return is_f32() ? sizeof(float) : sizeof(Bf16); }
-  int outputs(const WeightDesc& weight) const { return weight.size_n() / (is_swiglu() ? 2 : 1); }
+  int outputs(const WeightDesc& weight) const { return weight.size_n() / (is_gated() ? 2 : 1); }
   std::string key() const {
-    return std::string(bias ? " bias" : "") + (is_swiglu() ? " gated" : "") +
+    return std::string(bias ? " bias" : "") + activation_key(activation) +
            (accumulate ? " add_" : " ") + (is_f32() ? "f32" : "bf16");
   }
   bool operator==(const Epilogue&) const = default;
@@ -80,17 +79,30 @@ struct LinearProblem {
   bool operator==(const LinearProblem&) const = default;
 };
 
-// out = silu(gate) * up, for a gate and an up projection that cannot be one GEMM.
+// A gated activation, for a gate and an up projection that cannot be one GEMM.
 struct SwigluArgs {
   static constexpr std::string_view kOp = "swiglu";
   const Bf16* gate;
   const Bf16* up;
-  Bf16* out;  // may be `gate`
+  Bf16* out;  // may be `gate` or `up`
   int num_tokens;
   int width;
   int stride;
+  Activation activation = Activation::swiglu;
+  int gate_stride = stride;  // The gate may be some columns of a wider matrix.
 };
-using SwigluProblem = WidthProblem<SwigluArgs>;
+
+struct SwigluProblem {
+  using Args = SwigluArgs;
+  int width = 0;
+  Activation activation = Activation::swiglu;
+
+  std::string key() const {
+    return std::to_string(width) +
+           (activation == Activation::swiglu ? "" : activation_key(activation));
+  }
+  bool operator==(const SwigluProblem&) const = default;
+};
 
 // out[t][k] = x[t][sources[k]] * factors[k], for a weight with a g_idx or a pre_quant_scale.
 struct RearrangeArgs {

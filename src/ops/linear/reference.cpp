@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <numbers>
 
 #include "ops/linear/linear.h"
 
@@ -79,11 +80,30 @@ std::vector<Sum> linear(const HostWeight& weight, std::span<const double> x) {
   return y;
 }
 
+double activate(Activation activation, double gate) {
+  if (activation == Activation::none) return gate;
+  if (activation == Activation::relu2) return gate < 0 ? 0 : gate * gate;
+  if (activation == Activation::swiglu) return silu(gate);
+  if (activation == Activation::glu) return sigmoid(gate);
+  if (activation == Activation::geglu) {
+    const double inner = std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * gate * gate * gate);
+    return gate * (1 + std::tanh(inner)) / 2;
+  }
+  const double clamped = std::min<double>(gate, kGateLimit);
+  return clamped * sigmoid(kClampedSlope * clamped);
+}
+
+double activate_up(Activation activation, double up) {
+  if (activation != Activation::clamped_swiglu) return up;
+  return std::clamp<double>(up, -kGateLimit, kGateLimit) + 1;
+}
+
 std::vector<double> swiglu(const SwigluArgs& args) {
   std::vector<double> out;
   for (size_t row = 0; row < static_cast<size_t>(args.num_tokens); ++row) {
-    for (size_t at = row * args.stride; at < row * args.stride + args.width; ++at) {
-      out.push_back(silu(to_float(args.gate[at])) * to_float(args.up[at]));
+    for (int k = 0; k < args.width; ++k) {
+      out.push_back(activate(args.activation, to_float(args.gate[row * args.gate_stride + k])) *
+                    activate_up(args.activation, to_float(args.up[row * args.stride + k])));
     }
   }
   return out;

@@ -44,6 +44,7 @@ struct FetchExpertsArgs {
   ExpertCounts* counts;  // added to
   int num_arrays;
   ExpertArray arrays[kMaxExpertArrays];
+  const float* bias = nullptr;  // as in RouteArgs
 };
 
 struct FetchExpertsProblem {

@@ -12,12 +12,14 @@ namespace nybble {
 inline constexpr int kMaxExperts = 512;  // routed ones
 inline constexpr int kMaxTopK = 16;
 inline constexpr int kExpertTileTokens = 64;
+inline constexpr float kLeastSigmoidSum = 1e-20F;  // added to a sum of sigmoids that divides
 
 struct RouteShape {
   int routed = 0;  // experts that compete; 0 leaves only the shared one
   int top_k = 0;
   bool shared = false;  // expert number `routed` takes every token, in the last slot
   bool renormalized = true;
+  bool sigmoid = false;  // in place of the softmax: see RouteArgs
 
   NYBBLE_ANYWHERE int experts() const { return routed + (shared ? 1 : 0); }
   NYBBLE_ANYWHERE int slots() const { return top_k + (shared ? 1 : 0); }
@@ -29,7 +31,7 @@ struct RouteShape {
   }
   std::string key() const {
     return std::to_string(top_k) + "/" + std::to_string(routed) + (shared ? "+1" : "") +
-           (renormalized ? "" : " raw");
+           (renormalized ? "" : " raw") + (sigmoid ? " sigmoid" : "");
   }
   bool operator==(const RouteShape&) const = default;
 };
@@ -46,6 +48,9 @@ struct ExpertTile {
 // equals. Their weights are their softmax among all routed logits, or among the top_k if
 // `renormalized`. The shared expert's weight is the sigmoid of its logit. A token gets top_k
 // different experts even if its logits are NaN.
+//
+// With shape.sigmoid, experts compete by sigmoid(logit) + bias, in FP32. Their weights are their
+// sigmoids, over the sum of the top_k if `renormalized`, times `scale`.
 struct RouteArgs {
   static constexpr std::string_view kOp = "route";
   RouteShape shape;
@@ -56,6 +61,8 @@ struct RouteArgs {
   int32_t* inverse_permutation;  // [num_tokens, slots]: each assignment's index once sorted
   int32_t* sorted_token_ids;     // [num_tokens * slots]: the token of each sorted assignment
   ExpertTile* expert_tiles;      // [shape.max_tiles(num_tokens)]
+  const float* bias = nullptr;   // [shape.routed]; these two are only for shape.sigmoid
+  float scale = 1;
 };
 
 struct RouteProblem {
@@ -68,8 +75,8 @@ struct RouteProblem {
 
 struct MoeArgs;
 
-// For each sorted assignment i, out[i] = activation(x[t] * W^T) with its expert's W, where t is
-// sorted_token_ids[i], or i if those are null. The experts' input scales are not used.
+// For each sorted assignment i, out[i] = activation(x[t] * W^T + b) with its expert's W and b,
+// where t is sorted_token_ids[i], or i if those are null. The experts' input scales are not used.
 struct ExpertLinearArgs {
   static constexpr std::string_view kOp = "expert_linear";
   RouteShape shape;
@@ -83,11 +90,18 @@ struct ExpertLinearArgs {
   Bf16* out;  // a row for each sorted assignment
   int out_stride;
   const MoeArgs* moe = nullptr;  // host pointer; set only where the kernel declares that fusion
+  const float* bias = nullptr;   // [expert, N], part after part, or null. By number, not by place
 
   // The same operands as a dense GEMM over all the assignments.
   LinearArgs as_dense() const {
-    return {weight, x,         x_stride, num_tokens * shape.slots(), {.activation = activation},
-            out,    out_stride};
+    return {weight,
+            x,
+            x_stride,
+            num_tokens * shape.slots(),
+            {.bias = bias != nullptr, .activation = activation},
+            out,
+            out_stride,
+            bias};
   }
 };
 
@@ -96,9 +110,10 @@ struct ExpertLinearProblem {
   WeightDesc weight;
   RouteShape route;
   Activation activation = Activation::none;
+  bool bias = false;
 
   std::string key() const {
-    return weight.key() + (activation == Activation::swiglu ? " gated " : " ") + route.key();
+    return weight.key() + (bias ? " bias" : "") + activation_key(activation) + " " + route.key();
   }
   bool operator==(const ExpertLinearProblem&) const = default;
 };

@@ -21,16 +21,21 @@ Choices choose_experts(const RouteArgs& args) {
   for (size_t row = 0; row < static_cast<size_t>(args.num_tokens); ++row) {
     const float* logits = args.logits + row * args.stride;
     const auto logit = [&](int expert) -> double {
-      return std::isnan(logits[expert]) ? -HUGE_VAL : logits[expert];
+      if (std::isnan(logits[expert])) return -HUGE_VAL;
+      return shape.sigmoid ? sigmoid(logits[expert]) + args.bias[expert] : logits[expert];
     };
     std::iota(order.begin(), order.end(), 0);
     std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return logit(a) > logit(b); });
 
-    const auto odds = [&](int rank) { return std::exp(logit(order[rank]) - logit(order[0])); };
+    const auto odds = [&](int rank) {
+      return shape.sigmoid ? sigmoid(logits[order[rank]])
+                           : std::exp(logit(order[rank]) - logit(order[0]));
+    };
     double total = 0;
     for (int rank = 0; rank < (shape.renormalized ? shape.top_k : shape.routed); ++rank) {
       total += odds(rank);
     }
+    if (shape.sigmoid) total = (shape.renormalized ? total + kLeastSigmoidSum : 1) / args.scale;
     for (int slot = 0; slot < shape.top_k; ++slot) {
       choices.experts.push_back(order[slot]);
       choices.topk_weights.push_back(odds(slot) / total);

@@ -20,4 +20,31 @@ std::vector<double> norm(const NormArgs& args) {
   return out;
 }
 
+std::vector<Sum> add_norm(const AddNormArgs& args) {
+  const double factor = args.factor != nullptr ? *args.factor : 1;
+  std::vector<Sum> out;
+  for (size_t row = 0; row < static_cast<size_t>(args.num_tokens); ++row) {
+    const float* branch = args.branch + row * args.stride;
+    std::vector<double> normed(branch, branch + args.width);
+    rms_normalize(normed, args.weight, args.epsilon);
+    for (int k = 0; k < args.width; ++k) {
+      const double before = args.residual != nullptr ? args.residual[row * args.stride + k] : 0;
+      out.push_back(
+          {factor * (before + normed[k]), std::abs(factor) * std::hypot(before, normed[k])});
+    }
+  }
+  return out;
+}
+
+std::vector<double> scale(const ScaleArgs& args) {
+  std::vector<double> out;
+  for (size_t row = 0; row < static_cast<size_t>(args.num_tokens); ++row) {
+    for (int k = 0; k < args.width; ++k) {
+      const double x = double{args.factor} * args.x[row * args.stride + k];
+      out.push_back(args.cap != 0 && std::isfinite(x) ? args.cap * std::tanh(x / args.cap) : x);
+    }
+  }
+  return out;
+}
+
 }  // namespace nybble::reference

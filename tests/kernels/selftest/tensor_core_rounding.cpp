@@ -40,8 +40,8 @@ void attend(const AttentionArgs& args, const SequenceSpan& span, int t, int head
   const AttentionShape& shape = args.shape;
   const int dim = shape.head_dim;
   const Bf16* query = args.qkv + (span.first_token + t) * args.stride + head * shape.query_pitch();
-  float best = -HUGE_VALF;
-  float total = 0;
+  float best = shape.sinks ? args.sinks[head] : -HUGE_VALF;
+  float total = shape.sinks ? 1 : 0;
   std::vector<float> sum(dim);
   for (int first = shape.window_start(span.context_len + t); first <= span.context_len + t;
        first = round_up(first + 1, kKvBlockTokens)) {
@@ -228,8 +228,15 @@ void rounded_linear(const LinearArgs& args, const HostWeight& weight, bool fp8) 
   for (int row = 0; row < args.num_tokens; ++row) {
     for (int n = 0; n < args.outputs(); ++n) {
       float value = y[n][row];
-      if (args.epilogue.is_swiglu()) {
+      const Activation activation = args.epilogue.activation;
+      if (activation == Activation::swiglu) {
         value = rounded(rough_silu(rounded(value))) * rounded(y[args.outputs() + n][row]);
+      } else if (takes_gate(activation)) {
+        value = rounded(static_cast<float>(reference::activate(activation, rounded(value)))) *
+                static_cast<float>(
+                    reference::activate_up(activation, rounded(y[args.outputs() + n][row])));
+      } else if (activation == Activation::relu2) {
+        value = static_cast<float>(reference::activate(activation, rounded(value)));
       }
       const int at = row * args.out_stride + n;
       if (!args.epilogue.is_f32()) static_cast<Bf16*>(args.out)[at] = to_bf16(value);

@@ -28,7 +28,7 @@ struct MergePrefillKernel {
     for (int split = 0; split < used; ++split) {
       best = fmaxf(best, splits.partial(dim, split, at / dim)[dim]);
     }
-    float total = 0;
+    float total = sink_weight(args, work.head(query), best * score_scale(args));
     Floats4 sums = {};
     NYBBLE_UNROLL_BY(8)
     for (int split = 0; split < used; ++split) {

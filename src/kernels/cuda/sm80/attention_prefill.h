@@ -107,8 +107,8 @@ struct Running {
     }
   }
 
-  NYBBLE_DEVICE float output_scale(const AttentionArgs& args, int h) const {
-    return value_scale(args.shape, args.cache) / lane_sum<4>(total[h]);
+  NYBBLE_DEVICE float output_scale(const AttentionArgs& args, int h, float sink = 0) const {
+    return value_scale(args.shape, args.cache) / (lane_sum<4>(total[h]) + sink);
   }
 
   // Query h's two outputs in tile n.
@@ -140,8 +140,9 @@ struct Running {
   NYBBLE_DEVICE void write(const AttentionArgs& args, const Work& work, int first_query) const {
     NYBBLE_UNROLL
     for (int h = 0; h < 2; ++h) {
-      const float scale = output_scale(args, h);
       const int query = first_query + 8 * h;
+      const float scale =
+          output_scale(args, h, sink_weight(args, work.head(query), best[h] * score_scale(args)));
       if (query >= work.queries()) continue;
       const int row = work.sequence.first_token + work.token(query);
       const int first = thread_index() % 4 * 2;

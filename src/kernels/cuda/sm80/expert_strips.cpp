@@ -104,9 +104,7 @@ struct ExpertStripKernel {
     const float global_scales[2] = {global_scale(lane() / 4), global_scale(lane() / 4 + 8)};
     const Floats4 total[1] = {acc};
     EpilogueWriter writer = tokens.writer_for(m_tile);
-    // These are so already, but now the compiler knows.
-    writer.epilogue.dtype = OutputType::bf16;
-    writer.bias = nullptr;
+    writer.epilogue.dtype = OutputType::bf16;  // It is so already, but now the compiler knows.
     writer.write_mma_tile(m_tile.first + first + lane() % 4 * 2, mma_tile() * kMmaRows + lane() / 4,
                           total, global_scales);
   }

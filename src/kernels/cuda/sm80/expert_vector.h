@@ -65,9 +65,9 @@ struct ExpertVectorKernel {
     // These are so already, but now the compiler knows.
     writer.tokens = 1;
     writer.epilogue.dtype = OutputType::bf16;
-    writer.bias = nullptr;
     VectorGemm gemm(stack, writer, block_x(), pipelines);
     const auto start = [&](int expert) {
+      writer.select_expert(expert);
       gemm.start<kCode, kStages>(stack.weight.first_mma_tile(expert));
       gemm.prepare();
     };

@@ -15,6 +15,7 @@ void attention_decode(const Stream& stream, const AttentionArgs& args, Workspace
 // What attention_decode launches for a batch with drafts.
 void attention_drafts(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void attention_mma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
+void attention_wide(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void patch_attention_mma(const Stream& stream, const PatchAttentionArgs& args, Workspace workspace);
 void gated_delta_decode(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
 void gated_delta_chunked(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
@@ -30,6 +31,7 @@ inline std::vector<NamedLauncher> sm80_launchers(const Stream& stream) {
           bind("expert_mma", stream, expert_mma),
           bind("attention_decode", stream, attention_decode),
           bind("attention_mma", stream, attention_mma),
+          bind("attention_wide", stream, attention_wide),
           bind("patch_attention_mma", stream, patch_attention_mma),
           bind("gated_delta_decode", stream, gated_delta_decode),
           bind("gated_delta_chunked", stream, gated_delta_chunked),

@@ -65,7 +65,7 @@ NYBBLE_DEVICE void write_through(Stage& stage, const EpilogueWriter& writer, int
                                      row_tile);
     }
   } else {
-    const bool swiglu = writer.epilogue.is_swiglu();
+    const bool swiglu = writer.epilogue.is_gated();
     group_sync(1, kEpilogueThreads);
     Words4 matrices;
     if (swiglu) {

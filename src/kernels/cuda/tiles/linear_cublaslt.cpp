@@ -45,7 +45,7 @@ struct EpilogueKernel {
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     pdl_wait();
-    const bool swiglu = writer.epilogue.is_swiglu();
+    const bool swiglu = writer.epilogue.is_gated();
     const int column = (block_y() * kThreads + thread_index()) * (swiglu ? 16 : 8);
     if (column >= rows.count) return;
     float values[8];
@@ -54,7 +54,10 @@ struct EpilogueKernel {
       float ups[8];
       fetch(column + 8, ups);
       NYBBLE_UNROLL
-      for (int i = 0; i < 8; ++i) values[i] = silu(values[i]) * ups[i];
+      for (int i = 0; i < 8; ++i) values[i] = gated(writer.epilogue.activation, values[i], ups[i]);
+    } else {
+      NYBBLE_UNROLL
+      for (float& value : values) value = ungated(writer.epilogue.activation, value);
     }
     writer.write_columns(block_x(), (rows.first + column) / (swiglu ? 2 : 1), values, aligned);
   }
@@ -90,12 +93,13 @@ void linear_cublaslt(const Stream& stream, const LinearArgs& args, Workspace wor
   };
 
   const bool aligned = is_vector_aligned(args.out);
-  if (scratch.always_stages || epilogue.bias || epilogue.is_swiglu() || !aligned) {
+  if (scratch.always_stages || epilogue.bias || epilogue.activation != Activation::none ||
+      !aligned) {
     for (int first = 0; first < scratch.packed_rows; first += scratch.staged_rows) {
       const PackedRows rows{first, std::min(scratch.staged_rows, scratch.packed_rows - first)};
       multiply(rows, 1, scratch.stages_f32 ? kF32Output : kBf16Output, at(scratch.staging),
                rows.count);
-      const int threads = rows.count / (epilogue.is_swiglu() ? 16 : 8);
+      const int threads = rows.count / (epilogue.is_gated() ? 16 : 8);
       launch(stream, {args.num_tokens, ceil_div(threads, EpilogueKernel::kThreads)},
              EpilogueKernel{Tiles(weight), rows, at(scratch.staging), scratch.stages_f32,
                             token_scales, EpilogueWriter::of(args), aligned});

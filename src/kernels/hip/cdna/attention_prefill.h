@@ -15,7 +15,8 @@ template <class Tile, int kDim>
 NYBBLE_DEVICE void write_query(const AttentionArgs& args, const Running<kDim>& running,
                                float restore, const prefill::Work& work, int query) {
   constexpr int kSteps = Tile::kSteps;
-  const float factor = value_scale(args.shape, args.cache) * restore / running.total();
+  const float total = running.total() + sink_weight(args, work.head(query), running.base);
+  const float factor = value_scale(args.shape, args.cache) * restore / total;
   if (query >= work.queries()) return;
   const int row = work.sequence.first_token + work.token(query);
   const Bf16* gates = query_of(args, row, work.head(query)) + kDim;

@@ -34,11 +34,15 @@ NYBBLE_DEVICE void write_acc(const EpilogueWriter& writer, int first_token, int 
   NYBBLE_UNROLL
   for (int i = 0; i < 4; ++i)
     values[i] = acc[i] * global_scales[i] + writer.bias_of(mma_tile * kMmaRows + row + i);
-  if (writer.epilogue.is_swiglu()) {
+  if (writer.epilogue.is_gated()) {
     NYBBLE_UNROLL
-    for (float& value : values) value = silu(value) * shuffle_xor(value, 32);
+    for (float& value : values)
+      value = gated(writer.epilogue.activation, value, shuffle_xor(value, 32));
+  } else {
+    NYBBLE_UNROLL
+    for (float& value : values) value = ungated(writer.epilogue.activation, value);
   }
-  const int outputs = writer.epilogue.is_swiglu() ? 8 : kMmaRows;
+  const int outputs = writer.epilogue.is_gated() ? 8 : kMmaRows;
   if (token < writer.tokens && row < outputs) {
     writer.write_columns(token, mma_tile * outputs + row, values,
                          reinterpret_cast<uintptr_t>(writer.out) % sizeof(Words4) == 0);

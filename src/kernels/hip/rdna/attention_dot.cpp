@@ -171,8 +171,9 @@ struct DotAttentionKernel : Plan {
       float sum = 0;
       for (int team = 0; team < kTeams; ++team) sum += shared.outputs[team][element];
       if (splits == 1) {
+        const float sink = sink_weight(args, work.first_head + head, shared.softmax[head][0]);
         write_attention(args, work.row, work.first_head + head, element,
-                        sum / shared.softmax[head][1]);
+                        sum / (shared.softmax[head][1] + sink));
       } else {
         partial(block_y(), head)[element] = sum;
         if (element == 0) store(partial(block_y(), head) + kDim, shared.softmax[head]);
@@ -227,7 +228,7 @@ struct DotAttentionKernel : Plan {
 
 // block_y() is the head, and a thread has one element.
 struct MergeDotKernel : Plan {
-  static constexpr int kThreads = kMaxHeadDim;
+  static constexpr int kThreads = kMaxTunedHeadDim;
   using Shared = NoShared;
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
@@ -238,7 +239,7 @@ struct MergeDotKernel : Plan {
     float best = kNoScore;
     NYBBLE_UNROLL_BY(8)
     for (int split = 0; split < used; ++split) best = fmaxf(best, partial(split, block_y())[dim]);
-    float total = 0;
+    float total = sink_weight(args, work.first_head + block_y(), best);
     float sum = 0;
     NYBBLE_UNROLL_BY(8)
     for (int split = 0; split < used; ++split) {

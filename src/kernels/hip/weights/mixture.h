@@ -5,6 +5,7 @@
 // experts, and adds them to the residual in a fixed order.
 #pragma once
 
+#include "kernels/gpu/activation.h"
 #include "kernels/gpu/top_k.h"
 #include "kernels/hip/weights/row_products.h"
 
@@ -57,8 +58,8 @@ struct GateUpKernel {
     shared.leave(products.sums[0][0].total() * global_scale);
     const int column = block_x() * 8 + thread_index();
     if (thread_index() >= 8 || column >= outputs) return;
-    row_of(args.out, block_y(), args.out_stride)[column] =
-        round_bf16(silu(shared.total(thread_index())) * shared.total(thread_index() + 8));
+    row_of(args.out, block_y(), args.out_stride)[column] = round_bf16(
+        gated(args.activation, shared.total(thread_index()), shared.total(thread_index() + 8)));
   }
 };
 
