@@ -105,8 +105,9 @@ class StoredCheckpoint final : public Checkpoint {
     if (!quantize_ || !suits_nvfp4(matrix, format)) return part;
     const WideWeights weights{std::move(part), format.element,
                               size_t{1} * matrix.size_n * matrix.size_k};
-    return quantize_to_nvfp4(
-        weights, matrix.fused.empty() ? largest_weight(weights) : largest_fused_weight(matrix));
+    const bool is_alone = matrix.fused.empty() || stored.in_alternating_stack();
+    return quantize_to_nvfp4(weights,
+                             is_alone ? largest_weight(weights) : largest_fused_weight(matrix));
   }
 
   std::optional<InputMap> read_input_map(const Matrix& matrix) override {
@@ -265,18 +266,21 @@ bool narrows(const Matrix& matrix, const WeightFormat& format) {
 
 WeightFormat Checkpoint::loaded_format(const Matrix& matrix) {
   const WeightFormat format = describe_matrix(matrix);
+  if (matrix.factor) read_floats(matrix.factor->tensor);  // It is checked with the headers.
   return narrows(matrix, format) ? kNvfp4A16Weights : format;
 }
 
 // A part is row-major, so it serves for its leading outputs too.
 WeightPart Checkpoint::load_matrix(const Matrix& matrix) {
   WeightPart part = read_matrix(matrix);
-  if (!matrix.narrowed) return part;
-  const WeightFormat format = describe_matrix(matrix);
-  if (!narrows(matrix, format)) return part;
-  const WideWeights weights{std::move(part), format.element,
-                            size_t{1} * matrix.loaded_n() * matrix.size_k};
-  return quantize_to_nvfp4(weights, largest_weight(weights));
+  if (matrix.narrowed && narrows(matrix, describe_matrix(matrix))) {
+    const WideWeights weights{std::move(part), describe_matrix(matrix).element,
+                              size_t{1} * matrix.loaded_n() * matrix.size_k};
+    part = quantize_to_nvfp4(weights, largest_weight(weights));
+  }
+  if (matrix.factor)
+    part.global_scale *= read_floats(matrix.factor->tensor).at(matrix.factor->index);
+  return part;
 }
 
 std::unique_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& folder,

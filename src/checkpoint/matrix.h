@@ -26,6 +26,21 @@ struct StackSlice {
   int expert;
   int parts;
   int part;
+  // The parts' rows alternate. The stack is then in MXFP4, as `tensor`_blocks and `tensor`_scales,
+  // or else transposed, as [experts, K, parts * N].
+  bool alternates = false;
+};
+
+// A small unquantized tensor, such as a norm's weight.
+struct SmallTensor {
+  std::string name;
+  std::vector<int> shape;
+  float (*dummy)(float uniform) = nullptr;  // a realistic element, from a draw between 0 and 1
+};
+
+struct TensorElement {
+  SmallTensor tensor;
+  int index;
 };
 
 // A linear layer or an embedding: [size_n, size_k] once unpacked.
@@ -42,19 +57,13 @@ struct Matrix {
   std::vector<int64_t> kernel;  // of a convolution, which is stored as [size_n, kernel...]
   bool is_bare = false;         // Its tensor may have the module's own name, without ".weight".
   bool large_dummy = false;     // Dummy values are 1600 times the usual size, and never quantized.
+  std::optional<TensorElement> factor;  // It is loaded times this, by way of its global scale.
 
   // For a drafter, whose rounding changes no output.
   bool narrowed = false;  // 16-bit weights are loaded as NVFP4.
   int leading_n = 0;      // If not 0, only so many outputs are loaded.
 
   int loaded_n() const { return leading_n != 0 ? leading_n : size_n; }
-};
-
-// A small unquantized tensor, such as a norm's weight.
-struct SmallTensor {
-  std::string name;
-  std::vector<int> shape;
-  float (*dummy)(float uniform) = nullptr;  // a realistic element, from a draw between 0 and 1
 };
 
 }  // namespace nybble

@@ -28,10 +28,21 @@ std::string common_name(const std::string& module) {
 
 const UnservedPart* unserved_part(std::string_view tensor) {
   constexpr const char* kVision = "vision tower: images are not served";
+  constexpr const char* kAudio = "audio tower: audio is not served";
   constexpr const char* kMtp = "MTP layer: it does not draft";
-  static constexpr UnservedPart kParts[] = {
-      {"model.visual", kVision},    {"visual", kVision}, {"model.vision_model", kVision},
-      {"model.connector", kVision}, {"model.mtp", kMtp}, {"mtp", kMtp}};
+  static constexpr UnservedPart kParts[] = {{"model.visual", kVision},
+                                            {"visual", kVision},
+                                            {"model.vision_model", kVision},
+                                            {"model.connector", kVision},
+                                            {"model.vision_tower", kVision},
+                                            {"model.embed_vision", kVision},
+                                            {"model.vision_embedder", kVision},
+                                            {"model.vision_adapter", kVision},
+                                            {"model.vision_projection", kVision},
+                                            {"model.audio_tower", kAudio},
+                                            {"model.embed_audio", kAudio},
+                                            {"model.mtp", kMtp},
+                                            {"mtp", kMtp}};
   for (const UnservedPart& part : kParts) {
     if (tensor.starts_with(part.module) && tensor.substr(part.module.size()).starts_with('.')) {
       return &part;
@@ -41,7 +52,7 @@ const UnservedPart* unserved_part(std::string_view tensor) {
 }
 
 std::optional<ExpertName> expert_name(std::string_view module) {
-  constexpr std::string_view kExperts = ".mlp.experts.";
+  constexpr std::string_view kExperts = ".experts.";
   const size_t start = module.find(kExperts);
   if (start == module.npos) return std::nullopt;
   const size_t number = start + kExperts.size();

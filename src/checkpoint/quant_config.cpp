@@ -53,6 +53,7 @@ QuantConfig read_quant_config(const std::filesystem::path& folder, const Json& c
   if (exporter.ends_with("AUTO-ROUND") || exporter == "AUTO_ROUND")
     return read_auto_round(embedded);
   if (exporter == "FP8") return read_fp8(embedded);
+  if (exporter == "MXFP4") return read_mxfp4_experts(embedded);
   if (!exporter.starts_with("MODELOPT")) refuse_format(method);
 
   // Some config.json files hold a copy of the whole of hf_quant_config.json.

@@ -53,7 +53,7 @@ struct FormatRule {
 };
 
 struct QuantConfig {
-  // By common_name. A key that ends in "mlp.experts" covers all that layer's routed experts.
+  // By common_name. A key that ends in ".experts" covers all that layer's routed experts.
   std::map<std::string, Declaration, std::less<>> per_module;
   std::vector<FormatRule> rules;  // for other modules: the first that matches
   CacheFormat cache = CacheFormat::unquantized;

@@ -217,6 +217,35 @@ TEST_F(Formats, StackedExpertsAreServedOneByOne) {
   EXPECT_THAT(error_of([&] { read(0, 2, 16, 4); }), Mentions("F8_E4M3", "in a stack"));
 }
 
+TEST_F(Formats, AStackOfAlternatingRowsIsReadTransposedOrFromMxfp4) {
+  const std::string stack = "model.layers.0.mlp.experts.gate_up_proj";
+  const auto read = [&](const RawTensors& tensors, int expert, int part, int cols) {
+    return read_weights(*open_with(tensors),
+                        {.module = stack + ".m",
+                         .size_n = 2,
+                         .size_k = cols,
+                         .stack = StackSlice{stack, 2, expert, 2, part, true}});
+  };
+  std::vector<float> counting(2 * 3 * 4);
+  std::iota(counting.begin(), counting.end(), 0);
+  const RawTensors plain{{stack, {"F32", "[2, 3, 4]", bytes_of(counting)}}};
+  EXPECT_THAT(read(plain, 1, 1, 3), ElementsAre(13, 17, 21, 15, 19, 23));
+  EXPECT_THAT(error_of([&] { read(plain, 0, 0, 4); }), Mentions(stack, "[2, 3, 4]", "[2, 4, 4]"));
+
+  // Every row is 0.5, -6, 0.5, -6 and so on, times 2 to the power of its number.
+  RawTensors packed{{stack + "_blocks", {"U8", "[2, 4, 1, 16]", std::string(128, '\xF1')}},
+                    {stack + "_scales", {"U8", "[2, 4, 1]", "\x7F\x80\x81\x82\x83\x84\x85\x86"}}};
+  const std::vector<float> gate = read(packed, 1, 0, 32);
+  EXPECT_THAT((std::vector{gate[0], gate[31], gate[32]}), ElementsAre(8, -96, 32));
+  EXPECT_EQ(read(packed, 0, 1, 32)[32], 4);
+  packed[stack + "_scales"].bytes[6] = '\xFF';
+  EXPECT_THAT(error_of([&] { read(packed, 1, 0, 32); }), Mentions("_scales", "expert 1"));
+  packed[stack + "_scales"].dtype = "F8_E4M3";
+  EXPECT_THAT(error_of([&] { read(packed, 0, 0, 32); }), Mentions("_scales", "F8_E4M3", "U8"));
+  packed.erase(stack + "_scales");
+  EXPECT_THAT(error_of([&] { read(packed, 0, 0, 32); }), Mentions(stack + "_scales"));
+}
+
 TEST_F(Formats, KvScalesAreReadInPairsUnderEachSpellingAndSkippedIfForAnotherCache) {
   for (const auto& [key, value] : Fields{{"a.k_proj.k_scale", "a.v_proj.v_scale"},
                                          {"a.k_scale", "a.v_scale"},

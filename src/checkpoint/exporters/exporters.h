@@ -20,6 +20,7 @@ QuantConfig read_awq(const Json& config);
 QuantConfig read_gptq(const Json& config, const Json& own);
 QuantConfig read_auto_round(const Json& config);
 QuantConfig read_fp8(const Json& config);
+QuantConfig read_mxfp4_experts(const Json& config);
 
 // What they share.
 

@@ -1,4 +1,5 @@
-// AutoAWQ, GPTQ and the `fp8` method: one scheme for the decoder, and a list of what is skipped.
+// AutoAWQ, GPTQ and the `fp8` and `mxfp4` methods: one scheme for the decoder, and a list of what
+// is skipped.
 #include <algorithm>
 
 #include "base/error.h"
@@ -84,6 +85,14 @@ QuantConfig read_fp8(const Json& config) {
   return {
       .rules = {skipping(skipped, "."), {named({"lm_head"})}, {any_linear(), format}},
       .cache = config["kv_cache_scheme"].present() ? CacheFormat::fp8 : CacheFormat::unquantized};
+}
+
+// This method quantizes routed experts alone, whatever its list of skipped modules lacks.
+QuantConfig read_mxfp4_experts(const Json& config) {
+  const auto is_expert = [](const ModuleName& name) {
+    return expert_name(name.common).has_value();
+  };
+  return {.rules = {skipping(config["modules_to_not_convert"], "."), {is_expert, kMxfp4Weights}}};
 }
 
 }  // namespace nybble

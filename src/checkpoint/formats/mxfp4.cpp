@@ -59,6 +59,13 @@ void shrink_block(uint8_t* codes, int octaves) {
 WeightPart read_mxfp4(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
   const Tensor& values = matrix.use("weight_packed");
   const Tensor& scales = matrix.use("weight_scale");
+  return convert_mxfp4(values, scales, lease_pages({values, scales}));
+}
+
+}  // namespace
+
+WeightPart convert_mxfp4(const Tensor& values, const Tensor& scales,
+                         std::shared_ptr<const void> owner) {
   const int unit = largest_exponent(values, scales) - kHighestPower;
   const int lowest = unit + kLowestPower;
   std::array<uint8_t, kNan + 1> code_of{};
@@ -68,7 +75,7 @@ WeightPart read_mxfp4(const StoredMatrix& matrix, const WeightFormat& /*format*/
 
   WeightPart part{.values = values.bytes.data(),
                   .global_scale = std::ldexp(1.0F, unit - kBias),
-                  .owner = lease_pages({values, scales})};
+                  .owner = std::move(owner)};
   uint8_t* doubled = add_buffer(part, 2 * scales.bytes.size());
   part.scales = doubled;
   uint8_t* own_values = nullptr;
@@ -84,8 +91,6 @@ WeightPart read_mxfp4(const StoredMatrix& matrix, const WeightFormat& /*format*/
   }
   return part;
 }
-
-}  // namespace
 
 const FormatReader kMxfp4Reader{recognizes_mxfp4, describe_mxfp4, read_mxfp4};
 

@@ -17,7 +17,8 @@ namespace {
 constexpr const char* kInputFactors = "pre_quant_scale";
 
 // Of two that recognize a matrix, the first has it.
-constexpr const FormatReader* kReaders[] = {&kAwqReader,
+constexpr const FormatReader* kReaders[] = {&kAlternatingStackReader,
+                                            &kAwqReader,
                                             &kGptqReader,
                                             &kCompressedTensorsInt4Reader,
                                             &kMxfp4Reader,

@@ -24,6 +24,7 @@ extern const FormatReader kFp8Reader;
 extern const FormatReader kModelOptNvfp4Reader;
 extern const FormatReader kCompressedTensorsNvfp4Reader;
 extern const FormatReader kMxfp4Reader;
+extern const FormatReader kAlternatingStackReader;
 extern const FormatReader kAwqReader;
 extern const FormatReader kGptqReader;
 extern const FormatReader kCompressedTensorsInt4Reader;
@@ -44,6 +45,10 @@ void expect_width(const StoredMatrix& matrix, const char* format, int multiple);
 // only where the configs say so and the tensor `input_scale` is usable: 16 bits suit any weights.
 WeightFormat with_activations(const StoredMatrix& matrix, WeightFormat format, const Tensor& values,
                               const char* input_scale);
+
+// MXFP4 as NVFP4. `owner` keeps the two tensors' bytes alive.
+WeightPart convert_mxfp4(const Tensor& values, const Tensor& scales,
+                         std::shared_ptr<const void> owner);
 
 // Uninitialized memory that `part` keeps alive from now on, with what it kept before.
 uint8_t* add_buffer(WeightPart& part, size_t bytes);

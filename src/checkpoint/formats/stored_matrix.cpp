@@ -25,7 +25,8 @@ StoredMatrix::StoredMatrix(TensorStore& store, const QuantConfig& config, const 
       declared(declared_unless_plain(store, config, matrix)),
       store_(store),
       tensors_(store.starting_with(module + ".")) {
-  if (stack && tensors_.empty() && store.find(stack->tensor) != nullptr) slice_stack(*stack);
+  if (stack && !stack->alternates && tensors_.empty() && store.find(stack->tensor) != nullptr)
+    slice_stack(*stack);
   if (is_bare && tensors_.empty() && store.find(module) != nullptr) slice_ = store.use(module);
 }
 
@@ -66,6 +67,14 @@ const Tensor& StoredMatrix::use(std::string_view suffix) const {
   if (tensor == nullptr) return store_.use(format_text("{}.{}", module, suffix));
   if (!slice_) store_.mark_used(*tensor);
   return *tensor;
+}
+
+const Tensor* StoredMatrix::find_stack(std::string_view suffix) const {
+  return store_.find(stack.value_or(StackSlice{}).tensor + std::string(suffix));
+}
+
+const Tensor& StoredMatrix::use_stack(std::string_view suffix) const {
+  return store_.use(stack.value_or(StackSlice{}).tensor + std::string(suffix));
 }
 
 }  // namespace nybble

@@ -21,6 +21,11 @@ class StoredMatrix : public Matrix {
   bool has(std::string_view suffix, Dtype dtype) const;
   const Tensor& use(std::string_view suffix) const;  // as TensorStore::use
 
+  // A reader takes such an expert from the whole stack, whose tensors go by what follows its name.
+  bool in_alternating_stack() const { return stack && stack->alternates && tensors_.empty(); }
+  const Tensor* find_stack(std::string_view suffix) const;
+  const Tensor& use_stack(std::string_view suffix) const;
+
   const QuantConfig& quantization;
   const std::optional<WeightFormat> declared;  // by the configs
 

@@ -79,7 +79,8 @@ class Nvfp4Export {
   std::vector<TensorHeader> plan_tensor(const Tensor& tensor) {
     if (const UnservedPart* part = unserved_part(tensor.name)) {
       excluded_.insert(std::string(part->module) + "*");
-    } else if (!tensor.is_float() || tensor.name.ends_with("_scale")) {
+    } else if (!tensor.is_float() ||
+               (tensor.name.ends_with("_scale") && !tensor.name.ends_with("per_expert_scale"))) {
       fail("the checkpoint is quantized already: it has the {} tensor {}; give the 16-bit original",
            tensor.dtype_name, tensor.name);
     } else if (quantized_.contains(&tensor)) {

@@ -1,0 +1,100 @@
+// A layer's experts in one stack, in which gate and up rows alternate. In MXFP4 it is `_blocks` U8
+// [experts, rows, cols / 32, 16] and `_scales` U8 [experts, rows, cols / 32]. Unquantized, it is
+// [experts, cols, rows], and is read as BF16.
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+#include "checkpoint/formats/reader.h"
+#include "checkpoint/tensor_values.h"
+
+namespace nybble {
+namespace {
+
+bool recognizes_stack(const StoredMatrix& matrix) { return matrix.in_alternating_stack(); }
+
+StackSlice place_of(const StoredMatrix& matrix) { return matrix.stack.value_or(StackSlice{}); }
+
+WeightFormat describe_stack(const StoredMatrix& matrix) {
+  const StackSlice place = place_of(matrix);
+  const int64_t rows = int64_t{place.parts} * matrix.size_n;
+  if (matrix.find_stack("_blocks") == nullptr && matrix.find_stack("_scales") == nullptr) {
+    expect_float(matrix.use_stack(""));
+    expect_shape(matrix.use_stack(""), {place.experts, matrix.size_k, rows});
+    return kBf16Weights;
+  }
+  expect_width(matrix, "MXFP4", kMxfp4Group);
+  const Tensor& blocks = matrix.use_stack("_blocks");
+  const Tensor& scales = matrix.use_stack("_scales");
+  for (const Tensor* tensor : {&blocks, &scales}) {
+    if (tensor->dtype == Dtype::u8) continue;
+    fail("tensor {} is {}, but MXFP4 is stored as U8; export the checkpoint again", tensor->name,
+         tensor->dtype_name);
+  }
+  expect_shape(blocks, {place.experts, rows, matrix.size_k / kMxfp4Group, kMxfp4Group / 2});
+  expect_shape(scales, {place.experts, rows, matrix.size_k / kMxfp4Group});
+  return kMxfp4Weights;
+}
+
+Tensor expert_of(Tensor stack, const StackSlice& place) {
+  const size_t size = stack.bytes.size() / place.experts;
+  stack.name += format_text(" (expert {})", place.expert);
+  stack.shape.erase(stack.shape.begin());
+  stack.bytes = stack.bytes.subspan(place.expert * size, size);
+  return stack;
+}
+
+// A copy of the part's rows, which `keeper` keeps alive.
+Tensor gather_rows(const Tensor& stack, const StackSlice& place, WeightPart& keeper) {
+  Tensor rows = expert_of(stack, place);
+  const auto pages = lease_pages({rows});
+  const size_t row_bytes = rows.bytes.size() / rows.shape[0];
+  const size_t count = rows.shape[0] /= place.parts;
+  uint8_t* copy = add_buffer(keeper, count * row_bytes);
+  for (size_t row = 0; row < count; ++row) {
+    std::memcpy(copy + row * row_bytes, &rows.bytes[(row * place.parts + place.part) * row_bytes],
+                row_bytes);
+  }
+  rows.bytes = {copy, count * row_bytes};
+  return rows;
+}
+
+WeightPart transpose_part(const StoredMatrix& matrix) {
+  constexpr size_t kBand = 32;  // columns at a time, which fill a cache line of each row
+  const StackSlice place = place_of(matrix);
+  const Tensor expert = expert_of(matrix.use_stack(""), place);
+  const auto pages = lease_pages({expert});
+  expect_finite(expert);
+  const size_t size_n = matrix.size_n;
+  const size_t size_k = matrix.size_k;
+  const size_t pitch = place.parts * size_n;
+  WeightPart part;
+  uint8_t* bytes = add_buffer(part, size_n * size_k * sizeof(Bf16));
+  part.values = bytes;
+  std::vector<float> band;
+  for (size_t first = 0; first < size_k; first += kBand) {
+    const size_t count = std::min(kBand, size_k - first);
+    band.resize(count * pitch);
+    widen(expert, first * pitch, band);
+    for (size_t n = 0; n < size_n; ++n) {
+      Bf16* row = reinterpret_cast<Bf16*>(bytes) + n * size_k + first;
+      for (size_t k = 0; k < count; ++k)
+        row[k] = to_bf16(band[k * pitch + n * place.parts + place.part]);
+    }
+  }
+  return part;
+}
+
+WeightPart read_stack(const StoredMatrix& matrix, const WeightFormat& format) {
+  if (format != kMxfp4Weights) return transpose_part(matrix);
+  WeightPart keeper;
+  const Tensor values = gather_rows(matrix.use_stack("_blocks"), place_of(matrix), keeper);
+  const Tensor scales = gather_rows(matrix.use_stack("_scales"), place_of(matrix), keeper);
+  return convert_mxfp4(values, scales, keeper.owner);
+}
+
+}  // namespace
+
+const FormatReader kAlternatingStackReader{recognizes_stack, describe_stack, read_stack};
+
+}  // namespace nybble
