@@ -14,12 +14,41 @@
 namespace nybble {
 namespace {
 
-CacheLayout lay_out(std::span<const CacheSpec> specs, int group_size) {
+// More groups would save little, unless some split their blocks.
+constexpr size_t kMaxEqualGroups = 8;
+
+using Splits = std::map<int, int>;  // by window; 1 where there is none
+
+// For each window whose layers all have one size, which is a whole part of the largest.
+Splits find_splits(std::span<const CacheSpec> specs) {
+  std::vector<size_t> largest;
+  for (const CacheSpec& spec : specs) {
+    if (spec.kind != CacheSpec::Kind::recurrent) largest = std::max(largest, spec.bytes);
+  }
+  Splits splits;
+  for (const CacheSpec& spec : specs) {
+    if (spec.kind == CacheSpec::Kind::recurrent) continue;
+    const size_t times = largest[0] / spec.bytes[0];
+    const bool divides = std::ranges::equal(
+        spec.bytes, largest, [&](size_t own, size_t whole) { return own * times == whole; });
+    const int split = divides ? static_cast<int>(times) : 1;
+    if (splits.try_emplace(spec.window, split).first->second != split) splits[spec.window] = 1;
+  }
+  std::erase_if(splits, [](const auto& entry) { return entry.second == 1; });
+  return splits;
+}
+
+// What each further block of a long context takes.
+size_t growing_bytes(const CacheLayout& layout) {
+  return std::ranges::count(layout.groups, 0, &CacheGroup::window) * layout.block_bytes();
+}
+
+CacheLayout lay_out(std::span<const CacheSpec> specs, int group_size, const Splits& splits = {}) {
   using Bytes = std::vector<size_t>;
   struct OpenGroup {
     int index = 0;
     int layers = 0;
-    std::map<Bytes, size_t> taken;  // of the places of each size
+    std::map<Bytes, int> taken;  // parts of the places of each size
   };
   std::map<int, OpenGroup> open;             // by window
   std::map<Bytes, std::vector<int>> places;  // their first arrays
@@ -34,15 +63,18 @@ CacheLayout lay_out(std::span<const CacheSpec> specs, int group_size) {
       continue;
     }
     OpenGroup& group = open[spec.window];
-    if (group.layers % group_size == 0) {
+    const int split = splits.contains(spec.window) ? splits.at(spec.window) : 1;
+    if (group.layers % (group_size * split) == 0) {
       group = {.index = static_cast<int>(layout.groups.size())};
-      layout.groups.push_back({spec.window});
+      layout.groups.push_back({spec.window, split});
     }
     ++group.layers;
-    std::vector<int>& fitting = places[spec.bytes];
-    const size_t place = group.taken[spec.bytes]++;
-    if (place == fitting.size()) fitting.push_back(append(spec.bytes, layout.block_arrays));
-    layout.layers.push_back({group.index, fitting[place]});
+    Bytes whole = spec.bytes;
+    for (size_t& bytes : whole) bytes *= split;
+    std::vector<int>& fitting = places[whole];
+    const int taken = group.taken[whole]++;
+    if (taken / split == std::ssize(fitting)) fitting.push_back(append(whole, layout.block_arrays));
+    layout.layers.push_back({group.index, fitting[taken / split], taken % split});
   }
   return layout;
 }
@@ -90,6 +122,7 @@ size_t CacheLayout::tokens_in(int blocks) const {
 }
 
 // Groups have the size at which a block of each takes the fewest bytes, and of those the largest.
+// They split their blocks where a long context then takes less.
 CacheLayout form_cache_groups(std::span<const CacheSpec> specs) {
   std::map<int, int> layers_by_window;
   int largest = 1;
@@ -105,8 +138,17 @@ CacheLayout form_cache_groups(std::span<const CacheSpec> specs) {
   };
   for (int size = largest - 1; size > 0 && layers_by_window.size() > 1; --size) {
     CacheLayout layout = lay_out(specs, size);
-    if (layout.groups.size() > kMaxCacheGroups) break;
+    if (layout.groups.size() > kMaxEqualGroups) break;
     if (bytes(layout) < bytes(best)) best = std::move(layout);
+  }
+  const Splits splits = find_splits(specs);
+  for (int size = largest; size > 0 && !splits.empty(); --size) {
+    CacheLayout layout = lay_out(specs, size, splits);
+    if (layout.groups.size() > kMaxCacheGroups) break;
+    const auto costs = [&](const CacheLayout& each) {
+      return std::pair(growing_bytes(each), bytes(each));
+    };
+    if (costs(layout) < costs(best)) best = std::move(layout);
   }
   return best;
 }

@@ -3,6 +3,9 @@
 // The layers of a paged group have the same window and share a block table. Every group has room
 // for the same layers, and the n-th layers of one size in all groups lie in the same arrays. So all
 // blocks have one size and come from one pool, and a block serves one group at a time.
+//
+// A group whose layers have smaller blocks than the others' may split each array's blocks among
+// several layers. To them, the pool's block b is number b * split, from their own part's address.
 #pragma once
 
 #include <cstddef>
@@ -15,6 +18,7 @@ namespace nybble {
 
 struct CacheGroup {
   int window = 0;  // 0 for full attention
+  int split = 1;   // layers in each array
 
   // The first block that a query at this position reads.
   int first_block(int position) const;
@@ -26,6 +30,7 @@ struct CacheLayout {
   struct Layer {
     int group;        // -1 for a recurrent layer
     int first_array;  // in block_arrays, or for a recurrent layer in state_arrays
+    int part = 0;     // of its group's split
   };
   std::vector<CacheGroup> groups;    // the paged ones
   std::vector<Layer> layers;         // one for each spec

@@ -8,7 +8,9 @@ namespace nybble {
 
 CacheStorage::CacheStorage(const CacheLayout& layout, const Limits& limits, Arena& device,
                            Arena& host)
-    : layers_(layout.layers), first_host_slot_(limits.max_num_seqs + limits.spare_slots) {
+    : groups_(layout.groups),
+      layers_(layout.layers),
+      first_host_slot_(limits.max_num_seqs + limits.spare_slots) {
   for (const size_t bytes : layout.state_arrays) {
     states_.push_back({.item_bytes = bytes,
                        .device = device.take(region::kState, bytes * limits.allocated_slots),
@@ -20,8 +22,10 @@ CacheStorage::CacheStorage(const CacheLayout& layout, const Limits& limits, Aren
 }
 
 std::byte* CacheStorage::array(int layer, int index) const {
-  const auto [group, first_array] = layers_.at(layer);
-  return (group < 0 ? states_ : blocks_).at(first_array + index).device;
+  const auto [group, first_array, part] = layers_.at(layer);
+  if (group < 0) return states_.at(first_array + index).device;
+  const Array& whole = blocks_.at(first_array + index);
+  return whole.device + whole.item_bytes / split_of(group) * part;
 }
 
 void CacheStorage::copy(Backend& backend, std::span<const CacheCopy> copies) const {

@@ -31,6 +31,8 @@ class CacheStorage {
 
   // The array of that layer's CacheSpec::bytes[index], on the device.
   std::byte* array(int layer, int index) const;
+  // What that group's block tables on the device multiply the pool's numbers by.
+  int split_of(int group) const { return groups_[group].split; }
   // Queues the copies in order.
   void copy(Backend& backend, std::span<const CacheCopy> copies) const;
   // Queues the copy of one recurrent layer's state between two slots.
@@ -51,6 +53,7 @@ class CacheStorage {
   std::byte* address(const Array& array, int item, bool on_host) const;
   void copy(Backend& backend, const CacheCopy& copy, std::span<const Array> arrays) const;
 
+  std::vector<CacheGroup> groups_;
   std::vector<CacheLayout::Layer> layers_;
   std::vector<Array> blocks_;
   std::vector<Array> states_;

@@ -26,11 +26,31 @@ TEST(CacheLayout, GroupsShareArraysAndWasteFewLayers) {
     EXPECT_EQ(layout.state_arrays.size(), 2);
     std::set<std::pair<int, int>> places;
     for (int layer = 0; layer < full + window; ++layer) {
-      const auto [group, first_array] = layout.layers[layer];
+      const auto [group, first_array, part] = layout.layers[layer];
       EXPECT_EQ(layout.groups[group].window, layer < full ? 0 : 100);
       EXPECT_TRUE(places.emplace(group, first_array).second);
+      EXPECT_EQ(part, 0);
     }
   }
+}
+
+// As in Gemma 4 31B, whose ten full layers have blocks of half the others' size.
+TEST(CacheLayout, SmallerBlocksShareAnArray) {
+  std::vector<CacheSpec> specs(60, kWindow);
+  for (int layer = 5; layer < 60; layer += 6) specs[layer] = {.bytes = {128, 128}};
+  const CacheLayout layout = form_cache_groups(specs);
+  const size_t more_blocks = layout.blocks_for(64000 + 64, 30) - layout.blocks_for(64000, 30);
+  EXPECT_EQ(more_blocks * layout.block_bytes(), 10 * 2 * 128);
+  std::set<std::array<int, 3>> places;
+  for (int layer = 0; layer < 60; ++layer) {
+    const auto [group, first_array, part] = layout.layers[layer];
+    EXPECT_EQ(layout.groups[group].split * specs[layer].bytes[0], layout.block_arrays[first_array]);
+    EXPECT_LT(part, layout.groups[group].split);
+    EXPECT_TRUE(places.insert({group, first_array, part}).second);
+  }
+
+  specs[5].bytes = {64, 64};  // A group's layers share one table, so they must split alike.
+  for (const CacheGroup& group : form_cache_groups(specs).groups) EXPECT_EQ(group.split, 1);
 }
 
 // 99 earlier positions and 30 new ones can lie in three blocks, and one more in four.

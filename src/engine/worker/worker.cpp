@@ -50,8 +50,8 @@ Worker::Worker(Backend& backend, Executable& model, const CacheStorage& cache,
                 backend.make_event()};
   }
   const Slots& slots = buffers.slots;
-  const int32_t padding_block = limits.kv_blocks;
   for (int group = 0; group < slots.num_groups; ++group) {
+    const int32_t padding_block = limits.kv_blocks * cache.split_of(group);
     backend.upload(slots.block_table(group, slots.count - 1), &padding_block, sizeof padding_block);
   }
 }
@@ -109,6 +109,21 @@ void Worker::upload(const PenaltyTable& table) {
                   std::span(table.biases).size_bytes());
 }
 
+const std::vector<int32_t>& Worker::with_device_blocks(const StepPlan& plan) {
+  bool is_copied = false;
+  for (int group = 0; group < buffers_.slots.num_groups; ++group) {
+    const int split = cache_.split_of(group);
+    if (split == 1) continue;
+    if (!std::exchange(is_copied, true)) split_data_ = plan.data;
+    for (const StepSpan& span : plan.spans) {
+      const int first = span.blocks_at + group * span.num_blocks;
+      for (int at = first; at < first + span.num_blocks; ++at)
+        split_data_[at] = plan.data[at] * split;
+    }
+  }
+  return is_copied ? split_data_ : plan.data;
+}
+
 void Worker::prepare(const StepPlan& plan, std::optional<int> graph_tokens) {
   for (const PenaltyTable& table : plan.penalties) upload(table);
   packed_.clear();
@@ -122,7 +137,7 @@ void Worker::prepare(const StepPlan& plan, std::optional<int> graph_tokens) {
                    .num_spans = static_cast<int>(plan.spans.size()),
                    .num_decodes = plan.num_decodes,
                    .new_settings = pack(plan.settings, packed_, buffers_.plan),
-                   .data = pack(plan.data, packed_, buffers_.plan),
+                   .data = pack(with_device_blocks(plan), packed_, buffers_.plan),
                    .num_tokens = plan.num_tokens,
                    .padded_tokens = graph_tokens.value_or(plan.num_tokens),
                    .padded_decodes = plan.num_decodes,

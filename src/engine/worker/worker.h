@@ -93,6 +93,8 @@ class Worker {
   bool capture(GraphKey key);
   std::vector<SampleResult> decode_trial(int num_seqs);
   void check_graphs();
+  // StepPlan::data, with blocks numbered as each group's layers see them.
+  const std::vector<int32_t>& with_device_blocks(const StepPlan& plan);
 
   Backend& backend_;
   Executable& model_;
@@ -104,6 +106,7 @@ class Worker {
   Graphs graphs_;
   Executable::Blocks blocks_ = Executable::Blocks::all;
   std::vector<std::byte> packed_;  // a plan, for upload
+  std::vector<int32_t> split_data_;
   Prepared last_{};
   MidStepSnapshot snapshot_;
   std::unique_ptr<Event> decoder_done_;
