@@ -46,6 +46,12 @@ void Config::expect(const std::string& key, int supported) const {
   }
 }
 
+void Config::expect(const std::string& key, const char* supported) const {
+  if ((*this)[key].text_or(supported) != supported) {
+    text_[key].refuse(format_text("but only {} is supported", supported));
+  }
+}
+
 std::vector<std::string> Config::layer_types(std::initializer_list<std::string_view> known) const {
   std::vector<std::string> types;
   for (const Json& type : (*this)["layer_types"].items()) {
@@ -63,7 +69,8 @@ Json Config::rope_settings() const {
   const Json settings =
       text_[text_["rope_scaling"].members().empty() ? "rope_parameters" : "rope_scaling"];
   for (const auto& [key, value] : settings.members()) {
-    if (value.is_object()) value.refuse("but RoPE settings per layer type are not supported");
+    if (value.is_object() && !read_.contains("rope." + key))
+      value.refuse("but RoPE settings per layer type are not supported");
   }
   return settings;
 }
@@ -74,6 +81,11 @@ Json Config::rope(const std::string& key) const {
   if (key != "rope_theta" && key != "partial_rotary_factor") return value;
   const Json older = (*this)[key];
   return value.otherwise(older).otherwise(text_["rope_parameters"][key]);
+}
+
+Json Config::rope_of(const std::string& layer_type, const std::string& key) const {
+  ignore({"rope." + layer_type, format_text("rope.{}.{}", layer_type, key)});
+  return (*this)["rope_parameters"][layer_type][key];
 }
 
 void Config::ignore(std::initializer_list<std::string_view> keys) const {
@@ -109,6 +121,9 @@ std::vector<std::string> Config::account_for_keys() const {
     }
   };
   note(rope_settings(), "rope.");
+  for (const auto& [key, value] : rope_settings().members()) {
+    if (value.is_object()) note(value, format_text("rope.{}.", key));
+  }
   note(file_, "");
   note(text_, "");
   return {unread.begin(), unread.end()};
@@ -120,11 +135,11 @@ EmbeddingSpec read_embedding(const Config& config) {
           .tied = config.outer("tie_word_embeddings").boolean_or(false)};
 }
 
-NormSpec read_norm(const Config& config) {
-  return {static_cast<float>(config["rms_norm_eps"].number_or(1e-6, 1e-30, 1))};
+NormSpec read_norm(const Config& config, double default_epsilon) {
+  return {static_cast<float>(config["rms_norm_eps"].number_or(default_epsilon, 1e-30, 1))};
 }
 
-AttentionSpec read_attention(const Config& config, const AttentionDefaults& defaults) {
+AttentionSpec read_heads(const Config& config, const AttentionDefaults& defaults) {
   const int heads = config.size("num_attention_heads", kMaxHeads);
   const int listed_kv_heads = config.size_or("num_key_value_heads", defaults.kv_heads, kMaxHeads);
   const int kv_heads = listed_kv_heads != 0 ? listed_kv_heads : heads;
@@ -139,7 +154,17 @@ AttentionSpec read_attention(const Config& config, const AttentionDefaults& defa
     fail("config.json: head_dim comes to {}, but must be an even number from 2 to {}", head_dim,
          kMaxConfigHeadDim);
   }
+  const int max_positions =
+      config["max_position_embeddings"].integer_or(defaults.max_positions, 1, kMaxPositions);
+  return {.heads = heads,
+          .kv_heads = kv_heads,
+          .head_dim = head_dim,
+          .rope = {.max_positions = max_positions}};
+}
 
+AttentionSpec read_attention(const Config& config, const AttentionDefaults& defaults) {
+  AttentionSpec spec = read_heads(config, defaults);
+  const int head_dim = spec.head_dim;
   const Json share = config.rope("partial_rotary_factor");
   const auto rotary_dim = static_cast<int>(head_dim * share.number_or(defaults.rotary_share, 0, 1));
   if (defaults.rotary_share == 1 && rotary_dim != head_dim) {
@@ -148,10 +173,8 @@ AttentionSpec read_attention(const Config& config, const AttentionDefaults& defa
   if (rotary_dim == 0 || rotary_dim % 2 != 0) {
     share.refuse(format_text("which leaves {} dimensions to rotate in pairs", rotary_dim));
   }
-  return {.heads = heads,
-          .kv_heads = kv_heads,
-          .head_dim = head_dim,
-          .rope = read_rope(config, rotary_dim, defaults.max_positions)};
+  spec.rope = read_rope(config, rotary_dim, defaults.max_positions);
+  return spec;
 }
 
 std::vector<FeedForwardSpec> read_mlps(const Config& config) {

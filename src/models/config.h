@@ -30,6 +30,7 @@ class Config {
   int size_or(const std::string& key, int fallback, int highest) const;
   // Refuses any other value than that, which is also the default.
   void expect(const std::string& key, int supported) const;
+  void expect(const std::string& key, const char* supported) const;
   int layer_count() const { return size("num_hidden_layers", kMaxLayers); }
   // Each layer's entry of layer_types, which must be among `known`. Empty without that key.
   std::vector<std::string> layer_types(std::initializer_list<std::string_view> known) const;
@@ -38,6 +39,8 @@ class Config {
   Json outer(const std::string& key) const { return file_[key].otherwise((*this)[key]); }
   // transformers 5 has all RoPE settings in rope_parameters. Before, rope_scaling had most of them.
   Json rope(const std::string& key) const;
+  // For a family whose rope_parameters has settings for each layer type.
+  Json rope_of(const std::string& layer_type, const std::string& key) const;
 
   // For keys that cannot change this family's output. "rope.KEY" is one of the RoPE settings.
   void ignore(std::initializer_list<std::string_view> keys) const;
@@ -59,10 +62,19 @@ class Config {
 // them, which the family states where they differ.
 
 EmbeddingSpec read_embedding(const Config& config);
-NormSpec read_norm(const Config& config);
+NormSpec read_norm(const Config& config, double default_epsilon = 1e-6);
 
 // `default_positions` stands in for an absent max_position_embeddings.
 RopeSpec read_rope(const Config& config, int rotary_dim, int default_positions);
+
+// One layer type's RoPE, which may be default or proportional. In the latter every pair spans half
+// the head, and only a share of them turn. The defaults stand in for an absent rope_parameters.
+struct LayerRopeDefaults {
+  double theta;
+  double turning_share = 1;
+};
+std::vector<float> read_layer_rope(const Config& config, const std::string& layer_type,
+                                   int head_dim, const LayerRopeDefaults& defaults);
 
 struct AttentionDefaults {
   int max_positions = 0;
@@ -70,6 +82,8 @@ struct AttentionDefaults {
   int head_dim = 0;         // 0 for hidden_size / heads
   double rotary_share = 1;  // partial_rotary_factor; at 1, the family allows no other
 };
+// The heads alone, with no RoPE.
+AttentionSpec read_heads(const Config& config, const AttentionDefaults& defaults);
 // The heads and RoPE, which may be default, llama3 or yarn.
 AttentionSpec read_attention(const Config& config, const AttentionDefaults& defaults);
 

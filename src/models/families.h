@@ -11,7 +11,8 @@ namespace nybble {
 
 using RecordFamily = Model(const Config& config, Graph& g);
 
-RecordFamily record_idefics3, record_llama, record_mistral, record_qwen2, record_qwen3,
+RecordFamily record_gemma4, record_gemma4_unified, record_gpt_oss, record_idefics3, record_llama,
+    record_mistral, record_muse_glimmer, record_nemotron_h, record_qwen2, record_qwen3,
     record_qwen3_moe, record_qwen3_5, record_qwen3_5_moe;
 
 struct RegistryRow {
@@ -21,9 +22,16 @@ struct RegistryRow {
 };
 
 inline constexpr RegistryRow kRegistry[] = {
+    {"gemma4", "Gemma4ForConditionalGeneration", record_gemma4},
+    {"gemma4_text", "Gemma4ForCausalLM", record_gemma4},
+    {"gemma4_unified", "Gemma4UnifiedForConditionalGeneration", record_gemma4_unified},
+    {"gemma4_unified_text", "Gemma4UnifiedForCausalLM", record_gemma4_unified},
+    {"gpt_oss", "GptOssForCausalLM", record_gpt_oss},
     {"idefics3", "Idefics3ForConditionalGeneration", record_idefics3},
     {"llama", "LlamaForCausalLM", record_llama},
     {"mistral", "MistralForCausalLM", record_mistral},
+    {"muse_glimmer", "MuseGlimmerForConditionalGeneration", record_muse_glimmer},
+    {"nemotron_h", "NemotronHForCausalLM", record_nemotron_h},
     {"qwen2", "Qwen2ForCausalLM", record_qwen2},
     {"qwen3", "Qwen3ForCausalLM", record_qwen3},
     {"qwen3_moe", "Qwen3MoeForCausalLM", record_qwen3_moe},

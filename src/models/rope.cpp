@@ -91,4 +91,30 @@ RopeSpec read_rope(const Config& config, int rotary_dim, int default_positions) 
   return rope;
 }
 
+std::vector<float> read_layer_rope(const Config& config, const std::string& layer_type,
+                                   int head_dim, const LayerRopeDefaults& defaults) {
+  double theta = defaults.theta;
+  double share = defaults.turning_share;
+  double factor = 1;
+  if (config["rope_scaling"].present()) {
+    config["rope_scaling"].refuse("but this architecture has rope_parameters for each layer type");
+  }
+  if (config["rope_parameters"].present()) {
+    theta = config.rope_of(layer_type, "rope_theta").number(1, 1e15);
+    share = 1;
+    const Json type = config.rope_of(layer_type, "rope_type");
+    if (type.text() == "proportional") {
+      share = config.rope_of(layer_type, "partial_rotary_factor").number_or(1, 0, 1);
+      factor = config.rope_of(layer_type, "factor").number_or(1, 1e-6, 1e6);
+    } else if (type.text() != "default") {
+      type.refuse("but only default and proportional RoPE are supported for a layer type");
+    }
+  }
+  std::vector<float> frequencies(head_dim / 2);
+  for (int pair = 0; pair < static_cast<int>(share * head_dim / 2); ++pair) {
+    frequencies[pair] = static_cast<float>(std::pow(theta, -2.0 * pair / head_dim) / factor);
+  }
+  return frequencies;
+}
+
 }  // namespace nybble

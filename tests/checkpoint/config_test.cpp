@@ -94,14 +94,14 @@ TEST_F(Configs, EveryRealOneGivesItsFormatsOrIsRefusedByName) {
        {{"NVFP4 W4A4", 48 * 256 * 3}, {"BF16", 2 + 48 * 5 + 36 * 5 + 12 * 4}}},
       {"unsloth--Qwen3.8-27B-NVFP4",
        {{"NVFP4 W4A4", 56 * 3}, {"FP8 W8A16 by row", 208 + 8 * 3 + 1}, {"BF16", 97}}},
+      {"openai--gpt-oss-20b", {{"MXFP4 W4A16", 24 * 32 * 3}, {"BF16", 2 + 24 * 5}}},
       // Its shortened list ignores six of the model's modules, and the embedding is no Linear.
       {"Kbenkhaled--Qwen3.5-27B-NVFP4", {{"NVFP4 W4A4", 491}, {"BF16", 7}}},
       {"bg-digitalservices--Gemma-4-26B-A4B-it-NVFP4A16", {{"NVFP4 W4A4", 496}, {"BF16", 2}}}};
   const Fields refusals{{"RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic", "llama4"},
                         {"TheBloke--Genz-70b-GPTQ", "bits is 3"},
                         {"moonshotai--Kimi-K2.5", "kimi_k25"},
-                        {"moonshotai--Kimi-K3", "Kimi"},
-                        {"openai--gpt-oss-20b", "gpt_oss"}};
+                        {"moonshotai--Kimi-K3", "Kimi"}};
   const fs::path configs = test_data() / "checkpoint-configs";
   const auto formats_of = [&](const std::string& name) {
     const fs::path real = configs / name;

@@ -23,13 +23,25 @@ PLANS = {
     "nvidia--Qwen3.5-122B-A10B-NVFP4": ({"BF16", "NVFP4 W4A4"}, 77.52),
     "nvidia--Qwen3.6-27B-NVFP4": ({"BF16", "FP8 W8A8", "NVFP4 W4A16"}, 20.15),
     "nvidia--Qwen3.6-35B-A3B-NVFP4": ({"BF16", "FP8 W8A8", "NVFP4 W4A16"}, 20.83),
+    "openai--gpt-oss-20b": ({"BF16", "MXFP4 W4A16"}, 14.34),
+}
+# The same for next-configs, with the smallest card that holds each. MXFP4 is held in 4.5 bits.
+NEWER_PLANS = {
+    "openai--gpt-oss-120b": ({"BF16", "MXFP4 W4A16"}, 68.75, "h100"),
+    "nvidia--Gemma-4-31B-IT-NVFP4": ({"BF16", "NVFP4 W4A4"}, 31.48, "a100"),
+    "nvidia--Gemma-4-26B-A4B-NVFP4": ({"BF16", "NVFP4 W4A4"}, 17.63, "rtx3090"),
+    "nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4": (
+        {"BF16", "FP8 W8A8", "NVFP4 W4A16"},
+        18.87,
+        "rtx3090",
+    ),
+    "meta-models--Muse-Glimmer-30B": ({"BF16"}, 55.71, "a100"),
 }
 REFUSALS = {
     "RedHatAI--Llama-4-Scout-17B-16E-Instruct-FP8-dynamic": "llama4",
     "TheBloke--Genz-70b-GPTQ": "bits is 3",
     "moonshotai--Kimi-K2.5": "kimi_k25",
     "moonshotai--Kimi-K3": "kimi_k3",
-    "openai--gpt-oss-20b": "gpt_oss",
 }
 
 
@@ -59,6 +71,29 @@ def test_every_config_is_listed(configs):
 def test_a_supported_model_is_planned(configs, name):
     memory = check_plan(configs / name, "h200", *PLANS[name])
     assert memory["fits"] or PLANS[name][1] > 130
+
+
+@pytest.mark.parametrize("name", NEWER_PLANS)
+def test_a_newer_family_is_planned_for_each_kind_of_card(published, name):
+    formats, gigabytes, smallest = NEWER_PLANS[name]
+    for gpu in {smallest, "h200", "rtx-pro-6000", "mi300x", "strix-halo"}:
+        memory = check_plan(published / "next-configs" / name, gpu, formats, gigabytes)
+        assert memory["fits"], gpu
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "reason"),
+    [
+        ("openai--gpt-oss-120b", "attention_wgmma", "sinks"),
+        ("openai--gpt-oss-120b", "expert_wgmma", "biases"),
+        ("nvidia--Gemma-4-31B-IT-NVFP4", "linear_wgmma", "geglu"),
+        ("nvidia--Gemma-4-31B-IT-NVFP4", "attention_decode", "512"),
+        ("nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4", "expert_wgmma", "relu2"),
+    ],
+)
+def test_a_kernel_names_the_feature_that_it_lacks(published, name, kernel, reason):
+    result = nybble("explain", published / "next-configs" / name, "--device", "h200", "--verbose")
+    assert any(kernel in line and reason in line for line in result.stdout.splitlines())
 
 
 @pytest.mark.parametrize("name", REFUSALS)

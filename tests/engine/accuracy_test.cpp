@@ -7,6 +7,7 @@
 //                  config         a JSON merge patch of config.json, or of a variant's hf_overrides
 //                  tensor, add    steps in the last place, added to the first `count` elements or
 //                  all tensor, swap   two elements that change places
+//   mutations    In its place, a list of them: one for each of a family's features.
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -89,9 +90,12 @@ TEST_P(Accuracy, MatchesTransformersUntilItIsMutated) {
   EXPECT_LE(error.mean, bound.mean);
   EXPECT_LE(error.worst, bound.worst);
 
-  const LogprobError mutated = error_after(entry.at("mutation"));
-  EXPECT_TRUE(mutated.mean > bound.mean || mutated.worst > bound.worst)
-      << "the bounds miss " << entry["mutation"];
+  const bool has_list = entry.contains("mutations");
+  for (const json& mutation : has_list ? entry["mutations"] : json::array({entry.at("mutation")})) {
+    const LogprobError mutated = error_after(mutation);
+    EXPECT_TRUE(mutated.mean > bound.mean || mutated.worst > bound.worst)
+        << "the bounds miss " << mutation;
+  }
 }
 
 std::vector<std::string> fixture_names() {

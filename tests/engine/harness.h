@@ -57,6 +57,10 @@ void expect_identical(const RequestOutput& actual, const RequestOutput& expected
 void expect_offloading_changes_nothing(EngineOptions options, int prompt_length,
                                        const std::function<std::unique_ptr<Backend>()>& open);
 
+// A fixture of each family that has operations of its own.
+inline constexpr const char* kFamilyFixtures[] = {
+    "gpt-oss-mxfp4", "gemma4-nvfp4", "gemma4-moe-nvfp4", "nemotron-nvfp4", "muse-glimmer-nvfp4"};
+
 // One thread, and small sizes.
 EngineOptions options_for(const std::filesystem::path& folder);
 std::filesystem::path fixture(const std::string& name);

@@ -134,7 +134,7 @@ TEST_F(Families, ReadExperts) {
       {{"num_hidden_layers", "6"}, {"decoder_sparse_step", "2"}, {"mlp_only_layers", "[3, 9]"}}));
   EXPECT_THAT(modules_of("mlp.experts.route"),
               ElementsAre("model.layers.1.mlp.experts", "model.layers.5.mlp.experts"));
-  EXPECT_THAT(routes()[0], FieldsAre(3, 2, false, false));
+  EXPECT_THAT(routes()[0], FieldsAre(3, 2, false, false, false));
   record(with(kSmallExperts, {{"model_type", R"("qwen3_5_moe_text")"},
                               {"num_experts", "null"},
                               {"num_local_experts", "5"},
@@ -159,6 +159,7 @@ TEST_F(Families, ReportTheKeysThatNothingReads) {
 TEST_F(Families, AccountForEveryKeyOfTheFixtures) {
   for (const auto& entry : fs::recursive_directory_iterator(source_dir() / "tests/fixtures")) {
     if (entry.path().filename() != "config.json") continue;
+    if (entry.path().parent_path().parent_path().filename() == "drafters") continue;
     record_folder(entry.path().parent_path());
     EXPECT_THAT(model_.unread_keys, IsEmpty()) << entry.path();
   }
@@ -175,6 +176,94 @@ TEST_F(Families, AccountForEveryKeyOfPublishedConfigs) {
   EXPECT_THAT(model_.info, FieldsAre("Qwen3_5ForConditionalGeneration", 248320, 262144,
                                      ::testing::Eq(std::nullopt)));
   EXPECT_EQ(attention(), (AttentionShape{24, 4, 256, 64, true}));
+}
+
+TEST_F(Families, ReadTheNewerPublishedConfigs) {
+  REQUIRE_TEST_DATA();
+  const auto shapes_of = [&](const char* name) {
+    record_folder(test_data() / "next-configs" / name);
+    EXPECT_THAT(model_.unread_keys, IsEmpty()) << name;
+    std::map<std::string, int> counts;
+    for (const std::string& key :
+         each<AttentionProblem>([](const auto& each) { return each.key(); }))
+      ++counts[key];
+    return counts;
+  };
+  using ::testing::Pair;
+  EXPECT_THAT(
+      shapes_of("openai--gpt-oss-120b"),
+      ElementsAre(Pair("64/8x64 bf16 sinks", 18), Pair("64/8x64 bf16 window 128 sinks", 18)));
+  EXPECT_THAT(shapes_of("nvidia--Gemma-4-31B-IT-NVFP4"),
+              ElementsAre(Pair("32/16x256 bf16 window 1024 v-norm", 50),
+                          Pair("32/4x512 bf16 v-norm k=v", 10)));
+  EXPECT_THAT(shapes_of("nvidia--Gemma-4-26B-A4B-NVFP4"),
+              ElementsAre(Pair("16/2x512 bf16 v-norm k=v", 5),
+                          Pair("16/8x256 bf16 window 1024 v-norm", 25)));
+  EXPECT_EQ(modules_of("experts.route").size(), 30);
+  EXPECT_THAT(shapes_of("meta-models--Muse-Glimmer-30B"),
+              ElementsAre(Pair("32/2x128 bf16", 13), Pair("32/2x128 bf16 window 2048", 39)));
+  EXPECT_THAT(shapes_of("nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4"),
+              ElementsAre(Pair("32/2x128 bf16", 6)));
+  EXPECT_EQ(modules_of("mixer.state_space").size(), 23);
+  EXPECT_EQ(attention().rotary_dim, 0);
+}
+
+TEST_F(Families, ReadGemmasHeadsAsTransformersSavesThem) {
+  const fs::path gemma = source_dir() / "tests/fixtures/gemma4-nvfp4";
+  const auto heads = [&] {
+    return each<AttentionProblem>(
+        [](const auto& each) { return std::pair(each.shape.kv_heads, each.shape.head_dim); });
+  };
+  record_folder(gemma, R"({"global_head_dim": null, "num_global_key_value_heads": null,
+                           "per_layer_config": {"01": {"head_dim": 128, "num_key_value_heads": 1}}})");
+  EXPECT_THAT(heads(), ElementsAre(std::pair(2, 64), std::pair(1, 128)));
+  // Only layers whose keys are their values have fewer heads, and the last layer is always full.
+  record_folder(gemma, R"({"attention_k_eq_v": false, "layer_types": null})");
+  EXPECT_THAT(heads(), ElementsAre(std::pair(2, 64), std::pair(2, 512)));
+  EXPECT_THAT(windows(), ElementsAre(9, 0));
+
+  record_folder(gemma, R"({"text_config": {"rope_parameters": {"full_attention": {"odd": 1}}}})");
+  EXPECT_THAT(model_.unread_keys, ElementsAre("odd"));
+  Graph graph(*checkpoint_, kNvfp4Kv);
+  EXPECT_THAT(error_of([&] { record_model(graph); }), Mentions("nvfp4", "512", "use fp8"));
+}
+
+TEST_F(Families, RefuseByNameTheFormsOfNewerOnesThatTheyLack) {
+  const std::array<const char*, 3> cases[] = {
+      {"gpt-oss", R"({"swiglu_limit": 10})", "swiglu_limit is 10"},
+      {"gpt-oss", R"({"rope_scaling": null})", "type is missing"},
+      {"gemma4-moe", R"({"hidden_size_per_layer_input": 256})", "E2B"},
+      {"gemma4-moe", R"({"num_kv_shared_layers": 1})", "num_kv_shared_layers is 1"},
+      {"gemma4-moe", R"({"use_bidirectional_attention": "all"})", "use_bidirectional_attention"},
+      {"gemma4-moe", R"({"hidden_activation": "gelu"})", "hidden_activation"},
+      {"gemma4-moe", R"({"attention_bias": true})", "attention_bias"},
+      {"gemma4-moe", R"({"top_k_experts": null})", "top_k_experts is missing"},
+      {"gemma4-moe", R"({"per_layer_config": {"2": {}}})", "end at 1"},
+      {"gemma4-moe", R"({"per_layer_config": {"0": {"sliding_window": 3}}})", "only the heads"},
+      {"gemma4-moe", R"({"rope_scaling": {"rope_type": "yarn", "factor": 2}})", "each layer type"},
+      {"gemma4-moe",
+       R"({"text_config": {"rope_parameters": {"full_attention": {"rope_type": "yarn"}}}})",
+       "yarn"},
+      {"muse-glimmer", R"({"layer_rope_theta": [10, 0]})", "layer_rope_theta[0] is 10"},
+      {"muse-glimmer", R"({"layer_rope_theta": [0]})", "2 layers"},
+      {"nemotron", R"({"hybrid_override_pattern": "M*X"})", "letters"},
+      {"nemotron", R"({"hybrid_override_pattern": "MM"})", "one of attention"},
+      {"nemotron", R"({"layers_block_type": ["attention", "kda"]})", "kda"},
+      {"nemotron", R"({"moe_latent_size": 64})", "latent"},
+      {"nemotron", R"({"n_group": 2})", "n_group is 2"},
+      {"nemotron", R"({"n_groups": 3})", "does not divide"},
+      {"nemotron", R"({"ssm_state_size": 256})", "ssm_state_size is 256"},
+      {"nemotron", R"({"time_step_limit": [0, 0.1]})", "time step"},
+      {"nemotron", R"({"use_conv_bias": false})", "use_conv_bias"},
+      {"nemotron", R"({"mlp_hidden_act": "silu"})", "relu2"}};
+  for (const auto& bad : cases) {
+    EXPECT_THAT(error_of([&] { record_folder(source_dir() / "tests/fixtures" / bad[0], bad[1]); }),
+                Mentions(bad[2]))
+        << bad[1];
+  }
+  record_folder(source_dir() / "tests/fixtures/nemotron",
+                R"({"time_step_limit": [0.0, Infinity]})");
+  EXPECT_THAT(model_.unread_keys, IsEmpty());
 }
 
 TEST_F(Families, RefuseByNameWhatTheyCannotCompute) {

@@ -25,8 +25,7 @@ struct Adviser : MemoryInputs {
   bool fits_with_cache(KvFormat format) const {
     for (const Operation& operation : needs.operations) {
       const auto* attention = std::get_if<AttentionProblem>(&operation.problem);
-      if (attention != nullptr && format == kNvfp4Kv &&
-          attention->shape.head_dim % kNvfp4Group != 0)
+      if (attention != nullptr && format == kNvfp4Kv && !attention->shape.suits_nvfp4())
         return false;
     }
     return fits_after([&](MemoryInputs& other) {

@@ -126,6 +126,13 @@ void ModelSpec::record_decoder() {
 }
 
 void ModelSpec::record_drafter() {
+  for (const Node& node : graph_.nodes()) {
+    if (!node.state || node.domain == Domain::unverified) continue;
+    fail(
+        "--speculative-config cannot be used with {}: {} cannot take back a rejected draft; leave "
+        "the flag out",
+        info().architecture, node.name);
+  }
   needs_without_drafts_ = needs();
   if (method_ == Speculation::mtp) {
     const size_t known = graph_.vectors().size();

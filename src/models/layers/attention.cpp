@@ -6,10 +6,14 @@
 namespace nybble {
 namespace {
 
-LinearSpec qkv_projections(const AttentionShape& shape, bool bias) {
+LinearSpec qkv_projections(const AttentionShape& shape, const AttentionSpec& spec) {
   const int kv_width = shape.kv_heads * shape.head_dim;
-  return {.parts = {{"q_proj", shape.key_column()}, {"k_proj", kv_width}, {"v_proj", kv_width}},
-          .bias = bias};
+  LinearSpec projections{.parts = {{"q_proj", shape.key_column()}, {"k_proj", kv_width}},
+                         .bias = spec.qkv_bias};
+  if (!shape.keys_as_values) projections.parts.push_back({"v_proj", kv_width});
+  if (spec.gate_proj)
+    projections.parts.push_back({"gate_proj", shape.query_heads * shape.head_dim});
+  return projections;
 }
 
 }  // namespace
@@ -22,19 +26,23 @@ AttentionCache attention_cache(Graph& g, const Module& module, Value x, const At
                              .gated = spec.gated,
                              .kv_format = g.kv_format(),
                              .window = spec.window < spec.rope.max_positions ? spec.window : 0,
-                             .causal = spec.causal};
-  if (shape.kv_format == kNvfp4Kv && shape.head_dim % kNvfp4Group != 0) {
+                             .causal = spec.causal,
+                             .sinks = spec.sinks,
+                             .normed_values = spec.normed_values,
+                             .keys_as_values = spec.keys_as_values};
+  if (shape.kv_format == kNvfp4Kv && !shape.suits_nvfp4()) {
     fail(
-        "--kv-cache-dtype nvfp4 needs heads whose size is a multiple of {}, and {} has {}; use fp8",
-        kNvfp4Group, module.full(), shape.head_dim);
+        "--kv-cache-dtype nvfp4 needs heads whose size is a multiple of {} up to {}, and {} has "
+        "{}; use fp8",
+        kNvfp4Group, kMaxNvfp4HeadDim, module.full(), shape.head_dim);
   }
   const int kv_width = spec.kv_heads * spec.head_dim;
-  const std::vector<Matrix> matrices =
-      matrices_of(module, x.width, qkv_projections(shape, spec.qkv_bias));
+  const std::vector<Matrix> matrices = matrices_of(module, x.width, qkv_projections(shape, spec));
   KvSources sources{.input_gain = g.gain(x),
                     .keys = matrices[1],
-                    .values = matrices[2],
-                    .rope_magnitude = spec.rope.magnitude};
+                    .values = matrices[shape.keys_as_values ? 1 : 2],
+                    .rope_magnitude = spec.rope.magnitude,
+                    .normed_value_dim = shape.normed_values ? shape.head_dim : 0};
   std::optional<VectorId> query_norm;
   std::optional<VectorId> key_norm;
   if (spec.qk_norm) {
@@ -64,7 +72,7 @@ AttentionCache attention_cache(Graph& g, const Module& module, Value x, const At
 CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec& spec,
                     const AttentionCache& cache) {
   const AttentionShape shape = cache.shape;
-  const Value qkv = linear(g, module, x, qkv_projections(shape, spec.qkv_bias));
+  const Value qkv = linear(g, module, x, qkv_projections(shape, spec));
   const VectorId frequencies = g.add_constant(spec.rope.frequencies);
   const float epsilon = spec.qk_norm ? spec.qk_norm->epsilon : 0;
   const float magnitude = spec.rope.magnitude;
@@ -91,11 +99,17 @@ CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec
                                    .sections = sections,
                                    .key_balance = at.vector(cache.key_balance)};
             }});
-  return {qkv, cache.id, shape, x.width};
+  return {qkv, cache.id, shape, x.width, spec};
 }
 
 Value attend(Graph& g, const Module& module, const CachedQkv& cached) {
   const Value heads = g.add_value(Scalar::bf16, cached.shape.query_heads * cached.shape.head_dim);
+  std::optional<VectorId> sinks;
+  if (cached.shape.sinks) {
+    sinks = g.add_vector({(module / "sinks").full(), {cached.shape.query_heads}, [](float draw) {
+                            return 4 * draw;
+                          }});
+  }
   g.record({.name = (module / "attention").name,
             .module = module.full(),
             .problem = AttentionProblem{cached.shape},
@@ -109,10 +123,15 @@ Value attend(Graph& g, const Module& module, const CachedQkv& cached) {
                                        .stride = cached.qkv.stride(),
                                        .cache = at.kv_cache(cached.cache),
                                        .out = at.value<Bf16>(heads),
-                                       .out_stride = heads.stride()};
+                                       .out_stride = heads.stride(),
+                                       .scale = cached.spec.scale,
+                                       .sinks = at.vector(sinks)};
                 },
             .domain = is_drafter(g.stage()) ? Domain::decodes : Domain::batches});
-  return linear(g, module, heads, {{{"o_proj", cached.hidden}}});
+  if (cached.spec.gate_proj)
+    apply_gate(g, module, Activation::glu, cached.qkv, cached.shape.width(), heads);
+  return linear(g, module, heads,
+                {.parts = {{"o_proj", cached.hidden}}, .bias = cached.spec.o_bias});
 }
 
 Value attention(Graph& g, const Module& module, Value x, const AttentionSpec& spec) {

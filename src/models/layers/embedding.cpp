@@ -7,7 +7,7 @@ namespace nybble {
 namespace {
 
 Matrix embedding_matrix(const Module& model, const EmbeddingSpec& spec) {
-  return {.module = (model / "embed_tokens").full(),
+  return {.module = (model / spec.table).full(),
           .size_n = spec.vocab,
           .size_k = spec.hidden,
           .role = Role::embedding,
@@ -52,10 +52,11 @@ Matrix head_matrix(Graph& g, const Module& model, const EmbeddingSpec& spec) {
   return {.module = "lm_head", .size_n = spec.vocab, .size_k = spec.hidden, .role = Role::head};
 }
 
-void lm_head(Graph& g, const Module& model, Value x, const NormSpec& norm,
-             const EmbeddingSpec& spec) {
+Value lm_head(Graph& g, const Module& model, Value x, const NormSpec& norm,
+              const EmbeddingSpec& spec) {
   g.begin(Stage::head);
-  logits(g, "lm_head", rms_norm(g, model / "norm", x, norm), head_matrix(g, model, spec));
+  return logits(g, "lm_head", rms_norm(g, model / spec.final_norm, x, norm),
+                head_matrix(g, model, spec));
 }
 
 }  // namespace nybble

@@ -106,8 +106,10 @@ KvScales derive_kv_scales(Checkpoint& checkpoint, const KvSources& sources) {
   const double keys = sources.key_gain
                           ? normed_key_bound(sources.key_gain->read(checkpoint))
                           : std::numbers::sqrt2 * output_bound(checkpoint, sources.keys, norm);
-  return {scale_for(keys * std::max(1.0F, sources.rope_magnitude)),
-          scale_for(output_bound(checkpoint, sources.values, norm))};
+  const double values = sources.normed_value_dim != 0
+                            ? std::sqrt(sources.normed_value_dim)
+                            : output_bound(checkpoint, sources.values, norm);
+  return {scale_for(keys * std::max(1.0F, sources.rope_magnitude)), scale_for(values)};
 }
 
 // Once channels are mixed, a score's error grows with the key's length times the query's. That

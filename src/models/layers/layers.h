@@ -37,21 +37,45 @@ inline Module text_model(const Graph& g) { return {g.checkpoint().files().prefix
 // FP32: the start of the residual stream.
 Value embed(Graph& g, const Module& model, const EmbeddingSpec& spec);
 // Begins the stage that gives logits: the model's final norm, and lm_head.
-void lm_head(Graph& g, const Module& model, Value x, const NormSpec& norm,
-             const EmbeddingSpec& spec);
+Value lm_head(Graph& g, const Module& model, Value x, const NormSpec& norm,
+              const EmbeddingSpec& spec);
 
 // BF16, from the residual stream.
 Value rms_norm(Graph& g, const Module& module, Value x, const NormSpec& spec);
+Value rms_norm(Graph& g, const Module& module, Value x, VectorId weight, float epsilon);
+
+// In place of Graph::add: factor * (residual + the branch's norm), in the residual's memory.
+Value add_normed(Graph& g, const Module& module, Value residual, Value branch, const NormSpec& spec,
+                 std::optional<VectorId> factor = {});
+// The norm of an FP32 value, in FP32. If it `clears` that value, a branch can then be added to it.
+Value wide_norm(Graph& g, const Module& module, Value x, const NormSpec& spec, bool clears = false);
+// Of an FP32 value, in place: see ScaleArgs.
+Value scaled(Graph& g, const std::string& name, Value x, float factor, float cap = 0);
 
 // These take a norm's output, and give a branch for Graph::add.
 Value attention(Graph& g, const Module& module, Value x, const AttentionSpec& spec);
 Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaSpec& spec);
+Value state_space(Graph& g, const Module& module, Value x, const StateSpaceSpec& spec);
 Value mlp(Graph& g, const Module& module, Value x, const MlpSpec& spec);
 Value moe(Graph& g, const Module& module, Value x, const MoeSpec& spec);
 inline Value feed_forward(Graph& g, const Module& module, Value x, const FeedForwardSpec& spec) {
   if (const auto* experts = std::get_if<MoeSpec>(&spec)) return moe(g, module, x, *experts);
   return mlp(g, module, x, std::get<MlpSpec>(spec));
 }
+
+// For a family whose router is not moe's.
+struct ExpertsSpec {
+  RouteShape route;  // with no shared expert
+  MlpSpec mlp;
+  bool alternating_stacks = false;            // see StackSlice::alternates
+  bool bias = false;                          // in tensors beside such stacks
+  std::optional<SmallTensor> output_factors;  // one for each expert
+  std::optional<SmallTensor> choice_bias;     // these two are RouteArgs::bias and scale
+  float scale = 1;
+};
+// `module` holds the experts, and `logits` are the router's, in FP32. Gives a branch.
+Value routed_experts(Graph& g, const Module& module, Value x, Value logits,
+                     const ExpertsSpec& spec);
 
 // The parts that those are made of.
 
@@ -74,6 +98,10 @@ inline SmallTensor bias_of(const Matrix& matrix) {
 }
 // Neighboring parts of equal format and InputMap run as one GEMM.
 Value linear(Graph& g, const Module& owner, Value x, const LinearSpec& spec);
+// A gated activation as an operation of its own, into `up`. The gate is `gates` from that column
+// on.
+void apply_gate(Graph& g, const Module& module, Activation activation, Value gates, int column,
+                Value up);
 
 // The embedding's matrix if they are tied, and otherwise lm_head's.
 Matrix head_matrix(Graph& g, const Module& model, const EmbeddingSpec& spec);
@@ -93,6 +121,7 @@ struct KvSources {
   Matrix values;
   std::optional<Vector> key_gain;  // the weight of the keys' own norm
   float rope_magnitude = 1;
+  int normed_value_dim = 0;  // the size of a value head, if it has a norm
 };
 // For an FP8 cache whose checkpoint has no scales. Reads the value projection, and the key
 // projection unless keys have a norm.
@@ -122,6 +151,7 @@ struct CachedQkv {
   CacheId cache;
   AttentionShape shape;
   int hidden;
+  AttentionSpec spec;
 };
 AttentionCache attention_cache(Graph& g, const Module& module, Value x, const AttentionSpec& spec);
 CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec& spec,

@@ -95,33 +95,23 @@ void record_gemm(Graph& g, const Gemm& gemm, Value input, const Epilogue& epilog
             .weight = g.add_weight(gemm.weight)});
 }
 
-// silu(gate) * up: in the epilogue if the two can be one GEMM.
-Value swiglu(Graph& g, const Module& module, Value x, int width) {
-  std::vector<Gemm> gemms = group_into_gemms(g.checkpoint(), module, x.width,
-                                             {{{"gate_proj", width}, {"up_proj", width}}});
-  const Value gate = g.add_value(Scalar::bf16, width);
+// The first half of an MLP. A gate is applied in the epilogue if the two can be one GEMM.
+Value activated(Graph& g, const Module& module, Value x, const MlpSpec& spec) {
+  const int width = spec.intermediate;
+  LinearSpec projections{{{"gate_proj", width}, {"up_proj", width}}};
+  if (!takes_gate(spec.activation)) projections.parts.erase(projections.parts.begin());
+  std::vector<Gemm> gemms = group_into_gemms(g.checkpoint(), module, x.width, projections);
+  const Value out = g.add_value(Scalar::bf16, width);
   if (gemms.size() == 1) {
-    gemms[0].weight.desc.interleaved = true;
-    record_gemm(g, gemms[0], x, kSwigluOutput, gate);
-    return gate;
+    gemms[0].weight.desc.interleaved = takes_gate(spec.activation);
+    record_gemm(g, gemms[0], x, {.activation = spec.activation}, out);
+    return out;
   }
-  const Value up = g.add_value(Scalar::bf16, width);
+  const Value gate = g.add_value(Scalar::bf16, width);
   record_gemm(g, gemms[0], x, kBf16Output, gate);
-  record_gemm(g, gemms[1], x, kBf16Output, up);
-  g.record({.name = (module / "swiglu").name,
-            .module = module.full(),
-            .problem = SwigluProblem{width},
-            .reads = {gate, up},
-            .writes = {gate},
-            .bind = [=](const Binding& at) {
-              return SwigluArgs{.gate = at.value<Bf16>(gate),
-                                .up = at.value<Bf16>(up),
-                                .out = at.value<Bf16>(gate),
-                                .num_tokens = at.step.num_tokens,
-                                .width = width,
-                                .stride = gate.stride()};
-            }});
-  return gate;
+  record_gemm(g, gemms[1], x, kBf16Output, out);
+  apply_gate(g, module, spec.activation, gate, 0, out);
+  return out;
 }
 
 }  // namespace
@@ -157,8 +147,27 @@ Value linear(Graph& g, const Module& owner, Value x, const LinearSpec& spec) {
   return out;
 }
 
+void apply_gate(Graph& g, const Module& module, Activation activation, Value gates, int column,
+                Value up) {
+  g.record({.name = (module / std::string(activation_name(activation))).name,
+            .module = module.full(),
+            .problem = SwigluProblem{up.width, activation},
+            .reads = {gates, up},
+            .writes = {up},
+            .bind = [=](const Binding& at) {
+              return SwigluArgs{.gate = at.value<Bf16>(gates) + column,
+                                .up = at.value<Bf16>(up),
+                                .out = at.value<Bf16>(up),
+                                .num_tokens = at.step.num_tokens,
+                                .width = up.width,
+                                .stride = up.stride(),
+                                .activation = activation,
+                                .gate_stride = gates.stride()};
+            }});
+}
+
 Value mlp(Graph& g, const Module& module, Value x, const MlpSpec& spec) {
-  return linear(g, module, swiglu(g, module, x, spec.intermediate), {{{"down_proj", x.width}}});
+  return linear(g, module, activated(g, module, x, spec), {{{"down_proj", x.width}}});
 }
 
 Value logits(Graph& g, const std::string& name, Value x, const Matrix& head, bool accumulate) {

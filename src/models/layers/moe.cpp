@@ -1,4 +1,4 @@
-// A mixture of experts with a softmax router. The routing never leaves the device.
+// A mixture of experts. The routing never leaves the device.
 #include <algorithm>
 #include <utility>
 
@@ -37,28 +37,40 @@ void add_to_stack(Checkpoint& checkpoint, Matrix matrix, Weight& stack) {
 
 // Experts of one size and format.
 struct Experts {
-  Experts(int hidden, int intermediate)
-      : gate_up{{.size_k = hidden,
-                 .part_sizes = {intermediate, intermediate},
-                 .interleaved = true,
+  Experts(int hidden, ExpertsSpec kind)
+      : spec(std::move(kind)),
+        gate_up{{.size_k = hidden,
+                 .part_sizes = std::vector(is_gated() ? 2 : 1, spec.mlp.intermediate),
+                 .interleaved = is_gated(),
                  .experts = 0}},
-        down{{.size_k = intermediate, .part_sizes = {hidden}, .experts = 0}} {}
+        down{{.size_k = spec.mlp.intermediate, .part_sizes = {hidden}, .experts = 0}} {}
 
-  // `stacks` is the module under which the checkpoint may keep all `count` experts in two tensors.
-  void add(Checkpoint& checkpoint, const Module& expert, const std::string& stacks = {},
-           int count = 0) {
-    const auto add_parts = [&](const LinearSpec& spec, const char* tensor, Weight& weight) {
+  bool is_gated() const { return takes_gate(spec.mlp.activation); }
+  const char* first_stack() const { return is_gated() ? "gate_up_proj" : "up_proj"; }
+
+  // `stacks` is the module under which the checkpoint may keep all routed experts in two tensors.
+  void add(Checkpoint& checkpoint, const Module& expert, const std::string& stacks = {}) {
+    const auto add_parts = [&](const LinearSpec& projections, const char* tensor, Weight& weight) {
+      const auto parts = static_cast<int>(projections.parts.size());
+      const int number = weight.desc.experts++;
       int part = 0;
-      for (Matrix& matrix : matrices_of(expert, weight.desc.size_k, spec)) {
-        const auto parts = static_cast<int>(spec.parts.size());
-        if (count > 0) matrix.stack = {stacks + tensor, count, weight.desc.experts, parts, part++};
+      for (Matrix& matrix : matrices_of(expert, weight.desc.size_k, projections)) {
+        if (!stacks.empty())
+          matrix.stack = {stacks + "." + tensor,  spec.route.routed, number, parts, part++,
+                          spec.alternating_stacks};
+        if (spec.output_factors && &weight == &down) matrix.factor = {*spec.output_factors, number};
         add_to_stack(checkpoint, std::move(matrix), weight);
       }
-      ++weight.desc.experts;
     };
-    const int intermediate = down.desc.size_k;
-    add_parts({{{"gate_proj", intermediate}, {"up_proj", intermediate}}}, ".gate_up_proj", gate_up);
-    add_parts({{{"down_proj", gate_up.desc.size_k}}}, ".down_proj", down);
+    LinearSpec first{{{"gate_proj", down.desc.size_k}, {"up_proj", down.desc.size_k}}};
+    if (!is_gated()) first.parts.erase(first.parts.begin());
+    add_parts(first, first_stack(), gate_up);
+    add_parts({{{"down_proj", gate_up.desc.size_k}}}, "down_proj", down);
+  }
+
+  void add_routed(Checkpoint& checkpoint, const Module& module) {
+    for (int expert = 0; expert < spec.route.routed; ++expert)
+      add(checkpoint, module / std::to_string(expert), module.full());
   }
 
   bool can_take(const Experts& other) const {
@@ -67,7 +79,8 @@ struct Experts {
            stacks_with(down.desc.format, other.down.desc.format);
   }
 
-  Weight gate_up;
+  ExpertsSpec spec;
+  Weight gate_up;  // or up alone
   Weight down;
 };
 
@@ -82,19 +95,24 @@ struct Routing {
 
 // It runs only where the plan keeps these experts in host memory. The rest of its arguments are the
 // ExpertCache's.
-void fetch_experts(Graph& g, const Module& module, const RouteShape& shape, Value logits) {
+void fetch_experts(Graph& g, const Module& module, const RouteShape& shape, Value logits,
+                   std::optional<VectorId> bias = {}) {
   g.record({.name = (module / "fetch").name,
             .module = module.full(),
             .problem = FetchExpertsProblem{shape},
             .reads = {logits},
             .bind = [=](const Binding& at) {
-              return FetchExpertsArgs{shape, at.value<float>(logits), logits.stride(),
-                                      at.step.num_tokens};
+              return FetchExpertsArgs{.shape = shape,
+                                      .logits = at.value<float>(logits),
+                                      .stride = logits.stride(),
+                                      .num_tokens = at.step.num_tokens,
+                                      .bias = at.vector(bias)};
             }});
 }
 
 // The experts' logits start at that column.
-Routing route(Graph& g, const Module& module, const RouteShape& shape, Value logits, int column) {
+Routing route(Graph& g, const Module& module, const RouteShape& shape, Value logits, int column,
+              std::optional<VectorId> bias = {}, float scale = 1) {
   const int slots = shape.slots();
   const Routing out{shape, g.add_value(Scalar::f32, slots), g.add_value(Scalar::i32, slots),
                     g.add_value(Scalar::i32, slots),
@@ -113,48 +131,77 @@ Routing route(Graph& g, const Module& module, const RouteShape& shape, Value log
                                .topk_weights = at.value<float>(out.topk_weights),
                                .inverse_permutation = at.value<int32_t>(out.inverse_permutation),
                                .sorted_token_ids = at.value<int32_t>(out.sorted_token_ids),
-                               .expert_tiles = at.value<ExpertTile>(out.expert_tiles)};
+                               .expert_tiles = at.value<ExpertTile>(out.expert_tiles),
+                               .bias = at.vector(bias),
+                               .scale = scale};
             }});
   return out;
 }
 
+// Of a stack whose parts' rows alternate, as ExpertLinearArgs::bias has them.
+VectorId add_stacked_bias(Graph& g, const Module& stack, const WeightDesc& desc) {
+  const SmallTensor tensor{stack.full() + "_bias", {desc.experts, desc.size_n()}, [](float draw) {
+                             return draw - 0.5F;
+                           }};
+  const size_t size_n = desc.size_n();
+  const size_t parts = desc.part_sizes.size();
+  const auto read = [=](Checkpoint& checkpoint) {
+    const std::vector<float> stored = checkpoint.read_floats(tensor);
+    std::vector<float> bias(stored.size());
+    for (size_t i = 0; i < stored.size(); ++i) {
+      const size_t row = i % size_n;
+      bias[i - row + row % parts * (size_n / parts) + row / parts] = stored[i];
+    }
+    return bias;
+  };
+  return g.add_vector(Vector{desc.experts * size_n, read});
+}
+
 // Gate and up read a row for each token, and down a row for each assignment.
-Value expert_linear(Graph& g, const Module& module, const Routing& routing, Weight weight,
-                    Value x) {
-  const bool gated = weight.desc.interleaved;
-  const Activation activation = gated ? Activation::swiglu : Activation::none;
+Value expert_linear(Graph& g, const Module& module, const Routing& routing, Weight weight, Value x,
+                    Activation activation, std::optional<VectorId> bias) {
+  const bool gathers = activation != Activation::none;
   const Value out = g.add_value(Scalar::bf16, weight.desc.part_sizes[0], routing.shape.slots());
-  g.record({.name = module.name,
-            .module = module.full(),
-            .problem = ExpertLinearProblem{weight.desc, routing.shape, activation},
-            .reads = {x, routing.expert_tiles, routing.sorted_token_ids},
-            .writes = {out},
-            .bind =
-                [=](const Binding& at) {
-                  return ExpertLinearArgs{
-                      .shape = routing.shape,
-                      .weight = at.weight(),
-                      .expert_tiles = at.value<ExpertTile>(routing.expert_tiles),
-                      .sorted_token_ids =
-                          gated ? at.value<int32_t>(routing.sorted_token_ids) : nullptr,
-                      .x = at.value<Bf16>(x),
-                      .x_stride = x.stride(),
-                      .num_tokens = at.step.num_tokens,
-                      .activation = activation,
-                      .out = at.value<Bf16>(out),
-                      .out_stride = out.stride()};
-                },
-            .weight = g.add_weight(std::move(weight))});
+  g.record(
+      {.name = module.name,
+       .module = module.full(),
+       .problem = ExpertLinearProblem{weight.desc, routing.shape, activation, bias.has_value()},
+       .reads = {x, routing.expert_tiles, routing.sorted_token_ids},
+       .writes = {out},
+       .bind =
+           [=](const Binding& at) {
+             return ExpertLinearArgs{
+                 .shape = routing.shape,
+                 .weight = at.weight(),
+                 .expert_tiles = at.value<ExpertTile>(routing.expert_tiles),
+                 .sorted_token_ids =
+                     gathers ? at.value<int32_t>(routing.sorted_token_ids) : nullptr,
+                 .x = at.value<Bf16>(x),
+                 .x_stride = x.stride(),
+                 .num_tokens = at.step.num_tokens,
+                 .activation = activation,
+                 .out = at.value<Bf16>(out),
+                 .out_stride = out.stride(),
+                 .bias = at.vector(bias)};
+           },
+       .weight = g.add_weight(std::move(weight))});
   return out;
 }
 
 // Adds the experts' weighted outputs to `branch`.
 void apply(Graph& g, const Module& module, const Routing& routing, Experts experts, Value x,
            Value branch) {
-  const Value inner =
-      expert_linear(g, module / "gate_proj+up_proj", routing, std::move(experts.gate_up), x);
-  const Value outputs =
-      expert_linear(g, module / "down_proj", routing, std::move(experts.down), inner);
+  std::optional<VectorId> first_bias;
+  std::optional<VectorId> down_bias;
+  if (experts.spec.bias) {
+    first_bias = add_stacked_bias(g, module / experts.first_stack(), experts.gate_up.desc);
+    down_bias = add_stacked_bias(g, module / "down_proj", experts.down.desc);
+  }
+  const Module first = module / (experts.is_gated() ? "gate_proj+up_proj" : "up_proj");
+  const Value inner = expert_linear(g, first, routing, std::move(experts.gate_up), x,
+                                    experts.spec.mlp.activation, first_bias);
+  const Value outputs = expert_linear(g, module / "down_proj", routing, std::move(experts.down),
+                                      inner, Activation::none, down_bias);
   g.record({.name = (module / "combine").name,
             .module = module.full(),
             .problem = CombineProblem{x.width, routing.shape},
@@ -175,6 +222,19 @@ void apply(Graph& g, const Module& module, const Routing& routing, Experts exper
 
 }  // namespace
 
+Value routed_experts(Graph& g, const Module& module, Value x, Value logits,
+                     const ExpertsSpec& spec) {
+  Experts experts(x.width, spec);
+  experts.add_routed(g.checkpoint(), module);
+  const auto bias =
+      spec.choice_bias ? std::optional(g.add_vector(*spec.choice_bias)) : std::nullopt;
+  const Value branch = g.add_value(Scalar::f32, x.width);
+  fetch_experts(g, module, spec.route, logits, bias);
+  apply(g, module, route(g, module, spec.route, logits, 0, bias, spec.scale), std::move(experts), x,
+        branch);
+  return branch;
+}
+
 // A shared expert joins the stack of the routed ones, unless its size or its format differs.
 Value moe(Graph& g, const Module& module, Value x, const MoeSpec& spec) {
   const bool has_shared = spec.shared_intermediate > 0;
@@ -185,12 +245,9 @@ Value moe(Graph& g, const Module& module, Value x, const MoeSpec& spec) {
 
   const Module routed_module = module / "experts";
   const Module shared_module = module / "shared_expert";
-  Experts routed(x.width, spec.intermediate);
-  for (int expert = 0; expert < spec.experts; ++expert) {
-    routed.add(g.checkpoint(), routed_module / std::to_string(expert), routed_module.full(),
-               spec.experts);
-  }
-  Experts shared(x.width, spec.shared_intermediate);
+  Experts routed(x.width, {.route = {spec.experts}, .mlp = {spec.intermediate}});
+  routed.add_routed(g.checkpoint(), routed_module);
+  Experts shared(x.width, {.mlp = {spec.shared_intermediate}});
   if (has_shared) shared.add(g.checkpoint(), shared_module);
   const bool together = routed.can_take(shared);
   if (together) routed.add(g.checkpoint(), shared_module);

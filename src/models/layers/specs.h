@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "ops/attention/attention.h"
+#include "ops/linear/activation.h"
+#include "ops/state_space/state_space.h"
 
 namespace nybble {
 
@@ -16,15 +18,18 @@ struct EmbeddingSpec {
   // Random layers add much the same vector to every token, and a router that saw mostly that would
   // favor a few experts. A large dummy embedding keeps tokens apart through all the layers.
   bool feeds_routers = false;
+  const char* table = "embed_tokens";  // these two are modules of the text model
+  const char* final_norm = "norm";
 };
 
 struct NormSpec {
   float epsilon = 0;
   bool one_plus = false;  // it scales by 1 + weight
+  bool weightless = false;
 };
 
 struct RopeSpec {
-  std::vector<float> frequencies;  // one for each pair that rotates
+  std::vector<float> frequencies;  // one for each pair that rotates; empty for no RoPE
   float magnitude = 1;             // multiplies the cosine and the sine
   int max_positions = 0;
   std::optional<RotarySections> sections;  // of M-RoPE
@@ -40,6 +45,12 @@ struct AttentionSpec {
   bool qkv_bias = false;
   std::optional<NormSpec> qk_norm;  // of each query and key head
   bool gated = false;               // q_proj also gives a sigmoid gate for each head's output
+  bool gate_proj = false;           // a projection of that name gives such a gate
+  bool o_bias = false;
+  bool sinks = false;
+  float scale = 0;              // of the scores, or 0 for 1 / sqrt(head_dim)
+  bool normed_values = false;   // with no weight, and qk_norm's epsilon
+  bool keys_as_values = false;  // there is no v_proj
 };
 
 struct GatedDeltaSpec {
@@ -48,8 +59,14 @@ struct GatedDeltaSpec {
   float epsilon = 0;
 };
 
+struct StateSpaceSpec {
+  StateSpaceShape shape;
+  float epsilon = 0;
+};
+
 struct MlpSpec {
   int intermediate = 0;
+  Activation activation = Activation::swiglu;  // one that takes no gate has no gate_proj
 };
 
 struct MoeSpec {

@@ -104,6 +104,15 @@ TEST_P(UnderThePlanOf, TheFixturesGiveTheirExpectedValues) {
   }
 }
 
+TEST_P(UnderThePlanOf, EachFamilyGivesItsExpectedValues) {
+  for (const char* name : kFamilyFixtures) {
+    EXPECT_LT(mean_error(start_under(GetParam(), options_at(fixture(name), 16), {}),
+                         read_json(fixture(name) / "expected.json")),
+              0.02)
+        << name;
+  }
+}
+
 // On the GeForce cards the tower's weights wait in host memory.
 TEST_P(UnderThePlanOf, ImagesGiveTheirExpectedValues) {
   for (const char* name : {"idefics3", "qwen35-vision", "qwen35-moe-vision"}) {

@@ -47,6 +47,21 @@ TEST_P(EngineOnTheEmulator, RunsLlamaInNvfp4) {
   EXPECT_LT(mean_logprob_error(engine, expected["ids"], expected["logprobs"], 70), 0.04);
 }
 
+// The prompt ends in a step of one token, which takes the kernels that decode.
+TEST_P(EngineOnTheEmulator, RunsEachFamily) {
+  for (const char* name : kFamilyFixtures) {
+    EngineOptions options = options_for(fixture(name));
+    options.activation_bits = 16;
+    options.kv_format = kBf16Kv;
+    options.max_num_seqs = 1;
+    options.max_num_batched_tokens = 20;
+    options.kv_cache_bytes = 4 << 20;
+    Engine engine(options, gpu::amd::open_emulator(GetParam()));
+    const json expected = json::parse(std::ifstream(fixture(name) / "expected.json"));
+    EXPECT_LT(mean_logprob_error(engine, expected["ids"], expected["logprobs"], 22), 0.02) << name;
+  }
+}
+
 // On a Radeon the tower's weights wait in host memory.
 TEST_P(EngineOnTheEmulator, SeesAnImage) {
   Engine engine = start(fixture("qwen35-vision"), true);
