@@ -43,7 +43,7 @@ void attend(const AttentionArgs& args, const SequenceSpan& span, int t, int head
   float best = shape.sinks ? args.sinks[head] : -HUGE_VALF;
   float total = shape.sinks ? 1 : 0;
   std::vector<float> sum(dim);
-  for (int first = shape.window_start(span.context_len + t); first <= span.context_len + t;
+  for (int first = shape.window_start(span.context_len + t); first < shape.visible_end(span, t);
        first = round_up(first + 1, kKvBlockTokens)) {
     const size_t kv_block = reference::cache_index(
         shape,
@@ -51,7 +51,7 @@ void attend(const AttentionArgs& args, const SequenceSpan& span, int t, int head
             first % kKvBlockTokens,
         head / (shape.query_heads / shape.kv_heads));
     std::vector<float> scores(
-        std::min(kKvBlockTokens - first % kKvBlockTokens, span.context_len + t + 1 - first));
+        std::min(kKvBlockTokens - first % kKvBlockTokens, shape.visible_end(span, t) - first));
     for (size_t j = 0; j < scores.size(); ++j) {
       for (int i = 0; i < dim; ++i) {
         scores[j] += to_float(query[i]) * cached(shape, args.cache.keys, kv_block + j * dim + i);
