@@ -13,7 +13,8 @@ NYBBLE_DEVICE float gated(Activation activation, float gate, float up) {
   if (activation == Activation::clamped_swiglu) {
     slope = kClampedSlope;
     gate = gate > kGateLimit ? kGateLimit : gate;
-    up = (fabsf(up) > kGateLimit ? copysignf(kGateLimit, up) : up) + 1;
+    up = up > kGateLimit ? kGateLimit : up;
+    up = (up < -kGateLimit ? -kGateLimit : up) + 1;
   }
   return (activation == Activation::glu ? 1.0F : gate) * sigmoid(slope * gate) * up;
 }

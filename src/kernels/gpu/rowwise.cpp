@@ -74,6 +74,16 @@ struct AddNormKernel {
   }
 };
 
+// HIP's kernels have no libm. Near 0, where the exponential would cancel, a continued fraction
+// serves.
+NYBBLE_DEVICE float precise_tanh(float x) {
+  const float square = x * x;
+  if (square < 0.5F)
+    return x * (945 + square * (105 + square)) / (945 + square * (420 + 15 * square));
+  const float small = expf(-2 * fabsf(x));
+  return (x < 0 ? small - 1 : 1 - small) / (1 + small);
+}
+
 struct ScaleKernel {
   static constexpr int kThreads = 256;
   static constexpr int kEach = 4;
@@ -89,7 +99,7 @@ struct ScaleKernel {
       const int col = (block_y() * kEach + i) * kThreads + thread_index();
       if (col >= args.width) break;
       const float y = x[col] * args.factor;
-      x[col] = args.cap != 0 && fabsf(y) < INFINITY ? args.cap * tanhf(y / args.cap) : y;
+      x[col] = args.cap != 0 && fabsf(y) < INFINITY ? args.cap * precise_tanh(y / args.cap) : y;
     }
   }
 };
