@@ -97,6 +97,10 @@ class RandomProblems {
   void fill(BlockConvShape& shape) { shape = {16 * between(1, 300), between(1, 4), 16}; }
   void fill(TopTokensShape& shape) { shape = {16 + size(), between(1, 16)}; }
   void fill(ChoiceShape& shape) { shape = {between(1, 16), kStrideMultiple * between(0, 32)}; }
+  void fill(StateSpaceShape& shape) {
+    const int groups = between(1, 8);
+    shape = {groups * between(1, 16), 8 * between(1, 16), groups};
+  }
 
   void fill(DeltaShape& shape) {
     shape.key_heads = between(1, 16);

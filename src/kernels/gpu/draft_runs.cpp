@@ -59,7 +59,7 @@ struct MergeRunsKernel : DraftRuns {
     NYBBLE_UNROLL
     for (int mask = 1; mask < kTeam; mask *= 2) top = fmaxf(top, shuffle_xor(top, mask));
     const float weight = fast_exp2(best - top);
-    total = lane_sum<kTeam>(weight * total);
+    total = lane_sum<kTeam>(weight * total) + sink_weight(args, head, top);
     float own[kEach] = {};
     NYBBLE_UNROLL
     for (int j = 0; j < 4; ++j) {
