@@ -99,4 +99,9 @@ void MappedFile::drop_pages(Bytes range) const {
   if (begin < end) madvise(const_cast<uint8_t*>(bytes_.data()) + begin, end - begin, MADV_DONTNEED);
 }
 
+void MappedFile::expect_random_reads(Bytes range) const {
+  const size_t before = (range.data() - bytes_.data()) % sysconf(_SC_PAGESIZE);
+  madvise(const_cast<uint8_t*>(range.data()) - before, before + range.size(), MADV_RANDOM);
+}
+
 }  // namespace nybble

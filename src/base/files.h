@@ -62,6 +62,8 @@ class MappedFile {
   // Takes the pages wholly inside `range` out of this process. They stay in the page cache and
   // come back if they are read again.
   void drop_pages(Bytes range) const;
+  // A fault in that range then reads its own page, and not those around it.
+  void expect_random_reads(Bytes range) const;
 
  private:
   Bytes bytes_;

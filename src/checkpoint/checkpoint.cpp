@@ -9,6 +9,7 @@
 #include "checkpoint/config_files.h"
 #include "checkpoint/dummy.h"
 #include "checkpoint/formats/reader.h"
+#include "checkpoint/formats/sharded_table.h"
 #include "checkpoint/module_names.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/tensor_values.h"
@@ -123,6 +124,15 @@ class StoredCheckpoint final : public Checkpoint {
     expect_shape(tensor, {wanted.shape.begin(), wanted.shape.end()});
     return finite_floats(tensor);
   }
+
+  std::vector<int64_t> read_integers(const std::string& name,
+                                     const std::vector<int64_t>& dummy) override {
+    const Tensor& tensor = store_.use(name);
+    expect_shape(tensor, {std::ssize(dummy)});
+    return integers(tensor);
+  }
+
+  HostTable map_table(const ShardedTable& table) override { return map_shards(store_, table); }
 
   std::optional<KvScales> read_kv_scales(const std::string& module) override {
     if (files_.quantization.cache == CacheFormat::other) return std::nullopt;

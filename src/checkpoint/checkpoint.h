@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "base/host_table.h"
 #include "base/weight.h"
 #include "checkpoint/config_files.h"
 #include "checkpoint/matrix.h"
@@ -61,6 +62,11 @@ class Checkpoint {
   // Call after describe_matrix. Nothing for a matrix that takes its input as it is.
   virtual std::optional<InputMap> read_input_map(const Matrix& matrix) = 0;
   virtual std::vector<float> read_floats(const SmallTensor& tensor) = 0;
+  // A list of I64, as long as `dummy`, which dummy weights take for it.
+  virtual std::vector<int64_t> read_integers(const std::string& name,
+                                             const std::vector<int64_t>& dummy) = 0;
+  // It reads no row.
+  virtual HostTable map_table(const ShardedTable& table) = 0;
   // Of an attention module. Nothing if it has none that can be used.
   virtual std::optional<KvScales> read_kv_scales(const std::string& module) = 0;
 

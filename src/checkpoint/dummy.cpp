@@ -140,6 +140,23 @@ class DummyCheckpoint final : public Checkpoint {
     return values;
   }
 
+  std::vector<int64_t> read_integers(const std::string& /*name*/,
+                                     const std::vector<int64_t>& dummy) override {
+    return dummy;
+  }
+
+  // All its shards are the same memory.
+  HostTable map_table(const ShardedTable& wanted) override {
+    constexpr int64_t kShardBytes = 16 << 20;
+    const int64_t row_bytes = wanted.width * int64_t{sizeof(Bf16)};
+    const int64_t shard_rows = std::min(ceil_div(kShardBytes, row_bytes), wanted.dummy_rows);
+    const auto rows = bf16_.take(shard_rows * row_bytes, seed_of(wanted.module));
+    HostTable table{.width = wanted.width, .owner = rows};
+    for (int64_t first = 0; first < wanted.dummy_rows; first += shard_rows)
+      table.shards.push_back({std::min(first + shard_rows, wanted.dummy_rows), rows.get()});
+    return table;
+  }
+
   std::optional<KvScales> read_kv_scales(const std::string& /*module*/) override { return {}; }
   std::vector<SkippedTensors> account_for_tensors(
       const std::string& /*architecture*/) const override {

@@ -38,6 +38,14 @@ struct SmallTensor {
   float (*dummy)(float uniform) = nullptr;  // a realistic element, from a draw between 0 and 1
 };
 
+// An embedding that stays on the host. It is stored as `module`.weight, or else as
+// `module`.shard_0.weight and so on. In FP8 it has one `module`.weight_scale.
+struct ShardedTable {
+  std::string module;
+  int width;
+  int64_t dummy_rows;
+};
+
 struct TensorElement {
   SmallTensor tensor;
   int index;

@@ -137,6 +137,14 @@ void widen(const Tensor& tensor, size_t first, std::span<float> out) {
   }
 }
 
+std::vector<int64_t> integers(const Tensor& tensor) {
+  if (tensor.dtype_name != "I64")
+    fail("tensor {} is {}, but must be I64", tensor.name, tensor.dtype_name);
+  std::vector<int64_t> values(tensor.bytes.size() / sizeof(int64_t));
+  std::memcpy(values.data(), tensor.bytes.data(), tensor.bytes.size());
+  return values;
+}
+
 std::vector<float> finite_floats(const Tensor& tensor) {
   expect_float(tensor);
   expect_finite(tensor);

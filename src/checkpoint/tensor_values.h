@@ -23,6 +23,7 @@ void expect_small_scales(const Tensor& tensor);        // floats, smaller in siz
 // Widens elements `first` to `first + out.size()` of a float tensor.
 void widen(const Tensor& tensor, size_t first, std::span<float> out);
 std::vector<float> finite_floats(const Tensor& tensor);
+std::vector<int64_t> integers(const Tensor& tensor);  // of I64
 
 // A weight's scale is zero if the weight is. A scale that divides cannot be.
 float weight_scale_of(const Tensor& tensor);

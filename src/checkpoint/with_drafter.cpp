@@ -63,6 +63,11 @@ class JoinedCheckpoint final : public Checkpoint {
   std::vector<float> read_floats(const SmallTensor& tensor) override {
     return route(tensor.name, &Checkpoint::read_floats, tensor);
   }
+  std::vector<int64_t> read_integers(const std::string& name,
+                                     const std::vector<int64_t>& dummy) override {
+    return route(name, &Checkpoint::read_integers, name, dummy);
+  }
+  HostTable map_table(const ShardedTable& table) override { return model_->map_table(table); }
   std::optional<KvScales> read_kv_scales(const std::string& module) override {
     return route(module, &Checkpoint::read_kv_scales, module);
   }

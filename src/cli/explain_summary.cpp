@@ -71,7 +71,8 @@ void print_kernels(const Explanation& explanation) {
     const Operation& operation = explanation.needs.operations[index];
     const Problem& problem = operation.problem;
     const bool heavy = problem.is_gemm() || problem.is<AttentionProblem>() ||
-                       problem.is<GatedDeltaProblem>() || problem.is<StateSpaceProblem>();
+                       problem.is<GatedDeltaProblem>() || problem.is<StateSpaceProblem>() ||
+                       problem.is<SparseAttentionProblem>();
     const std::vector<KernelChoice> choices = explanation.choices(index);
     if (!heavy || operation.drafts || operation.of_tower() || choices.empty()) continue;
     const std::string format = format_of(operation);

@@ -26,6 +26,7 @@ struct Addresses {
   std::vector<const float*> vectors;
   std::vector<CacheAddress> caches;
   std::vector<std::byte*> replay_buffers;
+  std::byte* mailbox = nullptr;
 };
 
 class Binding {
@@ -58,6 +59,8 @@ class Binding {
   T* state(CacheId id, int array) const {
     return reinterpret_cast<T*>(at(addresses_.caches, id).arrays[array]);
   }
+  // Scratch in host memory that kernels can reach.
+  std::byte* mailbox() const { return addresses_.mailbox; }
   KvCache kv_cache(CacheId id) const {
     const CacheAddress& cache = at(addresses_.caches, id);
     return {cache.arrays[0], cache.arrays[1], cache.scales.key, cache.scales.value};

@@ -97,7 +97,9 @@ void Executable::launch(const Launch& launch, const Step& step) const {
   }
   if (domain != Domain::tokens) {
     const auto run_batch = [&](const Batch& batch) {
-      if (batch.count > 0) call(operation, batch.max_query_len, bind(launch.node, step, batch));
+      const auto& takes = nodes_[launch.node].takes;
+      if (batch.count == 0 || (takes && !takes(batch))) return;
+      call(operation, batch.max_query_len, bind(launch.node, step, batch));
     };
     const std::optional<CacheId> state = nodes_[launch.node].state;
     if (!step.verifies() || domain != Domain::unverified) run_batch(step.decodes);

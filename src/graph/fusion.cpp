@@ -53,16 +53,17 @@ std::vector<NeighborIds> find_neighbors(const Graph& graph) {
     if (node.problem.is<LinearProblem>() && readers[output] == 1 && writers[output] == 1) {
       neighbors[index].next = index + 1;
     }
-    if (!node.problem.is<NormProblem>()) continue;
+    const bool is_norm = node.problem.is<NormProblem>();
+    if (!is_norm && !node.problem.is<MixStreamsProblem>()) continue;
 
     // Of the GEMMs on the norm's output, the first or the widest may compute it, and the widest may
-    // compute the narrowest beside it.
+    // compute the narrowest beside it. After a mix of streams, only the latter is possible.
     std::vector<int> gemms;
     for (int gemm = index + 1; follows(gemm, index); ++gemm) gemms.push_back(gemm);
     const int widest = *std::ranges::max_element(gemms, {}, size_n);
     const int narrowest = *std::ranges::min_element(gemms, {}, size_n);
     for (const int gemm : {gemms.front(), widest}) {
-      if (home(nodes[gemm].writes.front()) != home(node.reads.front()))
+      if (is_norm && home(nodes[gemm].writes.front()) != home(node.reads.front()))
         neighbors[gemm].norm = index;
     }
     if (narrowest != widest) neighbors[widest].sibling = narrowest;

@@ -105,6 +105,12 @@ ReplayId Graph::add_replay_buffer(size_t bytes_per_token) {
   return append<ReplayId>(replay_buffers_, bytes_per_token);
 }
 
+size_t Graph::mailbox_bytes(int num_tokens) const {
+  size_t most = 0;
+  for (const auto& bytes : mailboxes_) most = std::max(most, bytes(num_tokens));
+  return most;
+}
+
 std::vector<Matrix> Graph::matrices() const {
   std::vector<Matrix> all;
   for (const Weight& weight : weights_)

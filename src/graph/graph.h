@@ -78,6 +78,8 @@ struct Node {
   std::optional<WeightId> weight;
   Domain domain = Domain::tokens;
   std::optional<CacheId> state;  // the recurrent state that it advances
+  bool rewinds = false;          // that state is a History, in which a rejected draft does no harm
+  std::function<bool(const Batch&)> takes;  // which batches it is launched for; empty for all
 
   // Set by the graph. A block is the nodes of one branch of the residual stream.
   Stage stage = Stage::decoder;
@@ -99,7 +101,7 @@ struct Vector {
 struct Cache {
   CacheSpec spec;
   // Of an attention layer, for a scaled format: where the checkpoint may store its scales, and what
-  // takes their place.
+  // takes their place. Both are empty for any other layer.
   std::string module;
   std::function<KvScales(Checkpoint&)> derive_scales;
 };
@@ -129,6 +131,9 @@ class Graph {
   CacheId add_cache(Cache cache);
   // For each token that a step verifies.
   ReplayId add_replay_buffer(size_t bytes_per_token);
+  // Binding::mailbox then has at least bytes(the most tokens of a step).
+  void need_mailbox(std::function<size_t(int)> bytes) { mailboxes_.push_back(std::move(bytes)); }
+  size_t mailbox_bytes(int num_tokens) const;
 
   // residual + branch. The nodes that write `branch` then accumulate into the residual's memory,
   // so neither may be read again.
@@ -140,7 +145,7 @@ class Graph {
   // `value`, written into the memory of `target`, which may not be read again.
   Value overwrite(Value target, Value value);
 
-  // A family calls this after each of its layers, with the residual stream.
+  // A family calls this after each of its layers, with the residual stream, if it has just one.
   void end_layer(Value output) { layer_ends_.push_back({output, nodes_.size(), block_}); }
   int num_layers() const { return static_cast<int>(layer_ends_.size()); }
   Value layer_output(int layer) const { return layer_ends_.at(layer).output; }
@@ -186,6 +191,7 @@ class Graph {
   std::vector<Vector> vectors_;
   std::vector<Cache> caches_;
   std::vector<size_t> replay_buffers_;
+  std::vector<std::function<size_t(int)>> mailboxes_;
   std::vector<LayerEnd> layer_ends_;
   std::map<int, VectorId> gains_;
   std::map<std::pair<std::string, int>, WeightId> weight_ids_;  // by first module and leading_n

@@ -31,7 +31,7 @@ int load_kv_scales(const Graph& graph, std::span<CacheAddress> caches) {
   std::vector<size_t> unscaled;
   for (size_t index = 0; index < caches.size(); ++index) {
     const Cache& cache = graph.caches()[index];
-    if (cache.spec.kind == CacheSpec::Kind::recurrent) continue;
+    if (!cache.derive_scales) continue;
     const std::optional<KvScales> stored = graph.checkpoint().read_kv_scales(cache.module);
     if (!graph.kv_format().is_scaled()) continue;
     if (stored) {

@@ -13,7 +13,7 @@ using RecordFamily = Model(const Config& config, Graph& g);
 
 RecordFamily record_gemma4, record_gemma4_unified, record_gpt_oss, record_idefics3, record_llama,
     record_mistral, record_muse_glimmer, record_nemotron_h, record_qwen2, record_qwen3,
-    record_qwen3_moe, record_qwen3_5, record_qwen3_5_moe;
+    record_qwen3_moe, record_qwen3_5, record_qwen3_5_moe, record_qwen4;
 
 struct RegistryRow {
   std::string_view model_type;
@@ -39,6 +39,10 @@ inline constexpr RegistryRow kRegistry[] = {
     {"qwen3_5_text", "Qwen3_5ForCausalLM", record_qwen3_5},
     {"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", record_qwen3_5_moe},
     {"qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", record_qwen3_5_moe},
+    {"qwen4_exp", "Qwen4ExpForConditionalGeneration", record_qwen4},
+    {"qwen4_exp_text", "Qwen4ExpForCausalLM", record_qwen4},
+    {"qwen4_moe", "Qwen4MoeForConditionalGeneration", record_qwen4},
+    {"qwen4_moe_text", "Qwen4MoeForCausalLM", record_qwen4},
 };
 
 }  // namespace nybble

@@ -1,14 +1,14 @@
 // Qwen3.5, 3.6 and 3.8, dense or with experts: Gated DeltaNet layers between gated attention
 // layers, an MTP layer and a vision tower. Every norm but the delta rule's own scales by 1 + w.
+#include "models/qwen3_5.h"
+
 #include <algorithm>
 
 #include "base/error.h"
 #include "models/drafters/mtp.h"
-#include "models/families.h"
 #include "models/vision/qwen_vit.h"
 
 namespace nybble {
-namespace {
 
 GatedDeltaSpec read_gated_delta(const Config& config, float epsilon) {
   config.expect("linear_key_head_dim", kDeltaHeadDim);
@@ -37,21 +37,24 @@ AttentionSpec read_gated_attention(const Config& config, const NormSpec& norm) {
 }
 
 // The tensors decide whether there is one: exporters drop the layer and leave its count.
-void offer_mtp(const Config& config, const Checkpoint& checkpoint, MtpSpec spec, Model& model) {
+void offer_qwen_mtp(const Config& config, const Checkpoint& checkpoint, Model& model,
+                    const std::function<void(Graph&, const Module&, int draft_vocab)>& record) {
   const bool declared = config["mtp_num_hidden_layers"].integer_or(0, 0, kMaxLayers) > 0;
   config.ignore({"mtp_use_dedicated_embeddings"});  // It could change only the drafts.
   // Ids follow the order of the merges, so common tokens come first. The Chinese ones begin at
   // about two fifths of the vocabulary.
-  spec.draft_vocab = std::min(model.info.vocab, round_up(model.info.vocab * 2 / 5 + 1, 128));
+  const int draft_vocab = std::min(model.info.vocab, round_up(model.info.vocab * 2 / 5 + 1, 128));
   for (const std::string name : {"mtp", "model.mtp"}) {
     if (!checkpoint.has_tensors(name + ".", declared)) continue;
     model.record_mtp = [=](Graph& g, bool narrowed) {
-      mtp(g, {"", name, narrowed}, spec);
-      return spec.draft_vocab;
+      record(g, {"", name, narrowed}, draft_vocab);
+      return draft_vocab;
     };
     return;
   }
 }
+
+namespace {
 
 Model record(const Config& config, Graph& g, bool has_experts) {
   EmbeddingSpec embedding = read_embedding(config);
@@ -82,8 +85,11 @@ Model record(const Config& config, Graph& g, bool has_experts) {
   Model result{{.vocab = embedding.vocab, .max_positions = self_attn.rope.max_positions},
                embedding};
   // The MTP layer has experts if any layer has, and MoeSpec is the later alternative.
-  const auto mtp_mlp = std::ranges::max_element(mlps, {}, &FeedForwardSpec::index);
-  offer_mtp(config, g.checkpoint(), {model, x, embedding, norm, self_attn, *mtp_mlp}, result);
+  const FeedForwardSpec mtp_mlp = *std::ranges::max_element(mlps, {}, &FeedForwardSpec::index);
+  offer_qwen_mtp(config, g.checkpoint(), result,
+                 [=](Graph& graph, const Module& module, int draft_vocab) {
+                   mtp(graph, module, {model, x, embedding, norm, self_attn, mtp_mlp, draft_vocab});
+                 });
   offer_qwen_vit(config, g.checkpoint(), embedding.hidden, result);
   return result;
 }

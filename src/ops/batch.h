@@ -42,6 +42,7 @@ struct Batch {
   int num_tokens = 0;
   int max_query_len = 0;
   bool has_drafts = false;  // or else no span has any ahead of it
+  int max_context = 0;      // no sequence is longer, with these tokens; 0 where nothing asks
 };
 
 }  // namespace nybble

@@ -8,13 +8,16 @@
 #include "ops/linear/linear.h"
 #include "ops/moe/fetch.h"
 #include "ops/moe/moe.h"
+#include "ops/ngram/ngram.h"
 #include "ops/norm/norm.h"
 #include "ops/sampling/sampling.h"
+#include "ops/sparse/sparse.h"
 #include "ops/speculation/choice.h"
 #include "ops/speculation/speculation.h"
 #include "ops/standalone/delta_rule.h"
 #include "ops/state_space/state_space.h"
 #include "ops/step/step.h"
+#include "ops/streams/streams.h"
 #include "ops/tower/tower.h"
 
 namespace nybble {
@@ -28,15 +31,18 @@ struct OpTable {
   static void for_each(auto&& action) { (action(Problems{}), ...); }
 };
 
-using Ops = OpTable<EmbedProblem, NormProblem, LinearProblem, SwigluProblem, RearrangeProblem,
-                    RopeCacheProblem, AttentionProblem, GatedDeltaProblem, GatedDeltaVerifyProblem,
-                    RouteProblem, ExpertLinearProblem, CombineProblem, FetchExpertsProblem,
-                    PrepareProblem, SampleProblem, AcceptProblem, AdvanceProblem, DraftInputProblem,
-                    PrepareBlockProblem, RoundRowsProblem, BlockConvProblem, TopTokensProblem,
-                    ChooseDraftsProblem, PatchifyProblem, LayerNormProblem, GeluProblem,
-                    PatchAttentionProblem, AddNormProblem, ScaleProblem, StateSpaceProblem,
-                    // For nybble.ops alone: no model records these.
-                    DeltaRuleProblem, SolveTrilProblem>;
+using Ops =
+    OpTable<EmbedProblem, NormProblem, LinearProblem, SwigluProblem, RearrangeProblem,
+            RopeCacheProblem, AttentionProblem, GatedDeltaProblem, GatedDeltaVerifyProblem,
+            RouteProblem, ExpertLinearProblem, CombineProblem, FetchExpertsProblem, PrepareProblem,
+            SampleProblem, AcceptProblem, AdvanceProblem, DraftInputProblem, PrepareBlockProblem,
+            RoundRowsProblem, BlockConvProblem, TopTokensProblem, ChooseDraftsProblem,
+            PatchifyProblem, LayerNormProblem, GeluProblem, PatchAttentionProblem, AddNormProblem,
+            ScaleProblem, StateSpaceProblem, UpdateStreamsProblem, SiluProblem, MixStreamsProblem,
+            GateStreamsProblem, NgramEmbedProblem, DilatedConvProblem, IndexCacheProblem,
+            SelectGroupsProblem, SparseAttentionProblem,
+            // For nybble.ops alone: no model records these.
+            DeltaRuleProblem, SolveTrilProblem>;
 
 using OpArgs = Ops::Args;
 

@@ -46,6 +46,11 @@ class AlteredCheckpoint : public Checkpoint {
   bool ties(const std::string& head, const std::string& embedding) override {
     return inner_->ties(head, embedding);
   }
+  std::vector<int64_t> read_integers(const std::string& name,
+                                     const std::vector<int64_t>& dummy) override {
+    return inner_->read_integers(name, dummy);
+  }
+  HostTable map_table(const ShardedTable& table) override { return inner_->map_table(table); }
   WeightFormat describe_matrix(const Matrix& matrix) override {
     WeightFormat format = inner_->describe_matrix(matrix);
     format.from_mxfp4 = is_among(matrix.module, altered_.renamed);

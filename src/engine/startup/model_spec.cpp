@@ -127,7 +127,7 @@ void ModelSpec::record_decoder() {
 
 void ModelSpec::record_drafter() {
   for (const Node& node : graph_.nodes()) {
-    if (!node.state || node.domain == Domain::unverified) continue;
+    if (!node.state || node.rewinds || node.domain == Domain::unverified) continue;
     fail(
         "--speculative-config cannot be used with {}: {} cannot take back a rejected draft; leave "
         "the flag out",

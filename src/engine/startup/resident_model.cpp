@@ -2,12 +2,23 @@
 
 #include <utility>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "engine/startup/arena_memory.h"
 #include "engine/startup/model_spec.h"
 #include "graph/loader.h"
 
 namespace nybble {
+namespace {
+
+DeviceMemory allocate_mailbox(Backend& backend, size_t bytes) {
+  if (bytes == 0) return nullptr;
+  if (DeviceMemory memory = backend.allocate_mapped(bytes)) return memory;
+  fail("cannot pin {} of host memory for the n-gram rows; lower --max-num-batched-tokens",
+       size_text(bytes));
+}
+
+}  // namespace
 
 ResidentModel::ResidentModel(Backend& backend, const ModelSpec& spec,
                              std::span<const Selection> selections, const MemoryPlan& plan,
@@ -15,6 +26,7 @@ ResidentModel::ResidentModel(Backend& backend, const ModelSpec& spec,
     : cache_layout_(form_cache_groups(spec.needs().caches)),
       device_memory_(allocate_arena(backend, plan.bytes.arena())),
       host_memory_(std::move(host_memory)),
+      mailbox_(allocate_mailbox(backend, spec.graph().mailbox_bytes(plan.max_num_batched_tokens))),
       buffers_(place(spec, selections, plan, backend.device())),
       executable_(spec.graph(), spec.analysis(), selections, load(spec, selections, backend),
                   buffers_.model, backend) {}
@@ -30,7 +42,7 @@ Addresses ResidentModel::load(const ModelSpec& spec, std::span<const Selection> 
                               Backend& backend) const {
   const Graph& graph = spec.graph();
   const ModelBuffers& buffers = buffers_.model;
-  Addresses addresses{.replay_buffers = buffers.replay_buffers};
+  Addresses addresses{.replay_buffers = buffers.replay_buffers, .mailbox = mailbox_.get()};
   for (size_t value = 0; value < graph.values().size(); ++value) {
     const Graph::Storage& storage = graph.values()[value];
     const size_t offset = spec.analysis().offsets[value];

@@ -47,6 +47,7 @@ class ResidentModel {
   CacheLayout cache_layout_;
   DeviceMemory device_memory_;
   DeviceMemory host_memory_;
+  DeviceMemory mailbox_;
   DeviceBuffers buffers_;
   Executable executable_;
 };

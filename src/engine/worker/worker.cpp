@@ -183,6 +183,9 @@ Step Worker::describe(const StepPlan& plan, const PrepareArgs& args) const {
     ++prefills.count;
     prefills.num_tokens += span.query_len;
     prefills.max_query_len = std::max(prefills.max_query_len, span.query_len);
+    const int end =
+        span.context_len == kOnDevice ? span.capacity : span.context_len + span.query_len;
+    prefills.max_context = std::max(prefills.max_context, end);
   }
   const int decode_tokens = prefills.first_token = args.padded_tokens - prefills.num_tokens;
   Step step{.num_tokens = args.padded_tokens,
@@ -193,7 +196,8 @@ Step Worker::describe(const StepPlan& plan, const PrepareArgs& args) const {
                         .count = decode_tokens,
                         .num_tokens = decode_tokens,
                         .max_query_len = 1,
-                        .has_drafts = plan.verifies},
+                        .has_drafts = plan.verifies,
+                        .max_context = buffers_.slots.max_blocks * kKvBlockTokens},
             .prefills = prefills,
             .verified = arrays.verified,
             .verified_count = plan.verifies ? args.padded_decodes : 0,

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "kernels/catalog/gpu_portable_kernels.h"
+#include "kernels/catalog/sparse_geometry.h"
 
 namespace nybble {
 namespace {
@@ -436,6 +437,21 @@ constexpr KernelInfo kCudaKernels[] = {
      .workspace_bytes = widened_workspace,
      .cost = linear_in_tokens<30>},
 
+    {.name = "select_groups_mma",
+     .summary = "a warp scores groups for 8 queries, and a radix selection follows",
+     .op = SelectGroupsArgs::kOp,
+     .needs = kMmaSync,
+     .declines = GroupScores::mma_declines,
+     .workspace_bytes = GroupScores::workspace,
+     .cost = linear_in_tokens<10>},
+    {.name = "sparse_attention_mma",
+     .summary = "a block per query and KV head, whose warps each gather their own groups",
+     .op = SparseAttentionArgs::kOp,
+     .needs = kMmaSync,
+     .shared_bytes = 99 << 10,
+     .declines = SparseSplits::declines,
+     .workspace_bytes = SparseSplits::workspace,
+     .cost = linear_in_tokens<10>},
     {.name = "patch_attention_mma",
      .summary = "flash attention on packed heads, with 32 queries in each warp",
      .op = PatchAttentionArgs::kOp,

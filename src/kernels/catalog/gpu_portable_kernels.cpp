@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "kernels/catalog/gpu_geometry.h"
 #include "kernels/catalog/patch_scratch.h"
+#include "kernels/catalog/sparse_geometry.h"
 
 namespace nybble {
 namespace {
@@ -109,6 +110,30 @@ std::vector<KernelInfo> gpu_catalog(DeviceKind device,
        .summary = "the convolution, then token by token with the state in registers, then the norm",
        .op = StateSpaceArgs::kOp,
        .workspace_bytes = state_space_workspace},
+      {.name = "update_streams",
+       .summary = "a block per token and stream",
+       .op = UpdateStreamsArgs::kOp},
+      {.name = "silu", .summary = "element by element", .op = SiluArgs::kOp},
+      {.name = "mix_streams",
+       .summary = "a thread per token and 8 columns",
+       .op = MixStreamsArgs::kOp},
+      {.name = "gate_streams",
+       .summary = "a block per token and stream",
+       .op = GateStreamsArgs::kOp},
+      {.name = "ngram_embed",
+       .summary = "hashes the tokens, and has the host read their rows",
+       .op = NgramEmbedArgs::kOp},
+      {.name = "dilated_conv",
+       .summary = "a thread per 8 channels of 16 tokens",
+       .op = DilatedConvArgs::kOp},
+      {.name = "index_cache", .summary = "a wave per head", .op = IndexCacheArgs::kOp},
+      {.name = "select_groups_plain",
+       .summary = "FP32 scores, a thread per group, and a radix selection",
+       .op = SelectGroupsArgs::kOp,
+       .workspace_bytes = GroupScores::workspace},
+      {.name = "sparse_attention_plain",
+       .summary = "a wave per query and head, in FP32",
+       .op = SparseAttentionArgs::kOp},
       {.name = "delta_rule_recurrent",
        .summary = "token by token in FP32, with the state in registers",
        .op = DeltaRuleArgs::kOp,

@@ -32,6 +32,7 @@ struct Block {
   int kv_head;
   int first;
   int count;
+  const SeenTokens* seen = nullptr;  // in sparse attention, where the queries are of one token
 };
 
 template <class Tag>
@@ -114,17 +115,13 @@ class BlockAttention {
     const int context = visible_end(block_.count - 1);
     const int start = args_.shape.window_start(position(0)) / kKvBlockTokens * kKvBlockTokens;
     for (int first = start; first < context; first += kKvBlockTokens) {
-      const size_t kv_block =
-          args_.batch.block_tables[block_.sequence->table_offset + first / kKvBlockTokens];
-      const size_t at =
-          kv_block * args_.shape.block_elements() + block_.kv_head * kKvBlockTokens * dim_;
       const int tokens = std::min(kKvBlockTokens, context - first);
-      load_kv_block(args_.cache.keys, at, tokens, args_.cache.values);
+      load_kv_block(args_.cache.keys, first, tokens, args_.cache.values);
       score(tokens);
       for (int q = 0; q < block_.count; ++q) {
         weigh(q, args_.shape.window_start(position(q)) - first, visible_end(q) - first);
       }
-      load_kv_block(args_.cache.values, at, tokens, nullptr);
+      load_kv_block(args_.cache.values, first, tokens, nullptr);
       add_values(tokens);
     }
     for (int q = 0; q < block_.count; ++q) write_output(q);
@@ -133,6 +130,7 @@ class BlockAttention {
  private:
   int position(int q) const { return block_.sequence->context_len + (block_.first + q) / group_; }
   int visible_end(int q) const {
+    if (block_.seen != nullptr) return block_.seen->count();
     return args_.shape.causal ? position(q) + 1
                               : block_.sequence->context_len + block_.sequence->query_len;
   }
@@ -144,32 +142,46 @@ class BlockAttention {
 
   // Meanwhile fetches the same entries of `next`, if there is one.
   template <class T>
-  void load_entries(const T* cache, size_t at, int tokens, const T* next) {
+  void load_entries(const T* cache, size_t at, int tokens, const T* next, float* out) const {
     for (int token = 0; token < tokens; ++token, at += dim_) {
       for (size_t i = 0; next != nullptr && i < size_t{1} * dim_; i += 64 / sizeof(T)) {
         hwy::Prefetch(next + at + i);
       }
-      to_floats(cache + at, dim_, kv_block_ + token * pitch_);
+      to_floats(cache + at, dim_, out + token * pitch_);
     }
   }
 
-  void load_nvfp4(const uint8_t* cache, size_t at, int tokens) {
+  void load_nvfp4(const uint8_t* cache, size_t at, int tokens, float* out) const {
     for (int token = 0; token < tokens; ++token) {
       for (int i = 0; i < dim_; i += kNvfp4Group, at += kNvfp4Group) {
         dequantize_group(cache + nvfp4_kv::word_offset(at), cache[nvfp4_kv::scale_offset(at)],
-                         kv_block_ + token * pitch_ + i);
+                         out + token * pitch_ + i);
       }
     }
   }
 
-  void load_kv_block(const void* cache, size_t at, int tokens, const void* next) {
+  // Neighboring tokens of one KV block.
+  void load_run(const void* cache, int position, int tokens, const void* next, float* out) const {
+    const size_t kv_block =
+        args_.batch.block_tables[block_.sequence->table_offset + position / kKvBlockTokens];
+    const size_t at = kv_block * args_.shape.block_elements() +
+                      (block_.kv_head * kKvBlockTokens + position % kKvBlockTokens) * dim_;
     if (args_.shape.kv_format.element == Element::e2m1) {
-      load_nvfp4(static_cast<const uint8_t*>(cache), at, tokens);
+      load_nvfp4(static_cast<const uint8_t*>(cache), at, tokens, out);
     } else if (args_.shape.kv_format.element == Element::e4m3) {
       load_entries(static_cast<const uint8_t*>(cache), at, tokens,
-                   static_cast<const uint8_t*>(next));
+                   static_cast<const uint8_t*>(next), out);
     } else {
-      load_entries(static_cast<const Bf16*>(cache), at, tokens, static_cast<const Bf16*>(next));
+      load_entries(static_cast<const Bf16*>(cache), at, tokens, static_cast<const Bf16*>(next),
+                   out);
+    }
+  }
+
+  void load_kv_block(const void* cache, int first, int tokens, const void* next) {
+    if (block_.seen == nullptr) load_run(cache, first, tokens, next, kv_block_);
+    for (int i = 0; block_.seen != nullptr && i < tokens; i += kIndexGroup) {
+      load_run(cache, (*block_.seen)[first + i], std::min(kIndexGroup, tokens - i), next,
+               kv_block_ + i * pitch_);
     }
     std::fill(kv_block_ + tokens * pitch_, kv_block_ + round_up(tokens, kTileKeys) * pitch_, 0.0F);
   }
@@ -264,6 +276,25 @@ void attention(const AttentionArgs& args, Workspace /*workspace*/, Threads& thre
               [&](int task) { BlockAttention(args, blocks[task]).run(); });
 }
 
+// A query that sees all its context gets the bits that `attention` would give it.
+void sparse_attention(const SparseAttentionArgs& args, Workspace /*workspace*/, Threads& threads) {
+  const AttentionShape& shape = args.dense.shape;
+  const int group = shape.query_heads / shape.kv_heads;
+  std::vector<std::pair<const SequenceSpan*, int>> tokens;
+  for (const SequenceSpan& span : std::span(args.dense.batch.sequences, args.dense.batch.count)) {
+    for (int index = 0; index < span.query_len; ++index) tokens.emplace_back(&span, index);
+  }
+  threads.run(static_cast<int>(tokens.size()) * shape.kv_heads, [&](int task) {
+    const auto [span, index] = tokens[task / shape.kv_heads];
+    const SeenTokens seen = args.seen(*span, index);
+    for (int first = 0; first < group; first += kBlockQueries) {
+      BlockAttention(args.dense, {span, task % shape.kv_heads, index * group + first,
+                                  std::min(kBlockQueries, group - first), &seen})
+          .run();
+    }
+  });
+}
+
 }  // namespace
 }  // namespace nybble::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -272,6 +303,7 @@ HWY_AFTER_NAMESPACE();
 namespace nybble::cpu {
 
 NYBBLE_DISPATCH(attention, AttentionArgs)
+NYBBLE_DISPATCH(sparse_attention, SparseAttentionArgs)
 
 }  // namespace nybble::cpu
 #endif

@@ -30,6 +30,15 @@ class CpuBackend final : public Backend {
     add("add_norm", add_norm);
     add("scale", scale);
     add("state_space", state_space);
+    add("update_streams", update_streams);
+    add("silu", silu_rows);
+    add("mix_streams", mix_streams);
+    add("gate_streams", gate_streams);
+    add("ngram_embed", ngram_embed);
+    add("dilated_conv", dilated_conv);
+    add("index_cache", index_cache);
+    add("select_groups", select_groups);
+    add("sparse_attention", sparse_attention);
     add("linear_plain", linear_plain);
     add("linear_f32", linear_f32);
     add("linear_int8", linear_int8);

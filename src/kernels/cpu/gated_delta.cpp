@@ -148,7 +148,9 @@ void write_output(const GatedDeltaArgs& args, size_t row, int head, const float*
   const Bf16* z = args.qkvz + row * args.stride + args.shape.channels() + head * kDim;
   for (int i = 0; i < kDim; i += kLanes) {
     const Floats normed = hn::Mul(hn::Mul(load(o + i), factor), load(args.norm_weight + i));
-    store(hn::Mul(normed, silu(load(z + i))), args.out + row * args.out_stride + head * kDim + i);
+    const Floats gated = args.shape.sigmoid_gate ? times_sigmoid(normed, load(z + i))
+                                                 : hn::Mul(normed, silu(load(z + i)));
+    store(gated, args.out + row * args.out_stride + head * kDim + i);
   }
 }
 

@@ -262,4 +262,10 @@ void launch(const Stream& stream, Grid grid, const Kernel& kernel, size_t more_s
   check(cudaLaunchKernelEx(&config, entry_point<Kernel>(), kernel), "launch a kernel");
 }
 
+inline void call_on_host(const Stream& stream, void (*function)(void*), void* data) {
+  check(cudaLaunchHostFunc(stream.handle, function, data), "queue work for the host");
+  stream.after_barrier = true;
+  stream.released_late = false;
+}
+
 }  // namespace nybble::gpu

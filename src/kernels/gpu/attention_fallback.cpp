@@ -1,4 +1,6 @@
 // Attention with no matrix instructions: the fallback for every head size.
+#include <climits>
+
 #include "kernels/gpu/kernels.h"
 #include "kernels/gpu/kv_cache.h"
 
@@ -17,6 +19,9 @@ struct FallbackAttentionKernel {
   };
 
   AttentionArgs args;
+  const int32_t* groups = nullptr;  // these three are SparseAttentionArgs's
+  int groups_stride = 0;
+  int budget = INT_MAX;
 
   NYBBLE_DEVICE static Words4 read(const void* cache, size_t offset) {
     const int within = kType == Element::e2m1 ? static_cast<int>(offset % kKvChunkElements) : 0;
@@ -31,7 +36,9 @@ struct FallbackAttentionKernel {
     const int kv_head = head / (shape.query_heads / shape.kv_heads);
     const auto [sequence, index] = find_tile(args.batch, block_x(), 1);
     const int row = sequence.first_token + index;
-    const int visible = shape.visible_end(sequence, index);
+    const SeenTokens seen{row_of(groups, row, groups_stride), budget,
+                          shape.visible_end(sequence, index) - 1};
+    const int visible = seen.count();
 
     for (int i = lane; i < shape.head_dim; i += kThreads) {
       shared.query[i] = to_float(query_of(args, row, head)[i]) * score_scale(args);
@@ -43,7 +50,7 @@ struct FallbackAttentionKernel {
     float acc[kParts][8] = {};
     for (int start = shape.window_start(sequence.context_len + index); start < visible;
          start += kThreads) {
-      const int token = min(start + lane, visible - 1);
+      const int token = seen[min(start + lane, visible - 1)];
       const int kv_block = args.batch.block_tables[sequence.table_offset + token / kKvBlockTokens];
       const size_t offset = cache_offset(shape, kv_block, kv_head, token % kKvBlockTokens);
       float score = 0;
@@ -95,6 +102,16 @@ void attention_plain(const Stream& stream, const AttentionArgs& args, Workspace 
   const Grid grid{args.batch.num_tokens, args.shape.query_heads};
   with_kv_element(args.shape.kv_format, [&](auto type) {
     launch(stream, grid, FallbackAttentionKernel<decltype(type)::value>{args});
+  });
+}
+
+void sparse_attention_plain(const Stream& stream, const SparseAttentionArgs& args,
+                            Workspace /*workspace*/) {
+  const Grid grid{args.dense.batch.num_tokens, args.dense.shape.query_heads};
+  with_kv_element(args.dense.shape.kv_format, [&](auto type) {
+    launch(stream, grid,
+           FallbackAttentionKernel<decltype(type)::value>{args.dense, args.groups,
+                                                          args.groups_stride, args.budget});
   });
 }
 

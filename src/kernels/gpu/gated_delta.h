@@ -159,12 +159,16 @@ struct ChannelPair {
   }
 };
 
-// out * scale * weight * silu(z), in BF16.
-NYBBLE_DEVICE Words2 gate_quad(const Floats4& out, float scale, const Floats4& weight,
-                               const Words2& z) {
+NYBBLE_DEVICE float delta_gate(const DeltaShape& shape, float z) {
+  return (shape.sigmoid_gate ? 1.0F : z) * sigmoid(z);
+}
+
+// out * scale * weight * the gate of z, in BF16.
+NYBBLE_DEVICE Words2 gate_quad(const DeltaShape& shape, const Floats4& out, float scale,
+                               const Floats4& weight, const Words2& z) {
   const auto pair = [&](int j) {
-    return pack_bf16x2(out[j] * scale * weight[j] * silu(low_bf16(z[j / 2])),
-                       out[j + 1] * scale * weight[j + 1] * silu(high_bf16(z[j / 2])));
+    return pack_bf16x2(out[j] * scale * weight[j] * delta_gate(shape, low_bf16(z[j / 2])),
+                       out[j + 1] * scale * weight[j + 1] * delta_gate(shape, high_bf16(z[j / 2])));
   };
   return {{pair(0), pair(2)}};
 }

@@ -121,7 +121,7 @@ struct RecurrentKernel {
       const float scale = inverse_sqrt(lane_sum<32>(squares) / kDeltaHeadDim + args.epsilon);
       if (group == 0) {
         store(row_of(args.out, row, args.out_stride) + out_column,
-              gate_quad(out, scale, norm_weight, z));
+              gate_quad(args.shape, out, scale, norm_weight, z));
       }
       if (index + 1 < num_tokens) block_sync();
     }

@@ -144,7 +144,8 @@ struct FinishKernel {
     float values[8];
     NYBBLE_UNROLL
     for (int i = 0; i < 8; ++i) {
-      values[i] = bf16_at(outputs, i) * scale * weights[i / 4][i % 4] * silu(bf16_at(gates, i));
+      values[i] = bf16_at(outputs, i) * scale * weights[i / 4][i % 4] *
+                  delta_gate(args.shape, bf16_at(gates, i));
     }
     if (active) store(out, pack_bf16x8(values));
   }

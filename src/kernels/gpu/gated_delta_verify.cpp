@@ -318,7 +318,7 @@ struct VerifyFinishKernel {
         const float scale = inverse_sqrt(lane_sum<32>(squares) / kDeltaHeadDim + layer.epsilon);
         if (token(i) >= sequence.query_len) continue;
         store(row_of(layer.out, sequence.first_token + token(i), layer.out_stride) + column,
-              gate_quad(out[i], scale, weight, z[i]));
+              gate_quad(layer.shape, out[i], scale, weight, z[i]));
       }
     }
   }

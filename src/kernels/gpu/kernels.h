@@ -14,6 +14,16 @@ void norm(const Stream& stream, const NormArgs& args, Workspace workspace);
 void add_norm(const Stream& stream, const AddNormArgs& args, Workspace workspace);
 void scale_rows(const Stream& stream, const ScaleArgs& args, Workspace workspace);
 void state_space_recurrent(const Stream& stream, const StateSpaceArgs& args, Workspace workspace);
+void update_streams(const Stream& stream, const UpdateStreamsArgs& args, Workspace workspace);
+void silu_rows(const Stream& stream, const SiluArgs& args, Workspace workspace);
+void mix_streams(const Stream& stream, const MixStreamsArgs& args, Workspace workspace);
+void gate_streams(const Stream& stream, const GateStreamsArgs& args, Workspace workspace);
+void ngram_embed(const Stream& stream, const NgramEmbedArgs& args, Workspace workspace);
+void dilated_conv(const Stream& stream, const DilatedConvArgs& args, Workspace workspace);
+void index_cache(const Stream& stream, const IndexCacheArgs& args, Workspace workspace);
+void select_groups_plain(const Stream& stream, const SelectGroupsArgs& args, Workspace workspace);
+void sparse_attention_plain(const Stream& stream, const SparseAttentionArgs& args,
+                            Workspace workspace);
 void swiglu(const Stream& stream, const SwigluArgs& args, Workspace workspace);
 void rearrange(const Stream& stream, const RearrangeArgs& args, Workspace workspace);
 void route(const Stream& stream, const RouteArgs& args, Workspace workspace);
@@ -56,6 +66,15 @@ inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
           bind("add_norm", stream, add_norm),
           bind("scale", stream, scale_rows),
           bind("state_space_recurrent", stream, state_space_recurrent),
+          bind("update_streams", stream, update_streams),
+          bind("silu", stream, silu_rows),
+          bind("mix_streams", stream, mix_streams),
+          bind("gate_streams", stream, gate_streams),
+          bind("ngram_embed", stream, ngram_embed),
+          bind("dilated_conv", stream, dilated_conv),
+          bind("index_cache", stream, index_cache),
+          bind("select_groups_plain", stream, select_groups_plain),
+          bind("sparse_attention_plain", stream, sparse_attention_plain),
           bind("swiglu", stream, swiglu),
           bind("rearrange", stream, rearrange),
           bind("route", stream, route),

@@ -17,6 +17,8 @@
 //   sign_extend_bytes<half>(word)                      two bytes to two 16-bit integers
 //   fast_exp2(x), fast_divide(a, b), inverse_sqrt(x), count_ones(bits)
 //   Stream, launch(stream, grid, kernel)
+//   call_on_host(stream, function, data)               in the stream's order, on a thread of the
+//                                                      driver's; it must not call the driver
 //
 // A kernel is a struct of its arguments with kThreads, a type Shared for its shared memory, and
 // `void operator()(Shared&) const`. It may add kBlocksPerSm, to bound its registers,

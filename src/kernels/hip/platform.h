@@ -147,4 +147,8 @@ void launch(const Stream& stream, Grid grid, const Kernel& kernel) {
         "launch a kernel");
 }
 
+inline void call_on_host(const Stream& stream, void (*function)(void*), void* data) {
+  check(hipLaunchHostFunc(stream.handle, function, data), "queue work for the host");
+}
+
 }  // namespace nybble::gpu

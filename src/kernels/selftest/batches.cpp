@@ -60,6 +60,7 @@ StagedBatch::StagedBatch(const BatchSpec& spec, Trial& trial, Random& random,
     trial.size.context = std::max(trial.size.context, context_len + query_len);
   }
   trial.size.num_tokens = end_token();
+  batch_.max_context = trial.size.context;
   const std::vector<SequenceSpan> launched = spec.has_drafts ? token_by_token(spans) : spans;
   trial.size.sequences = batch_.count = static_cast<int>(launched.size());
   span_buffer_ = &trial.add_array("sequences", launched);

@@ -78,7 +78,7 @@ void shrink(AttentionShape& shape) {
 }
 
 void shrink(DeltaShape& shape) {
-  if (shape.key_heads > 2) shape = {2, 2 * shape.value_heads / shape.key_heads};
+  if (shape.key_heads > 2) shape = {2, 2 * shape.value_heads / shape.key_heads, shape.sigmoid_gate};
 }
 
 void shrink(StateSpaceShape& shape) {

@@ -57,6 +57,11 @@ class Staged {
       if (bytes > workspace_.as_workspace().bytes) workspace_ = Guarded(backend, bytes);
     }
     Addresses addresses{.weight = &packed_, .next_weight = &next_packed_};
+    if (trial.mailbox_bytes > 0) {
+      mailbox_ = backend.allocate_mapped(trial.mailbox_bytes);
+      if (mailbox_ == nullptr) fail("no host memory can be pinned");
+      addresses.mailbox = mailbox_.get();
+    }
     for (const Buffer& buffer : trial.buffers) {
       addresses.of_buffer[&buffer] = buffers_.emplace_back(backend, buffer.bytes().size()).data();
     }
@@ -168,6 +173,7 @@ class Staged {
   const Trial& trial_;
   const Launcher* launcher_;
   Guarded workspace_;
+  DeviceMemory mailbox_;
   std::vector<Guarded> buffers_;
   std::vector<Guarded> weights_;
   PackedWeight packed_;

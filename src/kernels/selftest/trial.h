@@ -29,6 +29,7 @@ struct Addresses {
   std::map<const Buffer*, void*> of_buffer;
   const PackedWeight* weight = nullptr;
   const PackedWeight* next_weight = nullptr;
+  std::byte* mailbox = nullptr;
 };
 
 class Trial {
@@ -90,6 +91,7 @@ class Trial {
   const Buffer* chained_output = nullptr;
   bool reverses_experts = false;  // Their places are then given by PackedWeight::expert_places.
   LaunchSize size;
+  size_t mailbox_bytes = 0;  // of host memory that kernels can reach
   std::function<OpArgs(const Addresses&)> args;
 };
 

@@ -191,6 +191,9 @@ void require_match(const Graph& g, const EmbeddingSpec& model, const BlockDrafte
     if (wanted == real) return;
     fail("it is for another model: its {} is {}, and this model's is {}", key, wanted, real);
   };
+  if (g.num_layers() == 0) {
+    fail("it reads one residual stream, and this model has several; use the method mtp or ngram");
+  }
   expect("hidden_size", spec.hidden, model.hidden);
   expect("vocab_size", spec.vocab, model.vocab);
   expect("count of the model's layers", spec.target_layers.value_or(g.num_layers()),

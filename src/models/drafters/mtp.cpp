@@ -60,14 +60,19 @@ void mtp(Graph& g, const Module& module, const MtpSpec& spec) {
   normed = rms_norm(g, layer / "post_attention_layernorm", x, spec.norm);
   x = g.add(x, feed_forward(g, layer / "mlp", normed, spec.feed_forward));
 
-  const Matrix head = head_matrix(g, spec.model, spec.embedding);
+  draft_heads(g, module, head_matrix(g, spec.model, spec.embedding), spec.draft_vocab,
+              [&] { return rms_norm(g, module / "norm", x, spec.norm); });
+}
+
+void draft_heads(Graph& g, const Module& module, const Matrix& head, int draft_vocab,
+                 const std::function<Value()>& final_norm) {
   Matrix draft_head = head;
   draft_head.narrowed = module.narrowed;
-  draft_head.leading_n = spec.draft_vocab;
+  draft_head.leading_n = draft_vocab;
   g.begin(Stage::draft_head);
-  logits(g, (module / "draft_head").name, rms_norm(g, module / "norm", x, spec.norm), draft_head);
+  logits(g, (module / "draft_head").name, final_norm(), draft_head);
   g.begin(Stage::draft_full_head);
-  logits(g, "lm_head", rms_norm(g, module / "norm", x, spec.norm), head);
+  logits(g, "lm_head", final_norm(), head);
 }
 
 }  // namespace nybble

@@ -19,5 +19,8 @@ struct MtpSpec {
 
 // Records the drafter's stages.
 void mtp(Graph& g, const Module& module, const MtpSpec& spec);
+// The last two of them. `final_norm` records what makes a head's input.
+void draft_heads(Graph& g, const Module& module, const Matrix& head, int draft_vocab,
+                 const std::function<Value()>& final_norm);
 
 }  // namespace nybble

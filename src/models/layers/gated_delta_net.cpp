@@ -7,7 +7,7 @@
 namespace nybble {
 
 Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaSpec& spec) {
-  const DeltaShape shape{spec.key_heads, spec.value_heads};
+  const DeltaShape shape{spec.key_heads, spec.value_heads, spec.sigmoid_gate};
   const int heads = spec.value_heads;
   const int value_width = heads * kDeltaHeadDim;
   // The narrow GEMM goes first, so that the wide one fetches its weights meanwhile.

@@ -57,6 +57,7 @@ struct GatedDeltaSpec {
   int key_heads = 0;
   int value_heads = 0;
   float epsilon = 0;
+  bool sigmoid_gate = false;  // on the output, in place of SiLU
 };
 
 struct StateSpaceSpec {

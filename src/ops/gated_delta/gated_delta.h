@@ -13,7 +13,8 @@ inline constexpr int kConvWidth = 4;
 
 struct DeltaShape {
   int key_heads = 0;
-  int value_heads = 0;  // a multiple of key_heads
+  int value_heads = 0;        // a multiple of key_heads
+  bool sigmoid_gate = false;  // the output is gated by sigmoid(z), and not by silu(z)
 
   // A row of qkvz is [queries | keys | values | z]. The first three pass through the convolution.
   NYBBLE_ANYWHERE int key_column() const { return key_heads * kDeltaHeadDim; }
@@ -24,7 +25,10 @@ struct DeltaShape {
   NYBBLE_ANYWHERE int state_slot_elements() const {
     return value_heads * kDeltaHeadDim * kDeltaHeadDim;
   }
-  std::string key() const { return std::to_string(key_heads) + "/" + std::to_string(value_heads); }
+  std::string key() const {
+    return std::to_string(key_heads) + "/" + std::to_string(value_heads) +
+           (sigmoid_gate ? " sigmoid" : "");
+  }
   bool operator==(const DeltaShape&) const = default;
 };
 

@@ -29,7 +29,8 @@ void write_output(const GatedDeltaArgs& args, const Vector& o, const Vector& squ
   const double mean_spread =
       std::accumulate(squared_spread.begin(), squared_spread.end(), 0.0) / kDim;
   for (int j = 0; j < kDim; ++j) {
-    const double factor = args.norm_weight[j] * silu(to_float(z[j])) / rms;
+    const double gate = args.shape.sigmoid_gate ? sigmoid(to_float(z[j])) : silu(to_float(z[j]));
+    const double factor = args.norm_weight[j] * gate / rms;
     const double through_rms = std::pow(o[j] / rms, 2) * mean_spread;
     out[j] = {factor * o[j], std::abs(factor) * std::sqrt(squared_spread[j] + through_rms)};
   }

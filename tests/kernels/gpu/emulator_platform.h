@@ -118,6 +118,11 @@ void prepare(const Stream& /*stream*/) {}
 void run_grid(const Stream& stream, Grid grid, int threads, size_t shared_bytes,
               std::function<void(void* shared)> thread);
 
+inline void call_on_host(const Stream& stream, void (*function)(void*), void* data) {
+  if (stream.recording == nullptr) return function(data);
+  stream.recording->emplace_back([=] { function(data); });
+}
+
 template <class Kernel>
 void launch(const Stream& stream, Grid grid, const Kernel& kernel, size_t more_shared = 0) {
   using Shared = typename Kernel::Shared;

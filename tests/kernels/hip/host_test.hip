@@ -92,6 +92,8 @@ hipError_t hipEventSynchronize(hipEvent_t) { return drain(); }
 hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind, hipStream_t) {
   return enqueue([=] { std::memcpy(to, from, bytes); });
 }
+// Its caller reads what a kernel wrote, and no kernel runs here.
+hipError_t hipLaunchHostFunc(hipStream_t, hipHostFn_t, void*) { return hipSuccess; }
 hipError_t hipLaunchKernel(const void*, dim3, dim3, void**, size_t, hipStream_t stream) {
   EXPECT_NE(stream, nullptr);
   return enqueue([] { ++machine.launches; });

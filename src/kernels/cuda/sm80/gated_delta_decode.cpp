@@ -178,7 +178,7 @@ struct DeltaDecodeKernel {
     const Update update = update_of(shared, expf(gates.log_decay), gates.beta);
     const float scale =
         inverse_sqrt(dot(update.output, update.output) / kDeltaHeadDim + args.epsilon);
-    Words2 result = gate_quad(update.output, scale, known.norm_weight, z);
+    Words2 result = gate_quad(args.shape, update.output, scale, known.norm_weight, z);
     compute_now(result[0]);
     compute_now(result[1]);
     if (!is_real) return;

@@ -16,6 +16,9 @@ void attention_decode(const Stream& stream, const AttentionArgs& args, Workspace
 void attention_drafts(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void attention_mma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void attention_wide(const Stream& stream, const AttentionArgs& args, Workspace workspace);
+void select_groups_mma(const Stream& stream, const SelectGroupsArgs& args, Workspace workspace);
+void sparse_attention_mma(const Stream& stream, const SparseAttentionArgs& args,
+                          Workspace workspace);
 void patch_attention_mma(const Stream& stream, const PatchAttentionArgs& args, Workspace workspace);
 void gated_delta_decode(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
 void gated_delta_chunked(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
@@ -32,6 +35,8 @@ inline std::vector<NamedLauncher> sm80_launchers(const Stream& stream) {
           bind("attention_decode", stream, attention_decode),
           bind("attention_mma", stream, attention_mma),
           bind("attention_wide", stream, attention_wide),
+          bind("select_groups_mma", stream, select_groups_mma),
+          bind("sparse_attention_mma", stream, sparse_attention_mma),
           bind("patch_attention_mma", stream, patch_attention_mma),
           bind("gated_delta_decode", stream, gated_delta_decode),
           bind("gated_delta_chunked", stream, gated_delta_chunked),
