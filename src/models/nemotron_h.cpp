@@ -102,7 +102,8 @@ ExpertsSpec read_sigmoid_experts(const Config& config) {
           .scale = static_cast<float>(config["routed_scaling_factor"].number_or(1, 1e-6, 1e6))};
 }
 
-// The shared expert has no gate, so it is a plain MLP.
+// The shared expert has no gate, so it is a plain MLP. It follows the router, which may then run
+// beside it.
 Value add_experts(const Config& config, Graph& g, const Module& mixer, Value x, Value normed) {
   ExpertsSpec spec = read_sigmoid_experts(config);
   const int experts = spec.route.routed;
@@ -112,9 +113,9 @@ Value add_experts(const Config& config, Graph& g, const Module& mixer, Value x, 
   const Value scores =
       linear(g, mixer, normed,
              {.parts = {{"gate", experts}}, .dtype = OutputType::f32, .role = Role::router});
-  x = g.add(x, routed_experts(g, mixer / "experts", normed, scores, spec));
   const MlpSpec shared{config.size("moe_shared_expert_intermediate_size"), Activation::relu2};
-  return g.add(x, mlp(g, mixer / "shared_experts", normed, shared));
+  x = g.add(x, mlp(g, mixer / "shared_experts", normed, shared));
+  return g.add(x, routed_experts(g, mixer / "experts", normed, scores, spec));
 }
 
 void ignore_unused_keys(const Config& config) {

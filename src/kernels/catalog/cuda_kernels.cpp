@@ -130,32 +130,12 @@ double expert_mma_cost(const Problem& problem, int tokens, const DeviceInfo& dev
                   expert_mma_time(problem, m_tiles, load.num_tokens, device));
 }
 
-Reason wgmma_activation_declines(Activation activation) {
-  if (activation == Activation::none || activation == Activation::swiglu) return std::nullopt;
-  return format_text("its epilogue lacks the activation {}", activation_name(activation));
-}
-
-Reason linear_wgmma_declines(const Problem& problem) {
-  return wgmma_activation_declines(problem.as<LinearProblem>().epilogue.activation);
-}
-
-Reason wgmma_fp8_declines(const Problem& problem) {
-  if (auto reason = static_fp8_declines(problem)) return reason;
-  return linear_wgmma_declines(problem);
-}
-
-Reason attention_wgmma_declines(const Problem& problem) {
-  if (problem.as<AttentionProblem>().shape.sinks) return "it lacks attention sinks";
-  return prefill_attention_declines(problem);
-}
-
 Reason expert_wgmma_declines(const Problem& problem) {
   const auto& [weight, route, activation, bias] = problem.as<ExpertLinearProblem>();
-  if (bias) return "its epilogue lacks the experts' biases";
-  if (auto reason = wgmma_activation_declines(activation)) return reason;
   if (!is_4_bit(problem)) {
     return format_text("it takes 4-bit weights, and these are {}", format_name(weight.format));
   }
+  if (count_row_tiles(weight) > 4096) return "an expert has over half a million rows";
   if (Epilogue{.activation = activation}.outputs(weight) % 8 != 0) {
     return "its outputs are not a multiple of 8";
   }
@@ -314,7 +294,7 @@ constexpr KernelInfo kCudaKernels[] = {
      .summary = "streams the packed weights and dequantizes them in registers for wgmma",
      .needs = kWgmma | kTma,
      .shared_bytes = 209 << 10,
-     .declines = linear_wgmma_declines,
+
      .workspace_bytes = wgmma_workspace,
      .cost = wgmma_cost},
     {.name = "linear_wgmma_fp8",
@@ -325,7 +305,7 @@ constexpr KernelInfo kCudaKernels[] = {
      .activation_bits = 8,
      .min_tokens = 65,
      .fuses = fuses_norm,
-     .declines = wgmma_fp8_declines,
+     .declines = static_fp8_declines,
      .workspace_bytes = wgmma_fp8_workspace,
      .cost = wgmma_fp8_cost},
     {.name = "linear_cublaslt_bf16",
@@ -432,7 +412,7 @@ constexpr KernelInfo kCudaKernels[] = {
      .op = AttentionArgs::kOp,
      .needs = kWgmma,
      .shared_bytes = 225 << 10,
-     .declines = attention_wgmma_declines,
+     .declines = prefill_attention_declines,
      .workspace_bytes = widened_workspace,
      .cost = linear_in_tokens<30>},
 
@@ -506,7 +486,7 @@ int expert_vector_token_limit(const Problem& problem, const DeviceInfo& device) 
 
 Fusions expert_vector_fuses(const Problem& problem, const Neighbors& neighbors, int,
                             const DeviceInfo& device) {
-  if (neighbors.down == nullptr || !is_plain_mixture(problem, *neighbors.down)) return {};
+  if (neighbors.down == nullptr) return {};
   const WeightDesc& down = neighbors.down->weight;
   return {.moe = tile_code(down.format) == tile_code(problem.weight().format) &&
                  down.size_k % kStepCols == 0 &&

@@ -38,9 +38,7 @@ struct RouteKernel {
     const int lane = thread_index() % kWaveLanes;
     const int row = block_x() * kRouteChunk + token;
     const float* logits = row_of(args.logits, row, args.stride);
-    const Choice choice = args.shape.sigmoid
-                              ? choose_by_sigmoid(args.shape, logits, args.bias, args.scale)
-                              : choose_experts(args.shape, logits);
+    const Choice choice = choose_experts(args, logits);
     if (lane >= slots) return;
     args.topk_weights[row * slots + lane] = choice.weight;
     shared.experts[token * slots + lane] = choice.expert;

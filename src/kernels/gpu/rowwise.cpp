@@ -21,16 +21,18 @@ struct NormKernel {
   }
 };
 
-// A thread has the same four columns in both passes, so the second finds them in the L1 cache.
+// The first 8192 columns stay in registers between the two passes.
 struct AddNormKernel {
   static constexpr int kThreads = 512;
+  static constexpr int kHeld = 4;
+  static constexpr int kBlocksPerSm = 2;
   using Shared = RowSquares<kThreads>;
 
   AddNormArgs args;
 
   // Past the width, which a stride's padding covers, it gives zeros.
   NYBBLE_DEVICE Floats4 fetch(const float* row, int col) const {
-    auto values = load<Floats4>(row + col);
+    auto values = col < args.width ? load<Floats4>(row + col) : Floats4{};
     NYBBLE_UNROLL
     for (int i = 1; i < 4; ++i) values[i] = col + i < args.width ? values[i] : 0.0F;
     return values;
@@ -44,32 +46,64 @@ struct AddNormKernel {
     }
   }
 
+  NYBBLE_DEVICE static int column(int turn) { return (turn * kThreads + thread_index()) * 4; }
+
+  NYBBLE_DEVICE Floats4 weights_at(int col) const {
+    if (col + 4 <= args.width) return load<Floats4>(args.weight + col);
+    Floats4 weights = {};
+    NYBBLE_UNROLL
+    for (int i = 0; i < 3; ++i) weights[i] = col + i < args.width ? args.weight[col + i] : 0.0F;
+    return weights;
+  }
+
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const float factor = args.factor != nullptr ? *args.factor : 1.0F;
+    Floats4 weighted[kHeld];
+    NYBBLE_UNROLL
+    for (int turn = 0; turn < kHeld; ++turn) weighted[turn] = weights_at(column(turn));
     pdl_wait();
     float* branch = row_of(args.branch, block_x(), args.stride);
+    const auto residual_at = [&](int col) {
+      if (args.residual == nullptr) return Floats4{};
+      return fetch(row_of(args.residual, block_x(), args.stride), col);
+    };
     float squares = 0;
-    for (int col = thread_index() * 4; col < args.width; col += kThreads * 4) {
-      const Floats4 values = fetch(branch, col);
+    const auto weigh = [&](const Floats4& values, Floats4& weights) {
       NYBBLE_UNROLL
-      for (int i = 0; i < 4; ++i) squares += values[i] * values[i];
+      for (int i = 0; i < 4; ++i) {
+        squares += values[i] * values[i];
+        weights[i] *= values[i];
+      }
+    };
+    Floats4 values[kHeld];
+    Floats4 residuals[kHeld];
+    NYBBLE_UNROLL
+    for (int turn = 0; turn < kHeld; ++turn) {
+      values[turn] = fetch(branch, column(turn));
+      residuals[turn] = residual_at(column(turn));
+    }
+    NYBBLE_UNROLL
+    for (int turn = 0; turn < kHeld; ++turn) weigh(values[turn], weighted[turn]);
+    for (int col = column(kHeld); col < args.width; col += kThreads * 4) {
+      Floats4 unused = {};
+      weigh(fetch(branch, col), unused);
     }
     shared.add(squares);
     block_sync();
 
     const float inverse = shared.scale(args);
-    for (int col = thread_index() * 4; col < args.width; col += kThreads * 4) {
-      const Floats4 values = fetch(branch, col);
-      Floats4 sums = {};
-      if (args.residual != nullptr)
-        sums = fetch(row_of(args.residual, block_x(), args.stride), col);
+    const auto finish = [&](int col, const Floats4& terms, Floats4 sums) {
       NYBBLE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        sums[i] =
-            (sums[i] + values[i] * inverse * args.weight[min(col + i, args.width - 1)]) * factor;
-      }
+      for (int i = 0; i < 4; ++i) sums[i] = (sums[i] + terms[i] * inverse) * factor;
       put(row_of(args.out, block_x(), args.stride), col, sums);
       if (args.clears_branch) put(branch, col, {});
+    };
+    NYBBLE_UNROLL
+    for (int turn = 0; turn < kHeld; ++turn) finish(column(turn), weighted[turn], residuals[turn]);
+    for (int col = column(kHeld); col < args.width; col += kThreads * 4) {
+      Floats4 terms = weights_at(col);
+      weigh(fetch(branch, col), terms);
+      finish(col, terms, residual_at(col));
     }
   }
 };

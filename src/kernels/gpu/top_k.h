@@ -126,10 +126,10 @@ NYBBLE_DEVICE Choice choose_experts(const RouteShape& shape, Logit* logits) {
                                          : choose_among<kMaxHeld, kWeighs>(shape, logits);
 }
 
-// For shape.sigmoid. Scores lie close together, where pick_quickly would often give up.
-NYBBLE_DEVICE Choice choose_by_sigmoid(const RouteShape& shape, const float* logits,
-                                       const float* bias, float scale) {
-  constexpr int kHeld = kMaxExperts / kWaveLanes;
+// Scores lie close together, where pick_quickly would often give up.
+template <int kHeld, class Logit>
+NYBBLE_DEVICE Choice choose_among_sigmoids(const RouteShape& shape, Logit* logits,
+                                           const float* bias, float scale) {
   const int lane = thread_index() % kWaveLanes;
   HeldRanks<kHeld> held;
   NYBBLE_UNROLL
@@ -144,6 +144,23 @@ NYBBLE_DEVICE Choice choose_by_sigmoid(const RouteShape& shape, const float* log
   const float total = lane_sum(is_routed ? weight : 0.0F) + kLeastSigmoidSum;
   if (!is_routed) return {expert, weight};
   return {expert, weight * (shape.renormalized ? scale / total : scale)};
+}
+
+// For shape.sigmoid.
+template <class Logit>
+NYBBLE_DEVICE Choice choose_by_sigmoid(const RouteShape& shape, Logit* logits, const float* bias,
+                                       float scale) {
+  constexpr int kMaxHeld = kMaxExperts / kWaveLanes;
+  return shape.routed <= kMaxExperts / 4
+             ? choose_among_sigmoids<kMaxHeld / 4>(shape, logits, bias, scale)
+             : choose_among_sigmoids<kMaxHeld>(shape, logits, bias, scale);
+}
+
+// For either kind of router. `logits` are one token's.
+template <bool kWeighs = true, class Logit>
+NYBBLE_DEVICE Choice choose_experts(const RouteArgs& route, Logit* logits) {
+  return route.shape.sigmoid ? choose_by_sigmoid(route.shape, logits, route.bias, route.scale)
+                             : choose_experts<kWeighs>(route.shape, logits);
 }
 
 }  // namespace nybble::gpu

@@ -71,7 +71,7 @@ std::vector<float> separating_bias(const RouteShape& shape, std::span<float> log
 
 // `logits` is [num_tokens, experts].
 void prepare_moe(const ExpertLinearProblem& gate_up, const ExpertLinearProblem& down,
-                 const std::vector<float>& logits, Trial& trial, Random& random,
+                 std::vector<float> logits, Trial& trial, Random& random,
                  const Precision& precision);
 
 struct Case {

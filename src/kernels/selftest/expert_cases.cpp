@@ -318,7 +318,9 @@ Case make_moe(const Routing& routing, const WeightDesc& desc, Epilogue epilogue,
                                   .size_k = intermediate,
                                   .part_sizes = {width},
                                   .experts = routing.shape.experts()},
-                                 routing.shape};
+                                 routing.shape,
+                                 Activation::none,
+                                 epilogue.bias};
   one.name += format_text("-moe{}", width);
   one.down = down;
   one.prepare = [=, alone = one.prepare](Trial& trial, Random& random, const Precision& precision) {
@@ -362,9 +364,9 @@ template <>
 Case self_check_case(const ExpertLinearProblem& problem, int num_tokens) {
   const Routing routing{problem.route, num_tokens};
   const Epilogue epilogue{problem.bias, problem.activation};
-  if (problem.weight.interleaved) return make_moe(routing, problem.weight, epilogue, 40, true);
-  return make_experts(routing, problem.weight, epilogue, problem.activation != Activation::none,
-                      true);
+  if (problem.activation != Activation::none)
+    return make_moe(routing, problem.weight, epilogue, 40, true);
+  return make_experts(routing, problem.weight, epilogue, false, true);
 }
 
 template <>
@@ -475,8 +477,15 @@ void add_cases<ExpertLinearProblem>(std::vector<Case>& cases) {
       cases.push_back(make_moe(routing, gate_up, {true, Activation::clamped_swiglu}, 40, quick));
       cases.push_back(make_moe(routing, gate_up, {false, Activation::geglu}, 40, quick));
       cases.push_back(make_experts(routing, plain, {.bias = true}, false, quick));
-      cases.push_back(make_experts(routing, plain, {false, Activation::relu2}, true, quick));
+      cases.push_back(make_moe({{5, 2, false, true, true}, num_tokens}, {format, 96, {144}},
+                               {false, Activation::relu2}, 23, quick));
     }
+  }
+
+  for (const RouteShape& shape :
+       {RouteShape{128, 6, false, true, true}, RouteShape{130, 9, true, false, true}}) {
+    cases.push_back(
+        make_moe({shape, 2}, {kNvfp4A16Weights, 64, {48}}, {true, Activation::relu2}, 23, true));
   }
 
   // As many experts as real models have, and then experts as large as theirs.

@@ -89,8 +89,8 @@ Case self_check_case(const StateSpaceProblem& problem, int num_tokens) {
 template <>
 void add_cases<StateSpaceProblem>(std::vector<Case>& cases) {
   const BatchSpec ragged{"ragged", {{2, 0}, {1, 70}, {9, 2}, {3, 1}, {5, 0}}, 2};
-  for (const StateSpaceShape& shape :
-       {StateSpaceShape{4, 16, 2}, StateSpaceShape{1, 8, 1}, StateSpaceShape{6, 56, 1}}) {
+  for (const StateSpaceShape& shape : {StateSpaceShape{4, 16, 2}, StateSpaceShape{1, 8, 1},
+                                       StateSpaceShape{6, 56, 1}, StateSpaceShape{5, 104, 1}}) {
     cases.push_back(make_state_space(shape, decode_batch(5, 300, 1), true));
     cases.push_back(make_state_space(shape, ragged, true));
     cases.push_back(make_state_space(shape, {"prefill", {{300, 0}, {70, 130}}}, false));

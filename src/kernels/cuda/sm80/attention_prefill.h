@@ -107,7 +107,7 @@ struct Running {
     }
   }
 
-  NYBBLE_DEVICE float output_scale(const AttentionArgs& args, int h, float sink = 0) const {
+  NYBBLE_DEVICE float output_scale(const AttentionArgs& args, int h, float sink) const {
     return value_scale(args.shape, args.cache) / (lane_sum<4>(total[h]) + sink);
   }
 

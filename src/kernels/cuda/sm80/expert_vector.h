@@ -26,8 +26,7 @@ struct ExpertVectorKernel {
   VectorLayer stack;
   StagedInput input;
   ExpertLinearArgs args;
-  const float* logits;  // or null, for assignments that `route` has sorted
-  int logits_stride;
+  RouteArgs route;  // with no logits, for assignments that `route` has sorted
   Divisor slots;
 
   // The shared expert's comes first, so that its blocks are the surest to start early.
@@ -36,16 +35,16 @@ struct ExpertVectorKernel {
   NYBBLE_DEVICE int slot() const { return assignment() - token() * slots.value; }
 
   NYBBLE_DEVICE int input_row() const {
-    if (logits != nullptr) return token();
+    if (route.logits != nullptr) return token();
     return args.sorted_token_ids != nullptr ? args.sorted_token_ids[assignment()] : assignment();
   }
 
   // By a warp.
   NYBBLE_DEVICE void find_expert(int& expert) const {
     const int lane = thread_index() % 32;
-    if (logits != nullptr) {
+    if (route.logits != nullptr) {
       const Choice choice =
-          choose_experts</*kWeighs=*/false>(args.shape, row_of(logits, token(), logits_stride));
+          choose_experts</*kWeighs=*/false>(route, row_of(route.logits, token(), route.stride));
       if (lane == slot()) expert = choice.expert;
       return;
     }
@@ -74,7 +73,7 @@ struct ExpertVectorKernel {
 
     // The shared expert's weights need not wait. The others' go after the input, or it would queue
     // behind them.
-    const bool is_shared = logits != nullptr && slot() == args.shape.top_k;
+    const bool is_shared = route.logits != nullptr && slot() == args.shape.top_k;
     if (is_shared) start(args.shape.routed);
     input.pad(rows, kThreads);
     RowCopier<1> copier(input, 0, kThreads);
@@ -105,6 +104,7 @@ struct DownAndCombineKernel {
     Choice choices[kMaxTopK + 1];  // with each expert's first MMA tile in the place of its number
     Floats2 factors[kMaxTopK + 1][8];  // a slot's weight times the global scales of rows g, g + 8
     float sums[kWarps][kMmaRows];
+    int experts[kMaxTopK + 1];  // only for their biases
   };
   static_assert(sizeof(Shared) <= CombiningBlock::kFixedBytes);
 
@@ -114,11 +114,19 @@ struct DownAndCombineKernel {
   StagedInput input;  // with a row for each slot
   const Bf16* x;
   int x_stride;
-  const float* logits;
-  int logits_stride;
+  const float* bias;  // or null
+  RouteArgs route;
   CombineArgs combine;
 
   NYBBLE_DEVICE int mma_tile_of(const Choice& choice) const { return choice.expert + block_x(); }
+
+  // The weighted biases of a slot, in this thread's two rows.
+  NYBBLE_DEVICE void add_biases(const Shared& shared, int slot, Floats4& sum) const {
+    const float* own = row_of(bias, shared.experts[slot], combine.width);
+    const int row = block_x() * kMmaRows + thread_index() % 32 / 4;
+    sum[0] += shared.choices[slot].weight * own[min(row, combine.width - 1)];
+    sum[2] += shared.choices[slot].weight * own[min(row + 8, combine.width - 1)];
+  }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const int warp = shuffle(thread_index() / 32, 0);  // known to be the same in every lane
@@ -127,10 +135,11 @@ struct DownAndCombineKernel {
     // The kernel before releases this one only after its own wait, so the logits are complete. They
     // are read past the L1 cache, which only this kernel's wait would bring up to date.
     if (warp == 0) {
-      const volatile float* row = row_of(logits, block_y(), logits_stride);
-      const Choice choice = choose_experts(combine.shape, row);
+      const volatile float* row = row_of(route.logits, block_y(), route.stride);
+      const Choice choice = choose_experts(route, row);
       if (lane < slots)
         shared.choices[lane] = {weight.first_mma_tile(choice.expert), choice.weight};
+      if (bias != nullptr && lane < slots) shared.experts[lane] = choice.expert;
     }
     block_sync();
 
@@ -155,6 +164,11 @@ struct DownAndCombineKernel {
       shared.factors[thread_index() / 8][lane % 8] = {
           {mine.weight * global_scales[0], mine.weight * global_scales[1]}};
     }
+
+    Floats4 biases = {};
+    NYBBLE_UNROLL_BY(1)
+    for (int slot = warp; bias != nullptr && slot < slots; slot += kWarps)
+      add_biases(shared, slot, biases);
 
     uint8_t* rows = pipelines + warps * kStages * Chunk::kBytes;
     input.pad(rows, kThreads);
@@ -184,8 +198,8 @@ struct DownAndCombineKernel {
     }
     sum = Chunk::total(sum);
     if (lane % 4 == 0) {
-      shared.sums[warp][lane / 4] = sum[0];
-      shared.sums[warp][lane / 4 + 8] = sum[2];
+      shared.sums[warp][lane / 4] = sum[0] + biases[0];
+      shared.sums[warp][lane / 4 + 8] = sum[2] + biases[2];
     }
     block_sync();
 
@@ -217,8 +231,8 @@ void down_and_combine(const Stream& stream, const MoeArgs& moe) {
                                               .input = {block, slots, desc.size_k},
                                               .x = moe.down.x,
                                               .x_stride = moe.down.x_stride,
-                                              .logits = moe.route.logits,
-                                              .logits_stride = moe.route.stride,
+                                              .bias = moe.down.bias,
+                                              .route = moe.route,
                                               .combine = moe.combine},
          block.bytes);
 }
@@ -230,8 +244,7 @@ void launch_assignments(const Stream& stream, const ExpertLinearArgs& args,
          Kernel{.stack = {args.as_dense(), blocks, block},
                 .input = {block, 1, args.weight->desc.size_k},
                 .args = args,
-                .logits = args.moe != nullptr ? args.moe->route.logits : nullptr,
-                .logits_stride = args.moe != nullptr ? args.moe->route.stride : 0,
+                .route = args.moe != nullptr ? args.moe->route : RouteArgs{},
                 .slots = Divisor(args.shape.slots())},
          block.bytes);
 }

@@ -197,12 +197,18 @@ struct PrefillKernel {
     // A lane's own outputs are 4 bytes of each row, and such scattered stores are slow.
     NYBBLE_DEVICE void write(const AttentionArgs& args, const Running<kDim>& running) const {
       const int lane = thread_index() % 32;
+      float scales[2];
+      NYBBLE_UNROLL
+      for (int h = 0; h < 2; ++h) {
+        const float sink =
+            sink_weight(args, shuffle(head, 8 * h + lane / 4), running.best[h] * score_scale(args));
+        scales[h] = running.output_scale(args, h, sink);
+      }
       await_copies<0>();
       warp_sync();
       const auto finish = [&](bool gated) {
         NYBBLE_UNROLL
         for (int h = 0; h < 2; ++h) {
-          const float scale = running.output_scale(args, h);
           const auto row = [&](int i) {
             return rows.at(first_row + 8 * h + lane % 8, 32 * i + lane / 8 * 8);
           };
@@ -211,7 +217,7 @@ struct PrefillKernel {
           for (int i = 0; i < kDim / 32 && gated; ++i) pairs[i] = load_matrices(row(i));
           NYBBLE_UNROLL
           for (int n = 0; n < kDim / 8; ++n) {
-            pairs[n / 4][n % 4] = running.finish(n, h, scale, gated, pairs[n / 4][n % 4]);
+            pairs[n / 4][n % 4] = running.finish(n, h, scales[h], gated, pairs[n / 4][n % 4]);
           }
           NYBBLE_UNROLL
           for (int i = 0; i < kDim / 32; ++i) store_matrices(row(i), pairs[i]);

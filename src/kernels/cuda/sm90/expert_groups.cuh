@@ -78,9 +78,15 @@ struct ExpertGroups {
 
 struct GroupItem {
   int stacked_tile;  // its row of tiles, counted through the experts
-  int row_tile;
+  uint32_t tile_and_expert;
   int first;  // assignment
   int count;  // 0 after the block's last item
+
+  static constexpr int kBits = 10;  // of an expert's number, and of a count
+  static_assert(kMaxExperts < 1 << kBits);
+
+  NYBBLE_DEVICE int row_tile() const { return static_cast<int>(tile_and_expert >> kBits); }
+  NYBBLE_DEVICE int expert() const { return static_cast<int>(tile_and_expert % (1 << kBits)); }
 };
 
 // A warp's walk over its block's items. Each lane finds one of the next 32.
@@ -92,15 +98,16 @@ class GroupWalk {
   NYBBLE_DEVICE GroupItem next() {
     if (turn_ % 32 == 0) find((turn_ + thread_index() % 32) * shape_.blocks + block_x());
     const int lane = turn_++ % 32;
-    const int both = shuffle(row_tile_and_count_, lane);
-    return {shuffle(stacked_tile_, lane), both >> 16, shuffle(first_, lane), both & 0xFFFF};
+    const uint32_t packed = shuffle(packed_, lane);
+    return {shuffle(stacked_tile_, lane), packed >> GroupItem::kBits, shuffle(first_, lane),
+            static_cast<int>(packed % (1 << GroupItem::kBits))};
   }
 
  private:
   NYBBLE_DEVICE void find(int item) {
     const int group = item / shape_.row_tiles;
     const int row_tile = item - group * shape_.row_tiles;
-    row_tile_and_count_ = 0;
+    packed_ = 0;
     if (shape_.are_tiles) {
       if (group >= shape_.max_tiles) return;
       const int both = groups_.first_assignment[group];
@@ -124,7 +131,8 @@ class GroupWalk {
   NYBBLE_DEVICE void set(int expert, int row_tile, int first, int count) {
     stacked_tile_ = place_of_expert(shape_.places, expert) * shape_.row_tiles + row_tile;
     first_ = first;
-    row_tile_and_count_ = row_tile << 16 | count;
+    packed_ =
+        (static_cast<uint32_t>(row_tile) << GroupItem::kBits | expert) << GroupItem::kBits | count;
   }
 
   const ExpertGroups& groups_;
@@ -132,7 +140,7 @@ class GroupWalk {
   int turn_ = 0;
   int stacked_tile_ = 0;
   int first_ = 0;
-  int row_tile_and_count_ = 0;
+  uint32_t packed_ = 0;  // the row of tiles, the expert and the count
 };
 
 }  // namespace nybble::gpu

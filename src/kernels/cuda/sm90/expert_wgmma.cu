@@ -191,17 +191,17 @@ struct ExpertKernel : ExpertPlan {
     for (int i = 0; i < kTokens / 2; ++i) acc[i / 4][i % 4] *= scales[i % 4 / 2];
     EpilogueWriter bounded = writer;
     bounded.tokens = item.first + item.count;
-    // These are so already, but now the compiler knows.
-    bounded.epilogue.dtype = OutputType::bf16;
-    bounded.bias = nullptr;
+    bounded.epilogue.dtype = OutputType::bf16;  // It is so already, but now the compiler knows.
+    bounded.select_expert(item.expert());
+    const int row = item.row_tile() * kTileRows + thread_index() / 32 * kMmaRows + lane() / 4;
     if constexpr (kWide) {
+      add_biases(bounded, row, acc);
       const int last = (at.stage == 0 ? at.stages : at.stage) - 1;
       write_through(*reinterpret_cast<typename Loop::Stage*>(shared.ring + last * ring.stage_bytes),
-                    bounded, item.first, item.row_tile, acc);
+                    bounded, item.first, item.row_tile(), acc);
       shared.empty[last].arrive();
     } else {
-      const int first_row = item.row_tile * kTileRows + thread_index() / 32 * kMmaRows;
-      bounded.write_mma_tile(item.first + lane() % 4 * 2, first_row + lane() / 4, acc, {1, 1});
+      bounded.write_mma_tile(item.first + lane() % 4 * 2, row, acc, {1, 1});
     }
   }
 

@@ -151,11 +151,7 @@ struct LinearKernel : LinearPlan {
       const int last = (state.stage == 0 ? kStages : state.stage) - 1;
       const bool as_rows = writes_rows && !split;
       if (as_rows) {
-        if (writer.bias != nullptr) {
-          const float biases[2] = {writer.bias_of(row), writer.bias_of(row + 8)};
-          NYBBLE_UNROLL
-          for (int i = 0; i < kTokens / 2; ++i) acc[0][i / 4][i % 4] += biases[i % 4 / 2];
-        }
+        add_biases(writer, row, acc[0]);
         write_through(shared.stages[last], writer, place.token_block * kTokens, place.row_block,
                       acc[0]);
       }

@@ -37,6 +37,15 @@ NYBBLE_DEVICE void store_rows(const Words4* rows, int row_bits, int count,
   warp_sync();
 }
 
+// `row` is the first of the lane's two packed rows.
+template <int kCount>
+NYBBLE_DEVICE void add_biases(const EpilogueWriter& writer, int row, Floats4 (&acc)[kCount]) {
+  if (writer.bias == nullptr) return;
+  const float biases[2] = {writer.bias_of(row), writer.bias_of(row + 8)};
+  NYBBLE_UNROLL
+  for (int i = 0; i < 4 * kCount; ++i) acc[i / 4][i % 4] += biases[i % 4 / 2];
+}
+
 // By all the warps that multiply, with their scales and biases applied. The stage is free
 // afterwards.
 template <class Stage, int kCount>
@@ -65,26 +74,40 @@ NYBBLE_DEVICE void write_through(Stage& stage, const EpilogueWriter& writer, int
                                      row_tile);
     }
   } else {
-    const bool swiglu = writer.epilogue.is_gated();
+    const Activation activation = writer.epilogue.activation;
     group_sync(1, kEpilogueThreads);
     Words4 matrices;
-    if (swiglu) {
+    const auto stage_gated = [&](Activation kind) {
       Words4* mine = rows + lane * kPitch + warp;
       NYBBLE_UNROLL
       for (int n = 0; n < kCount; ++n) {
-        matrices[n % 4] = pack_bf16x2(silu(acc[n][0]) * acc[n][2], silu(acc[n][1]) * acc[n][3]);
+        matrices[n % 4] =
+            pack_bf16x2(gated(kind, acc[n][0], acc[n][2]), gated(kind, acc[n][1], acc[n][3]));
         if (n % 4 == 3) store_matrices_transposed(mine + n / 4 * 32 * kPitch, matrices);
       }
-    } else {
+    };
+    const auto stage_ungated = [&](Activation kind) {
       Words4* mine = rows + lane % 16 * kPitch + 2 * warp + lane / 16;
       NYBBLE_UNROLL
-      for (int n = 0; n < kCount; ++n) {
-        matrices[n % 2] = pack_bf16x2(acc[n][0], acc[n][1]);
-        matrices[n % 2 + 2] = pack_bf16x2(acc[n][2], acc[n][3]);
-        if (n % 2 == 1) store_matrices_transposed(mine + n / 2 * 16 * kPitch, matrices);
+      for (int i = 0; i < 2 * kCount; ++i) {
+        const Floats4& tile = acc[i / 2];
+        matrices[i / 2 % 2 + i % 2 * 2] =
+            pack_bf16x2(ungated(kind, tile[i % 2 * 2]), ungated(kind, tile[i % 2 * 2 + 1]));
+        if (i % 4 == 3) store_matrices_transposed(mine + i / 4 * 16 * kPitch, matrices);
       }
+    };
+    // Nothing hides this time, so the common kinds have loops of their own.
+    if (activation == Activation::swiglu) {
+      stage_gated(Activation::swiglu);
+    } else if (activation == Activation::none) {
+      stage_ungated(Activation::none);
+    } else if (takes_gate(activation)) {
+      stage_gated(activation);
+    } else {
+      stage_ungated(activation);
     }
-    store_rows<Bf16, kPitch>(rows, swiglu ? 3 : 4, kTokens, writer, first_token, row_tile);
+    store_rows<Bf16, kPitch>(rows, takes_gate(activation) ? 3 : 4, kTokens, writer, first_token,
+                             row_tile);
   }
   fence_for_async_readers();
 }
