@@ -7,6 +7,7 @@
 #include "cli/command.h"
 #include "cli/output.h"
 #include "engine/startup/model_spec.h"
+#include "text/tokenizer.h"
 
 namespace nybble::cli {
 namespace {
@@ -58,7 +59,7 @@ class Quantize : public Command {
     const auto source = fetch_model(options, companion_files());
     const ModelSpec spec(source, options);
     spec.check_tensors();
-    if (!path_exists(source / "tokenizer.json")) {
+    if (find_tokenizer_file(source).empty()) {
       log_warning("{} has no tokenizer.json, so {} will need --tokenizer", model_, out_);
     }
     defer_signals();

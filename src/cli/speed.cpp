@@ -23,6 +23,11 @@ double weight_bytes(const ModelWork& work, int tokens) {
          static_cast<double>(work.routed_expert_bytes) * share_of_experts_used(work.route, tokens);
 }
 
+// Of that many tokens of context, by the query at their end.
+double attended(const ModelWork& work, double context) {
+  return work.attended_tokens > 0 ? std::min<double>(context, work.attended_tokens) : context;
+}
+
 }  // namespace
 
 double median(std::vector<double> values) {
@@ -36,8 +41,10 @@ double prefill_limit(const ModelWork& work, const DeviceLimits& limits, int prom
   const int full_steps = prompt_tokens / tokens_per_step;
   const double bytes = full_steps * weight_bytes(work, tokens_per_step) +
                        weight_bytes(work, prompt_tokens % tokens_per_step);
+  const double most = attended(work, tokens);
+  const double pairs = most * (most + 1) / 2 + (tokens - most) * most;
   return tokens / std::max(bytes / limits.read_bytes_per_second,
-                           matrix_seconds(work, limits, tokens, tokens * (tokens + 1) / 2));
+                           matrix_seconds(work, limits, tokens, pairs));
 }
 
 double decode_limit(const ModelWork& work, const DeviceLimits& limits, int sequences,
@@ -45,10 +52,12 @@ double decode_limit(const ModelWork& work, const DeviceLimits& limits, int seque
   // The state is read, and written at least as often as the deferred updates run out.
   const double sequence_bytes =
       (1 + 1.0 / kMaxDeferred) * static_cast<double>(work.state_bytes_per_sequence) +
-      static_cast<double>(work.kv_bytes_per_token) * context;
+      static_cast<double>(work.kv_bytes_per_token) * attended(work, context) +
+      static_cast<double>(work.index_bytes_per_token) * context;
   const double bytes = weight_bytes(work, sequences) + sequences * sequence_bytes;
-  return sequences / std::max(bytes / limits.read_bytes_per_second,
-                              matrix_seconds(work, limits, sequences, sequences * context));
+  return sequences /
+         std::max(bytes / limits.read_bytes_per_second,
+                  matrix_seconds(work, limits, sequences, sequences * attended(work, context)));
 }
 
 std::optional<SteadyDecode> steady_decode(std::span<const TokenEvent> events, size_t sequences) {

@@ -121,6 +121,21 @@ def test_companions_are_copied_as_plain_files_without_a_byte_order_mark(copy, tm
     assert set(written) == {"hf_quant_config.json", "model.safetensors"}
 
 
+def test_a_tiktoken_vocabulary_is_copied(copy, tmp_path):
+    (copy / "tokenizer.json").unlink()
+    (copy / "words.tiktoken").write_text("IQ== 0\n")
+    assert "--tokenizer" not in nybble("quantize", copy, tmp_path / "out").stderr
+    assert (tmp_path / "out/words.tiktoken").read_text() == "IQ== 0\n"
+
+
+def test_an_ngram_table_and_its_hash_are_kept(tmp_path):
+    source, out = FIXTURES / "qwen4", tmp_path / "out"
+    assert nybble("quantize", source, out).returncode == 0
+    flags = "--device", "cpu", "--text", "/dev/stdin", "--json", "--baseline-quantize", "nvfp4"
+    report = json.loads(nybble("eval", out, "--baseline", source, *flags, stdin=TEXT).stdout)
+    assert report["perplexity"] == report["baseline_perplexity"]
+
+
 def test_nothing_is_overwritten(copy):
     before = contents(copy)
     for out, message in [(copy, "already holds"), (copy / "config.json", "is a file")]:

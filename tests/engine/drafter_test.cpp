@@ -83,14 +83,14 @@ class MtpLayer : public ::testing::TestWithParam<const char*> {};
 INSTANTIATE_TEST_SUITE_P(Model, MtpLayer, ::testing::Values("mtp/dense", "mtp/moe"),
                          [](const auto& model) { return model.param + 4; });
 
-TEST_P(MtpLayer, GivesTheLogitsThatPyTorchDoes) {
-  EngineOptions options = options_for(fixture(GetParam()));
+void expect_the_logits_of_pytorch(const std::string& model) {
+  EngineOptions options = options_for(fixture(model));
   options.activation_bits = 16;
   options.max_num_batched_tokens = 8;  // The prompt takes several steps.
   options.speculation.quantized = false;
-  PassageFollower follower{expectations(GetParam())};
+  PassageFollower follower{expectations(model)};
   const auto engine = intercepted(options, std::ref(follower));
-  Request request = continuing(GetParam(), 21, 115);
+  Request request = continuing(model, 21, 115);
   engine->fix_drafts(kWholeVocabulary);
   run(*engine, request);
 
@@ -105,6 +105,9 @@ TEST_P(MtpLayer, GivesTheLogitsThatPyTorchDoes) {
   EXPECT_GT(counts.accepted_at[2], 5);
   EXPECT_LT(counts.accepted, counts.drafted - 10);
 }
+
+TEST_P(MtpLayer, GivesTheLogitsThatPyTorchDoes) { expect_the_logits_of_pytorch(GetParam()); }
+TEST(MtpOnStreams, GivesTheLogitsThatPyTorchDoes) { expect_the_logits_of_pytorch("qwen4"); }
 
 // With the defaults: drafts from NVFP4 copies, at a depth and from a vocabulary that adapt. On a
 // CPU, more rows cost so small a mixture too much for that.

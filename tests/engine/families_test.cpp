@@ -111,12 +111,69 @@ std::string without_dashes(const ::testing::TestParamInfo<const char*>& test) {
 INSTANTIATE_TEST_SUITE_P(All, EachFamily,
                          ::testing::Values("gpt-oss-mxfp4", "gemma4-unified", "gemma4-nvfp4",
                                            "gemma4-moe-nvfp4", "nemotron-nvfp4",
-                                           "muse-glimmer-nvfp4"),
+                                           "muse-glimmer-nvfp4", "qwen4-nvfp4"),
                          without_dashes);
+
+// Drafts are the true tokens but for every `period`-th, so steps take back all, some or none of
+// what they wrote to the n-gram history and the indexer's cache. Later turns go on from there.
+TEST(Families, Qwen4TakesBackRejectedDrafts) {
+  EngineOptions options = options_for(fixture("qwen4"));
+  options.activation_bits = 16;
+  options.speculation.method = Speculation::none;
+  options.prefix_caching = false;
+  Engine plain(options);
+  options.prefix_caching = true;
+  for (const auto& [drafts, period] : {std::pair(3, 5), std::pair(kMaxDrafts, 19)}) {
+    options.speculation = {.method = Speculation::mtp, .drafts = drafts};
+    auto backend = std::make_unique<WrappedBackend>(/*has_graphs=*/true);
+    WrappedBackend& watched = *backend;
+    Engine engine(options, std::move(backend));
+    engine.fix_drafts(FixedDrafts{});
+    std::vector<Token> text = random_prompt(9, period);
+    watched.intercept = [&](std::string_view, const OpArgs& args, const auto& launch) {
+      change_drafts(args, launch, [&](Token draft) {
+        const auto& advance = std::get<AdvanceArgs>(args);
+        const int at = advance.slots.states[advance.spans->slot].context_len + 1 + advance.draft;
+        return at % period != 0 && at < std::ssize(text) ? text[at] : draft;
+      });
+    };
+    for (int turn = 0; turn < 3; ++turn) {
+      Request request = greedy(text, 50 + turn);
+      request.params.temperature = 1;
+      request.params.seed = turn;
+      const RequestOutput expected = run(plain, request);
+      text.insert(text.end(), expected.tokens.begin(), expected.tokens.end());
+      const RequestOutput result = run(engine, request);
+      expect_identical(result, expected);
+      EXPECT_EQ(result.cached_tokens > 0, turn > 0);
+    }
+    const DraftCounts counts = engine.stats().drafts;
+    EXPECT_GT(counts.accepted, 90);
+    EXPECT_LT(counts.accepted, counts.drafted - 20);
+  }
+}
+
+// Its contexts never leave the dense kernels, and a longer model's decodes never use them.
+TEST(Families, Qwen4GivesTheSameBitsThroughDenseAndSparseAttention) {
+  EngineOptions options = options_for(fixture("qwen4-nvfp4"));
+  options.activation_bits = 16;
+  options.hf_overrides = R"({"indexer_budget": 128})";
+  Engine sparse(options);
+  options.max_model_len = 128;
+  auto backend = std::make_unique<WrappedBackend>();
+  WrappedBackend& watched = *backend;
+  Engine dense(options, std::move(backend));
+  watched.intercept = [](std::string_view name, const OpArgs&, const auto& launch) {
+    EXPECT_NE(name, "sparse_attention");
+    launch();
+  };
+  const Request request = greedy(random_prompt(50, 1), 70);
+  expect_identical(run(sparse, request), run(dense, request));
+}
 
 // Biases, factors and the router's choice go by an expert's number, wherever it lies.
 TEST(Families, OffloadTheirExperts) {
-  for (const char* name : {"gpt-oss-mxfp4", "gemma4-moe-nvfp4", "nemotron-nvfp4"}) {
+  for (const char* name : {"gpt-oss-mxfp4", "gemma4-moe-nvfp4", "nemotron-nvfp4", "qwen4-nvfp4"}) {
     SCOPED_TRACE(name);
     expect_offloading_changes_nothing(options_for(fixture(name)), 70,
                                       [] { return std::make_unique<WrappedBackend>(); });

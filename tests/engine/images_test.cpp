@@ -118,7 +118,7 @@ TEST_P(ImageAccuracy, ChunksGiveTheSameBitsAndEncodeEachImageOnce) {
 }
 
 INSTANTIATE_TEST_SUITE_P(All, ImageAccuracy,
-                         ::testing::Values(kQwenVision, "qwen35-moe-vision", "idefics3"),
+                         ::testing::Values(kQwenVision, "qwen35-moe-vision", "qwen4", "idefics3"),
                          [](const auto& test) {
                            std::string name = test.param;
                            std::ranges::replace(name, '-', '_');

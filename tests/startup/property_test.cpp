@@ -102,6 +102,20 @@ class RandomProblems {
     shape = {groups * between(1, 16), 8 * between(1, 16), groups};
   }
 
+  void fill(StreamsShape& shape) { shape = {between(2, kMaxStreams), 8 * between(1, 768)}; }
+  void fill(NgramShape& shape) {
+    shape = {between(2, kMaxNgram), between(1, 8), 8 * between(1, 32)};
+  }
+  void fill(DilatedConvShape& shape) { shape = {8 * between(1, 2000), between(2, kMaxNgram)}; }
+  void fill(IndexShape& shape) {
+    shape = {between(3, 5), 64 * between(1, 4), 64, between(1, 1024)};
+  }
+  void fill(SparseShape& shape) {
+    fill(shape.attention);
+    shape.attention.window = 0;
+    shape.budget = between(1, 1024);
+  }
+
   void fill(DeltaShape& shape) {
     shape.key_heads = between(1, 16);
     shape.value_heads = shape.key_heads * between(1, 4);

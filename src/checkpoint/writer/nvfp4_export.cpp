@@ -29,6 +29,11 @@ std::vector<TensorHeader> nvfp4_headers(const Matrix& matrix) {
           {name + "_scale_2", "F32", {}, sizeof(float)}};
 }
 
+// Such as the numbers of a hash.
+bool is_list_of_integers(const Tensor& tensor) {
+  return tensor.dtype_name == "I64" && tensor.shape.size() == 1;
+}
+
 // Each shard of the source becomes one shard, so all headers are known before a weight is read.
 class Nvfp4Export {
  public:
@@ -79,7 +84,7 @@ class Nvfp4Export {
   std::vector<TensorHeader> plan_tensor(const Tensor& tensor) {
     if (const UnservedPart* part = unserved_part(tensor.name)) {
       excluded_.insert(std::string(part->module) + "*");
-    } else if (!tensor.is_float() ||
+    } else if ((!tensor.is_float() && !is_list_of_integers(tensor)) ||
                (tensor.name.ends_with("_scale") && !tensor.name.ends_with("per_expert_scale"))) {
       fail("the checkpoint is quantized already: it has the {} tensor {}; give the 16-bit original",
            tensor.dtype_name, tensor.name);
@@ -109,7 +114,7 @@ class Nvfp4Export {
     };
     if (!quantized_.contains(&tensor)) {
       const auto pages = lease_pages({tensor});
-      if (unserved_part(tensor.name) == nullptr) expect_finite(tensor);
+      if (unserved_part(tensor.name) == nullptr && tensor.is_float()) expect_finite(tensor);
       write(tensor.name, tensor.bytes.data(), tensor.bytes.size());
       return;
     }
@@ -129,6 +134,15 @@ class Nvfp4Export {
   std::set<std::string> excluded_{"lm_head"};  // A tied head has no tensor to put it here.
   ExportSummary summary_;
 };
+
+// A tiktoken vocabulary may have any name.
+std::vector<std::string> files_to_copy(const fs::path& source) {
+  std::vector<std::string> names = companion_files();
+  for (const fs::directory_entry& file : fs::directory_iterator(source)) {
+    if (file.path().extension() == ".tiktoken") names.push_back(file.path().filename());
+  }
+  return names;
+}
 
 }  // namespace
 
@@ -154,7 +168,7 @@ ExportSummary export_nvfp4(Checkpoint& checkpoint, std::span<const Matrix> matri
   }
   out.expect_room(plan.summary().written_bytes);
   // Python's JSON parser refuses a byte-order mark, and a template would print it.
-  for (const std::string& name : companion_files()) {
+  for (const std::string& name : files_to_copy(source)) {
     if (!exists_unless_broken(source / name)) continue;
     const MappedFile file(source / name);
     refuse_lfs_pointer(file.text(), source / name);

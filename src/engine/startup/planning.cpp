@@ -135,6 +135,11 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
       work.attention_flops_per_pair +=
           4.0 * operation.count * shape.query_heads * shape.head_dim * bits / 16;
     }
+    if (problem.is<SelectGroupsProblem>()) {
+      const IndexShape& shape = problem.as<SelectGroupsProblem>().shape;
+      work.attended_tokens = longest_dense_context(shape.budget);
+      work.index_bytes_per_token += sizeof(Bf16) * operation.count * shape.head_dim / kIndexGroup;
+    }
     if (!operation.problem.is_gemm()) continue;
     const size_t routed_bytes = bytes / problem.weight().experts * problem.route().routed;
     if (routed_bytes > 0) work.route = problem.route();

@@ -62,4 +62,31 @@ struct SparseSplits {
   }
 };
 
+// Sparse attention as dense attention behind a mask. A gather reads 2 MB from the L2 cache for each
+// query and KV head of 256. The limits are where dense products should take as long: they are
+// estimates, and were not measured.
+struct MaskedPrefill {
+  static constexpr int kMinQueries = 16;
+  static constexpr int kMmaContext = 12288;
+  static constexpr int kWgmmaContext = 24576;
+
+  static bool serves(const Batch& batch, int longest) {
+    return batch.max_query_len >= kMinQueries && batch.max_context <= longest;
+  }
+  static size_t mask_bytes(int num_tokens, int context) {
+    return round_up(sizeof(uint16_t) * num_tokens * ceil_div(context, kKvBlockTokens), 256);
+  }
+
+  // With what that dense kernel needs.
+  template <auto kDense, int kLongest>
+  static size_t workspace(const Problem& problem, const LaunchSize& size,
+                          const DeviceInfo& device) {
+    const LaunchSize masked{size.num_tokens, size.sequences, std::min(size.context, kLongest)};
+    const size_t dense = kDense(
+        AttentionProblem{problem.as<SparseAttentionProblem>().shape.attention}, masked, device);
+    return std::max(round_up(dense, 256) + mask_bytes(masked.num_tokens, masked.context),
+                    SparseSplits::workspace(problem, size, device));
+  }
+};
+
 }  // namespace nybble

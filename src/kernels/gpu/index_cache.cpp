@@ -39,9 +39,9 @@ struct IndexCacheKernel {
     const int half = args.shape.rotary_dim / 2;
     for (int j = thread_index(); j < half; j += kThreads) {
       const int axis = args.sections.axis_of(j);
-      const int along = axis == 0   ? position.axes[0]
-                        : axis == 1 ? position.axes[1]
-                                    : position.axes[2];
+      int along = 0;  // An index that varies would put the axes on a stack.
+      NYBBLE_UNROLL
+      for (int i = 0; i < 3; ++i) along += i == axis ? position.axes[i] : 0;
       float sin = 0;
       float cos = 0;
       sincosf(static_cast<float>(along) * args.frequencies[j], &sin, &cos);

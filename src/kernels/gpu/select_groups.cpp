@@ -78,9 +78,8 @@ struct ChooseGroupsKernel {
                        : Words4{};
   }
   NYBBLE_DEVICE static int before_this_wave(const int (&counts)[kWaves]) {
-    int sum = 0;
-    for (int other = 0; other < wave(); ++other) sum += counts[other];
-    return sum;
+    static_assert(kWaves <= kWaveLanes);
+    return shuffle(lane_running_sum(lane() < wave() ? counts[lane()] : 0), kWaveLanes - 1);
   }
 
   // `known` has the bits from `high` up. This adds those from `low` up.
@@ -88,7 +87,7 @@ struct ChooseGroupsKernel {
                                  Shared& shared) const {
     for (int bin = thread_index(); bin < kBins; bin += kThreads) shared.bins[bin] = 0;
     block_sync();
-    NYBBLE_UNROLL_BY(4)
+    NYBBLE_UNROLL_BY(2)
     for (int first = thread_index() * 4; first < groups; first += kThreads * 4) {
       for_each(fetch(first, groups), first, groups, [&](int /*group*/, uint32_t bits) {
         if ((bits ^ known.bits) >> high == 0)

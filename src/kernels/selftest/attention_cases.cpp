@@ -205,9 +205,26 @@ void round_queries(const AttentionShape& shape, int first_row, int end_row, Buff
   }
 }
 
-// `score_size` is the standard deviation of the scaled scores, or more with a `scale`.
+// Each query that must choose gets random groups. The other rows stay poisoned.
+const Buffer& add_groups(const StagedBatch& batch, int budget, Trial& trial, Random& random) {
+  std::vector<int32_t> groups(size_t{1} * batch.end_token() * budget, -1);
+  for (const SequenceSpan& span : batch.spans) {
+    for (int index = 0; index < span.query_len; ++index) {
+      std::vector<int32_t> order = random.permutation(whole_groups(span.context_len + index));
+      if (std::ssize(order) <= budget) continue;
+      order.resize(budget);
+      std::ranges::sort(order);
+      std::ranges::copy(order, &groups[size_t{1} * (span.first_token + index) * budget]);
+    }
+  }
+  return trial.add_array("groups", groups);
+}
+
+// `score_size` is the standard deviation of the scaled scores, or more with a `scale`. With a
+// `budget` it is sparse attention.
 void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float score_size,
-                       float scale, Trial& trial, Random& random, const Precision& precision) {
+                       float scale, int budget, Trial& trial, Random& random,
+                       const Precision& precision) {
   const StagedBatch batch(spec, trial, random, shape);
   const CacheBuffers cache(shape, batch.kv_blocks, trial);
   const int outputs = shape.query_heads * shape.head_dim;
@@ -245,10 +262,12 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
     sinks = &trial.add_normal("sinks", shape.query_heads, random, score_size, 2.5F * score_size);
     sinks->set(0, shape.query_heads - 1, 400);
   }
-  trial.args = [&, batch, cache, scale, sinks](const Addresses& at) {
+  const Buffer* groups = budget > 0 ? &add_groups(batch, budget, trial, random) : nullptr;
+  trial.args = [&, batch, cache, scale, sinks, groups, budget](const Addresses& at) -> OpArgs {
     AttentionArgs args{cache.shape,  batch.at(at), at(qkv),      qkv.stride(),
                        cache.at(at), at(out),      out.stride(), scale};
     if (sinks != nullptr) args.sinks = at(*sinks);
+    if (groups != nullptr) return SparseAttentionArgs{args, at(*groups), budget, budget};
     return args;
   };
 
@@ -266,7 +285,9 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
     weight_error = 0x1p-4 + 4 * score_size * 0x1p-13;
     lost_weights = 0x1p-15;
   }
-  const std::vector<reference::Sum> expected = reference::attention(trial.on_host<AttentionArgs>());
+  const std::vector<reference::Sum> expected =
+      budget > 0 ? reference::sparse_attention(trial.on_host<SparseAttentionArgs>())
+                 : reference::attention(trial.on_host<AttentionArgs>());
   std::ranges::copy(unrounded.bytes(), qkv.bytes().begin());
   for (size_t i = 0; i < expected.size(); ++i) {
     const size_t row = spec.first_token + i / outputs;
@@ -309,7 +330,16 @@ Case make_attention(const AttentionShape& shape, const BatchSpec& batch, bool qu
   return {format_text("{}-{}{}{}", shape_name(shape), batch.name,
                       score_size == kPeakedScores ? "-peaked" : "", scale != 0 ? "-scaled" : ""),
           AttentionProblem{shape}, batch.longest(), quick,
-          std::bind_front(prepare_attention, shape, batch, score_size, scale)};
+          std::bind_front(prepare_attention, shape, batch, score_size, scale, 0)};
+}
+
+Case make_sparse(const SparseShape& shape, const BatchSpec& batch, bool quick,
+                 float score_size = kOrdinaryScores) {
+  return {
+      format_text("{}-top{}-{}{}", shape_name(shape.attention), shape.budget, batch.name,
+                  score_size == kPeakedScores ? "-peaked" : ""),
+      SparseAttentionProblem{shape}, batch.longest(), quick,
+      std::bind_front(prepare_attention, shape.attention, batch, score_size, 0.0F, shape.budget)};
 }
 
 // Query heads, KV heads, head size, rotary size, gated; each with both cache types.
@@ -432,6 +462,42 @@ Case self_check_case(const AttentionProblem& problem, int num_tokens) {
   const int query_len = problem.shape.causal ? num_tokens : 1;
   return make_attention(problem.shape,
                         {format_text("r{}", query_len), {{1, 600}, {query_len, 61}}, 1}, true);
+}
+
+template <>
+Case self_check_case(const SparseAttentionProblem& problem, int num_tokens) {
+  return make_sparse(problem.shape,
+                     {format_text("r{}", num_tokens), {{1, 600}, {num_tokens, 61}}, 1}, true);
+}
+
+// Queries on both sides of the budget, with tails of every length, and prompts on both sides of the
+// contexts at which kernels stop masking.
+template <>
+void add_cases<SparseAttentionProblem>(std::vector<Case>& cases) {
+  const BatchSpec decode{"decode", {{1, 0}, {1, 38}, {1, 39}, {1, 200}, {1, 333}}, 1};
+  const BatchSpec ragged{"ragged", {{5, 0}, {19, 30}, {3, 190}}, 2};
+  const BatchSpec drafts{"drafts", {{4, 62}, {1, 0}, {3, 130}}, 2, true};
+  std::vector<AttentionShape> shapes = every_shape();
+  std::ranges::copy(nvfp4_shapes(), std::back_inserter(shapes));
+  int turn = 0;
+  for (const AttentionShape& shape : shapes) {
+    const float scores = ++turn % 3 == 0 ? kPeakedScores : kOrdinaryScores;
+    const bool quick = shape.kv_heads == 1 || shape.kv_format == kNvfp4Kv;
+    cases.push_back(make_sparse({shape, 9}, decode, quick, scores));
+    cases.push_back(make_sparse({shape, 9}, ragged, quick));
+    cases.push_back(make_sparse({shape, 5}, drafts, turn % 5 == 0));
+    cases.push_back(make_sparse({shape, 24}, {"prefill", {{200, 0}, {70, 900}}}, false, scores));
+  }
+  cases.push_back(make_sparse({{2, 1, 64, 64}, 150}, {"late", {{8, 700}}}, true));
+  cases.push_back(make_sparse({{2, 1, 64, 64}, 9}, {"lone", {{1, 90}}}, true));
+  for (const KvFormat format : {kBf16Kv, kFp8Kv, kNvfp4Kv}) {
+    const SparseShape real{{24, 2, 256, 64, true, format}, 512};
+    cases.push_back(make_sparse(real, {"decode-5000", {{1, 4998}}}, false));
+    cases.push_back(make_sparse(real, {"crossing", {{20, 2040}}}, false));
+    cases.push_back(
+        make_sparse({{8, 1, 256, 64, true, format}, 64}, {"widened", {{600, 200}}}, false));
+  }
+  cases.push_back(make_sparse({{8, 1, 256, 64, true}, 512}, {"far", {{150, 25000}}}, false));
 }
 
 template <>

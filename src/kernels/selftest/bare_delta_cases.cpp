@@ -69,7 +69,8 @@ void set_tokens(const RuleSpec& spec, Buffer& q, Buffer& k, Buffer& v, Buffer& g
 }
 
 void prepare_rule(const RuleSpec& spec, Trial& trial, Random& random, const Precision& precision) {
-  const auto [key_heads, heads] = spec.shape;
+  const int key_heads = spec.shape.key_heads;
+  const int heads = spec.shape.value_heads;
   const auto sequences = spec.lengths.stage(trial);
   const int num_tokens = trial.size.num_tokens;
   const int state_rows = trial.size.sequences * heads * kDim;

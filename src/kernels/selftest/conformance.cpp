@@ -87,6 +87,15 @@ void shrink(StateSpaceShape& shape) {
   shape.heads -= shape.heads % shape.groups;
 }
 
+void shrink(StreamsShape& shape) { shape.count = std::min(shape.count, 2); }
+void shrink(NgramShape& /*shape*/) {}
+void shrink(DilatedConvShape& shape) { shape.channels = shrink(shape.channels, 1024, 1024); }
+void shrink(IndexShape& shape) { shape.budget = shrink(shape.budget, 16, 16); }
+void shrink(SparseShape& shape) {
+  shrink(shape.attention);
+  shape.budget = shrink(shape.budget, 16, 16);
+}
+
 void shrink(BlockConvShape& shape) { shape.width = shape.group * std::min(shape.groups(), 20); }
 void shrink(TopTokensShape& shape) { shape.vocab = shrink(shape.vocab, 2048, 1024); }
 void shrink(ChoiceShape& /*shape*/) {}

@@ -288,14 +288,15 @@ void prepare_verify(const VerifySpec& spec, Trial& trial, Random& random,
 
 Case make_verify(const VerifySpec& spec, bool quick) {
   const DeltaShape& shape = spec.layer.shape;
-  return {format_text("h{}x{}-{}", shape.key_heads, shape.value_heads / shape.key_heads,
-                      spec.layer.batch.name),
+  return {format_text("h{}x{}{}-{}", shape.key_heads, shape.value_heads / shape.key_heads,
+                      shape.sigmoid_gate ? "-sigmoid" : "", spec.layer.batch.name),
           GatedDeltaVerifyProblem{shape}, 1, quick, std::bind_front(prepare_verify, spec)};
 }
 
 Case make_delta(const DeltaSpec& spec, bool quick) {
-  return {format_text("h{}x{}-{}{}", spec.shape.key_heads,
-                      spec.shape.value_heads / spec.shape.key_heads, spec.batch.name,
+  return {format_text("h{}x{}{}-{}{}", spec.shape.key_heads,
+                      spec.shape.value_heads / spec.shape.key_heads,
+                      spec.shape.sigmoid_gate ? "-sigmoid" : "", spec.batch.name,
                       spec.parallel_keys ? "-parallel" : ""),
           GatedDeltaProblem{spec.shape}, spec.batch.longest(), quick,
           std::bind_front(prepare_delta, spec)};
@@ -325,6 +326,7 @@ void add_cases<GatedDeltaVerifyProblem>(std::vector<Case>& cases) {
     cases.push_back(
         make_verify({{shape, {"long", {{16, 30}, {9, 16}}}}, {9, 16}}, shape.key_heads == 1));
   }
+  cases.push_back(make_verify({{{1, 2, true}, {"short", {{3, 30}}}}, {2}}, true));
   cases.push_back(make_verify({{{16, 48}, {"three-drafts", {{4, 50}, {4, 51}}}}, {4, 1}}, false));
 }
 
@@ -344,6 +346,8 @@ void add_cases<GatedDeltaProblem>(std::vector<Case>& cases) {
     cases.push_back(make_delta({shape, ragged}, false));
     cases.push_back(make_delta({shape, whole, true}, false));
   }
+  for (const BatchSpec& batch : {lone, small})
+    cases.push_back(make_delta({{1, 2, true}, batch}, true));
   cases.push_back(make_delta({{1, 3}, long_one}, false));
   cases.push_back(make_delta({{1, 3}, long_one, true}, false));
   // No history may be lost, where it fades slowest and the triangles are hardest to solve.

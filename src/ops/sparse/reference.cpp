@@ -67,10 +67,11 @@ std::vector<Sum> index_head(const IndexCacheArgs& args, std::vector<double> head
   return out;
 }
 
-std::vector<Sum> group_scores(const SelectGroupsArgs& args, const SequenceSpan& span, int index) {
+std::vector<double> group_scores(const SelectGroupsArgs& args, const SequenceSpan& span,
+                                 int index) {
   const size_t dim = args.shape.head_dim;
   const Bf16* queries = args.qk + size_t{1} * (span.first_token + index) * args.stride;
-  std::vector<Sum> scores(whole_groups(span.context_len + index));
+  std::vector<double> scores(whole_groups(span.context_len + index));
   for (int group = 0; group < std::ssize(scores); ++group) {
     const int kv_block = args.batch.block_tables[span.table_offset + group / kGroupsPerBlock];
     const int last_slot =
@@ -78,12 +79,9 @@ std::vector<Sum> group_scores(const SelectGroupsArgs& args, const SequenceSpan& 
     const Bf16* key = args.keys + IndexCache::key_row(last_slot) * dim;
     for (int head = 0; head < args.shape.heads; ++head) {
       double product = 0;
-      for (size_t i = 0; i < dim; ++i) {
-        const double term = double{to_float(queries[head * dim + i])} * to_float(key[i]);
-        product += term;
-        scores[group].spread += std::abs(term);
-      }
-      scores[group].value += std::max(product, 0.0);
+      for (size_t i = 0; i < dim; ++i)
+        product += double{to_float(queries[head * dim + i])} * to_float(key[i]);
+      scores[group] += std::max(product, 0.0);
     }
   }
   return scores;

@@ -152,8 +152,8 @@ namespace reference {
 // length of the element's pair.
 std::vector<Sum> index_head(const IndexCacheArgs& args, std::vector<double> head,
                             const float* weight, const RotaryPosition& position);
-// Of each whole group, for the span's query `index`. A `spread` is the sum of the terms' sizes.
-std::vector<Sum> group_scores(const SelectGroupsArgs& args, const SequenceSpan& span, int index);
+// Of each whole group, for the span's query `index`.
+std::vector<double> group_scores(const SelectGroupsArgs& args, const SequenceSpan& span, int index);
 std::vector<Sum> sparse_attention(const SparseAttentionArgs& args);  // as `attention`
 
 }  // namespace reference

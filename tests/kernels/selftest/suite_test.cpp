@@ -343,6 +343,15 @@ TEST(SelfCheck, PassesEveryCpuKernelAndFailsOneThatDoesNothing) {
       if constexpr (std::is_same_v<P, BlockConvProblem>) each.shape = {5120, 2, 16};
       if constexpr (std::is_same_v<P, TopTokensProblem>) each.shape = {5120, 16};
       if constexpr (std::is_same_v<P, ChooseDraftsProblem>) each.shape = {16, 256};
+      if constexpr (requires { each.shape.total(); }) each.shape = {4, 2560};
+      if constexpr (requires { each.shape.heads_each; }) each.shape = {3, 8, 160};
+      if constexpr (requires { each.shape.dilation; }) each.shape = {10240, 3};
+      if constexpr (requires {
+                      each.shape.key_column();
+                      each.shape.budget;
+                    })
+        each.shape = {4, 128, 64, 512};
+      if constexpr (requires { each.shape.attention; }) each.shape = {{24, 2, 256, 64, true}, 512};
       if (P::Args::kOp == kernel.op) problem = each;
     });
     StandIn backend;

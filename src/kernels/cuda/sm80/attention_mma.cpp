@@ -3,7 +3,7 @@
 // Each warp has 16 queries. Keys and values pass through registers, where a quantized cache is
 // converted: the values arrive while the keys are multiplied, and the next keys while the values
 // are.
-#include "kernels/cuda/sm80/attention_prefill.h"
+#include "kernels/cuda/sm80/group_mask.h"
 #include "kernels/cuda/sm80/kernels.h"
 #include "kernels/cuda/sm80/swizzled_rows.h"
 
@@ -12,7 +12,7 @@ namespace {
 
 using namespace prefill;
 
-template <int kDim, Element kType>
+template <int kDim, Element kType, class Mask>
 struct MmaPrefillKernel {
   static constexpr int kThreads = kBlockQueries / 16 * 32;
   static constexpr int kTokens = 32;
@@ -29,6 +29,7 @@ struct MmaPrefillKernel {
   AttentionArgs args;
   int tiles;  // in the grid
   Splits splits;
+  Mask mask;
 
   NYBBLE_DEVICE static int my_row(int round) {
     return round * kRowsAtOnce + thread_index() / (kDim / 8);
@@ -83,6 +84,7 @@ struct MmaPrefillKernel {
     for (int first = begin; first < end; first += kTokens) {
       publish(fetched, shared.keys);
       fetch(args.cache.values, work, first, fetched);
+      const uint32_t seen = mask.fetch(work, first, positions);
       Floats4 scores[kTokens / 8] = {};
       NYBBLE_UNROLL
       for (int step = 0; step < kDim / 16; ++step) {
@@ -95,6 +97,7 @@ struct MmaPrefillKernel {
       if (first + kTokens > unmasked || first < last_window_start) {
         mask_scores(args.shape, scores, first, positions);
       }
+      Mask::apply(seen, scores);
       running.shrink(running.weigh(scores, scale));
 
       publish(fetched, shared.values);
@@ -113,10 +116,23 @@ struct MmaPrefillKernel {
   }
 };
 
+template <int kDim, Element kType>
+using DenseKernel = MmaPrefillKernel<kDim, kType, NoMask>;
+template <int kDim, Element kType>
+using MaskedKernel = MmaPrefillKernel<kDim, kType, GroupMask>;
+
 }  // namespace
 
 void attention_mma(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
-  launch_splits<MmaPrefillKernel>(stream, args, workspace);
+  launch_splits<DenseKernel>(stream, args, workspace, NoMask{});
+}
+
+void sparse_attention_mma(const Stream& stream, const SparseAttentionArgs& args,
+                          Workspace workspace) {
+  if (!MaskedPrefill::serves(args.dense.batch, MaskedPrefill::kMmaContext))
+    return gathered_attention(stream, args, workspace);
+  const GroupMask mask = write_group_mask(stream, args, workspace);
+  launch_splits<MaskedKernel>(stream, args.dense, workspace, mask);
 }
 
 }  // namespace nybble::gpu

@@ -43,9 +43,7 @@ struct GroupMask {
 GroupMask write_group_mask(const Stream& stream, const SparseAttentionArgs& args,
                            Workspace& workspace);
 
-// The two ways of sparse attention on warp-level products.
-void masked_attention_mma(const Stream& stream, const SparseAttentionArgs& args,
-                          Workspace workspace);
+// For the batches that a mask does not serve.
 void gathered_attention(const Stream& stream, const SparseAttentionArgs& args, Workspace workspace);
 
 }  // namespace nybble::gpu::prefill

@@ -1,7 +1,7 @@
 // Sparse attention, as attention_decode does it for one token: the query heads of a KV head are a
 // tile, and each warp streams slices of 16 tokens. Here a slice is four of the query's groups.
 #include "kernels/cuda/sm80/attention_warp.h"
-#include "kernels/cuda/sm80/kernels.h"
+#include "kernels/cuda/sm80/group_mask.h"
 #include "kernels/gpu/select_groups.h"
 
 namespace nybble::gpu {
@@ -226,8 +226,8 @@ struct MergeSparseKernel {
 
 }  // namespace
 
-void sparse_attention_mma(const Stream& stream, const SparseAttentionArgs& args,
-                          Workspace workspace) {
+void prefill::gathered_attention(const Stream& stream, const SparseAttentionArgs& args,
+                                 Workspace workspace) {
   const AttentionShape& shape = args.dense.shape;
   const int num_tokens = args.dense.batch.num_tokens;
   const SparsePartials partials{SparseSplits::count(shape, num_tokens, stream.num_sms),

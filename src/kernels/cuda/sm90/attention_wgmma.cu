@@ -3,7 +3,7 @@
 // One warpgroup loads the KV blocks, converting a quantized cache on the way, and two compute 64
 // queries each. Those take turns at the tensor cores: one multiplies a KV block's keys and the
 // values of the block before, while the other does its softmax.
-#include "kernels/cuda/sm80/attention_prefill.h"
+#include "kernels/cuda/sm80/group_mask.h"
 #include "kernels/cuda/sm90/kernels.h"
 #include "kernels/cuda/sm90/pipeline.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
@@ -22,7 +22,7 @@ constexpr int kOwnBarrier = 1;
 constexpr int kTurnBarrier = 3;
 constexpr int kLoaderBarrier = 5;
 
-template <int kDim, Element kType>
+template <int kDim, Element kType, class Mask>
 struct PrefillKernel {
   static constexpr int kThreads = 3 * kWarpgroup;
   static constexpr int kTiles = kDim / 64;
@@ -61,6 +61,7 @@ struct PrefillKernel {
   WidenedCache widened;
   CUtensorMap key_map;  // of that, or of a BF16 cache
   CUtensorMap value_map;
+  Mask mask;
 
   // The loads are keys 0, keys 1, values 0, keys 2, values 1 and so on, of the split's KV blocks.
   struct Loads {
@@ -291,12 +292,13 @@ struct PrefillKernel {
       if (group == 0 || kv_block < last_block)
         group_arrive(kTurnBarrier + 1 - group, 2 * kWarpgroup);
     };
-    const auto weigh = [&](int kv_block) {
+    const auto weigh = [&](int kv_block, uint32_t seen) {
       pin(scores);
       release_stage();
       if (kv_block >= unmasked_blocks || kv_block * kKvBlockTokens < last_window_start) {
         mask_scores(args.shape, scores, kv_block * kKvBlockTokens, positions);
       }
+      Mask::apply(seen, scores);
       return running.weigh(scores, scale);
     };
     const auto keep_weights = [&] {
@@ -311,14 +313,15 @@ struct PrefillKernel {
     multiply_keys();
     end_turn(kv_block);
     wgmma_await<0>();
-    weigh(kv_block);
+    weigh(kv_block, mask.fetch(work, kv_block * kKvBlockTokens, positions));
     keep_weights();
     while (++kv_block <= last_block) {
+      const uint32_t seen = mask.fetch(work, kv_block * kKvBlockTokens, positions);
       multiply_keys();
       multiply_values();
       end_turn(kv_block);
       wgmma_await<1>();
-      const Floats2 factors = weigh(kv_block);
+      const Floats2 factors = weigh(kv_block, seen);
       pin(scores);
       wgmma_await<0>();
       pin(running.outputs);
@@ -361,9 +364,14 @@ struct PrefillKernel {
   }
 };
 
-}  // namespace
+template <int kDim, Element kType>
+using DenseKernel = PrefillKernel<kDim, kType, NoMask>;
+template <int kDim, Element kType>
+using MaskedKernel = PrefillKernel<kDim, kType, GroupMask>;
 
-void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
+template <template <int, Element> class Kernel, class Mask>
+void launch_prefill(const Stream& stream, const AttentionArgs& args, Workspace workspace,
+                    const Mask& mask) {
   const WidenedCache widened = widen_cache(stream, args, workspace);
   const bool is_bf16 = args.shape.kv_format.element == Element::bf16;
   // The launch does not know the cache's size, and reads only the blocks that its tables name.
@@ -372,9 +380,23 @@ void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace 
     return map_matrix(static_cast<const Bf16*>(cache), std::numeric_limits<int>::max(),
                       args.shape.head_dim, args.shape.head_dim, kKvBlockTokens);
   };
-  launch_splits<PrefillKernel>(stream, args, workspace, widened,
-                               map(is_bf16 ? args.cache.keys : widened.keys),
-                               map(is_bf16 ? args.cache.values : widened.values));
+  launch_splits<Kernel>(stream, args, workspace, widened,
+                        map(is_bf16 ? args.cache.keys : widened.keys),
+                        map(is_bf16 ? args.cache.values : widened.values), mask);
+}
+
+}  // namespace
+
+void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
+  launch_prefill<DenseKernel>(stream, args, workspace, NoMask{});
+}
+
+void sparse_attention_wgmma(const Stream& stream, const SparseAttentionArgs& args,
+                            Workspace workspace) {
+  if (!MaskedPrefill::serves(args.dense.batch, MaskedPrefill::kWgmmaContext))
+    return gathered_attention(stream, args, workspace);
+  const GroupMask mask = write_group_mask(stream, args, workspace);
+  launch_prefill<MaskedKernel>(stream, args.dense, workspace, mask);
 }
 
 }  // namespace nybble::gpu

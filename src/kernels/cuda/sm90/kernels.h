@@ -9,6 +9,8 @@ void linear_wgmma(const Stream& stream, const LinearArgs& args, Workspace worksp
 void linear_wgmma_fp8(const Stream& stream, const LinearArgs& args, Workspace workspace);
 void expert_wgmma(const Stream& stream, const ExpertLinearArgs& args, Workspace workspace);
 void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
+void sparse_attention_wgmma(const Stream& stream, const SparseAttentionArgs& args,
+                            Workspace workspace);
 void patch_attention_wgmma(const Stream& stream, const PatchAttentionArgs& args,
                            Workspace workspace);
 void gated_delta_wgmma(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
@@ -19,6 +21,7 @@ inline std::vector<NamedLauncher> sm90_launchers(const Stream& stream) {
           bind("linear_wgmma_fp8", stream, linear_wgmma_fp8),
           bind("expert_wgmma", stream, expert_wgmma),
           bind("attention_wgmma", stream, attention_wgmma),
+          bind("sparse_attention_wgmma", stream, sparse_attention_wgmma),
           bind("patch_attention_wgmma", stream, patch_attention_wgmma),
           bind("gated_delta_wgmma", stream, gated_delta_wgmma),
           bind("delta_rule_wgmma", stream, delta_rule_wgmma)};
