@@ -44,6 +44,7 @@ struct PlainScoresKernel {
 template <int kThreadCount>
 struct ChooseGroupsKernel {
   static constexpr int kThreads = kThreadCount;
+  static constexpr int kBlocksPerSm = 1024 / kThreads;
   static constexpr int kWaves = kThreads / kWaveLanes;
   static constexpr int kDigitBits = 11;
   static constexpr int kBins = 1 << kDigitBits;
@@ -85,9 +86,10 @@ struct ChooseGroupsKernel {
   // `known` has the bits from `high` up. This adds those from `low` up.
   NYBBLE_DEVICE Threshold refine(Threshold known, int high, int low, int groups,
                                  Shared& shared) const {
-    for (int bin = thread_index(); bin < kBins; bin += kThreads) shared.bins[bin] = 0;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kOwnBins; ++i) shared.bins[i * kThreads + thread_index()] = 0;
     block_sync();
-    NYBBLE_UNROLL_BY(2)
+    NYBBLE_UNROLL_BY(4)
     for (int first = thread_index() * 4; first < groups; first += kThreads * 4) {
       for_each(fetch(first, groups), first, groups, [&](int /*group*/, uint32_t bits) {
         if ((bits ^ known.bits) >> high == 0)
@@ -129,7 +131,7 @@ struct ChooseGroupsKernel {
     };
     int above = 0;
     int ties = 0;
-    NYBBLE_UNROLL_BY(4)
+    NYBBLE_UNROLL_BY(2)
     for (int first = wave() * each + lane() * 4; first < end; first += kAtOnce) {
       const int counts = count(fetch(first, end), first);
       above += counts % kTie;
