@@ -231,6 +231,13 @@ size_t decode_workspace(const Problem& problem, const LaunchSize& size, const De
                   DraftSplits::bytes(shape, size.sequences, device.num_sms));
 }
 
+Reason decode_wgmma_declines(const Problem& problem) {
+  const AttentionShape& shape = problem.as<AttentionProblem>().shape;
+  if (shape.kv_format != kFp8Kv) return "it takes an FP8 cache";
+  if (shape.head_dim == 128 || shape.head_dim == 256) return std::nullopt;
+  return format_text("it takes heads of 128 or 256, and these have {}", shape.head_dim);
+}
+
 size_t prefill_workspace(const Problem& problem, const LaunchSize&, const DeviceInfo& device) {
   return PrefillSplits::bytes(problem.as<AttentionProblem>().shape, device.num_sms);
 }
@@ -380,6 +387,15 @@ constexpr KernelInfo kCudaKernels[] = {
      .declines = head_size_declines,
      .workspace_bytes = decode_workspace,
      .cost = linear_in_tokens<10>},
+    {.name = "attention_decode_wgmma",
+     .summary = "attention_decode, but drafts convert the cache once for 64 queries, for wgmma",
+     .op = AttentionArgs::kOp,
+     .needs = kWgmma | kTma,
+     .shared_bytes = 227 << 10,
+     .max_tokens = 1,
+     .declines = decode_wgmma_declines,
+     .workspace_bytes = decode_workspace,
+     .cost = linear_in_tokens<9>},
     {.name = "attention_mma",
      .summary = "flash attention over the KV blocks, 32 tokens at a time",
      .op = AttentionArgs::kOp,

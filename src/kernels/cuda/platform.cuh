@@ -21,7 +21,12 @@ namespace nybble::gpu {
 
 inline constexpr int kWaveLanes = 32;
 
-NYBBLE_DEVICE int thread_index() { return threadIdx.x; }
+// Unless the compiler is told the range, each / and % of it takes three more instructions.
+NYBBLE_DEVICE int thread_index() {
+  const int index = threadIdx.x;
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
 NYBBLE_DEVICE int block_x() { return blockIdx.x; }
 NYBBLE_DEVICE int block_y() { return blockIdx.y; }
 NYBBLE_DEVICE void block_sync() { __syncthreads(); }

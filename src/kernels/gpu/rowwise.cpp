@@ -21,9 +21,9 @@ struct NormKernel {
   }
 };
 
-// The first 8192 columns stay in registers between the two passes.
+// The first 7168 columns stay in registers between the two passes.
 struct AddNormKernel {
-  static constexpr int kThreads = 512;
+  static constexpr int kThreads = 448;
   static constexpr int kHeld = 4;
   static constexpr int kBlocksPerSm = 2;
   using Shared = RowSquares<kThreads>;

@@ -3,6 +3,7 @@
 // sequence has one token, the first two are one launch.
 #include "kernels/catalog/gpu_geometry.h"
 #include "kernels/gpu/kernels.h"
+#include "kernels/gpu/reduce_scatter.h"
 #include "kernels/gpu/rms_norm.h"
 
 namespace nybble::gpu {
@@ -224,24 +225,6 @@ struct ScanKernel : Recurrence {
     shared.decays[team()][member()] = expf(decay_rate * fetched.step);
   }
 
-  // Each lane gets the team's sum of the value with its number. Every round halves what it holds.
-  template <int kCount>
-  NYBBLE_DEVICE static float scatter_sums(const float (&values)[kCount]) {
-    if constexpr (kCount == 1) {
-      return values[0];
-    } else {
-      constexpr int kHalf = kCount / 2;
-      const bool is_upper = (member() & kHalf) != 0;
-      float kept[kHalf];
-      NYBBLE_UNROLL
-      for (int i = 0; i < kHalf; ++i) {
-        kept[i] = (is_upper ? values[i + kHalf] : values[i]) +
-                  shuffle_xor(is_upper ? values[i] : values[i + kHalf], kHalf);
-      }
-      return scatter_sums(kept);
-    }
-  }
-
   // The convolution has ended, so its ring may now take the last inputs.
   NYBBLE_DEVICE void update_ring(const SequenceSpan& span) const {
     const int threads = args.shape.groups * group_blocks(args.shape) * kThreads;
@@ -278,7 +261,7 @@ struct ScanKernel : Recurrence {
           for (int j = 0; j < 4; ++j) parts[4 * i + j] = sums[j];
         }
         const int token = at + member() / 4;
-        const float y = scatter_sums(parts) + shared.skipped[team()][token][member() % 4];
+        const float y = scatter_sums<1, 1>(parts)[0] + shared.skipped[team()][token][member() % 4];
         if (place.writes && first + token < end)
           scratch_row(first + token)[place.channel + member() % 4] = y;
       }

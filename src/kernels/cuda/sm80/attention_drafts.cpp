@@ -236,9 +236,7 @@ struct DraftAttentionKernel : DraftRuns {
 
 void attention_drafts(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
   const DraftRuns runs = draft_runs(stream, args, workspace);
-  launch_for_head<DraftAttentionKernel>(stream, {stream.num_sms}, args.shape, runs,
-
-                                        stream.num_sms);
+  launch_for_head<DraftAttentionKernel>(stream, {stream.num_sms}, args.shape, runs, stream.num_sms);
   merge_runs(stream, runs);
 }
 

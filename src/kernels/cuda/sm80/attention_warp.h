@@ -12,6 +12,18 @@ inline constexpr int kSliceTokens = 16;
 inline constexpr int kBlockSlices = kKvBlockTokens / kSliceTokens;
 inline constexpr int kTileQueries = 8;
 
+// Two words that load_matrices has read from an FP8 cache, for tokens g and g + 8.
+NYBBLE_DEVICE Words4 e4m3_key_operand(uint32_t lower, uint32_t upper) {
+  return {{place_e4m3x2<0>(lower), place_e4m3x2<0>(upper), place_e4m3x2<1>(lower),
+           place_e4m3x2<1>(upper)}};
+}
+
+// The same from load_matrices_transposed. A word is two elements of one token, then of the next.
+NYBBLE_DEVICE Words4 e4m3_value_operand(uint32_t early, uint32_t late) {
+  return {{place_alternate_e4m3<0>(early), place_alternate_e4m3<1>(early),
+           place_alternate_e4m3<0>(late), place_alternate_e4m3<1>(late)}};
+}
+
 // One head's keys or values of a slice, in shared memory and in the cache's format.
 template <int kDim, Element kType>
 struct SliceTokens {
@@ -59,13 +71,8 @@ struct SliceTokens {
     for (int pair = 0; pair < kVectors / 2; ++pair) {
       const Words4 words = load_matrices(&rows[lane() % 16][2 * pair + lane() / 16]);
       if constexpr (kFp8) {
-        NYBBLE_UNROLL
-        for (int i = 0; i < 2; ++i) {
-          const uint32_t lower = words[2 * i];
-          const uint32_t upper = words[2 * i + 1];
-          use(2 * pair + i, Words4{{place_e4m3x2<0>(lower), place_e4m3x2<0>(upper),
-                                    place_e4m3x2<1>(lower), place_e4m3x2<1>(upper)}});
-        }
+        use(2 * pair, e4m3_key_operand(words[0], words[1]));
+        use(2 * pair + 1, e4m3_key_operand(words[2], words[3]));
       } else {
         use(pair, words);
       }
@@ -78,14 +85,8 @@ struct SliceTokens {
     for (int pair = 0; pair < kVectors / 2; ++pair) {
       const Words4 words = load_matrices_transposed(&rows[lane() % 16][2 * pair + lane() / 16]);
       if constexpr (kFp8) {
-        // A word is two elements of one token, then of the next.
-        NYBBLE_UNROLL
-        for (int i = 0; i < 2; ++i) {
-          const uint32_t early = words[2 * i];
-          const uint32_t late = words[2 * i + 1];
-          use(2 * pair + i, Words4{{place_alternate_e4m3<0>(early), place_alternate_e4m3<1>(early),
-                                    place_alternate_e4m3<0>(late), place_alternate_e4m3<1>(late)}});
-        }
+        use(2 * pair, e4m3_value_operand(words[0], words[1]));
+        use(2 * pair + 1, e4m3_value_operand(words[2], words[3]));
       } else {
         use(pair, Words4{{words[0], words[2], words[1], words[3]}});
       }
@@ -114,6 +115,8 @@ struct WarpAttention {
   // other operand keeps them clear of both ends of FP32's range.
   static constexpr float kRaise = kFp8 ? 0x1p64F : 1.0F;
   static constexpr float kRestore = kFp8 ? 0x1p56F : 1.0F;
+  static constexpr float kSlack =
+      8;  // Weights may grow to 2^kSlack before a rebase, which makes that rare.
   using Stage = std::conditional_t<kFp4, Nvfp4Tokens<kDim>, SliceTokens<kDim, kType>>;
   using Scores = Floats4[kTiles];  // of tokens g and g + 8
   using Weights = Words2[kTiles];  // as B operands
@@ -207,9 +210,8 @@ struct WarpAttention {
     }
   }
 
-  // `scale` is score_scale(). Weights may grow to 2^kSlack before a rebase, which makes that rare.
+  // `scale` is score_scale().
   NYBBLE_DEVICE void weigh(Scores& scores, float scale, Weights& weights) {
-    constexpr float kSlack = 8;
     Floats2 tops[kTiles];
     bool overflows = false;
     NYBBLE_UNROLL

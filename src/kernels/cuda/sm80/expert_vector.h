@@ -104,6 +104,7 @@ struct DownAndCombineKernel {
     Choice choices[kMaxTopK + 1];  // with each expert's first MMA tile in the place of its number
     Floats2 factors[kMaxTopK + 1][8];  // a slot's weight times the global scales of rows g, g + 8
     float sums[kWarps][kMmaRows];
+    float biases[kMmaRows];
     int experts[kMaxTopK + 1];  // only for their biases
   };
   static_assert(sizeof(Shared) <= CombiningBlock::kFixedBytes);
@@ -120,12 +121,16 @@ struct DownAndCombineKernel {
 
   NYBBLE_DEVICE int mma_tile_of(const Choice& choice) const { return choice.expert + block_x(); }
 
-  // The weighted biases of a slot, in this thread's two rows.
-  NYBBLE_DEVICE void add_biases(const Shared& shared, int slot, Floats4& sum) const {
-    const float* own = row_of(bias, shared.experts[slot], combine.width);
-    const int row = block_x() * kMmaRows + thread_index() % 32 / 4;
-    sum[0] += shared.choices[slot].weight * own[min(row, combine.width - 1)];
-    sum[2] += shared.choices[slot].weight * own[min(row + 8, combine.width - 1)];
+  // By a thread for each of the block's rows.
+  NYBBLE_DEVICE float weighted_bias(const Shared& shared) const {
+    const int column = min(block_x() * kMmaRows + thread_index(), combine.width - 1);
+    float sum = 0;
+    NYBBLE_UNROLL_BY(4)
+    for (int slot = 0; slot < combine.shape.slots(); ++slot) {
+      sum +=
+          shared.choices[slot].weight * row_of(bias, shared.experts[slot], combine.width)[column];
+    }
+    return sum;
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
@@ -165,10 +170,8 @@ struct DownAndCombineKernel {
           {mine.weight * global_scales[0], mine.weight * global_scales[1]}};
     }
 
-    Floats4 biases = {};
-    NYBBLE_UNROLL_BY(1)
-    for (int slot = warp; bias != nullptr && slot < slots; slot += kWarps)
-      add_biases(shared, slot, biases);
+    if (thread_index() < kMmaRows)
+      shared.biases[lane] = bias != nullptr ? weighted_bias(shared) : 0.0F;
 
     uint8_t* rows = pipelines + warps * kStages * Chunk::kBytes;
     input.pad(rows, kThreads);
@@ -198,14 +201,14 @@ struct DownAndCombineKernel {
     }
     sum = Chunk::total(sum);
     if (lane % 4 == 0) {
-      shared.sums[warp][lane / 4] = sum[0] + biases[0];
-      shared.sums[warp][lane / 4 + 8] = sum[2] + biases[2];
+      shared.sums[warp][lane / 4] = sum[0];
+      shared.sums[warp][lane / 4 + 8] = sum[2];
     }
     block_sync();
 
     const int column = block_x() * kMmaRows + lane;
     if (thread_index() >= kMmaRows || column >= combine.width) return;
-    float total = 0;
+    float total = shared.biases[lane];
     NYBBLE_UNROLL
     for (int other = 0; other < kWarps; ++other) total += shared.sums[other][lane];
     add_in_place(row_of(combine.residual, block_y(), combine.stride) + column, total);

@@ -8,6 +8,7 @@ namespace nybble::gpu {
 void linear_wgmma(const Stream& stream, const LinearArgs& args, Workspace workspace);
 void linear_wgmma_fp8(const Stream& stream, const LinearArgs& args, Workspace workspace);
 void expert_wgmma(const Stream& stream, const ExpertLinearArgs& args, Workspace workspace);
+void attention_decode_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void patch_attention_wgmma(const Stream& stream, const PatchAttentionArgs& args,
                            Workspace workspace);
@@ -18,6 +19,7 @@ inline std::vector<NamedLauncher> sm90_launchers(const Stream& stream) {
   return {bind("linear_wgmma", stream, linear_wgmma),
           bind("linear_wgmma_fp8", stream, linear_wgmma_fp8),
           bind("expert_wgmma", stream, expert_wgmma),
+          bind("attention_decode_wgmma", stream, attention_decode_wgmma),
           bind("attention_wgmma", stream, attention_wgmma),
           bind("patch_attention_wgmma", stream, patch_attention_wgmma),
           bind("gated_delta_wgmma", stream, gated_delta_wgmma),
