@@ -25,6 +25,7 @@ struct HashedImage {
   int offset = 0;
   int length = 0;
   BlockHash hash{};
+  bool whole = false;  // its tokens see one another, so no step may end among them
 
   int end() const { return offset + length; }
 };

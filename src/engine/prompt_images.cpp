@@ -6,7 +6,9 @@
 namespace nybble {
 
 PromptImages::PromptImages(std::vector<ImageSpan> images, const RequestContext& context)
-    : images_(std::move(images)), token_side_(context.image_token_side) {
+    : images_(std::move(images)),
+      token_side_(context.image_token_side),
+      whole_(context.whole_images) {
   if (!context.has_mrope || images_.empty()) return;
   shifts_ = {0};
   for (const ImageSpan& image : images_) {
@@ -19,7 +21,7 @@ std::vector<HashedImage> PromptImages::hashed() const {
   std::vector<HashedImage> hashed;
   hashed.reserve(images_.size());
   for (const ImageSpan& image : images_)
-    hashed.push_back({image.offset, image.length, image.view->hash});
+    hashed.push_back({image.offset, image.length, image.view->hash, whole_});
   return hashed;
 }
 
@@ -35,6 +37,9 @@ void PromptImages::add(const ScheduledSpan& scheduled, StepPlan& plan) const {
                            .first_row = first - image.offset,
                            .num_rows = std::min(end, image.end()) - first,
                            .first_token = span.first_token + first - begin});
+    const StepImage& added = plan.images.back();
+    if (whole_ && added.num_rows > 1)
+      plan.whole_images.push_back({added.first_token, added.num_rows, first, span.slot});
   }
 
   if (shifts_.empty()) return;

@@ -25,6 +25,7 @@ class PromptImages {
 
   std::vector<ImageSpan> images_;
   int token_side_;  // in pixels
+  bool whole_;
   std::vector<int>
       shifts_;  // of the positions before each image and after the last; only for M-RoPE
 };

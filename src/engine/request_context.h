@@ -18,6 +18,7 @@ struct RequestContext {
   std::map<Token, int> newline_tokens;  // those of one or two newlines, and how many
   int image_token_side = 0;             // in pixels
   bool has_mrope = false;
+  bool whole_images = false;  // an image's tokens see one another
 };
 
 }  // namespace nybble

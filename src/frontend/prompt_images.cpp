@@ -132,9 +132,11 @@ PromptTokens PromptImages::expand(std::vector<Token> tokens, const ImageSources&
     // The markup begins and ends with control tokens, so it can be tokenized alone.
     const std::string markup = view_markup(plan, processing_, spelling);
     const int64_t begin = std::ssize(all);
-    for (const Token each : markup == spelling
-                                ? std::vector{placeholder}
-                                : model_.required_tokenizer().encode(markup, false)) {
+    std::vector<Token> marks = {placeholder};
+    if (markup != spelling) marks = model_.required_tokenizer().encode(markup, false);
+    if (processing_.layout == ImageProcessing::Layout::filled)
+      marks = {processing_.opening, placeholder, processing_.closing};
+    for (const Token each : marks) {
       all.insert(all.end(), each == placeholder ? processing_.tokens(plan.view_size()) : 1, each);
     }
     prompt.images.push_back({begin, std::ssize(all), source});

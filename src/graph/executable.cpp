@@ -101,6 +101,7 @@ void Executable::launch(const Launch& launch, const Step& step) const {
       if (batch.count == 0 || (takes && !takes(batch))) return;
       call(operation, batch.max_query_len, bind(launch.node, step, batch));
     };
+    if (domain == Domain::images) return run_batch(step.images);
     const std::optional<CacheId> state = nodes_[launch.node].state;
     if (!step.verifies() || domain != Domain::unverified) run_batch(step.decodes);
     if (!state || step.snapshot == nullptr) return run_batch(step.prefills);

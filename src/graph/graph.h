@@ -64,6 +64,7 @@ enum class Domain : uint8_t {
   unverified,  // the same, without the decodes of a step that verifies drafts
   verified,    // those decodes
   decodes,     // of a stage that has no prefills
+  images,      // Step::images
 };
 
 class Binding;

@@ -44,6 +44,8 @@ struct Step {
   std::array<Group, kMaxCacheGroups> groups{};
   Batch decodes;   // a span for each decoding token or draft; these come first
   Batch prefills;  // the chunks of prompts. Either batch may be empty
+  Batch images;    // those of their tokens that see one another, image by image. Its spans
+                   // have gaps between them, which only attention allows
   const MidStepSnapshot* snapshot = nullptr;  // host pointer
 
   // If the step verifies drafts, the sequences that `decodes` belong to.

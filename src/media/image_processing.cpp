@@ -13,6 +13,8 @@ constexpr int kLargestEdge = 4096;  // transformers scales anything longer down 
 // These keys of mm_processor_kwargs are honoured.
 constexpr std::string_view kScaledKeys[] = {"min_pixels", "max_pixels", "size"};
 constexpr std::string_view kTiledKeys[] = {"do_image_splitting", "size"};
+constexpr std::string_view kFilledKeys[] = {"max_soft_tokens"};
+constexpr int kTokenBudgets[] = {70, 140, 280, 560, 1120};  // that it may have
 // These do not concern still images, or not their pixels.
 constexpr std::string_view kIdleKeys[] = {
     "images_kwargs", "videos_kwargs", "fps",      "do_sample_frames", "num_frames", "min_frames",
@@ -20,6 +22,10 @@ constexpr std::string_view kIdleKeys[] = {
 
 bool is_tiled(const ImageProcessing& processing) {
   return processing.layout == ImageProcessing::Layout::tiled;
+}
+
+bool is_filled(const ImageProcessing& processing) {
+  return processing.layout == ImageProcessing::Layout::filled;
 }
 
 // One number for all channels, or one for each.
@@ -37,11 +43,15 @@ void read_normalization(const Json& config, ImageProcessing& processing) {
   // Qwen2VLImageProcessor falls back on CLIP's values. Without a file, Qwen3.5's own serve.
   const bool clip = config.present() && !is_tiled(processing);
   constexpr std::array kHalves = {0.5, 0.5, 0.5};
-  const bool normalizes = config["do_normalize"].boolean_or(true);
-  const auto mean = channels_of(
-      config["image_mean"], clip ? std::array{0.48145466, 0.4578275, 0.40821073} : kHalves, -1e6);
-  const auto deviation = channels_of(
-      config["image_std"], clip ? std::array{0.26862954, 0.26130258, 0.27577711} : kHalves, 1e-6);
+  const bool normalizes = config["do_normalize"].boolean_or(!is_filled(processing));
+  auto mean = clip ? std::array{0.48145466, 0.4578275, 0.40821073} : kHalves;
+  auto deviation = clip ? std::array{0.26862954, 0.26130258, 0.27577711} : kHalves;
+  if (is_filled(processing)) {
+    mean.fill(0);
+    deviation.fill(1);
+  }
+  mean = channels_of(config["image_mean"], mean, -1e6);
+  deviation = channels_of(config["image_std"], deviation, 1e-6);
   const double scale = config["do_rescale"].boolean_or(true)
                            ? config["rescale_factor"].number_or(1.0 / 255, 1e-9, 1e6)
                            : 1;
@@ -72,6 +82,15 @@ void check_matches_tower(const Json& value, int expected) {
 
 // Returns whether `config` gives max_pixels.
 bool read_sizes(const Json& config, ImageProcessing& processing) {
+  if (is_filled(processing)) {
+    const std::optional<int> tokens =
+        config["max_soft_tokens"].optional_integer(1, kLargestPixelCount);
+    if (!tokens) return false;
+    if (std::ranges::count(kTokenBudgets, *tokens) == 0)
+      config["max_soft_tokens"].must_be("70, 140, 280, 560 or 1120");
+    processing.max_pixels = int64_t{*tokens} * processing.token_side() * processing.token_side();
+    return true;
+  }
   const Json size = config["size"];
   if (is_tiled(processing)) {
     processing.longest_edge =
@@ -98,16 +117,21 @@ bool read_sizes(const Json& config, ImageProcessing& processing) {
 
 // Returns whether they give max_pixels.
 bool apply_overrides(const Json& overrides, ImageProcessing& processing) {
-  const auto honoured = is_tiled(processing) ? std::span<const std::string_view>(kTiledKeys)
-                                             : std::span<const std::string_view>(kScaledKeys);
+  std::span<const std::string_view> honoured = kScaledKeys;
+  const char* in_words = "min_pixels, max_pixels and size";
+  if (is_tiled(processing)) {
+    honoured = kTiledKeys;
+    in_words = "do_image_splitting and size";
+  } else if (is_filled(processing)) {
+    honoured = kFilledKeys;
+    in_words = "max_soft_tokens";
+  }
   bool chosen = false;
   for (const Json& level : {overrides, overrides["images_kwargs"]}) {
     for (const auto& [key, value] : level.members()) {
       if (std::ranges::count(honoured, key) + std::ranges::count(kIdleKeys, key) > 0) continue;
       if (!value.present()) continue;
-      value.reject(format_text("is not supported; this model's images take {}",
-                               is_tiled(processing) ? "do_image_splitting and size"
-                                                    : "min_pixels, max_pixels and size"));
+      value.reject(format_text("is not supported; this model's images take {}", in_words));
     }
     chosen = read_sizes(level, processing) || chosen;
   }
@@ -125,6 +149,12 @@ ImageProcessing read_image_processing(ImageProcessing processing, const Json& pr
     check_matches_tower(preprocessor["max_image_size"]["longest_edge"], processing.tile);
     processing.min_pixels = processing.max_pixels = int64_t{processing.tile} * processing.tile;
     processing.longest_edge = std::min(4 * processing.tile, kLargestEdge);
+  } else if (is_filled(processing)) {
+    check_matches_tower(preprocessor["patch_size"], processing.patch);
+    check_matches_tower(preprocessor["pooling_kernel_size"], processing.merge);
+    processing.min_pixels =
+        int64_t{kTokenBudgets[0]} * processing.token_side() * processing.token_side();
+    processing.max_pixels = 4 * processing.min_pixels;
   } else {
     check_matches_tower(preprocessor["patch_size"], processing.patch);
     check_matches_tower(preprocessor["merge_size"], processing.merge);

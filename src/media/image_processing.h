@@ -15,6 +15,7 @@ struct ImageProcessing {
   enum class Layout : uint8_t {
     scaled,  // one view of about the image's shape, as Qwen2VLImageProcessor makes
     tiled,   // square tiles and then the whole image, as Idefics3ImageProcessor makes
+    filled,  // one view, as large as max_pixels allows, as Gemma4ImageProcessor makes
   };
 
   // A family sets these from config.json.
@@ -23,12 +24,14 @@ struct ImageProcessing {
   int patch = 0;          // pixels on a side
   int merge = 0;          // patches on the side of a token
   int tile = 0;           // tiled: pixels on the side of every view
+  Token opening = 0;      // filled: these two stand around the view's tokens
+  Token closing = 0;
 
   // The tower's input is level * gain + offset, for levels from 0 to 255.
   std::array<float, 3> gain{};
   std::array<float, 3> offset{};
 
-  // Of one view. For a scaled layout, the memory plan may lower max_pixels.
+  // Of one view. Unless it is a tile, the memory plan may lower max_pixels.
   int64_t min_pixels = 0;
   int64_t max_pixels = 0;
   bool max_pixels_chosen = false;  // by --mm-processor-kwargs
@@ -40,6 +43,9 @@ struct ImageProcessing {
   bool splits = true;    // tiled: or else the whole image is the only view
 
   int token_side() const { return patch * merge; }
+  int tokens_within(int64_t pixels) const {
+    return static_cast<int>(pixels / token_side() / token_side());
+  }
   int tokens(ImageSize view) const {
     return view.width / token_side() * (view.height / token_side());
   }

@@ -52,6 +52,25 @@ ViewPlan plan_scaled(ImageSize size, const ImageProcessing& processing) {
                     within(processing.preprocessor_max_pixels) != view};
 }
 
+// The largest grid of about the image's shape. A sliver gets one row or column of tokens.
+ImageSize largest_grid(ImageSize size, const ImageProcessing& processing, int64_t max_pixels) {
+  const int side = processing.token_side();
+  const double gain =
+      std::sqrt(static_cast<double>(max_pixels) / static_cast<double>(size.pixels()));
+  const auto tokens = [&](int length) { return static_cast<int>(gain * length / side); };
+  if (tokens(size.width) > 0 && tokens(size.height) > 0)
+    return {tokens(size.width) * side, tokens(size.height) * side};
+  const auto [shorter, longer] = std::minmax(size.width, size.height);
+  const int length = std::min(longer / shorter, processing.tokens_within(max_pixels)) * side;
+  return size.width > size.height ? ImageSize{length, side} : ImageSize{side, length};
+}
+
+ViewPlan plan_filled(ImageSize size, const ImageProcessing& processing) {
+  const ImageSize view = largest_grid(size, processing, processing.max_pixels);
+  return {.steps = {view},
+          .capped = largest_grid(size, processing, processing.preprocessor_max_pixels) != view};
+}
+
 // The longer side becomes `length`. The other keeps the shape, and is rounded up to a `multiple`.
 ImageSize with_longer_side(ImageSize size, int length, int multiple) {
   const double aspect = static_cast<double>(size.width) / size.height;
@@ -100,13 +119,14 @@ ImageHash hash_of(std::span<const int> numbers, std::string_view content) {
 }  // namespace
 
 ViewPlan plan_views(ImageSize size, const ImageProcessing& processing) {
+  if (processing.layout == Layout::filled) return plan_filled(size, processing);
   return processing.layout == Layout::tiled ? plan_tiled(size, processing)
                                             : plan_scaled(size, processing);
 }
 
 std::string view_markup(const ViewPlan& plan, const ImageProcessing& processing,
                         std::string_view placeholder) {
-  if (processing.layout == Layout::scaled) return std::string(placeholder);
+  if (processing.layout != Layout::tiled) return std::string(placeholder);
   constexpr std::string_view kEdge = "<fake_token_around_image>";
   std::string text;
   for (int row = 1; row <= plan.rows; ++row) {

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "models/families.h"
+#include "models/vision/gemma_vit.h"
 
 namespace nybble {
 namespace {
@@ -17,6 +18,7 @@ struct Defaults {
   int max_positions;
   int window;
   int per_layer_input;
+  bool has_vit;
 };
 
 void refuse_other_forms(const Config& config, const Defaults& defaults) {
@@ -132,7 +134,12 @@ Value add_experts(Graph& g, const Module& layer, Value x, Value dense, ExpertsSp
 Model record(const Config& config, Graph& g, const Defaults& defaults) {
   refuse_other_forms(config, defaults);
   const NormSpec norm = read_norm(config);
-  const std::vector<AttentionSpec> self_attn = read_layers(config, norm, defaults);
+  std::vector<AttentionSpec> self_attn = read_layers(config, norm, defaults);
+  const bool sees = defaults.has_vit && has_gemma_vit(config, g.checkpoint());
+  // Full layers stay causal.
+  for (AttentionSpec& layer : self_attn)
+    layer.whole_images =
+        sees && layer.window != 0 && config["use_bidirectional_attention"].present();
   const MlpSpec geglu{config.size("intermediate_size"), Activation::geglu};
   const std::optional<ExpertsSpec> experts = read_side_experts(config);
   const auto cap = static_cast<float>(config["final_logit_softcapping"].number_or(0, 1e-3, 1e6));
@@ -157,13 +164,17 @@ Model record(const Config& config, Graph& g, const Defaults& defaults) {
     g.end_layer(x);
   }
   scaled(g, "logit_cap", lm_head(g, model, x, norm, embedding), 1, cap);
-  return {{.vocab = embedding.vocab, .max_positions = self_attn[0].rope.max_positions}, embedding};
+  Model result{{.vocab = embedding.vocab, .max_positions = self_attn[0].rope.max_positions},
+               embedding};
+  if (sees) offer_gemma_vit(g.checkpoint(), root, result);
+  return result;
 }
 
 }  // namespace
 
 Model record_gemma4(const Config& config, Graph& g) {
-  return record(config, g, {.max_positions = 131072, .window = 512, .per_layer_input = 256});
+  return record(config, g,
+                {.max_positions = 131072, .window = 512, .per_layer_input = 256, .has_vit = true});
 }
 
 Model record_gemma4_unified(const Config& config, Graph& g) {

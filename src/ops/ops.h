@@ -18,6 +18,7 @@
 #include "ops/state_space/state_space.h"
 #include "ops/step/step.h"
 #include "ops/streams/streams.h"
+#include "ops/tower/pooling.h"
 #include "ops/tower/tower.h"
 
 namespace nybble {
@@ -40,7 +41,7 @@ using Ops =
             PatchifyProblem, LayerNormProblem, GeluProblem, PatchAttentionProblem, AddNormProblem,
             ScaleProblem, StateSpaceProblem, UpdateStreamsProblem, SiluProblem, MixStreamsProblem,
             GateStreamsProblem, NgramEmbedProblem, DilatedConvProblem, IndexCacheProblem,
-            SelectGroupsProblem, SparseAttentionProblem,
+            SelectGroupsProblem, SparseAttentionProblem, NormHeadsProblem, PoolPatchesProblem,
             // For nybble.ops alone: no model records these.
             DeltaRuleProblem, SolveTrilProblem>;
 

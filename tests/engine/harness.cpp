@@ -184,8 +184,9 @@ Request image_request(const std::string& name, int max_tokens) {
   Request request = greedy(expected["ids"], max_tokens);
   for (const auto& image : expected["images"]) {
     const ImageSize size{image["width"], image["height"]};
-    request.images.push_back({image["offset"], static_cast<int>(size.pixels() / kPixelsPerToken),
-                              picture(size, image["seed"])});
+    request.images.push_back(
+        {image["offset"], image.value("tokens", static_cast<int>(size.pixels() / kPixelsPerToken)),
+         picture(size, image["seed"])});
   }
   return request;
 }

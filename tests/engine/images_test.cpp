@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include <fstream>
+#include <set>
 
 #include "engine/harness.h"
 
@@ -124,6 +125,80 @@ INSTANTIATE_TEST_SUITE_P(All, ImageAccuracy,
                            std::ranges::replace(name, '-', '_');
                            return name;
                          });
+
+// Its images have 77, 12 and 25 tokens, which see one another.
+constexpr const char* kGemmaVision = "gemma4-vision";
+
+TEST(WholeImages, MatchTransformersUntilTheyAreMutated) {
+  const auto error_with = [](const char* patch) {
+    auto config = nlohmann::json::parse(std::ifstream(fixture(kGemmaVision) / "config.json"));
+    config.merge_patch(nlohmann::json::parse(patch));
+    const TempDir copy;
+    std::filesystem::copy(fixture(kGemmaVision), copy.path());
+    std::ofstream(copy.path() / "config.json") << config;
+    EngineOptions options = image_options(kGemmaVision);
+    options.model = copy.path();
+    Engine engine(options);
+    return logprob_error(engine, image_request(kGemmaVision, 0), image_logprobs(kGemmaVision));
+  };
+  const LogprobError error = error_with("{}");
+  EXPECT_LE(error.mean, kImageBound.mean);
+  EXPECT_LE(error.worst, kImageBound.worst);
+  for (const char* patch : {R"({"text_config": {"use_bidirectional_attention": null}})",
+                            R"({"text_config": {"sliding_window": 30}})",
+                            R"({"vision_config": {"rope_parameters": {"rope_theta": 1000}}})",
+                            R"({"vision_config": {"rms_norm_eps": 0.5}})"}) {
+    EXPECT_GT(error_with(patch).mean, kImageBound.mean) << patch;
+  }
+}
+
+// Steps are too small for two of the prompts' first images, and would end inside each.
+TEST(WholeImages, GiveTheSameBitsInChunksAndBesideOtherRequests) {
+  std::vector<Request> requests = {greedy(random_prompt(9, 1), 60)};
+  for (const int skipped : {0, 20, 7}) {
+    Request& request = requests.emplace_back(image_request(kGemmaVision, 5));
+    request.prompt.erase(request.prompt.begin(), request.prompt.begin() + skipped);
+    for (ImageSpan& image : request.images) image.offset -= skipped;
+  }
+  for (const int tokens : {83, 101, 120}) {
+    EngineOptions options = image_options(kGemmaVision);
+    options.max_num_seqs = 4;
+    options.max_num_batched_tokens = tokens;
+    WatchedEngine watched(options, /*defers=*/tokens == 101);
+    const std::vector<RequestOutput> results = run_together(watched.engine, requests);
+    for (size_t i = 0; i < requests.size(); ++i)
+      expect_identical(results[i], run_alone(requests[i], kGemmaVision));
+  }
+}
+
+// Prompts of growing length evict more and more of the first one's blocks, from its end.
+TEST(WholeImages, ResumeFromAPrefixThatEndsAmongThem) {
+  const Request request = image_request(kGemmaVision, 5);
+  const RequestOutput expected = run_alone(request, kGemmaVision);
+  EngineOptions options = image_options(kGemmaVision);
+  options.kv_cache_bytes = 10 * kKvBlockTokens * Engine(options).info().work.kv_bytes_per_token;
+  std::set<int> hits;
+  for (int length = 30; length < 500; length += 64) {
+    Engine engine(options);
+    run(engine, request);
+    run(engine, greedy(random_prompt(length, 1), 1));
+    const RequestOutput again = run(engine, request);
+    expect_identical(again, expected);
+    hits.insert(again.cached_tokens);
+  }
+  EXPECT_THAT(hits, ::testing::Contains(kKvBlockTokens));
+}
+
+TEST(WholeImages, AreNoLargerThanAStep) {
+  EngineOptions options = image_options(kGemmaVision);
+  options.max_num_seqs = 4;
+  options.max_num_batched_tokens = 64;
+  Engine engine(options);
+  const ImageProcessing& processing = engine.info().model.images.value();
+  EXPECT_EQ(processing.tokens_within(processing.max_pixels), 60);
+  EXPECT_THAT(error_of([&] { run(engine, image_request(kGemmaVision, 1)); }),
+              HasSubstr("132 x 84"));
+}
 
 TEST(Images, TwoOfOneSizeShareOnlyTheTextBeforeThem) {
   for (const char* name : {kQwenVision, "idefics3"}) {

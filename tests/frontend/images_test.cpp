@@ -98,6 +98,18 @@ TEST(Images, GoFromADataUrlToASpanAndAreDecodedOnce) {
   EXPECT_NE(again(forgetful), again(forgetful));
 }
 
+TEST(Images, AFilledViewStandsBetweenItsTwoMarks) {
+  auto model = seeing().model();
+  model.images->layout = ImageProcessing::Layout::filled;
+  model.images->opening = model.tokenizer->find("<|im_start|>").value();
+  model.images->closing = model.tokenizer->encode("!", false).at(0);
+  model.images->max_pixels = 8;
+  const Processor processor(model, {});
+  const Request request = request_of(processor, {url_message("user", kPngUrl)});
+  EXPECT_EQ(sketch(processor, request.prompt), "|a(|########!)b");
+  EXPECT_THAT(levels_shown(processor, request), ElementsAre(255));
+}
+
 TEST(Images, TextThatSpellsThePlaceholderStaysText) {
   const Processor processor = seeing();
   ChatRequest chat{{{{.content = MessageContent("<|endoftext|>") += MessageContent(grey(3, 7))}}}};

@@ -28,6 +28,8 @@ TEST(ImageProcessing, RefusesWhatItCannotFollow) {
               HasSubstr("max_pixel is not supported"));
   EXPECT_THAT(refusal(Layout::tiled, "{}", R"({"max_pixels": 9999})"),
               HasSubstr("do_image_splitting and size"));
+  EXPECT_THAT(refusal(Layout::filled, "{}", R"({"max_soft_tokens": 100})"),
+              HasSubstr("70, 140, 280, 560 or 1120"));
 }
 
 TEST(ImageProcessing, TakesEachSpellingOfTheCap) {

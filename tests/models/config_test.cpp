@@ -200,10 +200,12 @@ TEST_F(Families, ReadTheNewerPublishedConfigs) {
       shapes_of("openai--gpt-oss-120b"),
       ElementsAre(Pair("64/8x64 bf16 sinks", 18), Pair("64/8x64 bf16 window 128 sinks", 18)));
   EXPECT_THAT(shapes_of("nvidia--Gemma-4-31B-IT-NVFP4"),
-              ElementsAre(Pair("32/16x256 bf16 window 1024 v-norm", 50),
+              ElementsAre(Pair("32/16x256 bf16 window 1024 non-causal v-norm", 50),
+                          Pair("32/16x256 bf16 window 1024 v-norm", 50),
                           Pair("32/4x512 bf16 v-norm k=v", 10)));
   EXPECT_THAT(shapes_of("nvidia--Gemma-4-26B-A4B-NVFP4"),
               ElementsAre(Pair("16/2x512 bf16 v-norm k=v", 5),
+                          Pair("16/8x256 bf16 window 1024 non-causal v-norm", 25),
                           Pair("16/8x256 bf16 window 1024 v-norm", 25)));
   EXPECT_EQ(modules_of("experts.route").size(), 30);
   EXPECT_THAT(shapes_of("meta-models--Muse-Glimmer-30B"),
@@ -220,13 +222,14 @@ TEST_F(Families, ReadGemmasHeadsAsTransformersSavesThem) {
     return each<AttentionProblem>(
         [](const auto& each) { return std::pair(each.shape.kv_heads, each.shape.head_dim); });
   };
+  // The window's layer attends once more, for images.
   record_folder(gemma, R"({"global_head_dim": null, "num_global_key_value_heads": null,
                            "per_layer_config": {"01": {"head_dim": 128, "num_key_value_heads": 1}}})");
-  EXPECT_THAT(heads(), ElementsAre(std::pair(2, 64), std::pair(1, 128)));
+  EXPECT_THAT(heads(), ElementsAre(std::pair(2, 64), std::pair(2, 64), std::pair(1, 128)));
   // Only layers whose keys are their values have fewer heads, and the last layer is always full.
   record_folder(gemma, R"({"attention_k_eq_v": false, "layer_types": null})");
-  EXPECT_THAT(heads(), ElementsAre(std::pair(2, 64), std::pair(2, 512)));
-  EXPECT_THAT(windows(), ElementsAre(9, 0));
+  EXPECT_THAT(heads(), ElementsAre(std::pair(2, 64), std::pair(2, 64), std::pair(2, 512)));
+  EXPECT_THAT(windows(), ElementsAre(9, 9, 0));
 
   record_folder(gemma, R"({"text_config": {"rope_parameters": {"full_attention": {"odd": 1}}}})");
   EXPECT_THAT(model_.unread_keys, ElementsAre("odd"));

@@ -7,7 +7,7 @@ import pytest
 import skimage
 from huggingface_hub import snapshot_download
 from image_files import Refusal, as_pillow_shows, picture, run_driver, saved
-from transformers import AutoProcessor, Qwen2VLImageProcessor
+from transformers import AutoProcessor, Gemma4ImageProcessor, Qwen2VLImageProcessor
 
 PHOTOGRAPHS = Path(skimage.__file__).parent / "data"
 QWEN = {"size": {"shortest_edge": 65536, "longest_edge": 16777216}, "patch_size": 16}
@@ -65,6 +65,21 @@ def test_a_strip_is_refused_by_both():
         Qwen2VLImageProcessor(**QWEN)(picture(402, 2))
     with pytest.raises(Refusal, match="402 x 2 pixels, and one side may be at most 200 times"):
         run_driver(file_of((402, 2)), {"preprocessor": QWEN})
+
+
+@pytest.mark.parametrize("image", [*IMAGES, (4000, 7)], ids=str)
+@pytest.mark.parametrize("overrides", [{}, {"max_soft_tokens": 70}], ids=str)
+def test_gemmas_view(image, overrides):
+    file = file_of(image)
+    processor = Gemma4ImageProcessor()
+    result = processor(as_pillow_shows(file), return_tensors="np", **overrides)
+    columns, rows = result["image_position_ids"][0].max(0) + 1
+    patches = result["pixel_values"][0, : rows * columns].reshape(rows, columns, 16, 16, 3)
+    theirs = patches.transpose(0, 2, 1, 3, 4).reshape(1, 16 * rows, -1, 3)
+    settings = {"filled": True, "merge": 3, "preprocessor": processor.to_dict()}
+    head, pixels = run_driver(file, settings | {"overrides": overrides})
+    assert head["tokens"] == result["num_soft_tokens_per_image"][0]
+    assert_within_a_level(head, normalized(head, pixels), theirs)
 
 
 @pytest.fixture(scope="module")

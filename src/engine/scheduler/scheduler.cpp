@@ -26,6 +26,20 @@ ScheduledSpan span_of(Sequence& sequence, int num_tokens, bool admitted = false)
           .admitted = admitted};
 }
 
+// The image that a step would cut if it ended after that position, and must not.
+const HashedImage* whole_image_across(const Sequence& sequence, int position) {
+  const std::span<const HashedImage> images =
+      images_within(sequence.images, position, position + 1);
+  const bool cuts = !images.empty() && images[0].whole && position + 1 < images[0].end();
+  return cuts ? images.data() : nullptr;
+}
+
+// Of a chunk that begins there.
+int fewest_tokens(const Sequence& sequence, int begin) {
+  const HashedImage* image = whole_image_across(sequence, begin);
+  return image != nullptr ? image->end() - begin : 1;
+}
+
 }  // namespace
 
 Scheduler::Scheduler(const CacheLayout& layout, Limits limits, bool prefix_caching,
@@ -98,6 +112,7 @@ void Scheduler::add_prompts(std::vector<Sequence*> prompts, StepTokens tokens) {
     lower_limit(oldest, tokens);
     // Short prompts with images of their own could keep it from its next image for ever.
     const bool must_encode =
+        fewest_tokens(oldest, oldest.scheduled) > 1 ||
         std::ranges::any_of(images_within(oldest.images, oldest.scheduled, oldest.scheduled + 1),
                             [&](const HashedImage& image) { return !encoder_cache_.has(image); });
     if (oldest.unscheduled() > tokens.left() && !must_encode) add_short_prompts(prompts, tokens);
@@ -108,7 +123,7 @@ void Scheduler::add_prompts(std::vector<Sequence*> prompts, StepTokens tokens) {
     Choices& next = next_in_turn();
     const Sequence& sequence = *next.waiting.front();
     const PrefixHit hit = cache_.find(sequence);
-    if (!has_room(sequence, hit) || !try_to_admit(next, hit)) break;
+    if (!has_room(sequence, hit) || !try_to_admit(next, hit, tokens)) break;
     add_chunk(*running_.back(), true, tokens);
   }
   if (spans_.size() == num_decodes + 1) run_past_snapshot(spans_.back(), tokens.left());
@@ -128,7 +143,7 @@ void Scheduler::add_short_prompts(std::vector<Sequence*>& prompts, StepTokens& t
     const Sequence& sequence = *queue_[index]->waiting.front();
     const PrefixHit hit = cache_.find(sequence);
     if (!has_room(sequence, hit)) break;
-    if (sequence.size() - hit.length > longest || !try_to_admit(*queue_[index], hit)) {
+    if (sequence.size() - hit.length > longest || !try_to_admit(*queue_[index], hit, share)) {
       ++index;
       continue;
     }
@@ -150,6 +165,14 @@ void Scheduler::add_chunk(Sequence& sequence, bool admitted, StepTokens& tokens)
   ScheduledSpan span = span_of(
       sequence, std::min(cache_.chunk_limit(sequence), std::max(tokens.left(), admitted ? 1 : 0)),
       admitted);
+  // It stops before such an image, or else takes all of it even beyond the time budget.
+  if (const HashedImage* cut = whole_image_across(sequence, begin + span.num_tokens - 1);
+      cut != nullptr && span.num_tokens > 0) {
+    const int rest = cut->end() - begin;
+    const bool takes = cut->offset <= begin && tokens.used + rest <= limits_.max_num_batched_tokens;
+    span.num_tokens = takes ? rest : std::max(cut->offset - begin, 0);
+  }
+  if (span.num_tokens == 0) return;
   for (const HashedImage& image : images_within(sequence.images, begin, begin + span.num_tokens)) {
     if (!encoder_cache_.can_use(image)) {
       span.num_tokens = std::max(image.offset - begin, 0);
@@ -264,9 +287,11 @@ bool Scheduler::has_room(const Sequence& sequence, const PrefixHit& hit) const {
          cache_.blocks_needed(sequence, hit) + reserved_blocks() <= free_blocks();
 }
 
-bool Scheduler::try_to_admit(Choices& choices, const PrefixHit& hit) {
+bool Scheduler::try_to_admit(Choices& choices, const PrefixHit& hit, const StepTokens& tokens) {
   Sequence& sequence = *choices.waiting.front();
   if (!can_embed(sequence, hit.length)) return false;
+  if (tokens.used + fewest_tokens(sequence, hit.length) > limits_.max_num_batched_tokens)
+    return false;
   for (const Sequence* leader : running_) {
     if (cache_.should_wait(sequence, hit, *leader)) return false;
   }

@@ -129,7 +129,6 @@ class Scheduler {
   bool has_room(const Sequence& sequence, const PrefixHit& hit) const;
   // Admits the request's next sequence, unless a running one is about to compute its prefix, or
   // the tiers are at work for it.
-  bool try_to_admit(Choices& choices, const PrefixHit& hit);
 
   // The tokens of the step that is being scheduled.
   struct StepTokens {
@@ -139,6 +138,7 @@ class Scheduler {
 
     int left() const { return limit - used; }
   };
+  bool try_to_admit(Choices& choices, const PrefixHit& hit, const StepTokens& tokens);
   void add_prompts(std::vector<Sequence*> prompts, StepTokens tokens);
   void add_short_prompts(std::vector<Sequence*>& prompts, StepTokens& tokens);
   void lower_limit(const Sequence& sequence, StepTokens& tokens) const;

@@ -170,6 +170,7 @@ TimeBudget estimate_time_budget(const ModelNeeds& needs, std::span<const Selecti
   for (const Operation& operation : needs.operations) {
     if (!operation.problem.is<AttentionProblem>() || operation.drafts) continue;
     const AttentionShape& shape = operation.problem.as<AttentionProblem>().shape;
+    if (!shape.causal) continue;
     const double pair = 4.0 * operation.count * shape.query_heads * shape.head_dim /
                         (kAttentionEfficiency * flops_per_microsecond);
     if (shape.window != 0) {

@@ -111,8 +111,15 @@ void describe_images(const ModelSpec& spec, const Plan& plan, LoadedModel& model
   const std::optional<Tower>& tower = spec.tower();
   if (!tower || plan.memory.max_image_tokens == 0) return;
   ImageProcessing& processing = model.info.model.images.emplace(tower->processing);
-  processing.max_pixels = std::min(processing.max_pixels, int64_t{plan.memory.max_image_tokens} *
-                                                              spec.needs().tower.pixels_per_token);
+  int tokens = plan.memory.max_image_tokens;
+  model.context.whole_images =
+      std::ranges::count(spec.graph().nodes(), Domain::images, &Node::domain) > 0;
+  if (model.context.whole_images) {  // Each must then fit in one step, beside the decodes.
+    const int step = plan.memory.max_num_batched_tokens;
+    tokens = std::min(tokens, std::max(step - plan.memory.max_spans(), ceil_div(step, 2)));
+  }
+  processing.max_pixels =
+      std::min(processing.max_pixels, int64_t{tokens} * spec.needs().tower.pixels_per_token);
   model.context.image_token_side = processing.token_side();
   model.context.has_mrope = tower->has_mrope;
 }

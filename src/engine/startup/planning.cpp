@@ -128,7 +128,7 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
     const size_t bytes = operation.count * problem.weight().stored_bytes();
     if (operation.owns_weight()) info.stored_weight_bytes += bytes;
     if (operation.drafts) continue;
-    if (problem.is<AttentionProblem>()) {
+    if (problem.is<AttentionProblem>() && problem.as<AttentionProblem>().shape.causal) {
       const AttentionShape& shape = problem.as<AttentionProblem>().shape;
       const int bits =
           plan.selections[index].kernel_for(memory.max_num_batched_tokens).activation_bits;

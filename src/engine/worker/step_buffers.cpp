@@ -47,7 +47,8 @@ StepBuffers::StepBuffers(Arena& arena, const Limits& limits, int vocab_size, int
   // Each sequence may be committed, and replaced by a new one with full tables.
   plan_bytes = seqs * (2 * sizeof(StepSpan) + sizeof(SlotSettings)) +
                (tokens + seqs * (1 + table_entries)) * sizeof(int32_t) + 2 * sizeof(SequenceSpan) +
-               rotary_tokens * sizeof(RotaryPosition) + 5 * kBufferAlignment;
+               rotary_tokens * sizeof(RotaryPosition) + 6 * kBufferAlignment;
+  if (limits.max_image_tokens > 0) plan_bytes += tokens / 2 * sizeof(SequenceSpan);
   take(plan, plan_bytes);
   results_bytes = seqs * sizeof(AcceptResult) + kBufferAlignment + tokens * sizeof(SampleResult);
   take(results, results_bytes);

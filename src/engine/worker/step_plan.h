@@ -40,7 +40,8 @@ struct StepImage {
 // The parts run in the order of the fields.
 struct StepPlan {
   std::vector<StepImage> images;
-  std::vector<StepSpan> commits;  // with no tokens
+  std::vector<SequenceSpan> whole_images;  // as Step::images, without their table_offset
+  std::vector<StepSpan> commits;           // with no tokens
   std::vector<CacheCopy> copies;
   std::vector<PenaltyTable> penalties;
   std::vector<SlotSettings> settings;  // as PrepareArgs::new_settings

@@ -32,6 +32,21 @@ std::vector<SequenceSpan> parts_of_chunk(const StepPlan& plan) {
            chunk.slot}};
 }
 
+std::vector<SequenceSpan> with_tables(std::vector<SequenceSpan> spans, const Slots& slots) {
+  for (SequenceSpan& span : spans) span.table_offset = span.state_index * slots.max_blocks;
+  return spans;
+}
+
+// `uploaded` is where they lie on the device.
+Batch image_batch(const std::vector<SequenceSpan>& spans, const SequenceSpan* uploaded) {
+  Batch batch{.sequences = uploaded, .count = static_cast<int>(spans.size())};
+  for (const SequenceSpan& span : spans) {
+    batch.num_tokens += span.query_len;
+    batch.max_query_len = std::max(batch.max_query_len, span.query_len);
+  }
+  return batch;
+}
+
 }  // namespace
 
 Worker::Worker(Backend& backend, Executable& model, const CacheStorage& cache,
@@ -144,6 +159,8 @@ void Worker::prepare(const StepPlan& plan, std::optional<int> graph_tokens) {
                    .slots = buffers_.slots,
                    .step = buffers_.step};
   const SequenceSpan* parts = pack(parts_of_chunk(plan), packed_, buffers_.plan);
+  const SequenceSpan* images =
+      pack(with_tables(plan.whole_images, buffers_.slots), packed_, buffers_.plan);
   if (graph_tokens && plan.verifies) {
     args.padded_decodes =
         padded_to(limits_.graph_sizes, std::min(*graph_tokens / 2, limits_.max_num_seqs));
@@ -163,6 +180,7 @@ void Worker::prepare(const StepPlan& plan, std::optional<int> graph_tokens) {
   model_.launch(std::max(args.num_spans, 1), args);
   backend_.barrier();
   last_ = {describe(plan, args), args, plan.num_logits, plan.drafting};
+  last_.step.images = image_batch(plan.whole_images, images);
   if (plan.snapshot_slot < 0) return;
 
   const StepSpan& chunk = plan.spans.back();

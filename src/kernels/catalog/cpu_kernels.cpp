@@ -140,6 +140,8 @@ constexpr KernelInfo kCpuKernels[] = {
     {.name = "choose_drafts", .summary = "a sequence at a time", .op = ChooseDraftsArgs::kOp},
     {.name = "patchify", .summary = "element by element", .op = PatchifyArgs::kOp},
     {.name = "layer_norm", .summary = "three passes in FP32", .op = LayerNormArgs::kOp},
+    {.name = "norm_heads", .summary = "a head at a time", .op = NormHeadsArgs::kOp},
+    {.name = "pool_patches", .summary = "element by element", .op = PoolPatchesArgs::kOp},
     {.name = "gelu", .summary = "element by element", .op = GeluArgs::kOp},
     {.name = "patch_attention",
      .summary = "online softmax, a head at a time",

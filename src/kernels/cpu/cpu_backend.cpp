@@ -66,6 +66,8 @@ class CpuBackend final : public Backend {
     add("choose_drafts", choose_drafts);
     add("patchify", patchify);
     add("layer_norm", layer_norm);
+    add("norm_heads", norm_heads);
+    add("pool_patches", pool_patches);
     add("gelu", gelu);
     add("patch_attention", patch_attention);
   }

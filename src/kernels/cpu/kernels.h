@@ -50,6 +50,8 @@ void top_tokens(const TopTokensArgs& args, Workspace workspace, Threads& threads
 void choose_drafts(const ChooseDraftsArgs& args, Workspace workspace, Threads& threads);
 void patchify(const PatchifyArgs& args, Workspace workspace, Threads& threads);
 void layer_norm(const LayerNormArgs& args, Workspace workspace, Threads& threads);
+void norm_heads(const NormHeadsArgs& args, Workspace workspace, Threads& threads);
+void pool_patches(const PoolPatchesArgs& args, Workspace workspace, Threads& threads);
 void gelu(const GeluArgs& args, Workspace workspace, Threads& threads);
 void patch_attention(const PatchAttentionArgs& args, Workspace workspace, Threads& threads);
 

@@ -15,13 +15,16 @@ struct Work {
   int kv_head;
   int group;  // heads per KV head
   int first_query;
+  int least_context = 0;  // what every query sees up to, where attention is not causal
 
   NYBBLE_DEVICE int queries() const { return sequence.query_len * group; }
   // Queries past the sequence's end repeat its last token.
   NYBBLE_DEVICE int token(int query) const { return min(query / group, sequence.query_len - 1); }
   NYBBLE_DEVICE int head(int query) const { return kv_head * group + query % group; }
   NYBBLE_DEVICE int position(int query) const { return sequence.context_len + token(query); }
-  NYBBLE_DEVICE int context() const { return position(first_query + kBlockQueries - 1) + 1; }
+  NYBBLE_DEVICE int context() const {
+    return max(position(first_query + kBlockQueries - 1) + 1, least_context);
+  }
   // Where the first KV block that any of these queries sees begins.
   NYBBLE_DEVICE int begin(const AttentionShape& shape) const {
     return window_block_start(shape, position(first_query));
@@ -35,12 +38,14 @@ inline int count_tiles(const AttentionArgs& args) {
 }
 
 // Later tiles see more KV blocks, so they go first.
+template <bool kTakesNonCausal = false>
 NYBBLE_DEVICE Work find_work(const AttentionArgs& args, int tiles) {
   const int kv_heads = args.shape.kv_heads;
   const int heads = args.shape.query_heads / kv_heads;
   const SequenceTile tile =
       find_tile(args.batch, tiles - 1 - block_x() / kv_heads, kBlockQueries, heads);
-  return {tile.sequence, block_x() % kv_heads, heads, tile.index * kBlockQueries};
+  return {tile.sequence, block_x() % kv_heads, heads, tile.index * kBlockQueries,
+          kTakesNonCausal && !args.shape.causal ? args.shape.visible_end(tile.sequence) : 0};
 }
 
 // For FP8 products: the power of two by which a query with this largest element is divided.

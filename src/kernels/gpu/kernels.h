@@ -48,6 +48,8 @@ void top_tokens(const Stream& stream, const TopTokensArgs& args, Workspace works
 void choose_drafts(const Stream& stream, const ChooseDraftsArgs& args, Workspace workspace);
 void patchify(const Stream& stream, const PatchifyArgs& args, Workspace workspace);
 void layer_norm(const Stream& stream, const LayerNormArgs& args, Workspace workspace);
+void norm_heads(const Stream& stream, const NormHeadsArgs& args, Workspace workspace);
+void pool_patches(const Stream& stream, const PoolPatchesArgs& args, Workspace workspace);
 void gelu(const Stream& stream, const GeluArgs& args, Workspace workspace);
 void patch_attention_plain(const Stream& stream, const PatchAttentionArgs& args,
                            Workspace workspace);
@@ -97,6 +99,8 @@ inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
           bind("choose_drafts", stream, choose_drafts),
           bind("patchify", stream, patchify),
           bind("layer_norm", stream, layer_norm),
+          bind("norm_heads", stream, norm_heads),
+          bind("pool_patches", stream, pool_patches),
           bind("gelu", stream, gelu),
           bind("patch_attention_plain", stream, patch_attention_plain),
           bind("sample", stream, sample)};

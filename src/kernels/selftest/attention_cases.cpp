@@ -419,6 +419,18 @@ void add_sink_cases(std::vector<Case>& cases) {
   }
 }
 
+// An image's tokens see one another, within a window that may be shorter than the image.
+void add_bidirectional_cases(std::vector<Case>& cases) {
+  for (const KvFormat format : {kBf16Kv, kFp8Kv, kNvfp4Kv}) {
+    AttentionShape shape{4, 2, 64, 64, false, format, 20, false};
+    cases.push_back(make_attention(shape, {"images", {{75, 60}, {3, 0}}, 1}, true));
+    shape.window = 600;
+    cases.push_back(make_attention(shape, {"image-late", {{70, 500}}}, format == kBf16Kv));
+    shape = {32, 16, 256, 256, false, format, 1024, false};
+    cases.push_back(make_attention(shape, {"image", {{280, 900}}}, false, kPeakedScores));
+  }
+}
+
 // Tiles that are whole, ragged or empty, in one split or several.
 void add_wide_head_cases(std::vector<Case>& cases) {
   const BatchSpec ragged{"ragged", {{1, 130}, {5, 0}, {7, 60}}, 2};
@@ -459,9 +471,8 @@ std::optional<Case> drafts_case(const Problem& problem) {
 
 template <>
 Case self_check_case(const AttentionProblem& problem, int num_tokens) {
-  const int query_len = problem.shape.causal ? num_tokens : 1;
   return make_attention(problem.shape,
-                        {format_text("r{}", query_len), {{1, 600}, {query_len, 61}}, 1}, true);
+                        {format_text("r{}", num_tokens), {{1, 600}, {num_tokens, 61}}, 1}, true);
 }
 
 template <>
@@ -532,6 +543,7 @@ void add_cases<AttentionProblem>(std::vector<Case>& cases) {
   };
   add_draft_cases(cases);
   add_sink_cases(cases);
+  add_bidirectional_cases(cases);
   add_wide_head_cases(cases);
   const BatchSpec edges{"decode-edges", {{1, 0}, {1, 62}, {1, 63}, {1, 64}, {1, 299}}, 3};
   const BatchSpec uneven{"decode-1000+2", {{1, 999}, {1, 1}}};

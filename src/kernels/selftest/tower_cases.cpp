@@ -18,8 +18,9 @@ void prepare_patchify(const PatchShape& shape, const PatchGrid& grid, Trial& tri
   std::vector<uint8_t> levels(size_t{kColors} * grid.count() * shape.side * shape.side);
   for (uint8_t& level : levels) level = random.below(256);
   Buffer& pixels = trial.add_array("pixels", levels);
-  Buffer& table =
-      trial.add_normal("table", shape.table_side * shape.table_side * shape.width, random, 1, 0);
+  Buffer& table = trial.add_normal(
+      "table", (shape.by_axis ? 2 : shape.table_side) * shape.table_side * shape.width, random, 1,
+      0);
   Buffer& inputs = trial.add_matrix("inputs", Type::bf16, grid.count() + 1, shape.inputs(), 8);
   Buffer& residual = trial.add_matrix("residual", Type::f32, grid.count() + 1, shape.width, 8);
   trial.size.num_tokens = grid.count();
@@ -168,7 +169,10 @@ Case make_patch_attention(const PatchHeads& shape, const PatchGrid& grid,
 
 template <>
 Case self_check_case(const PatchifyProblem& problem, int num_tokens) {
-  return make_patchify(problem.shape, {2, 2 * ceil_div(num_tokens, 16), 2});
+  const PatchGrid grid{2, 2 * ceil_div(num_tokens, 16), 2};
+  PatchShape shape = problem.shape;
+  if (shape.by_axis) shape.table_side = grid.columns;
+  return make_patchify(shape, grid);
 }
 template <>
 Case self_check_case(const LayerNormProblem& problem, int num_tokens) {
@@ -190,6 +194,7 @@ void add_cases<PatchifyProblem>(std::vector<Case>& cases) {
   cases.push_back(make_patchify({16, 1, 8, 72}, {8, 8, 4}));
   cases.push_back(make_patchify({14, 1, 3, 20}, {1, 7, 1}));
   cases.push_back(make_patchify({2, 2, 5, 8}, {34, 60, 2}));
+  cases.push_back(make_patchify({16, 1, 10, 72, true}, {6, 9, 3}));
 }
 
 template <>

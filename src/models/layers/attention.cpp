@@ -110,24 +110,32 @@ Value attend(Graph& g, const Module& module, const CachedQkv& cached) {
                             return 4 * draw;
                           }});
   }
-  g.record({.name = (module / "attention").name,
-            .module = module.full(),
-            .problem = AttentionProblem{cached.shape},
-            .reads = {cached.qkv},
-            .writes = {heads},
-            .bind =
-                [=](const Binding& at) {
-                  return AttentionArgs{.shape = cached.shape,
-                                       .batch = at.batch(cached.cache),
-                                       .qkv = at.value<Bf16>(cached.qkv),
-                                       .stride = cached.qkv.stride(),
-                                       .cache = at.kv_cache(cached.cache),
-                                       .out = at.value<Bf16>(heads),
-                                       .out_stride = heads.stride(),
-                                       .scale = cached.spec.scale,
-                                       .sinks = at.vector(sinks)};
-                },
-            .domain = is_drafter(g.stage()) ? Domain::decodes : Domain::batches});
+  const auto record = [&](const char* name, const AttentionShape& shape, Domain domain) {
+    g.record({.name = (module / name).name,
+              .module = module.full(),
+              .problem = AttentionProblem{shape},
+              .reads = {cached.qkv},
+              .writes = {heads},
+              .bind =
+                  [=](const Binding& at) {
+                    return AttentionArgs{.shape = shape,
+                                         .batch = at.batch(cached.cache),
+                                         .qkv = at.value<Bf16>(cached.qkv),
+                                         .stride = cached.qkv.stride(),
+                                         .cache = at.kv_cache(cached.cache),
+                                         .out = at.value<Bf16>(heads),
+                                         .out_stride = heads.stride(),
+                                         .scale = cached.spec.scale,
+                                         .sinks = at.vector(sinks)};
+                  },
+              .domain = domain});
+  };
+  record("attention", cached.shape, is_drafter(g.stage()) ? Domain::decodes : Domain::batches);
+  if (cached.spec.whole_images) {  // Their rows are computed again.
+    AttentionShape both_ways = cached.shape;
+    both_ways.causal = false;
+    record("image_attention", both_ways, Domain::images);
+  }
   if (cached.spec.gate_proj)
     apply_gate(g, module, Activation::glu, cached.qkv, cached.shape.width(), heads);
   return linear(g, module, heads,

@@ -51,6 +51,7 @@ struct AttentionSpec {
   float scale = 0;              // of the scores, or 0 for 1 / sqrt(head_dim)
   bool normed_values = false;   // with no weight, and qk_norm's epsilon
   bool keys_as_values = false;  // there is no v_proj
+  bool whole_images = false;    // an image's token sees the rest of its image too
 };
 
 struct GatedDeltaSpec {

@@ -16,11 +16,7 @@ VitSpec read_qwen_vit(const Json& vision) {
   if (!vision["deepstack_visual_indexes"].items().empty()) {
     vision["deepstack_visual_indexes"].refuse("which is not supported");
   }
-  const double theta = vision["rope_parameters"]["rope_theta"].number_or(10000, 1, 1e15);
-  const int count = spec.heads.head_dim / 4;
-  for (int j = 0; j < count; ++j) {
-    spec.frequencies.push_back(static_cast<float>(std::pow(theta, -1.0 * j / count)));
-  }
+  spec.frequencies = patch_frequencies(vision, spec.heads, 10000);
   return spec;
 }
 

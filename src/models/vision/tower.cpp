@@ -1,5 +1,6 @@
 #include "models/vision/tower.h"
 
+#include <cmath>
 #include <utility>
 
 #include "base/error.h"
@@ -10,8 +11,6 @@ namespace nybble {
 namespace {
 
 constexpr int kMaxPatchSide = 64;
-
-float small_dummy(float draw) { return 0.2F * (draw - 0.5F); }
 
 int read_width(const Json& value) {
   const auto width = static_cast<int>(value.integer(1, kMaxWidth));
@@ -28,24 +27,7 @@ Value embed_patches(Graph& g, const Module& tower, const VitNames& names, const 
       g.add_vector(SmallTensor{positions.full() + ".weight",
                                {shape.table_side * shape.table_side, shape.width},
                                small_dummy});
-  const Value inputs = g.add_value(Scalar::bf16, shape.inputs());
-  const Value residual = g.add_value(Scalar::f32, shape.width);
-  g.record({.name = (tower / "patchify").name,
-            .module = positions.full(),
-            .problem = PatchifyProblem{shape},
-            .writes = {inputs, residual},
-            .bind = [=, gain = processing.gain, offset = processing.offset](const Binding& at) {
-              return PatchifyArgs{.shape = shape,
-                                  .grid = at.step.grid,
-                                  .pixels = at.step.pixels,
-                                  .gain = gain,
-                                  .offset = offset,
-                                  .table = at.vector(table),
-                                  .inputs = at.value<Bf16>(inputs),
-                                  .inputs_stride = inputs.stride(),
-                                  .residual = at.value<float>(residual),
-                                  .stride = residual.stride()};
-            }});
+  const auto [inputs, residual] = patchify(g, tower, table, shape, processing);
 
   // A convolution whose stride is its size is a linear layer.
   LinearSpec convolution{.parts = {{names.patch_embedding, shape.width}},
@@ -63,24 +45,7 @@ Value attend_to_patches(Graph& g, const Module& module, Value x, const VitNames&
     projections.parts.push_back({name, 3 * x.width / static_cast<int>(names.qkv.size())});
   }
   const Value qkv = linear(g, module, x, projections);
-  const Value heads = g.add_value(Scalar::bf16, x.width);
-  std::optional<VectorId> frequencies;
-  if (!spec.frequencies.empty()) frequencies = g.add_constant(spec.frequencies);
-  g.record({.name = (module / "attention").name,
-            .module = module.full(),
-            .problem = PatchAttentionProblem{spec.heads},
-            .reads = {qkv},
-            .writes = {heads},
-            .bind = [=, shape = spec.heads](const Binding& at) {
-              return PatchAttentionArgs{.shape = shape,
-                                        .grid = at.step.grid,
-                                        .qkv = at.value<Bf16>(qkv),
-                                        .stride = qkv.stride(),
-                                        .frequencies = at.vector(frequencies),
-                                        .out = at.value<Bf16>(heads),
-                                        .out_stride = heads.stride()};
-            }});
-  return project(g, module, names.attention_output, heads, x.width);
+  return project(g, module, names.attention_output, attend_patches(g, module, qkv, spec), x.width);
 }
 
 }  // namespace
@@ -121,6 +86,60 @@ Value vit(Graph& g, const Module& tower, const VitNames& names, const VitSpec& s
     x = g.add(x, project(g, mlp, names.mlp[1], wide, x.width));
   }
   return x;
+}
+
+std::vector<float> patch_frequencies(const Json& vision, const PatchHeads& heads,
+                                     double default_theta) {
+  const double theta = vision["rope_parameters"]["rope_theta"].number_or(default_theta, 1, 1e15);
+  const int count = heads.head_dim / 4;
+  std::vector<float> frequencies(count);
+  for (int j = 0; j < count; ++j)
+    frequencies[j] = static_cast<float>(std::pow(theta, -1.0 * j / count));
+  return frequencies;
+}
+
+Patches patchify(Graph& g, const Module& owner, VectorId table, const PatchShape& shape,
+                 const ImageProcessing& processing) {
+  const Value inputs = g.add_value(Scalar::bf16, shape.inputs());
+  const Value residual = g.add_value(Scalar::f32, shape.width);
+  g.record({.name = (owner / "patchify").name,
+            .module = owner.full(),
+            .problem = PatchifyProblem{shape},
+            .writes = {inputs, residual},
+            .bind = [=, gain = processing.gain, offset = processing.offset](const Binding& at) {
+              return PatchifyArgs{.shape = shape,
+                                  .grid = at.step.grid,
+                                  .pixels = at.step.pixels,
+                                  .gain = gain,
+                                  .offset = offset,
+                                  .table = at.vector(table),
+                                  .inputs = at.value<Bf16>(inputs),
+                                  .inputs_stride = inputs.stride(),
+                                  .residual = at.value<float>(residual),
+                                  .stride = residual.stride()};
+            }});
+  return {inputs, residual};
+}
+
+Value attend_patches(Graph& g, const Module& module, Value qkv, const VitSpec& spec) {
+  const Value heads = g.add_value(Scalar::bf16, spec.heads.width());
+  std::optional<VectorId> frequencies;
+  if (!spec.frequencies.empty()) frequencies = g.add_constant(spec.frequencies);
+  g.record({.name = (module / "attention").name,
+            .module = module.full(),
+            .problem = PatchAttentionProblem{spec.heads},
+            .reads = {qkv},
+            .writes = {heads},
+            .bind = [=, shape = spec.heads](const Binding& at) {
+              return PatchAttentionArgs{.shape = shape,
+                                        .grid = at.step.grid,
+                                        .qkv = at.value<Bf16>(qkv),
+                                        .stride = qkv.stride(),
+                                        .frequencies = at.vector(frequencies),
+                                        .out = at.value<Bf16>(heads),
+                                        .out_stride = heads.stride()};
+            }});
+  return heads;
 }
 
 Value layer_norm(Graph& g, const Module& module, Value x, float epsilon) {

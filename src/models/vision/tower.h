@@ -55,6 +55,18 @@ struct VitNames {
 Value vit(Graph& g, const Module& tower, const VitNames& names, const VitSpec& spec,
           const ImageProcessing& processing);
 
+// Its parts, for a tower of another kind.
+inline float small_dummy(float draw) { return 0.2F * (draw - 0.5F); }
+std::vector<float> patch_frequencies(const Json& vision, const PatchHeads& heads,
+                                     double default_theta);
+struct Patches {
+  Value inputs;
+  Value residual;
+};
+Patches patchify(Graph& g, const Module& owner, VectorId table, const PatchShape& shape,
+                 const ImageProcessing& processing);
+Value attend_patches(Graph& g, const Module& module, Value qkv, const VitSpec& spec);
+
 // BF16, from the residual stream.
 Value layer_norm(Graph& g, const Module& module, Value x, float epsilon);
 // Begins Stage::projector, with one row for the patches of each token. They lie together already.

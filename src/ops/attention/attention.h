@@ -17,7 +17,7 @@ struct AttentionShape {
   bool gated = false;  // each query head is followed by head_dim gate values
   KvFormat kv_format;
   int window = 0;      // a query sees itself and the window - 1 tokens before it. 0 is no limit
-  bool causal = true;  // or else spans are of one token, which sees those ahead of it too
+  bool causal = true;  // or else a query sees all its span, and the tokens ahead of that too
   bool sinks = false;  // see AttentionArgs
   bool normed_values = false;   // each value head is RMS-normalized, with no weight
   bool keys_as_values = false;  // qkv has no values: they are its keys, before their norm and RoPE
@@ -41,7 +41,7 @@ struct AttentionShape {
   }
   // The position after the last that the span's query `index` sees.
   NYBBLE_ANYWHERE int visible_end(const SequenceSpan& span, int index = 0) const {
-    return span.context_len + index + 1 + (causal ? 0 : span.ahead);
+    return span.context_len + (causal ? index + 1 : span.query_len + span.ahead);
   }
 
   std::string key() const;

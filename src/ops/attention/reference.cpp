@@ -166,7 +166,9 @@ std::vector<Sum> attention(const AttentionArgs& args) {
           const size_t at = (row - args.batch.first_token) * shape.query_heads + head;
           attend(args, args.qkv + row * args.stride + head * shape.query_pitch(),
                  &keys[start * shape.head_dim], &values[start * shape.head_dim],
-                 position + 1 + (shape.causal ? 0 : sequence.ahead) - start,
+                 (shape.causal ? position + 1
+                               : sequence.context_len + sequence.query_len + sequence.ahead) -
+                     start,
                  shape.sinks ? args.sinks[head] : -HUGE_VAL, &out[at * shape.head_dim]);
         }
       }

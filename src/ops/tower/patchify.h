@@ -7,7 +7,9 @@ namespace nybble {
 
 NYBBLE_ANYWHERE float patch_input(const PatchifyArgs& args, PatchGrid::Place place, int index) {
   const int side = args.shape.side;
-  const int color = index / (args.shape.frames * side * side);
+  const int color =
+      args.shape.by_axis ? index % kColors : index / (args.shape.frames * side * side);
+  if (args.shape.by_axis) index /= kColors;
   const int y = place.row * side + index / side % side;
   const int x = place.column * side + index % side;
   const uint8_t level = args.pixels[(int64_t{y} * args.grid.columns * side + x) * kColors + color];
@@ -22,9 +24,13 @@ class PositionTaps {
     const Axis down(place.row, args.grid.rows, side);
     const Axis across(place.column, args.grid.columns, side);
     for (int tap = 0; tap < 4; ++tap) {
-      const int entry = down.entries[tap / 2] * side + across.entries[tap % 2];
-      rows_[tap] = args.table + int64_t{entry} * args.shape.width;
+      int entry = down.entries[tap / 2] * side + across.entries[tap % 2];
       weights_[tap] = down.weights[tap / 2] * across.weights[tap % 2];
+      if (args.shape.by_axis) {
+        entry = tap % 2 == 0 ? place.column : side + place.row;
+        weights_[tap] = tap < 2 ? 1 : 0;
+      }
+      rows_[tap] = args.table + int64_t{entry} * args.shape.width;
     }
   }
 

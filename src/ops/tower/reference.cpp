@@ -9,6 +9,7 @@
 namespace nybble {
 
 std::string PatchShape::key() const {
+  if (by_axis) return format_text("{}x{} 2x{}x{}", side, side, table_side, width);
   return format_text("{}x{}x{} {}x{}", frames, side, side, table_side * table_side, width);
 }
 
@@ -72,6 +73,11 @@ std::vector<double> patch_inputs(const PatchifyArgs& args) {
         }
       }
     }
+    if (!args.shape.by_axis) continue;
+    const std::span<double> patch = std::span(out).last(args.shape.inputs());
+    const std::vector<double> planes(patch.begin(), patch.end());
+    for (size_t i = 0; i < planes.size(); ++i)
+      patch[i % (side * side) * kColors + i / (side * side)] = planes[i];
   }
   return out;
 }
@@ -83,6 +89,11 @@ std::vector<double> patch_positions(const PatchifyArgs& args) {
   for (const auto& [row, column] : places_in_order(args.grid)) {
     out.resize(out.size() + width);
     const std::span<double> sum = std::span(out).last(width);
+    if (args.shape.by_axis) {
+      for (size_t i = 0; i < width; ++i)
+        sum[i] = double{args.table[column * width + i]} + args.table[(side + row) * width + i];
+      continue;
+    }
     for (int entry = 0; entry < side * side; ++entry) {
       const double weight = tent(entry / side, side, row, args.grid.rows) *
                             tent(entry % side, side, column, args.grid.columns);

@@ -32,10 +32,11 @@ struct PatchGrid {
 inline constexpr int kColors = 3;
 
 struct PatchShape {
-  int side = 0;        // pixels
-  int frames = 1;      // a still image is repeated for each
-  int table_side = 0;  // of the square table of position embeddings
-  int width = 0;       // of an embedding
+  int side = 0;          // pixels
+  int frames = 1;        // a still image is repeated for each
+  int table_side = 0;    // of the square table of position embeddings
+  int width = 0;         // of an embedding
+  bool by_axis = false;  // see PatchifyArgs
 
   NYBBLE_ANYWHERE int inputs() const { return kColors * frames * side * side; }
   std::string key() const;
@@ -44,6 +45,9 @@ struct PatchShape {
 
 // Starts a tower. A patch's inputs are level * gain + offset, as [color][frame][y][x]. Its residual
 // is the table's bilinear interpolation at its place, where the corners of both grids coincide.
+//
+// With `by_axis`, inputs are [y][x][color], and the table is [2, table_side, width]. The residual
+// is the sum of its column's entry in the first half and its row's in the second.
 struct PatchifyArgs {
   static constexpr std::string_view kOp = "patchify";
   PatchShape shape;

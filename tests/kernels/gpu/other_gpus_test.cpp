@@ -115,7 +115,8 @@ TEST_P(UnderThePlanOf, EachFamilyGivesItsExpectedValues) {
 
 // On the GeForce cards the tower's weights wait in host memory.
 TEST_P(UnderThePlanOf, ImagesGiveTheirExpectedValues) {
-  for (const char* name : {"idefics3", "qwen35-vision", "qwen35-moe-vision", "qwen4"}) {
+  for (const char* name :
+       {"idefics3", "qwen35-vision", "qwen35-moe-vision", "qwen4", "gemma4-vision"}) {
     EngineOptions options = options_at(fixture(name), 16);
     options.max_model_len = 256;
     Engine engine = start_under(GetParam(), options, {});

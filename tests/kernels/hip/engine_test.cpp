@@ -64,8 +64,10 @@ TEST_P(EngineOnTheEmulator, RunsEachFamily) {
 
 // On a Radeon the tower's weights wait in host memory.
 TEST_P(EngineOnTheEmulator, SeesAnImage) {
-  Engine engine = start(fixture("qwen35-vision"), true);
-  EXPECT_LT(first_image_error(engine, "qwen35-vision").mean, 0.04);
+  for (const char* name : {"qwen35-vision", "gemma4-vision"}) {
+    Engine engine = start(fixture(name), true);
+    EXPECT_LT(first_image_error(engine, name).mean, 0.04) << name;
+  }
 }
 
 // A token at a time, each mixture takes two launches.

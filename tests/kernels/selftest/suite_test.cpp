@@ -339,6 +339,7 @@ TEST(SelfCheck, PassesEveryCpuKernelAndFailsOneThatDoesNothing) {
       if constexpr (requires { each.shape.key_heads; }) each.shape = {16, 48};
       if constexpr (std::is_same_v<P, PatchifyProblem>) each.shape = {16, 2, 48, 1152};
       if constexpr (std::is_same_v<P, PatchAttentionProblem>) each.shape = {16, 72};
+      if constexpr (std::is_same_v<P, NormHeadsProblem>) each.shape = {16, 72};
       if constexpr (std::is_same_v<P, StateSpaceProblem>) each.shape = {64, 64, 8};
       if constexpr (std::is_same_v<P, BlockConvProblem>) each.shape = {5120, 2, 16};
       if constexpr (std::is_same_v<P, TopTokensProblem>) each.shape = {5120, 16};

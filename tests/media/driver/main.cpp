@@ -22,12 +22,14 @@ void write_image(std::string_view file) {
 
 void write_views(std::string_view file, const Json& settings) {
   const int tile = settings["tile"].integer_or(0, 0, kLargestInt);
-  const ImageProcessing processing = read_image_processing(
-      {.layout = tile > 0 ? ImageProcessing::Layout::tiled : ImageProcessing::Layout::scaled,
-       .patch = settings["patch"].integer_or(16, 1, 64),
-       .merge = settings["merge"].integer_or(2, 1, 8),
-       .tile = tile},
-      settings["preprocessor"], settings["overrides"]);
+  auto layout = tile > 0 ? ImageProcessing::Layout::tiled : ImageProcessing::Layout::scaled;
+  if (settings["filled"].boolean_or(false)) layout = ImageProcessing::Layout::filled;
+  const ImageProcessing processing =
+      read_image_processing({.layout = layout,
+                             .patch = settings["patch"].integer_or(16, 1, 64),
+                             .merge = settings["merge"].integer_or(2, 1, 8),
+                             .tile = tile},
+                            settings["preprocessor"], settings["overrides"]);
   const ViewPlan plan = plan_views(measure_image(file), processing);
   const Json head = {
       {"width", plan.view_size().width},

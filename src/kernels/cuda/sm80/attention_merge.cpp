@@ -14,7 +14,7 @@ struct MergePrefillKernel {
   Splits splits;
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
-    const Work work = find_work(args, tiles);
+    const Work work = find_work<true>(args, tiles);
     const int dim = args.shape.head_dim;
     const int at = (block_y() * kThreads + thread_index()) * 4;
     const int query = work.first_query + at / dim;

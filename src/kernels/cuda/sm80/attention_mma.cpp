@@ -1,4 +1,4 @@
-// Causal attention for prefill on warp-level products, within the 99 KiB of a GeForce GPU.
+// Attention for prefill on warp-level products, within the 99 KiB of a GeForce GPU.
 //
 // Each warp has 16 queries. Keys and values pass through registers, where a quantized cache is
 // converted: the values arrive while the keys are multiplied, and the next keys while the values
@@ -57,7 +57,7 @@ struct MmaPrefillKernel {
   }
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
-    const Work work = find_work(args, tiles);
+    const Work work = find_work<true>(args, tiles);
     pdl_wait();
     if (work.first_query < 0) return;
     const auto [begin, end, used] = splits.range(args.shape, work, block_y());
@@ -95,7 +95,7 @@ struct MmaPrefillKernel {
         }
       }
       if (first + kTokens > unmasked || first < last_window_start) {
-        mask_scores(args.shape, scores, first, positions);
+        mask_scores(args.shape, scores, first, positions, work.least_context);
       }
       Mask::apply(seen, scores);
       running.shrink(running.weigh(scores, scale));

@@ -53,17 +53,20 @@ void launch_splits(const Stream& stream, const AttentionArgs& args, Workspace wo
   if (count > 1) merge_splits(stream, args, tiles, splits);
 }
 
-// Hides the tokens from `first_token` on that a lane's two queries do not see.
+// Hides the tokens from `first_token` on that a lane's two queries do not see. Both see up to
+// `least_context`, wherever they are.
 template <int kCount>
 NYBBLE_DEVICE void mask_scores(const AttentionShape& shape, Floats4 (&scores)[kCount],
-                               int first_token, const int (&positions)[2]) {
+                               int first_token, const int (&positions)[2], int least_context = 0) {
   const unsigned window = shape.window != 0 ? shape.window : 1U << 31;
   NYBBLE_UNROLL
   for (int i = 0; i < 4 * kCount; ++i) {
     const int token = first_token + i / 4 * 8 + thread_index() % 4 * 2 + i % 2;
     // A token after the query wraps around to a distance beyond any window.
     const auto distance = static_cast<unsigned>(positions[i % 4 / 2] - token);
-    if (distance >= window) scores[i / 4][i % 4] = -INFINITY;
+    const bool lies_ahead =
+        least_context > 0 && token > positions[i % 4 / 2] && token < least_context;
+    if (distance >= window && !lies_ahead) scores[i / 4][i % 4] = -INFINITY;
   }
 }
 

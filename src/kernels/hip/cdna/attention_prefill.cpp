@@ -1,4 +1,4 @@
-// Causal attention for prefill.
+// Attention for prefill.
 #include "kernels/hip/cdna/attention_block.h"
 #include "kernels/hip/cdna/kernels.h"
 
@@ -19,7 +19,7 @@ struct PrefillKernel {
   int tiles;  // in the grid
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
-    const Work work = find_work(args, tiles);
+    const Work work = find_work<true>(args, tiles);
     pdl_wait();
     if (work.first_query < 0) return;
     Attention attention;
@@ -36,7 +36,8 @@ struct PrefillKernel {
     const int unmasked = work.position(work.first_query + wave_index() * kPrefillColumns * 16) + 1;
     const auto mask = [&](int c, int first, auto& scores) {
       if (first + kKvBlockTokens <= unmasked && first >= args.shape.window_start(last)) return;
-      mask_scores(scores, first, args.shape.window_start(positions[c]), positions[c]);
+      mask_scores(scores, first, args.shape.window_start(positions[c]),
+                  max(positions[c], work.least_context - 1));
     };
     attention.attend(args, shared, work.sequence, work.kv_head, work.begin(args.shape), last, mask);
     NYBBLE_UNROLL
