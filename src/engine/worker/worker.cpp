@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
+#include <thread>
 
 namespace nybble {
 namespace {
@@ -81,6 +82,7 @@ Ticket Worker::submit(const StepPlan& plan) {
     model_.run(Stage::decoder, step, blocks_);
   }
   decoder_done_->record();
+  replayed_ = has_graph_for(plan);
   if (plan.num_logits > 0) compute_logits(0);
   const Ticket ticket{submitted_++};
   if (plan.num_masks == 0) finish();
@@ -92,11 +94,18 @@ void Worker::submit_masks(std::span<const uint32_t> masks) {
   finish();
 }
 
+void Worker::wait_for_decoder() {
+  if (!replayed_) return decoder_done_->wait();
+  while (std::chrono::steady_clock::now() < timer_.due() && !decoder_done_->has_passed())
+    std::this_thread::yield();
+}
+
 StepResults Worker::collect(Ticket ticket) {
   if (ticket != Ticket{collected_}) throw std::logic_error("a step is collected out of order");
   const ProfiledRange range(backend_, "collect");
   const Download& download = downloads_[collected_++ % downloads_.size()];
   download.done->wait();
+  timer_.step_ended(std::chrono::steady_clock::now());
   return download.results;
 }
 

@@ -16,6 +16,7 @@
 #include "engine/worker/image_encoder.h"
 #include "engine/worker/step_buffers.h"
 #include "engine/worker/step_plan.h"
+#include "engine/worker/step_timer.h"
 #include "graph/executable.h"
 
 namespace nybble {
@@ -45,8 +46,9 @@ class Worker {
   void submit_masks(std::span<const uint32_t> masks);
   // Queues the commits and the copies of a plan that has no spans.
   void settle(const StepPlan& plan) { prepare(plan, std::nullopt); }
-  // Returns when only the head, sampling and drafts are left of the last step.
-  void wait_for_decoder() { decoder_done_->wait(); }
+  // Returns when only the head, sampling and drafts are left of the last step. After a graph, it
+  // returns sooner if those are too short to hide the next step's launch.
+  void wait_for_decoder();
   // Waits for a step. Steps are collected in order.
   StepResults collect(Ticket ticket);
 
@@ -110,6 +112,8 @@ class Worker {
   Prepared last_{};
   MidStepSnapshot snapshot_;
   std::unique_ptr<Event> decoder_done_;
+  bool replayed_ = false;  // the last step
+  StepTimer timer_;
   std::array<Download, 2> downloads_;
   uint64_t submitted_ = 0;
   uint64_t collected_ = 0;

@@ -254,6 +254,12 @@ Reason wide_attention_declines(const Problem& problem) {
   return std::nullopt;
 }
 
+Reason wide_wgmma_declines(const Problem& problem) {
+  if (auto reason = wide_attention_declines(problem)) return reason;
+  if (problem.as<AttentionProblem>().shape.kv_format == kFp8Kv) return std::nullopt;
+  return "it takes an FP8 cache";
+}
+
 size_t wide_workspace(const Problem&, const LaunchSize&, const DeviceInfo& device) {
   return WideSplits::bytes(device.num_sms);
 }
@@ -423,6 +429,14 @@ constexpr KernelInfo kCudaKernels[] = {
      .declines = wide_attention_declines,
      .workspace_bytes = wide_workspace,
      .cost = linear_in_tokens<60>},
+    {.name = "attention_wide_wgmma",
+     .summary = "flash attention in which two warpgroups share each query, for decode too",
+     .op = AttentionArgs::kOp,
+     .needs = kWgmma | kTma,
+     .shared_bytes = 227 << 10,
+     .declines = wide_wgmma_declines,
+     .workspace_bytes = wide_workspace,
+     .cost = linear_in_tokens<30>},
     {.name = "attention_wgmma",
      .summary = "flash attention over the KV blocks, with one loading and two computing warpgroups",
      .op = AttentionArgs::kOp,

@@ -199,6 +199,11 @@ struct MmaBlock {
 // them.
 inline int wgmma_tokens(const WeightDesc& desc, int num_tokens) {
   const bool narrow = count_row_tiles(desc) < 4;
+  // Small blocks spread a narrow layer over more SMs, and their partials are soon added.
+  if (narrow && gpu_tile_code(desc) == TileCode::bf16 && num_tokens > 32) {
+    const int cells = count_row_tiles(desc) * num_tokens;
+    if (cells <= 8192) return cells <= 2048 ? 32 : 64;
+  }
   if (!narrow && num_tokens > 256 && 8 * round_up(num_tokens, 256) <= 9 * round_up(num_tokens, 128))
     return 256;
   return std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(num_tokens))), 8, 128);
@@ -375,15 +380,13 @@ struct WideSplits {
   static constexpr int kBlockQueries = 32;
   static constexpr size_t kSharedBytes = 80 << 10;
   static constexpr int kMax = 64;
-  static constexpr int kRounds =
-      2;  // of blocks on an SM, which even out contexts of unequal length
+  static constexpr int kSmQueries = 64;  // at most, of all splits
 
-  static int count(int blocks, int num_sms) {
-    return std::clamp(kRounds * num_sms / blocks, 1, kMax);
+  static int count(int queries, int num_sms) {
+    return std::clamp(kSmQueries * num_sms / queries, 1, kMax);
   }
   static size_t bytes(int num_sms) {
-    return sizeof(float) * kRounds * num_sms * kBlockQueries *
-           DecodeSplits::partial_floats(kHeadDim);
+    return sizeof(float) * kSmQueries * num_sms * DecodeSplits::partial_floats(kHeadDim);
   }
 };
 

@@ -101,7 +101,7 @@ struct ConvolveKernel : Mixer {
 // block_y() is the sequence, and block_x() some channels of one group. A team of lanes holds the
 // state of four channels, which are of one head.
 struct Recurrence : Mixer {
-  static constexpr int kTeam = 16;
+  static constexpr int kTeam = 32;
   static constexpr int kTeams = 8;
   static constexpr int kThreads = kTeams * kTeam;
   static constexpr int kQuads = kStateSize / kTeam / 4;   // of a lane, in each channel
@@ -251,10 +251,10 @@ struct ScanKernel : Recurrence {
       block_sync();
       next = fetch(place, first + kTokens, end);
       NYBBLE_UNROLL_BY(2)
-      for (int at = 0; at < kTokens; at += 4) {
-        float parts[kTeam];  // of four tokens and four channels
+      for (int at = 0; at < kTokens; at += kTeam / 4) {
+        float parts[kTeam];  // four channels of each token
         NYBBLE_UNROLL
-        for (int i = 0; i < 4; ++i) {
+        for (int i = 0; i < kTeam / 4; ++i) {
           const Floats4 sums = state.advance(shared.b_and_c[at + i], shared.inputs[team()][at + i],
                                              shared.decays[team()][at + i]);
           NYBBLE_UNROLL

@@ -440,6 +440,11 @@ void add_cases<LinearProblem>(std::vector<Case>& cases) {
     add_linear(cases, format, {{4096, 512, 512}, 512}, ++turn, 700);
     add_linear(cases, format, {{640, 640}, 1280, true}, ++turn, 1100);
   }
+  // Routers and gates, in blocks of few tokens.
+  for (const int num_tokens : {70, 770, 2700, 4400}) {
+    add_linear(cases, kBf16Weights, {{48, 48}, 1088}, ++turn, num_tokens);
+    add_linear(cases, kBf16Weights, {{257}, 512}, ++turn, num_tokens);
+  }
   for (const int num_tokens : {5, 33}) {
     add_linear(cases, kNvfp4A16Weights, {{24}, 2176}, 2, num_tokens, true);
   }

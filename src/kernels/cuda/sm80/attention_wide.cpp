@@ -4,59 +4,17 @@
 // warps share those queries: each multiplies its quarter, they add up their scores in shared
 // memory, and each then weighs its quarter of the values. The next keys and values wait in
 // registers, where an FP8 cache is converted.
-#include "kernels/cuda/sm80/attention_prefill.h"
+#include "kernels/cuda/sm80/attention_wide.h"
+
 #include "kernels/cuda/sm80/kernels.h"
 #include "kernels/cuda/sm80/swizzled_rows.h"
 
 namespace nybble::gpu {
 namespace {
 
-constexpr int kDim = WideSplits::kHeadDim;
 constexpr int kQueries = WideSplits::kBlockQueries;
 constexpr int kTokens = 32;  // at a time
 static_assert(kKvBlockTokens % kTokens == 0);
-
-// block_x() is a tile of one KV head's queries. The launcher does not know the contexts, so each
-// block works out here how many of the splits its own needs.
-struct WidePlan {
-  static constexpr int kLeastSplitTokens = 4 * kTokens;
-
-  AttentionArgs args;
-  int tiles;
-  int splits;  // in the grid
-  float* partials;
-
-  struct Tile : prefill::Work {
-    int first_position;
-    int end_position;
-    int tokens_each;  // of a split
-
-    NYBBLE_DEVICE int used() const { return ceil_div(end_position - first_position, tokens_each); }
-    NYBBLE_DEVICE int row(int query) const { return sequence.first_token + token(query); }
-  };
-
-  // Later tiles see more KV blocks, so they go first. Past the last one, first_query is negative.
-  NYBBLE_DEVICE Tile find() const {
-    const int group = args.shape.query_heads / args.shape.kv_heads;
-    const int number = tiles - 1 - block_x() / args.shape.kv_heads;
-    const bool has_one_each = args.batch.max_query_len * group <= kQueries;
-    const SequenceTile found = has_one_each ? SequenceTile{args.batch.sequences[number], 0}
-                                            : find_tile(args.batch, number, kQueries, group);
-    Tile tile{{found.sequence, block_x() % args.shape.kv_heads, group, found.index * kQueries}};
-    if (found.index < 0) return tile;
-    tile.first_position = tile.begin(args.shape);
-    tile.end_position = tile.position(tile.first_query + kQueries - 1) + 1;
-    const int share = ceil_div(tile.end_position - tile.first_position, splits);
-    tile.tokens_each = max(ceil_div(share, kTokens) * kTokens, kLeastSplitTokens);
-    return tile;
-  }
-
-  // For one of the tile's queries: its unnormalized output, its largest base-2 logit and its sum.
-  NYBBLE_DEVICE float* partial(int split, int query) const {
-    return row_of(partials, (block_x() * splits + split) * kQueries + query,
-                  DecodeSplits::partial_floats(kDim));
-  }
-};
 
 // block_y() is the split.
 template <Element kType>
@@ -253,21 +211,19 @@ struct MergeWideKernel : WidePlan {
 
 }  // namespace
 
+void merge_wide_splits(const Stream& stream, const WidePlan& plan) {
+  if (plan.splits == 1) return;
+  launch(stream, {plan.blocks(), min(plan.longest(), plan.tile_queries)}, MergeWideKernel{plan});
+}
+
 void attention_wide(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
-  const Batch& batch = args.batch;
-  const int group = args.shape.query_heads / args.shape.kv_heads;
-  const int longest = batch.max_query_len * group;
-  const int tiles =
-      batch.count + (longest <= kQueries ? 0 : (batch.num_tokens * group - batch.count) / kQueries);
-  const int blocks = tiles * args.shape.kv_heads;
-  const WidePlan plan{args, tiles, WideSplits::count(blocks, stream.num_sms),
-                      static_cast<float*>(workspace.data)};
+  const WidePlan plan(stream, args, workspace, kQueries, 4 * kTokens);
   if (args.shape.kv_format == kFp8Kv) {
-    launch(stream, {blocks, plan.splits}, WideAttentionKernel<Element::e4m3>{plan});
+    launch(stream, {plan.blocks(), plan.splits}, WideAttentionKernel<Element::e4m3>{plan});
   } else {
-    launch(stream, {blocks, plan.splits}, WideAttentionKernel<Element::bf16>{plan});
+    launch(stream, {plan.blocks(), plan.splits}, WideAttentionKernel<Element::bf16>{plan});
   }
-  if (plan.splits > 1) launch(stream, {blocks, min(longest, kQueries)}, MergeWideKernel{plan});
+  merge_wide_splits(stream, plan);
 }
 
 }  // namespace nybble::gpu

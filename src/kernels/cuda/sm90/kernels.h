@@ -10,6 +10,7 @@ void linear_wgmma_fp8(const Stream& stream, const LinearArgs& args, Workspace wo
 void expert_wgmma(const Stream& stream, const ExpertLinearArgs& args, Workspace workspace);
 void attention_decode_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
+void attention_wide_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void patch_attention_wgmma(const Stream& stream, const PatchAttentionArgs& args,
                            Workspace workspace);
 void gated_delta_wgmma(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
@@ -21,6 +22,7 @@ inline std::vector<NamedLauncher> sm90_launchers(const Stream& stream) {
           bind("expert_wgmma", stream, expert_wgmma),
           bind("attention_decode_wgmma", stream, attention_decode_wgmma),
           bind("attention_wgmma", stream, attention_wgmma),
+          bind("attention_wide_wgmma", stream, attention_wide_wgmma),
           bind("patch_attention_wgmma", stream, patch_attention_wgmma),
           bind("gated_delta_wgmma", stream, gated_delta_wgmma),
           bind("delta_rule_wgmma", stream, delta_rule_wgmma)};

@@ -53,7 +53,7 @@ struct LinearKernel : LinearPlan {
   using Shared = Pipeline<Stage, kStages>;
 
   NYBBLE_DEVICE BlockCoord place_of(int block) const {
-    if constexpr (kTokens < 128) return {block, 0};
+    if constexpr (kTokens < (kCode == TileCode::bf16 ? 32 : 128)) return {block, 0};
     // A group's input stays in L2 while all the weights pass it.
     return place_swizzled(block, weight.grid.row_tiles, token_blocks, kTokens == 256 ? 4 : 16);
   }
@@ -218,7 +218,11 @@ void launch_blocks(const Stream& stream, const LinearArgs& args, const CUtensorM
   constexpr int kBlocks = kFew && words_per_vec8(kCode) == 1 ? 2 : 1;
   constexpr int kAddingSteps = kFew ? 4 : 12;
   using Kernel = LinearKernel<kCode, kTokens, kTiles, kBlocks, kFp8>;
-  // These two take turns as M grows, so a warm-up may meet only one.
+  // These take turns as M grows, so a warm-up may meet only one.
+  if constexpr (kCode == TileCode::bf16 && kTokens >= 64) {
+    prepare<LinearKernel<kCode, 32, kTiles, kBlocks>>(stream);
+    prepare<LinearKernel<kCode, 64, kTiles, kBlocks>>(stream);
+  }
   if constexpr (kTokens >= 128 && !kFp8)
     prepare<LinearKernel<kCode, 128 + 256 - kTokens, kTiles, kBlocks>>(stream);
 
