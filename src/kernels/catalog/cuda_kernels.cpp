@@ -176,7 +176,7 @@ double wgmma_fp8_cost(const Problem& problem, int num_tokens, const DeviceInfo& 
 
 size_t wgmma_fp8_workspace(const Problem& problem, const LaunchSize& size,
                            const DeviceInfo& device) {
-  return wgmma_scratch_bytes(128, device.num_sms) +
+  return wgmma_scratch_bytes(std::max(size.num_tokens, 128), device.num_sms) +
          size_t{1} * size.num_tokens * problem.weight().size_k;
 }
 

@@ -151,12 +151,13 @@ struct Mainloop {
 // lie, since the input has the same order within each 16 columns. These tensor cores keep only
 // about 14 bits of a sum, so each stage's is added to the accumulators apart. The caller releases
 // the last stage.
+template <int kTokens>
 struct Fp8Mainloop {
-  static constexpr int kTokens = 128;
+  static constexpr int kPartTokens = 128;  // whose sums the registers hold beside the accumulators
   static constexpr int kTiles = 2;
   static constexpr int kBoxCols = kTiles * kTileCols;
   struct alignas(1024) Stage {
-    SwizzledTile<kTokens> x[1];
+    SwizzledTile<kPartTokens> x[kTokens / kPartTokens];  // one box
     uint8_t tiles[kTiles][tile_bytes(TileCode::e4m3)];
     uint8_t room[2048];  // for the epilogue's rows
   };
@@ -164,7 +165,7 @@ struct Fp8Mainloop {
   template <class Pipe, class State>
   NYBBLE_DEVICE static void multiply(Pipe& pipeline, State& at, int steps,
                                      Floats4 (&acc)[kTokens / 8]) {
-    Floats4 sums[kTokens / 8] = {};
+    Floats4 sums[kPartTokens / 8] = {};
     for (int step = 0; step < steps; ++step) {
       const TileSlices inputs(pipeline.stage(at).x);
       const Stage& stage = pipeline.await(at);
@@ -176,19 +177,25 @@ struct Fp8Mainloop {
             step_offset<TileCode::e4m3>(thread_index() / 32, thread_index() % 32, k % 2 * 2));
       }
       pin(operands);
-      pin(sums);
-      wgmma_begin();
-      wgmma_e4m3<false>(sums, operands[0], inputs.columns(0, 0));
       NYBBLE_UNROLL
-      for (int k = 1; k < 2 * kTiles; ++k)
-        wgmma_e4m3<true>(sums, operands[k], inputs.columns(0, k));
-      wgmma_commit();
-      wgmma_await<0>();
-      pin(sums);
-      if (step + 1 < steps) pipeline.empty[at.stage].arrive();
+      for (int part = 0; part < kTokens / kPartTokens; ++part) {
+        pin(sums);
+        wgmma_begin();
+        wgmma_e4m3<false>(sums, operands[0], inputs.columns(part, 0));
+        NYBBLE_UNROLL
+        for (int k = 1; k < 2 * kTiles; ++k)
+          wgmma_e4m3<true>(sums, operands[k], inputs.columns(part, k));
+        wgmma_commit();
+        wgmma_await<0>();
+        pin(sums);
+        if ((part + 1) * kPartTokens == kTokens && step + 1 < steps)
+          pipeline.empty[at.stage].arrive();
+        NYBBLE_UNROLL
+        for (int i = 0; i < kPartTokens / 2; ++i)
+          acc[part * kPartTokens / 8 + i / 4][i % 4] += sums[i / 4][i % 4];
+        pin(acc);
+      }
       at.advance();
-      NYBBLE_UNROLL
-      for (int i = 0; i < kTokens / 2; ++i) acc[i / 4][i % 4] += sums[i / 4][i % 4];
     }
   }
 };

@@ -38,8 +38,8 @@ struct LinearKernel : LinearPlan {
   static constexpr bool kMayWriteRows = kTokens >= 128;
   static constexpr int kThreads = kWarps * 32 + (kMovesRegisters ? kWarpgroup : 64);
   static constexpr int kBlocksPerSm = kBlocks;
-  using Loop =
-      std::conditional_t<kFp8, Fp8Mainloop, Mainloop<kCode, kTokens, kTiles, kMayWriteRows>>;
+  using Loop = std::conditional_t<kFp8, Fp8Mainloop<std::max(kTokens, 128)>,
+                                  Mainloop<kCode, kTokens, kTiles, kMayWriteRows>>;
   using Stage = typename Loop::Stage;
   using Exchange = SplitKExchange<kWarps, kTokens / 8>;
   using Shares = SplitKShares<kWarps, kTokens / 8>;
@@ -223,8 +223,8 @@ void launch_blocks(const Stream& stream, const LinearArgs& args, const CUtensorM
     prepare<LinearKernel<kCode, 32, kTiles, kBlocks>>(stream);
     prepare<LinearKernel<kCode, 64, kTiles, kBlocks>>(stream);
   }
-  if constexpr (kTokens >= 128 && !kFp8)
-    prepare<LinearKernel<kCode, 128 + 256 - kTokens, kTiles, kBlocks>>(stream);
+  if constexpr (kTokens >= 128)
+    prepare<LinearKernel<kCode, 128 + 256 - kTokens, kTiles, kBlocks, kFp8>>(stream);
 
   const Tiles weight(*args.weight);
   const EpilogueWriter writer = EpilogueWriter::of(args);
@@ -280,9 +280,10 @@ void linear_wgmma(const Stream& stream, const LinearArgs& args, Workspace worksp
 }
 
 void linear_wgmma_fp8(const Stream& stream, const LinearArgs& args, Workspace workspace) {
-  constexpr int kTokens = Fp8Mainloop::kTokens;
+  const int tokens = std::max(wgmma_tokens(args.weight->desc, args.num_tokens), 128);
   const int size_k = args.weight->desc.size_k;
-  auto* x = workspace_at<uint8_t>(workspace.data, wgmma_scratch_bytes(kTokens, stream.num_sms));
+  auto* x = workspace_at<uint8_t>(
+      workspace.data, wgmma_scratch_bytes(std::max(args.num_tokens, 128), stream.num_sms));
   launch(stream, {args.num_tokens},
          InputKernel<OperandQuantizer>{.tokens = TokenTiles(args, args.num_tokens),
                                        .norm = norm_of(args),
@@ -290,8 +291,11 @@ void linear_wgmma_fp8(const Stream& stream, const LinearArgs& args, Workspace wo
                                        .gain = 1,
                                        .depth = size_k,
                                        .quantizer = {x, size_k}});
-  launch_blocks<TileCode::e4m3, kTokens, true>(
-      stream, args, map_matrix(x, args.num_tokens, size_k, size_k, kTokens), workspace.data);
+  (tokens == 256 ? launch_blocks<TileCode::e4m3, 256, true>
+                 : launch_blocks<TileCode::e4m3, 128, true>)(stream, args,
+                                                             map_matrix(x, args.num_tokens, size_k,
+                                                                        size_k, tokens),
+                                                             workspace.data);
 }
 
 }  // namespace nybble::gpu

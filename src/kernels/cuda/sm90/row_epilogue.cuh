@@ -46,16 +46,15 @@ NYBBLE_DEVICE void add_biases(const EpilogueWriter& writer, int row, Floats4 (&a
   for (int i = 0; i < 4 * kCount; ++i) acc[i / 4][i % 4] += biases[i % 4 / 2];
 }
 
-// By all the warps that multiply, with their scales and biases applied. The stage is free
-// afterwards.
-template <class Stage, int kCount>
-NYBBLE_DEVICE void write_through(Stage& stage, const EpilogueWriter& writer, int first_token,
-                                 int row_tile, const Floats4 (&acc)[kCount]) {
-  // In vectors. The rows start in different banks.
-  constexpr int kPitch = kTileRows / 8 + 1;
-  constexpr int kFloatPitch = kTileRows / 4 + 1;
+// In vectors. The rows start in different banks.
+inline constexpr int kRowPitch = kTileRows / 8 + 1;
+inline constexpr int kFloatPitch = kTileRows / 4 + 1;
+
+template <int kCount, class Stage>
+NYBBLE_DEVICE void write_at_once(Stage& stage, const EpilogueWriter& writer, int first_token,
+                                 int row_tile, const Floats4* acc) {
   constexpr int kTokens = 8 * kCount;
-  static_assert(kTokens * kPitch * sizeof(Words4) <= sizeof(Stage));
+  static_assert(kTokens * kRowPitch * sizeof(Words4) <= sizeof(Stage));
   auto* rows = reinterpret_cast<Words4*>(&stage);
   const int warp = thread_index() / 32;
   const int lane = thread_index() % 32;
@@ -78,22 +77,22 @@ NYBBLE_DEVICE void write_through(Stage& stage, const EpilogueWriter& writer, int
     group_sync(1, kEpilogueThreads);
     Words4 matrices;
     const auto stage_gated = [&](Activation kind) {
-      Words4* mine = rows + lane * kPitch + warp;
+      Words4* mine = rows + lane * kRowPitch + warp;
       NYBBLE_UNROLL
       for (int n = 0; n < kCount; ++n) {
         matrices[n % 4] =
             pack_bf16x2(gated(kind, acc[n][0], acc[n][2]), gated(kind, acc[n][1], acc[n][3]));
-        if (n % 4 == 3) store_matrices_transposed(mine + n / 4 * 32 * kPitch, matrices);
+        if (n % 4 == 3) store_matrices_transposed(mine + n / 4 * 32 * kRowPitch, matrices);
       }
     };
     const auto stage_ungated = [&](Activation kind) {
-      Words4* mine = rows + lane % 16 * kPitch + 2 * warp + lane / 16;
+      Words4* mine = rows + lane % 16 * kRowPitch + 2 * warp + lane / 16;
       NYBBLE_UNROLL
       for (int i = 0; i < 2 * kCount; ++i) {
         const Floats4& tile = acc[i / 2];
         matrices[i / 2 % 2 + i % 2 * 2] =
             pack_bf16x2(ungated(kind, tile[i % 2 * 2]), ungated(kind, tile[i % 2 * 2 + 1]));
-        if (i % 4 == 3) store_matrices_transposed(mine + i / 4 * 16 * kPitch, matrices);
+        if (i % 4 == 3) store_matrices_transposed(mine + i / 4 * 16 * kRowPitch, matrices);
       }
     };
     // Nothing hides this time, so the common kinds have loops of their own.
@@ -106,9 +105,21 @@ NYBBLE_DEVICE void write_through(Stage& stage, const EpilogueWriter& writer, int
     } else {
       stage_ungated(activation);
     }
-    store_rows<Bf16, kPitch>(rows, takes_gate(activation) ? 3 : 4, kTokens, writer, first_token,
-                             row_tile);
+    store_rows<Bf16, kRowPitch>(rows, takes_gate(activation) ? 3 : 4, kTokens, writer, first_token,
+                                row_tile);
   }
+}
+
+// By all the warps that multiply, with their scales and biases applied. The stage is free
+// afterwards.
+template <class Stage, int kCount>
+NYBBLE_DEVICE void write_through(Stage& stage, const EpilogueWriter& writer, int first_token,
+                                 int row_tile, const Floats4 (&acc)[kCount]) {
+  constexpr int kAtOnce =
+      8 * kCount * kRowPitch * sizeof(Words4) <= sizeof(Stage) ? kCount : kCount / 2;
+  NYBBLE_UNROLL
+  for (int first = 0; first < kCount; first += kAtOnce)
+    write_at_once<kAtOnce>(stage, writer, first_token + 8 * first, row_tile, acc + first);
   fence_for_async_readers();
 }
 
