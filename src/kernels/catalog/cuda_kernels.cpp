@@ -177,7 +177,7 @@ double wgmma_fp8_cost(const Problem& problem, int num_tokens, const DeviceInfo& 
 
 size_t wgmma_fp8_workspace(const Problem& problem, const LaunchSize& size,
                            const DeviceInfo& device) {
-  return wgmma_scratch_bytes(128, device.num_sms) +
+  return wgmma_scratch_bytes(std::max(size.num_tokens, 128), device.num_sms) +
          size_t{1} * size.num_tokens * problem.weight().size_k;
 }
 
@@ -253,6 +253,12 @@ Reason wide_attention_declines(const Problem& problem) {
   if (shape.sinks || shape.gated) return "it lacks attention sinks and gates";
   if (!shape.causal) return "it takes causal attention alone";
   return std::nullopt;
+}
+
+Reason wide_wgmma_declines(const Problem& problem) {
+  if (auto reason = wide_attention_declines(problem)) return reason;
+  if (problem.as<AttentionProblem>().shape.kv_format == kFp8Kv) return std::nullopt;
+  return "it takes an FP8 cache";
 }
 
 size_t wide_workspace(const Problem&, const LaunchSize&, const DeviceInfo& device) {
@@ -424,6 +430,14 @@ constexpr KernelInfo kCudaKernels[] = {
      .declines = wide_attention_declines,
      .workspace_bytes = wide_workspace,
      .cost = linear_in_tokens<60>},
+    {.name = "attention_wide_wgmma",
+     .summary = "flash attention in which two warpgroups share each query, for decode too",
+     .op = AttentionArgs::kOp,
+     .needs = kWgmma | kTma,
+     .shared_bytes = 227 << 10,
+     .declines = wide_wgmma_declines,
+     .workspace_bytes = wide_workspace,
+     .cost = linear_in_tokens<30>},
     {.name = "attention_wgmma",
      .summary = "flash attention over the KV blocks, with one loading and two computing warpgroups",
      .op = AttentionArgs::kOp,
