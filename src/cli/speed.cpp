@@ -9,11 +9,10 @@ namespace nybble::cli {
 namespace {
 
 double matrix_seconds(const ModelWork& work, const DeviceLimits& limits, double tokens,
-                      double pairs) {
+                      double attention_flops) {
   const double fp8_rate = limits.fp8_flops > 0 ? limits.fp8_flops : limits.bf16_flops;
   const double fp4_rate = limits.fp4_flops > 0 ? limits.fp4_flops : fp8_rate;
-  return (tokens * work.bf16_flops_per_token + pairs * work.attention_flops_per_pair) /
-             limits.bf16_flops +
+  return (tokens * work.bf16_flops_per_token + attention_flops) / limits.bf16_flops +
          tokens * (work.fp8_flops_per_token / fp8_rate + work.fp4_flops_per_token / fp4_rate);
 }
 
@@ -23,10 +22,7 @@ double weight_bytes(const ModelWork& work, int tokens) {
          static_cast<double>(work.routed_expert_bytes) * share_of_experts_used(work.route, tokens);
 }
 
-// Of that many tokens of context, by the query at their end.
-double attended(const ModelWork& work, double context) {
-  return work.attended_tokens > 0 ? std::min<double>(context, work.attended_tokens) : context;
-}
+double causal_pairs(double tokens) { return tokens * (tokens + 1) / 2; }
 
 }  // namespace
 
@@ -41,23 +37,29 @@ double prefill_limit(const ModelWork& work, const DeviceLimits& limits, int prom
   const int full_steps = prompt_tokens / tokens_per_step;
   const double bytes = full_steps * weight_bytes(work, tokens_per_step) +
                        weight_bytes(work, prompt_tokens % tokens_per_step);
-  const double most = attended(work, tokens);
-  const double pairs = most * (most + 1) / 2 + (tokens - most) * most;
+  double flops = work.attention_flops_per_pair * causal_pairs(tokens);
+  for (const ModelWork::Limited& layers : work.limited_attention) {
+    flops -= layers.flops_per_pair * causal_pairs(std::max(prompt_tokens - layers.tokens, 0));
+  }
   return tokens / std::max(bytes / limits.read_bytes_per_second,
-                           matrix_seconds(work, limits, tokens, pairs));
+                           matrix_seconds(work, limits, tokens, flops));
 }
 
 double decode_limit(const ModelWork& work, const DeviceLimits& limits, int sequences,
                     double context) {
   // The state is read, and written at least as often as the deferred updates run out.
-  const double sequence_bytes =
+  double sequence_bytes =
       (1 + 1.0 / kMaxDeferred) * static_cast<double>(work.state_bytes_per_sequence) +
-      static_cast<double>(work.kv_bytes_per_token) * attended(work, context) +
-      static_cast<double>(work.index_bytes_per_token) * context;
+      static_cast<double>(work.kv_bytes_per_token) * context;
+  double flops = work.attention_flops_per_pair * context;
+  for (const ModelWork::Limited& layers : work.limited_attention) {
+    const double unseen = std::max(context - layers.tokens, 0.0);
+    sequence_bytes -= layers.bytes_per_token * unseen;
+    flops -= layers.flops_per_pair * unseen;
+  }
   const double bytes = weight_bytes(work, sequences) + sequences * sequence_bytes;
-  return sequences /
-         std::max(bytes / limits.read_bytes_per_second,
-                  matrix_seconds(work, limits, sequences, sequences * attended(work, context)));
+  return sequences / std::max(bytes / limits.read_bytes_per_second,
+                              matrix_seconds(work, limits, sequences, sequences * flops));
 }
 
 std::optional<SteadyDecode> steady_decode(std::span<const TokenEvent> events, size_t sequences) {

@@ -34,10 +34,14 @@ struct ModelWork {
   double fp4_flops_per_token = 0;  // a product for each NVFP4 term of the input
   // For one query token and one token that it attends to. FP8 products count half.
   double attention_flops_per_pair = 0;
-  // With sparse attention: the most tokens that a query sees, and what its indexer reads for each
-  // token of the context.
-  int attended_tokens = 0;
-  size_t index_bytes_per_token = 0;
+  // The parts of that, and of kv_bytes_per_token, of layers whose queries see only so many tokens:
+  // in a window, or by sparse attention.
+  struct Limited {
+    int tokens;
+    double flops_per_pair;
+    double bytes_per_token;
+  };
+  std::vector<Limited> limited_attention;
   size_t routed_expert_bytes = 0;  // a step reads those that its tokens choose
   RouteShape route;
 };

@@ -32,6 +32,15 @@ TEST(Speed, PrefillCountsEachMatrixUnitAndCausalPairs) {
   EXPECT_DOUBLE_EQ(prefill_limit(work, kLimits, 4, 3), 4 / 8.0);  // two steps
 }
 
+TEST(Speed, AWindowBoundsThePairsAndTheReads) {
+  const ModelWork work{.kv_bytes_per_token = 30,
+                       .attention_flops_per_pair = 0.5,
+                       .limited_attention = {{2, 0.25, 20}}};
+  EXPECT_DOUBLE_EQ(decode_limit(work, kLimits, 1, 10), 1 / 0.14);  // 10 * 10 + 2 * 20 bytes
+  // 1 + 2 + 3 + 4 pairs in the full layers, and 1 + 2 + 2 + 2 in the window.
+  EXPECT_DOUBLE_EQ(prefill_limit(work, kLimits, 4, 4), 4 / (17 * 0.25 / 100));
+}
+
 TEST(Speed, Fp4WorkRunsAtTheFp4Rate) {
   DeviceLimits limits = kLimits;
   limits.fp4_flops = 800;

@@ -48,6 +48,16 @@ std::string kernels_text(const std::vector<KernelChoice>& choices) {
   return text;
 }
 
+double pair_flops(const Operation& attention, const AttentionShape& shape, int bits) {
+  return 4.0 * attention.count * shape.query_heads * shape.head_dim * bits / 16;
+}
+
+ModelWork::Limited limited(const Operation& attention, const AttentionShape& shape, int tokens,
+                           int bits) {
+  return {tokens, pair_flops(attention, shape, bits),
+          2.0 * attention.count * static_cast<double>(shape.block_bytes()) / kKvBlockTokens};
+}
+
 }  // namespace
 
 SelectionRules selection_rules(const EngineOptions& options, const DeviceInfo& device) {
@@ -121,6 +131,7 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
   work.weight_bytes_per_step = info.stored_weight_bytes;
   work.state_bytes_per_sequence = needs.state_bytes_per_sequence();
   work.kv_bytes_per_token = needs.kv_bytes_per_token();
+  int dense_bits = 16;  // of the last attention, which sparse attention follows
   for (size_t index = 0; index < plan.selections.size(); ++index) {
     const Operation& operation = needs.operations[index];
     if (operation.of_tower()) continue;
@@ -130,15 +141,23 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
     if (operation.drafts) continue;
     if (problem.is<AttentionProblem>() && problem.as<AttentionProblem>().shape.causal) {
       const AttentionShape& shape = problem.as<AttentionProblem>().shape;
-      const int bits =
-          plan.selections[index].kernel_for(memory.max_num_batched_tokens).activation_bits;
-      work.attention_flops_per_pair +=
-          4.0 * operation.count * shape.query_heads * shape.head_dim * bits / 16;
+      dense_bits = plan.selections[index].kernel_for(memory.max_num_batched_tokens).activation_bits;
+      work.attention_flops_per_pair += pair_flops(operation, shape, dense_bits);
+      if (shape.window != 0)
+        work.limited_attention.push_back(limited(operation, shape, shape.window, dense_bits));
+    }
+    if (problem.is<SparseAttentionProblem>()) {
+      const auto& [shape, budget] = problem.as<SparseAttentionProblem>().shape;
+      work.limited_attention.push_back(
+          limited(operation, shape, longest_dense_context(budget), dense_bits));
     }
     if (problem.is<SelectGroupsProblem>()) {
       const IndexShape& shape = problem.as<SelectGroupsProblem>().shape;
-      work.attended_tokens = longest_dense_context(shape.budget);
-      work.index_bytes_per_token += sizeof(Bf16) * operation.count * shape.head_dim / kIndexGroup;
+
+      // Only the groups' keys are read.
+      work.limited_attention.push_back({0, 0,
+                                        1.0 * sizeof(Bf16) * operation.count * shape.head_dim *
+                                            (kIndexGroup - 1) / kIndexGroup});
     }
     if (!operation.problem.is_gemm()) continue;
     const size_t routed_bytes = bytes / problem.weight().experts * problem.route().routed;

@@ -43,14 +43,23 @@ struct LaneWriter {
       }
     };
 
-    if (epilogue.is_gated()) {
+    const auto write_gated = [&](Activation kind) {
       for_each(static_cast<Bf16*>(out), 1, [&](Bf16* at, int n, int /*half*/) {
-        *at = round_bf16(gated(epilogue.activation, value(n, 0), value(n, 1)));
+        *at = round_bf16(gated(kind, value(n, 0), value(n, 1)));
       });
+    };
+    const auto write_ungated = [&](Activation kind) {
+      for_each(static_cast<Bf16*>(out), 2,
+               [&](Bf16* at, int n, int half) { *at = round_bf16(ungated(kind, value(n, half))); });
+    };
+    // With few tokens each instruction here counts, so the common kinds have their own.
+    const Activation activation = epilogue.activation;
+    if (kTiles == 1 && activation == Activation::swiglu) {
+      write_gated(Activation::swiglu);
+    } else if (kTiles == 1 && activation == Activation::none && !epilogue.is_f32()) {
+      write_ungated(Activation::none);
     } else if (!epilogue.is_f32()) {
-      for_each(static_cast<Bf16*>(out), 2, [&](Bf16* at, int n, int half) {
-        *at = round_bf16(ungated(epilogue.activation, value(n, half)));
-      });
+      epilogue.is_gated() ? write_gated(activation) : write_ungated(activation);
     } else if (!epilogue.accumulate) {
       for_each(static_cast<float*>(out), 2,
                [&](float* at, int n, int half) { *at = value(n, half); });
