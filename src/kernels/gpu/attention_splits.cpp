@@ -32,6 +32,7 @@ struct MergeKernel {
   static constexpr int kElements = kThreads / kGroups;
   struct Shared {
     Softmax groups[kGroups][kElements];
+    int used;  // splits
   };
 
   AttentionArgs args;
@@ -44,19 +45,32 @@ struct MergeKernel {
     const int head = block_x() % args.shape.query_heads;
     const int group = thread_index() / kElements;
     const int element = block_x() / args.shape.query_heads * kElements + thread_index() % kElements;
-    const int held = min(element, dim - 1);
+    int held = min(element, dim - 1);
+    int gate_column = head * args.shape.query_pitch() + dim + held;
+    int starts[kEach];
+    NYBBLE_UNROLL
+    for (int i = 0; i < kEach; ++i) {
+      starts[i] = splits.offset(args.shape, block_y(), head, min(group * kEach + i, used - 1));
+      compute_now(starts[i]);
+    }
+    compute_now(held);
+    compute_now(gate_column);
+    // The assembler would move all this below the wait, but it keeps a barrier in its place.
+    if (thread_index() == 0) shared.used = used;
+    block_sync();
     pdl_wait();
 
-    const float gate = output_gate(args, sequence.first_token, head, held);
+    const float gate =
+        args.shape.gated
+            ? to_float(row_of(args.qkv, sequence.first_token, args.stride)[gate_column])
+            : 0.0F;
     Softmax parts[kEach];
     NYBBLE_UNROLL
     for (int i = 0; i < kEach; ++i) {
-      const float* partial =
-          splits.partial(args.shape, block_y(), head, min(group * kEach + i, used - 1));
-      const auto stats = load<Floats2>(partial + dim);
-      parts[i] = {stats[0], stats[1], partial[held]};
+      const auto stats = load<Floats2>(splits.partials + starts[i] + dim);
+      parts[i] = {stats[0], stats[1], splits.partials[starts[i] + held]};
     }
-    shared.groups[group][thread_index() % kElements] = merge(parts, used - group * kEach);
+    shared.groups[group][thread_index() % kElements] = merge(parts, shared.used - group * kEach);
     block_sync();
     if (group != 0 || element >= dim) return;
     Softmax groups[kGroups];
@@ -64,7 +78,7 @@ struct MergeKernel {
     for (int i = 0; i < kGroups; ++i) groups[i] = shared.groups[i][thread_index()];
     const Softmax whole = merge(groups, kGroups);
     const float total = whole.total + sink_weight(args, head, whole.best);
-    write_attention(args, sequence.first_token, head, element, whole.sum / total, gate);
+    write_attention(args, sequence.first_token, head, element, fast_divide(whole.sum, total), gate);
   }
 };
 

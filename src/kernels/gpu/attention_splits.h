@@ -27,10 +27,13 @@ struct Splits {
     const int end = shape.visible_end(sequence);
     return {begin, end, ceil_div(ceil_div(end - begin, kKvBlockTokens), count) * kKvBlockTokens};
   }
+  NYBBLE_DEVICE int offset(const AttentionShape& shape, int sequence, int head, int split) const {
+    return ((sequence * shape.query_heads + head) * count + split) *
+           DecodeSplits::partial_floats(shape.head_dim);
+  }
   NYBBLE_DEVICE float* partial(const AttentionShape& shape, int sequence, int head,
                                int split) const {
-    return row_of(partials, (sequence * shape.query_heads + head) * count + split,
-                  DecodeSplits::partial_floats(shape.head_dim));
+    return partials + offset(shape, sequence, head, split);
   }
 };
 

@@ -86,7 +86,8 @@ struct SiluKernel {
   }
 };
 
-// block_x() is the token, and a thread has 8 columns.
+// block_x() is the token, and a thread has that many pairs of columns.
+template <int kPairs>
 struct MixStreamsKernel {
   static constexpr int kThreads = 64;
   using Shared = NoShared;
@@ -94,26 +95,31 @@ struct MixStreamsKernel {
   MixStreamsArgs args;
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
-    const int column = (block_y() * kThreads + thread_index()) * 8;
+    using Pairs = Vector<uint32_t, kPairs>;
+    const int column = (block_y() * kThreads + thread_index()) * 2 * kPairs;
+    const float share = 1 / static_cast<float>(args.shape.count);
     pdl_wait();
     if (column >= args.shape.width) return;
-    float sums[8] = {};
+    Floats2 sums[kPairs] = {};
     NYBBLE_UNROLL_BY(4)
     for (int stream = 0; stream < args.shape.count; ++stream) {
       const int at = stream * args.shape.width + column;
-      const auto normed = load<Words4>(row_of(args.normed, block_x(), args.stride) + at);
-      const auto gates = load<Words4>(row_of(args.gates, block_x(), args.stride) + at);
+      const auto normed = load<Pairs>(row_of(args.normed, block_x(), args.stride) + at);
+      const auto gates = load<Pairs>(row_of(args.gates, block_x(), args.stride) + at);
       NYBBLE_UNROLL
-      for (int i = 0; i < 8; ++i) sums[i] += sigmoid(bf16_at(gates, i)) * bf16_at(normed, i);
+      for (int i = 0; i < kPairs; ++i) {
+        sums[i][0] += sigmoid(low_bf16(gates[i])) * low_bf16(normed[i]);
+        sums[i][1] += sigmoid(high_bf16(gates[i])) * high_bf16(normed[i]);
+      }
     }
-    const float share = 1 / static_cast<float>(args.shape.count);
+    Pairs means;
     NYBBLE_UNROLL
-    for (float& sum : sums) sum *= share;
-    store(row_of(args.out, block_x(), args.out_stride) + column, pack_bf16x8(sums));
+    for (int i = 0; i < kPairs; ++i) means[i] = pack_bf16x2(sums[i][0] * share, sums[i][1] * share);
+    store(row_of(args.out, block_x(), args.out_stride) + column, means);
     if (args.zeros == nullptr) return;
     float* zeros = row_of(args.zeros, block_x(), args.out_stride) + column;
-    store(zeros, Floats4{});
-    store(zeros + 4, Floats4{});
+    NYBBLE_UNROLL
+    for (int i = 0; i < 2; ++i) store(zeros + i * kPairs, Vector<float, kPairs>{});
   }
 };
 
@@ -204,8 +210,12 @@ void silu_rows(const Stream& stream, const SiluArgs& args, Workspace /*workspace
 }
 
 void mix_streams(const Stream& stream, const MixStreamsArgs& args, Workspace /*workspace*/) {
-  launch(stream, {args.num_tokens, ceil_div(args.shape.width, 8 * MixStreamsKernel::kThreads)},
-         MixStreamsKernel{args});
+  const auto mix = [&](const auto& kernel, int pairs) {
+    launch(stream, {args.num_tokens, ceil_div(args.shape.width, 2 * pairs * kernel.kThreads)},
+           kernel);
+  };
+  // A few tokens take as long as one thread's instructions.
+  args.num_tokens <= 8 ? mix(MixStreamsKernel<1>{args}, 1) : mix(MixStreamsKernel<4>{args}, 4);
 }
 
 void gate_streams(const Stream& stream, const GateStreamsArgs& args, Workspace /*workspace*/) {
