@@ -29,8 +29,8 @@ double median_milliseconds(const LoadedModel& model, ImageSize size) {
   std::vector<double> times(19);
   for (double& time : times) {
     const auto start = std::chrono::steady_clock::now();
-    model.encoder->encode({&image, 1});
-    model.backend->synchronize();
+    model.ranks.front().encoder->encode({&image, 1});
+    model.backend().synchronize();
     time =
         std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
   }
@@ -49,7 +49,7 @@ int main(int argc, char** argv) try {
   EngineOptions options{.model = argv[1], .dummy_weights = true};
   if (argc > 4) options.gpu_memory_utilization = std::stod(argv[4]);
   if (argc > 5) options.forced_kernels.assign(argv + 5, argv + argc);
-  const LoadedModel model = load_model(options, nullptr);
+  const LoadedModel model = load_model(options);
   std::printf("%.2f\n", median_milliseconds(model, {std::stoi(argv[2]), std::stoi(argv[3])}));
   return 0;
 } catch (const std::exception& error) {

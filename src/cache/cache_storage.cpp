@@ -21,6 +21,11 @@ CacheStorage::CacheStorage(const CacheLayout& layout, const Limits& limits, Aren
   }
 }
 
+void CacheStorage::append(const CacheStorage& other) {
+  blocks_.insert(blocks_.end(), other.blocks_.begin(), other.blocks_.end());
+  states_.insert(states_.end(), other.states_.begin(), other.states_.end());
+}
+
 std::byte* CacheStorage::array(int layer, int index) const {
   const auto [group, first_array, part] = layers_.at(layer);
   if (group < 0) return states_.at(first_array + index).device;

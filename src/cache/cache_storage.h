@@ -29,6 +29,9 @@ class CacheStorage {
   // `host` gives the state slots that lie in host memory.
   CacheStorage(const CacheLayout& layout, const Limits& limits, Arena& device, Arena& host);
 
+  // Appends another rank's arrays, so that the extents of a block or a slot cover both.
+  void append(const CacheStorage& other);
+
   // The array of that layer's CacheSpec::bytes[index], on the device.
   std::byte* array(int layer, int index) const;
   // What that group's block tables on the device multiply the pool's numbers by.

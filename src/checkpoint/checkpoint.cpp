@@ -11,6 +11,7 @@
 #include "checkpoint/formats/reader.h"
 #include "checkpoint/module_names.h"
 #include "checkpoint/quantize.h"
+#include "checkpoint/slicing.h"
 #include "checkpoint/tensor_values.h"
 
 namespace nybble {
@@ -267,15 +268,19 @@ bool narrows(const Matrix& matrix, const WeightFormat& format) {
 WeightFormat Checkpoint::loaded_format(const Matrix& matrix) {
   const WeightFormat format = describe_matrix(matrix);
   if (matrix.factor) read_floats(matrix.factor->tensor);  // It is checked with the headers.
-  return narrows(matrix, format) ? kNvfp4A16Weights : format;
+  const WeightFormat loaded = narrows(matrix, format) ? kNvfp4A16Weights : format;
+  expect_sliceable(matrix, loaded);
+  return loaded;
 }
 
 // A part is row-major, so it serves for its leading outputs too.
 WeightPart Checkpoint::load_matrix(const Matrix& matrix) {
   WeightPart part = read_matrix(matrix);
+  if (!matrix.rows.empty() || matrix.columns)
+    part = slice_matrix(part, describe_matrix(matrix), matrix);
   if (matrix.narrowed && narrows(matrix, describe_matrix(matrix))) {
     const WideWeights weights{std::move(part), describe_matrix(matrix).element,
-                              size_t{1} * matrix.loaded_n() * matrix.size_k};
+                              size_t{1} * matrix.loaded_n() * matrix.loaded_k()};
     part = quantize_to_nvfp4(weights, largest_weight(weights));
   }
   if (matrix.factor)

@@ -74,7 +74,7 @@ class Checkpoint {
   virtual std::vector<SkippedTensors> account_for_tensors(
       const std::string& architecture) const = 0;
 
-  // A matrix as it is loaded: narrowed, shortened and scaled, if it asks for that.
+  // A matrix as it is loaded: narrowed, sliced and scaled, if it asks for that.
   WeightFormat loaded_format(const Matrix& matrix);
   WeightPart load_matrix(const Matrix& matrix);
 };

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "base/shard.h"
+
 namespace nybble {
 
 // Only a projection is quantized by CheckpointOptions::quantize_nvfp4.
@@ -63,7 +65,16 @@ struct Matrix {
   bool narrowed = false;  // 16-bit weights are loaded as NVFP4.
   int leading_n = 0;      // If not 0, only so many outputs are loaded.
 
-  int loaded_n() const { return leading_n != 0 ? leading_n : size_n; }
+  // For one rank of several: the outputs that it loads, one run after another, and the inputs.
+  std::vector<Slice> rows;  // empty for all
+  std::optional<Slice> columns;
+
+  int loaded_n() const {
+    int count = 0;
+    for (const Slice& run : rows) count += run.count;
+    return count != 0 ? count : leading_n != 0 ? leading_n : size_n;
+  }
+  int loaded_k() const { return columns ? columns->count : size_k; }
 };
 
 }  // namespace nybble

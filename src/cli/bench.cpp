@@ -8,12 +8,13 @@
 #include "base/progress.h"
 #include "cli/command.h"
 #include "cli/draft_bench.h"
+#include "cli/link_bench.h"
 #include "cli/model_needs.h"
 #include "cli/output.h"
 #include "cli/prompt_bench.h"
 #include "cli/speed.h"
+#include "engine/ranks/rank_devices.h"
 #include "frontend/output_queue.h"
-#include "kernels/open.h"
 #include "options/engine_flags.h"
 #include "options/flags.h"
 
@@ -138,6 +139,7 @@ class Report {
               {"model", model},
               {"device", info.device.name},
               {"architecture", info.device.architecture},
+              {"ranks", info.ranks},
               {"processors", info.device.num_sms},
               {"limits",
                {{"read_bytes_per_second", limits.read_bytes_per_second},
@@ -152,6 +154,7 @@ class Report {
     const auto stored = static_cast<double>(info.stored_weight_bytes);
     print_line("Model    {}", model);
     print_line("Device   {}", describe_device(info.device));
+    if (info.ranks > 1) print_line("Ranks    {}; the weights and the limits are one's", info.ranks);
     print_line(
         "Limits   {:.1f} GB/s read, {:.4g} TFLOP/s{}{}", limits.read_bytes_per_second / 1e9,
         limits.bf16_flops / 1e12,
@@ -259,6 +262,8 @@ class Bench : public Command {
          [this](Value value) { prompts_ = read_prompts(value); }},
         {"--max-tokens", "N", "The longest answer to each of those (default 256)",
          [this](Value value) { max_tokens_ = parse_count(value); }},
+        switch_flag("--one-rank", "", one_rank_),
+        switch_flag("--all-reduce", "", all_reduce_),
         json_flag(json_),
     });
   }
@@ -266,12 +271,19 @@ class Bench : public Command {
   int run() override {
     PipelineOptions all = engine_flags_.pipeline();
     EngineOptions& options = all.engine;
+    options.parallel.first_rank_alone = one_rank_;
+    if (all_reduce_) {
+      bench_all_reduce(options, sequences_.empty() ? std::vector{1, 4, 32, 2048} : sequences_, json_);
+      return 0;
+    }
+    if (one_rank_ && rank_count(options) == 1)
+      fail("--one-rank times one rank's share of a model; give --tensor-parallel-size too");
     options.prefix_caching = false;  // Every prompt token is to be computed.
     if (!options.max_num_seqs && !sequences_.empty()) {
       options.max_num_seqs = *std::max_element(sequences_.begin(), sequences_.end());
     }
     const DeviceLimits limits =
-        open_backend(options.device, options.cpu_threads).backend->measure_limits();
+        open_first_rank(options).backend->measure_limits();
     const bool speculates = would_speculate(options);
     if (!speculates && !prompts_.empty()) {
       fail(
@@ -392,6 +404,8 @@ class Bench : public Command {
   std::vector<OwnPrompt> prompts_;
   int max_tokens_ = 256;
   AnswerTimes plain_answers_;
+  bool one_rank_ = false;
+  bool all_reduce_ = false;
   bool json_ = false;
 };
 

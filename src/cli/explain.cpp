@@ -200,6 +200,9 @@ void print_explanation_json(const Explanation& explanation, const std::string& a
                  {"layers", Json::array()},
                  {"memory", memory_json(explanation.plan.memory)},
                  {"advice", advice.empty() ? Json() : Json(advice)}};
+  for (const MemoryPlan& rank : explanation.ranks) {
+    if (explanation.ranks.size() > 1) report.append("ranks", memory_json(rank));
+  }
   report.add("host_tier_bytes", explanation.host_tier_bytes);
   report.add("images", images_json(explanation));
   report.add("ceilings", ceilings_json(explanation));

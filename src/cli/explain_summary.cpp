@@ -30,12 +30,23 @@ void print_fit(const Explanation& explanation, const std::string& advice) {
 
 void print_memory(const Explanation& explanation) {
   const MemoryPlan& memory = explanation.plan.memory;
-  print_line("\nMemory");
-  for (const auto& [name, bytes] : named_regions(memory.bytes)) {
-    if (bytes > 0) print_line("  {:<18}{:>12}", name, size_text(bytes));
+  const size_t ranks = explanation.ranks.size();
+  const auto columns = [&](const auto& text_for) {
+    std::string line;
+    for (size_t rank = 0; rank < ranks; ++rank) line += format_text("{:>12}", text_for(rank));
+    return line;
+  };
+  const auto bytes_of = [&](size_t rank) { return explanation.ranks[rank].bytes; };
+  const std::string names = columns([](size_t rank) { return format_text("rank {}", rank); });
+  print_line("\nMemory{}", ranks > 1 ? std::string(14, ' ') + names : "");
+  const auto regions = named_regions(memory.bytes);
+  for (size_t region = 0; region < regions.size(); ++region) {
+    const auto size = [&](size_t rank) { return size_text(named_regions(bytes_of(rank))[region].second); };
+    if (regions[region].second > 0) print_line("  {:<18}{}", regions[region].first, columns(size));
   }
-  print_line("  {:<18}{:>12} of a budget of {}", "planned", size_text(memory.bytes.total()),
-             size_text(memory.budget_bytes));
+  print_line("  {:<18}{} of a budget of {}{}", "planned",
+             columns([&](size_t rank) { return size_text(bytes_of(rank).total()); }),
+             size_text(memory.budget_bytes), ranks > 1 ? " each" : "");
   if (!memory.refusal.empty()) return;
   print_line("The {} KV cache holds {} tokens, or {:.1f} full contexts.",
              explanation.needs.kv_format.name(), memory.cache_tokens,
@@ -49,7 +60,7 @@ void print_memory(const Explanation& explanation) {
   }
   if (!prefixes.empty()) print_line("{}", prefixes);
   if (const std::string host = host_text(memory); !host.empty())
-    print_line("It needs host memory: {}.", host);
+    print_line("{} needs host memory: {}.", ranks > 1 ? "Each rank" : "It", host);
   if (memory.cached_experts > 0)
     print_line("In this plan, {}.", experts_text(explanation.needs, memory));
   if (const TowerNeeds& tower = explanation.needs.tower; tower.max_tokens > 0) {
@@ -104,7 +115,9 @@ void print_kernels(const Explanation& explanation) {
 }  // namespace
 
 void print_summary(const Explanation& explanation, const std::string& advice) {
-  print_line("{} on {}{}\n", safe_for_terminal(explanation.architecture),
+  const size_t ranks = explanation.ranks.size();
+  print_line("{} on {}{}{}\n", safe_for_terminal(explanation.architecture),
+             ranks > 1 ? format_text("{} ranks of ", ranks) : "",
              describe_device(explanation.rules.device),
              explanation.present ? "" : ", planned as for a full build on an idle card");
   print_fit(explanation, advice);
@@ -113,8 +126,8 @@ void print_summary(const Explanation& explanation, const std::string& advice) {
   if (const auto& ceilings = explanation.ceilings) {
     print_line(
         "Computed ceilings: {:.0f} tokens/s in decode without drafts, and {:.0f} in a prefill of "
-        "{}.",
-        ceilings->decode, ceilings->prefill, ceilings->prompt_tokens);
+        "{}{}.",
+        ceilings->decode, ceilings->prefill, ceilings->prompt_tokens, ranks > 1 ? ", if the bus took no time" : "");
   }
   print_line("\nIn this plan, {}.", safe_for_terminal(explanation.speculation_summary));
   const std::vector<std::string>& notes = explanation.notes;

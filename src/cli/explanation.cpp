@@ -4,10 +4,11 @@
 #include "base/log.h"
 #include "cli/model_needs.h"
 #include "cli/speed.h"
+#include "engine/ranks/rank_devices.h"
+#include "engine/startup/rank_plans.h"
 #include "engine/startup/tier_plan.h"
 #include "kernels/catalog/gpu_rates.h"
 #include "kernels/catalog/named_gpus.h"
-#include "kernels/open.h"
 
 namespace nybble::cli {
 namespace {
@@ -39,6 +40,7 @@ Explanation explain(const EngineOptions& options, std::optional<size_t> card_byt
   if (!model.note.empty()) result.notes.push_back(model.note);
   SelectionRules& rules = result.rules;
   MemorySupply& supply = result.supply;
+  int gpus = 1;
   if (auto card = find_named_gpu(options.device)) {
     card->memory_bytes = card_bytes.value_or(card->memory_bytes);
     result.present = false;
@@ -51,11 +53,13 @@ Explanation explain(const EngineOptions& options, std::optional<size_t> card_byt
            options.device, gpu_list());
     }
     if (card_bytes) fail("--card-memory needs a card's name, such as --device rtx4090");
-    const OpenedBackend opened = open_backend(options.device, options.cpu_threads);
+    OpenedBackend opened = open_first_rank(options);
     if (!opened.note.empty()) result.notes.push_back(opened.note);
-    rules = selection_rules(options, *opened.backend);
-    const size_t free = opened.backend->free_bytes();
-    supply = measured_supply(rules.device, free, free);
+    const Backends backends = open_ranks(options, std::move(opened.backend));
+    const std::vector<Backend*> ranks = pointers_to(backends);
+    rules = rank_rules(options, ranks, /*has_library=*/ranks_per_device(ranks) == 1);
+    supply = rank_supply(ranks, free_bytes_of(ranks));
+    gpus = ranks.front()->device_count();
   }
   model.spec.fit_to(rules, supply);
   if (!model.spec.tower_fault().empty())
@@ -63,7 +67,12 @@ Explanation explain(const EngineOptions& options, std::optional<size_t> card_byt
   result.needs = model.spec.needs();
   result.speculation = model.spec.method();
   result.speculation_summary = model.spec.summary();
-  result.plan = make_plan(result.needs, rules, supply, options);
+  const RankSpecs specs(model.spec, rank_count(options));
+  const std::vector<Plan> plans = make_plans(specs.needs(), rules, supply, options);
+  for (const Plan& plan : plans) result.ranks.push_back(plan.memory);
+  result.plan = plans.front();
+  if (std::string& refusal = result.plan.memory.refusal; !refusal.empty())
+    refusal += spare_gpus_text(gpus, options);
   const auto& [selections, memory] = result.plan;
   result.host_tier_bytes = host_tier_bytes(options, result.plan.memory, rules.device,
                                            result.present ? available_memory() : SIZE_MAX);
@@ -82,7 +91,8 @@ std::optional<MemoryPlan> plan_again(const Explanation& explanation, EngineOptio
     DescribedModel model = describe_checkpoint(options);
     model.spec.fit_to(explanation.rules, explanation.supply);
     const ModelNeeds& needs = model.spec.needs();
-    const Plan plan = make_plan(needs, explanation.rules, explanation.supply, options);
+    const RankSpecs specs(model.spec, rank_count(options));
+    const Plan plan = make_plans(specs.needs(), explanation.rules, explanation.supply, options).front();
     require_kernels(needs, plan.selections);
     return plan.memory.refusal.empty() ? std::optional(plan.memory) : std::nullopt;
   } catch (const Error&) {  // as when the flags leave a forced kernel nothing to do

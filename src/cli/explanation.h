@@ -20,7 +20,8 @@ struct Explanation {
   ModelNeeds needs;
   Speculation speculation = Speculation::none;
   std::string speculation_summary;
-  Plan plan;
+  Plan plan;  // with several ranks, rank 0's, like the needs
+  std::vector<MemoryPlan> ranks;
   size_t host_tier_bytes = 0;  // the most that evicted prefixes take, beside the plan
   std::vector<Unlock> unlocks;
   std::vector<std::string> notes;

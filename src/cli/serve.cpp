@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 
 #include <csignal>
+#include <thread>
 #include <cstdlib>
 
 #include "base/log.h"
@@ -67,6 +68,15 @@ std::vector<std::string> keys_from_environment() {
   }
 }
 
+// The other ranks' kernels may hold their GPUs until the process ends.
+std::jthread end_on_failure(const Engine& engine, server::HttpServer& http) {
+  return std::jthread([&](const std::stop_token& stop) {
+    while (!stop.stop_requested() && engine.healthy())
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    if (!stop.stop_requested()) http.drain();
+  });
+}
+
 class Serve : public Command {
  public:
   Serve() : Command("serve", "Serve a model over HTTP, with the flags of `vllm serve`") {}
@@ -104,7 +114,11 @@ class Serve : public Command {
     http.stop_on_signals();
     log_keys(http.on_loopback());
     log_info("ready at {}", http.url());
+    const Engine& engine = pipeline.engine();
+    std::jthread watch;
+    if (engine.info().ranks > 1) watch = end_on_failure(engine, http);
     http.run(api);
+    if (watch.joinable() && !engine.healthy()) throw Error(engine.failure());
     log_info("stopped");
     return 0;
   }

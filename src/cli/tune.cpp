@@ -10,9 +10,9 @@
 #include "cli/command.h"
 #include "cli/model_needs.h"
 #include "cli/output.h"
+#include "engine/ranks/rank_devices.h"
 #include "engine/startup/tuner.h"
 #include "engine/startup/tuning_file.h"
-#include "kernels/open.h"
 #include "options/engine_flags.h"
 
 namespace nybble::cli {
@@ -107,7 +107,7 @@ class Tune : public Command {
     const std::string folder = std::exchange(options.tuning_folder, {});  // Old times play no part.
     prepare_folder(folder);
     DescribedModel model = describe_checkpoint(options);
-    const OpenedBackend opened = open_backend(options.device, options.cpu_threads);
+    const OpenedBackend opened = open_first_rank(options);
     for (const std::string& note : {model.note, opened.note}) {
       if (!note.empty()) log_info("{}", note);
     }

@@ -143,6 +143,15 @@ class Backend {
   // Identifies the graph that a foreign stream is recording. 0 if it records none.
   virtual uint64_t capture_id(void* /*handle*/) { return 0; }
 
+  // For a model on several GPUs: this one's number, how many the process sees, and its stream.
+  virtual int device_index() const { return 0; }
+  virtual int device_count() const { return 1; }
+  virtual void* stream_handle() const { return nullptr; }
+  // Lets kernels write what that GPU has from `allocate_for_peers`. False if the cards cannot.
+  virtual bool reach(int other_index) { return other_index == device_index(); }
+  // Device memory that a kernel may poll while another GPU writes it.
+  virtual DeviceMemory allocate_for_peers(size_t bytes) { return allocate(bytes); }
+
   // Name the host's calls between them for a profiler. Use a ProfiledRange.
   virtual void push_range(const char* /*name*/) {}
   virtual void pop_range() {}

@@ -18,8 +18,8 @@ namespace nybble {
 // The engine's thread, and what other threads leave for it.
 class Engine::Impl {
  public:
-  Impl(const EngineOptions& options, std::unique_ptr<Backend> backend)
-      : model_(load_model(options, std::move(backend))),
+  Impl(const EngineOptions& options, Backends backends)
+      : model_(load_model(options, std::move(backends))),
         loop_(model_, options.prefix_caching, [this](const EngineStats& stats) { publish(stats); }),
         sleeper_(model_, loop_, options.sleep),
         thread_([this] { serve(); }) {}
@@ -35,9 +35,9 @@ class Engine::Impl {
 
   const EngineInfo& info() const { return model_.info; }
 
-  bool healthy() const {
+  std::string failure() const {
     const std::lock_guard lock(mutex_);
-    return failure_.empty();
+    return failure_;
   }
 
   EngineStats stats() const {
@@ -98,7 +98,7 @@ class Engine::Impl {
   void serve() {
     std::string reason = "the engine is shutting down";
     try {
-      model_.backend->bind_thread();
+      model_.backends.front()->bind_thread();
       while (wait_for_work()) sleeper_.advance();
       loop_.stop_restoring();
     } catch (const std::exception& error) {
@@ -115,7 +115,7 @@ class Engine::Impl {
     // The thread that drives the device also frees it.
     loop_.close();
     free_device(model_);
-    model_.backend.reset();
+    model_.backends.clear();
   }
 
   void save_prefixes() {
@@ -179,10 +179,16 @@ class Engine::Impl {
   std::thread thread_;
 };
 
-Engine::Engine(const EngineOptions& options) : Engine(options, nullptr) {}
+Engine::Engine(const EngineOptions& options) : Engine(options, Backends()) {}
 
-Engine::Engine(const EngineOptions& options, std::unique_ptr<Backend> backend)
-    : impl_(std::make_unique<Impl>(options, std::move(backend))) {}
+Engine::Engine(const EngineOptions& options, std::unique_ptr<Backend> backend) {
+  Backends backends;
+  if (backend != nullptr) backends.push_back(std::move(backend));
+  impl_ = std::make_unique<Impl>(options, std::move(backends));
+}
+
+Engine::Engine(const EngineOptions& options, Backends backends)
+    : impl_(std::make_unique<Impl>(options, std::move(backends))) {}
 
 Engine::~Engine() = default;
 
@@ -218,6 +224,7 @@ int Engine::unfinished_requests() const {
 }
 
 EngineStats Engine::stats() const { return impl_->stats(); }
-bool Engine::healthy() const { return impl_->healthy(); }
+bool Engine::healthy() const { return failure().empty(); }
+std::string Engine::failure() const { return impl_->failure(); }
 
 }  // namespace nybble

@@ -40,6 +40,7 @@ struct ModelWork {
 
 struct EngineInfo {
   DeviceInfo device;
+  int ranks = 1;  // With several, the device, the bytes and the work are those of rank 0.
   ModelInfo model;
   GenerationDefaults generation_defaults;
   int max_model_len = 0;
@@ -103,6 +104,8 @@ class Engine {
   explicit Engine(const EngineOptions& options);
   // The same on the caller's back end, in place of options.device. Sleep leaves that open.
   Engine(const EngineOptions& options, std::unique_ptr<Backend> backend);
+  // With one for each rank.
+  Engine(const EngineOptions& options, std::vector<std::unique_ptr<Backend>> backends);
   // Ends unfinished requests with an error, and saves the prefix cache if it has a disk tier.
   ~Engine();
 
@@ -130,6 +133,7 @@ class Engine {
   EngineStats stats() const;
   // False once the device has failed.
   bool healthy() const;
+  std::string failure() const;  // why, or empty
 
  private:
   class Impl;

@@ -59,6 +59,21 @@ struct SleepOptions {
   bool may_sleep() const { return enabled || idle_seconds; }
 };
 
+// Where the ranks of a model leave their messages for each other.
+enum class MailPath : uint8_t {
+  automatic,  // peer memory, if the cards allow it and it passes its check
+  peer,
+  host,
+};
+
+struct ParallelOptions {
+  int ranks = 1;
+  MailPath path = MailPath::automatic;
+  double timeout_seconds = 120;  // for a rank that does not answer
+  // For timing: only rank 0 runs, and exchanges nothing. Its output means nothing.
+  bool first_rank_alone = false;
+};
+
 class Tokenizer;
 
 // Gives the tokenizer by which outputs become text, or null. It runs on a thread of its own while
@@ -89,6 +104,7 @@ struct EngineOptions {
   ImageOptions images;
   OffloadOptions offload;
   SleepOptions sleep;
+  ParallelOptions parallel;
 
   std::optional<int> max_model_len;
   std::optional<int> max_num_seqs;

@@ -97,7 +97,7 @@ void Sleeper::sleep(const SleepOrder& order) {
   loop_.deliver();
   if (order.level > 0) {
     loop_.leave_device();
-    model_.backend->synchronize();
+    model_.backend().synchronize();
     free_device(model_);
     asked_ = {.weights = false, .kv_cache = false};
     loop_.deliver();
@@ -115,7 +115,7 @@ std::string Sleeper::wake() {
       reload_model(model_);
       loop_.enter_device();
     } catch (const Error& error) {
-      if (model_.backend != nullptr && model_.backend->is_lost()) throw;
+      if (is_lost(model_)) throw;
       loop_.leave_device();
       free_device(model_);
       std::string reason = format_text("the model cannot wake: {}", error.what());

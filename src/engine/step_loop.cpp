@@ -19,21 +19,20 @@ constexpr std::chrono::milliseconds kIdleBeforePinning{250};
 StepLoop::StepLoop(const LoadedModel& model, bool prefix_caching, StatsHandler on_stats)
     : model_(model),
       on_stats_(std::move(on_stats)),
-      scheduler_(model.resident->cache_layout(), model.limits, prefix_caching,
+      scheduler_(model.cache->layout, model.limits, prefix_caching,
                  model.info.time_budget),
-      commits_(model.resident->cache_layout().has_state() ? model.limits.max_verified_tokens : 0) {
+      commits_(model.cache->layout.has_state() ? model.limits.max_verified_tokens : 0) {
   enter_device();
 }
 
 void StepLoop::enter_device() {
-  if (model_.drafter != nullptr) {
-    speculator_.emplace(model_.speculation, *model_.drafter).count_from(earlier_drafts_);
+  if (const Drafter* drafter = model_.ranks.front().drafter.get()) {
+    speculator_.emplace(model_.speculation, *drafter).count_from(earlier_drafts_);
     speculator_->fix_drafts(fixed_drafts_);
   }
   if (model_.tiers.host_bytes > 0) {
     tiers_ =
-        &scheduler_.open_tiers(model_.resident->cache_layout(), model_.resident->buffers().cache,
-                               *model_.backend, model_.tiers);
+        &scheduler_.open_tiers(model_.cache->layout, model_.cache->storage, model_.backend(), model_.tiers);
   }
 }
 
@@ -81,7 +80,7 @@ void StepLoop::advance() {
   if (!submitted) return tend_tiers();
   const InFlight& step = in_flight_.back();
   if (step.plan.num_masks > 0) submit_masks(step);
-  if (can_run_ahead_of(step)) return model_.worker->wait_for_decoder();
+  if (can_run_ahead_of(step)) return model_.workers->wait_for_decoder();
   collect();
 }
 
@@ -89,7 +88,7 @@ void StepLoop::advance() {
 void StepLoop::settle_cache() {
   StepPlan plan{.copies = scheduler_.take_copies()};
   commits_.add_commits(plan);
-  if (!plan.copies.empty() || !plan.commits.empty()) model_.worker->settle(plan);
+  if (!plan.copies.empty() || !plan.commits.empty()) model_.workers->settle(plan);
 }
 
 // While no step runs. Nothing signals the end of a copy, so this polls.
@@ -104,7 +103,7 @@ void StepLoop::tend_tiers() {
 
 // Launching the next step could hold up a prompt's first token, and on a CPU every token.
 bool StepLoop::can_run_ahead_of(const InFlight& step) const {
-  return model_.worker->is_asynchronous() && !step.ends_prompt &&
+  return model_.workers->is_asynchronous() && !step.ends_prompt &&
          !(speculator_ && speculator_->needs_tokens(step.plan.num_decodes));
 }
 
@@ -139,8 +138,8 @@ bool StepLoop::submit() {
   commits_.add_commits(plan);
 
   // A replay returns at once, and then outputs go out while the device works.
-  if (!model_.worker->is_asynchronous() || !model_.worker->has_graph_for(plan)) deliver();
-  step.ticket = model_.worker->submit(plan);
+  if (!model_.workers->is_asynchronous() || !model_.workers->has_graph_for(plan)) deliver();
+  step.ticket = model_.workers->submit(plan);
   in_flight_.push_back(std::move(step));
   if (tiers_ != nullptr) tiers_->advance();
   return true;
@@ -157,13 +156,13 @@ void StepLoop::submit_masks(const InFlight& step) {
     state->fill_masks(std::span(masks_).subspan(span.first_mask * words, span.num_sampled * words),
                       span.num_drafts);
   }
-  model_.worker->submit_masks(masks_);
+  model_.workers->submit_masks(masks_);
 }
 
 void StepLoop::collect() {
   const InFlight step = std::move(in_flight_.front());
   in_flight_.pop_front();
-  const StepResults results = model_.worker->collect(step.ticket);
+  const StepResults results = model_.workers->collect(step.ticket);
   if (results.experts != nullptr) {
     experts_ = {earlier_experts_.used + results.experts->used,
                 earlier_experts_.fetched + results.experts->fetched};

@@ -26,6 +26,7 @@ struct Addresses {
   std::vector<const float*> vectors;
   std::vector<CacheAddress> caches;
   std::vector<std::byte*> replay_buffers;
+  Communicator* peers = nullptr;  // host pointer
 };
 
 class Binding {
@@ -40,6 +41,8 @@ class Binding {
   const PackedWeight* weight() const {
     return &at(addresses_.weights, node_.weight.value_or(WeightId{}));
   }
+
+  Communicator* peers() const { return addresses_.peers; }
 
   template <class T>
   T* value(Value value) const {

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "device/communicator.h"
 #include "kernels/catalog/kernel_fault.h"
 
 namespace nybble {
@@ -54,6 +55,11 @@ void Executable::run(Stage stage, const Step& step, Blocks blocks) const {
     if (blocks == Blocks::all || each.distinct) launch(each, step);
   }
   if (streams) experts_->end_streaming();
+}
+
+void Executable::watch_kernels(bool on) {
+  watching_ = on;
+  if (peers() != nullptr) peers()->is_alone = on;
 }
 
 // A step without prompts may be a graph, which the host takes no part in.
@@ -120,6 +126,7 @@ void Executable::launch(const Launch& launch, const Step& step) const {
     linear->sibling = fuse(launch.fused.sibling, sibling);
     linear->next = fuse(launch.fused.next, next);
   }
+  if (auto* sum = std::get_if<AllReduceArgs>(&args)) fuse(launch.fused.norm, sum->norm);
   MoeArgs moe{};
   if (launch.fused.route) {
     fuse(launch.fused.route, moe.route);
@@ -129,8 +136,10 @@ void Executable::launch(const Launch& launch, const Step& step) const {
   }
   call(operation, step.num_tokens, args);
   if (const auto* embed = std::get_if<EmbedArgs>(&args)) {
+    // A rank may have looked up only some columns.
+    auto* whole = reinterpret_cast<float*>(address(nodes_[launch.node].writes.front()));
     for (const auto& [first_token, rows, bytes] : step.image_rows) {
-      backend_.copy(embed->residual + int64_t{first_token} * embed->stride, rows, bytes);
+      backend_.copy(whole + int64_t{first_token} * embed->stride, rows, bytes);
     }
   }
 }

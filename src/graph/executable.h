@@ -34,7 +34,10 @@ class Executable {
   const ExpertCounts* expert_counts() const { return experts_ ? experts_->counts() : nullptr; }
 
   // While this is on, each launch waits for its kernel, and throws a KernelFault if that fails.
-  void watch_kernels(bool on) { watching_ = on; }
+  // Ranks then exchange nothing, since a warm-up may leave out other layers on each.
+  void watch_kernels(bool on);
+  // Null for a rank that is alone.
+  Communicator* peers() const { return addresses_.peers; }
 
  private:
   struct Kernel {

@@ -11,6 +11,12 @@ bool is_linear_on(const Node& node, Value input) {
   return node.problem.is<LinearProblem>() && node.reads.front().id == input.id;
 }
 
+// An all_reduce that has a residual reads it second.
+bool is_norm_of(const Node& node, const Node& sum) {
+  return node.problem.is<NormProblem>() && node.stage == sum.stage && !is_head(node.stage) &&
+         sum.reads.size() == 2 && node.reads.front().id == sum.reads.back().id;
+}
+
 // Whether these are a mixture's four operations, each on the result of the one before.
 bool is_mixture(std::span<const Node> nodes) {
   const auto feeds = [&](int from, int to) {
@@ -44,6 +50,10 @@ std::vector<NeighborIds> find_neighbors(const Graph& graph) {
     const Node& node = nodes[index];
     if (is_mixture(std::span(nodes).subspan(index))) {
       neighbors[index + 1] = {.route = index, .down = index + 2, .combine = index + 3};
+    }
+    if (node.problem.is<AllReduceProblem>() && index + 1 < count &&
+        is_norm_of(nodes[index + 1], node)) {
+      neighbors[index].norm = index + 1;
     }
     // A tower's weights may come to the device one at a time.
     if (is_head(node.stage) || is_tower(node.stage) || node.writes.empty() ||

@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "checkpoint/slicing.h"
+
 namespace nybble {
 namespace {
 
@@ -30,6 +32,7 @@ void Graph::begin(Stage stage, int rows_per_token) {
 
 void Graph::record(Node node) {
   for (const Value value : node.reads) {
+    if (values_.at(value.id).is_term) sum_terms(value, std::nullopt);
     if (values_.at(value.id).stale)
       throw std::logic_error(node.name + " reads a value that is not there");
   }
@@ -61,19 +64,19 @@ Value Graph::add_logits(int vocab) { return add_value(Scalar::f32, vocab, 0); }
 
 WeightId Graph::add_weight(Weight weight) {
   const Matrix& first = weight.matrices.front();
-  const auto [known, added] = weight_ids_.try_emplace({first.module, first.leading_n});
+  const auto [known, added] = weight_ids_.try_emplace({first.module, first.leading_n, first.loaded_n(), first.loaded_k()});
   if (added) known->second = append<WeightId>(weights_, std::move(weight));
   return known->second;
 }
 
-VectorId Graph::add_vector(const SmallTensor& tensor, float (*transform)(float)) {
+VectorId Graph::add_vector(const SmallTensor& tensor, float (*transform)(float), const std::vector<Slice>& kept) {
   const auto read = [=](Checkpoint& checkpoint) {
     std::vector<float> values = checkpoint.read_floats(tensor);
     if (transform != nullptr) std::ranges::transform(values, values.begin(), transform);
-    return values;
+    return slice_values(std::move(values), kept);
   };
-  const size_t size =
-      std::accumulate(tensor.shape.begin(), tensor.shape.end(), size_t{1}, std::multiplies<>());
+  size_t size = kept.empty() ? std::accumulate(tensor.shape.begin(), tensor.shape.end(), size_t{1}, std::multiplies<>()) : 0;
+  for (const Slice& run : kept) size += run.count;
   const auto [known, added] = vector_ids_.try_emplace(tensor.name);
   if (added) known->second = add_vector(Vector{size, read});
   return known->second;
@@ -114,6 +117,11 @@ std::vector<Matrix> Graph::matrices() const {
 
 // The add is fused into the epilogue of each GEMM that writes the branch. `combine` always adds.
 Value Graph::add(Value residual, Value branch) {
+  if (values_[branch.id].is_term) {
+    sum_terms(widen(branch), residual);
+    ++block_;
+    return residual;
+  }
   write_as_f32(branch, /*accumulate=*/true);
   branch.type = Scalar::f32;
   const Value sum = overwrite(residual, branch);
@@ -145,6 +153,8 @@ Value Graph::overwrite(Value target, Value value) {
   if (target.type != value.type || target.width != value.width || values_[target.id].stale) {
     throw std::logic_error("a value cannot take the place of another of a different shape");
   }
+  if (values_[target.id].is_term || values_[value.id].is_term)
+    throw std::logic_error("a value is overwritten before the ranks have summed it");
   const auto written =
       std::ranges::find_if(nodes_, [&](const Node& node) { return lists(node.writes, value); });
   for (auto node = written; node != nodes_.end(); ++node) {

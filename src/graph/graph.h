@@ -9,6 +9,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
@@ -106,12 +107,15 @@ struct Cache {
 
 class Graph {
  public:
-  Graph(Checkpoint& checkpoint, KvFormat kv_format)
-      : checkpoint_(&checkpoint), kv_format_(kv_format) {}
+  Graph(Checkpoint& checkpoint, KvFormat kv_format, Shard shard = {})
+      : checkpoint_(&checkpoint), kv_format_(kv_format), shard_(shard) {}
 
   Checkpoint& checkpoint() const { return *checkpoint_; }
   KvFormat kv_format() const { return kv_format_; }
   Stage stage() const { return stage_; }
+  int rank() const { return shard_.rank; }
+  // How the layers that are recorded now are shared. Every rank has a whole tower.
+  Shard shard() const { return is_tower(stage_) ? Shard{} : shard_; }
 
   // Recording.
   // In a tower, a token is one of the image's, and each of its patches has a row.
@@ -122,7 +126,9 @@ class Graph {
   // A weight of the same matrices as an earlier one is that one.
   WeightId add_weight(Weight weight);
   // `transform` is applied to each element. A tensor that was added before is that vector.
-  VectorId add_vector(const SmallTensor& tensor, float (*transform)(float) = nullptr);
+  // A rank may keep only some runs of its elements.
+  VectorId add_vector(const SmallTensor& tensor, float (*transform)(float) = nullptr,
+                      const std::vector<Slice>& kept = {});
   VectorId add_vector(Vector vector);
   VectorId add_constant(const std::vector<float>& values);
   VectorId add_indices(const std::vector<int32_t>& indices);
@@ -140,6 +146,14 @@ class Graph {
   // `value`, written into the memory of `target`, which may not be read again.
   Value overwrite(Value target, Value value);
 
+  // For several ranks, in collectives.cpp. With one, these three record nothing.
+  // `branch` is this rank's term of a sum. An all_reduce follows when it is added or read.
+  Value as_term(Value branch);
+  // Such a term in FP32, for nodes that only accumulate.
+  Value add_accumulator(const std::string& name, int width);
+  // Completes an FP32 value of which each rank has written Shard::part_of(width, unit).
+  void gather(const std::string& name, Value value, int unit);
+
   // A family calls this after each of its layers, with the residual stream.
   void end_layer(Value output) { layer_ends_.push_back({output, nodes_.size(), block_}); }
   int num_layers() const { return static_cast<int>(layer_ends_.size()); }
@@ -156,6 +170,7 @@ class Graph {
     int home = 0;                // the value in whose memory it lies; as a rule, itself
     bool stale = false;          // it may not be read
     bool of_tower = false;
+    bool is_term = false;  // see as_term
   };
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<Storage>& values() const { return values_; }
@@ -174,9 +189,11 @@ class Graph {
   };
 
   void write_as_f32(Value branch, bool accumulate);
+  void sum_terms(Value branch, std::optional<Value> residual);
 
   Checkpoint* checkpoint_;
   KvFormat kv_format_;
+  Shard shard_;
   Stage stage_ = Stage::decoder;
   int rows_per_token_ = 1;
   int block_ = 0;
@@ -188,7 +205,8 @@ class Graph {
   std::vector<size_t> replay_buffers_;
   std::vector<LayerEnd> layer_ends_;
   std::map<int, VectorId> gains_;
-  std::map<std::pair<std::string, int>, WeightId> weight_ids_;  // by first module and leading_n
+  // By the first module, and the rows and columns that are loaded of it.
+  std::map<std::tuple<std::string, int, int, int>, WeightId> weight_ids_;
   std::map<std::string, VectorId> vector_ids_;                  // by name, or a constant's bytes
 };
 

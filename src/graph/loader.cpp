@@ -97,7 +97,8 @@ void load_weights(const Graph& graph, const Analysis& analysis,
     if (early_bytes <= kReadAheadBytes) start_reading(index);
   }
 
-  Progress progress("loading the weights", total_bytes);
+  std::optional<Progress> progress;
+  if (graph.rank() == 0) progress.emplace("loading the weights", total_bytes);
   const size_t readers = std::clamp(usable_cores(), 2, kMaxReaders);
   std::vector<int> loaded(selections.size());  // of each operation's layers
   addresses.weight_fetches.resize(weights.size());
@@ -128,7 +129,7 @@ void load_weights(const Graph& graph, const Analysis& analysis,
     }
     addresses.weights.push_back(place(index, reads[index].get()));
     bytes_ahead -= bytes_of(index);
-    progress.advance(bytes_of(index));
+    if (progress) progress->advance(bytes_of(index));
   }
   if (buffers.experts) buffers.experts->fill_cache(backend);
 }

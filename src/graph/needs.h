@@ -29,7 +29,7 @@ enum class TokenScope : uint8_t {
 // The operations, or the nodes, that a GEMM's launch might compute too. See LinearArgs and MoeArgs.
 struct NeighborIds {
   using Id = std::optional<int>;
-  Id norm;     // writes its input
+  Id norm;     // writes its input, or reads what an all_reduce writes
   Id sibling;  // a narrow layer that reads the same input
   Id next;     // the layer that alone reads its output
   Id route;    // these three are the rest of a mixture

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "ops/attention/attention.h"
+#include "ops/collective/collective.h"
 #include "ops/gated_delta/gated_delta.h"
 #include "ops/linear/linear.h"
 #include "ops/moe/fetch.h"
@@ -35,6 +36,8 @@ using Ops = OpTable<EmbedProblem, NormProblem, LinearProblem, SwigluProblem, Rea
                     PrepareBlockProblem, RoundRowsProblem, BlockConvProblem, TopTokensProblem,
                     ChooseDraftsProblem, PatchifyProblem, LayerNormProblem, GeluProblem,
                     PatchAttentionProblem, AddNormProblem, ScaleProblem, StateSpaceProblem,
+                    // Only for a model on several ranks.
+                    AllReduceProblem, AllGatherProblem,
                     // For nybble.ops alone: no model records these.
                     DeltaRuleProblem, SolveTrilProblem>;
 

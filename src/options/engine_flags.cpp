@@ -111,6 +111,20 @@ std::vector<Flag> kernel_flags(EngineOptions& options) {
   };
 }
 
+std::vector<Flag> parallel_flags(ParallelOptions& options) {
+  return {
+      {"-tp,--tensor-parallel-size", "N", "Share the model among so many GPUs (default 1)",
+       [&](Value value) { options.ranks = parse_integer(value, 1, kMaxRanks); }},
+      {"--all-reduce-path", "", "",
+       [&](Value value) {
+         require_one_of(value, {"auto", "peer", "host"});
+         if (value != "auto") options.path = value == "peer" ? MailPath::peer : MailPath::host;
+       }},
+      {"--distributed-timeout-seconds", "", "",
+       [&](Value value) { options.timeout_seconds = parse_number(value, 0.001, kMaxIdleSeconds); }},
+  };
+}
+
 std::vector<Flag> size_flags(EngineOptions& options) {
   return {
       {"--max-model-len", "N", "Prompt plus output: 32768, 32K, or auto for what fits",
@@ -242,6 +256,7 @@ std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
   add_group(own, "MODEL", speculation_flags(options_.engine.speculation));
   add_group(own, "MODEL", image_flags(options_.engine.images, options_.processor.images));
   add_group(own, "DEVICE", device_flags(options_.engine));
+  add_group(own, "DEVICE", parallel_flags(options_.engine.parallel));
   add_group(own, "DEVICE", kernel_flags(options_.engine));
   add_group(own, "DEVICE", sleep_flags(options_.engine.sleep));
   add_group(own, "SIZES", size_flags(options_.engine));

@@ -66,10 +66,10 @@ constexpr Group kIgnoredForEngine[] = {
     {"an image always keeps its place in the text", "--interleave-mm-strings?"},
     {"video is not read, and transparent images lie on white",
      "--media-io-kwargs{} --video-pruning-rate --video-pruning-method"},
-    {"a model runs in one process, on one device",
+    {"a model's ranks are threads of one process, and share every layer",
      "--distributed-executor-backend --disable-custom-all-reduce? -ep,--enable-expert-parallel? "
      "--all2all-backend --enable-eplb? --eplb-config{} --enable-dbo? --master-addr --master-port "
-     "--distributed-timeout-seconds --numa-bind? --numa-bind-nodes... --numa-bind-cpus... "
+     "--numa-bind? --numa-bind-nodes... --numa-bind-cpus... "
      "--cpu-distributed-timeout-seconds --dcp-comm-backend --dcp-q-replicate? "
      "--dcp-kv-cache-interleave-size --cp-kv-cache-interleave-size "
      "--data-parallel-coordinator-startup-timeout-seconds -dpb,--data-parallel-backend "
@@ -95,15 +95,15 @@ constexpr Group kIgnoredForEngine[] = {
 };
 
 constexpr Group kRefusedForEngine[] = {
-    {"a model runs on one device; start a server on each, behind a router",
-     "-tp,--tensor-parallel-size=1 -pp,--pipeline-parallel-size=1 -dp,--data-parallel-size=1 "
+    {"use --tensor-parallel-size on one machine, or several servers behind a router",
+     "-pp,--pipeline-parallel-size=1 -dp,--data-parallel-size=1 "
      "-dpl,--data-parallel-size-local=1 -dpn,--data-parallel-rank=0 -dpa,--data-parallel-address "
      "-dpr,--data-parallel-start-rank=0 -dpp,--data-parallel-rpc-port -n,--nnodes=1 "
      "-r,--node-rank=0 "
      "-dph,--data-parallel-hybrid-lb? -dpe,--data-parallel-external-lb? "
      "-dpm,--data-parallel-multi-port-external-lb? --enable-elastic-ep? --enable-fault-tolerance? "
      "-dcp,--decode-context-parallel-size=1 -pcp,--prefill-context-parallel-size=1"},
-    {"name the device with --device cuda:N or hip:N", "--device-ids"},
+    {"name the devices with --device cuda:N,M or hip:N,M", "--device-ids"},
     {"merge the LoRA adapter into the checkpoint, and serve that",
      "--enable-lora? --lora-modules... --max-loras --max-lora-rank --max-cpu-loras --lora-dtype "
      "--fully-sharded-loras? --lora-target-modules... "

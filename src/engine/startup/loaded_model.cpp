@@ -8,10 +8,12 @@
 
 #include "base/host.h"
 #include "base/log.h"
+#include "engine/ranks/joined_backend.h"
 #include "engine/startup/estimates.h"
 #include "engine/startup/file_stamps.h"
 #include "engine/startup/model_spec.h"
 #include "engine/startup/planning.h"
+#include "engine/startup/rank_plans.h"
 #include "engine/startup/tier_plan.h"
 #include "graph/forced_kernels.h"
 #include "kernels/catalog/kernel_fault.h"
@@ -21,15 +23,19 @@
 namespace nybble {
 
 struct Blueprint {
-  Blueprint(const std::filesystem::path& model_folder, const EngineOptions& options)
-      : folder(model_folder), spec(folder, options), speculation(options.speculation) {}
+  Blueprint(const std::filesystem::path& model_folder, const EngineOptions& given)
+      : folder(model_folder), spec(folder, given), options(given) {
+    options.load_tokenizer = nullptr;  // These two serve only the start.
+    options.more_end_tokens = nullptr;
+  }
 
   std::filesystem::path folder;
-  ModelSpec spec;
-  SpeculationOptions speculation;
-  Plan plan;
-  std::vector<FileStamps> stamps;                  // of each folder that weights come from
-  std::function<std::unique_ptr<Backend>()> open;  // null for a back end that was given
+  ModelSpec spec;  // rank 0's
+  EngineOptions options;
+  std::unique_ptr<RankSpecs> specs;
+  std::vector<Plan> plans;         // for each rank
+  std::vector<FileStamps> stamps;  // of each folder that weights come from
+  bool can_open = false;           // false for back ends that were given
 };
 
 namespace {
@@ -65,13 +71,14 @@ std::map<Token, int> newline_tokens(const Tokenizer& tokenizer, int vocab) {
 }
 
 // A default drafter never stops a model from starting.
-Plan make_best_plan(ModelSpec& spec, Backend& backend, const EngineOptions& options,
-                    SelectionRules& rules) {
-  const size_t free = backend.free_bytes();
-  spec.fit_to(rules, measured_supply(rules.device, free, free));
+void make_best_plans(Blueprint& blueprint, std::span<Backend* const> ranks, SelectionRules& rules) {
+  ModelSpec& spec = blueprint.spec;
+  spec.fit_to(rules, rank_supply(ranks, free_bytes_of(ranks)));
   while (true) {
     try {
-      return make_checked_plan(spec.needs(), backend, options, rules);
+      blueprint.specs = std::make_unique<RankSpecs>(spec, ranks.size());
+      blueprint.plans = make_checked_plans(blueprint.specs->needs(), ranks, blueprint.options, rules);
+      return;
     } catch (const KernelFault& fault) {
       fail_with_way_round(fault, spec.needs(), rules);
     } catch (const Error& error) {
@@ -89,22 +96,35 @@ std::optional<DeviceMemory> try_host_part(Backend& backend, const MemoryRegions&
   return std::nullopt;
 }
 
+using HostParts = std::vector<DeviceMemory>;  // for each rank
+
+std::optional<HostParts> try_host_parts(const Blueprint& blueprint, const Backends& backends) {
+  HostParts parts;
+  for (size_t rank = 0; rank < backends.size(); ++rank) {
+    backends[rank]->bind_thread();
+    std::optional<DeviceMemory> part =
+        try_host_part(*backends[rank], blueprint.plans[rank].memory.on_host);
+    if (!part) return std::nullopt;
+    parts.push_back(std::move(*part));
+  }
+  return parts;
+}
+
 [[noreturn]] void fail_to_pin(const MemoryPlan& plan) {
   fail("cannot pin {} of host memory. Close other programs, or under WSL2 give it more memory",
        host_text(plan));
 }
 
 // Where pinning fails for the embedding alone, as it may under WSL2, the plan changes.
-DeviceMemory allocate_host_part(ModelSpec& spec, Backend& backend, EngineOptions options,
-                                SelectionRules& rules, Plan& plan) {
-  const MemoryRegions& bytes = plan.memory.on_host;
-  if (std::optional<DeviceMemory> memory = try_host_part(backend, bytes)) return std::move(*memory);
-  if (bytes.experts > 0) fail_to_pin(plan.memory);
+HostParts allocate_host_parts(Blueprint& blueprint, const Backends& backends, SelectionRules& rules) {
+  if (std::optional<HostParts> parts = try_host_parts(blueprint, backends)) return std::move(*parts);
+  const MemoryPlan& plan = blueprint.plans.front().memory;
+  if (plan.on_host.experts > 0) fail_to_pin(plan);
   log_warning("cannot pin {} of host memory, so the embedding stays on the device",
-              size_text(bytes.arena()));
-  options.embedding_on_host = false;
-  plan = make_best_plan(spec, backend, options, rules);
-  return allocate_host_part(spec, backend, options, rules, plan);
+              size_text(plan.on_host.arena()));
+  blueprint.options.embedding_on_host = false;
+  make_best_plans(blueprint, pointers_to(backends), rules);
+  return allocate_host_parts(blueprint, backends, rules);
 }
 
 void describe_images(const ModelSpec& spec, const Plan& plan, LoadedModel& model) {
@@ -117,45 +137,81 @@ void describe_images(const ModelSpec& spec, const Plan& plan, LoadedModel& model
   model.context.has_mrope = tower->has_mrope;
 }
 
-void start_encoder(const ModelSpec& spec, const Plan& plan, LoadedModel& model) {
-  const std::optional<Tower>& tower = spec.tower();
-  if (!tower || plan.memory.max_image_tokens == 0) return;
-  model.encoder = std::make_unique<ImageEncoder>(*model.backend, model.resident->executable(),
-                                                 *tower, model.resident->buffers().model.tower);
-  model.encoder->warm_up(
-      warm_up_image_tokens(spec.needs(), plan.selections, model.info.device, plan.memory));
+std::unique_ptr<Drafter> make_drafter(const ModelSpec& spec, const SpeculationOptions& options,
+                                      Executable& executable, Backend& backend) {
+  const int vocab = spec.info().vocab;
+  if (spec.method() == Speculation::mtp)
+    return make_mtp_drafter(executable, backend, vocab, spec.draft_vocab());
+  if (spec.method() == Speculation::dflash)
+    return make_block_drafter(executable, backend, vocab, spec.block_layout());
+  return spec.method() == Speculation::ngram ? make_ngram_drafter(options) : nullptr;
 }
 
-void start_worker(const ModelSpec& spec, const SpeculationOptions& speculation,
-                  LoadedModel& model) {
-  Executable& executable = model.resident->executable();
-  if (model.info.speculation == Speculation::mtp) {
-    model.drafter = make_mtp_drafter(executable, *model.backend, model.info.model.vocab,
-                                     model.speculation.draft_vocab);
-  } else if (model.info.speculation == Speculation::dflash) {
-    model.drafter =
-        make_block_drafter(executable, *model.backend, model.info.model.vocab, spec.block_layout());
-  } else if (model.info.speculation == Speculation::ngram) {
-    model.drafter = make_ngram_drafter(speculation);
+void load_rank(const Blueprint& blueprint, int index, DeviceMemory host_memory, LoadedModel& model) {
+  const ModelSpec& spec = (*blueprint.specs)[index];
+  const auto& [selections, memory] = blueprint.plans[index];
+  Backend& backend = *model.backends[index];
+  LoadedRank& rank = model.ranks[index];
+  rank.resident =
+      std::make_unique<ResidentModel>(backend, spec, selections, memory, std::move(host_memory),
+                                      model.group ? &model.group->communicator(index) : nullptr);
+  Executable& executable = rank.resident->executable();
+  const DeviceBuffers& buffers = rank.resident->buffers();
+  if (const std::optional<Tower>& tower = spec.tower(); tower && memory.max_image_tokens > 0) {
+    rank.encoder = std::make_unique<ImageEncoder>(backend, executable, *tower, buffers.model.tower);
+    rank.encoder->warm_up(warm_up_image_tokens(spec.needs(), selections, model.info.device, memory));
   }
-  const DeviceBuffers& buffers = model.resident->buffers();
-  model.worker =
-      std::make_unique<Worker>(*model.backend, executable, buffers.cache, model.drafter.get(),
-                               model.encoder.get(), model.limits, buffers.step);
+  rank.drafter = make_drafter(spec, blueprint.options.speculation, executable, backend);
+  rank.worker = std::make_unique<Worker>(backend, executable, buffers.cache, rank.drafter.get(),
+                                         rank.encoder.get(), model.limits, buffers.step);
+  rank.worker->warm_up(warm_up_token_counts(spec.needs(), selections, model.info.device, memory));
+}
+
+std::unique_ptr<JoinedCache> join_caches(const Blueprint& blueprint, const LoadedModel& model) {
+  const ResidentModel& first = *model.ranks.front().resident;
+  auto joined = std::make_unique<JoinedCache>(JoinedCache{first.cache_layout(), first.buffers().cache});
+  std::vector<Extents> arenas;
+  for (size_t rank = 0; rank < model.ranks.size(); ++rank) {
+    const ResidentModel& own = *model.ranks[rank].resident;
+    const MemoryPlan& plan = blueprint.plans[rank].memory;
+    arenas.push_back({{own.device_arena(), plan.bytes.arena()}, {own.host_arena(), plan.on_host.arena()}});
+    if (rank == 0) continue;
+    joined->storage.append(own.buffers().cache);
+    std::ranges::copy(own.cache_layout().block_arrays, std::back_inserter(joined->layout.block_arrays));
+    std::ranges::copy(own.cache_layout().state_arrays, std::back_inserter(joined->layout.state_arrays));
+  }
+  if (model.group) joined->backend = join_backends(*model.group, std::move(arenas));
+  return joined;
 }
 
 // Other threads may be reading the model's info and context.
-void fill_device(const Blueprint& blueprint, DeviceMemory host_memory, LoadedModel& model) {
-  const ModelSpec& spec = blueprint.spec;
-  const Plan& plan = blueprint.plan;
-  model.resident = std::make_unique<ResidentModel>(*model.backend, spec, plan.selections,
-                                                   plan.memory, std::move(host_memory));
-  start_encoder(spec, plan, model);
-  start_worker(spec, blueprint.speculation, model);
-  model.worker->warm_up(
-      warm_up_token_counts(spec.needs(), plan.selections, model.info.device, plan.memory));
+void fill_device(const Blueprint& blueprint, HostParts host_parts, LoadedModel& model) {
+  model.ranks.resize(model.backends.size());
+  const auto load = [&](int rank) { load_rank(blueprint, rank, std::move(host_parts[rank]), model); };
+  model.group ? model.group->threads().run_to_end(load) : load(0);
+  std::vector<Worker*> workers;
+  workers.reserve(model.ranks.size());
+  for (const LoadedRank& rank : model.ranks) workers.push_back(rank.worker.get());
+  const auto finish = [workers](int rank) { workers[rank]->finish_warm_up(); };
+  model.group ? model.group->run(finish) : finish(0);
+
+  const Drafter* drafter = model.ranks.front().drafter.get();
+  model.cache = join_caches(blueprint, model);
+  model.workers = std::make_unique<Workers>(std::move(workers), model.group.get(),
+                                            drafter != nullptr && !drafter->drafts_on_host());
   // To CUDA programs that start later, this second copy of the weights would look like used memory.
   if (model.info.device.unified) drop_from_page_cache(blueprint.folder);
+}
+
+void connect_ranks(const EngineOptions& options, LoadedModel& model) {
+  if (model.backends.size() == 1) return;
+  model.group = std::make_unique<RankGroup>(pointers_to(model.backends), options.parallel.timeout_seconds);
+  model.group->connect(options);
+}
+
+template <class T>
+void leak(T& owner) {
+  static_cast<void>(new T(std::exchange(owner, {})));  // NOLINT(*NewDeleteLeaks)
 }
 
 // "auto" could choose another device the next time.
@@ -165,21 +221,20 @@ std::string exact_device(const std::string& asked, DeviceKind kind) {
 }
 
 // Windows would grant memory that the GPU lacks, and Linux what the host lacks.
-void expect_room(const MemoryPlan& plan, Backend& backend) {
-  const size_t needed = plan.bytes.arena() + plan.bytes.graphs;
+void expect_room(const MemoryPlan& plan, Backend& backend, std::span<Backend* const> ranks) {
+  const size_t needed = (plan.bytes.arena() + plan.bytes.graphs) * ranks_per_device(ranks);
+  const size_t experts = plan.on_host.experts * ranks.size();
   if (const size_t free = backend.free_bytes(); free < needed) {
     fail("it needs {} of memory on {}, and {} is free; stop the program that has taken the rest",
          size_text(needed), backend.device().name, size_text(free));
   }
-  if (const size_t free = available_memory(); plan.on_host.experts > free) {
+  if (const size_t free = available_memory(); experts > free) {
     fail("its experts need {} of host memory, and {} is available; close other programs",
-         size_text(plan.on_host.experts), size_text(free));
+         size_text(experts), size_text(free));
   }
 }
 
-}  // namespace
-
-LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> backend) {
+void start_model(const EngineOptions& options, LoadedModel& model) {
   const auto folder = fetch_model(options);
   const auto start = std::chrono::steady_clock::now();
   const auto blueprint = std::make_shared<Blueprint>(folder, options);
@@ -189,17 +244,17 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
     return options.load_tokenizer ? options.load_tokenizer(folder, vocab) : nullptr;
   });
 
-  LoadedModel model{.backend = std::move(backend)};
   std::string note;
-  if (model.backend == nullptr) {
-    OpenedBackend opened = open_backend(options.device, options.cpu_threads);
-    model.backend = std::move(opened.backend);
+  if (model.backends.empty()) {
+    OpenedBackend opened = open_first_rank(options);
     if (!opened.note.empty()) note = "; " + opened.note;
-    blueprint->open = [device = exact_device(options.device, model.backend->device().kind),
-                       threads = options.cpu_threads] {
-      return open_backend(device, threads).backend;
-    };
+    blueprint->options.device = exact_device(options.device, opened.backend->device().kind);
+    blueprint->can_open = true;
+    model.backends = open_ranks(options, std::move(opened.backend));
   }
+  const std::vector<Backend*> ranks = pointers_to(model.backends);
+  if (!options.parallel.first_rank_alone && std::ssize(ranks) != rank_count(options))
+    fail("{} ranks need as many back ends, not {}", rank_count(options), ranks.size());
   if (options.sleep.may_sleep()) {
     if (!options.dummy_weights) blueprint->stamps.emplace_back(folder);
     if (!options.dummy_weights && spec.needs().drafts_blocks)
@@ -207,17 +262,26 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
     model.blueprint = blueprint;
   }
   EngineInfo& info = model.info;
-  info.device = model.backend->device();
+  info.device = ranks.front()->device();
+  info.ranks = static_cast<int>(ranks.size());
   info.model = spec.info();
   log_info("{}{} on {} ({}, {}){}", info.model.architecture,
            options.dummy_weights ? " with dummy weights" : "", info.device.name,
            info.device.architecture, processors_text(info.device), note);
 
-  SelectionRules rules = selection_rules(options, *model.backend);
-  Plan& plan = blueprint->plan = make_best_plan(spec, *model.backend, options, rules);
+  connect_ranks(options, model);
+  if (model.group) {
+    log_info("{} ranks share the model, through {}; the plan below is rank 0's", ranks.size(),
+             model.group->description());
+  }
+
+  SelectionRules rules = rank_rules(options, ranks, model.group && model.group->has_library());
+  make_best_plans(*blueprint, ranks, rules);
   const size_t host_available = available_memory();
-  check_tiers(options, spec, plan.memory, info.device, host_available);  // Pinning takes seconds.
-  DeviceMemory host_memory = allocate_host_part(spec, *model.backend, options, rules, plan);
+  // Pinning takes seconds.
+  check_tiers(options, spec, blueprint->plans.front().memory, info.device, host_available);
+  HostParts host_parts = allocate_host_parts(*blueprint, model.backends, rules);
+  const Plan& plan = blueprint->plans.front();
   describe_plan(spec.needs(), plan, info);
   info.memory_regions = named_regions(plan.memory.bytes);
   log_plan(spec.needs(), plan, info.device);
@@ -246,23 +310,45 @@ LoadedModel load_model(const EngineOptions& options, std::unique_ptr<Backend> ba
   describe_images(spec, plan, model);
 
   try {
-    fill_device(*blueprint, std::move(host_memory), model);
+    fill_device(*blueprint, std::move(host_parts), model);
   } catch (const KernelFault& fault) {
     fail_with_way_round(fault, spec.needs(), rules);
   }
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  const int graphs = model.worker->num_graphs();
+  const int graphs = model.ranks.front().worker->num_graphs();
   log_info("model ready in {:.2f} s{}", elapsed.count(),
            graphs > 0 ? format_text(", with decode graphs for {} batch sizes", graphs) : "");
+}
+
+}  // namespace
+
+LoadedModel load_model(const EngineOptions& options, Backends backends) {
+  LoadedModel model{.backends = std::move(backends)};
+  try {
+    start_model(options, model);
+  } catch (...) {
+    free_device(model);
+    throw;
+  }
   return model;
 }
 
 void free_device(LoadedModel& model) {
-  model.worker.reset();
-  model.drafter.reset();
-  model.encoder.reset();
-  model.resident.reset();
-  if (model.blueprint != nullptr && model.blueprint->open) model.backend.reset();
+  if (model.group && model.group->is_stuck()) {
+    leak(model.workers);
+    leak(model.ranks);
+    leak(model.group);
+    leak(model.backends);
+  }
+  model.workers.reset();
+  model.cache.reset();
+  model.ranks.clear();
+  model.group.reset();
+  if (model.blueprint != nullptr && model.blueprint->can_open) model.backends.clear();
+}
+
+bool is_lost(const LoadedModel& model) {
+  return (model.group && model.group->is_stuck()) || std::ranges::any_of(model.backends, &Backend::is_lost);
 }
 
 void expect_same_checkpoint(const LoadedModel& model) {
@@ -271,12 +357,17 @@ void expect_same_checkpoint(const LoadedModel& model) {
 
 void reload_model(LoadedModel& model) {
   const Blueprint& blueprint = *model.blueprint;
-  const MemoryPlan& plan = blueprint.plan.memory;
-  if (model.backend == nullptr) model.backend = blueprint.open();
-  expect_room(plan, *model.backend);
-  std::optional<DeviceMemory> host_memory = try_host_part(*model.backend, plan.on_host);
-  if (!host_memory) fail_to_pin(plan);
-  fill_device(blueprint, std::move(*host_memory), model);
+  const EngineOptions& options = blueprint.options;
+  if (model.backends.empty()) model.backends = open_ranks(options, open_first_rank(options).backend);
+  connect_ranks(options, model);
+  const std::vector<Backend*> ranks = pointers_to(model.backends);
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    ranks[rank]->bind_thread();
+    expect_room(blueprint.plans[rank].memory, *ranks[rank], ranks);
+  }
+  std::optional<HostParts> host_parts = try_host_parts(blueprint, model.backends);
+  if (!host_parts) fail_to_pin(blueprint.plans.front().memory);
+  fill_device(blueprint, std::move(*host_parts), model);
 }
 
 }  // namespace nybble

@@ -9,6 +9,7 @@
 #include "checkpoint/dummy.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/with_drafter.h"
+#include "engine/ranks/rank_devices.h"
 #include "engine/startup/planning.h"
 #include "engine/worker/operations.h"
 #include "models/registry.h"
@@ -92,6 +93,7 @@ ModelSpec::ModelSpec(std::unique_ptr<Checkpoint> checkpoint, EngineOptions optio
           drafter_.tensors == nullptr
               ? std::move(checkpoint)
               : with_drafter(std::move(checkpoint), std::move(drafter_.tensors), drafter_.name)),
+      shard_{0, rank_count(options_)},
       graph_(*checkpoint_, kv_format_for(options_, *checkpoint_)) {
   record_decoder();
   report_unread_keys(model_.unread_keys, info().architecture);
@@ -116,8 +118,20 @@ ModelSpec::ModelSpec(std::unique_ptr<Checkpoint> checkpoint, EngineOptions optio
   record_tower();
 }
 
+ModelSpec::ModelSpec(const ModelSpec& first, int rank)
+    : options_(first.options_),
+      drafter_{first.drafter_.name, first.drafter_.folder, first.drafter_.spec},
+      checkpoint_(first.checkpoint_),
+      shard_{rank, first.shard_.size},
+      graph_(*checkpoint_, first.graph_.kv_format()) {
+  record_decoder();
+  method_ = first.method_;
+  if (method_ != Speculation::none) record_drafter();
+  if (first.tower_) record_tower();
+}
+
 void ModelSpec::record_decoder() {
-  graph_ = Graph(*checkpoint_, graph_.kv_format());
+  graph_ = Graph(*checkpoint_, graph_.kv_format(), shard_);
   model_ = record_model(graph_);
   method_ = Speculation::none;
   tower_.reset();

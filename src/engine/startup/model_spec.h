@@ -29,6 +29,8 @@ class ModelSpec {
   // the options ask for a drafter that cannot be used.
   ModelSpec(const std::filesystem::path& folder, const EngineOptions& options);
   ModelSpec(std::unique_ptr<Checkpoint> checkpoint, EngineOptions options);
+  // Those two give rank 0's share. This gives another's, with the same drafter and tower.
+  ModelSpec(const ModelSpec& first, int rank);
 
   // Gives up a drafter that nobody asked for, if the device has no room or no kernel for it, and
   // a tower that it has no kernel for.
@@ -65,7 +67,8 @@ class ModelSpec {
 
   EngineOptions options_;
   DrafterCheckpoint drafter_;
-  std::unique_ptr<Checkpoint> checkpoint_;
+  std::shared_ptr<Checkpoint> checkpoint_;
+  Shard shard_;
   Graph graph_;
   Model model_;
   Analysis analysis_;

@@ -1,11 +1,13 @@
 #include "engine/startup/planning.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <utility>
 
 #include "base/files.h"
 #include "base/log.h"
+#include "engine/startup/rank_plans.h"
 #include "engine/startup/tuning_file.h"
 #include "graph/forced_kernels.h"
 #include "kernels/selftest/conformance.h"
@@ -88,21 +90,32 @@ Plan make_plan(const ModelNeeds& needs, const SelectionRules& rules, const Memor
   return plan;
 }
 
-// The last round checks nothing new, so its cache is sized after every kernel has run once and the
-// driver has taken what they need. So are the flag values that a refusal offers.
 Plan make_checked_plan(const ModelNeeds& needs, Backend& backend, const EngineOptions& options,
                        SelectionRules& rules) {
-  const size_t free_at_start = backend.free_bytes();
-  CheckedKernels checked;
+  return make_checked_plans(std::array{&needs}, std::array{&backend}, options, rules).front();
+}
+
+// The last round checks nothing new, so its cache is sized after every kernel has run once and the
+// driver has taken what they need. So are the flag values that a refusal offers.
+std::vector<Plan> make_checked_plans(std::span<const ModelNeeds* const> needs,
+                                     std::span<Backend* const> ranks, const EngineOptions& options,
+                                     SelectionRules& rules) {
+  const std::vector<size_t> free_at_start = free_bytes_of(ranks);
+  std::vector<CheckedKernels> checked(ranks.size());
   while (true) {
-    const MemorySupply supply = measured_supply(rules.device, free_at_start, backend.free_bytes());
-    Plan plan = make_plan(needs, rules, supply, options);
-    require_kernels(needs, plan.selections);
-    const MemoryPlan& memory = plan.memory;
+    std::vector<Plan> plans = make_plans(needs, rules, rank_supply(ranks, free_at_start), options);
+    const MemoryPlan& memory = plans.front().memory;
     const bool hopeless = memory.bytes.weights + memory.bytes.driver > memory.budget_bytes;
-    if (!hopeless && check_new_kernels(needs, plan, backend, checked, rules)) continue;
-    if (!memory.refusal.empty()) throw Error(memory.refusal);
-    return plan;
+    bool has_checked = false;
+    for (size_t rank = 0; rank < ranks.size(); ++rank) {
+      require_kernels(*needs[rank], plans[rank].selections);
+      if (hopeless) continue;
+      ranks[rank]->bind_thread();
+      has_checked |= check_new_kernels(*needs[rank], plans[rank], *ranks[rank], checked[rank], rules);
+    }
+    if (has_checked) continue;
+    if (memory.refusal.empty()) return plans;
+    throw Error(memory.refusal + spare_gpus_text(ranks.front()->device_count(), options));
   }
 }
 

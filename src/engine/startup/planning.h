@@ -32,6 +32,10 @@ Plan make_plan(const ModelNeeds& needs, const SelectionRules& rules, const Memor
 // there is none. The kernels that fail are added to `rules`.
 Plan make_checked_plan(const ModelNeeds& needs, Backend& backend, const EngineOptions& options,
                        SelectionRules& rules);
+// The same for each of a model's ranks. A kernel that fails on one is used on none.
+std::vector<Plan> make_checked_plans(std::span<const ModelNeeds* const> needs,
+                                     std::span<Backend* const> ranks, const EngineOptions& options,
+                                     SelectionRules& rules);
 
 // Fills in the sizes and the work.
 void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info);

@@ -11,12 +11,12 @@ namespace nybble {
 
 ResidentModel::ResidentModel(Backend& backend, const ModelSpec& spec,
                              std::span<const Selection> selections, const MemoryPlan& plan,
-                             DeviceMemory host_memory)
+                             DeviceMemory host_memory, Communicator* peers)
     : cache_layout_(form_cache_groups(spec.needs().caches)),
       device_memory_(allocate_arena(backend, plan.bytes.arena())),
       host_memory_(std::move(host_memory)),
       buffers_(place(spec, selections, plan, backend.device())),
-      executable_(spec.graph(), spec.analysis(), selections, load(spec, selections, backend),
+      executable_(spec.graph(), spec.analysis(), selections, load(spec, selections, backend, peers),
                   buffers_.model, backend) {}
 
 DeviceBuffers ResidentModel::place(const ModelSpec& spec, std::span<const Selection> selections,
@@ -27,10 +27,10 @@ DeviceBuffers ResidentModel::place(const ModelSpec& spec, std::span<const Select
 }
 
 Addresses ResidentModel::load(const ModelSpec& spec, std::span<const Selection> selections,
-                              Backend& backend) const {
+                              Backend& backend, Communicator* peers) const {
   const Graph& graph = spec.graph();
   const ModelBuffers& buffers = buffers_.model;
-  Addresses addresses{.replay_buffers = buffers.replay_buffers};
+  Addresses addresses{.replay_buffers = buffers.replay_buffers, .peers = peers};
   for (size_t value = 0; value < graph.values().size(); ++value) {
     const Graph::Storage& storage = graph.values()[value];
     const size_t offset = spec.analysis().offsets[value];
@@ -52,10 +52,11 @@ Addresses ResidentModel::load(const ModelSpec& spec, std::span<const Selection> 
   // The matrices have been described, so a stray tensor is reported before the long read.
   for (const SkippedTensors& skipped :
        spec.checkpoint().account_for_tensors(spec.info().architecture)) {
+    if (graph.rank() != 0) break;
     log_info("skipped {} tensor{} ({})", skipped.count, skipped.count == 1 ? "" : "s",
              skipped.reason);
   }
-  if (derived > 0) {
+  if (derived > 0 && graph.rank() == 0) {
     log_info(
         "the checkpoint has no KV-cache scales for {} of its layers, so the FP8 cache takes them "
         "from bounds on the weights",

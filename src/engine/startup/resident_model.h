@@ -32,17 +32,19 @@ class ResidentModel {
  public:
   // `host_memory` has the size of plan.on_host. Nothing allocates device memory after this.
   ResidentModel(Backend& backend, const ModelSpec& spec, std::span<const Selection> selections,
-                const MemoryPlan& plan, DeviceMemory host_memory);
+                const MemoryPlan& plan, DeviceMemory host_memory, Communicator* peers = nullptr);
 
   const CacheLayout& cache_layout() const { return cache_layout_; }
   const DeviceBuffers& buffers() const { return buffers_; }
   Executable& executable() { return executable_; }
+  std::byte* device_arena() const { return device_memory_.get(); }
+  std::byte* host_arena() const { return host_memory_.get(); }
 
  private:
   DeviceBuffers place(const ModelSpec& spec, std::span<const Selection> selections,
                       const MemoryPlan& plan, const DeviceInfo& device) const;
   Addresses load(const ModelSpec& spec, std::span<const Selection> selections,
-                 Backend& backend) const;
+                 Backend& backend, Communicator* peers) const;
 
   CacheLayout cache_layout_;
   DeviceMemory device_memory_;

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "cache/cache_layout.h"
 #include "cache/tiers/entry_file.h"
+#include "engine/ranks/rank_devices.h"
 #include "engine/startup/model_spec.h"
 #include "engine/startup/tuning_file.h"
 #include "kernels/open.h"
@@ -21,10 +22,11 @@ constexpr size_t kMaxDefaultTierBytes = 16 * kGiB;
 // Where the cache is in host memory anyway, the tier only leads to the disk.
 constexpr size_t kMaxStagingBytes = kGiB;
 
-size_t left_by(const MemoryPlan& plan, const DeviceInfo& device, size_t host_available) {
+// Rank 0 has about the largest share, so its bytes stand for each rank's.
+size_t left_by(const EngineOptions& options, const MemoryPlan& plan, const DeviceInfo& device, size_t host_available) {
   const bool shares_memory = device.kind == DeviceKind::cpu || device.unified;
   const size_t taken = plan.on_host.total() + (shares_memory ? plan.bytes.total() : 0);
-  return host_available - std::min(taken, host_available);
+  return host_available - std::min(taken * rank_count(options), host_available);
 }
 
 // Hashing the weights would take longer than the start. No write leaves a file's ctime as it was.
@@ -55,6 +57,7 @@ std::string describe_for_disk(const EngineOptions& options, const std::filesyste
       options.dummy_weights, options.quantize_nvfp4, options.activation_bits.value_or(0),
       options.kv_format ? options.kv_format->name() : "auto", spec.needs().has_drafter(),
       options.speculation.quantized, options.hf_overrides, options.images.processor_overrides);
+  if (const int ranks = rank_count(options); ranks > 1) text += format_text("{} ranks\n", ranks);
   for (const std::string& kernel : options.forced_kernels) text += format_text("{:?}\n", kernel);
   for (const CacheSpec& cache : spec.needs().caches) {
     for (const size_t bytes : cache.bytes) text += format_text("{}/{} ", bytes, cache.window);
@@ -81,7 +84,7 @@ size_t host_tier_bytes(const EngineOptions& options, const MemoryPlan& plan,
                        const DeviceInfo& device, size_t host_available) {
   if (!options.prefix_caching) return 0;
   if (options.offload.host_bytes) return *options.offload.host_bytes;
-  const size_t share = left_by(plan, device, host_available) / kDefaultTierShare;
+  const size_t share = left_by(options, plan, device, host_available) / kDefaultTierShare;
   if (device.kind != DeviceKind::cpu && !device.unified) {
     return std::min(share, kMaxDefaultTierBytes);
   }
@@ -104,14 +107,14 @@ TierSetup check_tiers(const EngineOptions& options, const ModelSpec& spec, const
   }
 
   TierSetup setup{.host_bytes = host_tier_bytes(options, plan, device, host_available)};
-  const size_t least = layout.state_bytes() + (layout.groups.size() + 1) * layout.block_bytes();
+  const size_t least = rank_count(options) * (layout.state_bytes() + (layout.groups.size() + 1) * layout.block_bytes());
   if (setup.host_bytes < least) {
     if (!is_asked) return {};
     fail("--kv-offloading-size is {}, but this model needs at least {}{}",
          size_text(setup.host_bytes), size_text(least),
          has_disk ? ", through which prefixes pass to the disk" : "");
   }
-  if (const size_t left = left_by(plan, device, host_available); setup.host_bytes > left) {
+  if (const size_t left = left_by(options, plan, device, host_available); setup.host_bytes > left) {
     fail("--kv-offloading-size is {}, but only {} of host memory is available; give less",
          size_text(setup.host_bytes), size_text(left));
   }

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/log.h"
+#include "engine/ranks/rank_group.h"
 #include "engine/worker/worker.h"
 
 namespace nybble {
@@ -41,6 +42,9 @@ void Worker::warm_up(std::span<const int> token_counts) {
   bool has_graphs = true;
   for (const int size : limits_.graph_sizes) has_graphs = has_graphs && capture({false, size});
   for (const int size : limits_.verified_sizes) has_graphs = has_graphs && capture({true, size});
+}
+
+void Worker::finish_warm_up() {
   if (!graphs_.empty()) check_graphs();
 
   // A driver may set up its copies on first use, too.
@@ -103,7 +107,7 @@ bool Worker::capture(GraphKey key) {
   set_warming_up(true);
   model_.run(Stage::decoder, last_.step, blocks_);
   set_warming_up(false);
-  auto graph = backend_.capture([&] { model_.run(Stage::decoder, last_.step); });
+  auto graph = capture_with_peers(backend_, model_.peers(), [&] { model_.run(Stage::decoder, last_.step); });
   if (graph == nullptr) return false;
   graphs_[key] = std::move(graph);
   return true;

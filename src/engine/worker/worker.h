@@ -35,9 +35,10 @@ class Worker {
   Worker(Backend& backend, Executable& model, const CacheStorage& cache, const Drafter* drafter,
          const ImageEncoder* encoder, const Limits& limits, const StepBuffers& buffers);
 
-  // Runs each kernel at these token counts, and captures and checks the graphs. Nothing allocates
-  // device memory after this.
+  // Runs each kernel at these token counts, and captures the graphs. Ranks exchange nothing yet.
   void warm_up(std::span<const int> token_counts);
+  // After that, with all ranks at once: checks the graphs. Nothing allocates device memory later.
+  void finish_warm_up();
 
   // Queues a step, with at most one other in flight. If it has masks, it stops after the logits.
   Ticket submit(const StepPlan& plan);

@@ -67,6 +67,8 @@ constexpr KernelInfo kCpuKernels[] = {
     {.name = "add_norm", .summary = "RMS norm and the sum, in FP32", .op = AddNormArgs::kOp},
     {.name = "scale", .summary = "element by element", .op = ScaleArgs::kOp},
     {.name = "state_space", .summary = "token by token in FP32", .op = StateSpaceArgs::kOp},
+    {.name = "all_reduce", .summary = "FP32 sums in rank order", .op = AllReduceArgs::kOp},
+    {.name = "all_gather", .summary = "plain copies", .op = AllGatherArgs::kOp},
     {.name = "linear_plain",
      .summary = "plain loops, with no special instruction",
      .op = LinearArgs::kOp,

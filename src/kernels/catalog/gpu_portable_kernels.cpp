@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "base/error.h"
+#include "device/communicator.h"
 #include "kernels/catalog/gpu_geometry.h"
 #include "kernels/catalog/patch_scratch.h"
 
@@ -38,6 +39,33 @@ size_t fetch_workspace(const Problem&, const LaunchSize&, const DeviceInfo&) {
   return sizeof(ExpertFetches);
 }
 
+// The rows in BF16.
+size_t message_bytes(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
+  return sizeof(Bf16) * size.num_tokens * problem.as<AllReduceProblem>().width;
+}
+
+// These two costs are guesses for 16 lanes of PCIe 4.0, and not fitted to any measurement.
+double bus_microseconds(const Problem& problem, int num_tokens) {
+  return static_cast<double>(message_bytes(problem, {num_tokens}, {})) / 25e3;
+}
+
+// Through the host, it sends a message and then reads each other rank's.
+double one_shot_cost(const Problem& problem, int num_tokens, const DeviceInfo&) {
+  return 8 + problem.as<AllReduceProblem>().ranks * bus_microseconds(problem, num_tokens);
+}
+
+// A ring sends and receives at once.
+double ring_cost(const Problem& problem, int num_tokens, const DeviceInfo&) {
+  const double ranks = problem.as<AllReduceProblem>().ranks;
+  return 30 + 5 * ranks + 2 * (ranks - 1) / ranks * bus_microseconds(problem, num_tokens);
+}
+
+// A block needs a whole row for that.
+Fusions fuses_norm_in_lane(const Problem& problem, const Neighbors& neighbors, int,
+                           const DeviceInfo&) {
+  return {.norm = neighbors.norm && message_bytes(problem, {}, {}) <= kHalfLaneBytes};
+}
+
 }  // namespace
 
 std::vector<KernelInfo> gpu_catalog(DeviceKind device,
@@ -51,6 +79,20 @@ std::vector<KernelInfo> gpu_catalog(DeviceKind device,
       {.name = "norm", .summary = "a block per row", .op = NormArgs::kOp},
       {.name = "add_norm", .summary = "a block per row", .op = AddNormArgs::kOp},
       {.name = "scale", .summary = "element by element", .op = ScaleArgs::kOp},
+      {.name = "all_reduce_one_shot",
+       .summary = "every rank reads every other's rows, from peer memory or pinned host memory",
+       .op = AllReduceArgs::kOp,
+       .fuses = fuses_norm_in_lane,
+       .cost = one_shot_cost},
+      {.name = "all_reduce_nccl",
+       .summary = "NCCL's or RCCL's sum, between a kernel that rounds and one that adds",
+       .op = AllReduceArgs::kOp,
+       .fuses = fuses_norm,
+       .workspace_bytes = message_bytes,
+       .cost = ring_cost},
+      {.name = "all_gather",
+       .summary = "every rank reads every other's columns, as all_reduce_one_shot does",
+       .op = AllGatherArgs::kOp},
       {.name = "swiglu", .summary = "element by element", .op = SwigluArgs::kOp},
       {.name = "rearrange", .summary = "element by element", .op = RearrangeArgs::kOp},
       {.name = "rope_cache", .summary = "a wave per head", .op = RopeCacheArgs::kOp},

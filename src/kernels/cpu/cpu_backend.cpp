@@ -30,6 +30,8 @@ class CpuBackend final : public Backend {
     add("add_norm", add_norm);
     add("scale", scale);
     add("state_space", state_space);
+    add("all_reduce", all_reduce);
+    add("all_gather", all_gather);
     add("linear_plain", linear_plain);
     add("linear_f32", linear_f32);
     add("linear_int8", linear_int8);

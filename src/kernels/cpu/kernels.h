@@ -14,6 +14,8 @@ void norm(const NormArgs& args, Workspace workspace, Threads& threads);
 void add_norm(const AddNormArgs& args, Workspace workspace, Threads& threads);
 void scale(const ScaleArgs& args, Workspace workspace, Threads& threads);
 void state_space(const StateSpaceArgs& args, Workspace workspace, Threads& threads);
+void all_reduce(const AllReduceArgs& args, Workspace workspace, Threads& threads);
+void all_gather(const AllGatherArgs& args, Workspace workspace, Threads& threads);
 void linear_plain(const LinearArgs& args, Workspace workspace, Threads& threads);
 void linear_f32(const LinearArgs& args, Workspace workspace, Threads& threads);
 void linear_int8(const LinearArgs& args, Workspace workspace, Threads& threads);

@@ -55,6 +55,7 @@ void add_norm(const AddNormArgs& args, Workspace /*workspace*/, Threads& threads
 }
 
 void scale_row(const ScaleArgs& args, float* x) {
+  if (args.factor == 0) std::fill_n(x, args.width, 0.0F);
   for (int i = 0; i < args.width; i += kLanes) {
     Floats y = hn::Mul(load_up_to(x + i, args.width - i), splat(args.factor));
     if (args.cap != 0) {

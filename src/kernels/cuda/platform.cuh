@@ -57,6 +57,8 @@ NYBBLE_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
+NYBBLE_DEVICE void fence_system() { __threadfence_system(); }
+
 NYBBLE_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

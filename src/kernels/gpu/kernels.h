@@ -13,6 +13,9 @@ namespace nybble::gpu {
 void norm(const Stream& stream, const NormArgs& args, Workspace workspace);
 void add_norm(const Stream& stream, const AddNormArgs& args, Workspace workspace);
 void scale_rows(const Stream& stream, const ScaleArgs& args, Workspace workspace);
+void all_reduce_one_shot(const Stream& stream, const AllReduceArgs& args, Workspace workspace);
+void all_reduce_library(const Stream& stream, const AllReduceArgs& args, Workspace workspace);
+void all_gather(const Stream& stream, const AllGatherArgs& args, Workspace workspace);
 void state_space_recurrent(const Stream& stream, const StateSpaceArgs& args, Workspace workspace);
 void swiglu(const Stream& stream, const SwigluArgs& args, Workspace workspace);
 void rearrange(const Stream& stream, const RearrangeArgs& args, Workspace workspace);
@@ -56,6 +59,9 @@ inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
           bind("add_norm", stream, add_norm),
           bind("scale", stream, scale_rows),
           bind("state_space_recurrent", stream, state_space_recurrent),
+          bind("all_reduce_one_shot", stream, all_reduce_one_shot),
+          bind("all_reduce_nccl", stream, all_reduce_library),
+          bind("all_gather", stream, all_gather),
           bind("swiglu", stream, swiglu),
           bind("rearrange", stream, rearrange),
           bind("route", stream, route),

@@ -9,6 +9,8 @@
 //   shared_add(address, value)                         atomic; returns the old value
 //   add_in_place(address, value)                       *address += value, without awaiting the load
 //   prefetch(address)                                  may bring its 128 bytes to L2
+//   fence_system()                                     orders this thread's loads and stores, as
+//                                                      other GPUs and the host see them
 //   pdl_wait()                                         see below
 //   pack_bf16x2(low, high), multiply_bf16x2(a, b)      the product honours subnormals
 //   pack_e4m3x2(low, high)                             saturating

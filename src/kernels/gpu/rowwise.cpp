@@ -98,7 +98,7 @@ struct ScaleKernel {
     for (int i = 0; i < kEach; ++i) {
       const int col = (block_y() * kEach + i) * kThreads + thread_index();
       if (col >= args.width) break;
-      const float y = x[col] * args.factor;
+      const float y = args.factor == 0 ? 0.0F : x[col] * args.factor;
       x[col] = args.cap != 0 && fabsf(y) < INFINITY ? args.cap * precise_tanh(y / args.cap) : y;
     }
   }

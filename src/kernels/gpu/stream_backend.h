@@ -141,6 +141,23 @@ class StreamBackend : public Backend {
   const std::vector<NamedLauncher>& launchers() const override { return launchers_; }
   void bind_thread() override { check(NYBBLE_API(SetDevice)(index_), "select the device"); }
 
+  int device_index() const override { return index_; }
+  int device_count() const override {
+    int count = 0;
+    check(NYBBLE_API(GetDeviceCount)(&count), "list the devices");
+    return count;
+  }
+  void* stream_handle() const override { return stream_.handle; }
+  bool reach(int other_index) override {
+    if (other_index == index_) return true;
+    int can = 0;
+    check(NYBBLE_API(DeviceCanAccessPeer)(&can, index_, other_index), "ask for its peers");
+    if (can == 0) return false;
+    const auto status = NYBBLE_API(DeviceEnablePeerAccess)(other_index, 0);
+    static_cast<void>(NYBBLE_API(GetLastError)());
+    return status == NYBBLE_API(Success) || status == NYBBLE_API(ErrorPeerAccessAlreadyEnabled);
+  }
+
   size_t free_bytes() override {
     // There the driver reports Linux's MemFree, which counts the page cache as used.
     if (device_.unified) return std::min(available_memory(), device_.memory_bytes);

@@ -66,6 +66,8 @@ NYBBLE_DEVICE void add_in_place([[maybe_unused]] float* address, [[maybe_unused]
 
 NYBBLE_DEVICE void prefetch(const void* /*address*/) {}
 
+NYBBLE_DEVICE void fence_system() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
+
 // A stream runs one kernel at a time.
 NYBBLE_DEVICE void pdl_wait() {}
 

@@ -95,6 +95,14 @@ class HipBackend final : public StreamBackend<HipRuntime> {
     add(amd::hip_launchers(stream_));
   }
 
+  // Only fine-grained memory is coherent while a kernel runs.
+  DeviceMemory allocate_for_peers(size_t bytes) override {
+    void* memory = nullptr;
+    check(hipExtMallocWithFlags(&memory, bytes, hipDeviceMallocFinegrained), "allocate memory");
+    return {static_cast<std::byte*>(memory),
+            [](std::byte* pointer) { static_cast<void>(hipFree(pointer)); }};
+  }
+
   DeviceLimits measure_limits() override {
     constexpr size_t kPieceBytes = size_t{256} << 20;  // an MI300X's last cache
     const size_t bytes = std::clamp<size_t>(free_bytes() / 2 / kPieceBytes, 1, 16) * kPieceBytes;

@@ -1,18 +1,29 @@
 // Grouped-query attention with RoPE.
 #include "base/error.h"
+#include "checkpoint/slicing.h"
 #include "graph/binding.h"
 #include "models/layers/layers.h"
+#include "models/layers/sharding.h"
 
 namespace nybble {
 namespace {
 
-LinearSpec qkv_projections(const AttentionShape& shape, const AttentionSpec& spec) {
-  const int kv_width = shape.kv_heads * shape.head_dim;
-  LinearSpec projections{.parts = {{"q_proj", shape.key_column()}, {"k_proj", kv_width}},
-                         .bias = spec.qkv_bias};
-  if (!shape.keys_as_values) projections.parts.push_back({"v_proj", kv_width});
+HeadShare own_heads(const Graph& g, const Module& module, const AttentionSpec& spec) {
+  return share_heads(g, module.full(), spec.heads, spec.kv_heads);
+}
+
+LinearSpec qkv_projections(const AttentionSpec& spec, const HeadShare& own) {
+  const int dim = spec.head_dim;
+  const int pitch = spec.gated ? 2 * dim : dim;
+  const auto of_kv_heads = [&](const char* name) {
+    return LinearSpec::Part{name, spec.kv_heads * dim, {own.key_heads.times(dim)}};
+  };
+  LinearSpec projections{
+      .parts = {{"q_proj", spec.heads * pitch, {own.heads.times(pitch)}}, of_kv_heads("k_proj")},
+      .bias = spec.qkv_bias};
+  if (!spec.keys_as_values) projections.parts.push_back(of_kv_heads("v_proj"));
   if (spec.gate_proj)
-    projections.parts.push_back({"gate_proj", shape.query_heads * shape.head_dim});
+    projections.parts.push_back({"gate_proj", spec.heads * dim, {own.heads.times(dim)}});
   return projections;
 }
 
@@ -36,8 +47,13 @@ AttentionCache attention_cache(Graph& g, const Module& module, Value x, const At
         "{}; use fp8",
         kNvfp4Group, kMaxNvfp4HeadDim, module.full(), shape.head_dim);
   }
-  const int kv_width = spec.kv_heads * spec.head_dim;
-  const std::vector<Matrix> matrices = matrices_of(module, x.width, qkv_projections(shape, spec));
+  // What is derived from the weights is derived from all heads, so it does not depend on the ranks.
+  const std::vector<Matrix> matrices =
+      matrices_of(module, x.width, qkv_projections(spec, {{0, spec.heads}, {0, spec.kv_heads}}));
+  const HeadShare own = own_heads(g, module, spec);
+  AttentionShape own_shape = shape;
+  own_shape.query_heads = own.heads.count;
+  own_shape.kv_heads = own.key_heads.count;
   KvSources sources{.input_gain = g.gain(x),
                     .keys = matrices[1],
                     .values = matrices[shape.keys_as_values ? 1 : 2],
@@ -54,25 +70,26 @@ AttentionCache attention_cache(Graph& g, const Module& module, Value x, const At
   if (shape.kv_format == kNvfp4Kv) {
     ChannelSources queries{matrices[0]};
     if (query_norm) queries.head_gain = g.vector(*query_norm);
+    const Slice channels = own.key_heads.times(spec.head_dim);
     const auto derive = [=](Checkpoint& from) {
-      return derive_key_balance(from, shape, sources.input_gain, queries,
-                                ChannelSources{sources.keys, sources.key_gain});
+      return slice_values(derive_key_balance(from, shape, sources.input_gain, queries,
+                                ChannelSources{sources.keys, sources.key_gain}), {&channels, 1});
     };
-    key_balance = g.add_vector(Vector{static_cast<size_t>(kv_width), derive});
+    key_balance = g.add_vector(Vector{static_cast<size_t>(channels.count), derive});
   }
   const CacheId cache = g.add_cache(
       {.spec = {.kind = shape.window != 0 ? CacheSpec::Kind::window : CacheSpec::Kind::full,
                 .window = shape.window,
-                .bytes = {shape.block_bytes(), shape.block_bytes()}},
+                .bytes = {own_shape.block_bytes(), own_shape.block_bytes()}},
        .module = module.full(),
        .derive_scales = [sources](Checkpoint& from) { return derive_kv_scales(from, sources); }});
-  return {cache, shape, query_norm, key_norm, key_balance};
+  return {cache, own_shape, query_norm, key_norm, key_balance};
 }
 
 CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec& spec,
                     const AttentionCache& cache) {
   const AttentionShape shape = cache.shape;
-  const Value qkv = linear(g, module, x, qkv_projections(shape, spec));
+  const Value qkv = linear(g, module, x, qkv_projections(spec, own_heads(g, module, spec)));
   const VectorId frequencies = g.add_constant(spec.rope.frequencies);
   const float epsilon = spec.qk_norm ? spec.qk_norm->epsilon : 0;
   const float magnitude = spec.rope.magnitude;
@@ -104,11 +121,10 @@ CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec
 
 Value attend(Graph& g, const Module& module, const CachedQkv& cached) {
   const Value heads = g.add_value(Scalar::bf16, cached.shape.query_heads * cached.shape.head_dim);
+  const Slice own = own_heads(g, module, cached.spec).heads;
   std::optional<VectorId> sinks;
   if (cached.shape.sinks) {
-    sinks = g.add_vector({(module / "sinks").full(), {cached.shape.query_heads}, [](float draw) {
-                            return 4 * draw;
-                          }});
+    sinks = g.add_vector({(module / "sinks").full(), {cached.spec.heads}, [](float draw) { return 4 * draw; }}, nullptr, {own});
   }
   g.record({.name = (module / "attention").name,
             .module = module.full(),
@@ -130,8 +146,9 @@ Value attend(Graph& g, const Module& module, const CachedQkv& cached) {
             .domain = is_drafter(g.stage()) ? Domain::decodes : Domain::batches});
   if (cached.spec.gate_proj)
     apply_gate(g, module, Activation::glu, cached.qkv, cached.shape.width(), heads);
+  const int dim = cached.spec.head_dim;
   return linear(g, module, heads,
-                {.parts = {{"o_proj", cached.hidden}}, .bias = cached.spec.o_bias});
+                {.parts = {{"o_proj", cached.hidden}}, .bias = cached.spec.o_bias, .inputs = {own.first * dim, cached.spec.heads * dim}});
 }
 
 Value attention(Graph& g, const Module& module, Value x, const AttentionSpec& spec) {

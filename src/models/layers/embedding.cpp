@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "graph/binding.h"
 #include "models/layers/layers.h"
+#include "models/layers/sharding.h"
 
 namespace nybble {
 namespace {
@@ -18,13 +19,14 @@ Matrix embedding_matrix(const Module& model, const EmbeddingSpec& spec) {
 
 Value look_up(Graph& g, const std::string& name, const Matrix& table, std::optional<Value> listed,
               int per_token) {
-  const WeightDesc desc{g.checkpoint().loaded_format(table), table.size_k, {table.size_n}};
+  const WeightDesc desc{g.checkpoint().loaded_format(table), table.loaded_k(), {table.size_n}};
   if (g.checkpoint().read_input_map(table)) {
     fail(
         "{} has reordered or scaled columns, which an embedding cannot have; export it unquantized",
         table.module);
   }
   const Value out = g.add_value(Scalar::f32, table.size_k, per_token);
+  const int column = table.columns ? table.columns->first : 0;
   g.record({.name = name,
             .module = table.module,
             .problem = EmbedProblem{desc},
@@ -35,15 +37,25 @@ Value look_up(Graph& g, const std::string& name, const Matrix& table, std::optio
                   return EmbedArgs{.table = at.weight(),
                                    .tokens = listed ? at.value<Token>(*listed) : at.step.tokens,
                                    .num_tokens = at.step.num_tokens * per_token,
-                                   .residual = at.value<float>(out),
+                                   .residual = at.value<float>(out) + column,
                                    .stride = out.stride()};
                 },
             .weight = g.add_weight({desc, {table}})});
   return out;
 }
 
+// Ranks share the table by columns, so that each has a part of every token.
 Value embed(Graph& g, const Module& model, const EmbeddingSpec& spec) {
-  return look_up(g, "embed_tokens", embedding_matrix(model, spec));
+  Matrix table = embedding_matrix(model, spec);
+  const std::optional<int> unit = gathered_unit(g, spec.hidden);
+  const auto can_share = [&] {
+    const int group = g.checkpoint().loaded_format(table).group_size;
+    return group == 0 || *unit % group == 0;
+  };
+  if (unit && can_share()) table.columns = g.shard().part_of(spec.hidden, *unit);
+  const Value out = look_up(g, "embed_tokens", table);
+  if (unit && table.columns) g.gather("embed_tokens", out, *unit);
+  return out;
 }
 
 Matrix head_matrix(Graph& g, const Module& model, const EmbeddingSpec& spec) {

@@ -52,7 +52,8 @@ Value wide_norm(Graph& g, const Module& module, Value x, const NormSpec& spec, b
 // Of an FP32 value, in place: see ScaleArgs.
 Value scaled(Graph& g, const std::string& name, Value x, float factor, float cap = 0);
 
-// These take a norm's output, and give a branch for Graph::add.
+// These take a norm's output, and give a branch for Graph::add. With several ranks, each records its
+// share of the layer. All else is computed whole on every rank.
 Value attention(Graph& g, const Module& module, Value x, const AttentionSpec& spec);
 Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaSpec& spec);
 Value state_space(Graph& g, const Module& module, Value x, const StateSpaceSpec& spec);
@@ -79,18 +80,27 @@ Value routed_experts(Graph& g, const Module& module, Value x, Value logits,
 
 // The parts that those are made of.
 
-VectorId norm_weight(Graph& g, const Module& module, int size, const NormSpec& spec);
+VectorId norm_weight(Graph& g, const Module& module, int size, const NormSpec& spec,
+ const std::vector<Slice>& kept = {});
 
 struct LinearSpec {
   struct Part {
     std::string name;  // "q_proj"
     int size_n;
+    std::vector<Slice> rows;  // as in Matrix
   };
   std::vector<Part> parts;  // They read one input, and write adjacent columns.
   OutputType dtype = OutputType::bf16;
   bool bias = false;
   Role role = Role::projection;
   std::vector<int64_t> kernel;  // as in Matrix
+  // For a rank whose input is only some of the layer's: those from `first` on, of `all`. Its output
+  // is then a term of the ranks' sum.
+  struct Inputs {
+    int first = 0;
+    int all = 0;
+  };
+  Inputs inputs;
 };
 std::vector<Matrix> matrices_of(const Module& owner, int size_k, const LinearSpec& spec);
 inline SmallTensor bias_of(const Matrix& matrix) {
@@ -141,7 +151,7 @@ std::vector<float> derive_key_balance(Checkpoint& checkpoint, const AttentionSha
 // the second fills it, from that or from another input.
 struct AttentionCache {
   CacheId id;
-  AttentionShape shape;
+  AttentionShape shape;  // of this rank's heads
   std::optional<VectorId> query_norm;
   std::optional<VectorId> key_norm;
   std::optional<VectorId> key_balance;

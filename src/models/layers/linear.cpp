@@ -1,8 +1,11 @@
 // Linear layers, and the MLP and the head that are made of them.
+#include <algorithm>
 #include <utility>
 
+#include "checkpoint/slicing.h"
 #include "graph/binding.h"
 #include "models/layers/layers.h"
+#include "models/layers/sharding.h"
 
 namespace nybble {
 namespace {
@@ -21,12 +24,13 @@ std::vector<Gemm> group_into_gemms(Checkpoint& checkpoint, const Module& owner, 
   for (Matrix& matrix : matrices_of(owner, size_k, spec)) {
     const WeightFormat format = checkpoint.loaded_format(matrix);
     std::optional<InputMap> map = checkpoint.read_input_map(matrix);
+    if (map) map = slice_input_map(std::move(*map), matrix);
     if (gemms.empty() || gemms.back().weight.desc.format != format || gemms.back().map != map) {
       gemms.push_back({(owner / part->name).name, {{format, size_k}}, std::move(map)});
     } else {
       gemms.back().name += "+" + part->name;
     }
-    gemms.back().weight.desc.part_sizes.push_back(matrix.size_n);
+    gemms.back().weight.desc.part_sizes.push_back(matrix.loaded_n());
     gemms.back().weight.matrices.push_back(std::move(matrix));
     ++part;
   }
@@ -55,12 +59,13 @@ Value mapped_input(Graph& g, const Gemm& gemm, Value x) {
   return out;
 }
 
-// The parts' biases, one after another.
+// The parts' biases, one after another. Of the terms of a sum, only the first has them.
 VectorId add_bias(Graph& g, const Weight& weight) {
   const auto read = [matrices = weight.matrices](Checkpoint& checkpoint) {
     std::vector<float> bias;
     for (const Matrix& matrix : matrices) {
-      const std::vector<float> part = checkpoint.read_floats(bias_of(matrix));
+      std::vector<float> part = slice_values(checkpoint.read_floats(bias_of(matrix)), matrix.rows);
+      if (matrix.columns && matrix.columns->first != 0) part.assign(part.size(), 0);
       bias.insert(bias.end(), part.begin(), part.end());
     }
     return bias;
@@ -96,9 +101,9 @@ void record_gemm(Graph& g, const Gemm& gemm, Value input, const Epilogue& epilog
 }
 
 // The first half of an MLP. A gate is applied in the epilogue if the two can be one GEMM.
-Value activated(Graph& g, const Module& module, Value x, const MlpSpec& spec) {
-  const int width = spec.intermediate;
-  LinearSpec projections{{{"gate_proj", width}, {"up_proj", width}}};
+Value activated(Graph& g, const Module& module, Value x, const MlpSpec& spec, Slice own) {
+  const int width = own.count;
+  LinearSpec projections{{{"gate_proj", spec.intermediate, {own}}, {"up_proj", spec.intermediate, {own}}}};
   if (!takes_gate(spec.activation)) projections.parts.erase(projections.parts.begin());
   std::vector<Gemm> gemms = group_into_gemms(g.checkpoint(), module, x.width, projections);
   const Value out = g.add_value(Scalar::bf16, width);
@@ -125,26 +130,31 @@ std::vector<Matrix> matrices_of(const Module& owner, int size_k, const LinearSpe
   for (size_t part = 0; part < modules.size(); ++part) {
     matrices.push_back({.module = modules[part],
                         .size_n = spec.parts[part].size_n,
-                        .size_k = size_k,
+                        .size_k = std::max(size_k, spec.inputs.all),
                         .role = spec.role,
                         .has_bias = spec.bias,
                         .fused = modules.size() > 1 ? modules : std::vector<std::string>{},
                         .kernel = spec.kernel,
-                        .narrowed = owner.narrowed});
+                        .narrowed = owner.narrowed,
+                        .rows = spec.parts[part].rows});
+    Matrix& matrix = matrices.back();
+    if (matrix.loaded_n() == matrix.size_n) matrix.rows.clear();
+    if (size_k < matrix.size_k) matrix.columns = Slice{spec.inputs.first, size_k};
   }
   return matrices;
 }
 
 Value linear(Graph& g, const Module& owner, Value x, const LinearSpec& spec) {
+  const std::vector<Gemm> gemms = group_into_gemms(g.checkpoint(), owner, x.width, spec);
   int width = 0;
-  for (const LinearSpec::Part& part : spec.parts) width += part.size_n;
+  for (const Gemm& gemm : gemms) width += gemm.weight.desc.size_n();
   const Value out = g.add_value(spec.dtype == OutputType::f32 ? Scalar::f32 : Scalar::bf16, width);
   int column = 0;
-  for (const Gemm& gemm : group_into_gemms(g.checkpoint(), owner, x.width, spec)) {
+  for (const Gemm& gemm : gemms) {
     record_gemm(g, gemm, x, {.bias = spec.bias, .dtype = spec.dtype}, out, column);
     column += gemm.weight.desc.size_n();
   }
-  return out;
+  return x.width < spec.inputs.all ? g.as_term(out) : out;
 }
 
 void apply_gate(Graph& g, const Module& module, Activation activation, Value gates, int column,
@@ -167,14 +177,23 @@ void apply_gate(Graph& g, const Module& module, Activation activation, Value gat
 }
 
 Value mlp(Graph& g, const Module& module, Value x, const MlpSpec& spec) {
-  return linear(g, module, activated(g, module, x, spec), {{{"down_proj", x.width}}});
+  LinearSpec down{{{"down_proj", x.width}}};
+  const Slice own = share_inputs(g, matrices_of(module, spec.intermediate, down).front());
+  down.inputs = {own.first, spec.intermediate};
+  return linear(g, module, activated(g, module, x, spec, own), down);
 }
 
 Value logits(Graph& g, const std::string& name, Value x, const Matrix& head, bool accumulate) {
-  const WeightDesc desc{g.checkpoint().loaded_format(head), head.size_k, {head.loaded_n()}};
-  const Gemm gemm{name, Weight{desc, {head}}, g.checkpoint().read_input_map(head)};
-  const Value out = g.add_logits(head.loaded_n());
-  record_gemm(g, gemm, x, {.dtype = OutputType::f32, .accumulate = accumulate}, out);
+  const int vocab = head.loaded_n();
+  const std::optional<int> unit = gathered_unit(g, vocab);
+  Matrix own = head;
+  if (unit) own.rows = {g.shard().part_of(vocab, *unit)};
+  const WeightDesc desc{g.checkpoint().loaded_format(own), own.size_k, {own.loaded_n()}};
+  const Gemm gemm{name, Weight{desc, {own}}, g.checkpoint().read_input_map(own)};
+  const Value out = g.add_logits(vocab);
+  record_gemm(g, gemm, x, {.dtype = OutputType::f32, .accumulate = accumulate}, out,
+              unit ? own.rows.front().first : 0);
+  if (unit) g.gather(name, out, *unit);
   return out;
 }
 

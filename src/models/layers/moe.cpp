@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "graph/binding.h"
 #include "models/layers/layers.h"
+#include "models/layers/sharding.h"
 
 namespace nybble {
 namespace {
@@ -35,7 +36,7 @@ void add_to_stack(Checkpoint& checkpoint, Matrix matrix, Weight& stack) {
   stack.matrices.push_back(std::move(matrix));
 }
 
-// Experts of one size and format.
+// Experts of one size and format. A rank has the same columns of each.
 struct Experts {
   Experts(int hidden, ExpertsSpec kind)
       : spec(std::move(kind)),
@@ -49,32 +50,42 @@ struct Experts {
   const char* first_stack() const { return is_gated() ? "gate_up_proj" : "up_proj"; }
 
   // `stacks` is the module under which the checkpoint may keep all routed experts in two tensors.
-  void add(Checkpoint& checkpoint, const Module& expert, const std::string& stacks = {}) {
-    const auto add_parts = [&](const LinearSpec& projections, const char* tensor, Weight& weight) {
+  void add(const Graph& g, const Module& expert, const std::string& stacks = {}) {
+    const int number = down.desc.experts;
+    const auto matrices = [&](const LinearSpec& projections, const char* tensor, int size_k) {
       const auto parts = static_cast<int>(projections.parts.size());
-      const int number = weight.desc.experts++;
-      int part = 0;
-      for (Matrix& matrix : matrices_of(expert, weight.desc.size_k, projections)) {
-        if (!stacks.empty())
-          matrix.stack = {stacks + "." + tensor,  spec.route.routed, number, parts, part++,
+      std::vector<Matrix> all = matrices_of(expert, size_k, projections);
+      for (int part = 0; part < parts && !stacks.empty(); ++part) {
+        all[part].stack = {stacks + "." + tensor,  spec.route.routed, number, parts, part,
                           spec.alternating_stacks};
-        if (spec.output_factors && &weight == &down) matrix.factor = {*spec.output_factors, number};
-        add_to_stack(checkpoint, std::move(matrix), weight);
       }
+      return all;
     };
-    LinearSpec first{{{"gate_proj", down.desc.size_k}, {"up_proj", down.desc.size_k}}};
+    const int width = spec.mlp.intermediate;
+    Matrix last = matrices({{{"down_proj", gate_up.desc.size_k}}}, "down_proj", width).front();
+    if (number == 0) {
+      own = share_inputs(g, last);
+      down.desc.size_k = own.count;
+      std::ranges::fill(gate_up.desc.part_sizes, own.count);
+    }
+    if (own.count < width) last.columns = own;
+    if (spec.output_factors) last.factor = {*spec.output_factors, number};
+
+    LinearSpec first{{{"gate_proj", width, {own}}, {"up_proj", width, {own}}}};
     if (!is_gated()) first.parts.erase(first.parts.begin());
-    add_parts(first, first_stack(), gate_up);
-    add_parts({{{"down_proj", gate_up.desc.size_k}}}, "down_proj", down);
+    for (Matrix& matrix : matrices(first, first_stack(), gate_up.desc.size_k))
+      add_to_stack(g.checkpoint(), std::move(matrix), gate_up);
+    add_to_stack(g.checkpoint(), std::move(last), down);
+    gate_up.desc.experts = down.desc.experts = number + 1;
   }
 
-  void add_routed(Checkpoint& checkpoint, const Module& module) {
+  void add_routed(const Graph& g, const Module& module) {
     for (int expert = 0; expert < spec.route.routed; ++expert)
-      add(checkpoint, module / std::to_string(expert), module.full());
+      add(g, module / std::to_string(expert), module.full());
   }
 
   bool can_take(const Experts& other) const {
-    return down.desc.size_k == other.down.desc.size_k &&
+    return spec.mlp.intermediate == other.spec.mlp.intermediate &&
            stacks_with(gate_up.desc.format, other.gate_up.desc.format) &&
            stacks_with(down.desc.format, other.down.desc.format);
   }
@@ -82,6 +93,7 @@ struct Experts {
   ExpertsSpec spec;
   Weight gate_up;  // or up alone
   Weight down;
+  Slice own;  // of an expert's inner columns
 };
 
 // The outputs of `route`.
@@ -138,23 +150,28 @@ Routing route(Graph& g, const Module& module, const RouteShape& shape, Value log
   return out;
 }
 
-// Of a stack whose parts' rows alternate, as ExpertLinearArgs::bias has them.
-VectorId add_stacked_bias(Graph& g, const Module& stack, const WeightDesc& desc) {
-  const SmallTensor tensor{stack.full() + "_bias", {desc.experts, desc.size_n()}, [](float draw) {
+// Of a stack whose parts' rows alternate, as ExpertLinearArgs::bias has them. Of the terms of a
+// sum, only the first has them.
+VectorId add_stacked_bias(Graph& g, const Module& stack, const Weight& weight) {
+  const Matrix& first = weight.matrices.front();
+  const int experts = weight.desc.experts;
+  const int parts = static_cast<int>(weight.desc.part_sizes.size());
+  const SmallTensor tensor{stack.full() + "_bias", {experts, parts * first.size_n}, [](float draw) {
                              return draw - 0.5F;
                            }};
-  const size_t size_n = desc.size_n();
-  const size_t parts = desc.part_sizes.size();
-  const auto read = [=](Checkpoint& checkpoint) {
+  const Slice rows = first.rows.empty() ? Slice{0, first.size_n} : first.rows.front();
+  const bool is_kept = !first.columns || first.columns->first == 0;
+  const auto read = [=, size_n = first.size_n](Checkpoint& checkpoint) {
     const std::vector<float> stored = checkpoint.read_floats(tensor);
-    std::vector<float> bias(stored.size());
-    for (size_t i = 0; i < stored.size(); ++i) {
-      const size_t row = i % size_n;
-      bias[i - row + row % parts * (size_n / parts) + row / parts] = stored[i];
+    std::vector<float> bias;
+    for (int part = 0; part < experts * parts; ++part) {
+      const float* own = &stored[size_t{1} * (part - part % parts) * size_n + part % parts];
+      for (int row = rows.first; row < rows.end(); ++row)
+        bias.push_back(is_kept ? own[size_t{1} * row * parts] : 0);
     }
     return bias;
   };
-  return g.add_vector(Vector{desc.experts * size_n, read});
+  return g.add_vector(Vector{size_t{1} * experts * weight.desc.size_n(), read});
 }
 
 // Gate and up read a row for each token, and down a row for each assignment.
@@ -194,8 +211,8 @@ void apply(Graph& g, const Module& module, const Routing& routing, Experts exper
   std::optional<VectorId> first_bias;
   std::optional<VectorId> down_bias;
   if (experts.spec.bias) {
-    first_bias = add_stacked_bias(g, module / experts.first_stack(), experts.gate_up.desc);
-    down_bias = add_stacked_bias(g, module / "down_proj", experts.down.desc);
+    first_bias = add_stacked_bias(g, module / experts.first_stack(), experts.gate_up);
+    down_bias = add_stacked_bias(g, module / "down_proj", experts.down);
   }
   const Module first = module / (experts.is_gated() ? "gate_proj+up_proj" : "up_proj");
   const Value inner = expert_linear(g, first, routing, std::move(experts.gate_up), x,
@@ -225,10 +242,10 @@ void apply(Graph& g, const Module& module, const Routing& routing, Experts exper
 Value routed_experts(Graph& g, const Module& module, Value x, Value logits,
                      const ExpertsSpec& spec) {
   Experts experts(x.width, spec);
-  experts.add_routed(g.checkpoint(), module);
+  experts.add_routed(g, module);
   const auto bias =
       spec.choice_bias ? std::optional(g.add_vector(*spec.choice_bias)) : std::nullopt;
-  const Value branch = g.add_value(Scalar::f32, x.width);
+  const Value branch = g.add_accumulator(module.name, x.width);
   fetch_experts(g, module, spec.route, logits, bias);
   apply(g, module, route(g, module, spec.route, logits, 0, bias, spec.scale), std::move(experts), x,
         branch);
@@ -246,13 +263,13 @@ Value moe(Graph& g, const Module& module, Value x, const MoeSpec& spec) {
   const Module routed_module = module / "experts";
   const Module shared_module = module / "shared_expert";
   Experts routed(x.width, {.route = {spec.experts}, .mlp = {spec.intermediate}});
-  routed.add_routed(g.checkpoint(), routed_module);
+  routed.add_routed(g, routed_module);
   Experts shared(x.width, {.mlp = {spec.shared_intermediate}});
-  if (has_shared) shared.add(g.checkpoint(), shared_module);
+  if (has_shared) shared.add(g, shared_module);
   const bool together = routed.can_take(shared);
-  if (together) routed.add(g.checkpoint(), shared_module);
+  if (together) routed.add(g, shared_module);
 
-  const Value branch = g.add_value(Scalar::f32, x.width);
+  const Value branch = g.add_accumulator(module.name, x.width);
   const RouteShape shape{spec.experts, spec.top_k, together, spec.renormalized};
   fetch_experts(g, routed_module, shape, logits);
   apply(g, routed_module, route(g, routed_module, shape, logits, 0), std::move(routed), x, branch);

@@ -37,7 +37,7 @@ struct AddNormArgs {
 using AddNormProblem = WidthProblem<AddNormArgs>;
 
 // x = factor * x in place, or with a soft cap, cap * tanh(factor * x / cap). A cap leaves an
-// infinity not finite, so that an overflow still shows.
+// infinity not finite, so that an overflow still shows. A factor of 0 clears x, whatever it held.
 struct ScaleArgs {
   static constexpr std::string_view kOp = "scale";
   float* x;

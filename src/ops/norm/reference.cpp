@@ -40,7 +40,7 @@ std::vector<double> scale(const ScaleArgs& args) {
   std::vector<double> out;
   for (size_t row = 0; row < static_cast<size_t>(args.num_tokens); ++row) {
     for (int k = 0; k < args.width; ++k) {
-      const double x = double{args.factor} * args.x[row * args.stride + k];
+      const double x = args.factor == 0 ? 0 : double{args.factor} * args.x[row * args.stride + k];
       out.push_back(args.cap != 0 && std::isfinite(x) ? args.cap * std::tanh(x / args.cap) : x);
     }
   }

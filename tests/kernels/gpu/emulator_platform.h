@@ -55,6 +55,7 @@ inline uint32_t shared_add(uint32_t* address, uint32_t value) {
 }
 inline void add_in_place(float* address, float value) { *address += value; }
 inline void prefetch(const void* /*address*/) {}
+inline void fence_system() {}
 inline void pdl_wait() {}
 inline void pdl_release() {}
 
