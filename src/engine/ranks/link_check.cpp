@@ -137,7 +137,7 @@ void check_links(RankGroup& group, std::string_view kernel, bool graphs) {
     }
   };
   try {
-    // The library connects its rings at their first use, which can take seconds.
+    // The library has much more code to load, and there is no other path to try after it.
     group.run(check, on_cpu || kernel == kLibraryKernel ? 1 : kCheckShareOfTimeout);
   } catch (const Error&) {
     // Freeing would wait for the device.

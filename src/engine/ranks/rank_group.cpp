@@ -69,7 +69,7 @@ void RankGroup::connect(const EngineOptions& options) {
   // NCCL refuses two ranks on one card.
   if (ranks_per_device(ranks_) == 1 && !on_cpu &&
       std::ranges::none_of(options.forced_kernels, forces_one_shot))
-    add_library(options.graphs);
+    add_library();
   ranks_.front()->bind_thread();
 }
 
@@ -142,7 +142,9 @@ std::string RankGroup::try_path(bool on_peers, bool graphs) {
   }
 }
 
-void RankGroup::add_library(bool graphs) {
+void RankGroup::add_library() {
+  // It would otherwise connect and allocate at first use, while other ranks' kernels wait.
+  setenv("NCCL_RUNTIME_CONNECT", "0", /*overwrite=*/0);
   try {
     library_ = std::make_unique<CollectiveLibrary>(ranks_);
   } catch (const Error& error) {
@@ -155,7 +157,7 @@ void RankGroup::add_library(bool graphs) {
     };
   }
   try {
-    check_links(*this, kLibraryKernel, graphs);
+    check_links(*this, kLibraryKernel, /*graphs=*/false);
   } catch (const Error& error) {
     fail("{} failed its check: {}. To do without it, start again with --kernel all_reduce={}",
          library_->name(), error.what(), kOneShotKernel);

@@ -40,7 +40,7 @@ class RankGroup {
   bool reach_peers() const;
   void lay_mailboxes(bool on_peers);
   std::string try_path(bool on_peers, bool graphs);
-  void add_library(bool graphs);
+  void add_library();
 
   std::vector<Backend*> ranks_;
   std::vector<DeviceMemory> memory_;

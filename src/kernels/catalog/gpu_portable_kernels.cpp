@@ -39,6 +39,10 @@ size_t fetch_workspace(const Problem&, const LaunchSize&, const DeviceInfo&) {
   return sizeof(ExpertFetches);
 }
 
+// NCCL's manual warns of deadlocks where one process has its calls in graphs on several GPUs. No
+// default has a graph of this many tokens.
+constexpr int kMinLibraryTokens = 257;
+
 // The rows in BF16.
 size_t message_bytes(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
   return sizeof(Bf16) * size.num_tokens * problem.as<AllReduceProblem>().width;
@@ -87,6 +91,7 @@ std::vector<KernelInfo> gpu_catalog(DeviceKind device,
       {.name = "all_reduce_nccl",
        .summary = "NCCL's or RCCL's sum, between a kernel that rounds and one that adds",
        .op = AllReduceArgs::kOp,
+       .min_tokens = kMinLibraryTokens,
        .fuses = fuses_norm,
        .workspace_bytes = message_bytes,
        .cost = ring_cost},

@@ -59,7 +59,7 @@ void prepare_all_reduce(int width, int num_tokens, SumForm form, Trial& trial, R
 Case all_reduce_case(const AllReduceProblem& problem, int num_tokens, SumForm form) {
   constexpr const char* kForms[] = {"", "-clears", "-in-place", "-in-place-bf16"};
   return {format_text("c{}-r{}{}", problem.width, num_tokens, kForms[static_cast<int>(form)]),
-          problem, num_tokens, num_tokens < 100,
+          problem, num_tokens, num_tokens * problem.width < 50'000,
           std::bind_front(prepare_all_reduce, problem.width, num_tokens, form)};
 }
 
@@ -91,7 +91,7 @@ Case self_check_case(const AllReduceProblem& problem, int num_tokens) {
 template <>
 void add_cases<AllReduceProblem>(std::vector<Case>& cases) {
   for (const auto& [width, num_tokens] :
-       {std::pair{8, 1}, {5120, 3}, {8200, 2}, {20008, 2}, {72, 70}, {5120, 300}}) {
+       {std::pair{8, 1}, {5120, 3}, {8200, 2}, {20008, 2}, {72, 260}, {5120, 300}}) {
     for (const SumForm form :
          {SumForm::adds, SumForm::adds_and_clears, SumForm::in_place, SumForm::in_place_bf16})
       cases.push_back(all_reduce_case({width, 2}, num_tokens, form));

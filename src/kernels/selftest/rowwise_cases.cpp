@@ -89,17 +89,18 @@ void prepare_add_norm(int width, int num_tokens, Trial& trial, Random& random,
   }
 }
 
-// With an odd number of tokens it has a cap.
+// With an odd number of tokens it has a cap. With four it clears rows that were never written.
 void prepare_scale(int width, int num_tokens, Trial& trial, Random& random,
                    const Precision& /*precision*/) {
   Buffer& x = trial.add_matrix("x", Type::f32, num_tokens, width, 8);
-  for (int row = 0; row < num_tokens; ++row) {
+  const bool clears = num_tokens == 4;
+  for (int row = 0; row < num_tokens && !clears; ++row) {
     x.set_normal(row, width, random, row % 3 == 1 ? 0.01F : 60);
     x.set(row, random.below(width), row % 2 == 0 ? -1e6F : 1e6F);
   }
   trial.size.num_tokens = num_tokens;
-  trial.args = [&, width, num_tokens](const Addresses& at) {
-    return ScaleArgs{at(x),      0.3F,  num_tokens % 2 == 1 ? 20.0F : 0.0F,
+  trial.args = [&, width, num_tokens, clears](const Addresses& at) {
+    return ScaleArgs{at(x), clears ? 0.0F : 0.3F,  num_tokens % 2 == 1 ? 20.0F : 0.0F,
                      num_tokens, width, x.stride()};
   };
 
@@ -265,7 +266,7 @@ Case self_check_case(const ScaleProblem& problem, int num_tokens) {
 template <>
 void add_cases<ScaleProblem>(std::vector<Case>& cases) {
   for (const auto& [width, num_tokens] :
-       {std::pair{8, 1}, {203, 7}, {5376, 2}, {20001, 3}, {1024, 300}}) {
+       {std::pair{8, 1}, {203, 7}, {5376, 2}, {1100, 4}, {20001, 3}, {1024, 300}}) {
     cases.push_back(self_check_case(ScaleProblem{width}, num_tokens));
   }
 }

@@ -24,7 +24,8 @@ target_link_libraries(nybble_other_gpus_tests PUBLIC nybble_engine_harness)
 target_compile_options(nybble_other_gpus_tests PRIVATE -O0)
 
 # ../hip has the tests at 64 lanes.
-add_executable(nvidia_emulator_test block_sizes_test.cpp stream_k_test.cpp emulated_sm120_test.cpp)
+add_executable(nvidia_emulator_test block_sizes_test.cpp stream_k_test.cpp emulated_sm120_test.cpp
+               collectives_test.cpp)
 target_link_libraries(nvidia_emulator_test PRIVATE nybble_other_gpus_tests nybble_nvidia_emulator)
 target_compile_options(nvidia_emulator_test PRIVATE -O0)
 add_test(NAME nvidia_emulator COMMAND nvidia_emulator_test)
@@ -32,7 +33,7 @@ add_test(NAME nvidia_emulator COMMAND nvidia_emulator_test)
 # These need a GPU, so `make test-gpu` runs them and ctest does not.
 foreach(device cuda hip)
   if(TARGET nybble_${device})
-    add_executable(${device}_test runtime_test.cpp)
+    add_executable(${device}_test runtime_test.cpp library_test.cpp)
     target_compile_definitions(${device}_test PRIVATE NYBBLE_TEST_DEVICE="${device}")
     target_link_libraries(${device}_test PRIVATE nybble_test_support nybble_kernels nybble_timing)
     add_dependencies(${device}_test nybble_${device})

@@ -32,6 +32,10 @@ class EmulatorBackend : public Backend {
     mallopt(M_TRIM_THRESHOLD, 1 << 30);
   }
 
+  int index = 0;  // Ranks with the same one share a card.
+
+  int device_index() const override { return index; }
+  bool reach(int /*other_index*/) override { return true; }
   const DeviceInfo& device() const override { return device_; }
   const std::vector<NamedLauncher>& launchers() const override { return launchers_; }
   size_t free_bytes() override { return device_.memory_bytes; }

@@ -43,16 +43,18 @@ struct Block {
   Fiber fibers[kMaxThreads];
   void* operands[kMaxThreads];
   Message messages[2][kMaxThreads];
-  std::unique_ptr<char[]> stacks{new char[kMaxThreads * kStackBytes]};
-} block;
+};
+// Each of the host's threads is a device of its own, so that ranks can wait for each other.
+constinit thread_local Block block{};
+thread_local const std::unique_ptr<char[]> kStacks{new char[kMaxThreads * kStackBytes]};
 
 void serve_blocks();
 
 [[gnu::noinline]] void start_current() {
   block.fibers[block.current].started = true;
-  static ucontext_t context;
+  thread_local ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {block.stacks.get() + block.current * kStackBytes, 0, kStackBytes};
+  context.uc_stack = {kStacks.get() + block.current * kStackBytes, 0, kStackBytes};
   makecontext(&context, serve_blocks, 0);
   setcontext(&context);
 }

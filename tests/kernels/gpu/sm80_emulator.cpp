@@ -71,7 +71,7 @@ struct PendingCopies {
   std::vector<Copy> open;
   std::deque<std::vector<Copy>> committed;
 };
-PendingCopies pending[1024];
+thread_local std::vector<PendingCopies> pending(1024);
 
 }  // namespace
 

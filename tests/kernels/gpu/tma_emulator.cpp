@@ -23,7 +23,7 @@ struct Phase {
   int bytes_expected = 0;
   std::vector<Copy> copies;
 };
-std::map<const Barrier*, Phase> phases;
+thread_local std::map<const Barrier*, Phase> phases;
 
 }  // namespace
 

@@ -1,0 +1,1 @@
+nybble_test(ranks nybble_engine_harness)
