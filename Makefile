@@ -145,7 +145,8 @@ test-gpu-cuda: python everything $(ORACLE_TOOLS) $(FLA_TOOLS)
 	$(SANITIZER) --tool racecheck '$(BUILD)/nybble' selftest --device cuda --quick --exclude cublaslt
 	'$(BUILD)/cuda_test'
 	$(if $(filter 90a,$(subst ;, ,$(CUDA_ARCHITECTURES))),$(MAKE) test-twins)
-	$(PYTEST) tests -m gpu $(addprefix --ignore tests/,ecosystem torch browser)
+	NYBBLE_SANITIZER='$(dir $(NVCC))compute-sanitizer' \
+	  $(PYTEST) tests -m gpu $(addprefix --ignore tests/,ecosystem torch browser)
 	PYTHONPATH='$(VENV)/fla' $(PYTEST) tests/torch -m gpu
 
 # Other NVIDIA GPUs' kernels and plans, on a Hopper GPU.

@@ -101,7 +101,7 @@ std::vector<Flag> kernel_flags(EngineOptions& options) {
          if (value.starts_with("fp8")) options.kv_format = kFp8Kv;
          if (value == "nvfp4") options.kv_format = kNvfp4Kv;
        }},
-      {"--kernel", "OP=NAME", "Force a kernel; may be repeated",
+      {"--kernel", "", "",
        [&](Value value) {
          if (value.find('=') == std::string::npos) fail("must be OP=NAME, not '{}'", value);
          options.forced_kernels.push_back(value);

@@ -141,7 +141,7 @@ TEST(Flags, SpeculationIsChosenAsInVllm) {
 
 TEST(Flags, WhatCannotBeKeptIsRefusedByName) {
   for (const std::string flag :
-       {"--tensor-parallel-size 2", R"(--speculative-config {"method":"eagle3"})",
+       {"--tensor-parallel-size 9", R"(--speculative-config {"method":"eagle3"})",
         R"(--speculative-config {"tree":1})", "--spec-tokens 0", "--dtype float32",
         "--kv-cache-dtype fp8_e5m2", "--gpu-memory-utilization 1.5", "--max-model-len lots",
         "--chat-template missing.jinja", "--kernel linear", "--enable-lora ",
@@ -250,7 +250,7 @@ TEST(Config, AMistakeIsNamedWithItsLine) {
   const std::pair<const char*, const char*> cases[] = {
       {"model: m\nseed: many", "serve.yaml line 2: --seed must be an integer"},
       {"model: m\nseeed: 1", "line 2: there is no flag --seeed; did you mean --seed?"},
-      {"tensor-parallel-size: 2", "line 1: --tensor-parallel-size cannot be '2'"},
+      {"pipeline-parallel-size: 2", "line 1: --pipeline-parallel-size cannot be '2'"},
       {"enforce-eager: maybe", "--enforce-eager must be true or false"},
       {"model: [a, b]", "--model takes one value"},
       {"model: m\n\tseed: 1", "line 2 is not valid YAML"},

@@ -4,9 +4,10 @@ import json
 import os
 import re
 import shutil
+import subprocess
 
 import pytest
-from harness import FIXTURES, PROGRAM, TOY, explain, nybble
+from harness import FIXTURES, PROGRAM, TEXT, TOY, Server, environment, explain, nybble
 
 MODEL = FIXTURES / "mtp/dense"
 LARGE = FIXTURES / "configs/qwen3.5-27b-awq"
@@ -148,3 +149,45 @@ def test_a_refusal_names_the_utilization_that_takes_enough_of_the_margin():
     assert "less 16.00 GiB for the system" in refusal
     flag = re.search(r"--gpu-memory-utilization [\d.]+$", refusal)[0].split()
     assert explain(*line, *flag)["memory"]["fits"]
+
+
+def test_two_cards_give_the_answer_of_one(machine, answer):
+    done = machine(*RUN, "--device", "cuda", "-tp", "2", traits="two-cards", status=0)
+    assert done.stdout == answer
+
+
+def test_ranks_need_their_cards_and_spare_cards_are_offered(machine):
+    line = ("explain", LARGE.with_name("llama-70b-nvfp4"))
+    assert (
+        "needs 2 GPUs, and this process sees 1"
+        in machine(*line, "-tp", "2", traits="rtx4090").stderr
+    )
+    offer = "This machine has 2 GPUs, and --tensor-parallel-size 2 shares the model"
+    assert offer in machine(*line, traits="rtx4090 two-cards").stdout
+    assert offer not in machine(*line, traits="rtx4090").stdout
+    assert offer in machine(*RUN, traits="two-cards", STAND_IN_TAKEN=str(MODEL), status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("second-fails", "rank 1 has failed: the card has fallen off the bus"),
+        ("second-hangs", "rank 1 did not answer within 3 s"),
+    ],
+)
+def test_a_rank_that_fails_or_hangs_ends_the_server(machine, tmp_path, fault, message):
+    machine("--version")  # This lays out the libraries.
+    command = [tmp_path / "nybble", "serve", MODEL, "--port", "0", "--device", "cuda:0,1"]
+    command += ["--threads", "1", "--distributed-timeout-seconds", "3"]
+    log = tmp_path / "log"
+    variables = environment({"STAND_IN": fault, "LD_LIBRARY_PATH": str(tmp_path)})
+    with log.open("w") as file, subprocess.Popen(command, stderr=file, env=variables) as process:
+        try:
+            server = Server(process, log)
+            assert server.request(TEXT, {"prompt": [1] * 5, "max_tokens": 3})[0] == 200
+            status, reply, _ = server.request(TEXT, {"prompt": [2] * 37, "max_tokens": 3})
+            assert status == 500 and message in reply["error"]["message"]
+            assert process.wait(20) == 1
+        finally:
+            process.kill()
+    assert message in log.read_text().splitlines()[-1]

@@ -11,6 +11,7 @@ FIGURES = {
     "Context": lambda memory: f"{memory['max_model_len']:,}",
     "Sequences": lambda memory: str(memory["max_num_seqs"]),
     "Host memory, GiB": lambda memory: f"{memory['host_bytes'] / 2**30:.1f}",
+    "Host memory for each, GiB": lambda memory: f"{memory['host_bytes'] / 2**30:.1f}",
     "Planned memory, GiB": lambda memory: f"{memory['planned_bytes'] / 2**30:.1f}",
     "Experts on the card, of 256": lambda memory: str(memory["cached_experts"] or "All"),
 }

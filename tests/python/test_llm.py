@@ -338,7 +338,8 @@ def test_keywords_of_vllm_that_ask_for_nothing(sample):
     ("flags", "message"),
     [
         ({"max_modle_len": 5}, "did you mean --max-model-len?"),
-        ({"tensor_parallel_size": 2}, "--tensor-parallel-size cannot be '2'"),
+        ({"pipeline_parallel_size": 2}, "--pipeline-parallel-size cannot be '2'"),
+        ({"tensor_parallel_size": 4}, "too few for 4 ranks"),
         ({"enforce_eager": "maybe"}, "--enforce-eager must be true or false"),
         ({"device": "tpu"}, "unknown device 'tpu'"),
         ({"model": "/no/such/folder"}, "/no/such/folder"),

@@ -20,7 +20,7 @@ bool has(std::string_view trait) {
 
 class StandIn final : public WrappedBackend {
  public:
-  StandIn() : WrappedBackend(true) {
+  explicit StandIn(int index) : WrappedBackend(true), index_(index) {
     // Enough for `nybble explain`: a GPU of which other programs hold 3 GiB.
     if (has("rtx4090")) {
       device_info = find_named_gpu("rtx4090").value_or(DeviceInfo{});
@@ -40,12 +40,20 @@ class StandIn final : public WrappedBackend {
                  (has("faults-late") && std::get<LinearArgs>(args).num_tokens == 96);
         if (has("fails-to-launch")) fail("too many resources requested for launch");
       }
+      // No start has a chunk of that many tokens.
+      if (name == "attention" && index_ == 1 && std::get<AttentionArgs>(args).batch.max_query_len == 37) {
+        if (has("second-fails")) fail("the card has fallen off the bus");
+        if (has("second-hangs")) std::this_thread::sleep_for(std::chrono::hours(1));
+      }
       if (name == "attention" && has("races")) has_graph_run_ |= replaying_;
       const bool skips =
           (replaying_ && has("skips-in-graphs")) || (has_graph_run_ && random_() % 2 == 0);
       if (!lost_ && !(skips && name == "attention")) launch();
     };
   }
+
+  int device_index() const override { return index_; }
+  int device_count() const override { return has("two-cards") ? 2 : 1; }
 
   const std::vector<NamedLauncher>& launchers() const override {
     return card_launchers_.empty() ? WrappedBackend::launchers() : card_launchers_;
@@ -81,6 +89,7 @@ class StandIn final : public WrappedBackend {
     bool& replaying_;
   };
 
+  int index_;
   std::vector<NamedLauncher> card_launchers_;
   bool lost_ = false;
   bool has_graph_run_ = false;  // Before that, a kernel must pass its self-check.
@@ -91,8 +100,8 @@ class StandIn final : public WrappedBackend {
 }  // namespace
 }  // namespace nybble::testing
 
-extern "C" nybble::Backend* nybble_open_backend(int /*device_index*/, std::string* reason) {
-  if (!nybble::testing::has("refuses")) return new nybble::testing::StandIn();
+extern "C" nybble::Backend* nybble_open_backend(int device_index, std::string* reason) {
+  if (!nybble::testing::has("refuses")) return new nybble::testing::StandIn(device_index);
   *reason = "the stand-in's reason";
   return nullptr;
 }
