@@ -31,7 +31,8 @@ WeightPart slice_matrix(const WeightPart& whole, const WeightFormat& format, con
       matrix.rows.empty() ? std::vector<Slice>{{0, matrix.loaded_n()}} : matrix.rows;
   const int first = matrix.columns ? matrix.columns->first : 0;
   // A whole row's one scale serves any of its columns.
-  const int first_scaled = format.group_size == 0 ? 0 : first / format.group_size * format.group_size;
+  const int first_scaled =
+      format.group_size == 0 ? 0 : first / format.group_size * format.group_size;
   const bool copies = matrix.columns || rows.size() > 1;
   WeightPart part = whole;
   if (copies) part.owner = nullptr;

@@ -273,7 +273,8 @@ class Bench : public Command {
     EngineOptions& options = all.engine;
     options.parallel.first_rank_alone = one_rank_;
     if (all_reduce_) {
-      bench_all_reduce(options, sequences_.empty() ? std::vector{1, 4, 32, 2048} : sequences_, json_);
+      bench_all_reduce(options, sequences_.empty() ? std::vector{1, 4, 32, 2048} : sequences_,
+                       json_);
       return 0;
     }
     if (one_rank_ && rank_count(options) == 1)
@@ -282,8 +283,7 @@ class Bench : public Command {
     if (!options.max_num_seqs && !sequences_.empty()) {
       options.max_num_seqs = *std::max_element(sequences_.begin(), sequences_.end());
     }
-    const DeviceLimits limits =
-        open_first_rank(options).backend->measure_limits();
+    const DeviceLimits limits = open_first_rank(options).backend->measure_limits();
     const bool speculates = would_speculate(options);
     if (!speculates && !prompts_.empty()) {
       fail(

@@ -41,7 +41,9 @@ void print_memory(const Explanation& explanation) {
   print_line("\nMemory{}", ranks > 1 ? std::string(14, ' ') + names : "");
   const auto regions = named_regions(memory.bytes);
   for (size_t region = 0; region < regions.size(); ++region) {
-    const auto size = [&](size_t rank) { return size_text(named_regions(bytes_of(rank))[region].second); };
+    const auto size = [&](size_t rank) {
+      return size_text(named_regions(bytes_of(rank))[region].second);
+    };
     if (regions[region].second > 0) print_line("  {:<18}{}", regions[region].first, columns(size));
   }
   print_line("  {:<18}{} of a budget of {}{}", "planned",
@@ -127,7 +129,8 @@ void print_summary(const Explanation& explanation, const std::string& advice) {
     print_line(
         "Computed ceilings: {:.0f} tokens/s in decode without drafts, and {:.0f} in a prefill of "
         "{}{}.",
-        ceilings->decode, ceilings->prefill, ceilings->prompt_tokens, ranks > 1 ? ", if the bus took no time" : "");
+        ceilings->decode, ceilings->prefill, ceilings->prompt_tokens,
+        ranks > 1 ? ", if the bus took no time" : "");
   }
   print_line("\nIn this plan, {}.", safe_for_terminal(explanation.speculation_summary));
   const std::vector<std::string>& notes = explanation.notes;

@@ -92,7 +92,8 @@ std::optional<MemoryPlan> plan_again(const Explanation& explanation, EngineOptio
     model.spec.fit_to(explanation.rules, explanation.supply);
     const ModelNeeds& needs = model.spec.needs();
     const RankSpecs specs(model.spec, rank_count(options));
-    const Plan plan = make_plans(specs.needs(), explanation.rules, explanation.supply, options).front();
+    const Plan plan =
+        make_plans(specs.needs(), explanation.rules, explanation.supply, options).front();
     require_kernels(needs, plan.selections);
     return plan.memory.refusal.empty() ? std::optional(plan.memory) : std::nullopt;
   } catch (const Error&) {  // as when the flags leave a forced kernel nothing to do

@@ -34,7 +34,8 @@ void bench_all_reduce(const EngineOptions& options, std::span<const int> token_c
     for (const int tokens : token_counts) {
       const double each = time_all_reduce(group, kernel, tokens, width);
       rows.push({{"path", path}, {"tokens", tokens}, {"microseconds", each}});
-      if (!json) print_line("{:<8}{:>8}{:>14.1f}{:>14.2f}", path, tokens, each, each * per_step / 1e3);
+      if (!json)
+        print_line("{:<8}{:>8}{:>14.1f}{:>14.2f}", path, tokens, each, each * per_step / 1e3);
     }
   };
   for (const MailPath path : {MailPath::peer, MailPath::host}) {

@@ -2,8 +2,8 @@
 #include <sys/resource.h>
 
 #include <csignal>
-#include <thread>
 #include <cstdlib>
+#include <thread>
 
 #include "base/log.h"
 #include "cli/command.h"

@@ -63,7 +63,9 @@ void CollectiveLibrary::sum(int rank, void* values, size_t count) const {
 // An abort may wait for the other ranks' aborts, and for graphs that are never destroyed.
 void CollectiveLibrary::abandon() {
   for (void* communicator : std::exchange(communicators_, {}))
-    std::thread([functions = functions_, communicator] { functions->abort(communicator); }).detach();
+    std::thread([functions = functions_, communicator] {
+      functions->abort(communicator);
+    }).detach();
 }
 
 void CollectiveLibrary::check(int result, const char* action) const {

@@ -20,7 +20,7 @@ inline constexpr size_t kMailboxBytes = kMailFlagsBytes + kHalfLaneBytes * 2 * k
 
 // In host memory that kernels can reach. The host keeps the time, so kernels need no clock.
 struct Alarm {
-  uint32_t raised;                 // by the host: kernels then wait no longer
+  uint32_t raised;              // by the host: kernels then wait no longer
   uint32_t missing[kMaxRanks];  // by kernels: not 0 for a rank whose message did not come
 };
 

@@ -19,8 +19,7 @@ constexpr std::chrono::milliseconds kIdleBeforePinning{250};
 StepLoop::StepLoop(const LoadedModel& model, bool prefix_caching, StatsHandler on_stats)
     : model_(model),
       on_stats_(std::move(on_stats)),
-      scheduler_(model.cache->layout, model.limits, prefix_caching,
-                 model.info.time_budget),
+      scheduler_(model.cache->layout, model.limits, prefix_caching, model.info.time_budget),
       commits_(model.cache->layout.has_state() ? model.limits.max_verified_tokens : 0) {
   enter_device();
 }
@@ -31,8 +30,8 @@ void StepLoop::enter_device() {
     speculator_->fix_drafts(fixed_drafts_);
   }
   if (model_.tiers.host_bytes > 0) {
-    tiers_ =
-        &scheduler_.open_tiers(model_.cache->layout, model_.cache->storage, model_.backend(), model_.tiers);
+    tiers_ = &scheduler_.open_tiers(model_.cache->layout, model_.cache->storage, model_.backend(),
+                                    model_.tiers);
   }
 }
 

@@ -29,7 +29,8 @@ Value Graph::add_accumulator(const std::string& name, int width) {
           .problem = ScaleProblem{width},
           .writes = {value},
           .bind = [=](const Binding& at) {
-            return ScaleArgs{at.value<float>(value), 0, 0, at.step.num_tokens, width, value.stride()};
+            return ScaleArgs{at.value<float>(value), 0,     0,
+                             at.step.num_tokens,     width, value.stride()};
           }});
   return value;
 }

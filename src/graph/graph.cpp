@@ -64,18 +64,22 @@ Value Graph::add_logits(int vocab) { return add_value(Scalar::f32, vocab, 0); }
 
 WeightId Graph::add_weight(Weight weight) {
   const Matrix& first = weight.matrices.front();
-  const auto [known, added] = weight_ids_.try_emplace({first.module, first.leading_n, first.loaded_n(), first.loaded_k()});
+  const auto [known, added] =
+      weight_ids_.try_emplace({first.module, first.leading_n, first.loaded_n(), first.loaded_k()});
   if (added) known->second = append<WeightId>(weights_, std::move(weight));
   return known->second;
 }
 
-VectorId Graph::add_vector(const SmallTensor& tensor, float (*transform)(float), const std::vector<Slice>& kept) {
+VectorId Graph::add_vector(const SmallTensor& tensor, float (*transform)(float),
+                           const std::vector<Slice>& kept) {
   const auto read = [=](Checkpoint& checkpoint) {
     std::vector<float> values = checkpoint.read_floats(tensor);
     if (transform != nullptr) std::ranges::transform(values, values.begin(), transform);
     return slice_values(std::move(values), kept);
   };
-  size_t size = kept.empty() ? std::accumulate(tensor.shape.begin(), tensor.shape.end(), size_t{1}, std::multiplies<>()) : 0;
+  size_t size = kept.empty() ? std::accumulate(tensor.shape.begin(), tensor.shape.end(), size_t{1},
+                                               std::multiplies<>())
+                             : 0;
   for (const Slice& run : kept) size += run.count;
   const auto [known, added] = vector_ids_.try_emplace(tensor.name);
   if (added) known->second = add_vector(Vector{size, read});

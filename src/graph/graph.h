@@ -207,7 +207,7 @@ class Graph {
   std::map<int, VectorId> gains_;
   // By the first module, and the rows and columns that are loaded of it.
   std::map<std::tuple<std::string, int, int, int>, WeightId> weight_ids_;
-  std::map<std::string, VectorId> vector_ids_;                  // by name, or a constant's bytes
+  std::map<std::string, VectorId> vector_ids_;  // by name, or a constant's bytes
 };
 
 }  // namespace nybble

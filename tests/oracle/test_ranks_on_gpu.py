@@ -1,4 +1,4 @@
-"""Two ranks on one card, with graphs and on both paths of the all-reduce, give what one rank does."""
+"""Two ranks on one card give what one rank does, with graphs and on both all-reduce paths."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ SMALL = ("--max-num-seqs", "8", "--kv-cache-memory-bytes", "64M", "--kv-offloadi
 
 @contextlib.contextmanager
 def two_ranks(model: Path, path: str, *flags: str) -> Iterator[Client]:
-    """Fails if the start took another path, or gave up its graphs. The log is printed at the end."""
+    """Fails if the start took another path, or gave up its graphs. It prints the log."""
     flags += ("-tp", "2", "--all-reduce-path", path, "--distributed-timeout-seconds", "80")
     with tempfile.NamedTemporaryFile("w") as file:
         log = Path(file.name).read_text

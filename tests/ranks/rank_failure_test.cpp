@@ -19,7 +19,8 @@ class FaultyRank : public ::testing::TestWithParam<bool> {
   template <class Args>
   std::string error_after(const std::function<void(const Args&)>& fault) {
     WatchedRanks ranks(options_, [](int, WrappedBackend& backend) { backend.defers = GetParam(); });
-    ranks.backends[2]->intercept = [fault](std::string_view, const OpArgs& args, const auto& launch) {
+    ranks.backends[2]->intercept = [fault](std::string_view, const OpArgs& args,
+                                           const auto& launch) {
       launch();
       if (const auto* own = std::get_if<Args>(&args)) fault(*own);
     };

@@ -47,17 +47,19 @@ TEST(RanksServe, BatchesChunksGraphsAndOverlap) {
   const WatchedRanks ranks(options, [](int, WrappedBackend& backend) { backend.defers = true; });
   const std::vector<Request> requests = mixed_requests();
   const std::vector<RequestOutput> together = run_together(*ranks.engine, requests);
-  for (size_t i = 0; i < requests.size(); ++i) expect_identical(together[i], run(plain, requests[i]));
+  for (size_t i = 0; i < requests.size(); ++i)
+    expect_identical(together[i], run(plain, requests[i]));
   EXPECT_GT(ranks.backends[1]->replays, 20);
 }
 
 TEST(RanksServe, EveryDrafterAsWellAsOneRank) {
   EngineOptions options = hybrid_on_two();
   Engine plain(options);
-  for (const SpeculationOptions& speculation :
-       {SpeculationOptions{.method = Speculation::mtp},
-        {.method = Speculation::ngram, .shortest_match = 1},
-        block_drafting("dflash"), block_drafting("dflash2"), block_drafting("dspark")}) {
+  for (const SpeculationOptions& speculation : {SpeculationOptions{.method = Speculation::mtp},
+                                                {.method = Speculation::ngram, .shortest_match = 1},
+                                                block_drafting("dflash"),
+                                                block_drafting("dflash2"),
+                                                block_drafting("dspark")}) {
     SCOPED_TRACE(speculation_name(speculation.method) + (" " + speculation.model));
     options.speculation = speculation;
     options.speculation.quantized = false;  // Ranks would round their shares each by itself.
@@ -125,7 +127,8 @@ class RankTiers : public ::testing::Test {
   RankTiers() {
     // Each rank has other keys and values, and another state.
     options_.dummy_weights = true;
-    options_.hf_overrides = R"({"text_config": {"num_attention_heads": 3, "num_key_value_heads": 3}})";
+    options_.hf_overrides =
+        R"({"text_config": {"num_attention_heads": 3, "num_key_value_heads": 3}})";
     Engine fresh(options_);
     expected_ = run(fresh, request_);
     options_.max_num_seqs = 2;

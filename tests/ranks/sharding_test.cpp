@@ -8,9 +8,9 @@
 namespace nybble::testing {
 namespace {
 
+using nlohmann::json;
 using ::testing::AllOf;
 using ::testing::HasSubstr;
-using nlohmann::json;
 
 std::string as_test_name(std::string name) {
   std::ranges::replace(name, '-', '_');
@@ -72,11 +72,13 @@ struct Widened {
 };
 
 constexpr Widened kWidened[] = {
-    {"llama-nvfp4", R"({"num_attention_heads": 14, "num_key_value_heads": 2, "head_dim": 32})", kFp8Kv},
+    {"llama-nvfp4", R"({"num_attention_heads": 14, "num_key_value_heads": 2, "head_dim": 32})",
+     kFp8Kv},
     {"qwen2", R"({"num_attention_heads": 16, "num_key_value_heads": 8})", kNvfp4Kv},
     {"qwen3-tied-nvfp4", R"({"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 32})"},
     {"awq", R"({"num_attention_heads": 16, "num_key_value_heads": 4, "intermediate_size": 1152})"},
-    {"block-fp8", R"({"num_attention_heads": 8, "num_key_value_heads": 2, "intermediate_size": 1152})"},
+    {"block-fp8",
+     R"({"num_attention_heads": 8, "num_key_value_heads": 2, "intermediate_size": 1152})"},
     {"qwen3-moe-nvfp4", R"({"num_attention_heads": 8, "moe_intermediate_size": 144})"},
     {"qwen35-nvfp4",
      R"({"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 4,
@@ -84,7 +86,8 @@ constexpr Widened kWidened[] = {
     {"qwen35-moe-modelopt",
      R"({"num_attention_heads": 8, "linear_num_key_heads": 8, "linear_num_value_heads": 8,
          "moe_intermediate_size": 128, "shared_expert_intermediate_size": 272})"},
-    {"gpt-oss-mxfp4", R"({"num_attention_heads": 16, "num_key_value_heads": 2, "intermediate_size": 288})"},
+    {"gpt-oss-mxfp4",
+     R"({"num_attention_heads": 16, "num_key_value_heads": 2, "intermediate_size": 288})"},
     {"gemma4-moe-nvfp4",
      R"({"num_attention_heads": 8, "num_key_value_heads": 8, "moe_intermediate_size": 176})"},
     {"nemotron-nvfp4",
@@ -99,7 +102,8 @@ EngineOptions widened_options(const Widened& model) {
   if (json_at(fixture(model.name) / "config.json").contains("text_config"))
     changes = {{"text_config", changes}};
   // A head that is a mixture's dummy embedding would have huge logits.
-  changes["tie_word_embeddings"] = std::string_view(model.name).find("tied") != std::string_view::npos;
+  changes["tie_word_embeddings"] =
+      std::string_view(model.name).find("tied") != std::string_view::npos;
   EngineOptions options = options_for(fixture(model.name));
   options.hf_overrides = changes.dump();
   options.dummy_weights = true;
@@ -132,12 +136,14 @@ TEST_P(ManyRanks, MatchOneRankUntilATermIsLost) {
   const bool has_experts = ModelSpec(options.model, options).needs().offloadable.has_value();
   const auto scores = [&](const WatchedRanks& ranks, int lost = -1) {
     for (WrappedBackend* backend : ranks.backends)
-      backend->intercept = with_small_embedding(has_experts, backend == ranks.backends.back() ? lost : -1);
+      backend->intercept =
+          with_small_embedding(has_experts, backend == ranks.backends.back() ? lost : -1);
     return prompt_logprobs(*ranks.engine, greedy(random_prompt(40, 1), 0));
   };
   const std::vector<double> expected = scores(WatchedRanks(on_ranks(options, 1)));
   const auto median_error = [&](std::vector<double> errors) {
-    for (size_t i = 0; i < expected.size(); ++i) errors.at(i) = std::abs(errors.at(i) - expected[i]);
+    for (size_t i = 0; i < expected.size(); ++i)
+      errors.at(i) = std::abs(errors.at(i) - expected[i]);
     std::ranges::sort(errors);
     std::printf("  median error %.4f\n", errors[errors.size() / 2]);
     return errors[errors.size() / 2];

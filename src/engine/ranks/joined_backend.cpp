@@ -125,7 +125,9 @@ class JoinedBackend final : public Backend {
   DeviceLimits measure_limits() override { refuse(); }
 
  private:
-  [[noreturn]] static void refuse() { throw std::logic_error("that call needs one rank's back end"); }
+  [[noreturn]] static void refuse() {
+    throw std::logic_error("that call needs one rank's back end");
+  }
   void write_layout(const HostWeight& /*weight*/, Layout /*layout*/, void* /*destination*/,
                     Workspace /*scratch*/) override {
     refuse();

@@ -80,8 +80,13 @@ void check_pass(LinkBuffers& buffers, int rank, MessageSize size, int pass, bool
   for (size_t at = 0; at < values.size(); ++at) values[at] = checked_term(pass, rank, at);
   backend.upload(buffers.branch(rank), values.data(), bytes);
   backend.fill(buffers.residual(rank), 0, bytes);
-  const AllGatherArgs gather{&buffers.group.communicator(rank), buffers.branch(rank), size.num_tokens,
-                             size.width, size.width, {rank, ranks}, 64};
+  const AllGatherArgs gather{&buffers.group.communicator(rank),
+                             buffers.branch(rank),
+                             size.num_tokens,
+                             size.width,
+                             size.width,
+                             {rank, ranks},
+                             64};
   const auto work = [&] {
     buffers.sum(rank, size);
     buffers.launch(rank, AllGatherArgs::kOp, gather);
@@ -165,7 +170,8 @@ double time_all_reduce(RankGroup& group, std::string_view kernel, int num_tokens
       const auto start = std::chrono::steady_clock::now();
       replays ? buffers->of[rank].graph->replay() : work();
       backend.synchronize();
-      const std::chrono::duration<double, std::micro> took = std::chrono::steady_clock::now() - start;
+      const std::chrono::duration<double, std::micro> took =
+          std::chrono::steady_clock::now() - start;
       if (rank == 0) times->push_back(took.count() / in_a_row);
     }
   });

@@ -95,8 +95,10 @@ Backends open_ranks(const EngineOptions& options, std::unique_ptr<Backend> first
   for (size_t rank = 1; rank < ranks; ++rank) {
     const DeviceInfo& other = backends[rank]->device();
     if (other.architecture == device.architecture && other.num_sms == device.num_sms) continue;
-    fail("rank {} is on {} and rank 0 on {}, but ranks need GPUs of one model; list such with --device",
-         rank, other.name, device.name);
+    fail(
+        "rank {} is on {} and rank 0 on {}, but ranks need GPUs of one model; list such with "
+        "--device",
+        rank, other.name, device.name);
   }
   backends.front()->bind_thread();
   return backends;

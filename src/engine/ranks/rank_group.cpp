@@ -60,12 +60,16 @@ void RankGroup::connect(const EngineOptions& options) {
       setenv("NCCL_P2P_DISABLE", "1", /*overwrite=*/0);  // It would take the same road.
     }
     if (fault = try_path(false, options.graphs); !fault.empty()) {
-      fail("the ranks cannot exchange results: {}. Please report this; --tensor-parallel-size 1 needs none",
-           fault);
+      fail(
+          "the ranks cannot exchange results: {}. Please report this; --tensor-parallel-size 1 "
+          "needs none",
+          fault);
     }
     description_ = on_cpu ? "host memory" : "pinned host memory";
   }
-  const auto forces_one_shot = [](const std::string& flag) { return flag.ends_with(kOneShotKernel); };
+  const auto forces_one_shot = [](const std::string& flag) {
+    return flag.ends_with(kOneShotKernel);
+  };
   // NCCL refuses two ranks on one card.
   if (ranks_per_device(ranks_) == 1 && !on_cpu &&
       std::ranges::none_of(options.forced_kernels, forces_one_shot))
@@ -86,7 +90,8 @@ void RankGroup::lay_mailboxes(bool on_peers) {
   memory_.clear();
   const auto pinned = [&](size_t bytes) {
     std::byte* memory = memory_.emplace_back(ranks_.front()->allocate_mapped(bytes)).get();
-    if (memory == nullptr) fail("cannot pin {} KiB of host memory; close other programs", bytes >> 10);
+    if (memory == nullptr)
+      fail("cannot pin {} KiB of host memory; close other programs", bytes >> 10);
     std::fill_n(memory, bytes, std::byte{});
     return memory;
   };

@@ -93,7 +93,8 @@ struct RankThreads::State {
     try {
       std::rethrow_exception(fault);
     } catch (const KernelFault& error) {
-      throw KernelFault(error.kernel(), Error(format_text("on {}, {}", name(faulty), error.what())));
+      throw KernelFault(error.kernel(),
+                        Error(format_text("on {}, {}", name(faulty), error.what())));
     } catch (const std::exception& error) {
       fail("{} has failed: {}", name(faulty), error.what());
     }

@@ -24,8 +24,8 @@ class RankThreads {
   // Runs it on every rank, for as long as that takes, with the caller as rank 0. For loading.
   void run_to_end(const Task& task);
   // Likewise, but it throws an Error that names a rank that fails or is late. A GPU's work has that
-  // share of the timeout in all, and the CPU's ranks may lag so long behind each other. A thread may
-  // never come back, so the task must own what it uses.
+  // share of the timeout in all, and the CPU's ranks may lag so long behind each other. A thread
+  // may never come back, so the task must own what it uses.
   void run(Task task, double share_of_timeout = 1);
   // For the tasks: see Communicator::meet.
   void meet(int rank);

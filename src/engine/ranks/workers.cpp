@@ -11,7 +11,8 @@ Ticket Workers::submit(const StepPlan& plan) {
   if (group_ == nullptr) return workers_.front()->submit(plan);
   const auto copy = in_flight_.emplace_back(std::make_shared<const StepPlan>(plan));
   const auto tickets = std::make_shared<std::vector<Ticket>>(workers_.size());
-  group_->run([this, copy, tickets](int rank) { (*tickets)[rank] = workers_[rank]->submit(*copy); });
+  group_->run(
+      [this, copy, tickets](int rank) { (*tickets)[rank] = workers_[rank]->submit(*copy); });
   return tickets->front();
 }
 
@@ -35,20 +36,26 @@ void Workers::wait_for_decoder() {
 StepResults Workers::collect(Ticket ticket) {
   if (group_ == nullptr) return workers_.front()->collect(ticket);
   const auto results = std::make_shared<std::vector<StepResults>>(workers_.size());
-  group_->run([this, ticket, results](int rank) { (*results)[rank] = workers_[rank]->collect(ticket); });
+  group_->run(
+      [this, ticket, results](int rank) { (*results)[rank] = workers_[rank]->collect(ticket); });
   for (size_t rank = 1; rank < workers_.size(); ++rank) {
     if (agree(*in_flight_.front(), results->front(), (*results)[rank])) continue;
-    fail("rank {} chose other tokens than rank 0, so a kernel or a device is at fault. Please report "
-         "this, with the output of nybble selftest",
-         rank);
+    fail(
+        "rank {} chose other tokens than rank 0, so a kernel or a device is at fault. Please "
+        "report "
+        "this, with the output of nybble selftest",
+        rank);
   }
   in_flight_.pop_front();
   return results->front();
 }
 
-// Each rank keeps its sequences' tokens and drafts itself, so one that strayed would spoil the sums.
-bool Workers::agree(const StepPlan& plan, const StepResults& first, const StepResults& other) const {
-  if (!std::ranges::equal(first.samples, other.samples, {}, &SampleResult::token, &SampleResult::token))
+// Each rank keeps its sequences' tokens and drafts itself, so one that strayed would spoil the
+// sums.
+bool Workers::agree(const StepPlan& plan, const StepResults& first,
+                    const StepResults& other) const {
+  if (!std::ranges::equal(first.samples, other.samples, {}, &SampleResult::token,
+                          &SampleResult::token))
     return false;
   for (int span = 0; drafts_on_device_ && span < plan.drafting.num_spans; ++span) {
     const Token* drafts = first.accepted[span].drafts;

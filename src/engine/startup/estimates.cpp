@@ -47,7 +47,8 @@ struct Estimator {
     const Operation& operation = needs.operations[index];
     if (operation.scope == TokenScope::offloaded)
       return fetch_time(operation.problem.route(), tokens);
-    const bool crosses_bus = operation.problem.is<AllReduceProblem>() && device.kind != DeviceKind::cpu;
+    const bool crosses_bus =
+        operation.problem.is<AllReduceProblem>() && device.kind != DeviceKind::cpu;
     if (!(operation.problem.is_gemm() || crosses_bus) || selections[index].choices.empty()) {
       return device.kind == DeviceKind::cpu ? 0 : kSmallOperationMicroseconds;
     }

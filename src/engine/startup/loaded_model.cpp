@@ -77,7 +77,8 @@ void make_best_plans(Blueprint& blueprint, std::span<Backend* const> ranks, Sele
   while (true) {
     try {
       blueprint.specs = std::make_unique<RankSpecs>(spec, ranks.size());
-      blueprint.plans = make_checked_plans(blueprint.specs->needs(), ranks, blueprint.options, rules);
+      blueprint.plans =
+          make_checked_plans(blueprint.specs->needs(), ranks, blueprint.options, rules);
       return;
     } catch (const KernelFault& fault) {
       fail_with_way_round(fault, spec.needs(), rules);
@@ -116,8 +117,10 @@ std::optional<HostParts> try_host_parts(const Blueprint& blueprint, const Backen
 }
 
 // Where pinning fails for the embedding alone, as it may under WSL2, the plan changes.
-HostParts allocate_host_parts(Blueprint& blueprint, const Backends& backends, SelectionRules& rules) {
-  if (std::optional<HostParts> parts = try_host_parts(blueprint, backends)) return std::move(*parts);
+HostParts allocate_host_parts(Blueprint& blueprint, const Backends& backends,
+                              SelectionRules& rules) {
+  if (std::optional<HostParts> parts = try_host_parts(blueprint, backends))
+    return std::move(*parts);
   const MemoryPlan& plan = blueprint.plans.front().memory;
   if (plan.on_host.experts > 0) fail_to_pin(plan);
   log_warning("cannot pin {} of host memory, so the embedding stays on the device",
@@ -147,7 +150,8 @@ std::unique_ptr<Drafter> make_drafter(const ModelSpec& spec, const SpeculationOp
   return spec.method() == Speculation::ngram ? make_ngram_drafter(options) : nullptr;
 }
 
-void load_rank(const Blueprint& blueprint, int index, DeviceMemory host_memory, LoadedModel& model) {
+void load_rank(const Blueprint& blueprint, int index, DeviceMemory host_memory,
+               LoadedModel& model) {
   const ModelSpec& spec = (*blueprint.specs)[index];
   const auto& [selections, memory] = blueprint.plans[index];
   Backend& backend = *model.backends[index];
@@ -159,7 +163,8 @@ void load_rank(const Blueprint& blueprint, int index, DeviceMemory host_memory, 
   const DeviceBuffers& buffers = rank.resident->buffers();
   if (const std::optional<Tower>& tower = spec.tower(); tower && memory.max_image_tokens > 0) {
     rank.encoder = std::make_unique<ImageEncoder>(backend, executable, *tower, buffers.model.tower);
-    rank.encoder->warm_up(warm_up_image_tokens(spec.needs(), selections, model.info.device, memory));
+    rank.encoder->warm_up(
+        warm_up_image_tokens(spec.needs(), selections, model.info.device, memory));
   }
   rank.drafter = make_drafter(spec, blueprint.options.speculation, executable, backend);
   rank.worker = std::make_unique<Worker>(backend, executable, buffers.cache, rank.drafter.get(),
@@ -169,16 +174,20 @@ void load_rank(const Blueprint& blueprint, int index, DeviceMemory host_memory, 
 
 std::unique_ptr<JoinedCache> join_caches(const Blueprint& blueprint, const LoadedModel& model) {
   const ResidentModel& first = *model.ranks.front().resident;
-  auto joined = std::make_unique<JoinedCache>(JoinedCache{first.cache_layout(), first.buffers().cache});
+  auto joined =
+      std::make_unique<JoinedCache>(JoinedCache{first.cache_layout(), first.buffers().cache});
   std::vector<Extents> arenas;
   for (size_t rank = 0; rank < model.ranks.size(); ++rank) {
     const ResidentModel& own = *model.ranks[rank].resident;
     const MemoryPlan& plan = blueprint.plans[rank].memory;
-    arenas.push_back({{own.device_arena(), plan.bytes.arena()}, {own.host_arena(), plan.on_host.arena()}});
+    arenas.push_back(
+        {{own.device_arena(), plan.bytes.arena()}, {own.host_arena(), plan.on_host.arena()}});
     if (rank == 0) continue;
     joined->storage.append(own.buffers().cache);
-    std::ranges::copy(own.cache_layout().block_arrays, std::back_inserter(joined->layout.block_arrays));
-    std::ranges::copy(own.cache_layout().state_arrays, std::back_inserter(joined->layout.state_arrays));
+    std::ranges::copy(own.cache_layout().block_arrays,
+                      std::back_inserter(joined->layout.block_arrays));
+    std::ranges::copy(own.cache_layout().state_arrays,
+                      std::back_inserter(joined->layout.state_arrays));
   }
   if (model.group) joined->backend = join_backends(*model.group, std::move(arenas));
   return joined;
@@ -187,7 +196,9 @@ std::unique_ptr<JoinedCache> join_caches(const Blueprint& blueprint, const Loade
 // Other threads may be reading the model's info and context.
 void fill_device(const Blueprint& blueprint, HostParts host_parts, LoadedModel& model) {
   model.ranks.resize(model.backends.size());
-  const auto load = [&](int rank) { load_rank(blueprint, rank, std::move(host_parts[rank]), model); };
+  const auto load = [&](int rank) {
+    load_rank(blueprint, rank, std::move(host_parts[rank]), model);
+  };
   model.group ? model.group->threads().run_to_end(load) : load(0);
   std::vector<Worker*> workers;
   workers.reserve(model.ranks.size());
@@ -205,7 +216,8 @@ void fill_device(const Blueprint& blueprint, HostParts host_parts, LoadedModel& 
 
 void connect_ranks(const EngineOptions& options, LoadedModel& model) {
   if (model.backends.size() == 1) return;
-  model.group = std::make_unique<RankGroup>(pointers_to(model.backends), options.parallel.timeout_seconds);
+  model.group =
+      std::make_unique<RankGroup>(pointers_to(model.backends), options.parallel.timeout_seconds);
   model.group->connect(options);
 }
 
@@ -348,7 +360,8 @@ void free_device(LoadedModel& model) {
 }
 
 bool is_lost(const LoadedModel& model) {
-  return (model.group && model.group->is_stuck()) || std::ranges::any_of(model.backends, &Backend::is_lost);
+  return (model.group && model.group->is_stuck()) ||
+         std::ranges::any_of(model.backends, &Backend::is_lost);
 }
 
 void expect_same_checkpoint(const LoadedModel& model) {
@@ -358,7 +371,8 @@ void expect_same_checkpoint(const LoadedModel& model) {
 void reload_model(LoadedModel& model) {
   const Blueprint& blueprint = *model.blueprint;
   const EngineOptions& options = blueprint.options;
-  if (model.backends.empty()) model.backends = open_ranks(options, open_first_rank(options).backend);
+  if (model.backends.empty())
+    model.backends = open_ranks(options, open_first_rank(options).backend);
   connect_ranks(options, model);
   const std::vector<Backend*> ranks = pointers_to(model.backends);
   for (size_t rank = 0; rank < ranks.size(); ++rank) {

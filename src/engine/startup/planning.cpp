@@ -111,7 +111,8 @@ std::vector<Plan> make_checked_plans(std::span<const ModelNeeds* const> needs,
       require_kernels(*needs[rank], plans[rank].selections);
       if (hopeless) continue;
       ranks[rank]->bind_thread();
-      has_checked |= check_new_kernels(*needs[rank], plans[rank], *ranks[rank], checked[rank], rules);
+      has_checked |=
+          check_new_kernels(*needs[rank], plans[rank], *ranks[rank], checked[rank], rules);
     }
     if (has_checked) continue;
     if (memory.refusal.empty()) return plans;

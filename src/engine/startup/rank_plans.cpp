@@ -17,8 +17,8 @@ MemoryPlan count_own_bytes(MemoryPlan plan, const ModelNeeds& needs,
                            size_t driver_bytes) {
   Arena on_device;
   Arena on_host;
-  const DeviceBuffers buffers(on_device, on_host, needs, selections, form_cache_groups(needs.caches),
-                              plan, device);
+  const DeviceBuffers buffers(on_device, on_host, needs, selections,
+                              form_cache_groups(needs.caches), plan, device);
   const size_t graphs = plan.bytes.graphs;
   plan.bytes = on_device.taken();
   plan.bytes.graphs = graphs;
@@ -114,8 +114,9 @@ std::vector<Plan> make_plans(std::span<const ModelNeeds* const> ranks, const Sel
 std::string spare_gpus_text(int gpus, const EngineOptions& options) {
   const int ranks = static_cast<int>(std::bit_floor<unsigned>(std::min(gpus, kMaxRanks)));
   if (ranks <= rank_count(options)) return {};
-  return format_text(". This machine has {} GPUs, and --tensor-parallel-size {} shares the model among {}",
-                     gpus, ranks, ranks == gpus ? "them" : std::to_string(ranks));
+  return format_text(
+      ". This machine has {} GPUs, and --tensor-parallel-size {} shares the model among {}", gpus,
+      ranks, ranks == gpus ? "them" : std::to_string(ranks));
 }
 
 }  // namespace nybble

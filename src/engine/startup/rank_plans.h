@@ -1,4 +1,5 @@
-// Plans for the ranks of one model. Each has its own kernels and bytes, and all have the same limits.
+// Plans for the ranks of one model. Each has its own kernels and bytes, and all have the same
+// limits.
 #pragma once
 
 #include <memory>

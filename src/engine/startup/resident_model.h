@@ -43,8 +43,8 @@ class ResidentModel {
  private:
   DeviceBuffers place(const ModelSpec& spec, std::span<const Selection> selections,
                       const MemoryPlan& plan, const DeviceInfo& device) const;
-  Addresses load(const ModelSpec& spec, std::span<const Selection> selections,
-                 Backend& backend, Communicator* peers) const;
+  Addresses load(const ModelSpec& spec, std::span<const Selection> selections, Backend& backend,
+                 Communicator* peers) const;
 
   CacheLayout cache_layout_;
   DeviceMemory device_memory_;

@@ -23,7 +23,8 @@ constexpr size_t kMaxDefaultTierBytes = 16 * kGiB;
 constexpr size_t kMaxStagingBytes = kGiB;
 
 // Rank 0 has about the largest share, so its bytes stand for each rank's.
-size_t left_by(const EngineOptions& options, const MemoryPlan& plan, const DeviceInfo& device, size_t host_available) {
+size_t left_by(const EngineOptions& options, const MemoryPlan& plan, const DeviceInfo& device,
+               size_t host_available) {
   const bool shares_memory = device.kind == DeviceKind::cpu || device.unified;
   const size_t taken = plan.on_host.total() + (shares_memory ? plan.bytes.total() : 0);
   return host_available - std::min(taken * rank_count(options), host_available);
@@ -107,7 +108,8 @@ TierSetup check_tiers(const EngineOptions& options, const ModelSpec& spec, const
   }
 
   TierSetup setup{.host_bytes = host_tier_bytes(options, plan, device, host_available)};
-  const size_t least = rank_count(options) * (layout.state_bytes() + (layout.groups.size() + 1) * layout.block_bytes());
+  const size_t least = rank_count(options) *
+                       (layout.state_bytes() + (layout.groups.size() + 1) * layout.block_bytes());
   if (setup.host_bytes < least) {
     if (!is_asked) return {};
     fail("--kv-offloading-size is {}, but this model needs at least {}{}",

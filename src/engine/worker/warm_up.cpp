@@ -107,7 +107,8 @@ bool Worker::capture(GraphKey key) {
   set_warming_up(true);
   model_.run(Stage::decoder, last_.step, blocks_);
   set_warming_up(false);
-  auto graph = capture_with_peers(backend_, model_.peers(), [&] { model_.run(Stage::decoder, last_.step); });
+  auto graph =
+      capture_with_peers(backend_, model_.peers(), [&] { model_.run(Stage::decoder, last_.step); });
   if (graph == nullptr) return false;
   graphs_[key] = std::move(graph);
   return true;

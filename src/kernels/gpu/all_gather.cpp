@@ -80,10 +80,11 @@ void all_gather(const Stream& stream, const AllGatherArgs& args, Workspace /*wor
   const int lanes = lanes_of(peers);
   const int widest = args.columns_of(0).count;
   const int even = ceil_div(widest, std::max(lanes / args.num_tokens, 1));
-  GatherKernel kernel{.x = args.x,
-                      .stride = args.stride,
-                      .own_rank = args.shard.rank,
-                      .piece_columns = std::min(round_up(even, GatherKernel::kThreads), kLaneFloats)};
+  GatherKernel kernel{
+      .x = args.x,
+      .stride = args.stride,
+      .own_rank = args.shard.rank,
+      .piece_columns = std::min(round_up(even, GatherKernel::kThreads), kLaneFloats)};
   kernel.pieces_per_row = ceil_div(widest, kernel.piece_columns);
   for (int rank = 0; rank <= kMaxRanks; ++rank)
     kernel.starts[rank] = rank < args.shard.size ? args.columns_of(rank).first : args.width;

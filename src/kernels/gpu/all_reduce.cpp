@@ -38,7 +38,8 @@ struct SumRow {
   }
 
   NYBBLE_DEVICE uint64_t own_term(int quad) const {
-    if (args.dtype == OutputType::bf16) return load<uint64_t>(at(static_cast<Bf16*>(args.branch), quad));
+    if (args.dtype == OutputType::bf16)
+      return load<uint64_t>(at(static_cast<Bf16*>(args.branch), quad));
     return pack_quad(load<Floats4>(at(static_cast<float*>(args.branch), quad)));
   }
 
@@ -146,7 +147,9 @@ struct MessageKernel {
     pdl_wait();
     const SumRow sum{args, block_x()};
     uint64_t* words = row_of(message, block_x(), sum.quads());
-    if (is_summed) return sum.finish(1, [&](int /*term*/, int quad) { return words[quad]; }, shared);
+    if (is_summed)
+      return sum.finish(
+          1, [&](int /*term*/, int quad) { return words[quad]; }, shared);
     for (int quad = thread_index(); quad < sum.quads(); quad += kThreads)
       words[quad] = sum.own_term(quad);
   }

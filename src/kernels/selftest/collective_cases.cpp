@@ -15,7 +15,8 @@ void prepare_all_reduce(int width, int num_tokens, SumForm form, Trial& trial, R
   const bool adds = form <= SumForm::adds_and_clears;
   const bool norms = adds && precision.fusions.norm;
   const bool is_wide = form != SumForm::in_place_bf16;
-  Buffer& branch = trial.add_matrix("branch", is_wide ? Type::f32 : Type::bf16, num_tokens, width, 8);
+  Buffer& branch =
+      trial.add_matrix("branch", is_wide ? Type::f32 : Type::bf16, num_tokens, width, 8);
   Buffer& residual = trial.add_matrix("residual", Type::f32, num_tokens, width, 8);
   Buffer& weight = trial.add_normal("weight", width, random, 0.5F, 1);
   Buffer& normed = trial.add_matrix("normed", Type::bf16, num_tokens, width, 8);

@@ -157,7 +157,8 @@ Problem self_check_problem(const Problem& problem) {
       []<class P>(P& each) {
         if constexpr (requires { each.weight; }) shrink(each.weight);
         if constexpr (requires { each.shape; }) shrink(each.shape);
-        if constexpr (std::is_same_v<P, SampleProblem> || std::is_same_v<P, ScaleProblem> || std::is_same_v<P, AllGatherProblem>) {
+        if constexpr (std::is_same_v<P, SampleProblem> || std::is_same_v<P, ScaleProblem> ||
+                      std::is_same_v<P, AllGatherProblem>) {
           each.width = shrink(each.width, 8192, 256);
         } else if constexpr (std::is_same_v<P, ExpertLinearProblem>) {
           each.route.routed = std::min(each.route.routed, 3);

@@ -100,8 +100,9 @@ void prepare_scale(int width, int num_tokens, Trial& trial, Random& random,
   }
   trial.size.num_tokens = num_tokens;
   trial.args = [&, width, num_tokens, clears](const Addresses& at) {
-    return ScaleArgs{at(x), clears ? 0.0F : 0.3F,  num_tokens % 2 == 1 ? 20.0F : 0.0F,
-                     num_tokens, width, x.stride()};
+    return ScaleArgs{
+        at(x),     clears ? 0.0F : 0.3F, num_tokens % 2 == 1 ? 20.0F : 0.0F, num_tokens, width,
+        x.stride()};
   };
 
   const std::vector<double> expected = reference::scale(trial.on_host<ScaleArgs>());

@@ -73,7 +73,8 @@ AttentionCache attention_cache(Graph& g, const Module& module, Value x, const At
     const Slice channels = own.key_heads.times(spec.head_dim);
     const auto derive = [=](Checkpoint& from) {
       return slice_values(derive_key_balance(from, shape, sources.input_gain, queries,
-                                ChannelSources{sources.keys, sources.key_gain}), {&channels, 1});
+                                             ChannelSources{sources.keys, sources.key_gain}),
+                          {&channels, 1});
     };
     key_balance = g.add_vector(Vector{static_cast<size_t>(channels.count), derive});
   }
@@ -124,7 +125,9 @@ Value attend(Graph& g, const Module& module, const CachedQkv& cached) {
   const Slice own = own_heads(g, module, cached.spec).heads;
   std::optional<VectorId> sinks;
   if (cached.shape.sinks) {
-    sinks = g.add_vector({(module / "sinks").full(), {cached.spec.heads}, [](float draw) { return 4 * draw; }}, nullptr, {own});
+    sinks = g.add_vector(
+        {(module / "sinks").full(), {cached.spec.heads}, [](float draw) { return 4 * draw; }},
+        nullptr, {own});
   }
   g.record({.name = (module / "attention").name,
             .module = module.full(),
@@ -148,7 +151,9 @@ Value attend(Graph& g, const Module& module, const CachedQkv& cached) {
     apply_gate(g, module, Activation::glu, cached.qkv, cached.shape.width(), heads);
   const int dim = cached.spec.head_dim;
   return linear(g, module, heads,
-                {.parts = {{"o_proj", cached.hidden}}, .bias = cached.spec.o_bias, .inputs = {own.first * dim, cached.spec.heads * dim}});
+                {.parts = {{"o_proj", cached.hidden}},
+                 .bias = cached.spec.o_bias,
+                 .inputs = {own.first * dim, cached.spec.heads * dim}});
 }
 
 Value attention(Graph& g, const Module& module, Value x, const AttentionSpec& spec) {

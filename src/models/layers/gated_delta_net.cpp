@@ -25,25 +25,29 @@ Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaS
                           {.parts = {{"in_proj_a", heads, {own}}, {"in_proj_b", heads, {own}}},
                            .dtype = OutputType::f32,
                            .role = Role::gate});
-  const Value qkvz =
-      linear(g, module, x, {{{"in_proj_qkv", whole.channels(), channels(1)}, {"in_proj_z", value_width, {values}}}});
+  const Value qkvz = linear(
+      g, module, x,
+      {{{"in_proj_qkv", whole.channels(), channels(1)}, {"in_proj_z", value_width, {values}}}});
 
   // Dummy values give exp(A_log) * softplus(dt_bias), the decay per token, from 0.001 to 1.6.
   const std::string name = module.full();
-  const VectorId conv_weight =
-      g.add_vector({name + ".conv1d.weight", {whole.channels(), 1, kConvWidth}, [](float draw) { return draw - 0.5F; }}, nullptr, channels(kConvWidth));
+  const VectorId conv_weight = g.add_vector({name + ".conv1d.weight",
+                                             {whole.channels(), 1, kConvWidth},
+                                             [](float draw) { return draw - 0.5F; }},
+                                            nullptr, channels(kConvWidth));
   const VectorId decay_rate =
       g.add_vector({name + ".A_log", {heads}, [](float draw) { return std::log(1 + 15 * draw); }},
                    [](float a_log) { return -std::exp(a_log); }, {own});
-  const VectorId dt_bias =
-      g.add_vector({name + ".dt_bias", {heads}, [](float draw) {
-                      return std::log(std::expm1(1e-3F * std::pow(100.0F, draw)));
-                    }}, nullptr, {own});
+  const VectorId dt_bias = g.add_vector(
+      {name + ".dt_bias",
+       {heads},
+       [](float draw) { return std::log(std::expm1(1e-3F * std::pow(100.0F, draw))); }},
+      nullptr, {own});
   const VectorId norm = norm_weight(g, module / "norm", kDeltaHeadDim, {spec.epsilon});
-  const CacheId state = g.add_cache(
-      {{.kind = CacheSpec::Kind::recurrent,
-        .bytes = {shape.conv_slot_elements() * sizeof(Bf16),
-                  shape.state_slot_elements() * sizeof(float), own.count * sizeof(DeferredUpdates)}}});
+  const CacheId state = g.add_cache({{.kind = CacheSpec::Kind::recurrent,
+                                      .bytes = {shape.conv_slot_elements() * sizeof(Bf16),
+                                                shape.state_slot_elements() * sizeof(float),
+                                                own.count * sizeof(DeferredUpdates)}}});
 
   const Value out = g.add_value(Scalar::bf16, values.count);
   const auto bind = [=](const Binding& at) {
@@ -87,7 +91,8 @@ Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaS
             .bind = bind,
             .domain = Domain::unverified,
             .state = state});
-  return linear(g, module, out, {.parts = {{"out_proj", x.width}}, .inputs = {values.first, value_width}});
+  return linear(g, module, out,
+                {.parts = {{"out_proj", x.width}}, .inputs = {values.first, value_width}});
 }
 
 }  // namespace nybble

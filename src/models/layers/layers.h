@@ -52,8 +52,8 @@ Value wide_norm(Graph& g, const Module& module, Value x, const NormSpec& spec, b
 // Of an FP32 value, in place: see ScaleArgs.
 Value scaled(Graph& g, const std::string& name, Value x, float factor, float cap = 0);
 
-// These take a norm's output, and give a branch for Graph::add. With several ranks, each records its
-// share of the layer. All else is computed whole on every rank.
+// These take a norm's output, and give a branch for Graph::add. With several ranks, each records
+// its share of the layer. All else is computed whole on every rank.
 Value attention(Graph& g, const Module& module, Value x, const AttentionSpec& spec);
 Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaSpec& spec);
 Value state_space(Graph& g, const Module& module, Value x, const StateSpaceSpec& spec);
@@ -81,7 +81,7 @@ Value routed_experts(Graph& g, const Module& module, Value x, Value logits,
 // The parts that those are made of.
 
 VectorId norm_weight(Graph& g, const Module& module, int size, const NormSpec& spec,
- const std::vector<Slice>& kept = {});
+                     const std::vector<Slice>& kept = {});
 
 struct LinearSpec {
   struct Part {

@@ -103,7 +103,8 @@ void record_gemm(Graph& g, const Gemm& gemm, Value input, const Epilogue& epilog
 // The first half of an MLP. A gate is applied in the epilogue if the two can be one GEMM.
 Value activated(Graph& g, const Module& module, Value x, const MlpSpec& spec, Slice own) {
   const int width = own.count;
-  LinearSpec projections{{{"gate_proj", spec.intermediate, {own}}, {"up_proj", spec.intermediate, {own}}}};
+  LinearSpec projections{
+      {{"gate_proj", spec.intermediate, {own}}, {"up_proj", spec.intermediate, {own}}}};
   if (!takes_gate(spec.activation)) projections.parts.erase(projections.parts.begin());
   std::vector<Gemm> gemms = group_into_gemms(g.checkpoint(), module, x.width, projections);
   const Value out = g.add_value(Scalar::bf16, width);

@@ -57,7 +57,7 @@ struct Experts {
       std::vector<Matrix> all = matrices_of(expert, size_k, projections);
       for (int part = 0; part < parts && !stacks.empty(); ++part) {
         all[part].stack = {stacks + "." + tensor,  spec.route.routed, number, parts, part,
-                          spec.alternating_stacks};
+                           spec.alternating_stacks};
       }
       return all;
     };

@@ -39,13 +39,15 @@ void record_add_norm(Graph& g, const Module& module, const NormSpec& spec, const
 
 }  // namespace
 
-VectorId norm_weight(Graph& g, const Module& module, int size, const NormSpec& spec, const std::vector<Slice>& kept) {
+VectorId norm_weight(Graph& g, const Module& module, int size, const NormSpec& spec,
+                     const std::vector<Slice>& kept) {
   if (spec.weightless) return g.add_constant(slice_values(std::vector(size, 1.0F), kept));
   SmallTensor tensor{
       module.full() + ".weight", {size}, [](float draw) { return 1 + 0.1F * (2 * draw - 1); }};
   if (!spec.one_plus) return g.add_vector(tensor, nullptr, kept);
   tensor.dummy = [](float draw) { return 0.1F * (2 * draw - 1); };
-  return g.add_vector(tensor, [](float weight) { return weight + 1; }, kept);
+  return g.add_vector(
+      tensor, [](float weight) { return weight + 1; }, kept);
 }
 
 Value rms_norm(Graph& g, const Module& module, Value x, const NormSpec& spec) {

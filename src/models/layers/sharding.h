@@ -1,4 +1,5 @@
-// Which heads and which columns of a layer a graph's rank takes. With one rank, that is all of them.
+// Which heads and which columns of a layer a graph's rank takes. With one rank, that is all of
+// them.
 #pragma once
 
 #include <optional>

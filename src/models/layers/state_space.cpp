@@ -33,17 +33,20 @@ Value state_space(Graph& g, const Module& module, Value x, const StateSpaceSpec&
   const std::string name = module.full();
   const auto centered = [](float draw) { return draw - 0.5F; };
   const VectorId conv_weight =
-      g.add_vector({name + ".conv1d.weight", {whole.channels(), 1, kConvWidth}, centered}, nullptr, channels(kConvWidth));
-  const VectorId conv_bias = g.add_vector({name + ".conv1d.bias", {whole.channels()}, centered}, nullptr, channels(1));
+      g.add_vector({name + ".conv1d.weight", {whole.channels(), 1, kConvWidth}, centered}, nullptr,
+                   channels(kConvWidth));
+  const VectorId conv_bias =
+      g.add_vector({name + ".conv1d.bias", {whole.channels()}, centered}, nullptr, channels(1));
   const VectorId decay_rate = g.add_vector(
       {name + ".A_log", {whole.heads}, [](float draw) { return std::log(1 + 15 * draw); }},
       [](float a_log) { return -std::exp(a_log); }, {heads});
-  const VectorId dt_bias =
-      g.add_vector({name + ".dt_bias", {whole.heads}, [](float draw) {
-                      return std::log(std::expm1(1e-3F * std::pow(100.0F, draw)));
-                    }}, nullptr, {heads});
-  const VectorId skip =
-      g.add_vector({name + ".D", {whole.heads}, [](float draw) { return draw + 0.5F; }}, nullptr, {heads});
+  const VectorId dt_bias = g.add_vector(
+      {name + ".dt_bias",
+       {whole.heads},
+       [](float draw) { return std::log(std::expm1(1e-3F * std::pow(100.0F, draw))); }},
+      nullptr, {heads});
+  const VectorId skip = g.add_vector(
+      {name + ".D", {whole.heads}, [](float draw) { return draw + 0.5F; }}, nullptr, {heads});
   const VectorId norm = norm_weight(g, module / "norm", whole.inner(), {spec.epsilon}, {inner});
   const CacheId state = g.add_cache({{.kind = CacheSpec::Kind::recurrent,
                                       .bytes = {shape.conv_slot_elements() * sizeof(Bf16),
@@ -75,7 +78,8 @@ Value state_space(Graph& g, const Module& module, Value x, const StateSpaceSpec&
                 },
             .domain = Domain::batches,
             .state = state});
-  return linear(g, module, out, {.parts = {{"out_proj", x.width}}, .inputs = {inner.first, whole.inner()}});
+  return linear(g, module, out,
+                {.parts = {{"out_proj", x.width}}, .inputs = {inner.first, whole.inner()}});
 }
 
 }  // namespace nybble

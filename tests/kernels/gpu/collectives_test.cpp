@@ -35,16 +35,15 @@ Backends emulated_ranks(const Wiring& wiring) {
 EngineOptions wired(EngineOptions options, const Wiring& wiring) {
   options.parallel = {.ranks = wiring.ranks, .path = wiring.path, .timeout_seconds = 600};
   options.forced_kernels = {"all_reduce=all_reduce_one_shot"};  // which keeps NCCL out
-  options.graphs = wiring.ranks == 2;  // More kernels that wait at once would crowd a small machine.
+  options.graphs =
+      wiring.ranks == 2;  // More kernels that wait at once would crowd a small machine.
   return options;
 }
 
 class Wired : public ::testing::TestWithParam<Wiring> {
  protected:
   // Connecting runs the start-up check, in several rounds and from graphs too.
-  Wired() : group_(pointers_to(backends_), 600) {
-    group_.connect(wired({}, GetParam()));
-  }
+  Wired() : group_(pointers_to(backends_), 600) { group_.connect(wired({}, GetParam())); }
 
   void launch(int rank, std::string_view kernel, const OpArgs& args, Workspace workspace = {}) {
     (*backends_[rank]->find_launcher(kernel))(args, workspace);
@@ -62,7 +61,8 @@ TEST_P(Wired, SumsInRankOrderWithTheResidualAndTheNorm) {
   // Sizes lie so far apart that FP32 sums depend on their order.
   const auto draw = [](int seed, int at) {
     const uint64_t bits = mix_bits(seed, at);
-    return std::ldexp(static_cast<float>(bits % 2001) - 1000, static_cast<int>(bits >> 60) * 2 - 30);
+    return std::ldexp(static_cast<float>(bits % 2001) - 1000,
+                      static_cast<int>(bits >> 60) * 2 - 30);
   };
   std::vector<float> weight(kWidth);
   for (int k = 0; k < kWidth; ++k) weight[k] = 1 + static_cast<float>(k % 7) / 8;
@@ -99,8 +99,16 @@ TEST_P(Wired, SumsInRankOrderWithTheResidualAndTheNorm) {
       std::vector<Bf16> out(expected.size());
       std::vector<Bf16> message(size_t{kRows} * kWidth);
       launch(rank, kernel,
-             AllReduceArgs{&group_.communicator(rank), branch.data(), OutputType::f32, residual.data(), true, kRows, kWidth, kStride,
-                           {residual.data(), nullptr, weight.data(), 1e-6F, kRows, kWidth, out.data(), kStride}},
+             AllReduceArgs{&group_.communicator(rank),
+                           branch.data(),
+                           OutputType::f32,
+                           residual.data(),
+                           true,
+                           kRows,
+                           kWidth,
+                           kStride,
+                           {residual.data(), nullptr, weight.data(), 1e-6F, kRows, kWidth,
+                            out.data(), kStride}},
              {message.data(), std::span(message).size_bytes()});
       const double rounding = kernel == kLibraryKernel ? 0x1p-8 : 0;  // of the sum
       for (int at = 0; at < kRows * kStride; ++at) {
@@ -109,7 +117,8 @@ TEST_P(Wired, SumsInRankOrderWithTheResidualAndTheNorm) {
         if (at % kStride >= kWidth) continue;
         ASSERT_EQ(branch[at], 0);
         const double wanted = normed[at / kStride * kWidth + at % kStride];
-        ASSERT_NEAR(to_float(out[at]), wanted, (0x1.1p-8 + 2 * rounding) * std::abs(wanted) + rounding);
+        ASSERT_NEAR(to_float(out[at]), wanted,
+                    (0x1.1p-8 + 2 * rounding) * std::abs(wanted) + rounding);
       }
     });
   }
@@ -128,7 +137,8 @@ TEST_P(Wired, AKernelNamesTheRankThatItWaitsForOnceTheAlarmIsRaised) {
     std::vector<float> branch(64);
     group_.communicator(rank).takes_turns = false;
     launch(rank, kOneShotKernel,
-           AllReduceArgs{&group_.communicator(rank), branch.data(), OutputType::f32, nullptr, false, 1, 64, 64});
+           AllReduceArgs{&group_.communicator(rank), branch.data(), OutputType::f32, nullptr, false,
+                         1, 64, 64});
   });
   for (int rank = 0; rank < kMaxRanks; ++rank) EXPECT_EQ(alarm.missing[rank], rank == last);
 }
@@ -142,7 +152,10 @@ TEST_P(Wired, TheCheckFindsMessagesThatGoAstray) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Ranks, Wired,
-                         ::testing::Values(Wiring{2, MailPath::host, false}, Wiring{2, MailPath::peer, false}, Wiring{3, MailPath::peer, true}, Wiring{8, MailPath::host, true}));
+                         ::testing::Values(Wiring{2, MailPath::host, false},
+                                           Wiring{2, MailPath::peer, false},
+                                           Wiring{3, MailPath::peer, true},
+                                           Wiring{8, MailPath::host, true}));
 
 TEST(EmulatedRanks, GiveTheFixturesExpectedValues) {
   for (const auto& [name, wiring] : {std::pair{"sample", Wiring{2, MailPath::peer, true}},

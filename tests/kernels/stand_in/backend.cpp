@@ -41,7 +41,8 @@ class StandIn final : public WrappedBackend {
         if (has("fails-to-launch")) fail("too many resources requested for launch");
       }
       // No start has a chunk of that many tokens.
-      if (name == "attention" && index_ == 1 && std::get<AttentionArgs>(args).batch.max_query_len == 37) {
+      if (name == "attention" && index_ == 1 &&
+          std::get<AttentionArgs>(args).batch.max_query_len == 37) {
         if (has("second-fails")) fail("the card has fallen off the bus");
         if (has("second-hangs")) std::this_thread::sleep_for(std::chrono::hours(1));
       }
