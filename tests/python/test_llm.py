@@ -315,6 +315,16 @@ def test_progress(llm, capfd):
     assert (Bar.left, Bar.closed) == (0, True)
 
 
+def test_two_ranks_give_the_tokens_of_transformers(sample, expected) -> None:
+    llm = LLM(
+        sample, device="cpu", tensor_parallel_size=2, activation_bits=16, kv_cache_dtype="bfloat16"
+    )
+    wanted = expected["greedy_after_70"]
+    params = SamplingParams(temperature=0, max_tokens=len(wanted), ignore_eos=True)
+    (output,) = llm.generate({"prompt_token_ids": expected["ids"][:70]}, params)
+    assert list(output.outputs[0].token_ids) == wanted
+
+
 def test_keywords_of_vllm_that_ask_for_nothing(sample):
     llm = LLM(
         sample,

@@ -45,6 +45,15 @@ void RankGroup::run(RankThreads::Task task, double share_of_timeout) {
   }
 }
 
+void RankGroup::drain() {
+  if (is_stuck()) return;
+  try {
+    run([this](int rank) { backend(rank).synchronize(); });
+  } catch (const Error&) {
+    return;  // A device that has failed runs nothing more, and is_stuck() covers one that hangs.
+  }
+}
+
 void RankGroup::connect(const EngineOptions& options) {
   const bool on_cpu = ranks_.front()->device().kind == DeviceKind::cpu;
   const MailPath wanted = on_cpu ? MailPath::host : options.parallel.path;
@@ -142,6 +151,7 @@ std::string RankGroup::try_path(bool on_peers, bool graphs) {
     check_links(*this, on_cpu ? AllReduceArgs::kOp : kOneShotKernel, graphs);
     return {};
   } catch (const Error& error) {
+    drain();
     if (is_stuck()) throw;
     return error.what();
   }

@@ -33,6 +33,8 @@ class RankGroup {
   RankThreads& threads() { return threads_; }
   // As RankThreads::run, for work that may leave the library's kernels waiting.
   void run(RankThreads::Task task, double share_of_timeout = 1);
+  // Waits, for a bounded time, until no kernel can touch another rank's memory. It does not throw.
+  void drain();
   // Whether a device may never finish its work, so that freeing its memory could hang.
   bool is_stuck() const { return threads_.is_stuck() || abandoned_; }
 

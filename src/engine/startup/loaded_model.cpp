@@ -346,6 +346,7 @@ LoadedModel load_model(const EngineOptions& options, Backends backends) {
 }
 
 void free_device(LoadedModel& model) {
+  if (model.group) model.group->drain();
   if (model.group && model.group->is_stuck()) {
     leak(model.workers);
     leak(model.ranks);
