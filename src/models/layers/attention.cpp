@@ -149,11 +149,16 @@ Value attend(Graph& g, const Module& module, const CachedQkv& cached) {
             .domain = is_drafter(g.stage()) ? Domain::decodes : Domain::batches});
   if (cached.spec.gate_proj)
     apply_gate(g, module, Activation::glu, cached.qkv, cached.shape.width(), heads);
-  const int dim = cached.spec.head_dim;
+  return project_heads(g, module, cached, heads);
+}
+
+Value project_heads(Graph& g, const Module& module, const CachedQkv& cached, Value heads) {
+  const AttentionSpec& spec = cached.spec;
+  const int first = own_heads(g, module, spec).heads.first;
   return linear(g, module, heads,
                 {.parts = {{"o_proj", cached.hidden}},
-                 .bias = cached.spec.o_bias,
-                 .inputs = {own.first * dim, cached.spec.heads * dim}});
+                 .bias = spec.o_bias,
+                 .inputs = {first * spec.head_dim, spec.heads * spec.head_dim}});
 }
 
 Value attention(Graph& g, const Module& module, Value x, const AttentionSpec& spec) {

@@ -167,5 +167,7 @@ AttentionCache attention_cache(Graph& g, const Module& module, Value x, const At
 CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec& spec,
                     const AttentionCache& cache);
 Value attend(Graph& g, const Module& module, const CachedQkv& cached);
+// The end of that: o_proj, of the outputs of this rank's heads.
+Value project_heads(Graph& g, const Module& module, const CachedQkv& cached, Value heads);
 
 }  // namespace nybble
