@@ -59,6 +59,7 @@ class JoinedStream final : public CopyStream {
   // A stream waits for its copies as it closes.
   ~JoinedStream() override {
     if (!group_.is_stuck()) return;
+    // NOLINTNEXTLINE(bugprone-unused-return-value)
     for (std::unique_ptr<CopyStream>& stream : streams_) static_cast<void>(stream.release());
   }
 

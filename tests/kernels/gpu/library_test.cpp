@@ -2,6 +2,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/system_library.h"
 #include "device/collective_library.h"
 #include "device/communicator.h"
 #include "kernels/open.h"
@@ -19,6 +20,8 @@ TEST(CollectiveLibrary, SumsOneRankFromLaunchesAndFromAGraph) {
   constexpr int kRows = 300;
   constexpr int kWidth = 5120;
   const std::unique_ptr<Backend> backend = open_backend(NYBBLE_TEST_DEVICE).backend;
+  const char* file = backend->device().kind == DeviceKind::hip ? "librccl.so.1" : "libnccl.so.2";
+  if (!SystemLibrary{file}.is_installed()) GTEST_SKIP() << file << " is not on the library path";
   const CollectiveLibrary library(std::vector{backend.get()});
   std::printf("  %s\n", library.name().c_str());
   int calls = 0;
