@@ -63,7 +63,7 @@ struct RankThreads::State {
     const std::lock_guard lock(mutex);
     if (thrown && !has_failed) {
       faulty = rank;
-      fault = thrown;
+      fault = std::exchange(thrown, nullptr);
       give_up();
     }
     running &= ~(1U << rank);
