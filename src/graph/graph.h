@@ -65,6 +65,7 @@ enum class Domain : uint8_t {
   unverified,  // the same, without the decodes of a step that verifies drafts
   verified,    // those decodes
   decodes,     // of a stage that has no prefills
+  images,      // Step::images
 };
 
 class Binding;
@@ -79,6 +80,8 @@ struct Node {
   std::optional<WeightId> weight;
   Domain domain = Domain::tokens;
   std::optional<CacheId> state;  // the recurrent state that it advances
+  bool rewinds = false;          // that state is a History, in which a rejected draft does no harm
+  std::function<bool(const Batch&)> takes;  // which batches it is launched for; empty for all
 
   // Set by the graph. A block is the nodes of one branch of the residual stream.
   Stage stage = Stage::decoder;
@@ -100,7 +103,7 @@ struct Vector {
 struct Cache {
   CacheSpec spec;
   // Of an attention layer, for a scaled format: where the checkpoint may store its scales, and what
-  // takes their place.
+  // takes their place. Both are empty for any other layer.
   std::string module;
   std::function<KvScales(Checkpoint&)> derive_scales;
 };
@@ -135,6 +138,9 @@ class Graph {
   CacheId add_cache(Cache cache);
   // For each token that a step verifies.
   ReplayId add_replay_buffer(size_t bytes_per_token);
+  // Binding::mailbox then has at least bytes(the most tokens of a step).
+  void need_mailbox(std::function<size_t(int)> bytes) { mailboxes_.push_back(std::move(bytes)); }
+  size_t mailbox_bytes(int num_tokens) const;
 
   // residual + branch. The nodes that write `branch` then accumulate into the residual's memory,
   // so neither may be read again.
@@ -154,7 +160,7 @@ class Graph {
   // Completes an FP32 value of which each rank has written Shard::part_of(width, unit).
   void gather(const std::string& name, Value value, int unit);
 
-  // A family calls this after each of its layers, with the residual stream.
+  // A family calls this after each of its layers, with the residual stream, if it has just one.
   void end_layer(Value output) { layer_ends_.push_back({output, nodes_.size(), block_}); }
   int num_layers() const { return static_cast<int>(layer_ends_.size()); }
   Value layer_output(int layer) const { return layer_ends_.at(layer).output; }
@@ -203,6 +209,7 @@ class Graph {
   std::vector<Vector> vectors_;
   std::vector<Cache> caches_;
   std::vector<size_t> replay_buffers_;
+  std::vector<std::function<size_t(int)>> mailboxes_;
   std::vector<LayerEnd> layer_ends_;
   std::map<int, VectorId> gains_;
   // By the first module, and the rows and columns that are loaded of it.

@@ -89,11 +89,13 @@ TEST(RanksServe, AQuantizedDrafter) {
 }
 
 TEST(RanksServe, Images) {
-  const EngineOptions options = options_for(fixture("idefics3"));
-  Engine one(on_ranks(options, 1));
-  const WatchedRanks two(on_ranks(options, 2));
-  const Request request = image_request("idefics3", 0);
-  EXPECT_LT(logprob_error(*two.engine, request, prompt_logprobs(one, request)).mean, 0.004);
+  for (const char* name : {"idefics3", "gemma4-vision"}) {
+    const EngineOptions options = options_for(fixture(name));
+    Engine one(on_ranks(options, 1));
+    const WatchedRanks two(on_ranks(options, 2));
+    const Request request = image_request(name, 0);
+    EXPECT_LT(logprob_error(*two.engine, request, prompt_logprobs(one, request)).mean, 0.004);
+  }
 }
 
 // Here the ranks share the embedding too, which an image's rows overwrite.

@@ -34,6 +34,8 @@ const std::map<std::string, std::string> kTooNarrow = {
     {"qwen35-moe-vision", "linear_attn has 1 head to share"},
     {"qwen35-nvfp4", "linear_attn has 1 head to share"},
     {"qwen35-vision", "linear_attn has 1 head to share"},
+    {"qwen4", "linear_attn has 1 head to share"},
+    {"qwen4-nvfp4", "linear_attn has 1 head to share"},
     {"qwen35-yarn", "linear_attn has 1 head to share"}};
 
 class TwoRanks : public ::testing::TestWithParam<std::string> {};
@@ -86,6 +88,10 @@ constexpr Widened kWidened[] = {
     {"qwen35-moe-modelopt",
      R"({"num_attention_heads": 8, "linear_num_key_heads": 8, "linear_num_value_heads": 8,
          "moe_intermediate_size": 128, "shared_expert_intermediate_size": 272})"},
+    {"qwen4-nvfp4",
+     R"({"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 2,
+         "linear_num_value_heads": 8, "moe_intermediate_size": 128,
+         "shared_expert_intermediate_size": 128})"},
     {"gpt-oss-mxfp4",
      R"({"num_attention_heads": 16, "num_key_value_heads": 2, "intermediate_size": 288})"},
     {"gemma4-moe-nvfp4",

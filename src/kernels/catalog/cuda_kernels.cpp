@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "kernels/catalog/gpu_portable_kernels.h"
+#include "kernels/catalog/sparse_geometry.h"
 
 namespace nybble {
 namespace {
@@ -407,7 +408,7 @@ constexpr KernelInfo kCudaKernels[] = {
      .op = AttentionArgs::kOp,
      .needs = kMmaSync,
      .shared_bytes = 96 << 10,
-     .declines = prefill_attention_declines,
+     .declines = head_size_declines,
      .workspace_bytes = prefill_workspace,
      .cost = linear_in_tokens<60>},
     {.name = "attention_mma_fp8",
@@ -446,6 +447,31 @@ constexpr KernelInfo kCudaKernels[] = {
      .workspace_bytes = widened_workspace,
      .cost = linear_in_tokens<30>},
 
+    {.name = "select_groups_mma",
+     .summary = "a warp scores groups for 8 queries, and a radix selection follows",
+     .op = SelectGroupsArgs::kOp,
+     .needs = kMmaSync,
+     .declines = GroupScores::mma_declines,
+     .workspace_bytes = GroupScores::workspace,
+     .cost = linear_in_tokens<10>},
+    {.name = "sparse_attention_mma",
+     .summary =
+         "gathers each query's groups, or for a prompt with a short context masks attention_mma",
+     .op = SparseAttentionArgs::kOp,
+     .needs = kMmaSync,
+     .shared_bytes = 99 << 10,
+     .declines = SparseSplits::declines,
+     .workspace_bytes = MaskedPrefill::workspace<prefill_workspace, MaskedPrefill::kMmaContext>,
+     .cost = linear_in_tokens<10>},
+    {.name = "sparse_attention_wgmma",
+     .summary = "masks attention_wgmma, or for a long context gathers each query's groups",
+     .op = SparseAttentionArgs::kOp,
+     .needs = kWgmma,
+     .shared_bytes = 225 << 10,
+     .min_tokens = MaskedPrefill::kMinQueries,
+     .declines = SparseSplits::declines,
+     .workspace_bytes = MaskedPrefill::workspace<widened_workspace, MaskedPrefill::kWgmmaContext>,
+     .cost = linear_in_tokens<5>},
     {.name = "patch_attention_mma",
      .summary = "flash attention on packed heads, with 32 queries in each warp",
      .op = PatchAttentionArgs::kOp,

@@ -30,6 +30,15 @@ class CpuBackend final : public Backend {
     add("add_norm", add_norm);
     add("scale", scale);
     add("state_space", state_space);
+    add("update_streams", update_streams);
+    add("silu", silu_rows);
+    add("mix_streams", mix_streams);
+    add("gate_streams", gate_streams);
+    add("ngram_embed", ngram_embed);
+    add("dilated_conv", dilated_conv);
+    add("index_cache", index_cache);
+    add("select_groups", select_groups);
+    add("sparse_attention", sparse_attention);
     add("all_reduce", all_reduce);
     add("all_gather", all_gather);
     add("linear_plain", linear_plain);
@@ -59,6 +68,8 @@ class CpuBackend final : public Backend {
     add("choose_drafts", choose_drafts);
     add("patchify", patchify);
     add("layer_norm", layer_norm);
+    add("norm_heads", norm_heads);
+    add("pool_patches", pool_patches);
     add("gelu", gelu);
     add("patch_attention", patch_attention);
   }

@@ -14,6 +14,15 @@ void norm(const NormArgs& args, Workspace workspace, Threads& threads);
 void add_norm(const AddNormArgs& args, Workspace workspace, Threads& threads);
 void scale(const ScaleArgs& args, Workspace workspace, Threads& threads);
 void state_space(const StateSpaceArgs& args, Workspace workspace, Threads& threads);
+void update_streams(const UpdateStreamsArgs& args, Workspace workspace, Threads& threads);
+void silu_rows(const SiluArgs& args, Workspace workspace, Threads& threads);
+void mix_streams(const MixStreamsArgs& args, Workspace workspace, Threads& threads);
+void gate_streams(const GateStreamsArgs& args, Workspace workspace, Threads& threads);
+void ngram_embed(const NgramEmbedArgs& args, Workspace workspace, Threads& threads);
+void dilated_conv(const DilatedConvArgs& args, Workspace workspace, Threads& threads);
+void index_cache(const IndexCacheArgs& args, Workspace workspace, Threads& threads);
+void select_groups(const SelectGroupsArgs& args, Workspace workspace, Threads& threads);
+void sparse_attention(const SparseAttentionArgs& args, Workspace workspace, Threads& threads);
 void all_reduce(const AllReduceArgs& args, Workspace workspace, Threads& threads);
 void all_gather(const AllGatherArgs& args, Workspace workspace, Threads& threads);
 void linear_plain(const LinearArgs& args, Workspace workspace, Threads& threads);
@@ -43,6 +52,8 @@ void top_tokens(const TopTokensArgs& args, Workspace workspace, Threads& threads
 void choose_drafts(const ChooseDraftsArgs& args, Workspace workspace, Threads& threads);
 void patchify(const PatchifyArgs& args, Workspace workspace, Threads& threads);
 void layer_norm(const LayerNormArgs& args, Workspace workspace, Threads& threads);
+void norm_heads(const NormHeadsArgs& args, Workspace workspace, Threads& threads);
+void pool_patches(const PoolPatchesArgs& args, Workspace workspace, Threads& threads);
 void gelu(const GeluArgs& args, Workspace workspace, Threads& threads);
 void patch_attention(const PatchAttentionArgs& args, Workspace workspace, Threads& threads);
 

@@ -17,6 +17,16 @@ void all_reduce_one_shot(const Stream& stream, const AllReduceArgs& args, Worksp
 void all_reduce_library(const Stream& stream, const AllReduceArgs& args, Workspace workspace);
 void all_gather(const Stream& stream, const AllGatherArgs& args, Workspace workspace);
 void state_space_recurrent(const Stream& stream, const StateSpaceArgs& args, Workspace workspace);
+void update_streams(const Stream& stream, const UpdateStreamsArgs& args, Workspace workspace);
+void silu_rows(const Stream& stream, const SiluArgs& args, Workspace workspace);
+void mix_streams(const Stream& stream, const MixStreamsArgs& args, Workspace workspace);
+void gate_streams(const Stream& stream, const GateStreamsArgs& args, Workspace workspace);
+void ngram_embed(const Stream& stream, const NgramEmbedArgs& args, Workspace workspace);
+void dilated_conv(const Stream& stream, const DilatedConvArgs& args, Workspace workspace);
+void index_cache(const Stream& stream, const IndexCacheArgs& args, Workspace workspace);
+void select_groups_plain(const Stream& stream, const SelectGroupsArgs& args, Workspace workspace);
+void sparse_attention_plain(const Stream& stream, const SparseAttentionArgs& args,
+                            Workspace workspace);
 void swiglu(const Stream& stream, const SwigluArgs& args, Workspace workspace);
 void rearrange(const Stream& stream, const RearrangeArgs& args, Workspace workspace);
 void route(const Stream& stream, const RouteArgs& args, Workspace workspace);
@@ -41,6 +51,8 @@ void top_tokens(const Stream& stream, const TopTokensArgs& args, Workspace works
 void choose_drafts(const Stream& stream, const ChooseDraftsArgs& args, Workspace workspace);
 void patchify(const Stream& stream, const PatchifyArgs& args, Workspace workspace);
 void layer_norm(const Stream& stream, const LayerNormArgs& args, Workspace workspace);
+void norm_heads(const Stream& stream, const NormHeadsArgs& args, Workspace workspace);
+void pool_patches(const Stream& stream, const PoolPatchesArgs& args, Workspace workspace);
 void gelu(const Stream& stream, const GeluArgs& args, Workspace workspace);
 void patch_attention_plain(const Stream& stream, const PatchAttentionArgs& args,
                            Workspace workspace);
@@ -59,6 +71,15 @@ inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
           bind("add_norm", stream, add_norm),
           bind("scale", stream, scale_rows),
           bind("state_space_recurrent", stream, state_space_recurrent),
+          bind("update_streams", stream, update_streams),
+          bind("silu", stream, silu_rows),
+          bind("mix_streams", stream, mix_streams),
+          bind("gate_streams", stream, gate_streams),
+          bind("ngram_embed", stream, ngram_embed),
+          bind("dilated_conv", stream, dilated_conv),
+          bind("index_cache", stream, index_cache),
+          bind("select_groups_plain", stream, select_groups_plain),
+          bind("sparse_attention_plain", stream, sparse_attention_plain),
           bind("all_reduce_one_shot", stream, all_reduce_one_shot),
           bind("all_reduce_nccl", stream, all_reduce_library),
           bind("all_gather", stream, all_gather),
@@ -84,6 +105,8 @@ inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
           bind("choose_drafts", stream, choose_drafts),
           bind("patchify", stream, patchify),
           bind("layer_norm", stream, layer_norm),
+          bind("norm_heads", stream, norm_heads),
+          bind("pool_patches", stream, pool_patches),
           bind("gelu", stream, gelu),
           bind("patch_attention_plain", stream, patch_attention_plain),
           bind("sample", stream, sample)};

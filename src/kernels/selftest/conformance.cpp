@@ -78,13 +78,22 @@ void shrink(AttentionShape& shape) {
 }
 
 void shrink(DeltaShape& shape) {
-  if (shape.key_heads > 2) shape = {2, 2 * shape.value_heads / shape.key_heads};
+  if (shape.key_heads > 2) shape = {2, 2 * shape.value_heads / shape.key_heads, shape.sigmoid_gate};
 }
 
 void shrink(StateSpaceShape& shape) {
   shape.groups = std::min(shape.groups, 2);
   shape.heads = std::min(shape.heads, 2 * shape.groups);
   shape.heads -= shape.heads % shape.groups;
+}
+
+void shrink(StreamsShape& shape) { shape.count = std::min(shape.count, 2); }
+void shrink(NgramShape& /*shape*/) {}
+void shrink(DilatedConvShape& shape) { shape.channels = shrink(shape.channels, 1024, 1024); }
+void shrink(IndexShape& shape) { shape.budget = shrink(shape.budget, 16, 16); }
+void shrink(SparseShape& shape) {
+  shrink(shape.attention);
+  shape.budget = shrink(shape.budget, 16, 16);
 }
 
 void shrink(BlockConvShape& shape) { shape.width = shape.group * std::min(shape.groups(), 20); }

@@ -12,7 +12,7 @@ Value gated_delta_net(Graph& g, const Module& module, Value x, const GatedDeltaS
   const int heads = spec.value_heads;
   const int value_width = heads * kDeltaHeadDim;
   const auto [own, own_keys] = share_heads(g, module.full(), heads, spec.key_heads);
-  const DeltaShape shape{own_keys.count, own.count};
+  const DeltaShape shape{own_keys.count, own.count, spec.sigmoid_gate};
   const Slice values = own.times(kDeltaHeadDim);
   // This rank's queries, keys and values, where a channel has `size` elements.
   const auto channels = [&, keys = own_keys](int size) {

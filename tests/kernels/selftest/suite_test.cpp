@@ -339,10 +339,20 @@ TEST(SelfCheck, PassesEveryCpuKernelAndFailsOneThatDoesNothing) {
       if constexpr (requires { each.shape.key_heads; }) each.shape = {16, 48};
       if constexpr (std::is_same_v<P, PatchifyProblem>) each.shape = {16, 2, 48, 1152};
       if constexpr (std::is_same_v<P, PatchAttentionProblem>) each.shape = {16, 72};
+      if constexpr (std::is_same_v<P, NormHeadsProblem>) each.shape = {16, 72};
       if constexpr (std::is_same_v<P, StateSpaceProblem>) each.shape = {64, 64, 8};
       if constexpr (std::is_same_v<P, BlockConvProblem>) each.shape = {5120, 2, 16};
       if constexpr (std::is_same_v<P, TopTokensProblem>) each.shape = {5120, 16};
       if constexpr (std::is_same_v<P, ChooseDraftsProblem>) each.shape = {16, 256};
+      if constexpr (requires { each.shape.total(); }) each.shape = {4, 2560};
+      if constexpr (requires { each.shape.heads_each; }) each.shape = {3, 8, 160};
+      if constexpr (requires { each.shape.dilation; }) each.shape = {10240, 3};
+      if constexpr (requires {
+                      each.shape.key_column();
+                      each.shape.budget;
+                    })
+        each.shape = {4, 128, 64, 512};
+      if constexpr (requires { each.shape.attention; }) each.shape = {{24, 2, 256, 64, true}, 512};
       if (P::Args::kOp == kernel.op) problem = each;
     });
     StandIn backend;
