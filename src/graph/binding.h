@@ -27,6 +27,7 @@ struct Addresses {
   std::vector<CacheAddress> caches;
   std::vector<std::byte*> replay_buffers;
   std::byte* mailbox = nullptr;
+  Communicator* peers = nullptr;  // host pointer
 };
 
 class Binding {
@@ -41,6 +42,8 @@ class Binding {
   const PackedWeight* weight() const {
     return &at(addresses_.weights, node_.weight.value_or(WeightId{}));
   }
+
+  Communicator* peers() const { return addresses_.peers; }
 
   template <class T>
   T* value(Value value) const {

@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "ops/attention/attention.h"
+#include "ops/collective/collective.h"
 #include "ops/gated_delta/gated_delta.h"
 #include "ops/linear/linear.h"
 #include "ops/moe/fetch.h"
@@ -42,6 +43,8 @@ using Ops =
             ScaleProblem, StateSpaceProblem, UpdateStreamsProblem, SiluProblem, MixStreamsProblem,
             GateStreamsProblem, NgramEmbedProblem, DilatedConvProblem, IndexCacheProblem,
             SelectGroupsProblem, SparseAttentionProblem, NormHeadsProblem, PoolPatchesProblem,
+            // Only for a model on several ranks.
+            AllReduceProblem, AllGatherProblem,
             // For nybble.ops alone: no model records these.
             DeltaRuleProblem, SolveTrilProblem>;
 

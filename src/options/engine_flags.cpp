@@ -101,13 +101,27 @@ std::vector<Flag> kernel_flags(EngineOptions& options) {
          if (value.starts_with("fp8")) options.kv_format = kFp8Kv;
          if (value == "nvfp4") options.kv_format = kNvfp4Kv;
        }},
-      {"--kernel", "OP=NAME", "Force a kernel; may be repeated",
+      {"--kernel", "", "",
        [&](Value value) {
          if (value.find('=') == std::string::npos) fail("must be OP=NAME, not '{}'", value);
          options.forced_kernels.push_back(value);
        },
        Flag::Takes::repeated},
       boolean_flag("--enforce-eager", "Capture no graphs", [&](bool on) { options.graphs = !on; }),
+  };
+}
+
+std::vector<Flag> parallel_flags(ParallelOptions& options) {
+  return {
+      {"-tp,--tensor-parallel-size", "N", "Share the model among so many GPUs (default 1)",
+       [&](Value value) { options.ranks = parse_integer(value, 1, kMaxRanks); }},
+      {"--all-reduce-path", "", "",
+       [&](Value value) {
+         require_one_of(value, {"auto", "peer", "host"});
+         if (value != "auto") options.path = value == "peer" ? MailPath::peer : MailPath::host;
+       }},
+      {"--distributed-timeout-seconds", "", "",
+       [&](Value value) { options.timeout_seconds = parse_number(value, 0.001, kMaxIdleSeconds); }},
   };
 }
 
@@ -242,6 +256,7 @@ std::vector<Flag> EngineFlags::after(std::vector<Flag> own) {
   add_group(own, "MODEL", speculation_flags(options_.engine.speculation));
   add_group(own, "MODEL", image_flags(options_.engine.images, options_.processor.images));
   add_group(own, "DEVICE", device_flags(options_.engine));
+  add_group(own, "DEVICE", parallel_flags(options_.engine.parallel));
   add_group(own, "DEVICE", kernel_flags(options_.engine));
   add_group(own, "DEVICE", sleep_flags(options_.engine.sleep));
   add_group(own, "SIZES", size_flags(options_.engine));

@@ -80,6 +80,8 @@ constexpr KernelInfo kCpuKernels[] = {
     {.name = "sparse_attention",
      .summary = "attention, on each query's own tokens",
      .op = SparseAttentionArgs::kOp},
+    {.name = "all_reduce", .summary = "FP32 sums in rank order", .op = AllReduceArgs::kOp},
+    {.name = "all_gather", .summary = "plain copies", .op = AllGatherArgs::kOp},
     {.name = "linear_plain",
      .summary = "plain loops, with no special instruction",
      .op = LinearArgs::kOp,

@@ -39,6 +39,8 @@ class CpuBackend final : public Backend {
     add("index_cache", index_cache);
     add("select_groups", select_groups);
     add("sparse_attention", sparse_attention);
+    add("all_reduce", all_reduce);
+    add("all_gather", all_gather);
     add("linear_plain", linear_plain);
     add("linear_f32", linear_f32);
     add("linear_int8", linear_int8);

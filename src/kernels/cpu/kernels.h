@@ -23,6 +23,8 @@ void dilated_conv(const DilatedConvArgs& args, Workspace workspace, Threads& thr
 void index_cache(const IndexCacheArgs& args, Workspace workspace, Threads& threads);
 void select_groups(const SelectGroupsArgs& args, Workspace workspace, Threads& threads);
 void sparse_attention(const SparseAttentionArgs& args, Workspace workspace, Threads& threads);
+void all_reduce(const AllReduceArgs& args, Workspace workspace, Threads& threads);
+void all_gather(const AllGatherArgs& args, Workspace workspace, Threads& threads);
 void linear_plain(const LinearArgs& args, Workspace workspace, Threads& threads);
 void linear_f32(const LinearArgs& args, Workspace workspace, Threads& threads);
 void linear_int8(const LinearArgs& args, Workspace workspace, Threads& threads);

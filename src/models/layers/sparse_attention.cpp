@@ -124,7 +124,7 @@ Value attend_sparsely(Graph& g, const Module& module, const IndexedQkv& indexed)
                 },
             .domain = domain,
             .takes = batches_that_choose(budget, true)});
-  return linear(g, module, heads, {{{"o_proj", cached.hidden}}});
+  return project_heads(g, module, cached, heads);
 }
 
 }  // namespace nybble
