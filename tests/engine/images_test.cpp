@@ -2,7 +2,6 @@
 #include <nlohmann/json.hpp>
 
 #include <fstream>
-#include <set>
 
 #include "engine/harness.h"
 
@@ -171,20 +170,23 @@ TEST(WholeImages, GiveTheSameBitsInChunksAndBesideOtherRequests) {
   }
 }
 
-// Prompts of growing length evict more and more of the first one's blocks, from its end.
+// The image lies across the end of the first block. Prompts of growing length evict more and more
+// of its blocks, from the last.
 TEST(WholeImages, ResumeFromAPrefixThatEndsAmongThem) {
-  const Request request = image_request(kGemmaVision, 5);
+  Request request = image_request(kGemmaVision, 1);
+  request.images.resize(1);
+  request.prompt.resize(request.images[0].end() + 1);
   const RequestOutput expected = run_alone(request, kGemmaVision);
   EngineOptions options = image_options(kGemmaVision);
   options.kv_cache_bytes = 10 * kKvBlockTokens * Engine(options).info().work.kv_bytes_per_token;
-  std::set<int> hits;
-  for (int length = 30; length < 500; length += 64) {
+  std::vector<int> hits;
+  for (int length = 30; length < 500; length += 32) {
     Engine engine(options);
     run(engine, request);
     run(engine, greedy(random_prompt(length, 1), 1));
     const RequestOutput again = run(engine, request);
     expect_identical(again, expected);
-    hits.insert(again.cached_tokens);
+    hits.push_back(again.cached_tokens);
   }
   EXPECT_THAT(hits, ::testing::Contains(kKvBlockTokens));
 }
