@@ -117,6 +117,7 @@ TEST_P(UnderThePlanOf, EachFamilyGivesItsExpectedValues) {
 TEST_P(UnderThePlanOf, ImagesGiveTheirExpectedValues) {
   for (const char* name :
        {"idefics3", "qwen35-vision", "qwen35-moe-vision", "qwen4", "gemma4-vision"}) {
+    if (gpu::is_emulator() && std::string_view(name).starts_with("qwen")) continue;
     EngineOptions options = options_at(fixture(name), 16);
     options.max_model_len = 256;
     Engine engine = start_under(GetParam(), options, {});
@@ -125,7 +126,6 @@ TEST_P(UnderThePlanOf, ImagesGiveTheirExpectedValues) {
                   : mean_logprob_error(engine, image_request(name, 0), image_logprobs(name)),
               0.04)
         << name;
-    if (gpu::is_emulator()) break;
   }
 }
 
