@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/elapsed.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/host.h"
@@ -27,10 +28,6 @@ using namespace nybble;
 using Clock = std::chrono::steady_clock;
 
 constexpr int kStreamTokens = 150;
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
 
 Request request_of(const Engine& engine, int tokens, int seed, int max_tokens) {
   Request request{std::vector<Token>(tokens),

@@ -7,16 +7,13 @@
 #include <span>
 #include <vector>
 
+#include "base/elapsed.h"
 #include "device/backend.h"
 #include "engine/engine.h"
 
 namespace nybble::cli {
 
 using Clock = std::chrono::steady_clock;
-
-inline double seconds_between(Clock::time_point start, Clock::time_point end) {
-  return std::chrono::duration<double>(end - start).count();
-}
 
 // `values` must not be empty.
 double median(std::vector<double> values);

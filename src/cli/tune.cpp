@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <utility>
 
+#include "base/elapsed.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "cli/command.h"
@@ -138,10 +139,10 @@ class Tune : public Command {
       print_line("{}", report.dump());
       return 0;
     }
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    const double elapsed = seconds_since(start);
     print_line("\nWorst ratio of built-in to tuned: {:.3f}{}", worst.ratio,
                worst.place.empty() ? "" : ", for " + worst.place);
-    print_line("Wrote {} after {:.1f} s", path, elapsed.count());
+    print_line("Wrote {} after {:.1f} s", path, elapsed);
     return 0;
   }
 

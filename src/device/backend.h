@@ -64,7 +64,8 @@ struct DeviceLimits {
   double fp4_flops = 0;   // 0 without FP4 units
 };
 
-// Device memory, aligned to 256 bytes and uninitialized. It must not outlive its back end.
+// Device memory, aligned to 256 bytes and uninitialized. Only what allocate_mapped returns may
+// outlive its back end.
 using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
 struct RangeCopy {
@@ -110,6 +111,10 @@ class Backend {
   }
   virtual void fill(void* device, int byte, size_t bytes) = 0;
   virtual void synchronize() = 0;
+
+  // Frees what the driver keeps for kernels that may run later. Call it last, before a long pause.
+  // The device's next back end takes that memory again.
+  virtual void shrink_context() {}
 
   // Whether calls only queue their work, so that the host can run ahead of the device.
   virtual bool is_asynchronous() const { return false; }

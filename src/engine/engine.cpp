@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/elapsed.h"
 #include "base/log.h"
 #include "engine/sleeper.h"
 #include "engine/step_loop.h"
@@ -46,7 +47,7 @@ class Engine::Impl {
     stats.waiting += static_cast<int>(submitted_.size());
     stats.sleep_level = sleeper_.level();
     if (stats.running > 0 && !stats.sleep_level) {
-      stats.stalled_seconds = std::chrono::duration<double>(Clock::now() - stats_time_).count();
+      stats.stalled_seconds = seconds_since(stats_time_);
     }
     return stats;
   }

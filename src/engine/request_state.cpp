@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/elapsed.h"
 #include "base/error.h"
 #include "engine/sampling/penalty_table.h"
 #include "engine/validation.h"
@@ -77,8 +78,7 @@ RequestState::RequestState(uint64_t id, Request request, const RequestContext& c
 }
 
 void RequestState::add_span(StepPlan& plan, const ScheduledSpan& scheduled, bool decodes) {
-  if (!queue_seconds_)
-    queue_seconds_ = std::chrono::duration<double>(Clock::now() - created_).count();
+  if (!queue_seconds_) queue_seconds_ = seconds_since(created_);
   const int context_len = scheduled.context_len;
   const int end = context_len + scheduled.num_tokens;
   StepSpan span{.slot = sequence_.state_slot,

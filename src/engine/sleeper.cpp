@@ -3,16 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/elapsed.h"
 #include "base/log.h"
 
 namespace nybble {
-namespace {
-
-double seconds_since(Sleeper::Clock::time_point start) {
-  return std::chrono::duration<double>(Sleeper::Clock::now() - start).count();
-}
-
-}  // namespace
 
 std::optional<int> Sleeper::level() const {
   const int level = level_;
@@ -98,7 +92,7 @@ void Sleeper::sleep(const SleepOrder& order) {
   if (order.level > 0) {
     loop_.leave_device();
     model_.backend().synchronize();
-    free_device(model_);
+    put_to_sleep(model_);
     asked_ = {.weights = false, .kv_cache = false};
     loop_.deliver();
     log_info("asleep after {:.2f} s; {} of prefixes are kept in host memory", seconds_since(start),
@@ -117,7 +111,7 @@ std::string Sleeper::wake() {
     } catch (const Error& error) {
       if (is_lost(model_)) throw;
       loop_.leave_device();
-      free_device(model_);
+      put_to_sleep(model_);
       std::string reason = format_text("the model cannot wake: {}", error.what());
       log_warning("{}", reason);
       return reason;

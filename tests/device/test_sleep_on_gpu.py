@@ -21,8 +21,6 @@ from oracle_server import GPU
 pytestmark = pytest.mark.gpu
 
 LEFT_FREE = 30 * GIB
-# A context keeps the code of the kernels that have run, and page tables for pinned memory.
-LOADED_CODE = 48 * MIB
 EMPTY_CONTEXT = """
 import ctypes, sys
 driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
@@ -105,10 +103,10 @@ def observed():
     return observed
 
 
-def test_asleep_it_holds_a_context_and_its_code(observed):
+def test_asleep_it_holds_no_more_than_an_empty_context(observed):
     skip_on_cpu()
     assert observed.held["ready"] > 15 * GIB
-    assert observed.held["asleep"] <= observed.held["an empty context"] + LOADED_CODE
+    assert observed.held["asleep"] <= observed.held["an empty context"]
 
 
 def test_a_round_of_sleep_leaks_nothing(observed):

@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/elapsed.h"
 #include "base/log.h"
 
 namespace nybble {
@@ -207,9 +208,9 @@ void PrefixTiers::save_all() {
   const auto start = std::chrono::steady_clock::now();
   const int64_t written_before = store_.stats().bytes_to_disk;
   copy_out(choose_newest(disk_room_));
-  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+  const double time = seconds_since(start);
   log_info("saved {} MiB of prefixes to disk in {:.2f} s",
-           (store_.stats().bytes_to_disk - written_before) >> 20, time.count());
+           (store_.stats().bytes_to_disk - written_before) >> 20, time);
 }
 
 void PrefixTiers::evacuate() {

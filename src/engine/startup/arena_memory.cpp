@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "base/elapsed.h"
 #include "base/log.h"
 #include "engine/startup/memory_plan.h"
 
@@ -18,8 +19,8 @@ bool lies_on_device(Backend& backend, std::byte* probe) {
     const auto start = std::chrono::steady_clock::now();
     backend.fill(probe, 0, kProbeBytes);
     backend.synchronize();
-    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-    if (took.count() < kProbeBytes / kBusBytesPerSecond) return true;
+    const double took = seconds_since(start);
+    if (took < kProbeBytes / kBusBytesPerSecond) return true;
   }
   return false;
 }

@@ -6,6 +6,7 @@
 #include <future>
 #include <utility>
 
+#include "base/elapsed.h"
 #include "base/host.h"
 #include "base/log.h"
 #include "engine/ranks/joined_backend.h"
@@ -333,9 +334,9 @@ void start_model(const EngineOptions& options, LoadedModel& model) {
   } catch (const KernelFault& fault) {
     fail_with_way_round(fault, spec.needs(), rules);
   }
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  const double elapsed = seconds_since(start);
   const int graphs = model.ranks.front().worker->num_graphs();
-  log_info("model ready in {:.2f} s{}", elapsed.count(),
+  log_info("model ready in {:.2f} s{}", elapsed,
            graphs > 0 ? format_text(", with decode graphs for {} batch sizes", graphs) : "");
 }
 
@@ -364,7 +365,13 @@ void free_device(LoadedModel& model) {
   model.cache.reset();
   model.ranks.clear();
   model.group.reset();
-  if (model.blueprint != nullptr && model.blueprint->can_open) model.backends.clear();
+}
+
+void put_to_sleep(LoadedModel& model) {
+  free_device(model);
+  if (!model.blueprint->can_open) return;
+  const Backends closing = std::exchange(model.backends, {});
+  for (const auto& backend : closing) backend->shrink_context();
 }
 
 bool is_lost(const LoadedModel& model) {

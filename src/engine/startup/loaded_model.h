@@ -56,14 +56,16 @@ struct LoadedModel {
 // With no `backends`, it opens options.device.
 LoadedModel load_model(const EngineOptions& options, Backends backends = {});
 
-// Frees all that it has on the device, and closes a back end that it can open again. What a
-// stuck rank may be using is left to the end of the process.
+// Frees all that it has on the device. What a stuck rank may be using is left to the end of the
+// process.
 void free_device(LoadedModel& model);
+// The same, and closes the back ends that it can open again.
+void put_to_sleep(LoadedModel& model);
 // After a failure: whether a device can run nothing more.
 bool is_lost(const LoadedModel& model);
 // Throws if the weights would not be the same after a reload.
 void expect_same_checkpoint(const LoadedModel& model);
-// Builds again what `free_device` freed, by the same plan. If it throws, call that again.
+// Builds again what `put_to_sleep` freed, by the same plan. If it throws, call that again.
 void reload_model(LoadedModel& model);
 
 }  // namespace nybble

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "base/elapsed.h"
 #include "kernels/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -65,9 +66,9 @@ double fastest_seconds(const Work& work) {
   for (double spent = 0; spent < 0.33;) {
     const auto start = std::chrono::steady_clock::now();
     work();
-    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-    fastest = std::min(fastest, took.count());
-    spent += took.count();
+    const double took = seconds_since(start);
+    fastest = std::min(fastest, took);
+    spent += took;
   }
   return fastest;
 }

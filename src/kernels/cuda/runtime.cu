@@ -1,5 +1,8 @@
 #include "kernels/cuda/runtime.h"
 
+#include <map>
+#include <mutex>
+
 #if __has_include(<nvtx3/nvToolsExt.h>)  // A toolkit that was installed in parts may lack it.
 #include <nvtx3/nvToolsExt.h>
 #endif
@@ -20,6 +23,29 @@ std::string version_text(int version) {
   return format_text("{}.{}", version / 1000, version % 1000 / 10);
 }
 
+// A context reserves a stack for every thread that the GPU can hold: 264 MiB on an H200.
+class StackReserve {
+ public:
+  static void give_up(int device) {
+    size_t bytes = 0;
+    check(cudaDeviceGetLimit(&bytes, cudaLimitStackSize), "read the size of its stacks");
+    check(cudaDeviceSetLimit(cudaLimitStackSize, 0), "free its stacks");
+    const std::lock_guard lock(mutex_);
+    given_up_.emplace(device, bytes);
+  }
+
+  static void restore(int device) {
+    const std::lock_guard lock(mutex_);
+    if (!given_up_.contains(device)) return;
+    check(cudaDeviceSetLimit(cudaLimitStackSize, given_up_[device]), "reserve its stacks");
+    given_up_.erase(device);
+  }
+
+ private:
+  static inline std::mutex mutex_;
+  static inline std::map<int, size_t> given_up_;  // a thread's bytes, by device
+};
+
 DeviceInfo select_device(int index) {
   int driver = 0;  // stays 0 if there is none
   cudaDriverGetVersion(&driver);
@@ -35,6 +61,7 @@ DeviceInfo select_device(int index) {
   check(status, "list the devices");
   if (index >= count) fail("there is no CUDA device {}: this machine has {}", index, count);
   check(cudaSetDevice(index), "select the device");
+  StackReserve::restore(index);
 
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "describe the device");
@@ -110,6 +137,11 @@ CudaBackend::CudaBackend(int index)
 #ifdef NYBBLE_HAS_SM120
   if (has(kScaledMma)) add(sm120_launchers(stream_));
 #endif
+}
+
+void CudaBackend::shrink_context() {
+  bind_thread();
+  StackReserve::give_up(stream_.device);
 }
 
 #ifdef NVTX_VERSION

@@ -23,6 +23,7 @@ class CudaBackend : public StreamBackend<CudaRuntime> {
  public:
   explicit CudaBackend(int index);
   void barrier() override { stream_.after_barrier = true; }
+  void shrink_context() override;
   DeviceLimits measure_limits() override;
   void copy(void* to, const void* from, size_t bytes) override;
   void copy_ranges(std::span<const RangeCopy> copies) override;

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <vector>
 
+#include "base/elapsed.h"
 #include "device/backend.h"
 #include "kernels/gpu/common.h"
 
@@ -60,8 +61,8 @@ double seconds_for(Backend& backend, int calls, Work&& work) {
     const auto start = std::chrono::steady_clock::now();
     for (int call = 0; call < calls; ++call) work();
     backend.synchronize();
-    const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-    if (run > 0) runs.push_back(took.count() / calls);
+    const double took = seconds_since(start);
+    if (run > 0) runs.push_back(took / calls);
   }
   std::sort(runs.begin(), runs.end());
   return runs[runs.size() / 2];

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <cmath>
 
+#include "base/elapsed.h"
+
 namespace nybble {
 namespace {
 
@@ -40,7 +42,7 @@ double Stopwatch::time_run() const {
   const auto start = std::chrono::steady_clock::now();
   graph_ ? graph_->replay() : launch_all();
   backend_.synchronize();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return seconds_since(start);
 }
 
 }  // namespace nybble
