@@ -31,6 +31,8 @@ struct StackSlice {
   // The parts' rows alternate. The stack is then in MXFP4, as `tensor`_blocks and `tensor`_scales,
   // or else transposed, as [experts, K, parts * N].
   bool alternates = false;
+  // A stack of one part may then be in NVFP4 or MXFP8, with `tensor`_scale beside it.
+  bool may_have_scales = false;
 };
 
 // A small unquantized tensor, such as a norm's weight.

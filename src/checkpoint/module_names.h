@@ -9,7 +9,7 @@ namespace nybble {
 
 inline constexpr const char* kFlatPrefix = "model.";
 inline constexpr const char* kNestedPrefix = "model.language_model.";
-inline constexpr const char* kNestedPrefixes[] = {kNestedPrefix, "model.text_model."};
+inline constexpr const char* kNestedPrefixes[] = {kNestedPrefix, "model.text_model.", "model.llm."};
 
 // As transformers names it, where an exporter wrote vLLM's name or misplaced a tree of modules.
 std::string usual_name(std::string name);

@@ -54,11 +54,14 @@ QuantConfig read_quant_config(const std::filesystem::path& folder, const Json& c
     return read_auto_round(embedded);
   if (exporter == "FP8") return read_fp8(embedded);
   if (exporter == "MXFP4") return read_mxfp4_experts(embedded);
-  if (!exporter.starts_with("MODELOPT")) refuse_format(method);
+  if (!exporter.starts_with("MODELOPT") && exporter != "INKLING2") refuse_format(method);
 
   // Some config.json files hold a copy of the whole of hf_quant_config.json.
   const Json own =
       Json::read_if_exists(folder / "hf_quant_config.json").otherwise(embedded["quantization"]);
+  const Json groups =
+      own["model"]["parameter_groups"].otherwise(embedded["model"]["parameter_groups"]);
+  if (groups.present()) return read_parameter_groups(groups);
   if (!own.present() && !method.present() && !embedded["quant_algo"].present()) {
     // Early AutoGPTQ and AutoAWQ exports say nothing in config.json.
     if (const Json gptq = gptq_file(); gptq.present()) return read_gptq(gptq, gptq);

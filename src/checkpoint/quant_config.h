@@ -17,6 +17,7 @@ namespace nybble {
 
 inline constexpr int kFp8Block = 128;  // rows and columns
 inline constexpr int kMxfp4Group = 32;
+inline constexpr int kMxfp8Group = 32;
 inline constexpr WeightFormat kMxfp4Weights{.element = Element::e2m1,
                                             .scale_type = ScaleType::e4m3,
                                             .group_size = kNvfp4Group,

@@ -83,7 +83,7 @@ void print_kernels(const Explanation& explanation) {
   for (int index = 0; index < std::ssize(explanation.needs.operations); ++index) {
     const Operation& operation = explanation.needs.operations[index];
     const Problem& problem = operation.problem;
-    const bool heavy = problem.is_gemm() || problem.is<AttentionProblem>() ||
+    const bool heavy = problem.is_gemm() || problem.dense_attention() != nullptr ||
                        problem.is<GatedDeltaProblem>() || problem.is<StateSpaceProblem>() ||
                        problem.is<SparseAttentionProblem>();
     const std::vector<KernelChoice> choices = explanation.choices(index);

@@ -107,7 +107,7 @@ std::string format_of(const Operation& operation) {
   const auto cache = [](const AttentionShape& shape) {
     return format_text("{} cache", shape.kv_format.name());
   };
-  if (problem.is<AttentionProblem>()) return cache(problem.as<AttentionProblem>().shape);
+  if (const AttentionShape* shape = problem.dense_attention()) return cache(*shape);
   return problem.is<RopeCacheProblem>() ? cache(problem.as<RopeCacheProblem>().shape) : "";
 }
 

@@ -19,7 +19,7 @@ void bench_all_reduce(const EngineOptions& options, std::span<const int> token_c
   for (const Operation& operation : model.spec.needs().operations) {
     if (!operation.problem.is<AllReduceProblem>() || operation.drafts) continue;
     width = operation.problem.as<AllReduceProblem>().width;
-    per_step += operation.count;
+    per_step += operation.launches();
   }
   const Backends backends = open_ranks(options, open_first_rank(options).backend);
   const bool on_cpu = backends.front()->device().kind == DeviceKind::cpu;

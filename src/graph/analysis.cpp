@@ -48,7 +48,11 @@ void group_nodes(const Graph& graph, Analysis& analysis) {
                             .count = 0,
                             .drafts = is_drafter(node.stage)});
     }
-    if (counted.emplace(id, node.module).second) ++operations[id].count;
+    if (counted.emplace(id, node.module).second) {
+      ++operations[id].count;
+    } else if (node.stage == Stage::decoder) {
+      ++operations[id].repeats;
+    }
     if (!node.weight) continue;
     int& owner = analysis.owners[static_cast<int>(*node.weight)];
     if (owner < 0) owner = id;

@@ -81,8 +81,12 @@ VectorId Graph::add_vector(const SmallTensor& tensor, float (*transform)(float),
                                                std::multiplies<>())
                              : 0;
   for (const Slice& run : kept) size += run.count;
-  const auto [known, added] = vector_ids_.try_emplace(tensor.name);
-  if (added) known->second = add_vector(Vector{size, read});
+  return add_vector(tensor.name, {size, read});
+}
+
+VectorId Graph::add_vector(const std::string& name, Vector vector) {
+  const auto [known, added] = vector_ids_.try_emplace(name);
+  if (added) known->second = add_vector(std::move(vector));
   return known->second;
 }
 

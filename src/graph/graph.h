@@ -133,6 +133,8 @@ class Graph {
   VectorId add_vector(const SmallTensor& tensor, float (*transform)(float) = nullptr,
                       const std::vector<Slice>& kept = {});
   VectorId add_vector(Vector vector);
+  // One that was added under that name before is that vector.
+  VectorId add_vector(const std::string& name, Vector vector);
   VectorId add_constant(const std::vector<float>& values);
   VectorId add_indices(const std::vector<int32_t>& indices);
   CacheId add_cache(Cache cache);

@@ -56,8 +56,10 @@ struct Operation {
   std::optional<int> tied_to;  // the earlier operation whose weight this one reads
   int count = 1;
   bool drafts = false;  // it is the drafter's, and the output does not depend on it
+  int repeats = 0;      // launches of a step beyond `count`, where a loop runs its layers again
   NeighborIds neighbors;
 
+  int launches() const { return count + repeats; }
   bool of_tower() const { return scope >= TokenScope::patches; }
   bool has_weight() const { return problem.is<EmbedProblem>() || problem.is_gemm(); }
   bool owns_weight() const { return has_weight() && !tied_to; }

@@ -11,9 +11,9 @@ namespace nybble {
 
 using RecordFamily = Model(const Config& config, Graph& g);
 
-RecordFamily record_gemma4, record_gemma4_unified, record_gpt_oss, record_idefics3, record_llama,
-    record_mistral, record_muse_glimmer, record_nemotron_h, record_qwen2, record_qwen3,
-    record_qwen3_moe, record_qwen3_5, record_qwen3_5_moe, record_qwen4;
+RecordFamily record_gemma4, record_gemma4_unified, record_gpt_oss, record_idefics3,
+    record_inkling2_loop, record_llama, record_mistral, record_muse_glimmer, record_nemotron_h,
+    record_qwen2, record_qwen3, record_qwen3_moe, record_qwen3_5, record_qwen3_5_moe, record_qwen4;
 
 struct RegistryRow {
   std::string_view model_type;
@@ -28,6 +28,7 @@ inline constexpr RegistryRow kRegistry[] = {
     {"gemma4_unified_text", "Gemma4UnifiedForCausalLM", record_gemma4_unified},
     {"gpt_oss", "GptOssForCausalLM", record_gpt_oss},
     {"idefics3", "Idefics3ForConditionalGeneration", record_idefics3},
+    {"inkling2_loop", "Inkling2LoopForConditionalGeneration", record_inkling2_loop},
     {"llama", "LlamaForCausalLM", record_llama},
     {"mistral", "MistralForCausalLM", record_mistral},
     {"muse_glimmer", "MuseGlimmerForConditionalGeneration", record_muse_glimmer},

@@ -28,6 +28,11 @@ const RouteShape& Problem::route() const {
   return std::visit(route_of, *this);
 }
 
+const AttentionShape* Problem::dense_attention() const {
+  if (is<RelativeAttentionProblem>()) return &as<RelativeAttentionProblem>().shape.attention;
+  return is<AttentionProblem>() ? &as<AttentionProblem>().shape : nullptr;
+}
+
 bool Problem::operator==(const Problem& other) const {
   return static_cast<const Ops::Problem&>(*this) == static_cast<const Ops::Problem&>(other);
 }

@@ -4,9 +4,13 @@
 #include <variant>
 
 #include "ops/attention/attention.h"
+#include "ops/attention/relative.h"
 #include "ops/collective/collective.h"
+#include "ops/convolution/convolution.h"
+#include "ops/depth/depth.h"
 #include "ops/gated_delta/gated_delta.h"
 #include "ops/linear/linear.h"
+#include "ops/moe/capped_swiglu.h"
 #include "ops/moe/fetch.h"
 #include "ops/moe/moe.h"
 #include "ops/ngram/ngram.h"
@@ -43,6 +47,8 @@ using Ops =
             ScaleProblem, StateSpaceProblem, UpdateStreamsProblem, SiluProblem, MixStreamsProblem,
             GateStreamsProblem, NgramEmbedProblem, DilatedConvProblem, IndexCacheProblem,
             SelectGroupsProblem, SparseAttentionProblem, NormHeadsProblem, PoolPatchesProblem,
+            AttendDepthProblem, GateMessagesProblem, ShortConvProblem, ConvolveHeadsProblem,
+            RelativeAttentionProblem, CappedSwigluProblem,
             // Only for a model on several ranks.
             AllReduceProblem, AllGatherProblem,
             // For nybble.ops alone: no model records these.
@@ -68,6 +74,8 @@ struct Problem : Ops::Problem {
   // These are empty for an operation that has none.
   const WeightDesc& weight() const;
   const RouteShape& route() const;
+  // Of attention that reads its whole context or window, with or without a bias. Otherwise null.
+  const AttentionShape* dense_attention() const;
 
   bool operator==(const Problem& other) const;
 };

@@ -116,6 +116,14 @@ class RandomProblems {
     shape.budget = between(1, 1024);
   }
 
+  void fill(RelativeShape& shape) {
+    fill(shape.attention);
+    shape.extent = size();
+  }
+  void fill(ConvolvedHeads& shape) {
+    shape = {between(1, 64), between(1, 8), 8 * between(1, 16), coin()};
+  }
+
   void fill(DeltaShape& shape) {
     shape.key_heads = between(1, 16);
     shape.value_heads = shape.key_heads * between(1, 4);

@@ -21,6 +21,8 @@ QuantConfig read_gptq(const Json& config, const Json& own);
 QuantConfig read_auto_round(const Json& config);
 QuantConfig read_fp8(const Json& config);
 QuantConfig read_mxfp4_experts(const Json& config);
+// Inkling's list, in hf_quant_config.json, of tensors that are stored alike.
+QuantConfig read_parameter_groups(const Json& groups);
 
 // What they share.
 

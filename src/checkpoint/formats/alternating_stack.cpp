@@ -36,14 +36,6 @@ WeightFormat describe_stack(const StoredMatrix& matrix) {
   return kMxfp4Weights;
 }
 
-Tensor expert_of(Tensor stack, const StackSlice& place) {
-  const size_t size = stack.bytes.size() / place.experts;
-  stack.name += format_text(" (expert {})", place.expert);
-  stack.shape.erase(stack.shape.begin());
-  stack.bytes = stack.bytes.subspan(place.expert * size, size);
-  return stack;
-}
-
 // A copy of the part's rows, which `keeper` keeps alive.
 Tensor gather_rows(const Tensor& stack, const StackSlice& place, WeightPart& keeper) {
   Tensor rows = expert_of(stack, place);

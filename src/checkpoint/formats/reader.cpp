@@ -18,6 +18,7 @@ constexpr const char* kInputFactors = "pre_quant_scale";
 
 // Of two that recognize a matrix, the first has it.
 constexpr const FormatReader* kReaders[] = {&kAlternatingStackReader,
+                                            &kScaledStackReader,
                                             &kAwqReader,
                                             &kGptqReader,
                                             &kCompressedTensorsInt4Reader,
@@ -98,6 +99,14 @@ WeightFormat with_activations(const StoredMatrix& matrix, WeightFormat format, c
   format.activation_bits = narrow ? declared : 16;
   if (narrow) matrix.use(input_scale);
   return format;
+}
+
+Tensor expert_of(Tensor stack, const StackSlice& place) {
+  const size_t size = stack.bytes.size() / place.experts;
+  stack.name += format_text(" (expert {})", place.expert);
+  stack.shape.erase(stack.shape.begin());
+  stack.bytes = stack.bytes.subspan(place.expert * size, size);
+  return stack;
 }
 
 uint8_t* add_buffer(WeightPart& part, size_t bytes) {

@@ -25,6 +25,7 @@ extern const FormatReader kModelOptNvfp4Reader;
 extern const FormatReader kCompressedTensorsNvfp4Reader;
 extern const FormatReader kMxfp4Reader;
 extern const FormatReader kAlternatingStackReader;
+extern const FormatReader kScaledStackReader;
 extern const FormatReader kAwqReader;
 extern const FormatReader kGptqReader;
 extern const FormatReader kCompressedTensorsInt4Reader;
@@ -49,6 +50,12 @@ WeightFormat with_activations(const StoredMatrix& matrix, WeightFormat format, c
 // MXFP4 as NVFP4. `owner` keeps the two tensors' bytes alive.
 WeightPart convert_mxfp4(const Tensor& values, const Tensor& scales,
                          std::shared_ptr<const void> owner);
+
+// MXFP8 [rows, cols] as FP8 with a scale for each kFp8Block columns of a row.
+WeightPart convert_mxfp8(const Tensor& values, const Tensor& scales);
+
+// One expert's part of a tensor whose first dimension counts them.
+Tensor expert_of(Tensor stack, const StackSlice& place);
 
 // Uninitialized memory that `part` keeps alive from now on, with what it kept before.
 uint8_t* add_buffer(WeightPart& part, size_t bytes);

@@ -25,7 +25,8 @@ StoredMatrix::StoredMatrix(TensorStore& store, const QuantConfig& config, const 
       declared(declared_unless_plain(store, config, matrix)),
       store_(store),
       tensors_(store.starting_with(module + ".")) {
-  if (stack && !stack->alternates && tensors_.empty() && store.find(stack->tensor) != nullptr)
+  if (stack && !stack->alternates && tensors_.empty() && store.find(stack->tensor) != nullptr &&
+      !in_scaled_stack())
     slice_stack(*stack);
   if (is_bare && tensors_.empty() && store.find(module) != nullptr) slice_ = store.use(module);
 }
@@ -67,6 +68,11 @@ const Tensor& StoredMatrix::use(std::string_view suffix) const {
   if (tensor == nullptr) return store_.use(format_text("{}.{}", module, suffix));
   if (!slice_) store_.mark_used(*tensor);
   return *tensor;
+}
+
+bool StoredMatrix::in_scaled_stack() const {
+  const Tensor* whole = stack && stack->may_have_scales ? find_stack("") : nullptr;
+  return whole != nullptr && !whole->is_float();
 }
 
 const Tensor* StoredMatrix::find_stack(std::string_view suffix) const {

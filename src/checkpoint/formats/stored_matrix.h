@@ -23,6 +23,7 @@ class StoredMatrix : public Matrix {
 
   // A reader takes such an expert from the whole stack, whose tensors go by what follows its name.
   bool in_alternating_stack() const { return stack && stack->alternates && tensors_.empty(); }
+  bool in_scaled_stack() const;
   const Tensor* find_stack(std::string_view suffix) const;
   const Tensor& use_stack(std::string_view suffix) const;
 

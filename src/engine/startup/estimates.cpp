@@ -85,7 +85,7 @@ struct Estimator {
     for (size_t index = 0; index < selections.size(); ++index) {
       const Operation& operation = needs.operations[index];
       if (operation.of_tower() || (!logits && operation.scope == TokenScope::logits)) continue;
-      if (operation.drafts == drafter) total += operation.count * one_launch(index, tokens);
+      if (operation.drafts == drafter) total += operation.launches() * one_launch(index, tokens);
     }
     return total;
   }
@@ -170,10 +170,10 @@ TimeBudget estimate_time_budget(const ModelNeeds& needs, std::span<const Selecti
       .step = std::max(efficient * per_token, kMinBudgetedSteps * estimator.sum(1, false)),
       .per_token = per_token};
   for (const Operation& operation : needs.operations) {
-    if (!operation.problem.is<AttentionProblem>() || operation.drafts) continue;
-    const AttentionShape& shape = operation.problem.as<AttentionProblem>().shape;
+    if (operation.problem.dense_attention() == nullptr || operation.drafts) continue;
+    const AttentionShape& shape = *operation.problem.dense_attention();
     if (!shape.causal) continue;
-    const double pair = 4.0 * operation.count * shape.query_heads * shape.head_dim /
+    const double pair = 4.0 * operation.launches() * shape.query_heads * shape.head_dim /
                         (kAttentionEfficiency * flops_per_microsecond);
     if (shape.window != 0) {
       budget.per_token += pair * shape.window;

@@ -93,7 +93,7 @@ struct Planner : MemoryInputs {
     size_t launches = 0;
     for (const Operation& operation : needs.operations) {
       if (!operation.of_tower() && plan.token_limit(operation.scope) > 0)
-        launches += operation.count;
+        launches += operation.launches();
     }
     // The drafter's few small graphs for each size count as one more.
     return (plan.graph_sizes.size() + plan.verified_sizes.size()) *

@@ -24,9 +24,8 @@ struct Adviser : MemoryInputs {
 
   bool fits_with_cache(KvFormat format) const {
     for (const Operation& operation : needs.operations) {
-      const auto* attention = std::get_if<AttentionProblem>(&operation.problem);
-      if (attention != nullptr && format == kNvfp4Kv && !attention->shape.suits_nvfp4())
-        return false;
+      const AttentionShape* attention = operation.problem.dense_attention();
+      if (attention != nullptr && format == kNvfp4Kv && !attention->suits_nvfp4()) return false;
     }
     return fits_after([&](MemoryInputs& other) {
       for (CacheSpec& cache : other.needs.caches) {

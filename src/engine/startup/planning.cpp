@@ -150,11 +150,11 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
     const Operation& operation = needs.operations[index];
     if (operation.of_tower()) continue;
     const Problem& problem = operation.problem;
-    const size_t bytes = operation.count * problem.weight().stored_bytes();
-    if (operation.owns_weight()) info.stored_weight_bytes += bytes;
+    const size_t stored = problem.weight().stored_bytes();
+    if (operation.owns_weight()) info.stored_weight_bytes += operation.count * stored;
     if (operation.drafts) continue;
-    if (problem.is<AttentionProblem>() && problem.as<AttentionProblem>().shape.causal) {
-      const AttentionShape& shape = problem.as<AttentionProblem>().shape;
+    if (problem.dense_attention() != nullptr && problem.dense_attention()->causal) {
+      const AttentionShape& shape = *problem.dense_attention();
       dense_bits = plan.selections[index].kernel_for(memory.max_num_batched_tokens).activation_bits;
       work.attention_flops_per_pair += pair_flops(operation, shape, dense_bits);
       if (shape.window != 0)
@@ -174,6 +174,7 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
                                             (kIndexGroup - 1) / kIndexGroup});
     }
     if (!operation.problem.is_gemm()) continue;
+    const size_t bytes = operation.launches() * stored;
     const size_t routed_bytes = bytes / problem.weight().experts * problem.route().routed;
     if (routed_bytes > 0) work.route = problem.route();
     work.routed_expert_bytes += routed_bytes;
@@ -181,8 +182,8 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
     if (operation.scope == TokenScope::logits) continue;
     const int matrices_per_token = problem.is<LinearProblem>() ? 1 : problem.route().slots();
     const KernelInfo& kernel = plan.selections[index].kernel_for(memory.max_num_batched_tokens);
-    const double flops = 2.0 * operation.count * matrices_per_token * problem.weight().size_n() *
-                         problem.weight().size_k;
+    const double flops = 2.0 * operation.launches() * matrices_per_token *
+                         problem.weight().size_n() * problem.weight().size_k;
     if (kernel.matrix_unit == MatrixUnit::fp4) {
       work.fp4_flops_per_token += flops * fp4_terms(kernel.activation_bits);
     } else {

@@ -269,6 +269,19 @@ size_t widened_workspace(const Problem& problem, const LaunchSize& size, const D
   return WidenedScratch::bytes(problem.as<AttentionProblem>().shape, size, device.num_sms);
 }
 
+Reason relative_declines(const Problem& problem) {
+  const int size = problem.as<RelativeAttentionProblem>().shape.attention.head_dim;
+  if (size == kTunedRelativeHeadDim) return std::nullopt;
+  return format_text("it takes heads of {}, and these have {}", kTunedRelativeHeadDim, size);
+}
+
+template <auto kOfDense>
+size_t relative_workspace(const Problem& problem, const LaunchSize& size,
+                          const DeviceInfo& device) {
+  return kOfDense(AttentionProblem{problem.as<RelativeAttentionProblem>().shape.attention}, size,
+                  device);
+}
+
 size_t bare_delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
   return BareDeltaScratch(problem.as<DeltaRuleProblem>().shape, size.num_tokens, size.sequences)
       .bytes;
@@ -472,6 +485,31 @@ constexpr KernelInfo kCudaKernels[] = {
      .declines = SparseSplits::declines,
      .workspace_bytes = MaskedPrefill::workspace<widened_workspace, MaskedPrefill::kWgmmaContext>,
      .cost = linear_in_tokens<5>},
+    {.name = "relative_attention_decode",
+     .summary = "attention_decode, with one more product for each 16 tokens' biases",
+     .op = RelativeAttentionArgs::kOp,
+     .needs = kMmaSync,
+     .shared_bytes = 99 << 10,
+     .max_tokens = 1,
+     .declines = relative_declines,
+     .workspace_bytes = relative_workspace<decode_workspace>,
+     .cost = linear_in_tokens<10>},
+    {.name = "relative_attention_mma",
+     .summary = "attention_mma, whose warps compute their biases on tensor cores",
+     .op = RelativeAttentionArgs::kOp,
+     .needs = kMmaSync,
+     .shared_bytes = 76 << 10,
+     .declines = relative_declines,
+     .workspace_bytes = relative_workspace<prefill_workspace>,
+     .cost = linear_in_tokens<60>},
+    {.name = "relative_attention_wgmma",
+     .summary = "attention_wgmma, whose warps compute their biases on tensor cores",
+     .op = RelativeAttentionArgs::kOp,
+     .needs = kWgmma,
+     .shared_bytes = 225 << 10,
+     .declines = relative_declines,
+     .workspace_bytes = relative_workspace<widened_workspace>,
+     .cost = linear_in_tokens<30>},
     {.name = "patch_attention_mma",
      .summary = "flash attention on packed heads, with 32 queries in each warp",
      .op = PatchAttentionArgs::kOp,

@@ -33,6 +33,7 @@ struct Block {
   int first;
   int count;
   const SeenTokens* seen = nullptr;  // in sparse attention, where the queries are of one token
+  const RelativeAttentionArgs* relative = nullptr;
 };
 
 template <class Tag>
@@ -118,6 +119,7 @@ class BlockAttention {
       const int tokens = std::min(kKvBlockTokens, context - first);
       load_kv_block(args_.cache.keys, first, tokens, args_.cache.values);
       score(tokens);
+      if (block_.relative != nullptr) add_biases(first, tokens);
       for (int q = 0; q < block_.count; ++q) {
         weigh(q, args_.shape.window_start(position(q)) - first, visible_end(q) - first);
       }
@@ -134,7 +136,7 @@ class BlockAttention {
     return args_.shape.causal ? position(q) + 1
                               : block_.sequence->context_len + block_.sequence->query_len;
   }
-  size_t row(int q) const { return block_.sequence->first_token + (block_.first + q) / group_; }
+  int64_t row(int q) const { return block_.sequence->first_token + (block_.first + q) / group_; }
   int head(int q) const { return block_.kv_head * group_ + (block_.first + q) % group_; }
   const Bf16* query(int q) const {
     return args_.qkv + row(q) * args_.stride + head(q) * args_.shape.query_pitch();
@@ -205,6 +207,17 @@ class BlockAttention {
                             : key_scale / std::sqrt(static_cast<float>(dim_));
   }
 
+  void add_biases(int first, int tokens) {
+    const RelativeAttentionArgs& relative = *block_.relative;
+    const float unit = 1 / score_scale();
+    for (int q = 0; q < block_.count; ++q) {
+      const Bf16* state = relative.state(row(q), head(q));
+      for (int token = 0; token < tokens; ++token)
+        scores_[q * kKvBlockTokens + token] +=
+            unit * relative.bias(state, position(q) - first - token);
+    }
+  }
+
   // Turns a query's scores into weights. It sees tokens [begin, end) of the KV block.
   void weigh(int q, int begin, int end) {
     float* scores = scores_ + q * kKvBlockTokens;
@@ -230,6 +243,8 @@ class BlockAttention {
   void write_output(int q) const {
     float total = total_[q];
     if (args_.shape.sinks) total += std::exp(args_.sinks[head(q)] - best_[q] * score_scale());
+    if (block_.relative != nullptr)
+      total += std::exp(block_.relative->sink(row(q), head(q)) - best_[q] * score_scale());
     const Floats factor = splat(args_.shape.kv_format.unit(args_.cache.value_scale) / total);
     Bf16* out = args_.out + row(q) * args_.out_stride + head(q) * dim_;
     for (int i = 0; i < dim_; i += kLanes) {
@@ -252,7 +267,8 @@ class BlockAttention {
   alignas(64) float kv_block_[kKvBlockTokens * kMaxPitch];
 };
 
-void attention(const AttentionArgs& args, Workspace /*workspace*/, Threads& threads) {
+void attend_blocks(const AttentionArgs& args, const RelativeAttentionArgs* relative,
+                   Threads& threads) {
   const AttentionShape& shape = args.shape;
   const int size =
       std::clamp(args.batch.num_tokens * shape.query_heads / threads.count(), 1, kBlockQueries);
@@ -268,12 +284,22 @@ void attention(const AttentionArgs& args, Workspace /*workspace*/, Threads& thre
     for (int kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
       // Late queries have the most keys, so they start first.
       for (int end = queries; end > 0; end -= size) {
-        blocks.push_back({&sequence, kv_head, std::max(0, end - size), std::min(end, size)});
+        blocks.push_back(
+            {&sequence, kv_head, std::max(0, end - size), std::min(end, size), nullptr, relative});
       }
     }
   }
   threads.run(static_cast<int>(blocks.size()),
               [&](int task) { BlockAttention(args, blocks[task]).run(); });
+}
+
+void attention(const AttentionArgs& args, Workspace /*workspace*/, Threads& threads) {
+  attend_blocks(args, nullptr, threads);
+}
+
+void relative_attention(const RelativeAttentionArgs& args, Workspace /*workspace*/,
+                        Threads& threads) {
+  attend_blocks(args.dense, &args, threads);
 }
 
 // A query that sees all its context gets the bits that `attention` would give it.
@@ -303,6 +329,7 @@ HWY_AFTER_NAMESPACE();
 namespace nybble::cpu {
 
 NYBBLE_DISPATCH(attention, AttentionArgs)
+NYBBLE_DISPATCH(relative_attention, RelativeAttentionArgs)
 NYBBLE_DISPATCH(sparse_attention, SparseAttentionArgs)
 
 }  // namespace nybble::cpu

@@ -38,6 +38,12 @@ class CpuBackend final : public Backend {
     add("dilated_conv", dilated_conv);
     add("index_cache", index_cache);
     add("select_groups", select_groups);
+    add("attend_depth", attend_depth);
+    add("gate_messages", gate_messages);
+    add("short_conv", short_conv);
+    add("convolve_heads", convolve_heads);
+    add("capped_swiglu", capped_swiglu);
+    add("relative_attention", relative_attention);
     add("sparse_attention", sparse_attention);
     add("all_reduce", all_reduce);
     add("all_gather", all_gather);

@@ -22,6 +22,12 @@ void ngram_embed(const NgramEmbedArgs& args, Workspace workspace, Threads& threa
 void dilated_conv(const DilatedConvArgs& args, Workspace workspace, Threads& threads);
 void index_cache(const IndexCacheArgs& args, Workspace workspace, Threads& threads);
 void select_groups(const SelectGroupsArgs& args, Workspace workspace, Threads& threads);
+void attend_depth(const AttendDepthArgs& args, Workspace workspace, Threads& threads);
+void gate_messages(const GateMessagesArgs& args, Workspace workspace, Threads& threads);
+void short_conv(const ShortConvArgs& args, Workspace workspace, Threads& threads);
+void convolve_heads(const ConvolveHeadsArgs& args, Workspace workspace, Threads& threads);
+void capped_swiglu(const CappedSwigluArgs& args, Workspace workspace, Threads& threads);
+void relative_attention(const RelativeAttentionArgs& args, Workspace workspace, Threads& threads);
 void sparse_attention(const SparseAttentionArgs& args, Workspace workspace, Threads& threads);
 void all_reduce(const AllReduceArgs& args, Workspace workspace, Threads& threads);
 void all_gather(const AllGatherArgs& args, Workspace workspace, Threads& threads);

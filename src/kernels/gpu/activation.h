@@ -19,6 +19,11 @@ NYBBLE_DEVICE float gated(Activation activation, float gate, float up) {
   return (activation == Activation::glu ? 1.0F : gate) * sigmoid(slope * gate) * up;
 }
 
+// To within 2^-16 of itself. Near 0, where the exponential would cancel, a series serves.
+NYBBLE_DEVICE float quick_tanh(float x) {
+  return fabsf(x) < 0.0625F ? x * (1 - x * x * (1.0F / 3)) : 2 * sigmoid(2 * x) - 1;
+}
+
 NYBBLE_DEVICE float ungated(Activation activation, float x) {
   if (activation != Activation::relu2) return x;
   return x < 0 ? 0.0F : x * x;

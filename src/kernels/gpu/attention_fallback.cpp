@@ -8,7 +8,7 @@ namespace nybble::gpu {
 namespace {
 
 // A wave per query and head. Each lane scores a token of its own, then owns elements of the output.
-template <Element kType>
+template <Element kType, bool kRelative = false>
 struct FallbackAttentionKernel {
   static constexpr int kThreads = kWaveLanes;
   static constexpr int kParts = kMaxHeadDim / 8 / kThreads;  // of 8 elements, in each lane
@@ -22,6 +22,8 @@ struct FallbackAttentionKernel {
   const int32_t* groups = nullptr;  // these three are SparseAttentionArgs's
   int groups_stride = 0;
   int budget = INT_MAX;
+  const Bf16* profiles = nullptr;  // and these two RelativeAttentionArgs's
+  int extent = 0;
 
   NYBBLE_DEVICE static Words4 read(const void* cache, size_t offset) {
     const int within = kType == Element::e2m1 ? static_cast<int>(offset % kKvChunkElements) : 0;
@@ -39,6 +41,7 @@ struct FallbackAttentionKernel {
     const SeenTokens seen{row_of(groups, row, groups_stride), budget,
                           shape.visible_end(sequence, index) - 1};
     const int visible = seen.count();
+    [[maybe_unused]] const RelativeAttentionArgs relative{args, profiles, extent};
 
     for (int i = lane; i < shape.head_dim; i += kThreads) {
       shared.query[i] = to_float(query_of(args, row, head)[i]) * score_scale(args);
@@ -59,6 +62,8 @@ struct FallbackAttentionKernel {
         NYBBLE_UNROLL
         for (int i = 0; i < 8; ++i) score += shared.query[first + i] * bf16_at(key, i);
       }
+      if constexpr (kRelative)
+        score += kLog2E * relative.bias(relative.state(row, head), visible - 1 - token);
 
       float new_best = fmaxf(best, score);
       for (int mask = kThreads / 2; mask > 0; mask /= 2) {
@@ -87,6 +92,7 @@ struct FallbackAttentionKernel {
     }
 
     total += sink_weight(args, head, best);
+    if constexpr (kRelative) total += fast_exp2(relative.sink(row, head) * kLog2E - best);
     NYBBLE_UNROLL
     for (int i = 0; i < kParts * 8; ++i) {
       const int element = (i / 8 * kThreads + lane) * 8 + i % 8;
@@ -102,6 +108,16 @@ void attention_plain(const Stream& stream, const AttentionArgs& args, Workspace 
   const Grid grid{args.batch.num_tokens, args.shape.query_heads};
   with_kv_element(args.shape.kv_format, [&](auto type) {
     launch(stream, grid, FallbackAttentionKernel<decltype(type)::value>{args});
+  });
+}
+
+void relative_attention_plain(const Stream& stream, const RelativeAttentionArgs& args,
+                              Workspace /*workspace*/) {
+  const Grid grid{args.dense.batch.num_tokens, args.dense.shape.query_heads};
+  with_kv_element(args.dense.shape.kv_format, [&](auto type) {
+    launch(stream, grid,
+           FallbackAttentionKernel<decltype(type)::value, true>{
+               .args = args.dense, .profiles = args.profiles, .extent = args.extent});
   });
 }
 

@@ -25,6 +25,13 @@ void ngram_embed(const Stream& stream, const NgramEmbedArgs& args, Workspace wor
 void dilated_conv(const Stream& stream, const DilatedConvArgs& args, Workspace workspace);
 void index_cache(const Stream& stream, const IndexCacheArgs& args, Workspace workspace);
 void select_groups_plain(const Stream& stream, const SelectGroupsArgs& args, Workspace workspace);
+void attend_depth(const Stream& stream, const AttendDepthArgs& args, Workspace workspace);
+void gate_messages(const Stream& stream, const GateMessagesArgs& args, Workspace workspace);
+void short_conv(const Stream& stream, const ShortConvArgs& args, Workspace workspace);
+void convolve_heads(const Stream& stream, const ConvolveHeadsArgs& args, Workspace workspace);
+void capped_swiglu(const Stream& stream, const CappedSwigluArgs& args, Workspace workspace);
+void relative_attention_plain(const Stream& stream, const RelativeAttentionArgs& args,
+                              Workspace workspace);
 void sparse_attention_plain(const Stream& stream, const SparseAttentionArgs& args,
                             Workspace workspace);
 void swiglu(const Stream& stream, const SwigluArgs& args, Workspace workspace);
@@ -79,6 +86,12 @@ inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
           bind("dilated_conv", stream, dilated_conv),
           bind("index_cache", stream, index_cache),
           bind("select_groups_plain", stream, select_groups_plain),
+          bind("attend_depth", stream, attend_depth),
+          bind("gate_messages", stream, gate_messages),
+          bind("short_conv", stream, short_conv),
+          bind("convolve_heads", stream, convolve_heads),
+          bind("capped_swiglu", stream, capped_swiglu),
+          bind("relative_attention_plain", stream, relative_attention_plain),
           bind("sparse_attention_plain", stream, sparse_attention_plain),
           bind("all_reduce_one_shot", stream, all_reduce_one_shot),
           bind("all_reduce_nccl", stream, all_reduce_library),

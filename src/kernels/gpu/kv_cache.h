@@ -127,8 +127,9 @@ void with_kv_element(KvFormat format, const Use& use) {
   use(std::integral_constant<Element, Element::e2m1>{});
 }
 
-// Launches Kernel<head size, cache type>, for the head sizes that tensor-core kernels serve.
-template <template <int, Element> class Kernel, class... Fields>
+// Launches Kernel<head size, cache type>, for the head sizes that tensor-core kernels serve. With
+// kOnlySize, the others are not compiled.
+template <template <int, Element> class Kernel, int kOnlySize = 0, class... Fields>
 void launch_for_head(const Stream& stream, Grid grid, const AttentionShape& shape,
                      const Fields&... fields) {
   const auto for_size = [&](auto size) {
@@ -136,9 +137,13 @@ void launch_for_head(const Stream& stream, Grid grid, const AttentionShape& shap
       launch(stream, grid, Kernel<decltype(size)::value, decltype(type)::value>{fields...});
     });
   };
-  if (shape.head_dim == 64) return for_size(std::integral_constant<int, 64>{});
-  if (shape.head_dim == 128) return for_size(std::integral_constant<int, 128>{});
-  return for_size(std::integral_constant<int, 256>{});
+  if constexpr (kOnlySize != 0) {
+    for_size(std::integral_constant<int, kOnlySize>{});
+  } else {
+    if (shape.head_dim == 64) return for_size(std::integral_constant<int, 64>{});
+    if (shape.head_dim == 128) return for_size(std::integral_constant<int, 128>{});
+    for_size(std::integral_constant<int, 256>{});
+  }
 }
 
 }  // namespace nybble::gpu

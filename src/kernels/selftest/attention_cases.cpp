@@ -220,15 +220,33 @@ const Buffer& add_groups(const StagedBatch& batch, int budget, Trial& trial, Ran
   return trial.add_array("groups", groups);
 }
 
+// Each query gets a state whose biases are as large as its scores, and a sink like those below.
+const Buffer& add_profiles(const RelativeShape& shape, int first_row, int end_row, float score_size,
+                           Buffer& qkv, Trial& trial, Random& random) {
+  for (int row = first_row; row < end_row; ++row) {
+    for (int column = shape.state_column(0); column < shape.width(); ++column) {
+      const bool is_sink = column >= shape.sink_column(0);
+      qkv.set(row, column, score_size * (is_sink ? 2.5F + random.normal() : random.normal()));
+    }
+  }
+  qkv.set(end_row - 1, shape.width() - 1, 400);
+  Buffer& profiles = trial.add_matrix("profiles", Type::bf16, shape.extent + 1, kRelativeRank, 0);
+  for (int distance = 0; distance < shape.extent; ++distance)
+    profiles.set_normal(distance, kRelativeRank, random, 0.25F);
+  return profiles;
+}
+
 // `score_size` is the standard deviation of the scaled scores, or more with a `scale`. With a
-// `budget` it is sparse attention.
+// `budget` it is sparse attention, and with an `extent` relative attention.
 void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float score_size,
-                       float scale, int budget, Trial& trial, Random& random,
+                       float scale, int budget, int extent, Trial& trial, Random& random,
                        const Precision& precision) {
   const StagedBatch batch(spec, trial, random, shape);
   const CacheBuffers cache(shape, batch.kv_blocks, trial);
   const int outputs = shape.query_heads * shape.head_dim;
-  Buffer& qkv = trial.add_matrix("qkv", Type::bf16, batch.end_token() + 1, shape.width(), 8);
+  const RelativeShape relative{shape, extent};
+  Buffer& qkv = trial.add_matrix("qkv", Type::bf16, batch.end_token() + 1,
+                                 extent > 0 ? relative.width() : shape.width(), 8);
   Buffer& out = trial.add_matrix("out", Type::bf16, batch.end_token() + 1, outputs, 8);
 
   // The keys and values in qkv stay poisoned: attention reads those in the cache.
@@ -263,11 +281,16 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
     sinks->set(0, shape.query_heads - 1, 400);
   }
   const Buffer* groups = budget > 0 ? &add_groups(batch, budget, trial, random) : nullptr;
-  trial.args = [&, batch, cache, scale, sinks, groups, budget](const Addresses& at) -> OpArgs {
+  const Buffer* profiles = extent > 0 ? &add_profiles(relative, spec.first_token, batch.end_token(),
+                                                      score_size, qkv, trial, random)
+                                      : nullptr;
+  trial.args = [&, batch, cache, scale, sinks, groups, budget, profiles,
+                extent](const Addresses& at) -> OpArgs {
     AttentionArgs args{cache.shape,  batch.at(at), at(qkv),      qkv.stride(),
                        cache.at(at), at(out),      out.stride(), scale};
     if (sinks != nullptr) args.sinks = at(*sinks);
     if (groups != nullptr) return SparseAttentionArgs{args, at(*groups), budget, budget};
+    if (profiles != nullptr) return RelativeAttentionArgs{args, at(*profiles), extent};
     return args;
   };
 
@@ -277,7 +300,8 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
   double weight_error = precision.operand + 4 * score_size * 0x1p-20;
   // Sums in the cache's units may flush to zero, and many NVFP4 values are zero themselves.
   double lost_weights = shape.kv_format == kNvfp4Kv ? kNvfp4KvUnit * 0x1p-120 : 0;
-  if (shape.sinks) lost_weights += 0x1p-100;  // A sink may leave less than FP32 can divide out.
+  if (shape.sinks || extent > 0)
+    lost_weights += 0x1p-100;  // A sink may leave less than FP32 can divide out.
   const Buffer unrounded = qkv;
   if (precision.activations != Activations::bf16) {
     // FP8 sums keep 14 bits, and a weight under 2^-18 of its tile's largest is dropped.
@@ -286,8 +310,9 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
     lost_weights = 0x1p-15;
   }
   const std::vector<reference::Sum> expected =
-      budget > 0 ? reference::sparse_attention(trial.on_host<SparseAttentionArgs>())
-                 : reference::attention(trial.on_host<AttentionArgs>());
+      budget > 0   ? reference::sparse_attention(trial.on_host<SparseAttentionArgs>())
+      : extent > 0 ? reference::relative_attention(trial.on_host<RelativeAttentionArgs>())
+                   : reference::attention(trial.on_host<AttentionArgs>());
   std::ranges::copy(unrounded.bytes(), qkv.bytes().begin());
   for (size_t i = 0; i < expected.size(); ++i) {
     const size_t row = spec.first_token + i / outputs;
@@ -330,16 +355,25 @@ Case make_attention(const AttentionShape& shape, const BatchSpec& batch, bool qu
   return {format_text("{}-{}{}{}", shape_name(shape), batch.name,
                       score_size == kPeakedScores ? "-peaked" : "", scale != 0 ? "-scaled" : ""),
           AttentionProblem{shape}, batch.longest(), quick,
-          std::bind_front(prepare_attention, shape, batch, score_size, scale, 0)};
+          std::bind_front(prepare_attention, shape, batch, score_size, scale, 0, 0)};
 }
 
 Case make_sparse(const SparseShape& shape, const BatchSpec& batch, bool quick,
                  float score_size = kOrdinaryScores) {
-  return {
-      format_text("{}-top{}-{}{}", shape_name(shape.attention), shape.budget, batch.name,
-                  score_size == kPeakedScores ? "-peaked" : ""),
-      SparseAttentionProblem{shape}, batch.longest(), quick,
-      std::bind_front(prepare_attention, shape.attention, batch, score_size, 0.0F, shape.budget)};
+  return {format_text("{}-top{}-{}{}", shape_name(shape.attention), shape.budget, batch.name,
+                      score_size == kPeakedScores ? "-peaked" : ""),
+          SparseAttentionProblem{shape}, batch.longest(), quick,
+          std::bind_front(prepare_attention, shape.attention, batch, score_size, 0.0F, shape.budget,
+                          0)};
+}
+
+Case make_relative(const RelativeShape& shape, const BatchSpec& batch, bool quick,
+                   float score_size = kOrdinaryScores) {
+  return {format_text("{}-bias{}-{}{}", shape_name(shape.attention), shape.extent, batch.name,
+                      score_size == kPeakedScores ? "-peaked" : ""),
+          RelativeAttentionProblem{shape}, batch.longest(), quick,
+          std::bind_front(prepare_attention, shape.attention, batch, score_size, 0.0F, 0,
+                          shape.extent)};
 }
 
 // Query heads, KV heads, head size, rotary size, gated; each with both cache types.
@@ -479,6 +513,41 @@ template <>
 Case self_check_case(const SparseAttentionProblem& problem, int num_tokens) {
   return make_sparse(problem.shape,
                      {format_text("r{}", num_tokens), {{1, 600}, {num_tokens, 61}}, 1}, true);
+}
+
+template <>
+Case self_check_case(const RelativeAttentionProblem& problem, int num_tokens) {
+  return make_relative(problem.shape,
+                       {format_text("r{}", num_tokens), {{1, 600}, {num_tokens, 61}}, 1}, true);
+}
+
+// Contexts on both sides of the extent, whole and in splits, with a warp's queries on few tokens
+// and on sixteen.
+template <>
+void add_cases<RelativeAttentionProblem>(std::vector<Case>& cases) {
+  const BatchSpec decode{"decode", {{1, 0}, {1, 64}, {1, 89}, {1, 90}, {1, 333}}, 1};
+  const BatchSpec ragged{"ragged", {{3, 0}, {50, 70}}, 1};
+  for (const KvFormat format : {kBf16Kv, kFp8Kv, kNvfp4Kv}) {
+    const RelativeShape global{{6, 2, 128, 0, true, format}, 90};
+    const RelativeShape local{{1, 1, 128, 0, false, format, 70}, 70};
+    for (const RelativeShape& shape : {global, local}) {
+      cases.push_back(make_relative(shape, decode, true));
+      cases.push_back(make_relative(shape, ragged, true));
+      cases.push_back(make_relative(shape, {"late", {{20, 450}}}, format == kBf16Kv));
+      cases.push_back(
+          make_relative(shape, {"drafts", {{4, 62}, {1, 0}, {8, 130}}, 2, true}, format == kFp8Kv));
+      cases.push_back(make_relative(shape, decode_batch(140, 200, 0), false, kPeakedScores));
+      cases.push_back(
+          make_relative(shape, {"chunks", {{1, 190}, {400, 120}, {270, 0}}}, false, kPeakedScores));
+    }
+    cases.push_back(make_relative({{4, 2, 32, 0, true, format, 40}, 40}, ragged, true));
+    cases.push_back(make_relative({{10, 1, 128, 0, true, format}, 5}, decode, false));
+    for (const int window : {0, 1024}) {
+      const RelativeShape full_width{{24, 8, 128, 0, true, format, window}, 1024};
+      cases.push_back(make_relative(full_width, {"decode-lone", {{1, 2500}}}, false));
+      cases.push_back(make_relative(full_width, {"late-turn", {{70, 1200}}}, false));
+    }
+  }
 }
 
 // Queries on both sides of the budget, with tails of every length, and prompts on both sides of the

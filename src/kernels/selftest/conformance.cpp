@@ -96,6 +96,15 @@ void shrink(SparseShape& shape) {
   shape.budget = shrink(shape.budget, 16, 16);
 }
 
+void shrink(RelativeShape& shape) {
+  shrink(shape.attention);
+  shape.extent = shrink(shape.extent, 32, 32);
+}
+void shrink(ConvolvedHeads& shape) {
+  shape.query_heads = std::min(shape.query_heads, 3);
+  shape.kv_heads = std::min(shape.kv_heads, 2);
+}
+
 void shrink(BlockConvShape& shape) { shape.width = shape.group * std::min(shape.groups(), 20); }
 void shrink(TopTokensShape& shape) { shape.vocab = shrink(shape.vocab, 2048, 1024); }
 void shrink(ChoiceShape& /*shape*/) {}

@@ -422,7 +422,7 @@ void add_cases<ExpertLinearProblem>(std::vector<Case>& cases) {
   const auto add = [&](const Routing& routing, const WeightFormat& format, WeightDesc desc,
                        bool quick = false) {
     desc.format = format;
-    // A model gathers for its gated weights alone. Every fifth case does the opposite.
+    // As a rule a model gathers for its gated weights alone. Every fifth case does the opposite.
     cases.push_back(make_experts(routing, desc, usual_epilogue(desc),
                                  desc.interleaved != (++turn % 5 == 0), quick));
   };
@@ -486,6 +486,13 @@ void add_cases<ExpertLinearProblem>(std::vector<Case>& cases) {
        {RouteShape{128, 6, false, true, true}, RouteShape{130, 9, true, false, true}}) {
     cases.push_back(
         make_moe({shape, 2}, {kNvfp4A16Weights, 64, {48}}, {true, Activation::relu2}, 23, true));
+  }
+
+  // Gate and up as one part, for an activation that runs apart.
+  for (const WeightFormat& format : {kNvfp4A16Weights, kBlockFp8Weights}) {
+    for (const int num_tokens : {1, 70, 300})
+      cases.push_back(
+          make_experts({{5, 2}, num_tokens}, {format, 384, {272}}, {}, true, num_tokens == 1));
   }
 
   // As many experts as real models have, and then experts as large as theirs.

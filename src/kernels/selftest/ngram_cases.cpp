@@ -3,20 +3,11 @@
 #include <cmath>
 #include <memory>
 
-#include "kernels/selftest/batches.h"
 #include "kernels/selftest/cases.h"
+#include "kernels/selftest/histories.h"
 
 namespace nybble::conformance {
 namespace {
-
-int history_row(const SequenceSpan& span, int position) {
-  return span.state_index * kHistoryRows + position % kHistoryRows;
-}
-
-// The first position that a launch leaves in the history. Each draft is a span of its own.
-int first_remembered(const SequenceSpan& span, const BatchSpec& spec, int reach) {
-  return span.context_len + (spec.has_drafts ? 0 : std::max(0, span.query_len - reach));
-}
 
 // In two shards of unequal size. `values` gets what its rows stand for.
 std::shared_ptr<HostTable> random_table(Element element, int rows, int width, Random& random,
@@ -152,17 +143,6 @@ Case make_dilated_conv(const DilatedConvShape& shape, const BatchSpec& batch) {
   return {format_text("c{}-d{}-{}", shape.channels, shape.dilation, batch.name),
           DilatedConvProblem{shape}, batch.longest(), true,
           std::bind_front(prepare_dilated_conv, shape, batch)};
-}
-
-// The long chunk's last tokens take the rows of the history that its first ones read.
-std::vector<BatchSpec> history_batches() {
-  return {decode_batch(5, 300, 1),
-          {"ragged", {{2, 0}, {1, 70}, {17, 2}, {3, 47}, {2 * kHistoryRows, 20}}, 2},
-          {"drafts", {{4, 46}, {1, 0}, {16, 3}, {2, 130}}, 2, true}};
-}
-
-BatchSpec history_check(int num_tokens) {
-  return {format_text("r{}", num_tokens), {{1, 0}, {num_tokens, 61}}, 1};
 }
 
 }  // namespace

@@ -29,6 +29,22 @@ LinearSpec qkv_projections(const AttentionSpec& spec, const HeadShare& own) {
 
 }  // namespace
 
+CacheId add_kv_cache(Graph& g, const Module& module, const AttentionShape& shape,
+                     std::function<KvScales(Checkpoint&)> derive_scales) {
+  if (shape.kv_format == kNvfp4Kv && !shape.suits_nvfp4()) {
+    fail(
+        "--kv-cache-dtype nvfp4 needs heads whose size is a multiple of {} up to {}, and {} has "
+        "{}; use fp8",
+        kNvfp4Group, kMaxNvfp4HeadDim, module.full(), shape.head_dim);
+  }
+  return g.add_cache(
+      {.spec = {.kind = shape.window != 0 ? CacheSpec::Kind::window : CacheSpec::Kind::full,
+                .window = shape.window,
+                .bytes = {shape.block_bytes(), shape.block_bytes()}},
+       .module = module.full(),
+       .derive_scales = std::move(derive_scales)});
+}
+
 AttentionCache attention_cache(Graph& g, const Module& module, Value x, const AttentionSpec& spec) {
   const AttentionShape shape{.query_heads = spec.heads,
                              .kv_heads = spec.kv_heads,
@@ -41,12 +57,6 @@ AttentionCache attention_cache(Graph& g, const Module& module, Value x, const At
                              .sinks = spec.sinks,
                              .normed_values = spec.normed_values,
                              .keys_as_values = spec.keys_as_values};
-  if (shape.kv_format == kNvfp4Kv && !shape.suits_nvfp4()) {
-    fail(
-        "--kv-cache-dtype nvfp4 needs heads whose size is a multiple of {} up to {}, and {} has "
-        "{}; use fp8",
-        kNvfp4Group, kMaxNvfp4HeadDim, module.full(), shape.head_dim);
-  }
   // What is derived from the weights is derived from all heads, so it does not depend on the ranks.
   const std::vector<Matrix> matrices =
       matrices_of(module, x.width, qkv_projections(spec, {{0, spec.heads}, {0, spec.kv_heads}}));
@@ -78,19 +88,22 @@ AttentionCache attention_cache(Graph& g, const Module& module, Value x, const At
     };
     key_balance = g.add_vector(Vector{static_cast<size_t>(channels.count), derive});
   }
-  const CacheId cache = g.add_cache(
-      {.spec = {.kind = shape.window != 0 ? CacheSpec::Kind::window : CacheSpec::Kind::full,
-                .window = shape.window,
-                .bytes = {own_shape.block_bytes(), own_shape.block_bytes()}},
-       .module = module.full(),
-       .derive_scales = [sources](Checkpoint& from) { return derive_kv_scales(from, sources); }});
+  const CacheId cache = add_kv_cache(g, module, own_shape, [sources](Checkpoint& from) {
+    return derive_kv_scales(from, sources);
+  });
   return {cache, own_shape, query_norm, key_norm, key_balance};
 }
 
 CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec& spec,
                     const AttentionCache& cache) {
-  const AttentionShape shape = cache.shape;
   const Value qkv = linear(g, module, x, qkv_projections(spec, own_heads(g, module, spec)));
+  fill_cache(g, module, qkv, spec, cache);
+  return {qkv, cache.id, cache.shape, x.width, spec};
+}
+
+void fill_cache(Graph& g, const Module& module, Value qkv, const AttentionSpec& spec,
+                const AttentionCache& cache) {
+  const AttentionShape shape = cache.shape;
   const VectorId frequencies = g.add_constant(spec.rope.frequencies);
   const float epsilon = spec.qk_norm ? spec.qk_norm->epsilon : 0;
   const float magnitude = spec.rope.magnitude;
@@ -117,7 +130,6 @@ CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec
                                    .sections = sections,
                                    .key_balance = at.vector(cache.key_balance)};
             }});
-  return {qkv, cache.id, shape, x.width, spec};
 }
 
 Value attend(Graph& g, const Module& module, const CachedQkv& cached) {

@@ -112,6 +112,10 @@ KvScales derive_kv_scales(Checkpoint& checkpoint, const KvSources& sources) {
   return {scale_for(keys * std::max(1.0F, sources.rope_magnitude)), scale_for(values)};
 }
 
+KvScales kv_scales_within(double key_bound, double value_bound) {
+  return {scale_for(key_bound), scale_for(value_bound)};
+}
+
 // Once channels are mixed, a score's error grows with the key's length times the query's. That
 // product is least when each channel is as large in the one as in the other.
 std::vector<float> derive_key_balance(Checkpoint& checkpoint, const AttentionShape& shape,

@@ -77,6 +77,15 @@ struct ExpertsSpec {
 // `module` holds the experts, and `logits` are the router's, in FP32. Gives a branch.
 Value routed_experts(Graph& g, const Module& module, Value x, Value logits,
                      const ExpertsSpec& spec);
+// The same for experts with a capped SwiGLU, which lie in two stacks of these names. The first has
+// gate and up rows in turn. Of `spec`, it takes the router's part and the width.
+struct CappedStacks {
+  SoftCaps caps;
+  const char* gate_up;
+  const char* down;
+};
+Value capped_experts(Graph& g, const Module& module, Value x, Value logits, const ExpertsSpec& spec,
+                     const CappedStacks& stacks);
 
 // The parts that those are made of.
 
@@ -101,6 +110,7 @@ struct LinearSpec {
     int all = 0;
   };
   Inputs inputs;
+  bool is_bare = false;  // as in Matrix
 };
 std::vector<Matrix> matrices_of(const Module& owner, int size_k, const LinearSpec& spec);
 inline SmallTensor bias_of(const Matrix& matrix) {
@@ -136,6 +146,8 @@ struct KvSources {
 // For an FP8 cache whose checkpoint has no scales. Reads the value projection, and the key
 // projection unless keys have a norm.
 KvScales derive_kv_scales(Checkpoint& checkpoint, const KvSources& sources);
+// The same where no element of a key, or of a value, can exceed these.
+KvScales kv_scales_within(double key_bound, double value_bound);
 
 // The weights that tell how large each channel of a layer's queries, or keys, is.
 struct ChannelSources {
@@ -146,6 +158,13 @@ struct ChannelSources {
 std::vector<float> derive_key_balance(Checkpoint& checkpoint, const AttentionShape& shape,
                                       const Vector& input_gain, const ChannelSources& queries,
                                       const ChannelSources& keys);
+
+// What a layer keeps of a sequence: keys and values of this rank's heads, or a History.
+CacheId add_kv_cache(Graph& g, const Module& module, const AttentionShape& shape,
+                     std::function<KvScales(Checkpoint&)> derive_scales);
+inline CacheId add_history(Graph& g, size_t row_bytes) {
+  return g.add_cache({{.kind = CacheSpec::Kind::recurrent, .bytes = {kHistoryRows * row_bytes}}});
+}
 
 // Attention's parts. The first adds a cache for keys and values that are projected from `x`, and
 // the second fills it, from that or from another input.
@@ -166,6 +185,9 @@ struct CachedQkv {
 AttentionCache attention_cache(Graph& g, const Module& module, Value x, const AttentionSpec& spec);
 CachedQkv cache_qkv(Graph& g, const Module& module, Value x, const AttentionSpec& spec,
                     const AttentionCache& cache);
+// The end of that, for rows that are projected already.
+void fill_cache(Graph& g, const Module& module, Value qkv, const AttentionSpec& spec,
+                const AttentionCache& cache);
 Value attend(Graph& g, const Module& module, const CachedQkv& cached);
 // The end of that: o_proj, of the outputs of this rank's heads.
 Value project_heads(Graph& g, const Module& module, const CachedQkv& cached, Value heads);

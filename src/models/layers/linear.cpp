@@ -136,6 +136,7 @@ std::vector<Matrix> matrices_of(const Module& owner, int size_k, const LinearSpe
                         .has_bias = spec.bias,
                         .fused = modules.size() > 1 ? modules : std::vector<std::string>{},
                         .kernel = spec.kernel,
+                        .is_bare = spec.is_bare,
                         .narrowed = owner.narrowed,
                         .rows = spec.parts[part].rows});
     Matrix& matrix = matrices.back();

@@ -176,8 +176,8 @@ VectorId add_stacked_bias(Graph& g, const Module& stack, const Weight& weight) {
 
 // Gate and up read a row for each token, and down a row for each assignment.
 Value expert_linear(Graph& g, const Module& module, const Routing& routing, Weight weight, Value x,
-                    Activation activation, std::optional<VectorId> bias) {
-  const bool gathers = activation != Activation::none;
+                    bool gathers, Activation activation = Activation::none,
+                    std::optional<VectorId> bias = {}) {
   const Value out = g.add_value(Scalar::bf16, weight.desc.part_sizes[0], routing.shape.slots());
   g.record(
       {.name = module.name,
@@ -205,6 +205,25 @@ Value expert_linear(Graph& g, const Module& module, const Routing& routing, Weig
   return out;
 }
 
+void combine(Graph& g, const Module& module, const Routing& routing, Value outputs, Value branch) {
+  g.record({.name = (module / "combine").name,
+            .module = module.full(),
+            .problem = CombineProblem{branch.width, routing.shape},
+            .reads = {outputs, routing.topk_weights, routing.inverse_permutation},
+            .writes = {branch},
+            .bind = [=](const Binding& at) {
+              return CombineArgs{
+                  .shape = routing.shape,
+                  .topk_weights = at.value<float>(routing.topk_weights),
+                  .inverse_permutation = at.value<int32_t>(routing.inverse_permutation),
+                  .outputs = at.value<Bf16>(outputs),
+                  .residual = at.value<float>(branch),
+                  .num_tokens = at.step.num_tokens,
+                  .width = branch.width,
+                  .stride = branch.stride()};
+            }});
+}
+
 // Adds the experts' weighted outputs to `branch`.
 void apply(Graph& g, const Module& module, const Routing& routing, Experts experts, Value x,
            Value branch) {
@@ -216,25 +235,43 @@ void apply(Graph& g, const Module& module, const Routing& routing, Experts exper
   }
   const Module first = module / (experts.is_gated() ? "gate_proj+up_proj" : "up_proj");
   const Value inner = expert_linear(g, first, routing, std::move(experts.gate_up), x,
-                                    experts.spec.mlp.activation, first_bias);
+                                    /*gathers=*/true, experts.spec.mlp.activation, first_bias);
   const Value outputs = expert_linear(g, module / "down_proj", routing, std::move(experts.down),
-                                      inner, Activation::none, down_bias);
-  g.record({.name = (module / "combine").name,
+                                      inner, /*gathers=*/false, Activation::none, down_bias);
+  combine(g, module, routing, outputs, branch);
+}
+
+Value capped_swiglu(Graph& g, const Module& module, Value x, int slots, SoftCaps caps) {
+  const Value out = g.add_value(Scalar::bf16, x.width / 2, slots);
+  g.record({.name = (module / "capped_swiglu").name,
             .module = module.full(),
-            .problem = CombineProblem{x.width, routing.shape},
-            .reads = {outputs, routing.topk_weights, routing.inverse_permutation},
-            .writes = {branch},
+            .problem = CappedSwigluProblem{out.width},
+            .reads = {x},
+            .writes = {out},
             .bind = [=](const Binding& at) {
-              return CombineArgs{
-                  .shape = routing.shape,
-                  .topk_weights = at.value<float>(routing.topk_weights),
-                  .inverse_permutation = at.value<int32_t>(routing.inverse_permutation),
-                  .outputs = at.value<Bf16>(outputs),
-                  .residual = at.value<float>(branch),
-                  .num_tokens = at.step.num_tokens,
-                  .width = x.width,
-                  .stride = x.stride()};
+              return CappedSwigluArgs{.x = at.value<Bf16>(x),
+                                      .x_stride = x.stride(),
+                                      .caps = caps,
+                                      .rows = at.step.num_tokens * slots,
+                                      .width = out.width,
+                                      .out = at.value<Bf16>(out),
+                                      .out_stride = out.stride()};
             }});
+  return out;
+}
+
+// An expert's matrix in a stack that is not cut into parts.
+Matrix stacked_matrix(const Module& module, const char* stack, int experts, int expert, int size_n,
+                      int size_k) {
+  return {.module = (module / std::to_string(expert) / stack).full(),
+          .size_n = size_n,
+          .size_k = size_k,
+          .stack = StackSlice{.tensor = (module / stack).full(),
+                              .experts = experts,
+                              .expert = expert,
+                              .parts = 1,
+                              .part = 0,
+                              .may_have_scales = true}};
 }
 
 }  // namespace
@@ -249,6 +286,39 @@ Value routed_experts(Graph& g, const Module& module, Value x, Value logits,
   fetch_experts(g, module, spec.route, logits, bias);
   apply(g, module, route(g, module, spec.route, logits, 0, bias, spec.scale), std::move(experts), x,
         branch);
+  return branch;
+}
+
+// No fetch is recorded, so these experts always stay on the device.
+Value capped_experts(Graph& g, const Module& module, Value x, Value logits, const ExpertsSpec& spec,
+                     const CappedStacks& stacks) {
+  const int experts = spec.route.routed;
+  const int width = spec.mlp.intermediate;
+  const Slice own =
+      share_inputs(g, stacked_matrix(module, stacks.down, experts, 0, x.width, width));
+  Weight gate_up{{.size_k = x.width, .part_sizes = {2 * own.count}, .experts = experts}};
+  Weight down{{.size_k = own.count, .part_sizes = {x.width}, .experts = experts}};
+  for (int expert = 0; expert < experts; ++expert) {
+    Matrix first = stacked_matrix(module, stacks.gate_up, experts, expert, 2 * width, x.width);
+    Matrix last = stacked_matrix(module, stacks.down, experts, expert, x.width, width);
+    if (own.count < width) {
+      first.rows = {own.times(2)};
+      last.columns = own;
+    }
+    add_to_stack(g.checkpoint(), std::move(first), gate_up);
+    add_to_stack(g.checkpoint(), std::move(last), down);
+  }
+  const auto bias =
+      spec.choice_bias ? std::optional(g.add_vector(*spec.choice_bias)) : std::nullopt;
+  const Value branch = g.add_accumulator(module.name, x.width);
+  const Routing routing = route(g, module, spec.route, logits, 0, bias, spec.scale);
+  const Value pairs =
+      expert_linear(g, module / stacks.gate_up, routing, std::move(gate_up), x, /*gathers=*/true);
+  const Value inner = capped_swiglu(g, module, pairs, spec.route.slots(), stacks.caps);
+  combine(
+      g, module, routing,
+      expert_linear(g, module / stacks.down, routing, std::move(down), inner, /*gathers=*/false),
+      branch);
   return branch;
 }
 

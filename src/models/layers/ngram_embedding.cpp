@@ -47,10 +47,6 @@ VectorId add_row_numbers(Graph& g, const std::vector<int64_t>& numbers) {
   return g.add_indices({numbers.begin(), numbers.end()});
 }
 
-CacheId add_history(Graph& g, size_t row_bytes) {
-  return g.add_cache({{.kind = CacheSpec::Kind::recurrent, .bytes = {kHistoryRows * row_bytes}}});
-}
-
 Value embed_ngrams(Graph& g, const Module& module, const NgramSpec& spec) {
   const NgramShape shape = spec.shape;
   const std::string table_name = (module / "ngram_embedding").full();

@@ -2,7 +2,7 @@
 #include <bit>
 
 #include "base/error.h"
-#include "ops/attention/attention.h"
+#include "ops/attention/relative.h"
 #include "ops/linear/linear.h"
 
 std::string nybble::AttentionShape::key() const {
@@ -59,7 +59,7 @@ std::vector<double> read_cache(const AttentionArgs& args, const SequenceSpan& se
 }
 
 void attend(const AttentionArgs& args, const Bf16* head, const double* keys, const double* values,
-            int context, double sink, Sum* out) {
+            int context, double sink, std::span<const double> biases, Sum* out) {
   const AttentionShape& shape = args.shape;
   const int dim = shape.head_dim;
   const double scale = args.scale != 0 ? args.scale : 1 / std::sqrt(dim);
@@ -68,6 +68,8 @@ void attend(const AttentionArgs& args, const Bf16* head, const double* keys, con
   for (int token = 0; token < context; ++token) {
     weights[token] = dot(query.data(), keys + size_t{1} * token * dim, dim).value * scale;
   }
+  for (int distance = 0; distance < std::min<int>(context, std::ssize(biases)); ++distance)
+    weights[context - 1 - distance] += biases[distance];
   const double best = std::max(sink, *std::max_element(weights.begin(), weights.end()));
   double total = std::exp(sink - best);
   for (double& weight : weights) total += weight = std::exp(weight - best);
@@ -149,7 +151,19 @@ size_t cache_index(const AttentionShape& shape, int cache_slot, int kv_head) {
          (kv_head * kKvBlockTokens + cache_slot % kKvBlockTokens) * shape.head_dim;
 }
 
-std::vector<Sum> attention(const AttentionArgs& args) {
+namespace {
+
+// One query's, by distance.
+std::vector<double> biases_of(const RelativeAttentionArgs* relative, int row, int head) {
+  if (relative == nullptr) return {};
+  const std::vector<double> state = to_floats(relative->state(row, head), kRelativeRank);
+  std::vector<double> biases(relative->extent);
+  for (int i = 0; i < relative->extent * kRelativeRank; ++i)
+    biases[i / kRelativeRank] += state[i % kRelativeRank] * to_float(relative->profiles[i]);
+  return biases;
+}
+
+std::vector<Sum> attend_batch(const AttentionArgs& args, const RelativeAttentionArgs* relative) {
   const AttentionShape& shape = args.shape;
   const int group = shape.query_heads / shape.kv_heads;
   std::vector<Sum> out(size_t{1} * args.batch.num_tokens * shape.query_heads * shape.head_dim);
@@ -159,22 +173,32 @@ std::vector<Sum> attention(const AttentionArgs& args) {
       const auto values =
           read_cache(args, sequence, kv_head, args.cache.values, args.cache.value_scale);
       for (int i = 0; i < sequence.query_len; ++i) {
-        const size_t row = sequence.first_token + i;
+        const int row = sequence.first_token + i;
         const int position = sequence.context_len + i;
         const int start = shape.window_start(position);
         for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-          const size_t at = (row - args.batch.first_token) * shape.query_heads + head;
-          attend(args, args.qkv + row * args.stride + head * shape.query_pitch(),
+          const size_t at = size_t{1} * (row - args.batch.first_token) * shape.query_heads + head;
+          double sink = shape.sinks ? args.sinks[head] : -HUGE_VAL;
+          if (relative != nullptr) sink = relative->sink(row, head);
+          attend(args, args.qkv + size_t{1} * row * args.stride + head * shape.query_pitch(),
                  &keys[start * shape.head_dim], &values[start * shape.head_dim],
                  (shape.causal ? position + 1
                                : sequence.context_len + sequence.query_len + sequence.ahead) -
                      start,
-                 shape.sinks ? args.sinks[head] : -HUGE_VAL, &out[at * shape.head_dim]);
+                 sink, biases_of(relative, row, head), &out[at * shape.head_dim]);
         }
       }
     }
   }
   return out;
+}
+
+}  // namespace
+
+std::vector<Sum> attention(const AttentionArgs& args) { return attend_batch(args, nullptr); }
+
+std::vector<Sum> relative_attention(const RelativeAttentionArgs& args) {
+  return attend_batch(args.dense, &args);
 }
 
 }  // namespace nybble::reference

@@ -4,6 +4,7 @@
 // values in turn, through a cp.async pipeline of its own. The warps meet only at the end.
 #include "kernels/cuda/sm80/attention_warp.h"
 #include "kernels/cuda/sm80/kernels.h"
+#include "kernels/cuda/sm80/relative_bias.h"
 #include "kernels/gpu/attention_splits.h"
 
 namespace nybble::gpu {
@@ -11,8 +12,43 @@ namespace {
 
 static_assert(DecodeSplits::kHeads == kTileQueries);
 
-template <int kDim, Element kType>
+struct NoSliceBias {};
+
+// The biases of a slice are one more product: its tokens' profiles by the queries' states.
+struct SliceBias {
+  RelativeAttentionArgs args;
+
+  // As an A operand. The slice's first token lies `distance` behind the queries.
+  NYBBLE_DEVICE Words4 profiles(int distance) const {
+    const Words2 lower = profile_operand(args, distance - thread_index() % 32 / 4);
+    const Words2 upper = profile_operand(args, distance - thread_index() % 32 / 4 - 8);
+    return {{lower[0], upper[0], lower[1], upper[1]}};
+  }
+
+  // `unit` is a bias of 1, as a score.
+  NYBBLE_DEVICE static void add(const Words4& profiles, const Words2& states, float unit,
+                                Floats4& scores) {
+    Floats4 biases = {};
+    mma_bf16(biases, profiles, states[0], states[1]);
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4; ++i) scores[i] += unit * biases[i];
+  }
+
+  template <class Attention>
+  NYBBLE_DEVICE void start_at_sinks(int row, int first_head, int heads,
+                                    Attention& attention) const {
+    NYBBLE_UNROLL
+    for (int h = 0; h < 2; ++h) {
+      const int head = first_head + min(thread_index() % 4 * 2 + h, heads - 1);
+      attention.base[0][h] = kLog2E * args.sink(row, head);
+      attention.total[0][h] = 0.125F;  // in each of a query's eight lanes
+    }
+  }
+};
+
+template <int kDim, Element kType, class Bias>
 struct DecodeKernel {
+  static constexpr bool kBiased = std::is_same_v<Bias, SliceBias>;
   static constexpr int kThreads = kBlockSlices * 32;
   static constexpr int kBlocksPerSm = DecodeSplits::kBlocksPerSm;
   using Attention = WarpAttention<kDim, kType, 1>;
@@ -28,6 +64,7 @@ struct DecodeKernel {
 
   AttentionArgs args;
   Splits splits;
+  Bias bias;
 
   NYBBLE_DEVICE static int warp() { return thread_index() / 32; }
 
@@ -91,6 +128,13 @@ struct DecodeKernel {
     attention.start(0, query_of(args, sequence.first_token,
                                 first_head + min(thread_index() % 32 / 4, heads - 1)));
     copier.copy_next(stages[kStages - 1]);
+    [[maybe_unused]] Words2 states;
+    if constexpr (kBiased) {
+      states = lane_elements(bias.args.state(sequence.first_token,
+                                             first_head + min(thread_index() % 32 / 4, heads - 1)));
+      if (split + warp() == 0)
+        bias.start_at_sinks(sequence.first_token, first_head, heads, attention);
+    }
 
     int stage = 0;
     const auto with_next_stage = [&](auto&& use) {
@@ -106,7 +150,11 @@ struct DecodeKernel {
     for (int index = first_block; copier.valid_in(index) > 0; ++index) {
       typename Attention::Scores scores;
       typename Attention::Weights weights;
+      [[maybe_unused]] Words4 profiles;
+      if constexpr (kBiased) profiles = bias.profiles(copier.valid_in(index) - 1);
       with_next_stage([&](const Stage& keys) { attention.score(keys, scores); });
+      if constexpr (kBiased)
+        Bias::add(profiles, states, kLog2E / (scale * Attention::kRestore), scores[0]);
       NYBBLE_UNROLL
       for (int h = 0; h < 2; ++h) {
         Attention::mask(scores[0], h, window_start - index * kKvBlockTokens,
@@ -125,16 +173,34 @@ struct DecodeKernel {
   }
 };
 
+template <int kDim, Element kType>
+using DenseDecodeKernel = DecodeKernel<kDim, kType, NoSliceBias>;
+template <int kDim, Element kType>
+using BiasedDecodeKernel = DecodeKernel<kDim, kType, SliceBias>;
+
+template <template <int, Element> class Kernel, int kOnlySize = 0, class Bias>
+void launch_decode(const Stream& stream, const AttentionArgs& args, Workspace workspace,
+                   const Bias& bias) {
+  const Splits splits{DecodeSplits::count(args.shape, args.batch.count, stream.num_sms),
+                      static_cast<float*>(workspace.data)};
+  launch_for_head<Kernel, kOnlySize>(
+      stream, {splits.count * DecodeSplits::head_blocks(args.shape), args.batch.count}, args.shape,
+      args, splits, bias);
+  merge_splits(stream, args, splits);
+}
+
 }  // namespace
 
 void attention_decode(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
   if (DraftSplits::serves(args)) return attention_drafts(stream, args, workspace);
-  const Splits splits{DecodeSplits::count(args.shape, args.batch.count, stream.num_sms),
-                      static_cast<float*>(workspace.data)};
-  launch_for_head<DecodeKernel>(
-      stream, {splits.count * DecodeSplits::head_blocks(args.shape), args.batch.count}, args.shape,
-      args, splits);
-  merge_splits(stream, args, splits);
+  launch_decode<DenseDecodeKernel>(stream, args, workspace, NoSliceBias{});
+}
+
+// Each draft reads the context for itself.
+void relative_attention_decode(const Stream& stream, const RelativeAttentionArgs& args,
+                               Workspace workspace) {
+  launch_decode<BiasedDecodeKernel, kTunedRelativeHeadDim>(stream, args.dense, workspace,
+                                                           SliceBias{args});
 }
 
 }  // namespace nybble::gpu

@@ -3,8 +3,8 @@
 // Each warp has 16 queries. Keys and values pass through registers, where a quantized cache is
 // converted: the values arrive while the keys are multiplied, and the next keys while the values
 // are.
-#include "kernels/cuda/sm80/group_mask.h"
 #include "kernels/cuda/sm80/kernels.h"
+#include "kernels/cuda/sm80/relative_bias.h"
 #include "kernels/cuda/sm80/swizzled_rows.h"
 
 namespace nybble::gpu {
@@ -12,15 +12,17 @@ namespace {
 
 using namespace prefill;
 
+constexpr int kMmaTokens = 32;
+
 template <int kDim, Element kType, class Mask>
 struct MmaPrefillKernel {
   static constexpr int kThreads = kBlockQueries / 16 * 32;
-  static constexpr int kTokens = 32;
+  static constexpr int kTokens = kMmaTokens;
   static constexpr int kRowsAtOnce = kThreads * 8 / kDim;
   static_assert(kKvBlockTokens % kTokens == 0);
   using Vec8 = KvVec8<kType>;
   using Fetched = Vec8[kTokens / kRowsAtOnce];
-  struct Shared {
+  struct Shared : Mask::Shared {
     SwizzledRows<kBlockQueries, kDim> queries;
     SwizzledRows<kTokens, kDim> keys;
     SwizzledRows<kTokens, kDim> values;
@@ -81,6 +83,7 @@ struct MmaPrefillKernel {
     const int last_window_start = args.shape.window_start(work.context() - 1);
     const float scale = score_scale(args);
     Running<kDim> running;
+    const auto bias = mask.start(shared, work, my_query, running);
     for (int first = begin; first < end; first += kTokens) {
       publish(fetched, shared.keys);
       fetch(args.cache.values, work, first, fetched);
@@ -94,6 +97,7 @@ struct MmaPrefillKernel {
           mma_pair(&scores[2 * block], queries, shared.keys.token_columns(block, step));
         }
       }
+      bias.add(first, scores);
       if (first + kTokens > unmasked || first < last_window_start) {
         mask_scores(args.shape, scores, first, positions, work.least_context);
       }
@@ -120,11 +124,19 @@ template <int kDim, Element kType>
 using DenseKernel = MmaPrefillKernel<kDim, kType, NoMask>;
 template <int kDim, Element kType>
 using MaskedKernel = MmaPrefillKernel<kDim, kType, GroupMask>;
+template <int kDim, Element kType>
+using BiasedKernel = MmaPrefillKernel<kDim, kType, RelativeBias<kMmaTokens>>;
 
 }  // namespace
 
 void attention_mma(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
   launch_splits<DenseKernel>(stream, args, workspace, NoMask{});
+}
+
+void relative_attention_mma(const Stream& stream, const RelativeAttentionArgs& args,
+                            Workspace workspace) {
+  launch_splits<BiasedKernel, kTunedRelativeHeadDim>(stream, args.dense, workspace,
+                                                     RelativeBias<kMmaTokens>{{}, args});
 }
 
 void sparse_attention_mma(const Stream& stream, const SparseAttentionArgs& args,

@@ -39,7 +39,7 @@ struct Splits {
 
 void merge_splits(const Stream& stream, const AttentionArgs& args, int tiles, const Splits& splits);
 
-template <template <int, Element> class Kernel, class... More>
+template <template <int, Element> class Kernel, int kOnlySize = 0, class... More>
 void launch_splits(const Stream& stream, const AttentionArgs& args, Workspace workspace,
                    const More&... more) {
   const int tiles = count_tiles(args);
@@ -49,7 +49,8 @@ void launch_splits(const Stream& stream, const AttentionArgs& args, Workspace wo
   // partials.
   const Splits splits{count, blocks * count <= stream.num_sms ? 3 : 24,
                       static_cast<float*>(workspace.data)};
-  launch_for_head<Kernel>(stream, {blocks, count}, args.shape, args, tiles, splits, more...);
+  launch_for_head<Kernel, kOnlySize>(stream, {blocks, count}, args.shape, args, tiles, splits,
+                                     more...);
   if (count > 1) merge_splits(stream, args, tiles, splits);
 }
 

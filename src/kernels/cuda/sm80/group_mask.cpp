@@ -42,7 +42,7 @@ GroupMask write_group_mask(const Stream& stream, const SparseAttentionArgs& args
       256;
   auto* seen = workspace_at<uint16_t>(workspace.data, workspace.bytes);
   launch(stream, {batch.num_tokens}, GroupMaskKernel{args, seen});
-  return {seen, batch.num_tokens, batch.first_token};
+  return {{}, seen, batch.num_tokens, batch.first_token};
 }
 
 }  // namespace nybble::gpu::prefill

@@ -7,8 +7,21 @@
 
 namespace nybble::gpu::prefill {
 
+// The hooks that RelativeBias fills.
+struct Unbiased {
+  struct Shared {};
+  struct Warp {
+    template <int kCount>
+    NYBBLE_DEVICE void add(int /*first_token*/, Floats4 (&)[kCount]) const {}
+  };
+  template <int kDim>
+  NYBBLE_DEVICE static Warp start(Shared&, const Work&, int /*query*/, Running<kDim>&) {
+    return {};
+  }
+};
+
 // For dense attention.
-struct NoMask {
+struct NoMask : Unbiased {
   NYBBLE_DEVICE static uint32_t fetch(const Work&, int /*first_token*/, const int (&)[2]) {
     return 0;
   }
@@ -16,7 +29,7 @@ struct NoMask {
   NYBBLE_DEVICE static void apply(uint32_t /*bits*/, Floats4 (&)[kCount]) {}
 };
 
-struct GroupMask {
+struct GroupMask : Unbiased {
   const uint16_t* seen;  // [KV block of a context, token of the batch]: a bit for each group
   int stride;
   int first_token;  // of the batch

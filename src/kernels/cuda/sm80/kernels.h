@@ -17,6 +17,10 @@ void attention_drafts(const Stream& stream, const AttentionArgs& args, Workspace
 void attention_mma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void attention_wide(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void select_groups_mma(const Stream& stream, const SelectGroupsArgs& args, Workspace workspace);
+void relative_attention_decode(const Stream& stream, const RelativeAttentionArgs& args,
+                               Workspace workspace);
+void relative_attention_mma(const Stream& stream, const RelativeAttentionArgs& args,
+                            Workspace workspace);
 void sparse_attention_mma(const Stream& stream, const SparseAttentionArgs& args,
                           Workspace workspace);
 void patch_attention_mma(const Stream& stream, const PatchAttentionArgs& args, Workspace workspace);
@@ -36,6 +40,8 @@ inline std::vector<NamedLauncher> sm80_launchers(const Stream& stream) {
           bind("attention_mma", stream, attention_mma),
           bind("attention_wide", stream, attention_wide),
           bind("select_groups_mma", stream, select_groups_mma),
+          bind("relative_attention_decode", stream, relative_attention_decode),
+          bind("relative_attention_mma", stream, relative_attention_mma),
           bind("sparse_attention_mma", stream, sparse_attention_mma),
           bind("patch_attention_mma", stream, patch_attention_mma),
           bind("gated_delta_decode", stream, gated_delta_decode),

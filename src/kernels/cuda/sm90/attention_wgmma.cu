@@ -3,7 +3,7 @@
 // One warpgroup loads the KV blocks, converting a quantized cache on the way, and two compute 64
 // queries each. Those take turns at the tensor cores: one multiplies a KV block's keys and the
 // values of the block before, while the other does its softmax.
-#include "kernels/cuda/sm80/group_mask.h"
+#include "kernels/cuda/sm80/relative_bias.h"
 #include "kernels/cuda/sm90/kernels.h"
 #include "kernels/cuda/sm90/pipeline.cuh"
 #include "kernels/cuda/sm90/wgmma.cuh"
@@ -45,7 +45,7 @@ struct PrefillKernel {
       return tiles[column / 64].at(row, column % 64 / 8);
     }
   };
-  struct Shared {
+  struct Shared : Mask::Shared {
     HeadRows queries[2];
     HeadRows stages[kStages];
     // Two loads of a quantized cache before they are converted.
@@ -255,6 +255,7 @@ struct PrefillKernel {
     group_sync(kOwnBarrier + group, kWarpgroup);
 
     Running<kDim> running;
+    const auto bias = mask.start(shared, work, my_query, running);
     Floats4 scores[8];
     Words4 weights[4];
     PipelineState<kStages> taken;
@@ -295,6 +296,7 @@ struct PrefillKernel {
     const auto weigh = [&](int kv_block, uint32_t seen) {
       pin(scores);
       release_stage();
+      bias.add(kv_block * kKvBlockTokens, scores);
       if (kv_block >= unmasked_blocks || kv_block * kKvBlockTokens < last_window_start) {
         mask_scores(args.shape, scores, kv_block * kKvBlockTokens, positions);
       }
@@ -368,8 +370,10 @@ template <int kDim, Element kType>
 using DenseKernel = PrefillKernel<kDim, kType, NoMask>;
 template <int kDim, Element kType>
 using MaskedKernel = PrefillKernel<kDim, kType, GroupMask>;
+template <int kDim, Element kType>
+using BiasedKernel = PrefillKernel<kDim, kType, RelativeBias<kKvBlockTokens>>;
 
-template <template <int, Element> class Kernel, class Mask>
+template <template <int, Element> class Kernel, int kOnlySize = 0, class Mask>
 void launch_prefill(const Stream& stream, const AttentionArgs& args, Workspace workspace,
                     const Mask& mask) {
   const WidenedCache widened = widen_cache(stream, args, workspace);
@@ -380,15 +384,21 @@ void launch_prefill(const Stream& stream, const AttentionArgs& args, Workspace w
     return map_matrix(static_cast<const Bf16*>(cache), std::numeric_limits<int>::max(),
                       args.shape.head_dim, args.shape.head_dim, kKvBlockTokens);
   };
-  launch_splits<Kernel>(stream, args, workspace, widened,
-                        map(is_bf16 ? args.cache.keys : widened.keys),
-                        map(is_bf16 ? args.cache.values : widened.values), mask);
+  launch_splits<Kernel, kOnlySize>(stream, args, workspace, widened,
+                                   map(is_bf16 ? args.cache.keys : widened.keys),
+                                   map(is_bf16 ? args.cache.values : widened.values), mask);
 }
 
 }  // namespace
 
 void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace) {
   launch_prefill<DenseKernel>(stream, args, workspace, NoMask{});
+}
+
+void relative_attention_wgmma(const Stream& stream, const RelativeAttentionArgs& args,
+                              Workspace workspace) {
+  launch_prefill<BiasedKernel, kTunedRelativeHeadDim>(stream, args.dense, workspace,
+                                                      RelativeBias<kKvBlockTokens>{{}, args});
 }
 
 void sparse_attention_wgmma(const Stream& stream, const SparseAttentionArgs& args,

@@ -10,6 +10,8 @@ void linear_wgmma_fp8(const Stream& stream, const LinearArgs& args, Workspace wo
 void expert_wgmma(const Stream& stream, const ExpertLinearArgs& args, Workspace workspace);
 void attention_decode_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
 void attention_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
+void relative_attention_wgmma(const Stream& stream, const RelativeAttentionArgs& args,
+                              Workspace workspace);
 void sparse_attention_wgmma(const Stream& stream, const SparseAttentionArgs& args,
                             Workspace workspace);
 void attention_wide_wgmma(const Stream& stream, const AttentionArgs& args, Workspace workspace);
@@ -24,6 +26,7 @@ inline std::vector<NamedLauncher> sm90_launchers(const Stream& stream) {
           bind("expert_wgmma", stream, expert_wgmma),
           bind("attention_decode_wgmma", stream, attention_decode_wgmma),
           bind("attention_wgmma", stream, attention_wgmma),
+          bind("relative_attention_wgmma", stream, relative_attention_wgmma),
           bind("sparse_attention_wgmma", stream, sparse_attention_wgmma),
           bind("attention_wide_wgmma", stream, attention_wide_wgmma),
           bind("patch_attention_wgmma", stream, patch_attention_wgmma),

@@ -1,0 +1,54 @@
+// A layer's experts in one quantized stack [experts, rows, cols], with `_scale` beside it.
+//
+// In NVFP4 the stack is U8 with half the columns, its scales are E4M3, and an expert's global scale
+// is `_amax`[expert] / `_outer_scale_denominator`. In MXFP8 it is E4M3, and its scales are U8.
+#include "base/error.h"
+#include "checkpoint/formats/reader.h"
+#include "checkpoint/tensor_values.h"
+
+namespace nybble {
+namespace {
+
+bool recognizes_scaled_stack(const StoredMatrix& matrix) { return matrix.in_scaled_stack(); }
+
+WeightFormat describe_scaled_stack(const StoredMatrix& matrix) {
+  const int experts = matrix.stack.value_or(StackSlice{}).experts;
+  const Tensor& values = matrix.use_stack("");
+  const Tensor& scales = matrix.use_stack("_scale");
+  const bool is_nvfp4 = values.dtype == Dtype::u8 && scales.dtype == Dtype::e4m3;
+  if (!is_nvfp4 && (values.dtype != Dtype::e4m3 || scales.dtype != Dtype::u8)) {
+    fail(
+        "tensor {} is {} with {} scales, which is neither NVFP4 nor MXFP8; use a checkpoint whose "
+        "experts are in one of those, or in 16 bits",
+        values.name, values.dtype_name, scales.dtype_name);
+  }
+  const int group = is_nvfp4 ? kNvfp4Group : kMxfp8Group;
+  expect_width(matrix, is_nvfp4 ? "NVFP4" : "MXFP8", group);
+  expect_shape(values, {experts, matrix.size_n, matrix.size_k / (is_nvfp4 ? 2 : 1)});
+  expect_shape(scales, {experts, matrix.size_n, matrix.size_k / group});
+  if (!is_nvfp4) return scaled_fp8_weights(kFp8Block);
+  expect_float(matrix.use_stack("_amax"));
+  expect_shape(matrix.use_stack("_amax"), {experts});
+  expect_scalar(matrix.use_stack("_outer_scale_denominator"));
+  return kNvfp4A16Weights;
+}
+
+WeightPart read_scaled_stack(const StoredMatrix& matrix, const WeightFormat& format) {
+  const StackSlice place = matrix.stack.value_or(StackSlice{});
+  const Tensor values = expert_of(matrix.use_stack(""), place);
+  const Tensor scales = expert_of(matrix.use_stack("_scale"), place);
+  if (format.element == Element::e4m3) return convert_mxfp8(values, scales);
+  expect_valid_block_scales(scales);
+  return {.values = values.bytes.data(),
+          .scales = scales.bytes.data(),
+          .global_scale = weight_scale_of(expert_of(matrix.use_stack("_amax"), place)) /
+                          divisor_of(matrix.use_stack("_outer_scale_denominator")),
+          .owner = lease_pages({values, scales})};
+}
+
+}  // namespace
+
+const FormatReader kScaledStackReader{recognizes_scaled_stack, describe_scaled_stack,
+                                      read_scaled_stack};
+
+}  // namespace nybble

@@ -1,0 +1,178 @@
+// Attention over depth, and the gate on a message. A block computes one row, which its threads hold
+// in registers for the norm. Neighboring blocks have the same token, and so the same sources.
+#include "kernels/gpu/activation.h"
+#include "kernels/gpu/kernels.h"
+#include "kernels/gpu/rms_norm.h"
+
+namespace nybble::gpu {
+namespace {
+
+// A thread's columns of a row, with zeros past its end.
+struct HeldRow {
+  static constexpr int kThreads = 256;
+  static constexpr int kQuads = kMaxDepthWidth / 4 / kThreads;
+
+  Floats4 quads[kQuads] = {};
+
+  NYBBLE_DEVICE static int column(int quad) { return (quad * kThreads + thread_index()) * 4; }
+
+  // Null stands for ones.
+  NYBBLE_DEVICE static HeldRow of(const float* row, int width) {
+    HeldRow held;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kQuads; ++i) {
+      if (column(i) >= width) continue;
+      held.quads[i] = row != nullptr ? load<Floats4>(row + column(i)) : Floats4{{1, 1, 1, 1}};
+    }
+    return held;
+  }
+
+  NYBBLE_DEVICE float dot(const HeldRow& other) const {
+    float sum = 0;
+    NYBBLE_UNROLL
+    for (int i = 0; i < 4 * kQuads; ++i) sum += quads[i / 4][i % 4] * other.quads[i / 4][i % 4];
+    return sum;
+  }
+
+  // Returns what it multiplied by, apart from the weight.
+  template <class Args>
+  NYBBLE_DEVICE float write_normed(const Args& args, const HeldRow& weight,
+                                   RowSquares<kThreads>& squares, Bf16* out) const {
+    squares.add(dot(*this));
+    block_sync();
+    const float scale = squares.scale(args);
+    NYBBLE_UNROLL
+    for (int i = 0; i < kQuads; ++i) {
+      if (column(i) < args.width)
+        store(out + column(i), normed_quad(quads[i], scale, weight.quads[i]));
+    }
+    return scale;
+  }
+};
+
+// All sources are fetched at once, and stay in registers.
+template <int kSources>
+struct AttendDepthKernel {
+  static constexpr int kThreads = HeldRow::kThreads;
+  struct Shared {
+    Floats2 sums[kThreads / kWaveLanes][kSources];  // of squares, and of products with the query
+    RowSquares<kThreads> squares;
+  };
+
+  AttendDepthArgs args;
+
+  // Lane s of each wave gets what source s is multiplied by.
+  NYBBLE_DEVICE float lane_factor(const Shared& shared, int count) const {
+    const int source = thread_index() % kWaveLanes;
+    Floats2 total = {};
+    NYBBLE_UNROLL
+    for (const auto& of_wave : shared.sums) {
+      const Floats2 part = of_wave[min(source, count - 1)];
+      total = {{total[0] + part[0], total[1] + part[1]}};
+    }
+    const auto width = static_cast<float>(args.width);
+    const float scale = inverse_sqrt(total[0] / width + kSourceEpsilon);
+    const float score = total[1] * scale * inverse_sqrt(width);
+    float best = score;
+    NYBBLE_UNROLL
+    for (int mask = 1; mask < kMaxDepthSources; mask *= 2)
+      best = fmaxf(best, shuffle_xor(best, mask));
+    const float share = source < count ? fast_exp(score - best) : 0.0F;
+    return share * scale / fmaxf(lane_sum<kMaxDepthSources>(share), 1);
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const int token = block_x() / args.count;
+    const int index = block_x() % args.count;
+    const DepthRead& read = args.reads[index];
+    const HeldRow query = HeldRow::of(read.query, args.width);
+    const HeldRow weight = HeldRow::of(read.weight, args.width);
+    pdl_wait();
+    const int row = args.gather != nullptr ? args.gather[token] : token;
+    HeldRow sources[kSources];
+    NYBBLE_UNROLL
+    for (int s = 0; s < kSources; ++s) {
+      if (s < read.count)
+        sources[s] = HeldRow::of(row_of(read.sources[s], row, args.stride), args.width);
+    }
+    NYBBLE_UNROLL
+    for (int s = 0; s < kSources; ++s) {
+      const Floats2 sums{{lane_sum(sources[s].dot(sources[s])), lane_sum(sources[s].dot(query))}};
+      if (thread_index() % kWaveLanes == 0) shared.sums[thread_index() / kWaveLanes][s] = sums;
+    }
+    block_sync();
+
+    const float own_factor = lane_factor(shared, read.count);
+    HeldRow mix;
+    NYBBLE_UNROLL
+    for (int s = 0; s < kSources; ++s) {
+      const float factor = shuffle(own_factor, s);
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4 * HeldRow::kQuads; ++i)
+        mix.quads[i / 4][i % 4] += factor * sources[s].quads[i / 4][i % 4];
+    }
+    const float scale =
+        mix.write_normed(args, weight, shared.squares, row_of(read.out, token, args.out_stride));
+    if (read.size != nullptr && thread_index() == 0)
+      *row_of(read.size, token, args.size_stride) = 1 / scale;
+    if (args.cleared == nullptr || index != 0) return;
+    for (int column = thread_index() * 4; column < args.width; column += kThreads * 4)
+      store(row_of(args.cleared, token, args.stride) + column, Floats4{});
+  }
+};
+
+struct GateMessagesKernel {
+  static constexpr int kThreads = HeldRow::kThreads;
+  using Shared = RowSquares<kThreads>;
+
+  GateMessagesArgs args;
+
+  NYBBLE_DEVICE static float at(const Words2& quad, int index) {
+    return index % 2 == 0 ? low_bf16(quad[index / 2]) : high_bf16(quad[index / 2]);
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const int token = block_x() / args.count;
+    const MessageGate& gate = args.gates[block_x() % args.count];
+    const HeldRow weight = HeldRow::of(gate.weight, args.width);
+    pdl_wait();
+    const auto sizes = load<Floats2>(row_of(gate.sizes, token, args.size_stride));
+    Words2 pairs[HeldRow::kQuads][2] = {};
+    Words2 logits[HeldRow::kQuads][2] = {};
+    NYBBLE_UNROLL
+    for (int i = 0; i < 2 * HeldRow::kQuads; ++i) {
+      if (HeldRow::column(i / 2) >= args.width) continue;
+      const int column = i % 2 * args.width + HeldRow::column(i / 2);
+      pairs[i / 2][i % 2] = load<Words2>(row_of(gate.pair, token, args.stride) + column);
+      logits[i / 2][i % 2] = load<Words2>(row_of(gate.logits, token, args.stride) + column);
+    }
+    HeldRow sum;
+    NYBBLE_UNROLL
+    for (int i = 0; i < HeldRow::kQuads; ++i) {
+      if (HeldRow::column(i) >= args.width) continue;
+      NYBBLE_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        sum.quads[i][j] = (1 - quick_tanh(at(logits[i][0], j))) * sizes[0] * at(pairs[i][0], j) +
+                          quick_tanh(at(logits[i][1], j)) * sizes[1] * at(pairs[i][1], j);
+      }
+    }
+    sum.write_normed(args, weight, shared, row_of(gate.out, token, args.out_stride));
+  }
+};
+
+}  // namespace
+
+void attend_depth(const Stream& stream, const AttendDepthArgs& args, Workspace /*workspace*/) {
+  int sources = 0;
+  for (int i = 0; i < args.count; ++i) sources = max(sources, args.reads[i].count);
+  const Grid grid{args.num_tokens * args.count};
+  if (sources <= 3) return launch(stream, grid, AttendDepthKernel<3>{args});
+  if (sources <= 5) return launch(stream, grid, AttendDepthKernel<5>{args});
+  launch(stream, grid, AttendDepthKernel<kMaxDepthSources>{args});
+}
+
+void gate_messages(const Stream& stream, const GateMessagesArgs& args, Workspace /*workspace*/) {
+  launch(stream, {args.num_tokens * args.count}, GateMessagesKernel{args});
+}
+
+}  // namespace nybble::gpu
