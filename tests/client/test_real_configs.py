@@ -81,19 +81,20 @@ def test_a_newer_family_is_planned_for_each_kind_of_card(published, name):
         assert memory["fits"], gpu
 
 
-@pytest.mark.parametrize(
-    ("name", "kernel", "reason"),
-    [
-        ("openai--gpt-oss-120b", "attention_wgmma", "sinks"),
-        ("openai--gpt-oss-120b", "expert_wgmma", "biases"),
-        ("nvidia--Gemma-4-31B-IT-NVFP4", "linear_wgmma", "geglu"),
-        ("nvidia--Gemma-4-31B-IT-NVFP4", "attention_decode", "512"),
-        ("nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4", "expert_wgmma", "relu2"),
-    ],
-)
-def test_a_kernel_names_the_feature_that_it_lacks(published, name, kernel, reason):
-    result = nybble("explain", published / "next-configs" / name, "--device", "h200", "--verbose")
-    assert any(kernel in line and reason in line for line in result.stdout.splitlines())
+@pytest.mark.parametrize("name", NEWER_PLANS)
+def test_a_newer_family_gets_hoppers_own_kernels(published, name):
+    plan = explain(published / "next-configs" / name, "--device", "h200", "-sc", "none")
+    for layer in plan["layers"]:
+        names = [kernel["name"] for kernel in layer["kernels"]]
+        assert not any(each.endswith("_plain") for each in names), layer
+        if layer["op"] in ("attention", "expert_linear"):
+            assert names[-1].endswith("_wgmma"), layer
+
+
+def test_a_kernel_names_the_feature_that_it_lacks(published):
+    gemma = published / "next-configs/nvidia--Gemma-4-31B-IT-NVFP4"
+    lines = nybble("explain", gemma, "--device", "h200", "--verbose").stdout.splitlines()
+    assert any("attention_decode" in line and "512" in line for line in lines)
 
 
 @pytest.mark.parametrize("name", REFUSALS)
