@@ -124,6 +124,18 @@ TEST(RanksServe, OffloadedExpertsWithDrafts) {
   EXPECT_GT(offloaded.backends[1]->side_copies, 0);
 }
 
+TEST(RanksServe, DraftsOnSeveralStreamsWithSparseAttention) {
+  EngineOptions options = mixture_on_two();
+  options.model = fixture("qwen4");
+  Engine plain(options);
+  options.speculation.method = Speculation::mtp;
+  const WatchedRanks drafting(options);
+  drafting.engine->fix_drafts(FixedDrafts{});
+  const Request request = greedy(random_prompt(40, 1), 12);
+  expect_identical(run(*drafting.engine, request), run(plain, request));
+  EXPECT_GT(drafting.engine->stats().drafts.drafted, 0);
+}
+
 class RankTiers : public ::testing::Test {
  protected:
   RankTiers() {

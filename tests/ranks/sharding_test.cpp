@@ -71,6 +71,7 @@ struct Widened {
   const char* name;
   const char* changes;
   KvFormat cache = kBf16Kv;
+  double rounding = 0.0035;  // less where the layers weigh less
 };
 
 constexpr Widened kWidened[] = {
@@ -90,8 +91,9 @@ constexpr Widened kWidened[] = {
          "moe_intermediate_size": 128, "shared_expert_intermediate_size": 272})"},
     {"qwen4-nvfp4",
      R"({"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_key_heads": 2,
-         "linear_num_value_heads": 8, "moe_intermediate_size": 128,
-         "shared_expert_intermediate_size": 128})"},
+         "linear_num_value_heads": 8, "moe_intermediate_size": 768,
+         "shared_expert_intermediate_size": 768})",
+     kBf16Kv, 0.0005},
     {"gpt-oss-mxfp4",
      R"({"num_attention_heads": 16, "num_key_value_heads": 2, "intermediate_size": 288})"},
     {"gemma4-moe-nvfp4",
@@ -137,7 +139,7 @@ class ManyRanks : public ::testing::TestWithParam<Widened> {};
 
 // By the median, since a rounding may send a token to another expert.
 TEST_P(ManyRanks, MatchOneRankUntilATermIsLost) {
-  constexpr double kRounding = 0.0035;
+  const double rounding = GetParam().rounding;
   const EngineOptions options = widened_options(GetParam());
   const bool has_experts = ModelSpec(options.model, options).needs().offloadable.has_value();
   const auto scores = [&](const WatchedRanks& ranks, int lost = -1) {
@@ -157,9 +159,9 @@ TEST_P(ManyRanks, MatchOneRankUntilATermIsLost) {
   for (const int ranks : {3, 4, 8}) {
     SCOPED_TRACE(ranks);
     const WatchedRanks many(on_ranks(options, ranks));
-    EXPECT_LT(median_error(scores(many)), kRounding);
+    EXPECT_LT(median_error(scores(many)), rounding);
     if (ranks < 8) continue;
-    for (const int lost : {0, 1, 2}) EXPECT_GT(median_error(scores(many, lost)), kRounding) << lost;
+    for (const int lost : {0, 1, 2}) EXPECT_GT(median_error(scores(many, lost)), rounding) << lost;
   }
 }
 
