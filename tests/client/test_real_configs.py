@@ -109,6 +109,7 @@ def test_an_unsupported_model_is_refused_by_name(configs, name):
         ("qwen3.5-27b-awq", "rtx5090", {"FP16", AWQ}, 20.08),
         ("qwen3.5-35b-a3b-awq", "rtx5090", {"FP16", AWQ}, 22.82),
         ("qwen4-35b-a3b-nvfp4", "rtx5090", {"BF16", "NVFP4 W4A4"}, 24.30),
+        ("inkling2-mini-nvfp4", "rtx5090", {"BF16", "NVFP4 W4A16", "FP8 W8A16 by 128"}, 18.9),
         ("llama-70b-nvfp4", "h100", {"BF16", "NVFP4 W4A4"}, 42.71),
     ],
 )

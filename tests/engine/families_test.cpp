@@ -111,7 +111,8 @@ std::string without_dashes(const ::testing::TestParamInfo<const char*>& test) {
 INSTANTIATE_TEST_SUITE_P(All, EachFamily,
                          ::testing::Values("gpt-oss-mxfp4", "gemma4-unified", "gemma4-nvfp4",
                                            "gemma4-moe-nvfp4", "nemotron-nvfp4",
-                                           "muse-glimmer-nvfp4", "qwen4-nvfp4"),
+                                           "muse-glimmer-nvfp4", "qwen4-nvfp4", "inkling2",
+                                           "inkling2-nvfp4"),
                          without_dashes);
 
 // Drafts are the true tokens but for every `period`-th, so steps take back all, some or none of

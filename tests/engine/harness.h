@@ -58,9 +58,9 @@ void expect_offloading_changes_nothing(EngineOptions options, int prompt_length,
                                        const std::function<std::unique_ptr<Backend>()>& open);
 
 // A fixture of each family that has operations of its own.
-inline constexpr const char* kFamilyFixtures[] = {"gpt-oss-mxfp4",      "gemma4-nvfp4",
-                                                  "gemma4-moe-nvfp4",   "nemotron-nvfp4",
-                                                  "muse-glimmer-nvfp4", "qwen4-nvfp4"};
+inline constexpr const char* kFamilyFixtures[] = {
+    "gpt-oss-mxfp4",      "gemma4-nvfp4", "gemma4-moe-nvfp4", "nemotron-nvfp4",
+    "muse-glimmer-nvfp4", "qwen4-nvfp4",  "inkling2-nvfp4"};
 
 // One thread, and small sizes.
 EngineOptions options_for(const std::filesystem::path& folder);

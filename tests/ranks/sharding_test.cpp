@@ -101,6 +101,8 @@ constexpr Widened kWidened[] = {
     {"nemotron-nvfp4",
      R"({"num_attention_heads": 8, "n_groups": 8, "mamba_num_heads": 16, "moe_intermediate_size": 144,
          "moe_shared_expert_intermediate_size": 208})"},
+    {"inkling2-nvfp4",
+     R"({"num_attention_heads": 8, "swa_num_attention_heads": 16, "intermediate_size": 1152})"},
     {"muse-glimmer-nvfp4", R"({"num_attention_heads": 16, "num_key_value_heads": 2})"},
 };
 

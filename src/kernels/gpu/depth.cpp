@@ -1,5 +1,7 @@
 // Attention over depth, and the gate on a message. A block computes one row, which its threads hold
 // in registers for the norm. Neighboring blocks have the same token, and so the same sources.
+#include <algorithm>
+
 #include "kernels/gpu/activation.h"
 #include "kernels/gpu/kernels.h"
 #include "kernels/gpu/rms_norm.h"
@@ -8,9 +10,11 @@ namespace nybble::gpu {
 namespace {
 
 // A thread's columns of a row, with zeros past its end.
+template <int kThreadCount, int kQuadCount>
 struct HeldRow {
-  static constexpr int kThreads = 256;
-  static constexpr int kQuads = kMaxDepthWidth / 4 / kThreads;
+  static constexpr int kThreads = kThreadCount;
+  static constexpr int kQuads = kQuadCount;
+  static constexpr int kWidth = 4 * kQuads * kThreads;
 
   Floats4 quads[kQuads] = {};
 
@@ -50,16 +54,22 @@ struct HeldRow {
   }
 };
 
-// All sources are fetched at once, and stay in registers.
-template <int kSources>
+// Registers decide how many blocks an SM runs, so the published width has a row of its own.
+using NarrowRow = HeldRow<192, 3>;
+using WidestRow = HeldRow<256, 4>;
+static_assert(WidestRow::kWidth == kMaxDepthWidth);
+
+// All sources are fetched at once, and stay in registers for a run of reads that share them.
+template <class Row, int kSources>
 struct AttendDepthKernel {
-  static constexpr int kThreads = HeldRow::kThreads;
+  static constexpr int kThreads = Row::kThreads;
   struct Shared {
     Floats2 sums[kThreads / kWaveLanes][kSources];  // of squares, and of products with the query
     RowSquares<kThreads> squares;
   };
 
   AttendDepthArgs args;
+  int run;
 
   // Lane s of each wave gets what source s is multiplied by.
   NYBBLE_DEVICE float lane_factor(const Shared& shared, int count) const {
@@ -81,48 +91,61 @@ struct AttendDepthKernel {
     return share * scale / fmaxf(lane_sum<kMaxDepthSources>(share), 1);
   }
 
-  NYBBLE_DEVICE void operator()(Shared& shared) const {
-    const int token = block_x() / args.count;
-    const int index = block_x() % args.count;
-    const DepthRead& read = args.reads[index];
-    const HeldRow query = HeldRow::of(read.query, args.width);
-    const HeldRow weight = HeldRow::of(read.weight, args.width);
-    pdl_wait();
-    const int row = args.gather != nullptr ? args.gather[token] : token;
-    HeldRow sources[kSources];
-    NYBBLE_UNROLL
-    for (int s = 0; s < kSources; ++s) {
-      if (s < read.count)
-        sources[s] = HeldRow::of(row_of(read.sources[s], row, args.stride), args.width);
-    }
+  NYBBLE_DEVICE Row mix(Shared& shared, const Row (&sources)[kSources], int count,
+                        const Row& query) const {
     NYBBLE_UNROLL
     for (int s = 0; s < kSources; ++s) {
       const Floats2 sums{{lane_sum(sources[s].dot(sources[s])), lane_sum(sources[s].dot(query))}};
       if (thread_index() % kWaveLanes == 0) shared.sums[thread_index() / kWaveLanes][s] = sums;
     }
     block_sync();
-
-    const float own_factor = lane_factor(shared, read.count);
-    HeldRow mix;
+    const float own_factor = lane_factor(shared, count);
+    Row sum;
     NYBBLE_UNROLL
     for (int s = 0; s < kSources; ++s) {
       const float factor = shuffle(own_factor, s);
       NYBBLE_UNROLL
-      for (int i = 0; i < 4 * HeldRow::kQuads; ++i)
-        mix.quads[i / 4][i % 4] += factor * sources[s].quads[i / 4][i % 4];
+      for (int i = 0; i < 4 * Row::kQuads; ++i)
+        sum.quads[i / 4][i % 4] += factor * sources[s].quads[i / 4][i % 4];
     }
-    const float scale =
-        mix.write_normed(args, weight, shared.squares, row_of(read.out, token, args.out_stride));
-    if (read.size != nullptr && thread_index() == 0)
-      *row_of(read.size, token, args.size_stride) = 1 / scale;
-    if (args.cleared == nullptr || index != 0) return;
+    return sum;
+  }
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    const int token = block_x() * run / args.count;
+    const int first = block_x() * run % args.count;
+    Row query = Row::of(args.reads[first].query, args.width);
+    Row weight = Row::of(args.reads[first].weight, args.width);
+    pdl_wait();
+    const int row = args.gather != nullptr ? args.gather[token] : token;
+    Row sources[kSources];
+    NYBBLE_UNROLL
+    for (int s = 0; s < kSources; ++s) {
+      if (s < args.reads[first].count)
+        sources[s] = Row::of(row_of(args.reads[first].sources[s], row, args.stride), args.width);
+    }
+    NYBBLE_UNROLL_BY(1)
+    for (int index = first; index < first + run; ++index) {
+      const DepthRead& read = args.reads[index];
+      if (index != first) {
+        query = Row::of(read.query, args.width);
+        weight = Row::of(read.weight, args.width);
+      }
+      const float scale =
+          mix(shared, sources, read.count, query)
+              .write_normed(args, weight, shared.squares, row_of(read.out, token, args.out_stride));
+      if (read.size != nullptr && thread_index() == 0)
+        *row_of(read.size, token, args.size_stride) = 1 / scale;
+    }
+    if (args.cleared == nullptr || first != 0) return;
     for (int column = thread_index() * 4; column < args.width; column += kThreads * 4)
       store(row_of(args.cleared, token, args.stride) + column, Floats4{});
   }
 };
 
+template <class Row>
 struct GateMessagesKernel {
-  static constexpr int kThreads = HeldRow::kThreads;
+  static constexpr int kThreads = Row::kThreads;
   using Shared = RowSquares<kThreads>;
 
   GateMessagesArgs args;
@@ -134,22 +157,22 @@ struct GateMessagesKernel {
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const int token = block_x() / args.count;
     const MessageGate& gate = args.gates[block_x() % args.count];
-    const HeldRow weight = HeldRow::of(gate.weight, args.width);
+    const Row weight = Row::of(gate.weight, args.width);
     pdl_wait();
     const auto sizes = load<Floats2>(row_of(gate.sizes, token, args.size_stride));
-    Words2 pairs[HeldRow::kQuads][2] = {};
-    Words2 logits[HeldRow::kQuads][2] = {};
+    Words2 pairs[Row::kQuads][2] = {};
+    Words2 logits[Row::kQuads][2] = {};
     NYBBLE_UNROLL
-    for (int i = 0; i < 2 * HeldRow::kQuads; ++i) {
-      if (HeldRow::column(i / 2) >= args.width) continue;
-      const int column = i % 2 * args.width + HeldRow::column(i / 2);
+    for (int i = 0; i < 2 * Row::kQuads; ++i) {
+      if (Row::column(i / 2) >= args.width) continue;
+      const int column = i % 2 * args.width + Row::column(i / 2);
       pairs[i / 2][i % 2] = load<Words2>(row_of(gate.pair, token, args.stride) + column);
       logits[i / 2][i % 2] = load<Words2>(row_of(gate.logits, token, args.stride) + column);
     }
-    HeldRow sum;
+    Row sum;
     NYBBLE_UNROLL
-    for (int i = 0; i < HeldRow::kQuads; ++i) {
-      if (HeldRow::column(i) >= args.width) continue;
+    for (int i = 0; i < Row::kQuads; ++i) {
+      if (Row::column(i) >= args.width) continue;
       NYBBLE_UNROLL
       for (int j = 0; j < 4; ++j) {
         sum.quads[i][j] = (1 - quick_tanh(at(logits[i][0], j))) * sizes[0] * at(pairs[i][0], j) +
@@ -160,19 +183,39 @@ struct GateMessagesKernel {
   }
 };
 
+// With so many tokens that the GPU is full anyway, a block takes all the reads of the same sources.
+int run_of_reads(const Stream& stream, const AttendDepthArgs& args) {
+  const auto shares = [&](int a, int b) {
+    const auto sources = [&](int i) {
+      return std::span(args.reads[i].sources, args.reads[i].count);
+    };
+    return std::ranges::equal(sources(a), sources(b));
+  };
+  int run = 1;
+  while (run < args.count && shares(0, run)) ++run;
+  bool is_regular = args.count % run == 0;
+  for (int i = 0; i < args.count; ++i) is_regular = is_regular && shares(i, i - i % run);
+  return is_regular && args.num_tokens >= stream.num_sms ? run : 1;
+}
+
 }  // namespace
 
 void attend_depth(const Stream& stream, const AttendDepthArgs& args, Workspace /*workspace*/) {
   int sources = 0;
   for (int i = 0; i < args.count; ++i) sources = max(sources, args.reads[i].count);
-  const Grid grid{args.num_tokens * args.count};
-  if (sources <= 3) return launch(stream, grid, AttendDepthKernel<3>{args});
-  if (sources <= 5) return launch(stream, grid, AttendDepthKernel<5>{args});
-  launch(stream, grid, AttendDepthKernel<kMaxDepthSources>{args});
+  const int run = run_of_reads(stream, args);
+  const Grid grid{args.num_tokens * args.count / run};
+  if (args.width > NarrowRow::kWidth || sources > 5)
+    return launch(stream, grid, AttendDepthKernel<WidestRow, kMaxDepthSources>{args, run});
+  if (sources > 3) return launch(stream, grid, AttendDepthKernel<NarrowRow, 5>{args, run});
+  launch(stream, grid, AttendDepthKernel<NarrowRow, 3>{args, run});
 }
 
 void gate_messages(const Stream& stream, const GateMessagesArgs& args, Workspace /*workspace*/) {
-  launch(stream, {args.num_tokens * args.count}, GateMessagesKernel{args});
+  const Grid grid{args.num_tokens * args.count};
+  if (args.width > NarrowRow::kWidth)
+    return launch(stream, grid, GateMessagesKernel<WidestRow>{args});
+  launch(stream, grid, GateMessagesKernel<NarrowRow>{args});
 }
 
 }  // namespace nybble::gpu

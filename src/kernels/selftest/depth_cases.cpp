@@ -14,8 +14,8 @@ void expect_normed_row(Buffer& out, int token, int column, const reference::Norm
     out.expect(token, column++, value, kDepthError * (spread + std::abs(value)));
 }
 
-// Read i has sources - i of them, or one. With `pairs` the reads are as a message gate takes them,
-// and otherwise as a head does.
+// Each three reads have the same sources, and the next three one fewer. With `pairs` the reads are
+// as a message gate takes them, and otherwise as a head does.
 void prepare_attend_depth(int width, int num_tokens, int sources, int reads, bool pairs,
                           Trial& trial, Random& random, const Precision& /*precision*/) {
   const int rows = num_tokens + 2;
@@ -48,12 +48,12 @@ void prepare_attend_depth(int width, int num_tokens, int sources, int reads, boo
     if (!pairs) args.gather = at(gather);
     for (int i = 0; i < reads; ++i) {
       DepthRead& read = args.reads[i];
-      read = {.count = std::max(sources - i, 1),
+      read = {.count = sources - i / kMaxMessages,
               .query = floats(queries) + i * width,
               .weight = pairs ? nullptr : floats(weights) + i * width,
               .out = static_cast<Bf16*>(at(out)) + i * width,
               .size = pairs ? floats(sizes) + i : nullptr};
-      for (int s = 0; s < read.count; ++s) read.sources[s] = at(*inputs[(i + s) % sources]);
+      for (int s = 0; s < read.count; ++s) read.sources[s] = at(*inputs[i / kMaxMessages + s]);
     }
     return args;
   };
@@ -106,7 +106,7 @@ void prepare_gate_messages(int width, int num_tokens, int gates, Trial& trial, R
 
 Case make_attend_depth(int width, int num_tokens, int sources, int reads, bool pairs) {
   return {format_text("c{}-r{}-{}of{}{}", width, num_tokens, reads, sources, pairs ? "-pairs" : ""),
-          AttendDepthProblem{width}, num_tokens, num_tokens * reads < 100,
+          AttendDepthProblem{width}, num_tokens, num_tokens * width < 10000,
           std::bind_front(prepare_attend_depth, width, num_tokens, sources, reads, pairs)};
 }
 
@@ -130,6 +130,7 @@ void add_cases<AttendDepthProblem>(std::vector<Case>& cases) {
     cases.push_back(make_attend_depth(40, 5, 3, 3, pairs));
     cases.push_back(make_attend_depth(kMaxDepthWidth, 2, kMaxDepthSources, 1, pairs));
     cases.push_back(make_attend_depth(1032, 300, 4, 2, pairs));
+    cases.push_back(make_attend_depth(24, 200, 3, pairs ? kMaxDepthReads : 4, pairs));
   }
 }
 

@@ -8,7 +8,7 @@
 namespace nybble {
 namespace {
 
-// A DepthRead, by ids. With `sizes`, it writes one half of a pair.
+// A DepthRead, by ids. With `sizes`, it writes one half of a pair, and all first halves come first.
 struct PlannedRead {
   std::vector<Value> sources;
   VectorId query;
@@ -30,6 +30,7 @@ void attend_depth(Graph& g, const Module& module, const std::vector<PlannedRead>
   }
   if (sizes) node.writes.push_back(*sizes);
   if (cleared) node.writes.push_back(*cleared);
+  const int pairs = static_cast<int>(reads.size()) / 2;
   node.bind = [=](const Binding& at) {
     AttendDepthArgs args{.gather = gathers ? at.step.gather : nullptr,
                          .epsilon = epsilon,
@@ -41,10 +42,11 @@ void attend_depth(Graph& g, const Module& module, const std::vector<PlannedRead>
                          .size_stride = sizes ? sizes->stride() : 0};
     for (const PlannedRead& read : reads) {
       DepthRead& bound = args.reads[args.count];
-      bound = {.query = at.vector(read.query),
-               .weight = at.vector(read.weight),
-               .out = at.value<Bf16>(read.out) + read.half * first.width,
-               .size = sizes ? at.value<float>(*sizes) + args.count : nullptr};
+      bound = {
+          .query = at.vector(read.query),
+          .weight = at.vector(read.weight),
+          .out = at.value<Bf16>(read.out) + read.half * first.width,
+          .size = sizes ? at.value<float>(*sizes) + 2 * (args.count % pairs) + read.half : nullptr};
       for (const Value source : read.sources)
         bound.sources[bound.count++] = at.value<float>(source);
       ++args.count;
@@ -81,16 +83,14 @@ std::vector<Value> DepthStream::read(const Module& module, std::span<const Depth
     const Value out =
         outs.emplace_back(g_.add_value(Scalar::bf16, (has_messages() ? 2 : 1) * width_));
     reads.push_back({sources(), add_query(input.query), std::nullopt, out});
-    if (has_messages()) {
-      reads.push_back({messages_, add_query(input.message_query), std::nullopt, out, 1});
-    } else {
-      reads.back().weight = norm_weight(g_, input.norm, width_, norm_);
-    }
+    if (!has_messages()) reads.back().weight = norm_weight(g_, input.norm, width_, norm_);
   }
   if (!has_messages()) {
     attend_depth(g_, module, reads, norm_.epsilon, std::nullopt, cleared);
     return outs;
   }
+  for (size_t i = 0; i < inputs.size(); ++i)
+    reads.push_back({messages_, add_query(inputs[i].message_query), std::nullopt, outs[i], 1});
   const Value sizes = g_.add_value(Scalar::f32, kMaxDepthReads);
   attend_depth(g_, module, reads, norm_.epsilon, sizes, cleared);
   return gate(module, inputs, outs, sizes);

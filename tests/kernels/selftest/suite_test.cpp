@@ -290,6 +290,22 @@ TEST(Suite, CatchesADeferredUpdateThatIsLostOrAppliedTwice) {
               HasSubstr("state: "));
 }
 
+TEST(Suite, CatchesARelativeBiasThatIsOneTokenOff) {
+  const auto fault = [](int skipped, int dropped) {
+    const auto faulty = [=](RelativeAttentionArgs args, auto launch) {
+      args.profiles += skipped * kRelativeRank;
+      args.extent -= dropped;
+      launch(args);
+    };
+    return run_faulty<RelativeAttentionArgs>("relative_attention", "d128-gated-bf16-bias90-ragged",
+                                             faulty)
+        .detail;
+  };
+  EXPECT_EQ(fault(0, 0), "");
+  EXPECT_THAT(fault(0, 1), HasSubstr("out: "));
+  EXPECT_THAT(fault(1, 1), HasSubstr("out: "));
+}
+
 TEST(Suite, CatchesEachFilterOfTheSamplerWhenItIsALittleOff) {
   using Change = void (*)(SampleSettings&);
   int index = 0;
@@ -337,6 +353,10 @@ TEST(SelfCheck, PassesEveryCpuKernelAndFailsOneThatDoesNothing) {
       if constexpr (requires { each.route; }) each.route = {256, 8, true};
       if constexpr (requires { each.shape.window; }) each.shape = {24, 4, 256, 64, true};
       if constexpr (requires { each.shape.key_heads; }) each.shape = {16, 48};
+      if constexpr (std::is_same_v<P, AttendDepthProblem>) each.width = 2304;
+      if constexpr (std::is_same_v<P, GateMessagesProblem>) each.width = 2304;
+      if constexpr (std::is_same_v<P, ConvolveHeadsProblem>) each.shape = {24, 8, 128, true};
+      if constexpr (std::is_same_v<P, RelativeAttentionProblem>) each.shape = {{24, 8, 128}, 1024};
       if constexpr (std::is_same_v<P, PatchifyProblem>) each.shape = {16, 2, 48, 1152};
       if constexpr (std::is_same_v<P, PatchAttentionProblem>) each.shape = {16, 72};
       if constexpr (std::is_same_v<P, NormHeadsProblem>) each.shape = {16, 72};
