@@ -217,9 +217,11 @@ class InklingLayers {
     ExpertsSpec spec = specs_.experts;
     spec.choice_bias = {
         (mlp / "gate.bias").full(), {spec.route.routed}, [](float draw) { return 0.01F * draw; }};
-    const Value scores = linear(
-        g_, mlp, x,
-        {.parts = {{"gate", spec.route.routed}}, .dtype = OutputType::f32, .role = Role::router});
+    const Value scores = linear(g_, mlp, x,
+                                {.parts = {{"gate", spec.route.routed}},
+                                 .dtype = OutputType::f32,
+                                 .role = Role::router,
+                                 .bias_is_read_elsewhere = true});
     return g_.add(zeros, capped_experts(g_, mlp / "experts", x, scores, spec,
                                         {specs_.caps, "w13_weight", "w2_weight"}));
   }

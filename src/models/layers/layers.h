@@ -110,7 +110,8 @@ struct LinearSpec {
     int all = 0;
   };
   Inputs inputs;
-  bool is_bare = false;  // as in Matrix
+  bool is_bare = false;                 // as in Matrix
+  bool bias_is_read_elsewhere = false;  // as a router's is, if it only chooses
 };
 std::vector<Matrix> matrices_of(const Module& owner, int size_k, const LinearSpec& spec);
 inline SmallTensor bias_of(const Matrix& matrix) {

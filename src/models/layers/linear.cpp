@@ -133,7 +133,7 @@ std::vector<Matrix> matrices_of(const Module& owner, int size_k, const LinearSpe
                         .size_n = spec.parts[part].size_n,
                         .size_k = std::max(size_k, spec.inputs.all),
                         .role = spec.role,
-                        .has_bias = spec.bias,
+                        .has_bias = spec.bias || spec.bias_is_read_elsewhere,
                         .fused = modules.size() > 1 ? modules : std::vector<std::string>{},
                         .kernel = spec.kernel,
                         .is_bare = spec.is_bare,

@@ -356,7 +356,6 @@ TEST(SelfCheck, PassesEveryCpuKernelAndFailsOneThatDoesNothing) {
       if constexpr (std::is_same_v<P, AttendDepthProblem>) each.width = 2304;
       if constexpr (std::is_same_v<P, GateMessagesProblem>) each.width = 2304;
       if constexpr (std::is_same_v<P, ConvolveHeadsProblem>) each.shape = {24, 8, 128, true};
-      if constexpr (std::is_same_v<P, RelativeAttentionProblem>) each.shape = {{24, 8, 128}, 1024};
       if constexpr (std::is_same_v<P, PatchifyProblem>) each.shape = {16, 2, 48, 1152};
       if constexpr (std::is_same_v<P, PatchAttentionProblem>) each.shape = {16, 72};
       if constexpr (std::is_same_v<P, NormHeadsProblem>) each.shape = {16, 72};
