@@ -7,14 +7,14 @@
 namespace nybble {
 
 Value Graph::as_term(Value branch) {
-  values_[branch.id].is_term = !shard().is_whole();
+  values_[branch.id].is_term = sums_ && !shard().is_whole();
   return branch;
 }
 
 // The stage's last all_reduce can leave its branch cleared, which saves a launch.
 Value Graph::add_accumulator(const std::string& name, int width) {
   const Value value = as_term(add_value(Scalar::f32, width));
-  if (shard().is_whole()) return value;
+  if (!values_[value.id].is_term) return value;
   for (Node& node : std::views::reverse(nodes_)) {
     auto* sum = std::get_if<AllReduceProblem>(&node.problem);
     if (sum == nullptr) continue;

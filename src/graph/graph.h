@@ -116,6 +116,8 @@ class Graph {
   Checkpoint& checkpoint() const { return *checkpoint_; }
   KvFormat kv_format() const { return kv_format_; }
   Stage stage() const { return stage_; }
+  // For timing one rank: its terms then count as whole sums, which gives wrong results.
+  void leave_out_sums() { sums_ = false; }
   int rank() const { return shard_.rank; }
   // How the layers that are recorded now are shared. Every rank has a whole tower.
   Shard shard() const { return is_tower(stage_) ? Shard{} : shard_; }
@@ -200,6 +202,7 @@ class Graph {
   Checkpoint* checkpoint_;
   KvFormat kv_format_;
   Shard shard_;
+  bool sums_ = true;
   Stage stage_ = Stage::decoder;
   int rows_per_token_ = 1;
   int block_ = 0;

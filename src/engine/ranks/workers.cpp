@@ -1,6 +1,7 @@
 #include "engine/ranks/workers.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "base/error.h"
 #include "engine/ranks/rank_group.h"
@@ -9,11 +10,10 @@ namespace nybble {
 
 Ticket Workers::submit(const StepPlan& plan) {
   if (group_ == nullptr) return workers_.front()->submit(plan);
-  const auto copy = in_flight_.emplace_back(std::make_shared<const StepPlan>(plan));
-  const auto tickets = std::make_shared<std::vector<Ticket>>(workers_.size());
-  group_->run(
-      [this, copy, tickets](int rank) { (*tickets)[rank] = workers_[rank]->submit(*copy); });
-  return tickets->front();
+  const auto step = in_flight_.emplace_back(
+      std::make_shared<InFlight>(InFlight{plan, std::vector<Ticket>(workers_.size())}));
+  group_->run([this, step](int rank) { step->tickets[rank] = workers_[rank]->submit(step->plan); });
+  return step->tickets.front();
 }
 
 void Workers::submit_masks(std::span<const uint32_t> masks) {
@@ -36,14 +36,16 @@ void Workers::wait_for_decoder() {
 StepResults Workers::collect(Ticket ticket) {
   if (group_ == nullptr) return workers_.front()->collect(ticket);
   const auto results = std::make_shared<std::vector<StepResults>>(workers_.size());
-  group_->run(
-      [this, ticket, results](int rank) { (*results)[rank] = workers_[rank]->collect(ticket); });
+  const auto step = in_flight_.front();
+  if (ticket != step->tickets.front()) throw std::logic_error("a step is collected out of order");
+  group_->run([this, step, results](int rank) {
+    (*results)[rank] = workers_[rank]->collect(step->tickets[rank]);
+  });
   for (size_t rank = 1; rank < workers_.size(); ++rank) {
-    if (agree(*in_flight_.front(), results->front(), (*results)[rank])) continue;
+    if (agree(step->plan, results->front(), (*results)[rank])) continue;
     fail(
         "rank {} chose other tokens than rank 0, so a kernel or a device is at fault. Please "
-        "report "
-        "this, with the output of nybble selftest",
+        "report this, with the output of nybble selftest",
         rank);
   }
   in_flight_.pop_front();

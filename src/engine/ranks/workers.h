@@ -30,12 +30,18 @@ class Workers {
   bool has_graph_for(const StepPlan& plan) const { return workers_.front()->has_graph_for(plan); }
 
  private:
+  // Ranks with uneven shares may have warmed up in more steps or fewer, so their tickets differ.
+  struct InFlight {
+    StepPlan plan;
+    std::vector<Ticket> tickets;
+  };
+
   bool agree(const StepPlan& plan, const StepResults& first, const StepResults& other) const;
 
   std::vector<Worker*> workers_;
   RankGroup* group_;
   bool drafts_on_device_;
-  std::deque<std::shared_ptr<const StepPlan>> in_flight_;
+  std::deque<std::shared_ptr<InFlight>> in_flight_;
 };
 
 }  // namespace nybble

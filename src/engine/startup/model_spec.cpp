@@ -132,6 +132,7 @@ ModelSpec::ModelSpec(const ModelSpec& first, int rank)
 
 void ModelSpec::record_decoder() {
   graph_ = Graph(*checkpoint_, graph_.kv_format(), shard_);
+  if (options_.parallel.first_rank_alone) graph_.leave_out_sums();
   model_ = record_model(graph_);
   method_ = Speculation::none;
   tower_.reset();

@@ -13,6 +13,7 @@ namespace {
 constexpr int kSumThreads = 512;
 constexpr int kHeldQuads = 3;  // a thread's loads that cross the bus together
 constexpr int kLaneColumns = kHalfLaneBytes / sizeof(Bf16);
+using Held = Floats4[kHeldQuads];
 using SumShared = RowSquares<kSumThreads>;
 
 NYBBLE_DEVICE uint64_t pack_quad(const Floats4& values) {
@@ -43,53 +44,78 @@ struct SumRow {
     return pack_quad(load<Floats4>(at(static_cast<float*>(args.branch), quad)));
   }
 
-  // Returns the squares of the new residual.
-  NYBBLE_DEVICE float put(int quad, Floats4 sums) const {
-    auto* wide = static_cast<float*>(args.branch);
-    if (args.residual == nullptr) {
-      if (args.dtype == OutputType::f32) store(at(wide, quad), sums);
-      if (args.dtype == OutputType::bf16)
-        store(at(static_cast<Bf16*>(args.branch), quad), pack_quad(sums));
-      return 0;
+  // Of a thread's quads from `first` on. They are zeros if the matrix is null.
+  NYBBLE_DEVICE void fetch(const float* values, int first, Held& into) const {
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeldQuads; ++i) {
+      const int quad = first + i * kSumThreads;
+      into[i] = values != nullptr && quad < quads() ? load<Floats4>(values + 4 * quad) : Floats4{};
     }
-    const auto before = load<Floats4>(at(args.residual, quad));
+  }
+
+  NYBBLE_DEVICE void put(int quad, const Floats4& sums) const {
+    auto* wide = static_cast<float*>(args.branch);
+    if (args.residual != nullptr) {
+      store(at(args.residual, quad), sums);
+      if (args.clears_branch) store(at(wide, quad), Floats4{});
+    } else if (args.dtype == OutputType::f32) {
+      store(at(wide, quad), sums);
+    } else {
+      store(at(static_cast<Bf16*>(args.branch), quad), pack_quad(sums));
+    }
+  }
+
+  // Writes those quads, and returns their squares. The residual is added last.
+  template <class TermOf>
+  NYBBLE_DEVICE float add(int first, int terms, const TermOf& term_of, Held& results) const {
+    fetch(args.residual != nullptr ? at(args.residual, 0) : nullptr, first, results);
+    Held sums = {};
+    for (int term = 0; term < terms; term += 2) {
+      uint64_t words[2 * kHeldQuads] = {};
+      NYBBLE_UNROLL
+      for (int i = 0; i < 2 * kHeldQuads; ++i) {
+        const int quad = first + i % kHeldQuads * kSumThreads;
+        if (quad < quads() && term + i / kHeldQuads < terms)
+          words[i] = term_of(term + i / kHeldQuads, quad);
+      }
+      NYBBLE_UNROLL
+      for (int i = 0; i < 2 * kHeldQuads; ++i) add_quad(sums[i % kHeldQuads], words[i]);
+    }
     float squares = 0;
     NYBBLE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      sums[i] += before[i];
-      squares += sums[i] * sums[i];
+    for (int i = 0; i < kHeldQuads; ++i) {
+      NYBBLE_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        results[i][j] += sums[i][j];
+        squares += results[i][j] * results[i][j];
+      }
+      if (first + i * kSumThreads < quads()) put(first + i * kSumThreads, results[i]);
     }
-    store(at(args.residual, quad), sums);
-    if (args.clears_branch) store(at(wide, quad), Floats4{});
     return squares;
   }
 
-  // term_of(index, quad) is a word of one of the `terms` rows that are added.
+  // term_of(index, quad) is a word of one of the `terms` rows that are added. The first columns are
+  // added last, and so are still in registers for the norm, whose `weights` the caller has fetched.
   template <class TermOf>
-  NYBBLE_DEVICE void finish(int terms, const TermOf& term_of, SumShared& shared) const {
+  NYBBLE_DEVICE void finish(int terms, const TermOf& term_of, const Held& weights,
+                            SumShared& shared) const {
+    constexpr int kRoundQuads = kHeldQuads * kSumThreads;
     float squares = 0;
-    for (int first = thread_index(); first < quads(); first += kHeldQuads * kSumThreads) {
-      Floats4 sums[kHeldQuads] = {};
-      for (int term = 0; term < terms; ++term) {
-        uint64_t words[kHeldQuads] = {};
-        NYBBLE_UNROLL
-        for (int i = 0; i < kHeldQuads; ++i) {
-          if (first + i * kSumThreads < quads()) words[i] = term_of(term, first + i * kSumThreads);
-        }
-        NYBBLE_UNROLL
-        for (int i = 0; i < kHeldQuads; ++i) add_quad(sums[i], words[i]);
-      }
-      NYBBLE_UNROLL
-      for (int i = 0; i < kHeldQuads; ++i) {
-        if (first + i * kSumThreads < quads()) squares += put(first + i * kSumThreads, sums[i]);
-      }
-    }
+    Held results = {};
+    for (int round = (quads() - 1) / kRoundQuads; round >= 0; --round)
+      squares += add(round * kRoundQuads + thread_index(), terms, term_of, results);
     if (args.norm.out == nullptr) return;
 
     shared.add(squares);
     block_sync();
     const float scale = shared.scale(args.norm);
-    for (int quad = thread_index(); quad < quads(); quad += kSumThreads) {
+    NYBBLE_UNROLL
+    for (int i = 0; i < kHeldQuads; ++i) {
+      const int quad = thread_index() + i * kSumThreads;
+      if (quad < quads())
+        store(at(args.norm.out, quad), normed_quad(results[i], scale, weights[i]));
+    }
+    for (int quad = kRoundQuads + thread_index(); quad < quads(); quad += kSumThreads) {
       store(at(args.norm.out, quad), normed_quad(load<Floats4>(at(args.residual, quad)), scale,
                                                  load<Floats4>(args.norm.weight + 4 * quad)));
     }
@@ -97,10 +123,14 @@ struct SumRow {
   }
 };
 
+NYBBLE_DEVICE void fetch_norm_weights(const AllReduceArgs& args, Held& weights) {
+  SumRow{args, 0}.fetch(args.norm.out != nullptr ? args.norm.weight : nullptr, thread_index(),
+                        weights);
+}
+
 // Block b has the rows first_row + b, first_row + b + blocks and so on, below end_row.
 struct OneShotKernel {
   static constexpr int kThreads = kSumThreads;
-  static constexpr int kBlocksPerSm = 2;
   using Shared = SumShared;
 
   AllReduceArgs args;
@@ -111,6 +141,8 @@ struct OneShotKernel {
   int blocks;
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
+    Held weights;
+    fetch_norm_weights(args, weights);
     pdl_wait();
     const MailLane lane(mail);
     const int quads = args.width / 4;
@@ -128,7 +160,7 @@ struct OneShotKernel {
       const auto term_of = [&](int rank, int quad) {
         return rank == mail.rank ? sum.own_term(quad) : lane.receive<uint64_t>(rank, base + quad);
       };
-      sum.finish(mail.size, term_of, shared);
+      sum.finish(mail.size, term_of, weights, shared);
     }
   }
 };
@@ -144,12 +176,14 @@ struct MessageKernel {
   bool is_summed;
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
+    Held weights;
+    fetch_norm_weights(args, weights);
     pdl_wait();
     const SumRow sum{args, block_x()};
     uint64_t* words = row_of(message, block_x(), sum.quads());
     if (is_summed)
       return sum.finish(
-          1, [&](int /*term*/, int quad) { return words[quad]; }, shared);
+          1, [&](int /*term*/, int quad) { return words[quad]; }, weights, shared);
     for (int quad = thread_index(); quad < sum.quads(); quad += kThreads)
       words[quad] = sum.own_term(quad);
   }

@@ -54,18 +54,18 @@ struct LaneWriter {
     };
     // With few tokens each instruction here counts, so the common kinds have their own.
     const Activation activation = epilogue.activation;
-    if (kTiles == 1 && activation == Activation::swiglu) {
-      write_gated(Activation::swiglu);
-    } else if (kTiles == 1 && activation == Activation::none && !epilogue.is_f32()) {
-      write_ungated(Activation::none);
-    } else if (!epilogue.is_f32()) {
-      epilogue.is_gated() ? write_gated(activation) : write_ungated(activation);
-    } else if (!epilogue.accumulate) {
-      for_each(static_cast<float*>(out), 2,
-               [&](float* at, int n, int half) { *at = value(n, half); });
-    } else {
+    if (epilogue.accumulate) {
       for_each(static_cast<float*>(out), 2,
                [&](float* at, int n, int half) { add_in_place(at, value(n, half)); });
+    } else if (epilogue.is_f32()) {
+      for_each(static_cast<float*>(out), 2,
+               [&](float* at, int n, int half) { *at = value(n, half); });
+    } else if (kTiles == 1 && activation == Activation::swiglu) {
+      write_gated(Activation::swiglu);
+    } else if (kTiles == 1 && activation == Activation::none) {
+      write_ungated(Activation::none);
+    } else {
+      epilogue.is_gated() ? write_gated(activation) : write_ungated(activation);
     }
   }
 };

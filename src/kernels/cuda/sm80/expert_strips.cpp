@@ -104,7 +104,9 @@ struct ExpertStripKernel {
     const float global_scales[2] = {global_scale(lane() / 4), global_scale(lane() / 4 + 8)};
     const Floats4 total[1] = {acc};
     EpilogueWriter writer = tokens.writer_for(m_tile);
-    writer.epilogue.dtype = OutputType::bf16;  // It is so already, but now the compiler knows.
+    // These are so already, but now the compiler knows.
+    writer.epilogue.dtype = OutputType::bf16;
+    writer.epilogue.accumulate = false;
     writer.write_mma_tile(m_tile.first + first + lane() % 4 * 2, mma_tile() * kMmaRows + lane() / 4,
                           total, global_scales);
   }

@@ -12,7 +12,9 @@
 
 namespace nybble::gpu {
 
-template <TileCode kCode, Layout kLayout, bool kSmall>
+// kPlain is for the usual mixture, with SwiGLU, a softmax and no biases. At one token, the choices
+// among the other kinds would cost it 2%.
+template <TileCode kCode, Layout kLayout, bool kSmall, bool kPlain = false>
 struct ExpertVectorKernel {
   static constexpr int kThreads =
       (kSmall ? VectorBlock::kSmallWarps : VectorBlock::kExpertWarps) * 32;
@@ -43,8 +45,9 @@ struct ExpertVectorKernel {
   NYBBLE_DEVICE void find_expert(int& expert) const {
     const int lane = thread_index() % 32;
     if (route.logits != nullptr) {
-      const Choice choice =
-          choose_experts</*kWeighs=*/false>(route, row_of(route.logits, token(), route.stride));
+      const float* logits = row_of(route.logits, token(), route.stride);
+      const Choice choice = kPlain ? choose_experts</*kWeighs=*/false>(args.shape, logits)
+                                   : choose_experts</*kWeighs=*/false>(route, logits);
       if (lane == slot()) expert = choice.expert;
       return;
     }
@@ -63,7 +66,8 @@ struct ExpertVectorKernel {
     writer.out = row_of(args.out, assignment(), args.out_stride);
     // These are so already, but now the compiler knows.
     writer.tokens = 1;
-    writer.epilogue.dtype = OutputType::bf16;
+    writer.epilogue = {.activation = kPlain ? Activation::swiglu : args.activation};
+    if constexpr (kPlain) writer.bias = nullptr;
     VectorGemm gemm(stack, writer, block_x(), pipelines);
     const auto start = [&](int expert) {
       writer.select_expert(expert);
@@ -269,9 +273,19 @@ void gate_and_up(const Stream& stream, const ExpertLinearArgs& args) {
                                                                           blocks);
     }
   }
-  launch_assignments<ExpertVectorKernel<kCode, kLayout, false>>(
-      stream, args, VectorBlock(desc, 1, stream.streaming_bytes, /*experts=*/true),
-      VectorBlock::count(desc, max(sms_each, 1)));
+  const bool is_plain =
+      args.activation == Activation::swiglu && args.bias == nullptr && !args.shape.sigmoid;
+  constexpr bool kHasPlain = words_per_vec8(kCode) == 1;
+  (is_plain
+       ? launch_assignments<ExpertVectorKernel<kCode, kLayout, false, kHasPlain>>
+       : launch_assignments<ExpertVectorKernel<kCode, kLayout, false>>)(stream, args,
+                                                                        VectorBlock(
+                                                                            desc, 1,
+                                                                            stream.streaming_bytes,
+                                                                            /*experts=*/true),
+                                                                        VectorBlock::count(
+                                                                            desc,
+                                                                            max(sms_each, 1)));
 }
 
 template <TileCode kCode, Layout kLayout>

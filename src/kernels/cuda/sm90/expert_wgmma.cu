@@ -191,7 +191,9 @@ struct ExpertKernel : ExpertPlan {
     for (int i = 0; i < kTokens / 2; ++i) acc[i / 4][i % 4] *= scales[i % 4 / 2];
     EpilogueWriter bounded = writer;
     bounded.tokens = item.first + item.count;
-    bounded.epilogue.dtype = OutputType::bf16;  // It is so already, but now the compiler knows.
+    // These are so already, but now the compiler knows.
+    bounded.epilogue.dtype = OutputType::bf16;
+    bounded.epilogue.accumulate = false;
     bounded.select_expert(item.expert());
     const int row = item.row_tile() * kTileRows + thread_index() / 32 * kMmaRows + lane() / 4;
     if constexpr (kWide) {
