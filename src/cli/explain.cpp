@@ -20,6 +20,10 @@ constexpr std::string_view kEstimatesNote =
 // Such as "8 of 256 experts and the shared one".
 std::string experts_text(const RouteShape& route) {
   if (route.routed == 0) return "the shared expert";
+  if (route.is_partial()) {
+    return format_text("{} of {} experts (this rank has {})", route.top_k, route.whole().routed,
+                       route.routed);
+  }
   return format_text("{} of {} experts{}", route.top_k, route.routed,
                      route.shared ? " and the shared one" : "");
 }

@@ -66,7 +66,7 @@ struct Operation {
 // The share of the routed experts that at least one of that many tokens chooses, on average, if
 // they choose evenly.
 inline double share_of_experts_used(const RouteShape& shape, double tokens) {
-  return shape.routed == 0 ? 0 : 1 - std::pow(1 - 1.0 * shape.top_k / shape.routed, tokens);
+  return shape.routed == 0 ? 0 : 1 - std::pow(1 - 1.0 * shape.top_k / shape.whole().routed, tokens);
 }
 
 // Sizes are for each of an image's tokens. All are 0 without a tower.

@@ -187,6 +187,24 @@ TEST(Shares, MakeUpTheWholeModelAndLittleMore) {
   }
 }
 
+TEST(Shares, NarrowExpertsAreSharedOutWhole) {
+  const auto folder = fixture("configs/qwen3.5-35b-a3b-awq");
+  const auto first_experts = [&](int ranks, int rank) {
+    const ModelSpec first(folder, on_ranks({.dummy_weights = true}, ranks));
+    const ModelSpec spec(first, rank);
+    return std::ranges::find_if(spec.needs().operations,
+                                [](const Operation& operation) {
+                                  return operation.problem.is<ExpertLinearProblem>();
+                                })
+        ->problem.as<ExpertLinearProblem>();
+  };
+  EXPECT_EQ(first_experts(4, 3).weight.part_sizes[0], 128);
+  EXPECT_EQ(first_experts(4, 3).route.routed, 256);
+  EXPECT_EQ(first_experts(8, 3).weight.part_sizes[0], 512);
+  EXPECT_EQ(first_experts(8, 3).weight.experts, 32);
+  EXPECT_EQ(first_experts(8, 3).route.before, 96);
+}
+
 TEST(Shares, WhatIsTooNarrowIsRefusedByName) {
   const auto refusal = [](const char* name, const char* changes) {
     EngineOptions options = on_ranks(options_for(fixture(name)), 4);

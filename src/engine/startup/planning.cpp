@@ -179,7 +179,7 @@ void describe_plan(const ModelNeeds& needs, const Plan& plan, EngineInfo& info) 
     work.routed_expert_bytes += routed_bytes;
     work.weight_bytes_per_step += bytes - routed_bytes;
     if (operation.scope == TokenScope::logits) continue;
-    const int matrices_per_token = problem.is<LinearProblem>() ? 1 : problem.route().slots();
+    const double matrices_per_token = problem.is<LinearProblem>() ? 1 : held_slots(problem.route());
     const KernelInfo& kernel = plan.selections[index].kernel_for(memory.max_num_batched_tokens);
     const double flops = 2.0 * operation.count * matrices_per_token * problem.weight().size_n() *
                          problem.weight().size_k;

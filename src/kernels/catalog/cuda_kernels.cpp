@@ -536,7 +536,7 @@ constexpr KernelInfo kCudaKernels[] = {
 
 int expert_vector_token_limit(const Problem& problem, const DeviceInfo& device) {
   const VectorBlock block(problem.weight(), 1, streaming_bytes(device), /*experts=*/true);
-  if (!block.fits()) return 0;
+  if (!block.fits() || problem.route().is_partial()) return 0;
   return VectorBlock::kExpertTokens / (VectorBlock::has_small_blocks(problem.weight()) ? 1 : 2);
 }
 

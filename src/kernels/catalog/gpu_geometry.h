@@ -162,7 +162,7 @@ struct CombiningBlock : StagedRows {
 // expert_wgmma: the most tokens of a group. Smaller groups leave room for more stages.
 inline int expert_group_tokens(const RouteShape& shape, int num_tokens) {
   const int64_t assignments = int64_t{num_tokens} * std::max(shape.top_k, 1);
-  const int64_t experts = std::max(shape.routed, 1);
+  const int64_t experts = std::max(shape.whole().routed, 1);
   // Most experts' tokens then fit in one group.
   for (const auto& [average, tokens] :
        {std::pair(5, 8), {12, 16}, {36, 32}, {48, 64}, {104, 128}}) {
@@ -467,8 +467,12 @@ struct BareDeltaScratch {
 
 // route: for each chunk of tokens and each expert, a word with a bit for each token.
 inline constexpr int kRouteChunk = 32;
+// The experts of other ranks share a last bin.
+inline int route_bins(const RouteShape& shape) {
+  return shape.experts() + (shape.is_partial() ? 1 : 0);
+}
 inline size_t route_scratch_bytes(int num_tokens, const RouteShape& shape) {
-  return sizeof(uint32_t) * ceil_div(num_tokens, kRouteChunk) * shape.experts();
+  return sizeof(uint32_t) * ceil_div(num_tokens, kRouteChunk) * route_bins(shape);
 }
 
 // What fetch_experts' first launch leaves for its second.

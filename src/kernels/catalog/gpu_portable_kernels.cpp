@@ -223,7 +223,8 @@ std::optional<std::string> nvfp4_declines(const Problem& problem) {
 
 bool is_plain_mixture(const Problem& gate_up, const ExpertLinearProblem& down) {
   const auto& first = gate_up.as<ExpertLinearProblem>();
-  return takes_gate(first.activation) && !first.bias && !down.bias && !first.route.sigmoid;
+  return takes_gate(first.activation) && !first.bias && !down.bias && !first.route.sigmoid &&
+         !first.route.is_partial();
 }
 
 Fusions fuses_norm(const Problem&, const Neighbors& neighbors, int, const DeviceInfo&) {
@@ -262,9 +263,9 @@ ExpertLoad expert_load(const Problem& problem, int tokens) {
   const RouteShape& shape = problem.route();
   double experts = shape.shared ? 1 : 0;
   if (shape.routed > 0) {
-    experts += shape.routed * (1 - std::pow(1 - 1.0 * shape.top_k / shape.routed, tokens));
+    experts += shape.routed * (1 - std::pow(1 - 1.0 * shape.top_k / shape.whole().routed, tokens));
   }
-  return {experts, 1.0 * tokens * shape.slots() / experts};
+  return {experts, tokens * held_slots(shape) / experts};
 }
 
 }  // namespace nybble

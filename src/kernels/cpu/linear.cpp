@@ -298,8 +298,10 @@ void linear_int8(const LinearArgs& args, Workspace workspace, Threads& threads) 
 
 void expert_f32(const ExpertLinearArgs& args, Workspace workspace, Threads& threads) {
   const LinearArgs linear = args.as_dense();
-  const int assignments = linear.num_tokens;
   const ExpertTile* m_tile = args.expert_tiles;
+  int assignments = 0;
+  for (int i = 0; i < args.shape.max_tiles(args.num_tokens); ++i)
+    assignments += m_tile[i].num_tokens;
   for (int done = 0; done < assignments;) {
     const ExpertTile* wave = m_tile;
     const int limit = done + kWaveAssignments;

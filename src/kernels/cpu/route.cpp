@@ -28,8 +28,8 @@ void weigh_by_sigmoid(const RouteShape& shape, const float* logits, const int32_
   for (int i = 0; i < shape.top_k; ++i) weights[i] *= shape.renormalized ? scale / total : scale;
 }
 
-void choose(const RouteShape& shape, const float* logits, const float* bias, float scale,
-            int32_t* experts, float* weights) {
+void choose_among(const RouteShape& shape, const float* logits, const float* bias, float scale,
+                  int32_t* experts, float* weights) {
   // At first, `weights` holds the best logits so far, in order.
   for (int expert = 0; expert < shape.routed; ++expert) {
     float logit = shape.sigmoid ? sigmoid(logits[expert]) + bias[expert] : logits[expert];
@@ -52,6 +52,15 @@ void choose(const RouteShape& shape, const float* logits, const float* bias, flo
   if (shape.shared) {
     experts[shape.top_k] = shape.routed;
     weights[shape.top_k] = sigmoid(logits[shape.routed]);
+  }
+}
+
+void choose(const RouteShape& shape, const float* logits, const float* bias, float scale,
+            int32_t* experts, float* weights) {
+  choose_among(shape.whole(), logits, bias, scale, experts, weights);
+  for (int slot = 0; slot < shape.top_k; ++slot) {
+    experts[slot] = shape.held(experts[slot]);
+    if (experts[slot] == shape.experts()) weights[slot] = 0;
   }
 }
 

@@ -110,6 +110,7 @@ void combine_row(const CombineArgs& args, size_t row) {
   const size_t slots = args.shape.slots();
   float* residual = args.residual + row * args.stride;
   for (size_t slot = row * slots; slot < (row + 1) * slots; ++slot) {
+    if (args.topk_weights[slot] == 0) continue;
     const Floats weight = splat(args.topk_weights[slot]);
     const Bf16* output = args.outputs + size_t{1} * args.inverse_permutation[slot] * args.stride;
     for (int i = 0; i < args.width; i += kLanes) {

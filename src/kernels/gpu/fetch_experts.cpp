@@ -25,10 +25,9 @@ struct PlaceExpertsKernel {
     for (int token = shuffle(thread_index() / kWaveLanes, 0); token < args.num_tokens;
          token += kWaves) {
       const float* logits = row_of(args.logits, token, args.stride);
-      const Choice choice = args.shape.sigmoid
-                                ? choose_by_sigmoid(args.shape, logits, args.bias, 1)
-                                : choose_experts</*kWeighs=*/false>(args.shape, logits);
-      if (thread_index() % kWaveLanes < args.shape.top_k)
+      const Choice choice =
+          choose_held_experts</*kWeighs=*/false>(args.shape, logits, args.bias, 1);
+      if (thread_index() % kWaveLanes < args.shape.top_k && choice.expert < args.shape.routed)
         shared_add(&shared.uses[choice.expert], 1);
     }
     block_sync();

@@ -24,12 +24,12 @@ struct RouteKernel {
   };
 
   RouteArgs args;
-  uint32_t*
-      members;  // [chunks, experts]. Between two launches, inverse_permutation holds the experts
+  uint32_t* members;  // [chunks, bins]. Between two launches, inverse_permutation holds the experts
   int chunks;
   bool chooses;
   bool sorts;
   int max_tiles = args.shape.max_tiles(args.num_tokens);
+  int bins = route_bins(args.shape);
   Divisor by_slots = Divisor(args.shape.slots());
 
   // By a wave.
@@ -38,7 +38,7 @@ struct RouteKernel {
     const int lane = thread_index() % kWaveLanes;
     const int row = block_x() * kRouteChunk + token;
     const float* logits = row_of(args.logits, row, args.stride);
-    const Choice choice = choose_experts(args, logits);
+    const Choice choice = choose_held_experts(args.shape, logits, args.bias, args.scale);
     if (lane >= slots) return;
     args.topk_weights[row * slots + lane] = choice.weight;
     shared.experts[token * slots + lane] = choice.expert;
@@ -67,7 +67,7 @@ struct RouteKernel {
     }
   }
 
-  NYBBLE_DEVICE int expert_waves() const { return ceil_div(args.shape.experts(), kWaveLanes); }
+  NYBBLE_DEVICE int expert_waves() const { return ceil_div(bins, kWaveLanes); }
 
   // A thread per expert, and then one per assignment.
   NYBBLE_DEVICE void sort(Shared& shared, int assignments) const {
@@ -77,17 +77,17 @@ struct RouteKernel {
     int earlier = 0;
     if (chunks == 1) {
       count = count_ones(shared.members[expert]);
-    } else if (expert < experts) {
+    } else if (expert < bins) {
       NYBBLE_UNROLL_BY(8)
       for (int chunk = 0; chunk < chunks; ++chunk) {
-        const int in_chunk = count_ones(members[chunk * experts + expert]);
+        const int in_chunk = count_ones(members[chunk * bins + expert]);
         count += in_chunk;
         earlier += chunk < block_x() ? in_chunk : 0;
       }
     }
     int before[2] = {};
     int all[2] = {};
-    scan(shared, {count, ceil_div(count, kExpertTileTokens)}, before, all);
+    scan(shared, {count, expert < experts ? ceil_div(count, kExpertTileTokens) : 0}, before, all);
     shared.starts[expert] = before[0] + earlier;
     if (block_x() == 0 && expert < experts) {
       ExpertTile* m_tile = args.expert_tiles + before[1];
@@ -117,7 +117,6 @@ struct RouteKernel {
     const int tokens = min(kRouteChunk, args.num_tokens - block_x() * kRouteChunk);
     const int assignments = tokens * args.shape.slots();
     const int index = thread_index();
-    const int experts = args.shape.experts();
     shared.members[index] = 0;
     block_sync();
     pdl_wait();
@@ -129,12 +128,12 @@ struct RouteKernel {
           choose(shared, token);
       }
     } else {
-      if (index < experts) shared.members[index] = members[block_x() * experts + index];
+      if (index < bins) shared.members[index] = members[block_x() * bins + index];
       if (index < assignments) shared.experts[index] = chunk_permutation()[index];
     }
     block_sync();
     if (sorts) return sort(shared, assignments);
-    if (index < experts) members[block_x() * experts + index] = shared.members[index];
+    if (index < bins) members[block_x() * bins + index] = shared.members[index];
     if (index < assignments) chunk_permutation()[index] = shared.experts[index];
   }
 };
@@ -185,7 +184,9 @@ struct CombineKernel {
       Words4 outputs[kAtOnce];
       NYBBLE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
-        outputs[i] = load<Words4>(row_of(args.outputs, slots.rows[i], args.stride) + col);
+        outputs[i] = slots.weights[i] != 0
+                         ? load<Words4>(row_of(args.outputs, slots.rows[i], args.stride) + col)
+                         : Words4{};
       }
       NYBBLE_UNROLL
       for (int i = 0; i < 8 * kAtOnce; ++i) {

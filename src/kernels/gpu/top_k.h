@@ -156,7 +156,17 @@ NYBBLE_DEVICE Choice choose_by_sigmoid(const RouteShape& shape, Logit* logits, c
              : choose_among_sigmoids<kMaxHeld>(shape, logits, bias, scale);
 }
 
-// For either kind of router. `logits` are one token's.
+// For any shape. Experts have their numbers in the stack.
+template <bool kWeighs = true>
+NYBBLE_DEVICE Choice choose_held_experts(const RouteShape& shape, const float* logits,
+                                         const float* bias, float scale) {
+  const Choice choice = shape.sigmoid ? choose_by_sigmoid(shape.whole(), logits, bias, scale)
+                                      : choose_experts<kWeighs>(shape.whole(), logits);
+  const int expert = shape.held(choice.expert);
+  return {expert, expert < shape.experts() ? choice.weight : 0.0F};
+}
+
+// For a shape that is not partial. `logits` are one token's.
 template <bool kWeighs = true, class Logit>
 NYBBLE_DEVICE Choice choose_experts(const RouteArgs& route, Logit* logits) {
   return route.shape.sigmoid ? choose_by_sigmoid(route.shape, logits, route.bias, route.scale)

@@ -25,6 +25,9 @@ constexpr RouteShape kFew{4, 2, true};
 constexpr RouteShape kNoShared{8, 2, false, false};
 constexpr RouteShape kTopOne{std::size(kCounts), 1};
 constexpr RouteShape kSharedOnly{0, 0, true};
+// One rank's. In the first, a token often has none of them.
+constexpr RouteShape kPartial[] = {{.routed = 2, .top_k = 3, .before = 4, .after = 6},
+                                   {.routed = 32, .top_k = 8, .sigmoid = true, .before = 32}};
 
 struct Routing {
   RouteShape shape;
@@ -33,9 +36,13 @@ struct Routing {
 
   std::string name() const {
     constexpr std::string_view kPatterns[] = {"", "-crowded", "-counted", "-tied", "-wild"};
-    return format_text("e{}{}-top{}{}{}-r{}{}", shape.routed, shape.shared ? "+1" : "", shape.top_k,
-                       shape.renormalized ? "" : "-raw", shape.sigmoid ? "-sigmoid" : "",
-                       num_tokens, kPatterns[static_cast<int>(pattern)]);
+    return format_text("e{}{}-top{}{}{}-r{}{}", shape.routed,
+                       shape.shared         ? "+1"
+                       : shape.is_partial() ? format_text("of{}", shape.whole().routed)
+                                            : "",
+                       shape.top_k, shape.renormalized ? "" : "-raw",
+                       shape.sigmoid ? "-sigmoid" : "", num_tokens,
+                       kPatterns[static_cast<int>(pattern)]);
   }
   bool is_wild(int row) const { return pattern == Pattern::wild && row % 2 == 0; }
 };
@@ -47,7 +54,7 @@ float random_logit(const Routing& routing, int row, int expert, Random& random) 
     return kWild[row % 4 == 0 ? row / 4 % 4 : random.below(4)];
   }
   if (routing.shape.sigmoid) return logit;
-  if (expert == routing.shape.routed) return row % 7 == 6 ? 100 * logit : logit;
+  if (expert == routing.shape.whole().routed) return row % 7 == 6 ? 100 * logit : logit;
   if (routing.pattern == Pattern::tied) return row % 5 == 4 ? -1 : std::round(logit / 2) + 0.5F;
   if (routing.pattern == Pattern::crowded && expert >= routing.shape.routed - routing.shape.top_k) {
     return logit + 20;
@@ -57,7 +64,7 @@ float random_logit(const Routing& routing, int row, int expert, Random& random) 
 
 // [num_tokens, shape.experts()]
 std::vector<float> random_logits(const Routing& routing, Random& random) {
-  const int experts = routing.shape.experts();
+  const int experts = routing.shape.whole().experts();
   std::vector<float> logits;
   for (int row = 0; row < routing.num_tokens; ++row) {
     for (int e = 0; e < experts; ++e) logits.push_back(random_logit(routing, row, e, random));
@@ -78,7 +85,7 @@ reference::Choices choose(const Routing& routing, const std::vector<float>& logi
                           const std::vector<float>& bias) {
   return reference::choose_experts({.shape = routing.shape,
                                     .logits = logits.data(),
-                                    .stride = routing.shape.experts(),
+                                    .stride = routing.shape.whole().experts(),
                                     .num_tokens = routing.num_tokens,
                                     .bias = bias.data(),
                                     .scale = kSigmoidScale});
@@ -131,12 +138,12 @@ void prepare_route(const Routing& routing, Trial& trial, Random& random,
   const int slots = shape.slots();
   const int first_column = num_tokens % 2 == 1 ? 3 : 0;
   std::vector<float> values = random_logits(routing, random);
-  const std::vector<float> bias_values = separating_bias(shape, values, random);
+  const std::vector<float> bias_values = separating_bias(shape.whole(), values, random);
+  const int columns = shape.whole().experts();
   const Buffer* bias = shape.sigmoid ? &trial.add_array("bias", bias_values) : nullptr;
-  Buffer& logits =
-      trial.add_matrix("logits", Type::f32, num_tokens, first_column + shape.experts(), 1);
+  Buffer& logits = trial.add_matrix("logits", Type::f32, num_tokens, first_column + columns, 1);
   for (size_t i = 0; i < values.size(); ++i) {
-    logits.set(i / shape.experts(), first_column + i % shape.experts(), values[i]);
+    logits.set(i / columns, first_column + i % columns, values[i]);
   }
   Buffer& topk_weights = trial.buffers.emplace_back("topk_weights", Type::f32, num_tokens, slots);
   Buffer& inverse_permutation =
@@ -191,7 +198,7 @@ void prepare_route(const Routing& routing, Trial& trial, Random& random,
 }
 
 reference::Assignments random_assignments(const Routing& routing, Random& random) {
-  const std::vector<float> no_bias(routing.shape.routed);
+  const std::vector<float> no_bias(routing.shape.whole().routed);
   return reference::sort_assignments(
       routing.shape, choose(routing, random_logits(routing, random), no_bias).experts);
 }
@@ -268,11 +275,15 @@ void prepare_combine(const Routing& routing, int width, Trial& trial, Random& ra
   const int num_tokens = routing.num_tokens;
   const int assignments = num_tokens * routing.shape.slots();
   Buffer& topk_weights = trial.add_normal("topk_weights", assignments, random, 0.1F, 0.4F);
-  Buffer& inverse_permutation = trial.add_array(
-      "inverse_permutation", random_assignments(routing, random).inverse_permutation);
+  const std::vector<int32_t> places = random_assignments(routing, random).inverse_permutation;
+  Buffer& inverse_permutation = trial.add_array("inverse_permutation", places);
   Buffer& outputs = trial.add_matrix("outputs", Type::bf16, assignments, width, 8);
   Buffer& residual = trial.add_matrix("residual", Type::f32, num_tokens, width, 8);
   for (int row = 0; row < assignments; ++row) outputs.set_normal(row, width, random);
+  for (int at = 0; routing.shape.is_partial() && at < assignments; at += 2) {
+    topk_weights.set(0, at, 0);
+    outputs.set(places[at], at % width, NAN);
+  }
   for (int row = 0; row < num_tokens; ++row) residual.set_normal(row, width, random);
   trial.size.num_tokens = num_tokens;
   trial.args = [&, shape = routing.shape, num_tokens, width](const Addresses& at) {
@@ -394,6 +405,9 @@ void add_cases<RouteProblem>(std::vector<Case>& cases) {
     for (const int num_tokens : {1, 40, 600}) add({shape, num_tokens}, num_tokens < 100);
     add({shape, 16, Pattern::wild}, shape.routed == 128);
   }
+  for (const RouteShape& shape : kPartial) {
+    for (const int num_tokens : {1, 9, 70, 700}) add({shape, num_tokens}, num_tokens < 100);
+  }
   add({kSharedOnly, 8192});
   add({kTopOne, kCountedTokens, Pattern::counted}, true);
   add({kTopOne, 200, Pattern::crowded});
@@ -437,6 +451,14 @@ void add_cases<ExpertLinearProblem>(std::vector<Case>& cases) {
                                      kScaledFormats[4], scaled_fp8_weights(0)}) {
     for (const int num_tokens : {5, 80})
       add({kFew, num_tokens}, format, shapes[turn % std::size(shapes)]);
+  }
+
+  for (const RouteShape& shape : kPartial) {
+    for (const int num_tokens : {1, 2, 5, 40, 300}) {
+      const WeightFormat& format = num_tokens == 2 ? kBf16Weights : kNvfp4Weights;
+      add({shape, num_tokens}, format, {{}, 128, {24, 24}, true}, num_tokens <= 5);
+      add({shape, num_tokens}, format, {{}, 64, {40}}, num_tokens == 40);
+    }
   }
 
   // More columns than a block stages at once.
@@ -508,6 +530,7 @@ void add_cases<CombineProblem>(std::vector<Case>& cases) {
   cases.push_back(make_combine({kLarge, 8192}, 24, false));
   cases.push_back(make_combine({kNoShared, 7}, 1000, true));
   cases.push_back(make_combine({kSharedOnly, 5}, 8, true));
+  cases.push_back(make_combine({kPartial[0], 7}, 72, true));
   cases.push_back(make_combine({kFew, 300}, 576, false));
   cases.push_back(make_combine({{kMaxExperts, kMaxTopK, true}, 2}, 8200, false));
 }

@@ -19,13 +19,14 @@ void prepare_fetch(const RouteShape& shape, int capacity, int num_tokens, size_t
     const int age = i % 7 == 6 ? CachedExpert::kMaxAge : random.below(4);
     if (i < capacity) entries.push_back({order[i], age});
   }
-  Buffer& logits = trial.add_matrix("logits", Type::f32, num_tokens, shape.experts(), 1);
-  std::vector<float> values(size_t{1} * num_tokens * shape.experts());
+  const int columns = shape.whole().experts();
+  Buffer& logits = trial.add_matrix("logits", Type::f32, num_tokens, columns, 1);
+  std::vector<float> values(size_t{1} * num_tokens * columns);
   for (float& value : values) value = random.normal();
   const Buffer* bias =
-      shape.sigmoid ? &trial.add_array("bias", separating_bias(shape, values, random)) : nullptr;
-  for (size_t i = 0; i < values.size(); ++i)
-    logits.set(i / shape.experts(), i % shape.experts(), values[i]);
+      shape.sigmoid ? &trial.add_array("bias", separating_bias(shape.whole(), values, random))
+                    : nullptr;
+  for (size_t i = 0; i < values.size(); ++i) logits.set(i / columns, i % columns, values[i]);
   Buffer& places = trial.add_array("places", place_list);
   Buffer& cache = trial.add_array("cache", entries);
   Buffer& counts = trial.add_array("counts", std::vector<ExpertCounts>{{int64_t{1} << 40, 5}});
@@ -83,6 +84,7 @@ void add_cases<FetchExpertsProblem>(std::vector<Case>& cases) {
   cases.push_back(make_fetch({256, 8, true}, 131, 8));
   cases.push_back(make_fetch({256, 8, true}, 70, 40));
   cases.push_back(make_fetch({128, 6, false, true, true}, 40, 5));
+  cases.push_back(make_fetch({.routed = 8, .top_k = 4, .before = 16, .after = 8}, 3, 6));
   cases.push_back(make_fetch({512, 10, true}, 510, 17));
   cases.push_back(make_fetch({512, 16}, 300, 300, 16400));
 }

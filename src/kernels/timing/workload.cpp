@@ -184,7 +184,9 @@ std::vector<Workload::Routing> Workload::make_routings(int tokens) {
     to.insert(to.end(), from.begin(), from.end());
   };
   for (size_t i = 0; i < count; ++i) {
-    const auto sorted = reference::sort_assignments(shape, even_choices(shape, tokens, random));
+    std::vector<int32_t> experts = even_choices(shape.whole(), tokens, random);
+    for (int32_t& expert : experts) expert = shape.held(expert);
+    const auto sorted = reference::sort_assignments(shape, experts);
     append(all.inverse_permutation, sorted.inverse_permutation);
     append(all.sorted_token_ids, sorted.sorted_token_ids);
     append(all.expert_tiles, sorted.expert_tiles);

@@ -36,7 +36,7 @@ void add_to_stack(Checkpoint& checkpoint, Matrix matrix, Weight& stack) {
   stack.matrices.push_back(std::move(matrix));
 }
 
-// Experts of one size and format. A rank has the same columns of each.
+// Experts of one size and format. A rank has the same columns of each, or some of them whole.
 struct Experts {
   Experts(int hidden, ExpertsSpec kind)
       : spec(std::move(kind)),
@@ -50,21 +50,20 @@ struct Experts {
   const char* first_stack() const { return is_gated() ? "gate_up_proj" : "up_proj"; }
 
   // `stacks` is the module under which the checkpoint may keep all routed experts in two tensors.
-  void add(const Graph& g, const Module& expert, const std::string& stacks = {}) {
-    const int number = down.desc.experts;
+  void add(const Graph& g, const Module& expert, const std::string& stacks = {}, int number = 0) {
     const auto matrices = [&](const LinearSpec& projections, const char* tensor, int size_k) {
       const auto parts = static_cast<int>(projections.parts.size());
       std::vector<Matrix> all = matrices_of(expert, size_k, projections);
       for (int part = 0; part < parts && !stacks.empty(); ++part) {
-        all[part].stack = {stacks + "." + tensor,  spec.route.routed, number, parts, part,
+        all[part].stack = {stacks + "." + tensor,  spec.route.whole().routed, number, parts, part,
                            spec.alternating_stacks};
       }
       return all;
     };
     const int width = spec.mlp.intermediate;
     Matrix last = matrices({{{"down_proj", gate_up.desc.size_k}}}, "down_proj", width).front();
-    if (number == 0) {
-      own = share_inputs(g, last);
+    if (own.count == 0) {
+      own = spec.route.is_partial() ? Slice{0, width} : share_inputs(g, last);
       down.desc.size_k = own.count;
       std::ranges::fill(gate_up.desc.part_sizes, own.count);
     }
@@ -73,19 +72,26 @@ struct Experts {
 
     LinearSpec first{{{"gate_proj", width, {own}}, {"up_proj", width, {own}}}};
     if (!is_gated()) first.parts.erase(first.parts.begin());
-    for (Matrix& matrix : matrices(first, first_stack(), gate_up.desc.size_k))
-      add_to_stack(g.checkpoint(), std::move(matrix), gate_up);
+    std::vector<Matrix> firsts = matrices(first, first_stack(), gate_up.desc.size_k);
+    if (spec.route.is_partial() && spec.route.held(number) == spec.route.routed) {
+      // Its headers are checked, which accounts for its tensors.
+      for (const Matrix& matrix : firsts) g.checkpoint().loaded_format(matrix);
+      g.checkpoint().loaded_format(last);
+      return;
+    }
+    for (Matrix& matrix : firsts) add_to_stack(g.checkpoint(), std::move(matrix), gate_up);
     add_to_stack(g.checkpoint(), std::move(last), down);
-    gate_up.desc.experts = down.desc.experts = number + 1;
+    gate_up.desc.experts = ++down.desc.experts;
   }
 
   void add_routed(const Graph& g, const Module& module) {
-    for (int expert = 0; expert < spec.route.routed; ++expert)
-      add(g, module / std::to_string(expert), module.full());
+    spec.route = share_experts(g, spec.route, spec.mlp.intermediate);
+    for (int expert = 0; expert < spec.route.whole().routed; ++expert)
+      add(g, module / std::to_string(expert), module.full(), expert);
   }
 
   bool can_take(const Experts& other) const {
-    return spec.mlp.intermediate == other.spec.mlp.intermediate &&
+    return !spec.route.is_partial() && spec.mlp.intermediate == other.spec.mlp.intermediate &&
            stacks_with(gate_up.desc.format, other.gate_up.desc.format) &&
            stacks_with(down.desc.format, other.down.desc.format);
   }
@@ -152,20 +158,22 @@ Routing route(Graph& g, const Module& module, const RouteShape& shape, Value log
 
 // Of a stack whose parts' rows alternate, as ExpertLinearArgs::bias has them. Of the terms of a
 // sum, only the first has them.
-VectorId add_stacked_bias(Graph& g, const Module& stack, const Weight& weight) {
+VectorId add_stacked_bias(Graph& g, const Module& stack, const Weight& weight,
+                          const RouteShape& shape) {
   const Matrix& first = weight.matrices.front();
   const int experts = weight.desc.experts;
   const int parts = static_cast<int>(weight.desc.part_sizes.size());
-  const SmallTensor tensor{stack.full() + "_bias", {experts, parts * first.size_n}, [](float draw) {
-                             return draw - 0.5F;
-                           }};
+  const SmallTensor tensor{stack.full() + "_bias",
+                           {shape.whole().experts(), parts * first.size_n},
+                           [](float draw) { return draw - 0.5F; }};
   const Slice rows = first.rows.empty() ? Slice{0, first.size_n} : first.rows.front();
   const bool is_kept = !first.columns || first.columns->first == 0;
   const auto read = [=, size_n = first.size_n](Checkpoint& checkpoint) {
     const std::vector<float> stored = checkpoint.read_floats(tensor);
     std::vector<float> bias;
     for (int part = 0; part < experts * parts; ++part) {
-      const float* own = &stored[size_t{1} * (part - part % parts) * size_n + part % parts];
+      const float* own =
+          &stored[size_t{1} * (shape.before * parts + part - part % parts) * size_n + part % parts];
       for (int row = rows.first; row < rows.end(); ++row)
         bias.push_back(is_kept ? own[size_t{1} * row * parts] : 0);
     }
@@ -211,8 +219,9 @@ void apply(Graph& g, const Module& module, const Routing& routing, Experts exper
   std::optional<VectorId> first_bias;
   std::optional<VectorId> down_bias;
   if (experts.spec.bias) {
-    first_bias = add_stacked_bias(g, module / experts.first_stack(), experts.gate_up);
-    down_bias = add_stacked_bias(g, module / "down_proj", experts.down);
+    first_bias =
+        add_stacked_bias(g, module / experts.first_stack(), experts.gate_up, routing.shape);
+    down_bias = add_stacked_bias(g, module / "down_proj", experts.down, routing.shape);
   }
   const Module first = module / (experts.is_gated() ? "gate_proj+up_proj" : "up_proj");
   const Value inner = expert_linear(g, first, routing, std::move(experts.gate_up), x,
@@ -246,8 +255,9 @@ Value routed_experts(Graph& g, const Module& module, Value x, Value logits,
   const auto bias =
       spec.choice_bias ? std::optional(g.add_vector(*spec.choice_bias)) : std::nullopt;
   const Value branch = g.add_accumulator(module.name, x.width);
-  fetch_experts(g, module, spec.route, logits, bias);
-  apply(g, module, route(g, module, spec.route, logits, 0, bias, spec.scale), std::move(experts), x,
+  const RouteShape shape = experts.spec.route;
+  fetch_experts(g, module, shape, logits, bias);
+  apply(g, module, route(g, module, shape, logits, 0, bias, spec.scale), std::move(experts), x,
         branch);
   return branch;
 }
@@ -262,7 +272,8 @@ Value moe(Graph& g, const Module& module, Value x, const MoeSpec& spec) {
 
   const Module routed_module = module / "experts";
   const Module shared_module = module / "shared_expert";
-  Experts routed(x.width, {.route = {spec.experts}, .mlp = {spec.intermediate}});
+  Experts routed(x.width, {.route = {spec.experts, spec.top_k, false, spec.renormalized},
+                           .mlp = {spec.intermediate}});
   routed.add_routed(g, routed_module);
   Experts shared(x.width, {.mlp = {spec.shared_intermediate}});
   if (has_shared) shared.add(g, shared_module);
@@ -270,7 +281,8 @@ Value moe(Graph& g, const Module& module, Value x, const MoeSpec& spec) {
   if (together) routed.add(g, shared_module);
 
   const Value branch = g.add_accumulator(module.name, x.width);
-  const RouteShape shape{spec.experts, spec.top_k, together, spec.renormalized};
+  RouteShape shape = routed.spec.route;
+  shape.shared = together;
   fetch_experts(g, routed_module, shape, logits);
   apply(g, routed_module, route(g, routed_module, shape, logits, 0), std::move(routed), x, branch);
   if (has_shared && !together) {

@@ -44,6 +44,16 @@ Slice share_inputs(const Graph& g, const Matrix& down) {
       down.module, down.size_k, format_name(format), shard.size);
 }
 
+RouteShape share_experts(const Graph& g, RouteShape all, int width) {
+  const Shard shard = g.shard();
+  if (width >= 128 * shard.size || all.routed % shard.size != 0) return all;
+  const Slice own = shard.part_of(all.routed);
+  all.before = own.first;
+  all.after = all.routed - own.end();
+  all.routed = own.count;
+  return all;
+}
+
 // 64 columns of FP32 keep a part as aligned as a buffer.
 std::optional<int> gathered_unit(const Graph& g, int width) {
   for (const int unit : {128, 64}) {

@@ -22,6 +22,10 @@ HeadShare share_heads(const Graph& g, const std::string& module, int heads, int 
 // there are too few.
 Slice share_inputs(const Graph& g, const Matrix& down);
 
+// Experts so narrow that a rank's columns would be padded are shared out whole, if they divide
+// evenly. Otherwise this returns `all`.
+RouteShape share_experts(const Graph& g, RouteShape all, int width);
+
 // For Graph::gather. Nothing with one rank, or for a width so small that each rank takes it whole.
 std::optional<int> gathered_unit(const Graph& g, int width);
 

@@ -15,12 +15,24 @@ inline constexpr int kExpertTileTokens = 64;
 inline constexpr float kLeastSigmoidSum = 1e-20F;  // added to a sum of sigmoids that divides
 
 struct RouteShape {
-  int routed = 0;  // experts that compete; 0 leaves only the shared one
+  int routed = 0;  // experts of the stack that compete; 0 leaves only the shared one
   int top_k = 0;
   bool shared = false;  // expert number `routed` takes every token, in the last slot
   bool renormalized = true;
   bool sigmoid = false;  // in place of the softmax: see RouteArgs
+  // Competing experts that other ranks hold, on either side of these. There is then no shared one.
+  int before = 0;
+  int after = 0;
 
+  NYBBLE_ANYWHERE bool is_partial() const { return before + after > 0; }
+  // As the router sees it.
+  NYBBLE_ANYWHERE RouteShape whole() const {
+    return {before + routed + after, top_k, shared, renormalized, sigmoid};
+  }
+  // The number in the stack of one of the router's experts, or experts() if another rank holds it.
+  NYBBLE_ANYWHERE int held(int expert) const {
+    return expert >= before && expert - before < experts() ? expert - before : experts();
+  }
   NYBBLE_ANYWHERE int experts() const { return routed + (shared ? 1 : 0); }
   NYBBLE_ANYWHERE int slots() const { return top_k + (shared ? 1 : 0); }
   // Enough expert tiles for any routing.
@@ -31,10 +43,17 @@ struct RouteShape {
   }
   std::string key() const {
     return std::to_string(top_k) + "/" + std::to_string(routed) + (shared ? "+1" : "") +
-           (renormalized ? "" : " raw") + (sigmoid ? " sigmoid" : "");
+           (renormalized ? "" : " raw") + (sigmoid ? " sigmoid" : "") +
+           (is_partial() ? " of " + std::to_string(whole().routed) : "");
   }
   bool operator==(const RouteShape&) const = default;
 };
+
+// How many of a token's experts are in the stack, on average.
+inline double held_slots(const RouteShape& shape) {
+  return shape.is_partial() ? 1.0 * shape.top_k * shape.routed / shape.whole().routed
+                            : shape.slots();
+}
 
 // Sorted assignments [first, first + num_tokens), which go to one expert. Only an expert's last
 // tile has fewer than kExpertTileTokens. Tiles are in order, and unused ones follow as all zeros.
@@ -51,17 +70,20 @@ struct ExpertTile {
 //
 // With shape.sigmoid, experts compete by sigmoid(logit) + bias, in FP32. Their weights are their
 // sigmoids, over the sum of the top_k if `renormalized`, times `scale`.
+//
+// The choice is among shape.whole(). An assignment to another rank's expert gets the weight 0, is
+// sorted last, and lies in no tile.
 struct RouteArgs {
   static constexpr std::string_view kOp = "route";
   RouteShape shape;
-  const float* logits;  // [num_tokens, shape.experts()]; may start at any column of a wider matrix
+  const float* logits;  // [num_tokens, whole().experts()]; may start at any column of a matrix
   int stride;
   int num_tokens;
   float* topk_weights;           // [num_tokens, slots]
   int32_t* inverse_permutation;  // [num_tokens, slots]: each assignment's index once sorted
   int32_t* sorted_token_ids;     // [num_tokens * slots]: the token of each sorted assignment
   ExpertTile* expert_tiles;      // [shape.max_tiles(num_tokens)]
-  const float* bias = nullptr;   // [shape.routed]; these two are only for shape.sigmoid
+  const float* bias = nullptr;   // [whole().routed]; these two are only for shape.sigmoid
   float scale = 1;
 };
 
@@ -119,6 +141,7 @@ struct ExpertLinearProblem {
 };
 
 // residual[t] += the sum over slots s of topk_weights[t][s] * outputs[inverse_permutation[t][s]].
+// A row whose weight is 0 may hold anything.
 struct CombineArgs {
   static constexpr std::string_view kOp = "combine";
   RouteShape shape;

@@ -15,7 +15,7 @@ HostWeight one_expert(const HostWeight& stack, int expert) {
 }
 
 Choices choose_experts(const RouteArgs& args) {
-  const RouteShape& shape = args.shape;
+  const RouteShape shape = args.shape.whole();
   Choices choices;
   std::vector<int32_t> order(shape.routed);
   for (size_t row = 0; row < static_cast<size_t>(args.num_tokens); ++row) {
@@ -37,8 +37,8 @@ Choices choose_experts(const RouteArgs& args) {
     }
     if (shape.sigmoid) total = (shape.renormalized ? total + kLeastSigmoidSum : 1) / args.scale;
     for (int slot = 0; slot < shape.top_k; ++slot) {
-      choices.experts.push_back(order[slot]);
-      choices.topk_weights.push_back(odds(slot) / total);
+      const int expert = choices.experts.emplace_back(args.shape.held(order[slot]));
+      choices.topk_weights.push_back(expert < args.shape.routed ? odds(slot) / total : 0);
     }
     if (shape.shared) {
       choices.experts.push_back(shape.routed);
@@ -59,6 +59,7 @@ Assignments sort_assignments(const RouteShape& shape, std::span<const int32_t> e
     const int32_t expert = experts[order[place]];
     sorted.inverse_permutation[order[place]] = place;
     sorted.sorted_token_ids.push_back(order[place] / shape.slots());
+    if (expert == shape.experts()) continue;
     if (place == 0 || sorted.expert_tiles.back().expert != expert ||
         sorted.expert_tiles.back().num_tokens == kExpertTileTokens) {
       sorted.expert_tiles.push_back({expert, place, 0});
@@ -77,6 +78,7 @@ std::vector<Sum> combine(const CombineArgs& args) {
       double sum = args.residual[row * args.stride + column];
       double squares = sum * sum;
       for (size_t slot = row * slots; slot < (row + 1) * slots; ++slot) {
+        if (args.topk_weights[slot] == 0) continue;
         const size_t place = args.inverse_permutation[slot];
         const double term =
             double{args.topk_weights[slot]} * to_float(args.outputs[place * args.stride + column]);
