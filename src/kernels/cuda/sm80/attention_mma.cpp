@@ -12,12 +12,12 @@ namespace {
 
 using namespace prefill;
 
-constexpr int kMmaTokens = 32;
+constexpr int kTokensAtOnce = 32;
 
 template <int kDim, Element kType, class Mask>
 struct MmaPrefillKernel {
   static constexpr int kThreads = kBlockQueries / 16 * 32;
-  static constexpr int kTokens = kMmaTokens;
+  static constexpr int kTokens = kTokensAtOnce;
   static constexpr int kRowsAtOnce = kThreads * 8 / kDim;
   static_assert(kKvBlockTokens % kTokens == 0);
   using Vec8 = KvVec8<kType>;
@@ -125,7 +125,7 @@ using DenseKernel = MmaPrefillKernel<kDim, kType, NoMask>;
 template <int kDim, Element kType>
 using MaskedKernel = MmaPrefillKernel<kDim, kType, GroupMask>;
 template <int kDim, Element kType>
-using BiasedKernel = MmaPrefillKernel<kDim, kType, RelativeBias<kMmaTokens>>;
+using BiasedKernel = MmaPrefillKernel<kDim, kType, RelativeBias<kTokensAtOnce>>;
 
 }  // namespace
 
@@ -136,7 +136,7 @@ void attention_mma(const Stream& stream, const AttentionArgs& args, Workspace wo
 void relative_attention_mma(const Stream& stream, const RelativeAttentionArgs& args,
                             Workspace workspace) {
   launch_splits<BiasedKernel, kTunedRelativeHeadDim>(stream, args.dense, workspace,
-                                                     RelativeBias<kMmaTokens>{{}, args});
+                                                     RelativeBias<kTokensAtOnce>{{}, args});
 }
 
 void sparse_attention_mma(const Stream& stream, const SparseAttentionArgs& args,
