@@ -42,7 +42,25 @@ struct RouteKernel {
     if (lane >= slots) return;
     args.topk_weights[row * slots + lane] = choice.weight;
     shared.experts[token * slots + lane] = choice.expert;
-    shared_add(&shared.members[choice.expert], 1U << token);
+    shared_add(&shared.members[choice.expert], is_foreign(choice.expert) ? 1U : 1U << token);
+  }
+
+  // A token may have several experts of other ranks, so their bin holds a count in place of bits.
+  NYBBLE_DEVICE bool is_foreign(int bin) const { return bin == args.shape.experts(); }
+  NYBBLE_DEVICE int size_of(int bin, uint32_t word) const {
+    return is_foreign(bin) ? static_cast<int>(word) : count_ones(word);
+  }
+
+  // By the whole block: the chunk's assignments to those experts before this thread's.
+  NYBBLE_DEVICE int foreign_before(Shared& shared, int assignments) const {
+    const int own =
+        thread_index() < assignments && is_foreign(shared.experts[thread_index()]) ? 1 : 0;
+    const int wave = thread_index() / kWaveLanes;
+    int count = lane_running_sum(own);
+    if (thread_index() % kWaveLanes == kWaveLanes - 1) shared.wave_totals[0][wave] = count;
+    block_sync();
+    for (int earlier = 0; earlier < wave; ++earlier) count += shared.wave_totals[0][earlier];
+    return count - own;
   }
 
   // The sums of `values` over the threads before this one, and over all. Only the waves that have
@@ -76,11 +94,11 @@ struct RouteKernel {
     int count = 0;
     int earlier = 0;
     if (chunks == 1) {
-      count = count_ones(shared.members[expert]);
+      count = size_of(expert, shared.members[expert]);
     } else if (expert < bins) {
       NYBBLE_UNROLL_BY(8)
       for (int chunk = 0; chunk < chunks; ++chunk) {
-        const int in_chunk = count_ones(members[chunk * bins + expert]);
+        const int in_chunk = size_of(expert, members[chunk * bins + expert]);
         count += in_chunk;
         earlier += chunk < block_x() ? in_chunk : 0;
       }
@@ -100,11 +118,13 @@ struct RouteKernel {
     }
     block_sync();
 
+    const int foreign = bins > experts ? foreign_before(shared, assignments) : 0;
     if (thread_index() >= assignments) return;
     const int token = by_slots.divide(thread_index());
     const int chosen = shared.experts[thread_index()];
     const int place =
-        shared.starts[chosen] + count_ones(shared.members[chosen] & ((1U << token) - 1));
+        shared.starts[chosen] +
+        (is_foreign(chosen) ? foreign : count_ones(shared.members[chosen] & ((1U << token) - 1)));
     chunk_permutation()[thread_index()] = place;
     args.sorted_token_ids[place] = block_x() * kRouteChunk + token;
   }
