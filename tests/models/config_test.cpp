@@ -135,7 +135,7 @@ TEST_F(Families, ReadExperts) {
       {{"num_hidden_layers", "6"}, {"decoder_sparse_step", "2"}, {"mlp_only_layers", "[3, 9]"}}));
   EXPECT_THAT(modules_of("mlp.experts.route"),
               ElementsAre("model.layers.1.mlp.experts", "model.layers.5.mlp.experts"));
-  EXPECT_THAT(routes()[0], FieldsAre(3, 2, false, false, false));
+  EXPECT_THAT(routes()[0], FieldsAre(3, 2, false, false, false, 0, 0));
   record(with(kSmallExperts, {{"model_type", R"("qwen3_5_moe_text")"},
                               {"num_experts", "null"},
                               {"num_local_experts", "5"},
