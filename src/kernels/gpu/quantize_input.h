@@ -110,7 +110,10 @@ struct InputKernel {
   int top_exponent = kFp4InputExponent;  // of a token that has its own scale
   int part_cols = depth;
 
+  // The row of another rank's expert has none, and gets -1.
   NYBBLE_DEVICE void find_m_tile(Shared& shared, int row) const {
+    if (thread_index() == 0) shared.m_tile = -1;
+    block_sync();
     for (int index = thread_index(); index < tokens.count; index += kThreads) {
       const ExpertTile m_tile = tokens.m_tiles[index];
       if (m_tile.first <= row && row < m_tile.first + m_tile.num_tokens) shared.m_tile = index;
@@ -125,6 +128,7 @@ struct InputKernel {
     int slot = row;
     if (tokens.m_tiles != nullptr) {
       find_m_tile(shared, row);
+      if (shared.m_tile < 0) return;
       const ExpertTile m_tile = tokens.m_tiles[shared.m_tile];
       slot = first_slot(tokens, m_tile, shared.m_tile) + row - m_tile.first;
     }

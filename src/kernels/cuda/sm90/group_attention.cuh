@@ -15,7 +15,6 @@ namespace nybble::gpu::group_attention {
 
 inline constexpr int kGroupQueries = 64;
 inline constexpr int kQueryTiles = kGroupQueries / kTileQueries;
-inline constexpr int kPairBarrier = 3;  // after each warpgroup's own
 inline constexpr int kGroupWarps = kWarpgroup / 32;
 
 NYBBLE_DEVICE int lane() { return thread_index() % 32; }
@@ -99,6 +98,7 @@ struct GroupAttention {
     alignas(8) float bases[kGroupWarps][kGroupQueries];  // the base-2 logit that has weight 1, in
                                                          // each warp's copy
     Floats2 of_warps[kGroupWarps][32];
+    Words4 overflowed;  // by warp
     Visible visible[kGroupQueries];
     Barrier keys_in[2];
     Barrier values_in[2];
@@ -314,8 +314,12 @@ struct GroupAttention {
       any |= fmaxf(scores[tile][h], scores[tile][h + 2]) >
              shared.bases[group_warp()][query] + Warp::kSlack;
     });
-    return kPaired ? group_any(kPairBarrier, 2 * kWarpgroup, any)
-                   : group_any(barrier_id(), kWarpgroup, any);
+    // Paired warpgroups have the same scores, and so the same answer.
+    any = any_lane(any);
+    if (lane() == 0) shared.overflowed[group_warp()] = any ? 1 : 0;
+    kPaired ? block_sync() : group_sync(barrier_id(), kWarpgroup);
+    const Words4 flags = shared.overflowed;
+    return (flags[0] | flags[1] | flags[2] | flags[3]) != 0;
   }
 
   NYBBLE_DEVICE void weigh(Scores& logits) {

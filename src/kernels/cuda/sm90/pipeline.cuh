@@ -98,17 +98,6 @@ NYBBLE_DEVICE void group_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// The same, which also tells whether something holds in any of them.
-NYBBLE_DEVICE bool group_any(int id, int threads, bool holds) {
-  uint32_t any;
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
-      : "=r"(any)
-      : "r"(id), "r"(threads), "r"(uint32_t{holds})
-      : "memory");
-  return any != 0;
-}
-
 // Counts towards such a barrier, without waiting at it.
 NYBBLE_DEVICE void group_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
