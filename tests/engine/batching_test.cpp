@@ -152,7 +152,7 @@ TEST_F(Batching, ThroughPaddedGraphs) {
 }
 
 // Neither a long context nor penalties add to it, and a limit on length wastes no step.
-TEST_F(Batching, ADecodeStepIsOneSmallUploadOneReplayAndTwoWaits) {
+TEST_F(Batching, ADecodeStepIsOneSmallUploadOneReplayAndOneWait) {
   auto backend = std::make_unique<WrappedBackend>(true);
   WrappedBackend& watched = *backend;
   watched.defers = true;
@@ -164,7 +164,7 @@ TEST_F(Batching, ADecodeStepIsOneSmallUploadOneReplayAndTwoWaits) {
   run(engine, request);
   EXPECT_EQ(watched.uploads, 2 + 200);
   EXPECT_EQ(watched.replays, 200);
-  EXPECT_EQ(watched.waits, 2 * 200 - 1);
+  EXPECT_EQ(watched.waits, 200);  // The end of a replayed decoder is only polled.
   EXPECT_EQ(watched.eager_launches, 200 * kLaunchesAroundGraph);
   EXPECT_LT(watched.uploaded_bytes, 200 * 280);
 }
