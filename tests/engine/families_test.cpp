@@ -73,6 +73,7 @@ TEST_P(EachFamily, UnderPreemption) {
   options_.kv_cache_bytes = 6 * kKvBlockTokens * alone_->info().work.kv_bytes_per_token;
   Engine engine(options_, std::make_unique<WrappedBackend>(/*has_graphs=*/true));
   std::vector<Request> requests;
+  requests.reserve(5);
   for (int i = 0; i < 5; ++i) requests.push_back(seeded(random_prompt(50, i), 100 + i));
   expect_as_alone(engine, requests);
   EXPECT_GT(engine.stats().preemptions, 0);

@@ -172,7 +172,8 @@ struct WideAttentionKernel : WidePlan {
       running.shrink(running.weigh(scores, scale));
       add_values(shared, scores, running);
     }
-    if (computes) write(tile, my_query, running);
+    // Finding the tile again spares the loop some registers.
+    if (computes) write(find(), my_query, running);
   }
 };
 

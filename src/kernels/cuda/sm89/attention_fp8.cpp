@@ -134,10 +134,10 @@ struct Fp8PrefillKernel {
     }
     NYBBLE_UNROLL
     for (int step = 0; step < kDim / 32; ++step) {
-      warp_sync();  // Or the assembler would load all the values first, and run out of registers.
       Floats4 products[4] = {};
       NYBBLE_UNROLL
       for (int half = 0; half < kTokens / 32; ++half) {
+        warp_sync();  // Or the assembler would load the values early, and run out of registers.
         const Words4 first = shared.values.element_columns(2 * half, step);
         const Words4 second = shared.values.element_columns(2 * half + 1, step);
         NYBBLE_UNROLL
