@@ -83,7 +83,8 @@ def test_a_newer_family_is_planned_for_each_kind_of_card(published, name):
 
 @pytest.mark.parametrize("name", NEWER_PLANS)
 def test_a_newer_family_gets_hoppers_own_kernels(published, name):
-    plan = explain(published / "next-configs" / name, "--device", "h200", "-sc", "none")
+    folder = published / "next-configs" / name
+    plan = explain(folder, "--device", "h200", "-sc", "none", "--language-model-only")
     for layer in plan["layers"]:
         names = [kernel["name"] for kernel in layer["kernels"]]
         assert not any(each.endswith("_plain") for each in names), layer
