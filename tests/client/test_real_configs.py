@@ -83,12 +83,11 @@ def test_a_newer_family_is_planned_for_each_kind_of_card(published, name):
 
 @pytest.mark.parametrize("name", NEWER_PLANS)
 def test_a_newer_family_gets_hoppers_own_kernels(published, name):
-    folder = published / "next-configs" / name
-    plan = explain(folder, "--device", "h200", "-sc", "none", "--language-model-only")
+    plan = explain(published / "next-configs" / name, "--device", "h200", "-sc", "none")
     for layer in plan["layers"]:
         names = [kernel["name"] for kernel in layer["kernels"]]
         assert not any(each.endswith("_plain") for each in names), layer
-        if layer["op"] in ("attention", "expert_linear"):
+        if layer["op"] in ("attention", "expert_linear") and "image" not in layer["name"]:
             assert names[-1].endswith("_wgmma"), layer
 
 
