@@ -173,7 +173,7 @@ struct Recurrence : Mixer {
 };
 
 // The next tile's inputs wait in registers while this one's are read from shared memory.
-struct ScanKernel : Recurrence {
+struct RecurrentKernel : Recurrence {
   static constexpr int kTokens = kTeam;  // of a tile
   static constexpr int kRounds = kTokens * kTokenQuads / kThreads;
   struct Shared {
@@ -375,7 +375,7 @@ void state_space_recurrent(const Stream& stream, const StateSpaceArgs& args, Wor
     const int tiles = batch.count + (batch.num_tokens - batch.count) / ConvolveKernel::kTokens;
     launch(stream, {tiles, ceil_div(shape.channels() / 4 + shape.heads, ConvolveKernel::kThreads)},
            ConvolveKernel{mixer});
-    launch(stream, states, ScanKernel{{mixer}});
+    launch(stream, states, RecurrentKernel{{mixer}});
   }
   launch(stream, {batch.num_tokens, shape.groups}, GroupNormKernel{mixer});
 }

@@ -12,6 +12,9 @@
 #define NYBBLE_UNROLL NYBBLE_PRAGMA(unroll)
 #define NYBBLE_UNROLL_BY(count) NYBBLE_PRAGMA(unroll count)
 
+// Debian 12's runtime declares it and does not have it.
+#pragma weak hipLaunchHostFunc
+
 namespace nybble::gpu {
 
 inline constexpr int kWaveLanes = NYBBLE_HIP_LANES;
@@ -150,6 +153,9 @@ void launch(const Stream& stream, Grid grid, const Kernel& kernel) {
 }
 
 inline void call_on_host(const Stream& stream, void (*function)(void*), void* data) {
+  if (hipLaunchHostFunc == nullptr) {
+    fail("this HIP runtime lacks hipLaunchHostFunc, which an n-gram table needs; update ROCm");
+  }
   check(hipLaunchHostFunc(stream.handle, function, data), "queue work for the host");
 }
 
