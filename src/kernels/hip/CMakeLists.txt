@@ -39,6 +39,8 @@ endif()
 
 # Hoisted out of the loop over drafts, this kernel's arguments overflow the scalar registers.
 set(flags_for_gpu_draft_choice.cpp -mllvm -disable-machine-licm)
+# Hoisted out of the loop over tokens, this epilogue's addresses overflow the vector registers.
+set(flags_for_hip_cdna_linear_direct.cpp -mllvm -disable-machine-licm)
 
 # The .cpp kernels also build for the host, where the tests run them on an emulator.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.hip ${family}/*.cpp weights/*.cpp ../gpu/*.cpp)
