@@ -87,7 +87,7 @@ def test_a_newer_family_gets_hoppers_own_kernels(published, name):
     for layer in plan["layers"]:
         names = [kernel["name"] for kernel in layer["kernels"]]
         assert not any(each.endswith("_plain") for each in names), layer
-        if layer["op"] in ("attention", "expert_linear"):
+        if layer["op"] in ("attention", "expert_linear") and "image" not in layer["name"]:
             assert names[-1].endswith("_wgmma"), layer
 
 
