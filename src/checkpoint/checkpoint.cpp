@@ -60,6 +60,19 @@ void check_for_adapter(const std::filesystem::path& folder, bool dummy) {
               (folder / kAdapterConfig).string(), kRemedy);
 }
 
+// In size, as the matrix's reader rounds it. 0 if the matrix is quantized already.
+float largest_stored_weight(const StoredMatrix& matrix) {
+  if (matrix.in_alternating_stack()) {
+    const StackSlice place = matrix.stack.value_or(StackSlice{});
+    const Tensor expert = expert_of(matrix.use_stack(""), place);
+    return to_float(to_bf16(largest_finite(expert, place.part, place.parts)));
+  }
+  const Tensor* weight = matrix.find("weight");
+  if (weight == nullptr || !weight->is_float()) return 0;
+  const float largest = largest_finite(*weight);
+  return weight->dtype == Dtype::f32 ? to_float(to_bf16(largest)) : largest;
+}
+
 class StoredCheckpoint final : public Checkpoint {
  public:
   StoredCheckpoint(const std::filesystem::path& folder, ConfigFiles files, bool quantize)
@@ -103,13 +116,14 @@ class StoredCheckpoint final : public Checkpoint {
     const StoredMatrix stored = stored_matrix(matrix);
     const FormatReader& reader = reader_for(stored);
     const WeightFormat format = reader.describe(stored);
+    const bool quantizes = quantize_ && suits_nvfp4(matrix, format);
+    expect_sliceable(matrix, quantizes ? kNvfp4A16Weights : format);
     WeightPart part = reader.read(stored, format);
-    if (!quantize_ || !suits_nvfp4(matrix, format)) return part;
+    if (!quantizes) return part;
+    const Window window(matrix);
     const WideWeights weights{std::move(part), format.element,
-                              size_t{1} * matrix.size_n * matrix.size_k};
-    const bool is_alone = matrix.fused.empty() || stored.in_alternating_stack();
-    return quantize_to_nvfp4(weights,
-                             is_alone ? largest_weight(weights) : largest_fused_weight(matrix));
+                              size_t{1} * window.size_n() * window.size_k()};
+    return quantize_to_nvfp4(weights, largest_for_global_scale(stored, weights));
   }
 
   std::optional<InputMap> read_input_map(const Matrix& matrix) override {
@@ -187,28 +201,23 @@ class StoredCheckpoint final : public Checkpoint {
  private:
   StoredMatrix stored_matrix(const Matrix& matrix) { return {store_, files_.quantization, matrix}; }
 
-  // Of the unquantized matrices that are fused with `one`. Each is searched only once.
-  float largest_fused_weight(const Matrix& one) {
-    std::unique_lock lock(mutex_);
-    FusedWeights& fused = fused_weights_[one.fused.front()];
-    lock.unlock();
-    const std::lock_guard search(fused.mutex);
-    if (fused.largest) return *fused.largest;
-    float largest = 0;
-    Matrix other = one;
-    for (int part = 0; part < std::ssize(one.fused); ++part) {
-      other.module = one.fused[part];
-      if (other.stack) other.stack->part = part;
-      StoredMatrix matrix = stored_matrix(other);
-      const Tensor* weight = matrix.find("weight");
-      if (weight == nullptr || !weight->is_float() || weight->shape.size() != 2) continue;
-      matrix.size_n = static_cast<int>(weight->shape[0]);
-      const WeightFormat format = kPlainReader.describe(matrix);
-      const size_t count = weight->shape[0] * weight->shape[1];
-      largest = std::max(
-          largest, largest_weight({kPlainReader.read(matrix, format), format.element, count}));
+  // Of the whole matrix, of which `own` is a rank's part, and of the unquantized ones that are
+  // fused with it. Another global scale would round every block differently.
+  float largest_for_global_scale(const StoredMatrix& matrix, const WideWeights& own) {
+    if (matrix.fused.empty() || matrix.in_alternating_stack()) {
+      if (!is_sliced(matrix)) return largest_weight(own);
+      return matrix.statistic("largest weight", [&] { return largest_stored_weight(matrix); });
     }
-    return *(fused.largest = largest);
+    return store_.statistic("largest weight fused with " + matrix.fused.front(), [&] {
+      float largest = 0;
+      Matrix other = matrix;
+      for (int part = 0; part < std::ssize(matrix.fused); ++part) {
+        other.module = matrix.fused[part];
+        if (other.stack) other.stack->part = part;
+        largest = std::max(largest, largest_stored_weight(stored_matrix(other)));
+      }
+      return largest;
+    });
   }
 
   // The scales that go with them would clip a cache that has none.
@@ -253,20 +262,14 @@ class StoredCheckpoint final : public Checkpoint {
     return nullptr;
   }
 
-  struct FusedWeights {
-    std::mutex mutex;
-    std::optional<float> largest;
-  };
-
   ConfigFiles files_;
   TensorStore store_;
   bool quantize_;
   const Tensor* copied_head_ = nullptr;
   std::map<std::string, std::string> passed_over_;  // reasons, by module
   mutable std::once_flag warned_;
-  std::mutex mutex_;  // guards the maps below, but not their entries
+  std::mutex mutex_;  // guards the map below, but not its entries
   std::map<std::string, WeightFormat> mapped_formats_;
-  std::map<std::string, FusedWeights> fused_weights_;
 };
 
 bool narrows(const Matrix& matrix, const WeightFormat& format) {
@@ -286,8 +289,6 @@ WeightFormat Checkpoint::loaded_format(const Matrix& matrix) {
 // A part is row-major, so it serves for its leading outputs too.
 WeightPart Checkpoint::load_matrix(const Matrix& matrix) {
   WeightPart part = read_matrix(matrix);
-  if (!matrix.rows.empty() || matrix.columns)
-    part = slice_matrix(part, describe_matrix(matrix), matrix);
   if (matrix.narrowed && narrows(matrix, describe_matrix(matrix))) {
     const WideWeights weights{std::move(part), describe_matrix(matrix).element,
                               size_t{1} * matrix.loaded_n() * matrix.loaded_k()};

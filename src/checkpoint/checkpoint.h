@@ -55,8 +55,8 @@ class Checkpoint {
   // stored head that is no copy of it, such as a quantized one, overrules the config.
   virtual bool ties(const std::string& head, const std::string& embedding) = 0;
 
-  // describe_matrix checks a matrix against the headers and reads no weights. These two give it
-  // whole and not narrowed.
+  // describe_matrix checks a matrix against the headers and reads no weights. read_matrix gives
+  // Matrix::rows and columns, and checks no other values. Neither narrows it.
   virtual WeightFormat describe_matrix(const Matrix& matrix) = 0;
   virtual WeightPart read_matrix(const Matrix& matrix) = 0;
   // Call after describe_matrix. Nothing for a matrix that takes its input as it is.
@@ -80,7 +80,7 @@ class Checkpoint {
   virtual std::vector<SkippedTensors> account_for_tensors(
       const std::string& architecture) const = 0;
 
-  // A matrix as it is loaded: narrowed, sliced and scaled, if it asks for that.
+  // A matrix as it is loaded: narrowed and scaled, if it asks for that.
   WeightFormat loaded_format(const Matrix& matrix);
   WeightPart load_matrix(const Matrix& matrix);
 };

@@ -9,6 +9,7 @@
 #include "base/numbers.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/random_pool.h"
+#include "checkpoint/slicing.h"
 
 namespace nybble {
 namespace {
@@ -120,7 +121,7 @@ class DummyCheckpoint final : public Checkpoint {
       part.global_scale = kWeightDeviation / (kE2m1Deviation * kTypicalBlockScale);
       part.input_scale = kLargestActivation / (kE4m3Max * kE2m1Max);
     }
-    return part;
+    return slice_matrix(std::move(part), format, matrix);
   }
 
   std::optional<InputMap> read_input_map(const Matrix& matrix) override {

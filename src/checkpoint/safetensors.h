@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -20,6 +21,10 @@ struct Tensor {
   std::vector<int64_t> shape;
   Bytes bytes;                             // possibly unaligned
   std::shared_ptr<const MappedFile> file;  // holds `bytes`
+  // Of cells that were cut out of a stored tensor: what holds `bytes` if `file` does not, and where
+  // each element came from.
+  std::shared_ptr<const void> copy;
+  std::function<size_t(size_t)> stored_index;
 
   bool is_float() const {
     return dtype == Dtype::f32 || dtype == Dtype::bf16 || dtype == Dtype::f16;

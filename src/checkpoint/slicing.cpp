@@ -26,7 +26,14 @@ void expect_sliceable(const Matrix& matrix, const WeightFormat& format) {
       matrix.module, format_name(format), matrix.columns->first, matrix.columns->end() - 1);
 }
 
-WeightPart slice_matrix(const WeightPart& whole, const WeightFormat& format, const Matrix& matrix) {
+int count_of(std::span<const Slice> runs) {
+  int count = 0;
+  for (const Slice& run : runs) count += run.count;
+  return count;
+}
+
+WeightPart slice_matrix(WeightPart whole, const WeightFormat& format, const Matrix& matrix) {
+  if (!is_sliced(matrix)) return whole;
   const std::vector<Slice> rows =
       matrix.rows.empty() ? std::vector<Slice>{{0, matrix.loaded_n()}} : matrix.rows;
   const int first = matrix.columns ? matrix.columns->first : 0;
@@ -58,20 +65,26 @@ WeightPart slice_matrix(const WeightPart& whole, const WeightFormat& format, con
   return part;
 }
 
-InputMap slice_input_map(InputMap whole, const Matrix& matrix) {
-  if (!matrix.columns) return whole;
+std::vector<int32_t> slice_sources(std::vector<int32_t> whole, const Matrix& matrix) {
+  if (!matrix.columns || whole.empty()) return whole;
   const Slice columns = *matrix.columns;
-  InputMap map{.factors = slice_values(std::move(whole.factors), {&columns, 1})};
-  for (const int32_t source : std::span(whole.sources).subspan(columns.first, columns.count)) {
+  std::vector<int32_t> sources;
+  for (const int32_t source : std::span(whole).subspan(columns.first, columns.count)) {
     if (source < columns.first || source >= columns.end()) {
       fail(
           "{} has reordered columns (act-order), so its inputs cannot be shared among ranks; use "
           "--tensor-parallel-size 1, or a checkpoint that was quantized without act-order",
           matrix.module);
     }
-    map.sources.push_back(source - columns.first);
+    sources.push_back(source - columns.first);
   }
-  return map;
+  return sources;
+}
+
+InputMap slice_input_map(InputMap whole, const Matrix& matrix) {
+  if (!matrix.columns) return whole;
+  return {slice_sources(std::move(whole.sources), matrix),
+          slice_values(std::move(whole.factors), {&*matrix.columns, 1})};
 }
 
 std::vector<float> slice_values(std::vector<float> whole, std::span<const Slice> runs) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <limits>
 
 #include "base/error.h"
 #include "base/host.h"
@@ -63,10 +64,11 @@ bool has_bad_element(Bytes bytes, const BadElementTest& test) {
        place);
 }
 
+int scan_threads(size_t chunks) { return chunks > 1 ? std::min(usable_cores(), kScanThreads) : 1; }
+
 void scan(const Tensor& tensor, const BadElementTest& test) {
   const size_t chunks = ceil_div(tensor.bytes.size(), kScanChunkBytes);
-  const int threads = chunks > 1 ? std::min(usable_cores(), kScanThreads) : 1;
-  run_in_parallel(chunks, threads, [&](size_t chunk) {
+  run_in_parallel(chunks, scan_threads(chunks), [&](size_t chunk) {
     size_t offset = chunk * kScanChunkBytes;
     const size_t size = std::min(kScanChunkBytes, tensor.bytes.size() - offset);
     if (!has_bad_element(tensor.bytes.subspan(offset, size), test)) return;
@@ -80,9 +82,30 @@ void scan(const Tensor& tensor, const BadElementTest& test) {
   });
 }
 
+// Without their signs, floats are in the order of their bits.
+template <class Bits>
+Bits largest_bits_below(Bits infinity, Bytes bytes, size_t first, size_t step) {
+  constexpr size_t kChunk = kScanChunkBytes / sizeof(Bits);
+  const size_t count = ceil_div(bytes.size() / sizeof(Bits) - first, step);
+  std::vector<Bits> of_chunks(ceil_div(count, kChunk));
+  run_in_parallel(of_chunks.size(), scan_threads(of_chunks.size()), [&](size_t chunk) {
+    const size_t end = std::min(count, (chunk + 1) * kChunk);
+    Bits largest = 0;
+    for (size_t i = chunk * kChunk; i < end; ++i) {
+      Bits bits = 0;
+      std::memcpy(&bits, bytes.data() + (first + i * step) * sizeof bits, sizeof bits);
+      bits &= std::numeric_limits<Bits>::max();
+      largest = std::max(largest, bits < infinity ? bits : Bits{0});
+    }
+    of_chunks[chunk] = largest;
+  });
+  return of_chunks.empty() ? 0 : std::ranges::max(of_chunks);
+}
+
 }  // namespace
 
 void refuse_element(const Tensor& tensor, float value, size_t index) {
+  if (tensor.stored_index) index = tensor.stored_index(index);
   refuse_value(tensor, value, tensor.shape.empty() ? "" : format_text(" at element {}", index));
 }
 
@@ -151,6 +174,15 @@ std::vector<float> finite_floats(const Tensor& tensor) {
   std::vector<float> values(tensor.bytes.size() / (tensor.dtype == Dtype::f32 ? 4 : 2));
   widen(tensor, 0, values);
   return values;
+}
+
+float largest_finite(const Tensor& tensor, size_t first, size_t step) {
+  if (tensor.dtype == Dtype::f32)
+    return bits_float(largest_bits_below<int32_t>(0x7F800000, tensor.bytes, first, step));
+  const bool is_bf16 = tensor.dtype == Dtype::bf16;
+  const uint16_t bits =
+      largest_bits_below<int16_t>(is_bf16 ? 0x7F80 : 0x7C00, tensor.bytes, first, step);
+  return is_bf16 ? to_float(Bf16{bits}) : f16_to_float(bits);
 }
 
 float weight_scale_of(const Tensor& tensor) {

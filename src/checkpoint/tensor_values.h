@@ -18,11 +18,15 @@ void expect_finite(const Tensor& tensor);
 void expect_valid_block_scales(const Tensor& tensor);  // E4M3: neither NaN nor negative
 void expect_small_scales(const Tensor& tensor);        // floats, smaller in size than kScaleLimit
 
+// The message gives the index that the element has in the stored tensor.
 [[noreturn]] void refuse_element(const Tensor& tensor, float value, size_t index);
 
 // Widens elements `first` to `first + out.size()` of a float tensor.
 void widen(const Tensor& tensor, size_t first, std::span<float> out);
 std::vector<float> finite_floats(const Tensor& tensor);
+// The largest size among every `step`th float from `first` on, passing over those that are not
+// finite.
+float largest_finite(const Tensor& tensor, size_t first = 0, size_t step = 1);
 std::vector<int64_t> integers(const Tensor& tensor);  // of I64
 
 // A weight's scale is zero if the weight is. A scale that divides cannot be.

@@ -316,5 +316,20 @@ TEST_F(Formats, ReleasingAPartDropsItsPages) {
   EXPECT_EQ(checkpoint->read_matrix({"m", 4096, 2048}).values[8 << 20], 1);
 }
 
+TEST_F(Formats, ARankMapsAndDropsOnlyThePagesOfItsRows) {
+  const auto checkpoint =
+      open_with({{"m.weight", {"BF16", "[8192, 2048]", std::string(32 << 20, 1)}}});
+  const auto load = [&](Slice rows) {
+    return checkpoint->load_matrix({.module = "m", .size_n = 8192, .size_k = 2048, .rows = {rows}});
+  };
+  constexpr size_t kSlack = 6 << 20;  // The system may map huge pages.
+  const size_t before = resident_bytes();
+  const WeightPart first = load({0, 4096});
+  const size_t held = resident_bytes();
+  EXPECT_LT(held, before + (16 << 20) + kSlack);
+  load({4096, 4096});
+  EXPECT_GT(resident_bytes() + kSlack, held);
+}
+
 }  // namespace
 }  // namespace nybble::testing

@@ -2,7 +2,6 @@
 // [experts, rows, cols / 32, 16] and `_scales` U8 [experts, rows, cols / 32]. Unquantized, it is
 // [experts, cols, rows], and is read as BF16.
 #include <algorithm>
-#include <cstring>
 
 #include "base/error.h"
 #include "checkpoint/formats/reader.h"
@@ -36,29 +35,16 @@ WeightFormat describe_stack(const StoredMatrix& matrix) {
   return kMxfp4Weights;
 }
 
-// A copy of the part's rows, which `keeper` keeps alive.
-Tensor gather_rows(const Tensor& stack, const StackSlice& place, WeightPart& keeper) {
-  Tensor rows = expert_of(stack, place);
-  const auto pages = lease_pages({rows});
-  const size_t row_bytes = rows.bytes.size() / rows.shape[0];
-  const size_t count = rows.shape[0] /= place.parts;
-  uint8_t* copy = add_buffer(keeper, count * row_bytes);
-  for (size_t row = 0; row < count; ++row) {
-    std::memcpy(copy + row * row_bytes, &rows.bytes[(row * place.parts + place.part) * row_bytes],
-                row_bytes);
-  }
-  rows.bytes = {copy, count * row_bytes};
-  return rows;
-}
-
 WeightPart transpose_part(const StoredMatrix& matrix) {
   constexpr size_t kBand = 32;  // columns at a time, which fill a cache line of each row
   const StackSlice place = place_of(matrix);
-  const Tensor expert = expert_of(matrix.use_stack(""), place);
+  const Window window(matrix);
+  // A cell has an element of each part.
+  const Tensor expert = window.cut(expert_of(matrix.use_stack(""), place), {.transposed = true});
   const auto pages = lease_pages({expert});
   expect_finite(expert);
-  const size_t size_n = matrix.size_n;
-  const size_t size_k = matrix.size_k;
+  const size_t size_n = window.size_n();
+  const size_t size_k = window.size_k();
   const size_t pitch = place.parts * size_n;
   WeightPart part;
   uint8_t* bytes = add_buffer(part, size_n * size_k * sizeof(Bf16));
@@ -79,10 +65,9 @@ WeightPart transpose_part(const StoredMatrix& matrix) {
 
 WeightPart read_stack(const StoredMatrix& matrix, const WeightFormat& format) {
   if (format != kMxfp4Weights) return transpose_part(matrix);
-  WeightPart keeper;
-  const Tensor values = gather_rows(matrix.use_stack("_blocks"), place_of(matrix), keeper);
-  const Tensor scales = gather_rows(matrix.use_stack("_scales"), place_of(matrix), keeper);
-  return convert_mxfp4(values, scales, keeper.owner);
+  const StackSlice place = place_of(matrix);
+  return convert_mxfp4(matrix, expert_of(matrix.use_stack("_blocks"), place),
+                       expert_of(matrix.use_stack("_scales"), place), place.parts, place.part);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "checkpoint/formats/int4.h"
 #include "checkpoint/formats/nibbles.h"
+#include "checkpoint/slicing.h"
 #include "checkpoint/tensor_values.h"
 
 namespace nybble {
@@ -38,32 +39,37 @@ WeightFormat describe_qweight(const StoredMatrix& matrix, const std::vector<int6
   return format;
 }
 
-// `unpack` writes the values, and `plain_zeros` makes a stored word hold eight rows' in order.
+// `word` is a cell of `qweight`. `unpack` writes the values, and `plain_zeros` makes a stored word
+// hold eight rows' in order.
 template <class Unpack, class PlainZeros>
-WeightPart read_qweight(const StoredMatrix& matrix, const WeightFormat& format,
+WeightPart read_qweight(const StoredMatrix& matrix, const WeightFormat& format, const Cells& word,
                         const Unpack& unpack, const PlainZeros& plain_zeros) {
-  const Tensor& values = matrix.use("qweight");
-  const Tensor& scales = matrix.use("scales");
-  const Tensor& zeros = matrix.use("qzeros");
+  const Window window(matrix, {.rows = 8});
+  const Tensor values = window.cut(matrix.use("qweight"), word);
+  const Tensor scales =
+      window.cut(matrix.use("scales"), {1, format.group_size, /*transposed=*/true});
+  const Tensor zeros =
+      window.cut(matrix.use("qzeros"), {8, format.group_size, /*transposed=*/true});
   const auto pages = lease_pages({values, scales, zeros});
   expect_small_scales(scales);
-  const int groups = groups_per_row(format, matrix.size_k);
+  const int rows = window.size_n();
+  const int groups = groups_per_row(format, window.size_k());
 
   WeightPart part;
   uint8_t* row_values = add_buffer(part, values.bytes.size());
   uint8_t* row_scales = add_buffer(part, scales.bytes.size());
-  unpack(values.bytes.data(), row_values);
+  unpack(values.bytes.data(), rows, window.size_k(), row_values);
   (scales.dtype == Dtype::f32
        ? transpose_scales<float>
-       : transpose_scales<uint16_t>)(scales.bytes.data(), matrix.size_n, groups, row_scales);
+       : transpose_scales<uint16_t>)(scales.bytes.data(), rows, groups, row_scales);
   part.values = row_values;
   part.scales = row_scales;
   if (format.zero_points) {
-    unpack_zeros(matrix.size_n, groups, part, [&](size_t block, size_t group) {
-      return plain_zeros(word_at(zeros, group * (matrix.size_n / 8) + block));
+    unpack_zeros(rows, groups, part, [&](size_t block, size_t group) {
+      return plain_zeros(word_at(zeros, group * (rows / 8) + block));
     });
   }
-  return part;
+  return window.trim(std::move(part), format);
 }
 
 bool is_awq(const StoredMatrix& matrix) {
@@ -77,15 +83,14 @@ WeightFormat describe_awq(const StoredMatrix& matrix) {
 }
 
 WeightPart read_awq(const StoredMatrix& matrix, const WeightFormat& format) {
-  const auto unpack = [&](const uint8_t* words, uint8_t* out) {
-    unpack_awq(words, matrix.size_n, matrix.size_k, out);
-  };
-  return read_qweight(matrix, format, unpack, [](uint32_t word) {
-    uint32_t in_order = 0;
+  return read_qweight(matrix, format, {.rows = 8, .transposed = true}, unpack_awq,
+                      [](uint32_t word) {
+                        uint32_t in_order = 0;
 #pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i) in_order |= (word >> 4 * i & 15) << 4 * kAwqOrder[i];
-    return in_order;
-  });
+                        for (int i = 0; i < 8; ++i)
+                          in_order |= (word >> 4 * i & 15) << 4 * kAwqOrder[i];
+                        return in_order;
+                      });
 }
 
 bool is_gptq(const StoredMatrix& matrix) { return matrix.find("qweight") != nullptr; }
@@ -100,17 +105,19 @@ bool holds_symmetric_zeros(const Tensor& zeros) {
 WeightFormat describe_gptq(const StoredMatrix& matrix) {
   WeightFormat format = describe_qweight(matrix, {matrix.size_k / 8, matrix.size_n});
   const bool symmetric = matrix.declared && !matrix.declared->zero_points;
-  format.zero_points = !symmetric || !holds_symmetric_zeros(matrix.use("qzeros"));
+  const auto search = [&] { return holds_symmetric_zeros(matrix.use("qzeros")) ? 1.0F : 0.0F; };
+  format.zero_points = !symmetric || matrix.statistic("symmetry", search) == 0;
   return format;
 }
 
 WeightPart read_gptq(const StoredMatrix& matrix, const WeightFormat& format) {
-  const auto unpack = [&](const uint8_t* words, uint8_t* out) {
-    unpack_gptq(words, matrix.size_n, matrix.size_k, column_order(matrix, format), out);
+  const auto unpack = [&](const uint8_t* words, int rows, int cols, uint8_t* out) {
+    unpack_gptq(words, rows, cols, slice_sources(column_order(matrix, format), matrix), out);
   };
   // The first version takes the ones from a whole word, so a zero of 0 borrows from the next.
   const uint32_t taken = matrix.quantization.gptq_v2 ? 0 : kEachNibble;
-  return read_qweight(matrix, format, unpack, [&](uint32_t word) { return word + taken; });
+  return read_qweight(matrix, format, {.columns = 8, .transposed = true}, unpack,
+                      [&](uint32_t word) { return word + taken; });
 }
 
 }  // namespace

@@ -45,24 +45,29 @@ WeightFormat describe_fp8(const StoredMatrix& matrix) {
 }
 
 WeightPart read_fp8(const StoredMatrix& matrix, const WeightFormat& format) {
-  const Tensor& weight = matrix.use("weight");
-  const Tensor& scales = scales_of(matrix);
+  const Window window(matrix);
+  const Tensor weight = window.cut(matrix.use("weight"));
   expect_finite(weight);
   WeightPart part{.values = weight.bytes.data(), .owner = lease_pages({weight})};
   if (format.scale_type == ScaleType::none) {
-    part.global_scale = weight_scale_of(scales);
+    part.global_scale = weight_scale_of(scales_of(matrix));
     if (format.activation_bits < 16) part.input_scale = divisor_of(matrix.use("input_scale"));
     return part;
   }
+  const int block_rows = format.group_size == 0 ? 1 : kFp8Block;
+  const Tensor scales = window.cut(scales_of(matrix), {block_rows, format.group_size});
   expect_small_scales(scales);
   const std::vector<float> stored = finite_floats(scales);
-  const size_t groups = groups_per_row(format, matrix.size_k);
+  const size_t groups = groups_per_row(format, window.size_k());
   const size_t row_bytes = groups * sizeof(float);
-  uint8_t* by_row = add_buffer(part, matrix.size_n * row_bytes);
+  uint8_t* by_row = add_buffer(part, window.size_n() * row_bytes);
   part.scales = by_row;
-  for (int row = 0; row < matrix.size_n; ++row) {
-    const int stored_row = format.group_size == 0 ? row : row / kFp8Block;
-    std::memcpy(by_row + row * row_bytes, &stored[stored_row * groups], row_bytes);
+  const float* of_run = stored.data();
+  for (const Slice& run : window.rows()) {
+    const Slice blocks = cells_of(run, block_rows);
+    for (int row = run.first; row < run.end(); ++row, by_row += row_bytes)
+      std::memcpy(by_row, of_run + (row / block_rows - blocks.first) * groups, row_bytes);
+    of_run += blocks.count * groups;
   }
   return part;
 }

@@ -19,15 +19,16 @@ WeightFormat describe_modelopt_int4(const StoredMatrix& matrix) {
 }
 
 WeightPart read_modelopt_int4(const StoredMatrix& matrix, const WeightFormat& format) {
-  const Tensor& values = matrix.use("weight");
-  const Tensor& scales = matrix.use("weight_scale");
+  const Window window(matrix, {.rows = 2});
+  const Tensor values = window.cut(matrix.use("weight"), {.rows = 2});
+  const Tensor scales = window.cut(matrix.use("weight_scale"), {.columns = format.group_size});
   const auto pages = lease_pages({values});
   expect_small_scales(scales);
   WeightPart part{.scales = scales.bytes.data(), .owner = lease_pages({scales})};
-  uint8_t* rows = add_buffer(part, matrix.size_n * value_bytes_per_row(format, matrix.size_k));
-  unpack_row_pairs(values.bytes.data(), matrix.size_n, matrix.size_k, rows);
+  uint8_t* rows = add_buffer(part, window.size_n() * value_bytes_per_row(format, window.size_k()));
+  unpack_row_pairs(values.bytes.data(), window.size_n(), window.size_k(), rows);
   part.values = rows;
-  return part;
+  return window.trim(std::move(part), format);
 }
 
 }  // namespace

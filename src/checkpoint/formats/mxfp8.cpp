@@ -46,9 +46,7 @@ int group_exponent(const Tensor& values, const Tensor& scales, size_t first, siz
   return largest;
 }
 
-}  // namespace
-
-WeightPart convert_mxfp8(const Tensor& values, const Tensor& scales) {
+WeightPart regroup_blocks(const Tensor& values, const Tensor& scales) {
   static const ShrunkCodes kShrunk = shrunk_codes();
   constexpr size_t kBlocks = kFp8Block / kMxfp8Group;
   const auto pages = lease_pages({values, scales});
@@ -73,6 +71,15 @@ WeightPart convert_mxfp8(const Tensor& values, const Tensor& scales) {
     }
   }
   return part;
+}
+
+}  // namespace
+
+WeightPart convert_mxfp8(const Matrix& matrix, const Tensor& values, const Tensor& scales) {
+  const Window window(matrix, {.columns = kFp8Block});
+  return window.trim(
+      regroup_blocks(window.cut(values), window.cut(scales, {.columns = kMxfp8Group})),
+      scaled_fp8_weights(kFp8Block));
 }
 
 }  // namespace nybble

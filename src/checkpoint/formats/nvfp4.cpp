@@ -40,8 +40,9 @@ WeightFormat describe_nvfp4(const StoredMatrix& matrix) {
 
 template <const Spelling& kNames>
 WeightPart read_nvfp4(const StoredMatrix& matrix, const WeightFormat& format) {
-  const Tensor& values = matrix.use(kNames.values);
-  const Tensor& scales = matrix.use("weight_scale");
+  const Window window(matrix);
+  const Tensor values = window.cut(matrix.use(kNames.values), {.columns = 2});
+  const Tensor scales = window.cut(matrix.use("weight_scale"), {.columns = kNvfp4Group});
   const Tensor& global = matrix.use(kNames.global_scale);
   expect_valid_block_scales(scales);
   WeightPart part{

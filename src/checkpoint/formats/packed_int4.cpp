@@ -2,6 +2,7 @@
 // `weight_shape`, and if it is asymmetric `weight_zero_point` I32 [rows / 8, groups].
 #include "checkpoint/formats/int4.h"
 #include "checkpoint/formats/nibbles.h"
+#include "checkpoint/slicing.h"
 #include "checkpoint/tensor_values.h"
 
 namespace nybble {
@@ -29,26 +30,28 @@ WeightFormat describe_packed_int4(const StoredMatrix& matrix) {
 }
 
 WeightPart read_packed_int4(const StoredMatrix& matrix, const WeightFormat& format) {
-  const Tensor& values = matrix.use("weight_packed");
-  const Tensor& scales = matrix.use("weight_scale");
+  const Window window(matrix, {.rows = format.zero_points ? 8 : 1});
+  const Tensor values = window.cut(matrix.use("weight_packed"), {.columns = 8});
+  const Tensor scales = window.cut(matrix.use("weight_scale"), {.columns = format.group_size});
   expect_small_scales(scales);
   WeightPart part{.values = values.bytes.data(),
                   .scales = scales.bytes.data(),
                   .owner = lease_pages({values, scales})};
-  if (const std::vector<int32_t> order = column_order(matrix, format); !order.empty()) {
+  const std::vector<int32_t> order = slice_sources(column_order(matrix, format), matrix);
+  if (!order.empty()) {
     uint8_t* sorted = add_buffer(part, values.bytes.size());
-    reorder_columns(part.values, matrix.size_n, order, sorted);
+    reorder_columns(part.values, window.size_n(), order, sorted);
     part.values = sorted;
   }
   if (format.zero_points) {
-    const Tensor& zeros = matrix.use(kZeros);
+    const Tensor zeros = window.cut(matrix.use(kZeros), {8, format.group_size});
     const auto pages = lease_pages({zeros});
-    const int groups = groups_per_row(format, matrix.size_k);
-    unpack_zeros(matrix.size_n, groups, part, [&](size_t block, size_t group) {
+    const int groups = groups_per_row(format, window.size_k());
+    unpack_zeros(window.size_n(), groups, part, [&](size_t block, size_t group) {
       return word_at(zeros, block * groups + group);
     });
   }
-  return part;
+  return window.trim(std::move(part), format);
 }
 
 }  // namespace

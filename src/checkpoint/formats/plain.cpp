@@ -29,13 +29,14 @@ WeightFormat describe_plain(const StoredMatrix& matrix) {
 }
 
 WeightPart read_plain(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
-  const Tensor& weight = matrix.use("weight");
+  const Window window(matrix);
+  const Tensor weight = window.cut(matrix.use("weight"));
   WeightPart part{.values = weight.bytes.data(), .owner = lease_pages({weight})};
   expect_finite(weight);
   if (weight.dtype != Dtype::f32) return part;
 
   auto narrowed = std::make_shared<std::vector<Bf16>>(weight.bytes.size() / sizeof(float));
-  std::vector<float> row(matrix.size_k);
+  std::vector<float> row(window.size_k());
   for (size_t first = 0; first < narrowed->size(); first += row.size()) {
     widen(weight, first, row);
     for (size_t k = 0; k < row.size(); ++k) (*narrowed)[first + k] = to_bf16(row[k]);

@@ -7,6 +7,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/formats/stored_matrix.h"
+#include "checkpoint/formats/window.h"
 
 namespace nybble {
 
@@ -15,7 +16,7 @@ struct FormatReader {
   bool (*recognizes)(const StoredMatrix&);
   // Checks the headers, and marks as used each tensor that `read` needs.
   WeightFormat (*describe)(const StoredMatrix&);
-  // Checks the values. `format` is what `describe` returned.
+  // Checks and converts the values in the matrix's Window. `format` is what `describe` returned.
   WeightPart (*read)(const StoredMatrix&, const WeightFormat& format);
 };
 
@@ -47,12 +48,12 @@ void expect_width(const StoredMatrix& matrix, const char* format, int multiple);
 WeightFormat with_activations(const StoredMatrix& matrix, WeightFormat format, const Tensor& values,
                               const char* input_scale);
 
-// MXFP4 as NVFP4. `owner` keeps the two tensors' bytes alive.
-WeightPart convert_mxfp4(const Tensor& values, const Tensor& scales,
-                         std::shared_ptr<const void> owner);
+// The matrix's window of MXFP4, as NVFP4. The tensors hold `parts` matrices, whose rows alternate.
+WeightPart convert_mxfp4(const StoredMatrix& matrix, const Tensor& values, const Tensor& scales,
+                         int parts = 1, int part = 0);
 
-// MXFP8 [rows, cols] as FP8 with a scale for each kFp8Block columns of a row.
-WeightPart convert_mxfp8(const Tensor& values, const Tensor& scales);
+// The matrix's window of MXFP8, as FP8 with a scale for each kFp8Block columns of a row.
+WeightPart convert_mxfp8(const Matrix& matrix, const Tensor& values, const Tensor& scales);
 
 // One expert's part of a tensor whose first dimension counts them.
 Tensor expert_of(Tensor stack, const StackSlice& place);

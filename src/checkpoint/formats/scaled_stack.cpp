@@ -35,9 +35,12 @@ WeightFormat describe_scaled_stack(const StoredMatrix& matrix) {
 
 WeightPart read_scaled_stack(const StoredMatrix& matrix, const WeightFormat& format) {
   const StackSlice place = matrix.stack.value_or(StackSlice{});
-  const Tensor values = expert_of(matrix.use_stack(""), place);
-  const Tensor scales = expert_of(matrix.use_stack("_scale"), place);
-  if (format.element == Element::e4m3) return convert_mxfp8(values, scales);
+  const Tensor all_values = expert_of(matrix.use_stack(""), place);
+  const Tensor all_scales = expert_of(matrix.use_stack("_scale"), place);
+  if (format.element == Element::e4m3) return convert_mxfp8(matrix, all_values, all_scales);
+  const Window window(matrix);
+  const Tensor values = window.cut(all_values, {.columns = 2});
+  const Tensor scales = window.cut(all_scales, {.columns = kNvfp4Group});
   expect_valid_block_scales(scales);
   return {.values = values.bytes.data(),
           .scales = scales.bytes.data(),

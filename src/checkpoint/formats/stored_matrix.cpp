@@ -75,6 +75,10 @@ bool StoredMatrix::in_scaled_stack() const {
   return whole != nullptr && !whole->is_float();
 }
 
+float StoredMatrix::statistic(std::string_view name, const std::function<float()>& compute) const {
+  return store_.statistic(format_text("{} of {}", name, module), compute);
+}
+
 const Tensor* StoredMatrix::find_stack(std::string_view suffix) const {
   return store_.find(stack.value_or(StackSlice{}).tensor + std::string(suffix));
 }

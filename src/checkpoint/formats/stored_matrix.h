@@ -1,6 +1,7 @@
 // The tensors of one linear layer or embedding.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -26,6 +27,10 @@ class StoredMatrix : public Matrix {
   bool in_scaled_stack() const;
   const Tensor* find_stack(std::string_view suffix) const;
   const Tensor& use_stack(std::string_view suffix) const;
+
+  // As TensorStore::statistic. `compute` should neither lease pages nor refuse values, which are
+  // left to the rank that owns them.
+  float statistic(std::string_view name, const std::function<float()>& compute) const;
 
   const QuantConfig& quantization;
   const std::optional<WeightFormat> declared;  // by the configs
