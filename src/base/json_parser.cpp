@@ -62,6 +62,11 @@ std::string without_lone_surrogates(std::string_view text) {
   return repaired;
 }
 
+// Lists of token ids are long, and without inlining this takes as long as parsing them.
+[[gnu::flatten]] void append_id(simdjson::dom::element id, JsonTree::array_t& array) {
+  array.emplace_back(id.get_uint64().value_unsafe());
+}
+
 class TreeBuilder final : public nlohmann::json_sax<JsonTree> {
  public:
   TreeBuilder(const ParseRules& rules, JsonTree& result) : rules_(rules), result_(result) {}
@@ -116,10 +121,9 @@ class TreeBuilder final : public nlohmann::json_sax<JsonTree> {
         auto& array = open_.back().value.get_ref<JsonTree::array_t&>();
         array.reserve(std::min(items.size(), kMaxJsonValues));
         for (const simdjson::dom::element item : items) {
-          // Lists of token ids are long.
           if (item.is_uint64() && count_ < kMaxJsonValues) {
             ++count_;
-            array.emplace_back(item.get_uint64().value());
+            append_id(item, array);
           } else {
             replay(item);
           }

@@ -131,14 +131,15 @@ class Engine::Impl {
   bool wait_for_work() {
     if (!loop_.has_work()) loop_.deliver();
     std::unique_lock lock(mutex_);
-    const auto has_work = [&] {
-      return stopping_ || sleeper_.has_work() || !submitted_.empty() || !cancelled_.empty() ||
-             !orders_.empty();
+    const auto has_mail = [&] {
+      return stopping_ || !submitted_.empty() || !cancelled_.empty() || !orders_.empty();
     };
-    if (const auto bedtime = sleeper_.bedtime()) {
-      wake_.wait_until(lock, *bedtime, has_work);
+    if (sleeper_.has_work()) {
+      if (const auto pause = loop_.take_pause()) wake_.wait_for(lock, *pause, has_mail);
+    } else if (const auto bedtime = sleeper_.bedtime()) {
+      wake_.wait_until(lock, *bedtime, has_mail);
     } else {
-      wake_.wait(lock, has_work);
+      wake_.wait(lock, has_mail);
     }
     if (stopping_) return false;
     read_mail(std::move(lock));

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
-#include <thread>
 #include <utility>
 
 #include "cache/tiers/prefix_tiers.h"
@@ -97,7 +96,7 @@ void StepLoop::tend_tiers() {
   tiers_->advance();
   if (jobs_.empty() && std::chrono::steady_clock::now() - last_busy_ > kIdleBeforePinning)
     tiers_->pin_ahead();
-  std::this_thread::sleep_for(std::chrono::microseconds(jobs_.empty() ? 500 : 50));
+  pause_ = std::chrono::microseconds(jobs_.empty() ? 500 : 50);
 }
 
 // Launching the next step could hold up a prompt's first token, and on a CPU every token.

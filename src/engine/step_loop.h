@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "engine/engine.h"
@@ -42,6 +43,8 @@ class StepLoop {
   // Submits a step if there is one to submit, and collects the one before. It returns when the next
   // step should be planned, which is as late as possible, so that a new request can join it.
   void advance();
+  // If that only polled the tiers, how long to wait for a request before the next call.
+  std::optional<std::chrono::microseconds> take_pause() { return std::exchange(pause_, {}); }
   // Reports the stats and calls the handlers, which may call the engine.
   void deliver() noexcept;
   // Ends every request with that error. After `close` or `stop_restoring` it needs no device.
@@ -85,6 +88,7 @@ class StepLoop {
   Scheduler scheduler_;
   PrefixTiers* tiers_ = nullptr;  // the scheduler's, if it has any
   std::chrono::steady_clock::time_point last_busy_;
+  std::optional<std::chrono::microseconds> pause_;
   std::optional<Speculator> speculator_;
   std::optional<FixedDrafts> fixed_drafts_;
   CommitTracker commits_;

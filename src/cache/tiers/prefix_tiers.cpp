@@ -97,8 +97,10 @@ bool PrefixTiers::snapshots_are_safe(const Admission& admission, int tolerated_t
 
 bool PrefixTiers::start_restore(const Admission& admission) {
   if (admission.sequence.restores == kMaxRestores) return false;
+  const int shortest = admission.hit.length + kMinRestoredTokens;
+  if (admission.reusable.size() < shortest) return false;
   const PrefixHit hit = cache_.find(admission.reusable, /*with_stored=*/true);
-  if (hit.length < admission.hit.length + kMinRestoredTokens) return false;
+  if (hit.length < shortest) return false;
   ++admission.sequence.restores;
   stuck_ = false;
   int slot = -1;
