@@ -55,6 +55,7 @@ class Server:
         self.vocab = vocab
         # A server that is measured twice must not find the prompts in its cache.
         self.random = random.Random()
+        self.writing_seconds = 0.0  # of the last request's JSON
         with self.request("GET", "/v1/models") as response:
             self.model = json.load(response)["data"][0]["id"]
         self.conversation: list[int] = []
@@ -64,8 +65,11 @@ class Server:
         key = os.environ.get("VLLM_API_KEY") or "none"
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
         connection = http.client.HTTPConnection(self.address, timeout=TIMEOUT_SECONDS)
+        start = time.perf_counter()
+        text = body and json.dumps(body).encode()
+        self.writing_seconds = time.perf_counter() - start
         with contextlib.closing(connection):
-            connection.request(method, route, body and json.dumps(body).encode(), headers)
+            connection.request(method, route, text, headers)
             response = connection.getresponse()
             if response.status != 200:
                 raise Refused(f"status {response.status}: {response.read().decode()}")
@@ -125,11 +129,15 @@ def cached_turn(server: Server) -> Figures:
     if not server.conversation:
         server.conversation = server.prompt(CACHED_PREFIX)
         server.seconds(server.conversation, 1)
-    seconds = []
+    whole, sent = [], []
     for _ in range(5):
         server.conversation += server.prompt(20)
-        seconds.append(server.seconds(server.conversation, 1))
-    return {"ms": 1e3 * statistics.median(seconds)}
+        whole.append(server.seconds(server.conversation, 1))
+        sent.append(whole[-1] - server.writing_seconds)
+    return {
+        "ms": 1e3 * statistics.median(whole),
+        "ms once the client has written its JSON": 1e3 * statistics.median(sent),
+    }
 
 
 def pause(server: Server) -> Figures:

@@ -348,6 +348,11 @@ class Bench : public Command {
     const EngineInfo& info = pipeline.engine().info();
     if (info.speculation == Speculation::none) return;
     report.begin_speculation(info, seconds_between(start, Clock::now()));
+    // The plain runs followed other work, and a GPU at its power limit slows within a second.
+    if (!runs.empty()) {
+      const DecodeLoad warm_up{1, 1, runs.front().load.steps};
+      time_decoding(pipeline, warm_up, options.engine.seed);
+    }
     for (const PlainRun& plain : runs) {
       if (plain.load.sequences > info.max_num_seqs || plain.load.context >= info.max_model_len)
         continue;
