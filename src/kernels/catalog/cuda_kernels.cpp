@@ -27,15 +27,17 @@ double strips_cost(const Problem& problem, int num_tokens, const DeviceInfo& dev
   const int blocks = count_mma_tiles(problem.weight()) * ceil_div(num_tokens, kMmaTokens);
   const double block_time = problem.weight().size_k / 2400.0;
   // Unless the weight is BF16 a block has four warps, and each waits for memory every few tiles.
-  const double waiting_time =
-      gpu_tile_code(problem.weight()) == TileCode::bf16 ? 0 : 4 * block_time;
-  const double per_block = is_4_bit(problem) ? 1 : 1.4;
+  const bool is_bf16 = gpu_tile_code(problem.weight()) == TileCode::bf16;
+  const double waiting_time = is_bf16 ? 0 : 4 * block_time;
+  // However narrow the weight, a block takes 1.2 us. An SM holds one of sixteen warps, or four.
+  const double per_block =
+      std::max(block_time * (is_4_bit(problem) ? 1 : 1.4), is_bf16 ? 1.2 : 0.3);
   const double block_bytes =
       static_cast<double>(problem.weight().stored_bytes()) / count_mma_tiles(problem.weight()) +
       2.0 * std::min(num_tokens, kMmaTokens) * problem.weight().size_k;
   return 1.5 + std::max({blocks * block_bytes / rates(device).l2_bytes(),
                          scaled_slowdown(1.45, device) * read_time(problem, device), block_time,
-                         waiting_time, block_time * per_block * blocks / device.num_sms,
+                         waiting_time, per_block * blocks / device.num_sms,
                          flops(problem, round_up(num_tokens, kMmaTokens)) / rates(device).bf16});
 }
 
