@@ -62,15 +62,20 @@ void check_for_adapter(const std::filesystem::path& folder, bool dummy) {
 
 // In size, as the matrix's reader rounds it. 0 if the matrix is quantized already.
 float largest_stored_weight(const StoredMatrix& matrix) {
-  if (matrix.in_alternating_stack()) {
-    const StackSlice place = matrix.stack.value_or(StackSlice{});
+  const StackSlice place = matrix.stack.value_or(StackSlice{});
+  if (matrix.in_stack(StackLayout::blocks)) {
     const Tensor expert = expert_of(matrix.use_stack(""), place);
     return to_float(to_bf16(largest_finite(expert, place.part, place.parts)));
   }
+  const auto largest_in = [](const Tensor& weight) {
+    const float largest = weight.is_float() ? largest_finite(weight) : 0;
+    return weight.dtype == Dtype::f32 ? to_float(to_bf16(largest)) : largest;
+  };
+  // Its parts are fused, and share a global scale anyway.
+  if (matrix.in_stack(StackLayout::scaled))
+    return largest_in(expert_of(matrix.use_stack(""), place));
   const Tensor* weight = matrix.find("weight");
-  if (weight == nullptr || !weight->is_float()) return 0;
-  const float largest = largest_finite(*weight);
-  return weight->dtype == Dtype::f32 ? to_float(to_bf16(largest)) : largest;
+  return weight != nullptr ? largest_in(*weight) : 0;
 }
 
 class StoredCheckpoint final : public Checkpoint {
@@ -204,11 +209,11 @@ class StoredCheckpoint final : public Checkpoint {
   // Of the whole matrix, of which `own` is a rank's part, and of the unquantized ones that are
   // fused with it. Another global scale would round every block differently.
   float largest_for_global_scale(const StoredMatrix& matrix, const WideWeights& own) {
-    if (matrix.fused.empty() || matrix.in_alternating_stack()) {
+    if (matrix.fused.empty() || matrix.in_stack(StackLayout::blocks)) {
       if (!is_sliced(matrix)) return largest_weight(own);
       return matrix.statistic("largest weight", [&] { return largest_stored_weight(matrix); });
     }
-    return store_.statistic("largest weight fused with " + matrix.fused.front(), [&] {
+    return store_.statistics.get("largest weight fused with " + matrix.fused.front(), [&] {
       float largest = 0;
       Matrix other = matrix;
       for (int part = 0; part < std::ssize(matrix.fused); ++part) {

@@ -9,6 +9,7 @@
 
 #include "base/host_table.h"
 #include "base/weight.h"
+#include "checkpoint/computed_once.h"
 #include "checkpoint/config_files.h"
 #include "checkpoint/matrix.h"
 
@@ -83,6 +84,8 @@ class Checkpoint {
   // A matrix as it is loaded: narrowed and scaled, if it asks for that.
   WeightFormat loaded_format(const Matrix& matrix);
   WeightPart load_matrix(const Matrix& matrix);
+
+  ComputedOnce<std::vector<float>> derived;  // from whole matrices, by a model
 };
 
 std::unique_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& folder,

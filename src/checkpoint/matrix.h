@@ -21,18 +21,21 @@ enum class Role : uint8_t {
   tower,   // of a vision tower: as it is stored, and for dummy weights unquantized
 };
 
-// Where an expert's matrix lies if the checkpoint stacks them as [experts, parts * N, K].
+// Of a stack [experts, parts * N, K]. In all but the first, the parts' rows alternate.
+enum class StackLayout : uint8_t {
+  consecutive,  // unquantized, with one part after another
+  blocks,       // MXFP4 in `tensor`_blocks and `tensor`_scales, or else unquantized and transposed
+  scaled,       // NVFP4 or MXFP8 with `tensor`_scale beside it, or else unquantized
+};
+
+// Where an expert's matrix lies if the checkpoint stacks them.
 struct StackSlice {
   std::string tensor;
   int experts;
   int expert;
   int parts;
   int part;
-  // The parts' rows alternate. The stack is then in MXFP4, as `tensor`_blocks and `tensor`_scales,
-  // or else transposed, as [experts, K, parts * N].
-  bool alternates = false;
-  // A stack of one part may then be in NVFP4 or MXFP8, with `tensor`_scale beside it.
-  bool may_have_scales = false;
+  StackLayout layout = StackLayout::consecutive;
 };
 
 // A small unquantized tensor, such as a norm's weight.

@@ -123,13 +123,4 @@ std::vector<std::string_view> TensorStore::unused() const {
   return names;
 }
 
-float TensorStore::statistic(const std::string& key, const std::function<float()>& compute) {
-  std::unique_lock lock(mutex_);
-  Statistic& entry = statistics_[key];
-  lock.unlock();
-  const std::lock_guard computing(entry.mutex);
-  if (!entry.value) entry.value = compute();
-  return *entry.value;
-}
-
 }  // namespace nybble

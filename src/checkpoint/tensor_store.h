@@ -4,12 +4,12 @@
 #include <functional>
 #include <map>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_set>
 #include <vector>
 
+#include "checkpoint/computed_once.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/shard_files.h"
 
@@ -33,16 +33,9 @@ class TensorStore {
   void mark_used(const Tensor& tensor);
   std::vector<std::string_view> unused() const;
 
-  // For what every rank must know of whole tensors. The first to ask for `key` computes it, and
-  // the others wait.
-  float statistic(const std::string& key, const std::function<float()>& compute);
+  ComputedOnce<float> statistics;  // of whole tensors
 
  private:
-  struct Statistic {
-    std::mutex mutex;
-    std::optional<float> value;
-  };
-
   bool extends_model(const std::vector<Tensor>& tensors) const;
   void add_shard(const std::filesystem::path& path, std::vector<Tensor> tensors);
   void expect_indexed_tensors(const Json& index) const;
@@ -50,9 +43,8 @@ class TensorStore {
   std::filesystem::path folder_;
   std::map<std::string, Tensor, std::less<>> tensors_;
   std::vector<std::vector<const Tensor*>> shards_;
-  mutable std::mutex mutex_;  // guards the containers below, but not their entries
+  mutable std::mutex mutex_;
   std::unordered_set<const Tensor*> used_;
-  std::map<std::string, Statistic> statistics_;
 };
 
 }  // namespace nybble

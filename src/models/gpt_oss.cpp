@@ -29,7 +29,7 @@ ExpertsSpec read_clamped_experts(const Config& config) {
   const int experts = config.size("num_local_experts", kMaxExperts);
   return {.route = {experts, config.size("num_experts_per_tok", std::min(kMaxTopK, experts))},
           .mlp = {config.size("intermediate_size"), Activation::clamped_swiglu},
-          .alternating_stacks = true,
+          .stacks = {StackLayout::blocks},
           .bias = true};
 }
 

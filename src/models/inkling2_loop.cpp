@@ -28,7 +28,6 @@ struct InklingSpecs {
   RelativeAttentionSpec local;
   RelativeAttentionSpec global;
   ExpertsSpec experts;
-  SoftCaps caps;
 };
 
 float positive_or(const Json& value, double fallback) {
@@ -102,6 +101,11 @@ void expect_published_features(const Config& config) {
   config.expect("n_shared_experts", 0);
   config.expect("scoring_func", "sigmoid");
   config.expect("hidden_act", "silu");
+  for (const auto& [key, cap] :
+       {std::pair{"mlp_gate_softcap", kGateCap}, {"mlp_up_softcap", kUpCap}}) {
+    if (positive_or(config[key], cap) != cap)
+      config[key].refuse(format_text("but only {} is supported", cap));
+  }
   for (const auto& [key, supported] : {std::pair{"q_bias", false},
                                        {"o_bias", false},
                                        {"use_value_norm_no_gamma", true},
@@ -142,10 +146,10 @@ InklingSpecs read_inkling_specs(const Config& config) {
       .route = {.routed = experts,
                 .top_k = config.size("num_experts_per_tok", std::min(kMaxTopK, experts)),
                 .sigmoid = true},
-      .mlp = {multiple_of_8(config["intermediate_size"].otherwise(width), 1152, kMaxWidth)},
+      .mlp = {multiple_of_8(config["intermediate_size"].otherwise(width), 1152, kMaxWidth),
+              Activation::capped_swiglu},
+      .stacks = {StackLayout::scaled, "w13_weight", "w2_weight"},
       .scale = positive_or(config["route_scale"], 8)};
-  specs.caps = {positive_or(config["mlp_gate_softcap"], 4),
-                positive_or(config["mlp_up_softcap"], 25)};
   return specs;
 }
 
@@ -222,8 +226,7 @@ class InklingLayers {
                                  .dtype = OutputType::f32,
                                  .role = Role::router,
                                  .bias_is_read_elsewhere = true});
-    return g_.add(zeros, capped_experts(g_, mlp / "experts", x, scores, spec,
-                                        {specs_.caps, "w13_weight", "w2_weight"}));
+    return g_.add(zeros, routed_experts(g_, mlp / "experts", x, scores, spec));
   }
 
   void record_layers(int first, int end) {

@@ -10,7 +10,6 @@
 #include "ops/depth/depth.h"
 #include "ops/gated_delta/gated_delta.h"
 #include "ops/linear/linear.h"
-#include "ops/moe/capped_swiglu.h"
 #include "ops/moe/fetch.h"
 #include "ops/moe/moe.h"
 #include "ops/ngram/ngram.h"
@@ -48,7 +47,7 @@ using Ops =
             GateStreamsProblem, NgramEmbedProblem, DilatedConvProblem, IndexCacheProblem,
             SelectGroupsProblem, SparseAttentionProblem, NormHeadsProblem, PoolPatchesProblem,
             AttendDepthProblem, GateMessagesProblem, ShortConvProblem, ConvolveHeadsProblem,
-            RelativeAttentionProblem, CappedSwigluProblem,
+            RelativeAttentionProblem,
             // Only for a model on several ranks.
             AllReduceProblem, AllGatherProblem,
             // For nybble.ops alone: no model records these.

@@ -224,7 +224,7 @@ TEST_F(Formats, AStackOfAlternatingRowsIsReadTransposedOrFromMxfp4) {
                         {.module = stack + ".m",
                          .size_n = 2,
                          .size_k = cols,
-                         .stack = StackSlice{stack, 2, expert, 2, part, true}});
+                         .stack = StackSlice{stack, 2, expert, 2, part, StackLayout::blocks}});
   };
   std::vector<float> counting(2 * 3 * 4);
   std::iota(counting.begin(), counting.end(), 0);

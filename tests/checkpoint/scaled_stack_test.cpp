@@ -10,7 +10,7 @@ class ScaledStack : public CheckpointFolder {
  protected:
   // The second of two experts.
   std::vector<float> read(const RawTensors& tensors, int rows, int cols) {
-    const StackSlice place{"w", 2, 1, 1, 0, false, /*may_have_scales=*/true};
+    const StackSlice place{"w", 2, 1, 1, 0, StackLayout::scaled};
     return read_weights(*open_with(tensors),
                         {.module = "experts.1.w", .size_n = rows, .size_k = cols, .stack = place});
   }

@@ -63,11 +63,11 @@ std::function<int(int, int)> by_rows(int rows, int columns) {
   return [=](int n, int k) { return n / rows * ceil_div(kAllColumns, columns) + k / columns; };
 }
 
-Matrix second_expert(int parts, bool alternates) {
+Matrix second_expert(int parts, StackLayout layout) {
   return {.module = "experts.1.w",
           .size_n = kAllRows,
           .size_k = kAllColumns,
-          .stack = StackSlice{"w", 2, 1, parts, parts - 1, alternates, !alternates && parts == 1}};
+          .stack = StackSlice{"w", 2, 1, parts, parts - 1, layout}};
 }
 
 SlicedCase plain_case(const std::string& dtype) {
@@ -78,14 +78,14 @@ SlicedCase plain_case(const std::string& dtype) {
 SlicedCase plain_stack_case() {
   return {{{"w", random_floats("BF16", {2, 2 * kAllRows, kAllColumns})}},
           {{"w", nan_of("BF16"), by_rows(1, 1), 3 * kAllRows * kAllColumns}},
-          second_expert(2, false)};
+          second_expert(2, StackLayout::consecutive)};
 }
 
 SlicedCase transposed_stack_case(const std::string& dtype) {
   return {{{"w", random_floats(dtype, {2, kAllColumns, 2 * kAllRows})}},
           {{"w", nan_of(dtype), [](int n, int k) { return 2 * (k * kAllRows + n) + 1; },
             2 * kAllRows * kAllColumns}},
-          second_expert(2, true)};
+          second_expert(2, StackLayout::blocks)};
 }
 
 // Its first weight is by far the largest, so most ranks' own largest is another.
@@ -145,24 +145,35 @@ SlicedCase mxfp4_stack_case(int parts) {
   return {{{"w_blocks", random_tensor("U8", {2, parts * kAllRows, kBlocks, 16})},
            {"w_scales", mxfp4_scales({2, parts * kAllRows, kBlocks}, start + serving(0, 0))}},
           {{"w_scales", nan_of("U8"), serving, start}},
-          second_expert(parts, true)};
+          second_expert(parts, StackLayout::blocks)};
+}
+
+// The odd rows of the second expert, in a tensor with an element for each `columns` weights.
+Checked odd_rows(const std::string& tensor, const std::string& dtype, int columns) {
+  return {tensor, nan_of(dtype), [=](int n, int k) { return by_rows(1, columns)(2 * n + 1, k); },
+          2 * kAllRows * kAllColumns / columns};
+}
+
+SlicedCase alternating_stack_case() {
+  return {{{"w", random_floats("BF16", {2, 2 * kAllRows, kAllColumns})}},
+          {odd_rows("w", "BF16", 1)},
+          second_expert(2, StackLayout::scaled)};
 }
 
 SlicedCase nvfp4_stack_case() {
-  return {{{"w", random_tensor("U8", {2, kAllRows, kAllColumns / 2})},
-           {"w_scale", random_tensor("F8_E4M3", {2, kAllRows, kAllColumns / 16}, 0, 0x7E)},
+  return {{{"w", random_tensor("U8", {2, 2 * kAllRows, kAllColumns / 2})},
+           {"w_scale", random_tensor("F8_E4M3", {2, 2 * kAllRows, kAllColumns / 16}, 0, 0x7E)},
            {"w_amax", random_floats("F32", {2})},
            {"w_outer_scale_denominator", scalar(4)}},
-          {{"w_scale", nan_of("F8_E4M3"), by_rows(1, 16), kAllRows * kAllColumns / 16}},
-          second_expert(1, false)};
+          {odd_rows("w_scale", "F8_E4M3", 16)},
+          second_expert(2, StackLayout::scaled)};
 }
 
 SlicedCase mxfp8_stack_case() {
-  return {{{"w", random_tensor("F8_E4M3", {2, kAllRows, kAllColumns}, 0, 0x7E)},
-           {"w_scale", random_tensor("U8", {2, kAllRows, kAllColumns / 32}, 105, 120)}},
-          {{"w", nan_of("F8_E4M3"), by_rows(1, 1), kAllRows * kAllColumns},
-           {"w_scale", nan_of("U8"), by_rows(1, 32), kAllRows * kAllColumns / 32}},
-          second_expert(1, false)};
+  return {{{"w", random_tensor("F8_E4M3", {2, 2 * kAllRows, kAllColumns}, 0, 0x7E)},
+           {"w_scale", random_tensor("U8", {2, 2 * kAllRows, kAllColumns / 32}, 105, 120)}},
+          {odd_rows("w", "F8_E4M3", 1), odd_rows("w_scale", "U8", 32)},
+          second_expert(2, StackLayout::scaled)};
 }
 
 SlicedCase qweight_case(const std::string& method, int group) {
@@ -233,6 +244,8 @@ const std::map<std::string, SlicedCase (*)()> kSlicedCases{
     {"mxfp4", mxfp4_case},
     {"mxfp4_stack", [] { return mxfp4_stack_case(1); }},
     {"mxfp4_alternating_stack", [] { return mxfp4_stack_case(2); }},
+    {"alternating_stack", alternating_stack_case},
+    {"quantized_alternating_stack", [] { return quantized_case(alternating_stack_case()); }},
     {"nvfp4_stack", nvfp4_stack_case},
     {"mxfp8_stack", mxfp8_stack_case},
     {"awq", [] { return qweight_case("awq", 128); }},

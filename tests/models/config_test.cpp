@@ -268,6 +268,8 @@ TEST_F(Families, RefuseByNameTheFormsOfNewerOnesThatTheyLack) {
       {"inkling2", R"({"d_rel": 8})", "d_rel is 8"},
       {"inkling2", R"({"sconv_kernel_size": 3})", "sconv_kernel_size is 3"},
       {"inkling2", R"({"n_shared_experts": 1})", "n_shared_experts is 1"},
+      {"inkling2", R"({"mlp_gate_softcap": 7})", "mlp_gate_softcap is 7, but only 4"},
+      {"inkling2", R"({"mlp_up_softcap": 7})", "mlp_up_softcap is 7, but only 25"},
       {"inkling2", R"({"q_bias": true})", "q_bias"},
       {"inkling2", R"({"attn_res_normalize_values": false})", "attn_res_normalize_values"},
       {"inkling2", R"({"head_dim": 256})", "head_dim is 256"},

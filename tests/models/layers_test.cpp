@@ -271,6 +271,15 @@ TEST(Layers, AnFp8CacheTakesTheCheckpointsScalesAndCountsLayersWithout) {
   EXPECT_EQ(caches[1].scales.value, 0.5F);
 }
 
+TEST(Layers, ASecondRankDerivesItsScalesWithNoRead) {
+  const TestModel model(fixture("llama-nvfp4"), {}, kFp8Kv, {.dummy = true});
+  const KvScales first = model.kv_scales().first[0].scales;
+  EXPECT_GT(model.checkpoint().reads.exchange(0), 0);
+  const KvScales second = model.kv_scales().first[0].scales;
+  EXPECT_EQ(model.checkpoint().reads, 0);
+  EXPECT_EQ(std::pair(second.key, second.value), std::pair(first.key, first.value));
+}
+
 TEST(Layers, DerivedScalesHoldABiasAndYarnsMagnitude) {
   TestModel model(fixture("qwen2-yarn"), {}, kFp8Kv);
   model.checkpoint().bias_outlier = 4.5e6F;  // Without the magnitude, 2^14 would do for the keys.

@@ -10,7 +10,7 @@
 namespace nybble {
 namespace {
 
-bool recognizes_stack(const StoredMatrix& matrix) { return matrix.in_alternating_stack(); }
+bool recognizes_stack(const StoredMatrix& matrix) { return matrix.in_stack(StackLayout::blocks); }
 
 StackSlice place_of(const StoredMatrix& matrix) { return matrix.stack.value_or(StackSlice{}); }
 

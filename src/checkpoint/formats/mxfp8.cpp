@@ -75,10 +75,12 @@ WeightPart regroup_blocks(const Tensor& values, const Tensor& scales) {
 
 }  // namespace
 
-WeightPart convert_mxfp8(const Matrix& matrix, const Tensor& values, const Tensor& scales) {
+WeightPart convert_mxfp8(const Matrix& matrix, const Tensor& values, const Tensor& scales,
+                         int parts, int part) {
   const Window window(matrix, {.columns = kFp8Block});
   return window.trim(
-      regroup_blocks(window.cut(values), window.cut(scales, {.columns = kMxfp8Group})),
+      regroup_blocks(window.cut(values, {.parts = parts, .part = part}),
+                     window.cut(scales, {.columns = kMxfp8Group, .parts = parts, .part = part})),
       scaled_fp8_weights(kFp8Block));
 }
 

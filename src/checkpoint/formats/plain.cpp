@@ -29,8 +29,14 @@ WeightFormat describe_plain(const StoredMatrix& matrix) {
 }
 
 WeightPart read_plain(const StoredMatrix& matrix, const WeightFormat& /*format*/) {
+  return convert_floats(matrix, matrix.use("weight"), {});
+}
+
+}  // namespace
+
+WeightPart convert_floats(const Matrix& matrix, const Tensor& values, const Cells& cells) {
   const Window window(matrix);
-  const Tensor weight = window.cut(matrix.use("weight"));
+  const Tensor weight = window.cut(values, cells);
   WeightPart part{.values = weight.bytes.data(), .owner = lease_pages({weight})};
   expect_finite(weight);
   if (weight.dtype != Dtype::f32) return part;
@@ -43,8 +49,6 @@ WeightPart read_plain(const StoredMatrix& matrix, const WeightFormat& /*format*/
   }
   return {.values = reinterpret_cast<const uint8_t*>(narrowed->data()), .owner = narrowed};
 }
-
-}  // namespace
 
 const FormatReader kPlainReader{recognizes_plain, describe_plain, read_plain};
 

@@ -53,7 +53,11 @@ WeightPart convert_mxfp4(const StoredMatrix& matrix, const Tensor& values, const
                          int parts = 1, int part = 0);
 
 // The matrix's window of MXFP8, as FP8 with a scale for each kFp8Block columns of a row.
-WeightPart convert_mxfp8(const Matrix& matrix, const Tensor& values, const Tensor& scales);
+WeightPart convert_mxfp8(const Matrix& matrix, const Tensor& values, const Tensor& scales,
+                         int parts, int part);
+
+// BF16 and FP16 as they are, and FP32 as BF16.
+WeightPart convert_floats(const Matrix& matrix, const Tensor& values, const Cells& cells);
 
 // One expert's part of a tensor whose first dimension counts them.
 Tensor expert_of(Tensor stack, const StackSlice& place);

@@ -25,9 +25,7 @@ StoredMatrix::StoredMatrix(TensorStore& store, const QuantConfig& config, const 
       declared(declared_unless_plain(store, config, matrix)),
       store_(store),
       tensors_(store.starting_with(module + ".")) {
-  if (stack && !stack->alternates && tensors_.empty() && store.find(stack->tensor) != nullptr &&
-      !in_scaled_stack())
-    slice_stack(*stack);
+  if (stack && in_stack(StackLayout::consecutive) && find_stack("") != nullptr) slice_stack(*stack);
   if (is_bare && tensors_.empty() && store.find(module) != nullptr) slice_ = store.use(module);
 }
 
@@ -70,13 +68,8 @@ const Tensor& StoredMatrix::use(std::string_view suffix) const {
   return *tensor;
 }
 
-bool StoredMatrix::in_scaled_stack() const {
-  const Tensor* whole = stack && stack->may_have_scales ? find_stack("") : nullptr;
-  return whole != nullptr && !whole->is_float();
-}
-
 float StoredMatrix::statistic(std::string_view name, const std::function<float()>& compute) const {
-  return store_.statistic(format_text("{} of {}", name, module), compute);
+  return store_.statistics.get(format_text("{} of {}", name, module), compute);
 }
 
 const Tensor* StoredMatrix::find_stack(std::string_view suffix) const {

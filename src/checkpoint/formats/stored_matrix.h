@@ -23,13 +23,14 @@ class StoredMatrix : public Matrix {
   const Tensor& use(std::string_view suffix) const;  // as TensorStore::use
 
   // A reader takes such an expert from the whole stack, whose tensors go by what follows its name.
-  bool in_alternating_stack() const { return stack && stack->alternates && tensors_.empty(); }
-  bool in_scaled_stack() const;
+  bool in_stack(StackLayout layout) const {
+    return stack && stack->layout == layout && tensors_.empty();
+  }
   const Tensor* find_stack(std::string_view suffix) const;
   const Tensor& use_stack(std::string_view suffix) const;
 
-  // As TensorStore::statistic. `compute` should neither lease pages nor refuse values, which are
-  // left to the rank that owns them.
+  // It is computed once for all ranks. `compute` should neither lease pages nor refuse values,
+  // which are left to the rank that owns them.
   float statistic(std::string_view name, const std::function<float()>& compute) const;
 
   const QuantConfig& quantization;

@@ -84,7 +84,6 @@ constexpr KernelInfo kCpuKernels[] = {
     {.name = "gate_messages", .summary = "a row at a time", .op = GateMessagesArgs::kOp},
     {.name = "short_conv", .summary = "element by element", .op = ShortConvArgs::kOp},
     {.name = "convolve_heads", .summary = "a head at a time", .op = ConvolveHeadsArgs::kOp},
-    {.name = "capped_swiglu", .summary = "element by element", .op = CappedSwigluArgs::kOp},
     {.name = "relative_attention",
      .summary = "attention, with each score's bias in FP32",
      .op = RelativeAttentionArgs::kOp},

@@ -42,7 +42,6 @@ class CpuBackend final : public Backend {
     add("gate_messages", gate_messages);
     add("short_conv", short_conv);
     add("convolve_heads", convolve_heads);
-    add("capped_swiglu", capped_swiglu);
     add("relative_attention", relative_attention);
     add("sparse_attention", sparse_attention);
     add("all_reduce", all_reduce);

@@ -26,7 +26,6 @@ void attend_depth(const AttendDepthArgs& args, Workspace workspace, Threads& thr
 void gate_messages(const GateMessagesArgs& args, Workspace workspace, Threads& threads);
 void short_conv(const ShortConvArgs& args, Workspace workspace, Threads& threads);
 void convolve_heads(const ConvolveHeadsArgs& args, Workspace workspace, Threads& threads);
-void capped_swiglu(const CappedSwigluArgs& args, Workspace workspace, Threads& threads);
 void relative_attention(const RelativeAttentionArgs& args, Workspace workspace, Threads& threads);
 void sparse_attention(const SparseAttentionArgs& args, Workspace workspace, Threads& threads);
 void all_reduce(const AllReduceArgs& args, Workspace workspace, Threads& threads);

@@ -58,10 +58,7 @@ void scale_row(const ScaleArgs& args, float* x) {
   if (args.factor == 0) std::fill_n(x, args.width, 0.0F);
   for (int i = 0; i < args.width; i += kLanes) {
     Floats y = hn::Mul(load_up_to(x + i, args.width - i), splat(args.factor));
-    if (args.cap != 0) {
-      const Floats capped = hn::Mul(hn::Tanh(kF32, hn::Div(y, splat(args.cap))), splat(args.cap));
-      y = hn::IfThenElse(hn::IsFinite(y), capped, y);
-    }
+    if (args.cap != 0) y = soft_cap(y, args.cap);
     store_up_to(y, x + i, args.width - i);
   }
 }

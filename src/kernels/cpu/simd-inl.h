@@ -151,6 +151,12 @@ HWY_INLINE Floats at_least(Floats x, float limit) {
   return hn::IfThenElse(hn::Lt(x, splat(limit)), splat(limit), x);
 }
 
+// This keeps an infinity too.
+HWY_INLINE Floats soft_cap(Floats x, float cap) {
+  const Floats capped = hn::Mul(hn::Tanh(kF32, hn::Div(x, splat(cap))), splat(cap));
+  return hn::IfThenElse(hn::IsFinite(x), capped, x);
+}
+
 HWY_INLINE Floats gated(Activation activation, Floats gate, Floats up) {
   Floats logit = gate;
   if (activation == Activation::geglu) {
@@ -159,6 +165,9 @@ HWY_INLINE Floats gated(Activation activation, Floats gate, Floats up) {
     gate = at_most(gate, kGateLimit);
     logit = hn::Mul(gate, splat(kClampedSlope));
     up = hn::Add(at_least(at_most(up, kGateLimit), -kGateLimit), splat(1));
+  } else if (activation == Activation::capped_swiglu) {
+    gate = soft_cap(gate, kGateCap);
+    up = soft_cap(up, kUpCap);
   }
   return hn::Mul(times_sigmoid(activation == Activation::glu ? splat(1) : gate, logit), up);
 }

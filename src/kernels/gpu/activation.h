@@ -6,8 +6,22 @@
 
 namespace nybble::gpu {
 
-// The forms share one sigmoid, so an epilogue has one copy of its code for them all.
+// With e = exp(-2 |x|), tanh |x| is (1 - e) / (1 + e). The gate's e, squared, is its sigmoid's, so
+// two exponentials and one division serve all three factors.
+NYBBLE_DEVICE float capped_swiglu(float gate, float up) {
+  static_assert(kGateCap == 4);
+  const float of_gate = fast_exp2(fabsf(gate) * (-2 * kLog2E / kGateCap));
+  const float of_up = fast_exp2(fabsf(up) * (-2 * kLog2E / kUpCap));
+  const float square = of_gate * of_gate;
+  const float above = (gate < 0 ? -square : 1.0F) * (1 - of_gate) * copysignf(1 - of_up, up);
+  return fast_divide(kGateCap * kUpCap * above, (1 + of_gate) * (1 + square) * (1 + of_up));
+}
+
+// The other forms share one sigmoid, so an epilogue has one copy of its code for them. A long
+// epilogue must test for the capped one outside of its loop, or the branch keeps values from
+// overlapping.
 NYBBLE_DEVICE float gated(Activation activation, float gate, float up) {
+  if (activation == Activation::capped_swiglu) return capped_swiglu(gate, up);
   float slope = 1;
   if (activation == Activation::geglu) slope = kGegluLinear + kGegluCubic * gate * gate;
   if (activation == Activation::clamped_swiglu) {
@@ -17,11 +31,6 @@ NYBBLE_DEVICE float gated(Activation activation, float gate, float up) {
     up = (up < -kGateLimit ? -kGateLimit : up) + 1;
   }
   return (activation == Activation::glu ? 1.0F : gate) * sigmoid(slope * gate) * up;
-}
-
-// To within 2^-16 of itself. Near 0, where the exponential would cancel, a series serves.
-NYBBLE_DEVICE float quick_tanh(float x) {
-  return fabsf(x) < 0.0625F ? x * (1 - x * x * (1.0F / 3)) : 2 * sigmoid(2 * x) - 1;
 }
 
 NYBBLE_DEVICE float ungated(Activation activation, float x) {

@@ -2,7 +2,6 @@
 // in registers for the norm. Neighboring blocks have the same token, and so the same sources.
 #include <algorithm>
 
-#include "kernels/gpu/activation.h"
 #include "kernels/gpu/kernels.h"
 #include "kernels/gpu/rms_norm.h"
 
@@ -142,6 +141,11 @@ struct AttendDepthKernel {
       store(row_of(args.cleared, token, args.stride) + column, Floats4{});
   }
 };
+
+// To within 2^-16 of itself. Near 0, where the exponential would cancel, a series serves.
+NYBBLE_DEVICE float quick_tanh(float x) {
+  return fabsf(x) < 0.0625F ? x * (1 - x * x * (1.0F / 3)) : 2 * sigmoid(2 * x) - 1;
+}
 
 template <class Row>
 struct GateMessagesKernel {

@@ -29,7 +29,6 @@ void attend_depth(const Stream& stream, const AttendDepthArgs& args, Workspace w
 void gate_messages(const Stream& stream, const GateMessagesArgs& args, Workspace workspace);
 void short_conv(const Stream& stream, const ShortConvArgs& args, Workspace workspace);
 void convolve_heads(const Stream& stream, const ConvolveHeadsArgs& args, Workspace workspace);
-void capped_swiglu(const Stream& stream, const CappedSwigluArgs& args, Workspace workspace);
 void relative_attention_plain(const Stream& stream, const RelativeAttentionArgs& args,
                               Workspace workspace);
 void sparse_attention_plain(const Stream& stream, const SparseAttentionArgs& args,
@@ -90,7 +89,6 @@ inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
           bind("gate_messages", stream, gate_messages),
           bind("short_conv", stream, short_conv),
           bind("convolve_heads", stream, convolve_heads),
-          bind("capped_swiglu", stream, capped_swiglu),
           bind("relative_attention_plain", stream, relative_attention_plain),
           bind("sparse_attention_plain", stream, sparse_attention_plain),
           bind("all_reduce_one_shot", stream, all_reduce_one_shot),

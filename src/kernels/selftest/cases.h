@@ -62,7 +62,12 @@ inline std::string activation_suffix(Activation activation) {
   return usual ? "" : format_text("-{}", activation_name(activation));
 }
 
-// A bias. For a clamped activation it is large enough to reach the limits.
+// Of inputs that reach an activation's limits, if it has any.
+inline float telling_size(Activation activation) {
+  if (activation == Activation::capped_swiglu) return 12;
+  return activation == Activation::clamped_swiglu ? 6 : 1;
+}
+// A bias, of that size.
 std::vector<float> random_bias(size_t count, Activation activation, Random& random);
 // RouteArgs::bias, with which no two of a token's scores are so near that FP32 could reorder
 // them. It moves the logits that would be.

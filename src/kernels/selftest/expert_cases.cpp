@@ -510,11 +510,12 @@ void add_cases<ExpertLinearProblem>(std::vector<Case>& cases) {
         make_moe({shape, 2}, {kNvfp4A16Weights, 64, {48}}, {true, Activation::relu2}, 23, true));
   }
 
-  // Gate and up as one part, for an activation that runs apart.
   for (const WeightFormat& format : {kNvfp4A16Weights, kBlockFp8Weights}) {
-    for (const int num_tokens : {1, 70, 300})
-      cases.push_back(
-          make_experts({{5, 2}, num_tokens}, {format, 384, {272}}, {}, true, num_tokens == 1));
+    for (const int num_tokens : {1, 70, 300}) {
+      cases.push_back(make_moe({{5, 2, false, true, true}, num_tokens},
+                               {format, 384, {128, 128}, true}, {true, Activation::capped_swiglu},
+                               40, num_tokens == 1));
+    }
   }
 
   // As many experts as real models have, and then experts as large as theirs.

@@ -329,12 +329,12 @@ void add_bias_cases(std::vector<Case>& cases) {
 void add_activation_cases(std::vector<Case>& cases) {
   for (const WeightFormat& format : {kNvfp4Weights, kFp8Weights, kBf16Weights}) {
     for (const int num_tokens : {1, 24, 70, 300}) {
-      for (const Activation activation :
-           {Activation::relu2, Activation::geglu, Activation::clamped_swiglu}) {
+      for (const Activation activation : {Activation::relu2, Activation::geglu,
+                                          Activation::clamped_swiglu, Activation::capped_swiglu}) {
         const Shape shape = takes_gate(activation) ? Shape{{48, 48}, 128, true} : Shape{{144}, 96};
         LinearProblem problem = linear_problem(format, shape, 0);
         problem.epilogue.activation = activation;
-        problem.epilogue.bias = activation == Activation::clamped_swiglu;
+        problem.epilogue.bias = telling_size(activation) > 1;
         cases.push_back(
             make_case({problem, num_tokens},
                       num_tokens <= 24 || (num_tokens == 70 && format == kNvfp4Weights)));
@@ -347,8 +347,7 @@ void add_activation_cases(std::vector<Case>& cases) {
 
 std::vector<float> random_bias(size_t count, Activation activation, Random& random) {
   std::vector<float> bias(count);
-  for (float& value : bias)
-    value = random.normal() * (activation == Activation::clamped_swiglu ? 6.0F : 1.0F);
+  for (float& value : bias) value = random.normal() * telling_size(activation);
   return bias;
 }
 

@@ -120,7 +120,7 @@ void prepare_swiglu(SwigluProblem problem, int num_tokens, bool in_place, Trial&
   for (int row = 0; row < num_tokens; ++row) {
     gate.set_normal(row, width, random, 3);
     gate.set(row, random.below(width), row % 2 == 0 ? -200 : 200);  // exp overflows
-    up.set_normal(row, width, random, problem.activation == Activation::clamped_swiglu ? 5 : 1);
+    up.set_normal(row, width, random, telling_size(problem.activation));
   }
   trial.size.num_tokens = num_tokens;
   trial.args = [&, problem, num_tokens](const Addresses& at) {
@@ -209,6 +209,11 @@ Case make_swiglu(int width, int num_tokens, bool in_place,
 
 double gated_error(Activation activation, double gate, double gate_error, double up,
                    double up_error, const Precision& precision) {
+  if (activation == Activation::capped_swiglu) {
+    // A tanh may come from 1 - exp(x), whose error near 0 is that of the exponential.
+    gate_error += 0x1p-22 * kGateCap;
+    up_error += 0x1p-22 * kUpCap;
+  }
   if (activation != Activation::swiglu) {
     // These bend by less than 1 per unit, so over the gate's range they stay that near their chord.
     const double value = reference::activate(activation, gate);
@@ -326,8 +331,8 @@ void add_cases<SwigluProblem>(std::vector<Case>& cases) {
     cases.push_back(make_swiglu(width, 7, true));
   }
   cases.push_back(make_swiglu(1536, 300, true));
-  for (const Activation activation :
-       {Activation::geglu, Activation::clamped_swiglu, Activation::glu}) {
+  for (const Activation activation : {Activation::geglu, Activation::clamped_swiglu,
+                                      Activation::glu, Activation::capped_swiglu}) {
     cases.push_back(make_swiglu(1003, 3, false, activation));
     cases.push_back(make_swiglu(72, 7, true, activation));
   }

@@ -57,7 +57,7 @@ AttentionCache attention_cache(Graph& g, const Module& module, Value x, const At
                              .sinks = spec.sinks,
                              .normed_values = spec.normed_values,
                              .keys_as_values = spec.keys_as_values};
-  // What is derived from the weights is derived from all heads, so it does not depend on the ranks.
+  // What is derived from the weights is derived from all heads, once for all ranks.
   const std::vector<Matrix> matrices =
       matrices_of(module, x.width, qkv_projections(spec, {{0, spec.heads}, {0, spec.kv_heads}}));
   const HeadShare own = own_heads(g, module, spec);
@@ -82,14 +82,21 @@ AttentionCache attention_cache(Graph& g, const Module& module, Value x, const At
     if (query_norm) queries.head_gain = g.vector(*query_norm);
     const Slice channels = own.key_heads.times(spec.head_dim);
     const auto derive = [=](Checkpoint& from) {
-      return slice_values(derive_key_balance(from, shape, sources.input_gain, queries,
-                                             ChannelSources{sources.keys, sources.key_gain}),
+      const auto of_all = [&] {
+        return derive_key_balance(from, shape, sources.input_gain, queries,
+                                  ChannelSources{sources.keys, sources.key_gain});
+      };
+      return slice_values(from.derived.get(sources.keys.module + " balance", of_all),
                           {&channels, 1});
     };
     key_balance = g.add_vector(Vector{static_cast<size_t>(channels.count), derive});
   }
   const CacheId cache = add_kv_cache(g, module, own_shape, [sources](Checkpoint& from) {
-    return derive_kv_scales(from, sources);
+    const std::vector<float> both = from.derived.get(sources.keys.module + " scales", [&] {
+      const auto [key, value] = derive_kv_scales(from, sources);
+      return std::vector{key, value};
+    });
+    return KvScales{both[0], both[1]};
   });
   return {cache, own_shape, query_norm, key_norm, key_balance};
 }

@@ -68,8 +68,14 @@ inline Value feed_forward(Graph& g, const Module& module, Value x, const FeedFor
 struct ExpertsSpec {
   RouteShape route;  // with no shared expert
   MlpSpec mlp;
-  bool alternating_stacks = false;            // see StackSlice::alternates
-  bool bias = false;                          // in tensors beside such stacks
+  // The tensors in which the checkpoint may keep all of them.
+  struct Stacks {
+    StackLayout layout = StackLayout::consecutive;
+    const char* gate_up = "gate_up_proj";
+    const char* down = "down_proj";
+  };
+  Stacks stacks;
+  bool bias = false;                          // in tensors beside the stacks
   std::optional<SmallTensor> output_factors;  // one for each expert
   std::optional<SmallTensor> choice_bias;     // these two are RouteArgs::bias and scale
   float scale = 1;
@@ -77,15 +83,6 @@ struct ExpertsSpec {
 // `module` holds the experts, and `logits` are the router's, in FP32. Gives a branch.
 Value routed_experts(Graph& g, const Module& module, Value x, Value logits,
                      const ExpertsSpec& spec);
-// The same for experts with a capped SwiGLU, which lie in two stacks of these names. The first has
-// gate and up rows in turn. Of `spec`, it takes the router's part and the width.
-struct CappedStacks {
-  SoftCaps caps;
-  const char* gate_up;
-  const char* down;
-};
-Value capped_experts(Graph& g, const Module& module, Value x, Value logits, const ExpertsSpec& spec,
-                     const CappedStacks& stacks);
 
 // The parts that those are made of.
 

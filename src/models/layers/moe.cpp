@@ -47,7 +47,7 @@ struct Experts {
         down{{.size_k = spec.mlp.intermediate, .part_sizes = {hidden}, .experts = 0}} {}
 
   bool is_gated() const { return takes_gate(spec.mlp.activation); }
-  const char* first_stack() const { return is_gated() ? "gate_up_proj" : "up_proj"; }
+  const char* first_stack() const { return is_gated() ? spec.stacks.gate_up : "up_proj"; }
 
   // `stacks` is the module under which the checkpoint may keep all routed experts in two tensors.
   void add(const Graph& g, const Module& expert, const std::string& stacks = {}, int number = 0) {
@@ -55,13 +55,13 @@ struct Experts {
       const auto parts = static_cast<int>(projections.parts.size());
       std::vector<Matrix> all = matrices_of(expert, size_k, projections);
       for (int part = 0; part < parts && !stacks.empty(); ++part) {
-        all[part].stack = {stacks + "." + tensor,  spec.route.whole().routed, number, parts, part,
-                           spec.alternating_stacks};
+        all[part].stack = {stacks + "." + tensor, spec.route.whole().routed, number, parts, part,
+                           spec.stacks.layout};
       }
       return all;
     };
     const int width = spec.mlp.intermediate;
-    Matrix last = matrices({{{"down_proj", gate_up.desc.size_k}}}, "down_proj", width).front();
+    Matrix last = matrices({{{"down_proj", gate_up.desc.size_k}}}, spec.stacks.down, width).front();
     if (own.count == 0) {
       own = spec.route.is_partial() ? Slice{0, width} : share_inputs(g, last);
       down.desc.size_k = own.count;
@@ -184,8 +184,8 @@ VectorId add_stacked_bias(Graph& g, const Module& stack, const Weight& weight,
 
 // Gate and up read a row for each token, and down a row for each assignment.
 Value expert_linear(Graph& g, const Module& module, const Routing& routing, Weight weight, Value x,
-                    bool gathers, Activation activation = Activation::none,
-                    std::optional<VectorId> bias = {}) {
+                    Activation activation, std::optional<VectorId> bias) {
+  const bool gathers = activation != Activation::none;
   const Value out = g.add_value(Scalar::bf16, weight.desc.part_sizes[0], routing.shape.slots());
   g.record(
       {.name = module.name,
@@ -244,43 +244,10 @@ void apply(Graph& g, const Module& module, const Routing& routing, Experts exper
   }
   const Module first = module / (experts.is_gated() ? "gate_proj+up_proj" : "up_proj");
   const Value inner = expert_linear(g, first, routing, std::move(experts.gate_up), x,
-                                    /*gathers=*/true, experts.spec.mlp.activation, first_bias);
+                                    experts.spec.mlp.activation, first_bias);
   const Value outputs = expert_linear(g, module / "down_proj", routing, std::move(experts.down),
-                                      inner, /*gathers=*/false, Activation::none, down_bias);
+                                      inner, Activation::none, down_bias);
   combine(g, module, routing, outputs, branch);
-}
-
-Value capped_swiglu(Graph& g, const Module& module, Value x, int slots, SoftCaps caps) {
-  const Value out = g.add_value(Scalar::bf16, x.width / 2, slots);
-  g.record({.name = (module / "capped_swiglu").name,
-            .module = module.full(),
-            .problem = CappedSwigluProblem{out.width},
-            .reads = {x},
-            .writes = {out},
-            .bind = [=](const Binding& at) {
-              return CappedSwigluArgs{.x = at.value<Bf16>(x),
-                                      .x_stride = x.stride(),
-                                      .caps = caps,
-                                      .rows = at.step.num_tokens * slots,
-                                      .width = out.width,
-                                      .out = at.value<Bf16>(out),
-                                      .out_stride = out.stride()};
-            }});
-  return out;
-}
-
-// An expert's matrix in a stack that is not cut into parts.
-Matrix stacked_matrix(const Module& module, const char* stack, int experts, int expert, int size_n,
-                      int size_k) {
-  return {.module = (module / std::to_string(expert) / stack).full(),
-          .size_n = size_n,
-          .size_k = size_k,
-          .stack = StackSlice{.tensor = (module / stack).full(),
-                              .experts = experts,
-                              .expert = expert,
-                              .parts = 1,
-                              .part = 0,
-                              .may_have_scales = true}};
 }
 
 }  // namespace
@@ -296,39 +263,6 @@ Value routed_experts(Graph& g, const Module& module, Value x, Value logits,
   fetch_experts(g, module, shape, logits, bias);
   apply(g, module, route(g, module, shape, logits, 0, bias, spec.scale), std::move(experts), x,
         branch);
-  return branch;
-}
-
-// No fetch is recorded, so these experts always stay on the device.
-Value capped_experts(Graph& g, const Module& module, Value x, Value logits, const ExpertsSpec& spec,
-                     const CappedStacks& stacks) {
-  const int experts = spec.route.routed;
-  const int width = spec.mlp.intermediate;
-  const Slice own =
-      share_inputs(g, stacked_matrix(module, stacks.down, experts, 0, x.width, width));
-  Weight gate_up{{.size_k = x.width, .part_sizes = {2 * own.count}, .experts = experts}};
-  Weight down{{.size_k = own.count, .part_sizes = {x.width}, .experts = experts}};
-  for (int expert = 0; expert < experts; ++expert) {
-    Matrix first = stacked_matrix(module, stacks.gate_up, experts, expert, 2 * width, x.width);
-    Matrix last = stacked_matrix(module, stacks.down, experts, expert, x.width, width);
-    if (own.count < width) {
-      first.rows = {own.times(2)};
-      last.columns = own;
-    }
-    add_to_stack(g.checkpoint(), std::move(first), gate_up);
-    add_to_stack(g.checkpoint(), std::move(last), down);
-  }
-  const auto bias =
-      spec.choice_bias ? std::optional(g.add_vector(*spec.choice_bias)) : std::nullopt;
-  const Value branch = g.add_accumulator(module.name, x.width);
-  const Routing routing = route(g, module, spec.route, logits, 0, bias, spec.scale);
-  const Value pairs =
-      expert_linear(g, module / stacks.gate_up, routing, std::move(gate_up), x, /*gathers=*/true);
-  const Value inner = capped_swiglu(g, module, pairs, spec.route.slots(), stacks.caps);
-  combine(
-      g, module, routing,
-      expert_linear(g, module / stacks.down, routing, std::move(down), inner, /*gathers=*/false),
-      branch);
   return branch;
 }
 

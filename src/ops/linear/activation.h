@@ -14,9 +14,13 @@ enum class Activation : uint8_t {
   clamped_swiglu,  // g * sigmoid(kClampedSlope * g) * (u + 1), of g = min(gate, kGateLimit) and
                    // u = clamp(up, -kGateLimit, kGateLimit)
   glu,             // sigmoid(gate) * up
+  capped_swiglu,   // cap(gate, kGateCap) * sigmoid(gate) * cap(up, kUpCap), where
+                   // cap(x, c) = c * tanh(x / c)
 };
 inline constexpr float kGateLimit = 7;
 inline constexpr float kClampedSlope = 1.702F;
+inline constexpr float kGateCap = 4;
+inline constexpr float kUpCap = 25;
 // The tanh form of GELU is x * sigmoid(x * (kGegluLinear + kGegluCubic * x^2)).
 inline constexpr float kGegluLinear = 1.5957691216057308F;
 inline constexpr float kGegluCubic = 0.044715F * kGegluLinear;
@@ -26,8 +30,8 @@ NYBBLE_ANYWHERE constexpr bool takes_gate(Activation activation) {
 }
 
 inline std::string_view activation_name(Activation activation) {
-  constexpr std::string_view kNames[] = {"none",  "relu2",          "swiglu",
-                                         "geglu", "clamped_swiglu", "glu"};
+  constexpr std::string_view kNames[] = {"none",           "relu2", "swiglu",       "geglu",
+                                         "clamped_swiglu", "glu",   "capped_swiglu"};
   return kNames[static_cast<int>(activation)];
 }
 

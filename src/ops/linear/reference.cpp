@@ -85,6 +85,8 @@ double activate(Activation activation, double gate) {
   if (activation == Activation::relu2) return gate < 0 ? 0 : gate * gate;
   if (activation == Activation::swiglu) return silu(gate);
   if (activation == Activation::glu) return sigmoid(gate);
+  if (activation == Activation::capped_swiglu)
+    return kGateCap * std::tanh(gate / kGateCap) * sigmoid(gate);
   if (activation == Activation::geglu) {
     const double inner = std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * gate * gate * gate);
     return gate * (1 + std::tanh(inner)) / 2;
@@ -94,6 +96,7 @@ double activate(Activation activation, double gate) {
 }
 
 double activate_up(Activation activation, double up) {
+  if (activation == Activation::capped_swiglu) return kUpCap * std::tanh(up / kUpCap);
   if (activation != Activation::clamped_swiglu) return up;
   return std::clamp<double>(up, -kGateLimit, kGateLimit) + 1;
 }

@@ -100,6 +100,8 @@ NYBBLE_DEVICE void write_at_once(Stage& stage, const EpilogueWriter& writer, int
       stage_gated(Activation::swiglu);
     } else if (activation == Activation::none) {
       stage_ungated(Activation::none);
+    } else if (activation == Activation::capped_swiglu) {
+      stage_gated(Activation::capped_swiglu);
     } else if (takes_gate(activation)) {
       stage_gated(activation);
     } else {
