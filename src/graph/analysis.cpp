@@ -97,7 +97,8 @@ void find_offloadable(const Graph& graph, Analysis& analysis) {
   needs.operations.push_back({.name = first.name,
                               .problem = first.problem,
                               .scope = TokenScope::offloaded,
-                              .count = static_cast<int>(fetches.size())});
+                              .count = needs.operations[gemms.first].count,
+                              .repeats = needs.operations[gemms.first].repeats});
 }
 
 }  // namespace

@@ -26,11 +26,15 @@ Executable::Executable(const Graph& graph, const Analysis& analysis,
       operations_(analysis.operations),
       addresses_(std::move(addresses)),
       workspace_(buffers.workspace) {
-  if (buffers.experts) experts_ = std::make_unique<ExpertCache>(backend, *buffers.experts);
+  std::map<std::string, int> layers;  // by module
+  std::vector<int> visits;
   for (int node = 0; node < std::ssize(nodes_); ++node) {
     if (operations_[node] < 0 || !nodes_[node].problem.is<FetchExpertsProblem>()) continue;
-    expert_layers_.emplace(node, expert_layers_.size());
+    expert_visits_.emplace(node, visits.size());
+    visits.push_back(layers.try_emplace(nodes_[node].module, layers.size()).first->second);
   }
+  if (buffers.experts)
+    experts_ = std::make_unique<ExpertCache>(backend, *buffers.experts, std::move(visits));
   by_type_.fill(-1);
   for (int index = 0; index < std::ssize(selections); ++index) {
     if (selections[index].choices.empty()) throw std::logic_error("an operation has no kernel");
@@ -69,10 +73,10 @@ bool Executable::streams_experts(const Step& step) const {
 
 void Executable::fetch_experts(int node, const Step& step) const {
   if (!experts_) return;
-  const int layer = expert_layers_.at(node);
-  if (streams_experts(step)) return experts_->await_layer(layer);
+  const int visit = expert_visits_.at(node);
+  if (streams_experts(step)) return experts_->await_visit(visit);
   OpArgs args = bind(node, step);
-  experts_->bind(layer, std::get<FetchExpertsArgs>(args));
+  experts_->bind(visit, std::get<FetchExpertsArgs>(args));
   call(operations_[node], step.num_tokens, args);
 }
 

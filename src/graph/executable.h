@@ -62,7 +62,7 @@ class Executable {
   std::vector<std::vector<Kernel>> kernels_;                // of each operation
   std::array<int, std::variant_size_v<OpArgs>> by_type_{};  // an operation of each type
   std::unique_ptr<ExpertCache> experts_;
-  std::map<int, int> expert_layers_;  // by the node that fetches them
+  std::map<int, int> expert_visits_;  // by the node that fetches
   bool watching_ = false;
 };
 

@@ -99,9 +99,10 @@ void ExpertBuffers::fill_cache(Backend& backend) const {
   backend.fill(counts, 0, sizeof *counts);
 }
 
-ExpertCache::ExpertCache(Backend& backend, ExpertBuffers buffers)
+ExpertCache::ExpertCache(Backend& backend, ExpertBuffers buffers, std::vector<int> visits)
     : backend_(backend),
       buffers_(std::move(buffers)),
+      visits_(std::move(visits)),
       stream_(backend.make_copy_stream()),
       reached_(backend.make_event()),
       arrived_{stream_->make_event(), stream_->make_event()},
@@ -111,7 +112,8 @@ bool ExpertCache::streams(int num_tokens) const {
   return num_tokens * buffers_.shape.top_k >= kStreamedTokensPerExpert * buffers_.shape.routed;
 }
 
-void ExpertCache::bind(int layer, FetchExpertsArgs& args) const {
+void ExpertCache::bind(int visit, FetchExpertsArgs& args) const {
+  const int layer = visits_[visit];
   args.places = buffers_.places + size_t{1} * layer * buffers_.shape.experts();
   args.cache = buffers_.entries + size_t{1} * layer * buffers_.capacity;
   args.capacity = buffers_.capacity;
@@ -125,16 +127,18 @@ void ExpertCache::bind(int layer, FetchExpertsArgs& args) const {
 
 void ExpertCache::begin_streaming() {
   backend_.download(places_.data(), buffers_.places, std::span(places_).size_bytes());
-  next_layer_ = 0;
+  next_visit_ = 0;
 }
 
-// The layer before has left its spare places by now, and the next may have them.
-void ExpertCache::await_layer(int layer) {
+// The layer before has left its spare places by now, and the next may have them. Where a loop goes
+// back to a layer that has this one's, that must wait for its own turn.
+void ExpertCache::await_visit(int visit) {
   reached_->record();
   stream_->wait_for(*reached_);
-  if (next_layer_ <= layer) send(layer);
-  if (layer + 1 < buffers_.layers) send(layer + 1);
-  backend_.wait_for(*arrived_[layer % 2]);
+  if (next_visit_ <= visit) send(visit);
+  const int parity = visits_[visit] % 2;
+  if (visit + 1 < std::ssize(visits_) && visits_[visit + 1] % 2 != parity) send(visit + 1);
+  backend_.wait_for(*arrived_[parity]);
 }
 
 // A warm-up leaves out layers, and with them the wait for what was sent.
@@ -142,7 +146,8 @@ void ExpertCache::end_streaming() {
   for (const std::unique_ptr<Event>& event : arrived_) backend_.wait_for(*event);
 }
 
-void ExpertCache::send(int layer) {
+void ExpertCache::send(int visit) {
+  const int layer = visits_[visit];
   const int routed = buffers_.shape.routed;
   const int32_t* places = &places_[size_t{1} * layer * buffers_.shape.experts()];
   for (const auto& [host, device, bytes] : buffers_.arrays(layer)) {
@@ -156,7 +161,7 @@ void ExpertCache::send(int layer) {
     }
   }
   arrived_[layer % 2]->record();
-  next_layer_ = layer + 1;
+  next_visit_ = visit + 1;
 }
 
 }  // namespace nybble

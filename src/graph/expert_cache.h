@@ -8,6 +8,8 @@
 // A small step has fetch_experts bring what it lacks, so the host never learns the routing. A large
 // step needs nearly every expert. It has the uncached ones copied to their spare places on a second
 // stream, a layer ahead, and leaves the cache as it is.
+//
+// A step visits each layer once, in order, unless the model runs some of them in a loop.
 #pragma once
 
 #include <array>
@@ -63,30 +65,32 @@ struct ExpertBuffers {
 
 class ExpertCache {
  public:
-  ExpertCache(Backend& backend, ExpertBuffers buffers);
+  // `visits` has the layer of each.
+  ExpertCache(Backend& backend, ExpertBuffers buffers, std::vector<int> visits);
 
   // Whether a step with a prompt of that many tokens has its experts streamed.
   bool streams(int num_tokens) const;
-  // For a step that does not: completes the arguments of a layer's fetch.
-  void bind(int layer, FetchExpertsArgs& args) const;
+  // For a step that does not: completes the arguments of a visit's fetch.
+  void bind(int visit, FetchExpertsArgs& args) const;
 
   // For one that does. The first waits for all earlier work, to read the tables.
   void begin_streaming();
-  void await_layer(int layer);
+  void await_visit(int visit);
   void end_streaming();
 
   const ExpertCounts* counts() const { return buffers_.counts; }
 
  private:
-  void send(int layer);
+  void send(int visit);
 
   Backend& backend_;
   ExpertBuffers buffers_;
+  std::vector<int> visits_;
   std::unique_ptr<CopyStream> stream_;
   std::unique_ptr<Event> reached_;                 // by the step
   std::array<std::unique_ptr<Event>, 2> arrived_;  // an even layer, and an odd one
   std::vector<int32_t> places_;
-  int next_layer_ = 0;  // to send
+  int next_visit_ = 0;  // to send
 };
 
 }  // namespace nybble

@@ -182,9 +182,25 @@ TEST(Families, OffloadTheirExperts) {
   }
 }
 
+// The first loop goes back to a layer with the other spare places, and the second to the same ones.
+TEST(Families, OffloadTheExpertsOfLayersInALoop) {
+  for (const int end : {3, 2}) {
+    EngineOptions options = options_for(fixture("inkling2-nvfp4"));
+    options.dummy_weights = end == 2;
+    options.hf_overrides = format_text(
+        R"({{"loop_config": {{"core_start": 1, "core_end": {}, "num_passes": 2, "gate_rank": 8}}}})",
+        end);
+    expect_offloading_changes_nothing(options, 70, [] {
+      auto backend = std::make_unique<WrappedBackend>();
+      backend->defers = true;
+      return backend;
+    });
+  }
+}
+
 // transformers holds the 16-bit stacks transposed, so they take a way of their own to NVFP4.
 TEST(Families, QuantizeAsTheyLoad) {
-  for (const char* name : {"gpt-oss", "gemma4-moe", "nemotron"}) {
+  for (const char* name : {"gpt-oss", "gemma4-moe", "nemotron", "inkling2"}) {
     const auto expected = nlohmann::json::parse(std::ifstream(fixture(name) / "expected.json"));
     EngineOptions options = options_for(fixture(name));
     const size_t unquantized = Engine(options).info().work.routed_expert_bytes;

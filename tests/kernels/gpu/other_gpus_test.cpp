@@ -130,7 +130,7 @@ TEST_P(UnderThePlanOf, ImagesGiveTheirExpectedValues) {
 }
 
 TEST_P(UnderThePlanOf, OffloadedExpertsGiveTheSameBits) {
-  for (const char* name : {"qwen35-moe-modelopt", "qwen35-moe-awq", "mtp/moe"}) {
+  for (const char* name : {"qwen35-moe-modelopt", "qwen35-moe-awq", "mtp/moe", "inkling2-nvfp4"}) {
     EngineOptions options = options_at(fixture(name), 16);
     options.prefix_caching = false;
     if (GetParam() == std::string("rtx5090") && name == std::string("qwen35-moe-modelopt")) {
