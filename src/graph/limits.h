@@ -9,6 +9,11 @@
 
 namespace nybble {
 
+// The most drafts that each of that many sequences can have.
+inline int drafts_that_fit(int max_drafts, int max_verified_tokens, int sequences) {
+  return std::min(max_drafts, max_verified_tokens / sequences - 1);
+}
+
 // Logits are computed for a multiple of this many tokens at a time, which keeps each slice of the
 // per-token arrays aligned.
 inline constexpr int kLogitsSliceMultiple = 32;
@@ -39,9 +44,8 @@ struct Limits {
   int max_verified_tokens = 0;
   std::vector<int> verified_sizes;  // of its graphs
   int max_drafts = 0;
-  // The most that each of that many sequences can have.
   int drafts_for(int sequences) const {
-    return std::min(max_drafts, max_verified_tokens / sequences - 1);
+    return drafts_that_fit(max_drafts, max_verified_tokens, sequences);
   }
   int drafting_sequences() const { return std::min(max_num_seqs, max_verified_tokens / 2); }
   // Each token that a step verifies has logits, a mask and a span of attention.

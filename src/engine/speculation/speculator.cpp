@@ -3,14 +3,16 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/limits.h"
+
 namespace nybble {
 namespace {
 
 // While drafts do not pay, one is still made now and then, and again while it is right. It is only
 // compared with the token that comes. That is how a request finds out that they would pay again.
-// The pause doubles up to this many steps, or for a slow drafter until they take this share of the
-// time.
-constexpr int kLongestPause = 32;
+// The pause doubles up to this many steps, and is never so short that they take over this share of
+// the time.
+constexpr double kLongestPause = 32;
 constexpr double kProbingShare = 0.015;
 constexpr double kBestAcceptance = 0.95;
 // Where more of the recent tokens lie beyond the draft vocabulary, drafts take the whole.
@@ -78,19 +80,19 @@ int Speculator::choose_num_new(std::vector<DraftOffer> offers, const DraftTerms&
   const bool promising = std::ranges::all_of(drafts, &Drafts::last_was_right);
   const double share =
       costs.pass(offers.size(), terms.whole_vocabulary) / costs.plain[offers.size()];
-  const double longest = std::max<double>(kLongestPause, share / kProbingShare);
   const bool probes = num_new == 0 && !promising;
   Drafts& oldest = *drafts.front();  // It keeps the count for the whole batch.
-  if (probes && ++oldest.steps_without < oldest.pause) return 0;
+  const double pause = std::max(oldest.pause, share / kProbingShare);
+  if (probes && ++oldest.steps_without < pause) return 0;
   oldest.steps_without = 0;
-  oldest.pause = probes ? std::min(2 * oldest.pause, longest) : Drafts::kFirstPause;
+  oldest.pause = probes ? std::min(2 * pause, kLongestPause) : Drafts::kFirstPause;
   if (num_new == 0) {
     for (DraftOffer& offer : offers) offer.acceptance = kBestAcceptance;
     num_new = std::min(deepest(), 1);
   }
   if (num_new == 0 || !costs.drafts_blocks) return num_new;
-  return std::min(setup_.max_drafts,
-                  static_cast<int>((costs.verified.size() - 1) / offers.size()) - 1);
+  return drafts_that_fit(setup_.max_drafts, static_cast<int>(costs.verified.size()) - 1,
+                         static_cast<int>(offers.size()));
 }
 
 void Speculator::record(const StepSpan& span, const AcceptResult& result, int num_new,
