@@ -137,14 +137,6 @@ struct DecodeKernel {
     }
 
     int stage = 0;
-    const auto with_next_stage = [&](auto&& use) {
-      await_copies<kStages - 1>();
-      warp_sync();
-      use(stages[stage]);
-      warp_sync();
-      copier.copy_next(stages[stage]);
-      stage = stage + 1 < kStages ? stage + 1 : 0;
-    };
     const float scale = score_scale(args);
     const int window_start = shape.window_start(sequence.context_len) - warp() * kSliceTokens;
     for (int index = first_block; copier.valid_in(index) > 0; ++index) {
@@ -152,7 +144,8 @@ struct DecodeKernel {
       typename Attention::Weights weights;
       [[maybe_unused]] Words4 profiles;
       if constexpr (kBiased) profiles = bias.profiles(copier.valid_in(index) - 1);
-      with_next_stage([&](const Stage& keys) { attention.score(keys, scores); });
+      use_next_stage(stages, stage, copier,
+                     [&](const Stage& keys) { attention.score(keys, scores); });
       if constexpr (kBiased)
         Bias::add(profiles, states, kLog2E / (scale * Attention::kRestore), scores[0]);
       NYBBLE_UNROLL
@@ -161,7 +154,8 @@ struct DecodeKernel {
                         copier.valid_in(index));
       }
       attention.weigh(scores, scale, weights);
-      with_next_stage([&](const Stage& values) { attention.add_values(values, weights); });
+      use_next_stage(stages, stage, copier,
+                     [&](const Stage& values) { attention.add_values(values, weights); });
     }
     attention.publish(0, shared.warps[warp()].result);
     block_sync();

@@ -285,4 +285,16 @@ struct WarpAttention {
   }
 };
 
+// A warp's pipeline of copies: calls use(stages[stage]) once that has arrived, refills it, and
+// moves on to the next.
+template <class Stage, int kStages, class Copier, class Use>
+NYBBLE_DEVICE void use_next_stage(Stage (&stages)[kStages], int& stage, Copier& copier, Use&& use) {
+  await_copies<kStages - 1>();
+  warp_sync();
+  use(stages[stage]);
+  warp_sync();
+  copier.copy_next(stages[stage]);
+  stage = stage + 1 < kStages ? stage + 1 : 0;
+}
+
 }  // namespace nybble::gpu

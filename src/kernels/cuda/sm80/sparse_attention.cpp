@@ -162,23 +162,17 @@ struct SparseKernel {
     attention.start(0, query_of(args, row, first_head + min(lane() / 4, heads - 1)));
 
     int stage = 0;
-    const auto with_next_stage = [&](auto&& use) {
-      await_copies<kStages - 1>();
-      warp_sync();
-      use(stages[stage]);
-      warp_sync();
-      copier.copy_next(stages[stage]);
-      stage = stage + 1 < kStages ? stage + 1 : 0;
-    };
     const float scale = score_scale(args);
     for (int first = begin; first < end; first += kSliceTokens) {
       typename Attention::Scores scores;
       typename Attention::Weights weights;
-      with_next_stage([&](const Stage& keys) { attention.score(keys, scores); });
+      use_next_stage(stages, stage, copier,
+                     [&](const Stage& keys) { attention.score(keys, scores); });
       NYBBLE_UNROLL
       for (int h = 0; h < 2; ++h) Attention::mask(scores[0], h, 0, end - first);
       attention.weigh(scores, scale, weights);
-      with_next_stage([&](const Stage& values) { attention.add_values(values, weights); });
+      use_next_stage(stages, stage, copier,
+                     [&](const Stage& values) { attention.add_values(values, weights); });
     }
     attention.publish(0, shared.warps[warp()].result);
     block_sync();
