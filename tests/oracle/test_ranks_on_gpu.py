@@ -56,6 +56,7 @@ def expected_of(folder: Path) -> dict:
         ("gpt-oss-mxfp4", "host"),
         ("gemma4-moe-nvfp4", "peer"),
         ("nemotron-nvfp4", "host"),
+        ("inkling2-nvfp4", "peer"),
     ],
 )
 def test_a_fixture_on_two_ranks(name: str, path: str) -> None:

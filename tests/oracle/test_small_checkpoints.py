@@ -3,11 +3,13 @@
 import json
 
 import pytest
+from image_files import data_url, picture, saved
 from oracle_server import GPU, ROOT, SIXTEEN_BITS, mean_difference, serve
 
 pytestmark = pytest.mark.gpu
 
 FIXTURES = sorted(path.parent for path in ROOT.glob("tests/fixtures/*/expected.json"))
+SEEING = sorted(path.parent for path in ROOT.glob("tests/fixtures/*/images.json"))
 
 
 @pytest.mark.parametrize("folder", FIXTURES, ids=lambda path: path.name)
@@ -31,6 +33,30 @@ def test_a_fixture(folder):
     print(folder.name, ", ".join(f"{name} {error:.4f}" for name, error in errors.items()))
     bound = 0.03 if folder.name == "sample" else 0.04
     assert all(error <= bound for error in errors.values()), errors
+
+
+@pytest.mark.parametrize("folder", SEEING, ids=lambda path: path.name)
+def test_a_fixture_with_images(folder):
+    """tests/engine compares the CPU with transformers. Another image must make a difference."""
+
+    def logprobs(client, seed):
+        images = [data_url(saved(picture(*size, seed=seed))) for size in ((96, 64), (48, 80))]
+        content = [{"type": "image_url", "image_url": {"url": url}} for url in images]
+        content.append({"type": "text", "text": "The harbour lies under the hill."})
+        reply = client.post(
+            "/v1/chat/completions",
+            messages=[{"role": "user", "content": content}],
+            max_tokens=1,
+            prompt_logprobs=0,
+        )
+        return [each["logprob"] for one in reply["prompt_logprobs"][1:] for each in one.values()]
+
+    with serve(folder, GPU, *SIXTEEN_BITS) as gpu:
+        ours = logprobs(gpu, seed=1)
+    with serve(folder, "cpu", *SIXTEEN_BITS) as cpu:
+        error, other = (mean_difference(ours, logprobs(cpu, seed)) for seed in (1, 2))
+    print(f"{folder.name}: to the CPU {error:.4f}, and to its other images {other:.4f}")
+    assert error <= 0.04 < other
 
 
 @pytest.mark.parametrize("name", ["dense", "moe"])
