@@ -11,6 +11,8 @@
 namespace nybble::gpu {
 namespace {
 
+// kPlain is for a softmax over experts that are all here. The other kinds would cost it a tenth.
+template <bool kPlain>
 struct RouteKernel {
   static constexpr int kThreads = 1024;
   static constexpr int kWaves = kThreads / kWaveLanes;
@@ -38,7 +40,8 @@ struct RouteKernel {
     const int lane = thread_index() % kWaveLanes;
     const int row = block_x() * kRouteChunk + token;
     const float* logits = row_of(args.logits, row, args.stride);
-    const Choice choice = choose_held_experts(args.shape, logits, args.bias, args.scale);
+    const Choice choice = kPlain ? choose_experts(args.shape, logits)
+                                 : choose_held_experts(args.shape, logits, args.bias, args.scale);
     if (lane >= slots) return;
     args.topk_weights[row * slots + lane] = choice.weight;
     shared.experts[token * slots + lane] = choice.expert;
@@ -46,7 +49,7 @@ struct RouteKernel {
   }
 
   // A token may have several experts of other ranks, so their bin holds a count in place of bits.
-  NYBBLE_DEVICE bool is_foreign(int bin) const { return bin == args.shape.experts(); }
+  NYBBLE_DEVICE bool is_foreign(int bin) const { return !kPlain && bin == args.shape.experts(); }
   NYBBLE_DEVICE int size_of(int bin, uint32_t word) const {
     return is_foreign(bin) ? static_cast<int>(word) : count_ones(word);
   }
@@ -118,7 +121,7 @@ struct RouteKernel {
     }
     block_sync();
 
-    const int foreign = bins > experts ? foreign_before(shared, assignments) : 0;
+    const int foreign = !kPlain && bins > experts ? foreign_before(shared, assignments) : 0;
     if (thread_index() >= assignments) return;
     const int token = by_slots.divide(thread_index());
     const int chosen = shared.experts[thread_index()];
@@ -223,13 +226,20 @@ struct CombineKernel {
   }
 };
 
+template <class Kernel>
+void launch_route(const Stream& stream, const RouteArgs& args, Workspace workspace) {
+  const int chunks = ceil_div(args.num_tokens, kRouteChunk);
+  auto* members = static_cast<uint32_t*>(workspace.data);
+  launch(stream, {chunks}, Kernel{args, members, chunks, true, chunks == 1});
+  if (chunks > 1) launch(stream, {chunks}, Kernel{args, members, chunks, false, true});
+}
+
 }  // namespace
 
 void route(const Stream& stream, const RouteArgs& args, Workspace workspace) {
-  const int chunks = ceil_div(args.num_tokens, kRouteChunk);
-  auto* members = static_cast<uint32_t*>(workspace.data);
-  launch(stream, {chunks}, RouteKernel{args, members, chunks, true, chunks == 1});
-  if (chunks > 1) launch(stream, {chunks}, RouteKernel{args, members, chunks, false, true});
+  const bool is_plain = !args.shape.sigmoid && !args.shape.is_partial();
+  (is_plain ? launch_route<RouteKernel<true>> : launch_route<RouteKernel<false>>)(stream, args,
+                                                                                  workspace);
 }
 
 void combine(const Stream& stream, const CombineArgs& args, Workspace /*workspace*/) {

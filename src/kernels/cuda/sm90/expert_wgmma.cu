@@ -63,8 +63,9 @@ struct ExpertPlan {
   bool is_routed;  // before the last kernel, so that the first weights need not wait for that
 };
 
-// With few tokens, dequantizing is the work, and it needs two blocks on an SM.
-template <TileCode kCode, int kMaxTokens>
+// With few tokens, dequantizing is the work, and it needs two blocks on an SM. kPlain is for
+// SwiGLU or no activation, and no biases: in decode, the choices among the others cost 2%.
+template <TileCode kCode, int kMaxTokens, bool kPlain = false>
 struct ExpertKernel : ExpertPlan {
   [[maybe_unused]] static constexpr bool kReleasesLate = true;
   static constexpr bool kWide = kMaxTokens > 32;
@@ -194,6 +195,11 @@ struct ExpertKernel : ExpertPlan {
     // These are so already, but now the compiler knows.
     bounded.epilogue.dtype = OutputType::bf16;
     bounded.epilogue.accumulate = false;
+    if constexpr (kPlain) {
+      bounded.bias = nullptr;
+      bounded.epilogue.activation =
+          bounded.epilogue.is_gated() ? Activation::swiglu : Activation::none;
+    }
     bounded.select_expert(item.expert());
     const int row = item.row_tile() * kTileRows + thread_index() / 32 * kMmaRows + lane() / 4;
     if constexpr (kWide) {
@@ -286,10 +292,15 @@ void expert_wgmma(const Stream& stream, const ExpertLinearArgs& args, Workspace 
     constexpr TileCode kCode = decltype(code)::kValue;
     if constexpr (words_per_vec8(kCode) == 1) {
       // A warm-up may meet only one of them.
-      prepare<ExpertKernel<kCode, 8>>(stream);
+      const bool is_plain = args.bias == nullptr && (args.activation == Activation::swiglu ||
+                                                     args.activation == Activation::none);
+      is_plain ? prepare<ExpertKernel<kCode, 8, true>>(stream)
+               : prepare<ExpertKernel<kCode, 8>>(stream);
       prepare<ExpertKernel<kCode, 16>>(stream);
       prepare<ExpertKernel<kCode, 32>>(stream);
       prepare<ExpertKernel<kCode, 256>>(stream);
+      if (group_tokens == 8 && is_plain)
+        return launch_groups<ExpertKernel<kCode, 8, true>>(stream, args, 8);
       if (group_tokens == 8) return launch_groups<ExpertKernel<kCode, 8>>(stream, args, 8);
       if (group_tokens == 16) return launch_groups<ExpertKernel<kCode, 16>>(stream, args, 16);
       if (group_tokens == 32) return launch_groups<ExpertKernel<kCode, 32>>(stream, args, 32);
