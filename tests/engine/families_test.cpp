@@ -173,6 +173,16 @@ TEST(Families, Qwen4GivesTheSameBitsThroughDenseAndSparseAttention) {
   expect_identical(run(sparse, request), run(dense, request));
 }
 
+// Of its six runs of a layer, four have a window of 9. They differ from the others in their heads.
+TEST(Families, CountEachPassOfALoopInTheirLimits) {
+  const ModelWork work = Engine(options_for(fixture("inkling2-nvfp4"))).info().work;
+  double windowed_bytes = 0;
+  for (const ModelWork::Limited& layers : work.limited_attention)
+    windowed_bytes += layers.bytes_per_token;
+  EXPECT_EQ(windowed_bytes, 4 * 2 * 32 * sizeof(Bf16));
+  EXPECT_EQ(work.attention_flops_per_pair, 4 * (4 * 64 + 2 * 256));
+}
+
 // Biases, factors and the router's choice go by an expert's number, wherever it lies.
 TEST(Families, OffloadTheirExperts) {
   for (const char* name : {"gpt-oss-mxfp4", "gemma4-moe-nvfp4", "nemotron-nvfp4", "qwen4-nvfp4"}) {

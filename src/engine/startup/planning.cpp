@@ -51,13 +51,13 @@ std::string kernels_text(const std::vector<KernelChoice>& choices) {
 }
 
 double pair_flops(const Operation& attention, const AttentionShape& shape, int bits) {
-  return 4.0 * attention.count * shape.query_heads * shape.head_dim * bits / 16;
+  return 4.0 * attention.launches() * shape.query_heads * shape.head_dim * bits / 16;
 }
 
 ModelWork::Limited limited(const Operation& attention, const AttentionShape& shape, int tokens,
                            int bits) {
   return {tokens, pair_flops(attention, shape, bits),
-          2.0 * attention.count * static_cast<double>(shape.block_bytes()) / kKvBlockTokens};
+          2.0 * attention.launches() * static_cast<double>(shape.block_bytes()) / kKvBlockTokens};
 }
 
 }  // namespace
