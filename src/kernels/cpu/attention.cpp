@@ -249,7 +249,8 @@ class BlockAttention {
     Bf16* out = args_.out + row(q) * args_.out_stride + head(q) * dim_;
     for (int i = 0; i < dim_; i += kLanes) {
       Floats y = hn::Mul(load(acc_ + q * pitch_ + i), factor);
-      if (args_.shape.gated) y = times_sigmoid(y, load_up_to(query(q) + dim_ + i, dim_ - i));
+      if (args_.shape.gated)
+        y = times_sigmoid(y, load_up_to(query(q) + args_.shape.gate_offset() + i, dim_ - i));
       store_up_to(y, out + i, dim_ - i);
     }
   }

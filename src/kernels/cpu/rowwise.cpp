@@ -80,7 +80,7 @@ void swiglu_row(Activation activation, const Bf16* gate, const Bf16* up, int wid
 void swiglu(const SwigluArgs& args, Workspace /*workspace*/, Threads& threads) {
   threads.run_ranges(args.num_tokens, 2 * args.width, [&](size_t first, size_t end) {
     for (size_t row = first; row < end; ++row) {
-      swiglu_row(args.activation, args.gate + row * args.gate_stride, args.up + row * args.stride,
+      swiglu_row(args.activation, args.gate + row * args.stride, args.up + row * args.stride,
                  args.width, args.out + row * args.stride);
     }
   });

@@ -169,7 +169,7 @@ HWY_INLINE Floats gated(Activation activation, Floats gate, Floats up) {
     gate = soft_cap(gate, kGateCap);
     up = soft_cap(up, kUpCap);
   }
-  return hn::Mul(times_sigmoid(activation == Activation::glu ? splat(1) : gate, logit), up);
+  return hn::Mul(times_sigmoid(gate, logit), up);
 }
 
 // acc[r][0 : kVectors * kLanes] += a[r][k] * b[k][the same], for k = 0, 1, ... in turn.

@@ -30,7 +30,7 @@ NYBBLE_DEVICE float gated(Activation activation, float gate, float up) {
     up = up > kGateLimit ? kGateLimit : up;
     up = (up < -kGateLimit ? -kGateLimit : up) + 1;
   }
-  return (activation == Activation::glu ? 1.0F : gate) * sigmoid(slope * gate) * up;
+  return gate * sigmoid(slope * gate) * up;
 }
 
 NYBBLE_DEVICE float ungated(Activation activation, float x) {

@@ -46,7 +46,7 @@ struct MergeKernel {
     const int group = thread_index() / kElements;
     const int element = block_x() / args.shape.query_heads * kElements + thread_index() % kElements;
     int held = min(element, dim - 1);
-    int gate_column = head * args.shape.query_pitch() + dim + held;
+    int gate_column = head * args.shape.query_pitch() + args.shape.gate_offset() + held;
     int starts[kEach];
     NYBBLE_UNROLL
     for (int i = 0; i < kEach; ++i) {

@@ -55,7 +55,7 @@ NYBBLE_DEVICE const Bf16* query_of(const AttentionArgs& args, int row, int head)
 // The gate of one element of a head's output, if it has one.
 NYBBLE_DEVICE float output_gate(const AttentionArgs& args, int row, int head, int index) {
   if (!args.shape.gated) return 0;
-  return to_float(query_of(args, row, head)[args.shape.head_dim + index]);
+  return to_float(query_of(args, row, head)[args.shape.gate_offset() + index]);
 }
 
 // Writes that element, given in the cache's units.

@@ -147,7 +147,7 @@ struct SwigluKernel {
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
     pdl_wait();
-    const Bf16* gate = row_of(args.gate, block_x(), args.gate_stride);
+    const Bf16* gate = row_of(args.gate, block_x(), args.stride);
     const Bf16* up = row_of(args.up, block_x(), args.stride);
     Bf16* out = row_of(args.out, block_x(), args.stride);
     for (int col = thread_index() * 8; col < vector_cols; col += kThreads * 8) {

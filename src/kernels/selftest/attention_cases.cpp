@@ -73,6 +73,8 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
       const bool is_gate = column % shape.query_pitch() >= shape.head_dim;
       qkv.set(row, column, random.normal() * (is_gate ? 1.5F : score_size));
     }
+    for (int column = shape.gate_offset(); shape.gates_last && column < shape.width(); ++column)
+      qkv.set(row, column, random.normal() * 1.5F);
   }
   for (const SequenceSpan& span : batch.spans) {
     const int first = shape.window_start(span.context_len) / kKvBlockTokens * kKvBlockTokens;
@@ -137,7 +139,8 @@ void prepare_attention(const AttentionShape& shape, const BatchSpec& spec, float
     const size_t column = i % outputs;
     double relative_error = weight_error;
     if (shape.gated) {
-      const size_t gate = column + (column / shape.head_dim + 1) * shape.head_dim;
+      const size_t gate = column / shape.head_dim * shape.query_pitch() + shape.gate_offset() +
+                          column % shape.head_dim;
       relative_error +=
           precision.operand + precision.sigmoid / reference::sigmoid(qkv.get(row, gate));
     }

@@ -14,14 +14,16 @@ inline constexpr AttentionShape kFullWidthNvfp4{24, 4, 256, 64, true, kNvfp4Kv};
 // Query heads, KV heads, head size, rotary size, gated; each with both cache types.
 inline std::vector<AttentionShape> every_shape() {
   std::vector<AttentionShape> shapes;
-  for (AttentionShape shape : std::initializer_list<AttentionShape>{{6, 1, 256, 64, true},
-                                                                    {8, 2, 128, 128, false},
-                                                                    {9, 3, 64, 64, false},
-                                                                    {6, 2, 80, 20, true},
-                                                                    {16, 1, 64, 32, true},
-                                                                    {2, 2, 256, 256, false},
-                                                                    {3, 3, 128, 32, true},
-                                                                    {4, 2, 24, 24, false}}) {
+  for (AttentionShape shape : std::initializer_list<AttentionShape>{
+           {6, 1, 256, 64, true},
+           {8, 2, 128, 128, false},
+           {9, 3, 64, 64, false},
+           {6, 2, 80, 20, true},
+           {16, 1, 64, 32, true},
+           {2, 2, 256, 256, false},
+           {3, 3, 128, 32, true},
+           {4, 2, 24, 24, false},
+           {.query_heads = 4, .kv_heads = 1, .head_dim = 128, .gated = true, .gates_last = true}}) {
     shapes.push_back(shape);
     shape.kv_format = kFp8Kv;
     shapes.push_back(shape);
@@ -40,7 +42,10 @@ inline std::vector<AttentionShape> nvfp4_shapes() {
 inline std::string shape_name(const AttentionShape& shape) {
   return format_text("h{}x{}-d{}{}-{}{}{}{}{}{}", shape.kv_heads,
                      shape.query_heads / shape.kv_heads, shape.head_dim,
-                     shape.gated ? "-gated" : "", shape.kv_format.key(),
+                     shape.gates_last ? "-gateslast"
+                     : shape.gated    ? "-gated"
+                                      : "",
+                     shape.kv_format.key(),
                      shape.window != 0 ? format_text("-w{}", shape.window) : "",
                      shape.causal ? "" : "-block", shape.sinks ? "-sinks" : "",
                      shape.normed_values ? "-vnorm" : "", shape.keys_as_values ? "-kasv" : "");

@@ -114,7 +114,7 @@ void prepare_scale(int width, int num_tokens, Trial& trial, Random& random,
 void prepare_swiglu(SwigluProblem problem, int num_tokens, bool in_place, Trial& trial,
                     Random& random, const Precision& precision) {
   const int width = problem.width;
-  Buffer& gate = trial.add_matrix("gate", Type::bf16, num_tokens, width, in_place ? 8 : 24);
+  Buffer& gate = trial.add_matrix("gate", Type::bf16, num_tokens, width, 8);
   Buffer& up = trial.add_matrix("up", Type::bf16, num_tokens, width, 8);
   Buffer& out = in_place ? gate : trial.add_matrix("out", Type::bf16, num_tokens, width, 8);
   for (int row = 0; row < num_tokens; ++row) {
@@ -124,9 +124,8 @@ void prepare_swiglu(SwigluProblem problem, int num_tokens, bool in_place, Trial&
   }
   trial.size.num_tokens = num_tokens;
   trial.args = [&, problem, num_tokens](const Addresses& at) {
-    return SwigluArgs{at(gate),           at(up),        at(out),
-                      num_tokens,         problem.width, out.stride(),
-                      problem.activation, gate.stride()};
+    return SwigluArgs{at(gate),      at(up),       at(out),           num_tokens,
+                      problem.width, out.stride(), problem.activation};
   };
 
   const std::vector<double> expected = reference::swiglu(trial.on_host<SwigluArgs>());
@@ -221,8 +220,7 @@ double gated_error(Activation activation, double gate, double gate_error, double
       return std::abs(reference::activate(activation, gate + by) - value);
     };
     const double error = std::max(moved(gate_error), moved(-gate_error)) +
-                         gate_error * gate_error / 8 +
-                         precision.sigmoid * (activation == Activation::glu ? 1 : std::abs(gate)) +
+                         gate_error * gate_error / 8 + precision.sigmoid * std::abs(gate) +
                          precision.operand * std::abs(value);
     const double factor = std::abs(reference::activate_up(activation, up));
     return error * (factor + up_error) + std::abs(value) * up_error;
@@ -331,8 +329,8 @@ void add_cases<SwigluProblem>(std::vector<Case>& cases) {
     cases.push_back(make_swiglu(width, 7, true));
   }
   cases.push_back(make_swiglu(1536, 300, true));
-  for (const Activation activation : {Activation::geglu, Activation::clamped_swiglu,
-                                      Activation::glu, Activation::capped_swiglu}) {
+  for (const Activation activation :
+       {Activation::geglu, Activation::clamped_swiglu, Activation::capped_swiglu}) {
     cases.push_back(make_swiglu(1003, 3, false, activation));
     cases.push_back(make_swiglu(72, 7, true, activation));
   }

@@ -50,13 +50,14 @@ AttentionCache attention_cache(Graph& g, const Module& module, Value x, const At
                              .kv_heads = spec.kv_heads,
                              .head_dim = spec.head_dim,
                              .rotary_dim = 2 * static_cast<int>(spec.rope.frequencies.size()),
-                             .gated = spec.gated,
+                             .gated = spec.gated || spec.gate_proj,
                              .kv_format = g.kv_format(),
                              .window = spec.window < spec.rope.max_positions ? spec.window : 0,
                              .causal = spec.causal,
                              .sinks = spec.sinks,
                              .normed_values = spec.normed_values,
-                             .keys_as_values = spec.keys_as_values};
+                             .keys_as_values = spec.keys_as_values,
+                             .gates_last = spec.gate_proj};
   // What is derived from the weights is derived from all heads, once for all ranks.
   const std::vector<Matrix> matrices =
       matrices_of(module, x.width, qkv_projections(spec, {{0, spec.heads}, {0, spec.kv_heads}}));
@@ -174,8 +175,6 @@ Value attend(Graph& g, const Module& module, const CachedQkv& cached) {
     both_ways.causal = false;
     record("image_attention", both_ways, Domain::images);
   }
-  if (cached.spec.gate_proj)
-    apply_gate(g, module, Activation::glu, cached.qkv, cached.shape.width(), heads);
   return project_heads(g, module, cached, heads);
 }
 

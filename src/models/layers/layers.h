@@ -116,10 +116,8 @@ inline SmallTensor bias_of(const Matrix& matrix) {
 }
 // Neighboring parts of equal format and InputMap run as one GEMM.
 Value linear(Graph& g, const Module& owner, Value x, const LinearSpec& spec);
-// A gated activation as an operation of its own, into `up`. The gate is `gates` from that column
-// on.
-void apply_gate(Graph& g, const Module& module, Activation activation, Value gates, int column,
-                Value up);
+// A gated activation as an operation of its own, into `up`.
+void apply_gate(Graph& g, const Module& module, Activation activation, Value gates, Value up);
 
 // The embedding's matrix if they are tied, and otherwise lm_head's.
 Matrix head_matrix(Graph& g, const Module& model, const EmbeddingSpec& spec);

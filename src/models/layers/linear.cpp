@@ -116,7 +116,7 @@ Value activated(Graph& g, const Module& module, Value x, const MlpSpec& spec, Sl
   const Value gate = g.add_value(Scalar::bf16, width);
   record_gemm(g, gemms[0], x, kBf16Output, gate);
   record_gemm(g, gemms[1], x, kBf16Output, out);
-  apply_gate(g, module, spec.activation, gate, 0, out);
+  apply_gate(g, module, spec.activation, gate, out);
   return out;
 }
 
@@ -159,22 +159,20 @@ Value linear(Graph& g, const Module& owner, Value x, const LinearSpec& spec) {
   return x.width < spec.inputs.all ? g.as_term(out) : out;
 }
 
-void apply_gate(Graph& g, const Module& module, Activation activation, Value gates, int column,
-                Value up) {
+void apply_gate(Graph& g, const Module& module, Activation activation, Value gates, Value up) {
   g.record({.name = (module / std::string(activation_name(activation))).name,
             .module = module.full(),
             .problem = SwigluProblem{up.width, activation},
             .reads = {gates, up},
             .writes = {up},
             .bind = [=](const Binding& at) {
-              return SwigluArgs{.gate = at.value<Bf16>(gates) + column,
+              return SwigluArgs{.gate = at.value<Bf16>(gates),
                                 .up = at.value<Bf16>(up),
                                 .out = at.value<Bf16>(up),
                                 .num_tokens = at.step.num_tokens,
                                 .width = up.width,
                                 .stride = up.stride(),
-                                .activation = activation,
-                                .gate_stride = gates.stride()};
+                                .activation = activation};
             }});
 }
 

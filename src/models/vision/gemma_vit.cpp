@@ -117,7 +117,7 @@ Value gemma_block(Graph& g, const Module& block, Value x, const VitSpec& spec) {
   const Value normed = rms_norm(g, block / "pre_feedforward_layernorm", x, norm);
   const Value gate = wrapped_linear(g, mlp, "gate_proj", normed, spec.intermediate);
   const Value up = wrapped_linear(g, mlp, "up_proj", normed, spec.intermediate);
-  apply_gate(g, mlp, Activation::geglu, gate, 0, up);
+  apply_gate(g, mlp, Activation::geglu, gate, up);
   return add_normed(g, block / "post_feedforward_layernorm", x,
                     wrapped_linear(g, mlp, "down_proj", up, x.width), norm);
 }

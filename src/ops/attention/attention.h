@@ -14,21 +14,28 @@ struct AttentionShape {
   int kv_heads = 0;
   int head_dim = 0;    // a multiple of 8, at most kMaxHeadDim; see also suits_nvfp4()
   int rotary_dim = 0;  // leading elements of a head that rotate; even, and may be 0
-  bool gated = false;  // each query head is followed by head_dim gate values
+  bool gated = false;  // each query head has head_dim gate values
   KvFormat kv_format;
   int window = 0;      // a query sees itself and the window - 1 tokens before it. 0 is no limit
   bool causal = true;  // or else a query sees all its span, and the tokens ahead of that too
   bool sinks = false;  // see AttentionArgs
   bool normed_values = false;   // each value head is RMS-normalized, with no weight
   bool keys_as_values = false;  // qkv has no values: they are its keys, before their norm and RoPE
+  bool gates_last = false;      // all gates follow the values, where else each follows its query
 
-  // A row of qkv is [queries (and gates) | keys | values].
-  NYBBLE_ANYWHERE int query_pitch() const { return gated ? 2 * head_dim : head_dim; }
+  // A row of qkv is [queries (and gates) | keys | values (| gates)].
+  NYBBLE_ANYWHERE int query_pitch() const { return gated && !gates_last ? 2 * head_dim : head_dim; }
   NYBBLE_ANYWHERE int key_column() const { return query_heads * query_pitch(); }
   NYBBLE_ANYWHERE int value_column() const {
     return key_column() + (keys_as_values ? 0 : kv_heads * head_dim);
   }
-  NYBBLE_ANYWHERE int width() const { return value_column() + kv_heads * head_dim; }
+  // From a query to its gate.
+  NYBBLE_ANYWHERE int gate_offset() const {
+    return gates_last ? value_column() + kv_heads * head_dim : head_dim;
+  }
+  NYBBLE_ANYWHERE int width() const {
+    return value_column() + (kv_heads + (gates_last ? query_heads : 0)) * head_dim;
+  }
   // Of one KV block of keys, or of values.
   NYBBLE_ANYWHERE int block_elements() const { return kv_heads * kKvBlockTokens * head_dim; }
   size_t block_bytes() const { return kv_format.block_bytes(kv_heads, head_dim); }

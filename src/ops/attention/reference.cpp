@@ -7,8 +7,10 @@
 
 std::string nybble::AttentionShape::key() const {
   return format_text("{}/{}x{}{} {}{}{}{}{}{}", query_heads, kv_heads, head_dim,
-                     gated ? " gated" : "", kv_format.key(),
-                     window != 0 ? format_text(" window {}", window) : "",
+                     gates_last ? " gates last"
+                     : gated    ? " gated"
+                                : "",
+                     kv_format.key(), window != 0 ? format_text(" window {}", window) : "",
                      causal ? "" : " non-causal", sinks ? " sinks" : "",
                      normed_values ? " v-norm" : "", keys_as_values ? " k=v" : "");
 }
@@ -83,7 +85,7 @@ void attend(const AttentionArgs& args, const Bf16* head, const double* keys, con
     }
   }
   for (int i = 0; i < dim; ++i) {
-    const double gate = shape.gated ? sigmoid(to_float(head[dim + i])) : 1;
+    const double gate = shape.gated ? sigmoid(to_float(head[shape.gate_offset() + i])) : 1;
     out[i] = {gate * out[i].value, gate * std::sqrt(out[i].spread)};
   }
 }

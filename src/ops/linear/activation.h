@@ -13,7 +13,6 @@ enum class Activation : uint8_t {
   geglu,           // gelu(gate) * up, in GELU's tanh form
   clamped_swiglu,  // g * sigmoid(kClampedSlope * g) * (u + 1), of g = min(gate, kGateLimit) and
                    // u = clamp(up, -kGateLimit, kGateLimit)
-  glu,             // sigmoid(gate) * up
   capped_swiglu,   // cap(gate, kGateCap) * sigmoid(gate) * cap(up, kUpCap), where
                    // cap(x, c) = c * tanh(x / c)
 };
@@ -30,8 +29,8 @@ NYBBLE_ANYWHERE constexpr bool takes_gate(Activation activation) {
 }
 
 inline std::string_view activation_name(Activation activation) {
-  constexpr std::string_view kNames[] = {"none",           "relu2", "swiglu",       "geglu",
-                                         "clamped_swiglu", "glu",   "capped_swiglu"};
+  constexpr std::string_view kNames[] = {"none",  "relu2",          "swiglu",
+                                         "geglu", "clamped_swiglu", "capped_swiglu"};
   return kNames[static_cast<int>(activation)];
 }
 

@@ -89,7 +89,6 @@ struct SwigluArgs {
   int width;
   int stride;
   Activation activation = Activation::swiglu;
-  int gate_stride = stride;  // The gate may be some columns of a wider matrix.
 };
 
 struct SwigluProblem {

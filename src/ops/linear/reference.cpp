@@ -84,7 +84,6 @@ double activate(Activation activation, double gate) {
   if (activation == Activation::none) return gate;
   if (activation == Activation::relu2) return gate < 0 ? 0 : gate * gate;
   if (activation == Activation::swiglu) return silu(gate);
-  if (activation == Activation::glu) return sigmoid(gate);
   if (activation == Activation::capped_swiglu)
     return kGateCap * std::tanh(gate / kGateCap) * sigmoid(gate);
   if (activation == Activation::geglu) {
@@ -105,7 +104,7 @@ std::vector<double> swiglu(const SwigluArgs& args) {
   std::vector<double> out;
   for (size_t row = 0; row < static_cast<size_t>(args.num_tokens); ++row) {
     for (int k = 0; k < args.width; ++k) {
-      out.push_back(activate(args.activation, to_float(args.gate[row * args.gate_stride + k])) *
+      out.push_back(activate(args.activation, to_float(args.gate[row * args.stride + k])) *
                     activate_up(args.activation, to_float(args.up[row * args.stride + k])));
     }
   }

@@ -42,7 +42,8 @@ void attend_to(const AttentionArgs& args, const Bf16* query, std::span<const siz
       const double term = weights[at] * cached_element(format, args.cache.values, starts[at] + i);
       sum = {sum.value + term, sum.spread + term * term};
     }
-    const double gate = args.shape.gated ? sigmoid(to_float(query[dim + i])) : 1;
+    const double gate =
+        args.shape.gated ? sigmoid(to_float(query[args.shape.gate_offset() + i])) : 1;
     const double factor = gate * format.unit(args.cache.value_scale) / total;
     out.push_back({factor * sum.value, factor * std::sqrt(sum.spread)});
   }

@@ -150,7 +150,7 @@ struct Running {
       if (query >= work.queries()) continue;
       const int row = work.sequence.first_token + work.token(query);
       const int first = thread_index() % 4 * 2;
-      const Bf16* gates = query_of(args, row, work.head(query)) + kDim + first;
+      const Bf16* gates = query_of(args, row, work.head(query)) + args.shape.gate_offset() + first;
       Bf16* out = row_of(args.out, row, args.out_stride) + work.head(query) * kDim + first;
       uint32_t gate_pairs[kDim / 8] = {};
       if (args.shape.gated) {

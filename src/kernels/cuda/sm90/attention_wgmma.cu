@@ -333,7 +333,7 @@ struct PrefillKernel {
     }
     group_sync(kOwnBarrier + group, kWarpgroup);
     const WarpQueries queries = warp_queries();
-    if (args.shape.gated && range.used == 1) queries.request(args, kDim);
+    if (args.shape.gated && range.used == 1) queries.request(args, args.shape.gate_offset());
     multiply_values();
     wgmma_await<0>();
     pin(running.outputs);

@@ -19,7 +19,7 @@ NYBBLE_DEVICE void write_query(const AttentionArgs& args, const Running<kDim>& r
   const float factor = value_scale(args.shape, args.cache) * restore / total;
   if (query >= work.queries()) return;
   const int row = work.sequence.first_token + work.token(query);
-  const Bf16* gates = query_of(args, row, work.head(query)) + kDim;
+  const Bf16* gates = query_of(args, row, work.head(query)) + args.shape.gate_offset();
   Bf16* out = row_of(args.out, row, args.out_stride) + work.head(query) * kDim;
   const auto element = [](int i) {
     return Tile::value_element(i / 4 * 4, 4 * lane_quarter() + i % 4);
