@@ -57,7 +57,7 @@ TEST(Reference, ActivationsAgreeWithTheirDefinitions) {
   EXPECT_NEAR(activate(Activation::geglu, 1), 0.841192, 1e-6);
   // tanh(ln 3) is 0.8, and sigmoid(4 ln 3) is 81 / 82.
   EXPECT_NEAR(activate(Activation::capped_swiglu, 4 * std::log(3)), 3.2 * 81 / 82, 1e-12);
-  EXPECT_NEAR(activate_up(Activation::capped_swiglu, -25 * std::log(3)), -20, 1e-12);
+  EXPECT_NEAR(reference::activate_up(Activation::capped_swiglu, -25 * std::log(3)), -20, 1e-12);
   EXPECT_NEAR(activate(Activation::clamped_swiglu, 1), 0.845796, 1e-6);
   EXPECT_NEAR(activate(Activation::clamped_swiglu, 50), 7, 1e-4);
   EXPECT_NEAR(activate(Activation::clamped_swiglu, -50), 0, 1e-30);
