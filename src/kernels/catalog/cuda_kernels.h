@@ -6,6 +6,7 @@
 
 namespace nybble {
 
+std::span<const KernelInfo> cuda_attention_kernels();
 std::span<const KernelInfo> blackwell_kernels();
 
 template <CublasOperands kOperands>
