@@ -209,7 +209,8 @@ TEST_F(Families, ReadTheNewerPublishedConfigs) {
                           Pair("16/8x256 bf16 window 1024 v-norm", 25)));
   EXPECT_EQ(modules_of("experts.route").size(), 30);
   EXPECT_THAT(shapes_of("meta-models--Muse-Glimmer-30B"),
-              ElementsAre(Pair("32/2x128 bf16", 13), Pair("32/2x128 bf16 window 2048", 39)));
+              ElementsAre(Pair("32/2x128 gates last bf16", 13),
+                          Pair("32/2x128 gates last bf16 window 2048", 39)));
   EXPECT_THAT(shapes_of("nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4"),
               ElementsAre(Pair("32/2x128 bf16", 6)));
   EXPECT_EQ(modules_of("mixer.state_space").size(), 23);

@@ -13,7 +13,8 @@ NYBBLE_DEVICE float capped_swiglu(float gate, float up) {
   const float of_gate = fast_exp2(fabsf(gate) * (-2 * kLog2E / kGateCap));
   const float of_up = fast_exp2(fabsf(up) * (-2 * kLog2E / kUpCap));
   const float square = of_gate * of_gate;
-  const float above = (gate < 0 ? -square : 1.0F) * (1 - of_gate) * copysignf(1 - of_up, up);
+  const float above =
+      (gate < 0 ? -square : 1.0F) * (1 - of_gate) * (up < 0 ? of_up - 1 : 1 - of_up);
   return fast_divide(kGateCap * kUpCap * above, (1 + of_gate) * (1 + square) * (1 + of_up));
 }
 

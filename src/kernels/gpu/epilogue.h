@@ -64,10 +64,12 @@ struct LaneWriter {
       write_gated(Activation::swiglu);
     } else if (kTiles == 1 && activation == Activation::none) {
       write_ungated(Activation::none);
+    } else if (!epilogue.is_gated()) {
+      write_ungated(activation);
     } else if (activation == Activation::capped_swiglu) {
       write_gated(Activation::capped_swiglu);
     } else {
-      epilogue.is_gated() ? write_gated(activation) : write_ungated(activation);
+      write_gated(activation);
     }
   }
 };

@@ -381,7 +381,8 @@ void add_cases<AttentionProblem>(std::vector<Case>& cases) {
   // not.
   const BatchSpec sliding{"sliding", {{1, 3}, {1, 126}, {1, 127}, {1, 128}, {1, 191}, {1, 700}}, 1};
   const BatchSpec chunks{"sliding-chunks", {{3, 190}, {70, 120}}, 2};
-  constexpr int kWindows[] = {1, 5, 63, 64, 65, 100, 129};
+  constexpr int kWindows[] = {63, 64, 65, 100, 129, 1, 5};
+  turn = 0;
   for (AttentionShape shape : every_shape()) {
     shape.window = kWindows[turn++ % std::size(kWindows)];
     const bool quick = shape.query_heads <= 9;

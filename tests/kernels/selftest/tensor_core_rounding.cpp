@@ -72,7 +72,7 @@ void attend(const AttentionArgs& args, const SequenceSpan& span, int t, int head
     }
   }
   for (int i = 0; i < dim; ++i) {
-    const float gate = shape.gated ? rough_sigmoid(to_float(query[dim + i])) : 1;
+    const float gate = shape.gated ? rough_sigmoid(to_float(query[shape.gate_offset() + i])) : 1;
     args.out[(span.first_token + t) * args.out_stride + head * dim + i] =
         to_bf16(rounded(sum[i] * shape.kv_format.unit(args.cache.value_scale) / total) * gate);
   }

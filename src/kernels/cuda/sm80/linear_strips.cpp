@@ -100,12 +100,6 @@ void linear_strips(const Stream& stream, const LinearArgs& args, Workspace /*wor
     constexpr TileCode kCode = decltype(code)::kValue;
     constexpr bool kWide = kCode == TileCode::bf16;
     constexpr int kBatch = kWide ? 3 : kCode == TileCode::e2m1 ? 5 : 4;
-    // Where the blocks of sixteen warps would take a second round, two smaller ones share an SM.
-    if constexpr (kWide) {
-      if (ceil_div(args.num_tokens, kMmaTokens) * count_mma_tiles(args.weight->desc) >
-          stream.num_sms)
-        return launch_strips<StripKernel<kCode, 8, 4>>(stream, args);
-    }
     launch_strips<StripKernel<kCode, kWide ? 16 : 4, kBatch>>(stream, args);
   });
 }
