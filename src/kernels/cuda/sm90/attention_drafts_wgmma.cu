@@ -19,8 +19,6 @@ template <int kDim>
 struct GroupDraftAttentionKernel : DraftRuns {
   static constexpr int kThreads = 2 * kWarpgroup;
   [[maybe_unused]] static constexpr bool kSpreads = true;
-  // A warpgroup with no work comes straight from the block's barrier, so this is another.
-  static constexpr int kResultsBarrier = 3;
   using Attention = GroupAttention<kDim>;
   using GroupShared = typename Attention::Shared;
   struct Shared {
@@ -117,7 +115,9 @@ struct GroupDraftAttentionKernel : DraftRuns {
       const Share share = share_of(split, warpgroup);
       if (share.begin < share.end) attend(own, split, share, item % args.shape.kv_heads, turn);
       pdl_wait();
-      group_sync(kResultsBarrier, kThreads);
+      // The second barrier should do, but without the first racecheck reports hazards across it.
+      group_sync(barrier_id(), kWarpgroup);
+      block_sync();
       write_partials(shared, shared.split, item % args.shape.kv_heads);
       if (item + num_blocks >= shared.split.all_splits * args.shape.kv_heads) return;
     }
