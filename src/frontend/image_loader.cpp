@@ -79,10 +79,10 @@ LoadedImage ImageLoader::load(const ImageSource& source, const ImageProcessing& 
   const int64_t tokens = int64_t{plan.views()} * processing.tokens(plan.view_size());
   if (tokens > budget.tokens) return image;
   const ImageHash hash = hash_of_views(content, raw ? size : ImageSize(), plan, salt);
-  image.views = cache_.find(hash);
+  image.views = cache_.find(hash).value_or(ImageViews());
   if (image.views.empty()) {
     image.views = make(content, raw, size, plan, processing, hash);
-    cache_.add(hash, image.views);
+    cache_.add(hash, image.views, plan.bytes());
   }
   budget.tokens -= tokens;
   return image;

@@ -8,9 +8,10 @@
 #include <mutex>
 #include <stop_token>
 
+#include "base/lru_cache.h"
 #include "frontend/image_source.h"
 #include "media/source/url.h"
-#include "media/view_cache.h"
+#include "media/views.h"
 
 namespace nybble {
 
@@ -61,7 +62,7 @@ class ImageLoader {
                   const ImageProcessing& processing, const ImageHash& hash);
 
   const ImageInputOptions options_;
-  ViewCache cache_;
+  LruCache<ImageHash, ImageViews> cache_;  // so that a history is not decoded again at every turn
   std::stop_source stop_;
   const std::shared_ptr<std::atomic<size_t>> held_bytes_ = std::make_shared<std::atomic<size_t>>();
   std::mutex mutex_;

@@ -1,7 +1,7 @@
 // tests/oracle compares the views' sizes and pixels with transformers'.
 #include <set>
 
-#include "media/view_cache.h"
+#include "media/views.h"
 #include "support/test_support.h"
 
 namespace nybble {
@@ -82,23 +82,6 @@ TEST(Views, DifferInTheirHashesWhereverTheyMayDifferInPixels) {
     }
   }
   EXPECT_EQ(hashes.size(), count);
-}
-
-TEST(ViewCache, ForgetsTheLeastRecentlyUsed) {
-  const auto views = [](int pixels) -> ImageViews {
-    return {std::make_shared<ImageView>(ImageView{blank_pixels({pixels, 1})})};
-  };
-  ViewCache cache(60);
-  const ImageViews first = views(10);
-  cache.add({1}, first);
-  cache.add({2}, views(10));
-  EXPECT_EQ(cache.find({1}), first);
-  cache.add({3}, views(10));
-  cache.add({4}, views(21));
-  EXPECT_EQ(cache.find({1}), first);
-  EXPECT_THAT(cache.find({2}), IsEmpty());
-  EXPECT_THAT(cache.find({3}), Not(IsEmpty()));
-  EXPECT_THAT(cache.find({4}), IsEmpty());
 }
 
 }  // namespace
