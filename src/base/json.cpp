@@ -66,13 +66,26 @@ std::optional<int64_t> whole_number(const JsonTree& number) {
 }  // namespace
 
 struct Json::Document {
+  Document(JsonTree tree, std::string file) : root(std::move(tree)), source(std::move(file)) {}
+  Document(const Document&) = delete;
+  Document& operator=(const Document&) = delete;
+  // The library would first move each item to a stack, which takes longer than parsing a list of
+  // ids.
+  [[gnu::flatten]] ~Document() {
+    auto* members = root.get_ptr<JsonTree::object_t*>();
+    if (members == nullptr) return;
+    for (auto& [key, value] : *members) {
+      if (auto* items = value.get_ptr<JsonTree::array_t*>()) items->clear();
+    }
+  }
+
   JsonTree root;
   std::string source;  // empty unless it is a file
 };
 
 Json Json::of(JsonTree tree, std::string source) {
   Json json;
-  json.document_ = std::make_shared<Document>(Document{std::move(tree), std::move(source)});
+  json.document_ = std::make_shared<Document>(std::move(tree), std::move(source));
   if (!json.document_->root.is_null()) json.value_ = &json.document_->root;
   return json;
 }

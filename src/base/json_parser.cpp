@@ -62,9 +62,13 @@ std::string without_lone_surrogates(std::string_view text) {
   return repaired;
 }
 
-// Lists of token ids are long, and without inlining this takes as long as parsing them.
-[[gnu::flatten]] void append_id(simdjson::dom::element id, JsonTree::array_t& array) {
-  array.emplace_back(id.get_uint64().value_unsafe());
+// Appends the item if it is a whole number, and not negative. Lists of token ids are long, and
+// without inlining this takes as long as parsing them.
+[[gnu::flatten]] bool append_if_id(simdjson::dom::element item, JsonTree::array_t& array) {
+  uint64_t id = 0;
+  if (item.get(id) != simdjson::SUCCESS) return false;
+  array.emplace_back(id);
+  return true;
 }
 
 class TreeBuilder final : public nlohmann::json_sax<JsonTree> {
@@ -121,9 +125,8 @@ class TreeBuilder final : public nlohmann::json_sax<JsonTree> {
         auto& array = open_.back().value.get_ref<JsonTree::array_t&>();
         array.reserve(std::min(items.size(), kMaxJsonValues));
         for (const simdjson::dom::element item : items) {
-          if (item.is_uint64() && count_ < kMaxJsonValues) {
+          if (count_ < kMaxJsonValues && append_if_id(item, array)) {
             ++count_;
-            append_id(item, array);
           } else {
             replay(item);
           }
