@@ -139,13 +139,13 @@ Processor Processor::with_template(const std::string& source) const {
   model.chat_template = load_chat_template(source, model.special_tokens);
   Processor other(std::move(model), options_);
   other.image_loader_ = image_loader_;
-  other.image_salt_ = image_salt_;
+  other.client_salt_ = client_salt_;
   return other;
 }
 
 Processor Processor::for_client(size_t client) const {
   Processor other = *this;
-  other.image_salt_ = format_text("{}:", client);
+  other.client_salt_ = format_text("{}:", client);
   return other;
 }
 
@@ -163,7 +163,7 @@ PromptStyle Processor::style() const {
 }
 
 RenderedChat Processor::render(Conversation conversation, PromptImages* images,
-                               std::optional<size_t> max_tokens) const {
+                               std::optional<size_t> max_tokens, const KnownPassages& known) const {
   const PromptStyle prompt_style = style();
   if (auto& effort = conversation.reasoning_effort;
       effort && options_.effort_map.contains(*effort)) {
@@ -174,7 +174,7 @@ RenderedChat Processor::render(Conversation conversation, PromptImages* images,
   const auto fits = [&](const RenderedChat& chat) {
     if (!max_tokens) return true;
     try {
-      auto tokens = model_.required_tokenizer().encode_chat(chat.prompt, false, *max_tokens);
+      auto tokens = model_.required_tokenizer().encode_chat(chat.prompt, false, *max_tokens, known);
       return images->expand(std::move(tokens), chat.images).tokens.size() <= max_tokens;
     } catch (const TooManyTokens&) {
       return false;
@@ -190,7 +190,7 @@ MarkedText Processor::render(Conversation conversation) const {
 std::vector<Token> Processor::tokenize(Conversation conversation, bool add_special_tokens,
                                        std::optional<size_t> max_tokens) const {
   const Tokenizer& tokenizer = model_.required_tokenizer();
-  PromptImages images(model_, *image_loader_, conversation.image_overrides, image_salt_);
+  PromptImages images(model_, *image_loader_, conversation.image_overrides, client_salt_);
   const RenderedChat chat = render(std::move(conversation), &images, max_tokens);
   PromptTokens prompt = images.expand(
       tokenizer.encode_chat(chat.prompt, add_special_tokens, kMaxCountedTokens), chat.images);
@@ -206,9 +206,10 @@ void Processor::interrupt() const {
 PreparedRequest Processor::prepare(const ChatRequest& chat) const {
   const GenerationSettings& settings = chat.settings;
   const ToolChoice& choice = chat.conversation.tool_choice;
-  PromptImages images(model_, *image_loader_, chat.conversation.image_overrides,
-                      image_salt_ + settings.cache_salt);
-  const RenderedChat rendered = render(chat.conversation, &images, chat.max_prompt_tokens);
+  const std::string owner = client_salt_ + settings.cache_salt;
+  const KnownPassages known{model_.passages.get(), owner};
+  PromptImages images(model_, *image_loader_, chat.conversation.image_overrides, owner);
+  const RenderedChat rendered = render(chat.conversation, &images, chat.max_prompt_tokens, known);
   const Tokenizer& tokenizer = model_.required_tokenizer();
   ToolRules rules =
       tool_rules(chat.conversation, settings.format, parsers_.calls, options_.tool_strictness);
@@ -240,7 +241,7 @@ PreparedRequest Processor::prepare(const ChatRequest& chat) const {
 
   const bool add_special_tokens = settings.add_special_tokens.value_or(false);
   const auto encode = [&](const Tokenizer& own, size_t limit) {
-    return own.encode_chat(rendered.prompt, add_special_tokens, limit);
+    return own.encode_chat(rendered.prompt, add_special_tokens, limit, known);
   };
   const bool will_be_cut = chat.max_prompt_tokens || settings.truncate_prompt_tokens;
   PromptTokens prompt =
@@ -259,7 +260,7 @@ PreparedRequest Processor::prepare(const CompletionRequest& completion) const {
   PreparedRequest prepared{.grammar_field = settings.format.field};
   set_grammar(settings.format.grammar, settings.format, prepared);
   PromptImages images(model_, *image_loader_, completion.image_overrides,
-                      image_salt_ + settings.cache_salt);
+                      client_salt_ + settings.cache_salt);
   images.load(completion.images);
   Request request{.params = settings.sampling};
   std::optional<Infill> infill;

@@ -71,7 +71,7 @@ class Processor {
 
   // The same with another chat template, from its Jinja source.
   Processor with_template(const std::string& source) const;
-  // The same for a client that must not learn, by timing, which images others have sent.
+  // The same for a client that must not learn, by timing, which text or images others have sent.
   Processor for_client(size_t client) const;
 
   // With the options' sampling defaults.
@@ -106,7 +106,7 @@ class Processor {
   PromptStyle style() const;
   // Without `images`, none is loaded.
   RenderedChat render(Conversation conversation, PromptImages* images,
-                      std::optional<size_t> max_tokens) const;
+                      std::optional<size_t> max_tokens, const KnownPassages& known = {}) const;
   void add_prompt(Request request, PromptTokens prompt, PromptImages& images,
                   const GenerationSettings& settings, bool added_special_tokens,
                   PreparedRequest& prepared) const;
@@ -117,7 +117,7 @@ class Processor {
   TextModel model_;
   ProcessorOptions options_;
   std::shared_ptr<ImageLoader> image_loader_;
-  std::string image_salt_;
+  std::string client_salt_;
   TemplateTraits traits_;
   Parsers parsers_;
   std::optional<Thinking> thinking_;  // if the reasoning's tags are tokens

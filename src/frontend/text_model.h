@@ -18,6 +18,9 @@ struct TextOptions {
   std::string chat_template;       // Jinja source that replaces the checkpoint's
 };
 
+// Holds about four million tokens of code, with their text.
+inline constexpr size_t kPassageCacheBytes = size_t{32} << 20;
+
 struct TextModel {
   std::shared_ptr<const Tokenizer> tokenizer;         // null only with dummy weights
   std::shared_ptr<const ChatTemplate> chat_template;  // null when the checkpoint has none
@@ -27,6 +30,7 @@ struct TextModel {
   int vocab = 0;
   int max_model_len = 0;
   std::optional<ImageProcessing> images;  // if a tower is loaded
+  std::shared_ptr<PassageCache> passages = std::make_shared<PassageCache>(kPassageCacheBytes);
 
   // As a chat template spells it. Empty without a tower, or without a tokenizer that has it.
   std::string image_placeholder() const;

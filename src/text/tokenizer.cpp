@@ -21,6 +21,30 @@ bool looks_like_control(std::string_view text) {
          (text.starts_with("<\uFF5C") && text.ends_with("\uFF5C>"));
 }
 
+// What a passage follows. With its text, that decides its tokens.
+enum class After : char { nothing, normalized_token, other_token };
+
+// Appends a passage's tokens, from the cache or else through `encode`.
+template <class Encode>
+void recall_or_encode(const KnownPassages& known, After after, std::string_view passage,
+                      size_t limit, std::vector<Token>& tokens, const Encode& encode) {
+  constexpr size_t kShortestCached = 32;  // A shorter one is encoded about as fast as it is found.
+  constexpr size_t kEntryOverhead = 192;
+  if (known.cache == nullptr || passage.size() < kShortestCached) return encode();
+  std::string key =
+      format_text("{}:{}{}{}", known.owner.size(), known.owner, static_cast<int>(after), passage);
+  // Past the limit it is encoded again, to give up with the same count.
+  if (const auto found = known.cache->find(key); found && tokens.size() + found->size() <= limit) {
+    tokens.insert(tokens.end(), found->begin(), found->end());
+    return;
+  }
+  const ptrdiff_t first = std::ssize(tokens);
+  encode();
+  std::vector<Token> own(tokens.begin() + first, tokens.end());
+  const size_t bytes = key.size() + own.size() * sizeof(Token) + kEntryOverhead;
+  known.cache->add(std::move(key), std::move(own), bytes);
+}
+
 }  // namespace
 
 struct Tokenizer::Parts {
@@ -136,7 +160,7 @@ struct Tokenizer::Parts {
 
   // `chat` holds `text`, or is null for a text in which every token counts.
   std::vector<Token> encode(std::string_view text, const MarkedText* chat, bool add_special_tokens,
-                            size_t limit) const {
+                            size_t limit, const KnownPassages& known = {}) const {
     std::vector<Token> tokens = add_special_tokens ? prefix : std::vector<Token>();
     const bpe::PieceSink merge = [&](std::string_view word) {
       const size_t first = tokens.size();
@@ -155,14 +179,19 @@ struct Tokenizer::Parts {
       return chat == nullptr || chat->is_trusted(found);
     };
     const bpe::ControlFilter outside_chat = [&](std::string_view) { return chat == nullptr; };
-    (chat != nullptr ? chat_tokens : raw_tokens)
-        .split(text, tokens, trusted, [&](std::string_view raw) {
-          if (normalizer.is_idle()) return normalized_tokens.split(raw, tokens, outside_chat, cut);
-          // Outside a chat, such a token would have been normalized together with what follows it.
-          bpe::Normalizer own = normalizer;
-          if (tokens.size() > start && entry(tokens.back()).normalized) own.prepends = false;
-          normalized_tokens.split(own.apply(raw), tokens, outside_chat, cut);
-        });
+    const bpe::PieceSink add_passage = [&](std::string_view raw) {
+      const After after = tokens.size() == start            ? After::nothing
+                          : entry(tokens.back()).normalized ? After::normalized_token
+                                                            : After::other_token;
+      recall_or_encode(known, after, raw, limit, tokens, [&] {
+        if (normalizer.is_idle()) return normalized_tokens.split(raw, tokens, outside_chat, cut);
+        // Outside a chat, such a token would have been normalized together with what follows it.
+        bpe::Normalizer own = normalizer;
+        if (after == After::normalized_token) own.prepends = false;
+        normalized_tokens.split(own.apply(raw), tokens, outside_chat, cut);
+      });
+    };
+    (chat != nullptr ? chat_tokens : raw_tokens).split(text, tokens, trusted, add_passage);
     if (add_special_tokens) tokens.insert(tokens.end(), suffix.begin(), suffix.end());
     return tokens;
   }
@@ -229,9 +258,9 @@ std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tok
 }
 
 std::vector<Token> Tokenizer::encode_chat(const MarkedText& chat, bool add_special_tokens,
-                                          size_t limit) const {
+                                          size_t limit, const KnownPassages& known) const {
   parts_->check_size(chat.size(), 0, limit);
-  return parts_->encode(chat.text(), &chat, add_special_tokens, limit);
+  return parts_->encode(chat.text(), &chat, add_special_tokens, limit, known);
 }
 
 std::string Tokenizer::decode(std::span<const Token> tokens, bool skip_special_tokens) const {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/lru_cache.h"
 #include "base/numbers.h"
 #include "text/marked_text.h"
 
@@ -42,6 +43,16 @@ SpecialTokens read_special_tokens(const std::filesystem::path& folder);
 // Its tokenizer.json, or else its only .tiktoken file. Empty if it has neither.
 std::filesystem::path find_tokenizer_file(const std::filesystem::path& folder);
 
+// The tokens of recent passages, for one tokenizer. A passage is a chat's text between two added
+// tokens, which is about one message. A conversation comes whole with every turn, so few are new.
+using PassageCache = LruCache<std::string, std::vector<Token>>;
+
+// One owner's part of such a cache. No owner can tell by timing what another has sent.
+struct KnownPassages {
+  PassageCache* cache = nullptr;
+  std::string_view owner;
+};
+
 class Tokenizer {
  public:
   explicit Tokenizer(const std::filesystem::path& file);
@@ -55,7 +66,7 @@ class Tokenizer {
   // The same for a rendered chat, which is valid UTF-8. Only trusted text becomes a control token:
   // an added token that is special, or is written <|like this|>, <|this> or <this|>.
   std::vector<Token> encode_chat(const MarkedText& chat, bool add_special_tokens,
-                                 size_t limit = SIZE_MAX) const;
+                                 size_t limit = SIZE_MAX, const KnownPassages& known = {}) const;
   // Valid UTF-8: broken characters become U+FFFD. Unlike the tokens' own bytes, it lacks the space
   // that some tokenizers put before a text.
   std::string decode(std::span<const Token> tokens, bool skip_special_tokens) const;

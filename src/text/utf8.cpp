@@ -1,5 +1,7 @@
 #include "text/utf8.h"
 
+#include <simdjson.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <utility>
@@ -79,6 +81,7 @@ size_t count_chars(std::string_view text) {
 }
 
 std::string to_valid_utf8(std::string_view bytes) {
+  if (simdjson::validate_utf8(bytes)) return std::string(bytes);
   std::string text = take_finished(bytes);
   if (!bytes.empty()) append_utf8(text, kReplacement);
   return text;

@@ -58,6 +58,29 @@ TEST(Messages, TemplateArgumentsOverrideReasoningEffort) {
             "True");
 }
 
+TEST(Processor, CachesAChatsTokensForEachClientAndSalt) {
+  const Processor open({.tokenizer = std::make_shared<Tokenizer>(
+                            NYBBLE_SOURCE_DIR "/tests/fixtures/llama-nvfp4/tokenizer.json"),
+                        .chat_template = std::make_shared<ChatTemplate>("{{ messages[0].content }}",
+                                                                        SpecialTokens()),
+                        .vocab = 1 << 20,
+                        .max_model_len = 1024});
+  const Json body = Json::parse_request(
+      R"({"messages": [{"role": "user", "content": "A message that is long enough to be cached"}]})",
+      "it");
+  const auto is_new = [&](size_t client, const char* salt) {
+    const size_t before = open.model().passages->bytes();
+    open.for_client(client).prepare(ChatRequest{.conversation = read_conversation(body, open),
+                                                .settings = {.cache_salt = salt}});
+    return open.model().passages->bytes() > before;
+  };
+  EXPECT_TRUE(is_new(0, ""));
+  EXPECT_FALSE(is_new(0, ""));
+  EXPECT_TRUE(is_new(1, ""));
+  EXPECT_TRUE(is_new(1, "salt"));
+  EXPECT_FALSE(is_new(1, "salt"));
+}
+
 TEST(Pipeline, NeedsATokenizerButNoChatTemplate) {
   const testing::TempDir folder;
   std::filesystem::copy(NYBBLE_SOURCE_DIR "/tests/fixtures/llama-nvfp4", folder.path());

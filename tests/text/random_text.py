@@ -47,3 +47,11 @@ def random_text(rng, pieces, extras=(), blocks=BLOCKS):
         return "".join(chr(rng.randint(first, last)) for _ in range(rng.randint(1, 4)))
 
     return "".join(piece() for _ in range(rng.randint(0, pieces)))
+
+
+def recurring_chats(rng, separators, count):
+    """Chats of the same few passages: at the start, and after each of the separators."""
+    passages = [f"a{random_text(rng, 8)} with enough words in it to be cached" for _ in range(6)]
+    for _ in range(count):
+        turns = (rng.choice(passages) + rng.choice(separators) for _ in range(rng.randint(1, 4)))
+        yield "".join(turns)

@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from random_text import random_text
+from random_text import random_text, recurring_chats
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers.pre_tokenizers import Metaspace, Split
 
@@ -79,6 +79,12 @@ def test_skips_special_tokens_and_repairs_bytes(driver, reference):
 def test_spells_tokens_as_the_file_does(driver, reference, trained):
     for name, token in trained[0].items():
         assert driver("spelling", id=token) == name
+
+
+def test_a_cached_passage_keeps_its_tokens_wherever_it_stands(driver, reference):
+    for text in recurring_chats(random.Random(3), ["<|turn>", " </s>"], 100):
+        expected = reference.encode(text, add_special_tokens=False).ids
+        assert driver("encode_chat", parts=[[text, True]]) == expected, ascii(text)
 
 
 def test_a_chat_has_the_same_tokens_but_for_a_clients_controls(driver, reference):

@@ -5,7 +5,7 @@ import random
 import unicodedata
 
 import pytest
-from random_text import random_text
+from random_text import random_text, recurring_chats
 from tokenizers import (
     AddedToken,
     Regex,
@@ -113,6 +113,13 @@ def test_encodes_random_text(driver, reference):
         text, special = random_text(rng, 12, extras), rng.random() < 0.5
         expected = reference.encode(text, add_special_tokens=special).ids
         assert driver("encode", text=text, special=special) == expected, ascii(text)
+
+
+def test_a_cached_passage_keeps_its_tokens_wherever_it_stands(driver, reference):
+    added = [token.content for token in reference.get_added_tokens_decoder().values()]
+    for text in recurring_chats(random.Random(3), added, 100):
+        expected = reference.encode(text, add_special_tokens=False).ids
+        assert driver("encode_chat", parts=[[text, True]]) == expected, ascii(text)
 
 
 def test_decodes_random_ids(driver, reference):

@@ -114,6 +114,42 @@ TEST_F(TokenizerTest, IsSharedBetweenThreads) {
   work("b b<end>", {1, 2, 1, 9});
 }
 
+TEST_F(TokenizerTest, TakesAPassageFromTheCacheOfItsOwnerAlone) {
+  const Tokenizer tokenizer = load();
+  // A tokenizer with no merges fills the cache, so that a hit shows in the tokens.
+  auto document = nlohmann::json::parse(kTokenizerJson);
+  document["model"]["merges"].clear();
+  const MarkedText chat(std::string(40, 'a'));
+  PassageCache cache(1 << 20);
+  load(document.dump()).encode_chat(chat, false, SIZE_MAX, {&cache, "one"});
+  EXPECT_EQ(tokenizer.encode_chat(chat, false, SIZE_MAX, {&cache, "one"}).size(), 40);
+  EXPECT_EQ(tokenizer.encode_chat(chat, false, SIZE_MAX, {&cache, "two"}).size(), 20);
+}
+
+TEST_F(TokenizerTest, ACachedPassageCannotBecomeAControlToken) {
+  const Tokenizer tokenizer = load();
+  const std::string text = std::string(40, 'a') + "<end>";
+  PassageCache cache(1 << 20);
+  for (const bool trusted : {true, false, true, false}) {
+    const auto tokens = tokenizer.encode_chat(MarkedText(text, trusted), false, SIZE_MAX, {&cache});
+    EXPECT_EQ(std::ranges::count(tokens, 9), trusted ? 1 : 0);
+  }
+}
+
+TEST_F(TokenizerTest, ACachedPassageMeetsTheSameLimit) {
+  const Tokenizer tokenizer = load();
+  std::string text;
+  for (int word = 0; word < 20; ++word) text += " b";
+  PassageCache cache(1 << 20);
+  const auto encode = [&](size_t limit) {
+    tokenizer.encode_chat(MarkedText(text), false, limit, {&cache});
+  };
+  EXPECT_THAT(testing::error_of([&] { encode(29); }), HasSubstr("at least 30 tokens"));
+  encode(40);
+  EXPECT_GT(cache.bytes(), 0);
+  EXPECT_THAT(testing::error_of([&] { encode(29); }), HasSubstr("at least 30 tokens"));
+}
+
 TEST_F(TokenizerTest, RefusesWhatItCannotReproduceByName) {
   EXPECT_THAT(error_with("/model/type", R"("Unigram")"), HasSubstr("Unigram"));
   EXPECT_THAT(error_with("/model/byte_fallback", "true"), HasSubstr("byte_fallback"));

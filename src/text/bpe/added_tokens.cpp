@@ -16,6 +16,7 @@ bool touches_word(std::string_view before, std::string_view after) {
 }  // namespace
 
 void AddedTokenFinder::add(const AddedToken& token) {
+  begins_token_[static_cast<uint8_t>(token.content[0])] = true;
   int node = 0;
   for (const char byte : token.content) {
     const auto [child, is_new] = trie_[node].children.try_emplace(byte, trie_.size());
@@ -45,7 +46,8 @@ void AddedTokenFinder::split(std::string_view text, std::vector<Token>& tokens,
                              const ControlFilter& allowed, const PieceSink& between) const {
   size_t done = 0;  // Past `at` when the last token swallowed the white space after it.
   for (size_t at = 0; at < text.size() && !tokens_.empty();) {
-    const AddedToken* token = longest_at_front(text.substr(at), allowed);
+    const bool may_begin = begins_token_[static_cast<uint8_t>(text[at])];
+    const AddedToken* token = may_begin ? longest_at_front(text.substr(at), allowed) : nullptr;
     if (token == nullptr) {
       ++at;
       continue;

@@ -1,6 +1,7 @@
 // Tokens such as <|im_end|>, which are cut out of the text whole before the rest is tokenized.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 #include <string>
@@ -45,6 +46,7 @@ class AddedTokenFinder {
 
   std::vector<AddedToken> tokens_;
   std::vector<Node> trie_{1};
+  std::array<bool, 256> begins_token_{};  // by byte, since most of a text begins none
 };
 
 }  // namespace nybble::bpe

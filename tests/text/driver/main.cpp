@@ -15,16 +15,20 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-Json answer(const Json& request, std::optional<Tokenizer>& tokenizer) {
+Json answer(const Json& request, std::optional<Tokenizer>& tokenizer,
+            std::optional<PassageCache>& passages) {
   const auto text = [&](const char* key) { return request.at(key).get<std::string>(); };
   const std::string call = text("call");
-  if (call == "load") return tokenizer.emplace(text("path")).size();
+  if (call == "load") {
+    passages.emplace(size_t{1} << 20);
+    return tokenizer.emplace(text("path")).size();
+  }
   if (call == "encode") return tokenizer.value().encode(text("text"), request.at("special"));
   if (call == "encode_chat") {
     MarkedText chat;
     for (const Json& part : request.at("parts"))
       chat.append(part.at(0).get<std::string>(), part.at(1));
-    return tokenizer.value().encode_chat(chat, false);
+    return tokenizer.value().encode_chat(chat, false, SIZE_MAX, {.cache = &passages.value()});
   }
   if (call == "spelling") return tokenizer.value().spelling_of(request.at("id"));
   if (call == "decode") {
@@ -45,10 +49,11 @@ Json answer(const Json& request, std::optional<Tokenizer>& tokenizer) {
 
 int main() try {
   std::optional<nybble::Tokenizer> tokenizer;
+  std::optional<nybble::PassageCache> passages;
   for (std::string line; std::getline(std::cin, line);) {
     nybble::Json reply;
     try {
-      reply["result"] = nybble::answer(nybble::Json::parse(line), tokenizer);
+      reply["result"] = nybble::answer(nybble::Json::parse(line), tokenizer, passages);
     } catch (const nybble::Error& error) {
       reply["error"] = error.what();
     }
