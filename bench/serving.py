@@ -1,4 +1,4 @@
-"""Times whole workloads through any OpenAI-compatible server's /v1/completions.
+"""Times whole workloads through any OpenAI-compatible server.
 
     python bench/serving.py http://127.0.0.1:8000 [--only REGEX] [--json FILE]
     python bench/serving.py MODEL [--only REGEX] [--json FILE] [FLAG...]
@@ -17,6 +17,7 @@ import random
 import re
 import statistics
 import sys
+import sysconfig
 import threading
 import time
 import urllib.parse
@@ -24,7 +25,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ LOAD_FLAGS = (
 SHORT_OUTPUT = 32
 LONG_PROMPT = 30_000
 CACHED_PREFIX = 100_000
+MESSAGE_CHARACTERS = 2000
 TIMEOUT_SECONDS = 600
 
 Figures = dict[str, float]  # by unit
@@ -59,6 +61,7 @@ class Server:
         with self.request("GET", "/v1/models") as response:
             self.model = json.load(response)["data"][0]["id"]
         self.conversation: list[int] = []
+        self.messages: list[dict[str, str]] = []
 
     @contextlib.contextmanager
     def request(self, method: str, route: str, body: Any = None) -> Iterator[Any]:
@@ -90,6 +93,18 @@ class Server:
         if made != count:
             raise Refused(f"{count} tokens were asked for and {made} came, despite ignore_eos")
         return time.perf_counter() - start
+
+    def chat(self, *texts: str) -> tuple[float, int]:
+        """Adds those turns to the chat, and asks for one token. Gives seconds and prompt tokens."""
+        for text in texts:
+            if self.messages:
+                self.messages.append({"role": "assistant", "content": "Go on."})
+            self.messages.append({"role": "user", "content": text})
+        body = {"model": self.model, "messages": self.messages, "max_tokens": 1, **GREEDY}
+        start = time.perf_counter()
+        with self.request("POST", "/v1/chat/completions", body) as response:
+            prompt_tokens = json.load(response)["usage"]["prompt_tokens"]
+        return time.perf_counter() - start, prompt_tokens
 
     def seconds_at_once(self, lengths: list[tuple[int, int]], sampling: dict[str, Any]) -> float:
         """Of requests with these lengths of prompt and output."""
@@ -138,6 +153,23 @@ def cached_turn(server: Server) -> Figures:
         "ms": 1e3 * statistics.median(whole),
         "ms once the client has written its JSON": 1e3 * statistics.median(sent),
     }
+
+
+def source_code() -> Iterator[str]:
+    """Python's standard library, in messages."""
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        text = path.read_text(encoding="utf-8")
+        for start in range(0, len(text), MESSAGE_CHARACTERS):
+            yield text[start : start + MESSAGE_CHARACTERS]
+
+
+def chat_turn(server: Server) -> Figures:
+    """As an agent sends it: text, which the server has to render and tokenize."""
+    code = source_code()
+    _, prompt_tokens = server.chat(f"Read part {server.random.random()}.")
+    while prompt_tokens < CACHED_PREFIX:
+        _, prompt_tokens = server.chat(*islice(code, 4))
+    return {"ms": 1e3 * statistics.median(server.chat("And then?")[0] for _ in range(5))}
 
 
 def pause(server: Server) -> Figures:
@@ -193,6 +225,7 @@ WORKLOADS = [
     Workload("mixed load", mixed_load),
     Workload("decode 1 at 30K", partial(decode, 1, LONG_PROMPT, GREEDY)),
     Workload("20 tokens after 100K cached", cached_turn, ()),
+    Workload("chat turn after 100K cached", chat_turn, ()),
     Workload("pause beside 30K", pause, ()),
 ]
 
