@@ -125,8 +125,8 @@ test-sanitizers: $(SANITIZERS:%=test-sanitizer-%)
 test-sanitizer-%: $(TEST_TOOLS)
 	$(call configure,$(BUILD)/$*,) -DCMAKE_BUILD_TYPE=Sanitize \
 	  -DCMAKE_CXX_FLAGS='$(SANITIZE_FLAGS) -fsanitize=$(subst address,address$(comma)undefined,$*)'
-	$(call compile,$(BUILD)/$*,nybble server_test engine_test)
-	ctest --test-dir '$(BUILD)/$*' --output-on-failure --no-tests=error -R '^(server|engine)$$'
+	$(call compile,$(BUILD)/$*,nybble server_test engine_test ranks_test)
+	ctest --test-dir '$(BUILD)/$*' --output-on-failure --no-tests=error -R '^(server|engine|ranks)$$'
 	NYBBLE_BUILD_DIR='$(abspath $(BUILD))/$*' $(PYTHON) -m pytest $(SANITIZED_TESTS)
 
 test-gpu:
