@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "models/families.h"
-#include "models/vision/gemma_vit.h"
+#include "models/vision/gemma_images.h"
 
 namespace nybble {
 namespace {
@@ -18,7 +18,7 @@ struct Defaults {
   int max_positions;
   int window;
   int per_layer_input;
-  bool has_vit;
+  const GemmaTower* tower;
 };
 
 void refuse_other_forms(const Config& config, const Defaults& defaults) {
@@ -135,7 +135,7 @@ Model record(const Config& config, Graph& g, const Defaults& defaults) {
   refuse_other_forms(config, defaults);
   const NormSpec norm = read_norm(config);
   std::vector<AttentionSpec> self_attn = read_layers(config, norm, defaults);
-  const bool sees = defaults.has_vit && has_gemma_vit(config, g.checkpoint());
+  const bool sees = has_gemma_tower(*defaults.tower, config, g.checkpoint());
   // Full layers stay causal.
   for (AttentionSpec& layer : self_attn)
     layer.whole_images =
@@ -166,19 +166,22 @@ Model record(const Config& config, Graph& g, const Defaults& defaults) {
   scaled(g, "logit_cap", lm_head(g, model, x, norm, embedding), 1, cap);
   Model result{{.vocab = embedding.vocab, .max_positions = self_attn[0].rope.max_positions},
                embedding};
-  if (sees) offer_gemma_vit(g.checkpoint(), root, result);
+  if (sees) offer_gemma_tower(*defaults.tower, g.checkpoint(), root, result);
   return result;
 }
 
 }  // namespace
 
 Model record_gemma4(const Config& config, Graph& g) {
-  return record(config, g,
-                {.max_positions = 131072, .window = 512, .per_layer_input = 256, .has_vit = true});
+  return record(
+      config, g,
+      {.max_positions = 131072, .window = 512, .per_layer_input = 256, .tower = &kGemmaVit});
 }
 
 Model record_gemma4_unified(const Config& config, Graph& g) {
-  return record(config, g, {.max_positions = 262144, .window = 1024, .per_layer_input = 0});
+  return record(
+      config, g,
+      {.max_positions = 262144, .window = 1024, .per_layer_input = 0, .tower = &kGemmaEmbedder});
 }
 
 }  // namespace nybble

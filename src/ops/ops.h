@@ -47,7 +47,7 @@ using Ops =
             GateStreamsProblem, NgramEmbedProblem, DilatedConvProblem, IndexCacheProblem,
             SelectGroupsProblem, SparseAttentionProblem, NormHeadsProblem, PoolPatchesProblem,
             AttendDepthProblem, GateMessagesProblem, ShortConvProblem, ConvolveHeadsProblem,
-            RelativeAttentionProblem,
+            RelativeAttentionProblem, WidenRowsProblem,
             // Only for a model on several ranks.
             AllReduceProblem, AllGatherProblem,
             // For nybble.ops alone: no model records these.

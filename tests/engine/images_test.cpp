@@ -128,27 +128,35 @@ INSTANTIATE_TEST_SUITE_P(All, ImageAccuracy,
 // Its images have 77, 12 and 25 tokens, which see one another.
 constexpr const char* kGemmaVision = "gemma4-vision";
 
-TEST(WholeImages, MatchTransformersUntilTheyAreMutated) {
-  const auto error_with = [](const char* patch) {
-    auto config = nlohmann::json::parse(std::ifstream(fixture(kGemmaVision) / "config.json"));
+void expect_right_until_mutated(const char* name, std::vector<const char*> patches) {
+  const auto error_with = [&](const char* patch) {
+    auto config = nlohmann::json::parse(std::ifstream(fixture(name) / "config.json"));
     config.merge_patch(nlohmann::json::parse(patch));
     const TempDir copy;
-    std::filesystem::copy(fixture(kGemmaVision), copy.path());
+    std::filesystem::copy(fixture(name), copy.path());
     std::ofstream(copy.path() / "config.json") << config;
-    EngineOptions options = image_options(kGemmaVision);
+    EngineOptions options = image_options(name);
     options.model = copy.path();
     Engine engine(options);
-    return logprob_error(engine, image_request(kGemmaVision, 0), image_logprobs(kGemmaVision));
+    return logprob_error(engine, image_request(name, 0), image_logprobs(name));
   };
   const LogprobError error = error_with("{}");
   EXPECT_LE(error.mean, kImageBound.mean);
   EXPECT_LE(error.worst, kImageBound.worst);
-  for (const char* patch : {R"({"text_config": {"use_bidirectional_attention": null}})",
-                            R"({"text_config": {"sliding_window": 30}})",
-                            R"({"vision_config": {"rope_parameters": {"rope_theta": 1000}}})",
-                            R"({"vision_config": {"rms_norm_eps": 0.5}})"}) {
-    EXPECT_GT(error_with(patch).mean, kImageBound.mean) << patch;
-  }
+  patches.insert(patches.end(), {R"({"text_config": {"use_bidirectional_attention": null}})",
+                                 R"({"text_config": {"sliding_window": 30}})",
+                                 R"({"vision_config": {"rms_norm_eps": 0.5}})"});
+  for (const char* patch : patches) EXPECT_GT(error_with(patch).mean, kImageBound.mean) << patch;
+}
+
+TEST(WholeImages, MatchTransformersUntilTheyAreMutated) {
+  expect_right_until_mutated(kGemmaVision,
+                             {R"({"vision_config": {"rope_parameters": {"rope_theta": 1000}}})"});
+}
+
+// The fixture's script has shown that each of the embedder's tensors matters more than the bound.
+TEST(WholeImages, WithoutAVitMatchTransformersUntilTheyAreMutated) {
+  expect_right_until_mutated("gemma4-unified-vision", {});
 }
 
 // Steps are too small for two of the prompts' first images, and would end inside each.

@@ -89,7 +89,7 @@ TEST(RanksServe, AQuantizedDrafter) {
 }
 
 TEST(RanksServe, Images) {
-  for (const char* name : {"idefics3", "gemma4-vision"}) {
+  for (const char* name : {"idefics3", "gemma4-vision", "gemma4-unified-vision"}) {
     const EngineOptions options = options_for(fixture(name));
     Engine one(on_ranks(options, 1));
     const WatchedRanks two(on_ranks(options, 2));

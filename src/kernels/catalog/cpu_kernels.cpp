@@ -151,6 +151,7 @@ constexpr KernelInfo kCpuKernels[] = {
     {.name = "layer_norm", .summary = "three passes in FP32", .op = LayerNormArgs::kOp},
     {.name = "norm_heads", .summary = "a head at a time", .op = NormHeadsArgs::kOp},
     {.name = "pool_patches", .summary = "element by element", .op = PoolPatchesArgs::kOp},
+    {.name = "widen_rows", .summary = "element by element", .op = WidenRowsArgs::kOp},
     {.name = "gelu", .summary = "element by element", .op = GeluArgs::kOp},
     {.name = "patch_attention",
      .summary = "online softmax, a head at a time",

@@ -75,6 +75,7 @@ class CpuBackend final : public Backend {
     add("layer_norm", layer_norm);
     add("norm_heads", norm_heads);
     add("pool_patches", pool_patches);
+    add("widen_rows", widen_rows);
     add("gelu", gelu);
     add("patch_attention", patch_attention);
   }

@@ -59,6 +59,7 @@ void patchify(const PatchifyArgs& args, Workspace workspace, Threads& threads);
 void layer_norm(const LayerNormArgs& args, Workspace workspace, Threads& threads);
 void norm_heads(const NormHeadsArgs& args, Workspace workspace, Threads& threads);
 void pool_patches(const PoolPatchesArgs& args, Workspace workspace, Threads& threads);
+void widen_rows(const WidenRowsArgs& args, Workspace workspace, Threads& threads);
 void gelu(const GeluArgs& args, Workspace workspace, Threads& threads);
 void patch_attention(const PatchAttentionArgs& args, Workspace workspace, Threads& threads);
 

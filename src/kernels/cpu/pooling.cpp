@@ -1,4 +1,4 @@
-// norm_heads and pool_patches, which take little of a tower's time.
+// norm_heads, pool_patches and widen_rows, which take little of a tower's time.
 #include <cmath>
 
 #include "kernels/cpu/kernels.h"
@@ -36,6 +36,12 @@ void pool_patches(const PoolPatchesArgs& args, Workspace /*workspace*/, Threads&
     for (int token = first; token < end; ++token) {
       for (int column = 0; column < args.width; ++column) args.pool(token, column);
     }
+  });
+}
+
+void widen_rows(const WidenRowsArgs& args, Workspace /*workspace*/, Threads& threads) {
+  threads.run(args.num_tokens, [&](int token) {
+    for (int column = 0; column < args.width; ++column) args.widen(token, column);
   });
 }
 

@@ -59,6 +59,7 @@ void patchify(const Stream& stream, const PatchifyArgs& args, Workspace workspac
 void layer_norm(const Stream& stream, const LayerNormArgs& args, Workspace workspace);
 void norm_heads(const Stream& stream, const NormHeadsArgs& args, Workspace workspace);
 void pool_patches(const Stream& stream, const PoolPatchesArgs& args, Workspace workspace);
+void widen_rows(const Stream& stream, const WidenRowsArgs& args, Workspace workspace);
 void gelu(const Stream& stream, const GeluArgs& args, Workspace workspace);
 void patch_attention_plain(const Stream& stream, const PatchAttentionArgs& args,
                            Workspace workspace);
@@ -118,6 +119,7 @@ inline std::vector<NamedLauncher> portable_launchers(const Stream& stream) {
           bind("layer_norm", stream, layer_norm),
           bind("norm_heads", stream, norm_heads),
           bind("pool_patches", stream, pool_patches),
+          bind("widen_rows", stream, widen_rows),
           bind("gelu", stream, gelu),
           bind("patch_attention_plain", stream, patch_attention_plain),
           bind("sample", stream, sample)};

@@ -1,4 +1,4 @@
-// norm_heads and pool_patches.
+// norm_heads, pool_patches and widen_rows.
 #include "kernels/gpu/common.h"
 #include "kernels/gpu/kernels.h"
 
@@ -54,6 +54,19 @@ struct PoolPatchesKernel {
   }
 };
 
+struct WidenRowsKernel {
+  static constexpr int kThreads = 256;
+  using Shared = NoShared;
+
+  WidenRowsArgs args;
+
+  NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
+    pdl_wait();
+    for (int column = thread_index(); column < args.width; column += kThreads)
+      args.widen(block_x(), column);
+  }
+};
+
 }  // namespace
 
 void norm_heads(const Stream& stream, const NormHeadsArgs& args, Workspace /*workspace*/) {
@@ -64,6 +77,10 @@ void norm_heads(const Stream& stream, const NormHeadsArgs& args, Workspace /*wor
 void pool_patches(const Stream& stream, const PoolPatchesArgs& args, Workspace /*workspace*/) {
   launch(stream, {args.num_tokens, ceil_div(args.width, PoolPatchesKernel::kThreads)},
          PoolPatchesKernel{args});
+}
+
+void widen_rows(const Stream& stream, const WidenRowsArgs& args, Workspace /*workspace*/) {
+  launch(stream, {args.num_tokens}, WidenRowsKernel{args});
 }
 
 }  // namespace nybble::gpu

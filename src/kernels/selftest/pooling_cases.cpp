@@ -1,4 +1,4 @@
-// The cases of norm_heads and pool_patches.
+// The cases of norm_heads, pool_patches and widen_rows.
 #include <cmath>
 
 #include "kernels/selftest/cases.h"
@@ -43,6 +43,24 @@ void prepare_pool_patches(int width, int num_tokens, Trial& trial, Random& rando
     out.expect(i / width, i % width, expected[i].value, 0x1p-20 * expected[i].spread);
 }
 
+void prepare_widen_rows(int width, int num_tokens, Trial& trial, Random& random,
+                        const Precision& /*precision*/) {
+  const bool adds = num_tokens % 2 == 0;
+  Buffer& x = trial.add_matrix("x", Type::bf16, num_tokens + 1, width, 8);
+  Buffer& out = trial.add_matrix("out", Type::f32, num_tokens + 1, width, 8);
+  for (int row = 0; row < num_tokens; ++row) {
+    x.set_normal(row, width, random);
+    if (adds) out.set_normal(row, width, random);
+    for (int i = 0; i < width; ++i) {
+      const double sum = double{x.get(row, i)} + (adds ? out.get(row, i) : 0);
+      out.expect_exactly(row, i, static_cast<float>(sum));
+    }
+  }
+  trial.args = [&, width, num_tokens, adds](const Addresses& at) {
+    return WidenRowsArgs{at(x), adds, num_tokens, width, at(out), out.stride()};
+  };
+}
+
 }  // namespace
 
 template <>
@@ -66,6 +84,18 @@ Case self_check_case(const PoolPatchesProblem& problem, int num_tokens) {
 template <>
 void add_cases<PoolPatchesProblem>(std::vector<Case>& cases) {
   for (const int width : {8, 1160}) cases.push_back(self_check_case(PoolPatchesProblem{width}, 3));
+}
+
+template <>
+Case self_check_case(const WidenRowsProblem& problem, int num_tokens) {
+  return {format_text("c{}-r{}", problem.width, num_tokens), problem, num_tokens, true,
+          std::bind_front(prepare_widen_rows, problem.width, num_tokens)};
+}
+
+template <>
+void add_cases<WidenRowsProblem>(std::vector<Case>& cases) {
+  for (const auto& [width, num_tokens] : {std::pair{12, 1}, {12, 2}, {6912, 3}, {3840, 4}})
+    cases.push_back(self_check_case(WidenRowsProblem{width}, num_tokens));
 }
 
 }  // namespace nybble::conformance

@@ -1,17 +1,13 @@
-// Its blocks are like those of Gemma's text: RMS norms before and after each branch and of each
-// head, a gated MLP, no biases. A token is the mean of a square of patches.
-#include "models/vision/gemma_vit.h"
-
+// Gemma 4's ViT. Its blocks are like those of its text: RMS norms before and after each branch and
+// of each head, a gated MLP, no biases. A token is the mean of a square of patches.
 #include <cmath>
 
 #include "base/error.h"
 #include "graph/binding.h"
-#include "models/vision/tower.h"
+#include "models/vision/gemma_images.h"
 
 namespace nybble {
 namespace {
-
-constexpr const char* kGemmaTower = "vision_tower";
 
 VitSpec read_gemma_vit(const Json& vision) {
   VitSpec spec = read_vit(vision, "num_hidden_layers", "num_attention_heads");
@@ -23,29 +19,13 @@ VitSpec read_gemma_vit(const Json& vision) {
     vision["use_clipped_linears"].refuse("which is not supported");
   spec.epsilon = static_cast<float>(vision["rms_norm_eps"].number_or(1e-6, 0, 1));
   spec.frequencies = patch_frequencies(vision, spec.heads, 100);
-  spec.patches.by_axis = true;
   return spec;
 }
 
-// Only as many entries as the longest image can have patches on a side.
 Value embed_gemma_patches(Graph& g, const Module& module, const Json& size, PatchShape shape,
                           const ImageProcessing& processing) {
-  const int stored = size.integer_or(10240, 1, kMaxWidth);
-  shape.table_side = processing.tokens_within(processing.max_pixels) * processing.merge;
-  if (stored < shape.table_side)
-    size.refuse(format_text("but an image may have {} patches on a side", shape.table_side));
-  const SmallTensor tensor{
-      (module / "position_embedding_table").full(), {2, stored, shape.width}, small_dummy};
-  const ptrdiff_t kept = ptrdiff_t{shape.table_side} * shape.width;
-  const auto read = [=](Checkpoint& checkpoint) {
-    const std::vector<float> all = checkpoint.read_floats(tensor);
-    const auto second = all.begin() + std::ssize(all) / 2;
-    std::vector<float> table(all.begin(), all.begin() + kept);
-    table.insert(table.end(), second, second + kept);
-    return table;
-  };
-  const VectorId table = g.add_vector(Vector{static_cast<size_t>(2 * kept), read});
-  const auto [inputs, residual] = patchify(g, module, table, shape, processing);
+  const AxisTable table{(module / "position_embedding_table").full(), size, 10240};
+  const auto [inputs, residual] = patchify_by_axis(g, module, table, shape, processing);
   return g.add(residual, project(g, module, "input_proj", inputs, shape.width, OutputType::bf16,
                                  /*bias=*/false));
 }
@@ -152,55 +132,24 @@ Value pool_gemma_patches(Graph& g, const Module& tower, Value x, int each, bool 
   return out;
 }
 
-Tower record_gemma_vit(Graph& g, const Json& file, const EmbeddingSpec& text, float embedding_scale,
-                       const Json& overrides) {
-  const Json vision = file["vision_config"];
+Value record_gemma_vit(Graph& g, const Module& tower, const Json& vision,
+                       ImageProcessing& processing) {
   const VitSpec spec = read_gemma_vit(vision);
-  const auto token = [&](const char* key) {
-    return static_cast<Token>(file[key].integer(0, text.vocab - 1));
-  };
-  ImageProcessing processing =
-      read_image_processing({.layout = ImageProcessing::Layout::filled,
-                             .placeholder = token("image_token_id"),
-                             .patch = spec.patches.side,
-                             .merge = vision["pooling_kernel_size"].integer_or(3, 1, kMaxMerge),
-                             .opening = token("boi_token_id"),
-                             .closing = token("eoi_token_id")},
-                            read_preprocessor(g.checkpoint().files().folder), overrides);
   for (int color = 0; color < kColors; ++color) {  // The model itself goes on to [-1, 1].
     processing.gain[color] *= 2;
     processing.offset[color] = 2 * processing.offset[color] - 1;
   }
-
-  const Module tower{"model.", kGemmaTower};
-  const Module embedder{"model.", "embed_vision"};
   const int each = processing.merge * processing.merge;
   g.begin(Stage::tower, each);
   Value x = embed_gemma_patches(g, tower / "patch_embedder", vision["position_embedding_size"],
                                 spec.patches, processing);
   for (int index = 0; index < spec.depth; ++index)
     x = gemma_block(g, (tower / "encoder.layers").item(index), x, spec);
-  x = pool_gemma_patches(g, tower, x, each, vision["standardize"].boolean_or(false));
-  x = rms_norm(g, embedder / "norm", x, {.epsilon = spec.epsilon, .weightless = true});
-  x = project(g, embedder, "embedding_projection", x, text.hidden, OutputType::f32, /*bias=*/false);
-  return {.processing = processing,
-          .embeddings = scaled(g, (embedder / "scale").name, x, 1 / embedding_scale),
-          .modules = {tower.full(), embedder.full()}};
+  return pool_gemma_patches(g, tower, x, each, vision["standardize"].boolean_or(false));
 }
 
 }  // namespace
 
-bool has_gemma_vit(const Config& config, const Checkpoint& checkpoint) {
-  return checkpoint.files().config["vision_config"].present() &&
-         !config.outer("language_model_only").boolean_or(false) &&
-         checkpoint.has_tensors(format_text("model.{}.", kGemmaTower), /*declared=*/true);
-}
-
-void offer_gemma_vit(const Checkpoint& checkpoint, float embedding_scale, Model& model) {
-  model.record_tower = [=, file = checkpoint.files().config, text = model.embedding](
-                           Graph& g, const Json& overrides) {
-    return record_gemma_vit(g, file, text, embedding_scale, overrides);
-  };
-}
+const GemmaTower kGemmaVit{"vision_tower", record_gemma_vit};
 
 }  // namespace nybble

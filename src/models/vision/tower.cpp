@@ -10,16 +10,6 @@
 namespace nybble {
 namespace {
 
-constexpr int kMaxPatchSide = 64;
-
-int read_width(const Json& value) {
-  const auto width = static_cast<int>(value.integer(1, kMaxWidth));
-  if (width % kStrideMultiple != 0) {
-    value.refuse(format_text("but must be a multiple of {}", kStrideMultiple));
-  }
-  return width;
-}
-
 Value embed_patches(Graph& g, const Module& tower, const VitNames& names, const PatchShape& shape,
                     const ImageProcessing& processing) {
   const Module positions = tower / names.position_embedding;
@@ -50,8 +40,16 @@ Value attend_to_patches(Graph& g, const Module& module, Value x, const VitNames&
 
 }  // namespace
 
+int read_tower_width(const Json& value) {
+  const auto width = static_cast<int>(value.integer(1, kMaxWidth));
+  if (width % kStrideMultiple != 0) {
+    value.refuse(format_text("but must be a multiple of {}", kStrideMultiple));
+  }
+  return width;
+}
+
 VitSpec read_vit(const Json& vision, const char* depth_key, const char* heads_key) {
-  const int width = read_width(vision["hidden_size"]);
+  const int width = read_tower_width(vision["hidden_size"]);
   const auto heads = static_cast<int>(vision[heads_key].integer(1, kMaxHeads));
   if (width % (4 * heads) != 0 || width / heads > kMaxPatchHeadDim) {
     vision[heads_key].refuse(
@@ -67,7 +65,7 @@ VitSpec read_vit(const Json& vision, const char* depth_key, const char* heads_ke
                       .width = width},
           .heads = {heads, width / heads},
           .depth = static_cast<int>(vision[depth_key].integer(1, kMaxLayers)),
-          .intermediate = read_width(vision["intermediate_size"]),
+          .intermediate = read_tower_width(vision["intermediate_size"]),
           .activation = activation == "gelu" ? Gelu::exact : Gelu::tanh};
 }
 
@@ -119,6 +117,33 @@ Patches patchify(Graph& g, const Module& owner, VectorId table, const PatchShape
                                   .stride = residual.stride()};
             }});
   return {inputs, residual};
+}
+
+// Keeps only as many entries as the longest image can have patches on a side.
+Patches patchify_by_axis(Graph& g, const Module& owner, const AxisTable& table, PatchShape shape,
+                         const ImageProcessing& processing) {
+  const int stored = table.size.integer_or(table.default_size, 1, kMaxWidth);
+  shape.by_axis = true;
+  shape.table_side = processing.tokens_within(processing.max_pixels) * processing.merge;
+  if (stored < shape.table_side)
+    table.size.refuse(format_text("but an image may have {} patches on a side", shape.table_side));
+  SmallTensor tensor{table.name, {2, stored, shape.width}, small_dummy};
+  if (table.alternates) tensor.shape = {stored, 2, shape.width};
+  const size_t size = size_t{2} * shape.table_side * shape.width;
+  const auto read = [=, alternates = table.alternates](Checkpoint& checkpoint) {
+    const std::vector<float> all = checkpoint.read_floats(tensor);
+    std::vector<float> kept;
+    kept.reserve(size);
+    for (const ptrdiff_t axis : {0, 1}) {
+      for (ptrdiff_t place = 0; place < shape.table_side; ++place) {
+        const auto entry =
+            all.begin() + (alternates ? 2 * place + axis : axis * stored + place) * shape.width;
+        kept.insert(kept.end(), entry, entry + shape.width);
+      }
+    }
+    return kept;
+  };
+  return patchify(g, owner, g.add_vector(Vector{size, read}), shape, processing);
 }
 
 Value attend_patches(Graph& g, const Module& module, Value qkv, const VitSpec& spec) {

@@ -10,6 +10,7 @@
 namespace nybble {
 
 inline constexpr int kMaxMerge = 8;
+inline constexpr int kMaxPatchSide = 64;
 
 // What recording a tower returns.
 struct Tower {
@@ -56,6 +57,7 @@ Value vit(Graph& g, const Module& tower, const VitNames& names, const VitSpec& s
           const ImageProcessing& processing);
 
 // Its parts, for a tower of another kind.
+int read_tower_width(const Json& value);
 inline float small_dummy(float draw) { return 0.2F * (draw - 0.5F); }
 std::vector<float> patch_frequencies(const Json& vision, const PatchHeads& heads,
                                      double default_theta);
@@ -65,6 +67,15 @@ struct Patches {
 };
 Patches patchify(Graph& g, const Module& owner, VectorId table, const PatchShape& shape,
                  const ImageProcessing& processing);
+// An embedding for each column of patches, and one for each row.
+struct AxisTable {
+  std::string name;
+  Json size;  // the key that gives the entries of an axis
+  int default_size = 0;
+  bool alternates = false;  // it is stored as [size, 2, width], and not [2, size, width]
+};
+Patches patchify_by_axis(Graph& g, const Module& owner, const AxisTable& table, PatchShape shape,
+                         const ImageProcessing& processing);
 Value attend_patches(Graph& g, const Module& module, Value qkv, const VitSpec& spec);
 
 // BF16, from the residual stream.

@@ -1,4 +1,4 @@
-// What a tower with RMS norms needs besides tower.h.
+// What towers of other kinds than a plain ViT need besides tower.h.
 #pragma once
 
 #include "ops/tower/tower.h"
@@ -42,6 +42,23 @@ struct PoolPatchesArgs {
   }
 };
 using PoolPatchesProblem = WidthProblem<PoolPatchesArgs>;
+
+// out = x in FP32, or with `adds`, out += x.
+struct WidenRowsArgs {
+  static constexpr std::string_view kOp = "widen_rows";
+  const Bf16* x;  // [num_tokens, width]
+  bool adds;
+  int num_tokens;
+  int width;
+  float* out;
+  int stride;  // of x and of out
+
+  NYBBLE_ANYWHERE void widen(int64_t token, int column) const {
+    const int64_t at = token * stride + column;
+    out[at] = adds ? out[at] + to_float(x[at]) : to_float(x[at]);
+  }
+};
+using WidenRowsProblem = WidthProblem<WidenRowsArgs>;
 
 namespace reference {
 

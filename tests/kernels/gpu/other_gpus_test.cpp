@@ -115,8 +115,8 @@ TEST_P(UnderThePlanOf, EachFamilyGivesItsExpectedValues) {
 
 // On the GeForce cards the tower's weights wait in host memory.
 TEST_P(UnderThePlanOf, ImagesGiveTheirExpectedValues) {
-  for (const char* name :
-       {"idefics3", "qwen35-vision", "qwen35-moe-vision", "qwen4", "gemma4-vision"}) {
+  for (const char* name : {"idefics3", "qwen35-vision", "qwen35-moe-vision", "qwen4",
+                           "gemma4-vision", "gemma4-unified-vision"}) {
     if (gpu::is_emulator() && std::string_view(name).starts_with("qwen")) continue;
     EngineOptions options = options_at(fixture(name), 16);
     options.max_model_len = 256;

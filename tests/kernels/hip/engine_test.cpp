@@ -64,7 +64,7 @@ TEST_P(EngineOnTheEmulator, RunsEachFamily) {
 
 // On a Radeon the tower's weights wait in host memory.
 TEST_P(EngineOnTheEmulator, SeesAnImage) {
-  for (const char* name : {"qwen35-vision", "gemma4-vision"}) {
+  for (const char* name : {"qwen35-vision", "gemma4-vision", "gemma4-unified-vision"}) {
     Engine engine = start(fixture(name), true);
     EXPECT_LT(first_image_error(engine, name).mean, 0.04) << name;
   }
