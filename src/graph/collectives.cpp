@@ -24,14 +24,7 @@ Value Graph::add_accumulator(const std::string& name, int width) {
     values_[value.id].home = values_[node.reads.front().id].home;
     return value;
   }
-  record({.name = name + ".clear",
-          .module = std::to_string(nodes_.size()),
-          .problem = ScaleProblem{width},
-          .writes = {value},
-          .bind = [=](const Binding& at) {
-            return ScaleArgs{at.value<float>(value), 0,     0,
-                             at.step.num_tokens,     width, value.stride()};
-          }});
+  clear(name, value);
   return value;
 }
 

@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "graph/binding.h"
+
 #include "checkpoint/slicing.h"
 
 namespace nybble {
@@ -141,6 +143,17 @@ Value Graph::add(Value residual, Value branch) {
   const Value sum = overwrite(residual, branch);
   ++block_;
   return sum;
+}
+
+void Graph::clear(const std::string& name, Value value) {
+  record({.name = name + ".clear",
+          .module = std::to_string(nodes_.size()),
+          .problem = ScaleProblem{value.width},
+          .writes = {value},
+          .bind = [=](const Binding& at) {
+            return ScaleArgs{at.value<float>(value), 0,           0,
+                             at.step.num_tokens,     value.width, value.stride()};
+          }});
 }
 
 Value Graph::widen(Value branch) {

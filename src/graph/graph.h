@@ -151,6 +151,8 @@ class Graph {
   Value add(Value residual, Value branch);
   // The branch in FP32, for an operation that reads it whole. Its GEMMs then write that.
   Value widen(Value branch);
+  // Fills an FP32 value with zeros, so that a branch can be added to it.
+  void clear(const std::string& name, Value value);
   // After a node that has added a branch to the residual by itself.
   void end_block() { ++block_; }
   // `value`, written into the memory of `target`, which may not be read again.

@@ -89,10 +89,6 @@ ExpertsSpec read_sigmoid_experts(const Config& config) {
   config.expect("n_group", 1);
   config.expect("topk_group", 1);
   config.expect("n_shared_experts", 1);
-  if (config["moe_latent_size"].present()) {
-    config["moe_latent_size"].refuse(
-        "but experts in a latent space are not supported; use a Nemotron without them");
-  }
   const int experts = config.size("n_routed_experts", kMaxExperts);
   return {.route = {.routed = experts,
                     .top_k = config.size("num_experts_per_tok", std::min(kMaxTopK, experts)),
@@ -100,6 +96,15 @@ ExpertsSpec read_sigmoid_experts(const Config& config) {
                     .sigmoid = true},
           .mlp = {config.size("moe_intermediate_size"), Activation::relu2},
           .scale = static_cast<float>(config["routed_scaling_factor"].number_or(1, 1e-6, 1e6))};
+}
+
+// The experts may work in a narrower space, between two projections. 0 if they do not.
+int read_latent_width(const Config& config) {
+  const Json key = config["moe_latent_size"];
+  const int width = key.integer_or(0, kStrideMultiple, kMaxWidth);
+  if (width % kStrideMultiple != 0)
+    key.refuse(format_text("but must be a multiple of {}", kStrideMultiple));
+  return width;
 }
 
 // The shared expert has no gate, so it is a plain MLP. It follows the router, which may then run
@@ -114,8 +119,18 @@ Value add_experts(const Config& config, Graph& g, const Module& mixer, Value x, 
       linear(g, mixer, normed,
              {.parts = {{"gate", experts}}, .dtype = OutputType::f32, .role = Role::router});
   const MlpSpec shared{config.size("moe_shared_expert_intermediate_size"), Activation::relu2};
+  const int latent = read_latent_width(config);
+  const Value input =
+      latent == 0 ? normed : linear(g, mixer, normed, {{{"fc1_latent_proj", latent}}});
   x = g.add(x, mlp(g, mixer / "shared_experts", normed, shared));
-  return g.add(x, routed_experts(g, mixer / "experts", normed, scores, spec));
+  const Module module = mixer / "experts";
+  if (latent == 0) return g.add(x, routed_experts(g, module, input, scores, spec));
+
+  Value sum = g.add_value(Scalar::f32, latent);
+  g.clear((mixer / "latent").name, sum);
+  sum = g.add(sum, routed_experts(g, module, input, scores, spec));
+  const Value output = rounded(g, mixer / "latent.round", sum);
+  return g.add(x, linear(g, mixer, output, {{{"fc2_latent_proj", x.width}}}));
 }
 
 void ignore_unused_keys(const Config& config) {
@@ -124,7 +139,7 @@ void ignore_unused_keys(const Config& config) {
   // For kinds of layer that the model may lack, and for its MTP layer.
   config.ignore({"intermediate_size", "n_routed_experts", "n_shared_experts", "num_experts_per_tok",
                  "moe_intermediate_size", "moe_shared_expert_intermediate_size", "n_group",
-                 "topk_group", "norm_topk_prob", "routed_scaling_factor",
+                 "topk_group", "norm_topk_prob", "routed_scaling_factor", "moe_latent_size",
                  "num_nextn_predict_layers", "mtp_layers_block_type",
                  "mtp_hybrid_override_pattern"});
   // For training, or for other code. The residual is always FP32.

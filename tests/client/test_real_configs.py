@@ -81,14 +81,27 @@ def test_a_newer_family_is_planned_for_each_kind_of_card(published, name):
         assert memory["fits"], gpu
 
 
-@pytest.mark.parametrize("name", NEWER_PLANS)
-def test_a_newer_family_gets_hoppers_own_kernels(published, name):
-    plan = explain(published / "next-configs" / name, "--device", "h200", "-sc", "none")
+def check_hoppers_own_kernels(folder):
+    plan = explain(folder, "--device", "h200", "-sc", "none")
     for layer in plan["layers"]:
         names = [kernel["name"] for kernel in layer["kernels"]]
         assert not any(each.endswith("_plain") for each in names), layer
         if layer["op"] in ("attention", "expert_linear") and "image" not in layer["name"]:
             assert names[-1].endswith("_wgmma"), layer
+
+
+@pytest.mark.parametrize("name", NEWER_PLANS)
+def test_a_newer_family_gets_hoppers_own_kernels(published, name):
+    check_hoppers_own_kernels(published / "next-configs" / name)
+
+
+def test_latent_experts_get_hoppers_own_kernels():
+    check_hoppers_own_kernels(WRITTEN / "nemotron3-super-nvfp4")
+
+
+def test_gemmas_12b_is_planned_with_its_images():
+    assert check_plan(WRITTEN / "gemma4-12b", "rtx5090", {"BF16"}, 23.81)["fits"]
+    assert explain(WRITTEN / "gemma4-12b", "--device", "h200")["memory"]["tower_bytes"] > 0
 
 
 def test_a_kernel_names_the_feature_that_it_lacks(published):
@@ -110,6 +123,7 @@ def test_an_unsupported_model_is_refused_by_name(configs, name):
         ("qwen3.5-35b-a3b-awq", "rtx5090", {"FP16", AWQ}, 22.82),
         ("qwen4-35b-a3b-nvfp4", "rtx5090", {"BF16", "NVFP4 W4A4"}, 24.30),
         ("inkling2-mini-nvfp4", "rtx5090", {"BF16", "NVFP4 W4A16", "FP8 W8A16 by 128"}, 18.9),
+        ("nemotron3-super-nvfp4", "h200", {"BF16", "NVFP4 W4A4"}, 79.26),
         ("llama-70b-nvfp4", "h100", {"BF16", "NVFP4 W4A4"}, 42.71),
     ],
 )

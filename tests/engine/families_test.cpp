@@ -111,7 +111,7 @@ std::string without_dashes(const ::testing::TestParamInfo<const char*>& test) {
 
 INSTANTIATE_TEST_SUITE_P(All, EachFamily,
                          ::testing::Values("gpt-oss-mxfp4", "gemma4-unified", "gemma4-nvfp4",
-                                           "gemma4-moe-nvfp4", "nemotron-nvfp4",
+                                           "gemma4-moe-nvfp4", "nemotron-nvfp4", "nemotron-latent",
                                            "muse-glimmer-nvfp4", "qwen4-nvfp4", "inkling2",
                                            "inkling2-nvfp4"),
                          without_dashes);
@@ -185,7 +185,8 @@ TEST(Families, CountEachPassOfALoopInTheirLimits) {
 
 // Biases, factors and the router's choice go by an expert's number, wherever it lies.
 TEST(Families, OffloadTheirExperts) {
-  for (const char* name : {"gpt-oss-mxfp4", "gemma4-moe-nvfp4", "nemotron-nvfp4", "qwen4-nvfp4"}) {
+  for (const char* name :
+       {"gpt-oss-mxfp4", "gemma4-moe-nvfp4", "nemotron-nvfp4", "nemotron-latent", "qwen4-nvfp4"}) {
     SCOPED_TRACE(name);
     expect_offloading_changes_nothing(options_for(fixture(name)), 70,
                                       [] { return std::make_unique<WrappedBackend>(); });

@@ -60,7 +60,7 @@ void expect_offloading_changes_nothing(EngineOptions options, int prompt_length,
 // A fixture of each family that has operations of its own.
 inline constexpr const char* kFamilyFixtures[] = {
     "gpt-oss-mxfp4",      "gemma4-nvfp4", "gemma4-moe-nvfp4", "nemotron-nvfp4",
-    "muse-glimmer-nvfp4", "qwen4-nvfp4",  "inkling2-nvfp4"};
+    "muse-glimmer-nvfp4", "qwen4-nvfp4",  "inkling2-nvfp4",   "nemotron-latent"};
 
 // One thread, and small sizes.
 EngineOptions options_for(const std::filesystem::path& folder);

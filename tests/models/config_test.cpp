@@ -285,7 +285,7 @@ TEST_F(Families, RefuseByNameTheFormsOfNewerOnesThatTheyLack) {
       {"nemotron", R"({"hybrid_override_pattern": "M*X"})", "letters"},
       {"nemotron", R"({"hybrid_override_pattern": "MM"})", "one of attention"},
       {"nemotron", R"({"layers_block_type": ["attention", "kda"]})", "kda"},
-      {"nemotron", R"({"moe_latent_size": 64})", "latent"},
+      {"nemotron", R"({"moe_latent_size": 68})", "multiple of"},
       {"nemotron", R"({"n_group": 2})", "n_group is 2"},
       {"nemotron", R"({"n_groups": 3})", "does not divide"},
       {"nemotron", R"({"ssm_state_size": 256})", "ssm_state_size is 256"},

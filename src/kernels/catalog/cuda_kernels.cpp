@@ -400,9 +400,10 @@ Fusions expert_vector_fuses(const Problem& problem, const Neighbors& neighbors, 
                             const DeviceInfo& device) {
   if (neighbors.down == nullptr) return {};
   const WeightDesc& down = neighbors.down->weight;
+  const int slots = problem.route().slots();
   return {.moe = tile_code(down.format) == tile_code(problem.weight().format) &&
-                 down.size_k % kStepCols == 0 &&
-                 CombiningBlock(down, problem.route().slots(), streaming_bytes(device)).fits()};
+                 down.size_k % kStepCols == 0 && slots <= CombiningBlock::kMaxSlots &&
+                 CombiningBlock(down, slots, streaming_bytes(device)).fits()};
 }
 
 // Each assignment reads its expert, on SMs of its own.

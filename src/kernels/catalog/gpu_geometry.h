@@ -146,6 +146,7 @@ struct CombiningBlock : StagedRows {
   static constexpr int kWarps = 8;  // so that linear_vector, which follows, fits beside it
   static constexpr int kStages = 3;
   static constexpr int kFixedBytes = 2048;
+  static constexpr int kMaxSlots = 17;  // whose choices and factors fit in those
 
   int warps;  // that multiply
   size_t bytes;

@@ -485,7 +485,8 @@ void add_cases<ExpertLinearProblem>(std::vector<Case>& cases) {
     add_moe({kSharedOnly, 2}, {format, 1152, {128, 128}}, 16);
   }
   add_moe({kLarge, 4, Pattern::tied}, {kNvfp4A16Weights, 64, {48, 48}}, 32, true);
-  add_moe({{kMaxExperts, kMaxTopK, true}, 2}, {kNvfp4A16Weights, 32, {272, 272}}, 20);
+  for (const int top_k : {16, kMaxTopK})
+    add_moe({{kMaxExperts, top_k, true}, 2}, {kNvfp4A16Weights, 32, {272, 272}}, 20);
   add_moe({{12, 8, true}, 8}, {kNvfp4A16Weights, 2048, {128, 128}}, 48);
   add_moe({{8, 8, true}, 1}, {kNvfp4A16Weights, 2048, {512, 512}}, 2048);
 

@@ -7,23 +7,6 @@
 namespace nybble {
 namespace {
 
-// Writes `out` from that column on.
-Node round_rows(const Module& module, Value x, Value out, int column = 0) {
-  return {.name = module.name,
-          .module = format_text("{}.{}", module.full(), column),
-          .problem = RoundRowsProblem{x.width},
-          .reads = {x},
-          .writes = {out},
-          .bind = [=](const Binding& at) {
-            return RoundRowsArgs{.x = at.value<float>(x),
-                                 .stride = x.stride(),
-                                 .num_tokens = at.step.num_tokens,
-                                 .width = x.width,
-                                 .out = at.value<Bf16>(out) + column,
-                                 .out_stride = out.stride()};
-          }};
-}
-
 // The layers' outputs, side by side.
 Value tap_layers(Graph& g, const Module& drafter, const BlockDrafterSpec& spec) {
   const Value taps = g.add_value(Scalar::bf16, static_cast<int>(spec.taps.size()) * spec.hidden);
@@ -174,9 +157,7 @@ void markov_bias(Graph& g, const Module& head, const BlockDrafterSpec& spec) {
   const Module first = head / "markov_w1";
   const Module second = head / "markov_w2";
   const Value previous = look_up(g, first.name, token_table(first, spec.vocab, spec.bias_rank));
-  const Value rounded = g.add_value(Scalar::bf16, spec.bias_rank);
-  g.record(round_rows(head / "round", previous, rounded));
-  logits(g, second.name, rounded,
+  logits(g, second.name, rounded(g, head / "round", previous),
          {.module = second.full(),
           .size_n = spec.vocab,
           .size_k = spec.bias_rank,

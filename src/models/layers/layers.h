@@ -49,6 +49,9 @@ Value add_normed(Graph& g, const Module& module, Value residual, Value branch, c
                  std::optional<VectorId> factor = {});
 // The norm of an FP32 value, in FP32. If it `clears` that value, a branch can then be added to it.
 Value wide_norm(Graph& g, const Module& module, Value x, const NormSpec& spec, bool clears = false);
+// An FP32 value in BF16. The second writes that to `out`, from a column on.
+Value rounded(Graph& g, const Module& module, Value x);
+Node round_rows(const Module& module, Value x, Value out, int column);
 // Of an FP32 value, in place: see ScaleArgs.
 Value scaled(Graph& g, const std::string& name, Value x, float factor, float cap = 0);
 

@@ -1,4 +1,5 @@
 // The norms, and what else changes a row of the residual stream by itself.
+#include "base/error.h"
 #include "checkpoint/slicing.h"
 #include "graph/binding.h"
 #include "models/layers/layers.h"
@@ -89,6 +90,28 @@ Value add_normed(Graph& g, const Module& module, Value residual, Value branch, c
 Value wide_norm(Graph& g, const Module& module, Value x, const NormSpec& spec, bool clears) {
   const Value out = g.add_value(Scalar::f32, x.width);
   record_add_norm(g, module, spec, {.branch = x, .out = out, .clears_branch = clears});
+  return out;
+}
+
+Node round_rows(const Module& module, Value x, Value out, int column) {
+  return {.name = module.name,
+          .module = format_text("{}.{}", module.full(), column),
+          .problem = RoundRowsProblem{x.width},
+          .reads = {x},
+          .writes = {out},
+          .bind = [=](const Binding& at) {
+            return RoundRowsArgs{.x = at.value<float>(x),
+                                 .stride = x.stride(),
+                                 .num_tokens = at.step.num_tokens,
+                                 .width = x.width,
+                                 .out = at.value<Bf16>(out) + column,
+                                 .out_stride = out.stride()};
+          }};
+}
+
+Value rounded(Graph& g, const Module& module, Value x) {
+  const Value out = g.add_value(Scalar::bf16, x.width);
+  g.record(round_rows(module, x, out, 0));
   return out;
 }
 

@@ -10,7 +10,7 @@
 namespace nybble {
 
 inline constexpr int kMaxExperts = 512;  // routed ones
-inline constexpr int kMaxTopK = 16;
+inline constexpr int kMaxTopK = 22;
 inline constexpr int kExpertTileTokens = 64;
 inline constexpr float kLeastSigmoidSum = 1e-20F;  // added to a sum of sigmoids that divides
 

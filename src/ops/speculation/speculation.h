@@ -25,7 +25,7 @@ struct DraftInputArgs {
 
 using DraftInputProblem = WidthProblem<DraftInputArgs>;
 
-// out = x, rounded. It keeps a layer's output for a drafter, since the next layer changes that.
+// out = x, rounded. A drafter keeps a layer's output so, since the next layer changes that.
 struct RoundRowsArgs {
   static constexpr std::string_view kOp = "round_rows";
   const float* x;  // [num_tokens, width]

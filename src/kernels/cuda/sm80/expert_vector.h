@@ -102,14 +102,15 @@ struct DownAndCombineKernel {
   [[maybe_unused]] static constexpr bool kSpreads = true;
   // Or else its input would queue behind the next kernel's weights.
   [[maybe_unused]] static constexpr bool kReleasesLate = true;
-  static_assert((kMaxTopK + 1) * 8 <= kThreads);
+  static constexpr int kMaxSlots = CombiningBlock::kMaxSlots;
+  static_assert(kMaxSlots * 8 <= kThreads);
   using Chunk = VectorChunk<kCode, kLayout>;
   struct alignas(128) Shared {
-    Choice choices[kMaxTopK + 1];  // with each expert's first MMA tile in the place of its number
-    Floats2 factors[kMaxTopK + 1][8];  // a slot's weight times the global scales of rows g, g + 8
+    Choice choices[kMaxSlots];      // with each expert's first MMA tile in the place of its number
+    Floats2 factors[kMaxSlots][8];  // a slot's weight times the global scales of rows g, g + 8
     float sums[kWarps][kMmaRows];
     float biases[kMmaRows];
-    int experts[kMaxTopK + 1];  // only for their biases
+    int experts[kMaxSlots];  // only for their biases
   };
   static_assert(sizeof(Shared) <= CombiningBlock::kFixedBytes);
 
