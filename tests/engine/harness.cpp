@@ -343,7 +343,12 @@ void WrappedBackend::run_until(uint64_t position) {
   while (queued_ - queue_.size() < position) {
     const std::function<void()> work = std::move(queue_.front());
     queue_.pop_front();
-    work();
+    try {
+      work();
+    } catch (...) {
+      queue_.clear();  // A stream that has failed does not go on with the rest.
+      throw;
+    }
   }
 }
 
