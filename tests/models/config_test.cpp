@@ -312,7 +312,7 @@ TEST_F(Families, RefuseByNameWhatTheyCannotCompute) {
       {{{"num_experts", "8"}}, "has no experts"},
       {with(kSmallExperts, {{"num_experts", "513"}}), "from 1 to 512"},
       {with(kSmallExperts, {{"num_experts_per_tok", "4"}}), "from 1 to 3"},
-      {with(kSmallExperts, {{"num_experts", "64"}, {"num_experts_per_tok", "17"}}), "from 1 to 16"},
+      {with(kSmallExperts, {{"num_experts", "64"}, {"num_experts_per_tok", "23"}}), "from 1 to 22"},
       {with(kSmallExperts, {{"mlp_only_layers", "[-1]"}}), "mlp_only_layers[0] is -1"},
       {with(kSmallExperts, {{"architectures", R"(["Qwen3ForCausalLM"])"}}), "qwen3_moe"},
       {{{"use_sliding_window", "true"}}, "sliding"},
