@@ -5,11 +5,16 @@
 #include <bit>
 #include <cstring>
 #include <fstream>
+#include <limits>
 #include <utility>
 
 #include "base/log.h"
 #include "kernels/open.h"
 #include "text/tokenizer.h"
+
+// An engine leaves a hung rank's memory to that rank's thread, on purpose.
+// NOLINTNEXTLINE(*-reserved-identifier,*-identifier-naming)
+extern "C" const char* __lsan_default_suppressions() { return "leak:nybble::free_device"; }
 
 namespace nybble::testing {
 namespace {
@@ -299,9 +304,13 @@ WrappedBackend::WrappedBackend(bool has_graphs)
                               const auto kernel = [&] { inner.launch(args, workspace); };
                               intercept ? intercept(inner.name, args, kernel) : kernel();
                             };
+                            const bool meets = std::holds_alternative<AllReduceArgs>(args) ||
+                                               std::holds_alternative<AllGatherArgs>(args);
+                            is_rank_ |= meets;
                             if (recording_ == nullptr) {
                               ++eager_launches;
                               enqueue(launch);
+                              if (meets) last_collective_ = queued_;
                               return;
                             }
                             const auto* embed = std::get_if<EmbedArgs>(&args);
@@ -378,7 +387,11 @@ std::unique_ptr<Event> WrappedBackend::make_event() {
   auto event = std::make_unique<QueueEvent>();
   event->end = [this] { return queued_; };
   event->run_until = [this](uint64_t position) { run_until(position); };
-  event->lag = [this] { return defers ? 1 : 0; };
+  // Only a wait runs a collective. A poll would block in it, for a rank that has stopped polling.
+  event->lag = [this] {
+    if (queued_ - queue_.size() < last_collective_) return std::numeric_limits<int>::max();
+    return defers ? 1 : 0;
+  };
   event->waits = &waits;
   return event;
 }
@@ -398,6 +411,7 @@ std::unique_ptr<CapturedGraph> WrappedBackend::capture(const std::function<void(
   graph->on_replay = [this, &launches = graph->launches] {
     ++replays;
     for (const auto& launch : launches) enqueue(launch);
+    if (is_rank_) last_collective_ = queued_;
   };
   recording_ = &graph->launches;
   work();

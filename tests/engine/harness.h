@@ -144,6 +144,8 @@ class WrappedBackend : public Backend {
   std::unique_ptr<Backend> cpu_;
   std::deque<std::function<void()>> queue_;
   uint64_t queued_ = 0;  // in all
+  uint64_t last_collective_ = 0;
+  bool is_rank_ = false;
   bool has_graphs_;
   std::vector<NamedLauncher> launchers_;
   std::vector<std::function<void()>>* recording_ = nullptr;
