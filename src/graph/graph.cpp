@@ -6,9 +6,8 @@
 #include <stdexcept>
 #include <utility>
 
-#include "graph/binding.h"
-
 #include "checkpoint/slicing.h"
+#include "graph/binding.h"
 
 namespace nybble {
 namespace {

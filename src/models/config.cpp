@@ -139,6 +139,14 @@ NormSpec read_norm(const Config& config, double default_epsilon) {
   return {static_cast<float>(config["rms_norm_eps"].number_or(default_epsilon, 1e-30, 1))};
 }
 
+int read_aligned_width(const Json& value) {
+  const auto width = static_cast<int>(value.integer(1, kMaxWidth));
+  if (width % kStrideMultiple != 0) {
+    value.refuse(format_text("but must be a multiple of {}", kStrideMultiple));
+  }
+  return width;
+}
+
 AttentionSpec read_heads(const Config& config, const AttentionDefaults& defaults) {
   const int heads = config.size("num_attention_heads", kMaxHeads);
   const int listed_kv_heads = config.size_or("num_key_value_heads", defaults.kv_heads, kMaxHeads);

@@ -87,6 +87,9 @@ AttentionSpec read_heads(const Config& config, const AttentionDefaults& defaults
 // The heads and RoPE, which may be default, llama3 or yarn.
 AttentionSpec read_attention(const Config& config, const AttentionDefaults& defaults);
 
+// A width that must be a multiple of kStrideMultiple.
+int read_aligned_width(const Json& value);
+
 // The MLPs of Qwen's models with experts: a layer has experts unless the config makes it dense.
 std::vector<FeedForwardSpec> read_experts(const Config& config, bool has_shared_expert);
 // A dense MLP for each layer.

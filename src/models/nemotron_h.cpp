@@ -98,15 +98,6 @@ ExpertsSpec read_sigmoid_experts(const Config& config) {
           .scale = static_cast<float>(config["routed_scaling_factor"].number_or(1, 1e-6, 1e6))};
 }
 
-// The experts may work in a narrower space, between two projections. 0 if they do not.
-int read_latent_width(const Config& config) {
-  const Json key = config["moe_latent_size"];
-  const int width = key.integer_or(0, kStrideMultiple, kMaxWidth);
-  if (width % kStrideMultiple != 0)
-    key.refuse(format_text("but must be a multiple of {}", kStrideMultiple));
-  return width;
-}
-
 // The shared expert has no gate, so it is a plain MLP. It follows the router, which may then run
 // beside it.
 Value add_experts(const Config& config, Graph& g, const Module& mixer, Value x, Value normed) {
@@ -119,7 +110,9 @@ Value add_experts(const Config& config, Graph& g, const Module& mixer, Value x, 
       linear(g, mixer, normed,
              {.parts = {{"gate", experts}}, .dtype = OutputType::f32, .role = Role::router});
   const MlpSpec shared{config.size("moe_shared_expert_intermediate_size"), Activation::relu2};
-  const int latent = read_latent_width(config);
+  // The routed experts may work in a narrower space, between two projections.
+  const Json latent_size = config["moe_latent_size"];
+  const int latent = latent_size.present() ? read_aligned_width(latent_size) : 0;
   const Value input =
       latent == 0 ? normed : linear(g, mixer, normed, {{{"fc1_latent_proj", latent}}});
   x = g.add(x, mlp(g, mixer / "shared_experts", normed, shared));

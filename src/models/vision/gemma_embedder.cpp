@@ -39,7 +39,7 @@ Value record_gemma_embedder(Graph& g, const Module& tower, const Json& vision,
         processing.patch, kMaxPatchSide);
   }
   const PatchShape shape{.side = processing.patch,
-                         .width = read_tower_width(vision["mm_embed_dim"])};
+                         .width = read_aligned_width(vision["mm_embed_dim"])};
   const AxisTable table{(tower / "pos_embedding").full(), vision["mm_posemb_size"], 1120,
                         /*alternates=*/true};
   const auto norm = [&](const char* name, Value x) {

@@ -40,16 +40,8 @@ Value attend_to_patches(Graph& g, const Module& module, Value x, const VitNames&
 
 }  // namespace
 
-int read_tower_width(const Json& value) {
-  const auto width = static_cast<int>(value.integer(1, kMaxWidth));
-  if (width % kStrideMultiple != 0) {
-    value.refuse(format_text("but must be a multiple of {}", kStrideMultiple));
-  }
-  return width;
-}
-
 VitSpec read_vit(const Json& vision, const char* depth_key, const char* heads_key) {
-  const int width = read_tower_width(vision["hidden_size"]);
+  const int width = read_aligned_width(vision["hidden_size"]);
   const auto heads = static_cast<int>(vision[heads_key].integer(1, kMaxHeads));
   if (width % (4 * heads) != 0 || width / heads > kMaxPatchHeadDim) {
     vision[heads_key].refuse(
@@ -65,7 +57,7 @@ VitSpec read_vit(const Json& vision, const char* depth_key, const char* heads_ke
                       .width = width},
           .heads = {heads, width / heads},
           .depth = static_cast<int>(vision[depth_key].integer(1, kMaxLayers)),
-          .intermediate = read_tower_width(vision["intermediate_size"]),
+          .intermediate = read_aligned_width(vision["intermediate_size"]),
           .activation = activation == "gelu" ? Gelu::exact : Gelu::tanh};
 }
 

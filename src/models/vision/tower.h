@@ -57,7 +57,6 @@ Value vit(Graph& g, const Module& tower, const VitNames& names, const VitSpec& s
           const ImageProcessing& processing);
 
 // Its parts, for a tower of another kind.
-int read_tower_width(const Json& value);
 inline float small_dummy(float draw) { return 0.2F * (draw - 0.5F); }
 std::vector<float> patch_frequencies(const Json& vision, const PatchHeads& heads,
                                      double default_theta);
