@@ -102,7 +102,7 @@ void StepLoop::tend_tiers() {
 // Launching the next step could hold up a prompt's first token, and on a CPU every token.
 bool StepLoop::can_run_ahead_of(const InFlight& step) const {
   return model_.workers->is_asynchronous() && !step.ends_prompt &&
-         !(speculator_ && speculator_->needs_tokens(step.plan.num_decodes));
+         !(speculator_ && speculator_->needs_tokens(step.plan));
 }
 
 bool StepLoop::submit() {

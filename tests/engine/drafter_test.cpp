@@ -30,8 +30,9 @@ Request continuing(const std::string& model, int prompt_tokens, int max_tokens) 
 
 // From when it is ready, since the self-check would notice.
 std::unique_ptr<Engine> intercepted(const EngineOptions& options,
-                                    WrappedBackend::Interceptor intercept) {
+                                    WrappedBackend::Interceptor intercept, bool defers = false) {
   auto backend = std::make_unique<WrappedBackend>(true);
+  backend->defers = defers;
   WrappedBackend& watched = *backend;
   auto engine = std::make_unique<Engine>(options, std::move(backend));
   watched.intercept = std::move(intercept);
@@ -148,6 +149,22 @@ TEST(DraftDepth, FallsToZeroWhileDraftsFailAndComesBackWhenTheyDoNot) {
   EXPECT_LT(verified[0], 10);
   EXPECT_LT(passes[0], 300 / 6);
   EXPECT_GT(verified[1], 100);
+}
+
+TEST(DraftDepth, AStepInFlightDoesNotMakeAUselessDrafterLastLonger) {
+  const auto drafts_verified = [](bool defers) {
+    const auto spoil = [](std::string_view, const OpArgs& args, const auto& launch) {
+      if (const auto* advance = std::get_if<AdvanceArgs>(&args))
+        writable(*advance->samples).token = 0;
+      launch();
+    };
+    const auto engine = intercepted(options_for(fixture("mtp/dense")), spoil, defers);
+    run(*engine, continuing("mtp/dense", 30, 60));
+    return engine->stats().drafts.drafted;
+  };
+  const auto one_at_a_time = drafts_verified(false);
+  EXPECT_GT(one_at_a_time, 0);
+  EXPECT_EQ(drafts_verified(true), one_at_a_time);
 }
 
 // Pearson's statistic for how often each of the four likeliest tokens was drawn, against the

@@ -24,6 +24,7 @@ constexpr double kFading = 15.0 / 16;
 void Drafts::learn_from(std::span<const Token> came, int draft_vocab) {
   for (size_t i = 0; i < std::min(came.size(), tokens.size()); ++i) {
     last_was_right_ = came[i] == tokens[i];
+    any_was_right_ = any_was_right_ || last_was_right_;
     hits_ = kFading * hits_ + (last_was_right_ ? 1 : 0);
     tries_ = kFading * tries_ + 1;
     if (!last_was_right_) break;
@@ -58,6 +59,7 @@ Drafting Speculator::plan(std::span<ScheduledSpan> decodes, std::span<Drafts* co
     next.push_back({std::clamp(room - 1, 0, setup_.max_drafts), own.acceptance(), context_len});
     rare_share += own.rare_share() / count;
   }
+  on_trial_ = !fixed_ && std::ranges::none_of(drafts, &Drafts::any_was_right);
   const DraftTerms terms{
       .whole_vocabulary = fixed_ ? fixed_->whole_vocabulary : rare_share > kMaxRareShare,
       .begins = !last_step_verified,

@@ -23,6 +23,7 @@ class Drafts {
   // The chance that a draft is right, if those before it were.
   double acceptance() const { return hits_ / tries_; }
   bool last_was_right() const { return last_was_right_; }
+  bool any_was_right() const { return any_was_right_; }
   double rare_share() const { return rare_share_; }
 
   std::vector<Token> tokens;  // guesses at what follows the last token that the host has seen
@@ -40,6 +41,7 @@ class Drafts {
   double tries_ = 2;
   double rare_share_ = 0;
   bool last_was_right_ = false;
+  bool any_was_right_ = false;
 };
 
 struct SpeculationSetup {
@@ -55,9 +57,9 @@ class Speculator {
   // Sets num_drafts and lookahead of a step's decodes. `drafts` has each one's.
   Drafting plan(std::span<ScheduledSpan> decodes, std::span<Drafts* const> drafts,
                 bool last_step_verified);
-  // Whether a step of that many decodes should wait for the tokens of the one before.
-  bool needs_tokens(int num_decodes) const {
-    return drafter_.drafts_on_host() && may_draft(num_decodes);
+  // Whether the next step should wait for the tokens of this one, which was the last to be planned.
+  bool needs_tokens(const StepPlan& step) const {
+    return drafter_.drafts_on_host() ? may_draft(step.num_decodes) : step.verifies && on_trial_;
   }
   // Takes what a span has yielded. The device has made `num_new` drafts after it.
   void record(const StepSpan& span, const AcceptResult& result, int num_new,
@@ -77,6 +79,9 @@ class Speculator {
   SpeculationSetup setup_;
   const Drafter& drafter_;
   std::optional<FixedDrafts> fixed_;
+  // None of the last step's requests has had a right draft yet. Waiting for that step's verdict
+  // costs far less than verifying once more in vain.
+  bool on_trial_ = false;
   DraftCounts counts_;
 };
 
