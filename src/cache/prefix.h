@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -54,6 +55,11 @@ struct Prefix {
   int last_block() const { return std::max(num_blocks() - 1, 0); }
   std::vector<TokenKey> tail() const;
   const BlockHash& parent() const { return hashes[last_block()]; }
+  // The hash after the last block, if that is full and has been hashed.
+  std::optional<BlockHash> whole_hash() const {
+    if (size() % kKvBlockTokens != 0 || num_blocks() >= std::ssize(hashes)) return std::nullopt;
+    return hashes[num_blocks()];
+  }
 
   bool operator==(const Prefix& other) const {
     return parent() == other.parent() && tail() == other.tail();

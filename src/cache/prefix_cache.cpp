@@ -15,6 +15,8 @@ struct BlockMatch {
   int length = 0;
 };
 
+BlockMatch whole_match(int32_t block) { return {block, block >= 0 ? kKvBlockTokens : 0}; }
+
 // The first node from `node` on that has that entry, and how many of `tokens` it shares.
 template <class Iterator, class Entry>
 BlockMatch first_match(Iterator node, const Iterator& end, std::span<const TokenKey> tokens,
@@ -55,23 +57,30 @@ PrefixHit PrefixCache::find(Prefix prefix, bool with_stored) const {
     return true;
   };
 
-  const Nodes none;
+  const Siblings none;
   for (int index = 0; index < prefix.num_blocks() && resumes_at(prefix.size()); ++index) {
     const int start = index * kKvBlockTokens;
-    const std::vector<TokenKey> tokens = prefix.first(start + kKvBlockTokens).tail();
-    const auto siblings = tree_.find(prefix.hashes[index]);
-    const Nodes& nodes = siblings == tree_.end() ? none : siblings->second.nodes;
+    const Prefix through = prefix.first(start + kKvBlockTokens);
+    const auto found = tree_.find(prefix.hashes[index]);
+    const Siblings& siblings = found == tree_.end() ? none : found->second;
+    const Nodes& nodes = siblings.nodes;
+    const bool is_only = siblings.only_block && siblings.only_block == through.whole_hash();
+    const std::vector<TokenKey> tokens = is_only ? std::vector<TokenKey>() : through.tail();
 
     std::array<BlockMatch, kMaxCacheGroups> matches;
-    auto shared = static_cast<int>(tokens.size());
+    int shared = through.size() - start;
     for (int group = 0; group < num_groups; ++group) {
-      matches[group] = best_match(nodes, tokens, Entry{group, with_stored});
+      const Entry entry{group, with_stored};
+      matches[group] =
+          is_only ? whole_match(entry(nodes.begin()->second)) : best_match(nodes, tokens, entry);
       hit.blocks[group].push_back(matches[group].block);
       shared = std::min(shared, matches[group].length);
     }
     if (shared > 0 && resumes_at(start + shared)) {
       hit.kv_length = start + shared;
-      const Snapshot snapshot = snapshot_among(nodes, prefix.first(hit.kv_length), with_stored);
+      const Snapshot snapshot =
+          is_only ? Snapshot{Entry{kSnapshot, with_stored}(nodes.begin()->second), hit.kv_length}
+                  : snapshot_among(nodes, prefix.first(hit.kv_length), with_stored);
       if (snapshot.slot >= 0 && resumes_at(snapshot.length)) {
         hit.length = snapshot.length;
         hit.snapshot_slot = snapshot.slot;
@@ -125,6 +134,7 @@ void PrefixCache::release(int32_t block) {
 
   // A partly filled block is not worth keeping if a sibling begins with the same tokens.
   const auto [siblings, node, group] = *blocks_[block].place;
+  if (siblings->second.only_block) return;
   const BlockMatch longer =
       first_match(std::next(node), siblings->second.nodes.end(), node->first, Entry{group});
   if (longer.length == std::ssize(node->first)) evict(block);
@@ -241,7 +251,9 @@ Snapshot PrefixCache::snapshot_among(const Nodes& nodes, Prefix prefix, bool wit
 PrefixCache::Place PrefixCache::place_of(Prefix prefix, int entry) {
   Tree::value_type& siblings = *tree_.try_emplace(prefix.parent()).first;
   if (prefix.last_block() > 0) siblings.second.first_block = prefix.hashes[1];
-  return place_in(siblings, prefix.tail(), entry);
+  const Place place = place_in(siblings, prefix.tail(), entry);
+  if (siblings.second.nodes.size() == 1) siblings.second.only_block = prefix.whole_hash();
+  return place;
 }
 
 PrefixCache::Place PrefixCache::place_of(const EntryName& name) {
@@ -255,7 +267,9 @@ PrefixCache::Place PrefixCache::place_in(Tree::value_type& siblings, std::vector
                                          int entry) {
   Node empty;
   empty.fill(-1);
-  return {&siblings, siblings.second.nodes.try_emplace(std::move(tokens), empty).first, entry};
+  const auto [node, is_new] = siblings.second.nodes.try_emplace(std::move(tokens), empty);
+  if (is_new) siblings.second.only_block.reset();
+  return {&siblings, node, entry};
 }
 
 const PrefixCache::Place* PrefixCache::find_place(CacheItem item) const {

@@ -108,6 +108,9 @@ class PrefixCache {
   struct Siblings {
     Nodes nodes;
     std::optional<BlockHash> first_block;  // the hash after it, unless these are first blocks
+    // If set, there is one node, of a full block, and this is the hash after it. A long context is
+    // mostly such nodes, and their tokens need not be read.
+    std::optional<BlockHash> only_block;
   };
   struct LeadingBits {
     size_t operator()(const BlockHash& hash) const {
