@@ -105,20 +105,7 @@ void Executable::launch(const Launch& launch, const Step& step) const {
     if (step.verifies()) call(operation, step.verified_count, bind(launch.node, step));
     return;
   }
-  if (domain != Domain::tokens) {
-    const auto run_batch = [&](const Batch& batch) {
-      const auto& takes = nodes_[launch.node].takes;
-      if (batch.count == 0 || (takes && !takes(batch))) return;
-      call(operation, batch.max_query_len, bind(launch.node, step, batch));
-    };
-    if (domain == Domain::images) return run_batch(step.images);
-    const std::optional<CacheId> state = nodes_[launch.node].state;
-    if (!step.verifies() || domain != Domain::unverified) run_batch(step.decodes);
-    if (!state || step.snapshot == nullptr) return run_batch(step.prefills);
-    run_batch(step.snapshot->before);
-    step.snapshot->save(static_cast<int>(*state));
-    return run_batch(step.snapshot->after);
-  }
+  if (domain != Domain::tokens) return launch_batches(launch.node, step);
 
   if (const std::optional<WeightId> weight = nodes_[launch.node].weight) fetch(*weight);
   OpArgs args = bind(launch.node, step);
@@ -149,6 +136,33 @@ void Executable::launch(const Launch& launch, const Step& step) const {
       backend_.copy(whole + int64_t{first_token} * embed->stride, rows, bytes);
     }
   }
+}
+
+void Executable::launch_batches(int index, const Step& step) const {
+  const Node& node = nodes_[index];
+  const int operation = operations_[index];
+  // The recurrent delta rule is quick for one short chunk, and slow for many.
+  const bool is_delta = node.problem.is<GatedDeltaProblem>();
+  const auto tokens_of = [&](const Batch& batch) {
+    return is_delta && batch.max_query_len > 1 ? batch.num_tokens : batch.max_query_len;
+  };
+  const auto run_batch = [&](const Batch& batch) {
+    if (batch.count == 0 || (node.takes && !node.takes(batch))) return;
+    call(operation, tokens_of(batch), bind(index, step, batch));
+  };
+  if (node.domain == Domain::images) return run_batch(step.images);
+  if (!step.verifies() || node.domain != Domain::unverified) run_batch(step.decodes);
+  const MidStepSnapshot* snapshot = node.state ? step.snapshot : nullptr;
+  if (snapshot == nullptr) return run_batch(step.prefills);
+  if (const int tokens = tokens_of(step.prefills);
+      snapshot->device_slot && range_for(kernels_[operation], tokens).info->saves_snapshots) {
+    OpArgs args = bind(index, step, step.prefills);
+    std::get<GatedDeltaArgs>(args).snapshot = {snapshot->before.num_tokens, *snapshot->device_slot};
+    return call(operation, tokens, args);
+  }
+  run_batch(snapshot->before);
+  snapshot->save(static_cast<int>(*node.state));
+  run_batch(snapshot->after);
 }
 
 void Executable::fetch(WeightId weight) const {

@@ -48,6 +48,7 @@ class Executable {
 
   OpArgs bind(int node, const Step& step, const Batch& batch = {}) const;
   void launch(const Launch& launch, const Step& step) const;
+  void launch_batches(int index, const Step& step) const;  // of a node that takes them
   void fetch(WeightId weight) const;
   bool streams_experts(const Step& step) const;
   void fetch_experts(int node, const Step& step) const;

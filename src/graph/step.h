@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 
 #include "base/numbers.h"
@@ -15,8 +16,9 @@
 namespace nybble {
 
 // Recurrent state is saved in the middle of a step's one chunk, so recurrent layers take that in
-// two parts.
+// two parts, unless their kernel saves it.
 struct MidStepSnapshot {
+  std::optional<int> device_slot;  // none if it goes to host memory
   Batch before;
   Batch after;
   std::function<void(int layer)> save;  // queues the copy of that cache's state

@@ -195,7 +195,10 @@ void Worker::prepare(const StepPlan& plan, std::optional<int> graph_tokens) {
   const StepSpan& chunk = plan.spans.back();
   const int before = plan.snapshot_tokens;
   const int after = chunk.query_len - before;
-  snapshot_ = {.before = {parts, nullptr, 1, chunk.first_token, before, before},
+  snapshot_ = {.device_slot = cache_.is_on_host(plan.snapshot_slot)
+                                  ? std::nullopt
+                                  : std::optional(plan.snapshot_slot),
+               .before = {parts, nullptr, 1, chunk.first_token, before, before},
                .after = {parts + 1, nullptr, 1, chunk.first_token + before, after, after},
                .save = [this, from = chunk.slot, to = plan.snapshot_slot](int layer) {
                  cache_.copy_state(backend_, layer, from, to);

@@ -61,7 +61,8 @@ struct Fusions {
 };
 
 // Where a kernel is chosen by `num_tokens`, the operations on a Batch or on PackedSequences count
-// the tokens of their longest sequence. The others count all tokens.
+// the tokens of their longest sequence. The others count all tokens, and so does gated_delta unless
+// each sequence has one.
 struct KernelInfo {
   std::string_view name;  // unique among the kernels of its device kind
   std::string_view summary;
@@ -75,6 +76,7 @@ struct KernelInfo {
   bool requantizes = false;  // rounds NVFP4 weights again, so only --activation-bits may allow it
   bool rounds_accumulators = false;  // to BF16, before it scales them
   bool defers_updates = false;       // of the recurrent state, as far as DeferredUpdates allows
+  bool saves_snapshots = false;      // see GatedDeltaArgs
   int min_tokens = 1;
   int max_tokens = kAnyTokens;
   // A limit below max_tokens that depends on the shape. Null sets none.

@@ -26,6 +26,14 @@ size_t verify_workspace(const Problem& problem, const LaunchSize& size, const De
          kDeltaHeadDim;
 }
 
+// A token takes 0.125 us for each quarter of a head that an SM has. On CDNA, an instruction takes
+// four cycles.
+double recurrence_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
+  const int quarters =
+      ceil_div(4 * problem.as<GatedDeltaProblem>().shape.value_heads, device.num_sms);
+  return 6 + ((device.features & kMfma) != 0 ? 0.5 : 0.125) * quarters * num_tokens;
+}
+
 size_t route_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
   return route_scratch_bytes(size.num_tokens, problem.route());
 }
@@ -153,9 +161,10 @@ std::vector<KernelInfo> gpu_catalog(DeviceKind device,
        .op = PatchAttentionArgs::kOp,
        .workspace_bytes = patch_workspace},
       {.name = "gated_delta_recurrent",
-       .summary = "convolution, recurrence and gated norm in one kernel, token by token",
+       .summary = "the convolution, and then token by token with the state in registers",
        .op = GatedDeltaArgs::kOp,
-       .cost = linear_in_tokens<2, 2>},
+       .saves_snapshots = true,
+       .cost = recurrence_cost},
       {.name = "state_space_recurrent",
        .summary = "the convolution, then token by token with the state in registers, then the norm",
        .op = StateSpaceArgs::kOp,

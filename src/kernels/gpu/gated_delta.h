@@ -130,8 +130,7 @@ struct ChannelPair {
 
   // past(age) is the input of that many tokens ago, or null.
   template <class Past>
-  NYBBLE_DEVICE static ChannelPair fetch(const GatedDeltaArgs& args, int head, Past&& past) {
-    const int channel = conv_channel(args.shape, head);
+  NYBBLE_DEVICE static ChannelPair at(const GatedDeltaArgs& args, int channel, Past&& past) {
     const auto* taps = reinterpret_cast<const Floats4*>(args.conv_weight) + channel;
     ChannelPair pair{channel, {taps[0], taps[1]}, {}};
     NYBBLE_UNROLL
@@ -143,7 +142,8 @@ struct ChannelPair {
   }
   NYBBLE_DEVICE static ChannelPair fetch(const GatedDeltaArgs& args, const SequenceSpan& sequence,
                                          int head) {
-    return fetch(args, head, [&](int age) { return conv_input(args, sequence, -age); });
+    return at(args, conv_channel(args.shape, head),
+              [&](int age) { return conv_input(args, sequence, -age); });
   }
 
   // With its activation.
@@ -173,6 +173,9 @@ NYBBLE_DEVICE Words2 gate_quad(const DeltaShape& shape, const Floats4& out, floa
   return {{pair(0), pair(2)}};
 }
 
+// The whole mixer for any number of tokens, one after another.
+void recur_by_columns(const Stream& stream, const GatedDeltaArgs& args);
+
 // Steps of the chunked form that need no matrix instructions.
 
 // out [count, kDeltaChunk, channels] = the convolved and activated input, with q and k normalized,
@@ -180,9 +183,8 @@ NYBBLE_DEVICE Words2 gate_quad(const DeltaShape& shape, const Floats4& out, floa
 // begin in those chunks.
 void convolve_chunks(const Stream& stream, const GatedDeltaArgs& args, int first, int count,
                      Bf16* out);
-// Moves each sequence's last inputs into conv_state, once nothing needs the old ones.
-void update_conv_rings(const Stream& stream, const GatedDeltaArgs& args);
-// The same, and applies the gated norm to args.out in place.
+// Applies the gated norm to args.out in place, moves each sequence's last inputs into conv_state,
+// and clears its deferred updates. It does the last two for the snapshot too.
 void finish_chunks(const Stream& stream, const GatedDeltaArgs& args);
 
 }  // namespace nybble::gpu

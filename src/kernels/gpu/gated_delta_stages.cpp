@@ -22,7 +22,7 @@ struct ConvolveKernel {
   // So that the scan finds the whole state, and finds it in L2.
   NYBBLE_DEVICE void settle_state(const SequenceSpan& sequence, int head) const {
     constexpr int kRows = 8;
-    DeferredUpdates& deferred = head_deferred(args, sequence.state_index, head);
+    const DeferredUpdates& deferred = head_deferred(args, sequence.state_index, head);
     float* state = head_state(args, sequence, head);
     int count = 0;
     if (sequence.context_len > 0) {
@@ -40,8 +40,6 @@ struct ConvolveKernel {
       NYBBLE_UNROLL
       for (int i = 0; i < kRows; ++i) store(first + i * kDeltaHeadDim, rows[i]);
     }
-    block_sync();
-    if (thread_index() == 0) deferred.count = 0;
   }
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
@@ -95,35 +93,46 @@ struct ConvolveKernel {
   }
 };
 
-// A thread per eight columns of a row. The first rows are the outputs of `gated` tokens, and the
-// rest are the sequences' rows of conv_state.
+// A thread per eight columns of a row. The first rows are the tokens' outputs, and the rest are the
+// sequences' rows of conv_state.
 struct FinishKernel {
   static constexpr int kThreads = 256;
   static constexpr int kHeads = kThreads / kHeadThreads;
   using Shared = NoShared;
 
   GatedDeltaArgs args;
-  int gated;
 
   NYBBLE_ANYWHERE static int parts(const DeltaShape& shape) {
     return ceil_div(shape.value_heads, kHeads);
   }
 
+  // The snapshot may need what this row of conv_state has held so far, so one thread does both.
   NYBBLE_DEVICE void update_ring(int row) const {
     const SequenceSpan sequence = args.batch.sequences[row / kConvWidth];
     const int index = sequence.query_len - 1 - row % kConvWidth;
+    const int position = sequence.context_len + index + kConvWidth;
+    const auto [saved, snapshot] = args.snapshot;
+    const bool saves = saved > 0 && row / kConvWidth + 1 == args.batch.count;
+    const int saved_index = index - round_up(max(index + 1 - saved, 0), kConvWidth);
+    const Bf16* saved_input = saves ? conv_input(args, sequence, saved_index) : nullptr;
+    const int thread = block_y() * kThreads + thread_index();
     pdl_wait();
-    if (index < 0) return;
-    const Bf16* input = conv_input(args, sequence, index);
-    Bf16* ring = ring_row(args, sequence, sequence.context_len + index);
-    for (int channel = (block_y() * kThreads + thread_index()) * 8; channel < args.shape.channels();
+    if (row % kConvWidth == 0 && thread < args.shape.value_heads) {
+      head_deferred(args, sequence.state_index, thread).count = 0;
+      if (saves) head_deferred(args, snapshot, thread).count = 0;
+    }
+    for (int channel = thread * 8; channel < args.shape.channels();
          channel += parts(args.shape) * kThreads * 8) {
-      store(ring + channel, load<Words4>(input + channel));
+      if (saved_input != nullptr)
+        store(ring_row(args, snapshot, position) + channel, load<Words4>(saved_input + channel));
+      if (index < 0) continue;
+      store(ring_row(args, sequence, position) + channel,
+            load<Words4>(conv_input(args, sequence, index) + channel));
     }
   }
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
-    if (block_x() >= gated) return update_ring(block_x() - gated);
+    if (block_x() >= args.batch.num_tokens) return update_ring(block_x() - args.batch.num_tokens);
     const int row = args.batch.first_token + block_x();
     const int head = block_y() * kHeads + thread_index() / kHeadThreads;
     const int first = thread_index() % kHeadThreads * 8;
@@ -151,11 +160,6 @@ struct FinishKernel {
   }
 };
 
-void finish(const Stream& stream, const GatedDeltaArgs& args, int gated) {
-  launch(stream, {gated + kConvWidth * args.batch.count, FinishKernel::parts(args.shape)},
-         FinishKernel{args, gated});
-}
-
 }  // namespace
 
 void convolve_chunks(const Stream& stream, const GatedDeltaArgs& args, int first, int count,
@@ -166,12 +170,10 @@ void convolve_chunks(const Stream& stream, const GatedDeltaArgs& args, int first
   launch(stream, {heads, count << part_bits}, ConvolveKernel{args, first, out, part_bits});
 }
 
-void update_conv_rings(const Stream& stream, const GatedDeltaArgs& args) {
-  finish(stream, args, 0);
-}
-
 void finish_chunks(const Stream& stream, const GatedDeltaArgs& args) {
-  finish(stream, args, args.batch.num_tokens);
+  launch(stream,
+         {args.batch.num_tokens + kConvWidth * args.batch.count, FinishKernel::parts(args.shape)},
+         FinishKernel{args});
 }
 
 }  // namespace nybble::gpu

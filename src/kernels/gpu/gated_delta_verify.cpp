@@ -157,7 +157,8 @@ struct VerifyKernel {
 
   // The accepted tokens' inputs are still in the replay buffer.
   NYBBLE_DEVICE ChannelPair fetch_past(const VerifiedSpan& sequence) const {
-    return ChannelPair::fetch(args.layer, head(), [&](int age) -> const Bf16* {
+    const int channel = conv_channel(args.layer.shape, head());
+    return ChannelPair::at(args.layer, channel, [&](int age) -> const Bf16* {
       if (age > sequence.context_len) return nullptr;
       return age <= sequence.accepted
                  ? logged_input(sequence.accepted_row + sequence.accepted - age)

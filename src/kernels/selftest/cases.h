@@ -21,6 +21,7 @@ struct Precision {
   double angle = 0;    // relative error of a rotary angle
   bool bf16_weights = false;  // rounds a wide group scale to BF16, and its product with an element
   bool rounds_accumulators = false;
+  bool saves_snapshots = false;
   Fusions fusions;  // that it declares for this case
 
   bool operator==(const Precision&) const = default;

@@ -35,6 +35,7 @@ Precision precision_of(const KernelInfo& kernel, const Case& one, const DeviceIn
     precision.activations = kSums[fp4_terms(kernel.activation_bits) - 1];
   }
   precision.rounds_accumulators = kernel.rounds_accumulators;
+  precision.saves_snapshots = kernel.saves_snapshots;
   const Neighbors neighbors{.norm = true,
                             .sibling = one.sibling ? &*one.sibling : nullptr,
                             .next = one.next ? &*one.next : nullptr,

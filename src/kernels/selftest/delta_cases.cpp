@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <memory>
 #include <set>
+#include <utility>
 
 #include "kernels/selftest/batches.h"
 #include "kernels/selftest/cases.h"
@@ -14,6 +16,7 @@ struct DeltaSpec {
   DeltaShape shape;
   BatchSpec batch;
   bool parallel_keys = false;  // the triangular system is then at its worst
+  int snapshot_tokens = 0;     // for a kernel that saves snapshots
 };
 
 // Heads take turns: ordinary decay, almost none, and so fast that exp(-sum) overflows FP32.
@@ -101,7 +104,9 @@ void judge_together(Buffer& deferred, Buffer& state, int heads, const std::set<i
 }
 
 // The next step reads the last three positions. The other row of conv_state may hold anything.
-void expect_ring(const SequenceSpan& span, int channels, const Buffer& qkvz, Buffer& ring) {
+// Slot `source` has the inputs of the context.
+void expect_ring(const SequenceSpan& span, int channels, const Buffer& qkvz, Buffer& ring,
+                 int source) {
   const int end = span.context_len + span.query_len;
   for (int age = 1; age <= kConvWidth; ++age) {
     const int position = end - age;
@@ -111,6 +116,8 @@ void expect_ring(const SequenceSpan& span, int channels, const Buffer& qkvz, Buf
         ring.allow_anything(row, c);
       } else if (position >= span.context_len) {
         ring.expect_exactly(row, c, qkvz.get(span.first_token + position - span.context_len, c));
+      } else {
+        ring.expect_exactly(row, c, ring.get(source * kConvWidth + position % kConvWidth, c));
       }
     }
   }
@@ -176,6 +183,24 @@ struct StagedLayer {
   Buffer &qkvz, &ab, &conv, &rate, &bias, &weight, &ring, &deferred, &state, &out;
 };
 
+// Its slot must end as the last sequence's would, if that stopped there.
+void add_snapshot(const StagedLayer& layer, DeltaSnapshot snapshot, Trial& trial,
+                  const Precision& precision) {
+  SequenceSpan span = layer.batch.spans.back();
+  span.query_len = snapshot.tokens;
+  auto args = trial.on_host<GatedDeltaArgs>();
+  args.batch = {&span, nullptr, 1, span.first_token, span.query_len, span.query_len};
+  layer.expect_state(snapshot.state_index, reference::gated_delta(args).state.data(),
+                     kDeltaDeviations * precision.operand);
+  const int source = std::exchange(span.state_index, snapshot.state_index);
+  expect_ring(span, layer.shape.channels(), layer.qkvz, layer.ring, source);
+  trial.args = [layer, snapshot](const Addresses& at) {
+    GatedDeltaArgs with_snapshot = layer(at);
+    with_snapshot.snapshot = snapshot;
+    return with_snapshot;
+  };
+}
+
 void prepare_delta(const DeltaSpec& spec, Trial& trial, Random& random,
                    const Precision& precision) {
   const StagedLayer layer(spec, trial, random);
@@ -186,9 +211,15 @@ void prepare_delta(const DeltaSpec& spec, Trial& trial, Random& random,
   std::set<int> slots;
   for (const SequenceSpan& span : layer.batch.spans) {
     slots.insert(span.state_index);
-    expect_ring(span, spec.shape.channels(), layer.qkvz, layer.ring);
+    expect_ring(span, spec.shape.channels(), layer.qkvz, layer.ring, span.state_index);
     layer.expect_state(span.state_index, state, kDeltaDeviations * precision.operand);
     state += spec.shape.state_slot_elements();
+  }
+  if (precision.saves_snapshots && spec.snapshot_tokens > 0) {
+    int spare = 0;
+    while (slots.contains(spare)) ++spare;
+    slots.insert(spare);
+    add_snapshot(layer, {spec.snapshot_tokens, spare}, trial, precision);
   }
   judge_together(layer.deferred, layer.state, spec.shape.value_heads, slots);
 }
@@ -306,7 +337,10 @@ Case make_delta(const DeltaSpec& spec, bool quick) {
 
 template <>
 Case self_check_case(const GatedDeltaProblem& problem, int num_tokens) {
-  return make_delta({problem.shape, {format_text("r{}", num_tokens), {{1, 0}, {num_tokens, 5}}, 1}},
+  return make_delta({problem.shape,
+                     {format_text("r{}", num_tokens), {{1, 0}, {num_tokens, 5}}, 1},
+                     false,
+                     num_tokens - 1},
                     true);
 }
 
@@ -348,6 +382,19 @@ void add_cases<GatedDeltaProblem>(std::vector<Case>& cases) {
   }
   for (const BatchSpec& batch : {lone, small})
     cases.push_back(make_delta({{1, 2, true}, batch}, true));
+  // Tokens, their context and the snapshot's: near each end, and around a tile of 32.
+  for (const auto& [tokens, context, saved] : {std::array{2, 0, 1},
+                                               {3, 7, 1},
+                                               {9, 6, 2},
+                                               {9, 1, 5},
+                                               {34, 5, 31},
+                                               {34, 0, 32},
+                                               {34, 2, 33}}) {
+    const BatchSpec batch{
+        format_text("snapshot-{}-of-{}", saved, tokens), {{3, 4}, {tokens, context}}, 1};
+    cases.push_back(make_delta({{1, 2}, batch, false, saved}, true));
+  }
+  cases.push_back(make_delta({{16, 48}, {"snapshot-59-of-64", {{64, 70}}}, false, 59}, false));
   cases.push_back(make_delta({{1, 3}, long_one}, false));
   cases.push_back(make_delta({{1, 3}, long_one, true}, false));
   // No history may be lost, where it fades slowest and the triangles are hardest to solve.

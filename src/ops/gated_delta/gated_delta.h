@@ -54,6 +54,12 @@ struct alignas(16) DeferredUpdates {
   }
 };
 
+// Another slot, which gets the state that a batch's last sequence has before its last few tokens.
+struct DeltaSnapshot {
+  int tokens = 0;  // of its new ones that the state has taken, but not all. 0 asks for none
+  int state_index = 0;
+};
+
 // A Gated DeltaNet mixer between its projections. For each token and value head:
 //   c = silu(causal convolution of q, k and v);  k /= sqrt(|k|^2 + 1e-6);  q too, then / sqrt(128)
 //   beta = sigmoid(b);  S *= exp(decay_rate * softplus(a + dt_bias))
@@ -79,6 +85,7 @@ struct GatedDeltaArgs {
   DeferredUpdates* deferred;  // [slot, value_head]: part of the state, and read only if that is
   Bf16* out;                  // [num_tokens, value_heads * kDeltaHeadDim]
   int out_stride;
+  DeltaSnapshot snapshot{};  // only for a kernel that declares saves_snapshots
 };
 using GatedDeltaProblem = ShapeProblem<GatedDeltaArgs, DeltaShape>;
 

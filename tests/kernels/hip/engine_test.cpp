@@ -40,6 +40,28 @@ TEST_P(EngineOnTheEmulator, RunsTheSampleCheckpoint) {
   EXPECT_EQ(run(engine, greedy({ids.begin(), ids.begin() + 70}, 4)).tokens, continuation);
 }
 
+// The first prompt's kernel saves the state before its last token, and the second prompt goes on
+// from there with other tokens.
+TEST_P(EngineOnTheEmulator, ResumesFromTheSnapshotOfAShortPrompt) {
+  const auto folder = fixture("mtp/dense");
+  const std::vector<Token> ids = fixture_tokens("mtp/dense");
+  Request first = greedy({ids.begin(), ids.begin() + 21}, 1);
+  first.prompt.back() = ids.front();
+  const Request second = greedy({ids.begin(), ids.begin() + 22}, 3);
+  Engine engine = start(folder, true, {"gated_delta=gated_delta_recurrent"});
+  run(engine, first);
+  const RequestOutput resumed = run(engine, second);
+  EXPECT_EQ(resumed.cached_tokens, 20);
+
+  Engine cpu(options_for(folder));
+  const RequestOutput expected = run(cpu, second);
+  ASSERT_EQ(resumed.tokens, expected.tokens);
+  for (size_t i = 0; i < expected.tokens.size(); ++i) {
+    EXPECT_NEAR(resumed.logprobs[i].top.back().logprob, expected.logprobs[i].top.back().logprob,
+                0.1);
+  }
+}
+
 TEST_P(EngineOnTheEmulator, RunsLlamaInNvfp4) {
   const auto folder = fixture("llama-nvfp4");
   Engine engine = start(folder, true);
