@@ -174,32 +174,34 @@ struct CombineKernel {
   // brings up to date.
   struct Slots {
     float weights[kAtOnce];
-    int rows[kAtOnce];
+    uint32_t offsets[kAtOnce];  // of this thread's outputs, in vectors
   };
-  NYBBLE_DEVICE Slots fetch(int first) const {
+  NYBBLE_DEVICE Slots fetch(int first, int col) const {
     const volatile float* weights = args.topk_weights;
     const volatile int32_t* rows = args.inverse_permutation;
     const int count = args.shape.slots();
     const int slot = first + min(thread_index() % kWaveLanes, kAtOnce - 1);
     const int index = block_x() * count + min(slot, count - 1);
     const float weight = slot < count ? weights[index] : 0.0F;
-    const int row = rows[index];
+    const uint32_t offset = static_cast<uint32_t>(rows[index]) * (args.stride / 8);
     Slots slots;
     NYBBLE_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
       slots.weights[i] = shuffle(weight, i);
-      slots.rows[i] = shuffle(row, i);
+      slots.offsets[i] = shuffle(offset, i) + col / 8;
+      compute_now(slots.offsets[i]);
     }
     return slots;
   }
 
   NYBBLE_DEVICE void operator()(Shared& /*shared*/) const {
-    if (!is_routed) pdl_wait();
-    Slots slots = fetch(0);
-    pdl_wait();
     const int column = (block_y() * kThreads + thread_index()) * 8;
     const int col = column < args.width ? column : 0;
     const float* residual = row_of(args.residual, block_x(), args.stride) + col;
+    const auto* vectors = reinterpret_cast<const Words4*>(args.outputs);
+    if (!is_routed) pdl_wait();
+    Slots slots = fetch(0, col);
+    if (is_routed) pdl_wait();  // Without the branch, the shuffles would come after it.
     const Floats4 before[2] = {load<Floats4>(residual), load<Floats4>(residual + 4)};
     float sums[8] = {};
     NYBBLE_UNROLL_BY(1)
@@ -207,16 +209,14 @@ struct CombineKernel {
       Words4 outputs[kAtOnce];
       NYBBLE_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
-        outputs[i] = slots.weights[i] != 0
-                         ? load<Words4>(row_of(args.outputs, slots.rows[i], args.stride) + col)
-                         : Words4{};
+        outputs[i] = slots.weights[i] != 0 ? vectors[slots.offsets[i]] : Words4{};
       }
       NYBBLE_UNROLL
       for (int i = 0; i < 8 * kAtOnce; ++i) {
         sums[i % 8] += slots.weights[i / 8] * bf16_at(outputs[i / 8], i % 8);
       }
       if (next >= args.shape.slots()) break;
-      slots = fetch(next);
+      slots = fetch(next, col);
     }
     NYBBLE_UNROLL
     for (int j = 0; j < 8; ++j) sums[j] += before[j / 4][j % 4];

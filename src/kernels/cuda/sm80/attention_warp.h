@@ -45,11 +45,11 @@ struct SliceTokens {
       }
       return;
     }
-    NYBBLE_UNROLL_BY(1)
+    const int last = (valid - 1) * kVectors + vector;
+    NYBBLE_UNROLL
     for (int i = 0; i < kSliceTokens; i += 32 / kVectors) {
-      const int token = i + lane() / kVectors;
-      const unsigned offset = (min(token, valid - 1) * kVectors + vector) * sizeof(Words4);
-      copy_async(&rows[token][vector], first + offset);
+      const unsigned offset = min(i * kVectors + lane(), last) * sizeof(Words4);
+      copy_async(&rows[i + lane() / kVectors][vector], first + offset);
     }
   }
 

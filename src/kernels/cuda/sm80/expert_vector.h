@@ -12,8 +12,8 @@
 
 namespace nybble::gpu {
 
-// kPlain is for the usual mixture, with SwiGLU, a softmax and no biases. At one token, the choices
-// among the other kinds would cost it 2%.
+// kPlain is for the usual mixture, with SwiGLU, a softmax, no biases and nothing offloaded. At one
+// token, the choices among the other kinds would cost it 2%.
 template <TileCode kCode, Layout kLayout, bool kSmall, bool kPlain = false>
 struct ExpertVectorKernel {
   static constexpr int kThreads =
@@ -71,7 +71,9 @@ struct ExpertVectorKernel {
     VectorGemm gemm(stack, writer, block_x(), pipelines);
     const auto start = [&](int expert) {
       writer.select_expert(expert);
-      gemm.start<kCode, kStages>(stack.weight.first_mma_tile(expert));
+      Tiles weight = stack.weight;
+      if constexpr (kPlain) weight.places = nullptr;
+      gemm.start<kCode, kStages>(weight.first_mma_tile(expert));
       gemm.prepare();
     };
 
@@ -274,19 +276,14 @@ void gate_and_up(const Stream& stream, const ExpertLinearArgs& args) {
                                                                           blocks);
     }
   }
-  const bool is_plain =
-      args.activation == Activation::swiglu && args.bias == nullptr && !args.shape.sigmoid;
-  constexpr bool kHasPlain = words_per_vec8(kCode) == 1;
-  (is_plain
-       ? launch_assignments<ExpertVectorKernel<kCode, kLayout, false, kHasPlain>>
-       : launch_assignments<ExpertVectorKernel<kCode, kLayout, false>>)(stream, args,
-                                                                        VectorBlock(
-                                                                            desc, 1,
-                                                                            stream.streaming_bytes,
-                                                                            /*experts=*/true),
-                                                                        VectorBlock::count(
-                                                                            desc,
-                                                                            max(sms_each, 1)));
+  const VectorBlock block(desc, 1, stream.streaming_bytes, /*experts=*/true);
+  const int blocks = VectorBlock::count(desc, max(sms_each, 1));
+  using Plain = ExpertVectorKernel<kCode, kLayout, false, words_per_vec8(kCode) == 1>;
+  if (args.activation == Activation::swiglu && args.bias == nullptr && !args.shape.sigmoid &&
+      args.weight->expert_places == nullptr) {
+    return launch_assignments<Plain>(stream, args, block, blocks);
+  }
+  launch_assignments<ExpertVectorKernel<kCode, kLayout, false>>(stream, args, block, blocks);
 }
 
 template <TileCode kCode, Layout kLayout>

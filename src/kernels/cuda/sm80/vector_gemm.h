@@ -50,6 +50,7 @@ class VectorGemm {
     left_ = unfetched_ = range_begin(warp() + 1) - begin;
     first_ = begin - earlier_tiles * layer.chunks.value;
     mma_tile_ = block + earlier_tiles * layer.blocks.value;
+    output_.epilogue = writer.epilogue;  // With one value on every path, its other forms fall away.
   }
 
   // Starts to fetch weights, of the matrix that begins at that MMA tile of a stack.

@@ -16,8 +16,7 @@ struct GroupShape {
   // The routing's tiles. They are read past the L1 cache, which only a wait brings up to date.
   const volatile ExpertTile* tiles;
   int max_tiles;
-  bool are_tiles;         // With so few tokens each tile is a group.
-  const int32_t* places;  // as PackedWeight::expert_places
+  bool are_tiles;  // With so few tokens each tile is a group.
 };
 
 // In shared memory. Each array has an entry for every expert, and then the total. Where the groups
@@ -92,8 +91,10 @@ struct GroupItem {
 // A warp's walk over its block's items. Each lane finds one of the next 32.
 class GroupWalk {
  public:
-  NYBBLE_DEVICE GroupWalk(const ExpertGroups& groups, const GroupShape& shape)
-      : groups_(groups), shape_(shape) {}
+  // `places` are PackedWeight::expert_places.
+  NYBBLE_DEVICE GroupWalk(const ExpertGroups& groups, const GroupShape& shape,
+                          const int32_t* places)
+      : groups_(groups), shape_(shape), places_(places) {}
 
   NYBBLE_DEVICE GroupItem next() {
     if (turn_ % 32 == 0) find((turn_ + thread_index() % 32) * shape_.blocks + block_x());
@@ -129,7 +130,7 @@ class GroupWalk {
   }
 
   NYBBLE_DEVICE void set(int expert, int row_tile, int first, int count) {
-    stacked_tile_ = place_of_expert(shape_.places, expert) * shape_.row_tiles + row_tile;
+    stacked_tile_ = place_of_expert(places_, expert) * shape_.row_tiles + row_tile;
     first_ = first;
     packed_ =
         (static_cast<uint32_t>(row_tile) << GroupItem::kBits | expert) << GroupItem::kBits | count;
@@ -137,6 +138,7 @@ class GroupWalk {
 
   const ExpertGroups& groups_;
   const GroupShape& shape_;
+  const int32_t* places_;
   int turn_ = 0;
   int stacked_tile_ = 0;
   int first_ = 0;

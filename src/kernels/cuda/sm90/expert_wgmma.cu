@@ -64,7 +64,8 @@ struct ExpertPlan {
 };
 
 // With few tokens, dequantizing is the work, and it needs two blocks on an SM. kPlain is for
-// SwiGLU or no activation, and no biases: in decode, the choices among the others cost 2%.
+// SwiGLU or no activation, no biases and nothing offloaded: in decode, the choices among the others
+// cost 2%.
 template <TileCode kCode, int kMaxTokens, bool kPlain = false>
 struct ExpertKernel : ExpertPlan {
   [[maybe_unused]] static constexpr bool kReleasesLate = true;
@@ -136,7 +137,7 @@ struct ExpertKernel : ExpertPlan {
   NYBBLE_DEVICE void load(Shared& shared) const {
     const uint64_t policy = l2_policy(!kWide);
     RingState at{ring.stages};
-    GroupWalk walk(shared.groups, groups);
+    GroupWalk walk(shared.groups, groups, kPlain ? nullptr : weight.places);
     GroupItem next = walk.next();
     Rows next_rows = find_rows(next);
     bool has_waited = false;
@@ -230,7 +231,7 @@ struct ExpertKernel : ExpertPlan {
       return Floats2{{weight.global_scale(row), weight.global_scale(row + 8)}};
     };
     RingState at{ring.stages};
-    GroupWalk walk(shared.groups, groups);
+    GroupWalk walk(shared.groups, groups, kPlain ? nullptr : weight.places);
     GroupItem next = walk.next();
     Floats2 next_scales = global_scales(next);
     while (next.count > 0) {
@@ -278,8 +279,7 @@ void launch_groups(const Stream& stream, const ExpertLinearArgs& args, int group
                   std::countr_zero(static_cast<unsigned>(group_tokens)), blocks, args.expert_tiles,
                   max_tiles,
                   args.num_tokens <= min(group_tokens, kExpertTileTokens) &&
-                      max_tiles <= ExpertGroups::kEntries,
-                  weight.places},
+                      max_tiles <= ExpertGroups::kEntries},
                  {stages, stage_bytes},
                  stream.released_late && args.sorted_token_ids == nullptr}});
 }
@@ -292,8 +292,9 @@ void expert_wgmma(const Stream& stream, const ExpertLinearArgs& args, Workspace 
     constexpr TileCode kCode = decltype(code)::kValue;
     if constexpr (words_per_vec8(kCode) == 1) {
       // A warm-up may meet only one of them.
-      const bool is_plain = args.bias == nullptr && (args.activation == Activation::swiglu ||
-                                                     args.activation == Activation::none);
+      const bool is_plain =
+          args.bias == nullptr && args.weight->expert_places == nullptr &&
+          (args.activation == Activation::swiglu || args.activation == Activation::none);
       is_plain ? prepare<ExpertKernel<kCode, 8, true>>(stream)
                : prepare<ExpertKernel<kCode, 8>>(stream);
       prepare<ExpertKernel<kCode, 16>>(stream);
