@@ -227,6 +227,10 @@ double requantized_cost(const Problem& problem, int num_tokens, const DeviceInfo
          activation_bytes / rates(device).bytes;
 }
 
+double short_delta_cost(const Problem&, int num_tokens, const DeviceInfo&) {
+  return 9 + 0.04 * num_tokens;
+}
+
 size_t bare_delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
   return BareDeltaScratch(problem.as<DeltaRuleProblem>().shape, size.num_tokens, size.sequences)
       .bytes;
@@ -351,6 +355,14 @@ constexpr KernelInfo kCudaKernels[] = {
      .defers_updates = true,
      .max_tokens = 1,
      .cost = linear_in_tokens<3>},
+    {.name = "gated_delta_short",
+     .summary = "solves and scans chunks of 16 tokens in one launch",
+     .op = GatedDeltaArgs::kOp,
+     .needs = kMmaSync,
+     .shared_bytes = 93 << 10,
+     .saves_snapshots = true,
+     .workspace_bytes = delta_workspace,
+     .cost = short_delta_cost},
     {.name = "gated_delta_chunked",
      .summary = "solves chunks of 64 tokens in parallel, then scans them with the state on chip",
      .op = GatedDeltaArgs::kOp,

@@ -26,12 +26,12 @@ size_t verify_workspace(const Problem& problem, const LaunchSize& size, const De
          kDeltaHeadDim;
 }
 
-// A token takes 0.125 us for each quarter of a head that an SM has. On CDNA, an instruction takes
-// four cycles.
+// A token takes 0.25 us, and a third more for each further quarter of a head that an SM has. On
+// CDNA an instruction takes longer.
 double recurrence_cost(const Problem& problem, int num_tokens, const DeviceInfo& device) {
   const int quarters =
       ceil_div(4 * problem.as<GatedDeltaProblem>().shape.value_heads, device.num_sms);
-  return 6 + ((device.features & kMfma) != 0 ? 0.5 : 0.125) * quarters * num_tokens;
+  return 6 + ((device.features & kMfma) != 0 ? 0.5 : 0.25) * (2 + quarters) / 3 * num_tokens;
 }
 
 size_t route_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {

@@ -394,6 +394,13 @@ void add_cases<GatedDeltaProblem>(std::vector<Case>& cases) {
         format_text("snapshot-{}-of-{}", saved, tokens), {{3, 4}, {tokens, context}}, 1};
     cases.push_back(make_delta({{1, 2}, batch, false, saved}, true));
   }
+  // The 64th chunk of this batch ends a segment.
+  for (const int saved : {63, 64, 65}) {
+    BatchSpec batch{format_text("crowded-snapshot-{}", saved), {63, {2, 1}}};
+    batch.sequences.push_back({64 * 64, 3});
+    cases.push_back(make_delta({{1, 1}, batch, false, saved}, false));
+  }
+  cases.push_back(make_delta({{1, 1}, {"snapshot-141-of-150", {{150, 9}}}, false, 141}, true));
   cases.push_back(make_delta({{16, 48}, {"snapshot-59-of-64", {{64, 70}}}, false, 59}, false));
   cases.push_back(make_delta({{1, 3}, long_one}, false));
   cases.push_back(make_delta({{1, 3}, long_one, true}, false));

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[3]
 LIBRARY = Path(os.environ.get("NYBBLE_BUILD_DIR", ROOT / "build")) / "libnybble_cuda.so"
 TARGETS = ["sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"]
 HOT = "Vector|Strip|Mma|Linear|Gemm|Input|Decode|Attention|Prefill|Solve|Scan|Recurrent|Route"
-HOT += "|Verify|Expert|DownAndCombine"
+HOT += "|Verify|Expert|DownAndCombine|Columns"
 
 
 def cuobjdump(*arguments):

@@ -25,6 +25,7 @@ void sparse_attention_mma(const Stream& stream, const SparseAttentionArgs& args,
                           Workspace workspace);
 void patch_attention_mma(const Stream& stream, const PatchAttentionArgs& args, Workspace workspace);
 void gated_delta_decode(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
+void gated_delta_short(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
 void gated_delta_chunked(const Stream& stream, const GatedDeltaArgs& args, Workspace workspace);
 void delta_rule_chunked(const Stream& stream, const DeltaRuleArgs& args, Workspace workspace);
 void solve_tril_mma(const Stream& stream, const SolveTrilArgs& args, Workspace workspace);
@@ -45,6 +46,7 @@ inline std::vector<NamedLauncher> sm80_launchers(const Stream& stream) {
           bind("sparse_attention_mma", stream, sparse_attention_mma),
           bind("patch_attention_mma", stream, patch_attention_mma),
           bind("gated_delta_decode", stream, gated_delta_decode),
+          bind("gated_delta_short", stream, gated_delta_short),
           bind("gated_delta_chunked", stream, gated_delta_chunked),
           bind("delta_rule_chunked", stream, delta_rule_chunked),
           bind("solve_tril_mma", stream, solve_tril_mma)};

@@ -92,9 +92,9 @@ struct Operand {
   }
 };
 
-// In place. Eight lanes take each block, and each of them columns c and c + 8.
-NYBBLE_DEVICE void invert_diagonal(SharedBlock (&diagonal)[kBlocks]) {
-  SharedBlock& block = diagonal[thread_index() % 32 / 8];
+// In place, by a warp. Eight lanes take a block, and each of them columns c and c + 8. Where
+// several such teams have the same block, only one `writes`.
+NYBBLE_DEVICE void invert_block(SharedBlock& block, bool writes) {
   const int c = thread_index() % 8;
   float left[16];
   float right[16];
@@ -113,7 +113,7 @@ NYBBLE_DEVICE void invert_diagonal(SharedBlock (&diagonal)[kBlocks]) {
   }
   warp_sync();
   NYBBLE_UNROLL
-  for (int i = 0; i < 16; ++i) {
+  for (int i = 0; i < 16 && writes; ++i) {
     block.at[i][c] = left[i];
     block.at[i][c + 8] = right[i];
   }
@@ -126,7 +126,7 @@ NYBBLE_DEVICE void invert_diagonal(SharedBlock (&diagonal)[kBlocks]) {
 template <int kTerms, class Transposed, class Emit>
 NYBBLE_DEVICE void invert(SharedBlock (&diagonal)[kBlocks], Transposed&& transposed, Emit&& emit) {
   using Terms = Operand<kTerms>;
-  invert_diagonal(diagonal);
+  invert_block(diagonal[thread_index() % 32 / 8], true);
   Terms x[kBlocks][kBlocks];
   NYBBLE_UNROLL
   for (int j = kBlocks - 1; j >= 0; --j) {
