@@ -228,7 +228,7 @@ double requantized_cost(const Problem& problem, int num_tokens, const DeviceInfo
 }
 
 double short_delta_cost(const Problem&, int num_tokens, const DeviceInfo&) {
-  return 9 + 0.04 * num_tokens;
+  return 11 + 0.037 * num_tokens;
 }
 
 size_t bare_delta_workspace(const Problem& problem, const LaunchSize& size, const DeviceInfo&) {
