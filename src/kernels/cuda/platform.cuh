@@ -70,6 +70,12 @@ NYBBLE_DEVICE void pdl_wait() {
 #endif
 }
 
+// The assembler moves arithmetic below a wait, but not below a branch. No grid has a z.
+#define NYBBLE_HAS_PINNED_WAIT
+NYBBLE_DEVICE void pinned_wait() {
+  if (blockIdx.z == 0) pdl_wait();
+}
+
 NYBBLE_DEVICE void pdl_release() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -67,6 +67,10 @@ template <class T>
 NYBBLE_DEVICE void compute_now(T& /*value*/) {}
 #endif
 
+#ifndef NYBBLE_HAS_PINNED_WAIT
+NYBBLE_DEVICE void pinned_wait() { pdl_wait(); }
+#endif
+
 inline bool is_vector_aligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % sizeof(Words4) == 0;
 }

@@ -6,6 +6,10 @@
 
 namespace nybble::gpu {
 
+inline bool is_plain(Activation activation) {
+  return activation == Activation::none || activation == Activation::swiglu;
+}
+
 // Where one lane's accumulators go. Tile n has tokens 8n and 8n + 1 from the lane's first, for one
 // of the first 8 rows of an MMA tile, and then for the row 8 further on. Padding is dropped.
 struct LaneWriter {
@@ -21,6 +25,11 @@ struct LaneWriter {
     gpu::compute_now(column);
     gpu::compute_now(tokens[0]);
     gpu::compute_now(tokens[1]);
+  }
+
+  // For an activation that is_plain(). The others' code then falls away.
+  NYBBLE_DEVICE void assume_plain() {
+    epilogue.activation = epilogue.is_gated() ? Activation::swiglu : Activation::none;
   }
 
   // The first of these tiles is `skipped` tokens on.

@@ -107,7 +107,7 @@ struct RopeInWavesKernel {
       turns[i][1] = first < half ? -turns[i][1] : turns[i][1];
     }
     Bf16* row = row_of(args.qkv, block_x(), args.stride) + first;
-    pdl_wait();
+    pinned_wait();
 
     Words4 packed[kRounds] = {};
     NYBBLE_UNROLL
@@ -220,7 +220,7 @@ struct RopeCacheKernel {
         cache_offset(shape, slot / kKvBlockTokens, value_head < 0 ? key_head : value_head,
                      slot % kKvBlockTokens) +
         first;
-    pdl_wait();
+    pinned_wait();
 
     Bf16* source = row_of(args.qkv, block_x(), args.stride) + first + column_of_head(shape, head);
     const Words4 packed = active ? load<Words4>(source) : Words4{};

@@ -201,7 +201,7 @@ struct CombineKernel {
     const auto* vectors = reinterpret_cast<const Words4*>(args.outputs);
     if (!is_routed) pdl_wait();
     Slots slots = fetch(0, col);
-    if (is_routed) pdl_wait();  // Without the branch, the shuffles would come after it.
+    pinned_wait();
     const Floats4 before[2] = {load<Floats4>(residual), load<Floats4>(residual + 4)};
     float sums[8] = {};
     NYBBLE_UNROLL_BY(1)

@@ -117,12 +117,12 @@ struct DecodeKernel {
                   first_block, end_block};
     auto& stages = shared.warps[warp()].stages;
     const auto start_copy = [&](Stage& stage) {
-      if ((copier.index + 1) * kKvBlockTokens + kMaxDrafts >= context) pdl_wait();
+      if ((copier.index + 1) * kKvBlockTokens + kMaxDrafts >= context) pinned_wait();
       copier.copy_next(stage);
     };
     NYBBLE_UNROLL
     for (int stage = 0; stage < kStages - 1; ++stage) start_copy(stages[stage]);
-    pdl_wait();
+    pinned_wait();
 
     Attention attention;
     attention.start(0, query_of(args, sequence.first_token,

@@ -68,7 +68,7 @@ struct ExpertVectorKernel {
     writer.tokens = 1;
     writer.epilogue = {.activation = kPlain ? Activation::swiglu : args.activation};
     if constexpr (kPlain) writer.bias = nullptr;
-    VectorGemm gemm(stack, writer, block_x(), pipelines);
+    VectorGemm<false> gemm(stack, writer, block_x(), pipelines);
     const auto start = [&](int expert) {
       writer.select_expert(expert);
       Tiles weight = stack.weight;
@@ -83,7 +83,7 @@ struct ExpertVectorKernel {
     if (is_shared) start(args.shape.routed);
     input.pad(rows, kThreads);
     RowCopier<1> copier(input, 0, kThreads);
-    pdl_wait();
+    pinned_wait();
     pdl_release();
     if (!is_shared && shuffle(thread_index(), 0) == kThreads - 32) find_expert(shared.expert);
     copier.copy(row_of(args.x, input_row(), args.x_stride), rows, VectorChunk<kCode>::kRaise);
@@ -183,7 +183,7 @@ struct DownAndCombineKernel {
     uint8_t* rows = pipelines + warps * kStages * Chunk::kBytes;
     input.pad(rows, kThreads);
     RowCopier<2> copier(input, x_stride, kThreads);
-    pdl_wait();
+    pinned_wait();
     pdl_release();
     copier.copy(row_of(x, block_y() * slots, x_stride), rows, Chunk::kRaise);
     block_sync();

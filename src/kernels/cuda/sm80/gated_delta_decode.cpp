@@ -196,7 +196,7 @@ struct DeltaDecodeKernel {
     NYBBLE_UNROLL_BY(1)
     for (int is_real = rehearses ? 0 : 1;; is_real = 1) {
       compute_now(is_real);
-      if (is_real != 0) pdl_wait();
+      if (is_real != 0) pinned_wait();
       take_token(shared, known, is_real != 0);
       if (is_real != 0) return;
       block_sync();

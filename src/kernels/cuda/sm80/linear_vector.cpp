@@ -7,16 +7,7 @@
 namespace nybble::gpu {
 namespace {
 
-template <TileCode kCode>
-struct VectorKernel {
-  static constexpr int kThreads = VectorBlock::kWarps * 32;
-  // With 96, a small kernel's block fits beside it.
-  [[maybe_unused]] static constexpr int kMaxRegisters = kCode == TileCode::e4m3 ? 96 : 128;
-  struct alignas(128) Shared {
-    RowNormalizer::WarpSums sums;
-  };
-  static_assert(sizeof(Shared) == VectorBlock::kFixedBytes);
-
+struct VectorPlan {
   VectorLayer layers[2];  // the second is the sibling, in BF16
   int first_sibling;      // block
   bool is_bf16;           // the first too, in the place of kCode
@@ -26,14 +17,28 @@ struct VectorKernel {
   NormArgs norm;  // or one with no residual
   RowNormalizer::Teams teams;
   int threads;
+};
+
+// With kPlain, the code of the other activations is left out. Jumping over it costs a step of a
+// small model 2%.
+template <TileCode kCode, bool kPlain>
+struct VectorKernel : VectorPlan {
+  static constexpr int kThreads = VectorBlock::kWarps * 32;
+  // With 96, a small kernel's block fits beside it.
+  [[maybe_unused]] static constexpr int kMaxRegisters = kCode == TileCode::e4m3 ? 96 : 128;
+  struct alignas(128) Shared {
+    RowNormalizer::WarpSums sums;
+  };
+  static_assert(sizeof(Shared) == VectorBlock::kFixedBytes);
 
   NYBBLE_DEVICE void operator()(Shared& shared) const {
     const bool is_sibling = block_x() >= first_sibling;
     const bool in_bf16 = is_sibling || is_bf16;
     const VectorLayer& layer = layers[is_sibling ? 1 : 0];
     auto* pipelines = reinterpret_cast<uint8_t*>(&shared + 1);
-    VectorGemm gemm(layer, layer.writer, block_x() - (is_sibling ? first_sibling : 0), pipelines);
-    in_bf16 ? gemm.start<TileCode::bf16>() : gemm.start<kCode>();
+    VectorGemm<kPlain> gemm(layer, layer.writer, block_x() - (is_sibling ? first_sibling : 0),
+                            pipelines);
+    in_bf16 ? gemm.template start<TileCode::bf16>() : gemm.template start<kCode>();
     gemm.prepare();
 
     uint8_t* rows = pipelines + layer.all_pipelines_bytes();
@@ -50,7 +55,8 @@ struct VectorKernel {
       copier.copy(x, rows, raise);
     }
     block_sync();
-    in_bf16 ? gemm.run<TileCode::bf16>(rows, input.pitch) : gemm.run<kCode>(rows, input.pitch);
+    in_bf16 ? gemm.template run<TileCode::bf16>(rows, input.pitch)
+            : gemm.template run<kCode>(rows, input.pitch);
   }
 };
 
@@ -83,23 +89,23 @@ void linear_vector(const Stream& stream, const LinearArgs& args, Workspace /*wor
     sibling = VectorLayer(*args.sibling, sibling_blocks, other);
     shared_bytes = std::max(shared_bytes, other.bytes);
   }
-  // A router then finds its code in the instruction cache, after the FP8 layer before it.
-  const bool is_bf16 = gpu_tile_code(desc) == TileCode::bf16;
+  const VectorPlan plan{.layers = {layer, sibling},
+                        .first_sibling = blocks,
+                        .is_bf16 = gpu_tile_code(desc) == TileCode::bf16,
+                        .input = {block, args.num_tokens, desc.size_k},
+                        .x = args.x,
+                        .x_stride = args.x_stride,
+                        .norm = args.norm != nullptr ? *args.norm : NormArgs{},
+                        .teams = RowNormalizer::Teams(desc.size_k, warps),
+                        .threads = 32 * warps};
+  const Grid grid{blocks + sibling_blocks};
   Tiles::with_code(desc, [&](auto code) {
-    constexpr TileCode kCode = decltype(code)::kValue;
-    launch(stream, {blocks + sibling_blocks},
-           VectorKernel < kCode == TileCode::bf16
-               ? TileCode::e4m3
-               : kCode > {.layers = {layer, sibling},
-                          .first_sibling = blocks,
-                          .is_bf16 = is_bf16,
-                          .input = {block, args.num_tokens, desc.size_k},
-                          .x = args.x,
-                          .x_stride = args.x_stride,
-                          .norm = args.norm != nullptr ? *args.norm : NormArgs{},
-                          .teams = RowNormalizer::Teams(desc.size_k, warps),
-                          .threads = 32 * warps},
-           shared_bytes);
+    // A router then finds its code in the instruction cache, after the FP8 layer before it.
+    constexpr TileCode kStored = decltype(code)::kValue;
+    constexpr TileCode kCode = kStored == TileCode::bf16 ? TileCode::e4m3 : kStored;
+    if (is_plain(layer.writer.epilogue.activation) && is_plain(sibling.writer.epilogue.activation))
+      return launch(stream, grid, VectorKernel<kCode, true>{plan}, shared_bytes);
+    launch(stream, grid, VectorKernel<kCode, false>{plan}, shared_bytes);
   });
 }
 

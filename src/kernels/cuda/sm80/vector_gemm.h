@@ -34,7 +34,9 @@ struct VectorLayer {
   NYBBLE_DEVICE int all_pipelines_bytes() const { return warps.value * pipeline_bytes; }
 };
 
-// One warp's share. The caller starts it, prepares it and runs it, in that order.
+// One warp's share. The caller starts it, prepares it and runs it, in that order. kPlain is
+// for an activation that is_plain().
+template <bool kPlain>
 class VectorGemm {
  public:
   NYBBLE_DEVICE VectorGemm(const VectorLayer& layer, const EpilogueWriter& writer, int block,
@@ -93,6 +95,7 @@ class VectorGemm {
       left_ -= count;
       if (first_ != 0) carried = acc;
       if (left_ == 0) meet(carried, acc);
+      if constexpr (kPlain) output_.assume_plain();
       if (first_ == 0 && count > 0) output_.write<1>({Chunk::total(acc)}, global_scales_);
       if (left_ == 0) return;
     }

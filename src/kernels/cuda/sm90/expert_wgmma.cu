@@ -292,15 +292,14 @@ void expert_wgmma(const Stream& stream, const ExpertLinearArgs& args, Workspace 
     constexpr TileCode kCode = decltype(code)::kValue;
     if constexpr (words_per_vec8(kCode) == 1) {
       // A warm-up may meet only one of them.
-      const bool is_plain =
-          args.bias == nullptr && args.weight->expert_places == nullptr &&
-          (args.activation == Activation::swiglu || args.activation == Activation::none);
-      is_plain ? prepare<ExpertKernel<kCode, 8, true>>(stream)
-               : prepare<ExpertKernel<kCode, 8>>(stream);
+      const bool plain = args.bias == nullptr && args.weight->expert_places == nullptr &&
+                         is_plain(args.activation);
+      plain ? prepare<ExpertKernel<kCode, 8, true>>(stream)
+            : prepare<ExpertKernel<kCode, 8>>(stream);
       prepare<ExpertKernel<kCode, 16>>(stream);
       prepare<ExpertKernel<kCode, 32>>(stream);
       prepare<ExpertKernel<kCode, 256>>(stream);
-      if (group_tokens == 8 && is_plain)
+      if (group_tokens == 8 && plain)
         return launch_groups<ExpertKernel<kCode, 8, true>>(stream, args, 8);
       if (group_tokens == 8) return launch_groups<ExpertKernel<kCode, 8>>(stream, args, 8);
       if (group_tokens == 16) return launch_groups<ExpertKernel<kCode, 16>>(stream, args, 16);
