@@ -33,17 +33,6 @@ struct SliceBias {
     NYBBLE_UNROLL
     for (int i = 0; i < 4; ++i) scores[i] += unit * biases[i];
   }
-
-  template <class Attention>
-  NYBBLE_DEVICE void start_at_sinks(int row, int first_head, int heads,
-                                    Attention& attention) const {
-    NYBBLE_UNROLL
-    for (int h = 0; h < 2; ++h) {
-      const int head = first_head + min(thread_index() % 4 * 2 + h, heads - 1);
-      attention.base[0][h] = kLog2E * args.sink(row, head);
-      attention.total[0][h] = 0.125F;  // in each of a query's eight lanes
-    }
-  }
 };
 
 template <int kDim, Element kType, class Bias>
@@ -54,10 +43,13 @@ struct DecodeKernel {
   using Attention = WarpAttention<kDim, kType, 1>;
   using Stage = typename Attention::Stage;
   static constexpr int kStages = Attention::kStages;
+  struct Result : TileResult<kDim> {
+    float sinks[kTileQueries];  // the first warp's, with a bias: base-2 logits
+  };
   struct Shared {
     union {
       Stage stages[kStages];
-      TileResult<kDim> result;
+      Result result;
     } warps[kBlockSlices];
   };
   static_assert(sizeof(Shared) <= 99 << 10, "the least that any card has");
@@ -129,11 +121,12 @@ struct DecodeKernel {
                                 first_head + min(thread_index() % 32 / 4, heads - 1)));
     copier.copy_next(stages[kStages - 1]);
     [[maybe_unused]] Words2 states;
+    float sink = -INFINITY;
     if constexpr (kBiased) {
       states = lane_elements(bias.args.state(sequence.first_token,
                                              first_head + min(thread_index() % 32 / 4, heads - 1)));
-      if (split + warp() == 0)
-        bias.start_at_sinks(sequence.first_token, first_head, heads, attention);
+      if (split == 0 && thread_index() < heads)
+        sink = kLog2E * bias.args.sink(sequence.first_token, first_head + thread_index());
     }
 
     int stage = 0;
@@ -158,11 +151,14 @@ struct DecodeKernel {
                      [&](const Stage& values) { attention.add_values(values, weights); });
     }
     attention.publish(0, shared.warps[warp()].result);
+    float* sinks = shared.warps[0].result.sinks;
+    if (kBiased && thread_index() < heads) sinks[thread_index()] = sink;
     block_sync();
     const auto result_of = [&](int slice) -> const auto& { return shared.warps[slice].result; };
     for (int at = thread_index() * 4; at < heads * kDim; at += kThreads * 4) {
       Attention::write_partial(result_of, kBlockSlices, at / kDim, at % kDim,
-                               splits.partial(shape, block_y(), first_head + at / kDim, split));
+                               splits.partial(shape, block_y(), first_head + at / kDim, split),
+                               kBiased ? sinks[at / kDim] : -INFINITY);
     }
   }
 };

@@ -259,16 +259,16 @@ struct WarpAttention {
   }
 
   // Joins four elements of a query from result_of(0) to result_of(count - 1), for a split's
-  // partial.
+  // partial. A sink joins only here: as the base, it could make an FP8 cache's products underflow.
   template <class ResultOf>
   NYBBLE_DEVICE static void write_partial(const ResultOf& result_of, int count, int query,
-                                          int element, float* partial) {
-    float top = -INFINITY;
+                                          int element, float* partial, float sink = -INFINITY) {
+    float top = sink;
     NYBBLE_UNROLL
     for (int i = 0; i < kBlockSlices; ++i) {
       if (i < count) top = fmaxf(top, result_of(i).stats[query][0]);
     }
-    float sum = 0;
+    float sum = sink != -INFINITY ? fast_exp2(sink - top) : 0;
     Floats4 sums = {};
     NYBBLE_UNROLL
     for (int i = 0; i < kBlockSlices; ++i) {

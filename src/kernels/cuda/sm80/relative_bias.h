@@ -1,6 +1,6 @@
 // What relative_attention adds to the kernels for dense attention, at compile time. A state is one
-// step of a product deep, so its biases come from the tensor cores too. A query's sink is where its
-// softmax starts, in the first split.
+// step of a product deep, so its biases come from the tensor cores too. A query's sink goes into
+// its first split.
 #pragma once
 
 #include "kernels/cuda/sm80/group_mask.h"
