@@ -20,7 +20,7 @@ struct VectorPlan {
 };
 
 // With kPlain, the code of the other activations is left out. Jumping over it costs a step of a
-// small model 2%.
+// small model 1 to 2%.
 template <TileCode kCode, bool kPlain>
 struct VectorKernel : VectorPlan {
   static constexpr int kThreads = VectorBlock::kWarps * 32;
