@@ -104,6 +104,20 @@ NYBBLE_DEVICE void update_quad(Floats4* rows, float decay, const Floats4 keys,
   }
 }
 
+// The same to two columns.
+NYBBLE_DEVICE void update_quad(Floats2* rows, float decay, const Floats4 keys,
+                               const Floats2& delta) {
+  NYBBLE_UNROLL
+  for (int i = 0; i < 8; ++i)
+    rows[i / 2][i % 2] = fmaf(keys[i / 2], delta[i % 2], decay * rows[i / 2][i % 2]);
+}
+
+// Adds those rows' part of S^T x. Column j's sum is sums[j] + sums[j + 2].
+NYBBLE_DEVICE void read_quad(const Floats2* rows, const Floats4 x, Floats4& sums) {
+  NYBBLE_UNROLL
+  for (int i = 0; i < 8; ++i) sums[i % 4] += rows[i / 2][i % 2] * x[i / 2];
+}
+
 template <int kRows>
 NYBBLE_DEVICE void apply_update(Floats4 (&rows)[kRows], float decay, const float* key,
                                 const Floats4& delta) {

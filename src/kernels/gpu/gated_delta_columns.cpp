@@ -54,18 +54,16 @@ struct ColumnsKernel {
       keys[i] = load<Floats4>(static_cast<const float*>(row) + 32 * i + first_key());
   }
 
-  // It rounds as update_quad does.
   NYBBLE_DEVICE static void update(State& state, float decay, const Keys& k, const Floats2& delta) {
     NYBBLE_UNROLL
-    for (int i = 0; i < 2 * kKeys; ++i)
-      state[i / 2][i % 2] = fmaf(k[i / 8][i / 2 % 4], delta[i % 2], decay * state[i / 2][i % 2]);
+    for (int i = 0; i < kKeys; i += 4) update_quad(state + i, decay, k[i / 4], delta);
   }
 
   // S^T x, in this thread's columns.
   NYBBLE_DEVICE static Floats2 read(const State& state, const Keys& x) {
     Floats4 parts{};
     NYBBLE_UNROLL
-    for (int i = 0; i < 2 * kKeys; ++i) parts[i % 4] += state[i / 2][i % 2] * x[i / 8][i / 2 % 4];
+    for (int i = 0; i < kKeys; i += 4) read_quad(state + i, x[i / 4], parts);
     Floats2 sums{{parts[0] + parts[2], parts[1] + parts[3]}};
     NYBBLE_UNROLL
     for (int i = 0; i < 6; ++i) sums[i % 2] += shuffle_xor(sums[i % 2], 4 << i / 2);

@@ -68,23 +68,14 @@ struct VerifyKernel {
   NYBBLE_DEVICE static void update(State& state, float decay, const Floats4* key,
                                    const Floats2& delta) {
     NYBBLE_UNROLL
-    for (int i = 0; i < kKeys; i += 4) {
-      const Floats4 keys = key[key_quad(i)];
-      NYBBLE_UNROLL
-      for (int j = 0; j < 8; ++j)
-        state[i + j / 2][j % 2] = fmaf(keys[j / 2], delta[j % 2], decay * state[i + j / 2][j % 2]);
-    }
+    for (int i = 0; i < kKeys; i += 4) update_quad(state + i, decay, key[key_quad(i)], delta);
   }
 
   // S^T x, in this thread's columns.
   NYBBLE_DEVICE static Floats2 read(const State& state, const Floats4* x) {
     Floats4 sums{};
     NYBBLE_UNROLL
-    for (int i = 0; i < kKeys; i += 4) {
-      const Floats4 elements = x[key_quad(i)];
-      NYBBLE_UNROLL
-      for (int j = 0; j < 8; ++j) sums[j % 4] += state[i + j / 2][j % 2] * elements[j / 2];
-    }
+    for (int i = 0; i < kKeys; i += 4) read_quad(state + i, x[key_quad(i)], sums);
     return {{lane_sum<kKeyLanes>(sums[0] + sums[2]), lane_sum<kKeyLanes>(sums[1] + sums[3])}};
   }
 

@@ -12,9 +12,9 @@
 //   fence_system()                                     orders this thread's loads and stores, as
 //                                                      other GPUs and the host see them
 //   pdl_wait()                                         see below
-//   pinned_wait()                                      optional: the same, and all that comes
-//   before
-//                                                      it is computed before it
+//   pinned_wait()                                      optional: pdl_wait(), but the assembler
+//                                                      cannot move earlier arithmetic to after
+//                                                      the wait
 //   pack_bf16x2(low, high), multiply_bf16x2(a, b)      the product honours subnormals
 //   pack_e4m3x2(low, high)                             saturating
 //   join_halves<half>(a, b)                            that half of a, then the same half of b

@@ -9,6 +9,7 @@ namespace nybble::gpu {
 namespace delta {
 namespace {
 
+using triangle::as_columns;
 using triangle::Block;
 
 constexpr int kShortChunk = 16;
@@ -69,12 +70,6 @@ struct ShortScanKernel {
     }
   }
 
-  NYBBLE_DEVICE static Words4 operand_of(const Block& block) {
-    return acc_to_operand(block.tiles[0], block.tiles[1]);
-  }
-  // From an A operand, the B operands of its transpose.
-  NYBBLE_DEVICE static Words4 as_columns(const Words4& a) { return {{a[0], a[2], a[1], a[3]}}; }
-
   // By a warp. Tokens past the chunk's end repeat its last, with a beta of 0 and no decay.
   NYBBLE_DEVICE void solve(Chunk& chunk, const Tokens& tokens) const {
     const int key_head = head() / source.heads_per_key();
@@ -127,8 +122,8 @@ struct ShortScanKernel {
     NYBBLE_UNROLL
     for (int n = 0; n < 8; ++n) solved[n] *= shuffle(gates.beta, Block::column(n));
     warp_sync();
-    chunk.operands[0][lane()] = as_columns(operand_of(solved));
-    chunk.operands[1][lane()] = as_columns(operand_of(mix));
+    chunk.operands[0][lane()] = as_columns(solved.operand());
+    chunk.operands[1][lane()] = as_columns(mix.operand());
   }
 
   NYBBLE_DEVICE static void scale_tokens(Block& block, const float* factors) {
@@ -156,10 +151,10 @@ struct ShortScanKernel {
     for (int n = 0; n < 8; ++n) errors[n] = bf16_at(values, n) - errors[n];
 
     Block updates{};
-    mma_pair(updates.tiles, operand_of(errors), chunk.operands[0][lane()]);
-    mma_pair(outputs.tiles, operand_of(updates), chunk.operands[1][lane()]);
+    mma_pair(updates.tiles, errors.operand(), chunk.operands[0][lane()]);
+    mma_pair(outputs.tiles, updates.operand(), chunk.operands[1][lane()]);
     scale_tokens(updates, chunk.until_end);
-    const Words4 decayed = operand_of(updates);
+    const Words4 decayed = updates.operand();
     NYBBLE_UNROLL
     for (int step = 0; step < kDim / 16; ++step)
       mma_pair(&state[2 * step], decayed, chunk.keys.element_columns(0, step));
@@ -169,7 +164,7 @@ struct ShortScanKernel {
   NYBBLE_DEVICE static int first_value() { return first_column() + thread_index() / 32 * 16; }
 
   NYBBLE_DEVICE void write_outputs(const Block& outputs, int row, int count) const {
-    const Words4 pairs = operand_of(outputs);
+    const Words4 pairs = outputs.operand();
     Bf16* out = row_of(source.out, row + lane() / 4, source.out_stride) + head() * kDim +
                 first_value() + lane() % 4 * 2;
     NYBBLE_UNROLL

@@ -80,7 +80,7 @@ NYBBLE_DEVICE void multiply(const Operands& operands, HeadChunk& queries, HeadCh
     right[step] = keys.token_columns(w, step);
     if (!operands.normalizes) continue;
     const Words4 own = queries.rows_operand(w, step);
-    mma_pair(squares.tiles, own, {{own[0], own[2], own[1], own[3]}});
+    mma_pair(squares.tiles, own, triangle::as_columns(own));
   }
   write_scales(squares, operands.normalizes, operands.scale, products.query_scales + 16 * w);
 
@@ -133,7 +133,7 @@ NYBBLE_DEVICE void write_token_factors(const GatePair& gates, const Products& pr
 NYBBLE_DEVICE void write_block(const Block& block, int i, int j, Bf16* triangle) {
   const int t = thread_index() % 4;
   store(triangle + triangle_index(16 * i + Block::row(t % 2 * 2), 16 * j + t / 2 * 8),
-        transpose_quad(acc_to_operand(block.tiles[0], block.tiles[1])));
+        transpose_quad(block.operand()));
 }
 
 // Block (i, j) of D.

@@ -29,7 +29,11 @@ struct Block {
   NYBBLE_DEVICE float operator[](int n) const { return tiles[n / 4][n % 4]; }
   NYBBLE_DEVICE static int row(int n) { return thread_index() % 32 / 4 + n % 4 / 2 * 8; }
   NYBBLE_DEVICE static int column(int n) { return thread_index() % 4 * 2 + n / 4 * 8 + n % 2; }
+  NYBBLE_DEVICE Words4 operand() const { return acc_to_operand(tiles[0], tiles[1]); }
 };
+
+// From an A operand, the B operands of its transpose.
+NYBBLE_DEVICE Words4 as_columns(const Words4& a) { return {{a[0], a[2], a[1], a[3]}}; }
 
 // In shared memory. The padding spreads columns, and neighbouring blocks, over the banks.
 struct alignas(16) SharedBlock {
@@ -68,7 +72,7 @@ struct Operand {
     Operand operand;
     NYBBLE_UNROLL
     for (int term = 0; term < kTerms; ++term) {
-      operand.terms[term] = acc_to_operand(rest.tiles[0], rest.tiles[1]);
+      operand.terms[term] = rest.operand();
       NYBBLE_UNROLL
       for (int n = 0; n < 8; ++n) rest[n] -= bf16_at(operand.terms[term], n);
     }
@@ -83,8 +87,7 @@ struct Operand {
     for (int order = kTerms - 1; order >= 0; --order) {
       NYBBLE_UNROLL
       for (int term = 0; term <= order; ++term) {
-        const Words4& b = right.terms[order - term];
-        mma_pair(product.tiles, terms[term], {{b[0], b[2], b[1], b[3]}});
+        mma_pair(product.tiles, terms[term], as_columns(right.terms[order - term]));
       }
     }
     NYBBLE_UNROLL
