@@ -159,7 +159,10 @@ double wgmma_cost(const Problem& problem, int num_tokens, const DeviceInfo& devi
   const double dequant_time = tokens <= 64 ? flops(problem, 1 + tokens / 56.0) / 17.5e6 : 0;
   // A block is split into 8 partials at most, and each is read by one SM.
   const double split_time = read_time(problem, device) / count_row_tiles(problem.weight()) * 12;
-  const double rate = tokens < 256 ? 670e6 : is_4_bit(problem) ? 770e6 : 570e6;
+  const double rate = tokens <= 128        ? 670e6
+                      : !is_4_bit(problem) ? 570e6
+                      : tokens == 192      ? 735e6
+                                           : 770e6;
   return 2 + reduction_time +
          std::max({read_time(problem, device), dequant_time, split_time,
                    flops(problem, round_up(num_tokens, tokens)) / rate});
@@ -270,7 +273,6 @@ constexpr KernelInfo kCudaKernels[] = {
      .summary = "streams the packed weights and dequantizes them in registers for wgmma",
      .needs = kWgmma | kTma,
      .shared_bytes = 209 << 10,
-
      .workspace_bytes = wgmma_workspace,
      .cost = wgmma_cost},
     {.name = "linear_wgmma_fp8",

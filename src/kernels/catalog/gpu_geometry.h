@@ -205,15 +205,24 @@ inline int wgmma_tokens(const WeightDesc& desc, int num_tokens) {
     const int cells = count_row_tiles(desc) * num_tokens;
     if (cells <= 8192) return cells <= 2048 ? 32 : 64;
   }
-  if (!narrow && num_tokens > 256 && 8 * round_up(num_tokens, 256) <= 9 * round_up(num_tokens, 128))
-    return 256;
-  return std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(num_tokens))), 8, 128);
+  if (narrow || num_tokens <= 128)
+    return std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(num_tokens))), 8, 128);
+  const bool fills_256 = 8 * round_up(num_tokens, 256) <= 9 * round_up(num_tokens, 128);
+  const int usual = num_tokens > 256 && fills_256 ? 256 : 128;
+  // Dequantizing takes a block as long as 40 more tokens would, and larger partials add up later.
+  const auto microseconds = [&](int tokens) {
+    const double weights = 1.0 * desc.size_n() * desc.size_k;
+    return weights * ceil_div(num_tokens, tokens) * (tokens + 40) / 445e6 + 6.0 * tokens / 128;
+  };
+  const bool is_4_bit = words_per_vec8(gpu_tile_code(desc)) == 1;
+  const int other = num_tokens > 192 && num_tokens <= 256 ? 256 : 192;
+  return is_4_bit && microseconds(other) < microseconds(usual) ? other : usual;
 }
 
 // A worker leaves partials of at most two blocks. Those of up to 64 tokens use the stream's
 // exchange buffer.
 inline size_t wgmma_scratch_bytes(int max_rows, int num_sms) {
-  const int tokens = max_rows > 256 ? 256 : max_rows > 64 ? 128 : 0;
+  const int tokens = max_rows > 128 ? 256 : max_rows > 64 ? 128 : 0;
   return sizeof(float) * 2 * num_sms * kTileRows * tokens;
 }
 

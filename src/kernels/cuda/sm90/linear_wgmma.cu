@@ -19,6 +19,9 @@ namespace {
 
 struct LinearPlan {
   CUtensorMap x;  // boxes of 128 bytes by a block's tokens
+  // The TMA unit is slow to fill rows past the end with zeros, so the last block has a shorter box.
+  // The rest of its stage holds anything, and only reaches tokens that are not written.
+  CUtensorMap last_x;
   Tiles weight;
   EpilogueWriter writer;
   StreamK stream_k;
@@ -55,7 +58,7 @@ struct LinearKernel : LinearPlan {
   NYBBLE_DEVICE BlockCoord place_of(int block) const {
     if constexpr (kTokens < (kCode == TileCode::bf16 ? 32 : 128)) return {block, 0};
     // A group's input stays in L2 while all the weights pass it.
-    return place_swizzled(block, weight.grid.row_tiles, token_blocks, kTokens == 256 ? 4 : 16);
+    return place_swizzled(block, weight.grid.row_tiles, token_blocks, kTokens > 128 ? 4 : 16);
   }
 
   // Calls fill(stage, place, step) for this block's steps in order, as the stages come free.
@@ -99,13 +102,15 @@ struct LinearKernel : LinearPlan {
   }
 
   NYBBLE_DEVICE void copy_inputs(Shared& shared) const {
-    prefetch_map(x);
+    if (token_blocks > 1) prefetch_map(x);
+    prefetch_map(last_x);
     pdl_wait();
     fill_stages(shared, [&](int stage, const BlockCoord& place, int step) {
-      shared.inputs_in[stage].arrive_expecting(sizeof(Stage::x));
+      const int left = writer.tokens - place.token_block * kTokens;
+      shared.inputs_in[stage].arrive_expecting(sizeof(Stage::x) / kTokens * min(left, kTokens));
       NYBBLE_UNROLL
       for (int i = 0; i < kTiles * kTileCols / Loop::kBoxCols; ++i) {
-        tma_tensor_copy(&shared.stages[stage].x[i], x,
+        tma_tensor_copy(&shared.stages[stage].x[i], left <= kTokens ? last_x : x,
                         step * kTiles * kTileCols + i * Loop::kBoxCols, place.token_block * kTokens,
                         shared.inputs_in[stage]);
       }
@@ -209,8 +214,8 @@ struct LinearKernel : LinearPlan {
   }
 };
 
-template <TileCode kCode, int kTokens, bool kFp8 = false>
-void launch_blocks(const Stream& stream, const LinearArgs& args, const CUtensorMap& x,
+template <TileCode kCode, int kTokens, bool kFp8 = false, class Input = Bf16>
+void launch_blocks(const Stream& stream, const LinearArgs& args, const Input* x, int x_stride,
                    void* partials) {
   // With few tokens, dequantizing 4-bit weights is the work, and it needs sixteen warps.
   constexpr bool kFew = kTokens <= 32;
@@ -223,8 +228,12 @@ void launch_blocks(const Stream& stream, const LinearArgs& args, const CUtensorM
     prepare<LinearKernel<kCode, 32, kTiles, kBlocks>>(stream);
     prepare<LinearKernel<kCode, 64, kTiles, kBlocks>>(stream);
   }
-  if constexpr (kTokens >= 128)
-    prepare<LinearKernel<kCode, 128 + 256 - kTokens, kTiles, kBlocks, kFp8>>(stream);
+  if constexpr (kTokens >= 128) {
+    prepare<LinearKernel<kCode, 128, kTiles, kBlocks, kFp8>>(stream);
+    prepare<LinearKernel<kCode, 256, kTiles, kBlocks, kFp8>>(stream);
+    if constexpr (words_per_vec8(kCode) == 1)
+      prepare<LinearKernel<kCode, 192, kTiles, kBlocks>>(stream);
+  }
 
   const Tiles weight(*args.weight);
   const EpilogueWriter writer = EpilogueWriter::of(args);
@@ -236,10 +245,15 @@ void launch_blocks(const Stream& stream, const LinearArgs& args, const CUtensorM
   if (kFew && kBlocks == 1 && 10 * (workers % blocks) < workers) workers -= workers % blocks;
   const StreamK stream_k(blocks, ceil_div(weight.grid.col_tiles, kTiles), workers,
                          Kernel::Exchange::kMaxSplits, kAddingSteps);
+  const auto boxes_of = [&](int tokens) {
+    return map_matrix(x, args.num_tokens, args.weight->desc.size_k, x_stride, tokens);
+  };
+  const CUtensorMap last_x = boxes_of(args.num_tokens - (token_blocks - 1) * kTokens);
   launch(stream, {stream_k.workers},
-         Kernel{{x, weight, writer, stream_k, token_blocks, static_cast<Floats4*>(partials),
-                 stream.counters, static_cast<Words4*>(stream.exchange_buffer()),
-                 args.weight->input_scale, can_write_rows(writer)}});
+         Kernel{{token_blocks > 1 ? boxes_of(kTokens) : last_x, last_x, weight, writer, stream_k,
+                 token_blocks, static_cast<Floats4*>(partials), stream.counters,
+                 static_cast<Words4*>(stream.exchange_buffer()), args.weight->input_scale,
+                 can_write_rows(writer)}});
 }
 
 // Each 16 columns lie in the order of the packed weights.
@@ -258,23 +272,24 @@ struct OperandQuantizer {
 
 void linear_wgmma(const Stream& stream, const LinearArgs& args, Workspace workspace) {
   const int tokens = wgmma_tokens(args.weight->desc, args.num_tokens);
-  const CUtensorMap x =
-      map_matrix(args.x, args.num_tokens, args.weight->desc.size_k, args.x_stride, tokens);
   Tiles::with_code(args.weight->desc, [&](auto code) {
     constexpr TileCode kCode = decltype(code)::kValue;
     switch (tokens) {
       case 8:
-        return launch_blocks<kCode, 8>(stream, args, x, workspace.data);
+        return launch_blocks<kCode, 8>(stream, args, args.x, args.x_stride, workspace.data);
       case 16:
-        return launch_blocks<kCode, 16>(stream, args, x, workspace.data);
+        return launch_blocks<kCode, 16>(stream, args, args.x, args.x_stride, workspace.data);
       case 32:
-        return launch_blocks<kCode, 32>(stream, args, x, workspace.data);
+        return launch_blocks<kCode, 32>(stream, args, args.x, args.x_stride, workspace.data);
       case 64:
-        return launch_blocks<kCode, 64>(stream, args, x, workspace.data);
+        return launch_blocks<kCode, 64>(stream, args, args.x, args.x_stride, workspace.data);
       case 128:
-        return launch_blocks<kCode, 128>(stream, args, x, workspace.data);
+        return launch_blocks<kCode, 128>(stream, args, args.x, args.x_stride, workspace.data);
+      case 256:
+        return launch_blocks<kCode, 256>(stream, args, args.x, args.x_stride, workspace.data);
       default:
-        return launch_blocks<kCode, 256>(stream, args, x, workspace.data);
+        if constexpr (words_per_vec8(kCode) == 1)
+          launch_blocks<kCode, 192>(stream, args, args.x, args.x_stride, workspace.data);
     }
   });
 }
@@ -291,11 +306,9 @@ void linear_wgmma_fp8(const Stream& stream, const LinearArgs& args, Workspace wo
                                        .gain = 1,
                                        .depth = size_k,
                                        .quantizer = {x, size_k}});
-  (tokens == 256 ? launch_blocks<TileCode::e4m3, 256, true>
-                 : launch_blocks<TileCode::e4m3, 128, true>)(stream, args,
-                                                             map_matrix(x, args.num_tokens, size_k,
-                                                                        size_k, tokens),
-                                                             workspace.data);
+  if (tokens == 256)
+    return launch_blocks<TileCode::e4m3, 256, true>(stream, args, x, size_k, workspace.data);
+  launch_blocks<TileCode::e4m3, 128, true>(stream, args, x, size_k, workspace.data);
 }
 
 }  // namespace nybble::gpu
