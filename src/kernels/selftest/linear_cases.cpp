@@ -439,6 +439,19 @@ void add_cases<LinearProblem>(std::vector<Case>& cases) {
     add_linear(cases, format, {{4096, 512, 512}, 512}, ++turn, 700);
     add_linear(cases, format, {{640, 640}, 1280, true}, ++turn, 1100);
   }
+  // Only layers this large get linear_wgmma's blocks of 192 tokens, and of 256 for so few.
+  for (const WeightFormat& format : {kNvfp4A16Weights, kAwqWeights, kInt4By32Weights}) {
+    add_linear(cases, format, {{9984, 9984}, 1024, true}, 0, 131);
+    add_linear(cases, format, {{17024}, 1024}, ++turn, 520);
+  }
+  add_linear(cases, kNvfp4A16Weights, {{17024}, 4096}, 2, 200);
+  // linear_vector's pairs of blocks, with and without an MMA tile that they share.
+  for (const WeightFormat& format : {kNvfp4A16Weights, kAwqWeights, kInt4By32Weights}) {
+    for (const int num_tokens : {1, 2}) {
+      add_linear(cases, format, {{num_tokens == 1 ? 88 : 104}, 8448}, 2, num_tokens, true);
+      add_linear(cases, format, {{2120}, 8448}, 2, num_tokens);
+    }
+  }
   // Routers and gates, in blocks of few tokens.
   for (const int num_tokens : {70, 770, 2700, 4400}) {
     add_linear(cases, kBf16Weights, {{48, 48}, 1088}, ++turn, num_tokens);

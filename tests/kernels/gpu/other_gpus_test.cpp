@@ -145,6 +145,12 @@ TEST_P(UnderThePlanOf, OffloadedExpertsGiveTheSameBits) {
 INSTANTIATE_TEST_SUITE_P(Card, UnderThePlanOf, ::testing::Values("rtx5090", "rtx4090", "a100"),
                          [](const auto& gpu_name) { return gpu_name.param; });
 
+// No other GPU here has its blocks work in pairs.
+TEST(LinearVector, SharesTilesBetweenBlocksOnAnH100) {
+  if (!gpu::is_emulator()) GTEST_SKIP() << "nybble selftest covers it";
+  expect_conformance(*open_gpu("h100"), {.filter = "linear_vector/", .quick = true});
+}
+
 // No quick case has scores that move a softmax's base far.
 TEST(Fp8Attention, FollowsPeakedScores) {
   expect_conformance(*open_gpu("rtx4090"), {.filter = "attention_mma_fp8/h3x3-d64-fp8-ragged"});

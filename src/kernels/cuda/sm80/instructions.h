@@ -7,6 +7,8 @@
 // Outside nvcc these are only declared, and an emulator defines them.
 #pragma once
 
+#include <atomic>
+
 #include "kernels/gpu/common.h"
 
 namespace nybble::gpu {
@@ -23,6 +25,9 @@ inline void copy_async_if(bool wanted, void* shared, const void* global) {
 }
 void commit_copies();
 bool any_lane(bool holds);
+inline uint32_t exchange(uint32_t* address, uint32_t word) {
+  return std::atomic_ref(*address).exchange(word);
+}
 template <int kFirst>
 uint32_t sign_extend_alternate(uint32_t word) {
   return sign_extend_bytes<kFirst>(permute_bytes(word, 0, 0x3120));
@@ -38,6 +43,11 @@ void await_copies() {
 
 NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Atomic, among all blocks. Returns the old word.
+NYBBLE_DEVICE uint32_t exchange(uint32_t* address, uint32_t word) {
+  return atomicExch(address, word);
 }
 
 // acc += A * B

@@ -60,9 +60,74 @@ struct VectorKernel : VectorPlan {
   }
 };
 
+// For one or two tokens of a 4-bit layer that adds to the residual and does nothing else.
+template <TileCode kCode>
+struct PairedVectorKernel {
+  static constexpr int kThreads = VectorBlock::kWarps * 32;
+  [[maybe_unused]] static constexpr int kMaxRegisters = 128;
+  struct alignas(128) Shared {
+    uint8_t unused;
+  };
+
+  VectorLayer layer;
+  StagedInput input;
+  const Bf16* x;
+  int x_stride;
+
+  NYBBLE_DEVICE void operator()(Shared& shared) const {
+    auto* pipelines = reinterpret_cast<uint8_t*>(&shared + 1);
+    EpilogueWriter writer = layer.writer;
+    // These are so already, but now the compiler knows.
+    writer.epilogue = kResidualAdd;
+    writer.bias = nullptr;
+    VectorGemm<true, true> gemm(layer, writer, block_x(), pipelines);
+    gemm.template start<kCode>();
+    gemm.prepare();
+
+    uint8_t* rows = pipelines + layer.all_pipelines_bytes();
+    input.pad(rows, kThreads);
+    RowCopier<4> copier(input, x_stride, kThreads);
+    pdl_wait();
+    copier.copy(x, rows, VectorChunk<kCode>::kRaise);
+    block_sync();
+    gemm.template run<kCode>(rows, input.pitch);
+  }
+};
+
+void launch_pairs(const Stream& stream, const LinearArgs& args) {
+  const WeightDesc& desc = args.weight->desc;
+  const int pairs = VectorBlock::count(desc, stream.num_sms / 2);
+  const VectorBlock block(desc, args.num_tokens, stream.streaming_bytes);
+  VectorLayer layer(args, pairs, block);
+  layer.pair_slots = stream.counters;
+  Tiles::with_code(desc, [&](auto code) {
+    constexpr TileCode kCode = decltype(code)::kValue;
+    if constexpr (words_per_vec8(kCode) == 1) {
+      const StagedInput input(block, args.num_tokens, desc.size_k);
+      launch(stream, {2 * pairs}, PairedVectorKernel<kCode>{layer, input, args.x, args.x_stride},
+             block.bytes);
+    }
+  });
+}
+
+bool pairs_pay(const Stream& stream, const LinearArgs& args) {
+  constexpr int kLeastSavedChunks = 16;  // of a block, since sharing an MMA tile takes time too
+  const WeightDesc& desc = args.weight->desc;
+  // The GPUs with this much shared memory read faster than some of their SMs can dequantize.
+  const bool needs_all_sms =
+      stream.streaming_bytes >= 200 << 10 && words_per_vec8(gpu_tile_code(desc)) == 1;
+  const bool only_adds = args.epilogue.accumulate && args.bias == nullptr && args.norm == nullptr &&
+                         args.sibling == nullptr;
+  if (!needs_all_sms || !only_adds || args.num_tokens > 2) return false;
+  const int halves_alone = 2 * ceil_div(count_mma_tiles(desc), stream.num_sms);
+  const int halves_in_pairs = ceil_div(count_mma_tiles(desc), stream.num_sms / 2);
+  return (halves_alone - halves_in_pairs) * VectorBlock::chunks(desc) / 2 >= kLeastSavedChunks;
+}
+
 }  // namespace
 
 void linear_vector(const Stream& stream, const LinearArgs& args, Workspace /*workspace*/) {
+  if (pairs_pay(stream, args)) return launch_pairs(stream, args);
   const WeightDesc& desc = args.weight->desc;
   const int blocks = VectorBlock::count(desc, stream.num_sms);
   const size_t max_bytes = stream.streaming_bytes;

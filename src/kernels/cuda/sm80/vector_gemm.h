@@ -4,6 +4,9 @@
 // tiles are laid end to end in chunks of 2 KiB, and each warp takes an equal range of those through
 // a cp.async pipeline of its own. The warps meet only at the end.
 //
+// Where whole MMA tiles would leave many SMs idle, a pair of blocks owns them, and each takes half
+// of their chunks. Then the two may share one MMA tile, which the later of them writes.
+//
 // A small layer's time is mostly that of the instructions between its input and its output, each
 // of which runs once. So all that can be worked out before the input comes is.
 #pragma once
@@ -21,6 +24,7 @@ struct VectorLayer {
   Divisor warps;   // that multiply
   Divisor chunks;  // of an MMA tile
   int pipeline_bytes;
+  uint32_t* pair_slots = nullptr;  // zeros, 32 for each pair. `blocks` then counts the pairs
 
   VectorLayer(const LinearArgs& args, int blocks, const VectorBlock& block)
       : weight(*args.weight),
@@ -36,22 +40,29 @@ struct VectorLayer {
 
 // One warp's share. The caller starts it, prepares it and runs it, in that order. kPlain is
 // for an activation that is_plain().
-template <bool kPlain>
+template <bool kPlain, bool kPaired = false>
 class VectorGemm {
  public:
   NYBBLE_DEVICE VectorGemm(const VectorLayer& layer, const EpilogueWriter& writer, int block,
                            uint8_t* pipelines)
-      : layer_(layer),
-        writer_(writer),
-        pipeline_(pipelines + warp() * layer.pipeline_bytes),
-        total_(layer.blocks.divide(layer.mma_tiles - block + layer.blocks.value - 1) *
-               layer.chunks.value),
-        shortest_range_(layer.warps.divide(total_)) {
+      : layer_(layer), writer_(writer), pipeline_(pipelines + warp() * layer.pipeline_bytes) {
+    const int owner = kPaired ? block / 2 : block;
+    total_ =
+        layer.blocks.divide(layer.mma_tiles - owner + layer.blocks.value - 1) * layer.chunks.value;
+    if constexpr (kPaired) {
+      const int half = total_ / 2;
+      const int whole_tiles = layer.chunks.divide(half);
+      if (whole_tiles * layer.chunks.value < half)
+        shared_tile_ = owner + whole_tiles * layer.blocks.value;
+      skipped_ = block % 2 * half;
+      total_ = block % 2 == 0 ? half : total_ - half;
+    }
+    shortest_range_ = layer.warps.divide(total_);
     const int begin = range_begin(warp());
     const int earlier_tiles = layer.chunks.divide(begin);
     left_ = unfetched_ = range_begin(warp() + 1) - begin;
     first_ = begin - earlier_tiles * layer.chunks.value;
-    mma_tile_ = block + earlier_tiles * layer.blocks.value;
+    mma_tile_ = owner + earlier_tiles * layer.blocks.value;
     output_.epilogue = writer.epilogue;  // With one value on every path, its other forms fall away.
   }
 
@@ -71,8 +82,9 @@ class VectorGemm {
     // Later warps end the last MMA tile, if this one begins it.
     const int end = range_begin(warp() + 1);
     const int tile_end = layer_.chunks.divide(end + layer_.chunks.value - 1) * layer_.chunks.value;
-    const int last = static_cast<int>(wave_max(range_begin(lane()) < tile_end ? lane() : 0));
-    if (tile_end - layer_.chunks.value >= end - left_) followers_ = last - warp();
+    const int own_end = kPaired ? min(tile_end, skipped_ + total_) : tile_end;
+    const int last = static_cast<int>(wave_max(range_begin(lane()) < own_end ? lane() : 0));
+    if (tile_end - layer_.chunks.value >= end - left_ || leads_half()) followers_ = last - warp();
     compute_now(followers_);
   }
 
@@ -96,7 +108,7 @@ class VectorGemm {
       if (first_ != 0) carried = acc;
       if (left_ == 0) meet(carried, acc);
       if constexpr (kPlain) output_.assume_plain();
-      if (first_ == 0 && count > 0) output_.write<1>({Chunk::total(acc)}, global_scales_);
+      if ((first_ == 0 || leads_half()) && count > 0) write(Chunk::total(acc));
       if (left_ == 0) return;
     }
   }
@@ -105,10 +117,34 @@ class VectorGemm {
   NYBBLE_DEVICE static int warp() { return thread_index() / 32; }
   NYBBLE_DEVICE static int lane() { return thread_index() % 32; }
 
+  // It may begin in the middle of an MMA tile, with no warp of its block before it.
+  NYBBLE_DEVICE static bool leads_half() { return kPaired && warp() == 0; }
+
+  // Each sum of a shared MMA tile is left in a slot by the block that comes first, which adds zero
+  // to the output. The order does not change the bits, and neither block waits.
+  NYBBLE_DEVICE void write(Floats4 sums) const {
+    if (kPaired && mma_tile_ == shared_tile_ && lane() % 4 == 0) {
+      constexpr uint32_t kMinusZero = 0x80000000;
+      uint32_t* slots = layer_.pair_slots + block_x() / 2 * 32 + lane();
+      Words4 theirs;
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const auto bits = std::bit_cast<uint32_t>(sums[i]);
+        theirs[i] = exchange(slots + i, bits != 0 ? bits : kMinusZero);
+      }
+      NYBBLE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        sums[i] = theirs[i] != 0 ? sums[i] + std::bit_cast<float>(theirs[i]) : 0.0F;
+        if (theirs[i] != 0) slots[i] = 0;
+      }
+    }
+    output_.write<1>({sums}, global_scales_);
+  }
+
   // The longer ranges come first, which spreads them over the SM's schedulers.
   NYBBLE_DEVICE int range_begin(int warp) const {
     const int longer = total_ - shortest_range_ * layer_.warps.value;
-    return min(warp * shortest_range_ + min(warp, longer), total_);
+    return skipped_ + min(warp * shortest_range_ + min(warp, longer), total_);
   }
 
   NYBBLE_DEVICE void prepare_mma_tile() {
@@ -172,7 +208,9 @@ class VectorGemm {
   const VectorLayer& layer_;
   const EpilogueWriter& writer_;
   uint8_t* pipeline_;
-  int total_;  // of the block's chunks
+  int total_;        // of the block's chunks
+  int skipped_ = 0;  // those of its pair that come before them
+  int shared_tile_ = -1;
   int shortest_range_;
   int first_mma_tile_ = 0;
   int followers_ = 0;
