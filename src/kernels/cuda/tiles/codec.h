@@ -16,6 +16,12 @@ NYBBLE_DEVICE uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
   return c;
 }
 
+// One instruction. For a byte times a power of two, the compiler would make three.
+NYBBLE_DEVICE uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+  asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
 // Stays in its register, where a literal would be built anew for each use. No grid has a z.
 NYBBLE_DEVICE uint32_t held(uint32_t constant) { return constant + blockIdx.z; }
 
@@ -26,6 +32,7 @@ inline uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
                      high_bf16(a) * high_bf16(b) + high_bf16(c));
 }
 
+inline uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) { return a * b + c; }
 inline uint32_t held(uint32_t constant) { return constant; }
 
 #endif
@@ -57,7 +64,7 @@ NYBBLE_DEVICE uint8_t pack_scale(uint8_t e4m3) {
 }
 
 NYBBLE_DEVICE float unpack_scale(uint32_t stored) {
-  return bits_float(stored * (1 << 20) + 0x70000000);
+  return bits_float(multiply_add(stored, 1 << 20, 0x70000000));
 }
 
 // A word has two steps' scales: bytes 0 and 1 for row g, bytes 2 and 3 for row g + 8.
