@@ -15,11 +15,13 @@ struct MergeRunsKernel : DraftRuns {
     const int span = block_y();
     const int dim = args.shape.head_dim;
     const int column = (block_x() * kThreads + thread_index()) * kEach;
-    const int head = min(column / dim, args.shape.query_heads - 1);
-    const int element = column % dim;
+    int head = min(column / dim, args.shape.query_heads - 1);
+    int element = column % dim;
     const int member = thread_index() % kTeam;
     const int row = args.batch.sequences[span].first_token;
-    pdl_wait();
+    compute_now(head);
+    compute_now(element);
+    pinned_wait();
 
     const SpanPartials run = listed[span];
     float gates[kEach];

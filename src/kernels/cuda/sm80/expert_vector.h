@@ -262,6 +262,8 @@ void launch_assignments(const Stream& stream, const ExpertLinearArgs& args,
 template <TileCode kCode, Layout kLayout>
 void gate_and_up(const Stream& stream, const ExpertLinearArgs& args) {
   const WeightDesc& desc = args.weight->desc;
+  const bool is_plain = args.activation == Activation::swiglu && args.bias == nullptr &&
+                        !args.shape.sigmoid && args.weight->expert_places == nullptr;
   const int sms_each = stream.num_sms / (args.num_tokens * args.shape.slots());
   if constexpr (words_per_vec8(kCode) == 1) {
     if (sms_each < 4 && VectorBlock::has_small_blocks(desc)) {
@@ -272,17 +274,16 @@ void gate_and_up(const Stream& stream, const ExpertLinearArgs& args) {
       const int blocks = VectorBlock::count(desc, most);
       VectorBlock block(desc, 1, kHalfSmBytes);
       block.shrink_for(desc, blocks, VectorBlock::kSmallWarps);
-      return launch_assignments<ExpertVectorKernel<kCode, kLayout, true>>(stream, args, block,
-                                                                          blocks);
+      return (is_plain ? launch_assignments<ExpertVectorKernel<kCode, kLayout, true, true>>
+                       : launch_assignments<ExpertVectorKernel<kCode, kLayout, true>>)(stream, args,
+                                                                                       block,
+                                                                                       blocks);
     }
   }
   const VectorBlock block(desc, 1, stream.streaming_bytes, /*experts=*/true);
   const int blocks = VectorBlock::count(desc, max(sms_each, 1));
   using Plain = ExpertVectorKernel<kCode, kLayout, false, words_per_vec8(kCode) == 1>;
-  if (args.activation == Activation::swiglu && args.bias == nullptr && !args.shape.sigmoid &&
-      args.weight->expert_places == nullptr) {
-    return launch_assignments<Plain>(stream, args, block, blocks);
-  }
+  if (is_plain) return launch_assignments<Plain>(stream, args, block, blocks);
   launch_assignments<ExpertVectorKernel<kCode, kLayout, false>>(stream, args, block, blocks);
 }
 
