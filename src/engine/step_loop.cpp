@@ -99,9 +99,10 @@ void StepLoop::tend_tiers() {
   pause_ = std::chrono::microseconds(jobs_.empty() ? 500 : 50);
 }
 
-// Launching the next step could hold up a prompt's first token, and on a CPU every token.
+// Launching the next step could hold up a prompt's first token, and on a CPU every token. But while
+// requests queue, the device must not idle.
 bool StepLoop::can_run_ahead_of(const InFlight& step) const {
-  return model_.workers->is_asynchronous() && !step.ends_prompt &&
+  return model_.workers->is_asynchronous() && (!step.ends_prompt || scheduler_.waiting() > 0) &&
          !(speculator_ && speculator_->needs_tokens(step.plan));
 }
 

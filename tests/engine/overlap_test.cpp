@@ -147,9 +147,14 @@ class TwoInFlight : public ::testing::TestWithParam<Setting> {
     const auto* accept = std::get_if<AcceptArgs>(&args);
     if (accept == nullptr) return;
     std::set<int> kinds;
+    const std::set<int> ended_prompts = std::exchange(ended_prompts_, {});
     for (const StepSpan& span : std::span(accept->spans, accept->num_spans)) {
       kinds.insert(span.num_drafts > 0 ? 2 : span.query_len > 1 ? 1 : 0);
       const bool ahead = span.context_len == kOnDevice;
+      if (ahead && ended_prompts.contains(span.slot)) ++seen_["ahead of a first token"];
+      if (span.query_len > 1 && span.num_drafts == 0 &&
+          prompt_lengths_.contains(span.context_len + span.query_len))
+        ended_prompts_.insert(span.slot);
       const bool penalized = accept->slots.settings[span.slot].sampling.penalties.slot >= 0;
       for (const auto& [what, holds] :
            {std::pair{"", true}, {", masked", span.first_mask >= 0}, {", penalized", penalized}}) {
@@ -165,6 +170,8 @@ class TwoInFlight : public ::testing::TestWithParam<Setting> {
     random_.seed(seed);
     std::vector<Visit> visits;
     while (visits.size() < 16) add_visit(visits);
+    prompt_lengths_.clear();
+    for (const Visit& visit : visits) prompt_lengths_.insert(visit.request.prompt.size());
 
     EngineOptions crowded = options();
     crowded.prefix_caching = seed % 4 != 3;
@@ -223,6 +230,8 @@ class TwoInFlight : public ::testing::TestWithParam<Setting> {
       text_.compile(alone_, {GrammarSpec::Kind::regex, "([a-z ,]{5,30}\\.){1,3}"});
   std::mt19937_64 random_;
   std::map<std::string, int64_t> seen_;
+  std::set<size_t> prompt_lengths_;
+  std::set<int> ended_prompts_;  // the slots of those in the last step
 };
 
 INSTANTIATE_TEST_SUITE_P(
@@ -251,6 +260,7 @@ TEST_P(TwoInFlight, RequestsGetWhatTheyGetAlone) {
                             : method != Speculation::ngram ? "drafts ahead"
                                                            : "drafts";
   wanted.insert(wanted.end(), {spans, spans + ", masked", spans + ", penalized"});
+  if (method != Speculation::ngram) wanted.emplace_back("ahead of a first token");
   for (const std::string& what : wanted) EXPECT_GE(seen_[what], 5) << what;
 }
 
