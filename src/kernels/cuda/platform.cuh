@@ -148,6 +148,7 @@ struct Stream {
   int num_sms = 0;
   size_t shared_bytes = 0;             // that a block may have
   size_t streaming_bytes = 0;          // of those, for streaming weights: see gpu_geometry.h
+  double bytes_per_second = 0;         // of its memory
   bool overlaps = false;               // a kernel may start before the one before it ends
   mutable bool after_barrier = false;  // but the next one may not
   bool starts_early() const { return overlaps && !after_barrier; }

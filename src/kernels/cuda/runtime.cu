@@ -108,6 +108,7 @@ CudaBackend::CudaBackend(int index)
   stream_.device = index;
   stream_.shared_bytes = device_.shared_bytes_per_block;
   stream_.streaming_bytes = streaming_bytes(device_);
+  stream_.bytes_per_second = device_.bytes_per_second;
   stream_.overlaps = (device_.features & kTma) != 0;  // both came with Hopper
   const size_t counter_bytes = CudaBackend::stream_state_bytes();
   counters_ = allocate(counter_bytes);

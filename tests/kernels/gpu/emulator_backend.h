@@ -24,7 +24,7 @@ class EmulatorBackend : public Backend {
       : device_(std::move(device)),
         counters_(32 * device_.num_sms),
         stream_{device_.num_sms, device_.shared_bytes_per_block, streaming_bytes(device_),
-                counters_.data()},
+                device_.bytes_per_second, counters_.data()},
         launchers_(launchers(stream_)),
         pack_chunk_(pack_chunk) {
     // Every trial takes 64 MiB of scratch, and fresh pages would cost more than its kernels do.

@@ -99,6 +99,7 @@ struct Stream {
   int num_sms = 4;
   size_t shared_bytes = SIZE_MAX;  // that a block may have
   size_t streaming_bytes = shared_bytes;
+  double bytes_per_second = 0;
   uint32_t* counters = nullptr;
   std::vector<std::function<void()>>* recording = nullptr;  // while a graph is captured
   bool released_late = false;

@@ -146,9 +146,9 @@ INSTANTIATE_TEST_SUITE_P(Card, UnderThePlanOf, ::testing::Values("rtx5090", "rtx
                          [](const auto& gpu_name) { return gpu_name.param; });
 
 // No other GPU here has its blocks work in pairs.
-TEST(LinearVector, SharesTilesBetweenBlocksOnAnH100) {
+TEST(LinearVector, SharesTilesBetweenBlocksOnAnH200) {
   if (!gpu::is_emulator()) GTEST_SKIP() << "nybble selftest covers it";
-  expect_conformance(*open_gpu("h100"), {.filter = "linear_vector/", .quick = true});
+  expect_conformance(*open_gpu("h200"), {.filter = "linear_vector/", .quick = true});
 }
 
 // No quick case has scores that move a softmax's base far.

@@ -113,9 +113,9 @@ void launch_pairs(const Stream& stream, const LinearArgs& args) {
 bool pairs_pay(const Stream& stream, const LinearArgs& args) {
   constexpr int kLeastSavedChunks = 16;  // of a block, since sharing an MMA tile takes time too
   const WeightDesc& desc = args.weight->desc;
-  // The GPUs with this much shared memory read faster than some of their SMs can dequantize.
+  // Slower memory, such as an H100's, sets the pace even with some SMs idle.
   const bool needs_all_sms =
-      stream.streaming_bytes >= 200 << 10 && words_per_vec8(gpu_tile_code(desc)) == 1;
+      stream.bytes_per_second > 4e12 && words_per_vec8(gpu_tile_code(desc)) == 1;
   const bool only_adds = args.epilogue.accumulate && args.bias == nullptr && args.norm == nullptr &&
                          args.sibling == nullptr;
   if (!needs_all_sms || !only_adds || args.num_tokens > 2) return false;
