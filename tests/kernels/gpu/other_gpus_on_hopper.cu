@@ -15,7 +15,7 @@ class DisguisedBackend final : public CudaBackend {
     device_.features = target.features;
     stream_.shared_bytes = device_.shared_bytes_per_block = target.shared_bytes_per_block;
     stream_.streaming_bytes = streaming_bytes(device_);
-    stream_.bytes_per_second = device_.bytes_per_second;
+    stream_.bytes_per_second = target.bytes_per_second;
     stream_.overlaps = (target.features & kTma) != 0;
     add(sm89_launchers(stream_));
     add(sm120_launchers(stream_));
