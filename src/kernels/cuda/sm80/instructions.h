@@ -13,6 +13,12 @@
 
 namespace nybble::gpu {
 
+// Blocks pass sums through words that are zero until one arrives, so a zero travels as -0.
+inline constexpr uint32_t kPostedZero = 0x80000000;
+NYBBLE_DEVICE uint32_t posted_bits(float sum) {
+  return float_bits(sum) != 0 ? float_bits(sum) : kPostedZero;
+}
+
 #ifndef __CUDACC__
 
 void mma_bf16(Floats4& acc, const Words4& a, uint32_t b0, uint32_t b1);

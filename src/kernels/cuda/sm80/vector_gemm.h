@@ -124,17 +124,13 @@ class VectorGemm {
   // to the output. The order does not change the bits, and neither block waits.
   NYBBLE_DEVICE void write(Floats4 sums) const {
     if (kPaired && mma_tile_ == shared_tile_ && lane() % 4 == 0) {
-      constexpr uint32_t kMinusZero = 0x80000000;
       uint32_t* slots = layer_.pair_slots + block_x() / 2 * 32 + lane();
       Words4 theirs;
       NYBBLE_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const auto bits = std::bit_cast<uint32_t>(sums[i]);
-        theirs[i] = exchange(slots + i, bits != 0 ? bits : kMinusZero);
-      }
+      for (int i = 0; i < 4; ++i) theirs[i] = exchange(slots + i, posted_bits(sums[i]));
       NYBBLE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        sums[i] = theirs[i] != 0 ? sums[i] + std::bit_cast<float>(theirs[i]) : 0.0F;
+        sums[i] = theirs[i] != 0 ? sums[i] + bits_float(theirs[i]) : 0.0F;
         if (theirs[i] != 0) slots[i] = 0;
       }
     }

@@ -287,9 +287,12 @@ void linear_wgmma(const Stream& stream, const LinearArgs& args, Workspace worksp
         return launch_blocks<kCode, 128>(stream, args, args.x, args.x_stride, workspace.data);
       case 256:
         return launch_blocks<kCode, 256>(stream, args, args.x, args.x_stride, workspace.data);
-      default:
+      case 192:
         if constexpr (words_per_vec8(kCode) == 1)
-          launch_blocks<kCode, 192>(stream, args, args.x, args.x_stride, workspace.data);
+          return launch_blocks<kCode, 192>(stream, args, args.x, args.x_stride, workspace.data);
+        [[fallthrough]];
+      default:
+        fail("linear_wgmma has no blocks of {} tokens for this format", tokens);
     }
   });
 }

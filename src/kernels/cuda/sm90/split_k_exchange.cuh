@@ -6,6 +6,7 @@
 // grid cannot deadlock. The order of additions is fixed.
 #pragma once
 
+#include "kernels/cuda/sm80/instructions.h"
 #include "kernels/cuda/tma.h"
 #include "kernels/gpu/common.h"
 #include "kernels/gpu/stream_k.h"
@@ -16,7 +17,6 @@ namespace nybble::gpu {
 template <int kWarps, int kVectors>
 struct SplitKExchange {
   static constexpr int kMaxSplits = 8;
-  static constexpr uint32_t kZero = 0x80000000;  // A zero travels as -0.
   static constexpr int kUnits = kWarps * kVectors;
   static constexpr int kWorkerBytes = 2 * kUnits * 32 * sizeof(Words4);
 
@@ -59,9 +59,7 @@ struct SplitKExchange {
     Words4* mine = at(slot, thread_index() / 32 * kVectors);
     NYBBLE_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      const auto word = [&](int j) {
-        return float_bits(acc[i][j]) != 0 ? float_bits(acc[i][j]) : kZero;
-      };
+      const auto word = [&](int j) { return posted_bits(acc[i][j]); };
       asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(mine + i * 32),
                    "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3)));
     }
@@ -101,10 +99,10 @@ struct SplitKExchange {
       Words4 got[kAtOnce][kSplits];
       NYBBLE_UNROLL
       for (int i = 0; i < kAtOnce * kSplits * 4; ++i)
-        got[i / 4 / kSplits][i / 4 % kSplits][i % 4] = kZero;
+        got[i / 4 / kSplits][i / 4 % kSplits][i % 4] = kPostedZero;
       for (Deadline deadline;; deadline.trap_if_past()) {
         for_each([&](int n, int split, const Words4* source) { receive(source, got[n][split]); });
-        uint32_t least = kZero;
+        uint32_t least = kPostedZero;
         NYBBLE_UNROLL
         for (int i = 0; i < kAtOnce * kSplits * 4; ++i) {
           least = ::min(least, got[i / 4 / kSplits][i / 4 % kSplits][i % 4]);
