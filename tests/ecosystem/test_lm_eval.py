@@ -4,7 +4,11 @@ import json
 import tempfile
 from pathlib import Path
 
+import torch
 from oracle_server import SIXTEEN_BITS, mean_difference, serve
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+TIE = 0.1  # in log-probability
 
 # The first choice is the right one.
 QUESTIONS = [
@@ -31,6 +35,16 @@ TASKS = {
         "metric_list": [{"metric": "bypass"}],
     },
 }
+
+
+@torch.no_grad()
+def gap_where_they_part(folder, *texts):
+    """Between the FP32 log-probabilities of the first tokens in which two texts differ."""
+    first, second = AutoTokenizer.from_pretrained(folder)(list(texts)).input_ids
+    at = [a == b for a, b in zip(first, second, strict=False)].index(False)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    logits = model(torch.tensor([first[:at]])).logits[0, -1]
+    return abs(logits[first[at]] - logits[second[at]]).item()
 
 
 def test_scores_match_transformers(chat_model, start_tool, tmp_path):
@@ -72,7 +86,11 @@ def test_scores_match_transformers(chat_model, start_tool, tmp_path):
     assert error <= 1.5 * rounding
     assert (ours["right"], ours["greedy"]) == (theirs["right"], theirs["greedy"])
 
-    def other_texts(result):  # Rounding can flip a greedy token that is all but tied.
-        return sum(a != b for a, b in zip(result["texts"], theirs["texts"], strict=True))
-
-    assert other_texts(ours) <= max(other_texts(rounded), 1)
+    # A text is transformers' at one of its precisions. One may instead part from FP32's at a tie.
+    texts = zip(QUESTIONS, ours["texts"], theirs["texts"], rounded["texts"], strict=True)
+    gaps = {
+        text: gap_where_they_part(chat_model, prompt + text, prompt + exact)
+        for (prompt, _), text, exact, other in texts
+        if text not in (exact, other)
+    }
+    assert len(gaps) <= 1 and all(gap <= TIE for gap in gaps.values()), gaps
