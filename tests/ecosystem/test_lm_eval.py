@@ -89,7 +89,7 @@ def test_scores_match_transformers(chat_model, start_tool, tmp_path):
     # A text is transformers' at one of its precisions. One may instead part from FP32's at a tie.
     texts = zip(QUESTIONS, ours["texts"], theirs["texts"], rounded["texts"], strict=True)
     gaps = {
-        text: gap_where_they_part(chat_model, prompt + text, prompt + exact)
+        prompt + text: gap_where_they_part(chat_model, prompt + text, prompt + exact)
         for (prompt, _), text, exact, other in texts
         if text not in (exact, other)
     }
